@@ -1,0 +1,1 @@
+"""The commands. `python -m beam_jobs.JOB` and `beam-jobs JOB` are the same."""

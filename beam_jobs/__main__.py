@@ -1,0 +1,37 @@
+"""The `beam-jobs` command, which hands over to the module that its first argument names."""
+
+import difflib
+import importlib
+import sys
+
+from trainshards.version import __version__
+
+COMMANDS = {
+    "codegeex": "code, as LMDB token ids, to rows of one length",
+}
+
+
+def _usage() -> str:
+    width = max(map(len, COMMANDS))
+    lines = [f"  {name:{width}}  {summary}" for name, summary in COMMANDS.items()]
+    ending = "\n`beam-jobs COMMAND --help` lists a command's flags, with examples."
+    return "\n".join(["usage: beam-jobs COMMAND [flags]\n\ncommands:", *lines, ending])
+
+
+def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else None
+    if name in ("-h", "--help", "--version"):
+        print(f"beam-jobs {__version__}" if name == "--version" else _usage())
+    elif name in COMMANDS:
+        importlib.import_module(f"beam_jobs.{name}").main(sys.argv[2:])
+    else:
+        if name is not None:
+            nearest = difflib.get_close_matches(name, COMMANDS, n=1)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            print(f"There is no command {name!r}.{hint}\n", file=sys.stderr)
+        print(_usage(), file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The flags that every job takes, and the checking of Beam's."""
+
+import argparse
+import difflib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+from beam_jobs.launch.job import Job
+from trainshards.errors import UsageError
+
+# These decide where and how fast a job runs, or whether it fails, and never what it writes.
+_NOT_SETTINGS = {
+    *("input", "output", "overwrite", "max_reject_fraction"),
+    *("runner", "direct_num_workers"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, name: str, description: str, examples: str) -> None:
+        super().__init__(
+            prog=f"beam-jobs {name}",
+            usage="%(prog)s [flags]",
+            description=description,
+            epilog=f"examples:\n{examples}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def whole_number(minimum: int, maximum: int = 2**63 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            number = int(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}") from None
+        if not minimum <= number <= maximum:
+            bound = f"at least {minimum}" if number < minimum else f"at most {maximum:,}"
+            raise argparse.ArgumentTypeError(f"must be {bound}, got {text}")
+        return number
+
+    return parse
+
+
+def fraction(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number <= 1:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, got {text!r}")
+    return number
+
+
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",")))
+
+
+def parser_for(job: Job) -> Parser:
+    parser = Parser(job.name, job.description, job.examples)
+    job.add_flags(parser)
+    add = parser.add_argument_group("input and output").add_argument
+    add(
+        "--input",
+        *job.input_aliases,
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help=f"{job.input_help}; files, folders or globs, read in natural order",
+    )
+    add("--output", default=f"out/{job.name}", metavar="FOLDER", help="default: %(default)s")
+    add(
+        "--format",
+        type=_names,
+        default=job.default_format,
+        help="one or more, with commas: mindrecord, parquet (default: %(default)s)",
+    )
+    add("--num_shards", type=whole_number(1), metavar="N", help="default: from the data's size")
+    add("--limit", type=whole_number(1), metavar="N", help="read only the first N records")
+    add(
+        "--max_reject_fraction",
+        type=fraction,
+        default=0.01,
+        metavar="F",
+        help="fail above this share of rejected records; 0 is strict (default: %(default)s)",
+    )
+    add("--overwrite", action="store_true", help="replace a different, finished output")
+
+    add = parser.add_argument_group("running", "Beam's other options pass through.").add_argument
+    add("--runner", default="DirectRunner", help="default: %(default)s, which is this machine")
+    add(
+        "--direct_num_workers",
+        type=whole_number(0, 4096),
+        default=0,
+        metavar="N",
+        help="worker processes on this machine (default: one per usable core)",
+    )
+    return parser
+
+
+def settings_of(flags: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(flags).items() if name not in _NOT_SETTINGS}
+
+
+def check_beam_flags(arguments: Sequence[str], ours: argparse.ArgumentParser) -> None:
+    """Beam only warns of a flag that it does not know, and takes abbreviations."""
+    from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
+
+    class BeamParser(_BeamArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise UsageError(message)
+
+    parser = BeamParser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
+    for options in PipelineOptions.__subclasses__():
+        options._add_argparse_args(parser)
+    refuse_unknown(parser.parse_known_args(arguments)[1], [ours, parser])
+
+
+def refuse_unknown(arguments: Sequence[str], parsers: Iterable[argparse.ArgumentParser]) -> None:
+    if not arguments:
+        return
+    name = arguments[0].partition("=")[0]
+    if not name.startswith("-"):
+        raise UsageError(f"{name!r} belongs to no flag")
+    for parser in parsers:
+        known = list(parser._option_string_actions)
+        longer = [
+            flag for flag in known if flag.startswith(name.replace("-", "_").replace("__", "--"))
+        ]
+        if nearest := longer or difflib.get_close_matches(name, known, n=1, cutoff=0.75):
+            raise UsageError(f"there is no flag {name}. Did you mean {nearest[0]}?")
+    raise UsageError(f"there is no flag {name}")

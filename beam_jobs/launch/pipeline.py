@@ -1,0 +1,87 @@
+"""Wires a job's source and steps to the sink, doing only the work that the output lacks."""
+
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import apache_beam as beam
+
+from beam_jobs.launch.console import notify
+from beam_jobs.launch.flags import settings_of
+from beam_jobs.launch.job import Job, Recipe
+from beam_jobs.launch.progress import Tracker, showing
+from beam_jobs.launch.runners import Runner
+from trainshards import storage
+from trainshards.errors import JobError
+from trainshards.formats import formats_named
+from trainshards.inputs.listing import local_path
+from trainshards.inputs.plan import Plan
+from trainshards.manifest import Manifest, read_manifest
+from trainshards.sink.identity import make_identity
+from trainshards.sink.lock import locked
+from trainshards.sink.ownership import check_ours
+from trainshards.sink.progress import ProgressLog, ProgressReader
+from trainshards.sink.publish import finish_interrupted_publish
+from trainshards.sink.resume import check_may_write, remove_leftovers, take_up, up_to_date
+from trainshards.sink.target import WORK_FOLDER, Target
+from transforms.sources import ReadSplits
+from transforms.two_pass import StageAndPublish
+
+
+@dataclass(frozen=True)
+class Result:
+    output: Path
+    manifest: Manifest
+    is_new: bool
+
+
+def bring_up_to_date(job: Job, flags: Namespace, runner: Runner, scratch: Path) -> Result:
+    output, formats = Path(local_path(flags.output)), formats_named(flags.format)
+    recipe = job.recipe(flags, scratch)
+    plan = recipe.source.plan(exclude=str(output))
+    identity = make_identity(job.name, settings_of(flags), plan.files)
+    target = Target(
+        output, formats, identity, flags.num_shards, flags.max_reject_fraction, len(plan.splits)
+    )
+    # Without a lock, so that a finished output can be read-only.
+    is_at_rest = not (output / WORK_FOLDER).exists()
+    if is_at_rest and (manifest := up_to_date(target, read_files=flags.overwrite)):
+        return Result(output, manifest, is_new=False)
+    if is_at_rest:
+        check_ours(output)
+    with locked(output) as has_lock:
+        if not has_lock:
+            notify(f"{output} cannot be locked. Make sure that no other run writes to it.")
+        if finished_now := finish_interrupted_publish(output):
+            notify("Finished publishing what an earlier run had written.")
+        if not is_at_rest and (manifest := up_to_date(target, read_files=flags.overwrite)):
+            remove_leftovers(target)
+            return Result(output, manifest, is_new=finished_now)
+        check_may_write(target, overwrite=flags.overwrite, notify=notify)
+        try:
+            _run_pipeline(recipe, plan, target, runner)
+        except OSError as error:
+            error.filename = error.filename or str(output)  # a failed write names no file
+            raise
+        finally:
+            storage.remove(target.scratch)
+        manifest = read_manifest(output)
+    if manifest is None or manifest["fingerprint"] != identity["fingerprint"]:
+        raise JobError(f"The runner ended without publishing {output}. Run the command again.")
+    return Result(output, manifest, is_new=True)
+
+
+def _run_pipeline(recipe: Recipe, plan: Plan, target: Target, runner: Runner) -> None:
+    remainder = take_up(target, plan.tasks(), notify)
+    log = target.scratch / "progress"
+    sink = StageAndPublish(replace(target, progress=ProgressLog(log)), remainder.kept)
+
+    def build(pipeline: beam.Pipeline) -> None:
+        chunks = pipeline | ReadSplits(remainder.tasks)
+        for step in recipe.steps:
+            chunks |= step
+        chunks | sink
+
+    sizes = {task.index: task.split.size for task in remainder.tasks}
+    with showing(Tracker(ProgressReader(log), sizes)) as tick:
+        runner.run(build, tick)

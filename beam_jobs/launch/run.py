@@ -1,0 +1,43 @@
+"""Runs a job: flags, runner, pipeline, summary."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from beam_jobs.launch.console import as_duration, show
+from beam_jobs.launch.exits import run_and_exit
+from beam_jobs.launch.flags import check_beam_flags, parser_for
+from beam_jobs.launch.job import Job
+from beam_jobs.launch.runners import is_local, start_runner
+from beam_jobs.launch.startup import import_beam
+
+
+def run_job(job: Job, arguments: Sequence[str] | None = None) -> NoReturn:
+    """Ends the process."""
+    run_and_exit(job.name, lambda: _run(job, sys.argv[1:] if arguments is None else arguments))
+
+
+def _run(job: Job, arguments: Sequence[str]) -> int:
+    started = time.monotonic()
+    parser = parser_for(job)
+    flags, beam_arguments = parser.parse_known_args(arguments)
+    import_beam(local_only=is_local(flags.runner))
+    from beam_jobs.launch.pipeline import bring_up_to_date
+    from beam_jobs.launch.summary import summary_lines
+
+    if beam_arguments:
+        check_beam_flags(beam_arguments, parser)
+    with (
+        start_runner(flags, beam_arguments) as runner,
+        tempfile.TemporaryDirectory(prefix="beam-jobs-") as scratch,
+    ):
+        result = bring_up_to_date(job, flags, runner, Path(scratch))
+    elapsed = as_duration(time.monotonic() - started)
+    headline = f"Done in {elapsed}." if result.is_new else f"{result.output} is up to date."
+    notes = [*result.manifest["notices"], *job.advice(result.manifest)]
+    lines = summary_lines(result.manifest, result.output)
+    show("\n".join([headline, *lines, *(f"Note: {note}" for note in notes)]))
+    return 0

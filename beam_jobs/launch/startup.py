@@ -1,0 +1,42 @@
+"""Imports Beam, quietly and as fast as it will go."""
+
+import gc
+import importlib
+import logging
+import os
+import sys
+import warnings
+from typing import Any
+
+# Beam imports these if they are installed, which takes half of its start-up.
+_CLOUD_CLIENTS = (
+    *("google.cloud", "google.api_core", "google.auth", "apitools", "googleapiclient"),
+    *("boto3", "botocore", "azure", "pymongo", "bson", "hdfs", "pandas"),
+)
+
+
+class _HideCloudClients:
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> None:
+        if name in _CLOUD_CLIENTS:
+            raise ModuleNotFoundError(f"{name} is not needed on this machine", name=name)
+
+
+def import_beam(*, local_only: bool) -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Each worker has one core, and no job multiplies matrices.
+    for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+    warnings.filterwarnings("ignore", module="apache_beam|google")
+    if local_only:
+        logging.getLogger().addHandler(logging.NullHandler())
+        sys.meta_path.insert(0, _HideCloudClients)
+    gc.disable()
+    try:
+        importlib.import_module("transforms")
+    finally:
+        if local_only:
+            sys.meta_path.remove(_HideCloudClients)
+        # Collections then skip Beam's objects, and forked workers go on sharing their pages.
+        gc.freeze()
+        gc.enable()

@@ -1,0 +1,46 @@
+"""The closing summary, made from the manifest alone."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from beam_jobs.launch.console import as_size, plural
+from trainshards.manifest import REJECTS, Manifest
+from trainshards.sink.rejects import reason_lines
+
+
+def summary_lines(manifest: Manifest, output: Path) -> list[str]:
+    rows = [*_records(manifest, output), *_tokens(manifest["counts"]), *_files(manifest, output)]
+    width = max(len(label) for label, _ in rows)
+    return [f"  {label:{width}}  {text}" for label, text in rows]
+
+
+def _records(manifest: Manifest, output: Path) -> Iterator[tuple[str, str]]:
+    counts = manifest["counts"]
+    yield "Records", f"{counts['records_read']:,} read, {counts['records_rejected']:,} rejected"
+    if counts["records_rejected"]:
+        yield from (("", line) for line in reason_lines(manifest["reject_reasons"]))
+        yield "", f"listed in {output / REJECTS}"
+    yield "Rows", f"{counts['rows_written']:,}"
+
+
+def _tokens(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
+    if not (kept := counts.get("tokens_kept")):
+        return
+    parts = [f"{kept:,} kept"]
+    if (cut := counts.get("tokens_cut")) is not None:
+        parts.append(f"{cut:,} cut ({cut / (kept + cut):.1%} of the input)")
+    if (padded := counts.get("tokens_padded")) is not None:
+        parts.append(f"{padded:,} padding ({padded / (kept + padded):.1%} of the output)")
+    yield "Tokens", ", ".join(parts)
+
+
+def _files(manifest: Manifest, output: Path) -> Iterator[tuple[str, str]]:
+    groups: dict[tuple[str, str], list[Manifest]] = {}
+    for shard in manifest["shards"]:
+        groups.setdefault((shard["format"], shard["split"]), []).append(shard)
+    for number, ((format, _), shards) in enumerate(groups.items()):
+        folder = output / str(PurePosixPath(shards[0]["files"][0]["path"]).parent)
+        rows = sum(shard["rows"] for shard in shards)
+        size = sum(file["bytes"] for shard in shards for file in shard["files"])
+        contents = f"{plural(len(shards), f'{format} shard')}, {plural(rows, 'row')}"
+        yield "" if number else "Files", f"{folder} ({contents}, {as_size(size)})"

@@ -1,0 +1,32 @@
+import runpy
+
+from setuptools import find_packages, setup
+
+BEAM = "apache-beam{}>=2.78.0,<2.79"
+
+setup(
+    name="beam-jobs",
+    version=runpy.run_path("trainshards/version.py")["__version__"],
+    description="Apache Beam jobs that turn text, code, LMDB and TFRecord into training shards",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=find_packages(include=["beam_jobs*", "transforms*", "trainshards*"]),
+    package_data={"": ["py.typed"], "beam_jobs": ["sample.jsonl"]},
+    install_requires=[
+        # The local runner leans on Beam's internals, so Beam is held to the tested minor version.
+        BEAM.format(""),
+        "google-crc32c>=1.7",
+        "lmdb>=3",
+        "msgpack>=1",
+        "numpy>=1.26",
+        "pyarrow>=20",
+        "rich>=13",
+    ],
+    extras_require={
+        "gcp": [BEAM.format("[gcp]")],
+        "aws": [BEAM.format("[aws]")],
+        "dask": [BEAM.format("[dask]")],
+        "mindspore": ["mindspore>=2.7,<2.10"],
+    },
+    entry_points={"console_scripts": ["beam-jobs = beam_jobs.__main__:main"]},
+)

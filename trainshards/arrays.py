@@ -1,0 +1,122 @@
+"""Ragged arrays, moved between Arrow and NumPy without touching single rows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Array = npt.NDArray[Any]
+
+_INTEGER_TYPES = ("uint8", "int8", "uint16", "int16", "int32", "int64", "uint64")
+
+
+class Ragged(NamedTuple):
+    """Rows of any length. Row i is `values[offsets[i]:offsets[i + 1]]`, and `offsets[0]` is 0."""
+
+    values: Array
+    offsets: Array
+
+    @classmethod
+    def from_lengths(cls, values: Array, lengths: npt.ArrayLike) -> "Ragged":
+        return cls(values, offsets_of(lengths))
+
+    @classmethod
+    def from_rows(cls, rows: list[Array]) -> "Ragged":
+        values = np.concatenate(rows) if rows else np.empty(0, np.uint8)
+        return cls.from_lengths(values, [len(row) for row in rows])
+
+    @classmethod
+    def from_matrix(cls, matrix: Array) -> "Ragged":
+        rows, width = matrix.shape
+        return cls(matrix.reshape(-1), np.arange(rows + 1, dtype=np.int64) * width)
+
+    @classmethod
+    def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
+        """Views a list column as its elements, or a string or binary column as its bytes."""
+        array = contiguous(column)
+        if is_list(array.type):
+            if pa.types.is_fixed_size_list(array.type):
+                array = array.cast(pa.list_(array.type.value_type))
+            offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else offsets_of([])
+            return cls(array.flatten().to_numpy(zero_copy_only=False), offsets - offsets[0])
+        array = array.cast(pa.large_binary())
+        _, offset_buffer, data = array.buffers()
+        offsets = np.frombuffer(offset_buffer, np.int64, len(array) + 1, array.offset * 8)
+        values = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+        return cls(values, offsets - offsets[0])
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
+    def to_arrow(self) -> pa.Array:
+        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values))
+
+    def to_binary(self) -> pa.Array:
+        """Each row's elements as their bytes in memory."""
+        buffers = [None, self.offsets * self.values.itemsize, np.ascontiguousarray(self.values)]
+        return pa.Array.from_buffers(
+            pa.large_binary(),
+            len(self.offsets) - 1,
+            [part if part is None else pa.py_buffer(part) for part in buffers],
+        )
+
+    def rows_with(self, flagged: Array) -> Array:
+        """Turns a flag per element into a flag per row."""
+        rows = np.zeros(len(self.offsets) - 1, bool)
+        rows[np.searchsorted(self.offsets, np.flatnonzero(flagged), side="right") - 1] = True
+        return rows
+
+
+def offsets_of(lengths: npt.ArrayLike) -> Array:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)], dtype=np.int64)
+
+
+def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def gather_ranges(values: Array, starts: Array, lengths: Array) -> Ragged:
+    """Copies `values[start:start + length]` for each range. Ranges may overlap."""
+    views = pa.LargeListViewArray.from_arrays(
+        starts.astype(np.int64), lengths.astype(np.int64), pa.array(values)
+    )
+    return Ragged.from_lengths(views.flatten().to_numpy(zero_copy_only=False), lengths)
+
+
+def join_rows(*parts: Ragged) -> Ragged:
+    """Joins row i of every part, for each i. The parts share one dtype."""
+    nothing = pa.scalar(b"", pa.large_binary())
+    joined = Ragged.from_arrow(
+        pc.binary_join_element_wise(*(part.to_binary() for part in parts), nothing)
+    )
+    dtype = parts[0].values.dtype
+    return Ragged(joined.values.view(dtype), joined.offsets // dtype.itemsize)
+
+
+def value_range(values: Array) -> tuple[int, int]:
+    return (int(values.min()), int(values.max())) if values.size else (0, 0)
+
+
+def narrowest_type(low: int, high: int) -> np.dtype[Any]:
+    """The smallest integer type that holds every value from `low` to `high`."""
+    return next(np.dtype(name) for name in _INTEGER_TYPES if holds(name, low, high))
+
+
+def holds(dtype: str, low: int, high: int) -> bool:
+    limits = np.iinfo(dtype)
+    return limits.min <= low and high <= limits.max
+
+
+def narrowed(values: Array, *also: int) -> Array:
+    """The same integers, in the smallest type that holds them and `also`."""
+    bounds = (*value_range(values), *also)
+    return values.astype(narrowest_type(min(bounds), max(bounds)), copy=False)

@@ -1,0 +1,62 @@
+"""MindSpore's MindRecord, version 3.0, without MindSpore. docs/formats.md gives the layout."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainshards.chunk import Chunk
+from trainshards.errors import JobError
+from trainshards.formats.base import Format, Shard, slices
+from trainshards.formats.mindrecord.encode import encode_blobs, encode_raws
+from trainshards.formats.mindrecord.header import choose_header, stored_column
+from trainshards.formats.mindrecord.pages import PageWriter
+from trainshards.formats.mindrecord.reader import MindRecordFile
+from trainshards.profile import Profile
+from trainshards.schema import columns_of
+
+_MAX_FIELDS = 100
+_BATCH_BYTES_PER_COLUMN = 2**18  # keeps the encoder's temporaries in the CPU's cache
+
+
+class MindRecord(Format):
+    name = "mindrecord"
+
+    def screen(self, chunk: Chunk) -> Chunk:
+        for column in columns_of(chunk.table):
+            if column.shape:
+                # MindDataset returns uninitialised memory for an empty array, with no error.
+                empty = pc.list_value_length(chunk.table[column.name]).to_numpy() == 0
+                reason = f"{column.name!r} is an empty list, which MindRecord cannot hold"
+                chunk = chunk.rejecting(empty, reason)
+        return chunk
+
+    def check(self, profile: Profile) -> None:
+        if len(profile.columns) > _MAX_FIELDS:
+            raise JobError(f"MindRecord holds {_MAX_FIELDS} columns, not {len(profile.columns)}.")
+        for entry in profile.by_column:
+            name = entry.column.name
+            if not re.fullmatch(r"[A-Za-z0-9_]+", name):
+                raise JobError(
+                    f"MindRecord cannot hold a column named {name!r}: "
+                    "it allows ASCII letters, digits and _."
+                )
+            if entry.high >= 2**63:
+                raise JobError(f"MindRecord cannot hold {entry.high}, in column {name!r}.")
+            stored_column(entry.column)
+        choose_header(profile, ["any"], 0)
+
+    def write(self, folder: Path, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        family = [f"{stem}.mindrecord" for stem in shard.stems]
+        header = choose_header(shard.profile, family, shard.index)
+        batch_bytes = _BATCH_BYTES_PER_COLUMN * len(header.columns)
+        with PageWriter(folder / family[shard.index], header) as pages:
+            for table in tables:
+                for batch in slices(table, batch_bytes):
+                    blobs, bytes_saved = encode_blobs(batch, header.blob_columns)
+                    pages.append(blobs, encode_raws(batch, header.raw_columns), bytes_saved)
+
+    def read(self, path: Path) -> Iterator[pa.Table]:
+        return MindRecordFile(path).tables()

@@ -1,0 +1,61 @@
+"""Rows to MindRecord records.
+
+A row has a blob record, for arrays and bytes, and a raw record, for numbers and strings. Each
+record is its payload's length (u64, little-endian) and the payload.
+"""
+
+import msgpack
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Ragged, join_rows
+from trainshards.formats.mindrecord.packing import as_bytes, pack
+from trainshards.schema import Column
+
+# The payloads of a schema with no field of that kind.
+_NO_BLOB = bytes(4)
+_NO_RAW = msgpack.packb({"id": 0})
+
+
+def encode_blobs(table: pa.Table, columns: list[Column]) -> tuple[Ragged, int]:
+    """Returns the records, and the bytes that integer packing saved."""
+    if not columns:
+        return _records([_repeated(_NO_BLOB, table.num_rows)]), 0
+    parts, bytes_saved = [], 0
+    for column in columns:
+        rows = Ragged.from_arrow(table[column.name])
+        if column.is_integer:
+            field = pack(rows)
+            plain_size = rows.values.size * np.dtype(column.dtype).itemsize
+            bytes_saved += plain_size - sum(part.values.size for part in field)
+        elif column.is_number:
+            floats = rows.values.astype(column.dtype, copy=False)
+            field = [Ragged(floats.view(np.uint8), rows.offsets * floats.itemsize)]
+        else:
+            field = [rows]
+        parts += field if len(columns) == 1 else [_sizes(field, ">u8"), *field]
+    return _records(parts), bytes_saved
+
+
+def encode_raws(table: pa.Table, columns: list[Column]) -> Ragged:
+    if not columns:
+        return _records([_repeated(_NO_RAW, table.num_rows)])
+    pack_map = msgpack.Packer().pack_map_pairs
+    fields = [
+        [(column.name, value) for value in table[column.name].cast(column.arrow_type).to_pylist()]
+        for column in columns
+    ]
+    payloads = pa.array([pack_map(row) for row in zip(*fields, strict=True)], pa.large_binary())
+    return _records([Ragged.from_arrow(payloads)])
+
+
+def _records(parts: list[Ragged]) -> Ragged:
+    return join_rows(_sizes(parts, "<u8"), *parts)
+
+
+def _sizes(parts: list[Ragged], dtype: str) -> Ragged:
+    return as_bytes(np.sum([part.lengths for part in parts], axis=0), dtype)
+
+
+def _repeated(payload: bytes, rows: int) -> Ragged:
+    return Ragged.from_matrix(np.tile(np.frombuffer(payload, np.uint8), (rows, 1)))

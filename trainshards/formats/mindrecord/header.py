@@ -1,0 +1,140 @@
+"""The JSON header of a MindRecord file: schema, page size and family."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from trainshards.errors import JobError
+from trainshards.profile import Profile
+from trainshards.schema import Column
+
+_STORED_TYPES = {
+    **dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16", "int32"), "int32"),
+    **dict.fromkeys(("uint32", "int64", "uint64"), "int64"),
+    **dict.fromkeys(("float16", "float32"), "float32"),
+    **{name: name for name in ("float64", "string", "bytes")},
+}
+
+# FileWriter's limits, and its default page size.
+_MIN_HEADER, _MIN_PAGE, _USUAL_PAGE, _MAX_PAGE = 2**14, 2**15, 2**25, 2**28
+# A file wastes up to one page, and MindSpore slows down with thousands of them.
+_PAGES_PER_SHARD = 64
+_HEADER_BYTES_PER_GROUP = 512
+
+
+@dataclass(frozen=True)
+class Header:
+    columns: list[Column]  # sorted by name
+    header_size: int
+    page_size: int
+    family: list[str]
+    shard_id: int
+    packs_integers: bool = True
+
+    @property
+    def blob_columns(self) -> list[Column]:
+        return [column for column in self.columns if _is_blob(column)]
+
+    @property
+    def raw_columns(self) -> list[Column]:
+        return [column for column in self.columns if not _is_blob(column)]
+
+    def page_start(self, page_id: Any) -> Any:
+        return self.header_size + page_id * self.page_size
+
+    def to_bytes(self, pages: list[dict[str, Any]], bytes_saved: int) -> bytes:
+        fields = {
+            column.name: ({"shape": column.shape} if column.shape else {}) | {"type": column.dtype}
+            for column in self.columns
+        }
+        blob_fields = [column.name for column in self.blob_columns]
+        content = {
+            "header_size": self.header_size,
+            # MindSpore reads indexed fields from SQLite as text, which rounds floats.
+            "index_fields": None,
+            "page": pages or None,
+            "page_size": self.page_size,
+            "compression_size": max(0, bytes_saved),
+            "schema": [{"blob_fields": blob_fields, "desc": "beam-jobs", "schema": fields}],
+            "shard_addresses": self.family,
+            "shard_id": self.shard_id,
+            "statistics": None,
+            "version": "3.0",
+        }
+        text = json.dumps(content, separators=(",", ":"), ensure_ascii=False).encode()
+        if 8 + len(text) > self.header_size:
+            raise JobError("A MindRecord shard has too many pages. Raise --num_shards.")
+        return len(text).to_bytes(8, "little") + text
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Header":
+        """Raises ValueError, TypeError or LookupError if this is no MindRecord header."""
+        if content["version"] not in ("2.0", "3.0"):
+            raise ValueError(f"unknown version {content['version']!r}")
+        fields = content["schema"][0]["schema"]
+        columns = [
+            Column(name, fields[name]["type"], tuple(map(int, fields[name].get("shape", ()))))
+            for name in sorted(fields)
+        ]
+        if not columns or not all(map(_is_storable, columns)):
+            raise ValueError("an unknown field type")
+        return cls(
+            columns,
+            int(content["header_size"]),
+            int(content["page_size"]),
+            [str(name) for name in content["shard_addresses"]],
+            int(content["shard_id"]),
+            packs_integers=content["version"] == "3.0",
+        )
+
+
+def stored_column(column: Column) -> Column:
+    stored = Column(column.name, _STORED_TYPES.get(column.dtype, column.dtype), column.shape)
+    if not _is_storable(stored):
+        raise JobError(
+            f"MindRecord cannot hold column {column.name!r}, which is {column.describe()}: "
+            "its arrays hold only numbers. Choose another format, such as parquet."
+        )
+    return stored
+
+
+def choose_header(profile: Profile, family: list[str], shard_id: int) -> Header:
+    """Sizes the header and pages for a split. Every shard of it gets the same sizes."""
+    # An upper bound on the lengths, counts and names around a row's values.
+    framing = 32 + sum(32 + len(column.name) for column in profile.columns)
+    largest_row = framing + sum(
+        entry.longest * _quarter_bytes(entry.column, entry.low, entry.high) // 4
+        for entry in profile.by_column
+    )
+    if largest_row > _MAX_PAGE:
+        raise JobError(f"A row may take {largest_row:,} bytes; MindRecord holds {_MAX_PAGE:,}.")
+    shard_rows = -(-profile.rows // len(family))
+    even_page = min(_USUAL_PAGE, profile.size // len(family) // _PAGES_PER_SHARD)
+    page_size = min(_MAX_PAGE, _power_of_two(max(_MIN_PAGE, even_page, 2 * largest_row)))
+    # Rows may differ in size, so one shard can hold most of the split. Packing at most doubles
+    # a narrowed integer, and two neighbouring groups always fill more than a page.
+    shard_bytes = min(shard_rows * largest_row, 3 * profile.size + shard_rows * framing)
+    groups = min(shard_rows, 4 * shard_bytes // page_size + 2)
+    names = sum(len(name.encode()) + 8 for name in family)
+    needed = 1024 + names + 4 * framing + groups * _HEADER_BYTES_PER_GROUP
+    columns = sorted(map(stored_column, profile.columns), key=lambda column: column.name)
+    return Header(columns, _power_of_two(max(_MIN_HEADER, needed)), page_size, family, shard_id)
+
+
+def _quarter_bytes(column: Column, low: int, high: int) -> int:
+    """The most that one element takes. A packed integer has a width code of a quarter byte."""
+    if not column.is_number:
+        return 4
+    return 17 if column.is_integer and low >= -(2**31) and high < 2**31 else 33
+
+
+def _is_blob(column: Column) -> bool:
+    return bool(column.shape) or column.dtype == "bytes"
+
+
+def _is_storable(column: Column) -> bool:
+    return column.dtype in _STORED_TYPES.values() and (column.is_number or not column.shape)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

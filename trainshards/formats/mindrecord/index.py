@@ -1,0 +1,84 @@
+"""The SQLite file beside a MindRecord data file, which tells MindSpore where each row lies."""
+
+import errno
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainshards.arrays import Array
+
+_COLUMNS = (
+    "PAGE_ID_RAW",
+    "PAGE_OFFSET_RAW",
+    "PAGE_OFFSET_RAW_END",
+    "ROW_GROUP_ID",
+    "PAGE_ID_BLOB",
+    "PAGE_OFFSET_BLOB",
+    "PAGE_OFFSET_BLOB_END",
+)
+# Many rows to a statement halve the cost. Old SQLite builds take 999 parameters.
+_ROWS_PER_INSERT = 100
+
+
+class IndexWriter:
+    def __init__(self, data_path: Path) -> None:
+        self._path = f"{data_path}.db"
+        with self._disk_errors():
+            self._database = sqlite3.connect(self._path)
+            # The sink syncs the finished file, and throws an unfinished one away.
+            self._database.executescript(f"""
+                PRAGMA journal_mode=OFF;
+                PRAGMA synchronous=OFF;
+                CREATE TABLE SHARD_NAME(NAME TEXT NOT NULL);
+                CREATE TABLE INDEXES(ROW_ID INTEGER PRIMARY KEY,
+                    {", ".join(f"{name} INT NOT NULL" for name in _COLUMNS)});
+            """)
+            self._database.execute("INSERT INTO SHARD_NAME VALUES(?)", [data_path.name])
+
+    def __enter__(self) -> "IndexWriter":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._database.close()
+
+    def add(
+        self,
+        *,
+        first_row: int,
+        group: int,
+        raw_page: int,
+        raw_offsets: Array,
+        blob_page: int,
+        blob_offsets: Array,
+    ) -> None:
+        row_ids = first_row + np.arange(len(raw_offsets) - 1)
+        raw = (raw_page, raw_offsets[:-1], raw_offsets[1:])
+        blob = (blob_page, blob_offsets[:-1], blob_offsets[1:])
+        rows = np.column_stack(np.broadcast_arrays(row_ids, *raw, group, *blob))
+        whole = len(rows) - len(rows) % _ROWS_PER_INSERT
+        with self._disk_errors():
+            self._insert(rows[:whole], _ROWS_PER_INSERT)
+            self._insert(rows[whole:], 1)
+
+    def finish(self) -> None:
+        with self._disk_errors():
+            self._database.commit()
+
+    def _insert(self, rows: Array, at_once: int) -> None:
+        one_row = f"({','.join('?' * rows.shape[1])})"
+        statement = f"INSERT INTO INDEXES VALUES {','.join([one_row] * at_once)}"
+        self._database.executemany(statement, rows.reshape(-1, at_once * rows.shape[1]).tolist())
+
+    @contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._path) from error
+            raise OSError(errno.EIO, str(error), self._path) from error

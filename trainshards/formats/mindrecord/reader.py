@@ -1,0 +1,109 @@
+"""Reads a MindRecord data file. It needs no index: the header and the records say it all."""
+
+import json
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array
+from trainshards.errors import DamagedFileError
+from trainshards.formats.mindrecord.decode import decode_blobs, decode_raws
+from trainshards.formats.mindrecord.header import Header
+from trainshards.schema import make_table
+
+_MAX_HEADER = 2**27
+_BATCH_BYTES = 2**20
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """`blob` and `raw` are the byte ranges of the file in which the group's records lie."""
+
+    rows: int
+    blob: range
+    raw: range
+
+
+class MindRecordFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with open(path, "rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            text = file.read(min(length, _MAX_HEADER, path.stat().st_size))
+        try:
+            content = json.loads(text)
+            self.header = Header.from_json(content)
+            self.groups = _row_groups(self.header, content["page"] or [])
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            raise DamagedFileError.at(str(path), "its header cannot be read", 0) from error
+        self._data: Array = np.asarray(np.memmap(path, np.uint8, "r"))
+        end = max((max(group.blob.stop, group.raw.stop) for group in self.groups), default=0)
+        if end > len(self._data):
+            problem = f"it ends here, and its header describes {end:,} bytes"
+            raise DamagedFileError.at(str(path), problem, len(self._data))
+
+    def tables(self, groups: slice = slice(None)) -> Iterator[pa.Table]:
+        for group in self.groups[groups]:
+            blobs, raws = self.payloads(group)
+            step = max(1, group.rows * _BATCH_BYTES // int(blobs[1].sum() + raws[1].sum() + 1))
+            for start in range(0, group.rows, step):
+                yield self.decode(blobs[:, start : start + step], raws[:, start : start + step])
+
+    def payloads(self, group: RowGroup) -> tuple[Array, Array]:
+        """For the blob records and for the raw ones: a row of starts and a row of sizes."""
+        blobs = self._walk(group.blob, group.rows)
+        if blobs[:, -1].sum() != group.blob.stop:
+            problem = "a page holds more than its rows"
+            raise DamagedFileError.at(str(self.path), problem, group.blob.start)
+        return blobs, self._walk(group.raw, group.rows)
+
+    def decode(self, blobs: Array, raws: Array) -> pa.Table:
+        try:
+            columns = decode_blobs(self.header, self._data, *blobs)
+            columns |= decode_raws(self.header, self._data, *raws)
+        except ValueError as error:
+            problem = f"in the next {blobs.shape[1]:,} rows, {error}"
+            raise DamagedFileError.at(str(self.path), problem, int(blobs[0, 0]) - 8) from error
+        return make_table({column: columns[column] for column in self.header.columns})
+
+    def _walk(self, extent: range, rows: int) -> Array:
+        data, position, stop = self._data.data, extent.start, extent.stop
+        bounds = [position]
+        for _ in range(rows):
+            size = _LENGTH.unpack_from(data, position)[0] if position + 8 <= stop else stop
+            if position + 8 + size > stop:
+                raise DamagedFileError.at(str(self.path), "a record overruns its page", position)
+            position += 8 + size
+            bounds.append(position)
+        return np.array([np.add(bounds[:-1], 8), np.diff(bounds) - 8])
+
+
+def _row_groups(header: Header, pages: list[dict[str, Any]]) -> list[RowGroup]:
+    def extent(page: dict[str, Any], skip: int = 0) -> range:
+        start = header.page_start(page["page_id"])
+        if start < 0 or not 0 <= skip <= page["page_size"] <= header.page_size:
+            raise ValueError("a page is out of bounds")
+        return range(start + skip, start + page["page_size"])
+
+    raw_extents = {
+        group["id"]: extent(page, group["offset"])
+        for page in pages
+        if page["page_type"] == "RAW_DATA"
+        for group in page["row_group_ids"]
+    }
+    blob_pages = [page for page in pages if page["page_type"] != "RAW_DATA"]
+    groups, next_row = [], 0
+    for page in sorted(blob_pages, key=lambda page: (page["start_row_id"], page["end_row_id"])):
+        rows = len(range(page["start_row_id"], page["end_row_id"]))
+        if page["start_row_id"] != next_row or (not rows and page["page_size"]):
+            raise ValueError("the pages skip rows")
+        if rows:
+            groups.append(RowGroup(rows, extent(page), raw_extents[page["page_type_id"]]))
+        next_row += rows
+    return groups

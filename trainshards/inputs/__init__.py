@@ -1,0 +1,1 @@
+"""Finds input files, cuts them into splits, and reads a split as chunks."""

@@ -1,0 +1,35 @@
+"""Keeps the account while a reader goes through records one by one."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.chunk import Chunk, Origin, Places, Reject
+
+
+class Ledger:
+    """Call `enter` for each file, then `accept` or `reject` for each of its records."""
+
+    def __init__(self) -> None:
+        self._origins: list[Origin] = []
+        self._first_rows: list[int] = []
+        self._positions: list[int] = []
+        self._rejects: list[Reject] = []
+        self.accept = self._positions.append
+        self.accept_all = self._positions.extend
+
+    def enter(self, path: str, unit: str) -> None:
+        self._origins.append(Origin(path, unit))
+        self._first_rows.append(len(self._positions))
+
+    def reject(self, position: int | str, reason: str) -> None:
+        self._rejects.append(Reject(*self._origins[-1], position, reason))
+
+    def chunk(self, table: pa.Table) -> Chunk:
+        """`table` has a row for each accepted record."""
+        rows_per_origin = np.diff([*self._first_rows, len(self._positions)])
+        origin_ids = np.repeat(np.arange(len(self._origins), dtype=np.int32), rows_per_origin)
+        places = Places(self._origins, origin_ids, np.array(self._positions, np.int64))
+        counts = Counter(records_read=len(self._positions) + len(self._rejects))
+        return Chunk(table, places, tuple(self._rejects), counts)

@@ -1,0 +1,150 @@
+"""From what a user typed to a list of files, in natural order."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from trainshards.errors import JobError, UsageError
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+
+_NOT_DATA = re.compile(
+    r"(?i:readme([._-]\w+)?(\.(md|txt|rst))?)|_SUCCESS|.*\.(idx|index|crc)|.*mindrecord\d*\.db"
+)
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """`version` changes when the content does. `named` files were not merely found in a folder."""
+
+    path: str
+    size: int
+    version: str
+    named: bool = field(default=True, compare=False)
+
+    @classmethod
+    def at(cls, path: str, named: bool = True) -> "InputFile":
+        status = os.stat(path)
+        return cls(path, status.st_size, str(status.st_mtime_ns), named)
+
+    def head(self, size: int) -> bytes:
+        with open(self.path, "rb") as file:
+            return file.read(size)
+
+    def check_unchanged(self) -> None:
+        if InputFile.at(self.path) != self:
+            raise JobError(
+                f"{self.path} changed while the job was reading it.\n"
+                "Wait until it is complete, then run the command again."
+            )
+
+
+@dataclass
+class Listing:
+    """The files to read, and by reason those that are left out."""
+
+    patterns: list[str]
+    files: list[InputFile] = field(default_factory=list)
+    skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def notices(self) -> tuple[str, ...]:
+        def examples(paths: list[str]) -> str:
+            names = [os.path.basename(path) for path in paths[:3]]
+            return ", ".join(names + ["..."] * (len(paths) > 3))
+
+        return tuple(
+            f"Skipped {len(paths):,} ({reason}): {examples(paths)}"
+            for reason, paths in self.skipped.items()
+        )
+
+    def nothing_found(self, what: str) -> JobError:
+        return JobError("\n".join([f"No {what} in {', '.join(self.patterns)}.", *self.notices()]))
+
+
+def as_patterns(paths: Paths) -> list[str]:
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths
+    patterns = [local_path(path) for path in several]
+    if not patterns:
+        raise UsageError("no input path was given")
+    return patterns
+
+
+def local_path(path: PathLike) -> str:
+    text = os.fspath(path)
+    if not text:
+        raise UsageError("a path is empty")
+    if re.match(r"\w+://", text):
+        raise UsageError(f"{text} is not a local path")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def list_files(patterns: list[str], exclude: str | None = None) -> Listing:
+    """Expands files, folders and globs, in the order given. A file is listed once.
+
+    `exclude` is the job's output folder, which may lie inside an input folder.
+    """
+    listing = Listing(patterns)
+    seen = {os.path.realpath(exclude)} if exclude and os.path.isdir(exclude) else set()
+
+    def visit(path: str, named: bool) -> None:
+        name = os.path.basename(path)
+        if not named and name.startswith("."):
+            listing.skipped["hidden"].append(path)
+        elif not (os.path.isdir(path) or os.path.isfile(path)):
+            if named:
+                raise JobError(f"{path} is not a regular file. Save its content to one first.")
+            listing.skipped["a broken link or a special file"].append(path)
+        elif (identity := os.path.realpath(path)) in seen:
+            if os.path.isfile(path):
+                listing.skipped["already listed"].append(path)
+        elif os.path.isdir(path):
+            seen.add(identity)
+            for child in sorted(os.listdir(path), key=natural_key):
+                visit(os.path.join(path, child), named=False)
+        elif not named and _NOT_DATA.fullmatch(name):
+            listing.skipped["a README, marker or index"].append(path)
+        else:
+            seen.add(identity)
+            listing.files.append(InputFile.at(path, named))
+
+    for pattern in patterns:
+        for path in _matches(pattern, exclude):
+            visit(path, named=path == pattern)
+    return listing
+
+
+def _matches(pattern: str, exclude: str | None) -> list[str]:
+    if exclude and is_within(pattern, exclude):
+        raise JobError(
+            f"The output folder {exclude} holds the job's own input. Choose another --output."
+        )
+    if os.path.exists(pattern):
+        return [pattern]
+    matches = [path for path in _glob(pattern) if not (exclude and is_within(path, exclude))]
+    if not matches:
+        raise JobError(f"No file matches {pattern}.")
+    return sorted(matches, key=natural_key)
+
+
+def natural_key(path: str) -> tuple[list[list[str | int]], str]:
+    """Sorts 2 before 10."""
+    parts = [re.split(r"([0-9]+)", name) for name in path.split("/")]
+    return [[int(run) if i % 2 else run for i, run in enumerate(part)] for part in parts], path
+
+
+def is_within(path: str, folder: str) -> bool:
+    real_folder = os.path.realpath(folder)
+    return os.path.commonpath([os.path.realpath(path), real_folder]) == real_folder
+
+
+def _glob(pattern: str) -> Iterator[str]:
+    """The folders that exist are taken literally, so that `d[1]/*` never reads `d1`."""
+    folder = os.path.dirname(pattern)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    for match in glob.iglob(os.path.relpath(pattern, folder), root_dir=folder, recursive=True):
+        yield os.path.join(folder, match)

@@ -1,0 +1,102 @@
+"""Plans the reading of LMDB databases."""
+
+import os
+from collections.abc import Iterator
+
+from trainshards.chunk import TARGET_BYTES
+from trainshards.errors import DamagedFileError, JobError, require_at_least
+from trainshards.inputs.compression import compression_of
+from trainshards.inputs.listing import InputFile, Listing, Paths, as_patterns, list_files
+from trainshards.inputs.lmdb.database import check_whole, is_lmdb, open_database, used_bytes
+from trainshards.inputs.lmdb.keys import KeyRun, Keys, scan_keys
+from trainshards.inputs.lmdb.split import LMDBSplit, Stretch, database_name
+from trainshards.inputs.plan import Plan, Source, grouped
+
+DEFAULT_RECORDS_PER_CHUNK = 4096
+
+
+class LMDBSource(Source):
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        ids_field: str = "input_ids",
+        keep_loss_mask: bool = False,
+        limit: int | None = None,
+        records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK,
+    ) -> None:
+        require_at_least(1, limit=limit, records_per_chunk=records_per_chunk)
+        self._patterns = as_patterns(paths)
+        self._ids_field = ids_field
+        self._keep_loss_mask = keep_loss_mask
+        self._limit = limit
+        self._records_per_chunk = records_per_chunk
+
+    def plan(self, exclude: str | None = None) -> Plan:
+        listing = list_files(self._patterns, exclude)
+        files = [file for file in listing.files if _is_database(file, listing)]
+        if not files:
+            raise listing.nothing_found("LMDB database")
+        stretches: list[Stretch] = []
+        notices = list(listing.notices())
+        room = self._limit or 2**63
+        for file in files:
+            if not room:
+                break
+            keys, record_size = _survey(file)
+            notices += keys.notices
+            step = min(self._records_per_chunk, max(1, TARGET_BYTES // record_size))
+            for stretch in _stretches(file, keys, record_size, step, room):
+                stretches.append(stretch)
+                room -= stretch.records
+        if not stretches:
+            raise JobError("\n".join([f"{', '.join(self._patterns)} holds no record.", *notices]))
+        groups = grouped(
+            stretches, lambda s: max(s.size / TARGET_BYTES, s.records / self._records_per_chunk)
+        )
+        splits = [LMDBSplit(group, self._ids_field, self._keep_loss_mask) for group in groups]
+        return Plan(splits, files, tuple(notices))
+
+
+def _is_database(file: InputFile, listing: Listing) -> bool:
+    name = os.path.basename(file.path)
+    if name == "lock.mdb" or name.endswith("-lock"):
+        return False
+    head = file.head(32)
+    if is_lmdb(head):
+        return True
+    if compression_of(head) and (file.named or "mdb" in name):
+        raise JobError(f"{file.path} is compressed, and LMDB is read in place. Unpack it first.")
+    if name.endswith((".mdb", ".lmdb")):
+        raise DamagedFileError.at(file.path, "it does not start like an LMDB file", 0)
+    if file.named:
+        raise JobError(f"{file.path} is not an LMDB database.")
+    listing.skipped["not LMDB"].append(file.path)
+    return False
+
+
+def _survey(file: InputFile) -> tuple[Keys, int]:
+    """Returns the keys and a record's average size."""
+    with open_database(file.path) as database:
+        check_whole(file.path, database)
+        with database.begin() as transaction:
+            keys = scan_keys(database_name(file), transaction)
+        return keys, max(1, used_bytes(database) // max(1, database.stat()["entries"]))
+
+
+def _stretches(
+    file: InputFile, keys: Keys, record_size: int, step: int, limit: int
+) -> Iterator[Stretch]:
+    """Cuts the first `limit` keys into stretches of `step`."""
+    runs: list[KeyRun] = []
+    filled = 0
+    for run in keys.runs:
+        while size := min(run.size, step - filled, limit):
+            runs.append(run._replace(size=size))
+            run = KeyRun(run.first + size, run.size - size, run.digits)
+            filled, limit = filled + size, limit - size
+            if filled == step:
+                yield Stretch(file, runs, [], record_size)
+                runs, filled = [], 0
+    if runs or keys.strays[:limit]:
+        yield Stretch(file, runs, keys.strays[:limit], record_size)

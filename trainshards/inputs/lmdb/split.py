@@ -1,0 +1,143 @@
+"""Reads a share of one or more LMDB databases."""
+
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array, Ragged, narrowed
+from trainshards.chunk import TARGET_BYTES, Chunk
+from trainshards.errors import BadRecordError
+from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.listing import InputFile
+from trainshards.inputs.lmdb.database import open_database
+from trainshards.inputs.lmdb.keys import KeyRun
+from trainshards.inputs.pickles import PickleLoader
+from trainshards.inputs.token_ids import as_integers, reject_bad_ids
+from trainshards.schema import make_table, token_column
+
+MAX_VALUE_BYTES = 32 * 2**20
+
+_UNREAD_ITEMS = (
+    "Some records hold more than their ids, and the rest was not read. "
+    "If the second item is a loss mask, --keep_loss_mask keeps it."
+)
+# A loader learns templates as it goes, so a process keeps it from split to split.
+_loader = functools.cache(PickleLoader)
+
+
+def database_name(file: InputFile) -> str:
+    folder, name = os.path.split(file.path)
+    return folder if name == "data.mdb" else file.path
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some keys of one database."""
+
+    file: InputFile
+    runs: list[KeyRun]
+    strays: list[str]
+    record_size: int
+
+    @property
+    def records(self) -> int:
+        return sum(run.size for run in self.runs) + len(self.strays)
+
+    @property
+    def size(self) -> int:
+        return self.records * self.record_size
+
+    def values(self) -> Iterator[tuple[int | str, bytes | str]]:
+        """Yields each key with its value, or with the reason that it has none."""
+        with open_database(self.file.path) as database, database.begin(buffers=True) as reader:
+            self.file.check_unchanged()
+            for run in self.runs:
+                spelling = b"%%0%dd" % run.digits
+                for key in range(run.first, run.stop):
+                    value = reader.get(spelling % key) if run.digits else None
+                    if value is None:
+                        yield key, "the key is missing"
+                    elif len(value) > MAX_VALUE_BYTES:
+                        yield key, f"the value is larger than {MAX_VALUE_BYTES // 2**20} MiB"
+                    else:
+                        yield key, bytes(value)  # a view would crash once the database is closed
+        self.file.check_unchanged()
+        for stray in self.strays:
+            yield stray, "the key is not a row number"
+
+
+@dataclass(frozen=True)
+class LMDBSplit:
+    stretches: list[Stretch]
+    ids_field: str
+    keep_loss_mask: bool
+
+    @property
+    def size(self) -> int:
+        return sum(stretch.size for stretch in self.stretches)
+
+    def read(self) -> Iterator[Chunk]:
+        part = _Part(self)
+        for stretch in self.stretches:
+            part.ledger.enter(database_name(stretch.file), "key")
+            for key, value in stretch.values():
+                # The plan went by the average record; these may be far larger.
+                if part.size > 2 * TARGET_BYTES:
+                    yield part.chunk()
+                    part = _Part(self)
+                    part.ledger.enter(database_name(stretch.file), "key")
+                part.add(key, value)
+        yield part.chunk()
+
+
+class _Part:
+    def __init__(self, split: LMDBSplit) -> None:
+        self.ledger = Ledger()
+        self.size = 0
+        self._load = _loader(split.ids_field, split.keep_loss_mask).load
+        self._ids: list[Array] = []
+        self._masks: list[Array] | None = [] if split.keep_loss_mask else None
+        self._has_unread_items = False
+
+    def add(self, key: int | str, value: bytes | str) -> None:
+        if isinstance(value, str):
+            self.ledger.reject(key, value)
+            return
+        try:
+            ids, mask, has_more = self._load(value)
+            if ids.dtype.kind == "b":
+                raise BadRecordError("the ids are booleans")
+            ids = as_integers(ids)
+            if mask is not None and self._masks is not None:
+                self._masks.append(_checked_mask(mask, ids))
+        except BadRecordError as error:
+            self.ledger.reject(key, str(error))
+            return
+        self.ledger.accept(int(key))
+        self._ids.append(ids)
+        self._has_unread_items |= has_more
+        self.size += len(value)
+
+    def chunk(self) -> Chunk:
+        columns = {token_column("input_ids"): _list_array(self._ids)}
+        if self._masks is not None:
+            columns[token_column("loss_mask")] = _list_array(self._masks)
+        chunk = reject_bad_ids(self.ledger.chunk(make_table(columns)), "input_ids")
+        return chunk.noting(_UNREAD_ITEMS) if self._has_unread_items else chunk
+
+
+def _checked_mask(mask: Array, ids: Array) -> Array:
+    if len(mask) != len(ids):
+        raise BadRecordError("the loss mask and the ids differ in length")
+    if not ((mask == 0) | (mask == 1)).all():
+        raise BadRecordError("the loss mask holds something other than 0 and 1")
+    return mask.astype(np.uint8)
+
+
+def _list_array(rows: list[Array]) -> pa.Array:
+    values, offsets = Ragged.from_rows(rows)
+    return Ragged(narrowed(values), offsets).to_arrow()

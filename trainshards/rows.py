@@ -1,0 +1,91 @@
+"""Turns dicts, one per row, into a chunk and back."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array, Ragged
+from trainshards.chunk import Chunk, Places, Reject
+from trainshards.errors import BadRecordError
+from trainshards.schema import UNKNOWN, Column, as_declared, columns_of, make_table
+
+Row = Mapping[str, Any]
+
+_SOURCE = "a PCollection of dicts"
+
+
+def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
+    """A row with a null or unusable value, or without a field that others have, is rejected."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    parsed, positions, rejects = [], [], []
+    for position, row in enumerate(rows):
+        try:
+            parsed.append([_parse(name, row.get(name)) for name in names])
+            positions.append(position)
+        except BadRecordError as error:
+            rejects.append(Reject(_SOURCE, "record", position, str(error)))
+    table = make_table(dict(_build_column(cells) for cells in zip(*parsed, strict=True)))
+    places = Places.within(_SOURCE, "record", positions)
+    return Chunk(table, places, tuple(rejects), Counter(records_read=len(rows)))
+
+
+def rows_from_table(table: pa.Table) -> Iterator[dict[str, Any]]:
+    """Arrays of numbers come back as NumPy arrays of the declared type and shape."""
+    columns = columns_of(table)
+    declared = as_declared(table, columns)
+    cells = [_cells(column, declared[column.name]) for column in columns]
+    for row in zip(*cells, strict=True):
+        yield dict(zip(table.column_names, row, strict=True))
+
+
+def _cells(column: Column, array: pa.ChunkedArray) -> list[Any]:
+    if not (column.shape and column.is_number and len(array)):
+        return list(array.to_pylist())
+    values, offsets = Ragged.from_arrow(array)
+    return [row.reshape(column.shape) for row in np.split(values.copy(), offsets[1:-1])]
+
+
+def _parse(name: str, value: Any) -> tuple[Column, Any]:
+    if value is None:
+        raise BadRecordError(f"field {name!r} is missing or null")
+    is_sequence = isinstance(value, list | tuple)
+    for kind, dtype in ((str, "string"), (bytes, "bytes")):
+        if isinstance(value, kind):
+            return Column(name, dtype), _encoded(name, value)
+        if is_sequence and value and all(isinstance(item, kind) for item in value):
+            return Column(name, dtype, (-1,)), [_encoded(name, item) for item in value]
+    if is_sequence and not value:
+        return Column(name, UNKNOWN, (-1,)), np.empty(0, bool)
+    array = _numbers(name, value)
+    return Column(name, array.dtype.name, (-1, *array.shape[1:]) if array.ndim else ()), array
+
+
+def _encoded(name: str, value: Any) -> Any:
+    try:
+        return value.encode() if isinstance(value, str) else value
+    except UnicodeEncodeError:
+        raise BadRecordError(f"field {name!r} is not valid Unicode") from None
+
+
+def _numbers(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise BadRecordError(f"field {name!r} holds lists of uneven length") from None
+    if array.dtype.kind not in "biuf":
+        raise BadRecordError(f"field {name!r} is not numbers, a string or bytes")
+    return array
+
+
+def _build_column(cells: Sequence[tuple[Column, Any]]) -> tuple[Column, pa.Array]:
+    column = reduce(Column.merged, (column for column, _ in cells))
+    values = [value for _, value in cells]
+    if not column.is_number:
+        lists = [list(value) for value in values] if column.shape else values
+        return column, pa.array(lists, column.arrow_type)
+    rows = Ragged.from_rows([value.astype(column.dtype).reshape(-1) for value in values])
+    return column, rows.to_arrow() if column.shape else pa.array(rows.values)

@@ -1,0 +1,64 @@
+"""One run at a time on an output folder. The kernel frees the lock of a run that dies."""
+
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from trainshards import storage
+from trainshards.errors import JobError
+from trainshards.sink.target import WORK_FOLDER
+
+LOCK_FILE = "lock"
+
+_NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+@contextmanager
+def locked(output: Path) -> Iterator[bool]:
+    """Yields False if the file system has no locks, as some network mounts do not."""
+    path = output / WORK_FOLDER / LOCK_FILE
+    is_new = not output.exists()
+    descriptor, is_locked = _acquire(path)
+    try:
+        with suppress(OSError):
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        yield is_locked
+    finally:
+        storage.remove(path)
+        os.close(descriptor)
+        storage.remove_if_empty(path.parent)
+        if is_new:
+            storage.remove_if_empty(output)
+
+
+def _acquire(path: Path) -> tuple[int, bool]:
+    import fcntl
+
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            if path.is_symlink():
+                raise
+            continue  # the last holder has just removed the folder
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in _NO_LOCKS_HERE:
+                return descriptor, False
+            holder = os.read(descriptor, 200).decode(errors="replace") or "just started"
+            os.close(descriptor)
+            raise JobError(
+                f"Another run ({holder}) is writing to {path.parents[1]}.\n"
+                "Wait for it to end, or choose another --output."
+            ) from None
+        # The last holder removes the file, and may have done so since it was opened here.
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                return descriptor, True
+        os.close(descriptor)

@@ -1,0 +1,111 @@
+"""Moves finished files into the output folder, so that no manifest ever describes wrong files.
+
+1. Record the plan: the new manifest, and the files of ours that are in the folder now.
+2. Remove the old manifest, then the old files.
+3. Move the new files in, then write the new manifest.
+4. Remove the plan and all staging.
+
+Whoever finds a plan carries it out, so a stop at any point is finished by the next run.
+"""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from trainshards import storage
+from trainshards.errors import JobError
+from trainshards.manifest import MANIFEST, Manifest, file_fault, files_of, read_manifest
+from trainshards.sink.lock import LOCK_FILE
+from trainshards.sink.ownership import PLAN_FILE, check_ours, read_plan
+from trainshards.sink.shards import WrittenShard
+from trainshards.sink.target import WORK_FOLDER, Target
+
+
+def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
+    output = target.output
+    manifest = _complete(draft, shards)
+    plan = read_plan(output)
+    if plan is None or plan["manifest"] != manifest or not _can_finish(output, plan):
+        plan = {
+            "manifest": manifest,
+            "waiting": target.waiting.relative_to(output).as_posix(),
+            "old_files": check_ours(output),
+        }
+        if not _can_finish(output, plan):
+            raise JobError(f"Shards in {target.waiting} have gone. Run the command again.")
+        work = output / WORK_FOLDER
+        storage.write_json(work / PLAN_FILE, plan, scratch=work)
+    _carry_out(output, plan)
+    return manifest
+
+
+def finish_interrupted_publish(output: Path) -> bool:
+    """If new files have been lost, the plan stays, as the proof of which files are ours."""
+    plan = read_plan(output)
+    if plan is None or not _can_finish(output, plan):
+        return False
+    _carry_out(output, plan)
+    return True
+
+
+def remove_staging(output: Path, keep: Iterable[str] = ()) -> None:
+    work = output / WORK_FOLDER
+    storage.remove(work / PLAN_FILE)
+    for entry in list(work.iterdir()) if work.is_dir() else []:
+        if entry.name not in (LOCK_FILE, *keep):
+            storage.remove(entry)
+    storage.remove_if_empty(work)
+
+
+def _complete(draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
+    ordered = sorted(shards, key=lambda s: (draft["formats"].index(s.format), s.split, s.index))
+    for format in draft["formats"]:
+        for split, expected in draft["splits"].items():
+            rows = sum(s.rows for s in ordered if (s.format, s.split) == (format, split))
+            if rows != expected["rows"]:
+                raise JobError(
+                    f"The {format} shards of {split} hold {rows:,} rows, not {expected['rows']:,}, "
+                    "so nothing was published. Run the command again."
+                )
+    # The round trip makes it equal to a copy that was read from a file.
+    return dict(json.loads(json.dumps(draft | {"shards": [asdict(shard) for shard in ordered]})))
+
+
+def _can_finish(output: Path, plan: dict[str, Any]) -> bool:
+    """Each new file is still waiting, or is in place. An old file may have its name and size."""
+    waiting = output / plan["waiting"]
+    return all(
+        not file_fault(waiting / file["path"], file, read=False)
+        if (waiting / file["path"]).exists()
+        else not file_fault(output / file["path"], file, read=True)
+        for file in files_of(plan["manifest"])
+    )
+
+
+def _carry_out(output: Path, plan: dict[str, Any]) -> None:
+    waiting = output / plan["waiting"]
+    new_files = [file["path"] for file in files_of(plan["manifest"])]
+    to_move = [path for path in new_files if (waiting / path).exists()]
+    if to_move or read_manifest(output) != plan["manifest"]:
+        storage.remove(output / MANIFEST)
+        storage.sync(output)
+        # Going by what is really there, a tampered plan cannot reach outside the folder.
+        present = set(storage.files_under(output, skip=WORK_FOLDER))
+        for path in sorted(present.intersection(plan["old_files"]).difference(new_files)):
+            storage.remove(output / path)
+        for folder in _folders(plan["old_files"]):
+            storage.remove_if_empty(output / folder)
+        for path in to_move:
+            storage.move(waiting / path, output / path)
+        for folder in _folders(new_files):
+            storage.sync(output / folder)
+        storage.write_json(output / MANIFEST, plan["manifest"], scratch=output / WORK_FOLDER)
+    remove_staging(output)
+
+
+def _folders(paths: Iterable[str]) -> list[PurePosixPath]:
+    """Deepest first."""
+    folders = {folder for path in paths for folder in PurePosixPath(path).parents[:-1]}
+    return sorted(folders, reverse=True)

@@ -1,0 +1,77 @@
+"""Writes rejects.jsonl, and fails a run that rejected too much."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainshards import storage
+from trainshards.chunk import Reject
+from trainshards.errors import JobError
+from trainshards.inputs.listing import natural_key
+from trainshards.sink.staging import Receipt, load_rejects
+from trainshards.sink.target import Target
+
+_REASONS_TRACKED = 1000
+_REASONS_KEPT = 20
+_REASONS_SHOWN = 3
+
+
+def write_rejects(target: Target, receipts: Sequence[Receipt], path: Path) -> list[dict[str, Any]]:
+    """Returns the commonest reasons, each with its count and the place of its first record."""
+    tally: Counter[str] = Counter()
+    first: dict[str, Reject] = {}
+
+    def lines() -> Iterator[bytes]:
+        for reject in _in_order(target, receipts):
+            if reject.reason in first or len(first) < _REASONS_TRACKED:
+                first.setdefault(reject.reason, reject)
+                tally[reject.reason] += 1
+            line = json.dumps(reject._asdict(), ensure_ascii=False)
+            yield storage.encode_json_text(line + "\n")
+
+    storage.write_atomically(path, lines(), scratch=target.scratch, durable=True)
+    return [
+        {"reason": reason, "records": count, "first": _place(first[reason])}
+        for reason, count in tally.most_common(_REASONS_KEPT)
+    ]
+
+
+def check_rejects(
+    counts: Mapping[str, int], reasons: list[dict[str, Any]], allowed: float, path: Path
+) -> None:
+    read, rejected = counts["records_read"], counts["records_rejected"]
+    details = [*(f"  {line}" for line in reason_lines(reasons)), f"All of them are in {path}."]
+    if not counts["rows_written"]:
+        if not rejected:
+            raise JobError("The input holds no record, so nothing was written.")
+        raise JobError("\n".join([f"No record is usable; {rejected:,} were rejected:", *details]))
+    if rejected and rejected / read > allowed:
+        headline = (
+            f"{rejected:,} of {read:,} records ({rejected / read:.2%}) were rejected, "
+            f"more than --max_reject_fraction {allowed:g} allows:"
+        )
+        remedy = "Mend them, or raise --max_reject_fraction to go on without them."
+        raise JobError("\n".join([headline, *details, remedy]))
+
+
+def reason_lines(reasons: list[dict[str, Any]]) -> list[str]:
+    return [
+        f"{entry['records']:,} x {entry['reason']} (first: {entry['first']})"
+        for entry in reasons[:_REASONS_SHOWN]
+    ]
+
+
+def _in_order(target: Target, receipts: Sequence[Receipt]) -> Iterator[Reject]:
+    for receipt in receipts:
+        if receipt.counts["records_rejected"]:
+            yield from sorted(load_rejects(target, receipt.name), key=_by_place)
+
+
+def _by_place(reject: Reject) -> tuple[Any, ...]:
+    return natural_key(reject.source), isinstance(reject.position, str), reject.position
+
+
+def _place(reject: Reject) -> str:
+    return f"{reject.source}, {reject.unit} {reject.position}"

@@ -1,0 +1,125 @@
+"""Decides, before a run, what the output folder's present state means for it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trainshards import storage
+from trainshards.errors import JobError
+from trainshards.inputs.plan import ReadTask
+from trainshards.manifest import REJECTS, Manifest, file_fault, files_of, read_manifest
+from trainshards.sink.identity import differences
+from trainshards.sink.ownership import check_ours
+from trainshards.sink.publish import remove_staging
+from trainshards.sink.rejects import check_rejects
+from trainshards.sink.staging import Receipt, sound_receipt, staged_names
+from trainshards.sink.target import WORK_FOLDER, Target
+
+Notify = Callable[[str], None]
+
+_IDENTITY_FILE = "identity.json"
+_CHECKING_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """What an earlier run staged, and what is left to read."""
+
+    kept: list[Receipt]
+    tasks: list[ReadTask]
+
+
+def up_to_date(target: Target, *, read_files: bool) -> Manifest | None:
+    """Returns the manifest, if the folder already holds what this run would write."""
+    manifest = _same_run(target)
+    if manifest is None or _first_fault(target, manifest, read_files):
+        return None
+    # The threshold does not change the bytes, so it is no part of the fingerprint.
+    rejects = target.output / REJECTS
+    check_rejects(
+        manifest["counts"], manifest["reject_reasons"], target.max_reject_fraction, rejects
+    )
+    return manifest
+
+
+def remove_leftovers(target: Target) -> None:
+    """Clears what a stop just after publishing left. Another command's unfinished work stays."""
+    unfinished = [path.parent.name for path in _other_identities(target)]
+    remove_staging(target.output, keep=unfinished)
+
+
+def check_may_write(target: Target, *, overwrite: bool, notify: Notify) -> None:
+    check_ours(target.output)
+    manifest = read_manifest(target.output)
+    if manifest is None:
+        return
+    if _same_run(target):
+        fault = _first_fault(target, manifest, overwrite)
+        notify(f"In {target.output}, {fault}. Making the output again.")
+    elif not overwrite:
+        changes = [f"  {change}" for change in differences(manifest, target.identity)]
+        option = "--overwrite" if target.identity["fingerprint"] else "overwrite=True"
+        remedy = f"Pass {option} to replace it, or choose another output folder."
+        raise JobError("\n".join([f"{target.output} holds another output:", *changes, remedy]))
+
+
+def take_up(target: Target, tasks: list[ReadTask], notify: Notify) -> Remainder:
+    """Prepares the staging folder, and keeps every sound chunk that is in it."""
+    for other in _other_identities(target):
+        if identity := storage.read_json(other):
+            changes = "; ".join(differences(identity, target.identity))
+            notify(f"Not using unfinished work, since {changes}. It goes when this run succeeds.")
+    storage.remove(target.scratch)
+    storage.write_json(target.staging / _IDENTITY_FILE, target.identity, scratch=target.scratch)
+
+    names = staged_names(target)
+    if not names:
+        return Remainder([], tasks)
+    notify(f"Checking {len(names):,} chunks that an earlier run staged.")
+    with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+        try:
+            sound = list(filter(None, pool.map(lambda name: sound_receipt(target, name), names)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    kept = list({receipt.key: receipt for receipt in sound}.values())
+    remainder = Remainder(kept, _unfinished(tasks, kept))
+    records = sum(receipt.counts["records_read"] for receipt in kept)
+    damaged = f" {len(names) - len(sound):,} damaged will be made again." * (
+        len(sound) < len(names)
+    )
+    notify(
+        f"Resuming: kept {len(kept):,} chunks with {records:,} records, and "
+        f"{len(remainder.tasks):,} of {len(tasks):,} input splits are left.{damaged}"
+    )
+    return remainder
+
+
+def _other_identities(target: Target) -> list[Path]:
+    found = sorted((target.output / WORK_FOLDER).glob(f"*/{_IDENTITY_FILE}"))
+    return [path for path in found if path.parent != target.staging]
+
+
+def _unfinished(tasks: list[ReadTask], kept: list[Receipt]) -> list[ReadTask]:
+    parts: defaultdict[int, set[int]] = defaultdict(set)
+    for receipt in kept:
+        parts[receipt.key[0]].add(receipt.key[1])
+    last_parts = dict(receipt.key for receipt in kept if receipt.is_last)
+    return [
+        replace(task, skip_parts=frozenset(parts[task.index]))
+        for task in tasks
+        if task.index not in last_parts or len(parts[task.index]) <= last_parts[task.index]
+    ]
+
+
+def _same_run(target: Target) -> Manifest | None:
+    manifest, fingerprint = read_manifest(target.output), target.identity["fingerprint"]
+    return manifest if manifest and fingerprint and manifest["fingerprint"] == fingerprint else None
+
+
+def _first_fault(target: Target, manifest: Manifest, read: bool) -> str | None:
+    for file in files_of(manifest):
+        if fault := file_fault(target.output / file["path"], file, read=read):
+            return f"{file['path']} {fault}"
+    return None

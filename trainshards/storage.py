@@ -1,0 +1,108 @@
+"""Every change that the sink makes to an output folder, apart from a format's own writing."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_BLOCK_BYTES = 2**20
+
+
+def write_atomically(path: Path, parts: Iterable[Any], *, scratch: Path, durable: bool) -> None:
+    """Writes buffers to a file in `scratch`, and then renames it: `path` is whole or absent."""
+    scratch.mkdir(parents=True, exist_ok=True)
+    temporary = scratch / f"{uuid.uuid4().hex}.tmp"
+    try:
+        with open(temporary, "wb") as file:
+            for part in parts:
+                file.write(part)
+        if durable:
+            sync(temporary)
+        move(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if durable:
+        sync(path.parent)
+
+
+def write_json(path: Path, content: Any, *, scratch: Path) -> None:
+    text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+    write_atomically(path, [encode_json_text(text)], scratch=scratch, durable=True)
+
+
+def encode_json_text(text: str) -> bytes:
+    """A file name that is not UTF-8 holds lone surrogates. They become JSON escapes."""
+    return text.encode(errors="backslashreplace")
+
+
+def read_json(path: Path) -> Any:
+    """Returns None if the file is absent or is not JSON."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+        return None
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    os.replace(source, target)
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a whole folder, if it is there."""
+    with suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def size_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def files_under(folder: Path, skip: str | None = None) -> Iterator[str]:
+    """Yields relative paths. A link counts as a file. `skip` names a top-level entry."""
+    for entry in sorted(folder.iterdir()) if folder.is_dir() else []:
+        if entry.name == skip:
+            continue
+        if entry.is_symlink() or not entry.is_dir():
+            yield entry.name
+        elif entry.name != "lost+found":
+            yield from (f"{entry.name}/{path}" for path in files_under(entry))
+
+
+def crc32c(buffer: Any, so_far: int = 0) -> int:
+    import google_crc32c  # reading shards does not need it
+
+    return int(google_crc32c.extend(so_far, np.frombuffer(buffer, np.uint8)))
+
+
+def checksum(path: Path) -> str:
+    value, block = 0, memoryview(bytearray(_BLOCK_BYTES))
+    with open(path, "rb", buffering=0) as file:
+        while size := file.readinto(block):
+            value = crc32c(block[:size], value)
+    return f"{value:08x}"

@@ -1,0 +1,22 @@
+"""Beam transforms that read, shape and write training data. This file is the whole public API.
+
+    p | ReadFromLMDB(path) | PadToSeqLen(2049, pad_id=50256) | WriteToMindRecord(out)
+
+The elements are chunks, which are tables of many rows. DictsToChunks and ChunksToDicts connect
+them to ordinary transforms.
+"""
+
+from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.sinks import WriteToMindRecord, WriteToParquet, WriteToShards
+from transforms.sources import ReadFromLMDB
+from transforms.steps import PadToSeqLen
+
+__all__ = [
+    "ChunksToDicts",
+    "DictsToChunks",
+    "PadToSeqLen",
+    "ReadFromLMDB",
+    "WriteToMindRecord",
+    "WriteToParquet",
+    "WriteToShards",
+]

@@ -1,0 +1,76 @@
+"""Between chunks and an ordinary PCollection of dicts, one dict to a row."""
+
+import logging
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from operator import length_hint
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.metrics import Metrics
+
+from trainshards.chunk import TARGET_BYTES, Chunk
+from trainshards.errors import JobError, UsageError
+from trainshards.rows import Row, chunk_from_rows, rows_from_table
+
+_LOGGER = logging.getLogger(__name__)
+_MAX_ROWS = 4096
+
+
+def _rough_size(row: Row) -> int:
+    """Also keeps a chunk of small rows short enough for a later step to pad them."""
+    if not isinstance(row, Mapping):
+        raise JobError(f"DictsToChunks takes dicts, not {type(row).__name__}.")
+    size = sum(getattr(v, "nbytes", 0) or 8 * length_hint(v) for v in row.values())
+    return max(size, TARGET_BYTES // _MAX_ROWS)
+
+
+def _to_chunk(rows: list[Row]) -> Chunk:
+    # Such rows have no order. A key of its own keeps a chunk's staged file from meeting another's.
+    return replace(chunk_from_rows(rows), key=(uuid.uuid4().int >> 65, 0))
+
+
+@beam.typehints.with_output_types(Chunk)
+class DictsToChunks(beam.PTransform):
+    """Gathers dicts into chunks, in no promised order.
+
+    A value is a number, a string, bytes, or a list or NumPy array of those. A dict with a missing,
+    null or other value is rejected.
+    """
+
+    def expand(self, rows: beam.PCollection) -> beam.PCollection:
+        batches = rows | beam.BatchElements(TARGET_BYTES, TARGET_BYTES, element_size_fn=_rough_size)
+        return batches | beam.Map(_to_chunk)
+
+
+def _to_dicts(chunk: Chunk, on_reject: str) -> Iterable[dict[str, Any]]:
+    if chunk.rejects and on_reject == "raise":
+        source, unit, position, reason = chunk.rejects[0]
+        raise JobError(
+            f"{source}, {unit} {position} was rejected: {reason}.\n"
+            'ChunksToDicts(on_reject="log") goes on without such records.'
+        )
+    for reject in chunk.rejects:
+        _LOGGER.warning("Rejected %s, %s %s: %s", *reject)
+    Metrics.counter("beam_jobs", "records_rejected").inc(len(chunk.rejects))
+    return rows_from_table(chunk.table)
+
+
+@beam.typehints.with_input_types(Chunk)
+class ChunksToDicts(beam.PTransform):
+    """Gives a dict for each row. Lists of numbers come as NumPy arrays.
+
+    Args:
+        on_reject: Dicts cannot carry rejects on to a sink, so a rejected record either fails the
+            pipeline ("raise") or is logged and counted in the metric `records_rejected` ("log").
+    """
+
+    def __init__(self, *, on_reject: str = "raise") -> None:
+        super().__init__()
+        if on_reject not in ("raise", "log"):
+            raise UsageError(f'on_reject must be "raise" or "log", got {on_reject!r}')
+        self._on_reject = on_reject
+
+    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        return chunks | beam.FlatMap(_to_dicts, self._on_reject)

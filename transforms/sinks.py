@@ -1,0 +1,82 @@
+"""Transforms that write chunks as an output folder."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+import apache_beam as beam
+
+from trainshards.chunk import Chunk
+from trainshards.formats import formats_named
+from trainshards.inputs.listing import PathLike, local_path
+from trainshards.sink.identity import anonymous_identity
+from trainshards.sink.lock import locked
+from trainshards.sink.publish import finish_interrupted_publish
+from trainshards.sink.resume import check_may_write
+from trainshards.sink.target import DEFAULT_MAX_REJECT_FRACTION, Target
+from transforms.two_pass import StageAndPublish
+
+_LOGGER = logging.getLogger(__name__)
+
+
+class _Options(TypedDict, total=False):
+    num_shards: int | None
+    max_reject_fraction: float
+    overwrite: bool
+
+
+@beam.typehints.with_input_types(Chunk)
+class WriteToShards(beam.PTransform):
+    """Writes shards, rejects.jsonl and manifest.json, and gives one element: the manifest.
+
+    Unlike a job, it knows nothing of the steps before it, so it never resumes.
+
+    Args:
+        output: The folder. It must be new, empty, or an earlier output.
+        formats: One name or several, as `--format` takes them.
+        num_shards: By default, chosen from the size of the data.
+        max_reject_fraction: Fail if a larger share of the records was rejected.
+        overwrite: Replace an earlier output, once every new shard is written.
+    """
+
+    def __init__(
+        self,
+        output: PathLike,
+        formats: str | Sequence[str],
+        *,
+        num_shards: int | None = None,
+        max_reject_fraction: float = DEFAULT_MAX_REJECT_FRACTION,
+        overwrite: bool = False,
+    ) -> None:
+        super().__init__()
+        chosen = formats_named(formats)
+        settings = {"format": [format.name for format in chosen], "num_shards": num_shards}
+        self._overwrite = overwrite
+        self._target = Target(
+            Path(local_path(output)),
+            chosen,
+            anonymous_identity(settings),
+            num_shards,
+            max_reject_fraction,
+        )
+
+    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        with locked(self._target.output):
+            finish_interrupted_publish(self._target.output)
+            check_may_write(self._target, overwrite=self._overwrite, notify=_LOGGER.warning)
+        return chunks | StageAndPublish(self._target)
+
+
+class WriteToMindRecord(WriteToShards):
+    """Writes one family of MindRecord files. It takes the options of WriteToShards."""
+
+    def __init__(self, output: PathLike, **options: Unpack[_Options]) -> None:
+        super().__init__(output, "mindrecord", **options)
+
+
+class WriteToParquet(WriteToShards):
+    """Writes Parquet files. It takes the options of WriteToShards."""
+
+    def __init__(self, output: PathLike, **options: Unpack[_Options]) -> None:
+        super().__init__(output, "parquet", **options)

@@ -1,0 +1,67 @@
+"""The sink's steps, wired together with the few primitives that work on every runner."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.metrics import Metrics
+
+from trainshards.chunk import Chunk
+from trainshards.manifest import Manifest
+from trainshards.sink.layout import ShardOrder, lay_out
+from trainshards.sink.publish import publish
+from trainshards.sink.shards import WrittenShard, write_shard
+from trainshards.sink.staging import Receipt, stage_chunk
+from trainshards.sink.target import Target
+
+# Some runners merge tagged outputs, so the draft manifest travels among the shards.
+_DRAFT_KEY = -1
+
+
+def _stage(chunk: Chunk, target: Target) -> tuple[int, Any]:
+    receipt = stage_chunk(target, chunk)
+    for name, amount in receipt.counts.items():
+        Metrics.counter("beam_jobs", name).inc(amount)
+    return 0, [receipt]
+
+
+def _lay_out(group: tuple[int, Iterable[Any]], target: Target) -> Iterator[tuple[int, Any]]:
+    layout = lay_out(target, (receipt for receipts in group[1] for receipt in receipts))
+    yield from enumerate(layout.orders)
+    yield _DRAFT_KEY, layout.draft
+
+
+def _write(group: tuple[int, Iterable[Any]], target: Target) -> Iterator[tuple[int, Any]]:
+    for item in group[1]:
+        yield 0, write_shard(target, item) if isinstance(item, ShardOrder) else item
+
+
+def _publish(group: tuple[int, Iterable[Any]], target: Target) -> Manifest:
+    items = list(group[1])
+    draft = next(item for item in items if isinstance(item, dict))
+    return publish(target, draft, (item for item in items if isinstance(item, WrittenShard)))
+
+
+@beam.typehints.with_input_types(Chunk)
+class StageAndPublish(beam.PTransform):
+    """Writes chunks, and gives one element: the manifest. `kept` were staged by an earlier run."""
+
+    def __init__(self, target: Target, kept: Sequence[Receipt] = ()) -> None:
+        super().__init__()
+        self._target = target
+        self._kept = list(kept)
+
+    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        staged = chunks | "Stage" >> beam.Map(_stage, self._target)
+        # Always one element, so that the layout runs, and fails, on empty input too.
+        seed = beam.Create([(0, self._kept)], reshuffle=False).with_output_types(tuple[int, Any])
+        return (
+            (staged, chunks.pipeline | "Kept" >> seed)
+            | beam.Flatten()
+            | "GatherReceipts" >> beam.GroupByKey()
+            | "LayOut" >> beam.FlatMap(_lay_out, self._target)
+            | "SpreadOrders" >> beam.GroupByKey()
+            | "WriteShard" >> beam.FlatMap(_write, self._target)
+            | "GatherShards" >> beam.GroupByKey()
+            | "Publish" >> beam.Map(_publish, self._target)
+        )
