@@ -46,6 +46,7 @@ class LocalWorkers:
     def __init__(self, count: int) -> None:
         # gRPC would send even loopback traffic through a proxy that the environment names.
         os.environ["no_grpc_proxy"] = _LOOPBACK  # noqa: SIM112
+        threading.excepthook = _ignore_broken_connections
         self._workers: list[_Worker] = []
         for _ in range(count):
             self._fork()
@@ -111,6 +112,12 @@ class LocalWorkers:
             )
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         return JobError(f"Worker {worker.pid} died ({how}).\nThe same command resumes.")
+
+
+def _ignore_broken_connections(failure: threading.ExceptHookArgs) -> None:
+    """Each of Beam's threads would print a traceback when the process at its other end goes."""
+    if not issubclass(failure.exc_type, grpc.RpcError):
+        threading.__excepthook__(failure)
 
 
 def _use_loopback_and(idle: list[_Worker]) -> None:

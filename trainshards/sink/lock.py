@@ -28,7 +28,8 @@ def locked(output: Path) -> Iterator[bool]:
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
         yield is_locked
     finally:
-        storage.remove(path)
+        with suppress(OSError):  # a lock file that stays blocks nobody
+            storage.remove(path)
         os.close(descriptor)
         storage.remove_if_empty(path.parent)
         if is_new:

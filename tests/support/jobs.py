@@ -1,0 +1,52 @@
+"""Runs jobs: as the command that users type, or inside the test's process."""
+
+import importlib
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import apache_beam as beam
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.testing.test_pipeline import TestPipeline
+
+from beam_jobs.launch.flags import parser_for
+from beam_jobs.launch.pipeline import bring_up_to_date
+from beam_jobs.launch.runners import Runner
+
+
+def new_pipeline():
+    """A bare TestPipeline would download Prism."""
+    return TestPipeline(
+        runner=FnApiRunner(), options=beam.options.pipeline_options.PipelineOptions([])
+    )
+
+
+def arguments(flags):
+    """`overwrite=True` is `--overwrite`, and a list gives several values."""
+    words = []
+    for name, value in flags.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        words += [f"--{name}", *map(str, values)]
+    return words
+
+
+def command_line(job, *words, **flags):
+    return [sys.executable, "-m", f"beam_jobs.{job}", *map(str, words), *arguments(flags)]
+
+
+def command(job, *words, status=0, options=None, **flags):
+    line = command_line(job, *words, **flags)
+    ended = subprocess.run(line, capture_output=True, text=True, timeout=240, **options or {})
+    assert ended.returncode == status, ended.stdout + ended.stderr
+    assert "Traceback" not in ended.stderr, ended.stderr
+    return ended
+
+
+def run(name, runner=None, **flags):
+    """Does all that the command does but fork workers and print the summary."""
+    job = importlib.import_module(f"beam_jobs.{name}").JOB
+    in_process = Runner(runner or FnApiRunner(), [], lambda start, tick: start())
+    with tempfile.TemporaryDirectory() as scratch:
+        parsed = parser_for(job).parse_args(arguments(flags))
+        return bring_up_to_date(job, parsed, in_process, Path(scratch))
