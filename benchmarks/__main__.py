@@ -1,0 +1,35 @@
+"""Times our jobs beside their peers: `python -m benchmarks [NAME ...]`."""
+
+import argparse
+import compileall
+import importlib
+import os
+import platform
+from pathlib import Path
+
+from benchmarks.harness import Bench
+
+NAMES = ["codegeex"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {NAMES}; default: all")
+    parser.add_argument("--folder", type=Path, default=Path("out/benchmarks"), help="for the data")
+    parser.add_argument("--runs", type=int, default=5, help="of each contestant, interleaved")
+    parser.add_argument("--scale", type=float, default=1, help="below 1, a trial on less data")
+    flags = parser.parse_args()
+    if unknown := set(flags.names) - set(NAMES):
+        parser.error(f"there is no benchmark {unknown.pop()}")
+    # The peers were compiled when they were installed.
+    for package in ("beam_jobs", "transforms", "trainshards"):
+        compileall.compile_dir(package, quiet=1)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    print(f"{platform.platform()}, Python {platform.python_version()}, 2 cores")
+    for name in flags.names or NAMES:
+        bench = Bench(flags.folder.resolve(), flags.runs, flags.scale)
+        importlib.import_module(f"benchmarks.{name}").run(bench)
+
+
+if __name__ == "__main__":
+    main()

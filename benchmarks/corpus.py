@@ -1,0 +1,26 @@
+"""Real source code, from the packages that are installed here. No file appears twice."""
+
+import hashlib
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+GPT2 = "openai-community/gpt2"
+
+
+def source_files(limit_bytes: float) -> Iterator[str]:
+    root = Path(sysconfig.get_path("purelib"))
+    paths = [path for suffix in ("py", "h", "pyi") for path in root.rglob(f"*.{suffix}")]
+    # A fixed order that mixes the packages.
+    paths.sort(key=lambda path: hashlib.md5(bytes(path.relative_to(root))).digest())
+    seen, total = set(), 0
+    for path in paths:
+        content = path.read_bytes()
+        digest = hashlib.md5(content).digest()
+        if content.strip() and digest not in seen:
+            seen.add(digest)
+            total += len(content)
+            yield content.decode(errors="replace")
+            if total >= limit_bytes:
+                return
+    raise SystemExit(f"Only {total:,} bytes of source code are installed. Run `make dev`.")

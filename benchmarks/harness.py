@@ -1,0 +1,116 @@
+"""Runs whole processes in turn, and reports their times as ratios."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+OUT = object()  # stands for the contestant's output folder in a command
+
+
+@dataclass
+class Contestant:
+    """`share` is the part of the data that it takes; its time is scaled up, but for `startup`."""
+
+    name: str
+    command: Sequence[object]
+    share: float = 1
+    startup: "Contestant | None" = None
+    output: Path = Path()
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+
+    @property
+    def median(self) -> float:
+        fixed = self.startup.median if self.startup else 0
+        return fixed + (statistics.median(self.seconds) - fixed) / self.share
+
+
+def ours(job: str, *arguments: object) -> list[object]:
+    return [sys.executable, "-m", f"beam_jobs.{job}", "--output", OUT, *arguments]
+
+
+def peer(name: str, *arguments: object, python: object = sys.executable) -> list[object]:
+    return [python, Path(__file__).parent / "peers" / f"{name}.py", *arguments]
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    runs: int
+    scale: float
+
+    def data(self, name: str, make: Callable[[Path], object]) -> Path:
+        """Makes an input once, and keeps it for later runs."""
+        path = self.folder / "data" / name
+        if not path.exists():
+            partial = path.with_name(f"partial-{name}")
+            shutil.rmtree(partial, ignore_errors=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            make(partial)
+            partial.rename(path)
+        return path
+
+    def output_of(self, contestant_number: int) -> Path:
+        return self.folder / "outputs" / str(contestant_number)
+
+    def race(self, title: str, *contestants: Contestant) -> None:
+        """Ratios are to the first contestant. The last run's outputs stay, to be compared."""
+        shutil.rmtree(self.folder / "outputs", ignore_errors=True)
+        everyone = [*contestants, *(one.startup for one in contestants if one.startup)]
+        for _ in range(self.runs):
+            for number, contestant in enumerate(everyone):
+                contestant.output = self.output_of(number)
+                _time(contestant)
+        print(
+            f"\n### {title}\n\n| | Median | Range | Ratio | Peak RssAnon |\n|---|---|---|---|---|"
+        )
+        for one in contestants:
+            print(
+                f"| {one.name} | {one.median:.2f} s{' (scaled)' * (one.share != 1)} "
+                f"| {min(one.seconds):.2f} to {max(one.seconds):.2f} "
+                f"| {one.median / contestants[0].median:.2f} | {one.peak_bytes / 1e6:.0f} MB |",
+                flush=True,
+            )
+
+
+def agree(what: str, is_true: object) -> None:
+    if not is_true:
+        sys.exit(f"NOT TRUE: {what}")
+    print(f"Checked: {what}.", flush=True)
+
+
+def _time(contestant: Contestant) -> None:
+    shutil.rmtree(contestant.output, ignore_errors=True)
+    contestant.output.mkdir(parents=True)
+    command = [str(contestant.output if word is OUT else word) for word in contestant.command]
+    os.sync()  # so that nobody pays for the writes of the one before
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        threading.Thread(target=_watch_memory, args=(process, contestant), daemon=True).start()
+        status = process.wait()
+        contestant.seconds.append(time.perf_counter() - started)
+        if status:
+            log.seek(0)
+            sys.exit(f"{contestant.name} failed:\n{log.read()[-3000:].decode(errors='replace')}")
+
+
+def _watch_memory(process: subprocess.Popen[bytes], contestant: Contestant) -> None:
+    while process.returncode is None:
+        with suppress(psutil.Error):
+            root = psutil.Process(process.pid)
+            for member in (root, *root.children(recursive=True)):
+                memory = member.memory_info()
+                contestant.peak_bytes = max(contestant.peak_bytes, memory.rss - memory.shared)
+        time.sleep(0.1)
