@@ -1,6 +1,7 @@
 """Runs whole processes in turn, and reports their times as ratios."""
 
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -8,12 +9,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import psutil
 
 OUT = object()  # stands for the contestant's output folder in a command
 
@@ -108,9 +107,14 @@ def _time(contestant: Contestant) -> None:
 
 def _watch_memory(process: subprocess.Popen[bytes], contestant: Contestant) -> None:
     while process.returncode is None:
-        with suppress(psutil.Error):
-            root = psutil.Process(process.pid)
-            for member in (root, *root.children(recursive=True)):
-                memory = member.memory_info()
-                contestant.peak_bytes = max(contestant.peak_bytes, memory.rss - memory.shared)
-        time.sleep(0.1)
+        with suppress(OSError):
+            contestant.peak_bytes = max(contestant.peak_bytes, *_private_bytes(process.pid))
+        time.sleep(0.05)
+
+
+def _private_bytes(pid: int) -> Iterator[int]:
+    """Of a process and of each descendant."""
+    found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    yield int(found[1]) * 1024 if found else 0
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        yield from _private_bytes(int(child))

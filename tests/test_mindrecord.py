@@ -60,6 +60,13 @@ def test_bytes_do_not_depend_on_batches_and_read_back(tmp_path, seed):
     assert plain(read_rows(MindRecord(), whole)) == plain(rows)
 
 
+@pytest.mark.parametrize("pad", [0, -100, 300, 50256, 2**40])
+def test_padded_rows(mindspore, tmp_path, pad):
+    ids = [*token_rows(200, longest=400), [pad], [pad, 1, pad, 2]]
+    rows = [{"input_ids": np.array(row)} for row in padded(ids, 301, pad)]
+    assert plain(mindspore.read([write_rows(MindRecord(), tmp_path, rows)])) == plain(rows)
+
+
 @pytest.mark.parametrize("extra", [-1, 0, 1])
 def test_rows_that_end_at_a_page_boundary(mindspore, tmp_path, extra):
     # With its length prefix a record takes 1,024 bytes, and 32 of them fill a page.

@@ -1,5 +1,6 @@
 """Ragged arrays, moved between Arrow and NumPy without touching single rows."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,8 @@ class Ragged(NamedTuple):
 
 
 def offsets_of(lengths: npt.ArrayLike) -> Array:
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)], dtype=np.int64)
+    offsets = np.concatenate([[0], lengths], dtype=np.int64, casting="unsafe")
+    return np.cumsum(offsets, out=offsets)
 
 
 def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -112,11 +114,44 @@ def narrowest_type(low: int, high: int) -> np.dtype[Any]:
 
 
 def holds(dtype: str, low: int, high: int) -> bool:
-    limits = np.iinfo(dtype)
-    return limits.min <= low and high <= limits.max
+    least, most = _limits(dtype)
+    return least <= low and high <= most
+
+
+@functools.cache
+def _limits(dtype: str) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def narrowed(values: Array, *also: int) -> Array:
     """The same integers, in the smallest type that holds them and `also`."""
-    bounds = (*value_range(values), *also)
+    # Seen as unsigned, a negative number is huge, so one pass usually finds both ends.
+    high = int(values.view(f"u{values.itemsize}").max(initial=0))
+    is_plain = values.dtype.kind == "u" or high < 2 ** (8 * values.itemsize - 1)
+    bounds = (*((0, high) if is_plain and values.dtype.isnative else value_range(values)), *also)
     return values.astype(narrowest_type(min(bounds), max(bounds)), copy=False)
+
+
+class RaggedBuilder:
+    """Gathers rows of integers, and narrows them while they are still in the CPU's cache."""
+
+    def __init__(self) -> None:
+        self._narrow: list[Array] = []
+        self._pending: list[Array] = []
+        self._pending_size = 0
+        self._lengths: list[int] = []
+
+    def append(self, row: Array) -> None:
+        self._pending.append(row)
+        self._lengths.append(len(row))
+        self._pending_size += len(row)
+        if self._pending_size > 2**15:
+            self._flush()
+
+    def finish(self) -> Ragged:
+        self._flush()
+        return Ragged.from_lengths(np.concatenate(self._narrow), self._lengths)
+
+    def _flush(self) -> None:
+        self._narrow.append(narrowed(np.concatenate([np.empty(0, np.uint8), *self._pending])))
+        self._pending, self._pending_size = [], 0

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from trainshards import storage
+from trainshards.checksums import crc32c_of_file
 from trainshards.errors import JobError
 
 MANIFEST = "manifest.json"
@@ -37,8 +38,9 @@ def files_of(manifest: Manifest) -> list[FileEntry]:
     return [*(file for shard in manifest["shards"] for file in shard["files"]), *manifest["files"]]
 
 
-def describe_file(location: Path, path: str) -> FileEntry:
-    return FileEntry(path=path, bytes=location.stat().st_size, crc32c=storage.checksum(location))
+def describe_file(location: Path, path: str, checksum: int | None = None) -> FileEntry:
+    checksum = crc32c_of_file(location) if checksum is None else checksum
+    return FileEntry(path=path, bytes=location.stat().st_size, crc32c=f"{checksum:08x}")
 
 
 def file_fault(location: Path, entry: FileEntry, *, read: bool) -> str | None:
@@ -48,6 +50,6 @@ def file_fault(location: Path, entry: FileEntry, *, read: bool) -> str | None:
         return "is missing"
     if size != entry["bytes"]:
         return f"has {size:,} bytes, not {entry['bytes']:,}"
-    if read and storage.checksum(location) != entry["crc32c"]:
+    if read and crc32c_of_file(location) != int(entry["crc32c"], 16):
         return "has a wrong checksum"
     return None

@@ -9,10 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-_BLOCK_BYTES = 2**20
-
 
 def write_atomically(path: Path, parts: Iterable[Any], *, scratch: Path, durable: bool) -> None:
     """Writes buffers to a file in `scratch`, and then renames it: `path` is whole or absent."""
@@ -92,17 +88,3 @@ def files_under(folder: Path, skip: str | None = None) -> Iterator[str]:
             yield entry.name
         elif entry.name != "lost+found":
             yield from (f"{entry.name}/{path}" for path in files_under(entry))
-
-
-def crc32c(buffer: Any, so_far: int = 0) -> int:
-    import google_crc32c  # reading shards does not need it
-
-    return int(google_crc32c.extend(so_far, np.frombuffer(buffer, np.uint8)))
-
-
-def checksum(path: Path) -> str:
-    value, block = 0, memoryview(bytearray(_BLOCK_BYTES))
-    with open(path, "rb", buffering=0) as file:
-        while size := file.readinto(block):
-            value = crc32c(block[:size], value)
-    return f"{value:08x}"

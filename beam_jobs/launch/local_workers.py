@@ -30,6 +30,7 @@ from trainshards.errors import JobError
 
 _LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TICK_SECONDS = 0.1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -175,11 +176,19 @@ def _serve(pipe: Connection, driver: int) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            _keep_freed_memory()
         if os.getppid() == driver:
             threading.Thread(target=run, args=pipe.recv(), daemon=True).start()
             pipe.recv()  # ends when the driver does
     finally:
         os._exit(0)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large array back to the kernel, and faults it in again for the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -1,7 +1,6 @@
 """The limit: reads a job's input, and writes and syncs a copy of its output. INPUT DONE OUTPUT."""
 
 import os
-import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +19,9 @@ def read(path: Path) -> None:
 
 def copy(path: Path) -> None:
     with open(path, "rb") as source, open(Path(sys.argv[3], path.name), "wb") as target:
-        shutil.copyfileobj(source, target, 2**20)
+        while block := source.read(2**23):
+            target.write(block)
+            os.posix_fadvise(target.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # as the jobs do
         target.flush()
         os.fsync(target.fileno())
 

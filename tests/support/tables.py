@@ -3,6 +3,7 @@
 import numpy as np
 
 from trainshards.formats.base import Shard
+from trainshards.formats.shard_files import ShardFolder
 from trainshards.profile import narrow_and_profile
 from trainshards.rows import chunk_from_rows
 
@@ -71,7 +72,7 @@ def write_rows(format, folder, rows, batch=None):
     step = batch or len(rows)
     folder.mkdir(exist_ok=True)
     tables = (table.slice(start, step) for start in range(0, len(rows), step))
-    format.write(folder, Shard(("part",), 0, profile), tables)
+    format.write(ShardFolder(folder), Shard(("part",), 0, profile), tables)
     return min(folder.iterdir())
 
 

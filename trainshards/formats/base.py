@@ -9,6 +9,7 @@ from typing import ClassVar
 import pyarrow as pa
 
 from trainshards.chunk import Chunk
+from trainshards.formats.shard_files import ShardFolder
 from trainshards.profile import Profile
 
 
@@ -48,8 +49,8 @@ class Format(ABC):
         """
 
     @abstractmethod
-    def write(self, folder: Path, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """Writes a shard's files into an empty local folder.
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Writes a shard's files.
 
         The tables' integers may be narrower than `shard.profile` declares.
         """

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from trainshards.errors import DamagedFileError
 from trainshards.formats.base import Format, Shard, slices
+from trainshards.formats.shard_files import ShardFolder
 from trainshards.schema import as_declared
 
 # Before widening, so a row group takes up to eight times this in memory.
@@ -16,14 +17,16 @@ _ROW_GROUP_BYTES = 4 * 2**20
 class Parquet(Format):
     name = "parquet"
 
-    def write(self, folder: Path, shard: Shard, tables: Iterable[pa.Table]) -> None:
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         import pyarrow.parquet as pq
 
         columns = shard.profile.columns
         schema = pa.schema([column.field() for column in columns])
         with (
-            open(folder / f"{shard.stem}.parquet", "wb") as file,
-            pq.ParquetWriter(file, schema, write_page_checksum=True) as writer,
+            folder.create(f"{shard.stem}.parquet") as file,
+            pq.ParquetWriter(
+                pa.PythonFile(file, mode="w"), schema, write_page_checksum=True
+            ) as writer,
         ):
             for table in tables:
                 for group in slices(table, _ROW_GROUP_BYTES):

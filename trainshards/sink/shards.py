@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from trainshards import storage
 from trainshards.formats.base import Shard
+from trainshards.formats.shard_files import ShardFolder
 from trainshards.manifest import FileEntry, describe_file, file_fault
 from trainshards.sink.layout import ShardOrder
 from trainshards.sink.staging import load_table
@@ -45,14 +46,12 @@ def write_shard(target: Target, order: ShardOrder) -> WrittenShard:
 
     attempt = target.scratch / uuid.uuid4().hex
     attempt.mkdir(parents=True)
-    files = []
+    folder, files = ShardFolder(attempt), []
     try:
-        order.format.write(
-            attempt, Shard(_stems(order.count), order.index, order.profile), tables()
-        )
+        order.format.write(folder, Shard(_stems(order.count), order.index, order.profile), tables())
         for name in list(storage.files_under(attempt)):
             path = f"{target.split_folder(order.format, order.split)}/{name}"
-            files.append(describe_file(attempt / name, path))
+            files.append(describe_file(attempt / name, path, folder.checksum(name)))
             storage.sync(attempt / name)
             storage.move(attempt / name, target.waiting / path)
     finally:

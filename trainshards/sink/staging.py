@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from trainshards import storage
+from trainshards.checksums import crc32c
 from trainshards.chunk import Chunk, Reject
 from trainshards.errors import JobError
 from trainshards.profile import Profile, narrow_and_profile
@@ -101,7 +102,7 @@ class _Body:
 
     def write(self, part: Any) -> None:
         self.parts.append(part)
-        self.crc = storage.crc32c(part, self.crc)
+        self.crc = crc32c(part, self.crc)
 
 
 def _folder(target: Target) -> Path:
@@ -124,7 +125,7 @@ def _sections(path: Path) -> tuple[pa.Buffer, pa.Buffer, pa.Buffer] | None:
     except FileNotFoundError:
         return None
     end = len(content) - _SIZES.size - 4
-    if end < 0 or storage.crc32c(content[:-4]) != int.from_bytes(content[-4:], "little"):
+    if end < 0 or crc32c(content[:-4]) != int.from_bytes(content[-4:], "little"):
         storage.remove(path)
         return None
     rejects_size, receipt_size = _SIZES.unpack_from(content, end)

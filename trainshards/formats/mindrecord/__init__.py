@@ -12,13 +12,15 @@ from trainshards.errors import JobError
 from trainshards.formats.base import Format, Shard, slices
 from trainshards.formats.mindrecord.encode import encode_blobs, encode_raws
 from trainshards.formats.mindrecord.header import choose_header, stored_column
+from trainshards.formats.mindrecord.index import IndexWriter
 from trainshards.formats.mindrecord.pages import PageWriter
 from trainshards.formats.mindrecord.reader import MindRecordFile
+from trainshards.formats.shard_files import ShardFolder
 from trainshards.profile import Profile
 from trainshards.schema import columns_of
 
 _MAX_FIELDS = 100
-_BATCH_BYTES_PER_COLUMN = 2**18  # keeps the encoder's temporaries in the CPU's cache
+_BATCH_BYTES_PER_COLUMN = 2**19  # keeps the encoder's temporaries in the CPU's cache
 
 
 class MindRecord(Format):
@@ -48,15 +50,18 @@ class MindRecord(Format):
             stored_column(entry.column)
         choose_header(profile, ["any"], 0)
 
-    def write(self, folder: Path, shard: Shard, tables: Iterable[pa.Table]) -> None:
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         family = [f"{stem}.mindrecord" for stem in shard.stems]
         header = choose_header(shard.profile, family, shard.index)
         batch_bytes = _BATCH_BYTES_PER_COLUMN * len(header.columns)
-        with PageWriter(folder / family[shard.index], header) as pages:
+        name = family[shard.index]
+        with folder.create(name) as file, IndexWriter(folder.path / name) as index:
+            pages = PageWriter(file, index, header)
             for table in tables:
                 for batch in slices(table, batch_bytes):
                     blobs, bytes_saved = encode_blobs(batch, header.blob_columns)
                     pages.append(blobs, encode_raws(batch, header.raw_columns), bytes_saved)
+            pages.finish()
 
     def read(self, path: Path) -> Iterator[pa.Table]:
         return MindRecordFile(path).tables()

@@ -28,6 +28,7 @@ _ROWS_PER_INSERT = 100
 class IndexWriter:
     def __init__(self, data_path: Path) -> None:
         self._path = f"{data_path}.db"
+        self._waiting: Array = np.empty((0, 1 + len(_COLUMNS)), np.int64)
         with self._disk_errors():
             self._database = sqlite3.connect(self._path)
             # The sink syncs the finished file, and throws an unfinished one away.
@@ -56,17 +57,21 @@ class IndexWriter:
         blob_page: int,
         blob_offsets: Array,
     ) -> None:
-        row_ids = first_row + np.arange(len(raw_offsets) - 1)
+        rows = np.empty((len(raw_offsets) - 1, 1 + len(_COLUMNS)), np.int64)
+        row_ids = first_row + np.arange(len(rows))
         raw = (raw_page, raw_offsets[:-1], raw_offsets[1:])
         blob = (blob_page, blob_offsets[:-1], blob_offsets[1:])
-        rows = np.column_stack(np.broadcast_arrays(row_ids, *raw, group, *blob))
+        for column, values in enumerate((row_ids, *raw, group, *blob)):
+            rows[:, column] = values
+        rows = np.concatenate([self._waiting, rows])
         whole = len(rows) - len(rows) % _ROWS_PER_INSERT
+        self._waiting = rows[whole:]
         with self._disk_errors():
             self._insert(rows[:whole], _ROWS_PER_INSERT)
-            self._insert(rows[whole:], 1)
 
     def finish(self) -> None:
         with self._disk_errors():
+            self._insert(self._waiting, 1)
             self._database.commit()
 
     def _insert(self, rows: Array, at_once: int) -> None:

@@ -11,43 +11,95 @@ from trainshards.arrays import Array, Ragged, gather_ranges, join_rows, offsets_
 _CODES_IN_BYTE = ((np.arange(256)[:, np.newaxis] >> [6, 4, 2, 0]) & 3).astype(np.uint8)
 _WIDTH_OF_BYTE = (1 << _CODES_IN_BYTE).sum(axis=1).astype(np.uint8)
 _SIGNED_LIMITS = (2**7, 2**15, 2**31)
+_MIN_PADDED_WIDTH = 256
+_LOW_BYTES = np.array([2**8 - 1, 2**16 - 1, 2**32 - 1, 2**64 - 1], np.uint64)
 
 
 def pack(rows: Ragged) -> list[Ragged]:
-    """Returns the bytes of each row's count, codes and values. No row may be empty.
-
-    Every value is widened to the batch's widest, and one mask then drops the bytes not needed.
-    """
-    values, lengths = rows.values, rows.lengths
-    low, high = value_range(values)
+    """Returns the parts of each row's bytes, to be joined. No row may be empty."""
+    low, high = value_range(rows.values)
     limits = [limit for limit in _SIGNED_LIMITS if high >= limit or low < -limit]
-    width = 2 ** len(limits)
-    magnitudes = values ^ (values >> (8 * values.itemsize - 1)) if low < 0 else values
 
-    codes = np.zeros(len(values), np.uint8)
-    keep = np.ones(len(values), f"<u{width}")  # a flag for each byte of each widened value
-    for code, limit in enumerate(limits):
-        is_wider = (magnitudes >= limit).view(np.uint8)
-        codes += is_wider
-        further_bytes = int.from_bytes(bytes(2**code) + b"\1" * 2**code, "little")
-        keep |= np.multiply(is_wider, further_bytes, dtype=keep.dtype)
-    data = values.astype(f"<i{width}").view(np.uint8)
-    if limits:
-        data = np.compress(keep.view(bool), data)
+    def encode(values: Array) -> Array:
+        words = values.astype(f"<u{2 ** len(limits)}")
+        if not limits:
+            return words
+        codes = _width_codes(values, limits, low)
+        if low < 0:
+            words &= _LOW_BYTES.astype(words.dtype).take(codes)
+        widths = codes + np.uint8(1) + (codes >> 1) if len(limits) < 3 else np.uint8(1) << codes
+        return _back_to_back(words, widths)
 
-    spare = -lengths % 4
-    aligned = join_rows(
-        Ragged(codes, rows.offsets), Ragged.from_lengths(np.zeros(spare.sum(), np.uint8), spare)
+    code_bytes, sizes = _four_to_a_byte(
+        Ragged(_width_codes(rows.values, limits, low), rows.offsets)
     )
-    # The product gathers four 2-bit codes, one from each byte, into the top byte.
-    code_bytes = (aligned.values.view("<u4") * np.uint32(0x40100401) >> 24).astype(np.uint8)
-    code_offsets = aligned.offsets // 4
-    sizes = np.add.reduceat(_WIDTH_OF_BYTE.take(code_bytes), code_offsets[:-1], dtype=np.int64)
+    parts = [as_bytes(rows.lengths, ">u4"), code_bytes]
+    padding = _padding_lengths(rows) if limits else None
+    if padding is None:
+        return [*parts, Ragged.from_lengths(encode(rows.values), sizes)]
+    # Padding is often half of all values, and needs encoding only once.
+    pad = encode(rows.values[rows.offsets[1:][[padding.argmax()]] - 1]).tobytes()
+    body = gather_ranges(rows.values, rows.offsets[:-1], rows.lengths - padding).values
+    tail = np.frombuffer(pad * int(padding.sum()), np.uint8)
     return [
-        as_bytes(lengths, ">u4"),
-        Ragged(code_bytes, code_offsets),
-        Ragged.from_lengths(data, sizes - spare),
+        *parts,
+        Ragged.from_lengths(encode(body), sizes - padding * len(pad)),
+        Ragged.from_lengths(tail, padding * len(pad)),
     ]
+
+
+def _width_codes(values: Array, limits: list[int], low: int) -> Array:
+    magnitudes = values ^ (values >> (8 * values.itemsize - 1)) if low < 0 else values
+    codes = np.zeros(len(values), np.uint8)
+    for limit in limits:
+        codes += (magnitudes >= limit).view(np.uint8)
+    return codes
+
+
+def _four_to_a_byte(codes: Ragged) -> tuple[Ragged, Array]:
+    """Returns each row's code bytes, and the size of its values."""
+    spare = -codes.lengths % 4
+    aligned = join_rows(codes, Ragged.from_lengths(np.zeros(spare.sum(), np.uint8), spare))
+    # The product gathers four 2-bit codes, one from each byte, into the top byte.
+    packed = (aligned.values.view("<u4") * np.uint32(0x40100401) >> 24).astype(np.uint8)
+    offsets = aligned.offsets // 4
+    sizes = np.add.reduceat(_WIDTH_OF_BYTE.take(packed), offsets[:-1], dtype=np.int64)
+    return Ragged(packed, offsets), sizes - spare
+
+
+def _padding_lengths(rows: Ragged) -> Array | None:
+    """How often each row ends in the pad: the commonest last value of long, equal rows."""
+    lengths = rows.lengths
+    width = int(lengths[0])
+    if width < _MIN_PADDED_WIDTH or (lengths != width).any():
+        return None
+    last_values, counts = np.unique(rows.values[width - 1 :: width], return_counts=True)
+    # NumPy strips the trailing zeros of a byte string, faster than any other search from the end.
+    bodies = (rows.values != last_values[counts.argmax()]).view(f"S{width}").tolist()
+    padding = width - np.array([len(body) for body in bodies])
+    return padding if padding.sum() > len(rows.values) // 8 else None
+
+
+def _back_to_back(words: Array, widths: Array) -> Array:
+    """Joins the low `width` bytes of each word, whose other bytes are zero.
+
+    Neighbours merge until they fill eight bytes. Each is then stored whole where it starts, and
+    the next overwrites its unused end. That takes half the time of a mask over the bytes.
+    """
+    if spare := -len(words) % 4:
+        words, widths = (np.append(a, np.zeros(spare, a.dtype)) for a in (words, widths))
+    while words.itemsize < 8:
+        bits = 8 * words.itemsize
+        pairs, pair_widths = words.view(f"<u{bits // 4}"), widths.view("<u2")
+        first_widths = pair_widths.astype(np.uint8)
+        words = pairs >> pairs.dtype.type(bits)
+        words <<= first_widths * np.uint8(8)
+        words |= pairs & pairs.dtype.type(2**bits - 1)
+        widths = first_widths + (pair_widths >> 8).astype(np.uint8)
+    starts = offsets_of(widths)
+    data = np.empty(starts[-1] + 8, np.uint8)
+    np.ndarray(starts[-1] + 1, "<u8", data.data, strides=(1,))[starts[:-1]] = words
+    return data[:-8]
 
 
 def unpack(data: Array, starts: Array, sizes: Array) -> Ragged:

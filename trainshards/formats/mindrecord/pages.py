@@ -1,15 +1,13 @@
 """Lays MindRecord records out in pages, as they come."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from trainshards.arrays import Array, Ragged
 from trainshards.formats.mindrecord.header import Header
 from trainshards.formats.mindrecord.index import IndexWriter
+from trainshards.formats.shard_files import ShardFile
 
 
 @dataclass
@@ -31,28 +29,19 @@ class PageWriter:
     full, so memory use does not grow with the file and batch sizes do not show in the bytes.
     """
 
-    def __init__(self, path: Path, header: Header) -> None:
-        self._header = header
+    def __init__(self, file: ShardFile, index: IndexWriter, header: Header) -> None:
+        self._file, self._index, self._header = file, index, header
         self._pages: list[_Page] = []
         self._rows = self._groups = self._bytes_saved = 0
         # The raw page comes first, so that the file ends with a blob page and no hole.
         self._raw = self._add_page("RAW_DATA", 0)
         self._blob = self._start_group()
-        with ExitStack() as stack:
-            self._file = stack.enter_context(open(path, "wb"))
-            self._index = stack.enter_context(IndexWriter(path))
-            self._open_files = stack.pop_all()
 
-    def __enter__(self) -> "PageWriter":
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
-        with self._open_files:
-            if failure is None:
-                pages = [dict(sorted(vars(page).items())) for page in self._pages]
-                self._file.seek(0)
-                self._file.write(self._header.to_bytes(pages, self._bytes_saved))
-                self._index.finish()
+    def finish(self) -> None:
+        pages = [dict(sorted(vars(page).items())) for page in self._pages]
+        self._file.seek(0)
+        self._file.write(self._header.to_bytes(pages, self._bytes_saved))
+        self._index.finish()
 
     def append(self, blobs: Ragged, raws: Ragged, bytes_saved: int) -> None:
         self._bytes_saved += bytes_saved

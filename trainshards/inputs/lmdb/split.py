@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, narrowed
+from trainshards.arrays import Array, RaggedBuilder
 from trainshards.chunk import TARGET_BYTES, Chunk
 from trainshards.errors import BadRecordError
 from trainshards.inputs.ledger import Ledger
@@ -99,8 +98,8 @@ class _Part:
         self.ledger = Ledger()
         self.size = 0
         self._load = _loader(split.ids_field, split.keep_loss_mask).load
-        self._ids: list[Array] = []
-        self._masks: list[Array] | None = [] if split.keep_loss_mask else None
+        self._ids = RaggedBuilder()
+        self._masks = RaggedBuilder() if split.keep_loss_mask else None
         self._has_unread_items = False
 
     def add(self, key: int | str, value: bytes | str) -> None:
@@ -123,9 +122,9 @@ class _Part:
         self.size += len(value)
 
     def chunk(self) -> Chunk:
-        columns = {token_column("input_ids"): _list_array(self._ids)}
+        columns = {token_column("input_ids"): self._ids.finish().to_arrow()}
         if self._masks is not None:
-            columns[token_column("loss_mask")] = _list_array(self._masks)
+            columns[token_column("loss_mask")] = self._masks.finish().to_arrow()
         chunk = reject_bad_ids(self.ledger.chunk(make_table(columns)), "input_ids")
         return chunk.noting(_UNREAD_ITEMS) if self._has_unread_items else chunk
 
@@ -136,8 +135,3 @@ def _checked_mask(mask: Array, ids: Array) -> Array:
     if not ((mask == 0) | (mask == 1)).all():
         raise BadRecordError("the loss mask holds something other than 0 and 1")
     return mask.astype(np.uint8)
-
-
-def _list_array(rows: list[Array]) -> pa.Array:
-    values, offsets = Ragged.from_rows(rows)
-    return Ragged(narrowed(values), offsets).to_arrow()

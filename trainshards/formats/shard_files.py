@@ -1,0 +1,65 @@
+"""The files that a format writes. They stream to the disk, and are checksummed on the way."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trainshards.checksums import crc32c, crc32c_of_file, joined, with_zeros
+
+_FLUSH_BYTES = 2**23
+
+
+class ShardFile:
+    """May be written in any order, but each byte only once."""
+
+    closed = False  # Arrow asks
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._position = self._unflushed = 0
+        self._runs: dict[int, tuple[int, int]] = {}  # by their end: start and checksum
+
+    def seek(self, position: int) -> None:
+        self._position = self._file.seek(position)
+
+    def write(self, buffer: Any) -> None:
+        start, checksum = self._runs.pop(self._position, (self._position, 0))
+        size = self._file.write(buffer)
+        self._position += size
+        self._runs[self._position] = start, crc32c(buffer, checksum)
+        self._unflushed += size
+        if self._unflushed > _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
+            # Starts the disk now instead of at the final sync, and frees what it has finished.
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self._unflushed = 0
+
+    def checksum(self) -> int:
+        value = position = 0
+        for stop, (start, checksum) in sorted(self._runs.items()):
+            if start < position:
+                raise AssertionError("a format wrote some bytes twice")
+            if stop > start:
+                value = joined(with_zeros(value, start - position), checksum, stop - start)
+                position = stop
+        return value
+
+
+class ShardFolder:
+    """An empty local folder. A library that wants a path may also write under `path` itself."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._checksums: dict[str, int] = {}
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[ShardFile]:
+        with open(self.path / name, "wb") as raw:
+            file = ShardFile(raw)
+            yield file
+        self._checksums[name] = file.checksum()
+
+    def checksum(self, name: str) -> int:
+        known = self._checksums.get(name)
+        return crc32c_of_file(self.path / name) if known is None else known
