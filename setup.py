@@ -15,6 +15,11 @@ setup(
     install_requires=[
         # The local runner leans on Beam's internals, so Beam is held to the tested minor version.
         BEAM.format(""),
+        "fastokens>=0.3.5",
+        "orjson>=3.10",
+        "sentencepiece",
+        "tokenizers>=0.22,<1",
+        "transformers>=5",
         "google-crc32c>=1.7",
         "lmdb>=3",
         "msgpack>=1",

@@ -7,7 +7,9 @@ import sys
 from trainshards.version import __version__
 
 COMMANDS = {
-    "codegeex": "code, as LMDB token ids, to rows of one length",
+    "codegeex": "source code, or its token ids in LMDB, to rows of one length",
+    "lm_corpus": "text to token ids, a row for each document",
+    "finetune": "context and completion pairs to fine-tuning rows",
 }
 
 

@@ -1,14 +1,17 @@
-"""Code, as LMDB token ids, to rows of one length."""
+"""Source code, or its token ids in LMDB, to rows of one length."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from beam_jobs.launch.console import notify
-from beam_jobs.launch.flags import whole_number
+from beam_jobs.launch.flags import add_text_flags, add_tokenizer_flags, whole_number
 from beam_jobs.launch.job import Job, Recipe
 from beam_jobs.launch.run import run_job
 
+_GPT2, _GPT2_EOD = "openai-community/gpt2", 50256
+_JOINING = ("concat", "pack")
 _TOKENS_PER_CHUNK = 2**22
 
 
@@ -24,9 +27,8 @@ def _add_flags(parser: ArgumentParser) -> None:
     add(
         "--eod_id",
         type=whole_number(0),
-        default=50256,
         metavar="ID",
-        help="the end-of-document id, which pads short rows (default: %(default)s)",
+        help=f"the end-of-document id, which pads (default: {_GPT2_EOD}, or the tokenizer's)",
     )
     add(
         "--eod_reset",
@@ -36,6 +38,30 @@ def _add_flags(parser: ArgumentParser) -> None:
         help="recorded for the loaders: restart positions and attention after each EOD "
         "(default: %(default)s)",
     )
+    add(
+        "--fit",
+        choices=("pad", "window", "concat", "pack"),
+        default="pad",
+        help="pad (default): cut or pad each document; window: slide over long ones; "
+        "concat: join all, and cut full rows; pack: fit whole documents together",
+    )
+    add(
+        "--sliding_stride",
+        type=whole_number(1),
+        default=200,
+        metavar="N",
+        help="the step between windows (default: %(default)s)",
+    )
+    add(
+        "--with_labels",
+        action="store_true",
+        help="write input_ids, attention_mask and labels, for CodeGeeX's GPU trainer",
+    )
+    add_tokenizer_flags(parser, needed=f"for source code; default: {_GPT2}")
+    add_text_flags(parser)
+    add = parser.add_argument_group("source code").add_argument
+    add("--language", metavar="NAME", help="for the tag line, or none (default: by extension)")
+    add("--plain_spaces", action="store_true", help="leave out the tokens for runs of spaces")
     add = parser.add_argument_group("LMDB input").add_argument
     add(
         "--ids_field",
@@ -52,10 +78,11 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 def _recipe(flags: Namespace, scratch: Path) -> Recipe:
     from beam_jobs.sample import SampleSource
-    from trainshards.inputs.lmdb import LMDBSource
-    from transforms import PadToSeqLen
+    from trainshards.inputs.listing import local_path
+    from trainshards.inputs.lmdb.source import LMDBSource, holds_lmdb
 
-    width = flags.seq_length + 1
+    if flags.input and not holds_lmdb(flags.input, exclude=local_path(flags.output)):
+        return _from_source_code(flags)
 
     def read(paths: Sequence[str | Path]) -> LMDBSource:
         return LMDBSource(
@@ -63,27 +90,92 @@ def _recipe(flags: Namespace, scratch: Path) -> Recipe:
             ids_field=flags.ids_field,
             keep_loss_mask=flags.keep_loss_mask,
             limit=flags.limit,
-            records_per_chunk=max(1, _TOKENS_PER_CHUNK // max(width, 256)),
+            records_per_chunk=_records_per_chunk(flags),
         )
 
     if not flags.input:
         notify("No --input was given, so this runs on the small sample that ships with beam-jobs.")
     source = read(flags.input) if flags.input else SampleSource(scratch, read)
-    return Recipe(source, [PadToSeqLen(width, pad_id=flags.eod_id)])
+    eod_id = _GPT2_EOD if flags.eod_id is None else flags.eod_id
+    return Recipe(source, [_fit(flags, eod_id)], settings={"eod_id": eod_id})
+
+
+def _from_source_code(flags: Namespace) -> Recipe:
+    import apache_beam as beam
+
+    from trainshards.features.tokenize import count_untagged
+    from trainshards.inputs.documents import CodeParser
+    from trainshards.inputs.languages import tag_for_language
+    from trainshards.inputs.records import RecordSource
+    from trainshards.tokenizer.saved import resolve_tokenizer
+    from transforms import Tokenize
+
+    tag = None if flags.language is None else tag_for_language(flags.language)
+    source = RecordSource(
+        flags.input,
+        CodeParser(flags.text_field, tag),
+        documents=flags.documents,
+        limit=flags.limit,
+        full_chunks=flags.fit in _JOINING,
+    )
+    name = flags.tokenizer or _GPT2
+    tokenizer = resolve_tokenizer(name, whitespace=not flags.plain_spaces)
+    eod_id = tokenizer.eod_id(flags.eod_id)
+    tokenize = Tokenize(tokenizer, eod_id=eod_id, backend=flags.tokenizer_backend)
+    steps = [beam.Map(count_untagged), tokenize, _fit(flags, eod_id)]
+    return Recipe(source, steps, tokenizer, settings={"eod_id": eod_id, "tokenizer": name})
+
+
+def _fit(flags: Namespace, eod_id: int) -> Any:
+    from transforms import FitToSeqLen
+
+    return FitToSeqLen(
+        flags.seq_length + 1,
+        eod_id=eod_id,
+        method=flags.fit,
+        stride=flags.sliding_stride,
+        with_labels=flags.with_labels,
+    )
+
+
+def _records_per_chunk(flags: Namespace) -> int:
+    """Rows are joined within a chunk, so a large one wastes less."""
+    if flags.fit in _JOINING:
+        return 2**16
+    return max(1, _TOKENS_PER_CHUNK // max(flags.seq_length + 1, 256))
+
+
+def _advice(manifest: dict[str, Any]) -> list[str]:
+    counts, lines = manifest["counts"], []
+    kept, cut, padded = (counts[f"tokens_{name}"] for name in ("kept", "cut", "padded"))
+    if manifest["settings"]["fit"] == "pad":
+        if cut > 0.05 * (kept + cut):
+            lines.append(
+                f"--fit pad cut off {cut / (kept + cut):.0%} of the tokens. --fit pack loses none."
+            )
+        if padded > 0.25 * (kept + padded):
+            share = padded / (kept + padded)
+            lines.append(f"{share:.0%} of the output is padding. --fit pack fills the rows.")
+    if untagged := counts.get("untagged"):
+        lines.append(f"Documents with no language tag: {untagged:,}. --language gives one.")
+    return lines
 
 
 JOB = Job(
     name="codegeex",
-    description="Turns tokenized code in LMDB into rows of seq_length + 1 ids, cut or padded.",
+    description="Turns source code, or its token ids in LMDB, into rows of seq_length + 1 ids.",
     examples="""\
   beam-jobs codegeex                      # a small built-in sample
   beam-jobs codegeex --code_data code.lmdb --output out/code
-  beam-jobs codegeex --input dbs/ --seq_length 1024 --format mindrecord,parquet --limit 1000""",
-    input_help="LMDB databases",
+  beam-jobs codegeex --input src/ --fit pack --format mindrecord,megatron
+  beam-jobs codegeex --input code.jsonl.gz --text_field code --language python --limit 1000""",
+    input_help="LMDB databases, source files, JSON Lines or Parquet",
     input_aliases=["--code_data"],
     default_format="mindrecord",
     add_flags=_add_flags,
     recipe=_recipe,
+    needs_input=False,
+    advice=_advice,
 )
 
 

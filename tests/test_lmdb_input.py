@@ -201,7 +201,7 @@ def test_no_input_or_no_usable_record_is_an_error(tmp_path, out, convert):
     (tmp_path / "data.mdb.gz").write_bytes(gzip.compress(b"anything"))
     cases = {
         tmp_path / "missing": "No file matches",
-        tmp_path / "empty": "No LMDB database",
+        tmp_path / "empty": "No file to read",
         tmp_path / "data.mdb.gz": "Unpack it first",
         write_lmdb(tmp_path / "none", {"length": b"0"}): "holds no record",
         write_lmdb(tmp_path / "bad", {0: ([],)}): "No record is usable",

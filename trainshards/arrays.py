@@ -64,6 +64,10 @@ class Ragged(NamedTuple):
             [part if part is None else pa.py_buffer(part) for part in buffers],
         )
 
+    def extended(self, counts: Array, value: int) -> "Ragged":
+        """Appends `counts[i]` times `value` to row i."""
+        return join_rows(self, Ragged.from_lengths(narrowed(np.full(counts.sum(), value)), counts))
+
     def rows_with(self, flagged: Array) -> Array:
         """Turns a flag per element into a flag per row."""
         rows = np.zeros(len(self.offsets) - 1, bool)
@@ -95,17 +99,40 @@ def gather_ranges(values: Array, starts: Array, lengths: Array) -> Ragged:
 
 
 def join_rows(*parts: Ragged) -> Ragged:
-    """Joins row i of every part, for each i. The parts share one dtype."""
+    """Joins row i of every part, for each i."""
+    if len(parts) == 1:
+        return parts[0]
+    dtype = np.result_type(*(part.values.dtype for part in parts))
+    parts = tuple(Ragged(values.astype(dtype, copy=False), offsets) for values, offsets in parts)
     nothing = pa.scalar(b"", pa.large_binary())
     joined = Ragged.from_arrow(
         pc.binary_join_element_wise(*(part.to_binary() for part in parts), nothing)
     )
-    dtype = parts[0].values.dtype
     return Ragged(joined.values.view(dtype), joined.offsets // dtype.itemsize)
 
 
+def ending_with(rows: Ragged, token: int, always: Array | None = None) -> Ragged:
+    """Appends a token to each row that does not end with it yet, or is flagged `always`."""
+    is_filled = rows.lengths > 0
+    lacks = ~is_filled
+    lacks[is_filled] = rows.values[rows.offsets[1:][is_filled] - 1].astype(np.int64) != token
+    return rows.extended((lacks if always is None else lacks | always).astype(np.int64), token)
+
+
+def ranks_within(counts: Array) -> tuple[Array, Array]:
+    """For counts [2, 0, 1]: each member's group, [0, 0, 2], and its rank there, [0, 1, 0]."""
+    groups = np.repeat(np.arange(len(counts)), counts)
+    return groups, np.arange(len(groups)) - offsets_of(counts)[groups]
+
+
 def value_range(values: Array) -> tuple[int, int]:
-    return (int(values.min()), int(values.max())) if values.size else (0, 0)
+    """Bounds that hold the values. The lower is 0 unless a value is negative."""
+    if values.dtype.kind == "i" and values.dtype.isnative:
+        # Seen as unsigned, a negative number is huge, so one pass usually finds both ends.
+        high = int(values.view(f"u{values.itemsize}").max(initial=0))
+        if high < 2 ** (8 * values.itemsize - 1):
+            return 0, high
+    return 0 if values.dtype.kind == "u" else int(values.min(initial=0)), int(values.max(initial=0))
 
 
 def narrowest_type(low: int, high: int) -> np.dtype[Any]:
@@ -125,10 +152,7 @@ def _limits(dtype: str) -> tuple[int, int]:
 
 def narrowed(values: Array, *also: int) -> Array:
     """The same integers, in the smallest type that holds them and `also`."""
-    # Seen as unsigned, a negative number is huge, so one pass usually finds both ends.
-    high = int(values.view(f"u{values.itemsize}").max(initial=0))
-    is_plain = values.dtype.kind == "u" or high < 2 ** (8 * values.itemsize - 1)
-    bounds = (*((0, high) if is_plain and values.dtype.isnative else value_range(values)), *also)
+    bounds = (*value_range(values), *also)
     return values.astype(narrowest_type(min(bounds), max(bounds)), copy=False)
 
 

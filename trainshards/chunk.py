@@ -1,7 +1,7 @@
 """The element of every pipeline: a table of rows, and the account of the records behind them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, SupportsInt
 
@@ -10,6 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from trainshards.arrays import Array
+from trainshards.keys import ChunkKey, with_ends
 
 TARGET_BYTES = 16 * 2**20
 
@@ -24,10 +25,33 @@ class Reject(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """A file that records come from, and what their positions count."""
+    """A file that records come from, what their positions count, and from which byte on."""
 
     path: str
     unit: str
+    start: int = 0
+
+
+class LineSpan(NamedTuple):
+    """Marks a chunk whose line numbers count from the start of its split, inside the file.
+
+    The sink adds the `lines` of earlier splits. A split's last part carries its count.
+    """
+
+    path: str
+    lines: int
+
+
+class Numbering(NamedTuple):
+    """A column that counts within its chunk, and that the sink makes count through the output.
+
+    "row" becomes `first` plus the row's number in its split. To "record" is added the number of
+    records that earlier chunks read.
+    """
+
+    column: str
+    counts: str
+    first: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,8 +88,8 @@ class Chunk:
         rejects: The records that gave no row.
         counts: Tallies for the manifest. Every source sets "records_read".
         notices: Things that the user should hear once.
-        key: (split, part), the chunk's place in the input's order.
-        is_last: Whether this is the last part of its split.
+        split: The split of the output that the rows belong to.
+        share_read: How much of its split of the input has been read, for the progress bar.
     """
 
     table: pa.Table
@@ -73,8 +97,11 @@ class Chunk:
     rejects: tuple[Reject, ...] = ()
     counts: Counter[str] = field(default_factory=Counter)
     notices: tuple[str, ...] = ()
-    key: tuple[int, int] = (0, 0)
-    is_last: bool = True
+    key: ChunkKey = ChunkKey()  # noqa: RUF009 - a tuple
+    split: str = "train"
+    line_span: LineSpan | None = None
+    numbered: tuple[Numbering, ...] = ()
+    share_read: float = 1.0
 
     def with_table(self, table: pa.Table, made_from: Array | None = None) -> "Chunk":
         """Swaps the rows. If their number changes, `made_from` gives each new row's old one."""
@@ -85,6 +112,17 @@ class Chunk:
         counts = self.counts.copy()
         counts.update({name: int(amount) for name, amount in amounts.items()})
         return replace(self, counts=counts)
+
+    def numbering(self, *numbered: Numbering) -> "Chunk":
+        return replace(self, numbered=self.numbered + numbered)
+
+    def divided(self, pieces: Iterable[tuple[pa.Table, Array]]) -> Iterator["Chunk"]:
+        """Makes a chunk of each table, as `with_table` does. The first carries the account."""
+        owner = self
+        for index, (table, made_from), is_last in with_ends(pieces):
+            yield replace(owner.with_table(table, made_from), key=self.key.child(index, is_last))
+            span = self.line_span and self.line_span._replace(lines=0)
+            owner = replace(self, rejects=(), counts=Counter(), notices=(), line_span=span)
 
     def noting(self, *notices: str) -> "Chunk":
         return replace(self, notices=self.notices + notices)

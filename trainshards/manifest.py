@@ -48,6 +48,8 @@ def file_fault(location: Path, entry: FileEntry, *, read: bool) -> str | None:
     size = storage.size_of(location)
     if size is None:
         return "is missing"
+    if location.name == "lock.mdb":  # LMDB's readers write to it
+        return None
     if size != entry["bytes"]:
         return f"has {size:,} bytes, not {entry['bytes']:,}"
     if read and crc32c_of_file(location) != int(entry["crc32c"], 16):

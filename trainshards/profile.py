@@ -3,8 +3,8 @@
 Formats choose their token type and page size from this, before any shard is written.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,9 @@ class Profile:
     def of(self, name: str) -> ColumnProfile:
         return next(entry for entry in self.by_column if entry.column.name == name)
 
+    def only(self, wanted: Callable[[str], bool]) -> "Profile":
+        return replace(self, by_column=tuple(e for e in self.by_column if wanted(e.column.name)))
+
     def merged(self, other: "Profile") -> "Profile":
         if not self.rows or not other.rows:
             return self if self.rows else other
@@ -93,4 +96,4 @@ def _narrow(column: Column, array: pa.Array) -> tuple[pa.Array, ColumnProfile]:
         low, high = value_range(rows.values)
         values = rows.values.astype(narrowest_type(low, high), copy=False)
         array = Ragged(values, rows.offsets).to_arrow() if column.shape else pa.array(values)
-    return array, ColumnProfile(column, low, high, *value_range(rows.lengths))
+    return array, ColumnProfile(column, low, high, int(rows.lengths.min()), int(rows.lengths.max()))

@@ -42,6 +42,20 @@ def rows_from_table(table: pa.Table) -> Iterator[dict[str, Any]]:
         yield dict(zip(table.column_names, row, strict=True))
 
 
+def table_from_cells(columns: Sequence[Column], rows: Sequence[Sequence[Any]]) -> pa.Table:
+    """Each row has a value for each column. Raises ValueError or TypeError if one does not fit."""
+    cells = zip(columns, zip(*rows, strict=True), strict=True)
+    return make_table({column: _as_array(column, values) for column, values in cells})
+
+
+def _as_array(column: Column, values: Sequence[Any]) -> pa.Array:
+    if not column.is_number:
+        return pa.array([list(v) for v in values] if column.shape else values, column.arrow_type)
+    if not column.shape:
+        return pa.array(np.array(values, column.dtype))
+    return Ragged.from_rows([np.asarray(v, column.dtype).reshape(-1) for v in values]).to_arrow()
+
+
 def _cells(column: Column, array: pa.ChunkedArray) -> list[Any]:
     if not (column.shape and column.is_number and len(array)):
         return list(array.to_pylist())
@@ -83,9 +97,4 @@ def _numbers(name: str, value: Any) -> Array:
 
 def _build_column(cells: Sequence[tuple[Column, Any]]) -> tuple[Column, pa.Array]:
     column = reduce(Column.merged, (column for column, _ in cells))
-    values = [value for _, value in cells]
-    if not column.is_number:
-        lists = [list(value) for value in values] if column.shape else values
-        return column, pa.array(lists, column.arrow_type)
-    rows = Ragged.from_rows([value.astype(column.dtype).reshape(-1) for value in values])
-    return column, rows.to_arrow() if column.shape else pa.array(rows.values)
+    return column, _as_array(column, [value for _, value in cells])

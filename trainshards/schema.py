@@ -7,6 +7,7 @@ speed. The type and shape that readers see ride along as metadata of the Arrow f
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,23 @@ class Column:
         return f"{self.dtype}{list(self.shape) or ''}"
 
 
+# An aside is a column that travels with the rows, for the one format that has a place for it.
+BOOK, NUM_WORDS = "\x1fbook", "\x1fnum_words"
+REFERENCE_COLUMNS = (
+    Column("\x1fcontext", "string"),
+    Column("\x1fcompletion", "string"),
+    Column("\x1fcate", "int8"),  # -1 outside WebNLG
+)
+
+
+def is_aside(name: str) -> bool:
+    return name.startswith("\x1f")
+
+
+def without_asides(table: pa.Table) -> pa.Table:
+    return table.select([name for name in table.column_names if not is_aside(name)])
+
+
 def token_column(name: str) -> Column:
     return Column(name, "int64", RAGGED)
 
@@ -125,6 +143,25 @@ def find_column(table: pa.Table, name: str) -> Column:
 def as_declared(table: pa.Table, columns: list[Column]) -> pa.Table:
     """Widens a table to the types that readers expect."""
     return make_table({column: table[column.name].cast(column.arrow_type) for column in columns})
+
+
+def concatenated(tables: list[pa.Table]) -> pa.Table:
+    """Joins tables of one schema, whose integers may have been narrowed differently."""
+    if any(table.schema != tables[0].schema for table in tables):
+        columns = [
+            reduce(Column.merged, same) for same in zip(*map(columns_of, tables), strict=True)
+        ]
+        held = [_common_type([table[c.name].type for table in tables], c) for c in columns]
+        schema = pa.schema([c.field(kind) for c, kind in zip(columns, held, strict=True)])
+        tables = [table.cast(schema) for table in tables]
+    return pa.concat_tables(tables)
+
+
+def _common_type(kinds: list[pa.DataType], column: Column) -> pa.DataType:
+    names = {_dtype_name(kind.value_type if is_list(kind) else kind) for kind in kinds}
+    if column.is_integer and names.isdisjoint({"uint64", UNKNOWN}):
+        return replace(column, dtype=np.result_type(*names).name).arrow_type
+    return column.arrow_type
 
 
 def _dtype_name(element: pa.DataType) -> str | None:

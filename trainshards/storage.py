@@ -9,6 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array
+
 
 def write_atomically(path: Path, parts: Iterable[Any], *, scratch: Path, durable: bool) -> None:
     """Writes buffers to a file in `scratch`, and then renames it: `path` is whole or absent."""
@@ -88,3 +93,13 @@ def files_under(folder: Path, skip: str | None = None) -> Iterator[str]:
             yield entry.name
         elif entry.name != "lost+found":
             yield from (f"{entry.name}/{path}" for path in files_under(entry))
+
+
+def mapped(path: Path) -> Array:
+    """A file's bytes, in memory that holds no descriptor open."""
+    if not path.stat().st_size:
+        return np.empty(0, np.uint8)
+    with open(path, "rb") as file:
+        source = pa.memory_map(f"/dev/fd/{file.fileno()}")
+    with source:
+        return np.frombuffer(source.read_buffer(), np.uint8)

@@ -7,15 +7,26 @@ them to ordinary transforms.
 """
 
 from transforms.adapters import ChunksToDicts, DictsToChunks
-from transforms.sinks import WriteToMindRecord, WriteToParquet, WriteToShards
-from transforms.sources import ReadFromLMDB
-from transforms.steps import PadToSeqLen
+from transforms.sinks import (
+    WriteToBin,
+    WriteToMegatron,
+    WriteToMindRecord,
+    WriteToParquet,
+    WriteToShards,
+)
+from transforms.sources import ReadDocuments, ReadFromLMDB
+from transforms.steps import FitToSeqLen, PadToSeqLen, Tokenize
 
 __all__ = [
     "ChunksToDicts",
     "DictsToChunks",
+    "FitToSeqLen",
     "PadToSeqLen",
+    "ReadDocuments",
     "ReadFromLMDB",
+    "Tokenize",
+    "WriteToBin",
+    "WriteToMegatron",
     "WriteToMindRecord",
     "WriteToParquet",
     "WriteToShards",

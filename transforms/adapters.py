@@ -12,7 +12,9 @@ from apache_beam.metrics import Metrics
 
 from trainshards.chunk import TARGET_BYTES, Chunk
 from trainshards.errors import JobError, UsageError
+from trainshards.keys import ChunkKey
 from trainshards.rows import Row, chunk_from_rows, rows_from_table
+from trainshards.schema import without_asides
 
 _LOGGER = logging.getLogger(__name__)
 _MAX_ROWS = 4096
@@ -28,7 +30,7 @@ def _rough_size(row: Row) -> int:
 
 def _to_chunk(rows: list[Row]) -> Chunk:
     # Such rows have no order. A key of its own keeps a chunk's staged file from meeting another's.
-    return replace(chunk_from_rows(rows), key=(uuid.uuid4().int >> 65, 0))
+    return replace(chunk_from_rows(rows), key=ChunkKey((uuid.uuid4().int >> 65, 0)))
 
 
 @beam.typehints.with_output_types(Chunk)
@@ -45,16 +47,17 @@ class DictsToChunks(beam.PTransform):
 
 
 def _to_dicts(chunk: Chunk, on_reject: str) -> Iterable[dict[str, Any]]:
-    if chunk.rejects and on_reject == "raise":
-        source, unit, position, reason = chunk.rejects[0]
-        raise JobError(
-            f"{source}, {unit} {position} was rejected: {reason}.\n"
-            'ChunksToDicts(on_reject="log") goes on without such records.'
-        )
-    for reject in chunk.rejects:
-        _LOGGER.warning("Rejected %s, %s %s: %s", *reject)
+    starts = {origin.path: origin.start for origin in chunk.places.origins}
+    for source, unit, position, reason in chunk.rejects:
+        after = f" after byte {starts[source]:,}" if starts.get(source) else ""
+        message = f"{source}, {unit} {position}{after} was rejected: {reason}."
+        if on_reject == "raise":
+            raise JobError(
+                f'{message}\nChunksToDicts(on_reject="log") goes on without such records.'
+            )
+        _LOGGER.warning("%s", message)
     Metrics.counter("beam_jobs", "records_rejected").inc(len(chunk.rejects))
-    return rows_from_table(chunk.table)
+    return rows_from_table(without_asides(chunk.table))
 
 
 @beam.typehints.with_input_types(Chunk)

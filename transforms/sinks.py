@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict, Unpack
 
@@ -15,6 +16,8 @@ from trainshards.sink.lock import locked
 from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
 from trainshards.sink.target import DEFAULT_MAX_REJECT_FRACTION, Target
+from trainshards.tokenizer.saved import TOKENIZER_FOLDER
+from transforms.tokenizers import tokenizer_before
 from transforms.two_pass import StageAndPublish
 
 _LOGGER = logging.getLogger(__name__)
@@ -38,6 +41,7 @@ class WriteToShards(beam.PTransform):
         num_shards: By default, chosen from the size of the data.
         max_reject_fraction: Fail if a larger share of the records was rejected.
         overwrite: Replace an earlier output, once every new shard is written.
+        megatron_dtype: "uint16", "int32" or "int64". By default it follows the data.
     """
 
     def __init__(
@@ -48,15 +52,16 @@ class WriteToShards(beam.PTransform):
         num_shards: int | None = None,
         max_reject_fraction: float = DEFAULT_MAX_REJECT_FRACTION,
         overwrite: bool = False,
+        megatron_dtype: str = "auto",
     ) -> None:
         super().__init__()
-        chosen = formats_named(formats)
+        chosen = formats_named(formats, megatron_dtype)
         settings = {"format": [format.name for format in chosen], "num_shards": num_shards}
         self._overwrite = overwrite
         self._target = Target(
             Path(local_path(output)),
             chosen,
-            anonymous_identity(settings),
+            anonymous_identity(settings, None),
             num_shards,
             max_reject_fraction,
         )
@@ -65,7 +70,12 @@ class WriteToShards(beam.PTransform):
         with locked(self._target.output):
             finish_interrupted_publish(self._target.output)
             check_may_write(self._target, overwrite=self._overwrite, notify=_LOGGER.warning)
-        return chunks | StageAndPublish(self._target)
+        target = self._target
+        if tokenizer := tokenizer_before(chunks):
+            tokenizer.save(target.waiting / TOKENIZER_FOLDER, target.scratch)
+            identity = anonymous_identity(target.identity["settings"], tokenizer.facts)
+            target = replace(target, identity=identity)
+        return chunks | StageAndPublish(target)
 
 
 class WriteToMindRecord(WriteToShards):
@@ -80,3 +90,23 @@ class WriteToParquet(WriteToShards):
 
     def __init__(self, output: PathLike, **options: Unpack[_Options]) -> None:
         super().__init__(output, "parquet", **options)
+
+
+class WriteToBin(WriteToShards):
+    """Writes LoRA's .bin and .info. It takes the options of WriteToShards."""
+
+    def __init__(self, output: PathLike, **options: Unpack[_Options]) -> None:
+        super().__init__(output, "bin", **options)
+
+
+class WriteToMegatron(WriteToShards):
+    """Writes Megatron's .bin and .idx. It takes the options of WriteToShards.
+
+    Args:
+        dtype: "uint16", "int32" or "int64". By default it follows the data.
+    """
+
+    def __init__(
+        self, output: PathLike, *, dtype: str = "auto", **options: Unpack[_Options]
+    ) -> None:
+        super().__init__(output, "megatron", megatron_dtype=dtype, **options)

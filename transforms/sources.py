@@ -5,9 +5,11 @@ from collections.abc import Iterable
 import apache_beam as beam
 
 from trainshards.chunk import Chunk
+from trainshards.inputs.documents import TextParser
 from trainshards.inputs.listing import Paths
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
 from trainshards.inputs.plan import ReadTask, Source
+from trainshards.inputs.records import RecordSource
 
 
 def _read(task: ReadTask) -> Iterable[Chunk]:
@@ -66,3 +68,26 @@ class ReadFromLMDB(_ReadFromSource):
                 records_per_chunk=records_per_chunk,
             )
         )
+
+
+class ReadDocuments(_ReadFromSource):
+    """Reads JSON, Parquet, text or source files, plain or compressed, as column `text`.
+
+    Args:
+        paths: Files, folders or globs.
+        text_field: The field that holds the text, in JSON and Parquet.
+        documents: "auto" takes any other file as one document, and "lines" each of its lines.
+            "files" takes JSON files whole too.
+        limit: Read only this many records.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        text_field: str = "text",
+        documents: str = "auto",
+        limit: int | None = None,
+    ) -> None:
+        parser = TextParser(text_field)
+        super().__init__(RecordSource(paths, parser, documents=documents, limit=limit))

@@ -6,7 +6,13 @@ import apache_beam as beam
 
 from trainshards.chunk import Chunk
 from trainshards.errors import UsageError, require_at_least
+from trainshards.features.fit import Fit
 from trainshards.features.pad import pad_chunk
+from trainshards.features.tokenize import tokenize_documents
+from trainshards.inputs.listing import PathLike
+from trainshards.tokenizer.encoder import BACKENDS
+from trainshards.tokenizer.saved import SavedTokenizer
+from transforms.tokenizers import UsesTokenizer
 
 
 @beam.typehints.with_input_types(Chunk)
@@ -41,3 +47,72 @@ class PadToSeqLen(beam.PTransform):
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
         return chunks | beam.Map(pad_chunk, self._length, self._pads)
+
+
+@beam.typehints.with_input_types(Chunk)
+@beam.typehints.with_output_types(Chunk)
+class FitToSeqLen(beam.PTransform):
+    """Makes rows of exactly `length` ids from the documents in `input_ids`.
+
+    A column `loss_mask` goes along. Other columns are dropped.
+
+    Args:
+        length: The length of a row.
+        eod_id: Pads rows. "concat" and "pack" also end each document with it, if it does not yet.
+        method: "pad" cuts or pads each document. "window" slides over a long one. "concat" joins
+            all and cuts full rows. "pack" fits whole documents together, and splits only those
+            longer than a row.
+        stride: The step between windows.
+        with_labels: Adds `attention_mask`, and `labels` with -100 on padding.
+    """
+
+    def __init__(
+        self, length: int, *, eod_id: int, method: str, stride: int = 200, with_labels: bool = False
+    ) -> None:
+        super().__init__()
+        self._fit = Fit(method, length, eod_id, stride, with_labels)
+
+    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        return chunks | "Fit" >> beam.FlatMap(self._fit.__call__)
+
+
+@beam.typehints.with_input_types(Chunk)
+@beam.typehints.with_output_types(Chunk)
+class Tokenize(UsesTokenizer):
+    """Replaces a column of text with its ids. Text that looks like a special token stays text.
+
+    The tokenizer is resolved here, once. Workers need no network.
+
+    Args:
+        tokenizer: A hub name, a folder or a tokenizer.json.
+        column: The column of text.
+        output: The column of ids.
+        add_special_tokens: Adds what the tokenizer puts around a text, such as [CLS] and [SEP].
+        eod_id: An id to end each document with.
+        backend: "fastokens" or "tokenizers". "auto" takes the first where it gives the same ids.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PathLike | SavedTokenizer | None,
+        *,
+        column: str = "text",
+        output: str = "input_ids",
+        add_special_tokens: bool = False,
+        eod_id: int | None = None,
+        backend: str = "auto",
+    ) -> None:
+        require_at_least(0, eod_id=eod_id)
+        if backend not in BACKENDS:
+            raise UsageError(f"backend must be one of {BACKENDS}, got {backend!r}")
+        super().__init__(tokenizer)
+        self._options = {
+            "column": column,
+            "output": output,
+            "add_special_tokens": add_special_tokens,
+            "eod_id": eod_id,
+            "backend": backend,
+        }
+
+    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        return chunks | beam.Map(tokenize_documents, self._tokenizer, **self._options)

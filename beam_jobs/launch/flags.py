@@ -68,6 +68,7 @@ def parser_for(job: Job) -> Parser:
         *job.input_aliases,
         nargs="+",
         action="extend",
+        required=job.needs_input,
         metavar="PATH",
         help=f"{job.input_help}; files, folders or globs, read in natural order",
     )
@@ -76,7 +77,14 @@ def parser_for(job: Job) -> Parser:
         "--format",
         type=_names,
         default=job.default_format,
-        help="one or more, with commas: mindrecord, parquet (default: %(default)s)",
+        help="one or more, with commas: mindrecord, megatron, bin, parquet, lmdb, jsonl "
+        "(default: %(default)s)",
+    )
+    add(
+        "--megatron_dtype",
+        choices=("auto", "uint16", "int32", "int64"),
+        default="auto",
+        help="the type of Megatron's tokens (default: from the data)",
     )
     add("--num_shards", type=whole_number(1), metavar="N", help="default: from the data's size")
     add("--limit", type=whole_number(1), metavar="N", help="read only the first N records")
@@ -99,6 +107,34 @@ def parser_for(job: Job) -> Parser:
         help="worker processes on this machine (default: one per usable core)",
     )
     return parser
+
+
+def add_tokenizer_flags(parser: argparse.ArgumentParser, *, needed: str) -> None:
+    add = parser.add_argument_group("tokenizer").add_argument
+    add("--tokenizer", metavar="NAME", help=f"a hub name, a folder or a tokenizer.json; {needed}")
+    add(
+        "--tokenizer_backend",
+        choices=("auto", "fastokens", "tokenizers"),
+        default="auto",
+        help="default: fastokens for byte-level BPE, where it gives the same ids",
+    )
+
+
+def add_text_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("text input").add_argument
+    add(
+        "--text_field",
+        default="text",
+        metavar="NAME",
+        help="the field with the text, in JSON and Parquet (default: %(default)s)",
+    )
+    add(
+        "--documents",
+        choices=("auto", "files", "lines"),
+        default="auto",
+        help="auto: JSON and Parquet hold records, and any other file is one document; "
+        "files: JSON files are documents too; lines: a line of a text file is a document",
+    )
 
 
 def settings_of(flags: argparse.Namespace) -> dict[str, Any]:

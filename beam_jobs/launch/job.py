@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from apache_beam import PTransform
 
+    from trainshards.formats.base import Format
     from trainshards.inputs.plan import Source
     from trainshards.manifest import Manifest
+    from trainshards.tokenizer.saved import SavedTokenizer
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A job's pipeline, up to the sink."""
+    """A job's pipeline, up to the sink.
+
+    Attributes:
+        tokenizer: The one that the steps use. It is saved with the output.
+        settings: The values that the recipe chose for flags which were left out.
+        also_write: Formats that write beside the shards.
+    """
 
     source: Source
     steps: Sequence[PTransform] = ()
+    tokenizer: SavedTokenizer | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    also_write: Sequence[Format] = ()
 
 
 @dataclass(frozen=True)
@@ -42,4 +53,5 @@ class Job:
     add_flags: Callable[[ArgumentParser], None]
     recipe: Callable[[Namespace, Path], Recipe]
     input_aliases: Sequence[str] = ()
+    needs_input: bool = True
     advice: Callable[[Manifest], list[str]] = lambda _: []

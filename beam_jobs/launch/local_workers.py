@@ -51,11 +51,13 @@ class LocalWorkers:
         self._workers: list[_Worker] = []
         for _ in range(count):
             self._fork()
-        _use_loopback_and(list(self._workers))
         self.runner = FnApiRunner(SubprocessSDKEnvironment.from_command_string("forked"))
 
-    def watch(self, run: Callable[[], object], tick: Callable[[], None]) -> None:
+    def watch(self, run: Callable[[], object], tick: Callable[[], None], splits: int) -> None:
         """Calls `run`, and raises the first failure of any worker as soon as it happens."""
+        # Where splits are few, as with one compressed file, a tokenizer may use the idle cores.
+        count = len(self._workers)
+        _use_loopback_and(list(self._workers), threads=count // max(1, min(count, splits)))
         outcome, report = Pipe(duplex=False)
 
         def run_and_report() -> None:
@@ -121,7 +123,7 @@ def _ignore_broken_connections(failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)
 
 
-def _use_loopback_and(idle: list[_Worker]) -> None:
+def _use_loopback_and(idle: list[_Worker], threads: int) -> None:
     """Has FnApiRunner take its workers from `idle`, and bind its open servers to loopback."""
 
     class Handler(worker_handlers.GrpcWorkerHandler):
@@ -133,7 +135,7 @@ def _use_loopback_and(idle: list[_Worker]) -> None:
 
         def start_worker(self) -> None:
             with suppress(OSError):  # `watch` reports a dead worker
-                idle.pop().pipe.send((self.control_address, self.worker_id))
+                idle.pop().pipe.send((self.control_address, self.worker_id, threads))
 
         def stop_worker(self) -> None:
             pass
@@ -162,7 +164,9 @@ def _serve(pipe: Connection, driver: int) -> NoReturn:
             pipe.send(_portable(error))
         os._exit(1)
 
-    def run(address: str, worker_id: str) -> None:
+    def run(address: str, worker_id: str, threads: int) -> None:
+        os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", str(threads > 1).lower())
         try:
             Harness(address, worker_id=worker_id).run()
         except Exception as error:

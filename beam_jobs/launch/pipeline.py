@@ -24,6 +24,7 @@ from trainshards.sink.progress import ProgressLog, ProgressReader
 from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write, remove_leftovers, take_up, up_to_date
 from trainshards.sink.target import WORK_FOLDER, Target
+from trainshards.tokenizer.saved import TOKENIZER_FOLDER
 from transforms.sources import ReadSplits
 from transforms.two_pass import StageAndPublish
 
@@ -36,10 +37,14 @@ class Result:
 
 
 def bring_up_to_date(job: Job, flags: Namespace, runner: Runner, scratch: Path) -> Result:
-    output, formats = Path(local_path(flags.output)), formats_named(flags.format)
+    output = Path(local_path(flags.output))
+    formats = formats_named(flags.format, flags.megatron_dtype)
     recipe = job.recipe(flags, scratch)
     plan = recipe.source.plan(exclude=str(output))
-    identity = make_identity(job.name, settings_of(flags), plan.files)
+    settings = {**settings_of(flags), **recipe.settings}
+    facts = recipe.tokenizer.facts if recipe.tokenizer else None
+    identity = make_identity(job.name, settings, plan.files, facts)
+    formats = (*formats, *recipe.also_write)
     target = Target(
         output, formats, identity, flags.num_shards, flags.max_reject_fraction, len(plan.splits)
     )
@@ -73,6 +78,8 @@ def bring_up_to_date(job: Job, flags: Namespace, runner: Runner, scratch: Path) 
 
 def _run_pipeline(recipe: Recipe, plan: Plan, target: Target, runner: Runner) -> None:
     remainder = take_up(target, plan.tasks(), notify)
+    if recipe.tokenizer:
+        recipe.tokenizer.move_to(target.waiting / TOKENIZER_FOLDER, target.scratch)
     log = target.scratch / "progress"
     sink = StageAndPublish(replace(target, progress=ProgressLog(log)), remainder.kept)
 
@@ -84,4 +91,4 @@ def _run_pipeline(recipe: Recipe, plan: Plan, target: Target, runner: Runner) ->
 
     sizes = {task.index: task.split.size for task in remainder.tasks}
     with showing(Tracker(ProgressReader(log), sizes)) as tick:
-        runner.run(build, tick)
+        runner.run(build, tick, len(remainder.tasks))

@@ -41,13 +41,16 @@ class Tracker:
     def __init__(self, reader: ProgressReader, split_sizes: Mapping[int, int]) -> None:
         self._reader = reader
         self._sizes = {split: max(1, size) for split, size in split_sizes.items()}
+        self._read: dict[int, int] = {}
         self.phase = Phase("Reading", "records", sum(self._sizes.values()))
 
     def update(self) -> Phase:
         for event in self._reader.new_events():
             if event["event"] == "staged":
                 self.phase.count += event["records"]
-                self.phase.done += self._sizes.pop(event["split"], 0) if event["is_last"] else 0
+                read = round(self._sizes[event["split"]] * event["share"])
+                self.phase.done += read - self._read.get(event["split"], 0)
+                self._read[event["split"]] = read
             elif event["event"] == "laid_out":
                 self.phase = Phase("Writing", "rows", event["rows"])
             else:

@@ -15,24 +15,26 @@ from trainshards.errors import UsageError
 if TYPE_CHECKING:
     from apache_beam import Pipeline
 
-Watch = Callable[[Callable[[], object], Callable[[], None]], None]
+Watch = Callable[[Callable[[], object], Callable[[], None], int], None]
 
 
 @dataclass(frozen=True)
 class Runner:
-    """`watch(run, tick)` calls `run`, and calls `tick` meanwhile."""
+    """`watch(run, tick, splits)` calls `run`, and calls `tick` meanwhile."""
 
     engine: Any
     arguments: Sequence[str]
     watch: Watch
 
-    def run(self, build: Callable[[Pipeline], object], tick: Callable[[], None]) -> None:
+    def run(
+        self, build: Callable[[Pipeline], object], tick: Callable[[], None], splits: int
+    ) -> None:
         import apache_beam as beam
         from apache_beam.options.pipeline_options import PipelineOptions
 
         pipeline = beam.Pipeline(self.engine, PipelineOptions(list(self.arguments)))
         build(pipeline)
-        self.watch(lambda: pipeline.run().wait_until_finish(), tick)
+        self.watch(lambda: pipeline.run().wait_until_finish(), tick, splits)
 
 
 def is_local(name: str) -> bool:
@@ -64,7 +66,7 @@ def start_runner(flags: Namespace, beam_arguments: Sequence[str]) -> Iterator[Ru
         yield Runner(workers.runner, [*arguments, "--direct_running_mode=in_memory"], workers.watch)
 
 
-def _in_background(run: Callable[[], object], tick: Callable[[], None]) -> None:
+def _in_background(run: Callable[[], object], tick: Callable[[], None], _splits: int) -> None:
     from concurrent.futures import ThreadPoolExecutor, wait
 
     running = ThreadPoolExecutor(1).submit(run)

@@ -1,7 +1,7 @@
 """The closing summary, made from the manifest alone."""
 
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from beam_jobs.launch.console import as_size, plural
 from trainshards.manifest import REJECTS, Manifest
@@ -25,12 +25,14 @@ def _records(manifest: Manifest, output: Path) -> Iterator[tuple[str, str]]:
 
 def _tokens(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
     if not (kept := counts.get("tokens_kept")):
+        if "tokens_read" in counts:
+            yield "Tokens", f"{counts['tokens_read']:,}"
         return
-    parts = [f"{kept:,} kept"]
-    if (cut := counts.get("tokens_cut")) is not None:
-        parts.append(f"{cut:,} cut ({cut / (kept + cut):.1%} of the input)")
-    if (padded := counts.get("tokens_padded")) is not None:
-        parts.append(f"{padded:,} padding ({padded / (kept + padded):.1%} of the output)")
+    cut, padded = counts["tokens_cut"], counts["tokens_padded"]
+    repeated = counts.get("tokens_repeated", 0)
+    parts = [f"{kept:,} kept", f"{cut:,} cut ({cut / (kept + cut):.1%} of the input)"]
+    parts += [f"{repeated:,} repeated"] * bool(repeated)
+    parts += [f"{padded:,} padding ({padded / (kept + repeated + padded):.1%} of the output)"]
     yield "Tokens", ", ".join(parts)
 
 
@@ -39,8 +41,12 @@ def _files(manifest: Manifest, output: Path) -> Iterator[tuple[str, str]]:
     for shard in manifest["shards"]:
         groups.setdefault((shard["format"], shard["split"]), []).append(shard)
     for number, ((format, _), shards) in enumerate(groups.items()):
-        folder = output / str(PurePosixPath(shards[0]["files"][0]["path"]).parent)
+        depth = 1 if len(manifest["formats"]) == 1 else 2
+        folder = output.joinpath(*shards[0]["files"][0]["path"].split("/")[:depth])
         rows = sum(shard["rows"] for shard in shards)
         size = sum(file["bytes"] for shard in shards for file in shard["files"])
         contents = f"{plural(len(shards), f'{format} shard')}, {plural(rows, 'row')}"
         yield "" if number else "Files", f"{folder} ({contents}, {as_size(size)})"
+    for name in dict.fromkeys(file["path"].split("/")[0] for file in manifest["files"]):
+        if name != REJECTS:
+            yield "", str(output / name)

@@ -46,7 +46,7 @@ def command(job, *words, status=0, options=None, **flags):
 def run(name, runner=None, **flags):
     """Does all that the command does but fork workers and print the summary."""
     job = importlib.import_module(f"beam_jobs.{name}").JOB
-    in_process = Runner(runner or FnApiRunner(), [], lambda start, tick: start())
+    in_process = Runner(runner or FnApiRunner(), [], lambda start, *_: start())
     with tempfile.TemporaryDirectory() as scratch:
         parsed = parser_for(job).parse_args(arguments(flags))
         return bring_up_to_date(job, parsed, in_process, Path(scratch))

@@ -5,6 +5,7 @@ import json
 import google_crc32c
 
 from trainshards.formats import FORMATS
+from trainshards.schema import Column, without_asides
 
 
 def manifest_of(folder):
@@ -19,17 +20,25 @@ def reasons_by_position(folder):
     return {reject["position"]: reject["reason"] for reject in rejects_of(folder)}
 
 
-def shard_paths(folder, format=None, split="train"):
+def shard_files(folder, format=None, split="train"):
     manifest = manifest_of(folder)
     wanted = (format or manifest["formats"][0], split)
     shards = [shard for shard in manifest["shards"] if (shard["format"], shard["split"]) == wanted]
-    return [folder / shard["files"][0]["path"] for shard in shards]
+    return [[folder / file["path"] for file in shard["files"]] for shard in shards]
+
+
+def shard_paths(folder, format=None, split="train"):
+    return [files[0] for files in shard_files(folder, format, split)]
 
 
 def rows_of(folder, format=None, split="train"):
-    reader = FORMATS[format or manifest_of(folder)["formats"][0]]()
-    paths = shard_paths(folder, format, split)
-    return [row for path in paths for table in reader.read(path) for row in table.to_pylist()]
+    manifest = manifest_of(folder)
+    columns = [Column.from_json(column) for column in manifest["schema"]]
+    kind = FORMATS[format or manifest["formats"][0]]
+    readers = (kind.open(files, columns) for files in shard_files(folder, format, split))
+    return [
+        row for r in readers for table in r.tables() for row in without_asides(table).to_pylist()
+    ]
 
 
 def ids_of(folder, format=None, split="train"):

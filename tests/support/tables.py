@@ -77,4 +77,4 @@ def write_rows(format, folder, rows, batch=None):
 
 
 def read_rows(format, path):
-    return [row for table in format.read(path) for row in table.to_pylist()]
+    return [row for table in format.open([path]).tables() for row in table.to_pylist()]

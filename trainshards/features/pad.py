@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from trainshards.arrays import Array, Ragged, holds, narrowed
+from trainshards.arrays import Array, Ragged, gather_ranges, holds, narrowed
 from trainshards.chunk import Chunk
 from trainshards.errors import JobError
 from trainshards.schema import RAGGED, UNKNOWN, Column, find_column, with_columns
@@ -13,13 +12,16 @@ from trainshards.schema import RAGGED, UNKNOWN, Column, find_column, with_column
 
 def padded_windows(values: Array, starts: Array, lengths: Array, width: int, pad: int) -> Array:
     """A matrix whose row i is `lengths[i]` values from `starts[i]` on, and then `pad`."""
+    # A piece of a chunk needs only its own stretch of the values.
+    first = starts.min(initial=len(values))
+    values = values[first : starts.max(initial=0) + width]
     if values.dtype.kind != "f":
         values = narrowed(values, pad)
-    backed = np.concatenate([values, np.zeros(width, values.dtype)])
-    matrix: Array = sliding_window_view(backed, width)[starts]
-    counter = np.min_scalar_type(width)
-    matrix[np.arange(width, dtype=counter) >= lengths.astype(counter)[:, np.newaxis]] = pad
-    return matrix
+    backed = np.concatenate([values, np.full(width, pad, values.dtype)])
+    # Each row is two ranges: its values, and the rest from the run of pads.
+    ranges = np.column_stack([starts - first, np.full_like(starts, len(values))]).reshape(-1)
+    sizes = np.column_stack([lengths, width - lengths]).reshape(-1)
+    return gather_ranges(backed, ranges, sizes).values.reshape(-1, width)
 
 
 def pad_chunk(chunk: Chunk, length: int, pads: Mapping[str, int]) -> Chunk:
@@ -36,11 +38,13 @@ def pad_chunk(chunk: Chunk, length: int, pads: Mapping[str, int]) -> Chunk:
         kept = np.minimum(rows.lengths, length)
         matrix = padded_windows(rows.values, rows.offsets[:-1], kept, length, pad)
         padded[column] = Ragged.from_matrix(matrix).to_arrow()
-    tokens_kept = np.minimum(lengths[0], length).sum()
-    return chunk.with_table(with_columns(chunk.table, padded)).counting(
-        tokens_kept=tokens_kept,
-        tokens_cut=lengths[0].sum() - tokens_kept,
-        tokens_padded=length * chunk.table.num_rows - tokens_kept,
+    return count_fitted(chunk.with_table(with_columns(chunk.table, padded)), lengths[0], length)
+
+
+def count_fitted(chunk: Chunk, lengths: Array, width: int) -> Chunk:
+    kept = np.minimum(lengths, width).sum()
+    return chunk.counting(
+        tokens_kept=kept, tokens_cut=lengths.sum() - kept, tokens_padded=width * len(lengths) - kept
     )
 
 

@@ -4,16 +4,29 @@ from collections.abc import Sequence
 
 from trainshards.errors import UsageError
 from trainshards.formats.base import Format
+from trainshards.formats.bin import Bin
+from trainshards.formats.jsonl import JsonLines
+from trainshards.formats.lmdb import LMDB
+from trainshards.formats.megatron import Megatron
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.formats.parquet import Parquet
 
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (MindRecord, Parquet)}
+FORMATS: dict[str, Format] = {
+    format.name: format
+    for format in (MindRecord(), Megatron(), Bin(), Parquet(), LMDB(), JsonLines())
+}
+MEGATRON_TYPES = ("auto", "uint16", "int32", "int64")
 
 
-def formats_named(names: str | Sequence[str]) -> tuple[Format, ...]:
+def formats_named(names: str | Sequence[str], megatron_dtype: str = "auto") -> tuple[Format, ...]:
     """Takes a list of names, or one string with commas."""
     listed = [name.strip() for name in (names.split(",") if isinstance(names, str) else names)]
     for name in listed or [""]:
         if name not in FORMATS:
             raise UsageError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
-    return tuple(FORMATS[name]() for name in dict.fromkeys(listed))
+    if megatron_dtype not in MEGATRON_TYPES:
+        raise UsageError(
+            f"Megatron's dtype must be one of {MEGATRON_TYPES}, got {megatron_dtype!r}"
+        )
+    formats = FORMATS | {"megatron": Megatron(megatron_dtype)}
+    return tuple(formats[name] for name in dict.fromkeys(listed))

@@ -1,16 +1,22 @@
-"""What the sink needs from a file format."""
+"""What the sink and the loaders need from a file format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import pyarrow as pa
 
+from trainshards.arrays import Array
 from trainshards.chunk import Chunk
+from trainshards.errors import JobError
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.profile import Profile
+from trainshards.profile import ColumnProfile, Profile
+from trainshards.schema import Column, concatenated, is_aside
+
+_BATCH_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -32,11 +38,40 @@ class Shard:
         return self.stems[self.index]
 
 
+class Reader(ABC):
+    """One open shard. Its tables' integers may be narrower than their fields declare."""
+
+    rows: int
+
+    @abstractmethod
+    def sizes(self) -> Array:
+        """About how many bytes each row takes in memory."""
+
+    @abstractmethod
+    def take(self, indices: Array) -> pa.Table:
+        """The rows at these indices, which are in range and not none."""
+
+    def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
+        """Reads in order, a bounded piece at a time."""
+        rows = range(self.rows) if rows is None else rows
+        batches = np.cumsum(self.sizes()[rows.start : rows.stop]) // _BATCH_BYTES
+        for indices in np.split(
+            np.arange(rows.start, rows.stop), np.flatnonzero(np.diff(batches)) + 1
+        ):
+            if len(indices):
+                yield self.take(indices)
+
+
 class Format(ABC):
     """A file format's writer and reader. Its bytes depend on the rows alone."""
 
     name: ClassVar[str]
     prefers_one_shard: ClassVar[bool] = False
+    is_beside_shards: ClassVar[bool] = False  # writes one file for each split, outside its folder
+    asides: ClassVar[tuple[str, ...]] = ()  # those that it writes, where the rows have them
+
+    def takes(self, column: str) -> bool:
+        return not is_aside(column) or column in self.asides
 
     def screen(self, chunk: Chunk) -> Chunk:
         """Rejects rows that the format cannot hold. Runs on each chunk that has rows."""
@@ -50,14 +85,22 @@ class Format(ABC):
 
     @abstractmethod
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """Writes a shard's files.
-
-        The tables' integers may be narrower than `shard.profile` declares.
-        """
+        """The tables' integers may be narrower than `shard.profile` declares."""
 
     @abstractmethod
-    def read(self, path: Path) -> Iterator[pa.Table]:
-        """Reads one shard in order, a bounded piece at a time, in the declared types."""
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Takes a shard's files, sorted by name, and the manifest's schema if there is one."""
+
+    def require_token_lists(self, entries: Iterable[ColumnProfile]) -> None:
+        for entry in entries:
+            if not (
+                entry.column.is_integer and len(entry.column.shape) == 1 and entry.high < 2**63
+            ):
+                raise JobError(
+                    f"The format {self.name} holds only lists of integers, and column "
+                    f"{entry.column.name!r} is {entry.column.describe()}.\n"
+                    "Choose another format, such as parquet."
+                )
 
 
 def slices(table: pa.Table, size: int) -> Iterator[pa.Table]:
@@ -65,3 +108,16 @@ def slices(table: pa.Table, size: int) -> Iterator[pa.Table]:
     step = max(1, table.num_rows * size // max(1, table.nbytes))
     for start in range(0, table.num_rows, step):
         yield table.slice(start, step)
+
+
+def take_from_parts(
+    starts: Array, indices: Array, take: Callable[[int, Array], pa.Table]
+) -> pa.Table:
+    """Rows by index, where part i holds those from `starts[i]` on and `take` reads within one."""
+    parts = np.searchsorted(starts, indices, side="right") - 1
+    tables = [
+        take(part, indices[parts == part] - starts[part]) for part in np.unique(parts).tolist()
+    ]
+    if len(tables) == 1:
+        return tables[0]
+    return concatenated(tables).take(np.argsort(np.argsort(parts, kind="stable")))

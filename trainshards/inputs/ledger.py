@@ -19,17 +19,19 @@ class Ledger:
         self.accept = self._positions.append
         self.accept_all = self._positions.extend
 
-    def enter(self, path: str, unit: str) -> None:
-        self._origins.append(Origin(path, unit))
+    def enter(self, path: str, unit: str, start: int = 0) -> None:
+        self._origins.append(Origin(path, unit, start))
         self._first_rows.append(len(self._positions))
 
     def reject(self, position: int | str, reason: str) -> None:
-        self._rejects.append(Reject(*self._origins[-1], position, reason))
+        path, unit, _ = self._origins[-1]
+        self._rejects.append(Reject(path, unit, position, reason))
 
     def chunk(self, table: pa.Table) -> Chunk:
-        """`table` has a row for each accepted record."""
+        """`table` has a row for each accepted position. A record may give several."""
         rows_per_origin = np.diff([*self._first_rows, len(self._positions)])
         origin_ids = np.repeat(np.arange(len(self._origins), dtype=np.int32), rows_per_origin)
         places = Places(self._origins, origin_ids, np.array(self._positions, np.int64))
-        counts = Counter(records_read=len(self._positions) + len(self._rejects))
+        accepted = int(places.record_ordinals().max(initial=-1)) + 1
+        counts = Counter(records_read=accepted + len(self._rejects))
         return Chunk(table, places, tuple(self._rejects), counts)

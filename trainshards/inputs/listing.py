@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 from trainshards.errors import JobError, UsageError
 
@@ -31,8 +32,11 @@ class InputFile:
         status = os.stat(path)
         return cls(path, status.st_size, str(status.st_mtime_ns), named)
 
+    def open(self) -> BinaryIO:
+        return open(self.path, "rb")
+
     def head(self, size: int) -> bytes:
-        with open(self.path, "rb") as file:
+        with self.open() as file:
             return file.read(size)
 
     def check_unchanged(self) -> None:

@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
-from trainshards.chunk import Chunk
+from trainshards.chunk import TARGET_BYTES, Chunk
 from trainshards.inputs.listing import InputFile
+from trainshards.keys import ChunkKey, with_ends
 
 T = TypeVar("T")
+
+_SMALLEST_SPLIT = 2**19
+_SPLITS_WANTED = 48
 
 
 class Split(Protocol):
@@ -51,14 +55,20 @@ class ReadTask:
     skip_parts: frozenset[int] = frozenset()
 
     def chunks(self) -> Iterator[Chunk]:
-        parts = iter(self.split.read())
-        chunk: Chunk | None = next(parts).noting(*self.notices)
-        part = 0
-        while chunk is not None:
-            following = next(parts, None)
+        for part, chunk, is_last in with_ends(self.split.read()):
             if part not in self.skip_parts:
-                yield replace(chunk, key=(self.index, part), is_last=following is None)
-            chunk, part = following, part + 1
+                chunk = chunk.noting(*self.notices) if part == 0 else chunk
+                yield replace(chunk, key=ChunkKey((self.index, part), (is_last,)))
+
+
+def split_size(input_bytes: int) -> int:
+    """A small input is cut finer, so that it too keeps many workers busy to the end."""
+    return min(TARGET_BYTES, max(_SMALLEST_SPLIT, input_bytes // _SPLITS_WANTED))
+
+
+def even_ranges(total: int, size: int) -> list[range]:
+    count = max(1, -(-total // size))
+    return [range(total * i // count, total * (i + 1) // count) for i in range(count)]
 
 
 def grouped(items: Iterable[T], weight: Callable[[T], float]) -> Iterator[list[T]]:

@@ -13,12 +13,18 @@ Identity = dict[str, Any]
 _FILES_LISTED = 100
 
 
-def make_identity(job: str, settings: Mapping[str, Any], files: Sequence[InputFile]) -> Identity:
+def make_identity(
+    job: str,
+    settings: Mapping[str, Any],
+    files: Sequence[InputFile],
+    tokenizer: Mapping[str, Any] | None = None,
+) -> Identity:
     listed = [{"path": file.path, "bytes": file.size, "version": file.version} for file in files]
     identity = {
         "job": job,
         "version": __version__,
         "settings": dict(sorted(settings.items())),
+        "tokenizer": tokenizer,
         "input": {
             "fingerprint": _digest(listed),
             "file_count": len(files),
@@ -30,9 +36,11 @@ def make_identity(job: str, settings: Mapping[str, Any], files: Sequence[InputFi
     return dict(json.loads(json.dumps(identity | {"fingerprint": _digest(identity)})))
 
 
-def anonymous_identity(settings: Mapping[str, Any]) -> Identity:
+def anonymous_identity(
+    settings: Mapping[str, Any], tokenizer: Mapping[str, Any] | None
+) -> Identity:
     """For a sink in somebody's own pipeline, where nothing is known of the steps before it."""
-    return make_identity("pipeline", settings, []) | {"input": None, "fingerprint": None}
+    return make_identity("pipeline", settings, [], tokenizer) | {"input": None, "fingerprint": None}
 
 
 def differences(old: Identity, new: Identity) -> list[str]:
@@ -49,6 +57,8 @@ def differences(old: Identity, new: Identity) -> list[str]:
     ]
     if old["version"] != new["version"]:
         changes.append(f"beam-jobs was version {old['version']}, and is now {new['version']}")
+    if old["tokenizer"] != new["tokenizer"]:
+        changes.append("the tokenizer is another")
     if old["input"] != new["input"]:
         changes.append(_input_change(old["input"], new["input"]))
     return changes

@@ -4,16 +4,21 @@ import itertools
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
+from trainshards import storage
+from trainshards.chunk import Numbering
 from trainshards.errors import JobError
 from trainshards.formats.base import Format
+from trainshards.keys import is_whole
 from trainshards.manifest import CREATOR, FORMAT_VERSION, REJECTS, Manifest, describe_file
 from trainshards.profile import Profile, merge_profiles
+from trainshards.schema import is_aside
 from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.staging import Receipt
 from trainshards.sink.target import Target
+from trainshards.tokenizer.saved import TOKENIZER_FOLDER
 
 _SHARD_BYTES = 2**28
 _MAX_DOUBLED_SHARDS = 64
@@ -22,11 +27,12 @@ _MAX_NOTICES = 50
 
 
 class Piece(NamedTuple):
-    """Rows `start` to `stop` of a staged chunk."""
+    """Rows `start` to `stop` of a staged chunk, before which `first_record` records were read."""
 
     chunk: str
     start: int
     stop: int
+    first_record: int
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class ShardOrder:
     index: int
     count: int
     profile: Profile  # of the whole split
+    numbered: tuple[Numbering, ...]
+    first_row: int
     pieces: list[Piece]
 
     @property
@@ -65,31 +73,39 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     notices = list(dict.fromkeys(notice for receipt in receipts for notice in receipt.notices))
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
-    if target.num_shards and target.num_shards > profile.rows:
-        notices.append(
-            f"Wrote {profile.rows:,} shards, not {target.num_shards:,}, so that none is empty."
-        )
-    orders = []
-    for format in target.formats:
-        format.check(profile)
-        usual = 1 if format.prefers_one_shard else even_shard_count(profile.size)
-        count = min(target.num_shards or usual, profile.rows)
-        orders += [
-            ShardOrder(format, "train", index, count, profile, pieces)
-            for index, pieces in enumerate(_deal(receipts, count))
-        ]
+    whole = _whole_chunks(receipts)
+    splits = {
+        split: [receipt for receipt in receipts if receipt.split == split and receipt.profile.rows]
+        for split in sorted({receipt.split for receipt in receipts})
+    }
+    orders: list[ShardOrder] = []
+    for split, filled in splits.items():
+        if not filled:
+            raise JobError(f"No row is left for the split {split!r}, so nothing was written.")
+        rows = sum(receipt.profile.rows for receipt in filled)
+        if target.num_shards and target.num_shards > rows:
+            notices.append(
+                f"{split} has {rows:,} shards, not {target.num_shards:,}, so that none is empty."
+            )
+        orders += _orders(target, filled, [whole[receipt.name] for receipt in filled], profile)
     target.progress.report("laid_out", rows=sum(order.rows for order in orders))
+    saved = [
+        f"{TOKENIZER_FOLDER}/{name}"
+        for name in storage.files_under(target.waiting / TOKENIZER_FOLDER)
+    ]
     draft = {
         "creator": CREATOR,
         "format_version": FORMAT_VERSION,
         **target.identity,
-        "schema": [asdict(column) for column in profile.columns],
+        "schema": [asdict(column) for column in profile.columns if not is_aside(column.name)],
         "counts": dict(counts),
         "reject_reasons": reasons,
         "notices": notices,
-        "splits": {"train": {"rows": profile.rows}},
-        "formats": [format.name for format in target.formats],
-        "files": [describe_file(rejects_path, REJECTS)],
+        "splits": {
+            split: {"rows": sum(r.profile.rows for r in filled)} for split, filled in splits.items()
+        },
+        "formats": [format.name for format in target.formats if not format.is_beside_shards],
+        "files": [describe_file(target.waiting / path, path) for path in (REJECTS, *saved)],
     }
     return Layout(draft, orders)
 
@@ -102,29 +118,52 @@ def even_shard_count(size: int) -> int:
     return max(_MAX_DOUBLED_SHARDS, -(-size // _LARGE_SHARD_BYTES))
 
 
-def _deal(receipts: list[Receipt], count: int) -> Iterator[list[Piece]]:
+def _whole_chunks(receipts: list[Receipt]) -> dict[str, Piece]:
+    pieces: dict[str, Piece] = {}
+    records = 0
+    for _, group in itertools.groupby(receipts, lambda receipt: receipt.key.path[:2]):
+        part = list(group)
+        pieces |= {one.name: Piece(one.name, 0, one.profile.rows, records) for one in part}
+        records += sum(one.counts.get("records_read", 0) for one in part)
+    return pieces
+
+
+def _orders(
+    target: Target, receipts: list[Receipt], chunks: list[Piece], overall: Profile
+) -> Iterator[ShardOrder]:
+    """For one split. Its types are those of all splits, so that they agree."""
+    own = merge_profiles(receipt.profile for receipt in receipts)
+    split, numbered = receipts[0].split, receipts[0].numbered
+    for format in target.formats:
+        profile = replace(overall, rows=own.rows, size=own.size).only(format.takes)
+        format.check(profile)
+        usual = 1 if format.prefers_one_shard else even_shard_count(own.size)
+        count = 1 if format.is_beside_shards else min(target.num_shards or usual, own.rows)
+        for index, (first_row, pieces) in enumerate(_deal(chunks, count)):
+            yield ShardOrder(format, split, index, count, profile, numbered, first_row, pieces)
+
+
+def _deal(chunks: list[Piece], count: int) -> Iterator[tuple[int, list[Piece]]]:
     """Cuts the rows, in order, into `count` runs that differ by one row at most."""
-    filled = [receipt for receipt in receipts if receipt.profile.rows]
-    starts = [0, *itertools.accumulate(receipt.profile.rows for receipt in filled)]
+    starts = [0, *itertools.accumulate(chunk.stop for chunk in chunks)]
     for index in range(count):
         start, stop = starts[-1] * index // count, starts[-1] * (index + 1) // count
-        yield [
-            Piece(filled[i].name, max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i])
+        pieces = [
+            chunks[i]._replace(
+                start=max(start - starts[i], 0), stop=min(stop, starts[i + 1]) - starts[i]
+            )
             for i in range(bisect_right(starts, start) - 1, bisect_right(starts, stop - 1))
         ]
+        yield start, pieces
 
 
 def _check_complete(target: Target, receipts: list[Receipt]) -> None:
     """A runner that loses or repeats an element must not go unnoticed."""
     if target.planned_splits is None:
         return
-    last_parts = dict(receipt.key for receipt in receipts if receipt.is_last)
-    expected = [
-        (split, part)
-        for split in range(target.planned_splits)
-        for part in range(last_parts.get(split, 0) + 1)
-    ]
-    if [receipt.key for receipt in receipts] != expected or len(last_parts) < target.planned_splits:
+    splits = itertools.groupby((receipt.key for receipt in receipts), lambda key: key.path[0])
+    whole = [split for split, keys in splits if is_whole(list(keys), 1)]
+    if whole != list(range(target.planned_splits)):
         raise JobError(
             "The runner lost or repeated part of the input, so nothing was published.\n"
             "Run the command again."

@@ -25,7 +25,7 @@ from trainshards.sink.target import WORK_FOLDER, Target
 
 def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
     output = target.output
-    manifest = _complete(draft, shards)
+    manifest = _complete(target, draft, shards)
     plan = read_plan(output)
     if plan is None or plan["manifest"] != manifest or not _can_finish(output, plan):
         plan = {
@@ -59,9 +59,13 @@ def remove_staging(output: Path, keep: Iterable[str] = ()) -> None:
     storage.remove_if_empty(work)
 
 
-def _complete(draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
-    ordered = sorted(shards, key=lambda s: (draft["formats"].index(s.format), s.split, s.index))
-    for format in draft["formats"]:
+def _complete(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
+    formats = [format.name for format in target.formats]
+    splits = list(draft["splits"])
+    ordered = sorted(
+        shards, key=lambda s: (formats.index(s.format), splits.index(s.split), s.index)
+    )
+    for format in formats:
         for split, expected in draft["splits"].items():
             rows = sum(s.rows for s in ordered if (s.format, s.split) == (format, split))
             if rows != expected["rows"]:
@@ -69,8 +73,13 @@ def _complete(draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
                     f"The {format} shards of {split} hold {rows:,} rows, not {expected['rows']:,}, "
                     "so nothing was published. Run the command again."
                 )
+    beside = [file for s in ordered if s.format not in draft["formats"] for file in s.files]
+    listed = {
+        "files": [*draft["files"], *beside],
+        "shards": [asdict(shard) for shard in ordered if shard.format in draft["formats"]],
+    }
     # The round trip makes it equal to a copy that was read from a file.
-    return dict(json.loads(json.dumps(draft | {"shards": [asdict(shard) for shard in ordered]})))
+    return dict(json.loads(json.dumps(draft | listed)))
 
 
 def _can_finish(output: Path, plan: dict[str, Any]) -> bool:

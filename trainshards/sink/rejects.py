@@ -1,5 +1,6 @@
 """Writes rejects.jsonl, and fails a run that rejected too much."""
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -64,9 +65,19 @@ def reason_lines(reasons: list[dict[str, Any]]) -> list[str]:
 
 
 def _in_order(target: Target, receipts: Sequence[Receipt]) -> Iterator[Reject]:
-    for receipt in receipts:
-        if receipt.counts["records_rejected"]:
-            yield from sorted(load_rejects(target, receipt.name), key=_by_place)
+    lines_before: Counter[str] = Counter()
+    for _, group in itertools.groupby(receipts, lambda receipt: receipt.key.path[0]):
+        parts = list(group)
+        spans = [receipt.line_span for receipt in parts if receipt.line_span]
+        shift = lines_before[spans[0].path] if spans else 0
+        for receipt in parts:
+            if receipt.counts["records_rejected"]:
+                for reject in sorted(load_rejects(target, receipt.name), key=_by_place):
+                    yield (
+                        reject._replace(position=int(reject.position) + shift) if shift else reject
+                    )
+        for path, lines in spans:
+            lines_before[path] += lines
 
 
 def _by_place(reject: Reject) -> tuple[Any, ...]:
@@ -74,4 +85,5 @@ def _by_place(reject: Reject) -> tuple[Any, ...]:
 
 
 def _place(reject: Reject) -> str:
-    return f"{reject.source}, {reject.unit} {reject.position}"
+    within = "" if reject.unit == "file" else f", {reject.unit} {reject.position}"
+    return reject.source + within

@@ -1,7 +1,7 @@
 """Decides, before a run, what the output folder's present state means for it."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 from trainshards import storage
 from trainshards.errors import JobError
 from trainshards.inputs.plan import ReadTask
+from trainshards.keys import is_whole
 from trainshards.manifest import REJECTS, Manifest, file_fault, files_of, read_manifest
 from trainshards.sink.identity import differences
 from trainshards.sink.ownership import check_ours
@@ -83,7 +84,7 @@ def take_up(target: Target, tasks: list[ReadTask], notify: Notify) -> Remainder:
             sound = list(filter(None, pool.map(lambda name: sound_receipt(target, name), names)))
         finally:
             pool.shutdown(cancel_futures=True)
-    kept = list({receipt.key: receipt for receipt in sound}.values())
+    kept = _whole_parts(sound)
     remainder = Remainder(kept, _unfinished(tasks, kept))
     records = sum(receipt.counts["records_read"] for receipt in kept)
     damaged = f" {len(names) - len(sound):,} damaged will be made again." * (
@@ -101,16 +102,28 @@ def _other_identities(target: Target) -> list[Path]:
     return [path for path in found if path.parent != target.staging]
 
 
+def _whole_parts(receipts: list[Receipt]) -> list[Receipt]:
+    """A reader's part is made again as a whole if any of its pieces is missing."""
+    by_part = _by_path({receipt.key: receipt for receipt in receipts}.values(), depth=2)
+    whole = (part for part in by_part.values() if is_whole([piece.key for piece in part], 2))
+    return [receipt for part in whole for receipt in part]
+
+
 def _unfinished(tasks: list[ReadTask], kept: list[Receipt]) -> list[ReadTask]:
-    parts: defaultdict[int, set[int]] = defaultdict(set)
-    for receipt in kept:
-        parts[receipt.key[0]].add(receipt.key[1])
-    last_parts = dict(receipt.key for receipt in kept if receipt.is_last)
+    by_split = _by_path(kept, depth=1)
+    keys = {task.index: [receipt.key for receipt in by_split[task.index,]] for task in tasks}
     return [
-        replace(task, skip_parts=frozenset(parts[task.index]))
+        replace(task, skip_parts=frozenset(key.path[1] for key in keys[task.index]))
         for task in tasks
-        if task.index not in last_parts or len(parts[task.index]) <= last_parts[task.index]
+        if not is_whole(keys[task.index], 1)
     ]
+
+
+def _by_path(receipts: Iterable[Receipt], depth: int) -> dict[tuple[int, ...], list[Receipt]]:
+    groups = defaultdict(list)
+    for receipt in sorted(receipts, key=lambda receipt: receipt.key):
+        groups[receipt.key.path[:depth]].append(receipt)
+    return groups
 
 
 def _same_run(target: Target) -> Manifest | None:

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
 from trainshards.formats.base import Shard
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.manifest import FileEntry, describe_file, file_fault
-from trainshards.sink.layout import ShardOrder
+from trainshards.schema import find_column, with_columns
+from trainshards.sink.layout import Piece, ShardOrder
 from trainshards.sink.staging import load_table
 from trainshards.sink.target import Target
 
@@ -38,17 +40,20 @@ def write_shard(target: Target, order: ShardOrder) -> WrittenShard:
 
     def tables() -> Iterator[pa.Table]:
         nonlocal rows_taken
-        for name, start, stop in order.pieces:
-            table = load_table(target, name).slice(start, stop - start)
+        for piece in order.pieces:
+            table = load_table(target, piece.chunk).slice(piece.start, piece.stop - piece.start)
+            table = table.select([column.name for column in order.profile.columns])
+            table = _numbered(table, order, piece, order.first_row + rows_taken)
             yield table
             rows_taken += table.num_rows
             target.progress.report("written", rows=table.num_rows)
 
+    stems = (order.split,) if order.format.is_beside_shards else _stems(order.count)
     attempt = target.scratch / uuid.uuid4().hex
     attempt.mkdir(parents=True)
     folder, files = ShardFolder(attempt), []
     try:
-        order.format.write(folder, Shard(_stems(order.count), order.index, order.profile), tables())
+        order.format.write(folder, Shard(stems, order.index, order.profile), tables())
         for name in list(storage.files_under(attempt)):
             path = f"{target.split_folder(order.format, order.split)}/{name}"
             files.append(describe_file(attempt / name, path, folder.checksum(name)))
@@ -59,6 +64,17 @@ def write_shard(target: Target, order: ShardOrder) -> WrittenShard:
     shard = WrittenShard(order.split, order.format.name, order.index, rows_taken, files)
     storage.write_json(record, asdict(shard), scratch=target.scratch)
     return shard
+
+
+def _numbered(table: pa.Table, order: ShardOrder, piece: Piece, first_row: int) -> pa.Table:
+    for name, counts, first in order.numbered:
+        if name in table.column_names:
+            if counts == "row":
+                numbers = first + first_row + np.arange(table.num_rows)
+            else:
+                numbers = first + piece.first_record + table[name].to_numpy().astype(np.int64)
+            table = with_columns(table, {find_column(table, name): pa.array(numbers)})
+    return table
 
 
 def _written_earlier(target: Target, record: Path) -> WrittenShard | None:

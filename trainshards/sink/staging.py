@@ -15,8 +15,9 @@ import pyarrow as pa
 
 from trainshards import storage
 from trainshards.checksums import crc32c
-from trainshards.chunk import Chunk, Reject
+from trainshards.chunk import Chunk, LineSpan, Numbering, Reject
 from trainshards.errors import JobError
+from trainshards.keys import ChunkKey
 from trainshards.profile import Profile, narrow_and_profile
 from trainshards.sink.target import Target
 
@@ -25,19 +26,23 @@ _SIZES = struct.Struct("<QQ")
 
 @dataclass(frozen=True)
 class Receipt:
-    key: tuple[int, int]
-    is_last: bool
+    key: ChunkKey
+    split: str
     profile: Profile
     counts: dict[str, int]
     notices: tuple[str, ...]
+    line_span: LineSpan | None
+    numbered: tuple[Numbering, ...]
     name: str = ""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Receipt":
         parsed: dict[str, Any] = {
-            "key": tuple(data["key"]),
+            "key": ChunkKey(*map(tuple, data["key"])),
             "profile": Profile.from_json(data["profile"]),
             "notices": tuple(data["notices"]),
+            "line_span": data["line_span"] and LineSpan(*data["line_span"]),
+            "numbered": tuple(Numbering(*entry) for entry in data["numbered"]),
         }
         return cls(**data | parsed)
 
@@ -49,10 +54,18 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     table, profile = narrow_and_profile(chunk.table)
     for format in target.formats:
         if profile.rows:
-            format.check(profile)
+            format.check(profile.only(format.takes))
     counts = Counter(chunk.counts)
     counts["records_rejected"] = len(chunk.rejects)
-    receipt = Receipt(chunk.key, chunk.is_last, profile, dict(counts), chunk.notices)
+    receipt = Receipt(
+        chunk.key,
+        chunk.split,
+        profile,
+        dict(counts),
+        chunk.notices,
+        chunk.line_span,
+        chunk.numbered,
+    )
 
     body = _Body()
     with pa.ipc.new_stream(pa.PythonFile(body, mode="w"), table.schema) as writer:
@@ -61,11 +74,11 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     body.write(rejects + description + _SIZES.pack(len(rejects), len(description)))
     parts = [*body.parts, body.crc.to_bytes(4, "little")]
     # Two branches of a pipeline can give chunks of one key, so the name tells contents apart.
-    name = f"{chunk.key[0]:08d}-{chunk.key[1]:04d}-{body.crc:08x}"
+    name = "-".join([*(f"{index:06d}" for index in chunk.key.path), f"{body.crc:08x}"])
     path = _folder(target) / name
     storage.write_atomically(path, parts, scratch=target.scratch, durable=False)
     target.progress.report(
-        "staged", split=chunk.key[0], is_last=chunk.is_last, records=counts["records_read"]
+        "staged", split=chunk.key.path[0], share=chunk.share_read, records=counts["records_read"]
     )
     return replace(receipt, name=name)
 
@@ -121,7 +134,7 @@ def _load(target: Target, name: str) -> tuple[pa.Buffer, pa.Buffer, pa.Buffer]:
 
 def _sections(path: Path) -> tuple[pa.Buffer, pa.Buffer, pa.Buffer] | None:
     try:
-        content = pa.py_buffer(path.read_bytes())
+        content = pa.py_buffer(storage.mapped(path))
     except FileNotFoundError:
         return None
     end = len(content) - _SIZES.size - 4

@@ -47,4 +47,7 @@ class Target:
         return self.staging / "files"
 
     def split_folder(self, format: Format, split: str) -> str:
-        return split if len(self.formats) == 1 else f"{format.name}/{split}"
+        if format.is_beside_shards:
+            return format.name
+        is_alone = sum(not format.is_beside_shards for format in self.formats) == 1
+        return split if is_alone else f"{format.name}/{split}"

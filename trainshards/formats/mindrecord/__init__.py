@@ -1,7 +1,7 @@
 """MindSpore's MindRecord, version 3.0, without MindSpore. docs/formats.md gives the layout."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from trainshards.chunk import Chunk
 from trainshards.errors import JobError
-from trainshards.formats.base import Format, Shard, slices
+from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.mindrecord.encode import encode_blobs, encode_raws
 from trainshards.formats.mindrecord.header import choose_header, stored_column
 from trainshards.formats.mindrecord.index import IndexWriter
@@ -17,7 +17,7 @@ from trainshards.formats.mindrecord.pages import PageWriter
 from trainshards.formats.mindrecord.reader import MindRecordFile
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.profile import Profile
-from trainshards.schema import columns_of
+from trainshards.schema import Column, columns_of
 
 _MAX_FIELDS = 100
 _BATCH_BYTES_PER_COLUMN = 2**19  # keeps the encoder's temporaries in the CPU's cache
@@ -28,7 +28,7 @@ class MindRecord(Format):
 
     def screen(self, chunk: Chunk) -> Chunk:
         for column in columns_of(chunk.table):
-            if column.shape:
+            if column.shape and self.takes(column.name):
                 # MindDataset returns uninitialised memory for an empty array, with no error.
                 empty = pc.list_value_length(chunk.table[column.name]).to_numpy() == 0
                 reason = f"{column.name!r} is an empty list, which MindRecord cannot hold"
@@ -63,5 +63,5 @@ class MindRecord(Format):
                     pages.append(blobs, encode_raws(batch, header.raw_columns), bytes_saved)
             pages.finish()
 
-    def read(self, path: Path) -> Iterator[pa.Table]:
-        return MindRecordFile(path).tables()
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        return MindRecordFile(files[0])

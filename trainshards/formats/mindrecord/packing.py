@@ -39,11 +39,14 @@ def pack(rows: Ragged) -> list[Ragged]:
         return [*parts, Ragged.from_lengths(encode(rows.values), sizes)]
     # Padding is often half of all values, and needs encoding only once.
     pad = encode(rows.values[rows.offsets[1:][[padding.argmax()]] - 1]).tobytes()
-    body = gather_ranges(rows.values, rows.offsets[:-1], rows.lengths - padding).values
+    starts, lengths = np.append(rows.offsets[:-1], 0), rows.lengths - padding
+    # Some spare values at the end save `_back_to_back` a copy.
+    body = gather_ranges(rows.values, starts, np.append(lengths, -lengths.sum() % 4)).values
+    body_sizes = sizes - padding * len(pad)
     tail = np.frombuffer(pad * int(padding.sum()), np.uint8)
     return [
         *parts,
-        Ragged.from_lengths(encode(body), sizes - padding * len(pad)),
+        Ragged.from_lengths(encode(body)[: body_sizes.sum()], body_sizes),
         Ragged.from_lengths(tail, padding * len(pad)),
     ]
 

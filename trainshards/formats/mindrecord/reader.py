@@ -2,7 +2,6 @@
 
 import json
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array
+from trainshards.arrays import Array, offsets_of
 from trainshards.errors import DamagedFileError
+from trainshards.formats.base import Reader
 from trainshards.formats.mindrecord.decode import decode_blobs, decode_raws
 from trainshards.formats.mindrecord.header import Header
 from trainshards.schema import make_table
+from trainshards.storage import mapped
 
 _MAX_HEADER = 2**27
-_BATCH_BYTES = 2**20
 _LENGTH = struct.Struct("<Q")
 
 
@@ -30,7 +30,7 @@ class RowGroup:
     raw: range
 
 
-class MindRecordFile:
+class MindRecordFile(Reader):
     def __init__(self, path: Path) -> None:
         self.path = path
         with open(path, "rb") as file:
@@ -42,18 +42,30 @@ class MindRecordFile:
             self.groups = _row_groups(self.header, content["page"] or [])
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             raise DamagedFileError.at(str(path), "its header cannot be read", 0) from error
-        self._data: Array = np.asarray(np.memmap(path, np.uint8, "r"))
+        self._data = mapped(path)
         end = max((max(group.blob.stop, group.raw.stop) for group in self.groups), default=0)
         if end > len(self._data):
             problem = f"it ends here, and its header describes {end:,} bytes"
             raise DamagedFileError.at(str(path), problem, len(self._data))
+        if any(8 * group.rows > len(group.blob) for group in self.groups):
+            raise DamagedFileError.at(str(path), "a page is too small for its rows", 0)
+        self._starts = offsets_of([group.rows for group in self.groups])
+        self.rows = int(self._starts[-1])
+        self._is_walked = np.zeros(len(self.groups), bool)
+        self._payloads = np.empty((4, self.rows), np.int64)
 
-    def tables(self, groups: slice = slice(None)) -> Iterator[pa.Table]:
-        for group in self.groups[groups]:
-            blobs, raws = self.payloads(group)
-            step = max(1, group.rows * _BATCH_BYTES // int(blobs[1].sum() + raws[1].sum() + 1))
-            for start in range(0, group.rows, step):
-                yield self.decode(blobs[:, start : start + step], raws[:, start : start + step])
+    def sizes(self) -> Array:
+        raw_bytes = 64 * len(self.header.raw_columns)
+        sizes = [raw_bytes + len(group.blob) // group.rows for group in self.groups]
+        return np.repeat(sizes, np.diff(self._starts))
+
+    def take(self, indices: Array) -> pa.Table:
+        groups = np.searchsorted(self._starts, indices, side="right") - 1
+        for group in np.unique(groups[~self._is_walked[groups]]):
+            rows = slice(self._starts[group], self._starts[group + 1])
+            self._payloads[:, rows] = np.concatenate(self.payloads(self.groups[group]))
+            self._is_walked[group] = True
+        return self.decode(self._payloads[:2, indices], self._payloads[2:, indices])
 
     def payloads(self, group: RowGroup) -> tuple[Array, Array]:
         """For the blob records and for the raw ones: a row of starts and a row of sizes."""

@@ -1,6 +1,7 @@
 """Plans the reading of LMDB databases."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from trainshards.chunk import TARGET_BYTES
@@ -56,6 +57,19 @@ class LMDBSource(Source):
         )
         splits = [LMDBSplit(group, self._ids_field, self._keep_loss_mask) for group in groups]
         return Plan(splits, files, tuple(notices))
+
+
+def holds_lmdb(paths: Paths, exclude: str | None = None) -> bool:
+    """Whether these paths mean LMDB databases, and not files that happen to lie beside one."""
+    files = list_files(as_patterns(paths), exclude).files
+    sizes = [
+        file.size
+        for file in files
+        if re.search(r"\.l?mdb\b", os.path.basename(file.path))
+        or (file.size % 512 == 0 and is_lmdb(file.head(32)))
+        or (file.named and len(files) == 1 and is_lmdb(file.head(32)))
+    ]
+    return bool(sizes) and 2 * sum(sizes) >= sum(file.size for file in files)
 
 
 def _is_database(file: InputFile, listing: Listing) -> bool:

@@ -79,6 +79,23 @@ class PickleLoader:
             self._templates[len(data)] = _Template(head, tail, ids.dtype, len(ids), has_more)
 
 
+def load_plain(data: bytes) -> dict[Any, Any]:
+    """A pickled dict of numbers, strings, bytes, arrays, and flat lists of those."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, PickledArray | PickledTensor):
+            return _resolve(value)
+        return value.content if isinstance(value, Payload) else value
+
+    row = evaluate(data)[0]
+    if not isinstance(row, dict):
+        raise BadRecordError("the record is not a dict")
+    return {
+        name: list(map(plain, value)) if isinstance(value, list | tuple) else plain(value)
+        for name, value in row.items()
+    }
+
+
 def _is_sequence(value: Any) -> bool:
     if isinstance(value, PickledArray | PickledTensor):
         return value.shape != ()

@@ -1,0 +1,99 @@
+"""LoRA's corpus: int64 tokens in .bin, and a JSON line for each document in .info."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array, Ragged, gather_ranges, offsets_of
+from trainshards.errors import DamagedFileError, JobError
+from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.shard_files import ShardFolder
+from trainshards.profile import Profile
+from trainshards.schema import BOOK, NUM_WORDS, Column, is_aside, make_table, token_column
+from trainshards.storage import mapped
+
+
+class Bin(Format):
+    name = "bin"
+    prefers_one_shard = True
+    asides = (BOOK, NUM_WORDS)
+
+    def check(self, profile: Profile) -> None:
+        entries = [entry for entry in profile.by_column if not is_aside(entry.column.name)]
+        if len(entries) != 1:
+            names = ", ".join(entry.column.name for entry in entries)
+            raise JobError(
+                f"The format bin holds one column, and these rows have {len(entries)}: {names}.\n"
+                "Choose another format, such as parquet."
+            )
+        self.require_token_lists(entries)
+
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        names = [column.name for column in shard.profile.columns]
+        column = next(name for name in names if not is_aside(name))
+        with (
+            folder.create(f"{shard.stem}.bin") as data,
+            folder.create(f"{shard.stem}.info") as info,
+        ):
+            for table in tables:
+                for batch in slices(table, 2**18):
+                    rows = Ragged.from_arrow(batch[column])
+                    data.write(np.ascontiguousarray(rows.values, "<i8"))
+                    books = batch[BOOK].to_pylist() if BOOK in names else [""] * len(batch)
+                    words = batch[NUM_WORDS].to_pylist() if NUM_WORDS in names else [0] * len(batch)
+                    lines = (
+                        f'{{"book": {json.dumps(book)}, "num_subtokens": {n}, "num_words": {w}}}\n'
+                        for book, n, w in zip(books, rows.lengths.tolist(), words, strict=True)
+                    )
+                    info.write("".join(lines).encode())
+
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> "BinReader":
+        return BinReader(
+            files[0].with_suffix(""), columns[0] if columns else token_column("input_ids")
+        )
+
+
+class BinReader(Reader):
+    def __init__(self, stem: Path, column: Column) -> None:
+        self._column = column
+        data_path, info_path = Path(f"{stem}.bin"), Path(f"{stem}.info")
+        books, counts = [], []
+        with open(info_path, "rb") as info:
+            for number, line in enumerate(info, 1):
+                if not line.strip():
+                    continue
+                try:
+                    entry = json.loads(line)
+                    books.append(str(entry["book"]).encode(errors="replace"))
+                    counts.append((entry["num_subtokens"], entry["num_words"]))
+                    if not all(type(count) is int and 0 <= count < 2**40 for count in counts[-1]):
+                        raise ValueError("not a count")
+                except (ValueError, TypeError, LookupError, RecursionError) as error:
+                    problem = f"line {number:,} is not a book with num_subtokens and num_words"
+                    raise DamagedFileError.at(str(info_path), problem) from error
+        self._books = pa.array(books, pa.large_string())
+        self.lengths, self.words = np.array(counts, np.int64).reshape(-1, 2).T
+        self.offsets, self.rows = offsets_of(self.lengths), len(books)
+        data = mapped(data_path)
+        if len(data) != 8 * self.offsets[-1]:
+            problem = (
+                f"it has {len(data):,} bytes, and its .info describes {8 * self.offsets[-1]:,}"
+            )
+            raise DamagedFileError.at(str(data_path), problem)
+        self.tokens = data.view("<i8")
+
+    def sizes(self) -> Array:
+        return 8 + 8 * self.lengths
+
+    def take(self, indices: Array) -> pa.Table:
+        rows = gather_ranges(self.tokens, self.offsets[indices], self.lengths[indices])
+        return make_table(
+            {
+                self._column: rows.to_arrow(),
+                Column(BOOK, "string"): self._books.take(indices),
+                Column(NUM_WORDS, "int64"): pa.array(self.words[indices]),
+            }
+        )

@@ -1,0 +1,114 @@
+"""JSON Lines: an object for each row. Arrays are flat lists."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array, Ragged, contiguous
+from trainshards.chunk import Chunk
+from trainshards.errors import DamagedFileError, JobError
+from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.shard_files import ShardFolder
+from trainshards.profile import Profile
+from trainshards.rows import table_from_cells
+from trainshards.schema import REFERENCE_COLUMNS, Column, columns_of
+from trainshards.storage import mapped
+
+_SCAN_BYTES = 2**24
+
+
+class JsonLines(Format):
+    name = "jsonl"
+    prefers_one_shard = True
+
+    def screen(self, chunk: Chunk) -> Chunk:
+        for column in columns_of(chunk.table):
+            if column.dtype.startswith("float"):
+                cells = chunk.table[column.name]
+                rows = (
+                    Ragged.from_arrow(cells)
+                    if column.shape
+                    else Ragged.from_matrix(cells.to_numpy()[:, np.newaxis])
+                )
+                reason = f"{column.name!r} holds NaN or infinity, which JSON cannot hold"
+                chunk = chunk.rejecting(rows.rows_with(~np.isfinite(rows.values)), reason)
+        return chunk
+
+    def check(self, profile: Profile) -> None:
+        for column in profile.columns:
+            if column.dtype == "bytes":
+                raise JobError(
+                    f"JSON cannot hold column {column.name!r}, which is bytes.\n"
+                    "Choose another format, such as parquet."
+                )
+
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        import orjson
+
+        options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+        with folder.create(f"{shard.stem}.jsonl") as file:
+            for table in tables:
+                for batch in slices(table, 2**20):
+                    rows = self._objects(batch, shard.profile.columns)
+                    file.write(b"".join(orjson.dumps(row, option=options) for row in rows))
+
+    def _objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:
+        names = [column.name for column in columns]
+        cells = [_cells(column, contiguous(table[column.name])) for column in columns]
+        return (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
+
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        return _JsonLinesReader(files[0], columns)
+
+
+class References(JsonLines):
+    """The texts behind fine-tuning rows, line for line, as LoRA's scoring reads them."""
+
+    name = "references"
+    is_beside_shards = True
+
+    def takes(self, column: str) -> bool:
+        return any(column == reference.name for reference in REFERENCE_COLUMNS)
+
+    def _objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:
+        cells = (table[column.name].to_pylist() for column in REFERENCE_COLUMNS)
+        for context, completion, seen in zip(*cells, strict=True):
+            category = {} if seen < 0 else {"cate": bool(seen)}
+            yield {"context": context, "completion": completion, **category}
+
+
+def _cells(column: Column, array: pa.Array) -> list[Any]:
+    if not (column.shape and column.is_integer):
+        return array.cast(column.arrow_type).to_pylist()
+    values, offsets = Ragged.from_arrow(array)
+    return np.split(values.astype(column.dtype), offsets[1:-1])
+
+
+class _JsonLinesReader(Reader):
+    def __init__(self, path: Path, columns: Sequence[Column] | None) -> None:
+        self._path, self._columns, self._data = path, columns, mapped(path)
+        ends = [
+            start + 1 + np.flatnonzero(self._data[start : start + _SCAN_BYTES] == ord("\n"))
+            for start in range(0, len(self._data), _SCAN_BYTES)
+        ]
+        self._bounds = np.unique(np.concatenate([[0], *ends, [len(self._data)]]))
+        self.rows = len(self._bounds) - 1
+
+    def sizes(self) -> Array:
+        return np.diff(self._bounds)
+
+    def take(self, indices: Array) -> pa.Table:
+        spans = zip(self._bounds[indices].tolist(), self._bounds[indices + 1].tolist(), strict=True)
+        try:
+            rows = [json.loads(bytes(self._data[start:stop])) for start, stop in spans]
+            if self._columns is None:
+                return pa.Table.from_pylist(rows)
+            cells = [[row[column.name] for column in self._columns] for row in rows]
+            return table_from_cells(self._columns, cells)
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
+            problem = "a line near here is not a row of the schema"
+            raise DamagedFileError.at(str(self._path), problem, self._bounds[indices[0]]) from error

@@ -1,0 +1,136 @@
+"""Megatron's pair of .bin and .idx files, one pair for each column."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array, Ragged, gather_ranges, holds, offsets_of
+from trainshards.errors import DamagedFileError, JobError
+from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.shard_files import ShardFile, ShardFolder
+from trainshards.profile import Profile
+from trainshards.schema import Column, make_table, token_column
+from trainshards.storage import mapped
+
+MAGIC = b"MMIDIDX\0\0"
+
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_CODES = {name: code for code, name in _TYPES.items()}
+_SMALL_VOCABULARY = 65500  # where Megatron stops using uint16
+
+
+@dataclass(frozen=True)
+class Megatron(Format):
+    dtype: str = "auto"
+
+    name = "megatron"
+
+    def check(self, profile: Profile) -> None:
+        self.require_token_lists(profile.by_column)
+        for entry in profile.by_column:
+            if len(profile.by_column) > 1 and not entry.column.name.isidentifier():
+                raise JobError(f"A Megatron file cannot be named after {entry.column.name!r}.")
+            if not holds(self._token_type(profile), entry.low, entry.high):
+                raise JobError(
+                    f"Column {entry.column.name!r} has values from {entry.low} to {entry.high}, "
+                    f"which --megatron_dtype {self.dtype} cannot hold."
+                )
+
+    def _token_type(self, profile: Profile) -> str:
+        if self.dtype != "auto":
+            return self.dtype
+        low = min(entry.low for entry in profile.by_column)
+        high = max(entry.high for entry in profile.by_column)
+        if len(profile.by_column) == 1 and low >= 0 and high < _SMALL_VOCABULARY:
+            return "uint16"
+        return "int32" if holds("int32", low, high) else "int64"
+
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        dtype = np.dtype(self._token_type(shard.profile))
+        names = [column.name for column in shard.profile.columns]
+        stems = {name: shard.stem + f"_{name}" * (len(names) > 1) for name in names}
+        lengths: dict[str, list[Array]] = {name: [] for name in names}
+        with ExitStack() as stack:
+            files = {
+                name: stack.enter_context(folder.create(f"{stems[name]}.bin")) for name in names
+            }
+            for table in tables:
+                for batch in slices(table, 2**20):
+                    for name in names:
+                        rows = Ragged.from_arrow(batch[name])
+                        files[name].write(np.ascontiguousarray(rows.values, dtype))
+                        lengths[name].append(rows.lengths.astype("<i4"))
+        for name in names:
+            with folder.create(f"{stems[name]}.idx") as file:
+                _write_index(file, np.concatenate(lengths[name]), dtype)
+
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        stems = sorted({file.with_suffix("") for file in files})
+        if len(stems) == 1:
+            return MegatronReader({columns[0] if columns else token_column("input_ids"): stems[0]})
+        if not columns:
+            raise JobError(f"Several pairs are one shard only by a manifest: {stems[0]}, ...")
+        prefix = min(stems).name.removesuffix(f"_{min(column.name for column in columns)}")
+        return MegatronReader({c: stems[0].with_name(f"{prefix}_{c.name}") for c in columns})
+
+
+def _write_index(file: ShardFile, lengths: Array, dtype: np.dtype[np.generic]) -> None:
+    count = len(lengths)
+    file.write(_HEADER.pack(MAGIC, 1, _CODES[dtype.name], count, count + 1))
+    file.write(lengths)
+    file.write(offsets_of(lengths)[:-1] * dtype.itemsize)
+    file.write(np.arange(count + 1, dtype="<i8"))  # a document is one sequence
+
+
+class _Pair:
+    def __init__(self, stem: Path) -> None:
+        index_path, data_path = Path(f"{stem}.idx"), Path(f"{stem}.bin")
+        index, data = mapped(index_path), mapped(data_path)
+        if len(index) < _HEADER.size or not bytes(index[:9]) == MAGIC:
+            raise DamagedFileError.at(str(index_path), "it does not start like a Megatron index", 0)
+        _, version, code, count, documents = _HEADER.unpack_from(index.data)
+        if version != 1 or code not in _TYPES:
+            raise DamagedFileError.at(str(index_path), "its version or token type is unknown", 9)
+        # A multimodal index has one more byte for each sequence.
+        if len(index) - (_HEADER.size + 12 * count + 8 * documents) not in (0, count):
+            raise DamagedFileError.at(str(index_path), "its size disagrees with its counts", 18)
+        dtype = np.dtype(_TYPES[code])
+        self.lengths = np.frombuffer(index, "<i4", count, _HEADER.size).astype(np.int64)
+        self.offsets = offsets_of(self.lengths)
+        self.documents = documents - 1
+        stated = np.frombuffer(index, "<i8", count, _HEADER.size + 4 * count)
+        if self.lengths.min(initial=0) < 0 or (stated != self.offsets[:-1] * dtype.itemsize).any():
+            raise DamagedFileError.at(str(index_path), "its lengths and offsets disagree")
+        if len(data) != (expected := self.offsets[-1] * dtype.itemsize):
+            problem = f"it has {len(data):,} bytes, and its index describes {expected:,}"
+            raise DamagedFileError.at(str(data_path), problem)
+        self.values = data.view(dtype)
+
+
+class MegatronReader(Reader):
+    """A row is a sequence."""
+
+    def __init__(self, stems: dict[Column, Path]) -> None:
+        self.pairs = {column: _Pair(stem) for column, stem in stems.items()}
+        self.rows, *others = {len(pair.lengths) for pair in self.pairs.values()}
+        if others:
+            raise DamagedFileError.at(str(min(stems.values())), "its columns differ in rows")
+
+    def sizes(self) -> Array:
+        return np.sum([8 + p.lengths * p.values.itemsize for p in self.pairs.values()], axis=0)
+
+    def take(self, indices: Array) -> pa.Table:
+        return make_table(
+            {
+                column: gather_ranges(
+                    pair.values, pair.offsets[indices], pair.lengths[indices]
+                ).to_arrow()
+                for column, pair in self.pairs.items()
+            }
+        )

@@ -1,0 +1,100 @@
+"""Parses JSON: one value, or a stream of them that is not laid out a value to a line."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from trainshards.errors import BadRecordError, DamagedFileError
+from trainshards.inputs.records import lines
+from trainshards.inputs.records.parser import NOT_UNICODE
+
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_LONGEST_LITERAL = 16  # an error this near the end of the buffer may only mean that it ends
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        pass
+    # orjson refuses NaN, which Python writes, and the byte order mark of a file that was appended.
+    try:
+        return json.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BadRecordError(NOT_UNICODE) from None
+    except RecursionError:
+        raise BadRecordError("the JSON is nested too deeply") from None
+    except ValueError as error:
+        raise BadRecordError("the line is not valid JSON") from error
+
+
+class JsonStream:
+    """The elements of top-level arrays, and other top-level values, each with its size.
+
+    There is no telling where a broken value ends, so one makes the whole file damaged.
+    """
+
+    def __init__(self, blocks: Iterator[bytes], path: str) -> None:
+        self._texts = codecs.iterdecode(blocks, "utf-8", "surrogateescape")
+        self._path = path
+        self._decode = json.JSONDecoder().raw_decode
+        self._text, self._position, self._lines_dropped = "", 0, 0
+
+    def __iter__(self) -> Iterator[tuple[Any, int]]:
+        while self._peek():
+            if not self._take("["):
+                yield self._value()
+                continue
+            while not self._take("]"):
+                yield self._value()
+                if not self._take(",") and self._peek() != "]":
+                    raise self._damaged("expected , or ]", self._position)
+
+    def _peek(self) -> str:
+        while True:
+            self._position = _SPACE.match(self._text, self._position).end()  # type: ignore[union-attr]
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._position += found
+        return found
+
+    def _value(self) -> tuple[Any, int]:
+        self._peek()
+        while True:
+            try:
+                value, end = self._decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                at_end = error.pos > len(self._text) - _LONGEST_LITERAL
+                if (at_end or error.msg.startswith("Unterminated")) and self._read_more():
+                    continue
+                raise self._damaged(error.msg.lower().removesuffix(" at"), error.pos) from error
+            except (RecursionError, ValueError) as error:
+                raise self._damaged("too deep, or too long a number", self._position) from error
+            if end < len(self._text) - _LONGEST_LITERAL or not self._read_more():
+                size, self._position = end - self._position, end
+                return value, size
+
+    def _read_more(self) -> bool:
+        """Doubles what is left, so that a long value is parsed in linear time."""
+        left = len(self._text) - self._position
+        if left > lines.MAX_RECORD_BYTES:
+            raise self._damaged(str(lines.too_large()), self._position)
+        more, size = [], 0
+        while size <= left and (text := next(self._texts, None)) is not None:
+            more.append(text)
+            size += len(text)
+        if more:
+            self._lines_dropped += self._text.count("\n", 0, self._position)
+            self._text, self._position = "".join([self._text[self._position :], *more]), 0
+        return bool(more)
+
+    def _damaged(self, problem: str, position: int) -> DamagedFileError:
+        line = self._lines_dropped + self._text.count("\n", 0, position) + 1
+        return DamagedFileError.at(self._path, f"its JSON breaks off in line {line:,} ({problem})")

@@ -1,0 +1,110 @@
+"""Tells what a file holds, from its first bytes and, where they leave doubt, its name."""
+
+import enum
+import os
+import re
+from dataclasses import dataclass, replace
+
+from trainshards.errors import JobError
+from trainshards.inputs.compression import compression_of, read_blocks
+from trainshards.inputs.listing import InputFile, Listing
+from trainshards.inputs.records.lines import wide_encoding
+from trainshards.inputs.records.parser import Parser
+
+_HEAD_BYTES = 2**14
+_COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
+_OBJECT_LINE = re.compile(rb'^\{\s*"', re.MULTILINE)
+_INDENTED_OBJECT = re.compile(rb'\s*\{\s*\n\s*"')
+
+
+class Kind(enum.Enum):
+    JSON_LINES = "JSON Lines"
+    JSON_STREAM = "JSON"
+    JSON_CONTAINER = "nested JSON"
+    PARQUET = "Parquet"
+    LINES = "lines of text"
+    DOCUMENT = "whole documents"
+
+
+@dataclass(frozen=True)
+class RecordFile:
+    """`is_plain` means uncompressed UTF-8 with newlines, which can be read from the middle."""
+
+    file: InputFile
+    kind: Kind
+    compression: str | None
+    is_plain: bool
+    has_bare_returns: bool = False
+
+
+def suffix_of(path: str) -> str:
+    return os.path.splitext(_COMPRESSED_SUFFIX.sub("", path))[1].lower()
+
+
+def classify(listing: Listing, parser: Parser, text_kind: Kind, all_text: bool) -> list[RecordFile]:
+    """Leaves out, and lists as skipped, the files that are empty or binary."""
+    found = [
+        result
+        for file in listing.files
+        if (result := _classify(file, listing, parser, text_kind, all_text))
+    ]
+    # In a folder of source code, package.json is one more document.
+    has_text = any(file.kind is text_kind for file, _ in found)
+    return [
+        replace(file, kind=text_kind) if has_text and in_doubt else file for file, in_doubt in found
+    ]
+
+
+def _classify(
+    file: InputFile, listing: Listing, parser: Parser, text_kind: Kind, all_text: bool
+) -> tuple[RecordFile, bool] | None:
+    compression, head = _head(file)
+    encoding = wide_encoding(head)
+    head = head.decode(encoding, "ignore").encode() if encoding else head
+    head = head.removeprefix("\ufeff".encode())
+    suffix = suffix_of(file.path)
+    is_data = file.named or suffix in (*_JSON_LINES_SUFFIXES, ".parquet")
+    if not head:
+        listing.skipped["empty"].append(file.path)
+        return None
+    if not all_text and re.match(rb"PAR1[\x15\0]" if suffix != ".parquet" else b"PAR1", head):
+        return RecordFile(file, Kind.PARQUET, compression, compression is None), False
+    # A stray NUL spoils only its own line of JSON.
+    if b"\0" in head and (all_text or not _OBJECT_LINE.match(head.lstrip())):
+        if is_data and not all_text:
+            raise JobError(
+                f"{file.path} is neither Parquet nor text in UTF-8, or in UTF-16 with a byte "
+                "order mark.\nConvert it, or leave it out."
+            )
+        listing.skipped["binary"].append(file.path)
+        return None
+    bare_returns = b"\r" in head[:-1] and b"\n" not in head
+    is_plain = not (compression or encoding or bare_returns)
+    kind = None if all_text else _json_kind(head, suffix, parser)
+    has_field = any(b'"%s"' % field.encode() in head for field in parser.fields)
+    in_doubt = kind not in (None, Kind.JSON_CONTAINER) and not (is_data or has_field)
+    return RecordFile(file, kind or text_kind, compression, is_plain, bare_returns), in_doubt
+
+
+def _head(file: InputFile) -> tuple[str | None, bytes]:
+    with file.open() as stream:
+        head = stream.read(_HEAD_BYTES)
+        if compression := compression_of(head):
+            stream.seek(0)
+            head = next(read_blocks(stream, file.path, compression, _HEAD_BYTES), b"")
+    return compression, head
+
+
+def _json_kind(head: bytes, suffix: str, parser: Parser) -> Kind | None:
+    object_lines = len(_OBJECT_LINE.findall(head))
+    # The first line may be the broken one.
+    mostly_objects = object_lines > 0 and 2 * object_lines >= len(head.strip().splitlines())
+    is_named_json = suffix in (".json", *_JSON_LINES_SUFFIXES)
+    if suffix == ".ipynb" or not (is_named_json or mostly_objects or _STARTS_LIKE_JSON.match(head)):
+        return None
+    if parser.is_container(head):
+        return Kind.JSON_CONTAINER
+    is_stream = re.match(rb"\s*\[\s*[{\]]", head) or _INDENTED_OBJECT.match(head)
+    return Kind.JSON_STREAM if is_stream else Kind.JSON_LINES

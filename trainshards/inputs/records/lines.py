@@ -1,0 +1,84 @@
+"""From a file's bytes to UTF-8, and from there to lines, in linear time and bounded memory."""
+
+import codecs
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from trainshards.errors import BadRecordError, DamagedFileError
+from trainshards.inputs.compression import BLOCK_BYTES
+
+MAX_RECORD_BYTES = 2**27
+
+# UTF-32's little-endian mark starts like UTF-16's.
+_WIDE_MARKS = {
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+}
+
+
+def too_large() -> BadRecordError:
+    return BadRecordError(f"the record is larger than {MAX_RECORD_BYTES // 2**20} MiB")
+
+
+def wide_encoding(head: bytes) -> str | None:
+    return next((name for mark, name in _WIDE_MARKS.items() if head.startswith(mark)), None)
+
+
+def as_utf8(blocks: Iterator[bytes], path: str) -> Iterator[bytes]:
+    """Drops a byte order mark, and converts UTF-16 and UTF-32. Bad characters stay bad."""
+    first = next(blocks, b"")
+    if (encoding := wide_encoding(first)) is None:
+        yield first.removeprefix(codecs.BOM_UTF8)
+        yield from blocks
+        return
+    try:
+        for text in codecs.iterdecode(itertools.chain([first], blocks), encoding, "surrogatepass"):
+            yield text.encode(errors="surrogatepass")
+    except UnicodeDecodeError as error:
+        raise DamagedFileError.at(path, f"it is not whole {encoding.upper()}") from error
+
+
+def range_blocks(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
+    """The lines that start from byte `start` up to `stop`, whole."""
+    position = file.seek(max(0, start - 1))
+    in_earlier_line, ends_line = start > 0, True
+    while position < stop and (block := file.read(min(BLOCK_BYTES, stop - position))):
+        is_first = position == start == 0
+        position += len(block)
+        ends_line = block.endswith(b"\n")
+        if in_earlier_line:
+            _, newline, block = block.partition(b"\n")
+            in_earlier_line = not newline
+        yield block.removeprefix(codecs.BOM_UTF8) if is_first else block
+    while not (in_earlier_line or ends_line) and (block := file.read(BLOCK_BYTES // 16)):
+        rest, newline, _ = block.partition(b"\n")
+        ends_line = bool(newline)
+        yield rest
+
+
+def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
+    """Yields None for a line above the size limit."""
+    parts: list[bytes] = []
+    size = 0
+    for block in blocks:
+        first, *others = block.split(b"\n")
+        size += len(first)
+        parts = [*parts, first] if size <= MAX_RECORD_BYTES else []
+        if others:
+            yield b"".join(parts) if size <= MAX_RECORD_BYTES else None
+            parts = [others.pop()]
+            size = len(parts[0])
+            yield from others
+    if size:
+        yield b"".join(parts) if size <= MAX_RECORD_BYTES else None
+
+
+def whole(blocks: Iterable[bytes], limit: int) -> bytes | None:
+    """Returns None if there are more than `limit` bytes."""
+    parts, size = [], 0
+    for block in blocks:
+        parts.append(block)
+        if (size := size + len(block)) > limit:
+            return None
+    return b"".join(parts)

@@ -1,0 +1,109 @@
+"""What a job makes of one record, and the checks on single fields."""
+
+import array
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array
+from trainshards.errors import BadRecordError
+from trainshards.inputs.token_ids import as_integers
+
+Fields = Mapping[str, Any]
+
+NOT_UNICODE = "the text is not valid UTF-8"
+
+
+class PlainText(NamedTuple):
+    """A line or a whole file that is not JSON."""
+
+    text: str
+
+
+class Parser(ABC):
+    """Raises BadRecordError to reject a record."""
+
+    @property
+    @abstractmethod
+    def fields(self) -> Sequence[str]:
+        """The fields that it may read. A record of its kind has one of them."""
+
+    @property
+    @abstractmethod
+    def schema(self) -> pa.Schema: ...
+
+    @abstractmethod
+    def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
+        """One row or more, with a value for each column of the schema."""
+
+    def from_text(self, text: str, path: str) -> Fields:
+        raise BadRecordError("the line is not JSON")
+
+    def is_container(self, head: bytes) -> bool:
+        """Whether a file that starts so is one JSON object with the records inside it."""
+        return False
+
+    def unpack(self, container: Any) -> Iterator[Any]:
+        """Raises LookupError or TypeError if the container is not of its kind after all."""
+        yield container
+
+
+def required(record: Fields, name: str, flag: str | None = None) -> Any:
+    """`flag` is the one that names the field."""
+    if not isinstance(record, dict):
+        raise BadRecordError(f"expected an object with the field {name!r}")
+    if name not in record:
+        found = ", ".join(str(field)[:40] for field in list(record)[:20]) or "none"
+        hint = f"set {flag} to one of" if flag else "its fields are"
+        raise BadRecordError(f"the record has no field {name!r}; {hint}: {found}")
+    if record[name] is None:
+        raise BadRecordError(f"field {name!r} is null")
+    return record[name]
+
+
+def text_field(record: Fields, name: str, flag: str | None = None) -> str:
+    return as_text(required(record, name, flag), name)
+
+
+def as_text(value: Any, name: str) -> str:
+    try:
+        if isinstance(value, bytes):  # Parquet that was written without a string type
+            return value.decode()
+        if not isinstance(value, str):
+            raise BadRecordError(f"field {name!r} is not a string")
+        if not value.isascii():
+            value.encode()
+    except UnicodeError:
+        raise BadRecordError(NOT_UNICODE) from None
+    return value
+
+
+def list_field(record: Fields, name: str) -> list[Any]:
+    value = required(record, name)
+    if not isinstance(value, list):
+        raise BadRecordError(f"field {name!r} is not a list")
+    return value
+
+
+def ids_field(record: Fields, name: str) -> Array:
+    items = list_field(record, name)
+    types = set(map(type, items))
+    if not types <= {int, float}:
+        raise BadRecordError(f"field {name!r} is not a list of token ids")
+    try:
+        ids = as_integers(np.array(array.array("d" if float in types else "q", items)))
+    except OverflowError:
+        raise BadRecordError("an id does not fit 64 bits") from None
+    if ids.min(initial=0) < 0:
+        raise BadRecordError("an id is negative")
+    return ids
+
+
+def count_field(record: Fields, name: str) -> int:
+    value = required(record, name)
+    if type(value) not in (int, float) or not 0 <= value < 2**63 or value != int(value):
+        raise BadRecordError(f"field {name!r} is not a whole number from 0 up")
+    return int(value)

@@ -1,0 +1,87 @@
+"""Plans the reading of record files: large ones are cut, and small ones grouped."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from trainshards.chunk import TARGET_BYTES
+from trainshards.errors import UsageError, require_at_least
+from trainshards.inputs.limit import limited
+from trainshards.inputs.listing import Paths, as_patterns, list_files
+from trainshards.inputs.plan import Plan, Source, even_ranges, grouped, split_size
+from trainshards.inputs.records.kinds import Kind, RecordFile, classify
+from trainshards.inputs.records.parser import Parser
+from trainshards.inputs.records.split import RecordSplit
+from trainshards.inputs.records.stretch import Stretch, open_parquet
+
+DOCUMENTS = ("auto", "files", "lines")
+MAX_RECORDS_PER_CHUNK = 2**16
+
+_USUAL_COMPRESSION = 4
+_COST_OF_OPENING = 2**11  # in bytes read
+
+
+class RecordSource(Source):
+    """Args:
+    documents: What a record is in a file that holds neither JSON nor Parquet: the file ("auto")
+        or a line ("lines"). With "files", JSON files are taken whole too.
+    full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        parser: Parser,
+        *,
+        documents: str = "auto",
+        limit: int | None = None,
+        records_per_chunk: int = MAX_RECORDS_PER_CHUNK,
+        full_chunks: bool = False,
+    ) -> None:
+        require_at_least(1, limit=limit, records_per_chunk=records_per_chunk)
+        if documents not in DOCUMENTS:
+            raise UsageError(f"documents must be one of {DOCUMENTS}, got {documents!r}")
+        self._patterns = as_patterns(paths)
+        self._parser = parser
+        self._documents = documents
+        self._limit = limit
+        self._records_per_chunk = records_per_chunk
+        self._full_chunks = full_chunks
+
+    def plan(self, exclude: str | None = None) -> Plan:
+        listing = list_files(self._patterns, exclude)
+        text_kind = Kind.LINES if self._documents == "lines" else Kind.DOCUMENT
+        files = classify(listing, self._parser, text_kind, self._documents == "files")
+        if not files:
+            raise listing.nothing_found("file to read")
+        size = TARGET_BYTES if self._full_chunks else split_size(sum(map(_size, files)))
+        stretches = (stretch for file in files for stretch in _stretches(file, size))
+        groups = grouped(stretches, lambda stretch: 1 if stretch.part else stretch.size / size)
+        splits = [RecordSplit(group, self._parser, self._records_per_chunk) for group in groups]
+        notices = (*listing.notices(), *_mixture(files))
+        return Plan(limited(splits, self._limit), [file.file for file in files], notices)
+
+
+def _size(file: RecordFile) -> int:
+    return _COST_OF_OPENING + file.file.size * (_USUAL_COMPRESSION if file.compression else 1)
+
+
+def _stretches(file: RecordFile, size: int) -> Iterator[Stretch]:
+    is_large = file.is_plain and file.file.size > size
+    if is_large and file.kind in (Kind.JSON_LINES, Kind.LINES):
+        yield from (Stretch(file, len(part), part) for part in even_ranges(file.file.size, size))
+    elif is_large and file.kind is Kind.PARQUET:
+        with file.file.open() as stream, open_parquet(file, stream) as parquet:
+            metadata = parquet.metadata
+        sizes = [metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)]
+        for group in list(grouped(range(len(sizes)), lambda i: sizes[i] / size)) or [[]]:
+            part = range(group[0], group[-1] + 1) if group else None
+            yield Stretch(file, sum(sizes[i] for i in group), part)
+    else:
+        yield Stretch(file, _size(file))
+
+
+def _mixture(files: list[RecordFile]) -> list[str]:
+    kinds = Counter(file.kind.value for file in files)
+    if len(kinds) == 1:
+        return []
+    return [f"Files by kind: {', '.join(f'{n:,} read as {kind}' for kind, n in kinds.items())}."]

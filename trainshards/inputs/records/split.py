@@ -1,0 +1,89 @@
+"""Turns the records of some stretches into chunks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from trainshards.chunk import TARGET_BYTES, Chunk, LineSpan
+from trainshards.errors import BadRecordError
+from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.records.parser import Parser, PlainText
+from trainshards.inputs.records.stretch import BLANK, Stretch
+
+
+@dataclass(frozen=True)
+class RecordSplit:
+    """A stretch that is a part of its file is alone in its split."""
+
+    stretches: list[Stretch]
+    parser: Parser
+    records_per_chunk: int
+
+    @property
+    def size(self) -> int:
+        return sum(stretch.size for stretch in self.stretches)
+
+    def read(self) -> Iterator[Chunk]:
+        part, size_done, position = _Part(self.parser), 0, 0
+        for stretch in self.stretches:
+            start = self._line_start(stretch) or 0
+            part.ledger.enter(stretch.path, stretch.unit, start)
+            with stretch.source.file.open() as file:
+                for position, record, size in stretch.records(file, self.parser):
+                    if record is BLANK:
+                        continue
+                    if part.size > 1.5 * TARGET_BYTES or part.records >= self.records_per_chunk:
+                        share = min(1, (file.tell() - start) / max(1, stretch.source.file.size))
+                        done = size_done + (0 if stretch.part else share * stretch.size)
+                        yield self._finish(part, 0, done / max(1, self.size))
+                        part = _Part(self.parser)
+                        part.ledger.enter(stretch.path, stretch.unit, start)
+                    part.add(position, record, size, stretch.path)
+            stretch.source.file.check_unchanged()
+            size_done += stretch.size
+        yield self._finish(part, position, 1)
+
+    def _finish(self, part: "_Part", lines: int, share_read: float) -> Chunk:
+        first = self.stretches[0]
+        span = None if self._line_start(first) is None else LineSpan(first.path, lines)
+        return replace(part.chunk(), line_span=span, share_read=share_read)
+
+    @staticmethod
+    def _line_start(stretch: Stretch) -> int | None:
+        return stretch.part.start if stretch.part and stretch.unit == "line" else None
+
+
+class _Part:
+    def __init__(self, parser: Parser) -> None:
+        self.ledger = Ledger()
+        self.size = self.records = 0
+        self._parser = parser
+        self._rows: list[tuple[Any, ...]] = []
+
+    def add(self, position: int, record: Any, size: int, path: str) -> None:
+        self.size += size
+        self.records += 1
+        try:
+            if type(record) is not dict:
+                record = self._as_fields(record, path)
+            rows = self._parser.rows(record, path)
+        except BadRecordError as error:
+            self.ledger.reject(position, str(error))
+            return
+        self._rows += rows
+        self.ledger.accept_all([position] * len(rows))
+
+    def _as_fields(self, record: Any, path: str) -> Any:
+        if isinstance(record, PlainText):
+            return self._parser.from_text(record.text, path)
+        if isinstance(record, BadRecordError):
+            raise record
+        raise BadRecordError("the record is not a JSON object")
+
+    def chunk(self) -> Chunk:
+        schema = self._parser.schema
+        columns = zip(*self._rows, strict=True) if self._rows else [[]] * len(schema)
+        arrays = [pa.array(cells, field.type) for cells, field in zip(columns, schema, strict=True)]
+        return self.ledger.chunk(pa.Table.from_arrays(arrays, schema=schema))

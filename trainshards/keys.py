@@ -1,0 +1,43 @@
+"""A chunk's place in the input's order."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class ChunkKey(NamedTuple):
+    """A path down a tree: the plan's split, the reader's part, and the pieces that steps made.
+
+    `is_last` has a flag for each level below the split, so a gap shows among the keys themselves.
+    """
+
+    path: tuple[int, ...] = (0, 0)
+    is_last: tuple[bool, ...] = (True,)
+
+    def child(self, index: int, is_last: bool) -> "ChunkKey":
+        return ChunkKey((*self.path, index), (*self.is_last, is_last))
+
+
+def with_ends(items: Iterable[T]) -> Iterator[tuple[int, T, bool]]:
+    """Like enumerate, and says whether an item is the last."""
+    held: list[T] = []
+    index = -1
+    for index, item in enumerate(items):
+        if held:
+            yield index - 1, held.pop(), False
+        held.append(item)
+    if held:
+        yield index, held.pop(), True
+
+
+def is_whole(keys: Sequence[ChunkKey], depth: int) -> bool:
+    """Whether sorted keys, which share their first `depth` levels, are all that do, once each."""
+    expected: tuple[int, ...] | None = ()
+    for key in keys:
+        path, flags = key.path[depth:], key.is_last[depth - 1 :]
+        if expected is None or path != expected + (0,) * (len(path) - len(expected)):
+            return False
+        level = max((level for level, is_last in enumerate(flags) if not is_last), default=None)
+        expected = None if level is None else (*path[:level], path[level] + 1)
+    return expected is None

@@ -1,0 +1,1 @@
+"""A tokenizer is resolved once and saved. Whatever encodes loads the saved file."""

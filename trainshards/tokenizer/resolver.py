@@ -1,0 +1,157 @@
+"""Finds a tokenizer through transformers, and saves it. Runs as a program of its own.
+
+transformers takes seconds and gigabytes to import PyTorch if it can, and remembers if it could not.
+In a process of its own it can be kept from trying. This file therefore imports nothing of ours.
+"""
+
+import json
+import os
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_EXTRA_TOKENS = 143
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+
+
+def _load(name: str) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    path = Path(name)
+    if path.is_file() and path.suffix == ".json":
+        if not (path.name == "tokenizer.json" and _describes_itself(path.parent)):
+            tokenizer = PreTrainedTokenizerFast(tokenizer_file=name)
+            _name_special_tokens(tokenizer)
+            return tokenizer
+        name = str(path.parent)
+    elif path.is_dir() and not _describes_itself(path):
+        return _load_bare_folder(path)
+    elif path.is_file():
+        return _load_bare_folder(path.parent, only=path.name)
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def _describes_itself(folder: Path) -> bool:
+    for name, key in (("tokenizer_config.json", "tokenizer_class"), ("config.json", "model_type")):
+        with suppress(FileNotFoundError):
+            if key in json.loads((folder / name).read_bytes()):
+                return True
+    return False
+
+
+def _load_bare_folder(folder: Path, only: str | None = None) -> Any:
+    import transformers
+
+    classes = {"spiece.model": "T5", "vocab.txt": "Bert", "merges.txt": "GPT2"}
+    if only is None and (folder / "tokenizer.json").exists():
+        return _load(str(folder / "tokenizer.json"))
+    for file, kind in classes.items():
+        if only in (None, file) and (folder / file).exists():
+            return getattr(transformers, f"{kind}Tokenizer").from_pretrained(str(folder))
+    raise FileNotFoundError(f"found none of tokenizer.json, {', '.join(classes)}")
+
+
+def _name_special_tokens(tokenizer: Any) -> None:
+    """A bare tokenizer.json lists its special tokens, but not their roles."""
+    roles = {
+        "eos": _USUAL_ENDS,
+        "bos": ("<s>", "<|begin_of_text|>", "<bos>"),
+        **{role: (f"[{role.upper()}]", f"<{role}>") for role in ("pad", "unk", "cls", "sep")},
+    }
+    added = tokenizer.get_added_vocab()
+    for role, usual in roles.items():
+        if token := next((token for token in usual if token in added), None):
+            setattr(tokenizer, f"{role}_token", token)
+
+
+def _with_whitespace_tokens(tokenizer: Any) -> Any:
+    """CodeGeeX replaces k spaces with <|extratoken_N|>, N = k + 8, before it encodes.
+
+    Here those ids are the runs of spaces themselves, so the saved tokenizer needs no such step.
+    """
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    runs = {f"<|extratoken_{length + 8}|>": " " * length for length in range(2, 11)}
+    if " " * 10 in tokenizer.get_added_vocab():
+        return tokenizer
+    names = [f"<|extratoken_{number}|>" for number in range(1, _EXTRA_TOKENS + 1)]
+    tokenizer.add_tokens([name for name in names if name not in tokenizer.get_added_vocab()])
+    content = json.loads(tokenizer.backend_tokenizer.to_str())
+    for token in content["added_tokens"]:
+        if (name := token["content"]) in names:
+            token.update(content=runs.get(name, name), special=name not in runs, normalized=False)
+            vocabulary = content["model"]["vocab"]
+            if isinstance(vocabulary, dict) and name in vocabulary:
+                vocabulary[token["content"]] = vocabulary.pop(name)
+    roles = {
+        role: token
+        for role, token in tokenizer.special_tokens_map.items()
+        if isinstance(token, str)
+    }
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(content)), **roles
+    )
+
+
+def _model_config(name: str) -> dict[str, Any]:
+    from transformers.utils import cached_file
+
+    with suppress(OSError, ValueError):
+        if path := cached_file(
+            os.path.dirname(name) or "." if os.path.isfile(name) else name, "config.json"
+        ):
+            return dict(json.loads(Path(path).read_bytes()))
+    return {}
+
+
+def _resolve(folder: str, name: str, whitespace: bool, markers: list[str], config: bool) -> Any:
+    tokenizer = _load(name)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError("it has no form that the tokenizers library can run")
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+        raise ValueError("it has no vocabulary")
+    kind = type(tokenizer).__name__.removesuffix("Fast").removesuffix("Tokenizer").lower()
+    if whitespace:
+        tokenizer = _with_whitespace_tokens(tokenizer)
+    tokenizer.add_tokens(markers, special_tokens=True)
+    tokenizer.backend_tokenizer.no_padding()
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.save_pretrained(folder)
+    roles = ("bos", "eos", "pad", "unk", "cls", "sep")
+    model = _model_config(name) if config else {}
+    return {
+        "kind": kind,
+        "vocab_size": max(tokenizer.get_vocab().values()) + 1,
+        "padding_side": tokenizer.padding_side,
+        "ids": {role: getattr(tokenizer, f"{role}_token_id") for role in roles}
+        | {marker: tokenizer.convert_tokens_to_ids(marker) for marker in markers},
+        "model": {
+            key: model[key]
+            for key in ("model_type", "eos_token_id", "decoder_start_token_id")
+            if model.get(key) is not None
+        },
+    }
+
+
+def _main() -> None:
+    def end_with_parent() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    for name in ("torch", "tensorflow", "mindspore", "jax", "scipy", "sklearn"):
+        sys.modules[name] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        answer = _resolve(**json.loads(sys.argv[1]))
+    except Exception as error:
+        answer = {"error": (str(error).strip().splitlines() or [repr(error)])[0]}
+    print("\n" + json.dumps(answer), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,117 @@
+"""A tokenizer as files, with the facts about it that jobs need."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainshards import storage
+from trainshards.errors import JobError
+
+TOKENIZER_FOLDER = "tokenizer"
+
+
+@dataclass
+class SavedTokenizer:
+    """Carries its files, compressed, until `move_to` gives workers a place to read them from.
+
+    Attributes:
+        facts: For the manifest: the fingerprint, the vocabulary's size and the special ids.
+    """
+
+    facts: dict[str, Any]
+    _files: dict[str, bytes]
+    _folder: Path | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return self.facts["fingerprint"]
+
+    def id_of(self, *roles: str, remedy: str) -> int:
+        """The id for the first of the roles that the tokenizer fills."""
+        for role in roles:
+            if self.facts["ids"][role] is not None:
+                return self.facts["ids"][role]
+        raise JobError(f"The tokenizer has no {roles[0].upper()} token. {remedy}")
+
+    def eod_id(self, given: int | None) -> int:
+        return self.id_of("eos", "sep", remedy="Set --eod_id.") if given is None else given
+
+    def save(self, folder: Path, scratch: Path) -> None:
+        for name, content in self._files.items():
+            storage.write_atomically(
+                folder / name, [zlib.decompress(content)], scratch=scratch, durable=True
+            )
+
+    def move_to(self, folder: Path, scratch: Path) -> None:
+        self.save(folder, scratch)
+        self._files, self._folder = {}, folder
+
+    def definition(self) -> str:
+        """The content of tokenizer.json."""
+        if self._folder is None:
+            return zlib.decompress(self._files["tokenizer.json"]).decode()
+        return (self._folder / "tokenizer.json").read_bytes().decode()
+
+
+def resolve_tokenizer(
+    name: str | os.PathLike[str],
+    *,
+    whitespace: bool = False,
+    markers: Sequence[str] = (),
+    config: bool = False,
+) -> SavedTokenizer:
+    """Takes a hub name, a folder or a tokenizer.json.
+
+    Args:
+        whitespace: Adds CodeGeeX's tokens for runs of spaces.
+        markers: Special tokens to add, in this order, where they are missing.
+        config: Also reads the model's config.json, if it has one.
+    """
+    name = os.path.expanduser(name)
+    if not os.path.exists(name) and (name.startswith((".", "/")) or name.endswith(".json")):
+        raise JobError(f"The tokenizer {name} does not exist.")
+    with tempfile.TemporaryDirectory(prefix="beam-jobs-") as folder:
+        request = {"name": name, "whitespace": whitespace, "markers": markers, "config": config}
+        facts = _ask_resolver(request | {"folder": folder})
+        if "error" in facts:
+            raise JobError(
+                f"Cannot load the tokenizer {name}: {facts['error']}\n"
+                "Give a hub name, a folder with a tokenizer's files, or a tokenizer.json."
+            )
+        files = {
+            path: Path(folder, path).read_bytes() for path in storage.files_under(Path(folder))
+        }
+    digest = hashlib.sha256(files["tokenizer.json"] + json.dumps(facts).encode()).hexdigest()
+    packed = {path: zlib.compress(content, 1) for path, content in files.items()}
+    return SavedTokenizer({"fingerprint": digest[:32], **facts}, packed)
+
+
+def _ask_resolver(request: dict[str, Any]) -> dict[str, Any]:
+    # -P keeps this folder's module names from hiding installed ones.
+    command = [
+        sys.executable,
+        "-P",
+        str(Path(__file__).with_name("resolver.py")),
+        json.dumps(request),
+    ]
+    pipe = subprocess.PIPE
+    # It ends when its standard input closes, so it cannot outlive this process.
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as resolver:
+        assert resolver.stdout
+        try:
+            output = resolver.stdout.read().decode(errors="replace").strip()
+        except BaseException:
+            resolver.kill()
+            raise
+    last_line = output.rpartition("\n")[2]
+    if resolver.returncode:
+        return {"error": last_line or f"its loader ended with status {resolver.returncode}"}
+    return dict(json.loads(last_line))
