@@ -29,6 +29,13 @@ def mindspore():
         yield peer
 
 
+@pytest.fixture(autouse=True)
+def _resolve_tokenizers_once(monkeypatch):
+    from tests.support.tokenizers import resolve_once
+
+    monkeypatch.setattr("trainshards.tokenizer.saved.resolve_tokenizer", resolve_once)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"mindspore", "real_data"} & set(item.fixturenames):

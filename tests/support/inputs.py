@@ -1,5 +1,6 @@
 """Makes input files."""
 
+import json
 import pickle
 
 import lmdb
@@ -27,3 +28,13 @@ def codegeex_lmdb(path, rows, **options):
 
 def padded(rows, width, pad=50256):
     return [[*map(int, row), *[pad] * width][:width] for row in rows]
+
+
+def json_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def write_jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json_lines(records))
+    return path
