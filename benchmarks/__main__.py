@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-NAMES = ["codegeex"]
+NAMES = ["codegeex", "lm_corpus"]
 
 
 def main() -> None:

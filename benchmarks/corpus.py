@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 GPT2 = "openai-community/gpt2"
+BERT = "google-bert/bert-base-uncased"
 
 
 def source_files(limit_bytes: float) -> Iterator[str]:

@@ -60,6 +60,16 @@ class Bench:
             partial.rename(path)
         return path
 
+    def peers_python(self) -> Path:
+        """The peers want newer libraries than MindSpore allows, so they live apart."""
+
+        def install(path: Path) -> None:
+            subprocess.run([sys.executable, "-m", "venv", path], check=True)
+            pip = [path / "bin/python", "-m", "pip", "install", "--quiet", "--requirement"]
+            subprocess.run([*pip, Path(__file__).with_name("requirements.txt")], check=True)
+
+        return self.data("peers", install) / "bin/python"
+
     def output_of(self, contestant_number: int) -> Path:
         return self.folder / "outputs" / str(contestant_number)
 

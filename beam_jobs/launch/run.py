@@ -13,6 +13,7 @@ from beam_jobs.launch.flags import check_beam_flags, parser_for
 from beam_jobs.launch.job import Job
 from beam_jobs.launch.runners import is_local, start_runner
 from beam_jobs.launch.startup import import_beam
+from trainshards.tokenizer.process import start_early
 
 
 def run_job(job: Job, arguments: Sequence[str] | None = None) -> NoReturn:
@@ -24,6 +25,8 @@ def _run(job: Job, arguments: Sequence[str]) -> int:
     started = time.monotonic()
     parser = parser_for(job)
     flags, beam_arguments = parser.parse_known_args(arguments)
+    if getattr(flags, "tokenizer", None):
+        start_early()
     import_beam(local_only=is_local(flags.runner))
     from beam_jobs.launch.pipeline import bring_up_to_date
     from beam_jobs.launch.summary import summary_lines

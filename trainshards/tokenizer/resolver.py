@@ -4,8 +4,10 @@ transformers takes seconds and gigabytes to import PyTorch if it can, and rememb
 In a process of its own it can be kept from trying. This file therefore imports nothing of ours.
 """
 
+import gc
 import json
 import os
+import queue
 import sys
 import threading
 from contextlib import suppress
@@ -137,16 +139,23 @@ def _resolve(folder: str, name: str, whitespace: bool, markers: list[str], confi
 
 
 def _main() -> None:
-    def end_with_parent() -> None:
-        os.read(0, 1)
+    requests: queue.Queue[str] = queue.Queue()
+
+    def listen_and_end_with_parent() -> None:
+        with open(0, closefd=False) as parent:
+            for line in parent:
+                requests.put(line)
         os._exit(1)
 
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    threading.Thread(target=listen_and_end_with_parent, daemon=True).start()
     for name in ("torch", "tensorflow", "mindspore", "jax", "scipy", "sklearn"):
         sys.modules[name] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    gc.disable()
     try:
-        answer = _resolve(**json.loads(sys.argv[1]))
+        from transformers import AutoTokenizer  # noqa: F401 - slow, so done before the request
+
+        answer = _resolve(**json.loads(requests.get()))
     except Exception as error:
         answer = {"error": (str(error).strip().splitlines() or [repr(error)])[0]}
     print("\n" + json.dumps(answer), flush=True)

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -14,6 +12,7 @@ from typing import Any
 
 from trainshards import storage
 from trainshards.errors import JobError
+from trainshards.tokenizer import process
 
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -80,7 +79,7 @@ def resolve_tokenizer(
         raise JobError(f"The tokenizer {name} does not exist.")
     with tempfile.TemporaryDirectory(prefix="beam-jobs-") as folder:
         request = {"name": name, "whitespace": whitespace, "markers": markers, "config": config}
-        facts = _ask_resolver(request | {"folder": folder})
+        facts = process.ask(request | {"folder": folder})
         if "error" in facts:
             raise JobError(
                 f"Cannot load the tokenizer {name}: {facts['error']}\n"
@@ -92,26 +91,3 @@ def resolve_tokenizer(
     digest = hashlib.sha256(files["tokenizer.json"] + json.dumps(facts).encode()).hexdigest()
     packed = {path: zlib.compress(content, 1) for path, content in files.items()}
     return SavedTokenizer({"fingerprint": digest[:32], **facts}, packed)
-
-
-def _ask_resolver(request: dict[str, Any]) -> dict[str, Any]:
-    # -P keeps this folder's module names from hiding installed ones.
-    command = [
-        sys.executable,
-        "-P",
-        str(Path(__file__).with_name("resolver.py")),
-        json.dumps(request),
-    ]
-    pipe = subprocess.PIPE
-    # It ends when its standard input closes, so it cannot outlive this process.
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as resolver:
-        assert resolver.stdout
-        try:
-            output = resolver.stdout.read().decode(errors="replace").strip()
-        except BaseException:
-            resolver.kill()
-            raise
-    last_line = output.rpartition("\n")[2]
-    if resolver.returncode:
-        return {"error": last_line or f"its loader ended with status {resolver.returncode}"}
-    return dict(json.loads(last_line))
