@@ -20,7 +20,7 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-dev: $(VENV)/.dev
+dev: $(VENV)/.dev $(VENV)/transformers4
 
 $(VENV)/.core: setup.py requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -30,3 +30,8 @@ $(VENV)/.core: setup.py requirements.txt
 $(VENV)/.dev: $(VENV)/.core
 	$(PIP) --requirement requirements.txt
 	touch $@
+
+# The reference for SQuAD. On PYTHONPATH, it hides the newer releases.
+$(VENV)/transformers4: $(VENV)/.dev
+	rm -rf $@
+	$(PIP) --no-deps --target $@ transformers==4.57.6 tokenizers==0.22.1 huggingface_hub==0.36.0

@@ -10,6 +10,8 @@ COMMANDS = {
     "codegeex": "source code, or its token ids in LMDB, to rows of one length",
     "lm_corpus": "text to token ids, a row for each document",
     "finetune": "context and completion pairs to fine-tuning rows",
+    "tfrecord": "TFRecord to MindRecord, without TensorFlow",
+    "convert": "rows in any format to any other",
 }
 
 

@@ -78,10 +78,10 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 def _recipe(flags: Namespace, scratch: Path) -> Recipe:
     from beam_jobs.sample import SampleSource
-    from trainshards.inputs.listing import local_path
     from trainshards.inputs.lmdb.source import LMDBSource, holds_lmdb
+    from trainshards.storage.locations import locate
 
-    if flags.input and not holds_lmdb(flags.input, exclude=local_path(flags.output)):
+    if flags.input and not holds_lmdb(flags.input, exclude=str(locate(flags.output))):
         return _from_source_code(flags)
 
     def read(paths: Sequence[str | Path]) -> LMDBSource:
@@ -101,14 +101,13 @@ def _recipe(flags: Namespace, scratch: Path) -> Recipe:
 
 
 def _from_source_code(flags: Namespace) -> Recipe:
-    import apache_beam as beam
-
     from trainshards.features.tokenize import count_untagged
     from trainshards.inputs.documents import CodeParser
     from trainshards.inputs.languages import tag_for_language
     from trainshards.inputs.records import RecordSource
     from trainshards.tokenizer.saved import resolve_tokenizer
     from transforms import Tokenize
+    from transforms.step import Step
 
     tag = None if flags.language is None else tag_for_language(flags.language)
     source = RecordSource(
@@ -122,7 +121,7 @@ def _from_source_code(flags: Namespace) -> Recipe:
     tokenizer = resolve_tokenizer(name, whitespace=not flags.plain_spaces)
     eod_id = tokenizer.eod_id(flags.eod_id)
     tokenize = Tokenize(tokenizer, eod_id=eod_id, backend=flags.tokenizer_backend)
-    steps = [beam.Map(count_untagged), tokenize, _fit(flags, eod_id)]
+    steps = [Step(count_untagged), tokenize, _fit(flags, eod_id)]
     return Recipe(source, steps, tokenizer, settings={"eod_id": eod_id, "tokenizer": name})
 
 
@@ -170,7 +169,7 @@ JOB = Job(
   beam-jobs codegeex --input src/ --fit pack --format mindrecord,megatron
   beam-jobs codegeex --input code.jsonl.gz --text_field code --language python --limit 1000""",
     input_help="LMDB databases, source files, JSON Lines or Parquet",
-    input_aliases=["--code_data"],
+    aliases={"input": "code_data"},
     default_format="mindrecord",
     add_flags=_add_flags,
     recipe=_recipe,

@@ -46,13 +46,12 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    import apache_beam as beam
-
     from trainshards.features.finetune import PairEncoding, PairLayout, check_completions
     from trainshards.formats.jsonl import References
     from trainshards.inputs.pairs import PairParser
     from trainshards.inputs.records import RecordSource
     from trainshards.tokenizer.saved import resolve_tokenizer
+    from transforms.step import Step
 
     options = {name: getattr(flags, name) for name in (*_LAYOUT_FLAGS, "joint_lm")}
     layout = PairLayout(flags.max_seq_length or 2**62, **options)
@@ -74,11 +73,8 @@ def _recipe(flags: Namespace, _: Path) -> Recipe:
     if tokenizer and flags.add_eos:
         eos_id = tokenizer.id_of("eos", "sep", remedy="Leave --add_eos out.")
     encode = PairEncoding(tokenizer, bos_id, eos_id, flags.tokenizer_backend)
-    finish = layout.__call__ if flags.max_seq_length else check_completions
-    steps = [
-        "Encode" >> beam.Map(encode.__call__),
-        "Finish" >> beam.Map(finish, flags.mode == "train"),
-    ]
+    finish = layout if flags.max_seq_length else check_completions
+    steps = [Step(encode), Step(finish, for_training=flags.mode == "train")]
     return Recipe(source, steps, tokenizer, also_write=[References()] if tokenizer else [])
 
 

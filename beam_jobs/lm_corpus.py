@@ -24,13 +24,12 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    import apache_beam as beam
-
     from trainshards.features.tokenize import count_words, drop_asides
     from trainshards.inputs.documents import CorpusParser
     from trainshards.inputs.records import RecordSource
     from trainshards.tokenizer.saved import resolve_tokenizer
     from transforms import Tokenize
+    from transforms.step import Step
 
     if flags.append_eod and flags.eod_id is None and not flags.tokenizer:
         raise UsageError("--append_eod needs --tokenizer or --eod_id")
@@ -44,7 +43,7 @@ def _recipe(flags: Namespace, _: Path) -> Recipe:
         eod_id=eod_id if flags.append_eod else None,
         backend=flags.tokenizer_backend,
     )
-    steps = [beam.Map(count_words if "bin" in flags.format else drop_asides), tokenize]
+    steps = [Step(count_words if "bin" in flags.format else drop_asides), tokenize]
     return Recipe(source, steps, tokenizer, settings={"eod_id": eod_id})
 
 

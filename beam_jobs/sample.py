@@ -14,7 +14,7 @@ from pathlib import Path
 import lmdb
 import numpy as np
 
-from trainshards.inputs.listing import InputFile
+from trainshards.inputs.files import InputFile
 from trainshards.inputs.plan import Plan, Source
 
 
@@ -34,5 +34,7 @@ class SampleSource(Source):
                 writer.put(b"%d" % key, pickle.dumps((row,)))
             writer.put(b"length", b"%d" % len(rows))
         # The database is new on each run, so the fingerprint goes by what it was made from.
-        origin = InputFile("the built-in sample", len(content), hashlib.sha256(content).hexdigest())
+        origin = InputFile(
+            Path("the built-in sample"), len(content), hashlib.sha256(content).hexdigest()
+        )
         return replace(self.read([path]).plan(), files=[origin])

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from beam_jobs.launch.cores import usable_cores
+from beam_jobs.launch.runners.cores import usable_cores
 from tests.support.inputs import codegeex_lmdb
 from tests.support.jobs import command, command_line
 from tests.support.outputs import manifest_of

@@ -75,6 +75,13 @@ class Ragged(NamedTuple):
         return rows
 
 
+def numbers_in(column: pa.Array | pa.ChunkedArray) -> Ragged:
+    """A single number counts as a row of one."""
+    if is_list(column.type):
+        return Ragged.from_arrow(column)
+    return Ragged.from_matrix(contiguous(column).to_numpy(zero_copy_only=False)[:, np.newaxis])
+
+
 def offsets_of(lengths: npt.ArrayLike) -> Array:
     offsets = np.concatenate([[0], lengths], dtype=np.int64, casting="unsafe")
     return np.cumsum(offsets, out=offsets)
@@ -96,6 +103,25 @@ def gather_ranges(values: Array, starts: Array, lengths: Array) -> Ragged:
         starts.astype(np.int64), lengths.astype(np.int64), pa.array(values)
     )
     return Ragged.from_lengths(views.flatten().to_numpy(zero_copy_only=False), lengths)
+
+
+def take_rows(table: pa.Table, indices: Array) -> pa.Table:
+    """Arrow's own `take` copies a list element by element."""
+
+    def take(column: pa.ChunkedArray) -> pa.Array:
+        array = contiguous(column)
+        is_list_of_numbers = pa.types.is_list(array.type) and (
+            pa.types.is_integer(array.type.value_type)
+            or pa.types.is_floating(array.type.value_type)
+        )
+        if not (is_list_of_numbers and len(indices)) or array.null_count or array.values.null_count:
+            return array.take(indices)
+        offsets = array.offsets.to_numpy()
+        starts = offsets[indices]
+        rows = gather_ranges(array.values.to_numpy(), starts, offsets[indices + 1] - starts)
+        return rows.to_arrow().cast(array.type)
+
+    return pa.Table.from_arrays(list(map(take, table.columns)), schema=table.schema)
 
 
 def join_rows(*parts: Ragged) -> Ragged:
@@ -179,3 +205,13 @@ class RaggedBuilder:
     def _flush(self) -> None:
         self._narrow.append(narrowed(np.concatenate([np.empty(0, np.uint8), *self._pending])))
         self._pending, self._pending_size = [], 0
+
+
+def as_bytes(numbers: Array, dtype: str) -> Ragged:
+    """A row of bytes for each number."""
+    return Ragged.from_matrix(numbers.astype(dtype)[:, np.newaxis].view(np.uint8))
+
+
+def numbers_at(data: Array, starts: Array, dtype: str) -> Array:
+    width = np.dtype(dtype).itemsize
+    return data[starts[:, np.newaxis] + np.arange(width)].view(dtype)[:, 0].astype(np.int64)

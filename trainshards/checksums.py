@@ -1,9 +1,11 @@
 """CRC-32C, of buffers, of files, and of a whole from the checksums of its parts."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from trainshards import storage
+from trainshards.storage.locations import Location
 
 _BLOCK_BYTES = 2**20
 # Polynomials over GF(2), with the coefficient of x^0 in the top bit.
@@ -16,11 +18,11 @@ def crc32c(buffer: Any, so_far: int = 0) -> int:
     return int(google_crc32c.extend(so_far, np.frombuffer(buffer, np.uint8)))
 
 
-def crc32c_of_file(path: Path) -> int:
-    value, block = 0, memoryview(bytearray(_BLOCK_BYTES))
-    with path.open("rb") as file:
-        while size := file.readinto(block):
-            value = crc32c(block[:size], value)
+def crc32c_of_file(path: Location) -> int:
+    value = 0
+    with storage.open_binary(path) as file:
+        while block := file.read(_BLOCK_BYTES):
+            value = crc32c(block, value)
     return value
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from trainshards.arrays import Array
+from trainshards.arrays import Array, take_rows
 from trainshards.keys import ChunkKey, with_ends
 
 TARGET_BYTES = 16 * 2**20
@@ -33,7 +33,7 @@ class Origin(NamedTuple):
 
 
 class LineSpan(NamedTuple):
-    """Marks a chunk whose line numbers count from the start of its split, inside the file.
+    """Marks a chunk whose positions count from the start of its split, inside the file.
 
     The sink adds the `lines` of earlier splits. A split's last part carries its count.
     """
@@ -89,6 +89,7 @@ class Chunk:
         counts: Tallies for the manifest. Every source sets "records_read".
         notices: Things that the user should hear once.
         split: The split of the output that the rows belong to.
+        shard: The name of the shard that they go to, where the input decides that.
         share_read: How much of its split of the input has been read, for the progress bar.
     """
 
@@ -99,6 +100,7 @@ class Chunk:
     notices: tuple[str, ...] = ()
     key: ChunkKey = ChunkKey()  # noqa: RUF009 - a tuple
     split: str = "train"
+    shard: str | None = None
     line_span: LineSpan | None = None
     numbered: tuple[Numbering, ...] = ()
     share_read: float = 1.0
@@ -139,4 +141,6 @@ class Chunk:
             for origin, position in zip(bad.origin_ids, bad.positions.tolist(), strict=True)
         )
         kept = np.flatnonzero(~np.isin(ordinals, bad_records))
-        return replace(self.with_table(self.table.take(kept), kept), rejects=self.rejects + rejects)
+        return replace(
+            self.with_table(take_rows(self.table, kept), kept), rejects=self.rejects + rejects
+        )

@@ -1,11 +1,12 @@
 """manifest.json, whose presence means that an output is whole. docs/output.md lists its keys."""
 
-from pathlib import Path
 from typing import Any, TypedDict
 
 from trainshards import storage
 from trainshards.checksums import crc32c_of_file
 from trainshards.errors import JobError
+from trainshards.schema import Column
+from trainshards.storage.locations import Location
 
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
@@ -21,7 +22,7 @@ class FileEntry(TypedDict):
     crc32c: str
 
 
-def read_manifest(folder: Path) -> Manifest | None:
+def read_manifest(folder: Location) -> Manifest | None:
     """Returns None if the folder has no manifest of ours."""
     content = storage.read_json(folder / MANIFEST)
     if not isinstance(content, dict) or content.get("creator") != CREATOR:
@@ -38,12 +39,22 @@ def files_of(manifest: Manifest) -> list[FileEntry]:
     return [*(file for shard in manifest["shards"] for file in shard["files"]), *manifest["files"]]
 
 
-def describe_file(location: Path, path: str, checksum: int | None = None) -> FileEntry:
+def schema_of(manifest: Manifest) -> list[Column]:
+    return [Column.from_json(column) for column in manifest["schema"]]
+
+
+def origin_of(manifest: Manifest) -> tuple[str, dict[str, Any]]:
+    """The job that made the rows, and its settings. A conversion hands them on."""
+    origin = manifest["settings"].get("converted_from") or manifest
+    return origin["job"], origin["settings"]
+
+
+def describe_file(location: Location, path: str, checksum: int | None = None) -> FileEntry:
     checksum = crc32c_of_file(location) if checksum is None else checksum
-    return FileEntry(path=path, bytes=location.stat().st_size, crc32c=f"{checksum:08x}")
+    return FileEntry(path=path, bytes=storage.size_of(location) or 0, crc32c=f"{checksum:08x}")
 
 
-def file_fault(location: Path, entry: FileEntry, *, read: bool) -> str | None:
+def file_fault(location: Location, entry: FileEntry, *, read: bool) -> str | None:
     """Says how a file differs from its entry. Without `read`, only its size is compared."""
     size = storage.size_of(location)
     if size is None:

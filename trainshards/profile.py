@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Ragged, contiguous, narrowest_type, value_range
+from trainshards.arrays import Ragged, contiguous, narrowest_type, numbers_in, value_range
 from trainshards.errors import JobError
 from trainshards.schema import Column, columns_of, make_table
 
@@ -87,10 +86,7 @@ def narrow_and_profile(table: pa.Table) -> tuple[pa.Table, Profile]:
 
 
 def _narrow(column: Column, array: pa.Array) -> tuple[pa.Array, ColumnProfile]:
-    if column.is_number and not column.shape:
-        rows = Ragged.from_matrix(array.to_numpy(zero_copy_only=False)[:, np.newaxis])
-    else:
-        rows = Ragged.from_arrow(array)
+    rows = numbers_in(array) if column.is_number else Ragged.from_arrow(array)
     low = high = 0
     if column.is_integer:
         low, high = value_range(rows.values)

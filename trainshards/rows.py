@@ -24,13 +24,12 @@ def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
     parsed, positions, rejects = [], [], []
     for position, row in enumerate(rows):
         try:
-            parsed.append([_parse(name, row.get(name)) for name in names])
+            parsed.append([parse_cell(name, row.get(name)) for name in names])
             positions.append(position)
         except BadRecordError as error:
             rejects.append(Reject(_SOURCE, "record", position, str(error)))
-    table = make_table(dict(_build_column(cells) for cells in zip(*parsed, strict=True)))
     places = Places.within(_SOURCE, "record", positions)
-    return Chunk(table, places, tuple(rejects), Counter(records_read=len(rows)))
+    return Chunk(table_from_parsed(parsed), places, tuple(rejects), Counter(records_read=len(rows)))
 
 
 def rows_from_table(table: pa.Table) -> Iterator[dict[str, Any]]:
@@ -63,7 +62,7 @@ def _cells(column: Column, array: pa.ChunkedArray) -> list[Any]:
     return [row.reshape(column.shape) for row in np.split(values.copy(), offsets[1:-1])]
 
 
-def _parse(name: str, value: Any) -> tuple[Column, Any]:
+def parse_cell(name: str, value: Any) -> tuple[Column, Any]:
     if value is None:
         raise BadRecordError(f"field {name!r} is missing or null")
     is_sequence = isinstance(value, list | tuple)
@@ -95,6 +94,11 @@ def _numbers(name: str, value: Any) -> Array:
     return array
 
 
+def table_from_parsed(rows: Sequence[Sequence[tuple[Column, Any]]]) -> pa.Table:
+    """Each column gets the type that holds all its cells."""
+    return make_table(dict(_build_column(cells) for cells in zip(*rows, strict=True)))
+
+
 def _build_column(cells: Sequence[tuple[Column, Any]]) -> tuple[Column, pa.Array]:
-    column = reduce(Column.merged, (column for column, _ in cells))
+    column = reduce(Column.merged, dict.fromkeys(column for column, _ in cells))
     return column, _as_array(column, [value for _, value in cells])

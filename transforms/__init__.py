@@ -13,8 +13,9 @@ from transforms.sinks import (
     WriteToMindRecord,
     WriteToParquet,
     WriteToShards,
+    WriteToTFRecord,
 )
-from transforms.sources import ReadDocuments, ReadFromLMDB
+from transforms.sources import ReadDocuments, ReadFromLMDB, ReadFromTFRecord
 from transforms.steps import FitToSeqLen, PadToSeqLen, Tokenize
 
 __all__ = [
@@ -24,10 +25,12 @@ __all__ = [
     "PadToSeqLen",
     "ReadDocuments",
     "ReadFromLMDB",
+    "ReadFromTFRecord",
     "Tokenize",
     "WriteToBin",
     "WriteToMegatron",
     "WriteToMindRecord",
     "WriteToParquet",
     "WriteToShards",
+    "WriteToTFRecord",
 ]

@@ -3,21 +3,19 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TypedDict, Unpack
 
 import apache_beam as beam
 
 from trainshards.chunk import Chunk
 from trainshards.formats import formats_named
-from trainshards.inputs.listing import PathLike, local_path
 from trainshards.sink.identity import anonymous_identity
 from trainshards.sink.lock import locked
 from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
 from trainshards.sink.target import DEFAULT_MAX_REJECT_FRACTION, Target
-from trainshards.tokenizer.saved import TOKENIZER_FOLDER
-from transforms.tokenizers import tokenizer_before
+from trainshards.storage.locations import PathLike, locate
+from transforms.step import tokenizer_before
 from transforms.two_pass import StageAndPublish
 
 _LOGGER = logging.getLogger(__name__)
@@ -27,6 +25,7 @@ class _Options(TypedDict, total=False):
     num_shards: int | None
     max_reject_fraction: float
     overwrite: bool
+    shuffle_seed: int | None
 
 
 @beam.typehints.with_input_types(Chunk)
@@ -41,6 +40,7 @@ class WriteToShards(beam.PTransform):
         num_shards: By default, chosen from the size of the data.
         max_reject_fraction: Fail if a larger share of the records was rejected.
         overwrite: Replace an earlier output, once every new shard is written.
+        shuffle_seed: Shuffle all rows, by this seed.
         megatron_dtype: "uint16", "int32" or "int64". By default it follows the data.
     """
 
@@ -52,18 +52,25 @@ class WriteToShards(beam.PTransform):
         num_shards: int | None = None,
         max_reject_fraction: float = DEFAULT_MAX_REJECT_FRACTION,
         overwrite: bool = False,
+        shuffle_seed: int | None = None,
         megatron_dtype: str = "auto",
     ) -> None:
         super().__init__()
         chosen = formats_named(formats, megatron_dtype)
-        settings = {"format": [format.name for format in chosen], "num_shards": num_shards}
+        settings = {
+            "format": [format.name for format in chosen],
+            "num_shards": num_shards,
+            "shuffle": shuffle_seed is not None,
+            "seed": shuffle_seed,
+        }
         self._overwrite = overwrite
         self._target = Target(
-            Path(local_path(output)),
+            locate(output),
             chosen,
             anonymous_identity(settings, None),
             num_shards,
             max_reject_fraction,
+            shuffle_seed=shuffle_seed,
         )
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
@@ -72,7 +79,7 @@ class WriteToShards(beam.PTransform):
             check_may_write(self._target, overwrite=self._overwrite, notify=_LOGGER.warning)
         target = self._target
         if tokenizer := tokenizer_before(chunks):
-            tokenizer.save(target.waiting / TOKENIZER_FOLDER, target.scratch)
+            tokenizer.save(target.tokenizer, target.scratch)
             identity = anonymous_identity(target.identity["settings"], tokenizer.facts)
             target = replace(target, identity=identity)
         return chunks | StageAndPublish(target)
@@ -90,6 +97,13 @@ class WriteToParquet(WriteToShards):
 
     def __init__(self, output: PathLike, **options: Unpack[_Options]) -> None:
         super().__init__(output, "parquet", **options)
+
+
+class WriteToTFRecord(WriteToShards):
+    """Writes TFRecord files of tf.train.Example. It takes the options of WriteToShards."""
+
+    def __init__(self, output: PathLike, **options: Unpack[_Options]) -> None:
+        super().__init__(output, "tfrecord", **options)
 
 
 class WriteToBin(WriteToShards):

@@ -1,32 +1,26 @@
 """Transforms that read files as chunks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import apache_beam as beam
 
 from trainshards.chunk import Chunk
+from trainshards.errors import UsageError
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.listing import Paths
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
 from trainshards.inputs.plan import ReadTask, Source
 from trainshards.inputs.records import RecordSource
+from trainshards.inputs.tfrecord import TFRecordSource
 
 
 def _read(task: ReadTask) -> Iterable[Chunk]:
     return task.chunks()
 
 
-@beam.typehints.with_output_types(Chunk)
-class ReadSplits(beam.PTransform):
-    """Deals splits out to the workers. Only these small descriptions pass through a shuffle."""
-
-    def __init__(self, tasks: list[ReadTask]) -> None:
-        super().__init__()
-        self._tasks = tasks
-
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        tasks = beam.Create(self._tasks).with_output_types(ReadTask)
-        return begin | "Splits" >> tasks | "Read" >> beam.FlatMap(_read)
+def deal_out(tasks: list[ReadTask]) -> beam.PTransform:
+    """Only these small descriptions pass through a shuffle."""
+    return "Splits" >> beam.Create(tasks).with_output_types(ReadTask)
 
 
 @beam.typehints.with_output_types(Chunk)
@@ -36,7 +30,7 @@ class _ReadFromSource(beam.PTransform):
         self._source = source
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        return begin | ReadSplits(self._source.plan().tasks())
+        return begin | deal_out(self._source.plan().tasks()) | "Read" >> beam.FlatMap(_read)
 
 
 class ReadFromLMDB(_ReadFromSource):
@@ -91,3 +85,22 @@ class ReadDocuments(_ReadFromSource):
     ) -> None:
         parser = TextParser(text_field)
         super().__init__(RecordSource(paths, parser, documents=documents, limit=limit))
+
+
+class ReadFromTFRecord(_ReadFromSource):
+    """Reads tf.train.Example records, plain or compressed, and checks both of their CRCs.
+
+    The schema is inferred from the start of each file. Numbers come as lists of int64 or float32.
+
+    Args:
+        paths: Files, folders or globs.
+        columns: The features to read. By default, all.
+        limit: Read only this many records.
+    """
+
+    def __init__(
+        self, paths: Paths, *, columns: Sequence[str] | None = None, limit: int | None = None
+    ) -> None:
+        if isinstance(columns, str):
+            raise UsageError(f"columns must be a list of names, got {columns!r}")
+        super().__init__(TFRecordSource(paths, columns=columns, limit=limit))

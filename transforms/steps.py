@@ -2,22 +2,17 @@
 
 from collections.abc import Mapping
 
-import apache_beam as beam
-
-from trainshards.chunk import Chunk
 from trainshards.errors import UsageError, require_at_least
 from trainshards.features.fit import Fit
 from trainshards.features.pad import pad_chunk
 from trainshards.features.tokenize import tokenize_documents
-from trainshards.inputs.listing import PathLike
+from trainshards.storage.locations import PathLike
 from trainshards.tokenizer.encoder import BACKENDS
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.tokenizers import UsesTokenizer
+from transforms.step import Step, resolved
 
 
-@beam.typehints.with_input_types(Chunk)
-@beam.typehints.with_output_types(Chunk)
-class PadToSeqLen(beam.PTransform):
+class PadToSeqLen(Step):
     """Cuts each row on the right, or pads it, to exactly `length` ids.
 
     Args:
@@ -36,22 +31,15 @@ class PadToSeqLen(beam.PTransform):
         column: str = "input_ids",
         also: Mapping[str, int] | None = None,
     ) -> None:
-        super().__init__()
         require_at_least(1, length=length)
         require_at_least(0, pad_id=pad_id)
         require_at_least(-(2**63), **(also or {}))
         if column in (also or {}):
             raise UsageError(f"{column!r} is both the column of ids and in `also`")
-        self._length = length
-        self._pads = {column: pad_id, **(also or {})}
-
-    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
-        return chunks | beam.Map(pad_chunk, self._length, self._pads)
+        super().__init__(pad_chunk, length=length, pads={column: pad_id, **(also or {})})
 
 
-@beam.typehints.with_input_types(Chunk)
-@beam.typehints.with_output_types(Chunk)
-class FitToSeqLen(beam.PTransform):
+class FitToSeqLen(Step):
     """Makes rows of exactly `length` ids from the documents in `input_ids`.
 
     A column `loss_mask` goes along. Other columns are dropped.
@@ -69,16 +57,10 @@ class FitToSeqLen(beam.PTransform):
     def __init__(
         self, length: int, *, eod_id: int, method: str, stride: int = 200, with_labels: bool = False
     ) -> None:
-        super().__init__()
-        self._fit = Fit(method, length, eod_id, stride, with_labels)
-
-    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
-        return chunks | "Fit" >> beam.FlatMap(self._fit.__call__)
+        super().__init__(Fit(method, length, eod_id, stride, with_labels))
 
 
-@beam.typehints.with_input_types(Chunk)
-@beam.typehints.with_output_types(Chunk)
-class Tokenize(UsesTokenizer):
+class Tokenize(Step):
     """Replaces a column of text with its ids. Text that looks like a special token stays text.
 
     The tokenizer is resolved here, once. Workers need no network.
@@ -105,14 +87,13 @@ class Tokenize(UsesTokenizer):
         require_at_least(0, eod_id=eod_id)
         if backend not in BACKENDS:
             raise UsageError(f"backend must be one of {BACKENDS}, got {backend!r}")
-        super().__init__(tokenizer)
-        self._options = {
-            "column": column,
-            "output": output,
-            "add_special_tokens": add_special_tokens,
-            "eod_id": eod_id,
-            "backend": backend,
-        }
-
-    def expand(self, chunks: beam.PCollection) -> beam.PCollection:
-        return chunks | beam.Map(tokenize_documents, self._tokenizer, **self._options)
+        self.tokenizer = None if tokenizer is None else resolved(tokenizer)
+        super().__init__(
+            tokenize_documents,
+            tokenizer=self.tokenizer,
+            column=column,
+            output=output,
+            add_special_tokens=add_special_tokens,
+            eod_id=eod_id,
+            backend=backend,
+        )

@@ -55,30 +55,39 @@ def fraction(text: str) -> float:
     return number
 
 
-def _names(text: str) -> list[str]:
+def names(text: str) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in text.split(",")))
 
 
 def parser_for(job: Job) -> Parser:
     parser = Parser(job.name, job.description, job.examples)
     job.add_flags(parser)
+
+    def spellings(name: str) -> list[str]:
+        return [f"--{one}" for one in (name, job.aliases.get(name)) if one]
+
     add = parser.add_argument_group("input and output").add_argument
     add(
-        "--input",
-        *job.input_aliases,
+        *spellings("input"),
         nargs="+",
         action="extend",
         required=job.needs_input,
         metavar="PATH",
-        help=f"{job.input_help}; files, folders or globs, read in natural order",
+        help=f"{job.input_help}; files, folders or globs, on this machine, gs:// or s3://",
     )
-    add("--output", default=f"out/{job.name}", metavar="FOLDER", help="default: %(default)s")
+    add(
+        *spellings("output"),
+        default=f"out/{job.name}",
+        metavar="FOLDER",
+        help="default: %(default)s",
+    )
     add(
         "--format",
-        type=_names,
+        type=names,
         default=job.default_format,
-        help="one or more, with commas: mindrecord, megatron, bin, parquet, lmdb, jsonl "
-        "(default: %(default)s)",
+        required=job.default_format is None,
+        help="one or more, with commas: mindrecord, megatron, bin, parquet, tfrecord, lmdb, jsonl"
+        + " (default: %(default)s)" * bool(job.default_format),
     )
     add(
         "--megatron_dtype",
@@ -87,6 +96,15 @@ def parser_for(job: Job) -> Parser:
         help="the type of Megatron's tokens (default: from the data)",
     )
     add("--num_shards", type=whole_number(1), metavar="N", help="default: from the data's size")
+    add("--shuffle", action="store_true", help="shuffle all rows; default: the input's order")
+    add(
+        "--validation_fraction",
+        type=fraction,
+        default=0.0,
+        metavar="F",
+        help="set this share of the records aside, as the split `validation`",
+    )
+    add("--seed", type=whole_number(0), default=0, metavar="N", help="of both (default: 0)")
     add("--limit", type=whole_number(1), metavar="N", help="read only the first N records")
     add(
         "--max_reject_fraction",
@@ -95,12 +113,16 @@ def parser_for(job: Job) -> Parser:
         metavar="F",
         help="fail above this share of rejected records; 0 is strict (default: %(default)s)",
     )
-    add("--overwrite", action="store_true", help="replace a different, finished output")
+    add(*spellings("overwrite"), action="store_true", help="replace a different, finished output")
 
     add = parser.add_argument_group("running", "Beam's other options pass through.").add_argument
-    add("--runner", default="DirectRunner", help="default: %(default)s, which is this machine")
     add(
-        "--direct_num_workers",
+        "--runner",
+        default="DirectRunner",
+        help="%(default)s (default) is this machine; or DaskRunner, DataflowRunner, ...",
+    )
+    add(
+        *spellings("direct_num_workers"),
         type=whole_number(0, 4096),
         default=0,
         metavar="N",
@@ -109,9 +131,20 @@ def parser_for(job: Job) -> Parser:
     return parser
 
 
-def add_tokenizer_flags(parser: argparse.ArgumentParser, *, needed: str) -> None:
+def add_tokenizer_flag(parser: argparse.ArgumentParser, *aliases: str, needed: str = "") -> Any:
+    """Returns the function that adds to its group. Without `needed`, the flag is required."""
     add = parser.add_argument_group("tokenizer").add_argument
-    add("--tokenizer", metavar="NAME", help=f"a hub name, a folder or a tokenizer.json; {needed}")
+    meaning = "a hub name, a folder or a tokenizer.json" + f"; {needed}" * bool(needed)
+    add("--tokenizer", *aliases, required=not needed, metavar="NAME", help=meaning)
+    return add
+
+
+def add_columns_flag(add: Callable[..., Any]) -> None:
+    add("--columns", type=names, metavar="A,B", help="read only these (default: all)")
+
+
+def add_tokenizer_flags(parser: argparse.ArgumentParser, *, needed: str) -> None:
+    add = add_tokenizer_flag(parser, needed=needed)
     add(
         "--tokenizer_backend",
         choices=("auto", "fastokens", "tokenizers"),
@@ -137,8 +170,9 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def settings_of(flags: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name, value in vars(flags).items() if name not in _NOT_SETTINGS}
+def settings_of(job: Job, flags: argparse.Namespace) -> dict[str, Any]:
+    left_out = _NOT_SETTINGS.union(job.not_settings)
+    return {name: value for name, value in vars(flags).items() if name not in left_out}
 
 
 def check_beam_flags(arguments: Sequence[str], ours: argparse.ArgumentParser) -> None:

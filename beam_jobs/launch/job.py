@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from apache_beam import PTransform
-
     from trainshards.formats.base import Format
     from trainshards.inputs.plan import Source
     from trainshards.manifest import Manifest
     from trainshards.tokenizer.saved import SavedTokenizer
+    from transforms.step import Step
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Recipe:
     """
 
     source: Source
-    steps: Sequence[PTransform] = ()
+    steps: Sequence[Step] = ()
     tokenizer: SavedTokenizer | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     also_write: Sequence[Format] = ()
@@ -39,9 +38,11 @@ class Job:
     """A command that writes an output folder.
 
     Attributes:
-        add_flags: Adds the job's own flags. Each of them counts towards the fingerprint.
+        add_flags: Adds the job's own flags. They count towards the fingerprint.
         recipe: Takes the flags, and a temporary folder that lasts as long as the run.
-        input_aliases: The original script's names for `--input`.
+        aliases: For flags that every job has, the original script's names.
+        paths: Those of its own flags that name further input.
+        not_settings: Those of its own flags that change nothing in the output.
         advice: Lines for the summary, from a finished output's manifest.
     """
 
@@ -49,9 +50,11 @@ class Job:
     description: str
     examples: str
     input_help: str
-    default_format: str
+    default_format: str | None
     add_flags: Callable[[ArgumentParser], None]
     recipe: Callable[[Namespace, Path], Recipe]
-    input_aliases: Sequence[str] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    paths: Sequence[str] = ()
+    not_settings: Sequence[str] = ()
     needs_input: bool = True
     advice: Callable[[Manifest], list[str]] = lambda _: []

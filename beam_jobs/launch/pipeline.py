@@ -2,54 +2,66 @@
 
 from argparse import Namespace
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-import apache_beam as beam
 
 from beam_jobs.launch.console import notify
 from beam_jobs.launch.flags import settings_of
 from beam_jobs.launch.job import Job, Recipe
 from beam_jobs.launch.progress import Tracker, showing
-from beam_jobs.launch.runners import Runner
+from beam_jobs.launch.runners.base import Runner
 from trainshards import storage
-from trainshards.errors import JobError
+from trainshards.errors import JobError, UsageError
+from trainshards.features.validation import SetAside
 from trainshards.formats import formats_named
-from trainshards.inputs.listing import local_path
 from trainshards.inputs.plan import Plan
 from trainshards.manifest import Manifest, read_manifest
 from trainshards.sink.identity import make_identity
 from trainshards.sink.lock import locked
 from trainshards.sink.ownership import check_ours
-from trainshards.sink.progress import ProgressLog, ProgressReader
 from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write, remove_leftovers, take_up, up_to_date
 from trainshards.sink.target import WORK_FOLDER, Target
-from trainshards.tokenizer.saved import TOKENIZER_FOLDER
-from transforms.sources import ReadSplits
+from trainshards.storage.locations import Location, locate
+from transforms.sources import deal_out
+from transforms.step import Step
 from transforms.two_pass import StageAndPublish
 
 
 @dataclass(frozen=True)
 class Result:
-    output: Path
-    manifest: Manifest
+    """There is no manifest yet if the runner does not wait for its job."""
+
+    output: Location
+    manifest: Manifest | None
     is_new: bool
 
 
-def bring_up_to_date(job: Job, flags: Namespace, runner: Runner, scratch: Path) -> Result:
-    output = Path(local_path(flags.output))
+def bring_up_to_date(job: Job, flags: Namespace, runner: Runner) -> Result:
+    output = locate(flags.output)
     formats = formats_named(flags.format, flags.megatron_dtype)
-    recipe = job.recipe(flags, scratch)
+    if flags.validation_fraction == 1:
+        raise UsageError("--validation_fraction 1 leaves nothing to train on")
+    inputs = [path for name in ("input", *job.paths) for path in getattr(flags, name) or ()]
+    runner.check_reach([locate(path) for path in inputs] or [runner.scratch], output)
+    recipe = job.recipe(flags, runner.scratch)
     plan = recipe.source.plan(exclude=str(output))
-    settings = {**settings_of(flags), **recipe.settings}
+    settings = {**settings_of(job, flags), **recipe.settings}
+    if fraction := settings["validation_fraction"]:
+        set_aside = SetAside.among([file.path for file in plan.files], fraction, flags.seed)
+        recipe = replace(recipe, steps=[Step(set_aside), *recipe.steps])
     facts = recipe.tokenizer.facts if recipe.tokenizer else None
     identity = make_identity(job.name, settings, plan.files, facts)
     formats = (*formats, *recipe.also_write)
     target = Target(
-        output, formats, identity, flags.num_shards, flags.max_reject_fraction, len(plan.splits)
+        output,
+        formats,
+        identity,
+        flags.num_shards,
+        flags.max_reject_fraction,
+        len(plan.splits),
+        flags.seed if flags.shuffle else None,
     )
     # Without a lock, so that a finished output can be read-only.
-    is_at_rest = not (output / WORK_FOLDER).exists()
+    is_at_rest = not (output / WORK_FOLDER).is_dir()
     if is_at_rest and (manifest := up_to_date(target, read_files=flags.overwrite)):
         return Result(output, manifest, is_new=False)
     if is_at_rest:
@@ -70,6 +82,8 @@ def bring_up_to_date(job: Job, flags: Namespace, runner: Runner, scratch: Path) 
             raise
         finally:
             storage.remove(target.scratch)
+        if not runner.waits:
+            return Result(output, None, is_new=True)
         manifest = read_manifest(output)
     if manifest is None or manifest["fingerprint"] != identity["fingerprint"]:
         raise JobError(f"The runner ended without publishing {output}. Run the command again.")
@@ -79,16 +93,9 @@ def bring_up_to_date(job: Job, flags: Namespace, runner: Runner, scratch: Path) 
 def _run_pipeline(recipe: Recipe, plan: Plan, target: Target, runner: Runner) -> None:
     remainder = take_up(target, plan.tasks(), notify)
     if recipe.tokenizer:
-        recipe.tokenizer.move_to(target.waiting / TOKENIZER_FOLDER, target.scratch)
-    log = target.scratch / "progress"
-    sink = StageAndPublish(replace(target, progress=ProgressLog(log)), remainder.kept)
-
-    def build(pipeline: beam.Pipeline) -> None:
-        chunks = pipeline | ReadSplits(remainder.tasks)
-        for step in recipe.steps:
-            chunks |= step
-        chunks | sink
-
+        recipe.tokenizer.move_to(target.tokenizer, target.scratch)
+    log, events = runner.progress()
+    sink = StageAndPublish(replace(target, progress=log), remainder.kept, recipe.steps)
     sizes = {task.index: task.split.size for task in remainder.tasks}
-    with showing(Tracker(ProgressReader(log), sizes)) as tick:
-        runner.run(build, tick, len(remainder.tasks))
+    with showing(Tracker(events, sizes) if events else None) as tick:
+        runner.run(lambda begin: begin | deal_out(remainder.tasks) | sink, tick, len(sizes))

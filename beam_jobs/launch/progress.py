@@ -59,8 +59,11 @@ class Tracker:
 
 
 @contextmanager
-def showing(tracker: Tracker) -> Iterator[Callable[[], None]]:
+def showing(tracker: Tracker | None) -> Iterator[Callable[[], None]]:
     """Yields the function that brings the display up to date."""
+    if tracker is None:
+        yield lambda: None
+        return
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         yield _log_lines(tracker)
         return

@@ -4,6 +4,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,7 +12,7 @@ from beam_jobs.launch.console import as_duration, show
 from beam_jobs.launch.exits import run_and_exit
 from beam_jobs.launch.flags import check_beam_flags, parser_for
 from beam_jobs.launch.job import Job
-from beam_jobs.launch.runners import is_local, start_runner
+from beam_jobs.launch.runners import needs_no_cloud_client, runner_class
 from beam_jobs.launch.startup import import_beam
 from trainshards.tokenizer.process import start_early
 
@@ -27,17 +28,22 @@ def _run(job: Job, arguments: Sequence[str]) -> int:
     flags, beam_arguments = parser.parse_known_args(arguments)
     if getattr(flags, "tokenizer", None):
         start_early()
-    import_beam(local_only=is_local(flags.runner))
+    import_beam(local_only=needs_no_cloud_client(flags.runner))
     from beam_jobs.launch.pipeline import bring_up_to_date
+    from beam_jobs.launch.stores import configure_stores
     from beam_jobs.launch.summary import summary_lines
 
+    make_runner = runner_class(flags.runner)
     if beam_arguments:
         check_beam_flags(beam_arguments, parser)
-    with (
-        start_runner(flags, beam_arguments) as runner,
-        tempfile.TemporaryDirectory(prefix="beam-jobs-") as scratch,
-    ):
-        result = bring_up_to_date(job, flags, runner, Path(scratch))
+        configure_stores(beam_arguments)
+    with tempfile.TemporaryDirectory(prefix="beam-jobs-", ignore_cleanup_errors=True) as scratch:
+        tempfile.tempdir = scratch  # so that what a killed worker leaves goes too
+        with closing(make_runner(flags, beam_arguments, Path(scratch))) as runner:
+            result = bring_up_to_date(job, flags, runner)
+    if result.manifest is None:
+        show(f"The job is handed over. It is done when {result.output / 'manifest.json'} is new.")
+        return 0
     elapsed = as_duration(time.monotonic() - started)
     headline = f"Done in {elapsed}." if result.is_new else f"{result.output} is up to date."
     notes = [*result.manifest["notices"], *job.advice(result.manifest)]

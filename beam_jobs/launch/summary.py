@@ -1,20 +1,20 @@
 """The closing summary, made from the manifest alone."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from beam_jobs.launch.console import as_size, plural
 from trainshards.manifest import REJECTS, Manifest
 from trainshards.sink.rejects import reason_lines
+from trainshards.storage.locations import Location
 
 
-def summary_lines(manifest: Manifest, output: Path) -> list[str]:
+def summary_lines(manifest: Manifest, output: Location) -> list[str]:
     rows = [*_records(manifest, output), *_tokens(manifest["counts"]), *_files(manifest, output)]
     width = max(len(label) for label, _ in rows)
     return [f"  {label:{width}}  {text}" for label, text in rows]
 
 
-def _records(manifest: Manifest, output: Path) -> Iterator[tuple[str, str]]:
+def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
     counts = manifest["counts"]
     yield "Records", f"{counts['records_read']:,} read, {counts['records_rejected']:,} rejected"
     if counts["records_rejected"]:
@@ -36,13 +36,13 @@ def _tokens(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
     yield "Tokens", ", ".join(parts)
 
 
-def _files(manifest: Manifest, output: Path) -> Iterator[tuple[str, str]]:
+def _files(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
     groups: dict[tuple[str, str], list[Manifest]] = {}
     for shard in manifest["shards"]:
         groups.setdefault((shard["format"], shard["split"]), []).append(shard)
     for number, ((format, _), shards) in enumerate(groups.items()):
         depth = 1 if len(manifest["formats"]) == 1 else 2
-        folder = output.joinpath(*shards[0]["files"][0]["path"].split("/")[:depth])
+        folder = output / "/".join(shards[0]["files"][0]["path"].split("/")[:depth])
         rows = sum(shard["rows"] for shard in shards)
         size = sum(file["bytes"] for shard in shards for file in shard["files"])
         contents = f"{plural(len(shards), f'{format} shard')}, {plural(rows, 'row')}"

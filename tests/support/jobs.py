@@ -12,7 +12,7 @@ from apache_beam.testing.test_pipeline import TestPipeline
 
 from beam_jobs.launch.flags import parser_for
 from beam_jobs.launch.pipeline import bring_up_to_date
-from beam_jobs.launch.runners import Runner
+from beam_jobs.launch.runners.base import Runner
 
 
 def new_pipeline():
@@ -46,7 +46,13 @@ def command(job, *words, status=0, options=None, **flags):
 def run(name, runner=None, **flags):
     """Does all that the command does but fork workers and print the summary."""
     job = importlib.import_module(f"beam_jobs.{name}").JOB
-    in_process = Runner(runner or FnApiRunner(), [], lambda start, *_: start())
     with tempfile.TemporaryDirectory() as scratch:
         parsed = parser_for(job).parse_args(arguments(flags))
-        return bring_up_to_date(job, parsed, in_process, Path(scratch))
+        in_process = _InProcess(parsed, [], Path(scratch))
+        in_process.engine = runner or FnApiRunner()
+        return bring_up_to_date(job, parsed, in_process)
+
+
+class _InProcess(Runner):
+    def execute(self, pipeline, *_):
+        pipeline.run().wait_until_finish()

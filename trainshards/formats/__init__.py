@@ -10,10 +10,11 @@ from trainshards.formats.lmdb import LMDB
 from trainshards.formats.megatron import Megatron
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.formats.parquet import Parquet
+from trainshards.formats.tfrecord import TFRecord
 
 FORMATS: dict[str, Format] = {
     format.name: format
-    for format in (MindRecord(), Megatron(), Bin(), Parquet(), LMDB(), JsonLines())
+    for format in (MindRecord(), Megatron(), Bin(), Parquet(), TFRecord(), LMDB(), JsonLines())
 }
 MEGATRON_TYPES = ("auto", "uint16", "int32", "int64")
 

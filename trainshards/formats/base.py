@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array
+from trainshards.arrays import Array, take_rows
 from trainshards.chunk import Chunk
 from trainshards.errors import JobError
 from trainshards.formats.shard_files import ShardFolder
@@ -24,9 +24,11 @@ class Shard:
     """One shard of a split.
 
     Attributes:
-        stems: The names, without extension, of all the split's shards.
+        stems: The names, without extension, of all the shards of its family: the split's, or
+            just its own where each input file gives a shard.
         index: This shard's place among them.
-        profile: Describes the whole split, so that its shards agree on types and page sizes.
+        profile: Is the same for all of a split's shards, so that they agree on types and page
+            sizes. Its rows and size are at least the family's.
     """
 
     stems: tuple[str, ...]
@@ -50,6 +52,10 @@ class Reader(ABC):
     @abstractmethod
     def take(self, indices: Array) -> pa.Table:
         """The rows at these indices, which are in range and not none."""
+
+    def cuts(self) -> Array | None:
+        """The rows from which reading in order can start cheaply, unless that is every row."""
+        return None
 
     def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
         """Reads in order, a bounded piece at a time."""
@@ -99,7 +105,7 @@ class Format(ABC):
                 raise JobError(
                     f"The format {self.name} holds only lists of integers, and column "
                     f"{entry.column.name!r} is {entry.column.describe()}.\n"
-                    "Choose another format, such as parquet."
+                    "Choose another format, such as parquet. In a conversion, --columns selects."
                 )
 
 
@@ -120,4 +126,4 @@ def take_from_parts(
     ]
     if len(tables) == 1:
         return tables[0]
-    return concatenated(tables).take(np.argsort(np.argsort(parts, kind="stable")))
+    return take_rows(concatenated(tables), np.argsort(np.argsort(parts, kind="stable")))

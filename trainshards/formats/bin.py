@@ -27,7 +27,7 @@ class Bin(Format):
             names = ", ".join(entry.column.name for entry in entries)
             raise JobError(
                 f"The format bin holds one column, and these rows have {len(entries)}: {names}.\n"
-                "Choose another format, such as parquet."
+                "Choose another format, such as parquet. In a conversion, --columns selects."
             )
         self.require_token_lists(entries)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, contiguous
+from trainshards.arrays import Array, Ragged, contiguous, numbers_in
 from trainshards.chunk import Chunk
 from trainshards.errors import DamagedFileError, JobError
 from trainshards.formats.base import Format, Reader, Shard, slices
@@ -28,12 +28,7 @@ class JsonLines(Format):
     def screen(self, chunk: Chunk) -> Chunk:
         for column in columns_of(chunk.table):
             if column.dtype.startswith("float"):
-                cells = chunk.table[column.name]
-                rows = (
-                    Ragged.from_arrow(cells)
-                    if column.shape
-                    else Ragged.from_matrix(cells.to_numpy()[:, np.newaxis])
-                )
+                rows = numbers_in(chunk.table[column.name])
                 reason = f"{column.name!r} holds NaN or infinity, which JSON cannot hold"
                 chunk = chunk.rejecting(rows.rows_with(~np.isfinite(rows.values)), reason)
         return chunk

@@ -122,6 +122,10 @@ class MegatronReader(Reader):
         if others:
             raise DamagedFileError.at(str(min(stems.values())), "its columns differ in rows")
 
+    @property
+    def has_long_documents(self) -> bool:
+        return any(pair.documents < self.rows for pair in self.pairs.values())
+
     def sizes(self) -> Array:
         return np.sum([8 + p.lengths * p.values.itemsize for p in self.pairs.values()], axis=0)
 

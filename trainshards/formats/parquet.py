@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, offsets_of
+from trainshards.arrays import Array, offsets_of, take_rows
 from trainshards.errors import DamagedFileError
 from trainshards.formats.base import Format, Reader, Shard, slices, take_from_parts
 from trainshards.formats.shard_files import ShardFolder
@@ -62,6 +62,9 @@ class _ParquetReader(Reader):
     def sizes(self) -> Array:
         return np.repeat(self._row_bytes, np.diff(self._starts))
 
+    def cuts(self) -> Array:
+        return self._starts
+
     def take(self, indices: Array) -> pa.Table:
         return take_from_parts(self._starts, indices, self._take_from_group)
 
@@ -69,7 +72,7 @@ class _ParquetReader(Reader):
         if group not in self._decoded:
             rows = range(self._starts[group], self._starts[group + 1])
             self._decoded[group] = narrow_and_profile(pa.concat_tables(self.tables(rows)))[0]
-        return self._decoded[group].take(indices)
+        return take_rows(self._decoded[group], indices)
 
     def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
         rows = range(self.rows) if rows is None else rows

@@ -10,8 +10,10 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from trainshards.errors import DamagedFileError
+from trainshards.inputs.files import InputFile
 
 BLOCK_BYTES = 2**20
+_HEAD_BYTES = 2**14
 
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
@@ -23,6 +25,16 @@ _MAGIC = {
 
 def compression_of(head: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+def unpacked_head(file: InputFile) -> tuple[str | None, bytes]:
+    """A file's compression, and the start of its content."""
+    with file.open() as stream:
+        head = stream.read(_HEAD_BYTES)
+        if compression := compression_of(head):
+            stream.seek(0)
+            head = next(read_blocks(stream, file.path, compression, _HEAD_BYTES), b"")
+    return compression, head
 
 
 def read_blocks(

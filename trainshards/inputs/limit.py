@@ -45,7 +45,8 @@ def _first_records(chunk: Chunk, count: int) -> Chunk:
         zip(chunk.places.origin_ids.tolist(), chunk.places.positions.tolist(), strict=True)
     )
     of_rejects = [(order[reject.source], reject.position) for reject in chunk.rejects]
-    kept = set(sorted({*of_rows, *of_rejects})[:count])
+    places = sorted({*of_rows, *of_rejects}, key=lambda at: (at[0], isinstance(at[1], str), at[1]))
+    kept = set(places[:count])
     rows = np.arange(sum(place in kept for place in of_rows))
     rejects = [reject for reject, at in zip(chunk.rejects, of_rejects, strict=True) if at in kept]
     shorter = replace(

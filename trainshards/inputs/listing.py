@@ -6,45 +6,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from pathlib import Path
 
 from trainshards.errors import JobError, UsageError
+from trainshards.inputs.files import InputFile
+from trainshards.inputs.object_globs import matching_objects
+from trainshards.storage.locations import PathLike, locate
+from trainshards.storage.objects import ObjectPath
 
-PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 
 _NOT_DATA = re.compile(
     r"(?i:readme([._-]\w+)?(\.(md|txt|rst))?)|_SUCCESS|.*\.(idx|index|crc)|.*mindrecord\d*\.db"
 )
-
-
-@dataclass(frozen=True)
-class InputFile:
-    """`version` changes when the content does. `named` files were not merely found in a folder."""
-
-    path: str
-    size: int
-    version: str
-    named: bool = field(default=True, compare=False)
-
-    @classmethod
-    def at(cls, path: str, named: bool = True) -> "InputFile":
-        status = os.stat(path)
-        return cls(path, status.st_size, str(status.st_mtime_ns), named)
-
-    def open(self) -> BinaryIO:
-        return open(self.path, "rb")
-
-    def head(self, size: int) -> bytes:
-        with self.open() as file:
-            return file.read(size)
-
-    def check_unchanged(self) -> None:
-        if InputFile.at(self.path) != self:
-            raise JobError(
-                f"{self.path} changed while the job was reading it.\n"
-                "Wait until it is complete, then run the command again."
-            )
 
 
 @dataclass
@@ -71,19 +45,10 @@ class Listing:
 
 def as_patterns(paths: Paths) -> list[str]:
     several = [paths] if isinstance(paths, str | os.PathLike) else paths
-    patterns = [local_path(path) for path in several]
+    patterns = [str(locate(path)) for path in several]
     if not patterns:
         raise UsageError("no input path was given")
     return patterns
-
-
-def local_path(path: PathLike) -> str:
-    text = os.fspath(path)
-    if not text:
-        raise UsageError("a path is empty")
-    if re.match(r"\w+://", text):
-        raise UsageError(f"{text} is not a local path")
-    return os.path.abspath(os.path.expanduser(text))
 
 
 def list_files(patterns: list[str], exclude: str | None = None) -> Listing:
@@ -93,39 +58,57 @@ def list_files(patterns: list[str], exclude: str | None = None) -> Listing:
     """
     listing = Listing(patterns)
     seen = {os.path.realpath(exclude)} if exclude and os.path.isdir(exclude) else set()
-
-    def visit(path: str, named: bool) -> None:
-        name = os.path.basename(path)
-        if not named and name.startswith("."):
-            listing.skipped["hidden"].append(path)
-        elif not (os.path.isdir(path) or os.path.isfile(path)):
-            if named:
-                raise JobError(f"{path} is not a regular file. Save its content to one first.")
-            listing.skipped["a broken link or a special file"].append(path)
-        elif (identity := os.path.realpath(path)) in seen:
-            if os.path.isfile(path):
-                listing.skipped["already listed"].append(path)
-        elif os.path.isdir(path):
-            seen.add(identity)
-            for child in sorted(os.listdir(path), key=natural_key):
-                visit(os.path.join(path, child), named=False)
-        elif not named and _NOT_DATA.fullmatch(name):
-            listing.skipped["a README, marker or index"].append(path)
-        else:
-            seen.add(identity)
-            listing.files.append(InputFile.at(path, named))
-
     for pattern in patterns:
-        for path in _matches(pattern, exclude):
-            visit(path, named=path == pattern)
+        if exclude and is_within(pattern, exclude):
+            raise JobError(
+                f"The output folder {exclude} holds the job's own input. Choose another --output."
+            )
+        if isinstance(location := locate(pattern), ObjectPath):
+            _list_objects(location, exclude, listing)
+        else:
+            for path in _matches(pattern, exclude):
+                _visit(path, path == pattern, seen, listing)
     return listing
 
 
+def _visit(path: str, named: bool, seen: set[str], listing: Listing) -> None:
+    name = os.path.basename(path)
+    if not named and name.startswith("."):
+        listing.skipped["hidden"].append(path)
+    elif not (os.path.isdir(path) or os.path.isfile(path)):
+        if named:
+            raise JobError(f"{path} is not a regular file. Save its content to one first.")
+        listing.skipped["a broken link or a special file"].append(path)
+    elif (identity := os.path.realpath(path)) in seen:
+        if os.path.isfile(path):
+            listing.skipped["already listed"].append(path)
+    elif os.path.isdir(path):
+        seen.add(identity)
+        for child in sorted(os.listdir(path), key=natural_key):
+            _visit(os.path.join(path, child), False, seen, listing)
+    elif not named and _NOT_DATA.fullmatch(name):
+        listing.skipped["a README, marker or index"].append(path)
+    else:
+        seen.add(identity)
+        listing.files.append(InputFile.at(Path(path), named))
+
+
+def _list_objects(pattern: ObjectPath, exclude: str | None, listing: Listing) -> None:
+    if not (found := matching_objects(pattern)):
+        raise JobError(f"No file matches {pattern}.")
+    seen = {file.path for file in listing.files}
+    for file, is_hidden in sorted(found, key=lambda match: natural_key(match[0].path)):
+        if exclude and is_within(file.path, exclude):
+            continue
+        if is_hidden or file.path in seen:
+            listing.skipped["hidden" if is_hidden else "already listed"].append(file.path)
+        elif not file.named and _NOT_DATA.fullmatch(file.name):
+            listing.skipped["a README, marker or index"].append(file.path)
+        else:
+            listing.files.append(file)
+
+
 def _matches(pattern: str, exclude: str | None) -> list[str]:
-    if exclude and is_within(pattern, exclude):
-        raise JobError(
-            f"The output folder {exclude} holds the job's own input. Choose another --output."
-        )
     if os.path.exists(pattern):
         return [pattern]
     matches = [path for path in _glob(pattern) if not (exclude and is_within(path, exclude))]
@@ -141,6 +124,8 @@ def natural_key(path: str) -> tuple[list[list[str | int]], str]:
 
 
 def is_within(path: str, folder: str) -> bool:
+    if "://" in path or "://" in folder:
+        return f"{path}/".startswith(f"{folder}/")
     real_folder = os.path.realpath(folder)
     return os.path.commonpath([os.path.realpath(path), real_folder]) == real_folder
 

@@ -6,13 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from trainshards.chunk import TARGET_BYTES, Chunk
-from trainshards.inputs.listing import InputFile
+from trainshards.errors import require_at_least
+from trainshards.inputs.files import InputFile
+from trainshards.inputs.listing import Listing, Paths, as_patterns, list_files
 from trainshards.keys import ChunkKey, with_ends
 
 T = TypeVar("T")
 
 _SMALLEST_SPLIT = 2**19
 _SPLITS_WANTED = 48
+_USUAL_COMPRESSION = 4
+_COST_OF_OPENING = 2**11  # in bytes read
 
 
 class Split(Protocol):
@@ -45,6 +49,18 @@ class Source(ABC):
         """Lists and cuts the input, leaving out the folder `exclude`. Gives one split or more."""
 
 
+class FileSource(Source):
+    def __init__(self, paths: Paths, limit: int | None) -> None:
+        require_at_least(1, limit=limit)
+        self._patterns, self._limit = as_patterns(paths), limit
+
+    def plan(self, exclude: str | None = None) -> Plan:
+        return self.plan_for(list_files(self._patterns, exclude))
+
+    @abstractmethod
+    def plan_for(self, listing: Listing) -> Plan: ...
+
+
 @dataclass(frozen=True)
 class ReadTask:
     """A split with its place in the plan. `skip_parts` were staged by an earlier run."""
@@ -59,6 +75,11 @@ class ReadTask:
             if part not in self.skip_parts:
                 chunk = chunk.noting(*self.notices) if part == 0 else chunk
                 yield replace(chunk, key=ChunkKey((self.index, part), (is_last,)))
+
+
+def work_of(file: InputFile, compression: str | None) -> int:
+    """About what reading a file costs, in bytes."""
+    return _COST_OF_OPENING + file.size * (_USUAL_COMPRESSION if compression else 1)
 
 
 def split_size(input_bytes: int) -> int:

@@ -1,6 +1,8 @@
 """Between the passes: adds the receipts up, and decides which rows go to which shard."""
 
+import hashlib
 import itertools
+import json
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -37,18 +39,20 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardOrder:
+    """`rows` count within the split. Its `pieces` are named by a catalog if it is shuffled.
+
+    A shard that has a `name` is a family of its own.
+    """
+
     format: Format
     split: str
     index: int
     count: int
-    profile: Profile  # of the whole split
+    profile: Profile
     numbered: tuple[Numbering, ...]
-    first_row: int
-    pieces: list[Piece]
-
-    @property
-    def rows(self) -> int:
-        return sum(piece.stop - piece.start for piece in self.pieces)
+    rows: range
+    pieces: list[Piece] | str
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,18 +85,18 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     orders: list[ShardOrder] = []
     for split, filled in splits.items():
         if not filled:
-            raise JobError(f"No row is left for the split {split!r}, so nothing was written.")
+            raise JobError(
+                f"No row is left for the split {split!r}, so nothing was written.\n"
+                "Check its input, or choose another --validation_fraction."
+            )
         rows = sum(receipt.profile.rows for receipt in filled)
         if target.num_shards and target.num_shards > rows:
             notices.append(
                 f"{split} has {rows:,} shards, not {target.num_shards:,}, so that none is empty."
             )
         orders += _orders(target, filled, [whole[receipt.name] for receipt in filled], profile)
-    target.progress.report("laid_out", rows=sum(order.rows for order in orders))
-    saved = [
-        f"{TOKENIZER_FOLDER}/{name}"
-        for name in storage.files_under(target.waiting / TOKENIZER_FOLDER)
-    ]
+    target.progress.report("laid_out", rows=sum(len(order.rows) for order in orders))
+    saved = _tokenizer_files(target)
     draft = {
         "creator": CREATOR,
         "format_version": FORMAT_VERSION,
@@ -134,16 +138,59 @@ def _orders(
     """For one split. Its types are those of all splits, so that they agree."""
     own = merge_profiles(receipt.profile for receipt in receipts)
     split, numbered = receipts[0].split, receipts[0].numbered
+    catalog = None if target.shuffle_seed is None else _write_catalog(target, chunks)
     for format in target.formats:
         profile = replace(overall, rows=own.rows, size=own.size).only(format.takes)
         format.check(profile)
+        if receipts[0].shard is not None and not format.is_beside_shards:
+            yield from _named_orders(format, profile, receipts, chunks)
+            continue
         usual = 1 if format.prefers_one_shard else even_shard_count(own.size)
         count = 1 if format.is_beside_shards else min(target.num_shards or usual, own.rows)
-        for index, (first_row, pieces) in enumerate(_deal(chunks, count)):
-            yield ShardOrder(format, split, index, count, profile, numbered, first_row, pieces)
+        for index, (rows, pieces) in enumerate(_deal(chunks, count)):
+            yield ShardOrder(
+                format, split, index, count, profile, numbered, rows, catalog or pieces
+            )
 
 
-def _deal(chunks: list[Piece], count: int) -> Iterator[tuple[int, list[Piece]]]:
+def _named_orders(
+    format: Format, profile: Profile, receipts: list[Receipt], chunks: list[Piece]
+) -> Iterator[ShardOrder]:
+    shards: dict[str | None, list[Piece]] = {}
+    sizes: Counter[str | None] = Counter()
+    for receipt, chunk in zip(receipts, chunks, strict=True):
+        shards.setdefault(receipt.shard, []).append(chunk)
+        sizes[receipt.shard] += receipt.profile.size
+    lengths = [sum(chunk.stop for chunk in pieces) for pieces in shards.values()]
+    largest = replace(profile, rows=max(lengths), size=max(sizes.values()))
+    split, numbered, stop = receipts[0].split, receipts[0].numbered, 0
+    for index, (name, pieces) in enumerate(shards.items()):
+        rows = range(stop, stop := stop + lengths[index])
+        yield ShardOrder(format, split, index, len(shards), largest, numbered, rows, pieces, name)
+
+
+def _write_catalog(target: Target, chunks: list[Piece]) -> str:
+    """Every shuffled shard may need every chunk, and the list is too long for each order."""
+    content = json.dumps(chunks).encode()
+    name = f"catalog-{hashlib.sha256(content).hexdigest()[:32]}.json"
+    storage.write_atomically(target.staging / name, [content], scratch=target.scratch, durable=True)
+    return name
+
+
+def _tokenizer_files(target: Target) -> list[str]:
+    names = list(storage.files_under(target.tokenizer))
+    if target.identity["tokenizer"] and not names:
+        raise JobError(f"{target.tokenizer} has gone. Run the command again.")
+    for name in names:
+        content, path = (
+            (target.tokenizer / name).read_bytes(),
+            target.waiting / TOKENIZER_FOLDER / name,
+        )
+        storage.write_atomically(path, [content], scratch=target.scratch, durable=True)
+    return [f"{TOKENIZER_FOLDER}/{name}" for name in names]
+
+
+def _deal(chunks: list[Piece], count: int) -> Iterator[tuple[range, list[Piece]]]:
     """Cuts the rows, in order, into `count` runs that differ by one row at most."""
     starts = [0, *itertools.accumulate(chunk.stop for chunk in chunks)]
     for index in range(count):
@@ -154,7 +201,7 @@ def _deal(chunks: list[Piece], count: int) -> Iterator[tuple[int, list[Piece]]]:
             )
             for i in range(bisect_right(starts, start) - 1, bisect_right(starts, stop - 1))
         ]
-        yield start, pieces
+        yield range(start, stop), pieces
 
 
 def _check_complete(target: Target, receipts: list[Receipt]) -> None:

@@ -1,24 +1,33 @@
-"""One run at a time on an output folder. The kernel frees the lock of a run that dies."""
+"""One run at a time on an output folder."""
 
 import errno
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from trainshards import storage
-from trainshards.errors import JobError
+from trainshards.sink.owner import busy, marked_as_ours
 from trainshards.sink.target import WORK_FOLDER
+from trainshards.storage.locations import Location
+from trainshards.storage.objects import ObjectPath
 
 LOCK_FILE = "lock"
 
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-@contextmanager
-def locked(output: Path) -> Iterator[bool]:
+def locked(output: Location) -> AbstractContextManager[bool]:
     """Yields False if the file system has no locks, as some network mounts do not."""
+    if isinstance(output, ObjectPath):
+        return marked_as_ours(output, output / WORK_FOLDER / LOCK_FILE)
+    return _flocked(output)
+
+
+@contextmanager
+def _flocked(output: Path) -> Iterator[bool]:
+    """The kernel frees the lock of a run that dies."""
     path = output / WORK_FOLDER / LOCK_FILE
     is_new = not output.exists()
     descriptor, is_locked = _acquire(path)
@@ -54,10 +63,7 @@ def _acquire(path: Path) -> tuple[int, bool]:
                 return descriptor, False
             holder = os.read(descriptor, 200).decode(errors="replace") or "just started"
             os.close(descriptor)
-            raise JobError(
-                f"Another run ({holder}) is writing to {path.parents[1]}.\n"
-                "Wait for it to end, or choose another --output."
-            ) from None
+            raise busy(path.parents[1], holder) from None
         # The last holder removes the file, and may have done so since it was opened here.
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), os.stat(path)):

@@ -1,24 +1,24 @@
 """Which files in an output folder are provably ours. No other file is ever deleted."""
 
-from pathlib import Path
 from typing import Any
 
 from trainshards import storage
 from trainshards.errors import JobError
 from trainshards.manifest import MANIFEST, files_of, read_manifest
 from trainshards.sink.target import WORK_FOLDER
+from trainshards.storage.locations import Location
 
 PLAN_FILE = "publish.json"
 
 
-def read_plan(output: Path) -> dict[str, Any] | None:
+def read_plan(output: Location) -> dict[str, Any] | None:
     plan: dict[str, Any] | None = storage.read_json(output / WORK_FOLDER / PLAN_FILE)
     return plan
 
 
-def check_ours(output: Path) -> list[str]:
+def check_ours(output: Location) -> list[str]:
     """Returns the files in the folder, after checking that a manifest or a plan lists each."""
-    if output.exists() and not output.is_dir():
+    if output.is_file():
         raise JobError(f"{output} is a file, and the output is a folder. Choose another --output.")
     ours = set()
     if manifest := read_manifest(output):

@@ -11,16 +11,17 @@ Whoever finds a plan carries it out, so a stop at any point is finished by the n
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 from trainshards import storage
 from trainshards.errors import JobError
-from trainshards.manifest import MANIFEST, Manifest, file_fault, files_of, read_manifest
+from trainshards.manifest import MANIFEST, FileEntry, Manifest, file_fault, files_of, read_manifest
 from trainshards.sink.lock import LOCK_FILE
 from trainshards.sink.ownership import PLAN_FILE, check_ours, read_plan
 from trainshards.sink.shards import WrittenShard
 from trainshards.sink.target import WORK_FOLDER, Target
+from trainshards.storage.locations import Location
 
 
 def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
@@ -30,7 +31,7 @@ def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> 
     if plan is None or plan["manifest"] != manifest or not _can_finish(output, plan):
         plan = {
             "manifest": manifest,
-            "waiting": target.waiting.relative_to(output).as_posix(),
+            "waiting": str(target.waiting).removeprefix(f"{output}/"),
             "old_files": check_ours(output),
         }
         if not _can_finish(output, plan):
@@ -41,7 +42,7 @@ def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> 
     return manifest
 
 
-def finish_interrupted_publish(output: Path) -> bool:
+def finish_interrupted_publish(output: Location) -> bool:
     """If new files have been lost, the plan stays, as the proof of which files are ours."""
     plan = read_plan(output)
     if plan is None or not _can_finish(output, plan):
@@ -50,10 +51,10 @@ def finish_interrupted_publish(output: Path) -> bool:
     return True
 
 
-def remove_staging(output: Path, keep: Iterable[str] = ()) -> None:
+def remove_staging(output: Location, keep: Iterable[str] = ()) -> None:
     work = output / WORK_FOLDER
     storage.remove(work / PLAN_FILE)
-    for entry in list(work.iterdir()) if work.is_dir() else []:
+    for entry in storage.children(work):
         if entry.name not in (LOCK_FILE, *keep):
             storage.remove(entry)
     storage.remove_if_empty(work)
@@ -82,32 +83,32 @@ def _complete(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -
     return dict(json.loads(json.dumps(draft | listed)))
 
 
-def _can_finish(output: Path, plan: dict[str, Any]) -> bool:
+def _can_finish(output: Location, plan: dict[str, Any]) -> bool:
     """Each new file is still waiting, or is in place. An old file may have its name and size."""
     waiting = output / plan["waiting"]
-    return all(
-        not file_fault(waiting / file["path"], file, read=False)
-        if (waiting / file["path"]).exists()
-        else not file_fault(output / file["path"], file, read=True)
-        for file in files_of(plan["manifest"])
-    )
+
+    def is_there(file: FileEntry) -> bool:
+        if (waiting / file["path"]).is_file():
+            return not file_fault(waiting / file["path"], file, read=False)
+        return not file_fault(output / file["path"], file, read=True)
+
+    return all(storage.for_each(output, is_there, files_of(plan["manifest"])))
 
 
-def _carry_out(output: Path, plan: dict[str, Any]) -> None:
+def _carry_out(output: Location, plan: dict[str, Any]) -> None:
     waiting = output / plan["waiting"]
     new_files = [file["path"] for file in files_of(plan["manifest"])]
-    to_move = [path for path in new_files if (waiting / path).exists()]
+    to_move = sorted(set(new_files).intersection(storage.files_under(waiting)))
     if to_move or read_manifest(output) != plan["manifest"]:
         storage.remove(output / MANIFEST)
         storage.sync(output)
         # Going by what is really there, a tampered plan cannot reach outside the folder.
         present = set(storage.files_under(output, skip=WORK_FOLDER))
-        for path in sorted(present.intersection(plan["old_files"]).difference(new_files)):
-            storage.remove(output / path)
+        outdated = sorted(present.intersection(plan["old_files"]).difference(new_files))
+        storage.for_each(output, storage.remove, [output / path for path in outdated])
         for folder in _folders(plan["old_files"]):
             storage.remove_if_empty(output / folder)
-        for path in to_move:
-            storage.move(waiting / path, output / path)
+        storage.for_each(output, lambda path: storage.move(waiting / path, output / path), to_move)
         for folder in _folders(new_files):
             storage.sync(output / folder)
         storage.write_json(output / MANIFEST, plan["manifest"], scratch=output / WORK_FOLDER)

@@ -4,7 +4,6 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from trainshards import storage
@@ -13,13 +12,16 @@ from trainshards.errors import JobError
 from trainshards.inputs.listing import natural_key
 from trainshards.sink.staging import Receipt, load_rejects
 from trainshards.sink.target import Target
+from trainshards.storage.locations import Location
 
 _REASONS_TRACKED = 1000
 _REASONS_KEPT = 20
 _REASONS_SHOWN = 3
 
 
-def write_rejects(target: Target, receipts: Sequence[Receipt], path: Path) -> list[dict[str, Any]]:
+def write_rejects(
+    target: Target, receipts: Sequence[Receipt], path: Location
+) -> list[dict[str, Any]]:
     """Returns the commonest reasons, each with its count and the place of its first record."""
     tally: Counter[str] = Counter()
     first: dict[str, Reject] = {}
@@ -40,7 +42,7 @@ def write_rejects(target: Target, receipts: Sequence[Receipt], path: Path) -> li
 
 
 def check_rejects(
-    counts: Mapping[str, int], reasons: list[dict[str, Any]], allowed: float, path: Path
+    counts: Mapping[str, int], reasons: list[dict[str, Any]], allowed: float, path: Location
 ) -> None:
     read, rejected = counts["records_read"], counts["records_rejected"]
     details = [*(f"  {line}" for line in reason_lines(reasons)), f"All of them are in {path}."]

@@ -2,26 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from trainshards import storage
 from trainshards.errors import JobError
 from trainshards.inputs.plan import ReadTask
 from trainshards.keys import is_whole
-from trainshards.manifest import REJECTS, Manifest, file_fault, files_of, read_manifest
+from trainshards.manifest import REJECTS, FileEntry, Manifest, file_fault, files_of, read_manifest
 from trainshards.sink.identity import differences
 from trainshards.sink.ownership import check_ours
 from trainshards.sink.publish import remove_staging
 from trainshards.sink.rejects import check_rejects
 from trainshards.sink.staging import Receipt, sound_receipt, staged_names
 from trainshards.sink.target import WORK_FOLDER, Target
+from trainshards.storage.locations import Location
 
 Notify = Callable[[str], None]
 
 _IDENTITY_FILE = "identity.json"
-_CHECKING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -79,11 +77,7 @@ def take_up(target: Target, tasks: list[ReadTask], notify: Notify) -> Remainder:
     if not names:
         return Remainder([], tasks)
     notify(f"Checking {len(names):,} chunks that an earlier run staged.")
-    with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
-        try:
-            sound = list(filter(None, pool.map(lambda name: sound_receipt(target, name), names)))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    sound = list(filter(None, storage.in_threads(lambda name: sound_receipt(target, name), names)))
     kept = _whole_parts(sound)
     remainder = Remainder(kept, _unfinished(tasks, kept))
     records = sum(receipt.counts["records_read"] for receipt in kept)
@@ -97,9 +91,10 @@ def take_up(target: Target, tasks: list[ReadTask], notify: Notify) -> Remainder:
     return remainder
 
 
-def _other_identities(target: Target) -> list[Path]:
-    found = sorted((target.output / WORK_FOLDER).glob(f"*/{_IDENTITY_FILE}"))
-    return [path for path in found if path.parent != target.staging]
+def _other_identities(target: Target) -> list[Location]:
+    runs = storage.children(target.output / WORK_FOLDER)
+    found = (run / _IDENTITY_FILE for run in sorted(runs, key=str) if run != target.staging)
+    return [path for path in found if path.is_file()]
 
 
 def _whole_parts(receipts: list[Receipt]) -> list[Receipt]:
@@ -132,7 +127,8 @@ def _same_run(target: Target) -> Manifest | None:
 
 
 def _first_fault(target: Target, manifest: Manifest, read: bool) -> str | None:
-    for file in files_of(manifest):
-        if fault := file_fault(target.output / file["path"], file, read=read):
-            return f"{file['path']} {fault}"
-    return None
+    def fault_of(file: FileEntry) -> str | None:
+        fault = file_fault(target.output / file["path"], file, read=read)
+        return fault and f"{file['path']} {fault}"
+
+    return next(filter(None, storage.for_each(target.output, fault_of, files_of(manifest))), None)

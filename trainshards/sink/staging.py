@@ -1,12 +1,8 @@
-"""The first pass: each chunk becomes a file, and a small receipt travels on.
-
-A staged file is an Arrow stream, the rejects and the receipt as JSON, and a footer with their
-sizes and a CRC. The CRC stands in for an fsync: a chunk that a crash cut short is made again.
-"""
+"""The first pass: each chunk becomes a file, and a small receipt travels on."""
 
 import json
-import struct
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,20 +10,25 @@ from typing import Any
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.checksums import crc32c
+from trainshards.arrays import take_rows
 from trainshards.chunk import Chunk, LineSpan, Numbering, Reject
-from trainshards.errors import JobError
+from trainshards.formats.base import slices
 from trainshards.keys import ChunkKey
 from trainshards.profile import Profile, narrow_and_profile
+from trainshards.sink.chunk_file import ChunkFile, ChunkFileBuilder, DamagedChunkError
+from trainshards.sink.shuffle import order_within_chunk
 from trainshards.sink.target import Target
+from trainshards.storage.locations import Location
 
-_SIZES = struct.Struct("<QQ")
+_SHUFFLED_SECTION_BYTES = 2**18  # the least that is read for one row
+_REJECTS, _RECEIPT = 2, 1  # the notes, counted from the end
 
 
 @dataclass(frozen=True)
 class Receipt:
     key: ChunkKey
     split: str
+    shard: str | None
     profile: Profile
     counts: dict[str, int]
     notices: tuple[str, ...]
@@ -60,6 +61,7 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     receipt = Receipt(
         chunk.key,
         chunk.split,
+        chunk.shard,
         profile,
         dict(counts),
         chunk.notices,
@@ -67,28 +69,30 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
         chunk.numbered,
     )
 
-    body = _Body()
-    with pa.ipc.new_stream(pa.PythonFile(body, mode="w"), table.schema) as writer:
-        writer.write_table(table)
-    rejects, description = json.dumps(chunk.rejects).encode(), json.dumps(asdict(receipt)).encode()
-    body.write(rejects + description + _SIZES.pack(len(rejects), len(description)))
-    parts = [*body.parts, body.crc.to_bytes(4, "little")]
+    sections: Iterable[pa.Table] = [table] if profile.rows else []
+    if target.shuffle_seed is not None and profile.rows:
+        order = order_within_chunk(target.shuffle_seed, chunk.key, profile.rows)
+        sections = slices(take_rows(table, order), _SHUFFLED_SECTION_BYTES)
+    notes = [json.dumps(note).encode() for note in (chunk.rejects, asdict(receipt))]
+    file = ChunkFileBuilder(sections, notes)
     # Two branches of a pipeline can give chunks of one key, so the name tells contents apart.
-    name = "-".join([*(f"{index:06d}" for index in chunk.key.path), f"{body.crc:08x}"])
-    path = _folder(target) / name
-    storage.write_atomically(path, parts, scratch=target.scratch, durable=False)
+    name = "-".join([*(f"{index:06d}" for index in chunk.key.path), file.name_ending])
+    storage.write_atomically(
+        _folder(target) / name, file.parts, scratch=target.scratch, durable=False
+    )
     target.progress.report(
         "staged", split=chunk.key.path[0], share=chunk.share_read, records=counts["records_read"]
     )
     return replace(receipt, name=name)
 
 
-def load_table(target: Target, name: str) -> pa.Table:
-    return pa.ipc.open_stream(_load(target, name)[0]).read_all()
+def load_rows(target: Target, name: str, start: int, stop: int) -> pa.Table:
+    return ChunkFile(_folder(target) / name).rows(start, stop)
 
 
 def load_rejects(target: Target, name: str) -> list[Reject]:
-    return [Reject(*fields) for fields in json.loads(_load(target, name)[1].to_pybytes())]
+    note = ChunkFile(_folder(target) / name).note(_REJECTS)
+    return [Reject(*fields) for fields in json.loads(note)]
 
 
 def staged_names(target: Target) -> list[str]:
@@ -96,52 +100,15 @@ def staged_names(target: Target) -> list[str]:
 
 
 def sound_receipt(target: Target, name: str) -> Receipt | None:
-    """Reads a whole staged file. If it is damaged, removes it and returns None."""
-    sections = _sections(_folder(target) / name)
-    if sections is None:
-        return None
-    receipt = Receipt.from_json(json.loads(sections[2].to_pybytes()))
-    return replace(receipt, name=name)
-
-
-class _Body:
-    """Collects what Arrow writes, without copying it."""
-
-    closed = False
-
-    def __init__(self) -> None:
-        self.parts: list[Any] = []
-        self.crc = 0
-
-    def write(self, part: Any) -> None:
-        self.parts.append(part)
-        self.crc = crc32c(part, self.crc)
-
-
-def _folder(target: Target) -> Path:
-    return target.staging / "chunks"
-
-
-def _load(target: Target, name: str) -> tuple[pa.Buffer, pa.Buffer, pa.Buffer]:
-    sections = _sections(_folder(target) / name)
-    if sections is None:
-        raise JobError(
-            f"The staged chunk {_folder(target) / name} is missing or damaged.\n"
-            "Run the command again to make it anew."
-        )
-    return sections
-
-
-def _sections(path: Path) -> tuple[pa.Buffer, pa.Buffer, pa.Buffer] | None:
+    """Returns None if the staged file is damaged."""
     try:
-        content = pa.py_buffer(storage.mapped(path))
-    except FileNotFoundError:
+        file = ChunkFile(_folder(target) / name)
+        if isinstance(target.output, Path):  # an object is stored whole or not at all
+            file.check()
+        return replace(Receipt.from_json(json.loads(file.note(_RECEIPT))), name=name)
+    except DamagedChunkError:
         return None
-    end = len(content) - _SIZES.size - 4
-    if end < 0 or crc32c(content[:-4]) != int.from_bytes(content[-4:], "little"):
-        storage.remove(path)
-        return None
-    rejects_size, receipt_size = _SIZES.unpack_from(content, end)
-    receipt_start = end - receipt_size
-    table_end = receipt_start - rejects_size
-    return content[:table_end], content[table_end:receipt_start], content[receipt_start:end]
+
+
+def _folder(target: Target) -> Location:
+    return target.staging / "chunks"

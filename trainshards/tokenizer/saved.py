@@ -3,18 +3,22 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trainshards import storage
 from trainshards.errors import JobError
+from trainshards.storage.locations import Location, locate
 from trainshards.tokenizer import process
 
 TOKENIZER_FOLDER = "tokenizer"
+_TOKENIZER_FILE = re.compile(r"(.*token.*|config|vocab)\.json|(vocab|merges)\.txt|.*\.model")
 
 
 @dataclass
@@ -27,7 +31,17 @@ class SavedTokenizer:
 
     facts: dict[str, Any]
     _files: dict[str, bytes]
-    _folder: Path | None = None
+    _folder: Location | None = None
+
+    @classmethod
+    def in_folder(cls, folder: Location, facts: dict[str, Any]) -> "SavedTokenizer":
+        """Without a fingerprint among the facts, it gets one."""
+        files = {path: (folder / path).read_bytes() for path in storage.files_under(folder)}
+        if "tokenizer.json" not in files:
+            raise JobError(f"{folder / 'tokenizer.json'} is missing.")
+        digest = hashlib.sha256(files["tokenizer.json"] + json.dumps(facts).encode()).hexdigest()
+        packed = {path: zlib.compress(content, 1) for path, content in files.items()}
+        return cls({"fingerprint": digest[:32], **facts}, packed)
 
     @property
     def fingerprint(self) -> str:
@@ -43,13 +57,13 @@ class SavedTokenizer:
     def eod_id(self, given: int | None) -> int:
         return self.id_of("eos", "sep", remedy="Set --eod_id.") if given is None else given
 
-    def save(self, folder: Path, scratch: Path) -> None:
+    def save(self, folder: Location, scratch: Location) -> None:
         for name, content in self._files.items():
             storage.write_atomically(
                 folder / name, [zlib.decompress(content)], scratch=scratch, durable=True
             )
 
-    def move_to(self, folder: Path, scratch: Path) -> None:
+    def move_to(self, folder: Location, scratch: Location) -> None:
         self.save(folder, scratch)
         self._files, self._folder = {}, folder
 
@@ -75,19 +89,41 @@ def resolve_tokenizer(
         config: Also reads the model's config.json, if it has one.
     """
     name = os.path.expanduser(name)
-    if not os.path.exists(name) and (name.startswith((".", "/")) or name.endswith(".json")):
+    if (
+        not os.path.exists(name)
+        and "://" not in name
+        and (name.startswith((".", "/")) or name.endswith(".json"))
+    ):
         raise JobError(f"The tokenizer {name} does not exist.")
-    with tempfile.TemporaryDirectory(prefix="beam-jobs-") as folder:
-        request = {"name": name, "whitespace": whitespace, "markers": markers, "config": config}
+    with (
+        tempfile.TemporaryDirectory(prefix="beam-jobs-") as folder,
+        _on_this_machine(name) as local_name,
+    ):
+        request = {
+            "name": local_name,
+            "whitespace": whitespace,
+            "markers": markers,
+            "config": config,
+        }
         facts = process.ask(request | {"folder": folder})
         if "error" in facts:
             raise JobError(
                 f"Cannot load the tokenizer {name}: {facts['error']}\n"
                 "Give a hub name, a folder with a tokenizer's files, or a tokenizer.json."
             )
-        files = {
-            path: Path(folder, path).read_bytes() for path in storage.files_under(Path(folder))
-        }
-    digest = hashlib.sha256(files["tokenizer.json"] + json.dumps(facts).encode()).hexdigest()
-    packed = {path: zlib.compress(content, 1) for path, content in files.items()}
-    return SavedTokenizer({"fingerprint": digest[:32], **facts}, packed)
+        return SavedTokenizer.in_folder(Path(folder), facts)
+
+
+@contextmanager
+def _on_this_machine(name: str) -> Iterator[str]:
+    """Downloads a tokenizer from an object store, without the model that may lie beside it."""
+    if isinstance(place := locate(name), Path):
+        yield name
+        return
+    is_file = place.is_file()
+    remote = place.parent if is_file else place
+    with tempfile.TemporaryDirectory(prefix="beam-jobs-") as folder:
+        for entry in remote.objects(shallow=True):
+            if (is_file and entry.key == place.name) or _TOKENIZER_FILE.fullmatch(entry.key):
+                Path(folder, entry.key).write_bytes((remote / entry.key).read_bytes())
+        yield os.path.join(folder, place.name) if is_file else folder

@@ -6,9 +6,9 @@ import msgpack
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, gather_ranges, holds, value_range
+from trainshards.arrays import Array, Ragged, gather_ranges, holds, numbers_at, value_range
 from trainshards.formats.mindrecord.header import Header
-from trainshards.formats.mindrecord.packing import numbers_at, unpack
+from trainshards.formats.mindrecord.packing import unpack
 from trainshards.schema import Column
 
 

@@ -8,8 +8,8 @@ import msgpack
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Ragged, join_rows
-from trainshards.formats.mindrecord.packing import as_bytes, pack
+from trainshards.arrays import Ragged, as_bytes, join_rows
+from trainshards.formats.mindrecord.packing import pack
 from trainshards.schema import Column
 
 # The payloads of a schema with no field of that kind.

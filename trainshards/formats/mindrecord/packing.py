@@ -6,7 +6,16 @@ byte, highest bits first), and each value in 1, 2, 4 or 8 little-endian bytes.
 
 import numpy as np
 
-from trainshards.arrays import Array, Ragged, gather_ranges, join_rows, offsets_of, value_range
+from trainshards.arrays import (
+    Array,
+    Ragged,
+    as_bytes,
+    gather_ranges,
+    join_rows,
+    numbers_at,
+    offsets_of,
+    value_range,
+)
 
 _CODES_IN_BYTE = ((np.arange(256)[:, np.newaxis] >> [6, 4, 2, 0]) & 3).astype(np.uint8)
 _WIDTH_OF_BYTE = (1 << _CODES_IN_BYTE).sum(axis=1).astype(np.uint8)
@@ -128,13 +137,3 @@ def unpack(data: Array, starts: Array, sizes: Array) -> Ragged:
     values <<= excess
     values >>= excess
     return Ragged(values, row_offsets)
-
-
-def as_bytes(numbers: Array, dtype: str) -> Ragged:
-    """A row of bytes for each number."""
-    return Ragged.from_matrix(numbers.astype(dtype)[:, np.newaxis].view(np.uint8))
-
-
-def numbers_at(data: Array, starts: Array, dtype: str) -> Array:
-    width = np.dtype(dtype).itemsize
-    return data[starts[:, np.newaxis] + np.arange(width)].view(dtype)[:, 0].astype(np.int64)

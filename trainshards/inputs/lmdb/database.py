@@ -5,11 +5,15 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from trainshards.errors import DamagedFileError, JobError
+from trainshards.inputs.files import InputFile
+from trainshards.storage.copies import kept_copy
 
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
+_META_PAGES_BYTES = 2**17
 
 # lmdb refuses a second handle on a path, so the threads of a process share one. It is closed as
 # soon as nobody reads, because a handle does not survive a fork.
@@ -40,6 +44,20 @@ def open_database(path: str) -> Iterator[Any]:
             _readers[path] -= 1
             if not _readers[path]:
                 _handles.pop(path).close()
+
+
+def local_database(file: InputFile) -> str:
+    """Of an object, only the part in use is copied: a sparse file may be a terabyte long."""
+    if isinstance(file.location, Path):
+        return file.path
+
+    def download(folder: Path) -> None:
+        file.download(folder / file.name, _META_PAGES_BYTES)
+        with open_database(str(folder / file.name)) as database:
+            size = used_bytes(database)
+        file.download(folder / file.name, size)
+
+    return str(kept_copy(repr(file), file.size, download) / file.name)
 
 
 def used_bytes(database: Any) -> int:

@@ -7,16 +7,23 @@ from collections.abc import Iterator
 from trainshards.chunk import TARGET_BYTES
 from trainshards.errors import DamagedFileError, JobError, require_at_least
 from trainshards.inputs.compression import compression_of
-from trainshards.inputs.listing import InputFile, Listing, Paths, as_patterns, list_files
-from trainshards.inputs.lmdb.database import check_whole, is_lmdb, open_database, used_bytes
+from trainshards.inputs.files import InputFile
+from trainshards.inputs.listing import Listing, Paths, as_patterns, list_files
+from trainshards.inputs.lmdb.database import (
+    check_whole,
+    is_lmdb,
+    local_database,
+    open_database,
+    used_bytes,
+)
 from trainshards.inputs.lmdb.keys import KeyRun, Keys, scan_keys
 from trainshards.inputs.lmdb.split import LMDBSplit, Stretch, database_name
-from trainshards.inputs.plan import Plan, Source, grouped
+from trainshards.inputs.plan import FileSource, Plan, grouped
 
 DEFAULT_RECORDS_PER_CHUNK = 4096
 
 
-class LMDBSource(Source):
+class LMDBSource(FileSource):
     def __init__(
         self,
         paths: Paths,
@@ -26,15 +33,13 @@ class LMDBSource(Source):
         limit: int | None = None,
         records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK,
     ) -> None:
-        require_at_least(1, limit=limit, records_per_chunk=records_per_chunk)
-        self._patterns = as_patterns(paths)
+        super().__init__(paths, limit)
+        require_at_least(1, records_per_chunk=records_per_chunk)
         self._ids_field = ids_field
         self._keep_loss_mask = keep_loss_mask
-        self._limit = limit
         self._records_per_chunk = records_per_chunk
 
-    def plan(self, exclude: str | None = None) -> Plan:
-        listing = list_files(self._patterns, exclude)
+    def plan_for(self, listing: Listing) -> Plan:
         files = [file for file in listing.files if _is_database(file, listing)]
         if not files:
             raise listing.nothing_found("LMDB database")
@@ -91,8 +96,8 @@ def _is_database(file: InputFile, listing: Listing) -> bool:
 
 def _survey(file: InputFile) -> tuple[Keys, int]:
     """Returns the keys and a record's average size."""
-    with open_database(file.path) as database:
-        check_whole(file.path, database)
+    with open_database(path := local_database(file)) as database:
+        check_whole(path, database)
         with database.begin() as transaction:
             keys = scan_keys(database_name(file), transaction)
         return keys, max(1, used_bytes(database) // max(1, database.stat()["entries"]))

@@ -10,11 +10,14 @@ import numpy as np
 from trainshards.arrays import Array, RaggedBuilder
 from trainshards.chunk import TARGET_BYTES, Chunk
 from trainshards.errors import BadRecordError
+from trainshards.inputs.files import InputFile
 from trainshards.inputs.ledger import Ledger
-from trainshards.inputs.listing import InputFile
-from trainshards.inputs.lmdb.database import open_database
+from trainshards.inputs.lmdb.database import local_database, open_database
 from trainshards.inputs.lmdb.keys import KeyRun
 from trainshards.inputs.pickles import PickleLoader
+from trainshards.inputs.pickles.loader import load_plain
+from trainshards.inputs.records.parser import Parser
+from trainshards.inputs.records.split import RecordPart
 from trainshards.inputs.token_ids import as_integers, reject_bad_ids
 from trainshards.schema import make_table, token_column
 
@@ -52,7 +55,8 @@ class Stretch:
 
     def values(self) -> Iterator[tuple[int | str, bytes | str]]:
         """Yields each key with its value, or with the reason that it has none."""
-        with open_database(self.file.path) as database, database.begin(buffers=True) as reader:
+        path = local_database(self.file)
+        with open_database(path) as database, database.begin(buffers=True) as reader:
             self.file.check_unchanged()
             for run in self.runs:
                 spelling = b"%%0%dd" % run.digits
@@ -74,23 +78,42 @@ class LMDBSplit:
     stretches: list[Stretch]
     ids_field: str
     keep_loss_mask: bool
+    parser: Parser | None = None  # for records that are dicts, to be kept whole
 
     @property
     def size(self) -> int:
         return sum(stretch.size for stretch in self.stretches)
 
     def read(self) -> Iterator[Chunk]:
-        part = _Part(self)
+        part = self._new_part()
         for stretch in self.stretches:
             part.ledger.enter(database_name(stretch.file), "key")
             for key, value in stretch.values():
                 # The plan went by the average record; these may be far larger.
                 if part.size > 2 * TARGET_BYTES:
                     yield part.chunk()
-                    part = _Part(self)
+                    part = self._new_part()
                     part.ledger.enter(database_name(stretch.file), "key")
                 part.add(key, value)
         yield part.chunk()
+
+    def _new_part(self) -> "_Part | _DictPart":
+        return _DictPart(self.parser) if self.parser else _Part(self)
+
+
+class _DictPart:
+    def __init__(self, parser: Parser) -> None:
+        self._records = RecordPart(parser)
+        self.ledger, self.chunk, self.size = self._records.ledger, self._records.chunk, 0
+
+    def add(self, key: int | str, value: bytes | str) -> None:
+        self.size += len(value)
+        try:
+            if isinstance(value, str):
+                raise BadRecordError(value)
+            self._records.add(int(key), load_plain(value), len(value), "")
+        except BadRecordError as error:
+            self.ledger.reject(key, str(error))
 
 
 class _Part:

@@ -6,12 +6,12 @@ import re
 from dataclasses import dataclass, replace
 
 from trainshards.errors import JobError
-from trainshards.inputs.compression import compression_of, read_blocks
-from trainshards.inputs.listing import InputFile, Listing
+from trainshards.inputs.compression import unpacked_head
+from trainshards.inputs.files import InputFile, for_each_file
+from trainshards.inputs.listing import Listing
 from trainshards.inputs.records.lines import wide_encoding
 from trainshards.inputs.records.parser import Parser
 
-_HEAD_BYTES = 2**14
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
@@ -45,11 +45,15 @@ def suffix_of(path: str) -> str:
 
 def classify(listing: Listing, parser: Parser, text_kind: Kind, all_text: bool) -> list[RecordFile]:
     """Leaves out, and lists as skipped, the files that are empty or binary."""
-    found = [
-        result
-        for file in listing.files
-        if (result := _classify(file, listing, parser, text_kind, all_text))
-    ]
+    outcomes = for_each_file(
+        lambda file: _classify(file, parser, text_kind, all_text), listing.files
+    )
+    found = []
+    for file, outcome in zip(listing.files, outcomes, strict=True):
+        if isinstance(outcome, str):
+            listing.skipped[outcome].append(file.path)
+        else:
+            found.append(outcome)
     # In a folder of source code, package.json is one more document.
     has_text = any(file.kind is text_kind for file, _ in found)
     return [
@@ -58,17 +62,17 @@ def classify(listing: Listing, parser: Parser, text_kind: Kind, all_text: bool) 
 
 
 def _classify(
-    file: InputFile, listing: Listing, parser: Parser, text_kind: Kind, all_text: bool
-) -> tuple[RecordFile, bool] | None:
-    compression, head = _head(file)
+    file: InputFile, parser: Parser, text_kind: Kind, all_text: bool
+) -> tuple[RecordFile, bool] | str:
+    """The file and whether its kind is in doubt, or the reason to skip it."""
+    compression, head = unpacked_head(file)
     encoding = wide_encoding(head)
     head = head.decode(encoding, "ignore").encode() if encoding else head
     head = head.removeprefix("\ufeff".encode())
     suffix = suffix_of(file.path)
     is_data = file.named or suffix in (*_JSON_LINES_SUFFIXES, ".parquet")
     if not head:
-        listing.skipped["empty"].append(file.path)
-        return None
+        return "empty"
     if not all_text and re.match(rb"PAR1[\x15\0]" if suffix != ".parquet" else b"PAR1", head):
         return RecordFile(file, Kind.PARQUET, compression, compression is None), False
     # A stray NUL spoils only its own line of JSON.
@@ -78,23 +82,13 @@ def _classify(
                 f"{file.path} is neither Parquet nor text in UTF-8, or in UTF-16 with a byte "
                 "order mark.\nConvert it, or leave it out."
             )
-        listing.skipped["binary"].append(file.path)
-        return None
+        return "binary"
     bare_returns = b"\r" in head[:-1] and b"\n" not in head
     is_plain = not (compression or encoding or bare_returns)
     kind = None if all_text else _json_kind(head, suffix, parser)
     has_field = any(b'"%s"' % field.encode() in head for field in parser.fields)
     in_doubt = kind not in (None, Kind.JSON_CONTAINER) and not (is_data or has_field)
     return RecordFile(file, kind or text_kind, compression, is_plain, bare_returns), in_doubt
-
-
-def _head(file: InputFile) -> tuple[str | None, bytes]:
-    with file.open() as stream:
-        head = stream.read(_HEAD_BYTES)
-        if compression := compression_of(head):
-            stream.seek(0)
-            head = next(read_blocks(stream, file.path, compression, _HEAD_BYTES), b"")
-    return compression, head
 
 
 def _json_kind(head: bytes, suffix: str, parser: Parser) -> Kind | None:

@@ -3,7 +3,7 @@
 import array
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,9 @@ class PlainText(NamedTuple):
 class Parser(ABC):
     """Raises BadRecordError to reject a record."""
 
+    # A column to add, with the position of each row's record in the whole input, from 0.
+    position_column: ClassVar[str | None] = None
+
     @property
     @abstractmethod
     def fields(self) -> Sequence[str]:
@@ -38,6 +41,12 @@ class Parser(ABC):
     @abstractmethod
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         """One row or more, with a value for each column of the schema."""
+
+    def table(self, rows: Sequence[tuple[Any, ...]]) -> pa.Table:
+        schema = self.schema
+        columns = zip(*rows, strict=True) if rows else [[]] * len(schema)
+        arrays = [pa.array(cells, field.type) for cells, field in zip(columns, schema, strict=True)]
+        return pa.Table.from_arrays(arrays, schema=schema)
 
     def from_text(self, text: str, path: str) -> Fields:
         raise BadRecordError("the line is not JSON")

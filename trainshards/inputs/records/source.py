@@ -6,8 +6,15 @@ from collections.abc import Iterator
 from trainshards.chunk import TARGET_BYTES
 from trainshards.errors import UsageError, require_at_least
 from trainshards.inputs.limit import limited
-from trainshards.inputs.listing import Paths, as_patterns, list_files
-from trainshards.inputs.plan import Plan, Source, even_ranges, grouped, split_size
+from trainshards.inputs.listing import Listing, Paths
+from trainshards.inputs.plan import (
+    FileSource,
+    Plan,
+    even_ranges,
+    grouped,
+    split_size,
+    work_of,
+)
 from trainshards.inputs.records.kinds import Kind, RecordFile, classify
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.split import RecordSplit
@@ -16,11 +23,8 @@ from trainshards.inputs.records.stretch import Stretch, open_parquet
 DOCUMENTS = ("auto", "files", "lines")
 MAX_RECORDS_PER_CHUNK = 2**16
 
-_USUAL_COMPRESSION = 4
-_COST_OF_OPENING = 2**11  # in bytes read
 
-
-class RecordSource(Source):
+class RecordSource(FileSource):
     """Args:
     documents: What a record is in a file that holds neither JSON nor Parquet: the file ("auto")
         or a line ("lines"). With "files", JSON files are taken whole too.
@@ -37,18 +41,16 @@ class RecordSource(Source):
         records_per_chunk: int = MAX_RECORDS_PER_CHUNK,
         full_chunks: bool = False,
     ) -> None:
-        require_at_least(1, limit=limit, records_per_chunk=records_per_chunk)
+        super().__init__(paths, limit)
+        require_at_least(1, records_per_chunk=records_per_chunk)
         if documents not in DOCUMENTS:
             raise UsageError(f"documents must be one of {DOCUMENTS}, got {documents!r}")
-        self._patterns = as_patterns(paths)
         self._parser = parser
         self._documents = documents
-        self._limit = limit
         self._records_per_chunk = records_per_chunk
         self._full_chunks = full_chunks
 
-    def plan(self, exclude: str | None = None) -> Plan:
-        listing = list_files(self._patterns, exclude)
+    def plan_for(self, listing: Listing) -> Plan:
         text_kind = Kind.LINES if self._documents == "lines" else Kind.DOCUMENT
         files = classify(listing, self._parser, text_kind, self._documents == "files")
         if not files:
@@ -62,7 +64,7 @@ class RecordSource(Source):
 
 
 def _size(file: RecordFile) -> int:
-    return _COST_OF_OPENING + file.file.size * (_USUAL_COMPRESSION if file.compression else 1)
+    return work_of(file.file, file.compression)
 
 
 def _stretches(file: RecordFile, size: int) -> Iterator[Stretch]:

@@ -6,11 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from trainshards.chunk import TARGET_BYTES, Chunk, LineSpan
+from trainshards.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering
 from trainshards.errors import BadRecordError
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.parser import Parser, PlainText
 from trainshards.inputs.records.stretch import BLANK, Stretch
+from trainshards.schema import Column, with_columns
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class RecordSplit:
         return sum(stretch.size for stretch in self.stretches)
 
     def read(self) -> Iterator[Chunk]:
-        part, size_done, position = _Part(self.parser), 0, 0
+        part, size_done, position = RecordPart(self.parser), 0, 0
         for stretch in self.stretches:
             start = self._line_start(stretch) or 0
             part.ledger.enter(stretch.path, stretch.unit, start)
@@ -38,14 +39,14 @@ class RecordSplit:
                         share = min(1, (file.tell() - start) / max(1, stretch.source.file.size))
                         done = size_done + (0 if stretch.part else share * stretch.size)
                         yield self._finish(part, 0, done / max(1, self.size))
-                        part = _Part(self.parser)
+                        part = RecordPart(self.parser)
                         part.ledger.enter(stretch.path, stretch.unit, start)
                     part.add(position, record, size, stretch.path)
             stretch.source.file.check_unchanged()
             size_done += stretch.size
         yield self._finish(part, position, 1)
 
-    def _finish(self, part: "_Part", lines: int, share_read: float) -> Chunk:
+    def _finish(self, part: "RecordPart", lines: int, share_read: float) -> Chunk:
         first = self.stretches[0]
         span = None if self._line_start(first) is None else LineSpan(first.path, lines)
         return replace(part.chunk(), line_span=span, share_read=share_read)
@@ -55,11 +56,14 @@ class RecordSplit:
         return stretch.part.start if stretch.part and stretch.unit == "line" else None
 
 
-class _Part:
+class RecordPart:
+    """Gathers the rows of one chunk."""
+
     def __init__(self, parser: Parser) -> None:
         self.ledger = Ledger()
         self.size = self.records = 0
         self._parser = parser
+        self._ordinals: list[int] = []
         self._rows: list[tuple[Any, ...]] = []
 
     def add(self, position: int, record: Any, size: int, path: str) -> None:
@@ -73,6 +77,7 @@ class _Part:
             self.ledger.reject(position, str(error))
             return
         self._rows += rows
+        self._ordinals += [self.records - 1] * len(rows)
         self.ledger.accept_all([position] * len(rows))
 
     def _as_fields(self, record: Any, path: str) -> Any:
@@ -83,7 +88,9 @@ class _Part:
         raise BadRecordError("the record is not a JSON object")
 
     def chunk(self) -> Chunk:
-        schema = self._parser.schema
-        columns = zip(*self._rows, strict=True) if self._rows else [[]] * len(schema)
-        arrays = [pa.array(cells, field.type) for cells, field in zip(columns, schema, strict=True)]
-        return self.ledger.chunk(pa.Table.from_arrays(arrays, schema=schema))
+        chunk = self.ledger.chunk(self._parser.table(self._rows))
+        if (name := self._parser.position_column) is None:
+            return chunk
+        ordinals = {Column(name, "int64"): pa.array(self._ordinals, pa.int64())}
+        numbered = chunk.numbering(Numbering(name, "record"))
+        return numbered.with_table(with_columns(chunk.table, ordinals))

@@ -1,0 +1,56 @@
+"""Rows in any format to any other."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from beam_jobs.launch.flags import add_columns_flag
+from beam_jobs.launch.job import Job, Recipe
+from beam_jobs.launch.run import run_job
+
+
+def _add_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("rows").add_argument
+    add_columns_flag(add)
+    add("--keep_loss_mask", action="store_true", help="also read the mask of LMDB's (ids, mask)")
+
+
+def _recipe(flags: Namespace, _: Path) -> Recipe:
+    from trainshards.features.names import with_plain_names
+    from trainshards.inputs.stored.outputs import heritage
+    from trainshards.inputs.stored.source import StoredSource
+    from trainshards.storage.locations import locate
+    from transforms.step import Step
+
+    source = StoredSource(
+        flags.input,
+        exclude=str(locate(flags.output)),
+        columns=flags.columns,
+        keep_loss_mask=flags.keep_loss_mask,
+        limit=flags.limit,
+    )
+    origin, tokenizer = heritage(source.outputs if source.is_all_ours else [])
+    steps = [Step(with_plain_names)] if "mindrecord" in flags.format else []
+    return Recipe(source, steps, tokenizer, settings={"converted_from": origin})
+
+
+JOB = Job(
+    name="convert",
+    description="Converts a data set from any format that beam-jobs reads to any that it writes.",
+    examples="""\
+  beam-jobs convert --input out/code --format megatron --output out/code-gpu
+  beam-jobs convert --input corpus_text_document --format mindrecord    # a Megatron prefix
+  beam-jobs convert --input 'rows/*.parquet' --columns input_ids --format bin --shuffle""",
+    input_help="output folders, or files in any of the formats, told by content",
+    default_format=None,
+    add_flags=_add_flags,
+    recipe=_recipe,
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    run_job(JOB, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""TFRecord files of tf.train.Example, without TensorFlow. Arrays are flat lists."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array, numbers_in
+from trainshards.chunk import Chunk
+from trainshards.errors import DamagedFileError, JobError
+from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.shard_files import ShardFolder
+from trainshards.formats.tfrecord import framing
+from trainshards.formats.tfrecord.columns import Survey, decode_columns, encode_examples
+from trainshards.formats.tfrecord.features import Features, find_features
+from trainshards.profile import Profile
+from trainshards.schema import Column, columns_of
+from trainshards.storage import mapped
+
+_SAMPLE_ROWS = 1000
+
+
+class TFRecord(Format):
+    name = "tfrecord"
+
+    def screen(self, chunk: Chunk) -> Chunk:
+        for column in columns_of(chunk.table):
+            if column.dtype == "float64":
+                values = numbers_in(chunk.table[column.name]).values
+                with np.errstate(over="ignore"):
+                    is_exact = np.array_equal(values, values.astype(np.float32), equal_nan=True)
+                if not is_exact:
+                    raise JobError(
+                        f"TFRecord holds 32-bit floats, which would round column {column.name!r}.\n"
+                        "Choose another format, such as parquet."
+                    )
+        return chunk
+
+    def check(self, profile: Profile) -> None:
+        for entry in profile.by_column:
+            if entry.high >= 2**63:
+                raise JobError(
+                    f"TFRecord cannot hold {entry.high}, in column {entry.column.name!r}."
+                )
+
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        with folder.create(f"{shard.stem}.tfrecord") as file:
+            for table in tables:
+                for batch in slices(table, 2**20):
+                    file.write(framing.framed(encode_examples(batch, shard.profile.columns)))
+
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        return _TFRecordReader(files[0], columns)
+
+
+class _TFRecordReader(Reader):
+    def __init__(self, path: Path, columns: Sequence[Column] | None) -> None:
+        self._path, self._data = str(path), mapped(path)
+        self._bounds = framing.frame_bounds(self._data, self._path)
+        if self._bounds[-1] != len(self._data):
+            raise framing.cut_short(self._path, int(self._bounds[-1]))
+        self.rows = len(self._bounds) - 1
+        self._columns = columns or self._inferred_columns()
+
+    def sizes(self) -> Array:
+        return np.diff(self._bounds)
+
+    def take(self, indices: Array) -> pa.Table:
+        table, reasons = decode_columns(self._features(indices), self._columns, allow_others=False)
+        for row, reason in reasons.items():
+            raise DamagedFileError.at(self._path, reason, int(self._bounds[indices[row]]))
+        return table
+
+    def _inferred_columns(self) -> list[Column]:
+        survey = Survey()
+        survey.add(self._features(np.arange(min(self.rows, _SAMPLE_ROWS))))
+        return [survey.column(name) for name in survey.usual_names()]
+
+    def _features(self, indices: Array) -> Features:
+        starts = self._bounds[indices] + framing.HEADER
+        stops = self._bounds[indices + 1] - framing.FOOTER
+        framing.check_payloads(self._data, starts, stops, self._path)
+        return find_features(self._data, starts, stops)

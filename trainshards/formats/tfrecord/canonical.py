@@ -1,0 +1,63 @@
+"""Has protobuf's own parser rewrite an unusual tf.train.Example in the usual form."""
+
+import functools
+from typing import Any
+
+_SCHEMA = """
+name: "example.proto" syntax: "proto3"
+message_type { name: "Bytes" field { name: "v" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
+message_type { name: "Floats" field { name: "v" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT } }
+message_type { name: "Ints" field { name: "v" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
+message_type {
+  name: "Feature" oneof_decl { name: "kind" }
+  field { name: "bytes" number: 1 type_name: ".Bytes" oneof_index: 0 }
+  field { name: "floats" number: 2 type_name: ".Floats" oneof_index: 0 }
+  field { name: "ints" number: 3 type_name: ".Ints" oneof_index: 0 }
+}
+message_type {
+  name: "Features"
+  field { name: "named" number: 1 label: LABEL_REPEATED type_name: ".Features.NamedEntry" }
+  nested_type {
+    name: "NamedEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type_name: ".Feature" }
+  }
+}
+message_type {
+  name: "Example"
+  field { name: "features" number: 1 type_name: ".Features" }
+  field { name: "lists" number: 2 type_name: ".Features" }
+}
+"""
+
+
+def canonical(record: bytes) -> bytes | None:
+    """Returns None for what is no Example, and for a SequenceExample, whose lists would be lost."""
+    from google.protobuf.message import DecodeError
+
+    example = _example_class()()
+    try:
+        example.ParseFromString(record)
+    except (DecodeError, UnicodeDecodeError):
+        return None
+    if example.lists.named:
+        return None
+    example.DiscardUnknownFields()
+    return example.SerializeToString()
+
+
+@functools.cache
+def _example_class() -> Any:
+    """In a pool of its own, so that it never meets TensorFlow's."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+    schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    nested = (inner for outer in schema.message_type for inner in outer.nested_type)
+    for message in (*schema.message_type, *nested):
+        for field in message.field:
+            field.label = field.label or field.LABEL_OPTIONAL
+            if field.type_name:
+                field.type = field.TYPE_MESSAGE
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(schema)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -1,0 +1,147 @@
+"""Between tf.train.Example's features and columns."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import (
+    Array,
+    Ragged,
+    contiguous,
+    gather_ranges,
+    join_rows,
+    offsets_of,
+    take_rows,
+)
+from trainshards.formats.tfrecord import wire
+from trainshards.formats.tfrecord.features import BYTES, FLOATS, INTEGERS, NO_KIND, Features
+from trainshards.schema import RAGGED, Column, make_table
+
+_DTYPES = {BYTES: "bytes", FLOATS: "float32", INTEGERS: "int64"}
+_UNREADABLE = "the record is not a tf.train.Example"
+
+
+def kind_of(column: Column) -> int:
+    if not column.is_number:
+        return BYTES
+    return FLOATS if column.dtype.startswith("float") else INTEGERS
+
+
+class Survey:
+    """Counts what sampled records hold, to infer a schema."""
+
+    def __init__(self) -> None:
+        self.records = 0
+        self.kinds: dict[str, Counter[int]] = {}
+        self._single_values: Counter[str] = Counter()
+
+    def add(self, features: Features) -> dict[str, set[int]]:
+        """Returns the lengths that each feature has in these records."""
+        self.records += int((~features.is_unreadable).sum())
+        widths: dict[str, set[int]] = {}
+        for name_id, kind in np.unique([features.name_ids, features.kinds], axis=1).T.tolist():
+            name = features.names[name_id]
+            chosen = (features.name_ids == name_id) & (features.kinds == kind)
+            lists = _lists(features.data, kind, features.starts[chosen], features.stops[chosen])[0]
+            lengths = np.diff(lists.offsets.to_numpy())
+            self.kinds.setdefault(name, Counter())[kind] += len(lengths)
+            self._single_values[name] += int((lengths == 1).sum())
+            widths.setdefault(name, set()).update(lengths.tolist())
+        return widths
+
+    def usual_names(self) -> list[str]:
+        return sorted(
+            name for name, kinds in self.kinds.items() if 2 * kinds.total() >= self.records
+        )
+
+    def column(self, name: str) -> Column:
+        """Numbers are always lists. Bytes are single values, unless a record shows otherwise."""
+        kinds = self.kinds[name]
+        kind = max((INTEGERS, FLOATS, BYTES), key=kinds.__getitem__)
+        is_single = kind == BYTES and self._single_values[name] >= 0.99 * kinds.total()
+        return Column(name, _DTYPES[kind], () if is_single else RAGGED)
+
+
+def decode_columns(
+    features: Features, columns: Sequence[Column], *, allow_others: bool
+) -> tuple[pa.Table, dict[int, str]]:
+    """Returns the records that fit the columns, and by their index why the others do not."""
+    count, reasons = len(features.is_unreadable), dict[int, str]()
+
+    def reject(records: Array, reason: str) -> None:
+        for record in records.tolist():
+            reasons.setdefault(record, reason)
+
+    reject(np.flatnonzero(features.is_unreadable), _UNREADABLE)
+    name_ids, lists = {name: number for number, name in enumerate(features.names)}, {}
+    for column in columns:
+        name, kind = column.name, kind_of(column)
+        is_named = features.name_ids == name_ids.pop(name, -1)
+        fits = is_named & ((features.kinds == kind) | (features.kinds == NO_KIND))
+        reject(features.records[is_named & ~fits], f"feature {name!r} is not {_DTYPES[kind]}")
+        starts, stops = np.zeros((2, count), np.int64)
+        records = features.records[fits]
+        starts[records], stops[records] = features.starts[fits], features.stops[fits]
+        reject(np.flatnonzero(stops == 0), f"the record has no feature {name!r}; --columns selects")
+        lists[name], is_malformed = _lists(features.data, kind, starts, stops)
+        reject(np.flatnonzero(is_malformed), _UNREADABLE)
+        if not column.shape:
+            lengths = np.diff(lists[name].offsets.to_numpy())
+            reject(np.flatnonzero(lengths != 1), f"feature {name!r} is not one value, as in others")
+    for name, name_id in {}.items() if allow_others else name_ids.items():
+        reason = f"the record has a feature that most lack, {name[:80]!r}; --columns selects"
+        reject(features.records[features.name_ids == name_id], reason)
+    table = pa.table(lists)
+    if reasons:
+        table = take_rows(table, np.setdiff1d(np.arange(count), list(reasons)))
+    return make_table({c: _declared(c, contiguous(table[c.name])) for c in columns}), reasons
+
+
+def _lists(data: Array, kind: int, starts: Array, stops: Array) -> tuple[pa.ListArray, Array]:
+    """Also flags the lists that are malformed."""
+    none = np.zeros(len(starts), bool)
+    if kind == BYTES:
+        spans = wire.repeated(data, starts, stops)[0]
+        values = gather_ranges(data, spans.starts, spans.stops - spans.starts).to_binary()
+        offsets = offsets_of(np.bincount(spans.owners, minlength=len(starts))).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, values.cast(pa.binary())), none
+    packed = gather_ranges(data, starts, stops - starts)
+    if kind == FLOATS:
+        return Ragged(packed.values.view("<f4"), packed.offsets // 4).to_arrow(), none
+    rows, is_malformed = wire.decode_varints(packed)
+    return rows.to_arrow(), is_malformed
+
+
+def _declared(column: Column, lists: pa.ListArray) -> pa.Array:
+    array = lists if column.shape else lists.flatten()
+    return array if column.is_integer else array.cast(column.arrow_type)
+
+
+def encode_examples(table: pa.Table, columns: Sequence[Column]) -> list[Ragged]:
+    """Returns the parts of each row's bytes, to be joined."""
+    entries = []
+    for column in sorted(columns, key=lambda column: column.name.encode()):
+        name = np.frombuffer(column.name.encode(), np.uint8)
+        key = Ragged.from_matrix(np.tile(name, (table.num_rows, 1)))
+        feature = wire.wrapped(kind_of(column), _list_body(column, contiguous(table[column.name])))
+        entries += wire.wrapped(1, wire.wrapped(1, [key]) + wire.wrapped(2, feature))
+    return wire.wrapped(1, entries)
+
+
+def _list_body(column: Column, array: pa.Array) -> list[Ragged]:
+    lengths = array.value_lengths().to_numpy() if column.shape else np.ones(len(array), np.int64)
+    offsets, flat = offsets_of(lengths), array.flatten() if column.shape else array
+    if not len(flat):
+        return [Ragged(np.empty(0, np.uint8), offsets)]
+    if not column.is_number:
+        values = join_rows(*wire.wrapped(1, [Ragged.from_arrow(flat)]))
+        return [Ragged(values.values, values.offsets[offsets])]
+    numbers = flat.to_numpy(zero_copy_only=False)
+    if kind_of(column) == FLOATS:
+        packed = Ragged(numbers.astype("<f4").view(np.uint8), offsets * 4)
+    else:
+        numbers = numbers.view(np.uint8) if numbers.dtype == bool else numbers
+        packed = wire.encode_varints(Ragged(numbers, offsets))
+    return wire.wrapped(1, [packed], unless_empty=True)

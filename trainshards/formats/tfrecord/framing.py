@@ -1,0 +1,178 @@
+"""TFRecord's frames: a u64 length and its CRC, then a payload and its CRC."""
+
+import functools
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from trainshards.arrays import Array, Ragged, as_bytes, gather_ranges, join_rows, numbers_at
+from trainshards.errors import DamagedFileError
+
+MAX_RECORD_BYTES = 2**27
+HEADER, FOOTER = 12, 4
+_LENGTH = struct.Struct("<Q")
+_SEARCH_BYTES = 2**16
+_PROOF_BYTES = 2**18
+
+
+class Batch(NamedTuple):
+    """Checked payloads in `data`, and where the next frame starts in the file.
+
+    A record above the size limit comes alone, without data.
+    """
+
+    data: Array | None
+    starts: Array
+    stops: Array
+    end: int
+
+
+def framed(parts: list[Ragged]) -> Array:
+    payloads = join_rows(*parts)
+    lengths = as_bytes(payloads.lengths, "<u8")
+    of_lengths = _length_crcs(lengths.values, lengths.offsets[:-1])
+    of_payloads = _crcs(payloads.values, payloads.offsets[:-1], payloads.offsets[1:])
+    crcs = [as_bytes(values, "<u4") for values in (of_lengths, of_payloads)]
+    return join_rows(lengths, crcs[0], payloads, crcs[1]).values
+
+
+def starts_with_frame(head: bytes) -> bool:
+    data = np.frombuffer(head, np.uint8)
+    return len(head) >= HEADER and bool(_has_sound_header(data, np.zeros(1, np.int64))[0])
+
+
+def read_batches(blocks: Iterator[bytes], path: str, offset: int = 0) -> Iterator[Batch]:
+    """`offset` is where in the file, or in its unpacked content, the blocks start."""
+    held = b""
+    while (block := next(blocks, None)) is not None:
+        held += block
+        while held:
+            data = np.frombuffer(held, np.uint8)
+            bounds = frame_bounds(data, path, offset)
+            size = _LENGTH.unpack_from(held)[0] if len(held) >= HEADER else 0
+            if len(bounds) > 1:
+                starts, stops = bounds[:-1] + HEADER, bounds[1:] - FOOTER
+                check_payloads(data, starts, stops, path, offset)
+                held, offset = held[bounds[-1] :], offset + int(bounds[-1])
+                yield Batch(data, starts, stops, offset)
+            elif size > MAX_RECORD_BYTES:
+                held = _skip(blocks, HEADER + size + FOOTER - len(held), path, offset)
+                offset += HEADER + size + FOOTER
+                yield Batch(None, bounds, bounds, offset)
+            else:
+                break
+    if held:
+        raise cut_short(path, offset)
+
+
+def cut_short(path: str, offset: int) -> DamagedFileError:
+    return DamagedFileError.at(path, "the file ends inside this record", offset)
+
+
+def frame_bounds(data: Array, path: str, offset: int = 0) -> Array:
+    """Where each whole frame starts, and where the last one ends."""
+    bounds = _walk(data)
+    headers = bounds[bounds + HEADER <= len(data)]
+    if not (is_sound := _has_sound_header(data, headers)).all():
+        place = offset + int(headers[is_sound.argmin()])
+        raise DamagedFileError.at(path, "a record's length fails its checksum", place)
+    return bounds
+
+
+def check_payloads(data: Array, starts: Array, stops: Array, path: str, offset: int = 0) -> None:
+    if not (is_sound := _crcs(data, starts, stops) == numbers_at(data, stops, "<u4")).all():
+        place = offset + int(starts[is_sound.argmin()]) - HEADER
+        raise DamagedFileError.at(path, "this record fails its checksum", place)
+
+
+def next_frame(file: BinaryIO, position: int, size: int) -> int:
+    """The first place from `position` on at which a long run of sound frames starts.
+
+    One sound header proves nothing, since a payload may hold frames of its own.
+    """
+    while 0 < position < size:
+        file.seek(position)
+        data = np.frombuffer(file.read(_SEARCH_BYTES + HEADER - 1), np.uint8)
+        # A length below 4 GiB has four zero bytes.
+        places = np.flatnonzero((data[4:-7] | data[5:-6] | data[6:-5] | data[7:-4]) == 0)
+        for place in places[_has_sound_header(data, places)].tolist():
+            if _frames_go_on(file, position + place, size):
+                return position + place
+        position += _SEARCH_BYTES
+    return min(position, size)
+
+
+def _frames_go_on(file: BinaryIO, position: int, size: int) -> bool:
+    file.seek(position)
+    data = np.frombuffer(file.read(_PROOF_BYTES), np.uint8)
+    bounds = _walk(data)
+    headers = bounds[bounds + HEADER <= len(data)]
+    if not _has_sound_header(data, headers).all():
+        return False
+    after = (
+        position
+        + int(headers[-1])
+        + HEADER
+        + _LENGTH.unpack_from(data.data, headers[-1])[0]
+        + FOOTER
+    )
+    if after >= size:
+        return after == size
+    file.seek(after)
+    return starts_with_frame(file.read(HEADER))
+
+
+def _walk(data: Array) -> Array:
+    view, unpack, end = data.data, _LENGTH.unpack_from, len(data)
+    position, bounds = 0, [0]
+    while position + HEADER <= end:
+        position += HEADER + unpack(view, position)[0] + FOOTER
+        if position > end:
+            break
+        bounds.append(position)
+    return np.array(bounds)
+
+
+def _skip(blocks: Iterator[bytes], count: int, path: str, offset: int) -> bytes:
+    for block in blocks:
+        if len(block) >= count:
+            return block[count:]
+        count -= len(block)
+    raise cut_short(path, offset)
+
+
+def _has_sound_header(data: Array, places: Array) -> Array:
+    return _length_crcs(data, places) == numbers_at(data, places + 8, "<u4")
+
+
+def _length_crcs(data: Array, places: Array) -> Array:
+    tables, crcs = _length_tables(), np.zeros(len(places), np.uint32)
+    for byte in range(8):
+        crcs ^= tables[byte].take(data.take(places + byte))
+    return _masked(crcs)
+
+
+@functools.cache
+def _length_tables() -> Array:
+    """A CRC is affine, so that of eight bytes is the sum of a term for each."""
+    from google_crc32c import value
+
+    crcs = [[value((byte << 8 * i).to_bytes(8, "little")) for byte in range(256)] for i in range(8)]
+    tables = np.array(crcs, np.uint32)
+    tables[1:] ^= tables[0, 0]
+    return tables
+
+
+def _crcs(data: Array, starts: Array, stops: Array) -> Array:
+    from google_crc32c import value
+
+    payloads = (
+        gather_ranges(data, starts, stops - starts).to_binary().to_numpy(zero_copy_only=False)
+    )
+    return _masked(np.fromiter(map(value, payloads), np.uint32, len(payloads)))
+
+
+def _masked(crcs: Array) -> Array:
+    return (crcs >> 15 | crcs << 17) + np.uint32(0xA282EAD8)

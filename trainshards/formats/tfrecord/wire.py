@@ -1,0 +1,99 @@
+"""Protobuf's wire format, for many messages at once."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trainshards.arrays import Array, Ragged, narrowed, offsets_of
+
+LONGEST_VARINT = 10
+
+
+def tag_of(field: int) -> int:
+    """Of a length-delimited field."""
+    return field << 3 | 2
+
+
+class Spans(NamedTuple):
+    """Where some payloads lie, and which message each belongs to."""
+
+    owners: Array
+    starts: Array
+    stops: Array
+
+
+def delimited(data: Array, at: Array, stops: Array) -> tuple[Array, Array, Array]:
+    """The tag, start and stop of the field at each place. The tag is 0 if it does not fit."""
+    sizes, starts, goes_on = np.zeros(len(at), np.int64), at + 1, np.ones(len(at), bool)
+    for shift in (0, 7, 14, 21):
+        byte = data.take(starts, mode="clip")
+        sizes |= ((byte & 127) * goes_on).astype(np.int64) << shift
+        starts += goes_on
+        goes_on &= byte >= 128
+        if not goes_on.any():
+            break
+    ends = starts + sizes
+    return data.take(at, mode="clip") * (~goes_on & (ends <= stops)), starts, ends
+
+
+def repeated(data: Array, starts: Array, stops: Array) -> tuple[Spans, Array]:
+    """The payloads of field 1, in order, and a flag on each message that holds anything else."""
+    is_other = np.zeros(len(starts), bool)
+    owners = np.flatnonzero(starts < stops)
+    at, found = starts[owners], [np.empty((3, 0), np.int64)]
+    while len(owners):
+        tags, first, at = delimited(data, at, stops[owners])
+        fits = tags == tag_of(1)
+        is_other[owners[~fits]] = True
+        found.append(np.stack([owners, first, at]))
+        goes_on = fits & (at < stops[owners])
+        owners, at = owners[goes_on], at[goes_on]
+    spans = np.concatenate(found, axis=1)
+    order = np.argsort(spans[0], kind="stable")
+    return Spans(*spans.take(order[~is_other[spans[0, order]]], axis=1)), is_other
+
+
+def decode_varints(packed: Ragged) -> tuple[Ragged, Array]:
+    """Also flags the rows with a varint that is too long. No row may end inside one."""
+    data = packed.values
+    none = np.zeros(len(packed.offsets) - 1, bool)
+    if data.max(initial=0) < 128:
+        return packed, none
+    ends = np.flatnonzero(data < 128)
+    widths = np.empty_like(ends)
+    widths[0] = ends[0] + 1
+    np.subtract(ends[1:], ends[:-1], out=widths[1:])
+    widest = int(widths.max())
+    values: Array = data.take(ends).astype(np.int32 if widest <= 4 else np.int64)
+    # From the last byte, which holds the highest bits, back to the first.
+    for back in range(1, min(widest, LONGEST_VARINT)):
+        longer = np.flatnonzero(widths > back)
+        values[longer] = values.take(longer) << 7 | data.take(ends.take(longer) - back) & 127
+    rows = Ragged(narrowed(values), np.searchsorted(ends, packed.offsets))
+    return rows, rows.rows_with(widths > LONGEST_VARINT) if widest > LONGEST_VARINT else none
+
+
+def encode_varints(rows: Ragged) -> Ragged:
+    values = narrowed(rows.values)
+    values = values.astype(np.int64).view(np.uint64) if values.min(initial=0) < 0 else values
+    widest = -(-int(values.max(initial=0)).bit_length() // 7)
+    if widest <= 1:
+        return Ragged(values.astype(np.uint8), rows.offsets)
+    groups = np.empty((len(values), widest), np.uint8)
+    is_used = np.ones((len(values), widest + 1), bool)
+    widths = np.ones(len(values), np.uint8)
+    for place in range(widest):
+        rest = values >> values.dtype.type(7)
+        is_used[:, place + 1] = goes_on = rest > 0
+        groups[:, place] = values.astype(np.uint8) & 127 | goes_on * np.uint8(128)
+        widths += goes_on
+        values = rest
+    return Ragged(groups[is_used[:, :-1]], offsets_of(widths)[rows.offsets])
+
+
+def wrapped(field: int, parts: list[Ragged], *, unless_empty: bool = False) -> list[Ragged]:
+    """Puts a tag and a length before each row's parts."""
+    sizes = np.sum([part.lengths for part in parts], axis=0)
+    is_written = sizes > 0 if unless_empty else np.ones(len(sizes), bool)
+    numbers = np.column_stack([np.full_like(sizes, tag_of(field)), sizes])[is_written]
+    return [encode_varints(Ragged.from_lengths(numbers.reshape(-1), 2 * is_written)), *parts]

@@ -1,0 +1,42 @@
+"""Several sources as one, each bound for a split of the output."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from trainshards.chunk import Chunk
+from trainshards.inputs.plan import Plan, Source, Split
+
+
+@dataclass(frozen=True)
+class _BoundFor:
+    inner: Split
+    split: str
+
+    @property
+    def size(self) -> int:
+        return self.inner.size
+
+    def read(self) -> Iterator[Chunk]:
+        return (replace(chunk, split=self.split) for chunk in self.inner.read())
+
+
+@dataclass(frozen=True)
+class SourcesBySplit(Source):
+    sources: dict[str, Source]
+
+    def plan(self, exclude: str | None = None) -> Plan:
+        plans = {split: source.plan(exclude) for split, source in self.sources.items()}
+        return joined(
+            [
+                replace(plan, splits=[_BoundFor(inner, split) for inner in plan.splits])
+                for split, plan in plans.items()
+            ]
+        )
+
+
+def joined(plans: Sequence[Plan]) -> Plan:
+    return Plan(
+        [split for plan in plans for split in plan.splits],
+        [file for plan in plans for file in plan.files],
+        tuple(notice for plan in plans for notice in plan.notices),
+    )

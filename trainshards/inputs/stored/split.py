@@ -1,0 +1,110 @@
+"""Reads a range of a shard's rows as chunks."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainshards.arrays import Array, contiguous, is_list
+from trainshards.chunk import TARGET_BYTES, Chunk, Places
+from trainshards.errors import JobError
+from trainshards.formats.base import Reader
+from trainshards.inputs.stored.shard import StoredShard
+from trainshards.schema import Column, concatenated, is_aside, make_table
+
+_last = threading.local()
+
+
+def opened(shard: StoredShard) -> Reader:
+    """Opening reads a whole index, so a thread keeps its reader for the next split."""
+    if getattr(_last, "shard", None) != shard:
+        _last.reader, _last.shard = shard.open(), shard
+    return _last.reader
+
+
+@dataclass(frozen=True)
+class ShardSplit:
+    """Without `rows`, it takes the whole shard."""
+
+    shard: StoredShard
+    size: int
+    rows: range | None
+    columns: Sequence[str] | None
+    keep_asides: bool
+
+    def read(self) -> Iterator[Chunk]:
+        if not (self.rows and self.rows.start):
+            self.shard.check_contents()
+        reader = opened(self.shard)
+        rows = range(reader.rows) if self.rows is None else self.rows
+        tables, first, size = list[pa.Table](), rows.start, 0
+        for table in reader.tables(rows):
+            if size > 1.5 * TARGET_BYTES:
+                yield (chunk := self._chunk(tables, first, (first - rows.start) / len(rows)))
+                tables, first, size = [], first + chunk.counts["records_read"], 0
+            tables.append(self.selected(table))
+            size += table.nbytes
+        for file in self.shard.files:
+            file.check_unchanged()
+        yield self._chunk(tables, first, 1)
+
+    def selected(self, table: pa.Table) -> pa.Table:
+        table = self.shard.as_declared(table)
+        present = [name for name in table.column_names if not is_aside(name)]
+        if len(set(present)) < len(present):
+            raise JobError(f"{self.shard.path} has two columns of one name.")
+        if unknown := [name for name in self.columns or () if name not in present]:
+            raise JobError(
+                f"{self.shard.path} has no column {unknown[0]!r}. "
+                f"Set --columns to some of: {', '.join(present)}."
+            )
+        asides = filter(is_aside, table.column_names) if self.keep_asides else ()
+        try:
+            return make_table(dict(_plain(table, n) for n in (*(self.columns or present), *asides)))
+        except JobError as error:
+            raise JobError(f"{self.shard.path}: {error}\n--columns selects the others.") from None
+
+    def _chunk(self, tables: list[pa.Table], first: int, share_read: float) -> Chunk:
+        table = concatenated(tables) if tables else pa.table({})
+        places = Places.within(self.shard.path, "record", first + 1 + np.arange(table.num_rows))
+        chunk = Chunk(table, places, counts=Counter(records_read=table.num_rows))
+        for name in table.column_names if self.shard.format == "parquet" else ():
+            chunk = chunk.rejecting(_holds_null(chunk.table[name]), f"column {name!r} holds a null")
+            chunk = chunk.rejecting(_is_garbled(chunk.table[name]), f"column {name!r} is not UTF-8")
+        return replace(chunk, split=self.shard.split, share_read=share_read)
+
+
+def _plain(table: pa.Table, name: str) -> tuple[Column, pa.Array]:
+    """Parquet knows several forms of lists and strings."""
+    array, field = contiguous(table[name]), table.schema.field(name)
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    column = Column.from_field(field.with_type(array.type))
+    is_narrow = column.is_integer and (not column.shape or pa.types.is_list(array.type))
+    return column, array if is_narrow else array.cast(column.arrow_type)
+
+
+def _holds_null(column: pa.ChunkedArray) -> Array:
+    array = contiguous(column)
+    flags = array.is_null().to_numpy(zero_copy_only=False, writable=True)
+    if is_list(array.type) and (elements := array.flatten()).null_count:
+        owners = np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0))
+        flags[owners[elements.is_null().to_numpy(zero_copy_only=False)]] = True
+    return flags
+
+
+def _is_garbled(column: pa.ChunkedArray) -> Array:
+    flags = np.zeros(len(column), bool)
+    try:
+        column.validate(full=True)
+    except pa.ArrowInvalid:
+        for row, cell in enumerate(column):
+            try:
+                cell.as_py()
+            except UnicodeDecodeError:
+                flags[row] = True
+    return flags

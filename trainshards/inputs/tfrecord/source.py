@@ -1,0 +1,154 @@
+"""Plans the reading of TFRecord files, and infers their schema from the start of each."""
+
+import itertools
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from trainshards import storage
+from trainshards.errors import DamagedFileError, JobError
+from trainshards.formats.tfrecord.columns import Survey
+from trainshards.formats.tfrecord.features import find_features
+from trainshards.formats.tfrecord.framing import HEADER, Batch, starts_with_frame
+from trainshards.inputs.compression import compression_of, read_blocks
+from trainshards.inputs.files import InputFile, for_each_file
+from trainshards.inputs.limit import limited
+from trainshards.inputs.listing import Listing, Paths
+from trainshards.inputs.plan import FileSource, Plan, even_ranges, grouped, split_size
+from trainshards.inputs.tfrecord.split import Stretch, TFRecordSplit
+from trainshards.schema import Column
+
+_SAMPLE_BYTES = 2**16
+_SAMPLES_AT_ONCE = 64
+
+
+class TFRecordSource(FileSource):
+    """Args:
+    columns: The features to read. By default, those that half of the records have.
+    per_file: Names a shard after each file.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        columns: Sequence[str] | None = None,
+        limit: int | None = None,
+        per_file: bool = False,
+    ) -> None:
+        super().__init__(paths, limit)
+        self._columns, self._per_file = columns, per_file
+
+    def plan_for(self, listing: Listing) -> Plan:
+        wholes = []
+        for file, whole in zip(
+            listing.files, for_each_file(as_tfrecord, listing.files), strict=True
+        ):
+            if whole:
+                wholes.append(whole)
+            elif file.named and file.size:
+                raise JobError(f"{file.path} is not a TFRecord file.")
+            else:
+                listing.skipped["not TFRecord" if file.size else "empty"].append(file.path)
+        if not wholes:
+            raise listing.nothing_found("TFRecord file")
+        columns, warnings = self._infer(wholes)
+        size = split_size(sum(whole.size for whole in wholes))
+        stretches = (stretch for whole in wholes for stretch in _stretches(whole, size))
+        groups = grouped(stretches, lambda s: 1 if s.part or self._per_file else s.size / size)
+        files = [whole.file for whole in wholes]
+        names = _shard_names([file.path for file in files]) if self._per_file else {}
+        splits = [
+            TFRecordSplit(group, columns, bool(self._columns), names.get(group[0].file.path))
+            for group in groups
+        ]
+        return Plan(limited(splits, self._limit), files, (*listing.notices(), *warnings))
+
+    def _infer(self, wholes: list[Stretch]) -> tuple[list[Column], list[str]]:
+        survey, widths = Survey(), {}
+        for whole, batch in _samples(wholes):
+            if batch and batch.data is not None:
+                features = find_features(batch.data, batch.starts, batch.stops)
+                widths[whole.file.path] = survey.add(features)
+        names = self._columns or survey.usual_names()
+        if not names:
+            raise JobError(
+                f"The first records of {wholes[0].file.path} share no tf.train.Example feature."
+            )
+        if unknown := [name for name in names if name not in survey.kinds]:
+            raise JobError(
+                f"There is no feature {unknown[0]!r}. Set --columns to some of: "
+                f"{', '.join(sorted(survey.kinds))}."
+            )
+        return [survey.column(name) for name in names], list(_width_warnings(names, widths))
+
+
+def as_tfrecord(file: InputFile) -> Stretch | None:
+    """A length may look like a compression's mark, so the frame's own checksum decides first."""
+    with file.open() as stream:
+        head, compression = stream.read(HEADER + 20), None
+        if not starts_with_frame(head):
+            # "x^" is a zlib header too, and text may start so.
+            is_zlib = re.match(rb"x[\x01\x9c\xda]|x\^.*[\x80-\xff]", head, re.DOTALL)
+            compression = compression_of(head) or ("zlib" if is_zlib else None)
+        if compression:
+            stream.seek(0)
+            head = next(read_blocks(stream, file.path, compression, HEADER + 20), b"")
+    if starts_with_frame(head):
+        return Stretch(file, compression)
+    # One changed byte leaves most of the length's zeros, and the tag with which an Example starts.
+    is_near = (
+        head[3:8].count(0) >= 4 and head[HEADER : HEADER + 1] == b"\n" and head[13:14] != b"\0"
+    )
+    if head and (is_near or re.search(r"\.tf_?rec(ords?)?([-_.]\d.*|\.gz)?$", file.name)):
+        raise DamagedFileError.at(file.path, "it does not start with a sound record", 0)
+    return None
+
+
+def _samples(wholes: list[Stretch]) -> Iterator[tuple[Stretch, Batch | None]]:
+    def first_batch(whole: Stretch) -> Batch | None:
+        batches = whole.batches(_SAMPLE_BYTES * (16 if len(wholes) <= 16 else 1))
+        return next((batch for batch in batches if batch.data is not None), None)
+
+    for start in range(0, len(wholes), _SAMPLES_AT_ONCE):
+        some = wholes[start : start + _SAMPLES_AT_ONCE]
+        yield from zip(
+            some, storage.for_each(some[0].file.location, first_batch, some), strict=True
+        )
+
+
+def _stretches(whole: Stretch, size: int) -> list[Stretch]:
+    if whole.compression or whole.file.size <= size:
+        return [whole]
+    return [Stretch(whole.file, None, part) for part in even_ranges(whole.file.size, size)]
+
+
+def _width_warnings(names: Sequence[str], widths: dict[str, dict[str, set[int]]]) -> Iterator[str]:
+    """Only for features that have one width in each file. Others are ragged on purpose."""
+    for name in names:
+        files_by_widths = defaultdict(list)
+        for path, found in widths.items():
+            if name in found:
+                files_by_widths[frozenset(found[name])].append(path)
+        if len(files_by_widths) > 1 and all(len(found) == 1 for found in files_by_widths):
+            phrases = [
+                f"{width} in {paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+                for (width,), paths in list(files_by_widths.items())[:5]
+            ]
+            yield f"Warning: the width of {name!r} is {'; '.join(phrases)}."
+
+
+def _shard_names(paths: list[str]) -> dict[str, str]:
+    """The name up to its last dot; where that is shared, the whole name, and then with a number."""
+    names = {path: os.path.basename(path).encode(errors="replace").decode() for path in paths}
+    stems = {path: name.rpartition(".")[0] or name for path, name in names.items()}
+    uses = Counter(stem.casefold() for stem in stems.values())
+    chosen = {path: stem for path, stem in stems.items() if uses[stem.casefold()] == 1}
+    taken = {stem.casefold() for stem in chosen.values()}
+    for path, name in names.items():
+        if path not in chosen:
+            candidates = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+            chosen[path] = next(one for one in candidates if one.casefold() not in taken)
+            taken.add(chosen[path].casefold())
+    return chosen

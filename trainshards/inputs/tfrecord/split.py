@@ -1,0 +1,119 @@
+"""Reads a share of one or more TFRecord files."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.chunk import TARGET_BYTES, Chunk, LineSpan
+from trainshards.errors import JobError
+from trainshards.formats.tfrecord import framing
+from trainshards.formats.tfrecord.columns import decode_columns
+from trainshards.formats.tfrecord.features import find_features
+from trainshards.inputs.compression import read_blocks
+from trainshards.inputs.files import InputFile
+from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.plan import work_of
+from trainshards.schema import Column, concatenated
+
+_BATCH_BYTES = 2**21
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A file, or the records that start in a `part` of its bytes."""
+
+    file: InputFile
+    compression: str | None
+    part: range | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.part) if self.part else work_of(self.file, self.compression)
+
+    def batches(self, block_bytes: int = _BATCH_BYTES) -> Iterator[framing.Batch]:
+        path = self.file.path
+        with self.file.open() as file:
+            if self.part:
+                yield from self._batches_of_part(file, self.part)
+            else:
+                blocks = read_blocks(file, path, self.compression, block_bytes)
+                name = f"{path}, unpacked," if self.compression else path
+                yield from framing.read_batches(blocks, name)
+        self.file.check_unchanged()
+
+    def _batches_of_part(self, file: BinaryIO, part: range) -> Iterator[framing.Batch]:
+        """Ends where the next part will find its start, so no damage lies unread between them."""
+        start, stop = (
+            framing.next_frame(file, at, self.file.size) for at in (part.start, part.stop)
+        )
+
+        def blocks() -> Iterator[bytes]:
+            position = file.seek(start)
+            while block := file.read(min(_BATCH_BYTES, stop - position)):
+                position += len(block)
+                yield block
+
+        try:
+            yield from framing.read_batches(blocks(), self.file.path, start)
+        except JobError:
+            # Either the file is damaged, which this finds, or a part began inside a record.
+            for _ in replace(self, part=None).batches():
+                pass
+            raise JobError(
+                f"The records of {self.file.path} hold long TFRecord files of their own, so it "
+                "cannot be cut into parts.\nCompress it, and it is read in one piece."
+            ) from None
+
+
+@dataclass(frozen=True)
+class TFRecordSplit:
+    """A stretch that is a part of its file is alone in its split."""
+
+    stretches: list[Stretch]
+    columns: Sequence[Column]
+    allow_others: bool
+    shard: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(stretch.size for stretch in self.stretches)
+
+    def read(self) -> Iterator[Chunk]:
+        ledger, tables, held, done, count = Ledger(), list[pa.Table](), 0, 0, 0
+        for stretch in self.stretches:
+            place = (stretch.file.path, "record", stretch.part.start if stretch.part else 0)
+            ledger.enter(*place)
+            count = 0
+            for batch in stretch.batches():
+                if held > 1.5 * TARGET_BYTES:
+                    yield self._chunk(ledger, tables, 0, min(0.99, done / self.size))
+                    ledger, tables, held = Ledger(), [], 0
+                    ledger.enter(*place)
+                tables += self._decode(batch, ledger, count + 1)
+                count += len(batch.starts)
+                size = int(batch.stops[-1])
+                held, done = held + size, done + size
+        yield self._chunk(ledger, tables, count, 1)
+
+    def _decode(self, batch: framing.Batch, ledger: Ledger, first: int) -> list[pa.Table]:
+        if batch.data is None:
+            ledger.reject(first, f"the record is larger than {framing.MAX_RECORD_BYTES >> 20} MiB")
+            return []
+        features = find_features(batch.data, batch.starts, batch.stops)
+        table, reasons = decode_columns(features, self.columns, allow_others=self.allow_others)
+        for record, reason in reasons.items():
+            ledger.reject(first + record, reason)
+        ledger.accept_all((first + np.delete(np.arange(len(batch.starts)), list(reasons))).tolist())
+        return [table] if table.num_rows else []
+
+    def _chunk(self, ledger: Ledger, tables: list[pa.Table], count: int, share: float) -> Chunk:
+        first = self.stretches[0]
+        return replace(
+            ledger.chunk(concatenated(tables) if tables else pa.table({})),
+            line_span=LineSpan(first.file.path, count) if first.part else None,
+            shard=self.shard,
+            share_read=share,
+        )

@@ -1,0 +1,102 @@
+"""A staged chunk's file: Arrow streams for stretches of rows, two notes, and an index.
+
+The index gives each section's end and CRC, so a range of rows is read and checked without the
+rest. The CRCs stand in for an fsync: a chunk that a crash cut short is made again.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards import storage
+from trainshards.arrays import Array
+from trainshards.checksums import crc32c
+from trainshards.errors import JobError
+from trainshards.storage.locations import Location
+
+_ENTRY_BYTES = 24  # where a section's rows and bytes end, and its CRC
+
+
+class ChunkFileBuilder:
+    """Collects what Arrow writes, without copying it."""
+
+    closed = False
+
+    def __init__(self, tables: Iterable[pa.Table], notes: Sequence[bytes]) -> None:
+        self.parts: list[Any] = []
+        self._size = self._crc = rows = 0
+        entries = []
+        for section in (*tables, *notes):
+            self._crc = 0
+            if isinstance(section, bytes):
+                self.write(section)
+            else:
+                with pa.ipc.new_stream(pa.PythonFile(self, mode="w"), section.schema) as writer:
+                    writer.write_table(section)
+                rows += section.num_rows
+            entries.append((rows, self._size, self._crc))
+        index = np.array(entries, "<i8").tobytes()
+        self.parts.append(index)
+        # A reader finds the index by the name alone, which saves a request to an object store.
+        self.name_ending = f"{self._size:x}-{len(entries):x}-{crc32c(index):08x}"
+
+    def write(self, part: Any) -> None:
+        self.parts.append(part)
+        self._size += len(part)
+        self._crc = crc32c(part, self._crc)
+
+
+class DamagedChunkError(JobError):
+    pass
+
+
+class ChunkFile:
+    """Removes a file that it finds damaged, so that the next run makes it again."""
+
+    def __init__(self, path: Location) -> None:
+        self._path = path
+        try:
+            start, count, crc = (int(field, 16) for field in path.name.split("-")[-3:])
+        except ValueError:
+            raise self._damaged() from None
+        index = self._read(range(start, start + count * _ENTRY_BYTES))
+        if crc32c(index) != crc:
+            raise self._damaged()
+        entries = np.concatenate([[0, 0, 0], index.view("<i8")]).reshape(-1, 3)
+        self._rows, self._bytes, self._crcs = entries.T
+
+    def rows(self, start: int, stop: int) -> pa.Table:
+        first = int(np.searchsorted(self._rows, start, side="right")) - 1
+        sections = self._sections(first, int(np.searchsorted(self._rows, stop)))
+        tables = [pa.ipc.open_stream(pa.py_buffer(section)).read_all() for section in sections]
+        return pa.concat_tables(tables).slice(start - self._rows[first], stop - start)
+
+    def note(self, place_from_end: int) -> bytes:
+        number = len(self._rows) - 1 - place_from_end
+        return self._sections(number, number + 1)[0].tobytes()
+
+    def check(self) -> None:
+        self._sections(0, len(self._rows) - 1)
+
+    def _sections(self, first: int, stop: int) -> list[Array]:
+        content = self._read(range(self._bytes[first], self._bytes[stop]))
+        sections = np.split(content, self._bytes[first + 1 : stop] - self._bytes[first])
+        if list(map(crc32c, sections)) != self._crcs[first + 1 : stop + 1].tolist():
+            raise self._damaged()
+        return sections
+
+    def _read(self, span: range) -> Array:
+        with suppress(FileNotFoundError):
+            if len(content := storage.read_range(self._path, span)) == len(span):
+                return content
+        raise self._damaged()
+
+    def _damaged(self) -> DamagedChunkError:
+        storage.remove(self._path)
+        return DamagedChunkError(
+            f"The staged chunk {self._path} is missing or damaged.\n"
+            "Run the command again to make it anew."
+        )

@@ -1,0 +1,67 @@
+"""A uniform shuffle of all rows, as a pure function of a seed and the chunks' sizes.
+
+Each chunk is permuted when it is staged. A uniform interleaving of the chunks then gives a uniform
+permutation of the whole, in which any run of rows is one range of each chunk.
+
+The interleaving is drawn by halving: each row of a block goes to the front or the back half by the
+toss of a coin, until a block is small enough to permute in memory. A shard draws only the blocks
+that it touches. RandomState is the generator whose stream NumPy promises never to change.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from trainshards.arrays import Array
+from trainshards.keys import ChunkKey
+
+_BLOCK_ROWS = 2**20
+
+
+class Window(NamedTuple):
+    """Rows `starts[i]` to `stops[i]` of chunk `chunks[i]`, joined, and then taken in `order`."""
+
+    chunks: Array
+    starts: Array
+    stops: Array
+    order: Array
+
+
+def random_stream(*numbers: int) -> np.random.RandomState:
+    return np.random.RandomState(np.array([len(numbers), *numbers], "<u8").view("<u4"))
+
+
+def order_within_chunk(seed: int, key: ChunkKey, rows: int) -> Array:
+    return random_stream(seed, *key.path).permutation(rows)
+
+
+def windows(seed: int, sizes: Array, rows: range, most_rows: int) -> Iterator[Window]:
+    """The shuffled rows in `rows`, in windows of at most `most_rows`."""
+    for first, starts, labels in _blocks(seed, 1, 0, np.zeros_like(sizes), sizes, rows):
+        skipped, stop = max(0, rows.start - first), min(len(labels), rows.stop - first)
+        starts = starts + np.bincount(labels[:skipped], minlength=len(sizes))
+        for window in np.array_split(labels[skipped:stop], -(-(stop - skipped) // most_rows)):
+            counts = np.bincount(window, minlength=len(sizes))
+            chunks, order = np.flatnonzero(counts), np.empty(len(window), np.int64)
+            order[np.argsort(window, kind="stable")] = np.arange(len(window))
+            yield Window(chunks, starts[chunks], (starts + counts)[chunks], order)
+            starts = starts + counts
+
+
+def _blocks(
+    seed: int, node: int, first: int, starts: Array, counts: Array, rows: range
+) -> Iterator[tuple[int, Array, Array]]:
+    """Yields a block's first row, where it starts in each chunk, and the chunk of each row."""
+    total = int(counts.sum())
+    if max(first, rows.start) >= min(first + total, rows.stop):
+        return
+    random = random_stream(seed, node)
+    if total <= _BLOCK_ROWS:
+        yield first, starts, random.permutation(np.repeat(np.arange(len(counts)), counts))
+        return
+    front = random.binomial(counts, 0.5)
+    yield from _blocks(seed, 2 * node, first, starts, front, rows)
+    yield from _blocks(
+        seed, 2 * node + 1, first + int(front.sum()), starts + front, counts - front, rows
+    )

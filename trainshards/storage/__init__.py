@@ -1,0 +1,196 @@
+"""File operations that work alike on this machine and in an object store."""
+
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array
+from trainshards.storage.locations import Location
+from trainshards.storage.objects import ObjectPath
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_REQUESTS_AT_ONCE = 10  # the connections that Google's client keeps
+_SMALLEST_MAPPED_BYTES = 2**20
+
+
+def for_each(place: Location, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Works on several items at once where each costs a request."""
+    if isinstance(place, Path):
+        return list(map(function, items))
+    return in_threads(function, items)
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        try:
+            return list(pool.map(function, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def write_atomically(
+    path: Location, parts: Iterable[Any], *, scratch: Location, durable: bool
+) -> None:
+    """Writes buffers so that `path` is whole or absent."""
+    if isinstance(path, ObjectPath):
+        with making_folder(scratch) as folder:
+            with open(folder / "object", "wb") as file:
+                file.writelines(parts)
+            path.upload(folder / "object")
+        return
+    assert isinstance(scratch, Path)
+    scratch.mkdir(parents=True, exist_ok=True)
+    temporary = scratch / f"{uuid.uuid4().hex}.tmp"
+    try:
+        with open(temporary, "wb") as file:
+            for part in parts:
+                file.write(part)
+        if durable:
+            sync(temporary)
+        move(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if durable:
+        sync(path.parent)
+
+
+@contextmanager
+def making_folder(scratch: Location) -> Iterator[Path]:
+    """A new local folder, from which files can `move` to a place beside `scratch`."""
+    parent = scratch if isinstance(scratch, Path) else Path(tempfile.gettempdir())
+    folder = parent / f"beam-jobs-{uuid.uuid4().hex}"
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        remove(folder)
+
+
+def write_json(path: Location, content: Any, *, scratch: Location) -> None:
+    text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+    write_atomically(path, [encode_json_text(text)], scratch=scratch, durable=True)
+
+
+def encode_json_text(text: str) -> bytes:
+    """A file name that is not UTF-8 holds lone surrogates. They become JSON escapes."""
+    return text.encode(errors="backslashreplace")
+
+
+def read_json(path: Location) -> Any:
+    """Returns None if the file is absent or is not JSON."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+        return None
+
+
+def sync(path: Location) -> None:
+    if isinstance(path, ObjectPath):
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def move(source: Location, target: Location) -> None:
+    """A stop may leave an object in both places. A local file that is uploaded stays."""
+    if isinstance(target, Path):
+        assert isinstance(source, Path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(source, target)
+    elif isinstance(source, Path):
+        target.upload(source)
+    else:
+        source.copy_to(target)
+        source.delete()
+
+
+def remove(path: Location) -> None:
+    """Removes a file, or a whole folder, if it is there."""
+    if isinstance(path, ObjectPath):
+        in_threads(ObjectPath.delete, [path, *(path / entry.key for entry in path.objects())])
+        return
+    with suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def remove_if_empty(folder: Location) -> None:
+    if isinstance(folder, Path):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def size_of(path: Location) -> int | None:
+    if isinstance(path, ObjectPath):
+        info = path.info()
+        return None if info is None else info.size
+    try:
+        return path.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def open_binary(path: Location, size: int | None = None) -> BinaryIO:
+    """Knowing an object's size saves a request."""
+    if isinstance(path, Path):
+        return open(path, "rb")
+    return path.reader((size_of(path) or 0) if size is None else size)
+
+
+def read_range(path: Location, span: range) -> Array:
+    """Gives less if the file ends sooner."""
+    if isinstance(path, ObjectPath):
+        return np.frombuffer(path.read_bytes(span), np.uint8)
+    if len(span) >= _SMALLEST_MAPPED_BYTES:
+        return mapped(path)[span.start : span.stop]
+    with open(path, "rb", buffering=0) as file:
+        return np.frombuffer(os.pread(file.fileno(), len(span), span.start), np.uint8)
+
+
+def children(folder: Location) -> list[Location]:
+    return list(folder.iterdir()) if folder.is_dir() else []
+
+
+def files_under(folder: Location, skip: str | None = None) -> Iterator[str]:
+    """Yields relative paths. A link counts as a file. `skip` names a top-level entry."""
+    if isinstance(folder, ObjectPath):
+        for name, *_ in sorted(folder.objects(shallow=True)):
+            if name.endswith("/") and name[:-1] != skip:
+                yield from sorted(name + entry.key for entry in (folder / name[:-1]).objects())
+            elif name and not name.endswith("/"):
+                yield name
+        return
+    for entry in sorted(folder.iterdir()) if folder.is_dir() else []:
+        if entry.name == skip:
+            continue
+        if entry.is_symlink() or not entry.is_dir():
+            yield entry.name
+        elif entry.name != "lost+found":
+            yield from (f"{entry.name}/{path}" for path in files_under(entry))
+
+
+def mapped(path: Path) -> Array:
+    """A file's bytes, in memory that holds no descriptor open."""
+    if not path.stat().st_size:
+        return np.empty(0, np.uint8)
+    with open(path, "rb") as file:
+        source = pa.memory_map(f"/dev/fd/{file.fileno()}")
+    with source:
+        return np.frombuffer(source.read_buffer(), np.uint8)

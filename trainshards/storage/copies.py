@@ -1,0 +1,43 @@
+"""Local copies of objects, for the libraries that read only real files."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+_MAY_GO_SECONDS, _MUST_GO_SECONDS = 600, 86_400
+
+
+def kept_copy(identity: str, size: int, download: Callable[[Path], None]) -> Path:
+    """A folder that `download` fills once per machine, however many processes ask for it."""
+    cache = Path(tempfile.gettempdir(), f"beam-jobs-copies-{os.getuid()}")
+    cache.mkdir(0o700, exist_ok=True)
+    if cache.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{cache} is somebody else's. Set TMPDIR to a folder of your own")
+    folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    with open(folder.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            _make_room(cache, size)
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            download(partial)
+            partial.rename(folder)
+        os.utime(folder)
+    return folder
+
+
+def _make_room(cache: Path, size: int) -> None:
+    """Whoever has a removed copy open goes on reading it."""
+    for folder in cache.iterdir():
+        with suppress(FileNotFoundError):
+            is_tight = shutil.disk_usage(cache).free < 2 * size
+            idle = time.time() - folder.stat().st_mtime
+            if not folder.suffix and idle > (_MAY_GO_SECONDS if is_tight else _MUST_GO_SECONDS):
+                shutil.rmtree(folder.rename(folder.with_suffix(".old")), ignore_errors=True)

@@ -1,0 +1,34 @@
+"""From what a user typed to a place: on this machine, or in an object store."""
+
+import os
+import re
+from pathlib import Path
+
+from trainshards.errors import UsageError
+from trainshards.storage.gcs import GCS
+from trainshards.storage.objects import ObjectPath
+from trainshards.storage.s3 import S3
+from trainshards.storage.stores import Store
+
+PathLike = str | os.PathLike[str]
+Location = Path | ObjectPath
+
+_configured: dict[str, Store] = {}
+
+
+def use_stores(*stores: Store) -> None:
+    """Sets how the paths that are located from now on reach their stores."""
+    _configured.update({store.scheme: store for store in stores})
+
+
+def locate(path: PathLike) -> Location:
+    text = os.fspath(path)
+    if not text:
+        raise UsageError("a path is empty")
+    if not (url := re.fullmatch(r"(\w+)://([^/]*)/?(.*)", text, re.DOTALL)):
+        return Path(os.path.abspath(os.path.expanduser(text)))
+    scheme, bucket, key = url.groups()
+    stores = {"gs": GCS(os.environ.get("STORAGE_EMULATOR_HOST")), "s3": S3()} | _configured
+    if scheme not in stores or not bucket:
+        raise UsageError(f"{text} is not a local path, gs://BUCKET/... or s3://BUCKET/...")
+    return ObjectPath(stores[scheme], bucket, key.rstrip("/"))

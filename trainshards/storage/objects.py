@@ -1,0 +1,144 @@
+"""A path in an object store, with the part of pathlib's interface that we use."""
+
+import errno
+import io
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trainshards.errors import JobError
+from trainshards.storage.stores import ObjectInfo, Store
+
+_ERRNOS = {404: errno.ENOENT, 416: errno.ENOENT, 412: errno.EEXIST}
+_FIRST_READ_BYTES, _LARGEST_READ_BYTES = 2**16, 2**24
+
+
+@dataclass(frozen=True)
+class ObjectPath:
+    store: Store
+    bucket: str
+    key: str
+
+    def __str__(self) -> str:
+        return f"{self.store.scheme}://{self.bucket}/{self.key}".removesuffix("/")
+
+    def __truediv__(self, name: str | os.PathLike[str]) -> "ObjectPath":
+        return replace(self, key=self._prefix + os.fspath(name))
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.key)
+
+    @property
+    def parent(self) -> "ObjectPath":
+        return replace(self, key=posixpath.dirname(self.key))
+
+    def info(self) -> ObjectInfo | None:
+        if self.key:
+            with suppress(FileNotFoundError), self._request():
+                return self.store.stat(self.bucket, self.key)
+        return None
+
+    def is_file(self) -> bool:
+        return self.info() is not None
+
+    def is_dir(self) -> bool:
+        return next(self.objects(shallow=True), None) is not None
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def iterdir(self) -> Iterator["ObjectPath"]:
+        names = {entry.key.removesuffix("/") for entry in self.objects(shallow=True)}
+        return (self / name for name in sorted(names) if name)
+
+    def objects(self, *, shallow: bool = False) -> Iterator[ObjectInfo]:
+        """What lies in this folder, with keys relative to it."""
+        try:
+            with self._request():
+                for entry in self.store.list(self.bucket, self._prefix, shallow=shallow):
+                    if shallow or not entry.key.endswith("/"):  # consoles mark folders so
+                        yield entry._replace(key=entry.key.removeprefix(self._prefix))
+        except FileNotFoundError as error:
+            raise JobError(f"The bucket {replace(self, key='')} does not exist.") from error
+
+    def read_bytes(self, span: range | None = None) -> bytes:
+        with self._request():
+            return self.store.read(self.bucket, self.key, span) if span != range(0) else b""
+
+    def reader(self, size: int) -> BinaryIO:
+        return io.BufferedReader(_Reader(self, size))
+
+    def write_bytes(self, content: bytes, *, only_new: bool = False) -> None:
+        with self._request():
+            self.store.write(self.bucket, self.key, content, only_new=only_new)
+
+    def upload(self, source: Path) -> None:
+        with open(source, "rb") as file, self._request():
+            self.store.upload(self.bucket, self.key, file, source.stat().st_size)
+
+    def copy_to(self, target: "ObjectPath") -> None:
+        with self._request():
+            self.store.copy(self.bucket, self.key, target.key)
+
+    def delete(self) -> None:
+        with suppress(FileNotFoundError), self._request():
+            self.store.delete(self.bucket, self.key)
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.key}/" if self.key else ""
+
+    @contextmanager
+    def _request(self) -> Iterator[None]:
+        """The clients have retried by the time they raise, and their errors share no base."""
+        try:
+            yield
+        except ImportError as error:
+            install = f'pip install "beam-jobs[{self.store.extra}]"'
+            raise JobError(f"{self} needs a client for its store: {install}") from error
+        except MemoryError:
+            raise
+        except Exception as error:
+            if number := _ERRNOS.get(self.store.status_of(error) or 0):
+                raise OSError(number, os.strerror(number), str(self)) from error
+            raise JobError(
+                f"A request for {self} failed: {str(error).strip()[:300]}\n"
+                "Check the credentials and the network, then run the same command again."
+            ) from error
+
+
+class _Reader(io.RawIOBase):
+    """Reads further ahead the longer the reading goes straight on."""
+
+    def __init__(self, path: ObjectPath, size: int) -> None:
+        self._path, self._size = path, size
+        self._position = self._start = 0
+        self._held = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        if not 0 <= (skip := self._position - self._start) < len(self._held):
+            ahead = min(2 * skip, _LARGEST_READ_BYTES) if skip == len(self._held) else 0
+            stop = self._position + max(len(buffer), ahead, _FIRST_READ_BYTES)
+            content = self._path.read_bytes(range(self._position, min(stop, self._size)))
+            self._held, self._start, skip = memoryview(content), self._position, 0
+        piece = self._held[skip : skip + len(buffer)]
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)

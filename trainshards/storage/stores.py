@@ -1,0 +1,44 @@
+"""The few requests that we make of an object store. An object appears whole or not at all."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import BinaryIO, ClassVar, NamedTuple
+
+
+class ObjectInfo(NamedTuple):
+    key: str
+    size: int
+    version: str
+
+
+class Store(ABC):
+    """Holds settings and no connection, so it travels to workers inside a path."""
+
+    scheme: ClassVar[str]
+    extra: ClassVar[str]  # of this package, which installs the client
+
+    @abstractmethod
+    def status_of(self, error: Exception) -> int | None:
+        """The HTTP status behind one of the client's errors."""
+
+    @abstractmethod
+    def stat(self, bucket: str, key: str) -> ObjectInfo: ...
+
+    @abstractmethod
+    def list(self, bucket: str, prefix: str, *, shallow: bool) -> Iterator[ObjectInfo]:
+        """A shallow listing gives each folder once, as a key that ends in a slash."""
+
+    @abstractmethod
+    def read(self, bucket: str, key: str, span: range | None) -> bytes: ...
+
+    @abstractmethod
+    def write(self, bucket: str, key: str, content: bytes, *, only_new: bool) -> None: ...
+
+    @abstractmethod
+    def upload(self, bucket: str, key: str, file: BinaryIO, size: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, bucket: str, source: str, target: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, bucket: str, key: str) -> None: ...
