@@ -24,6 +24,7 @@ setup(
         "lmdb>=3",
         "msgpack>=1",
         "numpy>=1.26",
+        "protobuf>=4.22",
         "pyarrow>=20",
         "rich>=13",
     ],
@@ -32,6 +33,9 @@ setup(
         "aws": [BEAM.format("[aws]")],
         "dask": [BEAM.format("[dask]")],
         "mindspore": ["mindspore>=2.7,<2.10"],
+        "tensorflow": ["tensorflow>=2.16"],
+        "torch": ["torch>=2.1"],
+        "lightning": ["lightning>=2.2"],
     },
     entry_points={"console_scripts": ["beam-jobs = beam_jobs.__main__:main"]},
 )

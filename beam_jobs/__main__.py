@@ -11,7 +11,12 @@ COMMANDS = {
     "lm_corpus": "text to token ids, a row for each document",
     "finetune": "context and completion pairs to fine-tuning rows",
     "tfrecord": "TFRecord to MindRecord, without TensorFlow",
+    "squad": "SQuAD questions to windows for extractive models",
+    "dialog": "conversations to rows for a T5 dialog model",
     "convert": "rows in any format to any other",
+    "describe": "show what an output holds",
+    "verify": "check an output, and its fit to a trainer",
+    "squad_score": "logits to answers, exact match and F1",
 }
 
 

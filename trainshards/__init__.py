@@ -1,6 +1,39 @@
-"""Training shards: their formats, and everything about them that needs no Beam."""
+"""Training shards: their formats, and everything about them that needs no Beam.
+
+The public API is what this file exports, and the modules of `trainshards.loaders`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from trainshards.errors import JobError
 from trainshards.version import __version__
 
-__all__ = ["JobError", "__version__"]
+if TYPE_CHECKING:
+    from trainshards.dataset import Dataset, open
+    from trainshards.samplers import EvalSampler, TrainSampler
+    from trainshards.scoring import SquadScore, score_squad
+
+__all__ = [
+    "Dataset",
+    "EvalSampler",
+    "JobError",
+    "SquadScore",
+    "TrainSampler",
+    "__version__",
+    "open",
+    "score_squad",
+]
+
+# Imported on first use, so that a command's --help needs no NumPy.
+_MODULES = {
+    **dict.fromkeys(("Dataset", "open"), "dataset"),
+    **dict.fromkeys(("EvalSampler", "TrainSampler"), "samplers"),
+    **dict.fromkeys(("SquadScore", "score_squad"), "scoring"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

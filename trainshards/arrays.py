@@ -64,9 +64,18 @@ class Ragged(NamedTuple):
             [part if part is None else pa.py_buffer(part) for part in buffers],
         )
 
+    def views(self, rows: list[int]) -> list[Array]:
+        values, offsets = self.values, self.offsets.data  # a memoryview gives plain integers
+        return [values[offsets[row] : offsets[row + 1]] for row in rows]
+
+    def ranges(self, rows: Array, starts: Array | int, lengths: Array) -> "Ragged":
+        """From row `rows[i]`, `lengths[i]` elements from `starts[i]` on."""
+        return gather_ranges(self.values, self.offsets[rows] + starts, lengths)
+
     def extended(self, counts: Array, value: int) -> "Ragged":
         """Appends `counts[i]` times `value` to row i."""
-        return join_rows(self, Ragged.from_lengths(narrowed(np.full(counts.sum(), value)), counts))
+        run = np.full(counts.sum(), value, narrowest_type(value, value))
+        return join_rows(self, Ragged.from_lengths(run, counts))
 
     def rows_with(self, flagged: Array) -> Array:
         """Turns a flag per element into a flag per row."""

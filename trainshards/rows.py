@@ -1,5 +1,6 @@
 """Turns dicts, one per row, into a chunk and back."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged
+from trainshards.arrays import Array, Ragged, is_list
 from trainshards.chunk import Chunk, Places, Reject
 from trainshards.errors import BadRecordError
 from trainshards.schema import UNKNOWN, Column, as_declared, columns_of, make_table
@@ -55,11 +56,17 @@ def _as_array(column: Column, values: Sequence[Any]) -> pa.Array:
     return Ragged.from_rows([np.asarray(v, column.dtype).reshape(-1) for v in values]).to_arrow()
 
 
-def _cells(column: Column, array: pa.ChunkedArray) -> list[Any]:
-    if not (column.shape and column.is_number and len(array)):
+def flat_cells(array: pa.ChunkedArray) -> list[Any]:
+    if not (is_list(array.type) and pa.types.is_primitive(array.type.value_type)):
         return list(array.to_pylist())
     values, offsets = Ragged.from_arrow(array)
-    return [row.reshape(column.shape) for row in np.split(values.copy(), offsets[1:-1])]
+    return [values[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+
+
+def _cells(column: Column, array: pa.ChunkedArray) -> list[Any]:
+    if not (column.shape and column.is_number):
+        return list(array.to_pylist())
+    return [cell.reshape(column.shape).copy() for cell in flat_cells(array)]
 
 
 def parse_cell(name: str, value: Any) -> tuple[Column, Any]:

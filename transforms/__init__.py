@@ -7,6 +7,7 @@ them to ordinary transforms.
 """
 
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.recipes import ConvertSquadFeatures, TokenizeDialog
 from transforms.sinks import (
     WriteToBin,
     WriteToMegatron,
@@ -15,18 +16,22 @@ from transforms.sinks import (
     WriteToShards,
     WriteToTFRecord,
 )
-from transforms.sources import ReadDocuments, ReadFromLMDB, ReadFromTFRecord
+from transforms.sources import ReadDialogs, ReadDocuments, ReadFromLMDB, ReadFromTFRecord, ReadSquad
 from transforms.steps import FitToSeqLen, PadToSeqLen, Tokenize
 
 __all__ = [
     "ChunksToDicts",
+    "ConvertSquadFeatures",
     "DictsToChunks",
     "FitToSeqLen",
     "PadToSeqLen",
+    "ReadDialogs",
     "ReadDocuments",
     "ReadFromLMDB",
     "ReadFromTFRecord",
+    "ReadSquad",
     "Tokenize",
+    "TokenizeDialog",
     "WriteToBin",
     "WriteToMegatron",
     "WriteToMindRecord",

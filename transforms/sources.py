@@ -6,11 +6,13 @@ import apache_beam as beam
 
 from trainshards.chunk import Chunk
 from trainshards.errors import UsageError
+from trainshards.inputs.dialogs import dialog_source
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.listing import Paths
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
 from trainshards.inputs.plan import ReadTask, Source
 from trainshards.inputs.records import RecordSource
+from trainshards.inputs.squad import squad_source
 from trainshards.inputs.tfrecord import TFRecordSource
 
 
@@ -104,3 +106,27 @@ class ReadFromTFRecord(_ReadFromSource):
         if isinstance(columns, str):
             raise UsageError(f"columns must be a list of names, got {columns!r}")
         super().__init__(TFRecordSource(paths, columns=columns, limit=limit))
+
+
+class ReadSquad(_ReadFromSource):
+    """Reads SQuAD 1.1 or 2.0 JSON, or its flat form, for ConvertSquadFeatures.
+
+    Args:
+        paths: Files, folders or globs.
+        limit: Read only this many questions.
+    """
+
+    def __init__(self, paths: Paths, *, limit: int | None = None) -> None:
+        super().__init__(squad_source(paths, limit))
+
+
+class ReadDialogs(_ReadFromSource):
+    """Reads `context`, `knowledge` and `target`, or chat logs, for TokenizeDialog.
+
+    Args:
+        paths: Files, folders or globs.
+        limit: Read only this many records.
+    """
+
+    def __init__(self, paths: Paths, *, limit: int | None = None) -> None:
+        super().__init__(dialog_source(paths, limit))

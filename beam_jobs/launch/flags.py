@@ -17,10 +17,10 @@ _NOT_SETTINGS = {
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, name: str, description: str, examples: str) -> None:
+    def __init__(self, name: str, description: str, examples: str, operand: str = "") -> None:
         super().__init__(
             prog=f"beam-jobs {name}",
-            usage="%(prog)s [flags]",
+            usage=" ".join(f"%(prog)s {operand} [flags]".split()),
             description=description,
             epilog=f"examples:\n{examples}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -64,7 +64,7 @@ def parser_for(job: Job) -> Parser:
     job.add_flags(parser)
 
     def spellings(name: str) -> list[str]:
-        return [f"--{one}" for one in (name, job.aliases.get(name)) if one]
+        return [f"--{one}" for one in (name, *job.aliases.get(name, "").split())]
 
     add = parser.add_argument_group("input and output").add_argument
     add(
@@ -168,6 +168,23 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
         help="auto: JSON and Parquet hold records, and any other file is one document; "
         "files: JSON files are documents too; lines: a line of a text file is a document",
     )
+
+
+def with_plain_switches(arguments: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
+    """Dataflow's launcher passes `--shuffle=true`, and transformers' scripts `--switch True`."""
+    switches = {
+        name for name, action in parser._option_string_actions.items() if action.const is True
+    }
+    plain: list[str] = []
+    for argument in arguments:
+        name, _, value = argument.partition("=")
+        if plain and plain[-1] in switches and argument.lower() in ("true", "false"):
+            name, value = plain.pop(), argument
+        if name in switches and value.lower() in ("true", "false"):
+            plain += [name] * (value.lower() == "true")
+        else:
+            plain.append(argument)
+    return plain
 
 
 def settings_of(job: Job, flags: argparse.Namespace) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from beam_jobs.launch.console import as_duration, show
 from beam_jobs.launch.exits import run_and_exit
-from beam_jobs.launch.flags import check_beam_flags, parser_for
+from beam_jobs.launch.flags import check_beam_flags, parser_for, with_plain_switches
 from beam_jobs.launch.job import Job
 from beam_jobs.launch.runners import needs_no_cloud_client, runner_class
 from beam_jobs.launch.startup import import_beam
@@ -25,7 +25,7 @@ def run_job(job: Job, arguments: Sequence[str] | None = None) -> NoReturn:
 def _run(job: Job, arguments: Sequence[str]) -> int:
     started = time.monotonic()
     parser = parser_for(job)
-    flags, beam_arguments = parser.parse_known_args(arguments)
+    flags, beam_arguments = parser.parse_known_args(with_plain_switches(arguments, parser))
     if getattr(flags, "tokenizer", None):
         start_early()
     import_beam(local_only=needs_no_cloud_client(flags.runner))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from trainshards.chunk import Chunk
 from trainshards.errors import JobError
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.profile import ColumnProfile, Profile
+from trainshards.rows import flat_cells
 from trainshards.schema import Column, concatenated, is_aside
 
 _BATCH_BYTES = 2**20
@@ -52,6 +53,14 @@ class Reader(ABC):
     @abstractmethod
     def take(self, indices: Array) -> pa.Table:
         """The rows at these indices, which are in range and not none."""
+
+    def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        """`take` as a list for each column, with lists of numbers as flat, read-only arrays.
+
+        A format overrides it where that saves a trainer's small batches the cost of Arrow.
+        """
+        table = self.take(np.array(indices))
+        return {name: flat_cells(table[name]) for name in table.column_names}
 
     def cuts(self) -> Array | None:
         """The rows from which reading in order can start cheaply, unless that is every row."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -87,6 +88,9 @@ class BinReader(Reader):
 
     def sizes(self) -> Array:
         return 8 + 8 * self.lengths
+
+    def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        return {self._column.name: Ragged(self.tokens, self.offsets).views(indices)}
 
     def take(self, indices: Array) -> pa.Table:
         rows = gather_ranges(self.tokens, self.offsets[indices], self.lengths[indices])

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, gather_ranges, holds, offsets_of
+from trainshards.arrays import Array, Ragged, holds, offsets_of
 from trainshards.errors import DamagedFileError, JobError
 from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.shard_files import ShardFile, ShardFolder
@@ -110,7 +111,7 @@ class _Pair:
         if len(data) != (expected := self.offsets[-1] * dtype.itemsize):
             problem = f"it has {len(data):,} bytes, and its index describes {expected:,}"
             raise DamagedFileError.at(str(data_path), problem)
-        self.values = data.view(dtype)
+        self.sequences = Ragged(data.view(dtype), self.offsets)
 
 
 class MegatronReader(Reader):
@@ -127,14 +128,17 @@ class MegatronReader(Reader):
         return any(pair.documents < self.rows for pair in self.pairs.values())
 
     def sizes(self) -> Array:
-        return np.sum([8 + p.lengths * p.values.itemsize for p in self.pairs.values()], axis=0)
+        return np.sum(
+            [8 + p.lengths * p.sequences.values.itemsize for p in self.pairs.values()], axis=0
+        )
+
+    def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        return {column.name: pair.sequences.views(indices) for column, pair in self.pairs.items()}
 
     def take(self, indices: Array) -> pa.Table:
         return make_table(
             {
-                column: gather_ranges(
-                    pair.values, pair.offsets[indices], pair.lengths[indices]
-                ).to_arrow()
+                column: pair.sequences.ranges(indices, 0, pair.lengths[indices]).to_arrow()
                 for column, pair in self.pairs.items()
             }
         )

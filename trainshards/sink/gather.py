@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.arrays import Array, take_rows
+from trainshards.arrays import Array, Ragged, numbers_in, take_rows
 from trainshards.chunk import TARGET_BYTES
 from trainshards.schema import concatenated, find_column, with_columns
 from trainshards.sink import shuffle
@@ -40,13 +40,17 @@ def _load(target: Target, order: ShardOrder, piece: Piece) -> pa.Table:
     table = table.select([column.name for column in order.profile.columns])
     for name, counts, first in order.numbered:
         if counts == "record" and name in table.column_names:
-            own = table[name].to_numpy().astype(np.int64)
+            own = numbers_in(table[name]).values.astype(np.int64)
             table = _with_numbers(table, name, first + piece.first_record + own)
     return table
 
 
 def _with_numbers(table: pa.Table, name: str, numbers: Array) -> pa.Table:
-    return with_columns(table, {find_column(table, name): pa.array(numbers)})
+    column = find_column(table, name)
+    array = (
+        Ragged.from_matrix(numbers[:, np.newaxis]).to_arrow() if column.shape else pa.array(numbers)
+    )
+    return with_columns(table, {column: array})
 
 
 def _shuffled(

@@ -102,6 +102,11 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
         "format_version": FORMAT_VERSION,
         **target.identity,
         "schema": [asdict(column) for column in profile.columns if not is_aside(column.name)],
+        "lengths": {
+            entry.column.name: [entry.shortest, entry.longest]
+            for entry in profile.by_column
+            if entry.column.shape
+        },
         "counts": dict(counts),
         "reject_reasons": reasons,
         "notices": notices,

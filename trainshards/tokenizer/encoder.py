@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, narrowed
+from trainshards.arrays import Array, Ragged, contiguous, narrowed
 from trainshards.errors import JobError
 from trainshards.tokenizer.saved import SavedTokenizer
 
@@ -30,26 +31,40 @@ _SAMPLE_TEXTS, _SAMPLE_CHARACTERS = 8, 1000
 # tokenizers keeps some hundred bytes for each token of a batch.
 _BATCH_CHARACTERS = 2**19
 
-_encoders: dict[str, "Encoder"] = {}
+_encoders: dict[tuple[str, bool, bool], "Encoder"] = {}
 
 
-def encoder_for(tokenizer: SavedTokenizer) -> "Encoder":
-    """Loads a tokenizer once per process."""
-    if tokenizer.fingerprint not in _encoders:
-        _encoders[tokenizer.fingerprint] = Encoder(tokenizer.definition())
-    return _encoders[tokenizer.fingerprint]
+def encoder_for(
+    tokenizer: SavedTokenizer, *, as_slow: bool = False, finds_special: bool = False
+) -> "Encoder":
+    """Loads a tokenizer once per process.
+
+    Args:
+        as_slow: Composes characters for BERT first, as transformers' Python tokenizer did.
+        finds_special: Takes text that looks like a special token for that token.
+    """
+    key = tokenizer.fingerprint, as_slow, finds_special
+    if key not in _encoders:
+        _encoders[key] = Encoder(tokenizer.definition(), as_slow, finds_special)
+    return _encoders[key]
 
 
 class Encoder:
-    def __init__(self, definition: str) -> None:
-        from tokenizers import Tokenizer
+    def __init__(self, definition: str, as_slow: bool = False, finds_special: bool = False) -> None:
+        from tokenizers import Tokenizer, normalizers
 
         self._definition = definition
         self.reference = Tokenizer.from_str(definition)
-        self.reference.encode_special_tokens = True
+        self.reference.encode_special_tokens = not finds_special
+        if as_slow and isinstance(own := self.reference.normalizer, normalizers.BertNormalizer):
+            self.reference.normalizer = normalizers.Sequence([normalizers.NFC(), own])
         added = self.reference.get_added_tokens_decoder()
         self._special = {id: token.content for id, token in added.items() if token.special}
-        self._model = type(self.reference.model).__name__
+        self.special_ids = list(self._special)
+        self.model = type(self.reference.model).__name__
+        self.is_byte_level = self.model == "BPE" and "ByteLevel" in repr(
+            self.reference.pre_tokenizer
+        )
 
     def encode(
         self, texts: Sequence[str], *, add_special_tokens: bool = False, backend: str = "auto"
@@ -73,6 +88,14 @@ class Encoder:
             lengths.append(len(encoding))
         return Ragged.from_lengths(narrowed(np.array(values)), lengths), notices
 
+    def encode_distinct(
+        self, texts: pa.Array | pa.ChunkedArray, **options: Any
+    ) -> tuple[Ragged, Array, list[str]]:
+        """Encodes each distinct text once. Returns their ids, each text's row, and notices."""
+        distinct = contiguous(texts).dictionary_encode()
+        rows, notices = self.encode(distinct.dictionary.to_pylist(), **options)
+        return rows, distinct.indices.to_numpy(), notices
+
     def encodings(
         self, texts: Sequence[str], add_special_tokens: bool = False, *, offsets: bool = False
     ) -> Any:
@@ -86,7 +109,7 @@ class Encoder:
             yield from getattr(tokenizer, method)(batch, add_special_tokens=add_special_tokens)
 
     def _needs_guard(self, texts: list[str]) -> bool:
-        if self._model != "Unigram":
+        if self.model != "Unigram":
             return False
         joined = unicodedata.normalize("NFKC", "\n".join(texts))
         return any(token in joined for token in self._special.values())
@@ -108,7 +131,7 @@ class Encoder:
 
     @functools.cached_property
     def _fast(self) -> Any:
-        if self._model != "BPE" or "ByteLevel" not in repr(self.reference.pre_tokenizer):
+        if not self.is_byte_level:
             return None
         try:
             import fastokens
@@ -131,7 +154,9 @@ class Encoder:
 
     def _encode_fast(self, texts: Sequence[str], add_special_tokens: bool) -> Ragged:
         ids, offsets = self._fast.encode_batch_flat(
-            list(texts), add_special_tokens=add_special_tokens, split_special_tokens=True
+            list(texts),
+            add_special_tokens=add_special_tokens,
+            split_special_tokens=self.reference.encode_special_tokens,
         )
         values: Array = np.frombuffer(ids, np.uint32)
         return Ragged(narrowed(values), np.frombuffer(offsets, np.int64))

@@ -109,11 +109,25 @@ def _model_config(name: str) -> dict[str, Any]:
     return {}
 
 
-def _resolve(folder: str, name: str, whitespace: bool, markers: list[str], config: bool) -> Any:
-    tokenizer = _load(name)
+def _has_vocabulary(tokenizer: Any) -> bool:
+    return len(tokenizer) > len(tokenizer.get_added_vocab()) + 1
+
+
+def _resolve(
+    folder: str, name: str, whitespace: bool, markers: list[str], config: bool, as_bert: bool
+) -> Any:
+    if as_bert and not os.path.isfile(name):
+        from transformers import BertTokenizer
+
+        tokenizer = BertTokenizer.from_pretrained(name)
+    else:
+        tokenizer = _load(name)
+    if not _has_vocabulary(tokenizer) and os.path.isdir(name):
+        # Some T5 models come with BERT's vocab.txt.
+        tokenizer = _load_bare_folder(Path(name))
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError("it has no form that the tokenizers library can run")
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+    if not _has_vocabulary(tokenizer):
         raise ValueError("it has no vocabulary")
     kind = type(tokenizer).__name__.removesuffix("Fast").removesuffix("Tokenizer").lower()
     if whitespace:
@@ -128,11 +142,12 @@ def _resolve(folder: str, name: str, whitespace: bool, markers: list[str], confi
         "kind": kind,
         "vocab_size": max(tokenizer.get_vocab().values()) + 1,
         "padding_side": tokenizer.padding_side,
+        "pad_type_id": tokenizer.pad_token_type_id,
         "ids": {role: getattr(tokenizer, f"{role}_token_id") for role in roles}
         | {marker: tokenizer.convert_tokens_to_ids(marker) for marker in markers},
         "model": {
             key: model[key]
-            for key in ("model_type", "eos_token_id", "decoder_start_token_id")
+            for key in ("model_type", "eos_token_id", "pad_token_id", "decoder_start_token_id")
             if model.get(key) is not None
         },
     }

@@ -80,6 +80,7 @@ def resolve_tokenizer(
     whitespace: bool = False,
     markers: Sequence[str] = (),
     config: bool = False,
+    as_bert: bool = False,
 ) -> SavedTokenizer:
     """Takes a hub name, a folder or a tokenizer.json.
 
@@ -87,6 +88,7 @@ def resolve_tokenizer(
         whitespace: Adds CodeGeeX's tokens for runs of spaces.
         markers: Special tokens to add, in this order, where they are missing.
         config: Also reads the model's config.json, if it has one.
+        as_bert: Takes it for BERT's, whatever the model is.
     """
     name = os.path.expanduser(name)
     if (
@@ -105,7 +107,7 @@ def resolve_tokenizer(
             "markers": markers,
             "config": config,
         }
-        facts = process.ask(request | {"folder": folder})
+        facts = process.ask(request | {"as_bert": as_bert, "folder": folder})
         if "error" in facts:
             raise JobError(
                 f"Cannot load the tokenizer {name}: {facts['error']}\n"

@@ -19,6 +19,7 @@ from trainshards.arrays import (
 
 _CODES_IN_BYTE = ((np.arange(256)[:, np.newaxis] >> [6, 4, 2, 0]) & 3).astype(np.uint8)
 _WIDTH_OF_BYTE = (1 << _CODES_IN_BYTE).sum(axis=1).astype(np.uint8)
+_WIDTHS_IN_BYTE = (np.uint8(1) << _CODES_IN_BYTE).view(np.uint32)[:, 0]
 _SIGNED_LIMITS = (2**7, 2**15, 2**31)
 _MIN_PADDED_WIDTH = 256
 _LOW_BYTES = np.array([2**8 - 1, 2**16 - 1, 2**32 - 1, 2**64 - 1], np.uint64)
@@ -124,16 +125,31 @@ def unpack(data: Array, starts: Array, sizes: Array) -> Ragged:
     if (value_sizes < lengths).any():
         raise ValueError("an integer array is shorter than its count")
     code_bytes = gather_ranges(data, starts + 4, code_sizes)
-    aligned = _CODES_IN_BYTE.view(np.uint32).take(code_bytes.values).view(np.uint8)
-    widths = np.uint8(1) << gather_ranges(aligned, code_bytes.offsets[:-1] * 4, lengths).values
+    aligned = _WIDTHS_IN_BYTE.take(code_bytes.values).view(np.uint8)
+    widths = gather_ranges(aligned, code_bytes.offsets[:-1] * 4, lengths).values
     row_offsets, byte_offsets = offsets_of(lengths), offsets_of(widths)
     if not np.array_equal(np.diff(byte_offsets[row_offsets]), value_sizes):
         raise ValueError("an integer array's widths disagree with its size")
     packed = gather_ranges(data, starts + 4 + code_sizes, value_sizes).values
-    # Read eight bytes at each value, then shift out the neighbours and extend the sign.
-    backed = np.concatenate([packed, np.zeros(8, np.uint8)])
-    values = np.ndarray(len(packed), "<i8", backed.data, strides=(1,))[byte_offsets[:-1]]
-    excess = np.uint8(64) - (widths << 3)
-    values <<= excess
-    values >>= excess
-    return Ragged(values, row_offsets)
+    backed = np.concatenate([np.zeros(8, np.uint8), packed])
+    return Ragged(_values_ending_at(backed, byte_offsets[1:], widths), row_offsets)
+
+
+def unpack_one(data: Array, start: int, size: int) -> Array:
+    """`unpack` for one long row, in a tenth of the calls. Eight bytes must come before it."""
+    length = int.from_bytes(data.data[start : start + 4], "big")
+    first, stop = start + 4 + (length + 3) // 4, start + size
+    if not 0 < length <= stop - first:
+        raise ValueError("an integer array is shorter than its count")
+    widths = _WIDTHS_IN_BYTE.take(data[start + 4 : first]).view(np.uint8)[:length]
+    ends = np.cumsum(widths, dtype=np.intp)
+    if ends[-1] != stop - first:
+        raise ValueError("an integer array's widths disagree with its size")
+    return _values_ending_at(data[first - 8 : stop], ends, widths)
+
+
+def _values_ending_at(backed: Array, ends: Array, widths: Array) -> Array:
+    """The eight bytes that end with a value have it at the top, so one shift extends its sign."""
+    values: Array = np.ndarray(len(backed) - 7, "<i8", backed.data, strides=(1,))[ends]
+    values >>= np.uint8(64) - (widths << 3)
+    return values

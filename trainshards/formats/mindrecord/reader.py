@@ -2,6 +2,7 @@
 
 import json
 import struct
+from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from trainshards.errors import DamagedFileError
 from trainshards.formats.base import Reader
 from trainshards.formats.mindrecord.decode import decode_blobs, decode_raws
 from trainshards.formats.mindrecord.header import Header
-from trainshards.schema import make_table
+from trainshards.formats.mindrecord.packing import unpack_one
+from trainshards.schema import RAGGED, make_table
 from trainshards.storage import mapped
 
 _MAX_HEADER = 2**27
@@ -62,10 +64,33 @@ class MindRecordFile(Reader):
     def take(self, indices: Array) -> pa.Table:
         groups = np.searchsorted(self._starts, indices, side="right") - 1
         for group in np.unique(groups[~self._is_walked[groups]]):
-            rows = slice(self._starts[group], self._starts[group + 1])
-            self._payloads[:, rows] = np.concatenate(self.payloads(self.groups[group]))
-            self._is_walked[group] = True
+            self._find_rows(group)
         return self.decode(self._payloads[:2, indices], self._payloads[2:, indices])
+
+    def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        column, *others = self.header.columns
+        if (
+            others
+            or not self.header.packs_integers
+            or column.shape != RAGGED
+            or not column.is_integer
+        ):
+            return super().cells(indices)
+        rows, first_rows = [], self._starts.data
+        starts, sizes = self._payloads[0].data, self._payloads[1].data
+        for index in indices:
+            if not self._is_walked[group := bisect_right(first_rows, index) - 1]:
+                self._find_rows(group)
+            try:
+                rows.append(unpack_one(self._data, starts[index], sizes[index]))
+            except ValueError:
+                return super().cells(indices)  # which reports the damage, or reads an empty row
+        return {column.name: rows}
+
+    def _find_rows(self, group: int) -> None:
+        rows = slice(self._starts[group], self._starts[group + 1])
+        self._payloads[:, rows] = np.concatenate(self.payloads(self.groups[group]))
+        self._is_walked[group] = True
 
     def payloads(self, group: RowGroup) -> tuple[Array, Array]:
         """For the blob records and for the raw ones: a row of starts and a row of sizes."""

@@ -40,7 +40,8 @@ def framed(parts: list[Ragged]) -> Array:
 
 def starts_with_frame(head: bytes) -> bool:
     data = np.frombuffer(head, np.uint8)
-    return len(head) >= HEADER and bool(_has_sound_header(data, np.zeros(1, np.int64))[0])
+    is_possible = len(head) >= HEADER and not any(head[5:8])
+    return is_possible and bool(_has_sound_header(data, np.zeros(1, np.int64))[0])
 
 
 def read_batches(blocks: Iterator[bytes], path: str, offset: int = 0) -> Iterator[Batch]:

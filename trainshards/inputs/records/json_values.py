@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import orjson
-
 from trainshards.errors import BadRecordError, DamagedFileError
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.parser import NOT_UNICODE
@@ -17,6 +15,8 @@ _LONGEST_LITERAL = 16  # an error this near the end of the buffer may only mean 
 
 
 def parse_json(data: bytes) -> Any:
+    import orjson  # reading shards does not need it
+
     try:
         return orjson.loads(data)
     except orjson.JSONDecodeError:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from trainshards.chunk import TARGET_BYTES
-from trainshards.errors import UsageError, require_at_least
+from trainshards.errors import JobError, UsageError, require_at_least
 from trainshards.inputs.limit import limited
 from trainshards.inputs.listing import Listing, Paths
 from trainshards.inputs.plan import (
@@ -20,14 +20,16 @@ from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.split import RecordSplit
 from trainshards.inputs.records.stretch import Stretch, open_parquet
 
-DOCUMENTS = ("auto", "files", "lines")
+DOCUMENTS = ("auto", "files", "lines", "none")
 MAX_RECORDS_PER_CHUNK = 2**16
+_MOST_CONTAINER_PARTS = 32
 
 
 class RecordSource(FileSource):
     """Args:
     documents: What a record is in a file that holds neither JSON nor Parquet: the file ("auto")
-        or a line ("lines"). With "files", JSON files are taken whole too.
+        or a line ("lines"). With "files", JSON files are taken whole too. With "none", such a
+        file is skipped.
     full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
     """
 
@@ -53,6 +55,12 @@ class RecordSource(FileSource):
     def plan_for(self, listing: Listing) -> Plan:
         text_kind = Kind.LINES if self._documents == "lines" else Kind.DOCUMENT
         files = classify(listing, self._parser, text_kind, self._documents == "files")
+        if self._documents == "none":
+            for text in (file.file for file in files if file.kind is text_kind):
+                if text.named:
+                    raise JobError(f"{text.path} is neither JSON nor Parquet.")
+                listing.skipped["holds no such records"].append(text.path)
+            files = [file for file in files if file.kind is not text_kind]
         if not files:
             raise listing.nothing_found("file to read")
         size = TARGET_BYTES if self._full_chunks else split_size(sum(map(_size, files)))
@@ -71,6 +79,10 @@ def _stretches(file: RecordFile, size: int) -> Iterator[Stretch]:
     is_large = file.is_plain and file.file.size > size
     if is_large and file.kind in (Kind.JSON_LINES, Kind.LINES):
         yield from (Stretch(file, len(part), part) for part in even_ranges(file.file.size, size))
+    elif file.kind is Kind.JSON_CONTAINER and _size(file) > size:
+        # Each worker parses all of it, which costs far less than making rows from it.
+        parts = even_ranges(_size(file), max(size, _size(file) // _MOST_CONTAINER_PARTS))
+        yield from (Stretch(file, len(part), part) for part in parts)
     elif is_large and file.kind is Kind.PARQUET:
         with file.file.open() as stream, open_parquet(file, stream) as parquet:
             metadata = parquet.metadata

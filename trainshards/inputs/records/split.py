@@ -76,6 +76,7 @@ class RecordPart:
         except BadRecordError as error:
             self.ledger.reject(position, str(error))
             return
+        self.size += size * (len(rows) - 1) // 2  # the rows of a record repeat much of it
         self._rows += rows
         self._ordinals += [self.records - 1] * len(rows)
         self.ledger.accept_all([position] * len(rows))

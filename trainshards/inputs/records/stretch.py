@@ -1,7 +1,9 @@
 """Reads the records of one file, or of a part of it."""
 
+import functools
 import json
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ import pyarrow as pa
 
 from trainshards.errors import BadRecordError, DamagedFileError, JobError
 from trainshards.inputs.compression import read_blocks
+from trainshards.inputs.plan import work_of
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.json_values import JsonStream, parse_json
 from trainshards.inputs.records.kinds import Kind, RecordFile
@@ -19,6 +22,7 @@ from trainshards.inputs.records.parser import NOT_UNICODE, Parser, PlainText
 # A position, the record or the BadRecordError that stands for it, and about its size.
 Found = tuple[int, Any, int]
 BLANK = object()
+_parsing = threading.Lock()
 
 _MAX_CONTAINER_BYTES = 2**30
 _PARQUET_BATCH_BYTES = 2**22
@@ -27,7 +31,7 @@ _UNITS = {Kind.JSON_LINES: "line", Kind.LINES: "line", Kind.DOCUMENT: "file"}
 
 @dataclass(frozen=True)
 class Stretch:
-    """`part` is a range of bytes, or of Parquet's row groups."""
+    """`part` is a range of bytes or of Parquet's row groups. In nested JSON it means a share."""
 
     source: RecordFile
     size: int
@@ -47,22 +51,21 @@ class Stretch:
             case Kind.JSON_LINES | Kind.LINES:
                 return self._lines(file)
             case Kind.DOCUMENT:
-                content = lines.whole(self._blocks(file), lines.MAX_RECORD_BYTES)
+                content = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
                 return iter([(1, _document(content), len(content or b""))])
             case Kind.JSON_STREAM:
-                values = enumerate(JsonStream(self._blocks(file), self.path), 1)
+                values = enumerate(JsonStream(_blocks(self.source, file), self.path), 1)
                 return ((number, value, size) for number, (value, size) in values)
             case Kind.JSON_CONTAINER:
-                return self._contained(file, parser)
+                return self._contained(parser)
             case Kind.PARQUET:
                 return self._parquet_rows(file, parser)
 
-    def _blocks(self, file: BinaryIO) -> Iterator[bytes]:
-        return lines.as_utf8(read_blocks(file, self.path, self.source.compression), self.path)
-
     def _lines(self, file: BinaryIO) -> Iterator[Found]:
         part = self.part
-        blocks = lines.range_blocks(file, part.start, part.stop) if part else self._blocks(file)
+        blocks = (
+            lines.range_blocks(file, part.start, part.stop) if part else _blocks(self.source, file)
+        )
         if self.source.has_bare_returns:
             blocks = (block.replace(b"\r", b"\n") for block in blocks)
         parse = parse_json if self.source.kind is Kind.JSON_LINES else _text_line
@@ -77,21 +80,16 @@ class Stretch:
                 except BadRecordError as error:
                     yield number, error, 0
 
-    def _contained(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
-        content = lines.whole(self._blocks(file), _MAX_CONTAINER_BYTES)
-        if content is None:
-            raise JobError(f"{self.path} is one JSON value of over 1 GiB. Split it into files.")
-        try:
-            records = list(parser.unpack(_parse_container(content)))
-        except json.JSONDecodeError as error:
-            problem = f"its JSON breaks off in line {error.lineno:,}, column {error.colno:,}"
-            raise DamagedFileError.at(self.path, problem) from error
-        except (BadRecordError, LookupError, TypeError, ValueError, RecursionError) as error:
-            raise DamagedFileError.at(
-                self.path, f"it is not laid out as expected ({error})"
-            ) from error
-        size = len(content) // max(1, len(records))
-        return ((number, record, size) for number, record in enumerate(records, 1))
+    def _contained(self, parser: Parser) -> Iterator[Found]:
+        with _parsing:
+            records, usual_size = _unpacked(self.source, parser)
+        whole = work_of(self.source.file, self.source.compression)
+        part = self.part or range(whole)
+        for index in range(len(records) * part.start // whole, len(records) * part.stop // whole):
+            # Records may share a long text, which each of their rows repeats.
+            texts = records[index].values() if type(records[index]) is dict else ()
+            size = usual_size + sum(len(text) for text in texts if type(text) is str)
+            yield index + 1, records[index], size
 
     def _parquet_rows(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
         with open_parquet(self.source, file) as parquet:
@@ -109,6 +107,29 @@ class Stretch:
                     for row in _as_dicts(batch):
                         number += 1
                         yield number, row, size
+
+
+def _blocks(source: RecordFile, file: BinaryIO) -> Iterator[bytes]:
+    path = source.file.path
+    return lines.as_utf8(read_blocks(file, path, source.compression), path)
+
+
+@functools.lru_cache(1)
+def _unpacked(source: RecordFile, parser: Parser) -> tuple[list[Any], int]:
+    """The records of nested JSON, and their average size."""
+    path = source.file.path
+    with source.file.open() as file:
+        content = lines.whole(_blocks(source, file), _MAX_CONTAINER_BYTES)
+    if content is None:
+        raise JobError(f"{path} is one JSON value of over 1 GiB. Split it into files.")
+    try:
+        records = list(parser.unpack(_parse_container(content)))
+    except json.JSONDecodeError as error:
+        problem = f"its JSON breaks off in line {error.lineno:,}, column {error.colno:,}"
+        raise DamagedFileError.at(path, problem) from error
+    except (BadRecordError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise DamagedFileError.at(path, f"it is not laid out as expected ({error})") from error
+    return records, len(content) // max(1, len(records))
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from trainshards.manifest import (
 from trainshards.storage.locations import Location
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 
-_FASTEST_FIRST = ("megatron", "bin", "mindrecord", "tfrecord", "lmdb", "parquet", "jsonl")
+_FASTEST_FIRST = ("bin", "megatron", "mindrecord", "tfrecord", "lmdb", "parquet", "jsonl")
 _DEEPEST_FILE = 4  # lmdb/train/part.lmdb/data.mdb
 
 

@@ -1,0 +1,62 @@
+"""Shows what an output holds."""
+
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from beam_jobs.launch.console import notify, show
+from beam_jobs.launch.flags import Parser, whole_number
+from beam_jobs.launch.tool import run_tool
+from beam_jobs.reports.html_page import as_html
+from beam_jobs.reports.terminal import as_text
+
+
+def _describe(flags: Namespace) -> int:
+    from trainshards.audit.description import describe
+
+    description = describe(
+        flags.folder, samples=flags.samples, rows=flags.rows, tokenizer=flags.tokenizer
+    )
+    if flags.html:
+        flags.html.write_text(as_html(description), encoding="utf-8")
+        notify(f"Wrote {flags.html}.")
+    if flags.json:
+        show(json.dumps(description, indent=1))
+    elif not flags.html:
+        show(as_text(description))
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = Parser(
+        "describe",
+        "Shows an output's settings, schema, counts, lengths and rejects, and decodes some rows.",
+        "  beam-jobs describe out/code\n  beam-jobs describe out/squad --samples 10 --html report.html",
+        operand="OUT",
+    )
+    add = parser.add_argument
+    add("folder", metavar="OUT", help="an output folder, or shards from elsewhere")
+    add("--samples", type=whole_number(0), default=3, metavar="N", help="rows to show (default: 3)")
+    add(
+        "--rows",
+        type=whole_number(1),
+        default=20_000,
+        metavar="N",
+        help="the most rows of a split to measure (default: %(default)s)",
+    )
+    add("--tokenizer", metavar="NAME", help="to decode with (default: the saved one)")
+    add("--json", action="store_true", help="print JSON, for scripts")
+    add(
+        "--html",
+        nargs="?",
+        const=Path("report.html"),
+        type=Path,
+        metavar="FILE",
+        help="write one self-contained page (default: %(const)s)",
+    )
+    run_tool(parser, _describe, arguments)
+
+
+if __name__ == "__main__":
+    main()

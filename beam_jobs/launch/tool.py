@@ -1,0 +1,20 @@
+"""Runs a command that reads an output and needs no Beam."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from beam_jobs.launch.exits import run_and_exit
+from beam_jobs.launch.flags import Parser, refuse_unknown
+
+
+def run_tool(
+    parser: Parser, command: Callable[[Namespace], int], arguments: Sequence[str] | None
+) -> NoReturn:
+    def run() -> int:
+        flags, unknown = parser.parse_known_args(sys.argv[1:] if arguments is None else arguments)
+        refuse_unknown(unknown, [parser])
+        return command(flags)
+
+    run_and_exit(parser.prog.split()[-1], run)

@@ -1,0 +1,1 @@
+"""Lays an output's description out for people."""

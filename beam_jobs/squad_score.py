@@ -1,0 +1,101 @@
+"""A model's start and end logits to answers, exact match and F1."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from beam_jobs.launch.console import notify, show
+from beam_jobs.launch.flags import Parser, whole_number
+from beam_jobs.launch.tool import run_tool
+from trainshards.errors import JobError
+
+_DECODING = {
+    "max_answer_length": (whole_number(1), 30, "the most tokens in an answer"),
+    "n_best_size": (whole_number(1), 20, "the answers to list for a question"),
+    "null_score_diff_threshold": (float, 0.0, "predict no answer if that leads by more"),
+}
+
+
+def add_decoding_flags(add: Callable[..., Any], *, are_overrides: bool = False) -> None:
+    for name, (kind, default, meaning) in _DECODING.items():
+        shown = f"as recorded with the features, normally {default}" if are_overrides else default
+        meaning += f" (default: {shown})"
+        add(
+            f"--{name}",
+            type=kind,
+            default=None if are_overrides else default,
+            metavar="N",
+            help=meaning,
+        )
+    add(
+        "--version_2_with_negative",
+        action="store_true",
+        default=None if are_overrides else False,
+        help="some questions have no answer",
+    )
+
+
+def _read_logits(path: Path) -> dict[str, Any]:
+    import zipfile
+
+    import numpy as np
+
+    try:
+        if zipfile.is_zipfile(path):
+            content = dict(np.load(path))
+        else:
+            lines = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+            content = {name: [line[name] for line in lines] for name in lines[0]}
+        logits = {
+            name: np.asarray(content[name], np.float64) for name in ("start_logits", "end_logits")
+        }
+    except (ValueError, TypeError, LookupError, zipfile.BadZipFile) as error:
+        raise JobError(
+            f"{path} is not an .npz file or JSON Lines of start_logits and end_logits ({error})."
+        ) from error
+    return logits | {"unique_ids": content.get("unique_id", content.get("unique_ids"))}
+
+
+def _score(flags: Namespace) -> int:
+    from trainshards import score_squad
+
+    options = {name: getattr(flags, name) for name in (*_DECODING, "version_2_with_negative")}
+    result = score_squad(flags.features, **_read_logits(flags.logits), split=flags.split, **options)
+    if flags.output:
+        flags.output.mkdir(parents=True, exist_ok=True)
+        contents = (result.predictions, result.n_best, result.null_odds, result.metrics)
+        names = ("predictions", "nbest_predictions", "null_odds", "metrics")
+        for name, content in zip(names, contents, strict=True):
+            text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+            (flags.output / f"{name}.json").write_text(text, encoding="utf-8")
+    if rejected := result.metrics.get("rejected"):
+        notify(f"Questions that were rejected, and so are not scored: {rejected:,}.")
+    show(json.dumps(result.metrics, indent=1))
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = Parser(
+        "squad_score",
+        "Turns start and end logits into answers, and prints exact match and F1 as JSON.",
+        "  beam-jobs squad_score --features out/squad-dev --logits logits.npz --output answers/",
+    )
+    add = parser.add_argument
+    add("--features", required=True, metavar="FOLDER", help="the output of squad --mode dev")
+    add(
+        "--logits",
+        required=True,
+        type=Path,
+        metavar="FILE",
+        help=".npz or JSON Lines of start_logits and end_logits, in order or with unique_id",
+    )
+    add("--split", default="dev", help="default: %(default)s")
+    add("--output", type=Path, metavar="FOLDER", help="write answers and n-best lists here")
+    add_decoding_flags(add, are_overrides=True)
+    run_tool(parser, _score, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Checks an output, and its fit to a trainer."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from beam_jobs.launch.console import plural, show
+from beam_jobs.launch.flags import Parser, whole_number
+from beam_jobs.launch.tool import run_tool
+from trainshards.errors import JobError
+
+
+def _verify(flags: Namespace) -> int:
+    from trainshards.audit.trainers import Fit, fit_for
+    from trainshards.audit.verification import faults_of
+    from trainshards.inputs.stored.outputs import Output
+    from trainshards.manifest import MANIFEST, read_manifest
+    from trainshards.storage.locations import locate
+
+    folder = locate(flags.folder)
+    if (manifest := read_manifest(folder)) is None:
+        raise JobError(f"{folder / MANIFEST} is missing or damaged, so this is no finished output.")
+    output = Output(folder, manifest)
+    vocab_size = flags.vocab_size or (manifest["tokenizer"] or {}).get("vocab_size")
+    fit = fit_for(flags.trainer, output) if flags.trainer else Fit()
+    if faults := [*faults_of(output, vocab_size), *fit.faults]:
+        show("\n  ".join([f"{folder} has {plural(len(faults), 'fault')}:", *faults]))
+        return 1
+    size = f"{plural(len(manifest['shards']), 'shard')}, {plural(manifest['counts']['rows_written'], 'row')}"
+    notes = fit.notes + ["No vocabulary is recorded. --vocab_size checks the ids."] * (
+        not vocab_size
+    )
+    settings = [f"\nSettings for {flags.trainer}:", *fit.settings] if flags.trainer else []
+    show(
+        "\n".join([f"{folder} is sound: {size}.", *(f"Note: {note}" for note in notes), *settings])
+    )
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = Parser(
+        "verify",
+        "Reads a whole output: checksums, counts, widths, ids, loss masks and stray files.\n"
+        "Exits with 1 on any fault.",
+        "  beam-jobs verify out/code\n  beam-jobs verify out/code --for pangu --vocab_size 52224",
+        operand="OUT",
+    )
+    add = parser.add_argument
+    add("folder", metavar="OUT", help="an output folder")
+    add(
+        "--for",
+        dest="trainer",
+        choices=("pangu", "mindformers", "megatron", "lora"),
+        help="also apply this trainer's file rule, and print its settings",
+    )
+    add("--vocab_size", type=whole_number(1), metavar="N", help="default: the saved tokenizer's")
+    run_tool(parser, _verify, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""An output's settings, counts, lengths and some of its rows, as plain data."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trainshards.arrays import Array
+from trainshards.audit.roles import PADDING, ROLES, Tokens, tokens_of
+from trainshards.dataset import Dataset
+from trainshards.dataset import open as open_shards
+from trainshards.manifest import read_manifest
+from trainshards.storage.locations import locate
+from trainshards.tokenizer.saved import TOKENIZER_FOLDER, resolve_tokenizer
+
+Decode = Callable[[list[int]], str]
+_BINS, _RUNS, _SHOWN_VALUES = 12, 64, 16
+_FROM_MANIFEST = ("job", "version", "settings", "tokenizer", "counts", "reject_reasons", "notices")
+
+
+def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> dict[str, Any]:
+    """Lengths come from at most `rows` rows of each split, in runs that are spread over it."""
+    manifest = read_manifest(locate(path))
+    splits = {
+        split: open_shards(path, split) for split in (manifest["splits"] if manifest else ["train"])
+    }
+    first = next(iter(splits.values()))
+    decode = _decoder(path, tokenizer, is_saved=bool(manifest and manifest["tokenizer"]))
+    return {
+        "path": str(locate(path)),
+        **({key: manifest[key] for key in (*_FROM_MANIFEST, "formats")} if manifest else {}),
+        "schema": [vars(column) for column in first._schema],
+        "splits": {
+            name: {
+                "rows": len(dataset),
+                "shards": len(dataset._shards),
+                "lengths": _lengths(dataset, rows),
+                "samples": [
+                    _sample(dataset, i, decode) for i in _spread(len(dataset), samples).tolist()
+                ],
+            }
+            for name, dataset in splits.items()
+        },
+    }
+
+
+def _spread(total: int, count: int) -> Array:
+    return np.arange(min(total, count)) * total // max(1, min(total, count))
+
+
+def _lengths(dataset: Dataset, most: int) -> dict[str, Any]:
+    """Without padding."""
+    starts = _spread(len(dataset), min(_RUNS, most)).tolist()
+    lengths: dict[str, list[int]] = {}
+    for start, stop in itertools.pairwise([*starts, len(dataset)]):
+        stop = stop if len(dataset) <= most else min(stop, start + most // len(starts))
+        for row in dataset.rows(range(start, stop)):
+            found = {name: t.length for name, t in tokens_of(row, dataset.settings).items()}
+            lists = {n: len(v) for n, v in row.items() if isinstance(v, np.ndarray | list)}
+            for name, length in (found or lists).items():
+                lengths.setdefault(name, []).append(length)
+    return {name: _summary(np.array(values)) for name, values in lengths.items()}
+
+
+def _summary(lengths: Array) -> dict[str, Any]:
+    low, high = int(lengths.min()), int(lengths.max())
+    width = -(-(high + 1 - low) // _BINS)
+    return {
+        "rows": len(lengths),
+        "min": low,
+        "median": int(np.median(lengths)),
+        "mean": round(float(lengths.mean()), 1),
+        "max": high,
+        "histogram": [
+            {"from": low + n * width, "to": min(high, low + (n + 1) * width - 1), "rows": count}
+            for n, count in enumerate(np.bincount((lengths - low) // width).tolist())
+        ],
+    }
+
+
+def _sample(dataset: Dataset, index: int, decode: Decode) -> dict[str, Any]:
+    row = dataset[index]
+    texts = {
+        name: _spans(tokens, decode) for name, tokens in tokens_of(row, dataset.settings).items()
+    }
+    others = {
+        name: _shown(value)
+        for name, value in row.items()
+        if name not in texts and not (texts and np.size(value) > _SHOWN_VALUES)
+    }
+    return {"row": index, "texts": texts, "values": others}
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str | bytes):
+        return repr(value[:120]) + " ..." * (len(value) > 120)
+    values = np.ravel(value).tolist()
+    return " ".join(map(repr, values[:_SHOWN_VALUES])) + " ..." * (len(values) > _SHOWN_VALUES)
+
+
+def _spans(tokens: Tokens, decode: Decode) -> list[dict[str, Any]]:
+    """Each span is decoded after the token before it, which decides its leading space."""
+    bounds = np.flatnonzero(np.diff(tokens.roles, prepend=-1, append=-1)).tolist()
+    ids, spans = tokens.ids.tolist(), []
+    for start, stop in itertools.pairwise(bounds):
+        role, before = ROLES[tokens.roles[start]], ids[max(0, start - 1) : start]
+        text = (
+            "" if role == PADDING else decode(before + ids[start:stop]).removeprefix(decode(before))
+        )
+        spans.append({"role": role, "tokens": stop - start, "text": text})
+    return spans
+
+
+def _decoder(path: str, name: str | None, *, is_saved: bool) -> Decode:
+    if not (name or is_saved):
+        return lambda ids: " ".join(map(str, ids))
+    from tokenizers import Tokenizer
+
+    saved = locate(path) / TOKENIZER_FOLDER / "tokenizer.json"
+    tokenizer = Tokenizer.from_str(
+        resolve_tokenizer(name).definition() if name else saved.read_bytes().decode()
+    )
+    size = tokenizer.get_vocab_size()
+
+    def decode(ids: list[int]) -> str:
+        runs = itertools.groupby(ids, lambda id: 0 <= id < size)
+        return "".join(
+            tokenizer.decode(list(run), skip_special_tokens=False)
+            if is_known
+            else "".join(f"<{id}>" for id in run)
+            for is_known, run in runs
+        )
+
+    return decode

@@ -1,0 +1,33 @@
+"""The shards that a trainer means by a path."""
+
+from trainshards.errors import JobError
+from trainshards.inputs.listing import as_patterns, list_files
+from trainshards.inputs.stored.foreign import foreign_shards, with_prefixes
+from trainshards.inputs.stored.outputs import Output, take_outputs
+from trainshards.inputs.stored.shard import StoredShard
+from trainshards.manifest import Manifest, read_manifest
+from trainshards.sink.target import WORK_FOLDER
+from trainshards.storage.locations import PathLike, locate
+
+
+def find_shards(
+    path: PathLike, split: str, format: str | None
+) -> tuple[list[StoredShard], Manifest | None]:
+    folder = locate(path)
+    if manifest := read_manifest(folder):
+        for kind, name in (("split", split), ("format", format)):
+            if name is not None and name not in (present := list(manifest[f"{kind}s"])):
+                raise JobError(f"{folder} has no {kind} {name!r}. It has: {', '.join(present)}.")
+        entries = [
+            e for e in manifest["shards"] if e["split"] == split and format in (None, e["format"])
+        ]
+        return Output(folder, manifest).shards(entries), manifest
+    if (folder / WORK_FOLDER).is_dir():
+        raise JobError(f"{folder} is unfinished. Run its job again, or wait for it.")
+    listing = list_files(with_prefixes(as_patterns(path)))
+    outputs, foreign = take_outputs(listing), foreign_shards(listing)
+    if not (outputs or foreign):
+        raise listing.nothing_found("shard")
+    if len(outputs) + bool(foreign) > 1 or len({s.split for _, own in outputs for s in own}) > 1:
+        raise JobError(f"{path} holds several data sets. Open one, or join them with convert.")
+    return (foreign, None) if foreign else (outputs[0][1], outputs[0][0].manifest)

@@ -1,0 +1,107 @@
+"""From rows to the batches that models take, in NumPy, for every framework."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trainshards.arrays import Array
+from trainshards.dataset import Dataset
+from trainshards.errors import JobError, UsageError
+from trainshards.manifest import origin_of
+from trainshards.samplers import EvalSampler, TrainSampler
+
+Columns = Mapping[str, Sequence[Any]]
+Collation = Callable[[Columns], dict[str, Any]]
+IGNORED_LABEL = -100
+
+
+def padded(columns: Columns, pads: Mapping[str, int]) -> dict[str, Any]:
+    """Pads on the right, with 0 unless `pads` says otherwise. Integers become int64."""
+    pads = {"labels": IGNORED_LABEL, **pads}
+    return {name: _stacked(cells, pads.get(name, 0)) for name, cells in columns.items()}
+
+
+def _stacked(cells: Sequence[Any], pad: int) -> Any:
+    arrays = [np.asarray(cell) for cell in cells]
+    if (kind := arrays[0].dtype.kind) not in "biuf":
+        return list(cells)
+    dtype = np.int64 if kind in "iu" else arrays[0].dtype
+    if not arrays[0].ndim:
+        return np.array(arrays, dtype)
+    batch = np.full((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), pad, dtype)
+    for row, array in zip(batch, arrays, strict=True):
+        row[: len(array)] = array
+    return batch
+
+
+def causal_lm(
+    columns: Columns, eod_id: int, eod_reset: bool, with_attention_mask: bool = True
+) -> dict[str, Array]:
+    """Rows of S + 1 ids to S inputs and S labels. An EOD belongs to the document that it ends."""
+    stored = padded(columns, {"input_ids": eod_id})
+    inputs, labels = stored["input_ids"][:, :-1].copy(), stored["input_ids"][:, 1:].copy()
+    places = np.arange(inputs.shape[1])
+    lengths = np.array([len(row) for row in columns["input_ids"]])
+    trains = (inputs != eod_id) & (places + 1 < lengths[:, np.newaxis])
+    if "loss_mask" in stored:
+        trains &= stored["loss_mask"][:, 1:] != 0
+    if "labels" in stored:
+        trains &= stored["labels"][:, 1:] != IGNORED_LABEL
+    starts = np.zeros_like(inputs)  # of each token's document
+    if eod_reset:
+        starts[:, 1:] = np.maximum.accumulate((inputs[:, :-1] == eod_id) * places[1:], axis=1)
+    batch = {
+        "input_ids": inputs,
+        "labels": labels,
+        "position_ids": places - starts,
+        "loss_mask": trains.astype(np.float32),
+    }
+    if with_attention_mask:
+        is_in_document = places >= starts[:, :, np.newaxis]
+        batch["attention_mask"] = is_in_document & np.tri(len(places), dtype=bool)
+    return batch
+
+
+def dialog(columns: Columns, pad_id: int, decoder_start_id: int) -> dict[str, Array]:
+    # Fengshen pads the types with the pad id too.
+    batch = padded(columns, {"input_ids": pad_id, "token_types": pad_id})
+    shifted = np.roll(batch["labels"], 1, axis=1)
+    shifted[shifted == IGNORED_LABEL] = pad_id
+    shifted[:, 0] = decoder_start_id
+    return batch | {"decoder_input_ids": shifted}
+
+
+def collation_for(
+    dataset: Dataset, eod_id: int | None = None, eod_reset: bool | None = None
+) -> Collation:
+    """By the job that made the rows. With an `eod_id`, any rows are a language model's."""
+    job = origin_of(dataset.manifest)[0] if dataset.manifest else None
+    facts = (dataset.manifest or {}).get("tokenizer") or {"ids": {}, "model": {}}
+    ids, model = facts["ids"], facts["model"]
+    if job in ("codegeex", "lm_corpus") or eod_id is not None or eod_reset is not None:
+        eod_id = _first(eod_id, dataset.settings.get("eod_id"), ids.get("eos"), ids.get("sep"))
+        if eod_id is None:
+            raise JobError(f"{dataset.path} records no end-of-document id. Pass eod_id.")
+        resets = _first(eod_reset, dataset.settings.get("eod_reset"), False)
+        return partial(causal_lm, eod_id=eod_id, eod_reset=bool(resets))
+    pad_id = _first(model.get("pad_token_id"), ids.get("pad"), 0)
+    if {"token_types", "labels"} <= set(dataset.columns):
+        start_id = model.get("decoder_start_token_id", pad_id)
+        return partial(dialog, pad_id=pad_id, decoder_start_id=start_id)
+    return partial(padded, pads={"input_ids": pad_id})
+
+
+def _first(*choices: Any) -> Any:
+    return next((choice for choice in choices if choice is not None), None)
+
+
+def index_batches(
+    dataset: Dataset, batch_size: int, *, shuffle: bool, seed: int, consumed: int, **ranks: int
+) -> TrainSampler | EvalSampler:
+    if shuffle:
+        return TrainSampler(dataset, batch_size, seed=seed, consumed=consumed, **ranks)
+    if consumed:
+        raise UsageError("consumed needs shuffle=True")
+    return EvalSampler(dataset, batch_size, **ranks)

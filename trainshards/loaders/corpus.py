@@ -1,0 +1,89 @@
+"""All the tokens of a data set as one running text."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from trainshards.arrays import Array, Ragged, narrowed, offsets_of
+from trainshards.errors import JobError, UsageError
+from trainshards.formats.base import Reader
+from trainshards.formats.bin import BinReader
+from trainshards.formats.megatron import MegatronReader
+from trainshards.inputs.stored.opening import find_shards
+from trainshards.storage.locations import PathLike
+
+_ID_COLUMNS = ("input_ids", "tokens")
+
+
+class Corpus:
+    """Bin and Megatron files are mapped. Other formats are read into memory, at their narrowest.
+
+    Args:
+        path: An output folder, the prefix of a pair, or LoRA's lines of `tokens` and `num_words`.
+        split: The split of an output folder.
+
+    Attributes:
+        length: The number of tokens.
+        num_words: The number of words, where the files record it, and else 0.
+    """
+
+    def __init__(self, path: PathLike, split: str = "train") -> None:
+        self.num_words = 0
+        readers = [shard.open() for shard in find_shards(path, split, None)[0]]
+        self._hold([part for reader in readers for part in self._read(reader, path)])
+
+    @classmethod
+    def of_ids(cls, ids: npt.ArrayLike) -> "Corpus":
+        tokens = np.asarray(ids)
+        if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
+            raise UsageError("data must be a Corpus or one list of token ids")
+        corpus = cls.__new__(cls)
+        corpus.num_words = 0
+        corpus._hold([np.ascontiguousarray(tokens)])
+        return corpus
+
+    @property
+    def tokens(self) -> Array:
+        return self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts)
+
+    def get_tokens(self, offset: int, count: int) -> Array:
+        pieces = [np.empty(0, np.int64)]
+        part = bisect_right(self._starts, offset) - 1
+        while count > 0 and 0 <= part < len(self._parts):
+            pieces.append(self._parts[part][offset - self._starts[part] :][:count])
+            offset, count, part = offset + len(pieces[-1]), count - len(pieces[-1]), part + 1
+        return np.concatenate(pieces)
+
+    def lanes(self, first: int, count: int, step: int, width: int) -> Array:
+        """`width` tokens from each of `count` places that lie `step` apart."""
+        if len(self._parts) > 1:
+            return np.stack([self.get_tokens(first + lane * step, width) for lane in range(count)])
+        tokens = self._parts[0]
+        size = tokens.itemsize
+        return np.ndarray(
+            (count, width), tokens.dtype, tokens.data, first * size, (step * size, size)
+        )
+
+    def _hold(self, parts: list[Array]) -> None:
+        self._parts = parts or [np.empty(0, np.int64)]
+        self._starts: list[int] = offsets_of([len(part) for part in self._parts]).tolist()
+        self.length = self._starts[-1]
+
+    def _read(self, reader: Reader, path: Any) -> Iterator[Array]:
+        if isinstance(reader, BinReader):
+            self.num_words += int(reader.words.sum())
+            yield reader.tokens
+        elif isinstance(reader, MegatronReader) and len(reader.pairs) == 1:
+            yield from (pair.sequences.values for pair in reader.pairs.values())
+        elif reader.rows:
+            pieces = []
+            for table in reader.tables():
+                if not (names := [name for name in _ID_COLUMNS if name in table.column_names]):
+                    raise JobError(f"{path} has no column `input_ids` or `tokens`.")
+                pieces.append(narrowed(Ragged.from_arrow(table[names[0]]).values))
+                if "num_words" in table.column_names:
+                    self.num_words += int(table["num_words"].to_numpy().sum())
+            yield np.concatenate(pieces)

@@ -1,0 +1,109 @@
+"""The dialog job's rows for PyTorch Lightning."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from trainshards.dataset import open as open_shards
+from trainshards.errors import JobError
+from trainshards.features.validation import VALIDATION
+from trainshards.loaders.pytorch import ShardDataset, collator_for
+from trainshards.samplers import EvalSampler, TrainSampler
+from trainshards.storage.locations import PathLike
+
+try:
+    from lightning.pytorch import LightningDataModule
+except ImportError:
+    from pytorch_lightning import LightningDataModule
+
+__all__ = ["DialogDataModule"]
+
+
+class DialogDataModule(LightningDataModule):
+    """Trains in one global order, and resumes from a checkpoint on any number of devices.
+
+    It deals the rows to the ranks itself, so it needs `Trainer(use_distributed_sampler=False)`.
+    An option that is left out is as the dialog job recorded it.
+
+    Args:
+        path: The job's output folder. Validation and prediction read its split `validation`.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        train_batchsize: int | None = None,
+        valid_batchsize: int | None = None,
+        dataloader_num_workers: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        train = open_shards(path)
+        has_validation = train.manifest is not None and VALIDATION in train.manifest["splits"]
+        self.train_dataset = ShardDataset(train)
+        self.test_dataset = ShardDataset(path, VALIDATION) if has_validation else None
+        self.collate_fn, self.seed, self.consumed_samples = collator_for(train), seed, 0
+        self.train_batchsize = train_batchsize or train.settings.get("train_batchsize", 2)
+        self.valid_batchsize = valid_batchsize or train.settings.get("valid_batchsize", 2)
+        workers = train.settings.get("dataloader_num_workers", 4)
+        self._workers = workers if dataloader_num_workers is None else dataloader_num_workers
+
+    def train_dataloader(self) -> DataLoader:
+        def sampler(consumed: int) -> TrainSampler:
+            options = {"seed": self.seed, "consumed": consumed, **self._ranks()}
+            return TrainSampler(self.train_dataset, self.train_batchsize, **options)
+
+        return self._loader(self.train_dataset, _Epochs(sampler, lambda: self.consumed_samples))
+
+    def val_dataloader(self) -> Any:
+        return self.predict_dataloader() if self.test_dataset else []
+
+    def predict_dataloader(self) -> DataLoader:
+        if self.test_dataset is None:
+            raise JobError(f"{self.train_dataset.shards.path} has no split {VALIDATION!r}.")
+        sampler = EvalSampler(self.test_dataset, self.valid_batchsize, **self._ranks())
+        return self._loader(self.test_dataset, sampler)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Counts here, because a sampler runs ahead of the training."""
+        if self.trainer and self.trainer.training:
+            self.consumed_samples += self.train_batchsize * self.trainer.world_size
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"consumed_samples": self.consumed_samples, "seed": self.seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.consumed_samples, self.seed = state_dict["consumed_samples"], state_dict["seed"]
+
+    def _ranks(self) -> dict[str, int]:
+        if self.trainer is None:
+            return {}
+        return {"rank": self.trainer.global_rank, "world_size": self.trainer.world_size}
+
+    def _loader(self, dataset: ShardDataset, sampler: Any) -> DataLoader:
+        is_on_gpu = bool(self.trainer) and self.trainer.strategy.root_device.type == "cuda"
+        return DataLoader(
+            dataset,
+            batch_sampler=sampler,
+            collate_fn=self.collate_fn,
+            num_workers=self._workers,
+            pin_memory=is_on_gpu,
+        )
+
+
+class _Epochs:
+    """Lightning asks for an epoch's length once, so each has as many steps as the first."""
+
+    def __init__(self, sampler: Callable[[int], TrainSampler], consumed: Callable[[], int]) -> None:
+        self._sampler, self._consumed = sampler, consumed
+
+    def __len__(self) -> int:
+        return len(self._sampler(0))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        passes = itertools.repeat(self._sampler(self._consumed()))
+        yield from itertools.islice(itertools.chain.from_iterable(passes), len(self))

@@ -1,0 +1,97 @@
+"""Batches for MindSpore. Import it in a process without Beam, after which MindSpore crashes."""
+
+import functools
+import inspect
+import operator
+from typing import Any
+
+import mindspore.dataset as ds
+import numpy as np
+
+from trainshards.dataset import Dataset, as_dataset, local_files
+from trainshards.errors import UsageError, require_at_least
+from trainshards.loaders.batches import collation_for, index_batches
+from trainshards.storage.locations import PathLike
+
+__all__ = ["load"]
+
+
+def load(
+    shards: Dataset | PathLike,
+    batch_size: int,
+    *,
+    split: str = "train",
+    shuffle: bool = True,
+    seed: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    consumed: int = 0,
+    epochs: int = 1,
+    eod_id: int | None = None,
+    eod_reset: bool | None = None,
+) -> ds.Dataset:
+    """One rank's batches, in the order and with the columns that the PyTorch loaders give.
+
+    MindDataset reads MindRecord, and our readers the other formats.
+
+    Args:
+        shards: A path, or what `trainshards.open` gave.
+        shuffle: Follows TrainSampler, with `seed` and `consumed`; or else EvalSampler.
+        epochs: How many it holds, each in its own order. Repeating it repeats those orders.
+        eod_id: Takes the rows for a language model's. By default, as their job recorded.
+        eod_reset: Restarts positions and attention after each EOD. By default, likewise.
+    """
+    require_at_least(1, epochs=epochs)
+    dataset = as_dataset(shards, split, prefer="mindrecord")
+    ranks = {"rank": rank, "world_size": world_size}
+    sampler = index_batches(
+        dataset, batch_size, shuffle=shuffle, seed=seed, consumed=consumed, **ranks
+    )
+    indices = [index for _ in range(epochs) for batch in sampler for index in batch]
+    if not indices:
+        raise UsageError(f"rank {rank} gets none of the {len(dataset)} rows")
+    collation, names = collation_for(dataset, eod_id, eod_reset), dataset.columns
+    outputs = list(collation({name: [cell] for name, cell in dataset[0].items()}))
+
+    def collate(*columns: Any) -> tuple[Any, ...]:
+        # The last argument tells which batch this is.
+        batch = collation(dict(zip(names, columns[:-1], strict=True)))
+        return tuple(np.asarray(batch[name]) for name in outputs)
+
+    collate.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter(f"_{n}", inspect.Parameter.POSITIONAL_ONLY)
+            for n in range(len(names) + 1)
+        ]
+    )  # MindSpore counts the parameters
+    return _rows(dataset, indices).batch(
+        batch_size, per_batch_map=collate, input_columns=names, output_columns=outputs
+    )
+
+
+def _rows(dataset: Dataset, indices: list[int]) -> ds.Dataset:
+    if files := local_files(dataset, "mindrecord"):
+        # MindDataset refuses more indices than it has rows.
+        parts = [
+            ds.MindDataset(
+                files,
+                dataset.columns,
+                sampler=ds.SubsetSampler(indices[start : start + len(dataset)]),
+            )
+            for start in range(0, len(indices), len(dataset))
+        ]
+        return functools.reduce(operator.add, parts)
+    return ds.GeneratorDataset(
+        _Chosen(dataset, indices), dataset.columns, shuffle=False, python_multiprocessing=False
+    )
+
+
+class _Chosen:
+    def __init__(self, dataset: Dataset, indices: list[int]) -> None:
+        self._dataset, self._indices = dataset, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, place: int) -> tuple[Any, ...]:
+        return tuple(map(np.asarray, self._dataset[self._indices[place]].values()))

@@ -1,0 +1,193 @@
+"""Rows as dicts of tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from trainshards.arrays import Ragged
+from trainshards.dataset import Dataset, Row, as_dataset
+from trainshards.errors import JobError, UsageError, require_at_least
+from trainshards.features.finetune import PairLayout
+from trainshards.features.squad import MINDSPORE_NAMES
+from trainshards.manifest import read_manifest
+from trainshards.samplers import rows_at
+from trainshards.storage.locations import PathLike, locate
+
+_WITHOUT_TOKEN_TYPES = ("xlm", "roberta", "distilbert", "camembert")
+_WITH_P_MASK = ("xlnet", "xlm")
+
+
+def _tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    array = np.asarray(value)
+    return torch.from_numpy(
+        array.astype(np.int64, copy=False) if array.dtype.kind in "iu" else array
+    )
+
+
+class ShardDataset(data.Dataset):
+    """Any shards. Integers come as int64.
+
+    Args:
+        shards: A path, or what `trainshards.open` gave.
+        split: The split of an output folder.
+    """
+
+    def __init__(self, shards: Dataset | PathLike, split: str = "train") -> None:
+        self.shards = as_dataset(shards, split)
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Row]:
+        """A DataLoader reads a batch through this."""
+        every = range(len(self))
+        rows = self._rows([every[index] for index in indices])
+        return [{name: _tensor(value) for name, value in row.items()} for row in rows]
+
+    def _rows(self, indices: list[int]) -> list[Row]:
+        return self.shards.rows(indices)
+
+
+class SquadDataset(ShardDataset):
+    """The squad job's rows as a model's inputs, as transformers' Trainer takes them.
+
+    An option that is left out is as the job recorded it.
+
+    Args:
+        split: By default, the job's mode. Rows that were made for training have labels.
+        is_language_sensitive: Adds `langs`, for XLM and XLNet.
+        limit_length: Gives only the first rows.
+    """
+
+    def __init__(
+        self,
+        shards: Dataset | PathLike,
+        split: str | None = None,
+        *,
+        model_type: str | None = None,
+        is_language_sensitive: bool = False,
+        lang_id: int | None = None,
+        version_2_with_negative: bool | None = None,
+        limit_length: int | None = None,
+    ) -> None:
+        require_at_least(1, limit_length=limit_length)
+        if split is None and not isinstance(shards, Dataset):
+            manifest = read_manifest(locate(shards))
+            split = "dev" if manifest and "dev" in manifest["splits"] else None
+        super().__init__(shards, split or "train")
+        if "p_mask" not in self.shards.columns:
+            raise JobError(f"{self.shards.path} is not the output of the squad job.")
+        settings = self.shards.settings
+        model_type = model_type or settings.get("model_type")
+        if version_2_with_negative is None:
+            version_2_with_negative = settings.get("version_2_with_negative")
+        self._names = ["input_ids", "attention_mask"]
+        self._names += ["token_type_ids"] * (model_type not in _WITHOUT_TOKEN_TYPES)
+        self._lang_id = None
+        if model_type in _WITH_P_MASK:
+            self._names += [
+                "cls_index",
+                "p_mask",
+                *["is_impossible"] * bool(version_2_with_negative),
+            ]
+            if is_language_sensitive:
+                self._lang_id = settings.get("lang_id", 0) if lang_id is None else lang_id
+        if "char_starts" not in self.shards.columns:
+            self._names += ["start_positions", "end_positions"]
+        self._length = min(len(self.shards), limit_length or len(self.shards))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _rows(self, indices: list[int]) -> list[Row]:
+        return list(map(self._inputs, self.shards.rows(indices)))
+
+    def _inputs(self, row: Row) -> Row:
+        inputs = {}
+        for name in self._names:
+            value = np.squeeze(row[name if name in row else MINDSPORE_NAMES[name]])
+            inputs[name] = (
+                value.astype(np.float32) if name in ("p_mask", "is_impossible") else value
+            )
+        if self._lang_id is not None:
+            inputs["langs"] = np.full(len(row["input_ids"]), self._lang_id)
+        return inputs
+
+
+class FineTuneDataset(ShardDataset):
+    """LoRA's FT_Dataset, over rows of `context` and `completion` ids, or rows that are padded.
+
+    Its length is a whole number of batches. The rows that fill the last are chosen by the seed, and
+    have `is_filler` true. The other arguments are the finetune job's flags, for unpadded rows.
+    """
+
+    def __init__(
+        self,
+        shards: Dataset | PathLike,
+        batch_size: int,
+        max_seq_length: int | None = None,
+        max_eval_length: int = 0,
+        joint_lm: bool = False,
+        prefix_len: int = 0,
+        infix_len: int = 0,
+        prefix_cursor: int = 1_000_000,
+        infix_cursor: int = 2_000_000,
+        *,
+        split: str = "train",
+        seed: int = 911,
+    ) -> None:
+        require_at_least(1, batch_size=batch_size, max_seq_length=max_seq_length)
+        require_at_least(0, prefix_len=prefix_len, infix_len=infix_len, seed=seed)
+        super().__init__(shards, split)
+        options = (max_eval_length, joint_lm, prefix_len, infix_len, prefix_cursor, infix_cursor)
+        self._layout = None if max_seq_length is None else PairLayout(max_seq_length, *options)
+        columns, path = set(self.shards.columns), self.shards.path
+        if columns >= {"query", "input", "target", "mask"}:
+            made_with = {
+                n: v for n, v in self.shards.settings.items() if n in PairLayout.__annotations__
+            }
+            if self._layout and made_with and made_with != vars(self._layout):
+                raise UsageError(f"{path} is padded already, with {made_with}")
+            self._layout = None
+        elif not columns >= {"context", "completion"}:
+            raise JobError(f"{path} has no columns `context` and `completion`.")
+        elif isinstance(self.shards[0]["context"], str):
+            raise JobError(f"{path} holds text. The finetune job makes ids of it.")
+        elif self._layout is None:
+            raise UsageError(f"{path} is not padded, so it needs max_seq_length")
+        self.batch_size, self.num_examples = batch_size, len(self.shards)
+        self.num_batches = -(-self.num_examples // batch_size)
+        self._fillers = rows_at(np.arange(-self.num_examples % batch_size), self.num_examples, seed)
+
+    def __len__(self) -> int:
+        return self.num_batches * self.batch_size
+
+    def get_item_list(self, start: int, interval: int) -> list[Row]:
+        start = max(0, min(start, self.num_examples - 1))
+        return self.__getitems__(range(start, min(start + interval, self.num_examples)))
+
+    def _rows(self, indices: list[int]) -> list[Row]:
+        count = self.num_examples
+        ids = [index if index < count else self._fillers[index - count] for index in indices]
+        rows = self.shards.rows(ids)
+        if self._layout and rows:
+            sides = (
+                Ragged.from_rows([np.asarray(row[side], np.int64) for row in rows])
+                for side in ("context", "completion")
+            )
+            arrays = self._layout.arrays(*sides)
+            rows = [
+                {name: array[i].copy() for name, array in arrays.items()} for i in range(len(rows))
+            ]
+        return [
+            row | {"id": np.int64(id), "is_filler": np.bool_(index >= count)}
+            for row, id, index in zip(rows, ids, indices, strict=True)
+        ]

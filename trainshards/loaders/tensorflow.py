@@ -1,0 +1,103 @@
+"""Batches for TensorFlow."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainshards.arrays import Ragged
+from trainshards.dataset import Dataset, as_dataset, local_files
+from trainshards.loaders.batches import index_batches
+from trainshards.schema import Column
+from trainshards.storage.locations import PathLike
+
+__all__ = ["load"]
+
+
+def load(
+    shards: Dataset | PathLike,
+    batch_size: int,
+    *,
+    split: str = "train",
+    shuffle: bool = True,
+    seed: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    consumed: int = 0,
+) -> tf.data.Dataset:
+    """One rank's batches, as dicts with the manifest's types. Each iteration is the next epoch.
+
+    A column whose rows differ in length, or might, is a RaggedTensor. TFRecord in order is read and
+    parsed by TensorFlow itself, and all else by our readers.
+
+    Args:
+        shards: A path, or what `trainshards.open` gave.
+        shuffle: Follows TrainSampler, with `seed` and `consumed`; or else EvalSampler.
+    """
+    dataset = as_dataset(shards, split, prefer=None if shuffle else "tfrecord")
+    ranks = {"rank": rank, "world_size": world_size}
+    sampler = index_batches(
+        dataset, batch_size, shuffle=shuffle, seed=seed, consumed=consumed, **ranks
+    )
+    columns = dataset._schema
+
+    def flat_batches() -> Iterator[dict[str, Any]]:
+        for indices in sampler:
+            batch = dataset[indices]
+            yield {column.name: _flattened(column, batch[column.name]) for column in columns}
+
+    def parse(records: Any) -> dict[str, Any]:
+        features = {
+            c.name: tf.io.RaggedFeature(_stored_type(c), row_splits_dtype=tf.int64) for c in columns
+        }
+        parsed = tf.io.parse_example(records, features)
+        return {name: (rows.values, rows.row_lengths()) for name, rows in parsed.items()}
+
+    if not shuffle and (files := local_files(dataset, "tfrecord")):
+        flat = tf.data.TFRecordDataset(files).shard(world_size, rank).batch(batch_size).map(parse)
+    else:
+        signature = {
+            c.name: (tf.TensorSpec([None], _declared_type(c)), tf.TensorSpec([None], tf.int64))
+            for c in columns
+        }
+        flat = tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
+    lengths = dataset.manifest["lengths"] if dataset.manifest else {}
+    return flat.map(
+        lambda batch: {c.name: _shaped(c, *batch[c.name], lengths.get(c.name)) for c in columns}
+    )
+
+
+def _declared_type(column: Column) -> Any:
+    return tf.as_dtype(column.dtype) if column.is_number else tf.string
+
+
+def _stored_type(column: Column) -> Any:
+    if not column.is_number:
+        return tf.string
+    return tf.float32 if column.dtype.startswith("float") else tf.int64
+
+
+def _flattened(column: Column, cells: Any) -> tuple[Any, Any]:
+    """A batch's values in one list, and how many each row has."""
+    if column.is_number:
+        rows = Ragged.from_rows([np.ravel(cell) for cell in cells])
+        return rows.values, rows.lengths
+    lists = cells if column.shape else [[cell] for cell in cells]
+    return [value for row in lists for value in row], list(map(len, lists))
+
+
+def _shaped(column: Column, values: Any, counts: Any, lengths: list[int] | None) -> Any:
+    values = tf.cast(values, _declared_type(column))
+    if not column.shape:
+        return values
+    fixed = abs(math.prod(column.shape))
+    if -1 not in column.shape or (lengths and lengths[0] == lengths[1] > 0):
+        free = lengths[0] // fixed if lengths else 1
+        return tf.reshape(values, [-1, *(free if size == -1 else size for size in column.shape)])
+    if column.shape[0] != -1:
+        return tf.RaggedTensor.from_row_lengths(values, counts, validate=False)
+    return tf.RaggedTensor.from_row_lengths(
+        tf.reshape(values, column.shape), counts // fixed, validate=False
+    )
