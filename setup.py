@@ -17,7 +17,7 @@ setup(
         BEAM.format(""),
         "fastokens>=0.3.5",
         "orjson>=3.10",
-        "sentencepiece",
+        "sentencepiece<0.2.3",  # later ones need protobuf 7 to read spiece.model, and Beam holds 6
         "tokenizers>=0.22,<1",
         "transformers>=5",
         "google-crc32c>=1.7",

@@ -6,7 +6,7 @@ import sys
 
 from trainshards.version import __version__
 
-COMMANDS = {
+JOBS = {
     "codegeex": "source code, or its token ids in LMDB, to rows of one length",
     "lm_corpus": "text to token ids, a row for each document",
     "finetune": "context and completion pairs to fine-tuning rows",
@@ -14,6 +14,8 @@ COMMANDS = {
     "squad": "SQuAD questions to windows for extractive models",
     "dialog": "conversations to rows for a T5 dialog model",
     "convert": "rows in any format to any other",
+}
+COMMANDS = JOBS | {
     "describe": "show what an output holds",
     "verify": "check an output, and its fit to a trainer",
     "squad_score": "logits to answers, exact match and F1",

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser(
         "describe",
         "Shows an output's settings, schema, counts, lengths and rejects, and decodes some rows.",
-        "  beam-jobs describe out/code\n  beam-jobs describe out/squad --samples 10 --html report.html",
+        "  beam-jobs describe out/code\n  beam-jobs describe out/squad --html report.html",
         operand="OUT",
     )
     add = parser.add_argument

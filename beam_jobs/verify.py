@@ -25,7 +25,8 @@ def _verify(flags: Namespace) -> int:
     if faults := [*faults_of(output, vocab_size), *fit.faults]:
         show("\n  ".join([f"{folder} has {plural(len(faults), 'fault')}:", *faults]))
         return 1
-    size = f"{plural(len(manifest['shards']), 'shard')}, {plural(manifest['counts']['rows_written'], 'row')}"
+    shards, rows = len(manifest["shards"]), manifest["counts"]["rows_written"]
+    size = f"{plural(shards, 'shard')}, {plural(rows, 'row')}"
     notes = fit.notes + ["No vocabulary is recorded. --vocab_size checks the ids."] * (
         not vocab_size
     )

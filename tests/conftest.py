@@ -1,5 +1,6 @@
 import os
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,10 @@ os.environ.update(
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
     CLOUDSDK_CONFIG=os.path.join(tempfile.gettempdir(), "beam-jobs-no-cloud-config"),
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
+    no_proxy=",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("no_proxy")])),
     TF_CPP_MIN_LOG_LEVEL="3",
 )
 
@@ -29,6 +34,24 @@ def mindspore():
         yield peer
 
 
+@pytest.fixture(scope="session")
+def _gcs_emulator(tmp_path_factory):
+    from tests.support.servers import LOOPBACK, free_port, serving
+
+    port = free_port()
+    flags = ("--host", LOOPBACK, "--port", port, "--in-memory", "--default-bucket", "bucket")
+    with serving(port, "gcp_storage_emulator", "start", *flags, cwd=tmp_path_factory.mktemp("gcs")):
+        yield f"http://{LOOPBACK}:{port}"
+
+
+@pytest.fixture
+def gcs(_gcs_emulator, monkeypatch, tmp_path):
+    """A new folder in the emulator."""
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", _gcs_emulator)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # where copies are kept
+    return f"gs://bucket/{uuid.uuid4().hex}"
+
+
 @pytest.fixture(autouse=True)
 def _resolve_tokenizers_once(monkeypatch):
     from tests.support.tokenizers import resolve_once
@@ -38,5 +61,5 @@ def _resolve_tokenizers_once(monkeypatch):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"mindspore", "real_data"} & set(item.fixturenames):
+        if {"mindspore", "real_data", "gcs"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)

@@ -78,7 +78,8 @@ def bring_up_to_date(job: Job, flags: Namespace, runner: Runner) -> Result:
         try:
             _run_pipeline(recipe, plan, target, runner)
         except OSError as error:
-            error.filename = error.filename or str(output)  # a failed write names no file
+            if error.errno and not error.filename:  # a failed write names no file
+                error.filename = str(output)
             raise
         finally:
             storage.remove(target.scratch)

@@ -4,6 +4,7 @@ import importlib
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import apache_beam as beam
@@ -12,6 +13,7 @@ from apache_beam.testing.test_pipeline import TestPipeline
 
 from beam_jobs.launch.flags import parser_for
 from beam_jobs.launch.pipeline import bring_up_to_date
+from beam_jobs.launch.runners import runner_class
 from beam_jobs.launch.runners.base import Runner
 
 
@@ -43,14 +45,21 @@ def command(job, *words, status=0, options=None, **flags):
     return ended
 
 
-def run(name, runner=None, **flags):
-    """Does all that the command does but fork workers and print the summary."""
+def run(name, runner=None, beam_flags=None, **flags):
+    """Does all that the command does but fork workers and print the summary.
+
+    `runner` is one of Beam's objects, or with `beam_flags` the name that `--runner` takes.
+    """
     job = importlib.import_module(f"beam_jobs.{name}").JOB
+    parsed = parser_for(job).parse_args(arguments(flags))
     with tempfile.TemporaryDirectory() as scratch:
-        parsed = parser_for(job).parse_args(arguments(flags))
-        in_process = _InProcess(parsed, [], Path(scratch))
-        in_process.engine = runner or FnApiRunner()
-        return bring_up_to_date(job, parsed, in_process)
+        if beam_flags:
+            chosen = runner_class(runner)(parsed, arguments(beam_flags), Path(scratch))
+        else:
+            chosen = _InProcess(parsed, [], Path(scratch))
+            chosen.engine = runner or FnApiRunner()
+        with closing(chosen):
+            return bring_up_to_date(job, parsed, chosen)
 
 
 class _InProcess(Runner):

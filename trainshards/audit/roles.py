@@ -13,7 +13,7 @@ _ID_COLUMNS = ("input_ids", "input", "context", "completion", "labels", "tokens"
 
 
 class Tokens(NamedTuple):
-    """`roles` index ROLES. A masked token is one that the loss skips or that cannot be an answer."""
+    """`roles` index ROLES. A masked token has no loss, or cannot be an answer."""
 
     ids: Array
     roles: Array
@@ -38,7 +38,7 @@ def tokens_of(row: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, 
 
 def _roles(row: Mapping[str, Any], ids: Array, settings: Mapping[str, Any]) -> Array:
     def beside(*names: str) -> Array | None:
-        return next((row[name] for name in names if np.shape(row.get(name)) == ids.shape), None)
+        return next((row[name] for name in names if np.shape(row.get(name, 0)) == ids.shape), None)
 
     roles = np.zeros(len(ids), np.uint8)
     if (mask := beside("loss_mask")) is not None:

@@ -76,7 +76,7 @@ def _pangu(output: Output) -> Fit:
     taken = [
         entry.name for entry in storage.children(split.folder) if not entry.name.endswith(".db")
     ]
-    flags = {
+    flags: dict[str, Any] = {
         "data_url": split.folder,
         "data_column_name": "input_ids",
         "seq_length": split.width("input_ids") - 1,

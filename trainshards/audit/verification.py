@@ -60,8 +60,8 @@ def _count_faults(output: Output, *, has_rejects: bool) -> Iterator[str]:
         rows[shard["format"], shard["split"]] += shard["rows"]
     for format in manifest["formats"]:
         for split, entry in manifest["splits"].items():
-            if rows[format, split] != entry["rows"]:
-                yield f"{MANIFEST} lists {rows[format, split]:,} {format} rows of {split}'s {entry['rows']:,}"
+            if (listed := rows[format, split]) != entry["rows"]:
+                yield f"{MANIFEST} lists {listed:,} {format} rows of {split}'s {entry['rows']:,}"
     if (total := sum(entry["rows"] for entry in manifest["splits"].values())) != counts[
         "rows_written"
     ]:

@@ -65,7 +65,7 @@ def load(
         flat = tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
     lengths = dataset.manifest["lengths"] if dataset.manifest else {}
     return flat.map(
-        lambda batch: {c.name: _shaped(c, *batch[c.name], lengths.get(c.name)) for c in columns}
+        lambda batch: {c.name: _shaped(c, batch[c.name], lengths.get(c.name)) for c in columns}
     )
 
 
@@ -88,8 +88,8 @@ def _flattened(column: Column, cells: Any) -> tuple[Any, Any]:
     return [value for row in lists for value in row], list(map(len, lists))
 
 
-def _shaped(column: Column, values: Any, counts: Any, lengths: list[int] | None) -> Any:
-    values = tf.cast(values, _declared_type(column))
+def _shaped(column: Column, flat: tuple[Any, Any], lengths: list[int] | None) -> Any:
+    values, counts = tf.cast(flat[0], _declared_type(column)), flat[1]
     if not column.shape:
         return values
     fixed = abs(math.prod(column.shape))

@@ -53,8 +53,8 @@ class DataflowRunner(Runner):
             raise JobError('DataflowRunner needs: pip install "beam-jobs[gcp]"') from error
         try:
             super().run(build, tick, splits)
-        except (GoogleAPIError, GoogleAuthError, ValueError) as error:
-            raise JobError(f"The job could not be submitted to Dataflow: {error}") from error
+        except (GoogleAPIError, GoogleAuthError, ValueError, OSError) as error:
+            raise JobError(f"A request to Dataflow failed: {error}") from error
         except DataflowRuntimeException as error:
             # A worker's traceback ends with our own message.
             reason = str(error).rpartition("Error: ")[2].strip()

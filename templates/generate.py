@@ -1,0 +1,65 @@
+"""Writes each job's metadata.json from its flags: `python templates/generate.py`."""
+
+import argparse
+import importlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from beam_jobs.__main__ import JOBS
+from beam_jobs.launch.flags import parser_for
+
+_OF_THE_LAUNCHER = ("help", "runner", "direct_num_workers")
+_PATHS = ("input", "output", "data_dir", "valid_data_path", "new_vocab_path")
+
+
+def metadata_for(name: str) -> dict[str, Any]:
+    job = importlib.import_module(f"beam_jobs.{name}").JOB
+    actions = [action for action in parser_for(job)._actions if action.dest not in _OF_THE_LAUNCHER]
+    command = {
+        "name": "command",
+        "label": "Command",
+        "helpText": f"Always {name}. One image serves all jobs.",
+        "paramType": "TEXT",
+        "regexes": [f"^{name}$"],
+        "defaultValue": name,
+    }
+    # The built-in sample is local, so only squad, with its data_dir, can do without an input.
+    required = {"output"} | ({"input"} if name != "squad" else set())
+    parameters = [
+        _parameter(action, action.required or action.dest in required) for action in actions
+    ]
+    parameters.sort(key=lambda parameter: parameter["isOptional"])
+    return {
+        "name": f"beam-jobs {name}",
+        "description": job.description,
+        "parameters": [command, *parameters],
+    }
+
+
+def _parameter(action: argparse.Action, is_required: bool) -> dict[str, Any]:
+    meaning = (action.help or "") % {"default": action.default}
+    kind, pattern = "TEXT", None
+    if action.const is True:
+        kind, pattern = "BOOLEAN", "true|false"
+    elif action.choices:
+        pattern = "|".join(re.escape(str(choice)) for choice in action.choices)
+    elif action.dest in _PATHS:
+        pattern = "(gs|s3)://.+"
+        meaning = "the output folder" if action.dest == "output" else meaning.partition(";")[0]
+    return {
+        "name": action.dest,
+        "label": action.dest.replace("_", " ").capitalize(),
+        "helpText": meaning,
+        "isOptional": not is_required,
+        "paramType": kind,
+        **({"regexes": [f"^({pattern})$"]} if pattern else {}),
+    }
+
+
+if __name__ == "__main__":
+    for job_name in JOBS:
+        path = Path(__file__).parent / job_name / "metadata.json"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(metadata_for(job_name), indent=2) + "\n")

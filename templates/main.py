@@ -1,0 +1,36 @@
+"""The file that Dataflow's template launcher runs. It passes each parameter as --name=value."""
+
+import argparse
+import importlib
+import re
+import sys
+
+from beam_jobs.__main__ import JOBS
+from beam_jobs.launch.console import notify
+from beam_jobs.launch.flags import beam_parser, parser_for
+
+
+def main() -> None:
+    chooser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    chooser.add_argument("--command", required=True, choices=JOBS)
+    chosen, given = chooser.parse_known_args(sys.argv[1:])
+    module = importlib.import_module(f"beam_jobs.{chosen.command}")
+    ours, beams = (
+        parser_for(module.JOB)._option_string_actions,
+        beam_parser()._option_string_actions,
+    )
+    arguments = []
+    for argument in given:
+        name, equals, value = argument.partition("=")
+        if name.startswith("--") and name not in ours and name not in beams:
+            # The launcher may be newer than this Beam, and pass options that it has not heard of.
+            notify(f"Ignoring {name}, which neither the job nor Beam knows.")
+        elif name in ours and equals and ours[name].nargs == "+":
+            arguments += [name, *re.split(r",(?=\w+://)", value)] if value else []
+        elif value or not equals:  # the console sends a field that was left empty
+            arguments.append(argument)
+    module.main(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""A small input for each job, with enough ballast to be cut into several splits."""
+
+from tests.support.examples import write_tfrecord
+from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
+from tests.support.outputs import contents_of, manifest_of
+from tests.support.tokenizers import BERT, GPT2
+
+RECORDS = 64
+
+
+def flags_for(job, folder, ballast=0):
+    """Writes the input under `folder`."""
+    numbers, extra = range(RECORDS), {"ballast": "x" * ballast}
+    if job == "codegeex" and not ballast:
+        folder.mkdir(parents=True)
+        return {"input": codegeex_lmdb(folder / "db", token_rows(RECORDS)), "seq_length": 15}
+    if job == "tfrecord":
+        path = write_tfrecord(folder / "data", [{"ids": [n, 1], **extra} for n in numbers])
+        return {"input": path, "columns": "ids"}
+    record, flags = {
+        "codegeex": (lambda n: {"text": f"x = {n}"}, {"seq_length": 15, "tokenizer": GPT2}),
+        "lm_corpus": (lambda n: {"text": f"Page {n}."}, {"tokenizer": GPT2}),
+        "finetune": (
+            lambda n: {"context": f"{n} + 1", "completion": f"{n + 1}"},
+            {"tokenizer": GPT2},
+        ),
+        "dialog": (
+            lambda n: {"context": [f"After {n}?"], "target": f"{n + 1}"},
+            {"tokenizer": BERT},
+        ),
+        "convert": (lambda n: {"ids": [n]}, {"columns": "ids", "format": "megatron,lmdb"}),
+        "squad": (
+            lambda n: {
+                "id": f"q{n}",
+                "question": "Which?",
+                "context": f"{n} it is.",
+                "answers": {"text": [f"{n}"], "answer_start": [0]},
+            },
+            {"tokenizer": BERT},
+        ),
+    }[job]
+    return {
+        "input": write_jsonl(folder / "data.jsonl", [record(n) | extra for n in numbers])
+    } | flags
+
+
+def assert_same_shards(one, other):
+    """The manifests name different inputs."""
+    for key in ("shards", "files", "counts", "schema"):
+        assert manifest_of(one)[key] == manifest_of(other)[key]
+    assert contents_of(one) | {"manifest.json": b""} == contents_of(other) | {"manifest.json": b""}

@@ -1,0 +1,10 @@
+"""Runs in the MindSpore peer's process."""
+
+
+def batches(path, batch_size, **options):
+    from trainshards.loaders.mindspore import load
+
+    dataset = load(path, batch_size, **options)
+    found = list(dataset.create_dict_iterator(num_epochs=1, output_numpy=True))
+    assert dataset.get_dataset_size() == len(found)
+    return [{name: array.tolist() for name, array in batch.items()} for batch in found]

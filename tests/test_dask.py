@@ -1,0 +1,96 @@
+"""A real scheduler and two worker processes."""
+
+import collections
+import os
+import signal
+
+import distributed
+import pytest
+
+from beam_jobs.__main__ import JOBS
+from tests.support import servers
+from tests.support.every_job import flags_for
+from tests.support.jobs import command, run
+from tests.support.outputs import contents_of
+from trainshards.errors import JobError
+
+pytestmark = pytest.mark.slow
+
+QUIET = (
+    "--host",
+    servers.LOOPBACK,
+    "--no-dashboard",
+    "--dashboard-address",
+    f"{servers.LOOPBACK}:0",
+)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Yields a function that tops the workers up to two, and gives a client."""
+    port, workers = servers.free_port(), []
+    address = f"tcp://{servers.LOOPBACK}:{port}"
+
+    def ready():
+        workers[:] = [worker for worker in workers if worker.poll() is None]
+        while len(workers) < 2:
+            options = ("--nthreads", 1, "--no-nanny", "--preload", "transforms")
+            workers.append(servers.start("dask", "worker", address, *options, *QUIET))
+        client.wait_for_workers(2, timeout=120)
+        return client
+
+    with (
+        servers.serving(port, "dask", "scheduler", "--port", port, *QUIET),
+        distributed.Client(address, set_as_default=False) as client,
+    ):
+        yield ready
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+
+
+def on_dask(client, job, **flags):
+    """Returns, for each kind of event, the workers that reported it."""
+    earlier = set(client.get_events())
+    run(job, "DaskRunner", {"dask_client_address": client.scheduler.address}, **flags)
+    workers = collections.defaultdict(set)
+    for topic, events in client.get_events().items():
+        if topic.startswith("beam-jobs") and topic not in earlier:
+            for _, event in events:
+                workers[event["event"]].add(event["worker"])
+    return workers
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_each_job_gives_the_local_bytes_even_if_a_worker_is_killed(tmp_path, cluster, job):
+    flags = flags_for(job, tmp_path, ballast=100_000) | {"num_shards": 32, "shuffle": True}
+    run(job, **flags, output=tmp_path / "local")
+    workers = on_dask(client := cluster(), job, **flags, output=tmp_path / "dask")
+    assert contents_of(tmp_path / "dask") == contents_of(tmp_path / "local")
+    assert len(workers["staged"]) == len(workers["written"]) == 2
+
+    def die_after(step):
+        from transforms import two_pass
+
+        real = getattr(two_pass, step)
+        setattr(two_pass, step, lambda *a: (real(*a), os.kill(os.getpid(), signal.SIGKILL)))
+
+    step = ("stage_chunk", "write_shard")[list(JOBS).index(job) % 2]
+    client.run(die_after, step, workers=[min(workers["staged"])])
+    on_dask(client, job, **flags, output=tmp_path / "killed")
+    assert len(client.nthreads()) == 1
+    assert contents_of(tmp_path / "killed") == contents_of(tmp_path / "local")
+
+
+def test_the_command_has_a_summary_and_short_errors(tmp_path, cluster):
+    flags = flags_for("convert", tmp_path) | {"output": tmp_path / "out", "runner": "DaskRunner"}
+    flags["dask_client_address"] = cluster().scheduler.address
+    failed = command("convert", **flags | {"columns": "ids,ballast"}, status=1)
+    assert failed.stderr.startswith("Error: The format megatron holds only lists")
+    assert "64 read, 0 rejected" in command("convert", **flags).stdout
+
+
+def test_no_scheduler(tmp_path):
+    place = {"dask_client_address": f"tcp://{servers.LOOPBACK}:{servers.free_port()}"}
+    with pytest.raises(JobError, match="No Dask scheduler answers"):
+        run("codegeex", "DaskRunner", place | {"dask_connection_timeout": 1}, output=tmp_path)

@@ -1,0 +1,184 @@
+import json
+import shutil
+
+import apache_beam as beam
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+
+from tests.support.inputs import write_jsonl
+from tests.support.jobs import command, new_pipeline, run
+from tests.support.outputs import manifest_of, reasons_by_position, rows_of
+from tests.support.tokenizers import BERT, T5, reference_ids
+from trainshards.errors import UsageError
+from transforms import DictsToChunks, ReadDialogs, TokenizeDialog, WriteToParquet
+
+pytestmark = pytest.mark.slow
+
+CLS, SEP, (A, B, C, D, E) = 101, 102, range(1037, 1042)
+CT_START, CT_END, KN_START, KN_END = range(30522, 30526)
+TURN = {"context": ["a b", "c"], "knowledge": "d e", "target": "e a"}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def convert(tmp_path, out):
+    def convert(*records, **flags):
+        path = write_jsonl(tmp_path / "in.jsonl", records)
+        run("dialog", **{"input": path, "tokenizer": BERT, "output": out} | flags, overwrite=True)
+        return rows_of(out)
+
+    return convert
+
+
+@pytest.mark.parametrize(
+    ("data", "tokenizer"),
+    [
+        ("topicalchat_valid_freq", T5),
+        ("topicalchat_valid_freq", BERT),
+        ("kdconv_travel_dev", "google-bert/bert-base-chinese"),
+    ],
+)
+def test_real_data_gives_the_expected_arrays(real_data, convert, data, tokenizer):
+    expected = np.load(real_data / f"expected/dialog.{data}.{tokenizer.split('/')[1]}.npz")
+    rows = convert(input=real_data / f"dialog/{data}.jsonl", tokenizer=tokenizer, eos_token_id=1)
+    for name in rows[0]:
+        assert [len(row[name]) for row in rows] == expected[f"{name}_len"].tolist()
+        assert np.array_equal(np.concatenate([row[name] for row in rows]), expected[name])
+
+
+def test_the_layout(convert, out):
+    assert convert(TURN) == [
+        {
+            "input_ids": [CT_START, CLS, A, B, SEP, CLS, C, SEP, CT_END, KN_START, D, E, KN_END],
+            "token_types": [0, 0, 0, 0, 0, 1, 1, 1, 0, 2, 2, 2, 2],
+            "attention_mask": [1] * 13,
+            "labels": [E, A, SEP],
+        }
+    ]
+    assert manifest_of(out)["tokenizer"]["vocab_size"] == 30526
+
+
+def test_the_context_is_cut_from_the_left_even_inside_a_turn(convert):
+    (row,) = convert(TURN, max_seq_length=7, max_knowledge_length=3, max_target_length=2)
+    assert row["input_ids"] == [CT_START, C, SEP, CT_END, KN_START, D, KN_END]
+    assert row["token_types"] == [1, 1, 1, 0, 2, 2, 2]
+    assert row["labels"] == [E, SEP]
+
+
+@pytest.mark.parametrize(
+    "flags", [{"max_seq_length": 130}, {"max_knowledge_length": 1}, {"max_target_length": 1}]
+)
+def test_limits_that_leave_no_room_are_refused(convert, flags):
+    with pytest.raises(UsageError, match=next(iter(flags))):
+        convert(TURN, **flags)
+
+
+def test_other_shapes_of_context_and_knowledge(convert):
+    assert convert(TURN | {"context": "a b"}) == convert(TURN | {"context": ["a b"]})
+    assert convert(TURN | {"knowledge": ["d", "e"]}) == convert(TURN)
+    rows = convert(TURN | {"knowledge": None}, {"context": ["a"], "target": ""})
+    assert [row["input_ids"][-2:] for row in rows] == [[KN_START, KN_END]] * 2
+
+
+def test_bad_records_are_rejected(convert, out):
+    bad = [TURN | {"context": context} for context in ([], "", [" "], [1], None)] + [
+        {"context": ["a"]}
+    ]
+    assert len(convert(*bad, TURN, max_reject_fraction=0.9)) == 1
+    assert list(reasons_by_position(out).values())[:3] == ["the context is empty"] * 3
+
+
+@pytest.mark.parametrize("tokenizer", [BERT, T5])
+def test_a_literal_marker_stays_text(convert, out, tokenizer):
+    (row,) = convert(TURN | {"knowledge": "[KNEND] </s>"}, tokenizer=tokenizer)
+    ids = manifest_of(out)["tokenizer"]["ids"]
+    knowledge = row["input_ids"][row["input_ids"].index(ids["[KNSTART]"]) + 1 : -1]
+    assert len(knowledge) > 4
+    assert not {ids["[KNEND]"], ids["eos"]} & set(knowledge)
+
+
+def test_a_chat_gives_a_row_for_each_assistant_turn(convert):
+    said = [
+        ("system", "d e"),
+        ("assistant", "a b"),
+        ("user", "c"),
+        ("assistant", "e a"),
+        ("user", "b"),
+        ("assistant", "c"),
+    ]
+    messages = [{"role": role, "content": content} for role, content in said]
+    messages[2]["content"] = [{"type": "text", "text": "c"}]
+    later = TURN | {"context": ["a b", "c", "e a", "b"], "target": "c"}
+    assert convert({"messages": messages}) == convert(TURN, later)
+
+
+def test_a_long_chat_keeps_its_speakers(convert):
+    turns = [f"{n}" for n in range(40)]
+    messages = [
+        {"role": ("user", "assistant")[n % 2], "content": turn} for n, turn in enumerate(turns)
+    ]
+    limits = {"max_seq_length": 13, "max_knowledge_length": 2}
+    flat = [{"context": turns[:n], "target": turns[n]} for n in range(1, 40, 2)]
+    assert convert({"messages": messages}, **limits) == convert(*flat, **limits)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "config", "flags", "eos"),
+    [
+        (T5, "spiece.model", None, {}, 1),
+        (BERT, "vocab.txt", None, {}, SEP),
+        (BERT, "vocab.txt", {"model_type": "mt5", "eos_token_id": 7}, {}, 7),
+        (
+            BERT,
+            "vocab.txt",
+            {"model_type": "mt5"},
+            {"tokenizer_type": "bert_tokenizer", "eos_token_id": 9},
+            9,
+        ),
+    ],
+)
+def test_a_folder_with_only_a_vocabulary(convert, tmp_path, name, file, config, flags, eos):
+    (folder := tmp_path / "model").mkdir()
+    shutil.copy(hf_hub_download(name, file), folder)
+    if config:
+        (folder / "config.json").write_text(json.dumps(config))
+    (row,) = convert(TURN | {"target": "Hello, world"}, tokenizer=folder, **flags)
+    assert row["labels"] == [*reference_ids(name, ["Hello, world"])[0], eos]
+
+
+def test_the_originals_flags(tmp_path, out):
+    from transformers import AutoTokenizer
+
+    flags = {
+        "train_data_path": write_jsonl(tmp_path / "train", [TURN] * 100),
+        "valid_data_path": write_jsonl(tmp_path / "valid", [TURN | {"target": "b"}] * 3),
+        "pretrained_model_path": T5,
+        "new_vocab_path": tmp_path / "vocabulary",
+        "preprocessing_num_workers": 1,
+        "train_split_size": 0.8,
+    }
+    assert "32,105 ids" in command("dialog", **flags, output=out).stdout
+    splits = {name: split["rows"] for name, split in manifest_of(out)["splits"].items()}
+    assert splits["train"] + splits["validation"] == 103
+    assert 70 < splits["train"] < 90
+    saved = AutoTokenizer.from_pretrained(tmp_path / "vocabulary")
+    assert saved.convert_tokens_to_ids(
+        ["[CTSTART]", "[CTEND]", "[SEP]", "[KNSTART]", "[KNEND]"]
+    ) == list(range(32100, 32105))
+
+
+def test_the_transforms(convert, tmp_path):
+    expected = convert(TURN | {"context": "a"})
+    sources = [
+        ReadDialogs(tmp_path / "in.jsonl"),
+        beam.Create([TURN | {"context": "a", "knowledge": ["d", "e"]}]) | DictsToChunks(),
+    ]
+    for number, source in enumerate(sources):
+        with new_pipeline() as pipeline:
+            pipeline | source | TokenizeDialog(BERT) | WriteToParquet(tmp_path / str(number))
+        assert rows_of(tmp_path / str(number)) == expected
