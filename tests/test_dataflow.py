@@ -101,7 +101,11 @@ def test_the_command_submits_and_waits(tmp_path, gcs, state):
         flags = cloud_flags(gcs, endpoint) | {"input": database, "output": f"{gcs}/out"}
         ended = command("codegeex", **flags, no_auth=True, status=int(state == "FAILED"))
     assert "dataflow/jobs/test-region/stand-in" in ended.stderr
-    assert "64 read" in ended.stdout if state == "DONE" else "job failed" in ended.stderr
+    assert (
+        "64 read" in ended.stdout
+        if state == "DONE"
+        else "job failed: A file is bad." in ended.stderr
+    )
 
 
 @pytest.mark.parametrize("runner", ["DataflowRunner", "FlinkRunner"])

@@ -130,7 +130,7 @@ def test_each_epoch_is_a_permutation_whatever_the_ranks(rows):
 
 
 def test_the_order_of_a_seed_never_changes():
-    assert global_order(8, 10**12, 8, 1, seed=3)[:2] == [100949156404, 976933501231]
+    assert next(iter(TrainSampler(10**12, 2, seed=3))) == [100949156404, 976933501231]
     assert global_order(10, 10, 1, 1, seed=4) != global_order(10, 10, 1, 1, seed=3)
 
 

@@ -66,7 +66,10 @@ def dataflow_stand_in(on_submit):
             self.answer(job | {"currentState": "JOB_STATE_RUNNING"})
 
         def do_GET(self):
-            self.answer({} if "/messages" in self.path else job)
+            error = {"messageImportance": "JOB_MESSAGE_ERROR", "time": "2026-01-01T00:00:00Z"}
+            error["messageText"] = "Traceback (most recent call last):\nJobError: A file is bad."
+            messages = {"jobMessages": [error] * ("FAILED" in job["currentState"])}
+            self.answer(messages if "/messages" in self.path else job)
 
         def answer(self, content):
             self.send_response(200)

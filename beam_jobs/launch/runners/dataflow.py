@@ -35,6 +35,9 @@ class DataflowRunner(Runner):
             # Beam's file system would look for credentials all the same.
             auth._Credentials._credentials_init = True
         logging.getLogger().setLevel(logging.ERROR)
+        logging.getLogger(Engine.__module__).setLevel(
+            logging.CRITICAL
+        )  # its job's page has the log
         self.engine = Engine()
         self.waits = not (given.get("template_location") or given.get("no_wait_until_finish"))
         self.arguments += delivery_arguments(options, scratch)
