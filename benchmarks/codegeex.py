@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import subprocess
 from pathlib import Path
 
 import fastokens
@@ -11,7 +10,8 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from benchmarks.corpus import GPT2, source_files
-from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer
+from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer, plain_copy
+from benchmarks.harness import mindspore_digest as digest
 
 ROWS = 200_000
 SHORTEST, LONGEST = 64, 2560
@@ -32,19 +32,17 @@ def make_database(path: Path, rows: int, as_lists: bool) -> None:
         writer.put(b"length", b"%d" % rows)
 
 
-def digest(folder: Path) -> bytes:
-    """Of the rows, as MindSpore reads them."""
-    command = [str(word) for word in peer("mindrecord_digest", folder)]
-    return subprocess.run(command, capture_output=True, check=True).stdout
+def database_for(bench: Bench, kind: str) -> Path:
+    rows = round(ROWS * bench.scale)
+    return bench.data(
+        f"{kind}-{rows}.lmdb", lambda path: make_database(path, rows, kind == "lists")
+    )
 
 
 def run(bench: Bench) -> None:
     rows = round(ROWS * bench.scale)
     for kind in ("arrays", "lists"):
-        database = bench.data(
-            f"{kind}-{rows}.lmdb",
-            lambda path, kind=kind: make_database(path, rows, kind == "lists"),
-        )
+        database = database_for(bench, kind)
         job = Contestant("beam-jobs", ours("codegeex", "--code_data", database))
         best = Contestant(
             "best FileWriter loop, 2 processes", peer("filewriter", "best", database, OUT, rows)
@@ -55,12 +53,21 @@ def run(bench: Bench) -> None:
             share=0.1,
             startup=Contestant("start-up", peer("filewriter", "per_row", database, OUT, 1)),
         )
-        copy = Contestant("a plain copy", peer("plain_copy", database, bench.output_of(0), OUT))
+        copy = plain_copy(database, bench)
+        shuffled = Contestant("beam-jobs --shuffle", [*job.command, "--shuffle"])
         tenth = Contestant(
             "beam-jobs on a tenth of the rows",
             ours("codegeex", "--code_data", database, "--limit", rows // 10),
         )
-        bench.race(f"{rows:,} rows, pickled as {kind}", job, best, original, copy, tenth)
+        bench.race(
+            f"{rows:,} rows, pickled as {kind}",
+            job,
+            best,
+            original,
+            copy,
+            tenth,
+            *[shuffled] * (kind == "arrays"),
+        )
         agree("MindSpore reads the same rows", digest(job.output) == digest(best.output))
         agree("the original's rows are ours", digest(tenth.output) == digest(original.output))
         sizes = [sum(f.stat().st_size for f in c.output.rglob("*.*")) / 1e6 for c in (job, best)]

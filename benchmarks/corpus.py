@@ -1,6 +1,7 @@
 """Real source code, from the packages that are installed here. No file appears twice."""
 
 import hashlib
+import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,3 +26,9 @@ def source_files(limit_bytes: float) -> Iterator[str]:
             if total >= limit_bytes:
                 return
     raise SystemExit(f"Only {total:,} bytes of source code are installed. Run `make dev`.")
+
+
+def real_data(name: str) -> Path:
+    if not (folder := os.environ.get("BEAM_JOBS_TEST_DATA")):
+        raise SystemExit(f"This benchmark needs BEAM_JOBS_TEST_DATA to name a folder with {name}.")
+    return Path(folder, name)

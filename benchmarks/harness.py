@@ -19,12 +19,16 @@ OUT = object()  # stands for the contestant's output folder in a command
 
 @dataclass
 class Contestant:
-    """`share` is the part of the data that it takes; its time is scaled up, but for `startup`."""
+    """`share` is the part of the data that it takes; its time is scaled up, but for `startup`.
+
+    One that `times_itself` writes the seconds to the file `seconds` in its output folder.
+    """
 
     name: str
     command: Sequence[object]
     share: float = 1
     startup: "Contestant | None" = None
+    times_itself: bool = False
     output: Path = Path()
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
@@ -86,11 +90,34 @@ class Bench:
         )
         for one in contestants:
             print(
-                f"| {one.name} | {one.median:.2f} s{' (scaled)' * (one.share != 1)} "
-                f"| {min(one.seconds):.2f} to {max(one.seconds):.2f} "
+                f"| {one.name} | {one.median:#.3g} s{' (scaled)' * (one.share != 1)} "
+                f"| {min(one.seconds):#.3g} to {max(one.seconds):#.3g} "
                 f"| {one.median / contestants[0].median:.2f} | {one.peak_bytes / 1e6:.0f} MB |",
                 flush=True,
             )
+
+
+def plain_copy(source: Path, bench: Bench) -> Contestant:
+    """The limit, for the race's first contestant."""
+    return Contestant("a plain copy", peer("plain_copy", source, bench.output_of(0), OUT))
+
+
+def scaled(
+    name: str, command: Callable[[Path], Sequence[object]], share: float, part: Path, least: Path
+) -> Contestant:
+    """A slow peer takes a `part` of the input, and the `least` input shows its start-up."""
+    return Contestant(name, command(part), share, Contestant("start-up", command(least)))
+
+
+def run_once(command: Sequence[object], output: Path) -> Path:
+    _time(Contestant("a check", command, output=output))
+    return output
+
+
+def mindspore_digest(folder: Path) -> bytes:
+    """Of the rows, as MindSpore reads them."""
+    command = [str(word) for word in peer("mindrecord_digest", folder)]
+    return subprocess.run(command, capture_output=True, check=True).stdout
 
 
 def agree(what: str, is_true: object) -> None:
@@ -113,6 +140,8 @@ def _time(contestant: Contestant) -> None:
         if status:
             log.seek(0)
             sys.exit(f"{contestant.name} failed:\n{log.read()[-3000:].decode(errors='replace')}")
+    if contestant.times_itself:
+        contestant.seconds[-1] = float((contestant.output / "seconds").read_text())
 
 
 def _watch_memory(process: subprocess.Popen[bytes], contestant: Contestant) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.corpus import BERT, GPT2, source_files
-from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer
+from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer, plain_copy
 
 SIZE = 200e6
 # The peers take these for special tokens, and we keep them as text.
@@ -48,7 +48,7 @@ def run(bench: Bench) -> None:
             Contestant(tool, peer("tokenize_corpus", tool, corpus, name, end, OUT, python=python))
             for tool in ("datatrove", "datasets")
         ]
-        copy = Contestant("a plain copy", peer("plain_copy", corpus, bench.output_of(0), OUT))
+        copy = plain_copy(corpus, bench)
         bench.race(f"{amount / 1e6:.0f} MB of code, {name}", job, *peers, copy)
         for other in peers:
             agree(f"{other.name} gives the same ids", ids_in(other.output) == ids_in(job.output))

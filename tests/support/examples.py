@@ -44,9 +44,8 @@ def parsed(record):
 
 
 def read_tfrecord(paths):
-    """Not through tf.data, whose string tensors crash `.numpy()` under NumPy 1.26."""
-    read = tensorflow().compat.v1.io.tf_record_iterator
-    return [parsed(record) for path in paths for record in read(str(path))]
+    records = tensorflow().data.TFRecordDataset(list(map(str, paths)))
+    return [parsed(record) for record in records.as_numpy_iterator()]
 
 
 def varint(number):

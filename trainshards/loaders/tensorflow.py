@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 
 from trainshards.arrays import Ragged
@@ -15,8 +14,6 @@ from trainshards.schema import Column
 from trainshards.storage.locations import PathLike
 
 __all__ = ["load"]
-
-_COUNTS = tf.TensorSpec([None], tf.int64)
 
 
 def load(
@@ -61,7 +58,10 @@ def load(
     if not shuffle and (files := local_files(dataset, "tfrecord")):
         flat = tf.data.TFRecordDataset(files).shard(world_size, rank).batch(batch_size).map(parse)
     else:
-        signature = {c.name: (_values_spec(c), _COUNTS) for c in columns}
+        signature = {
+            c.name: (tf.TensorSpec([None], _declared_type(c)), tf.TensorSpec([None], tf.int64))
+            for c in columns
+        }
         flat = tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
     lengths = dataset.manifest["lengths"] if dataset.manifest else {}
     return flat.map(
@@ -79,29 +79,17 @@ def _stored_type(column: Column) -> Any:
     return tf.float32 if column.dtype.startswith("float") else tf.int64
 
 
-def _values_spec(column: Column) -> Any:
-    """Strings travel as bytes and sizes: TensorFlow 2.22 crashes on NumPy 1's strings."""
-    if column.is_number:
-        return tf.TensorSpec([None], _declared_type(column))
-    return tf.TensorSpec([None], tf.uint8), _COUNTS
-
-
 def _flattened(column: Column, cells: Any) -> tuple[Any, Any]:
     """A batch's values in one list, and how many each row has."""
     if column.is_number:
         rows = Ragged.from_rows([np.ravel(cell) for cell in cells])
         return rows.values, rows.lengths
     lists = cells if column.shape else [[cell] for cell in cells]
-    strings = Ragged.from_arrow(pa.array([value for row in lists for value in row], pa.binary()))
-    return (strings.values, strings.lengths), list(map(len, lists))
+    return [value for row in lists for value in row], list(map(len, lists))
 
 
 def _shaped(column: Column, flat: tuple[Any, Any], lengths: list[int] | None) -> Any:
-    values, counts = flat
-    if isinstance(values, tuple):
-        characters = tf.gather([bytes([byte]) for byte in range(256)], tf.cast(values[0], tf.int32))
-        values = tf.strings.reduce_join(tf.RaggedTensor.from_row_lengths(characters, values[1]), 1)
-    values = tf.cast(values, _declared_type(column))
+    values, counts = tf.cast(flat[0], _declared_type(column)), flat[1]
     if not column.shape:
         return values
     fixed = abs(math.prod(column.shape))

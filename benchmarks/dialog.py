@@ -1,0 +1,64 @@
+"""Dialog rows with T5's tokenizer."""
+
+import json
+import random
+from pathlib import Path
+
+import pyarrow as pa
+
+import trainshards
+from benchmarks.corpus import real_data
+from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer, plain_copy, scaled
+
+T5 = "google-t5/t5-small"
+COPIES, PEER_SHARE = 100, 0.1
+
+
+def make_files(folder: Path, copies: int) -> None:
+    """Every text of a copy starts with its number, so no two copies share one."""
+    real = list(
+        map(json.loads, real_data("dialog/topicalchat_valid_freq.jsonl").read_text().splitlines())
+    )
+    lines = [
+        json.dumps(
+            {"context": [f"{number} {turn}" for turn in row["context"]]}
+            | {name: f"{number} {row[name]}" for name in ("knowledge", "target")}
+        )
+        + "\n"
+        for number in range(copies)
+        for row in real
+    ]
+    folder.mkdir()
+    for order in ("conversation", "shuffled"):
+        sizes = {"all": len(lines), "part": round(PEER_SHARE * len(lines)), "least": 2}
+        for name, size in sizes.items():
+            (folder / f"{order}-{name}.jsonl").write_text("".join(lines[:size]))
+        random.Random(0).shuffle(lines)
+
+
+def run(bench: Bench) -> None:
+    copies, python = round(COPIES * bench.scale), bench.peers_python()
+    data = bench.data(f"dialog-{copies}", lambda path: make_files(path, copies))
+    for order in ("conversation", "shuffled"):
+        whole, part, least = (data / f"{order}-{name}.jsonl" for name in ("all", "part", "least"))
+        job = Contestant("beam-jobs", ours("dialog", "--input", whole, "--tokenizer", T5))
+        original = scaled(
+            "a tokenizer call per row under datasets.map, 2 processes",
+            lambda path: peer("dialog_rows", path, T5, OUT, python=python),
+            PEER_SHARE,
+            part,
+            least,
+        )
+        bench.race(
+            f"{copies} differing copies of 2,023 rows, in {order} order",
+            job,
+            original,
+            plain_copy(whole, bench),
+        )
+        theirs = pa.ipc.open_stream(min(original.output.glob("rows*.arrow"))).read_all().to_pylist()
+        rows = trainshards.open(job.output).rows(range(len(theirs)))
+        same = sum(
+            {n: a.tolist() for n, a in row.items()} == other
+            for row, other in zip(rows, theirs, strict=True)
+        )
+        agree(f"{same:,} of the peer's first {len(theirs):,} rows are ours", same == len(theirs))
