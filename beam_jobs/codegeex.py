@@ -9,6 +9,7 @@ from beam_jobs.launch.console import notify
 from beam_jobs.launch.flags import add_text_flags, add_tokenizer_flags, whole_number
 from beam_jobs.launch.job import Job, Recipe
 from beam_jobs.launch.run import run_job
+from trainshards.errors import UsageError
 
 _GPT2, _GPT2_EOD = "openai-community/gpt2", 50256
 _JOINING = ("concat", "pack")
@@ -81,8 +82,12 @@ def _recipe(flags: Namespace, scratch: Path) -> Recipe:
     from trainshards.inputs.lmdb.source import LMDBSource, holds_lmdb
     from trainshards.storage.locations import locate
 
-    if flags.input and not holds_lmdb(flags.input, exclude=str(locate(flags.output))):
+    if flags.input and (
+        flags.documents != "auto" or not holds_lmdb(flags.input, exclude=str(locate(flags.output)))
+    ):
         return _from_source_code(flags)
+    if flags.language:
+        raise UsageError("--language is for source code, and the input is token ids")
 
     def read(paths: Sequence[str | Path]) -> LMDBSource:
         return LMDBSource(
@@ -96,16 +101,23 @@ def _recipe(flags: Namespace, scratch: Path) -> Recipe:
     if not flags.input:
         notify("No --input was given, so this runs on the small sample that ships with beam-jobs.")
     source = read(flags.input) if flags.input else SampleSource(scratch, read)
-    eod_id = _GPT2_EOD if flags.eod_id is None else flags.eod_id
-    return Recipe(source, [_fit(flags, eod_id)], settings={"eod_id": eod_id})
+    tokenizer = _tokenizer(flags) if flags.tokenizer else None
+    usual_id = tokenizer.eod_id(flags.eod_id) if tokenizer else _GPT2_EOD
+    eod_id = usual_id if flags.eod_id is None else flags.eod_id
+    return Recipe(source, [_fit(flags, eod_id)], tokenizer, settings={"eod_id": eod_id})
+
+
+def _tokenizer(flags: Namespace) -> Any:
+    from trainshards.tokenizer.saved import resolve_tokenizer
+
+    return resolve_tokenizer(flags.tokenizer or _GPT2, whitespace=not flags.plain_spaces)
 
 
 def _from_source_code(flags: Namespace) -> Recipe:
-    from trainshards.features.tokenize import count_untagged
+    from trainshards.features.documents import count_untagged
     from trainshards.inputs.documents import CodeParser
     from trainshards.inputs.languages import tag_for_language
     from trainshards.inputs.records import RecordSource
-    from trainshards.tokenizer.saved import resolve_tokenizer
     from transforms import Tokenize
     from transforms.step import Step
 
@@ -117,12 +129,13 @@ def _from_source_code(flags: Namespace) -> Recipe:
         limit=flags.limit,
         full_chunks=flags.fit in _JOINING,
     )
-    name = flags.tokenizer or _GPT2
-    tokenizer = resolve_tokenizer(name, whitespace=not flags.plain_spaces)
+    tokenizer = _tokenizer(flags)
     eod_id = tokenizer.eod_id(flags.eod_id)
     tokenize = Tokenize(tokenizer, eod_id=eod_id, backend=flags.tokenizer_backend)
     steps = [Step(count_untagged), tokenize, _fit(flags, eod_id)]
-    return Recipe(source, steps, tokenizer, settings={"eod_id": eod_id, "tokenizer": name})
+    return Recipe(
+        source, steps, tokenizer, settings={"eod_id": eod_id, "tokenizer": flags.tokenizer or _GPT2}
+    )
 
 
 def _fit(flags: Namespace, eod_id: int) -> Any:

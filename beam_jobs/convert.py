@@ -12,12 +12,13 @@ from beam_jobs.launch.run import run_job
 def _add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("rows").add_argument
     add_columns_flag(add)
+    add("--float32", action="store_true", help="round 64-bit floats, as TFRecord needs")
     add("--keep_loss_mask", action="store_true", help="also read the mask of LMDB's (ids, mask)")
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.features.names import with_plain_names
-    from trainshards.inputs.stored.outputs import heritage
+    from trainshards.features.columns import with_float32, with_plain_names
+    from trainshards.inputs.stored.heritage import heritage
     from trainshards.inputs.stored.source import StoredSource
     from trainshards.storage.locations import locate
     from transforms.step import Step
@@ -29,8 +30,11 @@ def _recipe(flags: Namespace, _: Path) -> Recipe:
         keep_loss_mask=flags.keep_loss_mask,
         limit=flags.limit,
     )
-    origin, tokenizer = heritage(source.outputs if source.is_all_ours else [])
+    origin, tokenizer = heritage(source.outputs)
+    if not source.is_all_ours:
+        origin, tokenizer = None, None
     steps = [Step(with_plain_names)] if "mindrecord" in flags.format else []
+    steps += [Step(with_float32)] * flags.float32
     return Recipe(source, steps, tokenizer, settings={"converted_from": origin})
 
 

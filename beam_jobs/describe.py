@@ -10,11 +10,15 @@ from beam_jobs.launch.flags import Parser, whole_number
 from beam_jobs.launch.tool import run_tool
 from beam_jobs.reports.html_page import as_html
 from beam_jobs.reports.terminal import as_text
+from trainshards.errors import UsageError
 
 
 def _describe(flags: Namespace) -> int:
     from trainshards.audit.description import describe
+    from trainshards.inputs.listing import is_within
 
+    if flags.html and is_within(str(flags.html), flags.folder):
+        raise UsageError(f"{flags.html} would be a stray file in {flags.folder}")
     description = describe(
         flags.folder, samples=flags.samples, rows=flags.rows, tokenizer=flags.tokenizer
     )

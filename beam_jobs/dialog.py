@@ -36,7 +36,12 @@ def _add_flags(parser: ArgumentParser) -> None:
         help="default: the model's, else EOS or SEP",
     )
     add("--valid_data_path", nargs="+", metavar="PATH", help="the input of the split `validation`")
-    add("--train_split_size", type=fraction, metavar="F", help="1 less --validation_fraction")
+    add(
+        "--train_split_size",
+        type=fraction,
+        metavar="F",
+        help="the share of the records to train on; the rest is `validation`",
+    )
     add = add_tokenizer_flag(parser, "--pretrained_model_path")
     add(
         "--tokenizer_type",
@@ -87,9 +92,16 @@ def _recipe(flags: Namespace, _: Path) -> Recipe:
     tokenizer = resolve_tokenizer(flags.tokenizer, markers=MARKERS, config=True, as_bert=as_bert)
     eos_id = default_eos_id(tokenizer) if flags.eos_token_id is None else flags.eos_token_id
     tokenize = TokenizeDialog(tokenizer, **limits, eos_token_id=eos_id)
-    if flags.new_vocab_path:
-        tokenizer.save(folder := locate(flags.new_vocab_path), scratch=folder)
     return Recipe(source, [tokenize], tokenizer, settings | {"eos_token_id": eos_id})
+
+
+def _save_tokenizer(flags: Namespace) -> None:
+    from trainshards.storage.locations import locate
+    from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
+
+    if flags.new_vocab_path:
+        tokenizer = SavedTokenizer.in_folder(locate(flags.output) / TOKENIZER_FOLDER, {})
+        tokenizer.save(folder := locate(flags.new_vocab_path), scratch=folder)
 
 
 def _advice(manifest: dict[str, Any]) -> list[str]:
@@ -118,6 +130,7 @@ JOB = Job(
     paths=["valid_data_path"],
     not_settings=["new_vocab_path", "train_split_size"],
     advice=_advice,
+    afterwards=_save_tokenizer,
 )
 
 

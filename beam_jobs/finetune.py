@@ -30,6 +30,8 @@ def _add_flags(parser: ArgumentParser) -> None:
         default="train",
         help="train (default) rejects a pair that leaves nothing to learn; eval keeps it",
     )
+    for side in ("context", "completion"):
+        add(f"--{side}_field", default=side, metavar="NAME", help="default: %(default)s")
     add_tokenizer_flags(parser, needed="not needed for input that is ids already")
     add = parser.add_argument_group("padded rows, as LoRA's FT_Dataset gives them").add_argument
     add("--max_seq_length", type=whole_number(1, 2**24), metavar="N", help="turns them on")
@@ -55,13 +57,14 @@ def _recipe(flags: Namespace, _: Path) -> Recipe:
 
     options = {name: getattr(flags, name) for name in (*_LAYOUT_FLAGS, "joint_lm")}
     layout = PairLayout(flags.max_seq_length or 2**62, **options)
-    if not flags.max_seq_length and layout != PairLayout(layout.max_seq_length):
-        raise UsageError(f"--{', --'.join(options)} need --max_seq_length")
+    usual = vars(PairLayout(layout.max_seq_length))
+    if not flags.max_seq_length and (given := [n for n, v in options.items() if v != usual[n]]):
+        raise UsageError(f"--{given[0]} needs --max_seq_length")
     if (flags.add_bos or flags.add_eos) and not flags.tokenizer:
         raise UsageError("--add_bos and --add_eos need --tokenizer")
     source = RecordSource(
         flags.input,
-        PairParser(),
+        PairParser(flags.context_field, flags.completion_field, flags.mode == "train"),
         documents="lines",
         limit=flags.limit,
         records_per_chunk=1 + _TOKENS_PER_CHUNK // max(128, flags.max_seq_length or 0),

@@ -24,7 +24,7 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.features.tokenize import count_words, drop_asides
+    from trainshards.features.documents import count_words, drop_asides
     from trainshards.inputs.documents import CorpusParser
     from trainshards.inputs.records import RecordSource
     from trainshards.tokenizer.saved import resolve_tokenizer

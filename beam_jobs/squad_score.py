@@ -9,7 +9,7 @@ from typing import Any
 from beam_jobs.launch.console import notify, show
 from beam_jobs.launch.flags import Parser, whole_number
 from beam_jobs.launch.tool import run_tool
-from trainshards.errors import JobError
+from trainshards.errors import JobError, UsageError
 
 _DECODING = {
     "max_answer_length": (whole_number(1), 30, "the most tokens in an answer"),
@@ -51,16 +51,21 @@ def _read_logits(path: Path) -> dict[str, Any]:
         logits = {
             name: np.asarray(content[name], np.float64) for name in ("start_logits", "end_logits")
         }
-    except (ValueError, TypeError, LookupError, zipfile.BadZipFile) as error:
+        ids = content.get("unique_id", content.get("unique_ids"))
+        unique_ids = None if ids is None else np.asarray(ids, np.int64)
+    except (ValueError, TypeError, LookupError, OverflowError, zipfile.BadZipFile) as error:
         raise JobError(
             f"{path} is not an .npz file or JSON Lines of start_logits and end_logits ({error})."
         ) from error
-    return logits | {"unique_ids": content.get("unique_id", content.get("unique_ids"))}
+    return logits | {"unique_ids": unique_ids}
 
 
 def _score(flags: Namespace) -> int:
     from trainshards import score_squad
+    from trainshards.inputs.listing import is_within
 
+    if flags.output and is_within(str(flags.output), flags.features):
+        raise UsageError("--output lies in --features, which must hold nothing but its shards")
     options = {name: getattr(flags, name) for name in (*_DECODING, "version_2_with_negative")}
     result = score_squad(flags.features, **_read_logits(flags.logits), split=flags.split, **options)
     if flags.output:

@@ -17,7 +17,7 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.features.names import with_plain_names
+    from trainshards.features.columns import with_plain_names
     from trainshards.inputs.tfrecord import TFRecordSource
     from transforms.step import Step
 

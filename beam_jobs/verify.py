@@ -18,7 +18,12 @@ def _verify(flags: Namespace) -> int:
 
     folder = locate(flags.folder)
     if (manifest := read_manifest(folder)) is None:
-        raise JobError(f"{folder / MANIFEST} is missing or damaged, so this is no finished output.")
+        if not folder.is_dir():
+            raise JobError(f"There is no folder {folder}.")
+        raise JobError(
+            f"{folder / MANIFEST} is missing or damaged, so this is no finished output.\n"
+            "Give the folder that a job's --output named."
+        )
     output = Output(folder, manifest)
     vocab_size = flags.vocab_size or (manifest["tokenizer"] or {}).get("vocab_size")
     fit = fit_for(flags.trainer, output) if flags.trainer else Fit()
@@ -27,6 +32,7 @@ def _verify(flags: Namespace) -> int:
         return 1
     shards, rows = len(manifest["shards"]), manifest["counts"]["rows_written"]
     size = f"{plural(shards, 'shard')}, {plural(rows, 'row')}"
+    size += f" in each of {len(manifest['formats'])} formats" * (len(manifest["formats"]) > 1)
     notes = fit.notes + ["No vocabulary is recorded. --vocab_size checks the ids."] * (
         not vocab_size
     )

@@ -64,7 +64,7 @@ def run(bench: Bench) -> None:
     }
     jobs = [
         Contestant(
-            f"{n:,} chunks, {n // CHUNKS_PER_SHARD:,} shards{''.join(f', {flag}' for flag in more)}",
+            ", ".join([f"{n:,} chunks", f"{n // CHUNKS_PER_SHARD:,} shards", *more]),
             peer(
                 "tiny_chunks",
                 ROWS_PER_CHUNK,
@@ -86,6 +86,5 @@ def run(bench: Bench) -> None:
     small, large = (seconds_by_step(databases[n], bench.output_of(0), n) for n in sizes)
     print(f"\n| Step | {sizes[0]:,} chunks | {sizes[1]:,} chunks | Ratio |\n|---|---|---|---|")
     for step in small:
-        print(
-            f"| {step} | {small[step]:.2f} s | {large[step]:.2f} s | {large[step] / small[step]:.1f} |"
-        )
+        few, many = small[step], large[step]
+        print(f"| {step} | {few:.2f} s | {many:.2f} s | {many / few:.1f} |")

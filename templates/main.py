@@ -1,13 +1,15 @@
 """The file that Dataflow's template launcher runs. It passes each parameter as --name=value."""
 
 import argparse
+import difflib
 import importlib
 import re
 import sys
 
 from beam_jobs.__main__ import JOBS
+from beam_jobs.launch.beam_flags import beam_parser
 from beam_jobs.launch.console import notify
-from beam_jobs.launch.flags import beam_parser, parser_for
+from beam_jobs.launch.flags import parser_for
 
 
 def main() -> None:
@@ -22,7 +24,8 @@ def main() -> None:
     arguments = []
     for argument in given:
         name, equals, value = argument.partition("=")
-        if name.startswith("--") and name not in ours and name not in beams:
+        is_ours = name in ours or difflib.get_close_matches(name, ours, cutoff=0.8)  # or mistyped
+        if name.startswith("--") and not is_ours and name not in beams:
             # The launcher may be newer than this Beam, and pass options that it has not heard of.
             notify(f"Ignoring {name}, which neither the job nor Beam knows.")
         elif name in ours and equals and ours[name].nargs == "+":

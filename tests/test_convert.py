@@ -191,12 +191,17 @@ def test_parquet_from_other_writers(tmp_path, out):
 
 
 def test_json_keeps_its_fields_and_rejects_strangers(tmp_path, out):
-    good = [{"ids": [n], "score": 1, "name": "é"} for n in range(600)] + [
+    good = [{"ids": [n], "score": n % 2 or 0.5, "name": "é"} for n in range(600)] + [
         {"ids": [], "score": 0.5, "name": ""}
     ]
-    bad = [good[0] | {"ids": "1"}, good[0] | {"name": None}, good[0] | {"more": 1}, {"ids": [1]}]
+    bad = [
+        good[0] | {"ids": [1.5]},
+        good[0] | {"score": 2**53 + 1},
+        good[0] | {"more": 1},
+        {"ids": [1]},
+    ]
     path = write_jsonl(tmp_path / "in/rows.jsonl", good + bad)
-    (tmp_path / "in/LICENSE").write_text("Some words.")
+    (tmp_path / "in/notes.txt").write_text("Some words.")
     run("convert", input=path.parent, output=out, format="parquet")
     assert rows_of(out) == good
     assert list(reasons_by_position(out)) == [602, 603, 604, 605]
@@ -224,3 +229,55 @@ def test_files_with_different_columns_are_refused_at_once(tmp_path, out):
     with pytest.raises(JobError, match=r"a.parquet has the columns \['a'\], and .*b.parquet"):
         run("convert", input=tmp_path / "*.parquet", output=out, format="jsonl")
     assert not out.exists()
+
+
+def test_one_mindrecord_name_is_its_family_and_other_parts_are_noted(every_format, out):
+    run("convert", input=shard_paths(every_format, "mindrecord")[1], output=out, format="jsonl")
+    assert (ids_of(out), manifest_of(out)["notices"]) == (IDS, [])
+    run(
+        "convert",
+        input=shard_paths(every_format, "parquet")[1],
+        output=out,
+        format="jsonl",
+        overwrite=True,
+    )
+    assert manifest_of(out)["notices"] == [f"Read 1 of the 2 shards of {every_format}."]
+
+
+@pytest.mark.parametrize("names", [("input_ids", "token_type_ids"), ("bar", "foo")])
+def test_any_columns_of_megatron_pairs_stay_together(tmp_path, out, names):
+    rows = [dict(zip(names, ([1, 2], [3]), strict=True))]
+    run(
+        "convert",
+        input=write_jsonl(tmp_path / "in", rows),
+        output=tmp_path / "first",
+        format="megatron",
+    )
+    folder = shutil.copytree(tmp_path / "first/train", tmp_path / "pairs")
+    for path in (
+        folder,
+        folder / "part-00000-of-00001",
+        tmp_path / "first/train/part-00000-of-00001",
+    ):
+        run("convert", input=path, output=out, format="jsonl", overwrite=True)
+        assert (rows_of(out), manifest_of(out)["notices"]) == (rows, [])
+
+
+def test_floats_on_request_empty_lists_and_chinese_names(tmp_path, out):
+    path = write_jsonl(tmp_path / "in", [{"weight": 0.1, "none": [], "文本": "a", "标签": "b"}])
+    run("convert", input=path, output=tmp_path / "first", format="tfrecord", float32=True)
+    run(
+        "convert",
+        input=tmp_path / "first",
+        output=out,
+        format="mindrecord",
+        columns="weight,文本,标签",
+    )
+    assert rows_of(out) == [{"weight": np.float32(0.1), "u6587u672c": "a", "u6807u7b7e": "b"}]
+
+
+def test_integers_are_never_rounded_to_join_floats(tmp_path, out):
+    for name, value in (("a", 0.5), ("b", 2**53 + 1)):
+        pq.write_table(pa.table({"x": [value]}), tmp_path / f"{name}.parquet")
+    with pytest.raises(JobError, match="floats would round"):
+        run("convert", input=tmp_path / "*.parquet", output=out, format="parquet")

@@ -83,7 +83,7 @@ def test_what_cannot_be_opened_says_why(output, tmp_path):
 @pytest.mark.slow
 def test_reading_needs_only_numpy_arrow_and_msgpack(output, tmp_path):
     bare = shutil.copytree(output / "mindrecord/train", tmp_path / "bare")
-    (bare / "LICENSE").write_text("Some words that are no shard.")
+    (bare / "notes.txt").write_text("Some words that are no shard.")
     absent = [
         "apache_beam",
         "google",
@@ -144,3 +144,22 @@ def test_the_order_is_uniform():
 def test_evaluation_sees_each_row_once():
     ranks = [list(EvalSampler(7, 2, rank=rank, world_size=3)) for rank in range(3)]
     assert ranks == [[[0, 3], [6]], [[1, 4]], [[2, 5]]]
+
+
+def test_a_short_loop_moves_on_and_set_epoch_chooses():
+    sampler = TrainSampler(100, 4)
+    firsts = [next(iter(sampler)) for _ in range(3)]
+    assert firsts == [global_order(300, 100, 4, 1)[n : n + 4] for n in (0, 100, 200)]
+    sampler.set_epoch(1)
+    assert next(iter(sampler)) == firsts[1]
+
+
+def test_a_choice_that_cannot_be_honoured_is_refused(output):
+    with pytest.raises(JobError, match="not the split 'validation'"):
+        trainshards.open(output / "bin/train", "validation")
+    with pytest.raises(JobError, match="is bin, not parquet"):
+        trainshards.open(output / "bin/train", format="parquet")
+    with pytest.raises(TypeError, match="mask"):
+        trainshards.open(output)[np.arange(60) < 3]
+    with pytest.raises(JobError, match="lacks a slash"):
+        trainshards.open("gs:/bucket/out")

@@ -10,7 +10,7 @@ from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, new_pipeline, run
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of
 from tests.support.tokenizers import BERT, T5, reference_ids
-from trainshards.errors import UsageError
+from trainshards.errors import JobError, UsageError
 from transforms import DictsToChunks, ReadDialogs, TokenizeDialog, WriteToParquet
 
 pytestmark = pytest.mark.slow
@@ -182,3 +182,24 @@ def test_the_transforms(convert, tmp_path):
         with new_pipeline() as pipeline:
             pipeline | source | TokenizeDialog(BERT) | WriteToParquet(tmp_path / str(number))
         assert rows_of(tmp_path / str(number)) == expected
+
+
+def test_what_one_side_says_in_a_row_is_one_turn(convert):
+    said = [("user", "a"), ("assistant", None), ("tool", "b"), ("Assistant", "c")]
+    messages = [{"role": role, "content": content} for role, content in said]
+    assert convert({"messages": messages}) == convert({"context": "a b", "target": "c"})
+
+
+def test_a_wrong_tokenizer_type_or_a_shared_file_is_refused(convert, tmp_path):
+    with pytest.raises(JobError, match=r"vocab\.txt"):
+        convert(TURN, tokenizer=T5, tokenizer_type="bert_tokenizer")
+    with pytest.raises(JobError, match="both train and validation"):
+        convert(TURN, valid_data_path=tmp_path / "in.jsonl")
+
+
+def test_a_bare_cased_vocabulary_keeps_its_case(convert, tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nada\nAda\n")
+    assert convert(TURN | {"target": "Ada"}, tokenizer=tmp_path / "vocab.txt")[0]["labels"] == [
+        6,
+        3,
+    ]

@@ -108,5 +108,12 @@ def test_joint_lm_never_trains_on_placeholders(tmp_path):
 def test_limits_that_cannot_work_are_refused(tmp_path):
     with pytest.raises(UsageError, match="must be below max_seq_length"):
         laid_out(tmp_path, [([1], [2])], max_eval_length=6)
-    with pytest.raises(UsageError, match="need --max_seq_length"):
+    with pytest.raises(UsageError, match="--prefix_len needs --max_seq_length"):
         run("finetune", input=tmp_path / "in.jsonl", output=tmp_path / "o", prefix_len=1)
+
+
+def test_other_field_names_and_an_empty_text(tmp_path):
+    path = write_jsonl(tmp_path / "in", [{"q": "a", "a": " "}, {"q": "a", "a": "b"}])
+    flags = {"context_field": "q", "completion_field": "a", "max_reject_fraction": 0.5}
+    run("finetune", input=path, output=tmp_path / "out", tokenizer=GPT2, add_eos=True, **flags)
+    assert rows_of(tmp_path / "out") == [{"context": [64], "completion": [275, 50256]}]

@@ -226,3 +226,12 @@ def test_large_databases_are_cut_and_small_ones_grouped(tmp_path):
     ]
     splits = LMDBSource(paths, records_per_chunk=10).plan().splits
     assert [sum(c.table.num_rows for c in split.read()) for split in splits] == [10, 10, 9, 2]
+
+
+def test_a_database_among_source_files_does_not_take_over(tmp_path, out):
+    (tmp_path / "repo").mkdir()
+    codegeex_lmdb(tmp_path / "repo/fixture", [[1]])
+    for name in "abc":
+        (tmp_path / f"repo/{name}.py").write_text("pass")
+    with pytest.raises(JobError, match="both LMDB and source code"):
+        run("codegeex", input=tmp_path / "repo", output=out)

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -170,7 +172,13 @@ def test_the_data_module_resumes_its_order_from_a_checkpoint(tmp_path):
     from trainshards.loaders.lightning import DialogDataModule
 
     turns = write_jsonl(tmp_path / "in", [{"context": "a", "target": f"{n}"} for n in range(11)])
-    run("dialog", input=turns, valid_data_path=turns, output=tmp_path / "out", tokenizer=BERT)
+    run(
+        "dialog",
+        input=turns,
+        valid_data_path=shutil.copy(turns, tmp_path / "valid"),
+        output=tmp_path / "out",
+        tokenizer=BERT,
+    )
     trained, validated = [], []
 
     class Recorder(lightning.LightningModule):

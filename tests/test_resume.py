@@ -163,7 +163,9 @@ def test_somebody_elses_files_are_never_cleared(flags, name):
     (flags["output"] / name).parent.mkdir(exist_ok=True)
     (flags["output"] / name).write_text("{}")
     before = contents_of(flags["output"])
-    with pytest.raises(JobError, match=f"holds {name}, which beam-jobs did not write"):
+    with pytest.raises(
+        JobError, match=f"{name}(, which beam-jobs did not write| is damaged, or another)"
+    ):
         run("codegeex", **flags | {"seq_length": 3, "overwrite": True})
     assert contents_of(flags["output"]) == before
 

@@ -132,3 +132,25 @@ def test_logits_that_do_not_fit_are_refused(perfect):
 def test_the_metrics():
     metrics = squad_metrics([("The red, red fox", ["a dog", "red fox"]), ("", []), ("x", [])])
     assert (metrics["HasAns_f1"], metrics["HasAns_exact"], metrics["NoAns_f1"]) == (80, 0, 50)
+
+
+def test_joined_outputs_keep_their_questions_apart(tmp_path):
+    for name in "ab":
+        asked = {"id": name, "question": "x", "context": name, "answers": [{"text": name}]}
+        run(
+            "squad",
+            input=write_jsonl(tmp_path / f"{name}.json", [asked]),
+            output=tmp_path / name,
+            mode="dev",
+            tokenizer=BERT,
+        )
+    run(
+        "convert",
+        input=[tmp_path / "a", tmp_path / "b"],
+        output=tmp_path / "both",
+        format="parquet",
+    )
+    assert trainshards.score_squad(tmp_path / "both", *np.zeros((2, 2, 128))).predictions == {
+        "a": "a",
+        "b": "b",
+    }

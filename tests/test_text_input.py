@@ -169,8 +169,9 @@ def test_a_folder_of_source_files(tmp_path):
     assert list(rejects(folder).values()) == ["the text is not valid UTF-8"]
     assert chunks(folder)[0].notices == (
         "Skipped 1 (hidden): .git",
-        "Skipped 2 (a README, marker or index): README.md, _SUCCESS",
+        "Skipped 2 (a README, licence, marker or index): README.md, _SUCCESS",
         "Skipped 1 (binary): image.png",
+        "Read as whole documents, not as fields: 1 (first: package.json).",
     )
 
 
@@ -207,3 +208,23 @@ def test_field_names_with_escapes_are_printed_as_text(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"\x1b[2J[bold]": 1}])
     ended = command("lm_corpus", input=path, output=tmp_path / "out", status=1)
     assert "\\x1b[2J[bold]" in ended.stderr
+
+
+def test_records_beside_a_text_file_stay_records(tmp_path):
+    saved(tmp_path / "part-0.json.gz", gzip.compress(b'{"content": "a"}\n'))
+    saved(tmp_path / "part-1.json", '{"content": "b"}\n{"content": "c"}\n')
+    saved(tmp_path / "fetch.py", "pass")
+    saved(tmp_path / "LICENSE", "MIT")
+    assert texts(tmp_path) == ["pass"]
+    assert sum(len(chunk.rejects) for chunk in chunks(tmp_path)) == 3
+
+
+def test_code_and_its_settings_are_never_records(tmp_path):
+    files = {
+        "labels.py": 'LABELS = [\n{"text": "yes"},\n{"text": "no"}\n]',
+        "readme.py": "pass",
+        "theme.json": '{\n  "text": "#fff" // white\n}',
+    }
+    for name, content in files.items():
+        saved(tmp_path / name, content)
+    assert texts(tmp_path) == list(files.values())

@@ -198,3 +198,11 @@ def test_the_transforms(tmp_path, out):
     with new_pipeline() as pipeline:
         pipeline | ReadFromTFRecord(path, columns=["weight"]) | WriteToTFRecord(out)
     assert read_tfrecord(shard_paths(out)) == [{"weight": [n / 2]} for n in range(5)]
+
+
+def test_a_file_with_a_ruined_start_is_not_skipped(tmp_path, convert):
+    write_tfrecord(tmp_path / "in/data-0", records(9))
+    path = write_tfrecord(tmp_path / "in/data-1", records(9))
+    path.write_bytes(bytes(16) + path.read_bytes()[16:])
+    with pytest.raises(JobError, match="data-1 is damaged at byte 0"):
+        convert()

@@ -11,6 +11,7 @@ from trainshards import JobError
 from transforms import (
     ChunksToDicts,
     DictsToChunks,
+    FitToSeqLen,
     PadToSeqLen,
     ReadFromLMDB,
     WriteToMindRecord,
@@ -129,3 +130,30 @@ def test_rejects_do_not_vanish_on_the_way_to_dicts(tmp_path):
 def test_arguments_are_checked_at_once(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_odd_dicts_are_rejected_and_not_the_rest(tmp_path):
+    good = {"input_ids": [1, 2], "loss_mask": [0, 1]}
+    changes = [
+        {"note": 1},
+        {"input_ids": "ab"},
+        {"input_ids": [1, -2]},
+        {"loss_mask": [1]},
+        {"loss_mask": [1, 2]},
+    ]
+    sink = WriteToParquet(tmp_path / "out", max_reject_fraction=0.5)
+    write(
+        [good] * 9 + [good | change for change in changes],
+        FitToSeqLen(3, eod_id=9, method="pad") | sink,
+    )
+    assert rows_of(tmp_path / "out") == [{"input_ids": [1, 2, 9], "loss_mask": [0, 1, 0]}] * 9
+    assert len(rejects_of(tmp_path / "out")) == 5
+    with pytest.raises(JobError, match="not lists of integers"):
+        write([{"input_ids": [1.5]}], FitToSeqLen(3, eod_id=9, method="pad"))
+
+
+def test_two_sinks_cannot_share_a_folder(tmp_path):
+    chunks = new_pipeline() | beam.Create([{"a": 1}]) | DictsToChunks()
+    chunks | WriteToParquet(tmp_path)
+    with pytest.raises(JobError, match="two sinks"):
+        chunks | WriteToMindRecord(tmp_path)

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainshards.errors import JobError, UsageError
 from trainshards.formats.base import Reader
-from trainshards.inputs.stored.opening import find_shards
+from trainshards.inputs.stored.opening import check_choice, find_shards
 from trainshards.inputs.stored.shard import StoredShard
 from trainshards.manifest import Manifest, origin_of, read_manifest
 from trainshards.schema import Column, columns_of, without_asides
@@ -44,6 +44,7 @@ def open(
 def as_dataset(data: "Dataset | PathLike", split: str, prefer: str | None = None) -> "Dataset":
     """`prefer` is the format to read if the output has it."""
     if isinstance(data, Dataset):
+        check_choice(data.path, data._shards, split, None)
         return data
     manifest = read_manifest(locate(data))
     return open(data, split, format=prefer if manifest and prefer in manifest["formats"] else None)
@@ -53,7 +54,8 @@ def local_files(dataset: "Dataset", format: str) -> list[str]:
     """For a framework's own reader. Empty unless all shards are on this machine, in that format."""
     shards = dataset._shards
     is_usable = all(s.format == format and isinstance(s.files[0].location, Path) for s in shards)
-    return [shard.path for shard in shards] if is_usable else []
+    has_indexes = format != "mindrecord" or all(Path(f"{s.path}.db").exists() for s in shards)
+    return [shard.path for shard in shards] if is_usable and has_indexes else []
 
 
 class Dataset:
@@ -119,6 +121,8 @@ class Dataset:
 
     def _cells(self, indices: Iterable[int]) -> dict[str, list[Any]]:
         listed = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        if listed and type(listed[0]) in (bool, np.bool_):
+            raise TypeError("rows are taken by index; np.flatnonzero turns a mask into indices")
         wanted: dict[int, dict[int, int]] = {}
         for slot, index in enumerate(listed):
             shard, place = self._place_of(index)

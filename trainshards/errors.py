@@ -15,7 +15,9 @@ class DamagedFileError(JobError):
     @classmethod
     def at(cls, path: str, problem: str, offset: int | None = None) -> "DamagedFileError":
         place = "" if offset is None else f" at byte {offset:,}"
-        return cls(f"{path} is damaged{place}: {problem}.\nCopy the file again, or leave it out.")
+        return cls(
+            f"{path} is damaged{place}: {problem}.\nMend it, copy it again, or leave it out."
+        )
 
 
 class BadRecordError(Exception):
@@ -28,5 +30,13 @@ class BadRecordError(Exception):
 def require_at_least(minimum: int, **arguments: int | None) -> None:
     """Checks whole-number arguments. None stands for "not given" and passes."""
     for name, value in arguments.items():
-        if value is not None and not (hasattr(value, "__index__") and minimum <= value < 2**63):
+        if value is not None and not (hasattr(value, "__index__") and minimum <= value):
             raise UsageError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
+        if value is not None and value >= 2**63:
+            raise UsageError(f"{name} must be below 2**63, got {value!r}")
+
+
+def require_rank(rank: int, world_size: int) -> None:
+    require_at_least(1, world_size=world_size)
+    if not 0 <= rank < world_size:
+        raise UsageError(f"rank must be from 0 to {world_size - 1}, got {rank!r}")

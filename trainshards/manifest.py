@@ -4,7 +4,7 @@ from typing import Any, TypedDict
 
 from trainshards import storage
 from trainshards.checksums import crc32c_of_file
-from trainshards.errors import JobError
+from trainshards.errors import DamagedFileError, JobError
 from trainshards.schema import Column
 from trainshards.storage.locations import Location
 
@@ -12,6 +12,10 @@ MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
 FORMAT_VERSION = 1
 CREATOR = "beam-jobs"
+_KEYS = (
+    *("job", "version", "settings", "tokenizer", "input", "fingerprint", "schema", "lengths"),
+    *("counts", "reject_reasons", "notices", "splits", "formats", "shards", "files"),
+)
 
 Manifest = dict[str, Any]
 
@@ -32,6 +36,8 @@ def read_manifest(folder: Location) -> Manifest | None:
             f"{folder} has format version {content.get('format_version')}, and this beam-jobs "
             f"knows version {FORMAT_VERSION}. Upgrade beam-jobs."
         )
+    if missing := [key for key in _KEYS if key not in content]:
+        raise DamagedFileError.at(str(folder / MANIFEST), f"it has no {missing[0]!r}")
     return content
 
 

@@ -25,8 +25,13 @@ class ColumnProfile:
     longest: int = 1
 
     def merged(self, other: "ColumnProfile") -> "ColumnProfile":
+        column = self.column.merged(other.column)
+        if not column.is_integer and max(self.high, other.high, -self.low, -other.low) > 2**53:
+            raise JobError(
+                f"Column {column.name!r} has floats, and integers that floats would round."
+            )
         return ColumnProfile(
-            self.column.merged(other.column),
+            column,
             min(self.low, other.low),
             max(self.high, other.high),
             min(self.shortest, other.shortest),

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -17,20 +18,64 @@ from trainshards.schema import UNKNOWN, Column, as_declared, columns_of, make_ta
 Row = Mapping[str, Any]
 
 _SOURCE = "a PCollection of dicts"
+_SAMPLE_ROWS = 4096
 
 
 def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
-    """A row with a null or unusable value, or without a field that others have, is rejected."""
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    """A row whose fields or types differ from most others' is rejected."""
+    columns = [usual_column(name, rows) or Column(name, UNKNOWN) for name in usual_names(rows)]
     parsed, positions, rejects = [], [], []
-    for position, row in enumerate(rows):
+    for position, row in enumerate(rows, 1):
         try:
-            parsed.append([parse_cell(name, row.get(name)) for name in names])
+            parsed.append(parse_row(row, columns, allow_others=False))
             positions.append(position)
         except BadRecordError as error:
             rejects.append(Reject(_SOURCE, "record", position, str(error)))
     places = Places.within(_SOURCE, "record", positions)
     return Chunk(table_from_parsed(parsed), places, tuple(rejects), Counter(records_read=len(rows)))
+
+
+def usual_names(sample: Sequence[Row]) -> list[str]:
+    uses = Counter(name for row in sample for name in row if isinstance(name, str))
+    return [name for name, count in uses.items() if 2 * count >= len(sample)]
+
+
+def usual_column(name: str, sample: Sequence[Row]) -> Column | None:
+    """JSON writes a whole float as an integer, so more than a stray float makes it floats."""
+    columns: Counter[Column] = Counter()
+    for row in sample[:_SAMPLE_ROWS]:
+        with suppress(BadRecordError):
+            columns[_parse(name, row.get(name))[0]] += 1
+    usual = max(columns, key=lambda c: (c.dtype != UNKNOWN, columns[c]), default=None)
+    floats = [c for c in columns if _kind(c) == "f" and usual and c.shape == usual.shape]
+    is_mixed = (
+        usual and usual.is_integer and 100 * sum(columns[c] for c in floats) > columns.total()
+    )
+    return floats[0] if is_mixed else usual
+
+
+def parse_row(row: Row, columns: Sequence[Column], *, allow_others: bool) -> tuple[Any, ...]:
+    """Gives a row for `table_from_parsed`. Numbers may widen, but only within their kind."""
+    cells = tuple(_parse(column.name, row.get(column.name)) for column in columns)
+    for usual, (found, value) in zip(columns, cells, strict=True):
+        if found != usual and not _fits(found, value, usual):
+            raise BadRecordError(f"field {usual.name!r} is not {usual.describe()}, as in others")
+    if len(row) > len(cells) and not allow_others:
+        other = next(name for name in row if all(name != column.name for column in columns))
+        raise BadRecordError(f"the record has a field that most lack, {str(other)[:80]!r}")
+    return cells
+
+
+def _fits(found: Column, value: Any, usual: Column) -> bool:
+    if len(found.shape) != len(usual.shape) or found.shape[1:] != usual.shape[1:]:
+        return False
+    if (_kind(found), _kind(usual)) == ("i", "f"):
+        return bool(np.all((value >= -(2**53)) & (value <= 2**53)))
+    return UNKNOWN in (found.dtype, usual.dtype) or _kind(found) == _kind(usual)
+
+
+def _kind(column: Column) -> str:
+    return np.dtype(column.dtype).kind.replace("u", "i") if column.is_number else column.dtype
 
 
 def rows_from_table(table: pa.Table) -> Iterator[dict[str, Any]]:
@@ -69,7 +114,7 @@ def _cells(column: Column, array: pa.ChunkedArray) -> list[Any]:
     return [cell.reshape(column.shape).copy() for cell in flat_cells(array)]
 
 
-def parse_cell(name: str, value: Any) -> tuple[Column, Any]:
+def _parse(name: str, value: Any) -> tuple[Column, Any]:
     if value is None:
         raise BadRecordError(f"field {name!r} is missing or null")
     is_sequence = isinstance(value, list | tuple)
@@ -98,6 +143,13 @@ def _numbers(name: str, value: Any) -> Array:
         raise BadRecordError(f"field {name!r} holds lists of uneven length") from None
     if array.dtype.kind not in "biuf":
         raise BadRecordError(f"field {name!r} is not numbers, a string or bytes")
+    is_rounded = (
+        array.dtype.kind == "f"
+        and isinstance(value, list)
+        and np.abs(array).max(initial=0) >= 2**53
+    )
+    if is_rounded and array.tolist() != value:
+        raise BadRecordError(f"field {name!r} holds integers that no one type holds")
     return array
 
 

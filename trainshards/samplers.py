@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sized
 import numpy as np
 
 from trainshards.arrays import Array
-from trainshards.errors import UsageError, require_at_least
+from trainshards.errors import UsageError, require_at_least, require_rank
 from trainshards.hashing import mixed
 
 _ROUNDS = 8
@@ -37,9 +37,8 @@ def rows_at(positions: Array, rows: int, seed: int) -> Array:
 class _Sampler:
     def __init__(self, rows: int | Sized, batch_size: int, rank: int, world_size: int) -> None:
         self.rows = len(rows) if isinstance(rows, Sized) else rows
-        require_at_least(1, rows=self.rows, batch_size=batch_size, world_size=world_size)
-        if not 0 <= rank < world_size:
-            raise UsageError(f"rank must be from 0 to {world_size - 1}, got {rank!r}")
+        require_at_least(1, rows=self.rows, batch_size=batch_size)
+        require_rank(rank, world_size)
         self.batch_size, self.rank, self.world_size = batch_size, rank, world_size
 
 
@@ -68,15 +67,27 @@ class TrainSampler(_Sampler):
     ) -> None:
         super().__init__(rows, batch_size, rank, world_size)
         require_at_least(0, seed=seed, consumed=consumed)
-        self.seed, self._position = seed, consumed
+        self.seed, self._consumed, self._position = seed, consumed, consumed
+
+    @property
+    def sampler(self) -> "TrainSampler":
+        """Lightning looks here for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass that epoch, counted from 0, but never one before `consumed`."""
+        stride = self.batch_size * self.world_size
+        steps = -(-max(0, epoch * self.rows - self._consumed) // stride)
+        self._position = self._consumed + steps * stride
 
     def __len__(self) -> int:
         left = self.rows - self._position % self.rows
         return -(-left // (self.batch_size * self.world_size))
 
     def __iter__(self) -> Iterator[list[int]]:
-        """A pass that is broken off starts again from its beginning."""
+        """Even a pass that is broken off counts, so that a short loop never repeats its rows."""
         stride, steps, start = self.batch_size * self.world_size, len(self), self._position
+        self._position = start + steps * stride
         own = start + self.rank * self.batch_size + np.arange(self.batch_size)
         at_once = 1 + _POSITIONS_AT_ONCE // self.batch_size
         for first in range(0, steps, at_once):
@@ -84,7 +95,6 @@ class TrainSampler(_Sampler):
             yield from (
                 rows_at(positions.ravel(), self.rows, self.seed).reshape(positions.shape).tolist()
             )
-        self._position = start + steps * stride
 
 
 class EvalSampler(_Sampler):
@@ -102,3 +112,13 @@ class EvalSampler(_Sampler):
     def __iter__(self) -> Iterator[list[int]]:
         starts = range(0, len(self._own), self.batch_size)
         return (list(self._own[start : start + self.batch_size]) for start in starts)
+
+
+def sampler_for(
+    rows: Sized, batch_size: int, *, shuffle: bool, seed: int, consumed: int, **ranks: int
+) -> TrainSampler | EvalSampler:
+    if shuffle:
+        return TrainSampler(rows, batch_size, seed=seed, consumed=consumed, **ranks)
+    if consumed:
+        raise UsageError("consumed needs shuffle=True")
+    return EvalSampler(rows, batch_size, **ranks)

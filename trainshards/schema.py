@@ -17,6 +17,7 @@ from trainshards.arrays import is_list
 from trainshards.errors import JobError
 
 RAGGED = (-1,)
+IGNORED_LABEL = -100
 UNKNOWN = "null"  # the dtype of a column that has shown only empty lists so far
 
 _ARROW_TYPES = {"string": pa.string(), "bytes": pa.binary(), UNKNOWN: pa.null()}

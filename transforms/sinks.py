@@ -8,6 +8,7 @@ from typing import TypedDict, Unpack
 import apache_beam as beam
 
 from trainshards.chunk import Chunk
+from trainshards.errors import UsageError
 from trainshards.formats import formats_named
 from trainshards.sink.identity import anonymous_identity
 from trainshards.sink.lock import locked
@@ -74,6 +75,10 @@ class WriteToShards(beam.PTransform):
         )
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        taken = vars(chunks.pipeline).setdefault("_beam_jobs_outputs", set())
+        if self._target.output in taken:
+            raise UsageError(f"two sinks write to {self._target.output}; Flatten their input")
+        taken.add(self._target.output)
         with locked(self._target.output):
             finish_interrupted_publish(self._target.output)
             check_may_write(self._target, overwrite=self._overwrite, notify=_LOGGER.warning)

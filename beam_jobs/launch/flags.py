@@ -192,25 +192,6 @@ def settings_of(job: Job, flags: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(flags).items() if name not in left_out}
 
 
-def check_beam_flags(arguments: Sequence[str], ours: argparse.ArgumentParser) -> None:
-    """Beam only warns of a flag that it does not know, and takes abbreviations."""
-    parser = beam_parser()
-    refuse_unknown(parser.parse_known_args(arguments)[1], [ours, parser])
-
-
-def beam_parser() -> argparse.ArgumentParser:
-    from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
-
-    class BeamParser(_BeamArgumentParser):
-        def error(self, message: str) -> NoReturn:
-            raise UsageError(message)
-
-    parser = BeamParser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
-    for options in PipelineOptions.__subclasses__():
-        options._add_argparse_args(parser)
-    return parser
-
-
 def refuse_unknown(arguments: Sequence[str], parsers: Iterable[argparse.ArgumentParser]) -> None:
     if not arguments:
         return

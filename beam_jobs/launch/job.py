@@ -44,6 +44,7 @@ class Job:
         paths: Those of its own flags that name further input.
         not_settings: Those of its own flags that change nothing in the output.
         advice: Lines for the summary, from a finished output's manifest.
+        afterwards: Runs once the output is whole.
     """
 
     name: str
@@ -58,3 +59,4 @@ class Job:
     not_settings: Sequence[str] = ()
     needs_input: bool = True
     advice: Callable[[Manifest], list[str]] = lambda _: []
+    afterwards: Callable[[Namespace], None] = lambda _: None

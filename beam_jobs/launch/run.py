@@ -8,9 +8,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
 
+from beam_jobs.launch.beam_flags import parse_beam_flags
 from beam_jobs.launch.console import as_duration, show
 from beam_jobs.launch.exits import run_and_exit
-from beam_jobs.launch.flags import check_beam_flags, parser_for, with_plain_switches
+from beam_jobs.launch.flags import parser_for, with_plain_switches
 from beam_jobs.launch.job import Job
 from beam_jobs.launch.runners import needs_no_cloud_client, runner_class
 from beam_jobs.launch.startup import import_beam
@@ -35,8 +36,7 @@ def _run(job: Job, arguments: Sequence[str]) -> int:
 
     make_runner = runner_class(flags.runner)
     if beam_arguments:
-        check_beam_flags(beam_arguments, parser)
-        configure_stores(beam_arguments)
+        configure_stores(parse_beam_flags(beam_arguments, parser))
     with tempfile.TemporaryDirectory(prefix="beam-jobs-", ignore_cleanup_errors=True) as scratch:
         tempfile.tempdir = scratch  # so that what a killed worker leaves goes too
         with closing(make_runner(flags, beam_arguments, Path(scratch))) as runner:
@@ -44,6 +44,7 @@ def _run(job: Job, arguments: Sequence[str]) -> int:
     if result.manifest is None:
         show(f"The job is handed over. It is done when {result.output / 'manifest.json'} is new.")
         return 0
+    job.afterwards(flags)
     elapsed = as_duration(time.monotonic() - started)
     headline = f"Done in {elapsed}." if result.is_new else f"{result.output} is up to date."
     notes = [*result.manifest["notices"], *job.advice(result.manifest)]

@@ -1,9 +1,8 @@
 """Has our object store clients follow Beam's options."""
 
 import os
-from collections.abc import Sequence
-
-from apache_beam.options.pipeline_options import PipelineOptions
+from collections.abc import Mapping
+from typing import Any
 
 from trainshards.storage.gcs import GCS
 from trainshards.storage.locations import use_stores
@@ -15,13 +14,12 @@ _BOTO_NAMES = {
 }
 
 
-def configure_stores(beam_arguments: Sequence[str]) -> None:
-    given = PipelineOptions(list(beam_arguments)).get_all_options(drop_default=True)
+def configure_stores(given: Mapping[str, Any]) -> None:
     s3 = {
         theirs: given[f"{prefix}_{ours}"]
         for prefix in ("aws", "s3")
         for ours, theirs in _BOTO_NAMES.items()
-        if f"{prefix}_{ours}" in given
+        if given.get(f"{prefix}_{ours}")
     }
     if "verify" in s3:  # or else the path of a certificate bundle
         s3["verify"] = {"true": True, "false": False}.get(s3["verify"].lower(), s3["verify"])

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainshards.arrays import Array
-from trainshards.loaders.batches import IGNORED_LABEL
+from trainshards.schema import IGNORED_LABEL
 
 PLAIN, MASKED, ANSWER, PADDING = ROLES = ("plain", "masked", "answer", "padding")
-_ID_COLUMNS = ("input_ids", "input", "context", "completion", "labels", "tokens")
+_TEXT_COLUMNS = ("input_ids", "input", "context", "completion", "labels", "tokens")
 
 
 class Tokens(NamedTuple):
@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
 def tokens_of(row: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Tokens]:
     """By column. `settings` are those of the job that made the row."""
     found = {}
-    for name in _ID_COLUMNS:
+    for name in _TEXT_COLUMNS:
         ids = row.get(name)
         is_ids = isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu"
         # Only a dialog's labels are a text of their own.

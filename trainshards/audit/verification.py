@@ -11,7 +11,6 @@ from trainshards import storage
 from trainshards.arrays import Array, Ragged, offsets_of, value_range
 from trainshards.errors import JobError
 from trainshards.inputs.stored.outputs import Output
-from trainshards.loaders.batches import IGNORED_LABEL
 from trainshards.manifest import (
     MANIFEST,
     REJECTS,
@@ -21,6 +20,7 @@ from trainshards.manifest import (
     origin_of,
     schema_of,
 )
+from trainshards.schema import IGNORED_LABEL
 from trainshards.sink.target import WORK_FOLDER
 
 _ID_COLUMNS = (

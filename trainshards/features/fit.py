@@ -9,14 +9,22 @@ import pyarrow as pa
 
 from trainshards.arrays import Array, Ragged, ending_with, gather_ranges, ranks_within
 from trainshards.chunk import Chunk
-from trainshards.errors import UsageError, require_at_least
+from trainshards.errors import JobError, UsageError, require_at_least
 from trainshards.features.pad import padded_windows
-from trainshards.schema import RAGGED, Column, find_column, make_table, token_column
+from trainshards.inputs.token_ids import reject_bad_ids
+from trainshards.schema import (
+    IGNORED_LABEL,
+    RAGGED,
+    UNKNOWN,
+    Column,
+    find_column,
+    make_table,
+    token_column,
+)
 
 METHODS = ("pad", "window", "concat", "pack")
 
 _TOKENS_PER_PIECE = 2**23
-_IGNORED_LABEL = -100
 
 
 @dataclass(frozen=True)
@@ -49,13 +57,15 @@ class Fit:
             raise UsageError(f"method must be one of {METHODS}, got {self.method!r}")
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        if chunk.table.num_rows:
+            chunk = _checked(chunk)
         if not chunk.table.num_rows:
             yield chunk
             return
-        find_column(chunk.table, "input_ids")
         ids = Ragged.from_arrow(chunk.table["input_ids"])
         has_mask = "loss_mask" in chunk.table.column_names
         mask = Ragged.from_arrow(chunk.table["loss_mask"]) if has_mask else None
+        mask = mask and Ragged(mask.values.astype(np.uint8), mask.offsets)
         if self.method in ("concat", "pack"):
             ended = ending_with(ids, self.eod_id)
             mask = mask and mask.extended(ended.lengths - ids.lengths, 0)
@@ -88,7 +98,7 @@ class Fit:
             is_real = np.arange(self.width) < lengths[:, np.newaxis]
             trains = masks[0].astype(bool) if masks else is_real
             wide = np.result_type(ids.dtype, np.int32)
-            labels = np.where(trains, ids.astype(wide), wide.type(_IGNORED_LABEL))
+            labels = np.where(trains, ids.astype(wide), wide.type(IGNORED_LABEL))
             named = {"input_ids": ids, "attention_mask": is_real.view(np.uint8), "labels": labels}
             columns = {Column(name, wide.name, RAGGED): matrix for name, matrix in named.items()}
         else:
@@ -129,6 +139,23 @@ class Fit:
         packed = Ragged.from_lengths(ids.values, np.add.reduceat(lengths[order], row_starts))
         moves = (starts[order], lengths[order])
         return _Rows(packed.offsets[:-1], packed.lengths, documents[first_pieces], moves)
+
+
+def _checked(chunk: Chunk) -> Chunk:
+    """Rows from somebody's own pipeline may hold anything."""
+    ids = find_column(chunk.table, "input_ids")
+    if not (ids.is_integer or ids.dtype == UNKNOWN) or len(ids.shape) != 1:
+        raise JobError(f"Column 'input_ids' is {ids.describe()}, not lists of integers.")
+    chunk = reject_bad_ids(chunk, "input_ids")
+    if "loss_mask" not in chunk.table.column_names or not chunk.table.num_rows:
+        return chunk
+    if not (column := find_column(chunk.table, "loss_mask")).is_number or len(column.shape) != 1:
+        raise JobError(f"Column 'loss_mask' is {column.describe()}, not lists of numbers.")
+    rows, mask = (Ragged.from_arrow(chunk.table[name]) for name in ("input_ids", "loss_mask"))
+    is_bad = (mask.lengths != rows.lengths) | mask.rows_with(
+        (mask.values != 0) & (mask.values != 1)
+    )
+    return chunk.rejecting(is_bad, "the loss mask is not a 0 or a 1 for each id")
 
 
 def _best_fit(lengths: Array, capacity: int) -> Array:

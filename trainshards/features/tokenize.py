@@ -1,19 +1,14 @@
 """Text to token ids."""
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from trainshards.arrays import Array, Ragged, contiguous, ending_with, join_rows, narrowed
+from trainshards.arrays import Ragged, ending_with, join_rows, narrowed
 from trainshards.chunk import Chunk
-from trainshards.errors import JobError
+from trainshards.errors import JobError, UsageError
 from trainshards.schema import (
-    NUM_WORDS,
-    Column,
     find_column,
     token_column,
     with_columns,
-    without_asides,
 )
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
@@ -37,7 +32,7 @@ def encode_column(
     notices: list[str] = []
     if has_text.any():
         if tokenizer is None:
-            raise JobError("The input holds text, so it needs --tokenizer.")
+            raise UsageError("the input holds text, so it needs --tokenizer")
         texts = chunk.table[column].drop_null().to_pylist()
         rows, notices = encoder_for(tokenizer).encode(
             [prefix + text for text in texts] if prefix else texts,
@@ -78,29 +73,8 @@ def tokenize_documents(
     if eod_id is not None:
         ended = ending_with(rows, eod_id, always=None if add_special_tokens else was_text)
         table = with_columns(table, {token_column(output): ended.to_arrow()})
-    chunk = chunk.with_table(table).rejecting(rows.lengths == 0, "the document has no token")
+    is_empty = rows.lengths == 0
+    if add_special_tokens and tokenizer and was_text is not None:
+        is_empty |= was_text & (rows.lengths <= len(encoder_for(tokenizer).reference.encode("")))
+    chunk = chunk.with_table(table).rejecting(is_empty, "the document has no token")
     return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)
-
-
-def count_words(chunk: Chunk) -> Chunk:
-    """Fills in the counts that LoRA's .info needs, of runs between ASCII white space."""
-    if not chunk.table.num_rows:
-        return chunk
-    text = Ragged.from_arrow(chunk.table["text"].fill_null(""))
-    starts_word: Array = text.values > ord(" ")
-    first_bytes = text.offsets[:-1][text.lengths > 0]
-    starts_text = starts_word[first_bytes]
-    starts_word[1:] &= text.values[:-1] <= ord(" ")
-    starts_word[first_bytes] = starts_text
-    counted = np.diff(np.searchsorted(np.flatnonzero(starts_word), text.offsets))
-    words = contiguous(pc.coalesce(chunk.table[NUM_WORDS], pa.array(counted)))
-    return chunk.with_table(with_columns(chunk.table, {Column(NUM_WORDS, "int64"): words}))
-
-
-def count_untagged(chunk: Chunk) -> Chunk:
-    untagged = np.count_nonzero(~chunk.table["is_tagged"].to_numpy())
-    return chunk.with_table(chunk.table.drop_columns("is_tagged")).counting(untagged=untagged)
-
-
-def drop_asides(chunk: Chunk) -> Chunk:
-    return chunk.with_table(without_asides(chunk.table))

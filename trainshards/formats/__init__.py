@@ -12,9 +12,10 @@ from trainshards.formats.mindrecord import MindRecord
 from trainshards.formats.parquet import Parquet
 from trainshards.formats.tfrecord import TFRecord
 
+# From the fastest to the slowest at giving single rows.
 FORMATS: dict[str, Format] = {
     format.name: format
-    for format in (MindRecord(), Megatron(), Bin(), Parquet(), TFRecord(), LMDB(), JsonLines())
+    for format in (Bin(), Megatron(), MindRecord(), TFRecord(), LMDB(), Parquet(), JsonLines())
 }
 MEGATRON_TYPES = ("auto", "uint16", "int32", "int64")
 

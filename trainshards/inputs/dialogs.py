@@ -49,16 +49,20 @@ class DialogParser(Parser):
         return [(context, " ".join(knowledge), text_field(record, "target"))]
 
     def _chat_rows(self, messages: list[Any], knowledge: list[str]) -> list[tuple[Any, ...]]:
-        rows, turns = [], list[str]()
+        rows, turns, was_assistant = [], list[str](), None
         for message in messages:
-            role, text = text_field(message, "role"), _content(message)
+            role, text = text_field(message, "role").lower(), _content(message)
             if role in ("system", "developer"):
                 knowledge.append(text)
-                continue
-            dropped = max(0, len(turns) - self.most_turns) // 2 * 2  # speakers keep their types
-            if role == "assistant" and any(map(str.strip, context := turns[dropped:])):
-                rows.append((context, " ".join(knowledge), text))
-            turns.append(text)
+            elif text.strip():  # a call of a tool says nothing
+                dropped = max(0, len(turns) - self.most_turns) // 2 * 2  # speakers keep their types
+                if role == "assistant" and turns:
+                    rows.append((turns[dropped:], " ".join(knowledge), text))
+                # Types alternate by turn, so what one side says in a row is one turn.
+                turns.append(
+                    f"{turns.pop()}\n{text}" if was_assistant == (role == "assistant") else text
+                )
+                was_assistant = role == "assistant"
         if not rows:
             raise BadRecordError("the chat has no assistant turn that follows another turn")
         return rows
@@ -70,7 +74,7 @@ def _texts(value: Any, name: str) -> list[str]:
 
 
 def _content(message: Fields) -> str:
-    content = required(message, "content")
+    content = "" if message.get("content", 0) is None else required(message, "content")
     if isinstance(content, list):
         return "".join(text_field(part, "text") for part in content)
     return as_text(content, "content")

@@ -1,9 +1,11 @@
 """Several sources as one, each bound for a split of the output."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trainshards.chunk import Chunk
+from trainshards.errors import JobError
 from trainshards.inputs.plan import Plan, Source, Split
 
 
@@ -26,6 +28,9 @@ class SourcesBySplit(Source):
 
     def plan(self, exclude: str | None = None) -> Plan:
         plans = {split: source.plan(exclude) for split, source in self.sources.items()}
+        uses = Counter(file.path for plan in plans.values() for file in plan.files)
+        if shared := [path for path, count in uses.items() if count > 1]:
+            raise JobError(f"{shared[0]} is in the input of both {' and '.join(plans)}.")
         return joined(
             [
                 replace(plan, splits=[_BoundFor(inner, split) for inner in plan.splits])

@@ -17,8 +17,10 @@ from trainshards.storage.objects import ObjectPath
 Paths = PathLike | Sequence[PathLike]
 
 _NOT_DATA = re.compile(
-    r"(?i:readme([._-]\w+)?(\.(md|txt|rst))?)|_SUCCESS|.*\.(idx|index|crc)|.*mindrecord\d*\.db"
+    r"(?i:readme([_-]\w+)?((\.\w+)?\.(md|txt|rst))?|licen[cs]e(-[\w-]+)?(\.md|\.txt)?)"
+    r"|_SUCCESS|(MD5|SHA\d+)SUMS|.*\.(idx|index|crc|md5|sha256)|.*mindrecord\d*\.db"
 )
+NOT_DATA = "a README, licence, marker or index"
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Listing:
         return tuple(
             f"Skipped {len(paths):,} ({reason}): {examples(paths)}"
             for reason, paths in self.skipped.items()
+            if paths
         )
 
     def nothing_found(self, what: str) -> JobError:
@@ -87,7 +90,7 @@ def _visit(path: str, named: bool, seen: set[str], listing: Listing) -> None:
         for child in sorted(os.listdir(path), key=natural_key):
             _visit(os.path.join(path, child), False, seen, listing)
     elif not named and _NOT_DATA.fullmatch(name):
-        listing.skipped["a README, marker or index"].append(path)
+        listing.skipped[NOT_DATA].append(path)
     else:
         seen.add(identity)
         listing.files.append(InputFile.at(Path(path), named))
@@ -103,7 +106,7 @@ def _list_objects(pattern: ObjectPath, exclude: str | None, listing: Listing) ->
         if is_hidden or file.path in seen:
             listing.skipped["hidden" if is_hidden else "already listed"].append(file.path)
         elif not file.named and _NOT_DATA.fullmatch(file.name):
-            listing.skipped["a README, marker or index"].append(file.path)
+            listing.skipped[NOT_DATA].append(file.path)
         else:
             listing.files.append(file)
 

@@ -29,9 +29,13 @@ _SEEN_CATEGORIES = (
 class PairParser(Parser):
     """Each side of a row is either text or ids. `cate` is null outside WebNLG."""
 
+    context_field: str = "context"
+    completion_field: str = "completion"
+    needs_completion: bool = False
+
     @property
     def fields(self) -> Sequence[str]:
-        return ["context", "completion", "cate", "tripleset", "annotations"]
+        return [self.context_field, self.completion_field, "cate", "tripleset", "annotations"]
 
     @property
     def schema(self) -> pa.Schema:
@@ -43,7 +47,7 @@ class PairParser(Parser):
         sides = text.strip().split("||")
         if len(sides) != 2:
             raise BadRecordError("the line is neither JSON nor context||completion")
-        return {"context": sides[0], "completion": sides[1]}
+        return {self.context_field: sides[0], self.completion_field: sides[1]}
 
     def is_container(self, head: bytes) -> bool:
         return bool(re.match(rb'\s*\{\s*"entries"\s*:\s*\[', head))
@@ -59,12 +63,15 @@ class PairParser(Parser):
         if "modifiedtripleset" in record:
             return _webnlg_rows(record)
         seen = record.get("cate")
-        sides = (*_side(record, "context"), *_side(record, "completion"))
-        return [(*sides, seen if isinstance(seen, bool) else None)]
+        context = _side(record, self.context_field, "--context_field")
+        text, ids = _side(record, self.completion_field, "--completion_field")
+        if self.needs_completion and not len(ids if text is None else text.strip()):
+            raise BadRecordError("the completion is empty; --mode eval keeps such rows")
+        return [(*context, text, ids, seen if isinstance(seen, bool) else None)]
 
 
-def _side(record: Fields, name: str) -> tuple[Any, Any]:
-    if isinstance(required(record, name), list):
+def _side(record: Fields, name: str, flag: str) -> tuple[Any, Any]:
+    if isinstance(required(record, name, flag), list):
         return None, ids_field(record, name)
     return text_field(record, name), None
 

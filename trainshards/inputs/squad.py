@@ -78,7 +78,7 @@ def _answers(record: Fields) -> list[Any]:
     answers = record.get("answers")
     if answers is None or isinstance(answers, list):
         return answers or []
-    if not isinstance(answers, dict) or not isinstance(texts := answers.get("text") or [], list):
+    if not isinstance(answers, dict) or not isinstance(texts := answers.get("text"), list):
         raise BadRecordError("field 'answers' is not a list of answers")
     starts = answers.get("answer_start")
     first = starts[0] if isinstance(starts, list) and starts else None

@@ -8,13 +8,12 @@ import numpy as np
 
 from trainshards.arrays import Array
 from trainshards.dataset import Dataset
-from trainshards.errors import JobError, UsageError
+from trainshards.errors import JobError
 from trainshards.manifest import origin_of
-from trainshards.samplers import EvalSampler, TrainSampler
+from trainshards.schema import IGNORED_LABEL
 
 Columns = Mapping[str, Sequence[Any]]
 Collation = Callable[[Columns], dict[str, Any]]
-IGNORED_LABEL = -100
 
 
 def padded(columns: Columns, pads: Mapping[str, int]) -> dict[str, Any]:
@@ -95,13 +94,3 @@ def collation_for(
 
 def _first(*choices: Any) -> Any:
     return next((choice for choice in choices if choice is not None), None)
-
-
-def index_batches(
-    dataset: Dataset, batch_size: int, *, shuffle: bool, seed: int, consumed: int, **ranks: int
-) -> TrainSampler | EvalSampler:
-    if shuffle:
-        return TrainSampler(dataset, batch_size, seed=seed, consumed=consumed, **ranks)
-    if consumed:
-        raise UsageError("consumed needs shuffle=True")
-    return EvalSampler(dataset, batch_size, **ranks)

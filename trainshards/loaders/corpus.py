@@ -32,6 +32,7 @@ class Corpus:
 
     def __init__(self, path: PathLike, split: str = "train") -> None:
         self.num_words = 0
+        self._origin: tuple[PathLike, str] | None = path, split
         readers = [shard.open() for shard in find_shards(path, split, None)[0]]
         self._hold([part for reader in readers for part in self._read(reader, path)])
 
@@ -41,13 +42,19 @@ class Corpus:
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise UsageError("data must be a Corpus or one list of token ids")
         corpus = cls.__new__(cls)
-        corpus.num_words = 0
+        corpus.num_words, corpus._origin = 0, None
         corpus._hold([np.ascontiguousarray(tokens)])
         return corpus
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process maps the files again, and is not sent their tokens."""
+        return (Corpus, self._origin) if self._origin else (Corpus.of_ids, (self._parts[0],))
+
     @property
     def tokens(self) -> Array:
-        return self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts)
+        """All of them, as int64."""
+        joined = self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts)
+        return joined.astype(np.int64, copy=False)
 
     def get_tokens(self, offset: int, count: int) -> Array:
         pieces = [np.empty(0, np.int64)]

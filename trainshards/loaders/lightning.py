@@ -25,6 +25,8 @@ class DialogDataModule(LightningDataModule):
     """Trains in one global order, and resumes from a checkpoint on any number of devices.
 
     It deals the rows to the ranks itself, so it needs `Trainer(use_distributed_sampler=False)`.
+    After a change of the global batch the order goes on exactly, but that epoch is longer or
+    shorter, since Lightning counts it in steps. Train by `max_steps`.
     An option that is left out is as the dialog job recorded it.
 
     Args:

@@ -10,7 +10,8 @@ import numpy as np
 
 from trainshards.dataset import Dataset, as_dataset, local_files
 from trainshards.errors import UsageError, require_at_least
-from trainshards.loaders.batches import collation_for, index_batches
+from trainshards.loaders.batches import collation_for
+from trainshards.samplers import sampler_for
 from trainshards.storage.locations import PathLike
 
 __all__ = ["load"]
@@ -42,9 +43,11 @@ def load(
         eod_reset: Restarts positions and attention after each EOD. By default, likewise.
     """
     require_at_least(1, epochs=epochs)
+    if epochs > 1 and not shuffle:
+        raise UsageError("epochs needs shuffle=True")
     dataset = as_dataset(shards, split, prefer="mindrecord")
     ranks = {"rank": rank, "world_size": world_size}
-    sampler = index_batches(
+    sampler = sampler_for(
         dataset, batch_size, shuffle=shuffle, seed=seed, consumed=consumed, **ranks
     )
     indices = [index for _ in range(epochs) for batch in sampler for index in batch]

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from trainshards.arrays import Ragged
 from trainshards.dataset import Dataset, as_dataset, local_files
-from trainshards.loaders.batches import index_batches
+from trainshards.samplers import sampler_for
 from trainshards.schema import Column
 from trainshards.storage.locations import PathLike
 
@@ -38,7 +38,7 @@ def load(
     """
     dataset = as_dataset(shards, split, prefer=None if shuffle else "tfrecord")
     ranks = {"rank": rank, "world_size": world_size}
-    sampler = index_batches(
+    sampler = sampler_for(
         dataset, batch_size, shuffle=shuffle, seed=seed, consumed=consumed, **ranks
     )
     columns = dataset._schema

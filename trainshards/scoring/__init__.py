@@ -17,6 +17,10 @@ from trainshards.scoring.metrics import squad_metrics
 from trainshards.storage.locations import PathLike
 
 _ROWS_AT_ONCE = 1024
+_NEEDED = (
+    *("char_starts", "char_ends", "is_max_context", "context", "answers"),
+    *("input_ids", "cls_index", "example_index", "qas_id"),
+)
 _DEFAULTS: dict[str, Any] = {
     "max_answer_length": 30,
     "n_best_size": 20,
@@ -55,7 +59,7 @@ def score_squad(
         end_logits: Likewise.
         unique_ids: The `unique_id` of each row of logits, if they are in another order.
     """
-    dataset = as_dataset(features, split)
+    dataset = features if isinstance(features, Dataset) else as_dataset(features, split)
     require_at_least(1, max_answer_length=max_answer_length, n_best_size=n_best_size)
     given: tuple[Any, ...] = (
         max_answer_length,
@@ -67,11 +71,12 @@ def score_squad(
         dataset.settings.get(name, default) if value is None else value
         for (name, default), value in zip(_DEFAULTS.items(), given, strict=True)
     )
-    found: dict[int, list[Candidate]] = defaultdict(list)
-    nulls: dict[int, list[Candidate]] = defaultdict(list)
+    found: dict[Any, list[Candidate]] = defaultdict(list)
+    nulls: dict[Any, list[Candidate]] = defaultdict(list)
     questions = {}
     for row, starts, ends in _with_logits(dataset, start_logits, end_logits, unique_ids):
-        number = int(np.ravel(row["example_index"])[0])
+        # Outputs that were joined repeat their positions.
+        number = int(np.ravel(row["example_index"])[0]), row["qas_id"]
         questions[number] = row["qas_id"], json.loads(row["answers"])
         found[number] += candidates_in(row, starts, ends, most, longest)
         nulls[number].append(null_candidate(row, starts, ends))
@@ -94,8 +99,9 @@ def score_squad(
 def _with_logits(
     dataset: Dataset, start_logits: Any, end_logits: Any, unique_ids: Any
 ) -> Iterator[tuple[dict[str, Any], Array, Array]]:
-    if "char_starts" not in dataset.columns:
-        raise JobError(f"{dataset.path} has no character offsets. Make it with squad --mode dev.")
+    id_column = "unique_ids" if "unique_ids" in dataset.columns else "unique_id"
+    if missing := [name for name in (*_NEEDED, id_column) if name not in dataset.columns]:
+        raise JobError(f"{dataset.path} has no column {missing[0]!r}, as squad --mode dev gives.")
     starts, ends = np.asarray(start_logits), np.asarray(end_logits)
     width = len(dataset[0]["input_ids"])
     # A distributed evaluation may repeat rows, which their ids then tell.
@@ -107,10 +113,13 @@ def _with_logits(
     places = (
         {} if unique_ids is None else {id: n for n, id in enumerate(np.ravel(unique_ids).tolist())}
     )
+    seen = set()
     for first in range(0, len(dataset), _ROWS_AT_ONCE):
         indices = range(first, min(first + _ROWS_AT_ONCE, len(dataset)))
         for index, row in zip(indices, dataset.rows(indices), strict=True):
-            id = int(np.ravel(row["unique_id" if "unique_id" in row else "unique_ids"])[0])
+            if (id := int(np.ravel(row[id_column])[0])) in seen and unique_ids is not None:
+                raise JobError(f"Two rows have unique_id {id}. Give the logits in the rows' order.")
+            seen.add(id)
             if (place := index if unique_ids is None else places.get(id)) is None:
                 raise JobError(f"There are no logits for unique_id {id}.")
             yield row, starts[place].astype(np.float64), ends[place].astype(np.float64)

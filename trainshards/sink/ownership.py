@@ -27,6 +27,11 @@ def check_ours(output: Location) -> list[str]:
         ours |= {*plan["old_files"], *(file["path"] for file in files_of(plan["manifest"]))}
     present = []
     for path in storage.files_under(output, skip=WORK_FOLDER):
+        if path == MANIFEST and path not in ours:
+            raise JobError(
+                f"{output / MANIFEST} is damaged, or another tool's, so nothing shows which files "
+                "are ours.\nChoose a new --output, or delete the folder yourself."
+            )
         if path not in ours:
             raise JobError(
                 f"{output} holds {path}, which beam-jobs did not write, so it leaves the folder "

@@ -25,6 +25,8 @@ def locate(path: PathLike) -> Location:
     text = os.fspath(path)
     if not text:
         raise UsageError("a path is empty")
+    if re.match(r"(gs|s3):/(?!/)", text):  # as pathlib spoils a URL
+        raise UsageError(f"{text} lacks a slash")
     if not (url := re.fullmatch(r"(\w+)://([^/]*)/?(.*)", text, re.DOTALL)):
         return Path(os.path.abspath(os.path.expanduser(text)))
     scheme, bucket, key = url.groups()

@@ -51,8 +51,16 @@ def _load_bare_folder(folder: Path, only: str | None = None) -> Any:
         return _load(str(folder / "tokenizer.json"))
     for file, kind in classes.items():
         if only in (None, file) and (folder / file).exists():
-            return getattr(transformers, f"{kind}Tokenizer").from_pretrained(str(folder))
+            options = {"do_lower_case": False} if kind == "Bert" and _is_cased(folder) else {}
+            return getattr(transformers, f"{kind}Tokenizer").from_pretrained(str(folder), **options)
     raise FileNotFoundError(f"found none of tokenizer.json, {', '.join(classes)}")
+
+
+def _is_cased(folder: Path) -> bool:
+    """Without a config, BERT's tokenizer would lower-case the text whatever its vocabulary."""
+    words = (folder / "vocab.txt").read_text(encoding="utf-8").split()
+    is_cased = any(word.isascii() and word.isalpha() and not word.islower() for word in words)
+    return is_cased and not (folder / "tokenizer_config.json").exists()
 
 
 def _name_special_tokens(tokenizer: Any) -> None:
@@ -118,7 +126,12 @@ def _resolve(
 ) -> Any:
     if as_bert and not os.path.isfile(name):
         from transformers import BertTokenizer
+        from transformers.utils import cached_file
 
+        try:
+            cached_file(name, "vocab.txt")
+        except OSError as error:
+            raise FileNotFoundError("found no vocab.txt for bert_tokenizer") from error
         tokenizer = BertTokenizer.from_pretrained(name)
     else:
         tokenizer = _load(name)

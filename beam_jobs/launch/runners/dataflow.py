@@ -60,7 +60,7 @@ class DataflowRunner(Runner):
             raise JobError(f"A request to Dataflow failed: {error}") from error
         except DataflowRuntimeException as error:
             # A worker's traceback ends with our own message.
-            reason = str(error).rpartition("Error: ")[2].strip()
+            reason = str(error).rpartition("Error: ")[2].strip().removesuffix(", Error:\nNone")
             raise JobError(
                 f"The Dataflow job failed: {reason}\nThe same command resumes."
             ) from error

@@ -113,7 +113,7 @@ class SquadFeatures:
         ):
             chunk = chunk.rejecting(is_bad[chunk.table[name].to_numpy()], reason)
         is_misplaced = chunk.table["first_token"].to_numpy() == answers.MISPLACED
-        reason = "the first answer is missing, or is not at its offset"
+        reason = "the first answer is missing, has no numeric offset, or is not at its offset"
         return chunk.rejecting(is_misplaced, reason), questions, contexts
 
     def _counted(

@@ -33,7 +33,7 @@ class TFRecord(Format):
                 if not is_exact:
                     raise JobError(
                         f"TFRecord holds 32-bit floats, which would round column {column.name!r}.\n"
-                        "Choose another format, such as parquet."
+                        "Choose another format, such as parquet. In a conversion, --float32 rounds."
                     )
         return chunk
 

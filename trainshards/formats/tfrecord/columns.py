@@ -17,7 +17,7 @@ from trainshards.arrays import (
 )
 from trainshards.formats.tfrecord import wire
 from trainshards.formats.tfrecord.features import BYTES, FLOATS, INTEGERS, NO_KIND, Features
-from trainshards.schema import RAGGED, Column, make_table
+from trainshards.schema import RAGGED, UNKNOWN, Column, make_table
 
 _DTYPES = {BYTES: "bytes", FLOATS: "float32", INTEGERS: "int64"}
 _UNREADABLE = "the record is not a tf.train.Example"
@@ -115,6 +115,8 @@ def _lists(data: Array, kind: int, starts: Array, stops: Array) -> tuple[pa.List
 
 
 def _declared(column: Column, lists: pa.ListArray) -> pa.Array:
+    if column.dtype == UNKNOWN:
+        return pa.array([[]] * len(lists), column.arrow_type)
     array = lists if column.shape else lists.flatten()
     return array if column.is_integer else array.cast(column.arrow_type)
 

@@ -88,12 +88,14 @@ def check_payloads(data: Array, starts: Array, stops: Array, path: str, offset: 
         raise DamagedFileError.at(path, "this record fails its checksum", place)
 
 
-def next_frame(file: BinaryIO, position: int, size: int) -> int:
+def next_frame(file: BinaryIO, position: int, size: int, within: int = 2**63) -> int:
     """The first place from `position` on at which a long run of sound frames starts.
 
-    One sound header proves nothing, since a payload may hold frames of its own.
+    One sound header proves nothing, since a payload may hold frames of its own. If the search
+    finds none `within` so many bytes, it gives the size.
     """
-    while 0 < position < size:
+    end = min(size, position + within)
+    while 0 < position < end:
         file.seek(position)
         data = np.frombuffer(file.read(_SEARCH_BYTES + HEADER - 1), np.uint8)
         # A length below 4 GiB has four zero bytes.
@@ -102,7 +104,7 @@ def next_frame(file: BinaryIO, position: int, size: int) -> int:
             if _frames_go_on(file, position + place, size):
                 return position + place
         position += _SEARCH_BYTES
-    return min(position, size)
+    return size if position else 0
 
 
 def _frames_go_on(file: BinaryIO, position: int, size: int) -> bool:

@@ -19,8 +19,10 @@ from trainshards.inputs.lmdb.database import (
 from trainshards.inputs.lmdb.keys import KeyRun, Keys, scan_keys
 from trainshards.inputs.lmdb.split import LMDBSplit, Stretch, database_name
 from trainshards.inputs.plan import FileSource, Plan, grouped
+from trainshards.inputs.records.kinds import is_source_code
 
 DEFAULT_RECORDS_PER_CHUNK = 4096
+_SCRIPTS_BESIDE_DATA = 2
 
 
 class LMDBSource(FileSource):
@@ -74,7 +76,14 @@ def holds_lmdb(paths: Paths, exclude: str | None = None) -> bool:
         or (file.size % 512 == 0 and is_lmdb(file.head(32)))
         or (file.named and len(files) == 1 and is_lmdb(file.head(32)))
     ]
-    return bool(sizes) and 2 * sum(sizes) >= sum(file.size for file in files)
+    is_mostly_lmdb = bool(sizes) and 2 * sum(sizes) >= sum(file.size for file in files)
+    code = [file.path for file in files if is_source_code(file.path)]
+    if is_mostly_lmdb and len(code) > _SCRIPTS_BESIDE_DATA:
+        raise JobError(
+            f"The input holds both LMDB and source code, such as {code[0]}.\n"
+            "Name the databases alone, or pass --documents files to read the code."
+        )
+    return is_mostly_lmdb
 
 
 def _is_database(file: InputFile, listing: Listing) -> bool:

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from trainshards.errors import JobError
 from trainshards.inputs.compression import unpacked_head
 from trainshards.inputs.files import InputFile, for_each_file
+from trainshards.inputs.languages import tag_for_suffix
 from trainshards.inputs.listing import Listing
 from trainshards.inputs.records.lines import wide_encoding
 from trainshards.inputs.records.parser import Parser
 
+_LONG_LINE = 2**13
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
@@ -55,10 +57,14 @@ def classify(listing: Listing, parser: Parser, text_kind: Kind, all_text: bool) 
         else:
             found.append(outcome)
     # In a folder of source code, package.json is one more document.
-    has_text = any(file.kind is text_kind for file, _ in found)
+    has_code = any(is_source_code(file.file.path) for file, _ in found)
     return [
-        replace(file, kind=text_kind) if has_text and in_doubt else file for file, in_doubt in found
+        replace(file, kind=text_kind) if has_code and in_doubt else file for file, in_doubt in found
     ]
+
+
+def is_source_code(path: str) -> bool:
+    return (suffix := suffix_of(path)) != ".md" and bool(tag_for_suffix(suffix))
 
 
 def _classify(
@@ -77,7 +83,7 @@ def _classify(
         return RecordFile(file, Kind.PARQUET, compression, compression is None), False
     # A stray NUL spoils only its own line of JSON.
     if b"\0" in head and (all_text or not _OBJECT_LINE.match(head.lstrip())):
-        if is_data and not all_text:
+        if (is_data or suffix == ".json") and not all_text:
             raise JobError(
                 f"{file.path} is neither Parquet nor text in UTF-8, or in UTF-16 with a byte "
                 "order mark.\nConvert it, or leave it out."
@@ -86,9 +92,20 @@ def _classify(
     bare_returns = b"\r" in head[:-1] and b"\n" not in head
     is_plain = not (compression or encoding or bare_returns)
     kind = None if all_text else _json_kind(head, suffix, parser)
-    has_field = any(b'"%s"' % field.encode() in head for field in parser.fields)
-    in_doubt = kind not in (None, Kind.JSON_CONTAINER) and not (is_data or has_field)
+    in_doubt = kind not in (None, Kind.JSON_CONTAINER) and not (
+        is_data or compression or _holds_records(head, parser)
+    )
     return RecordFile(file, kind or text_kind, compression, is_plain, bare_returns), in_doubt
+
+
+def _holds_records(head: bytes, parser: Parser) -> bool:
+    """Several objects in lines, or an array of those with a wanted field. Not one lone object."""
+    has_field = any(
+        re.search(rb'"%s"\s*:' % re.escape(name.encode()), head) for name in parser.fields
+    )
+    is_long_line = len(head) > _LONG_LINE and b"\n" not in head[:_LONG_LINE]
+    is_array = head.lstrip().startswith(b"[")
+    return len(re.findall(rb'(?m)^\{ *"', head)) > 1 or (has_field and (is_array or is_long_line))
 
 
 def _json_kind(head: bytes, suffix: str, parser: Parser) -> Kind | None:
@@ -96,7 +113,9 @@ def _json_kind(head: bytes, suffix: str, parser: Parser) -> Kind | None:
     # The first line may be the broken one.
     mostly_objects = object_lines > 0 and 2 * object_lines >= len(head.strip().splitlines())
     is_named_json = suffix in (".json", *_JSON_LINES_SUFFIXES)
-    if suffix == ".ipynb" or not (is_named_json or mostly_objects or _STARTS_LIKE_JSON.match(head)):
+    if suffix == ".ipynb" or tag_for_suffix(suffix):
+        return None
+    if not (is_named_json or mostly_objects or _STARTS_LIKE_JSON.match(head)):
         return None
     if parser.is_container(head):
         return Kind.JSON_CONTAINER

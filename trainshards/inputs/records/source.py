@@ -1,6 +1,6 @@
 """Plans the reading of record files: large ones are cut, and small ones grouped."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from trainshards.chunk import TARGET_BYTES
@@ -15,7 +15,7 @@ from trainshards.inputs.plan import (
     split_size,
     work_of,
 )
-from trainshards.inputs.records.kinds import Kind, RecordFile, classify
+from trainshards.inputs.records.kinds import Kind, RecordFile, classify, suffix_of
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.split import RecordSplit
 from trainshards.inputs.records.stretch import Stretch, open_parquet
@@ -67,7 +67,7 @@ class RecordSource(FileSource):
         stretches = (stretch for file in files for stretch in _stretches(file, size))
         groups = grouped(stretches, lambda stretch: 1 if stretch.part else stretch.size / size)
         splits = [RecordSplit(group, self._parser, self._records_per_chunk) for group in groups]
-        notices = (*listing.notices(), *_mixture(files))
+        notices = (*listing.notices(), *_surprises(files))
         return Plan(limited(splits, self._limit), [file.file for file in files], notices)
 
 
@@ -94,8 +94,16 @@ def _stretches(file: RecordFile, size: int) -> Iterator[Stretch]:
         yield Stretch(file, _size(file))
 
 
-def _mixture(files: list[RecordFile]) -> list[str]:
-    kinds = Counter(file.kind.value for file in files)
-    if len(kinds) == 1:
-        return []
-    return [f"Files by kind: {', '.join(f'{n:,} read as {kind}' for kind, n in kinds.items())}."]
+def _surprises(files: list[RecordFile]) -> Iterator[str]:
+    by_kind = defaultdict(list)
+    for file in files:
+        by_kind[file.kind].append(file.file.name)
+    if len(by_kind) > 1:
+        phrases = (
+            f"{len(names):,} read as {kind.value} (first: {names[0]})"
+            for kind, names in by_kind.items()
+        )
+        yield f"Files by kind: {', '.join(phrases)}."
+    documents = by_kind.get(Kind.DOCUMENT, [])
+    if tables := [name for name in documents if suffix_of(name) in (".csv", ".tsv", ".json")]:
+        yield f"Read as whole documents, not as fields: {len(tables):,} (first: {tables[0]})."

@@ -1,28 +1,29 @@
 """Tells the format of files that have no manifest, and which files make one shard."""
 
+import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from trainshards import storage
 from trainshards.errors import JobError
 from trainshards.formats.mindrecord.reader import MindRecordFile
 from trainshards.inputs.compression import unpacked_head
 from trainshards.inputs.files import InputFile, for_each_file, local_paths
-from trainshards.inputs.listing import Listing
+from trainshards.inputs.listing import NOT_DATA, Listing
 from trainshards.inputs.lmdb.database import is_lmdb
 from trainshards.inputs.records.lines import wide_encoding
 from trainshards.inputs.stored.shard import StoredShard
 from trainshards.inputs.tfrecord.source import as_tfrecord
 from trainshards.schema import token_column
-from trainshards.storage.locations import locate
+from trainshards.storage.locations import Location, locate
 
 _PAIRS = {"megatron": ".idx", "bin": ".info"}
 _MAPPED = {
     "mindrecord": (rb'.{4}\0{4}\{\s*"', r".*\.mindrecord\d*"),
     "parquet": (rb"PAR1", r".*\.parquet"),
 }
-# The pairs that CodeGeeX's GPU trainer reads side by side.
-_COLUMNS = ("input_ids", "attention_mask", "labels", "loss_mask")
+_OUR_PREFIX = re.compile(r"part-\d+-of-\d+")
 
 
 def with_prefixes(patterns: list[str]) -> list[str]:
@@ -31,8 +32,10 @@ def with_prefixes(patterns: list[str]) -> list[str]:
     def completed(pattern: str) -> str:
         if locate(pattern).exists():
             return pattern
-        files = (pattern + ending for ending in (".bin", "_input_ids.bin"))
-        return next((file for file in files if locate(file).is_file()), pattern)
+        if (place := locate(f"{pattern}.bin")).is_file():
+            return str(place)
+        columns = _columns_after(locate(pattern).name, _stems_in(place.parent))
+        return f"{pattern}_{columns[0]}.bin" if columns else pattern
 
     return list(map(completed, patterns))
 
@@ -41,6 +44,7 @@ def foreign_shards(listing: Listing) -> list[StoredShard]:
     formats = for_each_file(_format_of, listing.files)
     has_others = bool(set(formats) - {"jsonl", None})
     shards: list[StoredShard] = []
+    stems_in = functools.cache(_stems_in)
     for file, format in zip(listing.files, formats, strict=True):
         # Data sets come with files such as dataset_info.json.
         is_metadata = format == "jsonl" and has_others and file.name.endswith(".json")
@@ -50,11 +54,14 @@ def foreign_shards(listing: Listing) -> list[StoredShard]:
             if not (file.name == "lock.mdb" or file.name.endswith("-lock")):
                 listing.skipped["not a shard"].append(file.path)
         elif format in _PAIRS:
-            shards.append(_pair(file, format))
-        elif format == "mindrecord" and file.named and len(listing.files) == 1:
+            shards.append(_pair(file, format, stems_in))
+        elif format == "mindrecord" and file.named and formats.count(format) == 1:
             shards += _family(file)
         else:
             shards.append(StoredShard(format, (file,)))
+    used = {file.path for shard in shards for file in shard.files}
+    used |= {f"{path}.db" for path in used}
+    listing.skipped[NOT_DATA] = [path for path in listing.skipped[NOT_DATA] if path not in used]
     return list(dict.fromkeys(shards))
 
 
@@ -90,15 +97,29 @@ def _format_of(file: InputFile) -> str | None:
     )
 
 
-def _pair(file: InputFile, format: str) -> StoredShard:
+def _stems_in(folder: Location) -> list[str]:
+    return sorted(one.name[:-4] for one in storage.children(folder) if one.name.endswith(".bin"))
+
+
+def _columns_after(prefix: str, stems: list[str]) -> list[str]:
+    """Pairs named PREFIX_COLUMN lie side by side, if one is `input_ids` or the prefix is ours."""
+    names = [stem.removeprefix(f"{prefix}_") for stem in stems if stem.startswith(f"{prefix}_")]
+    if "input_ids" not in names and not _OUR_PREFIX.fullmatch(prefix):
+        return []
+    others = tuple(name.removesuffix("input_ids") for name in names if name.endswith("_input_ids"))
+    return sorted((n for n in names if not n.startswith(others)), key=lambda n: n != "input_ids")
+
+
+def _pair(file: InputFile, format: str, stems_in: Callable[[Location], list[str]]) -> StoredShard:
     folder, stem = file.location.parent, os.path.splitext(file.name)[0]
     stems, columns = [stem], None
-    match = re.fullmatch(f"(.*)_({'|'.join(_COLUMNS)})", stem)
-    # A pair that is named in full is taken alone, unless it is the one with the ids.
-    if format == "megatron" and match and not (file.named and match[2] != "input_ids"):
-        names = [name for name in _COLUMNS if (folder / f"{match[1]}_{name}.bin").is_file()]
-        if len(names) > 1:
-            stems, columns = [f"{match[1]}_{n}" for n in names], tuple(map(token_column, names))
+    for cut in reversed(list(re.finditer("_", stem))) if format == "megatron" else ():
+        prefix, own = stem[: cut.start()], stem[cut.end() :]
+        names = _columns_after(prefix, stems_in(folder))
+        # A pair that is named in full is taken alone, unless it is the first.
+        if len(names) > 1 and own in (names[:1] if file.named else names):
+            stems, columns = [f"{prefix}_{name}" for name in names], tuple(map(token_column, names))
+            break
     paths = (folder / (one + suffix) for one in stems for suffix in (".bin", _PAIRS[format]))
     return StoredShard(format, tuple(map(InputFile.at, paths)), columns=columns)
 

@@ -30,4 +30,14 @@ def find_shards(
         raise listing.nothing_found("shard")
     if len(outputs) + bool(foreign) > 1 or len({s.split for _, own in outputs for s in own}) > 1:
         raise JobError(f"{path} holds several data sets. Open one, or join them with convert.")
-    return (foreign, None) if foreign else (outputs[0][1], outputs[0][0].manifest)
+    shards = foreign or outputs[0][1]
+    check_choice(str(path), shards, split, format)
+    return shards, None if foreign else outputs[0][0].manifest
+
+
+def check_choice(path: str, shards: list[StoredShard], split: str, format: str | None) -> None:
+    """For shards that are chosen already. "train" is the default, so it asks for nothing."""
+    if split not in ("train", shards[0].split):
+        raise JobError(f"{path} is not the split {split!r}. Give the output folder's path.")
+    if format not in (None, shards[0].format):
+        raise JobError(f"{path} is {shards[0].format}, not {format}.")

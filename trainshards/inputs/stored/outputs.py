@@ -4,26 +4,23 @@ import functools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from trainshards import storage
 from trainshards.errors import DamagedFileError, JobError
+from trainshards.formats import FORMATS
 from trainshards.inputs.files import InputFile
-from trainshards.inputs.listing import Listing
+from trainshards.inputs.listing import NOT_DATA, Listing
 from trainshards.inputs.stored.shard import StoredShard
 from trainshards.manifest import (
     MANIFEST,
     FileEntry,
     Manifest,
     files_of,
-    origin_of,
     read_manifest,
     schema_of,
 )
 from trainshards.storage.locations import Location
-from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 
-_FASTEST_FIRST = ("bin", "megatron", "mindrecord", "tfrecord", "lmdb", "parquet", "jsonl")
 _DEEPEST_FILE = 4  # lmdb/train/part.lmdb/data.mdb
 
 
@@ -34,7 +31,7 @@ class Output:
 
     def shards(self, entries: Sequence[Manifest]) -> list[StoredShard]:
         """Of these entries of the manifest, those in the format that reads fastest."""
-        format = min((entry["format"] for entry in entries), key=_FASTEST_FIRST.index, default=None)
+        format = min((entry["format"] for entry in entries), key=list(FORMATS).index, default=None)
         chosen = [entry for entry in entries if entry["format"] == format]
         return storage.for_each(self.folder, self.shard, chosen)
 
@@ -87,47 +84,26 @@ def take_outputs(listing: Listing) -> list[tuple[Output, list[StoredShard]]]:
         else:
             others.append(file)
     listing.files = others
-    folders = tuple(f"{pattern}/" for pattern in listing.patterns)
 
-    def meant(output: Output) -> list[Manifest]:
-        is_whole = str(output.folder / MANIFEST) in listed
-        return [
-            shard
-            for shard in output.manifest["shards"]
-            for paths in [[str(output.folder / file["path"]) for file in shard["files"]]]
-            if is_whole or listed.intersection(paths) or paths[0].startswith(folders)
-        ]
-
-    found = [(output, output.shards(meant(output))) for output in outputs.values()]
+    listing.skipped[NOT_DATA] = [p for p in listing.skipped[NOT_DATA] if p not in paths_of_outputs]
+    found = [(one, one.shards(_meant(one, listed, listing.patterns))) for one in outputs.values()]
     return [(output, shards) for output, shards in found if shards]
 
 
-def heritage(outputs: Sequence[Output]) -> tuple[dict[str, Any] | None, SavedTokenizer | None]:
-    """What a conversion hands on: the job that made the rows, and its tokenizer."""
-    tokenizers = {
-        output.manifest["tokenizer"]["fingerprint"]: output
-        for output in outputs
-        if output.manifest["tokenizer"]
-    }
-    # Outputs may differ in the special ids that their jobs looked up.
-    if len({_definition(output) for output in tokenizers.values()}) > 1:
-        one, other, *_ = (output.folder for output in tokenizers.values())
-        raise JobError(f"{one} and {other} have different tokenizers, so their ids do not mix.")
-    if not outputs:
-        return None, None
-    job, settings = origin_of(outputs[0].manifest)
-    shared = {
-        name: value
-        for name, value in settings.items()
-        if all(origin_of(output.manifest)[1].get(name) == value for output in outputs)
-    }
-    tokenizer = None
-    for holder in list(tokenizers.values())[:1]:
-        folder = holder.folder / TOKENIZER_FOLDER
-        tokenizer = SavedTokenizer.in_folder(folder, holder.manifest["tokenizer"])
-    return {"job": job, "settings": shared}, tokenizer
-
-
-def _definition(output: Output) -> str | None:
-    wanted = f"{TOKENIZER_FOLDER}/tokenizer.json"
-    return next((f["crc32c"] for f in output.manifest["files"] if f["path"] == wanted), None)
+def _meant(output: Output, listed: set[str], patterns: list[str]) -> list[Manifest]:
+    shards = output.manifest["shards"]
+    if str(output.folder / MANIFEST) in listed:
+        return shards
+    folders = tuple(f"{pattern}/" for pattern in patterns)
+    paths = [[str(output.folder / file["path"]) for file in shard["files"]] for shard in shards]
+    meant = [
+        n for n, own in enumerate(paths) if listed.intersection(own) or own[0].startswith(folders)
+    ]
+    if len(meant) == 1 and paths[meant[0]][0] in patterns:
+        named = shards[meant[0]]
+        # As for MindDataset, one name stands for its family.
+        if named["format"] == "mindrecord" and not output.manifest["settings"].get("per_file"):
+            return [
+                s for s in shards if (s["format"], s["split"]) == ("mindrecord", named["split"])
+            ]
+    return [shards[number] for number in meant]

@@ -50,6 +50,14 @@ class StoredSource(Source):
         ours, foreign = take_outputs(self._listing), foreign_shards(self._listing)
         self.outputs = [output for output, _ in ours]
         self.is_all_ours = not foreign
+        self._notices = [
+            f"Read {len(shards):,} of the {total:,} shards of {output.folder}."
+            for output, shards in ours
+            for total in [
+                sum(one["format"] == shards[0].format for one in output.manifest["shards"])
+            ]
+            if len(shards) < total
+        ]
         self.shards = [*(shard for _, shards in ours for shard in shards), *foreign]
         if not self.shards:
             raise self._listing.nothing_found("shard")
@@ -67,7 +75,7 @@ class StoredSource(Source):
             else self._by_rows(list(run))
             for plan, run in itertools.groupby(self.shards, planner)
         ]
-        whole = joined([Plan([], [], self._listing.notices()), *plans])
+        whole = joined([Plan([], [], (*self._listing.notices(), *self._notices)), *plans])
         return replace(whole, splits=limited(whole.splits, self._limit))
 
     def _tfrecord(self, listing: Listing) -> Plan:
@@ -77,7 +85,7 @@ class StoredSource(Source):
         plan = LMDBSource(listing.patterns, keep_loss_mask=self._keep_loss_mask).plan_for(listing)
         splits = [split for split in plan.splits if isinstance(split, LMDBSplit)]
         values = list(itertools.islice(splits[0].stretches[0].values(), _SAMPLE_RECORDS))
-        dicts = []
+        dicts = []  # load_plain refuses any other record
         for _, value in values:
             with suppress(BadRecordError):
                 dicts.append(load_plain(value if isinstance(value, bytes) else b""))

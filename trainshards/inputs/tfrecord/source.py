@@ -10,7 +10,7 @@ from trainshards import storage
 from trainshards.errors import DamagedFileError, JobError
 from trainshards.formats.tfrecord.columns import Survey
 from trainshards.formats.tfrecord.features import find_features
-from trainshards.formats.tfrecord.framing import HEADER, Batch, starts_with_frame
+from trainshards.formats.tfrecord.framing import HEADER, Batch, next_frame, starts_with_frame
 from trainshards.inputs.compression import compression_of, read_blocks
 from trainshards.inputs.files import InputFile, for_each_file
 from trainshards.inputs.limit import limited
@@ -21,6 +21,7 @@ from trainshards.schema import Column
 
 _SAMPLE_BYTES = 2**16
 _SAMPLES_AT_ONCE = 64
+_PROBE_BYTES = 2**20
 
 
 class TFRecordSource(FileSource):
@@ -95,13 +96,20 @@ def as_tfrecord(file: InputFile) -> Stretch | None:
         if compression:
             stream.seek(0)
             head = next(read_blocks(stream, file.path, compression, HEADER + 20), b"")
-    if starts_with_frame(head):
-        return Stretch(file, compression)
+        if starts_with_frame(head):
+            return Stretch(file, compression)
+        has_later_frames = (
+            not compression
+            and b"\0" in head
+            and next_frame(stream, 1, file.size, _PROBE_BYTES) < file.size
+        )
     # One changed byte leaves most of the length's zeros, and the tag with which an Example starts.
     is_near = (
         head[3:8].count(0) >= 4 and head[HEADER : HEADER + 1] == b"\n" and head[13:14] != b"\0"
     )
-    if head and (is_near or re.search(r"\.tf_?rec(ords?)?([-_.]\d.*|\.gz)?$", file.name)):
+    if head and (
+        is_near or has_later_frames or re.search(r"\.tf_?rec(ords?)?([-_.]\d.*|\.gz)?$", file.name)
+    ):
         raise DamagedFileError.at(file.path, "it does not start with a sound record", 0)
     return None
 

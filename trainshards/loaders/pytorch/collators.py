@@ -1,6 +1,6 @@
 """A DataLoader's `collate_fn`: a list of rows to a dict of tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -61,8 +61,9 @@ class DialogCollator(_Collator):
         )
 
 
-def collator_for(dataset: ShardDataset | Dataset) -> _Collator:
-    """The collator that suits the job that made the rows, with the ids that it recorded."""
-    return _Collator(
-        batches.collation_for(dataset if isinstance(dataset, Dataset) else dataset.shards)
-    )
+def collator_for(
+    dataset: ShardDataset | Dataset, *, eod_id: int | None = None, eod_reset: bool | None = None
+) -> Callable[[Sequence[Mapping[str, Any]]], dict[str, Any]]:
+    """Suits the job that made the rows. With an `eod_id`, any rows are a language model's."""
+    shards = dataset if isinstance(dataset, Dataset) else dataset.shards
+    return _Collator(batches.collation_for(shards, eod_id, eod_reset))

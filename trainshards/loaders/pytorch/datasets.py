@@ -1,5 +1,7 @@
 """Rows as dicts of tensors."""
 
+import logging
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +18,11 @@ from trainshards.manifest import read_manifest
 from trainshards.samplers import rows_at
 from trainshards.storage.locations import PathLike, locate
 
+_LOGGER = logging.getLogger(__name__)
+_EMPTY_MASKS = (
+    "Some rows of %s leave nothing to train on. "
+    "The finetune job counts and rejects them, if it is given --max_seq_length."
+)
 _WITHOUT_TOKEN_TYPES = ("xlm", "roberta", "distilbert", "camembert")
 _WITH_P_MASK = ("xlnet", "xlm")
 
@@ -49,7 +56,7 @@ class ShardDataset(data.Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Row]:
         """A DataLoader reads a batch through this."""
         every = range(len(self))
-        rows = self._rows([every[index] for index in indices])
+        rows = self._rows([every[operator.index(index)] for index in indices])
         return [{name: _tensor(value) for name, value in row.items()} for row in rows]
 
     def _rows(self, indices: list[int]) -> list[Row]:
@@ -86,7 +93,7 @@ class SquadDataset(ShardDataset):
         if "p_mask" not in self.shards.columns:
             raise JobError(f"{self.shards.path} is not the output of the squad job.")
         settings = self.shards.settings
-        model_type = model_type or settings.get("model_type")
+        model_type = (model_type or settings.get("model_type", "")).lower()
         if version_2_with_negative is None:
             version_2_with_negative = settings.get("version_2_with_negative")
         self._names = ["input_ids", "attention_mask"]
@@ -145,16 +152,26 @@ class FineTuneDataset(ShardDataset):
         seed: int = 911,
     ) -> None:
         require_at_least(1, batch_size=batch_size, max_seq_length=max_seq_length)
-        require_at_least(0, prefix_len=prefix_len, infix_len=infix_len, seed=seed)
+        require_at_least(
+            0,
+            max_eval_length=max_eval_length,
+            prefix_len=prefix_len,
+            infix_len=infix_len,
+            seed=seed,
+        )
         super().__init__(shards, split)
         options = (max_eval_length, joint_lm, prefix_len, infix_len, prefix_cursor, infix_cursor)
-        self._layout = None if max_seq_length is None else PairLayout(max_seq_length, *options)
+        layout = PairLayout(
+            max_seq_length or self.shards.settings.get("max_seq_length") or 2**62, *options
+        )
+        is_asked_for = max_seq_length is not None or layout != PairLayout(layout.max_seq_length)
+        self._layout, self._has_warned = layout if max_seq_length else None, False
         columns, path = set(self.shards.columns), self.shards.path
         if columns >= {"query", "input", "target", "mask"}:
             made_with = {
                 n: v for n, v in self.shards.settings.items() if n in PairLayout.__annotations__
             }
-            if self._layout and made_with and made_with != vars(self._layout):
+            if is_asked_for and made_with and made_with != vars(layout):
                 raise UsageError(f"{path} is padded already, with {made_with}")
             self._layout = None
         elif not columns >= {"context", "completion"}:
@@ -184,6 +201,9 @@ class FineTuneDataset(ShardDataset):
                 for side in ("context", "completion")
             )
             arrays = self._layout.arrays(*sides)
+            if not (self._has_warned or arrays["mask"].any(axis=1).all()):
+                self._has_warned = True
+                _LOGGER.warning(_EMPTY_MASKS, self.shards.path)
             rows = [
                 {name: array[i].copy() for name, array in arrays.items()} for i in range(len(rows))
             ]

@@ -9,7 +9,7 @@ import numpy.typing as npt
 import torch
 
 from trainshards.arrays import Array
-from trainshards.errors import UsageError, require_at_least
+from trainshards.errors import UsageError, require_at_least, require_rank
 from trainshards.loaders.corpus import Corpus
 
 _LOGGER = logging.getLogger(__name__)
@@ -39,12 +39,11 @@ class LMOrderedIterator:
         world_size: int = 1,
         rank: int = 0,
     ) -> None:
-        require_at_least(1, bsz=bsz, bptt=bptt, eval_len=eval_len, world_size=world_size)
+        require_at_least(1, bsz=bsz, bptt=bptt, eval_len=eval_len)
         self.bsz, self.bptt, self.eval_len = bsz, bptt, eval_len or bptt
         if self.eval_len > bptt:
             raise UsageError(f"eval_len {eval_len} is above bptt {bptt}, which would skip text")
-        if not 0 <= rank < world_size:
-            raise UsageError(f"rank must be from 0 to {world_size - 1}, got {rank!r}")
+        require_rank(rank, world_size)
         self.device, self.world_size, self.rank = torch.device(device), world_size, rank
         self._corpus = (
             data
