@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import Counter
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,19 +16,23 @@ COPIES, PEER_SHARE = 100, 0.1
 
 
 def make_files(folder: Path, copies: int) -> None:
-    """Every text of a copy starts with its number, so no two copies share one."""
+    """Every text starts with its copy's number, and each rare word ends with it."""
     real = list(
         map(json.loads, real_data("dialog/topicalchat_valid_freq.jsonl").read_text().splitlines())
     )
-    lines = [
-        json.dumps(
-            {"context": [f"{number} {turn}" for turn in row["context"]]}
-            | {name: f"{number} {row[name]}" for name in ("knowledge", "target")}
-        )
-        + "\n"
-        for number in range(copies)
-        for row in real
-    ]
+    texts = {text for row in real for text in (*row["context"], row["knowledge"], row["target"])}
+    uses = Counter(word for text in texts for word in text.split(" "))
+    lines = []
+    for number in range(copies):
+        new = {
+            text: " ".join(
+                [f"{number}", *(w + f"{number}" * (uses[w] == 1) for w in text.split(" "))]
+            )
+            for text in texts
+        }
+        for row in real:
+            changed = {name: new[row[name]] for name in ("knowledge", "target")}
+            lines.append(json.dumps({"context": [new[t] for t in row["context"]]} | changed) + "\n")
     folder.mkdir()
     for order in ("conversation", "shuffled"):
         sizes = {"all": len(lines), "part": round(PEER_SHARE * len(lines)), "least": 2}

@@ -67,7 +67,7 @@ def test_verify_checks_counts_and_widths(out):
     manifest["lengths"]["input_ids"] = [9, 9]
     found = "\n".join(faults_of(Output(out, manifest), None))
     for part in (
-        "31 mindrecord rows",
+        "31 bin rows",
         "rejects.jsonl has 0 lines",
         "it has 15 rows",
         "wrong width",
@@ -128,7 +128,7 @@ def test_the_commands(out):
     assert "--eod_id 50256" in command("verify", out, "--for", "pangu").stdout
     lengths = json.loads(command("describe", out, json=True).stdout)["splits"]["train"]["lengths"]
     assert sum(entry["rows"] for entry in lengths["input_ids"]["histogram"]) == 30
-    shard_files(out)[0][1].unlink()
+    shard_files(out, "mindrecord")[0][1].unlink()
     assert "mindrecord.db is missing" in command("verify", out, status=1).stdout
     assert "no finished output" in command("verify", out.parent, status=1).stderr
 

@@ -10,10 +10,11 @@ from apache_beam.testing.util import assert_that, equal_to
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, new_pipeline, run
 from tests.support.outputs import contents_of, ids_of, manifest_of
-from tests.support.tokenizers import BERT, GPT2, T5, reference, reference_ids, resolve_once
+from tests.support.tokenizers import BERT, GPT2, T5, XLM_R, reference, reference_ids, resolve_once
 from trainshards.arrays import Ragged
 from trainshards.errors import JobError
-from trainshards.tokenizer.encoder import Encoder
+from trainshards.tokenizer import words
+from trainshards.tokenizer.encoder import Encoder, encoder_for
 from transforms import ChunksToDicts, ReadDocuments, Tokenize, WriteToBin, WriteToMegatron
 
 pytestmark = pytest.mark.slow
@@ -130,3 +131,26 @@ def test_the_transforms_compose(tmp_path):
     tokens = np.fromfile(next((tmp_path / "megatron/train").glob("*.bin")), np.int32)
     assert tokens.tolist() == [id for row in expected for id in row]
     assert (tmp_path / "bin/tokenizer/tokenizer.json").exists()
+
+
+@pytest.mark.parametrize("name", [BERT, T5, XLM_R])
+@pytest.mark.parametrize("special", [False, True])
+def test_going_word_by_word_changes_no_id(monkeypatch, name, special):
+    monkeypatch.setattr(words, "_MOST_BYTES_KEPT", 10_000)
+    pieces = [
+        *"  \n\n\t\r\xa0\u0301\u200b\u0600\ufeff\0.,'é中▁Σ1",
+        "the",
+        "Ab",
+        "</s>",
+        "[SEP]",
+        "x" * 120,
+    ]
+    random, encoder = np.random.default_rng(0), encoder_for(resolve_once(name))
+    for _ in range(3):
+        texts = [
+            "".join(pieces[i] for i in random.integers(len(pieces), size=n % 25))
+            for n in range(1000)
+        ]
+        fast, plain = encoder._encode_fast(texts, special), encoder._encode_plainly(texts, special)
+        assert fast.to_arrow().to_pylist() == plain.to_arrow().to_pylist()
+    assert encoder._words

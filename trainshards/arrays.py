@@ -108,10 +108,19 @@ def is_list(kind: pa.DataType) -> bool:
 
 def gather_ranges(values: Array, starts: Array, lengths: Array) -> Ragged:
     """Copies `values[start:start + length]` for each range. Ranges may overlap."""
-    views = pa.LargeListViewArray.from_arrays(
-        starts.astype(np.int64), lengths.astype(np.int64), pa.array(values)
-    )
-    return Ragged.from_lengths(views.flatten().to_numpy(zero_copy_only=False), lengths)
+    offsets = offsets_of(lengths)
+    if not offsets[-1]:
+        return Ragged(np.empty(0, values.dtype), offsets)
+    # Arrow copies a string in a twentieth of the time that it takes for a list view. So each range
+    # becomes a string, and the stretches between them, which may run backwards, are never taken.
+    bounds = np.empty(2 * len(starts) + 2, np.int64)
+    bounds[1:-1:2] = starts
+    np.add(starts, lengths, out=bounds[2:-1:2], casting="unsafe")
+    bounds[0], bounds[-1] = 0, min(len(values), 3 * offsets[-1])  # Arrow reserves half of this
+    if lengths.min() < 0 or bounds.min() < 0 or bounds.max() > len(values):
+        raise IndexError("a range lies outside its values")
+    strings = Ragged(values, bounds).to_binary().take(np.arange(1, len(bounds) - 1, 2))
+    return Ragged(np.frombuffer(strings.buffers()[2], values.dtype, offsets[-1]), offsets)
 
 
 def take_rows(table: pa.Table, indices: Array) -> pa.Table:

@@ -29,10 +29,13 @@ class Parquet(Format):
 
         columns = shard.profile.columns
         schema = pa.schema([column.field() for column in columns])
+        # On lists of tokens, a dictionary and statistics take twice the time and save no room.
+        scalars = [column.name for column in columns if not column.shape]
+        options = {"use_dictionary": scalars, "write_statistics": scalars, "compression": "zstd"}
         with (
             folder.create(f"{shard.stem}.parquet") as file,
             pq.ParquetWriter(
-                pa.PythonFile(file, mode="w"), schema, write_page_checksum=True
+                pa.PythonFile(file, mode="w"), schema, write_page_checksum=True, **options
             ) as writer,
         ):
             for table in tables:

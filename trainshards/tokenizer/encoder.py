@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, contiguous, narrowed
+from trainshards.arrays import Array, Ragged, contiguous, join_rows, narrowed
 from trainshards.errors import JobError
 from trainshards.tokenizer.saved import SavedTokenizer
+from trainshards.tokenizer.words import WordCache, by_words
 
 BACKENDS = ("auto", "fastokens", "tokenizers")
 
@@ -30,6 +31,7 @@ _AWKWARD = (
 _SAMPLE_TEXTS, _SAMPLE_CHARACTERS = 8, 1000
 # tokenizers keeps some hundred bytes for each token of a batch.
 _BATCH_CHARACTERS = 2**19
+_WORDS_AT_ONCE = 512
 
 _encoders: dict[tuple[str, bool, bool], "Encoder"] = {}
 
@@ -69,24 +71,34 @@ class Encoder:
     def encode(
         self, texts: Sequence[str], *, add_special_tokens: bool = False, backend: str = "auto"
     ) -> tuple[Ragged, list[str]]:
-        """Returns the ids, and notices. "auto" checks fastokens on a sample of the texts."""
+        """Returns the ids, and notices. "auto" checks its short cuts on a sample of the texts."""
         if backend == "fastokens" and self._fast is None:
             raise JobError("fastokens cannot run this tokenizer. Leave --tokenizer_backend out.")
         notices = []
+        step = max(1, len(texts) // _SAMPLE_TEXTS)
+        sample = [text[:_SAMPLE_CHARACTERS] for text in texts[::step]]
         if backend != "tokenizers" and self._fast is not None:
-            step = max(1, len(texts) // _SAMPLE_TEXTS)
-            sample = [text[:_SAMPLE_CHARACTERS] for text in texts[::step]]
             if backend == "auto" and not self._passes_awkward_strings:
                 notices = [_DIFFERS.format("this tokenizer", "everything")]
             elif backend == "auto" and not self._agree(sample, add_special_tokens):
                 notices = [_DIFFERS.format("some of the input", "those chunks")]
             else:
                 return self._encode_fast(texts, add_special_tokens), []
+        elif (
+            backend == "auto"
+            and self._words
+            and self._passes_awkward_strings
+            and self._agree(sample, add_special_tokens)
+        ):
+            return self._encode_fast(texts, add_special_tokens), []
+        return self._encode_plainly(texts, add_special_tokens), notices
+
+    def _encode_plainly(self, texts: Sequence[str], add_special_tokens: bool) -> Ragged:
         values, lengths = array.array("I"), []
-        for encoding in self.encodings(texts, add_special_tokens):
+        for encoding in self._encodings(texts, add_special_tokens):
             values.fromlist(encoding.ids)
             lengths.append(len(encoding))
-        return Ragged.from_lengths(narrowed(np.array(values)), lengths), notices
+        return Ragged.from_lengths(narrowed(np.array(values)), lengths)
 
     def encode_distinct(
         self, texts: pa.Array | pa.ChunkedArray, **options: Any
@@ -96,17 +108,28 @@ class Encoder:
         rows, notices = self.encode(distinct.dictionary.to_pylist(), **options)
         return rows, distinct.indices.to_numpy(), notices
 
-    def encodings(
-        self, texts: Sequence[str], add_special_tokens: bool = False, *, offsets: bool = False
-    ) -> Any:
+    def encode_words(self, words: Sequence[str]) -> Array:
+        """A row for each token: its word's index, its id, and its start and end in that word."""
+        rows = [np.empty((0, 4), np.int32)]
+        for first in range(0, len(words), _WORDS_AT_ONCE):
+            batch = list(words[first : first + _WORDS_AT_ONCE])
+            tokenizer = self._guarded if self._needs_guard(batch) else self.reference
+            found = tokenizer.encode(batch, is_pretokenized=True, add_special_tokens=False)
+            offsets = np.fromiter(itertools.chain.from_iterable(found.offsets), np.int32).reshape(
+                -1, 2
+            )
+            owners, ids = (np.array(numbers, np.int32) for numbers in (found.word_ids, found.ids))
+            rows.append(np.column_stack([first + owners, ids, offsets]))
+        return np.concatenate(rows, dtype=np.int32)
+
+    def _encodings(self, texts: Sequence[str], add_special_tokens: bool) -> Any:
         """Yields an Encoding of the tokenizers library for each text."""
-        method = "encode_batch" if offsets else "encode_batch_fast"
         weights = np.cumsum([len(text) + 64 for text in texts]) // _BATCH_CHARACTERS
         bounds = [0, *(np.flatnonzero(np.diff(weights)) + 1).tolist(), len(texts)]
         for start, stop in itertools.pairwise(bounds):
             batch = list(texts[start:stop])
             tokenizer = self._guarded if self._needs_guard(batch) else self.reference
-            yield from getattr(tokenizer, method)(batch, add_special_tokens=add_special_tokens)
+            yield from tokenizer.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
 
     def _needs_guard(self, texts: list[str]) -> bool:
         if self.model != "Unigram":
@@ -141,18 +164,50 @@ class Encoder:
             return None
 
     @functools.cached_property
+    def _words(self) -> WordCache | None:
+        """For a tokenizer that first cuts at white space and drops it, as BERT's and T5's do."""
+
+        def ids_of(words: list[bytes]) -> Ragged:
+            owners, ids = self.encode_words([word.decode() for word in words]).T[:2]
+            return Ragged.from_lengths(ids, np.bincount(owners, minlength=len(words)))
+
+        first_step = repr(self.reference.pre_tokenizer).removeprefix("Sequence(pretokenizers=[")
+        added = self.reference.get_added_tokens_decoder().values()
+        has_phrases = any(token.content.split() != [token.content] for token in added)
+        cuts_words = first_step.startswith(("BertPreTokenizer", "WhitespaceSplit"))
+        return WordCache(ids_of) if cuts_words and not (has_phrases or self.is_byte_level) else None
+
+    def _encode_by_words(
+        self, texts: Sequence[str], cache: WordCache, add_special_tokens: bool
+    ) -> Ragged:
+        values, offsets = by_words(texts, cache)
+        parts = [Ragged(narrowed(values), offsets)]
+        if add_special_tokens:
+            example = self.reference.encode("a")
+            own = [place for place, part in enumerate(example.sequence_ids) if part is not None]
+            around = (example.ids[: min(own, default=0)], example.ids[max(own, default=-1) + 1 :])
+            before, after = (
+                Ragged.from_matrix(np.tile(narrowed(np.array(ids, np.int64)), (len(texts), 1)))
+                for ids in around
+            )
+            parts = [before, *parts, after]
+        return join_rows(*parts)
+
+    @functools.cached_property
     def _passes_awkward_strings(self) -> bool:
         texts = [*_AWKWARD, *(f"a {token} b{token}" for token in list(self._special.values())[:20])]
         return self._agree(texts, False) and self._agree(texts, True)
 
     def _agree(self, texts: Sequence[str], add_special_tokens: bool) -> bool:
         values, offsets = self._encode_fast(texts, add_special_tokens)
-        expected = [encoding.ids for encoding in self.encodings(texts, add_special_tokens)]
+        expected = [encoding.ids for encoding in self._encodings(texts, add_special_tokens)]
         return [
             values[start:stop].tolist() for start, stop in itertools.pairwise(offsets)
         ] == expected
 
     def _encode_fast(self, texts: Sequence[str], add_special_tokens: bool) -> Ragged:
+        if self._words:
+            return self._encode_by_words(texts, self._words, add_special_tokens)
         ids, offsets = self._fast.encode_batch_flat(
             list(texts),
             add_special_tokens=add_special_tokens,

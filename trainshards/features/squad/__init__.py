@@ -98,7 +98,11 @@ class SquadFeatures:
     def _prepared(self, chunk: Chunk) -> tuple[Chunk, Ragged, Contexts]:
         """Tokenizes, adds the working columns, and rejects the questions that give no row."""
         table, encoder = chunk.table, self._encoder()
-        questions, question_rows, notices = encoder.encode_distinct(table["question"])
+        if encoder.model == "WordPiece":  # which goes word by word anyway, and most are known
+            asked, question_rows = tokenize_contexts(encoder, table["question"])
+            questions, notices = asked.ids, list[str]()
+        else:
+            questions, question_rows, notices = encoder.encode_distinct(table["question"])
         contexts, context_rows = tokenize_contexts(encoder, table["context"])
         first, last = np.full((2, table.num_rows), answers.NO_ANSWER)
         if self.is_training:

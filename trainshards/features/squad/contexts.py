@@ -1,19 +1,16 @@
 """Tokenizes contexts word by word, and each distinct word once."""
 
-import array
-import weakref
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, contiguous, gather_ranges, narrowed, offsets_of
+from trainshards.arrays import Array, Ragged, contiguous, narrowed, offsets_of
 from trainshards.tokenizer.encoder import Encoder
+from trainshards.tokenizer.words import WordCache
 
 _SPACES = [ord(space) for space in " \t\r\n\u202f"]
-_MOST_WORDS_KEPT = 2**19
-# For each word in UTF-32: its tokens, as int32 triples of an id, a start and an end.
-_known_words: weakref.WeakKeyDictionary[Encoder, dict[bytes, bytes]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -40,9 +37,7 @@ def tokenize_contexts(encoder: Encoder, column: pa.ChunkedArray) -> tuple[Contex
     text_starts = 1 + offsets_of([len(text) + 1 for text in texts])
     is_space = np.isin(characters, _SPACES, kind="table")
     starts, ends = (np.flatnonzero(is_space[1:] != is_space[:-1]) + 1).reshape(-1, 2).T
-    words = gather_ranges(characters, starts, ends - starts).to_binary().dictionary_encode()
-    vocabulary, uses = _tokens_of(encoder, words.dictionary.to_pylist()), words.indices.to_numpy()
-    tokens = vocabulary.ranges(uses, 0, vocabulary.lengths[uses])
+    tokens = _cache_of(encoder).rows_for(characters, starts, ends)
     ids, token_starts, token_ends = tokens.values.reshape(-1, 3).T
     word_tokens, first_words = tokens.offsets // 3, np.searchsorted(starts, text_starts)
     shifts = np.repeat(text_starts[:-1], np.diff(first_words))
@@ -59,24 +54,27 @@ def tokenize_contexts(encoder: Encoder, column: pa.ChunkedArray) -> tuple[Contex
     return contexts, distinct.indices.to_numpy()
 
 
-def _tokens_of(encoder: Encoder, words: list[bytes]) -> Ragged:
-    if len(known := _known_words.setdefault(encoder, {})) > _MOST_WORDS_KEPT:
-        known = _known_words[encoder] = {}
-    new = [word for word in words if word not in known]
-    texts = [word.decode("utf-32-le") for word in new]
+@functools.cache
+def _cache_of(encoder: Encoder) -> WordCache:
+    return WordCache(functools.partial(_encoded, encoder))
+
+
+def _encoded(encoder: Encoder, utf32: list[bytes]) -> Ragged:
+    """For each word, its tokens as triples of an id, a start and an end."""
+    words = [word.decode("utf-32-le") for word in utf32]
     # Byte-level BPE marks the start of a word by the space before it.
-    spaced = [" " * (encoder.is_byte_level and not text[0].isspace()) + text for text in texts]
-    word_mark = encoder.reference.token_to_id("\u2581")
-    encodings = encoder.encodings(spaced, offsets=True)
-    for word, text, given, encoding in zip(new, texts, spaced, encodings, strict=True):
-        triples, end, shift = array.array("i"), len(text), len(given) - len(text)
-        # From the back, so that a token reaches over what normalising dropped, such as an accent.
-        for id, (start, stop) in zip(encoding.ids[::-1], encoding.offsets[::-1], strict=True):
-            start = max(0, start - shift)
-            triples.extend((start if id == word_mark else max(end, stop - shift), start, id))
-            end = start
-        known[word] = triples[::-1].tobytes()
-    found = [known[word] for word in words]
-    return Ragged.from_lengths(
-        np.frombuffer(b"".join(found), np.int32), [len(f) // 4 for f in found]
+    spaces = [encoder.is_byte_level and not word[0].isspace() for word in words]
+    spaced = [" " * space + word for space, word in zip(spaces, words, strict=True)]
+    owners, ids, starts, stops = encoder.encode_words(spaced).T
+    starts, stops = (np.maximum(0, at - np.array(spaces, bool)[owners]) for at in (starts, stops))
+    # A token reaches to the next, over what normalising dropped, such as an accent.
+    is_last = np.diff(owners, append=-1) != 0
+    nexts = np.where(
+        is_last, np.array(list(map(len, words)), np.int32)[owners], np.roll(starts, -1)
     )
+    ends = np.where(
+        ids == encoder.reference.token_to_id("\u2581"), starts, np.maximum(nexts, stops)
+    )
+    triples = np.column_stack([ids, starts, ends]).astype(np.int32).ravel()
+    lengths = 3 * np.bincount(owners, minlength=len(words))
+    return Ragged.from_lengths(triples, lengths)

@@ -64,13 +64,29 @@ def decode_varints(packed: Ragged) -> tuple[Ragged, Array]:
     widths[0] = ends[0] + 1
     np.subtract(ends[1:], ends[:-1], out=widths[1:])
     widest = int(widths.max())
-    values: Array = data.take(ends).astype(np.int32 if widest <= 4 else np.int64)
-    # From the last byte, which holds the highest bits, back to the first.
-    for back in range(1, min(widest, LONGEST_VARINT)):
-        longer = np.flatnonzero(widths > back)
-        values[longer] = values.take(longer) << 7 | data.take(ends.take(longer) - back) & 127
+    values = (
+        _short_varints(data, ends, widths) if widest <= 4 else _long_varints(data, ends, widths)
+    )
     rows = Ragged(narrowed(values), np.searchsorted(ends, packed.offsets))
     return rows, rows.rows_with(widths > LONGEST_VARINT) if widest > LONGEST_VARINT else none
+
+
+def _short_varints(data: Array, ends: Array, widths: Array) -> Array:
+    """Reads the four bytes that end with each, shifts out the strangers, and closes the gaps."""
+    backed = np.concatenate([np.zeros(3, np.uint8), data])
+    words: Array = np.ndarray(len(data), "<u4", backed.data, strides=(1,))[ends]
+    words >>= np.uint8(32) - (widths.astype(np.uint8) << 3)
+    words = (words & 0x007F007F) | (words & 0x7F007F00) >> 1
+    return (words & 0x3FFF) | (words >> 16) << 14
+
+
+def _long_varints(data: Array, ends: Array, widths: Array) -> Array:
+    """From the last byte, which holds the highest bits, back to the first."""
+    values: Array = data.take(ends).astype(np.int64)
+    for back in range(1, min(widths.max(), LONGEST_VARINT)):
+        longer = np.flatnonzero(widths > back)
+        values[longer] = values.take(longer) << 7 | data.take(ends.take(longer) - back) & 127
+    return values
 
 
 def encode_varints(rows: Ragged) -> Ragged:

@@ -1,0 +1,50 @@
+"""Tokenizes each distinct word once. Most words of any text have been seen before."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.arrays import Array, Ragged, gather_ranges
+
+_MOST_BYTES_KEPT = 2**26
+_BYTES_PER_ENTRY = 150
+
+
+class WordCache:
+    """`compute` gives a row of int32 for each new word."""
+
+    def __init__(self, compute: Callable[[list[bytes]], Ragged]) -> None:
+        self._compute = compute
+        self._known: dict[bytes, bytes] = {}
+        self._size = 0
+
+    def rows_for(self, characters: Array, starts: Array, ends: Array) -> Ragged:
+        """A row for each word, in order."""
+        distinct = gather_ranges(characters, starts, ends - starts).to_binary().dictionary_encode()
+        if self._size > _MOST_BYTES_KEPT:
+            self._known, self._size = {}, 0
+        words, known = distinct.dictionary.to_pylist(), self._known
+        if new := [word for word in words if word not in known]:
+            rows = self._compute(new)
+            known.update(zip(new, rows.to_binary().to_pylist(), strict=True))
+            self._size += rows.values.nbytes + sum(map(len, new)) + _BYTES_PER_ENTRY * len(new)
+        found = [known[word] for word in words]
+        rows = Ragged.from_lengths(
+            np.frombuffer(b"".join(found), np.int32), [len(f) // 4 for f in found]
+        )
+        uses = distinct.indices.to_numpy()
+        return rows.ranges(uses, 0, rows.lengths[uses])
+
+
+def by_words(texts: Sequence[str], cache: WordCache) -> Ragged:
+    """Joins the rows of each text's words. The cache gets them in UTF-8."""
+    data, bounds = Ragged.from_arrow(pa.array(texts, pa.large_string()))
+    is_space = (data == ord(" ")) | (data == ord("\n"))
+    is_start = np.zeros(len(data) + 1, bool)
+    # A word keeps the spaces after it. One that starts beyond ASCII may combine with a space.
+    is_start[1:-1] = is_space[:-1] & ~is_space[1:] & (data[1:] < 128)
+    is_start[bounds] = True
+    cuts = np.flatnonzero(is_start)
+    rows = cache.rows_for(data, cuts[:-1], cuts[1:])
+    return Ragged(rows.values, rows.offsets[np.searchsorted(cuts, bounds)])
