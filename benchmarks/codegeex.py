@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import fastokens
@@ -42,6 +43,8 @@ def database_for(bench: Bench, kind: str) -> Path:
 def run(bench: Bench) -> None:
     rows = round(ROWS * bench.scale)
     for kind in ("arrays", "lists"):
+        if kind == "lists":
+            bench = replace(bench, runs=min(3, bench.runs))
         database = database_for(bench, kind)
         job = Contestant("beam-jobs", ours("codegeex", "--code_data", database))
         best = Contestant(

@@ -90,8 +90,8 @@ class Bench:
         )
         for one in contestants:
             print(
-                f"| {one.name} | {one.median:#.3g} s{' (scaled)' * (one.share != 1)} "
-                f"| {min(one.seconds):#.3g} to {max(one.seconds):#.3g} "
+                f"| {one.name} | {_shown(one.median)} s{' (scaled)' * (one.share != 1)} "
+                f"| {_shown(min(one.seconds))} to {_shown(max(one.seconds))} "
                 f"| {one.median / contestants[0].median:.2f} | {one.peak_bytes / 1e6:.0f} MB |",
                 flush=True,
             )
@@ -124,6 +124,10 @@ def agree(what: str, is_true: object) -> None:
     if not is_true:
         sys.exit(f"NOT TRUE: {what}")
     print(f"Checked: {what}.", flush=True)
+
+
+def _shown(seconds: float) -> str:
+    return f"{seconds:#.3g}".removesuffix(".") if seconds < 999 else f"{seconds:.0f}"
 
 
 def _time(contestant: Contestant) -> None:
