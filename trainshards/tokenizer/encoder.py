@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ _AWKWARD = (
 _SAMPLE_TEXTS, _SAMPLE_CHARACTERS = 8, 1000
 # tokenizers keeps some hundred bytes for each token of a batch.
 _BATCH_CHARACTERS = 2**19
+_FAST_BATCH_CHARACTERS = 2**21
 _WORDS_AT_ONCE = 512
 
 _encoders: dict[tuple[str, bool, bool], "Encoder"] = {}
@@ -124,10 +125,7 @@ class Encoder:
 
     def _encodings(self, texts: Sequence[str], add_special_tokens: bool) -> Any:
         """Yields an Encoding of the tokenizers library for each text."""
-        weights = np.cumsum([len(text) + 64 for text in texts]) // _BATCH_CHARACTERS
-        bounds = [0, *(np.flatnonzero(np.diff(weights)) + 1).tolist(), len(texts)]
-        for start, stop in itertools.pairwise(bounds):
-            batch = list(texts[start:stop])
+        for batch in _batches(texts, _BATCH_CHARACTERS):
             tokenizer = self._guarded if self._needs_guard(batch) else self.reference
             yield from tokenizer.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
 
@@ -206,6 +204,12 @@ class Encoder:
         ] == expected
 
     def _encode_fast(self, texts: Sequence[str], add_special_tokens: bool) -> Ragged:
+        batches = _batches(texts, _FAST_BATCH_CHARACTERS)
+        parts = [self._encode_fast_batch(batch, add_special_tokens) for batch in batches]
+        values = np.concatenate([part.values for part in parts])
+        return Ragged.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+
+    def _encode_fast_batch(self, texts: list[str], add_special_tokens: bool) -> Ragged:
         if self._words:
             return self._encode_by_words(texts, self._words, add_special_tokens)
         ids, offsets = self._fast.encode_batch_flat(
@@ -215,3 +219,9 @@ class Encoder:
         )
         values: Array = np.frombuffer(ids, np.uint32)
         return Ragged(narrowed(values), np.frombuffer(offsets, np.int64))
+
+
+def _batches(texts: Sequence[str], characters: int) -> Iterator[list[str]]:
+    weights = np.cumsum([len(text) + 64 for text in texts]) // characters
+    bounds = [0, *(np.flatnonzero(np.diff(weights)) + 1).tolist(), len(texts)]
+    return (list(texts[start:stop]) for start, stop in itertools.pairwise(bounds))
