@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.launch.flags import add_tokenizer_flag, fraction, whole_number
+from beam_jobs.launch.flags import add_number_flag, add_tokenizer_flag, fraction, whole_number
 from beam_jobs.launch.job import Job, Recipe
 from beam_jobs.launch.run import run_job
 from trainshards.errors import UsageError
@@ -22,13 +22,7 @@ def _add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("rows").add_argument
     for name, (default, meaning) in _LENGTHS.items():
         kind = whole_number(2, 2**20)
-        add(
-            f"--{name}",
-            type=kind,
-            default=default,
-            metavar="N",
-            help=f"{meaning} (default: {default})",
-        )
+        add_number_flag(add, name, kind, default, meaning)
     add(
         "--eos_token_id",
         type=whole_number(0),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.launch.flags import add_tokenizer_flags, whole_number
+from beam_jobs.launch.flags import add_number_flag, add_tokenizer_flags, whole_number
 from beam_jobs.launch.job import Job, Recipe
 from beam_jobs.launch.run import run_job
 from trainshards.errors import UsageError
@@ -38,13 +38,7 @@ def _add_flags(parser: ArgumentParser) -> None:
     add("--joint_lm", action="store_true", help="train on the context too")
     for name, (default, meaning) in _LAYOUT_FLAGS.items():
         kind = whole_number(0, 2**24 if name.endswith(("len", "length")) else 2**62)
-        add(
-            f"--{name}",
-            type=kind,
-            default=default,
-            metavar="N",
-            help=f"{meaning} (default: {default})",
-        )
+        add_number_flag(add, name, kind, default, meaning)
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.launch.flags import add_tokenizer_flag, whole_number
+from beam_jobs.launch.flags import add_number_flag, add_tokenizer_flag, whole_number
 from beam_jobs.launch.job import Job, Recipe
 from beam_jobs.launch.run import run_job
 from beam_jobs.squad_score import add_decoding_flags
@@ -28,13 +28,7 @@ def _add_flags(parser: ArgumentParser) -> None:
     )
     for name, (default, meaning) in _LENGTHS.items():
         kind = whole_number(1, 2**20)
-        add(
-            f"--{name}",
-            type=kind,
-            default=default,
-            metavar="N",
-            help=f"{meaning} (default: {default})",
-        )
+        add_number_flag(add, name, kind, default, meaning)
     add("--legacy", action="store_true", help="reproduce transformers 4.57, with its faults")
     add("--mindspore_names", action="store_true", help="the columns as MindSpore's BERT reads them")
     add("--data_dir", nargs=1, metavar="FOLDER", help="instead of --input: holds MODE-v1.1.json")

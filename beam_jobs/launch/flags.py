@@ -139,6 +139,14 @@ def add_tokenizer_flag(parser: argparse.ArgumentParser, *aliases: str, needed: s
     return add
 
 
+def add_number_flag(
+    add: Callable[..., Any], name: str, kind: Callable[[str], int], default: int, meaning: str
+) -> None:
+    add(
+        f"--{name}", type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})"
+    )
+
+
 def add_columns_flag(add: Callable[..., Any]) -> None:
     add("--columns", type=names, metavar="A,B", help="read only these (default: all)")
 
