@@ -11,6 +11,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # tests/released runs the last release's code
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -1,0 +1,1 @@
+"""What the last release promised, checked through public means only."""

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.released.versions import RELEASE, has_release, unpack_release
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    if not has_release():
+        pytest.skip(f"needs the git history, back to the release {RELEASE}")
+    return unpack_release(tmp_path_factory.mktemp("release"))
