@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.launch.console import notify
-from beam_jobs.launch.flags import add_text_flags, add_tokenizer_flags, whole_number
-from beam_jobs.launch.job import Job, Recipe
-from beam_jobs.launch.run import run_job
-from trainshards.errors import UsageError
+from beam_jobs.cli.console import notify
+from beam_jobs.cli.flags import add_text_flags, add_tokenizer_flags, whole_number
+from beam_jobs.cli.job import Job, Recipe
+from beam_jobs.run import run_job
+from trainshards.core.errors import UsageError
 
 _GPT2, _GPT2_EOD = "openai-community/gpt2", 50256
 _JOINING = ("concat", "pack")
@@ -114,10 +114,10 @@ def _tokenizer(flags: Namespace) -> Any:
 
 
 def _from_source_code(flags: Namespace) -> Recipe:
-    from trainshards.features.documents import count_untagged
     from trainshards.inputs.documents import CodeParser
     from trainshards.inputs.languages import tag_for_language
     from trainshards.inputs.records import RecordSource
+    from trainshards.tasks.corpus import count_untagged
     from transforms import Tokenize
     from transforms.step import Step
 

@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from beam_jobs.launch.flags import add_columns_flag
-from beam_jobs.launch.job import Job, Recipe
-from beam_jobs.launch.run import run_job
+from beam_jobs.cli.flags import add_columns_flag
+from beam_jobs.cli.job import Job, Recipe
+from beam_jobs.run import run_job
 
 
 def _add_flags(parser: ArgumentParser) -> None:
@@ -17,10 +17,10 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.features.columns import with_float32, with_plain_names
-    from trainshards.inputs.stored.heritage import heritage
     from trainshards.inputs.stored.source import StoredSource
+    from trainshards.ops.columns import with_float32, with_plain_names
     from trainshards.storage.locations import locate
+    from trainshards.tasks.convert import shared_origin
     from transforms.step import Step
 
     source = StoredSource(
@@ -30,7 +30,7 @@ def _recipe(flags: Namespace, _: Path) -> Recipe:
         keep_loss_mask=flags.keep_loss_mask,
         limit=flags.limit,
     )
-    origin, tokenizer = heritage(source.outputs)
+    origin, tokenizer = shared_origin(source.outputs)
     if not source.is_all_ours:
         origin, tokenizer = None, None
     steps = [Step(with_plain_names)] if "mindrecord" in flags.format else []

@@ -5,17 +5,17 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from beam_jobs.launch.console import notify, show
-from beam_jobs.launch.flags import Parser, whole_number
-from beam_jobs.launch.tool import run_tool
-from beam_jobs.reports.html_page import as_html
-from beam_jobs.reports.terminal import as_text
-from trainshards.errors import UsageError
+from beam_jobs.cli.console import notify, show
+from beam_jobs.cli.flags import Parser, whole_number
+from beam_jobs.cli.reports.html_page import as_html
+from beam_jobs.cli.reports.terminal import as_text
+from beam_jobs.cli.tool import run_tool
+from trainshards.core.errors import UsageError
 
 
 def _describe(flags: Namespace) -> int:
     from trainshards.audit.description import describe
-    from trainshards.inputs.listing import is_within
+    from trainshards.storage.listing import is_within
 
     if flags.html and is_within(str(flags.html), flags.folder):
         raise UsageError(f"{flags.html} would be a stray file in {flags.folder}")

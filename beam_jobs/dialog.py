@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.launch.flags import add_number_flag, add_tokenizer_flag, fraction, whole_number
-from beam_jobs.launch.job import Job, Recipe
-from beam_jobs.launch.run import run_job
-from trainshards.errors import UsageError
+from beam_jobs.cli.flags import add_number_flag, add_tokenizer_flag, fraction, whole_number
+from beam_jobs.cli.job import Job, Recipe
+from beam_jobs.run import run_job
+from trainshards.core.errors import UsageError
 
 _LENGTHS = {
     "max_seq_length": (512, "the most ids in input_ids"),
@@ -53,12 +53,12 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.features.dialog import MARKERS, DialogLimits, default_eos_id
-    from trainshards.features.validation import VALIDATION
-    from trainshards.inputs.dialogs import dialog_source
     from trainshards.inputs.joined import SourcesBySplit
-    from trainshards.inputs.listing import is_within
+    from trainshards.ops.validation import VALIDATION
+    from trainshards.storage.listing import is_within
     from trainshards.storage.locations import locate
+    from trainshards.tasks.dialog.features import MARKERS, DialogLimits, default_eos_id
+    from trainshards.tasks.dialog.parser import dialog_source
     from trainshards.tokenizer.saved import resolve_tokenizer
     from transforms import TokenizeDialog
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.launch.flags import add_number_flag, add_tokenizer_flags, whole_number
-from beam_jobs.launch.job import Job, Recipe
-from beam_jobs.launch.run import run_job
-from trainshards.errors import UsageError
+from beam_jobs.cli.flags import add_number_flag, add_tokenizer_flags, whole_number
+from beam_jobs.cli.job import Job, Recipe
+from beam_jobs.run import run_job
+from trainshards.core.errors import UsageError
 
 _LAYOUT_FLAGS = {
     "max_eval_length": (0, "the room that `query` leaves for generating"),
@@ -42,10 +42,10 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.features.finetune import PairEncoding, PairLayout, check_completions
     from trainshards.formats.jsonl import References
-    from trainshards.inputs.pairs import PairParser
     from trainshards.inputs.records import RecordSource
+    from trainshards.tasks.finetune.features import PairEncoding, PairLayout, check_completions
+    from trainshards.tasks.finetune.parser import PairParser
     from trainshards.tokenizer.saved import resolve_tokenizer
     from transforms.step import Step
 

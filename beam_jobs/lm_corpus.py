@@ -4,10 +4,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from beam_jobs.launch.flags import add_text_flags, add_tokenizer_flags, whole_number
-from beam_jobs.launch.job import Job, Recipe
-from beam_jobs.launch.run import run_job
-from trainshards.errors import UsageError
+from beam_jobs.cli.flags import add_text_flags, add_tokenizer_flags, whole_number
+from beam_jobs.cli.job import Job, Recipe
+from beam_jobs.run import run_job
+from trainshards.core.errors import UsageError
 
 
 def _add_flags(parser: ArgumentParser) -> None:
@@ -24,9 +24,9 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.features.documents import count_words, drop_asides
     from trainshards.inputs.documents import CorpusParser
     from trainshards.inputs.records import RecordSource
+    from trainshards.tasks.corpus import count_words, drop_auxiliary
     from trainshards.tokenizer.saved import resolve_tokenizer
     from transforms import Tokenize
     from transforms.step import Step
@@ -43,7 +43,7 @@ def _recipe(flags: Namespace, _: Path) -> Recipe:
         eod_id=eod_id if flags.append_eod else None,
         backend=flags.tokenizer_backend,
     )
-    steps = [Step(count_words if "bin" in flags.format else drop_asides), tokenize]
+    steps = [Step(count_words if "bin" in flags.format else drop_auxiliary), tokenize]
     return Recipe(source, steps, tokenizer, settings={"eod_id": eod_id})
 
 

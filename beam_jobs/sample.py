@@ -14,8 +14,8 @@ from pathlib import Path
 import lmdb
 import numpy as np
 
-from trainshards.inputs.files import InputFile
 from trainshards.inputs.plan import Plan, Source
+from trainshards.storage.files import InputFile
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.launch.flags import add_number_flag, add_tokenizer_flag, whole_number
-from beam_jobs.launch.job import Job, Recipe
-from beam_jobs.launch.run import run_job
+from beam_jobs.cli.flags import add_number_flag, add_tokenizer_flag, whole_number
+from beam_jobs.cli.job import Job, Recipe
+from beam_jobs.run import run_job
 from beam_jobs.squad_score import add_decoding_flags
-from trainshards.errors import UsageError
+from trainshards.core.errors import UsageError
 
 _LENGTHS = {
     "max_seq_length": (128, "the length of a row"),
@@ -41,7 +41,7 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
     from trainshards.inputs.joined import SourcesBySplit
-    from trainshards.inputs.squad import squad_source
+    from trainshards.tasks.squad.parser import squad_source
     from transforms import ConvertSquadFeatures
 
     if bool(flags.input) == bool(flags.data_dir):

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.launch.console import notify, show
-from beam_jobs.launch.flags import Parser, whole_number
-from beam_jobs.launch.tool import run_tool
-from trainshards.errors import JobError, UsageError
+from beam_jobs.cli.console import notify, show
+from beam_jobs.cli.flags import Parser, whole_number
+from beam_jobs.cli.tool import run_tool
+from trainshards.core.errors import JobError, UsageError
 
 _DECODING = {
     "max_answer_length": (whole_number(1), 30, "the most tokens in an answer"),
@@ -62,7 +62,7 @@ def _read_logits(path: Path) -> dict[str, Any]:
 
 def _score(flags: Namespace) -> int:
     from trainshards import score_squad
-    from trainshards.inputs.listing import is_within
+    from trainshards.storage.listing import is_within
 
     if flags.output and is_within(str(flags.output), flags.features):
         raise UsageError("--output lies in --features, which must hold nothing but its shards")

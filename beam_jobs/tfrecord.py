@@ -4,10 +4,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from beam_jobs.launch.flags import add_columns_flag
-from beam_jobs.launch.job import Job, Recipe
-from beam_jobs.launch.run import run_job
-from trainshards.errors import UsageError
+from beam_jobs.cli.flags import add_columns_flag
+from beam_jobs.cli.job import Job, Recipe
+from beam_jobs.run import run_job
+from trainshards.core.errors import UsageError
 
 
 def _add_flags(parser: ArgumentParser) -> None:
@@ -17,8 +17,8 @@ def _add_flags(parser: ArgumentParser) -> None:
 
 
 def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.features.columns import with_plain_names
     from trainshards.inputs.tfrecord import TFRecordSource
+    from trainshards.ops.columns import with_plain_names
     from transforms.step import Step
 
     if flags.per_file and (flags.num_shards or flags.shuffle):

@@ -3,17 +3,17 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from beam_jobs.launch.console import plural, show
-from beam_jobs.launch.flags import Parser, whole_number
-from beam_jobs.launch.tool import run_tool
-from trainshards.errors import JobError
+from beam_jobs.cli.console import plural, show
+from beam_jobs.cli.flags import Parser, whole_number
+from beam_jobs.cli.tool import run_tool
+from trainshards.core.errors import JobError
 
 
 def _verify(flags: Namespace) -> int:
-    from trainshards.audit.trainers import Fit, fit_for
+    from trainshards.audit.trainers import TrainerCheck, check_for_trainer
     from trainshards.audit.verification import faults_of
-    from trainshards.inputs.stored.outputs import Output
-    from trainshards.manifest import MANIFEST, read_manifest
+    from trainshards.catalog.manifest import MANIFEST, read_manifest
+    from trainshards.catalog.outputs import Output
     from trainshards.storage.locations import locate
 
     folder = locate(flags.folder)
@@ -26,7 +26,7 @@ def _verify(flags: Namespace) -> int:
         )
     output = Output(folder, manifest)
     vocab_size = flags.vocab_size or (manifest["tokenizer"] or {}).get("vocab_size")
-    fit = fit_for(flags.trainer, output) if flags.trainer else Fit()
+    fit = check_for_trainer(flags.trainer, output) if flags.trainer else TrainerCheck()
     if faults := [*faults_of(output, vocab_size), *fit.faults]:
         show("\n  ".join([f"{folder} has {plural(len(faults), 'fault')}:", *faults]))
         return 1

@@ -10,9 +10,9 @@ from typing import TypeVar
 import lmdb
 
 from benchmarks.harness import OUT, Bench, Contestant, agree, peer
+from trainshards.catalog.manifest import read_manifest
 from trainshards.formats import formats_named
 from trainshards.inputs.lmdb import LMDBSource
-from trainshards.manifest import read_manifest
 from trainshards.sink.identity import make_identity
 from trainshards.sink.layout import lay_out
 from trainshards.sink.publish import publish

@@ -19,10 +19,10 @@ from benchmarks.harness import (
     run_once,
     scaled,
 )
-from trainshards.arrays import Ragged
+from trainshards.core.arrays import Ragged
+from trainshards.core.columns import RAGGED, Column, make_table
 from trainshards.formats.tfrecord.columns import encode_examples
 from trainshards.formats.tfrecord.framing import framed
-from trainshards.schema import RAGGED, Column, make_table
 
 FILES, AT_ONCE = 8, 2500
 

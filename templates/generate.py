@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from beam_jobs.__main__ import JOBS
-from beam_jobs.launch.flags import parser_for
+from beam_jobs.cli.flags import parser_for
 
 _OF_THE_LAUNCHER = ("help", "runner", "direct_num_workers")
 _PATHS = ("input", "output", "data_dir", "valid_data_path", "new_vocab_path")

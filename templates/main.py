@@ -7,9 +7,9 @@ import re
 import sys
 
 from beam_jobs.__main__ import JOBS
-from beam_jobs.launch.beam_flags import beam_parser
-from beam_jobs.launch.console import notify
-from beam_jobs.launch.flags import parser_for
+from beam_jobs.cli.beam_flags import beam_parser
+from beam_jobs.cli.console import notify
+from beam_jobs.cli.flags import parser_for
 
 
 def main() -> None:

@@ -6,13 +6,13 @@ The public API is what this file exports, and the modules of `trainshards.loader
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from trainshards.errors import JobError
+from trainshards.core.errors import JobError
 from trainshards.version import __version__
 
 if TYPE_CHECKING:
-    from trainshards.dataset import Dataset, open
-    from trainshards.samplers import EvalSampler, TrainSampler
-    from trainshards.scoring import SquadScore, score_squad
+    from trainshards.catalog.dataset import Dataset, open
+    from trainshards.loaders.samplers import EvalSampler, TrainSampler
+    from trainshards.tasks.squad.scoring import SquadScore, score_squad
 
 __all__ = [
     "Dataset",
@@ -27,9 +27,9 @@ __all__ = [
 
 # Imported on first use, so that a command's --help needs no NumPy.
 _MODULES = {
-    **dict.fromkeys(("Dataset", "open"), "dataset"),
-    **dict.fromkeys(("EvalSampler", "TrainSampler"), "samplers"),
-    **dict.fromkeys(("SquadScore", "score_squad"), "scoring"),
+    **dict.fromkeys(("Dataset", "open"), "catalog.dataset"),
+    **dict.fromkeys(("EvalSampler", "TrainSampler"), "loaders.samplers"),
+    **dict.fromkeys(("SquadScore", "score_squad"), "tasks.squad.scoring"),
 }
 
 

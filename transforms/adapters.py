@@ -10,11 +10,11 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from trainshards.chunk import TARGET_BYTES, Chunk
-from trainshards.errors import JobError, UsageError
-from trainshards.keys import ChunkKey
-from trainshards.rows import Row, chunk_from_rows, rows_from_table
-from trainshards.schema import without_asides
+from trainshards.core.chunk import TARGET_BYTES, Chunk
+from trainshards.core.columns import without_auxiliary
+from trainshards.core.errors import JobError, UsageError
+from trainshards.core.keys import ChunkKey
+from trainshards.core.rows import Row, chunk_from_rows, rows_from_table
 
 _LOGGER = logging.getLogger(__name__)
 _MAX_ROWS = 4096
@@ -57,7 +57,7 @@ def _to_dicts(chunk: Chunk, on_reject: str) -> Iterable[dict[str, Any]]:
             )
         _LOGGER.warning("%s", message)
     Metrics.counter("beam_jobs", "records_rejected").inc(len(chunk.rejects))
-    return rows_from_table(without_asides(chunk.table))
+    return rows_from_table(without_auxiliary(chunk.table))
 
 
 @beam.typehints.with_input_types(Chunk)

@@ -1,9 +1,9 @@
 """The transforms of the SQuAD and dialog jobs. The work is in trainshards.features."""
 
-from trainshards.errors import UsageError, require_at_least
-from trainshards.features.dialog import MARKERS, DialogLimits, default_eos_id, tokenize_dialog
-from trainshards.features.squad import SquadFeatures
+from trainshards.core.errors import UsageError, require_at_least
 from trainshards.storage.locations import PathLike
+from trainshards.tasks.dialog.features import MARKERS, DialogLimits, default_eos_id, tokenize_dialog
+from trainshards.tasks.squad.features import SquadFeatures
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.step import Step, resolved
 

@@ -7,8 +7,8 @@ from typing import TypedDict, Unpack
 
 import apache_beam as beam
 
-from trainshards.chunk import Chunk
-from trainshards.errors import UsageError
+from trainshards.core.chunk import Chunk
+from trainshards.core.errors import UsageError
 from trainshards.formats import formats_named
 from trainshards.sink.identity import anonymous_identity
 from trainshards.sink.lock import locked

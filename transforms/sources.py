@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 
 import apache_beam as beam
 
-from trainshards.chunk import Chunk
-from trainshards.errors import UsageError
-from trainshards.inputs.dialogs import dialog_source
+from trainshards.core.chunk import Chunk
+from trainshards.core.errors import UsageError
 from trainshards.inputs.documents import TextParser
-from trainshards.inputs.listing import Paths
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
 from trainshards.inputs.plan import ReadTask, Source
 from trainshards.inputs.records import RecordSource
-from trainshards.inputs.squad import squad_source
 from trainshards.inputs.tfrecord import TFRecordSource
+from trainshards.storage.listing import Paths
+from trainshards.tasks.dialog.parser import dialog_source
+from trainshards.tasks.squad.parser import squad_source
 
 
 def _read(task: ReadTask) -> Iterable[Chunk]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from trainshards.chunk import Chunk
+from trainshards.core.chunk import Chunk
 from trainshards.storage.locations import PathLike
 from trainshards.tokenizer import saved
 from trainshards.tokenizer.saved import SavedTokenizer

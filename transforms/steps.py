@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from trainshards.errors import UsageError, require_at_least
-from trainshards.features.fit import Fit
-from trainshards.features.pad import pad_chunk
-from trainshards.features.tokenize import tokenize_documents
+from trainshards.core.errors import UsageError, require_at_least
+from trainshards.ops.fit import Fit
+from trainshards.ops.pad import pad_chunk
+from trainshards.ops.tokenize import tokenize_documents
 from trainshards.storage.locations import PathLike
 from trainshards.tokenizer.encoder import BACKENDS
 from trainshards.tokenizer.saved import SavedTokenizer

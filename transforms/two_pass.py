@@ -6,9 +6,9 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from trainshards.chunk import Chunk
+from trainshards.catalog.manifest import Manifest
+from trainshards.core.chunk import Chunk
 from trainshards.inputs.plan import ReadTask
-from trainshards.manifest import Manifest
 from trainshards.sink.layout import ShardOrder, lay_out
 from trainshards.sink.publish import publish
 from trainshards.sink.shards import WrittenShard, write_shard

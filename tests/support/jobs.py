@@ -11,10 +11,10 @@ import apache_beam as beam
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.testing.test_pipeline import TestPipeline
 
-from beam_jobs.launch.flags import parser_for
-from beam_jobs.launch.pipeline import bring_up_to_date
-from beam_jobs.launch.runners import runner_class
-from beam_jobs.launch.runners.base import Runner
+from beam_jobs.cli.flags import parser_for
+from beam_jobs.execution import bring_up_to_date
+from beam_jobs.runners import runner_class
+from beam_jobs.runners.base import Runner
 
 
 def new_pipeline():

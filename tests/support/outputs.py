@@ -4,8 +4,8 @@ import json
 
 import google_crc32c
 
+from trainshards.core.columns import Column, without_auxiliary
 from trainshards.formats import FORMATS
-from trainshards.schema import Column, without_asides
 
 
 def manifest_of(folder):
@@ -37,7 +37,7 @@ def rows_of(folder, format=None, split="train"):
     kind = FORMATS[format or manifest["formats"][0]]
     readers = (kind.open(files, columns) for files in shard_files(folder, format, split))
     return [
-        row for r in readers for table in r.tables() for row in without_asides(table).to_pylist()
+        row for r in readers for table in r.tables() for row in without_auxiliary(table).to_pylist()
     ]
 
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from trainshards.core.profile import narrow_and_profile
+from trainshards.core.rows import chunk_from_rows
 from trainshards.formats.base import Shard
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.profile import narrow_and_profile
-from trainshards.rows import chunk_from_rows
 
 EDGES = [
     0,

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trainshards.arrays import Array
-from trainshards.audit.roles import PADDING, ROLES, Tokens, tokens_of
-from trainshards.dataset import Dataset
-from trainshards.dataset import open as open_shards
-from trainshards.manifest import read_manifest
+from trainshards.audit.marks import PADDING, ROLES, Tokens, tokens_of
+from trainshards.catalog.dataset import Dataset
+from trainshards.catalog.dataset import open as open_shards
+from trainshards.catalog.manifest import read_manifest
+from trainshards.core.arrays import Array
 from trainshards.storage.locations import locate
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, resolve_tokenizer
 

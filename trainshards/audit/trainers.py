@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainshards import storage
-from trainshards.errors import JobError
-from trainshards.inputs.stored.outputs import Output
-from trainshards.manifest import origin_of
+from trainshards.catalog.manifest import origin_of
+from trainshards.catalog.outputs import Output
+from trainshards.core.errors import JobError
 from trainshards.storage.locations import Location
 
 
 @dataclass
-class Fit:
+class TrainerCheck:
     settings: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -71,7 +71,7 @@ class _Split:
         return longest
 
 
-def _pangu(output: Output) -> Fit:
+def _pangu(output: Output) -> TrainerCheck:
     split = _Split(output, "PanGu-alpha", "mindrecord")
     taken = [
         entry.name for entry in storage.children(split.folder) if not entry.name.endswith(".db")
@@ -90,10 +90,10 @@ def _pangu(output: Output) -> Fit:
         if is_shuffled
         else ["PanGu-alpha does not shuffle, and neither did the job: see --shuffle."]
     )
-    return Fit(_as_flags(flags), split.file_faults(taken), notes)
+    return TrainerCheck(_as_flags(flags), split.file_faults(taken), notes)
 
 
-def _mindformers(output: Output) -> Fit:
+def _mindformers(output: Output) -> TrainerCheck:
     split = _Split(output, "MindFormers", "mindrecord", "megatron")
     start = ["train_dataset:", "  data_loader:"]
     if split.format == "mindrecord":
@@ -103,7 +103,7 @@ def _mindformers(output: Output) -> Fit:
         width = split.width("input_ids")
         loader = ["    type: MindDataset", f"    dataset_dir: {json.dumps(str(split.folder))}"]
         settings = [*start, *loader, f"  input_columns: {json.dumps(split.columns)}"]
-        return Fit(
+        return TrainerCheck(
             settings,
             split.file_faults(taken),
             [f"Rows hold {width:,} ids, for a seq_length of {width - 1:,}."],
@@ -118,10 +118,10 @@ def _mindformers(output: Output) -> Fit:
         for item in (f"{size / max(1, sum(sizes)):.6g}", prefix)
     ]
     loader = ["    type: BlendedMegatronDatasetDataLoader", "    config:", "      data_path:"]
-    return Fit([*start, *loader, *(f"        - {json.dumps(item)}" for item in blend)])
+    return TrainerCheck([*start, *loader, *(f"        - {json.dumps(item)}" for item in blend)])
 
 
-def _megatron(output: Output) -> Fit:
+def _megatron(output: Output) -> TrainerCheck:
     split = _Split(output, "Megatron", "megatron")
     if len(split.columns) > 1 and sorted(split.columns) != [
         "attention_mask",
@@ -135,16 +135,16 @@ def _megatron(output: Output) -> Fit:
     if "seq_length" in split.settings:
         flags["seq-length"] = split.settings["seq_length"]
     lacks_eod = split.settings.get("append_eod") is False
-    return Fit(
+    return TrainerCheck(
         _as_flags(flags),
         notes=["Megatron joins documents, and these have no end: see --append_eod."] * lacks_eod,
     )
 
 
-def _lora(output: Output) -> Fit:
+def _lora(output: Output) -> TrainerCheck:
     is_pairs = [column["name"] for column in output.manifest["schema"]] == ["context", "completion"]
     split = _Split(output, "LoRA", "jsonl" if is_pairs else "bin")
-    fit = Fit()
+    fit = TrainerCheck()
     for name, flag in (("train", "train_data"), ("validation", "valid_data")):
         if len(paths := split.paths(name)) > 1:
             fit.faults.append(
@@ -164,7 +164,7 @@ def _as_flags(flags: dict[str, Any]) -> list[str]:
     ]
 
 
-_TRAINERS: dict[str, Callable[[Output], Fit]] = {
+_TRAINERS: dict[str, Callable[[Output], TrainerCheck]] = {
     "pangu": _pangu,
     "mindformers": _mindformers,
     "megatron": _megatron,
@@ -172,8 +172,8 @@ _TRAINERS: dict[str, Callable[[Output], Fit]] = {
 }
 
 
-def fit_for(trainer: str, output: Output) -> Fit:
+def check_for_trainer(trainer: str, output: Output) -> TrainerCheck:
     try:
         return _TRAINERS[trainer](output)
     except JobError as error:
-        return Fit(faults=[str(error)])
+        return TrainerCheck(faults=[str(error)])

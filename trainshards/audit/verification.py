@@ -8,20 +8,20 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.arrays import Array, Ragged, offsets_of, value_range
-from trainshards.errors import JobError
-from trainshards.inputs.stored.outputs import Output
-from trainshards.manifest import (
+from trainshards.catalog.manifest import (
     MANIFEST,
     REJECTS,
+    WORK_FOLDER,
     Manifest,
     file_fault,
     files_of,
     origin_of,
     schema_of,
 )
-from trainshards.schema import IGNORED_LABEL
-from trainshards.sink.target import WORK_FOLDER
+from trainshards.catalog.outputs import Output
+from trainshards.core.arrays import Array, Ragged, offsets_of, value_range
+from trainshards.core.columns import IGNORED_LABEL
+from trainshards.core.errors import JobError
 
 _ID_COLUMNS = (
     *("input_ids", "labels", "masked_lm_ids", "tokens"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trainshards.errors import UsageError
+from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
 from trainshards.formats.bin import Bin
 from trainshards.formats.jsonl import JsonLines

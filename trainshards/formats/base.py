@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, take_rows
-from trainshards.chunk import Chunk
-from trainshards.errors import JobError
+from trainshards.core.arrays import Array, take_rows
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import Column, concatenated, is_auxiliary
+from trainshards.core.errors import JobError
+from trainshards.core.profile import ColumnProfile, Profile
+from trainshards.core.rows import flat_cells
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.profile import ColumnProfile, Profile
-from trainshards.rows import flat_cells
-from trainshards.schema import Column, concatenated, is_aside
 
 _BATCH_BYTES = 2**20
 
@@ -83,10 +83,10 @@ class Format(ABC):
     name: ClassVar[str]
     prefers_one_shard: ClassVar[bool] = False
     is_beside_shards: ClassVar[bool] = False  # writes one file for each split, outside its folder
-    asides: ClassVar[tuple[str, ...]] = ()  # those that it writes, where the rows have them
+    auxiliary: ClassVar[tuple[str, ...]] = ()  # those that it writes, where the rows have them
 
     def takes(self, column: str) -> bool:
-        return not is_aside(column) or column in self.asides
+        return not is_auxiliary(column) or column in self.auxiliary
 
     def screen(self, chunk: Chunk) -> Chunk:
         """Rejects rows that the format cannot hold. Runs on each chunk that has rows."""

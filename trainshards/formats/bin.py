@@ -8,22 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, gather_ranges, offsets_of
-from trainshards.errors import DamagedFileError, JobError
+from trainshards.core.arrays import Array, Ragged, gather_ranges, offsets_of
+from trainshards.core.columns import BOOK, NUM_WORDS, Column, is_auxiliary, make_table, token_column
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.core.profile import Profile
 from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.profile import Profile
-from trainshards.schema import BOOK, NUM_WORDS, Column, is_aside, make_table, token_column
 from trainshards.storage import mapped
 
 
 class Bin(Format):
     name = "bin"
     prefers_one_shard = True
-    asides = (BOOK, NUM_WORDS)
+    auxiliary = (BOOK, NUM_WORDS)
 
     def check(self, profile: Profile) -> None:
-        entries = [entry for entry in profile.by_column if not is_aside(entry.column.name)]
+        entries = [entry for entry in profile.by_column if not is_auxiliary(entry.column.name)]
         if len(entries) != 1:
             names = ", ".join(entry.column.name for entry in entries)
             raise JobError(
@@ -34,7 +34,7 @@ class Bin(Format):
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         names = [column.name for column in shard.profile.columns]
-        column = next(name for name in names if not is_aside(name))
+        column = next(name for name in names if not is_auxiliary(name))
         with (
             folder.create(f"{shard.stem}.bin") as data,
             folder.create(f"{shard.stem}.info") as info,

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, contiguous, numbers_in
-from trainshards.chunk import Chunk
-from trainshards.errors import DamagedFileError, JobError
+from trainshards.core.arrays import Array, Ragged, contiguous, numbers_in
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import REFERENCE_COLUMNS, Column, columns_of
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.core.profile import Profile
+from trainshards.core.rows import table_from_cells
 from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.profile import Profile
-from trainshards.rows import table_from_cells
-from trainshards.schema import REFERENCE_COLUMNS, Column, columns_of
 from trainshards.storage import mapped
 
 _SCAN_BYTES = 2**24

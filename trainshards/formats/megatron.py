@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, holds, offsets_of
-from trainshards.errors import DamagedFileError, JobError
+from trainshards.core.arrays import Array, Ragged, holds, offsets_of
+from trainshards.core.columns import Column, make_table, token_column
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.core.profile import Profile
 from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.shard_files import ShardFile, ShardFolder
-from trainshards.profile import Profile
-from trainshards.schema import Column, make_table, token_column
 from trainshards.storage import mapped
 
 MAGIC = b"MMIDIDX\0\0"

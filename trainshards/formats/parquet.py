@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, offsets_of, take_rows
-from trainshards.errors import DamagedFileError
+from trainshards.core.arrays import Array, offsets_of, take_rows
+from trainshards.core.columns import Column, as_declared
+from trainshards.core.errors import DamagedFileError
+from trainshards.core.profile import narrow_and_profile
 from trainshards.formats.base import Format, Reader, Shard, slices, take_from_parts
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.profile import narrow_and_profile
-from trainshards.schema import Column, as_declared
 from trainshards.storage import mapped
 
 # Before widening, so a row group takes up to eight times this in memory.

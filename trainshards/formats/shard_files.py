@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from trainshards.checksums import crc32c, crc32c_of_file, joined, with_zeros
+from trainshards.storage.checksums import crc32c, crc32c_of_file, joined, with_zeros
 
 _FLUSH_BYTES = 2**23
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from trainshards.errors import BadRecordError
+from trainshards.core.columns import BOOK, NUM_WORDS
+from trainshards.core.errors import BadRecordError
 from trainshards.inputs.languages import tag_for_suffix
 from trainshards.inputs.records.kinds import suffix_of
 from trainshards.inputs.records.parser import (
@@ -18,7 +19,6 @@ from trainshards.inputs.records.parser import (
     ids_field,
     text_field,
 )
-from trainshards.schema import BOOK, NUM_WORDS
 
 
 @dataclass(frozen=True)

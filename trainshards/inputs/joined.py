@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trainshards.chunk import Chunk
-from trainshards.errors import JobError
+from trainshards.core.chunk import Chunk
+from trainshards.core.errors import JobError
 from trainshards.inputs.plan import Plan, Source, Split
 
 

@@ -1,6 +1,6 @@
 """The line that tells CodeGeeX a document's programming language."""
 
-from trainshards.errors import UsageError
+from trainshards.core.errors import UsageError
 
 # By the form of the comment: the name as the model saw it, and the file extensions.
 _LANGUAGES = {

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from trainshards.chunk import Chunk, Origin, Places, Reject
+from trainshards.core.chunk import Chunk, Origin, Places, Reject
 
 
 class Ledger:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trainshards.chunk import Chunk
+from trainshards.core.chunk import Chunk
 from trainshards.inputs.plan import Split
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
-from trainshards.chunk import TARGET_BYTES, Chunk
-from trainshards.errors import require_at_least
-from trainshards.inputs.files import InputFile
-from trainshards.inputs.listing import Listing, Paths, as_patterns, list_files
-from trainshards.keys import ChunkKey, with_ends
+from trainshards.core.chunk import TARGET_BYTES, Chunk
+from trainshards.core.errors import require_at_least
+from trainshards.core.keys import ChunkKey, with_ends
+from trainshards.storage.files import InputFile
+from trainshards.storage.listing import Listing, Paths, as_patterns, list_files
 
 T = TypeVar("T")
 

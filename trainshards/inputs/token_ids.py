@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from trainshards.arrays import Array, Ragged
-from trainshards.chunk import Chunk
-from trainshards.errors import BadRecordError
+from trainshards.core.arrays import Array, Ragged
+from trainshards.core.chunk import Chunk
+from trainshards.core.errors import BadRecordError
 
 
 def as_integers(numbers: Array) -> Array:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trainshards.arrays import Array
-from trainshards.dataset import Dataset
-from trainshards.errors import JobError
-from trainshards.manifest import origin_of
-from trainshards.schema import IGNORED_LABEL
+from trainshards.catalog.dataset import Dataset
+from trainshards.catalog.manifest import origin_of
+from trainshards.core.arrays import Array
+from trainshards.core.columns import IGNORED_LABEL
+from trainshards.core.errors import JobError
 
 Columns = Mapping[str, Sequence[Any]]
 Collation = Callable[[Columns], dict[str, Any]]

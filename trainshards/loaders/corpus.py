@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from trainshards.arrays import Array, Ragged, narrowed, offsets_of
-from trainshards.errors import JobError, UsageError
+from trainshards.catalog.opening import find_shards
+from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of
+from trainshards.core.errors import JobError, UsageError
 from trainshards.formats.base import Reader
 from trainshards.formats.bin import BinReader
 from trainshards.formats.megatron import MegatronReader
-from trainshards.inputs.stored.opening import find_shards
 from trainshards.storage.locations import PathLike
 
 _ID_COLUMNS = ("input_ids", "tokens")

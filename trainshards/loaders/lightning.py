@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainshards.dataset import open as open_shards
-from trainshards.errors import JobError
-from trainshards.features.validation import VALIDATION
+from trainshards.catalog.dataset import open as open_shards
+from trainshards.core.errors import JobError
 from trainshards.loaders.pytorch import ShardDataset, collator_for
-from trainshards.samplers import EvalSampler, TrainSampler
+from trainshards.loaders.samplers import EvalSampler, TrainSampler
+from trainshards.ops.validation import VALIDATION
 from trainshards.storage.locations import PathLike
 
 try:

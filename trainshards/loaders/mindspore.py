@@ -8,10 +8,10 @@ from typing import Any
 import mindspore.dataset as ds
 import numpy as np
 
-from trainshards.dataset import Dataset, as_dataset, local_files
-from trainshards.errors import UsageError, require_at_least
+from trainshards.catalog.dataset import Dataset, as_dataset, local_files
+from trainshards.core.errors import UsageError, require_at_least
 from trainshards.loaders.batches import collation_for
-from trainshards.samplers import sampler_for
+from trainshards.loaders.samplers import sampler_for
 from trainshards.storage.locations import PathLike
 
 __all__ = ["load"]

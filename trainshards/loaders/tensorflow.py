@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainshards.arrays import Ragged
-from trainshards.dataset import Dataset, as_dataset, local_files
-from trainshards.samplers import sampler_for
-from trainshards.schema import Column
+from trainshards.catalog.dataset import Dataset, as_dataset, local_files
+from trainshards.core.arrays import Ragged
+from trainshards.core.columns import Column
+from trainshards.loaders.samplers import sampler_for
 from trainshards.storage.locations import PathLike
 
 __all__ = ["load"]

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.arrays import Array
-from trainshards.checksums import crc32c
-from trainshards.errors import JobError
+from trainshards.core.arrays import Array
+from trainshards.core.errors import JobError
+from trainshards.storage.checksums import crc32c
 from trainshards.storage.locations import Location
 
 _ENTRY_BYTES = 24  # where a section's rows and bytes end, and its CRC

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.arrays import Array, Ragged, numbers_in, take_rows
-from trainshards.chunk import TARGET_BYTES
-from trainshards.schema import concatenated, find_column, with_columns
+from trainshards.core.arrays import Array, Ragged, numbers_in, take_rows
+from trainshards.core.chunk import TARGET_BYTES
+from trainshards.core.columns import concatenated, find_column, with_columns
 from trainshards.sink import shuffle
 from trainshards.sink.layout import Piece, ShardOrder
 from trainshards.sink.staging import load_rows

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainshards.inputs.files import InputFile
+from trainshards.storage.files import InputFile
 from trainshards.version import __version__
 
 Identity = dict[str, Any]

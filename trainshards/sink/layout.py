@@ -10,13 +10,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from trainshards import storage
-from trainshards.chunk import Numbering
-from trainshards.errors import JobError
+from trainshards.catalog.manifest import CREATOR, FORMAT_VERSION, REJECTS, Manifest, describe_file
+from trainshards.core.chunk import Numbering
+from trainshards.core.columns import is_auxiliary
+from trainshards.core.errors import JobError
+from trainshards.core.keys import is_whole
+from trainshards.core.profile import Profile, merge_profiles
 from trainshards.formats.base import Format
-from trainshards.keys import is_whole
-from trainshards.manifest import CREATOR, FORMAT_VERSION, REJECTS, Manifest, describe_file
-from trainshards.profile import Profile, merge_profiles
-from trainshards.schema import is_aside
 from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.staging import Receipt
 from trainshards.sink.target import Target
@@ -101,7 +101,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
         "creator": CREATOR,
         "format_version": FORMAT_VERSION,
         **target.identity,
-        "schema": [asdict(column) for column in profile.columns if not is_aside(column.name)],
+        "schema": [asdict(column) for column in profile.columns if not is_auxiliary(column.name)],
         "lengths": {
             entry.column.name: [entry.shortest, entry.longest]
             for entry in profile.by_column

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from trainshards import storage
-from trainshards.sink.owner import busy, marked_as_ours
-from trainshards.sink.target import WORK_FOLDER
+from trainshards.catalog.manifest import WORK_FOLDER
+from trainshards.sink.lease import busy, marked_as_ours
 from trainshards.storage.locations import Location
 from trainshards.storage.objects import ObjectPath
 

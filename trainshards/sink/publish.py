@@ -15,12 +15,20 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from trainshards import storage
-from trainshards.errors import JobError
-from trainshards.manifest import MANIFEST, FileEntry, Manifest, file_fault, files_of, read_manifest
+from trainshards.catalog.manifest import (
+    MANIFEST,
+    WORK_FOLDER,
+    FileEntry,
+    Manifest,
+    file_fault,
+    files_of,
+    read_manifest,
+)
+from trainshards.core.errors import JobError
 from trainshards.sink.lock import LOCK_FILE
-from trainshards.sink.ownership import PLAN_FILE, check_ours, read_plan
+from trainshards.sink.own_files import PLAN_FILE, check_ours, read_plan
 from trainshards.sink.shards import WrittenShard
-from trainshards.sink.target import WORK_FOLDER, Target
+from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainshards import storage
-from trainshards.chunk import Reject
-from trainshards.errors import JobError
-from trainshards.inputs.listing import natural_key
+from trainshards.core.chunk import Reject
+from trainshards.core.errors import JobError
 from trainshards.sink.staging import Receipt, load_rejects
 from trainshards.sink.target import Target
+from trainshards.storage.listing import natural_key
 from trainshards.storage.locations import Location
 
 _REASONS_TRACKED = 1000

@@ -5,16 +5,24 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from trainshards import storage
-from trainshards.errors import JobError
+from trainshards.catalog.manifest import (
+    REJECTS,
+    WORK_FOLDER,
+    FileEntry,
+    Manifest,
+    file_fault,
+    files_of,
+    read_manifest,
+)
+from trainshards.core.errors import JobError
+from trainshards.core.keys import is_whole
 from trainshards.inputs.plan import ReadTask
-from trainshards.keys import is_whole
-from trainshards.manifest import REJECTS, FileEntry, Manifest, file_fault, files_of, read_manifest
 from trainshards.sink.identity import differences
-from trainshards.sink.ownership import check_ours
+from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import remove_staging
 from trainshards.sink.rejects import check_rejects
 from trainshards.sink.staging import Receipt, sound_receipt, staged_names
-from trainshards.sink.target import WORK_FOLDER, Target
+from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
 
 Notify = Callable[[str], None]
@@ -64,7 +72,7 @@ def check_may_write(target: Target, *, overwrite: bool, notify: Notify) -> None:
         raise JobError("\n".join([f"{target.output} holds another output:", *changes, remedy]))
 
 
-def take_up(target: Target, tasks: list[ReadTask], notify: Notify) -> Remainder:
+def find_remainder(target: Target, tasks: list[ReadTask], notify: Notify) -> Remainder:
     """Prepares the staging folder, and keeps every sound chunk that is in it."""
     for other in _other_identities(target):
         if identity := storage.read_json(other):

@@ -8,9 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from trainshards import storage
+from trainshards.catalog.manifest import FileEntry, describe_file, file_fault
 from trainshards.formats.base import Shard
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.manifest import FileEntry, describe_file, file_fault
 from trainshards.sink.gather import tables_of
 from trainshards.sink.layout import ShardOrder
 from trainshards.sink.target import Target

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainshards.arrays import Array
-from trainshards.keys import ChunkKey
+from trainshards.core.arrays import Array
+from trainshards.core.keys import ChunkKey
 
 _BLOCK_ROWS = 2**20
 

@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.arrays import take_rows
-from trainshards.chunk import Chunk, LineSpan, Numbering, Reject
+from trainshards.core.arrays import take_rows
+from trainshards.core.chunk import Chunk, LineSpan, Numbering, Reject
+from trainshards.core.keys import ChunkKey
+from trainshards.core.profile import Profile, narrow_and_profile
 from trainshards.formats.base import slices
-from trainshards.keys import ChunkKey
-from trainshards.profile import Profile, narrow_and_profile
 from trainshards.sink.chunk_file import ChunkFile, ChunkFileBuilder, DamagedChunkError
 from trainshards.sink.shuffle import order_within_chunk
 from trainshards.sink.target import Target

@@ -3,13 +3,13 @@
 import uuid
 from dataclasses import dataclass, field
 
-from trainshards.errors import UsageError, require_at_least
+from trainshards.catalog.manifest import WORK_FOLDER
+from trainshards.core.errors import UsageError, require_at_least
 from trainshards.formats.base import Format
 from trainshards.sink.identity import Identity
 from trainshards.sink.progress import ProgressLog
 from trainshards.storage.locations import Location
 
-WORK_FOLDER = ".beam-jobs"
 DEFAULT_MAX_REJECT_FRACTION = 0.01
 
 

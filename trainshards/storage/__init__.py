@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array
+from trainshards.core.arrays import Array
 from trainshards.storage.locations import Location
 from trainshards.storage.objects import ObjectPath
 

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from trainshards.errors import UsageError
+from trainshards.core.errors import UsageError
 from trainshards.storage.gcs import GCS
 from trainshards.storage.objects import ObjectPath
 from trainshards.storage.s3 import S3

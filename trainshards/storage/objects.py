@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from trainshards.errors import JobError
+from trainshards.core.errors import JobError
 from trainshards.storage.stores import ObjectInfo, Store
 
 _ERRNOS = {404: errno.ENOENT, 416: errno.ENOENT, 412: errno.EEXIST}

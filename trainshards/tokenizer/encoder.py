@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, contiguous, join_rows, narrowed
-from trainshards.errors import JobError
+from trainshards.core.arrays import Array, Ragged, contiguous, join_rows, narrowed
+from trainshards.core.errors import JobError
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.words import WordCache, by_words
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainshards import storage
-from trainshards.errors import JobError
+from trainshards.core.errors import JobError
 from trainshards.storage.locations import Location, locate
 from trainshards.tokenizer import process
 

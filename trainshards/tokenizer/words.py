@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, gather_ranges
+from trainshards.core.arrays import Array, Ragged, gather_ranges
 
 _MOST_BYTES_KEPT = 2**26
 _BYTES_PER_ENTRY = 150

@@ -7,8 +7,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.chunk import Chunk
-from trainshards.errors import JobError
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import Column, columns_of
+from trainshards.core.errors import JobError
+from trainshards.core.profile import Profile
 from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.mindrecord.encode import encode_blobs, encode_raws
 from trainshards.formats.mindrecord.header import choose_header, stored_column
@@ -16,8 +18,6 @@ from trainshards.formats.mindrecord.index import IndexWriter
 from trainshards.formats.mindrecord.pages import PageWriter
 from trainshards.formats.mindrecord.reader import MindRecordFile
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.profile import Profile
-from trainshards.schema import Column, columns_of
 
 _MAX_FIELDS = 100
 _BATCH_BYTES_PER_COLUMN = 2**19  # keeps the encoder's temporaries in the CPU's cache

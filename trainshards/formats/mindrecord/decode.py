@@ -6,10 +6,10 @@ import msgpack
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, Ragged, gather_ranges, holds, numbers_at, value_range
+from trainshards.core.arrays import Array, Ragged, gather_ranges, holds, numbers_at, value_range
+from trainshards.core.columns import Column
 from trainshards.formats.mindrecord.header import Header
 from trainshards.formats.mindrecord.packing import unpack
-from trainshards.schema import Column
 
 
 def decode_blobs(

@@ -8,9 +8,9 @@ import msgpack
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Ragged, as_bytes, join_rows
+from trainshards.core.arrays import Ragged, as_bytes, join_rows
+from trainshards.core.columns import Column
 from trainshards.formats.mindrecord.packing import pack
-from trainshards.schema import Column
 
 # The payloads of a schema with no field of that kind.
 _NO_BLOB = bytes(4)

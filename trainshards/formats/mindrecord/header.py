@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from trainshards.errors import JobError
-from trainshards.profile import Profile
-from trainshards.schema import Column
+from trainshards.core.columns import Column
+from trainshards.core.errors import JobError
+from trainshards.core.profile import Profile
 
 _STORED_TYPES = {
     **dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16", "int32"), "int32"),

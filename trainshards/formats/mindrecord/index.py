@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trainshards.arrays import Array
+from trainshards.core.arrays import Array
 
 _COLUMNS = (
     "PAGE_ID_RAW",

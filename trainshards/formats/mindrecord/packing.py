@@ -6,7 +6,7 @@ byte, highest bits first), and each value in 1, 2, 4 or 8 little-endian bytes.
 
 import numpy as np
 
-from trainshards.arrays import (
+from trainshards.core.arrays import (
     Array,
     Ragged,
     as_bytes,

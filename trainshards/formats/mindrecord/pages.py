@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainshards.arrays import Array, Ragged
+from trainshards.core.arrays import Array, Ragged
 from trainshards.formats.mindrecord.header import Header
 from trainshards.formats.mindrecord.index import IndexWriter
 from trainshards.formats.shard_files import ShardFile

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, offsets_of
-from trainshards.errors import DamagedFileError
+from trainshards.core.arrays import Array, offsets_of
+from trainshards.core.columns import RAGGED, make_table
+from trainshards.core.errors import DamagedFileError
 from trainshards.formats.base import Reader
 from trainshards.formats.mindrecord.decode import decode_blobs, decode_raws
 from trainshards.formats.mindrecord.header import Header
 from trainshards.formats.mindrecord.packing import unpack_one
-from trainshards.schema import RAGGED, make_table
 from trainshards.storage import mapped
 
 _MAX_HEADER = 2**27

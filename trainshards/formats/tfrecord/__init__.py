@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array, numbers_in
-from trainshards.chunk import Chunk
-from trainshards.errors import DamagedFileError, JobError
+from trainshards.core.arrays import Array, numbers_in
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import Column, columns_of
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.core.profile import Profile
 from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import Survey, decode_columns, encode_examples
 from trainshards.formats.tfrecord.features import Features, find_features
-from trainshards.profile import Profile
-from trainshards.schema import Column, columns_of
 from trainshards.storage import mapped
 
 _SAMPLE_ROWS = 1000

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import (
+from trainshards.core.arrays import (
     Array,
     Ragged,
     contiguous,
@@ -15,9 +15,9 @@ from trainshards.arrays import (
     offsets_of,
     take_rows,
 )
+from trainshards.core.columns import RAGGED, UNKNOWN, Column, make_table
 from trainshards.formats.tfrecord import wire
 from trainshards.formats.tfrecord.features import BYTES, FLOATS, INTEGERS, NO_KIND, Features
-from trainshards.schema import RAGGED, UNKNOWN, Column, make_table
 
 _DTYPES = {BYTES: "bytes", FLOATS: "float32", INTEGERS: "int64"}
 _UNREADABLE = "the record is not a tf.train.Example"

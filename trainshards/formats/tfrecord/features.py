@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainshards.arrays import Array, gather_ranges, offsets_of
+from trainshards.core.arrays import Array, gather_ranges, offsets_of
 from trainshards.formats.tfrecord.canonical import canonical
 from trainshards.formats.tfrecord.wire import delimited, repeated, tag_of
 

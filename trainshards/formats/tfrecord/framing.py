@@ -7,8 +7,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from trainshards.arrays import Array, Ragged, as_bytes, gather_ranges, join_rows, numbers_at
-from trainshards.errors import DamagedFileError
+from trainshards.core.arrays import Array, Ragged, as_bytes, gather_ranges, join_rows, numbers_at
+from trainshards.core.errors import DamagedFileError
 
 MAX_RECORD_BYTES = 2**27
 HEADER, FOOTER = 12, 4

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainshards.arrays import Array, Ragged, narrowed, offsets_of
+from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of
 
 LONGEST_VARINT = 10
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.errors import JobError
+from trainshards.core.errors import JobError
 
 _METADATA_KEYS = {b"length", b"__len__", b"__keys__", b"num-samples"}
 _KEYS_PER_BATCH = 100_000

@@ -4,12 +4,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from trainshards.chunk import TARGET_BYTES
-from trainshards.errors import DamagedFileError, JobError, require_at_least
-from trainshards.inputs.compression import compression_of
-from trainshards.inputs.files import InputFile
-from trainshards.inputs.listing import Listing, Paths, as_patterns, list_files
-from trainshards.inputs.lmdb.database import (
+from trainshards.core.chunk import TARGET_BYTES
+from trainshards.core.errors import DamagedFileError, JobError, require_at_least
+from trainshards.formats.lmdb.database import (
     check_whole,
     is_lmdb,
     local_database,
@@ -17,9 +14,12 @@ from trainshards.inputs.lmdb.database import (
     used_bytes,
 )
 from trainshards.inputs.lmdb.keys import KeyRun, Keys, scan_keys
-from trainshards.inputs.lmdb.split import LMDBSplit, Stretch, database_name
+from trainshards.inputs.lmdb.split import KeyRange, LMDBSplit, database_name
 from trainshards.inputs.plan import FileSource, Plan, grouped
 from trainshards.inputs.records.kinds import is_source_code
+from trainshards.storage.compression import compression_of
+from trainshards.storage.files import InputFile
+from trainshards.storage.listing import Listing, Paths, as_patterns, list_files
 
 DEFAULT_RECORDS_PER_CHUNK = 4096
 _SCRIPTS_BESIDE_DATA = 2
@@ -45,7 +45,7 @@ class LMDBSource(FileSource):
         files = [file for file in listing.files if _is_database(file, listing)]
         if not files:
             raise listing.nothing_found("LMDB database")
-        stretches: list[Stretch] = []
+        ranges: list[KeyRange] = []
         notices = list(listing.notices())
         room = self._limit or 2**63
         for file in files:
@@ -54,13 +54,13 @@ class LMDBSource(FileSource):
             keys, record_size = _survey(file)
             notices += keys.notices
             step = min(self._records_per_chunk, max(1, TARGET_BYTES // record_size))
-            for stretch in _stretches(file, keys, record_size, step, room):
-                stretches.append(stretch)
-                room -= stretch.records
-        if not stretches:
+            for key_range in _ranges(file, keys, record_size, step, room):
+                ranges.append(key_range)
+                room -= key_range.records
+        if not ranges:
             raise JobError("\n".join([f"{', '.join(self._patterns)} holds no record.", *notices]))
         groups = grouped(
-            stretches, lambda s: max(s.size / TARGET_BYTES, s.records / self._records_per_chunk)
+            ranges, lambda s: max(s.size / TARGET_BYTES, s.records / self._records_per_chunk)
         )
         splits = [LMDBSplit(group, self._ids_field, self._keep_loss_mask) for group in groups]
         return Plan(splits, files, tuple(notices))
@@ -112,10 +112,10 @@ def _survey(file: InputFile) -> tuple[Keys, int]:
         return keys, max(1, used_bytes(database) // max(1, database.stat()["entries"]))
 
 
-def _stretches(
+def _ranges(
     file: InputFile, keys: Keys, record_size: int, step: int, limit: int
-) -> Iterator[Stretch]:
-    """Cuts the first `limit` keys into stretches of `step`."""
+) -> Iterator[KeyRange]:
+    """Cuts the first `limit` keys into ranges of `step`."""
     runs: list[KeyRun] = []
     filled = 0
     for run in keys.runs:
@@ -124,7 +124,7 @@ def _stretches(
             run = KeyRun(run.first + size, run.size - size, run.digits)
             filled, limit = filled + size, limit - size
             if filled == step:
-                yield Stretch(file, runs, [], record_size)
+                yield KeyRange(file, runs, [], record_size)
                 runs, filled = [], 0
     if runs or keys.strays[:limit]:
-        yield Stretch(file, runs, keys.strays[:limit], record_size)
+        yield KeyRange(file, runs, keys.strays[:limit], record_size)

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainshards.arrays import Array, RaggedBuilder
-from trainshards.chunk import TARGET_BYTES, Chunk
-from trainshards.errors import BadRecordError
-from trainshards.inputs.files import InputFile
+from trainshards.core.arrays import Array, RaggedBuilder
+from trainshards.core.chunk import TARGET_BYTES, Chunk
+from trainshards.core.columns import make_table, token_column
+from trainshards.core.errors import BadRecordError
+from trainshards.formats.lmdb.database import local_database, open_database
+from trainshards.formats.lmdb.pickles import PickleLoader
+from trainshards.formats.lmdb.pickles.loader import load_plain
 from trainshards.inputs.ledger import Ledger
-from trainshards.inputs.lmdb.database import local_database, open_database
 from trainshards.inputs.lmdb.keys import KeyRun
-from trainshards.inputs.pickles import PickleLoader
-from trainshards.inputs.pickles.loader import load_plain
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.split import RecordPart
 from trainshards.inputs.token_ids import as_integers, reject_bad_ids
-from trainshards.schema import make_table, token_column
+from trainshards.storage.files import InputFile
 
 MAX_VALUE_BYTES = 32 * 2**20
 
@@ -37,7 +37,7 @@ def database_name(file: InputFile) -> str:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class KeyRange:
     """Some keys of one database."""
 
     file: InputFile
@@ -75,25 +75,25 @@ class Stretch:
 
 @dataclass(frozen=True)
 class LMDBSplit:
-    stretches: list[Stretch]
+    ranges: list[KeyRange]
     ids_field: str
     keep_loss_mask: bool
     parser: Parser | None = None  # for records that are dicts, to be kept whole
 
     @property
     def size(self) -> int:
-        return sum(stretch.size for stretch in self.stretches)
+        return sum(key_range.size for key_range in self.ranges)
 
     def read(self) -> Iterator[Chunk]:
         part = self._new_part()
-        for stretch in self.stretches:
-            part.ledger.enter(database_name(stretch.file), "key")
-            for key, value in stretch.values():
+        for key_range in self.ranges:
+            part.ledger.enter(database_name(key_range.file), "key")
+            for key, value in key_range.values():
                 # The plan went by the average record; these may be far larger.
                 if part.size > 2 * TARGET_BYTES:
                     yield part.chunk()
                     part = self._new_part()
-                    part.ledger.enter(database_name(stretch.file), "key")
+                    part.ledger.enter(database_name(key_range.file), "key")
                 part.add(key, value)
         yield part.chunk()
 

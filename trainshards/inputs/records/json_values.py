@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from trainshards.errors import BadRecordError, DamagedFileError
+from trainshards.core.errors import BadRecordError, DamagedFileError
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.parser import NOT_UNICODE
 

@@ -5,13 +5,13 @@ import os
 import re
 from dataclasses import dataclass, replace
 
-from trainshards.errors import JobError
-from trainshards.inputs.compression import unpacked_head
-from trainshards.inputs.files import InputFile, for_each_file
+from trainshards.core.errors import JobError
 from trainshards.inputs.languages import tag_for_suffix
-from trainshards.inputs.listing import Listing
-from trainshards.inputs.records.lines import wide_encoding
 from trainshards.inputs.records.parser import Parser
+from trainshards.storage.compression import unpacked_head
+from trainshards.storage.files import InputFile, for_each_file
+from trainshards.storage.listing import Listing
+from trainshards.storage.text import wide_encoding
 
 _LONG_LINE = 2**13
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")

@@ -1,42 +1,17 @@
-"""From a file's bytes to UTF-8, and from there to lines, in linear time and bounded memory."""
+"""From a file's bytes to lines, in linear time and bounded memory."""
 
 import codecs
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from trainshards.errors import BadRecordError, DamagedFileError
-from trainshards.inputs.compression import BLOCK_BYTES
+from trainshards.core.errors import BadRecordError
+from trainshards.storage.compression import BLOCK_BYTES
 
 MAX_RECORD_BYTES = 2**27
-
-# UTF-32's little-endian mark starts like UTF-16's.
-_WIDE_MARKS = {
-    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-}
 
 
 def too_large() -> BadRecordError:
     return BadRecordError(f"the record is larger than {MAX_RECORD_BYTES // 2**20} MiB")
-
-
-def wide_encoding(head: bytes) -> str | None:
-    return next((name for mark, name in _WIDE_MARKS.items() if head.startswith(mark)), None)
-
-
-def as_utf8(blocks: Iterator[bytes], path: str) -> Iterator[bytes]:
-    """Drops a byte order mark, and converts UTF-16 and UTF-32. Bad characters stay bad."""
-    first = next(blocks, b"")
-    if (encoding := wide_encoding(first)) is None:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from blocks
-        return
-    try:
-        for text in codecs.iterdecode(itertools.chain([first], blocks), encoding, "surrogatepass"):
-            yield text.encode(errors="surrogatepass")
-    except UnicodeDecodeError as error:
-        raise DamagedFileError.at(path, f"it is not whole {encoding.upper()}") from error
 
 
 def range_blocks(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:

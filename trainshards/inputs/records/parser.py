@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from trainshards.arrays import Array
-from trainshards.errors import BadRecordError
+from trainshards.core.arrays import Array
+from trainshards.core.errors import BadRecordError
 from trainshards.inputs.token_ids import as_integers
 
 Fields = Mapping[str, Any]

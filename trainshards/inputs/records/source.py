@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from trainshards.chunk import TARGET_BYTES
-from trainshards.errors import JobError, UsageError, require_at_least
+from trainshards.core.chunk import TARGET_BYTES
+from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.inputs.limit import limited
-from trainshards.inputs.listing import Listing, Paths
 from trainshards.inputs.plan import (
     FileSource,
     Plan,
@@ -15,10 +14,11 @@ from trainshards.inputs.plan import (
     split_size,
     work_of,
 )
+from trainshards.inputs.records.file_range import FileRange, open_parquet
 from trainshards.inputs.records.kinds import Kind, RecordFile, classify, suffix_of
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.split import RecordSplit
-from trainshards.inputs.records.stretch import Stretch, open_parquet
+from trainshards.storage.listing import Listing, Paths
 
 DOCUMENTS = ("auto", "files", "lines", "none")
 MAX_RECORDS_PER_CHUNK = 2**16
@@ -64,8 +64,10 @@ class RecordSource(FileSource):
         if not files:
             raise listing.nothing_found("file to read")
         size = TARGET_BYTES if self._full_chunks else split_size(sum(map(_size, files)))
-        stretches = (stretch for file in files for stretch in _stretches(file, size))
-        groups = grouped(stretches, lambda stretch: 1 if stretch.part else stretch.size / size)
+        ranges = (file_range for file in files for file_range in _ranges(file, size))
+        groups = grouped(
+            ranges, lambda file_range: 1 if file_range.part else file_range.size / size
+        )
         splits = [RecordSplit(group, self._parser, self._records_per_chunk) for group in groups]
         notices = (*listing.notices(), *_surprises(files))
         return Plan(limited(splits, self._limit), [file.file for file in files], notices)
@@ -75,23 +77,23 @@ def _size(file: RecordFile) -> int:
     return work_of(file.file, file.compression)
 
 
-def _stretches(file: RecordFile, size: int) -> Iterator[Stretch]:
+def _ranges(file: RecordFile, size: int) -> Iterator[FileRange]:
     is_large = file.is_plain and file.file.size > size
     if is_large and file.kind in (Kind.JSON_LINES, Kind.LINES):
-        yield from (Stretch(file, len(part), part) for part in even_ranges(file.file.size, size))
+        yield from (FileRange(file, len(part), part) for part in even_ranges(file.file.size, size))
     elif file.kind is Kind.JSON_CONTAINER and _size(file) > size:
         # Each worker parses all of it, which costs far less than making rows from it.
         parts = even_ranges(_size(file), max(size, _size(file) // _MOST_CONTAINER_PARTS))
-        yield from (Stretch(file, len(part), part) for part in parts)
+        yield from (FileRange(file, len(part), part) for part in parts)
     elif is_large and file.kind is Kind.PARQUET:
         with file.file.open() as stream, open_parquet(file, stream) as parquet:
             metadata = parquet.metadata
         sizes = [metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)]
         for group in list(grouped(range(len(sizes)), lambda i: sizes[i] / size)) or [[]]:
             part = range(group[0], group[-1] + 1) if group else None
-            yield Stretch(file, sum(sizes[i] for i in group), part)
+            yield FileRange(file, sum(sizes[i] for i in group), part)
     else:
-        yield Stretch(file, _size(file))
+        yield FileRange(file, _size(file))
 
 
 def _surprises(files: list[RecordFile]) -> Iterator[str]:

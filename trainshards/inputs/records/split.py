@@ -1,4 +1,4 @@
-"""Turns the records of some stretches into chunks."""
+"""Turns the records of some ranges into chunks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,54 +6,54 @@ from typing import Any
 
 import pyarrow as pa
 
-from trainshards.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering
-from trainshards.errors import BadRecordError
+from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering
+from trainshards.core.columns import Column, with_columns
+from trainshards.core.errors import BadRecordError
 from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.records.file_range import BLANK, FileRange
 from trainshards.inputs.records.parser import Parser, PlainText
-from trainshards.inputs.records.stretch import BLANK, Stretch
-from trainshards.schema import Column, with_columns
 
 
 @dataclass(frozen=True)
 class RecordSplit:
-    """A stretch that is a part of its file is alone in its split."""
+    """A range that is a part of its file is alone in its split."""
 
-    stretches: list[Stretch]
+    ranges: list[FileRange]
     parser: Parser
     records_per_chunk: int
 
     @property
     def size(self) -> int:
-        return sum(stretch.size for stretch in self.stretches)
+        return sum(file_range.size for file_range in self.ranges)
 
     def read(self) -> Iterator[Chunk]:
         part, size_done, position = RecordPart(self.parser), 0, 0
-        for stretch in self.stretches:
-            start = self._line_start(stretch) or 0
-            part.ledger.enter(stretch.path, stretch.unit, start)
-            with stretch.source.file.open() as file:
-                for position, record, size in stretch.records(file, self.parser):
+        for file_range in self.ranges:
+            start = self._line_start(file_range) or 0
+            part.ledger.enter(file_range.path, file_range.unit, start)
+            with file_range.source.file.open() as file:
+                for position, record, size in file_range.records(file, self.parser):
                     if record is BLANK:
                         continue
                     if part.size > 1.5 * TARGET_BYTES or part.records >= self.records_per_chunk:
-                        share = min(1, (file.tell() - start) / max(1, stretch.source.file.size))
-                        done = size_done + (0 if stretch.part else share * stretch.size)
+                        share = min(1, (file.tell() - start) / max(1, file_range.source.file.size))
+                        done = size_done + (0 if file_range.part else share * file_range.size)
                         yield self._finish(part, 0, done / max(1, self.size))
                         part = RecordPart(self.parser)
-                        part.ledger.enter(stretch.path, stretch.unit, start)
-                    part.add(position, record, size, stretch.path)
-            stretch.source.file.check_unchanged()
-            size_done += stretch.size
+                        part.ledger.enter(file_range.path, file_range.unit, start)
+                    part.add(position, record, size, file_range.path)
+            file_range.source.file.check_unchanged()
+            size_done += file_range.size
         yield self._finish(part, position, 1)
 
     def _finish(self, part: "RecordPart", lines: int, share_read: float) -> Chunk:
-        first = self.stretches[0]
+        first = self.ranges[0]
         span = None if self._line_start(first) is None else LineSpan(first.path, lines)
         return replace(part.chunk(), line_span=span, share_read=share_read)
 
     @staticmethod
-    def _line_start(stretch: Stretch) -> int | None:
-        return stretch.part.start if stretch.part and stretch.unit == "line" else None
+    def _line_start(file_range: FileRange) -> int | None:
+        return file_range.part.start if file_range.part and file_range.unit == "line" else None
 
 
 class RecordPart:

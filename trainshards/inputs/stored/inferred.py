@@ -6,10 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from trainshards.errors import JobError
+from trainshards.core.columns import Column
+from trainshards.core.errors import JobError
+from trainshards.core.rows import parse_row, table_from_parsed, usual_column, usual_names
 from trainshards.inputs.records.parser import Fields, Parser
-from trainshards.rows import parse_row, table_from_parsed, usual_column, usual_names
-from trainshards.schema import Column
 
 
 @dataclass(frozen=True)

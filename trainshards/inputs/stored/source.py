@@ -9,25 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from trainshards.arrays import offsets_of
-from trainshards.errors import BadRecordError, JobError
+from trainshards.catalog.foreign import foreign_shards, with_prefixes
+from trainshards.catalog.outputs import take_outputs
+from trainshards.catalog.shard import StoredShard
+from trainshards.core.arrays import offsets_of
+from trainshards.core.errors import BadRecordError, JobError
+from trainshards.formats.lmdb.pickles.loader import load_plain
 from trainshards.formats.megatron import MegatronReader
 from trainshards.inputs.joined import joined
 from trainshards.inputs.limit import limited
-from trainshards.inputs.listing import Listing, Paths, as_patterns, list_files
 from trainshards.inputs.lmdb.source import LMDBSource
 from trainshards.inputs.lmdb.split import LMDBSplit
-from trainshards.inputs.pickles.loader import load_plain
 from trainshards.inputs.plan import Plan, Source, even_ranges, split_size
 from trainshards.inputs.records import RecordSource
+from trainshards.inputs.records.file_range import FileRange
 from trainshards.inputs.records.kinds import Kind, classify
-from trainshards.inputs.records.stretch import Stretch
-from trainshards.inputs.stored.foreign import foreign_shards, with_prefixes
 from trainshards.inputs.stored.inferred import InferredParser
-from trainshards.inputs.stored.outputs import take_outputs
-from trainshards.inputs.stored.shard import StoredShard
 from trainshards.inputs.stored.split import ShardSplit, opened
 from trainshards.inputs.tfrecord import TFRecordSource
+from trainshards.storage.listing import Listing, Paths, as_patterns, list_files
 
 _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES = 8, 500, 2**22
 
@@ -84,7 +84,7 @@ class StoredSource(Source):
     def _lmdb(self, listing: Listing) -> Plan:
         plan = LMDBSource(listing.patterns, keep_loss_mask=self._keep_loss_mask).plan_for(listing)
         splits = [split for split in plan.splits if isinstance(split, LMDBSplit)]
-        values = list(itertools.islice(splits[0].stretches[0].values(), _SAMPLE_RECORDS))
+        values = list(itertools.islice(splits[0].ranges[0].values(), _SAMPLE_RECORDS))
         dicts = []  # load_plain refuses any other record
         for _, value in values:
             with suppress(BadRecordError):
@@ -105,7 +105,9 @@ class StoredSource(Source):
             for file in classify(first, InferredParser(), Kind.LINES, False):
                 with file.file.open() as stream:
                     total = 0
-                    for number, record, size in Stretch(file, 0).records(stream, InferredParser()):
+                    for number, record, size in FileRange(file, 0).records(
+                        stream, InferredParser()
+                    ):
                         yield record
                         if number >= _SAMPLE_RECORDS or (total := total + size) > _SAMPLE_BYTES:
                             break
@@ -114,9 +116,9 @@ class StoredSource(Source):
         return RecordSource(listing.patterns, parser, documents="lines").plan_for(listing)
 
     def _by_rows(self, shards: list[StoredShard]) -> Plan:
-        keep_asides = all(shard.format == "bin" for shard in self.shards)
+        keep_auxiliary = all(shard.format == "bin" for shard in self.shards)
         wholes = [
-            ShardSplit(shard, sum(f.size for f in shard.files), None, self._columns, keep_asides)
+            ShardSplit(shard, sum(f.size for f in shard.files), None, self._columns, keep_auxiliary)
             for shard in shards
         ]
         size = split_size(sum(whole.size for whole in wholes))

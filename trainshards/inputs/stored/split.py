@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.arrays import Array, contiguous, is_list
-from trainshards.chunk import TARGET_BYTES, Chunk, Places
-from trainshards.errors import JobError
+from trainshards.catalog.shard import StoredShard
+from trainshards.core.arrays import Array, contiguous, is_list
+from trainshards.core.chunk import TARGET_BYTES, Chunk, Places
+from trainshards.core.columns import Column, concatenated, is_auxiliary, make_table
+from trainshards.core.errors import JobError
 from trainshards.formats.base import Reader
-from trainshards.inputs.stored.shard import StoredShard
-from trainshards.schema import Column, concatenated, is_aside, make_table
 
 _last = threading.local()
 
@@ -34,7 +34,7 @@ class ShardSplit:
     size: int
     rows: range | None
     columns: Sequence[str] | None
-    keep_asides: bool
+    keep_auxiliary: bool
 
     def read(self) -> Iterator[Chunk]:
         if not (self.rows and self.rows.start):
@@ -54,7 +54,7 @@ class ShardSplit:
 
     def selected(self, table: pa.Table) -> pa.Table:
         table = self.shard.as_declared(table)
-        present = [name for name in table.column_names if not is_aside(name)]
+        present = [name for name in table.column_names if not is_auxiliary(name)]
         if len(set(present)) < len(present):
             raise JobError(f"{self.shard.path} has two columns of one name.")
         if unknown := [name for name in self.columns or () if name not in present]:
@@ -62,9 +62,11 @@ class ShardSplit:
                 f"{self.shard.path} has no column {unknown[0]!r}. "
                 f"Set --columns to some of: {', '.join(present)}."
             )
-        asides = filter(is_aside, table.column_names) if self.keep_asides else ()
+        auxiliary = filter(is_auxiliary, table.column_names) if self.keep_auxiliary else ()
         try:
-            return make_table(dict(_plain(table, n) for n in (*(self.columns or present), *asides)))
+            return make_table(
+                dict(_plain(table, n) for n in (*(self.columns or present), *auxiliary))
+            )
         except JobError as error:
             raise JobError(f"{self.shard.path}: {error}\n--columns selects the others.") from None
 

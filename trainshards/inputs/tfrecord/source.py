@@ -2,26 +2,24 @@
 
 import itertools
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from trainshards import storage
-from trainshards.errors import DamagedFileError, JobError
+from trainshards.core.columns import Column
+from trainshards.core.errors import JobError
 from trainshards.formats.tfrecord.columns import Survey
+from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.formats.tfrecord.features import find_features
-from trainshards.formats.tfrecord.framing import HEADER, Batch, next_frame, starts_with_frame
-from trainshards.inputs.compression import compression_of, read_blocks
-from trainshards.inputs.files import InputFile, for_each_file
+from trainshards.formats.tfrecord.framing import Batch
 from trainshards.inputs.limit import limited
-from trainshards.inputs.listing import Listing, Paths
 from trainshards.inputs.plan import FileSource, Plan, even_ranges, grouped, split_size
-from trainshards.inputs.tfrecord.split import Stretch, TFRecordSplit
-from trainshards.schema import Column
+from trainshards.inputs.tfrecord.split import ByteRange, TFRecordSplit
+from trainshards.storage.files import for_each_file
+from trainshards.storage.listing import Listing, Paths
 
 _SAMPLE_BYTES = 2**16
 _SAMPLES_AT_ONCE = 64
-_PROBE_BYTES = 2**20
 
 
 class TFRecordSource(FileSource):
@@ -47,7 +45,7 @@ class TFRecordSource(FileSource):
             listing.files, for_each_file(as_tfrecord, listing.files), strict=True
         ):
             if whole:
-                wholes.append(whole)
+                wholes.append(ByteRange(*whole))
             elif file.named and file.size:
                 raise JobError(f"{file.path} is not a TFRecord file.")
             else:
@@ -56,8 +54,8 @@ class TFRecordSource(FileSource):
             raise listing.nothing_found("TFRecord file")
         columns, warnings = self._infer(wholes)
         size = split_size(sum(whole.size for whole in wholes))
-        stretches = (stretch for whole in wholes for stretch in _stretches(whole, size))
-        groups = grouped(stretches, lambda s: 1 if s.part or self._per_file else s.size / size)
+        ranges = (byte_range for whole in wholes for byte_range in _ranges(whole, size))
+        groups = grouped(ranges, lambda s: 1 if s.part or self._per_file else s.size / size)
         files = [whole.file for whole in wholes]
         names = _shard_names([file.path for file in files]) if self._per_file else {}
         splits = [
@@ -66,7 +64,7 @@ class TFRecordSource(FileSource):
         ]
         return Plan(limited(splits, self._limit), files, (*listing.notices(), *warnings))
 
-    def _infer(self, wholes: list[Stretch]) -> tuple[list[Column], list[str]]:
+    def _infer(self, wholes: list[ByteRange]) -> tuple[list[Column], list[str]]:
         survey, widths = Survey(), {}
         for whole, batch in _samples(wholes):
             if batch and batch.data is not None:
@@ -85,37 +83,8 @@ class TFRecordSource(FileSource):
         return [survey.column(name) for name in names], list(_width_warnings(names, widths))
 
 
-def as_tfrecord(file: InputFile) -> Stretch | None:
-    """A length may look like a compression's mark, so the frame's own checksum decides first."""
-    with file.open() as stream:
-        head, compression = stream.read(HEADER + 20), None
-        if not starts_with_frame(head):
-            # "x^" is a zlib header too, and text may start so.
-            is_zlib = re.match(rb"x[\x01\x9c\xda]|x\^.*[\x80-\xff]", head, re.DOTALL)
-            compression = compression_of(head) or ("zlib" if is_zlib else None)
-        if compression:
-            stream.seek(0)
-            head = next(read_blocks(stream, file.path, compression, HEADER + 20), b"")
-        if starts_with_frame(head):
-            return Stretch(file, compression)
-        has_later_frames = (
-            not compression
-            and b"\0" in head
-            and next_frame(stream, 1, file.size, _PROBE_BYTES) < file.size
-        )
-    # One changed byte leaves most of the length's zeros, and the tag with which an Example starts.
-    is_near = (
-        head[3:8].count(0) >= 4 and head[HEADER : HEADER + 1] == b"\n" and head[13:14] != b"\0"
-    )
-    if head and (
-        is_near or has_later_frames or re.search(r"\.tf_?rec(ords?)?([-_.]\d.*|\.gz)?$", file.name)
-    ):
-        raise DamagedFileError.at(file.path, "it does not start with a sound record", 0)
-    return None
-
-
-def _samples(wholes: list[Stretch]) -> Iterator[tuple[Stretch, Batch | None]]:
-    def first_batch(whole: Stretch) -> Batch | None:
+def _samples(wholes: list[ByteRange]) -> Iterator[tuple[ByteRange, Batch | None]]:
+    def first_batch(whole: ByteRange) -> Batch | None:
         batches = whole.batches(_SAMPLE_BYTES * (16 if len(wholes) <= 16 else 1))
         return next((batch for batch in batches if batch.data is not None), None)
 
@@ -126,10 +95,10 @@ def _samples(wholes: list[Stretch]) -> Iterator[tuple[Stretch, Batch | None]]:
         )
 
 
-def _stretches(whole: Stretch, size: int) -> list[Stretch]:
+def _ranges(whole: ByteRange, size: int) -> list[ByteRange]:
     if whole.compression or whole.file.size <= size:
         return [whole]
-    return [Stretch(whole.file, None, part) for part in even_ranges(whole.file.size, size)]
+    return [ByteRange(whole.file, None, part) for part in even_ranges(whole.file.size, size)]
 
 
 def _width_warnings(names: Sequence[str], widths: dict[str, dict[str, set[int]]]) -> Iterator[str]:

@@ -7,22 +7,22 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from trainshards.chunk import TARGET_BYTES, Chunk, LineSpan
-from trainshards.errors import JobError
+from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan
+from trainshards.core.columns import Column, concatenated
+from trainshards.core.errors import JobError
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import decode_columns
 from trainshards.formats.tfrecord.features import find_features
-from trainshards.inputs.compression import read_blocks
-from trainshards.inputs.files import InputFile
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.plan import work_of
-from trainshards.schema import Column, concatenated
+from trainshards.storage.compression import read_blocks
+from trainshards.storage.files import InputFile
 
 _BATCH_BYTES = 2**21
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ByteRange:
     """A file, or the records that start in a `part` of its bytes."""
 
     file: InputFile
@@ -70,24 +70,28 @@ class Stretch:
 
 @dataclass(frozen=True)
 class TFRecordSplit:
-    """A stretch that is a part of its file is alone in its split."""
+    """A range that is a part of its file is alone in its split."""
 
-    stretches: list[Stretch]
+    ranges: list[ByteRange]
     columns: Sequence[Column]
     allow_others: bool
     shard: str | None = None
 
     @property
     def size(self) -> int:
-        return sum(stretch.size for stretch in self.stretches)
+        return sum(byte_range.size for byte_range in self.ranges)
 
     def read(self) -> Iterator[Chunk]:
         ledger, tables, held, done, count = Ledger(), list[pa.Table](), 0, 0, 0
-        for stretch in self.stretches:
-            place = (stretch.file.path, "record", stretch.part.start if stretch.part else 0)
+        for byte_range in self.ranges:
+            place = (
+                byte_range.file.path,
+                "record",
+                byte_range.part.start if byte_range.part else 0,
+            )
             ledger.enter(*place)
             count = 0
-            for batch in stretch.batches():
+            for batch in byte_range.batches():
                 if held > 1.5 * TARGET_BYTES:
                     yield self._chunk(ledger, tables, 0, min(0.99, done / self.size))
                     ledger, tables, held = Ledger(), [], 0
@@ -110,7 +114,7 @@ class TFRecordSplit:
         return [table] if table.num_rows else []
 
     def _chunk(self, ledger: Ledger, tables: list[pa.Table], count: int, share: float) -> Chunk:
-        first = self.stretches[0]
+        first = self.ranges[0]
         return replace(
             ledger.chunk(concatenated(tables) if tables else pa.table({})),
             line_span=LineSpan(first.file.path, count) if first.part else None,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainshards.dataset import Dataset
+from trainshards.catalog.dataset import Dataset
 from trainshards.loaders import batches
 from trainshards.loaders.pytorch.datasets import ShardDataset
 

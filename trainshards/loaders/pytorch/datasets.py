@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from trainshards.arrays import Ragged
-from trainshards.dataset import Dataset, Row, as_dataset
-from trainshards.errors import JobError, UsageError, require_at_least
-from trainshards.features.finetune import PairLayout
-from trainshards.features.squad import MINDSPORE_NAMES
-from trainshards.manifest import read_manifest
-from trainshards.samplers import rows_at
+from trainshards.catalog.dataset import Dataset, Row, as_dataset
+from trainshards.catalog.manifest import read_manifest
+from trainshards.core.arrays import Ragged
+from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.loaders.samplers import rows_at
 from trainshards.storage.locations import PathLike, locate
+from trainshards.tasks.finetune.features import PairLayout
+from trainshards.tasks.squad.features import MINDSPORE_NAMES
 
 _LOGGER = logging.getLogger(__name__)
 _EMPTY_MASKS = (

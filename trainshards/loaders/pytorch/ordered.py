@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from trainshards.arrays import Array
-from trainshards.errors import UsageError, require_at_least, require_rank
+from trainshards.core.arrays import Array
+from trainshards.core.errors import UsageError, require_at_least, require_rank
 from trainshards.loaders.corpus import Corpus
 
 _LOGGER = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""The command line: flags, messages, progress, the summary and reports."""

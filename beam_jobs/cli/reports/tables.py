@@ -1,0 +1,70 @@
+"""The parts of a description that are labels and values, in any medium."""
+
+from typing import Any
+
+from beam_jobs.cli.console import plural
+
+Description = dict[str, Any]
+LEGEND = {
+    "masked": "no loss, or cannot be the answer",
+    "answer": "the answer",
+    "padding": "padding",
+}
+
+
+def tables_of(description: Description) -> dict[str, dict[str, str]]:
+    tokenizer = description.get("tokenizer")
+    splits = description["splits"].items()
+    made_by = "job" in description
+    tables = {
+        "Output": {
+            "made by": f"{description['job']}, beam-jobs {description['version']}"
+            if made_by
+            else "another tool",
+            **({"formats": ", ".join(description["formats"])} if made_by else {}),
+            **(
+                {"tokenizer": f"{tokenizer['kind']}, {tokenizer['vocab_size']:,} ids"}
+                if tokenizer
+                else {}
+            ),
+            **{
+                name: f"{plural(s['rows'], 'row')} in {plural(s['shards'], 'shard')}"
+                for name, s in splits
+            },
+        },
+        "Schema": {
+            c["name"]: f"{c['dtype']}{list(c['shape']) or ''}" for c in description["schema"]
+        },
+        "Counts": {n.replace("_", " "): f"{v:,}" for n, v in description.get("counts", {}).items()},
+        "Settings": _settings(description.get("settings", {})),
+        "Rejects": {
+            f"{n}.": f"{entry['records']:,} x {entry['reason']} (first: {entry['first']})"
+            for n, entry in enumerate(description.get("reject_reasons", []), 1)
+        },
+        "Notices": {f"{n}.": text for n, text in enumerate(description.get("notices", []), 1)},
+    }
+    return {title: table for title, table in tables.items() if table}
+
+
+def _settings(settings: dict[str, Any]) -> dict[str, str]:
+    shown = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            shown[name] = value["job"]
+            shown |= {f"{value['job']} {n}": v for n, v in _settings(value["settings"]).items()}
+        elif value is not None:
+            shown[name] = ",".join(value) if isinstance(value, list) else str(value)
+    return shown
+
+
+def length_title(split: str, column: str) -> str:
+    return f"Lengths of {column} in {split}, without padding"
+
+
+def length_summary(lengths: dict[str, Any]) -> str:
+    figures = ", ".join(f"{name} {lengths[name]:,}" for name in ("min", "median", "mean", "max"))
+    return f"{figures}; {plural(lengths['rows'], 'row')} measured"
+
+
+def bin_label(entry: dict[str, int]) -> str:
+    return f"{entry['from']:,}" + f" to {entry['to']:,}" * (entry["to"] > entry["from"])

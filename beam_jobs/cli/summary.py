@@ -1,0 +1,52 @@
+"""The closing summary, made from the manifest alone."""
+
+from collections.abc import Iterator
+
+from beam_jobs.cli.console import as_size, plural
+from trainshards.catalog.manifest import REJECTS, Manifest
+from trainshards.sink.rejects import reason_lines
+from trainshards.storage.locations import Location
+
+
+def summary_lines(manifest: Manifest, output: Location) -> list[str]:
+    rows = [*_records(manifest, output), *_tokens(manifest["counts"]), *_files(manifest, output)]
+    width = max(len(label) for label, _ in rows)
+    return [f"  {label:{width}}  {text}" for label, text in rows]
+
+
+def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
+    counts = manifest["counts"]
+    yield "Records", f"{counts['records_read']:,} read, {counts['records_rejected']:,} rejected"
+    if counts["records_rejected"]:
+        yield from (("", line) for line in reason_lines(manifest["reject_reasons"]))
+        yield "", f"listed in {output / REJECTS}"
+    yield "Rows", f"{counts['rows_written']:,}"
+
+
+def _tokens(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
+    if not (kept := counts.get("tokens_kept")):
+        if "tokens_read" in counts:
+            yield "Tokens", f"{counts['tokens_read']:,}"
+        return
+    cut, padded = counts["tokens_cut"], counts["tokens_padded"]
+    repeated = counts.get("tokens_repeated", 0)
+    parts = [f"{kept:,} kept", f"{cut:,} cut ({cut / (kept + cut):.1%} of the input)"]
+    parts += [f"{repeated:,} repeated"] * bool(repeated)
+    parts += [f"{padded:,} padding ({padded / (kept + repeated + padded):.1%} of the output)"]
+    yield "Tokens", ", ".join(parts)
+
+
+def _files(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
+    groups: dict[tuple[str, str], list[Manifest]] = {}
+    for shard in manifest["shards"]:
+        groups.setdefault((shard["format"], shard["split"]), []).append(shard)
+    for number, ((format, _), shards) in enumerate(groups.items()):
+        depth = 1 if len(manifest["formats"]) == 1 else 2
+        folder = output / "/".join(shards[0]["files"][0]["path"].split("/")[:depth])
+        rows = sum(shard["rows"] for shard in shards)
+        size = sum(file["bytes"] for shard in shards for file in shard["files"])
+        contents = f"{plural(len(shards), f'{format} shard')}, {plural(rows, 'row')}"
+        yield "" if number else "Files", f"{folder} ({contents}, {as_size(size)})"
+    for name in dict.fromkeys(file["path"].split("/")[0] for file in manifest["files"]):
+        if name != REJECTS:
+            yield "", str(output / name)

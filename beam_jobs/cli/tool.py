@@ -1,0 +1,28 @@
+"""Runs a command that reads an output and needs no Beam."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from beam_jobs.cli.exits import run_and_exit
+from beam_jobs.cli.flags import Parser, refuse_unknown
+
+
+def run_tool(
+    parser: Parser, command: Callable[[Namespace], int], arguments: Sequence[str] | None
+) -> NoReturn:
+    add = parser.add_argument_group("object stores").add_argument
+    add("--s3_endpoint_url", metavar="URL")
+    add("--s3_region_name", metavar="NAME")
+    add("--no_auth", action="store_true", help="read gs:// without credentials")
+
+    def run() -> int:
+        flags, unknown = parser.parse_known_args(sys.argv[1:] if arguments is None else arguments)
+        refuse_unknown(unknown, [parser])
+        from beam_jobs.cli.stores import configure_stores
+
+        configure_stores(vars(flags))
+        return command(flags)
+
+    run_and_exit(parser.prog.split()[-1], run)

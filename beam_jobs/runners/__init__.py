@@ -1,0 +1,25 @@
+"""Chooses the runner that `--runner` names."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from beam_jobs.runners.base import Runner
+
+# Beam's DirectRunner would download Prism, which runs all Python on one core.
+_MODULES = {"direct": "local", "fnapi": "local", "dask": "dask", "dataflow": "dataflow"}
+
+
+def _module_for(name: str) -> str:
+    return _MODULES.get(name.rpartition(".")[2].lower().removesuffix("runner"), "portable")
+
+
+def needs_no_cloud_client(name: str) -> bool:
+    return _module_for(name) in ("local", "dask")
+
+
+def runner_class(name: str) -> type[Runner]:
+    """Importing it also makes its options known to Beam."""
+    return importlib.import_module(f"{__name__}.{_module_for(name)}").RUNNER

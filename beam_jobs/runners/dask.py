@@ -1,0 +1,147 @@
+"""A Dask cluster."""
+
+import collections
+import concurrent.futures
+import logging
+import tempfile
+import uuid
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from beam_jobs.cli.console import notify
+from beam_jobs.runners.base import Runner, Tick, in_background
+from beam_jobs.runners.cores import usable_cores
+from trainshards.core.errors import JobError
+from trainshards.sink.progress import ProgressLog, ProgressReader
+from trainshards.storage.locations import Location
+from trainshards.version import __version__
+
+try:
+    import distributed
+    from apache_beam.runners.dask.dask_runner import DaskOptions
+    from apache_beam.runners.dask.dask_runner import DaskRunner as Engine
+except ImportError as error:
+    raise JobError('DaskRunner needs: pip install "beam-jobs[dask]"') from error
+
+# Beam's default puts a small job on one worker, and many partitions make a GroupByKey explode.
+_PARTITIONS_PER_THREAD = 4
+
+
+@dataclass(frozen=True)
+class _Events(ProgressLog):
+    topic: str = ""
+
+    def report(self, event: str, **numbers: Any) -> None:
+        worker = distributed.get_worker()
+        # Dask lets the tasks of a job that has ended run on, and a task is many chunks long.
+        task = worker.state.tasks.get(worker.get_current_task())
+        if task is not None and task.state == "cancelled":
+            raise JobError("The job was stopped.")
+        worker.log_event(self.topic, {"event": event, **numbers})
+
+
+class _EventReader(ProgressReader):
+    def __init__(self, client: Any, topic: str) -> None:
+        self._events: collections.deque[dict[str, Any]] = collections.deque()
+        client.subscribe_topic(topic, lambda stamped: self._events.append(stamped[1]))
+
+    def new_events(self) -> Iterator[dict[str, Any]]:
+        while self._events:
+            yield self._events.popleft()
+
+
+class DaskRunner(Runner):
+    def __init__(self, flags: Namespace, beam_arguments: Sequence[str], scratch: Path) -> None:
+        super().__init__(flags, beam_arguments, scratch)
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        self.engine, self._resources = Engine(), ExitStack()
+        options = PipelineOptions(self.arguments).view_as(DaskOptions)
+        if not (options.address or options.scheduler_file):
+            options.address = self._start_cluster(flags.direct_num_workers or usable_cores())
+            self.arguments.append(f"--dask_client_address={options.address}")
+        place = {"address": options.address, "scheduler_file": options.scheduler_file}
+        try:
+            self._client = distributed.Client(**place, timeout=options.timeout or 10)
+        except (OSError, ValueError) as error:
+            scheduler = options.address or options.scheduler_file
+            raise JobError(f"No Dask scheduler answers at {scheduler}.") from error
+        self._resources.callback(self._client.close)
+        if not self._client.nthreads():
+            notify("Waiting for a Dask worker.")
+            self._client.wait_for_workers(1)
+        if not (options.npartitions or options.partition_size):
+            threads = sum(self._client.nthreads().values())
+            self.arguments.append(f"--dask_npartitions={_PARTITIONS_PER_THREAD * threads}")
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def check_reach(self, inputs: Sequence[Location], output: Location) -> None:
+        """Local paths are fine if the workers share the file system."""
+        probes = {path: _nearest_existing(path) for path in inputs if isinstance(path, Path)}
+
+        def look(paths: list[Path]) -> tuple[str, list[bool]]:  # nested, so it travels by value
+            import trainshards
+
+            return trainshards.__version__, [path.exists() for path in paths]
+
+        with ExitStack() as stack:
+            if isinstance(output, Path):
+                # Every machine has a /tmp, so only a new file shows that it is the same one.
+                with suppress(OSError):  # the job itself reports a folder that cannot be written
+                    folder = _nearest_existing(output.parent)
+                    marker = stack.enter_context(
+                        tempfile.NamedTemporaryFile(dir=folder, prefix=".")
+                    )
+                    probes[output] = Path(marker.name)
+            answers = self._client.run(look, list(probes.values()), on_error="return")
+        for worker, answer in answers.items():
+            if isinstance(answer, Exception) or answer[0] != __version__:
+                raise JobError(f"The Dask worker {worker} needs beam-jobs {__version__} installed.")
+            if not all(answer[1]):
+                raise JobError(
+                    f"The Dask worker {worker} cannot reach {list(probes)[answer[1].index(False)]}."
+                    "\nUse a file system that all workers share, gs:// or s3://."
+                )
+
+    def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
+        topic = f"beam-jobs-{uuid.uuid4().hex}"
+        return _Events(topic=topic), _EventReader(self._client, topic)
+
+    def execute(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
+        result = pipeline.run()
+        self._resources.callback(result.client.close)
+        try:
+            in_background(result.wait_until_finish, tick)
+        except distributed.KilledWorker as error:
+            raise JobError(
+                "Several Dask workers died on one task, most likely for want of memory.\n"
+                "Give them more, then run the same command again: it resumes."
+            ) from error
+        except concurrent.futures.CancelledError as error:
+            raise JobError("The Dask scheduler has gone.\nThe same command resumes.") from error
+
+    def _start_cluster(self, workers: int) -> str:
+        cluster = distributed.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+            silence_logs=logging.CRITICAL,
+        )
+        return self._resources.enter_context(cluster).scheduler_address
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if place.exists())
+
+
+RUNNER = DaskRunner

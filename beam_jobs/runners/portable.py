@@ -1,0 +1,39 @@
+"""Any other of Beam's runners, such as those for Flink and Spark."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
+from apache_beam.runners import create_runner
+
+from beam_jobs.runners.base import Runner
+from beam_jobs.runners.wheel import delivery_arguments
+from trainshards.core.errors import UsageError
+from trainshards.sink.progress import ProgressLog, ProgressReader
+from trainshards.storage.locations import Location
+
+
+class PortableRunner(Runner):
+    def __init__(self, flags: Namespace, beam_arguments: Sequence[str], scratch: Path) -> None:
+        super().__init__(flags, beam_arguments, scratch)
+        try:
+            self.engine = create_runner(self.name)
+        except (ValueError, ImportError, AttributeError) as error:
+            raise UsageError(f"cannot use --runner {self.name}: {error}") from error
+        options = PipelineOptions(self.arguments)
+        environment = options.view_as(PortableOptions).environment_type
+        is_on_this_machine = any(word in self.name.lower() for word in ("prism", "direct"))
+        self._works_here = environment == "LOOPBACK" or (is_on_this_machine and not environment)
+        if environment in (None, "DOCKER") and not self._works_here:
+            self.arguments += delivery_arguments(options, scratch)
+
+    def check_reach(self, inputs: Sequence[Location], output: Location) -> None:
+        if not self._works_here:
+            self.refuse_local([*inputs, output])
+
+    def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
+        return super().progress() if self._works_here else (ProgressLog(), None)
+
+
+RUNNER = PortableRunner

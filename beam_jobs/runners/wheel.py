@@ -1,0 +1,66 @@
+"""Packs the running code as a wheel, for workers that start from Beam's stock image."""
+
+import base64
+import hashlib
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata, resources
+from pathlib import Path
+
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from trainshards.core.errors import JobError
+from trainshards.version import __version__
+
+_PACKAGES = ("beam_jobs", "transforms", "trainshards")
+# Only the driver resolves a tokenizer and draws progress.
+_DRIVER_ONLY = ("transformers", "sentencepiece", "rich")
+# These decide the ids, so workers get the driver's versions.
+_PINNED = ("tokenizers", "fastokens")
+
+
+def delivery_arguments(options: PipelineOptions, scratch: Path) -> list[str]:
+    """None are needed with an image of the user's own, which must hold the package."""
+    given = options.get_all_options(drop_default=True)
+    if given.keys() & {"sdk_container_image", "environment_config", "environment_options"}:
+        return []
+    return [f"--extra_package={build_wheel(scratch)}"]
+
+
+def build_wheel(folder: Path) -> Path:
+    files = {}
+    for package in _PACKAGES:
+        root = Path(str(resources.files(package)))
+        for path in sorted(root.rglob("*.py")):
+            files[path.relative_to(root.parent).as_posix()] = path.read_bytes()
+    info = f"beam_jobs-{__version__}.dist-info"
+    fields = ["Metadata-Version: 2.1", "Name: beam-jobs", f"Version: {__version__}"]
+    fields += [f"Requires-Dist: {requirement}" for requirement in _requirements()]
+    files[f"{info}/METADATA"] = "\n".join([*fields, ""]).encode()
+    files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    record = [f"{name},sha256={_digest(content)},{len(content)}" for name, content in files.items()]
+    files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,", ""]).encode()
+    path = folder / f"beam_jobs-{__version__}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, content in files.items():
+            wheel.writestr(name, content)
+    return path
+
+
+def _requirements() -> Iterator[str]:
+    try:
+        requirements = metadata.requires("beam-jobs") or []
+    except metadata.PackageNotFoundError:
+        raise JobError("Workers get the installed package. Run `pip install .` first.") from None
+    for requirement in requirements:
+        name = re.split(r"[^\w-]", requirement)[0]
+        if "extra ==" not in requirement and name not in _DRIVER_ONLY:
+            yield f"{name}=={metadata.version(name)}" if name in _PINNED else requirement
+    with suppress(metadata.PackageNotFoundError):
+        yield f"boto3>={metadata.version('boto3').partition('.')[0]}"  # for s3://
+
+
+def _digest(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")

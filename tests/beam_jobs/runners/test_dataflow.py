@@ -1,0 +1,149 @@
+"""Against the GCS emulator and a stand-in for Dataflow. No test reaches Google."""
+
+import importlib.metadata
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from beam_jobs.__main__ import JOBS
+from tests.support.every_job import assert_same_shards, flags_for
+from tests.support.jobs import command, run
+from tests.support.servers import dataflow_stand_in, download, free_port, upload
+from trainshards.storage.locations import locate
+
+pytestmark = pytest.mark.slow
+
+TEMPLATES = Path(__file__).parents[3] / "templates"
+REPLAY = """
+import sys
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.portability import python_urns
+from apache_beam.portability.api import beam_runner_api_pb2
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+pipeline = beam_runner_api_pb2.Pipeline.FromString(sys.stdin.buffer.read())
+for environment in pipeline.components.environments.values():
+    environment.urn, environment.payload = python_urns.EMBEDDED_PYTHON, b""
+    del environment.dependencies[:]
+FnApiRunner().run_via_runner_api(pipeline, PipelineOptions([])).wait_until_finish()
+assert sys.argv[1] in sys.modules["trainshards"].__file__
+"""
+
+
+def cloud_flags(gcs, endpoint=None):
+    return {
+        "runner": "DataflowRunner",
+        "project": "test-project",
+        "region": "test-region",
+        "temp_location": f"{gcs}/temp",
+        "staging_location": f"{gcs}/staging",
+        "sdk_location": "container",
+        "dataflow_endpoint": endpoint or f"http://localhost:{free_port()}",
+    }
+
+
+def replay(gcs, folder):
+    """Runs the staged pipeline in a new process, on the code that was staged with it."""
+    staged = download(f"{gcs}/staging", folder / "staged")
+    (wheel,), (pipeline,) = staged.rglob("*.whl"), staged.rglob("pipeline.pb")
+    zipfile.ZipFile(wheel).extractall(folder / "worker")
+    line = [sys.executable, "-c", REPLAY, str(folder / "worker")]
+    subprocess.run(line, input=pipeline.read_bytes(), cwd=folder / "worker", check=True)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_each_template_stages_a_job_that_gives_the_local_rows(tmp_path, gcs, job):
+    flags = flags_for(job, tmp_path / "in")
+    run(job, **flags, output=tmp_path / "local", shuffle=True)
+    parameters = flags | {
+        "command": job,
+        "output": f"{gcs}/out",
+        "shuffle": "true",
+        "overwrite": "false",
+    }
+    parameters["input"] = upload(flags["input"], f"{gcs}/in/{flags['input'].name}")
+    listed = json.loads((TEMPLATES / job / "metadata.json").read_text())["parameters"]
+    patterns = {entry["name"]: entry.get("regexes", [""])[0] for entry in listed}
+    assert all(re.match(patterns[name], str(value)) for name, value in parameters.items())
+    assert {entry["name"] for entry in listed if not entry.get("isOptional")} <= set(parameters)
+    parameters |= cloud_flags(gcs) | {"template_location": f"{gcs}/job", "limit": "", "newer": 1}
+    line = [
+        sys.executable,
+        TEMPLATES / "main.py",
+        "--no_auth",
+        *(f"--{n}={v}" for n, v in parameters.items()),
+    ]
+    ended = subprocess.run(line, capture_output=True, text=True, timeout=240)
+    assert "handed over" in ended.stdout, ended.stderr
+    assert json.loads(locate(f"{gcs}/job").read_bytes())["name"]
+    replay(gcs, tmp_path)
+    assert_same_shards(download(f"{gcs}/out", tmp_path / "remote"), tmp_path / "local")
+
+
+@pytest.mark.parametrize("state", ["DONE", "FAILED"])
+def test_the_command_submits_and_waits(tmp_path, gcs, state):
+    def on_submit(job):
+        packages = job["environment"]["workerPools"][0]["packages"]
+        assert any(package["name"].endswith(".whl") for package in packages)
+        if state == "DONE":
+            replay(gcs, tmp_path)
+        return f"JOB_STATE_{state}"
+
+    database = upload(flags_for("codegeex", tmp_path / "in")["input"], f"{gcs}/db")
+    with dataflow_stand_in(on_submit) as endpoint:
+        flags = cloud_flags(gcs, endpoint) | {"input": database, "output": f"{gcs}/out"}
+        ended = command("codegeex", **flags, no_auth=True, status=int(state == "FAILED"))
+    assert "dataflow/jobs/test-region/stand-in" in ended.stderr
+    assert (
+        "64 read" in ended.stdout
+        if state == "DONE"
+        else "job failed: A file is bad." in ended.stderr
+    )
+
+
+@pytest.mark.parametrize("runner", ["DataflowRunner", "FlinkRunner"])
+def test_local_paths_are_refused_before_submission(tmp_path, gcs, runner):
+    flags = cloud_flags(gcs) | {"runner": runner, "input": f"{gcs}/db", "output": tmp_path / "out"}
+    assert "cannot reach" in command("codegeex", **flags, no_auth=True, status=2).stderr
+    assert not locate(gcs).exists()
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_the_metadata_is_current_and_of_googles_type(job):
+    from google.cloud.dataflow_v1beta3.types import TemplateMetadata
+
+    text = (TEMPLATES / job / "metadata.json").read_text()
+    assert json.loads(text) == runpy.run_path(str(TEMPLATES / "generate.py"))["metadata_for"](job)
+    assert all(parameter.help_text for parameter in TemplateMetadata.from_json(text).parameters)
+
+
+def test_the_image_has_the_installed_beam():
+    version = importlib.metadata.version("apache-beam")
+    assert f"_sdk:{version} " in (TEMPLATES / "Dockerfile").read_text()
+
+
+def test_the_launch_script_passes_values_with_commas(tmp_path):
+    for tool in ("docker", "gcloud"):
+        (tmp_path / tool).write_text(f'#!/bin/sh\necho {tool} "$@"\n')
+        (tmp_path / tool).chmod(0o755)
+    names = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "PROJECT": "p",
+        "REGION": "r",
+        "BUCKET": "b",
+    }
+    line = [TEMPLATES / "launch.sh", "lm_corpus", "format=bin,megatron"]
+    calls = subprocess.run(
+        line, env=names, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    assert [call.split()[0] for call in calls] == ["docker", "docker", "gcloud", "gcloud"]
+    assert re.search(
+        r"run lm-corpus-\d.* \^\|\^command=lm_corpus\|.*\|format=bin,megatron$", calls[-1]
+    )

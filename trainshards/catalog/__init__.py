@@ -1,0 +1,1 @@
+"""The manifest, and opening an output or another tool's shards."""

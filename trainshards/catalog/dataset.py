@@ -1,0 +1,185 @@
+"""Rows by index, from the shards of any format."""
+
+import functools
+import itertools
+import operator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainshards.catalog.manifest import Manifest, origin_of, read_manifest
+from trainshards.catalog.opening import check_choice, find_shards
+from trainshards.catalog.shard import StoredShard
+from trainshards.core.columns import Column, columns_of, without_auxiliary
+from trainshards.core.errors import JobError, UsageError
+from trainshards.formats.base import Reader
+from trainshards.storage.locations import PathLike, locate
+
+Row = dict[str, Any]
+_MOST_READERS = 8192  # each maps a file or a few, and the kernel allows 65,530 maps
+_ROWS_AT_ONCE = 256
+
+
+def open(
+    path: PathLike,
+    split: str = "train",
+    *,
+    format: str | None = None,
+    columns: Sequence[str] | None = None,
+) -> "Dataset":
+    """Opens a split of an output, or MindRecord, Megatron or bin files from elsewhere.
+
+    Args:
+        path: An output folder; or a file, a folder, a glob or the prefix of a pair.
+        split: The split of an output folder.
+        format: The one to read, where an output has several. By default, the fastest.
+        columns: The columns to give. By default, all.
+    """
+    return Dataset(str(path), *find_shards(path, split, format), columns)
+
+
+def as_dataset(data: "Dataset | PathLike", split: str, prefer: str | None = None) -> "Dataset":
+    """`prefer` is the format to read if the output has it."""
+    if isinstance(data, Dataset):
+        check_choice(data.path, data._shards, split, None)
+        return data
+    manifest = read_manifest(locate(data))
+    return open(data, split, format=prefer if manifest and prefer in manifest["formats"] else None)
+
+
+def local_files(dataset: "Dataset", format: str) -> list[str]:
+    """For a framework's own reader. Empty unless all shards are on this machine, in that format."""
+    shards = dataset._shards
+    is_usable = all(s.format == format and isinstance(s.files[0].location, Path) for s in shards)
+    has_indexes = format != "mindrecord" or all(Path(f"{s.path}.db").exists() for s in shards)
+    return [shard.path for shard in shards] if is_usable and has_indexes else []
+
+
+class Dataset:
+    """Made by `trainshards.open`. It holds no file open, and survives fork and pickling.
+
+    `dataset[7]` is a row: a dict of NumPy arrays, NumPy numbers, strings and bytes.
+    `dataset[[7, 3]]` and `dataset[:8]` are batches: each column is one array if its rows have one
+    shape, and otherwise a list.
+
+    Attributes:
+        columns: The columns' names.
+        manifest: The output's manifest, or None for files from elsewhere.
+        settings: The settings of the job that made the rows, where those are known.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        shards: list[StoredShard],
+        manifest: Manifest | None,
+        columns: Sequence[str] | None,
+    ) -> None:
+        self.path, self.manifest, self._shards = path, manifest, shards
+        self.settings = origin_of(manifest)[1] if manifest else {}
+        self._readers: dict[int, Reader] = {}
+        counts = [self._reader(n).rows if s.rows is None else s.rows for n, s in enumerate(shards)]
+        self._starts = [0, *itertools.accumulate(counts)]
+        present = {column.name: column for column in self._stored_columns()}
+        if isinstance(columns, str) or not present.keys() >= set(columns or ()):
+            raise UsageError(f"columns must be a list of some of {list(present)}, got {columns!r}")
+        self.columns = list(columns or present)
+        self._schema = [present[name] for name in self.columns]
+        self._types = [
+            (c.name, _dtype(c), c.shape if len(c.shape) > 1 else None) for c in self._schema
+        ]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __repr__(self) -> str:
+        return f"<Dataset of {len(self):,} rows, {self.columns}, at {self.path}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_readers": {}}
+
+    def __iter__(self) -> Iterator[Row]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield from self.rows(range(start, min(start + _ROWS_AT_ONCE, len(self))))
+
+    def __getitem__(self, index: Any) -> Row:
+        if type(index) is int or isinstance(index, np.integer) or getattr(index, "ndim", 1) == 0:
+            shard, place = self._place_of(index)
+            cells = self._reader(shard).cells([place])
+            return {name: _converted(cells[name][0], *kind) for name, *kind in self._types}
+        cells = self._cells(range(len(self))[index] if isinstance(index, slice) else index)
+        return {name: _batch(cells[name], dtype, shape) for name, dtype, shape in self._types}
+
+    def rows(self, indices: Iterable[int]) -> list[Row]:
+        """Several rows, read together."""
+        cells = self._cells(indices)
+        columns = [[_converted(cell, *kind) for cell in cells[name]] for name, *kind in self._types]
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def _cells(self, indices: Iterable[int]) -> dict[str, list[Any]]:
+        listed = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        if listed and type(listed[0]) in (bool, np.bool_):
+            raise TypeError("rows are taken by index; np.flatnonzero turns a mask into indices")
+        wanted: dict[int, dict[int, int]] = {}
+        for slot, index in enumerate(listed):
+            shard, place = self._place_of(index)
+            wanted.setdefault(shard, {})[slot] = place
+        cells: dict[str, list[Any]] = {name: [None] * len(listed) for name in self.columns}
+        for shard, places in wanted.items():
+            found = self._reader(shard).cells(list(places.values()))
+            for name, column in cells.items():
+                for slot, cell in zip(places, found[name], strict=True):
+                    column[slot] = cell
+        return cells
+
+    def _place_of(self, index: int) -> tuple[int, int]:
+        index, count = operator.index(index), self._starts[-1]
+        if not -count <= index < count:
+            raise IndexError(f"there is no row {index:,} among {count:,}")
+        shard = bisect_right(self._starts, index % count) - 1
+        return shard, index % count - self._starts[shard]
+
+    def _reader(self, shard: int) -> Reader:
+        if (reader := self._readers.get(shard)) is None:
+            if len(self._readers) >= _MOST_READERS:
+                self._readers = {}
+            reader = self._readers[shard] = self._shards[shard].open()
+        return reader
+
+    def _stored_columns(self) -> Sequence[Column]:
+        if self._shards[0].columns:
+            return self._shards[0].columns
+        found = {
+            tuple(columns_of(without_auxiliary(next(reader.tables(range(1)))))): shard.path
+            for number, shard in enumerate(self._shards)
+            if (reader := self._reader(number)).rows
+        }
+        if not found:
+            raise JobError(f"{self.path} holds no row.")
+        if len({tuple(column.name for column in columns) for columns in found}) > 1:
+            raise JobError(f"The columns differ between {' and '.join(found.values())}.")
+        return [functools.reduce(Column.merged, same) for same in zip(*found, strict=True)]
+
+
+def _dtype(column: Column) -> Any:
+    return np.dtype(column.dtype) if column.is_number else None
+
+
+def _converted(cell: Any, dtype: Any, shape: Any) -> Any:
+    if dtype is None:
+        return cell
+    if type(cell) is not np.ndarray:
+        return np.array(cell, dtype)[()]
+    return cell.astype(dtype).reshape(shape) if shape else cell.astype(dtype)
+
+
+def _batch(cells: list[Any], dtype: Any, shape: Any) -> Any:
+    if dtype is None:
+        return cells
+    if cells and type(cells[0]) is np.ndarray and len(set(map(len, cells))) > 1:
+        return [_converted(cell, dtype, shape) for cell in cells]
+    batch = np.array(cells, dtype)
+    return batch.reshape(len(cells), *shape) if shape and batch.size else batch

@@ -1,0 +1,136 @@
+"""Tells the format of files that have no manifest, and which files make one shard."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from trainshards import storage
+from trainshards.catalog.shard import StoredShard
+from trainshards.core.columns import token_column
+from trainshards.core.errors import JobError
+from trainshards.formats.lmdb.database import is_lmdb
+from trainshards.formats.mindrecord.reader import MindRecordFile
+from trainshards.formats.tfrecord.detection import as_tfrecord
+from trainshards.storage.compression import unpacked_head
+from trainshards.storage.files import InputFile, for_each_file, local_paths
+from trainshards.storage.listing import NOT_DATA, Listing
+from trainshards.storage.locations import Location, locate
+from trainshards.storage.text import wide_encoding
+
+_PAIRS = {"megatron": ".idx", "bin": ".info"}
+_MAPPED = {
+    "mindrecord": (rb'.{4}\0{4}\{\s*"', r".*\.mindrecord\d*"),
+    "parquet": (rb"PAR1", r".*\.parquet"),
+}
+_OUR_PREFIX = re.compile(r"part-\d+-of-\d+")
+
+
+def with_prefixes(patterns: list[str]) -> list[str]:
+    """Megatron and LoRA name a pair without its extension."""
+
+    def completed(pattern: str) -> str:
+        if locate(pattern).exists():
+            return pattern
+        if (place := locate(f"{pattern}.bin")).is_file():
+            return str(place)
+        columns = _columns_after(locate(pattern).name, _stems_in(place.parent))
+        return f"{pattern}_{columns[0]}.bin" if columns else pattern
+
+    return list(map(completed, patterns))
+
+
+def foreign_shards(listing: Listing) -> list[StoredShard]:
+    formats = for_each_file(_format_of, listing.files)
+    has_others = bool(set(formats) - {"jsonl", None})
+    shards: list[StoredShard] = []
+    stems_in = functools.cache(_stems_in)
+    for file, format in zip(listing.files, formats, strict=True):
+        # Data sets come with files such as dataset_info.json.
+        is_metadata = format == "jsonl" and has_others and file.name.endswith(".json")
+        if format is None and file.named and file.size:
+            raise JobError(f"{file.path} is in none of the formats that beam-jobs reads.")
+        if format is None or (is_metadata and not file.named):
+            if not (file.name == "lock.mdb" or file.name.endswith("-lock")):
+                listing.skipped["not a shard"].append(file.path)
+        elif format in _PAIRS:
+            shards.append(_pair(file, format, stems_in))
+        elif format == "mindrecord" and file.named and formats.count(format) == 1:
+            shards += _family(file)
+        else:
+            shards.append(StoredShard(format, (file,)))
+    used = {file.path for shard in shards for file in shard.files}
+    used |= {f"{path}.db" for path in used}
+    listing.skipped[NOT_DATA] = [path for path in listing.skipped[NOT_DATA] if path not in used]
+    return list(dict.fromkeys(shards))
+
+
+def _format_of(file: InputFile) -> str | None:
+    stem, suffix = os.path.splitext(file.name)
+    folder = file.location.parent
+    if suffix == ".bin" or suffix in _PAIRS.values():
+        for format, partner in _PAIRS.items():
+            if all((folder / (stem + one)).is_file() for one in (".bin", partner)):
+                return format
+    head = file.head(32)
+    if is_lmdb(head) or (suffix in (".mdb", ".lmdb") and file.name != "lock.mdb"):
+        return "lmdb"
+    for format, (magic, _) in _MAPPED.items():
+        if re.match(magic, head, re.DOTALL):
+            return format
+    if as_tfrecord(file):
+        return "tfrecord"
+    if suffix == ".bin":
+        raise JobError(f"{file.path} has neither Megatron's .idx nor LoRA's .info beside it.")
+    compression, head = unpacked_head(file)
+    for format, (magic, name) in _MAPPED.items():
+        if compression and re.match(magic, head, re.DOTALL):
+            raise JobError(f"{file.path} is compressed, and is read in place. Unpack it first.")
+        if re.fullmatch(name, file.name):
+            return format  # its reader says what is wrong
+    text = head.decode(wide_encoding(head) or "utf-8-sig", "replace")
+    return (
+        "jsonl"
+        if re.search(r'^\s*(\[\s*)?\{\s*"', text, re.MULTILINE)
+        and (text.lstrip().startswith(("{", "[")) or ".json" in file.name)
+        else None
+    )
+
+
+def _stems_in(folder: Location) -> list[str]:
+    return sorted(one.name[:-4] for one in storage.children(folder) if one.name.endswith(".bin"))
+
+
+def _columns_after(prefix: str, stems: list[str]) -> list[str]:
+    """Pairs named PREFIX_COLUMN lie side by side, if one is `input_ids` or the prefix is ours."""
+    names = [stem.removeprefix(f"{prefix}_") for stem in stems if stem.startswith(f"{prefix}_")]
+    if "input_ids" not in names and not _OUR_PREFIX.fullmatch(prefix):
+        return []
+    others = tuple(name.removesuffix("input_ids") for name in names if name.endswith("_input_ids"))
+    return sorted((n for n in names if not n.startswith(others)), key=lambda n: n != "input_ids")
+
+
+def _pair(file: InputFile, format: str, stems_in: Callable[[Location], list[str]]) -> StoredShard:
+    folder, stem = file.location.parent, os.path.splitext(file.name)[0]
+    stems, columns = [stem], None
+    for cut in reversed(list(re.finditer("_", stem))) if format == "megatron" else ():
+        prefix, own = stem[: cut.start()], stem[cut.end() :]
+        names = _columns_after(prefix, stems_in(folder))
+        # A pair that is named in full is taken alone, unless it is the first.
+        if len(names) > 1 and own in (names[:1] if file.named else names):
+            stems, columns = [f"{prefix}_{name}" for name in names], tuple(map(token_column, names))
+            break
+    paths = (folder / (one + suffix) for one in stems for suffix in (".bin", _PAIRS[format]))
+    return StoredShard(format, tuple(map(InputFile.at, paths)), columns=columns)
+
+
+def _family(file: InputFile) -> Iterator[StoredShard]:
+    """As for MindDataset, one name stands for all the files that were written with it."""
+    family = MindRecordFile(local_paths([file])[0]).header.family
+    for name in map(os.path.basename, family) if len(family) > 1 else [file.name]:
+        if not (member := file.location.parent / name).is_file():
+            raise JobError(
+                f"{file.path} is one of {len(family)} files, and {name} is missing.\n"
+                "Give their folder to read those that are there."
+            )
+        yield StoredShard("mindrecord", (InputFile.at(member),))

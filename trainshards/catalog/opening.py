@@ -1,0 +1,42 @@
+"""The shards that a trainer means by a path."""
+
+from trainshards.catalog.foreign import foreign_shards, with_prefixes
+from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
+from trainshards.catalog.outputs import Output, take_outputs
+from trainshards.catalog.shard import StoredShard
+from trainshards.core.errors import JobError
+from trainshards.storage.listing import as_patterns, list_files
+from trainshards.storage.locations import PathLike, locate
+
+
+def find_shards(
+    path: PathLike, split: str, format: str | None
+) -> tuple[list[StoredShard], Manifest | None]:
+    folder = locate(path)
+    if manifest := read_manifest(folder):
+        for kind, name in (("split", split), ("format", format)):
+            if name is not None and name not in (present := list(manifest[f"{kind}s"])):
+                raise JobError(f"{folder} has no {kind} {name!r}. It has: {', '.join(present)}.")
+        entries = [
+            e for e in manifest["shards"] if e["split"] == split and format in (None, e["format"])
+        ]
+        return Output(folder, manifest).shards(entries), manifest
+    if (folder / WORK_FOLDER).is_dir():
+        raise JobError(f"{folder} is unfinished. Run its job again, or wait for it.")
+    listing = list_files(with_prefixes(as_patterns(path)))
+    outputs, foreign = take_outputs(listing), foreign_shards(listing)
+    if not (outputs or foreign):
+        raise listing.nothing_found("shard")
+    if len(outputs) + bool(foreign) > 1 or len({s.split for _, own in outputs for s in own}) > 1:
+        raise JobError(f"{path} holds several data sets. Open one, or join them with convert.")
+    shards = foreign or outputs[0][1]
+    check_choice(str(path), shards, split, format)
+    return shards, None if foreign else outputs[0][0].manifest
+
+
+def check_choice(path: str, shards: list[StoredShard], split: str, format: str | None) -> None:
+    """For shards that are chosen already. "train" is the default, so it asks for nothing."""
+    if split not in ("train", shards[0].split):
+        raise JobError(f"{path} is not the split {split!r}. Give the output folder's path.")
+    if format not in (None, shards[0].format):
+        raise JobError(f"{path} is {shards[0].format}, not {format}.")

@@ -1,0 +1,52 @@
+"""One shard that a format's reader can open."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from trainshards.core.arrays import contiguous
+from trainshards.core.columns import Column, is_auxiliary, make_table, with_columns
+from trainshards.core.errors import DamagedFileError
+from trainshards.formats import FORMATS
+from trainshards.formats.base import Reader
+from trainshards.storage.checksums import crc32c_of_file
+from trainshards.storage.files import InputFile, local_paths
+
+
+@dataclass(frozen=True)
+class StoredShard:
+    """A manifest gives `rows` and `checksums`, and the `columns` as they were declared."""
+
+    format: str
+    files: tuple[InputFile, ...]
+    split: str = "train"
+    columns: tuple[Column, ...] | None = None
+    rows: int | None = None
+    checksums: tuple[int, ...] = ()
+
+    @property
+    def path(self) -> str:
+        return self.files[0].path
+
+    def open(self) -> Reader:
+        reader = FORMATS[self.format].open(local_paths(self.files), self.columns)
+        if self.rows not in (None, reader.rows):
+            problem = f"it has {reader.rows:,} rows, and its manifest says {self.rows:,}"
+            raise DamagedFileError.at(self.path, problem)
+        return reader
+
+    def check_contents(self) -> None:
+        for file, path, checksum in zip(
+            self.files, local_paths(self.files), self.checksums, strict=False
+        ):
+            if crc32c_of_file(path) != checksum:
+                raise DamagedFileError.at(file.path, "its checksum is not the manifest's")
+
+    def as_declared(self, table: pa.Table) -> pa.Table:
+        """Undoes what the format did to the columns' order and types. Integers stay narrow."""
+        if self.columns is None:
+            return table
+        arrays = {column: contiguous(table[column.name]) for column in self.columns}
+        auxiliary = table.select(list(filter(is_auxiliary, table.column_names)))
+        declared = {c: a if c.is_integer else a.cast(c.arrow_type) for c, a in arrays.items()}
+        return with_columns(auxiliary, declared) if auxiliary.num_columns else make_table(declared)

@@ -1,0 +1,1 @@
+"""What every layer shares: the chunk, its columns, ragged arrays, options and errors."""

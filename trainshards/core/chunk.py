@@ -1,0 +1,146 @@
+"""The element of every pipeline: a table of rows, and the account of the records behind them."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, SupportsInt
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, take_rows
+from trainshards.core.keys import ChunkKey, with_ends
+
+TARGET_BYTES = 16 * 2**20
+
+
+class Reject(NamedTuple):
+    """`unit` says what `position` counts: "key", "line", "record" or "file"."""
+
+    source: str
+    unit: str
+    position: int | str
+    reason: str
+
+
+class Origin(NamedTuple):
+    """A file that records come from, what their positions count, and from which byte on."""
+
+    path: str
+    unit: str
+    start: int = 0
+
+
+class LineSpan(NamedTuple):
+    """Marks a chunk whose positions count from the start of its split, inside the file.
+
+    The sink adds the `lines` of earlier splits. A split's last part carries its count.
+    """
+
+    path: str
+    lines: int
+
+
+class Numbering(NamedTuple):
+    """A column that counts within its chunk, and that the sink makes count through the output.
+
+    "row" becomes `first` plus the row's number in its split. To "record" is added the number of
+    records that earlier chunks read.
+    """
+
+    column: str
+    counts: str
+    first: int = 0
+
+
+@dataclass(frozen=True)
+class Places:
+    """For each row, the record that it was made from: an index into `origins`, and a position."""
+
+    origins: Sequence[Origin]
+    origin_ids: Array
+    positions: Array
+
+    @classmethod
+    def within(cls, path: str, unit: str, positions: npt.ArrayLike) -> "Places":
+        numbers = np.asarray(positions, np.int64)
+        return cls([Origin(path, unit)], np.zeros(len(numbers), np.int32), numbers)
+
+    def take(self, rows: Array) -> "Places":
+        return Places(self.origins, self.origin_ids[rows], self.positions[rows])
+
+    def record_ordinals(self) -> Array:
+        """Numbers the records from 0. The rows of one record lie together and share a number."""
+        starts = (np.diff(self.origin_ids, prepend=-1) != 0) | (
+            np.diff(self.positions, prepend=-1) != 0
+        )
+        return np.cumsum(starts) - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Up to some tens of MiB of rows.
+
+    Attributes:
+        table: The rows.
+        places: Where each row came from.
+        rejects: The records that gave no row.
+        counts: Tallies for the manifest. Every source sets "records_read".
+        notices: Things that the user should hear once.
+        split: The split of the output that the rows belong to.
+        shard: The name of the shard that they go to, where the input decides that.
+        share_read: How much of its split of the input has been read, for the progress bar.
+    """
+
+    table: pa.Table
+    places: Places
+    rejects: tuple[Reject, ...] = ()
+    counts: Counter[str] = field(default_factory=Counter)
+    notices: tuple[str, ...] = ()
+    key: ChunkKey = ChunkKey()  # noqa: RUF009 - a tuple
+    split: str = "train"
+    shard: str | None = None
+    line_span: LineSpan | None = None
+    numbered: tuple[Numbering, ...] = ()
+    share_read: float = 1.0
+
+    def with_table(self, table: pa.Table, made_from: Array | None = None) -> "Chunk":
+        """Swaps the rows. If their number changes, `made_from` gives each new row's old one."""
+        places = self.places if made_from is None else self.places.take(made_from)
+        return replace(self, table=table, places=places)
+
+    def counting(self, **amounts: SupportsInt) -> "Chunk":
+        counts = self.counts.copy()
+        counts.update({name: int(amount) for name, amount in amounts.items()})
+        return replace(self, counts=counts)
+
+    def numbering(self, *numbered: Numbering) -> "Chunk":
+        return replace(self, numbered=self.numbered + numbered)
+
+    def divided(self, pieces: Iterable[tuple[pa.Table, Array]]) -> Iterator["Chunk"]:
+        """Makes a chunk of each table, as `with_table` does. The first carries the account."""
+        owner = self
+        for index, (table, made_from), is_last in with_ends(pieces):
+            yield replace(owner.with_table(table, made_from), key=self.key.child(index, is_last))
+            span = self.line_span and self.line_span._replace(lines=0)
+            owner = replace(self, rejects=(), counts=Counter(), notices=(), line_span=span)
+
+    def noting(self, *notices: str) -> "Chunk":
+        return replace(self, notices=self.notices + notices)
+
+    def rejecting(self, bad_rows: Array, reason: str) -> "Chunk":
+        """Rejects the records behind the flagged rows, and drops all rows of those records."""
+        if not bad_rows.any():
+            return self
+        ordinals = self.places.record_ordinals()
+        bad_records, first = np.unique(ordinals[bad_rows], return_index=True)
+        bad = self.places.take(np.flatnonzero(bad_rows)[first])
+        rejects = tuple(
+            Reject(bad.origins[origin].path, bad.origins[origin].unit, position, reason)
+            for origin, position in zip(bad.origin_ids, bad.positions.tolist(), strict=True)
+        )
+        kept = np.flatnonzero(~np.isin(ordinals, bad_records))
+        return replace(
+            self.with_table(take_rows(self.table, kept), kept), rejects=self.rejects + rejects
+        )

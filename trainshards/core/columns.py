@@ -1,0 +1,177 @@
+"""What a column is declared to hold.
+
+Integers travel in the narrowest type that holds them, because memory traffic decides a job's
+speed. The type and shape that readers see ride along as metadata of the Arrow field.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import is_list
+from trainshards.core.errors import JobError
+
+RAGGED = (-1,)
+IGNORED_LABEL = -100
+UNKNOWN = "null"  # the dtype of a column that has shown only empty lists so far
+
+_ARROW_TYPES = {"string": pa.string(), "bytes": pa.binary(), UNKNOWN: pa.null()}
+
+
+@dataclass(frozen=True)
+class Column:
+    """`dtype` is a NumPy name, "string" or "bytes". A scalar's `shape` is empty.
+
+    An array of any shape is held as a flat list. One of its dimensions may be -1.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] = ()
+
+    @classmethod
+    def from_field(cls, field: pa.Field) -> "Column":
+        metadata = field.metadata or {}
+        if b"dtype" in metadata and b"shape" in metadata:
+            return cls(
+                field.name, metadata[b"dtype"].decode(), tuple(json.loads(metadata[b"shape"]))
+            )
+        element = field.type.value_type if is_list(field.type) else field.type
+        dtype = _dtype_name(element)
+        if dtype is None:
+            raise JobError(
+                f"Column {field.name!r} has type {field.type}. Shards hold numbers, strings, "
+                "bytes and lists of those."
+            )
+        return cls(field.name, dtype, RAGGED if is_list(field.type) else ())
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Column":
+        return cls(data["name"], data["dtype"], tuple(data["shape"]))
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.dtype
+
+    @property
+    def is_number(self) -> bool:
+        return self.dtype not in _ARROW_TYPES
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        element = pa.from_numpy_dtype(self.dtype) if self.is_number else _ARROW_TYPES[self.dtype]
+        return pa.list_(element) if self.shape else element
+
+    def field(self, held_as: pa.DataType | None = None) -> pa.Field:
+        metadata = {"dtype": self.dtype, "shape": json.dumps(self.shape)}
+        return pa.field(self.name, held_as or self.arrow_type, metadata=metadata)
+
+    def merged(self, other: "Column") -> "Column":
+        """The column that holds the values of both."""
+        if self == other:
+            return self
+        dtypes = {self.dtype, other.dtype} - {UNKNOWN}
+        if len(dtypes) == 2 and not dtypes & set(_ARROW_TYPES):
+            common = np.result_type(*dtypes)
+            # NumPy joins int64 and uint64 as float64, which would round ids.
+            exact = common.kind != "f" or not (self.is_integer and other.is_integer)
+            dtypes = {common.name} if exact else dtypes
+        shapes = zip(self.shape, other.shape, strict=False)
+        shape = tuple(mine if mine == theirs else -1 for mine, theirs in shapes)
+        if len(dtypes) != 1 or len(self.shape) != len(other.shape) or shape.count(-1) > 1:
+            raise JobError(
+                f"Column {self.name!r} is {self.describe()} in some rows "
+                f"and {other.describe()} in others."
+            )
+        return replace(self, dtype=dtypes.pop(), shape=shape)
+
+    def describe(self) -> str:
+        return f"{self.dtype}{list(self.shape) or ''}"
+
+
+# An aside is a column that travels with the rows, for the one format that has a place for it.
+BOOK, NUM_WORDS = "\x1fbook", "\x1fnum_words"
+REFERENCE_COLUMNS = (
+    Column("\x1fcontext", "string"),
+    Column("\x1fcompletion", "string"),
+    Column("\x1fcate", "int8"),  # -1 outside WebNLG
+)
+
+
+def is_auxiliary(name: str) -> bool:
+    return name.startswith("\x1f")
+
+
+def without_auxiliary(table: pa.Table) -> pa.Table:
+    return table.select([name for name in table.column_names if not is_auxiliary(name)])
+
+
+def token_column(name: str) -> Column:
+    return Column(name, "int64", RAGGED)
+
+
+def columns_of(table: pa.Table) -> list[Column]:
+    return [Column.from_field(field) for field in table.schema]
+
+
+def make_table(columns: Mapping[Column, pa.Array]) -> pa.Table:
+    schema = pa.schema([column.field(array.type) for column, array in columns.items()])
+    return pa.Table.from_arrays(list(columns.values()), schema=schema)
+
+
+def with_columns(table: pa.Table, columns: Mapping[Column, pa.Array]) -> pa.Table:
+    """Replaces each column where it stands, or adds it at the end."""
+    for column, array in columns.items():
+        field = column.field(array.type)
+        if column.name in table.column_names:
+            table = table.set_column(table.column_names.index(column.name), field, array)
+        else:
+            table = table.append_column(field, array)
+    return table
+
+
+def find_column(table: pa.Table, name: str) -> Column:
+    if name not in table.column_names:
+        raise JobError(f"There is no column {name!r}. The columns are {table.column_names}.")
+    return Column.from_field(table.schema.field(name))
+
+
+def as_declared(table: pa.Table, columns: list[Column]) -> pa.Table:
+    """Widens a table to the types that readers expect."""
+    return make_table({column: table[column.name].cast(column.arrow_type) for column in columns})
+
+
+def concatenated(tables: list[pa.Table]) -> pa.Table:
+    """Joins tables of one schema, whose integers may have been narrowed differently."""
+    if any(table.schema != tables[0].schema for table in tables):
+        columns = [
+            reduce(Column.merged, same) for same in zip(*map(columns_of, tables), strict=True)
+        ]
+        held = [_common_type([table[c.name].type for table in tables], c) for c in columns]
+        schema = pa.schema([c.field(kind) for c, kind in zip(columns, held, strict=True)])
+        tables = [table.cast(schema) for table in tables]
+    return pa.concat_tables(tables)
+
+
+def _common_type(kinds: list[pa.DataType], column: Column) -> pa.DataType:
+    names = {_dtype_name(kind.value_type if is_list(kind) else kind) for kind in kinds}
+    if column.is_integer and names.isdisjoint({"uint64", UNKNOWN}):
+        return replace(column, dtype=np.result_type(*names).name).arrow_type
+    return column.arrow_type
+
+
+def _dtype_name(element: pa.DataType) -> str | None:
+    if element in (pa.string(), pa.large_string()):
+        return "string"
+    if element in (pa.binary(), pa.large_binary()):
+        return "bytes"
+    if pa.types.is_null(element):
+        return UNKNOWN
+    if pa.types.is_integer(element) or pa.types.is_boolean(element):
+        return str(element)
+    return f"float{element.bit_width}" if pa.types.is_floating(element) else None

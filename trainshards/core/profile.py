@@ -1,0 +1,100 @@
+"""What a set of rows holds, in numbers that add up across chunks.
+
+Formats choose their token type and page size from this, before any shard is written.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from trainshards.core.arrays import Ragged, contiguous, narrowest_type, numbers_in, value_range
+from trainshards.core.columns import Column, columns_of, make_table
+from trainshards.core.errors import JobError
+
+
+@dataclass(frozen=True)
+class ColumnProfile:
+    """`low` and `high` bound integers. Lengths count a list's elements or a string's bytes."""
+
+    column: Column
+    low: int = 0
+    high: int = 0
+    shortest: int = 1
+    longest: int = 1
+
+    def merged(self, other: "ColumnProfile") -> "ColumnProfile":
+        column = self.column.merged(other.column)
+        if not column.is_integer and max(self.high, other.high, -self.low, -other.low) > 2**53:
+            raise JobError(
+                f"Column {column.name!r} has floats, and integers that floats would round."
+            )
+        return ColumnProfile(
+            column,
+            min(self.low, other.low),
+            max(self.high, other.high),
+            min(self.shortest, other.shortest),
+            max(self.longest, other.longest),
+        )
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`size` is in bytes, with integers at their narrowest: close to what shards will take."""
+
+    rows: int = 0
+    size: int = 0
+    by_column: tuple[ColumnProfile, ...] = ()
+
+    @property
+    def columns(self) -> list[Column]:
+        return [entry.column for entry in self.by_column]
+
+    def of(self, name: str) -> ColumnProfile:
+        return next(entry for entry in self.by_column if entry.column.name == name)
+
+    def only(self, wanted: Callable[[str], bool]) -> "Profile":
+        return replace(self, by_column=tuple(e for e in self.by_column if wanted(e.column.name)))
+
+    def merged(self, other: "Profile") -> "Profile":
+        if not self.rows or not other.rows:
+            return self if self.rows else other
+        mine, theirs = (sorted(column.name for column in side.columns) for side in (self, other))
+        if mine != theirs:
+            raise JobError(f"Some rows have the columns {mine} and others {theirs}.")
+        by_column = tuple(entry.merged(other.of(entry.column.name)) for entry in self.by_column)
+        return Profile(self.rows + other.rows, self.size + other.size, by_column)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Profile":
+        def entry(column: dict[str, Any], **numbers: int) -> ColumnProfile:
+            return ColumnProfile(Column.from_json(column), **numbers)
+
+        return cls(data["rows"], data["size"], tuple(entry(**item) for item in data["by_column"]))
+
+
+def merge_profiles(profiles: Iterable[Profile]) -> Profile:
+    total = Profile()
+    for profile in profiles:
+        total = total.merged(profile)
+    return total
+
+
+def narrow_and_profile(table: pa.Table) -> tuple[pa.Table, Profile]:
+    """Does both in one function, because both need each column's range."""
+    if not table.num_rows:
+        return pa.table({}), Profile()
+    results = [_narrow(column, contiguous(table[column.name])) for column in columns_of(table)]
+    narrow = make_table({entry.column: array for array, entry in results})
+    return narrow, Profile(narrow.num_rows, narrow.nbytes, tuple(entry for _, entry in results))
+
+
+def _narrow(column: Column, array: pa.Array) -> tuple[pa.Array, ColumnProfile]:
+    rows = numbers_in(array) if column.is_number else Ragged.from_arrow(array)
+    low = high = 0
+    if column.is_integer:
+        low, high = value_range(rows.values)
+        values = rows.values.astype(narrowest_type(low, high), copy=False)
+        array = Ragged(values, rows.offsets).to_arrow() if column.shape else pa.array(values)
+    return array, ColumnProfile(column, low, high, int(rows.lengths.min()), int(rows.lengths.max()))

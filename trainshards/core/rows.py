@@ -1,0 +1,163 @@
+"""Turns dicts, one per row, into a chunk and back."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, Ragged, is_list
+from trainshards.core.chunk import Chunk, Places, Reject
+from trainshards.core.columns import UNKNOWN, Column, as_declared, columns_of, make_table
+from trainshards.core.errors import BadRecordError
+
+Row = Mapping[str, Any]
+
+_SOURCE = "a PCollection of dicts"
+_SAMPLE_ROWS = 4096
+
+
+def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
+    """A row whose fields or types differ from most others' is rejected."""
+    columns = [usual_column(name, rows) or Column(name, UNKNOWN) for name in usual_names(rows)]
+    parsed, positions, rejects = [], [], []
+    for position, row in enumerate(rows, 1):
+        try:
+            parsed.append(parse_row(row, columns, allow_others=False))
+            positions.append(position)
+        except BadRecordError as error:
+            rejects.append(Reject(_SOURCE, "record", position, str(error)))
+    places = Places.within(_SOURCE, "record", positions)
+    return Chunk(table_from_parsed(parsed), places, tuple(rejects), Counter(records_read=len(rows)))
+
+
+def usual_names(sample: Sequence[Row]) -> list[str]:
+    uses = Counter(name for row in sample for name in row if isinstance(name, str))
+    return [name for name, count in uses.items() if 2 * count >= len(sample)]
+
+
+def usual_column(name: str, sample: Sequence[Row]) -> Column | None:
+    """JSON writes a whole float as an integer, so more than a stray float makes it floats."""
+    columns: Counter[Column] = Counter()
+    for row in sample[:_SAMPLE_ROWS]:
+        with suppress(BadRecordError):
+            columns[_parse(name, row.get(name))[0]] += 1
+    usual = max(columns, key=lambda c: (c.dtype != UNKNOWN, columns[c]), default=None)
+    floats = [c for c in columns if _kind(c) == "f" and usual and c.shape == usual.shape]
+    is_mixed = (
+        usual and usual.is_integer and 100 * sum(columns[c] for c in floats) > columns.total()
+    )
+    return floats[0] if is_mixed else usual
+
+
+def parse_row(row: Row, columns: Sequence[Column], *, allow_others: bool) -> tuple[Any, ...]:
+    """Gives a row for `table_from_parsed`. Numbers may widen, but only within their kind."""
+    cells = tuple(_parse(column.name, row.get(column.name)) for column in columns)
+    for usual, (found, value) in zip(columns, cells, strict=True):
+        if found != usual and not _fits(found, value, usual):
+            raise BadRecordError(f"field {usual.name!r} is not {usual.describe()}, as in others")
+    if len(row) > len(cells) and not allow_others:
+        other = next(name for name in row if all(name != column.name for column in columns))
+        raise BadRecordError(f"the record has a field that most lack, {str(other)[:80]!r}")
+    return cells
+
+
+def _fits(found: Column, value: Any, usual: Column) -> bool:
+    if len(found.shape) != len(usual.shape) or found.shape[1:] != usual.shape[1:]:
+        return False
+    if (_kind(found), _kind(usual)) == ("i", "f"):
+        return bool(np.all((value >= -(2**53)) & (value <= 2**53)))
+    return UNKNOWN in (found.dtype, usual.dtype) or _kind(found) == _kind(usual)
+
+
+def _kind(column: Column) -> str:
+    return np.dtype(column.dtype).kind.replace("u", "i") if column.is_number else column.dtype
+
+
+def rows_from_table(table: pa.Table) -> Iterator[dict[str, Any]]:
+    """Arrays of numbers come back as NumPy arrays of the declared type and shape."""
+    columns = columns_of(table)
+    declared = as_declared(table, columns)
+    cells = [_cells(column, declared[column.name]) for column in columns]
+    for row in zip(*cells, strict=True):
+        yield dict(zip(table.column_names, row, strict=True))
+
+
+def table_from_cells(columns: Sequence[Column], rows: Sequence[Sequence[Any]]) -> pa.Table:
+    """Each row has a value for each column. Raises ValueError or TypeError if one does not fit."""
+    cells = zip(columns, zip(*rows, strict=True), strict=True)
+    return make_table({column: _as_array(column, values) for column, values in cells})
+
+
+def _as_array(column: Column, values: Sequence[Any]) -> pa.Array:
+    if not column.is_number:
+        return pa.array([list(v) for v in values] if column.shape else values, column.arrow_type)
+    if not column.shape:
+        return pa.array(np.array(values, column.dtype))
+    return Ragged.from_rows([np.asarray(v, column.dtype).reshape(-1) for v in values]).to_arrow()
+
+
+def flat_cells(array: pa.ChunkedArray) -> list[Any]:
+    if not (is_list(array.type) and pa.types.is_primitive(array.type.value_type)):
+        return list(array.to_pylist())
+    values, offsets = Ragged.from_arrow(array)
+    return [values[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+
+
+def _cells(column: Column, array: pa.ChunkedArray) -> list[Any]:
+    if not (column.shape and column.is_number):
+        return list(array.to_pylist())
+    return [cell.reshape(column.shape).copy() for cell in flat_cells(array)]
+
+
+def _parse(name: str, value: Any) -> tuple[Column, Any]:
+    if value is None:
+        raise BadRecordError(f"field {name!r} is missing or null")
+    is_sequence = isinstance(value, list | tuple)
+    for kind, dtype in ((str, "string"), (bytes, "bytes")):
+        if isinstance(value, kind):
+            return Column(name, dtype), _encoded(name, value)
+        if is_sequence and value and all(isinstance(item, kind) for item in value):
+            return Column(name, dtype, (-1,)), [_encoded(name, item) for item in value]
+    if is_sequence and not value:
+        return Column(name, UNKNOWN, (-1,)), np.empty(0, bool)
+    array = _numbers(name, value)
+    return Column(name, array.dtype.name, (-1, *array.shape[1:]) if array.ndim else ()), array
+
+
+def _encoded(name: str, value: Any) -> Any:
+    try:
+        return value.encode() if isinstance(value, str) else value
+    except UnicodeEncodeError:
+        raise BadRecordError(f"field {name!r} is not valid Unicode") from None
+
+
+def _numbers(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise BadRecordError(f"field {name!r} holds lists of uneven length") from None
+    if array.dtype.kind not in "biuf":
+        raise BadRecordError(f"field {name!r} is not numbers, a string or bytes")
+    is_rounded = (
+        array.dtype.kind == "f"
+        and isinstance(value, list)
+        and np.abs(array).max(initial=0) >= 2**53
+    )
+    if is_rounded and array.tolist() != value:
+        raise BadRecordError(f"field {name!r} holds integers that no one type holds")
+    return array
+
+
+def table_from_parsed(rows: Sequence[Sequence[tuple[Column, Any]]]) -> pa.Table:
+    """Each column gets the type that holds all its cells."""
+    return make_table(dict(_build_column(cells) for cells in zip(*rows, strict=True)))
+
+
+def _build_column(cells: Sequence[tuple[Column, Any]]) -> tuple[Column, pa.Array]:
+    column = reduce(Column.merged, dict.fromkeys(column for column, _ in cells))
+    return column, _as_array(column, [value for _, value in cells])

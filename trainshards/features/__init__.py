@@ -1,1 +1,0 @@
-"""The steps of the jobs, as pure functions from a chunk to a chunk."""

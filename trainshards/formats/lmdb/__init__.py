@@ -1,0 +1,107 @@
+"""LMDB as CodeGeeX reads it: the keys "0" to "n-1" and "length", and a pickle for each row."""
+
+import errno
+import os
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array
+from trainshards.core.columns import Column, as_declared, token_column
+from trainshards.core.errors import BadRecordError, DamagedFileError
+from trainshards.core.rows import rows_from_table, table_from_cells
+from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.lmdb.database import check_whole, open_database, used_bytes
+from trainshards.formats.lmdb.pickles import PickleLoader
+from trainshards.formats.lmdb.pickles.loader import load_plain
+from trainshards.formats.shard_files import ShardFolder
+
+LOCK_FILE = "lock.mdb"
+
+
+def _is_tuple(columns: Sequence[Column]) -> bool:
+    """`(ids,)` or `(ids, loss_mask)`. Any other row is a dict."""
+    others = [column.name for column in columns[1:]]
+    return others in ([], ["loss_mask"]) and all(
+        c.is_integer and len(c.shape) == 1 for c in columns
+    )
+
+
+class LMDB(Format):
+    name = "lmdb"
+    prefers_one_shard = True
+
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        import lmdb
+
+        path, profile = folder.path / f"{shard.stem}.lmdb", shard.profile
+        room = 2**24 + 32 * profile.size + (2**12 + 2**9 * len(profile.columns)) * profile.rows
+        path.mkdir()
+        (path / LOCK_FILE).touch()  # CodeGeeX's trainer looks for it
+        count = 0
+        try:
+            # Every release of lmdb reads the older file format.
+            options = {"lock": False, "sync": False, "mode": 0o777, "lib_version": 0}
+            with lmdb.open(str(path), room, **options) as database:
+                for table in tables:
+                    for batch in slices(table, 2**21):
+                        with database.begin(write=True) as writer:
+                            for value in _pickles(batch, profile.columns):
+                                writer.put(b"%d" % count, value)
+                                count += 1
+                with database.begin(write=True) as writer:
+                    writer.put(b"length", b"%d" % count)
+        except lmdb.Error as error:
+            # LMDB reports the short write on a full disk as an I/O error.
+            is_full = isinstance(error, lmdb.DiskError) or not os.statvfs(path).f_bavail
+            raise OSError(errno.ENOSPC if is_full else errno.EIO, str(error), str(path)) from error
+
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        return _LMDBReader(str(files[0]), columns or [token_column("input_ids")])
+
+
+def _pickles(table: pa.Table, columns: list[Column]) -> Iterator[bytes]:
+    is_tuple = _is_tuple(columns)
+    # Arrays first, so that the first mention of NumPy is never inside somebody's text.
+    ordered = sorted(columns, key=lambda column: not (column.shape and column.is_number))
+    has_arrays = ordered[0].shape and ordered[0].is_number
+    for row in rows_from_table(as_declared(table, ordered)):
+        value = pickle.dumps(tuple(row.values()) if is_tuple else row, protocol=3)
+        if has_arrays and np.__version__ >= "2":
+            value = value.replace(b"cnumpy._core.", b"cnumpy.core.", 1)  # a name that both know
+        yield value
+
+
+class _LMDBReader(Reader):
+    """Holds no handle between reads, since one would not survive a fork."""
+
+    def __init__(self, path: str, columns: Sequence[Column]) -> None:
+        self._path, self._columns = path, columns
+        self._loader = PickleLoader("input_ids", keep_mask=len(columns) == 2)
+        with open_database(path) as database:
+            check_whole(path, database)
+            with database.begin() as reader:
+                self.rows = database.stat()["entries"] - (reader.get(b"length") is not None)
+            self._row_bytes = used_bytes(database) // max(1, self.rows)
+
+    def sizes(self) -> Array:
+        return np.broadcast_to(self._row_bytes, self.rows)
+
+    def take(self, indices: Array) -> pa.Table:
+        with open_database(self._path) as database, database.begin() as reader:
+            values = [reader.get(b"%d" % index, b"") for index in indices.tolist()]
+        try:
+            return table_from_cells(self._columns, [self._cells(value) for value in values])
+        except (BadRecordError, ValueError, TypeError, LookupError) as error:
+            problem = f"a row near key {indices[0]} is missing or unreadable"
+            raise DamagedFileError.at(self._path, problem) from error
+
+    def _cells(self, value: bytes) -> Sequence[Any]:
+        if _is_tuple(self._columns):
+            return self._loader.load(value)[: len(self._columns)]
+        row = load_plain(value)
+        return [row[column.name] for column in self._columns]

@@ -1,0 +1,91 @@
+"""Opens an LMDB file for reading, without letting a damaged one crash the process."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.storage.copies import kept_copy
+from trainshards.storage.files import InputFile
+
+_MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
+_META_PAGES_BYTES = 2**17
+
+# lmdb refuses a second handle on a path, so the threads of a process share one. It is closed as
+# soon as nobody reads, because a handle does not survive a fork.
+_lock = threading.Lock()
+_handles: dict[str, Any] = {}
+_readers: Counter[str] = Counter()
+
+
+def is_lmdb(head: bytes) -> bool:
+    """The magic number follows the page header, which grew in LMDB 1.0."""
+    return _MAGIC in (head[16:20], head[24:28])
+
+
+@contextmanager
+def open_database(path: str) -> Iterator[Any]:
+    import lmdb
+
+    with _lock:
+        if path not in _handles:
+            _handles[path] = _open(path)
+        _readers[path] += 1
+    try:
+        yield _handles[path]
+    except lmdb.Error as error:
+        raise DamagedFileError.at(path, str(error)) from error
+    finally:
+        with _lock:
+            _readers[path] -= 1
+            if not _readers[path]:
+                _handles.pop(path).close()
+
+
+def local_database(file: InputFile) -> str:
+    """Of an object, only the part in use is copied: a sparse file may be a terabyte long."""
+    if isinstance(file.location, Path):
+        return file.path
+
+    def download(folder: Path) -> None:
+        file.download(folder / file.name, _META_PAGES_BYTES)
+        with open_database(str(folder / file.name)) as database:
+            size = used_bytes(database)
+        file.download(folder / file.name, size)
+
+    return str(kept_copy(repr(file), file.size, download) / file.name)
+
+
+def used_bytes(database: Any) -> int:
+    return int((database.info()["last_pgno"] + 1) * database.stat()["psize"])
+
+
+def check_whole(path: str, database: Any) -> None:
+    """Reading past the end of a cut file would be a SIGBUS."""
+    import lmdb.verify
+
+    size, expected = os.path.getsize(path), used_bytes(database)
+    if expected <= size:
+        return
+    # A healthy database is short too if its last pages were freed before they were written.
+    try:
+        is_cut = bool(lmdb.verify.verify(path, subdir=False))
+    except lmdb.verify.VerifyError:
+        is_cut = True
+    if is_cut:
+        raise DamagedFileError.at(path, f"it ends here, and should have {expected:,} bytes", size)
+
+
+def _open(path: str) -> Any:
+    import lmdb
+
+    try:
+        return lmdb.open(path, subdir=False, readonly=True, lock=False)
+    except lmdb.Error as error:
+        if "already open" in str(error):
+            raise JobError(f"{path} is open elsewhere in this process. Close it first.") from error
+        raise DamagedFileError.at(path, str(error).removeprefix(f"{path}: "), 0) from error

@@ -1,0 +1,142 @@
+"""From a pickled record to its token ids."""
+
+import array
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainshards.core.arrays import Array
+from trainshards.core.errors import BadRecordError
+from trainshards.formats.lmdb.pickles.machine import evaluate
+from trainshards.formats.lmdb.pickles.standins import Payload, PickledArray, PickledTensor
+
+_MAX_TEMPLATES = 50_000
+_MAX_TEMPLATE_BYTES = 1024
+
+
+class Record(NamedTuple):
+    """`has_more` says that a tuple had items which were not asked for."""
+
+    ids: Array
+    mask: Array | None = None
+    has_more: bool = False
+
+
+class _Template(NamedTuple):
+    head: bytes
+    tail: bytes
+    dtype: np.dtype[Any]
+    length: int
+    has_more: bool
+
+
+class PickleLoader:
+    """Finds the ids in `(ids,)`, `[ids]`, `(ids, mask)`, a dict, or a bare sequence.
+
+    Pickled arrays of one length differ only in their elements. So the bytes around those are kept
+    as a template, and a later pickle that matches one is not evaluated: 1 µs instead of 40.
+    """
+
+    def __init__(self, field: str, keep_mask: bool) -> None:
+        self._field = field
+        self._keep_mask = keep_mask
+        self._templates: dict[int, _Template] = {}
+
+    def load(self, data: bytes) -> Record:
+        known = self._templates.get(len(data))
+        if known and data.startswith(known.head) and data.endswith(known.tail):
+            ids = np.frombuffer(data, known.dtype, known.length, len(known.head))
+            return Record(ids, None, known.has_more)
+        pickled_ids, pickled_mask, has_more = self._parts(evaluate(data)[0])
+        ids = _vector(pickled_ids)
+        if self._keep_mask:
+            if pickled_mask is None:
+                raise BadRecordError("the record has no loss mask")
+            return Record(ids, _vector(pickled_mask), has_more)
+        self._remember(data, pickled_ids, ids, has_more)
+        return Record(ids, None, has_more)
+
+    def _parts(self, value: Any) -> tuple[Any, Any, bool]:
+        if isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], dict):
+            value = value[0]
+        if isinstance(value, dict):
+            if self._field not in value:
+                fields = ", ".join(str(name)[:40] for name in list(value)[:20])
+                raise BadRecordError(
+                    f"the record has no field {self._field!r}; set --ids_field to one of: {fields}"
+                )
+            return value[self._field], value.get("loss_mask"), False
+        if isinstance(value, list | tuple) and value and _is_sequence(value[0]):
+            return value[0], value[1] if len(value) > 1 else None, len(value) > 1 + self._keep_mask
+        return value, None, False
+
+    def _remember(self, data: bytes, pickled: Any, ids: Array, has_more: bool) -> None:
+        payload = pickled.payload if isinstance(pickled, PickledArray) else None
+        if not isinstance(payload, Payload) or payload.start is None:
+            return
+        if len(data) - ids.nbytes <= _MAX_TEMPLATE_BYTES and len(self._templates) < _MAX_TEMPLATES:
+            head, tail = data[: payload.start], data[payload.start + ids.nbytes :]
+            self._templates[len(data)] = _Template(head, tail, ids.dtype, len(ids), has_more)
+
+
+def load_plain(data: bytes) -> dict[Any, Any]:
+    """A pickled dict of numbers, strings, bytes, arrays, and flat lists of those."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, PickledArray | PickledTensor):
+            return _resolve(value)
+        return value.content if isinstance(value, Payload) else value
+
+    row = evaluate(data)[0]
+    if not isinstance(row, dict):
+        raise BadRecordError("the record is not a dict")
+    return {
+        name: list(map(plain, value)) if isinstance(value, list | tuple) else plain(value)
+        for name, value in row.items()
+    }
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, PickledArray | PickledTensor):
+        return value.shape != ()
+    return isinstance(value, list | tuple)
+
+
+def _resolve(value: PickledArray | PickledTensor) -> Array:
+    return value.resolve(evaluate) if isinstance(value, PickledTensor) else value.resolve()
+
+
+def _vector(value: Any) -> Array:
+    if not _is_sequence(value):
+        raise BadRecordError("the record is not a sequence of token ids")
+    if isinstance(value, list | tuple):
+        return _from_list(value[0] if len(value) == 1 and type(value[0]) is list else value)
+    numbers = _resolve(value)
+    if sum(size > 1 for size in numbers.shape) > 1:
+        raise BadRecordError("the record holds several rows, not one")
+    return numbers.reshape(-1)
+
+
+def _from_list(items: list[Any] | tuple[Any, ...]) -> Array:
+    # array.array takes numbers only, where np.array would descend into nested lists.
+    try:
+        return np.frombuffer(array.array("I", items), np.uint32)  # twice as fast as a signed type
+    except (TypeError, OverflowError):
+        pass
+    try:
+        try:
+            return np.frombuffer(array.array("q", items), np.int64)
+        except TypeError:
+            numbers = [_scalar(item) for item in items]
+            code = "d" if any(isinstance(number, float) for number in numbers) else "q"
+            return np.array(array.array(code, numbers))
+    except OverflowError:
+        raise BadRecordError("an id does not fit 64 bits") from None
+
+
+def _scalar(item: Any) -> Any:
+    if isinstance(item, PickledArray | PickledTensor) and item.shape == ():
+        return _resolve(item).item()
+    if not isinstance(item, int | float):
+        raise BadRecordError("the record holds something other than numbers")
+    return item

@@ -1,0 +1,187 @@
+"""Reads the records of one file, or of a part of it."""
+
+import functools
+import json
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
+from trainshards.inputs.plan import work_of
+from trainshards.inputs.records import lines
+from trainshards.inputs.records.json_values import JsonStream, parse_json
+from trainshards.inputs.records.kinds import Kind, RecordFile
+from trainshards.inputs.records.parser import NOT_UNICODE, Parser, PlainText
+from trainshards.storage.compression import read_blocks
+from trainshards.storage.text import as_utf8
+
+# A position, the record or the BadRecordError that stands for it, and about its size.
+Found = tuple[int, Any, int]
+BLANK = object()
+_parsing = threading.Lock()
+
+_MAX_CONTAINER_BYTES = 2**30
+_PARQUET_BATCH_BYTES = 2**22
+_UNITS = {Kind.JSON_LINES: "line", Kind.LINES: "line", Kind.DOCUMENT: "file"}
+
+
+@dataclass(frozen=True)
+class FileRange:
+    """`part` is a range of bytes or of Parquet's row groups. In nested JSON it means a share."""
+
+    source: RecordFile
+    size: int
+    part: range | None = None
+
+    @property
+    def path(self) -> str:
+        return self.source.file.path
+
+    @property
+    def unit(self) -> str:
+        return _UNITS.get(self.source.kind, "record")
+
+    def records(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
+        """Positions count from 1; lines from the start of the part. A blank line is BLANK."""
+        match self.source.kind:
+            case Kind.JSON_LINES | Kind.LINES:
+                return self._lines(file)
+            case Kind.DOCUMENT:
+                content = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
+                return iter([(1, _document(content), len(content or b""))])
+            case Kind.JSON_STREAM:
+                values = enumerate(JsonStream(_blocks(self.source, file), self.path), 1)
+                return ((number, value, size) for number, (value, size) in values)
+            case Kind.JSON_CONTAINER:
+                return self._contained(parser)
+            case Kind.PARQUET:
+                return self._parquet_rows(file, parser)
+
+    def _lines(self, file: BinaryIO) -> Iterator[Found]:
+        part = self.part
+        blocks = (
+            lines.range_blocks(file, part.start, part.stop) if part else _blocks(self.source, file)
+        )
+        if self.source.has_bare_returns:
+            blocks = (block.replace(b"\r", b"\n") for block in blocks)
+        parse = parse_json if self.source.kind is Kind.JSON_LINES else _text_line
+        for number, line in enumerate(lines.split_lines(blocks), 1):
+            if line is None:
+                yield number, lines.too_large(), 0
+            elif not line or line.isspace():
+                yield number, BLANK, 0
+            else:
+                try:
+                    yield number, parse(line), len(line)
+                except BadRecordError as error:
+                    yield number, error, 0
+
+    def _contained(self, parser: Parser) -> Iterator[Found]:
+        with _parsing:
+            records, usual_size = _unpacked(self.source, parser)
+        whole = work_of(self.source.file, self.source.compression)
+        part = self.part or range(whole)
+        for index in range(len(records) * part.start // whole, len(records) * part.stop // whole):
+            # Records may share a long text, which each of their rows repeats.
+            texts = records[index].values() if type(records[index]) is dict else ()
+            size = usual_size + sum(len(text) for text in texts if type(text) is str)
+            yield index + 1, records[index], size
+
+    def _parquet_rows(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
+        with open_parquet(self.source, file) as parquet:
+            groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+            part = self.part or range(len(groups))
+            names = parquet.schema_arrow.names
+            # With none of the wanted fields, the reason for rejecting lists those that are there.
+            wanted = [name for name in names if name in parser.fields] or names
+            number = sum(group.num_rows for group in groups[: part.start])
+            for index in part:
+                row_bytes = 1 + groups[index].total_byte_size // max(1, groups[index].num_rows)
+                step = min(4096, 1 + _PARQUET_BATCH_BYTES // row_bytes)
+                for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
+                    size = batch.nbytes // max(1, batch.num_rows)
+                    for row in _as_dicts(batch):
+                        number += 1
+                        yield number, row, size
+
+
+def _blocks(source: RecordFile, file: BinaryIO) -> Iterator[bytes]:
+    path = source.file.path
+    return as_utf8(read_blocks(file, path, source.compression), path)
+
+
+@functools.lru_cache(1)
+def _unpacked(source: RecordFile, parser: Parser) -> tuple[list[Any], int]:
+    """The records of nested JSON, and their average size."""
+    path = source.file.path
+    with source.file.open() as file:
+        content = lines.whole(_blocks(source, file), _MAX_CONTAINER_BYTES)
+    if content is None:
+        raise JobError(f"{path} is one JSON value of over 1 GiB. Split it into files.")
+    try:
+        records = list(parser.unpack(_parse_container(content)))
+    except json.JSONDecodeError as error:
+        problem = f"its JSON breaks off in line {error.lineno:,}, column {error.colno:,}"
+        raise DamagedFileError.at(path, problem) from error
+    except (BadRecordError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise DamagedFileError.at(path, f"it is not laid out as expected ({error})") from error
+    return records, len(content) // max(1, len(records))
+
+
+@contextmanager
+def open_parquet(source: RecordFile, file: BinaryIO) -> Iterator[Any]:
+    import pyarrow.parquet as pq
+
+    path = source.file.path
+    with tempfile.SpooledTemporaryFile(2**24) as unpacked:
+        if source.compression:
+            unpacked.writelines(read_blocks(file, path, source.compression))
+        try:
+            yield pq.ParquetFile(
+                unpacked if source.compression else file,
+                buffer_size=2**20,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+        except (pa.ArrowException, OSError) as error:
+            if getattr(error, "errno", None) or isinstance(error, MemoryError):
+                raise
+            raise DamagedFileError.at(path, str(error).strip().rstrip(".")) from error
+
+
+def _as_dicts(batch: pa.RecordBatch) -> list[Any]:
+    try:
+        return list(batch.to_pylist())
+    except UnicodeDecodeError:
+        if batch.num_rows == 1:
+            return [BadRecordError(NOT_UNICODE)]
+        return [row for i in range(batch.num_rows) for row in _as_dicts(batch.slice(i, 1))]
+
+
+def _parse_container(content: bytes) -> Any:
+    try:
+        return parse_json(content)
+    except BadRecordError:
+        # Bad bytes then spoil only their own records, and bad syntax tells its place.
+        return json.loads(content.decode(errors="surrogateescape"))
+
+
+def _text_line(line: bytes) -> PlainText:
+    try:
+        return PlainText(line.decode().removesuffix("\r"))
+    except UnicodeDecodeError:
+        raise BadRecordError(NOT_UNICODE) from None
+
+
+def _document(content: bytes | None) -> PlainText | BadRecordError:
+    if content is None:
+        return BadRecordError(f"{lines.too_large()}; --documents lines reads it line by line")
+    try:
+        return PlainText(content.replace(b"\r\n", b"\n").decode())
+    except UnicodeDecodeError:
+        return BadRecordError(NOT_UNICODE)

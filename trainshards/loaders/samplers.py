@@ -1,0 +1,124 @@
+"""Which rows each rank reads, batch by batch. Both serve as a DataLoader's `batch_sampler`."""
+
+from collections.abc import Iterator, Sized
+
+import numpy as np
+
+from trainshards.core.arrays import Array
+from trainshards.core.errors import UsageError, require_at_least, require_rank
+from trainshards.core.hashing import mixed
+
+_ROUNDS = 8
+_POSITIONS_AT_ONCE = 2**14
+
+
+def rows_at(positions: Array, rows: int, seed: int) -> Array:
+    """The global order: one permutation of the rows after another, for ever.
+
+    It is a pure function that needs no memory: a Feistel network, keyed by the seed and the epoch,
+    is applied again until its result is a row.
+    """
+    epochs, values = (part.astype(np.uint64) for part in np.divmod(positions, rows))
+    keys = mixed(mixed(np.array([seed], np.uint64)) ^ epochs)
+    half = np.uint64(max(2, ((rows - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right, key = values[pending] >> half, values[pending] & mask, keys[pending]
+        for _ in range(_ROUNDS):
+            key = mixed(key)
+            # A sum, since with exclusive or it would give only even permutations.
+            left, right = right, (left + mixed(right ^ key)) & mask
+        values[pending] = left << half | right
+        pending = pending[values[pending] >= rows]
+    return values.astype(np.int64)
+
+
+class _Sampler:
+    def __init__(self, rows: int | Sized, batch_size: int, rank: int, world_size: int) -> None:
+        self.rows = len(rows) if isinstance(rows, Sized) else rows
+        require_at_least(1, rows=self.rows, batch_size=batch_size)
+        require_rank(rank, world_size)
+        self.batch_size, self.rank, self.world_size = batch_size, rank, world_size
+
+
+class TrainSampler(_Sampler):
+    """Cuts one seeded global order into batches, and gives a rank its own.
+
+    Iterating runs to the end of the epoch, and iterating again gives the next. The last step of an
+    epoch is filled from the next, so all batches are full and no row is lost or repeated.
+
+    Args:
+        rows: A data set, or its length.
+        batch_size: Of one rank.
+        consumed: The samples that all ranks together have trained on. To resume, on any world size
+            and batch size, pass the sum of `batch_size * world_size` over the steps taken.
+    """
+
+    def __init__(
+        self,
+        rows: int | Sized,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        consumed: int = 0,
+    ) -> None:
+        super().__init__(rows, batch_size, rank, world_size)
+        require_at_least(0, seed=seed, consumed=consumed)
+        self.seed, self._consumed, self._position = seed, consumed, consumed
+
+    @property
+    def sampler(self) -> "TrainSampler":
+        """Lightning looks here for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass that epoch, counted from 0, but never one before `consumed`."""
+        stride = self.batch_size * self.world_size
+        steps = -(-max(0, epoch * self.rows - self._consumed) // stride)
+        self._position = self._consumed + steps * stride
+
+    def __len__(self) -> int:
+        left = self.rows - self._position % self.rows
+        return -(-left // (self.batch_size * self.world_size))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        """Even a pass that is broken off counts, so that a short loop never repeats its rows."""
+        stride, steps, start = self.batch_size * self.world_size, len(self), self._position
+        self._position = start + steps * stride
+        own = start + self.rank * self.batch_size + np.arange(self.batch_size)
+        at_once = 1 + _POSITIONS_AT_ONCE // self.batch_size
+        for first in range(0, steps, at_once):
+            positions = stride * np.arange(first, min(first + at_once, steps))[:, np.newaxis] + own
+            yield from (
+                rows_at(positions.ravel(), self.rows, self.seed).reshape(positions.shape).tolist()
+            )
+
+
+class EvalSampler(_Sampler):
+    """Gives each row to one rank, once. Ranks may differ by a row, and so by a batch."""
+
+    def __init__(
+        self, rows: int | Sized, batch_size: int, *, rank: int = 0, world_size: int = 1
+    ) -> None:
+        super().__init__(rows, batch_size, rank, world_size)
+        self._own = range(rank, self.rows, world_size)
+
+    def __len__(self) -> int:
+        return -(-len(self._own) // self.batch_size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        starts = range(0, len(self._own), self.batch_size)
+        return (list(self._own[start : start + self.batch_size]) for start in starts)
+
+
+def sampler_for(
+    rows: Sized, batch_size: int, *, shuffle: bool, seed: int, consumed: int, **ranks: int
+) -> TrainSampler | EvalSampler:
+    if shuffle:
+        return TrainSampler(rows, batch_size, seed=seed, consumed=consumed, **ranks)
+    if consumed:
+        raise UsageError("consumed needs shuffle=True")
+    return EvalSampler(rows, batch_size, **ranks)

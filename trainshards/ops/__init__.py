@@ -1,0 +1,1 @@
+"""The steps that any recipe uses, as pure functions of a chunk."""

@@ -1,0 +1,80 @@
+"""Text to token ids."""
+
+import numpy as np
+
+from trainshards.core.arrays import Ragged, ending_with, join_rows, narrowed
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import (
+    find_column,
+    token_column,
+    with_columns,
+)
+from trainshards.core.errors import JobError, UsageError
+from trainshards.tokenizer.encoder import encoder_for
+from trainshards.tokenizer.saved import SavedTokenizer
+
+
+def encode_column(
+    chunk: Chunk,
+    tokenizer: SavedTokenizer | None,
+    column: str,
+    output: str,
+    *,
+    add_special_tokens: bool = False,
+    backend: str = "auto",
+    prefix: str = "",
+) -> Chunk:
+    """Puts the ids of `column` in `output`. A row whose text is null keeps the ids that it has."""
+    if find_column(chunk.table, column).describe() != "string":
+        raise JobError(f"Cannot tokenize column {column!r}: it does not hold strings.")
+    has_text = chunk.table[column].is_valid().to_numpy()
+    parts = []
+    notices: list[str] = []
+    if has_text.any():
+        if tokenizer is None:
+            raise UsageError("the input holds text, so it needs --tokenizer")
+        texts = chunk.table[column].drop_null().to_pylist()
+        rows, notices = encoder_for(tokenizer).encode(
+            [prefix + text for text in texts] if prefix else texts,
+            add_special_tokens=add_special_tokens,
+            backend=backend,
+        )
+        lengths = np.zeros(len(has_text), np.int64)
+        lengths[has_text] = rows.lengths
+        parts.append(Ragged.from_lengths(rows.values, lengths))
+    if not has_text.all():
+        values, offsets = Ragged.from_arrow(chunk.table[output].fill_null([]))
+        parts.append(Ragged(narrowed(values), offsets))
+    ids = {token_column(output): join_rows(*parts).to_arrow()}
+    return chunk.with_table(with_columns(chunk.table, ids)).noting(*notices)
+
+
+def tokenize_documents(
+    chunk: Chunk,
+    tokenizer: SavedTokenizer | None,
+    *,
+    column: str = "text",
+    output: str = "input_ids",
+    add_special_tokens: bool = False,
+    eod_id: int | None = None,
+    backend: str = "auto",
+) -> Chunk:
+    """Replaces the text with its ids. A document that gives no token is rejected."""
+    if not chunk.table.num_rows:
+        return chunk
+    was_text = (
+        chunk.table[column].is_valid().to_numpy() if column in chunk.table.column_names else None
+    )
+    chunk = encode_column(
+        chunk, tokenizer, column, output, add_special_tokens=add_special_tokens, backend=backend
+    )
+    rows = Ragged.from_arrow(chunk.table[output])
+    table = chunk.table if column == output else chunk.table.drop_columns(column)
+    if eod_id is not None:
+        ended = ending_with(rows, eod_id, always=None if add_special_tokens else was_text)
+        table = with_columns(table, {token_column(output): ended.to_arrow()})
+    is_empty = rows.lengths == 0
+    if add_special_tokens and tokenizer and was_text is not None:
+        is_empty |= was_text & (rows.lengths <= len(encoder_for(tokenizer).reference.encode("")))
+    chunk = chunk.with_table(table).rejecting(is_empty, "the document has no token")
+    return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)

@@ -1,0 +1,40 @@
+"""Which files in an output folder are provably ours. No other file is ever deleted."""
+
+from typing import Any
+
+from trainshards import storage
+from trainshards.catalog.manifest import MANIFEST, WORK_FOLDER, files_of, read_manifest
+from trainshards.core.errors import JobError
+from trainshards.storage.locations import Location
+
+PLAN_FILE = "publish.json"
+
+
+def read_plan(output: Location) -> dict[str, Any] | None:
+    plan: dict[str, Any] | None = storage.read_json(output / WORK_FOLDER / PLAN_FILE)
+    return plan
+
+
+def check_ours(output: Location) -> list[str]:
+    """Returns the files in the folder, after checking that a manifest or a plan lists each."""
+    if output.is_file():
+        raise JobError(f"{output} is a file, and the output is a folder. Choose another --output.")
+    ours = set()
+    if manifest := read_manifest(output):
+        ours |= {MANIFEST, *(file["path"] for file in files_of(manifest))}
+    if plan := read_plan(output):
+        ours |= {*plan["old_files"], *(file["path"] for file in files_of(plan["manifest"]))}
+    present = []
+    for path in storage.files_under(output, skip=WORK_FOLDER):
+        if path == MANIFEST and path not in ours:
+            raise JobError(
+                f"{output / MANIFEST} is damaged, or another tool's, so nothing shows which files "
+                "are ours.\nChoose a new --output, or delete the folder yourself."
+            )
+        if path not in ours:
+            raise JobError(
+                f"{output} holds {path}, which beam-jobs did not write, so it leaves the folder "
+                "alone.\nChoose an empty or new --output, or move such files away."
+            )
+        present.append(path)
+    return present

@@ -1,0 +1,142 @@
+"""From what a user typed to a list of files, in natural order."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainshards.core.errors import JobError, UsageError
+from trainshards.storage.files import InputFile
+from trainshards.storage.locations import PathLike, locate
+from trainshards.storage.object_globs import matching_objects
+from trainshards.storage.objects import ObjectPath
+
+Paths = PathLike | Sequence[PathLike]
+
+_NOT_DATA = re.compile(
+    r"(?i:readme([_-]\w+)?((\.\w+)?\.(md|txt|rst))?|licen[cs]e(-[\w-]+)?(\.md|\.txt)?)"
+    r"|_SUCCESS|(MD5|SHA\d+)SUMS|.*\.(idx|index|crc|md5|sha256)|.*mindrecord\d*\.db"
+)
+NOT_DATA = "a README, licence, marker or index"
+
+
+@dataclass
+class Listing:
+    """The files to read, and by reason those that are left out."""
+
+    patterns: list[str]
+    files: list[InputFile] = field(default_factory=list)
+    skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def notices(self) -> tuple[str, ...]:
+        def examples(paths: list[str]) -> str:
+            names = [os.path.basename(path) for path in paths[:3]]
+            return ", ".join(names + ["..."] * (len(paths) > 3))
+
+        return tuple(
+            f"Skipped {len(paths):,} ({reason}): {examples(paths)}"
+            for reason, paths in self.skipped.items()
+            if paths
+        )
+
+    def nothing_found(self, what: str) -> JobError:
+        return JobError("\n".join([f"No {what} in {', '.join(self.patterns)}.", *self.notices()]))
+
+
+def as_patterns(paths: Paths) -> list[str]:
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths
+    patterns = [str(locate(path)) for path in several]
+    if not patterns:
+        raise UsageError("no input path was given")
+    return patterns
+
+
+def list_files(patterns: list[str], exclude: str | None = None) -> Listing:
+    """Expands files, folders and globs, in the order given. A file is listed once.
+
+    `exclude` is the job's output folder, which may lie inside an input folder.
+    """
+    listing = Listing(patterns)
+    seen = {os.path.realpath(exclude)} if exclude and os.path.isdir(exclude) else set()
+    for pattern in patterns:
+        if exclude and is_within(pattern, exclude):
+            raise JobError(
+                f"The output folder {exclude} holds the job's own input. Choose another --output."
+            )
+        if isinstance(location := locate(pattern), ObjectPath):
+            _list_objects(location, exclude, listing)
+        else:
+            for path in _matches(pattern, exclude):
+                _visit(path, path == pattern, seen, listing)
+    return listing
+
+
+def _visit(path: str, named: bool, seen: set[str], listing: Listing) -> None:
+    name = os.path.basename(path)
+    if not named and name.startswith("."):
+        listing.skipped["hidden"].append(path)
+    elif not (os.path.isdir(path) or os.path.isfile(path)):
+        if named:
+            raise JobError(f"{path} is not a regular file. Save its content to one first.")
+        listing.skipped["a broken link or a special file"].append(path)
+    elif (identity := os.path.realpath(path)) in seen:
+        if os.path.isfile(path):
+            listing.skipped["already listed"].append(path)
+    elif os.path.isdir(path):
+        seen.add(identity)
+        for child in sorted(os.listdir(path), key=natural_key):
+            _visit(os.path.join(path, child), False, seen, listing)
+    elif not named and _NOT_DATA.fullmatch(name):
+        listing.skipped[NOT_DATA].append(path)
+    else:
+        seen.add(identity)
+        listing.files.append(InputFile.at(Path(path), named))
+
+
+def _list_objects(pattern: ObjectPath, exclude: str | None, listing: Listing) -> None:
+    if not (found := matching_objects(pattern)):
+        raise JobError(f"No file matches {pattern}.")
+    seen = {file.path for file in listing.files}
+    for file, is_hidden in sorted(found, key=lambda match: natural_key(match[0].path)):
+        if exclude and is_within(file.path, exclude):
+            continue
+        if is_hidden or file.path in seen:
+            listing.skipped["hidden" if is_hidden else "already listed"].append(file.path)
+        elif not file.named and _NOT_DATA.fullmatch(file.name):
+            listing.skipped[NOT_DATA].append(file.path)
+        else:
+            listing.files.append(file)
+
+
+def _matches(pattern: str, exclude: str | None) -> list[str]:
+    if os.path.exists(pattern):
+        return [pattern]
+    matches = [path for path in _glob(pattern) if not (exclude and is_within(path, exclude))]
+    if not matches:
+        raise JobError(f"No file matches {pattern}.")
+    return sorted(matches, key=natural_key)
+
+
+def natural_key(path: str) -> tuple[list[list[str | int]], str]:
+    """Sorts 2 before 10."""
+    parts = [re.split(r"([0-9]+)", name) for name in path.split("/")]
+    return [[int(run) if i % 2 else run for i, run in enumerate(part)] for part in parts], path
+
+
+def is_within(path: str, folder: str) -> bool:
+    if "://" in path or "://" in folder:
+        return f"{path}/".startswith(f"{folder}/")
+    real_folder = os.path.realpath(folder)
+    return os.path.commonpath([os.path.realpath(path), real_folder]) == real_folder
+
+
+def _glob(pattern: str) -> Iterator[str]:
+    """The folders that exist are taken literally, so that `d[1]/*` never reads `d1`."""
+    folder = os.path.dirname(pattern)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    for match in glob.iglob(os.path.relpath(pattern, folder), root_dir=folder, recursive=True):
+        yield os.path.join(folder, match)

@@ -1,0 +1,1 @@
+"""Conversations for Fengshen's knowledge-grounded dialog model."""

@@ -1,0 +1,139 @@
+"""Dialog as Fengshen's T5 takes it: [CTSTART] context [CTEND] [KNSTART] knowledge [KNEND]."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainshards.core.arrays import (
+    Array,
+    Ragged,
+    contiguous,
+    join_rows,
+    narrowed,
+    offsets_of,
+    ranks_within,
+)
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import RAGGED, UNKNOWN, Column, find_column, make_table, with_columns
+from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.tokenizer.encoder import encoder_for
+from trainshards.tokenizer.saved import SavedTokenizer
+
+MARKERS = ("[CTSTART]", "[CTEND]", "[SEP]", "[KNSTART]", "[KNEND]")
+_KNOWLEDGE_TYPE = 2
+
+
+@dataclass(frozen=True)
+class DialogLimits:
+    max_seq_length: int = 512
+    max_knowledge_length: int = 128
+    max_target_length: int = 128
+
+    def __post_init__(self) -> None:
+        require_at_least(2, **vars(self))
+        if self.max_seq_length < self.max_knowledge_length + 3:
+            raise UsageError(
+                f"max_seq_length {self.max_seq_length} leaves no room for the context beside "
+                f"max_knowledge_length {self.max_knowledge_length} and two markers"
+            )
+
+
+def default_eos_id(tokenizer: SavedTokenizer) -> int:
+    named = tokenizer.facts["model"].get("eos_token_id", [])
+    named = named if isinstance(named, list) else [named]
+    return named[0] if named else tokenizer.id_of("eos", "sep", remedy="Set --eos_token_id.")
+
+
+def tokenize_dialog(
+    chunk: Chunk, tokenizer: SavedTokenizer, limits: DialogLimits, eos_id: int
+) -> Chunk:
+    if chunk.table.num_rows:
+        chunk = _without_empty_contexts(chunk.with_table(_normalized(chunk.table)))
+    if not (count := chunk.table.num_rows):
+        return chunk
+    encoder, context = encoder_for(tokenizer), contiguous(chunk.table["context"])
+
+    def start_of(name: str, most: int) -> tuple[Ragged, int]:
+        texts, rows, noted = encoder.encode_distinct(chunk.table[name])
+        notices.extend(noted)
+        return texts.ranges(rows, 0, np.minimum(texts.lengths, most)[rows]), texts.lengths[
+            rows
+        ].sum()
+
+    def each(value: int) -> Ragged:
+        return Ragged.from_matrix(narrowed(np.full((count, 1), value)))
+
+    texts, uses, notices = encoder.encode_distinct(context.flatten(), add_special_tokens=True)
+    knowledge, knowledge_read = start_of("knowledge", limits.max_knowledge_length - 2)
+    target, target_read = start_of("target", limits.max_target_length - 1)
+    room = limits.max_seq_length - 4 - knowledge.lengths
+    turns, types = _end_of_context(texts, uses, context.value_lengths().to_numpy(), room)
+    ct_start, ct_end, _, kn_start, kn_end = (each(tokenizer.facts["ids"][m]) for m in MARKERS)
+    input_ids = join_rows(ct_start, turns, ct_end, kn_start, knowledge, kn_end)
+    first_types = Ragged.from_matrix(
+        np.append(types.values, np.uint8(0))[types.offsets[:-1], np.newaxis]
+    )
+    token_types = join_rows(first_types, types, each(0)).extended(
+        knowledge.lengths + 2, _KNOWLEDGE_TYPE
+    )
+    ones = Ragged(np.ones(len(input_ids.values), np.uint8), input_ids.offsets)
+    columns = {
+        Column("input_ids", "int32", RAGGED): input_ids,
+        Column("token_types", "int32", RAGGED): token_types,
+        Column("attention_mask", "int8", RAGGED): ones,
+        Column("labels", "int32", RAGGED): join_rows(target, each(eos_id)),
+    }
+    kept = len(turns.values) + len(knowledge.values) + len(target.values)
+    cut = texts.lengths[uses].sum() + knowledge_read + target_read - kept
+    table = make_table({column: rows.to_arrow() for column, rows in columns.items()})
+    return (
+        chunk.with_table(table)
+        .noting(*notices)
+        .counting(tokens_kept=kept, tokens_cut=cut, tokens_padded=0)
+    )
+
+
+def _end_of_context(
+    texts: Ragged, uses: Array, turn_counts: Array, room: Array
+) -> tuple[Ragged, Ragged]:
+    """The last `room` tokens of each row's turns, and the speaker of each."""
+    rows, turns = ranks_within(turn_counts)
+    lengths, bounds = texts.lengths[uses], offsets_of(turn_counts)
+    ends = offsets_of(lengths)
+    later = ends[bounds[1:]][rows] - ends[1:]
+    kept = np.clip(room[rows] - later, 0, lengths)
+    tokens = texts.ranges(uses, lengths - kept, kept)
+    offsets = tokens.offsets[bounds]
+    return Ragged(tokens.values, offsets), Ragged(
+        np.repeat((turns % 2).astype(np.uint8), kept), offsets
+    )
+
+
+def _normalized(table: pa.Table) -> pa.Table:
+    """Rows that were dicts may have one string as their context, and no knowledge or a list."""
+    if "knowledge" not in table.column_names:
+        table = table.append_column("knowledge", pa.array([""] * table.num_rows))
+    for name in ("context", "knowledge", "target"):
+        column = find_column(table, name)
+        if column.dtype not in ("string", UNKNOWN) or (name == "target" and column.shape):
+            raise JobError(f"Column {name!r} does not hold strings.")
+        cells = contiguous(table[name])
+        cells = cells.cast(pa.list_(pa.string())) if column.dtype == UNKNOWN else cells
+        if name == "context" and not column.shape:
+            cells = pa.ListArray.from_arrays(np.arange(len(cells) + 1), cells)
+        elif name == "knowledge" and column.shape:
+            cells = pc.binary_join(cells, " ")
+        table = with_columns(table, {Column(name, "string", RAGGED * (name == "context")): cells})
+    return table
+
+
+def _without_empty_contexts(chunk: Chunk) -> Chunk:
+    context = contiguous(chunk.table["context"])
+    turns = context.flatten()
+    has_text = pc.and_(pc.invert(pc.utf8_is_space(turns)), pc.greater(pc.binary_length(turns), 0))
+    flags = Ragged.from_lengths(
+        has_text.to_numpy(zero_copy_only=False), context.value_lengths().to_numpy()
+    )
+    return chunk.rejecting(~flags.rows_with(flags.values), "the context is empty")

@@ -1,0 +1,1 @@
+"""Context and completion pairs for LoRA's GPT-2 trainer."""

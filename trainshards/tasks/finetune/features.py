@@ -1,0 +1,150 @@
+"""Context and completion pairs, as LoRA's GPT-2 trainer takes them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, Ragged, contiguous, ending_with, join_rows, narrowed
+from trainshards.core.chunk import Chunk, Numbering
+from trainshards.core.columns import (
+    RAGGED,
+    REFERENCE_COLUMNS,
+    Column,
+    make_table,
+    token_column,
+    with_columns,
+)
+from trainshards.core.errors import UsageError
+from trainshards.ops.pad import count_fitted, padded_windows
+from trainshards.ops.tokenize import encode_column
+from trainshards.tokenizer.encoder import encoder_for
+from trainshards.tokenizer.saved import SavedTokenizer
+
+
+@dataclass(frozen=True)
+class PairEncoding:
+    """With a tokenizer, the texts stay on as the references."""
+
+    tokenizer: SavedTokenizer | None
+    bos_id: int | None = None
+    eos_id: int | None = None
+    backend: str = "auto"
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        if not chunk.table.num_rows:
+            return chunk
+        columns, references = {}, []
+        for side, prefix, end in (("context", "", self.bos_id), ("completion", " ", self.eos_id)):
+            texts = chunk.table[f"{side}_text"]
+            chunk = encode_column(
+                chunk, self.tokenizer, f"{side}_text", side, backend=self.backend, prefix=prefix
+            )
+            rows = Ragged.from_arrow(chunk.table[side])
+            references.append(self._texts(texts, chunk.table[side], prefix))
+            if end is not None:
+                rows = ending_with(rows, end, always=texts.is_valid().to_numpy())
+            columns[token_column(side)] = rows.to_arrow()
+            chunk = chunk.counting(tokens_read=len(rows.values))
+        if self.tokenizer:
+            seen = contiguous(chunk.table["cate"].cast(pa.int8()).fill_null(-1))
+            columns |= dict(zip(REFERENCE_COLUMNS, (*references, seen), strict=True))
+        return chunk.with_table(make_table(columns))
+
+    def _texts(self, texts: pa.ChunkedArray, ids: pa.ChunkedArray, prefix: str) -> pa.Array:
+        if not (self.tokenizer and texts.null_count):
+            return contiguous(texts)
+        decode = encoder_for(self.tokenizer).reference.decode
+        pairs = zip(texts.to_pylist(), ids.to_pylist(), strict=True)
+        known = self.tokenizer.facts["vocab_size"]
+        return pa.array(
+            decode([id for id in row if id < known]).removeprefix(prefix) if text is None else text
+            for text, row in pairs
+        )
+
+
+def drop_untrainable(chunk: Chunk, nothing_to_learn: Array, for_training: bool) -> Chunk:
+    chunk = chunk.counting(empty_masks=nothing_to_learn.sum())
+    reason = "no token of the completion is left to train on; --mode eval keeps such rows"
+    return chunk.rejecting(nothing_to_learn, reason) if for_training else chunk
+
+
+def check_completions(chunk: Chunk, for_training: bool) -> Chunk:
+    if not chunk.table.num_rows:
+        return chunk
+    is_empty = Ragged.from_arrow(chunk.table["completion"]).lengths == 0
+    return drop_untrainable(chunk, is_empty, for_training)
+
+
+@dataclass(frozen=True)
+class PairLayout:
+    """The columns of LoRA's FT_Dataset."""
+
+    max_seq_length: int
+    max_eval_length: int = 0
+    joint_lm: bool = False
+    prefix_len: int = 0
+    infix_len: int = 0
+    prefix_cursor: int = 1_000_000
+    infix_cursor: int = 2_000_000
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_eval_length < self.max_seq_length:
+            raise UsageError(
+                f"max_eval_length ({self.max_eval_length}) must be below max_seq_length "
+                f"({self.max_seq_length}), to leave room for the query"
+            )
+
+    def arrays(self, context: Ragged, completion: Ragged) -> dict[str, Array]:
+        width, count = self.max_seq_length, len(context.lengths)
+
+        def virtual(first: int, length: int, step: int) -> Ragged:
+            return Ragged.from_matrix(
+                np.tile(narrowed(first + step * np.arange(length)), (count, 1))
+            )
+
+        def rows(tokens: Ragged, skip: Array | int, lengths: Array) -> Array:
+            starts = np.minimum(tokens.offsets[:-1] + skip, tokens.offsets[1:])
+            return padded_windows(tokens.values, starts, np.clip(lengths, 0, width), width, 0)
+
+        prefix = virtual(self.prefix_cursor, self.prefix_len, 1)
+        infix = virtual(self.infix_cursor, self.infix_len, 1)
+        inputs = join_rows(prefix, context, infix, completion)
+        blank_prefix, blank_infix = virtual(0, self.prefix_len, 0), virtual(0, self.infix_len, 0)
+        targets = join_rows(blank_prefix, context, blank_infix, completion)
+        conditions = inputs.lengths - completion.lengths
+        query_lengths = np.minimum(conditions, width - self.max_eval_length)
+
+        predicted = np.arange(1, width + 1)  # the place in the input of each target
+        trains = predicted >= conditions[:, np.newaxis]
+        if self.joint_lm:
+            context_ends = (self.prefix_len + context.lengths)[:, np.newaxis]
+            trains |= (predicted >= self.prefix_len) & (predicted < context_ends)
+        trains &= predicted < np.minimum(inputs.lengths, width)[:, np.newaxis]
+        return {
+            "query": rows(inputs, conditions - query_lengths, query_lengths),
+            "query_len": query_lengths,
+            "input": rows(inputs, 0, inputs.lengths),
+            "target": rows(targets, 1, targets.lengths - 1),
+            "mask": trains.astype(np.float32),
+        }
+
+    def __call__(self, chunk: Chunk, for_training: bool) -> Chunk:
+        if not chunk.table.num_rows:
+            return chunk
+        sides = [Ragged.from_arrow(chunk.table[side]) for side in ("context", "completion")]
+        arrays = {"id": np.arange(chunk.table.num_rows), **self.arrays(*sides)}
+        columns = {
+            Column(name, "float32" if name == "mask" else "int64", RAGGED * (array.ndim - 1)): (
+                Ragged.from_matrix(array).to_arrow() if array.ndim > 1 else pa.array(array)
+            )
+            for name, array in arrays.items()
+        }
+        lengths = sides[0].lengths + sides[1].lengths + self.prefix_len + self.infix_len
+        columns[Column("length", "int64")] = pa.array(lengths)
+        table = with_columns(chunk.table.drop_columns(["context", "completion"]), columns)
+        chunk = drop_untrainable(chunk.with_table(table), ~arrays["mask"].any(axis=1), for_training)
+        chunk = count_fitted(chunk, chunk.table["length"].to_numpy(), self.max_seq_length)
+        return chunk.with_table(chunk.table.drop_columns("length")).numbering(
+            Numbering("id", "row")
+        )

@@ -1,0 +1,109 @@
+"""Context and completion pairs: as JSON, or from the E2E, DART and WebNLG data sets."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from trainshards.core.errors import BadRecordError
+from trainshards.inputs.records.parser import (
+    Fields,
+    Parser,
+    as_text,
+    ids_field,
+    list_field,
+    required,
+    text_field,
+)
+
+# The categories of WebNLG 2017's training set. Scores are reported apart for the others.
+_SEEN_CATEGORIES = (
+    *("Airport", "Astronaut", "Building", "City", "ComicsCharacter"),
+    *("Food", "Monument", "SportsTeam", "University", "WrittenWork"),
+)
+
+
+@dataclass(frozen=True)
+class PairParser(Parser):
+    """Each side of a row is either text or ids. `cate` is null outside WebNLG."""
+
+    context_field: str = "context"
+    completion_field: str = "completion"
+    needs_completion: bool = False
+
+    @property
+    def fields(self) -> Sequence[str]:
+        return [self.context_field, self.completion_field, "cate", "tripleset", "annotations"]
+
+    @property
+    def schema(self) -> pa.Schema:
+        text, ids = pa.large_string(), pa.large_list(pa.int64())
+        sides = {"context_text": text, "context": ids, "completion_text": text, "completion": ids}
+        return pa.schema(sides | {"cate": pa.bool_()})
+
+    def from_text(self, text: str, path: str) -> Fields:
+        sides = text.strip().split("||")
+        if len(sides) != 2:
+            raise BadRecordError("the line is neither JSON nor context||completion")
+        return {self.context_field: sides[0], self.completion_field: sides[1]}
+
+    def is_container(self, head: bytes) -> bool:
+        return bool(re.match(rb'\s*\{\s*"entries"\s*:\s*\[', head))
+
+    def unpack(self, container: Any) -> Iterator[Any]:
+        for entry in container["entries"]:
+            is_numbered = isinstance(entry, dict) and len(entry) == 1
+            yield next(iter(entry.values())) if is_numbered else entry
+
+    def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
+        if "tripleset" in record:
+            return _dart_rows(record)
+        if "modifiedtripleset" in record:
+            return _webnlg_rows(record)
+        seen = record.get("cate")
+        context = _side(record, self.context_field, "--context_field")
+        text, ids = _side(record, self.completion_field, "--completion_field")
+        if self.needs_completion and not len(ids if text is None else text.strip()):
+            raise BadRecordError("the completion is empty; --mode eval keeps such rows")
+        return [(*context, text, ids, seen if isinstance(seen, bool) else None)]
+
+
+def _side(record: Fields, name: str, flag: str) -> tuple[Any, Any]:
+    if isinstance(required(record, name, flag), list):
+        return None, ids_field(record, name)
+    return text_field(record, name), None
+
+
+def _dart_rows(record: Fields) -> list[tuple[Any, ...]]:
+    triples = []
+    for triple in list_field(record, "tripleset"):
+        if not isinstance(triple, list) or len(triple) != 3:
+            raise BadRecordError("a triple does not have three parts")
+        subject, relation, value = (as_text(part, "tripleset") for part in triple)
+        triples.append((subject, relation.lower(), value))
+    references = [text_field(note, "text") for note in list_field(record, "annotations")]
+    return _row_per_reference(triples, references, None)
+
+
+def _webnlg_rows(record: Fields) -> list[tuple[Any, ...]]:
+    triples = [
+        [text_field(triple, part) for part in ("subject", "property", "object")]
+        for triple in list_field(record, "modifiedtripleset")
+    ]
+    references = [
+        text_field(reference, "lex")
+        for reference in list_field(record, "lexicalisations")
+        if required(reference, "comment") == "good"
+    ]
+    return _row_per_reference(triples, references, record.get("category") in _SEEN_CATEGORIES)
+
+
+def _row_per_reference(
+    triples: Sequence[Sequence[str]], references: list[str], seen: bool | None
+) -> list[tuple[Any, ...]]:
+    if not references:
+        raise BadRecordError("the entry has no good reference text")
+    context = " | ".join(" : ".join(triple) for triple in triples)
+    return [(context, None, reference, None, seen) for reference in references]

@@ -1,0 +1,1 @@
+"""Extractive question answering: from questions to windows, and from logits to scores."""

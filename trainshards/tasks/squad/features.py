@@ -1,0 +1,201 @@
+"""Questions and their contexts to windows of one length, as extractive models take them."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, Ragged, contiguous
+from trainshards.core.chunk import Chunk, Numbering
+from trainshards.core.columns import RAGGED, Column, find_column, make_table, with_columns
+from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.tasks.squad import answers
+from trainshards.tasks.squad.contexts import Contexts, tokenize_contexts
+from trainshards.tasks.squad.template import Rows, Template
+from trainshards.tasks.squad.windows import Windows, cut_windows
+from trainshards.tokenizer.encoder import Encoder, encoder_for
+from trainshards.tokenizer.saved import SavedTokenizer
+
+MINDSPORE_NAMES = {
+    "attention_mask": "input_mask",
+    "token_type_ids": "segment_ids",
+    "unique_id": "unique_ids",
+}
+_FIRST_UNIQUE_ID = 10**9
+_TOKENS_PER_PIECE = 2**22
+_LIKE_ROBERTA = ("roberta", "longformer", "bart")
+_WORKING = ("question_row", "context_row", "first_token", "last_token")
+_MASKS = ("attention_mask", "token_type_ids", "p_mask", "is_max_context")
+
+
+@dataclass(frozen=True)
+class SquadFeatures:
+    tokenizer: SavedTokenizer
+    max_seq_length: int = 128
+    doc_stride: int = 128
+    max_query_length: int = 64
+    is_training: bool = True
+    legacy: bool = False
+    mindspore_names: bool = False
+
+    def check(self) -> None:
+        require_at_least(
+            1,
+            max_seq_length=self.max_seq_length,
+            doc_stride=self.doc_stride,
+            max_query_length=self.max_query_length,
+        )
+        encoder = self._encoder()
+        template = Template.of(self.tokenizer, encoder)
+        if self.max_query_length + template.size >= self.max_seq_length:
+            raise UsageError(
+                f"max_seq_length {self.max_seq_length} leaves no room for the context beside "
+                f"max_query_length {self.max_query_length} and {template.size} special tokens"
+            )
+        is_known = encoder.model == "WordPiece" or self.tokenizer.facts["kind"] in _LIKE_ROBERTA
+        if self.legacy and (template.pads_left or not is_known):
+            raise UsageError(
+                "legacy features are reproduced only for BERT's and RoBERTa's tokenizers"
+            )
+
+    def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        if chunk.table.num_rows:
+            chunk, questions, contexts = self._prepared(_with_defaults(chunk))
+        if not chunk.table.num_rows:
+            yield chunk
+            return
+        table, template = chunk.table, Template.of(self.tokenizer, self._encoder())
+        question_rows, context_rows, *spans = (table[name].to_numpy() for name in _WORKING)
+        questions = questions.ranges(
+            question_rows, 0, np.minimum(questions.lengths, self.max_query_length)[question_rows]
+        )
+        room = self.max_seq_length - template.size - questions.lengths
+        step = (
+            np.full_like(room, self.doc_stride)
+            if self.legacy
+            else np.minimum(self.doc_stride, room)
+        )
+        windows = cut_windows(contexts.ids.lengths[context_rows], room, step)
+        chunk = self._counted(chunk, windows, questions, template, *spans)
+
+        def piece(part: Windows) -> tuple[pa.Table, Array]:
+            first_tokens = contexts.ids.offsets[context_rows[part.questions]] + part.starts
+            rows = template.rows(self.max_seq_length, questions, part, first_tokens)
+            return self._table(table, contexts, rows, part), part.questions
+
+        row_ids = Numbering(self._name("unique_id"), "row", _FIRST_UNIQUE_ID)
+        parts = windows.in_parts(1 + _TOKENS_PER_PIECE // self.max_seq_length)
+        yield from chunk.numbering(row_ids).divided(map(piece, parts))
+
+    def _encoder(self) -> Encoder:
+        return encoder_for(self.tokenizer, as_slow=True, finds_special=self.legacy)
+
+    def _name(self, name: str) -> str:
+        return MINDSPORE_NAMES.get(name, name) if self.mindspore_names else name
+
+    def _prepared(self, chunk: Chunk) -> tuple[Chunk, Ragged, Contexts]:
+        """Tokenizes, adds the working columns, and rejects the questions that give no row."""
+        table, encoder = chunk.table, self._encoder()
+        if encoder.model == "WordPiece":  # which goes word by word anyway, and most are known
+            asked, question_rows = tokenize_contexts(encoder, table["question"])
+            questions, notices = asked.ids, list[str]()
+        else:
+            questions, question_rows, notices = encoder.encode_distinct(table["question"])
+        contexts, context_rows = tokenize_contexts(encoder, table["context"])
+        first, last = np.full((2, table.num_rows), answers.NO_ANSWER)
+        if self.is_training:
+            find = answers.legacy_spans if self.legacy else answers.covering_spans
+            first, last = find(encoder, table, contexts, context_rows)
+        working = zip(_WORKING, (question_rows, context_rows, first, last), strict=True)
+        table = with_columns(table, {Column(n, "int64"): pa.array(v) for n, v in working})
+        chunk = chunk.with_table(table).noting(*notices)
+        for name, is_bad, reason in (
+            ("question_row", questions.lengths == 0, "the question is empty"),
+            ("context_row", contexts.ids.lengths == 0, "the context is empty"),
+        ):
+            chunk = chunk.rejecting(is_bad[chunk.table[name].to_numpy()], reason)
+        is_misplaced = chunk.table["first_token"].to_numpy() == answers.MISPLACED
+        reason = "the first answer is missing, has no numeric offset, or is not at its offset"
+        return chunk.rejecting(is_misplaced, reason), questions, contexts
+
+    def _counted(
+        self,
+        chunk: Chunk,
+        windows: Windows,
+        questions: Ragged,
+        template: Template,
+        first: Array,
+        last: Array,
+    ) -> Chunk:
+        is_held = np.zeros(len(first), bool)
+        is_held[windows.questions[windows.hold(first, last)]] = True
+        real = (windows.lengths + questions.lengths[windows.questions] + template.size).sum()
+        kept = windows.tokens_covered() + len(questions.values)
+        return chunk.counting(
+            tokens_kept=kept,
+            tokens_cut=windows.totals.sum() - windows.tokens_covered(),
+            tokens_repeated=real - kept,
+            tokens_padded=len(windows.starts) * self.max_seq_length - real,
+            answers_in_no_window=((first >= 0) & ~is_held).sum(),
+            impossible_questions=chunk.table["is_impossible"].to_numpy().sum(),
+        )
+
+    def _table(self, source: pa.Table, contexts: Contexts, rows: Rows, part: Windows) -> pa.Table:
+        def of_question(name: str) -> pa.Array:
+            return contiguous(source[name]).take(part.questions)
+
+        first, last = (source[name].to_numpy() for name in _WORKING[2:])
+        is_held = part.hold(first, last)
+        is_impossible = of_question("is_impossible").to_numpy(zero_copy_only=False)
+        shift = rows.context_starts - part.starts
+        numbers = rows.inputs(contexts.ids.values, self._hidden_ids()) | {
+            "cls_index": rows.cls_index,
+            "is_impossible": (~is_held if self.is_training else is_impossible).astype(np.uint8),
+            "start_positions": np.where(is_held, first[part.questions] + shift, rows.cls_index),
+            "end_positions": np.where(is_held, last[part.questions] + shift, rows.cls_index),
+            "example_index": of_question("example_index").to_numpy(),
+            "unique_id": np.zeros(len(shift), np.int64),
+        }
+        texts = {"qas_id": of_question("id")}
+        if not self.is_training:
+            numbers["char_starts"] = rows.of_tokens(contexts.char_starts, -1)
+            numbers["char_ends"] = rows.of_tokens(contexts.char_ends, -1)
+            numbers["is_max_context"] = rows.of_places(part.is_max_context(), 0)
+            texts |= {name: of_question(name) for name in ("context", "answers")}
+        columns = dict(self._column(name, values) for name, values in numbers.items())
+        return make_table(columns | {Column(name, "string"): text for name, text in texts.items()})
+
+    def _hidden_ids(self) -> list[int]:
+        return self._encoder().special_ids if self.legacy else []
+
+    def _column(self, name: str, values: Array) -> tuple[Column, pa.Array]:
+        dtype = "int64" if values.ndim == 1 else "int8" if name in _MASKS else "int32"
+        if values.ndim == 1 and not self.mindspore_names:
+            return Column(name, dtype), pa.array(values)
+        # MindSpore's BERT takes single numbers as arrays of one.
+        matrix = Ragged.from_matrix(values.reshape(len(values), -1))
+        return Column(self._name(name), dtype, RAGGED), matrix.to_arrow()
+
+
+def _with_defaults(chunk: Chunk) -> Chunk:
+    """Rows that were dicts need only `id`, `question` and `context`, and the answer to train."""
+    table, count = chunk.table, chunk.table.num_rows
+    for name in ("id", "question", "context"):
+        if find_column(table, name).describe() != "string":
+            raise JobError(f"Column {name!r} does not hold strings.")
+    missing = {"answers", "answer_text", "answer_start", "is_impossible", "example_index"}
+    if not (missing := missing.difference(table.column_names)):
+        return chunk
+    texts = [""] * count if "answer_text" in missing else table["answer_text"].to_pylist()
+    defaults = {
+        Column("answer_text", "string"): texts,
+        Column("answers", "string"): [json.dumps([text] * bool(text)) for text in texts],
+        Column("answer_start", "int64"): [-1] * count,
+        Column("is_impossible", "bool"): [False] * count,
+        Column("example_index", "int64"): chunk.places.record_ordinals(),
+    }
+    added = {c: pa.array(values) for c, values in defaults.items() if c.name in missing}
+    numbered = [Numbering("example_index", "record")] * ("example_index" in missing)
+    return chunk.with_table(with_columns(table, added)).numbering(*numbered)

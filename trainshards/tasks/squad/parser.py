@@ -1,0 +1,85 @@
+"""SQuAD questions: nested as in versions 1.1 and 2.0, or flat as Hugging Face has them."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from trainshards.core.errors import BadRecordError
+from trainshards.inputs.records import RecordSource
+from trainshards.inputs.records.parser import Fields, Parser, count_field, required, text_field
+from trainshards.storage.listing import Paths
+
+_QUESTIONS_PER_CHUNK = 8192
+
+
+def squad_source(paths: Paths, limit: int | None) -> RecordSource:
+    options: dict[str, Any] = {"limit": limit, "records_per_chunk": _QUESTIONS_PER_CHUNK}
+    return RecordSource(paths, SquadParser(), documents="none", **options)
+
+
+@dataclass(frozen=True)
+class SquadParser(Parser):
+    """`answer_start` is -1 where the first answer has no usable offset."""
+
+    position_column = "example_index"
+
+    @property
+    def fields(self) -> Sequence[str]:
+        return ["id", "question", "context", "answers", "is_impossible"]
+
+    @property
+    def schema(self) -> pa.Schema:
+        texts = dict.fromkeys(("id", "question", "context", "answers", "answer_text"), pa.string())
+        return pa.schema(texts | {"answer_start": pa.int64(), "is_impossible": pa.bool_()})
+
+    def is_container(self, head: bytes) -> bool:
+        before, *after = re.split(rb'"data"\s*:\s*\[', head, maxsplit=1)
+        return bool(after) and before.lstrip().startswith(b"{") and b'"question"' not in before
+
+    def unpack(self, container: Any) -> Iterator[Any]:
+        for article in container["data"]:
+            paragraphs = article.get("paragraphs") if isinstance(article, dict) else None
+            for paragraph in paragraphs if isinstance(paragraphs, list) else [article]:
+                questions = paragraph.get("qas") if isinstance(paragraph, dict) else None
+                if not isinstance(questions, list):
+                    yield paragraph
+                    continue
+                context = {"context": paragraph.get("context")}
+                yield from (one | context if isinstance(one, dict) else one for one in questions)
+
+    def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
+        question, context = text_field(record, "question"), text_field(record, "context")
+        name = (
+            str(record["id"]) if type(required(record, "id")) is int else text_field(record, "id")
+        )
+        answers = _answers(record)
+        is_flat = isinstance(record.get("answers"), dict)
+        is_impossible = record.get("is_impossible")
+        if is_impossible is None:
+            is_impossible = is_flat and not answers
+        if is_impossible not in (True, False):
+            raise BadRecordError("field 'is_impossible' is neither true nor false")
+        texts = [] if is_impossible else [text_field(answer, "text") for answer in answers]
+        try:
+            start = count_field(answers[0], "answer_start") if texts else -1
+        except BadRecordError:
+            start = -1
+        gold = json.dumps(texts)
+        return [
+            (name, question, context, gold, texts[0] if texts else "", start, bool(is_impossible))
+        ]
+
+
+def _answers(record: Fields) -> list[Any]:
+    answers = record.get("answers")
+    if answers is None or isinstance(answers, list):
+        return answers or []
+    if not isinstance(answers, dict) or not isinstance(texts := answers.get("text"), list):
+        raise BadRecordError("field 'answers' is not a list of answers")
+    starts = answers.get("answer_start")
+    first = starts[0] if isinstance(starts, list) and starts else None
+    return [{"text": text, "answer_start": first} for text in texts]

@@ -1,0 +1,125 @@
+"""From a model's logits on SQuAD's `dev` features to answers and scores."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from trainshards.catalog.dataset import Dataset, as_dataset
+from trainshards.core.arrays import Array
+from trainshards.core.errors import JobError, require_at_least
+from trainshards.storage.locations import PathLike
+from trainshards.tasks.squad.decoding import Candidate, best_answers, candidates_in, null_candidate
+from trainshards.tasks.squad.metrics import squad_metrics
+
+_ROWS_AT_ONCE = 1024
+_NEEDED = (
+    *("char_starts", "char_ends", "is_max_context", "context", "answers"),
+    *("input_ids", "cls_index", "example_index", "qas_id"),
+)
+_DEFAULTS: dict[str, Any] = {
+    "max_answer_length": 30,
+    "n_best_size": 20,
+    "null_score_diff_threshold": 0.0,
+    "version_2_with_negative": False,
+}
+
+
+@dataclass(frozen=True)
+class SquadScore:
+    """All but `metrics` are keyed by the question's id. "" predicts that there is no answer."""
+
+    metrics: dict[str, float]
+    predictions: dict[str, str]
+    n_best: dict[str, list[dict[str, Any]]]
+    null_odds: dict[str, float]
+
+
+def score_squad(
+    features: Dataset | PathLike,
+    start_logits: npt.ArrayLike,
+    end_logits: npt.ArrayLike,
+    *,
+    unique_ids: npt.ArrayLike | None = None,
+    split: str = "dev",
+    max_answer_length: int | None = None,
+    n_best_size: int | None = None,
+    null_score_diff_threshold: float | None = None,
+    version_2_with_negative: bool | None = None,
+) -> SquadScore:
+    """Decodes and scores. An option that is left out is as the squad job recorded it.
+
+    Args:
+        features: The output of `squad --mode dev`.
+        start_logits: A row for each row of the features.
+        end_logits: Likewise.
+        unique_ids: The `unique_id` of each row of logits, if they are in another order.
+    """
+    dataset = features if isinstance(features, Dataset) else as_dataset(features, split)
+    require_at_least(1, max_answer_length=max_answer_length, n_best_size=n_best_size)
+    given: tuple[Any, ...] = (
+        max_answer_length,
+        n_best_size,
+        null_score_diff_threshold,
+        version_2_with_negative,
+    )
+    longest, most, threshold, allows_null = (
+        dataset.settings.get(name, default) if value is None else value
+        for (name, default), value in zip(_DEFAULTS.items(), given, strict=True)
+    )
+    found: dict[Any, list[Candidate]] = defaultdict(list)
+    nulls: dict[Any, list[Candidate]] = defaultdict(list)
+    questions = {}
+    for row, starts, ends in _with_logits(dataset, start_logits, end_logits, unique_ids):
+        # Outputs that were joined repeat their positions.
+        number = int(np.ravel(row["example_index"])[0]), row["qas_id"]
+        questions[number] = row["qas_id"], json.loads(row["answers"])
+        found[number] += candidates_in(row, starts, ends, most, longest)
+        nulls[number].append(null_candidate(row, starts, ends))
+    score, pairs = SquadScore({}, {}, {}, {}), []
+    for number, (name, gold) in sorted(questions.items()):
+        null = min(nulls[number], key=lambda one: one.score) if allows_null else None
+        best = max(found[number], key=lambda one: one.score, default=None)
+        text = best.text if best else ""
+        if null and best:
+            score.null_odds[name] = null.score - best.score
+            text = "" if score.null_odds[name] > threshold else text
+        score.predictions[name], score.n_best[name] = text, best_answers(found[number], null, most)
+        pairs.append((text, gold))
+    score.metrics.update(squad_metrics(pairs))
+    if dataset.manifest and (rejected := dataset.manifest["counts"]["records_rejected"]):
+        score.metrics["rejected"] = rejected
+    return score
+
+
+def _with_logits(
+    dataset: Dataset, start_logits: Any, end_logits: Any, unique_ids: Any
+) -> Iterator[tuple[dict[str, Any], Array, Array]]:
+    id_column = "unique_ids" if "unique_ids" in dataset.columns else "unique_id"
+    if missing := [name for name in (*_NEEDED, id_column) if name not in dataset.columns]:
+        raise JobError(f"{dataset.path} has no column {missing[0]!r}, as squad --mode dev gives.")
+    starts, ends = np.asarray(start_logits), np.asarray(end_logits)
+    width = len(dataset[0]["input_ids"])
+    # A distributed evaluation may repeat rows, which their ids then tell.
+    shape = (len(dataset) if unique_ids is None else np.size(unique_ids), width)
+    if starts.shape != shape or ends.shape != shape:
+        raise JobError(f"The logits have the shapes {starts.shape} and {ends.shape}, not {shape}.")
+    if np.isnan(starts).any() or np.isnan(ends).any():
+        raise JobError("The logits hold NaN.")
+    places = (
+        {} if unique_ids is None else {id: n for n, id in enumerate(np.ravel(unique_ids).tolist())}
+    )
+    seen = set()
+    for first in range(0, len(dataset), _ROWS_AT_ONCE):
+        indices = range(first, min(first + _ROWS_AT_ONCE, len(dataset)))
+        for index, row in zip(indices, dataset.rows(indices), strict=True):
+            if (id := int(np.ravel(row[id_column])[0])) in seen and unique_ids is not None:
+                raise JobError(f"Two rows have unique_id {id}. Give the logits in the rows' order.")
+            seen.add(id)
+            if (place := index if unique_ids is None else places.get(id)) is None:
+                raise JobError(f"There are no logits for unique_id {id}.")
+            yield row, starts[place].astype(np.float64), ends[place].astype(np.float64)
