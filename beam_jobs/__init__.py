@@ -1,1 +1,24 @@
-"""The commands. `python -m beam_jobs.JOB` and `beam-jobs JOB` are the same."""
+"""The jobs, and `run`, which gives a pipeline of your own all that a job has.
+
+`python -m beam_jobs.JOB` and `beam-jobs JOB` are the same. Beam, NumPy and Arrow are imported
+late, so that `--help` and usage errors come at once.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from beam_jobs.options import JobOptions
+from beam_jobs.run import run
+from trainshards.core.options import option
+
+if TYPE_CHECKING:
+    from beam_jobs.runners.local import LocalRunner
+
+__all__ = ["JobOptions", "LocalRunner", "option", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "LocalRunner":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from beam_jobs.runners.local import LocalRunner
+
+    return LocalRunner

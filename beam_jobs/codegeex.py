@@ -1,166 +1,157 @@
 """Source code, or its token ids in LMDB, to rows of one length."""
 
-from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from beam_jobs.cli.console import notify
-from beam_jobs.cli.flags import add_text_flags, add_tokenizer_flags, whole_number
-from beam_jobs.cli.job import Job, Recipe
-from beam_jobs.run import run_job
+from beam_jobs import JobOptions, option, run
+from beam_jobs.options import input_option, output_option
 from trainshards.core.errors import UsageError
+from trainshards.inputs.options import LMDBOptions, TextOptions
+from trainshards.ops.options import TOKENIZER_HELP, BackendOption, FitOptions
+from trainshards.sink.options import format_option
+
+if TYPE_CHECKING:
+    import apache_beam as beam
 
 _GPT2, _GPT2_EOD = "openai-community/gpt2", 50256
-_JOINING = ("concat", "pack")
 _TOKENS_PER_CHUNK = 2**22
 
 
-def _add_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("rows").add_argument
-    add(
-        "--seq_length",
-        type=whole_number(1, 2**24),
-        default=2048,
-        metavar="N",
-        help="the model's context; a row holds N + 1 ids (default: %(default)s)",
+@dataclass(frozen=True, kw_only=True)
+class Options(FitOptions, TextOptions, BackendOption, LMDBOptions, JobOptions):
+    """Turns source code, or its token ids in LMDB, into rows of seq_length + 1 ids."""
+
+    examples = """\
+  beam-jobs codegeex                      # a small built-in sample
+  beam-jobs codegeex --code_data code.lmdb --output out/code
+  beam-jobs codegeex --input src/ --fit pack --format mindrecord,megatron
+  beam-jobs codegeex --input code.jsonl.gz --text_field code --language python --limit 1000"""
+    aliases: ClassVar = {"input": ["code_data"]}
+
+    input: Sequence[str] = input_option("LMDB databases, source files, JSON Lines or Parquet", ())
+    output: str = output_option("out/codegeex")
+    format: Sequence[str] = format_option("mindrecord")
+    seq_length: int = option(
+        2048, "the model's context; a row holds N + 1 ids", at_least=1, at_most=2**24
     )
-    add(
-        "--eod_id",
-        type=whole_number(0),
+    eod_id: int | None = option(
+        None,
+        f"the end-of-document id, which pads (default: {_GPT2_EOD}, or the tokenizer's)",
         metavar="ID",
-        help=f"the end-of-document id, which pads (default: {_GPT2_EOD}, or the tokenizer's)",
+        at_least=0,
     )
-    add(
-        "--eod_reset",
-        type=int,
+    eod_reset: int = option(
+        1,
+        "recorded for the loaders: restart positions and attention after each EOD",
         choices=(0, 1),
-        default=1,
-        help="recorded for the loaders: restart positions and attention after each EOD "
-        "(default: %(default)s)",
+        effect="readers",
     )
-    add(
-        "--fit",
-        choices=("pad", "window", "concat", "pack"),
-        default="pad",
-        help="pad (default): cut or pad each document; window: slide over long ones; "
-        "concat: join all, and cut full rows; pack: fit whole documents together",
-    )
-    add(
-        "--sliding_stride",
-        type=whole_number(1),
-        default=200,
-        metavar="N",
-        help="the step between windows (default: %(default)s)",
-    )
-    add(
-        "--with_labels",
-        action="store_true",
-        help="write input_ids, attention_mask and labels, for CodeGeeX's GPU trainer",
-    )
-    add_tokenizer_flags(parser, needed=f"for source code; default: {_GPT2}")
-    add_text_flags(parser)
-    add = parser.add_argument_group("source code").add_argument
-    add("--language", metavar="NAME", help="for the tag line, or none (default: by extension)")
-    add("--plain_spaces", action="store_true", help="leave out the tokens for runs of spaces")
-    add = parser.add_argument_group("LMDB input").add_argument
-    add(
-        "--ids_field",
-        default="input_ids",
+    tokenizer: str | None = option(
+        None,
+        f"{TOKENIZER_HELP}; for source code, default: {_GPT2}",
         metavar="NAME",
-        help="where records are dicts, the field with the ids (default: %(default)s)",
+        effect="method",
     )
-    add(
-        "--keep_loss_mask",
-        action="store_true",
-        help="also write the mask of (ids, loss_mask) records, padded with 0",
+    language: str | None = option(
+        None, "for the tag line, or none (default: by extension)", metavar="NAME"
     )
+    plain_spaces: bool = option(False, "leave out the tokens for runs of spaces")
 
+    @functools.cached_property
+    def reads_code(self) -> bool:
+        """Whether the input is source code, and not its ids in LMDB."""
+        from trainshards.inputs.lmdb.source import holds_lmdb
 
-def _recipe(flags: Namespace, scratch: Path) -> Recipe:
-    from beam_jobs.sample import SampleSource
-    from trainshards.inputs.lmdb.source import LMDBSource, holds_lmdb
-    from trainshards.storage.locations import locate
-
-    if flags.input and (
-        flags.documents != "auto" or not holds_lmdb(flags.input, exclude=str(locate(flags.output)))
-    ):
-        return _from_source_code(flags)
-    if flags.language:
-        raise UsageError("--language is for source code, and the input is token ids")
-
-    def read(paths: Sequence[str | Path]) -> LMDBSource:
-        return LMDBSource(
-            paths,
-            ids_field=flags.ids_field,
-            keep_loss_mask=flags.keep_loss_mask,
-            limit=flags.limit,
-            records_per_chunk=_records_per_chunk(flags),
+        return bool(self.input) and (
+            self.documents != "auto" or not holds_lmdb(self.input, self.output)
         )
 
-    if not flags.input:
-        notify("No --input was given, so this runs on the small sample that ships with beam-jobs.")
-    source = read(flags.input) if flags.input else SampleSource(scratch, read)
-    tokenizer = _tokenizer(flags) if flags.tokenizer else None
-    usual_id = tokenizer.eod_id(flags.eod_id) if tokenizer else _GPT2_EOD
-    eod_id = usual_id if flags.eod_id is None else flags.eod_id
-    return Recipe(source, [_fit(flags, eod_id)], tokenizer, settings={"eod_id": eod_id})
+    def unused(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused()
+        if self.reads_code:
+            yield from dict.fromkeys(("ids_field", "keep_loss_mask"), "on source code").items()
+        else:
+            yield from dict.fromkeys(("text_field", "tokenizer_backend"), "on LMDB").items()
+            if not self.tokenizer:
+                yield "plain_spaces", "on LMDB without `tokenizer`"
 
 
-def _tokenizer(flags: Namespace) -> Any:
-    from trainshards.tokenizer.saved import resolve_tokenizer
-
-    return resolve_tokenizer(flags.tokenizer or _GPT2, whitespace=not flags.plain_spaces)
-
-
-def _from_source_code(flags: Namespace) -> Recipe:
-    from trainshards.inputs.documents import CodeParser
-    from trainshards.inputs.languages import tag_for_language
-    from trainshards.inputs.records import RecordSource
-    from trainshards.tasks.corpus import count_untagged
-    from transforms import Tokenize
-    from transforms.step import Step
-
-    tag = None if flags.language is None else tag_for_language(flags.language)
-    source = RecordSource(
-        flags.input,
-        CodeParser(flags.text_field, tag),
-        documents=flags.documents,
-        limit=flags.limit,
-        full_chunks=flags.fit in _JOINING,
-    )
-    tokenizer = _tokenizer(flags)
-    eod_id = tokenizer.eod_id(flags.eod_id)
-    tokenize = Tokenize(tokenizer, eod_id=eod_id, backend=flags.tokenizer_backend)
-    steps = [Step(count_untagged), tokenize, _fit(flags, eod_id)]
-    return Recipe(
-        source, steps, tokenizer, settings={"eod_id": eod_id, "tokenizer": flags.tokenizer or _GPT2}
+def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
+    """Documents of ids, from LMDB or from code, fitted to rows of one length."""
+    from transforms import (
+        AddLanguageTag,
+        FitToSeqLen,
+        ReadDocuments,
+        ReadFromLMDB,
+        SplitValidation,
+        Tokenize,
+        WriteToShards,
+        load_tokenizer,
     )
 
+    name = options.tokenizer or (_GPT2 if options.reads_code else None)
+    tokenizer = load_tokenizer(name, whitespace_tokens=not options.plain_spaces) if name else None
+    eod_id = options.eod_id
+    if eod_id is None:
+        eod_id = tokenizer.eod_id() if tokenizer else _GPT2_EOD
 
-def _fit(flags: Namespace, eod_id: int) -> Any:
-    from transforms import FitToSeqLen
+    if options.reads_code:
+        documents = (
+            p
+            | ReadDocuments(
+                options.input,
+                text_field=options.text_field,
+                documents=options.documents,
+                limit=options.limit,
+                full_chunks=options.joins_documents,
+            )
+            | AddLanguageTag(options.language)
+            | Tokenize(tokenizer, eod_id=eod_id, backend=options.tokenizer_backend)
+        )
+    elif options.language:
+        raise UsageError("`language` is for source code, and the input is token ids")
+    else:
+        from beam_jobs.sample import ReadSample
 
-    return FitToSeqLen(
-        flags.seq_length + 1,
-        eod_id=eod_id,
-        method=flags.fit,
-        stride=flags.sliding_stride,
-        with_labels=flags.with_labels,
+        read = functools.partial(ReadFromLMDB, options.input) if options.input else ReadSample
+        documents = p | read(
+            ids_field=options.ids_field,
+            keep_loss_mask=options.keep_loss_mask,
+            limit=options.limit,
+            records_per_chunk=_records_per_chunk(options),
+        )
+    return (
+        documents
+        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | FitToSeqLen(
+            options.seq_length + 1,
+            eod_id=eod_id,
+            method=options.fit,
+            stride=options.sliding_stride,
+            with_labels=options.with_labels,
+        )
+        | WriteToShards(
+            options.output,
+            options.format,
+            tokenizer=tokenizer,
+            settings={"objective": "causal_lm", "tokenizer": name},
+            **options.sharding,
+        )
     )
 
 
-def _records_per_chunk(flags: Namespace) -> int:
-    """Rows are joined within a chunk, so a large one wastes less."""
-    if flags.fit in _JOINING:
+def _records_per_chunk(options: Options) -> int:
+    if options.joins_documents:
         return 2**16
-    return max(1, _TOKENS_PER_CHUNK // max(flags.seq_length + 1, 256))
+    return max(1, _TOKENS_PER_CHUNK // max(options.seq_length + 1, 256))
 
 
-def _advice(manifest: dict[str, Any]) -> list[str]:
+def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
     counts, lines = manifest["counts"], []
     kept, cut, padded = (counts[f"tokens_{name}"] for name in ("kept", "cut", "padded"))
-    if manifest["settings"]["fit"] == "pad":
+    if options.fit == "pad":
         if cut > 0.05 * (kept + cut):
             lines.append(
                 f"--fit pad cut off {cut / (kept + cut):.0%} of the tokens. --fit pack loses none."
@@ -173,26 +164,9 @@ def _advice(manifest: dict[str, Any]) -> list[str]:
     return lines
 
 
-JOB = Job(
-    name="codegeex",
-    description="Turns source code, or its token ids in LMDB, into rows of seq_length + 1 ids.",
-    examples="""\
-  beam-jobs codegeex                      # a small built-in sample
-  beam-jobs codegeex --code_data code.lmdb --output out/code
-  beam-jobs codegeex --input src/ --fit pack --format mindrecord,megatron
-  beam-jobs codegeex --input code.jsonl.gz --text_field code --language python --limit 1000""",
-    input_help="LMDB databases, source files, JSON Lines or Parquet",
-    aliases={"input": "code_data"},
-    default_format="mindrecord",
-    add_flags=_add_flags,
-    recipe=_recipe,
-    needs_input=False,
-    advice=_advice,
-)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
-    run_job(JOB, arguments)
+    """Runs the job as a command."""
+    run(pipeline, arguments, options=Options, afterwards=_advice)
 
 
 if __name__ == "__main__":

@@ -1,59 +1,55 @@
 """Rows in any format to any other."""
 
-from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from beam_jobs.cli.flags import add_columns_flag
-from beam_jobs.cli.job import Job, Recipe
-from beam_jobs.run import run_job
+from beam_jobs import JobOptions, option, run
+from beam_jobs.options import input_option, output_option
+from trainshards.inputs.options import ColumnsOption, LossMaskOption
 
-
-def _add_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("rows").add_argument
-    add_columns_flag(add)
-    add("--float32", action="store_true", help="round 64-bit floats, as TFRecord needs")
-    add("--keep_loss_mask", action="store_true", help="also read the mask of LMDB's (ids, mask)")
+if TYPE_CHECKING:
+    import apache_beam as beam
 
 
-def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.inputs.stored.source import StoredSource
-    from trainshards.ops.columns import with_float32, with_plain_names
-    from trainshards.storage.locations import locate
-    from trainshards.tasks.convert import shared_origin
-    from transforms.step import Step
+@dataclass(frozen=True, kw_only=True)
+class Options(ColumnsOption, LossMaskOption, JobOptions):
+    """Converts a data set from any format that beam-jobs reads to any that it writes."""
 
-    source = StoredSource(
-        flags.input,
-        exclude=str(locate(flags.output)),
-        columns=flags.columns,
-        keep_loss_mask=flags.keep_loss_mask,
-        limit=flags.limit,
-    )
-    origin, tokenizer = shared_origin(source.outputs)
-    if not source.is_all_ours:
-        origin, tokenizer = None, None
-    steps = [Step(with_plain_names)] if "mindrecord" in flags.format else []
-    steps += [Step(with_float32)] * flags.float32
-    return Recipe(source, steps, tokenizer, settings={"converted_from": origin})
-
-
-JOB = Job(
-    name="convert",
-    description="Converts a data set from any format that beam-jobs reads to any that it writes.",
-    examples="""\
+    examples = """\
   beam-jobs convert --input out/code --format megatron --output out/code-gpu
   beam-jobs convert --input corpus_text_document --format mindrecord    # a Megatron prefix
-  beam-jobs convert --input 'rows/*.parquet' --columns input_ids --format bin --shuffle""",
-    input_help="output folders, or files in any of the formats, told by content",
-    default_format=None,
-    add_flags=_add_flags,
-    recipe=_recipe,
-)
+  beam-jobs convert --input 'rows/*.parquet' --columns input_ids --format bin --shuffle"""
+
+    input: Sequence[str] = input_option(
+        "output folders, or files in any of the formats, told by content"
+    )
+    output: str = output_option("out/convert")
+    float32: bool = option(False, "round 64-bit floats, as TFRecord needs")
+
+
+def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
+    """The rows stay as they are, and so do their splits, roles and tokenizer."""
+    from transforms import ReadShards, RoundFloats, SplitValidation, WriteToShards
+
+    rows = (
+        p
+        | ReadShards(
+            options.input,
+            columns=options.columns,
+            keep_loss_mask=options.keep_loss_mask,
+            limit=options.limit,
+        )
+        | SplitValidation(options.validation_fraction, seed=options.seed)
+    )
+    if options.float32:
+        rows |= RoundFloats()
+    return rows | WriteToShards(options.output, options.format, **options.sharding)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    run_job(JOB, arguments)
+    """Runs the job as a command."""
+    run(pipeline, arguments, options=Options)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ def _describe(flags: Namespace) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser(
-        "describe",
+        "beam-jobs describe",
         "Shows an output's settings, schema, counts, lengths and rejects, and decodes some rows.",
         "  beam-jobs describe out/code\n  beam-jobs describe out/squad --html report.html",
         operand="OUT",

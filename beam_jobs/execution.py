@@ -1,102 +1,163 @@
-"""Wires a job's source and steps to the sink, doing only the work that the output lacks."""
+"""Builds a pipeline, finds what its outputs lack, and runs only that."""
 
-from argparse import Namespace
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import apache_beam as beam
 
 from beam_jobs.cli.console import notify
-from beam_jobs.cli.flags import settings_of
-from beam_jobs.cli.job import Job, Recipe
 from beam_jobs.cli.progress import Tracker, showing
+from beam_jobs.invocation import Invocation, naming_flags
 from beam_jobs.runners.base import Runner
 from trainshards import storage
 from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.core.errors import JobError, UsageError
-from trainshards.formats import formats_named
-from trainshards.inputs.plan import Plan
-from trainshards.ops.validation import ValidationSplit
-from trainshards.sink.identity import make_identity
+from trainshards.core.options import with_flags
+from trainshards.sink import resume
 from trainshards.sink.lock import locked
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import finish_interrupted_publish
-from trainshards.sink.resume import check_may_write, find_remainder, remove_leftovers, up_to_date
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location, locate
-from transforms.sources import deal_out
-from transforms.step import Step
-from transforms.two_pass import StageAndPublish
+from transforms.base import SourceNode
+from transforms.beam_internals import applications
+from transforms.graph import Graph, is_ours_or_flatten
+from transforms.sink_node import SinkNode
 
 
-@dataclass(frozen=True)
-class Result:
-    """There is no manifest yet if the runner does not wait for its job."""
+class Result(NamedTuple):
+    """What became of one sink. There is no manifest yet if the runner does not wait for its job."""
 
     output: Location
     manifest: Manifest | None
     is_new: bool
 
 
-def bring_up_to_date(job: Job, flags: Namespace, runner: Runner) -> Result:
-    output = locate(flags.output)
-    formats = formats_named(flags.format, flags.megatron_dtype)
-    if flags.validation_fraction == 1:
-        raise UsageError("--validation_fraction 1 leaves nothing to train on")
-    inputs = [path for name in ("input", *job.paths) for path in getattr(flags, name) or ()]
-    runner.check_reach([locate(path) for path in inputs] or [runner.scratch], output)
-    recipe = job.recipe(flags, runner.scratch)
-    plan = recipe.source.plan(exclude=str(output))
-    settings = {**settings_of(job, flags), **recipe.settings}
-    if fraction := settings["validation_fraction"]:
-        set_aside = ValidationSplit.among([file.path for file in plan.files], fraction, flags.seed)
-        recipe = replace(recipe, steps=[Step(set_aside), *recipe.steps])
-    facts = recipe.tokenizer.facts if recipe.tokenizer else None
-    identity = make_identity(job.name, settings, plan.files, facts)
-    formats = (*formats, *recipe.also_write)
-    target = Target(
-        output,
-        formats,
-        identity,
-        flags.num_shards,
-        flags.max_reject_fraction,
-        len(plan.splits),
-        flags.seed if flags.shuffle else None,
-    )
+def bring_up_to_date(
+    build: Callable[..., Any], invocation: Invocation, runner: Runner
+) -> list[Result]:
+    """Gives a result for each of our sinks that `build` applies."""
+    with naming_flags(invocation.flags), ExitStack() as held:
+        pipeline = _built(build, invocation, runner)
+        sinks = Graph.of(pipeline).all(SinkNode)
+        results = {sink: _claim(sink, held) for sink in sinks}
+        pending = [sink for sink in sinks if results[sink].manifest is None]
+        has_others = not all(is_ours_or_flatten(one.transform) for one in applications(pipeline))
+        if not (sinks or has_others):
+            raise UsageError(
+                "the pipeline writes nothing. End it with a sink, such as WriteToShards"
+            )
+        if pending or has_others:
+            _run(pipeline, results, runner, held)
+        for sink in pending if runner.waits else ():
+            results[sink] = results[sink]._replace(manifest=_published(sink.target))
+        return list(results.values())
+
+
+def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> beam.Pipeline:
+    """Its placeholders are still empty, but each sink knows its target."""
+    for name, reason in invocation.unused().items():
+        if invocation.given.get(name, False) is not False:
+            notify(with_flags(f"`{name}` has no effect {reason}.", invocation.flags))
+    pipeline = runner.new_pipeline()
+    graph = Graph.of(pipeline)
+    graph.is_deferred = True
+    if invocation.options is None:
+        build(pipeline)
+    else:
+        build(pipeline, invocation.options)
+    sources, sinks = graph.all(SourceNode), graph.all(SinkNode)
+    outputs = [sink.transform.output for sink in sinks]
+    runner.check_reach([locate(p) for s in sources for p in s.transform.source.patterns], outputs)
+    for source in sources:
+        source.exclude = list(map(str, outputs))
+    for sink in sinks:
+        sink.aim(
+            invocation.command(), replace(sink.transform.permissions, **invocation.permissions)
+        )
+        if sink.unknown:
+            notify(f"{sink.target.output} is made afresh and cannot resume, since {sink.unknown}.")
+    if len(sinks) > 1:  # Dask runs only the last of several ends
+        [sink.output for sink in sinks] | "Manifests" >> beam.Flatten()
+    return pipeline
+
+
+def _claim(sink: SinkNode, held: ExitStack) -> Result:
+    """Gives the manifest if the output is up to date, and otherwise locks it for writing."""
+    target, output = sink.target, sink.target.output
     # Without a lock, so that a finished output can be read-only.
-    is_at_rest = not (output / WORK_FOLDER).is_dir()
-    if is_at_rest and (manifest := up_to_date(target, read_files=flags.overwrite)):
-        return Result(output, manifest, is_new=False)
-    if is_at_rest:
-        check_ours(output)
-    with locked(output) as has_lock:
-        if not has_lock:
-            notify(f"{output} cannot be locked. Make sure that no other run writes to it.")
-        if finished_now := finish_interrupted_publish(output):
-            notify("Finished publishing what an earlier run had written.")
-        if not is_at_rest and (manifest := up_to_date(target, read_files=flags.overwrite)):
-            remove_leftovers(target)
-            return Result(output, manifest, is_new=finished_now)
-        check_may_write(target, overwrite=flags.overwrite, notify=notify)
-        try:
-            _run_pipeline(recipe, plan, target, runner)
-        except OSError as error:
-            if error.errno and not error.filename:  # a failed write names no file
-                error.filename = str(output)
-            raise
-        finally:
-            storage.remove(target.scratch)
-        if not runner.waits:
-            return Result(output, None, is_new=True)
-        manifest = read_manifest(output)
-    if manifest is None or manifest["fingerprint"] != identity["fingerprint"]:
-        raise JobError(f"The runner ended without publishing {output}. Run the command again.")
-    return Result(output, manifest, is_new=True)
+    if not (output / WORK_FOLDER).is_dir():
+        manifest = resume.up_to_date(target)
+        if manifest and not resume.has_stale_settings(target, manifest):
+            return Result(output, manifest, is_new=False)
+        if not manifest:
+            check_ours(output)
+    if not held.enter_context(locked(output)):
+        notify(f"{output} cannot be locked. Make sure that no other run writes to it.")
+    if finished_now := finish_interrupted_publish(output):
+        notify("Finished publishing what an earlier run had written.")
+    if manifest := resume.up_to_date(target):
+        if resume.has_stale_settings(target, manifest):
+            manifest = resume.record_settings(target, manifest)
+            notify("The rows stay as they are, and the manifest now has the new settings.")
+        resume.remove_leftovers(target)
+        return Result(output, manifest, is_new=finished_now)
+    resume.check_may_write(target, notify)
+    held.callback(storage.remove, target.scratch)
+    return Result(output, None, is_new=True)
 
 
-def _run_pipeline(recipe: Recipe, plan: Plan, target: Target, runner: Runner) -> None:
-    remainder = find_remainder(target, plan.tasks(), notify)
-    if recipe.tokenizer:
-        recipe.tokenizer.move_to(target.tokenizer, target.scratch)
+def _run(
+    pipeline: beam.Pipeline, results: dict[SinkNode, Result], runner: Runner, held: ExitStack
+) -> None:
     log, events = runner.progress()
-    sink = StageAndPublish(replace(target, progress=log), remainder.kept, recipe.steps)
-    sizes = {task.index: task.split.size for task in remainder.tasks}
-    with showing(Tracker(events, sizes) if events else None) as tick:
-        runner.run(lambda begin: begin | deal_out(remainder.tasks) | sink, tick, len(sizes))
+    readers = Counter(
+        id(one) for _, *inputs in applications(pipeline) for some in inputs for one in some
+    )
+    sizes: dict[tuple[str, int], int] = {}
+    for sink, result in results.items():
+        sink.target, sink.finished = replace(sink.target, progress=log), result.manifest
+        # A source can skip work only for a sink that has it all to itself.
+        is_alone = all(
+            readers[id(one)] == 1 for branch in sink.feeders for one in branch.collections
+        )
+        if is_alone and not sink.unknown:
+            _skip_what_is_done(sink)
+        if sink.finished is None:
+            sizes |= {
+                (str(result.output), number): size for number, size in sink.split_sizes().items()
+            }
+            if sink.tokenizer:
+                sink.tokenizer.save(sink.target.tokenizer, sink.target.scratch)
+                if len(results) == 1 and is_alone:  # else the copy may go while it is needed
+                    held.enter_context(sink.tokenizer.read_from(sink.target.tokenizer))
+    try:
+        with showing(Tracker(events, sizes) if events else None) as tick:
+            runner.run(pipeline, tick, len(sizes))
+    except OSError as error:
+        if error.errno and not error.filename:  # a failed write names no file
+            error.filename = ", ".join(str(result.output) for result in results.values())
+        raise
+
+
+def _skip_what_is_done(sink: SinkNode) -> None:
+    if sink.finished is None:
+        remainder = resume.find_remainder(
+            sink.target, lambda text: notify(sink.target.spelled(text))
+        )
+        sink.resume(remainder)
+    else:
+        sink.resume(resume.Remainder([], {}))
+
+
+def _published(target: Target) -> Manifest:
+    manifest = read_manifest(target.output)
+    is_ours = manifest and manifest["fingerprint"] == target.identity["fingerprint"]
+    if manifest is None or not is_ours or target.staging.is_dir():
+        raise JobError(
+            f"The runner ended without publishing {target.output}. Run the command again."
+        )
+    return manifest

@@ -1,103 +1,85 @@
 """Context and completion pairs to fine-tuning rows."""
 
-from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from beam_jobs.cli.flags import add_number_flag, add_tokenizer_flags, whole_number
-from beam_jobs.cli.job import Job, Recipe
-from beam_jobs.run import run_job
-from trainshards.core.errors import UsageError
+from beam_jobs import JobOptions, option, run
+from beam_jobs.options import input_option, output_option
+from trainshards.core.options import values_of
+from trainshards.ops.options import TOKENIZER_HELP, BackendOption
+from trainshards.sink.options import format_option
+from trainshards.tasks.finetune.options import LayoutOptions, PairOptions
 
-_LAYOUT_FLAGS = {
-    "max_eval_length": (0, "the room that `query` leaves for generating"),
-    "prefix_len": (0, "virtual tokens before the context"),
-    "infix_len": (0, "virtual tokens after the context"),
-    "prefix_cursor": (1_000_000, "the first virtual id of the prefix"),
-    "infix_cursor": (2_000_000, "the first virtual id of the infix"),
-}
+if TYPE_CHECKING:
+    import apache_beam as beam
+
 _TOKENS_PER_CHUNK = 2**21
 
 
-def _add_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("rows").add_argument
-    add("--add_bos", action="store_true", help="end the context with the BOS id, as LoRA does")
-    add("--add_eos", action="store_true", help="end the completion with the EOS id")
-    add(
-        "--mode",
-        choices=("train", "eval"),
-        default="train",
-        help="train (default) rejects a pair that leaves nothing to learn; eval keeps it",
-    )
-    for side in ("context", "completion"):
-        add(f"--{side}_field", default=side, metavar="NAME", help="default: %(default)s")
-    add_tokenizer_flags(parser, needed="not needed for input that is ids already")
-    add = parser.add_argument_group("padded rows, as LoRA's FT_Dataset gives them").add_argument
-    add("--max_seq_length", type=whole_number(1, 2**24), metavar="N", help="turns them on")
-    add("--joint_lm", action="store_true", help="train on the context too")
-    for name, (default, meaning) in _LAYOUT_FLAGS.items():
-        kind = whole_number(0, 2**24 if name.endswith(("len", "length")) else 2**62)
-        add_number_flag(add, name, kind, default, meaning)
+@dataclass(frozen=True, kw_only=True)
+class Options(PairOptions, LayoutOptions, BackendOption, JobOptions):
+    """Turns context and completion pairs into the rows that LoRA's trainer reads."""
 
-
-def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.formats.jsonl import References
-    from trainshards.inputs.records import RecordSource
-    from trainshards.tasks.finetune.features import PairEncoding, PairLayout, check_completions
-    from trainshards.tasks.finetune.parser import PairParser
-    from trainshards.tokenizer.saved import resolve_tokenizer
-    from transforms.step import Step
-
-    options = {name: getattr(flags, name) for name in (*_LAYOUT_FLAGS, "joint_lm")}
-    layout = PairLayout(flags.max_seq_length or 2**62, **options)
-    usual = vars(PairLayout(layout.max_seq_length))
-    if not flags.max_seq_length and (given := [n for n, v in options.items() if v != usual[n]]):
-        raise UsageError(f"--{given[0]} needs --max_seq_length")
-    if (flags.add_bos or flags.add_eos) and not flags.tokenizer:
-        raise UsageError("--add_bos and --add_eos need --tokenizer")
-    source = RecordSource(
-        flags.input,
-        PairParser(flags.context_field, flags.completion_field, flags.mode == "train"),
-        documents="lines",
-        limit=flags.limit,
-        records_per_chunk=1 + _TOKENS_PER_CHUNK // max(128, flags.max_seq_length or 0),
-    )
-    tokenizer = resolve_tokenizer(flags.tokenizer) if flags.tokenizer else None
-    bos_id = eos_id = None
-    if tokenizer and flags.add_bos:
-        bos_id = tokenizer.id_of("bos", "eos", "sep", remedy="Leave --add_bos out.")
-    if tokenizer and flags.add_eos:
-        eos_id = tokenizer.id_of("eos", "sep", remedy="Leave --add_eos out.")
-    encode = PairEncoding(tokenizer, bos_id, eos_id, flags.tokenizer_backend)
-    finish = layout if flags.max_seq_length else check_completions
-    steps = [Step(encode), Step(finish, for_training=flags.mode == "train")]
-    return Recipe(source, steps, tokenizer, also_write=[References()] if tokenizer else [])
-
-
-def _advice(manifest: dict[str, Any]) -> list[str]:
-    count = manifest["counts"].get("empty_masks")
-    is_kept = count and manifest["settings"]["mode"] == "eval"
-    return [f"Rows with nothing to train on: {count:,}."] if is_kept else []
-
-
-JOB = Job(
-    name="finetune",
-    description="Turns context and completion pairs into the rows that LoRA's trainer reads.",
-    examples="""\
+    examples = """\
   beam-jobs finetune --input e2e/train.txt --tokenizer openai-community/gpt2 --add_bos --add_eos
   beam-jobs finetune --input pairs.jsonl --tokenizer openai-community/gpt2 \\
-      --max_seq_length 512 --format mindrecord""",
-    input_help="context/completion JSON Lines of text or ids, or raw E2E, DART or WebNLG",
-    default_format="jsonl",
-    add_flags=_add_flags,
-    recipe=_recipe,
-    advice=_advice,
-)
+      --max_seq_length 512 --format mindrecord"""
+
+    input: Sequence[str] = input_option(
+        "context/completion JSON Lines of text or ids, or raw E2E, DART or WebNLG"
+    )
+    output: str = output_option("out/finetune")
+    format: Sequence[str] = format_option("jsonl")
+    tokenizer: str | None = option(
+        None,
+        f"{TOKENIZER_HELP}; not needed for input that is ids already",
+        metavar="NAME",
+        effect="method",
+    )
+    add_bos: bool = option(False, "end the context with the BOS id, as LoRA does")
+    add_eos: bool = option(False, "end the completion with the EOS id")
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused()
+        if not self.tokenizer:
+            yield "tokenizer_backend", "without `tokenizer`"
+
+
+def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
+    """Pairs to their ids, padded if `max_seq_length` is given."""
+    from transforms import LayOutPairs, ReadPairs, SplitValidation, TokenizePairs, WriteToShards
+
+    return (
+        p
+        | ReadPairs(
+            options.input,
+            limit=options.limit,
+            records_per_chunk=1 + _TOKENS_PER_CHUNK // max(128, options.max_seq_length or 0),
+            **values_of(options, PairOptions),
+        )
+        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | TokenizePairs(
+            options.tokenizer,
+            add_bos=options.add_bos,
+            add_eos=options.add_eos,
+            backend=options.tokenizer_backend,
+        )
+        | LayOutPairs(mode=options.mode, **values_of(options, LayoutOptions))
+        | WriteToShards(options.output, options.format, **options.sharding)
+    )
+
+
+def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
+    count = manifest["counts"].get("empty_masks")
+    return (
+        [f"Rows with nothing to train on: {count:,}."] if count and options.mode == "eval" else []
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    run_job(JOB, arguments)
+    """Runs the job as a command."""
+    run(pipeline, arguments, options=Options, afterwards=_advice)
 
 
 if __name__ == "__main__":

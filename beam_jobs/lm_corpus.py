@@ -1,68 +1,108 @@
 """Text to token ids, a row for each document."""
 
-from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from beam_jobs.cli.flags import add_text_flags, add_tokenizer_flags, whole_number
-from beam_jobs.cli.job import Job, Recipe
-from beam_jobs.run import run_job
+from beam_jobs import JobOptions, option, run
+from beam_jobs.options import input_option, output_option
 from trainshards.core.errors import UsageError
+from trainshards.inputs.options import TextOptions
+from trainshards.ops.options import TOKENIZER_HELP, BackendOption
+from trainshards.sink.options import format_option
+
+if TYPE_CHECKING:
+    import apache_beam as beam
 
 
-def _add_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("rows").add_argument
-    add("--append_eod", action="store_true", help="end each document with the end-of-document id")
-    add("--eod_id", type=whole_number(0), metavar="ID", help="default: the tokenizer's EOS or SEP")
-    add(
-        "--add_special_tokens",
-        action="store_true",
-        help="add what the tokenizer puts around a text, such as [CLS] and [SEP]",
-    )
-    add_tokenizer_flags(parser, needed="not needed for input that is tokenized already")
-    add_text_flags(parser)
+@dataclass(frozen=True, kw_only=True)
+class Options(TextOptions, BackendOption, JobOptions):
+    """Turns text into token ids, with a row for each document in column input_ids."""
 
-
-def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.inputs.documents import CorpusParser
-    from trainshards.inputs.records import RecordSource
-    from trainshards.tasks.corpus import count_words, drop_auxiliary
-    from trainshards.tokenizer.saved import resolve_tokenizer
-    from transforms import Tokenize
-    from transforms.step import Step
-
-    if flags.append_eod and flags.eod_id is None and not flags.tokenizer:
-        raise UsageError("--append_eod needs --tokenizer or --eod_id")
-    parser = CorpusParser(flags.text_field)
-    source = RecordSource(flags.input, parser, documents=flags.documents, limit=flags.limit)
-    tokenizer = resolve_tokenizer(flags.tokenizer) if flags.tokenizer else None
-    eod_id = tokenizer.eod_id(flags.eod_id) if tokenizer and flags.append_eod else flags.eod_id
-    tokenize = Tokenize(
-        tokenizer,
-        add_special_tokens=flags.add_special_tokens,
-        eod_id=eod_id if flags.append_eod else None,
-        backend=flags.tokenizer_backend,
-    )
-    steps = [Step(count_words if "bin" in flags.format else drop_auxiliary), tokenize]
-    return Recipe(source, steps, tokenizer, settings={"eod_id": eod_id})
-
-
-JOB = Job(
-    name="lm_corpus",
-    description="Turns text into token ids, with a row for each document in column input_ids.",
-    examples="""\
+    examples = """\
   beam-jobs lm_corpus --input web.jsonl.zst --tokenizer openai-community/gpt2 --append_eod
   beam-jobs lm_corpus --input books/ --tokenizer my/tokenizer.json --format megatron
-  beam-jobs lm_corpus --input tokenized.jsonl          # lines of book, tokens, num_words""",
-    input_help="JSON Lines, Parquet or text, plain or compressed",
-    default_format="bin",
-    add_flags=_add_flags,
-    recipe=_recipe,
-)
+  beam-jobs lm_corpus --input tokenized.jsonl          # lines of book, tokens, num_words"""
+
+    input: Sequence[str] = input_option("JSON Lines, Parquet or text, plain or compressed")
+    output: str = output_option("out/lm_corpus")
+    format: Sequence[str] = format_option("bin")
+    tokenizer: str | None = option(
+        None,
+        f"{TOKENIZER_HELP}; not needed for input that is ids already",
+        metavar="NAME",
+        effect="method",
+    )
+    append_eod: bool = option(False, "end each document with the end-of-document id")
+    eod_id: int | None = option(
+        None, "that id (default: the tokenizer's EOS or SEP)", metavar="ID", at_least=0
+    )
+    add_special_tokens: bool = option(
+        False, "add what the tokenizer puts around a text, such as [CLS] and [SEP]"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.append_eod and self.eod_id is None and not self.tokenizer:
+            raise UsageError("`append_eod` needs `tokenizer` or `eod_id`")
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused()
+        if not self.append_eod:
+            yield "eod_id", "without `append_eod`"
+        if not self.tokenizer:
+            yield from dict.fromkeys(
+                ("add_special_tokens", "tokenizer_backend"), "without `tokenizer`"
+            ).items()
+
+
+def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
+    """Documents to their ids."""
+    from transforms import (
+        CountWords,
+        ReadCorpus,
+        SplitValidation,
+        Tokenize,
+        WriteToShards,
+        load_tokenizer,
+    )
+
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+    eod_id = (
+        tokenizer.eod_id(options.eod_id) if tokenizer and options.append_eod else options.eod_id
+    )
+    documents = (
+        p
+        | ReadCorpus(
+            options.input,
+            text_field=options.text_field,
+            documents=options.documents,
+            limit=options.limit,
+        )
+        | SplitValidation(options.validation_fraction, seed=options.seed)
+    )
+    if "bin" in options.format:
+        documents |= CountWords()
+    return (
+        documents
+        | Tokenize(
+            tokenizer,
+            add_special_tokens=options.add_special_tokens and bool(tokenizer),
+            eod_id=eod_id if options.append_eod else None,
+            backend=options.tokenizer_backend,
+        )
+        | WriteToShards(
+            options.output,
+            options.format,
+            settings={"objective": "causal_lm", "eod_id": eod_id},
+            **options.sharding,
+        )
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    run_job(JOB, arguments)
+    """Runs the job as a command."""
+    run(pipeline, arguments, options=Options)
 
 
 if __name__ == "__main__":

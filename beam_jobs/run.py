@@ -1,53 +1,104 @@
-"""Runs a job: flags, runner, pipeline, summary."""
+"""Runs a pipeline as a command: flags, runner, summary and exit status."""
 
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
-from beam_jobs.cli.beam_flags import parse_beam_flags
 from beam_jobs.cli.console import as_duration, show
-from beam_jobs.cli.exits import run_and_exit
-from beam_jobs.cli.flags import parser_for, with_plain_switches
-from beam_jobs.cli.job import Job
+from beam_jobs.cli.exits import status_of
 from beam_jobs.cli.startup import import_beam
+from beam_jobs.invocation import Invocation, job_name, parse, parser_for
 from beam_jobs.runners import needs_no_cloud_client, runner_class
+from trainshards.sink.command import OWN_PIPELINE
 from trainshards.tokenizer.process import start_early
 
-
-def run_job(job: Job, arguments: Sequence[str] | None = None) -> NoReturn:
-    """Ends the process."""
-    run_and_exit(job.name, lambda: _run(job, sys.argv[1:] if arguments is None else arguments))
+Afterwards = Callable[[Any, Any], Sequence[str] | None]
 
 
-def _run(job: Job, arguments: Sequence[str]) -> int:
-    started = time.monotonic()
-    parser = parser_for(job)
-    flags, beam_arguments = parser.parse_known_args(with_plain_switches(arguments, parser))
-    if getattr(flags, "tokenizer", None):
-        start_early()
-    import_beam(local_only=needs_no_cloud_client(flags.runner))
+def run(
+    pipeline: Callable[..., Any],
+    argv: Sequence[str] | None = None,
+    *,
+    options: type | None = None,
+    afterwards: Afterwards | None = None,
+) -> None:
+    """Runs a pipeline with all that a job has: every core, progress, the summary, the lock, resume.
+
+        beam_jobs.run(lambda p: p | ReadDocuments("web.jsonl") | WriteToParquet("out/web"))
+
+    It returns when the output is whole or up to date. On a failure it prints the cause, and raises
+    SystemExit with the exit status.
+
+    Args:
+        pipeline: Takes a `beam.Pipeline`, and applies transforms to it. It is called once.
+        argv: The flags, by default the program's: `--runner`, `--direct_num_workers`,
+            `--overwrite`, `--max_reject_fraction`, Beam's own, and those of `options`.
+        options: A dataclass whose fields become flags. `pipeline` then takes an instance of it too.
+        afterwards: Takes that instance and a whole output's manifest, and may give notes for the
+            summary.
+    """
+    started, job = time.monotonic(), job_name(pipeline)
+    parser = parser_for(job, options)
+
+    def command() -> int:
+        arguments = sys.argv[1:] if argv is None else [str(argument) for argument in argv]
+        invocation = parse(job, parser, options, arguments)
+        if getattr(invocation.options, "tokenizer", None):
+            start_early()
+        import_beam(local_only=needs_no_cloud_client(invocation.running.runner))
+        _report(_execute(pipeline, invocation, parser), invocation, afterwards, started)
+        return 0
+
+    if status := status_of(command, parser.prog, is_ours=job != OWN_PIPELINE):
+        raise SystemExit(status)
+
+
+def _execute(pipeline: Callable[..., Any], invocation: Invocation, parser: Any) -> list[Any]:
+    from beam_jobs.cli.beam_flags import parse_beam_flags
     from beam_jobs.cli.stores import configure_stores
-    from beam_jobs.cli.summary import summary_lines
     from beam_jobs.execution import bring_up_to_date
 
-    make_runner = runner_class(flags.runner)
-    if beam_arguments:
-        configure_stores(parse_beam_flags(beam_arguments, parser))
-    with tempfile.TemporaryDirectory(prefix="beam-jobs-", ignore_cleanup_errors=True) as scratch:
-        tempfile.tempdir = scratch  # so that what a killed worker leaves goes too
-        with closing(make_runner(flags, beam_arguments, Path(scratch))) as runner:
-            result = bring_up_to_date(job, flags, runner)
-    if result.manifest is None:
-        show(f"The job is handed over. It is done when {result.output / 'manifest.json'} is new.")
-        return 0
-    job.afterwards(flags)
-    elapsed = as_duration(time.monotonic() - started)
-    headline = f"Done in {elapsed}." if result.is_new else f"{result.output} is up to date."
-    notes = [*result.manifest["notices"], *job.advice(result.manifest)]
-    lines = summary_lines(result.manifest, result.output)
-    show("\n".join([headline, *lines, *(f"Note: {note}" for note in notes)]))
-    return 0
+    make_runner = runner_class(invocation.running.runner)
+    if invocation.beam_arguments:
+        configure_stores(parse_beam_flags(invocation.beam_arguments, parser))
+    with (
+        _scratch() as scratch,
+        closing(make_runner(invocation.running, invocation.beam_arguments, scratch)) as runner,
+    ):
+        return bring_up_to_date(pipeline, invocation, runner)
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """All temporary files go here, so that what a killed worker leaves goes too."""
+    usual = tempfile.tempdir
+    with tempfile.TemporaryDirectory(prefix="beam-jobs-", ignore_cleanup_errors=True) as folder:
+        tempfile.tempdir = folder
+        try:
+            yield Path(folder)
+        finally:
+            tempfile.tempdir = usual
+
+
+def _report(
+    results: list[Any], invocation: Invocation, afterwards: Afterwards | None, started: float
+) -> None:
+    from beam_jobs.cli.summary import summary_lines
+
+    done = f"Done in {as_duration(time.monotonic() - started)}."
+    for output, manifest, is_new in results:
+        if manifest is None:
+            show(f"The job is handed over. It is done when {output / 'manifest.json'} is new.")
+            continue
+        advice = afterwards(invocation.options, manifest) if afterwards else None
+        notes = [*manifest["notices"], *(advice or ())]
+        headline = done if is_new else f"{output} is up to date."
+        show(
+            "\n".join([headline, *summary_lines(manifest, output), *(f"Note: {n}" for n in notes)])
+        )
+    if not results:
+        show(done)

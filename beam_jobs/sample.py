@@ -6,35 +6,43 @@ Each line of sample.jsonl holds the GPT-2 ids of one of this project's own sourc
 import hashlib
 import json
 import pickle
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import lmdb
 import numpy as np
 
-from trainshards.inputs.plan import Plan, Source
+from beam_jobs.cli.console import notify
+from trainshards.inputs.lmdb import LMDBSource
+from trainshards.inputs.plan import Plan
 from trainshards.storage.files import InputFile
+from transforms import ReadFromLMDB
+
+_CONTENT = files("beam_jobs").joinpath("sample.jsonl").read_bytes()
 
 
-@dataclass(frozen=True)
-class SampleSource(Source):
-    """Builds the sample's LMDB in `folder`, for `read` to read."""
+class ReadSample(ReadFromLMDB):
+    """Builds the sample's LMDB in a temporary folder, and reads that."""
 
-    folder: Path
-    read: Callable[[Sequence[Path]], Source]
-
-    def plan(self, exclude: str | None = None) -> Plan:
-        content = files("beam_jobs").joinpath("sample.jsonl").read_bytes()
-        rows = [np.array(json.loads(line)) for line in content.splitlines()]
-        path = self.folder / "sample.lmdb"
+    def __init__(self, **options: Any) -> None:
+        notify("No --input was given, so this runs on the small sample that ships with beam-jobs.")
+        path = Path(tempfile.mkdtemp(), "sample.lmdb")
+        rows = [np.array(json.loads(line)) for line in _CONTENT.splitlines()]
         with lmdb.open(str(path), sync=False) as database, database.begin(write=True) as writer:
             for key, row in enumerate(rows):
                 writer.put(b"%d" % key, pickle.dumps((row,)))
             writer.put(b"length", b"%d" % len(rows))
-        # The database is new on each run, so the fingerprint goes by what it was made from.
-        origin = InputFile(
-            Path("the built-in sample"), len(content), hashlib.sha256(content).hexdigest()
-        )
-        return replace(self.read([path]).plan(), files=[origin])
+        super().__init__(path, **options)
+        self.source = _SampleSource(**vars(self.source))
+
+
+class _SampleSource(LMDBSource):
+    def plan(self, exclude: Sequence[str] = ()) -> Plan:
+        """The database is new on each run, so the fingerprint goes by what it was made from."""
+        digest = hashlib.sha256(_CONTENT).hexdigest()
+        origin = InputFile(Path("the built-in sample"), len(_CONTENT), digest)
+        return replace(super().plan(), files=[origin])

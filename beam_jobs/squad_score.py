@@ -2,39 +2,15 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from beam_jobs.cli.console import notify, show
-from beam_jobs.cli.flags import Parser, whole_number
+from beam_jobs.cli.flags import Parser, add_flags
 from beam_jobs.cli.tool import run_tool
 from trainshards.core.errors import JobError, UsageError
-
-_DECODING = {
-    "max_answer_length": (whole_number(1), 30, "the most tokens in an answer"),
-    "n_best_size": (whole_number(1), 20, "the answers to list for a question"),
-    "null_score_diff_threshold": (float, 0.0, "predict no answer if that leads by more"),
-}
-
-
-def add_decoding_flags(add: Callable[..., Any], *, are_overrides: bool = False) -> None:
-    for name, (kind, default, meaning) in _DECODING.items():
-        shown = f"as recorded with the features, normally {default}" if are_overrides else default
-        meaning += f" (default: {shown})"
-        add(
-            f"--{name}",
-            type=kind,
-            default=None if are_overrides else default,
-            metavar="N",
-            help=meaning,
-        )
-    add(
-        "--version_2_with_negative",
-        action="store_true",
-        default=None if are_overrides else False,
-        help="some questions have no answer",
-    )
+from trainshards.tasks.squad.options import DecodingOptions
 
 
 def _read_logits(path: Path) -> dict[str, Any]:
@@ -66,7 +42,7 @@ def _score(flags: Namespace) -> int:
 
     if flags.output and is_within(str(flags.output), flags.features):
         raise UsageError("--output lies in --features, which must hold nothing but its shards")
-    options = {name: getattr(flags, name) for name in (*_DECODING, "version_2_with_negative")}
+    options: dict[str, Any] = {name: getattr(flags, name, None) for name in vars(DecodingOptions())}
     result = score_squad(flags.features, **_read_logits(flags.logits), split=flags.split, **options)
     if flags.output:
         flags.output.mkdir(parents=True, exist_ok=True)
@@ -83,8 +59,9 @@ def _score(flags: Namespace) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser(
-        "squad_score",
-        "Turns start and end logits into answers, and prints exact match and F1 as JSON.",
+        "beam-jobs squad_score",
+        "Turns start and end logits into answers, and prints exact match and F1 as JSON.\n"
+        "A flag for decoding that is left out is as the squad job recorded it.",
         "  beam-jobs squad_score --features out/squad-dev --logits logits.npz --output answers/",
     )
     add = parser.add_argument
@@ -98,7 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     add("--split", default="dev", help="default: %(default)s")
     add("--output", type=Path, metavar="FOLDER", help="write answers and n-best lists here")
-    add_decoding_flags(add, are_overrides=True)
+    add_flags(parser, DecodingOptions)
     run_tool(parser, _score, arguments)
 
 

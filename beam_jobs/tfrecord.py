@@ -1,55 +1,61 @@
 """TFRecord to MindRecord, without TensorFlow."""
 
-from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
-from beam_jobs.cli.flags import add_columns_flag
-from beam_jobs.cli.job import Job, Recipe
-from beam_jobs.run import run_job
+from beam_jobs import JobOptions, option, run
+from beam_jobs.options import input_option, output_option
 from trainshards.core.errors import UsageError
+from trainshards.inputs.options import ColumnsOption
+from trainshards.sink.options import format_option
+
+if TYPE_CHECKING:
+    import apache_beam as beam
 
 
-def _add_flags(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("rows").add_argument
-    add_columns_flag(add)
-    add("--per_file", action="store_true", help="write a shard for each file, named after it")
+@dataclass(frozen=True, kw_only=True)
+class Options(ColumnsOption, JobOptions):
+    """Converts TFRecord files of tf.train.Example, with any schema."""
 
-
-def _recipe(flags: Namespace, _: Path) -> Recipe:
-    from trainshards.inputs.tfrecord import TFRecordSource
-    from trainshards.ops.columns import with_plain_names
-    from transforms.step import Step
-
-    if flags.per_file and (flags.num_shards or flags.shuffle):
-        raise UsageError("--per_file excludes --num_shards and --shuffle")
-    source = TFRecordSource(
-        flags.input, columns=flags.columns, limit=flags.limit, per_file=flags.per_file
-    )
-    return Recipe(source, [Step(with_plain_names)] if "mindrecord" in flags.format else [])
-
-
-JOB = Job(
-    name="tfrecord",
-    description="Converts TFRecord files of tf.train.Example, with any schema.",
-    examples="""\
+    examples = """\
   beam-jobs tfrecord --input_tfrecord_dir bert/ --output_mindrecord_dir out/bert
   beam-jobs tfrecord --input bert/ --per_file
-  beam-jobs tfrecord --input 'data/*.tfrecord.gz' --columns input_ids,label --format parquet""",
-    input_help="TFRecord files, plain or compressed",
-    aliases={
-        "input": "input_tfrecord_dir",
-        "output": "output_mindrecord_dir",
-        "direct_num_workers": "pool_nums",
-    },
-    default_format="mindrecord",
-    add_flags=_add_flags,
-    recipe=_recipe,
-)
+  beam-jobs tfrecord --input 'data/*.tfrecord.gz' --columns input_ids,label --format parquet"""
+    aliases: ClassVar = {
+        "input": ["input_tfrecord_dir"],
+        "output": ["output_mindrecord_dir"],
+        "direct_num_workers": ["pool_nums"],
+    }
+
+    input: Sequence[str] = input_option("TFRecord files, plain or compressed")
+    output: str = output_option("out/tfrecord")
+    format: Sequence[str] = format_option("mindrecord")
+    per_file: bool = option(False, "write a shard for each file, named after it")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.per_file and (self.num_shards or self.shuffle):
+            raise UsageError("`per_file` excludes `num_shards` and `shuffle`")
+
+
+def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
+    """Each record becomes a row."""
+    from transforms import ReadFromTFRecord, SplitValidation, WriteToShards
+
+    return (
+        p
+        | ReadFromTFRecord(
+            options.input, columns=options.columns, limit=options.limit, per_file=options.per_file
+        )
+        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | WriteToShards(options.output, options.format, **options.sharding)
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    run_job(JOB, arguments)
+    """Runs the job as a command."""
+    run(pipeline, arguments, options=Options)
 
 
 if __name__ == "__main__":

@@ -32,10 +32,11 @@ def _verify(flags: Namespace) -> int:
         return 1
     shards, rows = len(manifest["shards"]), manifest["counts"]["rows_written"]
     size = f"{plural(shards, 'shard')}, {plural(rows, 'row')}"
-    size += f" in each of {len(manifest['formats'])} formats" * (len(manifest["formats"]) > 1)
-    notes = fit.notes + ["No vocabulary is recorded. --vocab_size checks the ids."] * (
-        not vocab_size
-    )
+    if len(manifest["formats"]) > 1:
+        size += f" in each of {len(manifest['formats'])} formats"
+    notes = list(fit.notes)
+    if not vocab_size:
+        notes.append("No vocabulary is recorded. --vocab_size checks the ids.")
     settings = [f"\nSettings for {flags.trainer}:", *fit.settings] if flags.trainer else []
     show(
         "\n".join([f"{folder} is sound: {size}.", *(f"Note: {note}" for note in notes), *settings])
@@ -45,7 +46,7 @@ def _verify(flags: Namespace) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = Parser(
-        "verify",
+        "beam-jobs verify",
         "Reads a whole output: checksums, counts, widths, ids, loss masks and stray files.\n"
         "Exits with 1 on any fault.",
         "  beam-jobs verify out/code\n  beam-jobs verify out/code --for pangu --vocab_size 52224",

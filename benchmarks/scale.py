@@ -44,9 +44,13 @@ def seconds_by_step(database: Path, output: Path, chunks: int) -> dict[str, floa
     tasks = timed(
         "plan", lambda: LMDBSource(database, records_per_chunk=ROWS_PER_CHUNK).plan().tasks()
     )
-    identity = make_identity("scale", {}, [])
+    identity = make_identity("scale", {})
     target = Target(
-        output, formats_named("mindrecord"), identity, chunks // CHUNKS_PER_SHARD, 0, chunks
+        output,
+        formats_named("mindrecord"),
+        identity,
+        chunks // CHUNKS_PER_SHARD,
+        planned_splits=chunks,
     )
     receipts = timed(
         "stage", lambda: [stage_chunk(target, c) for task in tasks for c in task.chunks()]

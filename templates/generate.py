@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from beam_jobs.__main__ import JOBS
-from beam_jobs.cli.flags import parser_for
+from beam_jobs.invocation import parser_for
 
 _OF_THE_LAUNCHER = ("help", "runner", "direct_num_workers")
-_PATHS = ("input", "output", "data_dir", "valid_data_path", "new_vocab_path")
 
 
 def metadata_for(name: str) -> dict[str, Any]:
-    job = importlib.import_module(f"beam_jobs.{name}").JOB
-    actions = [action for action in parser_for(job)._actions if action.dest not in _OF_THE_LAUNCHER]
+    parser = parser_for(name, importlib.import_module(f"beam_jobs.{name}").Options)
+    actions = [action for action in parser._actions if action.dest not in _OF_THE_LAUNCHER]
     command = {
         "name": "command",
         "label": "Command",
@@ -33,19 +32,19 @@ def metadata_for(name: str) -> dict[str, Any]:
     parameters.sort(key=lambda parameter: parameter["isOptional"])
     return {
         "name": f"beam-jobs {name}",
-        "description": job.description,
+        "description": parser.description,
         "parameters": [command, *parameters],
     }
 
 
 def _parameter(action: argparse.Action, is_required: bool) -> dict[str, Any]:
-    meaning = (action.help or "") % {"default": action.default}
+    meaning = (action.help or "") % {}
     kind, pattern = "TEXT", None
     if action.const is True:
         kind, pattern = "BOOLEAN", "true|false"
     elif action.choices:
         pattern = "|".join(re.escape(str(choice)) for choice in action.choices)
-    elif action.dest in _PATHS:
+    elif action.metavar in ("PATH", "FOLDER"):
         pattern = "(gs|s3)://.+"
         meaning = "the output folder" if action.dest == "output" else meaning.partition(";")[0]
     return {

@@ -9,7 +9,7 @@ import sys
 from beam_jobs.__main__ import JOBS
 from beam_jobs.cli.beam_flags import beam_parser
 from beam_jobs.cli.console import notify
-from beam_jobs.cli.flags import parser_for
+from beam_jobs.invocation import parser_for
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     chosen, given = chooser.parse_known_args(sys.argv[1:])
     module = importlib.import_module(f"beam_jobs.{chosen.command}")
     ours, beams = (
-        parser_for(module.JOB)._option_string_actions,
+        parser_for(chosen.command, module.Options)._option_string_actions,
         beam_parser()._option_string_actions,
     )
     arguments = []

@@ -25,7 +25,7 @@ __all__ = [
     "score_squad",
 ]
 
-# Imported on first use, so that a command's --help needs no NumPy.
+# Imported on first use, so that a command's `help` needs no NumPy.
 _MODULES = {
     **dict.fromkeys(("Dataset", "open"), "catalog.dataset"),
     **dict.fromkeys(("EvalSampler", "TrainSampler"), "loaders.samplers"),

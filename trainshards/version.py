@@ -1,1 +1,3 @@
-__version__ = "0.1.0"
+"""The package's version, which setup.py reads without importing anything."""
+
+__version__ = "0.2.0"

@@ -2,12 +2,16 @@
 
     p | ReadFromLMDB(path) | PadToSeqLen(2049, pad_id=50256) | WriteToMindRecord(out)
 
-The elements are chunks, which are tables of many rows. DictsToChunks and ChunksToDicts connect
-them to ordinary transforms.
+The elements are chunks, which are tables of many rows. MapRows, FilterRows and MapTables run your
+own functions on them, and DictsToChunks and ChunksToDicts connect them to ordinary transforms.
 """
 
+from trainshards.core.errors import RejectRecord
 from transforms.adapters import ChunksToDicts, DictsToChunks
-from transforms.recipes import ConvertSquadFeatures, TokenizeDialog
+from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
+from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
+from transforms.recipes.squad import ConvertSquadFeatures, ReadSquad
+from transforms.recipes.text import AddLanguageTag, CountWords, ReadCorpus
 from transforms.sinks import (
     WriteToBin,
     WriteToMegatron,
@@ -16,26 +20,52 @@ from transforms.sinks import (
     WriteToShards,
     WriteToTFRecord,
 )
-from transforms.sources import ReadDialogs, ReadDocuments, ReadFromLMDB, ReadFromTFRecord, ReadSquad
-from transforms.steps import FitToSeqLen, PadToSeqLen, Tokenize
+from transforms.sources import ReadDocuments, ReadFromLMDB, ReadFromTFRecord, ReadShards
+from transforms.steps import (
+    DeclareColumn,
+    FitToSeqLen,
+    PadToSeqLen,
+    RoundFloats,
+    SelectColumns,
+    SplitValidation,
+    Tokenize,
+    load_tokenizer,
+)
+from transforms.user_steps import FilterRows, MapRows, MapTables
 
 __all__ = [
+    "AddLanguageTag",
     "ChunksToDicts",
     "ConvertSquadFeatures",
+    "CountWords",
+    "DeclareColumn",
     "DictsToChunks",
+    "FilterRows",
     "FitToSeqLen",
+    "LayOutPairs",
+    "MapRows",
+    "MapTables",
     "PadToSeqLen",
+    "ReadCorpus",
     "ReadDialogs",
     "ReadDocuments",
     "ReadFromLMDB",
     "ReadFromTFRecord",
+    "ReadPairs",
+    "ReadShards",
     "ReadSquad",
+    "RejectRecord",
+    "RoundFloats",
+    "SelectColumns",
+    "SplitValidation",
     "Tokenize",
     "TokenizeDialog",
+    "TokenizePairs",
     "WriteToBin",
     "WriteToMegatron",
     "WriteToMindRecord",
     "WriteToParquet",
     "WriteToShards",
     "WriteToTFRecord",
+    "load_tokenizer",
 ]

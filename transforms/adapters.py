@@ -15,6 +15,8 @@ from trainshards.core.columns import without_auxiliary
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.keys import ChunkKey
 from trainshards.core.rows import Row, chunk_from_rows, rows_from_table
+from trainshards.inputs.places import place_of
+from transforms.graph import Graph
 
 _LOGGER = logging.getLogger(__name__)
 _MAX_ROWS = 4096
@@ -47,10 +49,8 @@ class DictsToChunks(beam.PTransform):
 
 
 def _to_dicts(chunk: Chunk, on_reject: str) -> Iterable[dict[str, Any]]:
-    starts = {origin.path: origin.start for origin in chunk.places.origins}
-    for source, unit, position, reason in chunk.rejects:
-        after = f" after byte {starts[source]:,}" if starts.get(source) else ""
-        message = f"{source}, {unit} {position}{after} was rejected: {reason}."
+    for reject in chunk.rejects:
+        message = f"{place_of(reject, chunk.places)} was rejected: {reject.reason}."
         if on_reject == "raise":
             raise JobError(
                 f'{message}\nChunksToDicts(on_reject="log") goes on without such records.'
@@ -65,8 +65,9 @@ class ChunksToDicts(beam.PTransform):
     """Gives a dict for each row. Lists of numbers come as NumPy arrays.
 
     Args:
-        on_reject: Dicts cannot carry rejects on to a sink, so a rejected record either fails the
-            pipeline ("raise") or is logged and counted in the metric `records_rejected` ("log").
+        on_reject: A rejected record either fails the pipeline ("raise"), or is logged and counted
+            in the metric `records_rejected` ("log"). If the dicts come back to a sink, its
+            manifest lists that record too.
     """
 
     def __init__(self, *, on_reject: str = "raise") -> None:
@@ -76,4 +77,6 @@ class ChunksToDicts(beam.PTransform):
         self._on_reject = on_reject
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
-        return chunks | beam.FlatMap(_to_dicts, self._on_reject)
+        dicts = chunks | beam.FlatMap(_to_dicts, self._on_reject)
+        Graph.of(chunks.pipeline).detours.append((dicts, chunks))
+        return dicts

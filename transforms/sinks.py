@@ -1,25 +1,18 @@
 """Transforms that write chunks as an output folder."""
 
-import logging
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TypedDict, Unpack
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
 import apache_beam as beam
 
 from trainshards.core.chunk import Chunk
-from trainshards.core.errors import UsageError
 from trainshards.formats import formats_named
-from trainshards.sink.identity import anonymous_identity
-from trainshards.sink.lock import locked
-from trainshards.sink.publish import finish_interrupted_publish
-from trainshards.sink.resume import check_may_write
-from trainshards.sink.target import DEFAULT_MAX_REJECT_FRACTION, Target
+from trainshards.sink.options import Permissions, ShardOptions
 from trainshards.storage.locations import PathLike, locate
-from transforms.step import tokenizer_before
-from transforms.two_pass import StageAndPublish
-
-_LOGGER = logging.getLogger(__name__)
+from trainshards.tokenizer.saved import SavedTokenizer
+from transforms.graph import DescribedTransform, settings_of
+from transforms.sink_node import SinkNode
+from transforms.steps import resolved
 
 
 class _Options(TypedDict, total=False):
@@ -27,13 +20,15 @@ class _Options(TypedDict, total=False):
     max_reject_fraction: float
     overwrite: bool
     shuffle_seed: int | None
+    tokenizer: PathLike | SavedTokenizer | None
+    settings: Mapping[str, Any] | None
 
 
 @beam.typehints.with_input_types(Chunk)
-class WriteToShards(beam.PTransform):
+class WriteToShards(DescribedTransform):
     """Writes shards, rejects.jsonl and manifest.json, and gives one element: the manifest.
 
-    Unlike a job, it knows nothing of the steps before it, so it never resumes.
+    Under `beam_jobs.run` it locks its folder, resumes, and finds that an output is up to date.
 
     Args:
         output: The folder. It must be new, empty, or an earlier output.
@@ -43,6 +38,8 @@ class WriteToShards(beam.PTransform):
         overwrite: Replace an earlier output, once every new shard is written.
         shuffle_seed: Shuffle all rows, by this seed.
         megatron_dtype: "uint16", "int32" or "int64". By default it follows the data.
+        tokenizer: One to save with rows that were ids already. That of a step is saved anyway.
+        settings: More values for the manifest's `settings`, which the loaders give to a trainer.
     """
 
     def __init__(
@@ -51,43 +48,36 @@ class WriteToShards(beam.PTransform):
         formats: str | Sequence[str],
         *,
         num_shards: int | None = None,
-        max_reject_fraction: float = DEFAULT_MAX_REJECT_FRACTION,
+        max_reject_fraction: float = Permissions.max_reject_fraction,
         overwrite: bool = False,
         shuffle_seed: int | None = None,
-        megatron_dtype: str = "auto",
+        megatron_dtype: str = ShardOptions.megatron_dtype,
+        tokenizer: PathLike | SavedTokenizer | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        chosen = formats_named(formats, megatron_dtype)
-        settings = {
-            "format": [format.name for format in chosen],
-            "num_shards": num_shards,
-            "shuffle": shuffle_seed is not None,
-            "seed": shuffle_seed,
-        }
-        self._overwrite = overwrite
-        self._target = Target(
-            locate(output),
-            chosen,
-            anonymous_identity(settings, None),
-            num_shards,
-            max_reject_fraction,
-            shuffle_seed=shuffle_seed,
+        self.output, self.formats = locate(output), formats_named(formats, megatron_dtype)
+        self.shards = ShardOptions(
+            format=[format.name for format in self.formats],
+            megatron_dtype=megatron_dtype,
+            num_shards=num_shards,
+            shuffle=shuffle_seed is not None,
+            seed=shuffle_seed,
         )
+        self.permissions = Permissions(max_reject_fraction=max_reject_fraction, overwrite=overwrite)
+        self.tokenizer = None if tokenizer is None else resolved(tokenizer)
+        self.recorded = dict(settings or {})
+
+    def default_label(self) -> str:
+        """Names the folder, so that two sinks of one kind need no labels."""
+        return f"{type(self).__name__}({self.output.name})"
+
+    def describe(self) -> dict[str, Any]:
+        """The sinks for one format differ in nothing but their name."""
+        return self.description(settings_of(self.shards)) | {"name": WriteToShards.__name__}
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
-        taken = vars(chunks.pipeline).setdefault("_beam_jobs_outputs", set())
-        if self._target.output in taken:
-            raise UsageError(f"two sinks write to {self._target.output}; Flatten their input")
-        taken.add(self._target.output)
-        with locked(self._target.output):
-            finish_interrupted_publish(self._target.output)
-            check_may_write(self._target, overwrite=self._overwrite, notify=_LOGGER.warning)
-        target = self._target
-        if tokenizer := tokenizer_before(chunks):
-            tokenizer.save(target.tokenizer, target.scratch)
-            identity = anonymous_identity(target.identity["settings"], tokenizer.facts)
-            target = replace(target, identity=identity)
-        return chunks | StageAndPublish(target)
+        return SinkNode(self, chunks).add()
 
 
 class WriteToMindRecord(WriteToShards):

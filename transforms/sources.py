@@ -1,41 +1,27 @@
-"""Transforms that read files as chunks."""
+"""Transforms that read files as chunks.
 
-from collections.abc import Iterable, Sequence
+Each takes `paths`, which are files, folders or globs, and `limit`, to read only that many records.
+Most take `split`, the split of the output that the rows go to instead of "train".
+"""
 
-import apache_beam as beam
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from trainshards.core.chunk import Chunk
-from trainshards.core.errors import UsageError
+from trainshards.core.errors import UsageError, require_at_least
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
-from trainshards.inputs.plan import ReadTask, Source
+from trainshards.inputs.options import LMDBOptions, TextOptions
+from trainshards.inputs.plan import Plan
 from trainshards.inputs.records import RecordSource
+from trainshards.inputs.stored.source import StoredPlan, StoredSource
 from trainshards.inputs.tfrecord import TFRecordSource
 from trainshards.storage.listing import Paths
-from trainshards.tasks.dialog.parser import dialog_source
-from trainshards.tasks.squad.parser import squad_source
+from trainshards.tasks.convert import shared_origin
+from trainshards.tokenizer.saved import SavedTokenizer
+from transforms.base import Read
 
 
-def _read(task: ReadTask) -> Iterable[Chunk]:
-    return task.chunks()
-
-
-def deal_out(tasks: list[ReadTask]) -> beam.PTransform:
-    """Only these small descriptions pass through a shuffle."""
-    return "Splits" >> beam.Create(tasks).with_output_types(ReadTask)
-
-
-@beam.typehints.with_output_types(Chunk)
-class _ReadFromSource(beam.PTransform):
-    def __init__(self, source: Source) -> None:
-        super().__init__()
-        self._source = source
-
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        return begin | deal_out(self._source.plan().tasks()) | "Read" >> beam.FlatMap(_read)
-
-
-class ReadFromLMDB(_ReadFromSource):
+class ReadFromLMDB(Read):
     """Reads pickled token ids in the numeric order of their keys, as column `input_ids`.
 
     Args:
@@ -44,29 +30,26 @@ class ReadFromLMDB(_ReadFromSource):
         keep_loss_mask: Also read a tuple's second item, or a dict's "loss_mask", as `loss_mask`.
         limit: Read only this many records.
         records_per_chunk: Lower it if a later step makes rows much longer, to bound memory.
+        split: The split of the output that the rows go to.
     """
 
     def __init__(
         self,
         paths: Paths,
         *,
-        ids_field: str = "input_ids",
+        ids_field: str = LMDBOptions.ids_field,
         keep_loss_mask: bool = False,
         limit: int | None = None,
         records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK,
+        split: str | None = None,
     ) -> None:
+        require_at_least(1, records_per_chunk=records_per_chunk)
         super().__init__(
-            LMDBSource(
-                paths,
-                ids_field=ids_field,
-                keep_loss_mask=keep_loss_mask,
-                limit=limit,
-                records_per_chunk=records_per_chunk,
-            )
+            LMDBSource(paths, ids_field, keep_loss_mask, records_per_chunk, limit=limit), split
         )
 
 
-class ReadDocuments(_ReadFromSource):
+class ReadDocuments(Read):
     """Reads JSON, Parquet, text or source files, plain or compressed, as column `text`.
 
     Args:
@@ -75,21 +58,33 @@ class ReadDocuments(_ReadFromSource):
         documents: "auto" takes any other file as one document, and "lines" each of its lines.
             "files" takes JSON files whole too.
         limit: Read only this many records.
+        keep: Other fields to give as columns, such as ["url", "meta.score"]. A record that lacks
+            one has None there.
+        full_chunks: Keeps chunks large, so that packing wastes less, even if the input is then
+            too small to occupy all workers.
+        split: The split of the output that the rows go to.
     """
+
+    parser = TextParser
 
     def __init__(
         self,
         paths: Paths,
         *,
-        text_field: str = "text",
-        documents: str = "auto",
+        text_field: str = TextOptions.text_field,
+        documents: str = TextOptions.documents,
         limit: int | None = None,
+        keep: Sequence[str] = (),
+        full_chunks: bool = False,
+        split: str | None = None,
     ) -> None:
-        parser = TextParser(text_field)
-        super().__init__(RecordSource(paths, parser, documents=documents, limit=limit))
+        parser = self.parser(text_field, tuple(dict.fromkeys(_names(keep=keep) or ())))
+        super().__init__(
+            RecordSource(paths, parser, documents, full_chunks=full_chunks, limit=limit), split
+        )
 
 
-class ReadFromTFRecord(_ReadFromSource):
+class ReadFromTFRecord(Read):
     """Reads tf.train.Example records, plain or compressed, and checks both of their CRCs.
 
     The schema is inferred from the start of each file. Numbers come as lists of int64 or float32.
@@ -98,35 +93,60 @@ class ReadFromTFRecord(_ReadFromSource):
         paths: Files, folders or globs.
         columns: The features to read. By default, all.
         limit: Read only this many records.
+        per_file: Has the sink write a shard for each file, named after it.
+        split: The split of the output that the rows go to.
     """
 
     def __init__(
-        self, paths: Paths, *, columns: Sequence[str] | None = None, limit: int | None = None
+        self,
+        paths: Paths,
+        *,
+        columns: Sequence[str] | None = None,
+        limit: int | None = None,
+        per_file: bool = False,
+        split: str | None = None,
     ) -> None:
-        if isinstance(columns, str):
-            raise UsageError(f"columns must be a list of names, got {columns!r}")
-        super().__init__(TFRecordSource(paths, columns=columns, limit=limit))
+        super().__init__(
+            TFRecordSource(paths, _names(columns=columns), per_file, limit=limit), split
+        )
 
 
-class ReadSquad(_ReadFromSource):
-    """Reads SQuAD 1.1 or 2.0 JSON, or its flat form, for ConvertSquadFeatures.
+class ReadShards(Read):
+    """Reads rows from output folders, or from files in any of the formats, told by content.
 
-    Args:
-        paths: Files, folders or globs.
-        limit: Read only this many questions.
-    """
-
-    def __init__(self, paths: Paths, *, limit: int | None = None) -> None:
-        super().__init__(squad_source(paths, limit))
-
-
-class ReadDialogs(_ReadFromSource):
-    """Reads `context`, `knowledge` and `target`, or chat logs, for TokenizeDialog.
+    An output's splits, roles, tokenizer and settings go on to the sink.
 
     Args:
-        paths: Files, folders or globs.
-        limit: Read only this many records.
+        paths: Output folders, files, folders, globs, or the prefixes of Megatron and bin pairs.
+        columns: The columns to read. By default, all.
+        keep_loss_mask: Also read the second item of LMDB's tuples, as `loss_mask`.
+        limit: Read only this many rows.
+        split: The split of the output that all rows go to. By default each keeps its own.
     """
 
-    def __init__(self, paths: Paths, *, limit: int | None = None) -> None:
-        super().__init__(dialog_source(paths, limit))
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        columns: Sequence[str] | None = None,
+        keep_loss_mask: bool = False,
+        limit: int | None = None,
+        split: str | None = None,
+    ) -> None:
+        super().__init__(
+            StoredSource(paths, _names(columns=columns), keep_loss_mask, limit=limit), split
+        )
+
+    def inherited(self, plan: Plan) -> tuple[SavedTokenizer | None, Mapping[str, Any]]:
+        assert isinstance(plan, StoredPlan)
+        origin, tokenizer = shared_origin(plan.outputs)
+        if not plan.is_all_ours:
+            origin, tokenizer = None, None
+        return tokenizer, {"converted_from": origin}
+
+
+def _names(**argument: Sequence[str] | None) -> list[str] | None:
+    ((name, names),) = argument.items()
+    if isinstance(names, str):
+        raise UsageError(f"{name} must be a list of names, got {names!r}")
+    return None if names is None else list(names)

@@ -1,63 +1,37 @@
-"""Transforms from chunks to chunks. The work is in trainshards.features."""
+"""Transforms from chunks to chunks that any recipe may use. The work is in trainshards.ops."""
 
 from collections.abc import Mapping
+from typing import Any
 
+from trainshards.core.columns import IGNORED_LABEL, LABELS, PLAIN
 from trainshards.core.errors import UsageError, require_at_least
+from trainshards.ops.columns import Redeclaration, Rounding, Selection
 from trainshards.ops.fit import Fit
-from trainshards.ops.pad import pad_chunk
-from trainshards.ops.tokenize import tokenize_documents
+from trainshards.ops.options import BackendOption, FitOptions
+from trainshards.ops.pad import Pad
+from trainshards.ops.tokenize import Tokenization
+from trainshards.ops.validation import ValidationSplit
 from trainshards.storage.locations import PathLike
-from trainshards.tokenizer.encoder import BACKENDS
+from trainshards.tokenizer import saved
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.step import Step, resolved
+from transforms.base import Step, StepNode, sources_of
 
 
-class PadToSeqLen(Step):
-    """Cuts each row on the right, or pads it, to exactly `length` ids.
-
-    Args:
-        length: The length of a row. A language model's is one more than its context.
-        pad_id: The id to pad with.
-        column: The column of ids.
-        also: Further columns to cut and pad, each with its pad: `{"labels": -100}`.
-            A column named `loss_mask` is padded with 0 unless it is given here.
-    """
-
-    def __init__(
-        self,
-        length: int,
-        *,
-        pad_id: int,
-        column: str = "input_ids",
-        also: Mapping[str, int] | None = None,
-    ) -> None:
-        require_at_least(1, length=length)
-        require_at_least(0, pad_id=pad_id)
-        require_at_least(-(2**63), **(also or {}))
-        if column in (also or {}):
-            raise UsageError(f"{column!r} is both the column of ids and in `also`")
-        super().__init__(pad_chunk, length=length, pads={column: pad_id, **(also or {})})
-
-
-class FitToSeqLen(Step):
-    """Makes rows of exactly `length` ids from the documents in `input_ids`.
-
-    A column `loss_mask` goes along. Other columns are dropped.
+def load_tokenizer(name: PathLike, *, whitespace_tokens: bool = False) -> SavedTokenizer:
+    """Resolves a tokenizer once, for steps and sinks to share. `eod_id()` gives its EOS or SEP.
 
     Args:
-        length: The length of a row.
-        eod_id: Pads rows. "concat" and "pack" also end each document with it, if it does not yet.
-        method: "pad" cuts or pads each document. "window" slides over a long one. "concat" joins
-            all and cuts full rows. "pack" fits whole documents together, and splits only those
-            longer than a row.
-        stride: The step between windows.
-        with_labels: Adds `attention_mask`, and `labels` with -100 on padding.
+        name: A hub name, a folder or a tokenizer.json.
+        whitespace_tokens: Adds CodeGeeX's extra ids, among which are runs of 2 to 10 spaces.
     """
+    return resolved(name, **({"whitespace": True} if whitespace_tokens else {}))
 
-    def __init__(
-        self, length: int, *, eod_id: int, method: str, stride: int = 200, with_labels: bool = False
-    ) -> None:
-        super().__init__(Fit(method, length, eod_id, stride, with_labels))
+
+def resolved(tokenizer: PathLike | SavedTokenizer, **request: Any) -> SavedTokenizer:
+    """Takes a tokenizer that is resolved already as it is."""
+    if isinstance(tokenizer, SavedTokenizer):
+        return tokenizer
+    return saved.resolve_tokenizer(tokenizer, **request)
 
 
 class Tokenize(Step):
@@ -66,7 +40,7 @@ class Tokenize(Step):
     The tokenizer is resolved here, once. Workers need no network.
 
     Args:
-        tokenizer: A hub name, a folder or a tokenizer.json.
+        tokenizer: A hub name, a folder, a tokenizer.json, or what `load_tokenizer` gave.
         column: The column of text.
         output: The column of ids.
         add_special_tokens: Adds what the tokenizer puts around a text, such as [CLS] and [SEP].
@@ -82,18 +56,148 @@ class Tokenize(Step):
         output: str = "input_ids",
         add_special_tokens: bool = False,
         eod_id: int | None = None,
-        backend: str = "auto",
+        backend: str = BackendOption.tokenizer_backend,
     ) -> None:
         require_at_least(0, eod_id=eod_id)
-        if backend not in BACKENDS:
-            raise UsageError(f"backend must be one of {BACKENDS}, got {backend!r}")
+        BackendOption(tokenizer_backend=backend)
         self.tokenizer = None if tokenizer is None else resolved(tokenizer)
         super().__init__(
-            tokenize_documents,
-            tokenizer=self.tokenizer,
-            column=column,
-            output=output,
-            add_special_tokens=add_special_tokens,
-            eod_id=eod_id,
-            backend=backend,
+            Tokenization(self.tokenizer, column, output, add_special_tokens, eod_id, backend)
         )
+
+
+class PadToSeqLen(Step):
+    """Cuts each row on the right, or pads it, to exactly `length` ids.
+
+    The columns that are aligned with the ids go along, each with its own pad. Others stay as
+    they are.
+
+    Args:
+        length: The length of a row. A language model's is one more than its context.
+        pad_id: The id to pad with.
+        column: The column of ids.
+        also: Further columns to cut and pad, or other pads for aligned ones: `{"weights": 0}`.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        *,
+        pad_id: int,
+        column: str = "input_ids",
+        also: Mapping[str, int] | None = None,
+    ) -> None:
+        super().__init__(Pad(length, pad_id, column, dict(also or {})))
+
+
+class FitToSeqLen(Step):
+    """Makes rows of exactly `length` ids from documents.
+
+    The columns that are aligned with the ids go along, each with its own pad. Others are dropped.
+
+    Args:
+        length: The length of a row.
+        eod_id: Pads rows. "concat" and "pack" also end each document with it, if it does not yet.
+        method: "pad" cuts or pads each document. "window" slides over a long one. "concat" joins
+            all and cuts full rows. "pack" fits whole documents together, and splits only those
+            longer than a row.
+        stride: The step between windows.
+        with_labels: Adds `attention_mask`, and `labels` with -100 on padding and where a loss mask
+            is 0. The mask itself is then dropped.
+        with_seq_lengths: Adds `seq_lengths`, the length of each sequence in a row.
+        column: The column of ids.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        *,
+        eod_id: int,
+        method: str,
+        stride: int = FitOptions.sliding_stride,
+        with_labels: bool = False,
+        with_seq_lengths: bool = False,
+        column: str = "input_ids",
+    ) -> None:
+        self.recorded = {"eod_id": eod_id}
+        super().__init__(
+            Fit(
+                length=length,
+                eod_id=eod_id,
+                fit=method,
+                sliding_stride=stride,
+                with_labels=with_labels,
+                with_seq_lengths=with_seq_lengths,
+                column=column,
+            )
+        )
+
+
+class SplitValidation(Step):
+    """Sends a share of the records to the split `validation`, by a hash of their place.
+
+    Put it before any step that joins records, so that each falls wholly on one side.
+
+    Args:
+        fraction: The share, which is met on average. With 0 the step does nothing.
+        seed: Of the hash.
+    """
+
+    def __init__(self, fraction: float, *, seed: int = 0) -> None:
+        require_at_least(0, seed=seed)
+        if not 0 <= fraction < 1:
+            raise UsageError(f"a validation fraction must be from 0 to below 1, got {fraction!r}")
+        super().__init__(ValidationSplit(float(fraction), seed if fraction else 0))
+
+    def work_at(self, node: StepNode) -> ValidationSplit:
+        return self.work.among([file.path for one in sources_of(node) for file in one.plan.files])
+
+
+class SelectColumns(Step):
+    """Keeps only these columns, in this order."""
+
+    def __init__(self, *columns: str) -> None:
+        if (
+            not columns
+            or len(set(map(str, columns))) < len(columns)
+            or not all(isinstance(name, str) for name in columns)
+        ):
+            raise UsageError(f"SelectColumns takes one name or several, each once, got {columns!r}")
+        super().__init__(Selection(columns))
+
+
+class DeclareColumn(Step):
+    """Says what a column is for, where its name does not.
+
+    Args:
+        column: Its name.
+        role: Such as "tokens", "labels", "mask" or "positions". "plain" means nothing special.
+        aligned_with: The column of ids for each of which it has a value. It is then cut, padded
+            and packed with that column.
+        pad: The value that pads it. By default 0, and -100 for labels.
+    """
+
+    def __init__(
+        self,
+        column: str,
+        *,
+        role: str = PLAIN,
+        aligned_with: str | None = None,
+        pad: int | None = None,
+    ) -> None:
+        super().__init__(
+            Redeclaration(
+                column, role, aligned_with, IGNORED_LABEL if pad is None and role == LABELS else pad
+            )
+        )
+
+    def default_label(self) -> str:
+        """Names the column, so that several need no labels."""
+        return f"DeclareColumn({self.work.column})"
+
+
+class RoundFloats(Step):
+    """Rounds all 64-bit floats to 32 bits, which are all that TFRecord holds."""
+
+    def __init__(self) -> None:
+        super().__init__(Rounding())

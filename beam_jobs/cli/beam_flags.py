@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from beam_jobs.cli.flags import refuse_unknown
 from trainshards.core.errors import UsageError
+from transforms.beam_internals import options_parser
 
 
 def parse_beam_flags(arguments: Sequence[str], ours: argparse.ArgumentParser) -> dict[str, Any]:
@@ -19,13 +20,9 @@ def parse_beam_flags(arguments: Sequence[str], ours: argparse.ArgumentParser) ->
 
 
 def beam_parser() -> argparse.ArgumentParser:
-    from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
+    """Knows Beam's options, and raises UsageError."""
 
-    class BeamParser(_BeamArgumentParser):
-        def error(self, message: str) -> NoReturn:
-            raise UsageError(message)
+    def fail(message: str) -> NoReturn:
+        raise UsageError(message)
 
-    parser = BeamParser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
-    for options in PipelineOptions.__subclasses__():
-        options._add_argparse_args(parser)
-    return parser
+    return options_parser(fail)

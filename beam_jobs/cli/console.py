@@ -48,3 +48,10 @@ def as_duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def step_summary(counts: dict[str, int]) -> str:
+    """What one of a user's steps took out. Its rows are told where they are not its records."""
+    records, rows = counts["records_filtered"], counts.get("rows_filtered")
+    filtered = f"{records:,}" if rows in (None, records) else f"{plural(rows, 'row')}"
+    return f"{filtered} filtered, {counts.get('records_rejected', 0):,} rejected"

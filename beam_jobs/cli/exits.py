@@ -3,11 +3,9 @@
 import errno
 import os
 import signal
-import sys
+import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
-from typing import NoReturn
 
 from beam_jobs.cli.console import notify
 from trainshards.core.errors import JobError, UsageError
@@ -24,42 +22,44 @@ _REMEDIES = {
     errno.EMFILE: "Raise the limit on open files (ulimit -n).",
 }
 OUT_OF_MEMORY = "Lower --direct_num_workers, then run the same command again: it resumes."
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-class Stopped(BaseException):
+class _Stopped(BaseException):
     def __init__(self, number: int) -> None:
         self.number = number
 
 
-def run_and_exit(name: str, command: Callable[[], int]) -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+def status_of(command: Callable[[], int], program: str, *, is_ours: bool = True) -> int:
+    """Runs it, and turns a failure or a signal into a message and an exit status."""
+    is_main = threading.current_thread() is threading.main_thread()
+    usual = {number: signal.getsignal(number) for number in STOP_SIGNALS if is_main}
+    for number, handler in usual.items():
         # nohup, and a shell for its background jobs, ignore a signal on purpose.
-        if signal.getsignal(number) is not signal.SIG_IGN:
+        if handler is not signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
-        status = _status_of(name, command)
-    except Stopped as stop:
+        return _explained(command, program, is_ours)
+    except _Stopped as stop:
         notify(f"Stopped by {signal.Signals(stop.number).name}. The same command resumes.")
-        status = 128 + stop.number
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):
-            stream.flush()
-    # After a failure Beam's threads wait for ever, and a normal exit would wait for them.
-    os._exit(status)
+        return 128 + stop.number
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
 
 
 def _stop(number: int, _: object) -> None:
     # A second signal must not cut the clean-up short, which takes milliseconds.
-    for other in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for other in STOP_SIGNALS:
         signal.signal(other, signal.SIG_IGN)
-    raise Stopped(number)
+    raise _Stopped(number)
 
 
-def _status_of(name: str, command: Callable[[], int]) -> int:
+def _explained(command: Callable[[], int], program: str, is_ours: bool) -> int:
     try:
         return command()
     except UsageError as error:
-        notify(f"Error: {error}\n`beam-jobs {name} --help` lists the flags.")
+        notify(f"Error: {error}\n`{program} --help` lists the flags.")
         return 2
     except JobError as error:
         notify(f"Error: {error}")
@@ -68,7 +68,8 @@ def _status_of(name: str, command: Callable[[], int]) -> int:
     except OSError as error:
         notify(f"Error: {_explain(error)}")
     except Exception:
-        notify(f"{traceback.format_exc()}This is a fault in beam-jobs. Please report it.")
+        plea = "\nThis is a fault in beam-jobs. Please report it." if is_ours else ""
+        notify(traceback.format_exc().rstrip() + plea)
     return 1
 
 

@@ -1,28 +1,28 @@
-"""The flags that every job takes, and the checking of Beam's."""
+"""Flags from the fields of options dataclasses."""
 
 import argparse
+import dataclasses
 import difflib
+import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from beam_jobs.cli.job import Job
 from trainshards.core.errors import UsageError
-
-# These decide where and how fast a job runs, or whether it fails, and never what it writes.
-_NOT_SETTINGS = {
-    *("input", "output", "overwrite", "max_reject_fraction"),
-    *("runner", "direct_num_workers"),
-}
+from trainshards.core.options import declaration_of
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, name: str, description: str, examples: str, operand: str = "") -> None:
+    """Raises UsageError instead of ending the process, and takes no abbreviations."""
+
+    def __init__(self, program: str, description: str, examples: str, operand: str = "") -> None:
         super().__init__(
-            prog=f"beam-jobs {name}",
+            prog=program,
             usage=" ".join(f"%(prog)s {operand} [flags]".split()),
             description=description,
-            epilog=f"examples:\n{examples}",
+            epilog=f"examples:\n{examples}" if examples else None,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
@@ -31,7 +31,65 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
 
+def add_flags(
+    parser: Parser, options: type, aliases: Mapping[str, Sequence[str]] | None = None
+) -> None:
+    """Adds a flag for each field, under the `heading` of the class that declares it.
+
+    A flag that is not given stays out of the result, so that it can be told from its default.
+    """
+    kinds, groups = typing.get_type_hints(options), {}
+    declarers = {field: _declarer(options, field.name) for field in dataclasses.fields(options)}
+    for field in sorted(declarers, key=lambda field: options.__mro__.index(declarers[field])):
+        heading = vars(declarers[field]).get("heading", "this job")
+        if heading not in groups:
+            groups[heading] = parser.add_argument_group(heading)
+        spellings = [f"--{name}" for name in (field.name, *(aliases or {}).get(field.name, ()))]
+        flag = _flag(field, kinds[field.name])
+        groups[heading].add_argument(*spellings, default=argparse.SUPPRESS, **flag)
+
+
+def _declarer(options: type, name: str) -> type:
+    return next(one for one in reversed(options.__mro__) if name in inspect.get_annotations(one))
+
+
+def _flag(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
+    declared, default = declaration_of(field), field.default
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        kind = next(one for one in typing.get_args(kind) if one is not type(None))
+    meaning = declared.help
+    if (
+        default not in (dataclasses.MISSING, None, ())
+        and default is not False
+        and "default" not in meaning
+    ):
+        meaning += (
+            f" (default: {','.join(map(str, default)) if type(default) is tuple else default})"
+        )
+    flag: dict[str, Any] = {"help": meaning.strip().replace("%", "%%")}
+    if kind is bool:
+        return flag | {"action": "store_true"}
+    flag["required"] = default is field.default_factory is dataclasses.MISSING
+    if declared.choices:
+        return flag | {"type": kind, "choices": declared.choices}
+    flag["metavar"] = declared.metavar or ("N" if kind in (int, float) else None)
+    if (typing.get_origin(kind) or kind) in (Sequence, list, tuple):
+        if declared.metavar == "PATH":
+            return flag | {"nargs": "+", "action": "extend"}
+        return flag | {"type": _with_commas((*typing.get_args(kind), str)[0])}
+    if kind is int:
+        least = -(2**63) if declared.at_least is None else declared.at_least
+        return flag | {"type": whole_number(least, declared.at_most or 2**63 - 1)}
+    return flag | {
+        "type": fraction
+        if kind is float and (declared.at_least, declared.at_most) == (0, 1)
+        else kind
+    }
+
+
 def whole_number(minimum: int, maximum: int = 2**63 - 1) -> Callable[[str], int]:
+    """The type of a flag that takes one."""
+
     def parse(text: str) -> int:
         try:
             number = int(text)
@@ -46,6 +104,7 @@ def whole_number(minimum: int, maximum: int = 2**63 - 1) -> Callable[[str], int]
 
 
 def fraction(text: str) -> float:
+    """The type of a flag that takes a number from 0 to 1."""
     try:
         number = float(text)
     except ValueError:
@@ -55,152 +114,40 @@ def fraction(text: str) -> float:
     return number
 
 
-def names(text: str) -> list[str]:
-    return list(dict.fromkeys(name.strip() for name in text.split(",")))
+def _with_commas(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def values(text: str) -> list[Any]:
+        return list(dict.fromkeys(kind(word.strip()) for word in text.split(",")))
+
+    return values
 
 
-def parser_for(job: Job) -> Parser:
-    parser = Parser(job.name, job.description, job.examples)
-    job.add_flags(parser)
+def parse_flags(parser: Parser, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the flags that were given, and the arguments that the parser does not know.
 
-    def spellings(name: str) -> list[str]:
-        return [f"--{one}" for one in (name, *job.aliases.get(name, "").split())]
-
-    add = parser.add_argument_group("input and output").add_argument
-    add(
-        *spellings("input"),
-        nargs="+",
-        action="extend",
-        required=job.needs_input,
-        metavar="PATH",
-        help=f"{job.input_help}; files, folders or globs, on this machine, gs:// or s3://",
-    )
-    add(
-        *spellings("output"),
-        default=f"out/{job.name}",
-        metavar="FOLDER",
-        help="default: %(default)s",
-    )
-    add(
-        "--format",
-        type=names,
-        default=job.default_format,
-        required=job.default_format is None,
-        help="one or more, with commas: mindrecord, megatron, bin, parquet, tfrecord, lmdb, jsonl"
-        + " (default: %(default)s)" * bool(job.default_format),
-    )
-    add(
-        "--megatron_dtype",
-        choices=("auto", "uint16", "int32", "int64"),
-        default="auto",
-        help="the type of Megatron's tokens (default: from the data)",
-    )
-    add("--num_shards", type=whole_number(1), metavar="N", help="default: from the data's size")
-    add("--shuffle", action="store_true", help="shuffle all rows; default: the input's order")
-    add(
-        "--validation_fraction",
-        type=fraction,
-        default=0.0,
-        metavar="F",
-        help="set this share of the records aside, as the split `validation`",
-    )
-    add("--seed", type=whole_number(0), default=0, metavar="N", help="of both (default: 0)")
-    add("--limit", type=whole_number(1), metavar="N", help="read only the first N records")
-    add(
-        "--max_reject_fraction",
-        type=fraction,
-        default=0.01,
-        metavar="F",
-        help="fail above this share of rejected records; 0 is strict (default: %(default)s)",
-    )
-    add(*spellings("overwrite"), action="store_true", help="replace a different, finished output")
-
-    add = parser.add_argument_group("running", "Beam's other options pass through.").add_argument
-    add(
-        "--runner",
-        default="DirectRunner",
-        help="%(default)s (default) is this machine; or DaskRunner, DataflowRunner, ...",
-    )
-    add(
-        *spellings("direct_num_workers"),
-        type=whole_number(0, 4096),
-        default=0,
-        metavar="N",
-        help="worker processes on this machine (default: one per usable core)",
-    )
-    return parser
-
-
-def add_tokenizer_flag(parser: argparse.ArgumentParser, *aliases: str, needed: str = "") -> Any:
-    """Returns the function that adds to its group. Without `needed`, the flag is required."""
-    add = parser.add_argument_group("tokenizer").add_argument
-    meaning = "a hub name, a folder or a tokenizer.json" + f"; {needed}" * bool(needed)
-    add("--tokenizer", *aliases, required=not needed, metavar="NAME", help=meaning)
-    return add
-
-
-def add_number_flag(
-    add: Callable[..., Any], name: str, kind: Callable[[str], int], default: int, meaning: str
-) -> None:
-    add(
-        f"--{name}", type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})"
-    )
-
-
-def add_columns_flag(add: Callable[..., Any]) -> None:
-    add("--columns", type=names, metavar="A,B", help="read only these (default: all)")
-
-
-def add_tokenizer_flags(parser: argparse.ArgumentParser, *, needed: str) -> None:
-    add = add_tokenizer_flag(parser, needed=needed)
-    add(
-        "--tokenizer_backend",
-        choices=("auto", "fastokens", "tokenizers"),
-        default="auto",
-        help="default: fastokens for byte-level BPE, where it gives the same ids",
-    )
-
-
-def add_text_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("text input").add_argument
-    add(
-        "--text_field",
-        default="text",
-        metavar="NAME",
-        help="the field with the text, in JSON and Parquet (default: %(default)s)",
-    )
-    add(
-        "--documents",
-        choices=("auto", "files", "lines"),
-        default="auto",
-        help="auto: JSON and Parquet hold records, and any other file is one document; "
-        "files: JSON files are documents too; lines: a line of a text file is a document",
-    )
-
-
-def with_plain_switches(arguments: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
-    """Dataflow's launcher passes `--shuffle=true`, and transformers' scripts `--switch True`."""
+    Dataflow's launcher passes `--shuffle=true`, and transformers' scripts `--switch True`.
+    """
     switches = {
-        name for name, action in parser._option_string_actions.items() if action.const is True
+        name: action.dest
+        for name, action in parser._option_string_actions.items()
+        if action.const is True
     }
-    plain: list[str] = []
+    plain, turned_off = list[str](), dict[str, bool]()
     for argument in arguments:
         name, _, value = argument.partition("=")
         if plain and plain[-1] in switches and argument.lower() in ("true", "false"):
             name, value = plain.pop(), argument
-        if name in switches and value.lower() in ("true", "false"):
-            plain += [name] * (value.lower() == "true")
-        else:
+        if name not in switches or value.lower() not in ("true", "false"):
             plain.append(argument)
-    return plain
-
-
-def settings_of(job: Job, flags: argparse.Namespace) -> dict[str, Any]:
-    left_out = _NOT_SETTINGS.union(job.not_settings)
-    return {name: value for name, value in vars(flags).items() if name not in left_out}
+        elif value.lower() == "true":
+            plain.append(name)
+        else:
+            turned_off[switches[name]] = False
+    given, unknown = parser.parse_known_args(plain)
+    return turned_off | vars(given), unknown
 
 
 def refuse_unknown(arguments: Sequence[str], parsers: Iterable[argparse.ArgumentParser]) -> None:
+    """Raises for the first of the arguments, if there is one, and suggests the nearest flag."""
     if not arguments:
         return
     name = arguments[0].partition("=")[0]

@@ -38,19 +38,22 @@ class Phase:
 
 
 class Tracker:
-    def __init__(self, reader: ProgressReader, split_sizes: Mapping[int, int]) -> None:
+    """Adds the workers' events up. `split_sizes` is keyed by the output and the split's number."""
+
+    def __init__(self, reader: ProgressReader, split_sizes: Mapping[tuple[str, int], int]) -> None:
         self._reader = reader
         self._sizes = {split: max(1, size) for split, size in split_sizes.items()}
-        self._read: dict[int, int] = {}
+        self._read: dict[tuple[str, int], int] = {}
         self.phase = Phase("Reading", "records", sum(self._sizes.values()))
 
     def update(self) -> Phase:
         for event in self._reader.new_events():
             if event["event"] == "staged":
                 self.phase.count += event["records"]
-                read = round(self._sizes[event["split"]] * event["share"])
-                self.phase.done += read - self._read.get(event["split"], 0)
-                self._read[event["split"]] = read
+                split = event["output"], event["split"]
+                read = round(self._sizes.get(split, 0) * event["share"])
+                self.phase.done += read - self._read.get(split, 0)
+                self._read[split] = read
             elif event["event"] == "laid_out":
                 self.phase = Phase("Writing", "rows", event["rows"])
             else:

@@ -11,15 +11,7 @@ from typing import Any
 # Beam imports these if they are installed, which takes half of its start-up.
 _CLOUD_CLIENTS = (
     *("google.cloud", "google.api_core", "google.auth", "apitools", "googleapiclient"),
-    *(
-        "boto3",
-        "botocore",
-        "azure",
-        "pymongo",
-        "bson",
-        "hdfs",
-        "pandas",
-    ),
+    *("boto3", "botocore", "azure", "pymongo", "bson", "hdfs", "pandas"),
 )
 
 
@@ -30,14 +22,22 @@ class _HideCloudClients:
             raise ModuleNotFoundError(f"{name} is not needed on this machine", name=name)
 
 
+def _quieten_libraries() -> None:
+    """The warnings of a user's own code are still shown."""
+    if not (root := logging.getLogger()).handlers:
+        root.addHandler(handler := logging.StreamHandler())
+        handler.addFilter(lambda record: "-packages" not in record.pathname)
+
+
 def import_beam(*, local_only: bool) -> None:
+    """`local_only` leaves out what only a cloud runner needs."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Each worker has one core, and no job multiplies matrices.
     for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
         os.environ.setdefault(name, "1")
     warnings.filterwarnings("ignore", module="apache_beam|google")
     if local_only:
-        logging.getLogger().addHandler(logging.NullHandler())
+        _quieten_libraries()
         sys.meta_path.insert(0, _HideCloudClients)
     gc.disable()
     try:

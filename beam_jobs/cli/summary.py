@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from beam_jobs.cli.console import as_size, plural
-from trainshards.catalog.manifest import REJECTS, Manifest
+from beam_jobs.cli.console import as_size, plural, step_summary
+from trainshards.catalog.manifest import REJECTS, Manifest, ShardEntry
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
 
 
 def summary_lines(manifest: Manifest, output: Location) -> list[str]:
+    """A table of records, rows, tokens and files."""
     rows = [*_records(manifest, output), *_tokens(manifest["counts"]), *_files(manifest, output)]
     width = max(len(label) for label, _ in rows)
     return [f"  {label:{width}}  {text}" for label, text in rows]
@@ -16,10 +17,13 @@ def summary_lines(manifest: Manifest, output: Location) -> list[str]:
 
 def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
     counts = manifest["counts"]
-    yield "Records", f"{counts['records_read']:,} read, {counts['records_rejected']:,} rejected"
+    totals = f"{counts['records_read']:,} read, {counts['records_rejected']:,} rejected"
+    yield "Records", totals + (f", {n:,} filtered" if (n := counts["records_filtered"]) else "")
     if counts["records_rejected"]:
         yield from (("", line) for line in reason_lines(manifest["reject_reasons"]))
         yield "", f"listed in {output / REJECTS}"
+    for number, (step, own) in enumerate(manifest["counts_by_step"].items()):
+        yield "" if number else "Steps", f"{step}: {step_summary(own)}"
     yield "Rows", f"{counts['rows_written']:,}"
 
 
@@ -31,13 +35,14 @@ def _tokens(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
     cut, padded = counts["tokens_cut"], counts["tokens_padded"]
     repeated = counts.get("tokens_repeated", 0)
     parts = [f"{kept:,} kept", f"{cut:,} cut ({cut / (kept + cut):.1%} of the input)"]
-    parts += [f"{repeated:,} repeated"] * bool(repeated)
+    if repeated:
+        parts.append(f"{repeated:,} repeated")
     parts += [f"{padded:,} padding ({padded / (kept + repeated + padded):.1%} of the output)"]
     yield "Tokens", ", ".join(parts)
 
 
 def _files(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
-    groups: dict[tuple[str, str], list[Manifest]] = {}
+    groups: dict[tuple[str, str], list[ShardEntry]] = {}
     for shard in manifest["shards"]:
         groups.setdefault((shard["format"], shard["split"]), []).append(shard)
     for number, ((format, _), shards) in enumerate(groups.items()):

@@ -5,13 +5,14 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from beam_jobs.cli.exits import run_and_exit
+from beam_jobs.cli.exits import status_of
 from beam_jobs.cli.flags import Parser, refuse_unknown
 
 
 def run_tool(
     parser: Parser, command: Callable[[Namespace], int], arguments: Sequence[str] | None
 ) -> NoReturn:
+    """Adds the flags for object stores, and ends the process with the command's status."""
     add = parser.add_argument_group("object stores").add_argument
     add("--s3_endpoint_url", metavar="URL")
     add("--s3_region_name", metavar="NAME")
@@ -25,4 +26,4 @@ def run_tool(
         configure_stores(vars(flags))
         return command(flags)
 
-    run_and_exit(parser.prog.split()[-1], run)
+    sys.exit(status_of(run, parser.prog))

@@ -1,61 +1,96 @@
 """What a job needs from a runner, beyond what Beam offers."""
 
-from argparse import Namespace
+import contextvars
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
+from beam_jobs.options import RunOptions
+from beam_jobs.runners import fusion
 from trainshards.core.errors import UsageError
 from trainshards.sink.progress import ProgressLog, ProgressReader
 from trainshards.storage.locations import Location
+from transforms.graph import Graph
 
+T = TypeVar("T")
 Tick = Callable[[], None]
+_TICK_SECONDS = 0.1
 
 
 class Runner:
-    """Attributes:
-    waits: Whether `run` returns only when the pipeline has ended.
+    """One of Beam's runners, and what a job must do around it.
+
+    Attributes:
+        engine: Beam's object.
+        waits: Whether `run` returns only when the pipeline has ended.
     """
 
     waits = True
     engine: Any
 
-    def __init__(self, flags: Namespace, beam_arguments: Sequence[str], scratch: Path) -> None:
-        self.name, self.arguments, self.scratch = flags.runner, list(beam_arguments), scratch
+    def __init__(self, options: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
+        self.name, self.arguments, self.scratch = options.runner, list(beam_arguments), scratch
 
     def close(self) -> None:
-        pass
+        """Ends what it has started."""
 
-    def check_reach(self, inputs: Sequence[Location], output: Location) -> None:
+    def check_reach(self, inputs: Sequence[Location], outputs: Sequence[Location]) -> None:
         """Raises if the workers will not see these paths."""
 
     def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
+        """Where the workers report, and how the driver hears of it, if it does."""
         return ProgressLog(self.scratch / "progress"), ProgressReader(self.scratch / "progress")
 
-    def run(self, build: Callable[[beam.Pipeline], object], tick: Tick, splits: int) -> None:
-        pipeline = beam.Pipeline(self.engine, PipelineOptions(self.arguments))
-        build(pipeline)
+    def new_pipeline(self) -> beam.Pipeline:
+        """A batch job is never updated in place, so labels that repeat can simply be numbered."""
+        return beam.Pipeline(
+            self.engine, PipelineOptions([*self.arguments, "--auto_unique_labels"])
+        )
+
+    def wants_fusion(self, pipeline: beam.Pipeline) -> bool:
+        """Whether it would hold this pipeline's rows between transforms."""
+        return False
+
+    def run(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
+        """Fills the placeholders, and runs the pipeline. `tick` is called meanwhile."""
+        graph = Graph.of(pipeline)
+        if self.wants_fusion(pipeline) and fusion.can_fuse(pipeline):
+            fusion.fill_fused(graph)
+        else:
+            for node in graph.nodes:
+                node.fill(node.expand)
         self.execute(pipeline, tick, splits)
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
+        """Runs a pipeline that is whole."""
         in_background(lambda: pipeline.run().wait_until_finish(), tick)
 
     def refuse_local(self, paths: Sequence[Location]) -> None:
+        """For runners whose workers share no disk with this machine."""
         for path in paths:
             if isinstance(path, Path):
-                what = "the built-in sample" if path == self.scratch else path
                 raise UsageError(
-                    f"the workers of {self.name} cannot reach {what}, which is on this machine. "
-                    "Give gs:// or s3:// paths for --input and --output."
+                    f"the workers of {self.name} cannot reach {path}, which is on this machine. "
+                    "Give gs:// or s3:// paths for the input and the output."
                 )
 
 
-def in_background(run: Callable[[], object], tick: Tick) -> None:
-    running = ThreadPoolExecutor(1).submit(run)
-    while not wait([running], timeout=0.1).done:
+def in_background(run: Callable[[], T], tick: Tick) -> T:
+    """After a failure Beam may wait for ever, so its thread must not keep the process alive."""
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(run())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    while not wait([outcome], timeout=_TICK_SECONDS).done:
         tick()
-    running.result()
+    return outcome.result()

@@ -5,7 +5,6 @@ import concurrent.futures
 import logging
 import tempfile
 import uuid
-from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from beam_jobs.cli.console import notify
+from beam_jobs.options import RunOptions
 from beam_jobs.runners.base import Runner, Tick, in_background
 from beam_jobs.runners.cores import usable_cores
 from trainshards.core.errors import JobError
@@ -58,13 +58,13 @@ class _EventReader(ProgressReader):
 
 
 class DaskRunner(Runner):
-    def __init__(self, flags: Namespace, beam_arguments: Sequence[str], scratch: Path) -> None:
-        super().__init__(flags, beam_arguments, scratch)
+    def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
+        super().__init__(running, beam_arguments, scratch)
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
         self.engine, self._resources = Engine(), ExitStack()
         options = PipelineOptions(self.arguments).view_as(DaskOptions)
         if not (options.address or options.scheduler_file):
-            options.address = self._start_cluster(flags.direct_num_workers or usable_cores())
+            options.address = self._start_cluster(running.direct_num_workers or usable_cores())
             self.arguments.append(f"--dask_client_address={options.address}")
         place = {"address": options.address, "scheduler_file": options.scheduler_file}
         try:
@@ -83,7 +83,7 @@ class DaskRunner(Runner):
     def close(self) -> None:
         self._resources.close()
 
-    def check_reach(self, inputs: Sequence[Location], output: Location) -> None:
+    def check_reach(self, inputs: Sequence[Location], outputs: Sequence[Location]) -> None:
         """Local paths are fine if the workers share the file system."""
         probes = {path: _nearest_existing(path) for path in inputs if isinstance(path, Path)}
 
@@ -93,7 +93,7 @@ class DaskRunner(Runner):
             return trainshards.__version__, [path.exists() for path in paths]
 
         with ExitStack() as stack:
-            if isinstance(output, Path):
+            for output in (one for one in outputs if isinstance(one, Path)):
                 # Every machine has a /tmp, so only a new file shows that it is the same one.
                 with suppress(OSError):  # the job itself reports a folder that cannot be written
                     folder = _nearest_existing(output.parent)
@@ -110,6 +110,9 @@ class DaskRunner(Runner):
                     f"The Dask worker {worker} cannot reach {list(probes)[answer[1].index(False)]}."
                     "\nUse a file system that all workers share, gs:// or s3://."
                 )
+
+    def wants_fusion(self, pipeline: beam.Pipeline) -> bool:
+        return True
 
     def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
         topic = f"beam-jobs-{uuid.uuid4().hex}"

@@ -1,30 +1,30 @@
 """Google Cloud Dataflow."""
 
 import logging
-from argparse import Namespace
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import apache_beam as beam
-from apache_beam.internal.gcp import auth
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner as Engine
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeException
 
 from beam_jobs.cli.console import notify
+from beam_jobs.options import RunOptions
 from beam_jobs.runners.base import Runner, Tick, in_background
 from beam_jobs.runners.wheel import delivery_arguments
 from trainshards.core.errors import JobError, UsageError
 from trainshards.sink.progress import ProgressLog, ProgressReader
 from trainshards.storage.locations import Location
+from transforms.beam_internals import forgo_google_credentials
 
 _CONSOLE = "https://console.cloud.google.com/dataflow/jobs/{region}/{job}?project={project}"
 
 
 class DataflowRunner(Runner):
-    def __init__(self, flags: Namespace, beam_arguments: Sequence[str], scratch: Path) -> None:
-        super().__init__(flags, beam_arguments, scratch)
+    def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
+        super().__init__(running, beam_arguments, scratch)
         options = PipelineOptions(self.arguments)
         self._given = given = options.get_all_options(drop_default=True)
         if missing := [
@@ -32,38 +32,27 @@ class DataflowRunner(Runner):
         ]:
             raise UsageError(f"DataflowRunner needs --{' and --'.join(missing)}")
         if given.get("no_auth"):
-            # Beam's file system would look for credentials all the same.
-            auth._Credentials._credentials_init = True
+            forgo_google_credentials()
         logging.getLogger().setLevel(logging.ERROR)
-        logging.getLogger(Engine.__module__).setLevel(
-            logging.CRITICAL
-        )  # its job's page has the log
+        # The job's page has its log.
+        logging.getLogger(Engine.__module__).setLevel(logging.CRITICAL)
         self.engine = Engine()
         self.waits = not (given.get("template_location") or given.get("no_wait_until_finish"))
         self.arguments += delivery_arguments(options, scratch)
 
-    def check_reach(self, inputs: Sequence[Location], output: Location) -> None:
-        self.refuse_local([*inputs, output])
+    def check_reach(self, inputs: Sequence[Location], outputs: Sequence[Location]) -> None:
+        self.refuse_local([*inputs, *outputs])
 
     def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
         return ProgressLog(), None
 
-    def run(self, build: Callable[[beam.Pipeline], object], tick: Tick, splits: int) -> None:
-        try:
-            from google.api_core.exceptions import GoogleAPIError
-            from google.auth.exceptions import GoogleAuthError
-        except ImportError as error:
-            raise JobError('DataflowRunner needs: pip install "beam-jobs[gcp]"') from error
-        try:
-            super().run(build, tick, splits)
-        except (GoogleAPIError, GoogleAuthError, ValueError, OSError) as error:
-            raise JobError(f"A request to Dataflow failed: {error}") from error
-        except DataflowRuntimeException as error:
-            # A worker's traceback ends with our own message.
-            reason = str(error).rpartition("Error: ")[2].strip().removesuffix(", Error:\nNone")
-            raise JobError(
-                f"The Dataflow job failed: {reason}\nThe same command resumes."
-            ) from error
+    def new_pipeline(self) -> beam.Pipeline:
+        with _reported():
+            return super().new_pipeline()
+
+    def run(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
+        with _reported():
+            super().run(pipeline, tick, splits)
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
         result = pipeline.run()
@@ -80,6 +69,23 @@ class DataflowRunner(Runner):
             with suppress(Exception):
                 result.cancel()
             raise
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        from google.api_core.exceptions import GoogleAPIError
+        from google.auth.exceptions import GoogleAuthError
+    except ImportError as error:
+        raise JobError('DataflowRunner needs: pip install "beam-jobs[gcp]"') from error
+    try:
+        yield
+    except (GoogleAPIError, GoogleAuthError, ValueError, OSError) as error:
+        raise JobError(f"A request to Dataflow failed: {error}") from error
+    except DataflowRuntimeException as error:
+        # A worker's traceback ends with our own message.
+        reason = str(error).rpartition("Error: ")[2].strip().removesuffix(", Error:\nNone")
+        raise JobError(f"The Dataflow job failed: {reason}\nThe same command resumes.") from error
 
 
 RUNNER = DataflowRunner

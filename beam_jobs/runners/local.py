@@ -1,37 +1,82 @@
-"""This machine: Beam's FnApiRunner on forked workers."""
+"""This machine: Beam's FnApiRunner on worker processes of our own."""
 
-import os
-from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import apache_beam as beam
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
+from apache_beam.runners import PipelineRunner
 
-from beam_jobs.runners.base import Runner, Tick
+from beam_jobs.options import RunOptions
+from beam_jobs.runners import fusion
+from beam_jobs.runners.base import Runner, Tick, in_background
 from beam_jobs.runners.cores import usable_cores
-from beam_jobs.runners.workers import LocalWorkers
+from beam_jobs.runners.workers import Workers
+from trainshards.core.errors import require_at_least
+from transforms.beam_internals import engine_with_workers
 
 
-class LocalRunner(Runner):
-    def __init__(self, flags: Namespace, beam_arguments: Sequence[str], scratch: Path) -> None:
-        super().__init__(flags, beam_arguments, scratch)
-        count = flags.direct_num_workers or usable_cores()
-        self._workers = LocalWorkers(count) if hasattr(os, "fork") else None
-        self.engine = self._workers.runner if self._workers else FnApiRunner()
-        # With forked workers, any other mode would have Beam start more of its own.
-        mode = "in_memory" if self._workers else "multi_processing"
-        self.arguments += [f"--direct_num_workers={count}", f"--direct_running_mode={mode}"]
+class LocalRunner(PipelineRunner):
+    """Runs a plain pipeline on all of this machine's cores: `beam.Pipeline(LocalRunner())`.
+
+    It downloads nothing, listens on loopback only, and ends at the first error of any worker.
+
+    Args:
+        workers: The number of processes. By default, one for each usable core.
+    """
+
+    def __init__(self, workers: int | None = None) -> None:
+        require_at_least(1, workers=workers)
+        self._count = workers or usable_cores()
+
+    def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
+        """Returns when the pipeline has ended."""
+        return _run_on(Workers(self._count), pipeline, options, lambda: None, self._count)
+
+
+class ThisMachine(Runner):
+    """Starts the workers first, while the process is small and has no threads."""
+
+    def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
+        super().__init__(running, beam_arguments, scratch)
+        self._workers = Workers(running.direct_num_workers or usable_cores())
+        self.engine = PipelineRunner()
 
     def close(self) -> None:
-        if self._workers:
-            self._workers.close()
+        self._workers.close()
+
+    def wants_fusion(self, pipeline: beam.Pipeline) -> bool:
+        return fusion.flattens_chunks(pipeline)
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
-        if self._workers:
-            self._workers.watch(lambda: pipeline.run().wait_until_finish(), tick, splits)
-        else:
-            super().execute(pipeline, tick, splits)
+        self.engine.run_pipeline = lambda whole, options: _run_on(
+            self._workers, whole, options, tick, splits
+        )
+        pipeline.run()
 
 
-RUNNER = LocalRunner
+def _run_on(
+    workers: Workers, pipeline: beam.Pipeline, options: PipelineOptions, tick: Tick, splits: int
+) -> Any:
+    direct = options.view_as(DirectOptions)
+    # Any mode would have Beam start workers of its own.
+    direct.direct_num_workers, direct.direct_running_mode = workers.count, None
+    # Where splits are few, as with one compressed file, a tokenizer may use the idle cores.
+    threads = workers.count // max(1, min(workers.count, splits))
+
+    def watch() -> None:
+        workers.check()
+        tick()
+
+    # No worker may go on writing once the caller lets go of the output folder.
+    with closing(workers), engine_with_workers(workers.connector(threads)) as engine:
+        try:
+            return in_background(lambda: engine.run_pipeline(pipeline, options), watch)
+        except Exception:
+            workers.check()  # Beam may have seen no more than a broken connection
+            raise
+
+
+RUNNER = ThisMachine

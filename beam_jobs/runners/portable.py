@@ -1,12 +1,12 @@
 """Any other of Beam's runners, such as those for Flink and Spark."""
 
-from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
 from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
 from apache_beam.runners import create_runner
 
+from beam_jobs.options import RunOptions
 from beam_jobs.runners.base import Runner
 from beam_jobs.runners.wheel import delivery_arguments
 from trainshards.core.errors import UsageError
@@ -15,8 +15,8 @@ from trainshards.storage.locations import Location
 
 
 class PortableRunner(Runner):
-    def __init__(self, flags: Namespace, beam_arguments: Sequence[str], scratch: Path) -> None:
-        super().__init__(flags, beam_arguments, scratch)
+    def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
+        super().__init__(running, beam_arguments, scratch)
         try:
             self.engine = create_runner(self.name)
         except (ValueError, ImportError, AttributeError) as error:
@@ -28,9 +28,9 @@ class PortableRunner(Runner):
         if environment in (None, "DOCKER") and not self._works_here:
             self.arguments += delivery_arguments(options, scratch)
 
-    def check_reach(self, inputs: Sequence[Location], output: Location) -> None:
+    def check_reach(self, inputs: Sequence[Location], outputs: Sequence[Location]) -> None:
         if not self._works_here:
-            self.refuse_local([*inputs, output])
+            self.refuse_local([*inputs, *outputs])
 
     def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
         return super().progress() if self._works_here else (ProgressLog(), None)

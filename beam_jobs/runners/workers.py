@@ -1,4 +1,4 @@
-"""Worker processes for Beam's FnApiRunner. All use of Beam's internals is in this file.
+"""Worker processes for Beam's FnApiRunner.
 
 Beam's own `multi_processing` mode starts a fresh Python for each worker, listens on every
 interface, reports an error only when all workers are through, and hangs when one is killed.
@@ -12,27 +12,20 @@ import signal
 import sys
 import threading
 import traceback
-import types
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import grpc
-from apache_beam.portability import python_urns
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
-from apache_beam.runners.worker.sdk_worker import SdkHarness
-from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
-from beam_jobs.cli.exits import OUT_OF_MEMORY
+from beam_jobs.cli.exits import OUT_OF_MEMORY, STOP_SIGNALS
 from trainshards.core.errors import JobError
+from transforms.beam_internals import LOOPBACK, harness_class, original_error
 
-_LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_TICK_SECONDS = 0.1
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass
@@ -41,50 +34,63 @@ class _Worker:
     pipe: Connection
 
 
-class LocalWorkers:
-    """Make this before gRPC, Arrow or a tokenizer starts threads, which a fork would lose."""
+class Workers:
+    """They serve one pipeline.
+
+    A fork would lose the threads of gRPC and of other libraries. So once there may be any, each
+    worker is a fresh Python instead, which takes a second longer.
+    """
+
+    _has_used_grpc = False
 
     def __init__(self, count: int) -> None:
         # gRPC would send even loopback traffic through a proxy that the environment names.
-        os.environ["no_grpc_proxy"] = _LOOPBACK  # noqa: SIM112
-        threading.excepthook = _ignore_broken_connections
-        self._workers: list[_Worker] = []
+        os.environ["no_grpc_proxy"] = LOOPBACK  # noqa: SIM112
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        if threading.excepthook is threading.__excepthook__:
+            threading.excepthook = _ignore_broken_connections
+        self.count, self._workers = count, list[_Worker]()
+        may_fork = threading.active_count() == 1 and not Workers._has_used_grpc
+        for stream in (sys.stdout, sys.stderr):  # or each child would print it again
+            with suppress(OSError):
+                stream.flush()
         for _ in range(count):
-            self._fork()
-        self.runner = FnApiRunner(SubprocessSDKEnvironment.from_command_string("forked"))
+            self._start(may_fork)
 
-    def watch(self, run: Callable[[], object], tick: Callable[[], None], splits: int) -> None:
-        """Calls `run`, and raises the first failure of any worker as soon as it happens."""
-        # Where splits are few, as with one compressed file, a tokenizer may use the idle cores.
-        count = len(self._workers)
-        _use_loopback_and(list(self._workers), threads=count // max(1, min(count, splits)))
-        outcome, report = Pipe(duplex=False)
+    def connector(self, threads: int) -> Callable[[str, str], None]:
+        """Gives the function that tells the next idle worker where to connect."""
+        Workers._has_used_grpc, idle = True, list(self._workers)
 
-        def run_and_report() -> None:
-            try:
-                run()
-                report.send(None)
-            except BaseException as error:
-                report.send(_portable(error))
+        def connect(address: str, worker_id: str) -> None:
+            with suppress(OSError):  # `check` reports a dead worker
+                idle.pop().pipe.send((address, worker_id, threads))
 
-        threading.Thread(target=run_and_report, daemon=True).start()
-        # No worker may go on writing once the caller lets go of the output folder.
-        with closing(self):
-            while not self._has_ended(outcome):
-                tick()
+        return connect
+
+    def check(self) -> None:
+        """Raises the failure of any worker that has failed or died."""
+        ready = wait([worker.pipe for worker in self._workers], 0)
+        for worker in self._workers:
+            if worker.pipe in ready:
+                failure = self._failure_of(worker)
+                self.close()
+                raise failure
 
     def close(self) -> None:
+        """Ends them all at once."""
         for worker in self._workers:
             os.kill(worker.pid, signal.SIGKILL)
         while self._workers:
             os.waitpid(self._workers.pop().pid, 0)
 
-    def _fork(self) -> None:
+    def _start(self, may_fork: bool) -> None:
         ours, theirs = Pipe()
         driver = os.getpid()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            if not (pid := os.fork()):
+            if not may_fork:
+                pid = _spawn(theirs, driver)
+            elif not (pid := os.fork()):
                 for pipe in (ours, *(worker.pipe for worker in self._workers)):
                     pipe.close()
                 _serve(theirs, driver)
@@ -92,15 +98,6 @@ class LocalWorkers:
             theirs.close()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    def _has_ended(self, outcome: Connection) -> bool:
-        ready = wait([*(worker.pipe for worker in self._workers), outcome], _TICK_SECONDS)
-        for worker in self._workers:
-            if worker.pipe in ready:
-                raise self._failure_of(worker)
-        if outcome in ready and (error := outcome.recv()):
-            raise error
-        return outcome in ready
 
     def _failure_of(self, worker: _Worker) -> BaseException:
         with suppress(EOFError, ConnectionError):
@@ -123,42 +120,17 @@ def _ignore_broken_connections(failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)
 
 
-def _use_loopback_and(idle: list[_Worker], threads: int) -> None:
-    """Has FnApiRunner take its workers from `idle`, and bind its open servers to loopback."""
-
-    class Handler(worker_handlers.GrpcWorkerHandler):
-        def __init__(self, _payload: bytes, *others: Any) -> None:
-            super().__init__(*others)
-
-        def host_from_worker(self) -> str:
-            return _LOOPBACK
-
-        def start_worker(self) -> None:
-            with suppress(OSError):  # `watch` reports a dead worker
-                idle.pop().pipe.send((self.control_address, self.worker_id, threads))
-
-        def stop_worker(self) -> None:
-            pass
-
-    def server(*arguments: Any, **options: Any) -> Any:
-        made = grpc.server(*arguments, **options)
-        bind = made.add_insecure_port
-        made.add_insecure_port = lambda _: bind(f"{_LOOPBACK}:0")
-        return made
-
-    worker_handlers.WorkerHandler.register_environment(python_urns.SUBPROCESS_SDK, bytes)(Handler)
-    worker_handlers.grpc = types.SimpleNamespace(**vars(grpc) | {"server": server})
+def _spawn(pipe: Connection, driver: int) -> int:
+    os.set_inheritable(pipe.fileno(), True)
+    code = (
+        f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; "
+        "from beam_jobs.cli.startup import import_beam; import_beam(local_only=True); "
+        f"from {__name__} import Connection, _serve; _serve(Connection({pipe.fileno()}), {driver})"
+    )
+    return os.posix_spawn(sys.executable, [sys.executable, "-c", code], os.environ)
 
 
 def _serve(pipe: Connection, driver: int) -> NoReturn:
-    class Harness(SdkHarness):
-        def _execute(self, task: Callable[[], Any], request: Any) -> None:
-            try:
-                response = task()
-            except BaseException as error:
-                fail(error)
-            self._responses.put(response)
-
     def fail(error: BaseException) -> NoReturn:
         with suppress(OSError):
             pipe.send(_portable(error))
@@ -168,7 +140,7 @@ def _serve(pipe: Connection, driver: int) -> NoReturn:
         os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
         os.environ.setdefault("TOKENIZERS_PARALLELISM", str(threads > 1).lower())
         try:
-            Harness(address, worker_id=worker_id).run()
+            harness_class(fail)(address, worker_id=worker_id).run()
         except Exception as error:
             fail(error)
 
@@ -177,7 +149,11 @@ def _serve(pipe: Connection, driver: int) -> NoReturn:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        with suppress(
+            AttributeError
+        ):  # a worker is killed at the end, with whatever it has buffered
+            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             _keep_freed_memory()
@@ -197,8 +173,7 @@ def _keep_freed_memory() -> None:
 
 def _portable(error: BaseException) -> BaseException:
     """The error as it was raised, before Beam wrapped it, in a form that crosses a pipe."""
-    while getattr(error, "_tagged_with_step", False) and error.__context__:
-        error = error.__context__
+    error = original_error(error)
     if isinstance(error, JobError | OSError | MemoryError):
         with suppress(Exception):
             copy: BaseException = pickle.loads(pickle.dumps(error))

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from beam_jobs.codegeex import JOB
 from tests.support.inputs import codegeex_lmdb, token_rows, write_lmdb
-from tests.support.jobs import run
+from tests.support.jobs import command, run
 from tests.support.outputs import ids_of, manifest_of, rows_of
 from tests.support.tokenizers import GPT2, reference_ids
 from trainshards.errors import UsageError
@@ -68,11 +67,13 @@ def test_the_gpu_trainers_columns(tmp_path):
     assert labels.tolist() == [-100, 6, EOD, -100, -100]
 
 
+@pytest.mark.slow
 def test_the_summary_names_the_better_choice(tmp_path):
-    advice = JOB.advice(manifest_of(fitted(tmp_path, [[1] * 30, [2]], 10)))
-    assert advice == [
-        "--fit pad cut off 65% of the tokens. --fit pack loses none.",
-        "45% of the output is padding. --fit pack fills the rows.",
+    database = codegeex_lmdb(tmp_path / "db", [[1] * 30, [2]])
+    summary = command("codegeex", input=database, output=tmp_path / "out", seq_length=9).stdout
+    assert summary.splitlines()[-2:] == [
+        "Note: --fit pad cut off 65% of the tokens. --fit pack loses none.",
+        "Note: 45% of the output is padding. --fit pack fills the rows.",
     ]
 
 
@@ -92,7 +93,7 @@ def test_source_files_get_a_tag_and_whitespace_tokens(tmp_path):
     out = run("codegeex", input=tmp_path / "in", output=tmp_path / "out", seq_length=199).output
     tags = ["// language: C++\n", "# language: Python\n", ""]
     assert ids_of(out) == [(codegeex_ids(tag + code) + [EOD] * 200)[:200] for tag in tags]
-    assert "no language tag: 1." in JOB.advice(manifest_of(out))[-1]
+    assert manifest_of(out)["counts"]["untagged"] == 1
     assert manifest_of(out)["tokenizer"]["vocab_size"] == 50400
     with pytest.raises(UsageError, match="no language 'pyton'"):
         run("codegeex", input=tmp_path / "in", output=tmp_path / "o", language="pyton")

@@ -11,10 +11,11 @@ import apache_beam as beam
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.testing.test_pipeline import TestPipeline
 
-from beam_jobs.cli.flags import parser_for
 from beam_jobs.execution import bring_up_to_date
+from beam_jobs.invocation import job_name, parse, parser_for
 from beam_jobs.runners import runner_class
 from beam_jobs.runners.base import Runner
+from beam_jobs.runners.local import ThisMachine
 
 
 def new_pipeline():
@@ -46,22 +47,32 @@ def command(job, *words, status=0, options=None, **flags):
 
 
 def run(name, runner=None, beam_flags=None, **flags):
-    """Does all that the command does but fork workers and print the summary.
+    """Does all that a job's command does but fork workers and print the summary.
 
     `runner` is one of Beam's objects, or with `beam_flags` the name that `--runner` takes.
     """
-    job = importlib.import_module(f"beam_jobs.{name}").JOB
-    parsed = parser_for(job).parse_args(arguments(flags))
+    job = importlib.import_module(f"beam_jobs.{name}")
+    (result,) = run_pipeline(job.pipeline, runner, beam_flags, options=job.Options, **flags)
+    return result
+
+
+def run_pipeline(pipeline, runner=None, beam_flags=None, options=None, **flags):
+    """Likewise for `beam_jobs.run`. Gives a result for each sink."""
+    job = job_name(pipeline)
+    invocation = parse(job, parser_for(job, options), options, arguments(flags))
+    assert not invocation.beam_arguments
     with tempfile.TemporaryDirectory() as scratch:
         if beam_flags:
-            chosen = runner_class(runner)(parsed, arguments(beam_flags), Path(scratch))
+            chosen = runner_class(runner)(invocation.running, arguments(beam_flags), Path(scratch))
         else:
-            chosen = _InProcess(parsed, [], Path(scratch))
+            chosen = _InProcess(invocation.running, [], Path(scratch))
             chosen.engine = runner or FnApiRunner()
         with closing(chosen):
-            return bring_up_to_date(job, parsed, chosen)
+            return bring_up_to_date(pipeline, invocation, chosen)
 
 
 class _InProcess(Runner):
+    wants_fusion = ThisMachine.wants_fusion
+
     def execute(self, pipeline, *_):
         pipeline.run().wait_until_finish()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainshards.audit.marks import PADDING, ROLES, Tokens, tokens_of
+from trainshards.audit.marks import MARKS, PADDING, Tokens, tokens_of
 from trainshards.catalog.dataset import Dataset
 from trainshards.catalog.dataset import open as open_shards
 from trainshards.catalog.manifest import read_manifest
@@ -16,7 +16,17 @@ from trainshards.tokenizer.saved import TOKENIZER_FOLDER, resolve_tokenizer
 
 Decode = Callable[[list[int]], str]
 _BINS, _RUNS, _SHOWN_VALUES = 12, 64, 16
-_FROM_MANIFEST = ("job", "version", "settings", "tokenizer", "counts", "reject_reasons", "notices")
+_FROM_MANIFEST = (
+    "job",
+    "version",
+    "settings",
+    "tokenizer",
+    "counts",
+    "counts_by_step",
+    "reject_reasons",
+    "notices",
+    "formats",
+)
 
 
 def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> dict[str, Any]:
@@ -29,8 +39,8 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
     decode = _decoder(path, tokenizer, is_saved=bool(manifest and manifest["tokenizer"]))
     return {
         "path": str(locate(path)),
-        **({key: manifest[key] for key in (*_FROM_MANIFEST, "formats")} if manifest else {}),
-        "schema": [vars(column) for column in first._schema],
+        **{key: value for key, value in (manifest or {}).items() if key in _FROM_MANIFEST},
+        "schema": [vars(column) for column in first.schema],
         "splits": {
             name: {
                 "rows": len(dataset),
@@ -45,6 +55,10 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
     }
 
 
+def _tokens(dataset: Dataset, row: dict[str, Any]) -> dict[str, Tokens]:
+    return tokens_of(row, dataset.schema, dataset.settings.get("eod_id"))
+
+
 def _spread(total: int, count: int) -> Array:
     return np.arange(min(total, count)) * total // max(1, min(total, count))
 
@@ -56,7 +70,7 @@ def _lengths(dataset: Dataset, most: int) -> dict[str, Any]:
     for start, stop in itertools.pairwise([*starts, len(dataset)]):
         stop = stop if len(dataset) <= most else min(stop, start + most // len(starts))
         for row in dataset.rows(range(start, stop)):
-            found = {name: t.length for name, t in tokens_of(row, dataset.settings).items()}
+            found = {name: t.length for name, t in _tokens(dataset, row).items()}
             lists = {n: len(v) for n, v in row.items() if isinstance(v, np.ndarray | list)}
             for name, length in (found or lists).items():
                 lengths.setdefault(name, []).append(length)
@@ -81,9 +95,7 @@ def _summary(lengths: Array) -> dict[str, Any]:
 
 def _sample(dataset: Dataset, index: int, decode: Decode) -> dict[str, Any]:
     row = dataset[index]
-    texts = {
-        name: _spans(tokens, decode) for name, tokens in tokens_of(row, dataset.settings).items()
-    }
+    texts = {name: _spans(tokens, decode) for name, tokens in _tokens(dataset, row).items()}
     others = {
         name: _shown(value)
         for name, value in row.items()
@@ -94,17 +106,17 @@ def _sample(dataset: Dataset, index: int, decode: Decode) -> dict[str, Any]:
 
 def _shown(value: Any) -> str:
     if isinstance(value, str | bytes):
-        return repr(value[:120]) + " ..." * (len(value) > 120)
+        return repr(value[:120]) + (" ..." if value[120:] else "")
     values = np.ravel(value).tolist()
-    return " ".join(map(repr, values[:_SHOWN_VALUES])) + " ..." * (len(values) > _SHOWN_VALUES)
+    return " ".join(map(repr, values[:_SHOWN_VALUES])) + (" ..." if values[_SHOWN_VALUES:] else "")
 
 
 def _spans(tokens: Tokens, decode: Decode) -> list[dict[str, Any]]:
     """Each span is decoded after the token before it, which decides its leading space."""
-    bounds = np.flatnonzero(np.diff(tokens.roles, prepend=-1, append=-1)).tolist()
+    bounds = np.flatnonzero(np.diff(tokens.marks, prepend=-1, append=-1)).tolist()
     ids, spans = tokens.ids.tolist(), []
     for start, stop in itertools.pairwise(bounds):
-        role, before = ROLES[tokens.roles[start]], ids[max(0, start - 1) : start]
+        role, before = MARKS[tokens.marks[start]], ids[max(0, start - 1) : start]
         text = (
             "" if role == PADDING else decode(before + ids[start:stop]).removeprefix(decode(before))
         )

@@ -1,66 +1,69 @@
-"""What each token of a row is for, whichever job made it."""
+"""What each token of a row is for, by the roles of the columns beside it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainshards.core import columns as roles
 from trainshards.core.arrays import Array
-from trainshards.core.columns import IGNORED_LABEL
+from trainshards.core.columns import IGNORED_LABEL, Column, with_role
 
-PLAIN, MASKED, ANSWER, PADDING = ROLES = ("plain", "masked", "answer", "padding")
-_TEXT_COLUMNS = ("input_ids", "input", "context", "completion", "labels", "tokens")
+PLAIN, MASKED, ANSWER, PADDING = MARKS = ("plain", "masked", "answer", "padding")
 
 
 class Tokens(NamedTuple):
-    """`roles` index ROLES. A masked token has no loss, or cannot be an answer."""
+    """`marks` index MARKS. A masked token has no loss, or cannot be an answer."""
 
     ids: Array
-    roles: Array
+    marks: Array
 
     @property
     def length(self) -> int:
-        return int((self.roles != ROLES.index(PADDING)).sum())
+        """Without padding."""
+        return int((self.marks != MARKS.index(PADDING)).sum())
 
 
-def tokens_of(row: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Tokens]:
-    """By column. `settings` are those of the job that made the row."""
-    found = {}
-    for name in _TEXT_COLUMNS:
-        ids = row.get(name)
-        is_ids = isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu"
-        # Only a dialog's labels are a text of their own.
-        if is_ids and (name != "labels" or "token_types" in row):
-            roles = _roles(row, row[name], settings) if name.startswith("input") else 0
-            found[name] = Tokens(row[name], np.broadcast_to(roles, len(row[name])))
-    return found
+def tokens_of(
+    row: Mapping[str, Any], schema: Sequence[Column], eod_id: int | None
+) -> dict[str, Tokens]:
+    """For each column that is a text of its own."""
+    texts = with_role(schema, roles.TOKENS, roles.LABELS)
+    return {
+        column.name: Tokens(row[column.name], _marks(row, column, schema, eod_id))
+        for column in texts
+        if not column.aligned_with and column.is_integer and len(column.shape) == 1
+    }
 
 
-def _roles(row: Mapping[str, Any], ids: Array, settings: Mapping[str, Any]) -> Array:
-    def beside(*names: str) -> Array | None:
-        return next((row[name] for name in names if np.shape(row.get(name, 0)) == ids.shape), None)
+def _marks(
+    row: Mapping[str, Any], text: Column, schema: Sequence[Column], eod_id: int | None
+) -> Array:
+    ids = row[text.name]
 
-    roles = np.zeros(len(ids), np.uint8)
-    if (mask := beside("loss_mask")) is not None:
-        roles[mask == 0] = ROLES.index(MASKED)
-    if (mask := beside("p_mask")) is not None:
-        roles[mask != 0] = ROLES.index(MASKED)
-    if (labels := beside("labels")) is not None:
-        roles[labels == IGNORED_LABEL] = ROLES.index(MASKED)
-    if (mask := beside("mask")) is not None and "target" in row:
-        roles[np.append(True, mask[:-1] == 0)] = ROLES.index(MASKED)  # it marks the token before
-    if "start_positions" in row and "end_positions" in row and "cls_index" in row:
-        start, end, none = (
-            np.ravel(row[n])[0] for n in ("start_positions", "end_positions", "cls_index")
-        )
+    def beside(name: str, role: str) -> list[Column]:
+        aligned = (c for c in with_role(schema, role) if c.aligned_with == name)
+        return [column for column in aligned if np.shape(row[column.name]) == ids.shape]
+
+    marks = np.zeros(len(ids), np.uint8)
+    for mask in beside(text.name, roles.MASK):
+        marks[row[mask.name] == 0] = MARKS.index(MASKED)
+    for mask in beside(text.name, roles.EXCLUDED):
+        marks[row[mask.name] != 0] = MARKS.index(MASKED)
+    for labels in beside(text.name, roles.LABELS):
+        marks[row[labels.name] == IGNORED_LABEL] = MARKS.index(MASKED)
+    for targets in beside(text.name, roles.TARGETS):
+        for mask in beside(targets.name, roles.MASK):  # it marks the token before
+            marks[np.append(True, row[mask.name][:-1] == 0)] = MARKS.index(MASKED)
+    span = with_role(schema, roles.SPAN_START, roles.SPAN_END, roles.NO_SPAN)
+    if len(span) == 3 and text.role == roles.TOKENS:
+        start, end, none = (np.ravel(row[column.name])[0] for column in span)
         if start != none:
-            roles[start : end + 1] = ROLES.index(ANSWER)
-    if (mask := beside("attention_mask", "input_mask")) is not None:
-        roles[mask == 0] = ROLES.index(PADDING)
-    elif (
-        pad := 0 if "target" in row else settings.get("eod_id") if "fit" in settings else None
-    ) is not None:
-        real = np.flatnonzero(ids != pad)
+            marks[start : end + 1] = MARKS.index(ANSWER)
+    if masks := beside(text.name, roles.ATTENTION):
+        marks[row[masks[0].name] == 0] = MARKS.index(PADDING)
+    elif text.pad is not None:
+        end = np.flatnonzero(ids != text.pad).max(initial=-1) + 1
         # A document keeps the EOD that ends it.
-        roles[real.max(initial=-1) + 1 + ("fit" in settings) :] = ROLES.index(PADDING)
-    return roles
+        marks[end + 1 if text.pad == eod_id else end :] = MARKS.index(PADDING)
+    return marks

@@ -137,7 +137,9 @@ def _megatron(output: Output) -> TrainerCheck:
     lacks_eod = split.settings.get("append_eod") is False
     return TrainerCheck(
         _as_flags(flags),
-        notes=["Megatron joins documents, and these have no end: see --append_eod."] * lacks_eod,
+        notes=["Megatron joins documents, and these have no end: see --append_eod."]
+        if lacks_eod
+        else [],
     )
 
 

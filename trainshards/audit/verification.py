@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from trainshards.catalog.manifest import (
     REJECTS,
     WORK_FOLDER,
     Manifest,
+    ShardEntry,
     file_fault,
     files_of,
     origin_of,
@@ -20,13 +20,9 @@ from trainshards.catalog.manifest import (
 )
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, Ragged, offsets_of, value_range
-from trainshards.core.columns import IGNORED_LABEL
+from trainshards.core.columns import IGNORED_LABEL, LABELS, MASK, TARGETS, TOKENS, Column, with_role
 from trainshards.core.errors import JobError
-
-_ID_COLUMNS = (
-    *("input_ids", "labels", "masked_lm_ids", "tokens"),
-    *("context", "completion", "query", "input", "target"),
-)
+from trainshards.tasks.finetune.options import virtual_ids
 
 
 def faults_of(output: Output, vocab_size: int | None) -> list[str]:
@@ -72,7 +68,7 @@ def _count_faults(output: Output, *, has_rejects: bool) -> Iterator[str]:
                 yield f"{REJECTS} has {lines:,} lines, not {counts['records_rejected']:,}"
 
 
-def _row_faults(output: Output, shard: Manifest, rules: "_Rules") -> list[str]:
+def _row_faults(output: Output, shard: ShardEntry, rules: "_Rules") -> list[str]:
     counts: Counter[str] = Counter()
     firsts: dict[str, int] = {}
     try:
@@ -103,31 +99,30 @@ class _Rules:
         for name, rows in lists.items():
             shortest, longest = self._lengths[name]
             yield f"a wrong width of {name!r}", (rows.lengths < shortest) | (rows.lengths > longest)
-            if name in _ID_COLUMNS and self._numbers[name].is_integer:
-                yield from self._unknown_ids(name, rows)
+            column = self._numbers[name]
+            if column.role in (TOKENS, LABELS, TARGETS) and column.is_integer:
+                yield from self._unknown_ids(column, rows)
         trains = self._trained_places(lists)
         if trains is not None and self._settings.get("mode") != "eval":
             yield "an empty loss mask", np.diff(offsets_of(trains.values)[trains.offsets]) == 0
 
-    def _unknown_ids(self, name: str, rows: Ragged) -> Iterator[tuple[str, Array]]:
+    def _unknown_ids(self, column: Column, rows: Ragged) -> Iterator[tuple[str, Array]]:
         size, (low, high) = self._vocab_size or 2**63, value_range(rows.values)
         if low >= 0 and high < size:
             return
         ids = rows.values.astype(np.int64)
-        is_known = ((ids >= 0) & (ids <= size - 1)) | ((ids == IGNORED_LABEL) & (name == "labels"))
-        for kind in ("prefix", "infix"):
-            first = self._settings.get(f"{kind}_cursor", 0)
-            is_known |= (ids >= first) & (ids < first + self._settings.get(f"{kind}_len", 0))
+        is_known = (ids >= 0) & (ids <= size - 1)
+        if column.role == LABELS:
+            is_known |= ids == IGNORED_LABEL
+        for virtual in virtual_ids(self._settings):
+            is_known |= (ids >= virtual.start) & (ids < virtual.stop)
         vocabulary = f"the vocabulary of {size:,}" if self._vocab_size else "any vocabulary"
-        yield f"an id of {name!r} outside {vocabulary}", rows.rows_with(~is_known)
+        yield f"an id of {column.name!r} outside {vocabulary}", rows.rows_with(~is_known)
 
     def _trained_places(self, lists: dict[str, Ragged]) -> Ragged | None:
-        def where(name: str, other_than: Any) -> Ragged:
-            return Ragged(lists[name].values != other_than, lists[name].offsets)
-
-        for name, untrained in (("loss_mask", 0), ("mask", 0), ("labels", IGNORED_LABEL)):
-            if name in lists:
-                return where(name, untrained)
-        if "fit" in self._settings and "input_ids" in lists:
-            return where("input_ids", self._settings.get("eod_id"))
+        eod_id = self._settings.get("eod_id")
+        for column in with_role(self._numbers.values(), MASK, LABELS, TOKENS):
+            untrained = {MASK: 0, LABELS: IGNORED_LABEL, TOKENS: eod_id}[column.role]
+            if column.role != TOKENS or (eod_id is not None and column.pad == eod_id):
+                return Ragged(lists[column.name].values != untrained, lists[column.name].offsets)
         return None

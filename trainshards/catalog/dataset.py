@@ -14,6 +14,7 @@ from trainshards.catalog.manifest import Manifest, origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.columns import Column, columns_of, without_auxiliary
+from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.formats.base import Reader
 from trainshards.storage.locations import PathLike, locate
@@ -67,6 +68,7 @@ class Dataset:
 
     Attributes:
         columns: The columns' names.
+        schema: Each column's type and role.
         manifest: The output's manifest, or None for files from elsewhere.
         settings: The settings of the job that made the rows, where those are known.
     """
@@ -87,9 +89,9 @@ class Dataset:
         if isinstance(columns, str) or not present.keys() >= set(columns or ()):
             raise UsageError(f"columns must be a list of some of {list(present)}, got {columns!r}")
         self.columns = list(columns or present)
-        self._schema = [present[name] for name in self.columns]
+        self.schema = [present[name] for name in self.columns]
         self._types = [
-            (c.name, _dtype(c), c.shape if len(c.shape) > 1 else None) for c in self._schema
+            (c.name, _dtype(c), c.shape if len(c.shape) > 1 else None) for c in self.schema
         ]
 
     def __len__(self) -> int:
@@ -150,10 +152,15 @@ class Dataset:
         return reader
 
     def _stored_columns(self) -> Sequence[Column]:
-        if self._shards[0].columns:
+        if self._shards[0].is_ours and self._shards[0].columns:
             return self._shards[0].columns
+
+        def columns_in(shard: StoredShard, reader: Reader) -> tuple[Column, ...]:
+            first_row = without_auxiliary(shard.as_declared(next(reader.tables(range(1)))))
+            return tuple(columns_of(with_usual_roles(first_row)))
+
         found = {
-            tuple(columns_of(without_auxiliary(next(reader.tables(range(1)))))): shard.path
+            columns_in(shard, reader): shard.path
             for number, shard in enumerate(self._shards)
             if (reader := self._reader(number)).rows
         }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from trainshards import storage
 from trainshards.catalog.shard import StoredShard
-from trainshards.core.columns import token_column
+from trainshards.core.columns import RAGGED, Column
 from trainshards.core.errors import JobError
 from trainshards.formats.lmdb.database import is_lmdb
 from trainshards.formats.mindrecord.reader import MindRecordFile
@@ -118,7 +118,10 @@ def _pair(file: InputFile, format: str, stems_in: Callable[[Location], list[str]
         names = _columns_after(prefix, stems_in(folder))
         # A pair that is named in full is taken alone, unless it is the first.
         if len(names) > 1 and own in (names[:1] if file.named else names):
-            stems, columns = [f"{prefix}_{name}" for name in names], tuple(map(token_column, names))
+            stems, columns = (
+                [f"{prefix}_{name}" for name in names],
+                tuple(Column(name, "int64", RAGGED) for name in names),
+            )
             break
     paths = (folder / (one + suffix) for one in stems for suffix in (".bin", _PAIRS[format]))
     return StoredShard(format, tuple(map(InputFile.at, paths)), columns=columns)

@@ -1,8 +1,9 @@
 """manifest.json, whose presence means that an output is whole. docs/output.md lists its keys."""
 
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from trainshards import storage
+from trainshards.catalog import version_1
 from trainshards.core.columns import Column
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.storage.checksums import crc32c_of_file
@@ -11,35 +12,71 @@ from trainshards.storage.locations import Location
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
 WORK_FOLDER = ".beam-jobs"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CREATOR = "beam-jobs"
-_KEYS = (
-    *("job", "version", "settings", "tokenizer", "input", "fingerprint", "schema", "lengths"),
-    *("counts", "reject_reasons", "notices", "splits", "formats", "shards", "files"),
-)
-
-Manifest = dict[str, Any]
 
 
 class FileEntry(TypedDict):
-    path: str  # relative to the output folder
+    """A file of an output. Its `path` is relative to the folder."""
+
+    path: str
     bytes: int
     crc32c: str
 
 
+class ShardEntry(TypedDict):
+    """A shard of an output, which may be several files."""
+
+    split: str
+    format: str
+    index: int
+    rows: int
+    files: list[FileEntry]
+
+
+class Identity(TypedDict):
+    """What an output was made from, and how. The fingerprint is None where that is not known."""
+
+    job: str
+    version: str
+    settings: dict[str, Any]
+    tokenizer: dict[str, Any] | None
+    input: dict[str, Any] | None
+    pipeline: list[list[dict[str, Any]]] | None
+    fingerprint: str | None
+
+
+class Manifest(Identity):
+    """The content of manifest.json."""
+
+    creator: str
+    format_version: int
+    schema: list[dict[str, Any]]
+    lengths: dict[str, list[int]]
+    counts: dict[str, int]
+    counts_by_step: dict[str, dict[str, int]]
+    reject_reasons: list[dict[str, Any]]
+    notices: list[str]
+    splits: dict[str, dict[str, int]]
+    formats: list[str]
+    files: list[FileEntry]
+    shards: list[ShardEntry]
+
+
 def read_manifest(folder: Location) -> Manifest | None:
-    """Returns None if the folder has no manifest of ours."""
+    """Gives every released format version today's keys. None if there is no manifest of ours."""
     content = storage.read_json(folder / MANIFEST)
     if not isinstance(content, dict) or content.get("creator") != CREATOR:
         return None
-    if content.get("format_version") != FORMAT_VERSION:
+    if (version := content.get("format_version")) not in (1, FORMAT_VERSION):
         raise JobError(
-            f"{folder} has format version {content.get('format_version')}, and this beam-jobs "
-            f"knows version {FORMAT_VERSION}. Upgrade beam-jobs."
+            f"{folder} has format version {version}, and this beam-jobs knows the versions up to "
+            f"{FORMAT_VERSION}. Upgrade beam-jobs."
         )
-    if missing := [key for key in _KEYS if key not in content]:
+    later = version_1.LATER_KEYS if version == 1 else ()
+    if missing := sorted(Manifest.__required_keys__.difference(content, later)):
         raise DamagedFileError.at(str(folder / MANIFEST), f"it has no {missing[0]!r}")
-    return content
+    return cast(Manifest, version_1.upgraded(content) if version == 1 else content)
 
 
 def files_of(manifest: Manifest) -> list[FileEntry]:

@@ -14,8 +14,9 @@ def find_shards(
 ) -> tuple[list[StoredShard], Manifest | None]:
     folder = locate(path)
     if manifest := read_manifest(folder):
-        for kind, name in (("split", split), ("format", format)):
-            if name is not None and name not in (present := list(manifest[f"{kind}s"])):
+        choices = ("split", split, manifest["splits"]), ("format", format, manifest["formats"])
+        for kind, name, present in choices:
+            if name is not None and name not in present:
                 raise JobError(f"{folder} has no {kind} {name!r}. It has: {', '.join(present)}.")
         entries = [
             e for e in manifest["shards"] if e["split"] == split and format in (None, e["format"])

@@ -10,6 +10,7 @@ from trainshards.catalog.manifest import (
     MANIFEST,
     FileEntry,
     Manifest,
+    ShardEntry,
     files_of,
     read_manifest,
     schema_of,
@@ -29,13 +30,13 @@ class Output:
     folder: Location
     manifest: Manifest
 
-    def shards(self, entries: Sequence[Manifest]) -> list[StoredShard]:
+    def shards(self, entries: Sequence[ShardEntry]) -> list[StoredShard]:
         """Of these entries of the manifest, those in the format that reads fastest."""
         format = min((entry["format"] for entry in entries), key=list(FORMATS).index, default=None)
         chosen = [entry for entry in entries if entry["format"] == format]
         return storage.for_each(self.folder, self.shard, chosen)
 
-    def shard(self, entry: Manifest) -> StoredShard:
+    def shard(self, entry: ShardEntry) -> StoredShard:
         needed = [file for file in entry["files"] if not file["path"].endswith((".db", "lock.mdb"))]
         return StoredShard(
             entry["format"],
@@ -90,7 +91,7 @@ def take_outputs(listing: Listing) -> list[tuple[Output, list[StoredShard]]]:
     return [(output, shards) for output, shards in found if shards]
 
 
-def _meant(output: Output, listed: set[str], patterns: list[str]) -> list[Manifest]:
+def _meant(output: Output, listed: set[str], patterns: list[str]) -> list[ShardEntry]:
     shards = output.manifest["shards"]
     if str(output.folder / MANIFEST) in listed:
         return shards

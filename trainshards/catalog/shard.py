@@ -28,6 +28,11 @@ class StoredShard:
     def path(self) -> str:
         return self.files[0].path
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether a manifest lists it, and so declares its columns."""
+        return self.rows is not None
+
     def open(self) -> Reader:
         reader = FORMATS[self.format].open(local_paths(self.files), self.columns)
         if self.rows not in (None, reader.rows):

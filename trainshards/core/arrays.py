@@ -106,6 +106,16 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def holds_null(column: pa.ChunkedArray) -> Array:
+    """Flags the rows that are null, or are lists with a null."""
+    array = contiguous(column)
+    flags = array.is_null().to_numpy(zero_copy_only=False, writable=True)
+    if is_list(array.type) and (elements := array.flatten()).null_count:
+        owners = np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0))
+        flags[owners[elements.is_null().to_numpy(zero_copy_only=False)]] = True
+    return flags
+
+
 def gather_ranges(values: Array, starts: Array, lengths: Array) -> Ragged:
     """Copies `values[start:start + length]` for each range. Ranges may overlap."""
     offsets = offsets_of(lengths)

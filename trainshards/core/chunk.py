@@ -1,7 +1,7 @@
 """The element of every pipeline: a table of rows, and the account of the records behind them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, SupportsInt
 
@@ -9,10 +9,15 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, take_rows
+from trainshards.core.arrays import Array, holds_null, take_rows
 from trainshards.core.keys import ChunkKey, with_ends
 
 TARGET_BYTES = 16 * 2**20
+
+
+def step_count(step: str, name: str) -> str:
+    """The key among a chunk's counts of a tally that the manifest lists under a step's name."""
+    return f"{name}@{step}"
 
 
 class Reject(NamedTuple):
@@ -39,6 +44,7 @@ class LineSpan(NamedTuple):
     """
 
     path: str
+    start: int
     lines: int
 
 
@@ -56,11 +62,15 @@ class Numbering(NamedTuple):
 
 @dataclass(frozen=True)
 class Places:
-    """For each row, the record that it was made from: an index into `origins`, and a position."""
+    """For each row, the record that it was made from: an index into `origins`, and a position.
+
+    Once records are cut or joined, `are_whole` is false, and a row's place is where it begins.
+    """
 
     origins: Sequence[Origin]
     origin_ids: Array
     positions: Array
+    are_whole: bool = True
 
     @classmethod
     def within(cls, path: str, unit: str, positions: npt.ArrayLike) -> "Places":
@@ -68,7 +78,13 @@ class Places:
         return cls([Origin(path, unit)], np.zeros(len(numbers), np.int32), numbers)
 
     def take(self, rows: Array) -> "Places":
-        return Places(self.origins, self.origin_ids[rows], self.positions[rows])
+        """The places of these rows."""
+        return replace(self, origin_ids=self.origin_ids[rows], positions=self.positions[rows])
+
+    def reject(self, row: int, reason: str) -> Reject:
+        """The entry for a row's record in rejects.jsonl."""
+        origin = self.origins[self.origin_ids[row]]
+        return Reject(origin.path, origin.unit, int(self.positions[row]), reason)
 
     def record_ordinals(self) -> Array:
         """Numbers the records from 0. The rows of one record lie together and share a number."""
@@ -86,7 +102,8 @@ class Chunk:
         table: The rows.
         places: Where each row came from.
         rejects: The records that gave no row.
-        counts: Tallies for the manifest. Every source sets "records_read".
+        counts: Tallies for the manifest. Every source sets "records_read". One that
+            belongs to a user's step is named by `step_count`.
         notices: Things that the user should hear once.
         split: The split of the output that the rows belong to.
         shard: The name of the shard that they go to, where the input decides that.
@@ -135,12 +152,27 @@ class Chunk:
             return self
         ordinals = self.places.record_ordinals()
         bad_records, first = np.unique(ordinals[bad_rows], return_index=True)
-        bad = self.places.take(np.flatnonzero(bad_rows)[first])
-        rejects = tuple(
-            Reject(bad.origins[origin].path, bad.origins[origin].unit, position, reason)
-            for origin, position in zip(bad.origin_ids, bad.positions.tolist(), strict=True)
-        )
+        rejects = tuple(self.places.reject(row, reason) for row in np.flatnonzero(bad_rows)[first])
         kept = np.flatnonzero(~np.isin(ordinals, bad_records))
         return replace(
             self.with_table(take_rows(self.table, kept), kept), rejects=self.rejects + rejects
         )
+
+    def rejecting_nulls(self, names: Iterable[str]) -> "Chunk":
+        """Rejects the records that have a null in one of these columns. No shard can hold one."""
+        for name in names:
+            self = self.rejecting(holds_null(self.table[name]), f"column {name!r} holds a null")
+        return self
+
+
+ChunkFunction = Callable[[Chunk], Chunk | Iterable[Chunk]]
+
+
+def apply_all(chunk: Chunk, functions: Sequence[ChunkFunction]) -> Iterator[Chunk]:
+    """Passes a chunk through functions, each of which gives one chunk or several."""
+    if not functions:
+        yield chunk
+        return
+    result = functions[0](chunk)
+    for piece in [result] if isinstance(result, Chunk) else result:
+        yield from apply_all(piece, functions[1:])

@@ -1,11 +1,11 @@
-"""What a column is declared to hold.
+"""What a column is declared to hold, and what it is for.
 
 Integers travel in the narrowest type that holds them, because memory traffic decides a job's
-speed. The type and shape that readers see ride along as metadata of the Arrow field.
+speed. The type that readers see rides along as metadata of the Arrow field, and so does the role.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -20,30 +20,47 @@ RAGGED = (-1,)
 IGNORED_LABEL = -100
 UNKNOWN = "null"  # the dtype of a column that has shown only empty lists so far
 
+# The roles. docs/pipelines.md says what each means to the steps, the loaders and describe.
+PLAIN, METADATA = "plain", "metadata"
+TOKENS, LABELS, TARGETS = "tokens", "labels", "targets"
+MASK, ATTENTION, POSITIONS, SEQ_LENGTHS = "mask", "attention", "positions", "seq_lengths"
+EXCLUDED, SPAN_START, SPAN_END, NO_SPAN = "excluded", "span_start", "span_end", "no_span"
+ROLES = (
+    *(PLAIN, METADATA, TOKENS, LABELS, TARGETS, MASK, ATTENTION, POSITIONS, SEQ_LENGTHS),
+    *(EXCLUDED, SPAN_START, SPAN_END, NO_SPAN),
+)
+
 _ARROW_TYPES = {"string": pa.string(), "bytes": pa.binary(), UNKNOWN: pa.null()}
 
 
 @dataclass(frozen=True)
 class Column:
-    """`dtype` is a NumPy name, "string" or "bytes". A scalar's `shape` is empty.
+    """A column's type, and its meaning.
 
-    An array of any shape is held as a flat list. One of its dimensions may be -1.
+    Attributes:
+        dtype: A NumPy name, "string" or "bytes".
+        shape: Empty for a scalar. An array is held as a flat list, and one dimension may be -1.
+        role: One of ROLES.
+        aligned_with: The column for each of whose elements this one has an element.
+        pad: The value that fills a short row.
     """
 
     name: str
     dtype: str
     shape: tuple[int, ...] = ()
+    role: str = PLAIN
+    aligned_with: str | None = None
+    pad: int | None = None
 
     @classmethod
     def from_field(cls, field: pa.Field) -> "Column":
+        """As its metadata declares it, or else as its Arrow type shows."""
         metadata = field.metadata or {}
         if b"dtype" in metadata and b"shape" in metadata:
-            return cls(
-                field.name, metadata[b"dtype"].decode(), tuple(json.loads(metadata[b"shape"]))
-            )
+            dtype, shape = metadata[b"dtype"].decode(), tuple(json.loads(metadata[b"shape"]))
+            return cls(field.name, dtype, shape, *json.loads(metadata.get(b"meaning", "[]")))
         element = field.type.value_type if is_list(field.type) else field.type
-        dtype = _dtype_name(element)
-        if dtype is None:
+        if (dtype := _dtype_name(element)) is None:
             raise JobError(
                 f"Column {field.name!r} has type {field.type}. Shards hold numbers, strings, "
                 "bytes and lists of those."
@@ -52,7 +69,18 @@ class Column:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Column":
-        return cls(data["name"], data["dtype"], tuple(data["shape"]))
+        """From an entry of a manifest's schema."""
+        return cls(**{**data, "shape": tuple(data["shape"])})
+
+    @property
+    def meaning(self) -> tuple[str, str | None, int | None]:
+        """The role, the alignment and the pad, in the order of the fields."""
+        return self.role, self.aligned_with, self.pad
+
+    @property
+    def bare(self) -> "Column":
+        """The type alone."""
+        return Column(self.name, self.dtype, self.shape)
 
     @property
     def is_integer(self) -> bool:
@@ -69,10 +97,12 @@ class Column:
 
     def field(self, held_as: pa.DataType | None = None) -> pa.Field:
         metadata = {"dtype": self.dtype, "shape": json.dumps(self.shape)}
+        if self != self.bare:
+            metadata["meaning"] = json.dumps(self.meaning)
         return pa.field(self.name, held_as or self.arrow_type, metadata=metadata)
 
     def merged(self, other: "Column") -> "Column":
-        """The column that holds the values of both."""
+        """The column that holds the values of both, and keeps the meaning that they share."""
         if self == other:
             return self
         dtypes = {self.dtype, other.dtype} - {UNKNOWN}
@@ -83,24 +113,26 @@ class Column:
             dtypes = {common.name} if exact else dtypes
         shapes = zip(self.shape, other.shape, strict=False)
         shape = tuple(mine if mine == theirs else -1 for mine, theirs in shapes)
+        dtypes = dtypes or {UNKNOWN}
         if len(dtypes) != 1 or len(self.shape) != len(other.shape) or shape.count(-1) > 1:
             raise JobError(
                 f"Column {self.name!r} is {self.describe()} in some rows "
                 f"and {other.describe()} in others."
             )
-        return replace(self, dtype=dtypes.pop(), shape=shape)
+        role, aligned_with, pad = (
+            mine if mine == theirs else None
+            for mine, theirs in zip(self.meaning, other.meaning, strict=True)
+        )
+        shared: tuple[Any, ...] = (role or PLAIN, aligned_with, pad)
+        return Column(self.name, dtypes.pop(), shape, *shared)
 
     def describe(self) -> str:
         return f"{self.dtype}{list(self.shape) or ''}"
 
 
-# An aside is a column that travels with the rows, for the one format that has a place for it.
-BOOK, NUM_WORDS = "\x1fbook", "\x1fnum_words"
-REFERENCE_COLUMNS = (
-    Column("\x1fcontext", "string"),
-    Column("\x1fcompletion", "string"),
-    Column("\x1fcate", "int8"),  # -1 outside WebNLG
-)
+def auxiliary(name: str) -> str:
+    """Names a column that travels with the rows for the one format that has a place for it."""
+    return f"\x1f{name}"
 
 
 def is_auxiliary(name: str) -> bool:
@@ -112,7 +144,13 @@ def without_auxiliary(table: pa.Table) -> pa.Table:
 
 
 def token_column(name: str) -> Column:
-    return Column(name, "int64", RAGGED)
+    """Lists of token ids."""
+    return Column(name, "int64", RAGGED, TOKENS)
+
+
+def with_role(columns: Iterable[Column], *roles: str) -> list[Column]:
+    """Those that have one of the roles, in the order of the roles."""
+    return sorted((c for c in columns if c.role in roles), key=lambda c: roles.index(c.role))
 
 
 def columns_of(table: pa.Table) -> list[Column]:
@@ -133,6 +171,11 @@ def with_columns(table: pa.Table, columns: Mapping[Column, pa.Array]) -> pa.Tabl
         else:
             table = table.append_column(field, array)
     return table
+
+
+def redeclared(table: pa.Table, columns: Iterable[Column]) -> pa.Table:
+    """Keeps the values, and takes the declarations of `columns`."""
+    return with_columns(table, {column: table[column.name] for column in columns})
 
 
 def find_column(table: pa.Table, name: str) -> Column:

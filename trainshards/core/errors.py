@@ -27,6 +27,14 @@ class BadRecordError(Exception):
     """
 
 
+class RejectRecord(BadRecordError):
+    """Raise it in a step's function to reject the record, with the reason as its message.
+
+    The record goes to rejects.jsonl, and counts towards `max_reject_fraction`. The summary groups
+    rejects by their reason, so leave out values that vary by record.
+    """
+
+
 def require_at_least(minimum: int, **arguments: int | None) -> None:
     """Checks whole-number arguments. None stands for "not given" and passes."""
     for name, value in arguments.items():

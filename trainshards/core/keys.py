@@ -10,13 +10,17 @@ class ChunkKey(NamedTuple):
     """A path down a tree: the plan's split, the reader's part, and the pieces that steps made.
 
     `is_last` has a flag for each level below the split, so a gap shows among the keys themselves.
+    `route` numbers the source that read the chunk and the steps that it has passed. By that the
+    sink numbers the splits of all its sources through, one source after the other.
     """
 
     path: tuple[int, ...] = (0, 0)
     is_last: tuple[bool, ...] = (True,)
+    route: tuple[int, ...] = ()
 
     def child(self, index: int, is_last: bool) -> "ChunkKey":
-        return ChunkKey((*self.path, index), (*self.is_last, is_last))
+        """The key of one of the pieces that a step cuts this chunk into."""
+        return ChunkKey((*self.path, index), (*self.is_last, is_last), self.route)
 
 
 def with_ends(items: Iterable[T]) -> Iterator[tuple[int, T, bool]]:

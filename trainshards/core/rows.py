@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -13,9 +14,14 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, Ragged, is_list
 from trainshards.core.chunk import Chunk, Places, Reject
 from trainshards.core.columns import UNKNOWN, Column, as_declared, columns_of, make_table
+from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import BadRecordError
 
 Row = Mapping[str, Any]
+
+# Counts by which the sink keeps the account across a detour through dicts.
+DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS = "dicts_in", "dicts_out", "records_read_before_dicts"
+REJECTS_LOGGED = "rejects_logged"
 
 _SOURCE = "a PCollection of dicts"
 _SAMPLE_ROWS = 4096
@@ -32,7 +38,20 @@ def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
         except BadRecordError as error:
             rejects.append(Reject(_SOURCE, "record", position, str(error)))
     places = Places.within(_SOURCE, "record", positions)
-    return Chunk(table_from_parsed(parsed), places, tuple(rejects), Counter(records_read=len(rows)))
+    table = with_usual_roles(table_from_parsed(parsed))
+    return Chunk(
+        table, places, tuple(rejects), Counter({"records_read": len(rows), DICTS_IN: len(rows)})
+    )
+
+
+def account_of(chunk: Chunk) -> Chunk:
+    """What must reach the sink of a chunk whose rows go on as dicts."""
+    counts = chunk.counts.copy()
+    counts[READ_BEFORE_DICTS] += counts.pop("records_read", 0)
+    counts[DICTS_OUT] += chunk.table.num_rows
+    counts[REJECTS_LOGGED] += len(chunk.rejects)
+    empty = chunk.with_table(pa.table({}), np.empty(0, np.int64))
+    return replace(empty, counts=counts, split="train", shard=None, numbered=())
 
 
 def usual_names(sample: Sequence[Row]) -> list[str]:

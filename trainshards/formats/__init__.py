@@ -1,4 +1,4 @@
-"""The output formats, by the name that `--format` takes."""
+"""The output formats, by the name that `format` takes."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,6 @@ FORMATS: dict[str, Format] = {
     format.name: format
     for format in (Bin(), Megatron(), MindRecord(), TFRecord(), LMDB(), Parquet(), JsonLines())
 }
-MEGATRON_TYPES = ("auto", "uint16", "int32", "int64")
 
 
 def formats_named(names: str | Sequence[str], megatron_dtype: str = "auto") -> tuple[Format, ...]:
@@ -26,9 +25,5 @@ def formats_named(names: str | Sequence[str], megatron_dtype: str = "auto") -> t
     for name in listed or [""]:
         if name not in FORMATS:
             raise UsageError(f"there is no format {name!r}; choose from {', '.join(FORMATS)}")
-    if megatron_dtype not in MEGATRON_TYPES:
-        raise UsageError(
-            f"Megatron's dtype must be one of {MEGATRON_TYPES}, got {megatron_dtype!r}"
-        )
     formats = FORMATS | {"megatron": Megatron(megatron_dtype)}
     return tuple(formats[name] for name in dict.fromkeys(listed))

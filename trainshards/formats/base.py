@@ -82,11 +82,16 @@ class Format(ABC):
 
     name: ClassVar[str]
     prefers_one_shard: ClassVar[bool] = False
+    holds_only_ids: ClassVar[bool] = False
     is_beside_shards: ClassVar[bool] = False  # writes one file for each split, outside its folder
     auxiliary: ClassVar[tuple[str, ...]] = ()  # those that it writes, where the rows have them
 
     def takes(self, column: str) -> bool:
         return not is_auxiliary(column) or column in self.auxiliary
+
+    def adapt(self, chunk: Chunk) -> Chunk:
+        """Changes the columns to suit this format, for all the output's formats alike."""
+        return chunk
 
     def screen(self, chunk: Chunk) -> Chunk:
         """Rejects rows that the format cannot hold. Runs on each chunk that has rows."""
@@ -114,7 +119,7 @@ class Format(ABC):
                 raise JobError(
                     f"The format {self.name} holds only lists of integers, and column "
                     f"{entry.column.name!r} is {entry.column.describe()}.\n"
-                    "Choose another format, such as parquet. In a conversion, --columns selects."
+                    "Choose another format, such as parquet, or select `columns`."
                 )
 
 

@@ -9,17 +9,20 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, gather_ranges, offsets_of
-from trainshards.core.columns import BOOK, NUM_WORDS, Column, is_auxiliary, make_table, token_column
+from trainshards.core.columns import Column, auxiliary, is_auxiliary, make_table, token_column
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.profile import Profile
 from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
+BOOK, NUM_WORDS = auxiliary("book"), auxiliary("num_words")
+
 
 class Bin(Format):
     name = "bin"
     prefers_one_shard = True
+    holds_only_ids = True
     auxiliary = (BOOK, NUM_WORDS)
 
     def check(self, profile: Profile) -> None:
@@ -28,7 +31,7 @@ class Bin(Format):
             names = ", ".join(entry.column.name for entry in entries)
             raise JobError(
                 f"The format bin holds one column, and these rows have {len(entries)}: {names}.\n"
-                "Choose another format, such as parquet. In a conversion, --columns selects."
+                "Choose another format, such as parquet, or select `columns`."
             )
         self.require_token_lists(entries)
 

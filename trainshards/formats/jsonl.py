@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, contiguous, numbers_in
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import REFERENCE_COLUMNS, Column, columns_of
+from trainshards.core.columns import Column, columns_of
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.profile import Profile
 from trainshards.core.rows import table_from_cells
@@ -58,22 +58,6 @@ class JsonLines(Format):
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
         return _JsonLinesReader(files[0], columns)
-
-
-class References(JsonLines):
-    """The texts behind fine-tuning rows, line for line, as LoRA's scoring reads them."""
-
-    name = "references"
-    is_beside_shards = True
-
-    def takes(self, column: str) -> bool:
-        return any(column == reference.name for reference in REFERENCE_COLUMNS)
-
-    def _objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:
-        cells = (table[column.name].to_pylist() for column in REFERENCE_COLUMNS)
-        for context, completion, seen in zip(*cells, strict=True):
-            category = {} if seen < 0 else {"cate": bool(seen)}
-            yield {"context": context, "completion": completion, **category}
 
 
 def _cells(column: Column, array: pa.Array) -> list[Any]:

@@ -31,6 +31,7 @@ class Megatron(Format):
     dtype: str = "auto"
 
     name = "megatron"
+    holds_only_ids = True
 
     def check(self, profile: Profile) -> None:
         self.require_token_lists(profile.by_column)
@@ -40,7 +41,7 @@ class Megatron(Format):
             if not holds(self._token_type(profile), entry.low, entry.high):
                 raise JobError(
                     f"Column {entry.column.name!r} has values from {entry.low} to {entry.high}, "
-                    f"which --megatron_dtype {self.dtype} cannot hold."
+                    f"which `megatron_dtype` {self.dtype} cannot hold."
                 )
 
     def _token_type(self, profile: Profile) -> str:
@@ -55,7 +56,7 @@ class Megatron(Format):
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         dtype = np.dtype(self._token_type(shard.profile))
         names = [column.name for column in shard.profile.columns]
-        stems = {name: shard.stem + f"_{name}" * (len(names) > 1) for name in names}
+        stems = {name: f"{shard.stem}_{name}" if len(names) > 1 else shard.stem for name in names}
         lengths: dict[str, list[Array]] = {name: [] for name in names}
         with ExitStack() as stack:
             files = {

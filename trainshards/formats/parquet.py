@@ -27,7 +27,7 @@ class Parquet(Format):
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         import pyarrow.parquet as pq
 
-        columns = shard.profile.columns
+        columns = [column.bare for column in shard.profile.columns]
         schema = pa.schema([column.field() for column in columns])
         # On lists of tokens, a dictionary and statistics take twice the time and save no room.
         scalars = [column.name for column in columns if not column.shape]

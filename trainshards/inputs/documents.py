@@ -1,35 +1,41 @@
-"""Records that are documents: a text, or LoRA's `book`, `tokens` and `num_words`."""
+"""Records that are documents: a text, and the other fields that the user asked to keep."""
 
-import os
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import date
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from trainshards.core.columns import BOOK, NUM_WORDS
-from trainshards.core.errors import BadRecordError
-from trainshards.inputs.languages import tag_for_suffix
-from trainshards.inputs.records.kinds import suffix_of
-from trainshards.inputs.records.parser import (
-    Fields,
-    Parser,
-    as_text,
-    count_field,
-    ids_field,
-    text_field,
-)
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import METADATA, Column, with_columns
+from trainshards.core.errors import BadRecordError, JobError, UsageError
+from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.options import TextOptions
+from trainshards.inputs.records.parser import Fields, Parser, text_field
+
+_UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
 
 @dataclass(frozen=True)
 class TextParser(Parser):
-    """Gives the column `text`."""
+    """Gives the column `text`, and one for each field in `keep`. A dot steps into an object."""
 
-    text_field: str = "text"
+    text_field: str = TextOptions.text_field
+    keep: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if taken := set(self.keep).intersection(self.schema.names):
+            raise UsageError(
+                f"cannot keep {taken.pop()!r}, which names a column of the source's own"
+            )
 
     @property
     def fields(self) -> Sequence[str]:
-        return [self.text_field]
+        return [self.text_field, *self.keep, *(name.partition(".")[0] for name in self.keep)]
 
     @property
     def schema(self) -> pa.Schema:
@@ -39,52 +45,68 @@ class TextParser(Parser):
         return {self.text_field: text}
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
-        return [(self.text_of(record),)]
+        cells = self.cells(record, path)
+        return [(*cells, *(_kept(record, name) for name in self.keep)) if self.keep else cells]
 
-    def text_of(self, record: Fields) -> str:
-        if text := text_field(record, self.text_field, "--text_field"):
-            return text
+    def cells(self, record: Fields, path: str) -> tuple[Any, ...]:
+        """The values for the columns of the schema."""
+        if text := text_field(record, self.text_field, "text_field"):
+            return (text,)
         raise BadRecordError("the text is empty")
 
-
-@dataclass(frozen=True)
-class CodeParser(TextParser):
-    """Puts a language tag before the text: `tag`, or else the one for the file's extension."""
-
-    tag: str | None = None
-
-    @property
-    def schema(self) -> pa.Schema:
-        return super().schema.append(pa.field("is_tagged", pa.bool_()))
-
-    def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
-        tag = tag_for_suffix(suffix_of(path)) if self.tag is None else self.tag
-        return [(tag + self.text_of(record), bool(tag) or self.tag is not None)]
-
-
-@dataclass(frozen=True)
-class CorpusParser(TextParser):
-    """A row has either `text`, or `input_ids` and a count of words."""
-
-    @property
-    def fields(self) -> Sequence[str]:
-        return [self.text_field, "book", "tokens", "num_words"]
-
-    @property
-    def schema(self) -> pa.Schema:
-        ids = pa.large_list(pa.int64())
-        return pa.schema(
-            {"text": pa.large_string(), "input_ids": ids, BOOK: pa.string(), NUM_WORDS: pa.int64()}
-        )
-
-    def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
-        book = record.get("book")
-        name = _printable_name(path) if book is None else as_text(str(book), "book")
-        if self.text_field in record or "tokens" not in record:
-            return [(self.text_of(record), None, name, None)]
-        words = count_field(record, "num_words") if "num_words" in record else 0
-        return [(None, ids_field(record, "tokens"), name, words)]
+    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        own = len(self.schema)
+        chunk = super().chunk(ledger, [row[:own] for row in rows] if self.keep else rows)
+        kept = {name: _typed([row[own + n] for row in rows]) for n, name in enumerate(self.keep)}
+        columns = {_column(name, array): array for name, (array, _) in kept.items()}
+        chunk = chunk.with_table(with_columns(chunk.table, columns))
+        left = np.arange(len(rows))
+        for name, (array, is_odd) in kept.items():
+            if rows and array.null_count == len(rows):
+                chunk = chunk.noting(
+                    f"In part of the input or all, no record has the field {name!r}."
+                )
+            chunk = chunk.rejecting(
+                is_odd[left], f"field {name!r} is not of the same type as in others"
+            )
+            left = left[~is_odd[left]]
+        return chunk
 
 
-def _printable_name(path: str) -> str:
-    return os.path.basename(path).encode(errors="replace").decode()
+def _kept(record: Any, name: str) -> Any:
+    for key in [name] if name in record else name.split("."):
+        record = record.get(key) if isinstance(record, dict) else None
+    return record.isoformat() if isinstance(record, date) else record
+
+
+def _typed(values: list[Any]) -> tuple[pa.Array, Any]:
+    """The values in the type that most have, and a flag on the others, which become null."""
+
+    def kind(value: Any) -> str:
+        try:
+            return str(pa.array([value]).type).replace("int64", "double")
+        except _UNFIT:
+            return "unfit"
+
+    # Arrow would take True for 1.0 beside a float, and a text for bytes beside bytes.
+    if (types := set(map(type, values)) - {type(None)}) <= {int, float} or len(types) == 1:
+        with suppress(*_UNFIT):
+            return pa.array(values), np.zeros(len(values), bool)
+    kinds = list(map(kind, values))
+    uses = Counter(one for one in kinds if one not in ("unfit", "null", "list<item: null>"))
+    usual = max(uses, key=uses.__getitem__, default="null")
+    fitting = (usual, "null", "list<item: null>" if usual.startswith("list") else None)
+    is_odd = np.array([one not in fitting for one in kinds])
+    if float in types:  # which would round a large integer
+        is_odd |= [type(value) is int and abs(value) > 2**53 for value in values]
+    return pa.array(None if odd else v for v, odd in zip(values, is_odd, strict=True)), is_odd
+
+
+def _column(name: str, array: pa.Array) -> Column:
+    try:
+        return replace(Column.from_field(pa.field(name, array.type)), role=METADATA)
+    except JobError:
+        raise JobError(
+            f"Cannot keep the field {name!r}, which is {array.type}.\n"
+            f"Keep numbers, strings and lists of those. '{name}.NAME' keeps a field of an object."
+        ) from None

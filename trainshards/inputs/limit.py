@@ -1,4 +1,4 @@
-"""Cuts a plan short for `--limit`, by reading as far as it goes."""
+"""Cuts a plan short for `limit`, by reading as far as it goes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

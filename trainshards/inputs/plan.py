@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
 from trainshards.core.chunk import TARGET_BYTES, Chunk
@@ -36,45 +36,70 @@ class Plan:
     files: Sequence[InputFile]
     notices: tuple[str, ...] = ()
 
-    def tasks(self) -> list["ReadTask"]:
+    def tasks(
+        self, route: tuple[int, ...] = (), output_split: str | None = None
+    ) -> list["ReadTask"]:
+        """One for each split. The first carries the plan's notices."""
         return [
-            ReadTask(index, split, self.notices if index == 0 else ())
+            ReadTask(index, split, self.notices if index == 0 else (), route, output_split)
             for index, split in enumerate(self.splits)
         ]
 
 
+@dataclass(frozen=True)
 class Source(ABC):
+    """Some files, and how to read them. Its fields are what decides the records.
+
+    Attributes:
+        paths: Files, folders or globs. They are no setting, since the files found are compared.
+        limit: Only this many records are read.
+    """
+
+    paths: Paths = field(compare=False)
+    limit: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require_at_least(1, limit=self.limit)
+        object.__setattr__(self, "paths", as_patterns(self.paths))
+
+    @property
+    def patterns(self) -> list[str]:
+        """The paths, absolute as of when the source was made."""
+        return as_patterns(self.paths)
+
+    def plan(self, exclude: Sequence[str] = ()) -> Plan:
+        """Lists and cuts the input, leaving out the folders `exclude`. Gives one split or more."""
+        return self.plan_for(list_files(self.patterns, exclude))
+
     @abstractmethod
-    def plan(self, exclude: str | None = None) -> Plan:
-        """Lists and cuts the input, leaving out the folder `exclude`. Gives one split or more."""
-
-
-class FileSource(Source):
-    def __init__(self, paths: Paths, limit: int | None) -> None:
-        require_at_least(1, limit=limit)
-        self._patterns, self._limit = as_patterns(paths), limit
-
-    def plan(self, exclude: str | None = None) -> Plan:
-        return self.plan_for(list_files(self._patterns, exclude))
-
-    @abstractmethod
-    def plan_for(self, listing: Listing) -> Plan: ...
+    def plan_for(self, listing: Listing) -> Plan:
+        """Cuts files that are listed already."""
 
 
 @dataclass(frozen=True)
 class ReadTask:
-    """A split with its place in the plan. `skip_parts` were staged by an earlier run."""
+    """A split with its place in the plan.
+
+    Attributes:
+        route: For the keys of its chunks.
+        output_split: The split of the output that its rows go to, unless the input tells.
+        skip_parts: Those that an earlier run staged.
+    """
 
     index: int
     split: Split
     notices: tuple[str, ...] = ()
+    route: tuple[int, ...] = ()
+    output_split: str | None = None
     skip_parts: frozenset[int] = frozenset()
 
     def chunks(self) -> Iterator[Chunk]:
+        """Reads the split, and gives each chunk its key."""
         for part, chunk, is_last in with_ends(self.split.read()):
             if part not in self.skip_parts:
                 chunk = chunk.noting(*self.notices) if part == 0 else chunk
-                yield replace(chunk, key=ChunkKey((self.index, part), (is_last,)))
+                key = ChunkKey((self.index, part), (is_last,), self.route)
+                yield replace(chunk, key=key, split=self.output_split or chunk.split)
 
 
 def work_of(file: InputFile, compression: str | None) -> int:

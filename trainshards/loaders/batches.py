@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from trainshards.catalog.dataset import Dataset
-from trainshards.catalog.manifest import origin_of
 from trainshards.core.arrays import Array
-from trainshards.core.columns import IGNORED_LABEL
+from trainshards.core.columns import IGNORED_LABEL, LABELS, MASK, TOKENS, Column, with_role
 from trainshards.core.errors import JobError
+from trainshards.tasks.dialog.features import is_dialog
 
 Columns = Mapping[str, Sequence[Any]]
 Collation = Callable[[Columns], dict[str, Any]]
@@ -75,21 +75,32 @@ def dialog(columns: Columns, pad_id: int, decoder_start_id: int) -> dict[str, Ar
 def collation_for(
     dataset: Dataset, eod_id: int | None = None, eod_reset: bool | None = None
 ) -> Collation:
-    """By the job that made the rows. With an `eod_id`, any rows are a language model's."""
-    job = origin_of(dataset.manifest)[0] if dataset.manifest else None
-    facts = (dataset.manifest or {}).get("tokenizer") or {"ids": {}, "model": {}}
-    ids, model = facts["ids"], facts["model"]
-    if job in ("codegeex", "lm_corpus") or eod_id is not None or eod_reset is not None:
-        eod_id = _first(eod_id, dataset.settings.get("eod_id"), ids.get("eos"), ids.get("sep"))
+    """By the columns' roles. With an `eod_id`, any rows are a language model's."""
+    facts = (dataset.manifest and dataset.manifest["tokenizer"]) or {"ids": {}, "model": {}}
+    ids, model, settings = facts["ids"], facts["model"], dataset.settings
+    if settings.get("objective") == "causal_lm" or eod_id is not None or eod_reset is not None:
+        eod_id = _first(eod_id, settings.get("eod_id"), ids.get("eos"), ids.get("sep"))
         if eod_id is None:
             raise JobError(f"{dataset.path} records no end-of-document id. Pass eod_id.")
-        resets = _first(eod_reset, dataset.settings.get("eod_reset"), False)
-        return partial(causal_lm, eod_id=eod_id, eod_reset=bool(resets))
+        resets = _first(eod_reset, settings.get("eod_reset"), False)
+        collation = partial(causal_lm, eod_id=eod_id, eod_reset=bool(resets))
+        return partial(_by_role, collation, dataset.schema)
     pad_id = _first(model.get("pad_token_id"), ids.get("pad"), 0)
-    if {"token_types", "labels"} <= set(dataset.columns):
+    if is_dialog(dataset.columns):
         start_id = model.get("decoder_start_token_id", pad_id)
         return partial(dialog, pad_id=pad_id, decoder_start_id=start_id)
-    return partial(padded, pads={"input_ids": pad_id})
+    pads = {column.name: column.pad for column in dataset.schema if column.pad is not None}
+    pads.setdefault("input_ids", pad_id)
+    return partial(padded, pads=pads)
+
+
+def _by_role(collation: Collation, schema: Sequence[Column], columns: Columns) -> dict[str, Any]:
+    """Hands `collation` the columns under the names that a batch has for their roles."""
+    named = dict(columns)
+    for role, name in ((TOKENS, "input_ids"), (MASK, "loss_mask"), (LABELS, "labels")):
+        if found := [column.name for column in with_role(schema, role) if column.name in columns]:
+            named.setdefault(name, columns[found[0]])
+    return collation(named)
 
 
 def _first(*choices: Any) -> Any:

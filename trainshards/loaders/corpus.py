@@ -8,14 +8,14 @@ import numpy as np
 import numpy.typing as npt
 
 from trainshards.catalog.opening import find_shards
-from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of
+from trainshards.catalog.shard import StoredShard
+from trainshards.core.arrays import Array, Ragged, is_list, narrowed, offsets_of
+from trainshards.core.columns import TOKENS, columns_of, with_role
+from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
-from trainshards.formats.base import Reader
 from trainshards.formats.bin import BinReader
 from trainshards.formats.megatron import MegatronReader
 from trainshards.storage.locations import PathLike
-
-_ID_COLUMNS = ("input_ids", "tokens")
 
 
 class Corpus:
@@ -33,8 +33,9 @@ class Corpus:
     def __init__(self, path: PathLike, split: str = "train") -> None:
         self.num_words = 0
         self._origin: tuple[PathLike, str] | None = path, split
-        readers = [shard.open() for shard in find_shards(path, split, None)[0]]
-        self._hold([part for reader in readers for part in self._read(reader, path)])
+        self._hold(
+            [part for shard in find_shards(path, split, None)[0] for part in self._read(shard)]
+        )
 
     @classmethod
     def of_ids(cls, ids: npt.ArrayLike) -> "Corpus":
@@ -79,7 +80,8 @@ class Corpus:
         self._starts: list[int] = offsets_of([len(part) for part in self._parts]).tolist()
         self.length = self._starts[-1]
 
-    def _read(self, reader: Reader, path: Any) -> Iterator[Array]:
+    def _read(self, shard: StoredShard) -> Iterator[Array]:
+        reader = shard.open()
         if isinstance(reader, BinReader):
             self.num_words += int(reader.words.sum())
             yield reader.tokens
@@ -88,9 +90,11 @@ class Corpus:
         elif reader.rows:
             pieces = []
             for table in reader.tables():
-                if not (names := [name for name in _ID_COLUMNS if name in table.column_names]):
-                    raise JobError(f"{path} has no column `input_ids` or `tokens`.")
-                pieces.append(narrowed(Ragged.from_arrow(table[names[0]]).values))
+                lists = [field.name for field in table.schema if is_list(field.type)]
+                columns = shard.columns or columns_of(with_usual_roles(table.select(lists)))
+                if not (ids := with_role(columns, TOKENS)):
+                    raise JobError(f"{shard.path} has no column of token ids, such as `input_ids`.")
+                pieces.append(narrowed(Ragged.from_arrow(table[ids[0].name]).values))
                 if "num_words" in table.column_names:
                     self.num_words += int(table["num_words"].to_numpy().sum())
             yield np.concatenate(pieces)

@@ -12,6 +12,7 @@ from trainshards.loaders.pytorch import ShardDataset, collator_for
 from trainshards.loaders.samplers import EvalSampler, TrainSampler
 from trainshards.ops.validation import VALIDATION
 from trainshards.storage.locations import PathLike
+from trainshards.tasks.dialog.options import LoadingOptions
 
 try:
     from lightning.pytorch import LightningDataModule
@@ -48,9 +49,10 @@ class DialogDataModule(LightningDataModule):
         self.train_dataset = ShardDataset(train)
         self.test_dataset = ShardDataset(path, VALIDATION) if has_validation else None
         self.collate_fn, self.seed, self.consumed_samples = collator_for(train), seed, 0
-        self.train_batchsize = train_batchsize or train.settings.get("train_batchsize", 2)
-        self.valid_batchsize = valid_batchsize or train.settings.get("valid_batchsize", 2)
-        workers = train.settings.get("dataloader_num_workers", 4)
+        recorded = vars(LoadingOptions()) | train.settings
+        self.train_batchsize = train_batchsize or recorded["train_batchsize"]
+        self.valid_batchsize = valid_batchsize or recorded["valid_batchsize"]
+        workers = recorded["dataloader_num_workers"]
         self._workers = workers if dataloader_num_workers is None else dataloader_num_workers
 
     def train_dataloader(self) -> DataLoader:

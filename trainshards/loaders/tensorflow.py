@@ -41,7 +41,7 @@ def load(
     sampler = sampler_for(
         dataset, batch_size, shuffle=shuffle, seed=seed, consumed=consumed, **ranks
     )
-    columns = dataset._schema
+    columns = dataset.schema
 
     def flat_batches() -> Iterator[dict[str, Any]]:
         for indices in sampler:

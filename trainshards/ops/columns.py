@@ -1,38 +1,69 @@
-"""Adapts other people's columns to what a format can hold."""
+"""Steps that change which columns there are, or how they are declared."""
 
-import re
-from dataclasses import replace
-
-import pyarrow as pa
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from trainshards.core.arrays import contiguous
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import columns_of, is_auxiliary, with_columns
-from trainshards.core.errors import JobError
+from trainshards.core.columns import (
+    ROLES,
+    columns_of,
+    find_column,
+    is_auxiliary,
+    redeclared,
+    with_columns,
+)
+from trainshards.core.errors import UsageError, require_at_least
+from trainshards.ops.pad import require_paddable
 
 
-def with_float32(chunk: Chunk) -> Chunk:
-    narrow = [replace(c, dtype="float32") for c in columns_of(chunk.table) if c.dtype == "float64"]
-    rounded = {c: contiguous(chunk.table[c.name]).cast(c.arrow_type, safe=False) for c in narrow}
-    return chunk.with_table(with_columns(chunk.table, rounded))
+@dataclass(frozen=True)
+class Selection:
+    """Keeps the named columns, in that order."""
+
+    columns: Sequence[str]
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        if not chunk.table.num_rows:
+            return chunk
+        names = [find_column(chunk.table, name).name for name in self.columns]
+        names += filter(is_auxiliary, chunk.table.column_names)
+        return chunk.with_table(chunk.table.select(names))
 
 
-def with_plain_names(chunk: Chunk) -> Chunk:
-    """MindRecord allows only ASCII letters, digits and _."""
+@dataclass(frozen=True)
+class Redeclaration:
+    """Gives a column a role, an alignment and a pad."""
 
-    def plain(match: re.Match[str]) -> str:
-        return "_" if match[0].isascii() else f"u{ord(match[0]):04x}"
+    column: str
+    role: str
+    aligned_with: str | None
+    pad: int | None
 
-    old = chunk.table.column_names
-    new = [
-        name if is_auxiliary(name) else re.sub(r"\W", plain, name, flags=re.ASCII) for name in old
-    ]
-    if len(set(new)) < len(new):
-        raise JobError(
-            f"MindRecord allows ASCII letters, digits and _ in a name, which makes some of {old} "
-            "alike.\n--columns selects."
-        )
-    fields = [field.with_name(name) for field, name in zip(chunk.table.schema, new, strict=True)]
-    renamed = chunk.with_table(pa.Table.from_arrays(chunk.table.columns, schema=pa.schema(fields)))
-    pairs = zip(old, new, strict=True)
-    return renamed.noting(*(f"For MindRecord, {a!r} is named {b!r}." for a, b in pairs if a != b))
+    def __post_init__(self) -> None:
+        if self.role not in ROLES:
+            raise UsageError(f"role must be one of {ROLES}, got {self.role!r}")
+        require_at_least(-(2**63), pad=self.pad)
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        if not chunk.table.num_rows:
+            return chunk
+        column = find_column(chunk.table, self.column)
+        if self.aligned_with is not None:
+            require_paddable(column)
+            require_paddable(find_column(chunk.table, self.aligned_with))
+        declared = replace(column, role=self.role, aligned_with=self.aligned_with, pad=self.pad)
+        return chunk.with_table(redeclared(chunk.table, [declared]))
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Rounds 64-bit floats to 32 bits."""
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        wide = [column for column in columns_of(chunk.table) if column.dtype == "float64"]
+        narrow = [replace(column, dtype="float32") for column in wide]
+        rounded = {
+            c: contiguous(chunk.table[c.name]).cast(c.arrow_type, safe=False) for c in narrow
+        }
+        return chunk.with_table(with_columns(chunk.table, rounded))

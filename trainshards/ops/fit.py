@@ -1,173 +1,169 @@
-"""Fits documents of any length into rows of one length."""
+"""Fits documents of any length into rows of one length, with all their aligned columns."""
 
-import bisect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, ending_with, gather_ranges, ranks_within
+from trainshards.core.arrays import Array, Ragged, ending_with, gather_ranges, join_rows, narrowed
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
+    ATTENTION,
     IGNORED_LABEL,
+    LABELS,
+    MASK,
+    POSITIONS,
     RAGGED,
+    SEQ_LENGTHS,
     UNKNOWN,
     Column,
+    columns_of,
     find_column,
+    is_auxiliary,
     make_table,
     token_column,
+    with_role,
 )
-from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.core.errors import JobError, require_at_least
 from trainshards.inputs.token_ids import reject_bad_ids
-from trainshards.ops.pad import padded_windows
-
-METHODS = ("pad", "window", "concat", "pack")
+from trainshards.ops import placement
+from trainshards.ops.options import FitOptions
+from trainshards.ops.pad import aligned_columns, padded_column, reject_misaligned
 
 _TOKENS_PER_PIECE = 2**23
+_SEQ_LENGTHS = Column("seq_lengths", "int32", RAGGED, SEQ_LENGTHS)
 
 
-@dataclass(frozen=True)
-class _Rows:
-    """Row i is `lengths[i]` tokens from `starts[i]` on, and begins in document `documents[i]`.
+@dataclass(frozen=True, kw_only=True)
+class Fit(FitOptions):
+    """The one packer. Columns that are not aligned with `column` are dropped."""
 
-    `order`, if there is one, gives the ranges in which the tokens are rearranged first.
-    """
-
-    starts: Array
-    lengths: Array
-    documents: Array
-    order: tuple[Array, Array] | None = None
-
-
-@dataclass(frozen=True)
-class Fit:
-    """Reads `input_ids`, and `loss_mask` if it is there. Other columns are dropped."""
-
-    method: str
-    width: int
+    length: int
     eod_id: int
-    stride: int = 200
-    with_labels: bool = False
+    column: str
+    with_seq_lengths: bool
 
     def __post_init__(self) -> None:
-        require_at_least(1, length=self.width, stride=self.stride)
+        super().__post_init__()
+        require_at_least(1, length=self.length)
         require_at_least(0, eod_id=self.eod_id)
-        if self.method not in METHODS:
-            raise UsageError(f"method must be one of {METHODS}, got {self.method!r}")
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         if chunk.table.num_rows:
-            chunk = _checked(chunk)
+            chunk = self._checked(chunk)
         if not chunk.table.num_rows:
             yield chunk
             return
-        ids = Ragged.from_arrow(chunk.table["input_ids"])
-        has_mask = "loss_mask" in chunk.table.column_names
-        mask = Ragged.from_arrow(chunk.table["loss_mask"]) if has_mask else None
-        mask = mask and Ragged(mask.values.astype(np.uint8), mask.offsets)
-        if self.method in ("concat", "pack"):
-            ended = ending_with(ids, self.eod_id)
-            mask = mask and mask.extended(ended.lengths - ids.lengths, 0)
-            ids = ended
-        rows: _Rows = getattr(self, f"_{self.method}")(ids)
-        streams = [
-            gather_ranges(column.values, *rows.order).values if rows.order else column.values
-            for column in (ids, mask)
-            if column is not None
-        ]
-        real, slots = rows.lengths.sum(), len(rows.lengths) * self.width
-        kept = min(real, len(ids.values))
-        chunk = chunk.counting(
-            tokens_kept=kept, tokens_cut=len(ids.values) - kept, tokens_padded=slots - real
-        )
-        if self.method == "window":
-            chunk = chunk.counting(tokens_repeated=real - kept)
+        documents = self._documents(chunk.table)
+        ids = next(iter(documents.values()))
+        rows = self._placed(ids)
+        streams = {
+            column: gather_ranges(values, *rows.moves).values if rows.moves else values
+            for column, (values, _) in documents.items()
+        }
+        chunk = self._counted(chunk, rows.lengths, len(ids.values))
+        if self.fit != "pad":
+            chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
+        seq_lengths = rows.sequence_lengths().to_arrow() if self.with_seq_lengths else None
+
+        def piece(part: slice) -> tuple[pa.Table, Array]:
+            starts, lengths = rows.starts[part], rows.lengths[part]
+            columns: dict[Column, pa.Array] = {}
+            for column, values in streams.items():
+                columns |= padded_column(column, values, starts, lengths, self.length)
+            if self.with_labels:
+                columns = self._with_labels(columns, lengths)
+            if seq_lengths is not None:
+                columns[_SEQ_LENGTHS] = seq_lengths[part]
+            return make_table(columns), rows.documents[part]
+
         # Windows and padding can make a chunk many times larger, so it goes on in pieces.
-        step = max(1, _TOKENS_PER_PIECE // self.width)
-        pieces = (slice(start, start + step) for start in range(0, len(rows.starts), step))
-        yield from chunk.divided(
-            (self._table(streams, rows.starts[piece], rows.lengths[piece]), rows.documents[piece])
-            for piece in pieces
+        step = max(1, _TOKENS_PER_PIECE // self.length)
+        firsts = range(0, len(rows.starts), step)
+        yield from chunk.divided(piece(slice(first, first + step)) for first in firsts)
+
+    def _checked(self, chunk: Chunk) -> Chunk:
+        """Rows from somebody's own pipeline may hold anything."""
+        ids, aligned = (
+            find_column(chunk.table, self.column),
+            aligned_columns(chunk.table, self.column),
         )
-
-    def _table(self, streams: list[Array], starts: Array, lengths: Array) -> pa.Table:
-        ids = padded_windows(streams[0], starts, lengths, self.width, self.eod_id)
-        masks = [padded_windows(mask, starts, lengths, self.width, 0) for mask in streams[1:]]
-        if self.with_labels:
-            is_real = np.arange(self.width) < lengths[:, np.newaxis]
-            trains = masks[0].astype(bool) if masks else is_real
-            wide = np.result_type(ids.dtype, np.int32)
-            labels = np.where(trains, ids.astype(wide), wide.type(IGNORED_LABEL))
-            named = {"input_ids": ids, "attention_mask": is_real.view(np.uint8), "labels": labels}
-            columns = {Column(name, wide.name, RAGGED): matrix for name, matrix in named.items()}
-        else:
-            columns = dict(
-                zip(map(token_column, ("input_ids", "loss_mask")), (ids, *masks), strict=False)
-            )
-        return make_table(
-            {c: Ragged.from_matrix(matrix).to_arrow() for c, matrix in columns.items()}
-        )
-
-    def _pad(self, ids: Ragged) -> _Rows:
-        lengths = np.minimum(ids.lengths, self.width)
-        return _Rows(ids.offsets[:-1], lengths, np.arange(len(lengths)))
-
-    def _window(self, ids: Ragged) -> _Rows:
-        """The last window ends with its document."""
-        stride = min(self.stride, self.width)
-        last_starts = np.maximum(ids.lengths - self.width, 0)
-        documents, numbers = ranks_within(1 + -(-last_starts // stride))
-        starts = ids.offsets[documents] + np.minimum(numbers * stride, last_starts[documents])
-        return _Rows(starts, np.minimum(ids.lengths, self.width)[documents], documents)
-
-    def _concat(self, ids: Ragged) -> _Rows:
-        starts = np.arange(0, len(ids.values), self.width)
-        documents = np.searchsorted(ids.offsets, starts, side="right") - 1
-        return _Rows(starts, np.minimum(len(ids.values) - starts, self.width), documents)
-
-    def _pack(self, ids: Ragged) -> _Rows:
-        """Long documents give full rows and a remainder. Rows go by their first token's place."""
-        documents, numbers = ranks_within(-(-ids.lengths // self.width))
-        starts = ids.offsets[documents] + numbers * self.width
-        lengths = np.minimum(ids.offsets[documents + 1] - starts, self.width)
-        bins = _best_fit(lengths, self.width)
-        first_pieces = np.unique(bins, return_index=True)[1]
-        order = np.argsort(first_pieces[bins], kind="stable")
-        first_pieces.sort()
-        row_starts = np.flatnonzero(np.isin(order, first_pieces))
-        packed = Ragged.from_lengths(ids.values, np.add.reduceat(lengths[order], row_starts))
-        moves = (starts[order], lengths[order])
-        return _Rows(packed.offsets[:-1], packed.lengths, documents[first_pieces], moves)
-
-
-def _checked(chunk: Chunk) -> Chunk:
-    """Rows from somebody's own pipeline may hold anything."""
-    ids = find_column(chunk.table, "input_ids")
-    if not (ids.is_integer or ids.dtype == UNKNOWN) or len(ids.shape) != 1:
-        raise JobError(f"Column 'input_ids' is {ids.describe()}, not lists of integers.")
-    chunk = reject_bad_ids(chunk, "input_ids")
-    if "loss_mask" not in chunk.table.column_names or not chunk.table.num_rows:
+        if not (ids.is_integer or ids.dtype == UNKNOWN) or len(ids.shape) != 1:
+            raise JobError(f"Column {ids.name!r} is {ids.describe()}, not lists of integers.")
+        for column in columns_of(chunk.table):
+            if column.shape and column not in (ids, *aligned) and not is_auxiliary(column.name):
+                chunk = chunk.noting(
+                    f"Column {column.name!r} is left out, since it is not aligned with "
+                    f"{ids.name!r}. DeclareColumn aligns it."
+                )
+        chunk = reject_bad_ids(reject_misaligned(chunk, ids.name, aligned), ids.name)
+        for column in with_role(aligned, MASK):
+            mask = Ragged.from_arrow(chunk.table[column.name])
+            is_bad = mask.rows_with((mask.values != 0) & (mask.values != 1))
+            chunk = chunk.rejecting(is_bad, "the loss mask is not a 0 or a 1 for each id")
         return chunk
-    if not (column := find_column(chunk.table, "loss_mask")).is_number or len(column.shape) != 1:
-        raise JobError(f"Column 'loss_mask' is {column.describe()}, not lists of numbers.")
-    rows, mask = (Ragged.from_arrow(chunk.table[name]) for name in ("input_ids", "loss_mask"))
-    is_bad = (mask.lengths != rows.lengths) | mask.rows_with(
-        (mask.values != 0) & (mask.values != 1)
-    )
-    return chunk.rejecting(is_bad, "the loss mask is not a 0 or a 1 for each id")
+
+    def _documents(self, table: pa.Table) -> dict[Column, Ragged]:
+        """The ids first. Documents that will be joined end with the EOD."""
+        read = Ragged.from_arrow(table[self.column])
+        ids = ending_with(read, self.eod_id) if self.joins_documents else read
+        documents = {replace(token_column(self.column), pad=self.eod_id): ids}
+        for column in aligned_columns(table, self.column):
+            rows = Ragged.from_arrow(table[column.name])
+            if column.role == MASK:
+                column = replace(column, dtype="int64", aligned_with=self.column)
+                rows = Ragged(rows.values.astype(np.uint8), rows.offsets)
+            if self.joins_documents:
+                rows = _beside_eod(column, rows, ids.lengths - read.lengths)
+            documents[column] = rows
+        return documents
+
+    def _placed(self, ids: Ragged) -> placement.Placement:
+        if self.fit == "window":
+            return placement.slide(ids, self.length, self.sliding_stride)
+        methods = {"pad": placement.cut, "concat": placement.concatenate, "pack": placement.pack}
+        return methods[self.fit](ids, self.length)
+
+    def _counted(self, chunk: Chunk, lengths: Array, tokens: int) -> Chunk:
+        real = lengths.sum()
+        kept, padding = min(real, tokens), len(lengths) * self.length - real
+        chunk = chunk.counting(tokens_kept=kept, tokens_cut=tokens - kept, tokens_padded=padding)
+        return chunk.counting(tokens_repeated=real - kept) if self.fit == "window" else chunk
+
+    def _with_labels(
+        self, columns: dict[Column, pa.Array], lengths: Array
+    ) -> dict[Column, pa.Array]:
+        """An attention mask, and labels that take the loss mask in, all in one type."""
+        ids_column, *others = columns
+        ids = columns[ids_column].values.to_numpy()
+        trains = is_real = (np.arange(self.length) < lengths[:, np.newaxis]).ravel()
+        labels = ids
+        for column in with_role(others, MASK):
+            trains = trains & (columns[column].values.to_numpy() != 0)
+        for column in with_role(others, LABELS):
+            labels = columns[column].values.to_numpy()
+        wide = np.result_type(ids.dtype, labels.dtype, np.int32)
+        made = {
+            replace(ids_column, dtype=wide.name): ids,
+            Column("attention_mask", wide.name, RAGGED, ATTENTION, self.column, 0): is_real.view(
+                np.uint8
+            ),
+            Column("labels", wide.name, RAGGED, LABELS, self.column, IGNORED_LABEL): np.where(
+                trains, labels.astype(wide), wide.type(IGNORED_LABEL)
+            ),
+        }
+        rest = {c: columns[c] for c in others if c.role not in (MASK, LABELS, ATTENTION)}
+        return {
+            c: Ragged.from_matrix(v.reshape(-1, self.length)).to_arrow() for c, v in made.items()
+        } | rest
 
 
-def _best_fit(lengths: Array, capacity: int) -> Array:
-    """From the longest down, each piece goes to the fullest bin with room. Returns its bin."""
-    bins = np.empty(len(lengths), np.int64)
-    with_room: list[tuple[int, int]] = []
-    count = 0
-    order = np.argsort(-lengths, kind="stable")
-    for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        place = bisect.bisect_left(with_room, (length, 0))
-        room, bins[piece] = with_room.pop(place) if place < len(with_room) else (capacity, count)
-        count = max(count, int(bins[piece]) + 1)
-        if room > length:
-            bisect.insort(with_room, (room - length, int(bins[piece])))
-    return bins
+def _beside_eod(column: Column, rows: Ragged, added: Array) -> Ragged:
+    """An EOD that is added is a real token in the next position, and is not trained on."""
+    if column.is_integer:
+        rows = Ragged(narrowed(rows.values), rows.offsets)
+    if column.role == POSITIONS:
+        last = rows.values[rows.offsets[1:][added > 0] - 1].astype(np.int64)
+        return join_rows(rows, Ragged.from_lengths(narrowed(last + 1), added))
+    return rows.extended(added, 1 if column.role == ATTENTION else column.pad or 0)

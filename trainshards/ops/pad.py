@@ -1,18 +1,29 @@
-"""Makes rows of one length."""
+"""Cuts and pads rows to one length: a column of ids, and all that are aligned with it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, gather_ranges, holds, narrowed
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import RAGGED, UNKNOWN, Column, find_column, with_columns
-from trainshards.core.errors import JobError
+from trainshards.core.columns import (
+    MASK,
+    RAGGED,
+    UNKNOWN,
+    Column,
+    columns_of,
+    find_column,
+    with_columns,
+)
+from trainshards.core.errors import JobError, UsageError, require_at_least
 
 
 def padded_windows(values: Array, starts: Array, lengths: Array, width: int, pad: int) -> Array:
     """A matrix whose row i is `lengths[i]` values from `starts[i]` on, and then `pad`."""
-    # A piece of a chunk needs only its own stretch of the values.
+    # A piece of a chunk needs only its own range of the values.
     first = starts.min(initial=len(values))
     values = values[first : starts.max(initial=0) + width]
     if values.dtype.kind != "f":
@@ -24,21 +35,78 @@ def padded_windows(values: Array, starts: Array, lengths: Array, width: int, pad
     return gather_ranges(backed, ranges, sizes).values.reshape(-1, width)
 
 
-def pad_chunk(chunk: Chunk, length: int, pads: Mapping[str, int]) -> Chunk:
-    """Cuts or pads each column of `pads` on the right. Tokens are counted in the first."""
-    if not chunk.table.num_rows:
-        return chunk
-    if "loss_mask" in chunk.table.column_names and "loss_mask" not in pads:
-        pads = {**pads, "loss_mask": 0}
-    padded, lengths = {}, []
-    for name, pad in pads.items():
-        column = _paddable(find_column(chunk.table, name), pad)
-        rows = Ragged.from_arrow(chunk.table[name])
-        lengths.append(rows.lengths)
-        kept = np.minimum(rows.lengths, length)
-        matrix = padded_windows(rows.values, rows.offsets[:-1], kept, length, pad)
-        padded[column] = Ragged.from_matrix(matrix).to_arrow()
-    return count_fitted(chunk.with_table(with_columns(chunk.table, padded)), lengths[0], length)
+def padded_column(
+    column: Column, values: Array, starts: Array, lengths: Array, width: int
+) -> dict[Column, pa.Array]:
+    """`padded_windows` with the column's own pad. Its type is widened if the pad does not fit."""
+    pad = column.pad or 0
+    fits = column.dtype.startswith("float") or (column.is_integer and holds(column.dtype, pad, pad))
+    declared = replace(column, dtype=column.dtype if fits else "int64", shape=RAGGED, pad=pad)
+    return {
+        declared: Ragged.from_matrix(padded_windows(values, starts, lengths, width, pad)).to_arrow()
+    }
+
+
+def require_paddable(column: Column) -> None:
+    """Raises unless it holds flat lists of numbers."""
+    if len(column.shape) != 1 or not (column.is_number or column.dtype == UNKNOWN):
+        raise JobError(f"Cannot pad column {column.name!r}: it is {column.describe()}.")
+
+
+def aligned_columns(table: pa.Table, name: str) -> list[Column]:
+    """Those that are cut and padded with column `name`. A loss mask on its own goes with any."""
+    return [
+        column
+        for column in columns_of(table)
+        if column.name != name
+        and (column.aligned_with == name or (column.role == MASK and not column.aligned_with))
+    ]
+
+
+def reject_misaligned(chunk: Chunk, name: str, aligned: Sequence[Column]) -> Chunk:
+    """Rejects the records in which an aligned column is not as long as column `name`."""
+    chunk = chunk.rejecting_nulls([name, *(column.name for column in aligned)])
+    for column in aligned:
+        require_paddable(column)
+        own, theirs = (pc.list_value_length(chunk.table[one]) for one in (column.name, name))
+        differs = pc.not_equal(own, theirs).to_numpy()
+        chunk = chunk.rejecting(differs, f"{column.name!r} and {name!r} differ in length")
+    return chunk
+
+
+@dataclass(frozen=True)
+class Pad:
+    """Cuts or pads `column` on the right, with the columns aligned with it and those in `also`."""
+
+    length: int
+    pad_id: int
+    column: str
+    also: Mapping[str, int]
+
+    def __post_init__(self) -> None:
+        require_at_least(1, length=self.length)
+        require_at_least(0, pad_id=self.pad_id)
+        require_at_least(-(2**63), **self.also)
+        if self.column in self.also:
+            raise UsageError(f"{self.column!r} is both the column of ids and in `also`")
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        if not chunk.table.num_rows:
+            return chunk
+        pads = {self.column: self.pad_id, **self.also}
+        named = [replace(find_column(chunk.table, name), pad=pad) for name, pad in pads.items()]
+        aligned = [c for c in aligned_columns(chunk.table, self.column) if c.name not in pads]
+        for column in named:
+            require_paddable(column)
+        chunk = reject_misaligned(chunk.rejecting_nulls(self.also), self.column, aligned)
+        padded: dict[Column, pa.Array] = {}
+        for column in (*named, *aligned):
+            rows = Ragged.from_arrow(chunk.table[column.name])
+            kept = np.minimum(rows.lengths, self.length)
+            padded |= padded_column(column, rows.values, rows.offsets[:-1], kept, self.length)
+        lengths = Ragged.from_arrow(chunk.table[self.column]).lengths
+        chunk = chunk.with_table(with_columns(chunk.table, padded))
+        return count_fitted(chunk, lengths, self.length)
 
 
 def count_fitted(chunk: Chunk, lengths: Array, width: int) -> Chunk:
@@ -46,11 +114,3 @@ def count_fitted(chunk: Chunk, lengths: Array, width: int) -> Chunk:
     return chunk.counting(
         tokens_kept=kept, tokens_cut=lengths.sum() - kept, tokens_padded=width * len(lengths) - kept
     )
-
-
-def _paddable(column: Column, pad: int) -> Column:
-    """The column's declared type after padding: widened if the pad does not fit it."""
-    if len(column.shape) != 1 or not (column.is_number or column.dtype == UNKNOWN):
-        raise JobError(f"Cannot pad column {column.name!r}: it is {column.describe()}.")
-    fits = column.dtype.startswith("float") or (column.is_integer and holds(column.dtype, pad, pad))
-    return Column(column.name, column.dtype if fits else "int64", RAGGED)

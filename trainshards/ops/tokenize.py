@@ -1,5 +1,7 @@
 """Text to token ids."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 
 from trainshards.core.arrays import Ragged, ending_with, join_rows, narrowed
@@ -32,7 +34,7 @@ def encode_column(
     notices: list[str] = []
     if has_text.any():
         if tokenizer is None:
-            raise UsageError("the input holds text, so it needs --tokenizer")
+            raise UsageError("the input holds text, so it needs `tokenizer`")
         texts = chunk.table[column].drop_null().to_pylist()
         rows, notices = encoder_for(tokenizer).encode(
             [prefix + text for text in texts] if prefix else texts,
@@ -49,32 +51,38 @@ def encode_column(
     return chunk.with_table(with_columns(chunk.table, ids)).noting(*notices)
 
 
-def tokenize_documents(
-    chunk: Chunk,
-    tokenizer: SavedTokenizer | None,
-    *,
-    column: str = "text",
-    output: str = "input_ids",
-    add_special_tokens: bool = False,
-    eod_id: int | None = None,
-    backend: str = "auto",
-) -> Chunk:
-    """Replaces the text with its ids. A document that gives no token is rejected."""
-    if not chunk.table.num_rows:
-        return chunk
-    was_text = (
-        chunk.table[column].is_valid().to_numpy() if column in chunk.table.column_names else None
-    )
-    chunk = encode_column(
-        chunk, tokenizer, column, output, add_special_tokens=add_special_tokens, backend=backend
-    )
-    rows = Ragged.from_arrow(chunk.table[output])
-    table = chunk.table if column == output else chunk.table.drop_columns(column)
-    if eod_id is not None:
-        ended = ending_with(rows, eod_id, always=None if add_special_tokens else was_text)
-        table = with_columns(table, {token_column(output): ended.to_arrow()})
-    is_empty = rows.lengths == 0
-    if add_special_tokens and tokenizer and was_text is not None:
-        is_empty |= was_text & (rows.lengths <= len(encoder_for(tokenizer).reference.encode("")))
-    chunk = chunk.with_table(table).rejecting(is_empty, "the document has no token")
-    return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)
+@dataclass(frozen=True)
+class Tokenization:
+    """Replaces the text in `column` with its ids. A document that gives no token is rejected."""
+
+    tokenizer: SavedTokenizer | None
+    column: str
+    output: str
+    add_special_tokens: bool
+    eod_id: int | None
+    backend: str = field(compare=False)
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        if not chunk.table.num_rows:
+            return chunk
+        column, output, special = self.column, self.output, self.add_special_tokens
+        find_column(chunk.table, column)
+        if output == column or output not in chunk.table.column_names:
+            chunk = chunk.rejecting_nulls([column])
+        if not chunk.table.num_rows:
+            return chunk
+        was_text = chunk.table[column].is_valid().to_numpy()
+        chunk = encode_column(
+            chunk, self.tokenizer, column, output, add_special_tokens=special, backend=self.backend
+        )
+        rows = Ragged.from_arrow(chunk.table[output])
+        table = chunk.table if column == output else chunk.table.drop_columns(column)
+        if self.eod_id is not None:
+            ended = ending_with(rows, self.eod_id, always=None if special else was_text)
+            table = with_columns(table, {token_column(output): ended.to_arrow()})
+        is_empty = rows.lengths == 0
+        if special and self.tokenizer:
+            around = len(encoder_for(self.tokenizer).reference.encode(""))
+            is_empty |= was_text & (rows.lengths <= around)
+        chunk = chunk.with_table(table).rejecting(is_empty, "the document has no token")
+        return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)

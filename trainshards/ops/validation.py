@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,29 +20,32 @@ class ValidationSplit:
 
     fraction: float
     seed: int
-    root: str
+    root: str | None = field(default=None, compare=False)  # follows from the input
 
-    @classmethod
-    def among(cls, paths: Sequence[str], fraction: float, seed: int) -> "ValidationSplit":
+    def among(self, paths: Sequence[str]) -> "ValidationSplit":
+        """Takes the folder that the input's files share for the root."""
+        if not any("/" in path for path in paths):
+            return self
         folders = zip(*(path.split("/")[:-1] for path in paths), strict=False)
         shared = itertools.takewhile(lambda names: len(set(names)) == 1, folders)
-        return cls(fraction, seed, "".join(f"{names[0]}/" for names in shared))
+        return replace(self, root="".join(f"{names[0]}/" for names in shared))
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
-        if chunk.split == VALIDATION:
+        if chunk.split == VALIDATION or not self.fraction:
             yield chunk
             return
         places = chunk.places
         keys = np.array([self._key(origin) for origin in places.origins], np.uint64)
         hashes: Array = mixed(keys[places.origin_ids] ^ mixed(places.positions.astype(np.uint64)))
-        is_auxiliary = hashes / 2**64 < self.fraction
-        sides = (np.flatnonzero(flags) for flags in (~is_auxiliary, is_auxiliary))
-        kept, aside = chunk.divided((take_rows(chunk.table, rows), rows) for rows in sides)
-        yield kept
-        yield replace(aside, split=VALIDATION)
+        is_validation = hashes / 2**64 < self.fraction
+        sides = (np.flatnonzero(flags) for flags in (~is_validation, is_validation))
+        train, validation = chunk.divided((take_rows(chunk.table, rows), rows) for rows in sides)
+        yield train
+        yield replace(validation, split=VALIDATION)
 
     def _key(self, origin: Origin) -> int:
         # A lone database is named by its folder, which is the root itself.
-        name = origin.path.removeprefix(self.root) if origin.path.startswith(self.root) else ""
+        root, path = self.root, origin.path
+        name = path.removeprefix(root) if root is not None and path.startswith(root) else ""
         text = f"{self.seed} {origin.start} {name}".encode(errors="backslashreplace")
         return int.from_bytes(hashlib.sha256(text).digest()[:8], "little")

@@ -23,7 +23,7 @@ _PIECES_AT_ONCE = 256
 
 def tables_of(target: Target, order: ShardOrder) -> Iterator[pa.Table]:
     if isinstance(order.pieces, str):
-        tables = _shuffled(target, order, *_catalog(target.staging / order.pieces))
+        tables = _shuffled(target, order, *_chunk_list(target.staging / order.pieces))
     else:
         tables = (_load(target, order, piece) for piece in order.pieces)
     row = order.rows.start
@@ -83,6 +83,6 @@ def _shuffled(
 
 
 @functools.lru_cache(2)
-def _catalog(path: Location) -> tuple[list[Piece], Array]:
+def _chunk_list(path: Location) -> tuple[list[Piece], Array]:
     chunks = [Piece(*fields) for fields in json.loads(path.read_bytes())]
     return chunks, np.array([chunk.stop for chunk in chunks])

@@ -1,14 +1,15 @@
-"""What decides an output's bytes: the job, its settings, its input and the code's version."""
+"""What decides an output's rows: the input, the tokenizer, and each step with its settings."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
 
+from trainshards.catalog.manifest import Identity, Manifest
+from trainshards.sink.command import OWN_PIPELINE, Command
 from trainshards.storage.files import InputFile
 from trainshards.version import __version__
-
-Identity = dict[str, Any]
 
 _FILES_LISTED = 100
 
@@ -16,52 +17,103 @@ _FILES_LISTED = 100
 def make_identity(
     job: str,
     settings: Mapping[str, Any],
-    files: Sequence[InputFile],
     tokenizer: Mapping[str, Any] | None = None,
+    files: Sequence[InputFile] = (),
+    pipeline: list[list[dict[str, Any]]] | None = None,
 ) -> Identity:
+    """`pipeline` describes each path from a source to the sink. Without it there is no fingerprint.
+
+    The settings are no part of the fingerprint, since the steps' own are. Nor is the package's
+    version: a step whose rows a release corrects says so by its revision.
+    """
     listed = [{"path": file.path, "bytes": file.size, "version": file.version} for file in files]
+    input = {
+        "fingerprint": _digest(listed),
+        "file_count": len(files),
+        "bytes": sum(file.size for file in files),
+        "files": listed[:_FILES_LISTED],
+    }
     identity = {
         "job": job,
         "version": __version__,
         "settings": dict(sorted(settings.items())),
         "tokenizer": tokenizer,
-        "input": {
-            "fingerprint": _digest(listed),
-            "file_count": len(files),
-            "bytes": sum(file.size for file in files),
-            "files": listed[:_FILES_LISTED],
-        },
+        "input": input if pipeline else None,
+        "pipeline": pipeline,
+        "fingerprint": _digest([job, tokenizer, input, pipeline]) if pipeline else None,
     }
     # The round trip makes it equal to a copy that was read from a file.
-    return dict(json.loads(json.dumps(identity | {"fingerprint": _digest(identity)})))
+    return cast(Identity, json.loads(json.dumps(identity, default=str)))
 
 
-def anonymous_identity(
-    settings: Mapping[str, Any], tokenizer: Mapping[str, Any] | None
-) -> Identity:
-    """For a sink in somebody's own pipeline, where nothing is known of the steps before it."""
-    return make_identity("pipeline", settings, [], tokenizer) | {"input": None, "fingerprint": None}
+def has_same_rows(old: Manifest, new: Identity, command: Command) -> bool:
+    """Format version 1 describes no steps, but there the flags of one of our jobs decide them."""
+    if not (old["fingerprint"] and new["fingerprint"]):
+        return False
+    if old["format_version"] == 1:
+        return not differences(old, new, command)
+    return old["fingerprint"] == new["fingerprint"]
 
 
-def differences(old: Identity, new: Identity) -> list[str]:
+def settings_for_readers(old: Manifest, new: Identity, command: Command) -> dict[str, Any]:
+    """The settings that an output with the same rows should have now."""
+    methods = {name for name, effect in command.effects.items() if effect == "method"}
+    return {
+        name: old["settings"].get(name) if name in methods else value
+        for name, value in new["settings"].items()
+        if name in old["settings"] or name not in methods
+    }
+
+
+def differences(old: Identity, new: Identity, command: Command) -> list[str]:
     """Says what changed, a phrase for each thing."""
-    if new["fingerprint"] is None:
-        return ["a pipeline's own sink cannot tell whether that output is the same"]
+    if not (old["fingerprint"] and new["fingerprint"]):
+        which = "that output" if new["fingerprint"] else "this run"
+        return [f"nothing tells what {which} is made from, so the two cannot be compared"]
     if old["job"] != new["job"]:
         return [f"the job was {old['job']}, and is now {new['job']}"]
-    before, now = old["settings"], new["settings"]
-    changes = [
-        f"--{name} was {_shown(before.get(name))}, and is now {_shown(now.get(name))}"
-        for name in sorted({*before, *now})
-        if before.get(name) != now.get(name)
-    ]
-    if old["version"] != new["version"]:
-        changes.append(f"beam-jobs was version {old['version']}, and is now {new['version']}")
+    deciding = [name for name, effect in command.effects.items() if effect == "rows"]
+    changes = list(_changes(old["settings"], new["settings"], deciding, "`{}`"))
+    # A job's flags say it all, and in the user's own words.
+    changes += _step_changes(old.get("pipeline"), new["pipeline"] or [], new["job"], bool(changes))
     if old["tokenizer"] != new["tokenizer"]:
         changes.append("the tokenizer is another")
-    if old["input"] != new["input"]:
+    if old["input"] and new["input"] and old["input"] != new["input"]:
         changes.append(_input_change(old["input"], new["input"]))
     return changes
+
+
+def _changes(
+    old: Mapping[str, Any], new: Mapping[str, Any], names: Any, form: str
+) -> Iterator[str]:
+    for name in sorted(names):
+        if (before := old.get(name)) != (now := new.get(name)):
+            yield f"{form.format(name)} was {_shown(before)}, and is now {_shown(now)}"
+
+
+def _step_changes(old: Any, new: list[list[dict[str, Any]]], job: str, is_told: bool) -> list[str]:
+    before, now = (list(itertools.chain.from_iterable(paths or ())) for paths in (old, new))
+    revisions = {step["name"]: step.get("revision", 0) for step in before}
+    changes = [
+        f"beam-jobs {__version__} corrects the rows of {step['name']}"
+        for step in now
+        if step.get("revision", 0)
+        != revisions.get(step["name"], step.get("revision", 0) if old else 0)
+    ]
+    if not old or (is_told and job != OWN_PIPELINE):
+        return changes
+    names_before, names = (" | ".join(step["name"] for step in steps) for steps in (before, now))
+    if names_before != names:
+        return [*changes, f"the steps were {names_before}, and are now {names}"]
+    for one, other in zip(before, now, strict=True):
+        if one.get("code") != other.get("code"):
+            changes.append(f"the code of {other['name']}, or a value that it uses, has changed")
+        settings = one["settings"], other["settings"]
+        changes += (
+            f"in {other['name']}, {c}"
+            for c in _changes(*settings, {*settings[0], *settings[1]} - {"tokenizer"}, "{}")
+        )
+    return list(dict.fromkeys(changes))
 
 
 def _input_change(old: dict[str, Any], new: dict[str, Any]) -> str:
@@ -84,4 +136,6 @@ def _shown(value: Any) -> str:
 
 
 def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[
+        :32
+    ]

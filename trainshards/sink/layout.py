@@ -10,13 +10,20 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from trainshards import storage
-from trainshards.catalog.manifest import CREATOR, FORMAT_VERSION, REJECTS, Manifest, describe_file
+from trainshards.catalog.manifest import (
+    CREATOR,
+    FORMAT_VERSION,
+    REJECTS,
+    Manifest,
+    describe_file,
+)
 from trainshards.core.chunk import Numbering
 from trainshards.core.columns import is_auxiliary
 from trainshards.core.errors import JobError
 from trainshards.core.keys import is_whole
 from trainshards.core.profile import Profile, merge_profiles
 from trainshards.formats.base import Format
+from trainshards.sink.counts import add_up
 from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.staging import Receipt
 from trainshards.sink.target import Target
@@ -39,7 +46,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardOrder:
-    """`rows` count within the split. Its `pieces` are named by a catalog if it is shuffled.
+    """`rows` count within the split. If it is shuffled, `pieces` names a file that lists them.
 
     A shard that has a `name` is a family of its own.
     """
@@ -67,14 +74,13 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     receipts = sorted(unordered, key=lambda receipt: (receipt.key, receipt.name))
     _check_complete(target, receipts)
     profile = merge_profiles(receipt.profile for receipt in receipts)
-    counts = Counter(records_read=0, records_rejected=0, rows_written=profile.rows)
-    for receipt in receipts:
-        counts.update(receipt.counts)
+    counts, counts_by_step = add_up((receipt.counts for receipt in receipts), profile.rows)
     rejects_path = target.waiting / REJECTS
     reasons = write_rejects(target, receipts, rejects_path)
-    check_rejects(counts, reasons, target.max_reject_fraction, rejects_path)
+    check_rejects(counts, reasons, target.permissions.max_reject_fraction, rejects_path)
 
-    notices = list(dict.fromkeys(notice for receipt in receipts for notice in receipt.notices))
+    distinct = dict.fromkeys(notice for receipt in receipts for notice in receipt.notices)
+    notices = list(map(target.spelled, distinct))
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
     whole = _whole_chunks(receipts)
@@ -87,7 +93,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
         if not filled:
             raise JobError(
                 f"No row is left for the split {split!r}, so nothing was written.\n"
-                "Check its input, or choose another --validation_fraction."
+                "Check its input, or choose another `validation_fraction`."
             )
         rows = sum(receipt.profile.rows for receipt in filled)
         if target.num_shards and target.num_shards > rows:
@@ -97,7 +103,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
         orders += _orders(target, filled, [whole[receipt.name] for receipt in filled], profile)
     target.progress.report("laid_out", rows=sum(len(order.rows) for order in orders))
     saved = _tokenizer_files(target)
-    draft = {
+    draft: Manifest = {
         "creator": CREATOR,
         "format_version": FORMAT_VERSION,
         **target.identity,
@@ -107,7 +113,8 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
             for entry in profile.by_column
             if entry.column.shape
         },
-        "counts": dict(counts),
+        "counts": counts,
+        "counts_by_step": counts_by_step,
         "reject_reasons": reasons,
         "notices": notices,
         "splits": {
@@ -115,6 +122,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
         },
         "formats": [format.name for format in target.formats if not format.is_beside_shards],
         "files": [describe_file(target.waiting / path, path) for path in (REJECTS, *saved)],
+        "shards": [],
     }
     return Layout(draft, orders)
 
@@ -133,7 +141,7 @@ def _whole_chunks(receipts: list[Receipt]) -> dict[str, Piece]:
     for _, group in itertools.groupby(receipts, lambda receipt: receipt.key.path[:2]):
         part = list(group)
         pieces |= {one.name: Piece(one.name, 0, one.profile.rows, records) for one in part}
-        records += sum(one.counts.get("records_read", 0) for one in part)
+        records += sum(one.counts["records_read"] for one in part)
     return pieces
 
 
@@ -142,8 +150,10 @@ def _orders(
 ) -> Iterator[ShardOrder]:
     """For one split. Its types are those of all splits, so that they agree."""
     own = merge_profiles(receipt.profile for receipt in receipts)
-    split, numbered = receipts[0].split, receipts[0].numbered
-    catalog = None if target.shuffle_seed is None else _write_catalog(target, chunks)
+    split, numbered = receipts[0].split, _numberings(receipts)
+    if len({receipt.shard is None for receipt in receipts}) > 1:
+        raise JobError("`per_file` must be set on all the sources of a sink, or on none.")
+    chunk_list = None if target.shuffle_seed is None else _write_chunk_list(target, chunks)
     for format in target.formats:
         profile = replace(overall, rows=own.rows, size=own.size).only(format.takes)
         format.check(profile)
@@ -152,9 +162,9 @@ def _orders(
             continue
         usual = 1 if format.prefers_one_shard else even_shard_count(own.size)
         count = 1 if format.is_beside_shards else min(target.num_shards or usual, own.rows)
-        for index, (rows, pieces) in enumerate(_deal(chunks, count)):
+        for index, (rows, pieces) in enumerate(_even_runs(chunks, count)):
             yield ShardOrder(
-                format, split, index, count, profile, numbered, rows, catalog or pieces
+                format, split, index, count, profile, numbered, rows, chunk_list or pieces
             )
 
 
@@ -168,16 +178,20 @@ def _named_orders(
         sizes[receipt.shard] += receipt.profile.size
     lengths = [sum(chunk.stop for chunk in pieces) for pieces in shards.values()]
     largest = replace(profile, rows=max(lengths), size=max(sizes.values()))
-    split, numbered, stop = receipts[0].split, receipts[0].numbered, 0
+    split, numbered, stop = receipts[0].split, _numberings(receipts), 0
     for index, (name, pieces) in enumerate(shards.items()):
         rows = range(stop, stop := stop + lengths[index])
         yield ShardOrder(format, split, index, len(shards), largest, numbered, rows, pieces, name)
 
 
-def _write_catalog(target: Target, chunks: list[Piece]) -> str:
+def _numberings(receipts: list[Receipt]) -> tuple[Numbering, ...]:
+    return tuple(dict.fromkeys(one for receipt in receipts for one in receipt.numbered))
+
+
+def _write_chunk_list(target: Target, chunks: list[Piece]) -> str:
     """Every shuffled shard may need every chunk, and the list is too long for each order."""
     content = json.dumps(chunks).encode()
-    name = f"catalog-{hashlib.sha256(content).hexdigest()[:32]}.json"
+    name = f"chunks-{hashlib.sha256(content).hexdigest()[:32]}.json"
     storage.write_atomically(target.staging / name, [content], scratch=target.scratch, durable=True)
     return name
 
@@ -195,7 +209,7 @@ def _tokenizer_files(target: Target) -> list[str]:
     return [f"{TOKENIZER_FOLDER}/{name}" for name in names]
 
 
-def _deal(chunks: list[Piece], count: int) -> Iterator[tuple[range, list[Piece]]]:
+def _even_runs(chunks: list[Piece], count: int) -> Iterator[tuple[range, list[Piece]]]:
     """Cuts the rows, in order, into `count` runs that differ by one row at most."""
     starts = [0, *itertools.accumulate(chunk.stop for chunk in chunks)]
     for index in range(count):

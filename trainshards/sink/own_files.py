@@ -18,7 +18,7 @@ def read_plan(output: Location) -> dict[str, Any] | None:
 def check_ours(output: Location) -> list[str]:
     """Returns the files in the folder, after checking that a manifest or a plan lists each."""
     if output.is_file():
-        raise JobError(f"{output} is a file, and the output is a folder. Choose another --output.")
+        raise JobError(f"{output} is a file, and the output is a folder. Choose another `output`.")
     ours = set()
     if manifest := read_manifest(output):
         ours |= {MANIFEST, *(file["path"] for file in files_of(manifest))}
@@ -29,12 +29,12 @@ def check_ours(output: Location) -> list[str]:
         if path == MANIFEST and path not in ours:
             raise JobError(
                 f"{output / MANIFEST} is damaged, or another tool's, so nothing shows which files "
-                "are ours.\nChoose a new --output, or delete the folder yourself."
+                "are ours.\nChoose a new `output`, or delete the folder yourself."
             )
         if path not in ours:
             raise JobError(
                 f"{output} holds {path}, which beam-jobs did not write, so it leaves the folder "
-                "alone.\nChoose an empty or new --output, or move such files away."
+                "alone.\nChoose an empty or new `output`, or move such files away."
             )
         present.append(path)
     return present

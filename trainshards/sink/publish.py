@@ -12,7 +12,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 from trainshards import storage
 from trainshards.catalog.manifest import (
@@ -22,7 +22,6 @@ from trainshards.catalog.manifest import (
     Manifest,
     file_fault,
     files_of,
-    read_manifest,
 )
 from trainshards.core.errors import JobError
 from trainshards.sink.lock import LOCK_FILE
@@ -88,7 +87,7 @@ def _complete(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -
         "shards": [asdict(shard) for shard in ordered if shard.format in draft["formats"]],
     }
     # The round trip makes it equal to a copy that was read from a file.
-    return dict(json.loads(json.dumps(draft | listed)))
+    return cast(Manifest, json.loads(json.dumps({**draft, **listed})))
 
 
 def _can_finish(output: Location, plan: dict[str, Any]) -> bool:
@@ -107,7 +106,7 @@ def _carry_out(output: Location, plan: dict[str, Any]) -> None:
     waiting = output / plan["waiting"]
     new_files = [file["path"] for file in files_of(plan["manifest"])]
     to_move = sorted(set(new_files).intersection(storage.files_under(waiting)))
-    if to_move or read_manifest(output) != plan["manifest"]:
+    if to_move or storage.read_json(output / MANIFEST) != plan["manifest"]:
         storage.remove(output / MANIFEST)
         storage.sync(output)
         # Going by what is really there, a tampered plan cannot reach outside the folder.

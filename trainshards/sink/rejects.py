@@ -9,6 +9,7 @@ from typing import Any
 from trainshards import storage
 from trainshards.core.chunk import Reject
 from trainshards.core.errors import JobError
+from trainshards.core.rows import REJECTS_LOGGED
 from trainshards.sink.staging import Receipt, load_rejects
 from trainshards.sink.target import Target
 from trainshards.storage.listing import natural_key
@@ -28,6 +29,7 @@ def write_rejects(
 
     def lines() -> Iterator[bytes]:
         for reject in _in_order(target, receipts):
+            reject = reject._replace(reason=target.spelled(reject.reason))
             if reject.reason in first or len(first) < _REASONS_TRACKED:
                 first.setdefault(reject.reason, reject)
                 tally[reject.reason] += 1
@@ -47,15 +49,19 @@ def check_rejects(
     read, rejected = counts["records_read"], counts["records_rejected"]
     details = [*(f"  {line}" for line in reason_lines(reasons)), f"All of them are in {path}."]
     if not counts["rows_written"]:
+        if filtered := counts["records_filtered"]:
+            problem = f"Of {read:,} records, {filtered:,} were filtered and {rejected:,} rejected"
+            raise JobError(f"{problem}, so nothing was written.")
         if not rejected:
             raise JobError("The input holds no record, so nothing was written.")
         raise JobError("\n".join([f"No record is usable; {rejected:,} were rejected:", *details]))
-    if rejected and rejected / read > allowed:
+    # ChunksToDicts was told to go on without those that it logged.
+    if (rejected - counts.get(REJECTS_LOGGED, 0)) / max(1, read) > allowed:
         headline = (
             f"{rejected:,} of {read:,} records ({rejected / read:.2%}) were rejected, "
-            f"more than --max_reject_fraction {allowed:g} allows:"
+            f"more than `max_reject_fraction` {allowed:g} allows:"
         )
-        remedy = "Mend them, or raise --max_reject_fraction to go on without them."
+        remedy = "Mend them, or raise `max_reject_fraction` to go on without them."
         raise JobError("\n".join([headline, *details, remedy]))
 
 
@@ -71,15 +77,16 @@ def _in_order(target: Target, receipts: Sequence[Receipt]) -> Iterator[Reject]:
     for _, group in itertools.groupby(receipts, lambda receipt: receipt.key.path[0]):
         parts = list(group)
         spans = [receipt.line_span for receipt in parts if receipt.line_span]
-        shift = lines_before[spans[0].path] if spans else 0
+        # Several sources may read one file, each from its start.
+        shift = lines_before[spans[0].path] if spans and spans[0].start else 0
         for receipt in parts:
             if receipt.counts["records_rejected"]:
                 for reject in sorted(load_rejects(target, receipt.name), key=_by_place):
                     yield (
                         reject._replace(position=int(reject.position) + shift) if shift else reject
                     )
-        for path, lines in spans:
-            lines_before[path] += lines
+        if spans:
+            lines_before[spans[0].path] = shift + max(span.lines for span in spans)
 
 
 def _by_place(reject: Reject) -> tuple[Any, ...]:

@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import cast
 
 from trainshards import storage
 from trainshards.catalog.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
     REJECTS,
     WORK_FOLDER,
     FileEntry,
@@ -16,8 +19,7 @@ from trainshards.catalog.manifest import (
 )
 from trainshards.core.errors import JobError
 from trainshards.core.keys import is_whole
-from trainshards.inputs.plan import ReadTask
-from trainshards.sink.identity import differences
+from trainshards.sink.identity import differences, has_same_rows, settings_for_readers
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import remove_staging
 from trainshards.sink.rejects import check_rejects
@@ -32,23 +34,35 @@ _IDENTITY_FILE = "identity.json"
 
 @dataclass(frozen=True)
 class Remainder:
-    """What an earlier run staged, and what is left to read."""
+    """What an earlier run staged, and for each split that is left, the parts that are done."""
 
     kept: list[Receipt]
-    tasks: list[ReadTask]
+    splits: dict[int, frozenset[int]]
 
 
-def up_to_date(target: Target, *, read_files: bool) -> Manifest | None:
-    """Returns the manifest, if the folder already holds what this run would write."""
+def up_to_date(target: Target) -> Manifest | None:
+    """Returns the manifest, if the folder already holds the rows that this run would write."""
     manifest = _same_run(target)
-    if manifest is None or _first_fault(target, manifest, read_files):
+    if manifest is None or _first_fault(target, manifest):
         return None
     # The threshold does not change the bytes, so it is no part of the fingerprint.
-    rejects = target.output / REJECTS
-    check_rejects(
-        manifest["counts"], manifest["reject_reasons"], target.max_reject_fraction, rejects
-    )
+    allowed = target.permissions.max_reject_fraction
+    check_rejects(manifest["counts"], manifest["reject_reasons"], allowed, target.output / REJECTS)
     return manifest
+
+
+def has_stale_settings(target: Target, manifest: Manifest) -> bool:
+    """Whether an option changed that is only recorded, for the loaders to go by."""
+    return settings_for_readers(manifest, target.identity, target.command) != manifest["settings"]
+
+
+def record_settings(target: Target, manifest: Manifest) -> Manifest:
+    """Replaces the manifest of an output that is up to date, and leaves its files alone."""
+    settings = settings_for_readers(manifest, target.identity, target.command)
+    fresh = cast(Manifest, {**manifest, **target.identity, "settings": settings})
+    fresh["format_version"], fresh["version"] = FORMAT_VERSION, manifest["version"]
+    storage.write_json(target.output / MANIFEST, fresh, scratch=target.output / WORK_FOLDER)
+    return fresh
 
 
 def remove_leftovers(target: Target) -> None:
@@ -57,45 +71,46 @@ def remove_leftovers(target: Target) -> None:
     remove_staging(target.output, keep=unfinished)
 
 
-def check_may_write(target: Target, *, overwrite: bool, notify: Notify) -> None:
+def check_may_write(target: Target, notify: Notify) -> None:
+    """Raises if the folder holds other people's files, or an output that must stay."""
     check_ours(target.output)
     manifest = read_manifest(target.output)
     if manifest is None:
         return
     if _same_run(target):
-        fault = _first_fault(target, manifest, overwrite)
-        notify(f"In {target.output}, {fault}. Making the output again.")
-    elif not overwrite:
-        changes = [f"  {change}" for change in differences(manifest, target.identity)]
-        option = "--overwrite" if target.identity["fingerprint"] else "overwrite=True"
-        remedy = f"Pass {option} to replace it, or choose another output folder."
+        notify(f"In {target.output}, {_first_fault(target, manifest)}. Making the output again.")
+    elif not target.permissions.overwrite:
+        changes = [
+            f"  {change}" for change in differences(manifest, target.identity, target.command)
+        ]
+        remedy = "Pass `overwrite=True` to replace it, or choose another output folder."
         raise JobError("\n".join([f"{target.output} holds another output:", *changes, remedy]))
 
 
-def find_remainder(target: Target, tasks: list[ReadTask], notify: Notify) -> Remainder:
+def find_remainder(target: Target, notify: Notify) -> Remainder:
     """Prepares the staging folder, and keeps every sound chunk that is in it."""
     for other in _other_identities(target):
         if identity := storage.read_json(other):
-            changes = "; ".join(differences(identity, target.identity))
-            notify(f"Not using unfinished work, since {changes}. It goes when this run succeeds.")
+            changes = "; ".join(differences(identity, target.identity, target.command))
+            cause = changes or f"beam-jobs {identity['version']} made it"
+            notify(f"Not using unfinished work, since {cause}. It goes when this run succeeds.")
     storage.remove(target.scratch)
     storage.write_json(target.staging / _IDENTITY_FILE, target.identity, scratch=target.scratch)
 
     names = staged_names(target)
-    if not names:
-        return Remainder([], tasks)
-    notify(f"Checking {len(names):,} chunks that an earlier run staged.")
+    if names:
+        notify(f"Checking {len(names):,} chunks that an earlier run staged.")
     sound = list(filter(None, storage.in_threads(lambda name: sound_receipt(target, name), names)))
     kept = _whole_parts(sound)
-    remainder = Remainder(kept, _unfinished(tasks, kept))
-    records = sum(receipt.counts["records_read"] for receipt in kept)
-    damaged = f" {len(names) - len(sound):,} damaged will be made again." * (
-        len(sound) < len(names)
-    )
-    notify(
-        f"Resuming: kept {len(kept):,} chunks with {records:,} records, and "
-        f"{len(remainder.tasks):,} of {len(tasks):,} input splits are left.{damaged}"
-    )
+    remainder = Remainder(kept, _unfinished(target.planned_splits or 0, kept))
+    if names:
+        records = sum(receipt.counts["records_read"] for receipt in kept)
+        damaged = len(names) - len(sound)
+        notify(
+            f"Resuming: kept {len(kept):,} chunks with {records:,} records, and "
+            f"{len(remainder.splits):,} of {target.planned_splits:,} input splits are left."
+            + (f" {damaged:,} damaged will be made again." if damaged else "")
+        )
     return remainder
 
 
@@ -112,14 +127,14 @@ def _whole_parts(receipts: list[Receipt]) -> list[Receipt]:
     return [receipt for part in whole for receipt in part]
 
 
-def _unfinished(tasks: list[ReadTask], kept: list[Receipt]) -> list[ReadTask]:
+def _unfinished(splits: int, kept: list[Receipt]) -> dict[int, frozenset[int]]:
     by_split = _by_path(kept, depth=1)
-    keys = {task.index: [receipt.key for receipt in by_split[task.index,]] for task in tasks}
-    return [
-        replace(task, skip_parts=frozenset(key.path[1] for key in keys[task.index]))
-        for task in tasks
-        if not is_whole(keys[task.index], 1)
-    ]
+    keys = ([receipt.key for receipt in by_split[split,]] for split in range(splits))
+    return {
+        split: frozenset(key.path[1] for key in own)
+        for split, own in enumerate(keys)
+        if not is_whole(own, 1)
+    }
 
 
 def _by_path(receipts: Iterable[Receipt], depth: int) -> dict[tuple[int, ...], list[Receipt]]:
@@ -130,13 +145,17 @@ def _by_path(receipts: Iterable[Receipt], depth: int) -> dict[tuple[int, ...], l
 
 
 def _same_run(target: Target) -> Manifest | None:
-    manifest, fingerprint = read_manifest(target.output), target.identity["fingerprint"]
-    return manifest if manifest and fingerprint and manifest["fingerprint"] == fingerprint else None
+    manifest = read_manifest(target.output)
+    return (
+        manifest if manifest and has_same_rows(manifest, target.identity, target.command) else None
+    )
 
 
-def _first_fault(target: Target, manifest: Manifest, read: bool) -> str | None:
+def _first_fault(target: Target, manifest: Manifest) -> str | None:
+    """Sizes are compared, and checksums too where the run may overwrite."""
+
     def fault_of(file: FileEntry) -> str | None:
-        fault = file_fault(target.output / file["path"], file, read=read)
+        fault = file_fault(target.output / file["path"], file, read=target.permissions.overwrite)
         return fault and f"{file['path']} {fault}"
 
     return next(filter(None, storage.for_each(target.output, fault_of, files_of(manifest))), None)

@@ -1,8 +1,7 @@
 """The first pass: each chunk becomes a file, and a small receipt travels on."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ import pyarrow as pa
 from trainshards import storage
 from trainshards.core.arrays import take_rows
 from trainshards.core.chunk import Chunk, LineSpan, Numbering, Reject
+from trainshards.core.columns import METADATA, columns_of, with_role
 from trainshards.core.keys import ChunkKey
 from trainshards.core.profile import Profile, narrow_and_profile
-from trainshards.formats.base import slices
+from trainshards.formats.base import Format, slices
 from trainshards.sink.chunk_file import ChunkFile, ChunkFileBuilder, DamagedChunkError
 from trainshards.sink.shuffle import order_within_chunk
 from trainshards.sink.target import Target
@@ -26,6 +26,8 @@ _REJECTS, _RECEIPT = 2, 1  # the notes, counted from the end
 
 @dataclass(frozen=True)
 class Receipt:
+    """All of a staged chunk but its rows and rejects. `name` is its file's."""
+
     key: ChunkKey
     split: str
     shard: str | None
@@ -49,21 +51,21 @@ class Receipt:
 
 
 def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
-    for format in target.formats:
-        if chunk.table.num_rows:
-            chunk = format.screen(chunk)
+    """Rejects what the formats cannot hold, and saves the rest."""
+    (split, *within), is_last, route = chunk.key
+    key = ChunkKey((target.first_splits.get(route, 0) + split, *within), is_last)
+    chunk = replace(_suited(chunk, target.formats), key=key)
     table, profile = narrow_and_profile(chunk.table)
     for format in target.formats:
         if profile.rows:
             format.check(profile.only(format.takes))
-    counts = Counter(chunk.counts)
-    counts["records_rejected"] = len(chunk.rejects)
+    counts = {"records_read": 0, **chunk.counts, "records_rejected": len(chunk.rejects)}
     receipt = Receipt(
         chunk.key,
         chunk.split,
         chunk.shard,
         profile,
-        dict(counts),
+        counts,
         chunk.notices,
         chunk.line_span,
         chunk.numbered,
@@ -81,9 +83,35 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
         _folder(target) / name, file.parts, scratch=target.scratch, durable=False
     )
     target.progress.report(
-        "staged", split=chunk.key.path[0], share=chunk.share_read, records=counts["records_read"]
+        "staged",
+        output=str(target.output),
+        split=key.path[0],
+        share=chunk.share_read,
+        records=counts["records_read"],
     )
     return replace(receipt, name=name)
+
+
+def _suited(chunk: Chunk, formats: Sequence[Format]) -> Chunk:
+    """Leaves out the columns that are not to be written, and the records that cannot be."""
+    if not chunk.table.num_rows:
+        return chunk
+    columns = [c for c in columns_of(chunk.table) if any(one.takes(c.name) for one in formats)]
+    strict = next((format for format in formats if format.holds_only_ids), None)
+    if strict and (kept_fields := with_role(columns, METADATA)):
+        columns = [column for column in columns if column not in kept_fields]
+        names = ", ".join(column.name for column in kept_fields)
+        chunk = chunk.noting(
+            f"The format {strict.name} holds only ids, so these are left out: {names}."
+        )
+    chunk = chunk.with_table(chunk.table.select([column.name for column in columns]))
+    chunk = chunk.rejecting_nulls(chunk.table.column_names)
+    for format in formats:
+        chunk = format.adapt(chunk)
+    for format in formats:
+        if chunk.table.num_rows:
+            chunk = format.screen(chunk)
+    return chunk
 
 
 def load_rows(target: Target, name: str, start: int, stop: int) -> pa.Table:

@@ -1,42 +1,44 @@
 """Where a run writes, and how."""
 
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trainshards.catalog.manifest import WORK_FOLDER
-from trainshards.core.errors import UsageError, require_at_least
+from trainshards.catalog.manifest import WORK_FOLDER, Identity
+from trainshards.core.options import with_flags
 from trainshards.formats.base import Format
-from trainshards.sink.identity import Identity
+from trainshards.sink.command import Command
+from trainshards.sink.options import Permissions
 from trainshards.sink.progress import ProgressLog
 from trainshards.storage.locations import Location
-
-DEFAULT_MAX_REJECT_FRACTION = 0.01
 
 
 @dataclass(frozen=True)
 class Target:
+    """One run's output folder, and all that the workers need to know to fill it.
+
+    Attributes:
+        first_splits: By the route of a chunk's key, the number that its source's first split gets.
+        planned_splits: How many splits of input must arrive, where that is known.
+    """
+
     output: Location
     formats: tuple[Format, ...]
     identity: Identity
     num_shards: int | None = None
-    max_reject_fraction: float = DEFAULT_MAX_REJECT_FRACTION
-    planned_splits: int | None = None
     shuffle_seed: int | None = None
+    permissions: Permissions = field(default_factory=Permissions)
+    command: Command = field(default_factory=Command)
+    first_splits: Mapping[tuple[int, ...], int] = field(default_factory=dict)
+    planned_splits: int | None = None
     progress: ProgressLog = field(default_factory=ProgressLog)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def __post_init__(self) -> None:
-        require_at_least(1, num_shards=self.num_shards)
-        require_at_least(0, seed=self.shuffle_seed)
-        if not 0 <= self.max_reject_fraction <= 1:
-            raise UsageError(
-                f"max_reject_fraction must be from 0 to 1, got {self.max_reject_fraction!r}"
-            )
-
     @property
     def staging(self) -> Location:
-        """Without a fingerprint nothing can be reused, so each run stages under its own name."""
-        return self.output / WORK_FOLDER / str(self.identity["fingerprint"] or self.run_id)
+        """Only the same run of the same release may use it again."""
+        name = f"{self.identity['fingerprint'] or self.run_id}-{self.identity['version']}"
+        return self.output / WORK_FOLDER / name
 
     @property
     def scratch(self) -> Location:
@@ -53,7 +55,12 @@ class Target:
         """The workers' copy, which a retry still finds once publishing has begun."""
         return self.staging / "tokenizer"
 
+    def spelled(self, message: str) -> str:
+        """With the options that it names written as this run's flags."""
+        return with_flags(message, self.command.effects)
+
     def split_folder(self, format: Format, split: str) -> str:
+        """Where a split's files of one format lie, relative to the output."""
         if format.is_beside_shards:
             return format.name
         is_alone = sum(not format.is_beside_shards for format in self.formats) == 1

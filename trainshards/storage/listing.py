@@ -54,17 +54,17 @@ def as_patterns(paths: Paths) -> list[str]:
     return patterns
 
 
-def list_files(patterns: list[str], exclude: str | None = None) -> Listing:
+def list_files(patterns: list[str], exclude: Sequence[str] = ()) -> Listing:
     """Expands files, folders and globs, in the order given. A file is listed once.
 
-    `exclude` is the job's output folder, which may lie inside an input folder.
+    `exclude` are the run's output folders, which may lie inside an input folder.
     """
     listing = Listing(patterns)
-    seen = {os.path.realpath(exclude)} if exclude and os.path.isdir(exclude) else set()
+    seen = {os.path.realpath(folder) for folder in exclude if os.path.isdir(folder)}
     for pattern in patterns:
-        if exclude and is_within(pattern, exclude):
+        if output := _holder(pattern, exclude):
             raise JobError(
-                f"The output folder {exclude} holds the job's own input. Choose another --output."
+                f"The output folder {output} holds the job's own input. Choose another --output."
             )
         if isinstance(location := locate(pattern), ObjectPath):
             _list_objects(location, exclude, listing)
@@ -96,12 +96,12 @@ def _visit(path: str, named: bool, seen: set[str], listing: Listing) -> None:
         listing.files.append(InputFile.at(Path(path), named))
 
 
-def _list_objects(pattern: ObjectPath, exclude: str | None, listing: Listing) -> None:
+def _list_objects(pattern: ObjectPath, exclude: Sequence[str], listing: Listing) -> None:
     if not (found := matching_objects(pattern)):
         raise JobError(f"No file matches {pattern}.")
     seen = {file.path for file in listing.files}
     for file, is_hidden in sorted(found, key=lambda match: natural_key(match[0].path)):
-        if exclude and is_within(file.path, exclude):
+        if _holder(file.path, exclude):
             continue
         if is_hidden or file.path in seen:
             listing.skipped["hidden" if is_hidden else "already listed"].append(file.path)
@@ -111,13 +111,17 @@ def _list_objects(pattern: ObjectPath, exclude: str | None, listing: Listing) ->
             listing.files.append(file)
 
 
-def _matches(pattern: str, exclude: str | None) -> list[str]:
+def _matches(pattern: str, exclude: Sequence[str]) -> list[str]:
     if os.path.exists(pattern):
         return [pattern]
-    matches = [path for path in _glob(pattern) if not (exclude and is_within(path, exclude))]
+    matches = [path for path in _glob(pattern) if not _holder(path, exclude)]
     if not matches:
         raise JobError(f"No file matches {pattern}.")
     return sorted(matches, key=natural_key)
+
+
+def _holder(path: str, folders: Sequence[str]) -> str | None:
+    return next((folder for folder in folders if is_within(path, folder)), None)
 
 
 def natural_key(path: str) -> tuple[list[list[str | int]], str]:

@@ -31,7 +31,7 @@ def shared_origin(outputs: Sequence[Output]) -> tuple[dict[str, Any] | None, Sav
     tokenizer = None
     for holder in list(tokenizers.values())[:1]:
         folder = holder.folder / TOKENIZER_FOLDER
-        tokenizer = SavedTokenizer.in_folder(folder, holder.manifest["tokenizer"])
+        tokenizer = SavedTokenizer.in_folder(folder, holder.manifest["tokenizer"] or {})
     return {"job": job, "settings": shared}, tokenizer
 
 

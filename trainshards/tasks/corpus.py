@@ -1,4 +1,9 @@
-"""The columns that travel with a document, beside its text."""
+"""LoRA's corpus: documents as text or as ids, with the `book` and `num_words` of its .info file."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -6,28 +11,57 @@ import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, contiguous
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import NUM_WORDS, Column, with_columns, without_auxiliary
+from trainshards.core.columns import Column, find_column, with_columns
+from trainshards.formats.bin import BOOK, NUM_WORDS
+from trainshards.inputs.documents import TextParser
+from trainshards.inputs.records.parser import Fields, as_text, count_field, ids_field
 
 
-def count_words(chunk: Chunk) -> Chunk:
-    """Fills in the counts that LoRA's .info needs, of runs between ASCII white space."""
-    if not chunk.table.num_rows:
-        return chunk
-    text = Ragged.from_arrow(chunk.table["text"].fill_null(""))
-    starts_word: Array = text.values > ord(" ")
-    first_bytes = text.offsets[:-1][text.lengths > 0]
-    starts_text = starts_word[first_bytes]
-    starts_word[1:] &= text.values[:-1] <= ord(" ")
-    starts_word[first_bytes] = starts_text
-    counted = np.diff(np.searchsorted(np.flatnonzero(starts_word), text.offsets))
-    words = contiguous(pc.coalesce(chunk.table[NUM_WORDS], pa.array(counted)))
-    return chunk.with_table(with_columns(chunk.table, {Column(NUM_WORDS, "int64"): words}))
+@dataclass(frozen=True)
+class CorpusParser(TextParser):
+    """A row has either `text`, or `input_ids` and a count of words."""
+
+    @property
+    def fields(self) -> Sequence[str]:
+        return [*super().fields, "book", "tokens", "num_words"]
+
+    @property
+    def schema(self) -> pa.Schema:
+        ids = pa.large_list(pa.int64())
+        return pa.schema(
+            {"text": pa.large_string(), "input_ids": ids, BOOK: pa.string(), NUM_WORDS: pa.int64()}
+        )
+
+    def cells(self, record: Fields, path: str) -> tuple[Any, ...]:
+        book = record.get("book")
+        name = _printable_name(path) if book is None else as_text(str(book), "book")
+        if self.text_field in record or "tokens" not in record:
+            return *super().cells(record, path), None, name, 0
+        words = count_field(record, "num_words") if "num_words" in record else 0
+        return None, ids_field(record, "tokens"), name, words
 
 
-def count_untagged(chunk: Chunk) -> Chunk:
-    untagged = np.count_nonzero(~chunk.table["is_tagged"].to_numpy())
-    return chunk.with_table(chunk.table.drop_columns("is_tagged")).counting(untagged=untagged)
+@dataclass(frozen=True)
+class WordCount:
+    """Counts the runs between ASCII white space. A row without text keeps the count that it has."""
+
+    column: str
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        if not chunk.table.num_rows:
+            return chunk
+        texts = chunk.table[find_column(chunk.table, self.column).name]
+        text = Ragged.from_arrow(texts.fill_null(""))
+        starts_word: Array = text.values > ord(" ")
+        first_bytes = text.offsets[:-1][text.lengths > 0]
+        starts_text = starts_word[first_bytes]
+        starts_word[1:] &= text.values[:-1] <= ord(" ")
+        starts_word[first_bytes] = starts_text
+        words = pa.array(np.diff(np.searchsorted(np.flatnonzero(starts_word), text.offsets)))
+        if NUM_WORDS in chunk.table.column_names:
+            words = contiguous(pc.if_else(texts.is_valid(), words, chunk.table[NUM_WORDS]))
+        return chunk.with_table(with_columns(chunk.table, {Column(NUM_WORDS, "int64"): words}))
 
 
-def drop_auxiliary(chunk: Chunk) -> Chunk:
-    return chunk.with_table(without_auxiliary(chunk.table))
+def _printable_name(path: str) -> str:
+    return os.path.basename(path).encode(errors="replace").decode()

@@ -16,11 +16,9 @@ from trainshards.core.errors import JobError
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.words import WordCache, by_words
 
-BACKENDS = ("auto", "fastokens", "tokenizers")
-
 _DIFFERS = (
     "fastokens and tokenizers disagree on {}, so the slower tokenizers encoded {}. "
-    "--tokenizer_backend forces either."
+    "`tokenizer_backend` forces either."
 )
 _AWKWARD = (
     *("", " ", "a  b   \n\n\n\t\tc \r\n" + " " * 23 + "d  ", "I'm it's WE'LL don’t 'd'LL"),
@@ -74,7 +72,7 @@ class Encoder:
     ) -> tuple[Ragged, list[str]]:
         """Returns the ids, and notices. "auto" checks its short cuts on a sample of the texts."""
         if backend == "fastokens" and self._fast is None:
-            raise JobError("fastokens cannot run this tokenizer. Leave --tokenizer_backend out.")
+            raise JobError("fastokens cannot run this tokenizer. Leave `tokenizer_backend` out.")
         notices = []
         step = max(1, len(texts) // _SAMPLE_TEXTS)
         sample = [text[:_SAMPLE_CHARACTERS] for text in texts[::step]]

@@ -21,9 +21,9 @@ TOKENIZER_FOLDER = "tokenizer"
 _TOKENIZER_FILE = re.compile(r"(.*token.*|config|vocab)\.json|(vocab|merges)\.txt|.*\.model")
 
 
-@dataclass
+@dataclass(repr=False)
 class SavedTokenizer:
-    """Carries its files, compressed, until `move_to` gives workers a place to read them from.
+    """A tokenizer that is resolved. It carries its files, compressed, so workers need no network.
 
     Attributes:
         facts: For the manifest: the fingerprint, the vocabulary's size and the special ids.
@@ -43,8 +43,15 @@ class SavedTokenizer:
         packed = {path: zlib.compress(content, 1) for path, content in files.items()}
         return cls({"fingerprint": digest[:32], **facts}, packed)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({"_files": {}} if self._folder else {})
+
+    def __beam_jobs_digest__(self) -> str:
+        return self.fingerprint
+
     @property
     def fingerprint(self) -> str:
+        """A digest of tokenizer.json and the facts."""
         return self.facts["fingerprint"]
 
     def id_of(self, *roles: str, remedy: str) -> int:
@@ -54,8 +61,9 @@ class SavedTokenizer:
                 return self.facts["ids"][role]
         raise JobError(f"The tokenizer has no {roles[0].upper()} token. {remedy}")
 
-    def eod_id(self, given: int | None) -> int:
-        return self.id_of("eos", "sep", remedy="Set --eod_id.") if given is None else given
+    def eod_id(self, given: int | None = None) -> int:
+        """The id that ends a document: the one given, or else its EOS or SEP."""
+        return self.id_of("eos", "sep", remedy="Set `eod_id`.") if given is None else given
 
     def save(self, folder: Location, scratch: Location) -> None:
         for name, content in self._files.items():
@@ -63,13 +71,18 @@ class SavedTokenizer:
                 folder / name, [zlib.decompress(content)], scratch=scratch, durable=True
             )
 
-    def move_to(self, folder: Location, scratch: Location) -> None:
-        self.save(folder, scratch)
-        self._files, self._folder = {}, folder
+    @contextmanager
+    def read_from(self, folder: Location) -> Iterator[None]:
+        """Meanwhile it pickles without its files, which workers read from where it was saved."""
+        self._folder = folder
+        try:
+            yield
+        finally:
+            self._folder = None
 
     def definition(self) -> str:
         """The content of tokenizer.json."""
-        if self._folder is None:
+        if self._files or self._folder is None:
             return zlib.decompress(self._files["tokenizer.json"]).decode()
         return (self._folder / "tokenizer.json").read_bytes().decode()
 

@@ -56,7 +56,7 @@ def as_html(description: Description) -> str:
 <title>{title}</title><style>{_STYLE}</style>
 <h1>{title}</h1>
 <div class="cards">{"".join(cards + plots)}</div>
-{f"<p>{legend}</p>" * bool(rows)}{"".join(rows)}
+{f"<p>{legend}</p>" if rows else ""}{"".join(rows)}
 </html>
 """
 
@@ -97,5 +97,5 @@ def _sample(sample: dict[str, Any]) -> str:
 
 def _span(span: dict[str, Any]) -> str:
     text = f"padding x {span['tokens']:,}" if span["role"] == "padding" else span["text"]
-    shown = text[:_SPAN_CHARACTERS] + " [...]" * (len(text) > _SPAN_CHARACTERS)
+    shown = text[:_SPAN_CHARACTERS] + (" [...]" if text[_SPAN_CHARACTERS:] else "")
     return f'<span class="{span["role"]}">{_text(shown)}</span>'

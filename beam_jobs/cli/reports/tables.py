@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from beam_jobs.cli.console import plural
+from beam_jobs.cli.console import plural, step_summary
 
 Description = dict[str, Any]
 LEGEND = {
@@ -32,10 +32,9 @@ def tables_of(description: Description) -> dict[str, dict[str, str]]:
                 for name, s in splits
             },
         },
-        "Schema": {
-            c["name"]: f"{c['dtype']}{list(c['shape']) or ''}" for c in description["schema"]
-        },
+        "Schema": {column["name"]: _column(column) for column in description["schema"]},
         "Counts": {n.replace("_", " "): f"{v:,}" for n, v in description.get("counts", {}).items()},
+        "Steps": {n: step_summary(c) for n, c in description.get("counts_by_step", {}).items()},
         "Settings": _settings(description.get("settings", {})),
         "Rejects": {
             f"{n}.": f"{entry['records']:,} x {entry['reason']} (first: {entry['first']})"
@@ -46,14 +45,25 @@ def tables_of(description: Description) -> dict[str, dict[str, str]]:
     return {title: table for title, table in tables.items() if table}
 
 
+def _column(column: dict[str, Any]) -> str:
+    parts = [f"{column['dtype']}{list(column['shape']) or ''}"]
+    if column["role"] != "plain":
+        parts.append(column["role"])
+    if column["aligned_with"]:
+        parts.append(f"aligned with {column['aligned_with']}")
+    if column["pad"] is not None:
+        parts.append(f"pad {column['pad']}")
+    return ", ".join(parts)
+
+
 def _settings(settings: dict[str, Any]) -> dict[str, str]:
     shown = {}
     for name, value in settings.items():
-        if isinstance(value, dict):
+        if name == "converted_from" and value:
             shown[name] = value["job"]
             shown |= {f"{value['job']} {n}": v for n, v in _settings(value["settings"]).items()}
         elif value is not None:
-            shown[name] = ",".join(value) if isinstance(value, list) else str(value)
+            shown[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return shown
 
 
@@ -67,4 +77,4 @@ def length_summary(lengths: dict[str, Any]) -> str:
 
 
 def bin_label(entry: dict[str, int]) -> str:
-    return f"{entry['from']:,}" + f" to {entry['to']:,}" * (entry["to"] > entry["from"])
+    return f"{entry['from']:,}" + (f" to {entry['to']:,}" if entry["to"] > entry["from"] else "")

@@ -41,7 +41,7 @@ def as_text(description: Description) -> str:
     legend = [
         _MARKS[role].format(text=LEGEND[role]) for role in ("masked", "answer") if role in roles
     ]
-    return "\n".join(lines + ["", "  ".join(legend)] * bool(legend))
+    return "\n".join([*lines, "", "  ".join(legend)] if legend else lines)
 
 
 def _aligned(table: dict[str, str]) -> Iterator[str]:

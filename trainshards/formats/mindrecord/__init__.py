@@ -15,6 +15,7 @@ from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.mindrecord.encode import encode_blobs, encode_raws
 from trainshards.formats.mindrecord.header import choose_header, stored_column
 from trainshards.formats.mindrecord.index import IndexWriter
+from trainshards.formats.mindrecord.names import with_plain_names
 from trainshards.formats.mindrecord.pages import PageWriter
 from trainshards.formats.mindrecord.reader import MindRecordFile
 from trainshards.formats.shard_files import ShardFolder
@@ -25,6 +26,9 @@ _BATCH_BYTES_PER_COLUMN = 2**19  # keeps the encoder's temporaries in the CPU's 
 
 class MindRecord(Format):
     name = "mindrecord"
+
+    def adapt(self, chunk: Chunk) -> Chunk:
+        return with_plain_names(chunk)
 
     def screen(self, chunk: Chunk) -> Chunk:
         for column in columns_of(chunk.table):

@@ -63,7 +63,7 @@ class Header:
         }
         text = json.dumps(content, separators=(",", ":"), ensure_ascii=False).encode()
         if 8 + len(text) > self.header_size:
-            raise JobError("A MindRecord shard has too many pages. Raise --num_shards.")
+            raise JobError("A MindRecord shard has too many pages. Raise `num_shards`.")
         return len(text).to_bytes(8, "little") + text
 
     @classmethod

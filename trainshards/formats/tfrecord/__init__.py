@@ -33,7 +33,8 @@ class TFRecord(Format):
                 if not is_exact:
                     raise JobError(
                         f"TFRecord holds 32-bit floats, which would round column {column.name!r}.\n"
-                        "Choose another format, such as parquet. In a conversion, --float32 rounds."
+                        "Choose another format, such as parquet. "
+                        "RoundFloats, or `float32` in a conversion, rounds."
                     )
         return chunk
 

@@ -84,14 +84,14 @@ def decode_columns(
         starts, stops = np.zeros((2, count), np.int64)
         records = features.records[fits]
         starts[records], stops[records] = features.starts[fits], features.stops[fits]
-        reject(np.flatnonzero(stops == 0), f"the record has no feature {name!r}; --columns selects")
+        reject(np.flatnonzero(stops == 0), f"the record has no feature {name!r}; `columns` selects")
         lists[name], is_malformed = _lists(features.data, kind, starts, stops)
         reject(np.flatnonzero(is_malformed), _UNREADABLE)
         if not column.shape:
             lengths = np.diff(lists[name].offsets.to_numpy())
             reject(np.flatnonzero(lengths != 1), f"feature {name!r} is not one value, as in others")
     for name, name_id in {}.items() if allow_others else name_ids.items():
-        reason = f"the record has a feature that most lack, {name[:80]!r}; --columns selects"
+        reason = f"the record has a feature that most lack, {name[:80]!r}; `columns` selects"
         reject(features.records[features.name_ids == name_id], reason)
     table = pa.table(lists)
     if reasons:

@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from trainshards.core.chunk import TARGET_BYTES
-from trainshards.core.errors import DamagedFileError, JobError, require_at_least
+from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats.lmdb.database import (
     check_whole,
     is_lmdb,
@@ -15,31 +16,25 @@ from trainshards.formats.lmdb.database import (
 )
 from trainshards.inputs.lmdb.keys import KeyRun, Keys, scan_keys
 from trainshards.inputs.lmdb.split import KeyRange, LMDBSplit, database_name
-from trainshards.inputs.plan import FileSource, Plan, grouped
+from trainshards.inputs.options import LMDBOptions
+from trainshards.inputs.plan import Plan, Source, grouped
 from trainshards.inputs.records.kinds import is_source_code
 from trainshards.storage.compression import compression_of
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Listing, Paths, as_patterns, list_files
+from trainshards.storage.locations import PathLike
 
 DEFAULT_RECORDS_PER_CHUNK = 4096
 _SCRIPTS_BESIDE_DATA = 2
 
 
-class LMDBSource(FileSource):
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        ids_field: str = "input_ids",
-        keep_loss_mask: bool = False,
-        limit: int | None = None,
-        records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK,
-    ) -> None:
-        super().__init__(paths, limit)
-        require_at_least(1, records_per_chunk=records_per_chunk)
-        self._ids_field = ids_field
-        self._keep_loss_mask = keep_loss_mask
-        self._records_per_chunk = records_per_chunk
+@dataclass(frozen=True)
+class LMDBSource(Source):
+    """Databases whose keys are row numbers, and whose values are pickled token ids."""
+
+    ids_field: str = LMDBOptions.ids_field
+    keep_loss_mask: bool = False
+    records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK
 
     def plan_for(self, listing: Listing) -> Plan:
         files = [file for file in listing.files if _is_database(file, listing)]
@@ -47,28 +42,28 @@ class LMDBSource(FileSource):
             raise listing.nothing_found("LMDB database")
         ranges: list[KeyRange] = []
         notices = list(listing.notices())
-        room = self._limit or 2**63
+        room = self.limit or 2**63
         for file in files:
             if not room:
                 break
             keys, record_size = _survey(file)
             notices += keys.notices
-            step = min(self._records_per_chunk, max(1, TARGET_BYTES // record_size))
+            step = min(self.records_per_chunk, max(1, TARGET_BYTES // record_size))
             for key_range in _ranges(file, keys, record_size, step, room):
                 ranges.append(key_range)
                 room -= key_range.records
         if not ranges:
-            raise JobError("\n".join([f"{', '.join(self._patterns)} holds no record.", *notices]))
+            raise JobError("\n".join([f"{', '.join(self.patterns)} holds no record.", *notices]))
         groups = grouped(
-            ranges, lambda s: max(s.size / TARGET_BYTES, s.records / self._records_per_chunk)
+            ranges, lambda s: max(s.size / TARGET_BYTES, s.records / self.records_per_chunk)
         )
-        splits = [LMDBSplit(group, self._ids_field, self._keep_loss_mask) for group in groups]
+        splits = [LMDBSplit(group, self.ids_field, self.keep_loss_mask) for group in groups]
         return Plan(splits, files, tuple(notices))
 
 
-def holds_lmdb(paths: Paths, exclude: str | None = None) -> bool:
+def holds_lmdb(paths: Paths, output: PathLike) -> bool:
     """Whether these paths mean LMDB databases, and not files that happen to lie beside one."""
-    files = list_files(as_patterns(paths), exclude).files
+    files = list_files(as_patterns(paths), as_patterns(output)).files
     sizes = [
         file.size
         for file in files
@@ -81,7 +76,7 @@ def holds_lmdb(paths: Paths, exclude: str | None = None) -> bool:
     if is_mostly_lmdb and len(code) > _SCRIPTS_BESIDE_DATA:
         raise JobError(
             f"The input holds both LMDB and source code, such as {code[0]}.\n"
-            "Name the databases alone, or pass --documents files to read the code."
+            "Name the databases alone, or pass `documents=files` to read the code."
         )
     return is_mostly_lmdb
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from trainshards.core.arrays import Array, RaggedBuilder
 from trainshards.core.chunk import TARGET_BYTES, Chunk
-from trainshards.core.columns import make_table, token_column
+from trainshards.core.columns import MASK, RAGGED, Column, make_table, token_column
 from trainshards.core.errors import BadRecordError
 from trainshards.formats.lmdb.database import local_database, open_database
 from trainshards.formats.lmdb.pickles import PickleLoader
@@ -23,9 +23,10 @@ from trainshards.storage.files import InputFile
 
 MAX_VALUE_BYTES = 32 * 2**20
 
+_LOSS_MASK = Column("loss_mask", "int64", RAGGED, MASK, aligned_with="input_ids", pad=0)
 _UNREAD_ITEMS = (
     "Some records hold more than their ids, and the rest was not read. "
-    "If the second item is a loss mask, --keep_loss_mask keeps it."
+    "If the second item is a loss mask, `keep_loss_mask` keeps it."
 )
 # A loader learns templates as it goes, so a process keeps it from split to split.
 _loader = functools.cache(PickleLoader)
@@ -147,7 +148,7 @@ class _Part:
     def chunk(self) -> Chunk:
         columns = {token_column("input_ids"): self._ids.finish().to_arrow()}
         if self._masks is not None:
-            columns[token_column("loss_mask")] = self._masks.finish().to_arrow()
+            columns[_LOSS_MASK] = self._masks.finish().to_arrow()
         chunk = reject_bad_ids(self.ledger.chunk(make_table(columns)), "input_ids")
         return chunk.noting(_UNREAD_ITEMS) if self._has_unread_items else chunk
 

@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array
+from trainshards.core.chunk import Chunk
 from trainshards.core.errors import BadRecordError
+from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.token_ids import as_integers
 
 Fields = Mapping[str, Any]
@@ -42,11 +44,12 @@ class Parser(ABC):
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         """One row or more, with a value for each column of the schema."""
 
-    def table(self, rows: Sequence[tuple[Any, ...]]) -> pa.Table:
+    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        """Makes a table of the rows that the ledger has accepted."""
         schema = self.schema
         columns = zip(*rows, strict=True) if rows else [[]] * len(schema)
         arrays = [pa.array(cells, field.type) for cells, field in zip(columns, schema, strict=True)]
-        return pa.Table.from_arrays(arrays, schema=schema)
+        return ledger.chunk(pa.Table.from_arrays(arrays, schema=schema))
 
     def from_text(self, text: str, path: str) -> Fields:
         raise BadRecordError("the line is not JSON")
@@ -60,21 +63,21 @@ class Parser(ABC):
         yield container
 
 
-def required(record: Fields, name: str, flag: str | None = None) -> Any:
-    """`flag` is the one that names the field."""
+def required(record: Fields, name: str, option: str | None = None) -> Any:
+    """A field that is there and not null. `option` is the one that names the field."""
     if not isinstance(record, dict):
         raise BadRecordError(f"expected an object with the field {name!r}")
     if name not in record:
         found = ", ".join(str(field)[:40] for field in list(record)[:20]) or "none"
-        hint = f"set {flag} to one of" if flag else "its fields are"
+        hint = f"set `{option}` to one of" if option else "its fields are"
         raise BadRecordError(f"the record has no field {name!r}; {hint}: {found}")
     if record[name] is None:
         raise BadRecordError(f"field {name!r} is null")
     return record[name]
 
 
-def text_field(record: Fields, name: str, flag: str | None = None) -> str:
-    return as_text(required(record, name, flag), name)
+def text_field(record: Fields, name: str, option: str | None = None) -> str:
+    return as_text(required(record, name, option), name)
 
 
 def as_text(value: Any, name: str) -> str:

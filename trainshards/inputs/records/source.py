@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.inputs.limit import limited
 from trainshards.inputs.plan import (
-    FileSource,
     Plan,
+    Source,
     even_ranges,
     grouped,
     split_size,
@@ -18,44 +19,39 @@ from trainshards.inputs.records.file_range import FileRange, open_parquet
 from trainshards.inputs.records.kinds import Kind, RecordFile, classify, suffix_of
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.split import RecordSplit
-from trainshards.storage.listing import Listing, Paths
+from trainshards.storage.listing import Listing
 
 DOCUMENTS = ("auto", "files", "lines", "none")
 MAX_RECORDS_PER_CHUNK = 2**16
 _MOST_CONTAINER_PARTS = 32
 
 
-class RecordSource(FileSource):
-    """Args:
-    documents: What a record is in a file that holds neither JSON nor Parquet: the file ("auto")
-        or a line ("lines"). With "files", JSON files are taken whole too. With "none", such a
-        file is skipped.
-    full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
+@dataclass(frozen=True)
+class RecordSource(Source):
+    """JSON, Parquet or text, whose records a parser makes rows of.
+
+    Attributes:
+        documents: What a record is in a file that holds neither JSON nor Parquet: the file
+            ("auto") or a line ("lines"). With "files", JSON files are taken whole too. With
+            "none", such a file is skipped.
+        full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
     """
 
-    def __init__(
-        self,
-        paths: Paths,
-        parser: Parser,
-        *,
-        documents: str = "auto",
-        limit: int | None = None,
-        records_per_chunk: int = MAX_RECORDS_PER_CHUNK,
-        full_chunks: bool = False,
-    ) -> None:
-        super().__init__(paths, limit)
-        require_at_least(1, records_per_chunk=records_per_chunk)
-        if documents not in DOCUMENTS:
-            raise UsageError(f"documents must be one of {DOCUMENTS}, got {documents!r}")
-        self._parser = parser
-        self._documents = documents
-        self._records_per_chunk = records_per_chunk
-        self._full_chunks = full_chunks
+    parser: Parser
+    documents: str = "auto"
+    records_per_chunk: int = MAX_RECORDS_PER_CHUNK
+    full_chunks: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(1, records_per_chunk=self.records_per_chunk)
+        if self.documents not in DOCUMENTS:
+            raise UsageError(f"documents must be one of {DOCUMENTS}, got {self.documents!r}")
 
     def plan_for(self, listing: Listing) -> Plan:
-        text_kind = Kind.LINES if self._documents == "lines" else Kind.DOCUMENT
-        files = classify(listing, self._parser, text_kind, self._documents == "files")
-        if self._documents == "none":
+        text_kind = Kind.LINES if self.documents == "lines" else Kind.DOCUMENT
+        files = classify(listing, self.parser, text_kind, self.documents == "files")
+        if self.documents == "none":
             for text in (file.file for file in files if file.kind is text_kind):
                 if text.named:
                     raise JobError(f"{text.path} is neither JSON nor Parquet.")
@@ -63,14 +59,14 @@ class RecordSource(FileSource):
             files = [file for file in files if file.kind is not text_kind]
         if not files:
             raise listing.nothing_found("file to read")
-        size = TARGET_BYTES if self._full_chunks else split_size(sum(map(_size, files)))
+        size = TARGET_BYTES if self.full_chunks else split_size(sum(map(_size, files)))
         ranges = (file_range for file in files for file_range in _ranges(file, size))
         groups = grouped(
             ranges, lambda file_range: 1 if file_range.part else file_range.size / size
         )
-        splits = [RecordSplit(group, self._parser, self._records_per_chunk) for group in groups]
+        splits = [RecordSplit(group, self.parser, self.records_per_chunk) for group in groups]
         notices = (*listing.notices(), *_surprises(files))
-        return Plan(limited(splits, self._limit), [file.file for file in files], notices)
+        return Plan(limited(splits, self.limit), [file.file for file in files], notices)
 
 
 def _size(file: RecordFile) -> int:

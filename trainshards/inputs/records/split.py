@@ -48,7 +48,8 @@ class RecordSplit:
 
     def _finish(self, part: "RecordPart", lines: int, share_read: float) -> Chunk:
         first = self.ranges[0]
-        span = None if self._line_start(first) is None else LineSpan(first.path, lines)
+        start = self._line_start(first)
+        span = None if start is None else LineSpan(first.path, start, lines)
         return replace(part.chunk(), line_span=span, share_read=share_read)
 
     @staticmethod
@@ -89,7 +90,7 @@ class RecordPart:
         raise BadRecordError("the record is not a JSON object")
 
     def chunk(self) -> Chunk:
-        chunk = self.ledger.chunk(self._parser.table(self._rows))
+        chunk = self._parser.chunk(self.ledger, self._rows)
         if (name := self._parser.position_column) is None:
             return chunk
         ordinals = {Column(name, "int64"): pa.array(self._ordinals, pa.int64())}

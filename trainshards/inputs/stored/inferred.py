@@ -6,9 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column
+from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
 from trainshards.core.rows import parse_row, table_from_parsed, usual_column, usual_names
+from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.parser import Fields, Parser
 
 
@@ -29,14 +32,14 @@ class InferredParser(Parser):
         if unknown := [name for name in wanted if name not in present]:
             raise JobError(
                 f"The first records of {path} have no field {unknown[0]!r}. "
-                f"Set --columns to some of: {', '.join(present)}."
+                f"Set `columns` to some of: {', '.join(present)}."
             )
         columns = []
         for name in wanted:
             if (column := usual_column(name, sample)) is None:
                 raise JobError(
                     f"In the first records of {path}, field {name!r} is not numbers, strings or "
-                    "bytes, or a list of those.\n--columns selects the others."
+                    "bytes, or a list of those.\n`columns` selects the others."
                 )
             columns.append(column)
         return cls(tuple(columns), bool(names))
@@ -52,5 +55,5 @@ class InferredParser(Parser):
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         return [parse_row(record, self.columns, allow_others=self.allow_others)]
 
-    def table(self, rows: Sequence[tuple[Any, ...]]) -> pa.Table:
-        return table_from_parsed(rows)
+    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        return ledger.chunk(with_usual_roles(table_from_parsed(rows)))

@@ -3,20 +3,19 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainshards.catalog.foreign import foreign_shards, with_prefixes
-from trainshards.catalog.outputs import take_outputs
+from trainshards.catalog.outputs import Output, take_outputs
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import offsets_of
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.formats.lmdb.pickles.loader import load_plain
 from trainshards.formats.megatron import MegatronReader
-from trainshards.inputs.joined import joined
 from trainshards.inputs.limit import limited
 from trainshards.inputs.lmdb.source import LMDBSource
 from trainshards.inputs.lmdb.split import LMDBSplit
@@ -27,62 +26,62 @@ from trainshards.inputs.records.kinds import Kind, classify
 from trainshards.inputs.stored.inferred import InferredParser
 from trainshards.inputs.stored.split import ShardSplit, opened
 from trainshards.inputs.tfrecord import TFRecordSource
-from trainshards.storage.listing import Listing, Paths, as_patterns, list_files
+from trainshards.storage.listing import Listing, list_files
 
 _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES = 8, 500, 2**22
 
 
+@dataclass(frozen=True)
+class StoredPlan(Plan):
+    """Also tells which of our outputs are read, and whether anything else is."""
+
+    outputs: Sequence[Output] = ()
+    is_all_ours: bool = False
+
+
+@dataclass(frozen=True)
 class StoredSource(Source):
-    """Looks at the input when it is made, so that a job can ask which `outputs` it holds."""
+    """Output folders, and files in any of the formats."""
 
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        exclude: str | None = None,
-        columns: Sequence[str] | None = None,
-        keep_loss_mask: bool = False,
-        limit: int | None = None,
-    ) -> None:
-        self._columns, self._keep_loss_mask, self._limit = columns, keep_loss_mask, limit
-        self._listing = list_files(with_prefixes(as_patterns(paths)), exclude)
-        places = {file.path: place for place, file in enumerate(self._listing.files)}
-        ours, foreign = take_outputs(self._listing), foreign_shards(self._listing)
-        self.outputs = [output for output, _ in ours]
-        self.is_all_ours = not foreign
-        self._notices = [
-            f"Read {len(shards):,} of the {total:,} shards of {output.folder}."
-            for output, shards in ours
-            for total in [
-                sum(one["format"] == shards[0].format for one in output.manifest["shards"])
-            ]
-            if len(shards) < total
-        ]
-        self.shards = [*(shard for _, shards in ours for shard in shards), *foreign]
-        if not self.shards:
-            raise self._listing.nothing_found("shard")
+    columns: Sequence[str] | None = None
+    keep_loss_mask: bool = False
+
+    def plan(self, exclude: Sequence[str] = ()) -> StoredPlan:
+        return self.plan_for(list_files(with_prefixes(self.patterns), exclude))
+
+    def plan_for(self, listing: Listing) -> StoredPlan:
+        places = {file.path: place for place, file in enumerate(listing.files)}
+        ours, foreign = take_outputs(listing), foreign_shards(listing)
+        shards = [*(shard for _, own in ours for shard in own), *foreign]
+        if not shards:
+            raise listing.nothing_found("shard")
         if ours and foreign:
-            self.shards.sort(key=lambda shard: places.get(shard.path, len(places)))
+            shards.sort(key=lambda shard: places.get(shard.path, len(places)))
 
-    def plan(self, exclude: str | None = None) -> Plan:
         def planner(shard: StoredShard) -> Any:
             planners = {"tfrecord": self._tfrecord, "lmdb": self._lmdb, "jsonl": self._json}
-            return planners.get(shard.format) if shard.rows is None else None
+            return None if shard.is_ours else planners.get(shard.format)
 
         plans = [
-            plan(Listing(self._listing.patterns, [shard.files[0] for shard in run]))
+            plan(Listing(listing.patterns, [shard.files[0] for shard in run]))
             if plan
-            else self._by_rows(list(run))
-            for plan, run in itertools.groupby(self.shards, planner)
+            else self._by_rows(list(run), all(shard.format == "bin" for shard in shards))
+            for plan, run in itertools.groupby(shards, planner)
         ]
-        whole = joined([Plan([], [], (*self._listing.notices(), *self._notices)), *plans])
-        return replace(whole, splits=limited(whole.splits, self._limit))
+        notices = [*listing.notices(), *_partly_read(ours)]
+        return StoredPlan(
+            limited([split for plan in plans for split in plan.splits], self.limit),
+            [file for plan in plans for file in plan.files],
+            (*notices, *(notice for plan in plans for notice in plan.notices)),
+            [output for output, _ in ours],
+            is_all_ours=not foreign,
+        )
 
     def _tfrecord(self, listing: Listing) -> Plan:
-        return TFRecordSource(listing.patterns, columns=self._columns).plan_for(listing)
+        return TFRecordSource(listing.patterns, columns=self.columns).plan_for(listing)
 
     def _lmdb(self, listing: Listing) -> Plan:
-        plan = LMDBSource(listing.patterns, keep_loss_mask=self._keep_loss_mask).plan_for(listing)
+        plan = LMDBSource(listing.patterns, keep_loss_mask=self.keep_loss_mask).plan_for(listing)
         splits = [split for split in plan.splits if isinstance(split, LMDBSplit)]
         values = list(itertools.islice(splits[0].ranges[0].values(), _SAMPLE_RECORDS))
         dicts = []  # load_plain refuses any other record
@@ -91,12 +90,12 @@ class StoredSource(Source):
                 dicts.append(load_plain(value if isinstance(value, bytes) else b""))
         if 2 * len(dicts) < len(values):
             if (
-                self._columns
-                and list(self._columns) != ["input_ids", "loss_mask"][: 1 + self._keep_loss_mask]
+                self.columns
+                and list(self.columns) != ["input_ids", "loss_mask"][: 1 + self.keep_loss_mask]
             ):
-                raise JobError(f"The records of {plan.files[0].path} have no fields for --columns.")
+                raise JobError(f"The records of {plan.files[0].path} have no fields for `columns`.")
             return plan
-        parser = InferredParser.from_sample(dicts, self._columns, plan.files[0].path)
+        parser = InferredParser.from_sample(dicts, self.columns, plan.files[0].path)
         return replace(plan, splits=[replace(split, parser=parser) for split in splits])
 
     def _json(self, listing: Listing) -> Plan:
@@ -112,13 +111,12 @@ class StoredSource(Source):
                         if number >= _SAMPLE_RECORDS or (total := total + size) > _SAMPLE_BYTES:
                             break
 
-        parser = InferredParser.from_sample(sample(), self._columns, listing.files[0].path)
+        parser = InferredParser.from_sample(sample(), self.columns, listing.files[0].path)
         return RecordSource(listing.patterns, parser, documents="lines").plan_for(listing)
 
-    def _by_rows(self, shards: list[StoredShard]) -> Plan:
-        keep_auxiliary = all(shard.format == "bin" for shard in self.shards)
+    def _by_rows(self, shards: list[StoredShard], keep_auxiliary: bool) -> Plan:
         wholes = [
-            ShardSplit(shard, sum(f.size for f in shard.files), None, self._columns, keep_auxiliary)
+            ShardSplit(shard, sum(f.size for f in shard.files), None, self.columns, keep_auxiliary)
             for shard in shards
         ]
         size = split_size(sum(whole.size for whole in wholes))
@@ -135,7 +133,7 @@ class StoredSource(Source):
                 if names != first[1]:
                     raise JobError(
                         f"{first[0]} has the columns {first[1]}, and {whole.shard.path} has "
-                        f"{names}.\n--columns selects those that they share."
+                        f"{names}.\n`columns` selects those that they share."
                     )
             if isinstance(reader, MegatronReader) and reader.has_long_documents:
                 notices.append(
@@ -143,6 +141,13 @@ class StoredSource(Source):
                 )
             splits += _cut(whole, size)
         return Plan(splits, [file for shard in shards for file in shard.files], tuple(notices))
+
+
+def _partly_read(outputs: list[tuple[Output, list[StoredShard]]]) -> Iterator[str]:
+    for output, shards in outputs:
+        total = sum(one["format"] == shards[0].format for one in output.manifest["shards"])
+        if len(shards) < total:
+            yield f"Read {len(shards):,} of the {total:,} shards of {output.folder}."
 
 
 def _cut(whole: ShardSplit, size: int) -> list[ShardSplit]:

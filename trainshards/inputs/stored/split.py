@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from trainshards.catalog.shard import StoredShard
-from trainshards.core.arrays import Array, contiguous, is_list
+from trainshards.core.arrays import Array, contiguous
 from trainshards.core.chunk import TARGET_BYTES, Chunk, Places
 from trainshards.core.columns import Column, concatenated, is_auxiliary, make_table
+from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
 from trainshards.formats.base import Reader
 
@@ -60,7 +60,7 @@ class ShardSplit:
         if unknown := [name for name in self.columns or () if name not in present]:
             raise JobError(
                 f"{self.shard.path} has no column {unknown[0]!r}. "
-                f"Set --columns to some of: {', '.join(present)}."
+                f"Set `columns` to some of: {', '.join(present)}."
             )
         auxiliary = filter(is_auxiliary, table.column_names) if self.keep_auxiliary else ()
         try:
@@ -68,15 +68,17 @@ class ShardSplit:
                 dict(_plain(table, n) for n in (*(self.columns or present), *auxiliary))
             )
         except JobError as error:
-            raise JobError(f"{self.shard.path}: {error}\n--columns selects the others.") from None
+            raise JobError(f"{self.shard.path}: {error}\n`columns` selects the others.") from None
 
     def _chunk(self, tables: list[pa.Table], first: int, share_read: float) -> Chunk:
         table = concatenated(tables) if tables else pa.table({})
         places = Places.within(self.shard.path, "record", first + 1 + np.arange(table.num_rows))
         chunk = Chunk(table, places, counts=Counter(records_read=table.num_rows))
         for name in table.column_names if self.shard.format == "parquet" else ():
-            chunk = chunk.rejecting(_holds_null(chunk.table[name]), f"column {name!r} holds a null")
+            chunk = chunk.rejecting_nulls([name])
             chunk = chunk.rejecting(_is_garbled(chunk.table[name]), f"column {name!r} is not UTF-8")
+        if not self.shard.is_ours:
+            chunk = chunk.with_table(with_usual_roles(chunk.table))
         return replace(chunk, split=self.shard.split, share_read=share_read)
 
 
@@ -88,15 +90,6 @@ def _plain(table: pa.Table, name: str) -> tuple[Column, pa.Array]:
     column = Column.from_field(field.with_type(array.type))
     is_narrow = column.is_integer and (not column.shape or pa.types.is_list(array.type))
     return column, array if is_narrow else array.cast(column.arrow_type)
-
-
-def _holds_null(column: pa.ChunkedArray) -> Array:
-    array = contiguous(column)
-    flags = array.is_null().to_numpy(zero_copy_only=False, writable=True)
-    if is_list(array.type) and (elements := array.flatten()).null_count:
-        owners = np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0))
-        flags[owners[elements.is_null().to_numpy(zero_copy_only=False)]] = True
-    return flags
 
 
 def _is_garbled(column: pa.ChunkedArray) -> Array:

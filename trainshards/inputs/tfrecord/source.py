@@ -4,6 +4,7 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from trainshards import storage
 from trainshards.core.columns import Column
@@ -13,31 +14,26 @@ from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.formats.tfrecord.features import find_features
 from trainshards.formats.tfrecord.framing import Batch
 from trainshards.inputs.limit import limited
-from trainshards.inputs.plan import FileSource, Plan, even_ranges, grouped, split_size
+from trainshards.inputs.plan import Plan, Source, even_ranges, grouped, split_size
 from trainshards.inputs.tfrecord.split import ByteRange, TFRecordSplit
 from trainshards.storage.files import for_each_file
-from trainshards.storage.listing import Listing, Paths
+from trainshards.storage.listing import Listing
 
 _SAMPLE_BYTES = 2**16
 _SAMPLES_AT_ONCE = 64
 
 
-class TFRecordSource(FileSource):
-    """Args:
-    columns: The features to read. By default, those that half of the records have.
-    per_file: Names a shard after each file.
+@dataclass(frozen=True)
+class TFRecordSource(Source):
+    """Files of tf.train.Example.
+
+    Attributes:
+        columns: The features to read. By default, those that half of the records have.
+        per_file: Names a shard after each file.
     """
 
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        columns: Sequence[str] | None = None,
-        limit: int | None = None,
-        per_file: bool = False,
-    ) -> None:
-        super().__init__(paths, limit)
-        self._columns, self._per_file = columns, per_file
+    columns: Sequence[str] | None = None
+    per_file: bool = False
 
     def plan_for(self, listing: Listing) -> Plan:
         wholes = []
@@ -55,14 +51,14 @@ class TFRecordSource(FileSource):
         columns, warnings = self._infer(wholes)
         size = split_size(sum(whole.size for whole in wholes))
         ranges = (byte_range for whole in wholes for byte_range in _ranges(whole, size))
-        groups = grouped(ranges, lambda s: 1 if s.part or self._per_file else s.size / size)
+        groups = grouped(ranges, lambda s: 1 if s.part or self.per_file else s.size / size)
         files = [whole.file for whole in wholes]
-        names = _shard_names([file.path for file in files]) if self._per_file else {}
+        names = _shard_names([file.path for file in files]) if self.per_file else {}
         splits = [
-            TFRecordSplit(group, columns, bool(self._columns), names.get(group[0].file.path))
+            TFRecordSplit(group, columns, bool(self.columns), names.get(group[0].file.path))
             for group in groups
         ]
-        return Plan(limited(splits, self._limit), files, (*listing.notices(), *warnings))
+        return Plan(limited(splits, self.limit), files, (*listing.notices(), *warnings))
 
     def _infer(self, wholes: list[ByteRange]) -> tuple[list[Column], list[str]]:
         survey, widths = Survey(), {}
@@ -70,14 +66,14 @@ class TFRecordSource(FileSource):
             if batch and batch.data is not None:
                 features = find_features(batch.data, batch.starts, batch.stops)
                 widths[whole.file.path] = survey.add(features)
-        names = self._columns or survey.usual_names()
+        names = self.columns or survey.usual_names()
         if not names:
             raise JobError(
                 f"The first records of {wholes[0].file.path} share no tf.train.Example feature."
             )
         if unknown := [name for name in names if name not in survey.kinds]:
             raise JobError(
-                f"There is no feature {unknown[0]!r}. Set --columns to some of: "
+                f"There is no feature {unknown[0]!r}. Set `columns` to some of: "
                 f"{', '.join(sorted(survey.kinds))}."
             )
         return [survey.column(name) for name in names], list(_width_warnings(names, widths))
@@ -110,7 +106,7 @@ def _width_warnings(names: Sequence[str], widths: dict[str, dict[str, set[int]]]
                 files_by_widths[frozenset(found[name])].append(path)
         if len(files_by_widths) > 1 and all(len(found) == 1 for found in files_by_widths):
             phrases = [
-                f"{width} in {paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+                f"{width} in {paths[0]}" + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
                 for (width,), paths in list(files_by_widths.items())[:5]
             ]
             yield f"Warning: the width of {name!r} is {'; '.join(phrases)}."

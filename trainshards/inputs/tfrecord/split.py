@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan
 from trainshards.core.columns import Column, concatenated
+from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import decode_columns
@@ -116,8 +117,8 @@ class TFRecordSplit:
     def _chunk(self, ledger: Ledger, tables: list[pa.Table], count: int, share: float) -> Chunk:
         first = self.ranges[0]
         return replace(
-            ledger.chunk(concatenated(tables) if tables else pa.table({})),
-            line_span=LineSpan(first.file.path, count) if first.part else None,
+            ledger.chunk(with_usual_roles(concatenated(tables)) if tables else pa.table({})),
+            line_span=LineSpan(first.file.path, first.part.start, count) if first.part else None,
             shard=self.shard,
             share_read=share,
         )

@@ -64,6 +64,6 @@ class DialogCollator(_Collator):
 def collator_for(
     dataset: ShardDataset | Dataset, *, eod_id: int | None = None, eod_reset: bool | None = None
 ) -> Callable[[Sequence[Mapping[str, Any]]], dict[str, Any]]:
-    """Suits the job that made the rows. With an `eod_id`, any rows are a language model's."""
+    """Goes by what the manifest records. With an `eod_id`, any rows are a language model's."""
     shards = dataset if isinstance(dataset, Dataset) else dataset.shards
     return _Collator(batches.collation_for(shards, eod_id, eod_reset))

@@ -97,14 +97,13 @@ class SquadDataset(ShardDataset):
         if version_2_with_negative is None:
             version_2_with_negative = settings.get("version_2_with_negative")
         self._names = ["input_ids", "attention_mask"]
-        self._names += ["token_type_ids"] * (model_type not in _WITHOUT_TOKEN_TYPES)
+        if model_type not in _WITHOUT_TOKEN_TYPES:
+            self._names.append("token_type_ids")
         self._lang_id = None
         if model_type in _WITH_P_MASK:
-            self._names += [
-                "cls_index",
-                "p_mask",
-                *["is_impossible"] * bool(version_2_with_negative),
-            ]
+            self._names += ["cls_index", "p_mask"]
+            if version_2_with_negative:
+                self._names.append("is_impossible")
             if is_language_sensitive:
                 self._lang_id = settings.get("lang_id", 0) if lang_id is None else lang_id
         if "char_starts" not in self.shards.columns:
@@ -152,25 +151,23 @@ class FineTuneDataset(ShardDataset):
         seed: int = 911,
     ) -> None:
         require_at_least(1, batch_size=batch_size, max_seq_length=max_seq_length)
-        require_at_least(
-            0,
+        require_at_least(0, seed=seed)
+        super().__init__(shards, split)
+        layout = PairLayout(
+            max_seq_length=max_seq_length or self.shards.settings.get("max_seq_length") or 2**62,
             max_eval_length=max_eval_length,
+            joint_lm=joint_lm,
             prefix_len=prefix_len,
             infix_len=infix_len,
-            seed=seed,
+            prefix_cursor=prefix_cursor,
+            infix_cursor=infix_cursor,
         )
-        super().__init__(shards, split)
-        options = (max_eval_length, joint_lm, prefix_len, infix_len, prefix_cursor, infix_cursor)
-        layout = PairLayout(
-            max_seq_length or self.shards.settings.get("max_seq_length") or 2**62, *options
-        )
-        is_asked_for = max_seq_length is not None or layout != PairLayout(layout.max_seq_length)
+        usual = PairLayout(max_seq_length=layout.max_seq_length)
+        is_asked_for = max_seq_length is not None or layout != usual
         self._layout, self._has_warned = layout if max_seq_length else None, False
         columns, path = set(self.shards.columns), self.shards.path
         if columns >= {"query", "input", "target", "mask"}:
-            made_with = {
-                n: v for n, v in self.shards.settings.items() if n in PairLayout.__annotations__
-            }
+            made_with = {n: v for n, v in self.shards.settings.items() if n in vars(layout)}
             if is_asked_for and made_with and made_with != vars(layout):
                 raise UsageError(f"{path} is padded already, with {made_with}")
             self._layout = None

@@ -1,5 +1,6 @@
 """Dialog as Fengshen's T5 takes it: [CTSTART] context [CTEND] [KNSTART] knowledge [KNEND]."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +17,21 @@ from trainshards.core.arrays import (
     ranks_within,
 )
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import RAGGED, UNKNOWN, Column, find_column, make_table, with_columns
-from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.core.columns import (
+    ATTENTION,
+    IGNORED_LABEL,
+    LABELS,
+    PLAIN,
+    RAGGED,
+    TOKENS,
+    UNKNOWN,
+    Column,
+    find_column,
+    make_table,
+    with_columns,
+)
+from trainshards.core.errors import JobError
+from trainshards.tasks.dialog.options import DialogOptions
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
@@ -25,30 +39,30 @@ MARKERS = ("[CTSTART]", "[CTEND]", "[SEP]", "[KNSTART]", "[KNEND]")
 _KNOWLEDGE_TYPE = 2
 
 
-@dataclass(frozen=True)
-class DialogLimits:
-    max_seq_length: int = 512
-    max_knowledge_length: int = 128
-    max_target_length: int = 128
+@dataclass(frozen=True, kw_only=True)
+class DialogFeatures(DialogOptions):
+    """Turns `context`, `knowledge` and `target` into the model's four columns."""
 
-    def __post_init__(self) -> None:
-        require_at_least(2, **vars(self))
-        if self.max_seq_length < self.max_knowledge_length + 3:
-            raise UsageError(
-                f"max_seq_length {self.max_seq_length} leaves no room for the context beside "
-                f"max_knowledge_length {self.max_knowledge_length} and two markers"
-            )
+    tokenizer: SavedTokenizer
+    eos_token_id: int
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        return _tokenize(chunk, self.tokenizer, self, self.eos_token_id)
+
+
+def is_dialog(columns: Collection[str]) -> bool:
+    """Whether rows have the columns of this recipe, whoever made them."""
+    return {"token_types", "labels"} <= set(columns)
 
 
 def default_eos_id(tokenizer: SavedTokenizer) -> int:
+    """The one in the model's config, or else the tokenizer's EOS or SEP."""
     named = tokenizer.facts["model"].get("eos_token_id", [])
     named = named if isinstance(named, list) else [named]
-    return named[0] if named else tokenizer.id_of("eos", "sep", remedy="Set --eos_token_id.")
+    return named[0] if named else tokenizer.id_of("eos", "sep", remedy="Set `eos_token_id`.")
 
 
-def tokenize_dialog(
-    chunk: Chunk, tokenizer: SavedTokenizer, limits: DialogLimits, eos_id: int
-) -> Chunk:
+def _tokenize(chunk: Chunk, tokenizer: SavedTokenizer, limits: DialogOptions, eos_id: int) -> Chunk:
     if chunk.table.num_rows:
         chunk = _without_empty_contexts(chunk.with_table(_normalized(chunk.table)))
     if not (count := chunk.table.num_rows):
@@ -58,9 +72,8 @@ def tokenize_dialog(
     def start_of(name: str, most: int) -> tuple[Ragged, int]:
         texts, rows, noted = encoder.encode_distinct(chunk.table[name])
         notices.extend(noted)
-        return texts.ranges(rows, 0, np.minimum(texts.lengths, most)[rows]), texts.lengths[
-            rows
-        ].sum()
+        lengths = texts.lengths[rows]
+        return texts.ranges(rows, 0, np.minimum(lengths, most)), lengths.sum()
 
     def each(value: int) -> Ragged:
         return Ragged.from_matrix(narrowed(np.full((count, 1), value)))
@@ -80,10 +93,12 @@ def tokenize_dialog(
     )
     ones = Ragged(np.ones(len(input_ids.values), np.uint8), input_ids.offsets)
     columns = {
-        Column("input_ids", "int32", RAGGED): input_ids,
-        Column("token_types", "int32", RAGGED): token_types,
-        Column("attention_mask", "int8", RAGGED): ones,
-        Column("labels", "int32", RAGGED): join_rows(target, each(eos_id)),
+        Column("input_ids", "int32", RAGGED, TOKENS): input_ids,
+        Column("token_types", "int32", RAGGED, PLAIN, "input_ids", 0): token_types,
+        Column("attention_mask", "int8", RAGGED, ATTENTION, "input_ids", 0): ones,
+        Column("labels", "int32", RAGGED, LABELS, None, IGNORED_LABEL): join_rows(
+            target, each(eos_id)
+        ),
     }
     kept = len(turns.values) + len(knowledge.values) + len(target.values)
     cut = texts.lengths[uses].sum() + knowledge_read + target_read - kept
@@ -125,7 +140,9 @@ def _normalized(table: pa.Table) -> pa.Table:
             cells = pa.ListArray.from_arrays(np.arange(len(cells) + 1), cells)
         elif name == "knowledge" and column.shape:
             cells = pc.binary_join(cells, " ")
-        table = with_columns(table, {Column(name, "string", RAGGED * (name == "context")): cells})
+        table = with_columns(
+            table, {Column(name, "string", RAGGED if name == "context" else ()): cells}
+        )
     return table
 
 

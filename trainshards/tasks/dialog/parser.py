@@ -7,7 +7,6 @@ from typing import Any
 import pyarrow as pa
 
 from trainshards.core.errors import BadRecordError
-from trainshards.inputs.records import RecordSource
 from trainshards.inputs.records.parser import (
     Fields,
     Parser,
@@ -16,21 +15,13 @@ from trainshards.inputs.records.parser import (
     required,
     text_field,
 )
-from trainshards.storage.listing import Paths
-
-_RECORDS_PER_CHUNK = 2**14
-
-
-def dialog_source(paths: Paths, limit: int | None, most_turns: int = 4096) -> RecordSource:
-    options: dict[str, Any] = {"limit": limit, "records_per_chunk": _RECORDS_PER_CHUNK}
-    return RecordSource(paths, DialogParser(most_turns), documents="none", **options)
 
 
 @dataclass(frozen=True)
 class DialogParser(Parser):
-    """A chat's rows look back on `most_turns` turns, since all of a long one would be quadratic."""
+    """A chat's rows look back on `max_turns` turns, since all of a long one would be quadratic."""
 
-    most_turns: int
+    max_turns: int
 
     @property
     def fields(self) -> Sequence[str]:
@@ -55,7 +46,7 @@ class DialogParser(Parser):
             if role in ("system", "developer"):
                 knowledge.append(text)
             elif text.strip():  # a call of a tool says nothing
-                dropped = max(0, len(turns) - self.most_turns) // 2 * 2  # speakers keep their types
+                dropped = max(0, len(turns) - self.max_turns) // 2 * 2  # speakers keep their types
                 if role == "assistant" and turns:
                     rows.append((turns[dropped:], " ".join(knowledge), text))
                 # Types alternate by turn, so what one side says in a row is one turn.

@@ -1,6 +1,6 @@
 """Context and completion pairs, as LoRA's GPT-2 trainer takes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -9,15 +9,17 @@ from trainshards.core.arrays import Array, Ragged, contiguous, ending_with, join
 from trainshards.core.chunk import Chunk, Numbering
 from trainshards.core.columns import (
     RAGGED,
-    REFERENCE_COLUMNS,
     Column,
     make_table,
     token_column,
     with_columns,
 )
+from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import UsageError
 from trainshards.ops.pad import count_fitted, padded_windows
 from trainshards.ops.tokenize import encode_column
+from trainshards.tasks.finetune.options import LayoutOptions
+from trainshards.tasks.finetune.references import REFERENCE_COLUMNS
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
@@ -29,7 +31,7 @@ class PairEncoding:
     tokenizer: SavedTokenizer | None
     bos_id: int | None = None
     eos_id: int | None = None
-    backend: str = "auto"
+    backend: str = field(default="auto", compare=False)
 
     def __call__(self, chunk: Chunk) -> Chunk:
         if not chunk.table.num_rows:
@@ -63,32 +65,20 @@ class PairEncoding:
         )
 
 
-def drop_untrainable(chunk: Chunk, nothing_to_learn: Array, for_training: bool) -> Chunk:
+def _drop_untrainable(chunk: Chunk, nothing_to_learn: Array, for_training: bool) -> Chunk:
     chunk = chunk.counting(empty_masks=nothing_to_learn.sum())
-    reason = "no token of the completion is left to train on; --mode eval keeps such rows"
+    reason = "no token of the completion is left to train on; `mode=eval` keeps such rows"
     return chunk.rejecting(nothing_to_learn, reason) if for_training else chunk
 
 
-def check_completions(chunk: Chunk, for_training: bool) -> Chunk:
-    if not chunk.table.num_rows:
-        return chunk
-    is_empty = Ragged.from_arrow(chunk.table["completion"]).lengths == 0
-    return drop_untrainable(chunk, is_empty, for_training)
-
-
-@dataclass(frozen=True)
-class PairLayout:
+@dataclass(frozen=True, kw_only=True)
+class PairLayout(LayoutOptions):
     """The columns of LoRA's FT_Dataset."""
 
     max_seq_length: int
-    max_eval_length: int = 0
-    joint_lm: bool = False
-    prefix_len: int = 0
-    infix_len: int = 0
-    prefix_cursor: int = 1_000_000
-    infix_cursor: int = 2_000_000
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not 0 <= self.max_eval_length < self.max_seq_length:
             raise UsageError(
                 f"max_eval_length ({self.max_eval_length}) must be below max_seq_length "
@@ -96,6 +86,7 @@ class PairLayout:
             )
 
     def arrays(self, context: Ragged, completion: Ragged) -> dict[str, Array]:
+        """A matrix for each column, but for `query_len`."""
         width, count = self.max_seq_length, len(context.lengths)
 
         def virtual(first: int, length: int, step: int) -> Ragged:
@@ -129,22 +120,46 @@ class PairLayout:
             "mask": trains.astype(np.float32),
         }
 
-    def __call__(self, chunk: Chunk, for_training: bool) -> Chunk:
+
+@dataclass(frozen=True, kw_only=True)
+class PairPadding(PairLayout):
+    """Lays out each pair of a chunk. For training, one that leaves nothing to learn is rejected."""
+
+    for_training: bool
+
+    def __call__(self, chunk: Chunk) -> Chunk:
         if not chunk.table.num_rows:
             return chunk
         sides = [Ragged.from_arrow(chunk.table[side]) for side in ("context", "completion")]
         arrays = {"id": np.arange(chunk.table.num_rows), **self.arrays(*sides)}
         columns = {
-            Column(name, "float32" if name == "mask" else "int64", RAGGED * (array.ndim - 1)): (
-                Ragged.from_matrix(array).to_arrow() if array.ndim > 1 else pa.array(array)
-            )
+            Column(
+                name, "float32" if name == "mask" else "int64", RAGGED if array.ndim > 1 else ()
+            ): (Ragged.from_matrix(array).to_arrow() if array.ndim > 1 else pa.array(array))
             for name, array in arrays.items()
         }
         lengths = sides[0].lengths + sides[1].lengths + self.prefix_len + self.infix_len
         columns[Column("length", "int64")] = pa.array(lengths)
-        table = with_columns(chunk.table.drop_columns(["context", "completion"]), columns)
-        chunk = drop_untrainable(chunk.with_table(table), ~arrays["mask"].any(axis=1), for_training)
+        table = with_usual_roles(
+            with_columns(chunk.table.drop_columns(["context", "completion"]), columns)
+        )
+        chunk = _drop_untrainable(
+            chunk.with_table(table), ~arrays["mask"].any(axis=1), self.for_training
+        )
         chunk = count_fitted(chunk, chunk.table["length"].to_numpy(), self.max_seq_length)
         return chunk.with_table(chunk.table.drop_columns("length")).numbering(
             Numbering("id", "row")
         )
+
+
+@dataclass(frozen=True)
+class CompletionCheck:
+    """For pairs that are not padded: counts empty completions, and rejects them for training."""
+
+    for_training: bool
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        if not chunk.table.num_rows:
+            return chunk
+        is_empty = Ragged.from_arrow(chunk.table["completion"]).lengths == 0
+        return _drop_untrainable(chunk, is_empty, self.for_training)

@@ -17,6 +17,7 @@ from trainshards.inputs.records.parser import (
     required,
     text_field,
 )
+from trainshards.tasks.finetune.options import PairOptions
 
 # The categories of WebNLG 2017's training set. Scores are reported apart for the others.
 _SEEN_CATEGORIES = (
@@ -25,13 +26,9 @@ _SEEN_CATEGORIES = (
 )
 
 
-@dataclass(frozen=True)
-class PairParser(Parser):
+@dataclass(frozen=True, kw_only=True)
+class PairParser(PairOptions, Parser):
     """Each side of a row is either text or ids. `cate` is null outside WebNLG."""
-
-    context_field: str = "context"
-    completion_field: str = "completion"
-    needs_completion: bool = False
 
     @property
     def fields(self) -> Sequence[str]:
@@ -63,15 +60,15 @@ class PairParser(Parser):
         if "modifiedtripleset" in record:
             return _webnlg_rows(record)
         seen = record.get("cate")
-        context = _side(record, self.context_field, "--context_field")
-        text, ids = _side(record, self.completion_field, "--completion_field")
-        if self.needs_completion and not len(ids if text is None else text.strip()):
-            raise BadRecordError("the completion is empty; --mode eval keeps such rows")
+        context = _side(record, self.context_field, "context_field")
+        text, ids = _side(record, self.completion_field, "completion_field")
+        if self.mode == "train" and not len(ids if text is None else text.strip()):
+            raise BadRecordError("the completion is empty; `mode=eval` keeps such rows")
         return [(*context, text, ids, seen if isinstance(seen, bool) else None)]
 
 
-def _side(record: Fields, name: str, flag: str) -> tuple[Any, Any]:
-    if isinstance(required(record, name, flag), list):
+def _side(record: Fields, name: str, option: str) -> tuple[Any, Any]:
+    if isinstance(required(record, name, option), list):
         return None, ids_field(record, name)
     return text_field(record, name), None
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +10,11 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, Ragged, contiguous
 from trainshards.core.chunk import Chunk, Numbering
 from trainshards.core.columns import RAGGED, Column, find_column, make_table, with_columns
-from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.core.conventions import with_usual_roles
+from trainshards.core.errors import JobError, UsageError
 from trainshards.tasks.squad import answers
 from trainshards.tasks.squad.contexts import Contexts, tokenize_contexts
+from trainshards.tasks.squad.options import SquadOptions
 from trainshards.tasks.squad.template import Rows, Template
 from trainshards.tasks.squad.windows import Windows, cut_windows
 from trainshards.tokenizer.encoder import Encoder, encoder_for
@@ -28,25 +30,22 @@ _TOKENS_PER_PIECE = 2**22
 _LIKE_ROBERTA = ("roberta", "longformer", "bart")
 _WORKING = ("question_row", "context_row", "first_token", "last_token")
 _MASKS = ("attention_mask", "token_type_ids", "p_mask", "is_max_context")
+_PER_CONTEXT_TOKEN = {"char_starts": -1, "char_ends": -1, "is_max_context": 0}
 
 
-@dataclass(frozen=True)
-class SquadFeatures:
+@dataclass(frozen=True, kw_only=True)
+class SquadFeatures(SquadOptions):
+    """Turns each question into windows over its context."""
+
     tokenizer: SavedTokenizer
-    max_seq_length: int = 128
-    doc_stride: int = 128
-    max_query_length: int = 64
-    is_training: bool = True
-    legacy: bool = False
-    mindspore_names: bool = False
 
-    def check(self) -> None:
-        require_at_least(
-            1,
-            max_seq_length=self.max_seq_length,
-            doc_stride=self.doc_stride,
-            max_query_length=self.max_query_length,
-        )
+    @property
+    def is_training(self) -> bool:
+        """Whether the rows get labels, and not what decoding needs."""
+        return self.mode == "train"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         encoder = self._encoder()
         template = Template.of(self.tokenizer, encoder)
         if self.max_query_length + template.size >= self.max_seq_length:
@@ -165,7 +164,8 @@ class SquadFeatures:
             numbers["is_max_context"] = rows.of_places(part.is_max_context(), 0)
             texts |= {name: of_question(name) for name in ("context", "answers")}
         columns = dict(self._column(name, values) for name, values in numbers.items())
-        return make_table(columns | {Column(name, "string"): text for name, text in texts.items()})
+        columns |= {Column(name, "string"): text for name, text in texts.items()}
+        return with_usual_roles(make_table(columns))
 
     def _hidden_ids(self) -> list[int]:
         return self._encoder().special_ids if self.legacy else []
@@ -176,7 +176,10 @@ class SquadFeatures:
             return Column(name, dtype), pa.array(values)
         # MindSpore's BERT takes single numbers as arrays of one.
         matrix = Ragged.from_matrix(values.reshape(len(values), -1))
-        return Column(self._name(name), dtype, RAGGED), matrix.to_arrow()
+        column = Column(self._name(name), dtype, RAGGED)
+        if name in _PER_CONTEXT_TOKEN:
+            column = replace(column, aligned_with="input_ids", pad=_PER_CONTEXT_TOKEN[name])
+        return column, matrix.to_arrow()
 
 
 def _with_defaults(chunk: Chunk) -> Chunk:
@@ -191,11 +194,11 @@ def _with_defaults(chunk: Chunk) -> Chunk:
     texts = [""] * count if "answer_text" in missing else table["answer_text"].to_pylist()
     defaults = {
         Column("answer_text", "string"): texts,
-        Column("answers", "string"): [json.dumps([text] * bool(text)) for text in texts],
+        Column("answers", "string"): [json.dumps([text] if text else []) for text in texts],
         Column("answer_start", "int64"): [-1] * count,
         Column("is_impossible", "bool"): [False] * count,
         Column("example_index", "int64"): chunk.places.record_ordinals(),
     }
     added = {c: pa.array(values) for c, values in defaults.items() if c.name in missing}
-    numbered = [Numbering("example_index", "record")] * ("example_index" in missing)
+    numbered = [Numbering("example_index", "record")] if "example_index" in missing else []
     return chunk.with_table(with_columns(table, added)).numbering(*numbered)

@@ -9,16 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from trainshards.core.errors import BadRecordError
-from trainshards.inputs.records import RecordSource
 from trainshards.inputs.records.parser import Fields, Parser, count_field, required, text_field
-from trainshards.storage.listing import Paths
-
-_QUESTIONS_PER_CHUNK = 8192
-
-
-def squad_source(paths: Paths, limit: int | None) -> RecordSource:
-    options: dict[str, Any] = {"limit": limit, "records_per_chunk": _QUESTIONS_PER_CHUNK}
-    return RecordSource(paths, SquadParser(), documents="none", **options)
 
 
 @dataclass(frozen=True)

@@ -15,18 +15,13 @@ from trainshards.core.errors import JobError, require_at_least
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.squad.decoding import Candidate, best_answers, candidates_in, null_candidate
 from trainshards.tasks.squad.metrics import squad_metrics
+from trainshards.tasks.squad.options import DecodingOptions
 
 _ROWS_AT_ONCE = 1024
 _NEEDED = (
     *("char_starts", "char_ends", "is_max_context", "context", "answers"),
     *("input_ids", "cls_index", "example_index", "qas_id"),
 )
-_DEFAULTS: dict[str, Any] = {
-    "max_answer_length": 30,
-    "n_best_size": 20,
-    "null_score_diff_threshold": 0.0,
-    "version_2_with_negative": False,
-}
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ def score_squad(
     )
     longest, most, threshold, allows_null = (
         dataset.settings.get(name, default) if value is None else value
-        for (name, default), value in zip(_DEFAULTS.items(), given, strict=True)
+        for (name, default), value in zip(vars(DecodingOptions()).items(), given, strict=True)
     )
     found: dict[Any, list[Candidate]] = defaultdict(list)
     nulls: dict[Any, list[Candidate]] = defaultdict(list)

@@ -63,7 +63,7 @@ class PickleLoader:
             if self._field not in value:
                 fields = ", ".join(str(name)[:40] for name in list(value)[:20])
                 raise BadRecordError(
-                    f"the record has no field {self._field!r}; set --ids_field to one of: {fields}"
+                    f"the record has no field {self._field!r}; set `ids_field` to one of: {fields}"
                 )
             return value[self._field], value.get("loss_mask"), False
         if isinstance(value, list | tuple) and value and _is_sequence(value[0]):

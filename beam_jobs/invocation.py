@@ -1,0 +1,116 @@
+"""From a command line to a job's options."""
+
+import dataclasses
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from beam_jobs.cli.flags import Parser, add_flags, parse_flags
+from beam_jobs.options import RunOptions
+from trainshards.core.errors import JobError
+from trainshards.core.options import declaration_of, with_flags
+from trainshards.sink.command import OWN_PIPELINE, Command
+from trainshards.sink.options import Permissions
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One command line, parsed.
+
+    Attributes:
+        options: The job's own, or None for a pipeline that takes none.
+        given: The flags that were typed, by their options' names.
+        beam_arguments: All that is left, for Beam.
+    """
+
+    job: str
+    options: Any
+    running: RunOptions
+    given: dict[str, Any]
+    beam_arguments: list[str]
+
+    @property
+    def permissions(self) -> dict[str, Any]:
+        """Those that were typed, which hold for every sink."""
+        return _fields_in(self.given, Permissions)
+
+    @property
+    def flags(self) -> list[str]:
+        """The names of all its options."""
+        return [field.name for field in self._fields(self.options, self.running)]
+
+    def unused(self) -> dict[str, str]:
+        """The options that cannot apply, each with the words that say why."""
+        return dict(self.options.unused()) if hasattr(self.options, "unused") else {}
+
+    def command(self) -> Command:
+        """What the sinks are told of it."""
+        fields = self._fields(self.options, self.running)
+        effects = {field.name: declaration_of(field).effect for field in fields}
+        settings = {
+            name: getattr(self.options, name)
+            for name, effect in effects.items()
+            if effect != "place"
+        }
+        return Command(
+            self.job, settings, effects | dict.fromkeys(self.unused().keys() & settings, "method")
+        )
+
+    @staticmethod
+    def _fields(*options: Any) -> list[dataclasses.Field[Any]]:
+        return [field for one in options if one is not None for field in dataclasses.fields(one)]
+
+
+def job_name(pipeline: Callable[..., Any]) -> str:
+    """That of one of our jobs, however its module was started. A copy is the user's own."""
+    spec = getattr(pipeline, "__globals__", {}).get("__spec__")
+    return (
+        spec.name.removeprefix("beam_jobs.")
+        if spec and spec.parent == "beam_jobs"
+        else OWN_PIPELINE
+    )
+
+
+def parser_for(job: str, options: type | None) -> Parser:
+    """Has the job's flags, and those of every run."""
+    program = (
+        f"python {os.path.basename(sys.argv[0])}" if job == OWN_PIPELINE else f"beam-jobs {job}"
+    )
+    # A dataclass without a docstring gets its signature for one.
+    summary = inspect.getdoc(options) or "" if options else ""
+    is_written = options and not summary.startswith(f"{options.__name__}(")
+    description = summary.partition("\n")[0] if is_written else ""
+    parser = Parser(program, description, getattr(options, "examples", ""))
+    for declared in filter(None, (options, RunOptions)):
+        add_flags(parser, declared, getattr(options, "aliases", None))
+    return parser
+
+
+def parse(job: str, parser: Parser, options: type | None, arguments: Sequence[str]) -> Invocation:
+    """Raises UsageError for flags that exclude each other."""
+    given, others = parse_flags(parser, arguments)
+    with naming_flags([action.dest for action in parser._actions]):
+        own = options(**_fields_in(given, options)) if options else None
+        return Invocation(job, own, RunOptions(**_fields_in(given, RunOptions)), given, others)
+
+
+@contextmanager
+def naming_flags(flags: Sequence[str]) -> Iterator[None]:
+    """Code below the command line names options, and here its errors come to name flags."""
+    try:
+        yield
+    except JobError as error:
+        error.args = (with_flags(str(error), flags),)
+        raise
+
+
+def _fields_in(given: dict[str, Any], options: type) -> dict[str, Any]:
+    return {
+        field.name: given[field.name]
+        for field in dataclasses.fields(options)
+        if field.name in given
+    }

@@ -1,0 +1,88 @@
+"""The options that every job has, and those that every run has."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+from trainshards.core.errors import UsageError
+from trainshards.core.options import option
+from trainshards.sink.options import Permissions, ShardOptions
+
+
+def input_option(what: str, default: Any = MISSING) -> Any:
+    """Declares `input`, whose help differs by job."""
+    meaning = f"{what}; files, folders or globs, on this machine, gs:// or s3://"
+    return option(default, meaning, metavar="PATH", effect="place")
+
+
+def output_option(default: Any = MISSING) -> Any:
+    """Declares `output`, whose default differs by job."""
+    return option(default, "the output folder", metavar="FOLDER", effect="place")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(ShardOptions):
+    """What every job takes: its input and output, the shuffle and the validation split.
+
+    A job's own options extend it, and each field becomes a flag. The class may also have
+    `examples`, a text for `--help`, and `aliases`, which gives flags further names.
+    """
+
+    heading = "input and output"
+
+    input: Sequence[str] = input_option("the input")
+    output: str = output_option()
+    seed: int = option(0, "of the shuffle and the validation split", at_least=0)
+    validation_fraction: float = option(
+        0.0,
+        "set this share of the records aside, as the split `validation`",
+        metavar="F",
+        at_least=0,
+        at_most=1,
+    )
+    limit: int | None = option(None, "read only the first N records", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.validation_fraction == 1:
+            raise UsageError("`validation_fraction=1` leaves nothing to train on")
+
+    @property
+    def validation_share(self) -> float:
+        """The share of the records to set aside, however it was given."""
+        return self.validation_fraction
+
+    @property
+    def sharding(self) -> dict[str, Any]:
+        """The keyword arguments of WriteToShards that these options decide."""
+        return {
+            "num_shards": self.num_shards,
+            "shuffle_seed": self.seed if self.shuffle else None,
+            "megatron_dtype": self.megatron_dtype,
+        }
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused()
+        if not (self.shuffle or self.validation_share):
+            yield "seed", "without `shuffle` or `validation_fraction`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Permissions):
+    """Where a pipeline runs, and what it may do there."""
+
+    heading = "running (Beam's other options pass through)"
+
+    runner: str = option(
+        "DirectRunner",
+        "DirectRunner is this machine; or DaskRunner, DataflowRunner, ...",
+        metavar="NAME",
+        effect="place",
+    )
+    direct_num_workers: int = option(
+        0,
+        "worker processes on this machine (default: one per usable core)",
+        at_least=0,
+        at_most=4096,
+        effect="place",
+    )

@@ -1,0 +1,32 @@
+"""Says where a record is, while its chunk is still on the way to the sink."""
+
+from contextlib import suppress
+
+from trainshards import storage
+from trainshards.core.chunk import Places, Reject
+from trainshards.core.errors import JobError
+from trainshards.storage.locations import locate
+
+_BLOCK_BYTES = 2**20
+
+
+def place_of(record: Reject, places: Places) -> str:
+    """Positions in a part of a file count from that part, so the lines before it are added."""
+    path, unit, position, _ = record
+    if unit == "file":
+        return path
+    start = next((origin.start for origin in places.origins if origin.path == path), 0)
+    if not start:
+        return f"{path}, {unit} {position}"
+    if unit == "line":
+        with suppress(OSError, JobError):
+            return f"{path}, line {_lines_before(path, start) + int(position)}"
+    return f"{path}, {unit} {position} after byte {start:,}"
+
+
+def _lines_before(path: str, start: int) -> int:
+    lines, left = 1, start - 1
+    with storage.open_binary(locate(path)) as file:
+        while block := file.read(min(left, _BLOCK_BYTES)):
+            lines, left = lines + block.count(b"\n"), left - len(block)
+    return lines

@@ -1,0 +1,89 @@
+"""Decides which tokens of which documents go to which row. It looks at their lengths alone."""
+
+import bisect
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainshards.core.arrays import Array, Ragged, offsets_of, ranks_within
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Row i is `lengths[i]` tokens from `starts[i]` on, and begins in document `documents[i]`.
+
+    Attributes:
+        boundaries: Where each sequence starts and the last ends, if a row may hold several.
+        moves: The ranges in which the tokens are rearranged first, if they are.
+    """
+
+    starts: Array
+    lengths: Array
+    documents: Array
+    boundaries: Array | None = None
+    moves: tuple[Array, Array] | None = None
+
+    def sequence_lengths(self) -> Ragged:
+        """For each row, the length of each sequence in it."""
+        if self.boundaries is None:
+            return Ragged.from_matrix(self.lengths[:, np.newaxis])
+        cuts = np.union1d(self.boundaries, self.starts)
+        return Ragged(np.diff(cuts), np.searchsorted(cuts, np.append(self.starts, cuts[-1])))
+
+
+def cut(ids: Ragged, width: int) -> Placement:
+    """A row for the start of each document."""
+    lengths = np.minimum(ids.lengths, width)
+    return Placement(ids.offsets[:-1], lengths, np.arange(len(lengths)))
+
+
+def slide(ids: Ragged, width: int, stride: int) -> Placement:
+    """The last window ends with its document."""
+    stride = min(stride, width)
+    last_starts = np.maximum(ids.lengths - width, 0)
+    documents, numbers = ranks_within(1 + -(-last_starts // stride))
+    starts = ids.offsets[documents] + np.minimum(numbers * stride, last_starts[documents])
+    return Placement(starts, np.minimum(ids.lengths, width)[documents], documents)
+
+
+def concatenate(ids: Ragged, width: int) -> Placement:
+    """All documents end to end, cut into full rows."""
+    starts = np.arange(0, len(ids.values), width)
+    documents = np.searchsorted(ids.offsets, starts, side="right") - 1
+    return Placement(starts, np.minimum(len(ids.values) - starts, width), documents, ids.offsets)
+
+
+def pack(ids: Ragged, width: int) -> Placement:
+    """Long documents give full rows and a remainder. Rows go by their first token's place."""
+    documents, numbers = ranks_within(-(-ids.lengths // width))
+    starts = ids.offsets[documents] + numbers * width
+    lengths = np.minimum(ids.offsets[documents + 1] - starts, width)
+    bins = _best_fit(lengths, width)
+    first_pieces = np.unique(bins, return_index=True)[1]
+    order = np.argsort(first_pieces[bins], kind="stable")
+    first_pieces.sort()
+    row_starts = np.flatnonzero(np.isin(order, first_pieces))
+    packed = Ragged.from_lengths(ids.values, np.add.reduceat(lengths[order], row_starts))
+    moves = (starts[order], lengths[order])
+    return Placement(
+        packed.offsets[:-1],
+        packed.lengths,
+        documents[first_pieces],
+        offsets_of(lengths[order]),
+        moves,
+    )
+
+
+def _best_fit(lengths: Array, capacity: int) -> Array:
+    """From the longest down, each piece goes to the fullest bin with room. Returns its bin."""
+    bins = np.empty(len(lengths), np.int64)
+    with_room: list[tuple[int, int]] = []
+    count = 0
+    order = np.argsort(-lengths, kind="stable")
+    for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        place = bisect.bisect_left(with_room, (length, 0))
+        room, bins[piece] = with_room.pop(place) if place < len(with_room) else (capacity, count)
+        count = max(count, int(bins[piece]) + 1)
+        if room > length:
+            bisect.insort(with_room, (room - length, int(bins[piece])))
+    return bins

@@ -1,0 +1,88 @@
+"""A user's function of an Arrow table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, take_rows
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import as_declared, columns_of, concatenated, without_auxiliary
+from trainshards.core.errors import JobError, RejectRecord
+from trainshards.ops.user.step import Outcome, UserStep, redeclare
+
+ROW = "_row"
+
+
+@dataclass(frozen=True)
+class TableMap(UserStep):
+    """The table has one more column, `_row`, by which the function's rows are traced back.
+
+    When the function raises, it is called again on each half of the table, and so on, until the
+    rows that it raises for are found.
+    """
+
+    def apply(self, chunk: Chunk) -> Outcome:
+        table = without_auxiliary(chunk.table)
+        # Widened, since arithmetic on the narrow types would overflow.
+        table = as_declared(table, [column.bare for column in columns_of(table)])
+        table = table.append_column(ROW, pa.array(np.arange(table.num_rows)))
+        reasons: dict[int, str] = {}
+        parts = list(self._results(chunk, table, range(table.num_rows), reasons))
+        parts = [(made, rows) for made, rows in parts if len(rows)]
+        if not parts:
+            return Outcome(pa.table({}), np.empty(0, np.int64), reasons)
+        made, made_from = concatenated([p[0] for p in parts]), np.concatenate([p[1] for p in parts])
+        if (np.diff(made_from) < 0).any():
+            order = np.argsort(made_from, kind="stable")
+            made, made_from = take_rows(made, order), made_from[order]
+        return Outcome(made, made_from, reasons)
+
+    def _results(
+        self, chunk: Chunk, table: pa.Table, rows: range, reasons: dict[int, str]
+    ) -> Iterator[tuple[pa.Table, Array]]:
+        try:
+            result = self.function(table.slice(rows.start, len(rows)))
+        except MemoryError:
+            raise
+        except Exception as error:
+            failure = error
+        else:
+            yield self._traced(chunk, result, rows)
+            return
+        if len(rows) == 1 and isinstance(failure, RejectRecord):
+            reasons[rows.start] = str(failure) or f"the step {self.name!r} rejected it"
+            return
+        rejected = len(reasons)
+        for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]) if len(rows) > 1 else ():
+            yield from self._results(chunk, table, half, reasons)
+        if len(reasons) == rejected or not isinstance(failure, RejectRecord):
+            raise self.failure(chunk, rows, failure) from None
+
+    def _traced(self, chunk: Chunk, result: object, rows: range) -> tuple[pa.Table, Array]:
+        table = pa.table(result) if isinstance(result, pa.RecordBatch) else result
+        if not isinstance(table, pa.Table):
+            raise self.failure(
+                chunk, rows, f"it gave {type(result).__name__}, not a pyarrow.Table."
+            )
+        names = [name for name in table.column_names if name != ROW]
+        if not names or len(set(names)) < len(names):
+            raise self.failure(chunk, rows, f"it gave the columns {names}.")
+        made_from = (
+            table[ROW].to_numpy() if ROW in table.column_names else np.arange(rows.start, rows.stop)
+        )
+        is_traced = (
+            made_from.dtype.kind in "iu"
+            and ((rows.start <= made_from) & (made_from < rows.stop)).all()
+        )
+        if table.num_rows and not (is_traced and len(made_from) == table.num_rows):
+            problem = (
+                f"it gave {table.num_rows:,} rows for {len(rows):,}, and nothing shows which is "
+                f"which. Keep the column {ROW!r} as it is."
+            )
+            raise self.failure(chunk, rows, problem)
+        try:
+            return redeclare(table.select(names), chunk.table), made_from[: table.num_rows]
+        except JobError as error:
+            raise self.failure(chunk, rows, str(error)) from None

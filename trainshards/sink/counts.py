@@ -1,0 +1,29 @@
+"""Adds the receipts' counts up for the manifest."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from trainshards.core.chunk import step_count
+from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
+
+_BETWEEN_ADAPTERS = "between ChunksToDicts and DictsToChunks"
+
+
+def add_up(
+    tallies: Iterable[Mapping[str, int]], rows: int
+) -> tuple[dict[str, int], dict[str, dict[str, int]]]:
+    """Returns the counts of the whole, and those of each of the user's steps."""
+    totals = Counter(records_read=0, records_rejected=0, records_filtered=0, rows_written=rows)
+    for tally in tallies:
+        totals.update(tally)
+    # A row that left as a dict and came back is not a new record. One that stayed away is filtered.
+    left, came = totals.pop(DICTS_OUT, 0), totals.pop(DICTS_IN, 0)
+    totals["records_read"] += totals.pop(READ_BEFORE_DICTS, 0) - min(left, came)
+    if left > came:
+        totals["records_filtered"] += left - came
+        totals[step_count(_BETWEEN_ADAPTERS, "records_filtered")] = left - came
+    by_step: dict[str, dict[str, int]] = {}
+    for key in [key for key in totals if "@" in key]:
+        name, _, step = key.partition("@")
+        by_step.setdefault(step, {})[name] = totals.pop(key)
+    return dict(totals), by_step

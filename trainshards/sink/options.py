@@ -1,0 +1,52 @@
+"""The options of the sink."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+from trainshards.core.options import Options, option
+
+
+def format_option(default: str | None = None) -> Any:
+    """Declares `format`, whose default differs by job."""
+    meaning = "one or more, with commas: mindrecord, megatron, bin, parquet, tfrecord, lmdb, jsonl"
+    return option((default,) if default else MISSING, meaning, metavar="NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardOptions(Options):
+    """How the rows are dealt to shards, and in which formats."""
+
+    heading = "input and output"
+
+    format: Sequence[str] = format_option()
+    megatron_dtype: str = option(
+        "auto",
+        "the type of Megatron's tokens; auto follows the data",
+        choices=("auto", "uint16", "int32", "int64"),
+    )
+    num_shards: int | None = option(None, "default: from the data's size", at_least=1)
+    shuffle: bool = option(False, "shuffle all rows; default: the input's order")
+    seed: int | None = option(None, "of the shuffle", at_least=0)
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused()
+        if "megatron" not in self.format:
+            yield "megatron_dtype", "without `format=megatron`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Permissions(Options):
+    """What a run may do. Neither changes what it writes."""
+
+    heading = "running (Beam's other options pass through)"
+
+    max_reject_fraction: float = option(
+        0.01,
+        "fail above this share of rejected records; 0 is strict",
+        metavar="F",
+        at_least=0,
+        at_most=1,
+        effect="place",
+    )
+    overwrite: bool = option(False, "replace a different, finished output", effect="place")

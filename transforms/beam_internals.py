@@ -1,0 +1,136 @@
+"""All use of Beam's internals. It is why Beam is held to one minor version."""
+
+import argparse
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+import apache_beam as beam
+from apache_beam.pipeline import PipelineVisitor, PTransformOverride
+
+LOOPBACK = "127.0.0.1"
+
+
+class Application(NamedTuple):
+    """A transform that is made of no others, and the collections that it reads."""
+
+    transform: beam.PTransform
+    inputs: list[beam.PCollection]
+    side_inputs: list[beam.PCollection]
+
+
+def _application(applied: Any) -> Application:
+    inputs = [value for value in applied.inputs if isinstance(value, beam.PCollection)]
+    return Application(applied.transform, inputs, [side.pvalue for side in applied.side_inputs])
+
+
+def producer_of(collection: beam.PCollection) -> Application:
+    """The transform that gives a collection."""
+    return _application(collection.producer)
+
+
+def applications(pipeline: beam.Pipeline) -> list[Application]:
+    """All of a pipeline's, in the order in which they were applied."""
+    found = []
+
+    class Visitor(PipelineVisitor):
+        def visit_transform(self, applied: Any) -> None:
+            if applied.transform is not None:
+                found.append(_application(applied))
+
+    pipeline.visit(Visitor())
+    return found
+
+
+def replace_transform(pipeline: beam.Pipeline, old: beam.PTransform, new: beam.PTransform) -> None:
+    """Expands `new` where `old` was applied, and hands its output to the readers of the old."""
+
+    class Override(PTransformOverride):
+        def matches(self, applied: Any) -> bool:
+            return applied.transform is old
+
+        def get_replacement_transform_for_applied_ptransform(self, _: Any) -> beam.PTransform:
+            return new
+
+    pipeline.replace_all([Override()])
+
+
+def original_error(error: BaseException) -> BaseException:
+    """The error as it was raised, before Beam wrapped it."""
+    while getattr(error, "_tagged_with_step", False) and error.__context__:
+        error = error.__context__
+    return error
+
+
+def options_parser(fail: Callable[[str], NoReturn]) -> argparse.ArgumentParser:
+    """A parser of all the options that Beam knows, which takes no abbreviations."""
+    from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
+
+    parser = _BeamArgumentParser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
+    parser.error = fail
+    for options in PipelineOptions.__subclasses__():
+        options._add_argparse_args(parser)
+    return parser
+
+
+def forgo_google_credentials() -> None:
+    """Beam's file system looks for them even with --no_auth."""
+    from apache_beam.internal.gcp import auth
+
+    auth._Credentials._credentials_init = True
+
+
+@contextmanager
+def engine_with_workers(connect: Callable[[str, str], None]) -> Iterator[Any]:
+    """Yields an FnApiRunner that calls `connect(address, id)` instead of starting a worker.
+
+    Its gRPC servers, which have no authentication, are bound to loopback.
+    """
+    import grpc
+    from apache_beam.portability import python_urns
+    from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
+    from apache_beam.transforms.environments import SubprocessSDKEnvironment
+
+    class Handler(worker_handlers.GrpcWorkerHandler):
+        def __init__(self, _payload: bytes, *others: Any) -> None:
+            super().__init__(*others)
+
+        def host_from_worker(self) -> str:
+            return LOOPBACK
+
+        def start_worker(self) -> None:
+            connect(self.control_address, self.worker_id)
+
+        def stop_worker(self) -> None:
+            pass
+
+    def server(*arguments: Any, **options: Any) -> Any:
+        made = grpc.server(*arguments, **options)
+        bind = made.add_insecure_port
+        made.add_insecure_port = lambda _: bind(f"{LOOPBACK}:0")
+        return made
+
+    handlers = worker_handlers.WorkerHandler._registered_environments
+    usual = handlers[python_urns.SUBPROCESS_SDK]
+    handlers[python_urns.SUBPROCESS_SDK] = Handler, bytes
+    worker_handlers.grpc = types.SimpleNamespace(**vars(grpc) | {"server": server})
+    try:
+        yield FnApiRunner(SubprocessSDKEnvironment.from_command_string("ours"))
+    finally:
+        handlers[python_urns.SUBPROCESS_SDK], worker_handlers.grpc = usual, grpc
+
+
+def harness_class(fail: Callable[[BaseException], NoReturn]) -> Any:
+    """Beam's worker, which calls `fail` at once. Its own reports only when all are through."""
+    from apache_beam.runners.worker.sdk_worker import SdkHarness
+
+    class Harness(SdkHarness):
+        def _execute(self, task: Callable[[], Any], request: Any) -> None:
+            try:
+                response = task()
+            except BaseException as error:
+                fail(error)
+            self._responses.put(response)
+
+    return Harness
