@@ -27,6 +27,7 @@ setup(
         "protobuf>=4.22",
         "pyarrow>=20",
         "rich>=13",
+        "wheel>=0.48",
     ],
     extras_require={
         "gcp": [BEAM.format("[gcp]")],

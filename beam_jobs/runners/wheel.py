@@ -1,24 +1,23 @@
 """Packs the running code as a wheel, for workers that start from Beam's stock image."""
 
-import base64
-import hashlib
 import re
-import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata, resources
 from pathlib import Path
 
 from apache_beam.options.pipeline_options import PipelineOptions
+from wheel.wheelfile import WheelFile
 
 from trainshards.core.errors import JobError
 from trainshards.version import __version__
 
 _PACKAGES = ("beam_jobs", "transforms", "trainshards")
-# Only the driver resolves a tokenizer and draws progress.
-_DRIVER_ONLY = ("transformers", "sentencepiece", "rich")
+# Only the driver resolves a tokenizer, draws progress and packs this wheel.
+_DRIVER_ONLY = ("transformers", "sentencepiece", "rich", "wheel")
 # These decide the ids, so workers get the driver's versions.
 _PINNED = ("tokenizers", "fastokens")
+_PURE_PYTHON = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 def delivery_arguments(options: PipelineOptions, scratch: Path) -> list[str]:
@@ -30,22 +29,17 @@ def delivery_arguments(options: PipelineOptions, scratch: Path) -> list[str]:
 
 
 def build_wheel(folder: Path) -> Path:
-    files = {}
-    for package in _PACKAGES:
-        root = Path(str(resources.files(package)))
-        for path in sorted(root.rglob("*.py")):
-            files[path.relative_to(root.parent).as_posix()] = path.read_bytes()
-    info = f"beam_jobs-{__version__}.dist-info"
+    """Packs the installed modules, so it needs neither the source tree nor a network."""
     fields = ["Metadata-Version: 2.1", "Name: beam-jobs", f"Version: {__version__}"]
     fields += [f"Requires-Dist: {requirement}" for requirement in _requirements()]
-    files[f"{info}/METADATA"] = "\n".join([*fields, ""]).encode()
-    files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-    record = [f"{name},sha256={_digest(content)},{len(content)}" for name, content in files.items()]
-    files[f"{info}/RECORD"] = "\n".join([*record, f"{info}/RECORD,,", ""]).encode()
     path = folder / f"beam_jobs-{__version__}-py3-none-any.whl"
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
-        for name, content in files.items():
-            wheel.writestr(name, content)
+    with WheelFile(path, "w") as wheel:
+        for package in _PACKAGES:
+            root = Path(str(resources.files(package)))
+            for module in sorted(root.rglob("*.py")):
+                wheel.write(str(module), module.relative_to(root.parent).as_posix())
+        wheel.writestr(f"{wheel.dist_info_path}/METADATA", "\n".join([*fields, ""]))
+        wheel.writestr(f"{wheel.dist_info_path}/WHEEL", _PURE_PYTHON)
     return path
 
 
@@ -60,7 +54,3 @@ def _requirements() -> Iterator[str]:
             yield f"{name}=={metadata.version(name)}" if name in _PINNED else requirement
     with suppress(metadata.PackageNotFoundError):
         yield f"boto3>={metadata.version('boto3').partition('.')[0]}"  # for s3://
-
-
-def _digest(content: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
