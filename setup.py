@@ -16,6 +16,7 @@ setup(
         # The local runner leans on Beam's internals, so Beam is held to the tested minor version.
         BEAM.format(""),
         "fastokens>=0.3.5",
+        "filelock>=4.7",
         "orjson>=3.10",
         "sentencepiece<0.2.3",  # later ones need protobuf 7 to read spiece.model, and Beam holds 6
         "tokenizers>=0.22,<1",

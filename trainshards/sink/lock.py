@@ -28,44 +28,32 @@ def locked(output: Location) -> AbstractContextManager[bool]:
 @contextmanager
 def _flocked(output: Path) -> Iterator[bool]:
     """The kernel frees the lock of a run that dies."""
+    from filelock import FileLock, Timeout  # a run that is up to date takes no lock
+
     path = output / WORK_FOLDER / LOCK_FILE
     is_new = not output.exists()
-    descriptor, is_locked = _acquire(path)
+    lock = FileLock(path, blocking=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise busy(output, _holder(path) or "just started") from None
+    except OSError as error:
+        if error.errno not in _NO_LOCKS_HERE:
+            raise
     try:
         with suppress(OSError):
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-        yield is_locked
+            path.write_text(f"process {os.getpid()} on {socket.gethostname()}")
+        yield lock.is_locked
     finally:
         with suppress(OSError):  # a lock file that stays blocks nobody
             storage.remove(path)
-        os.close(descriptor)
+        lock.release()
         storage.remove_if_empty(path.parent)
         if is_new:
             storage.remove_if_empty(output)
 
 
-def _acquire(path: Path) -> tuple[int, bool]:
-    import fcntl
-
-    while True:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
-            if path.is_symlink():
-                raise
-            continue  # the last holder has just removed the folder
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in _NO_LOCKS_HERE:
-                return descriptor, False
-            holder = os.read(descriptor, 200).decode(errors="replace") or "just started"
-            os.close(descriptor)
-            raise busy(path.parents[1], holder) from None
-        # The last holder removes the file, and may have done so since it was opened here.
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                return descriptor, True
-        os.close(descriptor)
+def _holder(path: Path) -> str | None:
+    with suppress(OSError):  # the holder may have just ended
+        return path.read_text(errors="replace")
+    return None

@@ -1,6 +1,5 @@
 """Local copies of objects, for the libraries that read only real files."""
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -15,13 +14,14 @@ _MAY_GO_SECONDS, _MUST_GO_SECONDS = 600, 86_400
 
 def kept_copy(identity: str, size: int, download: Callable[[Path], None]) -> Path:
     """A folder that `download` fills once per machine, however many processes ask for it."""
+    from filelock import FileLock  # reading local shards does not need it
+
     cache = Path(tempfile.gettempdir(), f"beam-jobs-copies-{os.getuid()}")
     cache.mkdir(0o700, exist_ok=True)
     if cache.lstat().st_uid != os.getuid():
         raise PermissionError(f"{cache} is somebody else's. Set TMPDIR to a folder of your own")
     folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    with open(folder.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             _make_room(cache, size)
             partial = folder.with_suffix(".partial")

@@ -86,6 +86,7 @@ def test_reading_needs_only_numpy_arrow_and_msgpack(output, tmp_path):
     (bare / "notes.txt").write_text("Some words that are no shard.")
     absent = [
         "apache_beam",
+        "filelock",
         "google",
         "google_crc32c",
         "lmdb",
