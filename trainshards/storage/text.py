@@ -2,19 +2,17 @@
 
 import codecs
 import itertools
+import json
 from collections.abc import Iterator
 
 from trainshards.core.errors import DamagedFileError
 
-# UTF-32's little-endian mark starts like UTF-16's.
-_WIDE_MARKS = {
-    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-}
-
 
 def wide_encoding(head: bytes) -> str | None:
-    return next((name for mark, name in _WIDE_MARKS.items() if head.startswith(mark)), None)
+    """The codec that a UTF-16 or UTF-32 byte order mark calls for."""
+    encoding = json.detect_encoding(head)
+    # Its other answers are UTF-8, or guesses from NULs that would take binary files for text.
+    return encoding if encoding in ("utf-16", "utf-32") else None
 
 
 def as_utf8(blocks: Iterator[bytes], path: str) -> Iterator[bytes]:

@@ -57,11 +57,13 @@ def saved(path, content):
         CLEAN[:-1],
         CLEAN.encode("utf-16"),
         ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.encode("utf-32"),
+        ("\ufeff" + CLEAN).encode("utf-32-be"),
         json.dumps([{"text": text} for text in TEXTS]),
         json.dumps([{"text": text} for text in TEXTS], indent=2),
         "".join(json.dumps({"text": text}, indent=2) + "\n" for text in TEXTS),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 @pytest.mark.parametrize("name", ["data.jsonl", "data"])
 def test_other_spellings_give_the_same_rows(tmp_path, content, name):
@@ -158,6 +160,7 @@ def test_a_folder_of_source_files(tmp_path):
         "package.json": '{"name": "x"}',
         "sub/b.c.gz": gzip.compress(b"packed"),
         "image.png": b"\x89PNG\0\0",
+        "ids.raw": b"a\0b\0",
         ".git/config": "hidden",
         "README.md": "about",
         "_SUCCESS": "",
@@ -170,7 +173,7 @@ def test_a_folder_of_source_files(tmp_path):
     assert chunks(folder)[0].notices == (
         "Skipped 1 (hidden): .git",
         "Skipped 2 (a README, licence, marker or index): README.md, _SUCCESS",
-        "Skipped 1 (binary): image.png",
+        "Skipped 2 (binary): ids.raw, image.png",
         "Read as whole documents, not as fields: 1 (first: package.json).",
     )
 
