@@ -88,6 +88,28 @@ def test_a_cut_compressed_file_is_an_error(tmp_path, kind, missing):
         texts(path)
 
 
+@pytest.mark.parametrize("kind", COMPRESSORS)
+def test_a_damaged_later_member_is_an_error(tmp_path, kind):
+    member = COMPRESSORS[kind](CLEAN.encode())
+    with pytest.raises(DamagedFileError):
+        texts(saved(tmp_path / "a", member + b"?" + member[1:]))
+
+
+@pytest.mark.parametrize("kind", ["gzip", "xz"])
+def test_members_may_be_padded(tmp_path, kind):
+    member = COMPRESSORS[kind](CLEAN.encode()) + bytes(4)
+    assert texts(saved(tmp_path / "a", member * 2)) == TEXTS * 2
+
+
+def test_zstd_may_start_with_a_skippable_frame(tmp_path):
+    skippable = b"\x50\x2a\x4d\x18\4\0\0\0size"  # as pzstd writes
+    assert texts(saved(tmp_path / "a", skippable + COMPRESSORS["zstd"](CLEAN.encode()))) == TEXTS
+
+
+def test_text_may_start_like_bz2(tmp_path):
+    assert texts(saved(tmp_path / "a.txt", "BZh9 is a mark")) == ["BZh9 is a mark"]
+
+
 def test_bad_lines_are_rejected_by_number(tmp_path):
     bad = {
         b'{"text": "cut': "not valid JSON",
@@ -181,6 +203,18 @@ def test_a_folder_of_source_files(tmp_path):
 def test_text_files_by_line_and_json_files_whole(tmp_path):
     assert texts(saved(tmp_path / "a.txt", "a\r\n\nb c\n"), documents="lines") == ["a", "b c"]
     assert texts(saved(tmp_path / "a.jsonl", CLEAN), documents="files") == [CLEAN]
+
+
+def test_an_odd_value_in_a_json_array_spoils_at_most_its_record(tmp_path):
+    records = [
+        b'{"text": "a", "score": NaN}',
+        b'{"text": "\xff"}',
+        b'{"text": "x\\ud800y"}',
+        b'{"text": "b", "id": %d}' % 2**70,
+    ]
+    path = saved(tmp_path / "a.json", b"[%s]" % b",".join(records))
+    assert texts(path) == ["a", "b"]
+    assert rejects(path) == dict.fromkeys([2, 3], "the text is not valid UTF-8")
 
 
 def test_a_broken_json_array_is_a_damaged_file(tmp_path):
