@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from tests.support.jobs import command, command_line, run
 from tests.support.outputs import assert_manifest_describes, ids_of
 from tests.support.servers import download, upload
 from tests.support.tokenizers import GPT2
+from trainshards import storage
 from trainshards.errors import JobError
 from trainshards.formats import FORMATS
 from trainshards.sink import lease
@@ -134,13 +136,56 @@ def test_listing_follows_the_rules_of_a_disk(tmp_path, store):
     ):
         write_jsonl(tmp_path / "in" / name, [{}])
     upload(tmp_path / "in", store)
-    for pattern in ("d[1]", "d[1]/*0", "**/*.txt", "d?", "top.txt"):
+    for pattern in ("d[1]", "d[1]/*0", "**/*.txt", "**.txt", "d?", "top.txt"):
         local, remote = (list_files([f"{root}/{pattern}"]) for root in (tmp_path / "in", store))
         assert [f.name for f in remote.files] == [f.name for f in local.files] != []
     with pytest.raises(JobError, match="No file matches"):
         list_files([f"{store}/absent"])
     with pytest.raises(JobError, match="absent does not exist"):
         list_files([store.replace("bucket", "absent")])
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_a_child_reads_after_its_parent_has(store, start_method):
+    path = locate(store) / "a"
+    path.write_bytes(b"content")
+    with multiprocessing.get_context(start_method).Pool(1) as pool:
+        assert pool.apply_async(path.read_bytes).get(60) == path.read_bytes() == b"content"
+
+
+def test_a_failed_write_publishes_nothing(store):
+    def parts():
+        yield b"half"
+        raise JobError("stopped")
+
+    folder = locate(store)
+    with pytest.raises(JobError, match="stopped"):
+        storage.write_atomically(folder / "a", parts(), scratch=folder, durable=True)
+    assert not folder.exists()
+
+
+def test_an_object_of_the_same_size_gets_a_new_version(store):
+    path = locate(store) / "a"
+    path.write_bytes(b"old")
+    (listed,) = list_files([store]).files
+    assert listed == InputFile.at(path)
+    path.write_bytes(b"new")
+    assert InputFile.at(path).version != listed.version
+
+
+def test_a_key_may_hold_two_slashes_in_a_row(s3):
+    locate(f"{s3}/a//b").write_bytes(b"content")
+    assert [file.head(9) for file in list_files([s3]).files] == [b"content"]
+
+
+def test_an_object_is_read_in_few_requests_and_its_head_in_a_small_one(monkeypatch):
+    spans = []
+    monkeypatch.setattr(S3, "read", lambda *call: spans.append(call[-1]) or bytes(len(call[-1])))
+    with ObjectPath(S3(), "bucket", "a").reader(2**28) as file:
+        while file.read(2**14):
+            pass
+    assert len(spans[0]) == 2**16
+    assert len(spans) < 25
 
 
 def test_a_database_is_copied_once_and_only_its_used_part(tmp_path, gcs, monkeypatch):
