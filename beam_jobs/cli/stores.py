@@ -15,6 +15,7 @@ _BOTO_NAMES = {
 
 
 def configure_stores(given: Mapping[str, Any]) -> None:
+    """Applies `no_auth` and the `s3_*` and `aws_*` options to the paths located from now on."""
     s3 = {
         theirs: given[f"{prefix}_{ours}"]
         for prefix in ("aws", "s3")

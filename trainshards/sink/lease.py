@@ -20,6 +20,7 @@ _RENEW_SECONDS, STALE_SECONDS = 20, 120
 
 
 def busy(output: Location, holder: str) -> JobError:
+    """The error that refuses a second run. `holder` describes the first."""
     return JobError(
         f"Another run ({holder}) is writing to {output}.\n"
         "Wait for it to end, or choose another --output."
@@ -28,6 +29,7 @@ def busy(output: Location, holder: str) -> JobError:
 
 @contextmanager
 def marked_as_ours(output: ObjectPath, marker: ObjectPath) -> Iterator[bool]:
+    """Refuses a live run's marker, and replaces a dead one's. A thread renews ours."""
     ours = {"host": socket.gethostname(), "pids": _pid_space(), "pid": os.getpid()}
     ours["run"] = uuid.uuid4().hex
 

@@ -33,6 +33,7 @@ def for_each(place: Location, function: Callable[[T], R], items: Iterable[T]) ->
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Keeps the order of the items. The first error cancels those not yet started."""
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         try:
             return list(pool.map(function, items))
@@ -79,6 +80,7 @@ def making_folder(scratch: Location) -> Iterator[Path]:
 
 
 def write_json(path: Location, content: Any, *, scratch: Location) -> None:
+    """Indented, synced, and whole or absent."""
     text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
     write_atomically(path, [encode_json_text(text)], scratch=scratch, durable=True)
 
@@ -97,6 +99,7 @@ def read_json(path: Location) -> Any:
 
 
 def sync(path: Location) -> None:
+    """Flushes a file or a folder to the disk. An object is durable already."""
     if isinstance(path, ObjectPath):
         return
     descriptor = os.open(path, os.O_RDONLY)
@@ -132,12 +135,14 @@ def remove(path: Location) -> None:
 
 
 def remove_if_empty(folder: Location) -> None:
+    """Never fails. A store has no folders to remove."""
     if isinstance(folder, Path):
         with suppress(OSError):
             folder.rmdir()
 
 
 def size_of(path: Location) -> int | None:
+    """In bytes, or None if the file is absent."""
     if isinstance(path, ObjectPath):
         info = path.info()
         return None if info is None else info.size
@@ -165,6 +170,7 @@ def read_range(path: Location, span: range) -> Array:
 
 
 def children(folder: Location) -> list[Location]:
+    """A folder's own entries; none if it is absent."""
     return list(folder.iterdir()) if folder.is_dir() else []
 
 

@@ -13,12 +13,14 @@ _MODULUS, _ONE, _X_TO_THE_8 = 0x82F63B78, 1 << 31, 1 << 23
 
 
 def crc32c(buffer: Any, so_far: int = 0) -> int:
+    """`so_far` is the checksum of the bytes that came before."""
     import google_crc32c  # reading shards does not need it
 
     return int(google_crc32c.extend(so_far, np.frombuffer(buffer, np.uint8)))
 
 
 def crc32c_of_file(path: Location) -> int:
+    """Streams the file, so its size does not matter."""
     value = 0
     with storage.open_binary(path) as file:
         while block := file.read(_BLOCK_BYTES):
@@ -32,6 +34,7 @@ def joined(first: int, second: int, second_size: int) -> int:
 
 
 def with_zeros(value: int, count: int) -> int:
+    """The checksum after `count` more zero bytes, in logarithmic time."""
     return _shifted(value ^ 0xFFFFFFFF, count) ^ 0xFFFFFFFF
 
 

@@ -24,6 +24,7 @@ _MAGIC = {
 
 
 def compression_of(head: bytes) -> str | None:
+    """Names the compression whose mark starts `head`, or gives None."""
     return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
 
 

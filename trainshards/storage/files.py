@@ -27,6 +27,7 @@ class InputFile:
 
     @classmethod
     def at(cls, location: Location, named: bool = True) -> "InputFile":
+        """Looks the file up now. Its version is the modification time, ETag or generation."""
         if isinstance(location, Path):
             status = location.stat()
             return cls(location, status.st_size, str(status.st_mtime_ns), named)
@@ -36,20 +37,25 @@ class InputFile:
 
     @property
     def path(self) -> str:
+        """The absolute path or the URL, as messages and manifests show it."""
         return str(self.location)
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return self.location.name
 
     def open(self) -> BinaryIO:
+        """A seekable stream of the bytes as stored, not unpacked."""
         return storage.open_binary(self.location, self.size)
 
     def head(self, size: int) -> bytes:
+        """The first `size` bytes as stored, or all of a shorter file."""
         with self.open() as file:
             return file.read(size)
 
     def check_unchanged(self) -> None:
+        """Stops the job if the size or the version is no longer the planned one."""
         if InputFile.at(self.location) != self:
             raise JobError(
                 f"{self.path} changed while the job was reading it.\n"
@@ -66,6 +72,7 @@ class InputFile:
 
 
 def for_each_file(function: Callable[[InputFile], R], files: Sequence[InputFile]) -> list[R]:
+    """Keeps the order, and works on several at once if the first lies in a store."""
     return storage.for_each(files[0].location, function, files) if files else []
 
 

@@ -32,6 +32,8 @@ class Listing:
     skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def notices(self) -> tuple[str, ...]:
+        """A line for each reason to skip, with a count and up to three names."""
+
         def examples(paths: list[str]) -> str:
             names = [os.path.basename(path) for path in paths[:3]]
             return ", ".join(names + ["..."] * (len(paths) > 3))
@@ -43,10 +45,12 @@ class Listing:
         )
 
     def nothing_found(self, what: str) -> JobError:
+        """The error to raise, which also says what was skipped."""
         return JobError("\n".join([f"No {what} in {', '.join(self.patterns)}.", *self.notices()]))
 
 
 def as_patterns(paths: Paths) -> list[str]:
+    """One path or several, as a list of absolute paths and URLs that is never empty."""
     several = [paths] if isinstance(paths, str | os.PathLike) else paths
     patterns = [str(locate(path)) for path in several]
     if not patterns:
@@ -131,6 +135,7 @@ def natural_key(path: str) -> tuple[list[list[str | int]], str]:
 
 
 def is_within(path: str, folder: str) -> bool:
+    """A folder is within itself. Local links are followed."""
     if "://" in path or "://" in folder:
         return f"{path}/".startswith(f"{folder}/")
     real_folder = os.path.realpath(folder)

@@ -22,6 +22,7 @@ def use_stores(*stores: Store) -> None:
 
 
 def locate(path: PathLike) -> Location:
+    """An absolute local path, or one in a gs:// or s3:// bucket. Makes no request."""
     text = os.fspath(path)
     if not text:
         raise UsageError("a path is empty")

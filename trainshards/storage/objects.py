@@ -19,6 +19,8 @@ _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 2**16, 2**24
 
 @dataclass(frozen=True)
 class ObjectPath:
+    """Can be pickled. A folder exists as long as some key lies under it."""
+
     store: Store
     bucket: str
     key: str
@@ -31,28 +33,35 @@ class ObjectPath:
 
     @property
     def name(self) -> str:
+        """The key's last part."""
         return posixpath.basename(self.key)
 
     @property
     def parent(self) -> "ObjectPath":
+        """The folder above. A bucket is its own parent."""
         return replace(self, key=posixpath.dirname(self.key))
 
     def info(self) -> ObjectInfo | None:
+        """The size and version, or None if no object has this key."""
         if self.key:
             with suppress(FileNotFoundError), self._request():
                 return self.store.stat(self.bucket, self.key)
         return None
 
     def is_file(self) -> bool:
+        """Whether an object has exactly this key."""
         return self.info() is not None
 
     def is_dir(self) -> bool:
+        """Whether any key lies under this one."""
         return next(self.objects(shallow=True), None) is not None
 
     def exists(self) -> bool:
+        """As an object or as a folder, which may take two requests."""
         return self.is_file() or self.is_dir()
 
     def iterdir(self) -> Iterator["ObjectPath"]:
+        """The objects and folders directly inside, sorted by name."""
         names = {entry.key.removesuffix("/") for entry in self.objects(shallow=True)}
         return (self / name for name in sorted(names) if name)
 
@@ -67,25 +76,31 @@ class ObjectPath:
             raise JobError(f"The bucket {replace(self, key='')} does not exist.") from error
 
     def read_bytes(self, span: range | None = None) -> bytes:
+        """The whole object, or the bytes in `span`, in one request."""
         with self._request():
             return self.store.read(self.bucket, self.key, span) if span != range(0) else b""
 
     def reader(self, size: int) -> BinaryIO:
+        """A seekable stream that fetches ranges on demand. `size` is the object's."""
         return io.BufferedReader(_Reader(self, size))
 
     def write_bytes(self, content: bytes, *, only_new: bool = False) -> None:
+        """With `only_new`, an existing object raises FileExistsError."""
         with self._request():
             self.store.write(self.bucket, self.key, content, only_new=only_new)
 
     def upload(self, source: Path) -> None:
+        """Stores a local file here, whole or not at all."""
         with open(source, "rb") as file, self._request():
             self.store.upload(self.bucket, self.key, file, source.stat().st_size)
 
     def copy_to(self, target: "ObjectPath") -> None:
+        """`target` must lie in the same bucket."""
         with self._request():
             self.store.copy(self.bucket, self.key, target.key)
 
     def delete(self) -> None:
+        """Removes this one object, if it is there."""
         with suppress(FileNotFoundError), self._request():
             self.store.delete(self.bucket, self.key)
 

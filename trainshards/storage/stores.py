@@ -6,6 +6,8 @@ from typing import BinaryIO, ClassVar, NamedTuple
 
 
 class ObjectInfo(NamedTuple):
+    """An entry of a listing. `version` changes when the content does."""
+
     key: str
     size: int
     version: str
@@ -22,23 +24,29 @@ class Store(ABC):
         """The HTTP status behind one of the client's errors."""
 
     @abstractmethod
-    def stat(self, bucket: str, key: str) -> ObjectInfo: ...
+    def stat(self, bucket: str, key: str) -> ObjectInfo:
+        """Describes one object. An absent one raises the client's 404."""
 
     @abstractmethod
     def list(self, bucket: str, prefix: str, *, shallow: bool) -> Iterator[ObjectInfo]:
         """A shallow listing gives each folder once, as a key that ends in a slash."""
 
     @abstractmethod
-    def read(self, bucket: str, key: str, span: range | None) -> bytes: ...
+    def read(self, bucket: str, key: str, span: range | None) -> bytes:
+        """The bytes in `span`, or with None the whole object."""
 
     @abstractmethod
-    def write(self, bucket: str, key: str, content: bytes, *, only_new: bool) -> None: ...
+    def write(self, bucket: str, key: str, content: bytes, *, only_new: bool) -> None:
+        """For small objects. With `only_new`, an existing one raises the client's 412."""
 
     @abstractmethod
-    def upload(self, bucket: str, key: str, file: BinaryIO, size: int) -> None: ...
+    def upload(self, bucket: str, key: str, file: BinaryIO, size: int) -> None:
+        """Streams a file of any size, and replaces what is there."""
 
     @abstractmethod
-    def copy(self, bucket: str, source: str, target: str) -> None: ...
+    def copy(self, bucket: str, source: str, target: str) -> None:
+        """Copies inside the bucket, with no download."""
 
     @abstractmethod
-    def delete(self, bucket: str, key: str) -> None: ...
+    def delete(self, bucket: str, key: str) -> None:
+        """Removes one object, never a folder."""

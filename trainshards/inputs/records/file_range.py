@@ -40,10 +40,12 @@ class FileRange:
 
     @property
     def path(self) -> str:
+        """That of the whole file, as rejects name it."""
         return self.source.file.path
 
     @property
     def unit(self) -> str:
+        """What a position counts: a line, a record or a file."""
         return _UNITS.get(self.source.kind, "record")
 
     def records(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
@@ -135,6 +137,7 @@ def _unpacked(source: RecordFile, parser: Parser) -> tuple[list[Any], int]:
 
 @contextmanager
 def open_parquet(source: RecordFile, file: BinaryIO) -> Iterator[Any]:
+    """Unpacks a compressed file first. Arrow's errors in the block become DamagedFileError."""
     import pyarrow.parquet as pq
 
     path = source.file.path

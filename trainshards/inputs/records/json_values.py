@@ -15,6 +15,7 @@ _LONGEST_LITERAL = 16  # an error this near the end of the buffer may only mean 
 
 
 def parse_json(data: bytes) -> Any:
+    """Parses one value, with orjson where it can. Bad input raises BadRecordError."""
     import orjson  # reading shards does not need it
 
     try:

@@ -22,6 +22,8 @@ _INDENTED_OBJECT = re.compile(rb'\s*\{\s*\n\s*"')
 
 
 class Kind(enum.Enum):
+    """How a file is cut into records. The values are words for messages."""
+
     JSON_LINES = "JSON Lines"
     JSON_STREAM = "JSON"
     JSON_CONTAINER = "nested JSON"
@@ -42,6 +44,7 @@ class RecordFile:
 
 
 def suffix_of(path: str) -> str:
+    """In lower case, looking past a compression's: `.jsonl` for `a.JSONL.gz`."""
     return os.path.splitext(_COMPRESSED_SUFFIX.sub("", path))[1].lower()
 
 
@@ -64,6 +67,7 @@ def classify(listing: Listing, parser: Parser, text_kind: Kind, all_text: bool) 
 
 
 def is_source_code(path: str) -> bool:
+    """Goes by the suffix alone. Markdown does not count."""
     return (suffix := suffix_of(path)) != ".md" and bool(tag_for_suffix(suffix))
 
 

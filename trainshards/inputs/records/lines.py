@@ -11,6 +11,7 @@ MAX_RECORD_BYTES = 2**27
 
 
 def too_large() -> BadRecordError:
+    """The reason to reject a record above MAX_RECORD_BYTES."""
     return BadRecordError(f"the record is larger than {MAX_RECORD_BYTES // 2**20} MiB")
 
 
