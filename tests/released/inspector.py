@@ -102,8 +102,9 @@ def describe(*full_names):
 
 
 def flags():
-    from beam_jobs.__main__ import COMMANDS, JOBS
     from beam_jobs.launch.flags import parser_for, settings_of
+
+    from beam_jobs.__main__ import COMMANDS, JOBS
 
     found = {}
     for command in COMMANDS:

@@ -23,7 +23,7 @@ def busy(output: Location, holder: str) -> JobError:
     """The error that refuses a second run. `holder` describes the first."""
     return JobError(
         f"Another run ({holder}) is writing to {output}.\n"
-        "Wait for it to end, or choose another --output."
+        "Wait for it to end, or choose another `output`."
     )
 
 

@@ -37,6 +37,10 @@ def _flocked(output: Path) -> Iterator[bool]:
         lock.acquire()
     except Timeout:
         raise busy(output, _holder(path) or "just started") from None
+    except (FileNotFoundError, FileExistsError):
+        if path.parent.is_file() or any(one.is_symlink() for one in (path, *path.parents[:2])):
+            raise
+        raise busy(output, "just ending") from None  # it removed the folder under our hands
     except OSError as error:
         if error.errno not in _NO_LOCKS_HERE:
             raise

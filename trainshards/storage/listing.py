@@ -68,7 +68,7 @@ def list_files(patterns: list[str], exclude: Sequence[str] = ()) -> Listing:
     for pattern in patterns:
         if output := _holder(pattern, exclude):
             raise JobError(
-                f"The output folder {output} holds the job's own input. Choose another --output."
+                f"The output folder {output} holds the job's own input. Choose another `output`."
             )
         if isinstance(location := locate(pattern), ObjectPath):
             _list_objects(location, exclude, listing)

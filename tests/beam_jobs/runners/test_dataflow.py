@@ -110,9 +110,10 @@ def test_the_command_submits_and_waits(tmp_path, gcs, state):
 
 @pytest.mark.parametrize("runner", ["DataflowRunner", "FlinkRunner"])
 def test_local_paths_are_refused_before_submission(tmp_path, gcs, runner):
-    flags = cloud_flags(gcs) | {"runner": runner, "input": f"{gcs}/db", "output": tmp_path / "out"}
+    database = upload(flags_for("codegeex", tmp_path / "in")["input"], f"{gcs}/db")
+    flags = cloud_flags(gcs) | {"runner": runner, "input": database, "output": tmp_path / "out"}
     assert "cannot reach" in command("codegeex", **flags, no_auth=True, status=2).stderr
-    assert not locate(gcs).exists()
+    assert [entry.name for entry in locate(gcs).iterdir()] == ["db"]
 
 
 @pytest.mark.parametrize("job", JOBS)

@@ -118,7 +118,7 @@ def test_bad_lines_are_rejected_by_number(tmp_path):
         b'{"text": null}': "is null",
         b'{"text": 7}': "not a string",
         b'{"text": ""}': "is empty",
-        b'{"body": "x", "id": 1}': "set --text_field to one of: body, id",
+        b'{"body": "x", "id": 1}': "set `text_field` to one of: body, id",
         b"[1]": "not a JSON object",
         b'{"text": "x", "a": ' + b"[" * 100_000 + b"]" * 100_000 + b"}": "nested too deeply",
     }

@@ -19,12 +19,22 @@ def test_the_manifest_accounts_for_every_record_token_and_file(tmp_path):
     assert manifest["counts"] == {
         "records_read": 3,
         "records_rejected": 1,
+        "records_filtered": 0,
         "rows_written": 2,
         "tokens_kept": 7,
         "tokens_cut": 2,
         "tokens_padded": 3,
     }
-    assert manifest["schema"] == [{"name": "input_ids", "dtype": "int64", "shape": [-1]}]
+    assert manifest["schema"] == [
+        {
+            "name": "input_ids",
+            "dtype": "int64",
+            "shape": [-1],
+            "role": "tokens",
+            "aligned_with": None,
+            "pad": 50256,
+        }
+    ]
     assert manifest["settings"]["eod_reset"] == 1
     assert_manifest_describes(out)
     assert list(contents_of(out)) == [

@@ -183,7 +183,7 @@ def _text_line(line: bytes) -> PlainText:
 
 def _document(content: bytes | None) -> PlainText | BadRecordError:
     if content is None:
-        return BadRecordError(f"{lines.too_large()}; --documents lines reads it line by line")
+        return BadRecordError(f"{lines.too_large()}; `documents=lines` reads it line by line")
     try:
         return PlainText(content.replace(b"\r\n", b"\n").decode())
     except UnicodeDecodeError:
