@@ -52,6 +52,12 @@ def gcs(_gcs_emulator, monkeypatch, tmp_path):
     return f"gs://bucket/{uuid.uuid4().hex}"
 
 
+@pytest.fixture
+def many_splits(monkeypatch):
+    """Has even a small file cut into several."""
+    monkeypatch.setattr("trainshards.inputs.plan._SMALLEST_SPLIT", 500)
+
+
 @pytest.fixture(autouse=True)
 def _resolve_tokenizers_once(monkeypatch):
     from tests.support.tokenizers import resolve_once

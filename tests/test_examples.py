@@ -3,7 +3,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import apache_beam as beam
 import pytest
+from apache_beam.testing.util import assert_that, equal_to
+
+from examples import custom_pipeline
+from tests.support.inputs import write_jsonl
+from tests.support.jobs import new_pipeline
+from tests.support.outputs import ids_of
+from tests.support.tokenizers import GPT2, reference_ids
 
 pytestmark = pytest.mark.slow
 
@@ -19,3 +27,21 @@ def test_the_loss_falls(tmp_path, name):
     losses = list(map(float, re.findall(r"loss (\S+)", ended.stdout)))
     assert len(losses) == 12
     assert sum(losses[-3:]) < 0.95 * sum(losses[:3])
+
+
+def test_the_custom_pipeline(tmp_path):
+    pages = [{"text": " A  good\npage. ", "score": 0.9}, {"text": "Spam", "score": 0.1}]
+    source = write_jsonl(tmp_path / "web.jsonl", [*pages, {"text": "Fine", "score": 1}])
+    options = custom_pipeline.Options(str(source), str(tmp_path / "out"), seq_length=7)
+    with new_pipeline() as p:
+        steps = custom_pipeline.pipeline(p, options) | beam.Map(lambda m: m["counts_by_step"])
+        assert_that(steps | beam.Map(lambda s: s["good"]["records_filtered"]), equal_to([1]))
+    good, fine = reference_ids(GPT2, ["A good page.", "Fine"])
+    assert ids_of(tmp_path / "out") == [[*good, 50256, *fine, 50256, 50256]]
+
+    line = [sys.executable, custom_pipeline.__file__, "--input", source, "--seq_length=7"]
+    for headline in ("Done in", "is up to date"):
+        ended = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True)
+        assert headline in ended.stdout
+        assert "3 read, 0 rejected, 1 filtered" in ended.stdout
+    assert ids_of(tmp_path / "out/custom") == ids_of(tmp_path / "out")

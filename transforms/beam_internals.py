@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import apache_beam as beam
+from apache_beam.internal.cloudpickle import cloudpickle
 from apache_beam.pipeline import PipelineVisitor, PTransformOverride
+from apache_beam.transforms.ptransform import label_from_callable
 
 LOOPBACK = "127.0.0.1"
 
@@ -54,6 +56,18 @@ def replace_transform(pipeline: beam.Pipeline, old: beam.PTransform, new: beam.P
             return new
 
     pipeline.replace_all([Override()])
+
+
+def label_of(function: Callable[..., Any]) -> str:
+    """What Beam calls a function in a label. A lambda goes by its file and line."""
+    return (
+        label_from_callable(function) if hasattr(function, "__name__") else type(function).__name__
+    )
+
+
+def check_picklable(value: Any) -> None:
+    """Raises what Beam's own pickler would raise when the pipeline is sent to the workers."""
+    cloudpickle.dumps(value)
 
 
 def original_error(error: BaseException) -> BaseException:

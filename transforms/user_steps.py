@@ -1,13 +1,13 @@
 """Transforms that run a function of the user's own."""
 
 import itertools
+import pickle
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import apache_beam as beam
 import pyarrow as pa
-from apache_beam.transforms.ptransform import label_from_callable
 
 from trainshards.core.errors import UsageError
 from trainshards.ops.user.digest import digest_of
@@ -15,6 +15,7 @@ from trainshards.ops.user.rows import RowFilter, RowMap
 from trainshards.ops.user.step import UserStep
 from trainshards.ops.user.tables import TableMap
 from transforms.base import Step, StepNode
+from transforms.beam_internals import check_picklable, label_of
 
 Row = dict[str, Any]
 
@@ -29,13 +30,7 @@ class _UserTransform(Step):
         self._version = version
 
     def default_label(self) -> str:
-        function = self.work.function
-        name = (
-            label_from_callable(function)
-            if hasattr(function, "__name__")
-            else type(function).__name__
-        )
-        return f"{type(self).__name__}({name})"
+        return f"{type(self).__name__}({label_of(self.work.function)})"
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
         node = StepNode(self, [chunks])
@@ -54,6 +49,13 @@ class _UserTransform(Step):
         return type(self).__name__ if name == "<lambda>" else name
 
     def work_at(self, node: StepNode) -> UserStep:
+        try:
+            check_picklable(self.work.function)
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"the step {node.name!r} cannot be sent to the workers: {error}. "
+                "Make such a value inside the function, or on its first call."
+            ) from error
         return replace(self.work, name=node.name)
 
     def describe(self, work: UserStep) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from beam_jobs.invocation import job_name, parse, parser_for
 from beam_jobs.runners import runner_class
 from beam_jobs.runners.base import Runner
 from beam_jobs.runners.local import ThisMachine
+from transforms import WriteToShards
 
 
 def new_pipeline():
@@ -76,3 +77,9 @@ class _InProcess(Runner):
 
     def execute(self, pipeline, *_):
         pipeline.run().wait_until_finish()
+
+
+def written(chunks, output, formats="parquet", **flags):
+    """Runs `chunks`, a function of the pipeline, into one sink. Gives the output folder."""
+    run_pipeline(lambda p: chunks(p) | WriteToShards(output, formats), **flags)
+    return output
