@@ -1,3 +1,5 @@
+"""The package metadata. Tools are configured in pyproject.toml."""
+
 import runpy
 
 from setuptools import find_packages, setup

@@ -30,6 +30,7 @@ def _usage() -> str:
 
 
 def main() -> None:
+    """Exits with status 2 if the command is missing or unknown, and suggests the nearest."""
     name = sys.argv[1] if len(sys.argv) > 1 else None
     if name in ("-h", "--help", "--version"):
         print(f"beam-jobs {__version__}" if name == "--version" else _usage())

@@ -69,6 +69,7 @@ class Options(FitOptions, TextOptions, BackendOption, LMDBOptions, JobOptions):
         )
 
     def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds the options for LMDB if the input is source code, and the reverse."""
         yield from super().unused()
         if self.reads_code:
             yield from dict.fromkeys(("ids_field", "keep_loss_mask"), "on source code").items()

@@ -33,6 +33,7 @@ def _describe(flags: Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command and ends the process. Without `arguments`, it reads `sys.argv`."""
     parser = Parser(
         "beam-jobs describe",
         "Shows an output's settings, schema, counts, lengths and rejects, and decodes some rows.",

@@ -76,6 +76,7 @@ class Options(DialogOptions, LoadingOptions, JobOptions):
 
     @property
     def validation_share(self) -> float:
+        """What `train_split_size` leaves, if that is given, and else `validation_fraction`."""
         if self.train_split_size is None:
             return self.validation_fraction
         return round(1 - self.train_split_size, 12)

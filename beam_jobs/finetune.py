@@ -41,6 +41,7 @@ class Options(PairOptions, LayoutOptions, BackendOption, JobOptions):
     add_eos: bool = option(False, "end the completion with the EOS id")
 
     def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `tokenizer_backend` if there is no tokenizer."""
         yield from super().unused()
         if not self.tokenizer:
             yield "tokenizer_backend", "without `tokenizer`"

@@ -47,6 +47,7 @@ class Options(TextOptions, BackendOption, JobOptions):
             raise UsageError("`append_eod` needs `tokenizer` or `eod_id`")
 
     def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `eod_id` if no EOD is appended, and the options that need a missing tokenizer."""
         yield from super().unused()
         if not self.append_eod:
             yield "eod_id", "without `append_eod`"

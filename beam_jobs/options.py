@@ -62,6 +62,7 @@ class JobOptions(ShardOptions):
         }
 
     def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `seed` if there is neither a shuffle nor a validation share."""
         yield from super().unused()
         if not (self.shuffle or self.validation_share):
             yield "seed", "without `shuffle` or `validation_fraction`"

@@ -58,6 +58,7 @@ def _score(flags: Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command and ends the process. Without `arguments`, it reads `sys.argv`."""
     parser = Parser(
         "beam-jobs squad_score",
         "Turns start and end logits into answers, and prints exact match and F1 as JSON.\n"

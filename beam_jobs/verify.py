@@ -45,6 +45,7 @@ def _verify(flags: Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command and ends the process, with status 1 if the output has any fault."""
     parser = Parser(
         "beam-jobs verify",
         "Reads a whole output: checksums, counts, widths, ids, loss masks and stray files.\n"

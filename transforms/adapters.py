@@ -44,6 +44,7 @@ class DictsToChunks(beam.PTransform):
     """
 
     def expand(self, rows: beam.PCollection) -> beam.PCollection:
+        """Batches by estimated size, and gives each chunk a random key."""
         batches = rows | beam.BatchElements(TARGET_BYTES, TARGET_BYTES, element_size_fn=_rough_size)
         return batches | beam.Map(_to_chunk)
 
@@ -77,6 +78,7 @@ class ChunksToDicts(beam.PTransform):
         self._on_reject = on_reject
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        """Also notes the chunks in the graph, so that a later sink can count their rejects."""
         dicts = chunks | beam.FlatMap(_to_dicts, self._on_reject)
         Graph.of(chunks.pipeline).detours.append((dicts, chunks))
         return dicts

@@ -51,6 +51,7 @@ class Read(DescribedTransform):
         return None, {}
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        """Lists the input at once in a plain pipeline, and only later under `beam_jobs.run`."""
         return SourceNode(self, [begin]).add()
 
 
@@ -89,6 +90,7 @@ class SourceNode(Node):
         return begin | "Splits" >> beam.Create(self.tasks()).with_output_types(ReadTask)
 
     def expand(self, inputs: Any) -> beam.PCollection:
+        """Creates an element for each split that is left, and reads it on a worker."""
         return self.create_tasks(inputs) | "Read" >> beam.FlatMap(_read)
 
 
@@ -116,6 +118,7 @@ class Step(DescribedTransform):
         return self.description(settings_of(work))
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        """Adds a node for each application, so that one step can be used in several places."""
         return StepNode(self, [chunks]).add()
 
 
@@ -139,6 +142,7 @@ class StepNode(Node):
         return self.transform.describe(self.work)
 
     def expand(self, inputs: Any) -> beam.PCollection:
+        """Applies the work, and adds this node to the route in each chunk's key."""
         return inputs | "Apply" >> beam.FlatMap(_apply, self.work, self.number)
 
 

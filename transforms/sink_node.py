@@ -56,6 +56,7 @@ class SinkNode(Node):
         super().__init__(transform, [chunks, *accounts])
 
     def add(self) -> beam.PCollection:
+        """In a plain pipeline, it checks the folder and saves the tokenizer at once."""
         if not self.graph.is_deferred:
             # Nothing in a plain pipeline runs before and after it, to hold a lock or to resume.
             self.aim(Command(), self.transform.permissions)
@@ -198,6 +199,7 @@ class SinkNode(Node):
         return [[*(entries[node] for node in branch.nodes), own] for branch in self.feeders]
 
     def expand(self, inputs: Any) -> beam.PCollection:
+        """Stages each input and publishes. An up-to-date output only gives its manifest."""
         if self.finished:
             return self.inputs[0].pipeline | beam.Create([self.finished])
         receipts = [

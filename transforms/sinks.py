@@ -77,6 +77,7 @@ class WriteToShards(DescribedTransform):
         return self.description(settings_of(self.shards)) | {"name": WriteToShards.__name__}
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        """Raises UsageError if another sink of the pipeline writes to the same folder."""
         return SinkNode(self, chunks).add()
 
 

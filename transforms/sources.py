@@ -138,6 +138,7 @@ class ReadShards(Read):
         )
 
     def inherited(self, plan: Plan) -> tuple[SavedTokenizer | None, Mapping[str, Any]]:
+        """Hands on the tokenizer and the origin only if all the input is from our outputs."""
         assert isinstance(plan, StoredPlan)
         origin, tokenizer = shared_origin(plan.outputs)
         if not plan.is_all_ours:

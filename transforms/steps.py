@@ -150,6 +150,7 @@ class SplitValidation(Step):
         super().__init__(ValidationSplit(float(fraction), seed if fraction else 0))
 
     def work_at(self, node: StepNode) -> ValidationSplit:
+        """Roots the hash at the folder that the files of all its sources share."""
         return self.work.among([file.path for one in sources_of(node) for file in one.plan.files])
 
 

@@ -10,6 +10,7 @@ _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
+    """Escapes the characters that could control a terminal or reorder text. Newlines stay."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -32,10 +33,12 @@ def _write(text: str, stream: TextIO) -> None:
 
 
 def plural(count: int, noun: str) -> str:
+    """Gives the count with its noun, as in `1 row` and `2,048 rows`. It only ever adds an s."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def as_size(size: float) -> str:
+    """Formats a number of bytes in binary units, as in `1.5 MiB`."""
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:,.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
@@ -44,6 +47,7 @@ def as_size(size: float) -> str:
 
 
 def as_duration(seconds: float) -> str:
+    """Gives at most two units, as in `4.2 s`, `3 min 5 s` and `2 h 10 min`."""
     if seconds < 60:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)

@@ -28,6 +28,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
+        """Raises UsageError, where argparse would print the usage and exit."""
         raise UsageError(message)
 
 

@@ -27,9 +27,11 @@ class Phase:
 
     @property
     def share(self) -> float:
+        """The part that is done, from 0 to 1. A phase with nothing to do is complete."""
         return min(1.0, self.done / self.total) if self.total else 1.0
 
     def detail(self) -> str:
+        """Gives the count and its rate, and the time left if the phase is under way."""
         elapsed = max(time.monotonic() - self.started, 1e-3)
         text = f"{self.count:,} {self.unit}, {self.count / elapsed:,.0f}/s"
         if 0 < self.share < 1:
@@ -47,6 +49,7 @@ class Tracker:
         self.phase = Phase("Reading", "records", sum(self._sizes.values()))
 
     def update(self) -> Phase:
+        """Takes in the new events. The phase turns to writing once the shards are laid out."""
         for event in self._reader.new_events():
             if event["event"] == "staged":
                 self.phase.count += event["records"]

@@ -17,6 +17,7 @@ def _module_for(name: str) -> str:
 
 
 def needs_no_cloud_client(name: str) -> bool:
+    """Whether Beam can be imported without its cloud clients: for the local runner and Dask."""
     return _module_for(name) in ("local", "dask")
 
 

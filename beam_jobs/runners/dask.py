@@ -58,6 +58,8 @@ class _EventReader(ProgressReader):
 
 
 class DaskRunner(Runner):
+    """Connects to the scheduler that the options name, or else starts a local cluster."""
+
     def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
         super().__init__(running, beam_arguments, scratch)
         logging.getLogger("distributed").setLevel(logging.CRITICAL)
@@ -81,6 +83,7 @@ class DaskRunner(Runner):
             self.arguments.append(f"--dask_npartitions={_PARTITIONS_PER_THREAD * threads}")
 
     def close(self) -> None:
+        """Closes the clients, and the cluster if this runner started it."""
         self._resources.close()
 
     def check_reach(self, inputs: Sequence[Location], outputs: Sequence[Location]) -> None:
@@ -112,13 +115,16 @@ class DaskRunner(Runner):
                 )
 
     def wants_fusion(self, pipeline: beam.Pipeline) -> bool:
+        """Fuses every pipeline that can be fused."""
         return True
 
     def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
+        """Reports travel as Dask events, under a topic that is new for each call."""
         topic = f"beam-jobs-{uuid.uuid4().hex}"
         return _Events(topic=topic), _EventReader(self._client, topic)
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
+        """Raises JobError if workers keep dying on one task, or if the scheduler goes away."""
         result = pipeline.run()
         self._resources.callback(result.client.close)
         try:

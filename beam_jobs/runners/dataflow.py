@@ -23,6 +23,8 @@ _CONSOLE = "https://console.cloud.google.com/dataflow/jobs/{region}/{job}?projec
 
 
 class DataflowRunner(Runner):
+    """Submits the pipeline as a job. It needs `project`, `region` and `temp_location`."""
+
     def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
         super().__init__(running, beam_arguments, scratch)
         options = PipelineOptions(self.arguments)
@@ -41,20 +43,25 @@ class DataflowRunner(Runner):
         self.arguments += delivery_arguments(options, scratch)
 
     def check_reach(self, inputs: Sequence[Location], outputs: Sequence[Location]) -> None:
+        """Raises UsageError for any local path, which Dataflow's workers cannot see."""
         self.refuse_local([*inputs, *outputs])
 
     def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
+        """The workers report nothing, so there is no reader."""
         return ProgressLog(), None
 
     def new_pipeline(self) -> beam.Pipeline:
+        """Turns the errors of Google's clients into JobError."""
         with _reported():
             return super().new_pipeline()
 
     def run(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
+        """Turns a failed request or a failed job into JobError."""
         with _reported():
             super().run(pipeline, tick, splits)
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
+        """Waits for the job unless told not to, and cancels it if the wait is interrupted."""
         result = pipeline.run()
         if result.has_job:
             notify(f"Submitted: {_CONSOLE.format(job=result.job_id(), **self._given)}")

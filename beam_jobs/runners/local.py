@@ -45,12 +45,15 @@ class ThisMachine(Runner):
         self.engine = PipelineRunner()
 
     def close(self) -> None:
+        """Ends the worker processes."""
         self._workers.close()
 
     def wants_fusion(self, pipeline: beam.Pipeline) -> bool:
+        """Fuses only where several branches lead to one of our transforms."""
         return fusion.flattens_chunks(pipeline)
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
+        """Ends at the first error of any worker. The workers are closed however it ends."""
         self.engine.run_pipeline = lambda whole, options: _run_on(
             self._workers, whole, options, tick, splits
         )

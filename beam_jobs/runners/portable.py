@@ -15,6 +15,8 @@ from trainshards.storage.locations import Location
 
 
 class PortableRunner(Runner):
+    """Wraps the runner that Beam knows by this name, and ships the package to Docker workers."""
+
     def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
         super().__init__(running, beam_arguments, scratch)
         try:
@@ -29,10 +31,12 @@ class PortableRunner(Runner):
             self.arguments += delivery_arguments(options, scratch)
 
     def check_reach(self, inputs: Sequence[Location], outputs: Sequence[Location]) -> None:
+        """Raises UsageError for a local path, unless the workers run on this machine."""
         if not self._works_here:
             self.refuse_local([*inputs, *outputs])
 
     def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
+        """There is a reader only if the workers run on this machine."""
         return super().progress() if self._works_here else (ProgressLog(), None)
 
 

@@ -16,6 +16,8 @@ from trainshards.storage.locations import Location
 
 @dataclass
 class TrainerCheck:
+    """Lines to print: settings, faults that fail the check, and notes that do not."""
+
     settings: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -175,6 +177,7 @@ _TRAINERS: dict[str, Callable[[Output], TrainerCheck]] = {
 
 
 def check_for_trainer(trainer: str, output: Output) -> TrainerCheck:
+    """An output that the trainer cannot read gives a fault, and does not raise JobError."""
     try:
         return _TRAINERS[trainer](output)
     except JobError as error:

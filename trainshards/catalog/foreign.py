@@ -41,6 +41,7 @@ def with_prefixes(patterns: list[str]) -> list[str]:
 
 
 def foreign_shards(listing: Listing) -> list[StoredShard]:
+    """Groups files into shards. A named file in no format raises JobError; others are skipped."""
     formats = for_each_file(_format_of, listing.files)
     has_others = bool(set(formats) - {"jsonl", None})
     shards: list[StoredShard] = []

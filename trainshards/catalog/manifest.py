@@ -80,10 +80,12 @@ def read_manifest(folder: Location) -> Manifest | None:
 
 
 def files_of(manifest: Manifest) -> list[FileEntry]:
+    """Lists every shard's files and then the others. The manifest itself is not among them."""
     return [*(file for shard in manifest["shards"] for file in shard["files"]), *manifest["files"]]
 
 
 def schema_of(manifest: Manifest) -> list[Column]:
+    """The columns as the job declared them, with their roles and without auxiliary ones."""
     return [Column.from_json(column) for column in manifest["schema"]]
 
 
@@ -94,6 +96,7 @@ def origin_of(manifest: Manifest) -> tuple[str, dict[str, Any]]:
 
 
 def describe_file(location: Location, path: str, checksum: int | None = None) -> FileEntry:
+    """Makes the entry under `path`. The file is read only if no CRC-32C is given."""
     checksum = crc32c_of_file(location) if checksum is None else checksum
     return FileEntry(path=path, bytes=storage.size_of(location) or 0, crc32c=f"{checksum:08x}")
 

@@ -12,6 +12,7 @@ from trainshards.storage.locations import PathLike, locate
 def find_shards(
     path: PathLike, split: str, format: str | None
 ) -> tuple[list[StoredShard], Manifest | None]:
+    """Raises JobError unless the path is one data set. The manifest is None if it is not ours."""
     folder = locate(path)
     if manifest := read_manifest(folder):
         choices = ("split", split, manifest["splits"]), ("format", format, manifest["formats"])

@@ -27,6 +27,8 @@ _DEEPEST_FILE = 4  # lmdb/train/part.lmdb/data.mdb
 
 @dataclass(frozen=True)
 class Output:
+    """A finished output folder, with the manifest that was read from it."""
+
     folder: Location
     manifest: Manifest
 
@@ -37,6 +39,7 @@ class Output:
         return storage.for_each(self.folder, self.shard, chosen)
 
     def shard(self, entry: ShardEntry) -> StoredShard:
+        """Raises JobError if a file that the reader needs is missing or has the wrong size."""
         needed = [file for file in entry["files"] if not file["path"].endswith((".db", "lock.mdb"))]
         return StoredShard(
             entry["format"],

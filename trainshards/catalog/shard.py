@@ -26,6 +26,7 @@ class StoredShard:
 
     @property
     def path(self) -> str:
+        """The path of its first file, by which messages name the shard."""
         return self.files[0].path
 
     @property
@@ -34,6 +35,7 @@ class StoredShard:
         return self.rows is not None
 
     def open(self) -> Reader:
+        """Raises DamagedFileError if the number of rows is not the manifest's."""
         reader = FORMATS[self.format].open(local_paths(self.files), self.columns)
         if self.rows not in (None, reader.rows):
             problem = f"it has {reader.rows:,} rows, and its manifest says {self.rows:,}"
@@ -41,6 +43,7 @@ class StoredShard:
         return reader
 
     def check_contents(self) -> None:
+        """Raises DamagedFileError if a file fails its checksum. Foreign shards have none."""
         for file, path, checksum in zip(
             self.files, local_paths(self.files), self.checksums, strict=False
         ):

@@ -21,15 +21,18 @@ class Ragged(NamedTuple):
 
     @classmethod
     def from_lengths(cls, values: Array, lengths: npt.ArrayLike) -> "Ragged":
+        """Cuts `values` into consecutive rows, without copying or checking them."""
         return cls(values, offsets_of(lengths))
 
     @classmethod
     def from_rows(cls, rows: list[Array]) -> "Ragged":
+        """Copies the rows into one array of their common type, which is uint8 for no rows."""
         values = np.concatenate(rows) if rows else np.empty(0, np.uint8)
         return cls.from_lengths(values, [len(row) for row in rows])
 
     @classmethod
     def from_matrix(cls, matrix: Array) -> "Ragged":
+        """Shares the matrix's memory if it is contiguous."""
         rows, width = matrix.shape
         return cls(matrix.reshape(-1), np.arange(rows + 1, dtype=np.int64) * width)
 
@@ -50,9 +53,11 @@ class Ragged(NamedTuple):
 
     @property
     def lengths(self) -> Array:
+        """The number of elements in each row, computed anew on each use."""
         return np.diff(self.offsets)
 
     def to_arrow(self) -> pa.Array:
+        """Gives a list array with 32-bit offsets, so it holds fewer than 2**31 elements."""
         return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values))
 
     def to_binary(self) -> pa.Array:
@@ -65,6 +70,7 @@ class Ragged(NamedTuple):
         )
 
     def views(self, rows: list[int]) -> list[Array]:
+        """The rows at these indices, as slices that share memory with `values`."""
         values, offsets = self.values, self.offsets.data  # a memoryview gives plain integers
         return [values[offsets[row] : offsets[row + 1]] for row in rows]
 
@@ -92,17 +98,20 @@ def numbers_in(column: pa.Array | pa.ChunkedArray) -> Ragged:
 
 
 def offsets_of(lengths: npt.ArrayLike) -> Array:
+    """The running total as int64, with a leading 0: [2, 3] gives [0, 2, 5]."""
     offsets = np.concatenate([[0], lengths], dtype=np.int64, casting="unsafe")
     return np.cumsum(offsets, out=offsets)
 
 
 def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Gives one plain array, and copies only if the column has several chunks."""
     if not isinstance(column, pa.ChunkedArray):
         return column
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def is_list(kind: pa.DataType) -> bool:
+    """Large lists and lists of a fixed size count too."""
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
@@ -195,6 +204,7 @@ def narrowest_type(low: int, high: int) -> np.dtype[Any]:
 
 
 def holds(dtype: str, low: int, high: int) -> bool:
+    """Whether an integer type can represent every value from `low` to `high`, inclusive."""
     least, most = _limits(dtype)
     return least <= low and high <= most
 
@@ -220,6 +230,7 @@ class RaggedBuilder:
         self._lengths: list[int] = []
 
     def append(self, row: Array) -> None:
+        """The row is not copied at once, so the caller must not change it afterwards."""
         self._pending.append(row)
         self._lengths.append(len(row))
         self._pending_size += len(row)
@@ -227,6 +238,7 @@ class RaggedBuilder:
             self._flush()
 
     def finish(self) -> Ragged:
+        """Returns all rows so far, in one integer type that holds them."""
         self._flush()
         return Ragged.from_lengths(np.concatenate(self._narrow), self._lengths)
 
@@ -241,5 +253,6 @@ def as_bytes(numbers: Array, dtype: str) -> Ragged:
 
 
 def numbers_at(data: Array, starts: Array, dtype: str) -> Array:
+    """Reads one `dtype` at each byte offset, aligned or not, and gives them as int64."""
     width = np.dtype(dtype).itemsize
     return data[starts[:, np.newaxis] + np.arange(width)].view(dtype)[:, 0].astype(np.int64)

@@ -74,6 +74,7 @@ class Places:
 
     @classmethod
     def within(cls, path: str, unit: str, positions: npt.ArrayLike) -> "Places":
+        """Makes the places of rows that all come from one file."""
         numbers = np.asarray(positions, np.int64)
         return cls([Origin(path, unit)], np.zeros(len(numbers), np.int32), numbers)
 
@@ -128,11 +129,13 @@ class Chunk:
         return replace(self, table=table, places=places)
 
     def counting(self, **amounts: SupportsInt) -> "Chunk":
+        """Returns a copy with these amounts added to its counts."""
         counts = self.counts.copy()
         counts.update({name: int(amount) for name, amount in amounts.items()})
         return replace(self, counts=counts)
 
     def numbering(self, *numbered: Numbering) -> "Chunk":
+        """Returns a copy in which the sink is to renumber these columns too."""
         return replace(self, numbered=self.numbered + numbered)
 
     def divided(self, pieces: Iterable[tuple[pa.Table, Array]]) -> Iterator["Chunk"]:
@@ -144,6 +147,7 @@ class Chunk:
             owner = replace(self, rejects=(), counts=Counter(), notices=(), line_span=span)
 
     def noting(self, *notices: str) -> "Chunk":
+        """Returns a copy with these notices after its own."""
         return replace(self, notices=self.notices + notices)
 
     def rejecting(self, bad_rows: Array, reason: str) -> "Chunk":

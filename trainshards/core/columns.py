@@ -84,18 +84,22 @@ class Column:
 
     @property
     def is_integer(self) -> bool:
+        """Whether its elements are integers, signed or not. Booleans are not."""
         return "int" in self.dtype
 
     @property
     def is_number(self) -> bool:
+        """Whether its elements are integers, floats or booleans."""
         return self.dtype not in _ARROW_TYPES
 
     @property
     def arrow_type(self) -> pa.DataType:
+        """The declared type, not the narrowed one. An array of any shape is a flat list."""
         element = pa.from_numpy_dtype(self.dtype) if self.is_number else _ARROW_TYPES[self.dtype]
         return pa.list_(element) if self.shape else element
 
     def field(self, held_as: pa.DataType | None = None) -> pa.Field:
+        """Carries the declaration as metadata. `held_as` is the type in memory, if it differs."""
         metadata = {"dtype": self.dtype, "shape": json.dumps(self.shape)}
         if self != self.bare:
             metadata["meaning"] = json.dumps(self.meaning)
@@ -127,6 +131,7 @@ class Column:
         return Column(self.name, dtypes.pop(), shape, *shared)
 
     def describe(self) -> str:
+        """The type as messages show it, such as `string` or `int64[-1]`."""
         return f"{self.dtype}{list(self.shape) or ''}"
 
 
@@ -136,10 +141,12 @@ def auxiliary(name: str) -> str:
 
 
 def is_auxiliary(name: str) -> bool:
+    """Whether `auxiliary` made this name."""
     return name.startswith("\x1f")
 
 
 def without_auxiliary(table: pa.Table) -> pa.Table:
+    """Keeps the columns that users see, in their order and without copying."""
     return table.select([name for name in table.column_names if not is_auxiliary(name)])
 
 
@@ -154,10 +161,12 @@ def with_role(columns: Iterable[Column], *roles: str) -> list[Column]:
 
 
 def columns_of(table: pa.Table) -> list[Column]:
+    """The declaration of each column, auxiliary ones included."""
     return [Column.from_field(field) for field in table.schema]
 
 
 def make_table(columns: Mapping[Column, pa.Array]) -> pa.Table:
+    """Keeps each array in the type that it has, and records the declaration as metadata."""
     schema = pa.schema([column.field(array.type) for column, array in columns.items()])
     return pa.Table.from_arrays(list(columns.values()), schema=schema)
 
@@ -179,6 +188,7 @@ def redeclared(table: pa.Table, columns: Iterable[Column]) -> pa.Table:
 
 
 def find_column(table: pa.Table, name: str) -> Column:
+    """Raises JobError, listing the table's columns, if there is none of that name."""
     if name not in table.column_names:
         raise JobError(f"There is no column {name!r}. The columns are {table.column_names}.")
     return Column.from_field(table.schema.field(name))

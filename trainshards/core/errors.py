@@ -14,6 +14,7 @@ class DamagedFileError(JobError):
 
     @classmethod
     def at(cls, path: str, problem: str, offset: int | None = None) -> "DamagedFileError":
+        """Words the message, with a remedy. `offset` is in bytes, and None if it is not known."""
         place = "" if offset is None else f" at byte {offset:,}"
         return cls(
             f"{path} is damaged{place}: {problem}.\nMend it, copy it again, or leave it out."
@@ -45,6 +46,7 @@ def require_at_least(minimum: int, **arguments: int | None) -> None:
 
 
 def require_rank(rank: int, world_size: int) -> None:
+    """Raises UsageError unless `0 <= rank < world_size`."""
     require_at_least(1, world_size=world_size)
     if not 0 <= rank < world_size:
         raise UsageError(f"rank must be from 0 to {world_size - 1}, got {rank!r}")

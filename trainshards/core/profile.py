@@ -25,6 +25,7 @@ class ColumnProfile:
     longest: int = 1
 
     def merged(self, other: "ColumnProfile") -> "ColumnProfile":
+        """Covers both. Raises JobError if the types clash, or if floats would round integers."""
         column = self.column.merged(other.column)
         if not column.is_integer and max(self.high, other.high, -self.low, -other.low) > 2**53:
             raise JobError(
@@ -49,15 +50,19 @@ class Profile:
 
     @property
     def columns(self) -> list[Column]:
+        """The declarations alone, in the table's order."""
         return [entry.column for entry in self.by_column]
 
     def of(self, name: str) -> ColumnProfile:
+        """The column must exist: an unknown name raises StopIteration."""
         return next(entry for entry in self.by_column if entry.column.name == name)
 
     def only(self, wanted: Callable[[str], bool]) -> "Profile":
+        """Keeps the columns whose names are wanted. `rows` and `size` stay as they are."""
         return replace(self, by_column=tuple(e for e in self.by_column if wanted(e.column.name)))
 
     def merged(self, other: "Profile") -> "Profile":
+        """Adds both up. Raises JobError if both have rows and their columns do not agree."""
         if not self.rows or not other.rows:
             return self if self.rows else other
         mine, theirs = (sorted(column.name for column in side.columns) for side in (self, other))
@@ -68,6 +73,8 @@ class Profile:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Profile":
+        """Undoes `dataclasses.asdict`, after a round trip through JSON."""
+
         def entry(column: dict[str, Any], **numbers: int) -> ColumnProfile:
             return ColumnProfile(Column.from_json(column), **numbers)
 
@@ -75,6 +82,7 @@ class Profile:
 
 
 def merge_profiles(profiles: Iterable[Profile]) -> Profile:
+    """Adds them up, ignoring those without rows. With no rows at all, the result is empty."""
     total = Profile()
     for profile in profiles:
         total = total.merged(profile)

@@ -55,6 +55,7 @@ def account_of(chunk: Chunk) -> Chunk:
 
 
 def usual_names(sample: Sequence[Row]) -> list[str]:
+    """The fields that at least half of the rows have, in the order of their first use."""
     uses = Counter(name for row in sample for name in row if isinstance(name, str))
     return [name for name, count in uses.items() if 2 * count >= len(sample)]
 
@@ -121,6 +122,7 @@ def _as_array(column: Column, values: Sequence[Any]) -> pa.Array:
 
 
 def flat_cells(array: pa.ChunkedArray) -> list[Any]:
+    """Gives a value for each row. Lists of numbers come as flat NumPy views, not copies."""
     if not (is_list(array.type) and pa.types.is_primitive(array.type.value_type)):
         return list(array.to_pylist())
     values, offsets = Ragged.from_arrow(array)

@@ -38,6 +38,7 @@ class Shard:
 
     @property
     def stem(self) -> str:
+        """This shard's own file name, without extension."""
         return self.stems[self.index]
 
 
@@ -87,6 +88,7 @@ class Format(ABC):
     auxiliary: ClassVar[tuple[str, ...]] = ()  # those that it writes, where the rows have them
 
     def takes(self, column: str) -> bool:
+        """Whether it writes this column: any ordinary one, and the auxiliary ones it lists."""
         return not is_auxiliary(column) or column in self.auxiliary
 
     def adapt(self, chunk: Chunk) -> Chunk:
@@ -112,6 +114,7 @@ class Format(ABC):
         """Takes a shard's files, sorted by name, and the manifest's schema if there is one."""
 
     def require_token_lists(self, entries: Iterable[ColumnProfile]) -> None:
+        """Raises JobError unless each column is flat lists of integers that fit int64."""
         for entry in entries:
             if not (
                 entry.column.is_integer and len(entry.column.shape) == 1 and entry.high < 2**63

@@ -20,12 +20,15 @@ BOOK, NUM_WORDS = auxiliary("book"), auxiliary("num_words")
 
 
 class Bin(Format):
+    """Holds one column of ids, with each document's book and word count in the .info file."""
+
     name = "bin"
     prefers_one_shard = True
     holds_only_ids = True
     auxiliary = (BOOK, NUM_WORDS)
 
     def check(self, profile: Profile) -> None:
+        """Raises JobError unless there is exactly one ordinary column, of lists of integers."""
         entries = [entry for entry in profile.by_column if not is_auxiliary(entry.column.name)]
         if len(entries) != 1:
             names = ", ".join(entry.column.name for entry in entries)
@@ -36,6 +39,7 @@ class Bin(Format):
         self.require_token_lists(entries)
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Rows that have no book or word count get an empty name and 0."""
         names = [column.name for column in shard.profile.columns]
         column = next(name for name in names if not is_auxiliary(name))
         with (
@@ -55,12 +59,15 @@ class Bin(Format):
                     info.write("".join(lines).encode())
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> "BinReader":
+        """Without a schema, the column is named `input_ids`."""
         return BinReader(
             files[0].with_suffix(""), columns[0] if columns else token_column("input_ids")
         )
 
 
 class BinReader(Reader):
+    """Maps the tokens, and raises DamagedFileError if the .info file disagrees with their size."""
+
     def __init__(self, stem: Path, column: Column) -> None:
         self._column = column
         data_path, info_path = Path(f"{stem}.bin"), Path(f"{stem}.info")
@@ -90,12 +97,15 @@ class BinReader(Reader):
         self.tokens = data.view("<i8")
 
     def sizes(self) -> Array:
+        """Counts eight bytes for each token, and eight more for the row."""
         return 8 + 8 * self.lengths
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        """Gives views of the mapped tokens, without the book and the word count."""
         return {self._column.name: Ragged(self.tokens, self.offsets).views(indices)}
 
     def take(self, indices: Array) -> pa.Table:
+        """Adds the book and the word count as auxiliary columns."""
         rows = gather_ranges(self.tokens, self.offsets[indices], self.lengths[indices])
         return make_table(
             {

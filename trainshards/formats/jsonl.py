@@ -22,10 +22,13 @@ _SCAN_BYTES = 2**24
 
 
 class JsonLines(Format):
+    """Holds any column but bytes, in one shard by default."""
+
     name = "jsonl"
     prefers_one_shard = True
 
     def screen(self, chunk: Chunk) -> Chunk:
+        """Rejects the records that hold NaN or infinity."""
         for column in columns_of(chunk.table):
             if column.dtype.startswith("float"):
                 rows = numbers_in(chunk.table[column.name])
@@ -34,6 +37,7 @@ class JsonLines(Format):
         return chunk
 
     def check(self, profile: Profile) -> None:
+        """Raises JobError for a column of bytes."""
         for column in profile.columns:
             if column.dtype == "bytes":
                 raise JobError(
@@ -42,6 +46,7 @@ class JsonLines(Format):
                 )
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Writes one uncompressed file, with the keys in the order of the columns."""
         import orjson
 
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
@@ -57,6 +62,7 @@ class JsonLines(Format):
         return (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Scans the file for line ends. Without a schema, each read infers the types anew."""
         return _JsonLinesReader(files[0], columns)
 
 

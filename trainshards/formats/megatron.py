@@ -28,12 +28,15 @@ _SMALL_VOCABULARY = 65500  # where Megatron stops using uint16
 
 @dataclass(frozen=True)
 class Megatron(Format):
+    """With `dtype` "auto", the data decides among uint16, int32 and int64."""
+
     dtype: str = "auto"
 
     name = "megatron"
     holds_only_ids = True
 
     def check(self, profile: Profile) -> None:
+        """Requires lists of integers that fit `dtype`, and names that can go into file names."""
         self.require_token_lists(profile.by_column)
         for entry in profile.by_column:
             if len(profile.by_column) > 1 and not entry.column.name.isidentifier():
@@ -54,6 +57,7 @@ class Megatron(Format):
         return "int32" if holds("int32", low, high) else "int64"
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Each row is one document. With several columns, a pair is named `STEM_COLUMN`."""
         dtype = np.dtype(self._token_type(shard.profile))
         names = [column.name for column in shard.profile.columns]
         stems = {name: f"{shard.stem}_{name}" if len(names) > 1 else shard.stem for name in names}
@@ -73,6 +77,7 @@ class Megatron(Format):
                 _write_index(file, np.concatenate(lengths[name]), dtype)
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Raises JobError if there are several pairs and no schema to name their columns."""
         stems = sorted({file.with_suffix("") for file in files})
         if len(stems) == 1:
             return MegatronReader({columns[0] if columns else token_column("input_ids"): stems[0]})
@@ -126,17 +131,21 @@ class MegatronReader(Reader):
 
     @property
     def has_long_documents(self) -> bool:
+        """Whether an index has fewer documents than sequences, so that one spans several rows."""
         return any(pair.documents < self.rows for pair in self.pairs.values())
 
     def sizes(self) -> Array:
+        """Adds up all columns, with tokens in their stored type."""
         return np.sum(
             [8 + p.lengths * p.sequences.values.itemsize for p in self.pairs.values()], axis=0
         )
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        """Gives views of the mapped files, in their stored type."""
         return {column.name: pair.sequences.views(indices) for column, pair in self.pairs.items()}
 
     def take(self, indices: Array) -> pa.Table:
+        """Copies the sequences, and leaves them in their stored type."""
         return make_table(
             {
                 column: pair.sequences.ranges(indices, 0, pair.lengths[indices]).to_arrow()

@@ -22,9 +22,12 @@ _BATCH_BYTES = 2**20
 
 
 class Parquet(Format):
+    """Compresses with Zstandard, and gives each page a checksum."""
+
     name = "parquet"
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Widens integers to their declared type. Roles are not stored in the file."""
         import pyarrow.parquet as pq
 
         columns = [column.bare for column in shard.profile.columns]
@@ -43,6 +46,7 @@ class Parquet(Format):
                     writer.write_table(as_declared(group, columns))
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Ignores `columns`, since the file has a schema. Reading checks any page checksums."""
         return _ParquetReader(files[0])
 
 

@@ -22,9 +22,11 @@ class ShardFile:
         self._runs: dict[int, tuple[int, int]] = {}  # by their end: start and checksum
 
     def seek(self, position: int) -> None:
+        """Moves to an offset from the start. Bytes that are never written count as zeros."""
         self._position = self._file.seek(position)
 
     def write(self, buffer: Any) -> None:
+        """Writes at the current position, and adds the bytes to the checksum."""
         start, checksum = self._runs.pop(self._position, (self._position, 0))
         size = self._file.write(buffer)
         self._position += size
@@ -36,6 +38,7 @@ class ShardFile:
             self._unflushed = 0
 
     def checksum(self) -> int:
+        """The CRC-32C of the whole file, worked out without reading it back."""
         value = position = 0
         for stop, (start, checksum) in sorted(self._runs.items()):
             if start < position:
@@ -55,11 +58,13 @@ class ShardFolder:
 
     @contextmanager
     def create(self, name: str) -> Iterator[ShardFile]:
+        """Opens a file for writing, and keeps its checksum if the block ends without an error."""
         with open(self.path / name, "wb") as raw:
             file = ShardFile(raw)
             yield file
         self._checksums[name] = file.checksum()
 
     def checksum(self, name: str) -> int:
+        """A file's CRC-32C. Only one that `create` did not write has to be read for it."""
         known = self._checksums.get(name)
         return crc32c_of_file(self.path / name) if known is None else known

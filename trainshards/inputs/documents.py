@@ -35,16 +35,20 @@ class TextParser(Parser):
 
     @property
     def fields(self) -> Sequence[str]:
+        """The text field, each kept field, and the outermost object of each dotted name."""
         return [self.text_field, *self.keep, *(name.partition(".")[0] for name in self.keep)]
 
     @property
     def schema(self) -> pa.Schema:
+        """Leaves out the kept fields, whose types `chunk` infers from their values."""
         return pa.schema({"text": pa.large_string()})
 
     def from_text(self, text: str, path: str) -> Fields:
+        """Takes all of the text as the document."""
         return {self.text_field: text}
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
+        """Gives one row. A kept field that the record lacks is None."""
         cells = self.cells(record, path)
         return [(*cells, *(_kept(record, name) for name in self.keep)) if self.keep else cells]
 
@@ -55,6 +59,7 @@ class TextParser(Parser):
         raise BadRecordError("the text is empty")
 
     def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        """Adds the kept fields, and rejects records in which one has an unusual type."""
         own = len(self.schema)
         chunk = super().chunk(ledger, [row[:own] for row in rows] if self.keep else rows)
         kept = {name: _typed([row[own + n] for row in rows]) for n, name in enumerate(self.keep)}

@@ -20,10 +20,12 @@ class Ledger:
         self.accept_all = self._positions.extend
 
     def enter(self, path: str, unit: str, start: int = 0) -> None:
+        """Begins a file. Positions count `unit`s, such as lines, from the byte `start` on."""
         self._origins.append(Origin(path, unit, start))
         self._first_rows.append(len(self._positions))
 
     def reject(self, position: int | str, reason: str) -> None:
+        """Notes a record that gave no row, in the file that was entered last."""
         path, unit, _ = self._origins[-1]
         self._rejects.append(Reject(path, unit, position, reason))
 

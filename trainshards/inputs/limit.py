@@ -29,6 +29,7 @@ class _FirstRecords:
 
 
 def limited(splits: Sequence[Split], limit: int | None) -> Sequence[Split]:
+    """Keeps the first `limit` records, rejected ones included. None keeps them all."""
     if limit is None:
         return splits
     for index, split in enumerate(splits):

@@ -32,6 +32,8 @@ class Split(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
+    """The splits in reading order, the files that they cover, and notices for the user."""
+
     splits: Sequence[Split]
     files: Sequence[InputFile]
     notices: tuple[str, ...] = ()
@@ -113,6 +115,7 @@ def split_size(input_bytes: int) -> int:
 
 
 def even_ranges(total: int, size: int) -> list[range]:
+    """Cuts `range(total)` into nearly equal ranges of at most `size`. There is at least one."""
     count = max(1, -(-total // size))
     return [range(total * i // count, total * (i + 1) // count) for i in range(count)]
 

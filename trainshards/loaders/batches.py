@@ -64,6 +64,7 @@ def causal_lm(
 
 
 def dialog(columns: Columns, pad_id: int, decoder_start_id: int) -> dict[str, Array]:
+    """Pads a batch, and adds `decoder_input_ids`: the labels shifted right by one."""
     # Fengshen pads the types with the pad id too.
     batch = padded(columns, {"input_ids": pad_id, "token_types": pad_id})
     shifted = np.roll(batch["labels"], 1, axis=1)

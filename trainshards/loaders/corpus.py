@@ -39,6 +39,7 @@ class Corpus:
 
     @classmethod
     def of_ids(cls, ids: npt.ArrayLike) -> "Corpus":
+        """Wraps ids that are in memory. Raises UsageError unless they are flat integers."""
         tokens = np.asarray(ids)
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise UsageError("data must be a Corpus or one list of token ids")
@@ -58,6 +59,7 @@ class Corpus:
         return joined.astype(np.int64, copy=False)
 
     def get_tokens(self, offset: int, count: int) -> Array:
+        """Copies a run of tokens as int64, across shards. At the end there may be fewer."""
         pieces = [np.empty(0, np.int64)]
         part = bisect_right(self._starts, offset) - 1
         while count > 0 and 0 <= part < len(self._parts):

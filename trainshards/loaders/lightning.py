@@ -56,6 +56,8 @@ class DialogDataModule(LightningDataModule):
         self._workers = workers if dataloader_num_workers is None else dataloader_num_workers
 
     def train_dataloader(self) -> DataLoader:
+        """Each epoch goes on in the global order from `consumed_samples`."""
+
         def sampler(consumed: int) -> TrainSampler:
             options = {"seed": self.seed, "consumed": consumed, **self._ranks()}
             return TrainSampler(self.train_dataset, self.train_batchsize, **options)
@@ -63,9 +65,11 @@ class DialogDataModule(LightningDataModule):
         return self._loader(self.train_dataset, _Epochs(sampler, lambda: self.consumed_samples))
 
     def val_dataloader(self) -> Any:
+        """Gives an empty list if there is no validation split, so that Lightning skips it."""
         return self.predict_dataloader() if self.test_dataset else []
 
     def predict_dataloader(self) -> DataLoader:
+        """Reads the validation split in order. Raises JobError if there is none."""
         if self.test_dataset is None:
             raise JobError(f"{self.train_dataset.shards.path} has no split {VALIDATION!r}.")
         sampler = EvalSampler(self.test_dataset, self.valid_batchsize, **self._ranks())
@@ -78,9 +82,11 @@ class DialogDataModule(LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
+        """Holds the place in the global order, which does not depend on the number of devices."""
         return {"consumed_samples": self.consumed_samples, "seed": self.seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The checkpoint's seed replaces the one that the constructor was given."""
         self.consumed_samples, self.seed = state_dict["consumed_samples"], state_dict["seed"]
 
     def _ranks(self) -> dict[str, int]:

@@ -117,6 +117,7 @@ class EvalSampler(_Sampler):
 def sampler_for(
     rows: Sized, batch_size: int, *, shuffle: bool, seed: int, consumed: int, **ranks: int
 ) -> TrainSampler | EvalSampler:
+    """Gives a TrainSampler to shuffle, and else an EvalSampler, which refuses `consumed`."""
     if shuffle:
         return TrainSampler(rows, batch_size, seed=seed, consumed=consumed, **ranks)
     if consumed:

@@ -24,6 +24,7 @@ class Selection:
     columns: Sequence[str]
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Auxiliary columns stay too. Raises JobError if a named column is missing."""
         if not chunk.table.num_rows:
             return chunk
         names = [find_column(chunk.table, name).name for name in self.columns]
@@ -46,6 +47,7 @@ class Redeclaration:
         require_at_least(-(2**63), pad=self.pad)
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Leaves the values alone. To be aligned, both columns must be flat lists of numbers."""
         if not chunk.table.num_rows:
             return chunk
         column = find_column(chunk.table, self.column)
@@ -61,6 +63,7 @@ class Rounding:
     """Rounds 64-bit floats to 32 bits."""
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """A value beyond the range of float32 becomes infinite."""
         wide = [column for column in columns_of(chunk.table) if column.dtype == "float64"]
         narrow = [replace(column, dtype="float32") for column in wide]
         rounded = {

@@ -50,6 +50,7 @@ class Fit(FitOptions):
         require_at_least(0, eod_id=self.eod_id)
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Rejects records with bad ids or masks, and yields the rows in chunks of bounded size."""
         if chunk.table.num_rows:
             chunk = self._checked(chunk)
         if not chunk.table.num_rows:

@@ -41,6 +41,7 @@ class FitOptions(Options):
         return self.fit in ("concat", "pack")
 
     def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `sliding_stride` unless windows are cut."""
         yield from super().unused()
         if self.fit != "window":
             yield "sliding_stride", "without `fit=window`"

@@ -91,6 +91,7 @@ class Pad:
             raise UsageError(f"{self.column!r} is both the column of ids and in `also`")
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Rejects records with nulls or misaligned columns, and counts the tokens that it cuts."""
         if not chunk.table.num_rows:
             return chunk
         pads = {self.column: self.pad_id, **self.also}
@@ -110,6 +111,7 @@ class Pad:
 
 
 def count_fitted(chunk: Chunk, lengths: Array, width: int) -> Chunk:
+    """Counts the tokens kept, cut and padded when rows of these lengths are made `width` long."""
     kept = np.minimum(lengths, width).sum()
     return chunk.counting(
         tokens_kept=kept, tokens_cut=lengths.sum() - kept, tokens_padded=width * len(lengths) - kept

@@ -63,6 +63,7 @@ class Tokenization:
     backend: str = field(compare=False)
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Appends any EOD, unless special tokens or ready-made ids end with it already."""
         if not chunk.table.num_rows:
             return chunk
         column, output, special = self.column, self.output, self.add_special_tokens

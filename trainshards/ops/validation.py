@@ -31,6 +31,7 @@ class ValidationSplit:
         return replace(self, root="".join(f"{names[0]}/" for names in shared))
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Yields a chunk for each side, even if empty, unless there is nothing to set aside."""
         if chunk.split == VALIDATION or not self.fraction:
             yield chunk
             return

@@ -44,13 +44,14 @@ class ChunkFileBuilder:
         self.name_ending = f"{self._size:x}-{len(entries):x}-{crc32c(index):08x}"
 
     def write(self, part: Any) -> None:
+        """Keeps a reference to the buffer, and adds it to the current section's CRC."""
         self.parts.append(part)
         self._size += len(part)
         self._crc = crc32c(part, self._crc)
 
 
 class DamagedChunkError(JobError):
-    pass
+    """A staged chunk is missing or damaged. The next run makes it again."""
 
 
 class ChunkFile:
@@ -69,16 +70,19 @@ class ChunkFile:
         self._rows, self._bytes, self._crcs = entries.T
 
     def rows(self, start: int, stop: int) -> pa.Table:
+        """Reads and checks only the sections that hold these rows. `stop` is exclusive."""
         first = int(np.searchsorted(self._rows, start, side="right")) - 1
         sections = self._sections(first, int(np.searchsorted(self._rows, stop)))
         tables = [pa.ipc.open_stream(pa.py_buffer(section)).read_all() for section in sections]
         return pa.concat_tables(tables).slice(start - self._rows[first], stop - start)
 
     def note(self, place_from_end: int) -> bytes:
+        """Counts from 1, which is the last note."""
         number = len(self._rows) - 1 - place_from_end
         return self._sections(number, number + 1)[0].tobytes()
 
     def check(self) -> None:
+        """Reads every section, and raises DamagedChunkError if a CRC is wrong."""
         self._sections(0, len(self._rows) - 1)
 
     def _sections(self, first: int, stop: int) -> list[Array]:

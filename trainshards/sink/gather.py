@@ -22,6 +22,7 @@ _PIECES_AT_ONCE = 256
 
 
 def tables_of(target: Target, order: ShardOrder) -> Iterator[pa.Table]:
+    """Yields a bounded piece at a time, with the numbered columns given their final values."""
     if isinstance(order.pieces, str):
         tables = _shuffled(target, order, *_chunk_list(target.staging / order.pieces))
     else:

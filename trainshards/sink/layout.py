@@ -71,6 +71,7 @@ class Layout:
 
 
 def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
+    """Also writes the rejects. Raises JobError if they are too many, or a split has no row."""
     receipts = sorted(unordered, key=lambda receipt: (receipt.key, receipt.name))
     _check_complete(target, receipts)
     profile = merge_profiles(receipt.profile for receipt in receipts)

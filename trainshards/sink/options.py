@@ -30,6 +30,7 @@ class ShardOptions(Options):
     seed: int | None = option(None, "of the shuffle", at_least=0)
 
     def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `megatron_dtype` unless Megatron is among the formats."""
         yield from super().unused()
         if "megatron" not in self.format:
             yield "megatron_dtype", "without `format=megatron`"

@@ -11,6 +11,7 @@ PLAN_FILE = "publish.json"
 
 
 def read_plan(output: Location) -> dict[str, Any] | None:
+    """The plan of a publication that has not finished, or None if none can be read."""
     plan: dict[str, Any] | None = storage.read_json(output / WORK_FOLDER / PLAN_FILE)
     return plan
 

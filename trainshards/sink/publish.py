@@ -32,6 +32,7 @@ from trainshards.storage.locations import Location
 
 
 def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
+    """Checks the shards' row counts first. It is safe to call again after an interruption."""
     output = target.output
     manifest = _complete(target, draft, shards)
     plan = read_plan(output)
@@ -59,6 +60,7 @@ def finish_interrupted_publish(output: Location) -> bool:
 
 
 def remove_staging(output: Location, keep: Iterable[str] = ()) -> None:
+    """Empties the work folder, but for the lock and the entries named in `keep`."""
     work = output / WORK_FOLDER
     storage.remove(work / PLAN_FILE)
     for entry in storage.children(work):

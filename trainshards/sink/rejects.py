@@ -46,6 +46,7 @@ def write_rejects(
 def check_rejects(
     counts: Mapping[str, int], reasons: list[dict[str, Any]], allowed: float, path: Location
 ) -> None:
+    """Raises JobError if no row is left, or if more than the share `allowed` was rejected."""
     read, rejected = counts["records_read"], counts["records_rejected"]
     details = [*(f"  {line}" for line in reason_lines(reasons)), f"All of them are in {path}."]
     if not counts["rows_written"]:
@@ -66,6 +67,7 @@ def check_rejects(
 
 
 def reason_lines(reasons: list[dict[str, Any]]) -> list[str]:
+    """Gives a line for each of the first few reasons, with its count and its first record."""
     return [
         f"{entry['records']:,} x {entry['reason']} (first: {entry['first']})"
         for entry in reasons[:_REASONS_SHOWN]

@@ -29,6 +29,7 @@ class WrittenShard:
 
 
 def write_shard(target: Target, order: ShardOrder) -> WrittenShard:
+    """Reuses the files of an earlier attempt if they are intact."""
     record = target.staging / "shards" / f"{order.format.name}-{order.split}-{order.index}.json"
     if earlier := _written_earlier(target, record):
         target.progress.report("written", rows=earlier.rows)

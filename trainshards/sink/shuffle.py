@@ -29,10 +29,12 @@ class Window(NamedTuple):
 
 
 def random_stream(*numbers: int) -> np.random.RandomState:
+    """A generator that the numbers alone determine. Each must fit an unsigned 64-bit integer."""
     return np.random.RandomState(np.array([len(numbers), *numbers], "<u8").view("<u4"))
 
 
 def order_within_chunk(seed: int, key: ChunkKey, rows: int) -> Array:
+    """A permutation of a chunk's rows that depends only on the seed, the key and their number."""
     return random_stream(seed, *key.path).permutation(rows)
 
 

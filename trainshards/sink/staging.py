@@ -40,6 +40,7 @@ class Receipt:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Receipt":
+        """Undoes `dataclasses.asdict`, restoring the tuples that JSON made lists of."""
         parsed: dict[str, Any] = {
             "key": ChunkKey(*map(tuple, data["key"])),
             "profile": Profile.from_json(data["profile"]),
@@ -115,15 +116,18 @@ def _suited(chunk: Chunk, formats: Sequence[Format]) -> Chunk:
 
 
 def load_rows(target: Target, name: str, start: int, stop: int) -> pa.Table:
+    """Reads a range of a staged chunk's rows. Raises DamagedChunkError if they are damaged."""
     return ChunkFile(_folder(target) / name).rows(start, stop)
 
 
 def load_rejects(target: Target, name: str) -> list[Reject]:
+    """Reads a staged chunk's rejects without reading its rows."""
     note = ChunkFile(_folder(target) / name).note(_REJECTS)
     return [Reject(*fields) for fields in json.loads(note)]
 
 
 def staged_names(target: Target) -> list[str]:
+    """Lists the files of staged chunks, without checking that they are intact."""
     return list(storage.files_under(_folder(target)))
 
 

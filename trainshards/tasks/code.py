@@ -20,6 +20,7 @@ class LanguageTag:
     column: str
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Counts as `untagged` the documents whose extension gives no tag."""
         if not chunk.table.num_rows:
             return chunk.counting(untagged=0)
         column, origins = find_column(chunk.table, self.column), chunk.places.origins

@@ -23,16 +23,19 @@ class CorpusParser(TextParser):
 
     @property
     def fields(self) -> Sequence[str]:
+        """Adds the fields of LoRA's tokenized lines."""
         return [*super().fields, "book", "tokens", "num_words"]
 
     @property
     def schema(self) -> pa.Schema:
+        """In each row, either `text` or `input_ids` is null."""
         ids = pa.large_list(pa.int64())
         return pa.schema(
             {"text": pa.large_string(), "input_ids": ids, BOOK: pa.string(), NUM_WORDS: pa.int64()}
         )
 
     def cells(self, record: Fields, path: str) -> tuple[Any, ...]:
+        """Prefers text to `tokens`. A record that names no book gets its file's name."""
         book = record.get("book")
         name = _printable_name(path) if book is None else as_text(str(book), "book")
         if self.text_field in record or "tokens" not in record:
@@ -48,6 +51,7 @@ class WordCount:
     column: str
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Puts the counts in the auxiliary column that the bin format writes."""
         if not chunk.table.num_rows:
             return chunk
         texts = chunk.table[find_column(chunk.table, self.column).name]

@@ -51,6 +51,8 @@ def encoder_for(
 
 
 class Encoder:
+    """Gives the ids of `reference`, a `tokenizers.Tokenizer`, by a faster route where it can."""
+
     def __init__(self, definition: str, as_slow: bool = False, finds_special: bool = False) -> None:
         from tokenizers import Tokenizer, normalizers
 

@@ -16,6 +16,7 @@ def start_early() -> None:
 
 
 def ask(request: dict[str, Any]) -> dict[str, Any]:
+    """Each question uses up one process. If it fails, the answer has the key "error"."""
     with _waiting.pop() if _waiting else _start() as resolver:
         assert resolver.stdin and resolver.stdout
         with suppress(BrokenPipeError):  # its output says why it ended

@@ -66,6 +66,7 @@ class SavedTokenizer:
         return self.id_of("eos", "sep", remedy="Set `eod_id`.") if given is None else given
 
     def save(self, folder: Location, scratch: Location) -> None:
+        """Writes each file atomically and durably, by way of the folder `scratch`."""
         for name, content in self._files.items():
             storage.write_atomically(
                 folder / name, [zlib.decompress(content)], scratch=scratch, durable=True

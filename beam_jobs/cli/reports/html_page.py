@@ -35,6 +35,7 @@ _SPAN_CHARACTERS = 20_000
 
 
 def as_html(description: Description) -> str:
+    """Escapes all text from the data, and cuts a very long span of a sample short."""
     cards = [
         _section(title, _table({label: _text(value) for label, value in table.items()}))
         for title, table in tables_of(description).items()

@@ -13,6 +13,7 @@ LEGEND = {
 
 
 def tables_of(description: Description) -> dict[str, dict[str, str]]:
+    """Maps each table's title to its labels and values. Empty tables are left out."""
     tokenizer = description.get("tokenizer")
     splits = description["splits"].items()
     made_by = "job" in description
@@ -68,13 +69,16 @@ def _settings(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def length_title(split: str, column: str) -> str:
+    """The heading above one column's histogram."""
     return f"Lengths of {column} in {split}, without padding"
 
 
 def length_summary(lengths: dict[str, Any]) -> str:
+    """Gives the minimum, median, mean and maximum, and how many rows were measured."""
     figures = ", ".join(f"{name} {lengths[name]:,}" for name in ("min", "median", "mean", "max"))
     return f"{figures}; {plural(lengths['rows'], 'row')} measured"
 
 
 def bin_label(entry: dict[str, int]) -> str:
+    """Names a histogram's bin by its range, or by one number if it holds only one length."""
     return f"{entry['from']:,}" + (f" to {entry['to']:,}" if entry["to"] > entry["from"] else "")

@@ -22,6 +22,7 @@ _BAR_WIDTH, _SPAN_CHARACTERS = 40, 400
 
 
 def as_text(description: Description) -> str:
+    """Marks masked text and answers with brackets, and drops the middle of a long span."""
     lines = [description["path"]]
     for title, table in tables_of(description).items():
         lines += ["", title, *_aligned(table)]

@@ -32,10 +32,13 @@ def _is_tuple(columns: Sequence[Column]) -> bool:
 
 
 class LMDB(Format):
+    """Pickles ids, with or without a loss mask, as a tuple, and any other row as a dict."""
+
     name = "lmdb"
     prefers_one_shard = True
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Writes a folder with data.mdb and an empty lock.mdb. LMDB's errors become OSError."""
         import lmdb
 
         path, profile = folder.path / f"{shard.stem}.lmdb", shard.profile
@@ -61,6 +64,7 @@ class LMDB(Format):
             raise OSError(errno.ENOSPC if is_full else errno.EIO, str(error), str(path)) from error
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Without a schema, each record is read as the one column `input_ids`."""
         return _LMDBReader(str(files[0]), columns or [token_column("input_ids")])
 
 

@@ -29,6 +29,7 @@ def is_lmdb(head: bytes) -> bool:
 
 @contextmanager
 def open_database(path: str) -> Iterator[Any]:
+    """Threads share one read-only handle. LMDB's errors in the block become DamagedFileError."""
     import lmdb
 
     with _lock:
@@ -61,6 +62,7 @@ def local_database(file: InputFile) -> str:
 
 
 def used_bytes(database: Any) -> int:
+    """Counts up to the last page in use, which may be far less than the file's size."""
     return int((database.info()["last_pgno"] + 1) * database.stat()["psize"])
 
 

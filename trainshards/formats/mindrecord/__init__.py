@@ -25,12 +25,16 @@ _BATCH_BYTES_PER_COLUMN = 2**19  # keeps the encoder's temporaries in the CPU's 
 
 
 class MindRecord(Format):
+    """Writes a data file and an SQLite index for each shard."""
+
     name = "mindrecord"
 
     def adapt(self, chunk: Chunk) -> Chunk:
+        """Renames columns to ASCII letters, digits and _, with a notice for each."""
         return with_plain_names(chunk)
 
     def screen(self, chunk: Chunk) -> Chunk:
+        """Rejects the records that hold an empty list."""
         for column in columns_of(chunk.table):
             if column.shape and self.takes(column.name):
                 # MindDataset returns uninitialised memory for an empty array, with no error.
@@ -40,6 +44,7 @@ class MindRecord(Format):
         return chunk
 
     def check(self, profile: Profile) -> None:
+        """Checks the columns' number, names, types and range, and that any row fits a page."""
         if len(profile.columns) > _MAX_FIELDS:
             raise JobError(f"MindRecord holds {_MAX_FIELDS} columns, not {len(profile.columns)}.")
         for entry in profile.by_column:
@@ -55,6 +60,7 @@ class MindRecord(Format):
         choose_header(profile, ["any"], 0)
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """The header names all of the family's files, so that MindDataset finds them from one."""
         family = [f"{stem}.mindrecord" for stem in shard.stems]
         header = choose_header(shard.profile, family, shard.index)
         batch_bytes = _BATCH_BYTES_PER_COLUMN * len(header.columns)
@@ -68,4 +74,5 @@ class MindRecord(Format):
             pages.finish()
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Ignores `columns`, since the file's header has a schema."""
         return MindRecordFile(files[0])

@@ -35,6 +35,7 @@ def decode_blobs(
 
 
 def decode_raws(header: Header, data: Array, starts: Array, sizes: Array) -> dict[Column, pa.Array]:
+    """Decodes the MessagePack maps at `data[start:start + size]`, which hold the scalars."""
     if not header.raw_columns:
         return {}
     payloads = gather_ranges(data, starts, sizes).to_binary().to_pylist()

@@ -38,6 +38,7 @@ def encode_blobs(table: pa.Table, columns: list[Column]) -> tuple[Ragged, int]:
 
 
 def encode_raws(table: pa.Table, columns: list[Column]) -> Ragged:
+    """Gives a record for each row, whose payload is a MessagePack map of its scalars."""
     if not columns:
         return _records([_repeated(_NO_RAW, table.num_rows)])
     pack_map = msgpack.Packer().pack_map_pairs

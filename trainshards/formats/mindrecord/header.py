@@ -24,6 +24,8 @@ _HEADER_BYTES_PER_GROUP = 512
 
 @dataclass(frozen=True)
 class Header:
+    """Sizes are in bytes. `shard_id` is this file's place among the names in `family`."""
+
     columns: list[Column]  # sorted by name
     header_size: int
     page_size: int
@@ -33,16 +35,20 @@ class Header:
 
     @property
     def blob_columns(self) -> list[Column]:
+        """The arrays and bytes, which are stored in blob pages."""
         return [column for column in self.columns if _is_blob(column)]
 
     @property
     def raw_columns(self) -> list[Column]:
+        """The single numbers and strings, which are stored in raw pages."""
         return [column for column in self.columns if not _is_blob(column)]
 
     def page_start(self, page_id: Any) -> Any:
+        """The offset of a page in the file, in bytes."""
         return self.header_size + page_id * self.page_size
 
     def to_bytes(self, pages: list[dict[str, Any]], bytes_saved: int) -> bytes:
+        """Gives the JSON after its length. Raises JobError if they exceed `header_size`."""
         fields = {
             column.name: ({"shape": column.shape} if column.shape else {}) | {"type": column.dtype}
             for column in self.columns
@@ -89,6 +95,7 @@ class Header:
 
 
 def stored_column(column: Column) -> Column:
+    """Widens the type to one that MindRecord has. Raises JobError for lists of strings or bytes."""
     stored = Column(column.name, _STORED_TYPES.get(column.dtype, column.dtype), column.shape)
     if not _is_storable(stored):
         raise JobError(

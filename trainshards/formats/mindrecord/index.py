@@ -26,6 +26,8 @@ _ROWS_PER_INSERT = 100
 
 
 class IndexWriter:
+    """Writes `DATA_PATH.db`, which is whole only after `finish`. Disk failures raise OSError."""
+
     def __init__(self, data_path: Path) -> None:
         self._path = f"{data_path}.db"
         self._waiting: Array = np.empty((0, 1 + len(_COLUMNS)), np.int64)
@@ -57,6 +59,7 @@ class IndexWriter:
         blob_page: int,
         blob_offsets: Array,
     ) -> None:
+        """Indexes a run of rows. Offsets count within their page, and include the last end."""
         rows = np.empty((len(raw_offsets) - 1, 1 + len(_COLUMNS)), np.int64)
         row_ids = first_row + np.arange(len(rows))
         raw = (raw_page, raw_offsets[:-1], raw_offsets[1:])
@@ -70,6 +73,7 @@ class IndexWriter:
             self._insert(rows[:whole], _ROWS_PER_INSERT)
 
     def finish(self) -> None:
+        """Inserts the rows that are still waiting, and commits."""
         with self._disk_errors():
             self._insert(self._waiting, 1)
             self._database.commit()

@@ -38,12 +38,14 @@ class PageWriter:
         self._blob = self._start_group()
 
     def finish(self) -> None:
+        """Writes the header, which lists the pages, and commits the index."""
         pages = [dict(sorted(vars(page).items())) for page in self._pages]
         self._file.seek(0)
         self._file.write(self._header.to_bytes(pages, self._bytes_saved))
         self._index.finish()
 
     def append(self, blobs: Ragged, raws: Ragged, bytes_saved: int) -> None:
+        """Takes a blob record and a raw record for each row, and starts pages as they fill."""
         self._bytes_saved += bytes_saved
         start, rows = 0, len(blobs.offsets) - 1
         while start < rows:

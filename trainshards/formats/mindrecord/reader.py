@@ -33,6 +33,8 @@ class RowGroup:
 
 
 class MindRecordFile(Reader):
+    """Maps the file, and locates a group's records only when one of them is first read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with open(path, "rb") as file:
@@ -57,17 +59,20 @@ class MindRecordFile(Reader):
         self._payloads = np.empty((4, self.rows), np.int64)
 
     def sizes(self) -> Array:
+        """Gives each row the average of its row group."""
         raw_bytes = 64 * len(self.header.raw_columns)
         sizes = [raw_bytes + len(group.blob) // group.rows for group in self.groups]
         return np.repeat(sizes, np.diff(self._starts))
 
     def take(self, indices: Array) -> pa.Table:
+        """Gives the columns sorted by name, as the header has them."""
         groups = np.searchsorted(self._starts, indices, side="right") - 1
         for group in np.unique(groups[~self._is_walked[groups]]):
             self._find_rows(group)
         return self.decode(self._payloads[:2, indices], self._payloads[2:, indices])
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        """Skips Arrow where the only column is a list of packed integers."""
         column, *others = self.header.columns
         if (
             others
@@ -101,6 +106,7 @@ class MindRecordFile(Reader):
         return blobs, self._walk(group.raw, group.rows)
 
     def decode(self, blobs: Array, raws: Array) -> pa.Table:
+        """Takes starts and sizes as `payloads` gives them. Bad data raises DamagedFileError."""
         try:
             columns = decode_blobs(self.header, self._data, *blobs)
             columns |= decode_raws(self.header, self._data, *raws)

@@ -22,9 +22,12 @@ _SAMPLE_ROWS = 1000
 
 
 class TFRecord(Format):
+    """Holds numbers as int64 or float32, and strings as bytes."""
+
     name = "tfrecord"
 
     def screen(self, chunk: Chunk) -> Chunk:
+        """Rejects no row, but raises JobError if 32 bits would round a 64-bit float."""
         for column in columns_of(chunk.table):
             if column.dtype == "float64":
                 values = numbers_in(chunk.table[column.name]).values
@@ -39,6 +42,7 @@ class TFRecord(Format):
         return chunk
 
     def check(self, profile: Profile) -> None:
+        """Raises JobError for an integer that int64 cannot hold."""
         for entry in profile.by_column:
             if entry.high >= 2**63:
                 raise JobError(
@@ -46,12 +50,14 @@ class TFRecord(Format):
                 )
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Writes one uncompressed file, with each record's features sorted by name."""
         with folder.create(f"{shard.stem}.tfrecord") as file:
             for table in tables:
                 for batch in slices(table, 2**20):
                     file.write(framing.framed(encode_examples(batch, shard.profile.columns)))
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Takes an uncompressed file. Without a schema, it infers one from the first records."""
         return _TFRecordReader(files[0], columns)
 
 

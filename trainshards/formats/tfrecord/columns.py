@@ -24,6 +24,7 @@ _UNREADABLE = "the record is not a tf.train.Example"
 
 
 def kind_of(column: Column) -> int:
+    """The field of a Feature that holds the column: BYTES, FLOATS or INTEGERS."""
     if not column.is_number:
         return BYTES
     return FLOATS if column.dtype.startswith("float") else INTEGERS
@@ -52,6 +53,7 @@ class Survey:
         return widths
 
     def usual_names(self) -> list[str]:
+        """The features that at least half of the readable records have, sorted."""
         return sorted(
             name for name, kinds in self.kinds.items() if 2 * kinds.total() >= self.records
         )

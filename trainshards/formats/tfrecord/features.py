@@ -34,6 +34,7 @@ class Features:
 
 
 def find_features(data: Array, starts: Array, stops: Array) -> Features:
+    """Takes each record's byte range. One that is no Example is flagged, and does not raise."""
     features = _walk(data, starts, stops)
     unusual = np.flatnonzero(features.is_unreadable)
     if not len(unusual):

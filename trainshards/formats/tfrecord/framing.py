@@ -30,6 +30,7 @@ class Batch(NamedTuple):
 
 
 def framed(parts: list[Ragged]) -> Array:
+    """Joins each row's parts into one payload, and gives all the frames as one run of bytes."""
     payloads = join_rows(*parts)
     lengths = as_bytes(payloads.lengths, "<u8")
     of_lengths = _length_crcs(lengths.values, lengths.offsets[:-1])
@@ -39,6 +40,7 @@ def framed(parts: list[Ragged]) -> Array:
 
 
 def starts_with_frame(head: bytes) -> bool:
+    """Whether the bytes begin with a plausible length and its correct CRC."""
     data = np.frombuffer(head, np.uint8)
     is_possible = len(head) >= HEADER and not any(head[5:8])
     return is_possible and bool(_has_sound_header(data, np.zeros(1, np.int64))[0])
@@ -69,6 +71,7 @@ def read_batches(blocks: Iterator[bytes], path: str, offset: int = 0) -> Iterato
 
 
 def cut_short(path: str, offset: int) -> DamagedFileError:
+    """Makes the error for a file that ends inside the record which starts at byte `offset`."""
     return DamagedFileError.at(path, "the file ends inside this record", offset)
 
 
@@ -83,6 +86,7 @@ def frame_bounds(data: Array, path: str, offset: int = 0) -> Array:
 
 
 def check_payloads(data: Array, starts: Array, stops: Array, path: str, offset: int = 0) -> None:
+    """Raises DamagedFileError at the first wrong CRC. `data` starts at `offset` in the file."""
     if not (is_sound := _crcs(data, starts, stops) == numbers_at(data, stops, "<u4")).all():
         place = offset + int(starts[is_sound.argmin()]) - HEADER
         raise DamagedFileError.at(path, "this record fails its checksum", place)

@@ -90,6 +90,7 @@ def _long_varints(data: Array, ends: Array, widths: Array) -> Array:
 
 
 def encode_varints(rows: Ragged) -> Ragged:
+    """Gives each row's integers as packed varints. A negative one takes ten bytes."""
     values = narrowed(rows.values)
     values = values.astype(np.int64).view(np.uint64) if values.min(initial=0) < 0 else values
     widest = -(-int(values.max(initial=0)).bit_length() // 7)

@@ -26,11 +26,14 @@ class KeyRun(NamedTuple):
 
     @property
     def stop(self) -> int:
+        """The first key after the run."""
         return self.first + self.size
 
 
 @dataclass
 class Keys:
+    """What a scan found. `runs` are in numeric order, and include the gaps."""
+
     runs: list[KeyRun]
     strays: list[str]  # keys that are not numbers
     notices: list[str]

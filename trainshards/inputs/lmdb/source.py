@@ -37,6 +37,7 @@ class LMDBSource(Source):
     records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK
 
     def plan_for(self, listing: Listing) -> Plan:
+        """Scans the keys, and cuts them into ranges. Raises JobError if there is no record."""
         files = [file for file in listing.files if _is_database(file, listing)]
         if not files:
             raise listing.nothing_found("LMDB database")

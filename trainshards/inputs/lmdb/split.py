@@ -33,6 +33,7 @@ _loader = functools.cache(PickleLoader)
 
 
 def database_name(file: InputFile) -> str:
+    """The path that messages show: the folder for a data.mdb, and else the file's own."""
     folder, name = os.path.split(file.path)
     return folder if name == "data.mdb" else file.path
 
@@ -48,10 +49,12 @@ class KeyRange:
 
     @property
     def records(self) -> int:
+        """Counts missing and stray keys too, since each becomes a reject."""
         return sum(run.size for run in self.runs) + len(self.strays)
 
     @property
     def size(self) -> int:
+        """An estimate in bytes, from the database's average record."""
         return self.records * self.record_size
 
     def values(self) -> Iterator[tuple[int | str, bytes | str]]:
@@ -76,6 +79,8 @@ class KeyRange:
 
 @dataclass(frozen=True)
 class LMDBSplit:
+    """Key ranges that one worker reads in order, possibly from several databases."""
+
     ranges: list[KeyRange]
     ids_field: str
     keep_loss_mask: bool
@@ -83,9 +88,11 @@ class LMDBSplit:
 
     @property
     def size(self) -> int:
+        """An estimate in bytes, from each database's average record."""
         return sum(key_range.size for key_range in self.ranges)
 
     def read(self) -> Iterator[Chunk]:
+        """Yields one chunk, or several if the records are far larger than the plan assumed."""
         part = self._new_part()
         for key_range in self.ranges:
             part.ledger.enter(database_name(key_range.file), "key")

@@ -38,7 +38,8 @@ class Parser(ABC):
 
     @property
     @abstractmethod
-    def schema(self) -> pa.Schema: ...
+    def schema(self) -> pa.Schema:
+        """The columns that `rows` gives values for, in that order."""
 
     @abstractmethod
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
@@ -52,6 +53,7 @@ class Parser(ABC):
         return ledger.chunk(pa.Table.from_arrays(arrays, schema=schema))
 
     def from_text(self, text: str, path: str) -> Fields:
+        """Makes a record of text that is not JSON. By default, it is rejected."""
         raise BadRecordError("the line is not JSON")
 
     def is_container(self, head: bytes) -> bool:
@@ -77,10 +79,12 @@ def required(record: Fields, name: str, option: str | None = None) -> Any:
 
 
 def text_field(record: Fields, name: str, option: str | None = None) -> str:
+    """Raises BadRecordError unless the field is there and holds valid text."""
     return as_text(required(record, name, option), name)
 
 
 def as_text(value: Any, name: str) -> str:
+    """Decodes bytes as UTF-8. Raises BadRecordError for other types and for invalid Unicode."""
     try:
         if isinstance(value, bytes):  # Parquet that was written without a string type
             return value.decode()
@@ -94,6 +98,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def list_field(record: Fields, name: str) -> list[Any]:
+    """Raises BadRecordError unless the field is there and is a list. Its items are not checked."""
     value = required(record, name)
     if not isinstance(value, list):
         raise BadRecordError(f"field {name!r} is not a list")
@@ -101,6 +106,7 @@ def list_field(record: Fields, name: str) -> list[Any]:
 
 
 def ids_field(record: Fields, name: str) -> Array:
+    """Raises BadRecordError unless the field is a list of whole numbers from 0 up."""
     items = list_field(record, name)
     types = set(map(type, items))
     if not types <= {int, float}:
@@ -115,6 +121,7 @@ def ids_field(record: Fields, name: str) -> Array:
 
 
 def count_field(record: Fields, name: str) -> int:
+    """Takes 3.0 for 3. Raises BadRecordError unless it is a whole number from 0 to below 2**63."""
     value = required(record, name)
     if type(value) not in (int, float) or not 0 <= value < 2**63 or value != int(value):
         raise BadRecordError(f"field {name!r} is not a whole number from 0 up")

@@ -49,6 +49,7 @@ class RecordSource(Source):
             raise UsageError(f"documents must be one of {DOCUMENTS}, got {self.documents!r}")
 
     def plan_for(self, listing: Listing) -> Plan:
+        """Cuts plain files by bytes or row groups. Compressed lines stay in one split."""
         text_kind = Kind.LINES if self.documents == "lines" else Kind.DOCUMENT
         files = classify(listing, self.parser, text_kind, self.documents == "files")
         if self.documents == "none":

@@ -24,9 +24,11 @@ class RecordSplit:
 
     @property
     def size(self) -> int:
+        """The sum of its ranges' sizes, which are estimates in bytes."""
         return sum(file_range.size for file_range in self.ranges)
 
     def read(self) -> Iterator[Chunk]:
+        """Skips blank lines, and starts a new chunk at a size or at `records_per_chunk`."""
         part, size_done, position = RecordPart(self.parser), 0, 0
         for file_range in self.ranges:
             start = self._line_start(file_range) or 0
@@ -68,6 +70,7 @@ class RecordPart:
         self._rows: list[tuple[Any, ...]] = []
 
     def add(self, position: int, record: Any, size: int, path: str) -> None:
+        """Parses a record of `size` bytes. A bad one becomes a reject, and does not raise."""
         self.size += size
         self.records += 1
         try:
@@ -90,6 +93,7 @@ class RecordPart:
         raise BadRecordError("the record is not a JSON object")
 
     def chunk(self) -> Chunk:
+        """Adds the parser's position column, if it has one, for the sink to renumber."""
         chunk = self._parser.chunk(self.ledger, self._rows)
         if (name := self._parser.position_column) is None:
             return chunk

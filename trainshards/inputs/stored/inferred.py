@@ -17,6 +17,8 @@ from trainshards.inputs.records.parser import Fields, Parser
 
 @dataclass(frozen=True)
 class InferredParser(Parser):
+    """With `allow_others`, fields beyond `columns` are ignored and do not reject the record."""
+
     columns: tuple[Column, ...] = ()
     allow_others: bool = False
 
@@ -24,6 +26,7 @@ class InferredParser(Parser):
     def from_sample(
         cls, records: Iterable[Any], names: Sequence[str] | None, path: str
     ) -> "InferredParser":
+        """Without `names`, it takes the fields that at least half of the records have."""
         sample = [record for record in records if isinstance(record, dict)]
         present = list(dict.fromkeys(str(name) for record in sample for name in record))
         wanted = names or usual_names(sample)
@@ -46,14 +49,18 @@ class InferredParser(Parser):
 
     @property
     def fields(self) -> Sequence[str]:
+        """The names of the inferred columns."""
         return [column.name for column in self.columns]
 
     @property
     def schema(self) -> pa.Schema:
+        """The types in the sample. A chunk's own may be wider."""
         return pa.schema([column.field() for column in self.columns])
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
+        """Gives one row, in which each cell pairs the type that was found with the value."""
         return [parse_row(record, self.columns, allow_others=self.allow_others)]
 
     def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        """Gives each column a type that holds all its cells, and the usual role for its name."""
         return ledger.chunk(with_usual_roles(table_from_parsed(rows)))

@@ -47,9 +47,11 @@ class StoredSource(Source):
     keep_loss_mask: bool = False
 
     def plan(self, exclude: Sequence[str] = ()) -> StoredPlan:
+        """Also takes the prefix of a Megatron or bin pair for a path."""
         return self.plan_for(list_files(with_prefixes(self.patterns), exclude))
 
     def plan_for(self, listing: Listing) -> StoredPlan:
+        """Takes the shards of our outputs from their manifests, and tells others by content."""
         places = {file.path: place for place, file in enumerate(listing.files)}
         ours, foreign = take_outputs(listing), foreign_shards(listing)
         shards = [*(shard for _, own in ours for shard in own), *foreign]

@@ -37,6 +37,7 @@ class ShardSplit:
     keep_auxiliary: bool
 
     def read(self) -> Iterator[Chunk]:
+        """The split that begins a shard also verifies the checksums of the shard's files."""
         if not (self.rows and self.rows.start):
             self.shard.check_contents()
         reader = opened(self.shard)
@@ -53,6 +54,7 @@ class ShardSplit:
         yield self._chunk(tables, first, 1)
 
     def selected(self, table: pa.Table) -> pa.Table:
+        """Keeps the wanted columns. Raises JobError if one is missing or cannot be stored."""
         table = self.shard.as_declared(table)
         present = [name for name in table.column_names if not is_auxiliary(name)]
         if len(set(present)) < len(present):

@@ -36,6 +36,7 @@ class TFRecordSource(Source):
     per_file: bool = False
 
     def plan_for(self, listing: Listing) -> Plan:
+        """Infers one schema for all files. A compressed file is never cut."""
         wholes = []
         for file, whole in zip(
             listing.files, for_each_file(as_tfrecord, listing.files), strict=True

@@ -32,9 +32,11 @@ class ByteRange:
 
     @property
     def size(self) -> int:
+        """The bytes in its part, or else an estimate of the work of reading the whole file."""
         return len(self.part) if self.part else work_of(self.file, self.compression)
 
     def batches(self, block_bytes: int = _BATCH_BYTES) -> Iterator[framing.Batch]:
+        """Checks both CRCs of each record, and at the end that the file has not changed."""
         path = self.file.path
         with self.file.open() as file:
             if self.part:
@@ -80,9 +82,11 @@ class TFRecordSplit:
 
     @property
     def size(self) -> int:
+        """The sum of its ranges' sizes, which are estimates in bytes."""
         return sum(byte_range.size for byte_range in self.ranges)
 
     def read(self) -> Iterator[Chunk]:
+        """Rejects records that do not fit the columns. A wrong CRC raises DamagedFileError."""
         ledger, tables, held, done, count = Ledger(), list[pa.Table](), 0, 0, 0
         for byte_range in self.ranges:
             place = (

@@ -185,6 +185,7 @@ class FineTuneDataset(ShardDataset):
         return self.num_batches * self.batch_size
 
     def get_item_list(self, start: int, interval: int) -> list[Row]:
+        """Gives up to `interval` rows, without fillers. `start` is clamped to the real rows."""
         start = max(0, min(start, self.num_examples - 1))
         return self.__getitems__(range(start, min(start + interval, self.num_examples)))
 

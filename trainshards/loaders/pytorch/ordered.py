@@ -65,6 +65,7 @@ class LMOrderedIterator:
         return self.get_fixlen_iter()
 
     def get_fixlen_iter(self, start: int = 0) -> Iterator[Batch]:
+        """Starts at position `start` of each lane. The last batches may be shorter than `bptt`."""
         counted = start
         for first in range(start, self.n_step - 1, self.eval_len):
             stop = min(first + self.bptt, self.n_step - 1)
@@ -72,6 +73,7 @@ class LMOrderedIterator:
             counted = stop
 
     def get_batch(self, i: int, bptt: int, eval_len: int) -> Batch:
+        """Takes `bptt` tokens from position `i` on. Only the last `eval_len` have a mask of 1."""
         if not (0 <= i < i + bptt < self.n_step and 0 <= eval_len <= bptt):
             raise IndexError(f"no batch of {bptt} starts at {i} in lanes of {self.n_step} tokens")
         first = self.rank * self.bsz * self.n_step + i

@@ -48,6 +48,7 @@ class RowFilter(_RowStep):
     """Keeps the rows for which the function is true."""
 
     def apply(self, chunk: Chunk) -> Outcome:
+        """Raises JobError if the function gives an array, an iterator or a dict."""
         reasons: dict[int, str] = {}
         kept = []
         for results in self.results(chunk, reasons):
@@ -66,6 +67,7 @@ class RowMap(_RowStep):
     """Replaces each row with the dict that the function gives."""
 
     def apply(self, chunk: Chunk) -> Outcome:
+        """Raises JobError unless all results have the same keys, and values of matching types."""
         reasons: dict[int, str] = {}
         tables, made_from, names = list[pa.Table](), list[int](), list[str]()
         before = {column.name: column for column in columns_of(chunk.table)}

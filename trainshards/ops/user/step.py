@@ -43,6 +43,7 @@ class UserStep(ABC):
         """Runs the function over a chunk that has rows."""
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Applies the function, drops all rows of rejected records, and counts what is gone."""
         nothing = Outcome(chunk.table, np.empty(0, np.int64), {})
         table, made_from, reasons = self.apply(chunk) if chunk.table.num_rows else nothing
         if reasons and not chunk.places.are_whole:

@@ -24,6 +24,7 @@ class TableMap(UserStep):
     """
 
     def apply(self, chunk: Chunk) -> Outcome:
+        """Widens integers for the function, and puts its rows back in the input's order."""
         table = without_auxiliary(chunk.table)
         # Widened, since arithmetic on the narrow types would overflow.
         table = as_declared(table, [column.bare for column in columns_of(table)])

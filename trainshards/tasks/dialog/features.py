@@ -47,6 +47,7 @@ class DialogFeatures(DialogOptions):
     eos_token_id: int
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Cuts the context on the left and the rest on the right. Rejects an empty context."""
         return _tokenize(chunk, self.tokenizer, self, self.eos_token_id)
 
 

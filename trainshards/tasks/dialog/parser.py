@@ -25,14 +25,17 @@ class DialogParser(Parser):
 
     @property
     def fields(self) -> Sequence[str]:
+        """Fengshen's three fields, and the `messages` of a chat log."""
         return ["context", "knowledge", "target", "messages"]
 
     @property
     def schema(self) -> pa.Schema:
+        """The context is a list of turns, and the knowledge is joined into one text."""
         text = pa.large_string()
         return pa.schema({"context": pa.list_(text), "knowledge": text, "target": text})
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
+        """A chat gives a row for each assistant reply, with system messages as its knowledge."""
         knowledge = _texts(record.get("knowledge"), "knowledge")
         if record.get("messages") is not None:
             return self._chat_rows(list_field(record, "messages"), knowledge)

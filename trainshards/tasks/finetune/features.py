@@ -34,6 +34,7 @@ class PairEncoding:
     backend: str = field(default="auto", compare=False)
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Puts a space before the completion, and any BOS after the context, as LoRA does."""
         if not chunk.table.num_rows:
             return chunk
         columns, references = {}, []
@@ -128,6 +129,7 @@ class PairPadding(PairLayout):
     for_training: bool
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Replaces the two sides with padded columns, and adds an `id` for the sink to number."""
         if not chunk.table.num_rows:
             return chunk
         sides = [Ragged.from_arrow(chunk.table[side]) for side in ("context", "completion")]
@@ -159,6 +161,7 @@ class CompletionCheck:
     for_training: bool
 
     def __call__(self, chunk: Chunk) -> Chunk:
+        """Rows that it keeps are unchanged. The count is named `empty_masks`."""
         if not chunk.table.num_rows:
             return chunk
         is_empty = Ragged.from_arrow(chunk.table["completion"]).lengths == 0

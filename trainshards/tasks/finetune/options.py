@@ -43,6 +43,7 @@ class LayoutOptions(Options):
     )
 
     def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds the cursor of a prefix or an infix that has no tokens."""
         yield from super().unused()
         if not self.prefix_len:
             yield "prefix_cursor", "without `prefix_len`"

@@ -32,29 +32,35 @@ class PairParser(PairOptions, Parser):
 
     @property
     def fields(self) -> Sequence[str]:
+        """The two sides, WebNLG's `cate`, and the fields of a DART record."""
         return [self.context_field, self.completion_field, "cate", "tripleset", "annotations"]
 
     @property
     def schema(self) -> pa.Schema:
+        """Each side has a column of text and one of ids, of which one is null in each row."""
         text, ids = pa.large_string(), pa.large_list(pa.int64())
         sides = {"context_text": text, "context": ids, "completion_text": text, "completion": ids}
         return pa.schema(sides | {"cate": pa.bool_()})
 
     def from_text(self, text: str, path: str) -> Fields:
+        """Reads E2E's `context||completion`, and rejects any other line."""
         sides = text.strip().split("||")
         if len(sides) != 2:
             raise BadRecordError("the line is neither JSON nor context||completion")
         return {self.context_field: sides[0], self.completion_field: sides[1]}
 
     def is_container(self, head: bytes) -> bool:
+        """Recognizes WebNLG, whose first key is `entries`."""
         return bool(re.match(rb'\s*\{\s*"entries"\s*:\s*\[', head))
 
     def unpack(self, container: Any) -> Iterator[Any]:
+        """Yields WebNLG's entries, each taken out of the object that numbers it."""
         for entry in container["entries"]:
             is_numbered = isinstance(entry, dict) and len(entry) == 1
             yield next(iter(entry.values())) if is_numbered else entry
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
+        """DART and WebNLG give a row for each reference. A plain pair gives one."""
         if "tripleset" in record:
             return _dart_rows(record)
         if "modifiedtripleset" in record:

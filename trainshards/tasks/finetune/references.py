@@ -22,6 +22,7 @@ class References(JsonLines):
     is_beside_shards = True
 
     def takes(self, column: str) -> bool:
+        """Takes only the auxiliary columns of references, and no ordinary column."""
         return any(column == reference.name for reference in REFERENCE_COLUMNS)
 
     def _objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:

@@ -9,12 +9,15 @@ from trainshards.core.arrays import Array
 
 
 class Candidate(NamedTuple):
+    """A possible answer. Empty text stands for no answer."""
+
     text: str
     start_logit: float
     end_logit: float
 
     @property
     def score(self) -> float:
+        """The sum of the two logits, by which candidates are ranked."""
         return self.start_logit + self.end_logit
 
 
@@ -37,6 +40,7 @@ def candidates_in(
 
 
 def null_candidate(row: Mapping[str, Any], starts: Array, ends: Array) -> Candidate:
+    """The candidate for no answer, which has the logits of the CLS token."""
     place = np.ravel(row["cls_index"])[0]
     return Candidate("", float(starts[place]), float(ends[place]))
 

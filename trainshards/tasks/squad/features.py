@@ -60,6 +60,7 @@ class SquadFeatures(SquadOptions):
             )
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Rejects an empty question or context, and for training an answer that is misplaced."""
         if chunk.table.num_rows:
             chunk, questions, contexts = self._prepared(_with_defaults(chunk))
         if not chunk.table.num_rows:

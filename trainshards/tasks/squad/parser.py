@@ -20,18 +20,22 @@ class SquadParser(Parser):
 
     @property
     def fields(self) -> Sequence[str]:
+        """Those of one flat question, which is also what `unpack` gives."""
         return ["id", "question", "context", "answers", "is_impossible"]
 
     @property
     def schema(self) -> pa.Schema:
+        """`answers` is a JSON list of all answers' texts, and `answer_text` is the first."""
         texts = dict.fromkeys(("id", "question", "context", "answers", "answer_text"), pa.string())
         return pa.schema(texts | {"answer_start": pa.int64(), "is_impossible": pa.bool_()})
 
     def is_container(self, head: bytes) -> bool:
+        """Recognizes an object in which a `data` list opens before any question."""
         before, *after = re.split(rb'"data"\s*:\s*\[', head, maxsplit=1)
         return bool(after) and before.lstrip().startswith(b"{") and b'"question"' not in before
 
     def unpack(self, container: Any) -> Iterator[Any]:
+        """Yields each question with its context. A malformed part is yielded as it is."""
         for article in container["data"]:
             paragraphs = article.get("paragraphs") if isinstance(article, dict) else None
             for paragraph in paragraphs if isinstance(paragraphs, list) else [article]:
@@ -43,6 +47,7 @@ class SquadParser(Parser):
                 yield from (one | context if isinstance(one, dict) else one for one in questions)
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
+        """Gives one row. A flat record without answers is impossible, unless it says otherwise."""
         question, context = text_field(record, "question"), text_field(record, "context")
         name = (
             str(record["id"]) if type(required(record, "id")) is int else text_field(record, "id")

@@ -32,6 +32,7 @@ class Template:
 
     @classmethod
     def of(cls, tokenizer: SavedTokenizer, encoder: Encoder) -> "Template":
+        """Learns the layout by encoding a pair. Raises JobError without a CLS or a pad token."""
         remedy = "Choose a tokenizer of an encoder, such as BERT's."
         cls_id, pad_id = (tokenizer.id_of(role, remedy=remedy) for role in ("cls", "pad"))
         pads_left = tokenizer.facts["padding_side"] == "left"
@@ -52,9 +53,11 @@ class Template:
 
     @property
     def size(self) -> int:
+        """The number of special tokens in a row."""
         return sum(segment.role == _SPECIAL for segment in self.segments)
 
     def rows(self, width: int, questions: Ragged, windows: Windows, first_tokens: Array) -> "Rows":
+        """Lays out a row for each window, with the padding that brings it to `width`."""
         asked = questions.ranges(windows.questions, 0, questions.lengths[windows.questions])
         spare = width - self.size - asked.lengths - windows.lengths
         by_role = (np.ones_like(spare), asked.lengths, windows.lengths, spare)
@@ -74,10 +77,12 @@ class Rows:
 
     @property
     def context_starts(self) -> Array:
+        """The position in each row of its window's first token."""
         return self.lengths[:, : self._place_of(_CONTEXT)].sum(axis=1)
 
     @property
     def cls_index(self) -> Array:
+        """The position in each row of the CLS token, which is not 0 for every tokenizer."""
         return self.lengths[:, : self.template.cls_segment].sum(axis=1)
 
     def inputs(self, context_ids: Array, hidden_ids: Sequence[int]) -> dict[str, Array]:

@@ -27,6 +27,7 @@ class Windows:
         return (first[self.questions] >= self.starts) & (last[self.questions] < ends)
 
     def tokens_covered(self) -> int:
+        """Counts the context tokens that lie in any window, each once."""
         steps = np.diff(self.starts, append=0)
         return int(np.where(steps > 0, np.minimum(steps, self.lengths), self.lengths).sum())
 

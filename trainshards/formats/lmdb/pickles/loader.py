@@ -43,6 +43,7 @@ class PickleLoader:
         self._templates: dict[int, _Template] = {}
 
     def load(self, data: bytes) -> Record:
+        """Runs no code from the pickle. Raises BadRecordError if the ids cannot be found."""
         known = self._templates.get(len(data))
         if known and data.startswith(known.head) and data.endswith(known.tail):
             ids = np.frombuffer(data, known.dtype, known.length, len(known.head))

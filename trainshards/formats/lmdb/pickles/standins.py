@@ -34,18 +34,24 @@ class Payload:
 
 @dataclass(frozen=True)
 class Name:
+    """An allowed function or class that a pickle names. It is never imported."""
+
     name: str
 
 
 @dataclass
 class Dtype:
+    """Stands in for `numpy.dtype`, and stays unchecked until `resolve`."""
+
     code: str
     byte_order: str = "|"
 
     def set_state(self, state: tuple[Any, ...]) -> None:
+        """Takes only the byte order from the state that NumPy pickled."""
         self.byte_order = _text(state[1])
 
     def resolve(self) -> np.dtype[Any]:
+        """Raises BadRecordError unless the type is a boolean, an integer or a float."""
         if not re.fullmatch(r"[<>|=][biuf][1248]", self.byte_order + self.code):
             raise BadRecordError("the array does not hold numbers")
         return np.dtype(self.byte_order + self.code)
@@ -61,10 +67,12 @@ class PickledArray:
     order: Any = "C"
 
     def set_state(self, state: tuple[Any, ...]) -> None:
+        """Takes the tuple that `ndarray.__setstate__` would get."""
         _, self.shape, self.dtype, is_fortran, self.payload = state
         self.order = "F" if is_fortran is True else "C"
 
     def resolve(self) -> Array:
+        """Views the payload as an array. Raises BadRecordError if the parts do not fit."""
         try:
             # Python 2 wrote bytes as a string.
             raw = _latin1(self.payload) if isinstance(self.payload, str) else self.payload
@@ -84,6 +92,7 @@ class PickledTensor:
     strides: tuple[int, ...]
 
     def resolve(self, evaluate: Callable[[bytes, int], tuple[Any, int]]) -> Array:
+        """Views the storage as an array. `evaluate` gives a pickle's value and where it ends."""
         try:
             position, parts = 0, []
             for _ in range(5):
@@ -135,6 +144,7 @@ _MENTIONED_ONLY = {"numpy.ndarray", *(f"torch.{kind}Storage" for kind in _TORCH_
 
 
 def find(module: Any, name: Any) -> Name:
+    """Stands in for pickle's import. Raises BadRecordError for a name that is not allowed."""
     full_name = f"{_text(module)}.{_text(name)}".replace("numpy._core.", "numpy.core.")
     if full_name in _CALLS:
         return Name(full_name)
@@ -144,6 +154,7 @@ def find(module: Any, name: Any) -> Name:
 
 
 def call(function: Any, arguments: Any) -> Any:
+    """Calls the stand-in for a name that `find` gave, and never the real function."""
     if type(function) is not Name or type(arguments) is not tuple or len(arguments) > 8:
         raise TypeError("not a call of a known name")
     return _CALLS[function.name](*arguments)
