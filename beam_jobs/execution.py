@@ -75,7 +75,7 @@ def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) ->
     for source in sources:
         source.exclude = list(map(str, outputs))
     for sink in sinks:
-        sink.aim(
+        sink.set_target(
             invocation.command(), replace(sink.transform.permissions, **invocation.permissions)
         )
         if sink.unknown:
@@ -146,7 +146,7 @@ def _run(
 def _skip_what_is_done(sink: SinkNode) -> None:
     if sink.finished is None:
         remainder = resume.find_remainder(
-            sink.target, lambda text: notify(sink.target.spelled(text))
+            sink.target, lambda text: notify(sink.target.with_flags(text))
         )
         sink.resume(remainder)
     else:

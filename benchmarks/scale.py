@@ -56,7 +56,7 @@ def seconds_by_step(database: Path, output: Path, chunks: int) -> dict[str, floa
         "stage", lambda: [stage_chunk(target, c) for task in tasks for c in task.chunks()]
     )
     layout = timed("add up receipts", lambda: lay_out(target, receipts))
-    shards = timed("write", lambda: [write_shard(target, order) for order in layout.orders])
+    shards = timed("write", lambda: [write_shard(target, task) for task in layout.tasks])
     timed("publish", lambda: publish(target, layout.draft, shards))
     return seconds
 

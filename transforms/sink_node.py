@@ -4,7 +4,7 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import apache_beam as beam
 
@@ -23,10 +23,7 @@ from trainshards.sink.target import Target
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms import two_pass
 from transforms.base import SourceNode, StepNode, sources_of
-from transforms.graph import Branch, Graph, Node
-
-if TYPE_CHECKING:
-    from transforms.sinks import WriteToShards
+from transforms.graph import Branch, DescribedTransform, Graph, Node
 
 _LOGGER = logging.getLogger(__name__)
 
@@ -41,13 +38,12 @@ class SinkNode(Node):
         unknown: Why the output has no fingerprint, if it has none.
     """
 
-    transform: "WriteToShards"
     target: Target
     kept: Sequence[Receipt] = ()
     finished: Manifest | None = None
     unknown: str | None = None
 
-    def __init__(self, transform: "WriteToShards", chunks: beam.PCollection) -> None:
+    def __init__(self, transform: DescribedTransform, chunks: beam.PCollection) -> None:
         graph = Graph.of(chunks.pipeline)
         if any(other.transform.output == transform.output for other in graph.all(SinkNode)):
             raise UsageError(f"two sinks write to {transform.output}; Flatten their input")
@@ -59,7 +55,7 @@ class SinkNode(Node):
         """In a plain pipeline, it checks the folder and saves the tokenizer at once."""
         if not self.graph.is_deferred:
             # Nothing in a plain pipeline runs before and after it, to hold a lock or to resume.
-            self.aim(Command(), self.transform.permissions)
+            self.set_target(Command(), self.transform.permissions)
             with locked(self.target.output):
                 finish_interrupted_publish(self.target.output)
                 check_may_write(self.target, _LOGGER.warning)
@@ -102,7 +98,7 @@ class SinkNode(Node):
                 )
         return found[0][0] if found else None
 
-    def aim(self, command: Command, permissions: Permissions) -> None:
+    def set_target(self, command: Command, permissions: Permissions) -> None:
         """Plans the sources, and sets `target`."""
         sink, sources = self.transform, sources_of(self)
         first_splits, splits = self._number_splits()

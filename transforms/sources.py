@@ -91,7 +91,7 @@ class ReadFromTFRecord(Read):
 
     Args:
         paths: Files, folders or globs.
-        columns: The features to read. By default, all.
+        columns: The features to read. By default, those that half of the first records have.
         limit: Read only this many records.
         per_file: Has the sink write a shard for each file, named after it.
         split: The split of the output that the rows go to.

@@ -151,7 +151,9 @@ class SplitValidation(Step):
 
     def work_at(self, node: StepNode) -> ValidationSplit:
         """Roots the hash at the folder that the files of all its sources share."""
-        return self.work.among([file.path for one in sources_of(node) for file in one.plan.files])
+        return self.work.rooted_in(
+            [file.path for one in sources_of(node) for file in one.plan.files]
+        )
 
 
 class SelectColumns(Step):

@@ -8,7 +8,7 @@ from apache_beam.metrics import Metrics
 
 from trainshards.catalog.manifest import Manifest
 from trainshards.core.chunk import Chunk
-from trainshards.sink.layout import ShardOrder, lay_out
+from trainshards.sink.layout import ShardTask, lay_out
 from trainshards.sink.publish import publish
 from trainshards.sink.shards import WrittenShard, write_shard
 from trainshards.sink.staging import Receipt, stage_chunk
@@ -28,13 +28,13 @@ def stage(chunk: Chunk, target: Target) -> tuple[int, Any]:
 
 def _lay_out(group: tuple[int, Iterable[Any]], target: Target) -> Iterator[tuple[int, Any]]:
     layout = lay_out(target, (receipt for receipts in group[1] for receipt in receipts))
-    yield from enumerate(layout.orders)
+    yield from enumerate(layout.tasks)
     yield _DRAFT_KEY, layout.draft
 
 
 def _write(group: tuple[int, Iterable[Any]], target: Target) -> Iterator[tuple[int, Any]]:
     for item in group[1]:
-        yield 0, write_shard(target, item) if isinstance(item, ShardOrder) else item
+        yield 0, write_shard(target, item) if isinstance(item, ShardTask) else item
 
 
 def _publish(group: tuple[int, Iterable[Any]], target: Target) -> Manifest:
@@ -54,7 +54,7 @@ def lay_out_and_publish(
         | beam.Flatten()
         | "GatherReceipts" >> beam.GroupByKey()
         | "LayOut" >> beam.FlatMap(_lay_out, target)
-        | "SpreadOrders" >> beam.GroupByKey()
+        | "SpreadShards" >> beam.GroupByKey()
         | "WriteShard" >> beam.FlatMap(_write, target)
         | "GatherShards" >> beam.GroupByKey()
         | "Publish" >> beam.Map(_publish, target)

@@ -85,10 +85,12 @@ def test_the_manifest_records_roles_and_a_conversion_keeps_them(tmp_path, read):
 
 
 def test_labels_that_are_a_text_of_their_own_are_not_padded(tmp_path, read):
-    source = read([{"input_ids": [1, 2], "labels": [7]}] * 3)
-    out = written(lambda p: p | source | PadToSeqLen(3, pad_id=0), tmp_path / "a")
+    records = [{"input_ids": [1, 2], "labels": [7]}] * 3
+    out = written(lambda p: p | read(records) | PadToSeqLen(3, pad_id=0), tmp_path / "a")
     assert rows_of(out)[0] == {"input_ids": [1, 2, 0], "labels": [7]}
-    out = written(lambda p: p | source | FitToSeqLen(3, eod_id=0, method="pack"), tmp_path / "b")
+    out = written(
+        lambda p: p | read(records) | FitToSeqLen(3, eod_id=0, method="pack"), tmp_path / "b"
+    )
     assert "Column 'labels' is left out" in manifest_of(out)["notices"][0]
 
 

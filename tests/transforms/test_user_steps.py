@@ -232,16 +232,19 @@ def test_kept_fields(tmp_path, form):
         pq.write_table(pa.Table.from_pylist(records), path)
     else:
         path.write_text(json_lines(records))
-    read = ReadDocuments(path, keep=["meta.score", "tags"])
-    out = written(lambda p: p | read, tmp_path / "out", max_reject_fraction=1)
+
+    def read(p):
+        return p | ReadDocuments(path, keep=["meta.score", "tags"])
+
+    out = written(read, tmp_path / "out", max_reject_fraction=1)
     assert rows_of(out) == [{"text": "a", "meta.score": 1.5, "tags": ["x"]}]
     assert reasons_by_position(out) == {2: "column 'meta.score' holds a null"}
     seen = MapRows(lambda row: {"seen": repr(row["meta.score"])})
-    assert rows_of(written(lambda p: p | read | seen, tmp_path / "b")) == [
+    assert rows_of(written(lambda p: read(p) | seen, tmp_path / "b")) == [
         {"seen": "1.5"},
         {"seen": "None"},
     ]
-    assert len(rows_of(written(lambda p: p | read | SelectColumns("text"), tmp_path / "c"))) == 2
+    assert len(rows_of(written(lambda p: read(p) | SelectColumns("text"), tmp_path / "c"))) == 2
     with pytest.raises(JobError, match=r"'meta\.NAME' keeps a field"):
         written(lambda p: p | ReadDocuments(path, keep=["meta"]), tmp_path / "d")
 

@@ -164,9 +164,10 @@ class Chunk:
 
     def rejecting_nulls(self, names: Iterable[str]) -> "Chunk":
         """Rejects the records that have a null in one of these columns. No shard can hold one."""
+        chunk = self
         for name in names:
-            self = self.rejecting(holds_null(self.table[name]), f"column {name!r} holds a null")
-        return self
+            chunk = chunk.rejecting(holds_null(chunk.table[name]), f"column {name!r} holds a null")
+        return chunk
 
 
 ChunkFunction = Callable[[Chunk], Chunk | Iterable[Chunk]]

@@ -99,7 +99,7 @@ class _Pair:
     def __init__(self, stem: Path) -> None:
         index_path, data_path = Path(f"{stem}.idx"), Path(f"{stem}.bin")
         index, data = mapped(index_path), mapped(data_path)
-        if len(index) < _HEADER.size or not bytes(index[:9]) == MAGIC:
+        if len(index) < _HEADER.size or bytes(index[:9]) != MAGIC:
             raise DamagedFileError.at(str(index_path), "it does not start like a Megatron index", 0)
         _, version, code, count, documents = _HEADER.unpack_from(index.data)
         if version != 1 or code not in _TYPES:

@@ -22,7 +22,7 @@ class ValidationSplit:
     seed: int
     root: str | None = field(default=None, compare=False)  # follows from the input
 
-    def among(self, paths: Sequence[str]) -> "ValidationSplit":
+    def rooted_in(self, paths: Sequence[str]) -> "ValidationSplit":
         """Takes the folder that the input's files share for the root."""
         if not any("/" in path for path in paths):
             return self

@@ -12,7 +12,7 @@ from trainshards.core.arrays import Array, Ragged, numbers_in, take_rows
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.columns import concatenated, find_column, with_columns
 from trainshards.sink import shuffle
-from trainshards.sink.layout import Piece, ShardOrder
+from trainshards.sink.layout import Piece, ShardTask
 from trainshards.sink.staging import load_rows
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
@@ -21,25 +21,25 @@ _WINDOW_BYTES = 2**27
 _PIECES_AT_ONCE = 256
 
 
-def tables_of(target: Target, order: ShardOrder) -> Iterator[pa.Table]:
+def tables_of(target: Target, task: ShardTask) -> Iterator[pa.Table]:
     """Yields a bounded piece at a time, with the numbered columns given their final values."""
-    if isinstance(order.pieces, str):
-        tables = _shuffled(target, order, *_chunk_list(target.staging / order.pieces))
+    if isinstance(task.pieces, str):
+        tables = _shuffled(target, task, *_chunk_list(target.staging / task.pieces))
     else:
-        tables = (_load(target, order, piece) for piece in order.pieces)
-    row = order.rows.start
+        tables = (_load(target, task, piece) for piece in task.pieces)
+    row = task.rows.start
     for table in tables:
-        for name, counts, first in order.numbered:
+        for name, counts, first in task.numbered:
             if counts == "row" and name in table.column_names:
                 table = _with_numbers(table, name, first + row + np.arange(table.num_rows))
         yield table
         row += table.num_rows
 
 
-def _load(target: Target, order: ShardOrder, piece: Piece) -> pa.Table:
+def _load(target: Target, task: ShardTask, piece: Piece) -> pa.Table:
     table = load_rows(target, piece.chunk, piece.start, piece.stop)
-    table = table.select([column.name for column in order.profile.columns])
-    for name, counts, first in order.numbered:
+    table = table.select([column.name for column in task.profile.columns])
+    for name, counts, first in task.numbered:
         if counts == "record" and name in table.column_names:
             own = numbers_in(table[name]).values.astype(np.int64)
             table = _with_numbers(table, name, first + piece.first_record + own)
@@ -55,10 +55,10 @@ def _with_numbers(table: pa.Table, name: str, numbers: Array) -> pa.Table:
 
 
 def _shuffled(
-    target: Target, order: ShardOrder, chunks: list[Piece], sizes: Array
+    target: Target, task: ShardTask, chunks: list[Piece], sizes: Array
 ) -> Iterator[pa.Table]:
     def rows_in(size: int) -> int:
-        return 1 + size * order.profile.rows // max(1, order.profile.size)
+        return 1 + size * task.profile.rows // max(1, task.profile.size)
 
     def joined(pieces: list[Piece]) -> pa.Table:
         """A piece holds on to more of its file than its rows, so many are joined in stages."""
@@ -66,14 +66,12 @@ def _shuffled(
             starts = range(0, len(pieces), _PIECES_AT_ONCE)
             tables = [joined(pieces[start : start + _PIECES_AT_ONCE]) for start in starts]
         else:
-            tables = storage.for_each(
-                target.output, functools.partial(_load, target, order), pieces
-            )
+            tables = storage.for_each(target.output, functools.partial(_load, target, task), pieces)
         return concatenated(tables).combine_chunks()
 
     assert target.shuffle_seed is not None
     step = rows_in(TARGET_BYTES)
-    for window in shuffle.windows(target.shuffle_seed, sizes, order.rows, rows_in(_WINDOW_BYTES)):
+    for window in shuffle.windows(target.shuffle_seed, sizes, task.rows, rows_in(_WINDOW_BYTES)):
         ranges = zip(
             window.chunks.tolist(), window.starts.tolist(), window.stops.tolist(), strict=True
         )

@@ -45,7 +45,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ShardOrder:
+class ShardTask:
     """`rows` count within the split. If it is shuffled, `pieces` names a file that lists them.
 
     A shard that has a `name` is a family of its own.
@@ -67,7 +67,7 @@ class Layout:
     """`draft` is the manifest, but for its shards."""
 
     draft: Manifest
-    orders: list[ShardOrder]
+    tasks: list[ShardTask]
 
 
 def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
@@ -81,7 +81,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     check_rejects(counts, reasons, target.permissions.max_reject_fraction, rejects_path)
 
     distinct = dict.fromkeys(notice for receipt in receipts for notice in receipt.notices)
-    notices = list(map(target.spelled, distinct))
+    notices = list(map(target.with_flags, distinct))
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
     whole = _whole_chunks(receipts)
@@ -89,7 +89,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
         split: [receipt for receipt in receipts if receipt.split == split and receipt.profile.rows]
         for split in sorted({receipt.split for receipt in receipts})
     }
-    orders: list[ShardOrder] = []
+    tasks: list[ShardTask] = []
     for split, filled in splits.items():
         if not filled:
             raise JobError(
@@ -101,8 +101,8 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
             notices.append(
                 f"{split} has {rows:,} shards, not {target.num_shards:,}, so that none is empty."
             )
-        orders += _orders(target, filled, [whole[receipt.name] for receipt in filled], profile)
-    target.progress.report("laid_out", rows=sum(len(order.rows) for order in orders))
+        tasks += _tasks(target, filled, [whole[receipt.name] for receipt in filled], profile)
+    target.progress.report("laid_out", rows=sum(len(task.rows) for task in tasks))
     saved = _tokenizer_files(target)
     draft: Manifest = {
         "creator": CREATOR,
@@ -125,7 +125,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
         "files": [describe_file(target.waiting / path, path) for path in (REJECTS, *saved)],
         "shards": [],
     }
-    return Layout(draft, orders)
+    return Layout(draft, tasks)
 
 
 def even_shard_count(size: int) -> int:
@@ -146,9 +146,9 @@ def _whole_chunks(receipts: list[Receipt]) -> dict[str, Piece]:
     return pieces
 
 
-def _orders(
+def _tasks(
     target: Target, receipts: list[Receipt], chunks: list[Piece], overall: Profile
-) -> Iterator[ShardOrder]:
+) -> Iterator[ShardTask]:
     """For one split. Its types are those of all splits, so that they agree."""
     own = merge_profiles(receipt.profile for receipt in receipts)
     split, numbered = receipts[0].split, _numberings(receipts)
@@ -159,19 +159,19 @@ def _orders(
         profile = replace(overall, rows=own.rows, size=own.size).only(format.takes)
         format.check(profile)
         if receipts[0].shard is not None and not format.is_beside_shards:
-            yield from _named_orders(format, profile, receipts, chunks)
+            yield from _named_tasks(format, profile, receipts, chunks)
             continue
         usual = 1 if format.prefers_one_shard else even_shard_count(own.size)
         count = 1 if format.is_beside_shards else min(target.num_shards or usual, own.rows)
         for index, (rows, pieces) in enumerate(_even_runs(chunks, count)):
-            yield ShardOrder(
+            yield ShardTask(
                 format, split, index, count, profile, numbered, rows, chunk_list or pieces
             )
 
 
-def _named_orders(
+def _named_tasks(
     format: Format, profile: Profile, receipts: list[Receipt], chunks: list[Piece]
-) -> Iterator[ShardOrder]:
+) -> Iterator[ShardTask]:
     shards: dict[str | None, list[Piece]] = {}
     sizes: Counter[str | None] = Counter()
     for receipt, chunk in zip(receipts, chunks, strict=True):
@@ -182,7 +182,7 @@ def _named_orders(
     split, numbered, stop = receipts[0].split, _numberings(receipts), 0
     for index, (name, pieces) in enumerate(shards.items()):
         rows = range(stop, stop := stop + lengths[index])
-        yield ShardOrder(format, split, index, len(shards), largest, numbered, rows, pieces, name)
+        yield ShardTask(format, split, index, len(shards), largest, numbered, rows, pieces, name)
 
 
 def _numberings(receipts: list[Receipt]) -> tuple[Numbering, ...]:
@@ -190,7 +190,7 @@ def _numberings(receipts: list[Receipt]) -> tuple[Numbering, ...]:
 
 
 def _write_chunk_list(target: Target, chunks: list[Piece]) -> str:
-    """Every shuffled shard may need every chunk, and the list is too long for each order."""
+    """Every shuffled shard may need every chunk, and the list is too long for each task."""
     content = json.dumps(chunks).encode()
     name = f"chunks-{hashlib.sha256(content).hexdigest()[:32]}.json"
     storage.write_atomically(target.staging / name, [content], scratch=target.scratch, durable=True)

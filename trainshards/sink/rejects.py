@@ -29,7 +29,7 @@ def write_rejects(
 
     def lines() -> Iterator[bytes]:
         for reject in _in_order(target, receipts):
-            reject = reject._replace(reason=target.spelled(reject.reason))
+            reject = reject._replace(reason=target.with_flags(reject.reason))
             if reject.reason in first or len(first) < _REASONS_TRACKED:
                 first.setdefault(reject.reason, reject)
                 tally[reject.reason] += 1

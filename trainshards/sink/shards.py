@@ -12,7 +12,7 @@ from trainshards.catalog.manifest import FileEntry, describe_file, file_fault
 from trainshards.formats.base import Shard
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.sink.gather import tables_of
-from trainshards.sink.layout import ShardOrder
+from trainshards.sink.layout import ShardTask
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
 
@@ -28,9 +28,9 @@ class WrittenShard:
     files: list[FileEntry]
 
 
-def write_shard(target: Target, order: ShardOrder) -> WrittenShard:
+def write_shard(target: Target, task: ShardTask) -> WrittenShard:
     """Reuses the files of an earlier attempt if they are intact."""
-    record = target.staging / "shards" / f"{order.format.name}-{order.split}-{order.index}.json"
+    record = target.staging / "shards" / f"{task.format.name}-{task.split}-{task.index}.json"
     if earlier := _written_earlier(target, record):
         target.progress.report("written", rows=earlier.rows)
         return earlier
@@ -39,24 +39,24 @@ def write_shard(target: Target, order: ShardOrder) -> WrittenShard:
 
     def tables() -> Iterator[pa.Table]:
         nonlocal rows_taken
-        for table in tables_of(target, order):
+        for table in tables_of(target, task):
             yield table
             rows_taken += table.num_rows
             target.progress.report("written", rows=table.num_rows)
 
-    name = order.split if order.format.is_beside_shards else order.name
-    stems, index = (_stems(order.count), order.index) if name is None else ((name,), 0)
+    name = task.split if task.format.is_beside_shards else task.name
+    stems, index = (_stems(task.count), task.index) if name is None else ((name,), 0)
     files = []
     with storage.making_folder(target.scratch) as attempt:
         folder = ShardFolder(attempt)
-        order.format.write(folder, Shard(stems, index, order.profile), tables())
+        task.format.write(folder, Shard(stems, index, task.profile), tables())
         for name in list(storage.files_under(attempt)):
-            path = f"{target.split_folder(order.format, order.split)}/{name}"
+            path = f"{target.split_folder(task.format, task.split)}/{name}"
             files.append(describe_file(attempt / name, path, folder.checksum(name)))
             if isinstance(target.output, Path):
                 storage.sync(attempt / name)
             storage.move(attempt / name, target.waiting / path)
-    shard = WrittenShard(order.split, order.format.name, order.index, rows_taken, files)
+    shard = WrittenShard(task.split, task.format.name, task.index, rows_taken, files)
     storage.write_json(record, asdict(shard), scratch=target.scratch)
     return shard
 

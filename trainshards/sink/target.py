@@ -55,7 +55,7 @@ class Target:
         """The workers' copy, which a retry still finds once publishing has begun."""
         return self.staging / "tokenizer"
 
-    def spelled(self, message: str) -> str:
+    def with_flags(self, message: str) -> str:
         """With the options that it names written as this run's flags."""
         return with_flags(message, self.command.effects)
 

@@ -36,7 +36,7 @@ class Listing:
 
         def examples(paths: list[str]) -> str:
             names = [os.path.basename(path) for path in paths[:3]]
-            return ", ".join(names + ["..."] * (len(paths) > 3))
+            return ", ".join([*names, "..."] if paths[3:] else names)
 
         return tuple(
             f"Skipped {len(paths):,} ({reason}): {examples(paths)}"

@@ -29,7 +29,7 @@ def shared_origin(outputs: Sequence[Output]) -> tuple[dict[str, Any] | None, Sav
         if all(origin_of(output.manifest)[1].get(name) == value for output in outputs)
     }
     tokenizer = None
-    for holder in list(tokenizers.values())[:1]:
+    if holder := next(iter(tokenizers.values()), None):
         folder = holder.folder / TOKENIZER_FOLDER
         tokenizer = SavedTokenizer.in_folder(folder, holder.manifest["tokenizer"] or {})
     return {"job": job, "settings": shared}, tokenizer

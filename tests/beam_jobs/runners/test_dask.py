@@ -4,15 +4,18 @@ import collections
 import os
 import signal
 
+import apache_beam as beam
 import distributed
 import pytest
 
 from beam_jobs.__main__ import JOBS
 from tests.support import servers
 from tests.support.every_job import flags_for
-from tests.support.jobs import command, run
+from tests.support.inputs import write_jsonl
+from tests.support.jobs import command, run, run_pipeline
 from tests.support.outputs import contents_of
 from trainshards.errors import JobError
+from transforms import FilterRows, ReadDocuments, WriteToParquet
 
 pytestmark = pytest.mark.slow
 
@@ -88,6 +91,22 @@ def test_the_command_has_a_summary_and_short_errors(tmp_path, cluster):
     failed = command("convert", **flags | {"columns": "ids,ballast"}, status=1)
     assert failed.stderr.startswith("Error: The format megatron holds only lists")
     assert "64 read, 0 rejected" in command("convert", **flags).stdout
+
+
+def test_a_users_pipeline_with_two_sources_and_two_sinks(tmp_path, cluster):
+    records = [{"text": "x" * 20_000, "n": n} for n in range(100)]
+    paths = [write_jsonl(tmp_path / name, records) for name in "ab"]
+
+    def pipeline(p, folder):
+        read = [p | ReadDocuments(path, keep=["n"]) for path in paths] | beam.Flatten()
+        read | WriteToParquet(folder / "all", shuffle_seed=1)
+        read | FilterRows(lambda row: row["n"] < 5) | WriteToParquet(folder / "few")
+
+    run_pipeline(lambda p: pipeline(p, tmp_path / "local"))
+    address = {"dask_client_address": cluster().scheduler.address}
+    results = run_pipeline(lambda p: pipeline(p, tmp_path / "dask"), "DaskRunner", address)
+    assert [result.manifest["counts"]["rows_written"] for result in results] == [200, 10]
+    assert contents_of(tmp_path / "dask") == contents_of(tmp_path / "local")
 
 
 def test_no_scheduler(tmp_path):

@@ -75,7 +75,8 @@ class _TFRecordReader(Reader):
 
     def take(self, indices: Array) -> pa.Table:
         table, reasons = decode_columns(self._features(indices), self._columns, allow_others=False)
-        for row, reason in reasons.items():
+        if reasons:
+            row, reason = next(iter(reasons.items()))
             raise DamagedFileError.at(self._path, reason, int(self._bounds[indices[row]]))
         return table
 

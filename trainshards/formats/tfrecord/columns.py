@@ -92,7 +92,8 @@ def decode_columns(
         if not column.shape:
             lengths = np.diff(lists[name].offsets.to_numpy())
             reject(np.flatnonzero(lengths != 1), f"feature {name!r} is not one value, as in others")
-    for name, name_id in {}.items() if allow_others else name_ids.items():
+    unexpected = {} if allow_others else name_ids
+    for name, name_id in unexpected.items():
         reason = f"the record has a feature that most lack, {name[:80]!r}; `columns` selects"
         reject(features.records[features.name_ids == name_id], reason)
     table = pa.table(lists)

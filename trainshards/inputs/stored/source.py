@@ -91,10 +91,8 @@ class StoredSource(Source):
             with suppress(BadRecordError):
                 dicts.append(load_plain(value if isinstance(value, bytes) else b""))
         if 2 * len(dicts) < len(values):
-            if (
-                self.columns
-                and list(self.columns) != ["input_ids", "loss_mask"][: 1 + self.keep_loss_mask]
-            ):
+            read = ["input_ids", "loss_mask"] if self.keep_loss_mask else ["input_ids"]
+            if self.columns and list(self.columns) != read:
                 raise JobError(f"The records of {plan.files[0].path} have no fields for `columns`.")
             return plan
         parser = InferredParser.from_sample(dicts, self.columns, plan.files[0].path)

@@ -16,7 +16,7 @@ from trainshards.core.columns import UNKNOWN, Column, columns_of, concatenated, 
 from trainshards.core.errors import JobError, RejectRecord
 from trainshards.core.rows import flat_cells
 from trainshards.formats.base import slices
-from trainshards.ops.user.step import Outcome, UserStep, redeclare
+from trainshards.ops.user.step import Outcome, UserStep, with_meanings_of
 
 _BATCH_BYTES = 2**20  # as Python objects, ids take twenty times that
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError, JobError)
@@ -77,7 +77,7 @@ class RowMap(_RowStep):
                     raise self.failure(chunk, range(row, row + 1), problem)
                 names = names or list(result)
             arrays = [self._column(chunk, results, name, before.get(name)) for name in names]
-            tables.append(redeclare(pa.table(arrays, names), chunk.table))
+            tables.append(with_meanings_of(pa.table(arrays, names), chunk.table))
             made_from += results
         try:
             table = concatenated(tables) if tables else pa.table({})

@@ -86,7 +86,7 @@ class UserStep(ABC):
         )
 
 
-def redeclare(made: pa.Table, given: pa.Table) -> pa.Table:
+def with_meanings_of(made: pa.Table, given: pa.Table) -> pa.Table:
     """Takes the types from what a function made, and the meaning from the columns it was given."""
     before = {column.name: column for column in columns_of(given)}
     columns, declared = {}, []

@@ -10,7 +10,7 @@ from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import as_declared, columns_of, concatenated, without_auxiliary
 from trainshards.core.errors import JobError, RejectRecord
-from trainshards.ops.user.step import Outcome, UserStep, redeclare
+from trainshards.ops.user.step import Outcome, UserStep, with_meanings_of
 
 ROW = "_row"
 
@@ -84,6 +84,6 @@ class TableMap(UserStep):
             )
             raise self.failure(chunk, rows, problem)
         try:
-            return redeclare(table.select(names), chunk.table), made_from[: table.num_rows]
+            return with_meanings_of(table.select(names), chunk.table), made_from[: table.num_rows]
         except JobError as error:
             raise self.failure(chunk, rows, str(error)) from None

@@ -64,7 +64,7 @@ def _encoded(encoder: Encoder, utf32: list[bytes]) -> Ragged:
     words = [word.decode("utf-32-le") for word in utf32]
     # Byte-level BPE marks the start of a word by the space before it.
     spaces = [encoder.is_byte_level and not word[0].isspace() for word in words]
-    spaced = [" " * space + word for space, word in zip(spaces, words, strict=True)]
+    spaced = [f" {word}" if space else word for space, word in zip(spaces, words, strict=True)]
     owners, ids, starts, stops = encoder.encode_words(spaced).T
     starts, stops = (np.maximum(0, at - np.array(spaces, bool)[owners]) for at in (starts, stops))
     # A token reaches to the next, over what normalising dropped, such as an accent.

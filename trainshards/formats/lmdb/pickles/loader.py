@@ -68,7 +68,11 @@ class PickleLoader:
                 )
             return value[self._field], value.get("loss_mask"), False
         if isinstance(value, list | tuple) and value and _is_sequence(value[0]):
-            return value[0], value[1] if len(value) > 1 else None, len(value) > 1 + self._keep_mask
+            return (
+                value[0],
+                value[1] if len(value) > 1 else None,
+                len(value) > (2 if self._keep_mask else 1),
+            )
         return value, None, False
 
     def _remember(self, data: bytes, pickled: Any, ids: Array, has_more: bool) -> None:
