@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-NAMES = ["codegeex", "lm_corpus", "tfrecord", "squad", "dialog", "loaders", "scale"]
+NAMES = ["codegeex", "lm_corpus", "tfrecord", "squad", "dialog", "loaders", "scale", "release"]
 
 
 def main() -> None:

@@ -159,5 +159,6 @@ def _private_bytes(pid: int) -> Iterator[int]:
     """Of a process and of each descendant."""
     found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     yield int(found[1]) * 1024 if found else 0
-    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-        yield from _private_bytes(int(child))
+    for children in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in children.read_text().split():
+            yield from _private_bytes(int(child))

@@ -6,6 +6,7 @@ These workers are forked from a process that has imported Beam, and they are wat
 """
 
 import ctypes
+import functools
 import os
 import pickle
 import signal
@@ -47,8 +48,10 @@ class Workers:
         # gRPC would send even loopback traffic through a proxy that the environment names.
         os.environ["no_grpc_proxy"] = LOOPBACK  # noqa: SIM112
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-        if threading.excepthook is threading.__excepthook__:
-            threading.excepthook = _ignore_broken_connections
+        if getattr(threading.excepthook, "func", None) is not _ignore_broken_connections:
+            threading.excepthook = functools.partial(
+                _ignore_broken_connections, threading.excepthook
+            )
         self.count, self._workers = count, list[_Worker]()
         may_fork = threading.active_count() == 1 and not Workers._has_used_grpc
         for stream in (sys.stdout, sys.stderr):  # or each child would print it again
@@ -114,10 +117,12 @@ class Workers:
         return JobError(f"Worker {worker.pid} died ({how}).\nThe same command resumes.")
 
 
-def _ignore_broken_connections(failure: threading.ExceptHookArgs) -> None:
+def _ignore_broken_connections(
+    usual: Callable[[threading.ExceptHookArgs], object], failure: threading.ExceptHookArgs
+) -> None:
     """Each of Beam's threads would print a traceback when the process at its other end goes."""
     if not issubclass(failure.exc_type, grpc.RpcError):
-        threading.__excepthook__(failure)
+        usual(failure)
 
 
 def _spawn(pipe: Connection, driver: int) -> int:
