@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs import JobOptions, option, run
-from beam_jobs.options import input_option, output_option
-from trainshards.core.errors import UsageError
-from trainshards.inputs.options import LMDBOptions, TextOptions
-from trainshards.ops.options import TOKENIZER_HELP, BackendOption, FitOptions
-from trainshards.sink.options import format_option
+from beam_jobs.options import (
+    TOKENIZER_HELP,
+    BackendOption,
+    FitOptions,
+    LMDBOptions,
+    TextOptions,
+    format_option,
+    input_option,
+    output_option,
+)
+from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -46,13 +52,13 @@ class Options(FitOptions, TextOptions, BackendOption, LMDBOptions, JobOptions):
         1,
         "recorded for the loaders: restart positions and attention after each EOD",
         choices=(0, 1),
-        effect="readers",
+        effect="loaders",
     )
     tokenizer: str | None = option(
         None,
         f"{TOKENIZER_HELP}; for source code, default: {_GPT2}",
         metavar="NAME",
-        effect="method",
+        effect="none",
     )
     language: str | None = option(
         None, "for the tag line, or none (default: by extension)", metavar="NAME"

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from beam_jobs import JobOptions, option, run
-from beam_jobs.options import input_option, output_option
-from trainshards.inputs.options import ColumnsOption, LossMaskOption
+from beam_jobs.options import ColumnsOption, LossMaskOption, input_option, output_option
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -40,7 +39,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             keep_loss_mask=options.keep_loss_mask,
             limit=options.limit,
         )
-        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | SplitValidation(options.validation_fraction, seed=options.seed, splits=None)
     )
     if options.float32:
         rows |= RoundFloats()

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs import JobOptions, option, run
-from beam_jobs.options import input_option, output_option
-from trainshards.core.errors import UsageError
-from trainshards.core.options import values_of
-from trainshards.ops.options import TOKENIZER_HELP
-from trainshards.sink.options import format_option
-from trainshards.tasks.dialog.options import DialogOptions, LoadingOptions
+from beam_jobs.options import (
+    TOKENIZER_HELP,
+    DialogOptions,
+    LoadingOptions,
+    format_option,
+    input_option,
+    output_option,
+    values_of,
+)
+from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -45,17 +49,20 @@ class Options(DialogOptions, LoadingOptions, JobOptions):
         metavar="F",
         at_least=0,
         at_most=1,
-        effect="place",
+        effect="unrecorded",
     )
-    tokenizer: str = option(help=TOKENIZER_HELP, metavar="NAME", effect="method")
+    tokenizer: str = option(help=TOKENIZER_HELP, metavar="NAME", effect="none")
     tokenizer_type: str = option(
         "t5_tokenizer",
         "bert_tokenizer reads vocab.txt, whatever the model is; the default goes by the files",
         choices=("t5_tokenizer", "bert_tokenizer"),
-        effect="method",
+        effect="none",
     )
     new_vocab_path: str | None = option(
-        None, "also save the tokenizer, with its markers, here", metavar="FOLDER", effect="place"
+        None,
+        "also save the tokenizer, with its markers, here",
+        metavar="FOLDER",
+        effect="unrecorded",
     )
 
     def __post_init__(self) -> None:

@@ -11,17 +11,20 @@ import apache_beam as beam
 from beam_jobs.cli.console import notify
 from beam_jobs.cli.progress import Tracker, showing
 from beam_jobs.invocation import Invocation, naming_flags
+from beam_jobs.options import JobOptions
 from beam_jobs.runners.base import Runner
 from trainshards import storage
 from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import with_flags
 from trainshards.sink import resume
+from trainshards.sink.command import OWN_PIPELINE
 from trainshards.sink.lock import locked
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location, locate
+from transforms import SplitValidation
 from transforms.base import SourceNode
 from transforms.beam_internals import applications
 from transforms.graph import Graph, is_ours_or_flatten
@@ -58,10 +61,7 @@ def bring_up_to_date(
 
 
 def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> beam.Pipeline:
-    """Its placeholders are still empty, but each sink knows its target."""
-    for name, reason in invocation.unused().items():
-        if invocation.given.get(name, False) is not False:
-            notify(with_flags(f"`{name}` has no effect {reason}.", invocation.flags))
+    """Calls `build`, plans the sources and gives each sink its target. Nothing is expanded yet."""
     pipeline = runner.new_pipeline()
     graph = Graph.of(pipeline)
     graph.is_deferred = True
@@ -74,15 +74,41 @@ def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) ->
     runner.check_reach([locate(p) for s in sources for p in s.transform.source.patterns], outputs)
     for source in sources:
         source.exclude = list(map(str, outputs))
+    command = invocation.command(_report_unused(invocation, graph))
     for sink in sinks:
-        sink.set_target(
-            invocation.command(), replace(sink.transform.permissions, **invocation.permissions)
-        )
+        sink.set_target(command, replace(sink.transform.permissions, **invocation.permissions))
         if sink.unknown:
             notify(f"{sink.target.output} is made afresh and cannot resume, since {sink.unknown}.")
     if len(sinks) > 1:  # Dask runs only the last of several ends
         [sink.output for sink in sinks] | "Manifests" >> beam.Flatten()
     return pipeline
+
+
+def _report_unused(invocation: Invocation, graph: Graph) -> dict[str, str]:
+    """Says which flags have no effect, beside the other flags or on this input."""
+    typed = [name for name, value in invocation.given.items() if value is not False]
+    plans = [source.plan for source in graph.all(SourceNode)]
+    of_input = plans[0].unused.items() if plans else ()
+    unused = {name: why for name, why in of_input if all(name in plan.unused for plan in plans)}
+    unused |= invocation.unused()
+    for name in filter(unused.__contains__, typed):
+        notify(with_flags(f"`{name}` has no effect {unused[name]}.", invocation.flags))
+    if isinstance(invocation.options, JobOptions) and invocation.job == OWN_PIPELINE:
+        sinks = [sink.transform.shards for sink in graph.all(SinkNode)]
+        is_passed_on = {
+            "shuffle": any(sink.shuffle for sink in sinks),
+            "num_shards": any(sink.num_shards for sink in sinks),
+            "limit": any(node.transform.source.limit for node in graph.all(SourceNode)),
+            "validation_fraction": any(
+                isinstance(n.transform, SplitValidation) for n in graph.nodes
+            ),
+        }
+        for name in typed:
+            if invocation.given[name] and not is_passed_on.get(name, True):
+                raise UsageError(
+                    f"`{name}` is given, and the pipeline does not pass it to a transform"
+                )
+    return unused
 
 
 def _claim(sink: SinkNode, held: ExitStack) -> Result:

@@ -5,11 +5,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from beam_jobs import JobOptions, option, run
-from beam_jobs.options import input_option, output_option
-from trainshards.core.options import values_of
-from trainshards.ops.options import TOKENIZER_HELP, BackendOption
-from trainshards.sink.options import format_option
-from trainshards.tasks.finetune.options import LayoutOptions, PairOptions
+from beam_jobs.options import (
+    TOKENIZER_HELP,
+    BackendOption,
+    LayoutOptions,
+    PairOptions,
+    format_option,
+    input_option,
+    output_option,
+    values_of,
+)
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -35,7 +40,7 @@ class Options(PairOptions, LayoutOptions, BackendOption, JobOptions):
         None,
         f"{TOKENIZER_HELP}; not needed for input that is ids already",
         metavar="NAME",
-        effect="method",
+        effect="none",
     )
     add_bos: bool = option(False, "end the context with the BOS id, as LoRA does")
     add_eos: bool = option(False, "end the completion with the EOS id")

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from beam_jobs.cli.flags import Parser, add_flags, parse_flags
 from beam_jobs.options import RunOptions
 from trainshards.core.errors import JobError
-from trainshards.core.options import declaration_of, with_flags
+from trainshards.core.options import Effect, declaration_of, with_flags
 from trainshards.sink.command import OWN_PIPELINE, Command
 from trainshards.sink.options import Permissions
 
@@ -35,7 +35,7 @@ class Invocation:
 
     @property
     def permissions(self) -> dict[str, Any]:
-        """Those that were typed, which hold for every sink."""
+        """What was typed for --overwrite and --max_reject_fraction, which holds for every sink."""
         return _fields_in(self.given, Permissions)
 
     @property
@@ -44,20 +44,19 @@ class Invocation:
         return [field.name for field in self._fields(self.options, self.running)]
 
     def unused(self) -> dict[str, str]:
-        """The options that cannot apply, each with the words that say why."""
+        """The options that cannot apply beside the others, each with the words that say why."""
         return dict(self.options.unused()) if hasattr(self.options, "unused") else {}
 
-    def command(self) -> Command:
-        """What the sinks are told of it."""
-        fields = self._fields(self.options, self.running)
-        effects = {field.name: declaration_of(field).effect for field in fields}
-        settings = {
-            name: getattr(self.options, name)
-            for name, effect in effects.items()
-            if effect != "place"
+    def command(self, unused: Collection[str]) -> Command:
+        """What the sinks are told of this run: its settings, and what each of them decides."""
+        declared = {
+            field.name: declaration_of(field).effect
+            for field in self._fields(self.options, self.running)
         }
+        recorded = [name for name, effect in declared.items() if effect != "unrecorded"]
+        idle: dict[str, Effect] = {name: "none" for name in recorded if name in unused}
         return Command(
-            self.job, settings, effects | dict.fromkeys(self.unused().keys() & settings, "method")
+            self.job, {name: getattr(self.options, name) for name in recorded}, declared | idle
         )
 
     @staticmethod
@@ -66,7 +65,7 @@ class Invocation:
 
 
 def job_name(pipeline: Callable[..., Any]) -> str:
-    """That of one of our jobs, however its module was started. A copy is the user's own."""
+    """Names the job that a pipeline belongs to. A copy of a job's module is the user's own."""
     spec = getattr(pipeline, "__globals__", {}).get("__spec__")
     return (
         spec.name.removeprefix("beam_jobs.")

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from beam_jobs import JobOptions, option, run
-from beam_jobs.options import input_option, output_option
-from trainshards.core.errors import UsageError
-from trainshards.inputs.options import TextOptions
-from trainshards.ops.options import TOKENIZER_HELP, BackendOption
-from trainshards.sink.options import format_option
+from beam_jobs.options import (
+    TOKENIZER_HELP,
+    BackendOption,
+    TextOptions,
+    format_option,
+    input_option,
+    output_option,
+)
+from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -31,7 +35,7 @@ class Options(TextOptions, BackendOption, JobOptions):
         None,
         f"{TOKENIZER_HELP}; not needed for input that is ids already",
         metavar="NAME",
-        effect="method",
+        effect="none",
     )
     append_eod: bool = option(False, "end each document with the end-of-document id")
     eod_id: int | None = option(

@@ -1,23 +1,53 @@
-"""The options that every job has, and those that every run has."""
+"""The options that every job has, and all else that a job's `Options` class is made of.
+
+The options of a source or a step are declared beside it, and are public under the names here.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any
 
 from trainshards.core.errors import UsageError
-from trainshards.core.options import option
-from trainshards.sink.options import Permissions, ShardOptions
+from trainshards.core.options import option, values_of
+from trainshards.inputs.options import ColumnsOption, LMDBOptions, LossMaskOption, TextOptions
+from trainshards.ops.options import TOKENIZER_HELP, BackendOption, FitOptions
+from trainshards.sink.options import Permissions, ShardOptions, format_option
+from trainshards.tasks.dialog.options import DialogOptions, LoadingOptions
+from trainshards.tasks.finetune.options import LayoutOptions, PairOptions
+from trainshards.tasks.squad.options import DecodingOptions, SquadOptions
+
+__all__ = [
+    "TOKENIZER_HELP",
+    "BackendOption",
+    "ColumnsOption",
+    "DecodingOptions",
+    "DialogOptions",
+    "FitOptions",
+    "JobOptions",
+    "LMDBOptions",
+    "LayoutOptions",
+    "LoadingOptions",
+    "LossMaskOption",
+    "PairOptions",
+    "SquadOptions",
+    "TextOptions",
+    "format_option",
+    "input_option",
+    "option",
+    "output_option",
+    "values_of",
+]
 
 
 def input_option(what: str, default: Any = MISSING) -> Any:
     """Declares `input`, whose help differs by job."""
     meaning = f"{what}; files, folders or globs, on this machine, gs:// or s3://"
-    return option(default, meaning, metavar="PATH", effect="place")
+    return option(default, meaning, metavar="PATH", effect="unrecorded")
 
 
 def output_option(default: Any = MISSING) -> Any:
     """Declares `output`, whose default differs by job."""
-    return option(default, "the output folder", metavar="FOLDER", effect="place")
+    return option(default, "the output folder", metavar="FOLDER", effect="unrecorded")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,12 +108,12 @@ class RunOptions(Permissions):
         "DirectRunner",
         "DirectRunner is this machine; or DaskRunner, DataflowRunner, ...",
         metavar="NAME",
-        effect="place",
+        effect="unrecorded",
     )
     direct_num_workers: int = option(
         0,
         "worker processes on this machine (default: one per usable core)",
         at_least=0,
         at_most=4096,
-        effect="place",
+        effect="unrecorded",
     )

@@ -47,7 +47,7 @@ def run(
     def command() -> int:
         arguments = sys.argv[1:] if argv is None else [str(argument) for argument in argv]
         invocation = parse(job, parser, options, arguments)
-        if getattr(invocation.options, "tokenizer", None):
+        if getattr(invocation.options, "tokenizer", None):  # which only saves a second
             start_early()
         import_beam(local_only=needs_no_cloud_client(invocation.running.runner))
         _report(_execute(pipeline, invocation, parser), invocation, afterwards, started)

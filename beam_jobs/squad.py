@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs import JobOptions, option, run
-from beam_jobs.options import input_option, output_option
-from trainshards.core.errors import UsageError
-from trainshards.core.options import values_of
-from trainshards.ops.options import TOKENIZER_HELP
-from trainshards.sink.options import format_option
-from trainshards.tasks.squad.options import DecodingOptions, SquadOptions
+from beam_jobs.options import (
+    TOKENIZER_HELP,
+    DecodingOptions,
+    SquadOptions,
+    format_option,
+    input_option,
+    output_option,
+    values_of,
+)
+from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -33,16 +37,16 @@ class Options(SquadOptions, DecodingOptions, JobOptions):
     output: str = output_option("out/squad")
     format: Sequence[str] = format_option("parquet")
     data_dir: str | None = option(
-        None, "instead of --input: holds MODE-v1.1.json", metavar="FOLDER", effect="place"
+        None, "instead of --input: holds MODE-v1.1.json", metavar="FOLDER", effect="unrecorded"
     )
-    tokenizer: str = option(help=TOKENIZER_HELP, metavar="NAME", effect="method")
+    tokenizer: str = option(help=TOKENIZER_HELP, metavar="NAME", effect="none")
     model_type: str | None = option(
         None,
         "recorded for SquadDataset (default: the tokenizer's)",
         metavar="NAME",
-        effect="readers",
+        effect="loaders",
     )
-    lang_id: int = option(0, "likewise, for XLM", metavar="ID", at_least=0, effect="readers")
+    lang_id: int = option(0, "likewise, for XLM", metavar="ID", at_least=0, effect="loaders")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,7 +67,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     return (
         p
         | ReadSquad(options.paths, limit=options.limit, split=options.mode)
-        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | SplitValidation(options.validation_fraction, seed=options.seed, splits=[options.mode])
         | ConvertSquadFeatures(options.tokenizer, **values_of(options, SquadOptions))
         | WriteToShards(options.output, options.format, **options.sharding)
     )

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from beam_jobs import JobOptions, option, run
-from beam_jobs.options import input_option, output_option
-from trainshards.core.errors import UsageError
-from trainshards.inputs.options import ColumnsOption
-from trainshards.sink.options import format_option
+from beam_jobs.options import ColumnsOption, format_option, input_option, output_option
+from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
     import apache_beam as beam

@@ -14,7 +14,7 @@ from trainshards.core.chunk import TARGET_BYTES, Chunk
 from trainshards.core.columns import without_auxiliary
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.keys import ChunkKey
-from trainshards.core.rows import Row, chunk_from_rows, rows_from_table
+from trainshards.core.rows import DICTS_IN, Row, chunk_from_rows, rows_from_table
 from trainshards.inputs.places import place_of
 from transforms.graph import Graph
 
@@ -30,9 +30,10 @@ def _rough_size(row: Row) -> int:
     return max(size, TARGET_BYTES // _MAX_ROWS)
 
 
-def _to_chunk(rows: list[Row]) -> Chunk:
+def _to_chunk(rows: list[Row], were_chunks: bool) -> Chunk:
+    chunk = chunk_from_rows(rows).counting(**{DICTS_IN: len(rows) if were_chunks else 0})
     # Such rows have no order. A key of its own keeps a chunk's staged file from meeting another's.
-    return replace(chunk_from_rows(rows), key=ChunkKey((uuid.uuid4().int >> 65, 0)))
+    return replace(chunk, key=ChunkKey((uuid.uuid4().int >> 65, 0)))
 
 
 @beam.typehints.with_output_types(Chunk)
@@ -46,7 +47,8 @@ class DictsToChunks(beam.PTransform):
     def expand(self, rows: beam.PCollection) -> beam.PCollection:
         """Batches by estimated size, and gives each chunk a random key."""
         batches = rows | beam.BatchElements(TARGET_BYTES, TARGET_BYTES, element_size_fn=_rough_size)
-        return batches | beam.Map(_to_chunk)
+        were_chunks = all(branch.detours for branch in Graph.of(rows.pipeline).branches_to(rows))
+        return batches | beam.Map(_to_chunk, were_chunks)
 
 
 def _to_dicts(chunk: Chunk, on_reject: str) -> Iterable[dict[str, Any]]:

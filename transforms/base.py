@@ -76,7 +76,10 @@ class SourceNode(Node):
     def describe(self) -> dict[str, Any]:
         """The files themselves are compared apart, so their number is enough here."""
         own = {"split": self.transform.split, "files": len(self.plan.files)}
-        return self.transform.description(settings_of(self.transform.source) | own)
+        settings = settings_of(self.transform.source).items()
+        return self.transform.description(
+            {n: v for n, v in settings if n not in self.plan.unused} | own
+        )
 
     def tasks(self) -> list[ReadTask]:
         """Those that are left to do."""

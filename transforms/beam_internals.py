@@ -2,7 +2,7 @@
 
 import argparse
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
@@ -65,9 +65,18 @@ def label_of(function: Callable[..., Any]) -> str:
     )
 
 
-def check_picklable(value: Any) -> None:
-    """Raises what Beam's own pickler would raise when the pipeline is sent to the workers."""
-    cloudpickle.dumps(value)
+def pickled(value: Any, by_value: Sequence[types.ModuleType] = ()) -> bytes:
+    """By Beam's own pickler. What is from the modules `by_value` goes whole, and not by name."""
+    added = [
+        one for one in by_value if one.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    ]
+    for module in added:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(value)
+    finally:
+        for module in added:
+            cloudpickle.unregister_pickle_by_value(module)
 
 
 def original_error(error: BaseException) -> BaseException:

@@ -42,10 +42,11 @@ def settings_of(work: Any) -> dict[str, Any]:
     for one in dataclasses.fields(work):
         if not one.compare or one.name in unused:
             continue
-        if isinstance(value := getattr(work, one.name), SavedTokenizer):
-            settings[one.name] = value.fingerprint
-        else:
-            settings |= settings_of(value) if dataclasses.is_dataclass(value) else {one.name: value}
+        value = getattr(work, one.name)
+        value = value.fingerprint if isinstance(value, SavedTokenizer) else value
+        more = settings_of(value) if dataclasses.is_dataclass(value) else {one.name: value}
+        assert settings.keys().isdisjoint(more), "one setting would hide another"
+        settings |= more
     return settings
 
 

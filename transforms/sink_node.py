@@ -20,6 +20,7 @@ from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.resume import Remainder, check_may_write
 from trainshards.sink.staging import Receipt
 from trainshards.sink.target import Target
+from trainshards.storage.listing import is_within
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms import two_pass
 from transforms.base import SourceNode, StepNode, sources_of
@@ -45,8 +46,14 @@ class SinkNode(Node):
 
     def __init__(self, transform: DescribedTransform, chunks: beam.PCollection) -> None:
         graph = Graph.of(chunks.pipeline)
-        if any(other.transform.output == transform.output for other in graph.all(SinkNode)):
-            raise UsageError(f"two sinks write to {transform.output}; Flatten their input")
+        for other in graph.all(SinkNode):
+            inner, outer = sorted(
+                (str(one.output) for one in (transform, other.transform)), key=len, reverse=True
+            )
+            if is_within(inner, outer):
+                raise UsageError(
+                    f"two sinks write to {outer}; Flatten their input, or give each its own folder"
+                )
         detours = dict.fromkeys(d for branch in graph.branches_to(chunks) for d in branch.detours)
         accounts = [one | f"Account{n}" >> beam.Map(account_of) for n, one in enumerate(detours)]
         super().__init__(transform, [chunks, *accounts])
@@ -119,7 +126,7 @@ class SinkNode(Node):
             settings | dict(sink.recorded),
             self.tokenizer.facts if self.tokenizer else None,
             [file for source in sources for file in source.plan.files],
-            self._described() if self.graph.is_deferred else None,
+            self._described(command) if self.graph.is_deferred else None,
         )
         extra = {one.name: one for step in self.steps for one in step.transform.also_writes}
         is_planned = not any(b.foreign for b in self.feeders) and len(first_splits) == len(
@@ -174,7 +181,7 @@ class SinkNode(Node):
                     raise JobError(f"{file.path} is in the input of both {other} and {split}.")
         return first_splits, total
 
-    def _described(self) -> list[list[dict[str, Any]]] | None:
+    def _described(self, command: Command) -> list[list[dict[str, Any]]] | None:
         if foreign := next((branch.foreign for branch in self.feeders if branch.foreign), None):
             self.unknown = f"{foreign} is not one of our steps"
             return None
@@ -192,6 +199,11 @@ class SinkNode(Node):
                 )
                 return None
         own = self.transform.describe()
+        if any(entry["settings"].get("version") is not None for entry in entries.values()):
+            # Without a digest, nothing shows which options such a step reads.
+            own["options"] = {
+                n: v for n, v in command.settings.items() if command.effects[n] == "rows"
+            }
         return [[*(entries[node] for node in branch.nodes), own] for branch in self.feeders]
 
     def expand(self, inputs: Any) -> beam.PCollection:

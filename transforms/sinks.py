@@ -74,7 +74,8 @@ class WriteToShards(DescribedTransform):
 
     def describe(self) -> dict[str, Any]:
         """The sinks for one format differ in nothing but their name."""
-        return self.description(settings_of(self.shards)) | {"name": WriteToShards.__name__}
+        settings = settings_of(self.shards) | {"format": sorted(self.shards.format)}
+        return self.description(settings) | {"name": WriteToShards.__name__}
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
         """Raises UsageError if another sink of the pipeline writes to the same folder."""

@@ -78,7 +78,7 @@ class ReadDocuments(Read):
         full_chunks: bool = False,
         split: str | None = None,
     ) -> None:
-        parser = self.parser(text_field, tuple(dict.fromkeys(_names(keep=keep) or ())))
+        parser = self.parser(text_field, tuple(_names(keep=keep) or ()))
         super().__init__(
             RecordSource(paths, parser, documents, full_chunks=full_chunks, limit=limit), split
         )
@@ -150,4 +150,4 @@ def _names(**argument: Sequence[str] | None) -> list[str] | None:
     ((name, names),) = argument.items()
     if isinstance(names, str):
         raise UsageError(f"{name} must be a list of names, got {names!r}")
-    return None if names is None else list(names)
+    return None if names is None else list(dict.fromkeys(names))

@@ -1,9 +1,8 @@
 """Transforms from chunks to chunks that any recipe may use. The work is in trainshards.ops."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainshards.core.columns import IGNORED_LABEL, LABELS, PLAIN
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.ops.columns import Redeclaration, Rounding, Selection
 from trainshards.ops.fit import Fit
@@ -141,13 +140,16 @@ class SplitValidation(Step):
     Args:
         fraction: The share, which is met on average. With 0 the step does nothing.
         seed: Of the hash.
+        splits: Those that give records. None means all.
     """
 
-    def __init__(self, fraction: float, *, seed: int = 0) -> None:
+    def __init__(
+        self, fraction: float, *, seed: int = 0, splits: Sequence[str] | None = ("train",)
+    ) -> None:
         require_at_least(0, seed=seed)
         if not 0 <= fraction < 1:
             raise UsageError(f"a validation fraction must be from 0 to below 1, got {fraction!r}")
-        super().__init__(ValidationSplit(float(fraction), seed if fraction else 0))
+        super().__init__(ValidationSplit(float(fraction), seed if fraction else 0, splits))
 
     def work_at(self, node: StepNode) -> ValidationSplit:
         """Roots the hash at the folder that the files of all its sources share."""
@@ -170,29 +172,26 @@ class SelectColumns(Step):
 
 
 class DeclareColumn(Step):
-    """Says what a column is for, where its name does not.
+    """Says what a column is for, where its name does not. What is left out stays as it is.
 
     Args:
         column: Its name.
-        role: Such as "tokens", "labels", "mask" or "positions". "plain" means nothing special.
+        role: Such as "tokens", "labels", "mask" or "positions". "plain" also forgets the earlier
+            alignment and pad.
         aligned_with: The column of ids for each of which it has a value. It is then cut, padded
             and packed with that column.
-        pad: The value that pads it. By default 0, and -100 for labels.
+        pad: The value that pads it. A column without one gets 0, and labels -100.
     """
 
     def __init__(
         self,
         column: str,
         *,
-        role: str = PLAIN,
+        role: str | None = None,
         aligned_with: str | None = None,
         pad: int | None = None,
     ) -> None:
-        super().__init__(
-            Redeclaration(
-                column, role, aligned_with, IGNORED_LABEL if pad is None and role == LABELS else pad
-            )
-        )
+        super().__init__(Redeclaration(column, role, aligned_with, pad))
 
     def default_label(self) -> str:
         """Names the column, so that several need no labels."""

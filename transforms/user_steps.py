@@ -1,7 +1,6 @@
 """Transforms that run a function of the user's own."""
 
 import itertools
-import pickle
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -15,7 +14,8 @@ from trainshards.ops.user.rows import RowFilter, RowMap
 from trainshards.ops.user.step import UserStep
 from trainshards.ops.user.tables import TableMap
 from transforms.base import Step, StepNode
-from transforms.beam_internals import check_picklable, label_of
+from transforms.beam_internals import label_of
+from transforms.shipping import Snapshot
 
 Row = dict[str, Any]
 
@@ -49,18 +49,15 @@ class _UserTransform(Step):
         return type(self).__name__ if name == "<lambda>" else name
 
     def work_at(self, node: StepNode) -> UserStep:
-        try:
-            check_picklable(self.work.function)
-        except (TypeError, AttributeError, pickle.PicklingError) as error:
-            raise UsageError(
-                f"the step {node.name!r} cannot be sent to the workers: {error}. "
-                "Make such a value inside the function, or on its first call."
-            ) from error
-        return replace(self.work, name=node.name)
+        """Names the step. Under `beam_jobs.run`, the workers get the function as it is now."""
+        function = self.work.function
+        sent = Snapshot(function, node.name) if node.graph.is_deferred else function
+        return replace(self.work, name=node.name, function=sent)
 
     def describe(self, work: UserStep) -> dict[str, Any]:
+        """The function counts by its version, or else by its digest."""
         entry = self.description({"version": self._version}) | {"name": work.name}
-        code = digest_of(work.function) if self._version is None else None
+        code = digest_of(self.work.function) if self._version is None else None
         return entry | {"transform": type(self).__name__, "code": code}
 
 

@@ -42,6 +42,8 @@ def add_flags(
     kinds, groups = typing.get_type_hints(options), {}
     declarers = {field: _declarer(options, field.name) for field in dataclasses.fields(options)}
     for field in sorted(declarers, key=lambda field: options.__mro__.index(declarers[field])):
+        if f"--{field.name}" in parser._option_string_actions:  # one flag then serves both
+            continue
         heading = vars(declarers[field]).get("heading", "this job")
         if heading not in groups:
             groups[heading] = parser.add_argument_group(heading)
@@ -71,6 +73,8 @@ def _flag(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
     if kind is bool:
         return flag | {"action": "store_true"}
     flag["required"] = default is field.default_factory is dataclasses.MISSING
+    if typing.get_origin(kind) is typing.Literal:
+        return flag | {"type": type(typing.get_args(kind)[0]), "choices": typing.get_args(kind)}
     if declared.choices:
         return flag | {"type": kind, "choices": declared.choices}
     flag["metavar"] = declared.metavar or ("N" if kind in (int, float) else None)
@@ -117,7 +121,7 @@ def fraction(text: str) -> float:
 
 def _with_commas(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     def values(text: str) -> list[Any]:
-        return list(dict.fromkeys(kind(word.strip()) for word in text.split(",")))
+        return [kind(word.strip()) for word in text.split(",")]
 
     return values
 

@@ -3,11 +3,13 @@
 import collections
 import concurrent.futures
 import logging
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
@@ -138,6 +140,10 @@ class DaskRunner(Runner):
             raise JobError("The Dask scheduler has gone.\nThe same command resumes.") from error
 
     def _start_cluster(self, workers: int) -> str:
+        # Under this name the workers do not import the user's program, which would start it again.
+        main = sys.modules["__main__"]
+        self._resources.callback(setattr, main, "__spec__", getattr(main, "__spec__", None))
+        main.__spec__ = ModuleSpec("__main__", None)
         cluster = distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=1,

@@ -1,6 +1,7 @@
 """This machine: Beam's FnApiRunner on worker processes of our own."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -36,13 +37,22 @@ class LocalRunner(PipelineRunner):
         return _run_on(Workers(self._count), pipeline, options, lambda: None, self._count)
 
 
+class _Delegate(PipelineRunner):
+    """A pipeline needs its runner from the start, and the progress bar exists only later."""
+
+    run_on: Callable[[beam.Pipeline, PipelineOptions], Any]
+
+    def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
+        return self.run_on(pipeline, options)
+
+
 class ThisMachine(Runner):
     """Starts the workers first, while the process is small and has no threads."""
 
     def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
         super().__init__(running, beam_arguments, scratch)
         self._workers = Workers(running.direct_num_workers or usable_cores())
-        self.engine = PipelineRunner()
+        self.engine = _Delegate()
 
     def close(self) -> None:
         """Ends the worker processes."""
@@ -54,9 +64,7 @@ class ThisMachine(Runner):
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick, splits: int) -> None:
         """Ends at the first error of any worker. The workers are closed however it ends."""
-        self.engine.run_pipeline = lambda whole, options: _run_on(
-            self._workers, whole, options, tick, splits
-        )
+        self.engine.run_on = functools.partial(_run_on, self._workers, tick=tick, splits=splits)
         pipeline.run()
 
 

@@ -21,6 +21,8 @@ def shards_of(folder):
         ("codegeex", 0, "sliding_stride", 7),
         ("codegeex", 0, "seed", 7),
         ("codegeex", 0, "text_field", "code"),
+        ("convert", 0, "keep_loss_mask", True),
+        pytest.param("lm_corpus", 0, "documents", "lines", marks=NEEDS_A_TOKENIZER),
         ("tfrecord", 0, "megatron_dtype", "int64"),
         pytest.param("codegeex", 1, "keep_loss_mask", True, marks=NEEDS_A_TOKENIZER),
         pytest.param("lm_corpus", 0, "eod_id", 7, marks=NEEDS_A_TOKENIZER),
@@ -46,6 +48,7 @@ def test_a_flag_that_applies_says_nothing(tmp_path, capsys):
     [
         ("codegeex", "eod_reset", 0, 0),
         ("codegeex", "eod_id", 50256, 50256),
+        ("convert", "format", "lmdb,megatron", ["lmdb", "megatron"]),
         pytest.param("dialog", "train_batchsize", 9, 9, marks=NEEDS_A_TOKENIZER),
         pytest.param("squad", "n_best_size", 3, 3, marks=NEEDS_A_TOKENIZER),
         pytest.param(
@@ -56,7 +59,7 @@ def test_a_flag_that_applies_says_nothing(tmp_path, capsys):
 def test_a_flag_that_changes_no_row_does_no_work(tmp_path, job, flag, value, recorded):
     flags = flags_for(job, tmp_path / "in") | {"output": tmp_path / "out"}
     before = shards_of(run(job, **flags).output)
-    assert not run(job, **flags, **{flag: value}).is_new
+    assert not run(job, **flags | {flag: value}).is_new
     assert shards_of(tmp_path / "out") == before
     assert trainshards.open(tmp_path / "out").settings[flag] == recorded
     assert not (tmp_path / "out/.beam-jobs").exists()

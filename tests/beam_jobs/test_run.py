@@ -1,8 +1,11 @@
 """beam_jobs.run: a pipeline of one's own has all that a job has."""
 
+import functools
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import apache_beam as beam
 import pytest
@@ -213,3 +216,52 @@ def test_a_function_that_cannot_reach_the_workers(tmp_path, source):
             lambda p: p | ReadDocuments(source) | MapRows(lambda row: {"n": next(numbers)}),
             tmp_path / "out",
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("runner", ["DirectRunner", "DaskRunner"])
+def test_the_workers_see_what_the_program_set_in_a_module(tmp_path, script, runner):
+    (tmp_path / "rules.py").write_text("LEAST = 0\ndef is_good(row): return row['n'] >= LEAST")
+    ending = """
+import rules, transforms
+def strict(p):
+    rules.LEAST = 390
+    rows = p | ReadDocuments("in.jsonl", keep=["n"])
+    return rows | transforms.FilterRows(rules.is_good) | WriteToParquet("out")
+beam_jobs.run(strict)
+"""
+    assert "390 filtered" in script(ending, f"--runner={runner}").stdout
+
+
+def test_options_of_ones_own(tmp_path, source):
+    @dataclass(frozen=True)
+    class Options:
+        weights: list[float]
+        mode: Literal["a", "b"] = "a"
+        overwrite: bool = False
+        least: int = 0
+        verbose: bool = beam_jobs.option(False, effect="none")
+        token: str = beam_jobs.option("", effect="unrecorded")
+
+    def pipeline(p, options, **version):
+        keep = FilterRows(lambda row: row["n"] >= options.least, **version)
+        return p | ReadDocuments(source, keep=["n"]) | keep | WriteToParquet(tmp_path / "out")
+
+    def result(function=pipeline, **flags):
+        return run_pipeline(function, options=Options, weights="1,1", mode="b", **flags)[0]
+
+    settings = result(token="secret").manifest["settings"]
+    assert (settings["weights"], settings["mode"], "token" in settings) == ([1, 1], "b", False)
+    assert not result(verbose=True).is_new
+    versioned = functools.partial(pipeline, version=1)
+    assert result(versioned, overwrite=True).manifest["counts"]["rows_written"] == 200
+    assert result(versioned, overwrite=True, least=50).manifest["counts"]["rows_written"] == 150
+
+
+def test_a_shared_flag_that_the_pipeline_ignores_is_refused(tmp_path, source):
+    def pipeline(p, options):
+        return p | ReadDocuments(options.input) | WriteToShards(options.output, options.format)
+
+    flags = {"input": source, "output": tmp_path / "out", "format": "jsonl", "shuffle": True}
+    with pytest.raises(JobError, match="--shuffle is given, and the pipeline does not pass"):
+        run_pipeline(pipeline, options=beam_jobs.JobOptions, **flags)

@@ -9,7 +9,7 @@ from tests.support.jobs import new_pipeline, run_pipeline, written
 from tests.support.outputs import contents_of, manifest_of, rejects_of, rows_of
 from tests.support.tokenizers import BERT, GPT2
 from trainshards import JobError
-from transforms import FilterRows, MapRows, ReadDocuments, Tokenize, WriteToParquet
+from transforms import FilterRows, MapRows, ReadDocuments, SplitValidation, Tokenize, WriteToParquet
 
 pytestmark = pytest.mark.usefixtures("many_splits")
 
@@ -112,3 +112,20 @@ def test_one_sink_takes_one_tokenizer(tmp_path, files, second):
     with pytest.raises(JobError, match="different tokenizers"):
         chunks(new_pipeline()) | WriteToParquet(tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_only_train_gives_records_to_validation(tmp_path, files):
+    def chunks(p):
+        both = p | ReadDocuments(files[0]), p | ReadDocuments(files[1], split="test")
+        return both | beam.Flatten() | SplitValidation(0.3)
+
+    out = written(chunks, tmp_path / "out")
+    assert len(texts_of(out, "test")) == 299
+    assert {text[0] for text in texts_of(out, "validation")} == {"a"}
+
+
+def test_one_output_cannot_lie_in_another(tmp_path, files):
+    chunks = new_pipeline() | ReadDocuments(files[0])
+    chunks | WriteToParquet(tmp_path / "out/train")
+    with pytest.raises(JobError, match="two sinks"):
+        chunks | WriteToParquet(tmp_path / "out")

@@ -9,8 +9,9 @@ import trainshards
 from tests.support.inputs import token_rows, write_jsonl
 from tests.support.jobs import run, written
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of
+from trainshards import JobError
 from trainshards.audit.description import describe
-from transforms import DeclareColumn, FitToSeqLen, MapRows, PadToSeqLen, ReadShards
+from transforms import DeclareColumn, FitToSeqLen, MapRows, PadToSeqLen, ReadShards, SplitValidation
 
 EOD = 0
 
@@ -108,3 +109,45 @@ def test_with_labels_keeps_what_is_masked_already(tmp_path, read):
     assert rows_of(written(lambda p: p | source | fit, tmp_path / "out")) == [
         {"input_ids": [1, 2, 3, 0], "attention_mask": [1, 1, 1, 0], "labels": [-100, 2, -100, -100]}
     ]
+
+
+def test_a_column_that_is_not_padded_is_named(tmp_path, read):
+    source = read([{"input_ids": [1, 2], "labels": [2]}])
+    out = written(lambda p: p | source | PadToSeqLen(3, pad_id=0), tmp_path / "out")
+    assert "Column 'labels' is not padded" in manifest_of(out)["notices"][0]
+
+
+@pytest.mark.parametrize(
+    ("step", "column", "labels"),
+    [
+        (MapRows(lambda r: {"tokens": r["input_ids"], "labels": r["labels"]}), "tokens", [1, -100]),
+        (DeclareColumn("labels", pad=-1), "input_ids", [1, -1]),
+        (DeclareColumn("labels", role="plain"), "input_ids", [1]),
+    ],
+)
+def test_alignment_follows_what_a_step_changes(tmp_path, read, step, column, labels):
+    source, pad = read([{"input_ids": [1], "labels": [1]}]), PadToSeqLen(2, pad_id=0, column=column)
+    assert (
+        rows_of(written(lambda p: p | source | step | pad, tmp_path / "out"))[0]["labels"] == labels
+    )
+
+
+def test_padding_that_came_with_the_rows_is_not_trained_on(tmp_path, read):
+    source = read([{"input_ids": [7, 0], "attention_mask": [1, 0]}])
+    fit = FitToSeqLen(3, eod_id=0, method="pad", with_labels=True)
+    (row,) = rows_of(written(lambda p: p | source | fit, tmp_path / "out"))
+    assert (row["attention_mask"], row["labels"]) == ([1, 0, 0], [7, -100, -100])
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (PadToSeqLen(3, pad_id=0), "sequence lengths false"),
+        (SplitValidation(0.5), "must come before"),
+    ],
+)
+def test_what_would_spoil_packed_rows_is_refused(tmp_path, read, step, message):
+    source = read([{"input_ids": [1]}] * 4)
+    pack = FitToSeqLen(4, eod_id=0, method="pack", with_seq_lengths=True)
+    with pytest.raises(JobError, match=message):
+        written(lambda p: p | source | pack | step, tmp_path / "out")

@@ -224,6 +224,16 @@ def test_a_detour_through_dicts_keeps_the_account(tmp_path, pages):
     assert list(reasons_by_position(out)) == [151]
 
 
+def test_rows_that_beam_repeats_are_no_new_records(tmp_path, pages):
+    def chunks(p):
+        dicts = pages(p) | ChunksToDicts(on_reject="log")
+        return dicts | beam.FlatMap(lambda row: [row, row]) | DictsToChunks()
+
+    assert counts_of(written(chunks, tmp_path / "out")) == (301, 1, 0, 600)
+    with pytest.raises(Exception, match="Use MapRows"):
+        written(lambda p: pages(p) | beam.Map(lambda row: row["text"]), tmp_path / "other")
+
+
 @pytest.mark.parametrize("form", ["jsonl", "parquet"])
 def test_kept_fields(tmp_path, form):
     records = [{"text": "a", "meta": {"score": 1.5}, "tags": ["x"]}, {"text": "b", "tags": []}]

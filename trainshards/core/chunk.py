@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, SupportsInt
+from typing import NamedTuple, NoReturn, SupportsInt
 
 import numpy as np
 import numpy.typing as npt
@@ -122,6 +122,12 @@ class Chunk:
     line_span: LineSpan | None = None
     numbered: tuple[Numbering, ...] = ()
     share_read: float = 1.0
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise TypeError(
+            "This element is a chunk of many rows. Use MapRows or FilterRows instead of Beam's "
+            "transform, or put ChunksToDicts before it."
+        )
 
     def with_table(self, table: pa.Table, made_from: Array | None = None) -> "Chunk":
         """Swaps the rows. If their number changes, `made_from` gives each new row's old one."""

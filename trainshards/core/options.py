@@ -12,12 +12,7 @@ from typing import Any, Literal
 
 from trainshards.core.errors import UsageError, require_at_least
 
-# What a change of an option means for an output that exists:
-# rows     it is another output
-# readers  the manifest's settings are brought up to date, for the loaders to go by
-# method   nothing; the settings keep the value that the rows were made with
-# place    nothing by itself, since the files that it names are compared; it is not a setting
-Effect = Literal["rows", "readers", "method", "place"]
+Effect = Literal["rows", "loaders", "none", "unrecorded"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,10 @@ def option(default: Any = MISSING, help: str = "", **declared: Any) -> Any:
         choices: The values that it may have.
         at_least: The lowest number allowed.
         at_most: The highest number that the flag takes, against slips of the hand.
-        effect: "rows" (the default), "readers", "method" or "place".
+        effect: What a change of it means for an output that exists. With "rows", the default, it
+            is another output. With "loaders", the manifest's settings get the new value. With
+            "none", they keep the old. "unrecorded" keeps it out of the manifest, as suits a secret
+            or a path whose files are compared anyway.
     """
     return dataclasses.field(default=default, metadata={"option": Declaration(help, **declared)})
 

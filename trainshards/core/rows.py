@@ -39,16 +39,14 @@ def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
             rejects.append(Reject(_SOURCE, "record", position, str(error)))
     places = Places.within(_SOURCE, "record", positions)
     table = with_usual_roles(table_from_parsed(parsed))
-    return Chunk(
-        table, places, tuple(rejects), Counter({"records_read": len(rows), DICTS_IN: len(rows)})
-    )
+    return Chunk(table, places, tuple(rejects), Counter(records_read=len(rows)))
 
 
 def account_of(chunk: Chunk) -> Chunk:
     """What must reach the sink of a chunk whose rows go on as dicts."""
     counts = chunk.counts.copy()
     counts[READ_BEFORE_DICTS] += counts.pop("records_read", 0)
-    counts[DICTS_OUT] += chunk.table.num_rows
+    counts[DICTS_OUT] += chunk.table.num_rows if chunk.places.are_whole else 0
     counts[REJECTS_LOGGED] += len(chunk.rejects)
     empty = chunk.with_table(pa.table({}), np.empty(0, np.int64))
     return replace(empty, counts=counts, split="train", shard=None, numbered=())

@@ -1,7 +1,7 @@
 """A plan: the input cut into splits. It depends on the input and the flags, never on workers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
@@ -37,6 +37,8 @@ class Plan:
     splits: Sequence[Split]
     files: Sequence[InputFile]
     notices: tuple[str, ...] = ()
+    # The source's options that change nothing for these files, with the words that say why.
+    unused: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     def tasks(
         self, route: tuple[int, ...] = (), output_split: str | None = None

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from trainshards.core.arrays import contiguous
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
+    IGNORED_LABEL,
+    LABELS,
+    PLAIN,
     ROLES,
     columns_of,
     find_column,
@@ -37,12 +40,12 @@ class Redeclaration:
     """Gives a column a role, an alignment and a pad."""
 
     column: str
-    role: str
+    role: str | None
     aligned_with: str | None
     pad: int | None
 
     def __post_init__(self) -> None:
-        if self.role not in ROLES:
+        if self.role not in (None, *ROLES):
             raise UsageError(f"role must be one of {ROLES}, got {self.role!r}")
         require_at_least(-(2**63), pad=self.pad)
 
@@ -54,7 +57,16 @@ class Redeclaration:
         if self.aligned_with is not None:
             require_paddable(column)
             require_paddable(find_column(chunk.table, self.aligned_with))
-        declared = replace(column, role=self.role, aligned_with=self.aligned_with, pad=self.pad)
+        old = column.bare if self.role == PLAIN else column
+        pad = old.pad if self.pad is None else self.pad
+        if self.role == LABELS and old.role != LABELS and self.pad is None:
+            pad = IGNORED_LABEL
+        declared = replace(
+            old,
+            role=self.role or old.role,
+            aligned_with=self.aligned_with or old.aligned_with,
+            pad=pad,
+        )
         return chunk.with_table(redeclared(chunk.table, [declared]))
 
 

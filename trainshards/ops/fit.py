@@ -18,9 +18,7 @@ from trainshards.core.columns import (
     SEQ_LENGTHS,
     UNKNOWN,
     Column,
-    columns_of,
     find_column,
-    is_auxiliary,
     make_table,
     token_column,
     with_role,
@@ -29,7 +27,7 @@ from trainshards.core.errors import JobError, require_at_least
 from trainshards.inputs.token_ids import reject_bad_ids
 from trainshards.ops import placement
 from trainshards.ops.options import FitOptions
-from trainshards.ops.pad import aligned_columns, padded_column, reject_misaligned
+from trainshards.ops.pad import aligned_columns, padded_column, reject_misaligned, unaligned_columns
 
 _TOKENS_PER_PIECE = 2**23
 _SEQ_LENGTHS = Column("seq_lengths", "int32", RAGGED, SEQ_LENGTHS)
@@ -92,12 +90,12 @@ class Fit(FitOptions):
         )
         if not (ids.is_integer or ids.dtype == UNKNOWN) or len(ids.shape) != 1:
             raise JobError(f"Column {ids.name!r} is {ids.describe()}, not lists of integers.")
-        for column in columns_of(chunk.table):
-            if column.shape and column not in (ids, *aligned) and not is_auxiliary(column.name):
-                chunk = chunk.noting(
-                    f"Column {column.name!r} is left out, since it is not aligned with "
-                    f"{ids.name!r}. DeclareColumn aligns it."
-                )
+        for column in unaligned_columns(chunk.table, [ids, *aligned]):
+            remedy = " DeclareColumn aligns it." if column.shape else ""
+            chunk = chunk.noting(
+                f"Column {column.name!r} is left out, since it is not aligned with "
+                f"{ids.name!r}.{remedy}"
+            )
         chunk = reject_bad_ids(reject_misaligned(chunk, ids.name, aligned), ids.name)
         for column in with_role(aligned, MASK):
             mask = Ragged.from_arrow(chunk.table[column.name])
@@ -138,8 +136,10 @@ class Fit(FitOptions):
         """An attention mask, and labels that take the loss mask in, all in one type."""
         ids_column, *others = columns
         ids = columns[ids_column].values.to_numpy()
-        trains = is_real = (np.arange(self.length) < lengths[:, np.newaxis]).ravel()
-        labels = ids
+        is_real = (np.arange(self.length) < lengths[:, np.newaxis]).ravel()
+        for column in with_role(others, ATTENTION):
+            is_real &= columns[column].values.to_numpy() != 0
+        trains, labels = is_real, ids
         for column in with_role(others, MASK):
             trains = trains & (columns[column].values.to_numpy() != 0)
         for column in with_role(others, LABELS):

@@ -16,7 +16,7 @@ class BackendOption(Options):
         "auto",
         "auto takes fastokens for byte-level BPE, where it gives the same ids",
         choices=("auto", "fastokens", "tokenizers"),
-        effect="method",
+        effect="none",
     )
 
 

@@ -11,12 +11,16 @@ from trainshards.core.arrays import Array, Ragged, gather_ranges, holds, narrowe
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     MASK,
+    METADATA,
     RAGGED,
+    SEQ_LENGTHS,
     UNKNOWN,
     Column,
     columns_of,
     find_column,
+    is_auxiliary,
     with_columns,
+    with_role,
 )
 from trainshards.core.errors import JobError, UsageError, require_at_least
 
@@ -63,6 +67,16 @@ def aligned_columns(table: pa.Table, name: str) -> list[Column]:
     ]
 
 
+def unaligned_columns(table: pa.Table, fitted: Sequence[Column]) -> list[Column]:
+    """Those beside the `fitted` ones that the user may expect in the output."""
+    names = {column.name for column in fitted}
+    return [
+        c
+        for c in columns_of(table)
+        if c.name not in names and c.role != METADATA and not is_auxiliary(c.name)
+    ]
+
+
 def reject_misaligned(chunk: Chunk, name: str, aligned: Sequence[Column]) -> Chunk:
     """Rejects the records in which an aligned column is not as long as column `name`."""
     chunk = chunk.rejecting_nulls([name, *(column.name for column in aligned)])
@@ -100,12 +114,23 @@ class Pad:
         for column in named:
             require_paddable(column)
         chunk = reject_misaligned(chunk.rejecting_nulls(self.also), self.column, aligned)
+        lengths = Ragged.from_arrow(chunk.table[self.column]).lengths
+        others = unaligned_columns(chunk.table, [*named, *aligned])
+        if with_role(others, SEQ_LENGTHS) and (lengths > self.length).any():
+            raise JobError("Cutting packed rows would make their sequence lengths false.")
+        chunk = chunk.noting(
+            *(
+                f"Column {column.name!r} is not padded, since it is not aligned with "
+                f"{self.column!r}. DeclareColumn aligns it."
+                for column in others
+                if column.shape and column.role != SEQ_LENGTHS
+            )
+        )
         padded: dict[Column, pa.Array] = {}
         for column in (*named, *aligned):
             rows = Ragged.from_arrow(chunk.table[column.name])
             kept = np.minimum(rows.lengths, self.length)
             padded |= padded_column(column, rows.values, rows.offsets[:-1], kept, self.length)
-        lengths = Ragged.from_arrow(chunk.table[self.column]).lengths
         chunk = chunk.with_table(with_columns(chunk.table, padded))
         return count_fitted(chunk, lengths, self.length)
 

@@ -7,10 +7,13 @@ import numpy as np
 from trainshards.core.arrays import Ragged, ending_with, join_rows, narrowed
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
+    LABELS,
     find_column,
+    redeclared,
     token_column,
     with_columns,
 )
+from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
@@ -81,6 +84,9 @@ class Tokenization:
         if self.eod_id is not None:
             ended = ending_with(rows, self.eod_id, always=None if special else was_text)
             table = with_columns(table, {token_column(output): ended.to_arrow()})
+        (usual,) = usual_roles([token_column(output).bare], lambda *_: False)
+        if usual.role == LABELS:
+            table = redeclared(table, [usual])
         is_empty = rows.lengths == 0
         if special and self.tokenizer:
             around = len(encoder_for(self.tokenizer).reference.encode(""))

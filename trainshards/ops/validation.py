@@ -9,6 +9,7 @@ import numpy as np
 
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import Chunk, Origin
+from trainshards.core.errors import JobError
 from trainshards.core.hashing import mixed
 
 VALIDATION = "validation"
@@ -20,6 +21,7 @@ class ValidationSplit:
 
     fraction: float
     seed: int
+    splits: Sequence[str] | None
     root: str | None = field(default=None, compare=False)  # follows from the input
 
     def rooted_in(self, paths: Sequence[str]) -> "ValidationSplit":
@@ -35,6 +37,13 @@ class ValidationSplit:
         if chunk.split == VALIDATION or not self.fraction:
             yield chunk
             return
+        if self.splits is not None and chunk.split not in self.splits:
+            yield chunk.noting(f"The split {chunk.split!r} gives no records to validation.")
+            return
+        if not chunk.places.are_whole:
+            raise JobError(
+                "SplitValidation must come before the step that joins or windows records."
+            )
         places = chunk.places
         keys = np.array([self._key(origin) for origin in places.origins], np.uint64)
         hashes: Array = mixed(keys[places.origin_ids] ^ mixed(places.positions.astype(np.uint64)))

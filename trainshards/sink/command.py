@@ -16,7 +16,7 @@ class Command:
     Attributes:
         job: The name of one of our jobs, or OWN_PIPELINE.
         settings: The values of its flags, for the manifest.
-        effects: For each flag, what a change of it means. One that cannot apply has "method".
+        effects: For each flag, what a change of it means. One that cannot apply has "none".
     """
 
     job: str = OWN_PIPELINE

@@ -18,7 +18,7 @@ def add_up(
         totals.update(tally)
     # A row that left as a dict and came back is not a new record. One that stayed away is filtered.
     left, came = totals.pop(DICTS_OUT, 0), totals.pop(DICTS_IN, 0)
-    totals["records_read"] += totals.pop(READ_BEFORE_DICTS, 0) - min(left, came)
+    totals["records_read"] += totals.pop(READ_BEFORE_DICTS, 0) - came
     if left > came:
         totals["records_filtered"] += left - came
         totals[step_count(_BETWEEN_ADAPTERS, "records_filtered")] = left - came

@@ -57,11 +57,11 @@ def has_same_rows(old: Manifest, new: Identity, command: Command) -> bool:
 
 def settings_for_readers(old: Manifest, new: Identity, command: Command) -> dict[str, Any]:
     """The settings that an output with the same rows should have now."""
-    methods = {name for name, effect in command.effects.items() if effect == "method"}
+    idle = {name for name, effect in command.effects.items() if effect == "none"}
     return {
-        name: old["settings"].get(name) if name in methods else value
+        name: old["settings"].get(name) if name in idle else value
         for name, value in new["settings"].items()
-        if name in old["settings"] or name not in methods
+        if name in old["settings"] or name not in idle
     }
 
 

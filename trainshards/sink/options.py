@@ -48,6 +48,6 @@ class Permissions(Options):
         metavar="F",
         at_least=0,
         at_most=1,
-        effect="place",
+        effect="unrecorded",
     )
-    overwrite: bool = option(False, "replace a different, finished output", effect="place")
+    overwrite: bool = option(False, "replace a different, finished output", effect="unrecorded")

@@ -1,5 +1,6 @@
 """A step's digest changes with whatever can change its rows, and with nothing else."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -10,12 +11,14 @@ import pytest
 from trainshards.ops.user.digest import NoDigestError, digest_of
 
 HELPERS = """
-import re
+import re, time
+from random import shuffle
+STARTED = time.time()
 WORDS = {"one", "two", "three", "four"}
 def strip(text): return re.sub("old", "", text)
 """
 PROGRAM = """
-import dataclasses, enum, functools, logging, re
+import dataclasses, enum, functools, importlib.util, logging, re
 import numpy as np
 import helpers
 from helpers import WORDS
@@ -26,6 +29,17 @@ UNUSED = 1
 
 class Mode(enum.Enum):
     FAST = "fast"
+    OTHER, THIRD = "other", "third"
+
+class Meta(type):
+    def factor(cls): return 60
+
+class Prompt(metaclass=Meta):
+    "Be brief."
+
+spec = importlib.util.spec_from_file_location("loaded", __file__.replace("main.py", "by-path.py"))
+spec.loader.exec_module(loaded := importlib.util.module_from_spec(spec))
+MODES = set(Mode)
 
 @dataclasses.dataclass
 class Rule:
@@ -40,10 +54,10 @@ def cached(n): return n + 20 if n else cached(1)
 
 def make(captured):
     def step(row, default=30):
-        import late
+        import late, package.inner
         LOG.debug("seen")  # a comment
         words = [w for w in row if w in {"x", "y", "z"} or w in WORDS]
-        values = LIMIT, PATTERN, TABLE, rule, captured, Mode.FAST
+        values = LIMIT, PATTERN, TABLE, rule, captured, MODES, Prompt, loaded.get, package.TOP
         return helpers.strip(row), values, cached, late, words
     return functools.partial(step, default=40)
 
@@ -51,6 +65,7 @@ rule = Rule(least=4)
 print(digest_of(make([50.5])))
 """
 CHANGES = [
+    *(("60", "61"), ("brief", "long"), ("70", "71"), ("80", "81")),
     *(('"mine"), 10', '"mine"), 11'), ('"a+"', '"a*"'), ("[1, 2]", "[1, 3]"), ('"fast"', '"slow"')),
     *(("least=4", "least=5"), ("scale = 100", "scale = 101"), ("n > self", "n < self")),
     *(('"rule"', '"law"'), ("n + 20", "n + 21"), ("default=30", "default=31"), ("=40", "=41")),
@@ -65,8 +80,15 @@ CHANGES = [
 
 
 def digest_after(folder, old="", new="", seed=0):
-    folder.mkdir()
-    files = {"main": PROGRAM, "helpers": HELPERS, "late": "LATE = 1"}
+    (folder / "package").mkdir(parents=True)
+    files = {
+        "main": PROGRAM,
+        "helpers": HELPERS,
+        "late": "LATE = 1",
+        "by-path": "def get(): return 70",
+        "package/__init__": "TOP = 80",
+        "package/inner": "",
+    }
     assert any(old in text for text in files.values())
     for name, text in files.items():
         (folder / f"{name}.py").write_text(text.replace(old, new))
@@ -99,6 +121,10 @@ def test_values_that_look_alike_differ(one, other):
 
 def test_what_cannot_be_told_is_not_guessed():
     lock = threading.Lock()
-    for function in (lambda: lock, lambda name: globals()[name]):
+    for function in (
+        lambda: lock,
+        lambda name: globals()[name],
+        lambda: importlib.import_module("a"),
+    ):
         with pytest.raises(NoDigestError):
             digest_of(function)

@@ -67,7 +67,14 @@ class RecordSource(Source):
         )
         splits = [RecordSplit(group, self.parser, self.records_per_chunk) for group in groups]
         notices = (*listing.notices(), *_surprises(files))
-        return Plan(limited(splits, self.limit), [file.file for file in files], notices)
+        unused = {}
+        if all(file.kind is text_kind for file in files):
+            unused["text_field"] = "on files that are neither JSON nor Parquet"
+        elif not any(file.kind is text_kind for file in files):
+            unused["documents"] = "on JSON and Parquet"
+        return Plan(
+            limited(splits, self.limit), [file.file for file in files], notices, unused=unused
+        )
 
 
 def _size(file: RecordFile) -> int:

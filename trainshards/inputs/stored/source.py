@@ -71,12 +71,16 @@ class StoredSource(Source):
             for plan, run in itertools.groupby(shards, planner)
         ]
         notices = [*listing.notices(), *_partly_read(ours)]
+        has_lmdb = any(shard.format == "lmdb" for shard in foreign)
         return StoredPlan(
             limited([split for plan in plans for split in plan.splits], self.limit),
             [file for plan in plans for file in plan.files],
             (*notices, *(notice for plan in plans for notice in plan.notices)),
             [output for output, _ in ours],
             is_all_ours=not foreign,
+            unused={}
+            if has_lmdb
+            else {"keep_loss_mask": "unless the input is another tool's LMDB"},
         )
 
     def _tfrecord(self, listing: Listing) -> Plan:

@@ -5,7 +5,7 @@ and its bytes vary with line numbers and with the order of sets.
 
 The user's own code is followed through its bytecode, so comments and moved lines change nothing.
 An installed library counts by the content of its files. What a function reads while it runs, from
-files, the environment or the network, is beyond reach.
+files, the environment, the command line or the network, is beyond reach.
 """
 
 import copyreg
@@ -13,24 +13,22 @@ import dis
 import functools
 import hashlib
 import importlib.util
-import site
+import itertools
 import sys
-import sysconfig
 import types
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+from trainshards.core.options import declaration_of
+from trainshards.ops.user.modules import is_users_own, library_digest
+
 _ATOMS = (type(None), bool, int, float, complex, str, type(Ellipsis), type(NotImplemented))
-_OURS = ("trainshards", "transforms", "beam_jobs")
-_LIBRARY_FOLDERS = (
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    sysconfig.get_path("purelib"),
-)
+# With these, a function reaches code that its bytecode does not show.
+_DYNAMIC = ("globals", "eval", "exec", "__import__", "import_module", "__subclasses__")
 # Names in a module or a class that tell where it is, or that repeat what the others say.
 _INCIDENTAL = {
-    *("__builtins__", "__cached__", "__doc__", "__file__", "__loader__", "__path__", "__spec__"),
+    *("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__"),
     *("__annotations__", "__dict__", "__firstlineno__", "__module__", "__weakref__", "_abc_impl"),
     *("__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__warningregistry__"),
 }
@@ -76,6 +74,8 @@ class _Digester:
         if type(value) in (list, tuple):
             yield from value
         elif isinstance(value, set | frozenset):
+            # Their classes first, or a cycle through one would depend on which member came first.
+            yield sorted(set(map(type, value)), key=repr)
             yield from (
                 type(value),
                 getattr(value, "__dict__", None),
@@ -85,6 +85,15 @@ class _Digester:
             yield from (part for item in value.items() for part in item)
         elif hasattr(type(value), "__beam_jobs_digest__"):
             yield value.__beam_jobs_digest__()
+        elif (
+            is_dataclass(value)
+            and any("option" in one.metadata for one in fields(value))
+            and not isinstance(value, type)
+        ):
+            yield type(value)
+            yield from (
+                getattr(value, f.name) for f in fields(value) if declaration_of(f).effect == "rows"
+            )
         else:
             yield from _code_parts(value) or _object_parts(value)
 
@@ -98,12 +107,17 @@ def _code_parts(value: Any) -> tuple[Any, ...] | None:
         counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
         return value.co_code, value.co_exceptiontable, value.co_consts, names, counts
     if isinstance(value, types.ModuleType):
-        return value.__name__, _library(value.__name__) or _members(value)
+        return value.__name__, library_digest(value.__name__) or _members(value)
     if isinstance(value, type):
-        library = _library(value.__module__)
-        return value.__qualname__, library or (value.__bases__, _members(value))
+        library = library_digest(value.__module__)
+        return value.__qualname__, library or (type(value), value.__bases__, _members(value))
     if isinstance(value, types.MethodType):
-        return value.__func__, value.__self__
+        # Such as random.shuffle, whose object is the library's own affair.
+        module = sys.modules.get(value.__module__)
+        is_function = getattr(module, value.__name__, None) is value and library_digest(
+            value.__module__
+        )
+        return value.__func__, None if is_function else value.__self__
     if isinstance(value, property):
         return value.fget, value.fset
     if isinstance(value, functools.cached_property):
@@ -117,25 +131,44 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     held = cells, function.__defaults__, function.__kwdefaults__, vars(function)
     # By its globals, since a decorator may have given it another module's name.
-    if library := _library(function.__globals__.get("__name__", "")):
+    if library := library_digest(function.__globals__.get("__name__", "")):
         return library, function.__qualname__, function.__code__, held
     used: dict[str, Any] = {}
     for code in _nested(function.__code__):
-        constants = [None, None]
-        for step in dis.get_instructions(code):
+        if dynamic := [
+            name for name in _DYNAMIC if name in code.co_names and not _is_method(code, name)
+        ]:
+            raise TypeError(f"it uses {dynamic[0]}()")
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for place, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                if step.argval in ("globals", "eval", "exec", "__import__"):
-                    raise TypeError(f"it uses {step.argval}()")
-                used[step.argval] = function.__globals__.get(step.argval)
+                used |= _global(function, steps[place:])
             elif step.opname == "IMPORT_NAME":
-                relative = "." * (constants[-2] or 0) + step.argval
-                name = importlib.util.resolve_name(
-                    relative, function.__globals__.get("__package__")
-                )
-                used[f"import {name}"] = _library(name) or _imported(name, constants[-1])
-            elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-                constants.append(step.argval)
+                level, members = (earlier.argval for earlier in steps[place - 2 : place])
+                used |= _imported(function, "." * level + step.argval, members)
     return function.__code__, held, used
+
+
+def _is_method(code: types.CodeType, name: str) -> bool:
+    """`model.eval()` is not Python's eval."""
+    loads = [step.opname for step in dis.get_instructions(code) if step.argval == name]
+    return name in ("eval", "exec") and "LOAD_GLOBAL" not in loads
+
+
+def _global(function: types.FunctionType, steps: list[dis.Instruction]) -> dict[str, Any]:
+    """Of one of the user's modules, only the member that is asked for, as in `helpers.clean`."""
+    name, value = steps[0].argval, function.__globals__.get(steps[0].argval)
+    for step in itertools.takewhile(
+        lambda step: step.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[1:]
+    ):
+        if (
+            not isinstance(value, types.ModuleType)
+            or not is_users_own(value.__name__)
+            or step.argval not in vars(value)
+        ):
+            break
+        name, value = f"{name}.{step.argval}", vars(value)[step.argval]
+    return {name: value}
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -145,9 +178,15 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-def _imported(name: str, members: Any) -> types.ModuleType:
-    """`members` may be modules of a package, which are then loaded too."""
-    return __import__(name, fromlist=members or ["__name__"])
+def _imported(function: types.FunctionType, name: str, members: Any) -> dict[str, Any]:
+    """`import a.b` gives the package `a`, and `from a import b` what `a` calls `b`."""
+    name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+    if library := library_digest(name):
+        return {f"import {name}": library}
+    module = __import__(name, fromlist=members)
+    return {
+        f"import {name} {members}": [getattr(module, m) for m in members] if members else module
+    }
 
 
 def _object_parts(value: Any) -> tuple[Any, ...]:
@@ -156,42 +195,14 @@ def _object_parts(value: Any) -> tuple[Any, ...]:
     parts = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(parts, str):
         module = getattr(value, "__module__", None) or "builtins"
-        return parts, _library(module), getattr(value, "__wrapped__", None)
+        return parts, library_digest(module), getattr(value, "__wrapped__", None)
     return type(value), *(list(part) if isinstance(part, Iterator) else part for part in parts)
 
 
 def _members(holder: Any) -> list[tuple[str, Any]]:
-    return sorted(item for item in vars(holder).items() if item[0] not in _INCIDENTAL)
-
-
-def _library(module: str) -> str | None:
-    """What stands for an installed package, or None for the user's own code."""
-    package = module.partition(".")[0]
-    if package in ("", "__main__"):
-        return None
-    if (loaded := sys.modules.get(package)) is not None and loaded.__spec__ is None:
-        return None
-    spec = importlib.util.find_spec(package)
-    places = (
-        [Path(p) for p in (spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    )
-    if any(place.is_relative_to(folder) for place in places for folder in _LIBRARY_FOLDERS):
-        return package if package in _OURS else _content(*places)
-    is_standard = package in sys.stdlib_module_names and all(
-        not place.is_absolute() or place.is_relative_to(sysconfig.get_path("stdlib"))
-        for place in places
-    )
-    return package if is_standard or package in _OURS or not spec else None
-
-
-@functools.cache
-def _content(*places: Path) -> str:
-    """Of a package's source. Its compiled files, which can be gigabytes, count by their size."""
-    digest = hashlib.sha256()
-    for place in places:
-        for path in sorted(place.rglob("*")) if place.is_dir() else [place]:
-            if path.suffix == ".py":
-                digest.update(path.read_bytes())
-            elif path.suffix == ".so":
-                digest.update(b"%d" % path.stat().st_size)
-    return digest.hexdigest()
+    members = {name: value for name, value in vars(holder).items() if name not in _INCIDENTAL}
+    if isinstance(holder, type) and is_dataclass(
+        holder
+    ):  # its defaults are compared apart, and may print as addresses
+        members["__doc__"] = (members.get("__doc__") or "").partition(f"{holder.__name__}(")[0]
+    return sorted(members.items())

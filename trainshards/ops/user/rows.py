@@ -100,7 +100,7 @@ class RowMap(_RowStep):
             chunk,
             range(row, row + 1),
             f"it gave {name!r} the value {reprlib.repr(values[first])}. A column holds numbers, "
-            "strings, bytes or flat lists of those, and one kind of them in all rows.",
+            "valid Unicode, bytes or flat lists of those, and one kind of them in all rows.",
         )
 
 

@@ -97,7 +97,10 @@ def with_meanings_of(made: pa.Table, given: pa.Table) -> pa.Table:
         if old and (old.is_number, bool(old.shape)) == (column.is_number, is_list(array.type)):
             shape = old.shape if _fills(array, old.shape) else column.shape
             column = replace(old, dtype=column.dtype, shape=shape)
-            declared.append(name)
+            if column.aligned_with in (None, *made.column_names):
+                declared.append(name)
+            else:
+                column = column.bare
         columns[column] = array.cast(column.arrow_type)
     return with_usual_roles(make_table(columns), declared)
 

@@ -37,6 +37,6 @@ class LoadingOptions(Options):
 
     heading = "recorded for DialogDataModule"
 
-    train_batchsize: int = option(2, "of one rank, in training", at_least=1, effect="readers")
-    valid_batchsize: int = option(2, "of one rank, in validation", at_least=1, effect="readers")
-    dataloader_num_workers: int = option(4, "processes that read", at_least=0, effect="readers")
+    train_batchsize: int = option(2, "of one rank, in training", at_least=1, effect="loaders")
+    valid_batchsize: int = option(2, "of one rank, in validation", at_least=1, effect="loaders")
+    dataloader_num_workers: int = option(4, "processes that read", at_least=0, effect="loaders")

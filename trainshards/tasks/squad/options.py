@@ -33,12 +33,12 @@ class DecodingOptions(Options):
     heading = "decoding answers"
 
     max_answer_length: int = option(
-        30, "the most tokens in an answer", at_least=1, effect="readers"
+        30, "the most tokens in an answer", at_least=1, effect="loaders"
     )
     n_best_size: int = option(
-        20, "the answers to list for a question", at_least=1, effect="readers"
+        20, "the answers to list for a question", at_least=1, effect="loaders"
     )
     null_score_diff_threshold: float = option(
-        0.0, "predict no answer if that leads by more", metavar="N", effect="readers"
+        0.0, "predict no answer if that leads by more", metavar="N", effect="loaders"
     )
-    version_2_with_negative: bool = option(False, "some questions have no answer", effect="readers")
+    version_2_with_negative: bool = option(False, "some questions have no answer", effect="loaders")

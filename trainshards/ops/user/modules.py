@@ -1,0 +1,59 @@
+"""Tells the user's own modules from Python's, ours and the installed libraries."""
+
+import functools
+import hashlib
+import importlib.util
+import site
+import sys
+import sysconfig
+from pathlib import Path
+
+_OURS = ("trainshards", "transforms", "beam_jobs")
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib"))
+
+
+def is_users_own(module: str) -> bool:
+    """A module that is nowhere to be found was made or loaded by the user's program."""
+    package = module.partition(".")[0]
+    places = _places(package)
+    if package in _OURS or _is_installed(places):
+        return False
+    stdlib = sysconfig.get_path("stdlib")
+    is_elsewhere = any(place.is_absolute() and not place.is_relative_to(stdlib) for place in places)
+    return package not in sys.stdlib_module_names or is_elsewhere
+
+
+def library_digest(module: str) -> str | None:
+    """What stands for a module's whole package, or None for the user's own code."""
+    package = module.partition(".")[0]
+    if is_users_own(package):
+        return None
+    places = _places(package)
+    return _content(*places) if package not in _OURS and _is_installed(places) else package
+
+
+def _places(package: str) -> list[Path]:
+    if package in sys.modules:
+        spec = getattr(sys.modules[package], "__spec__", None)
+    else:
+        spec = importlib.util.find_spec(package) if package.isidentifier() else None
+    if spec is None or package == "__main__":
+        return []
+    return [Path(place) for place in spec.submodule_search_locations or [spec.origin or ""]]
+
+
+def _is_installed(places: list[Path]) -> bool:
+    return any(place.is_relative_to(folder) for place in places for folder in _INSTALLED)
+
+
+@functools.cache
+def _content(*places: Path) -> str:
+    """Of a package's source. Its other files, which can be gigabytes, count by their size."""
+    digest = hashlib.sha256()
+    for place in places:
+        for path in sorted(place.rglob("*")) if place.is_dir() else [place]:
+            if path.suffix == ".py":
+                digest.update(path.read_bytes())
+            elif path.is_file() and "__pycache__" not in path.parts:
+                digest.update(b"%d," % path.stat().st_size)
+    return digest.hexdigest()
