@@ -61,9 +61,9 @@ def jobs_on(bench: Bench) -> dict[str, list[object]]:
 def run(bench: Bench) -> None:
     def unpack(path: Path) -> None:
         path.mkdir()
-        compileall.compile_dir(unpack_release(path), quiet=1)
+        compileall.compile_dir(unpack_release(path).root, quiet=1)
 
-    release = bench.data("release", unpack)
+    release = bench.data("release", unpack) / "code"
 
     def race(title: str, command: list[object], **options: bool) -> list[Path]:
         old = Contestant(
