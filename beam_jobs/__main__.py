@@ -4,6 +4,7 @@ import difflib
 import importlib
 import sys
 
+from beam_jobs.cli.exits import exit_at_once
 from trainshards.version import __version__
 
 JOBS = {
@@ -36,6 +37,7 @@ def main() -> None:
         print(f"beam-jobs {__version__}" if name == "--version" else _usage())
     elif name in COMMANDS:
         importlib.import_module(f"beam_jobs.{name}").main(sys.argv[2:])
+        exit_at_once(0)
     else:
         if name is not None:
             nearest = difflib.get_close_matches(name, COMMANDS, n=1)

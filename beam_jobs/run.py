@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from beam_jobs.cli.console import as_duration, show
-from beam_jobs.cli.exits import status_of
+from beam_jobs.cli.exits import exit_at_once, status_of
 from beam_jobs.cli.startup import import_beam
 from beam_jobs.invocation import Invocation, job_name, parse, parser_for
 from beam_jobs.runners import needs_no_cloud_client, runner_class
@@ -53,7 +53,10 @@ def run(
         _report(_execute(pipeline, invocation, parser), invocation, afterwards, started)
         return 0
 
-    if status := status_of(command, parser.prog, is_ours=job != OWN_PIPELINE):
+    status = status_of(command, parser.prog, is_ours=job != OWN_PIPELINE)
+    if job != OWN_PIPELINE and pipeline.__module__ == "__main__":
+        exit_at_once(status)
+    if status:
         raise SystemExit(status)
 
 

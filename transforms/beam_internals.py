@@ -7,8 +7,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import apache_beam as beam
+import grpc
 from apache_beam.internal.cloudpickle import cloudpickle
+from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
 from apache_beam.pipeline import PipelineVisitor, PTransformOverride
+from apache_beam.portability import python_urns
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
+from apache_beam.runners.worker.sdk_worker import SdkHarness
+from apache_beam.transforms.environments import SubprocessSDKEnvironment
 from apache_beam.transforms.ptransform import label_from_callable
 
 LOOPBACK = "127.0.0.1"
@@ -88,7 +94,6 @@ def original_error(error: BaseException) -> BaseException:
 
 def options_parser(fail: Callable[[str], NoReturn]) -> argparse.ArgumentParser:
     """A parser of all the options that Beam knows, which takes no abbreviations."""
-    from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
 
     parser = _BeamArgumentParser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
     parser.error = fail
@@ -110,10 +115,6 @@ def engine_with_workers(connect: Callable[[str, str], None]) -> Iterator[Any]:
 
     Its gRPC servers, which have no authentication, are bound to loopback.
     """
-    import grpc
-    from apache_beam.portability import python_urns
-    from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
-    from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
     class Handler(worker_handlers.GrpcWorkerHandler):
         def __init__(self, _payload: bytes, *others: Any) -> None:
@@ -146,7 +147,6 @@ def engine_with_workers(connect: Callable[[str, str], None]) -> Iterator[Any]:
 
 def harness_class(fail: Callable[[BaseException], NoReturn]) -> Any:
     """Beam's worker, which calls `fail` at once. Its own reports only when all are through."""
-    from apache_beam.runners.worker.sdk_worker import SdkHarness
 
     class Harness(SdkHarness):
         def _execute(self, task: Callable[[], Any], request: Any) -> None:

@@ -3,9 +3,12 @@
 import errno
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
 
 from beam_jobs.cli.console import notify
 from trainshards.core.errors import JobError, UsageError
@@ -46,6 +49,14 @@ def status_of(command: Callable[[], int], program: str, *, is_ours: bool = True)
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """For our own commands. Taking Beam's modules down would cost a tenth of a short run."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
 
 
 def _stop(number: int, _: object) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 # Beam imports these if they are installed, which takes half of its start-up.
 _CLOUD_CLIENTS = (
     *("google.cloud", "google.api_core", "google.auth", "apitools", "googleapiclient"),
-    *("boto3", "botocore", "azure", "pymongo", "bson", "hdfs", "pandas"),
+    *("boto3", "botocore", "azure", "pymongo", "bson", "hdfs", "pandas", "requests"),
 )
 
 
