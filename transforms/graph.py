@@ -8,7 +8,7 @@ once the whole graph is known. In a plain pipeline it is expanded at once.
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import apache_beam as beam
 
@@ -21,11 +21,12 @@ class DescribedTransform(beam.PTransform):
 
     Attributes:
         revision: Raised when a release corrects the rows, so that older outputs are not up to date.
+            An instance sets it if the correction concerns only some settings or tokenizers.
         tokenizer: The one that gives its ids, which a sink saves.
         recorded: Settings that a sink puts into the manifest, for the loaders.
     """
 
-    revision: ClassVar[int] = 0
+    revision: int = 0
     tokenizer: SavedTokenizer | None = None
     recorded: Mapping[str, Any] = {}
 

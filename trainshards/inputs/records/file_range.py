@@ -2,31 +2,25 @@
 
 import functools
 import json
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
-
-import pyarrow as pa
 
 from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
 from trainshards.inputs.plan import work_of
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.json_values import JsonStream, parse_json
 from trainshards.inputs.records.kinds import Kind, RecordFile
-from trainshards.inputs.records.parser import NOT_UNICODE, Parser, PlainText
+from trainshards.inputs.records.parquet import parquet_records
+from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, PlainText
 from trainshards.storage.compression import read_blocks
 from trainshards.storage.text import as_utf8
 
-# A position, the record or the BadRecordError that stands for it, and about its size.
-Found = tuple[int, Any, int]
 BLANK = object()
 _parsing = threading.Lock()
 
 _MAX_CONTAINER_BYTES = 2**30
-_PARQUET_BATCH_BYTES = 2**22
 _UNITS = {Kind.JSON_LINES: "line", Kind.LINES: "line", Kind.DOCUMENT: "file"}
 
 
@@ -62,7 +56,7 @@ class FileRange:
             case Kind.JSON_CONTAINER:
                 return self._contained(parser)
             case Kind.PARQUET:
-                return self._parquet_rows(file, parser)
+                return parquet_records(self.source, file, self.part, parser.fields)
 
     def _lines(self, file: BinaryIO) -> Iterator[Found]:
         part = self.part
@@ -94,23 +88,6 @@ class FileRange:
             size = usual_size + sum(len(text) for text in texts if type(text) is str)
             yield index + 1, records[index], size
 
-    def _parquet_rows(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
-        with open_parquet(self.source, file) as parquet:
-            groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-            part = self.part or range(len(groups))
-            names = parquet.schema_arrow.names
-            # With none of the wanted fields, the reason for rejecting lists those that are there.
-            wanted = [name for name in names if name in parser.fields] or names
-            number = sum(group.num_rows for group in groups[: part.start])
-            for index in part:
-                row_bytes = 1 + groups[index].total_byte_size // max(1, groups[index].num_rows)
-                step = min(4096, 1 + _PARQUET_BATCH_BYTES // row_bytes)
-                for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
-                    size = batch.nbytes // max(1, batch.num_rows)
-                    for row in _as_dicts(batch):
-                        number += 1
-                        yield number, row, size
-
 
 def _blocks(source: RecordFile, file: BinaryIO) -> Iterator[bytes]:
     path = source.file.path
@@ -133,37 +110,6 @@ def _unpacked(source: RecordFile, parser: Parser) -> tuple[list[Any], int]:
     except (BadRecordError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise DamagedFileError.at(path, f"it is not laid out as expected ({error})") from error
     return records, len(content) // max(1, len(records))
-
-
-@contextmanager
-def open_parquet(source: RecordFile, file: BinaryIO) -> Iterator[Any]:
-    """Unpacks a compressed file first. Arrow's errors in the block become DamagedFileError."""
-    import pyarrow.parquet as pq
-
-    path = source.file.path
-    with tempfile.SpooledTemporaryFile(2**24) as unpacked:
-        if source.compression:
-            unpacked.writelines(read_blocks(file, path, source.compression))
-        try:
-            yield pq.ParquetFile(
-                unpacked if source.compression else file,
-                buffer_size=2**20,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-        except (pa.ArrowException, OSError) as error:
-            if getattr(error, "errno", None) or isinstance(error, MemoryError):
-                raise
-            raise DamagedFileError.at(path, str(error).strip().rstrip(".")) from error
-
-
-def _as_dicts(batch: pa.RecordBatch) -> list[Any]:
-    try:
-        return list(batch.to_pylist())
-    except UnicodeDecodeError:
-        if batch.num_rows == 1:
-            return [BadRecordError(NOT_UNICODE)]
-        return [row for i in range(batch.num_rows) for row in _as_dicts(batch.slice(i, 1))]
 
 
 def _parse_container(content: bytes) -> Any:

@@ -15,6 +15,8 @@ from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.token_ids import as_integers
 
 Fields = Mapping[str, Any]
+# A position, the record or the BadRecordError that stands for it, and about its size.
+Found = tuple[int, Any, int]
 
 NOT_UNICODE = "the text is not valid UTF-8"
 

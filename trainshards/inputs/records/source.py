@@ -15,8 +15,9 @@ from trainshards.inputs.plan import (
     split_size,
     work_of,
 )
-from trainshards.inputs.records.file_range import FileRange, open_parquet
+from trainshards.inputs.records.file_range import FileRange
 from trainshards.inputs.records.kinds import Kind, RecordFile, classify, suffix_of
+from trainshards.inputs.records.parquet import open_parquet
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.split import RecordSplit
 from trainshards.storage.listing import Listing
