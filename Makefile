@@ -18,6 +18,7 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --python-version 3.10 --package trainshards
 	$(BIN)/lint-imports
 
 dev: $(VENV)/.dev $(VENV)/transformers4

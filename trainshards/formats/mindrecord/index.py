@@ -88,6 +88,6 @@ class IndexWriter:
         try:
             yield
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+            if "disk is full" in str(error):  # Python 3.10 gives no error code
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._path) from error
             raise OSError(errno.EIO, str(error), self._path) from error

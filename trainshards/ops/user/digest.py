@@ -105,7 +105,8 @@ def _code_parts(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, types.CodeType):
         names = value.co_names, value.co_varnames, value.co_freevars
         counts = value.co_argcount, value.co_kwonlyargcount, value.co_flags
-        return value.co_code, value.co_exceptiontable, value.co_consts, names, counts
+        handlers = getattr(value, "co_exceptiontable", b"")  # new in Python 3.11
+        return value.co_code, handlers, value.co_consts, names, counts
     if isinstance(value, types.ModuleType):
         return value.__name__, library_digest(value.__name__) or _members(value)
     if isinstance(value, type):

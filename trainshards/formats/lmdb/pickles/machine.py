@@ -9,13 +9,16 @@ import io
 import pickle
 import pickletools
 import re
+import sys
 from typing import Any
 
 from trainshards.core.errors import BadRecordError
 from trainshards.formats.lmdb.pickles import standins
 
 _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
-_INTEGER_RUN = re.compile(rb"(?:M..|K.|J....)++", re.DOTALL)
+# A possessive repeat is twice as fast. Python 3.10 has none, and takes memory for each number.
+_REPEAT = b"++" if sys.version_info >= (3, 11) else b"{1,4096}"
+_INTEGER_RUN = re.compile(rb"(?:M..|K.|J....)" + _REPEAT, re.DOTALL)
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLE_SIZES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
