@@ -100,9 +100,9 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
     name = options.tokenizer or (_GPT2 if options.reads_code else None)
     tokenizer = load_tokenizer(name, whitespace_tokens=not options.plain_spaces) if name else None
-    eod_id = options.eod_id
+    eod_id = tokenizer.eod_id(options.eod_id) if tokenizer else options.eod_id
     if eod_id is None:
-        eod_id = tokenizer.eod_id() if tokenizer else _GPT2_EOD
+        eod_id = _GPT2_EOD
 
     if options.reads_code:
         documents = (
@@ -168,6 +168,12 @@ def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
             lines.append(f"{share:.0%} of the output is padding. --fit pack fills the rows.")
     if untagged := counts.get("untagged"):
         lines.append(f"Documents with no language tag: {untagged:,}. --language gives one.")
+    if manifest["tokenizer"] and not options.plain_spaces:
+        size = manifest["tokenizer"]["vocab_size"]
+        lines.append(
+            f"With CodeGeeX's extra tokens the tokenizer has {size:,} ids. "
+            "The model's embeddings need as many. --plain_spaces adds none."
+        )
     return lines
 
 

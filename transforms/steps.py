@@ -1,6 +1,6 @@
 """Transforms from chunks to chunks that any recipe may use. The work is in trainshards.ops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainshards.core.errors import UsageError, require_at_least
@@ -12,8 +12,10 @@ from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.validation import ValidationSplit
 from trainshards.storage.locations import PathLike
 from trainshards.tokenizer import saved
-from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Step, StepNode, sources_of
+from trainshards.tokenizer.saved import SavedTokenizer, require_known
+from transforms.base import SourceNode, Step, StepNode, sources_of
+
+_COLUMNS_OF_IDS = ("input_ids", "context", "completion")
 
 
 def load_tokenizer(name: PathLike, *, whitespace_tokens: bool = False) -> SavedTokenizer:
@@ -43,7 +45,7 @@ class Tokenize(Step):
         column: The column of text.
         output: The column of ids.
         add_special_tokens: Adds what the tokenizer puts around a text, such as [CLS] and [SEP].
-        eod_id: An id to end each document with.
+        eod_id: An id of the tokenizer to end each document with.
         backend: "fastokens" or "tokenizers". "auto" takes the first where it gives the same ids.
     """
 
@@ -60,6 +62,7 @@ class Tokenize(Step):
         require_at_least(0, eod_id=eod_id)
         BackendOption(tokenizer_backend=backend)
         self.tokenizer = None if tokenizer is None else resolved(tokenizer)
+        require_known(self.tokenizer, eod_id=eod_id)
         super().__init__(
             Tokenization(self.tokenizer, column, output, add_special_tokens, eod_id, backend)
         )
@@ -87,6 +90,12 @@ class PadToSeqLen(Step):
         also: Mapping[str, int] | None = None,
     ) -> None:
         super().__init__(Pad(length, pad_id, column, dict(also or {})))
+
+    def work_at(self, node: StepNode) -> Pad:
+        """Raises UsageError if the tokenizer that made the ids lacks `pad_id`."""
+        for tokenizer in _makers_of(self.work.column, node):
+            require_known(tokenizer, pad_id=self.work.pad_id)
+        return self.work
 
 
 class FitToSeqLen(Step):
@@ -130,6 +139,25 @@ class FitToSeqLen(Step):
                 column=column,
             )
         )
+
+    def work_at(self, node: StepNode) -> Fit:
+        """Raises UsageError if the tokenizer that made the ids lacks `eod_id`."""
+        for tokenizer in _makers_of(self.work.column, node):
+            require_known(tokenizer, eod_id=self.work.eod_id)
+        return self.work
+
+
+def _makers_of(column: str, node: StepNode) -> Iterator[SavedTokenizer | None]:
+    """The tokenizers above a step whose ids are in this column."""
+    for branch in node.feeders:
+        for above in branch.nodes:
+            step = above.transform
+            if column in ([step.work.output] if isinstance(step, Tokenize) else _COLUMNS_OF_IDS):
+                yield (
+                    step.inherited(above.plan)[0]
+                    if isinstance(above, SourceNode)
+                    else step.tokenizer
+                )
 
 
 class SplitValidation(Step):

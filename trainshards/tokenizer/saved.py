@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from trainshards import storage
-from trainshards.core.errors import JobError
+from trainshards.core.errors import JobError, UsageError
 from trainshards.storage.locations import Location, locate
 from trainshards.tokenizer import process
 
@@ -63,6 +63,7 @@ class SavedTokenizer:
 
     def eod_id(self, given: int | None = None) -> int:
         """The id that ends a document: the one given, or else its EOS or SEP."""
+        require_known(self, eod_id=given)
         return self.id_of("eos", "sep", remedy="Set `eod_id`.") if given is None else given
 
     def save(self, folder: Location, scratch: Location) -> None:
@@ -86,6 +87,16 @@ class SavedTokenizer:
         if self._files or self._folder is None:
             return zlib.decompress(self._files["tokenizer.json"]).decode()
         return (self._folder / "tokenizer.json").read_bytes().decode()
+
+
+def require_known(tokenizer: SavedTokenizer | None, **ids: int | None) -> None:
+    """Raises UsageError for an option whose id a model with this vocabulary could not look up."""
+    for name, id in ids.items():
+        if tokenizer and id is not None and id >= (size := tokenizer.facts["vocab_size"]):
+            raise UsageError(
+                f"`{name}` {id} is beyond the tokenizer's {size:,} ids. "
+                f"Choose one below {size}, or add the token to the tokenizer first"
+            )
 
 
 def resolve_tokenizer(
