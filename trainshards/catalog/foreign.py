@@ -4,8 +4,10 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from trainshards import storage
+from trainshards.catalog.gaps import NAME_THEM
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.columns import RAGGED, Column
 from trainshards.core.errors import JobError
@@ -14,11 +16,14 @@ from trainshards.formats.mindrecord.reader import MindRecordFile
 from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.storage.compression import unpacked_head
 from trainshards.storage.files import InputFile, for_each_file, local_paths
+from trainshards.storage.globs import would_match
+from trainshards.storage.lfs import is_pointer
 from trainshards.storage.listing import NOT_DATA, Listing
 from trainshards.storage.locations import Location, locate
 from trainshards.storage.text import wide_encoding
 
 _PAIRS = {"megatron": ".idx", "bin": ".info"}
+_INDEXES = {".idx": "megatron", ".info": "bin", ".db": "mindrecord"}
 _MAPPED = {
     "mindrecord": (rb'.{4}\0{4}\{\s*"', r".*\.mindrecord\d*"),
     "parquet": (rb"PAR1", r".*\.parquet"),
@@ -60,10 +65,57 @@ def foreign_shards(listing: Listing) -> list[StoredShard]:
             shards += _family(file)
         else:
             shards.append(StoredShard(format, (file,)))
+    _check_families(listing, shards)
+    _check_partners(listing, shards)
     used = {file.path for shard in shards for file in shard.files}
     used |= {f"{path}.db" for path in used}
     listing.skipped[NOT_DATA] = [path for path in listing.skipped[NOT_DATA] if path not in used]
     return list(dict.fromkeys(shards))
+
+
+def is_shard(file: InputFile) -> bool:
+    """Whether it is in one of the formats. JSON with a single object, as in metadata, is not."""
+    if is_pointer(file):
+        return True
+    try:
+        format = _format_of(file)
+    except JobError:  # it is one, and cannot be read as it is
+        return True
+    if format == "jsonl" and file.name.endswith(".json"):
+        head = unpacked_head(file)[1]
+        return head.lstrip().startswith(b"[") or head.count(b"\n{") > 0
+    return format is not None
+
+
+def _check_families(listing: Listing, shards: list[StoredShard]) -> None:
+    """MindRecord files name their family. Objects would have to be downloaded to tell."""
+    checked: set[Path] = set()
+    for file in (shard.files[0] for shard in shards if shard.format == "mindrecord"):
+        path, pattern = file.location, listing.found_by.get(file.path)
+        if not isinstance(path, Path) or pattern is None or path in checked:
+            continue
+        family = [path.with_name(os.path.basename(n)) for n in MindRecordFile(path).header.family]
+        checked.update(family)
+        for member in family if path in family else ():  # they may have been renamed
+            if not member.is_file() and would_match(pattern, str(member)):
+                raise JobError(
+                    f"{path} is one of {len(family)} files, and {member.name} is missing.\n"
+                    + NAME_THEM
+                )
+
+
+def _check_partners(listing: Listing, shards: list[StoredShard]) -> None:
+    """An index without its data is what is left of a shard."""
+    formats = {shard.format for shard in shards}
+    for path in listing.found_by:
+        stem, suffix = os.path.splitext(path)
+        format = _INDEXES.get(suffix)
+        if format not in formats or (
+            suffix == ".db" and "mindrecord" not in os.path.basename(stem)
+        ):
+            continue
+        if not locate(data := stem if suffix == ".db" else f"{stem}.bin").is_file():
+            raise JobError(f"{data} is missing, and its index {path} is there.\n{NAME_THEM}")
 
 
 def _format_of(file: InputFile) -> str | None:
@@ -135,6 +187,6 @@ def _family(file: InputFile) -> Iterator[StoredShard]:
         if not (member := file.location.parent / name).is_file():
             raise JobError(
                 f"{file.path} is one of {len(family)} files, and {name} is missing.\n"
-                "Give their folder to read those that are there."
+                "Fetch it, or name two or more files one by one to read only those."
             )
         yield StoredShard("mindrecord", (InputFile.at(member),))

@@ -1,11 +1,13 @@
 """The shards that a trainer means by a path."""
 
-from trainshards.catalog.foreign import foreign_shards, with_prefixes
+from trainshards.catalog.foreign import foreign_shards, is_shard, with_prefixes
+from trainshards.catalog.gaps import check_numbers
 from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.catalog.outputs import Output, take_outputs
+from trainshards.catalog.search import find_input, unfinished_error
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.errors import JobError
-from trainshards.storage.listing import as_patterns, list_files
+from trainshards.storage.listing import as_patterns
 from trainshards.storage.locations import PathLike, locate
 
 
@@ -24,11 +26,12 @@ def find_shards(
         ]
         return Output(folder, manifest).shards(entries), manifest
     if (folder / WORK_FOLDER).is_dir():
-        raise JobError(f"{folder} is unfinished. Run its job again, or wait for it.")
-    listing = list_files(with_prefixes(as_patterns(path)))
+        raise unfinished_error(folder)
+    listing = find_input(with_prefixes(as_patterns(path)), (), is_shard)
     outputs, foreign = take_outputs(listing), foreign_shards(listing)
     if not (outputs or foreign):
         raise listing.nothing_found("shard")
+    check_numbers(listing, (file.path for shard in foreign for file in shard.files))
     if len(outputs) + bool(foreign) > 1 or len({s.split for _, own in outputs for s in own}) > 1:
         raise JobError(f"{path} holds several data sets. Open one, or join them with convert.")
     shards = foreign or outputs[0][1]

@@ -19,10 +19,12 @@ from trainshards.catalog.shard import StoredShard
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats import FORMATS
 from trainshards.storage.files import InputFile
+from trainshards.storage.lfs import is_pointer, pointers_error
 from trainshards.storage.listing import NOT_DATA, Listing
 from trainshards.storage.locations import Location
 
-_DEEPEST_FILE = 4  # lmdb/train/part.lmdb/data.mdb
+DEEPEST_FILE = 4  # lmdb/train/part.lmdb/data.mdb
+_NOT_LISTED = "not in its folder's manifest"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Output:
 
     folder: Location
     manifest: Manifest
+
+    def paths(self) -> set[str]:
+        """Those of the manifest and of all that it lists."""
+        names = (MANIFEST, *(entry["path"] for entry in files_of(self.manifest)))
+        return {str(self.folder / name) for name in names}
 
     def shards(self, entries: Sequence[ShardEntry]) -> list[StoredShard]:
         """Of these entries of the manifest, those in the format that reads fastest."""
@@ -57,6 +64,8 @@ class Output:
         except FileNotFoundError:
             raise JobError(f"{location} is missing, and its manifest lists it.") from None
         if file.size != entry["bytes"]:
+            if is_pointer(file):
+                raise pointers_error([file.path])
             problem = f"it has {file.size:,} bytes, and its manifest says {entry['bytes']:,}"
             raise DamagedFileError.at(file.path, problem)
         return file
@@ -64,6 +73,40 @@ class Output:
 
 def take_outputs(listing: Listing) -> list[tuple[Output, list[StoredShard]]]:
     """Removes from the listing whatever belongs to an output, and gives the shards it meant."""
+    listed, outputs = {file.path for file in listing.files}, _by_output(listing.files)
+    for output, files in outputs:
+        own = output.paths()
+        listing.files = [file for file in listing.files if file.path not in own]
+        strays = {file.path for file in files if not file.named}
+        listing.leave_out(strays, _NOT_LISTED)
+        listing.skipped[NOT_DATA] = [path for path in listing.skipped[NOT_DATA] if path not in own]
+    found = [(one, one.shards(_meant(one, listed, listing.patterns))) for one, _ in outputs]
+    return [(output, shards) for output, shards in found if shards]
+
+
+def keep_shards(listing: Listing, formats: Sequence[str]) -> None:
+    """Of each output that a search found, keeps the shards in the first of `formats` that it has.
+
+    Raises JobError if one of them is missing.
+    """
+    listed = {file.path for file in listing.files}
+    for output, files in _by_output([file for file in listing.files if not file.named]):
+        own, found = output.paths(), {file.path for file in files}
+        if own.isdisjoint(found):  # the user keeps other files in it, and means those
+            continue
+        entries = _meant(output, listed, listing.patterns)
+        format = next((one for one in formats if one in {e["format"] for e in entries}), None)
+        shards = output.shards([entry for entry in entries if entry["format"] == format])
+        unread = (own & found).difference(file.path for shard in shards for file in shard.files)
+        listing.files = [file for file in listing.files if file.path not in unread]
+        listing.leave_out(found - own, _NOT_LISTED)
+        if not shards:
+            reason = f"an output of beam-jobs with no {' or '.join(formats)} shards"
+            listing.skipped[reason].append(str(output.folder))
+
+
+def _by_output(files: Sequence[InputFile]) -> list[tuple[Output, list[InputFile]]]:
+    """The finished outputs that some of these files lie in, each with those files."""
 
     @functools.cache
     def output_at(folder: Location, depth: int) -> Output | None:
@@ -72,26 +115,11 @@ def take_outputs(listing: Listing) -> list[tuple[Output, list[StoredShard]]]:
                 return Output(folder, manifest)
         return output_at(folder.parent, depth - 1) if depth > 1 else None
 
-    outputs: dict[Location, Output] = {}
-    paths_of_outputs: set[str] = set()
-    listed, others = {file.path for file in listing.files}, []
-    for file in listing.files:
-        output = output_at(file.location.parent, _DEEPEST_FILE)
-        if output and output.folder not in outputs:
-            outputs[output.folder] = output
-            names = (MANIFEST, *(entry["path"] for entry in files_of(output.manifest)))
-            paths_of_outputs.update(str(output.folder / name) for name in names)
-        if file.path in paths_of_outputs:
-            continue
-        if output and not file.named:
-            listing.skipped["not in its folder's manifest"].append(file.path)
-        else:
-            others.append(file)
-    listing.files = others
-
-    listing.skipped[NOT_DATA] = [p for p in listing.skipped[NOT_DATA] if p not in paths_of_outputs]
-    found = [(one, one.shards(_meant(one, listed, listing.patterns))) for one in outputs.values()]
-    return [(output, shards) for output, shards in found if shards]
+    found: dict[Location, tuple[Output, list[InputFile]]] = {}
+    for file in files:
+        if output := output_at(file.location.parent, DEEPEST_FILE):
+            found.setdefault(output.folder, (output, []))[1].append(file)
+    return list(found.values())
 
 
 def _meant(output: Output, listed: set[str], patterns: list[str]) -> list[ShardEntry]:

@@ -3,13 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
+from trainshards.catalog.foreign import is_shard
+from trainshards.catalog.gaps import check_numbers
+from trainshards.catalog.outputs import keep_shards
+from trainshards.catalog.search import find_input
 from trainshards.core.chunk import TARGET_BYTES, Chunk
 from trainshards.core.errors import require_at_least
 from trainshards.core.keys import ChunkKey, with_ends
 from trainshards.storage.files import InputFile
-from trainshards.storage.listing import Listing, Paths, as_patterns, list_files
+from trainshards.storage.listing import Listing, Paths, as_patterns
 
 T = TypeVar("T")
 
@@ -57,7 +61,10 @@ class Source(ABC):
     Attributes:
         paths: Files, folders or globs. They are no setting, since the files found are compared.
         limit: Only this many records are read.
+        formats: Those of our own shards that it can read, the best first.
     """
+
+    formats: ClassVar[Sequence[str]] = ()
 
     paths: Paths = field(compare=False)
     limit: int | None = field(default=None, kw_only=True)
@@ -73,7 +80,20 @@ class Source(ABC):
 
     def plan(self, exclude: Sequence[str] = ()) -> Plan:
         """Lists and cuts the input, leaving out the folders `exclude`. Gives one split or more."""
-        return self.plan_for(list_files(self.patterns, exclude))
+        listing = self.listing(exclude)
+        plan = self.plan_for(listing)
+        gaps = check_numbers(listing, (file.path for file in plan.files))
+        return replace(plan, notices=(*plan.notices, *gaps))
+
+    def listing(self, exclude: Sequence[str] = ()) -> Listing:
+        """The files that it may read. Of an output of ours, those are the shards in one format."""
+        listing = find_input(self.patterns, exclude, self.is_data)
+        keep_shards(listing, self.formats)
+        return listing
+
+    def is_data(self, file: InputFile) -> bool:
+        """Whether it would read a file that it found."""
+        return is_shard(file)
 
     @abstractmethod
     def plan_for(self, listing: Listing) -> Plan:

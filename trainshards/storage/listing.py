@@ -4,32 +4,48 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainshards.core.errors import JobError, UsageError
 from trainshards.storage.files import InputFile
+from trainshards.storage.globs import matching_objects
 from trainshards.storage.locations import PathLike, locate
-from trainshards.storage.object_globs import matching_objects
 from trainshards.storage.objects import ObjectPath
 
 Paths = PathLike | Sequence[PathLike]
 
+# license-plates.txt and readme_first_novel.txt are data.
 _NOT_DATA = re.compile(
-    r"(?i:readme([_-]\w+)?((\.\w+)?\.(md|txt|rst))?|licen[cs]e(-[\w-]+)?(\.md|\.txt)?)"
+    r"(?i:readme([_-][a-z]{2}([_-][a-z]{2,4})?)?((\.[\w-]+)?\.(md|txt|rst))?|readme[_-]\w+\.md)"
+    r"|(?i:licen[cs]e([._-](mit|apache|bsd|[al]?gpl|cc|odc)\b[\w.-]*|\.md|\.txt)?)"
+    r"|README[_-]\w+(\.txt)?|LICEN[CS]E-[\w-]+(\.md|\.txt)?"
     r"|_SUCCESS|(MD5|SHA\d+)SUMS|.*\.(idx|index|crc|md5|sha256)|.*mindrecord\d*\.db"
 )
 NOT_DATA = "a README, licence, marker or index"
+HIDDEN = "hidden"
+NOT_A_FILE = "a broken link or a special file"
+REPEATED = "given or found twice, and read once"
 
 
 @dataclass
 class Listing:
-    """The files to read, and by reason those that are left out."""
+    """The files to read, and by reason those that are left out.
+
+    Attributes:
+        found_by: The folder or glob that led to each path, but for those that the user named.
+    """
 
     patterns: list[str]
     files: list[InputFile] = field(default_factory=list)
     skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    found_by: dict[str, str] = field(default_factory=dict)
+
+    def leave_out(self, paths: Collection[str], reason: str) -> None:
+        """Moves these files from those to read to those that are skipped."""
+        self.skipped[reason] += [file.path for file in self.files if file.path in paths]
+        self.files = [file for file in self.files if file.path not in paths]
 
     def notices(self) -> tuple[str, ...]:
         """A line for each reason to skip, with a count and up to three names."""
@@ -64,7 +80,8 @@ def list_files(patterns: list[str], exclude: Sequence[str] = ()) -> Listing:
     `exclude` are the run's output folders, which may lie inside an input folder.
     """
     listing = Listing(patterns)
-    seen = {os.path.realpath(folder) for folder in exclude if os.path.isdir(folder)}
+    outputs = {os.path.realpath(folder) for folder in exclude if os.path.isdir(folder)}
+    seen: set[str] = set()
     for pattern in patterns:
         if output := _holder(pattern, exclude):
             raise JobError(
@@ -74,27 +91,38 @@ def list_files(patterns: list[str], exclude: Sequence[str] = ()) -> Listing:
             _list_objects(location, exclude, listing)
         else:
             for path in _matches(pattern, exclude):
-                _visit(path, path == pattern, seen, listing)
+                _visit(path, pattern, outputs, seen, listing)
     return listing
 
 
-def _visit(path: str, named: bool, seen: set[str], listing: Listing) -> None:
+def reason_to_skip(path: str) -> str | None:
+    """Why a search leaves out a file of this name, if it does."""
     name = os.path.basename(path)
-    if not named and name.startswith("."):
-        listing.skipped["hidden"].append(path)
+    if name.startswith("."):
+        return HIDDEN
+    return NOT_DATA if _NOT_DATA.fullmatch(name) else None
+
+
+def _visit(path: str, pattern: str, outputs: set[str], seen: set[str], listing: Listing) -> None:
+    if not (named := path == pattern):
+        listing.found_by.setdefault(path, pattern)
+    reason = None if named else reason_to_skip(path)
+    if reason == HIDDEN:
+        listing.skipped[HIDDEN].append(path)
     elif not (os.path.isdir(path) or os.path.isfile(path)):
         if named:
             raise JobError(f"{path} is not a regular file. Save its content to one first.")
-        listing.skipped["a broken link or a special file"].append(path)
-    elif (identity := os.path.realpath(path)) in seen:
-        if os.path.isfile(path):
-            listing.skipped["already listed"].append(path)
+        listing.skipped[NOT_A_FILE].append(path)
+    elif (identity := os.path.realpath(path)) in outputs:
+        return
+    elif identity in seen:
+        listing.skipped[REPEATED].append(path)
     elif os.path.isdir(path):
         seen.add(identity)
         for child in sorted(os.listdir(path), key=natural_key):
-            _visit(os.path.join(path, child), False, seen, listing)
-    elif not named and _NOT_DATA.fullmatch(name):
-        listing.skipped[NOT_DATA].append(path)
+            _visit(os.path.join(path, child), pattern, outputs, seen, listing)
+    elif reason:
+        listing.skipped[reason].append(path)
     else:
         seen.add(identity)
         listing.files.append(InputFile.at(Path(path), named))
@@ -107,10 +135,12 @@ def _list_objects(pattern: ObjectPath, exclude: Sequence[str], listing: Listing)
     for file, is_hidden in sorted(found, key=lambda match: natural_key(match[0].path)):
         if _holder(file.path, exclude):
             continue
+        if not file.named:
+            listing.found_by.setdefault(file.path, str(pattern))
         if is_hidden or file.path in seen:
-            listing.skipped["hidden" if is_hidden else "already listed"].append(file.path)
-        elif not file.named and _NOT_DATA.fullmatch(file.name):
-            listing.skipped[NOT_DATA].append(file.path)
+            listing.skipped[HIDDEN if is_hidden else REPEATED].append(file.path)
+        elif not file.named and (reason := reason_to_skip(file.path)):
+            listing.skipped[reason].append(file.path)
         else:
             listing.files.append(file)
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from trainshards.catalog.outputs import keep_shards
+from trainshards.catalog.search import find_input
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats.lmdb.database import (
@@ -21,7 +23,7 @@ from trainshards.inputs.plan import Plan, Source, grouped
 from trainshards.inputs.records.kinds import is_source_code
 from trainshards.storage.compression import compression_of
 from trainshards.storage.files import InputFile
-from trainshards.storage.listing import Listing, Paths, as_patterns, list_files
+from trainshards.storage.listing import Listing, Paths, as_patterns
 from trainshards.storage.locations import PathLike
 
 DEFAULT_RECORDS_PER_CHUNK = 4096
@@ -31,6 +33,8 @@ _SCRIPTS_BESIDE_DATA = 2
 @dataclass(frozen=True)
 class LMDBSource(Source):
     """Databases whose keys are row numbers, and whose values are pickled token ids."""
+
+    formats = ("lmdb",)
 
     ids_field: str = LMDBOptions.ids_field
     keep_loss_mask: bool = False
@@ -64,7 +68,9 @@ class LMDBSource(Source):
 
 def holds_lmdb(paths: Paths, output: PathLike) -> bool:
     """Whether these paths mean LMDB databases, and not files that happen to lie beside one."""
-    files = list_files(as_patterns(paths), as_patterns(output)).files
+    listing = find_input(as_patterns(paths), as_patterns(output), lambda file: file.size > 0)
+    keep_shards(listing, ["lmdb"])
+    files = listing.files
     sizes = [
         file.size
         for file in files

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from trainshards.catalog.foreign import is_shard
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.inputs.limit import limited
@@ -20,6 +21,7 @@ from trainshards.inputs.records.kinds import Kind, RecordFile, classify, suffix_
 from trainshards.inputs.records.parquet import open_parquet
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.split import RecordSplit
+from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Listing
 
 DOCUMENTS = ("auto", "files", "lines", "none")
@@ -38,6 +40,8 @@ class RecordSource(Source):
         full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
     """
 
+    formats = ("parquet", "jsonl")
+
     parser: Parser
     documents: str = "auto"
     records_per_chunk: int = MAX_RECORDS_PER_CHUNK
@@ -48,6 +52,10 @@ class RecordSource(Source):
         require_at_least(1, records_per_chunk=self.records_per_chunk)
         if self.documents not in DOCUMENTS:
             raise UsageError(f"documents must be one of {DOCUMENTS}, got {self.documents!r}")
+
+    def is_data(self, file: InputFile) -> bool:
+        """Any text may be a document."""
+        return file.size > 0 and (self.documents != "none" or is_shard(file))
 
     def plan_for(self, listing: Listing) -> Plan:
         """Cuts plain files by bytes or row groups. Compressed lines stay in one split."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from trainshards.catalog.foreign import foreign_shards, with_prefixes
 from trainshards.catalog.outputs import Output, take_outputs
+from trainshards.catalog.search import find_input
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import offsets_of
 from trainshards.core.errors import BadRecordError, JobError
@@ -26,7 +27,7 @@ from trainshards.inputs.records.kinds import Kind, classify
 from trainshards.inputs.stored.inferred import InferredParser
 from trainshards.inputs.stored.split import ShardSplit, opened
 from trainshards.inputs.tfrecord import TFRecordSource
-from trainshards.storage.listing import Listing, list_files
+from trainshards.storage.listing import Listing
 
 _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES = 8, 500, 2**22
 
@@ -46,9 +47,9 @@ class StoredSource(Source):
     columns: Sequence[str] | None = None
     keep_loss_mask: bool = False
 
-    def plan(self, exclude: Sequence[str] = ()) -> StoredPlan:
+    def listing(self, exclude: Sequence[str] = ()) -> Listing:
         """Also takes the prefix of a Megatron or bin pair for a path."""
-        return self.plan_for(list_files(with_prefixes(self.patterns), exclude))
+        return find_input(with_prefixes(self.patterns), exclude, self.is_data)
 
     def plan_for(self, listing: Listing) -> StoredPlan:
         """Takes the shards of our outputs from their manifests, and tells others by content."""

@@ -32,6 +32,8 @@ class TFRecordSource(Source):
         per_file: Names a shard after each file.
     """
 
+    formats = ("tfrecord",)
+
     columns: Sequence[str] | None = None
     per_file: bool = False
 

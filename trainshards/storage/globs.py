@@ -1,4 +1,4 @@
-"""Finds the objects that a name, a folder or a glob means, by the rules of a local disk."""
+"""Matches globs without a disk, by the rules of one: for objects, and for files that are absent."""
 
 import fnmatch
 import re
@@ -22,6 +22,14 @@ def matching_objects(pattern: ObjectPath) -> list[tuple[InputFile, bool]]:
         for key, size, version in folder.objects()
         if _starts_like(key.split("/"), parts)
     ]
+
+
+def would_match(pattern: str, path: str) -> bool:
+    """Whether a search for `pattern` would find `path`, if there were such a file."""
+    parts, names = pattern.split("/"), path.split("/")
+    while parts and names and parts[0] == names[0]:
+        del parts[0], names[0]
+    return _starts_like(names, parts)
 
 
 def _starts_like(names: list[str], parts: list[str]) -> bool:

@@ -1,0 +1,104 @@
+"""Finds a job's input: the files that the user means, and never a part of them for the whole."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+from trainshards import storage
+from trainshards.catalog.manifest import WORK_FOLDER, read_manifest
+from trainshards.catalog.outputs import DEEPEST_FILE
+from trainshards.core.errors import JobError
+from trainshards.storage.files import InputFile
+from trainshards.storage.lfs import refuse_pointers
+from trainshards.storage.listing import HIDDEN, Listing, list_files
+from trainshards.storage.locations import Location, locate
+
+_OTHERS_WORK = re.compile(
+    r"/(_temporary|beam-temp-[^/]+)(/|$)"  # Hadoop's and Spark's, and Beam's
+    r"|\.(jsonl?|parquet|arrow|[ct]sv|txt|bin|tfrecords?|mindrecord\d*|mdb|gz|zst|bz2|xz|zip|tar)"
+    r"\.(crdownload|aria2|incomplete|part|partial)$"  # what downloaders keep until they end
+)
+
+
+def find_input(
+    patterns: list[str], exclude: Sequence[str], is_data: Callable[[InputFile], bool]
+) -> Listing:
+    """Lists the files, and raises JobError for unfinished work and for Git LFS pointers.
+
+    Where a folder or a glob gives both data and outputs of ours, the outputs are left out, since
+    they were most likely made from that data.
+    """
+    listing = list_files(patterns, exclude)
+    _refuse_others_work(listing)
+    is_output = functools.cache(_is_output)
+    outputs: dict[str, dict[Location, list[str]]] = defaultdict(lambda: defaultdict(list))
+    others = defaultdict(list)
+    for file in listing.files:
+        if file.named:
+            continue
+        pattern = listing.found_by[file.path]
+        if owner := _nearest(is_output, file.location.parent):
+            outputs[pattern][owner].append(file.path)
+        else:
+            others[pattern].append(file)
+    for folder, pattern in _work_folders(listing):
+        if is_output(folder):
+            outputs[pattern].setdefault(folder, [])
+    for pattern, found in outputs.items():
+        if any(map(is_data, others[pattern])):
+            _leave_out(listing, found)
+        elif unfinished := [folder for folder in found if not read_manifest(folder)]:
+            raise unfinished_error(unfinished[0])
+    refuse_pointers(listing)
+    return listing
+
+
+def unfinished_error(folder: Location) -> JobError:
+    """For an output folder that has work in it, and no manifest."""
+    return JobError(f"{folder} is unfinished. Run its job again, or wait for it.")
+
+
+def _is_output(folder: Location) -> bool:
+    """Whether it is ours, finished or not."""
+    with suppress(PermissionError):
+        work = storage.children(folder / WORK_FOLDER)
+        return bool(work or read_manifest(folder))
+    return False
+
+
+def _nearest(is_output: Callable[[Location], bool], folder: Location) -> Location | None:
+    for _ in range(DEEPEST_FILE):
+        if is_output(folder):
+            return folder
+        folder = folder.parent
+    return None
+
+
+def _work_folders(listing: Listing) -> Iterator[tuple[Location, str]]:
+    """An output that has no shard yet shows only among the hidden files."""
+    for path in listing.skipped[HIDDEN]:
+        folder, mark, _ = f"{path}/".partition(f"/{WORK_FOLDER}/")
+        if mark:
+            yield locate(folder), listing.found_by[path]
+
+
+def _leave_out(listing: Listing, outputs: dict[Location, list[str]]) -> None:
+    """Reports each output once, in the place of its files."""
+    paths = {path for own in outputs.values() for path in own}
+    folders = tuple(f"{folder}/" for folder in outputs)
+    listing.files = [file for file in listing.files if file.path not in paths]
+    for skipped in listing.skipped.values():
+        skipped[:] = [path for path in skipped if not path.startswith(folders)]
+    listing.skipped["an output of beam-jobs; name it to read it"] += map(str, outputs)
+
+
+def _refuse_others_work(listing: Listing) -> None:
+    for path, pattern in listing.found_by.items():
+        # A user who points into such a folder means it.
+        if _OTHERS_WORK.search(path) and not _OTHERS_WORK.search(pattern):
+            raise JobError(
+                f"{path} shows that a download or a job in {pattern} has not finished.\n"
+                "Wait for it, or delete this if it is left over, or name the files one by one."
+            )
