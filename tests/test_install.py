@@ -1,5 +1,8 @@
-"""The package, installed outside the checkout with nothing but what it declares."""
+"""The packages, installed outside the checkout with nothing but what they declare."""
 
+import asyncio
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -7,34 +10,105 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.outputs import ids_of
+from tests.support.inputs import token_rows, write_jsonl
+from tests.support.jobs import run
+from tests.support.outputs import ids_of, shard_paths
+from trainshards.formats import FORMATS
 
 ROOT = Path(__file__).parents[1]
-SOURCES = ["beam_jobs", "transforms", "trainshards", "setup.py", "pyproject.toml", "LICENSE"]
+FOLDERS = ["beam_jobs", "transforms", "trainshards", "reader"]
+FILES = ["setup.py", "pyproject.toml", "LICENSE"]
+
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-def test_from_a_wheel_and_from_git(tmp_path):
-    def call(*line, **options):
-        ended = subprocess.run(line, capture_output=True, text=True, **{"cwd": tmp_path} | options)
+@pytest.fixture
+def call(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def call(*line, cwd=tmp_path):
+        ended = subprocess.run(line, cwd=cwd, env=environment, capture_output=True, text=True)
         assert ended.returncode == 0, ended.stdout + ended.stderr
         return ended.stdout
 
+    return call
+
+
+@pytest.fixture
+def clone(tmp_path, call):
     source = tmp_path / "source"
-    source.mkdir()
-    for name in SOURCES:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    for name in FOLDERS:
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("build"))
+    for name in FILES:
+        shutil.copy(ROOT / name, source)
     call("git", "init", "-q", cwd=source)
     call("git", "add", ".", cwd=source)
     call("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "all", cwd=source)
-    call(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source)
+    return source
+
+
+@pytest.fixture
+def python_3_10(tmp_path):
+    """From conda-forge, since a machine need not have one."""
+    import rattler
+
+    async def install():
+        machine = rattler.VirtualPackage.detect()
+        packages = await rattler.solve(["conda-forge"], ["python=3.10"], virtual_packages=machine)
+        await rattler.install(packages, tmp_path / "python", show_progress=False)
+
+    asyncio.run(install())
+    return tmp_path / "python/bin/python3.10"
+
+
+def test_from_a_wheel_and_from_git(tmp_path, call, clone):
+    call(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, clone)
     call(sys.executable, "-m", "venv", "venv")
-    pip = tmp_path / "venv/bin/pip"
-    for number, package in enumerate([*tmp_path.glob("*.whl"), f"git+{source.as_uri()}"]):
-        call(pip, "install", package)
-        assert not {"mindspore", "tensorflow", "torch"} & set(call(pip, "list").lower().split())
-        call(tmp_path / "venv/bin/beam-jobs", "codegeex", "--output", f"out{number}")
-        assert len(ids_of(tmp_path / f"out{number}")[0]) == 2049
-        call(pip, "uninstall", "--yes", "beam-jobs")
-    assert number == 1
+    pip, command = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/beam-jobs"
+    (wheel,) = tmp_path.glob("*.whl")
+    call(pip, "install", wheel)
+    assert not {"mindspore", "tensorflow", "torch"} & set(call(pip, "list").lower().split())
+    call(command, "codegeex", "--output", "alone")
+    assert len(ids_of(tmp_path / "alone")[0]) == 2049
+    call(pip, "uninstall", "--yes", "beam-jobs")
+
+    call(pip, "install", f"git+{clone.as_uri()}")
+    call(pip, "install", clone / "reader")  # the two share the files of trainshards
+    call(pip, "check")
+    call(command, "codegeex", "--output", "both")
+    assert ids_of(tmp_path / "both") == ids_of(tmp_path / "alone")
     shutil.rmtree(tmp_path / "venv")
+
+
+def test_the_reader_alone_on_python_3_10(tmp_path, call, clone, python_3_10):
+    ids = [row.tolist() for row in token_rows(9)]
+    source = write_jsonl(tmp_path / "in.jsonl", [{"input_ids": row} for row in ids])
+    out = tmp_path / "out"
+    run("convert", input=source, output=out, format=",".join(FORMATS))
+    sources = [(str(out), format) for format in FORMATS]
+    for format in ("mindrecord", "megatron", "bin"):  # and without a manifest
+        folder = shutil.copytree(shard_paths(out, format)[0].parent, tmp_path / format)
+        sources.append((str(folder), None))
+
+    call(python_3_10, "-m", "venv", "venv")
+    pip, python = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/python"
+
+    def assert_it_reads():
+        call(pip, "check")
+        read = call(python, "-I", ROOT / "tests/support/reader_alone.py", json.dumps(sources))
+        assert json.loads(read) == [ids] * len(sources)
+        return set(call(pip, "list", "--format=freeze").lower().split())
+
+    call(pip, "install", "--no-compile", f"git+{clone.as_uri()}#subdirectory=reader")
+    names = {line.partition("==")[0] for line in assert_it_reads()}
+    assert "trainshards" in names
+    assert names.isdisjoint({"apache-beam", "beam-jobs", "tokenizers", "transformers"})
+    call(pip, "uninstall", "--yes", "trainshards")
+
+    pins = {"numpy==1.26.4", "transformers==4.57.1"}  # as MindFormers needs
+    call(pip, "install", "--no-compile", *pins)
+    call(pip, "wheel", "--no-deps", clone / "reader")
+    call(pip, "install", *tmp_path.glob("trainshards-*.whl"))
+    assert pins <= assert_it_reads()
+    for folder in ("venv", "python"):
+        shutil.rmtree(tmp_path / folder)

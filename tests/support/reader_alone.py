@@ -1,0 +1,27 @@
+"""Runs where only the reader is installed, and prints the ids of each path and format as JSON."""
+
+import importlib
+import json
+import pkgutil
+import sys
+
+import trainshards
+
+FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "mindspore", "tensorflow"}
+
+# A regular expression that this Python cannot compile shows only on import.
+for module in pkgutil.walk_packages(trainshards.__path__, "trainshards."):
+    try:
+        importlib.import_module(module.name)
+    except ModuleNotFoundError as error:
+        if error.name not in FRAMEWORKS:
+            raise
+
+
+def ids_in(path, format):
+    rows = trainshards.open(path, format=format)
+    batches = trainshards.EvalSampler(rows, batch_size=2)
+    return [ids.tolist() for indices in batches for ids in rows[indices]["input_ids"]]
+
+
+print(json.dumps([ids_in(*source) for source in json.loads(sys.argv[1])]))
