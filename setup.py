@@ -1,4 +1,7 @@
-"""The package metadata. Tools are configured in pyproject.toml."""
+"""The whole product's metadata. reader/ builds trainshards alone.
+
+Tools are configured in pyproject.toml.
+"""
 
 import runpy
 

@@ -34,13 +34,14 @@ def _verify(flags: Namespace) -> int:
     size = f"{plural(shards, 'shard')}, {plural(rows, 'row')}"
     if len(manifest["formats"]) > 1:
         size += f" in each of {len(manifest['formats'])} formats"
-    notes = list(fit.notes)
+    lines = [f"{folder} is sound: {size}."]
+    lines += [f"Warning: {warning}" for warning in fit.warnings]
+    lines += [f"Note: {note}" for note in fit.notes]
     if not vocab_size:
-        notes.append("No vocabulary is recorded. --vocab_size checks the ids.")
-    settings = [f"\nSettings for {flags.trainer}:", *fit.settings] if flags.trainer else []
-    show(
-        "\n".join([f"{folder} is sound: {size}.", *(f"Note: {note}" for note in notes), *settings])
-    )
+        lines.append("Note: No vocabulary is recorded. --vocab_size checks the ids.")
+    if flags.trainer:
+        lines += [f"\nSettings for {flags.trainer}:", *fit.settings]
+    show("\n".join(lines))
     return 0
 
 
@@ -59,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "--for",
         dest="trainer",
         choices=("pangu", "mindformers", "megatron", "lora"),
-        help="also apply this trainer's file rule, and print its settings",
+        help="also check how this trainer would read it, and print its settings",
     )
     add("--vocab_size", type=whole_number(1), metavar="N", help="default: the saved tokenizer's")
     run_tool(parser, _verify, arguments)

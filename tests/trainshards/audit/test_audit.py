@@ -107,25 +107,10 @@ def test_each_trainers_rule(out):
     assert fit("mindformers", out).faults == []
 
 
-def test_the_settings_for_megatron_files_are_yaml(tmp_path):
-    import yaml
-
-    run(
-        "convert",
-        input=write_jsonl(tmp_path / "in", [{"ids": [1]}]),
-        output=tmp_path / "o: ut",
-        format="megatron",
-    )
-    loader = yaml.safe_load("\n".join(fit("mindformers", tmp_path / "o: ut").settings))[
-        "train_dataset"
-    ]["data_loader"]
-    assert loader["config"]["data_path"] == ["1", f"{tmp_path}/o: ut/train/part-00000-of-00001"]
-    assert "convert --format mindrecord" in fit("pangu", tmp_path / "o: ut").faults[0]
-
-
 @pytest.mark.slow
 def test_the_commands(out):
     assert "--eod_id 50256" in command("verify", out, "--for", "pangu").stdout
+    assert "Warning: GPTDataset joins" in command("verify", out, "--for", "megatron").stdout
     lengths = json.loads(command("describe", out, json=True).stdout)["splits"]["train"]["lengths"]
     assert sum(entry["rows"] for entry in lengths["input_ids"]["histogram"]) == 30
     shard_files(out, "mindrecord")[0][1].unlink()

@@ -34,7 +34,8 @@ class PadCollator(_Collator):
 class CausalLMCollator(_Collator):
     """From rows of S + 1 ids: `input_ids`, `labels`, `position_ids` and `loss_mask`, each [B, S].
 
-    `labels` are the next tokens. The loss is masked where the input is EOD.
+    `labels` are the next tokens, so compute the loss yourself: a transformers model would shift
+    them again. The loss is masked where the input is EOD.
 
     Args:
         eod_reset: Restarts positions and attention after each EOD.
@@ -64,6 +65,10 @@ class DialogCollator(_Collator):
 def collator_for(
     dataset: ShardDataset | Dataset, *, eod_id: int | None = None, eod_reset: bool | None = None
 ) -> Callable[[Sequence[Mapping[str, Any]]], dict[str, Any]]:
-    """Goes by what the manifest records. With an `eod_id`, any rows are a language model's."""
+    """Goes by what the manifest records. With an `eod_id`, any rows are a language model's.
+
+    A language model's `labels` come shifted, as from CausalLMCollator, and a transformers model
+    would shift them again. Give that one rows written `--with_labels`, through PadCollator.
+    """
     shards = dataset if isinstance(dataset, Dataset) else dataset.shards
     return _Collator(batches.collation_for(shards, eod_id, eod_reset))

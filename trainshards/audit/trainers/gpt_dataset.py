@@ -1,0 +1,71 @@
+"""Megatron's GPTDataset, of which MindSpeed-LLM and MindFormers each have a copy.
+
+It takes every row for a document, joins them in a random order, and cuts samples from the whole.
+"""
+
+import hashlib
+import json
+
+from trainshards.audit.trainers.files import Files, conversion
+from trainshards.audit.trainers.rows import Rows
+from trainshards.core.errors import JobError
+
+
+def pairs_of(rows: Rows) -> Files:
+    """Raises JobError unless the output has pairs of one column, and the ids say all."""
+    rows.require_no_selection()
+    files = Files.required(rows.output, rows.trainer, "megatron", *rows.only_ids)
+    if rows.only_ids:
+        raise JobError(
+            f"{rows.trainer} reads Megatron files of one column. "
+            f"{conversion(rows.output, 'megatron', *rows.only_ids)} makes them."
+        )
+    return files
+
+
+def blend(files: Files, split: str) -> list[str]:
+    """Prefixes, each after its share of the tokens. Without weights, a blend gives one epoch."""
+    shards = [shard for shard in files.shards(split) if shard["rows"]]
+    sizes = [shard["files"][0]["bytes"] for shard in shards]
+    return [
+        item
+        for size, shard in zip(sizes, shards, strict=True)
+        for item in (f"{size / max(1, sum(sizes)):.6g}", files.prefix(shard))
+    ]
+
+
+def cache_of(files: Files) -> str:
+    """A folder for the trainer's indexes, which it would otherwise put among the shards.
+
+    The trainer knows an index by its paths and settings, so other rows get another folder.
+    """
+    digest = hashlib.sha256(json.dumps(files.output.manifest["shards"]).encode()).hexdigest()
+    return f"{files.output.folder.parent / f'.{files.output.folder.name}-indexes'}/{digest[:8]}"
+
+
+def is_padded_with_eod(rows: Rows) -> bool:
+    """If so, the loss must be masked where the input is EOD."""
+    return rows.pad is not None and rows.pad == rows.eod_id
+
+
+def warnings_for(rows: Rows, length_setting: str, mask_setting: str) -> list[str]:
+    """The settings are named as the trainer spells them."""
+    found = []
+    if rows.pad is not None:
+        fit = rows.settings.get("fit")
+        undone = " That undoes --fit pack: documents are split." if fit == "pack" else ""
+        found.append(
+            f"GPTDataset joins all rows and cuts them anew, so a sample is not a row.{undone} "
+            f"Rows stay whole only if {length_setting} is their length, {rows.width}. "
+            "`lm_corpus --append_eod` writes the unpadded documents that GPTDataset is made for."
+        )
+    if is_padded_with_eod(rows):
+        found.append(f"Rows are padded with EOD, which is trained on without {mask_setting}.")
+    if rows.settings.get("append_eod") is False:
+        found.append("GPTDataset joins documents, and these have no end: see --append_eod.")
+    elif rows.eod_id is None:
+        found.append(
+            "No EOD id is recorded. GPTDataset joins all rows and cuts them anew, so each must "
+            f"end with one, and padding with it is trained on without {mask_setting}."
+        )
+    return found

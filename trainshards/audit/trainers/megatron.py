@@ -1,0 +1,69 @@
+"""Megatron-LM and MindSpeed-LLM, and CodeGeeX's fork, which reads three columns row by row."""
+
+from typing import Any
+
+from trainshards.audit.trainers import gpt_dataset
+from trainshards.audit.trainers.files import Files
+from trainshards.audit.trainers.findings import TrainerCheck, as_flags
+from trainshards.audit.trainers.rows import Rows
+from trainshards.catalog.outputs import Output
+from trainshards.core.errors import JobError
+
+_FORKS_COLUMNS = {"attention_mask", "input_ids", "labels"}
+_ALL_FOR_TRAINING = "100,0,0"  # by default, 3% of the rows are held back
+
+
+def check(output: Output) -> TrainerCheck:
+    """The columns decide between Megatron and the fork."""
+    rows = Rows(output, "Megatron")
+    is_for_fork = {column.name for column in rows.columns} == _FORKS_COLUMNS
+    found = _for_fork(rows) if is_for_fork else _for_gpt_dataset(rows)
+    switches = ["eod-mask-loss"] if gpt_dataset.is_padded_with_eod(rows) else []
+    if rows.settings.get("eod_reset"):
+        switches += ["reset-position-ids", "reset-attention-mask"]
+    found.settings += as_flags({name: [] for name in switches})
+    if switches and rows.eod_id is not None:
+        found.notes.append(f"The EOD of Megatron's tokenizer must be the id {rows.eod_id}.")
+    return found
+
+
+def _for_gpt_dataset(rows: Rows) -> TrainerCheck:
+    files = gpt_dataset.pairs_of(rows)
+    flags: dict[str, Any]
+    if validation := _paths(files, "validation"):
+        flags = {"train-data-path": _paths(files, "train"), "valid-data-path": validation}
+    else:
+        flags = {"data-path": _paths(files, "train"), "split": _ALL_FOR_TRAINING, "eval-iters": 0}
+    flags["data-cache-path"] = gpt_dataset.cache_of(files)
+    if rows.pad is not None and rows.width:
+        flags["seq-length"] = rows.width - 1
+    warnings = gpt_dataset.warnings_for(rows, "--seq-length", "--eod-mask-loss")
+    if rows.pad not in (None, rows.eod_id):
+        warnings.append(
+            f"Rows are padded with {rows.pad}, which is trained on unless it is the pad id of "
+            "Megatron's tokenizer."
+        )
+    return TrainerCheck(as_flags(flags), warnings=warnings)
+
+
+def _for_fork(rows: Rows) -> TrainerCheck:
+    width = rows.required_width()
+    if rows.labels_are_shifted:
+        raise JobError("These labels are shifted, and CodeGeeX's fork would shift them again.")
+    files = Files.required(rows.output, rows.trainer, "megatron")
+    flags = {"data-path": _paths(files, "train"), "split": _ALL_FOR_TRAINING}
+    if validation := _paths(files, "validation"):
+        flags["valid-data-path"] = validation
+    found = TrainerCheck(as_flags(flags | {"seq-length": width - 1}))
+    found.warnings.append(
+        "Only CodeGeeX's fork reads these three columns. Megatron-LM and MindSpeed-LLM's "
+        "pre-training read the one that the job writes without --with_labels."
+    )
+    if rows.selection:
+        found.warnings.append("Use finetune_codegeex.py: pretrain_codegeex.py ignores the labels.")
+    return found
+
+
+def _paths(files: Files, split: str) -> list[str]:
+    blend = gpt_dataset.blend(files, split)
+    return blend[1:] if len(blend) == 2 else blend

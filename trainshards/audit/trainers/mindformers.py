@@ -1,0 +1,152 @@
+"""MindFormers, whose legacy models shift a row themselves, and whose current models do not."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from trainshards import storage
+from trainshards.audit.trainers import gpt_dataset
+from trainshards.audit.trainers.files import Files, conversion
+from trainshards.audit.trainers.findings import TrainerCheck
+from trainshards.audit.trainers.rows import Rows
+from trainshards.catalog.outputs import Output
+from trainshards.core.errors import JobError
+
+_NAME = "MindFormers"
+_SHIFTED_COLUMNS = ["input_ids", "labels", "loss_mask", "position_ids"]
+_USUAL_SEQ_LENGTH = 4096
+
+
+def check(output: Output) -> TrainerCheck:
+    """Rows of one length go through MindDataset, and documents through GPTDataset."""
+    rows, formats = Rows(output, _NAME), output.manifest["formats"]
+    has_whole_rows = rows.width and "mindrecord" in formats
+    if has_whole_rows or rows.selection or (rows.pad is not None and "megatron" not in formats):
+        return _for_current_models(rows) if rows.labels_are_shifted else _for_legacy_models(rows)
+    return _for_gpt_dataset(rows)
+
+
+def _for_legacy_models(rows: Rows) -> TrainerCheck:
+    if rows.mask and rows.mask_selects:
+        raise JobError(
+            f"{_NAME} would apply column {rows.mask.name!r} one token late: its legacy models drop "
+            "a mask's last entry, and this one is for dropping the first. "
+            "`codegeex --keep_loss_mask --with_labels` puts the mask into `labels`, and so does "
+            "FitToSeqLen(with_labels=True)."
+        )
+    width = rows.required_width()
+    model = {"seq_length": width - 1, "input_sliced_sig": False}
+    if (pad := rows.eod_id if rows.pad is None else rows.pad) is not None:
+        model["pad_token_id"] = pad  # the loss is masked where it is the input
+    columns = {"input_ids": rows.ids.name} | ({"labels": rows.labels.name} if rows.labels else {})
+    found = _for_mind_dataset(rows, columns, {"use_legacy": True, "model": {"model_config": model}})
+    if pad is None:
+        found.warnings.append("No pad id is recorded. If rows are padded, set pad_token_id to it.")
+    if rows.settings.get("fit") in ("concat", "pack"):
+        found.notes.append("Documents that share a row will attend to each other.")
+
+    if rows.selection:
+        remedy = "No job writes those."
+    elif "megatron" in rows.output.manifest["formats"] and not rows.only_ids:
+        remedy = "For those, take the second settings, which read the Megatron files."
+        other = _for_gpt_dataset(rows)
+        lines = ["For current models instead:", *other.settings]
+        found.settings += ["", *(f"# {line}" for line in lines)]
+        found.warnings += [f"With the second settings: {line}" for line in other.warnings]
+    else:
+        remedy = (
+            f"For those, verify what {conversion(rows.output, 'megatron', *rows.only_ids)} makes."
+        )
+    found.warnings.insert(
+        0,
+        f"These MindRecord rows of {width:,} ids are for legacy models only. Current models "
+        f"(use_legacy: False) need rows of seq_length with shifted labels. {remedy}",
+    )
+    return found
+
+
+def _for_current_models(rows: Rows) -> TrainerCheck:
+    """Rows from elsewhere, or from a user's pipeline, may have their labels shifted already."""
+    names = {column.name for column in rows.columns}
+    if missing := [name for name in _SHIFTED_COLUMNS if name not in names]:
+        raise JobError(f"With shifted labels, {_NAME} also needs: {', '.join(missing)}.")
+    model = {"seq_length": rows.required_width(), "input_sliced_sig": True}
+    config = {"use_legacy": False, "model": {"model_config": model}}
+    found = _for_mind_dataset(rows, {name: name for name in _SHIFTED_COLUMNS}, config)
+    found.notes.append("The labels are shifted already, and the loss mask must be too.")
+    return found
+
+
+def _for_mind_dataset(rows: Rows, columns: dict[str, str], config: dict[str, Any]) -> TrainerCheck:
+    """`columns` gives the stored column for each of the model's arguments."""
+    files = Files.required(rows.output, _NAME, "mindrecord")
+    names = storage.files_under(files.folder)
+    taken = [name for name in names if re.search(r"(mindrecord\d*|\.tfrecord)$", name)]
+    dataset = {
+        "data_loader": {"type": "MindDataset", "dataset_dir": str(files.folder)},
+        "input_columns": list(columns.values()),
+        "construct_args_key": list(columns),
+    }
+    found = TrainerCheck(list(_as_yaml(config | {"train_dataset": dataset})), files.faults(taken))
+    if others := [column.name for column in rows.columns if column.name not in columns.values()]:
+        found.notes.append(f"The model must not be given these columns: {', '.join(others)}.")
+    return found
+
+
+def _for_gpt_dataset(rows: Rows) -> TrainerCheck:
+    files = gpt_dataset.pairs_of(rows)
+    found = TrainerCheck(warnings=gpt_dataset.warnings_for(rows, "seq_length", "eod_mask_loss"))
+    if rows.pad is not None and rows.width:
+        length = rows.width - 1
+    else:
+        length = _USUAL_SEQ_LENGTH
+        found.notes.append("Any seq_length will do, if the model and the loader have the same.")
+    tokens = sum(len(ids.values) for (ids,) in rows.lists(rows.ids))
+    found.notes.append("`sizes` starts with the samples to train on: here, those of one epoch.")
+    resets = bool(rows.settings.get("eod_reset"))
+    is_eod_padded = gpt_dataset.is_padded_with_eod(rows)
+    loader = {
+        "type": "BlendedMegatronDatasetDataLoader",
+        "datasets_type": "GPTDataset",
+        "sizes": [max(1, (tokens - 1) // length), 0, 0],
+        "config": {
+            "split": "1, 0, 0",
+            "seq_length": length,
+            "eod": -1 if rows.eod_id is None else rows.eod_id,
+            # A label that is `pad` has no loss, so with the EOD here no document would end.
+            "pad": -1 if rows.pad is None or is_eod_padded else rows.pad,
+            "eod_mask_loss": is_eod_padded,
+            "reset_position_ids": resets,
+            "reset_attention_mask": resets,
+            "create_attention_mask": resets,
+            "path_to_cache": gpt_dataset.cache_of(files),
+            "data_path": gpt_dataset.blend(files, "train"),
+        },
+    }
+    columns = _SHIFTED_COLUMNS + ["attention_mask"] * resets
+    config = {
+        "model": {"model_config": {"seq_length": length, "input_sliced_sig": True}},
+        "train_dataset": {
+            "data_loader": loader,
+            "input_columns": columns,
+            "construct_args_key": columns,
+        },
+    }
+    found.settings += _as_yaml(config)
+    if resets:
+        found.notes.append("A `dataset_strategy` needs [dp, 1, 1, 1] last, for attention_mask.")
+    return found
+
+
+def _as_yaml(config: dict[str, Any]) -> Iterator[str]:
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield f"{name}:"
+            yield from (f"  {line}" for line in _as_yaml(value))
+        elif name == "data_path":
+            yield f"{name}:"
+            yield from (f"  - {json.dumps(item, ensure_ascii=False)}" for item in value)
+        else:
+            text = value if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+            yield f"{name}: {text}"

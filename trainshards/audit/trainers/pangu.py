@@ -1,0 +1,32 @@
+"""PanGu-alpha, which reads one column of MindRecord."""
+
+from trainshards import storage
+from trainshards.audit.trainers.files import Files
+from trainshards.audit.trainers.findings import TrainerCheck, as_flags
+from trainshards.audit.trainers.rows import Rows
+from trainshards.catalog.outputs import Output
+
+_NAME = "PanGu-alpha"
+
+
+def check(output: Output) -> TrainerCheck:
+    """It takes every entry of the folder but the indexes."""
+    rows = Rows(output, _NAME)
+    rows.require_no_selection()
+    width = rows.required_width()
+    files = Files.required(output, _NAME, "mindrecord")
+    taken = [e.name for e in storage.children(files.folder) if not e.name.endswith(".db")]
+    flags = {
+        "data_url": files.folder,
+        "data_column_name": rows.ids.name,
+        "seq_length": width - 1,
+        "eod_id": rows.eod_id,
+        "eod_reset": rows.settings.get("eod_reset"),
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
+    found = TrainerCheck(as_flags(given), files.faults(taken))
+    if rows.pad not in (None, rows.eod_id):
+        found.warnings.append(f"Rows are padded with {rows.pad}. Keep that id out of the loss.")
+    if not (rows.settings.get("shuffle") or output.manifest["settings"].get("shuffle")):
+        found.notes.append(f"{_NAME} does not shuffle, and neither did the job: see --shuffle.")
+    return found

@@ -1,0 +1,143 @@
+"""What an output's rows ask of a trainer of language models.
+
+Shards from elsewhere record nothing about their labels and masks, so the values are read.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from trainshards.catalog.manifest import origin_of, schema_of
+from trainshards.catalog.outputs import Output
+from trainshards.core.arrays import Array, Ragged
+from trainshards.core.columns import (
+    IGNORED_LABEL,
+    LABELS,
+    MASK,
+    PLAIN,
+    SPAN_START,
+    TARGETS,
+    TOKENS,
+    Column,
+    with_role,
+)
+from trainshards.core.errors import JobError
+
+
+class Rows:
+    """Raises JobError for rows that are not meant for predicting the next token.
+
+    Attributes:
+        pad: The id that the job filled short rows with, if it did.
+        width: The length of every row, if they have one.
+    """
+
+    def __init__(self, output: Output, trainer: str) -> None:
+        self.output, self.trainer = output, trainer
+        self.settings, self.columns = origin_of(output.manifest)[1], schema_of(output.manifest)
+        if not output.manifest["counts"]["rows_written"]:
+            raise JobError(f"{trainer} needs rows, and this output has none.")
+        self.ids = self._ids_column()
+        self.labels = next(iter(with_role(self.columns, LABELS)), None)
+        self.mask = next(iter(with_role(self.columns, MASK)), None)
+        if self.labels and self.labels.aligned_with != self.ids.name:
+            raise self._other_task(self.labels)
+        self.pad = self.ids.pad
+        shortest, longest = output.manifest["lengths"][self.ids.name]
+        self.width = longest if shortest == longest else None
+
+    def _ids_column(self) -> Column:
+        if others := with_role(self.columns, TARGETS, SPAN_START):
+            raise self._other_task(others[0])
+        lists = [c for c in self.columns if c.is_integer and len(c.shape) == 1]
+        found = with_role(lists, TOKENS) or with_role(lists, PLAIN)
+        if len(found) != 1:
+            names = ", ".join(column.name for column in self.columns)
+            raise JobError(f"{self.trainer} needs one column of token ids, and these are: {names}.")
+        return found[0]
+
+    def _other_task(self, column: Column) -> JobError:
+        return JobError(
+            f"{self.trainer} predicts the next token of a row, and column {column.name!r} is "
+            "for another task. The loaders of trainshards read such rows."
+        )
+
+    @property
+    def eod_id(self) -> int | None:
+        """As the job recorded it, or else the tokenizer's."""
+        ids = (self.output.manifest["tokenizer"] or {}).get("ids", {})
+        choices = self.settings.get("eod_id"), ids.get("eos"), ids.get("sep")
+        return next((choice for choice in choices if choice is not None), None)
+
+    @property
+    def only_ids(self) -> list[str]:
+        """The flags with which a conversion leaves the other columns out."""
+        return ["--columns", self.ids.name] if len(self.columns) > 1 else []
+
+    def required_width(self) -> int:
+        """Raises JobError if the rows differ in length, or hold nothing to predict."""
+        if self.width is None or self.width < 2:
+            raise JobError(
+                f"{self.trainer} needs rows of one length, 2 or more, in column {self.ids.name!r}. "
+                "The codegeex job writes such rows."
+            )
+        return self.width
+
+    def require_no_selection(self) -> None:
+        """For a trainer that reads the ids alone."""
+        if column := self.selection:
+            raise JobError(
+                f"{self.trainer} reads only the ids, so it would ignore column {column.name!r} "
+                "and train on the tokens that it leaves out. MindFormers' legacy models and "
+                "CodeGeeX's fork of Megatron read the labels of `codegeex --with_labels`."
+            )
+
+    @cached_property
+    def selection(self) -> Column | None:
+        """The mask or the labels, if they say more than that padding has no loss."""
+        if self.mask_selects:
+            return self.mask
+        if self.labels and any(
+            ((labels != ids) & ((labels != IGNORED_LABEL) | (ids != self._filler))).any()
+            for ids, labels, _ in self._beside_ids(self.labels)
+        ):
+            return self.labels
+        return None
+
+    @cached_property
+    def mask_selects(self) -> bool:
+        """Whether there is a loss mask that leaves out more than padding."""
+        return self.mask is not None and any(
+            ((mask == 0) & (ids != self._filler)).any()
+            for ids, mask, _ in self._beside_ids(self.mask)
+        )
+
+    @cached_property
+    def labels_are_shifted(self) -> bool:
+        """Whether more labels are the next token than the token in their own place."""
+        lead = 0
+        for ids, labels, is_last in self._beside_ids(self.labels) if self.labels else ():
+            lead += int(((labels == np.roll(ids, -1)) & ~is_last).sum())
+            lead -= int(((labels == ids) & ~is_last).sum())
+        return lead > 0
+
+    def lists(self, *columns: Column) -> Iterator[list[Ragged]]:
+        """These columns of the training split, a piece at a time."""
+        entries = [shard for shard in self.output.manifest["shards"] if shard["split"] == "train"]
+        for shard in self.output.shards(entries):
+            for table in shard.open().tables():
+                yield [Ragged.from_arrow(table[column.name]) for column in columns]
+
+    @property
+    def _filler(self) -> int | None:
+        return self.eod_id if self.pad is None else self.pad
+
+    def _beside_ids(self, column: Column) -> Iterator[tuple[Array, Array, Array]]:
+        """Flat arrays: the ids, the column, and whether each place is its row's last."""
+        for ids, other in self.lists(self.ids, column):
+            if not np.array_equal(ids.lengths, other.lengths):
+                raise JobError(f"Columns {self.ids.name!r} and {column.name!r} differ in length.")
+            is_last = np.zeros(len(ids.values), bool)
+            is_last[ids.offsets[1:][ids.lengths > 0] - 1] = True
+            yield ids.values.astype(np.int64), other.values, is_last
