@@ -1,52 +1,21 @@
 """Stops a run at every file operation in turn.
 
-An audit hook sees each open for writing, rename, removal and new folder, whoever makes it. Just
-before each, the output folder is copied: that is what a SIGKILL at this moment would leave.
+Just before each, the output folder is copied: that is what a SIGKILL at this moment would leave.
 """
 
 import errno
 import os
 import shutil
-import sys
-from contextlib import contextmanager
 
 import pytest
 
 from beam_jobs import codegeex
+from tests.support.file_operations import before_each_operation
 from tests.support.inputs import codegeex_lmdb, token_rows
 from tests.support.jobs import run
 from tests.support.outputs import assert_manifest_describes, contents_of
 
 pytestmark = pytest.mark.slow
-
-CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "sqlite3.connect"}
-listeners = []
-
-
-def audit(event, arguments):
-    if listeners and (event in CHANGES or (event == "open" and arguments[2] & os.O_CREAT)):
-        listener = listeners.pop()  # its own file operations do not count
-        try:
-            listener(event, str(arguments[0]))
-        finally:
-            listeners.append(listener)
-
-
-sys.addaudithook(audit)
-
-
-@contextmanager
-def before_each_operation(output, action):
-    def listener(event, path):
-        # rmtree names entries relative to a descriptor.
-        if path.startswith(str(output)) or not os.path.isabs(path):
-            action(event)
-
-    listeners.append(listener)
-    try:
-        yield
-    finally:
-        listeners.clear()
 
 
 @pytest.fixture(params=["fresh", "over an earlier output"])

@@ -1,0 +1,247 @@
+"""Draws a job, its flags and an input of known size from a seed. New jobs and flags join here."""
+
+import gzip
+import json
+import random
+from dataclasses import dataclass
+
+import google_crc32c
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tests.support.examples import entry, field, varint
+from tests.support.inputs import write_lmdb
+from tests.support.tokenizers import BERT, GPT2
+from trainshards.formats import FORMATS
+
+ON = [True]
+OF_EVERY_JOB = {
+    "format": list(FORMATS),
+    "megatron_dtype": ["int32", "int64"],
+    "num_shards": [1, 2, 5],
+    "shuffle": ON,
+    "seed": [1, 2**40],
+    "validation_fraction": [0.3, 0.5],
+    "limit": [41, 64, 1000],
+}
+FLAGS = {
+    "codegeex": {
+        "fit": ["window", "concat", "pack"],
+        "sliding_stride": [3, 11],
+        "seq_length": [15, 24],
+        "eod_id": [50255],
+        "with_labels": ON,
+        "language": ["python", "none"],
+        "plain_spaces": ON,
+        "text_field": ["body"],
+        "ids_field": ["tokens"],
+        "keep_loss_mask": ON,
+    },
+    "lm_corpus": {
+        "append_eod": ON,
+        "eod_id": [7],
+        "add_special_tokens": ON,
+        "text_field": ["body"],
+        "documents": ["lines"],
+    },
+    "finetune": {
+        "add_bos": ON,
+        "add_eos": ON,
+        "context_field": ["prompt"],
+        "completion_field": ["reply"],
+        "mode": ["eval"],
+        "max_seq_length": [48],
+        "max_eval_length": [4],
+        "joint_lm": ON,
+        "prefix_len": [2],
+        "infix_len": [1],
+        "prefix_cursor": [60_000],
+        "infix_cursor": [61_000],
+    },
+    "tfrecord": {"columns": ["input_ids"], "per_file": ON},
+    "squad": {
+        "mode": ["dev"],
+        "max_seq_length": [24],
+        "doc_stride": [4],
+        "max_query_length": [3],
+        "legacy": ON,
+        "mindspore_names": ON,
+        "version_2_with_negative": ON,
+    },
+    "dialog": {
+        "valid_data_path": ON,  # the last of the files
+        "train_split_size": [0.6],
+        "max_seq_length": [32],
+        "max_knowledge_length": [4],
+        "max_target_length": [8],
+        "eos_token_id": [5],
+    },
+    "convert": {"columns": ["input_ids"], "float32": ON},
+}
+EXCUSED = {
+    ("codegeex", "documents"): "lm_corpus has the same reader",
+    ("convert", "keep_loss_mask"): "codegeex has the same reader",
+}
+ROUNDS = 3  # after so many seeds for each job, every flag has had its turn
+_ALWAYS = {
+    "codegeex": {"seq_length": 15, "sliding_stride": 5},
+    "lm_corpus": {"tokenizer": GPT2},
+    "finetune": {"tokenizer": GPT2},
+    "squad": {"tokenizer": BERT, "max_seq_length": 64, "doc_stride": 8, "max_query_length": 8},
+    "dialog": {"tokenizer": BERT, "max_knowledge_length": 8},
+    "convert": {"format": "parquet"},
+}
+_ONLY_IDS = {"bin", "megatron"}
+_PADDED = ("max_eval_length", "joint_lm", "prefix_len", "infix_len")
+
+
+@dataclass
+class Case:
+    """`read` and `rejects` are known from the making of the input, not from any run."""
+
+    job: str
+    flags: dict
+    read: int
+    rejects: list  # the name of each bad record's file, in order
+    rows_by_split: dict | None
+
+    @property
+    def has_a_row_for_each_record(self):
+        return self.job != "squad" and "fit" not in self.flags
+
+
+def draw(seed, folder):
+    """Writes the input under `folder`."""
+    chance = random.Random(seed)
+    turn, place = divmod(seed, len(FLAGS))
+    job = list(FLAGS)[place]
+    table = OF_EVERY_JOB | FLAGS[job]
+    flags = _ALWAYS.get(job, {}) | {
+        name: chance.choice(values)
+        for number, (name, values) in enumerate(table.items())
+        if number % ROUNDS == turn % ROUNDS or chance.random() < 0.35
+    }
+    kind = _kind_of_input(job, flags, chance)
+    _reconcile(job, flags, kind, chance)
+
+    folder.mkdir()
+    files, first = {}, 0
+    for number in range(chance.randint(1 + ("valid_data_path" in flags), 3)):
+        numbers = range(first, first := first + chance.randint(45, 80))
+        bad = set(chance.sample(numbers[2:], chance.choice([0, 1, 4])))
+        records = [None if n in bad else _record(job, flags, kind, n, chance) for n in numbers]
+        _WRITERS[kind](path := folder / f"{number}.{kind}", records)
+        files[path] = [record is None for record in records]
+
+    sources = {"train": list(files)}
+    if "valid_data_path" in flags:
+        flags["valid_data_path"] = sources["validation"] = [sources["train"].pop()]
+    flags["input"] = sources["train"]
+    read = {
+        split: [(path.name, bad) for path in paths for bad in files[path]][: flags.get("limit")]
+        for split, paths in sources.items()
+    }
+    rejects = [name for records in read.values() for name, bad in records if bad]
+    usable = {split: sum(not bad for _, bad in records) for split, records in read.items()}
+    known = usable if len(usable) > 1 else None
+    return Case(job, flags, sum(map(len, read.values())), rejects, known)
+
+
+def _kind_of_input(job, flags, chance):
+    if job == "tfrecord":
+        return "tfrecord"
+    if job == "codegeex" and {"ids_field", "keep_loss_mask"} & set(flags) and chance.random() < 0.6:
+        return "lmdb"
+    if "documents" in flags:
+        return "txt"
+    return chance.choice(["jsonl", "jsonl", "jsonl.gz", "parquet"])
+
+
+def _reconcile(job, flags, kind, chance):
+    """Drops the flags that the others exclude, and adds those that they need."""
+    excluded = {
+        "per_file": ("num_shards", "shuffle"),
+        "train_split_size": ("validation_fraction", "valid_data_path"),
+        "valid_data_path": ("validation_fraction",),
+    }
+    for name, others in excluded.items():
+        for other in others if name in flags else ():
+            flags.pop(other, None)
+    if kind == "lmdb":
+        flags.pop("language", None)
+    if job == "finetune" and set(_PADDED) & set(flags):
+        flags["max_seq_length"] = 48
+    if "format" in flags:
+        formats = {flags["format"], chance.choice(list(FORMATS))}
+        if job in ("finetune", "squad", "dialog") or {"with_labels", "keep_loss_mask"} & set(flags):
+            formats = formats - _ONLY_IDS or {"mindrecord"}
+        flags["format"] = ",".join(sorted(formats))
+
+
+def _record(job, flags, kind, number, chance):
+    """Each gives other rows than any other, however it is cut."""
+    words = " ".join(chance.choices(["red", "green", "blue", "naïve"], k=chance.randint(1, 12)))
+    ids = [number, *chance.choices(range(50_000), k=chance.randint(1, 30))]
+    if kind == "lmdb":
+        if "keep_loss_mask" in flags:
+            return ids, [1] * len(ids)
+        return {flags["ids_field"]: ids}
+    if job in ("tfrecord", "convert"):
+        is_bare = _ONLY_IDS & set(flags.get("format", "").split(",")) and "columns" not in flags
+        return {"input_ids": ids} | ({} if is_bare else {"label": [number]})
+    if job == "finetune":
+        return {
+            flags.get("context_field", "context"): f"{number} {words}",
+            flags.get("completion_field", "completion"): f"{number + 1}",
+        }
+    if job == "dialog":
+        return {"context": ["Well?", words], "knowledge": words, "target": f"{number}"}
+    if job == "squad":
+        return {
+            "id": f"q{number}",
+            "question": "Which number is it?",
+            "context": f"{number} {words} {words}",
+            "answers": {"text": [f"{number}"], "answer_start": [0]},
+        }
+    return {flags.get("text_field", "text"): f"{number} {words}"}
+
+
+def _json_lines(records):
+    return "".join(f"{json.dumps(one) if one else '{cut'}\n" for one in records).encode()
+
+
+def _write_text(path, records):
+    lines = (next(iter(one.values())).encode() if one else b"caf\xe9" for one in records)
+    path.write_bytes(b"\n".join(lines))
+
+
+def _write_parquet(path, records):
+    pq.write_table(pa.Table.from_pylist([one or {} for one in records]), path, row_group_size=16)
+
+
+def _write_tfrecord(path, records):
+    """By hand, since TensorFlow takes longer to load than all the cases take to run."""
+
+    def with_crc(content):
+        crc = google_crc32c.value(content)
+        return content + (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+
+    def example(record):
+        lists = {name: field(1, b"".join(map(varint, ids))) for name, ids in record.items()}
+        return field(1, b"".join(entry(name, 3, body) for name, body in lists.items()))
+
+    contents = [example(one) if one else b"\x0a\x7fcut" for one in records]
+    framed = (with_crc(len(one).to_bytes(8, "little")) + with_crc(one) for one in contents)
+    path.write_bytes(b"".join(framed))
+
+
+_WRITERS = {
+    "jsonl": lambda path, records: path.write_bytes(_json_lines(records)),
+    "jsonl.gz": lambda path, records: path.write_bytes(gzip.compress(_json_lines(records))),
+    "txt": _write_text,
+    "parquet": _write_parquet,
+    "tfrecord": _write_tfrecord,
+    "lmdb": lambda path, records: write_lmdb(
+        path, {key: one or ([],) for key, one in enumerate(records)}
+    ),
+}
