@@ -1,13 +1,14 @@
 """How a command ends: a status, and a few lines for any failure that the user can mend."""
 
 import errno
+import logging
 import os
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from beam_jobs.cli.console import notify
@@ -42,7 +43,8 @@ def status_of(command: Callable[[], int], program: str, *, is_ours: bool = True)
         if handler is not signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
-        return _explained(command, program, is_ours)
+        with _telling_of_waits():
+            return _explained(command, program, is_ours)
     except _Stopped as stop:
         notify(f"Stopped by {signal.Signals(stop.number).name}. The same command resumes.")
         return 128 + stop.number
@@ -57,6 +59,25 @@ def exit_at_once(status: int) -> NoReturn:
         with suppress(OSError):
             stream.flush()
     os._exit(status)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notify(record.getMessage())
+
+
+@contextmanager
+def _telling_of_waits() -> Iterator[None]:
+    """The runners quieten the root logger, and a wait for a store must not look like a hang."""
+    logger, handler = logging.getLogger("trainshards.storage"), _Notices()
+    logger.setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
 
 
 def _stop(number: int, _: object) -> None:

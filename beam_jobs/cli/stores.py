@@ -27,4 +27,5 @@ def configure_stores(given: Mapping[str, Any]) -> None:
     if given.get("s3_disable_ssl") or given.get("aws_disable_ssl"):
         s3["use_ssl"] = False
     gcs = GCS(os.environ.get("STORAGE_EMULATOR_HOST"), anonymous=bool(given.get("no_auth")))
-    use_stores(gcs, S3(tuple(sorted(s3.items()))))
+    style = {"addressing_style": chosen} if (chosen := given.get("s3_addressing_style")) else {}
+    use_stores(gcs, S3(tuple(sorted(s3.items())), **style))

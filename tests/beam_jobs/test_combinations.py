@@ -62,7 +62,8 @@ def test_a_stop_changes_no_byte_and_the_counts_add_up(tmp_path, monkeypatch, see
         stopped.append(tmp_path / "strict")
     # One of the runs that resume is killed in its turn.
     twice = stopped.pop(chance.randrange(len(stopped)))
-    stopped.append(chance.choice(list(run_with_kills(case.job, lenient, twice, chance).values())))
+    again = list(run_with_kills(case.job, lenient, twice, chance).values())
+    stopped += chance.sample(again, min(1, len(again)))  # none if nothing was left to do
     assert contents_of(twice) == expected
     for output in stopped:
         if (output / "manifest.json").exists():

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ import pyarrow as pa
 from trainshards.core.arrays import Array
 from trainshards.storage.locations import Location
 from trainshards.storage.objects import ObjectPath
+from trainshards.storage.retries import giving_up_at
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,11 +35,18 @@ def for_each(place: Location, function: Callable[[T], R], items: Iterable[T]) ->
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Keeps the order of the items. The first error cancels those not yet started."""
+    """Keeps the order of the items. The first error cancels those that wait to start or retry."""
+    ended = threading.Event()
+
+    def work(item: T) -> R:
+        with giving_up_at(ended):
+            return function(item)
+
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         try:
-            return list(pool.map(function, items))
+            return list(pool.map(work, items))
         finally:
+            ended.set()
             pool.shutdown(cancel_futures=True)
 
 

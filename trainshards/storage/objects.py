@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trainshards.core.errors import JobError
+from trainshards.storage.failures import Failure
+from trainshards.storage.retries import has_answered
 from trainshards.storage.stores import ObjectInfo, Store
 
 _ERRNOS = {404: errno.ENOENT, 416: errno.ENOENT, 412: errno.EEXIST}
@@ -73,10 +75,10 @@ class ObjectPath:
                     if shallow or not entry.key.endswith("/"):  # consoles mark folders so
                         yield entry._replace(key=entry.key.removeprefix(self._prefix))
         except FileNotFoundError as error:
-            raise JobError(f"The bucket {replace(self, key='')} does not exist.") from error
+            raise self._no_bucket() from error
 
     def read_bytes(self, span: range | None = None) -> bytes:
-        """The whole object, or the bytes in `span`, in one request."""
+        """The whole object, or the bytes in `span`."""
         with self._request():
             return self.store.read(self.bucket, self.key, span) if span != range(0) else b""
 
@@ -86,13 +88,13 @@ class ObjectPath:
 
     def write_bytes(self, content: bytes, *, only_new: bool = False) -> None:
         """With `only_new`, an existing object raises FileExistsError."""
-        with self._request():
+        with self._request(creates=True):
             self.store.write(self.bucket, self.key, content, only_new=only_new)
 
     def upload(self, source: Path) -> None:
         """Stores a local file here, whole or not at all."""
-        with open(source, "rb") as file, self._request():
-            self.store.upload(self.bucket, self.key, file, source.stat().st_size)
+        with self._request(creates=True):
+            self.store.upload(self.bucket, self.key, source)
 
     def copy_to(self, target: "ObjectPath") -> None:
         """`target` must lie in the same bucket."""
@@ -109,22 +111,39 @@ class ObjectPath:
         return f"{self.key}/" if self.key else ""
 
     @contextmanager
-    def _request(self) -> Iterator[None]:
-        """The clients have retried by the time they raise, and their errors share no base."""
+    def _request(self, *, creates: bool = False) -> Iterator[None]:
+        """The store has tried again by the time it raises. The clients' errors share no base."""
         try:
             yield
         except ImportError as error:
             install = f'pip install "beam-jobs[{self.store.extra}]"'
             raise JobError(f"{self} needs a client for its store: {install}") from error
-        except MemoryError:
+        except (MemoryError, JobError):
             raise
         except Exception as error:
-            if number := _ERRNOS.get(self.store.status_of(error) or 0):
+            if isinstance(error, OSError) and error.filename:  # of a local file
+                raise
+            failure = self.store.failure_of(error)
+            if not failure.may_pass and (number := _ERRNOS.get(failure.status or 0)):
+                if creates and number == errno.ENOENT:
+                    raise self._no_bucket() from error
                 raise OSError(number, os.strerror(number), str(self)) from error
-            raise JobError(
-                f"A request for {self} failed: {str(error).strip()[:300]}\n"
-                "Check the credentials and the network, then run the same command again."
-            ) from error
+            problem = f"A request for {self} failed: {failure.cause}."
+            raise JobError("\n".join(filter(None, [problem, *self._advice(failure)]))) from error
+
+    def _advice(self, failure: Failure) -> Iterator[str]:
+        if failure.is_about_credentials:
+            yield "Check the credentials, and that they allow this."
+        if failure.may_pass and has_answered(self.store):
+            yield "Trying again did not help. Once the store is back, the same command resumes."
+        elif failure.may_pass:
+            yield self.store.endpoint_advice() or "Check the network."
+        elif failure.status:
+            yield self.store.endpoint_advice()
+
+    def _no_bucket(self) -> JobError:
+        problem = f"The bucket {replace(self, key='')} does not exist."
+        return JobError(f"{problem}\n{self.store.endpoint_advice()}".rstrip())
 
 
 class _Reader(io.RawIOBase):

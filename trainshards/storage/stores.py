@@ -2,7 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import BinaryIO, ClassVar, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from trainshards.storage.failures import Failure
+from trainshards.storage.retries import note_answer
 
 
 class ObjectInfo(NamedTuple):
@@ -14,14 +18,26 @@ class ObjectInfo(NamedTuple):
 
 
 class Store(ABC):
-    """Holds settings and no connection, so it travels to workers inside a path."""
+    """Holds settings and no connection, so it travels to workers inside a path.
+
+    Each operation is tried again while its failure may pass, and then raises the client's error.
+    """
 
     scheme: ClassVar[str]
     extra: ClassVar[str]  # of this package, which installs the client
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker that starts during an outage waits it out: its driver has tried the endpoint."""
+        vars(self).update(state)
+        note_answer(self)
+
     @abstractmethod
-    def status_of(self, error: Exception) -> int | None:
-        """The HTTP status behind one of the client's errors."""
+    def failure_of(self, error: Exception) -> Failure:
+        """What one of the client's errors means."""
+
+    @abstractmethod
+    def endpoint_advice(self) -> str:
+        """What to check if the requests may be going to the wrong place. It can be empty."""
 
     @abstractmethod
     def stat(self, bucket: str, key: str) -> ObjectInfo:
@@ -33,14 +49,14 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, bucket: str, key: str, span: range | None) -> bytes:
-        """The bytes in `span`, or with None the whole object."""
+        """The bytes in `span`, or with None the whole object, all from one version of it."""
 
     @abstractmethod
     def write(self, bucket: str, key: str, content: bytes, *, only_new: bool) -> None:
         """For small objects. With `only_new`, an existing one raises the client's 412."""
 
     @abstractmethod
-    def upload(self, bucket: str, key: str, file: BinaryIO, size: int) -> None:
+    def upload(self, bucket: str, key: str, source: Path) -> None:
         """Streams a file of any size, and replaces what is there."""
 
     @abstractmethod

@@ -10,7 +10,6 @@ import pytest
 
 import trainshards
 from beam_jobs.__main__ import JOBS
-from tests.support import servers
 from tests.support.every_job import assert_same_shards, flags_for
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
 from tests.support.jobs import command, command_line, run
@@ -30,15 +29,6 @@ from trainshards.storage.objects import ObjectPath
 from trainshards.storage.s3 import S3
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def moto():
-    port = servers.free_port()
-    with servers.serving(port, "moto.server", "-H", servers.LOOPBACK, "-p", port):
-        endpoint = f"http://{servers.LOOPBACK}:{port}"
-        S3((("endpoint_url", endpoint),))._client.create_bucket(Bucket="bucket")
-        yield endpoint
 
 
 @pytest.fixture
