@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import trainshards
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl, write_lmdb
 from tests.support.jobs import run
 from tests.support.outputs import (
@@ -281,3 +282,17 @@ def test_integers_are_never_rounded_to_join_floats(tmp_path, out):
         pq.write_table(pa.table({"x": [value]}), tmp_path / f"{name}.parquet")
     with pytest.raises(JobError, match="floats would round"):
         run("convert", input=tmp_path / "*.parquet", output=out, format="parquet")
+
+
+@pytest.mark.parametrize("format", GENERAL)
+def test_an_array_may_vary_in_an_inner_dimension(tmp_path, out, format):
+    arrays = [np.arange(4 * n, dtype=np.float32).reshape(2, n, 2) for n in range(1, 9)]
+    path = write_lmdb(tmp_path / "in", {n: {"x": list(array)} for n, array in enumerate(arrays)})
+    run("convert", input=path, output=out, format=format)
+    assert [row["x"].tolist() for row in trainshards.open(out)] == [a.tolist() for a in arrays]
+
+
+def test_an_array_that_varies_in_two_dimensions_is_named(tmp_path, out):
+    path = write_lmdb(tmp_path / "in", {n: {"x": np.ones((n + 1, n + 2))} for n in range(9)})
+    with pytest.raises(JobError, match="may vary in one dimension"):
+        run("convert", input=path, output=out, format="parquet")

@@ -207,7 +207,10 @@ def concatenated(tables: list[pa.Table]) -> pa.Table:
         ]
         held = [_common_type([table[c.name].type for table in tables], c) for c in columns]
         schema = pa.schema([c.field(kind) for c, kind in zip(columns, held, strict=True)])
-        tables = [table.cast(schema) for table in tables]
+        try:
+            tables = [table.cast(schema) for table in tables]
+        except pa.ArrowInvalid as error:
+            raise JobError(f"A column has types that no one type holds: {error}") from error
     return pa.concat_tables(tables)
 
 

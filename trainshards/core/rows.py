@@ -1,6 +1,7 @@
 """Turns dicts, one per row, into a chunk and back."""
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, is_list
+from trainshards.core.arrays import Array, Ragged, holds, is_list
 from trainshards.core.chunk import Chunk, Places, Reject
 from trainshards.core.columns import UNKNOWN, Column, as_declared, columns_of, make_table
 from trainshards.core.conventions import with_usual_roles
-from trainshards.core.errors import BadRecordError
+from trainshards.core.errors import BadRecordError, JobError
 
 Row = Mapping[str, Any]
 
@@ -59,37 +60,84 @@ def usual_names(sample: Sequence[Row]) -> list[str]:
 
 
 def usual_column(name: str, sample: Sequence[Row]) -> Column | None:
-    """JSON writes a whole float as an integer, so more than a stray float makes it floats."""
-    columns: Counter[Column] = Counter()
+    """The type that most rows have there, widened for more than a stray one that differs."""
+    cells = []
     for row in sample[:_SAMPLE_ROWS]:
         with suppress(BadRecordError):
-            columns[_parse(name, row.get(name))[0]] += 1
+            cells.append(_parse(name, row.get(name)))
+    columns = Counter(column for column, _ in cells)
     usual = max(columns, key=lambda c: (c.dtype != UNKNOWN, columns[c]), default=None)
-    floats = [c for c in columns if _kind(c) == "f" and usual and c.shape == usual.shape]
-    is_mixed = (
-        usual and usual.is_integer and 100 * sum(columns[c] for c in floats) > columns.total()
-    )
-    return floats[0] if is_mixed else usual
+    if usual is None or not usual.is_number:
+        return usual
+    # JSON writes a whole float as an integer, and a small hash as it does a signed number.
+    floats = [c for c in columns if _kind(c) == "f" and c.shape == usual.shape]
+    if usual.is_integer and 100 * sum(columns[c] for c in floats) > len(cells):
+        usual = floats[0]
+    elif usual.is_integer and any(column.dtype == "uint64" for column in columns):
+        is_signed = any(c.is_integer and value.min(initial=0) < 0 for c, value in cells)
+        usual = replace(usual, dtype="int64" if is_signed else "uint64")
+    if len(usual.shape) < 2:
+        return usual
+    shapes = [value.shape for c, value in cells if len(c.shape) == len(usual.shape)]
+    return replace(usual, shape=_inner_shape(shapes) or usual.shape)
+
+
+def _inner_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | None:
+    """The shape of arrays that vary in one dimension, unless that is the first."""
+    commonest = [Counter(sizes).most_common(1)[0] for sizes in zip(*shapes, strict=True)]
+    shape = tuple(size if 100 * count >= 99 * len(shapes) else -1 for size, count in commonest)
+    return shape if shape.count(-1) == 1 and shape[0] > 0 and 0 not in shape else None
+
+
+def why_unusable(name: str, sample: Sequence[Row]) -> str:
+    """For a field that `usual_column` finds no type for: what is wrong with its first value."""
+    try:
+        _parse(name, next((row[name] for row in sample if row.get(name) is not None), None))
+    except BadRecordError as error:
+        return str(error)
+    return f"field {name!r} is missing or null"
 
 
 def parse_row(row: Row, columns: Sequence[Column], *, allow_others: bool) -> tuple[Any, ...]:
     """Gives a row for `table_from_parsed`. Numbers may widen, but only within their kind."""
-    cells = tuple(_parse(column.name, row.get(column.name)) for column in columns)
-    for usual, (found, value) in zip(columns, cells, strict=True):
-        if found != usual and not _fits(found, value, usual):
-            raise BadRecordError(f"field {usual.name!r} is not {usual.describe()}, as in others")
+    cells = [_parse(column.name, row.get(column.name)) for column in columns]
+    for place, (usual, (found, value)) in enumerate(zip(columns, cells, strict=True)):
+        if found != usual:
+            cells[place] = _fitted(found, value, usual), value
     if len(row) > len(cells) and not allow_others:
         other = next(name for name in row if all(name != column.name for column in columns))
         raise BadRecordError(f"the record has a field that most lack, {str(other)[:80]!r}")
-    return cells
+    return tuple(cells)
 
 
-def _fits(found: Column, value: Any, usual: Column) -> bool:
-    if len(found.shape) != len(usual.shape) or found.shape[1:] != usual.shape[1:]:
-        return False
-    if (_kind(found), _kind(usual)) == ("i", "f"):
-        return bool(np.all((value >= -(2**53)) & (value <= 2**53)))
-    return UNKNOWN in (found.dtype, usual.dtype) or _kind(found) == _kind(usual)
+def _fitted(found: Column, value: Any, usual: Column) -> Column:
+    """The type of a cell that is not the usual one. Raises BadRecordError if they do not mix."""
+    if len(found.shape) == len(usual.shape) > 1:
+        if any(size not in (-1, own) for size, own in zip(usual.shape, value.shape, strict=True)):
+            raise BadRecordError(
+                f"field {usual.name!r} is not {usual.describe()}, as in others; an array may vary "
+                "in one dimension, so pad the rest, or leave it out with `columns`"
+            )
+        found = replace(found, shape=usual.shape)
+    kinds = _kind(found), _kind(usual)
+    if kinds == ("i", "f"):
+        fits = _floats_hold(value)
+    elif kinds == ("i", "i") and (found.dtype == "uint64") != (usual.dtype == "uint64"):
+        fits = holds("uint64" if usual.dtype == "uint64" else "int64", *_bounds(value))
+        found = replace(found, dtype="uint64" if usual.dtype == "uint64" else "int64")
+    else:
+        fits = UNKNOWN in kinds or kinds[0] == kinds[1]
+    if not fits or len(found.shape) != len(usual.shape):
+        raise BadRecordError(f"field {usual.name!r} is not {usual.describe()}, as in others")
+    return found
+
+
+def _bounds(integers: Array) -> tuple[int, int]:
+    return int(integers.min(initial=0)), int(integers.max(initial=0))
+
+
+def _floats_hold(integers: Array) -> bool:
+    return max(map(abs, _bounds(integers))) <= 2**53
 
 
 def _kind(column: Column) -> str:
@@ -160,16 +208,36 @@ def _numbers(name: str, value: Any) -> Array:
         array = np.asarray(value)
     except ValueError:
         raise BadRecordError(f"field {name!r} holds lists of uneven length") from None
-    if array.dtype.kind not in "biuf":
+    # NumPy makes floats or objects of integers that share no type.
+    if array.dtype.kind == "O" or (
+        array.dtype == np.float64
+        and isinstance(value, list | tuple)
+        and (np.abs(array) >= 2**53).any()
+    ):
+        array = _exactly(name, np.asarray(value, object))
+    if array.dtype.kind not in "biuf" or array.itemsize > 8:
         raise BadRecordError(f"field {name!r} is not numbers, a string or bytes")
-    is_rounded = (
-        array.dtype.kind == "f"
-        and isinstance(value, list)
-        and np.abs(array).max(initial=0) >= 2**53
-    )
-    if is_rounded and array.tolist() != value:
-        raise BadRecordError(f"field {name!r} holds integers that no one type holds")
     return array
+
+
+def _exactly(name: str, objects: Array) -> Array:
+    """Gives numbers a type that changes none of them. Other objects stay as they are."""
+    items = [
+        item.item() if isinstance(item, np.generic | np.ndarray) and not item.ndim else item
+        for item in objects.flat
+    ]
+    if not all(isinstance(item, int | float) for item in items):
+        return objects
+    integers = [item for item in items if isinstance(item, int)]
+    if len(integers) == len(items):
+        for dtype in ("int64", "uint64"):
+            if holds(dtype, min(items, default=0), max(items, default=0)):
+                return np.array(items, dtype).reshape(objects.shape)
+    if all(abs(item) <= sys.float_info.max and float(item) == item for item in integers):
+        return np.array(items, np.float64).reshape(objects.shape)
+    raise BadRecordError(
+        f"field {name!r} holds numbers that no one type of 64 bits holds; write them as strings"
+    )
 
 
 def table_from_parsed(rows: Sequence[Sequence[tuple[Column, Any]]]) -> pa.Table:
@@ -178,5 +246,10 @@ def table_from_parsed(rows: Sequence[Sequence[tuple[Column, Any]]]) -> pa.Table:
 
 
 def _build_column(cells: Sequence[tuple[Column, Any]]) -> tuple[Column, pa.Array]:
-    column = reduce(Column.merged, dict.fromkeys(column for column, _ in cells))
+    kinds = dict.fromkeys(column for column, _ in cells)
+    column = reduce(Column.merged, kinds)
+    if len(kinds) > 1 and not all(
+        _floats_hold(value) for own, value in cells if own.is_integer and not column.is_integer
+    ):
+        raise JobError(f"Column {column.name!r} has floats, and integers that floats would round.")
     return column, _as_array(column, [value for _, value in cells])

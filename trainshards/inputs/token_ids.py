@@ -18,6 +18,8 @@ def as_integers(numbers: Array) -> Array:
         raise BadRecordError("a value is a fraction, NaN or infinite")
     if numbers.size and max(int(numbers.max()), -int(numbers.min())) >= 2**63:
         raise BadRecordError("an id does not fit 64 bits")
+    if numbers.dtype == np.float64 and np.abs(numbers).max(initial=0) >= 2**53:
+        raise BadRecordError("an id is among floats, and too large for them to hold exactly")
     return numbers.astype(np.int64)
 
 

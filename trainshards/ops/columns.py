@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from trainshards.core.arrays import contiguous
+import numpy as np
+
+from trainshards.core.arrays import contiguous, numbers_in
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     IGNORED_LABEL,
@@ -75,8 +77,14 @@ class Rounding:
     """Rounds 64-bit floats to 32 bits."""
 
     def __call__(self, chunk: Chunk) -> Chunk:
-        """A value beyond the range of float32 becomes infinite."""
+        """Rejects a record with a value beyond float32's range, which would become infinite."""
         wide = [column for column in columns_of(chunk.table) if column.dtype == "float64"]
+        for column in wide:
+            rows = numbers_in(chunk.table[column.name])
+            with np.errstate(over="ignore"):
+                overflows = np.isinf(rows.values.astype(np.float32)) & np.isfinite(rows.values)
+            reason = f"{column.name!r} holds a number beyond the range of 32-bit floats"
+            chunk = chunk.rejecting(rows.rows_with(overflows), reason)
         narrow = [replace(column, dtype="float32") for column in wide]
         rounded = {
             c: contiguous(chunk.table[c.name]).cast(c.arrow_type, safe=False) for c in narrow

@@ -16,6 +16,7 @@ from trainshards.core.arrays import (
     take_rows,
 )
 from trainshards.core.columns import RAGGED, UNKNOWN, Column, make_table
+from trainshards.core.errors import JobError
 from trainshards.formats.tfrecord import wire
 from trainshards.formats.tfrecord.features import BYTES, FLOATS, INTEGERS, NO_KIND, Features
 
@@ -145,7 +146,14 @@ def _list_body(column: Column, array: pa.Array) -> list[Ragged]:
         return [Ragged(values.values, values.offsets[offsets])]
     numbers = flat.to_numpy(zero_copy_only=False)
     if kind_of(column) == FLOATS:
-        packed = Ragged(numbers.astype("<f4").view(np.uint8), offsets * 4)
+        floats = numbers.astype("<f4")
+        # Only now is it known that a chunk of integers shares its column with floats.
+        if numbers.dtype.kind in "iu" and (floats != numbers).any():
+            raise JobError(
+                f"Column {column.name!r} has floats, and integers that TFRecord's 32-bit floats "
+                "would round.\nChoose another format, such as parquet."
+            )
+        packed = Ragged(floats.view(np.uint8), offsets * 4)
     else:
         numbers = numbers.view(np.uint8) if numbers.dtype == bool else numbers
         packed = wire.encode_varints(Ragged(numbers, offsets))

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,10 @@ from trainshards.inputs.records.parser import NOT_UNICODE
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _LONGEST_LITERAL = 16  # an error this near the end of the buffer may only mean that it ends
+_DIGITS_AS_ZEROS = bytes(
+    48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256)
+)
+_LONG_INTEGER = b" " + b"0" * 19
 
 
 def parse_json(data: bytes) -> Any:
@@ -19,18 +24,38 @@ def parse_json(data: bytes) -> Any:
     import orjson  # reading shards does not need it
 
     try:
-        return orjson.loads(data)
+        value = orjson.loads(data)
+        if not _may_be_rounded(value, data):
+            return value
     except orjson.JSONDecodeError:
         pass
     # orjson refuses NaN, which Python writes, and the byte order mark of a file that was appended.
     try:
-        return json.loads(data.decode("utf-8-sig"))
+        return _DECODER.decode(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise BadRecordError(NOT_UNICODE) from None
     except RecursionError:
         raise BadRecordError("the JSON is nested too deeply") from None
     except ValueError as error:
         raise BadRecordError("the line is not valid JSON") from error
+
+
+def _may_be_rounded(value: Any, data: bytes) -> bool:
+    """orjson makes a float of an integer beyond 64 bits. Records of text are not searched."""
+    for field in value.values() if type(value) is dict else (value,):
+        if type(field) is not str and (
+            type(field) is list or (type(field) is float and abs(field) >= 2**63)
+        ):
+            return _LONG_INTEGER in data.translate(_DIGITS_AS_ZEROS)
+    return False
+
+
+def _as_float(text: str) -> float | int:
+    """A number such as 1e999 is not to pass for infinity, so it becomes one that no type holds."""
+    return number if math.isfinite(number := float(text)) else 2**1024
+
+
+_DECODER = json.JSONDecoder(parse_float=_as_float)
 
 
 class JsonStream:
@@ -42,7 +67,7 @@ class JsonStream:
     def __init__(self, blocks: Iterator[bytes], path: str) -> None:
         self._texts = codecs.iterdecode(blocks, "utf-8", "surrogateescape")
         self._path = path
-        self._decode = json.JSONDecoder().raw_decode
+        self._decode = _DECODER.raw_decode
         self._text, self._position, self._lines_dropped = "", 0, 0
 
     def __iter__(self) -> Iterator[tuple[Any, int]]:

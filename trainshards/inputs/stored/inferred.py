@@ -10,7 +10,13 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
-from trainshards.core.rows import parse_row, table_from_parsed, usual_column, usual_names
+from trainshards.core.rows import (
+    parse_row,
+    table_from_parsed,
+    usual_column,
+    usual_names,
+    why_unusable,
+)
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.parser import Fields, Parser
 
@@ -41,8 +47,8 @@ class InferredParser(Parser):
         for name in wanted:
             if (column := usual_column(name, sample)) is None:
                 raise JobError(
-                    f"In the first records of {path}, field {name!r} is not numbers, strings or "
-                    "bytes, or a list of those.\n`columns` selects the others."
+                    f"In the first records of {path}, {why_unusable(name, sample)}.\n"
+                    "`columns` selects the others."
                 )
             columns.append(column)
         return cls(tuple(columns), bool(names))
