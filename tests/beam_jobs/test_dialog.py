@@ -3,14 +3,20 @@ import shutil
 
 import apache_beam as beam
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import hf_hub_download
 
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, new_pipeline, run
+from tests.support.memory import capped
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of
 from tests.support.tokenizers import BERT, T5, reference_ids
+from trainshards.core.errors import BadRecordError
 from trainshards.errors import JobError, UsageError
+from trainshards.tasks.dialog import features, parser
+from trainshards.tasks.dialog.parser import DialogParser
 from transforms import DictsToChunks, ReadDialogs, TokenizeDialog, WriteToParquet
 
 pytestmark = pytest.mark.slow
@@ -185,7 +191,7 @@ def test_the_transforms(convert, tmp_path):
 
 
 def test_what_one_side_says_in_a_row_is_one_turn(convert):
-    said = [("user", "a"), ("assistant", None), ("tool", "b"), ("Assistant", "c")]
+    said = [("user", "a"), ("assistant", None), ("user", "b"), ("Assistant", "c")]
     messages = [{"role": role, "content": content} for role, content in said]
     assert convert({"messages": messages}) == convert({"context": "a b", "target": "c"})
 
@@ -203,3 +209,81 @@ def test_a_bare_cased_vocabulary_keeps_its_case(convert, tmp_path):
         6,
         3,
     ]
+
+
+def chat(*said, keys=("role", "content")):
+    return [dict(zip(keys, pair, strict=True)) for pair in zip(said[::2], said[1::2], strict=True)]
+
+
+def parsed(record):
+    return DialogParser(512).rows(record, "")
+
+
+def test_other_names_of_the_two_sides_are_known_and_strangers_are_rejected():
+    messages = chat("human", "q1", "gpt", "a1", "user", "q2", "assistant", "a2")
+    assert parsed({"messages": messages}) == [(["q1"], "", "a1"), (["q1", "a1", "q2"], "", "a2")]
+    with pytest.raises(BadRecordError, match="the role 'narrator' is unknown"):
+        parsed({"messages": chat("user", "q", "narrator", "x", "assistant", "a")})
+
+
+def test_tool_output_is_knowledge_until_the_user_speaks():
+    messages = [
+        *chat("system", "be kind", "user", "weather?"),
+        {"role": "assistant", "tool_calls": [{}]},
+        *chat("tool", "sunny", "assistant", "It is sunny", "user", "thanks", "assistant", "sure"),
+    ]
+    assert parsed({"messages": messages}) == [
+        (["weather?"], "be kind sunny", "It is sunny"),
+        (["weather?", "It is sunny", "thanks"], "be kind", "sure"),
+    ]
+
+
+def test_sharegpt_as_json_and_parquet(convert, tmp_path):
+    said = ("human", "a", "function_call", "{}", "observation", "e", "gpt", "b")
+    record = {"system": "d", "conversations": chat(*said, keys=("from", "value"))}
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "in.parquet")
+    expected = convert({"context": "a", "knowledge": "d e", "target": "b"})
+    assert convert(record) == convert(input=tmp_path / "in.parquet") == expected
+
+
+def test_lcccs_lists_of_turns(convert, tmp_path, out):
+    turns, path = ["a", "b", "c"], tmp_path / "lccc.json"
+    expected = convert({"context": "a", "target": "b"}, {"context": ["a", "b"], "target": "c"})
+    assert convert({"dialog": turns}) == expected
+    path.write_text(json.dumps([turns], indent=1))
+    assert convert(input=path) == expected
+    path.write_text(json.dumps({"valid": [["d", "e"]], "train": [turns]}))
+    assert convert(input=path, valid_data_path=shutil.copy(path, tmp_path / "v.json")) == expected
+    assert [row["labels"] for row in rows_of(out, split="validation")] == [[E, SEP]]
+
+
+def test_shared_texts_give_the_same_rows(convert, monkeypatch, out):
+    said = [one for n in range(30) for one in (("user", "assistant")[n % 2], f"turn {n % 7}")]
+    records = [{"messages": chat("system", "d", *said)}, TURN | {"context": " "}, TURN] * 4
+    flags = {"max_reject_fraction": 0.5, "shuffle_seed": 1}
+    expected = convert(*records, **flags), manifest_of(out)["counts"]
+    monkeypatch.setattr(parser, "_MAX_PLAIN_CHARACTERS", 0)
+    monkeypatch.setattr(features, "_TURNS_AT_ONCE", 70)
+    shutil.rmtree(out)
+    assert (convert(*records, **flags), manifest_of(out)["counts"]) == expected
+
+
+def test_a_chat_of_10000_messages_under_a_cap(tmp_path, out):
+    said = [one for n in range(10_000) for one in (("user", "gpt")[n % 2], f"{n} " + "word " * 40)]
+    path = write_jsonl(tmp_path / "in", [{"messages": chat("system", "know " * 30_000, *said)}])
+    status, output = capped("dialog", 800, input=path, tokenizer=BERT, output=out)
+    assert status == 0, output
+    assert manifest_of(out)["counts"]["rows_written"] == 5000
+
+
+@pytest.mark.parametrize(
+    ("messages", "reason"),
+    [
+        (["a"] * 30_001, "over 30,000 messages"),
+        (chat("assistant", "a" * 200) * 10_000, "grows with so many replies"),
+        (chat("user", "a", "system", "b" * 200, "assistant", "c") * 3000, "grows with so many"),
+    ],
+)
+def test_a_chat_past_a_limit_is_rejected(messages, reason):
+    with pytest.raises(BadRecordError, match=reason):
+        parsed({"messages": messages})

@@ -1,6 +1,8 @@
 import hashlib
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.inputs import write_jsonl
@@ -117,3 +119,17 @@ def test_other_field_names_and_an_empty_text(tmp_path):
     flags = {"context_field": "q", "completion_field": "a", "max_reject_fraction": 0.5}
     run("finetune", input=path, output=tmp_path / "out", tokenizer=GPT2, add_eos=True, **flags)
     assert rows_of(tmp_path / "out") == [{"context": [64], "completion": [275, 50256]}]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize("given", ["", "2, 3"])
+def test_an_alpaca_input_that_is_left_out_is_warned_of(tmp_path, suffix, given):
+    records = [{"instruction": [1], "input": text, "output": [2]} for text in ("", given)]
+    path = write_jsonl(tmp_path / f"in.{suffix}", records)
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist(records), path)
+    fields = {"context_field": "instruction", "completion_field": "output"}
+    run("finetune", input=path, output=tmp_path / "out", **fields)
+    notices = manifest_of(tmp_path / "out")["notices"]
+    assert ["'input', which was left out" in notice for notice in notices] == [True] * bool(given)
+    assert rows_of(tmp_path / "out") == [{"context": [1], "completion": [2]}] * 2

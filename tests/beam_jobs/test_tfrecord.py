@@ -58,7 +58,7 @@ def test_bert_records_give_the_originals_rows(real_data, mindspore, out):
 
 @pytest.mark.parametrize("per_file", [{}, {"per_file": True}])
 def test_every_row_once_whatever_the_names(tmp_path, out, convert, per_file):
-    names = ["a.tfrecord", "b", "sub/b", "x.tfrecord-00000-of-00002", "x.tfrecord_00001"]
+    names = ["a.tfrecord", "b", "sub/b", "x.tfrecord-00000-of-00001", "x.tfrecord_00001"]
     for number, name in enumerate(names):
         write_tfrecord(tmp_path / "in" / name, records(3, 3 * number))
     (tmp_path / "in/notes.txt").write_text("x^ is how zlib starts, and this is text")

@@ -63,7 +63,9 @@ def check_numbers(listing: Listing, read: Iterable[str]) -> list[str]:
             problem = _problem(pattern, _HASH.sub("-*", missing), present[family], first.total)
             if first.total or _SHARD_NAME.search(first.before + first.number):
                 raise JobError(f"{problem}\n{NAME_THEM}")
-            notices.append(problem)
+            # Numbers that lie far apart, such as sizes, are no series.
+            if max(present[family]) - min(present[family]) < 2 * len(present[family]):
+                notices.append(problem)
     return notices[:1]
 
 

@@ -222,6 +222,8 @@ def _common_type(kinds: list[pa.DataType], column: Column) -> pa.DataType:
 
 
 def _dtype_name(element: pa.DataType) -> str | None:
+    if pa.types.is_dictionary(element):
+        return _dtype_name(element.value_type)
     if element in (pa.string(), pa.large_string()):
         return "string"
     if element in (pa.binary(), pa.large_binary()):

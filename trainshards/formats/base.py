@@ -46,6 +46,7 @@ class Reader(ABC):
     """One open shard. Its tables' integers may be narrower than their fields declare."""
 
     rows: int
+    notices: Sequence[str] = ()  # what is left unread, worded to follow the shard's path
 
     @abstractmethod
     def sizes(self) -> Array:
@@ -124,6 +125,14 @@ class Format(ABC):
                     f"{entry.column.name!r} is {entry.column.describe()}.\n"
                     "Choose another format, such as parquet, or select `columns`."
                 )
+
+
+def foreign_layout(path: str, expected: str) -> JobError:
+    """Makes the error for another tool's file, which may be sound, whose rows cannot be indexed."""
+    return JobError(
+        f"{path} does not hold only {expected}, so it cannot be read in place.\n"
+        "Run beam-jobs convert on it, and open the output."
+    )
 
 
 def slices(table: pa.Table, size: int) -> Iterator[pa.Table]:

@@ -1,5 +1,6 @@
 """JSON Lines: an object for each row. Arrays are flat lists."""
 
+import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,11 +15,12 @@ from trainshards.core.columns import Column, columns_of
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.profile import Profile
 from trainshards.core.rows import table_from_cells
-from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
 _SCAN_BYTES = 2**24
+_SAMPLE_ROWS = 500
 
 
 class JsonLines(Format):
@@ -62,7 +64,7 @@ class JsonLines(Format):
         return (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Scans the file for line ends. Without a schema, each read infers the types anew."""
+        """Scans the file for line ends. Without a schema, the first rows give the types."""
         return _JsonLinesReader(files[0], columns)
 
 
@@ -81,19 +83,40 @@ class _JsonLinesReader(Reader):
             for start in range(0, len(self._data), _SCAN_BYTES)
         ]
         self._bounds = np.unique(np.concatenate([[0], *ends, [len(self._data)]]))
+        if columns is None:  # a blank line joins the row before it
+            is_blank = np.isin(self._data[self._bounds[:-1]], list(b"\r\n"))
+            self._bounds = self._bounds[np.append(~is_blank, True)]
         self.rows = len(self._bounds) - 1
 
     def sizes(self) -> Array:
         return np.diff(self._bounds)
 
     def take(self, indices: Array) -> pa.Table:
-        spans = zip(self._bounds[indices].tolist(), self._bounds[indices + 1].tolist(), strict=True)
         try:
-            rows = [json.loads(bytes(self._data[start:stop])) for start, stop in spans]
+            rows = self._rows(indices)
             if self._columns is None:
-                return pa.Table.from_pylist(rows)
+                return pa.Table.from_pylist(rows).select(self._schema.names).cast(self._schema)
             cells = [[row[column.name] for column in self._columns] for row in rows]
             return table_from_cells(self._columns, cells)
-        except (ValueError, TypeError, LookupError, OverflowError) as error:
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            OverflowError,
+            AttributeError,
+            pa.ArrowException,
+        ) as error:
+            if self._columns is None:
+                raise foreign_layout(str(self._path), "lines of like objects") from error
             problem = "a line near here is not a row of the schema"
             raise DamagedFileError.at(str(self._path), problem, self._bounds[indices[0]]) from error
+
+    def _rows(self, indices: Array) -> list[Any]:
+        spans = zip(self._bounds[indices].tolist(), self._bounds[indices + 1].tolist(), strict=True)
+        return [json.loads(bytes(self._data[start:stop])) for start, stop in spans]
+
+    @functools.cached_property
+    def _schema(self) -> pa.Schema:
+        """One for all reads, so that a later 1.5 is never cut to the first row's integer type."""
+        is_sampled = self._bounds[:-1][:_SAMPLE_ROWS] < _SCAN_BYTES
+        return pa.Table.from_pylist(self._rows(np.flatnonzero(is_sampled))).schema

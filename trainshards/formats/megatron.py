@@ -1,6 +1,5 @@
 """Megatron's pair of .bin and .idx files, one pair for each column."""
 
-import struct
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,14 +14,10 @@ from trainshards.core.columns import Column, make_table, token_column
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.profile import Profile
 from trainshards.formats.base import Format, Reader, Shard, slices
-from trainshards.formats.shard_files import ShardFile, ShardFolder
+from trainshards.formats.megatron_index import read_index, write_index
+from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
-MAGIC = b"MMIDIDX\0\0"
-
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
-_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
-_CODES = {name: code for code, name in _TYPES.items()}
 _SMALL_VOCABULARY = 65500  # where Megatron stops using uint16
 
 
@@ -74,7 +69,7 @@ class Megatron(Format):
                         lengths[name].append(rows.lengths.astype("<i4"))
         for name in names:
             with folder.create(f"{stems[name]}.idx") as file:
-                _write_index(file, np.concatenate(lengths[name]), dtype)
+                write_index(file, np.concatenate(lengths[name]), dtype)
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
         """Raises JobError if there are several pairs and no schema to name their columns."""
@@ -87,37 +82,14 @@ class Megatron(Format):
         return MegatronReader({c: stems[0].with_name(f"{prefix}_{c.name}") for c in columns})
 
 
-def _write_index(file: ShardFile, lengths: Array, dtype: np.dtype[np.generic]) -> None:
-    count = len(lengths)
-    file.write(_HEADER.pack(MAGIC, 1, _CODES[dtype.name], count, count + 1))
-    file.write(lengths)
-    file.write(offsets_of(lengths)[:-1] * dtype.itemsize)
-    file.write(np.arange(count + 1, dtype="<i8"))  # a document is one sequence
-
-
 class _Pair:
     def __init__(self, stem: Path) -> None:
-        index_path, data_path = Path(f"{stem}.idx"), Path(f"{stem}.bin")
-        index, data = mapped(index_path), mapped(data_path)
-        if len(index) < _HEADER.size or bytes(index[:9]) != MAGIC:
-            raise DamagedFileError.at(str(index_path), "it does not start like a Megatron index", 0)
-        _, version, code, count, documents = _HEADER.unpack_from(index.data)
-        if version != 1 or code not in _TYPES:
-            raise DamagedFileError.at(str(index_path), "its version or token type is unknown", 9)
-        # A multimodal index has one more byte for each sequence.
-        if len(index) - (_HEADER.size + 12 * count + 8 * documents) not in (0, count):
-            raise DamagedFileError.at(str(index_path), "its size disagrees with its counts", 18)
-        dtype = np.dtype(_TYPES[code])
-        self.lengths = np.frombuffer(index, "<i4", count, _HEADER.size).astype(np.int64)
-        self.offsets = offsets_of(self.lengths)
-        self.documents = documents - 1
-        stated = np.frombuffer(index, "<i8", count, _HEADER.size + 4 * count)
-        if self.lengths.min(initial=0) < 0 or (stated != self.offsets[:-1] * dtype.itemsize).any():
-            raise DamagedFileError.at(str(index_path), "its lengths and offsets disagree")
-        if len(data) != (expected := self.offsets[-1] * dtype.itemsize):
+        self.index, data = read_index(Path(f"{stem}.idx")), mapped(Path(f"{stem}.bin"))
+        self.lengths, self.offsets = self.index.lengths, offsets_of(self.index.lengths)
+        if len(data) != (expected := self.offsets[-1] * self.index.dtype.itemsize):
             problem = f"it has {len(data):,} bytes, and its index describes {expected:,}"
-            raise DamagedFileError.at(str(data_path), problem)
-        self.sequences = Ragged(data.view(dtype), self.offsets)
+            raise DamagedFileError.at(f"{stem}.bin", problem)
+        self.sequences = Ragged(data.view(self.index.dtype), self.offsets)
 
 
 class MegatronReader(Reader):
@@ -128,11 +100,13 @@ class MegatronReader(Reader):
         self.rows, *others = {len(pair.lengths) for pair in self.pairs.values()}
         if others:
             raise DamagedFileError.at(str(min(stems.values())), "its columns differ in rows")
+        if any(pair.index.has_modes for pair in self.pairs.values()):
+            self.notices = ["is multimodal. The mode of each sequence was not read."]
 
     @property
     def has_long_documents(self) -> bool:
         """Whether an index has fewer documents than sequences, so that one spans several rows."""
-        return any(pair.documents < self.rows for pair in self.pairs.values())
+        return any(pair.index.documents < self.rows for pair in self.pairs.values())
 
     def sizes(self) -> Array:
         """Adds up all columns, with tokens in their stored type."""

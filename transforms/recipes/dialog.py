@@ -33,7 +33,7 @@ class ReadDialogs(Read):
         split: str | None = None,
     ) -> None:
         require_at_least(1, max_turns=max_turns)
-        parser = DialogParser(max_turns)
+        parser = DialogParser(max_turns, split or "train")
         super().__init__(
             RecordSource(paths, parser, "none", _RECORDS_PER_CHUNK, limit=limit), split
         )

@@ -7,6 +7,8 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from tests.support.examples import entry, field, parsed, read_tfrecord, varint
+from tests.support.jobs import run
+from tests.support.outputs import rows_of
 from tests.support.tables import plain, random_rows, random_schema, write_rows
 from trainshards.core.arrays import offsets_of
 from trainshards.core.columns import Column
@@ -124,3 +126,29 @@ def test_tensorflow_reads_what_we_write(tmp_path, seed):
         return plain([{"": value}])[0][""]
 
     assert read_tfrecord([path]) == [{k: as_list(v) for k, v in row.items()} for row in rows]
+
+
+def test_tensorflows_sequence_examples_are_read(tmp_path):
+    import tensorflow as tf
+
+    steps, path = [[[1, 2], [], [-3]], [[4]], []], tmp_path / "in.tfrecord"
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for label, own in enumerate(steps):
+            example = tf.train.SequenceExample()
+            example.context.feature["label"].int64_list.value.append(label)
+            ids, scores = (example.feature_lists.feature_list[n].feature for n in ("ids", "scores"))
+            for step in own:
+                ids.add().int64_list.value.extend(step)
+                scores.add().float_list.value.append(0.5)
+            writer.write(example.SerializeToString())
+    run("convert", input=path, output=tmp_path / "out", format="jsonl")
+    assert rows_of(tmp_path / "out") == [
+        {
+            "label": [label],
+            "ids": [value for step in own for value in step],
+            "ids_lengths": list(map(len, own)),
+            "scores": [0.5] * len(own),
+            "scores_lengths": [1] * len(own),
+        }
+        for label, own in enumerate(steps)
+    ]

@@ -14,7 +14,7 @@ from trainshards.core.arrays import Array
 from trainshards.core.columns import Column, as_declared, token_column
 from trainshards.core.errors import BadRecordError, DamagedFileError
 from trainshards.core.rows import rows_from_table, table_from_cells
-from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices
 from trainshards.formats.lmdb.database import check_whole, open_database, used_bytes
 from trainshards.formats.lmdb.pickles import PickleLoader
 from trainshards.formats.lmdb.pickles.loader import load_plain
@@ -65,7 +65,7 @@ class LMDB(Format):
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
         """Without a schema, each record is read as the one column `input_ids`."""
-        return _LMDBReader(str(files[0]), columns or [token_column("input_ids")])
+        return _LMDBReader(str(files[0]), columns)
 
 
 def _pickles(table: pa.Table, columns: list[Column]) -> Iterator[bytes]:
@@ -83,9 +83,10 @@ def _pickles(table: pa.Table, columns: list[Column]) -> Iterator[bytes]:
 class _LMDBReader(Reader):
     """Holds no handle between reads, since one would not survive a fork."""
 
-    def __init__(self, path: str, columns: Sequence[Column]) -> None:
-        self._path, self._columns = path, columns
-        self._loader = PickleLoader("input_ids", keep_mask=len(columns) == 2)
+    def __init__(self, path: str, columns: Sequence[Column] | None) -> None:
+        self._is_foreign = not columns
+        self._path, self._columns = path, columns or [token_column("input_ids")]
+        self._loader = PickleLoader("input_ids", keep_mask=len(self._columns) == 2)
         with open_database(path) as database:
             check_whole(path, database)
             with database.begin() as reader:
@@ -102,6 +103,8 @@ class _LMDBReader(Reader):
             return table_from_cells(self._columns, [self._cells(value) for value in values])
         except (BadRecordError, ValueError, TypeError, LookupError) as error:
             problem = f"a row near key {indices[0]} is missing or unreadable"
+            if self._is_foreign:
+                raise foreign_layout(self._path, 'rows of ids under the keys "0" and up') from error
             raise DamagedFileError.at(self._path, problem) from error
 
     def _cells(self, value: bytes) -> Sequence[Any]:

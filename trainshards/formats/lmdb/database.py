@@ -23,8 +23,8 @@ _readers: Counter[str] = Counter()
 
 
 def is_lmdb(head: bytes) -> bool:
-    """The magic number follows the page header, which grew in LMDB 1.0."""
-    return _MAGIC in (head[16:20], head[24:28])
+    """The magic number follows the page header, which grew with 64 bits and in LMDB 1.0."""
+    return _MAGIC in (head[12:16], head[16:20], head[24:28])
 
 
 @contextmanager
@@ -90,4 +90,12 @@ def _open(path: str) -> Any:
     except lmdb.Error as error:
         if "already open" in str(error):
             raise JobError(f"{path} is open elsewhere in this process. Close it first.") from error
+        with open(path, "rb") as file:
+            is_32_bit = file.read(16)[12:] == _MAGIC
+        is_other = isinstance(error, lmdb.VersionMismatchError) or "data format v" in str(error)
+        if is_32_bit or is_other:
+            raise JobError(
+                f"{path} was written by {'a 32-bit build' if is_32_bit else 'another version'} of "
+                "LMDB.\nCopy it with mdb_dump there, and mdb_load here."
+            ) from error
         raise DamagedFileError.at(path, str(error).removeprefix(f"{path}: "), 0) from error

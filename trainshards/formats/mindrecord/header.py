@@ -8,6 +8,8 @@ from trainshards.core.columns import Column
 from trainshards.core.errors import JobError
 from trainshards.core.profile import Profile
 
+VERSIONS = ("2.0", "3.0")
+
 _STORED_TYPES = {
     **dict.fromkeys(("bool", "int8", "uint8", "int16", "uint16", "int32"), "int32"),
     **dict.fromkeys(("uint32", "int64", "uint64"), "int64"),
@@ -75,8 +77,6 @@ class Header:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Header":
         """Raises ValueError, TypeError or LookupError if this is no MindRecord header."""
-        if content["version"] not in ("2.0", "3.0"):
-            raise ValueError(f"unknown version {content['version']!r}")
         fields = content["schema"][0]["schema"]
         columns = [
             Column(name, fields[name]["type"], tuple(map(int, fields[name].get("shape", ()))))

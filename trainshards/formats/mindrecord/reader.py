@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.columns import RAGGED, make_table
-from trainshards.core.errors import DamagedFileError
+from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats.base import Reader
 from trainshards.formats.mindrecord.decode import decode_blobs, decode_raws
-from trainshards.formats.mindrecord.header import Header
+from trainshards.formats.mindrecord.header import VERSIONS, Header
 from trainshards.formats.mindrecord.packing import unpack_one
 from trainshards.storage import mapped
 
@@ -40,13 +40,24 @@ class MindRecordFile(Reader):
         with open(path, "rb") as file:
             length = int.from_bytes(file.read(8), "little")
             text = file.read(min(length, _MAX_HEADER, path.stat().st_size))
+        self._data = mapped(path)
         try:
             content = json.loads(text)
+            if content["version"] not in VERSIONS:
+                raise JobError(
+                    f"{path} is MindRecord version {content['version']}, and only "
+                    f"{' and '.join(VERSIONS)} are read.\nRead it with the MindSpore that wrote "
+                    "it, and save its rows in another format."
+                )
             self.header = Header.from_json(content)
             self.groups = _row_groups(self.header, content["page"] or [])
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+            if bytes(self._data[-7:]) == b"ENCRYPT":
+                raise JobError(
+                    f"{path} is an encrypted MindRecord file.\n"
+                    "Read it with MindSpore and its key, and save it without one."
+                ) from None
             raise DamagedFileError.at(str(path), "its header cannot be read", 0) from error
-        self._data = mapped(path)
         end = max((max(group.blob.stop, group.raw.stop) for group in self.groups), default=0)
         if end > len(self._data):
             problem = f"it ends here, and its header describes {end:,} bytes"

@@ -11,12 +11,13 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column, columns_of
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.profile import Profile
-from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import Survey, decode_columns, encode_examples
 from trainshards.formats.tfrecord.features import Features, find_features
 from trainshards.storage import mapped
+from trainshards.storage.compression import compression_of
 
 _SAMPLE_ROWS = 1000
 
@@ -64,6 +65,10 @@ class TFRecord(Format):
 class _TFRecordReader(Reader):
     def __init__(self, path: Path, columns: Sequence[Column] | None) -> None:
         self._path, self._data = str(path), mapped(path)
+        self._is_foreign, head = not columns, bytes(self._data[:32])
+        is_packed = compression_of(head) or head.startswith(b"x")  # or zlib
+        if self._is_foreign and is_packed and not framing.starts_with_frame(head):
+            raise foreign_layout(self._path, "uncompressed records")
         self._bounds = framing.frame_bounds(self._data, self._path)
         if self._bounds[-1] != len(self._data):
             raise framing.cut_short(self._path, int(self._bounds[-1]))
@@ -75,6 +80,8 @@ class _TFRecordReader(Reader):
 
     def take(self, indices: Array) -> pa.Table:
         table, reasons = decode_columns(self._features(indices), self._columns, allow_others=False)
+        if reasons and self._is_foreign:
+            raise foreign_layout(self._path, "examples with like features")
         if reasons:
             row, reason = next(iter(reasons.items()))
             raise DamagedFileError.at(self._path, reason, int(self._bounds[indices[row]]))

@@ -1,4 +1,4 @@
-"""Has protobuf's own parser rewrite an unusual tf.train.Example in the usual form."""
+"""Has protobuf's own parser rewrite an unusual Example, or a SequenceExample, as a usual one."""
 
 import functools
 from typing import Any
@@ -24,15 +24,27 @@ message_type {
   }
 }
 message_type {
+  name: "Steps" field { name: "steps" number: 1 label: LABEL_REPEATED type_name: ".Feature" }
+}
+message_type {
+  name: "Lists"
+  field { name: "named" number: 1 label: LABEL_REPEATED type_name: ".Lists.NamedEntry" }
+  nested_type {
+    name: "NamedEntry" options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type_name: ".Steps" }
+  }
+}
+message_type {
   name: "Example"
   field { name: "features" number: 1 type_name: ".Features" }
-  field { name: "lists" number: 2 type_name: ".Features" }
+  field { name: "lists" number: 2 type_name: ".Lists" }
 }
 """
 
 
 def canonical(record: bytes) -> bytes | None:
-    """Returns None for what is no Example, and for a SequenceExample, whose lists would be lost."""
+    """A feature list NAME becomes NAME and NAME_lengths. Returns None for what is no Example."""
     from google.protobuf.message import DecodeError
 
     example = _example_class()()
@@ -40,8 +52,20 @@ def canonical(record: bytes) -> bytes | None:
         example.ParseFromString(record)
     except (DecodeError, UnicodeDecodeError):
         return None
-    if example.lists.named:
-        return None
+    features = example.features.named
+    for name, feature_list in sorted(example.lists.named.items()):
+        kinds = {step.WhichOneof("kind") for step in feature_list.steps} - {None}
+        if len(kinds) > 1 or name in features or f"{name}_lengths" in features:
+            return None
+        values, lengths, kind = (
+            features[name],
+            features[f"{name}_lengths"],
+            min(kinds, default="ints"),
+        )
+        lengths.ints.v.extend(len(getattr(step, kind).v) for step in feature_list.steps)
+        for step in feature_list.steps:
+            values.MergeFrom(step)
+    example.ClearField("lists")
     example.DiscardUnknownFields()
     return example.SerializeToString()
 

@@ -7,7 +7,9 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from trainshards.core.errors import BadRecordError, DamagedFileError
+from trainshards.core.errors import BadRecordError
+from trainshards.core.spellings import expanded_size
+from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records.kinds import RecordFile
 from trainshards.inputs.records.parser import NOT_UNICODE, Found
 from trainshards.storage.compression import read_blocks
@@ -19,18 +21,20 @@ def parquet_records(
     source: RecordFile, file: BinaryIO, part: range | None, fields: Sequence[str]
 ) -> Iterator[Found]:
     """Reads the row groups in `part`, or all, and of their columns only `fields`."""
-    with open_parquet(source, file) as parquet:
+    with _opened(source, file) as (parquet, stream):
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
         part = part or range(len(groups))
         names = parquet.schema_arrow.names
         # With none of the wanted fields, the reason for rejecting lists those that are there.
         wanted = [name for name in names if name in fields] or names
         number = sum(group.num_rows for group in groups[: part.start])
+        decoder = Decoder(parquet, stream, wanted)
+        decoder.check_pages(source.file.path, part)
         for index in part:
             row_bytes = 1 + groups[index].total_byte_size // max(1, groups[index].num_rows)
             step = min(4096, 1 + _BATCH_BYTES // row_bytes)
-            for batch in parquet.iter_batches(step, [index], wanted, use_threads=False):
-                size = batch.nbytes // max(1, batch.num_rows)
+            for batch in decoder.batches(index, step):
+                size = max(batch.nbytes, expanded_size(batch) // 4) // max(1, batch.num_rows)
                 for row in _as_dicts(batch):
                     number += 1
                     yield number, row, size
@@ -38,24 +42,23 @@ def parquet_records(
 
 @contextmanager
 def open_parquet(source: RecordFile, file: BinaryIO) -> Iterator[Any]:
-    """Unpacks a compressed file first. Arrow's errors in the block become DamagedFileError."""
+    """Unpacks a compressed file first. Arrow's errors in the block become JobError."""
+    with _opened(source, file) as (parquet, _):
+        yield parquet
+
+
+@contextmanager
+def _opened(source: RecordFile, file: BinaryIO) -> Iterator[tuple[Any, Any]]:
     import pyarrow.parquet as pq
 
     path = source.file.path
     with tempfile.SpooledTemporaryFile(2**24) as unpacked:
         if source.compression:
             unpacked.writelines(read_blocks(file, path, source.compression))
-        try:
-            yield pq.ParquetFile(
-                unpacked if source.compression else file,
-                buffer_size=2**20,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-        except (pa.ArrowException, OSError) as error:
-            if getattr(error, "errno", None) or isinstance(error, MemoryError):
-                raise
-            raise DamagedFileError.at(path, str(error).strip().rstrip(".")) from error
+        stream = unpacked if source.compression else file
+        options = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
+        with errors_explained(path):
+            yield pq.ParquetFile(stream, **options), stream
 
 
 def _as_dicts(batch: pa.RecordBatch) -> list[Any]:

@@ -9,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.catalog.shard import StoredShard
-from trainshards.core.arrays import Array, contiguous
+from trainshards.core.arrays import Array
 from trainshards.core.chunk import TARGET_BYTES, Chunk, Places
-from trainshards.core.columns import Column, concatenated, is_auxiliary, make_table
+from trainshards.core.columns import concatenated, is_auxiliary, make_table
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
+from trainshards.core.spellings import plain_column
 from trainshards.formats.base import Reader
+from trainshards.formats.parquet.reader import ParquetReader
 
 _last = threading.local()
 
@@ -22,7 +24,9 @@ _last = threading.local()
 def opened(shard: StoredShard) -> Reader:
     """Opening reads a whole index, so a thread keeps its reader for the next split."""
     if getattr(_last, "shard", None) != shard:
-        _last.reader, _last.shard = shard.open(), shard
+        if isinstance(reader := shard.open(), ParquetReader):
+            reader.check_pages()
+        _last.reader, _last.shard = reader, shard
     return _last.reader
 
 
@@ -48,10 +52,13 @@ class ShardSplit:
                 yield (chunk := self._chunk(tables, first, (first - rows.start) / len(rows)))
                 tables, first, size = [], first + chunk.counts["records_read"], 0
             tables.append(self.selected(table))
-            size += table.nbytes
+            # A dictionary's texts are repeated now.
+            size += max(table.nbytes, tables[-1].nbytes // 4)
         for file in self.shard.files:
             file.check_unchanged()
-        yield self._chunk(tables, first, 1)
+        yield self._chunk(tables, first, 1).noting(
+            *(f"{self.shard.path} {n}" for n in reader.notices)
+        )
 
     def selected(self, table: pa.Table) -> pa.Table:
         """Keeps the wanted columns. Raises JobError if one is missing or cannot be stored."""
@@ -66,9 +73,8 @@ class ShardSplit:
             )
         auxiliary = filter(is_auxiliary, table.column_names) if self.keep_auxiliary else ()
         try:
-            return make_table(
-                dict(_plain(table, n) for n in (*(self.columns or present), *auxiliary))
-            )
+            names = (*(self.columns or present), *auxiliary)
+            return make_table(dict(plain_column(table.field(n), table[n]) for n in names))
         except JobError as error:
             raise JobError(f"{self.shard.path}: {error}\n`columns` selects the others.") from None
 
@@ -82,16 +88,6 @@ class ShardSplit:
         if not self.shard.is_ours:
             chunk = chunk.with_table(with_usual_roles(chunk.table))
         return replace(chunk, split=self.shard.split, share_read=share_read)
-
-
-def _plain(table: pa.Table, name: str) -> tuple[Column, pa.Array]:
-    """Parquet knows several forms of lists and strings."""
-    array, field = contiguous(table[name]), table.schema.field(name)
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
-    column = Column.from_field(field.with_type(array.type))
-    is_narrow = column.is_integer and (not column.shape or pa.types.is_list(array.type))
-    return column, array if is_narrow else array.cast(column.arrow_type)
 
 
 def _is_garbled(column: pa.ChunkedArray) -> Array:

@@ -37,6 +37,7 @@ from trainshards.tokenizer.saved import SavedTokenizer
 
 MARKERS = ("[CTSTART]", "[CTEND]", "[SEP]", "[KNSTART]", "[KNEND]")
 _KNOWLEDGE_TYPE = 2
+_TURNS_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +84,7 @@ def _tokenize(chunk: Chunk, tokenizer: SavedTokenizer, limits: DialogOptions, eo
     knowledge, knowledge_read = start_of("knowledge", limits.max_knowledge_length - 2)
     target, target_read = start_of("target", limits.max_target_length - 1)
     room = limits.max_seq_length - 4 - knowledge.lengths
-    turns, types = _end_of_context(texts, uses, context.value_lengths().to_numpy(), room)
+    turns, types = _ends_of_contexts(texts, uses, context.value_lengths().to_numpy(), room)
     ct_start, ct_end, _, kn_start, kn_end = (each(tokenizer.facts["ids"][m]) for m in MARKERS)
     input_ids = join_rows(ct_start, turns, ct_end, kn_start, knowledge, kn_end)
     first_types = Ragged.from_matrix(
@@ -111,20 +112,31 @@ def _tokenize(chunk: Chunk, tokenizer: SavedTokenizer, limits: DialogOptions, eo
     )
 
 
-def _end_of_context(
+def _ends_of_contexts(
     texts: Ragged, uses: Array, turn_counts: Array, room: Array
 ) -> tuple[Ragged, Ragged]:
     """The last `room` tokens of each row's turns, and the speaker of each."""
+    bounds, step = offsets_of(turn_counts), max(1, _TURNS_AT_ONCE // int(turn_counts.max()))
+    parts = []
+    for start in range(0, len(room), step):
+        rows = slice(start, stop := min(start + step, len(room)))
+        own_uses = uses[bounds[start] : bounds[stop]]
+        parts.append(_last_tokens(texts, own_uses, turn_counts[rows], room[rows]))
+    tokens, types, lengths = map(np.concatenate, zip(*parts, strict=True))
+    return Ragged.from_lengths(tokens, lengths), Ragged.from_lengths(types, lengths)
+
+
+def _last_tokens(
+    texts: Ragged, uses: Array, turn_counts: Array, room: Array
+) -> tuple[Array, Array, Array]:
     rows, turns = ranks_within(turn_counts)
     lengths, bounds = texts.lengths[uses], offsets_of(turn_counts)
     ends = offsets_of(lengths)
     later = ends[bounds[1:]][rows] - ends[1:]
     kept = np.clip(room[rows] - later, 0, lengths)
     tokens = texts.ranges(uses, lengths - kept, kept)
-    offsets = tokens.offsets[bounds]
-    return Ragged(tokens.values, offsets), Ragged(
-        np.repeat((turns % 2).astype(np.uint8), kept), offsets
-    )
+    types = np.repeat((turns % 2).astype(np.uint8), kept)
+    return tokens.values, types, np.diff(tokens.offsets[bounds])
 
 
 def _normalized(table: pa.Table) -> pa.Table:
@@ -150,7 +162,10 @@ def _normalized(table: pa.Table) -> pa.Table:
 def _without_empty_contexts(chunk: Chunk) -> Chunk:
     context = contiguous(chunk.table["context"])
     turns = context.flatten()
-    has_text = pc.and_(pc.invert(pc.utf8_is_space(turns)), pc.greater(pc.binary_length(turns), 0))
+    is_shared = pa.types.is_dictionary(turns.type)
+    texts = turns.dictionary if is_shared else turns
+    has_text = pc.and_(pc.invert(pc.utf8_is_space(texts)), pc.greater(pc.binary_length(texts), 0))
+    has_text = has_text.take(turns.indices) if is_shared else has_text
     flags = Ragged.from_lengths(
         has_text.to_numpy(zero_copy_only=False), context.value_lengths().to_numpy()
     )

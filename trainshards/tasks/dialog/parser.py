@@ -1,12 +1,18 @@
 """Turns of a conversation: Fengshen's `context`, `knowledge` and `target`, or a chat log."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from trainshards.core.errors import BadRecordError
+from trainshards.core.arrays import offsets_of
+from trainshards.core.chunk import Chunk
+from trainshards.core.errors import JobError
+from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.parser import (
     Fields,
     Parser,
@@ -15,18 +21,28 @@ from trainshards.inputs.records.parser import (
     required,
     text_field,
 )
+from trainshards.tasks.dialog.chats import chat_rows
+
+_OTHER_CHAT_FIELDS = ("conversations", "conversation", "dialog", "dialogue")
+_LCCC_PARTS = {"train": "train", "validation": "valid", "test": "test"}
+_LCCC_START = re.compile(rb'\s*(\{\s*"(train|valid|test)"\s*:\s*)?\[\s*\[\s*"')
+_MAX_PLAIN_CHARACTERS = 2**26
 
 
 @dataclass(frozen=True)
 class DialogParser(Parser):
-    """A chat's rows look back on `max_turns` turns, since all of a long one would be quadratic."""
+    """A chat's rows look back on `max_turns` turns, since all of a long one would be quadratic.
+
+    `split` is the output's, and chooses the part of a file that holds several.
+    """
 
     max_turns: int
+    split: str = field(default="train", compare=False)
 
     @property
     def fields(self) -> Sequence[str]:
-        """Fengshen's three fields, and the `messages` of a chat log."""
-        return ["context", "knowledge", "target", "messages"]
+        """Fengshen's three fields, and those of the chat logs."""
+        return ["context", "knowledge", "target", "messages", *_OTHER_CHAT_FIELDS, "system"]
 
     @property
     def schema(self) -> pa.Schema:
@@ -34,41 +50,56 @@ class DialogParser(Parser):
         text = pa.large_string()
         return pa.schema({"context": pa.list_(text), "knowledge": text, "target": text})
 
+    def is_container(self, head: bytes) -> bool:
+        """Recognizes LCCC: an array of lists of turns, or an object with one for each split."""
+        return bool(_LCCC_START.match(head))
+
+    def unpack(self, container: Any) -> Iterator[Any]:
+        """Yields each list of turns as a chat. Raises JobError if the split's part is missing."""
+        if isinstance(container, dict):
+            if (part := _LCCC_PARTS.get(self.split, self.split)) not in container:
+                raise JobError(
+                    f"The input of the split {self.split!r} has no part {part!r}, only "
+                    f"{', '.join(container)}.\nSave the wanted part as a JSON array of its own."
+                )
+            container = container[part]
+        yield from ({"dialog": turns} for turns in container)
+
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
-        """A chat gives a row for each assistant reply, with system messages as its knowledge."""
+        """A chat gives a row for each reply. System messages and tools give its knowledge."""
         knowledge = _texts(record.get("knowledge"), "knowledge")
         if record.get("messages") is not None:
-            return self._chat_rows(list_field(record, "messages"), knowledge)
+            return chat_rows(list_field(record, "messages"), knowledge, self.max_turns)
+        if record.get("context") is None or record.get("target") is None:
+            for name in _OTHER_CHAT_FIELDS:
+                if record.get(name) is not None:
+                    knowledge += _texts(record.get("system") or None, "system")
+                    return chat_rows(list_field(record, name), knowledge, self.max_turns)
         context = _texts(required(record, "context"), "context")
         return [(context, " ".join(knowledge), text_field(record, "target"))]
 
-    def _chat_rows(self, messages: list[Any], knowledge: list[str]) -> list[tuple[Any, ...]]:
-        rows, turns, was_assistant = [], list[str](), None
-        for message in messages:
-            role, text = text_field(message, "role").lower(), _content(message)
-            if role in ("system", "developer"):
-                knowledge.append(text)
-            elif text.strip():  # a call of a tool says nothing
-                dropped = max(0, len(turns) - self.max_turns) // 2 * 2  # speakers keep their types
-                if role == "assistant" and turns:
-                    rows.append((turns[dropped:], " ".join(knowledge), text))
-                # Types alternate by turn, so what one side says in a row is one turn.
-                turns.append(
-                    f"{turns.pop()}\n{text}" if was_assistant == (role == "assistant") else text
-                )
-                was_assistant = role == "assistant"
-        if not rows:
-            raise BadRecordError("the chat has no assistant turn that follows another turn")
-        return rows
+    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        """Where long chats repeat too much text, the columns hold indices into a dictionary."""
+        sizes = itertools.accumulate(sum(map(len, turns)) + len(text) for turns, text, _ in rows)
+        if all(size <= _MAX_PLAIN_CHARACTERS for size in sizes):
+            return super().chunk(ledger, rows)
+        contexts, knowledge, targets = zip(*rows, strict=True)
+        offsets = pa.array(offsets_of(list(map(len, contexts))), pa.int32())
+        turns = _shared(itertools.chain.from_iterable(contexts))
+        columns = {
+            "context": pa.ListArray.from_arrays(offsets, turns),
+            "knowledge": _shared(iter(knowledge)),
+            "target": pa.array(targets, pa.large_string()),
+        }
+        return ledger.chunk(pa.table(columns))
+
+
+def _shared(texts: Iterator[str]) -> pa.Array:
+    places: dict[str, int] = {}
+    indices = np.fromiter((places.setdefault(text, len(places)) for text in texts), np.int32)
+    return pa.DictionaryArray.from_arrays(indices, pa.array(list(places), pa.large_string()))
 
 
 def _texts(value: Any, name: str) -> list[str]:
     items = value if isinstance(value, list) else [] if value is None else [value]
     return [as_text(item, name) for item in items]
-
-
-def _content(message: Fields) -> str:
-    content = "" if message.get("content", 0) is None else required(message, "content")
-    if isinstance(content, list):
-        return "".join(text_field(part, "text") for part in content)
-    return as_text(content, "content")

@@ -1,5 +1,6 @@
 """Context and completion pairs: as JSON, or from the E2E, DART and WebNLG data sets."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from trainshards.core.chunk import Chunk
 from trainshards.core.errors import BadRecordError
+from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.parser import (
     Fields,
     Parser,
@@ -24,6 +27,8 @@ _SEEN_CATEGORIES = (
     *("Airport", "Astronaut", "Building", "City", "ComicsCharacter"),
     *("Food", "Monument", "SportsTeam", "University", "WrittenWork"),
 )
+# Where Alpaca, Dolly and their like keep the parts of a prompt.
+_PROMPT_FIELDS = ("instruction", "input", "context", "system", "history")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +37,15 @@ class PairParser(PairOptions, Parser):
 
     @property
     def fields(self) -> Sequence[str]:
-        """The two sides, WebNLG's `cate`, and the fields of a DART record."""
-        return [self.context_field, self.completion_field, "cate", "tripleset", "annotations"]
+        """The two sides, WebNLG's `cate`, DART's fields, and those that it warns of."""
+        sides = [self.context_field, self.completion_field]
+        return [*sides, "cate", "tripleset", "annotations", *self._unread_fields]
+
+    @functools.cached_property
+    def _unread_fields(self) -> list[str]:
+        sides = self.context_field, self.completion_field
+        is_prompt = self.context_field in _PROMPT_FIELDS
+        return [name for name in _PROMPT_FIELDS if is_prompt and name not in sides]
 
     @property
     def schema(self) -> pa.Schema:
@@ -70,7 +82,21 @@ class PairParser(PairOptions, Parser):
         text, ids = _side(record, self.completion_field, "completion_field")
         if self.mode == "train" and not len(ids if text is None else text.strip()):
             raise BadRecordError("the completion is empty; `mode=eval` keeps such rows")
-        return [(*context, text, ids, seen if isinstance(seen, bool) else None)]
+        row = (*context, text, ids, seen if isinstance(seen, bool) else None)
+        # `chunk` takes these names off again.
+        unread = filter(record.get, self._unread_fields)
+        return [(*row, *unread)]
+
+    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        """Warns of each part of a prompt that some record has, and that is in neither side."""
+        width = len(self.schema)
+        unread = sorted({name for row in rows for name in row[width:]})
+        warnings = (
+            f"Warning: records have text in {name!r}, which was left out, so their completions may "
+            f"answer what the model never sees. Add it to {self.context_field!r} first."
+            for name in unread
+        )
+        return super().chunk(ledger, [row[:width] for row in rows]).noting(*warnings)
 
 
 def _side(record: Fields, name: str, option: str) -> tuple[Any, Any]:

@@ -1,0 +1,138 @@
+"""Arrow has many spellings of strings, bytes and lists. Columns use one of each."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainshards.core.arrays import Array, contiguous, is_list, offsets_of
+from trainshards.core.columns import Column
+from trainshards.core.errors import JobError
+
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.FixedSizeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+)
+_HUGGING_FACE_ARRAY = "datasets.features.features.Array"
+
+
+def plain_column(field: pa.Field, cells: pa.Array | pa.ChunkedArray) -> tuple[Column, pa.Array]:
+    """Keeps nulls and narrow integers. Raises JobError for a type that shards cannot hold."""
+    array, shape = _plain(contiguous(cells)), _shape_of(field)
+    if shape:
+        array = _flat(field.name, array, shape)
+    column = Column.from_field(field.with_type(array.type))
+    column = replace(column, shape=shape) if shape and column.is_number else column
+    if shape and not column.is_number:
+        raise JobError(f"Column {field.name!r} has several dimensions, and does not hold numbers.")
+    is_narrow = column.is_integer and (not column.shape or pa.types.is_list(array.type))
+    return column, array if is_narrow else array.cast(column.arrow_type)
+
+
+def respelled(table: pa.Table) -> pa.Table:
+    """For a table from a file: makes each column that shards can hold one that Column describes."""
+    for place, field in enumerate(table.schema):
+        if not _is_described(field):
+            field = field.with_metadata(
+                {k: v for k, v in (field.metadata or {}).items() if k.startswith(b"ARROW:")}
+            )
+            array = table.column(place)
+            with suppress(JobError):  # it is an error only once the column is wanted
+                column, array = plain_column(field, array)
+                field = column.field(array.type)
+            table = table.set_column(place, field, array)
+    return table
+
+
+def _is_described(field: pa.Field) -> bool:
+    """A tool that changes a column's type leaves the declaration that we wrote on it."""
+    try:
+        declared, found = Column.from_field(field), Column.from_field(field.remove_metadata())
+        if declared.is_number and found.is_number and bool(declared.shape) == bool(found.shape):
+            return np.can_cast(found.dtype, declared.dtype)
+    except (JobError, TypeError, ValueError):
+        return False
+    return bool(declared.arrow_type == found.arrow_type)
+
+
+def expanded_size(batch: pa.RecordBatch) -> int:
+    """About its bytes once each index into a dictionary is replaced by its text."""
+    return sum(map(_expanded_size, batch.columns))
+
+
+def _expanded_size(array: pa.Array) -> int:
+    kind = array.type
+    if pa.types.is_dictionary(kind) and not pa.types.is_primitive(kind.value_type):
+        lengths = pc.binary_length(array.dictionary).take(array.indices)
+        return int(pc.sum(lengths).as_py() or 0)
+    if pa.types.is_struct(kind):
+        return sum(map(_expanded_size, array.flatten()))
+    if is_list(kind) and not pa.types.is_primitive(kind.value_type):
+        return _expanded_size(array.flatten())
+    return int(array.nbytes)
+
+
+def _plain(array: pa.Array) -> pa.Array:
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return array.storage.cast(pa.bool_()) if kind == pa.bool8() else _plain(array.storage)
+    if pa.types.is_dictionary(kind):
+        return _plain(array.dictionary).take(array.indices)
+    if pa.types.is_run_end_encoded(kind):
+        return _plain(pc.run_end_decode(array))
+    if pa.types.is_string_view(kind):
+        return array.cast(pa.string())
+    if pa.types.is_binary_view(kind) or pa.types.is_fixed_size_binary(kind):
+        return array.cast(pa.binary())
+    is_usual = is_list(kind) and pa.types.is_primitive(kind.value_type)
+    if is_usual or not isinstance(kind, _LISTS) or pa.types.is_map(kind):
+        return array
+    # Arrow's own cast misreads a list view whose rows are out of order.
+    return _lists(_plain(array.flatten()), _lengths(array), array.is_null())
+
+
+def _shape_of(field: pa.Field) -> tuple[int, ...] | None:
+    """That of an array of several dimensions, where the type tells it."""
+    kind, metadata = field.type, field.metadata or {}
+    if isinstance(kind, pa.FixedShapeTensorType):
+        if (order := kind.permutation or []) != sorted(order):
+            raise JobError(f"Column {field.name!r} is a tensor whose dimensions are permuted.")
+        return tuple(kind.shape)
+    # Unless `datasets` is imported, its types are only named in the metadata.
+    name = metadata.get(b"ARROW:extension:name", b"").decode()
+    if getattr(kind, "extension_name", name).startswith(_HUGGING_FACE_ARRAY):
+        stated = metadata.get(b"ARROW:extension:metadata") or kind.__arrow_ext_serialize__()
+        return tuple(-1 if size is None else size for size in json.loads(stated)[0])
+    inner = []
+    while isinstance(kind, _LISTS) and pa.types.is_fixed_size_list(kind := kind.value_type):
+        inner.append(kind.list_size)
+    return (-1, *inner) if inner and not isinstance(kind, _LISTS) else None
+
+
+def _flat(name: str, array: pa.Array, shape: tuple[int, ...]) -> pa.Array:
+    """Lists of lists as one list to a row. A row with a null list in it becomes null."""
+    for size in shape[1:]:
+        if not is_list((inner := array.flatten()).type):
+            break
+        if not pc.all(pc.equal(pc.list_value_length(inner), size), min_count=0).as_py():
+            raise JobError(f"Column {name!r} does not have the shape {shape} that it declares.")
+        bounds = offsets_of(_lengths(array))
+        lengths = np.diff(offsets_of(_lengths(inner))[bounds])
+        is_short = pa.array(lengths != size * np.diff(bounds))
+        array = _lists(inner.flatten(), lengths, pc.or_(array.is_null(), is_short))
+    return array
+
+
+def _lengths(lists: pa.Array) -> Array:
+    return pc.list_value_length(lists).fill_null(0).to_numpy()
+
+
+def _lists(values: pa.Array, lengths: Array, is_null: pa.Array) -> pa.Array:
+    offsets = pa.array(offsets_of(lengths), pa.int32())
+    return pa.ListArray.from_arrays(offsets, values, mask=is_null if is_null.true_count else None)

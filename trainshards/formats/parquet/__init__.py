@@ -1,0 +1,43 @@
+"""Parquet. Arrays are flat lists, with their shape in the field's metadata."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from trainshards.core.columns import Column, as_declared
+from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.parquet.reader import ParquetReader
+from trainshards.formats.shard_files import ShardFolder
+
+# Before widening, so a row group takes up to eight times this in memory.
+_ROW_GROUP_BYTES = 4 * 2**20
+
+
+class Parquet(Format):
+    """Compresses with Zstandard, and gives each page a checksum."""
+
+    name = "parquet"
+
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Widens integers to their declared type. Roles are not stored in the file."""
+        import pyarrow.parquet as pq
+
+        columns = [column.bare for column in shard.profile.columns]
+        schema = pa.schema([column.field() for column in columns])
+        # On lists of tokens, a dictionary and statistics take twice the time and save no room.
+        scalars = [column.name for column in columns if not column.shape]
+        options = {"use_dictionary": scalars, "write_statistics": scalars, "compression": "zstd"}
+        with (
+            folder.create(f"{shard.stem}.parquet") as file,
+            pq.ParquetWriter(
+                pa.PythonFile(file, mode="w"), schema, write_page_checksum=True, **options
+            ) as writer,
+        ):
+            for table in tables:
+                for group in slices(table, _ROW_GROUP_BYTES):
+                    writer.write_table(as_declared(group, columns))
+
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Ignores `columns`, since the file has a schema. Reading checks any page checksums."""
+        return ParquetReader(files[0])

@@ -1,0 +1,126 @@
+"""Decodes Parquet in bounded memory. A few bytes of it can stand for gigabytes of rows."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.core.spellings import expanded_size
+from trainshards.formats.parquet.pages import pages_of
+
+MAX_PAGE_BYTES = 2**28
+_MAX_BATCH_BYTES = 2**26
+
+
+class Decoder:
+    """Takes a pyarrow ParquetFile, a stream of its bytes, and the columns to read, or else all."""
+
+    def __init__(self, file: Any, stream: BinaryIO, columns: Sequence[str] | None = None) -> None:
+        self._file, self._stream, self._columns = file, stream, columns
+        fields = [f for f in file.schema_arrow if columns is None or f.name in columns]
+        self._names = [field.name for field in fields]
+        # Arrow leaves these as indices, so they take little room until they are used.
+        self._decoded = [f.name for f in fields if not pa.types.is_dictionary(f.type)]
+
+    def check_pages(self, path: str, groups: range) -> None:
+        """Raises JobError for a page of texts above the limit, since Arrow unpacks it whole."""
+        for _, chunk in (leaf for group in groups for leaf in self._chunks(group, self._names)):
+            if (
+                chunk.physical_type != "BYTE_ARRAY"
+                or chunk.total_uncompressed_size <= MAX_PAGE_BYTES
+            ):
+                continue
+            if (size := self._largest_page(chunk)) > MAX_PAGE_BYTES:
+                raise JobError(
+                    f"{path} has a page of {size >> 20:,} MiB in column {chunk.path_in_schema!r}, "
+                    f"and the limit is {MAX_PAGE_BYTES >> 20} MiB.\nWrite it again with small "
+                    "pages, in pyarrow.parquet: write_table(read_table(OLD), NEW, write_batch_size=8)"
+                )
+
+    def batches(self, group: int, rows: int) -> Iterator[pa.RecordBatch]:
+        """Of `rows` rows each, unless so many would be too large."""
+        widest = sum(
+            self._widest_row(group, *leaf, rows) for leaf in self._chunks(group, self._decoded)
+        )
+        few = max(1, _MAX_BATCH_BYTES // max(1, widest))
+        # Batches decide where chunks end, and so the shuffle. They shrink only if they must.
+        if few < rows and self._overflows(group, rows, few):
+            rows = max(1, few // 8)
+        for batch in self._file.iter_batches(rows, [group], self._columns, use_threads=False):
+            yield from _cut_to_size(batch)
+
+    def _chunks(self, group: int, names: Sequence[str]) -> Iterator[tuple[int, Any]]:
+        metadata, prefixes = self._file.metadata.row_group(group), tuple(f"{n}." for n in names)
+        for leaf in range(metadata.num_columns):
+            if f"{(chunk := metadata.column(leaf)).path_in_schema}.".startswith(prefixes):
+                yield leaf, chunk
+
+    def _widest_row(self, group: int, leaf: int, chunk: Any, rows: int) -> int:
+        """The bytes to allow for a row of one column, in a batch of `rows`."""
+        values = -(-chunk.num_values // max(1, self._file.metadata.row_group(group).num_rows))
+        if chunk.physical_type != "BYTE_ARRAY":
+            return int(values * max(8, self._file.schema.column(leaf).length))
+        return int(values * self._widest_text(chunk, rows * values))
+
+    def _widest_text(self, chunk: Any, count: int) -> int:
+        """A text is no longer than its page. Only one that is repeated takes more than its room."""
+        size = chunk.total_uncompressed_size
+        if count * size <= _MAX_BATCH_BYTES:
+            return 0
+        if "DELTA_BYTE_ARRAY" in chunk.encodings:  # a text may repeat the one before it
+            return self._largest_page(chunk)
+        pages = pages_of(self._stream, chunk)
+        first = next(pages, None)
+        if first and first.is_dictionary and count * first.size > _MAX_BATCH_BYTES:
+            uses = sum(p.values for p in itertools.takewhile(lambda p: p.holds_indices, pages))
+            if (uses - first.values) * first.size > _MAX_BATCH_BYTES:
+                return first.size
+        if size <= MAX_PAGE_BYTES:
+            return 0
+        return max((p.size // max(1, p.values) for p in pages_of(self._stream, chunk)), default=0)
+
+    def _largest_page(self, chunk: Any) -> int:
+        return max((page.size for page in pages_of(self._stream, chunk)), default=0)
+
+    def _overflows(self, group: int, rows: int, few: int) -> bool:
+        """Whether a batch of `rows` would be too large. It finds out `few` at a time."""
+        pieces = self._file.iter_batches(few, [group], self._decoded, use_threads=False)
+        size = 0
+        for number, piece in enumerate(pieces):
+            size = piece.nbytes + (size if number % (rows // few) else 0)
+            if size > _MAX_BATCH_BYTES:
+                return True
+        return False
+
+
+def _cut_to_size(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    if len(batch) > 1 and expanded_size(batch) > batch.nbytes + _MAX_BATCH_BYTES // 2:
+        yield from _cut_to_size(batch.slice(0, len(batch) // 2))
+        yield from _cut_to_size(batch.slice(len(batch) // 2))
+    else:
+        yield batch
+
+
+@contextmanager
+def errors_explained(path: str) -> Iterator[None]:
+    """Arrow's errors in the block become DamagedFileError, unless the file may be sound."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None) or isinstance(error, MemoryError):
+            raise
+        problem = str(error).strip().rstrip(".")
+        if "Expected all lists to be of size" in problem:
+            raise JobError(
+                f"{path} has a null among lists of a fixed size, which Arrow cannot read back.\n"
+                "Write that column as ordinary lists."
+            ) from error
+        if isinstance(error, pa.ArrowNotImplementedError) or "ncrypted" in problem:
+            raise JobError(
+                f"{path} uses a part of Parquet that is not read here: {problem}.\n"
+                "Write it again without that."
+            ) from error
+        raise DamagedFileError.at(path, problem) from error
