@@ -53,6 +53,11 @@ def _score(flags: Namespace) -> int:
             (flags.output / f"{name}.json").write_text(text, encoding="utf-8")
     if rejected := result.metrics.get("rejected"):
         notify(f"Questions that were rejected, and so are not scored: {rejected:,}.")
+    if repeated := result.metrics.get("repeated_ids"):
+        notify(
+            f"Questions that repeat the id of an earlier one: {repeated:,}. All are scored, "
+            "and their answers are listed as ID#2, ID#3 and so on."
+        )
     show(json.dumps(result.metrics, indent=1))
     return 0
 

@@ -1,18 +1,47 @@
 """The closing summary, made from the manifest alone."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from beam_jobs.cli.console import as_size, plural, step_summary
 from trainshards.catalog.manifest import REJECTS, Manifest, ShardEntry
+from trainshards.ops.text_checks import TEXTS_WITH
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
 
+_HIGH_SHARE = 0.02
+
 
 def summary_lines(manifest: Manifest, output: Location) -> list[str]:
-    """A table of records, rows, tokens and files."""
+    """A table of records, rows, tokens and files, and notes on what would spoil training."""
     rows = [*_records(manifest, output), *_tokens(manifest["counts"]), *_files(manifest, output)]
     width = max(len(label) for label, _ in rows)
-    return [f"  {label:{width}}  {text}" for label, text in rows]
+    table = [f"  {label:{width}}  {text}" for label, text in rows]
+    return table + [f"Note: {warning}" for warning in _warnings(manifest["counts"])]
+
+
+def _warnings(counts: dict[str, int]) -> Iterator[str]:
+    shares = [
+        f"{counts[part] / counts[whole]:.0%} of the {what}"
+        for part, whole, what in (
+            ("tokens_unknown", "tokens_encoded", "tokens are [UNK]"),
+            ("answers_with_unknown", "answers_found", "answers hold [UNK]"),
+        )
+        if counts.get(part, 0) > _HIGH_SHARE * counts.get(whole, 0)
+    ]
+    if shares:
+        yield (
+            f"{', and '.join(shares)}, so a model cannot learn that text. "
+            "Choose a tokenizer that was made for its language."
+        )
+    marked = Counter({name: n for name, n in counts.items() if name.startswith(TEXTS_WITH)})
+    if marked:
+        usual = ", ".join(name.removeprefix(TEXTS_WITH) for name, _ in marked.most_common(3))
+        yield (
+            f"Texts with chat markers or special tokens, such as {usual}: {marked.total():,}. "
+            "These stay text, so the model sees their pieces and not its own tokens. "
+            "Remove them from the input, unless that is meant."
+        )
 
 
 def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:

@@ -260,7 +260,7 @@ def test_lcccs_lists_of_turns(convert, tmp_path, out):
 def test_shared_texts_give_the_same_rows(convert, monkeypatch, out):
     said = [one for n in range(30) for one in (("user", "assistant")[n % 2], f"turn {n % 7}")]
     records = [{"messages": chat("system", "d", *said)}, TURN | {"context": " "}, TURN] * 4
-    flags = {"max_reject_fraction": 0.5, "shuffle_seed": 1}
+    flags = {"max_reject_fraction": 0.5, "shuffle": True}
     expected = convert(*records, **flags), manifest_of(out)["counts"]
     monkeypatch.setattr(parser, "_MAX_PLAIN_CHARACTERS", 0)
     monkeypatch.setattr(features, "_TURNS_AT_ONCE", 70)

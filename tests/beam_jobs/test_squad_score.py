@@ -154,3 +154,23 @@ def test_joined_outputs_keep_their_questions_apart(tmp_path):
         "a": "a",
         "b": "b",
     }
+
+
+def test_questions_that_share_an_id_keep_their_answers(tmp_path):
+    towns = {"Leiden": "a", "Utrecht": "a", "Zwolle": "a#2", "Gouda": "a"}
+    records = [
+        {"id": id, "question": "Where?", "context": f"It stops at {town} today."}
+        | {"answers": [{"text": town, "answer_start": 12}]}
+        for town, id in towns.items()
+    ]
+    flags = {"input": write_jsonl(tmp_path / "in.jsonl", records), "tokenizer": BERT}
+    labels = trainshards.open(run("squad", **flags, output=tmp_path / "train").output)[:]
+    run("squad", **flags, output=tmp_path / "dev", mode="dev")
+    starts, ends = (np.eye(128)[labels[name]] for name in ("start_positions", "end_positions"))
+    np.savez(logits := tmp_path / "logits.npz", start_logits=starts, end_logits=ends)
+    ended = command("squad_score", features=tmp_path / "dev", logits=logits, output=tmp_path / "a")
+    assert "repeat the id of an earlier one: 2." in ended.stderr
+    metrics = json.loads(ended.stdout)
+    assert (metrics["exact"], metrics["total"], metrics["repeated_ids"]) == (100, 4, 2)
+    answers = json.loads((tmp_path / "a/predictions.json").read_text())
+    assert answers == dict(zip(["a", "a#3", "a#2", "a#4"], towns, strict=True))

@@ -15,6 +15,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
+from trainshards.ops.text_checks import count_markers, count_unknown, reject_long_words
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
@@ -38,12 +39,16 @@ def encode_column(
     if has_text.any():
         if tokenizer is None:
             raise UsageError("the input holds text, so it needs `tokenizer`")
+        encoder = encoder_for(tokenizer)
+        chunk = count_markers(chunk, encoder, chunk.table[column])
         texts = chunk.table[column].drop_null().to_pylist()
-        rows, notices = encoder_for(tokenizer).encode(
+        rows, notices = encoder.encode(
             [prefix + text for text in texts] if prefix else texts,
             add_special_tokens=add_special_tokens,
             backend=backend,
         )
+        del texts
+        chunk = count_unknown(chunk, encoder, rows.values)
         lengths = np.zeros(len(has_text), np.int64)
         lengths[has_text] = rows.lengths
         parts.append(Ragged.from_lengths(rows.values, lengths))
@@ -56,7 +61,7 @@ def encode_column(
 
 @dataclass(frozen=True)
 class Tokenization:
-    """Replaces the text in `column` with its ids. A document that gives no token is rejected."""
+    """Replaces the text in `column` with its ids. Rejects one with no token or too long a word."""
 
     tokenizer: SavedTokenizer | None
     column: str
@@ -70,7 +75,9 @@ class Tokenization:
         if not chunk.table.num_rows:
             return chunk
         column, output, special = self.column, self.output, self.add_special_tokens
-        find_column(chunk.table, column)
+        is_text = find_column(chunk.table, column).describe() == "string"
+        if is_text and self.tokenizer and chunk.table[column].null_count < chunk.table.num_rows:
+            chunk = reject_long_words(chunk, encoder_for(self.tokenizer), [column])
         if output == column or output not in chunk.table.column_names:
             chunk = chunk.rejecting_nulls([column])
         if not chunk.table.num_rows:

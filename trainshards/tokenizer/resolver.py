@@ -148,6 +148,9 @@ def _resolve(
     tokenizer.add_tokens(markers, special_tokens=True)
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.no_truncation()
+    # The only randomness that tokenizer.json can hold. A Unigram model's sampling is never saved.
+    if dropout := getattr(tokenizer.backend_tokenizer.model, "dropout", None):
+        tokenizer.backend_tokenizer.model.dropout = None
     tokenizer.save_pretrained(folder)
     roles = ("bos", "eos", "pad", "unk", "cls", "sep")
     model = _model_config(name) if config else {}
@@ -163,6 +166,7 @@ def _resolve(
             for key in ("model_type", "eos_token_id", "pad_token_id", "decoder_start_token_id")
             if model.get(key) is not None
         },
+        **({"dropout_turned_off": round(dropout, 6)} if dropout else {}),
     }
 
 

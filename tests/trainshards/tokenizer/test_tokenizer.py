@@ -6,6 +6,7 @@ import apache_beam as beam
 import numpy as np
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, new_pipeline, run
@@ -154,3 +155,38 @@ def test_going_word_by_word_changes_no_id(monkeypatch, name, special):
         fast, plain = encoder._encode_fast(texts, special), encoder._encode_plainly(texts, special)
         assert fast.to_arrow().to_pylist() == plain.to_arrow().to_pylist()
     assert encoder._words
+
+
+@pytest.mark.parametrize("backend", ["auto", "fastokens"])
+def test_the_reference_encodes_what_fastokens_cannot(backend):
+    """SmolLM2's vocabulary lacks some bytes."""
+    encoder = Encoder(resolve_once("HuggingFaceTB/SmolLM2-135M-Instruct").definition())
+    texts = ["hello", "hello \x04 world", *["world"] * 100, "\x04"]
+    with pytest.raises(ValueError, match="0x04"):
+        encoder._encode_fast_batch(texts, False)
+    rows, notices = encoder.encode(texts, backend=backend)
+    assert rows.to_arrow().to_pylist() == [encoder.reference.encode(text).ids for text in texts]
+    assert not notices
+
+
+def test_and_what_it_panics_at_but_an_interrupt_ends_the_job(monkeypatch):
+    encoder = Encoder(resolve_once(GPT2).definition())
+
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(encoder, "_encode_fast_batch", fail)
+    error = type("PanicException", (BaseException,), {})()
+    assert encoder.encode(TEXTS[:2])[0].to_arrow().to_pylist() == reference_ids(GPT2, TEXTS[:2])
+    error = KeyboardInterrupt()
+    with pytest.raises(KeyboardInterrupt):
+        encoder.encode(TEXTS[:2])
+
+
+def test_a_tokenizer_without_an_unknown_token_fails_only_on_what_it_lacks():
+    tokenizer = Tokenizer(models.WordLevel({"hello": 0, "world": 1}))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    encoder = Encoder(tokenizer.to_str())
+    assert encoder.encode(["world hello"])[0].values.tolist() == [1, 0]
+    with pytest.raises(JobError, match="cannot encode a text"):
+        encoder.encode(["goodbye"])

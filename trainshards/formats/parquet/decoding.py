@@ -37,7 +37,8 @@ class Decoder:
                 raise JobError(
                     f"{path} has a page of {size >> 20:,} MiB in column {chunk.path_in_schema!r}, "
                     f"and the limit is {MAX_PAGE_BYTES >> 20} MiB.\nWrite it again with small "
-                    "pages, in pyarrow.parquet: write_table(read_table(OLD), NEW, write_batch_size=8)"
+                    "pages, in pyarrow.parquet:\n"
+                    "write_table(read_table(OLD), NEW, write_batch_size=8)"
                 )
 
     def batches(self, group: int, rows: int) -> Iterator[pa.RecordBatch]:

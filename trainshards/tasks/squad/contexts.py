@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, contiguous, narrowed, offsets_of
 from trainshards.tokenizer.encoder import Encoder
+from trainshards.tokenizer.trimming import BYTE_LEVEL_SPACE
 from trainshards.tokenizer.words import WordCache
 
 _SPACES = [ord(space) for space in " \t\r\n\u202f"]
@@ -72,9 +73,10 @@ def _encoded(encoder: Encoder, utf32: list[bytes]) -> Ragged:
     nexts = np.where(
         is_last, np.array(list(map(len, words)), np.int32)[owners], np.roll(starts, -1)
     )
-    ends = np.where(
-        ids == encoder.reference.token_to_id("\u2581"), starts, np.maximum(nexts, stops)
-    )
+    # A mark that only starts a word covers no character.
+    marks = ["\u2581", BYTE_LEVEL_SPACE] if encoder.stopped_trimming else ["\u2581"]
+    is_mark = np.any([ids == encoder.reference.token_to_id(mark) for mark in marks], axis=0)
+    ends = np.where(is_mark, starts, np.maximum(nexts, stops))
     triples = np.column_stack([ids, starts, ends]).astype(np.int32).ravel()
     lengths = 3 * np.bincount(owners, minlength=len(words))
     return Ragged.from_lengths(triples, lengths)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, contiguous
 from trainshards.core.chunk import Chunk, Numbering
 from trainshards.core.columns import RAGGED, Column, find_column, make_table, with_columns
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
+from trainshards.ops.text_checks import count_markers, count_unknown
 from trainshards.tasks.squad import answers
 from trainshards.tasks.squad.contexts import Contexts, tokenize_contexts
 from trainshards.tasks.squad.options import SquadOptions
@@ -27,6 +29,7 @@ MINDSPORE_NAMES = {
 }
 _FIRST_UNIQUE_ID = 10**9
 _TOKENS_PER_PIECE = 2**22
+_MOST_BYTES_COPIED = 2**28
 _LIKE_ROBERTA = ("roberta", "longformer", "bart")
 _WORKING = ("question_row", "context_row", "first_token", "last_token")
 _MASKS = ("attention_mask", "token_type_ids", "p_mask", "is_max_context")
@@ -62,22 +65,17 @@ class SquadFeatures(SquadOptions):
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Rejects an empty question or context, and for training an answer that is misplaced."""
         if chunk.table.num_rows:
-            chunk, questions, contexts = self._prepared(_with_defaults(chunk))
+            chunk = _without_long_texts(_with_defaults(chunk), self._encoder().cutter.most_bytes)
+        if chunk.table.num_rows:
+            chunk, questions, contexts = self._prepared(chunk)
+        if chunk.table.num_rows and not self.is_training:
+            chunk = self._without_too_many_copies(chunk, questions, contexts)
         if not chunk.table.num_rows:
             yield chunk
             return
         table, template = chunk.table, Template.of(self.tokenizer, self._encoder())
-        question_rows, context_rows, *spans = (table[name].to_numpy() for name in _WORKING)
-        questions = questions.ranges(
-            question_rows, 0, np.minimum(questions.lengths, self.max_query_length)[question_rows]
-        )
-        room = self.max_seq_length - template.size - questions.lengths
-        step = (
-            np.full_like(room, self.doc_stride)
-            if self.legacy
-            else np.minimum(self.doc_stride, room)
-        )
-        windows = cut_windows(contexts.ids.lengths[context_rows], room, step)
+        _, context_rows, *spans = (table[name].to_numpy() for name in _WORKING)
+        questions, windows = self._cut(table, questions, contexts)
         chunk = self._counted(chunk, windows, questions, template, *spans)
 
         def piece(part: Windows) -> tuple[pa.Table, Array]:
@@ -87,7 +85,44 @@ class SquadFeatures(SquadOptions):
 
         row_ids = Numbering(self._name("unique_id"), "row", _FIRST_UNIQUE_ID)
         parts = windows.in_parts(1 + _TOKENS_PER_PIECE // self.max_seq_length)
+        if not self.is_training:
+            sizes = pc.binary_length(table["context"]).to_numpy()
+            parts = (one for part in parts for one in part.by_weight(sizes, _MOST_BYTES_COPIED))
         yield from chunk.numbering(row_ids).divided(map(piece, parts))
+
+    def _cut(
+        self, table: pa.Table, questions: Ragged, contexts: Contexts
+    ) -> tuple[Ragged, Windows]:
+        """Each row's question, within its limit, and the windows that fit beside it."""
+        question_rows, context_rows = (table[name].to_numpy() for name in _WORKING[:2])
+        questions = questions.ranges(
+            question_rows, 0, np.minimum(questions.lengths, self.max_query_length)[question_rows]
+        )
+        special = Template.of(self.tokenizer, self._encoder()).size
+        room = self.max_seq_length - special - questions.lengths
+        step = (
+            np.full_like(room, self.doc_stride)
+            if self.legacy
+            else np.minimum(self.doc_stride, room)
+        )
+        return questions, cut_windows(contexts.ids.lengths[context_rows], room, step)
+
+    def _without_too_many_copies(
+        self, chunk: Chunk, questions: Ragged, contexts: Contexts
+    ) -> Chunk:
+        """Each window has its whole context for decoding, so they grow with the square of it."""
+        windows = np.bincount(self._cut(chunk.table, questions, contexts)[1].questions)
+        copied = windows * pc.binary_length(chunk.table["context"]).to_numpy()
+        reason = (
+            f"a copy of the context in each window comes to over {_MOST_BYTES_COPIED >> 20} MiB; "
+            "longer windows with a longer stride need fewer"
+        )
+        return chunk.rejecting(copied > _MOST_BYTES_COPIED, reason)
+
+    @property
+    def corrects_offsets(self) -> bool:
+        """Whether the tokenizer's own offsets would give other rows."""
+        return self._encoder().stopped_trimming
 
     def _encoder(self) -> Encoder:
         return encoder_for(self.tokenizer, as_slow=True, finds_special=self.legacy)
@@ -111,6 +146,9 @@ class SquadFeatures(SquadOptions):
         working = zip(_WORKING, (question_rows, context_rows, first, last), strict=True)
         table = with_columns(table, {Column(n, "int64"): pa.array(v) for n, v in working})
         chunk = chunk.with_table(table).noting(*notices)
+        chunk = _count_unknown(chunk, encoder, questions, contexts)
+        if not self.legacy:
+            chunk = count_markers(chunk, encoder, table["question"], pa.array(contexts.texts))
         for name, is_bad, reason in (
             ("question_row", questions.lengths == 0, "the question is empty"),
             ("context_row", contexts.ids.lengths == 0, "the context is empty"),
@@ -181,6 +219,28 @@ class SquadFeatures(SquadOptions):
         if name in _PER_CONTEXT_TOKEN:
             column = replace(column, aligned_with="input_ids", pad=_PER_CONTEXT_TOKEN[name])
         return column, matrix.to_arrow()
+
+
+def _without_long_texts(chunk: Chunk, most_bytes: int) -> Chunk:
+    """A context is held with its offsets and all its windows at once."""
+    for name in ("question", "context"):
+        is_long = pc.binary_length(chunk.table[name]).to_numpy() > most_bytes
+        chunk = chunk.rejecting(is_long, f"the {name} is larger than {most_bytes >> 20} MiB")
+    return chunk
+
+
+def _count_unknown(chunk: Chunk, encoder: Encoder, questions: Ragged, contexts: Contexts) -> Chunk:
+    """Among the tokens of distinct texts, and among the answers that have labels."""
+    chunk = count_unknown(chunk, encoder, questions.values, contexts.ids.values)
+    rows, first, last = (chunk.table[name].to_numpy() for name in _WORKING[1:])
+    if encoder.unknown_id is None or not (is_found := first >= 0).any():
+        return chunk
+    unknown = np.flatnonzero(contexts.ids.values == encoder.unknown_id)
+    bounds = contexts.ids.offsets[rows[is_found]] + np.array([first, last + 1])[:, is_found]
+    before, up_to_end = np.searchsorted(unknown, bounds)
+    return chunk.counting(
+        answers_found=is_found.sum(), answers_with_unknown=(before < up_to_end).sum()
+    )
 
 
 def _with_defaults(chunk: Chunk) -> Chunk:

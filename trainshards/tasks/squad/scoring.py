@@ -1,7 +1,8 @@
 """From a model's logits on SQuAD's `dev` features to answers and scores."""
 
 import json
-from collections import defaultdict
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,11 @@ _NEEDED = (
 
 @dataclass(frozen=True)
 class SquadScore:
-    """All but `metrics` are keyed by the question's id. "" predicts that there is no answer."""
+    """All but `metrics` are keyed by the question's id. "" predicts that there is no answer.
+
+    Where questions share the id "a", the later ones are "a#2", "a#3" and so on, and
+    `metrics["repeated_ids"]` counts them.
+    """
 
     metrics: dict[str, float]
     predictions: dict[str, str]
@@ -70,13 +75,15 @@ def score_squad(
     nulls: dict[Any, list[Candidate]] = defaultdict(list)
     questions = {}
     for row, starts, ends in _with_logits(dataset, start_logits, end_logits, unique_ids):
-        # Outputs that were joined repeat their positions.
-        number = int(np.ravel(row["example_index"])[0]), row["qas_id"]
+        # Outputs that were joined repeat their positions, and may repeat their ids.
+        position = int(np.ravel(row["example_index"])[0])
+        number = position, row["qas_id"], row["answers"], zlib.crc32(row["context"].encode())
         questions[number] = row["qas_id"], json.loads(row["answers"])
         found[number] += candidates_in(row, starts, ends, most, longest)
         nulls[number].append(null_candidate(row, starts, ends))
     score, pairs = SquadScore({}, {}, {}, {}), []
-    for number, (name, gold) in sorted(questions.items()):
+    ids = [id for _, (id, _) in sorted(questions.items())]
+    for name, (number, (_, gold)) in zip(_distinct(ids), sorted(questions.items()), strict=True):
         null = min(nulls[number], key=lambda one: one.score) if allows_null else None
         best = max(found[number], key=lambda one: one.score, default=None)
         text = best.text if best else ""
@@ -88,7 +95,19 @@ def score_squad(
     score.metrics.update(squad_metrics(pairs))
     if dataset.manifest and (rejected := dataset.manifest["counts"]["records_rejected"]):
         score.metrics["rejected"] = rejected
+    if repeated := len(ids) - len(set(ids)):
+        score.metrics["repeated_ids"] = repeated
     return score
+
+
+def _distinct(ids: list[str]) -> Iterator[str]:
+    """Numbers the repeats of an id, and passes over names that are ids themselves."""
+    given, uses = set(ids), Counter[str]()
+    for id in ids:
+        uses[id] += 1
+        while uses[id] > 1 and f"{id}#{uses[id]}" in given:
+            uses[id] += 1
+        yield f"{id}#{uses[id]}" if uses[id] > 1 else id
 
 
 def _with_logits(

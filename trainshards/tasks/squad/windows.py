@@ -38,6 +38,12 @@ class Windows:
             part = slice(start, stop)
             yield Windows(self.questions[part], self.starts[part], self.lengths[part], self.totals)
 
+    def by_weight(self, weights: Array, most: int) -> Iterator["Windows"]:
+        """In parts that weigh about `most` or less, where a window has its question's weight."""
+        own = weights[self.questions]
+        is_light = own.sum(dtype=np.int64) <= most
+        return iter([self]) if is_light else self.in_parts(max(1, most // int(own.max())))
+
     def is_max_context(self) -> Array:
         """For each token of each window: whether no window has more text around it."""
         windows, places = ranks_within(self.lengths)

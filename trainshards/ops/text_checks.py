@@ -1,0 +1,78 @@
+"""What every step that tokenizes checks: words too long to take, and what would spoil training."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainshards.core.arrays import Array, contiguous, is_list
+from trainshards.core.chunk import Chunk
+from trainshards.tokenizer.encoder import Encoder
+from trainshards.tokenizer.pieces import LongWordError
+
+TEXTS_WITH = "texts_with "
+"""Before a marker, the name of the count of texts in which it is the first."""
+
+_CHAT_MARKERS = (
+    *("<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|eot_id|>", "<|start|>"),
+    *("<|system|>", "<|user|>", "<|assistant|>", "<|START_OF_TURN_TOKEN|>"),
+    *("<start_of_turn>", "<end_of_turn>", "<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>"),
+    *("[INST]", "[/INST]"),
+)
+
+
+def reject_long_words(chunk: Chunk, encoder: Encoder, columns: Sequence[str]) -> Chunk:
+    """The columns hold texts, or lists of texts."""
+    for name in columns:
+        texts, owners = contiguous(chunk.table[name]), np.arange(chunk.table.num_rows)
+        if is_list(texts.type):
+            texts, owners = texts.flatten(), pc.list_parent_indices(texts).to_numpy()
+        is_bad = np.zeros(chunk.table.num_rows, bool)
+        sizes = pc.binary_length(texts).fill_null(0).to_numpy()
+        for index in np.flatnonzero(sizes > encoder.cutter.most_bytes):
+            try:
+                list(encoder.cutter.pieces(texts[index].as_py()))
+            except LongWordError:
+                is_bad[owners[index]] = True
+        chunk = chunk.rejecting(is_bad, encoder.cutter.refusal)
+    return chunk
+
+
+def count_unknown(chunk: Chunk, encoder: Encoder, *ids: Array) -> Chunk:
+    """Counts `tokens_unknown` among `tokens_encoded`, if the tokenizer has an UNK to give."""
+    if encoder.unknown_id is None:
+        return chunk
+    unknown = sum(np.count_nonzero(part == encoder.unknown_id) for part in ids)
+    return chunk.counting(tokens_unknown=unknown, tokens_encoded=sum(map(len, ids)))
+
+
+def count_markers(chunk: Chunk, encoder: Encoder, *columns: pa.Array | pa.ChunkedArray) -> Chunk:
+    """Counts the texts with a chat marker or a special token that stays text."""
+    found: Counter[str] = Counter()
+    for texts in columns:
+        is_marked = np.zeros(len(texts), bool)
+        for pattern in _patterns(encoder):
+            is_marked |= np.asarray(pc.match_substring_regex(texts, pattern).fill_null(False))
+        if is_marked.any():
+            pattern = f"(?P<marker>{'|'.join(_patterns(encoder))})"
+            firsts = pc.extract_regex(texts.filter(pa.array(is_marked)), pattern)
+            found.update(pc.struct_field(firsts, "marker").to_pylist())
+    return chunk.counting(**{TEXTS_WITH + marker: count for marker, count in found.items()})
+
+
+@functools.cache
+def _patterns(encoder: Encoder) -> list[str]:
+    """One for each first character, which RE2 then finds many times faster."""
+    added = encoder.reference.get_added_tokens_decoder().values()
+    markers = {*_CHAT_MARKERS, *(token.content for token in added)}
+    markers -= {token.content for token in added if not token.special}
+    by_start: dict[str, list[str]] = {}
+    for marker in sorted(markers, reverse=True):
+        # Others could be ordinary text. In the name of a count, "@" marks a user's step.
+        if marker[0] in "<[" and "@" not in marker:
+            by_start.setdefault(marker[0], []).append(re.escape(marker[1:]))
+    return [f"{re.escape(start)}(?:{'|'.join(rests)})" for start, rests in by_start.items()]
