@@ -20,6 +20,7 @@ setup(
     install_requires=[
         # The local runner leans on Beam's internals, so Beam is held to the tested minor version.
         BEAM.format(""),
+        'backports.zstd>=1; python_version<"3.14"',
         "fastokens>=0.3.5",
         "filelock>=4.7",
         "orjson>=3.10",

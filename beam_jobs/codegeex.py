@@ -113,6 +113,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
                 documents=options.documents,
                 limit=options.limit,
                 full_chunks=options.joins_documents,
+                source_code=True,
             )
             | AddLanguageTag(options.language)
             | Tokenize(tokenizer, eod_id=eod_id, backend=options.tokenizer_backend)

@@ -17,18 +17,25 @@ from trainshards import storage
 from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import with_flags
+from trainshards.inputs.trial import hopeless_sample
 from trainshards.sink import resume
 from trainshards.sink.command import OWN_PIPELINE
 from trainshards.sink.lock import locked
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import finish_interrupted_publish
+from trainshards.sink.rejects import refuse_unusable
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location, locate
 from transforms import SplitValidation
-from transforms.base import SourceNode
+from transforms.base import SourceNode, sources_of
 from transforms.beam_internals import applications
 from transforms.graph import Graph, is_ours_or_flatten
 from transforms.sink_node import SinkNode
+
+_MAY_BE_OUTDATED = (
+    "{} was made by beam-jobs 0.1.0, which got the rows of a few inputs wrong. "
+    "'Upgrading' in docs/output.md lists them, and `overwrite=True` makes the output again."
+)
 
 
 class Result(NamedTuple):
@@ -53,6 +60,11 @@ def bring_up_to_date(
             raise UsageError(
                 "the pipeline writes nothing. End it with a sink, such as WriteToShards"
             )
+        for output, manifest, _ in results.values():
+            if manifest and resume.is_from_first_release(manifest):
+                notify(with_flags(_MAY_BE_OUTDATED.format(output), invocation.flags))
+        for sink in pending:
+            _try_input(sink)
         if pending or has_others:
             _run(pipeline, results, runner, held)
         for sink in pending if runner.waits else ():
@@ -134,6 +146,13 @@ def _claim(sink: SinkNode, held: ExitStack) -> Result:
     resume.check_may_write(target, notify)
     held.callback(storage.remove, target.scratch)
     return Result(output, None, is_new=True)
+
+
+def _try_input(sink: SinkNode) -> None:
+    if sink.target.permissions.max_reject_fraction < 1:
+        for source in sources_of(sink):
+            if rejects := hopeless_sample(source.plan):
+                refuse_unusable(rejects)
 
 
 def _run(

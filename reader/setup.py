@@ -15,6 +15,7 @@ setup(
     package_data={"trainshards": ["py.typed"]},
     # No upper bounds, so that a trainer's own pins decide.
     install_requires=[
+        'backports.zstd>=1; python_version<"3.14"',
         "filelock>=3.12",
         "google-crc32c>=1.7",
         "lmdb>=3",

@@ -77,9 +77,10 @@ class SourceNode(Node):
         """The files themselves are compared apart, so their number is enough here."""
         own = {"split": self.transform.split, "files": len(self.plan.files)}
         settings = settings_of(self.transform.source).items()
-        return self.transform.description(
+        described = self.transform.description(
             {n: v for n, v in settings if n not in self.plan.unused} | own
         )
+        return described | ({"revision": self.plan.revision} if self.plan.revision else {})
 
     def tasks(self) -> list[ReadTask]:
         """Those that are left to do."""

@@ -50,18 +50,19 @@ class ReadFromLMDB(Read):
 
 
 class ReadDocuments(Read):
-    """Reads JSON, Parquet, text or source files, plain or compressed, as column `text`.
+    """Reads JSON, CSV, Parquet, Arrow or text, plain, compressed or in archives, as `text`.
 
     Args:
         paths: Files, folders or globs.
-        text_field: The field that holds the text, in JSON and Parquet.
+        text_field: The field that holds the text, in records that have fields.
         documents: "auto" takes any other file as one document, and "lines" each of its lines.
-            "files" takes JSON files whole too.
+            "files" takes JSON and CSV files whole too.
         limit: Read only this many records.
         keep: Other fields to give as columns, such as ["url", "meta.score"]. A record that lacks
             one has None there.
         full_chunks: Keeps chunks large, so that packing wastes less, even if the input is then
             too small to occupy all workers.
+        source_code: Takes CSV files, and scripts that lie beside data, for documents.
         split: The split of the output that the rows go to.
     """
 
@@ -76,12 +77,14 @@ class ReadDocuments(Read):
         limit: int | None = None,
         keep: Sequence[str] = (),
         full_chunks: bool = False,
+        source_code: bool = False,
         split: str | None = None,
     ) -> None:
         parser = self.parser(text_field, tuple(_names(keep=keep) or ()))
-        super().__init__(
-            RecordSource(paths, parser, documents, full_chunks=full_chunks, limit=limit), split
+        source = RecordSource(
+            paths, parser, documents, full_chunks=full_chunks, source_code=source_code, limit=limit
         )
+        super().__init__(source, split)
 
 
 class ReadFromTFRecord(Read):

@@ -11,6 +11,7 @@ from trainshards.catalog.gaps import NAME_THEM
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.columns import RAGGED, Column
 from trainshards.core.errors import JobError
+from trainshards.formats.arrow import ARROW
 from trainshards.formats.lmdb.database import is_lmdb
 from trainshards.formats.mindrecord.reader import MindRecordFile
 from trainshards.formats.tfrecord.detection import as_tfrecord
@@ -20,13 +21,25 @@ from trainshards.storage.globs import would_match
 from trainshards.storage.lfs import is_pointer
 from trainshards.storage.listing import NOT_DATA, Listing
 from trainshards.storage.locations import Location, locate
+from trainshards.storage.signatures import (
+    ARROW_START,
+    TABLE_SUFFIXES,
+    broken_promise,
+    is_archive,
+    other_kind,
+    suffix_of,
+)
 from trainshards.storage.text import wide_encoding
 
+TABLE = "csv"  # the format of CSV and TSV files, which only a job can read
+
+_SHARD_SUFFIXES = (".jsonl", ".ndjson", ".arrow", ".feather", *TABLE_SUFFIXES)
 _PAIRS = {"megatron": ".idx", "bin": ".info"}
 _INDEXES = {".idx": "megatron", ".info": "bin", ".db": "mindrecord"}
 _MAPPED = {
     "mindrecord": (rb'.{4}\0{4}\{\s*"', r".*\.mindrecord\d*"),
     "parquet": (rb"PAR1", r".*\.parquet"),
+    ARROW: (ARROW_START, r"(?!)"),  # its name proves nothing, since old Feather files share it
 }
 _OUR_PREFIX = re.compile(r"part-\d+-of-\d+")
 
@@ -48,14 +61,17 @@ def with_prefixes(patterns: list[str]) -> list[str]:
 def foreign_shards(listing: Listing) -> list[StoredShard]:
     """Groups files into shards. A named file in no format raises JobError; others are skipped."""
     formats = for_each_file(_format_of, listing.files)
-    has_others = bool(set(formats) - {"jsonl", None})
+    has_others = bool(set(formats) - {TABLE, None})
+    has_binary = bool(set(formats) - {TABLE, "jsonl", None})
     shards: list[StoredShard] = []
     stems_in = functools.cache(_stems_in)
     for file, format in zip(listing.files, formats, strict=True):
         # Data sets come with files such as dataset_info.json.
-        is_metadata = format == "jsonl" and has_others and file.name.endswith(".json")
-        if format is None and file.named and file.size:
-            raise JobError(f"{file.path} is in none of the formats that beam-jobs reads.")
+        is_metadata = (format == "jsonl" and has_binary and file.name.endswith(".json")) or (
+            format == TABLE and has_others
+        )
+        if format is None and file.size:
+            _refuse_if_meant(file)
         if format is None or (is_metadata and not file.named):
             if not (file.name == "lock.mdb" or file.name.endswith("-lock")):
                 listing.skipped["not a shard"].append(file.path)
@@ -85,6 +101,20 @@ def is_shard(file: InputFile) -> bool:
         head = unpacked_head(file)[1]
         return head.lstrip().startswith(b"[") or head.count(b"\n{") > 0
     return format is not None
+
+
+def _refuse_if_meant(file: InputFile) -> None:
+    """Raises JobError for a file in no format, if it was named or its name promises one."""
+    compression, head = unpacked_head(file)
+    if file.named and is_archive(file.path, head):
+        raise JobError(f"{file.path} is an archive. Unpack it first.")
+    if file.named and (other := other_kind(file.path, head)):
+        raise JobError(f"{file.path} is {other}.")
+    is_promised = suffix_of(file.path) in _SHARD_SUFFIXES and not head.isspace()
+    if is_promised and (problem := broken_promise(file.path, head, False, bool(compression))):
+        raise JobError(f"{file.path} {problem}")
+    if file.named or is_promised:
+        raise JobError(f"{file.path} is in none of the formats that beam-jobs reads.")
 
 
 def _check_families(listing: Listing, shards: list[StoredShard]) -> None:
@@ -141,13 +171,16 @@ def _format_of(file: InputFile) -> str | None:
             raise JobError(f"{file.path} is compressed, and is read in place. Unpack it first.")
         if re.fullmatch(name, file.name):
             return format  # its reader says what is wrong
+    return _text_format(file, head)
+
+
+def _text_format(file: InputFile, head: bytes) -> str | None:
     text = head.decode(wide_encoding(head) or "utf-8-sig", "replace")
-    return (
-        "jsonl"
-        if re.search(r'^\s*(\[\s*)?\{\s*"', text, re.MULTILINE)
-        and (text.lstrip().startswith(("{", "[")) or ".json" in file.name)
-        else None
-    )
+    has_objects = re.search(r'^\s*(\[\s*)?\{\s*"', text, re.MULTILINE)
+    if has_objects and (text.lstrip().startswith(("{", "[")) or ".json" in file.name):
+        return "jsonl"
+    is_table = suffix_of(file.path) in TABLE_SUFFIXES and text.strip() and "\0" not in text
+    return TABLE if is_table and not broken_promise(file.path, head, True, True) else None
 
 
 def _stems_in(folder: Location) -> list[str]:

@@ -1,6 +1,6 @@
 """The shards that a trainer means by a path."""
 
-from trainshards.catalog.foreign import foreign_shards, is_shard, with_prefixes
+from trainshards.catalog.foreign import TABLE, foreign_shards, is_shard, with_prefixes
 from trainshards.catalog.gaps import check_numbers
 from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.catalog.outputs import Output, take_outputs
@@ -31,6 +31,8 @@ def find_shards(
     outputs, foreign = take_outputs(listing), foreign_shards(listing)
     if not (outputs or foreign):
         raise listing.nothing_found("shard")
+    if table := next((shard for shard in foreign if shard.format == TABLE), None):
+        raise JobError(f"{table.path} is CSV or TSV. Make shards of it with `beam-jobs convert`.")
     check_numbers(listing, (file.path for shard in foreign for file in shard.files))
     if len(outputs) + bool(foreign) > 1 or len({s.split for _, own in outputs for s in own}) > 1:
         raise JobError(f"{path} holds several data sets. Open one, or join them with convert.")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 from trainshards import storage
+from trainshards.catalog.huggingface import keep_saved_rows
 from trainshards.catalog.manifest import WORK_FOLDER, read_manifest
 from trainshards.catalog.outputs import DEEPEST_FILE
 from trainshards.core.errors import JobError
@@ -52,6 +53,7 @@ def find_input(
         elif unfinished := [folder for folder in found if not read_manifest(folder)]:
             raise unfinished_error(unfinished[0])
     refuse_pointers(listing)
+    keep_saved_rows(listing)
     return listing
 
 

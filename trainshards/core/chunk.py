@@ -21,12 +21,16 @@ def step_count(step: str, name: str) -> str:
 
 
 class Reject(NamedTuple):
-    """`unit` says what `position` counts: "key", "line", "record" or "file"."""
+    """`unit` says what `position` counts: "key", "line", "record" or "file".
+
+    `id` is the record's own, if it has one.
+    """
 
     source: str
     unit: str
     position: int | str
     reason: str
+    id: int | str | None = None
 
 
 class Origin(NamedTuple):
@@ -65,12 +69,14 @@ class Places:
     """For each row, the record that it was made from: an index into `origins`, and a position.
 
     Once records are cut or joined, `are_whole` is false, and a row's place is where it begins.
+    `record_ids` holds the records' own ids, where some have one.
     """
 
     origins: Sequence[Origin]
     origin_ids: Array
     positions: Array
     are_whole: bool = True
+    record_ids: Array | None = None
 
     @classmethod
     def within(cls, path: str, unit: str, positions: npt.ArrayLike) -> "Places":
@@ -80,12 +86,16 @@ class Places:
 
     def take(self, rows: Array) -> "Places":
         """The places of these rows."""
-        return replace(self, origin_ids=self.origin_ids[rows], positions=self.positions[rows])
+        ids = None if self.record_ids is None else self.record_ids[rows]
+        return replace(
+            self, origin_ids=self.origin_ids[rows], positions=self.positions[rows], record_ids=ids
+        )
 
     def reject(self, row: int, reason: str) -> Reject:
         """The entry for a row's record in rejects.jsonl."""
         origin = self.origins[self.origin_ids[row]]
-        return Reject(origin.path, origin.unit, int(self.positions[row]), reason)
+        id = None if self.record_ids is None else self.record_ids[row]
+        return Reject(origin.path, origin.unit, int(self.positions[row]), reason, id)
 
     def record_ordinals(self) -> Array:
         """Numbers the records from 0. The rows of one record lie together and share a number."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, contiguous, is_list, offsets_of
-from trainshards.core.columns import Column
+from trainshards.core.columns import Column, make_table
 from trainshards.core.errors import JobError
 
 _LISTS = (
@@ -33,6 +33,18 @@ def plain_column(field: pa.Field, cells: pa.Array | pa.ChunkedArray) -> tuple[Co
         raise JobError(f"Column {field.name!r} has several dimensions, and does not hold numbers.")
     is_narrow = column.is_integer and (not column.shape or pa.types.is_list(array.type))
     return column, array if is_narrow else array.cast(column.arrow_type)
+
+
+def plain_table(table: pa.Table, path: str) -> pa.Table:
+    """For a trainer, which gets NumPy arrays. Raises JobError for a null among integers."""
+    plain = dict(map(plain_column, table.schema, table.columns))
+    for column, array in plain.items():
+        if column.is_integer and (array.flatten() if column.shape else array).null_count:
+            raise JobError(
+                f"Column {column.name!r} of {path} holds a null, which NumPy cannot give.\n"
+                "beam-jobs convert rejects such rows, and keeps the others."
+            )
+    return make_table(plain)
 
 
 def respelled(table: pa.Table) -> pa.Table:

@@ -43,6 +43,14 @@ class TextParser(Parser):
         """Leaves out the kept fields, whose types `chunk` infers from their values."""
         return pa.schema({"text": pa.large_string()})
 
+    def columns_among(self, names: Sequence[str]) -> Sequence[str]:
+        """Without the text field, all are read, so that the reject can offer one of them."""
+        return super().columns_among(names) if self.text_field in names else names
+
+    def infers_type(self, field: str) -> bool:
+        """A kept field may hold numbers."""
+        return field in self.keep and field != self.text_field
+
     def from_text(self, text: str, path: str) -> Fields:
         """Takes all of the text as the document."""
         return {self.text_field: text}

@@ -9,13 +9,18 @@ from trainshards.core.chunk import Chunk, Origin, Places, Reject
 
 
 class Ledger:
-    """Call `enter` for each file, then `accept` or `reject` for each of its records."""
+    """Call `enter` for each file, then `accept` or `reject` for each of its records.
+
+    Attributes:
+        record_ids: Empty, or for each accepted position the record's own id.
+    """
 
     def __init__(self) -> None:
         self._origins: list[Origin] = []
         self._first_rows: list[int] = []
         self._positions: list[int] = []
         self._rejects: list[Reject] = []
+        self.record_ids: list[int | str | None] = []
         self.accept = self._positions.append
         self.accept_all = self._positions.extend
 
@@ -24,16 +29,19 @@ class Ledger:
         self._origins.append(Origin(path, unit, start))
         self._first_rows.append(len(self._positions))
 
-    def reject(self, position: int | str, reason: str) -> None:
+    def reject(self, position: int | str, reason: str, id: int | str | None = None) -> None:
         """Notes a record that gave no row, in the file that was entered last."""
         path, unit, _ = self._origins[-1]
-        self._rejects.append(Reject(path, unit, position, reason))
+        self._rejects.append(Reject(path, unit, position, reason, id))
 
     def chunk(self, table: pa.Table) -> Chunk:
         """`table` has a row for each accepted position. A record may give several."""
         rows_per_origin = np.diff([*self._first_rows, len(self._positions)])
         origin_ids = np.repeat(np.arange(len(self._origins), dtype=np.int32), rows_per_origin)
-        places = Places(self._origins, origin_ids, np.array(self._positions, np.int64))
+        has_ids = self.record_ids.count(None) < len(self.record_ids)
+        ids = np.array(self.record_ids, object) if has_ids else None
+        positions = np.array(self._positions, np.int64)
+        places = Places(self._origins, origin_ids, positions, record_ids=ids)
         accepted = int(places.record_ordinals().max(initial=-1)) + 1
         counts = Counter(records_read=accepted + len(self._rejects))
         return Chunk(table, places, tuple(self._rejects), counts)

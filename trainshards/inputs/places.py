@@ -5,14 +5,13 @@ from contextlib import suppress
 from trainshards import storage
 from trainshards.core.chunk import Places, Reject
 from trainshards.core.errors import JobError
+from trainshards.inputs.records.lines import numbered_lines, range_blocks
 from trainshards.storage.locations import locate
-
-_BLOCK_BYTES = 2**20
 
 
 def place_of(record: Reject, places: Places) -> str:
     """Positions in a part of a file count from that part, so the lines before it are added."""
-    path, unit, position, _ = record
+    path, unit, position = record.source, record.unit, record.position
     if unit == "file":
         return path
     start = next((origin.start for origin in places.origins if origin.path == path), 0)
@@ -25,8 +24,5 @@ def place_of(record: Reject, places: Places) -> str:
 
 
 def _lines_before(path: str, start: int) -> int:
-    lines, left = 1, start - 1
     with storage.open_binary(locate(path)) as file:
-        while block := file.read(min(left, _BLOCK_BYTES)):
-            lines, left = lines + block.count(b"\n"), left - len(block)
-    return lines
+        return max(number for number, _ in numbered_lines(range_blocks(file, 0, start)))

@@ -32,12 +32,13 @@ def reject_long_words(chunk: Chunk, encoder: Encoder, columns: Sequence[str]) ->
         if is_list(texts.type):
             texts, owners = texts.flatten(), pc.list_parent_indices(texts).to_numpy()
         is_bad = np.zeros(chunk.table.num_rows, bool)
+        texts, uses = _distinct(texts)
         sizes = pc.binary_length(texts).fill_null(0).to_numpy()
         for index in np.flatnonzero(sizes > encoder.cutter.most_bytes):
             try:
                 list(encoder.cutter.pieces(texts[index].as_py()))
             except LongWordError:
-                is_bad[owners[index]] = True
+                is_bad[owners[uses == index]] = True
         chunk = chunk.rejecting(is_bad, encoder.cutter.refusal)
     return chunk
 
@@ -53,7 +54,7 @@ def count_unknown(chunk: Chunk, encoder: Encoder, *ids: Array) -> Chunk:
 def count_markers(chunk: Chunk, encoder: Encoder, *columns: pa.Array | pa.ChunkedArray) -> Chunk:
     """Counts the texts with a chat marker or a special token that stays text."""
     found: Counter[str] = Counter()
-    for texts in columns:
+    for texts, _ in map(_distinct, columns):
         is_marked = np.zeros(len(texts), bool)
         for pattern in _patterns(encoder):
             is_marked |= np.asarray(pc.match_substring_regex(texts, pattern).fill_null(False))
@@ -62,6 +63,13 @@ def count_markers(chunk: Chunk, encoder: Encoder, *columns: pa.Array | pa.Chunke
             firsts = pc.extract_regex(texts.filter(pa.array(is_marked)), pattern)
             found.update(pc.struct_field(firsts, "marker").to_pylist())
     return chunk.counting(**{TEXTS_WITH + marker: count for marker, count in found.items()})
+
+
+def _distinct(texts: pa.Array | pa.ChunkedArray) -> tuple[pa.Array | pa.ChunkedArray, Array]:
+    """The texts of a dictionary, or else all of them, and which one each cell holds."""
+    if pa.types.is_dictionary(texts.type):
+        return contiguous(texts).dictionary, contiguous(texts).indices.to_numpy()
+    return texts, np.arange(len(texts))
 
 
 @functools.cache

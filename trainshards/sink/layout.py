@@ -27,6 +27,7 @@ from trainshards.sink.counts import add_up
 from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.staging import Receipt
 from trainshards.sink.target import Target
+from trainshards.sink.widths import width_warnings
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER
 
 _SHARD_BYTES = 2**28
@@ -84,6 +85,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     notices = list(map(target.with_flags, distinct))
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
+    notices += width_warnings(width for receipt in receipts for width in receipt.widths)
     whole = _whole_chunks(receipts)
     splits = {
         split: [receipt for receipt in receipts if receipt.split == split and receipt.profile.rows]

@@ -4,7 +4,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from trainshards import storage
 from trainshards.core.chunk import Reject
@@ -33,14 +33,21 @@ def write_rejects(
             if reject.reason in first or len(first) < _REASONS_TRACKED:
                 first.setdefault(reject.reason, reject)
                 tally[reject.reason] += 1
-            line = json.dumps(reject._asdict(), ensure_ascii=False)
+            known = {name: value for name, value in reject._asdict().items() if value is not None}
+            line = json.dumps(known, ensure_ascii=False)
             yield storage.encode_json_text(line + "\n")
 
     storage.write_atomically(path, lines(), scratch=target.scratch, durable=True)
-    return [
-        {"reason": reason, "records": count, "first": _place(first[reason])}
-        for reason, count in tally.most_common(_REASONS_KEPT)
-    ]
+    return _commonest(tally, first)
+
+
+def refuse_unusable(rejects: Sequence[Reject]) -> NoReturn:
+    """Raises JobError for an input whose sample gave only these."""
+    first = {reject.reason: reject for reject in reversed(rejects)}
+    reasons = _commonest(Counter(reject.reason for reject in rejects), first)
+    headline = f"None of the {len(rejects):,} records that were tried first is usable:"
+    remedy = "If the usable ones come later, set `max_reject_fraction` to 1 to read them all."
+    raise JobError("\n".join([headline, *(f"  {line}" for line in reason_lines(reasons)), remedy]))
 
 
 def check_rejects(
@@ -74,6 +81,13 @@ def reason_lines(reasons: list[dict[str, Any]]) -> list[str]:
     ]
 
 
+def _commonest(tally: Counter[str], first: Mapping[str, Reject]) -> list[dict[str, Any]]:
+    return [
+        {"reason": reason, "records": count, "first": _place(first[reason])}
+        for reason, count in tally.most_common(_REASONS_KEPT)
+    ]
+
+
 def _in_order(target: Target, receipts: Sequence[Receipt]) -> Iterator[Reject]:
     lines_before: Counter[str] = Counter()
     for _, group in itertools.groupby(receipts, lambda receipt: receipt.key.path[0]):
@@ -97,4 +111,4 @@ def _by_place(reject: Reject) -> tuple[Any, ...]:
 
 def _place(reject: Reject) -> str:
     within = "" if reject.unit == "file" else f", {reject.unit} {reject.position}"
-    return reject.source + within
+    return reject.source + within + ("" if reject.id is None else f", id {reject.id!r}")

@@ -30,6 +30,7 @@ from trainshards.storage.locations import Location
 Notify = Callable[[str], None]
 
 _IDENTITY_FILE = "identity.json"
+_FIRST_RELEASE = "0.1.0"
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,17 @@ def up_to_date(target: Target) -> Manifest | None:
     manifest = _same_run(target)
     if manifest is None or _first_fault(target, manifest):
         return None
+    if target.permissions.overwrite and is_from_first_release(manifest):
+        return None
     # The threshold does not change the bytes, so it is no part of the fingerprint.
     allowed = target.permissions.max_reject_fraction
     check_rejects(manifest["counts"], manifest["reject_reasons"], allowed, target.output / REJECTS)
     return manifest
+
+
+def is_from_first_release(manifest: Manifest) -> bool:
+    """Whether its rows may have a fault that only reading the whole input again would show."""
+    return manifest["version"] == _FIRST_RELEASE
 
 
 def has_stale_settings(target: Target, manifest: Manifest) -> bool:
@@ -78,7 +86,8 @@ def check_may_write(target: Target, notify: Notify) -> None:
     if manifest is None:
         return
     if _same_run(target):
-        notify(f"In {target.output}, {_first_fault(target, manifest)}. Making the output again.")
+        fault = _first_fault(target, manifest) or f"the rows are from {manifest['version']}"
+        notify(f"In {target.output}, {fault}. Making the output again.")
     elif not target.permissions.overwrite:
         changes = [
             f"  {change}" for change in differences(manifest, target.identity, target.command)

@@ -18,6 +18,7 @@ from trainshards.formats.base import Format, slices
 from trainshards.sink.chunk_file import ChunkFile, ChunkFileBuilder, DamagedChunkError
 from trainshards.sink.shuffle import order_within_chunk
 from trainshards.sink.target import Target
+from trainshards.sink.widths import Width, widths_in
 from trainshards.storage.locations import Location
 
 _SHUFFLED_SECTION_BYTES = 2**18  # the least that is read for one row
@@ -36,6 +37,7 @@ class Receipt:
     notices: tuple[str, ...]
     line_span: LineSpan | None
     numbered: tuple[Numbering, ...]
+    widths: tuple[Width, ...] = ()
     name: str = ""
 
     @classmethod
@@ -47,6 +49,7 @@ class Receipt:
             "notices": tuple(data["notices"]),
             "line_span": data["line_span"] and LineSpan(*data["line_span"]),
             "numbered": tuple(Numbering(*entry) for entry in data["numbered"]),
+            "widths": tuple(Width(*entry) for entry in data.get("widths", ())),
         }
         return cls(**data | parsed)
 
@@ -70,6 +73,7 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
         chunk.notices,
         chunk.line_span,
         chunk.numbered,
+        widths_in(chunk, profile),
     )
 
     sections: Iterable[pa.Table] = [table] if profile.rows else []

@@ -3,17 +3,23 @@
 import gzip
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from trainshards.core.errors import DamagedFileError
 from trainshards.storage.files import InputFile
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 BLOCK_BYTES = 2**20
-_HEAD_BYTES = 2**14
+HEAD_BYTES = 2**14
 
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
@@ -31,10 +37,10 @@ def compression_of(head: bytes) -> str | None:
 def unpacked_head(file: InputFile) -> tuple[str | None, bytes]:
     """A file's compression, and the start of its content."""
     with file.open() as stream:
-        head = stream.read(_HEAD_BYTES)
+        head = stream.read(HEAD_BYTES)
         if compression := compression_of(head):
             stream.seek(0)
-            head = next(read_blocks(stream, file.path, compression, _HEAD_BYTES), b"")
+            head = next(read_blocks(stream, file.path, compression, HEAD_BYTES), b"")
     return compression, head
 
 
@@ -49,20 +55,30 @@ def read_blocks(
         if compression == "xz":
             yield from _xz_blocks(file, size)
             return
-        # Python's bz2 and xz files take a damaged member for the end, and zstandard a cut one.
-        stream = (
-            gzip.GzipFile(fileobj=file)
-            if compression == "gzip"
-            else pa.CompressedInputStream(
-                pa.PythonFile(_Borrowed(file), mode="r"), compression.replace("zlib", "gzip")
-            )
-        )
+        stream = _unpacking(file, compression)
         yield from iter(lambda: stream.read(size), b"")
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowInvalid) as error:
+    except (
+        OSError,
+        EOFError,
+        zstd.ZstdError,
+        zlib.error,
+        lzma.LZMAError,
+        pa.ArrowInvalid,
+    ) as error:
         if getattr(error, "errno", None):
             raise
         problem = f"its {compression} data is cut short or corrupt"
         raise DamagedFileError.at(path, problem, file.tell()) from error
+
+
+def _unpacking(file: BinaryIO, compression: str) -> Any:
+    if compression == "gzip":
+        return gzip.GzipFile(fileobj=file)
+    if compression == "zstd":  # Arrow's reader refuses the large windows of `zstd --long`
+        return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+    # Python's bz2 and xz files take a damaged member for the end.
+    borrowed = pa.PythonFile(_Borrowed(file), mode="r")
+    return pa.CompressedInputStream(borrowed, compression.replace("zlib", "gzip"))
 
 
 class _Borrowed:

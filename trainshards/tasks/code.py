@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import find_column, with_columns
 from trainshards.inputs.languages import tag_for_suffix
-from trainshards.inputs.records.kinds import suffix_of
+from trainshards.storage.signatures import suffix_of
 
 
 @dataclass(frozen=True)

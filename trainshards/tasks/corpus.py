@@ -14,6 +14,8 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column, find_column, with_columns
 from trainshards.formats.bin import BOOK, NUM_WORDS
 from trainshards.inputs.documents import TextParser
+from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.options import TextOptions
 from trainshards.inputs.records.parser import Fields, as_text, count_field, ids_field
 
 
@@ -38,10 +40,33 @@ class CorpusParser(TextParser):
         """Prefers text to `tokens`. A record that names no book gets its file's name."""
         book = record.get("book")
         name = _printable_name(path) if book is None else as_text(str(book), "book")
-        if self.text_field in record or "tokens" not in record:
+        if self.text_field in record or not self._means_tokens(record):
             return *super().cells(record, path), None, name, 0
         words = count_field(record, "num_words") if "num_words" in record else 0
         return None, ids_field(record, "tokens"), name, words
+
+    def columns_among(self, names: Sequence[str]) -> Sequence[str]:
+        """A file of `tokens` needs no text field, unless the user has named one."""
+        if "tokens" in names and self.text_field == TextOptions.text_field:
+            return [name for name in names if name in self.fields]
+        return super().columns_among(names)
+
+    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        """Says so if ids were taken as they are, since another tokenizer may have made them."""
+        chunk = super().chunk(ledger, rows)
+        if not chunk.table["text"].null_count:
+            return chunk
+        return chunk.noting(
+            f"Records with no field {self.text_field!r} gave the ids in their field 'tokens'."
+        )
+
+    def _means_tokens(self, record: Fields) -> bool:
+        """A user who names a text field that a record with text lacks has misspelt it."""
+        if "tokens" not in record:
+            return False
+        return self.text_field == TextOptions.text_field or not any(
+            isinstance(value, str | bytes) for name, value in record.items() if name != "book"
+        )
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def test_bad_lines_are_rejected_by_number(tmp_path):
         b'{"text": null}': "is null",
         b'{"text": 7}': "not a string",
         b'{"text": ""}': "is empty",
-        b'{"body": "x", "id": 1}': "set `text_field` to one of: body, id",
+        b'{"body": "x", "id": 1}': "set `text_field` to one of: body",
         b"[1]": "not a JSON object",
         b'{"text": "x", "a": ' + b"[" * 100_000 + b"]" * 100_000 + b"}": "nested too deeply",
     }
@@ -224,7 +224,7 @@ def test_a_broken_json_array_is_a_damaged_file(tmp_path):
 
 def test_no_record_has_the_field(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"content": "a", "id": 1}])
-    with pytest.raises(JobError, match="set --text_field to one of: content, id"):
+    with pytest.raises(JobError, match=r"set --text_field to one of: content \("):
         run("lm_corpus", input=path, output=tmp_path / "out")
     assert not (tmp_path / "out" / "manifest.json").exists()
 
@@ -247,12 +247,12 @@ def test_field_names_with_escapes_are_printed_as_text(tmp_path):
     assert "\\x1b[2J[bold]" in ended.stderr
 
 
-def test_records_beside_a_text_file_stay_records(tmp_path):
+def test_records_beside_a_script_stay_records(tmp_path):
     saved(tmp_path / "part-0.json.gz", gzip.compress(b'{"content": "a"}\n'))
     saved(tmp_path / "part-1.json", '{"content": "b"}\n{"content": "c"}\n')
     saved(tmp_path / "fetch.py", "pass")
     saved(tmp_path / "LICENSE", "MIT")
-    assert texts(tmp_path) == ["pass"]
+    assert texts(tmp_path) == []
     assert sum(len(chunk.rejects) for chunk in chunks(tmp_path)) == 3
 
 

@@ -14,7 +14,7 @@ from tests.support.small_tokenizers import post_processors, trained
 from tests.support.tokenizers import BERT, GPT2
 
 pytestmark = pytest.mark.slow
-JOBS = ["lm_corpus", "codegeex", "squad", "finetune"]
+JOBS = ["lm_corpus", "codegeex", "squad", "finetune", "dialog"]
 PLAIN, CHINESE = "The ferry stops at Leiden today.", "渡轮 在 黎明 离港"
 
 
@@ -74,7 +74,7 @@ def test_dropout_is_turned_off(tmp_path_factory, tmp_path, job):
     assert not Tokenizer.from_file(str(result.output / "tokenizer/tokenizer.json")).model.dropout
 
 
-@pytest.mark.parametrize("job", ["codegeex", "squad"])
+@pytest.mark.parametrize("job", JOBS)
 def test_every_job_rejects_a_word_beyond_the_limit(tmp_path, job):
     result = converted(tmp_path, job, BERT, ["a" * 5_000_000, PLAIN], max_reject_fraction=0.5)
     assert result.manifest["counts"]["rows_written"] == 1

@@ -8,10 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, offsets_of, take_rows
-from trainshards.core.columns import make_table
-from trainshards.core.errors import JobError
 from trainshards.core.profile import narrow_and_profile
-from trainshards.core.spellings import plain_column, respelled
+from trainshards.core.spellings import plain_table, respelled
 from trainshards.formats.base import Reader, take_from_parts
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.storage import mapped
@@ -56,14 +54,7 @@ class ParquetReader(Reader):
         if group not in self._decoded:
             rows = range(self._starts[group], self._starts[group + 1])
             table = pa.concat_tables(self.tables(rows))
-            plain = dict(map(plain_column, table.schema, table.columns))
-            for column, array in plain.items():
-                if column.is_integer and (array.flatten() if column.shape else array).null_count:
-                    raise JobError(
-                        f"Column {column.name!r} of {self._path} holds a null, which NumPy cannot "
-                        "give.\nbeam-jobs convert rejects such rows, and keeps the others."
-                    )
-            self._decoded[group] = narrow_and_profile(make_table(plain))[0]
+            self._decoded[group] = narrow_and_profile(plain_table(table, self._path))[0]
         return take_rows(self._decoded[group], indices)
 
     def tables(self, rows: range | None = None) -> Iterator[pa.Table]:

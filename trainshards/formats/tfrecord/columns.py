@@ -39,10 +39,9 @@ class Survey:
         self.kinds: dict[str, Counter[int]] = {}
         self._single_values: Counter[str] = Counter()
 
-    def add(self, features: Features) -> dict[str, set[int]]:
-        """Returns the lengths that each feature has in these records."""
+    def add(self, features: Features) -> None:
+        """Counts the kinds of each feature in these records."""
         self.records += int((~features.is_unreadable).sum())
-        widths: dict[str, set[int]] = {}
         for name_id, kind in np.unique([features.name_ids, features.kinds], axis=1).T.tolist():
             name = features.names[name_id]
             chosen = (features.name_ids == name_id) & (features.kinds == kind)
@@ -50,8 +49,6 @@ class Survey:
             lengths = np.diff(lists.offsets.to_numpy())
             self.kinds.setdefault(name, Counter())[kind] += len(lengths)
             self._single_values[name] += int((lengths == 1).sum())
-            widths.setdefault(name, set()).update(lengths.tolist())
-        return widths
 
     def usual_names(self) -> list[str]:
         """The features that at least half of the readable records have, sorted."""

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainshards.catalog.outputs import keep_shards
 from trainshards.catalog.search import find_input
@@ -21,13 +21,13 @@ from trainshards.inputs.lmdb.split import KeyRange, LMDBSplit, database_name
 from trainshards.inputs.options import LMDBOptions
 from trainshards.inputs.plan import Plan, Source, grouped
 from trainshards.inputs.records.kinds import is_source_code
+from trainshards.inputs.records.selection import SCRIPTS_BESIDE_DATA
 from trainshards.storage.compression import compression_of
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Listing, Paths, as_patterns
 from trainshards.storage.locations import PathLike
 
 DEFAULT_RECORDS_PER_CHUNK = 4096
-_SCRIPTS_BESIDE_DATA = 2
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class LMDBSource(Source):
             ranges, lambda s: max(s.size / TARGET_BYTES, s.records / self.records_per_chunk)
         )
         splits = [LMDBSplit(group, self.ids_field, self.keep_loss_mask) for group in groups]
-        return Plan(splits, files, tuple(notices))
+        first_key = replace(ranges[0], runs=[run._replace(size=1) for run in ranges[0].runs[:1]])
+        opening = replace(splits[0], ranges=[first_key])
+        return Plan(splits, files, tuple(notices), opening=opening)
 
 
 def holds_lmdb(paths: Paths, output: PathLike) -> bool:
@@ -80,7 +82,7 @@ def holds_lmdb(paths: Paths, output: PathLike) -> bool:
     ]
     is_mostly_lmdb = bool(sizes) and 2 * sum(sizes) >= sum(file.size for file in files)
     code = [file.path for file in files if is_source_code(file.path)]
-    if is_mostly_lmdb and len(code) > _SCRIPTS_BESIDE_DATA:
+    if is_mostly_lmdb and len(code) > SCRIPTS_BESIDE_DATA:
         raise JobError(
             f"The input holds both LMDB and source code, such as {code[0]}.\n"
             "Name the databases alone, or pass `documents=files` to read the code."

@@ -10,10 +10,13 @@ from typing import Any, BinaryIO
 from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
 from trainshards.inputs.plan import work_of
 from trainshards.inputs.records import lines
+from trainshards.inputs.records.arrow import arrow_records
 from trainshards.inputs.records.json_values import JsonStream, parse_json
-from trainshards.inputs.records.kinds import Kind, RecordFile
+from trainshards.inputs.records.kinds import Kind, RecordFile, Rules
+from trainshards.inputs.records.members import member_files
 from trainshards.inputs.records.parquet import parquet_records
 from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, PlainText
+from trainshards.inputs.records.tables import table_records
 from trainshards.storage.compression import read_blocks
 from trainshards.storage.text import as_utf8
 
@@ -21,7 +24,8 @@ BLANK = object()
 _parsing = threading.Lock()
 
 _MAX_CONTAINER_BYTES = 2**30
-_UNITS = {Kind.JSON_LINES: "line", Kind.LINES: "line", Kind.DOCUMENT: "file"}
+_UNITS = {Kind.JSON_LINES: "line", Kind.LINES: "line", Kind.TABLE: "line", Kind.DOCUMENT: "file"}
+_DEEPEST_ARCHIVE = 3
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,22 @@ class FileRange:
         """What a position counts: a line, a record or a file."""
         return _UNITS.get(self.source.kind, "record")
 
+    def sections(
+        self, file: BinaryIO, parser: Parser, rules: Rules, notices: list[str], depth: int = 1
+    ) -> Iterator[tuple["FileRange", Iterator[Found]]]:
+        """Itself, or the members of an archive, each with its records. May add to `notices`."""
+        if self.source.kind is not Kind.ARCHIVE:
+            yield self, self.records(file, parser)
+            return
+        if depth > _DEEPEST_ARCHIVE:
+            raise JobError(f"{self.path} lies {depth} archives deep. Unpack the outer ones first.")
+        for member in member_files(self.source, file, parser, rules, notices):
+            with member.file.open() as content:
+                whole = FileRange(member, member.file.size)
+                yield from whole.sections(content, parser, rules, notices, depth + 1)
+
     def records(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
-        """Positions count from 1; lines from the start of the part. A blank line is BLANK."""
+        """Positions count from 1; lines from the start of the part. A blank line may be BLANK."""
         match self.source.kind:
             case Kind.JSON_LINES | Kind.LINES:
                 return self._lines(file)
@@ -55,18 +73,22 @@ class FileRange:
                 return ((number, value, size) for number, (value, size) in values)
             case Kind.JSON_CONTAINER:
                 return self._contained(parser)
+            case Kind.TABLE:
+                return table_records(lambda: _blocks(self.source, file), self.path, parser)
+            case Kind.ARROW:
+                return arrow_records(self.source, file, parser)
+            case Kind.ARCHIVE:
+                raise AssertionError("only its members have records")
             case Kind.PARQUET:
-                return parquet_records(self.source, file, self.part, parser.fields)
+                return parquet_records(self.source, file, self.part, parser)
 
     def _lines(self, file: BinaryIO) -> Iterator[Found]:
         part = self.part
         blocks = (
             lines.range_blocks(file, part.start, part.stop) if part else _blocks(self.source, file)
         )
-        if self.source.has_bare_returns:
-            blocks = (block.replace(b"\r", b"\n") for block in blocks)
         parse = parse_json if self.source.kind is Kind.JSON_LINES else _text_line
-        for number, line in enumerate(lines.split_lines(blocks), 1):
+        for number, line in lines.numbered_lines(blocks):
             if line is None:
                 yield number, lines.too_large(), 0
             elif not line or line.isspace():
@@ -91,6 +113,7 @@ class FileRange:
 
 def _blocks(source: RecordFile, file: BinaryIO) -> Iterator[bytes]:
     path = source.file.path
+    file.seek(0)
     return as_utf8(read_blocks(file, path, source.compression), path)
 
 
@@ -131,6 +154,7 @@ def _document(content: bytes | None) -> PlainText | BadRecordError:
     if content is None:
         return BadRecordError(f"{lines.too_large()}; `documents=lines` reads it line by line")
     try:
-        return PlainText(content.replace(b"\r\n", b"\n").decode())
+        line_end = b"\r\n" if b"\n" in content else b"\r"
+        return PlainText(content.replace(line_end, b"\n").decode())
     except UnicodeDecodeError:
         return BadRecordError(NOT_UNICODE)

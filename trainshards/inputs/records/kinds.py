@@ -1,24 +1,29 @@
 """Tells what a file holds, from its first bytes and, where they leave doubt, its name."""
 
 import enum
-import os
 import re
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from trainshards.core.errors import JobError
 from trainshards.inputs.languages import tag_for_suffix
 from trainshards.inputs.records.parser import Parser
+from trainshards.inputs.records.tables import header_of
+from trainshards.storage import signatures
 from trainshards.storage.compression import unpacked_head
-from trainshards.storage.files import InputFile, for_each_file
-from trainshards.storage.listing import Listing
+from trainshards.storage.files import InputFile
+from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
 from trainshards.storage.text import wide_encoding
 
 _LONG_LINE = 2**13
-_COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_DATA_SUFFIXES = (*_JSON_LINES_SUFFIXES, ".parquet", ".arrow")
 _STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _OBJECT_LINE = re.compile(rb'^\{\s*"', re.MULTILINE)
 _INDENTED_OBJECT = re.compile(rb'\s*\{\s*\n\s*"')
+_NOT_TEXT = (
+    "is neither Parquet, Arrow nor text in UTF-8, or in UTF-16 with a byte order mark.\n"
+    "Convert it, or leave it out. `beam-jobs convert` reads shards of any format."
+)
 
 
 class Kind(enum.Enum):
@@ -28,8 +33,28 @@ class Kind(enum.Enum):
     JSON_STREAM = "JSON"
     JSON_CONTAINER = "nested JSON"
     PARQUET = "Parquet"
+    ARROW = "Arrow"
+    TABLE = "CSV or TSV"
+    ARCHIVE = "archives"
     LINES = "lines of text"
     DOCUMENT = "whole documents"
+
+
+class Rules(NamedTuple):
+    """What a job makes of text that may or may not be records.
+
+    Attributes:
+        documents: As for RecordSource.
+        source_code: The job is after source files, so scripts and CSV files are its documents.
+    """
+
+    documents: str = "lines"
+    source_code: bool = False
+
+    @property
+    def text_kind(self) -> Kind:
+        """The kind of a file of plain text."""
+        return Kind.LINES if self.documents == "lines" else Kind.DOCUMENT
 
 
 @dataclass(frozen=True)
@@ -40,30 +65,54 @@ class RecordFile:
     kind: Kind
     compression: str | None
     is_plain: bool
-    has_bare_returns: bool = False
 
 
-def suffix_of(path: str) -> str:
-    """In lower case, looking past a compression's: `.jsonl` for `a.JSONL.gz`."""
-    return os.path.splitext(_COMPRESSED_SUFFIX.sub("", path))[1].lower()
+@dataclass(frozen=True)
+class Guess:
+    """What one file seems to be. The files around it settle any doubt.
+
+    Attributes:
+        source: How to read it, or None if it cannot be read.
+        in_doubt: It may be a document, or metadata, that only looks like records.
+        has_field: Its start shows a field that the job wants.
+        reason: Why it would be skipped.
+        error: What follows its path in the message, if the user cannot have meant it to be skipped.
+    """
+
+    file: InputFile
+    source: RecordFile | None = None
+    in_doubt: bool = False
+    has_field: bool = False
+    reason: str = ""
+    error: str = ""
 
 
-def classify(listing: Listing, parser: Parser, text_kind: Kind, all_text: bool) -> list[RecordFile]:
-    """Leaves out, and lists as skipped, the files that are empty or binary."""
-    outcomes = for_each_file(
-        lambda file: _classify(file, parser, text_kind, all_text), listing.files
-    )
-    found = []
-    for file, outcome in zip(listing.files, outcomes, strict=True):
-        if isinstance(outcome, str):
-            listing.skipped[outcome].append(file.path)
-        else:
-            found.append(outcome)
-    # In a folder of source code, package.json is one more document.
-    has_code = any(is_source_code(file.file.path) for file, _ in found)
-    return [
-        replace(file, kind=text_kind) if has_code and in_doubt else file for file, in_doubt in found
-    ]
+def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
+    """Reads the start of the file."""
+    compression, head = unpacked_head(file)
+    suffix, all_text = suffix_of(file.path), rules.documents == "files"
+    if kind := _binary_kind(file.path, head, all_text):
+        return Guess(file, RecordFile(file, kind, compression, compression is None))
+    if other := signatures.other_kind(file.path, head):
+        return Guess(file, reason=other, error=f"is {other}." if file.named else "")
+    encoding = wide_encoding(head)
+    head = head.decode(encoding, "ignore").encode() if encoding else head
+    if not (head := head.removeprefix("\ufeff".encode())):
+        return Guess(file, reason="empty")
+    # A stray NUL spoils only its own line of JSON.
+    if b"\0" in head and (all_text or not _OBJECT_LINE.match(head.lstrip())):
+        is_meant = file.named or suffix in (*_DATA_SUFFIXES, *TABLE_SUFFIXES, ".json", ".zip")
+        return Guess(file, reason="binary", error=_NOT_TEXT if is_meant and not all_text else "")
+    has_bare_returns = b"\r" in head[:-1] and b"\n" not in head
+    is_plain = not (compression or encoding or has_bare_returns)
+    text = RecordFile(file, rules.text_kind, compression, is_plain)
+    if all_text:
+        return Guess(file, text)
+    guess = _table(text, head, parser, rules) or _json(text, head, parser) or Guess(file, text)
+    if error := signatures.broken_promise(file.path, head, guess.source != text, bool(compression)):
+        as_text = text if suffix == ".json" else None
+        return Guess(file, as_text, reason="not what its name says", error=error)
+    return guess
 
 
 def is_source_code(path: str) -> bool:
@@ -71,42 +120,41 @@ def is_source_code(path: str) -> bool:
     return (suffix := suffix_of(path)) != ".md" and bool(tag_for_suffix(suffix))
 
 
-def _classify(
-    file: InputFile, parser: Parser, text_kind: Kind, all_text: bool
-) -> tuple[RecordFile, bool] | str:
-    """The file and whether its kind is in doubt, or the reason to skip it."""
-    compression, head = unpacked_head(file)
-    encoding = wide_encoding(head)
-    head = head.decode(encoding, "ignore").encode() if encoding else head
-    head = head.removeprefix("\ufeff".encode())
-    suffix = suffix_of(file.path)
-    is_data = file.named or suffix in (*_JSON_LINES_SUFFIXES, ".parquet")
-    if not head:
-        return "empty"
-    if not all_text and re.match(rb"PAR1[\x15\0]" if suffix != ".parquet" else b"PAR1", head):
-        return RecordFile(file, Kind.PARQUET, compression, compression is None), False
-    # A stray NUL spoils only its own line of JSON.
-    if b"\0" in head and (all_text or not _OBJECT_LINE.match(head.lstrip())):
-        if (is_data or suffix == ".json") and not all_text:
-            raise JobError(
-                f"{file.path} is neither Parquet nor text in UTF-8, or in UTF-16 with a byte "
-                "order mark.\nConvert it, or leave it out."
-            )
-        return "binary"
-    bare_returns = b"\r" in head[:-1] and b"\n" not in head
-    is_plain = not (compression or encoding or bare_returns)
-    kind = None if all_text else _json_kind(head, suffix, parser)
-    in_doubt = kind not in (None, Kind.JSON_CONTAINER) and not (
-        is_data or compression or _holds_records(head, parser)
-    )
-    return RecordFile(file, kind or text_kind, compression, is_plain, bare_returns), in_doubt
+def _binary_kind(path: str, head: bytes, all_text: bool) -> Kind | None:
+    if signatures.is_archive(path, head):
+        return Kind.ARCHIVE
+    if all_text:
+        return None
+    if re.match(b"PAR1" if suffix_of(path) == ".parquet" else rb"PAR1[\x15\0]", head):
+        return Kind.PARQUET
+    return Kind.ARROW if signatures.is_arrow(head) else None
 
 
-def _holds_records(head: bytes, parser: Parser) -> bool:
-    """Several objects in lines, or an array of those with a wanted field. Not one lone object."""
+def _table(text: RecordFile, head: bytes, parser: Parser, rules: Rules) -> Guess | None:
+    suffix = suffix_of(text.file.path)
+    if rules.source_code or suffix not in TABLE_SUFFIXES or _STARTS_LIKE_JSON.match(head):
+        return None
+    has_field = not parser.fields or not set(header_of(head, suffix)).isdisjoint(parser.fields)
+    if text.kind is Kind.LINES and not has_field:  # it may have no header at all
+        return None
+    in_doubt = not (has_field or text.file.named)
+    return Guess(text.file, replace(text, kind=Kind.TABLE), in_doubt, has_field)
+
+
+def _json(text: RecordFile, head: bytes, parser: Parser) -> Guess | None:
+    suffix = suffix_of(text.file.path)
+    if (kind := _json_kind(head, suffix, parser)) is None:
+        return None
     has_field = any(
         re.search(rb'"%s"\s*:' % re.escape(name.encode()), head) for name in parser.fields
     )
+    is_data = text.file.named or suffix in _DATA_SUFFIXES or kind is Kind.JSON_CONTAINER
+    in_doubt = not (is_data or text.compression or _holds_records(head, has_field))
+    return Guess(text.file, replace(text, kind=kind), in_doubt, has_field)
+
+
+def _holds_records(head: bytes, has_field: bool) -> bool:
+    """Several objects in lines, or an array of those with a wanted field. Not one lone object."""
     is_long_line = len(head) > _LONG_LINE and b"\n" not in head[:_LONG_LINE]
     is_array = head.lstrip().startswith(b"[")
     return len(re.findall(rb'(?m)^\{ *"', head)) > 1 or (has_field and (is_array or is_long_line))

@@ -1,6 +1,7 @@
 """From a file's bytes to lines, in linear time and bounded memory."""
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
@@ -8,6 +9,8 @@ from trainshards.core.errors import BadRecordError
 from trainshards.storage.compression import BLOCK_BYTES
 
 MAX_RECORD_BYTES = 2**27
+_LINES_AT_ONCE = 2**12  # of a block; if it has more, they may be mostly blank
+_SPARSE = 32
 
 
 def too_large() -> BadRecordError:
@@ -33,21 +36,60 @@ def range_blocks(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
         yield rest
 
 
-def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
-    """Yields None for a line above the size limit."""
+def numbered_lines(
+    blocks: Iterable[bytes], blank: bytes = b" \t\r\n"
+) -> Iterator[tuple[int, bytes | None]]:
+    """Counts from 1, and gives None for a line above the size limit.
+
+    Lines that hold only `blank` characters are left out where they are many, but never the last.
+    """
     parts: list[bytes] = []
-    size = 0
-    for block in blocks:
-        first, *others = block.split(b"\n")
+    size = number = 0
+    for block in _without_bare_returns(blocks):
+        first, *others = block.split(b"\n", _LINES_AT_ONCE)
         size += len(first)
         parts = [*parts, first] if size <= MAX_RECORD_BYTES else []
-        if others:
-            yield b"".join(parts) if size <= MAX_RECORD_BYTES else None
-            parts = [others.pop()]
-            size = len(parts[0])
-            yield from others
+        if not others:
+            continue
+        number += 1
+        yield number, b"".join(parts) if size <= MAX_RECORD_BYTES else None
+        whole_lines, newline, rest = others.pop().rpartition(b"\n")
+        yield from enumerate(others, number + 1)
+        number += len(others)
+        if newline:
+            yield from _filled_lines(whole_lines, number + 1, blank)
+            number += whole_lines.count(b"\n") + 1
+        parts, size = [rest], len(rest)
     if size:
-        yield b"".join(parts) if size <= MAX_RECORD_BYTES else None
+        yield number + 1, b"".join(parts) if size <= MAX_RECORD_BYTES else None
+
+
+def _filled_lines(text: bytes, number: int, blank: bytes) -> Iterator[tuple[int, bytes]]:
+    """Those that are not blank, and the last. It takes no time for each of the others."""
+    filled = len(text.translate(None, blank))
+    if filled * _SPARSE > len(text):
+        yield from enumerate(text.split(b"\n"), number)
+        return
+    last, counted = text.rfind(b"\n") + 1, 0
+    for match in re.finditer(b"[^%s][^\n]*" % blank, text[:last]) if filled else ():
+        start = text.rfind(b"\n", 0, match.start()) + 1
+        number, counted = number + text.count(b"\n", counted, start), start
+        yield number, text[start : match.end()]
+    yield number + text.count(b"\n", counted), text[last:]
+
+
+def _without_bare_returns(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """A carriage return ends a line by itself too, as it does for Python's text files."""
+    held = b""
+    for block in blocks:
+        block, held = held + block, b""
+        if b"\r" in block:
+            if block.endswith(b"\r"):
+                block, held = block[:-1], b"\r"
+            if block.count(b"\r") > block.count(b"\r\n"):
+                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        yield block
+    yield b"\n" if held else b""
 
 
 def whole(blocks: Iterable[bytes], limit: int) -> bytes | None:

@@ -1,7 +1,7 @@
 """Reads the rows of a Parquet file as records."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -11,30 +11,31 @@ from trainshards.core.errors import BadRecordError
 from trainshards.core.spellings import expanded_size
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records.kinds import RecordFile
-from trainshards.inputs.records.parser import NOT_UNICODE, Found
+from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, id_columns
 from trainshards.storage.compression import read_blocks
 
 _BATCH_BYTES = 2**22
 
 
 def parquet_records(
-    source: RecordFile, file: BinaryIO, part: range | None, fields: Sequence[str]
+    source: RecordFile, file: BinaryIO, part: range | None, parser: Parser
 ) -> Iterator[Found]:
-    """Reads the row groups in `part`, or all, and of their columns only `fields`."""
+    """Reads the row groups in `part`, or all, and of their columns those that are wanted."""
     with _opened(source, file) as (parquet, stream):
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
         part = part or range(len(groups))
         names = parquet.schema_arrow.names
-        # With none of the wanted fields, the reason for rejecting lists those that are there.
-        wanted = [name for name in names if name in fields] or names
+        wanted = parser.columns_among(names)
+        ids = [name for name in id_columns(parquet.schema_arrow) if name not in wanted]
         number = sum(group.num_rows for group in groups[: part.start])
-        decoder = Decoder(parquet, stream, wanted)
+        decoder = Decoder(parquet, stream, [*wanted, *ids])
         decoder.check_pages(source.file.path, part)
         for index in part:
             row_bytes = 1 + groups[index].total_byte_size // max(1, groups[index].num_rows)
             step = min(4096, 1 + _BATCH_BYTES // row_bytes)
             for batch in decoder.batches(index, step):
-                size = max(batch.nbytes, expanded_size(batch) // 4) // max(1, batch.num_rows)
+                read = batch.drop_columns(ids)  # sizes decide where chunks end, and so the shuffle
+                size = max(read.nbytes, expanded_size(read) // 4) // max(1, batch.num_rows)
                 for row in _as_dicts(batch):
                     number += 1
                     yield number, row, size

@@ -1,8 +1,9 @@
 """What a job makes of one record, and the checks on single fields."""
 
 import array
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ Fields = Mapping[str, Any]
 # A position, the record or the BadRecordError that stands for it, and about its size.
 Found = tuple[int, Any, int]
 
+ID_FIELDS = ("id", "qid", "_id", "uid", "uuid")
 NOT_UNICODE = "the text is not valid UTF-8"
 
 
@@ -54,6 +56,14 @@ class Parser(ABC):
         arrays = [pa.array(cells, field.type) for cells, field in zip(columns, schema, strict=True)]
         return ledger.chunk(pa.Table.from_arrays(arrays, schema=schema))
 
+    def columns_among(self, names: Sequence[str]) -> Sequence[str]:
+        """Those to read of a file with these columns. All, if a reject will have to list them."""
+        return [name for name in names if name in self.fields] or names
+
+    def infers_type(self, field: str) -> bool:
+        """Whether it takes numbers as well as text for a field, where a CSV file leaves it open."""
+        return False
+
     def from_text(self, text: str, path: str) -> Fields:
         """Makes a record of text that is not JSON. By default, it is rejected."""
         raise BadRecordError("the line is not JSON")
@@ -67,22 +77,54 @@ class Parser(ABC):
         yield container
 
 
+def id_columns(schema: pa.Schema) -> list[str]:
+    """The column that holds the records' own ids, if there is one."""
+    kinds = dict(zip(schema.names, schema.types, strict=True))
+    is_usable = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
+    return [n for n in ID_FIELDS if n in kinds and any(test(kinds[n]) for test in is_usable)][:1]
+
+
 def required(record: Fields, name: str, option: str | None = None) -> Any:
-    """A field that is there and not null. `option` is the one that names the field."""
+    """A field that is there and not null. `option` is the one that names it, for text or ids."""
     if not isinstance(record, dict):
         raise BadRecordError(f"expected an object with the field {name!r}")
     if name not in record:
-        found = ", ".join(str(field)[:40] for field in list(record)[:20]) or "none"
-        hint = f"set `{option}` to one of" if option else "its fields are"
-        raise BadRecordError(f"the record has no field {name!r}; {hint}: {found}")
+        usable = [field for field, value in record.items() if _is_text(value) or _is_ids(value)]
+        hint = f"set `{option}` to one of" if option and usable else "its fields are"
+        names = _names(usable if option and usable else record)
+        raise BadRecordError(f"the record has no field {name!r}; {hint}: {names}")
     if record[name] is None:
         raise BadRecordError(f"field {name!r} is null")
     return record[name]
 
 
 def text_field(record: Fields, name: str, option: str | None = None) -> str:
-    """Raises BadRecordError unless the field is there and holds valid text."""
-    return as_text(required(record, name, option), name)
+    """Raises BadRecordError unless it holds valid text. `option` is the one that names it."""
+    if option and isinstance(record, dict) and name not in record:
+        raise BadRecordError(f"the record has no field {name!r}; {_advice(record, option)}")
+    return as_text(required(record, name), name)
+
+
+def _advice(record: Fields, option: str) -> str:
+    """Offers only the fields that would work."""
+    if texts := [name for name, value in record.items() if _is_text(value)]:
+        return f"set `{option}` to one of: {_names(texts)}"
+    advice = f"none of its fields is text: {_names(record)}"
+    if any(map(_is_ids, record.values())):
+        return f"{advice}; `beam-jobs convert` reads rows that are token ids already"
+    return advice
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str | bytes)
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and type(value[0]) is int
+
+
+def _names(fields: Iterable[Any]) -> str:
+    return ", ".join(str(field)[:40] for field in itertools.islice(fields, 20)) or "none"
 
 
 def as_text(value: Any, name: str) -> str:

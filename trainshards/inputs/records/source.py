@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainshards.catalog.foreign import is_shard
 from trainshards.core.chunk import TARGET_BYTES
-from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.core.errors import UsageError, require_at_least
 from trainshards.inputs.limit import limited
 from trainshards.inputs.plan import (
     Plan,
@@ -17,12 +17,14 @@ from trainshards.inputs.plan import (
     work_of,
 )
 from trainshards.inputs.records.file_range import FileRange
-from trainshards.inputs.records.kinds import Kind, RecordFile, classify, suffix_of
+from trainshards.inputs.records.kinds import Kind, RecordFile, Rules
 from trainshards.inputs.records.parquet import open_parquet
 from trainshards.inputs.records.parser import Parser
+from trainshards.inputs.records.selection import classify
 from trainshards.inputs.records.split import RecordSplit
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Listing
+from trainshards.storage.signatures import suffix_of
 
 DOCUMENTS = ("auto", "files", "lines", "none")
 MAX_RECORDS_PER_CHUNK = 2**16
@@ -31,13 +33,14 @@ _MOST_CONTAINER_PARTS = 32
 
 @dataclass(frozen=True)
 class RecordSource(Source):
-    """JSON, Parquet or text, whose records a parser makes rows of.
+    """JSON, CSV, Parquet, Arrow or text, whose records a parser makes rows of.
 
     Attributes:
-        documents: What a record is in a file that holds neither JSON nor Parquet: the file
+        documents: What a record is in a file that has no fields: the file
             ("auto") or a line ("lines"). With "files", JSON files are taken whole too. With
             "none", such a file is skipped.
         full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
+        source_code: Takes CSV files, and scripts that lie beside data, for documents.
     """
 
     formats = ("parquet", "jsonl")
@@ -46,6 +49,7 @@ class RecordSource(Source):
     documents: str = "auto"
     records_per_chunk: int = MAX_RECORDS_PER_CHUNK
     full_chunks: bool = False
+    source_code: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,14 +63,8 @@ class RecordSource(Source):
 
     def plan_for(self, listing: Listing) -> Plan:
         """Cuts plain files by bytes or row groups. Compressed lines stay in one split."""
-        text_kind = Kind.LINES if self.documents == "lines" else Kind.DOCUMENT
-        files = classify(listing, self.parser, text_kind, self.documents == "files")
-        if self.documents == "none":
-            for text in (file.file for file in files if file.kind is text_kind):
-                if text.named:
-                    raise JobError(f"{text.path} is neither JSON nor Parquet.")
-                listing.skipped["holds no such records"].append(text.path)
-            files = [file for file in files if file.kind is not text_kind]
+        rules = Rules(self.documents, self.source_code)
+        files, text_kind = classify(listing, self.parser, rules), rules.text_kind
         if not files:
             raise listing.nothing_found("file to read")
         size = TARGET_BYTES if self.full_chunks else split_size(sum(map(_size, files)))
@@ -74,16 +72,30 @@ class RecordSource(Source):
         groups = grouped(
             ranges, lambda file_range: 1 if file_range.part else file_range.size / size
         )
-        splits = [RecordSplit(group, self.parser, self.records_per_chunk) for group in groups]
+        splits = [
+            RecordSplit(group, self.parser, self.records_per_chunk, rules) for group in groups
+        ]
         notices = (*listing.notices(), *_surprises(files))
         unused = {}
         if all(file.kind is text_kind for file in files):
-            unused["text_field"] = "on files that are neither JSON nor Parquet"
-        elif not any(file.kind is text_kind for file in files):
-            unused["documents"] = "on JSON and Parquet"
+            unused["text_field"] = "on files of plain text"
+        elif not any(file.kind in (text_kind, Kind.ARCHIVE) for file in files):
+            unused["documents"] = "on records with fields"
+        opening = replace(splits[0], records_per_chunk=1) if _opens_quickly(files[0]) else None
         return Plan(
-            limited(splits, self.limit), [file.file for file in files], notices, unused=unused
+            limited(splits, self.limit),
+            [file.file for file in files],
+            notices,
+            unused=unused,
+            opening=opening,
+            revision=int(any(file.kind is Kind.TABLE for file in files)),
         )
+
+
+def _opens_quickly(file: RecordFile) -> bool:
+    if file.kind is Kind.ARCHIVE:
+        return file.file.size < TARGET_BYTES
+    return file.kind not in (Kind.JSON_CONTAINER, Kind.DOCUMENT)
 
 
 def _size(file: RecordFile) -> int:

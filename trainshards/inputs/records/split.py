@@ -11,7 +11,10 @@ from trainshards.core.columns import Column, with_columns
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.file_range import BLANK, FileRange
-from trainshards.inputs.records.parser import Parser, PlainText
+from trainshards.inputs.records.kinds import Rules
+from trainshards.inputs.records.parser import ID_FIELDS, Parser, PlainText
+
+_LONGEST_ID = 256
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class RecordSplit:
     ranges: list[FileRange]
     parser: Parser
     records_per_chunk: int
+    rules: Rules
 
     @property
     def size(self) -> int:
@@ -30,29 +34,36 @@ class RecordSplit:
     def read(self) -> Iterator[Chunk]:
         """Skips blank lines, and starts a new chunk at a size or at `records_per_chunk`."""
         part, size_done, position = RecordPart(self.parser), 0, 0
+        notices: list[str] = []
         for file_range in self.ranges:
-            start = self._line_start(file_range) or 0
-            part.ledger.enter(file_range.path, file_range.unit, start)
-            with file_range.source.file.open() as file:
-                for position, record, size in file_range.records(file, self.parser):
-                    if record is BLANK:
-                        continue
-                    if part.size > 1.5 * TARGET_BYTES or part.records >= self.records_per_chunk:
-                        share = min(1, (file.tell() - start) / max(1, file_range.source.file.size))
-                        done = size_done + (0 if file_range.part else share * file_range.size)
-                        yield self._finish(part, 0, done / max(1, self.size))
-                        part = RecordPart(self.parser)
-                        part.ledger.enter(file_range.path, file_range.unit, start)
-                    part.add(position, record, size, file_range.path)
-            file_range.source.file.check_unchanged()
+            start, whole = self._line_start(file_range) or 0, file_range.source.file
+            with whole.open() as file:
+                for section, records in file_range.sections(file, self.parser, self.rules, notices):
+                    path = section.path
+                    part.ledger.enter(path, section.unit, start)
+                    for position, record, size in records:
+                        if record is BLANK:
+                            continue
+                        if part.size > 1.5 * TARGET_BYTES or part.records >= self.records_per_chunk:
+                            share = min(1, (file.tell() - start) / max(1, whole.size))
+                            done = size_done + (0 if file_range.part else share * file_range.size)
+                            yield self._finish(part, 0, done / max(1, self.size), notices)
+                            part = RecordPart(self.parser)
+                            part.ledger.enter(path, section.unit, start)
+                        part.add(position, record, size, path)
+            whole.check_unchanged()
             size_done += file_range.size
-        yield self._finish(part, position, 1)
+        yield self._finish(part, position, 1, notices)
 
-    def _finish(self, part: "RecordPart", lines: int, share_read: float) -> Chunk:
+    def _finish(
+        self, part: "RecordPart", lines: int, share_read: float, notices: list[str]
+    ) -> Chunk:
         first = self.ranges[0]
         start = self._line_start(first)
         span = None if start is None else LineSpan(first.path, start, lines)
-        return replace(part.chunk(), line_span=span, share_read=share_read)
+        chunk = replace(part.chunk(), line_span=span, share_read=share_read).noting(*notices)
+        notices.clear()
+        return chunk
 
     @staticmethod
     def _line_start(file_range: FileRange) -> int | None:
@@ -78,12 +89,13 @@ class RecordPart:
                 record = self._as_fields(record, path)
             rows = self._parser.rows(record, path)
         except BadRecordError as error:
-            self.ledger.reject(position, str(error))
+            self.ledger.reject(position, str(error), _id_of(record))
             return
         self.size += size * (len(rows) - 1) // 2  # the rows of a record repeat much of it
         self._rows += rows
         self._ordinals += [self.records - 1] * len(rows)
         self.ledger.accept_all([position] * len(rows))
+        self.ledger.record_ids += [_id_of(record)] * len(rows)
 
     def _as_fields(self, record: Any, path: str) -> Any:
         if isinstance(record, PlainText):
@@ -100,3 +112,11 @@ class RecordPart:
         ordinals = {Column(name, "int64"): pa.array(self._ordinals, pa.int64())}
         numbered = chunk.numbering(Numbering(name, "record"))
         return numbered.with_table(with_columns(chunk.table, ordinals))
+
+
+def _id_of(record: Any) -> int | str | None:
+    for name in ID_FIELDS if type(record) is dict else ():
+        if name in record:
+            id = record[name]
+            return id[:_LONGEST_ID] if type(id) is str else id if type(id) is int else None
+    return None

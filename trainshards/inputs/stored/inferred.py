@@ -58,6 +58,10 @@ class InferredParser(Parser):
         """The names of the inferred columns."""
         return [column.name for column in self.columns]
 
+    def infers_type(self, field: str) -> bool:
+        """A column that holds text so far stays text."""
+        return all(column.is_number for column in self.columns if column.name == field)
+
     @property
     def schema(self) -> pa.Schema:
         """The types in the sample. A chunk's own may be wider."""

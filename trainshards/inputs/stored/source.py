@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trainshards.catalog.foreign import foreign_shards, with_prefixes
+from trainshards.catalog.foreign import TABLE, foreign_shards, with_prefixes
 from trainshards.catalog.outputs import Output, take_outputs
 from trainshards.catalog.search import find_input
 from trainshards.catalog.shard import StoredShard
@@ -23,7 +23,8 @@ from trainshards.inputs.lmdb.split import LMDBSplit
 from trainshards.inputs.plan import Plan, Source, even_ranges, split_size
 from trainshards.inputs.records import RecordSource
 from trainshards.inputs.records.file_range import FileRange
-from trainshards.inputs.records.kinds import Kind, classify
+from trainshards.inputs.records.kinds import Rules
+from trainshards.inputs.records.selection import classify
 from trainshards.inputs.stored.inferred import InferredParser
 from trainshards.inputs.stored.split import ShardSplit, opened
 from trainshards.inputs.tfrecord import TFRecordSource
@@ -62,7 +63,8 @@ class StoredSource(Source):
             shards.sort(key=lambda shard: places.get(shard.path, len(places)))
 
         def planner(shard: StoredShard) -> Any:
-            planners = {"tfrecord": self._tfrecord, "lmdb": self._lmdb, "jsonl": self._json}
+            planners = {"tfrecord": self._tfrecord, "lmdb": self._lmdb}
+            planners |= dict.fromkeys(["jsonl", TABLE], self._records)
             return None if shard.is_ours else planners.get(shard.format)
 
         plans = [
@@ -103,10 +105,10 @@ class StoredSource(Source):
         parser = InferredParser.from_sample(dicts, self.columns, plan.files[0].path)
         return replace(plan, splits=[replace(split, parser=parser) for split in splits])
 
-    def _json(self, listing: Listing) -> Plan:
+    def _records(self, listing: Listing) -> Plan:
         def sample() -> Iterator[Any]:
             first = Listing(listing.patterns, listing.files[:_SAMPLE_FILES])
-            for file in classify(first, InferredParser(), Kind.LINES, False):
+            for file in classify(first, InferredParser(), Rules()):
                 with file.file.open() as stream:
                     total = 0
                     for number, record, size in FileRange(file, 0).records(

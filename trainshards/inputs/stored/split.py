@@ -15,6 +15,7 @@ from trainshards.core.columns import concatenated, is_auxiliary, make_table
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
 from trainshards.core.spellings import plain_column
+from trainshards.formats.arrow import ARROW
 from trainshards.formats.base import Reader
 from trainshards.formats.parquet.reader import ParquetReader
 
@@ -82,7 +83,7 @@ class ShardSplit:
         table = concatenated(tables) if tables else pa.table({})
         places = Places.within(self.shard.path, "record", first + 1 + np.arange(table.num_rows))
         chunk = Chunk(table, places, counts=Counter(records_read=table.num_rows))
-        for name in table.column_names if self.shard.format == "parquet" else ():
+        for name in table.column_names if self.shard.format in ("parquet", ARROW) else ():
             chunk = chunk.rejecting_nulls([name])
             chunk = chunk.rejecting(_is_garbled(chunk.table[name]), f"column {name!r} is not UTF-8")
         if not self.shard.is_ours:

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -51,7 +51,7 @@ class TFRecordSource(Source):
                 listing.skipped["not TFRecord" if file.size else "empty"].append(file.path)
         if not wholes:
             raise listing.nothing_found("TFRecord file")
-        columns, warnings = self._infer(wholes)
+        columns = self._infer(wholes)
         size = split_size(sum(whole.size for whole in wholes))
         ranges = (byte_range for whole in wholes for byte_range in _ranges(whole, size))
         groups = grouped(ranges, lambda s: 1 if s.part or self.per_file else s.size / size)
@@ -61,14 +61,14 @@ class TFRecordSource(Source):
             TFRecordSplit(group, columns, bool(self.columns), names.get(group[0].file.path))
             for group in groups
         ]
-        return Plan(limited(splits, self.limit), files, (*listing.notices(), *warnings))
+        return Plan(limited(splits, self.limit), files, tuple(listing.notices()))
 
-    def _infer(self, wholes: list[ByteRange]) -> tuple[list[Column], list[str]]:
-        survey, widths = Survey(), {}
-        for whole, batch in _samples(wholes):
+    def _infer(self, wholes: list[ByteRange]) -> list[Column]:
+        survey = Survey()
+        for batch in _samples(wholes):
             if batch and batch.data is not None:
                 features = find_features(batch.data, batch.starts, batch.stops)
-                widths[whole.file.path] = survey.add(features)
+                survey.add(features)
         names = self.columns or survey.usual_names()
         if not names:
             raise JobError(
@@ -79,40 +79,23 @@ class TFRecordSource(Source):
                 f"There is no feature {unknown[0]!r}. Set `columns` to some of: "
                 f"{', '.join(sorted(survey.kinds))}."
             )
-        return [survey.column(name) for name in names], list(_width_warnings(names, widths))
+        return [survey.column(name) for name in names]
 
 
-def _samples(wholes: list[ByteRange]) -> Iterator[tuple[ByteRange, Batch | None]]:
+def _samples(wholes: list[ByteRange]) -> Iterator[Batch | None]:
     def first_batch(whole: ByteRange) -> Batch | None:
         batches = whole.batches(_SAMPLE_BYTES * (16 if len(wholes) <= 16 else 1))
         return next((batch for batch in batches if batch.data is not None), None)
 
     for start in range(0, len(wholes), _SAMPLES_AT_ONCE):
         some = wholes[start : start + _SAMPLES_AT_ONCE]
-        yield from zip(
-            some, storage.for_each(some[0].file.location, first_batch, some), strict=True
-        )
+        yield from storage.for_each(some[0].file.location, first_batch, some)
 
 
 def _ranges(whole: ByteRange, size: int) -> list[ByteRange]:
     if whole.compression or whole.file.size <= size:
         return [whole]
     return [ByteRange(whole.file, None, part) for part in even_ranges(whole.file.size, size)]
-
-
-def _width_warnings(names: Sequence[str], widths: dict[str, dict[str, set[int]]]) -> Iterator[str]:
-    """Only for features that have one width in each file. Others are ragged on purpose."""
-    for name in names:
-        files_by_widths = defaultdict(list)
-        for path, found in widths.items():
-            if name in found:
-                files_by_widths[frozenset(found[name])].append(path)
-        if len(files_by_widths) > 1 and all(len(found) == 1 for found in files_by_widths):
-            phrases = [
-                f"{width} in {paths[0]}" + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
-                for (width,), paths in list(files_by_widths.items())[:5]
-            ]
-            yield f"Warning: the width of {name!r} is {'; '.join(phrases)}."
 
 
 def _shard_names(paths: list[str]) -> dict[str, str]:

@@ -31,6 +31,7 @@ from trainshards.core.columns import (
     with_columns,
 )
 from trainshards.core.errors import JobError
+from trainshards.ops.text_checks import count_markers, count_unknown, reject_long_words
 from trainshards.tasks.dialog.options import DialogOptions
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
@@ -65,11 +66,13 @@ def default_eos_id(tokenizer: SavedTokenizer) -> int:
 
 
 def _tokenize(chunk: Chunk, tokenizer: SavedTokenizer, limits: DialogOptions, eos_id: int) -> Chunk:
+    encoder = encoder_for(tokenizer)
     if chunk.table.num_rows:
         chunk = _without_empty_contexts(chunk.with_table(_normalized(chunk.table)))
+        chunk = reject_long_words(chunk, encoder, ["context", "knowledge", "target"])
     if not (count := chunk.table.num_rows):
         return chunk
-    encoder, context = encoder_for(tokenizer), contiguous(chunk.table["context"])
+    context = contiguous(chunk.table["context"])
 
     def start_of(name: str, most: int) -> tuple[Ragged, int]:
         texts, rows, noted = encoder.encode_distinct(chunk.table[name])
@@ -105,6 +108,8 @@ def _tokenize(chunk: Chunk, tokenizer: SavedTokenizer, limits: DialogOptions, eo
     kept = len(turns.values) + len(knowledge.values) + len(target.values)
     cut = texts.lengths[uses].sum() + knowledge_read + target_read - kept
     table = make_table({column: rows.to_arrow() for column, rows in columns.items()})
+    chunk = count_unknown(chunk, encoder, texts.values, knowledge.values, target.values)
+    chunk = count_markers(chunk, encoder, context.flatten(), contiguous(chunk.table["target"]))
     return (
         chunk.with_table(table)
         .noting(*notices)

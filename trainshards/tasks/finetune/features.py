@@ -17,6 +17,7 @@ from trainshards.core.columns import (
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import UsageError
 from trainshards.ops.pad import count_fitted, padded_windows
+from trainshards.ops.text_checks import reject_long_words
 from trainshards.ops.tokenize import encode_column
 from trainshards.tasks.finetune.options import LayoutOptions
 from trainshards.tasks.finetune.references import REFERENCE_COLUMNS
@@ -35,6 +36,9 @@ class PairEncoding:
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Puts a space before the completion, and any BOS after the context, as LoRA does."""
+        if chunk.table.num_rows and self.tokenizer:
+            sides = ["context_text", "completion_text"]
+            chunk = reject_long_words(chunk, encoder_for(self.tokenizer), sides)
         if not chunk.table.num_rows:
             return chunk
         columns, references = {}, []

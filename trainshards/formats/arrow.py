@@ -1,0 +1,114 @@
+"""Reads Arrow's file and stream formats, which Feather and `datasets` use. We write neither."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, offsets_of
+from trainshards.core.errors import DamagedFileError
+from trainshards.core.spellings import expanded_size, plain_table, respelled
+from trainshards.formats.base import Reader, take_from_parts
+from trainshards.storage import mapped
+
+ARROW = "arrow"
+
+_FILE_START = b"ARROW1"
+_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
+_BATCH_BYTES = 2**20
+
+
+def arrow_batches(
+    file: Any, path: str, choose: Callable[[pa.Schema], Sequence[str]]
+) -> Iterator[pa.RecordBatch]:
+    """Gives the columns that `choose` names. Raises DamagedFileError for a cut file."""
+    with _damage_reported(path):
+        for batch in _batches(file):
+            chosen = batch.select(choose(batch.schema))
+            chosen.validate(full=True)  # a wrong offset would crash the process
+            yield chosen
+
+
+class ArrowReader(Reader):
+    """Reads in place from a map of the file. A compressed batch is unpacked when it is needed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._checked = str(path), set[int]()
+        file = pa.BufferReader(mapped(path))
+        with _damage_reported(self._path):
+            if _is_stream(file):
+                batches = list(_batches(file))
+                self._get_batch, count = batches.__getitem__, len(batches)
+            else:
+                reader = pa.ipc.open_file(file)
+                self._get_batch = functools.lru_cache(4)(reader.get_batch)
+                count = reader.num_record_batches
+            self._starts = offsets_of([self._get_batch(n).num_rows for n in range(count)])
+        self._row_bytes = 1 + file.size() // max(1, int(self._starts[-1]))
+        self.rows = int(self._starts[-1])
+
+    def sizes(self) -> Array:
+        """Gives each row the average of the file."""
+        return np.full(self.rows, self._row_bytes)
+
+    def take(self, indices: Array) -> pa.Table:
+        """Raises JobError for a column that shards cannot hold."""
+        return take_from_parts(self._starts, indices, self._take_from_batch)
+
+    def _take_from_batch(self, number: int, indices: Array) -> pa.Table:
+        batch = self._batch(number)
+        rows = [batch.slice(index, 1) for index in indices.tolist()]  # views have no `take`
+        return plain_table(respelled(pa.Table.from_batches(rows)), self._path)
+
+    def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
+        """Gives slices of the file's batches."""
+        rows = range(self.rows) if rows is None else rows
+        for number, (start, stop) in enumerate(itertools.pairwise(self._starts.tolist())):
+            first, last = max(start, rows.start) - start, min(stop, rows.stop) - start
+            if first < last:
+                batch = self._batch(number).slice(first, last - first)
+                step = max(1, len(batch) * _BATCH_BYTES // max(1, expanded_size(batch)))
+                for offset in range(0, len(batch), step):
+                    yield respelled(pa.Table.from_batches([batch.slice(offset, step)]))
+
+    def _batch(self, number: int) -> pa.RecordBatch:
+        with _damage_reported(self._path):
+            batch = self._get_batch(number)
+            if number not in self._checked:
+                batch.validate(full=True)
+                self._checked.add(number)
+        return batch
+
+
+def _is_stream(file: Any) -> bool:
+    file.seek(0)
+    start = file.read(len(_FILE_START))
+    file.seek(0)
+    return bool(start != _FILE_START)
+
+
+def _batches(file: Any) -> Iterator[pa.RecordBatch]:
+    if not _is_stream(file):
+        reader = pa.ipc.open_file(file)
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+        return
+    yield from pa.ipc.open_stream(file)
+    # Arrow takes a stream that is cut between two batches for a whole one.
+    file.seek(file.tell() - len(_STREAM_END))
+    if file.read(len(_STREAM_END) + 1) != _STREAM_END:
+        raise pa.ArrowInvalid("it does not end where its stream does")
+
+
+@contextmanager
+def _damage_reported(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None) or isinstance(error, MemoryError):
+            raise
+        raise DamagedFileError.at(path, str(error).strip().rstrip(".")) from error

@@ -1,0 +1,43 @@
+"""Reads the rows of an Arrow file as records."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from trainshards.formats.arrow import arrow_batches
+from trainshards.inputs.records.kinds import RecordFile
+from trainshards.inputs.records.parser import Found, Parser, id_columns
+from trainshards.storage.compression import read_blocks
+
+_ROWS_AT_ONCE = 64  # few, since a dictionary may repeat a long text in each
+
+
+def arrow_records(source: RecordFile, file: BinaryIO, parser: Parser) -> Iterator[Found]:
+    """Unpacks a compressed file first."""
+
+    def columns(schema: pa.Schema) -> list[str]:
+        return list(dict.fromkeys([*parser.columns_among(schema.names), *id_columns(schema)]))
+
+    path, number = source.file.path, 0
+    with ExitStack() as held:
+        name = getattr(file, "name", None)
+        if source.compression:
+            unpacked = held.enter_context(tempfile.NamedTemporaryFile())
+            unpacked.writelines(read_blocks(file, path, source.compression))
+            unpacked.flush()
+            name = unpacked.name
+        # A map costs no memory, however large the file's batches are.
+        is_local = isinstance(name, str | Path) and "://" not in str(name)
+        stream = held.enter_context(pa.memory_map(str(name))) if is_local else file
+        for batch in arrow_batches(stream, path, columns):
+            for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
+                rows = batch.slice(start, _ROWS_AT_ONCE)
+                usual = rows.nbytes // rows.num_rows
+                for row in rows.to_pylist():
+                    number += 1
+                    texts = (len(cell) for cell in row.values() if isinstance(cell, str | bytes))
+                    yield number, row, max(usual, sum(texts))

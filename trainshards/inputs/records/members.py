@@ -1,0 +1,93 @@
+"""Takes the members of an archive for the files of a folder."""
+
+import io
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from trainshards.catalog.gaps import check_numbers
+from trainshards.inputs.records.kinds import Guess, RecordFile, Rules, guess_kind
+from trainshards.inputs.records.parser import Parser
+from trainshards.inputs.records.selection import select
+from trainshards.storage.archives import Member, members
+from trainshards.storage.compression import BLOCK_BYTES, HEAD_BYTES, compression_of
+from trainshards.storage.files import InputFile
+from trainshards.storage.lfs import is_pointer, refuse_pointers
+from trainshards.storage.listing import HIDDEN, NOT_A_FILE, Listing, reason_to_skip
+
+_PACKED_HEAD_BYTES = 2**21  # bz2 gives nothing before it has a whole block
+
+
+@dataclass(frozen=True)
+class _MemberFile(InputFile):
+    """Its path is the archive's and its own. `content` is a copy of it, or of its start."""
+
+    content: bytes | Path = field(default=b"", compare=False, repr=False)
+
+    def open(self) -> BinaryIO:
+        if isinstance(self.content, Path):
+            return self.content.open("rb")
+        return io.BytesIO(self.content)
+
+
+def member_files(
+    archive: RecordFile, file: BinaryIO, parser: Parser, rules: Rules, notices: list[str]
+) -> Iterator[RecordFile]:
+    """Gives those that are data, each valid until the next, and adds what it skips to `notices`.
+
+    It goes through the archive twice, since what a member is depends on the others.
+    """
+    path = archive.file.path
+    listing, guesses = Listing([path]), list[Guess]()
+    for number, member in enumerate(members(file, path, archive.compression)):
+        # The version tells apart the members that share a name.
+        version = f"{archive.file.version}/{number}"
+        found = _MemberFile(archive.file.location / member.name, member.size, version, named=False)
+        listing.found_by[found.path] = path
+        if reason := _reason_to_skip(member):
+            listing.skipped[reason].append(found.path)
+            continue
+        started = replace(found, content=_start_of(member))
+        if is_pointer(started):
+            listing.files.append(started)
+        else:
+            guess = guess_kind(started, parser, rules)
+            source = guess.source and replace(guess.source, file=found)
+            guesses.append(replace(guess, file=found, source=source))
+    refuse_pointers(listing)
+    chosen = {source.file.version: source for source in select(listing, guesses, rules)}
+    gaps = check_numbers(listing, (source.file.path for source in chosen.values()))
+    notices += (f"In {archive.file.name}: {notice}" for notice in (*listing.notices(), *gaps))
+
+    with tempfile.TemporaryDirectory() as folder:
+        for number, member in enumerate(members(file, path, archive.compression)):
+            if source := chosen.get(f"{archive.file.version}/{number}"):
+                content = _copy_of(member, Path(folder, "member"))
+                assert isinstance(source.file, _MemberFile)
+                yield replace(source, file=replace(source.file, content=content))
+
+
+def _reason_to_skip(member: Member) -> str | None:
+    if "/." in f"/{member.name}":
+        return HIDDEN
+    return reason_to_skip(member.name) if member.read else NOT_A_FILE
+
+
+def _start_of(member: Member) -> bytes:
+    assert member.read
+    start = member.read(HEAD_BYTES)
+    return start + member.read(_PACKED_HEAD_BYTES) if compression_of(start) else start
+
+
+def _copy_of(member: Member, scratch: Path) -> bytes | Path:
+    """A large one goes to the disk. Readers go back and forth, which archives do not allow."""
+    assert member.read
+    if member.size < BLOCK_BYTES:
+        return member.read(BLOCK_BYTES)
+    scratch.unlink(missing_ok=True)  # a map of the last one may still be open
+    with scratch.open("wb") as copy:
+        while block := member.read(BLOCK_BYTES):
+            copy.write(block)
+    return scratch

@@ -1,0 +1,179 @@
+"""Reads CSV and TSV files, as spreadsheets save them, with the first row for the fields' names."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
+from trainshards.inputs.records import lines
+from trainshards.inputs.records.parser import Found, Parser
+from trainshards.storage.signatures import suffix_of
+
+_ROWS_SAMPLED = 100_000
+_EXCELS_HINT = re.compile(r"sep=(.)\n")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+([eE][-+]?[0-9]{1,3})?|[eE][-+][0-9]{1,3})?")
+
+# Gives the file's content from its start, each time that it is called.
+Content = Callable[[], Iterable[bytes]]
+
+
+def header_of(head: bytes, suffix: str) -> list[str]:
+    """The names of the fields, from the start of a file."""
+    with suppress(csv.Error, BadRecordError):
+        return _Rows(_text_lines([head]), suffix, csv.QUOTE_MINIMAL).names
+    return []
+
+
+def table_records(content: Content, path: str, parser: Parser) -> Iterator[Found]:
+    """A record's position is its first line. Cells are text, but for columns of numbers.
+
+    Those count as numbers only in fields whose type the parser takes from their values.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), lines.MAX_RECORD_BYTES))
+    suffix = suffix_of(path)
+    is_bare = suffix == ".tsv" and _has_bare_quotes(_text_lines(content()))
+    quoting = csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL
+
+    def opened() -> _Rows:
+        try:
+            return _Rows(_text_lines(content()), suffix, quoting)
+        except (csv.Error, BadRecordError) as error:
+            raise DamagedFileError.at(path, f"its first row cannot be read ({error})") from error
+
+    rows = opened()
+    if repeated := [name for name, uses in Counter(rows.names).items() if uses > 1]:
+        raise JobError(
+            f"{path} has several columns named {repeated[0][:40]!r}.\n"
+            "Its first row must give each column a name of its own."
+        )
+    numbers = {}
+    if untyped := [name for name in rows.names if parser.infers_type(name)]:
+        numbers = _number_types(rows.records(path), untyped)
+        rows = opened()
+    for line, record, size in rows.records(path):
+        for name, kind in numbers.items() if isinstance(record, dict) else ():
+            if not record[name] or _holds(kind, record[name]):
+                record[name] = kind(record[name]) if record[name] else None
+        yield line, record, size
+
+
+class _Rows:
+    """A pass through a table. `names` are those of its header."""
+
+    def __init__(self, texts: Iterator[tuple[int, str]], suffix: str, quoting: Any) -> None:
+        self._line = self._first_line = self._size = 0
+        first = next(texts, (1, ""))
+        if hint := _EXCELS_HINT.fullmatch(first[1]):
+            delimiter = hint[1]
+        else:
+            # Where the comma is the decimal sign, spreadsheets part cells with semicolons.
+            unquoted = re.sub(r'"[^"]*"', "", first[1])
+            delimiter = "\t" if suffix == ".tsv" else max(",;\t", key=unquoted.count)
+            texts = itertools.chain([first], texts)
+        self._reader = csv.reader(
+            self._counted(texts), delimiter=delimiter, quoting=quoting, strict=True
+        )
+        header = [name.strip() for name in next(self._reader, [])]
+        while header and not header[-1]:
+            header.pop()
+        self.names = [name or f"column_{number}" for number, name in enumerate(header, 1)]
+
+    def records(self, path: str) -> Iterator[Found]:
+        width = len(self.names)
+        while True:
+            self._size = 0
+            try:
+                cells = next(self._reader, None)
+            except csv.Error as error:
+                # There is no telling where a record ends whose quote has run on.
+                if self._line > self._first_line or "end of data" in str(error):
+                    problem = f"a quoted cell that starts in line {self._first_line:,} is broken"
+                    raise DamagedFileError.at(path, problem) from error
+                yield self._first_line, BadRecordError("a cell has text after its closing quote"), 0
+                continue
+            except BadRecordError as error:
+                raise DamagedFileError.at(path, f"in line {self._line + 1:,}, {error}") from error
+            if cells is None:
+                return
+            if not "".join(cells).strip():
+                continue
+            if len(cells) < width or any(cells[width:]):
+                comparison = "fewer" if len(cells) < width else "more"
+                reason = f"the row has {comparison} cells than the header"
+                yield self._first_line, BadRecordError(reason), 0
+            else:
+                yield self._first_line, dict(zip(self.names, cells, strict=False)), self._size
+
+    def _counted(self, texts: Iterator[tuple[int, str]]) -> Iterator[str]:
+        for number, text in texts:
+            if not self._size:
+                self._first_line, self._line = number, number - 1
+            skipped = number - self._line - 1  # empty lines, which are text inside a quoted cell
+            self._size += skipped + len(text)
+            if self._size > lines.MAX_RECORD_BYTES:
+                raise lines.too_large()
+            self._line = number
+            yield "\n" * skipped + text
+
+
+def _text_lines(blocks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
+    """Leaves out empty lines. Bytes that are not UTF-8 spoil only their own record."""
+    for number, line in lines.numbered_lines(blocks, blank=b"\r\n"):
+        if line is None:
+            raise lines.too_large()
+        if line := line.removesuffix(b"\r"):
+            yield number, line.decode(errors="surrogateescape") + "\n"
+
+
+def _has_bare_quotes(texts: Iterator[tuple[int, str]]) -> bool:
+    """Spreadsheets quote the cells of TSV as those of CSV. Most programs write them as they are.
+
+    The first row that only one of the two could have written decides.
+    """
+    written: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for _, text in texts:
+            written.append(text)
+            yield text
+
+    try:
+        tabs = None
+        for cells in csv.reader(noted(), delimiter="\t", strict=True):
+            tabs = len(cells) - 1 if tabs is None else tabs
+            if len(written) > 1:  # two rows, if each would be whole without the other
+                return tabs > 0 and all(line.count("\t") == tabs for line in written)
+            if quoting := next((cell for cell in cells if '"' in cell), None):
+                return '"' + quoting.replace('"', '""') + '"' not in written[0]
+            written.clear()
+    except (csv.Error, BadRecordError):
+        return True
+    return False
+
+
+def _number_types(records: Iterator[Found], names: list[str]) -> dict[str, type]:
+    """The columns whose first cells are all numbers or empty, with the type that holds them."""
+    kinds: dict[str, list[type]] = {name: [int, float] for name in names}
+    filled = set()
+    for _, record, _ in itertools.islice(records, _ROWS_SAMPLED):
+        for name in list(kinds) if isinstance(record, dict) else ():
+            if cell := record[name]:
+                filled.add(name)
+                kinds[name] = [kind for kind in kinds[name] if _holds(kind, cell)]
+                if not kinds[name]:
+                    del kinds[name]
+        if not kinds:
+            break
+    return {name: possible[0] for name, possible in kinds.items() if name in filled}
+
+
+def _holds(kind: type, cell: str) -> bool:
+    """Whether the cell is such a number and loses nothing as one. 007 and +1 are text."""
+    if not (match := _NUMBER.fullmatch(cell)):
+        return False
+    return not match[2] if kind is int else Decimal(repr(float(cell))) == Decimal(cell)

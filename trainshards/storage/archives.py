@@ -1,0 +1,114 @@
+"""Goes through the members of a zip or tar file. One that is cut short is always an error."""
+
+import io
+import lzma
+import posixpath
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.storage.compression import BLOCK_BYTES, read_blocks
+from trainshards.storage.listing import natural_key
+
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
+
+
+class Member(NamedTuple):
+    """`read` works until the next member is asked for. It is None for a link or a device."""
+
+    name: str
+    size: int
+    read: Callable[[int], bytes] | None
+
+
+def members(file: BinaryIO, path: str, compression: str | None) -> Iterator[Member]:
+    """Those of a zip file come in the order of a folder's files, and those of a tar as stored."""
+
+    def checked(read: Callable[[int], bytes]) -> Callable[[int], bytes]:
+        def read_checked(size: int) -> bytes:
+            try:
+                return read(size)
+            except _DAMAGE as error:
+                raise _as_damage(error, path) from error
+
+        return read_checked
+
+    file.seek(0)
+    is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
+    file.seek(0)
+    try:
+        for name, size, read in _zipped(file, path) if is_zip else _tarred(file, path, compression):
+            # Names are only shown, and nothing is ever written under one.
+            yield Member(posixpath.normpath(f"/{name}").lstrip("/"), size, read and checked(read))
+    except _DAMAGE as error:
+        raise _as_damage(error, path) from error
+
+
+def _as_damage(error: Exception, path: str) -> Exception:
+    if getattr(error, "errno", None):
+        return error
+    return DamagedFileError.at(path, f"the archive is cut short or corrupt ({error})")
+
+
+def _zipped(file: BinaryIO, path: str) -> Iterator[Member]:
+    with zipfile.ZipFile(file) as archive:
+        for info in sorted(archive.infolist(), key=lambda info: natural_key(info.filename)):
+            if stat.S_ISLNK(info.external_attr >> 16):
+                yield Member(info.filename, 0, None)
+            elif not info.is_dir():
+                try:
+                    content = archive.open(info)
+                except RuntimeError as error:  # which NotImplementedError is too
+                    cause = "a password" if info.flag_bits & 1 else "a rare kind of compression"
+                    raise JobError(f"{path} has {cause}. Unpack it first.") from error
+                with content:
+                    yield Member(info.filename, info.file_size, content.read)
+
+
+def _tarred(file: BinaryIO, path: str, compression: str | None) -> Iterator[Member]:
+    stream = io.BufferedReader(_Blocks(read_blocks(file, path, compression)), BLOCK_BYTES)
+    with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as archive:
+        for info in archive:
+            if not info.isdir():
+                content = archive.extractfile(info) if info.isfile() else None
+                yield Member(info.name, info.size, content.read if content else None)
+        # Reading to the end checks the compression's checksum too.
+        while rest := archive.fileobj.read(BLOCK_BYTES):
+            if rest.strip(b"\0"):
+                raise JobError(
+                    f"{path} goes on after its end, as archives do that were joined with `cat`.\n"
+                    "Unpack it first, with `tar --ignore-zeros`."
+                )
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """tarfile takes a missing or broken header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(error) from error
+
+
+class _Blocks(io.RawIOBase):
+    """Makes a stream of blocks."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._left = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._left = self._left or memoryview(next(self._blocks, b""))
+        size = min(len(buffer), len(self._left))
+        buffer[:size], self._left = self._left[:size], self._left[size:]
+        return size
