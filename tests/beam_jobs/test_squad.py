@@ -1,5 +1,6 @@
 import copy
 import itertools
+import json
 import unicodedata
 
 import apache_beam as beam
@@ -12,7 +13,7 @@ import trainshards
 from tests.support import squad_reference
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, new_pipeline, run
-from tests.support.outputs import manifest_of, reasons_by_position, rows_of, shard_paths
+from tests.support.outputs import manifest_of, reasons_by_position, rejects_of, rows_of, shard_paths
 from tests.support.questions import questions_in, write_squad
 from tests.support.tokenizers import BERT, GPT2, MULTILINGUAL_BERT, ROBERTA, XLM_R, reference
 from trainshards.errors import JobError, UsageError
@@ -266,3 +267,40 @@ def test_the_transforms(convert, questions, tmp_path):
     convert()
     assert rows_of(tmp_path / "a") == rows_of(tmp_path / "out")
     assert rows_of(tmp_path / "b")[0]["start_positions"] == 5
+
+
+def test_mrqa_gives_the_rows_of_the_same_questions_in_squad(convert, tmp_path):
+    context = "The ferry leaves Leiden at noon."
+    spans = {"q0": (17, 22), "q1": (27, 30)}
+    gold = {"q0": ["LEIDEN", "Leyden"], "q1": ["noon"]}
+    asked = [{"qid": id, "question": f"And {id}?", "answers": gold[id]} for id in spans]
+
+    def published(one):
+        detected = {"text": gold[one["qid"]][0], "char_spans": [spans[one["qid"]]]}
+        return one | {"detected_answers": [detected]}
+
+    def on_the_hub(one):
+        first, last = spans[one["qid"]]
+        detected = {"text": one["answers"][:1], "char_spans": [{"start": [first], "end": [last]}]}
+        return one | {"context": context, "detected_answers": detected}
+
+    def in_squad(one):
+        first, last = spans[one["qid"]]
+        answers = [{"text": context[first : last + 1], "answer_start": first}]
+        return one | {"id": one["qid"], "context": context, "answers": answers}
+
+    header = {"header": {"dataset": "Ferries", "split": "train"}}
+    lines = [header, {"context": context, "qas": list(map(published, asked))}]
+    pq.write_table(pa.Table.from_pylist(list(map(on_the_hub, asked))), tmp_path / "a.parquet")
+    names = ["input_ids", "start_positions", "end_positions"]
+    expected = columns(convert(input=write_jsonl(tmp_path / "s", map(in_squad, asked))), names)
+    for path in (write_jsonl(tmp_path / "a.jsonl", lines), tmp_path / "a.parquet"):
+        assert columns(convert(input=path), names) == expected
+        assert manifest_of(tmp_path / "out")["counts"]["records_read"] == 2
+        dev = convert(input=path, mode="dev")[:]
+        assert list(map(json.loads, dev["answers"])) == list(gold.values())
+        assert dev["example_index"].tolist() == [0, 1]
+
+    lines[1]["qas"][1]["detected_answers"][0]["char_spans"] = [[27, 99]]
+    assert len(convert(input=write_jsonl(tmp_path / "b", lines), max_reject_fraction=0.5)) == 1
+    assert [(one["position"], one["id"]) for one in rejects_of(tmp_path / "out")] == [(2, "q1")]

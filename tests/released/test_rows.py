@@ -132,6 +132,24 @@ def test_a_changed_flag_is_refused_on_a_released_output(release, made_by, case, 
     assert (state_of(old.output), manifest_of(old.output)) == before
 
 
+def test_a_released_output_is_said_to_be_older_and_can_be_made_again(release, tmp_path):
+    release.command("codegeex", "--output", "out", cwd=tmp_path)
+    before = digests(tmp_path / "out")
+    assert (
+        "made by beam-jobs 0.1.0" in TODAY.command("codegeex", "--output=out", cwd=tmp_path).stderr
+    )
+    TODAY.command("codegeex", "--output=out", "--overwrite", cwd=tmp_path)
+    assert digests(tmp_path / "out") == before
+    assert "0.1.0" not in TODAY.command("codegeex", "--output=out", cwd=tmp_path).stderr
+
+
+def test_a_released_output_of_csv_as_one_document_is_not_up_to_date(release, tmp_path):
+    (tmp_path / "a.csv").write_text("text\na\nb\n")
+    line = ["lm_corpus", "--input=a.csv", "--tokenizer=openai-community/gpt2", "--output=out"]
+    release.command(*line, cwd=tmp_path)
+    assert "corrects the rows" in TODAY.command(*line, cwd=tmp_path, status=1).stderr
+
+
 def test_a_pipeline_of_ones_own_writes_the_same_bytes(release, tmp_path):
     database = codegeex_lmdb(tmp_path / "db", token_rows(10_000))
     release.python("-c", PIPELINE, database, cwd=tmp_path / "released")

@@ -39,6 +39,7 @@ class ArrowReader(Reader):
 
     def __init__(self, path: Path) -> None:
         self._path, self._checked = str(path), set[int]()
+        self._get_batch: Callable[[int], pa.RecordBatch]
         file = pa.BufferReader(mapped(path))
         with _damage_reported(self._path):
             if _is_stream(file):

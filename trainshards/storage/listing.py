@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainshards.core.errors import JobError, UsageError
@@ -92,6 +92,9 @@ def list_files(patterns: list[str], exclude: Sequence[str] = ()) -> Listing:
         else:
             for path in _matches(pattern, exclude):
                 _visit(path, pattern, outputs, seen, listing)
+    # A file that is named is wanted, even if a search found it first.
+    named = set(patterns)
+    listing.files = [replace(f, named=True) if f.path in named else f for f in listing.files]
     return listing
 
 

@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import ClassVar, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from trainshards.storage.stores import Store
+from trainshards.storage.failures import Failure
 
 R = TypeVar("R")
 
@@ -31,6 +30,15 @@ _LOGGER = logging.getLogger(__name__)
 _unwanted: ContextVar[threading.Event | None] = ContextVar("unwanted", default=None)
 
 
+class Endpoint(Protocol):
+    """What retrying needs of a store. Those with the same settings are equal."""
+
+    scheme: ClassVar[str]
+
+    def failure_of(self, error: Exception) -> Failure:
+        """What one of the client's errors means."""
+
+
 @dataclass
 class _Outage:
     """Failures with no success between them. Requests share it, so their waits do not add up."""
@@ -39,17 +47,17 @@ class _Outage:
     latest: float
 
 
-_outages: dict["Store", _Outage] = {}
-_next_notices: dict["Store", float] = {}
-_answered: set["Store"] = set()
+_outages: dict[Endpoint, _Outage] = {}
+_next_notices: dict[Endpoint, float] = {}
+_answered: set[Endpoint] = set()
 
 
-def note_answer(store: "Store") -> None:
+def note_answer(store: Endpoint) -> None:
     """From now on, the store gets the full patience."""
     _answered.add(store)
 
 
-def has_answered(store: "Store") -> bool:
+def has_answered(store: Endpoint) -> bool:
     """Whether its endpoint is known to be right."""
     return store in _answered
 
@@ -73,7 +81,7 @@ def giving_up_at(event: threading.Event) -> Iterator[None]:
 class Retries:
     """Of one operation. Its patience starts anew whenever `progress` gives a higher number."""
 
-    def __init__(self, store: "Store", bucket: str, progress: Callable[[], int] = int) -> None:
+    def __init__(self, store: Endpoint, bucket: str, progress: Callable[[], int] = int) -> None:
         self._store, self._bucket, self._progress = store, bucket, progress
         self._began, self._furthest, self._attempts = 0.0, 0, 0
         self._handled = sys.exc_info()[1]

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,10 +13,12 @@ import pytest
 from tests.support.inputs import json_lines, write_jsonl
 from tests.support.jobs import command, run
 from tests.support.outputs import ids_of, manifest_of, reasons_by_position, rejects_of
+from tests.support.records import chunks, rejects, saved, texts
 from trainshards.errors import DamagedFileError, JobError
 from trainshards.inputs import plan
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.records import RecordSource, lines
+from trainshards.storage import compression
 
 TEXTS = ["first", "中文 😀", "two\nlines\u2028", 'a "quote"', "last"]
 CLEAN = json_lines({"text": text} for text in TEXTS)
@@ -25,25 +28,6 @@ COMPRESSORS = {
     "xz": lzma.compress,
     "zstd": lambda data: pa.compress(data, "zstd", asbytes=True),
 }
-
-
-def chunks(path, text_field="text", **options):
-    splits = RecordSource(path, TextParser(text_field), **options).plan().tasks()
-    return [chunk for task in splits for chunk in task.chunks()]
-
-
-def texts(path, **options):
-    return [text for chunk in chunks(path, **options) for text in chunk.table["text"].to_pylist()]
-
-
-def rejects(path, **options):
-    return {r.position: r.reason for chunk in chunks(path, **options) for r in chunk.rejects}
-
-
-def saved(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 @pytest.mark.parametrize(
@@ -265,3 +249,32 @@ def test_code_and_its_settings_are_never_records(tmp_path):
     for name, content in files.items():
         saved(tmp_path / name, content)
     assert texts(tmp_path) == list(files.values())
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_lines_end_where_pythons_text_files_end_them(monkeypatch, seed):
+    monkeypatch.setattr(lines, "_LINES_AT_ONCE", 3)
+    draw = random.Random(seed)
+    weights = [draw.choice([1, 200]), 9, 9, 9, 3]
+    content = b"".join(draw.choices([b"\n", b"\r", b"\r\n", b" ", b"a"], weights, k=2000))
+    size = draw.choice([1, 7, 500])
+    blocks = (content[start : start + size] for start in range(0, len(content), size))
+    found = [(n, line.removesuffix(b"\r")) for n, line in lines.numbered_lines(blocks)]
+    expected = list(enumerate(content.splitlines(), 1))
+    assert [one for one in found if one[1].strip()] == [one for one in expected if one[1].strip()]
+    assert found[-1][0] == len(expected)
+
+
+def test_blank_lines_cost_no_step_each():
+    blocks = [b"\n" * 2**20] * 64 + [b"a"]
+    found = list(lines.numbered_lines(blocks))
+    assert found[-1] == (2**26 + 1, b"a")
+    assert len(found) < 2**26 // 100
+
+
+def test_zstd_with_the_largest_window(tmp_path):
+    parameter = compression.zstd.CompressionParameter
+    packer = compression.zstd.ZstdCompressor(options={parameter.window_log: 31})
+    content = packer.compress(CLEAN.encode()) + packer.flush()
+    assert content[5] >> 3 == 31 - 10  # the frame asks for the whole window
+    assert texts(saved(tmp_path / "a.jsonl.zst", content)) == TEXTS

@@ -26,6 +26,7 @@ _parsing = threading.Lock()
 _MAX_CONTAINER_BYTES = 2**30
 _UNITS = {Kind.JSON_LINES: "line", Kind.LINES: "line", Kind.TABLE: "line", Kind.DOCUMENT: "file"}
 _DEEPEST_ARCHIVE = 3
+_RECORD_BYTES = 256  # beside its texts
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class FileRange:
                 return ((number, value, size) for number, (value, size) in values)
             case Kind.JSON_CONTAINER:
                 return self._contained(parser)
+            case Kind.JSON_GROUPS:
+                return self._ungrouped(file, parser)
             case Kind.TABLE:
                 return table_records(lambda: _blocks(self.source, file), self.path, parser)
             case Kind.ARROW:
@@ -87,7 +90,7 @@ class FileRange:
         blocks = (
             lines.range_blocks(file, part.start, part.stop) if part else _blocks(self.source, file)
         )
-        parse = parse_json if self.source.kind is Kind.JSON_LINES else _text_line
+        parse = _text_line if self.source.kind is Kind.LINES else parse_json
         for number, line in lines.numbered_lines(blocks):
             if line is None:
                 yield number, lines.too_large(), 0
@@ -99,16 +102,25 @@ class FileRange:
                 except BadRecordError as error:
                     yield number, error, 0
 
+    def _ungrouped(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
+        groups = (group for _, group, _ in self._lines(file) if group is not BLANK)
+        records = (record for group in groups for record in parser.ungroup(group))
+        for number, record in enumerate(records, 1):
+            yield number, record, _RECORD_BYTES + _text_size(record)
+
     def _contained(self, parser: Parser) -> Iterator[Found]:
         with _parsing:
             records, usual_size = _unpacked(self.source, parser)
         whole = work_of(self.source.file, self.source.compression)
         part = self.part or range(whole)
         for index in range(len(records) * part.start // whole, len(records) * part.stop // whole):
-            # Records may share a long text, which each of their rows repeats.
-            texts = records[index].values() if type(records[index]) is dict else ()
-            size = usual_size + sum(len(text) for text in texts if type(text) is str)
-            yield index + 1, records[index], size
+            yield index + 1, records[index], usual_size + _text_size(records[index])
+
+
+def _text_size(record: Any) -> int:
+    """Records may share a long text, which each of their rows repeats."""
+    values = record.values() if type(record) is dict else ()
+    return sum(len(text) for text in values if type(text) is str)
 
 
 def _blocks(source: RecordFile, file: BinaryIO) -> Iterator[bytes]:

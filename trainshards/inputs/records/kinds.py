@@ -32,12 +32,16 @@ class Kind(enum.Enum):
     JSON_LINES = "JSON Lines"
     JSON_STREAM = "JSON"
     JSON_CONTAINER = "nested JSON"
+    JSON_GROUPS = "JSON Lines with several records to a line"
     PARQUET = "Parquet"
     ARROW = "Arrow"
     TABLE = "CSV or TSV"
     ARCHIVE = "archives"
     LINES = "lines of text"
     DOCUMENT = "whole documents"
+
+
+_KNOWN_LAYOUTS = (Kind.JSON_CONTAINER, Kind.JSON_GROUPS)
 
 
 class Rules(NamedTuple):
@@ -148,7 +152,7 @@ def _json(text: RecordFile, head: bytes, parser: Parser) -> Guess | None:
     has_field = any(
         re.search(rb'"%s"\s*:' % re.escape(name.encode()), head) for name in parser.fields
     )
-    is_data = text.file.named or suffix in _DATA_SUFFIXES or kind is Kind.JSON_CONTAINER
+    is_data = text.file.named or suffix in _DATA_SUFFIXES or kind in _KNOWN_LAYOUTS
     in_doubt = not (is_data or text.compression or _holds_records(head, has_field))
     return Guess(text.file, replace(text, kind=kind), in_doubt, has_field)
 
@@ -171,5 +175,6 @@ def _json_kind(head: bytes, suffix: str, parser: Parser) -> Kind | None:
         return None
     if parser.is_container(head):
         return Kind.JSON_CONTAINER
-    is_stream = re.match(rb"\s*\[\s*[{\]]", head) or _INDENTED_OBJECT.match(head)
-    return Kind.JSON_STREAM if is_stream else Kind.JSON_LINES
+    if re.match(rb"\s*\[\s*[{\]]", head) or _INDENTED_OBJECT.match(head):
+        return Kind.JSON_STREAM
+    return Kind.JSON_GROUPS if parser.is_grouped(head) else Kind.JSON_LINES

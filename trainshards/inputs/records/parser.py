@@ -76,6 +76,14 @@ class Parser(ABC):
         """Raises LookupError or TypeError if the container is not of its kind after all."""
         yield container
 
+    def is_grouped(self, head: bytes) -> bool:
+        """Whether a file that starts so is JSON Lines with several records to a line."""
+        return False
+
+    def ungroup(self, group: Any) -> Sequence[Any]:
+        """The records of one such line. A malformed one is given as it is."""
+        return [group]
+
 
 def id_columns(schema: pa.Schema) -> list[str]:
     """The column that holds the records' own ids, if there is one."""

@@ -1,4 +1,4 @@
-"""SQuAD questions: nested as in versions 1.1 and 2.0, or flat as Hugging Face has them."""
+"""SQuAD questions: nested as in versions 1.1 and 2.0, flat as Hugging Face has them, or MRQA's."""
 
 import json
 import re
@@ -10,6 +10,9 @@ import pyarrow as pa
 
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.records.parser import Fields, Parser, count_field, required, text_field
+from trainshards.tasks.squad import mrqa
+
+_QUESTIONS = re.compile(rb'(?<!\\)"qas"\s*:\s*\[')
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class SquadParser(Parser):
     @property
     def fields(self) -> Sequence[str]:
         """Those of one flat question, which is also what `unpack` gives."""
-        return ["id", "question", "context", "answers", "is_impossible"]
+        return ["id", "question", "context", "answers", "is_impossible", *mrqa.FIELDS]
 
     @property
     def schema(self) -> pa.Schema:
@@ -39,15 +42,20 @@ class SquadParser(Parser):
         for article in container["data"]:
             paragraphs = article.get("paragraphs") if isinstance(article, dict) else None
             for paragraph in paragraphs if isinstance(paragraphs, list) else [article]:
-                questions = paragraph.get("qas") if isinstance(paragraph, dict) else None
-                if not isinstance(questions, list):
-                    yield paragraph
-                    continue
-                context = {"context": paragraph.get("context")}
-                yield from (one | context if isinstance(one, dict) else one for one in questions)
+                yield from _questions_of(paragraph)
+
+    def is_grouped(self, head: bytes) -> bool:
+        """Recognizes MRQA's header, or lines that are each a context with its `qas`."""
+        return bool(re.match(rb'\s*\{\s*"header"\s*:\s*\{', head) or _QUESTIONS.search(head))
+
+    def ungroup(self, group: Any) -> Sequence[Any]:
+        """MRQA's header is no record."""
+        return [] if isinstance(group, dict) and set(group) == {"header"} else _questions_of(group)
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         """Gives one row. A flat record without answers is impossible, unless it says otherwise."""
+        if isinstance(record, dict) and record.get("detected_answers") is not None:
+            return [mrqa.row_of(record)]
         question, context = text_field(record, "question"), text_field(record, "context")
         name = (
             str(record["id"]) if type(required(record, "id")) is int else text_field(record, "id")
@@ -68,6 +76,14 @@ class SquadParser(Parser):
         return [
             (name, question, context, gold, texts[0] if texts else "", start, bool(is_impossible))
         ]
+
+
+def _questions_of(paragraph: Any) -> list[Any]:
+    questions = paragraph.get("qas") if isinstance(paragraph, dict) else None
+    if not isinstance(questions, list):
+        return [paragraph]
+    context = {"context": paragraph.get("context")}
+    return [one | context if isinstance(one, dict) else one for one in questions]
 
 
 def _answers(record: Fields) -> list[Any]:

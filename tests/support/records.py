@@ -1,0 +1,27 @@
+"""Reads documents as the text jobs do, without a pipeline."""
+
+from trainshards.inputs.documents import TextParser
+from trainshards.inputs.records import RecordSource
+
+
+def chunks(path, text_field="text", keep=(), **options):
+    splits = RecordSource(path, TextParser(text_field, keep), **options).plan().tasks()
+    return [chunk for task in splits for chunk in task.chunks()]
+
+
+def texts(path, **options):
+    return [text for chunk in chunks(path, **options) for text in chunk.table["text"].to_pylist()]
+
+
+def rejects(path, **options):
+    return {r.position: r.reason for chunk in chunks(path, **options) for r in chunk.rejects}
+
+
+def saved(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def notices(path, **options):
+    return "\n".join(notice for chunk in chunks(path, **options) for notice in chunk.notices)

@@ -1,0 +1,76 @@
+"""Arrow's files and streams, and the folders of `save_to_disk`, as documents and as shards."""
+
+import gzip
+import json
+
+import pyarrow as pa
+import pytest
+
+import trainshards
+from tests.support.jobs import run
+from tests.support.outputs import rejects_of, rows_of
+from tests.support.records import saved, texts
+from trainshards.errors import DamagedFileError, JobError
+
+ROWS = [{"text": f"text {n}", "input_ids": list(range(n + 1))} for n in range(7)]
+TEXTS = [row["text"] for row in ROWS]
+
+
+def as_arrow(rows=ROWS, new=pa.ipc.new_stream, compression=None):
+    table, file = pa.Table.from_pylist(rows), pa.BufferOutputStream()
+    with new(file, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
+        writer.write_table(table, max_chunksize=3)
+    return file.getvalue().to_pybytes()
+
+
+def converted(path, out, **flags):
+    return rows_of(run("convert", input=path, format="jsonl", output=out, **flags).output)
+
+
+@pytest.mark.parametrize("compression", [None, "lz4"])
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_every_layout_is_read_everywhere(tmp_path, new, compression):
+    path = saved(tmp_path / "data", as_arrow(ROWS, new, compression))
+    assert texts(path) == TEXTS
+    assert converted(path, tmp_path / "out") == ROWS
+    batch = trainshards.open(path)[[6, 0, 3, 6]]
+    assert [ids.tolist() for ids in batch["input_ids"]] == [[*range(n + 1)] for n in (6, 0, 3, 6)]
+    assert texts(saved(tmp_path / "a.arrow.gz", gzip.compress(path.read_bytes()))) == TEXTS
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_a_file_that_is_cut_anywhere_is_damaged(tmp_path, new):
+    whole = as_arrow(new=new)
+    for size in range(16, len(whole), 8):
+        path = saved(tmp_path / f"{size}/a.arrow", whole[:size])
+        for read in (texts, lambda path: trainshards.open(path)[0]):
+            with pytest.raises(DamagedFileError):
+                read(path)
+
+
+def test_a_row_with_a_null_is_rejected(tmp_path):
+    path = saved(tmp_path / "a.arrow", as_arrow([*ROWS, {"text": "a", "input_ids": [1, None]}]))
+    assert converted(path, tmp_path / "out", max_reject_fraction=0.5) == ROWS
+    assert [one["position"] for one in rejects_of(tmp_path / "out")] == [8]
+
+
+def test_a_saved_folder_gives_its_rows_and_not_its_caches(tmp_path):
+    folder, names = tmp_path / "saved", [f"data-0000{n}-of-00002.arrow" for n in range(2)]
+    saved(folder / names[0], as_arrow(ROWS[:4]))
+    saved(folder / names[1], as_arrow(ROWS[4:]))
+    saved(folder / "cache-0123456789abcdef.arrow", as_arrow())
+    saved(folder / "state.json", json.dumps({"_data_files": [{"filename": n} for n in names]}))
+    saved(folder / "dataset_info.json", json.dumps({"features": {"text": {}}}, indent=2))
+    assert texts(folder) == TEXTS
+    assert converted(folder, tmp_path / "out") == ROWS
+    assert len(trainshards.open(folder)) == len(ROWS)
+    (folder / names[1]).unlink()
+    with pytest.raises(JobError, match=f"{names[1]} is missing"):
+        texts(folder)
+
+
+def test_what_datasets_saved(real_data, tmp_path):
+    folder = real_data / "faults/hf_save_to_disk"
+    expected = pa.ipc.open_stream(folder / "data-00000-of-00001.arrow").read_all()
+    assert converted(folder, tmp_path / "out") == expected.to_pylist()
+    assert texts(folder) == expected["text"].to_pylist()
