@@ -24,6 +24,7 @@ from trainshards.sink.lock import locked
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.rejects import refuse_unusable
+from trainshards.sink.staging import staged_names
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location, locate
 from transforms import SplitValidation
@@ -149,7 +150,8 @@ def _claim(sink: SinkNode, held: ExitStack) -> Result:
 
 
 def _try_input(sink: SinkNode) -> None:
-    if sink.target.permissions.max_reject_fraction < 1:
+    """A run that resumes has been through this, and a user who allows so much expects rejects."""
+    if sink.target.permissions.max_reject_fraction <= 0.5 and not staged_names(sink.target):
         for source in sources_of(sink):
             if rejects := hopeless_sample(source.plan):
                 refuse_unusable(rejects)

@@ -100,8 +100,10 @@ def _report(
         advice = afterwards(invocation.options, manifest) if afterwards else None
         notes = [*manifest["notices"], *(advice or ())]
         headline = done if is_new else f"{output} is up to date."
-        show(
-            "\n".join([headline, *summary_lines(manifest, output), *(f"Note: {n}" for n in notes)])
-        )
+        show("\n".join([headline, *summary_lines(manifest, output), *map(_labelled, notes)]))
     if not results:
         show(done)
+
+
+def _labelled(notice: str) -> str:
+    return notice if notice.startswith("Warning: ") else f"Note: {notice}"

@@ -9,7 +9,12 @@ from trainshards.ops.text_checks import TEXTS_WITH
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
 
-_HIGH_SHARE = 0.02
+# A count, the count that it is a part of, the share above which it is high, and what it means.
+_LOSSES = (
+    ("tokens_unknown", "tokens_encoded", 0.02, "tokens are [UNK]"),
+    ("answers_with_unknown", "answers_found", 0.02, "answers hold [UNK]"),
+    ("text_bytes_lost", "text_bytes", 0.1, "text, judged by a sample, is unknown to the tokenizer"),
+)
 
 
 def summary_lines(manifest: Manifest, output: Location) -> list[str]:
@@ -23,11 +28,8 @@ def summary_lines(manifest: Manifest, output: Location) -> list[str]:
 def _warnings(counts: dict[str, int]) -> Iterator[str]:
     shares = [
         f"{counts[part] / counts[whole]:.0%} of the {what}"
-        for part, whole, what in (
-            ("tokens_unknown", "tokens_encoded", "tokens are [UNK]"),
-            ("answers_with_unknown", "answers_found", "answers hold [UNK]"),
-        )
-        if counts.get(part, 0) > _HIGH_SHARE * counts.get(whole, 0)
+        for part, whole, high, what in _LOSSES
+        if counts.get(part, 0) > high * counts.get(whole, 0)
     ]
     if shares:
         yield (
@@ -38,9 +40,9 @@ def _warnings(counts: dict[str, int]) -> Iterator[str]:
     if marked:
         usual = ", ".join(name.removeprefix(TEXTS_WITH) for name, _ in marked.most_common(3))
         yield (
-            f"Texts with chat markers or special tokens, such as {usual}: {marked.total():,}. "
-            "These stay text, so the model sees their pieces and not its own tokens. "
-            "Remove them from the input, unless that is meant."
+            f"Chat markers or special tokens, such as {usual}, are in "
+            f"{plural(marked.total(), 'text')}. They stay text, so the model sees their pieces "
+            "and not its own tokens. Remove them from the input, unless that is meant."
         )
 
 

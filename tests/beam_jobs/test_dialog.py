@@ -15,6 +15,7 @@ from tests.support.outputs import manifest_of, reasons_by_position, rows_of
 from tests.support.tokenizers import BERT, T5, reference_ids
 from trainshards.core.errors import BadRecordError
 from trainshards.errors import JobError, UsageError
+from trainshards.inputs.records import RecordSource
 from trainshards.tasks.dialog import features, parser
 from trainshards.tasks.dialog.parser import DialogParser
 from transforms import DictsToChunks, ReadDialogs, TokenizeDialog, WriteToParquet
@@ -261,11 +262,11 @@ def test_shared_texts_give_the_same_rows(convert, monkeypatch, out):
     said = [one for n in range(30) for one in (("user", "assistant")[n % 2], f"turn {n % 7}")]
     records = [{"messages": chat("system", "d", *said)}, TURN | {"context": " "}, TURN] * 4
     flags = {"max_reject_fraction": 0.5, "shuffle": True}
-    expected = convert(*records, **flags), manifest_of(out)["counts"]
+    expected = convert(*records, **flags), manifest_of(out)["counts"]["tokens_kept"]
     monkeypatch.setattr(parser, "_MAX_PLAIN_CHARACTERS", 0)
     monkeypatch.setattr(features, "_TURNS_AT_ONCE", 70)
     shutil.rmtree(out)
-    assert (convert(*records, **flags), manifest_of(out)["counts"]) == expected
+    assert (convert(*records, **flags), manifest_of(out)["counts"]["tokens_kept"]) == expected
 
 
 def test_a_chat_of_10000_messages_under_a_cap(tmp_path, out):
@@ -287,3 +288,29 @@ def test_a_chat_of_10000_messages_under_a_cap(tmp_path, out):
 def test_a_chat_past_a_limit_is_rejected(messages, reason):
     with pytest.raises(BadRecordError, match=reason):
         parsed({"messages": messages})
+
+
+@pytest.mark.parametrize(
+    ("record", "knowledge"),
+    [
+        (["a", "b"], ""),
+        ({"system": "s", "messages": chat("user", "a", "assistant", "b")}, "s"),
+        (
+            {
+                "messages": [
+                    {"from": who, "value": text, "role": None}
+                    for who, text in ((" Human", "a"), ("gpt", "b"))
+                ]
+            },
+            "",
+        ),
+        ({"messages": chat("user", "a", "assistant", [{"type": "tool_use"}, {"text": "b"}])}, ""),
+    ],
+)
+def test_more_shapes_of_one_exchange(tmp_path, record, knowledge):
+    path = write_jsonl(tmp_path / "a.jsonl", [record, record])
+    (split,) = RecordSource(path, parser.DialogParser(9), "none").plan().splits
+    (chunk,) = split.read()
+    assert (
+        chunk.table.to_pylist() == [{"context": ["a"], "knowledge": knowledge, "target": "b"}] * 2
+    )

@@ -133,3 +133,10 @@ def test_an_alpaca_input_that_is_left_out_is_warned_of(tmp_path, suffix, given):
     notices = manifest_of(tmp_path / "out")["notices"]
     assert ["'input', which was left out" in notice for notice in notices] == [True] * bool(given)
     assert rows_of(tmp_path / "out") == [{"context": [1], "completion": [2]}] * 2
+
+
+def test_so_is_one_beside_fields_of_other_names(tmp_path):
+    path = write_jsonl(tmp_path / "in", [{"Prompt": [1], "Input": "a", "Reply": [2]}])
+    fields = {"context_field": "Prompt", "completion_field": "Reply"}
+    (notice,) = run("finetune", input=path, output=tmp_path / "out", **fields).manifest["notices"]
+    assert "'Input', which was left out" in notice

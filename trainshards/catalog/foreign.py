@@ -26,8 +26,10 @@ from trainshards.storage.signatures import (
     TABLE_SUFFIXES,
     broken_promise,
     is_archive,
+    is_table,
     other_kind,
     suffix_of,
+    wrongly_empty,
 )
 from trainshards.storage.text import wide_encoding
 
@@ -58,21 +60,16 @@ def with_prefixes(patterns: list[str]) -> list[str]:
     return list(map(completed, patterns))
 
 
-def foreign_shards(listing: Listing) -> list[StoredShard]:
+def foreign_shards(listing: Listing, *, beside_ours: bool = False) -> list[StoredShard]:
     """Groups files into shards. A named file in no format raises JobError; others are skipped."""
     formats = for_each_file(_format_of, listing.files)
-    has_others = bool(set(formats) - {TABLE, None})
-    has_binary = bool(set(formats) - {TABLE, "jsonl", None})
+    metadata = _metadata_among(dict(zip(listing.files, formats, strict=True)), beside_ours)
     shards: list[StoredShard] = []
     stems_in = functools.cache(_stems_in)
     for file, format in zip(listing.files, formats, strict=True):
-        # Data sets come with files such as dataset_info.json.
-        is_metadata = (format == "jsonl" and has_binary and file.name.endswith(".json")) or (
-            format == TABLE and has_others
-        )
-        if format is None and file.size:
+        if format is None:
             _refuse_if_meant(file)
-        if format is None or (is_metadata and not file.named):
+        if format is None or (file in metadata and not file.named):
             if not (file.name == "lock.mdb" or file.name.endswith("-lock")):
                 listing.skipped["not a shard"].append(file.path)
         elif format in _PAIRS:
@@ -90,7 +87,7 @@ def foreign_shards(listing: Listing) -> list[StoredShard]:
 
 
 def is_shard(file: InputFile) -> bool:
-    """Whether it is in one of the formats. JSON with a single object, as in metadata, is not."""
+    """Whether it is in one of the formats. A table, or JSON with one object, may be metadata."""
     if is_pointer(file):
         return True
     try:
@@ -100,17 +97,32 @@ def is_shard(file: InputFile) -> bool:
     if format == "jsonl" and file.name.endswith(".json"):
         head = unpacked_head(file)[1]
         return head.lstrip().startswith(b"[") or head.count(b"\n{") > 0
-    return format is not None
+    return format not in (None, TABLE)
+
+
+def _metadata_among(formats: dict[InputFile, str | None], beside_ours: bool) -> set[InputFile]:
+    """Data sets come with files such as dataset_info.json and stats.csv."""
+    tables = {file for file, format in formats.items() if format == TABLE}
+    jsons = {f for f, format in formats.items() if format == "jsonl" and f.name.endswith(".json")}
+    if set(formats.values()) - {TABLE, "jsonl", None}:
+        return tables | jsons
+    if tables and not beside_ours and not any(map(is_shard, formats.keys() - tables)):
+        return jsons
+    return tables
 
 
 def _refuse_if_meant(file: InputFile) -> None:
     """Raises JobError for a file in no format, if it was named or its name promises one."""
+    if not file.size:
+        if problem := wrongly_empty(file.path):
+            raise JobError(f"{file.path} {problem}")
+        return
     compression, head = unpacked_head(file)
     if file.named and is_archive(file.path, head):
         raise JobError(f"{file.path} is an archive. Unpack it first.")
-    if file.named and (other := other_kind(file.path, head)):
+    is_promised = suffix_of(file.path) in _SHARD_SUFFIXES and bool(head.strip())
+    if (file.named or is_promised) and (other := other_kind(file.path, head)):
         raise JobError(f"{file.path} is {other}.")
-    is_promised = suffix_of(file.path) in _SHARD_SUFFIXES and not head.isspace()
     if is_promised and (problem := broken_promise(file.path, head, False, bool(compression))):
         raise JobError(f"{file.path} {problem}")
     if file.named or is_promised:
@@ -179,8 +191,8 @@ def _text_format(file: InputFile, head: bytes) -> str | None:
     has_objects = re.search(r'^\s*(\[\s*)?\{\s*"', text, re.MULTILINE)
     if has_objects and (text.lstrip().startswith(("{", "[")) or ".json" in file.name):
         return "jsonl"
-    is_table = suffix_of(file.path) in TABLE_SUFFIXES and text.strip() and "\0" not in text
-    return TABLE if is_table and not broken_promise(file.path, head, True, True) else None
+    is_sound = not broken_promise(file.path, head, is_records=True, is_compressed=True)
+    return TABLE if is_sound and is_table(file.path, text.encode()) else None
 
 
 def _stems_in(folder: Location) -> list[str]:

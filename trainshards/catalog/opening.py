@@ -28,7 +28,8 @@ def find_shards(
     if (folder / WORK_FOLDER).is_dir():
         raise unfinished_error(folder)
     listing = find_input(with_prefixes(as_patterns(path)), (), is_shard)
-    outputs, foreign = take_outputs(listing), foreign_shards(listing)
+    outputs = take_outputs(listing)
+    foreign = foreign_shards(listing, beside_ours=bool(outputs))
     if not (outputs or foreign):
         raise listing.nothing_found("shard")
     if table := next((shard for shard in foreign if shard.format == TABLE), None):

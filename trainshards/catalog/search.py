@@ -3,8 +3,9 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from trainshards import storage
 from trainshards.catalog.huggingface import keep_saved_rows
@@ -20,6 +21,7 @@ _OTHERS_WORK = re.compile(
     r"/(_temporary|beam-temp-[^/]+)(/|$)"  # Hadoop's and Spark's, and Beam's
     r"|\.(jsonl?|parquet|arrow|[ct]sv|txt|bin|tfrecords?|mindrecord\d*|mdb|gz|zst|bz2|xz|zip|tar)"
     r"\.(crdownload|aria2|incomplete|part|partial)$"  # what downloaders keep until they end
+    r"|/\.cache/huggingface/download/.*\.incomplete$"
 )
 
 
@@ -48,7 +50,7 @@ def find_input(
         if is_output(folder):
             outputs[pattern].setdefault(folder, [])
     for pattern, found in outputs.items():
-        if any(map(is_data, others[pattern])):
+        if _were_made_from(found, others[pattern]) or any(map(is_data, others[pattern])):
             _leave_out(listing, found)
         elif unfinished := [folder for folder in found if not read_manifest(folder)]:
             raise unfinished_error(unfinished[0])
@@ -68,6 +70,12 @@ def _is_output(folder: Location) -> bool:
         work = storage.children(folder / WORK_FOLDER)
         return bool(work or read_manifest(folder))
     return False
+
+
+def _were_made_from(outputs: Iterable[Location], files: list[InputFile]) -> bool:
+    manifests = filter(None, map(read_manifest, outputs)) if files else ()
+    inputs = (file for one in manifests for file in (one["input"] or {}).get("files", ()))
+    return not {file["path"] for file in inputs}.isdisjoint(file.path for file in files)
 
 
 def _nearest(is_output: Callable[[Location], bool], folder: Location) -> Location | None:
@@ -97,7 +105,11 @@ def _leave_out(listing: Listing, outputs: dict[Location, list[str]]) -> None:
 
 
 def _refuse_others_work(listing: Listing) -> None:
-    for path, pattern in listing.found_by.items():
+    found_by = dict(listing.found_by)
+    for cache in (Path(path) for path in listing.skipped[HIDDEN] if path.endswith("/.cache")):
+        for part in cache.glob("huggingface/download/**/*.incomplete"):  # what `hf download` keeps
+            found_by[str(part)] = found_by[str(cache)]
+    for path, pattern in found_by.items():
         # A user who points into such a folder means it.
         if _OTHERS_WORK.search(path) and not _OTHERS_WORK.search(pattern):
             raise JobError(

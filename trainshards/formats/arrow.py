@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, offsets_of
-from trainshards.core.errors import DamagedFileError
+from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.spellings import expanded_size, plain_table, respelled
 from trainshards.formats.base import Reader, take_from_parts
 from trainshards.storage import mapped
@@ -19,16 +19,15 @@ from trainshards.storage import mapped
 ARROW = "arrow"
 
 _FILE_START = b"ARROW1"
-_STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 _BATCH_BYTES = 2**20
 
 
 def arrow_batches(
     file: Any, path: str, choose: Callable[[pa.Schema], Sequence[str]]
 ) -> Iterator[pa.RecordBatch]:
-    """Gives the columns that `choose` names. Raises DamagedFileError for a cut file."""
+    """Gives the columns that `choose` names. Raises JobError for a cut file."""
     with _damage_reported(path):
-        for batch in _batches(file):
+        for batch in _batches(file, path):
             chosen = batch.select(choose(batch.schema))
             chosen.validate(full=True)  # a wrong offset would crash the process
             yield chosen
@@ -43,7 +42,7 @@ class ArrowReader(Reader):
         file = pa.BufferReader(mapped(path))
         with _damage_reported(self._path):
             if _is_stream(file):
-                batches = list(_batches(file))
+                batches = list(_batches(file, self._path))
                 self._get_batch, count = batches.__getitem__, len(batches)
             else:
                 reader = pa.ipc.open_file(file)
@@ -93,16 +92,23 @@ def _is_stream(file: Any) -> bool:
     return bool(start != _FILE_START)
 
 
-def _batches(file: Any) -> Iterator[pa.RecordBatch]:
+def _batches(file: Any, path: str) -> Iterator[pa.RecordBatch]:
     if not _is_stream(file):
         reader = pa.ipc.open_file(file)
         yield from map(reader.get_batch, range(reader.num_record_batches))
         return
-    yield from pa.ipc.open_stream(file)
+    reader, end = pa.ipc.open_stream(file), file.tell()
+    for batch in reader:
+        end = file.tell()
+        yield batch
     # Arrow takes a stream that is cut between two batches for a whole one.
-    file.seek(file.tell() - len(_STREAM_END))
-    if file.read(len(_STREAM_END) + 1) != _STREAM_END:
-        raise pa.ArrowInvalid("it does not end where its stream does")
+    if file.tell() == end:
+        raise JobError(
+            f"{path} lacks the mark that ends an Arrow stream, so it may be cut short.\n"
+            "Copy it again. If it is whole, write it again with a writer that is then closed."
+        )
+    if file.read(1):
+        raise pa.ArrowInvalid("it goes on after the end of its stream")
 
 
 @contextmanager

@@ -43,8 +43,8 @@ class Plan:
     notices: tuple[str, ...] = ()
     # The source's options that change nothing for these files, with the words that say why.
     unused: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-    # The input's first few records, where a wrong option could make all records unusable.
-    opening: Split | None = field(default=None, kw_only=True)
+    # Gives a typical record quickly, where a wrong option could make all records unusable.
+    probe: Split | None = field(default=None, kw_only=True)
     # Raised for files that an earlier release read otherwise, so that its output is not up to date.
     revision: int = field(default=0, kw_only=True)
 

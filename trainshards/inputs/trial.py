@@ -7,30 +7,35 @@ from trainshards.core.chunk import Chunk, Reject
 from trainshards.inputs.plan import Plan, Split
 
 _SPLITS_TRIED = 16
+_REJECTS_TO_A_RECORD = 99
 _FEWEST_RECORDS, _MOST_RECORDS = 1000, 100_000
 
 
 def hopeless_sample(plan: Plan) -> list[Reject]:
-    """The rejects of a sample in which no record is usable.
+    """The rejects of a sample in which hardly any record is usable.
 
-    It is empty if one is, or if the input is so small that the job will soon tell.
+    It is empty if more are, or if the input is so small that the job will soon tell.
     """
-    if plan.opening is None or next(plan.opening.read()).table.num_rows:
+    if plan.probe is None or next(plan.probe.read()).table.num_rows:
         return []
-    rejects: list[Reject] = []
-    for tried, chunk in enumerate(_spread_chunks(plan.splits)):
-        if chunk.table.num_rows:
-            break
-        if len(rejects) >= (_MOST_RECORDS if tried < _SPLITS_TRIED else _FEWEST_RECORDS):
-            return rejects
+    rejects, usable = list[Reject](), 0
+    for tried, chunk in enumerate(_spread_chunks(plan.splits), 1):
         rejects += chunk.rejects
+        usable += chunk.counts["records_read"] - len(chunk.rejects)
+        is_hopeless = len(rejects) >= _REJECTS_TO_A_RECORD * usable
+        is_spread = tried > _SPLITS_TRIED
+        if is_hopeless and len(rejects) >= (_FEWEST_RECORDS if is_spread else _MOST_RECORDS):
+            return rejects
+        if not is_hopeless and (is_spread or _REJECTS_TO_A_RECORD * usable > _MOST_RECORDS):
+            break
     return []
 
 
 def _spread_chunks(splits: Sequence[Split]) -> Iterator[Chunk]:
-    """All chunks, starting with the first of the first split, of the last, and of some between."""
+    """All chunks, starting with the first of the largest split, of the last, and of some others."""
     step = max(1, len(splits) // _SPLITS_TRIED)
-    spread = dict.fromkeys([0, len(splits) - 1, *range(0, len(splits), step)])
+    largest = max(range(len(splits)), key=lambda number: splits[number].size)
+    spread = dict.fromkeys([largest, len(splits) - 1, *range(0, len(splits), step)])
     readers = [splits[number].read() for number in spread]
     while readers:
         if (chunk := next(reader := readers.pop(0), None)) is not None:

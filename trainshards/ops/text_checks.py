@@ -17,6 +17,7 @@ from trainshards.tokenizer.pieces import LongWordError
 TEXTS_WITH = "texts_with "
 """Before a marker, the name of the count of texts in which it is the first."""
 
+_TEXTS_SAMPLED, _CHARACTERS_SAMPLED = 16, 500
 _CHAT_MARKERS = (
     *("<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|eot_id|>", "<|start|>"),
     *("<|system|>", "<|user|>", "<|assistant|>", "<|START_OF_TURN_TOKEN|>"),
@@ -49,6 +50,25 @@ def count_unknown(chunk: Chunk, encoder: Encoder, *ids: Array) -> Chunk:
         return chunk
     unknown = sum(np.count_nonzero(part == encoder.unknown_id) for part in ids)
     return chunk.counting(tokens_unknown=unknown, tokens_encoded=sum(map(len, ids)))
+
+
+def count_lost(chunk: Chunk, encoder: Encoder, texts: pa.Array | pa.ChunkedArray) -> Chunk:
+    """Estimates `text_bytes_lost` among `text_bytes`, from a sample. Follows `count_unknown`.
+
+    Few UNK tokens can hide much: T5 gives one for a whole sentence, and a BPE may give none.
+    """
+    if encoder.is_byte_level or not len(texts := _distinct(texts)[0].drop_null()):
+        return chunk
+    size, share = pc.sum(pc.binary_length(texts)).as_py(), 0.0
+    if encoder.unknown_id is None or chunk.counts["tokens_unknown"]:
+        chosen = np.arange(0, len(texts), 1 + len(texts) // _TEXTS_SAMPLED).tolist()
+        share = encoder.share_lost([_middle_of(texts[index].as_py()) for index in chosen])
+    return chunk.counting(text_bytes=size, text_bytes_lost=round(share * size))
+
+
+def _middle_of(text: str) -> str:
+    start = max(0, len(text) - _CHARACTERS_SAMPLED) // 2
+    return text[start : start + _CHARACTERS_SAMPLED]
 
 
 def count_markers(chunk: Chunk, encoder: Encoder, *columns: pa.Array | pa.ChunkedArray) -> Chunk:

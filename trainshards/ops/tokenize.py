@@ -15,7 +15,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
-from trainshards.ops.text_checks import count_markers, count_unknown, reject_long_words
+from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
@@ -48,7 +48,7 @@ def encode_column(
             backend=backend,
         )
         del texts
-        chunk = count_unknown(chunk, encoder, rows.values)
+        chunk = count_lost(count_unknown(chunk, encoder, rows.values), encoder, chunk.table[column])
         lengths = np.zeros(len(has_text), np.int64)
         lengths[has_text] = rows.lengths
         parts.append(Ragged.from_lengths(rows.values, lengths))

@@ -18,7 +18,7 @@ from trainshards.catalog.manifest import (
     describe_file,
 )
 from trainshards.core.chunk import Numbering
-from trainshards.core.columns import is_auxiliary
+from trainshards.core.columns import TOKENS, is_auxiliary
 from trainshards.core.errors import JobError
 from trainshards.core.keys import is_whole
 from trainshards.core.profile import Profile, merge_profiles
@@ -28,6 +28,7 @@ from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.staging import Receipt
 from trainshards.sink.target import Target
 from trainshards.sink.widths import width_warnings
+from trainshards.tasks.finetune.options import virtual_ids
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER
 
 _SHARD_BYTES = 2**28
@@ -86,6 +87,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
     notices += width_warnings(width for receipt in receipts for width in receipt.widths)
+    notices += _vocabulary_warnings(target, profile)
     whole = _whole_chunks(receipts)
     splits = {
         split: [receipt for receipt in receipts if receipt.split == split and receipt.profile.rows]
@@ -136,6 +138,19 @@ def even_shard_count(size: int) -> int:
     if doubled <= _MAX_DOUBLED_SHARDS:
         return doubled
     return max(_MAX_DOUBLED_SHARDS, -(-size // _LARGE_SHARD_BYTES))
+
+
+def _vocabulary_warnings(target: Target, profile: Profile) -> Iterator[str]:
+    """Input that was ids already has not been through the tokenizer."""
+    tokenizer = target.identity["tokenizer"]
+    if not tokenizer or any(virtual_ids(target.identity["settings"])):
+        return
+    for entry in profile.by_column:
+        if entry.column.role == TOKENS and entry.high >= tokenizer["vocab_size"]:
+            yield (
+                f"Warning: column {entry.column.name!r} holds ids up to {entry.high:,}, and the "
+                f"tokenizer has only {tokenizer['vocab_size']:,}. Check that it made these ids."
+            )
 
 
 def _whole_chunks(receipts: list[Receipt]) -> dict[str, Piece]:

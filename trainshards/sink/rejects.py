@@ -42,11 +42,11 @@ def write_rejects(
 
 
 def refuse_unusable(rejects: Sequence[Reject]) -> NoReturn:
-    """Raises JobError for an input whose sample gave only these."""
+    """Raises JobError for an input whose sample gave hardly anything but these."""
     first = {reject.reason: reject for reject in reversed(rejects)}
     reasons = _commonest(Counter(reject.reason for reject in rejects), first)
-    headline = f"None of the {len(rejects):,} records that were tried first is usable:"
-    remedy = "If the usable ones come later, set `max_reject_fraction` to 1 to read them all."
+    headline = f"Hardly any record of a sample of the input is usable; {len(rejects):,} are not:"
+    remedy = "If the rest is better, set `max_reject_fraction` above 0.5 to read it all."
     raise JobError("\n".join([headline, *(f"  {line}" for line in reason_lines(reasons)), remedy]))
 
 

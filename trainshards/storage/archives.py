@@ -43,7 +43,8 @@ def members(file: BinaryIO, path: str, compression: str | None) -> Iterator[Memb
     try:
         for name, size, read in _zipped(file, path) if is_zip else _tarred(file, path, compression):
             # Names are only shown, and nothing is ever written under one.
-            yield Member(posixpath.normpath(f"/{name}").lstrip("/"), size, read and checked(read))
+            shown = posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
+            yield Member(shown, size, read and checked(read))
     except _DAMAGE as error:
         raise _as_damage(error, path) from error
 

@@ -1,9 +1,11 @@
 """Why a request to an object store failed, in terms that hold for every client."""
 
+import re
 from dataclasses import dataclass
 from http import HTTPStatus
 
 _CAUSE_CHARACTERS = 300
+_NOT_CREDENTIALS = re.compile(r"(?i)quota|billing|TimeTooSkewed")
 _LASTING = (501, 505, 507)  # not implemented, wrong version of HTTP, and no room
 
 
@@ -25,7 +27,7 @@ class Failure:
             f"the store answered {status} {phrase}".rstrip() + detail,
             status,
             may_pass or status in (408, 429) or (status >= 500 and status not in _LASTING),
-            status in (401, 403),
+            status in (401, 403) and not _NOT_CREDENTIALS.search(message),
         )
 
     @classmethod

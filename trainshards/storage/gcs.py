@@ -70,11 +70,16 @@ class GCS(Store):
 
     def list(self, bucket: str, prefix: str, *, shallow: bool) -> Iterator[ObjectInfo]:
         """Fetches a page at a time, as the entries are used."""
+        import requests
+
         options = {"prefix": prefix, "delimiter": "/" if shallow else None}
 
         def fetch(**more: Any) -> tuple[Any, str | None]:
             blobs = _client(self, os.getpid()).list_blobs(bucket, **options, **more)
-            return next(blobs.pages), blobs.next_page_token
+            page = next(blobs.pages)
+            if page.raw_page.keys().isdisjoint(("kind", "items", "prefixes")):
+                raise requests.JSONDecodeError("not a listing", "", 0)
+            return page, blobs.next_page_token
 
         token = None
         while True:

@@ -20,12 +20,13 @@ Paths = PathLike | Sequence[PathLike]
 _NOT_DATA = re.compile(
     r"(?i:readme([_-][a-z]{2}([_-][a-z]{2,4})?)?((\.[\w-]+)?\.(md|txt|rst))?|readme[_-]\w+\.md)"
     r"|(?i:licen[cs]e([._-](mit|apache|bsd|[al]?gpl|cc|odc)\b[\w.-]*|\.md|\.txt)?)"
-    r"|README[_-]\w+(\.txt)?|LICEN[CS]E-[\w-]+(\.md|\.txt)?"
-    r"|_SUCCESS|(MD5|SHA\d+)SUMS|.*\.(idx|index|crc|md5|sha256)|.*mindrecord\d*\.db"
+    r"|README[_-]\w+(\.txt)?|COPYING|LICEN[CS]E-[\w-]+(\.md|\.txt)?"
+    r"|_SUCCESS|checksums?\.txt|(MD5|SHA\d+)SUMS|.*\.(idx|index|crc|md5|sha256)|.*mindrecord\d*\.db"
 )
 NOT_DATA = "a README, licence, marker or index"
 HIDDEN = "hidden"
 NOT_A_FILE = "a broken link or a special file"
+MISNAMED = "not what its name says"
 REPEATED = "given or found twice, and read once"
 
 
@@ -35,12 +36,14 @@ class Listing:
 
     Attributes:
         found_by: The folder or glob that led to each path, but for those that the user named.
+        holds_code: The files are a project's source, so those that look like shards are samples.
     """
 
     patterns: list[str]
     files: list[InputFile] = field(default_factory=list)
     skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     found_by: dict[str, str] = field(default_factory=dict)
+    holds_code: bool = False
 
     def leave_out(self, paths: Collection[str], reason: str) -> None:
         """Moves these files from those to read to those that are skipped."""

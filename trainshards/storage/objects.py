@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from trainshards.core.errors import JobError
 from trainshards.storage.failures import Failure
-from trainshards.storage.retries import has_answered
+from trainshards.storage.retries import has_answered, has_obliged
 from trainshards.storage.stores import ObjectInfo, Store
 
 _ERRNOS = {404: errno.ENOENT, 416: errno.ENOENT, 412: errno.EEXIST}
@@ -138,7 +138,7 @@ class ObjectPath:
             yield "Trying again did not help. Once the store is back, the same command resumes."
         elif failure.may_pass:
             yield self.store.endpoint_advice() or "Check the network."
-        elif failure.status:
+        elif failure.status and not has_obliged(self.store):
             yield self.store.endpoint_advice()
 
     def _no_bucket(self) -> JobError:

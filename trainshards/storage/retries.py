@@ -50,6 +50,7 @@ class _Outage:
 _outages: dict[Endpoint, _Outage] = {}
 _next_notices: dict[Endpoint, float] = {}
 _answered: set[Endpoint] = set()
+_obliged: set[Endpoint] = set()
 
 
 def note_answer(store: Endpoint) -> None:
@@ -60,6 +61,11 @@ def note_answer(store: Endpoint) -> None:
 def has_answered(store: Endpoint) -> bool:
     """Whether its endpoint is known to be right."""
     return store in _answered
+
+
+def has_obliged(store: Endpoint) -> bool:
+    """Whether it has done what a request asked, so that its addressing is known to be right."""
+    return store in _obliged
 
 
 def pause_before(attempt: int) -> float:
@@ -95,6 +101,7 @@ class Retries:
                 if not self.wait(error):
                     raise
             else:
+                _obliged.add(self._store)
                 self._note_success()
                 return result
 

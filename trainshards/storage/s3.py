@@ -28,6 +28,7 @@ _PASSING_CODES = {
     *("RequestTimeout", "IncompleteBody", "BadDigest", "ConditionalRequestConflict"),
     *("OperationAborted", "SlowDown", "Throttling", "ThrottlingException", "NoSuchUpload"),
 }
+_NO_SUCH_HEADER = ("NotImplemented", "501", "InvalidArgument", "InvalidRequest")
 _STEPS_OF_UPLOADS = (
     "UploadPart",
     "UploadPartCopy",
@@ -91,13 +92,13 @@ class S3(Store):
         common = {"Prefix": prefix} | ({"Delimiter": "/"} if shallow else {})
         operation, place = "list_objects_v2", dict[str, str]()
         while True:
-            page = self._call(operation, bucket, **common, **place)
+            page = self._page(operation, bucket, **common, **place)
             entries = [
                 *(ObjectInfo(o["Key"], o["Size"], o["ETag"]) for o in page.get("Contents", [])),
                 *(ObjectInfo(o["Prefix"], 0, "") for o in page.get("CommonPrefixes", [])),
             ]
             yield from (entry for entry in entries if entry.key != place.get("Marker"))
-            if not page.get("IsTruncated"):
+            if not page["IsTruncated"]:
                 return
             if token := page.get("NextContinuationToken"):
                 place = {"ContinuationToken": token}
@@ -142,7 +143,7 @@ class S3(Store):
                 self._call("put_object", bucket, Key=key, Body=content, IfNoneMatch="*")
                 return
             except self._client.exceptions.ClientError as error:
-                if error.response.get("Error", {}).get("Code") not in ("NotImplemented", "501"):
+                if error.response.get("Error", {}).get("Code") not in _NO_SUCH_HEADER:
                     raise
         self._call("put_object", bucket, Key=key, Body=content)
 
@@ -163,6 +164,18 @@ class S3(Store):
     def delete(self, bucket: str, key: str) -> None:
         """An absent object is no error. Some stores refuse boto3's call for several at once."""
         self._call("delete_object", bucket, Key=key)
+
+    def _page(self, operation: str, bucket: str, **arguments: Any) -> Any:
+        """botocore takes a gateway's page of HTML, or an empty answer, for the end of a listing."""
+        from botocore.parsers import ResponseParserError
+
+        def fetch() -> Any:
+            page = getattr(self._client, operation)(Bucket=bucket, **arguments)
+            if "IsTruncated" not in page:
+                raise ResponseParserError("not a listing")
+            return page
+
+        return Retries(self, bucket).run(fetch)
 
     def _call(self, operation: str, bucket: str, **arguments: Any) -> Any:
         request = getattr(self._client, operation)

@@ -5,7 +5,8 @@ import re
 import tarfile
 
 TABLE_SUFFIXES = (".csv", ".tsv")
-ARROW_START = rb"ARROW1\0\0|\xff{4}...\0\x10\0\0\0"
+# A file, a stream, and a stream from before Arrow 0.15.
+ARROW_START = rb"ARROW1\0\0|\xff{4}...\0\x10\0\0\0|...\0\x10\0{5}\x0a\0"
 
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _AS_CSV = "save it as CSV UTF-8"
@@ -41,6 +42,8 @@ _NEVER_TEXT = {
     *(".zip", ".tar", ".tgz", ".7z", ".rar", ".npy", ".pdf"),
 }
 _JSON_LINE = re.compile(rb'(?m)^[ \t]*[{["]')
+_SERVERS_ERROR = re.compile(rb'\s*\{\s*"error"\s*:\s*("[^"\n]*"|\{[^{}]*\})\s*\}\s*')
+_NEVER_EMPTY = re.compile(r"(?i)\.(parquet|arrow|feather|zip|tar|tgz|gz|zstd?|bz2|xz)$")
 _WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html|head|\?xml)")
 
 
@@ -67,16 +70,31 @@ def is_archive(path: str, head: bytes) -> bool:
     return True
 
 
+def is_table(path: str, text: bytes) -> bool:
+    """Whether it is named as CSV or TSV, and starts with a line of text."""
+    return suffix_of(path) in TABLE_SUFFIXES and bool(
+        re.match(rb"\s*[^\0\s][^\0\r\n]*(\r|\n|\Z)", text)
+    )
+
+
 def is_arrow(head: bytes) -> bool:
     """Whether it starts as Arrow's file format does, or as its stream format does."""
     return bool(re.match(ARROW_START, head, re.DOTALL))
+
+
+def wrongly_empty(path: str) -> str | None:
+    """For a file of no bytes: says so if no file of its format is empty."""
+    if match := _NEVER_EMPTY.search(path):
+        return f"is empty, which a {match[0]} file never is.\nDownload it again, or delete it."
+    return None
 
 
 def broken_promise(path: str, text: bytes, is_records: bool, is_compressed: bool) -> str | None:
     """Says how a file that starts with `text` is not what its name says, if that is so."""
     suffix, is_page = suffix_of(path), _WEB_PAGE.match(text)
     if suffix in (".json", ".jsonl", ".ndjson", ".jsonlines"):
-        is_kept = not is_page and bool(_JSON_LINE.search(text) or text.isspace())
+        is_error = is_page or (suffix != ".json" and _SERVERS_ERROR.fullmatch(text))
+        is_kept = not is_error and bool(_JSON_LINE.search(text) or text.isspace())
     else:
         is_kept = suffix not in _NEVER_TEXT and not (is_page and suffix in TABLE_SUFFIXES)
     # Browsers unpack a download and keep its name. Records show that nothing else happened.

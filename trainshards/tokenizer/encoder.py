@@ -168,6 +168,20 @@ class Encoder:
         rows, notices = self.encode(distinct.dictionary.to_pylist(), **options)
         return rows, distinct.indices.to_numpy(), notices
 
+    def share_lost(self, texts: Sequence[str]) -> float:
+        """The share of their letters and digits that no token covers, or only UNK."""
+        lost = total = 0
+        with suppress(JobError):  # half a word may be more than a tokenizer without an UNK can take
+            for text in texts:
+                found = self._encode_one(text)
+                is_lost = np.fromiter(map(str.isalnum, text), bool, len(text))
+                total += int(is_lost.sum())
+                for id, (start, stop) in zip(found.ids, found.offsets, strict=True):
+                    if id != self.unknown_id:
+                        is_lost[start:stop] = False
+                lost += int(is_lost.sum())
+        return lost / max(1, total)
+
     def encode_words(self, words: Sequence[str]) -> Array:
         """A row for each token: its word's index, its id, and its start and end in that word."""
         rows, first = [np.empty((0, 4), np.int32)], 0

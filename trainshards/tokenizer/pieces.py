@@ -47,7 +47,10 @@ class Cutter:
     @property
     def refusal(self) -> str:
         """Why a text with a longer word is refused."""
-        return f"the text runs for more than {self.most_bytes >> 20} MiB without a break of words"
+        return (
+            f"the text runs for more than {self.most_bytes >> 20} MiB without a place where the "
+            "tokenizer ends a word; cut it into several records, or put in some spaces"
+        )
 
     def pieces(self, text: str) -> Iterator[Piece]:
         """Their ids, less the repeated ones, are the text's. Raises LongWordError."""

@@ -224,3 +224,15 @@ def test_the_length_that_keeps_packed_rows_whole(tmp_path):
     )
     starts = [row[:7] for row in rows]
     assert not all(s["tokens"].tolist() in starts for s in megatrons_samples(out, 50))
+
+
+def test_a_mask_that_was_not_shifted_with_its_labels_is_a_fault(tmp_path):
+    row = {"input_ids": [1, 2, 3], "labels": [-100, 3, 4], "position_ids": [0, 1, 2]}
+    out = converted(tmp_path, [row | {"loss_mask": [0, 0, 1]}], "mindrecord")
+    assert "does not match the labels" in fit("mindformers", out).faults[0]
+
+
+def test_padding_from_elsewhere_is_told_by_the_attention_mask(tmp_path):
+    out = converted(tmp_path, [{"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}], "mindrecord")
+    assert "padded with 0" in fit("pangu", out).warnings[0]
+    assert config_of(out)["model"]["model_config"]["pad_token_id"] == 0

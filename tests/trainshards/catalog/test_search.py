@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+import uuid
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -84,6 +85,9 @@ def test_a_missing_shard_is_an_error_with_and_without_a_manifest(tmp_path, forma
         (["part-00000", "part-00002"], "part-00001"),
         (["shard_8.jsonl", "shard_10.jsonl.gz"], "shard_9.jsonl"),
         (["train-001.jsonl", "train-003.jsonl"], "train-002.jsonl"),
+        (["part-00000.txt", "part-00002.txt"], "part-00001.txt"),
+        (["000_00000.jsonl", "000_00002.jsonl"], "000_00001.jsonl"),
+        (["00001.jsonl.gz", "00003.jsonl.gz"], "00002.jsonl.gz"),
     ],
 )
 def test_a_gap_in_the_numbers_is_an_error_unless_the_files_are_named(tmp_path, names, missing):
@@ -99,8 +103,8 @@ def test_a_gap_in_the_numbers_is_an_error_unless_the_files_are_named(tmp_path, n
     [
         ["a-00001-of-00002.jsonl", "a-00002-of-00002.jsonl.gz"],
         [f"t-00000-of-00002-{'a' * 16}.jsonl", f"t-00001-of-00002-{'b' * 16}.jsonl"],
-        ["part-00003.jsonl", "part-00004.jsonl"],
-        ["part-00001-5f3a-c000.json", "part-00007-5f3a-c000.json"],  # Spark skips empty parts
+        ["shard-00003.jsonl", "shard-00004.jsonl"],
+        ["top-10-of-2020.txt", "128.jsonl", "512.jsonl"],
         ["part_001.txt", "part_007.txt", "test1.json", "test3.json"],
     ],
 )
@@ -109,10 +113,54 @@ def test_whole_families_and_documents_are_read_without_a_word(tmp_path, names):
     assert (len(plan.files), plan.notices) == (len(names), ())
 
 
-def test_a_gap_that_may_be_meant_is_only_reported(tmp_path):
-    plan = planned(with_files(tmp_path, "data_2020.jsonl", "data_2022.jsonl"))
-    assert len(plan.files) == 2
-    assert "data_2021.jsonl is missing" in plan.notices[0]
+@pytest.mark.parametrize(
+    ("names", "missing"),
+    [
+        (["data_2020.jsonl", "data_2022.jsonl"], "data_2021.jsonl is missing"),
+        (["part-00003.jsonl", "part-00004.jsonl"], "part-00000.jsonl is missing"),
+        ([f"part-0000{n}-{uuid.UUID(int=7)}-c000.json" for n in (0, 2)], "part-00001-0000"),
+        (["tutorial-1-of-3.md"], "1 of 3 numbered files"),
+        (["a.py", "b.py", "c.py", "test0001.json", "test0003.json"], "test0002.json is missing"),
+    ],
+)
+def test_a_gap_that_may_be_meant_is_only_reported(tmp_path, names, missing):
+    plan = planned(with_files(tmp_path, *names))
+    assert len(plan.files) == len(names)
+    assert missing in plan.notices[-1]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "beside"),
+    [
+        ("parquet", b"", []),
+        ("jsonl.gz", b"", []),
+        ("jsonl", b"\x04\x22\x4d\x18 packed with LZ4", []),
+        ("jsonl", b'{"error":"Invalid username or password."}', []),
+        ("jsonl", b"<html>403</html>", ["a.py", "b.py", "c.py"]),
+    ],
+)
+def test_a_failed_download_is_no_shard(tmp_path, suffix, content, beside):
+    with_files(tmp_path, "a-00000-of-00002.jsonl", *beside)
+    (tmp_path / f"a-00001-of-00002.{suffix}").write_bytes(content)
+    for plan in (planned, lambda folder: StoredSource(folder).plan()):
+        with pytest.raises(JobError, match="a-00001-of-00002"):
+            plan(tmp_path)
+
+
+def test_a_small_table_beside_an_output_does_not_take_its_place(tmp_path):
+    converted(tmp_path / "in", "parquet")
+    (tmp_path / "in/stats.csv").write_text("rows\n20\n")
+    run("convert", input=tmp_path / "in", format="jsonl", output=tmp_path / "again")
+    assert ids_of(tmp_path / "again") == ROWS
+
+
+def test_a_table_is_read_beside_its_metadata_and_its_own_result(tmp_path):
+    (tmp_path / "a.csv").write_text("n\n1\n2\n")
+    (tmp_path / "stats.json").write_text('{"rows": 2}')
+    for name in ("first", "second"):
+        result = run("convert", input=tmp_path, format="jsonl", output=tmp_path / name)
+        assert rows_of(result.output) == [{"n": 1}, {"n": 2}]
+        assert result.manifest["input"]["files"][0]["path"].endswith("a.csv")
 
 
 def test_a_glob_may_choose_some_shards_and_an_empty_one_is_no_gap(tmp_path):
@@ -251,3 +299,11 @@ def test_a_path_that_is_given_twice_is_read_once_with_a_notice(tmp_path):
         plan = planned(paths)
         assert len(plan.files) == 1
         assert "given or found twice, and read once" in plan.notices[0]
+
+
+def test_a_download_from_the_hub_that_broke_off_is_an_error(tmp_path):
+    with_files(tmp_path, "a.jsonl", ".cache/huggingface/download/a.jsonl.metadata")
+    assert names_read(tmp_path) == ["a.jsonl"]
+    with_files(tmp_path, ".cache/huggingface/download/data/Zm9v=.0123.incomplete")
+    with pytest.raises(JobError, match="has not finished"):
+        planned(tmp_path)

@@ -10,7 +10,7 @@ import trainshards
 from tests.support.jobs import run
 from tests.support.outputs import rejects_of, rows_of
 from tests.support.records import saved, texts
-from trainshards.errors import DamagedFileError, JobError
+from trainshards.errors import JobError
 
 ROWS = [{"text": f"text {n}", "input_ids": list(range(n + 1))} for n in range(7)]
 TEXTS = [row["text"] for row in ROWS]
@@ -39,13 +39,22 @@ def test_every_layout_is_read_everywhere(tmp_path, new, compression):
 
 
 @pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
-def test_a_file_that_is_cut_anywhere_is_damaged(tmp_path, new):
+def test_a_file_that_is_cut_anywhere_is_an_error(tmp_path, new):
     whole = as_arrow(new=new)
     for size in range(16, len(whole), 8):
         path = saved(tmp_path / f"{size}/a.arrow", whole[:size])
         for read in (texts, lambda path: trainshards.open(path)[0]):
-            with pytest.raises(DamagedFileError):
+            with pytest.raises(JobError, match=r"is damaged|may be cut short"):
                 read(path)
+
+
+def test_a_stream_in_the_layout_before_arrow_0_15(tmp_path):
+    def new(file, schema, options):
+        options.use_legacy_format = True
+        return pa.ipc.new_stream(file, schema, options=options)
+
+    path = saved(tmp_path / "a.arrow", as_arrow(new=new))
+    assert (texts(path), converted(path, tmp_path / "out")) == (TEXTS, ROWS)
 
 
 def test_a_row_with_a_null_is_rejected(tmp_path):

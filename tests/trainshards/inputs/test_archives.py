@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.inputs import json_lines
 from tests.support.jobs import run
-from tests.support.outputs import manifest_of, rejects_of
+from tests.support.outputs import contents_of, manifest_of, rejects_of
 from tests.support.records import notices, saved, texts
 from tests.support.tokenizers import GPT2
 from trainshards.errors import DamagedFileError, JobError
@@ -100,3 +100,19 @@ def test_a_reject_names_its_member_and_nothing_is_unpacked(tmp_path):
     assert [(one["source"], one["position"]) for one in rejects_of(out)] == [(f"{path}/a.jsonl", 2)]
     assert manifest_of(out)["counts"]["rows_written"] == 2
     assert sorted(one.name for one in tmp_path.iterdir()) == ["in", "out"]
+
+
+def test_what_a_folder_skips_an_archive_skips(tmp_path):
+    rows = saved(tmp_path / "rows.jsonl", '{"text": "converted"}')
+    out = run("convert", input=rows, format="jsonl", output=tmp_path / "out").output
+    members = {f"out/{name}": content for name, content in contents_of(out).items()}
+    members |= {"d\\a.txt": b"a", "d\\README.md": b"b", "d\\.git\\config": b"c"}
+    members["saved/cache-0123456789abcdef.arrow"] = b"d"
+    assert texts(saved(tmp_path / "a.zip", packed(members, "zip"))) == ["a"]
+
+
+def test_a_gap_among_numbered_archives_is_an_error(tmp_path):
+    for number in (0, 2):
+        saved(tmp_path / f"shard-{number:06}.tar", packed({"a.txt": b"a"}, "tar"))
+    with pytest.raises(JobError, match=r"shard-000001\.tar is missing"):
+        texts(tmp_path)

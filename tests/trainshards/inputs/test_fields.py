@@ -73,13 +73,15 @@ def small_trial(monkeypatch):
 
 @pytest.mark.usefixtures("small_trial")
 def test_a_wrong_field_fails_before_anything_is_staged(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"content": "a"}] * 5000)
-    with pytest.raises(JobError, match=r"tried first is usable(.|\n)*one of: content"):
-        corpus(path)
+    write_jsonl(tmp_path / "a.jsonl", [{"content": "a"}] * 5000)
+    (tmp_path / "0.txt").write_text("A note, which is usable.")
+    with pytest.raises(JobError, match=r"sample of the input is usable(.|\n)*one of: content"):
+        run("lm_corpus", input=tmp_path, tokenizer=GPT2, output=tmp_path / "out")
     assert not list(tmp_path.glob("out/**/chunks/*"))
 
 
 @pytest.mark.usefixtures("small_trial")
-def test_a_bad_start_alone_stops_nothing(tmp_path):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"content": "a"}] * 2000 + [{"text": "a"}] * 3000)
+def test_a_bad_stretch_alone_stops_nothing(tmp_path):
+    good = [{"text": "a"}] * 1500
+    path = write_jsonl(tmp_path / "a.jsonl", good + [{"content": "a"}] * 2000 + good)
     assert len(ids_of(corpus(path, max_reject_fraction=0.5))) == 3000

@@ -278,3 +278,8 @@ def test_zstd_with_the_largest_window(tmp_path):
     content = packer.compress(CLEAN.encode()) + packer.flush()
     assert content[5] >> 3 == 31 - 10  # the frame asks for the whole window
     assert texts(saved(tmp_path / "a.jsonl.zst", content)) == TEXTS
+
+
+def test_a_lone_return_parts_objects_and_is_white_space_within_one(tmp_path):
+    path = saved(tmp_path / "a.jsonl", '{"text":\r"a"}\n{"text":"b"}\r{"text":"c"}\r\n{}\n')
+    assert (texts(path), list(rejects(path))) == (["a", "b", "c"], [4])

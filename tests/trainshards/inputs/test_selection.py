@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.inputs import json_lines
 from tests.support.jobs import run
-from tests.support.records import notices, saved, texts
+from tests.support.records import notices, rejects, saved, texts
 from tests.support.tokenizers import GPT2
 from trainshards.errors import DamagedFileError, JobError
 
@@ -89,3 +89,27 @@ def test_a_sound_file_that_is_not_read_is_named(tmp_path, name, content, said):
         assert not isinstance(raised.value, DamagedFileError)
     saved(path.parent / "b.jsonl", RECORDS)
     assert said in notices(path.parent)
+
+
+def test_a_small_file_does_not_take_the_place_of_the_data(tmp_path):
+    posts = {f"{n}.md": f"Post {n}" for n in range(3)}
+    index = {"search_index.json": json.dumps([{"text": "a"}])}
+    assert texts(folder_of(tmp_path / "blog", posts | index)) == [*posts.values(), "a"]
+
+    folder = folder_of(tmp_path / "table", {"a.csv": "Text\nfirst\nsecond\n", "notes.txt": "hi"})
+    assert list(rejects(folder)) == [2, 3]
+
+    folder = folder_of(tmp_path / "packed", {"about.txt": "hi"})
+    with zipfile.ZipFile(folder / "data.zip", "w") as archive:
+        archive.writestr("a.jsonl", RECORDS)
+    assert texts(folder) == ["hi", "a", "b"]
+
+
+def test_a_loader_beside_lines_of_text_is_skipped(tmp_path):
+    files = {"train.txt": "a line of text\n" * 3, "load.py": "import datasets", "COPYING": "GPL"}
+    assert texts(folder_of(tmp_path, files), documents="lines") == ["a line of text"] * 3
+
+
+def test_a_table_about_the_documents_is_skipped(tmp_path):
+    files = {"a.txt": "A text that is longer than the table", "index.csv": "file,year\na.txt,1\n"}
+    assert texts(folder_of(tmp_path, files)) == [files["a.txt"]]

@@ -73,8 +73,8 @@ def test_a_bad_row_costs_only_itself_and_is_found_by_its_first_line(tmp_path):
     path = saved(tmp_path / "a.csv", content)
     assert texts(path) == ["two\nlines", "last"]
     assert rejects(path) == {
-        4: "the row has fewer cells than the header",
-        5: "the row has more cells than the header",
+        4: "the row has fewer cells than the first, which must name the columns",
+        5: "the row has more cells than the first, which must name the columns",
         6: "a cell has text after its closing quote",
         7: "the text is not valid UTF-8",
     }
@@ -110,3 +110,50 @@ def test_jobs_take_tables_and_codegeex_takes_the_file(tmp_path):
     run("codegeex", **flags, output=tmp_path / "code", seq_length=30)
     (expected,) = reference_ids(GPT2, [content])
     assert [row[: len(expected)] for row in ids_of(tmp_path / "code")] == [expected]
+
+
+def test_a_typed_table_and_a_stray_nul(tmp_path):
+    path = saved(tmp_path / "a.csv", 'id, text\n1, "a, b"\n2, c\0\n')
+    assert texts(path) == ["a, b", "c\0"]
+    out = run("convert", input=path, format="jsonl", output=tmp_path / "out").output
+    assert rows_of(out) == [{"id": 1, "text": "a, b"}, {"id": 2, "text": "c\0"}]
+
+
+@pytest.mark.parametrize("job", ["convert", "lm_corpus", "finetune"])
+def test_a_title_above_the_header_is_named_as_the_cause(tmp_path, job):
+    path = saved(tmp_path / "a.csv", "My export\n\ntext,context,completion\na,b,c\n")
+    flags = {"format": "jsonl"} if job == "convert" else {"tokenizer": GPT2}
+    with pytest.raises(JobError, match="the first, which must name the columns"):
+        run(job, input=path, output=tmp_path / "out", **flags)
+
+
+def test_convert_says_which_columns_stayed_text(tmp_path):
+    path = saved(tmp_path / "a.csv", "id;score\n1;0,5\n2;1\n")
+    result = run("convert", input=path, format="jsonl", output=tmp_path / "out")
+    (notice,) = result.manifest["notices"]
+    assert notice == "The first row of a.csv gave the columns: id (int64), score (string)."
+
+
+def test_versions_stay_apart(tmp_path):
+    (chunk,) = chunks(saved(tmp_path / "a.csv", "text,v\na,1.1\nb,1.10\n"), keep=("v",))
+    assert chunk.table["v"].to_pylist() == ["1.1", "1.10"]
+
+
+def test_a_field_that_was_named_is_missed_even_among_lines(tmp_path):
+    path = saved(tmp_path / "a.csv", "sentence,label\na,1\n")
+    assert texts(path, documents="lines") == ["sentence,label", "a,1"]
+    assert "no field 'txt'" in rejects(path, documents="lines", text_field="txt")[2]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("Entry not found", "only the line 'Entry not found'"),
+        ("文本\n你好\n".encode("gbk"), "Save the file as CSV UTF-8"),
+        ("text,n\n" + ",\n" * (2**20 + 1), "empty rows"),
+    ],
+    ids=["an error", "another encoding", "empty rows"],
+)
+def test_what_is_no_usable_table_is_named(tmp_path, content, said):
+    with pytest.raises(JobError, match=said):
+        texts(saved(tmp_path / "a.csv", content))

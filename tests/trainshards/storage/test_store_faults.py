@@ -42,7 +42,12 @@ def _short_pauses(monkeypatch):
     monkeypatch.setenv("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
     monkeypatch.setattr(retries, "_LONGEST_PAUSE_SECONDS", 0.005)
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 20)
-    for name, empty in {"_answered": set(), "_outages": {}, "_next_notices": {}}.items():
+    for name, empty in {
+        "_answered": set(),
+        "_obliged": set(),
+        "_outages": {},
+        "_next_notices": {},
+    }.items():
         monkeypatch.setattr(retries, name, empty)
 
 
@@ -313,3 +318,34 @@ def test_the_command_says_that_it_waits_and_can_be_stopped(tmp_path, scheme, fol
             assert "The same command resumes" in job.stderr.read()
         finally:
             job.kill()
+
+
+@pytest.mark.parametrize("body", [b"", b"{}", b"<html><body>Maintenance</body></html>"])
+def test_an_answer_that_is_no_listing_does_not_end_one(folder, proxy, body):
+    (folder / "a").write_bytes(b"1")
+    spoiled = [body]
+
+    def edit(request, status, headers, content):
+        is_spoiled = spoiled and "prefix=" in request.path
+        return status, headers, spoiled.pop() if is_spoiled else content
+
+    proxy.edit = edit
+    assert list(storage.files_under(folder)) == ["a"]
+    assert not spoiled
+
+
+@pytest.mark.parametrize("scheme", ["s3"])
+def test_a_full_store_gets_no_advice_on_credentials_or_endpoints(folder, proxy):
+    (folder / "a").write_bytes(b"1")
+    proxy.fault = lambda request: (403, "QuotaExceeded")
+    with pytest.raises(JobError, match="QuotaExceeded") as raised:
+        (folder / "b").write_bytes(b"1")
+    assert "Check the" not in str(raised.value)
+
+
+@pytest.mark.parametrize("scheme", ["s3"])
+def test_a_store_that_calls_a_conditional_write_invalid_can_be_locked(folder, proxy):
+    proxy.fault = lambda request: "If-None-Match" in request.headers and (400, "InvalidArgument")
+    with locked(folder):
+        assert list(storage.files_under(folder))
+    assert proxy.faults

@@ -53,3 +53,10 @@ def test_codegeex_says_how_large_the_embedding_must_be(tmp_path, texts, plain):
     flags = {"input": [str(texts)], "output": str(tmp_path / "out"), "plain_spaces": plain}
     said = codegeex._advice(codegeex.Options(**flags), run("codegeex", **flags).manifest)
     assert any("50,400 ids. The model's embeddings" in line for line in said) != plain
+
+
+@pytest.mark.parametrize(("id", "warnings"), [(50256, 0), (50257, 1)])
+def test_ids_from_the_input_that_it_lacks_are_warned_of(tmp_path, id, warnings):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"context": [1], "completion": [id]}])
+    result = run("finetune", input=path, tokenizer=GPT2, output=tmp_path / "out")
+    assert sum("holds ids up to 50,257" in said for said in result.manifest["notices"]) == warnings

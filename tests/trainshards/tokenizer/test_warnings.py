@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 import trainshards
 from beam_jobs.cli.summary import summary_lines
@@ -11,7 +11,8 @@ from tests.support.inputs import write_jsonl
 from tests.support.jobs import run
 from tests.support.outputs import ids_of
 from tests.support.small_tokenizers import post_processors, trained
-from tests.support.tokenizers import BERT, GPT2
+from tests.support.tokenizers import BERT, GPT2, T5
+from trainshards.tokenizer.encoder import Encoder
 
 pytestmark = pytest.mark.slow
 JOBS = ["lm_corpus", "codegeex", "squad", "finetune", "dialog"]
@@ -40,7 +41,7 @@ def test_unknown_tokens_and_markers_are_noted(tmp_path, job):
     texts = [CHINESE, PLAIN, "So <|im_start|>user", "So <|im_start|>assistant", "So [SEP]"]
     said = notes(converted(tmp_path, job, BERT, texts))
     assert "% of the tokens are [UNK]" in said
-    assert "such as <|im_start|>, [SEP]: 3." in said
+    assert "such as <|im_start|>, [SEP], are in 3 texts." in said
     assert ("20% of the answers hold [UNK]" in said) == (job == "squad")
 
 
@@ -50,6 +51,19 @@ def test_the_share_is_that_of_the_whole_run(tmp_path):
         good = write_jsonl(tmp_path / "b.jsonl", [{"text": "a " * words}])
         result = run("lm_corpus", input=[bad, good], tokenizer=BERT, output=tmp_path / str(words))
         assert said in notes(result) if said else not notes(result)
+
+
+@pytest.mark.parametrize("job", ["lm_corpus", "finetune"])
+def test_one_unknown_token_for_much_text_is_noted(tmp_path, job):
+    said = notes(converted(tmp_path, job, T5, [f"{PLAIN * 30} {'自然语言处理' * 300} {PLAIN}"]))
+    assert "is unknown to the tokenizer" in said
+    assert "[UNK]" not in said
+    assert not notes(converted(tmp_path, job, T5, [PLAIN * 30]))
+
+
+def test_so_is_text_that_a_tokenizer_drops():
+    tokenizer = Tokenizer(models.BPE({"a": 0}, []))
+    assert Encoder(tokenizer.to_str()).share_lost(["aa", "aaмирмиаа"]) == pytest.approx(7 / 11)
 
 
 def test_an_end_of_text_is_no_unknown_token(tmp_path):

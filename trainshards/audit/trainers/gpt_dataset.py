@@ -57,6 +57,8 @@ def warnings_for(rows: Rows, length_setting: str, mask_setting: str) -> list[str
         found.append(
             f"GPTDataset joins all rows and cuts them anew, so a sample is not a row.{undone} "
             f"Rows stay whole only if {length_setting} is their length, {rows.width}. "
+            "The settings below are one shorter, as the job was told, and so they split rows: "
+            "for whole rows at their length, run the job with a --seq_length that is one less. "
             "`lm_corpus --append_eod` writes the unpadded documents that GPTDataset is made for."
         )
     if is_padded_with_eod(rows):

@@ -5,12 +5,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from trainshards import storage
 from trainshards.audit.trainers import gpt_dataset
 from trainshards.audit.trainers.files import Files, conversion
 from trainshards.audit.trainers.findings import TrainerCheck
 from trainshards.audit.trainers.rows import Rows
 from trainshards.catalog.outputs import Output
+from trainshards.core.arrays import Ragged
+from trainshards.core.columns import IGNORED_LABEL
 from trainshards.core.errors import JobError
 
 _NAME = "MindFormers"
@@ -71,11 +75,25 @@ def _for_current_models(rows: Rows) -> TrainerCheck:
     names = {column.name for column in rows.columns}
     if missing := [name for name in _SHIFTED_COLUMNS if name not in names]:
         raise JobError(f"With shifted labels, {_NAME} also needs: {', '.join(missing)}.")
+    if rows.labels and rows.mask and _differ(rows.lists(rows.labels, rows.mask)):
+        raise JobError(
+            "The loss mask does not match the labels of -100. The labels are shifted, and "
+            f"{_NAME} needs the mask to be shifted with them."
+        )
     model = {"seq_length": rows.required_width(), "input_sliced_sig": True}
     config = {"use_legacy": False, "model": {"model_config": model}}
     found = _for_mind_dataset(rows, {name: name for name in _SHIFTED_COLUMNS}, config)
     found.notes.append("The labels are shifted already, and the loss mask must be too.")
     return found
+
+
+def _differ(labels_and_masks: Iterator[list[Ragged]]) -> bool:
+    """Labels without any -100 leave it all to the mask."""
+    for labels, mask in labels_and_masks:
+        is_trained = labels.values != IGNORED_LABEL
+        if not (is_trained.all() or np.array_equal(is_trained, mask.values != 0)):
+            return True
+    return False
 
 
 def _for_mind_dataset(rows: Rows, columns: dict[str, str], config: dict[str, Any]) -> TrainerCheck:
@@ -104,6 +122,8 @@ def _for_gpt_dataset(rows: Rows) -> TrainerCheck:
         found.notes.append("Any seq_length will do, if the model and the loader have the same.")
     tokens = sum(len(ids.values) for (ids,) in rows.lists(rows.ids))
     found.notes.append("`sizes` starts with the samples to train on: here, those of one epoch.")
+    if files.shards("validation"):
+        found.notes.append("These settings leave the split 'validation' out.")
     resets = bool(rows.settings.get("eod_reset"))
     is_eod_padded = gpt_dataset.is_padded_with_eod(rows)
     loader = {

@@ -12,6 +12,7 @@ from trainshards.catalog.manifest import origin_of, schema_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, Ragged
 from trainshards.core.columns import (
+    ATTENTION,
     IGNORED_LABEL,
     LABELS,
     MASK,
@@ -29,7 +30,7 @@ class Rows:
     """Raises JobError for rows that are not meant for predicting the next token.
 
     Attributes:
-        pad: The id that the job filled short rows with, if it did.
+        pad: The id that short rows were filled with, if they were.
         width: The length of every row, if they have one.
     """
 
@@ -43,7 +44,7 @@ class Rows:
         self.mask = next(iter(with_role(self.columns, MASK)), None)
         if self.labels and self.labels.aligned_with != self.ids.name:
             raise self._other_task(self.labels)
-        self.pad = self.ids.pad
+        self.pad = self._unattended_id() if self.ids.pad is None else self.ids.pad
         shortest, longest = output.manifest["lengths"][self.ids.name]
         self.width = longest if shortest == longest else None
 
@@ -56,6 +57,14 @@ class Rows:
             names = ", ".join(column.name for column in self.columns)
             raise JobError(f"{self.trainer} needs one column of token ids, and these are: {names}.")
         return found[0]
+
+    def _unattended_id(self) -> int | None:
+        """Rows from elsewhere show their padding only by the attention mask."""
+        for column in with_role(self.columns, ATTENTION):
+            for ids, attended, _ in self._beside_ids(column):
+                if not attended.all():
+                    return int(ids[attended == 0][0])
+        return None
 
     def _other_task(self, column: Column) -> JobError:
         return JobError(

@@ -64,8 +64,7 @@ class LMDBSource(Source):
         )
         splits = [LMDBSplit(group, self.ids_field, self.keep_loss_mask) for group in groups]
         first_key = replace(ranges[0], runs=[run._replace(size=1) for run in ranges[0].runs[:1]])
-        opening = replace(splits[0], ranges=[first_key])
-        return Plan(splits, files, tuple(notices), opening=opening)
+        return Plan(splits, files, tuple(notices), probe=replace(splits[0], ranges=[first_key]))
 
 
 def holds_lmdb(paths: Paths, output: PathLike) -> bool:

@@ -2,8 +2,9 @@
 
 import functools
 import json
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -25,6 +26,7 @@ _parsing = threading.Lock()
 
 _MAX_CONTAINER_BYTES = 2**30
 _UNITS = {Kind.JSON_LINES: "line", Kind.LINES: "line", Kind.TABLE: "line", Kind.DOCUMENT: "file"}
+_RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
 _DEEPEST_ARCHIVE = 3
 _RECORD_BYTES = 256  # beside its texts
 
@@ -90,17 +92,9 @@ class FileRange:
         blocks = (
             lines.range_blocks(file, part.start, part.stop) if part else _blocks(self.source, file)
         )
-        parse = _text_line if self.source.kind is Kind.LINES else parse_json
-        for number, line in lines.numbered_lines(blocks):
-            if line is None:
-                yield number, lines.too_large(), 0
-            elif not line or line.isspace():
-                yield number, BLANK, 0
-            else:
-                try:
-                    yield number, parse(line), len(line)
-                except BadRecordError as error:
-                    yield number, error, 0
+        if self.source.kind is Kind.LINES:
+            return _parsed(lines.numbered_lines(blocks), _text_line)
+        return _json_lines(lines.numbered_lines(blocks, at_returns=self.source.has_bare_returns))
 
     def _ungrouped(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
         groups = (group for _, group, _ in self._lines(file) if group is not BLANK)
@@ -115,6 +109,36 @@ class FileRange:
         part = self.part or range(whole)
         for index in range(len(records) * part.start // whole, len(records) * part.stop // whole):
             yield index + 1, records[index], usual_size + _text_size(records[index])
+
+
+def _parsed(
+    numbered: Iterable[tuple[int, bytes | None]], parse: Callable[[bytes], Any]
+) -> Iterator[Found]:
+    for number, line in numbered:
+        if line is None:
+            yield number, lines.too_large(), 0
+        elif not line or line.isspace():
+            yield number, BLANK, 0
+        else:
+            try:
+                yield number, parse(line), len(line)
+            except BadRecordError as error:
+                yield number, error, 0
+
+
+def _json_lines(numbered: Iterable[tuple[int, bytes | None]]) -> Iterator[Found]:
+    """A lone carriage return is white space to JSON, so it ends a line only between two objects."""
+
+    def parted() -> Iterator[tuple[int, bytes | None]]:
+        gained = 0
+        for number, line in numbered:
+            if line and line.find(b"\r", 0, -1) >= 0:
+                *others, line = _RETURN_BETWEEN_OBJECTS.split(line)
+                yield from enumerate(others, number + gained)
+                gained += len(others)
+            yield number + gained, line
+
+    return _parsed(parted(), parse_json)
 
 
 def _text_size(record: Any) -> int:

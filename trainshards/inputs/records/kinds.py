@@ -11,6 +11,7 @@ from trainshards.inputs.records.tables import header_of
 from trainshards.storage import signatures
 from trainshards.storage.compression import unpacked_head
 from trainshards.storage.files import InputFile
+from trainshards.storage.listing import MISNAMED
 from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
 from trainshards.storage.text import wide_encoding
 
@@ -63,12 +64,16 @@ class Rules(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordFile:
-    """`is_plain` means uncompressed UTF-8 with newlines, which can be read from the middle."""
+    """`is_plain` means uncompressed UTF-8 with newlines, which can be read from the middle.
+
+    With `has_bare_returns`, its first lines end in a lone carriage return.
+    """
 
     file: InputFile
     kind: Kind
     compression: str | None
     is_plain: bool
+    has_bare_returns: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,24 +103,27 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
     if kind := _binary_kind(file.path, head, all_text):
         return Guess(file, RecordFile(file, kind, compression, compression is None))
     if other := signatures.other_kind(file.path, head):
-        return Guess(file, reason=other, error=f"is {other}." if file.named else "")
+        is_meant = file.named or suffix in _DATA_SUFFIXES
+        return Guess(file, reason=other, error=f"is {other}." if is_meant else "")
     encoding = wide_encoding(head)
     head = head.decode(encoding, "ignore").encode() if encoding else head
     if not (head := head.removeprefix("\ufeff".encode())):
-        return Guess(file, reason="empty")
-    # A stray NUL spoils only its own line of JSON.
-    if b"\0" in head and (all_text or not _OBJECT_LINE.match(head.lstrip())):
+        error = None if file.size or all_text else signatures.wrongly_empty(file.path)
+        return Guess(file, reason=MISNAMED if error else "empty", error=error or "")
+    # A stray NUL spoils only its own record.
+    is_table = signatures.is_table(file.path, head) and not rules.source_code
+    if b"\0" in head and (all_text or not (is_table or _OBJECT_LINE.match(head.lstrip()))):
         is_meant = file.named or suffix in (*_DATA_SUFFIXES, *TABLE_SUFFIXES, ".json", ".zip")
         return Guess(file, reason="binary", error=_NOT_TEXT if is_meant and not all_text else "")
     has_bare_returns = b"\r" in head[:-1] and b"\n" not in head
     is_plain = not (compression or encoding or has_bare_returns)
-    text = RecordFile(file, rules.text_kind, compression, is_plain)
+    text = RecordFile(file, rules.text_kind, compression, is_plain, has_bare_returns)
     if all_text:
         return Guess(file, text)
     guess = _table(text, head, parser, rules) or _json(text, head, parser) or Guess(file, text)
     if error := signatures.broken_promise(file.path, head, guess.source != text, bool(compression)):
         as_text = text if suffix == ".json" else None
-        return Guess(file, as_text, reason="not what its name says", error=error)
+        return Guess(file, as_text, reason=MISNAMED, error=error)
     return guess
 
 
@@ -139,8 +147,8 @@ def _table(text: RecordFile, head: bytes, parser: Parser, rules: Rules) -> Guess
     if rules.source_code or suffix not in TABLE_SUFFIXES or _STARTS_LIKE_JSON.match(head):
         return None
     has_field = not parser.fields or not set(header_of(head, suffix)).isdisjoint(parser.fields)
-    if text.kind is Kind.LINES and not has_field:  # it may have no header at all
-        return None
+    if text.kind is Kind.LINES and not has_field and parser.is_plain_text(head):
+        return None  # it may have no header at all
     in_doubt = not (has_field or text.file.named)
     return Guess(text.file, replace(text, kind=Kind.TABLE), in_doubt, has_field)
 

@@ -37,15 +37,16 @@ def range_blocks(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
 
 
 def numbered_lines(
-    blocks: Iterable[bytes], blank: bytes = b" \t\r\n"
+    blocks: Iterable[bytes], blank: bytes = b" \t\r\n", *, at_returns: bool = True
 ) -> Iterator[tuple[int, bytes | None]]:
     """Counts from 1, and gives None for a line above the size limit.
 
     Lines that hold only `blank` characters are left out where they are many, but never the last.
+    With `at_returns`, a lone carriage return ends a line too.
     """
     parts: list[bytes] = []
     size = number = 0
-    for block in _without_bare_returns(blocks):
+    for block in _without_bare_returns(blocks) if at_returns else blocks:
         first, *others = block.split(b"\n", _LINES_AT_ONCE)
         size += len(first)
         parts = [*parts, first] if size <= MAX_RECORD_BYTES else []

@@ -1,6 +1,7 @@
 """Takes the members of an archive for the files of a folder."""
 
 import io
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainshards.catalog.gaps import check_numbers
+from trainshards.catalog.manifest import CREATOR, MANIFEST
 from trainshards.inputs.records.kinds import Guess, RecordFile, Rules, guess_kind
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.selection import select
@@ -17,6 +19,8 @@ from trainshards.storage.files import InputFile
 from trainshards.storage.lfs import is_pointer, refuse_pointers
 from trainshards.storage.listing import HIDDEN, NOT_A_FILE, Listing, reason_to_skip
 
+_OUR_MANIFEST = re.compile(rb'\{\s*"creator":\s*"%s"' % CREATOR.encode())
+_CACHE_OF_MAP = re.compile(r"(^|/)cache-[0-9a-f]{16}\w*\.arrow$")
 _PACKED_HEAD_BYTES = 2**21  # bz2 gives nothing before it has a whole block
 
 
@@ -40,7 +44,7 @@ def member_files(
     It goes through the archive twice, since what a member is depends on the others.
     """
     path = archive.file.path
-    listing, guesses = Listing([path]), list[Guess]()
+    listing, guesses, outputs = Listing([path]), list[Guess](), list[str]()
     for number, member in enumerate(members(file, path, archive.compression)):
         # The version tells apart the members that share a name.
         version = f"{archive.file.version}/{number}"
@@ -50,6 +54,8 @@ def member_files(
             listing.skipped[reason].append(found.path)
             continue
         started = replace(found, content=_start_of(member))
+        if found.name == MANIFEST and _OUR_MANIFEST.match(started.head(64)):
+            outputs.append(f"{found.location.parent}/")
         if is_pointer(started):
             listing.files.append(started)
         else:
@@ -57,6 +63,8 @@ def member_files(
             source = guess.source and replace(guess.source, file=found)
             guesses.append(replace(guess, file=found, source=source))
     refuse_pointers(listing)
+    listing.skipped["an output of beam-jobs; unpack it to read it"] += (o[:-1] for o in outputs)
+    guesses = [guess for guess in guesses if not guess.file.path.startswith(tuple(outputs))]
     chosen = {source.file.version: source for source in select(listing, guesses, rules)}
     gaps = check_numbers(listing, (source.file.path for source in chosen.values()))
     notices += (f"In {archive.file.name}: {notice}" for notice in (*listing.notices(), *gaps))
@@ -72,6 +80,8 @@ def member_files(
 def _reason_to_skip(member: Member) -> str | None:
     if "/." in f"/{member.name}":
         return HIDDEN
+    if _CACHE_OF_MAP.search(member.name):
+        return "a cache of `datasets`"
     return reason_to_skip(member.name) if member.read else NOT_A_FILE
 
 

@@ -64,9 +64,17 @@ class Parser(ABC):
         """Whether it takes numbers as well as text for a field, where a CSV file leaves it open."""
         return False
 
+    def is_plain_text(self, head: bytes) -> bool:
+        """Whether `from_text` may make records of a file that starts so."""
+        return False
+
     def from_text(self, text: str, path: str) -> Fields:
         """Makes a record of text that is not JSON. By default, it is rejected."""
         raise BadRecordError("the line is not JSON")
+
+    def from_list(self, values: list[Any]) -> Fields:
+        """Makes a record of a JSON array. By default, it is rejected."""
+        raise BadRecordError("the record is not a JSON object")
 
     def is_container(self, head: bytes) -> bool:
         """Whether a file that starts so is one JSON object with the records inside it."""

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from trainshards.catalog.huggingface import METADATA
@@ -17,16 +18,18 @@ from trainshards.inputs.records.kinds import (
     is_source_code,
 )
 from trainshards.inputs.records.parser import Parser
+from trainshards.storage.archives import members
 from trainshards.storage.files import for_each_file
-from trainshards.storage.listing import Listing
+from trainshards.storage.listing import Listing, reason_to_skip
 from trainshards.storage.signatures import suffix_of
 
 SCRIPTS_BESIDE_DATA = 2
 
 _MOSTLY = 0.9
 _SMALL_JSON = 2**16
+_PROSE_SUFFIXES = (".md", ".log", ".ipynb")
 _PROJECT_FILE = re.compile(
-    r"(?i).*\.(cff|bib|ya?ml|toml|cfg|ini|lock|log|ipynb|pyc)"
+    r"(?i).*\.(cff|bib|ya?ml|toml|cfg|ini|lock|log|ipynb|pyc|svg)|croissant\.\w+|urls?\.txt"
     r"|Makefile|Dockerfile|requirements[\w-]*\.txt|(CHANGELOG|CITATION|NOTICE|AUTHORS)(\.\w+)?"
 )
 _BESIDE_DATA = "a script or metadata beside the data; name it to read it"
@@ -48,6 +51,7 @@ def select(listing: Listing, guesses: Sequence[Guess], rules: Rules) -> list[Rec
     kept = [guess for guess in guesses if guess.file.path not in reasons]
     # In a folder of source code, package.json is one more document, and broken files are samples.
     has_code = any(guess.source and is_source_code(guess.file.path) for guess in kept)
+    listing.holds_code = has_code
     files = []
     for guess in guesses:
         file, source = guess.file, guess.source
@@ -73,31 +77,65 @@ def _left_out(found: list[Guess], rules: Rules) -> Iterator[tuple[str, str]]:
     """Among what one folder or glob gave, the paths that are not its data, and why."""
     readable = [guess for guess in found if guess.source or guess.error]
     has_records = any(_is_records(guess, rules) for guess in readable)
-    extras = {guess.file.path for guess in readable if _is_extra(guess, has_records)}
+    text_bytes = _bytes_of(g for g in readable if g.source and g.source.kind is rules.text_kind)
+    extras = [guess for guess in readable if _is_extra(guess, has_records, text_bytes)]
     if _is_data_set(readable, extras, has_records, rules):
-        yield from ((path, _BESIDE_DATA) for path in extras)
-        readable = [guess for guess in readable if guess.file.path not in extras]
-    archives = [one for one in readable if one.source and one.source.kind is Kind.ARCHIVE]
-    if len(archives) < len(readable):  # the others may well have been unpacked from them
+        yield from ((guess.file.path, _BESIDE_DATA) for guess in extras)
+        skipped = set(extras)
+        readable = [guess for guess in readable if guess not in skipped]
+    archives = {one for one in readable if one.source and one.source.kind is Kind.ARCHIVE}
+    others = [guess for guess in readable if guess not in archives]
+    if archives and others and not _are_the_data(archives, others, rules):
         reason = "an archive beside other files; name it to read it"
         yield from ((guess.file.path, reason) for guess in archives)
 
 
-def _is_data_set(found: list[Guess], extras: set[str], has_records: bool, rules: Rules) -> bool:
-    """Whether it is data with a few files about it, and not a project that has some data."""
-    data_bytes = sum(guess.file.size for guess in found if guess.file.path not in extras)
-    scripts = sum(map(is_source_code, extras))
-    names = {guess.file.name for guess in found}
+def _is_data_set(found: list[Guess], extras: list[Guess], has_records: bool, rules: Rules) -> bool:
+    """Whether it is data with a few files about it, and not a project or a blog with some data."""
+    data_bytes = _bytes_of(found) - _bytes_of(extras)
     if not data_bytes or rules.documents == "files":
         return False
+    names = {guess.file.name for guess in found}
+    kinds = Counter(map(_kind_of_extra, extras))
+    are_few = all(count <= SCRIPTS_BESIDE_DATA for kind, count in kinds.items() if kind)
     if rules.source_code:
-        return has_records and scripts <= SCRIPTS_BESIDE_DATA and not names.isdisjoint(METADATA)
-    is_mostly_data = data_bytes >= _MOSTLY * sum(guess.file.size for guess in found)
-    is_marked = not names.isdisjoint({*METADATA, "CITATION.cff"})
-    has_tables = any(one.source and one.source.kind is Kind.TABLE for one in found)
+        return has_records and are_few and not names.isdisjoint(METADATA)
+    share = data_bytes / _bytes_of(found)
     if has_records:
-        return scripts <= SCRIPTS_BESIDE_DATA or is_mostly_data
-    return scripts <= SCRIPTS_BESIDE_DATA and (is_marked or (has_tables and not scripts))
+        return are_few or share >= _MOSTLY
+    is_marked = not names.isdisjoint({*METADATA, "CITATION.cff"})
+    has_only_tables = all(one.source and one.source.kind is Kind.TABLE for one in extras)
+    is_mostly_data = share >= (0.5 if rules.documents == "lines" else _MOSTLY)
+    return has_only_tables or (are_few and (is_marked or is_mostly_data))
+
+
+def _kind_of_extra(guess: Guess) -> str | None:
+    """Many files of one such kind are the data themselves."""
+    if is_source_code(guess.file.path):
+        return "script"
+    return suffix if (suffix := suffix_of(guess.file.path)) in _PROSE_SUFFIXES else None
+
+
+def _are_the_data(archives: set[Guess], others: list[Guess], rules: Rules) -> bool:
+    """Whether the other files are notes on the archives, and not unpacked or made from them."""
+    if _bytes_of(others) >= _bytes_of(archives) or any(
+        _is_records(one, rules) or is_source_code(one.file.path) for one in others
+    ):
+        return False
+    names = {guess.file.name for guess in others}
+    return not any(one.source and _first_name(one.source) in names for one in archives)
+
+
+def _first_name(archive: RecordFile) -> str | None:
+    with suppress(JobError), archive.file.open() as file:  # reading it will report the damage
+        for member in members(file, archive.file.path, archive.compression):
+            if member.size and not reason_to_skip(member.name):
+                return os.path.basename(member.name)
+    return None
+
+
+def _bytes_of(guesses: Iterable[Guess]) -> int:
+    return sum(guess.file.size for guess in guesses)
 
 
 def _is_records(guess: Guess, rules: Rules) -> bool:
@@ -106,13 +144,14 @@ def _is_records(guess: Guess, rules: Rules) -> bool:
     return guess.source.kind is not rules.text_kind and not guess.in_doubt
 
 
-def _is_extra(guess: Guess, has_records: bool) -> bool:
+def _is_extra(guess: Guess, has_records: bool, text_bytes: int) -> bool:
     """Whether it would not be data, if it lay in a data set's folder."""
     path, name = guess.file.path, os.path.basename(guess.file.path)
     if name in METADATA or _PROJECT_FILE.fullmatch(name) or is_source_code(path):
         return True
     if guess.source and guess.in_doubt and not guess.has_field:
-        # A table that lacks the field is most likely about the documents, unless others have it.
-        is_table = guess.source.kind is Kind.TABLE
-        return not has_records if is_table else guess.file.size < _SMALL_JSON
+        if guess.source.kind is not Kind.TABLE:
+            return guess.file.size < _SMALL_JSON
+        # A small table that lacks the field is about the documents, unless other tables have it.
+        return not has_records and guess.file.size < text_bytes
     return has_records and suffix_of(path) == ".md"

@@ -24,7 +24,7 @@ from trainshards.inputs.records.selection import classify
 from trainshards.inputs.records.split import RecordSplit
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Listing
-from trainshards.storage.signatures import suffix_of
+from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
 
 DOCUMENTS = ("auto", "files", "lines", "none")
 MAX_RECORDS_PER_CHUNK = 2**16
@@ -59,7 +59,8 @@ class RecordSource(Source):
 
     def is_data(self, file: InputFile) -> bool:
         """Any text may be a document."""
-        return file.size > 0 and (self.documents != "none" or is_shard(file))
+        may_be_read = self.documents != "none" or suffix_of(file.path) in TABLE_SUFFIXES
+        return file.size > 0 and (may_be_read or is_shard(file))
 
     def plan_for(self, listing: Listing) -> Plan:
         """Cuts plain files by bytes or row groups. Compressed lines stay in one split."""
@@ -81,13 +82,14 @@ class RecordSource(Source):
             unused["text_field"] = "on files of plain text"
         elif not any(file.kind in (text_kind, Kind.ARCHIVE) for file in files):
             unused["documents"] = "on records with fields"
-        opening = replace(splits[0], records_per_chunk=1) if _opens_quickly(files[0]) else None
+        middle = splits[len(splits) // 2]
+        is_quick = _opens_quickly(middle.ranges[0].source)
         return Plan(
             limited(splits, self.limit),
             [file.file for file in files],
             notices,
             unused=unused,
-            opening=opening,
+            probe=replace(middle, records_per_chunk=1) if is_quick else None,
             revision=int(any(file.kind is Kind.TABLE for file in files)),
         )
 

@@ -100,6 +100,8 @@ class RecordPart:
     def _as_fields(self, record: Any, path: str) -> Any:
         if isinstance(record, PlainText):
             return self._parser.from_text(record.text, path)
+        if isinstance(record, list):
+            return self._parser.from_list(record)
         if isinstance(record, BadRecordError):
             raise record
         raise BadRecordError("the record is not a JSON object")

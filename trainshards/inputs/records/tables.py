@@ -15,6 +15,7 @@ from trainshards.inputs.records.parser import Found, Parser
 from trainshards.storage.signatures import suffix_of
 
 _ROWS_SAMPLED = 100_000
+_MOST_EMPTY_ROWS = 2**20  # a whole sheet of Excel
 _EXCELS_HINT = re.compile(r"sep=(.)\n")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+([eE][-+]?[0-9]{1,3})?|[eE][-+][0-9]{1,3})?")
 
@@ -51,7 +52,9 @@ def table_records(content: Content, path: str, parser: Parser) -> Iterator[Found
             f"{path} has several columns named {repeated[0][:40]!r}.\n"
             "Its first row must give each column a name of its own."
         )
-    numbers = {}
+    if re.search("[\udc80-\udcff]", "".join(rows.names)):
+        raise JobError(f"The first row of {path} is not UTF-8.\nSave the file as CSV UTF-8.")
+    numbers, line = {}, 0
     if untyped := [name for name in rows.names if parser.infers_type(name)]:
         numbers = _number_types(rows.records(path), untyped)
         rows = opened()
@@ -60,6 +63,11 @@ def table_records(content: Content, path: str, parser: Parser) -> Iterator[Found
             if not record[name] or _holds(kind, record[name]):
                 record[name] = kind(record[name]) if record[name] else None
         yield line, record, size
+    if not line and parser.fields and set(rows.names).isdisjoint(parser.fields):
+        raise JobError(
+            f"{path} has no rows, and only the line {','.join(rows.names)[:60]!r}.\n"
+            "Download it again, or leave it out."
+        )
 
 
 class _Rows:
@@ -75,8 +83,14 @@ class _Rows:
             unquoted = re.sub(r'"[^"]*"', "", first[1])
             delimiter = "\t" if suffix == ".tsv" else max(",;\t", key=unquoted.count)
             texts = itertools.chain([first], texts)
+        # People who type a table put a space after each comma, in its header too.
+        is_spaced = first[1].count(delimiter) == first[1].count(f"{delimiter} ") > 0
         self._reader = csv.reader(
-            self._counted(texts), delimiter=delimiter, quoting=quoting, strict=True
+            self._counted(texts),
+            delimiter=delimiter,
+            quoting=quoting,
+            skipinitialspace=is_spaced,
+            strict=True,
         )
         header = [name.strip() for name in next(self._reader, [])]
         while header and not header[-1]:
@@ -84,7 +98,7 @@ class _Rows:
         self.names = [name or f"column_{number}" for number, name in enumerate(header, 1)]
 
     def records(self, path: str) -> Iterator[Found]:
-        width = len(self.names)
+        width, empty_rows = len(self.names), 0
         while True:
             self._size = 0
             try:
@@ -101,10 +115,14 @@ class _Rows:
             if cells is None:
                 return
             if not "".join(cells).strip():
+                if (empty_rows := empty_rows + 1) > _MOST_EMPTY_ROWS:
+                    raise JobError(f"{path} has over {_MOST_EMPTY_ROWS:,} empty rows. Remove them.")
                 continue
             if len(cells) < width or any(cells[width:]):
                 comparison = "fewer" if len(cells) < width else "more"
-                reason = f"the row has {comparison} cells than the header"
+                reason = (
+                    f"the row has {comparison} cells than the first, which must name the columns"
+                )
                 yield self._first_line, BadRecordError(reason), 0
             else:
                 yield self._first_line, dict(zip(self.names, cells, strict=False)), self._size
@@ -159,13 +177,17 @@ def _has_bare_quotes(texts: Iterator[tuple[int, str]]) -> bool:
 def _number_types(records: Iterator[Found], names: list[str]) -> dict[str, type]:
     """The columns whose first cells are all numbers or empty, with the type that holds them."""
     kinds: dict[str, list[type]] = {name: [int, float] for name in names}
-    filled = set()
+    filled, spellings = set(), dict[tuple[str, float], str]()
     for _, record, _ in itertools.islice(records, _ROWS_SAMPLED):
         for name in list(kinds) if isinstance(record, dict) else ():
             if cell := record[name]:
                 filled.add(name)
                 kinds[name] = [kind for kind in kinds[name] if _holds(kind, cell)]
-                if not kinds[name]:
+                # 1.1 and 1.10 are versions, which would become one number.
+                is_fraction = kinds[name] == [float] and "." in cell
+                if not kinds[name] or (
+                    is_fraction and spellings.setdefault((name, float(cell)), cell) != cell
+                ):
                     del kinds[name]
         if not kinds:
             break

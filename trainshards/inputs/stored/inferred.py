@@ -9,7 +9,7 @@ import pyarrow as pa
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column
 from trainshards.core.conventions import with_usual_roles
-from trainshards.core.errors import JobError
+from trainshards.core.errors import BadRecordError, JobError
 from trainshards.core.rows import (
     parse_row,
     table_from_parsed,
@@ -33,7 +33,10 @@ class InferredParser(Parser):
         cls, records: Iterable[Any], names: Sequence[str] | None, path: str
     ) -> "InferredParser":
         """Without `names`, it takes the fields that at least half of the records have."""
+        records = list(records)
         sample = [record for record in records if isinstance(record, dict)]
+        if not sample and (errors := [one for one in records if isinstance(one, BadRecordError)]):
+            raise JobError(f"None of the first records of {path} can be read: {errors[0]}.")
         present = list(dict.fromkeys(str(name) for record in sample for name in record))
         wanted = names or usual_names(sample)
         if not wanted:

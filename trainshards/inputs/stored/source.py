@@ -29,6 +29,7 @@ from trainshards.inputs.stored.inferred import InferredParser
 from trainshards.inputs.stored.split import ShardSplit, opened
 from trainshards.inputs.tfrecord import TFRecordSource
 from trainshards.storage.listing import Listing
+from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
 
 _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES = 8, 500, 2**22
 
@@ -55,7 +56,8 @@ class StoredSource(Source):
     def plan_for(self, listing: Listing) -> StoredPlan:
         """Takes the shards of our outputs from their manifests, and tells others by content."""
         places = {file.path: place for place, file in enumerate(listing.files)}
-        ours, foreign = take_outputs(listing), foreign_shards(listing)
+        ours = take_outputs(listing)
+        foreign = foreign_shards(listing, beside_ours=bool(ours))
         shards = [*(shard for _, own in ours for shard in own), *foreign]
         if not shards:
             raise listing.nothing_found("shard")
@@ -119,7 +121,13 @@ class StoredSource(Source):
                             break
 
         parser = InferredParser.from_sample(sample(), self.columns, listing.files[0].path)
-        return RecordSource(listing.patterns, parser, documents="lines").plan_for(listing)
+        plan = RecordSource(listing.patterns, parser, documents="lines").plan_for(listing)
+        if suffix_of(listing.files[0].path) not in TABLE_SUFFIXES:
+            return plan
+        # Only the user can tell that there was no header, or that a number was typed oddly.
+        columns = ", ".join(f"{one.name[:40]} ({one.dtype})" for one in parser.columns[:20])
+        notice = f"The first row of {listing.files[0].name} gave the columns: {columns}."
+        return replace(plan, notices=(*plan.notices, notice))
 
     def _by_rows(self, shards: list[StoredShard], keep_auxiliary: bool) -> Plan:
         wholes = [

@@ -21,6 +21,7 @@ _ROLES = {
     ),
     **dict.fromkeys(("function_call", "tool_call"), CALL),
 }
+_CALL_PARTS = ("tool_use", "tool_call")
 
 Row = tuple[list[str], str, str]
 
@@ -51,8 +52,8 @@ def chat_rows(messages: list[Any], knowledge: list[str], max_turns: int) -> list
 
 def _said(messages: list[Any]) -> Iterator[tuple[str, str]]:
     for message in messages:
-        is_share_gpt = isinstance(message, dict) and "from" in message and "role" not in message
-        name = text_field(message, "from" if is_share_gpt else "role").lower()
+        is_share_gpt = isinstance(message, dict) and message.get("from") and not message.get("role")
+        name = text_field(message, "from" if is_share_gpt else "role").strip().lower()
         if name not in _ROLES:
             raise BadRecordError(
                 f"the role {name[:40]!r} is unknown; rename it to user, assistant, system or tool"
@@ -70,7 +71,8 @@ def _said(messages: list[Any]) -> Iterator[tuple[str, str]]:
 def _content(message: Fields, field: str) -> str:
     content = "" if message.get(field, 0) is None else required(message, field)
     if isinstance(content, list):
-        return "".join(text_field(part, "text") for part in content)
+        said = (p for p in content if not (isinstance(p, dict) and p.get("type") in _CALL_PARTS))
+        return "".join(text_field(part, "text") for part in said)
     return as_text(content, field)
 
 

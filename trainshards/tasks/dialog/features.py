@@ -31,7 +31,7 @@ from trainshards.core.columns import (
     with_columns,
 )
 from trainshards.core.errors import JobError
-from trainshards.ops.text_checks import count_markers, count_unknown, reject_long_words
+from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tasks.dialog.options import DialogOptions
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
@@ -109,6 +109,7 @@ def _tokenize(chunk: Chunk, tokenizer: SavedTokenizer, limits: DialogOptions, eo
     cut = texts.lengths[uses].sum() + knowledge_read + target_read - kept
     table = make_table({column: rows.to_arrow() for column, rows in columns.items()})
     chunk = count_unknown(chunk, encoder, texts.values, knowledge.values, target.values)
+    chunk = count_lost(chunk, encoder, chunk.table["target"])
     chunk = count_markers(chunk, encoder, context.flatten(), contiguous(chunk.table["target"]))
     return (
         chunk.with_table(table)

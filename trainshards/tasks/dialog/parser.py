@@ -50,6 +50,10 @@ class DialogParser(Parser):
         text = pa.large_string()
         return pa.schema({"context": pa.list_(text), "knowledge": text, "target": text})
 
+    def from_list(self, values: list[Any]) -> Fields:
+        """A line may be just the list of turns, as in LCCC's JSON Lines."""
+        return {"dialog": values}
+
     def is_container(self, head: bytes) -> bool:
         """Recognizes LCCC: an array of lists of turns, or an object with one for each split."""
         return bool(_LCCC_START.match(head))
@@ -63,18 +67,16 @@ class DialogParser(Parser):
                     f"{', '.join(container)}.\nSave the wanted part as a JSON array of its own."
                 )
             container = container[part]
-        yield from ({"dialog": turns} for turns in container)
+        yield from map(self.from_list, container)
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         """A chat gives a row for each reply. System messages and tools give its knowledge."""
         knowledge = _texts(record.get("knowledge"), "knowledge")
-        if record.get("messages") is not None:
-            return chat_rows(list_field(record, "messages"), knowledge, self.max_turns)
-        if record.get("context") is None or record.get("target") is None:
-            for name in _OTHER_CHAT_FIELDS:
-                if record.get(name) is not None:
-                    knowledge += _texts(record.get("system") or None, "system")
-                    return chat_rows(list_field(record, name), knowledge, self.max_turns)
+        is_pair = record.get("context") is not None and record.get("target") is not None
+        for name in ("messages",) if is_pair else ("messages", *_OTHER_CHAT_FIELDS):
+            if record.get(name) is not None:
+                knowledge += _texts(record.get("system") or None, "system")
+                return chat_rows(list_field(record, name), knowledge, self.max_turns)
         context = _texts(required(record, "context"), "context")
         return [(context, " ".join(knowledge), text_field(record, "target"))]
 

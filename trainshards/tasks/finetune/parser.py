@@ -44,8 +44,8 @@ class PairParser(PairOptions, Parser):
     @functools.cached_property
     def _unread_fields(self) -> list[str]:
         sides = self.context_field, self.completion_field
-        is_prompt = self.context_field in _PROMPT_FIELDS
-        return [name for name in _PROMPT_FIELDS if is_prompt and name not in sides]
+        names = (*_PROMPT_FIELDS, *map(str.title, _PROMPT_FIELDS), *map(str.upper, _PROMPT_FIELDS))
+        return [name for name in names if name not in sides]
 
     @property
     def schema(self) -> pa.Schema:
@@ -53,6 +53,10 @@ class PairParser(PairOptions, Parser):
         text, ids = pa.large_string(), pa.large_list(pa.int64())
         sides = {"context_text": text, "context": ids, "completion_text": text, "completion": ids}
         return pa.schema(sides | {"cate": pa.bool_()})
+
+    def is_plain_text(self, head: bytes) -> bool:
+        """Recognizes E2E's lines."""
+        return b"||" in head
 
     def from_text(self, text: str, path: str) -> Fields:
         """Reads E2E's `context||completion`, and rejects any other line."""
