@@ -78,6 +78,11 @@ def expanded_size(batch: pa.RecordBatch) -> int:
     return sum(map(_expanded_size, batch.columns))
 
 
+def size_in_a_chunk(stored: int, expanded: int) -> int:
+    """Sizes decide where chunks end, and so the shuffle. Only a great expansion moves an end."""
+    return expanded if expanded > 4 * stored else stored
+
+
 def _expanded_size(array: pa.Array) -> int:
     kind = array.type
     if pa.types.is_dictionary(kind) and not pa.types.is_primitive(kind.value_type):

@@ -76,10 +76,11 @@ class GCS(Store):
 
         def fetch(**more: Any) -> tuple[Any, str | None]:
             blobs = _client(self, os.getpid()).list_blobs(bucket, **options, **more)
-            page = next(blobs.pages)
-            if page.raw_page.keys().isdisjoint(("kind", "items", "prefixes")):
-                raise requests.JSONDecodeError("not a listing", "", 0)
-            return page, blobs.next_page_token
+            with suppress(AttributeError):  # the client's, for an empty answer
+                page = next(blobs.pages)
+                if page.raw_page.keys() & {"kind", "items", "prefixes"}:
+                    return page, blobs.next_page_token
+            raise requests.JSONDecodeError("not a listing", "", 0)
 
         token = None
         while True:

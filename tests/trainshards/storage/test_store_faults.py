@@ -142,10 +142,12 @@ def test_a_large_file_goes_on_from_the_part_that_failed(
     def is_last_part(request):
         return "partNumber=2" in request.path or "8388608-" in str(request.headers["Content-Range"])
 
-    spoil = first_try_of_each(fault)
+    # Google's stand-in forgets an upload that is complete, and would hang up instead of saying so.
+    is_forgotten = (scheme, fault) == ("gs", "lose the answer")
+    spoil = in_turn(fault, 410) if is_forgotten else first_try_of_each(fault)
     proxy.fault = lambda request: is_last_part(request) and spoil(request)
     (folder / "a").upload(source)
-    if fault != "lose the answer":  # after which Google's stand-in forgets the upload
+    if fault != "lose the answer":
         assert sum(request.method == "PUT" for request in proxy.requests) == 3 + (scheme == "gs")
     (folder / "a").copy_to(folder / "b")
     assert (folder / "b").read_bytes() == CONTENT * 9

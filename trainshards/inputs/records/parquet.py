@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from trainshards.core.errors import BadRecordError
-from trainshards.core.spellings import expanded_size
+from trainshards.core.spellings import expanded_size, size_in_a_chunk
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records.kinds import RecordFile
 from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, id_columns
@@ -34,8 +34,8 @@ def parquet_records(
             row_bytes = 1 + groups[index].total_byte_size // max(1, groups[index].num_rows)
             step = min(4096, 1 + _BATCH_BYTES // row_bytes)
             for batch in decoder.batches(index, step):
-                read = batch.drop_columns(ids)  # sizes decide where chunks end, and so the shuffle
-                size = max(read.nbytes, expanded_size(read) // 4) // max(1, batch.num_rows)
+                read = batch.drop_columns(ids)
+                size = size_in_a_chunk(read.nbytes, expanded_size(read)) // max(1, batch.num_rows)
                 for row in _as_dicts(batch):
                     number += 1
                     yield number, row, size

@@ -14,7 +14,7 @@ from trainshards.core.chunk import TARGET_BYTES, Chunk, Places
 from trainshards.core.columns import concatenated, is_auxiliary, make_table
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
-from trainshards.core.spellings import plain_column
+from trainshards.core.spellings import plain_column, size_in_a_chunk
 from trainshards.formats.arrow import ARROW
 from trainshards.formats.base import Reader
 from trainshards.formats.parquet.reader import ParquetReader
@@ -53,8 +53,7 @@ class ShardSplit:
                 yield (chunk := self._chunk(tables, first, (first - rows.start) / len(rows)))
                 tables, first, size = [], first + chunk.counts["records_read"], 0
             tables.append(self.selected(table))
-            # A dictionary's texts are repeated now.
-            size += max(table.nbytes, tables[-1].nbytes // 4)
+            size += size_in_a_chunk(table.nbytes, tables[-1].nbytes)
         for file in self.shard.files:
             file.check_unchanged()
         yield self._chunk(tables, first, 1).noting(
