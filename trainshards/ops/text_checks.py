@@ -3,13 +3,13 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.core.arrays import Array, contiguous, is_list
+from trainshards.core.arrays import Array, contiguous, is_list, offsets_of
 from trainshards.core.chunk import Chunk
 from trainshards.tokenizer.encoder import Encoder
 from trainshards.tokenizer.pieces import LongWordError
@@ -17,7 +17,7 @@ from trainshards.tokenizer.pieces import LongWordError
 TEXTS_WITH = "texts_with "
 """Before a marker, the name of the count of texts in which it is the first."""
 
-_TEXTS_SAMPLED, _CHARACTERS_SAMPLED = 16, 500
+_SAMPLES, _SAMPLE_BYTES = 32, 200
 _CHAT_MARKERS = (
     *("<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|eot_id|>", "<|start|>"),
     *("<|system|>", "<|user|>", "<|assistant|>", "<|START_OF_TURN_TOKEN|>"),
@@ -59,16 +59,18 @@ def count_lost(chunk: Chunk, encoder: Encoder, texts: pa.Array | pa.ChunkedArray
     """
     if encoder.is_byte_level or not len(texts := _distinct(texts)[0].drop_null()):
         return chunk
-    size, share = pc.sum(pc.binary_length(texts)).as_py(), 0.0
-    if encoder.unknown_id is None or chunk.counts["tokens_unknown"]:
-        chosen = np.arange(0, len(texts), 1 + len(texts) // _TEXTS_SAMPLED).tolist()
-        share = encoder.share_lost([_middle_of(texts[index].as_py()) for index in chosen])
-    return chunk.counting(text_bytes=size, text_bytes_lost=round(share * size))
+    bounds, share = offsets_of(pc.binary_length(texts).to_numpy()), 0.0
+    if bounds[-1] and (encoder.unknown_id is None or chunk.counts["tokens_unknown"]):
+        share = encoder.share_lost(list(_samples(texts, bounds)))
+    return chunk.counting(text_bytes=bounds[-1], text_bytes_lost=round(share * bounds[-1]))
 
 
-def _middle_of(text: str) -> str:
-    start = max(0, len(text) - _CHARACTERS_SAMPLED) // 2
-    return text[start : start + _CHARACTERS_SAMPLED]
+def _samples(texts: pa.Array | pa.ChunkedArray, bounds: Array) -> Iterator[str]:
+    """Short stretches, at even steps through all the bytes."""
+    for place in np.linspace(0, bounds[-1], _SAMPLES, endpoint=False, dtype=np.int64).tolist():
+        index = int(np.searchsorted(bounds, place, side="right")) - 1
+        content = memoryview(texts[index].as_buffer())[place - bounds[index] :]
+        yield bytes(content[:_SAMPLE_BYTES]).decode(errors="ignore")
 
 
 def count_markers(chunk: Chunk, encoder: Encoder, *columns: pa.Array | pa.ChunkedArray) -> Chunk:

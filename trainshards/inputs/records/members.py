@@ -20,7 +20,7 @@ from trainshards.storage.lfs import is_pointer, refuse_pointers
 from trainshards.storage.listing import HIDDEN, NOT_A_FILE, Listing, reason_to_skip
 
 _OUR_MANIFEST = re.compile(rb'\{\s*"creator":\s*"%s"' % CREATOR.encode())
-_CACHE_OF_MAP = re.compile(r"(^|/)cache-[0-9a-f]{16}\w*\.arrow$")
+_CACHE_OF_MAP = re.compile(r"(^|/)cache-\w+\.arrow$")
 _PACKED_HEAD_BYTES = 2**21  # bz2 gives nothing before it has a whole block
 
 
