@@ -42,13 +42,6 @@ def _short_pauses(monkeypatch):
     monkeypatch.setenv("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
     monkeypatch.setattr(retries, "_LONGEST_PAUSE_SECONDS", 0.005)
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 20)
-    for name, empty in {
-        "_answered": set(),
-        "_obliged": set(),
-        "_outages": {},
-        "_next_notices": {},
-    }.items():
-        monkeypatch.setattr(retries, name, empty)
 
 
 @pytest.fixture(params=["gs", "s3"])

@@ -78,6 +78,7 @@ def test_a_huge_word_is_rejected_and_a_huge_text_takes_little_memory(tmp_path, n
     assert int(ended.stdout) < 700
     rejects = list(map(json.loads, (out / "rejects.jsonl").read_text().splitlines()))
     assert [reject["position"] for reject in rejects] == rejected
-    assert all("MiB without a break of words" in reject["reason"] for reject in rejects)
+    limit = f"more than {1 if name == T5 else 4} MiB without a place"
+    assert all(limit in reject["reason"] for reject in rejects)
     words = len(reference_ids(name, ["the ferry left at dawn"])[0]) * 1_000_000
     assert manifest_of(out)["counts"]["tokens_read"] == words + 1_200_000 * (name == BERT)
