@@ -23,6 +23,7 @@ setup(
         'backports.zstd>=1; python_version<"3.14"',
         "fastokens>=0.3.5",
         "filelock>=4.7",
+        "jinja2>=3.1.6",  # earlier ones have known ways out of the sandbox
         "orjson>=3.10",
         "sentencepiece<0.2.3",  # later ones need protobuf 7 to read spiece.model, and Beam holds 6
         "tokenizers>=0.22,<1",

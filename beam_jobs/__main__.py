@@ -10,6 +10,7 @@ from trainshards.version import __version__
 JOBS = {
     "codegeex": "source code, or its token ids in LMDB, to rows of one length",
     "lm_corpus": "text to token ids, a row for each document",
+    "chat": "conversations and preference pairs to rows with loss masks",
     "finetune": "context and completion pairs to fine-tuning rows",
     "tfrecord": "TFRecord to MindRecord, without TensorFlow",
     "squad": "SQuAD questions to windows for extractive models",

@@ -64,6 +64,9 @@ def bring_up_to_date(
         for output, manifest, _ in results.values():
             if manifest and resume.is_from_first_release(manifest):
                 notify(with_flags(_MAY_BE_OUTDATED.format(output), invocation.flags))
+        steps = (step for sink in pending for step in sink.steps)
+        for notice in dict.fromkeys(one for step in steps for one in step.transform.notices):
+            notify(with_flags(notice, invocation.flags))
         for sink in pending:
             _try_input(sink)
         if pending or has_others:

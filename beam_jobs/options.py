@@ -12,6 +12,12 @@ from trainshards.core.options import option, values_of
 from trainshards.inputs.options import ColumnsOption, LMDBOptions, LossMaskOption, TextOptions
 from trainshards.ops.options import TOKENIZER_HELP, BackendOption, FitOptions
 from trainshards.sink.options import Permissions, ShardOptions, format_option
+from trainshards.tasks.chat.options import (
+    ChatInputOptions,
+    LengthOptions,
+    MaskOptions,
+    TemplateOptions,
+)
 from trainshards.tasks.dialog.options import DialogOptions, LoadingOptions
 from trainshards.tasks.finetune.options import LayoutOptions, PairOptions
 from trainshards.tasks.squad.options import DecodingOptions, SquadOptions
@@ -19,6 +25,7 @@ from trainshards.tasks.squad.options import DecodingOptions, SquadOptions
 __all__ = [
     "TOKENIZER_HELP",
     "BackendOption",
+    "ChatInputOptions",
     "ColumnsOption",
     "DecodingOptions",
     "DialogOptions",
@@ -26,10 +33,13 @@ __all__ = [
     "JobOptions",
     "LMDBOptions",
     "LayoutOptions",
+    "LengthOptions",
     "LoadingOptions",
     "LossMaskOption",
+    "MaskOptions",
     "PairOptions",
     "SquadOptions",
+    "TemplateOptions",
     "TextOptions",
     "format_option",
     "input_option",

@@ -106,4 +106,4 @@ def _report(
 
 
 def _labelled(notice: str) -> str:
-    return notice if notice.startswith("Warning: ") else f"Note: {notice}"
+    return notice if notice.startswith(("Warning: ", "\n")) else f"Note: {notice}"

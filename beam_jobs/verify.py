@@ -59,7 +59,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add(
         "--for",
         dest="trainer",
-        choices=("pangu", "mindformers", "megatron", "lora"),
+        choices=(
+            *("pangu", "mindformers", "megatron", "lora"),
+            *("trl", "megatron_bridge", "mindspeed", "mindformers_legacy"),
+        ),
         help="also check how this trainer would read it, and print its settings",
     )
     add("--vocab_size", type=whole_number(1), metavar="N", help="default: the saved tokenizer's")

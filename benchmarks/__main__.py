@@ -9,7 +9,17 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-NAMES = ["codegeex", "lm_corpus", "tfrecord", "squad", "dialog", "loaders", "scale", "release"]
+NAMES = [
+    "codegeex",
+    "lm_corpus",
+    "chat",
+    "tfrecord",
+    "squad",
+    "dialog",
+    "loaders",
+    "scale",
+    "release",
+]
 
 
 def main() -> None:

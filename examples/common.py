@@ -15,11 +15,13 @@ _PEOPLE = ("the baker", "a sailor", "the mayor", "a child", "the doctor", "a pai
 _PLACES = ("the harbour", "the market", "a garden", "the station", "a library", "the bridge")
 
 
-def parse_flags(description: str | None, name: str) -> argparse.Namespace:
+def parse_flags(description: str | None, name: str, **more: str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--input", help="your own raw data")
     parser.add_argument("--folder", type=Path, default=Path("out/examples", name))
     parser.add_argument("--steps", type=int, default=100)
+    for flag, default in more.items():
+        parser.add_argument(f"--{flag}", default=default)
     flags = parser.parse_args()
     flags.folder.mkdir(parents=True, exist_ok=True)
     return flags

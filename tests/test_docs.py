@@ -2,12 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.chats import chat_tokenizer, said
 from tests.support.examples import write_tfrecord
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
 from tests.support.questions import write_squad
@@ -21,6 +23,11 @@ INPUTS = {
     "web.jsonl": lambda path: write_jsonl(path, [{"text": "Hello."}]),
     "pairs.jsonl": lambda path: write_jsonl(path, [{"context": "a", "completion": "b"}]),
     "turns.jsonl": lambda path: write_jsonl(path, [{"context": ["a"], "target": "b"}]),
+    "chats.jsonl": lambda path: write_jsonl(path, [{"messages": said("a", "b", "c", "d")}]),
+    "preferences.jsonl": lambda path: write_jsonl(
+        path, [{"prompt": "a", "chosen": "b", "rejected": "c"}]
+    ),
+    "my-model/": lambda path: shutil.copytree(chat_tokenizer(), path),
     "train-v1.1.json": write_squad,
     "dev-v1.1.json": write_squad,
 }

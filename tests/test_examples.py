@@ -8,6 +8,7 @@ import pytest
 from apache_beam.testing.util import assert_that, equal_to
 
 from examples import custom_pipeline
+from tests.support.chats import chat_tokenizer
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import new_pipeline
 from tests.support.outputs import ids_of
@@ -17,11 +18,12 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2_mindrecord", "gpt2_bin", "bert_qa", "t5_dialog", "mindspore_lm"]
+    "name", ["gpt2_mindrecord", "gpt2_bin", "bert_qa", "t5_dialog", "mindspore_lm", "chat_sft"]
 )
 def test_the_loss_falls(tmp_path, name):
     script = Path(__file__).parents[1] / f"examples/{name}.py"
     line = [sys.executable, script, "--steps", "12", "--folder", tmp_path]
+    line += ["--tokenizer", chat_tokenizer()] if name == "chat_sft" else []
     ended = subprocess.run(line, capture_output=True, text=True, timeout=600)
     assert ended.returncode == 0, ended.stderr[-2000:]
     losses = list(map(float, re.findall(r"loss (\S+)", ended.stdout)))

@@ -8,6 +8,7 @@ own functions on them, and DictsToChunks and ChunksToDicts connect them to ordin
 
 from trainshards.core.errors import RejectRecord
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
 from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
 from transforms.recipes.squad import ConvertSquadFeatures, ReadSquad
@@ -42,10 +43,12 @@ __all__ = [
     "DictsToChunks",
     "FilterRows",
     "FitToSeqLen",
+    "LayOutChat",
     "LayOutPairs",
     "MapRows",
     "MapTables",
     "PadToSeqLen",
+    "ReadChats",
     "ReadCorpus",
     "ReadDialogs",
     "ReadDocuments",
@@ -59,6 +62,7 @@ __all__ = [
     "SelectColumns",
     "SplitValidation",
     "Tokenize",
+    "TokenizeChat",
     "TokenizeDialog",
     "TokenizePairs",
     "WriteToBin",

@@ -105,9 +105,11 @@ class Step(DescribedTransform):
 
     Attributes:
         also_writes: Formats for the auxiliary columns that it makes.
+        needs_format: One that a sink must write, and then writes with this one's settings.
     """
 
     also_writes: Sequence[Format] = ()
+    needs_format: Format | None = None
 
     def __init__(self, work: Any) -> None:
         super().__init__()

@@ -24,11 +24,13 @@ class DescribedTransform(beam.PTransform):
             An instance sets it if the correction concerns only some settings or tokenizers.
         tokenizer: The one that gives its ids, which a sink saves.
         recorded: Settings that a sink puts into the manifest, for the loaders.
+        notices: What the user should hear before the run.
     """
 
     revision: int = 0
     tokenizer: SavedTokenizer | None = None
     recorded: Mapping[str, Any] = {}
+    notices: Sequence[str] = ()
 
     def description(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Its entry in the manifest's `pipeline`, from which the fingerprint is made."""

@@ -11,6 +11,7 @@ import apache_beam as beam
 from trainshards.catalog.manifest import Manifest
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.rows import account_of
+from trainshards.formats.base import Format
 from trainshards.ops.user.digest import NoDigestError
 from trainshards.sink.command import Command
 from trainshards.sink.identity import make_identity
@@ -134,7 +135,7 @@ class SinkNode(Node):
         )
         self.target = Target(
             sink.output,
-            (*sink.formats, *extra.values()),
+            (*self._formats(), *extra.values()),
             identity,
             sink.shards.num_shards,
             sink.shards.seed if sink.shards.shuffle else None,
@@ -143,6 +144,16 @@ class SinkNode(Node):
             first_splits,
             splits if is_planned else None,
         )
+
+    def _formats(self) -> list[Format]:
+        formats = {format.name: format for format in self.transform.formats}
+        for needed in filter(None, (step.transform.needs_format for step in self.steps)):
+            if needed.name not in formats:
+                raise UsageError(f"the trainer reads {needed.name}, so `format` must include it")
+            if needed.prefers_one_shard and (self.transform.shards.num_shards or 1) > 1:
+                raise UsageError("the trainer reads only one shard, so leave `num_shards` out")
+            formats[needed.name] = needed
+        return list(formats.values())
 
     def resume(self, remainder: Remainder) -> None:
         """Has the sources, which feed nothing else, read only what is left."""

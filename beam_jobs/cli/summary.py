@@ -66,6 +66,8 @@ def _tokens(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
     cut, padded = counts["tokens_cut"], counts["tokens_padded"]
     repeated = counts.get("tokens_repeated", 0)
     parts = [f"{kept:,} kept", f"{cut:,} cut ({cut / (kept + cut):.1%} of the input)"]
+    if trained := counts.get("tokens_trained"):
+        parts.insert(1, f"{trained:,} trained ({trained / kept:.1%})")
     if repeated:
         parts.append(f"{repeated:,} repeated")
     parts += [f"{padded:,} padding ({padded / (kept + repeated + padded):.1%} of the output)"]

@@ -9,9 +9,11 @@ import google_crc32c
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tests.support.chats import chat_tokenizer, template_file
 from tests.support.examples import entry, field, varint
 from tests.support.inputs import write_lmdb
 from tests.support.tokenizers import BERT, GPT2
+from trainshards.audit.trainers import CHAT_TRAINERS
 from trainshards.formats import FORMATS
 
 ON = [True]
@@ -77,6 +79,20 @@ FLAGS = {
         "eos_token_id": [5],
     },
     "convert": {"columns": ["input_ids"], "float32": ON},
+    "chat": {
+        "prompt_field": ["question"],
+        "completion_field": ["answer"],
+        "system": ["Be brief."],
+        "template_arguments": ['{"note": "!"}'],
+        "date": ["2030-01-01"],
+        "train_on": ["last", "all"],
+        "append_stop_token": ON,
+        "max_length": [128, 256],
+        "too_long": ["cut", "drop_turns"],
+        "trainer": list(CHAT_TRAINERS),
+        "fit": ["pack", "pad"],
+        "pad_id": [0],
+    },
 }
 EXCUSED = {
     ("codegeex", "documents"): "lm_corpus has the same reader",
@@ -173,9 +189,27 @@ def _reconcile(job, flags, kind, chance):
         flags["max_seq_length"] = 48
     if "format" in flags:
         formats = {flags["format"], chance.choice(list(FORMATS))}
-        if job in ("finetune", "squad", "dialog") or {"with_labels", "keep_loss_mask"} & set(flags):
+        if job in ("finetune", "squad", "dialog", "chat") or {
+            "with_labels",
+            "keep_loss_mask",
+        } & set(flags):
             formats = formats - _ONLY_IDS or {"mindrecord"}
         flags["format"] = ",".join(sorted(formats))
+    if job == "chat":
+        _reconcile_chat(flags, chance)
+
+
+def _reconcile_chat(flags, chance):
+    flags |= {"tokenizer": chat_tokenizer(), "chat_template": template_file("dated")}
+    if {"fit", "trainer"} & set(flags):
+        flags.setdefault("max_length", 128)
+    if "trainer" in flags:
+        profile = CHAT_TRAINERS[flags["trainer"]].profile
+        flags["fit"] = chance.choice(profile.fits)
+        if "format" in flags:
+            flags["format"] += f",{profile.format.name}"
+        if profile.format.prefers_one_shard:
+            flags.pop("num_shards", None)
 
 
 def _record(job, flags, kind, number, chance):
@@ -193,6 +227,11 @@ def _record(job, flags, kind, number, chance):
         return {
             flags.get("context_field", "context"): f"{number} {words}",
             flags.get("completion_field", "completion"): f"{number + 1}",
+        }
+    if job == "chat":
+        return {
+            flags.get("prompt_field", "prompt"): words,
+            flags.get("completion_field", "completion"): f"{number}",
         }
     if job == "dialog":
         return {"context": ["Well?", words], "knowledge": words, "target": f"{number}"}

@@ -1,5 +1,6 @@
 """A small input for each job, with enough ballast to be cut into several splits."""
 
+from tests.support.chats import template_file
 from tests.support.examples import write_tfrecord
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
 from tests.support.outputs import contents_of, manifest_of
@@ -27,6 +28,10 @@ def flags_for(job, folder, ballast=0):
         "dialog": (
             lambda n: {"context": [f"After {n}?"], "target": f"{n + 1}"},
             {"tokenizer": BERT},
+        ),
+        "chat": (
+            lambda n: {"prompt": f"After {n}?", "completion": f"{n + 1}"},
+            {"tokenizer": GPT2, "chat_template": template_file("plain")},
         ),
         "convert": (lambda n: {"ids": [n]}, {"columns": "ids", "format": "megatron,lmdb"}),
         "squad": (

@@ -14,7 +14,7 @@ for module in pkgutil.walk_packages(trainshards.__path__, "trainshards."):
     try:
         importlib.import_module(module.name)
     except ModuleNotFoundError as error:
-        if error.name not in FRAMEWORKS:
+        if error.name not in FRAMEWORKS and module.name != "trainshards.tasks.chat.sandbox":
             raise
 
 

@@ -1,6 +1,7 @@
 """An output's settings, counts, lengths and some of its rows, as plain data."""
 
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -66,15 +67,30 @@ def _spread(total: int, count: int) -> Array:
 def _lengths(dataset: Dataset, most: int) -> dict[str, Any]:
     """Without padding."""
     starts = _spread(len(dataset), min(_RUNS, most)).tolist()
-    lengths: dict[str, list[int]] = {}
+    lengths: dict[str, list[int]] = defaultdict(list)
+    sequences: dict[str, list[int]] = defaultdict(list)
+    trained: Counter[str] = Counter()
     for start, stop in itertools.pairwise([*starts, len(dataset)]):
         stop = stop if len(dataset) <= most else min(stop, start + most // len(starts))
         for row in dataset.rows(range(start, stop)):
-            found = {name: t.length for name, t in _tokens(dataset, row).items()}
+            texts = _tokens(dataset, row)
             lists = {n: len(v) for n, v in row.items() if isinstance(v, np.ndarray | list)}
-            for name, length in (found or lists).items():
-                lengths.setdefault(name, []).append(length)
-    return {name: _summary(np.array(values)) for name, values in lengths.items()}
+            for name, length in ({n: t.length for n, t in texts.items()} or lists).items():
+                lengths[name].append(length)
+            trained.update({name: t.trained for name, t in texts.items() if t.has_loss_mask})
+            for name, tokens in texts.items():
+                if tokens.starts is not None:
+                    sequences[name] += np.diff([0, *tokens.starts, tokens.length]).tolist()
+    limit = dataset.settings.get("max_length")
+    found = {name: _summary(np.array(values)) for name, values in lengths.items()}
+    for name, summary in found.items():
+        if name in trained:
+            summary["share_trained"] = round(trained[name] / max(1, sum(lengths[name])), 4)
+        if limit:
+            summary["max_length"] = limit
+        if len(sequences[name]) > len(lengths[name]):
+            summary["sequences"] = _summary(np.array(sequences[name]))
+    return found
 
 
 def _summary(lengths: Array) -> dict[str, Any]:
@@ -114,8 +130,11 @@ def _shown(value: Any) -> str:
 def _spans(tokens: Tokens, decode: Decode) -> list[dict[str, Any]]:
     """Each span is decoded after the token before it, which decides its leading space."""
     bounds = np.flatnonzero(np.diff(tokens.marks, prepend=-1, append=-1)).tolist()
+    starts = set() if tokens.starts is None else set(tokens.starts.tolist())
     ids, spans = tokens.ids.tolist(), []
-    for start, stop in itertools.pairwise(bounds):
+    for start, stop in itertools.pairwise(sorted(starts.union(bounds))):
+        if start in starts:
+            spans.append({"role": "boundary", "tokens": 0, "text": ""})
         role, before = MARKS[tokens.marks[start]], ids[max(0, start - 1) : start]
         text = (
             "" if role == PADDING else decode(before + ids[start:stop]).removeprefix(decode(before))

@@ -1,6 +1,7 @@
 """What each token of a row is for, by the roles of the columns beside it."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,22 @@ PLAIN, MASKED, ANSWER, PADDING = MARKS = ("plain", "masked", "answer", "padding"
 
 
 class Tokens(NamedTuple):
-    """`marks` index MARKS. A masked token has no loss, or cannot be an answer."""
+    """`marks` index MARKS. A masked token has no loss, or cannot be an answer.
+
+    Attributes:
+        starts: Where each sequence but the first begins, if the row records that it is packed.
+        has_loss_mask: Whether some column says which tokens are trained.
+    """
 
     ids: Array
     marks: Array
+    starts: Array | None = None
+    has_loss_mask: bool = False
+
+    @property
+    def trained(self) -> int:
+        """How many have a loss, if there is a loss mask."""
+        return int((self.marks == MARKS.index(PLAIN)).sum())
 
     @property
     def length(self) -> int:
@@ -29,22 +42,35 @@ def tokens_of(
 ) -> dict[str, Tokens]:
     """For each column that is a text of its own."""
     texts = with_role(schema, roles.TOKENS, roles.LABELS)
-    return {
-        column.name: Tokens(row[column.name], _marks(row, column, schema, eod_id))
-        for column in texts
-        if not column.aligned_with and column.is_integer and len(column.shape) == 1
+    masks = with_role(schema, roles.LABELS, roles.MASK, roles.SHIFTED_MASK)
+    found = {}
+    for column in texts:
+        if not column.aligned_with and column.is_integer and len(column.shape) == 1:
+            tokens = Tokens(row[column.name], _marks(row, column, schema, eod_id))
+            found[column.name] = tokens._replace(
+                starts=_starts(row, schema, tokens.length),
+                has_loss_mask=any(mask.aligned_with == column.name for mask in masks),
+            )
+    return found
+
+
+def _starts(row: Mapping[str, Any], schema: Sequence[Column], length: int) -> Array | None:
+    readers: dict[str, Callable[[Array], Array]] = {
+        roles.SEQ_LENGTHS: np.cumsum,
+        roles.SEQ_STARTS: np.asarray,
+        roles.SEQ_ENDS: np.asarray,
+        roles.SEQ_NUMBERS: lambda numbers: np.flatnonzero(np.diff(numbers)) + 1,
     }
+    for column in with_role(schema, *readers):
+        places = np.unique(readers[column.role](row[column.name]))
+        return places[(places > 0) & (places < length)]
+    return None
 
 
 def _marks(
     row: Mapping[str, Any], text: Column, schema: Sequence[Column], eod_id: int | None
 ) -> Array:
-    ids = row[text.name]
-
-    def beside(name: str, role: str) -> list[Column]:
-        aligned = (c for c in with_role(schema, role) if c.aligned_with == name)
-        return [column for column in aligned if np.shape(row[column.name]) == ids.shape]
-
+    ids, beside = row[text.name], functools.partial(_beside, row, schema)
     marks = np.zeros(len(ids), np.uint8)
     for mask in beside(text.name, roles.MASK):
         marks[row[mask.name] == 0] = MARKS.index(MASKED)
@@ -55,15 +81,32 @@ def _marks(
     for targets in beside(text.name, roles.TARGETS):
         for mask in beside(targets.name, roles.MASK):  # it marks the token before
             marks[np.append(True, row[mask.name][:-1] == 0)] = MARKS.index(MASKED)
+    for mask in beside(text.name, roles.SHIFTED_MASK):
+        marks[np.append(True, row[mask.name][:-1] == 0)] = MARKS.index(MASKED)
     span = with_role(schema, roles.SPAN_START, roles.SPAN_END, roles.NO_SPAN)
     if len(span) == 3 and text.role == roles.TOKENS:
         start, end, none = (np.ravel(row[column.name])[0] for column in span)
         if start != none:
             marks[start : end + 1] = MARKS.index(ANSWER)
-    if masks := beside(text.name, roles.ATTENTION):
+    return _with_padding(marks, row, text, schema, eod_id)
+
+
+def _with_padding(
+    marks: Array, row: Mapping[str, Any], text: Column, schema: Sequence[Column], eod_id: int | None
+) -> Array:
+    ids, beside = row[text.name], functools.partial(_beside, row, schema)
+    if masks := beside(text.name, roles.ATTENTION) + beside(text.name, roles.SEQ_NUMBERS):
         marks[row[masks[0].name] == 0] = MARKS.index(PADDING)
     elif text.pad is not None:
-        end = np.flatnonzero(ids != text.pad).max(initial=-1) + 1
+        is_real = ids != text.pad
+        if beside(text.name, roles.SHIFTED_MASK):  # the pad may be the stop token
+            is_real |= marks == MARKS.index(PLAIN)
+        end = np.flatnonzero(is_real).max(initial=-1) + 1
         # A document keeps the EOD that ends it.
         marks[end + 1 if text.pad == eod_id else end :] = MARKS.index(PADDING)
     return marks
+
+
+def _beside(row: Mapping[str, Any], schema: Sequence[Column], name: str, role: str) -> list[Column]:
+    aligned = (column for column in with_role(schema, role) if column.aligned_with == name)
+    return [column for column in aligned if np.shape(row[column.name]) == np.shape(row[name])]

@@ -20,7 +20,16 @@ from trainshards.catalog.manifest import (
 )
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, Ragged, offsets_of, value_range
-from trainshards.core.columns import IGNORED_LABEL, LABELS, MASK, TARGETS, TOKENS, Column, with_role
+from trainshards.core.columns import (
+    IGNORED_LABEL,
+    LABELS,
+    MASK,
+    SHIFTED_MASK,
+    TARGETS,
+    TOKENS,
+    Column,
+    with_role,
+)
 from trainshards.core.errors import JobError
 from trainshards.tasks.finetune.options import virtual_ids
 
@@ -112,7 +121,7 @@ class _Rules:
             return
         ids = rows.values.astype(np.int64)
         is_known = (ids >= 0) & (ids <= size - 1)
-        if column.role == LABELS:
+        if column.role == LABELS or column.pad == IGNORED_LABEL:
             is_known |= ids == IGNORED_LABEL
         for virtual in virtual_ids(self._settings):
             is_known |= (ids >= virtual.start) & (ids < virtual.stop)
@@ -121,8 +130,10 @@ class _Rules:
 
     def _trained_places(self, lists: dict[str, Ragged]) -> Ragged | None:
         eod_id = self._settings.get("eod_id")
-        for column in with_role(self._numbers.values(), MASK, LABELS, TOKENS):
-            untrained = {MASK: 0, LABELS: IGNORED_LABEL, TOKENS: eod_id}[column.role]
+        for column in with_role(self._numbers.values(), MASK, SHIFTED_MASK, LABELS, TOKENS):
+            untrained = {MASK: 0, SHIFTED_MASK: 0, LABELS: IGNORED_LABEL, TOKENS: eod_id}[
+                column.role
+            ]
             if column.role != TOKENS or (eod_id is not None and column.pad == eod_id):
                 return Ragged(lists[column.name].values != untrained, lists[column.name].offsets)
         return None

@@ -1,7 +1,8 @@
 """The element of every pipeline: a table of rows, and the account of the records behind them."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, NoReturn, SupportsInt
 
@@ -18,6 +19,16 @@ TARGET_BYTES = 16 * 2**20
 def step_count(step: str, name: str) -> str:
     """The key among a chunk's counts of a tally that the manifest lists under a step's name."""
     return f"{name}@{step}"
+
+
+def total_of(count: str) -> str:
+    """Stands in a notice for a count's total over all chunks, which the sink puts in."""
+    return f"\x1f{count}\x1f"
+
+
+def with_totals(notice: str, counts: Mapping[str, int]) -> str:
+    """Puts in the totals that `total_of` stands for."""
+    return re.sub(r"\x1f(\w+)\x1f", lambda match: f"{counts.get(match[1], 0):,}", notice)
 
 
 class Reject(NamedTuple):

@@ -25,9 +25,11 @@ PLAIN, METADATA = "plain", "metadata"
 TOKENS, LABELS, TARGETS = "tokens", "labels", "targets"
 MASK, ATTENTION, POSITIONS, SEQ_LENGTHS = "mask", "attention", "positions", "seq_lengths"
 EXCLUDED, SPAN_START, SPAN_END, NO_SPAN = "excluded", "span_start", "span_end", "no_span"
+SHIFTED_MASK = "shifted_mask"
+SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS = "seq_starts", "seq_ends", "seq_numbers"
 ROLES = (
     *(PLAIN, METADATA, TOKENS, LABELS, TARGETS, MASK, ATTENTION, POSITIONS, SEQ_LENGTHS),
-    *(EXCLUDED, SPAN_START, SPAN_END, NO_SPAN),
+    *(EXCLUDED, SPAN_START, SPAN_END, NO_SPAN, SHIFTED_MASK, SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS),
 )
 
 _ARROW_TYPES = {"string": pa.string(), "bytes": pa.binary(), UNKNOWN: pa.null()}

@@ -57,7 +57,7 @@ class Options:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             declared, value = declaration_of(field), getattr(self, field.name)
-            if declared.choices and value not in declared.choices:
+            if declared.choices and value not in (*declared.choices, field.default):
                 raise UsageError(f"{field.name} must be one of {declared.choices}, got {value!r}")
             if declared.at_least is None or value is None:
                 continue

@@ -29,6 +29,7 @@ class Megatron(Format):
 
     name = "megatron"
     holds_only_ids = True
+    ending = "_{}"  # of the name of a column's pair
 
     def check(self, profile: Profile) -> None:
         """Requires lists of integers that fit `dtype`, and names that can go into file names."""
@@ -55,7 +56,7 @@ class Megatron(Format):
         """Each row is one document. With several columns, a pair is named `STEM_COLUMN`."""
         dtype = np.dtype(self._token_type(shard.profile))
         names = [column.name for column in shard.profile.columns]
-        stems = {name: f"{shard.stem}_{name}" if len(names) > 1 else shard.stem for name in names}
+        stems = {n: shard.stem + (self.ending.format(n) if len(names) > 1 else "") for n in names}
         lengths: dict[str, list[Array]] = {name: [] for name in names}
         with ExitStack() as stack:
             files = {
@@ -78,8 +79,19 @@ class Megatron(Format):
             return MegatronReader({columns[0] if columns else token_column("input_ids"): stems[0]})
         if not columns:
             raise JobError(f"Several pairs are one shard only by a manifest: {stems[0]}, ...")
-        prefix = min(stems).name.removesuffix(f"_{min(column.name for column in columns)}")
-        return MegatronReader({c: stems[0].with_name(f"{prefix}_{c.name}") for c in columns})
+        for ending in (self.ending, MindSpeedPairs.ending):
+            prefix = min(stems).name.removesuffix(min(ending.format(c.name) for c in columns))
+            named = {c: stems[0].with_name(prefix + ending.format(c.name)) for c in columns}
+            if set(named.values()) <= set(stems):
+                return MegatronReader(named)
+        raise DamagedFileError.at(str(stems[0]), "its shard lacks the pair of a column")
+
+
+class MindSpeedPairs(Megatron):
+    """The same files, under the names that MindSpeed-LLM's fine-tuning looks for."""
+
+    ending = "_packed_{}_document"
+    prefers_one_shard = True
 
 
 class _Pair:

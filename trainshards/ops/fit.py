@@ -1,6 +1,6 @@
 """Fits documents of any length into rows of one length, with all their aligned columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,12 +30,12 @@ from trainshards.ops.options import FitOptions
 from trainshards.ops.pad import aligned_columns, padded_column, reject_misaligned, unaligned_columns
 
 _TOKENS_PER_PIECE = 2**23
-_SEQ_LENGTHS = Column("seq_lengths", "int32", RAGGED, SEQ_LENGTHS)
+SEQ_LENGTHS_COLUMN = Column("seq_lengths", "int32", RAGGED, SEQ_LENGTHS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(FitOptions):
-    """The one packer. Columns that are not aligned with `column` are dropped."""
+    """Places documents by `placement`. Columns that are not aligned with `column` are dropped."""
 
     length: int
     eod_id: int
@@ -74,7 +74,7 @@ class Fit(FitOptions):
             if self.with_labels:
                 columns = self._with_labels(columns, lengths)
             if seq_lengths is not None:
-                columns[_SEQ_LENGTHS] = seq_lengths[part]
+                columns[SEQ_LENGTHS_COLUMN] = seq_lengths[part]
             return make_table(columns), rows.documents[part]
 
         # Windows and padding can make a chunk many times larger, so it goes on in pieces.
@@ -90,12 +90,7 @@ class Fit(FitOptions):
         )
         if not (ids.is_integer or ids.dtype == UNKNOWN) or len(ids.shape) != 1:
             raise JobError(f"Column {ids.name!r} is {ids.describe()}, not lists of integers.")
-        for column in unaligned_columns(chunk.table, [ids, *aligned]):
-            remedy = " DeclareColumn aligns it." if column.shape else ""
-            chunk = chunk.noting(
-                f"Column {column.name!r} is left out, since it is not aligned with "
-                f"{ids.name!r}.{remedy}"
-            )
+        chunk = noting_left_out(chunk, [ids, *aligned])
         chunk = reject_bad_ids(reject_misaligned(chunk, ids.name, aligned), ids.name)
         for column in with_role(aligned, MASK):
             mask = Ragged.from_arrow(chunk.table[column.name])
@@ -158,6 +153,16 @@ class Fit(FitOptions):
         return {
             c: Ragged.from_matrix(v.reshape(-1, self.length)).to_arrow() for c, v in made.items()
         } | rest
+
+
+def noting_left_out(chunk: Chunk, kept: Sequence[Column], reader: str | None = None) -> Chunk:
+    """Names the other columns. They are not aligned with the first, or `reader` ignores them."""
+    for column in unaligned_columns(chunk.table, kept):
+        remedy = " DeclareColumn aligns it." if column.shape else ""
+        why = f"it is not aligned with {kept[0].name!r}.{remedy}"
+        why = f"{reader} does not read it." if reader else why
+        chunk = chunk.noting(f"Column {column.name!r} is left out, since {why}")
+    return chunk
 
 
 def _beside_eod(column: Column, rows: Ragged, added: Array) -> Ragged:

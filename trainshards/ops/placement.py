@@ -53,12 +53,15 @@ def concatenate(ids: Ragged, width: int) -> Placement:
     return Placement(starts, np.minimum(len(ids.values) - starts, width), documents, ids.offsets)
 
 
-def pack(ids: Ragged, width: int) -> Placement:
-    """Long documents give full rows and a remainder. Rows go by their first token's place."""
+def pack(ids: Ragged, width: int, most: int | None = None) -> Placement:
+    """Long documents give full rows and a remainder. Rows go by their first token's place.
+
+    A row holds at most `most` sequences.
+    """
     documents, numbers = ranks_within(-(-ids.lengths // width))
     starts = ids.offsets[documents] + numbers * width
     lengths = np.minimum(ids.offsets[documents + 1] - starts, width)
-    bins = _best_fit(lengths, width)
+    bins = _best_fit(lengths, width, most or width)
     first_pieces = np.unique(bins, return_index=True)[1]
     order = np.argsort(first_pieces[bins], kind="stable")
     first_pieces.sort()
@@ -74,16 +77,20 @@ def pack(ids: Ragged, width: int) -> Placement:
     )
 
 
-def _best_fit(lengths: Array, capacity: int) -> Array:
+def _best_fit(lengths: Array, capacity: int, most: int) -> Array:
     """From the longest down, each piece goes to the fullest bin with room. Returns its bin."""
     bins = np.empty(len(lengths), np.int64)
     with_room: list[tuple[int, int]] = []
-    count = 0
+    members: list[int] = []
     order = np.argsort(-lengths, kind="stable")
     for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         place = bisect.bisect_left(with_room, (length, 0))
-        room, bins[piece] = with_room.pop(place) if place < len(with_room) else (capacity, count)
-        count = max(count, int(bins[piece]) + 1)
-        if room > length:
-            bisect.insort(with_room, (room - length, int(bins[piece])))
+        if place == len(with_room):
+            with_room.append((capacity, len(members)))
+            members.append(0)
+        room, chosen = with_room.pop(place)
+        bins[piece] = chosen
+        members[chosen] += 1
+        if room > length and members[chosen] < most:
+            bisect.insort(with_room, (room - length, chosen))
     return bins

@@ -17,7 +17,7 @@ from trainshards.catalog.manifest import (
     Manifest,
     describe_file,
 )
-from trainshards.core.chunk import Numbering
+from trainshards.core.chunk import Numbering, with_totals
 from trainshards.core.columns import TOKENS, is_auxiliary
 from trainshards.core.errors import JobError
 from trainshards.core.keys import is_whole
@@ -83,7 +83,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     check_rejects(counts, reasons, target.permissions.max_reject_fraction, rejects_path)
 
     distinct = dict.fromkeys(notice for receipt in receipts for notice in receipt.notices)
-    notices = list(map(target.with_flags, distinct))
+    notices = [target.with_flags(with_totals(notice, counts)) for notice in distinct]
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
     notices += width_warnings(width for receipt in receipts for width in receipt.widths)

@@ -32,7 +32,7 @@ class ShardOptions(Options):
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds `megatron_dtype` unless Megatron is among the formats."""
         yield from super().unused()
-        if "megatron" not in self.format:
+        if "megatron" not in (self.format or ()):
             yield "megatron_dtype", "without `format=megatron`"
 
 

@@ -88,7 +88,7 @@ class Encoder:
         self.stopped_trimming = False
         with suppress(JobError), _explained():  # without an UNK, it may fail on the trial
             self.stopped_trimming = stop_harmful_trimming(self.reference, self.is_byte_level)
-        self.cutter = Cutter(self._encode_one, self.model == "Unigram")
+        self.cutter = Cutter(self.encode_one, self.model == "Unigram")
 
     @functools.cached_property
     def unknown_id(self) -> int | None:
@@ -149,7 +149,8 @@ class Encoder:
         place = np.argmax(ids == _NO_TOKEN)
         return narrowed(ids[:place]), narrowed(ids[place + 1 :])
 
-    def _encode_one(self, text: str) -> Any:
+    def encode_one(self, text: str) -> Any:
+        """Gives an Encoding of the tokenizers library, with offsets and no special tokens added."""
         with _explained():
             return self._tokenizer_for([text]).encode(text, add_special_tokens=False)
 
@@ -173,7 +174,7 @@ class Encoder:
         lost = total = 0
         with suppress(JobError):  # half a word may be more than a tokenizer without an UNK can take
             for text in texts:
-                found = self._encode_one(text)
+                found = self.encode_one(text)
                 is_lost = np.fromiter(map(str.isalnum, text), bool, len(text))
                 total += int(is_lost.sum())
                 for id, (start, stop) in zip(found.ids, found.offsets, strict=True):
@@ -208,7 +209,7 @@ class Encoder:
             yield from found
 
     def _tokenizer_for(self, texts: list[str]) -> Any:
-        if self.model != "Unigram":
+        if self.model != "Unigram" or not self.reference.encode_special_tokens:
             return self.reference
         joined = unicodedata.normalize("NFKC", "\n".join(texts))
         needs_guard = any(token in joined for token in self._special.values())

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,9 @@ from trainshards.storage.locations import Location, locate
 from trainshards.tokenizer import process
 
 TOKENIZER_FOLDER = "tokenizer"
-_TOKENIZER_FILE = re.compile(r"(.*token.*|config|vocab)\.json|(vocab|merges)\.txt|.*\.model")
+_TOKENIZER_FILE = re.compile(
+    r"(.*token.*|config|vocab)\.json|(vocab|merges)\.txt|.*\.model|chat_template\.jinja"
+)
 
 
 @dataclass(repr=False)
@@ -81,6 +83,16 @@ class SavedTokenizer:
             yield
         finally:
             self._folder = None
+
+    def text_of(self, name: str) -> str | None:
+        """The content of one of its files, or None if it has no such file."""
+        return zlib.decompress(self._files[name]).decode() if name in self._files else None
+
+    def with_files(self, texts: Mapping[str, str | None]) -> "SavedTokenizer":
+        """A copy in which these files are replaced, or removed where the text is None."""
+        files = {name: content for name, content in self._files.items() if name not in texts}
+        files |= {name: zlib.compress(text.encode()) for name, text in texts.items() if text}
+        return SavedTokenizer(self.facts, files)
 
     def definition(self) -> str:
         """The content of tokenizer.json."""

@@ -8,8 +8,7 @@ from beam_jobs.cli.reports.tables import (
     LEGEND,
     Description,
     bin_label,
-    length_summary,
-    length_title,
+    histograms_of,
     tables_of,
 )
 
@@ -28,6 +27,8 @@ td { overflow-wrap: anywhere } p { margin: 0 0 .5rem }
   overflow: auto; unicode-bidi: plaintext }
 .masked { background: var(--soft); opacity: .7 } .answer { background: #fc4; color: #000 }
 .padding { border: 1px dashed #888; border-radius: 4px; padding: 0 .3em; white-space: nowrap }
+.boundary { color: #48d }
+.text .boundary { display: block; border-top: 2px solid; margin-top: .4em }
 .bar { display: inline-block; height: .8em; margin-right: .4em; background: #48d }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -43,7 +44,7 @@ def as_html(description: Description) -> str:
     plots, rows = [], []
     for name, split in description["splits"].items():
         plots += [
-            _section(length_title(name, c), _plot(one)) for c, one in split["lengths"].items()
+            _section(title, _plot(lines, bins)) for title, lines, bins in histograms_of(name, split)
         ]
         rows += [
             _section(f"Row {one['row']:,} of {name}", _sample(one)) for one in split["samples"]
@@ -76,16 +77,16 @@ def _table(cells: dict[str, str]) -> str:
     return f"<table>{''.join(rows)}</table>"
 
 
-def _plot(lengths: dict[str, Any]) -> str:
-    most = max(entry["rows"] for entry in lengths["histogram"])
+def _plot(figures: list[str], histogram: list[dict[str, int]]) -> str:
+    most = max(entry["rows"] for entry in histogram)
     bars = {
         bin_label(
             entry
         ): f'<span class="bar" style="width: {75 * entry["rows"] / most:.1f}%"></span>'
         f"{entry['rows']:,}"
-        for entry in lengths["histogram"]
+        for entry in histogram
     }
-    return f"<p>{length_summary(lengths)}</p>{_table(bars)}"
+    return "".join(f"<p>{line}</p>" for line in figures) + _table(bars)
 
 
 def _sample(sample: dict[str, Any]) -> str:
@@ -97,6 +98,7 @@ def _sample(sample: dict[str, Any]) -> str:
 
 
 def _span(span: dict[str, Any]) -> str:
-    text = f"padding x {span['tokens']:,}" if span["role"] == "padding" else span["text"]
+    labels = {"padding": f"padding x {span['tokens']:,}", "boundary": LEGEND["boundary"]}
+    text = labels.get(span["role"], span["text"])
     shown = text[:_SPAN_CHARACTERS] + (" [...]" if text[_SPAN_CHARACTERS:] else "")
     return f'<span class="{span["role"]}">{_text(shown)}</span>'

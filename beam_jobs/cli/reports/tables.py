@@ -1,5 +1,6 @@
 """The parts of a description that are labels and values, in any medium."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from beam_jobs.cli.console import plural, step_summary
@@ -9,6 +10,7 @@ LEGEND = {
     "masked": "no loss, or cannot be the answer",
     "answer": "the answer",
     "padding": "padding",
+    "boundary": "next sequence",
 }
 
 
@@ -68,15 +70,24 @@ def _settings(settings: dict[str, Any]) -> dict[str, str]:
     return shown
 
 
-def length_title(split: str, column: str) -> str:
-    """The heading above one column's histogram."""
-    return f"Lengths of {column} in {split}, without padding"
+def histograms_of(name: str, split: dict[str, Any]) -> Iterator[tuple[str, list[str], list[Any]]]:
+    """Yields the heading, the lines of figures and the bins for each column of a split."""
+    for column, lengths in split["lengths"].items():
+        lines = [_length_summary(lengths, "row")]
+        if limit := lengths.get("max_length"):
+            mean, most = (lengths[figure] / limit for figure in ("mean", "max"))
+            lines.append(f"of max_length {limit:,}, the mean is {mean:.1%} and the max {most:.1%}")
+        if "share_trained" in lengths:
+            lines.append(f"{lengths['share_trained']:.1%} of these tokens are trained")
+        yield f"Lengths of {column} in {name}, without padding", lines, lengths["histogram"]
+        if inner := lengths.get("sequences"):
+            title = f"Lengths of the sequences packed into {column} in {name}"
+            yield title, [_length_summary(inner, "sequence")], inner["histogram"]
 
 
-def length_summary(lengths: dict[str, Any]) -> str:
-    """Gives the minimum, median, mean and maximum, and how many rows were measured."""
+def _length_summary(lengths: dict[str, Any], unit: str) -> str:
     figures = ", ".join(f"{name} {lengths[name]:,}" for name in ("min", "median", "mean", "max"))
-    return f"{figures}; {plural(lengths['rows'], 'row')} measured"
+    return f"{figures}; {plural(lengths['rows'], unit)} measured"
 
 
 def bin_label(entry: dict[str, int]) -> str:

@@ -7,8 +7,7 @@ from beam_jobs.cli.reports.tables import (
     LEGEND,
     Description,
     bin_label,
-    length_summary,
-    length_title,
+    histograms_of,
     tables_of,
 )
 
@@ -17,6 +16,7 @@ _MARKS = {
     "masked": "‹{text}›",
     "answer": "⟦{text}⟧",
     "padding": "[padding x {tokens:,}]",
+    "boundary": "\n    [next sequence] ",
 }
 _BAR_WIDTH, _SPAN_CHARACTERS = 40, 400
 
@@ -27,9 +27,8 @@ def as_text(description: Description) -> str:
     for title, table in tables_of(description).items():
         lines += ["", title, *_aligned(table)]
     for name, split in description["splits"].items():
-        for column, lengths in split["lengths"].items():
-            lines += ["", length_title(name, column), f"  {length_summary(lengths)}"]
-            lines += _aligned(_bars(lengths["histogram"]))
+        for title, figures, histogram in histograms_of(name, split):
+            lines += ["", title, *(f"  {line}" for line in figures), *_aligned(_bars(histogram))]
         for sample in split["samples"]:
             texts = {
                 column: "".join(map(_marked, spans)) for column, spans in sample["texts"].items()

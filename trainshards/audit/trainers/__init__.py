@@ -2,19 +2,51 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from trainshards.audit.trainers import lora, megatron, mindformers, pangu
+from trainshards.audit.trainers import (
+    lora,
+    megatron,
+    megatron_bridge,
+    mindformers,
+    mindformers_sft,
+    mindspeed,
+    pangu,
+    trl,
+)
 from trainshards.audit.trainers.findings import TrainerCheck
+from trainshards.catalog.manifest import Manifest
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
+from trainshards.storage.locations import PathLike, locate
+from trainshards.tasks.chat.layout import TrainerProfile
 
-__all__ = ["TrainerCheck", "check_for_trainer"]
+__all__ = ["CHAT_TRAINERS", "TrainerCheck", "advice_for", "check_for_trainer"]
 
+
+class ChatTrainer(NamedTuple):
+    """How to write for one, and its settings for what was so written, without reading the rows."""
+
+    profile: TrainerProfile
+    settings: Callable[[Output], TrainerCheck]
+
+
+CHAT_TRAINERS = {
+    "trl": ChatTrainer(trl.PROFILE, trl.settings),
+    "megatron_bridge": ChatTrainer(megatron_bridge.PROFILE, megatron_bridge.settings),
+    "mindspeed": ChatTrainer(mindspeed.PROFILE, mindspeed.settings),
+    "mindformers": ChatTrainer(mindformers_sft.PROFILE, mindformers.current_settings),
+    "mindformers_legacy": ChatTrainer(mindformers_sft.LEGACY_PROFILE, mindformers.legacy_settings),
+}
 _TRAINERS: dict[str, Callable[[Output], TrainerCheck]] = {
     "pangu": pangu.check,
     "mindformers": mindformers.check,
     "megatron": megatron.check,
     "lora": lora.check,
+    "trl": trl.check,
+    "megatron_bridge": megatron_bridge.check,
+    "mindspeed": mindspeed.check,
+    "mindformers_legacy": mindformers.check_legacy,
 }
 
 
@@ -27,3 +59,10 @@ def check_for_trainer(trainer: str, output: Output) -> TrainerCheck:
     if not isinstance(output.folder, Path):
         found.notes.append("The trainer reads local files. Copy the folder, and verify the copy.")
     return found
+
+
+def advice_for(trainer: str, folder: PathLike, manifest: Manifest) -> list[str]:
+    """Notes for the summary of a job that wrote for this trainer. The last has the settings."""
+    found = CHAT_TRAINERS[trainer].settings(Output(locate(folder), manifest))
+    settings = "\n".join([f"\nSettings for {trainer}:", *found.settings])
+    return [*(f"Warning: {warning}" for warning in found.warnings), *found.notes, settings]

@@ -7,6 +7,7 @@ from trainshards.audit.trainers.files import Files
 from trainshards.audit.trainers.findings import TrainerCheck, as_flags
 from trainshards.audit.trainers.rows import Rows
 from trainshards.catalog.outputs import Output
+from trainshards.core.columns import SEQ_NUMBERS, with_role
 from trainshards.core.errors import JobError
 
 _FORKS_COLUMNS = {"attention_mask", "input_ids", "labels"}
@@ -51,6 +52,8 @@ def _for_fork(rows: Rows) -> TrainerCheck:
     if rows.labels_are_shifted:
         raise JobError("These labels are shifted, and CodeGeeX's fork would shift them again.")
     files = Files.required(rows.output, rows.trainer, "megatron")
+    if with_role(rows.columns, SEQ_NUMBERS):
+        raise JobError("These rows are for MindSpeed-LLM's fine-tuning. Use `--for mindspeed`.")
     flags = {"data-path": _paths(files, "train"), "split": _ALL_FOR_TRAINING}
     if validation := _paths(files, "validation"):
         flags["valid-data-path"] = validation

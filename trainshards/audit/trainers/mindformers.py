@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from trainshards import storage
-from trainshards.audit.trainers import gpt_dataset
+from trainshards.audit.trainers import gpt_dataset, mindformers_sft, sequences
 from trainshards.audit.trainers.files import Files, conversion
 from trainshards.audit.trainers.findings import TrainerCheck
+from trainshards.audit.trainers.mindformers_sft import ENDS
 from trainshards.audit.trainers.rows import Rows
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Ragged
@@ -31,7 +32,44 @@ def check(output: Output) -> TrainerCheck:
     return _for_gpt_dataset(rows)
 
 
-def _for_legacy_models(rows: Rows) -> TrainerCheck:
+def check_legacy(output: Output) -> TrainerCheck:
+    """For a user who has a legacy model, and so needs no word about the others."""
+    rows = Rows(output, _NAME)
+    if rows.labels_are_shifted:
+        raise JobError(
+            f"These labels are shifted, and {_NAME}' legacy models would shift them again."
+        )
+    return _checked_for_legacy_models(rows)
+
+
+def legacy_settings(output: Output) -> TrainerCheck:
+    """Goes by the manifest."""
+    return _legacy_settings(Rows(output, _NAME))
+
+
+def current_settings(output: Output) -> TrainerCheck:
+    """Goes by the manifest."""
+    return _current_settings(Rows(output, _NAME))
+
+
+def _legacy_settings(rows: Rows) -> TrainerCheck:
+    model = {"seq_length": rows.required_width() - 1, "input_sliced_sig": False}
+    if (pad := rows.eod_id if rows.pad is None else rows.pad) is not None:
+        model["pad_token_id"] = pad  # the loss is masked where it is the input
+    columns = {"input_ids": rows.ids.name} | ({"labels": rows.labels.name} if rows.labels else {})
+    found = _for_mind_dataset(rows, columns, {"use_legacy": True, "model": {"model_config": model}})
+    if pad is None:
+        found.warnings.append("No pad id is recorded. If rows are padded, set pad_token_id to it.")
+    elif "train_on" in rows.settings:
+        found.notes.append(
+            f"It masks every token with the id {pad}, so pad_token_id must be no stop token."
+        )
+    if rows.settings.get("fit") in ("concat", "pack"):
+        found.notes.append("Documents that share a row will attend to each other.")
+    return found
+
+
+def _checked_for_legacy_models(rows: Rows) -> TrainerCheck:
     if rows.mask and rows.mask_selects:
         raise JobError(
             f"{_NAME} would apply column {rows.mask.name!r} one token late: its legacy models drop "
@@ -39,19 +77,19 @@ def _for_legacy_models(rows: Rows) -> TrainerCheck:
             "`codegeex --keep_loss_mask --with_labels` puts the mask into `labels`, and so does "
             "FitToSeqLen(with_labels=True)."
         )
-    width = rows.required_width()
-    model = {"seq_length": width - 1, "input_sliced_sig": False}
-    if (pad := rows.eod_id if rows.pad is None else rows.pad) is not None:
-        model["pad_token_id"] = pad  # the loss is masked where it is the input
-    columns = {"input_ids": rows.ids.name} | ({"labels": rows.labels.name} if rows.labels else {})
-    found = _for_mind_dataset(rows, columns, {"use_legacy": True, "model": {"model_config": model}})
-    if pad is None:
-        found.warnings.append("No pad id is recorded. If rows are padded, set pad_token_id to it.")
-    if rows.settings.get("fit") in ("concat", "pack"):
-        found.notes.append("Documents that share a row will attend to each other.")
+    found = _legacy_settings(rows)
+    if "train_on" in rows.settings and mindformers_sft.holds_pad_inside(rows):
+        found.faults.append(
+            f"The pad id {rows.pad} is also inside conversations, and {_NAME}' legacy models would "
+            "mask it there. `beam-jobs chat --for mindformers_legacy` pads with a spare id."
+        )
+    return found
 
+
+def _for_legacy_models(rows: Rows) -> TrainerCheck:
+    found, width = _checked_for_legacy_models(rows), rows.required_width()
     if rows.selection:
-        remedy = "No job writes those."
+        remedy = "For conversations, `beam-jobs chat --for mindformers` writes those."
     elif "megatron" in rows.output.manifest["formats"] and not rows.only_ids:
         remedy = "For those, take the second settings, which read the Megatron files."
         other = _for_gpt_dataset(rows)
@@ -80,10 +118,30 @@ def _for_current_models(rows: Rows) -> TrainerCheck:
             "The loss mask does not match the labels of -100. The labels are shifted, and "
             f"{_NAME} needs the mask to be shifted with them."
         )
+    found = _current_settings(rows)
+    if ENDS in names:
+        found.faults += sequences.row_faults(
+            rows.output, [*_SHIFTED_COLUMNS, ENDS], mindformers_sft.packing_rules
+        )
+    return found
+
+
+def _current_settings(rows: Rows) -> TrainerCheck:
     model = {"seq_length": rows.required_width(), "input_sliced_sig": True}
+    names, loader = list(_SHIFTED_COLUMNS), {}
+    if is_packed := ENDS in sequences.names_in(rows.output):
+        names.append(ENDS)
+        model |= {"use_flash_attention": True, "use_eod_attn_mask_compression": True}
+        loader = {"create_compressed_eod_mask": True}
     config = {"use_legacy": False, "model": {"model_config": model}}
-    found = _for_mind_dataset(rows, {name: name for name in _SHIFTED_COLUMNS}, config)
+    found = _for_mind_dataset(rows, {name: name for name in names}, config, loader)
     found.notes.append("The labels are shifted already, and the loss mask must be too.")
+    if is_packed:
+        found.warnings.append(
+            f"{_NAME} documents create_compressed_eod_mask, which offsets {ENDS} within a batch, "
+            "only for its other loaders. If MindDataset refuses that key, leave it out and use a "
+            "batch size of 1 on each device."
+        )
     return found
 
 
@@ -96,13 +154,18 @@ def _differ(labels_and_masks: Iterator[list[Ragged]]) -> bool:
     return False
 
 
-def _for_mind_dataset(rows: Rows, columns: dict[str, str], config: dict[str, Any]) -> TrainerCheck:
+def _for_mind_dataset(
+    rows: Rows,
+    columns: dict[str, str],
+    config: dict[str, Any],
+    loader: dict[str, Any] | None = None,
+) -> TrainerCheck:
     """`columns` gives the stored column for each of the model's arguments."""
     files = Files.required(rows.output, _NAME, "mindrecord")
     names = storage.files_under(files.folder)
     taken = [name for name in names if re.search(r"(mindrecord\d*|\.tfrecord)$", name)]
     dataset = {
-        "data_loader": {"type": "MindDataset", "dataset_dir": str(files.folder)},
+        "data_loader": {"type": "MindDataset", "dataset_dir": str(files.folder), **(loader or {})},
         "input_columns": list(columns.values()),
         "construct_args_key": list(columns),
     }

@@ -17,6 +17,7 @@ from trainshards.core.columns import (
     LABELS,
     MASK,
     PLAIN,
+    SHIFTED_MASK,
     SPAN_START,
     TARGETS,
     TOKENS,
@@ -40,8 +41,9 @@ class Rows:
         if not output.manifest["counts"]["rows_written"]:
             raise JobError(f"{trainer} needs rows, and this output has none.")
         self.ids = self._ids_column()
-        self.labels = next(iter(with_role(self.columns, LABELS)), None)
-        self.mask = next(iter(with_role(self.columns, MASK)), None)
+        labels = [*with_role(self.columns, LABELS), *filter(_holds_shifted_labels, self.columns)]
+        self.labels = next(iter(labels), None)
+        self.mask = next(iter(with_role(self.columns, MASK, SHIFTED_MASK)), None)
         if self.labels and self.labels.aligned_with != self.ids.name:
             raise self._other_task(self.labels)
         self.pad = self._unattended_id() if self.ids.pad is None else self.ids.pad
@@ -49,7 +51,8 @@ class Rows:
         self.width = longest if shortest == longest else None
 
     def _ids_column(self) -> Column:
-        if others := with_role(self.columns, TARGETS, SPAN_START):
+        others = with_role(self.columns, TARGETS, SPAN_START)
+        if others := [column for column in others if not _holds_shifted_labels(column)]:
             raise self._other_task(others[0])
         lists = [c for c in self.columns if c.is_integer and len(c.shape) == 1]
         found = with_role(lists, TOKENS) or with_role(lists, PLAIN)
@@ -89,7 +92,7 @@ class Rows:
         if self.width is None or self.width < 2:
             raise JobError(
                 f"{self.trainer} needs rows of one length, 2 or more, in column {self.ids.name!r}. "
-                "The codegeex job writes such rows."
+                "The codegeex job writes such rows, and so does `chat --for`."
             )
         return self.width
 
@@ -150,3 +153,7 @@ class Rows:
             is_last = np.zeros(len(ids.values), bool)
             is_last[ids.offsets[1:][ids.lengths > 0] - 1] = True
             yield ids.values.astype(np.int64), other.values, is_last
+
+
+def _holds_shifted_labels(column: Column) -> bool:
+    return column.role == TARGETS and column.pad == IGNORED_LABEL

@@ -1,6 +1,7 @@
 """Parquet. Arrays are flat lists, with their shape in the field's metadata."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,8 +15,11 @@ from trainshards.formats.shard_files import ShardFolder
 _ROW_GROUP_BYTES = 4 * 2**20
 
 
+@dataclass(frozen=True)
 class Parquet(Format):
     """Compresses with Zstandard, and gives each page a checksum."""
+
+    most_rows_per_group: int | None = None
 
     name = "parquet"
 
@@ -36,7 +40,7 @@ class Parquet(Format):
         ):
             for table in tables:
                 for group in slices(table, _ROW_GROUP_BYTES):
-                    writer.write_table(as_declared(group, columns))
+                    writer.write_table(as_declared(group, columns), self.most_rows_per_group)
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
         """Ignores `columns`, since the file has a schema. Reading checks any page checksums."""

@@ -40,4 +40,4 @@ def arrow_records(source: RecordFile, file: BinaryIO, parser: Parser) -> Iterato
                 for row in rows.to_pylist():
                     number += 1
                     texts = (len(cell) for cell in row.values() if isinstance(cell, str | bytes))
-                    yield number, row, max(usual, sum(texts))
+                    yield number, parser.from_columns(row), max(usual, sum(texts))

@@ -38,7 +38,7 @@ def parquet_records(
                 size = size_in_a_chunk(read.nbytes, expanded_size(read)) // max(1, batch.num_rows)
                 for row in _as_dicts(batch):
                     number += 1
-                    yield number, row, size
+                    yield number, parser.from_columns(row) if isinstance(row, dict) else row, size
 
 
 @contextmanager

@@ -76,6 +76,10 @@ class Parser(ABC):
         """Makes a record of a JSON array. By default, it is rejected."""
         raise BadRecordError("the record is not a JSON object")
 
+    def from_columns(self, record: Fields) -> Fields:
+        """Makes a record of a row of Parquet or Arrow. By default, it stays as it is."""
+        return record
+
     def is_container(self, head: bytes) -> bool:
         """Whether a file that starts so is one JSON object with the records inside it."""
         return False

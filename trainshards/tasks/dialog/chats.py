@@ -5,22 +5,18 @@ from typing import Any
 
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.records.parser import Fields, as_text, required, text_field
+from trainshards.tasks.chat.roles import (
+    ASSISTANT,
+    CALL,
+    SYSTEM,
+    TOOL,
+    USER,
+    require_few_enough,
+    role_named,
+)
 
-MAX_MESSAGES = 30_000
 _MAX_JOINED_CHARACTERS = 2**25
 
-USER, ASSISTANT, SYSTEM, TOOL, CALL = "user", "assistant", "system", "tool", "call"
-_ROLES = {
-    **dict.fromkeys(("user", "human", "prompter"), USER),
-    **dict.fromkeys(
-        ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), ASSISTANT
-    ),
-    **dict.fromkeys(("system", "developer"), SYSTEM),
-    **dict.fromkeys(
-        ("tool", "function", "observation", "ipython", "tool_response", "function_response"), TOOL
-    ),
-    **dict.fromkeys(("function_call", "tool_call"), CALL),
-}
 _CALL_PARTS = ("tool_use", "tool_call")
 
 Row = tuple[list[str], str, str]
@@ -28,8 +24,7 @@ Row = tuple[list[str], str, str]
 
 def chat_rows(messages: list[Any], knowledge: list[str], max_turns: int) -> list[Row]:
     """A row for each reply. In a list of bare texts two people take turns, and both reply."""
-    if len(messages) > MAX_MESSAGES:
-        raise BadRecordError(f"the chat has over {MAX_MESSAGES:,} messages; cut it into several")
+    require_few_enough(len(messages))
     if messages and all(isinstance(message, str) for message in messages):
         said: Iterable[tuple[str, str]] = (
             ((USER, ASSISTANT)[n % 2], as_text(text, "turn")) for n, text in enumerate(messages)
@@ -53,12 +48,7 @@ def chat_rows(messages: list[Any], knowledge: list[str], max_turns: int) -> list
 def _said(messages: list[Any]) -> Iterator[tuple[str, str]]:
     for message in messages:
         is_share_gpt = isinstance(message, dict) and message.get("from") and not message.get("role")
-        name = text_field(message, "from" if is_share_gpt else "role").strip().lower()
-        if name not in _ROLES:
-            raise BadRecordError(
-                f"the role {name[:40]!r} is unknown; rename it to user, assistant, system or tool"
-            )
-        if (role := _ROLES[name]) != CALL:
+        if (role := role_named(text_field(message, "from" if is_share_gpt else "role"))) != CALL:
             field = "value" if is_share_gpt else "content"
             is_bare_call = field not in message and (
                 "tool_calls" in message or "function_call" in message

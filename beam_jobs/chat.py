@@ -1,0 +1,110 @@
+"""Conversations and preference pairs to fine-tuning rows, with the answers alone trained."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from beam_jobs import JobOptions, option, run
+from beam_jobs.options import (
+    TOKENIZER_HELP,
+    BackendOption,
+    ChatInputOptions,
+    LengthOptions,
+    MaskOptions,
+    TemplateOptions,
+    input_option,
+    output_option,
+    values_of,
+)
+
+if TYPE_CHECKING:
+    import apache_beam as beam
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(
+    ChatInputOptions, TemplateOptions, MaskOptions, LengthOptions, BackendOption, JobOptions
+):
+    """Turns conversations and preference pairs into ids and labels, by a chat template."""
+
+    examples = """\
+  beam-jobs chat --input sharegpt.json --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct \\
+      --max_length 4096 --fit pack --for mindspeed
+  beam-jobs chat --input gsm8k.jsonl --prompt_field question --completion_field answer \\
+      --tokenizer models/qwen3 --template_arguments '{"enable_thinking": false}' --for trl"""
+    aliases: ClassVar = {"trainer": ["for"]}
+
+    input: Sequence[str] = input_option(
+        "OpenAI messages, ShareGPT, Alpaca, prompts with completions, or preference pairs"
+    )
+    output: str = output_option("out/chat")
+    format: Sequence[str] = option(
+        None, "one or more, with commas; default: the trainer's, or parquet", metavar="NAME"
+    )
+    tokenizer: str = option(help=TOKENIZER_HELP, metavar="NAME", effect="none")
+    chat_template: str | None = option(
+        None, "a Jinja file; default: the tokenizer's template", metavar="FILE", effect="none"
+    )
+    trainer: str | None = option(
+        None,
+        "write exactly what this trainer reads, and print its settings",
+        choices=("trl", "megatron_bridge", "mindspeed", "mindformers", "mindformers_legacy"),
+    )
+    fit: str | None = option(
+        None,
+        "pack: whole conversations share a row; pad: rows of one length; "
+        "default: what the trainer needs, or none",
+        choices=("none", "pack", "pad"),
+    )
+    pad_id: int | None = option(None, "default: the tokenizer's", at_least=0)
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `pad_id` if nothing is padded."""
+        yield from super().unused()
+        if self.fit != "pad" and self.trainer in (None, "trl", "megatron_bridge"):
+            yield "pad_id", "on rows that are not padded"
+
+
+def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
+    """The split comes before the packing, so that a conversation falls wholly on one side."""
+    from transforms import LayOutChat, ReadChats, SplitValidation, TokenizeChat, WriteToShards
+
+    layout = LayOutChat(
+        options.trainer, fit=options.fit, max_length=options.max_length, pad_id=options.pad_id
+    )
+    return (
+        p
+        | ReadChats(
+            options.input,
+            limit=options.limit,
+            full_chunks=layout.packs,
+            **values_of(options, ChatInputOptions),
+        )
+        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | TokenizeChat(
+            options.tokenizer,
+            chat_template=options.chat_template,
+            max_length=layout.room,
+            too_long=options.too_long,
+            backend=options.tokenizer_backend,
+            **values_of(options, TemplateOptions),
+            **values_of(options, MaskOptions),
+        )
+        | layout
+        | WriteToShards(options.output, options.format or layout.format, **options.sharding)
+    )
+
+
+def _trainer_settings(options: Options, manifest: Any) -> list[str]:
+    from trainshards.audit.trainers import advice_for
+
+    return advice_for(options.trainer, options.output, manifest) if options.trainer else []
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the job as a command."""
+    run(pipeline, arguments, options=Options, afterwards=_trainer_settings)
+
+
+if __name__ == "__main__":
+    main()

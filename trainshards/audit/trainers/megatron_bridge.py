@@ -1,0 +1,80 @@
+"""Megatron-Bridge's packed fine-tuning, which shifts the ids and expects the mask shifted."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from trainshards import storage
+from trainshards.audit.trainers import sequences
+from trainshards.audit.trainers.files import Files
+from trainshards.audit.trainers.findings import TrainerCheck
+from trainshards.catalog.outputs import Output
+from trainshards.core.arrays import Array, Ragged, offsets_of
+from trainshards.core.columns import IGNORED_LABEL, RAGGED, SEQ_STARTS, SHIFTED_MASK, Column
+from trainshards.formats.parquet import Parquet
+from trainshards.tasks.chat.layout import IDS, Arrays, Packs, TrainerProfile
+
+_IDS = replace(IDS, dtype="int64")
+_MASK = Column("loss_mask", "int8", RAGGED, SHIFTED_MASK, IDS.name, 0)
+_STARTS = Column("seq_start_id", "int32", RAGGED, SEQ_STARTS)
+_NAMES = [column.name for column in (_IDS, _MASK, _STARTS)]
+_ROWS_PER_GROUP = 500  # it samples at random, and keeps one row group in memory
+
+
+def _columns(packs: Packs) -> Arrays:
+    mask = (packs.shifted_labels() != IGNORED_LABEL).view(np.int8)
+    lengths = packs.seq_lengths
+    starts = offsets_of(lengths.values)[:-1] - np.repeat(packs.ids.offsets[:-1], lengths.lengths)
+    arrays = packs.as_they_are({_IDS: packs.ids.values, _MASK: mask})
+    return arrays | {_STARTS: Ragged(starts, lengths.offsets).to_arrow()}
+
+
+PROFILE = TrainerProfile("Megatron-Bridge", Parquet(_ROWS_PER_GROUP), ("pack", "none"), _columns)
+
+
+def settings(output: Output) -> TrainerCheck:
+    """Python, for a recipe's configuration."""
+    files, length = (
+        Files.required(output, PROFILE.name, "parquet"),
+        sequences.sequence_length(output),
+    )
+    lines = [
+        f"cfg.model.seq_length = cfg.dataset.seq_length = {length}",
+        "cfg.train.micro_batch_size = 1",
+        "cfg.dataset.enable_offline_packing = True",
+        "cfg.dataset.offline_packing_specs = PackedSequenceSpecs(",
+        f"    packed_sequence_size={length},",
+        f"    packed_train_data_path={str(files.folder)!r},",
+    ]
+    if validation := files.shards("validation"):
+        lines.append(f"    packed_val_data_path={str(files.path(validation[0]).parent)!r},")
+    lines += [")", f"cfg.dataset.do_validation = {bool(validation)}", "cfg.dataset.do_test = False"]
+    notes = [
+        "Leave answer_only_loss on. Without it, the loss mask is ignored.",
+        "These rows do not suit pad_seq_to_mult above 1, which context parallelism needs, or "
+        "pad_cu_seqlens, which needs a metadata file.",
+    ]
+    return TrainerCheck(lines, notes=notes)
+
+
+def check(output: Output) -> TrainerCheck:
+    """Also reads all rows."""
+    sequences.require_columns(output, PROFILE.name, "megatron_bridge", _NAMES)
+    found, files = settings(output), Files.required(output, PROFILE.name, "parquet")
+    names = (entry.name for entry in storage.children(files.folder))
+    found.faults += files.faults([name for name in names if name.endswith((".parquet", ".pq"))])
+    found.faults += sequences.row_faults(output, _NAMES, _rules)
+    return found
+
+
+def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
+    ids, mask, starts = (lists[name] for name in _NAMES)
+    yield "'loss_mask' is not as long as the ids", ids.lengths != mask.lengths
+    yield "'seq_start_id' is empty", starts.lengths == 0
+    yield "'seq_start_id' does not start with 0", starts.values[starts.offsets[:-1]] != 0
+    firsts = starts.values + np.repeat(ids.offsets[:-1], starts.lengths)
+    ends = np.append(firsts[1:], len(ids.values))
+    yield "'seq_start_id' does not rise within the row", starts.rows_with(ends <= firsts)
+    is_unshifted = starts.rows_with(mask.values[ends - 1] != 0)
+    yield "a sequence's 'loss_mask' does not end in 0, so it is not shifted", is_unshifted

@@ -1,0 +1,83 @@
+"""MindFormers' fine-tuning rows: shifted for its current models, and one longer for legacy ones."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainshards.audit.trainers import sequences
+from trainshards.audit.trainers.rows import Rows
+from trainshards.core.arrays import Array, Ragged, join_rows, ranks_within
+from trainshards.core.columns import (
+    IGNORED_LABEL,
+    POSITIONS,
+    RAGGED,
+    SEQ_ENDS,
+    SHIFTED_MASK,
+    TARGETS,
+    Column,
+)
+from trainshards.formats.mindrecord import MindRecord
+from trainshards.ops.pad import padded_column
+from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
+
+ENDS = "actual_seq_len"
+_ENDS_PER_ROW = 128  # the default of compressed_eod_mask_length
+_LABELS = Column("labels", "int32", RAGGED, TARGETS, IDS.name, IGNORED_LABEL)
+_MASK = Column("loss_mask", "int32", RAGGED, SHIFTED_MASK, IDS.name, 0)
+_POSITIONS = Column("position_ids", "int32", RAGGED, POSITIONS, IDS.name)
+
+
+def _shifted_columns(packs: Packs) -> Arrays:
+    labels, lengths, width = packs.shifted_labels(), packs.seq_lengths, packs.length
+    mask = (labels != IGNORED_LABEL).view(np.uint8)
+    arrays = packs.padded({IDS: packs.ids.values, _LABELS: labels, _MASK: mask}, width)
+    # The padding counts as one more sequence, as in MindFormers' own packing.
+    padding = Ragged.from_matrix((width - packs.ids.lengths)[:, np.newaxis])
+    positions = ranks_within(join_rows(lengths, padding).values)[1]
+    arrays[_POSITIONS] = Ragged.from_matrix(positions.reshape(-1, width)).to_arrow()
+    if packs.is_packed:
+        ends = np.cumsum(lengths.values) - np.repeat(packs.ids.offsets[:-1], lengths.lengths)
+        column = Column(ENDS, "int32", RAGGED, SEQ_ENDS, pad=width)
+        arrays |= padded_column(column, ends, lengths.offsets[:-1], lengths.lengths, _ENDS_PER_ROW)
+    return arrays
+
+
+def _legacy_columns(packs: Packs) -> Arrays:
+    return packs.padded({IDS: packs.ids.values, UNSHIFTED_LABELS: packs.labels}, packs.length + 1)
+
+
+PROFILE = TrainerProfile(
+    "MindFormers",
+    MindRecord(),
+    ("pad", "pack"),
+    _shifted_columns,
+    padded_fits=("pad", "pack"),
+    most_sequences=_ENDS_PER_ROW - 1,  # the padding needs an end too
+)
+LEGACY_PROFILE = TrainerProfile(
+    "MindFormers' legacy models", MindRecord(), ("pad",), _legacy_columns, masks_by_pad_id=True
+)
+
+
+def packing_rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
+    """For rows that have the ends of their sequences."""
+    ends, width = lists[ENDS], lists["input_ids"].lengths
+    yield f"{ENDS!r} has no single length", ends.lengths != max(1, ends.lengths[0])
+    matrix = ends.values.astype(np.int64).reshape(len(width), -1)
+    rises = (np.diff(matrix, axis=1) >= 0).all(axis=1) & (matrix[:, 0] > 0)
+    yield (
+        f"{ENDS!r} does not rise from above 0 to the row's length",
+        ~rises | (matrix[:, -1] != width),
+    )
+    lasts = lists["labels"].offsets[:-1, np.newaxis] + matrix - 1
+    is_trained = lists["loss_mask"].values[lasts] != 0
+    yield "a sequence's last token is trained to predict the next", is_trained.any(axis=1)
+
+
+def holds_pad_inside(rows: Rows) -> bool:
+    """Whether another token follows the pad's id in some row."""
+    for (ids,) in rows.lists(rows.ids):
+        is_pad = ids.values.reshape(len(ids.lengths), -1) == rows.pad
+        if (is_pad[:, :-1] & ~is_pad[:, 1:]).any():
+            return True
+    return False

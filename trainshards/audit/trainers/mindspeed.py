@@ -1,0 +1,112 @@
+"""MindSpeed-LLM's fine-tuning and DPO, which read a Megatron pair for each column."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainshards.audit.trainers import sequences
+from trainshards.audit.trainers.files import Files
+from trainshards.audit.trainers.findings import TrainerCheck, as_flags
+from trainshards.catalog.outputs import Output
+from trainshards.core.arrays import Array, ranks_within
+from trainshards.core.columns import IGNORED_LABEL, RAGGED, SEQ_NUMBERS, Column
+from trainshards.core.errors import JobError
+from trainshards.formats.megatron import MindSpeedPairs
+from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
+
+_MASK = Column("attention_mask", "int32", RAGGED, SEQ_NUMBERS, IDS.name, 0)
+_NAMES = [column.name for column in (IDS, _MASK, UNSHIFTED_LABELS)]
+
+
+def _columns(packs: Packs) -> Arrays:
+    numbers = np.repeat(1 + ranks_within(packs.seq_lengths.lengths)[1], packs.seq_lengths.values)
+    values = {IDS: packs.ids.values, _MASK: numbers, UNSHIFTED_LABELS: packs.labels}
+    return packs.padded(values, packs.length) if packs.is_packed else packs.as_they_are(values)
+
+
+PROFILE = TrainerProfile(
+    "MindSpeed-LLM",
+    MindSpeedPairs("int32"),
+    ("none", "pack"),
+    _columns,
+    padded_fits=("pack",),
+    takes_pairs=True,
+    unused_places=1,
+)
+
+
+def settings(output: Output) -> TrainerCheck:
+    """Flags for posttrain_gpt.py."""
+    files = Files.required(output, PROFILE.name, "megatron")
+    found, prefix = TrainerCheck(), _prefix(files)
+    flags = {
+        "data-path": prefix,
+        "split": "100,0,0",
+        "seq-length": sequences.sequence_length(output),
+    }
+    if sequences.has_pairs(output):
+        flags |= {"stage": "dpo", "is-pairwise-dataset": []}
+    else:
+        flags |= {"stage": "sft", "is-instruction-dataset": []}
+    if _is_packed(output):
+        flags |= {name: [] for name in ("reset-attention-mask", "reset-position-ids", "neat-pack")}
+        found.notes.append("Without --neat-pack, it would start a new sequence after every EOS.")
+    if files.shards("validation"):
+        found.warnings.append("It never reads the split 'validation'. Its --split sets rows aside.")
+    if re.search(r"[][*?+^$(){}|\\]", prefix):
+        found.warnings.append("It takes the path for a pattern. Move the output to a plainer one.")
+    found.notes.append(
+        "It writes *_indexmap*.npy beside the files, so the folder must be writable. Delete those "
+        "before verify or --overwrite, which take them for strays."
+    )
+    found.settings += as_flags(flags)
+    return found
+
+
+def check(output: Output) -> TrainerCheck:
+    """Also reads all rows."""
+    are_pairs = sequences.has_pairs(output)
+    names = list(sequences.PAIR_COLUMNS) if are_pairs else _NAMES
+    sequences.require_columns(output, PROFILE.name, "mindspeed", names)
+    found = settings(output)
+    if (count := len(Files(output, PROFILE.name, "megatron").shards("train"))) > 1:
+        found.faults.append(f"There are {count} shards, and {PROFILE.name} reads only the first.")
+    if _is_packed(output) and len(set(output.manifest["lengths"][IDS.name])) > 1:
+        found.faults.append("Packed rows must all have the sequence length, and these differ.")
+    found.faults += sequences.row_faults(
+        output, names, sequences.pair_rules if are_pairs else _rules
+    )
+    return found
+
+
+def _prefix(files: Files) -> str:
+    path = str(files.path(files.shards("train")[0]))
+    if not (match := re.fullmatch(r"(.*)_packed_\w+_document\.bin", path)):
+        raise JobError(
+            f"{PROFILE.name} looks for files named PREFIX_packed_COLUMN_document.bin. "
+            "`beam-jobs chat --for mindspeed` writes them."
+        )
+    return match[1]
+
+
+def _is_packed(output: Output) -> bool:
+    return any(c["name"] == IDS.name and c["pad"] is not None for c in output.manifest["schema"])
+
+
+def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
+    yield from sequences.label_rules(lists)
+    ids, mask, labels = (lists[name] for name in _NAMES)
+    yield "'attention_mask' is not as long as the ids", ids.lengths != mask.lengths
+    numbers = mask.values.astype(np.int64)
+    before = np.roll(numbers, 1)
+    before[mask.offsets[:-1]] = 0
+    is_first = np.zeros(len(numbers), bool)
+    is_first[mask.offsets[:-1]] = True
+    goes_on = (before > 0) & ((numbers == before) | (numbers == before + 1))
+    is_sound = np.where(is_first, numbers == 1, goes_on | (numbers == 0))
+    yield "'attention_mask' does not run 1, 2, ... and then 0", mask.rows_with(~is_sound)
+    is_learned = (
+        (labels.values != IGNORED_LABEL) & ~is_first & ((numbers != before) | (numbers == 0))
+    )
+    yield "padding, or a sequence's first token, is trained", mask.rows_with(is_learned)

@@ -1,0 +1,89 @@
+"""Reads rows as a fine-tuning trainer does: by the columns' names, whatever their roles say."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from trainshards.catalog.manifest import origin_of
+from trainshards.catalog.outputs import Output
+from trainshards.core.arrays import Array, Ragged, offsets_of
+from trainshards.core.columns import IGNORED_LABEL
+from trainshards.core.errors import JobError
+
+PAIR_COLUMNS = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
+
+Lists = dict[str, Ragged]
+# Yields each thing that can be wrong with a row, with a flag for each row.
+Rules = Callable[[Lists], Iterator[tuple[str, Array]]]
+
+
+def names_in(output: Output) -> list[str]:
+    """Those of its columns."""
+    return [column["name"] for column in output.manifest["schema"]]
+
+
+def has_pairs(output: Output) -> bool:
+    """Whether its rows are preference pairs."""
+    return PAIR_COLUMNS[0] in names_in(output)
+
+
+def sequence_length(output: Output) -> int:
+    """The `max_length` that the job had, or else the longest row's."""
+    longest = max(most for _, most in output.manifest["lengths"].values())
+    return max(longest, origin_of(output.manifest)[1].get("max_length") or 0)
+
+
+def require_columns(output: Output, trainer: str, choice: str, names: Sequence[str]) -> None:
+    """Raises JobError unless each is lists of integers. `choice` is the trainer's `--for`."""
+    lists = {c["name"] for c in output.manifest["schema"] if c["shape"] and "int" in c["dtype"]}
+    if missing := [name for name in names if name not in lists]:
+        raise JobError(
+            f"{trainer} reads the columns {', '.join(names)}, and this output lacks "
+            f"{', '.join(missing)}. `beam-jobs chat --for {choice}` writes them."
+        )
+
+
+def row_faults(output: Output, names: Sequence[str], rules: Rules) -> list[str]:
+    """Goes through all splits. Where a rule fails, the later ones skip those rows' piece."""
+    counts: Counter[str] = Counter()
+    for shard in output.shards(output.manifest["shards"]):
+        for table in shard.open().tables():
+            for problem, flags in rules({name: Ragged.from_arrow(table[name]) for name in names}):
+                if flags.any():
+                    counts[problem] += int(flags.sum())
+                    break
+    return [f"In {count:,} or more rows, {problem}." for problem, count in counts.items()]
+
+
+def label_rules(lists: Lists, prefix: str = "") -> Iterator[tuple[str, Array]]:
+    """For a trainer whose model shifts the labels."""
+    name = f"{prefix}labels"
+    ids, labels = lists[f"{prefix}input_ids"], lists[name]
+    yield "a row is empty", ids.lengths == 0
+    yield f"{name!r} is not as long as the ids", ids.lengths != labels.lengths
+    is_other = (labels.values != IGNORED_LABEL) & (labels.values != ids.values)
+    yield f"{name!r} are not the ids in their places, as if shifted", ids.rows_with(is_other)
+
+
+def pair_rules(lists: Lists) -> Iterator[tuple[str, Array]]:
+    """For a trainer that takes one prompt for both sides, and trains all that follows it."""
+    sides, starts = ("chosen_", "rejected_"), []
+    for side in sides:
+        yield from label_rules(lists, side)
+        labels = lists[f"{side}labels"]
+        trained = sums_of(Ragged(labels.values != IGNORED_LABEL, labels.offsets))
+        yield f"nothing of the {side[:-1]} side is trained", trained == 0
+        starts.append(labels.lengths - trained)
+        tail = labels.ranges(np.arange(len(trained)), starts[-1], trained)
+        problem = f"the trained tokens of the {side[:-1]} side are not one run at its end"
+        yield problem, tail.rows_with(tail.values == IGNORED_LABEL)
+    yield "the prompt has another length on each side", starts[0] != starts[1]
+    rows = np.arange(len(starts[0]))
+    one, other = (lists[f"{side}input_ids"].ranges(rows, 0, starts[0]) for side in sides)
+    yield "the prompt has other ids on each side", one.rows_with(one.values != other.values)
+
+
+def sums_of(rows: Ragged) -> Array:
+    """Each row's total."""
+    return np.diff(offsets_of(rows.values)[rows.offsets])

@@ -1,0 +1,78 @@
+"""TRL's SFTTrainer, which takes ids and labels as they are, and its DPOTrainer, which can."""
+
+from collections.abc import Iterator
+
+from trainshards.audit.trainers import sequences
+from trainshards.audit.trainers.files import Files
+from trainshards.audit.trainers.findings import TrainerCheck
+from trainshards.catalog.outputs import Output
+from trainshards.core.arrays import Array
+from trainshards.formats.parquet import Parquet
+from trainshards.tasks.chat.layout import TrainerProfile
+
+PROFILE = TrainerProfile("TRL", Parquet(), ("none", "pack"), takes_pairs=True)
+
+_DPO = """\
+class IdsDPOTrainer(trl.DPOTrainer):
+    def _prepare_dataset(self, dataset, *_):
+        def split(row):
+            start = row["chosen_labels"].count(-100)
+            return {
+                "prompt_ids": row["chosen_input_ids"][:start],
+                "chosen_ids": row["chosen_input_ids"][start:],
+                "rejected_ids": row["rejected_input_ids"][start:],
+            }
+
+        return dataset.map(split, remove_columns=dataset.column_names)
+"""
+
+
+def settings(output: Output) -> TrainerCheck:
+    """Python, to put before the trainer is made."""
+    files = Files.required(output, PROFILE.name, "parquet")
+    paths = {
+        s: f"{files.path(files.shards(s)[0]).parent}/*.parquet" for s in output.manifest["splits"]
+    }
+    found = TrainerCheck([f'data = datasets.load_dataset("parquet", data_files={paths!r})'])
+    if sequences.has_pairs(output):
+        found.settings += ["args = trl.DPOConfig(max_length=None)", "", *_DPO.splitlines()]
+        found.notes.append("DPOTrainer would tokenize anew, so train with the subclass below.")
+        return found
+    found.settings.append(
+        "args = trl.SFTConfig(\n"
+        '    max_length=None, packing=False, dataset_kwargs={"skip_prepare_dataset": True}\n)'
+    )
+    found.notes.append(
+        "TRL's default max_length would cut rows at 1,024, packing=True would lose the boundaries "
+        "of packed rows, and assistant_only_loss=True is an error on ids."
+    )
+    if "seq_lengths" in sequences.names_in(output):
+        found.notes.append(
+            "A model with recurrent or convolutional layers needs padding_free=True."
+        )
+    return found
+
+
+def check(output: Output) -> TrainerCheck:
+    """Also reads all rows."""
+    if sequences.has_pairs(output):
+        names, rules = list(sequences.PAIR_COLUMNS), sequences.pair_rules
+    else:
+        names, rules = ["input_ids", "labels"], _rules
+        names += [name for name in sequences.names_in(output) if name == "seq_lengths"]
+    sequences.require_columns(output, PROFILE.name, "trl", names)
+    found = settings(output)
+    if any(c["name"] in names[::2] and c["pad"] is not None for c in output.manifest["schema"]):
+        found.faults.append(
+            "The rows are padded. TRL drops a stored attention mask, and pads each batch itself."
+        )
+    else:
+        found.faults += sequences.row_faults(output, names, rules)
+    return found
+
+
+def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
+    yield from sequences.label_rules(lists)
+    if "seq_lengths" in lists:
+        totals = sequences.sums_of(lists["seq_lengths"])
+        yield "'seq_lengths' does not add up to the row", totals != lists["input_ids"].lengths

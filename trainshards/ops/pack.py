@@ -1,0 +1,33 @@
+"""Packs whole sequences into rows without padding, and records where each ends."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from trainshards.core.arrays import Ragged, gather_ranges, narrowed
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import IGNORED_LABEL, LABELS, find_column, make_table
+from trainshards.ops import placement
+from trainshards.ops.fit import SEQ_LENGTHS_COLUMN, noting_left_out
+from trainshards.ops.pad import aligned_columns
+
+
+def packed(chunk: Chunk, column: str, length: int, most: int | None = None) -> Chunk:
+    """Rows of up to `length` ids and `most` sequences. No sequence may be longer, or empty.
+
+    The first label of each sequence is ignored, or the one before it would learn to predict it.
+    """
+    columns = [find_column(chunk.table, column), *aligned_columns(chunk.table, column)]
+    chunk = noting_left_out(chunk, columns)
+    rows = placement.pack(Ragged.from_arrow(chunk.table[column]), length, most)
+    assert rows.moves and rows.boundaries is not None
+    arrays = {}
+    for one in columns:
+        values = gather_ranges(Ragged.from_arrow(chunk.table[one.name]).values, *rows.moves).values
+        if one.role == LABELS:
+            values = np.array(narrowed(values, IGNORED_LABEL))
+            values[rows.boundaries[:-1]] = IGNORED_LABEL
+        arrays[one] = Ragged.from_lengths(values, rows.lengths).to_arrow()
+    arrays[SEQ_LENGTHS_COLUMN] = rows.sequence_lengths().to_arrow()
+    chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
+    return chunk.with_table(make_table(arrays), rows.documents)

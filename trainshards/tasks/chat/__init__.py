@@ -1,0 +1,1 @@
+"""Conversations to ids and labels, through the model's own chat template."""

@@ -1,0 +1,202 @@
+"""The step from rows of conversations to rows of ids and labels."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainshards.core.arrays import Array, Ragged, narrowed
+from trainshards.core.chunk import Chunk, total_of
+from trainshards.core.columns import (
+    IGNORED_LABEL,
+    LABELS,
+    RAGGED,
+    TOKENS,
+    Column,
+    find_column,
+    make_table,
+)
+from trainshards.core.errors import BadRecordError, JobError
+from trainshards.ops.text_checks import count_unknown
+from trainshards.tasks.chat import lengths, renderer
+from trainshards.tasks.chat.encoding import ChatEncoder, Sequences, chat_encoder
+from trainshards.tasks.chat.messages import Conversation
+from trainshards.tasks.chat.options import LengthOptions, MaskOptions
+from trainshards.tasks.chat.parser import COLUMNS, conversation_of
+from trainshards.tasks.chat.template import Template
+from trainshards.tokenizer.saved import SavedTokenizer
+
+SIDES = ("chosen_", "rejected_")
+_CHARACTERS_PER_PIECE = 2**23
+_WITH_TOKENS = "records_with_special_tokens"
+_NOTICES = {
+    **renderer.NOTICES,
+    **lengths.NOTICES,
+    _WITH_TOKENS: "Special tokens in a message stay text, so the model sees their pieces, and they "
+    f"open no turn. Records that have some: {total_of(_WITH_TOKENS)}.",
+}
+
+
+@dataclass
+class _Batch:
+    """Some consecutive rows of a chunk, rendered. They are numbered from the first."""
+
+    rows: range
+    conversations: dict[int, Conversation] = field(default_factory=dict)
+    rendered: dict[int, renderer.Rendered] = field(default_factory=dict)
+    rejects: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ChatEncoding:
+    """Other columns go along, to each row that a conversation gives."""
+
+    tokenizer: SavedTokenizer
+    template: Template
+    masks: MaskOptions
+    limits: LengthOptions
+    backend: str = field(compare=False)
+
+    def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Yields pieces of bounded size, since a template may repeat a conversation many times."""
+        if not chunk.table.num_rows:
+            yield chunk
+            return
+        encoder = chat_encoder(self.tokenizer, self.template, self.masks, self.backend)
+        batches, again = itertools.tee(_batches(chunk.table, encoder))
+        slices = ((chunk.table[b.rows.start : b.rows.stop], np.array(b.rows)) for b in again)
+        for piece in chunk.divided(slices):
+            yield self._encoded(piece, next(batches), encoder)
+
+    def _encoded(self, chunk: Chunk, batch: _Batch, encoder: ChatEncoder) -> Chunk:
+        are_pairs = any(one.rejected for one in batch.conversations.values())
+        rows = encoder.encode([one.rows for one in batch.rendered.values()], list(batch.rendered))
+        rejects, counts = batch.rejects, Counter[str]()
+        if self.limits.max_length:
+            limit = lengths.Limit(self.limits.max_length, rejects, counts)
+            rows = self._limited(rows, limit, batch, encoder, are_pairs)
+        if are_pairs:
+            rows = _with_one_prompt(rows, rejects)
+        chunk, rows = _rejecting(chunk, rows, rejects)
+        kept = (one for owner, one in batch.rendered.items() if owner not in rejects)
+        counts.update(name for one in kept for name in one.counts)
+        counts = +counts
+        chunk = count_unknown(chunk, encoder.spans.encoder, rows.ids.values).counting(
+            tokens_kept=len(rows.ids.values),
+            tokens_trained=rows.is_trained.sum(),
+            tokens_padded=0,
+            **{"tokens_cut": 0, **counts},
+        )
+        chunk = chunk.noting(*encoder.notices, *(_NOTICES[n] for n in _NOTICES if n in counts))
+        return _with_rows(chunk, rows, are_pairs)
+
+    def _limited(
+        self,
+        rows: Sequences,
+        limit: lengths.Limit,
+        batch: _Batch,
+        encoder: ChatEncoder,
+        are_pairs: bool,
+    ) -> Sequences:
+        if self.limits.too_long == "reject":
+            return limit.reject(rows)
+        if self.limits.too_long == "cut":
+            return limit.cut(rows, are_pairs, encoder.turn_ids)
+        keeps_the_end = are_pairs or self.masks.train_on == "last"
+        return limit.drop_turns(rows, batch.conversations, encoder, keeps_the_end)
+
+
+def _batches(table: pa.Table, encoder: ChatEncoder) -> Iterator[_Batch]:
+    if find_column(table, COLUMNS[0]).describe() != "string":
+        raise JobError(f"Column {COLUMNS[0]!r} must hold each conversation as JSON text.")
+    absent = pa.nulls(table.num_rows, pa.string())
+    columns = [table[name] if name in table.column_names else absent for name in COLUMNS]
+    pair_count = pc.sum(pc.greater(pc.binary_length(columns[-1]), 0)).as_py() or 0
+    if 0 < pair_count < table.num_rows:
+        raise JobError(
+            "The input has both preference pairs and plain conversations, whose columns differ.\n"
+            "Run the job for each kind apart."
+        )
+    # JSON's escapes may spell a token too.
+    pattern = rf"{encoder.spans.pattern}|\\u[0-9a-fA-F]{{2}}[1-9a-fA-F]|\\u00[2-7]|\\/"
+    matches = (pc.match_substring_regex(one, pattern).fill_null(False) for one in columns)
+    may_hide = np.logical_or.reduce([np.asarray(one) for one in matches]).tolist()
+    first, size, batch = 0, 0, _Batch(range(0))
+    for row, cells in enumerate(_cells(columns)):
+        if size > _CHARACTERS_PER_PIECE:
+            yield replace(batch, rows=range(first, row))
+            first, size, batch = row, 0, _Batch(range(0))
+        try:
+            read = conversation_of(*cells)
+            conversation = encoder.hidden(read) if may_hide[row] else read
+            rendered = encoder.render(conversation)
+        except BadRecordError as error:
+            batch.rejects[row - first] = str(error)
+            continue
+        if conversation is not read and conversation != read:
+            rendered = rendered._replace(counts=rendered.counts | {_WITH_TOKENS})
+        batch.conversations[row - first], batch.rendered[row - first] = conversation, rendered
+        size += sum(sum(map(len, pieces)) for pieces in rendered.rows)
+    yield replace(batch, rows=range(first, table.num_rows))
+
+
+def _cells(columns: list[pa.Array]) -> Iterator[tuple[str, ...]]:
+    for first in range(0, len(columns[0]), 256):
+        yield from zip(*(one[first : first + 256].to_pylist() for one in columns), strict=True)
+
+
+def _with_one_prompt(rows: Sequences, rejects: dict[int, str]) -> Sequences:
+    """Trains both sides from one place. A token across the border may differ between them."""
+    bounds, ids, is_trained = rows.ids.offsets.tolist(), rows.ids.values, rows.is_trained.copy()
+    for pair, owner in enumerate(rows.owners[::2].tolist()):
+        chosen, rejected = (slice(*bounds[row : row + 2]) for row in (2 * pair, 2 * pair + 1))
+        shared = min(len(ids[chosen]), len(ids[rejected]))
+        differs = np.flatnonzero(ids[chosen][:shared] != ids[rejected][:shared])
+        if not len(differs) and len(ids[chosen]) == len(ids[rejected]):
+            rejects[owner] = "the two sides of the pair are equal in all the tokens that are kept"
+            continue
+        firsts = [int(is_trained[side].argmax()) for side in (chosen, rejected)]
+        start = min(*firsts, *differs[:1].tolist())
+        for side, first in zip((chosen, rejected), firsts, strict=True):
+            is_trained[side][start:first] = True
+    return rows._replace(is_trained=is_trained)
+
+
+def _rejecting(chunk: Chunk, rows: Sequences, rejects: dict[int, str]) -> tuple[Chunk, Sequences]:
+    """Lists the rejects, and leaves their rows out. A user's step may have split a record."""
+    if not rejects:
+        return chunk, rows
+    ordinals = chunk.places.record_ordinals()
+    firsts = {ordinals[row]: row for row in sorted(rejects, reverse=True)}
+    listed = tuple(chunk.places.reject(row, rejects[row]) for row in sorted(firsts.values()))
+    is_kept = ~np.isin(ordinals[rows.owners], list(firsts))
+    return replace(chunk, rejects=chunk.rejects + listed), rows.taken(np.flatnonzero(is_kept))
+
+
+def _with_rows(chunk: Chunk, rows: Sequences, are_pairs: bool) -> Chunk:
+    sides = {"": rows}
+    if are_pairs:
+        sides = {s: rows.taken(np.arange(n, len(rows.owners), 2)) for n, s in enumerate(SIDES)}
+    columns: dict[Column, pa.Array] = {}
+    for prefix, side in sides.items():
+        columns |= _columns(prefix, side.ids, side.is_trained)
+    owners = rows.owners[:: len(sides)]
+    table = make_table(columns)
+    others = chunk.table.drop_columns([n for n in COLUMNS if n in chunk.table.column_names])
+    for name in others.column_names:
+        table = table.append_column(others.schema.field(name), others[name].take(owners))
+    return chunk.with_table(table, owners)
+
+
+def _columns(prefix: str, ids: Ragged, is_trained: Array) -> dict[Column, pa.Array]:
+    name, values = f"{prefix}input_ids", narrowed(ids.values, IGNORED_LABEL)
+    labels = np.where(is_trained, values, values.dtype.type(IGNORED_LABEL))
+    declared = Column(f"{prefix}labels", "int32", RAGGED, LABELS, name, IGNORED_LABEL)
+    return {
+        Column(name, "int32", RAGGED, TOKENS): ids.to_arrow(),
+        declared: Ragged(labels, ids.offsets).to_arrow(),
+    }

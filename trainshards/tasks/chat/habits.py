@@ -1,0 +1,147 @@
+"""Learns how a template ends a turn and takes a tool's arguments, by rendering stand-ins."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from trainshards.core.errors import JobError
+from trainshards.tasks.chat.messages import Message
+from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL, USER
+from trainshards.tasks.chat.standins import ARGUMENT, CONTENT, MARK, TOOLS, Turn, mark, stand_ins
+from trainshards.tasks.chat.template import Template, TemplateError
+
+EXCHANGE = (Turn(USER), Turn(ASSISTANT))
+TOOL_USE = (Turn(USER), Turn(ASSISTANT, has_content=False, calls=1), Turn(TOOL), Turn(ASSISTANT))
+THOUGHT_TAGS = ("<think>", "</think>")  # data sets put them into the answer itself
+_LIKE_A_TOKEN = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a template does, whatever the conversation.
+
+    Attributes:
+        end_mark: What it writes after an answer. It may be empty, or only white space.
+        closing: What it writes once, after the last message.
+        closing_is_eos: Whether that is the EOS token, which the last answer then includes.
+        stops: Where answers have no end mark, the tokens that open the user's and a tool's turn.
+        turn_tokens: The added tokens that open and close turns.
+        wants_objects: Whether it takes a call's arguments as an object, and not as text.
+    """
+
+    end_mark: str
+    closing: str
+    closing_is_eos: bool
+    stops: tuple[str, ...]
+    turn_tokens: frozenset[str]
+    wants_objects: bool
+
+    @classmethod
+    def of(cls, template: Template, added_tokens: Collection[str]) -> "Habits":
+        """Raises JobError if it cannot render a question and its answer."""
+        by_length = sorted(filter(str.strip, added_tokens), key=len, reverse=True)
+        atoms = re.compile("|".join([*map(re.escape, by_length), _LIKE_A_TOKEN, "."]), re.DOTALL)
+        wants_objects = _wants_objects(template)
+
+        def gaps(*turns: Turn) -> list[list[str]]:
+            """The atoms before, between and after the messages' texts."""
+            tools = TOOLS if any(turn.calls for turn in turns) else []
+            text = template.render(as_given(stand_ins(turns), wants_objects), tools)
+            return [atoms.findall(gap) for gap in MARK.split(text)[:: MARK.groups + 1]]
+
+        try:
+            once, twice = gaps(*EXCHANGE), gaps(*EXCHANGE, *EXCHANGE)
+        except TemplateError as error:
+            raise JobError(f"Even for a plain question and its answer, {error}") from None
+        if len(once) < 3:
+            raise JobError(
+                "The chat template does not write a question and its answer.\n"
+                "It must be Jinja that goes through `messages`, as transformers' templates do."
+            )
+        after_answer = twice[-3] if len(twice) > 3 else once[-1]
+        end_mark, closing = _split_ending(once[-1], after_answer, once[0], template)
+        stops = []
+        if not end_mark.strip():
+            stops.append(_first_token(after_answer, added_tokens))
+            with suppress(TemplateError, IndexError):
+                after_call = gaps(Turn(USER), Turn(ASSISTANT), Turn(TOOL), Turn(ASSISTANT))[2]
+                stops.append(_first_token(after_call, added_tokens))
+        frames = [
+            *once[0],
+            *after_answer,
+            *atoms.findall(end_mark),
+            *_header(once[1], added_tokens),
+        ]
+        with suppress(TemplateError):
+            frames += gaps(Turn(SYSTEM), *EXCHANGE)[0]
+        return cls(
+            end_mark,
+            closing,
+            bool(closing) and closing.strip() == template.special_tokens.get("eos_token"),
+            tuple(filter(None, stops)),
+            frozenset(by_length).intersection([*frames, *stops]),
+            wants_objects,
+        )
+
+
+def as_given(messages: Sequence[Message], wants_objects: bool) -> list[Message]:
+    """The messages as a template gets them. Some read the reasoning as `thinking`."""
+    return [m if len(m) == 2 else _as_given(m, wants_objects) for m in messages]
+
+
+def _as_given(message: Message, wants_objects: bool) -> Message:
+    given = dict(message)
+    if "reasoning_content" in message:
+        given["thinking"] = message["reasoning_content"]
+    if wants_objects and "tool_calls" in message:
+        given["tool_calls"] = [
+            call | {"function": function | {"arguments": json.loads(function["arguments"])}}
+            for call in message["tool_calls"]
+            for function in [call["function"]]
+        ]
+    return given
+
+
+def _wants_objects(template: Template) -> bool:
+    """One that wants text fails on an object, or prints it as Python would."""
+    for as_objects in (True, False):
+        with suppress(TemplateError):
+            text = template.render(as_given(stand_ins(TOOL_USE[:2]), as_objects), TOOLS)
+            if mark(ARGUMENT, 1) in text and "{'key'" not in text:
+                return as_objects
+    return True
+
+
+def _split_ending(
+    ending: list[str], before_user: list[str], opening: list[str], template: Template
+) -> tuple[str, str]:
+    """Parts what follows the last answer into its end mark, and what closes any conversation."""
+    shared = len(commonprefix([ending, before_user]))
+    # Some templates always end with the generation prompt, which starts as any turn does.
+    bos = template.special_tokens.get("bos_token")
+    opener = next((atom for atom in opening if atom != bos and len(atom) > 1), None)
+    if opener in ending[1:shared]:
+        shared = ending.index(opener, 1)
+    end_mark, closing = "".join(ending[:shared]), "".join(ending[shared:])
+    with suppress(TemplateError):
+        asked = template.render([{"role": USER, "content": mark(CONTENT, 0)}], [])
+        if end_mark.strip() and asked.endswith(closing):
+            return end_mark, closing
+    return end_mark + closing, ""
+
+
+def _first_token(atoms: list[str], added_tokens: Collection[str]) -> str:
+    """With the white space before it. Empty if a turn opens with plain words, as `User:` does."""
+    for index, atom in enumerate(atoms):
+        if atom.strip():
+            is_token = atom in added_tokens or len(atom) > 1
+            return "".join(atoms[: index + 1]) if is_token else ""
+    return ""
+
+
+def _header(atoms: list[str], added_tokens: Collection[str]) -> list[str]:
+    """What lies between a question and its answer, up to a thought that the template opens."""
+    return [atom for atom in atoms if atom in added_tokens and atom not in THOUGHT_TAGS]

@@ -1,0 +1,145 @@
+"""What becomes of a conversation that is longer than a row."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trainshards.core.arrays import Array
+from trainshards.core.chunk import total_of
+from trainshards.core.errors import BadRecordError
+from trainshards.tasks.chat.encoding import ChatEncoder, Sequences
+from trainshards.tasks.chat.messages import Conversation, is_trained
+from trainshards.tasks.chat.renderer import Pieces
+from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, USER
+
+NOTICES = {
+    "rows_cut": f"Rows that were cut: {total_of('rows_cut')}.",
+    "rows_cut_before_stop": "Warning: rows that are cut inside an answer lack its stop token: "
+    f"{total_of('rows_cut_before_stop')}. `too_long=drop_turns` leaves only whole turns.",
+    "rows_cut_away": "Rows that were left out, since their answer lies beyond the cut: "
+    f"{total_of('rows_cut_away')}.",
+    "records_shortened": f"Conversations that lost turns to fit: {total_of('records_shortened')}.",
+}
+
+
+@dataclass
+class Limit:
+    """Applies one way of keeping to `length`, and keeps the account.
+
+    Attributes:
+        rejects: The reason for each conversation that is left with no row.
+    """
+
+    length: int
+    rejects: dict[int, str] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def reject(self, rows: Sequences) -> Sequences:
+        """Rejects the conversations that have a longer row."""
+        reason = (
+            f"the conversation is longer than {self.length:,} tokens; "
+            "raise `max_length`, or set `too_long` to drop_turns or cut"
+        )
+        return self._without(rows, self._too_long(rows), reason)
+
+    def cut(self, rows: Sequences, are_pairs: bool, turn_ids: list[int]) -> Sequences:
+        """Keeps the start of each row. One with nothing left to train goes."""
+        lengths = rows.ids.lengths
+        if not (is_long := lengths > self.length).any():
+            return rows
+        last_kept = np.minimum(rows.ids.offsets[:-1] + self.length, rows.ids.offsets[1:]) - 1
+        first_lost = np.minimum(last_kept + 1, len(rows.is_trained) - 1)
+        is_inside = is_long & rows.is_trained[last_kept] & rows.is_trained[first_lost]
+        is_inside &= ~np.isin(rows.ids.values[last_kept], turn_ids)  # only a line end is lost
+        cut = rows.taken(np.arange(len(lengths)), np.minimum(lengths, self.length))
+        is_empty = cut.trained_counts() == 0
+        emptied = set(rows.owners[is_empty].tolist())
+        lost = emptied if are_pairs else emptied.difference(rows.owners[~is_empty].tolist())
+        reason = f"no token of an answer is among the first {self.length:,}"
+        self.rejects |= dict.fromkeys(lost, reason)
+        remains = ~np.isin(rows.owners, list(lost))
+        is_kept = remains & ~is_empty
+        self.counts.update(
+            rows_cut=int((is_long & is_kept).sum()),
+            rows_cut_before_stop=int((is_inside & is_kept).sum()),
+            rows_cut_away=int((remains & is_empty).sum()),
+            tokens_cut=int(lengths[remains].sum() - cut.ids.lengths[is_kept].sum()),
+        )
+        return cut.taken(np.flatnonzero(is_kept))
+
+    def drop_turns(
+        self,
+        rows: Sequences,
+        conversations: Mapping[int, Conversation],
+        encoder: ChatEncoder,
+        keeps_the_end: bool,
+    ) -> Sequences:
+        """Keeps as many turns as fit: the first ones or, with `keeps_the_end`, the last ones."""
+        searches = {
+            owner: _Search(conversations[owner], keeps_the_end) for owner in self._too_long(rows)
+        }
+        if not searches:
+            return rows
+        # All searches take a step together, so that the tokenizer gets batches.
+        while tried := {owner: s.next_rows(encoder) for owner, s in searches.items() if s.is_open}:
+            too_long = set(self._too_long(encoder.encode(list(tried.values()), list(tried))))
+            for owner, pieces in tried.items():
+                searches[owner].learn(None if owner in too_long else pieces)
+        best = {owner: search.best for owner, search in searches.items() if search.best}
+        reason = f"even one exchange of the conversation is longer than {self.length:,} tokens"
+        self.rejects |= dict.fromkeys(searches.keys() - best.keys(), reason)
+        shortened = encoder.encode(list(best.values()), list(best))
+        before = rows.ids.lengths[np.isin(rows.owners, list(best))].sum()
+        self.counts.update(
+            records_shortened=len(best), tokens_cut=int(before) - len(shortened.ids.values)
+        )
+        return rows.taken(np.flatnonzero(~np.isin(rows.owners, list(searches)))).joined(shortened)
+
+    def _too_long(self, rows: Sequences) -> list[int]:
+        owners: Array = np.unique(rows.owners[rows.ids.lengths > self.length])
+        return list(owners.tolist())
+
+    def _without(self, rows: Sequences, owners: list[int], reason: str) -> Sequences:
+        self.rejects |= dict.fromkeys(owners, reason)
+        return rows.taken(np.flatnonzero(~np.isin(rows.owners, owners))) if owners else rows
+
+
+class _Search:
+    """Bisects the places at which a conversation can be cut, for the longest part that fits."""
+
+    def __init__(self, conversation: Conversation, keeps_the_end: bool) -> None:
+        self._conversation, messages = conversation, conversation.messages
+        trained = [index for index, message in enumerate(messages) if is_trained(message)]
+        roles = [message["role"] for message in messages]
+        self._opening = messages[:1] if keeps_the_end and roles[0] == SYSTEM else []
+        if keeps_the_end:
+            starts = [
+                index
+                for index in range(trained[-1], -1, -1)
+                if roles[index] == USER and (index == 0 or roles[index - 1] in (ASSISTANT, SYSTEM))
+            ]
+            self._parts = [slice(start, trained[-1] + 1) for start in starts]
+        else:
+            self._parts = [slice(turn + 1) for turn in trained]
+        self._low, self._high = 0, len(self._parts)
+        self.best: list[Pieces] = []
+
+    @property
+    def is_open(self) -> bool:
+        return self._low < self._high
+
+    def next_rows(self, encoder: ChatEncoder) -> list[Pieces]:
+        part = self._conversation.messages[self._parts[(self._low + self._high) // 2]]
+        try:
+            return encoder.render(self._conversation._replace(messages=self._opening + part)).rows
+        except BadRecordError:
+            return []
+
+    def learn(self, fitting: list[Pieces] | None) -> None:
+        middle = (self._low + self._high) // 2
+        if fitting:
+            self._low, self.best = middle + 1, fitting
+        else:
+            self._high = middle

@@ -1,0 +1,87 @@
+"""Finds what a template leaves out of a conversation, by looking for its stand-ins."""
+
+from collections.abc import Iterator, Sequence
+
+from trainshards.core.chunk import total_of
+from trainshards.core.errors import BadRecordError
+from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL
+from trainshards.tasks.chat.spans import Row
+from trainshards.tasks.chat.standins import (
+    ARGUMENT,
+    CALL_NAME,
+    CONTENT,
+    MARK,
+    REASONING,
+    TOOL_NAME,
+    Turn,
+    mark,
+)
+
+SYSTEM_DROPPED, TOOLS_DROPPED = "records_system_dropped", "records_tools_dropped"
+REASONING_DROPPED, TEXT_DROPPED = "records_reasoning_dropped", "records_text_dropped"
+ENDING_DROPPED = "records_ending_dropped"
+# By the name of each count. A loss that would make the rest senseless rejects the record instead.
+NOTICES = {
+    name: f"Warning: the chat template drops {what}. Records that lose it: {total_of(name)}."
+    for name, what in (
+        (SYSTEM_DROPPED, "the system message"),
+        (TOOLS_DROPPED, "the list of tools"),
+        (REASONING_DROPPED, "the reasoning of an answer that is trained"),
+        (TEXT_DROPPED, "the text beside a tool call, or an earlier message"),
+    )
+} | {
+    ENDING_DROPPED: "Messages after the last trained answer were left out, since the template "
+    f"would rewrite that answer. Records that had some: {total_of(ENDING_DROPPED)}."
+}
+
+
+def losses_in(
+    rows: Sequence[Row], turns: Sequence[Turn], trained: Sequence[int], has_tools: bool
+) -> set[str]:
+    """The names of the counts for what rows of stand-ins lack. Raises BadRecordError if vital."""
+    written = [_marks_in(row.text) for row in rows]
+    anywhere, everywhere = set.union(*written), set.intersection(*written)
+    in_spans = _marks_in(" ".join(row.text[slice(*span)] for row in rows for span in row.spans))
+    losses = {ENDING_DROPPED} if rows[-1].messages < len(turns) else set()
+    if has_tools and mark(TOOL_NAME, 0) not in everywhere:
+        losses.add(TOOLS_DROPPED)
+    is_trained = set(trained)
+    for index, turn in enumerate(turns[: rows[-1].messages]):
+        if index in is_trained:
+            losses.update(_lost_from_answer(turn, index, in_spans))
+        elif turn.calls:
+            _require_calls(turn, index, anywhere)
+        elif turn.has_content and mark(CONTENT, index) not in anywhere:
+            if turn.role == TOOL:
+                raise BadRecordError("the chat template drops the results of tools")
+            losses.add(SYSTEM_DROPPED if turn.role == SYSTEM else TEXT_DROPPED)
+    return losses
+
+
+def require_only_answers(rows: Sequence[Row], turns: Sequence[Turn]) -> None:
+    """Raises BadRecordError if anybody else's text lies in a span."""
+    spans = " ".join(row.text[slice(*span)] for row in rows for span in row.spans)
+    for kind, index, _ in MARK.findall(spans):
+        if kind == TOOL_NAME or turns[int(index)].role != ASSISTANT:
+            raise BadRecordError("the chat template mixes other messages into an answer")
+
+
+def _lost_from_answer(turn: Turn, index: int, found: set[str]) -> Iterator[str]:
+    _require_calls(turn, index, found)
+    if turn.has_reasoning and mark(REASONING, index) not in found:
+        yield REASONING_DROPPED
+    if turn.has_content and mark(CONTENT, index) not in found:
+        if not turn.calls:
+            raise BadRecordError("the chat template drops an answer")
+        yield TEXT_DROPPED
+
+
+def _require_calls(turn: Turn, index: int, found: set[str]) -> None:
+    for number in range(turn.calls):
+        if not {mark(CALL_NAME, index, number), mark(ARGUMENT, index, number)} <= found:
+            which = "all but the first tool call of a turn" if number else "tool calls"
+            raise BadRecordError(f"the chat template drops {which}")
+
+
+def _marks_in(text: str) -> set[str]:
+    return {match[0] for match in MARK.finditer(text)}

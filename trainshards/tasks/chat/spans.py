@@ -1,0 +1,118 @@
+"""Finds the text that a template writes for each answer.
+
+An answer is what the conversation with it adds to the conversation before it, when that is rendered
+with the generation prompt. While each rendering continues the last, the answers share a row. Where
+the template rewrites history a new row starts, so that a model trains on what it will see in use.
+"""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import NamedTuple
+
+from trainshards.core.errors import BadRecordError
+from trainshards.tasks.chat.habits import Habits
+from trainshards.tasks.chat.messages import Message
+from trainshards.tasks.chat.roles import ASSISTANT
+from trainshards.tasks.chat.template import Template, TemplateError
+from trainshards.tasks.chat.tools import Tool
+
+_MOST_MESSAGES_RENDERED = 2**19
+_MOST_CHARACTERS = 2**25
+TOO_MANY_ROWS = (
+    "the template rewrites earlier turns, so each answer needs a row with all before it, and this "
+    "conversation is too long for that; cut it into several, or use `train_on=last`"
+)
+
+Span = tuple[int, int]
+
+
+class Row(NamedTuple):
+    """`text` renders so many of the first `messages`, and its `spans` are trained."""
+
+    messages: int
+    text: str
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class SpanFinder:
+    """For one conversation. Raises TemplateError where the template does."""
+
+    template: Template
+    habits: Habits
+    messages: Sequence[Message]
+    tools: list[Tool]
+
+    def rows(self, turns: Sequence[int]) -> list[Row]:
+        """`turns` are the places of the answers to train. Spans leave out what closes a row."""
+        whole = Row(len(self.messages), self._render(self.messages), [])
+        if len(turns) > 2:
+            with suppress(TemplateError):
+                if spans := self._spans_by_windows(whole.text):
+                    return [whole._replace(spans=[spans[turn] for turn in turns])]
+        return self.rows_by_prefixes(turns, whole)
+
+    def rows_by_prefixes(self, turns: Sequence[int], whole: Row) -> list[Row]:
+        """By the definition, which takes the square of the conversation's length."""
+        if sum(turns) > _MOST_MESSAGES_RENDERED:
+            raise BadRecordError(TOO_MANY_ROWS)
+        rows: list[Row] = []
+        for turn in turns:
+            text, span = self._answer(self.messages[: turn + 1])
+            earlier = rows.pop().spans if rows and self._continues(text, rows[-1]) else []
+            rows.append(Row(turn + 1, text, [*earlier, span]))
+            require_small_enough([row.text for row in rows])
+        if self._continues(whole.text, rows[-1]):
+            rows[-1] = whole._replace(spans=rows[-1].spans)
+        return rows
+
+    def _spans_by_windows(self, whole: str) -> dict[int, Span] | None:
+        """In linear time, for a template that keeps history. None if it turns out not to.
+
+        Each answer is rendered after only the opening and the answer before it. What it adds there
+        must be what comes next in the whole.
+        """
+        messages = self.messages
+        answers = [index for index, message in enumerate(messages) if message["role"] == ASSISTANT]
+        opening, spans, done = messages[: answers[0]], dict[int, Span](), 0
+        for previous, turn in itertools.pairwise([answers[0], *answers]):
+            known = self._body(self._render([*opening, messages[previous]])) if spans else ""
+            text, (start, stop) = self._answer([*opening, *messages[previous : turn + 1]])
+            added = text[len(known) : stop]
+            if not (text.startswith(known) and whole.startswith(added, done)):
+                return None
+            spans[turn] = (done + start - len(known), done := done + len(added))
+        return spans
+
+    def _answer(self, messages: Sequence[Message]) -> tuple[str, Span]:
+        """The text of messages that end with an answer, and where that answer lies in it."""
+        text, before = self._render(messages), messages[:-1]
+        stop = len(self._body(text))
+        prompt = self._render(before, prompts=True) if before else ""
+        if before and text.startswith(prompt):
+            return text, (len(prompt), stop)
+        # Two other answers show where the template's own words end, whatever this one starts with.
+        others = (self._render([*before, {"role": ASSISTANT, "content": one}]) for one in "AB")
+        header = commonprefix([text, *others])
+        if before and header.startswith(asked := self._body(self._render(before))):
+            # The generation prompt opens a thought, which the finished turn writes otherwise.
+            return text, (max(len(asked), len(commonprefix([header, prompt]))), stop)
+        return text, (len(header), stop)
+
+    def _render(self, messages: Sequence[Message], prompts: bool = False) -> str:
+        return self.template.render(messages, self.tools, prompts)
+
+    def _body(self, text: str) -> str:
+        return text.removesuffix(self.habits.closing)
+
+    def _continues(self, text: str, row: Row) -> bool:
+        return text.startswith(self._body(row.text))
+
+
+def require_small_enough(texts: Sequence[str]) -> None:
+    """Raises BadRecordError if one conversation's rows would fill the memory."""
+    if sum(map(len, texts)) > _MOST_CHARACTERS:
+        raise BadRecordError(TOO_MANY_ROWS)

@@ -1,0 +1,97 @@
+"""A chat template, with all that decides what it writes."""
+
+import datetime
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainshards.core.errors import BadRecordError, JobError
+from trainshards.storage.locations import PathLike, locate
+from trainshards.tasks.chat.messages import Message
+from trainshards.tasks.chat.options import TemplateOptions
+from trainshards.tasks.chat.tools import Tool
+from trainshards.tokenizer.saved import SavedTokenizer
+
+TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+_LONGEST_MESSAGE = 200
+
+
+class TemplateError(BadRecordError):
+    """The template raised, or failed, on a conversation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Template(TemplateOptions):
+    """A template's text, and all else that it may read but the conversation.
+
+    Attributes:
+        tool_source: The text for conversations with tools, where the tokenizer has one apart.
+        special_tokens: Such as `bos_token`, by name.
+        template_digest: Stands for those texts in the fingerprint.
+    """
+
+    source: str = field(compare=False, repr=False)
+    tool_source: str | None = field(compare=False, repr=False)
+    special_tokens: Mapping[str, str] = field(compare=False)
+    template_digest: str
+
+    @classmethod
+    def of(cls, tokenizer: SavedTokenizer, options: TemplateOptions) -> "Template":
+        """Raises JobError if the tokenizer has none."""
+        source, tool_source = map(tokenizer.text_of, (TEMPLATE_FILE, TOOL_TEMPLATE_FILE))
+        if not source:
+            raise JobError(
+                "The tokenizer has no chat template.\nTake that of the model's instruction-tuned "
+                "version, or give `chat_template` a Jinja file."
+            )
+        config = json.loads(tokenizer.text_of("tokenizer_config.json") or "{}")
+        tokens = {n: v for n, v in config.items() if n.endswith("_token") and isinstance(v, str)}
+        digest = hashlib.sha256(json.dumps([source, tool_source, tokens], sort_keys=True).encode())
+        return cls(
+            template_arguments=json.dumps(options.variables, sort_keys=True),
+            date=options.date,
+            source=source,
+            tool_source=tool_source,
+            special_tokens=tokens,
+            template_digest=digest.hexdigest()[:32],
+        )
+
+    def render(self, messages: Sequence[Message], tools: list[Tool], prompts: bool = False) -> str:
+        """With `prompts`, the generation prompt follows. Raises TemplateError."""
+        render = _compiled(self, bool(tools))
+        own = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompts}
+        try:
+            return render(own)
+        except Exception as error:
+            reason = str(error).partition("\n")[0][:_LONGEST_MESSAGE] or type(error).__name__
+            raise TemplateError(f"the chat template refuses it: {reason}") from None
+
+
+def with_template(tokenizer: SavedTokenizer, path: PathLike) -> SavedTokenizer:
+    """A copy with the template in this file, so that the saved tokenizer suits the rows."""
+    if not (file := locate(path)).is_file():
+        raise JobError(
+            f"`chat_template` must be a Jinja file, and there is no file {str(path)[:200]}."
+        )
+    try:
+        source = file.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise JobError(f"{file} is not UTF-8. Save the template as that.") from None
+    if file.name.endswith(".json") or not source.strip():
+        raise JobError(f"{file} must hold the Jinja text of a template, and nothing around it.")
+    return tokenizer.with_files({TEMPLATE_FILE: source, TOOL_TEMPLATE_FILE: None})
+
+
+@functools.cache
+def _compiled(template: Template, for_tools: bool) -> Callable[[dict[str, Any]], str]:
+    from trainshards.tasks.chat import sandbox  # reading shards does not need Jinja
+
+    return sandbox.compiled(
+        (for_tools and template.tool_source) or template.source,
+        {"documents": None, **template.special_tokens, **template.variables},
+        datetime.datetime.fromisoformat(template.date),
+    )

@@ -1,0 +1,63 @@
+"""Tools and their calls, in the form that OpenAI's API gives them."""
+
+import json
+from typing import Any
+
+from trainshards.core.errors import BadRecordError
+from trainshards.inputs.records.parser import as_text
+
+Tool = dict[str, Any]
+Call = dict[str, Any]
+
+
+def tools_from(value: Any) -> list[Tool]:
+    """Takes a list or one tool, as it is or as JSON. A bare function is wrapped."""
+    tools = [_parsed(tool, "a tool") for tool in _listed(value, "'tools'")]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRecordError("a tool is not a JSON object")
+    return [{"type": "function", "function": tool} if _is_bare(tool) else tool for tool in tools]
+
+
+def _is_bare(tool: Tool) -> bool:
+    return "name" in tool and "type" not in tool
+
+
+def calls_from(value: Any) -> list[Call]:
+    """Likewise for calls. Their arguments become the text of a JSON object."""
+    return [_call(_parsed(call, "a tool call")) for call in _listed(value, "a tool call")]
+
+
+def _call(call: Any) -> Call:
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and function.get("name")):
+        raise BadRecordError("a tool call has no name")
+    given = (function.get(name) for name in ("arguments", "parameters", "input"))
+    arguments: Any = next((one for one in given if one not in (None, "")), {})
+    if not isinstance(_parsed(arguments, "the arguments of a tool call"), dict):
+        raise BadRecordError("the arguments of a tool call are not a JSON object")
+    text = arguments if isinstance(arguments, str) else as_json(arguments)
+    made = {"name": as_text(function["name"], "name"), "arguments": text}
+    own_id = {"id": call["id"]} if call.get("id") else {}
+    return {**own_id, "type": "function", "function": made}
+
+
+def as_json(value: Any) -> str:
+    """With text as it is, and numbers of any size. Raises BadRecordError for other types."""
+    try:
+        return as_text(json.dumps(value, ensure_ascii=False), "tools")
+    except (TypeError, RecursionError):
+        raise BadRecordError("a tool or a call holds a value that JSON cannot") from None
+
+
+def _listed(value: Any, what: str) -> list[Any]:
+    if not value or (isinstance(value, str) and value.isspace()):
+        return []
+    parsed = _parsed(value, what)
+    return parsed if isinstance(parsed, list) else [] if parsed is None else [parsed]
+
+
+def _parsed(value: Any, what: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise BadRecordError(f"the JSON of {what} is broken") from None

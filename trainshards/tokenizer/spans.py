@@ -1,0 +1,163 @@
+"""Tokenizes a text as a whole, and tells which tokens touch some of its pieces."""
+
+import functools
+import itertools
+import json
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of
+from trainshards.tokenizer.encoder import Encoder
+
+# Letters and digits pass any escaping unchanged.
+_ALIAS = "Kq4vX9w{}w9Xv4qK"
+_ALIAS_START = _ALIAS.partition("{")[0]
+
+
+class Marked(NamedTuple):
+    """Ids, and for each of them whether it touches a chosen piece."""
+
+    ids: Ragged
+    is_chosen: Array
+
+
+class SpanEncoder:
+    """Takes special tokens in a text for those tokens, unless `hide` has kept them as text.
+
+    Args:
+        definition: The content of tokenizer.json.
+        also_guarded: Added tokens that are not special, and that `hide` is to keep as text too.
+    """
+
+    def __init__(self, definition: str, also_guarded: Collection[str] = ()) -> None:
+        self._content = json.loads(definition) | {"post_processor": None}  # it may trim offsets
+        self.encoder = Encoder(json.dumps(self._content), finds_special=True)
+        self._added = self._content["added_tokens"]
+        guarded = [
+            t["content"] for t in self._added if t["special"] or t["content"] in also_guarded
+        ]
+        self._aliases = {
+            token: _ALIAS.format(n) for n, token in enumerate(guarded) if token.strip()
+        }
+        self._swaps = self._aliases | {alias: token for token, alias in self._aliases.items()}
+        self._guarded, self._swapped = _any_of(self._aliases), _any_of(self._swaps)
+        self._byte_lengths = self._token_lengths()
+        self._content["model"] = None  # the bulk of it
+
+    @property
+    def pattern(self) -> str:
+        """Matches what `hide` changes, in Python and in RE2."""
+        return self._guarded.pattern
+
+    def hide(self, text: str, but: Collection[str] = ()) -> str:
+        """Puts an alias for each guarded token, which `encode` turns back into plain text."""
+        return self._guarded.sub(lambda m: m[0] if m[0] in but else self._aliases[m[0]], text)
+
+    def encode(self, rows: Sequence[Sequence[str]], backend: str) -> tuple[Marked, list[str]]:
+        """Each row is a text in an odd number of pieces, of which every second is chosen."""
+        texts = list(map("".join, rows))
+        is_quick = np.array(list(map(self._has_known_offsets, texts)), bool)
+        quick = np.flatnonzero(is_quick)
+        found, notices = self._by_lengths(
+            [rows[n] for n in quick], [texts[n] for n in quick], backend
+        )
+        is_quick[quick] = found[1]
+        if is_quick.all():
+            return found[0], notices
+        ids, flags = found[0].ids, Ragged(found[0].is_chosen, found[0].ids.offsets)
+        views = zip(*(one.views(list(range(len(quick)))) for one in (ids, flags)), strict=True)
+        parts = dict(zip(quick.tolist(), views, strict=True))
+        parts |= {n: self._by_offsets(rows[n]) for n in np.flatnonzero(~is_quick).tolist()}
+        ids, flags = (Ragged.from_rows([parts[n][k] for n in range(len(rows))]) for k in (0, 1))
+        return Marked(Ragged(narrowed(ids.values), ids.offsets), flags.values), notices
+
+    def _token_lengths(self) -> Array | None:
+        """In bytes, if the tokens of a text spell it out byte for byte."""
+        normalizer = self._content["normalizer"] or {}
+        is_changed = (
+            normalizer.get("type") not in (None, "NFC") and normalizer.get("normalizers") != []
+        )
+        strips = any(token["lstrip"] or token["rstrip"] for token in self._added)
+        if not self.encoder.is_byte_level or is_changed or strips:
+            return None
+        sizes = {id: len(token) for token, id in self._content["model"]["vocab"].items()}
+        sizes |= {token["id"]: len(token["content"].encode()) for token in self._added}
+        lengths = np.zeros(max(sizes) + 1, np.int32)
+        lengths[list(sizes)] = list(sizes.values())
+        return lengths
+
+    def _has_known_offsets(self, text: str) -> bool:
+        if self._byte_lengths is None or _ALIAS_START in text:
+            return False
+        return not self._content["normalizer"] or unicodedata.is_normalized("NFC", text)
+
+    def _by_lengths(
+        self, rows: Sequence[Sequence[str]], texts: list[str], backend: str
+    ) -> tuple[tuple[Marked, Array], list[str]]:
+        """Offsets from the tokens' lengths. Also flags the rows in which those add up."""
+        if self._byte_lengths is None or not rows:
+            return (Marked(Ragged.from_rows([]), np.zeros(0, bool)), np.zeros(0, bool)), []
+        ids, notices = self.encoder.encode(texts, backend=backend)
+        token_bounds = offsets_of(self._byte_lengths[ids.values])
+        pieces = pa.array(itertools.chain.from_iterable(rows), pa.large_string())
+        piece_bounds = Ragged.from_arrow(pieces).offsets
+        firsts = offsets_of(list(map(len, rows)))
+        adds_up = np.diff(token_bounds[ids.offsets]) == np.diff(piece_bounds[firsts])
+        # A row that does not add up must not move those after it.
+        owners = np.repeat(np.arange(len(rows)), np.diff(firsts))
+        shifts = (token_bounds[ids.offsets] - piece_bounds[firsts])[owners]
+        is_chosen = ((np.arange(len(owners)) - firsts[owners]) % 2 == 1) & adds_up[owners]
+        starts, stops = (
+            (bounds + shifts)[is_chosen] for bounds in (piece_bounds[:-1], piece_bounds[1:])
+        )
+        flags = _touching(token_bounds[:-1], token_bounds[1:], starts, stops)
+        return (Marked(ids, flags), adds_up), notices
+
+    def _by_offsets(self, pieces: Sequence[str]) -> tuple[Array, Array]:
+        if any(_ALIAS_START in piece for piece in pieces):
+            # The template's tokens take the aliases, and the user's text its own spelling again.
+            pieces = [self._swapped.sub(lambda m: self._swaps[m[0]], piece) for piece in pieces]
+            encoder, originals = self._with_aliases
+            encoding = encoder.encode_one("".join(pieces))
+            ids = [originals.get(id, id) for id in encoding.ids]
+        else:
+            encoding = self.encoder.encode_one("".join(pieces))
+            ids = encoding.ids
+        offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64)
+        bounds = offsets_of(list(map(len, pieces)))
+        flags = _touching(offsets[::2], offsets[1::2], bounds[1:-1:2], bounds[2::2])
+        return np.array(ids, np.int32), flags
+
+    @functools.cached_property
+    def _with_aliases(self) -> tuple[Encoder, dict[int, int]]:
+        """One that finds the guarded tokens only by their aliases, and the id for each alias's."""
+        content = json.loads(self.encoder.reference.to_str())
+        guarded = [token for token in content["added_tokens"] if token["content"] in self._aliases]
+        first_id = max(self.encoder.reference.get_vocab().values()) + 1
+        for number, token in enumerate(guarded):
+            alias = {"id": first_id + number, "content": self._aliases[token["content"]]}
+            content["added_tokens"].append(token | alias | {"special": False})
+            token["special"] = True
+        encoder = Encoder(json.dumps(content))
+        alias_ids = (encoder.reference.token_to_id(self._aliases[t["content"]]) for t in guarded)
+        return encoder, dict(zip(alias_ids, (token["id"] for token in guarded), strict=True))
+
+
+def _touching(token_starts: Array, token_stops: Array, starts: Array, stops: Array) -> Array:
+    """Flags the tokens that overlap one of the ranges. Both are in order."""
+    is_filled = stops > starts
+    firsts = np.searchsorted(token_stops, starts[is_filled], side="right")
+    ends = np.searchsorted(token_starts, stops[is_filled], side="left")
+    bounds = np.maximum.accumulate(np.column_stack([firsts, ends]).ravel())
+    runs = np.diff(bounds, prepend=0, append=len(token_starts))
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+
+
+def _any_of(tokens: Collection[Any]) -> re.Pattern[str]:
+    by_length = sorted(tokens, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, by_length)) or r"[^\s\S]")
