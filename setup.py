@@ -12,7 +12,7 @@ BEAM = "apache-beam{}>=2.78.0,<2.79"
 setup(
     name="beam-jobs",
     version=runpy.run_path("trainshards/version.py")["__version__"],
-    description="Apache Beam jobs that turn text, code, LMDB and TFRecord into training shards",
+    description="Apache Beam jobs that turn text, code, chats, LMDB and TFRecord into shards",
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["beam_jobs*", "transforms*", "trainshards*"]),

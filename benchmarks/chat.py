@@ -59,7 +59,7 @@ def job_on(source: Path, template: str, *flags: object) -> list[object]:
     )
 
 
-def sequences_in(batches: Iterable[pa.RecordBatch]) -> Counter[bytes]:
+def sequences_in(batches: Iterable[pa.RecordBatch], trains_header: bool = False) -> Counter[bytes]:
     """A digest of each conversation's ids and labels, whichever row it was packed into."""
     found: Counter[bytes] = Counter()
     for batch in batches:
@@ -67,6 +67,8 @@ def sequences_in(batches: Iterable[pa.RecordBatch]) -> Counter[bytes]:
             batch[name].flatten().to_numpy().astype(np.int32)
             for name in ("input_ids", "labels", "seq_lengths")
         )
+        if trains_header:  # TRL's marks for this template take in the line end before an answer
+            labels[1:][labels[:-1] == -100] = -100
         for part in np.split(np.column_stack([ids, labels]), np.cumsum(lengths)[:-1]):
             found[hashlib.md5(part.tobytes()).digest()] += 1
     return found
@@ -88,10 +90,15 @@ def run(bench: Bench) -> None:
     )
     bench.race(f"{count:,} conversations, {data(count).stat().st_size / 1e6:.0f} MB", job, trl)
     their_files = (trl.output / "files").read_text().splitlines()
-    theirs = sequences_in(batch for path in their_files for batch in pa.ipc.open_stream(path))
+    theirs = sequences_in(
+        (b for path in their_files for b in pa.ipc.open_stream(path)), trains_header=True
+    )
     our_files = map(pq.ParquetFile, job.output.glob("train/*"))
     own = sequences_in(batch for file in our_files for batch in file.iter_batches(256))
-    agree("TRL gives the same ids and labels", own == theirs and own.total() == count)
+    agree(
+        "TRL gives the same ids and, but for a header's line end, labels",
+        own == theirs and own.total() == count,
+    )
 
     bench.race(
         "Memory at five times the input",

@@ -6,17 +6,19 @@ import json
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of
+from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of, ranks_within
 from trainshards.tokenizer.encoder import Encoder
 
 # Letters and digits pass any escaping unchanged.
 _ALIAS = "Kq4vX9w{}w9Xv4qK"
 _ALIAS_START = _ALIAS.partition("{")[0]
+_NFC = "NFC()"
+_MILD_NORMALIZERS = ("None", "Sequence(normalizers=[])", _NFC)
 
 
 class Marked(NamedTuple):
@@ -35,19 +37,17 @@ class SpanEncoder:
     """
 
     def __init__(self, definition: str, also_guarded: Collection[str] = ()) -> None:
-        self._content = json.loads(definition) | {"post_processor": None}  # it may trim offsets
-        self.encoder = Encoder(json.dumps(self._content), finds_special=True)
-        self._added = self._content["added_tokens"]
+        self.encoder = Encoder(definition, finds_special=True)
+        self.encoder.reference.post_processor = None  # it may trim offsets
+        self._added = self.encoder.reference.get_added_tokens_decoder()
         guarded = [
-            t["content"] for t in self._added if t["special"] or t["content"] in also_guarded
+            t.content for t in self._added.values() if t.special or t.content in also_guarded
         ]
-        self._aliases = {
-            token: _ALIAS.format(n) for n, token in enumerate(guarded) if token.strip()
-        }
+        self._aliases = {one: _ALIAS.format(n) for n, one in enumerate(guarded) if one.strip()}
         self._swaps = self._aliases | {alias: token for token, alias in self._aliases.items()}
         self._guarded, self._swapped = _any_of(self._aliases), _any_of(self._swaps)
+        self._normalizer = repr(self.encoder.reference.normalizer)
         self._byte_lengths = self._token_lengths()
-        self._content["model"] = None  # the bulk of it
 
     @property
     def pattern(self) -> str:
@@ -61,62 +61,52 @@ class SpanEncoder:
     def encode(self, rows: Sequence[Sequence[str]], backend: str) -> tuple[Marked, list[str]]:
         """Each row is a text in an odd number of pieces, of which every second is chosen."""
         texts = list(map("".join, rows))
-        is_quick = np.array(list(map(self._has_known_offsets, texts)), bool)
-        quick = np.flatnonzero(is_quick)
-        found, notices = self._by_lengths(
-            [rows[n] for n in quick], [texts[n] for n in quick], backend
-        )
-        is_quick[quick] = found[1]
-        if is_quick.all():
-            return found[0], notices
-        ids, flags = found[0].ids, Ragged(found[0].is_chosen, found[0].ids.offsets)
-        views = zip(*(one.views(list(range(len(quick)))) for one in (ids, flags)), strict=True)
-        parts = dict(zip(quick.tolist(), views, strict=True))
-        parts |= {n: self._by_offsets(rows[n]) for n in np.flatnonzero(~is_quick).tolist()}
-        ids, flags = (Ragged.from_rows([parts[n][k] for n in range(len(rows))]) for k in (0, 1))
-        return Marked(Ragged(narrowed(ids.values), ids.offsets), flags.values), notices
+        quick = [row for row, text in enumerate(texts) if self._is_spelled_out(text)]
+        found: dict[int, tuple[Array, Array]] = {}
+        notices: list[str] = []
+        if quick:
+            ids, notices = self.encoder.encode([texts[row] for row in quick], backend=backend)
+            flags, adds_up = self._by_lengths(ids, [rows[row] for row in quick])
+            if len(quick) == len(rows) and adds_up.all():
+                return Marked(ids, flags), notices
+            sound = np.flatnonzero(adds_up).tolist()
+            views = ids.views(sound), Ragged(flags, ids.offsets).views(sound)
+            found = {quick[n]: (one, other) for n, one, other in zip(sound, *views, strict=True)}
+        each = [found.get(row) or self._by_offsets(pieces) for row, pieces in enumerate(rows)]
+        values, offsets = Ragged.from_rows([ids for ids, _ in each])
+        flags = Ragged.from_rows([flags for _, flags in each]).values.astype(bool, copy=False)
+        return Marked(Ragged(narrowed(values), offsets), flags), notices
 
     def _token_lengths(self) -> Array | None:
         """In bytes, if the tokens of a text spell it out byte for byte."""
-        normalizer = self._content["normalizer"] or {}
-        is_changed = (
-            normalizer.get("type") not in (None, "NFC") and normalizer.get("normalizers") != []
-        )
-        strips = any(token["lstrip"] or token["rstrip"] for token in self._added)
-        if not self.encoder.is_byte_level or is_changed or strips:
+        strips = any(token.lstrip or token.rstrip for token in self._added.values())
+        if not self.encoder.is_byte_level or strips or self._normalizer not in _MILD_NORMALIZERS:
             return None
-        sizes = {id: len(token) for token, id in self._content["model"]["vocab"].items()}
-        sizes |= {token["id"]: len(token["content"].encode()) for token in self._added}
+        sizes = {id: len(token) for token, id in self.encoder.reference.get_vocab().items()}
+        sizes |= {id: len(token.content.encode()) for id, token in self._added.items()}
         lengths = np.zeros(max(sizes) + 1, np.int32)
         lengths[list(sizes)] = list(sizes.values())
         return lengths
 
-    def _has_known_offsets(self, text: str) -> bool:
+    def _is_spelled_out(self, text: str) -> bool:
         if self._byte_lengths is None or _ALIAS_START in text:
             return False
-        return not self._content["normalizer"] or unicodedata.is_normalized("NFC", text)
+        return self._normalizer != _NFC or unicodedata.is_normalized("NFC", text)
 
-    def _by_lengths(
-        self, rows: Sequence[Sequence[str]], texts: list[str], backend: str
-    ) -> tuple[tuple[Marked, Array], list[str]]:
-        """Offsets from the tokens' lengths. Also flags the rows in which those add up."""
-        if self._byte_lengths is None or not rows:
-            return (Marked(Ragged.from_rows([]), np.zeros(0, bool)), np.zeros(0, bool)), []
-        ids, notices = self.encoder.encode(texts, backend=backend)
+    def _by_lengths(self, ids: Ragged, rows: Sequence[Sequence[str]]) -> tuple[Array, Array]:
+        """Flags the tokens by their lengths, and the rows in which those add up to the text's."""
+        assert self._byte_lengths is not None
         token_bounds = offsets_of(self._byte_lengths[ids.values])
         pieces = pa.array(itertools.chain.from_iterable(rows), pa.large_string())
         piece_bounds = Ragged.from_arrow(pieces).offsets
-        firsts = offsets_of(list(map(len, rows)))
-        adds_up = np.diff(token_bounds[ids.offsets]) == np.diff(piece_bounds[firsts])
+        counts = np.array(list(map(len, rows)))
         # A row that does not add up must not move those after it.
-        owners = np.repeat(np.arange(len(rows)), np.diff(firsts))
-        shifts = (token_bounds[ids.offsets] - piece_bounds[firsts])[owners]
-        is_chosen = ((np.arange(len(owners)) - firsts[owners]) % 2 == 1) & adds_up[owners]
-        starts, stops = (
-            (bounds + shifts)[is_chosen] for bounds in (piece_bounds[:-1], piece_bounds[1:])
-        )
-        flags = _touching(token_bounds[:-1], token_bounds[1:], starts, stops)
-        return (Marked(ids, flags), adds_up), notices
+        shifts = token_bounds[ids.offsets] - piece_bounds[offsets_of(counts)]
+        adds_up = np.diff(shifts) == 0
+        owners, ranks = ranks_within(counts)
+        chosen = np.flatnonzero((ranks % 2 == 1) & adds_up[owners])
+        starts, stops = (piece_bounds[n] + shifts[owners[chosen]] for n in (chosen, chosen + 1))
+        return _touching(token_bounds[:-1], token_bounds[1:], starts, stops), adds_up
 
     def _by_offsets(self, pieces: Sequence[str]) -> tuple[Array, Array]:
         if any(_ALIAS_START in piece for piece in pieces):
@@ -158,6 +148,6 @@ def _touching(token_starts: Array, token_stops: Array, starts: Array, stops: Arr
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs)
 
 
-def _any_of(tokens: Collection[Any]) -> re.Pattern[str]:
+def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
     by_length = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, by_length)) or r"[^\s\S]")

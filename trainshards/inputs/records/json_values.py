@@ -46,7 +46,9 @@ def _may_be_rounded(value: Any, data: bytes) -> bool:
         if type(field) is not str and (
             type(field) is list or (type(field) is float and abs(field) >= 2**63)
         ):
-            return _LONG_INTEGER in data.translate(_DIGITS_AS_ZEROS)
+            digits = data.translate(_DIGITS_AS_ZEROS)
+            # Without the space, the search skips through text many times faster.
+            return _LONG_INTEGER[1:] in digits and _LONG_INTEGER in digits
     return False
 
 

@@ -39,7 +39,12 @@ def messages_from(values: Sequence[Any]) -> list[Message]:
     require_few_enough(len(values))
     messages: list[Message] = []
     for value in values:
-        if _is_plain(value):
+        if (
+            type(value) is dict
+            and len(value) == 2
+            and value.get("role") in _PLAIN_ROLES
+            and type(value.get("content")) is str
+        ):  # as most are
             messages.append(value)
         elif (message := _message(value))["role"] != CALL:
             messages.append(message)
@@ -49,16 +54,6 @@ def messages_from(values: Sequence[Any]) -> list[Message]:
         else:
             messages.append(message | {"role": ASSISTANT})
     return messages
-
-
-def _is_plain(value: Any) -> bool:
-    """Most messages are, and need no work."""
-    return (
-        type(value) is dict
-        and len(value) == 2
-        and value.get("role") in _PLAIN_ROLES
-        and type(value.get("content")) is str
-    )
 
 
 def _message(value: Any) -> Message:

@@ -8,12 +8,16 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.exceptions
 import jinja2.ext
+import jinja2.runtime
 import jinja2.sandbox
 import jinja2.utils
 
 from trainshards.core.errors import JobError
 
 Render = Callable[[dict[str, Any]], str]
+
+_OF_A_DICT = frozenset(dir(dict))
+_OF_A_LOOP = frozenset(("first", "last", "index", "index0"))
 
 
 def compiled(source: str, variables: Mapping[str, Any], today: datetime.datetime) -> Render:
@@ -35,7 +39,7 @@ def compiled(source: str, variables: Mapping[str, Any], today: datetime.datetime
         raise JobError(
             f"The chat template is not valid Jinja. In line {error.lineno}: {error.message}"
         ) from None
-    known = {**environment.globals, **functions, **variables}
+    known, template.globals = {**environment.globals, **functions, **variables}, {}
 
     def render(own: dict[str, Any]) -> str:
         # `Template.render` merges the globals in anew, which takes as long as a short template.
@@ -46,9 +50,12 @@ def compiled(source: str, variables: Mapping[str, Any], today: datetime.datetime
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Finds `message.role` without first failing on it as an attribute."""
-        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
-            return obj[attribute]
+        """Gives what the sandbox would for `message.role` and `loop.last`, only sooner."""
+        kind = type(obj)
+        if kind is dict and attribute not in _OF_A_DICT:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is jinja2.runtime.LoopContext and attribute in _OF_A_LOOP:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
