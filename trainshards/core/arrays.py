@@ -118,6 +118,8 @@ def is_list(kind: pa.DataType) -> bool:
 def holds_null(column: pa.ChunkedArray) -> Array:
     """Flags the rows that are null, or are lists with a null."""
     array = contiguous(column)
+    if not (array.null_count or (is_list(array.type) and array.values.null_count)):
+        return np.zeros(len(array), bool)
     flags = array.is_null().to_numpy(zero_copy_only=False, writable=True)
     if is_list(array.type) and (elements := array.flatten()).null_count:
         owners = np.repeat(np.arange(len(array)), pc.list_value_length(array).fill_null(0))

@@ -7,7 +7,7 @@ speed. The type that readers see rides along as metadata of the Arrow field, and
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -59,8 +59,8 @@ class Column:
         """As its metadata declares it, or else as its Arrow type shows."""
         metadata = field.metadata or {}
         if b"dtype" in metadata and b"shape" in metadata:
-            dtype, shape = metadata[b"dtype"].decode(), tuple(json.loads(metadata[b"shape"]))
-            return cls(field.name, dtype, shape, *json.loads(metadata.get(b"meaning", "[]")))
+            shape, meaning = _parsed(metadata[b"shape"]), _parsed(metadata.get(b"meaning", b"[]"))
+            return cls(field.name, metadata[b"dtype"].decode(), shape, *meaning)
         element = field.type.value_type if is_list(field.type) else field.type
         if (dtype := _dtype_name(element)) is None:
             raise JobError(
@@ -221,6 +221,12 @@ def _common_type(kinds: list[pa.DataType], column: Column) -> pa.DataType:
     if column.is_integer and names.isdisjoint({"uint64", UNKNOWN}):
         return replace(column, dtype=np.result_type(*names).name).arrow_type
     return column.arrow_type
+
+
+@lru_cache(1024)
+def _parsed(array: bytes) -> tuple[Any, ...]:
+    """Every step reads the declarations of every chunk."""
+    return tuple(json.loads(array))
 
 
 def _dtype_name(element: pa.DataType) -> str | None:

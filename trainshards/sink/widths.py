@@ -28,6 +28,14 @@ def widths_in(chunk: Chunk, profile: Profile) -> tuple[Width, ...]:
     entries = [one for one in profile.by_column if one.column.shape and one.column.is_number]
     if not entries:
         return ()
+    if len(chunk.places.origins) == 1:  # as is usual, and then the profile says it all
+        path = chunk.places.origins[0].path
+        return tuple(
+            Width(one.column.name, one.longest, path, profile.rows)
+            if one.shortest == one.longest
+            else Width(one.column.name, _VARIES)
+            for one in entries
+        )
     origins, first_rows, places, rows = np.unique(
         chunk.places.origin_ids, return_index=True, return_inverse=True, return_counts=True
     )
