@@ -31,6 +31,18 @@ _FULL = "{% if m.reasoning_content %}" + _THOUGHT + "{% endif %}{{ m.content }}"
 TEMPLATES = {
     "full": _chatml(_FULL.replace("ARGUMENTS", "c.function.arguments | tojson"), _TOOLS),
     "arguments_as_text": _chatml(_FULL.replace("ARGUMENTS", "c.function.arguments"), _TOOLS),
+    "calls_without_text": _chatml(
+        "{% if m.content is none %}"
+        + _CALLS.replace("ARGUMENTS", "c.function.arguments | tojson")
+        + "{% else %}{{ m.content }}{% endif %}",
+        _TOOLS,
+    ),
+    "first_call_differs": _chatml(
+        "{% if m.tool_calls %}{{ ns.word }}{% set ns.word = 'Again' %}{% endif %}"
+        + _FULL.replace("ARGUMENTS", "c.function.arguments | tojson"),
+        "{% set ns = namespace(word='First') %}",
+    ),
+    "no_cue": _chatml("{{ m.content }}", after=""),
     "plain": _chatml("{{ m.content }}"),
     "trims": _chatml("{{ m.content | trim }}", "{{ bos_token }}"),
     "rewrites": _chatml(

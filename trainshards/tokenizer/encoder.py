@@ -272,7 +272,8 @@ class Encoder:
     @functools.cached_property
     def _passes_awkward_strings(self) -> bool:
         texts = [*_AWKWARD, *(f"a {token} b{token}" for token in list(self._special.values())[:20])]
-        return self._agree(texts, False) and self._agree(texts, True)
+        adds_tokens = self.reference.post_processor is not None
+        return self._agree(texts, False) and (not adds_tokens or self._agree(texts, True))
 
     def _agree(self, texts: Sequence[str], add_special_tokens: bool) -> bool:
         try:

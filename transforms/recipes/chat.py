@@ -16,7 +16,7 @@ from trainshards.tasks.chat.layout import ANY_TRAINER, ChatLayout
 from trainshards.tasks.chat.options import LengthOptions, MaskOptions, TemplateOptions
 from trainshards.tasks.chat.parser import ChatParser
 from trainshards.tasks.chat.report import report_on, require_system
-from trainshards.tasks.chat.template import Template, with_template
+from trainshards.tasks.chat.template import ChatTemplate, with_template
 from trainshards.tasks.chat.vocabulary import added_tokens, pad_id_for
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from transforms.base import Read, Step, StepNode, sources_of
@@ -99,7 +99,7 @@ class TokenizeChat(Step):
         self.tokenizer = resolved(tokenizer)
         if chat_template is not None:
             self.tokenizer = with_template(self.tokenizer, chat_template)
-        template = Template.of(self.tokenizer, options)
+        template = ChatTemplate.of(self.tokenizer, options)
         self.notices = report_on(template, added_tokens(self.tokenizer))
         self.recorded = {"date": date, "max_length": max_length, "train_on": train_on}
         super().__init__(ChatEncoding(self.tokenizer, template, masks, limits, backend))

@@ -7,7 +7,7 @@ from beam_jobs.cli.console import plural, step_summary
 
 Description = dict[str, Any]
 LEGEND = {
-    "masked": "no loss, or cannot be the answer",
+    "masked": "not trained (in SQuAD: cannot be the answer)",
     "answer": "the answer",
     "padding": "padding",
     "boundary": "next sequence",

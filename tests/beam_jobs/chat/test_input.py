@@ -115,6 +115,80 @@ def test_answers_that_kto_calls_bad_are_counted(tmp_path):
     )
 
 
+MIXED = [
+    {"messages": TOOL_USE, "tools": [TOOL]},
+    json.loads(json.dumps({"messages": TOOL_USE, "tools": [TOOL]}).replace('"a"', '"z"')),
+    {"messages": said('It\'s "one"} {', "a\nb")},
+    SHAPES["parts"],
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "records",
+    [
+        MIXED,
+        [SHAPES["alpaca"] | {"history": [["a", "b"], ["c", "d"]]}],
+        [SHAPES["lists"], {"prompt": TWO[:1], "completion": [TWO[1] | {"reasoning_content": "r"}]}],
+        [{"conversations": SHARE_GPT[:3], "chosen": SHARE_GPT[3], "rejected": SHARE_GPT[1]}],
+    ],
+    ids=["mixed", "history", "lists", "pairs"],
+)
+def test_files_as_datasets_and_pandas_save_them(tmp_path, records):
+    import datasets
+    import pandas
+
+    expected = rows_of(chat(tmp_path, records))
+    data = datasets.Dataset.from_json(str(tmp_path / "chats.jsonl"), cache_dir=tmp_path / "cache")
+    savers = {
+        "in.parquet": data.to_parquet,
+        "saved": data.save_to_disk,
+        "pandas.csv": pandas.DataFrame(records).to_csv,
+        "datasets.csv": data.to_csv,
+    }
+    for name, save in savers.items():
+        save(str(tmp_path / name))
+        output = tmp_path / f"{name}-rows"
+        run("chat", input=tmp_path / name, tokenizer=chat_tokenizer(), output=output)
+        assert rows_of(output) == expected, name
+
+
+def test_contents_that_were_printed_as_json_are_rejected(tmp_path):
+    quoted = [message | {"content": json.dumps(message["content"])} for message in TWO]
+    source = write(tmp_path / "in.tsv", [{"messages": quoted}])
+    with pytest.raises(JobError, match="may be JSON in quotes"):
+        run("chat", input=source, tokenizer=chat_tokenizer(), output=tmp_path / "out")
+
+
+def test_an_answer_that_looks_like_messages_is_text(tmp_path):
+    answers = [json.dumps(TWO), '[{"value": 1}]', '[{"from": "A", "to": "B"}]']
+    records = [{"prompt": "JSON?", "completion": answer} for answer in answers]
+    expected = [template_ids(said("JSON?", answer)) for answer in answers]
+    assert ids_of(chat(tmp_path, records)) == expected
+    flags = {"tokenizer": chat_tokenizer(), "output": tmp_path / "table", "max_reject_fraction": 1}
+    run("chat", input=write(tmp_path / "in.csv", records), **flags)
+    assert ids_of(tmp_path / "table") == expected[1:]
+    assert "a conversation of its own" in reasons_by_position(tmp_path / "table")[2]
+
+
+def test_a_completion_goes_on_from_its_prompt(tmp_path):
+    records = [
+        {"prompt": TWO[:2], "completion": TWO[2:]},
+        {"messages": TWO[:3], "completion": "Four."},
+        {"prompt": TOOL_USE[:2], "completion": TOOL_USE[2:]},
+    ]
+    assert ids_of(chat(tmp_path, records)) == list(map(template_ids, [TWO, TWO, TOOL_USE]))
+
+
+def test_a_tools_result_may_be_any_json(tmp_path):
+    result = [{"type": "cafe", "name": "X"}]
+    given, as_text = (
+        [*TOOL_USE[:2], TOOL_USE[2] | {"content": one}, TOOL_USE[3]]
+        for one in (result, json.dumps(result))
+    )
+    assert ids_of(chat(tmp_path, [given])) == [template_ids(as_text)]
+
+
 OTHER = {"role": "assistant", "content": "Five."}
 TRANSCRIPT = "\n\nHuman: One?\n\nAssistant: Two.\n\nHuman: Three?\n\nAssistant: "
 PAIRS = [
@@ -133,6 +207,7 @@ PAIRS = [
         "chosen": "Four.",
         "rejected": "Five.",
     },
+    {"messages": TWO, "chosen": "Four.", "rejected": "Five."},
     {"chosen": f"{TRANSCRIPT}Four.", "rejected": f"{TRANSCRIPT}Five."},
 ]
 
@@ -169,6 +244,8 @@ BAD = [
     ([{"role": "narrator", "content": "x"}, *TWO], "the role 'narrator' is unknown"),
     (said("One?", " \n"), "an answer is empty"),
     ([TWO[0], {"role": "assistant", "content": None}], "an answer is empty"),
+    (said("One?", "<think>Hm.</think>\n"), "an answer is empty"),
+    ({"prompt": "Why?", "completion": TWO}, "a conversation of its own"),
     (TWO[:1], "no assistant turn"),
     ({"messages": []}, "no assistant turn"),
     ([{"role": "user", "content": [IMAGE]}, TWO[1]], "an image"),

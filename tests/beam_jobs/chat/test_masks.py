@@ -20,7 +20,7 @@ from tests.support.chats import (
 )
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of
 from tests.support.tokenizers import reference
-from trainshards.tasks.chat.template import Template
+from trainshards.tasks.chat.template import ChatTemplate
 
 END = "<|im_end|>\n"
 TWO = said("One?", "Two.", "Three?", "Four.")
@@ -107,7 +107,10 @@ def test_an_answer_that_starts_like_the_opened_thought_is_trained_whole(tmp_path
 def test_a_missing_stop_token_is_counted_or_appended(tmp_path):
     manifest = manifest_of(chat(tmp_path, [TWO], "no_end_mark"))
     assert manifest["counts"]["records_without_stop_token"] == 1
-    assert "--append_stop_token adds one. Records: 1." in manifest["notices"][0]
+    assert (
+        "--append_stop_token adds one where an answer ends its row. Records: 1."
+        in manifest["notices"][0]
+    )
     output = chat(tmp_path, [TWO], "no_end_mark", append_stop_token=True)
     assert trained_in(output) == [["\nTwo.<|user|>", "\nFour.<|user|>"]]
     assert not manifest_of(output)["notices"]
@@ -214,7 +217,7 @@ def test_what_a_template_drops_is_rejected_or_counted(tmp_path):
     assert "reasoning of an answer that is trained. Records that lose it: 2." in str(manifest)
 
 
-@pytest.mark.parametrize("name", ["full", "arguments_as_text"])
+@pytest.mark.parametrize("name", ["full", "arguments_as_text", "calls_without_text"])
 @pytest.mark.parametrize("arguments", [{"a": 1, "b": "é"}, '{"a": 1, "b": "é"}'])
 def test_arguments_are_quoted_once(tmp_path, name, arguments):
     call = {"function": {"name": "add", "arguments": arguments}}
@@ -238,20 +241,51 @@ def test_a_template_that_raises_rejects_the_record(tmp_path):
     assert reasons_by_position(output) == {1: "the chat template refuses it: Roles must alternate"}
 
 
-@pytest.mark.parametrize("name", ["full", "trims", "closes", "no_end_mark"])
-def test_a_long_conversation_costs_its_length(tmp_path, monkeypatch, name):
-    render, sizes = Template.render, []
+@pytest.fixture
+def rendered_sizes(monkeypatch):
+    render, sizes = ChatTemplate.render, []
 
     def counted(self, messages, *rest):
         sizes.append(len(messages))
         return render(self, messages, *rest)
 
-    monkeypatch.setattr(Template, "render", counted)
+    monkeypatch.setattr(ChatTemplate, "render", counted)
+    return sizes
+
+
+@pytest.mark.parametrize("name", ["full", "trims", "closes", "no_end_mark"])
+def test_a_long_conversation_costs_its_length(tmp_path, rendered_sizes, name):
     # Outlines do not serve conversations with tools.
     long = {"messages": said(*map(str, range(800))), "tools": [TOOL]}
     (row,) = rows_of(chat(tmp_path, [long], name))
     assert len(trained_texts(row)) == 400
-    assert sum(sizes) < 20 * 800
+    assert sum(rendered_sizes) < 20 * 800
+
+
+def test_a_template_with_a_memory_is_linear_too(tmp_path, rendered_sizes):
+    (row,) = rows_of(chat(tmp_path, [TOOL_USE * 200], "first_call_differs"))
+    assert row["input_ids"] == template_ids(TOOL_USE * 200, "first_call_differs")
+    assert [text[:5] for text in trained_texts(row)] == ["First", "Done."] + [
+        "Again",
+        "Done.",
+    ] * 199
+    assert sum(rendered_sizes) < 40 * 800
+
+
+def test_an_answer_that_the_template_cuts_is_rejected(tmp_path):
+    output = chat(
+        tmp_path, [said("x", "<think>r</think>Use the </think> tag"), TWO], "opens_a_thought"
+    )
+    assert reasons_by_position(output) == {
+        1: "the chat template cuts an answer at a second </think>"
+    }
+
+
+def test_a_header_that_no_prompt_writes_is_trained_and_told(tmp_path, capsys):
+    assert trained_in(chat(tmp_path, [TWO[:2]], "no_cue")) == [
+        [f"<|im_start|>assistant\nTwo.{END}"]
+    ]
+    assert "'<|im_start|>assistant' is trained" in capsys.readouterr().err
 
 
 def test_too_many_rewritten_rows_are_refused(tmp_path):

@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -233,3 +234,9 @@ def test_the_job_and_verify_print_the_same_settings(tmp_path):
     )
     assert one == other and "--neat-pack" in one
     assert "The chat template:" in made.stderr and " trained (" in made.stdout
+
+
+def test_the_manual_has_the_printed_dpo_trainer(tmp_path):
+    printed = "\n".join(checked(chat(tmp_path, PAIRS, trainer="trl"), "trl").settings)
+    manual = (Path(__file__).parents[3] / "docs/trainers.md").read_text()
+    assert printed[printed.index("class ") :] in manual

@@ -62,7 +62,7 @@ def _legacy_settings(rows: Rows) -> TrainerCheck:
         found.warnings.append("No pad id is recorded. If rows are padded, set pad_token_id to it.")
     elif "train_on" in rows.settings:
         found.notes.append(
-            f"It masks every token with the id {pad}, so pad_token_id must be no stop token."
+            f"The trainer masks every token with the id of pad_token_id, so keep that at {pad}."
         )
     if rows.settings.get("fit") in ("concat", "pack"):
         found.notes.append("Documents that share a row will attend to each other.")
@@ -135,7 +135,7 @@ def _current_settings(rows: Rows) -> TrainerCheck:
         loader = {"create_compressed_eod_mask": True}
     config = {"use_legacy": False, "model": {"model_config": model}}
     found = _for_mind_dataset(rows, {name: name for name in names}, config, loader)
-    found.notes.append("The labels are shifted already, and the loss mask must be too.")
+    found.notes.append("The labels and the loss mask are shifted already, as the model needs.")
     if is_packed:
         found.warnings.append(
             f"{_NAME} documents create_compressed_eod_mask, which offsets {ENDS} within a batch, "

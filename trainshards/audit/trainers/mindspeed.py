@@ -51,14 +51,16 @@ def settings(output: Output) -> TrainerCheck:
         flags |= {"stage": "sft", "is-instruction-dataset": []}
     if _is_packed(output):
         flags |= {name: [] for name in ("reset-attention-mask", "reset-position-ids", "neat-pack")}
-        found.notes.append("Without --neat-pack, it would start a new sequence after every EOS.")
+        found.notes.append(
+            "Without --neat-pack, the trainer would start a new sequence after every EOS."
+        )
     if files.shards("validation"):
-        found.warnings.append("It never reads the split 'validation'. Its --split sets rows aside.")
+        found.warnings.append("The trainer never reads 'validation'. Its --split sets rows aside.")
     if re.search(r"[][*?+^$(){}|\\]", prefix):
-        found.warnings.append("It takes the path for a pattern. Move the output to a plainer one.")
+        found.warnings.append("The trainer takes the path for a pattern. Choose a plainer one.")
     found.notes.append(
-        "It writes *_indexmap*.npy beside the files, so the folder must be writable. Delete those "
-        "before verify or --overwrite, which take them for strays."
+        "The trainer writes *_indexmap*.npy beside the files, so it needs to write there. Delete "
+        "those before verify or --overwrite, which take them for strays."
     )
     found.settings += as_flags(flags)
     return found

@@ -10,8 +10,9 @@ from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.columns import IGNORED_LABEL
 from trainshards.core.errors import JobError
+from trainshards.tasks.chat.features import SIDES
 
-PAIR_COLUMNS = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
+PAIR_COLUMNS = [side + name for side in SIDES for name in ("input_ids", "labels")]
 
 Lists = dict[str, Ragged]
 # Yields each thing that can be wrong with a row, with a flag for each row.
@@ -45,7 +46,7 @@ def require_columns(output: Output, trainer: str, choice: str, names: Sequence[s
 
 
 def row_faults(output: Output, names: Sequence[str], rules: Rules) -> list[str]:
-    """Goes through all splits. Where a rule fails, the later ones skip those rows' piece."""
+    """Goes through all splits. A rule builds on those before it, so a piece stops at its first."""
     counts: Counter[str] = Counter()
     for shard in output.shards(output.manifest["shards"]):
         for table in shard.open().tables():
@@ -68,8 +69,8 @@ def label_rules(lists: Lists, prefix: str = "") -> Iterator[tuple[str, Array]]:
 
 def pair_rules(lists: Lists) -> Iterator[tuple[str, Array]]:
     """For a trainer that takes one prompt for both sides, and trains all that follows it."""
-    sides, starts = ("chosen_", "rejected_"), []
-    for side in sides:
+    starts = []
+    for side in SIDES:
         yield from label_rules(lists, side)
         labels = lists[f"{side}labels"]
         trained = sums_of(Ragged(labels.values != IGNORED_LABEL, labels.offsets))
@@ -80,7 +81,7 @@ def pair_rules(lists: Lists) -> Iterator[tuple[str, Array]]:
         yield problem, tail.rows_with(tail.values == IGNORED_LABEL)
     yield "the prompt has another length on each side", starts[0] != starts[1]
     rows = np.arange(len(starts[0]))
-    one, other = (lists[f"{side}input_ids"].ranges(rows, 0, starts[0]) for side in sides)
+    one, other = (lists[f"{side}input_ids"].ranges(rows, 0, starts[0]) for side in SIDES)
     yield "the prompt has other ids on each side", one.rows_with(one.values != other.values)
 
 

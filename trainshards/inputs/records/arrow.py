@@ -34,10 +34,11 @@ def arrow_records(source: RecordFile, file: BinaryIO, parser: Parser) -> Iterato
         is_local = isinstance(name, str | Path) and "://" not in str(name)
         stream = held.enter_context(pa.memory_map(str(name))) if is_local else file
         for batch in arrow_batches(stream, path, columns):
+            as_record = parser.from_columns(batch.schema)
             for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
                 rows = batch.slice(start, _ROWS_AT_ONCE)
                 usual = rows.nbytes // rows.num_rows
                 for row in rows.to_pylist():
                     number += 1
                     texts = (len(cell) for cell in row.values() if isinstance(cell, str | bytes))
-                    yield number, parser.from_columns(row), max(usual, sum(texts))
+                    yield number, as_record(row), max(usual, sum(texts))

@@ -29,6 +29,7 @@ def parquet_records(
         ids = [name for name in id_columns(parquet.schema_arrow) if name not in wanted]
         number = sum(group.num_rows for group in groups[: part.start])
         decoder = Decoder(parquet, stream, [*wanted, *ids])
+        as_record = parser.from_columns(parquet.schema_arrow)
         decoder.check_pages(source.file.path, part)
         for index in part:
             row_bytes = 1 + groups[index].total_byte_size // max(1, groups[index].num_rows)
@@ -38,7 +39,7 @@ def parquet_records(
                 size = size_in_a_chunk(read.nbytes, expanded_size(read)) // max(1, batch.num_rows)
                 for row in _as_dicts(batch):
                     number += 1
-                    yield number, parser.from_columns(row) if isinstance(row, dict) else row, size
+                    yield number, as_record(row) if isinstance(row, dict) else row, size
 
 
 @contextmanager

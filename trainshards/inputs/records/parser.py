@@ -3,7 +3,7 @@
 import array
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -76,9 +76,13 @@ class Parser(ABC):
         """Makes a record of a JSON array. By default, it is rejected."""
         raise BadRecordError("the record is not a JSON object")
 
-    def from_columns(self, record: Fields) -> Fields:
-        """Makes a record of a row of Parquet or Arrow. By default, it stays as it is."""
-        return record
+    def from_columns(self, schema: pa.Schema) -> Callable[[Fields], Fields]:
+        """Makes records of the rows of Parquet or Arrow. By default, they stay as they are."""
+        return lambda row: row
+
+    def from_cells(self, row: Fields) -> Fields:
+        """Makes a record of a row of CSV. By default, it stays as it is."""
+        return row
 
     def is_container(self, head: bytes) -> bool:
         """Whether a file that starts so is one JSON object with the records inside it."""

@@ -62,12 +62,19 @@ def table_records(content: Content, path: str, parser: Parser) -> Iterator[Found
         for name, kind in numbers.items() if isinstance(record, dict) else ():
             if not record[name] or _holds(kind, record[name]):
                 record[name] = kind(record[name]) if record[name] else None
-        yield line, record, size
+        yield line, _as_record(record, parser), size
     if not line and parser.fields and set(rows.names).isdisjoint(parser.fields):
         raise JobError(
             f"{path} has no rows, and only the line {','.join(rows.names)[:60]!r}.\n"
             "Download it again, or leave it out."
         )
+
+
+def _as_record(row: Any, parser: Parser) -> Any:
+    try:
+        return parser.from_cells(row) if isinstance(row, dict) else row
+    except BadRecordError as error:
+        return error
 
 
 class _Rows:

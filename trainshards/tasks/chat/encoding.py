@@ -9,12 +9,11 @@ import numpy as np
 
 from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.errors import BadRecordError
-from trainshards.tasks.chat.habits import THOUGHT_TAGS
-from trainshards.tasks.chat.messages import Conversation, Message
+from trainshards.tasks.chat.messages import THOUGHT_TAGS, Conversation, Message
 from trainshards.tasks.chat.options import MaskOptions
 from trainshards.tasks.chat.renderer import Pieces, Rendered, Renderer
 from trainshards.tasks.chat.roles import ASSISTANT
-from trainshards.tasks.chat.template import Template
+from trainshards.tasks.chat.template import ChatTemplate
 from trainshards.tasks.chat.vocabulary import added_tokens
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.spans import SpanEncoder
@@ -118,7 +117,7 @@ class ChatEncoder:
 
 
 def chat_encoder(
-    tokenizer: SavedTokenizer, template: Template, options: MaskOptions, backend: str
+    tokenizer: SavedTokenizer, template: ChatTemplate, options: MaskOptions, backend: str
 ) -> ChatEncoder:
     """Makes one for each process and setting."""
     key = tokenizer.fingerprint, template, options, backend

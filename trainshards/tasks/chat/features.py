@@ -27,7 +27,7 @@ from trainshards.tasks.chat.encoding import ChatEncoder, Sequences, chat_encoder
 from trainshards.tasks.chat.messages import Conversation
 from trainshards.tasks.chat.options import LengthOptions, MaskOptions
 from trainshards.tasks.chat.parser import COLUMNS, conversation_of
-from trainshards.tasks.chat.template import Template
+from trainshards.tasks.chat.template import ChatTemplate
 from trainshards.tokenizer.saved import SavedTokenizer
 
 SIDES = ("chosen_", "rejected_")
@@ -56,7 +56,7 @@ class ChatEncoding:
     """Other columns go along, to each row that a conversation gives."""
 
     tokenizer: SavedTokenizer
-    template: Template
+    template: ChatTemplate
     masks: MaskOptions
     limits: LengthOptions
     backend: str = field(compare=False)
@@ -87,7 +87,7 @@ class ChatEncoding:
         counts = +counts
         chunk = count_unknown(chunk, encoder.spans.encoder, rows.ids.values).counting(
             tokens_kept=len(rows.ids.values),
-            tokens_trained=rows.is_trained.sum(),
+            tokens_trained=rows.trained_counts().sum(),
             tokens_padded=0,
             **{"tokens_cut": 0, **counts},
         )

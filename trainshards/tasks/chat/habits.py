@@ -8,15 +8,61 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from trainshards.core.errors import JobError
-from trainshards.tasks.chat.messages import Message
+from trainshards.tasks.chat.messages import THOUGHT_TAGS, Message
 from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL, USER
 from trainshards.tasks.chat.standins import ARGUMENT, CONTENT, MARK, TOOLS, Turn, mark, stand_ins
-from trainshards.tasks.chat.template import Template, TemplateError
+from trainshards.tasks.chat.template import ChatTemplate, TemplateError
+from trainshards.tasks.chat.tools import Call
 
 EXCHANGE = (Turn(USER), Turn(ASSISTANT))
 TOOL_USE = (Turn(USER), Turn(ASSISTANT, has_content=False, calls=1), Turn(TOOL), Turn(ASSISTANT))
-THOUGHT_TAGS = ("<think>", "</think>")  # data sets put them into the answer itself
+_NO_CONTENT: tuple[Message, ...] = ({"content": ""}, {}, {"content": None})
 _LIKE_A_TOKEN = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+
+
+@dataclass(frozen=True)
+class MessageForm:
+    """How a template wants a turn that calls tools.
+
+    Attributes:
+        takes_objects: The arguments are an object, and not JSON text.
+        no_content: The fields that stand for the text of such a turn, if it has none.
+    """
+
+    takes_objects: bool
+    no_content: Message
+
+    @classmethod
+    def of(cls, template: ChatTemplate) -> "MessageForm":
+        """On a wrong form a template fails, prints as Python would, or writes an empty text."""
+        forms = [cls(one, other) for one in (True, False) for other in _NO_CONTENT]
+        sizes = {}
+        for number, form in enumerate(forms):
+            with suppress(TemplateError):
+                text = template.render(form.given(stand_ins(TOOL_USE[:2])), TOOLS)
+                if mark(ARGUMENT, 1) in text and "{'key'" not in text:
+                    sizes[number] = not form.takes_objects, len(text)
+        return forms[min(sizes, key=sizes.__getitem__, default=0)]
+
+    def given(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages as the template gets them. Some read the reasoning as `thinking`."""
+        return [message if len(message) == 2 else self._given(message) for message in messages]
+
+    def _given(self, message: Message) -> Message:
+        given = dict(message)
+        if "reasoning_content" in message:
+            given["thinking"] = message["reasoning_content"]
+        if "tool_calls" in message and self.takes_objects:
+            given["tool_calls"] = list(map(_with_object, message["tool_calls"]))
+        if "tool_calls" in message and not message["content"]:
+            del given["content"]
+            given |= self.no_content
+        return given
+
+
+def _with_object(call: Call) -> Call:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
 
 
 @dataclass(frozen=True)
@@ -29,7 +75,6 @@ class Habits:
         closing_is_eos: Whether that is the EOS token, which the last answer then includes.
         stops: Where answers have no end mark, the tokens that open the user's and a tool's turn.
         turn_tokens: The added tokens that open and close turns.
-        wants_objects: Whether it takes a call's arguments as an object, and not as text.
     """
 
     end_mark: str
@@ -37,19 +82,19 @@ class Habits:
     closing_is_eos: bool
     stops: tuple[str, ...]
     turn_tokens: frozenset[str]
-    wants_objects: bool
+    form: MessageForm
 
     @classmethod
-    def of(cls, template: Template, added_tokens: Collection[str]) -> "Habits":
+    def of(cls, template: ChatTemplate, added_tokens: Collection[str]) -> "Habits":
         """Raises JobError if it cannot render a question and its answer."""
         by_length = sorted(filter(str.strip, added_tokens), key=len, reverse=True)
         atoms = re.compile("|".join([*map(re.escape, by_length), _LIKE_A_TOKEN, "."]), re.DOTALL)
-        wants_objects = _wants_objects(template)
+        form = MessageForm.of(template)
 
         def gaps(*turns: Turn) -> list[list[str]]:
             """The atoms before, between and after the messages' texts."""
             tools = TOOLS if any(turn.calls for turn in turns) else []
-            text = template.render(as_given(stand_ins(turns), wants_objects), tools)
+            text = template.render(form.given(stand_ins(turns)), tools)
             return [atoms.findall(gap) for gap in MARK.split(text)[:: MARK.groups + 1]]
 
         try:
@@ -59,7 +104,7 @@ class Habits:
         if len(once) < 3:
             raise JobError(
                 "The chat template does not write a question and its answer.\n"
-                "It must be Jinja that goes through `messages`, as transformers' templates do."
+                "It must be Jinja that goes through `messages`, and takes each `content` as text."
             )
         after_answer = twice[-3] if len(twice) > 3 else once[-1]
         end_mark, closing = _split_ending(once[-1], after_answer, once[0], template)
@@ -83,40 +128,12 @@ class Habits:
             bool(closing) and closing.strip() == template.special_tokens.get("eos_token"),
             tuple(filter(None, stops)),
             frozenset(by_length).intersection([*frames, *stops]),
-            wants_objects,
+            form,
         )
 
 
-def as_given(messages: Sequence[Message], wants_objects: bool) -> list[Message]:
-    """The messages as a template gets them. Some read the reasoning as `thinking`."""
-    return [m if len(m) == 2 else _as_given(m, wants_objects) for m in messages]
-
-
-def _as_given(message: Message, wants_objects: bool) -> Message:
-    given = dict(message)
-    if "reasoning_content" in message:
-        given["thinking"] = message["reasoning_content"]
-    if wants_objects and "tool_calls" in message:
-        given["tool_calls"] = [
-            call | {"function": function | {"arguments": json.loads(function["arguments"])}}
-            for call in message["tool_calls"]
-            for function in [call["function"]]
-        ]
-    return given
-
-
-def _wants_objects(template: Template) -> bool:
-    """One that wants text fails on an object, or prints it as Python would."""
-    for as_objects in (True, False):
-        with suppress(TemplateError):
-            text = template.render(as_given(stand_ins(TOOL_USE[:2]), as_objects), TOOLS)
-            if mark(ARGUMENT, 1) in text and "{'key'" not in text:
-                return as_objects
-    return True
-
-
 def _split_ending(
-    ending: list[str], before_user: list[str], opening: list[str], template: Template
+    ending: list[str], before_user: list[str], opening: list[str], template: ChatTemplate
 ) -> tuple[str, str]:
     """Parts what follows the last answer into its end mark, and what closes any conversation."""
     shared = len(commonprefix([ending, before_user]))

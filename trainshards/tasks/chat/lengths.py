@@ -15,7 +15,7 @@ from trainshards.tasks.chat.renderer import Pieces
 from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, USER
 
 NOTICES = {
-    "rows_cut": f"Rows that were cut: {total_of('rows_cut')}.",
+    "rows_cut": f"Rows that were cut, with each side of a pair as one: {total_of('rows_cut')}.",
     "rows_cut_before_stop": "Warning: rows that are cut inside an answer lack its stop token: "
     f"{total_of('rows_cut_before_stop')}. `too_long=drop_turns` leaves only whole turns.",
     "rows_cut_away": "Rows that were left out, since their answer lies beyond the cut: "

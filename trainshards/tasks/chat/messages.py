@@ -1,5 +1,6 @@
 """Messages in any of the usual spellings, brought to the one that OpenAI's API has."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,10 +21,12 @@ from trainshards.tasks.chat.tools import Tool, as_json, calls_from
 # `name` and `tool_call_id`.
 Message = dict[str, Any]
 
+THOUGHT_TAGS = ("<think>", "</think>")  # data sets put them into the answer itself
 NOT_TEXT = "the conversation has an image or another part that is not text"
 _PLAIN_ROLES = (USER, ASSISTANT, SYSTEM)
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text", None)
+_PART_TYPE = re.compile(r"^((in|out)put_)?(text|image|audio|video)(_url)?$")
 
 
 class Conversation(NamedTuple):
@@ -94,8 +97,12 @@ def _said(role: str, value: dict[str, Any], field: str) -> Message:
 def _is_data(content: Any) -> bool:
     """Whether a tool's result is a value of its own, and neither text nor a list of parts."""
     if isinstance(content, list):
-        return not content or not all(isinstance(part, dict) and "type" in part for part in content)
+        return not content or not all(map(_is_part, content))
     return isinstance(content, dict | bool)
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, dict) and bool(_PART_TYPE.search(str(value.get("type"))))
 
 
 def text_of(content: Any, field: str) -> str:
@@ -139,5 +146,7 @@ def check(conversation: Conversation) -> None:
     if not (trained := [answer for answer in answers if "weight" not in answer]):
         raise BadRecordError("every assistant turn has the weight 0, so nothing is trained")
     for answer in trained:
-        if not (answer["content"].strip() or "tool_calls" in answer):
+        said = answer["content"].strip()
+        is_only_a_thought = said.endswith(THOUGHT_TAGS[1]) and said.startswith(THOUGHT_TAGS[0])
+        if (not said or is_only_a_thought) and "tool_calls" not in answer:
             raise BadRecordError("an answer is empty")

@@ -1,7 +1,7 @@
 """Records to rows of conversations, and those rows back to conversations."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from trainshards.core.chunk import Chunk, total_of
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.parser import NOT_UNICODE, Fields, Parser
-from trainshards.tasks.chat import shapes
+from trainshards.tasks.chat import cells, shapes
 from trainshards.tasks.chat.messages import Conversation, check, messages_from
 from trainshards.tasks.chat.options import ChatInputOptions
 from trainshards.tasks.chat.tools import as_json, tools_from
@@ -57,9 +57,15 @@ class ChatParser(ChatInputOptions, Parser):
         """A bare list is a conversation's messages."""
         return {"messages": values}
 
-    def from_columns(self, record: Fields) -> Fields:
-        """Each struct has the fields of all the others, as nulls, which a template would print."""
-        return {name: _without_nulls(value) for name, value in record.items()}
+    def from_columns(self, schema: pa.Schema) -> Callable[[Fields], Fields]:
+        """Gives what the same records would be in JSON."""
+        decoders = {field.name: cells.decoder_for(field.type) for field in schema}
+        return lambda row: {name: decoders[name](value) for name, value in row.items()}
+
+    def from_cells(self, row: Fields) -> Fields:
+        """Parses the cells that hold lists or messages."""
+        named = filter(None, self._named)
+        return cells.from_cells(row, shapes.LIST_FIELDS, (*shapes.TURN_FIELDS, *named))
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         """After the columns come the names of the fields to warn of, which `chunk` takes off."""
@@ -121,14 +127,6 @@ def conversation_of(messages: str | None, tools: str | None, rejected: str | Non
     return conversation
 
 
-def _require_small(cells: Sequence[str | bytes]) -> None:
-    if sum(map(len, cells)) > MAX_BYTES:
+def _require_small(texts: Sequence[str | bytes]) -> None:
+    if sum(map(len, texts)) > MAX_BYTES:
         raise BadRecordError(f"the conversation is over {MAX_BYTES >> 20} MiB; cut it into several")
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, list) and value and isinstance(value[0], tuple):  # Arrow's map
-        return {key: _without_nulls(item) for key, item in value}
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 
 from trainshards.core.chunk import total_of
 from trainshards.core.errors import BadRecordError
-from trainshards.tasks.chat import losses
-from trainshards.tasks.chat.habits import THOUGHT_TAGS, Habits, as_given
-from trainshards.tasks.chat.messages import Message, is_trained
+from trainshards.tasks.chat import omissions
+from trainshards.tasks.chat.answers import AnswerFinder, Row, require_small_enough
+from trainshards.tasks.chat.habits import Habits
+from trainshards.tasks.chat.messages import THOUGHT_TAGS, Message, is_trained
 from trainshards.tasks.chat.options import MaskOptions
-from trainshards.tasks.chat.roles import ASSISTANT
-from trainshards.tasks.chat.spans import Row, SpanFinder, require_small_enough
 from trainshards.tasks.chat.standins import MARK, REASONING, TOOLS, Turn, stand_ins
-from trainshards.tasks.chat.template import Template
+from trainshards.tasks.chat.template import ChatTemplate
 from trainshards.tasks.chat.tools import Tool
 
 NO_STOP = "records_without_stop_token"
-NOTICES = losses.NOTICES | {
-    NO_STOP: "Warning: the chat template writes no stop token after a last answer, so a model does "
-    f"not learn to stop there. `append_stop_token=True` adds one. Records: {total_of(NO_STOP)}."
+NOTICES = omissions.NOTICES | {
+    NO_STOP: "Warning: the chat template leaves some answers without a stop token, so a model does "
+    "not learn to stop there. `append_stop_token=True` adds one where an answer ends its row. "
+    f"Records: {total_of(NO_STOP)}."
 }
 _MOST_CHARACTERS_KEPT = 2**24
 
@@ -51,7 +51,7 @@ class Renderer:
     """Keeps the outlines that it has made."""
 
     def __init__(
-        self, template: Template, added_tokens: Collection[str], options: MaskOptions
+        self, template: ChatTemplate, added_tokens: Collection[str], options: MaskOptions
     ) -> None:
         self.template, self.habits = template, Habits.of(template, added_tokens)
         self._options = options
@@ -64,14 +64,14 @@ class Renderer:
     def render(self, messages: Sequence[Message], tools: list[Tool]) -> Rendered:
         """Raises BadRecordError if the template refuses the conversation or spoils it."""
         outline = self._outline(messages, bool(tools))
-        given = as_given(messages, self.habits.wants_objects)
-        if not tools and (rows := self._filled(outline, given)):
+        given = self.habits.form.given(messages)
+        if outline.rows and (rows := self._filled(outline, given)):
             return Rendered(rows, outline.counts)
         found = self._rows(given, tools)
         rows = [self._pieces(row)[0] for row in found]
         is_lost = self._loses_a_thought(messages, found)
         return Rendered(
-            rows, outline.counts | {losses.REASONING_DROPPED} if is_lost else outline.counts
+            rows, outline.counts | {omissions.REASONING_DROPPED} if is_lost else outline.counts
         )
 
     def _outline(self, messages: Sequence[Message], has_tools: bool) -> _Outline:
@@ -90,11 +90,11 @@ class Renderer:
         return outline
 
     def _new_outline(self, turns: list[Turn], has_tools: bool) -> _Outline:
-        messages = as_given(stand_ins(turns), self.habits.wants_objects)
+        messages = self.habits.form.given(stand_ins(turns))
         rows = self._rows(messages, TOOLS if has_tools else [])
         if self._options.train_on != "all":
-            losses.require_only_answers(rows, turns)
-        counts = losses.losses_in(rows, turns, self._trained(messages), has_tools)
+            omissions.require_only_answers(rows, turns)
+        counts = omissions.omissions_in(rows, turns, self._trained(messages), has_tools)
         self._characters_kept += sum(len(row.text) for row in rows)
 
         def slot(match: re.Match[str]) -> str:
@@ -133,7 +133,7 @@ class Renderer:
 
     def _rows(self, messages: list[Message], tools: list[Tool]) -> list[Row]:
         if self._options.train_on != "all":
-            finder = SpanFinder(self.template, self.habits, messages, tools)
+            finder = AnswerFinder(self.template, self.habits, messages, tools)
             return finder.rows(self._trained(messages))
         if any("weight" in message for message in messages):
             raise BadRecordError("a turn has the weight 0, and `train_on=all` would train it")
@@ -148,8 +148,8 @@ class Renderer:
                 stop = len(text)
             elif match := self._stop.match(text, stop):
                 stop = match.end()
-            elif stop == len(text) and not habits.end_mark.strip():
-                if self._options.append_stop_token:
+            elif not habits.end_mark.strip():
+                if stop == len(text) and self._options.append_stop_token and self.stop_token:
                     text, stop = text + self.stop_token, stop + len(self.stop_token)
                 else:
                     lacks_stop = True
@@ -158,13 +158,14 @@ class Renderer:
         return [text[start:stop] for start, stop in zip(bounds, ends, strict=True)], lacks_stop
 
     def _loses_a_thought(self, messages: Sequence[Message], rows: list[Row]) -> bool:
-        """Whether the template cut out reasoning that a trained answer holds in its own text."""
+        """Whether the template cut out reasoning that a trained answer holds in its own text.
+
+        Raises BadRecordError if it cut more than that.
+        """
         opening, closing = THOUGHT_TAGS
-        answers = (messages[turn] for turn in self._trained(messages))
-        thoughts = [
-            answer["content"].partition(closing)[0].replace(opening, "").strip()
-            for answer in answers
-            if answer["role"] == ASSISTANT and closing in answer["content"]
-        ]
+        answers = (messages[turn]["content"] for turn in self._trained(messages))
+        divided = [answer.split(closing) for answer in answers if closing in answer]
         trained = "".join(row.text[slice(*span)] for row in rows for span in row.spans)
-        return any(thought not in trained for thought in thoughts)
+        if any(part.strip() not in trained for parts in divided for part in parts[1:-1]):
+            raise BadRecordError(f"the chat template cuts an answer at a second {closing}")
+        return any(parts[0].replace(opening, "").strip() not in trained for parts in divided)

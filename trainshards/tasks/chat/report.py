@@ -4,18 +4,18 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from trainshards.core.errors import BadRecordError, UsageError
-from trainshards.tasks.chat import losses
+from trainshards.tasks.chat import omissions
 from trainshards.tasks.chat.habits import EXCHANGE, TOOL_USE
 from trainshards.tasks.chat.options import MaskOptions
 from trainshards.tasks.chat.renderer import Rendered, Renderer
 from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, USER
 from trainshards.tasks.chat.standins import TOOLS, Turn, stand_ins
-from trainshards.tasks.chat.template import Template
+from trainshards.tasks.chat.template import ChatTemplate
 
 _REASONED = (Turn(USER), Turn(ASSISTANT, has_reasoning=True))
 
 
-def report_on(template: Template, added_tokens: Collection[str]) -> list[str]:
+def report_on(template: ChatTemplate, added_tokens: Collection[str]) -> list[str]:
     """One message of several lines, and any warnings."""
     renderer = Renderer(template, added_tokens, MaskOptions())
     findings = {
@@ -28,11 +28,13 @@ def report_on(template: Template, added_tokens: Collection[str]) -> list[str]:
     question = stand_ins(EXCHANGE)
     if template.render(question, []) != replace(template, date="1999-12-31").render(question, []):
         findings["Today's date"] = f"is written, as {template.date}; `date` sets it"
+    if header := _unprompted_header(renderer):
+        findings["Role's header"] = f"{header!r} is trained, since no generation prompt writes it"
     lines = [f"  {topic + ':':18}{finding}." for topic, finding in findings.items()]
     return ["\n".join(["The chat template:", *lines]), *_warnings(renderer, added_tokens)]
 
 
-def require_system(template: Template, added_tokens: Collection[str]) -> None:
+def require_system(template: ChatTemplate, added_tokens: Collection[str]) -> None:
     """Raises UsageError if the template refuses every conversation with a system message."""
     renderer = Renderer(template, added_tokens, MaskOptions())
     if isinstance(found := _tried(renderer, Turn(SYSTEM), *EXCHANGE), str):
@@ -57,7 +59,7 @@ def _history(renderer: Renderer) -> str:
 def _reasoning(renderer: Renderer) -> str:
     if isinstance(found := _tried(renderer, *_REASONED, *_REASONED), str):
         return found
-    if losses.REASONING_DROPPED in found.counts:
+    if omissions.REASONING_DROPPED in found.counts:
         return "`reasoning_content` is dropped, and such records are counted"
     if len(found.rows) == 1:
         return "is kept in every turn"
@@ -67,7 +69,7 @@ def _reasoning(renderer: Renderer) -> str:
 def _tools(renderer: Renderer) -> str:
     if isinstance(found := _tried(renderer, *TOOL_USE), str):
         return found
-    if losses.TOOLS_DROPPED in found.counts:
+    if omissions.TOOLS_DROPPED in found.counts:
         return "calls and results are written, but not the list of tools"
     return "their list, calls and results are written"
 
@@ -75,7 +77,7 @@ def _tools(renderer: Renderer) -> str:
 def _system(renderer: Renderer) -> str:
     if isinstance(found := _tried(renderer, Turn(SYSTEM), *EXCHANGE), str):
         return found
-    is_dropped = losses.SYSTEM_DROPPED in found.counts
+    is_dropped = omissions.SYSTEM_DROPPED in found.counts
     return "is dropped, and such records are counted" if is_dropped else "is written"
 
 
@@ -86,6 +88,14 @@ def _ending(renderer: Renderer) -> str:
     if habits.stops:
         return f"no mark; the next turn's {habits.stops[0]!r} stops it, and is trained"
     return "no mark"
+
+
+def _unprompted_header(renderer: Renderer) -> str:
+    question, answer = stand_ins(EXCHANGE)
+    asked, prompt = (renderer.template.render([question], [], one) for one in (False, True))
+    if asked != prompt or isinstance(found := _tried(renderer, *EXCHANGE), str):
+        return ""
+    return found.rows[0][1].partition(answer["content"])[0].strip()
 
 
 def _warnings(renderer: Renderer, added_tokens: Collection[str]) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Tells a record's shape by its fields, and finds its conversation."""
 
-import ast
 import json
 import re
 from contextlib import suppress
@@ -16,17 +15,15 @@ from trainshards.tasks.chat.messages import (
     text_of,
 )
 from trainshards.tasks.chat.options import ChatInputOptions
-from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, USER
+from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL, USER
 from trainshards.tasks.chat.tools import tools_from
 
 _LISTS = ("messages", "conversations", "conversation")
 _SIDES = ("chosen", "rejected")
 _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
-FIELDS = (
-    *(*_LISTS, *_SIDES, *_MEDIA, "prompt", "completion"),
-    *("instruction", "input", "output", "history", "system", "tools", "functions"),
-)
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+LIST_FIELDS = (*_LISTS, *_MEDIA, "history", "tools", "functions")
+TURN_FIELDS = (*_SIDES, "prompt", "completion")  # each holds text, a message or several
+FIELDS = (*LIST_FIELDS, *TURN_FIELDS, "instruction", "input", "output", "system")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -48,9 +45,14 @@ def conversation_in(record: Fields, options: ChatInputOptions) -> Conversation:
 
 def _whole(record: Fields, options: ChatInputOptions) -> list[Message]:
     is_named = options.prompt_field or options.completion_field
-    if not is_named and (name := _list_field(record)):
-        return messages_from(_as_list(record[name], name))
     answer = options.completion_field or ("output" if "output" in record else "completion")
+    if not is_named and (name := _list_field(record)):
+        messages = messages_from(_as_list(record[name], name))
+        if record.get(answer) and messages and messages[-1]["role"] != ASSISTANT:
+            return _joined(messages, _turns(record[answer], answer, ASSISTANT))
+        return messages
+    if not is_named and "instruction" in record and answer not in record:
+        answer = "output"
     if (prompt := _prompt(record, options)) is None:
         _require_a_prompt(record, options)
     required(record, answer, "completion_field")
@@ -62,6 +64,8 @@ def _pair(record: Fields, options: ChatInputOptions) -> tuple[list[Message], Mes
     prompt = _prompt(record, options)
     if prompt is None and chosen[0]["role"] == ASSISTANT:
         _require_a_prompt(record, options)
+    if prompt and prompt[-1:] in (chosen, rejected):  # `messages` may be a whole side
+        prompt = prompt[:-1]
     chosen, rejected = _joined(prompt or [], chosen), _joined(prompt or [], rejected)
     if chosen[:-1] != rejected[:-1]:
         raise BadRecordError("the two sides of the pair differ before their final answers")
@@ -114,9 +118,6 @@ def _history(record: Fields) -> list[Message]:
 
 def _turns(value: Any, name: str, role: str) -> list[Message]:
     """A field that holds messages, one message, or the text of one with this role."""
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
-        with suppress(BadRecordError):  # an answer may well start like that
-            value = _as_list(value, name)
     if isinstance(value, str) and _SPEAKER.match(value):  # a transcript, as in Anthropic's HH-RLHF
         parts = _SPEAKER.split(value)[1:]
         value = [{"role": r, "content": t} for r, t in zip(parts[::2], parts[1::2], strict=True)]
@@ -130,25 +131,26 @@ def _turns(value: Any, name: str, role: str) -> list[Message]:
 
 
 def _joined(prompt: list[Message], rest: list[Message]) -> list[Message]:
-    """What does not start with the answer is the whole conversation, and repeats the prompt."""
-    if rest[0]["role"] == ASSISTANT:
+    """`rest` goes on from the prompt, or is the whole conversation and repeats it."""
+    first = rest[0]["role"]
+    is_answered = bool(prompt) and prompt[-1]["role"] == ASSISTANT
+    opening = [message for message in prompt if message["role"] != SYSTEM][:1]
+    if first in (ASSISTANT, TOOL) or (is_answered and first == USER and rest[:1] != opening):
         return [*prompt, *rest]
-    has_own_system = rest[0]["role"] == SYSTEM
-    return [*(m for m in prompt[:1] if m["role"] == SYSTEM and not has_own_system), *rest]
+    asked, repeated = (
+        [m["content"].strip() for m in one if m["role"] == USER] for one in (prompt, rest)
+    )
+    # Some data sets give the prompt as one transcript, or only a part of it.
+    if not asked or any(one and (one in asked[-1] or asked[-1] in one) for one in repeated):
+        return [*(m for m in prompt[:1] if m["role"] == SYSTEM and first != SYSTEM), *rest]
+    raise BadRecordError("the answer's field holds a conversation of its own, without the prompt")
 
 
 def _as_list(value: Any, name: str) -> list[Any]:
-    """A table's cell holds a list as JSON or, if pandas wrote it, as Python prints it."""
+    """Some data sets hold each list as JSON text."""
     if isinstance(value, str):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(value)
-                break
-        else:
-            raise BadRecordError(f"field {name!r} is text, and not a list in JSON")
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
     if not isinstance(value, list):
         raise BadRecordError(f"field {name!r} is not a list")
-    if value and name != "history" and isinstance(value[0], str):  # Arrow's JSON type
-        with suppress(ValueError, TypeError, RecursionError):
-            return list(map(json.loads, value))
     return value

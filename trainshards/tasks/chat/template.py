@@ -25,7 +25,7 @@ class TemplateError(BadRecordError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Template(TemplateOptions):
+class ChatTemplate(TemplateOptions):
     """A template's text, and all else that it may read but the conversation.
 
     Attributes:
@@ -40,7 +40,7 @@ class Template(TemplateOptions):
     template_digest: str
 
     @classmethod
-    def of(cls, tokenizer: SavedTokenizer, options: TemplateOptions) -> "Template":
+    def of(cls, tokenizer: SavedTokenizer, options: TemplateOptions) -> "ChatTemplate":
         """Raises JobError if the tokenizer has none."""
         source, tool_source = map(tokenizer.text_of, (TEMPLATE_FILE, TOOL_TEMPLATE_FILE))
         if not source:
@@ -87,7 +87,7 @@ def with_template(tokenizer: SavedTokenizer, path: PathLike) -> SavedTokenizer:
 
 
 @functools.cache
-def _compiled(template: Template, for_tools: bool) -> Callable[[dict[str, Any]], str]:
+def _compiled(template: ChatTemplate, for_tools: bool) -> Callable[[dict[str, Any]], str]:
     from trainshards.tasks.chat import sandbox  # reading shards does not need Jinja
 
     return sandbox.compiled(

@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from trainshards.core.errors import JobError, UsageError
-from trainshards.tasks.chat.habits import EXCHANGE, TOOL_USE, Habits, as_given
+from trainshards.tasks.chat.habits import EXCHANGE, TOOL_USE, Habits
 from trainshards.tasks.chat.standins import TOOLS, stand_ins
-from trainshards.tasks.chat.template import Template, TemplateError
+from trainshards.tasks.chat.template import ChatTemplate, TemplateError
 from trainshards.tokenizer.saved import SavedTokenizer
 
 _known: dict[str, list[dict[str, Any]]] = {}
@@ -22,7 +22,7 @@ def added_tokens(tokenizer: SavedTokenizer, *, only_special: bool = False) -> di
 
 
 def pad_id_for(
-    tokenizer: SavedTokenizer, template: Template, given: int | None, must_be_spare: bool
+    tokenizer: SavedTokenizer, template: ChatTemplate, given: int | None, must_be_spare: bool
 ) -> int:
     """The one given, or the tokenizer's. With `must_be_spare`, one that no conversation holds."""
     if not must_be_spare:
@@ -30,7 +30,7 @@ def pad_id_for(
     habits = Habits.of(template, added_tokens(tokenizer))
     written = [template.source, template.render(stand_ins(EXCHANGE * 2), []), *habits.stops]
     with suppress(TemplateError):
-        written.append(template.render(as_given(stand_ins(TOOL_USE), habits.wants_objects), TOOLS))
+        written.append(template.render(habits.form.given(stand_ins(TOOL_USE)), TOOLS))
     special = added_tokens(tokenizer, only_special=True)
     spare = [id for token, id in special.items() if not any(token in text for text in written)]
     ids = tokenizer.facts["ids"]

@@ -16,10 +16,11 @@ from trainshards.core.errors import BadRecordError
 from trainshards.tasks.chat.habits import Habits
 from trainshards.tasks.chat.messages import Message
 from trainshards.tasks.chat.roles import ASSISTANT
-from trainshards.tasks.chat.template import Template, TemplateError
+from trainshards.tasks.chat.template import ChatTemplate, TemplateError
 from trainshards.tasks.chat.tools import Tool
 
 _MOST_MESSAGES_RENDERED = 2**19
+_MOST_RETRIES = 3
 _MOST_CHARACTERS = 2**25
 TOO_MANY_ROWS = (
     "the template rewrites earlier turns, so each answer needs a row with all before it, and this "
@@ -38,10 +39,10 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SpanFinder:
+class AnswerFinder:
     """For one conversation. Raises TemplateError where the template does."""
 
-    template: Template
+    template: ChatTemplate
     habits: Habits
     messages: Sequence[Message]
     tools: list[Tool]
@@ -77,15 +78,24 @@ class SpanFinder:
         """
         messages = self.messages
         answers = [index for index, message in enumerate(messages) if message["role"] == ASSISTANT]
-        opening, spans, done = messages[: answers[0]], dict[int, Span](), 0
+        spans, done, opening, retries = dict[int, Span](), 0, answers[0], _MOST_RETRIES
         for previous, turn in itertools.pairwise([answers[0], *answers]):
-            known = self._body(self._render([*opening, messages[previous]])) if spans else ""
-            text, (start, stop) = self._answer([*opening, *messages[previous : turn + 1]])
-            added = text[len(known) : stop]
-            if not (text.startswith(known) and whole.startswith(added, done)):
+            added, start = self._added(messages[:opening], previous, turn)
+            if not (added and whole.startswith(added, done)) and retries:
+                # Some templates write a second tool call, say, otherwise than the first.
+                opening, retries = previous, retries - 1
+                added, start = self._added(messages[:opening], previous, turn)
+            if not (added and whole.startswith(added, done)):
                 return None
-            spans[turn] = (done + start - len(known), done := done + len(added))
+            spans[turn] = (done + start, done := done + len(added))
         return spans
+
+    def _added(self, opening: Sequence[Message], previous: int, turn: int) -> tuple[str, int]:
+        """What follows the previous answer up to this one's end, and where this one starts."""
+        window = [*opening, *self.messages[previous : turn + 1]]
+        known = self._body(self._render(window[: len(opening) + 1])) if turn > previous else ""
+        text, (start, stop) = self._answer(window)
+        return text[len(known) : stop] if text.startswith(known) else "", start - len(known)
 
     def _answer(self, messages: Sequence[Message]) -> tuple[str, Span]:
         """The text of messages that end with an answer, and where that answer lies in it."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from trainshards.core.chunk import total_of
 from trainshards.core.errors import BadRecordError
+from trainshards.tasks.chat.answers import Row
 from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL
-from trainshards.tasks.chat.spans import Row
 from trainshards.tasks.chat.standins import (
     ARGUMENT,
     CALL_NAME,
@@ -35,27 +35,27 @@ NOTICES = {
 }
 
 
-def losses_in(
+def omissions_in(
     rows: Sequence[Row], turns: Sequence[Turn], trained: Sequence[int], has_tools: bool
 ) -> set[str]:
     """The names of the counts for what rows of stand-ins lack. Raises BadRecordError if vital."""
     written = [_marks_in(row.text) for row in rows]
     anywhere, everywhere = set.union(*written), set.intersection(*written)
     in_spans = _marks_in(" ".join(row.text[slice(*span)] for row in rows for span in row.spans))
-    losses = {ENDING_DROPPED} if rows[-1].messages < len(turns) else set()
+    omissions = {ENDING_DROPPED} if rows[-1].messages < len(turns) else set()
     if has_tools and mark(TOOL_NAME, 0) not in everywhere:
-        losses.add(TOOLS_DROPPED)
+        omissions.add(TOOLS_DROPPED)
     is_trained = set(trained)
     for index, turn in enumerate(turns[: rows[-1].messages]):
         if index in is_trained:
-            losses.update(_lost_from_answer(turn, index, in_spans))
+            omissions.update(_lost_from_answer(turn, index, in_spans))
         elif turn.calls:
             _require_calls(turn, index, anywhere)
         elif turn.has_content and mark(CONTENT, index) not in anywhere:
             if turn.role == TOOL:
                 raise BadRecordError("the chat template drops the results of tools")
-            losses.add(SYSTEM_DROPPED if turn.role == SYSTEM else TEXT_DROPPED)
-    return losses
+            omissions.add(SYSTEM_DROPPED if turn.role == SYSTEM else TEXT_DROPPED)
+    return omissions
 
 
 def require_only_answers(rows: Sequence[Row], turns: Sequence[Turn]) -> None:
