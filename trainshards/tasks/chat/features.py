@@ -31,7 +31,7 @@ from trainshards.tasks.chat.template import ChatTemplate
 from trainshards.tokenizer.saved import SavedTokenizer
 
 SIDES = ("chosen_", "rejected_")
-_CHARACTERS_PER_PIECE = 2**23
+_CHARACTERS_PER_PIECE = 2**22
 _WITH_TOKENS = "records_with_special_tokens"
 _NOTICES = {
     **renderer.NOTICES,
@@ -46,6 +46,7 @@ class _Batch:
     """Some consecutive rows of a chunk, rendered. They are numbered from the first."""
 
     rows: range
+    are_pairs: bool
     conversations: dict[int, Conversation] = field(default_factory=dict)
     rendered: dict[int, renderer.Rendered] = field(default_factory=dict)
     rejects: dict[int, str] = field(default_factory=dict)
@@ -67,18 +68,20 @@ class ChatEncoding:
             yield chunk
             return
         encoder = chat_encoder(self.tokenizer, self.template, self.masks, self.backend)
-        batches, again = itertools.tee(_batches(chunk.table, encoder))
+        batches, again = itertools.tee(
+            _batches(chunk.table, encoder, keeps_input=self.limits.too_long == "drop_turns")
+        )
         slices = ((chunk.table[b.rows.start : b.rows.stop], np.array(b.rows)) for b in again)
         for piece in chunk.divided(slices):
             yield self._encoded(piece, next(batches), encoder)
 
     def _encoded(self, chunk: Chunk, batch: _Batch, encoder: ChatEncoder) -> Chunk:
-        are_pairs = any(one.rejected for one in batch.conversations.values())
+        are_pairs = batch.are_pairs
         rows = encoder.encode([one.rows for one in batch.rendered.values()], list(batch.rendered))
         rejects, counts = batch.rejects, Counter[str]()
         if self.limits.max_length:
             limit = lengths.Limit(self.limits.max_length, rejects, counts)
-            rows = self._limited(rows, limit, batch, encoder, are_pairs)
+            rows = self._limited(rows, limit, batch, encoder)
         if are_pairs:
             rows = _with_one_prompt(rows, rejects)
         chunk, rows = _rejecting(chunk, rows, rejects)
@@ -95,22 +98,18 @@ class ChatEncoding:
         return _with_rows(chunk, rows, are_pairs)
 
     def _limited(
-        self,
-        rows: Sequences,
-        limit: lengths.Limit,
-        batch: _Batch,
-        encoder: ChatEncoder,
-        are_pairs: bool,
+        self, rows: Sequences, limit: lengths.Limit, batch: _Batch, encoder: ChatEncoder
     ) -> Sequences:
         if self.limits.too_long == "reject":
             return limit.reject(rows)
         if self.limits.too_long == "cut":
-            return limit.cut(rows, are_pairs, encoder.turn_ids)
-        keeps_the_end = are_pairs or self.masks.train_on == "last"
+            return limit.cut(rows, batch.are_pairs, encoder.turn_ids)
+        keeps_the_end = batch.are_pairs or self.masks.train_on == "last"
         return limit.drop_turns(rows, batch.conversations, encoder, keeps_the_end)
 
 
-def _batches(table: pa.Table, encoder: ChatEncoder) -> Iterator[_Batch]:
+def _batches(table: pa.Table, encoder: ChatEncoder, keeps_input: bool) -> Iterator[_Batch]:
+    """The conversations themselves are kept only on request, since they slow the collector."""
     if find_column(table, COLUMNS[0]).describe() != "string":
         raise JobError(f"Column {COLUMNS[0]!r} must hold each conversation as JSON text.")
     absent = pa.nulls(table.num_rows, pa.string())
@@ -121,15 +120,12 @@ def _batches(table: pa.Table, encoder: ChatEncoder) -> Iterator[_Batch]:
             "The input has both preference pairs and plain conversations, whose columns differ.\n"
             "Run the job for each kind apart."
         )
-    # JSON's escapes may spell a token too.
-    pattern = rf"{encoder.spans.pattern}|\\u[0-9a-fA-F]{{2}}[1-9a-fA-F]|\\u00[2-7]|\\/"
-    matches = (pc.match_substring_regex(one, pattern).fill_null(False) for one in columns)
-    may_hide = np.logical_or.reduce([np.asarray(one) for one in matches]).tolist()
-    first, size, batch = 0, 0, _Batch(range(0))
+    may_hide = _may_hold_tokens(columns, encoder)
+    first, size, batch = 0, 0, _Batch(range(0), pair_count > 0)
     for row, cells in enumerate(_cells(columns)):
         if size > _CHARACTERS_PER_PIECE:
             yield replace(batch, rows=range(first, row))
-            first, size, batch = row, 0, _Batch(range(0))
+            first, size, batch = row, 0, _Batch(range(0), pair_count > 0)
         try:
             read = conversation_of(*cells)
             conversation = encoder.hidden(read) if may_hide[row] else read
@@ -139,9 +135,18 @@ def _batches(table: pa.Table, encoder: ChatEncoder) -> Iterator[_Batch]:
             continue
         if conversation is not read and conversation != read:
             rendered = rendered._replace(counts=rendered.counts | {_WITH_TOKENS})
-        batch.conversations[row - first], batch.rendered[row - first] = conversation, rendered
+        batch.rendered[row - first] = rendered
+        if keeps_input:
+            batch.conversations[row - first] = conversation
         size += sum(sum(map(len, pieces)) for pieces in rendered.rows)
     yield replace(batch, rows=range(first, table.num_rows))
+
+
+def _may_hold_tokens(columns: list[pa.Array], encoder: ChatEncoder) -> list[bool]:
+    # JSON's escapes may spell a token too.
+    pattern = rf"{encoder.spans.pattern}|\\u[0-9a-fA-F]{{2}}[1-9a-fA-F]|\\u00[2-7]|\\/"
+    matches = (pc.match_substring_regex(one, pattern).fill_null(False) for one in columns)
+    return np.logical_or.reduce([np.asarray(one) for one in matches]).tolist()
 
 
 def _cells(columns: list[pa.Array]) -> Iterator[tuple[str, ...]]:
