@@ -115,7 +115,7 @@ def required(record: Fields, name: str, option: str | None = None) -> Any:
     if name not in record:
         usable = [field for field, value in record.items() if _is_text(value) or _is_ids(value)]
         hint = f"set `{option}` to one of" if option and usable else "its fields are"
-        names = _names(usable if option and usable else record)
+        names = field_names(usable if option and usable else record)
         raise BadRecordError(f"the record has no field {name!r}; {hint}: {names}")
     if record[name] is None:
         raise BadRecordError(f"field {name!r} is null")
@@ -132,8 +132,8 @@ def text_field(record: Fields, name: str, option: str | None = None) -> str:
 def _advice(record: Fields, option: str) -> str:
     """Offers only the fields that would work."""
     if texts := [name for name, value in record.items() if _is_text(value)]:
-        return f"set `{option}` to one of: {_names(texts)}"
-    advice = f"none of its fields is text: {_names(record)}"
+        return f"set `{option}` to one of: {field_names(texts)}"
+    advice = f"none of its fields is text: {field_names(record)}"
     if any(map(_is_ids, record.values())):
         return f"{advice}; `beam-jobs convert` reads rows that are token ids already"
     return advice
@@ -147,7 +147,8 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and type(value[0]) is int
 
 
-def _names(fields: Iterable[Any]) -> str:
+def field_names(fields: Iterable[Any]) -> str:
+    """The first of them, cut short, for a message."""
     return ", ".join(str(field)[:40] for field in itertools.islice(fields, 20)) or "none"
 
 

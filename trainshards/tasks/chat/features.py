@@ -1,7 +1,6 @@
 """The step from rows of conversations to rows of ids and labels."""
 
-import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -68,12 +67,16 @@ class ChatEncoding:
             yield chunk
             return
         encoder = chat_encoder(self.tokenizer, self.template, self.masks, self.backend)
-        batches, again = itertools.tee(
-            _batches(chunk.table, encoder, keeps_input=self.limits.too_long == "drop_turns")
-        )
-        slices = ((chunk.table[b.rows.start : b.rows.stop], np.array(b.rows)) for b in again)
-        for piece in chunk.divided(slices):
-            yield self._encoded(piece, next(batches), encoder)
+        keeps_input = self.limits.too_long == "drop_turns"
+        waiting: deque[_Batch] = deque()  # `divided` looks one piece ahead
+
+        def slices() -> Iterator[tuple[pa.Table, Array]]:
+            for batch in _batches(chunk.table, encoder, keeps_input):
+                waiting.append(batch)
+                yield chunk.table[batch.rows.start : batch.rows.stop], np.array(batch.rows)
+
+        for piece in chunk.divided(slices()):
+            yield self._encoded(piece, waiting.popleft(), encoder)
 
     def _encoded(self, chunk: Chunk, batch: _Batch, encoder: ChatEncoder) -> Chunk:
         are_pairs = batch.are_pairs
@@ -197,11 +200,14 @@ def _with_rows(chunk: Chunk, rows: Sequences, are_pairs: bool) -> Chunk:
     return chunk.with_table(table, owners)
 
 
+def id_and_label_columns(prefix: str = "") -> tuple[Column, Column]:
+    """As this step declares them. The prefix is one of SIDES, for a pair."""
+    ids = Column(f"{prefix}input_ids", "int32", RAGGED, TOKENS)
+    return ids, Column(f"{prefix}labels", "int32", RAGGED, LABELS, ids.name, IGNORED_LABEL)
+
+
 def _columns(prefix: str, ids: Ragged, is_trained: Array) -> dict[Column, pa.Array]:
-    name, values = f"{prefix}input_ids", narrowed(ids.values, IGNORED_LABEL)
+    values = narrowed(ids.values, IGNORED_LABEL)
     labels = np.where(is_trained, values, values.dtype.type(IGNORED_LABEL))
-    declared = Column(f"{prefix}labels", "int32", RAGGED, LABELS, name, IGNORED_LABEL)
-    return {
-        Column(name, "int32", RAGGED, TOKENS): ids.to_arrow(),
-        declared: Ragged(labels, ids.offsets).to_arrow(),
-    }
+    id_column, label_column = id_and_label_columns(prefix)
+    return {id_column: ids.to_arrow(), label_column: Ragged(labels, ids.offsets).to_arrow()}

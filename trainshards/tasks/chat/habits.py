@@ -118,7 +118,7 @@ class Habits:
             *once[0],
             *after_answer,
             *atoms.findall(end_mark),
-            *_header(once[1], added_tokens),
+            *(atom for atom in once[1] if atom not in THOUGHT_TAGS),  # the answer's header
         ]
         with suppress(TemplateError):
             frames += gaps(Turn(SYSTEM), *EXCHANGE)[0]
@@ -157,8 +157,3 @@ def _first_token(atoms: list[str], added_tokens: Collection[str]) -> str:
             is_token = atom in added_tokens or len(atom) > 1
             return "".join(atoms[: index + 1]) if is_token else ""
     return ""
-
-
-def _header(atoms: list[str], added_tokens: Collection[str]) -> list[str]:
-    """What lies between a question and its answer, up to a thought that the template opens."""
-    return [atom for atom in atoms if atom in added_tokens and atom not in THOUGHT_TAGS]

@@ -12,7 +12,6 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     ATTENTION,
     IGNORED_LABEL,
-    LABELS,
     RAGGED,
     TOKENS,
     Column,
@@ -26,11 +25,10 @@ from trainshards.formats.parquet import Parquet
 from trainshards.ops.fit import SEQ_LENGTHS_COLUMN, noting_left_out
 from trainshards.ops.pack import packed
 from trainshards.ops.pad import Pad, padded_column
-from trainshards.tasks.chat.features import SIDES
+from trainshards.tasks.chat.features import SIDES, id_and_label_columns
 
 Arrays = dict[Column, pa.Array]
-IDS = Column("input_ids", "int32", RAGGED, TOKENS)
-UNSHIFTED_LABELS = Column("labels", "int32", RAGGED, LABELS, IDS.name, IGNORED_LABEL)
+IDS, UNSHIFTED_LABELS = id_and_label_columns()
 _TOKENS_PER_PIECE = 2**23
 
 

@@ -41,7 +41,7 @@ def omissions_in(
     """The names of the counts for what rows of stand-ins lack. Raises BadRecordError if vital."""
     written = [_marks_in(row.text) for row in rows]
     anywhere, everywhere = set.union(*written), set.intersection(*written)
-    in_spans = _marks_in(" ".join(row.text[slice(*span)] for row in rows for span in row.spans))
+    in_spans = _marks_in(_in_spans(rows))
     omissions = {ENDING_DROPPED} if rows[-1].messages < len(turns) else set()
     if has_tools and mark(TOOL_NAME, 0) not in everywhere:
         omissions.add(TOOLS_DROPPED)
@@ -60,8 +60,7 @@ def omissions_in(
 
 def require_only_answers(rows: Sequence[Row], turns: Sequence[Turn]) -> None:
     """Raises BadRecordError if anybody else's text lies in a span."""
-    spans = " ".join(row.text[slice(*span)] for row in rows for span in row.spans)
-    for kind, index, _ in MARK.findall(spans):
+    for kind, index, _ in MARK.findall(_in_spans(rows)):
         if kind == TOOL_NAME or turns[int(index)].role != ASSISTANT:
             raise BadRecordError("the chat template mixes other messages into an answer")
 
@@ -81,6 +80,10 @@ def _require_calls(turn: Turn, index: int, found: set[str]) -> None:
         if not {mark(CALL_NAME, index, number), mark(ARGUMENT, index, number)} <= found:
             which = "all but the first tool call of a turn" if number else "tool calls"
             raise BadRecordError(f"the chat template drops {which}")
+
+
+def _in_spans(rows: Sequence[Row]) -> str:
+    return " ".join(row.text[slice(*span)] for row in rows for span in row.spans)
 
 
 def _marks_in(text: str) -> set[str]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from trainshards.core.errors import BadRecordError
-from trainshards.inputs.records.parser import Fields, required
+from trainshards.inputs.records.parser import Fields, field_names, required
 from trainshards.tasks.chat.messages import (
     NOT_TEXT,
     Conversation,
@@ -99,7 +99,7 @@ def _prompt(record: Fields, options: ChatInputOptions) -> list[Message] | None:
 def _require_a_prompt(record: Fields, options: ChatInputOptions) -> None:
     if empty := [name for name in (*_LISTS, "prompt", "instruction") if name in record]:
         raise BadRecordError(f"field {empty[0]!r} is empty")
-    names = ", ".join(str(name)[:40] for name in list(record)[:20]) or "none"
+    names = field_names(record)
     is_answered = options.completion_field or "chosen" in record
     wanted = "`prompt_field`" if is_answered else "`prompt_field` and `completion_field`"
     raise BadRecordError(f"the record has no known shape; set {wanted} among its fields: {names}")
