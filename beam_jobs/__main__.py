@@ -9,13 +9,14 @@ from trainshards.version import __version__
 
 JOBS = {
     "codegeex": "source code, or its token ids in LMDB, to rows of one length",
-    "lm_corpus": "text to token ids, a row for each document",
+    "lm_corpus": "text to token ids, as documents or as packed rows",
     "chat": "conversations and preference pairs to rows with loss masks",
     "finetune": "context and completion pairs to fine-tuning rows",
     "tfrecord": "TFRecord to MindRecord, without TensorFlow",
     "squad": "SQuAD questions to windows for extractive models",
     "dialog": "conversations to rows for a T5 dialog model",
     "convert": "rows in any format to any other",
+    "mix": "several outputs as one, in set shares",
 }
 COMMANDS = JOBS | {
     "describe": "show what an output holds",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 
 from beam_jobs import JobOptions, option, run
 from beam_jobs.options import (
@@ -32,7 +32,7 @@ class Options(
       --max_length 4096 --fit pack --for mindspeed
   beam-jobs chat --input gsm8k.jsonl --prompt_field question --completion_field answer \\
       --tokenizer models/qwen3 --template_arguments '{"enable_thinking": false}' --for trl"""
-    aliases: ClassVar = {"trainer": ["for"]}
+    splits_tails = False
 
     input: Sequence[str] = input_option(
         "OpenAI messages, ShareGPT, Alpaca, prompts with completions, or preference pairs"
@@ -49,6 +49,7 @@ class Options(
         None,
         "write exactly what this trainer reads, and print its settings",
         choices=("trl", "megatron_bridge", "mindspeed", "mindformers", "mindformers_legacy"),
+        alias="for",
     )
     fit: str | None = option(
         None,
@@ -80,7 +81,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             full_chunks=layout.packs,
             **values_of(options, ChatInputOptions),
         )
-        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | SplitValidation(**options.splitting)
         | TokenizeChat(
             options.tokenizer,
             chat_template=options.chat_template,
@@ -95,15 +96,9 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
 
 
-def _trainer_settings(options: Options, manifest: Any) -> list[str]:
-    from trainshards.audit.trainers import advice_for
-
-    return advice_for(options.trainer, options.output, manifest) if options.trainer else []
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the job as a command."""
-    run(pipeline, arguments, options=Options, afterwards=_trainer_settings)
+    run(pipeline, arguments, options=Options)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,24 @@
 """Source code, or its token ids in LMDB, to rows of one length."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from beam_jobs import JobOptions, option, run
+from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     BackendOption,
-    FitOptions,
+    FimOptions,
     LMDBOptions,
     TextOptions,
     format_option,
     input_option,
     output_option,
 )
+from beam_jobs.trainer_options import RowOptions
 from trainshards.errors import UsageError
+from trainshards.ops.options import fit_option
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -26,7 +28,7 @@ _TOKENS_PER_CHUNK = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(FitOptions, TextOptions, BackendOption, LMDBOptions, JobOptions):
+class Options(TextOptions, BackendOption, LMDBOptions, FimOptions, RowOptions):
     """Turns source code, or its token ids in LMDB, into rows of seq_length + 1 ids."""
 
     examples = """\
@@ -42,6 +44,8 @@ class Options(FitOptions, TextOptions, BackendOption, LMDBOptions, JobOptions):
     seq_length: int = option(
         2048, "the model's context; a row holds N + 1 ids", at_least=1, at_most=2**24
     )
+    fit: str = fit_option("pad")
+    with_seq_lengths: bool = option(False, "add seq_lengths, the length of each sequence in a row")
     eod_id: int | None = option(
         None,
         f"the end-of-document id, which pads (default: {_GPT2_EOD}, or the tokenizer's)",
@@ -65,6 +69,25 @@ class Options(FitOptions, TextOptions, BackendOption, LMDBOptions, JobOptions):
     )
     plain_spaces: bool = option(False, "leave out the tokens for runs of spaces")
 
+    @classmethod
+    def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Only CodeGeeX's own trainers get the padded rows of its script."""
+        implied, needs = super().implied_by(given), cls.needs_of(given.get("trainer"))
+        implied.pop("fit", None)
+        if needs and needs.rows != "fixed" and not given.get("with_labels"):
+            implied["fit"] = "none" if needs.cuts_its_own_samples else "pack"
+        return implied
+
+    @property
+    def keeps_seq_lengths(self) -> bool:
+        """Only on request, or for a trainer that needs them."""
+        return self.with_seq_lengths or bool(self.needs and self.needs.rows == "packed")
+
+    @property
+    def is_seeded(self) -> bool:
+        """Filling in the middle is too."""
+        return super().is_seeded or bool(self.fim_rate)
+
     @functools.cached_property
     def reads_code(self) -> bool:
         """Whether the input is source code, and not its ids in LMDB."""
@@ -80,7 +103,9 @@ class Options(FitOptions, TextOptions, BackendOption, LMDBOptions, JobOptions):
         if self.reads_code:
             yield from dict.fromkeys(("ids_field", "keep_loss_mask"), "on source code").items()
         else:
-            yield from dict.fromkeys(("text_field", "tokenizer_backend"), "on LMDB").items()
+            yield from dict.fromkeys(
+                ("text_field", "tokenizer_backend", "fim_rate"), "on LMDB"
+            ).items()
             if not self.tokenizer:
                 yield "plain_spaces", "on LMDB without `tokenizer`"
 
@@ -99,24 +124,25 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
 
     name = options.tokenizer or (_GPT2 if options.reads_code else None)
-    tokenizer = load_tokenizer(name, whitespace_tokens=not options.plain_spaces) if name else None
+    extras = {
+        "whitespace_tokens": not options.plain_spaces,
+        "fim_tokens": bool(options.fim_rate) and options.reads_code,
+    }
+    tokenizer = load_tokenizer(name, **extras) if name else None
     eod_id = tokenizer.eod_id(options.eod_id) if tokenizer else options.eod_id
     if eod_id is None:
         eod_id = _GPT2_EOD
 
+    split, cuts_tails = SplitValidation(**options.splitting), options.split_by == "tail"
+
     if options.reads_code:
-        documents = (
-            p
-            | ReadDocuments(
-                options.input,
-                text_field=options.text_field,
-                documents=options.documents,
-                limit=options.limit,
-                full_chunks=options.joins_documents,
-                source_code=True,
-            )
-            | AddLanguageTag(options.language)
-            | Tokenize(tokenizer, eod_id=eod_id, backend=options.tokenizer_backend)
+        documents = p | ReadDocuments(
+            options.input,
+            text_field=options.text_field,
+            documents=options.documents,
+            limit=options.limit,
+            full_chunks=options.joins_documents,
+            source_code=True,
         )
     elif options.language:
         raise UsageError("`language` is for source code, and the input is token ids")
@@ -130,16 +156,23 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             limit=options.limit,
             records_per_chunk=_records_per_chunk(options),
         )
+    if not cuts_tails:  # before the tag line, which comes from the file's name
+        documents |= split
+    if options.reads_code:
+        documents |= AddLanguageTag(options.language)
+        documents |= Tokenize(
+            tokenizer,
+            eod_id=eod_id,
+            backend=options.tokenizer_backend,
+            fim_rate=options.fim_rate,
+            fim_spm_rate=options.fim_spm_rate,
+            seed=options.seed,
+        )
+    if cuts_tails:
+        documents |= split
     return (
         documents
-        | SplitValidation(options.validation_fraction, seed=options.seed)
-        | FitToSeqLen(
-            options.seq_length + 1,
-            eod_id=eod_id,
-            method=options.fit,
-            stride=options.sliding_stride,
-            with_labels=options.with_labels,
-        )
+        | FitToSeqLen(**options.fitting, eod_id=eod_id)
         | WriteToShards(
             options.output,
             options.format,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from beam_jobs import JobOptions, option, run
+from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     DialogOptions,
@@ -14,6 +14,7 @@ from beam_jobs.options import (
     output_option,
     values_of,
 )
+from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(DialogOptions, LoadingOptions, JobOptions):
+class Options(DialogOptions, LoadingOptions, TrainerOptions):
     """Turns conversations into input_ids, token_types, attention_mask and labels."""
 
     examples = """\
@@ -29,6 +30,7 @@ class Options(DialogOptions, LoadingOptions, JobOptions):
   beam-jobs dialog --train_data_path train.jsonl --valid_data_path valid.jsonl \\
       --pretrained_model_path randeng/ --tokenizer_type bert_tokenizer
   beam-jobs dialog --input chats.jsonl --tokenizer google-t5/t5-small --train_split_size 0.995"""
+    splits_tails = False
     aliases: ClassVar = {
         "input": ["train_data_path"],
         "tokenizer": ["pretrained_model_path"],
@@ -40,6 +42,7 @@ class Options(DialogOptions, LoadingOptions, JobOptions):
     )
     output: str = output_option("out/dialog")
     format: Sequence[str] = format_option("parquet")
+    trainer: str | None = trainer_option("transformers", "mindspore")
     valid_data_path: Sequence[str] | None = option(
         None, "the input of the split `validation`", metavar="PATH"
     )
@@ -105,7 +108,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     ]
     return (
         (sources | beam.Flatten() if len(sources) > 1 else sources[0])
-        | SplitValidation(options.validation_share, seed=options.seed)
+        | SplitValidation(**options.splitting)
         | TokenizeDialog(
             options.tokenizer,
             as_bert=options.tokenizer_type == "bert_tokenizer",

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import apache_beam as beam
 
+from beam_jobs import appending
 from beam_jobs.cli.console import notify
 from beam_jobs.cli.progress import Tracker, showing
 from beam_jobs.invocation import Invocation, naming_flags
@@ -20,6 +21,7 @@ from trainshards.core.options import with_flags
 from trainshards.inputs.trial import hopeless_sample
 from trainshards.sink import resume
 from trainshards.sink.command import OWN_PIPELINE
+from trainshards.sink.input_list import stage_input_lists
 from trainshards.sink.lock import locked
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import finish_interrupted_publish
@@ -28,7 +30,7 @@ from trainshards.sink.staging import staged_names
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location, locate
 from transforms import SplitValidation
-from transforms.base import SourceNode, sources_of
+from transforms.base import SourceNode, StepNode, sources_of
 from transforms.beam_internals import applications
 from transforms.graph import Graph, is_ours_or_flatten
 from transforms.sink_node import SinkNode
@@ -52,7 +54,7 @@ def bring_up_to_date(
 ) -> list[Result]:
     """Gives a result for each of our sinks that `build` applies."""
     with naming_flags(invocation.flags), ExitStack() as held:
-        pipeline = _built(build, invocation, runner)
+        pipeline = _built(build, invocation, runner, held)
         sinks = Graph.of(pipeline).all(SinkNode)
         results = {sink: _claim(sink, held) for sink in sinks}
         pending = [sink for sink in sinks if results[sink].manifest is None]
@@ -76,7 +78,9 @@ def bring_up_to_date(
         return list(results.values())
 
 
-def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> beam.Pipeline:
+def _built(
+    build: Callable[..., Any], invocation: Invocation, runner: Runner, held: ExitStack
+) -> beam.Pipeline:
     """Calls `build`, plans the sources and gives each sink its target. Nothing is expanded yet."""
     pipeline = runner.new_pipeline()
     graph = Graph.of(pipeline)
@@ -90,9 +94,17 @@ def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) ->
     runner.check_reach([locate(p) for s in sources for p in s.transform.source.patterns], outputs)
     for source in sources:
         source.exclude = list(map(str, outputs))
+    for step in graph.all(StepNode):
+        step.ask_for_split_field()
+    permitted = {s: replace(s.transform.permissions, **invocation.permissions) for s in sinks}
+    for sink in sinks:
+        if permitted[sink].append:
+            appending.take_earlier_output(sink, held)
     command = invocation.command(_report_unused(invocation, graph))
     for sink in sinks:
-        sink.set_target(command, replace(sink.transform.permissions, **invocation.permissions))
+        sink.set_target(command, permitted[sink])
+        if permitted[sink].append:
+            appending.check(sink)
         if sink.unknown:
             notify(f"{sink.target.output} is made afresh and cannot resume, since {sink.unknown}.")
     if len(sinks) > 1:  # Dask runs only the last of several ends
@@ -118,6 +130,12 @@ def _report_unused(invocation: Invocation, graph: Graph) -> dict[str, str]:
             "validation_fraction": any(
                 isinstance(n.transform, SplitValidation) for n in graph.nodes
             ),
+            "split_by": not invocation.options.validation_share
+            or any(
+                node.transform.work.by == invocation.options.split_by
+                for node in graph.nodes
+                if isinstance(node.transform, SplitValidation)
+            ),
         }
         for name in typed:
             if invocation.given[name] and not is_passed_on.get(name, True):
@@ -130,6 +148,8 @@ def _report_unused(invocation: Invocation, graph: Graph) -> dict[str, str]:
 def _claim(sink: SinkNode, held: ExitStack) -> Result:
     """Gives the manifest if the output is up to date, and otherwise locks it for writing."""
     target, output = sink.target, sink.target.output
+    if sink.earlier:
+        return _claim_for_part(sink, held)
     # Without a lock, so that a finished output can be read-only.
     if not (output / WORK_FOLDER).is_dir():
         manifest = resume.up_to_date(target)
@@ -150,6 +170,16 @@ def _claim(sink: SinkNode, held: ExitStack) -> Result:
     resume.check_may_write(target, notify)
     held.callback(storage.remove, target.scratch)
     return Result(output, None, is_new=True)
+
+
+def _claim_for_part(sink: SinkNode, held: ExitStack) -> Result:
+    """The output is locked already."""
+    target = sink.target
+    if not sink.input_files:
+        resume.remove_leftovers(target)
+        return Result(target.output, sink.earlier, is_new=False)
+    held.callback(storage.remove, target.scratch)
+    return Result(target.output, None, is_new=True)
 
 
 def _try_input(sink: SinkNode) -> None:
@@ -180,6 +210,7 @@ def _run(
             sizes |= {
                 (str(result.output), number): size for number, size in sink.split_sizes().items()
             }
+            stage_input_lists(sink.target, sink.input_files, sink.held)
             if sink.tokenizer:
                 sink.tokenizer.save(sink.target.tokenizer, sink.target.scratch)
                 if len(results) == 1 and is_alone:  # else the copy may go while it is needed

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from beam_jobs import JobOptions, option, run
+from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     BackendOption,
@@ -15,6 +15,8 @@ from beam_jobs.options import (
     output_option,
     values_of,
 )
+from beam_jobs.trainer_options import TrainerOptions, trainer_option
+from trainshards.audit.profiles import Needs
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -23,19 +25,21 @@ _TOKENS_PER_CHUNK = 2**21
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(PairOptions, LayoutOptions, BackendOption, JobOptions):
+class Options(PairOptions, LayoutOptions, BackendOption, TrainerOptions):
     """Turns context and completion pairs into the rows that LoRA's trainer reads."""
 
     examples = """\
   beam-jobs finetune --input e2e/train.txt --tokenizer openai-community/gpt2 --add_bos --add_eos
   beam-jobs finetune --input pairs.jsonl --tokenizer openai-community/gpt2 \\
       --max_seq_length 512 --format mindrecord"""
+    splits_tails = False
 
     input: Sequence[str] = input_option(
         "context/completion JSON Lines of text or ids, or raw E2E, DART or WebNLG"
     )
     output: str = output_option("out/finetune")
     format: Sequence[str] = format_option("jsonl")
+    trainer: str | None = trainer_option("lora", "mindspore")
     tokenizer: str | None = option(
         None,
         f"{TOKENIZER_HELP}; not needed for input that is ids already",
@@ -44,6 +48,12 @@ class Options(PairOptions, LayoutOptions, BackendOption, JobOptions):
     )
     add_bos: bool = option(False, "end the context with the BOS id, as LoRA does")
     add_eos: bool = option(False, "end the completion with the EOS id")
+
+    @classmethod
+    def needs_of(cls, trainer: str | None) -> Needs | None:
+        """LoRA reads pairs as JSON Lines."""
+        needs = super().needs_of(trainer)
+        return needs._replace(format="jsonl") if needs and trainer == "lora" else needs
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds `tokenizer_backend` if there is no tokenizer."""
@@ -64,7 +74,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             records_per_chunk=1 + _TOKENS_PER_CHUNK // max(128, options.max_seq_length or 0),
             **values_of(options, PairOptions),
         )
-        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | SplitValidation(**options.splitting)
         | TokenizePairs(
             options.tokenizer,
             add_bos=options.add_bos,

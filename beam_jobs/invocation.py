@@ -11,7 +11,8 @@ from typing import Any
 
 from beam_jobs.cli.flags import Parser, add_flags, parse_flags
 from beam_jobs.options import RunOptions
-from trainshards.core.errors import JobError
+from beam_jobs.trainer_options import TrainerOptions
+from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import Effect, declaration_of, with_flags
 from trainshards.sink.command import OWN_PIPELINE, Command
 from trainshards.sink.options import Permissions
@@ -42,6 +43,12 @@ class Invocation:
     def flags(self) -> list[str]:
         """The names of all its options."""
         return [field.name for field in self._fields(self.options, self.running)]
+
+    @property
+    def trainer(self) -> str | None:
+        """The one that `--for` names."""
+        names = (f.name for f in self._fields(self.options) if declaration_of(f).alias == "for")
+        return next((getattr(self.options, name) for name in names), None)
 
     def unused(self) -> dict[str, str]:
         """The options that cannot apply beside the others, each with the words that say why."""
@@ -93,8 +100,17 @@ def parse(job: str, parser: Parser, options: type | None, arguments: Sequence[st
     """Raises UsageError for flags that exclude each other."""
     given, others = parse_flags(parser, arguments)
     with naming_flags([action.dest for action in parser._actions]):
-        own = options(**_fields_in(given, options)) if options else None
-        return Invocation(job, own, RunOptions(**_fields_in(given, RunOptions)), given, others)
+        values = _fields_in(given, options) if options else {}
+        if options and issubclass(options, TrainerOptions):
+            values = options.implied_by(values) | values
+        own = options(**values) if options else None
+        running = RunOptions(**_fields_in(given, RunOptions))
+        needs = own.needs if isinstance(own, TrainerOptions) else None
+        if running.append and needs and needs.reads_one_shard:
+            raise UsageError(
+                "the trainer reads one file for each split, so `append` cannot add any"
+            )
+        return Invocation(job, own, running, given, others)
 
 
 @contextmanager

@@ -1,18 +1,20 @@
-"""Text to token ids, a row for each document."""
+"""Text to token ids, as documents or as rows of one length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from beam_jobs import JobOptions, option, run
+from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     BackendOption,
+    FimOptions,
     TextOptions,
     format_option,
     input_option,
     output_option,
 )
+from beam_jobs.trainer_options import RowOptions
 from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
@@ -20,12 +22,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextOptions, BackendOption, JobOptions):
-    """Turns text into token ids, with a row for each document in column input_ids."""
+class Options(TextOptions, BackendOption, FimOptions, RowOptions):
+    """Turns text into token ids, with a row for each document, or packed into rows."""
 
     examples = """\
   beam-jobs lm_corpus --input web.jsonl.zst --tokenizer openai-community/gpt2 --append_eod
   beam-jobs lm_corpus --input books/ --tokenizer my/tokenizer.json --format megatron
+  beam-jobs lm_corpus --input web/ --tokenizer my-model/ --seq_length 4096 --for transformers
   beam-jobs lm_corpus --input tokenized.jsonl          # lines of book, tokens, num_words"""
 
     input: Sequence[str] = input_option("JSON Lines, Parquet or text, plain or compressed")
@@ -45,10 +48,28 @@ class Options(TextOptions, BackendOption, JobOptions):
         False, "add what the tokenizer puts around a text, such as [CLS] and [SEP]"
     )
 
+    @classmethod
+    def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Documents need an end wherever they are joined, padded or rearranged."""
+        implied, needs = super().implied_by(given), cls.needs_of(given.get("trainer"))
+        if needs and not needs.cuts_its_own_samples:
+            implied["fit"] = "pack"
+        fits = given.get("fit", implied.get("fit", "none")) != "none"
+        if fits or given.get("fim_rate") or (needs and needs.rows == "documents"):
+            implied["append_eod"] = True
+        return implied
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.fits and not self.append_eod:
+            raise UsageError("rows of one length need `append_eod`")
         if self.append_eod and self.eod_id is None and not self.tokenizer:
             raise UsageError("`append_eod` needs `tokenizer` or `eod_id`")
+
+    @property
+    def is_seeded(self) -> bool:
+        """Filling in the middle is too."""
+        return super().is_seeded or bool(self.fim_rate)
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds `eod_id` if no EOD is appended, and the options that need a missing tokenizer."""
@@ -57,14 +78,15 @@ class Options(TextOptions, BackendOption, JobOptions):
             yield "eod_id", "without `append_eod`"
         if not self.tokenizer:
             yield from dict.fromkeys(
-                ("add_special_tokens", "tokenizer_backend"), "without `tokenizer`"
+                ("add_special_tokens", "tokenizer_backend", "fim_rate"), "without `tokenizer`"
             ).items()
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """Documents to their ids."""
+    """Documents to their ids. They are split before they are packed, so each is on one side."""
     from transforms import (
         CountWords,
+        FitToSeqLen,
         ReadCorpus,
         SplitValidation,
         Tokenize,
@@ -72,36 +94,39 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         load_tokenizer,
     )
 
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
-    eod_id = (
-        tokenizer.eod_id(options.eod_id) if tokenizer and options.append_eod else options.eod_id
+    name, eod_id = options.tokenizer, options.eod_id
+    tokenizer = load_tokenizer(name, fim_tokens=bool(options.fim_rate)) if name else None
+    if tokenizer and options.append_eod:
+        eod_id = tokenizer.eod_id(eod_id)
+    split, cuts_tails = SplitValidation(**options.splitting), options.split_by == "tail"
+
+    rows = p | ReadCorpus(
+        options.input,
+        text_field=options.text_field,
+        documents=options.documents,
+        limit=options.limit,
+        full_chunks=options.joins_documents,
     )
-    documents = (
-        p
-        | ReadCorpus(
-            options.input,
-            text_field=options.text_field,
-            documents=options.documents,
-            limit=options.limit,
-        )
-        | SplitValidation(options.validation_fraction, seed=options.seed)
+    if not cuts_tails:
+        rows |= split
+    if "bin" in options.format and not options.fits:
+        rows |= CountWords()
+    rows |= Tokenize(
+        tokenizer,
+        add_special_tokens=options.add_special_tokens and bool(tokenizer),
+        eod_id=eod_id if options.append_eod else None,
+        backend=options.tokenizer_backend,
+        fim_rate=options.fim_rate if tokenizer else 0,
+        fim_spm_rate=options.fim_spm_rate,
+        seed=options.seed,
     )
-    if "bin" in options.format:
-        documents |= CountWords()
-    return (
-        documents
-        | Tokenize(
-            tokenizer,
-            add_special_tokens=options.add_special_tokens and bool(tokenizer),
-            eod_id=eod_id if options.append_eod else None,
-            backend=options.tokenizer_backend,
-        )
-        | WriteToShards(
-            options.output,
-            options.format,
-            settings={"objective": "causal_lm", "eod_id": eod_id},
-            **options.sharding,
-        )
+    if cuts_tails:
+        rows |= split
+    if options.fits:
+        rows |= FitToSeqLen(**options.fitting, eod_id=eod_id)
+    settings = {"objective": "causal_lm", "eod_id": eod_id}
+    return rows | WriteToShards(
+        options.output, options.format, settings=settings, **options.sharding
     )
 
 

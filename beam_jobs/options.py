@@ -5,12 +5,12 @@ The options of a source or a step are declared beside it, and are public under t
 
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option, values_of
 from trainshards.inputs.options import ColumnsOption, LMDBOptions, LossMaskOption, TextOptions
-from trainshards.ops.options import TOKENIZER_HELP, BackendOption, FitOptions
+from trainshards.ops.options import TOKENIZER_HELP, BackendOption, FimOptions, FitOptions
 from trainshards.sink.options import Permissions, ShardOptions, format_option
 from trainshards.tasks.chat.options import (
     ChatInputOptions,
@@ -29,6 +29,7 @@ __all__ = [
     "ColumnsOption",
     "DecodingOptions",
     "DialogOptions",
+    "FimOptions",
     "FitOptions",
     "JobOptions",
     "LMDBOptions",
@@ -69,10 +70,11 @@ class JobOptions(ShardOptions):
     """
 
     heading = "input and output"
+    splits_tails: ClassVar[bool] = True  # false for a job whose records are no documents
 
     input: Sequence[str] = input_option("the input")
     output: str = output_option()
-    seed: int = option(0, "of the shuffle and the validation split", at_least=0)
+    seed: int = option(0, "of the shuffle, the validation split and all else", at_least=0)
     validation_fraction: float = option(
         0.0,
         "set this share of the records aside, as the split `validation`",
@@ -80,17 +82,41 @@ class JobOptions(ShardOptions):
         at_least=0,
         at_most=1,
     )
+    split_by: str | None = option(
+        None,
+        "what decides a record's side: content, a field's name, or place (the default, which "
+        "changes with the input); tail cuts that share of the tokens off each document",
+        metavar="HOW",
+    )
     limit: int | None = option(None, "read only the first N records", at_least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.validation_fraction == 1:
             raise UsageError("`validation_fraction=1` leaves nothing to train on")
+        if self.split_by == "tail" and not self.splits_tails:
+            raise UsageError(
+                "`split_by=tail` is for the documents of lm_corpus, codegeex and convert"
+            )
 
     @property
     def validation_share(self) -> float:
         """The share of the records to set aside, however it was given."""
         return self.validation_fraction
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether anything depends on `seed`."""
+        return bool(self.shuffle or self.validation_share)
+
+    @property
+    def splitting(self) -> dict[str, Any]:
+        """The keyword arguments of SplitValidation that these options decide."""
+        return {
+            "fraction": self.validation_share,
+            "seed": self.seed,
+            "by": self.split_by or "place",
+        }
 
     @property
     def sharding(self) -> dict[str, Any]:
@@ -102,9 +128,11 @@ class JobOptions(ShardOptions):
         }
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds `seed` if there is neither a shuffle nor a validation share."""
+        """Adds `seed` and `split_by` if nothing goes by them."""
         yield from super().unused()
-        if not (self.shuffle or self.validation_share):
+        if not self.validation_share:
+            yield "split_by", "without `validation_fraction`"
+        if not self.is_seeded:
             yield "seed", "without `shuffle` or `validation_fraction`"
 
 

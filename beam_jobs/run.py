@@ -13,6 +13,7 @@ from beam_jobs.cli.exits import exit_at_once, status_of
 from beam_jobs.cli.startup import import_beam
 from beam_jobs.invocation import Invocation, job_name, parse, parser_for
 from beam_jobs.runners import needs_no_cloud_client, runner_class
+from trainshards.core.errors import JobError
 from trainshards.sink.command import OWN_PIPELINE
 from trainshards.tokenizer.process import start_early
 
@@ -91,6 +92,7 @@ def _report(
     results: list[Any], invocation: Invocation, afterwards: Afterwards | None, started: float
 ) -> None:
     from beam_jobs.cli.summary import summary_lines
+    from trainshards.catalog.outputs import Output
 
     done = f"Done in {as_duration(time.monotonic() - started)}."
     for output, manifest, is_new in results:
@@ -101,8 +103,22 @@ def _report(
         notes = [*manifest["notices"], *(advice or ())]
         headline = done if is_new else f"{output} is up to date."
         show("\n".join([headline, *summary_lines(manifest, output), *map(_labelled, notes)]))
+        if invocation.trainer:
+            _show_settings(invocation.trainer, Output(output, manifest))
     if not results:
         show(done)
+
+
+def _show_settings(trainer: str, output: Any) -> None:
+    from trainshards.audit.trainers import advice_for
+
+    found = advice_for(trainer, output)
+    if found.faults:
+        headline = f"{output.folder} is written, and {trainer} cannot read it:"
+        raise JobError("\n  ".join([headline, *found.faults]))
+    warnings = (f"Warning: {warning}" for warning in found.warnings)
+    notes = map(_labelled, found.notes)
+    show("\n".join([*warnings, *notes, f"\nSettings for {trainer}:", *found.settings]))
 
 
 def _labelled(notice: str) -> str:

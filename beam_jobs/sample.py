@@ -20,6 +20,7 @@ from beam_jobs.cli.console import notify
 from trainshards.inputs.lmdb import LMDBSource
 from trainshards.inputs.plan import Plan
 from trainshards.storage.files import InputFile
+from trainshards.storage.listing import Held
 from transforms import ReadFromLMDB
 
 _CONTENT = files("beam_jobs").joinpath("sample.jsonl").read_bytes()
@@ -41,8 +42,9 @@ class ReadSample(ReadFromLMDB):
 
 
 class _SampleSource(LMDBSource):
-    def plan(self, exclude: Sequence[str] = ()) -> Plan:
+    def plan(self, exclude: Sequence[str] = (), held: Held | None = None) -> Plan:
         """The database is new on each run, so the fingerprint goes by what it was made from."""
         digest = hashlib.sha256(_CONTENT).hexdigest()
         origin = InputFile(Path("the built-in sample"), len(_CONTENT), digest)
-        return replace(super().plan(), files=[origin])
+        is_new = origin.path not in (held or {})
+        return replace(super().plan(), files=[origin]) if is_new else Plan([], [])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from beam_jobs import JobOptions, option, run
+from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     DecodingOptions,
@@ -14,6 +14,7 @@ from beam_jobs.options import (
     output_option,
     values_of,
 )
+from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(SquadOptions, DecodingOptions, JobOptions):
+class Options(SquadOptions, DecodingOptions, TrainerOptions):
     """Turns SQuAD questions into windows of one length, for extractive models."""
 
     examples = """\
@@ -29,6 +30,7 @@ class Options(SquadOptions, DecodingOptions, JobOptions):
       --max_seq_length 384 --output out/squad-train
   beam-jobs squad --data_dir squad/ --mode dev --version_2_with_negative \\
       --tokenizer FacebookAI/roberta-base --max_seq_length 384 --output out/squad-dev"""
+    splits_tails = False
     aliases: ClassVar = {"direct_num_workers": ["threads"], "overwrite": ["overwrite_cache"]}
 
     input: Sequence[str] = input_option(
@@ -36,6 +38,7 @@ class Options(SquadOptions, DecodingOptions, JobOptions):
     )
     output: str = output_option("out/squad")
     format: Sequence[str] = format_option("parquet")
+    trainer: str | None = trainer_option("transformers", "mindspore")
     data_dir: str | None = option(
         None, "instead of --input: holds MODE-v1.1.json", metavar="FOLDER", effect="unrecorded"
     )
@@ -67,7 +70,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     return (
         p
         | ReadSquad(options.paths, limit=options.limit, split=options.mode)
-        | SplitValidation(options.validation_fraction, seed=options.seed, splits=[options.mode])
+        | SplitValidation(**options.splitting, splits=[options.mode])
         | ConvertSquadFeatures(options.tokenizer, **values_of(options, SquadOptions))
         | WriteToShards(options.output, options.format, **options.sharding)
     )

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from beam_jobs import JobOptions, option, run
+from beam_jobs import option, run
 from beam_jobs.options import ColumnsOption, format_option, input_option, output_option
+from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
@@ -13,13 +14,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ColumnsOption, JobOptions):
+class Options(ColumnsOption, TrainerOptions):
     """Converts TFRecord files of tf.train.Example, with any schema."""
 
     examples = """\
   beam-jobs tfrecord --input_tfrecord_dir bert/ --output_mindrecord_dir out/bert
   beam-jobs tfrecord --input bert/ --per_file
   beam-jobs tfrecord --input 'data/*.tfrecord.gz' --columns input_ids,label --format parquet"""
+    splits_tails = False
     aliases: ClassVar = {
         "input": ["input_tfrecord_dir"],
         "output": ["output_mindrecord_dir"],
@@ -29,6 +31,7 @@ class Options(ColumnsOption, JobOptions):
     input: Sequence[str] = input_option("TFRecord files, plain or compressed")
     output: str = output_option("out/tfrecord")
     format: Sequence[str] = format_option("mindrecord")
+    trainer: str | None = trainer_option("mindspore")
     per_file: bool = option(False, "write a shard for each file, named after it")
 
     def __post_init__(self) -> None:
@@ -46,7 +49,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         | ReadFromTFRecord(
             options.input, columns=options.columns, limit=options.limit, per_file=options.per_file
         )
-        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | SplitValidation(**options.splitting)
         | WriteToShards(options.output, options.format, **options.sharding)
     )
 

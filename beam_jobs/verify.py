@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from beam_jobs.cli.console import plural, show
 from beam_jobs.cli.flags import Parser, whole_number
 from beam_jobs.cli.tool import run_tool
+from trainshards.audit.profiles import NEEDS
 from trainshards.core.errors import JobError
 
 
@@ -59,10 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add(
         "--for",
         dest="trainer",
-        choices=(
-            *("pangu", "mindformers", "megatron", "lora"),
-            *("trl", "megatron_bridge", "mindspeed", "mindformers_legacy"),
-        ),
+        choices=(*NEEDS, "megatron_bridge"),
         help="also check how this trainer would read it, and print its settings",
     )
     add("--vocab_size", type=whole_number(1), metavar="N", help="default: the saved tokenizer's")

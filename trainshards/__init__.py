@@ -11,6 +11,7 @@ from trainshards.version import __version__
 
 if TYPE_CHECKING:
     from trainshards.catalog.dataset import Dataset, open
+    from trainshards.catalog.mixture import Mixture, mix
     from trainshards.loaders.samplers import EvalSampler, TrainSampler
     from trainshards.tasks.squad.scoring import SquadScore, score_squad
 
@@ -18,9 +19,11 @@ __all__ = [
     "Dataset",
     "EvalSampler",
     "JobError",
+    "Mixture",
     "SquadScore",
     "TrainSampler",
     "__version__",
+    "mix",
     "open",
     "score_squad",
 ]
@@ -28,6 +31,7 @@ __all__ = [
 # Imported on first use, so that a command's `help` needs no NumPy.
 _MODULES = {
     **dict.fromkeys(("Dataset", "open"), "catalog.dataset"),
+    **dict.fromkeys(("Mixture", "mix"), "catalog.mixture"),
     **dict.fromkeys(("EvalSampler", "TrainSampler"), "loaders.samplers"),
     **dict.fromkeys(("SquadScore", "score_squad"), "tasks.squad.scoring"),
 }

@@ -21,7 +21,13 @@ from transforms.sinks import (
     WriteToShards,
     WriteToTFRecord,
 )
-from transforms.sources import ReadDocuments, ReadFromLMDB, ReadFromTFRecord, ReadShards
+from transforms.sources import (
+    ReadDocuments,
+    ReadFromLMDB,
+    ReadFromTFRecord,
+    ReadMixture,
+    ReadShards,
+)
 from transforms.steps import (
     DeclareColumn,
     FitToSeqLen,
@@ -30,6 +36,7 @@ from transforms.steps import (
     SelectColumns,
     SplitValidation,
     Tokenize,
+    Unpack,
     load_tokenizer,
 )
 from transforms.user_steps import FilterRows, MapRows, MapTables
@@ -54,6 +61,7 @@ __all__ = [
     "ReadDocuments",
     "ReadFromLMDB",
     "ReadFromTFRecord",
+    "ReadMixture",
     "ReadPairs",
     "ReadShards",
     "ReadSquad",
@@ -65,6 +73,7 @@ __all__ = [
     "TokenizeChat",
     "TokenizeDialog",
     "TokenizePairs",
+    "Unpack",
     "WriteToBin",
     "WriteToMegatron",
     "WriteToMindRecord",

@@ -14,6 +14,7 @@ from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
 from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
 from trainshards.inputs.plan import Plan, ReadTask, Source
+from trainshards.storage.listing import Held
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 from transforms.graph import DescribedTransform, Node, settings_of
 
@@ -60,18 +61,23 @@ class SourceNode(Node):
 
     Attributes:
         exclude: The output folders, which are never read.
+        held: The files that the output has already, if the run appends.
+        split_field: The field by which a step below splits, if one does.
         parts_done: For each split that is left to read, the parts that are staged. By default,
             everything is read.
     """
 
     transform: Read
     exclude: Sequence[str] = ()
+    held: Held | None = None
+    split_field: str | None = None
     parts_done: Mapping[int, frozenset[int]] | None = None
 
     @functools.cached_property
     def plan(self) -> Plan:
         """Lists and cuts the input, once."""
-        return self.transform.source.plan(self.exclude)
+        source = replace(self.transform.source, split_field=self.split_field)
+        return source.plan(self.exclude, self.held)
 
     def describe(self) -> dict[str, Any]:
         """The files themselves are compared apart, so their number is enough here."""
@@ -106,10 +112,12 @@ class Step(DescribedTransform):
     Attributes:
         also_writes: Formats for the auxiliary columns that it makes.
         needs_format: One that a sink must write, and then writes with this one's settings.
+        split_field: The field of the records by which it splits them.
     """
 
     also_writes: Sequence[Format] = ()
     needs_format: Format | None = None
+    split_field: str | None = None
 
     def __init__(self, work: Any) -> None:
         super().__init__()
@@ -118,6 +126,10 @@ class Step(DescribedTransform):
     def work_at(self, node: "StepNode") -> Any:
         """For a step that depends on its place in the pipeline."""
         return self.work
+
+    def recorded_for(self, work: Any) -> Mapping[str, Any]:
+        """For a step that records a setting which depends on its place."""
+        return self.recorded
 
     def describe(self, work: Any) -> dict[str, Any]:
         """Raises NoDigestError if that cannot be done."""
@@ -146,6 +158,13 @@ class StepNode(Node):
     def describe(self) -> dict[str, Any]:
         """Raises NoDigestError if that cannot be done."""
         return self.transform.describe(self.work)
+
+    def ask_for_split_field(self) -> None:
+        """Has the sources above, which are not planned yet, hash the field that it splits by."""
+        for source in sources_of(self) if (field := self.transform.split_field) else ():
+            if source.split_field not in (None, field):
+                raise UsageError(f"one source is split by {source.split_field!r} and by {field!r}")
+            source.split_field = field
 
     def expand(self, inputs: Any) -> beam.PCollection:
         """Applies the work, and adds this node to the route in each chunk's key."""

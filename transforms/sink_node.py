@@ -4,6 +4,7 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any
 
 import apache_beam as beam
@@ -21,7 +22,8 @@ from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.resume import Remainder, check_may_write
 from trainshards.sink.staging import Receipt
 from trainshards.sink.target import Target
-from trainshards.storage.listing import is_within
+from trainshards.storage.files import InputFile
+from trainshards.storage.listing import Held, is_within
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms import two_pass
 from transforms.base import SourceNode, StepNode, sources_of
@@ -37,12 +39,16 @@ class SinkNode(Node):
         target: Set before it is expanded.
         kept: The chunks that an earlier run staged.
         finished: The manifest, if the output is up to date and nothing is to be written.
+        earlier: The manifest of the output that it appends to.
+        held: The input files that are in that output.
         unknown: Why the output has no fingerprint, if it has none.
     """
 
     target: Target
     kept: Sequence[Receipt] = ()
     finished: Manifest | None = None
+    earlier: Manifest | None = None
+    held: Held = MappingProxyType({})
     unknown: str | None = None
 
     def __init__(self, transform: DescribedTransform, chunks: beam.PCollection) -> None:
@@ -62,6 +68,8 @@ class SinkNode(Node):
     def add(self) -> beam.PCollection:
         """In a plain pipeline, it checks the folder and saves the tokenizer at once."""
         if not self.graph.is_deferred:
+            if self.transform.permissions.append:
+                raise UsageError("append=True needs the pipeline to run under beam_jobs.run")
             # Nothing in a plain pipeline runs before and after it, to hold a lock or to resume.
             self.set_target(Command(), self.transform.permissions)
             with locked(self.target.output):
@@ -106,15 +114,20 @@ class SinkNode(Node):
                 )
         return found[0][0] if found else None
 
+    @property
+    def input_files(self) -> list[InputFile]:
+        """Those that its sources are to read."""
+        return [file for source in sources_of(self) for file in source.plan.files]
+
     def set_target(self, command: Command, permissions: Permissions) -> None:
         """Plans the sources, and sets `target`."""
-        sink, sources = self.transform, sources_of(self)
+        sink = self.transform
         first_splits, splits = self._number_splits()
         settings = {
             name: getattr(sink.shards, name) for name in ("format", "num_shards", "shuffle", "seed")
         }
         for recorded in (
-            *(step.transform.recorded for step in self.steps),
+            *(step.transform.recorded_for(step.work) for step in self.steps),
             *(inherited for _, inherited in self._inherited),
         ):
             settings |= recorded
@@ -126,8 +139,9 @@ class SinkNode(Node):
             command.job,
             settings | dict(sink.recorded),
             self.tokenizer.facts if self.tokenizer else None,
-            [file for source in sources for file in source.plan.files],
+            self.input_files,
             self._described(command) if self.graph.is_deferred else None,
+            self.earlier["fingerprint"] if self.earlier else None,
         )
         extra = {one.name: one for step in self.steps for one in step.transform.also_writes}
         is_planned = not any(b.foreign for b in self.feeders) and len(first_splits) == len(
@@ -143,6 +157,7 @@ class SinkNode(Node):
             command,
             first_splits,
             splits if is_planned else None,
+            self.earlier,
         )
 
     def _formats(self) -> list[Format]:
@@ -153,7 +168,8 @@ class SinkNode(Node):
             if needed.prefers_one_shard and (self.transform.shards.num_shards or 1) > 1:
                 raise UsageError("the trainer reads only one shard, so leave `num_shards` out")
             formats[needed.name] = needed
-        return list(formats.values())
+        size = self.tokenizer.facts["vocab_size"] if self.tokenizer else 0
+        return [format.for_vocabulary(size) for format in formats.values()]
 
     def resume(self, remainder: Remainder) -> None:
         """Has the sources, which feed nothing else, read only what is left."""

@@ -19,6 +19,7 @@ class _Options(TypedDict, total=False):
     num_shards: int | None
     max_reject_fraction: float
     overwrite: bool
+    append: bool
     shuffle_seed: int | None
     tokenizer: PathLike | SavedTokenizer | None
     settings: Mapping[str, Any] | None
@@ -36,6 +37,7 @@ class WriteToShards(DescribedTransform):
         num_shards: By default, chosen from the size of the data.
         max_reject_fraction: Fail if a larger share of the records was rejected.
         overwrite: Replace an earlier output, once every new shard is written.
+        append: Add only the input files that an earlier output lacks. It needs `beam_jobs.run`.
         shuffle_seed: Shuffle all rows, by this seed.
         megatron_dtype: "uint16", "int32" or "int64". By default it follows the data.
         tokenizer: One to save with rows that were ids already. That of a step is saved anyway.
@@ -50,6 +52,7 @@ class WriteToShards(DescribedTransform):
         num_shards: int | None = None,
         max_reject_fraction: float = Permissions.max_reject_fraction,
         overwrite: bool = False,
+        append: bool = False,
         shuffle_seed: int | None = None,
         megatron_dtype: str = ShardOptions.megatron_dtype,
         tokenizer: PathLike | SavedTokenizer | None = None,
@@ -64,7 +67,9 @@ class WriteToShards(DescribedTransform):
             shuffle=shuffle_seed is not None,
             seed=shuffle_seed,
         )
-        self.permissions = Permissions(max_reject_fraction=max_reject_fraction, overwrite=overwrite)
+        self.permissions = Permissions(
+            max_reject_fraction=max_reject_fraction, overwrite=overwrite, append=append
+        )
         self.tokenizer = None if tokenizer is None else resolved(tokenizer)
         self.recorded = dict(settings or {})
 

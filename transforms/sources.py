@@ -10,6 +10,7 @@ from typing import Any
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
+from trainshards.inputs.mixture import MixtureSource
 from trainshards.inputs.options import LMDBOptions, TextOptions
 from trainshards.inputs.plan import Plan
 from trainshards.inputs.records import RecordSource
@@ -124,6 +125,7 @@ class ReadShards(Read):
         columns: The columns to read. By default, all.
         keep_loss_mask: Also read the second item of LMDB's tuples, as `loss_mask`.
         limit: Read only this many rows.
+        full_chunks: Keeps chunks large even for a small input, so that packing wastes less.
         split: The split of the output that all rows go to. By default each keeps its own.
     """
 
@@ -134,10 +136,12 @@ class ReadShards(Read):
         columns: Sequence[str] | None = None,
         keep_loss_mask: bool = False,
         limit: int | None = None,
+        full_chunks: bool = False,
         split: str | None = None,
     ) -> None:
         super().__init__(
-            StoredSource(paths, _names(columns=columns), keep_loss_mask, limit=limit), split
+            StoredSource(paths, _names(columns=columns), keep_loss_mask, full_chunks, limit=limit),
+            split,
         )
 
     def inherited(self, plan: Plan) -> tuple[SavedTokenizer | None, Mapping[str, Any]]:
@@ -147,6 +151,37 @@ class ReadShards(Read):
         if not plan.is_all_ours:
             origin, tokenizer = None, None
         return tokenizer, {"converted_from": origin}
+
+
+class ReadMixture(ReadShards):
+    """Reads the rows of `trainshards.mix` in its order, and the outputs' other splits whole.
+
+    Args:
+        paths: Output folders.
+        weights: Each one's share of the rows.
+        seed: Of the order in which each gives its rows.
+        rows: How many to read. By default, as many as read every source whole.
+        tokens: Or as many as hold that many tokens.
+        columns: The columns to read. By default, all.
+        limit: Read at most this many of them.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        weights: Sequence[float],
+        *,
+        seed: int = 0,
+        rows: int | None = None,
+        tokens: int | None = None,
+        columns: Sequence[str] | None = None,
+        limit: int | None = None,
+    ) -> None:
+        require_at_least(1, rows=rows, tokens=tokens)
+        names = tuple(_names(columns=columns) or ()) or None
+        Read.__init__(
+            self, MixtureSource(paths, tuple(weights), seed, rows, tokens, names, limit=limit)
+        )
 
 
 def _names(**argument: Sequence[str] | None) -> list[str] | None:

@@ -3,7 +3,7 @@
 import re
 import sys
 from contextlib import suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 # Control characters but for the newline, the marks that reorder text, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -52,6 +52,24 @@ def as_duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def source_summaries(sources: dict[str, dict[str, int]]) -> dict[str, str]:
+    """What a mixture took from each source, and how often it went through it."""
+    rows, tokens = (sum(own[name] for own in sources.values()) for name in ("rows", "tokens"))
+    return {
+        path: f"{plural(own['rows'], 'row')} ({own['rows'] / rows:.1%}), "
+        f"{plural(own['tokens'], 'token')} ({own['tokens'] / max(1, tokens):.1%}), "
+        f"read {own['rows'] / own['rows_in_source']:.2f} times"
+        for path, own in sources.items()
+    }
+
+
+def part_summary(part: Any) -> str:
+    """What one run added to an output."""
+    counts, files = part["counts"], (part["input"] or {}).get("file_count", 0)
+    read = f"{plural(counts['records_read'], 'record')} in {plural(files, 'file')}"
+    return f"{plural(counts['rows_written'], 'row')} from {read}"
 
 
 def step_summary(counts: dict[str, int]) -> str:

@@ -32,6 +32,13 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
 
+class _Joining(argparse.Action):
+    """Each word is a list already."""
+
+    def __call__(self, _: Any, flags: argparse.Namespace, words: Any, __: Any = None) -> None:
+        setattr(flags, self.dest, [value for word in words for value in word])
+
+
 def add_flags(
     parser: Parser, options: type, aliases: Mapping[str, Sequence[str]] | None = None
 ) -> None:
@@ -47,7 +54,8 @@ def add_flags(
         heading = vars(declarers[field]).get("heading", "this job")
         if heading not in groups:
             groups[heading] = parser.add_argument_group(heading)
-        spellings = [f"--{name}" for name in (field.name, *(aliases or {}).get(field.name, ()))]
+        names = (field.name, declaration_of(field).alias, *(aliases or {}).get(field.name, ()))
+        spellings = [f"--{name}" for name in names if name]
         flag = _flag(field, kinds[field.name])
         groups[heading].add_argument(*spellings, default=argparse.SUPPRESS, **flag)
 
@@ -81,7 +89,9 @@ def _flag(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
     if (typing.get_origin(kind) or kind) in (Sequence, list, tuple):
         if declared.metavar == "PATH":
             return flag | {"nargs": "+", "action": "extend"}
-        return flag | {"type": _with_commas((*typing.get_args(kind), str)[0])}
+        element = (*typing.get_args(kind), str)[0]
+        spaced = {"nargs": "+", "action": _Joining} if element is float else {}
+        return flag | {"type": _with_commas(element), **spaced}
     if kind is int:
         least = -(2**63) if declared.at_least is None else declared.at_least
         return flag | {"type": whole_number(least, declared.at_most or 2**63 - 1)}

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from beam_jobs.cli.console import as_size, plural, step_summary
-from trainshards.catalog.manifest import REJECTS, Manifest, ShardEntry
+from beam_jobs.cli.console import as_size, part_summary, plural, source_summaries, step_summary
+from trainshards.catalog.manifest import Manifest, ShardEntry
 from trainshards.ops.text_checks import TEXTS_WITH
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
@@ -47,14 +47,21 @@ def _warnings(counts: dict[str, int]) -> Iterator[str]:
 
 
 def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
-    counts = manifest["counts"]
+    counts, parts = manifest["counts"], manifest["parts"]
+    if len(parts) > 1:
+        yield "Parts", f"{len(parts):,}, of which the last added {part_summary(parts[-1])}"
     totals = f"{counts['records_read']:,} read, {counts['records_rejected']:,} rejected"
     yield "Records", totals + (f", {n:,} filtered" if (n := counts["records_filtered"]) else "")
     if counts["records_rejected"]:
         yield from (("", line) for line in reason_lines(manifest["reject_reasons"]))
-        yield "", f"listed in {output / REJECTS}"
+        lists = [part["rejects"] for part in parts if part["counts"]["records_rejected"]]
+        yield "", f"listed in {output / lists[-1]}" + (" and before" if lists[1:] else "")
     for number, (step, own) in enumerate(manifest["counts_by_step"].items()):
         yield "" if number else "Steps", f"{step}: {step_summary(own)}"
+    for number, (path, taken) in enumerate(source_summaries(manifest["counts_by_source"]).items()):
+        yield "" if number else "Sources", f"{path}: {taken}"
+    if (rearranged := counts.get("documents_with_fim")) is not None:
+        yield "FIM", f"{plural(rearranged, 'document')} rearranged"
     yield "Rows", f"{counts['rows_written']:,}"
 
 
@@ -85,6 +92,8 @@ def _files(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
         size = sum(file["bytes"] for shard in shards for file in shard["files"])
         contents = f"{plural(len(shards), f'{format} shard')}, {plural(rows, 'row')}"
         yield "" if number else "Files", f"{folder} ({contents}, {as_size(size)})"
-    for name in dict.fromkeys(file["path"].split("/")[0] for file in manifest["files"]):
-        if name != REJECTS:
+    of_shards = {shard["files"][0]["path"].split("/")[0] for shard in manifest["shards"]}
+    in_folders = (file["path"].split("/") for file in manifest["files"] if "/" in file["path"])
+    for name in dict.fromkeys(names[0] for names in in_folders):
+        if name not in of_shards:
             yield "", str(output / name)

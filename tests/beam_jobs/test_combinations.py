@@ -30,7 +30,8 @@ from trainshards.errors import JobError
 SEEDS = int(os.environ.get("BEAM_JOBS_TEST_SEEDS", ROUNDS * len(FLAGS)))
 
 
-@pytest.mark.parametrize("job", JOBS)
+# A mixture reads outputs and rejects nothing. test_mix.py stops and resumes it.
+@pytest.mark.parametrize("job", [job for job in JOBS if job != "mix"])
 def test_each_job_and_each_flag_that_changes_rows_takes_part(job):
     assert job in FLAGS, "add it to tests/support/combinations.py"
     fields = dataclasses.fields(importlib.import_module(f"beam_jobs.{job}").Options)

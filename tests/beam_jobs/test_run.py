@@ -113,8 +113,8 @@ def test_a_copy_of_a_job_takes_a_step(tmp_path, job):
     flags = flags_for(job, tmp_path / "in") | {"validation_fraction": 0.3, "shuffle": True}
     original = run(job, **flags, output=tmp_path / "original")
     code = Path(beam_jobs.__file__).with_name(f"{job}.py").read_text()
-    step = '| __import__("transforms").FilterRows(lambda row: True) | SplitValidation('
-    (tmp_path / "mine.py").write_text(code.replace("| SplitValidation(", step))
+    step = '| __import__("transforms").FilterRows(lambda row: True) | WriteToShards('
+    (tmp_path / "mine.py").write_text(code.replace("| WriteToShards(", step))
     line = [sys.executable, tmp_path / "mine.py", *arguments(flags | {"output": tmp_path / "copy"})]
     subprocess.run(line, check=True, capture_output=True)
     copy = manifest_of(tmp_path / "copy")

@@ -10,6 +10,7 @@ import pytest
 
 from tests.released.cases import CASES
 from tests.released.versions import TODAY, manifest_of
+from tests.support.corpora import write_ids
 from tests.support.inputs import codegeex_lmdb, token_rows
 
 pytestmark = pytest.mark.slow
@@ -141,6 +142,25 @@ def test_a_released_output_is_said_to_be_older_and_can_be_made_again(release, tm
     TODAY.command("codegeex", "--output=out", "--overwrite", cwd=tmp_path)
     assert digests(tmp_path / "out") == before
     assert "0.1.0" not in TODAY.command("codegeex", "--output=out", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize("files", [2, 120])
+def test_a_released_output_can_be_appended_to(release, tmp_path, mindspore, files):
+    line = ["lm_corpus", "--input=in", "--output=out", "--format=mindrecord,megatron"]
+    for number in range(files):
+        write_ids(tmp_path / f"in/m{number}.jsonl", [[number]])
+    release.command(*line, cwd=tmp_path)
+    before = digests(tmp_path / "out")
+    for name, row in (("a", [7] * 50_000), ("z", [8])):
+        write_ids(tmp_path / f"in/{name}.jsonl", [row])
+        TODAY.command(*line, "--append", cwd=tmp_path)
+    assert before.items() <= digests(tmp_path / "out").items()
+    TODAY.command("verify", "out", cwd=tmp_path)
+    rows = mindspore.read(sorted(tmp_path.glob("out/mindrecord/train/*.mindrecord")))
+    expected = [*([number] for number in range(files)), [7] * 50_000, [8]]
+    assert [row["input_ids"].tolist() for row in rows] == expected
+    refused = TODAY.command(*line, "--append", "--append_eod", "--eod_id=1", cwd=tmp_path, status=1)
+    assert "--append_eod was False" in refused.stderr
 
 
 def test_a_released_output_of_csv_as_one_document_is_not_up_to_date(release, tmp_path):

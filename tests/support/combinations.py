@@ -17,6 +17,13 @@ from trainshards.audit.trainers import CHAT_TRAINERS
 from trainshards.formats import FORMATS
 
 ON = [True]
+_FITTING = {
+    "fit": ["window", "concat", "pack"],
+    "sliding_stride": [3, 11],
+    "seq_length": [15, 24],
+    "with_labels": ON,
+}
+_FIM = {"fim_rate": [0.5], "fim_spm_rate": [0.2]}
 OF_EVERY_JOB = {
     "format": list(FORMATS),
     "megatron_dtype": ["int32", "int64"],
@@ -24,15 +31,15 @@ OF_EVERY_JOB = {
     "shuffle": ON,
     "seed": [1, 2**40],
     "validation_fraction": [0.3, 0.5],
+    "split_by": ["content", "place"],
     "limit": [41, 64, 1000],
 }
 FLAGS = {
     "codegeex": {
-        "fit": ["window", "concat", "pack"],
-        "sliding_stride": [3, 11],
-        "seq_length": [15, 24],
+        **_FITTING,
+        **_FIM,
         "eod_id": [50255],
-        "with_labels": ON,
+        "with_seq_lengths": ON,
         "language": ["python", "none"],
         "plain_spaces": ON,
         "text_field": ["body"],
@@ -40,6 +47,8 @@ FLAGS = {
         "keep_loss_mask": ON,
     },
     "lm_corpus": {
+        **_FITTING,
+        **_FIM,
         "append_eod": ON,
         "eod_id": [7],
         "add_special_tokens": ON,
@@ -78,7 +87,7 @@ FLAGS = {
         "max_target_length": [8],
         "eos_token_id": [5],
     },
-    "convert": {"columns": ["input_ids"], "float32": ON},
+    "convert": {"columns": ["input_ids"], "float32": ON, **_FITTING, "eod_id": [50256]},
     "chat": {
         "prompt_field": ["question"],
         "completion_field": ["answer"],
@@ -97,6 +106,7 @@ FLAGS = {
 EXCUSED = {
     ("codegeex", "documents"): "lm_corpus has the same reader",
     ("convert", "keep_loss_mask"): "codegeex has the same reader",
+    **{(job, "trainer"): "test_for_trainer.py has each" for job in FLAGS if job != "chat"},
 }
 ROUNDS = 3  # after so many seeds for each job, every flag has had its turn
 _ALWAYS = {
@@ -107,7 +117,7 @@ _ALWAYS = {
     "dialog": {"tokenizer": BERT, "max_knowledge_length": 8},
     "convert": {"format": "parquet"},
 }
-_ONLY_IDS = {"bin", "megatron"}
+_ONLY_IDS = {"bin", "megatron", "nanogpt", "llmc"}
 _PADDED = ("max_eval_length", "joint_lm", "prefix_len", "infix_len")
 
 
@@ -123,7 +133,11 @@ class Case:
 
     @property
     def has_a_row_for_each_record(self):
-        return self.job != "squad" and "fit" not in self.flags
+        return self.job != "squad" and not {"fit", "seq_length"} & set(self.flags) - self._usual
+
+    @property
+    def _usual(self):
+        return {"seq_length"} if self.job == "codegeex" else set()
 
 
 def draw(seed, folder):
@@ -185,6 +199,8 @@ def _reconcile(job, flags, kind, chance):
             flags.pop(other, None)
     if kind == "lmdb":
         flags.pop("language", None)
+    if job == "convert" and {"fit", "seq_length"} & set(flags):
+        flags["eod_id"] = 50256
     if job == "finetune" and set(_PADDED) & set(flags):
         flags["max_seq_length"] = 48
     if "format" in flags:

@@ -1,6 +1,7 @@
 """A small input for each job, with enough ballast to be cut into several splits."""
 
 from tests.support.chats import template_file
+from tests.support.corpora import corpus
 from tests.support.examples import write_tfrecord
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
 from tests.support.outputs import contents_of, manifest_of
@@ -15,6 +16,9 @@ def flags_for(job, folder, ballast=0):
     if job == "codegeex" and not ballast:
         folder.mkdir(parents=True)
         return {"input": codegeex_lmdb(folder / "db", token_rows(RECORDS)), "seq_length": 15}
+    if job == "mix":
+        rows = [[number] * (2 + ballast // 2) for number in range(1000, 1000 + RECORDS)]
+        return {"input": corpus(folder / "rows", rows, format="megatron"), "weights": 1}
     if job == "tfrecord":
         path = write_tfrecord(folder / "data", [{"ids": [n, 1], **extra} for n in numbers])
         return {"input": path, "columns": "ids"}

@@ -24,6 +24,8 @@ _FROM_MANIFEST = (
     "tokenizer",
     "counts",
     "counts_by_step",
+    "counts_by_source",
+    "parts",
     "reject_reasons",
     "notices",
     "formats",

@@ -1,7 +1,7 @@
 """Reads a whole output, and lists where it differs from its manifest or cannot train."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,6 @@ import pyarrow as pa
 from trainshards import storage
 from trainshards.catalog.manifest import (
     MANIFEST,
-    REJECTS,
     WORK_FOLDER,
     Manifest,
     ShardEntry,
@@ -31,13 +30,16 @@ from trainshards.core.columns import (
     with_role,
 )
 from trainshards.core.errors import JobError
+from trainshards.sink.own_files import arriving_files
 from trainshards.tasks.finetune.options import virtual_ids
 
 
 def faults_of(output: Output, vocab_size: int | None) -> list[str]:
     """Each fault starts with the path that it concerns."""
     folder, manifest = output.folder, output.manifest
-    files = {file["path"]: file for file in files_of(manifest)}
+    arriving = arriving_files(folder)
+    listed = (file for file in files_of(manifest) if not _is_catalog(file["path"], arriving))
+    files = {file["path"]: file for file in listed}
     found = storage.in_threads(
         lambda path: file_fault(folder / path, files[path], read=True), files
     )
@@ -46,9 +48,9 @@ def faults_of(output: Output, vocab_size: int | None) -> list[str]:
     faults += [
         f"{path} is a stray file, which the manifest does not list"
         for path in storage.files_under(folder, skip=WORK_FOLDER)
-        if path not in files and path != MANIFEST
+        if path not in files and path not in arriving and path != MANIFEST
     ]
-    faults += _count_faults(output, has_rejects=REJECTS not in unsound)
+    faults += _count_faults(output, unsound)
     rules = _Rules(manifest, vocab_size)
     for shard in manifest["shards"]:
         if not any(file["path"] in unsound for file in shard["files"]):
@@ -58,7 +60,12 @@ def faults_of(output: Output, vocab_size: int | None) -> list[str]:
     return faults
 
 
-def _count_faults(output: Output, *, has_rejects: bool) -> Iterator[str]:
+def _is_catalog(path: str, arriving: set[str]) -> bool:
+    """Such a file is replaced just after the manifest, when a part is appended."""
+    return path in arriving and path.endswith(".json")
+
+
+def _count_faults(output: Output, unsound: Collection[str]) -> Iterator[str]:
     manifest, counts = output.manifest, output.manifest["counts"]
     rows: Counter[tuple[str, str]] = Counter()
     for shard in manifest["shards"]:
@@ -71,10 +78,11 @@ def _count_faults(output: Output, *, has_rejects: bool) -> Iterator[str]:
         "rows_written"
     ]:
         yield f"{MANIFEST} has {total:,} rows in its splits, and counts {counts['rows_written']:,}"
-    if has_rejects:
-        with storage.open_binary(output.folder / REJECTS) as file:
-            if (lines := sum(1 for _ in file)) != counts["records_rejected"]:
-                yield f"{REJECTS} has {lines:,} lines, not {counts['records_rejected']:,}"
+    for part in manifest["parts"]:
+        if (path := part["rejects"]) not in unsound:
+            with storage.open_binary(output.folder / path) as file:
+                if (lines := sum(1 for _ in file)) != (count := part["counts"]["records_rejected"]):
+                    yield f"{path} has {lines:,} lines, not {count:,}"
 
 
 def _row_faults(output: Output, shard: ShardEntry, rules: "_Rules") -> list[str]:
@@ -104,7 +112,8 @@ class _Rules:
 
     def breaches(self, table: pa.Table) -> Iterator[tuple[str, Array]]:
         """Yields each problem with a flag for each row."""
-        lists = {name: Ragged.from_arrow(table[name]) for name in self._numbers}
+        present = [name for name in self._numbers if name in table.column_names]
+        lists = {name: Ragged.from_arrow(table[name]) for name in present}
         for name, rows in lists.items():
             shortest, longest = self._lengths[name]
             yield f"a wrong width of {name!r}", (rows.lengths < shortest) | (rows.lengths > longest)

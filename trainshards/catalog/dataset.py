@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from trainshards.catalog.manifest import Manifest, origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.shard import StoredShard
-from trainshards.core.columns import Column, columns_of, without_auxiliary
+from trainshards.core.arrays import Array, contiguous
+from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
-from trainshards.formats.base import Reader
+from trainshards.formats.base import Reader, take_from_parts
 from trainshards.storage.locations import PathLike, locate
 
 Row = dict[str, Any]
@@ -52,8 +54,8 @@ def as_dataset(data: "Dataset | PathLike", split: str, prefer: str | None = None
 
 
 def local_files(dataset: "Dataset", format: str) -> list[str]:
-    """For a framework's own reader. Empty unless all shards are on this machine, in that format."""
-    shards = dataset._shards
+    """For a framework's own reader. Empty unless the rows are these local files', in order."""
+    shards = [] if dataset.is_shuffled else dataset._shards
     is_usable = all(s.format == format and isinstance(s.files[0].location, Path) for s in shards)
     has_indexes = format != "mindrecord" or all(Path(f"{s.path}.db").exists() for s in shards)
     return [shard.path for shard in shards] if is_usable and has_indexes else []
@@ -71,7 +73,11 @@ class Dataset:
         schema: Each column's type and role.
         manifest: The output's manifest, or None for files from elsewhere.
         settings: The settings of the job that made the rows, where those are known.
+        tokenizer: The facts about the tokenizer, as the manifest has them, or None.
+        is_shuffled: Whether its own order is the one to train in.
     """
+
+    is_shuffled = False
 
     def __init__(
         self,
@@ -82,6 +88,8 @@ class Dataset:
     ) -> None:
         self.path, self.manifest, self._shards = path, manifest, shards
         self.settings = origin_of(manifest)[1] if manifest else {}
+        self.tokenizer = manifest["tokenizer"] if manifest else None
+        self._lengths = manifest["lengths"] if manifest else {}
         self._readers: dict[int, Reader] = {}
         counts = [self._reader(n).rows if s.rows is None else s.rows for n, s in enumerate(shards)]
         self._starts = [0, *itertools.accumulate(counts)]
@@ -109,7 +117,7 @@ class Dataset:
 
     def __getitem__(self, index: Any) -> Row:
         if type(index) is int or isinstance(index, np.integer) or getattr(index, "ndim", 1) == 0:
-            shard, place = self._place_of(index)
+            shard, place = self._place_of(*self._stored([self._checked(index)]))
             cells = self._reader(shard).cells([place])
             return {name: _converted(cells[name][0], *kind) for name, *kind in self._types}
         cells = self._cells(range(len(self))[index] if isinstance(index, slice) else index)
@@ -126,7 +134,7 @@ class Dataset:
         if listed and type(listed[0]) in (bool, np.bool_):
             raise TypeError("rows are taken by index; np.flatnonzero turns a mask into indices")
         wanted: dict[int, dict[int, int]] = {}
-        for slot, index in enumerate(listed):
+        for slot, index in enumerate(self._stored(list(map(self._checked, listed)))):
             shard, place = self._place_of(index)
             wanted.setdefault(shard, {})[slot] = place
         cells: dict[str, list[Any]] = {name: [None] * len(listed) for name in self.columns}
@@ -137,12 +145,28 @@ class Dataset:
                     column[slot] = cell
         return cells
 
-    def _place_of(self, index: int) -> tuple[int, int]:
-        index, count = operator.index(index), self._starts[-1]
+    def _checked(self, index: int) -> int:
+        index, count = operator.index(index), len(self)
         if not -count <= index < count:
             raise IndexError(f"there is no row {index:,} among {count:,}")
-        shard = bisect_right(self._starts, index % count) - 1
-        return shard, index % count - self._starts[shard]
+        return index % count
+
+    def _stored(self, indices: list[int]) -> list[int]:
+        """Where these rows lie among those of all shards."""
+        return indices
+
+    def _place_of(self, stored: int) -> tuple[int, int]:
+        shard = bisect_right(self._starts, stored) - 1
+        return shard, stored - self._starts[shard]
+
+    def _table_of(self, stored: Array) -> pa.Table:
+        """For a job, which works on columns."""
+
+        def take(shard: int, places: Array) -> pa.Table:
+            table = self._shards[shard].as_declared(self._reader(shard).take(places))
+            return make_table({column: contiguous(table[column.name]) for column in self.schema})
+
+        return take_from_parts(np.array(self._starts), stored, take)
 
     def _reader(self, shard: int) -> Reader:
         if (reader := self._readers.get(shard)) is None:

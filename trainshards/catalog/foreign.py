@@ -14,6 +14,7 @@ from trainshards.core.errors import JobError
 from trainshards.formats.arrow import ARROW
 from trainshards.formats.lmdb.database import is_lmdb
 from trainshards.formats.mindrecord.reader import MindRecordFile
+from trainshards.formats.streams import LENGTHS, NANOGPT_SPLITS, llmc_type, may_be_uint16
 from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.storage.compression import unpacked_head
 from trainshards.storage.files import InputFile, for_each_file, local_paths
@@ -43,7 +44,7 @@ _MAPPED = {
     "parquet": (rb"PAR1", r".*\.parquet"),
     ARROW: (ARROW_START, r"(?!)"),  # its name proves nothing, since old Feather files share it
 }
-_OUR_PREFIX = re.compile(r"part-\d+-of-\d+")
+_OUR_PREFIX = re.compile(r"part-(added-\d+-)?\d+-of-\d+")
 
 
 def with_prefixes(patterns: list[str]) -> list[str]:
@@ -74,6 +75,8 @@ def foreign_shards(listing: Listing, *, beside_ours: bool = False) -> list[Store
                 listing.skipped["not a shard"].append(file.path)
         elif format in _PAIRS:
             shards.append(_pair(file, format, stems_in))
+        elif format in ("nanogpt", "llmc"):
+            shards.append(_stream(file, format))
         elif format == "mindrecord" and file.named and formats.count(format) == 1:
             shards += _family(file)
         else:
@@ -82,7 +85,8 @@ def foreign_shards(listing: Listing, *, beside_ours: bool = False) -> list[Store
     _check_partners(listing, shards)
     used = {file.path for shard in shards for file in shard.files}
     used |= {f"{path}.db" for path in used}
-    listing.skipped[NOT_DATA] = [path for path in listing.skipped[NOT_DATA] if path not in used]
+    for reason in (NOT_DATA, "not a shard"):
+        listing.skipped[reason] = [path for path in listing.skipped[reason] if path not in used]
     return list(dict.fromkeys(shards))
 
 
@@ -176,7 +180,7 @@ def _format_of(file: InputFile) -> str | None:
     if as_tfrecord(file):
         return "tfrecord"
     if suffix == ".bin":
-        raise JobError(f"{file.path} has neither Megatron's .idx nor LoRA's .info beside it.")
+        return _stream_format(file, stem)
     compression, head = unpacked_head(file)
     for format, (magic, name) in _MAPPED.items():
         if compression and re.match(magic, head, re.DOTALL):
@@ -184,6 +188,25 @@ def _format_of(file: InputFile) -> str | None:
         if re.fullmatch(name, file.name):
             return format  # its reader says what is wrong
     return _text_format(file, head)
+
+
+def _stream_format(file: InputFile, stem: str) -> str:
+    """Nothing but its name marks nanoGPT's file."""
+    if llmc_type(head := file.head(4096)):
+        return "llmc"
+    if stem in NANOGPT_SPLITS and may_be_uint16(head):
+        return "nanogpt"
+    raise JobError(
+        f"{file.path} has neither Megatron's .idx nor LoRA's .info beside it, nor llm.c's header.\n"
+        "nanoGPT's files are read if they hold uint16, and are named train.bin or val.bin."
+    )
+
+
+def _stream(file: InputFile, format: str) -> StoredShard:
+    stem = os.path.splitext(file.name)[0]
+    lengths = file.location.parent / (stem + LENGTHS)
+    files = (file, InputFile.at(lengths)) if lengths.is_file() else (file,)
+    return StoredShard(format, files, NANOGPT_SPLITS[stem] if format == "nanogpt" else "train")
 
 
 def _text_format(file: InputFile, head: bytes) -> str | None:

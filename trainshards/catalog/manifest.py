@@ -1,5 +1,6 @@
 """manifest.json, whose presence means that an output is whole. docs/output.md lists its keys."""
 
+from collections.abc import Sequence
 from typing import Any, TypedDict, cast
 
 from trainshards import storage
@@ -14,6 +15,8 @@ REJECTS = "rejects.jsonl"
 WORK_FOLDER = ".beam-jobs"
 FORMAT_VERSION = 2
 CREATOR = "beam-jobs"
+
+_OF_FITTING = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 
 
 class FileEntry(TypedDict):
@@ -32,6 +35,17 @@ class ShardEntry(TypedDict):
     index: int
     rows: int
     files: list[FileEntry]
+    part: int
+
+
+class Part(TypedDict):
+    """What one run added. `rejects` is the path of its file of them."""
+
+    version: str
+    input: dict[str, Any] | None
+    counts: dict[str, int]
+    rejects: str
+    notices: list[str]
 
 
 class Identity(TypedDict):
@@ -55,12 +69,14 @@ class Manifest(Identity):
     lengths: dict[str, list[int]]
     counts: dict[str, int]
     counts_by_step: dict[str, dict[str, int]]
+    counts_by_source: dict[str, dict[str, int]]
     reject_reasons: list[dict[str, Any]]
     notices: list[str]
     splits: dict[str, dict[str, int]]
     formats: list[str]
     files: list[FileEntry]
     shards: list[ShardEntry]
+    parts: list[Part]
 
 
 def read_manifest(folder: Location) -> Manifest | None:
@@ -79,6 +95,11 @@ def read_manifest(folder: Location) -> Manifest | None:
     return cast(Manifest, version_1.upgraded(content) if version == 1 else content)
 
 
+def in_part(stem: str, part: int) -> str:
+    """A file's name in a part. Sorted by name, a split's shards are in their order."""
+    return f"{stem}-added-{part:04d}" if part else stem
+
+
 def files_of(manifest: Manifest) -> list[FileEntry]:
     """Lists every shard's files and then the others. The manifest itself is not among them."""
     return [*(file for shard in manifest["shards"] for file in shard["files"]), *manifest["files"]]
@@ -91,8 +112,18 @@ def schema_of(manifest: Manifest) -> list[Column]:
 
 def origin_of(manifest: Manifest) -> tuple[str, dict[str, Any]]:
     """The job that made the rows, and its settings. A conversion hands them on."""
-    origin = manifest["settings"].get("converted_from") or manifest
-    return origin["job"], origin["settings"]
+    own = manifest["settings"]
+    origin = own.get("converted_from") or manifest
+    # A conversion that fits the rows anew decides what they are for.
+    refitted = {name: own.get(name) for name in _OF_FITTING} if own.get("objective") else {}
+    return origin["job"], origin["settings"] | (refitted if origin is not manifest else {})
+
+
+def shared_settings(settings: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Those that have the same value in all."""
+    return {
+        n: value for n, value in settings[0].items() if all(s.get(n) == value for s in settings)
+    }
 
 
 def describe_file(location: Location, path: str, checksum: int | None = None) -> FileEntry:

@@ -38,6 +38,8 @@ def find_shards(
     if len(outputs) + bool(foreign) > 1 or len({s.split for _, own in outputs for s in own}) > 1:
         raise JobError(f"{path} holds several data sets. Open one, or join them with convert.")
     shards = foreign or outputs[0][1]
+    if len({shard.split for shard in shards}) > 1:  # nanoGPT's folder
+        shards = [shard for shard in shards if shard.split == split] or shards
     check_choice(str(path), shards, split, format)
     return shards, None if foreign else outputs[0][0].manifest
 

@@ -16,6 +16,7 @@ from trainshards.catalog.manifest import (
     schema_of,
 )
 from trainshards.catalog.shard import StoredShard
+from trainshards.core.columns import Column
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats import FORMATS
 from trainshards.storage.files import InputFile
@@ -40,10 +41,15 @@ class Output:
         return {str(self.folder / name) for name in names}
 
     def shards(self, entries: Sequence[ShardEntry]) -> list[StoredShard]:
-        """Of these entries of the manifest, those in the format that reads fastest."""
-        format = min((entry["format"] for entry in entries), key=list(FORMATS).index, default=None)
+        """Of these entries of the manifest, those in the fastest format that has all columns."""
+        formats = sorted({entry["format"] for entry in entries}, key=list(FORMATS).index)
+        format = max(formats, key=lambda name: len(self.columns_in(name)), default=None)
         chosen = [entry for entry in entries if entry["format"] == format]
         return storage.for_each(self.folder, self.shard, chosen)
+
+    def columns_in(self, format: str) -> list[Column]:
+        """Those of the schema that the shards of this format hold."""
+        return FORMATS[format].columns_among(schema_of(self.manifest))
 
     def shard(self, entry: ShardEntry) -> StoredShard:
         """Raises JobError if a file that the reader needs is missing or has the wrong size."""
@@ -52,7 +58,7 @@ class Output:
             entry["format"],
             tuple(map(self._file, needed)),
             entry["split"],
-            tuple(schema_of(self.manifest)),
+            tuple(self.columns_in(entry["format"])),
             entry["rows"],
             tuple(int(file["crc32c"], 16) for file in needed),
         )

@@ -8,7 +8,6 @@ from trainshards.core.arrays import contiguous
 from trainshards.core.columns import Column, is_auxiliary, make_table, with_columns
 from trainshards.core.errors import DamagedFileError
 from trainshards.formats import FORMATS
-from trainshards.formats.arrow import ARROW, ArrowReader
 from trainshards.formats.base import Reader
 from trainshards.storage.checksums import crc32c_of_file
 from trainshards.storage.files import InputFile, local_paths
@@ -37,8 +36,6 @@ class StoredShard:
 
     def open(self) -> Reader:
         """Raises DamagedFileError if the number of rows is not the manifest's."""
-        if self.format == ARROW:
-            return ArrowReader(local_paths(self.files)[0])
         reader = FORMATS[self.format].open(local_paths(self.files), self.columns)
         if self.rows not in (None, reader.rows):
             problem = f"it has {reader.rows:,} rows, and its manifest says {self.rows:,}"

@@ -14,6 +14,7 @@ from trainshards.core.arrays import Array, holds_null, take_rows
 from trainshards.core.keys import ChunkKey, with_ends
 
 TARGET_BYTES = 16 * 2**20
+OF_SOURCE = "\x1e"  # in a count's key, between its name and the source of a mixture that it is for
 
 
 def step_count(step: str, name: str) -> str:
@@ -80,7 +81,8 @@ class Places:
     """For each row, the record that it was made from: an index into `origins`, and a position.
 
     Once records are cut or joined, `are_whole` is false, and a row's place is where it begins.
-    `record_ids` holds the records' own ids, where some have one.
+    `record_ids` holds the records' own ids, where some have one, and `split_hashes` those of the
+    field that they are to be split by. Rows that `are_pieces` may end within their document.
     """
 
     origins: Sequence[Origin]
@@ -88,6 +90,8 @@ class Places:
     positions: Array
     are_whole: bool = True
     record_ids: Array | None = None
+    split_hashes: Array | None = None
+    are_pieces: bool = False
 
     @classmethod
     def within(cls, path: str, unit: str, positions: npt.ArrayLike) -> "Places":
@@ -97,9 +101,12 @@ class Places:
 
     def take(self, rows: Array) -> "Places":
         """The places of these rows."""
-        ids = None if self.record_ids is None else self.record_ids[rows]
         return replace(
-            self, origin_ids=self.origin_ids[rows], positions=self.positions[rows], record_ids=ids
+            self,
+            origin_ids=self.origin_ids[rows],
+            positions=self.positions[rows],
+            record_ids=None if self.record_ids is None else self.record_ids[rows],
+            split_hashes=None if self.split_hashes is None else self.split_hashes[rows],
         )
 
     def reject(self, row: int, reason: str) -> Reject:

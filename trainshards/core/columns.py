@@ -137,6 +137,9 @@ class Column:
         return f"{self.dtype}{list(self.shape) or ''}"
 
 
+SEQ_LENGTHS_COLUMN = Column("seq_lengths", "int32", RAGGED, SEQ_LENGTHS)
+
+
 def auxiliary(name: str) -> str:
     """Names a column that travels with the rows for the one format that has a place for it."""
     return f"\x1f{name}"

@@ -25,6 +25,7 @@ class Declaration:
     at_least: int | None = None
     at_most: int | None = None
     effect: Effect = "rows"
+    alias: str | None = None
 
 
 def option(default: Any = MISSING, help: str = "", **declared: Any) -> Any:
@@ -32,8 +33,8 @@ def option(default: Any = MISSING, help: str = "", **declared: Any) -> Any:
 
     Args:
         help: What it means, for `--help`.
-        metavar: What `--help` calls its value. A list of PATH takes several words, and any other
-            list one word with commas.
+        metavar: What `--help` calls its value. A list of PATH or of floats takes several words,
+            and any other list one word with commas.
         choices: The values that it may have.
         at_least: The lowest number allowed.
         at_most: The highest number that the flag takes, against slips of the hand.
@@ -41,6 +42,7 @@ def option(default: Any = MISSING, help: str = "", **declared: Any) -> Any:
             is another output. With "loaders", the manifest's settings get the new value. With
             "none", they keep the old. "unrecorded" keeps it out of the manifest, as suits a secret
             or a path whose files are compared anyway.
+        alias: Another name for its flag, such as one that is a keyword in Python.
     """
     return dataclasses.field(default=default, metadata={"option": Declaration(help, **declared)})
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainshards.core.errors import UsageError
+from trainshards.formats.arrow import Arrow
 from trainshards.formats.base import Format
 from trainshards.formats.bin import Bin
 from trainshards.formats.jsonl import JsonLines
@@ -10,12 +11,16 @@ from trainshards.formats.lmdb import LMDB
 from trainshards.formats.megatron import Megatron
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.formats.parquet import Parquet
+from trainshards.formats.streams import LlmC, NanoGPT
 from trainshards.formats.tfrecord import TFRecord
 
 # From the fastest to the slowest at giving single rows.
 FORMATS: dict[str, Format] = {
     format.name: format
-    for format in (Bin(), Megatron(), MindRecord(), TFRecord(), LMDB(), Parquet(), JsonLines())
+    for format in (
+        *(Bin(), Megatron(), NanoGPT(), LlmC(), MindRecord(), TFRecord(), LMDB()),
+        *(Arrow(), Parquet(), JsonLines()),
+    )
 }
 
 

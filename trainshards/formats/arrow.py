@@ -1,8 +1,8 @@
-"""Reads Arrow's file and stream formats, which Feather and `datasets` use. We write neither."""
+"""Arrow's stream format, as `datasets` saves it. Its file format, or Feather, is read too."""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,55 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, offsets_of
+from trainshards.core.columns import Column, as_declared
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.spellings import expanded_size, plain_table, respelled
-from trainshards.formats.base import Reader, take_from_parts
+from trainshards.formats.base import Format, Reader, Shard, slices, take_from_parts
+from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
 ARROW = "arrow"
 
 _FILE_START = b"ARROW1"
 _BATCH_BYTES = 2**20
+
+
+class Arrow(Format):
+    """With its catalog files, a folder that `datasets.load_from_disk` opens."""
+
+    name = ARROW
+
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Widens integers to their declared type. Nothing is compressed, so the file is mapped."""
+        columns = [column.bare for column in shard.profile.columns]
+        schema = pa.schema([column.field() for column in columns])
+        with (
+            folder.create(f"{shard.stem}.arrow") as file,
+            pa.ipc.new_stream(pa.PythonFile(file, mode="w"), schema) as writer,
+        ):
+            for table in tables:
+                for batch in slices(table, _BATCH_BYTES):
+                    writer.write_table(as_declared(batch, columns))
+
+    def catalog_files(self, shards: Mapping[str, Sequence[str]], digest: str) -> dict[str, Any]:
+        """`datasets` takes the features from the schema, and names its caches by the digest."""
+        files: dict[str, Any] = {}
+        for split, names in shards.items():
+            files[f"{split}/dataset_info.json"] = {}
+            files[f"{split}/state.json"] = {
+                "_data_files": [{"filename": name} for name in names],
+                "_fingerprint": f"{digest[:16]}-{split}"[:64],
+                "_format_columns": None,
+                "_format_kwargs": {},
+                "_format_type": None,
+                "_output_all_columns": False,
+                "_split": None,
+            }
+        return files | {"dataset_dict.json": {"splits": list(shards)}}
+
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Ignores `columns`, since the file has a schema."""
+        return ArrowReader(files[0])
 
 
 def arrow_batches(

@@ -1,17 +1,17 @@
 """What the sink and the loaders need from a file format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import Column, concatenated, is_auxiliary
+from trainshards.core.columns import SEQ_LENGTHS, Column, concatenated, is_auxiliary
 from trainshards.core.errors import JobError
 from trainshards.core.profile import ColumnProfile, Profile
 from trainshards.core.rows import flat_cells
@@ -84,6 +84,7 @@ class Format(ABC):
 
     name: ClassVar[str]
     prefers_one_shard: ClassVar[bool] = False
+    has_one_file_per_split: ClassVar[bool] = False  # and those lie in one folder
     holds_only_ids: ClassVar[bool] = False
     is_beside_shards: ClassVar[bool] = False  # writes one file for each split, outside its folder
     auxiliary: ClassVar[tuple[str, ...]] = ()  # those that it writes, where the rows have them
@@ -91,6 +92,36 @@ class Format(ABC):
     def takes(self, column: str) -> bool:
         """Whether it writes this column: any ordinary one, and the auxiliary ones it lists."""
         return not is_auxiliary(column) or column in self.auxiliary
+
+    def columns_among(self, columns: Sequence[Column]) -> list[Column]:
+        """Those that it writes. A format may leave out one that it has no place for."""
+        return [column for column in columns if self.takes(column.name)]
+
+    def share_of(self, profile: Profile) -> Profile:
+        """The profile of the columns that it writes."""
+        names = {column.name for column in self.columns_among(profile.columns)}
+        return profile.only(names.__contains__)
+
+    def for_vocabulary(self, size: int) -> "Format":
+        """The variant for the ids of a tokenizer of this size."""
+        return self
+
+    def like(self, shard: BinaryIO) -> "Format":
+        """The variant whose shards a trainer can read along with the one that has this file."""
+        return self
+
+    def stem_of(self, split: str) -> str:
+        """The name of a split's file, without extension, if it has only one."""
+        return split
+
+    def catalog_files(self, shards: Mapping[str, Sequence[str]], digest: str) -> dict[str, Any]:
+        """JSON files that list the shards, by their paths in the format's folder.
+
+        Args:
+            shards: The names of each split's files.
+            digest: Changes whenever their content does.
+        """
+        return {}
 
     def adapt(self, chunk: Chunk) -> Chunk:
         """Changes the columns to suit this format, for all the output's formats alike."""
@@ -125,6 +156,24 @@ class Format(ABC):
                     f"{entry.column.name!r} is {entry.column.describe()}.\n"
                     "Choose another format, such as parquet, or select `columns`."
                 )
+
+    def require_one_token_list(self, entries: Sequence[ColumnProfile]) -> ColumnProfile:
+        """Raises JobError unless there is exactly one column, of lists of integers."""
+        if len(entries) != 1:
+            names = ", ".join(entry.column.name for entry in entries)
+            raise JobError(
+                f"The format {self.name} holds one column, and these rows have {len(entries)}: "
+                f"{names}.\nChoose another format, such as parquet, or select `columns`."
+            )
+        self.require_token_lists(entries)
+        return entries[0]
+
+
+def without_lengths(columns: Sequence[Column]) -> list[Column]:
+    """Leaves the lengths of packed sequences out, where all else is one column of ids."""
+    others = [column for column in columns if column.role != SEQ_LENGTHS]
+    is_alone = sum(not is_auxiliary(column.name) for column in others) == 1
+    return others if is_alone else list(columns)
 
 
 def foreign_layout(path: str, expected: str) -> JobError:

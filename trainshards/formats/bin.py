@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, gather_ranges, offsets_of
 from trainshards.core.columns import Column, auxiliary, is_auxiliary, make_table, token_column
-from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.core.errors import DamagedFileError
 from trainshards.core.profile import Profile
-from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.base import Format, Reader, Shard, slices, without_lengths
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
@@ -27,16 +27,14 @@ class Bin(Format):
     holds_only_ids = True
     auxiliary = (BOOK, NUM_WORDS)
 
+    def columns_among(self, columns: Sequence[Column]) -> list[Column]:
+        """It has no place for the lengths of packed sequences."""
+        return without_lengths(super().columns_among(columns))
+
     def check(self, profile: Profile) -> None:
         """Raises JobError unless there is exactly one ordinary column, of lists of integers."""
         entries = [entry for entry in profile.by_column if not is_auxiliary(entry.column.name)]
-        if len(entries) != 1:
-            names = ", ".join(entry.column.name for entry in entries)
-            raise JobError(
-                f"The format bin holds one column, and these rows have {len(entries)}: {names}.\n"
-                "Choose another format, such as parquet, or select `columns`."
-            )
-        self.require_token_lists(entries)
+        self.require_one_token_list(entries)
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """Rows that have no book or word count get an empty name and 0."""

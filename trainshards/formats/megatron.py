@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, holds, offsets_of
-from trainshards.core.columns import Column, make_table, token_column
+from trainshards.core.columns import SEQ_LENGTHS_COLUMN, Column, make_table, token_column
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.profile import Profile
-from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.base import Format, Reader, Shard, slices, without_lengths
 from trainshards.formats.megatron_index import read_index, write_index
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
@@ -30,6 +30,12 @@ class Megatron(Format):
     name = "megatron"
     holds_only_ids = True
     ending = "_{}"  # of the name of a column's pair
+
+    def columns_among(self, columns: Sequence[Column]) -> list[Column]:
+        """Beside padded rows, a pair for `seq_lengths` would rename and widen that of the ids."""
+        taken = super().columns_among(columns)
+        is_padded = any(column.pad is not None for column in taken)
+        return without_lengths(taken) if is_padded and SEQ_LENGTHS_COLUMN in taken else taken
 
     def check(self, profile: Profile) -> None:
         """Requires lists of integers that fit `dtype`, and names that can go into file names."""

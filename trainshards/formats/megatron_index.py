@@ -39,6 +39,11 @@ def write_index(file: ShardFile, lengths: Array, dtype: np.dtype[Any]) -> None:
     file.write(np.arange(count + 1, dtype="<i8"))
 
 
+def token_bytes(head: bytes) -> int:
+    """The size of a token, by the start of an index that we wrote."""
+    return np.dtype(_TYPES[_HEADER.unpack_from(head)[2]]).itemsize
+
+
 def read_index(path: Path) -> Index:
     """Raises DamagedFileError, or JobError for a sound index that is not of token ids."""
     data = mapped(path)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import date
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from trainshards.core.columns import METADATA, Column, with_columns
 from trainshards.core.errors import BadRecordError, JobError, UsageError
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.options import TextOptions
-from trainshards.inputs.records.parser import Fields, Parser, text_field
+from trainshards.inputs.records.parser import Fields, Parser, field_at, text_field
 
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
@@ -62,7 +61,7 @@ class TextParser(Parser):
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         """Gives one row. A kept field that the record lacks is None."""
         cells = self.cells(record, path)
-        return [(*cells, *(_kept(record, name) for name in self.keep)) if self.keep else cells]
+        return [(*cells, *(field_at(record, name) for name in self.keep)) if self.keep else cells]
 
     def cells(self, record: Fields, path: str) -> tuple[Any, ...]:
         """The values for the columns of the schema."""
@@ -88,12 +87,6 @@ class TextParser(Parser):
             )
             left = left[~is_odd[left]]
         return chunk
-
-
-def _kept(record: Any, name: str) -> Any:
-    for key in [name] if name in record else name.split("."):
-        record = record.get(key) if isinstance(record, dict) else None
-    return record.isoformat() if isinstance(record, date) else record
 
 
 def _typed(values: list[Any]) -> tuple[pa.Array, Any]:

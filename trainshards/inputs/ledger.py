@@ -13,6 +13,7 @@ class Ledger:
 
     Attributes:
         record_ids: Empty, or for each accepted position the record's own id.
+        split_hashes: Empty, or likewise the hash of the field that the records are split by.
     """
 
     def __init__(self) -> None:
@@ -21,6 +22,7 @@ class Ledger:
         self._positions: list[int] = []
         self._rejects: list[Reject] = []
         self.record_ids: list[int | str | None] = []
+        self.split_hashes: list[int] = []
         self.accept = self._positions.append
         self.accept_all = self._positions.extend
 
@@ -41,7 +43,8 @@ class Ledger:
         has_ids = self.record_ids.count(None) < len(self.record_ids)
         ids = np.array(self.record_ids, object) if has_ids else None
         positions = np.array(self._positions, np.int64)
-        places = Places(self._origins, origin_ids, positions, record_ids=ids)
+        hashes = np.array(self.split_hashes, np.uint64) if self.split_hashes else None
+        places = Places(self._origins, origin_ids, positions, record_ids=ids, split_hashes=hashes)
         accepted = int(places.record_ordinals().max(initial=-1)) + 1
         counts = Counter(records_read=accepted + len(self._rejects))
         return Chunk(table, places, tuple(self._rejects), counts)

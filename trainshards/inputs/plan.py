@@ -13,7 +13,7 @@ from trainshards.core.chunk import TARGET_BYTES, Chunk
 from trainshards.core.errors import require_at_least
 from trainshards.core.keys import ChunkKey, with_ends
 from trainshards.storage.files import InputFile
-from trainshards.storage.listing import Listing, Paths, as_patterns
+from trainshards.storage.listing import Held, Listing, Paths, as_patterns
 
 T = TypeVar("T")
 
@@ -65,13 +65,18 @@ class Source(ABC):
     Attributes:
         paths: Files, folders or globs. They are no setting, since the files found are compared.
         limit: Only this many records are read.
+        split_field: A field by which a later step splits. Where it is no column, a source of
+            records gives its hashes.
         formats: Those of our own shards that it can read, the best first.
+        takes_files_apart: Whether it can read some of its files without the others.
     """
 
     formats: ClassVar[Sequence[str]] = ()
+    takes_files_apart: ClassVar[bool] = True
 
     paths: Paths = field(compare=False)
     limit: int | None = field(default=None, kw_only=True)
+    split_field: str | None = field(default=None, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
         require_at_least(1, limit=self.limit)
@@ -82,9 +87,12 @@ class Source(ABC):
         """The paths, absolute as of when the source was made."""
         return as_patterns(self.paths)
 
-    def plan(self, exclude: Sequence[str] = ()) -> Plan:
-        """Lists and cuts the input, leaving out the folders `exclude`. Gives one split or more."""
-        listing = self.listing(exclude)
+    def plan(self, exclude: Sequence[str] = (), held: Held | None = None) -> Plan:
+        """Lists and cuts the input, leaving out the folders `exclude` and the files `held`.
+
+        There is a split, unless all files are held.
+        """
+        listing = replace(self.listing(exclude), held=held or {})
         plan = self.plan_for(listing)
         gaps = check_numbers(listing, (file.path for file in plan.files))
         return replace(plan, notices=(*plan.notices, *gaps))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainshards.catalog.dataset import Dataset
-from trainshards.core.arrays import Array
+from trainshards.core.arrays import Array, offsets_of, ranks_within
 from trainshards.core.columns import IGNORED_LABEL, LABELS, MASK, TOKENS, Column, with_role
 from trainshards.core.errors import JobError
 from trainshards.tasks.dialog.features import is_dialog
@@ -63,6 +63,46 @@ def causal_lm(
     return batch
 
 
+def packed(columns: Columns, one_per_row: bool) -> dict[str, Any]:
+    """All sequences end to end in one row, without padding, and with unshifted labels."""
+    rows = columns["input_ids"]
+    if "seq_lengths" in columns:
+        lengths = [np.asarray(own) for own in columns["seq_lengths"]]
+    elif not one_per_row:
+        raise JobError(
+            "The rows have no 'seq_lengths'. Trainer drops that column unless it is given "
+            "remove_unused_columns=False.\nFor rows that are not packed, pass one_per_row=True."
+        )
+    else:
+        masks = columns.get("attention_mask") or [np.ones(len(row)) for row in rows]
+        lengths = [np.array([np.count_nonzero(np.asarray(mask))]) for mask in masks]
+    totals = [int(own.sum()) for own in lengths]
+    if any(total > len(row) for total, row in zip(totals, rows, strict=True)):
+        raise JobError("A row is shorter than its 'seq_lengths'. Packed rows must not be cut.")
+
+    def joined(name: str) -> Array:
+        cells = zip(columns[name], totals, strict=True)
+        return np.concatenate([np.asarray(cell, np.int64)[:total] for cell, total in cells])
+
+    sizes = np.concatenate(lengths)
+    bounds, labels = (
+        offsets_of(sizes[sizes > 0]),
+        joined("labels" if "labels" in columns else "input_ids"),
+    )
+    if "loss_mask" in columns:
+        labels[joined("loss_mask") == 0] = IGNORED_LABEL
+    labels[bounds[:-1]] = IGNORED_LABEL  # or the sequence before would learn to predict it
+    return {
+        "input_ids": joined("input_ids")[np.newaxis],
+        "labels": labels[np.newaxis],
+        "position_ids": ranks_within(np.diff(bounds))[1][np.newaxis],
+        **{f"cu_seq_lens_{side}": bounds.astype(np.int32) for side in "qk"},
+        **{f"max_length_{side}": int(sizes.max()) for side in "qk"},
+        # With a cache, transformers ignores the positions, and lets the sequences see each other.
+        "use_cache": False,
+    }
+
+
 def dialog(columns: Columns, pad_id: int, decoder_start_id: int) -> dict[str, Array]:
     """Pads a batch, and adds `decoder_input_ids`: the labels shifted right by one."""
     # Fengshen pads the types with the pad id too.
@@ -77,7 +117,7 @@ def collation_for(
     dataset: Dataset, eod_id: int | None = None, eod_reset: bool | None = None
 ) -> Collation:
     """By the columns' roles. With an `eod_id`, any rows are a language model's."""
-    facts = (dataset.manifest and dataset.manifest["tokenizer"]) or {"ids": {}, "model": {}}
+    facts = dataset.tokenizer or {"ids": {}, "model": {}}
     ids, model, settings = facts["ids"], facts["model"], dataset.settings
     if settings.get("objective") == "causal_lm" or eod_id is not None or eod_reset is not None:
         eod_id = _first(eod_id, settings.get("eod_id"), ids.get("eos"), ids.get("sep"))

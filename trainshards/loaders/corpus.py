@@ -7,22 +7,25 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from trainshards.catalog.dataset import Dataset
 from trainshards.catalog.opening import find_shards
 from trainshards.catalog.shard import StoredShard
-from trainshards.core.arrays import Array, Ragged, is_list, narrowed, offsets_of
+from trainshards.core.arrays import Array, Ragged, RaggedBuilder, is_list, narrowed, offsets_of
 from trainshards.core.columns import TOKENS, columns_of, with_role
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.formats.bin import BinReader
 from trainshards.formats.megatron import MegatronReader
+from trainshards.formats.streams import StreamReader
 from trainshards.storage.locations import PathLike
 
 
 class Corpus:
-    """Bin and Megatron files are mapped. Other formats are read into memory, at their narrowest.
+    """The formats with .bin files are mapped. All else is read into memory, at its narrowest.
 
     Args:
-        path: An output folder, the prefix of a pair, or LoRA's lines of `tokens` and `num_words`.
+        path: An output folder, the prefix of a pair, or LoRA's lines of `tokens` and `num_words`;
+            or what `trainshards.open` or `trainshards.mix` gave.
         split: The split of an output folder.
 
     Attributes:
@@ -30,12 +33,14 @@ class Corpus:
         num_words: The number of words, where the files record it, and else 0.
     """
 
-    def __init__(self, path: PathLike, split: str = "train") -> None:
+    def __init__(self, path: Dataset | PathLike, split: str = "train") -> None:
         self.num_words = 0
-        self._origin: tuple[PathLike, str] | None = path, split
-        self._hold(
-            [part for shard in find_shards(path, split, None)[0] for part in self._read(shard)]
-        )
+        self._origin: tuple[Dataset | PathLike, str] | None = path, split
+        if isinstance(path, Dataset):
+            self._hold([_ids_of(path)])
+        else:
+            shards = find_shards(path, split, None)[0]
+            self._hold([part for shard in shards for part in self._read(shard)])
 
     @classmethod
     def of_ids(cls, ids: npt.ArrayLike) -> "Corpus":
@@ -89,6 +94,8 @@ class Corpus:
             yield reader.tokens
         elif isinstance(reader, MegatronReader) and len(reader.pairs) == 1:
             yield from (pair.sequences.values for pair in reader.pairs.values())
+        elif isinstance(reader, StreamReader):
+            yield reader.sequences.values
         elif reader.rows:
             pieces = []
             for table in reader.tables():
@@ -100,3 +107,12 @@ class Corpus:
                 if "num_words" in table.column_names:
                     self.num_words += int(table["num_words"].to_numpy().sum())
             yield np.concatenate(pieces)
+
+
+def _ids_of(dataset: Dataset) -> Array:
+    if not (ids := with_role(dataset.schema, TOKENS)):
+        raise JobError(f"{dataset.path} has no column of token ids, such as `input_ids`.")
+    rows = RaggedBuilder()
+    for row in dataset:
+        rows.append(row[ids[0].name])
+    return rows.finish().values

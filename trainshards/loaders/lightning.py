@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainshards.catalog.dataset import open as open_shards
+from trainshards.catalog.dataset import Dataset, as_dataset
 from trainshards.core.errors import JobError
 from trainshards.loaders.pytorch import ShardDataset, collator_for
 from trainshards.loaders.samplers import EvalSampler, TrainSampler
@@ -32,11 +32,12 @@ class DialogDataModule(LightningDataModule):
 
     Args:
         path: The job's output folder. Validation and prediction read its split `validation`.
+            A mixture will do too, and has no such split.
     """
 
     def __init__(
         self,
-        path: PathLike,
+        path: Dataset | PathLike,
         *,
         train_batchsize: int | None = None,
         valid_batchsize: int | None = None,
@@ -44,10 +45,10 @@ class DialogDataModule(LightningDataModule):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        train = open_shards(path)
-        has_validation = train.manifest is not None and VALIDATION in train.manifest["splits"]
+        train = as_dataset(path, "train")
+        has_validation = train.manifest and VALIDATION in train.manifest["splits"]
         self.train_dataset = ShardDataset(train)
-        self.test_dataset = ShardDataset(path, VALIDATION) if has_validation else None
+        self.test_dataset = ShardDataset(train.path, VALIDATION) if has_validation else None
         self.collate_fn, self.seed, self.consumed_samples = collator_for(train), seed, 0
         recorded = vars(LoadingOptions()) | train.settings
         self.train_batchsize = train_batchsize or recorded["train_batchsize"]

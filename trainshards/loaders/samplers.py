@@ -4,34 +4,10 @@ from collections.abc import Iterator, Sized
 
 import numpy as np
 
-from trainshards.core.arrays import Array
 from trainshards.core.errors import UsageError, require_at_least, require_rank
-from trainshards.core.hashing import mixed
+from trainshards.core.permutation import rows_at
 
-_ROUNDS = 8
 _POSITIONS_AT_ONCE = 2**14
-
-
-def rows_at(positions: Array, rows: int, seed: int) -> Array:
-    """The global order: one permutation of the rows after another, for ever.
-
-    It is a pure function that needs no memory: a Feistel network, keyed by the seed and the epoch,
-    is applied again until its result is a row.
-    """
-    epochs, values = (part.astype(np.uint64) for part in np.divmod(positions, rows))
-    keys = mixed(mixed(np.array([seed], np.uint64)) ^ epochs)
-    half = np.uint64(max(2, ((rows - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    pending = np.arange(len(values))
-    while len(pending):
-        left, right, key = values[pending] >> half, values[pending] & mask, keys[pending]
-        for _ in range(_ROUNDS):
-            key = mixed(key)
-            # A sum, since with exclusive or it would give only even permutations.
-            left, right = right, (left + mixed(right ^ key)) & mask
-        values[pending] = left << half | right
-        pending = pending[values[pending] >= rows]
-    return values.astype(np.int64)
 
 
 class _Sampler:
@@ -47,6 +23,7 @@ class TrainSampler(_Sampler):
 
     Iterating runs to the end of the epoch, and iterating again gives the next. The last step of an
     epoch is filled from the next, so all batches are full and no row is lost or repeated.
+    A mixture is shuffled already, so its first epoch keeps its order, and with it its shares.
 
     Args:
         rows: A data set, or its length.
@@ -68,6 +45,7 @@ class TrainSampler(_Sampler):
         super().__init__(rows, batch_size, rank, world_size)
         require_at_least(0, seed=seed, consumed=consumed)
         self.seed, self._consumed, self._position = seed, consumed, consumed
+        self._kept_rows = self.rows if getattr(rows, "is_shuffled", False) else 0
 
     @property
     def sampler(self) -> "TrainSampler":
@@ -92,9 +70,9 @@ class TrainSampler(_Sampler):
         at_once = 1 + _POSITIONS_AT_ONCE // self.batch_size
         for first in range(0, steps, at_once):
             positions = stride * np.arange(first, min(first + at_once, steps))[:, np.newaxis] + own
-            yield from (
-                rows_at(positions.ravel(), self.rows, self.seed).reshape(positions.shape).tolist()
-            )
+            is_later = positions >= self._kept_rows
+            positions[is_later] = rows_at(positions[is_later], self.rows, self.seed)
+            yield from positions.tolist()
 
 
 class EvalSampler(_Sampler):

@@ -63,7 +63,7 @@ def load(
             for c in columns
         }
         flat = tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
-    lengths = dataset.manifest["lengths"] if dataset.manifest else {}
+    lengths = dataset._lengths
     return flat.map(
         lambda batch: {c.name: _shaped(c, batch[c.name], lengths.get(c.name)) for c in columns}
     )

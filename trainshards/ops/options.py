@@ -2,10 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from trainshards.core.options import Options, option
 
 TOKENIZER_HELP = "a hub name, a folder or a tokenizer.json"
+
+
+def fit_option(default: str | None, otherwise: str = "") -> Any:
+    """Declares `fit`. `otherwise` says what a default of None stands for."""
+    meaning = (
+        "pad: cut or pad each document; window: slide over long ones; concat: join all, and cut "
+        "full rows; pack: fit whole documents together; none: a row for each document"
+    )
+    choices = ("pad", "window", "concat", "pack", "none")
+    return option(default, meaning + otherwise, choices=choices)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +35,7 @@ class BackendOption(Options):
 class FitOptions(Options):
     """Fitting documents to rows."""
 
-    fit: str = option(
-        "pad",
-        "pad: cut or pad each document; window: slide over long ones; "
-        "concat: join all, and cut full rows; pack: fit whole documents together",
-        choices=("pad", "window", "concat", "pack"),
-    )
+    fit: str = fit_option("pad")
     sliding_stride: int = option(200, "the step between windows", at_least=1)
     with_labels: bool = option(
         False, "write input_ids, attention_mask and labels, for CodeGeeX's GPU trainer"
@@ -45,3 +51,23 @@ class FitOptions(Options):
         yield from super().unused()
         if self.fit != "window":
             yield "sliding_stride", "without `fit=window`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FimOptions(Options):
+    """Fill in the middle."""
+
+    heading = "fill in the middle"
+
+    fim_rate: float = option(
+        0.0, "rearrange this share of the documents", metavar="F", at_least=0, at_most=1
+    )
+    fim_spm_rate: float = option(
+        0.5, "of those, the share whose suffix comes first", metavar="F", at_least=0, at_most=1
+    )
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `fim_spm_rate` if no document is rearranged."""
+        yield from super().unused()
+        if not self.fim_rate:
+            yield "fim_spm_rate", "without `fim_rate`"

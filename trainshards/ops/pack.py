@@ -6,9 +6,15 @@ import numpy as np
 
 from trainshards.core.arrays import Ragged, gather_ranges, narrowed
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import IGNORED_LABEL, LABELS, find_column, make_table
+from trainshards.core.columns import (
+    IGNORED_LABEL,
+    LABELS,
+    SEQ_LENGTHS_COLUMN,
+    find_column,
+    make_table,
+)
 from trainshards.ops import placement
-from trainshards.ops.fit import SEQ_LENGTHS_COLUMN, noting_left_out
+from trainshards.ops.fit import noting_left_out
 from trainshards.ops.pad import aligned_columns
 
 

@@ -37,6 +37,11 @@ def cut(ids: Ragged, width: int) -> Placement:
     return Placement(ids.offsets[:-1], lengths, np.arange(len(lengths)))
 
 
+def keep(ids: Ragged, _: int) -> Placement:
+    """A row for each whole document."""
+    return Placement(ids.offsets[:-1], ids.lengths, np.arange(len(ids.lengths)))
+
+
 def slide(ids: Ragged, width: int, stride: int) -> Placement:
     """The last window ends with its document."""
     stride = min(stride, width)

@@ -15,6 +15,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
+from trainshards.ops.fim import Fim
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
@@ -29,6 +30,7 @@ def encode_column(
     add_special_tokens: bool = False,
     backend: str = "auto",
     prefix: str = "",
+    fim: Fim | None = None,
 ) -> Chunk:
     """Puts the ids of `column` in `output`. A row whose text is null keeps the ids that it has."""
     if find_column(chunk.table, column).describe() != "string":
@@ -41,13 +43,16 @@ def encode_column(
             raise UsageError("the input holds text, so it needs `tokenizer`")
         encoder = encoder_for(tokenizer)
         chunk = count_markers(chunk, encoder, chunk.table[column])
-        texts = chunk.table[column].drop_null().to_pylist()
-        rows, notices = encoder.encode(
-            [prefix + text for text in texts] if prefix else texts,
-            add_special_tokens=add_special_tokens,
-            backend=backend,
-        )
-        del texts
+        cells = chunk.table[column].drop_null()
+        if fim:
+            rows, rearranged, notices = fim.encode(tokenizer, cells, add_special_tokens, backend)
+            chunk = chunk.counting(documents_with_fim=rearranged)
+        else:
+            rows, notices = encoder.encode(
+                [prefix + text for text in cells.to_pylist()] if prefix else cells.to_pylist(),
+                add_special_tokens=add_special_tokens,
+                backend=backend,
+            )
         chunk = count_lost(count_unknown(chunk, encoder, rows.values), encoder, chunk.table[column])
         lengths = np.zeros(len(has_text), np.int64)
         lengths[has_text] = rows.lengths
@@ -69,6 +74,7 @@ class Tokenization:
     add_special_tokens: bool
     eod_id: int | None
     backend: str = field(compare=False)
+    fim: Fim | None = None
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Appends any EOD, unless special tokens or ready-made ids end with it already."""
@@ -84,7 +90,13 @@ class Tokenization:
             return chunk
         was_text = chunk.table[column].is_valid().to_numpy()
         chunk = encode_column(
-            chunk, self.tokenizer, column, output, add_special_tokens=special, backend=self.backend
+            chunk,
+            self.tokenizer,
+            column,
+            output,
+            add_special_tokens=special,
+            backend=self.backend,
+            fim=self.fim,
         )
         rows = Ragged.from_arrow(chunk.table[output])
         table = chunk.table if column == output else chunk.table.drop_columns(column)

@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from trainshards.core.chunk import step_count
+from trainshards.core.chunk import OF_SOURCE, step_count
 from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
 
 _BETWEEN_ADAPTERS = "between ChunksToDicts and DictsToChunks"
 
 
-def add_up(
-    tallies: Iterable[Mapping[str, int]], rows: int
-) -> tuple[dict[str, int], dict[str, dict[str, int]]]:
-    """Returns the counts of the whole, and those of each of the user's steps."""
+Named = dict[str, dict[str, int]]
+
+
+def add_up(tallies: Iterable[Mapping[str, int]], rows: int) -> tuple[dict[str, int], Named, Named]:
+    """Returns the counts of the whole, of each of the user's steps, and of a mixture's sources."""
     totals = Counter(records_read=0, records_rejected=0, records_filtered=0, rows_written=rows)
     for tally in tallies:
         totals.update(tally)
@@ -22,8 +23,13 @@ def add_up(
     if left > came:
         totals["records_filtered"] += left - came
         totals[step_count(_BETWEEN_ADAPTERS, "records_filtered")] = left - came
-    by_step: dict[str, dict[str, int]] = {}
-    for key in [key for key in totals if "@" in key]:
-        name, _, step = key.partition("@")
-        by_step.setdefault(step, {})[name] = totals.pop(key)
-    return dict(totals), by_step
+    by_source, by_step = _take_named(totals, OF_SOURCE), _take_named(totals, "@")
+    return dict(totals), by_step, by_source
+
+
+def _take_named(totals: Counter[str], mark: str) -> Named:
+    named: Named = {}
+    for key in [key for key in totals if mark in key]:
+        name, _, owner = key.partition(mark)
+        named.setdefault(owner, {})[name] = totals.pop(key)
+    return named

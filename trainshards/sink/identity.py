@@ -11,7 +11,7 @@ from trainshards.sink.command import OWN_PIPELINE, Command
 from trainshards.storage.files import InputFile
 from trainshards.version import __version__
 
-_FILES_LISTED = 100
+FILES_LISTED = 100
 
 
 def make_identity(
@@ -20,18 +20,20 @@ def make_identity(
     tokenizer: Mapping[str, Any] | None = None,
     files: Sequence[InputFile] = (),
     pipeline: list[list[dict[str, Any]]] | None = None,
+    after: str | None = None,
 ) -> Identity:
     """`pipeline` describes each path from a source to the sink. Without it there is no fingerprint.
 
     The settings are no part of the fingerprint, since the steps' own are. Nor is the package's
-    version: a step whose rows a release corrects says so by its revision.
+    version: a step whose rows a release corrects says so by its revision. `after` is the
+    fingerprint of the output that the rows are appended to.
     """
-    listed = [{"path": file.path, "bytes": file.size, "version": file.version} for file in files]
+    listed = entries_of(files)
     input = {
-        "fingerprint": _digest(listed),
+        "fingerprint": digest_of(listed),
         "file_count": len(files),
         "bytes": sum(file.size for file in files),
-        "files": listed[:_FILES_LISTED],
+        "files": listed[:FILES_LISTED],
     }
     identity = {
         "job": job,
@@ -40,10 +42,15 @@ def make_identity(
         "tokenizer": tokenizer,
         "input": input if pipeline else None,
         "pipeline": pipeline,
-        "fingerprint": _digest([job, tokenizer, input, pipeline]) if pipeline else None,
+        "fingerprint": digest_of([job, tokenizer, input, pipeline, after]) if pipeline else None,
     }
     # The round trip makes it equal to a copy that was read from a file.
     return cast(Identity, json.loads(json.dumps(identity, default=str)))
+
+
+def entries_of(files: Sequence[InputFile]) -> list[dict[str, Any]]:
+    """The files as a manifest lists them."""
+    return [{"path": file.path, "bytes": file.size, "version": file.version} for file in files]
 
 
 def has_same_rows(old: Manifest, new: Identity, command: Command) -> bool:
@@ -72,7 +79,12 @@ def differences(old: Identity, new: Identity, command: Command) -> list[str]:
         return [f"nothing tells what {which} is made from, so the two cannot be compared"]
     if old["job"] != new["job"]:
         return [f"the job was {old['job']}, and is now {new['job']}"]
-    deciding = [name for name, effect in command.effects.items() if effect == "rows"]
+    deciding = [
+        name
+        for name, effect in command.effects.items()
+        # A flag that is newer than the output changes nothing while it is off.
+        if effect == "rows" and (name in old["settings"] or new["settings"].get(name))
+    ]
     changes = list(_changes(old["settings"], new["settings"], deciding, "`{}`"))
     # A job's flags say it all, and in the user's own words.
     changes += _step_changes(old.get("pipeline"), new["pipeline"] or [], new["job"], bool(changes))
@@ -135,7 +147,7 @@ def _shown(value: Any) -> str:
     return "not set" if value is None else str(value)
 
 
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[
-        :32
-    ]
+def digest_of(content: Any) -> str:
+    """Of anything that JSON can hold."""
+    text = json.dumps(content, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

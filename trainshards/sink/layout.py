@@ -13,7 +13,6 @@ from trainshards import storage
 from trainshards.catalog.manifest import (
     CREATOR,
     FORMAT_VERSION,
-    REJECTS,
     Manifest,
     describe_file,
 )
@@ -23,7 +22,9 @@ from trainshards.core.errors import JobError
 from trainshards.core.keys import is_whole
 from trainshards.core.profile import Profile, merge_profiles
 from trainshards.formats.base import Format
+from trainshards.sink import appending
 from trainshards.sink.counts import add_up
+from trainshards.sink.input_list import take_input_lists
 from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.staging import Receipt
 from trainshards.sink.target import Target
@@ -66,7 +67,7 @@ class ShardTask:
 
 @dataclass(frozen=True)
 class Layout:
-    """`draft` is the manifest, but for its shards."""
+    """`draft` is the manifest, but for its shards and any earlier parts."""
 
     draft: Manifest
     tasks: list[ShardTask]
@@ -76,23 +77,23 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     """Also writes the rejects. Raises JobError if they are too many, or a split has no row."""
     receipts = sorted(unordered, key=lambda receipt: (receipt.key, receipt.name))
     _check_complete(target, receipts)
-    profile = merge_profiles(receipt.profile for receipt in receipts)
-    counts, counts_by_step = add_up((receipt.counts for receipt in receipts), profile.rows)
-    rejects_path = target.waiting / REJECTS
-    reasons = write_rejects(target, receipts, rejects_path)
-    check_rejects(counts, reasons, target.permissions.max_reject_fraction, rejects_path)
+    profile = appending.conformed(target, merge_profiles(r.profile for r in receipts))
+    counts, by_step, by_source = add_up((receipt.counts for receipt in receipts), profile.rows)
+    rejects = f"{target.in_part('rejects')}.jsonl"
+    reasons = write_rejects(target, receipts, target.waiting / rejects)
+    allowed = target.permissions.max_reject_fraction
+    check_rejects(counts, reasons, allowed, target.waiting / rejects, not target.earlier)
 
-    distinct = dict.fromkeys(notice for receipt in receipts for notice in receipt.notices)
-    notices = [target.with_flags(with_totals(notice, counts)) for notice in distinct]
-    if len(notices) > _MAX_NOTICES:
-        notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
-    notices += width_warnings(width for receipt in receipts for width in receipt.widths)
-    notices += _vocabulary_warnings(target, profile)
-    whole = _whole_chunks(receipts)
+    notices = _notices(target, receipts, counts, profile)
+    whole = _whole_chunks(
+        receipts, target.earlier["counts"]["records_read"] if target.earlier else 0
+    )
     splits = {
         split: [receipt for receipt in receipts if receipt.split == split and receipt.profile.rows]
         for split in sorted({receipt.split for receipt in receipts})
     }
+    if target.earlier:  # a few new records need not reach every split
+        splits = {split: filled for split, filled in splits.items() if filled}
     tasks: list[ShardTask] = []
     for split, filled in splits.items():
         if not filled:
@@ -107,7 +108,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
             )
         tasks += _tasks(target, filled, [whole[receipt.name] for receipt in filled], profile)
     target.progress.report("laid_out", rows=sum(len(task.rows) for task in tasks))
-    saved = _tokenizer_files(target)
+    others = [rejects, *take_input_lists(target), *_tokenizer_files(target)]
     draft: Manifest = {
         "creator": CREATOR,
         "format_version": FORMAT_VERSION,
@@ -119,15 +120,25 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
             if entry.column.shape
         },
         "counts": counts,
-        "counts_by_step": counts_by_step,
+        "counts_by_step": by_step,
+        "counts_by_source": by_source,
         "reject_reasons": reasons,
         "notices": notices,
         "splits": {
             split: {"rows": sum(r.profile.rows for r in filled)} for split, filled in splits.items()
         },
         "formats": [format.name for format in target.formats if not format.is_beside_shards],
-        "files": [describe_file(target.waiting / path, path) for path in (REJECTS, *saved)],
+        "files": [describe_file(target.waiting / path, path) for path in others],
         "shards": [],
+        "parts": [
+            {
+                "version": target.identity["version"],
+                "input": target.identity["input"],
+                "counts": counts,
+                "rejects": rejects,
+                "notices": notices,
+            }
+        ],
     }
     return Layout(draft, tasks)
 
@@ -138,6 +149,17 @@ def even_shard_count(size: int) -> int:
     if doubled <= _MAX_DOUBLED_SHARDS:
         return doubled
     return max(_MAX_DOUBLED_SHARDS, -(-size // _LARGE_SHARD_BYTES))
+
+
+def _notices(
+    target: Target, receipts: list[Receipt], counts: dict[str, int], profile: Profile
+) -> list[str]:
+    distinct = dict.fromkeys(notice for receipt in receipts for notice in receipt.notices)
+    notices = [target.with_flags(with_totals(notice, counts)) for notice in distinct]
+    if len(notices) > _MAX_NOTICES:
+        notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
+    widths = [*appending.earlier_widths(target), *(one for r in receipts for one in r.widths)]
+    return [*notices, *width_warnings(widths), *_vocabulary_warnings(target, profile)]
 
 
 def _vocabulary_warnings(target: Target, profile: Profile) -> Iterator[str]:
@@ -153,9 +175,9 @@ def _vocabulary_warnings(target: Target, profile: Profile) -> Iterator[str]:
             )
 
 
-def _whole_chunks(receipts: list[Receipt]) -> dict[str, Piece]:
+def _whole_chunks(receipts: list[Receipt], records: int) -> dict[str, Piece]:
+    """`records` were read before these."""
     pieces: dict[str, Piece] = {}
-    records = 0
     for _, group in itertools.groupby(receipts, lambda receipt: receipt.key.path[:2]):
         part = list(group)
         pieces |= {one.name: Piece(one.name, 0, one.profile.rows, records) for one in part}
@@ -168,18 +190,19 @@ def _tasks(
 ) -> Iterator[ShardTask]:
     """For one split. Its types are those of all splits, so that they agree."""
     own = merge_profiles(receipt.profile for receipt in receipts)
-    split, numbered = receipts[0].split, _numberings(receipts)
+    split, numbered = receipts[0].split, _numberings(target, receipts)
     if len({receipt.shard is None for receipt in receipts}) > 1:
         raise JobError("`per_file` must be set on all the sources of a sink, or on none.")
     chunk_list = None if target.shuffle_seed is None else _write_chunk_list(target, chunks)
-    for format in target.formats:
-        profile = replace(overall, rows=own.rows, size=own.size).only(format.takes)
+    for format in (appending.like_earlier(target, one, split) for one in target.formats):
+        profile = format.share_of(replace(overall, rows=own.rows, size=own.size))
         format.check(profile)
-        if receipts[0].shard is not None and not format.is_beside_shards:
-            yield from _named_tasks(format, profile, receipts, chunks)
+        is_one_file = format.is_beside_shards or format.has_one_file_per_split
+        if receipts[0].shard is not None and not is_one_file:
+            yield from _named_tasks(format, profile, numbered, receipts, chunks)
             continue
         usual = 1 if format.prefers_one_shard else even_shard_count(own.size)
-        count = 1 if format.is_beside_shards else min(target.num_shards or usual, own.rows)
+        count = 1 if is_one_file else min(target.num_shards or usual, own.rows)
         for index, (rows, pieces) in enumerate(_even_runs(chunks, count)):
             yield ShardTask(
                 format, split, index, count, profile, numbered, rows, chunk_list or pieces
@@ -187,7 +210,11 @@ def _tasks(
 
 
 def _named_tasks(
-    format: Format, profile: Profile, receipts: list[Receipt], chunks: list[Piece]
+    format: Format,
+    profile: Profile,
+    numbered: tuple[Numbering, ...],
+    receipts: list[Receipt],
+    chunks: list[Piece],
 ) -> Iterator[ShardTask]:
     shards: dict[str | None, list[Piece]] = {}
     sizes: Counter[str | None] = Counter()
@@ -196,14 +223,18 @@ def _named_tasks(
         sizes[receipt.shard] += receipt.profile.size
     lengths = [sum(chunk.stop for chunk in pieces) for pieces in shards.values()]
     largest = replace(profile, rows=max(lengths), size=max(sizes.values()))
-    split, numbered, stop = receipts[0].split, _numberings(receipts), 0
+    split, stop = receipts[0].split, 0
     for index, (name, pieces) in enumerate(shards.items()):
         rows = range(stop, stop := stop + lengths[index])
         yield ShardTask(format, split, index, len(shards), largest, numbered, rows, pieces, name)
 
 
-def _numberings(receipts: list[Receipt]) -> tuple[Numbering, ...]:
-    return tuple(dict.fromkeys(one for receipt in receipts for one in receipt.numbered))
+def _numberings(target: Target, receipts: list[Receipt]) -> tuple[Numbering, ...]:
+    """A split's rows count on from those of its earlier parts."""
+    earlier = target.earlier["splits"] if target.earlier else {}
+    rows = earlier.get(receipts[0].split, {}).get("rows", 0)
+    numbered = dict.fromkeys(one for receipt in receipts for one in receipt.numbered)
+    return tuple(n._replace(first=n.first + rows) if n.counts == "row" else n for n in numbered)
 
 
 def _write_chunk_list(target: Target, chunks: list[Piece]) -> str:
@@ -215,6 +246,8 @@ def _write_chunk_list(target: Target, chunks: list[Piece]) -> str:
 
 
 def _tokenizer_files(target: Target) -> list[str]:
+    if target.earlier:  # which has them
+        return []
     names = list(storage.files_under(target.tokenizer))
     if target.identity["tokenizer"] and not names:
         raise JobError(f"{target.tokenizer} has gone. Run the command again.")

@@ -4,13 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any
 
+from trainshards.core.errors import UsageError
 from trainshards.core.options import Options, option
 
 
-def format_option(default: str | None = None) -> Any:
+def format_option(default: str | tuple[()] | None = None) -> Any:
     """Declares `format`, whose default differs by job."""
-    meaning = "one or more, with commas: mindrecord, megatron, bin, parquet, tfrecord, lmdb, jsonl"
-    return option((default,) if default else MISSING, meaning, metavar="NAME")
+    meaning = (
+        "one or more, with commas: mindrecord, megatron, bin, nanogpt, llmc, parquet, arrow, "
+        "tfrecord, lmdb, jsonl"
+    )
+    names = (default,) if isinstance(default, str) else default
+    return option(MISSING if names is None else names, meaning, metavar="NAME")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +43,7 @@ class ShardOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Permissions(Options):
-    """What a run may do. Neither changes what it writes."""
+    """What a run may do. None of them changes how a record becomes rows."""
 
     heading = "running (Beam's other options pass through)"
 
@@ -51,3 +56,11 @@ class Permissions(Options):
         effect="unrecorded",
     )
     overwrite: bool = option(False, "replace a different, finished output", effect="unrecorded")
+    append: bool = option(
+        False, "add only the input files that a finished output lacks", effect="unrecorded"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.append and self.overwrite:
+            raise UsageError("`append` keeps what `overwrite` would replace, so choose one")

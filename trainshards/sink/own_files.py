@@ -16,16 +16,29 @@ def read_plan(output: Location) -> dict[str, Any] | None:
     return plan
 
 
-def check_ours(output: Location) -> list[str]:
-    """Returns the files in the folder, after checking that a manifest or a plan lists each."""
-    if output.is_file():
-        raise JobError(f"{output} is a file, and the output is a folder. Choose another `output`.")
+def listed_files(output: Location) -> set[str]:
+    """The paths that the manifest or a plan lists."""
     ours = set()
     if manifest := read_manifest(output):
         ours |= {MANIFEST, *(file["path"] for file in files_of(manifest))}
     if plan := read_plan(output):
         ours |= {*plan["old_files"], *(file["path"] for file in files_of(plan["manifest"]))}
-    present = []
+    return ours
+
+
+def arriving_files(output: Location) -> set[str]:
+    """The paths that an unfinished publication of a further part adds or replaces."""
+    plan = read_plan(output)
+    if plan is None or "kept" not in plan:
+        return set()
+    return {file["path"] for file in files_of(plan["manifest"])}.difference(plan["kept"])
+
+
+def check_ours(output: Location) -> list[str]:
+    """Returns the files in the folder, after checking that a manifest or a plan lists each."""
+    if output.is_file():
+        raise JobError(f"{output} is a file, and the output is a folder. Choose another `output`.")
+    ours, present = listed_files(output), []
     for path in storage.files_under(output, skip=WORK_FOLDER):
         if path == MANIFEST and path not in ours:
             raise JobError(

@@ -5,11 +5,14 @@
 3. Move the new files in, then write the new manifest.
 4. Remove the plan and all staging.
 
+A run that appends removes nothing. It moves its files in beside the old ones, and then swaps the
+manifest, so there always is one. Last come the catalog files that other tools go by.
+
 Whoever finds a plan carries it out, so a stop at any point is finished by the next run.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import PurePosixPath
 from typing import Any, cast
@@ -20,12 +23,15 @@ from trainshards.catalog.manifest import (
     WORK_FOLDER,
     FileEntry,
     Manifest,
+    describe_file,
     file_fault,
     files_of,
 )
 from trainshards.core.errors import JobError
+from trainshards.sink.appending import with_part
+from trainshards.sink.identity import digest_of
 from trainshards.sink.lock import LOCK_FILE
-from trainshards.sink.own_files import PLAN_FILE, check_ours, read_plan
+from trainshards.sink.own_files import PLAN_FILE, check_ours, listed_files, read_plan
 from trainshards.sink.shards import WrittenShard
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
@@ -40,7 +46,11 @@ def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> 
         plan = {
             "manifest": manifest,
             "waiting": str(target.waiting).removeprefix(f"{output}/"),
-            "old_files": check_ours(output),
+            **(
+                _plan_for_part(target, manifest)
+                if target.earlier
+                else {"old_files": check_ours(output)}
+            ),
         }
         if not _can_finish(output, plan):
             raise JobError(f"Shards in {target.waiting} have gone. Run the command again.")
@@ -88,8 +98,41 @@ def _complete(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -
         "files": [*draft["files"], *beside],
         "shards": [asdict(shard) for shard in ordered if shard.format in draft["formats"]],
     }
+    manifest = cast(Manifest, {**draft, **listed})
+    if target.earlier:
+        manifest = with_part(target, manifest)
+    files = (*manifest["files"], *_catalog_files(target, manifest))
+    manifest["files"] = list({file["path"]: file for file in files}.values())
     # The round trip makes it equal to a copy that was read from a file.
-    return cast(Manifest, json.loads(json.dumps({**draft, **listed})))
+    return cast(Manifest, json.loads(json.dumps(manifest)))
+
+
+def _catalog_files(target: Target, manifest: Manifest) -> Iterator[FileEntry]:
+    """Writes the files in which a format lists its shards."""
+    for format in target.formats:
+        shards = [shard for shard in manifest["shards"] if shard["format"] == format.name]
+        names: dict[str, list[str]] = {}
+        for shard in shards:
+            names.setdefault(shard["split"], []).append(shard["files"][0]["path"].split("/")[-1])
+        for name, content in format.catalog_files(names, digest_of(shards)).items():
+            path = target.folder_of(format) + name
+            storage.write_json(target.waiting / path, content, scratch=target.scratch)
+            yield describe_file(target.waiting / path, path)
+
+
+def _plan_for_part(target: Target, manifest: Manifest) -> dict[str, list[str]]:
+    """Other people's files may stay, such as a trainer's caches, unless they are in the way."""
+    assert target.earlier
+    earlier = {file["path"]: file for file in files_of(target.earlier)}
+    ours, files = listed_files(target.output), files_of(manifest)
+    for path in {file["path"] for file in files} - ours:
+        if (target.output / path).is_file():
+            raise JobError(f"{target.output / path} is not ours, and is in the way. Move it.")
+    return {
+        "old_files": sorted(ours - {MANIFEST}),
+        "kept": [file["path"] for file in files if earlier.get(file["path"]) == file],
+        "replaced": [f["path"] for f in files if earlier.get(f["path"], f) != f],
+    }
 
 
 def _can_finish(output: Location, plan: dict[str, Any]) -> bool:
@@ -101,27 +144,44 @@ def _can_finish(output: Location, plan: dict[str, Any]) -> bool:
             return not file_fault(waiting / file["path"], file, read=False)
         return not file_fault(output / file["path"], file, read=True)
 
-    return all(storage.for_each(output, is_there, files_of(plan["manifest"])))
+    return all(storage.for_each(output, is_there, _new_files(plan)))
+
+
+def _new_files(plan: dict[str, Any]) -> list[FileEntry]:
+    kept = set(plan.get("kept", ()))
+    return [file for file in files_of(plan["manifest"]) if file["path"] not in kept]
 
 
 def _carry_out(output: Location, plan: dict[str, Any]) -> None:
-    waiting = output / plan["waiting"]
-    new_files = [file["path"] for file in files_of(plan["manifest"])]
-    to_move = sorted(set(new_files).intersection(storage.files_under(waiting)))
-    if to_move or storage.read_json(output / MANIFEST) != plan["manifest"]:
-        storage.remove(output / MANIFEST)
-        storage.sync(output)
-        # Going by what is really there, a tampered plan cannot reach outside the folder.
-        present = set(storage.files_under(output, skip=WORK_FOLDER))
-        outdated = sorted(present.intersection(plan["old_files"]).difference(new_files))
-        storage.for_each(output, storage.remove, [output / path for path in outdated])
-        for folder in _folders(plan["old_files"]):
-            storage.remove_if_empty(output / folder)
-        storage.for_each(output, lambda path: storage.move(waiting / path, output / path), to_move)
-        for folder in _folders(new_files):
+    waiting, new_files = output / plan["waiting"], [file["path"] for file in _new_files(plan)]
+    is_waiting, replaced = set(storage.files_under(waiting)), plan.get("replaced", [])
+
+    def move_in(paths: list[str]) -> None:
+        left = [path for path in paths if path in is_waiting]
+        storage.for_each(output, lambda path: storage.move(waiting / path, output / path), left)
+        for folder in [*_folders(paths), PurePosixPath()] if paths else ():
             storage.sync(output / folder)
+
+    if is_waiting & set(new_files) or storage.read_json(output / MANIFEST) != plan["manifest"]:
+        if "kept" not in plan:
+            storage.remove(output / MANIFEST)
+            storage.sync(output)
+        _remove_outdated(output, plan)
+        # A shard's index comes before its data, by which a trainer finds it.
+        move_in([path for path in reversed(new_files) if path not in replaced])
         storage.write_json(output / MANIFEST, plan["manifest"], scratch=output / WORK_FOLDER)
+        move_in(replaced)
     remove_staging(output)
+
+
+def _remove_outdated(output: Location, plan: dict[str, Any]) -> None:
+    # Going by what is really there, a tampered plan cannot reach outside the folder.
+    present = set(storage.files_under(output, skip=WORK_FOLDER))
+    wanted = (file["path"] for file in files_of(plan["manifest"]))
+    outdated = sorted(present.intersection(plan["old_files"]).difference(wanted))
+    storage.for_each(output, storage.remove, [output / path for path in outdated])
+    for folder in _folders(plan["old_files"]):
+        storage.remove_if_empty(output / folder)
 
 
 def _folders(paths: Iterable[str]) -> list[PurePosixPath]:

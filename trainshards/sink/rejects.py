@@ -41,6 +41,14 @@ def write_rejects(
     return _commonest(tally, first)
 
 
+def merged_reasons(*lists: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Adds up what `write_rejects` gave for several parts."""
+    merged: dict[str, dict[str, Any]] = {}
+    for entry in itertools.chain(*lists):
+        merged.setdefault(entry["reason"], entry | {"records": 0})["records"] += entry["records"]
+    return sorted(merged.values(), key=lambda entry: -entry["records"])[:_REASONS_KEPT]
+
+
 def refuse_unusable(rejects: Sequence[Reject]) -> NoReturn:
     """Raises JobError for an input whose sample gave hardly anything but these."""
     first = {reject.reason: reject for reject in reversed(rejects)}
@@ -51,12 +59,16 @@ def refuse_unusable(rejects: Sequence[Reject]) -> NoReturn:
 
 
 def check_rejects(
-    counts: Mapping[str, int], reasons: list[dict[str, Any]], allowed: float, path: Location
+    counts: Mapping[str, int],
+    reasons: list[dict[str, Any]],
+    allowed: float,
+    path: Location,
+    needs_rows: bool = True,
 ) -> None:
     """Raises JobError if no row is left, or if more than the share `allowed` was rejected."""
     read, rejected = counts["records_read"], counts["records_rejected"]
     details = [*(f"  {line}" for line in reason_lines(reasons)), f"All of them are in {path}."]
-    if not counts["rows_written"]:
+    if needs_rows and not counts["rows_written"]:
         if filtered := counts["records_filtered"]:
             problem = f"Of {read:,} records, {filtered:,} were filtered and {rejected:,} rejected"
             raise JobError(f"{problem}, so nothing was written.")

@@ -19,6 +19,8 @@ from trainshards.catalog.manifest import (
 )
 from trainshards.core.errors import JobError
 from trainshards.core.keys import is_whole
+from trainshards.ops.validation import BY_PLACE, VALIDATION
+from trainshards.sink.appending import other_settings
 from trainshards.sink.identity import differences, has_same_rows, settings_for_readers
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import remove_staging
@@ -31,6 +33,11 @@ Notify = Callable[[str], None]
 
 _IDENTITY_FILE = "identity.json"
 _FIRST_RELEASE = "0.1.0"
+_RECORDS_MOVE = (
+    "Warning: the input of {} has changed, and records are split by their place in it, so old "
+    "validation records can move into train. `append=True` keeps each where it is, and with "
+    "`split_by=content` none moves again."
+)
 
 
 @dataclass(frozen=True)
@@ -92,8 +99,32 @@ def check_may_write(target: Target, notify: Notify) -> None:
         changes = [
             f"  {change}" for change in differences(manifest, target.identity, target.command)
         ]
+        if len(manifest["parts"]) > 1:
+            changes.insert(0, f"  it was made in {len(manifest['parts'])} parts")
         remedy = "Pass `overwrite=True` to replace it, or choose another output folder."
+        if target.identity["input"] and not other_settings(manifest, target):
+            remedy += " `append=True` adds the files that it lacks."
         raise JobError("\n".join([f"{target.output} holds another output:", *changes, remedy]))
+    elif _moves_records(manifest, target):
+        notify(target.with_flags(_RECORDS_MOVE.format(target.output)))
+
+
+def check_is_whole(target: Target) -> None:
+    """Raises JobError if a file of the output that a run appends to is missing or cut."""
+    assert target.earlier
+    if fault := _first_fault(target, target.earlier):
+        raise JobError(
+            f"In {target.output}, {fault}, so nothing was appended.\n"
+            "Restore that file, or make the output again with `overwrite=True`."
+        )
+
+
+def _moves_records(old: Manifest, target: Target) -> bool:
+    """A record's place depends on the other files, and on how the input is cut."""
+    steps = (step["settings"] for path in target.identity["pipeline"] or () for step in path)
+    is_by_place = any(one.get("fraction") and one.get("by") == BY_PLACE for one in steps)
+    has_other_input = old["input"] != target.identity["input"]
+    return is_by_place and has_other_input and VALIDATION in old["splits"]
 
 
 def find_remainder(target: Target, notify: Notify) -> Remainder:
@@ -125,7 +156,10 @@ def find_remainder(target: Target, notify: Notify) -> Remainder:
 
 def _other_identities(target: Target) -> list[Location]:
     runs = storage.children(target.output / WORK_FOLDER)
-    found = (run / _IDENTITY_FILE for run in sorted(runs, key=str) if run != target.staging)
+    # The run that made the earlier output has finished, whatever it left.
+    finished = f"{target.earlier['fingerprint']}-" if target.earlier else "/"
+    others = (run for run in runs if run != target.staging and not run.name.startswith(finished))
+    found = (run / _IDENTITY_FILE for run in sorted(others, key=str))
     return [path for path in found if path.is_file()]
 
 

@@ -26,6 +26,7 @@ class WrittenShard:
     index: int
     rows: int
     files: list[FileEntry]
+    part: int
 
 
 def write_shard(target: Target, task: ShardTask) -> WrittenShard:
@@ -44,19 +45,26 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
             rows_taken += table.num_rows
             target.progress.report("written", rows=table.num_rows)
 
-    name = task.split if task.format.is_beside_shards else task.name
-    stems, index = (_stems(task.count), task.index) if name is None else ((name,), 0)
+    format, prefix = task.format, target.folder_of(task.format)
+    if format.is_beside_shards or format.has_one_file_per_split:
+        stems: tuple[str, ...] = (target.in_part(format.stem_of(task.split)),)
+        index = 0
+    else:
+        prefix += f"{task.split}/"
+        stems, index = _numbered(target.in_part("part"), task.count), task.index
+        if task.name is not None:
+            stems, index = (target.in_part(task.name),), 0
     files = []
     with storage.making_folder(target.scratch) as attempt:
         folder = ShardFolder(attempt)
-        task.format.write(folder, Shard(stems, index, task.profile), tables())
+        format.write(folder, Shard(stems, index, task.profile), tables())
         for name in list(storage.files_under(attempt)):
-            path = f"{target.split_folder(task.format, task.split)}/{name}"
+            path = prefix + name
             files.append(describe_file(attempt / name, path, folder.checksum(name)))
             if isinstance(target.output, Path):
                 storage.sync(attempt / name)
             storage.move(attempt / name, target.waiting / path)
-    shard = WrittenShard(task.split, task.format.name, task.index, rows_taken, files)
+    shard = WrittenShard(task.split, format.name, task.index, rows_taken, files, target.part)
     storage.write_json(record, asdict(shard), scratch=target.scratch)
     return shard
 
@@ -72,6 +80,6 @@ def _written_earlier(target: Target, record: Location) -> WrittenShard | None:
 
 
 @functools.cache
-def _stems(count: int) -> tuple[str, ...]:
+def _numbered(stem: str, count: int) -> tuple[str, ...]:
     digits = max(5, len(str(count)))
-    return tuple(f"part-{index:0{digits}d}-of-{count:0{digits}d}" for index in range(count))
+    return tuple(f"{stem}-{index:0{digits}d}-of-{count:0{digits}d}" for index in range(count))

@@ -62,7 +62,7 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     table, profile = narrow_and_profile(chunk.table)
     for format in target.formats:
         if profile.rows:
-            format.check(profile.only(format.takes))
+            format.check(format.share_of(profile))
     counts = {"records_read": 0, **chunk.counts, "records_rejected": len(chunk.rejects)}
     receipt = Receipt(
         chunk.key,
@@ -109,6 +109,13 @@ def _suited(chunk: Chunk, formats: Sequence[Format]) -> Chunk:
         chunk = chunk.noting(
             f"The format {strict.name} holds only ids, so these are left out: {names}."
         )
+    held = {format.name: format.columns_among(columns) for format in formats}
+    for format in formats:
+        if lacking := [
+            c.name for c in columns if format.takes(c.name) and c not in held[format.name]
+        ]:
+            chunk = chunk.noting(f"The format {format.name} has no place for {lacking[0]}.")
+    columns = [column for column in columns if any(column in own for own in held.values())]
     chunk = chunk.with_table(chunk.table.select([column.name for column in columns]))
     chunk = chunk.rejecting_nulls(chunk.table.column_names)
     for format in formats:

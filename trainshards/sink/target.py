@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from trainshards.catalog.manifest import WORK_FOLDER, Identity
+from trainshards.catalog.manifest import WORK_FOLDER, Identity, Manifest, in_part
 from trainshards.core.options import with_flags
 from trainshards.formats.base import Format
 from trainshards.sink.command import Command
@@ -20,6 +20,7 @@ class Target:
     Attributes:
         first_splits: By the route of a chunk's key, the number that its source's first split gets.
         planned_splits: How many splits of input must arrive, where that is known.
+        earlier: The manifest of the output that this run appends to.
     """
 
     output: Location
@@ -31,6 +32,7 @@ class Target:
     command: Command = field(default_factory=Command)
     first_splits: Mapping[tuple[int, ...], int] = field(default_factory=dict)
     planned_splits: int | None = None
+    earlier: Manifest | None = None
     progress: ProgressLog = field(default_factory=ProgressLog)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -55,13 +57,20 @@ class Target:
         """The workers' copy, which a retry still finds once publishing has begun."""
         return self.staging / "tokenizer"
 
+    @property
+    def part(self) -> int:
+        """The number of the part that it writes, from 0."""
+        return len(self.earlier["parts"]) if self.earlier else 0
+
+    def in_part(self, stem: str) -> str:
+        """A file's name in this part."""
+        return in_part(stem, self.part)
+
     def with_flags(self, message: str) -> str:
         """With the options that it names written as this run's flags."""
         return with_flags(message, self.command.effects)
 
-    def split_folder(self, format: Format, split: str) -> str:
-        """Where a split's files of one format lie, relative to the output."""
-        if format.is_beside_shards:
-            return format.name
+    def folder_of(self, format: Format) -> str:
+        """What the paths of a format's files start with, within the output."""
         is_alone = sum(not format.is_beside_shards for format in self.formats) == 1
-        return split if is_alone else f"{format.name}/{split}"
+        return "" if is_alone and not format.is_beside_shards else f"{format.name}/"

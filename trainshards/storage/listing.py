@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from trainshards.storage.locations import PathLike, locate
 from trainshards.storage.objects import ObjectPath
 
 Paths = PathLike | Sequence[PathLike]
+Held = Mapping[str, tuple[int, str]]  # the size and the version of each file, by its path
 
 # license-plates.txt and readme_first_novel.txt are data.
 _NOT_DATA = re.compile(
@@ -37,6 +38,7 @@ class Listing:
     Attributes:
         found_by: The folder or glob that led to each path, but for those that the user named.
         holds_code: The files are a project's source, so those that look like shards are samples.
+        held: The files that the output has already. They help to tell what the others are.
     """
 
     patterns: list[str]
@@ -44,6 +46,21 @@ class Listing:
     skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     found_by: dict[str, str] = field(default_factory=dict)
     holds_code: bool = False
+    held: Held = field(default_factory=dict)
+
+    def is_new(self, file: InputFile) -> bool:
+        """Whether the output lacks it. Raises JobError if it holds an earlier form of it."""
+        if (known := self.held.get(file.path)) is None:
+            return True
+        if known != (file.size, file.version):
+            size = known[0]
+            change = f"had {size:,} bytes and has {file.size:,}"
+            raise JobError(
+                f"Nothing was appended, since {file.path} is in the output already and "
+                f"{'was modified' if size == file.size else change}.\n"
+                "Leave it out of the input, or make the output again with `overwrite=True`."
+            )
+        return False
 
     def leave_out(self, paths: Collection[str], reason: str) -> None:
         """Moves these files from those to read to those that are skipped."""

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, contiguous, join_rows, narrowed
 from trainshards.core.errors import JobError
+from trainshards.tokenizer.leading_space import without_leading_space
 from trainshards.tokenizer.pieces import PIECE_CHARACTERS, Cutter
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.trimming import stop_harmful_trimming
@@ -40,21 +41,31 @@ _FAST_BATCH_CHARACTERS = 2**21
 _WORD_BATCH_CHARACTERS = 2**15
 _NO_TOKEN = 2**32 - 1
 
-_encoders: dict[tuple[str, bool, bool], "Encoder"] = {}
+_encoders: dict[tuple[str, bool, bool, bool], "Encoder"] = {}
 
 
 def encoder_for(
-    tokenizer: SavedTokenizer, *, as_slow: bool = False, finds_special: bool = False
+    tokenizer: SavedTokenizer,
+    *,
+    as_slow: bool = False,
+    finds_special: bool = False,
+    mid_text: bool = False,
 ) -> "Encoder":
     """Loads a tokenizer once per process.
 
     Args:
         as_slow: Composes characters for BERT first, as transformers' Python tokenizer did.
         finds_special: Takes text that looks like a special token for that token.
+        mid_text: For texts that go on from another, and so must not be given a leading space.
     """
-    key = tokenizer.fingerprint, as_slow, finds_special
+    key = tokenizer.fingerprint, as_slow, finds_special, mid_text
     if key not in _encoders:
-        _encoders[key] = Encoder(tokenizer.definition(), as_slow, finds_special)
+        definition = tokenizer.definition()
+        changed = without_leading_space(definition) if mid_text else definition
+        if changed is None:
+            _encoders[key] = encoder_for(tokenizer, as_slow=as_slow, finds_special=finds_special)
+            return _encoders[key]
+        _encoders[key] = Encoder(changed, as_slow, finds_special)
         if dropout := tokenizer.facts.get("dropout_turned_off"):
             _encoders[key].notices.append(_NO_DROPOUT.format(dropout))
     return _encoders[key]
@@ -137,11 +148,11 @@ class Encoder:
         pieces = self.cutter.pieces(text)
         ids = [route([text[start:stop]], False).values[skip:] for start, stop, skip in pieces]
         if add_special_tokens:
-            ids = [self._around[0], *ids, self._around[1]]
+            ids = [self.around[0], *ids, self.around[1]]
         return Ragged.from_matrix(np.concatenate(ids)[np.newaxis])
 
     @functools.cached_property
-    def _around(self) -> tuple[Array, Array]:
+    def around(self) -> tuple[Array, Array]:
         """The special tokens before a text, and those after it."""
         text = self.reference.encode("", add_special_tokens=False)
         text.pad(1, pad_id=_NO_TOKEN)
@@ -264,7 +275,7 @@ class Encoder:
         parts = [Ragged(narrowed(values), offsets)]
         if add_special_tokens:
             before, after = (
-                Ragged.from_matrix(np.tile(ids, (len(texts), 1))) for ids in self._around
+                Ragged.from_matrix(np.tile(ids, (len(texts), 1))) for ids in self.around
             )
             parts = [before, *parts, after]
         return join_rows(*parts)

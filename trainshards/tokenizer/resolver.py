@@ -16,6 +16,16 @@ from typing import Any
 
 _EXTRA_TOKENS = 143
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+# Before the prefix, the suffix and the middle: Qwen's, StarCoder's, SantaCoder's, DeepSeek's,
+# Code Llama's and CodeGeeX4's.
+_FIM_TOKENS = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"),
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
+)
 
 
 def _load(name: str) -> Any:
@@ -106,6 +116,19 @@ def _with_whitespace_tokens(tokenizer: Any) -> Any:
     )
 
 
+def _with_fim_tokens(tokenizer: Any) -> tuple[dict[str, int], list[str]]:
+    """Gives their ids, and those that it adds. All become special, so text never turns into one."""
+    from tokenizers import AddedToken
+
+    known = tokenizer.get_vocab()
+    tokens = next((own for own in _FIM_TOKENS if set(own) <= known.keys()), _FIM_TOKENS[0])
+    special = [AddedToken(token, special=True, normalized=False) for token in tokens]
+    tokenizer.backend_tokenizer.add_special_tokens(special)
+    ids = map(tokenizer.backend_tokenizer.token_to_id, tokens)
+    roles = dict(zip(("fim_prefix", "fim_suffix", "fim_middle"), ids, strict=True))
+    return roles, [token for token in tokens if token not in known]
+
+
 def _model_config(name: str) -> dict[str, Any]:
     from transformers.utils import cached_file
 
@@ -122,7 +145,13 @@ def _has_vocabulary(tokenizer: Any) -> bool:
 
 
 def _resolve(
-    folder: str, name: str, whitespace: bool, markers: list[str], config: bool, as_bert: bool
+    folder: str,
+    name: str,
+    whitespace: bool,
+    markers: list[str],
+    config: bool,
+    as_bert: bool,
+    fim: bool,
 ) -> Any:
     if as_bert and not os.path.isfile(name):
         from transformers import BertTokenizer
@@ -146,6 +175,7 @@ def _resolve(
     if whitespace:
         tokenizer = _with_whitespace_tokens(tokenizer)
     tokenizer.add_tokens(markers, special_tokens=True)
+    fim_ids, fim_added = _with_fim_tokens(tokenizer) if fim else ({}, [])
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.no_truncation()
     # The only randomness that tokenizer.json can hold. A Unigram model's sampling is never saved.
@@ -160,12 +190,14 @@ def _resolve(
         "padding_side": tokenizer.padding_side,
         "pad_type_id": tokenizer.pad_token_type_id,
         "ids": {role: getattr(tokenizer, f"{role}_token_id") for role in roles}
-        | {marker: tokenizer.convert_tokens_to_ids(marker) for marker in markers},
+        | {marker: tokenizer.convert_tokens_to_ids(marker) for marker in markers}
+        | fim_ids,
         "model": {
             key: model[key]
             for key in ("model_type", "eos_token_id", "pad_token_id", "decoder_start_token_id")
             if model.get(key) is not None
         },
+        **({"fim_tokens_added": fim_added} if fim_added else {}),
         **({"dropout_turned_off": round(dropout, 6)} if dropout else {}),
     }
 

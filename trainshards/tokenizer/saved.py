@@ -118,6 +118,7 @@ def resolve_tokenizer(
     markers: Sequence[str] = (),
     config: bool = False,
     as_bert: bool = False,
+    fim: bool = False,
 ) -> SavedTokenizer:
     """Takes a hub name, a folder or a tokenizer.json.
 
@@ -126,6 +127,7 @@ def resolve_tokenizer(
         markers: Special tokens to add, in this order, where they are missing.
         config: Also reads the model's config.json, if it has one.
         as_bert: Takes it for BERT's, whatever the model is.
+        fim: Finds its three tokens for filling in the middle, or adds them.
     """
     name = os.path.expanduser(name)
     if (
@@ -144,7 +146,7 @@ def resolve_tokenizer(
             "markers": markers,
             "config": config,
         }
-        facts = process.ask(request | {"as_bert": as_bert, "folder": folder})
+        facts = process.ask(request | {"as_bert": as_bert, "fim": fim, "folder": folder})
         if "error" in facts:
             raise JobError(
                 f"Cannot load the tokenizer {name}: {facts['error']}\n"

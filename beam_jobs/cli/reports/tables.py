@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from beam_jobs.cli.console import plural, step_summary
+from beam_jobs.cli.console import part_summary, plural, source_summaries, step_summary
 
 Description = dict[str, Any]
 LEGEND = {
@@ -18,7 +18,7 @@ def tables_of(description: Description) -> dict[str, dict[str, str]]:
     """Maps each table's title to its labels and values. Empty tables are left out."""
     tokenizer = description.get("tokenizer")
     splits = description["splits"].items()
-    made_by = "job" in description
+    made_by, parts = "job" in description, description.get("parts", [])
     tables = {
         "Output": {
             "made by": f"{description['job']}, beam-jobs {description['version']}"
@@ -37,6 +37,8 @@ def tables_of(description: Description) -> dict[str, dict[str, str]]:
         },
         "Schema": {column["name"]: _column(column) for column in description["schema"]},
         "Counts": {n.replace("_", " "): f"{v:,}" for n, v in description.get("counts", {}).items()},
+        "Sources": source_summaries(description.get("counts_by_source", {})),
+        "Parts": {f"{n}.": part_summary(part) for n, part in enumerate(parts, 1) if parts[1:]},
         "Steps": {n: step_summary(c) for n, c in description.get("counts_by_step", {}).items()},
         "Settings": _settings(description.get("settings", {})),
         "Rejects": {

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainshards.audit.trainers import (
+    frameworks,
     lora,
     megatron,
     megatron_bridge,
@@ -12,13 +13,12 @@ from trainshards.audit.trainers import (
     mindformers_sft,
     mindspeed,
     pangu,
+    streams,
     trl,
 )
 from trainshards.audit.trainers.findings import TrainerCheck
-from trainshards.catalog.manifest import Manifest
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
-from trainshards.storage.locations import PathLike, locate
 from trainshards.tasks.chat.layout import TrainerProfile
 
 __all__ = ["CHAT_TRAINERS", "TrainerCheck", "advice_for", "check_for_trainer"]
@@ -47,6 +47,10 @@ _TRAINERS: dict[str, Callable[[Output], TrainerCheck]] = {
     "megatron_bridge": megatron_bridge.check,
     "mindspeed": mindspeed.check,
     "mindformers_legacy": mindformers.check_legacy,
+    "nanogpt": streams.check_nanogpt,
+    "llmc": streams.check_llmc,
+    "transformers": frameworks.check_transformers,
+    "mindspore": frameworks.check_mindspore,
 }
 
 
@@ -61,8 +65,9 @@ def check_for_trainer(trainer: str, output: Output) -> TrainerCheck:
     return found
 
 
-def advice_for(trainer: str, folder: PathLike, manifest: Manifest) -> list[str]:
-    """Notes for the summary of a job that wrote for this trainer. The last has the settings."""
-    found = CHAT_TRAINERS[trainer].settings(Output(locate(folder), manifest))
-    settings = "\n".join([f"\nSettings for {trainer}:", *found.settings])
-    return [*(f"Warning: {warning}" for warning in found.warnings), *found.notes, settings]
+def advice_for(trainer: str, output: Output) -> TrainerCheck:
+    """For a job that wrote for this trainer. Rows that it laid out itself are not read again."""
+    job = output.manifest["job"]
+    if job == "chat" or (trainer == "trl" and job in ("lm_corpus", "codegeex")):
+        return CHAT_TRAINERS[trainer].settings(output)
+    return check_for_trainer(trainer, output)

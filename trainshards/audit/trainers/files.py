@@ -53,7 +53,7 @@ class Files:
 
     def prefix(self, shard: ShardEntry) -> str:
         """What the names of its Megatron or bin files start with."""
-        names = [column["name"] for column in self.output.manifest["schema"]]
+        names = [column.name for column in self.output.columns_in(self.format)]
         return str(self.path(shard)).removesuffix(
             f"_{min(names)}.bin" if len(names) > 1 else ".bin"
         )

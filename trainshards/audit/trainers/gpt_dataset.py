@@ -6,9 +6,12 @@ It takes every row for a document, joins them in a random order, and cuts sample
 import hashlib
 import json
 
+from trainshards import storage
 from trainshards.audit.trainers.files import Files, conversion
 from trainshards.audit.trainers.rows import Rows
+from trainshards.catalog.manifest import ShardEntry
 from trainshards.core.errors import JobError
+from trainshards.formats.megatron_index import token_bytes
 
 
 def pairs_of(rows: Rows) -> Files:
@@ -23,15 +26,33 @@ def pairs_of(rows: Rows) -> Files:
     return files
 
 
+def token_counts(files: Files, split: str) -> list[int]:
+    """Of each shard. The parts of an output may differ in the size of a token."""
+
+    def count(shard: ShardEntry) -> int:
+        data, index = shard["files"][:2]
+        head = storage.read_range(files.output.folder / index["path"], range(64))
+        return data["bytes"] // token_bytes(head.tobytes())
+
+    return storage.for_each(files.output.folder, count, files.shards(split))
+
+
 def blend(files: Files, split: str) -> list[str]:
     """Prefixes, each after its share of the tokens. Without weights, a blend gives one epoch."""
-    shards = [shard for shard in files.shards(split) if shard["rows"]]
-    sizes = [shard["files"][0]["bytes"] for shard in shards]
+    shards = files.shards(split)
+    sizes = token_counts(files, split)
     return [
         item
         for size, shard in zip(sizes, shards, strict=True)
         for item in (f"{size / max(1, sum(sizes)):.6g}", files.prefix(shard))
     ]
+
+
+def seq_length(rows: Rows) -> int | None:
+    """The one that the rows were fitted to, or that the job was told."""
+    return (
+        rows.width - 1 if rows.pad is not None and rows.width else rows.settings.get("seq_length")
+    )
 
 
 def cache_of(files: Files) -> str:

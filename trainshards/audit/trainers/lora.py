@@ -6,8 +6,6 @@ from trainshards.audit.trainers.rows import Rows
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 
-_MOST_PADDING = 0.01  # leaves room for the last rows of `--fit concat`
-
 
 def check(output: Output) -> TrainerCheck:
     """Pairs go to FT_Dataset, and other rows to BinCorpus."""
@@ -31,19 +29,6 @@ def check(output: Output) -> TrainerCheck:
             found.settings += as_flags({flag: files.path(shards[0])})
         elif shards:
             found.settings.append(f"{split} = BinCorpus({files.prefix(shards[0])!r})")
-    if not is_pairs and (share := _padding_share(rows)) > _MOST_PADDING:
-        found.faults.append(
-            f"LoRA trains on every token of a corpus, and {share:.0%} of these are padding. "
-            "The lm_corpus job writes documents without it."
-        )
+    if not is_pairs:
+        found.faults += rows.padding_faults()
     return found
-
-
-def _padding_share(rows: Rows) -> float:
-    """A pad that follows another token may be a document's end, and is not counted."""
-    padding = tokens = 0
-    for (ids,) in rows.lists(rows.ids) if rows.pad is not None else ():
-        is_pad = ids.values == rows.pad
-        padding += int((is_pad[1:] & is_pad[:-1]).sum())
-        tokens += len(is_pad)
-    return padding / max(tokens, 1)

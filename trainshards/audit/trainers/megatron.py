@@ -17,7 +17,7 @@ _ALL_FOR_TRAINING = "100,0,0"  # by default, 3% of the rows are held back
 def check(output: Output) -> TrainerCheck:
     """The columns decide between Megatron and the fork."""
     rows = Rows(output, "Megatron")
-    is_for_fork = {column.name for column in rows.columns} == _FORKS_COLUMNS
+    is_for_fork = {column.name for column in rows.columns} - {"seq_lengths"} == _FORKS_COLUMNS
     found = _for_fork(rows) if is_for_fork else _for_gpt_dataset(rows)
     switches = ["eod-mask-loss"] if gpt_dataset.is_padded_with_eod(rows) else []
     if rows.settings.get("eod_reset"):
@@ -36,8 +36,8 @@ def _for_gpt_dataset(rows: Rows) -> TrainerCheck:
     else:
         flags = {"data-path": _paths(files, "train"), "split": _ALL_FOR_TRAINING, "eval-iters": 0}
     flags["data-cache-path"] = gpt_dataset.cache_of(files)
-    if rows.pad is not None and rows.width:
-        flags["seq-length"] = rows.width - 1
+    if length := gpt_dataset.seq_length(rows):
+        flags["seq-length"] = length
     warnings = gpt_dataset.warnings_for(rows, "--seq-length", "--eod-mask-loss")
     if rows.pad not in (None, rows.eod_id):
         warnings.append(

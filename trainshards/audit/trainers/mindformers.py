@@ -178,12 +178,10 @@ def _for_mind_dataset(
 def _for_gpt_dataset(rows: Rows) -> TrainerCheck:
     files = gpt_dataset.pairs_of(rows)
     found = TrainerCheck(warnings=gpt_dataset.warnings_for(rows, "seq_length", "eod_mask_loss"))
-    if rows.pad is not None and rows.width:
-        length = rows.width - 1
-    else:
+    if not (length := gpt_dataset.seq_length(rows)):
         length = _USUAL_SEQ_LENGTH
         found.notes.append("Any seq_length will do, if the model and the loader have the same.")
-    tokens = sum(len(ids.values) for (ids,) in rows.lists(rows.ids))
+    tokens = sum(gpt_dataset.token_counts(files, "train"))
     found.notes.append("`sizes` starts with the samples to train on: here, those of one epoch.")
     if files.shards("validation"):
         found.notes.append("These settings leave the split 'validation' out.")

@@ -5,12 +5,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainshards.audit.trainers import sequences
+from trainshards.audit.trainers import megatron, sequences
 from trainshards.audit.trainers.files import Files
 from trainshards.audit.trainers.findings import TrainerCheck, as_flags
+from trainshards.catalog.manifest import schema_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, ranks_within
-from trainshards.core.columns import IGNORED_LABEL, RAGGED, SEQ_NUMBERS, Column
+from trainshards.core.columns import (
+    IGNORED_LABEL,
+    LABELS,
+    MASK,
+    RAGGED,
+    SEQ_NUMBERS,
+    SHIFTED_MASK,
+    TARGETS,
+    Column,
+    with_role,
+)
 from trainshards.core.errors import JobError
 from trainshards.formats.megatron import MindSpeedPairs
 from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
@@ -67,7 +78,9 @@ def settings(output: Output) -> TrainerCheck:
 
 
 def check(output: Output) -> TrainerCheck:
-    """Also reads all rows."""
+    """Also reads all rows. Those without labels are for its pre-training, which is Megatron's."""
+    if not with_role(schema_of(output.manifest), LABELS, TARGETS, MASK, SHIFTED_MASK):
+        return megatron.check(output)
     are_pairs = sequences.has_pairs(output)
     names = list(sequences.PAIR_COLUMNS) if are_pairs else _NAMES
     sequences.require_columns(output, PROFILE.name, "mindspeed", names)

@@ -16,15 +16,17 @@ from trainshards.core.columns import (
     IGNORED_LABEL,
     LABELS,
     MASK,
-    PLAIN,
     SHIFTED_MASK,
     SPAN_START,
     TARGETS,
-    TOKENS,
     Column,
     with_role,
 )
 from trainshards.core.errors import JobError
+from trainshards.core.sequences import ids_among
+from trainshards.formats.base import without_lengths
+
+_MOST_PADDING = 0.01  # leaves room for the last rows of `--fit concat`
 
 
 class Rows:
@@ -54,12 +56,10 @@ class Rows:
         others = with_role(self.columns, TARGETS, SPAN_START)
         if others := [column for column in others if not _holds_shifted_labels(column)]:
             raise self._other_task(others[0])
-        lists = [c for c in self.columns if c.is_integer and len(c.shape) == 1]
-        found = with_role(lists, TOKENS) or with_role(lists, PLAIN)
-        if len(found) != 1:
+        if (found := ids_among(self.columns)) is None:
             names = ", ".join(column.name for column in self.columns)
             raise JobError(f"{self.trainer} needs one column of token ids, and these are: {names}.")
-        return found[0]
+        return found
 
     def _unattended_id(self) -> int | None:
         """Rows from elsewhere show their padding only by the attention mask."""
@@ -85,7 +85,8 @@ class Rows:
     @property
     def only_ids(self) -> list[str]:
         """The flags with which a conversion leaves the other columns out."""
-        return ["--columns", self.ids.name] if len(self.columns) > 1 else []
+        held = without_lengths(self.columns) if self.ids.pad is not None else self.columns
+        return ["--columns", self.ids.name] if len(held) > 1 else []
 
     def required_width(self) -> int:
         """Raises JobError if the rows differ in length, or hold nothing to predict."""
@@ -104,6 +105,20 @@ class Rows:
                 "and train on the tokens that it leaves out. MindFormers' legacy models and "
                 "CodeGeeX's fork of Megatron read the labels of `codegeex --with_labels`."
             )
+
+    def padding_faults(self) -> list[str]:
+        """For a trainer of a running text. A pad after another token may end a document."""
+        padding = tokens = 0
+        for (ids,) in self.lists(self.ids) if self.pad is not None else ():
+            is_pad = ids.values == self.pad
+            padding += int((is_pad[1:] & is_pad[:-1]).sum())
+            tokens += len(is_pad)
+        if padding <= _MOST_PADDING * tokens:
+            return []
+        return [
+            f"{self.trainer} trains on every token of a corpus, and {padding / tokens:.0%} of "
+            "these are padding. The lm_corpus job writes documents without it."
+        ]
 
     @cached_property
     def selection(self) -> Column | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from trainshards.audit.trainers import sequences
 from trainshards.audit.trainers.files import Files
 from trainshards.audit.trainers.findings import TrainerCheck
+from trainshards.catalog.manifest import origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array
 from trainshards.formats.parquet import Parquet
@@ -38,10 +39,13 @@ def settings(output: Output) -> TrainerCheck:
         found.settings += ["args = trl.DPOConfig(max_length=None)", "", *_DPO.splitlines()]
         found.notes.append("DPOTrainer would tokenize anew, so train with the subclass below.")
         return found
-    found.settings.append(
-        "args = trl.SFTConfig(\n"
-        '    max_length=None, packing=False, dataset_kwargs={"skip_prepare_dataset": True}\n)'
-    )
+    if "labels" in sequences.names_in(output):
+        found.settings.append(
+            "args = trl.SFTConfig(\n"
+            '    max_length=None, packing=False, dataset_kwargs={"skip_prepare_dataset": True}\n)'
+        )
+    else:  # it then makes the labels itself
+        found.settings.append("args = trl.SFTConfig(max_length=None, packing=False)")
     found.notes.append(
         "TRL's default max_length would cut rows at 1,024, packing=True would lose the boundaries "
         "of packed rows, and assistant_only_loss=True is an error on ids."
@@ -58,11 +62,15 @@ def check(output: Output) -> TrainerCheck:
     if sequences.has_pairs(output):
         names, rules = list(sequences.PAIR_COLUMNS), sequences.pair_rules
     else:
-        names, rules = ["input_ids", "labels"], _rules
+        is_corpus = origin_of(output.manifest)[1].get("objective") == "causal_lm"
+        has_labels = "labels" in sequences.names_in(output)
+        names, rules = ["input_ids", *(["labels"] if has_labels or not is_corpus else [])], _rules
         names += [name for name in sequences.names_in(output) if name == "seq_lengths"]
     sequences.require_columns(output, PROFILE.name, "trl", names)
     found = settings(output)
-    if any(c["name"] in names[::2] and c["pad"] is not None for c in output.manifest["schema"]):
+    if any(
+        c["name"].endswith("input_ids") and c["pad"] is not None for c in output.manifest["schema"]
+    ):
         found.faults.append(
             "The rows are padded. TRL drops a stored attention mask, and pads each batch itself."
         )
@@ -72,7 +80,8 @@ def check(output: Output) -> TrainerCheck:
 
 
 def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
-    yield from sequences.label_rules(lists)
+    if "labels" in lists:
+        yield from sequences.label_rules(lists)
     if "seq_lengths" in lists:
         totals = sequences.sums_of(lists["seq_lengths"])
         yield "'seq_lengths' does not add up to the row", totals != lists["input_ids"].lengths

@@ -1,8 +1,11 @@
 """MindSpore's MindRecord, version 3.0, without MindSpore. docs/formats.md gives the layout."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,10 +27,22 @@ _MAX_FIELDS = 100
 _BATCH_BYTES_PER_COLUMN = 2**19  # keeps the encoder's temporaries in the CPU's cache
 
 
+@dataclass(frozen=True)
 class MindRecord(Format):
-    """Writes a data file and an SQLite index for each shard."""
+    """Writes a data file and an SQLite index for each shard.
+
+    Attributes:
+        sizes: Of the header and of a page. By default, they suit the rows.
+    """
+
+    sizes: tuple[int, int] | None = None
 
     name = "mindrecord"
+
+    def like(self, shard: BinaryIO) -> "MindRecord":
+        """MindDataset reads a list of files only if they state the same sizes."""
+        header = json.loads(shard.read(int.from_bytes(shard.read(8), "little")))
+        return MindRecord((header["header_size"], header["page_size"]))
 
     def adapt(self, chunk: Chunk) -> Chunk:
         """Renames columns to ASCII letters, digits and _, with a notice for each."""
@@ -62,7 +77,7 @@ class MindRecord(Format):
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """The header names all of the family's files, so that MindDataset finds them from one."""
         family = [f"{stem}.mindrecord" for stem in shard.stems]
-        header = choose_header(shard.profile, family, shard.index)
+        header = choose_header(shard.profile, family, shard.index, self.sizes)
         batch_bytes = _BATCH_BYTES_PER_COLUMN * len(header.columns)
         name = family[shard.index]
         with folder.create(name) as file, IndexWriter(folder.path / name) as index:

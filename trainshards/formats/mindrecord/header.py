@@ -1,7 +1,7 @@
 """The JSON header of a MindRecord file: schema, page size and family."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainshards.core.columns import Column
@@ -26,7 +26,12 @@ _HEADER_BYTES_PER_GROUP = 512
 
 @dataclass(frozen=True)
 class Header:
-    """Sizes are in bytes. `shard_id` is this file's place among the names in `family`."""
+    """Sizes are in bytes. `shard_id` is this file's place among the names in `family`.
+
+    A file that must state another's sizes may need more room than those give. MindSpore finds a
+    page by its id alone, so the header then runs on to `first_page`, and each page takes the room
+    of `page_span` ids.
+    """
 
     columns: list[Column]  # sorted by name
     header_size: int
@@ -34,6 +39,8 @@ class Header:
     family: list[str]
     shard_id: int
     packs_integers: bool = True
+    first_page: int = 0
+    page_span: int = 1
 
     @property
     def blob_columns(self) -> list[Column]:
@@ -50,7 +57,7 @@ class Header:
         return self.header_size + page_id * self.page_size
 
     def to_bytes(self, pages: list[dict[str, Any]], bytes_saved: int) -> bytes:
-        """Gives the JSON after its length. Raises JobError if they exceed `header_size`."""
+        """Gives the JSON after its length. Raises JobError if they reach the first page."""
         fields = {
             column.name: ({"shape": column.shape} if column.shape else {}) | {"type": column.dtype}
             for column in self.columns
@@ -70,7 +77,7 @@ class Header:
             "version": "3.0",
         }
         text = json.dumps(content, separators=(",", ":"), ensure_ascii=False).encode()
-        if 8 + len(text) > self.header_size:
+        if 8 + len(text) > self.page_start(self.first_page):
             raise JobError("A MindRecord shard has too many pages. Raise `num_shards`.")
         return len(text).to_bytes(8, "little") + text
 
@@ -105,8 +112,13 @@ def stored_column(column: Column) -> Column:
     return stored
 
 
-def choose_header(profile: Profile, family: list[str], shard_id: int) -> Header:
-    """Sizes the header and pages for a split. Every shard of it gets the same sizes."""
+def choose_header(
+    profile: Profile, family: list[str], shard_id: int, sizes: tuple[int, int] | None = None
+) -> Header:
+    """Sizes the header and pages for a split. Every shard of it gets the same sizes.
+
+    `sizes` are those of the header and of a page in the shards that the split has already.
+    """
     # An upper bound on the lengths, counts and names around a row's values.
     framing = 32 + sum(32 + len(column.name) for column in profile.columns)
     largest_row = framing + sum(
@@ -121,11 +133,20 @@ def choose_header(profile: Profile, family: list[str], shard_id: int) -> Header:
     # Rows may differ in size, so one shard can hold most of the split. Packing at most doubles
     # a narrowed integer, and two neighbouring groups always fill more than a page.
     shard_bytes = min(shard_rows * largest_row, 3 * profile.size + shard_rows * framing)
-    groups = min(shard_rows, 4 * shard_bytes // page_size + 2)
     names = sum(len(name.encode()) + 8 for name in family)
-    needed = 1024 + names + 4 * framing + groups * _HEADER_BYTES_PER_GROUP
+
+    def header_bytes(page_bytes: int) -> int:
+        groups = min(shard_rows, 4 * shard_bytes // page_bytes + 2)
+        return 1024 + names + 4 * framing + groups * _HEADER_BYTES_PER_GROUP
+
     columns = sorted(map(stored_column, profile.columns), key=lambda column: column.name)
-    return Header(columns, _power_of_two(max(_MIN_HEADER, needed)), page_size, family, shard_id)
+    own_sizes = _power_of_two(max(_MIN_HEADER, header_bytes(page_size))), page_size
+    header = Header(columns, *(sizes or own_sizes), family, shard_id)
+    if largest_row <= header.page_size and header_bytes(header.page_size) <= header.header_size:
+        return header
+    span = max(1, page_size // header.page_size)
+    overflow = max(0, header_bytes(span * header.page_size) - header.header_size)
+    return replace(header, first_page=-(-overflow // header.page_size), page_span=span)
 
 
 def _quarter_bytes(column: Column, low: int, high: int) -> int:

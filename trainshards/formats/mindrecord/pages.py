@@ -62,7 +62,8 @@ class PageWriter:
             self._blob = self._start_group()
 
     def _rows_that_fit(self, page: _Page, records: Ragged, start: int) -> int:
-        limit = records.offsets[start] + self._header.page_size - page.page_size
+        room = self._header.page_size * self._header.page_span - page.page_size
+        limit = records.offsets[start] + room
         return int(np.searchsorted(records.offsets, limit, side="right")) - 1
 
     def _write_rows(self, blobs: Ragged, raws: Ragged, start: int, stop: int) -> None:
@@ -95,5 +96,6 @@ class PageWriter:
         return page
 
     def _add_page(self, page_type: str, page_type_id: int) -> _Page:
-        self._pages.append(_Page(len(self._pages), page_type, page_type_id, self._header.shard_id))
+        page_id = self._header.first_page + len(self._pages) * self._header.page_span
+        self._pages.append(_Page(page_id, page_type, page_type_id, self._header.shard_id))
         return self._pages[-1]

@@ -139,9 +139,12 @@ class MindRecordFile(Reader):
 
 
 def _row_groups(header: Header, pages: list[dict[str, Any]]) -> list[RowGroup]:
+    ids = sorted(page["page_id"] for page in pages)
+    span = ids[1] - ids[0] if len(ids) > 1 else 1  # see Header
+
     def extent(page: dict[str, Any], skip: int = 0) -> range:
         start = header.page_start(page["page_id"])
-        if start < 0 or not 0 <= skip <= page["page_size"] <= header.page_size:
+        if start < 0 or not 0 <= skip <= page["page_size"] <= span * header.page_size:
             raise ValueError("a page is out of bounds")
         return range(start + skip, start + page["page_size"])
 

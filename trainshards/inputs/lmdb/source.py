@@ -45,6 +45,8 @@ class LMDBSource(Source):
         files = [file for file in listing.files if _is_database(file, listing)]
         if not files:
             raise listing.nothing_found("LMDB database")
+        if not (files := list(filter(listing.is_new, files))):
+            return Plan([], [])
         ranges: list[KeyRange] = []
         notices = list(listing.notices())
         room = self.limit or 2**63

@@ -10,17 +10,20 @@ import pyarrow as pa
 
 from trainshards.formats.arrow import arrow_batches
 from trainshards.inputs.records.kinds import RecordFile
-from trainshards.inputs.records.parser import Found, Parser, id_columns
+from trainshards.inputs.records.parser import Found, Parser, columns_with, id_columns
 from trainshards.storage.compression import read_blocks
 
 _ROWS_AT_ONCE = 64  # few, since a dictionary may repeat a long text in each
 
 
-def arrow_records(source: RecordFile, file: BinaryIO, parser: Parser) -> Iterator[Found]:
+def arrow_records(
+    source: RecordFile, file: BinaryIO, parser: Parser, also: str | None
+) -> Iterator[Found]:
     """Unpacks a compressed file first."""
 
     def columns(schema: pa.Schema) -> list[str]:
-        return list(dict.fromkeys([*parser.columns_among(schema.names), *id_columns(schema)]))
+        others = [*id_columns(schema), *columns_with(also, schema)]
+        return list(dict.fromkeys([*parser.columns_among(schema.names), *others]))
 
     path, number = source.file.path, 0
     with ExitStack() as held:

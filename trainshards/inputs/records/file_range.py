@@ -54,7 +54,7 @@ class FileRange:
     ) -> Iterator[tuple["FileRange", Iterator[Found]]]:
         """Itself, or the members of an archive, each with its records. May add to `notices`."""
         if self.source.kind is not Kind.ARCHIVE:
-            yield self, self.records(file, parser)
+            yield self, self.records(file, parser, rules.split_field)
             return
         if depth > _DEEPEST_ARCHIVE:
             raise JobError(f"{self.path} lies {depth} archives deep. Unpack the outer ones first.")
@@ -63,8 +63,11 @@ class FileRange:
                 whole = FileRange(member, member.file.size)
                 yield from whole.sections(content, parser, rules, notices, depth + 1)
 
-    def records(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
-        """Positions count from 1; lines from the start of the part. A blank line may be BLANK."""
+    def records(self, file: BinaryIO, parser: Parser, also: str | None = None) -> Iterator[Found]:
+        """Positions count from 1; lines from the start of the part. A blank line may be BLANK.
+
+        A record has the parser's fields, and the field `also`.
+        """
         match self.source.kind:
             case Kind.JSON_LINES | Kind.LINES:
                 return self._lines(file)
@@ -81,11 +84,11 @@ class FileRange:
             case Kind.TABLE:
                 return table_records(lambda: _blocks(self.source, file), self.path, parser)
             case Kind.ARROW:
-                return arrow_records(self.source, file, parser)
+                return arrow_records(self.source, file, parser, also)
             case Kind.ARCHIVE:
                 raise AssertionError("only its members have records")
             case Kind.PARQUET:
-                return parquet_records(self.source, file, self.part, parser)
+                return parquet_records(self.source, file, self.part, parser, also)
 
     def _lines(self, file: BinaryIO) -> Iterator[Found]:
         part = self.part

@@ -51,10 +51,12 @@ class Rules(NamedTuple):
     Attributes:
         documents: As for RecordSource.
         source_code: The job is after source files, so scripts and CSV files are its documents.
+        split_field: One to read beside the parser's, since the records will be split by it.
     """
 
     documents: str = "lines"
     source_code: bool = False
+    split_field: str | None = None
 
     @property
     def text_kind(self) -> Kind:

@@ -11,21 +11,23 @@ from trainshards.core.errors import BadRecordError
 from trainshards.core.spellings import expanded_size, size_in_a_chunk
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records.kinds import RecordFile
-from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, id_columns
+from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, columns_with, id_columns
 from trainshards.storage.compression import read_blocks
 
 _BATCH_BYTES = 2**22
 
 
 def parquet_records(
-    source: RecordFile, file: BinaryIO, part: range | None, parser: Parser
+    source: RecordFile, file: BinaryIO, part: range | None, parser: Parser, also: str | None
 ) -> Iterator[Found]:
     """Reads the row groups in `part`, or all, and of their columns those that are wanted."""
     with _opened(source, file) as (parquet, stream):
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
         part = part or range(len(groups))
         names = parquet.schema_arrow.names
-        wanted = parser.columns_among(names)
+        wanted = list(
+            dict.fromkeys([*parser.columns_among(names), *columns_with(also, parquet.schema_arrow)])
+        )
         ids = [name for name in id_columns(parquet.schema_arrow) if name not in wanted]
         number = sum(group.num_rows for group in groups[: part.start])
         decoder = Decoder(parquet, stream, [*wanted, *ids])

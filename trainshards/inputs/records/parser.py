@@ -4,6 +4,7 @@ import array
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import date
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -106,6 +107,22 @@ def id_columns(schema: pa.Schema) -> list[str]:
     kinds = dict(zip(schema.names, schema.types, strict=True))
     is_usable = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
     return [n for n in ID_FIELDS if n in kinds and any(test(kinds[n]) for test in is_usable)][:1]
+
+
+def columns_with(field: str | None, schema: pa.Schema) -> list[str]:
+    """The column that holds a field, or the object that it lies in, if there is one."""
+    return (
+        [name for name in (field, field.partition(".")[0]) if name in schema.names][:1]
+        if field
+        else []
+    )
+
+
+def field_at(record: Any, name: str) -> Any:
+    """None if there is none. A dot in the name steps into an object."""
+    for key in [name] if name in record else name.split("."):
+        record = record.get(key) if isinstance(record, dict) else None
+    return record.isoformat() if isinstance(record, date) else record
 
 
 def required(record: Fields, name: str, option: str | None = None) -> Any:

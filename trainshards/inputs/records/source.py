@@ -43,7 +43,7 @@ class RecordSource(Source):
         source_code: Takes CSV files, and scripts that lie beside data, for documents.
     """
 
-    formats = ("parquet", "jsonl")
+    formats = ("parquet", "arrow", "jsonl")
 
     parser: Parser
     documents: str = "auto"
@@ -64,10 +64,17 @@ class RecordSource(Source):
 
     def plan_for(self, listing: Listing) -> Plan:
         """Cuts plain files by bytes or row groups. Compressed lines stay in one split."""
-        rules = Rules(self.documents, self.source_code)
+        rules = Rules(self.documents, self.source_code, self.split_field)
         files, text_kind = classify(listing, self.parser, rules), rules.text_kind
         if not files:
             raise listing.nothing_found("file to read")
+        unused = {}
+        if all(file.kind is text_kind for file in files):
+            unused["text_field"] = "on files of plain text"
+        elif not any(file.kind in (text_kind, Kind.ARCHIVE) for file in files):
+            unused["documents"] = "on records with fields"
+        if not (files := [file for file in files if listing.is_new(file.file)]):
+            return Plan([], [], unused=unused)
         size = TARGET_BYTES if self.full_chunks else split_size(sum(map(_size, files)))
         ranges = (file_range for file in files for file_range in _ranges(file, size))
         groups = grouped(
@@ -77,11 +84,6 @@ class RecordSource(Source):
             RecordSplit(group, self.parser, self.records_per_chunk, rules) for group in groups
         ]
         notices = (*listing.notices(), *_surprises(files))
-        unused = {}
-        if all(file.kind is text_kind for file in files):
-            unused["text_field"] = "on files of plain text"
-        elif not any(file.kind in (text_kind, Kind.ARCHIVE) for file in files):
-            unused["documents"] = "on records with fields"
         middle = splits[len(splits) // 2]
         is_quick = _opens_quickly(middle.ranges[0].source)
         return Plan(

@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering
 from trainshards.core.columns import Column, with_columns
+from trainshards.core.contents import hash_of
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.file_range import BLANK, FileRange
 from trainshards.inputs.records.kinds import Rules
-from trainshards.inputs.records.parser import ID_FIELDS, Parser, PlainText
+from trainshards.inputs.records.parser import ID_FIELDS, Parser, PlainText, field_at
 
 _LONGEST_ID = 256
 
@@ -33,7 +34,7 @@ class RecordSplit:
 
     def read(self) -> Iterator[Chunk]:
         """Skips blank lines, and starts a new chunk at a size or at `records_per_chunk`."""
-        part, size_done, position = RecordPart(self.parser), 0, 0
+        part, size_done, position = RecordPart(self.parser, self.rules.split_field), 0, 0
         notices: list[str] = []
         for file_range in self.ranges:
             start, whole = self._line_start(file_range) or 0, file_range.source.file
@@ -48,7 +49,7 @@ class RecordSplit:
                             share = min(1, (file.tell() - start) / max(1, whole.size))
                             done = size_done + (0 if file_range.part else share * file_range.size)
                             yield self._finish(part, 0, done / max(1, self.size), notices)
-                            part = RecordPart(self.parser)
+                            part = RecordPart(self.parser, self.rules.split_field)
                             part.ledger.enter(path, section.unit, start)
                         part.add(position, record, size, path)
             whole.check_unchanged()
@@ -73,10 +74,10 @@ class RecordSplit:
 class RecordPart:
     """Gathers the rows of one chunk."""
 
-    def __init__(self, parser: Parser) -> None:
+    def __init__(self, parser: Parser, split_field: str | None = None) -> None:
         self.ledger = Ledger()
         self.size = self.records = 0
-        self._parser = parser
+        self._parser, self._split_field = parser, split_field
         self._ordinals: list[int] = []
         self._rows: list[tuple[Any, ...]] = []
 
@@ -96,6 +97,8 @@ class RecordPart:
         self._ordinals += [self.records - 1] * len(rows)
         self.ledger.accept_all([position] * len(rows))
         self.ledger.record_ids += [_id_of(record)] * len(rows)
+        if self._split_field:
+            self.ledger.split_hashes += [hash_of(field_at(record, self._split_field))] * len(rows)
 
     def _as_fields(self, record: Any, path: str) -> Any:
         if isinstance(record, PlainText):

@@ -14,6 +14,7 @@ from trainshards.catalog.outputs import Output, take_outputs
 from trainshards.catalog.search import find_input
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import offsets_of
+from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.formats.lmdb.pickles.loader import load_plain
 from trainshards.formats.megatron import MegatronReader
@@ -44,10 +45,15 @@ class StoredPlan(Plan):
 
 @dataclass(frozen=True)
 class StoredSource(Source):
-    """Output folders, and files in any of the formats."""
+    """Output folders, and files in any of the formats.
+
+    Attributes:
+        full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
+    """
 
     columns: Sequence[str] | None = None
     keep_loss_mask: bool = False
+    full_chunks: bool = False
 
     def listing(self, exclude: Sequence[str] = ()) -> Listing:
         """Also takes the prefix of a Megatron or bin pair for a path."""
@@ -61,6 +67,7 @@ class StoredSource(Source):
         shards = [*(shard for _, own in ours for shard in own), *foreign]
         if not shards:
             raise listing.nothing_found("shard")
+        shards = [shard for shard in shards if all([*map(listing.is_new, shard.files)])]
         if ours and foreign:
             shards.sort(key=lambda shard: places.get(shard.path, len(places)))
 
@@ -121,7 +128,8 @@ class StoredSource(Source):
                             break
 
         parser = InferredParser.from_sample(sample(), self.columns, listing.files[0].path)
-        plan = RecordSource(listing.patterns, parser, documents="lines").plan_for(listing)
+        source = RecordSource(listing.patterns, parser, "lines", full_chunks=self.full_chunks)
+        plan = source.plan_for(listing)
         if suffix_of(listing.files[0].path) not in TABLE_SUFFIXES:
             return plan
         # Only the user can tell that there was no header, or that a number was typed oddly.
@@ -134,7 +142,7 @@ class StoredSource(Source):
             ShardSplit(shard, sum(f.size for f in shard.files), None, self.columns, keep_auxiliary)
             for shard in shards
         ]
-        size = split_size(sum(whole.size for whole in wholes))
+        size = TARGET_BYTES if self.full_chunks else split_size(sum(w.size for w in wholes))
         splits, notices, first = list[ShardSplit](), list[str](), None
         for whole in wholes:
             # An object would have to be downloaded to be cut.

@@ -52,6 +52,7 @@ class TFRecordSource(Source):
         if not wholes:
             raise listing.nothing_found("TFRecord file")
         columns = self._infer(wholes)
+        wholes = [whole for whole in wholes if listing.is_new(whole.file)]
         size = split_size(sum(whole.size for whole in wholes))
         ranges = (byte_range for whole in wholes for byte_range in _ranges(whole, size))
         groups = grouped(ranges, lambda s: 1 if s.part or self.per_file else s.size / size)

@@ -4,6 +4,7 @@ from trainshards.loaders.corpus import Corpus
 from trainshards.loaders.pytorch.collators import (
     CausalLMCollator,
     DialogCollator,
+    PackedCollator,
     PadCollator,
     collator_for,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "DialogCollator",
     "FineTuneDataset",
     "LMOrderedIterator",
+    "PackedCollator",
     "PadCollator",
     "ShardDataset",
     "SquadDataset",

@@ -53,6 +53,21 @@ class CausalLMCollator(_Collator):
         )
 
 
+class PackedCollator(_Collator):
+    """transformers' packed form: a batch's sequences end to end as [1, T], with no mask.
+
+    It gives `input_ids`, unshifted `labels`, restarting `position_ids`, `cu_seq_lens_q` and `_k`,
+    `max_length_q` and `_k`, and `use_cache` false. Stored labels and loss masks are kept.
+
+    Args:
+        one_per_row: Takes a row without `seq_lengths` for one sequence. By default that is an
+            error, since Trainer drops the column unless it has `remove_unused_columns=False`.
+    """
+
+    def __init__(self, *, one_per_row: bool = False) -> None:
+        super().__init__(partial(batches.packed, one_per_row=one_per_row))
+
+
 class DialogCollator(_Collator):
     """Pads the dialog job's columns, and adds `decoder_input_ids`."""
 
@@ -68,7 +83,7 @@ def collator_for(
     """Goes by what the manifest records. With an `eod_id`, any rows are a language model's.
 
     A language model's `labels` come shifted, as from CausalLMCollator, and a transformers model
-    would shift them again. Give that one rows written `--with_labels`, through PadCollator.
+    would shift them again. PackedCollator is for such a model.
     """
     shards = dataset if isinstance(dataset, Dataset) else dataset.shards
     return _Collator(batches.collation_for(shards, eod_id, eod_reset))

@@ -13,7 +13,7 @@ from trainshards.catalog.dataset import Dataset, Row, as_dataset
 from trainshards.catalog.manifest import read_manifest
 from trainshards.core.arrays import Ragged
 from trainshards.core.errors import JobError, UsageError, require_at_least
-from trainshards.loaders.samplers import rows_at
+from trainshards.core.permutation import rows_at
 from trainshards.storage.locations import PathLike, locate
 from trainshards.tasks.finetune.features import PairLayout
 from trainshards.tasks.squad.features import MINDSPORE_NAMES
@@ -40,12 +40,13 @@ class ShardDataset(data.Dataset):
     """Any shards. Integers come as int64.
 
     Args:
-        shards: A path, or what `trainshards.open` gave.
+        shards: A path, or what `trainshards.open` or `trainshards.mix` gave.
         split: The split of an output folder.
     """
 
     def __init__(self, shards: Dataset | PathLike, split: str = "train") -> None:
         self.shards = as_dataset(shards, split)
+        self.is_shuffled = self.shards.is_shuffled  # which TrainSampler asks
 
     def __len__(self) -> int:
         return len(self.shards)

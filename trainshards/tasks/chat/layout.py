@@ -13,6 +13,7 @@ from trainshards.core.columns import (
     ATTENTION,
     IGNORED_LABEL,
     RAGGED,
+    SEQ_LENGTHS_COLUMN,
     TOKENS,
     Column,
     find_column,
@@ -22,7 +23,7 @@ from trainshards.core.columns import (
 from trainshards.core.errors import JobError, UsageError
 from trainshards.formats.base import Format
 from trainshards.formats.parquet import Parquet
-from trainshards.ops.fit import SEQ_LENGTHS_COLUMN, noting_left_out
+from trainshards.ops.fit import noting_left_out
 from trainshards.ops.pack import packed
 from trainshards.ops.pad import Pad, padded_column
 from trainshards.tasks.chat.features import SIDES, id_and_label_columns

@@ -1,0 +1,74 @@
+"""Several outputs as one, in set shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from beam_jobs import option, run
+from beam_jobs.options import ColumnsOption, format_option, output_option
+from beam_jobs.trainer_options import TrainerOptions
+
+if TYPE_CHECKING:
+    import apache_beam as beam
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ColumnsOption, TrainerOptions):
+    """Writes the rows of trainshards.mix as an output, for trainers that only read files."""
+
+    examples = """\
+  beam-jobs mix --input out/code out/web --weights 0.3 0.7 --rows 100000
+  beam-jobs mix --input out/code out/web --weights 3 7 --tokens 2000000000 --for llmc"""
+    is_seeded = True
+    splits_tails = False
+
+    input: Sequence[str] = option(help="output folders", metavar="PATH", effect="unrecorded")
+    output: str = output_option("out/mix")
+    format: Sequence[str] = format_option("parquet")
+    weights: Sequence[float] = option(help="each input's share of the rows", metavar="W")
+    rows: int | None = option(
+        None, "how many to write (default: until every input is read whole)", at_least=1
+    )
+    tokens: int | None = option(None, "or as many rows as hold N tokens", at_least=1)
+
+
+def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
+    """A trainer that cuts its own samples gets the rows without their padding."""
+    from transforms import ReadMixture, SplitValidation, Unpack, WriteToShards
+
+    rows = (
+        p
+        | ReadMixture(
+            options.input,
+            options.weights,
+            seed=options.seed,
+            rows=options.rows,
+            tokens=options.tokens,
+            columns=options.columns,
+            limit=options.limit,
+        )
+        | SplitValidation(**options.splitting)
+    )
+    if options.needs and options.needs.cuts_its_own_samples:
+        rows |= Unpack()
+    return rows | WriteToShards(options.output, options.format, **options.sharding)
+
+
+def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
+    sources = manifest["counts_by_source"].values()
+    rows, tokens = (sum(source[name] for source in sources) for name in ("rows", "tokens"))
+    if tokens and any(abs(s["tokens"] / tokens - s["rows"] / rows) > 0.05 for s in sources):
+        return [
+            "The weights are shares of the rows, and the inputs' rows differ in length. "
+            "For shares of the tokens, pack each input first, with --seq_length."
+        ]
+    return []
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the job as a command."""
+    run(pipeline, arguments, options=Options, afterwards=_advice)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+import itertools
+import pickle
+import random
+import tracemalloc
+from collections import Counter
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import trainshards
+from tests.support.corpora import EOD, corpus, documents
+from tests.support.tokenizers import BERT, GPT2
+from trainshards import EvalSampler, JobError, TrainSampler, mix
+from trainshards.core.interleaving import Interleaving
+
+CODE, WEB = documents(30), documents(100, 1000)
+
+
+@pytest.fixture
+def code(tmp_path):
+    return corpus(tmp_path / "code", CODE, format="megatron", num_shards=3)
+
+
+@pytest.fixture
+def web(tmp_path):
+    return corpus(tmp_path / "web", WEB, format="mindrecord")
+
+
+def numbers_in(rows):
+    return [int(row["input_ids"][0]) for row in rows]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_prefix_has_each_share(seed):
+    chance = random.Random(seed)
+    count = chance.choice([2, 2, 3, 7, 40])
+    firsts = [0, *chance.sample(range(1, 3000), chance.choice([0, 1, 20]))]
+    draw = chance.choice(
+        [chance.random, lambda: chance.randint(1, 9), lambda: chance.random() ** 6]
+    )
+    phases = {first: [draw() for _ in range(count)] for first in firsts}
+    order = Interleaving(phases)
+    sources, ranks = order.places(np.arange(3000))
+    taken = np.cumsum(sources[:, np.newaxis] == np.arange(count), axis=0)
+    weights = np.array([phases[max(f for f in firsts if f <= row)] for row in range(3000)])
+    ideal = np.cumsum(weights / weights.sum(axis=1, keepdims=True), axis=0)
+    assert np.abs(taken - ideal).max() <= (0.501 if count == 2 else 3)
+    assert ranks.tolist() == (taken[np.arange(3000), sources] - 1).tolist()
+    for stop in (1, 1234, *firsts[1:]):
+        assert order.counts(stop).tolist() == taken[stop - 1].tolist()
+
+
+def test_shares_hold_after_trillions_of_rows():
+    weights, stop = [0.123456789, 1 / 3, 0.7], 10**13
+    exact = [Fraction(str(weight)) for weight in weights]
+    for count, weight in zip(Interleaving({0: weights}).counts(stop), exact, strict=True):
+        assert abs(int(count) - stop * weight / sum(exact)) < 2
+
+
+def test_a_source_that_runs_out_starts_a_new_permutation(code, web):
+    rows = list(mix({code: 0.3, web: 0.7}, rows=300))
+    assert all(row["input_ids"].tolist() in CODE + WEB for row in rows)
+    own = [number for number in numbers_in(rows) if number < 1000]
+    epochs = [own[:30], own[30:60], own[60:]]
+    assert all(sorted(epoch) == list(range(30)) for epoch in epochs)
+    assert len({*map(tuple, epochs), tuple(range(30))}) == 4
+
+
+def test_by_default_it_ends_when_all_are_read(code, web):
+    mixture = mix({code: 1, web: 1})
+    assert len(set(numbers_in(mixture))) == 130 > len(set(numbers_in(mixture)[:-1]))
+    assert set(numbers_in(mix({code: 1, web: 0}))) == set(range(30))
+
+
+def test_a_row_depends_on_the_seed_and_its_index_alone(code, web):
+    weights = {code: 0.3, web: 0.7}
+    short, endless = mix(weights, rows=200), mix(weights, rows=10**15)
+    expected = numbers_in(short)
+    assert numbers_in(endless.rows(range(200))) == expected
+    assert numbers_in(endless[n] for n in range(199, -1, -1)) == expected[::-1]
+    assert numbers_in(pickle.loads(pickle.dumps(short))) == expected
+    assert numbers_in(mix({code: 3, trainshards.open(web): 7}, rows=200)) == expected
+    assert numbers_in(mix(weights, seed=1, rows=200)) != expected
+    assert short[-1]["input_ids"].tolist() == short[199:]["input_ids"][0].tolist()
+    with pytest.raises(IndexError):
+        short[200]
+    far = [10**14 + n for n in (0, 1, 2**14, 2**20)]
+    assert numbers_in(endless.rows(far)) == numbers_in(endless[n] for n in far)
+    # Stored checkpoints rest on this order.
+    assert expected[:6] == [1078]
+
+
+def test_memory_does_not_grow(code, web):
+    endless = mix({code: 1, web: 2}, rows=10**15)
+    tracemalloc.start()
+    for start in range(0, 40 * 2**14, 2**13):
+        endless[start : start + 2]
+    assert tracemalloc.get_traced_memory()[0] < 2**20
+    tracemalloc.stop()
+
+
+def test_a_schedule_changes_nothing_before_it(code, web, tmp_path):
+    maths = corpus(tmp_path / "maths", documents(10, 2000))
+    plain = numbers_in(mix({code: 0.3, web: 0.7}, rows=300))
+    schedule = {100: {maths: 1, code: 1}, 200: {web: 1}}
+    changed = numbers_in(mix({code: 0.3, web: 0.7}, rows=300, schedule=schedule))
+    assert changed[:100] == plain[:100]
+    assert Counter(number // 1000 for number in changed[100:200]) == {0: 50, 2: 50}
+    # A source goes on where it stopped.
+    assert [n for n in changed if n // 1000 == 1] == [n for n in plain if n >= 1000][:170]
+
+
+@pytest.mark.parametrize(("world_size", "batch_size"), [(1, 4), (3, 2), (8, 1)])
+def test_a_sampler_keeps_its_order_and_resumes_on_any_world_size(code, web, world_size, batch_size):
+    mixture = mix({code: 0.3, web: 0.7}, rows=64)
+    options = {"world_size": world_size, "consumed": 16, "seed": 5}
+    ranks = [TrainSampler(mixture, batch_size, rank=rank, **options) for rank in range(world_size)]
+    first, second = (
+        [i for step in zip(*ranks, strict=True) for b in step for i in b] for _ in "12"
+    )
+    assert first == list(range(16, 64))
+    assert second[:64] != sorted(second[:64]) == list(range(64))
+    assert list(itertools.chain(*EvalSampler(mixture, 5))) == list(range(64))
+
+
+def test_it_tells_each_sources_tokens_and_repeats(tmp_path):
+    folders = [
+        corpus(tmp_path / name, rows, seq_length=63) for name, rows in (("a", CODE), ("b", WEB))
+    ]
+    mixture = mix(dict(zip(folders, (1, 3), strict=True)), rows=100)
+    for source, folder, is_own in zip(mixture.sources, folders, (True, False), strict=True):
+        rows = [row for row in mixture if (row["input_ids"][0] < 1000) == is_own]
+        tokens = sum(row["seq_lengths"].sum() for row in rows)
+        assert source == (str(folder), len(rows), tokens, len(rows) / len(trainshards.open(folder)))
+    assert mixture.settings["eod_id"] == EOD
+
+
+def test_sources_that_do_not_go_together(tmp_path, code):
+    def made(name, **flags):
+        return corpus(tmp_path / name, CODE, **flags)
+
+    short, long = made("short", seq_length=15), made("long", seq_length=31)
+    for one, other, message in (
+        (short, long, "are 16 long in .*short, and 32 in .*long"),
+        (short, code, r"has the columns \['input_ids'\], and .*short has"),
+        (made("gpt2", tokenizer=GPT2), made("bert", tokenizer=BERT), "different tokenizers"),
+        (code, made("eod", eod_id=5), "ends its documents with the id 50256, and .*eod with 5"),
+    ):
+        with pytest.raises(JobError, match=message):
+            mix({one: 1, other: 1})
+    with pytest.raises(JobError, match=r"16 long in .*short, and \d+ to \d+ in .*code"):
+        mix({short: 1, code: 1}, columns=["input_ids"])
+    assert mix({short: 1, made("bare", seq_length=15, format="bin"): 1}, columns=["input_ids"])[:4][
+        "input_ids"
+    ].shape == (4, 16)
+
+
+def test_wrong_arguments(code, web):
+    for weights, options, message in (
+        ({}, {}, "a weight above 0"),
+        ({code: 0}, {}, "a weight above 0"),
+        ({code: -1, web: 2}, {}, "a number from 0 up, got -1"),
+        ({code: float("nan")}, {}, "got nan"),
+        ({code: "1"}, {}, "got '1'"),
+        ([code, web], {}, "must be a dict"),
+        ({code: 1, f"{code}/": 1}, {}, "given twice"),
+        ({mix({code: 1}): 1}, {}, "cannot be a source"),
+        ({code: 1}, {"rows": 0}, "rows"),
+        ({code: 1}, {"schedule": {0: {web: 1}}}, "the schedule's row 0"),
+        ({code: 1}, {"split": "validation"}, "no split 'validation'"),
+    ):
+        with pytest.raises(JobError, match=message):
+            mix(weights, **options)

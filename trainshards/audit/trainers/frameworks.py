@@ -1,0 +1,83 @@
+"""transformers' Trainer and MindSpore's own MindDataset, which are not for one kind of rows."""
+
+from trainshards.audit.trainers import sequences
+from trainshards.audit.trainers.files import conversion
+from trainshards.audit.trainers.findings import TrainerCheck
+from trainshards.catalog.manifest import origin_of, schema_of
+from trainshards.catalog.outputs import Output
+from trainshards.core.columns import SEQ_LENGTHS, SPAN_START, with_role
+from trainshards.core.errors import JobError
+from trainshards.core.sequences import ids_among
+from trainshards.tasks.dialog.features import is_dialog
+
+_LOADERS = "from trainshards.loaders.pytorch import"
+_PACKED_COLUMNS = {"input_ids", "labels", "loss_mask", "attention_mask", "seq_lengths"}
+
+
+def check_transformers(output: Output) -> TrainerCheck:
+    """Python that gives Trainer its `train_dataset` and its `data_collator`."""
+    path, columns, names = (
+        str(output.folder),
+        schema_of(output.manifest),
+        sequences.names_in(output),
+    )
+    if with_role(columns, SPAN_START):
+        split = next(name for name in output.manifest["splits"] if name != "validation")
+        return TrainerCheck(
+            [f"{_LOADERS} SquadDataset", f"train_dataset = SquadDataset({path!r}, {split!r})"]
+        )
+    if is_dialog(names):
+        return TrainerCheck(
+            [
+                f"{_LOADERS} ShardDataset, collator_for",
+                f"train_dataset = ShardDataset({path!r})",
+                "data_collator = collator_for(train_dataset)",
+            ]
+        )
+    ids = ids_among(columns)
+    if not (ids and ids.name == "input_ids" and set(names) <= _PACKED_COLUMNS):
+        raise JobError(f"No collator gives a transformers model the columns {', '.join(names)}.")
+    is_packed = bool(with_role(columns, SEQ_LENGTHS))
+    if ids.pad is not None and not is_packed and "attention_mask" not in names:
+        raise JobError(
+            "Nothing tells these rows' padding from their tokens. "
+            f"{conversion(output, 'arrow', '--for', 'transformers', '--fit', 'pack')} packs them."
+        )
+    found = TrainerCheck(
+        [
+            f"{_LOADERS} PackedCollator, ShardDataset",
+            f"train_dataset = ShardDataset({path!r})",
+            f"data_collator = PackedCollator({'' if is_packed else 'one_per_row=True'})",
+            "args = transformers.TrainingArguments(remove_unused_columns=False)",
+        ]
+    )
+    if "arrow" in (formats := output.manifest["formats"]):
+        folder = path if len(formats) == 1 else f"{path}/arrow"
+        found.notes.append(f"datasets.load_from_disk({folder!r}) opens the same rows.")
+    if origin_of(output.manifest)[1].get("objective") == "causal_lm":
+        longest = output.manifest["lengths"][ids.name][1]
+        found.notes.append(f"The model needs a context of {longest:,} tokens.")
+    return found
+
+
+def check_mindspore(output: Output) -> TrainerCheck:
+    """Python that opens each split as one list of files."""
+    if "mindrecord" not in (formats := output.manifest["formats"]):
+        raise JobError(
+            "MindDataset reads mindrecord, which this output lacks. "
+            f"{conversion(output, 'mindrecord')} makes it."
+        )
+    folder = output.folder if len(formats) == 1 else output.folder / "mindrecord"
+    lines = ["from pathlib import Path", "from mindspore.dataset import MindDataset", "data = {}"]
+    for split in output.manifest["splits"]:
+        lines.append(
+            f"files = sorted(map(str, Path({str(folder / split)!r}).glob('*.mindrecord')))"
+        )
+        lines.append(f"data[{split!r}] = MindDataset(files, {sequences.names_in(output)!r})")
+    found = TrainerCheck(lines)
+    if ragged := [name for name, (low, high) in output.manifest["lengths"].items() if low != high]:
+        found.notes.append(
+            f"The rows of {', '.join(ragged)} differ in length, so batch them with padded_batch, "
+            "or with trainshards.loaders.mindspore."
+        )
+    return found

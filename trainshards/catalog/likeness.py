@@ -1,0 +1,82 @@
+"""What data sets must share for their rows to go into one batch."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from trainshards.catalog.dataset import Dataset
+from trainshards.catalog.outputs import Output
+from trainshards.catalog.tokenizers import holder_of_tokenizer
+from trainshards.core.columns import SEQ_LENGTHS, Column
+from trainshards.core.errors import JobError
+from trainshards.storage.locations import locate
+
+
+def common_tokenizer(datasets: Sequence[Dataset]) -> dict[str, Any] | None:
+    """Its facts, if any of them records one. Raises JobError if two differ in it, or in the EOD."""
+    holder = holder_of_tokenizer(
+        [Output(locate(d.path), d.manifest) for d in datasets if d.manifest]
+    )
+    ends = {
+        one.settings["eod_id"]: one.path
+        for one in datasets
+        if one.settings.get("eod_id") is not None
+    }
+    if len(ends) > 1:
+        (one, first), (other, second), *_ = ends.items()
+        raise JobError(f"{first} ends its documents with the id {one}, and {second} with {other}.")
+    return holder.manifest["tokenizer"] if holder else None
+
+
+def common_columns(datasets: Sequence[Dataset], names: Sequence[str] | None) -> list[Column]:
+    """Those that are named, or all. Raises JobError unless each data set has them."""
+    first = datasets[0]
+    for other in datasets:
+        if not (
+            set(names) <= set(other.columns) if names else set(first.columns) == set(other.columns)
+        ):
+            wanted = f"{list(names)} are wanted" if names else f"{first.path} has {first.columns}"
+            raise JobError(
+                f"{other.path} has the columns {other.columns}, and {wanted}.\n"
+                "`columns` selects those that all share."
+            )
+    schemas = [{column.name: column for column in dataset.schema} for dataset in datasets]
+    return [
+        functools.reduce(Column.merged, (schema[name] for schema in schemas))
+        for name in names or first.columns
+    ]
+
+
+def common_lengths(datasets: Sequence[Dataset], columns: Sequence[Column]) -> dict[str, list[int]]:
+    """Each column's shortest and longest row. Raises JobError if rows of one width meet others."""
+    lengths = {}
+    for name in (column.name for column in columns if column.shape and column.role != SEQ_LENGTHS):
+        known = {
+            dataset: dataset._lengths[name] for dataset in datasets if name in dataset._lengths
+        }
+        for fixed in (dataset for dataset in known if _has_one_width(dataset, name)):
+            for other, (shortest, longest) in known.items():
+                is_comparable = _is_padded(fixed, name) or _has_one_width(other, name)
+                if is_comparable and known[other] != known[fixed]:
+                    widths = (
+                        f"{shortest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+                    )
+                    raise JobError(
+                        f"The rows of {name!r} are {known[fixed][0]:,} long in {fixed.path}, and "
+                        f"{widths} in {other.path}, so they do not fit one batch.\n"
+                        "`beam-jobs convert --seq_length` fits an output anew."
+                    )
+        if len(known) == len(datasets):
+            ends = [end for both in known.values() for end in both]
+            lengths[name] = [min(ends), max(ends)]
+    return lengths
+
+
+def _is_padded(dataset: Dataset, name: str) -> bool:
+    return any(column.name == name and column.pad is not None for column in dataset.schema)
+
+
+def _has_one_width(dataset: Dataset, name: str) -> bool:
+    """A single document has one length by chance."""
+    shortest, longest = dataset._lengths[name]
+    return shortest == longest and (len(dataset) > 1 or _is_padded(dataset, name))

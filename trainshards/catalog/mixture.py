@@ -1,0 +1,212 @@
+"""Several data sets as one, in set shares."""
+
+import functools
+import math
+import numbers
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainshards.catalog.dataset import Dataset, as_dataset
+from trainshards.catalog.likeness import common_columns, common_lengths, common_tokenizer
+from trainshards.catalog.manifest import shared_settings
+from trainshards.core.arrays import Array, offsets_of
+from trainshards.core.columns import Column
+from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.core.hashing import mixed
+from trainshards.core.interleaving import Interleaving
+from trainshards.core.permutation import rows_at
+from trainshards.core.sequences import token_counts
+from trainshards.storage.locations import PathLike, locate
+
+Weights = Mapping[Any, float]  # by path or by Dataset
+
+_MOST_ROWS = 2**56
+_BLOCK_ROWS, _MOST_BLOCKS = 2**14, 64
+_ROWS_MEASURED, _ROWS_AT_ONCE = 2**14, 2**10
+
+
+class MixedSource(NamedTuple):
+    """What a mixture takes from one source.
+
+    Attributes:
+        tokens: Without padding. Past 16,384 rows, they are estimated from as many.
+        epochs: How often it is read. Above 1, its rows repeat.
+    """
+
+    path: str
+    rows: int
+    tokens: int
+    epochs: float
+
+
+def mix(
+    weights: Weights,
+    seed: int = 0,
+    *,
+    rows: int | None = None,
+    schedule: Mapping[int, Weights] | None = None,
+    split: str = "train",
+    columns: Sequence[str] | None = None,
+) -> "Mixture":
+    """Mixes data sets without copying them: `mix({"out/code": 0.3, "out/web": 0.7})`.
+
+    Raises JobError if they have different tokenizers, columns or widths.
+
+    Args:
+        weights: Each source's share of the rows, by its path or by what `open` gave for it.
+        seed: Of the order in which each source's rows come.
+        rows: The mixture's length. By default, it ends once every source has been read whole.
+        schedule: Other weights, by the row from which they hold: a step times the global batch
+            size. They may name new sources, and one that they leave out gets 0.
+        split: The split of each output folder.
+        columns: The columns to give. By default, all.
+    """
+    require_at_least(0, seed=seed)
+    require_at_least(1, rows=rows, **{f"the schedule's row {row!r}": row for row in schedule or ()})
+    phases = {row: _by_source(own) for row, own in sorted({0: weights, **(schedule or {})}.items())}
+    keys = list(dict.fromkeys(key for phase in phases.values() for key in phase))
+    shares = {row: [phase.get(key, 0) for key in keys] for row, phase in phases.items()}
+    return Mixture([as_dataset(key, split) for key in keys], shares, seed, rows, columns)
+
+
+def _by_source(weights: Weights) -> dict[Dataset | PathLike, float]:
+    if not isinstance(weights, Mapping):
+        raise UsageError(f"weights must be a dict of paths and numbers, got {weights!r}")
+    found: dict[Dataset | PathLike, float] = {}
+    for source, weight in weights.items():
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise UsageError(f"the weight of {source} must be a number from 0 up, got {weight!r}")
+        if isinstance(source, Mixture):
+            raise UsageError("a mixture cannot be a source. Multiply the weights instead")
+        key = str(locate(source)) if isinstance(source, str | os.PathLike) else source
+        if key in found:
+            raise UsageError(f"{source} is given twice")
+        found[key] = float(weight)
+    if not any(found.values()):
+        raise UsageError("some source must have a weight above 0")
+    return found
+
+
+class Mixture(Dataset):
+    """Made by `trainshards.mix`. Row i depends on the sources, the weights, the seed and i alone.
+
+    The sources take turns, so that every prefix has each one's share. A source gives its rows in a
+    seeded permutation, and then in the next. So a mixture is shuffled already.
+    """
+
+    is_shuffled = True
+
+    def __init__(
+        self,
+        datasets: list[Dataset],
+        phases: dict[int, list[float]],
+        seed: int,
+        rows: int | None,
+        columns: Sequence[str] | None,
+    ) -> None:
+        self._datasets, self._interleaving = datasets, Interleaving(phases)
+        self._sizes = np.array([len(dataset) for dataset in datasets])
+        self._firsts = offsets_of(self._sizes)
+        source_numbers = np.arange(len(datasets), dtype=np.uint64)
+        self._seeds = mixed(mixed(np.array([seed], np.uint64)) + source_numbers).tolist()
+        self._blocks: dict[int, Array] = {}
+        self._last_block = 0
+        tokenizer, self._schema = common_tokenizer(datasets), common_columns(datasets, columns)
+        shards = [shard for dataset in datasets for shard in dataset._shards]
+        super().__init__(" + ".join(dataset.path for dataset in datasets), shards, None, columns)
+        self.settings = shared_settings([dataset.settings for dataset in datasets])
+        self.tokenizer, self._lengths = tokenizer, common_lengths(datasets, self.schema)
+        self._length = rows or self._rows_to_read_all(phases)
+        if self._length > _MOST_ROWS:
+            raise UsageError(f"a mixture has at most 2**56 rows, not {self._length:,}")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<Mixture of {len(self):,} rows, {self.columns}, from {self.path}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_blocks": {}}
+
+    @functools.cached_property
+    def sources(self) -> list[MixedSource]:
+        """The rows, the tokens and the epochs that it takes from each."""
+        found = []
+        for number, rows in enumerate(self._interleaving.counts(len(self)).tolist()):
+            size = int(self._sizes[number])
+            epochs, rest = divmod(rows, size)
+            tokens = epochs * self._tokens_in(number, range(size if epochs else 0))
+            tokens += self._tokens_in(number, range(rows - rest, rows))
+            found.append(MixedSource(self._datasets[number].path, rows, tokens, rows / size))
+        return found
+
+    def _tokens_in(self, source: int, ranks: range) -> int:
+        """The first of a permutation are a fair sample of the rest."""
+        sample = self._rows_of(source, np.array(ranks[:_ROWS_MEASURED], np.int64))
+        counted = sum(int(counts.sum()) for counts in self._token_counts(sample))
+        return counted * len(ranks) // max(1, len(sample))
+
+    def _rows_for(self, tokens: int) -> int:
+        """The length at which it has that many tokens. Past 16,384 rows, that is an estimate."""
+        counted, rows = 0, 0
+        for lengths in self._token_counts(self._stored_rows(np.arange(_ROWS_MEASURED))):
+            if counted + lengths.sum() >= tokens:
+                return rows + 1 + int(np.searchsorted(counted + np.cumsum(lengths), tokens))
+            counted, rows = counted + int(lengths.sum()), rows + len(lengths)
+        if not counted:
+            raise JobError(f"{self.path} has no column of token ids to count.")
+        return -(-tokens * rows // counted)
+
+    def _stored_rows(self, positions: Array) -> Array:
+        """Where the rows at these positions lie among those of all sources, one after another."""
+        sources, ranks = self._interleaving.places(positions)
+        for number in np.unique(sources).tolist():
+            ranks[sources == number] = self._rows_of(number, ranks[sources == number])
+        return ranks
+
+    def _rows_of(self, source: int, ranks: Array) -> Array:
+        return self._firsts[source] + rows_at(ranks, int(self._sizes[source]), self._seeds[source])
+
+    def _token_counts(self, stored: Array) -> Iterator[Array]:
+        for start in range(0, len(stored), _ROWS_AT_ONCE):
+            table = self._table_of(stored[start : start + _ROWS_AT_ONCE])
+            yield token_counts(table, self.settings.get("eod_id"))
+
+    def _stored(self, indices: list[int]) -> list[int]:
+        """A permutation costs the same for one row as for thousands, so blocks of it are kept."""
+        if not indices:
+            return indices
+        positions = np.array(indices)
+        first, last = min(indices) // _BLOCK_ROWS, max(indices) // _BLOCK_ROWS
+        is_nearby = self._last_block - 1 <= first and last <= self._last_block + 1
+        self._last_block = last
+        if len(self) <= _BLOCK_ROWS * _MOST_BLOCKS:
+            return self._block(0, len(self))[positions].tolist()
+        if not is_nearby or first != last:
+            return self._stored_rows(positions).tolist()
+        return self._block(first, _BLOCK_ROWS)[positions - first * _BLOCK_ROWS].tolist()
+
+    def _block(self, number: int, size: int) -> Array:
+        if (block := self._blocks.get(number)) is None:
+            parts = np.array_split(number * size + np.arange(size), -(-size // _BLOCK_ROWS))
+            block = np.concatenate([self._stored_rows(part) for part in parts])
+            self._blocks = {number: block}
+        return block
+
+    def _stored_columns(self) -> Sequence[Column]:
+        return self._schema
+
+    def _rows_to_read_all(self, phases: dict[int, list[float]]) -> int:
+        """At least up to the schedule's last change. A source that it stops need not end."""
+        last = max(phases)
+        goes_on = np.array(phases[last]) > 0
+        low, high = last, _MOST_ROWS + 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            is_enough = (self._interleaving.counts(middle) >= self._sizes)[goes_on].all()
+            low, high = (low, middle) if is_enough else (middle, high)
+        return high

@@ -1,0 +1,71 @@
+"""Where the sequences lie in rows that were packed or padded."""
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, Ragged, offsets_of
+from trainshards.core.columns import (
+    ATTENTION,
+    PLAIN,
+    SEQ_LENGTHS,
+    TOKENS,
+    Column,
+    columns_of,
+    is_auxiliary,
+    with_role,
+)
+from trainshards.core.errors import JobError
+
+
+def ids_among(columns: list[Column]) -> Column | None:
+    """The one column of token ids, if the roles or the types leave no doubt."""
+    lists = [c for c in columns if c.is_integer and len(c.shape) == 1 and not is_auxiliary(c.name)]
+    found = with_role(lists, TOKENS) or with_role(lists, PLAIN)
+    return found[0] if len(found) == 1 else None
+
+
+def ids_column(table: pa.Table) -> Column:
+    """Raises JobError if `ids_among` finds none."""
+    if (column := ids_among(columns_of(table))) is None:
+        names = ", ".join(name for name in table.column_names if not is_auxiliary(name))
+        raise JobError(f"This needs one column of token ids, and the rows have: {names}.")
+    return column
+
+
+def sequence_lengths(table: pa.Table, ids: Column, eod_id: int | None) -> Ragged:
+    """For each row, the length of each sequence in it. What is left of the row is padding."""
+    columns = columns_of(table)
+    for column in with_role(columns, SEQ_LENGTHS):
+        lengths, offsets = Ragged.from_arrow(table[column.name])
+        return Ragged(lengths.astype(np.int64), offsets)
+    rows = Ragged.from_arrow(table[ids.name])
+    masks = [column for column in with_role(columns, ATTENTION) if column.aligned_with == ids.name]
+    if masks:
+        lengths = _lengths_to_last(Ragged.from_arrow(table[masks[0].name]), 0)
+    elif ids.pad is not None:
+        # A document keeps the EOD that ends it.
+        lengths = np.minimum(_lengths_to_last(rows, ids.pad) + (ids.pad == eod_id), rows.lengths)
+    else:
+        lengths = rows.lengths
+    return Ragged.from_matrix(lengths[:, np.newaxis])
+
+
+def token_counts(table: pa.Table, eod_id: int | None) -> Array:
+    """Of each row, without padding. Rows that have no column of ids count 0."""
+    if (ids := ids_among(columns_of(table))) is None:
+        return np.zeros(table.num_rows, np.int64)
+    return row_totals(sequence_lengths(table, ids, eod_id))
+
+
+def row_totals(lengths: Ragged) -> Array:
+    """The sum of each row."""
+    return np.diff(offsets_of(lengths.values)[lengths.offsets])
+
+
+def _lengths_to_last(rows: Ragged, pad: int) -> Array:
+    """Up to and with each row's last value that is not `pad`."""
+    is_real = np.append(rows.values != pad, False)
+    run_ends = np.append(0, np.flatnonzero(is_real[:-1] & ~is_real[1:]) + 1)
+    starts, stops = rows.offsets[:-1], rows.offsets[1:]
+    last_ends = run_ends[np.searchsorted(run_ends, stops, side="right") - 1]
+    return np.maximum(np.where(is_real[stops - 1], stops, last_ends) - starts, 0)

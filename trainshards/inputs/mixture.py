@@ -1,0 +1,128 @@
+"""Reads the rows of a mixture in its order, to be written as an output."""
+
+import functools
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainshards.catalog.manifest import read_manifest
+from trainshards.catalog.mixture import Mixture, mix
+from trainshards.catalog.outputs import Output
+from trainshards.core.chunk import OF_SOURCE, TARGET_BYTES, Chunk, Origin, Places
+from trainshards.core.errors import JobError, UsageError
+from trainshards.core.sequences import token_counts
+from trainshards.inputs.plan import Plan, Source, even_ranges, split_size
+from trainshards.inputs.stored.source import StoredPlan
+from trainshards.inputs.stored.split import ShardSplit
+from trainshards.storage.files import InputFile
+from trainshards.storage.listing import Held, Listing
+from trainshards.storage.locations import locate
+
+_FEWEST_ROW_BYTES = 256  # keeps the index arithmetic of a chunk of tiny rows small
+
+
+@dataclass(frozen=True)
+class MixtureSource(Source):
+    """`paths` are output folders, with a weight for each. Their other splits are read whole."""
+
+    takes_files_apart = False
+
+    weights: tuple[float, ...] = ()
+    seed: int = 0
+    rows: int | None = None
+    tokens: int | None = None
+    columns: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.weights) != len(set(self.patterns)) or len(self.weights) != len(self.patterns):
+            raise UsageError(
+                f"there are {len(set(self.patterns))} different inputs, and {len(self.weights)} "
+                "weights. Give one weight for each"
+            )
+        if self.rows and self.tokens:
+            raise UsageError("give either `rows` or `tokens`")
+
+    def open(self) -> Mixture:
+        """Its length is the default one, since the plan decides how much is read."""
+        weights = dict(zip(self.patterns, self.weights, strict=True))
+        return mix(weights, self.seed, columns=self.columns)
+
+    def plan(self, exclude: Sequence[str] = (), held: Held | None = None) -> Plan:
+        """Goes by the manifests, and lists nothing."""
+        for folder in set(self.patterns).intersection(exclude):
+            raise JobError(f"{folder} is both an input and the output. Choose another `output`.")
+        return self.plan_for(Listing(self.patterns))
+
+    def plan_for(self, listing: Listing) -> StoredPlan:
+        """Cuts the mixture's positions into ranges."""
+        mixture = self.open()
+        rows = self.rows or (mixture._rows_for(self.tokens) if self.tokens else len(mixture))
+        rows = min(rows, self.limit or rows)
+        files = [file for shard in mixture._shards for file in shard.files]
+        sample = mixture._table_of(mixture._stored_rows(np.arange(256)))
+        row_bytes = max(_FEWEST_ROW_BYTES, sample.nbytes // sample.num_rows)
+        step = max(1, min(TARGET_BYTES, split_size(rows * row_bytes)) // row_bytes)
+        stamp = _stamp_of(files)
+        splits = [
+            MixtureSplit(self, stamp, part, len(part) * row_bytes)
+            for part in even_ranges(rows, step)
+        ]
+        manifests = {folder: read_manifest(folder) for folder in map(locate, self.patterns)}
+        outputs = [Output(folder, manifest) for folder, manifest in manifests.items() if manifest]
+        others = [
+            ShardSplit(shard, sum(file.size for file in shard.files), None, mixture.columns, False)
+            for output in outputs
+            for shard in output.shards(
+                [s for s in output.manifest["shards"] if s["split"] != "train"]
+            )
+        ]
+        return StoredPlan(
+            [*splits, *others],
+            [*files, *(file for other in others for file in other.shard.files)],
+            ("The splits other than 'train' are joined whole, and not mixed.",) if others else (),
+            outputs,
+            is_all_ours=len(outputs) == len(manifests),
+        )
+
+
+@dataclass(frozen=True)
+class MixtureSplit:
+    """`stamp` tells whether the files that a worker finds are those that were planned."""
+
+    source: MixtureSource
+    stamp: str
+    positions: range
+    size: int
+
+    def read(self) -> Iterator[Chunk]:
+        """A row's place is in its source, so its repeats fall on the same side of a split."""
+        mixture = _opened(self.source, tuple(self.source.patterns), self.stamp)
+        stored = mixture._stored_rows(np.array(self.positions))
+        table = mixture._table_of(stored)
+        sources = np.searchsorted(mixture._firsts, stored, side="right") - 1
+        tokens = token_counts(table, mixture.settings.get("eod_id"))
+        counts = Counter(records_read=table.num_rows)
+        for number, path in enumerate(self.source.patterns):
+            own = {"rows": (sources == number).sum(), "tokens": tokens[sources == number].sum()}
+            own["rows_in_source"] = 0 if self.positions.start else mixture._sizes[number]
+            counts.update({f"{name}{OF_SOURCE}{path}": int(n) for name, n in own.items()})
+        origins = [Origin(path, "record") for path in self.source.patterns]
+        places = Places(origins, sources, 1 + stored - mixture._firsts[sources])
+        yield Chunk(table, places, counts=counts)
+
+
+def _stamp_of(files: Sequence[InputFile]) -> str:
+    return hashlib.sha256(repr([(f.path, f.size, f.version) for f in files]).encode()).hexdigest()
+
+
+@functools.lru_cache(1)
+def _opened(source: MixtureSource, paths: tuple[str, ...], stamp: str) -> Mixture:
+    """The paths are part of the key, since a source does not compare them."""
+    mixture = source.open()
+    if _stamp_of([file for shard in mixture._shards for file in shard.files]) != stamp:
+        raise JobError(f"One of {', '.join(paths)} changed while the job was reading it.")
+    return mixture

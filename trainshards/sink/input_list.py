@@ -1,0 +1,99 @@
+"""Which input files an output holds. A manifest lists the first, and a file beside it lists all."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from trainshards import storage
+from trainshards.catalog.manifest import Manifest, in_part
+from trainshards.catalog.outputs import Output
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.sink.identity import FILES_LISTED, digest_of, entries_of
+from trainshards.sink.target import Target
+from trainshards.storage.files import InputFile
+from trainshards.storage.listing import Held
+
+_STAGED = "inputs"
+_UNLISTED = (
+    "{} was made from {:,} files and lists only the first {}, and they are not found in this "
+    "input, unchanged.\nGive the same input as then, and the new files after it."
+)
+
+
+def stage_input_lists(target: Target, files: Sequence[InputFile], held: Held) -> None:
+    """A list may be too long to send to the workers. A first part that lacks one gets it."""
+    lists = {target.part: entries_of(files)} if target.identity["input"] else {}
+    if target.earlier and not _has_list(target.earlier, 0):
+        count = (target.earlier["parts"][0]["input"] or {})["file_count"]
+        firsts = itertools.islice(held.items(), count)
+        lists[0] = [{"path": path, "bytes": size, "version": v} for path, (size, v) in firsts]
+    for part, entries in lists.items():
+        if len(entries) > FILES_LISTED:
+            path = target.staging / _STAGED / _name_of_list(part)
+            lines = (f"{json.dumps(entry)}\n".encode() for entry in entries)
+            storage.write_atomically(path, lines, scratch=target.scratch, durable=True)
+
+
+def take_input_lists(target: Target) -> list[str]:
+    """Has the staged lists wait with the shards, and returns their paths in the output."""
+    names = list(storage.files_under(target.staging / _STAGED))
+    for name in names:
+        content = (target.staging / _STAGED / name).read_bytes()
+        storage.write_atomically(
+            target.waiting / name, [content], scratch=target.scratch, durable=True
+        )
+    return names
+
+
+def held_files(output: Output, whole_input: Callable[[], Sequence[InputFile]]) -> Held:
+    """Those of all parts. `whole_input` is called only for a part that does not list its own."""
+    held: dict[str, tuple[int, str]] = {}
+    for number, part in enumerate(output.manifest["parts"]):
+        if (input := part["input"]) is None:
+            raise JobError(
+                f"Nothing tells what {output.folder} is made from, so it cannot be appended to."
+            )
+        if _has_list(output.manifest, number):
+            entries = _listed_in(output, _name_of_list(number), input["fingerprint"])
+        elif input["file_count"] > len(input["files"]):
+            entries = _recognised(output, input, whole_input())
+        else:
+            entries = input["files"]
+        held |= {entry["path"]: (entry["bytes"], entry["version"]) for entry in entries}
+    return held
+
+
+def _name_of_list(part: int) -> str:
+    return f"{in_part('inputs', part)}.jsonl"
+
+
+def _has_list(manifest: Manifest, part: int) -> bool:
+    return any(file["path"] == _name_of_list(part) for file in manifest["files"])
+
+
+def _listed_in(output: Output, path: str, fingerprint: str) -> list[dict[str, Any]]:
+    location = output.folder / path
+    try:
+        entries = list(map(json.loads, location.read_bytes().splitlines()))
+    except (FileNotFoundError, ValueError):
+        entries = []
+    if digest_of(entries) != fingerprint:
+        raise DamagedFileError.at(str(location), "it is not the list that the manifest describes")
+    return entries
+
+
+def _recognised(
+    output: Output, input: dict[str, Any], files: Sequence[InputFile]
+) -> list[dict[str, Any]]:
+    """The digest of the list is known, so a right guess can be told from a wrong one."""
+    for guess in _guesses(files, input["file_count"]):
+        if digest_of(entries := entries_of(guess)) == input["fingerprint"]:
+            return entries
+    raise JobError(_UNLISTED.format(output.folder, input["file_count"], len(input["files"])))
+
+
+def _guesses(files: Sequence[InputFile], count: int) -> Iterator[Sequence[InputFile]]:
+    yield files[:count]
+    oldest = set(sorted(files, key=lambda file: (len(file.version), file.version))[:count])
+    yield [file for file in files if file in oldest]
