@@ -21,6 +21,8 @@ INPUTS = {
     "src/": lambda path: write_jsonl(path / "a.py", ["print(1)"] * 900),
     "bert/": lambda path: write_tfrecord(path / "a.tfrecord", [{"input_ids": [1, 2]}]),
     "web.jsonl": lambda path: write_jsonl(path, [{"text": "Hello."}]),
+    "this-week.jsonl": lambda path: write_jsonl(path, [{"text": "News."}]),
+    "shakespeare.txt": lambda path: path.write_text("To be, or not to be.\n" * 9),
     "pairs.jsonl": lambda path: write_jsonl(path, [{"context": "a", "completion": "b"}]),
     "turns.jsonl": lambda path: write_jsonl(path, [{"context": ["a"], "target": "b"}]),
     "chats.jsonl": lambda path: write_jsonl(path, [{"messages": said("a", "b", "c", "d")}]),

@@ -18,7 +18,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2_mindrecord", "gpt2_bin", "bert_qa", "t5_dialog", "mindspore_lm", "chat_sft"]
+    "name",
+    [
+        "gpt2_mindrecord",
+        "gpt2_bin",
+        "bert_qa",
+        "t5_dialog",
+        "mindspore_lm",
+        "chat_sft",
+        "packed_trainer",
+    ],
 )
 def test_the_loss_falls(tmp_path, name):
     script = Path(__file__).parents[1] / f"examples/{name}.py"
