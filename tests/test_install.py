@@ -12,8 +12,7 @@ import pytest
 
 from tests.support.inputs import token_rows, write_jsonl
 from tests.support.jobs import run
-from tests.support.outputs import ids_of, shard_paths
-from trainshards.formats import FORMATS
+from tests.support.outputs import SHARDED, ids_of, shard_paths
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ["beam_jobs", "transforms", "trainshards", "reader"]
@@ -84,8 +83,8 @@ def test_the_reader_alone_on_python_3_10(tmp_path, call, clone, python_3_10):
     ids = [row.tolist() for row in token_rows(9)]
     source = write_jsonl(tmp_path / "in.jsonl", [{"input_ids": row} for row in ids])
     out = tmp_path / "out"
-    run("convert", input=source, output=out, format=",".join(FORMATS))
-    sources = [(str(out), format) for format in FORMATS]
+    run("convert", input=source, output=out, format=",".join(SHARDED))
+    sources = [(str(out), format) for format in SHARDED]
     for format in ("mindrecord", "megatron", "bin"):  # and without a manifest
         folder = shutil.copytree(shard_paths(out, format)[0].parent, tmp_path / format)
         sources.append((str(folder), None))

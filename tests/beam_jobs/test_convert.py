@@ -10,6 +10,7 @@ import trainshards
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl, write_lmdb
 from tests.support.jobs import run
 from tests.support.outputs import (
+    SHARDED,
     contents_of,
     ids_of,
     manifest_of,
@@ -33,7 +34,7 @@ GENERAL = ["mindrecord", "parquet", "tfrecord", "lmdb"]
 def every_format(tmp_path_factory):
     folder = tmp_path_factory.mktemp("every_format")
     source = write_jsonl(folder / "ids.jsonl", [{"input_ids": ids} for ids in IDS])
-    run("convert", input=source, output=folder / "out", format=",".join(FORMATS), num_shards=2)
+    run("convert", input=source, output=folder / "out", format=",".join(SHARDED), num_shards=2)
     return folder / "out"
 
 
@@ -47,14 +48,14 @@ def foreign(output, format, tmp_path):
 
 
 @pytest.mark.parametrize("has_manifest", [True, False])
-@pytest.mark.parametrize("source", FORMATS)
+@pytest.mark.parametrize("source", SHARDED)
 def test_every_format_to_every_format(
     every_format, tmp_path, out, monkeypatch, source, has_manifest
 ):
     monkeypatch.setattr(plan, "_SMALLEST_SPLIT", 700)
     path = every_format / source if has_manifest else foreign(every_format, source, tmp_path)
-    run("convert", input=path, output=out, format=",".join(FORMATS))
-    assert {format: ids_of(out, format) for format in FORMATS} == dict.fromkeys(FORMATS, IDS)
+    run("convert", input=path, output=out, format=",".join(SHARDED))
+    assert {format: ids_of(out, format) for format in SHARDED} == dict.fromkeys(SHARDED, IDS)
 
 
 @pytest.mark.slow
@@ -103,7 +104,7 @@ def test_an_output_of_several_formats_is_read_once(every_format, out):
     assert ids_of(out) == IDS[:49]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SHARDED)
 @pytest.mark.parametrize("damage", ["flip", "gone"])
 def test_a_manifest_shows_up_damage(every_format, tmp_path, out, format, damage):
     copy = shutil.copytree(every_format, tmp_path / "copy")

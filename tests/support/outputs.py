@@ -7,6 +7,9 @@ import google_crc32c
 from trainshards.core.columns import Column, without_auxiliary
 from trainshards.formats import FORMATS
 
+# nanoGPT's format has no shards, and holds only small ids.
+SHARDED = [name for name, format in FORMATS.items() if not format.has_one_file_per_split]
+
 
 def manifest_of(folder):
     return json.loads((folder / "manifest.json").read_text())

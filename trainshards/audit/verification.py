@@ -31,6 +31,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import JobError
 from trainshards.sink.own_files import arriving_files
+from trainshards.storage.locations import Location
 from trainshards.tasks.finetune.options import virtual_ids
 
 
@@ -78,11 +79,16 @@ def _count_faults(output: Output, unsound: Collection[str]) -> Iterator[str]:
         "rows_written"
     ]:
         yield f"{MANIFEST} has {total:,} rows in its splits, and counts {counts['rows_written']:,}"
-    for part in manifest["parts"]:
-        if (path := part["rejects"]) not in unsound:
-            with storage.open_binary(output.folder / path) as file:
-                if (lines := sum(1 for _ in file)) != (count := part["counts"]["records_rejected"]):
-                    yield f"{path} has {lines:,} lines, not {count:,}"
+    paths = [part["rejects"] for part in manifest["parts"]]
+    if set(paths).isdisjoint(unsound):
+        lines = sum(_lines_in(output.folder / path) for path in paths)
+        if lines != counts["records_rejected"]:
+            yield f"{' with '.join(paths)} has {lines:,} lines, not {counts['records_rejected']:,}"
+
+
+def _lines_in(path: Location) -> int:
+    with storage.open_binary(path) as file:
+        return sum(1 for _ in file)
 
 
 def _row_faults(output: Output, shard: ShardEntry, rules: "_Rules") -> list[str]:

@@ -16,6 +16,7 @@ WORK_FOLDER = ".beam-jobs"
 FORMAT_VERSION = 2
 CREATOR = "beam-jobs"
 
+_OF_PARTS = ("parts", "counts_by_source")
 _OF_FITTING = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 
 
@@ -90,9 +91,20 @@ def read_manifest(folder: Location) -> Manifest | None:
             f"{FORMAT_VERSION}. Upgrade beam-jobs."
         )
     later = version_1.LATER_KEYS if version == 1 else ()
-    if missing := sorted(Manifest.__required_keys__.difference(content, later)):
+    if missing := sorted(Manifest.__required_keys__.difference(content, later, _OF_PARTS)):
         raise DamagedFileError.at(str(folder / MANIFEST), f"it has no {missing[0]!r}")
-    return cast(Manifest, version_1.upgraded(content) if version == 1 else content)
+    content = version_1.upgraded(content) if version == 1 else content
+    return cast(Manifest, content if "parts" in content else _as_one_part(content))
+
+
+def _as_one_part(content: dict[str, Any]) -> dict[str, Any]:
+    part = {name: content[name] for name in ("version", "input", "counts", "notices")}
+    shards = [shard | {"part": 0} for shard in content["shards"]]
+    return content | {
+        "parts": [part | {"rejects": REJECTS}],
+        "shards": shards,
+        "counts_by_source": {},
+    }
 
 
 def in_part(stem: str, part: int) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from trainshards.core.columns import TOKENS, Column
 from trainshards.core.conventions import usual_roles
 
-LATER_KEYS = ("pipeline", "counts_by_step", "counts_by_source", "parts")
+LATER_KEYS = ("pipeline", "counts_by_step")
 _OBJECTIVES = {"codegeex": "causal_lm", "lm_corpus": "causal_lm"}
 
 
@@ -28,13 +28,4 @@ def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
         ]
     manifest["schema"] = [asdict(column) | {"shape": list(column.shape)} for column in columns]
     manifest["counts"].setdefault("records_filtered", 0)
-    for shard in manifest["shards"]:
-        shard["part"] = 0
-    part = {name: manifest[name] for name in ("version", "input", "counts", "notices")}
-    part |= {"rejects": "rejects.jsonl"}
-    return manifest | {
-        "pipeline": None,
-        "counts_by_step": {},
-        "counts_by_source": {},
-        "parts": [part],
-    }
+    return manifest | {"pipeline": None, "counts_by_step": {}}

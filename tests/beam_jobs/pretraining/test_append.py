@@ -13,6 +13,7 @@ from tests.support.file_operations import before_each_operation
 from tests.support.inputs import codegeex_lmdb, write_jsonl
 from tests.support.jobs import command, new_pipeline, run, run_pipeline
 from tests.support.outputs import (
+    SHARDED,
     assert_manifest_describes,
     contents_of,
     ids_of,
@@ -25,10 +26,7 @@ from trainshards.audit.verification import faults_of
 from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.errors import JobError, UsageError
-from trainshards.formats import FORMATS
 from transforms import FilterRows, ReadShards, WriteToParquet
-
-GROWING = [name for name in FORMATS if name != "nanogpt"]
 
 
 @pytest.fixture
@@ -49,7 +47,7 @@ def is_sound(folder):
 
 
 def test_parts_in_every_format(tmp_path, append):
-    flags = {"format": ",".join(GROWING), "validation_fraction": 0.2, "num_shards": 2}
+    flags = {"format": ",".join(SHARDED), "validation_fraction": 0.2, "num_shards": 2}
     out, old, sides = tmp_path / "out", {}, {"train": [], "validation": []}
     for first, count in ((0, 60), (60, 1), (61, 39)):
         assert append(documents(count, first), **flags).is_new
@@ -60,8 +58,8 @@ def test_parts_in_every_format(tmp_path, append):
         for split, before in sides.items():
             sides[split] = ids_of(out, split=split)
             assert sides[split][: len(before)] == before
-            assert all(ids_of(out, format, split) == sides[split] for format in GROWING)
-            for format in GROWING:
+            assert all(ids_of(out, format, split) == sides[split] for format in SHARDED)
+            for format in SHARDED:
                 assert (paths := shard_paths(out, format, split)) == sorted(paths)
         old = now
     assert sorted(sides["train"] + sides["validation"]) == [

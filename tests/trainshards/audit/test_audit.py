@@ -10,20 +10,19 @@ from beam_jobs.cli.reports.html_page import as_html
 from beam_jobs.cli.reports.terminal import as_text
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl, write_lmdb
 from tests.support.jobs import command, run
-from tests.support.outputs import manifest_of, shard_files
+from tests.support.outputs import SHARDED, manifest_of, shard_files
 from tests.support.questions import write_squad
 from tests.support.tokenizers import BERT, GPT2
 from trainshards.audit.description import describe
 from trainshards.audit.trainers import check_for_trainer
 from trainshards.audit.verification import faults_of
 from trainshards.catalog.outputs import Output
-from trainshards.formats import FORMATS
 
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
     folder = tmp_path_factory.mktemp("audit")
-    flags = {"seq_length": 7, "format": ",".join(FORMATS), "num_shards": 2}
+    flags = {"seq_length": 7, "format": ",".join(SHARDED), "num_shards": 2}
     run(
         "codegeex",
         input=codegeex_lmdb(folder / "db", token_rows(30)),
@@ -47,7 +46,7 @@ def fit(trainer, folder):
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "no index", "stray"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SHARDED)
 def test_verify_names_the_damaged_file(out, format, damage):
     assert faults(out) == []
     files = shard_files(out, format)[1]

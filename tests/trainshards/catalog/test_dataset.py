@@ -12,9 +12,9 @@ import pytest
 import trainshards
 from tests.support.inputs import token_rows, write_jsonl, write_lmdb
 from tests.support.jobs import run
+from tests.support.outputs import SHARDED
 from tests.support.tables import plain, random_rows
 from trainshards import EvalSampler, JobError, TrainSampler
-from trainshards.formats import FORMATS
 
 IDS = [row.tolist() for row in token_rows(60, vocabulary=70_000)]
 
@@ -23,7 +23,7 @@ IDS = [row.tolist() for row in token_rows(60, vocabulary=70_000)]
 def output(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dataset")
     source = write_jsonl(folder / "in", [{"input_ids": ids} for ids in IDS])
-    run("convert", input=source, output=folder / "out", format=",".join(FORMATS), num_shards=20)
+    run("convert", input=source, output=folder / "out", format=",".join(SHARDED), num_shards=20)
     return folder / "out"
 
 
@@ -32,7 +32,7 @@ def ids(rows):
 
 
 @pytest.mark.parametrize("is_foreign", [False, True])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SHARDED)
 def test_rows_and_batches(output, tmp_path, format, is_foreign):
     path = shutil.copytree(output / format / "train", tmp_path / "bare") if is_foreign else output
     descriptors = len(os.listdir("/proc/self/fd"))

@@ -6,8 +6,9 @@ import pytest
 
 import trainshards
 from tests.support.jobs import run
-from tests.support.outputs import ids_of, manifest_of
+from tests.support.outputs import ids_of
 from trainshards.audit.verification import faults_of
+from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
 
 VERSION_1 = Path(__file__).parents[2] / "stored/version-1"
@@ -39,4 +40,4 @@ def test_rows_of_several_kinds(format):
 
 @pytest.mark.parametrize("name", ["ids", "mixed"])
 def test_they_verify(name):
-    assert faults_of(Output(VERSION_1 / name, manifest_of(VERSION_1 / name)), None) == []
+    assert faults_of(Output(VERSION_1 / name, read_manifest(VERSION_1 / name)), None) == []

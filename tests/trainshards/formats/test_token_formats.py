@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.inputs import token_rows, write_jsonl
 from tests.support.jobs import run
-from tests.support.outputs import ids_of, shard_paths
+from tests.support.outputs import SHARDED, ids_of, shard_paths
 from tests.support.tables import write_rows
 from tests.support.tokenizers import GPT2
 from trainshards.errors import DamagedFileError, JobError
@@ -28,8 +28,8 @@ def rows():
 
 
 def test_several_formats_hold_the_same_rows(tmp_path, rows):
-    out = written(tmp_path, rows, format=",".join(FORMATS), num_shards=3)
-    assert {name: ids_of(out, name) for name in FORMATS} == dict.fromkeys(FORMATS, rows)
+    out = written(tmp_path, rows, format=",".join(SHARDED), num_shards=3)
+    assert {name: ids_of(out, name) for name in SHARDED} == dict.fromkeys(SHARDED, rows)
 
 
 @pytest.mark.slow

@@ -13,12 +13,11 @@ from beam_jobs.__main__ import JOBS
 from tests.support.every_job import assert_same_shards, flags_for
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
 from tests.support.jobs import command, command_line, run
-from tests.support.outputs import assert_manifest_describes, ids_of
+from tests.support.outputs import SHARDED, assert_manifest_describes, ids_of
 from tests.support.servers import download, upload
 from tests.support.tokenizers import GPT2
 from trainshards import storage
 from trainshards.errors import JobError
-from trainshards.formats import FORMATS
 from trainshards.sink import lease
 from trainshards.sink.lock import locked
 from trainshards.storage import locations
@@ -195,8 +194,8 @@ def test_a_database_is_copied_once_and_only_its_used_part(tmp_path, gcs, monkeyp
 def test_stored_rows_are_converted_and_opened_in_place(tmp_path, gcs):
     rows = [row.tolist() for row in token_rows(9)]
     source = write_jsonl(tmp_path / "in", [{"input_ids": row} for row in rows])
-    run("convert", input=source, output=f"{gcs}/all", format=",".join(FORMATS))
-    for format in FORMATS:
+    run("convert", input=source, output=f"{gcs}/all", format=",".join(SHARDED))
+    for format in SHARDED:
         assert [
             row["input_ids"].tolist() for row in trainshards.open(f"{gcs}/all", format=format)
         ] == rows
