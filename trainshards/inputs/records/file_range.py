@@ -15,6 +15,7 @@ from trainshards.inputs.records.arrow import arrow_records
 from trainshards.inputs.records.json_values import JsonStream, parse_json
 from trainshards.inputs.records.kinds import Kind, RecordFile, Rules
 from trainshards.inputs.records.members import member_files
+from trainshards.inputs.records.paragraphs import Paragraphs
 from trainshards.inputs.records.parquet import parquet_records
 from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, PlainText
 from trainshards.inputs.records.tables import table_records
@@ -25,7 +26,8 @@ BLANK = object()
 _parsing = threading.Lock()
 
 _MAX_CONTAINER_BYTES = 2**30
-_UNITS = {Kind.JSON_LINES: "line", Kind.LINES: "line", Kind.TABLE: "line", Kind.DOCUMENT: "file"}
+_BY_LINE = (Kind.JSON_LINES, Kind.LINES, Kind.PARAGRAPHS, Kind.TABLE)
+_UNITS = {**dict.fromkeys(_BY_LINE, "line"), Kind.DOCUMENT: "file"}
 _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
 _DEEPEST_ARCHIVE = 3
 _RECORD_BYTES = 256  # beside its texts
@@ -68,6 +70,8 @@ class FileRange:
         match self.source.kind:
             case Kind.JSON_LINES | Kind.LINES:
                 return self._lines(file)
+            case Kind.PARAGRAPHS:
+                return self._paragraphs(file)
             case Kind.DOCUMENT:
                 content = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
                 return iter([(1, _document(content), len(content or b""))])
@@ -95,6 +99,16 @@ class FileRange:
         if self.source.kind is Kind.LINES:
             return _parsed(lines.numbered_lines(blocks), _text_line)
         return _json_lines(lines.numbered_lines(blocks, at_returns=self.source.has_bare_returns))
+
+    def _paragraphs(self, file: BinaryIO) -> Iterator[Found]:
+        if not (part := self.part):
+            yield from Paragraphs(lines.numbered_lines(_blocks(self.source, file)))
+            return
+        own = lines.numbered_lines(lines.range_blocks(file, part.start, part.stop))
+        later = lines.numbered_lines(lines.range_blocks(file, part.stop, self.source.file.size))
+        documents = Paragraphs(own, later, starts_file=not part.start)
+        yield from documents
+        yield documents.line_count, BLANK, 0  # the last position tells the sink the part's lines
 
     def _ungrouped(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
         groups = (group for _, group, _ in self._lines(file) if group is not BLANK)

@@ -39,6 +39,7 @@ class Kind(enum.Enum):
     TABLE = "CSV or TSV"
     ARCHIVE = "archives"
     LINES = "lines of text"
+    PARAGRAPHS = "documents between blank lines"
     DOCUMENT = "whole documents"
 
 
@@ -59,7 +60,8 @@ class Rules(NamedTuple):
     @property
     def text_kind(self) -> Kind:
         """The kind of a file of plain text."""
-        return Kind.LINES if self.documents == "lines" else Kind.DOCUMENT
+        kinds = {"lines": Kind.LINES, "paragraphs": Kind.PARAGRAPHS}
+        return kinds.get(self.documents, Kind.DOCUMENT)
 
 
 @dataclass(frozen=True)

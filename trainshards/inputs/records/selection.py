@@ -105,7 +105,7 @@ def _is_data_set(found: list[Guess], extras: list[Guess], has_records: bool, rul
         return are_few or share >= _MOSTLY
     is_marked = not names.isdisjoint({*METADATA, "CITATION.cff"})
     has_only_tables = all(one.source and one.source.kind is Kind.TABLE for one in extras)
-    is_mostly_data = share >= (0.5 if rules.documents == "lines" else _MOSTLY)
+    is_mostly_data = share >= (_MOSTLY if rules.text_kind is Kind.DOCUMENT else 0.5)
     return has_only_tables or (are_few and (is_marked or is_mostly_data))
 
 

@@ -26,7 +26,7 @@ from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Listing
 from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
 
-DOCUMENTS = ("auto", "files", "lines", "none")
+DOCUMENTS = ("auto", "files", "lines", "paragraphs", "none")
 MAX_RECORDS_PER_CHUNK = 2**16
 _MOST_CONTAINER_PARTS = 32
 
@@ -38,7 +38,7 @@ class RecordSource(Source):
     Attributes:
         documents: What a record is in a file that has no fields: the file
             ("auto") or a line ("lines"). With "files", JSON files are taken whole too. With
-            "none", such a file is skipped.
+            "none", such a file is skipped. With "paragraphs", blank lines part its records.
         full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
         source_code: Takes CSV files, and scripts that lie beside data, for documents.
     """
@@ -106,7 +106,7 @@ def _size(file: RecordFile) -> int:
 
 def _ranges(file: RecordFile, size: int) -> Iterator[FileRange]:
     is_large = file.is_plain and file.file.size > size
-    if is_large and file.kind in (Kind.JSON_LINES, Kind.LINES):
+    if is_large and file.kind in (Kind.JSON_LINES, Kind.LINES, Kind.PARAGRAPHS):
         yield from (FileRange(file, len(part), part) for part in even_ranges(file.file.size, size))
     elif file.kind is Kind.JSON_CONTAINER and _size(file) > size:
         # Each worker parses all of it, which costs far less than making rows from it.

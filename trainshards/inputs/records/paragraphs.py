@@ -1,0 +1,84 @@
+"""Documents that blank lines part, in a file of text or in a range of its bytes.
+
+A document belongs to the range in which the blank line before it starts. So a range skips its
+lines up to its first blank one, and reads on past its end up to the next.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from trainshards.core.errors import BadRecordError
+from trainshards.inputs.records import lines
+from trainshards.inputs.records.parser import NOT_UNICODE, Found, PlainText
+
+Lines = Iterable[tuple[int, bytes | None]]
+
+# The last bytes, in UTF-8, of the characters that Python takes for white space.
+_ENDS_OF_SPACES = frozenset(b" \t\r\v\f\x1c\x1d\x1e\x1f\x9f\xa0\xa8\xa9\xaf") | {*range(0x80, 0x8B)}
+
+
+class Paragraphs:
+    """Gives each document at the number of its first line.
+
+    Args:
+        own: The numbered lines that start in the range.
+        later: Those after it, numbered from 1 again. Only a document's worth is read.
+        starts_file: Whether the range is the first, which needs no blank line to begin.
+
+    Attributes:
+        line_count: How many of its own lines it has read.
+    """
+
+    def __init__(self, own: Lines, later: Lines = (), *, starts_file: bool = True) -> None:
+        self.line_count = 0
+        self._own, self._later, self._starts_file = own, later, starts_file
+
+    def __iter__(self) -> Iterator[Found]:
+        document = _Document() if self._starts_file else None
+        for number, line in self._own:
+            is_blank = _is_blank(line)
+            if is_blank or number > self.line_count + 1:  # runs of blank lines are left out
+                yield from document.found() if document else ()
+                document = _Document()
+            if document and not is_blank:
+                document.add(number, line)
+            self.line_count = number
+        if document:
+            for expected, (number, line) in enumerate(self._later, 1):
+                if number > expected or _is_blank(line) or document.is_too_large:
+                    break
+                document.add(self.line_count + number, line)
+            yield from document.found()
+
+
+class _Document:
+    def __init__(self) -> None:
+        self.is_too_large = False
+        self._first_line = 0
+        self._content = bytearray()
+
+    def add(self, number: int, line: bytes | None) -> None:
+        self._first_line = self._first_line or number
+        if line is None or len(self._content) + len(line) > lines.MAX_RECORD_BYTES:
+            self.is_too_large, self._content = True, bytearray()
+        elif not self.is_too_large:
+            self._content += line.removesuffix(b"\r") + b"\n"
+
+    def found(self) -> Iterator[Found]:
+        """Itself or its fault, or nothing if it has no line."""
+        if self.is_too_large:
+            reason = f"{lines.too_large()}; put a blank line between documents"
+            yield self._first_line, BadRecordError(reason), 0
+        elif size := len(self._content):
+            record: PlainText | BadRecordError
+            try:
+                record = PlainText(str(memoryview(self._content)[:-1], "utf-8"))
+            except UnicodeDecodeError:
+                record = BadRecordError(NOT_UNICODE)
+            self._content = bytearray()
+            yield self._first_line, record, size
+
+
+def _is_blank(line: bytes | None) -> bool:
+    if not line:
+        return line is not None
+    return line[-1] in _ENDS_OF_SPACES and line.decode(errors="replace").isspace()
