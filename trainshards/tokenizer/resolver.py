@@ -8,7 +8,9 @@ import gc
 import json
 import os
 import queue
+import shutil
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +32,10 @@ def _load(name: str) -> Any:
         name = str(path.parent)
     elif path.is_dir() and not _describes_itself(path):
         return _load_bare_folder(path)
+    elif path.is_file() and path.suffix == ".txt" and path.name not in ("vocab.txt", "merges.txt"):
+        with tempfile.TemporaryDirectory() as folder:  # transformers goes by the file's name
+            shutil.copyfile(path, Path(folder, "vocab.txt"))
+            return _load_bare_folder(Path(folder))
     elif path.is_file():
         return _load_bare_folder(path.parent, only=path.name)
     return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
