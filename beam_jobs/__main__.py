@@ -15,6 +15,7 @@ JOBS = {
     "tfrecord": "TFRecord to MindRecord, without TensorFlow",
     "squad": "SQuAD questions to windows for extractive models",
     "dialog": "conversations to rows for a T5 dialog model",
+    "bert": "raw text to BERT's pre-training features",
     "convert": "rows in any format to any other",
 }
 COMMANDS = JOBS | {

@@ -8,6 +8,7 @@ own functions on them, and DictsToChunks and ChunksToDicts connect them to ordin
 
 from trainshards.core.errors import RejectRecord
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
 from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
@@ -45,9 +46,11 @@ __all__ = [
     "FitToSeqLen",
     "LayOutChat",
     "LayOutPairs",
+    "MakeBertFeatures",
     "MapRows",
     "MapTables",
     "PadToSeqLen",
+    "ReadBertCorpus",
     "ReadChats",
     "ReadCorpus",
     "ReadDialogs",

@@ -1,0 +1,89 @@
+"""Raw text to BERT's pre-training features, as its create_pretraining_data.py makes them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from beam_jobs import JobOptions, option, run
+from beam_jobs.options import TextOptions, format_option, input_option, output_option, values_of
+from trainshards.errors import UsageError
+from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
+
+if TYPE_CHECKING:
+    import apache_beam as beam
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(BertOptions, JobOptions):
+    """Turns raw text into masked sentence pairs, with BERT's seven pre-training features."""
+
+    examples = """\
+  beam-jobs bert --input wiki/ --tokenizer google-bert/bert-base-uncased --do_whole_word_mask
+  beam-jobs bert --input_file=a.txt,b.txt --output_file=out/bert --vocab_file=cased/vocab.txt \\
+      --do_lower_case=False --max_seq_length=512 --max_predictions_per_seq=80 --format=tfrecord"""
+    aliases: ClassVar = {
+        "input": ["input_file"],
+        "output": ["output_file"],
+        "tokenizer": ["vocab_file"],
+        "seed": ["random_seed"],
+    }
+
+    input: Sequence[str] = input_option(
+        "text with a sentence to a line and a blank line between documents, or records of text"
+    )
+    output: str = output_option("out/bert")
+    format: Sequence[str] = format_option("mindrecord")
+    shuffle: bool = option(True, "shuffle all rows; --shuffle=false keeps the order of the text")
+    seed: int = option(
+        DEFAULT_SEED, "of the pairs, the masks, the shuffle and the validation split", at_least=0
+    )
+    tokenizer: str = option(
+        help="a vocab.txt, or the hub name, folder or tokenizer.json of a BERT model",
+        metavar="NAME",
+        effect="none",
+    )
+    text_field: str = option(
+        TextOptions.text_field, "the field with the text, in JSON and Parquet", metavar="NAME"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # BERT's script takes the names of its output files here.
+        folder, name = os.path.split(self.output)
+        if "," in name or ("," in folder and not os.path.isdir(folder)):
+            raise UsageError("`output` is one folder, in which `num_shards` sets how many files")
+        if name.endswith((".tfrecord", ".tfrecords")) and "tfrecord" not in self.format:
+            raise UsageError("`output` is named like TFRecord, which needs `format=tfrecord`")
+
+    @property
+    def input_paths(self) -> list[str]:
+        """Commas part paths, as for BERT's script, except in a path that exists."""
+        lists = ([word] if os.path.exists(word) else word.split(",") for word in self.input)
+        return [path for paths in lists for path in paths if path]
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Leaves out `seed`, which always decides the pairs and the masks."""
+        return ((name, why) for name, why in super().unused() if name != "seed")
+
+
+def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
+    """Documents to rows. The split comes first, so that no row mixes text from both sides."""
+    from transforms import MakeBertFeatures, ReadBertCorpus, SplitValidation, WriteToShards
+
+    return (
+        p
+        | ReadBertCorpus(options.input_paths, text_field=options.text_field, limit=options.limit)
+        | SplitValidation(options.validation_fraction, seed=options.seed)
+        | MakeBertFeatures(options.tokenizer, seed=options.seed, **values_of(options, BertOptions))
+        | WriteToShards(options.output, options.format, **options.sharding)
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the job as a command."""
+    run(pipeline, arguments, options=Options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""Documents to BERT's seven features, in rows of [CLS] A [SEP] B [SEP]."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, Ragged, gather_ranges
+from trainshards.core.chunk import Chunk, total_of
+from trainshards.core.columns import ATTENTION, PLAIN, RAGGED, TARGETS, TOKENS, Column, make_table
+from trainshards.core.errors import require_at_least
+from trainshards.inputs.plan import even_ranges
+from trainshards.tasks.bert.corpus import Corpus, tokenize_documents
+from trainshards.tasks.bert.masking import mask_rows
+from trainshards.tasks.bert.options import SPECIAL_TOKENS_PER_ROW, BertOptions
+from trainshards.tasks.bert.pairs import Pairs, draw_pairs
+from trainshards.tasks.bert.vocabulary import Vocabulary, vocabulary_of
+from trainshards.tokenizer.encoder import encoder_for
+from trainshards.tokenizer.saved import SavedTokenizer
+
+# As the `tfrecord` job reads them from the files of BERT's script.
+COLUMNS = (
+    Column("input_ids", "int64", RAGGED, TOKENS),
+    Column("input_mask", "int64", RAGGED, ATTENTION, "input_ids", 0),
+    Column("masked_lm_ids", "int64", RAGGED, TARGETS, None, 0),
+    Column("masked_lm_positions", "int64", RAGGED),
+    Column("masked_lm_weights", "float32", RAGGED),
+    Column("next_sentence_labels", "int64", RAGGED),
+    Column("segment_ids", "int64", RAGGED, PLAIN, "input_ids", 0),
+)
+_TOKENS_PER_PIECE = 2**22
+_TOKENS_PER_BATCH = 2**19  # keeps the temporaries of masking near the CPU's cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class BertFeatures(BertOptions):
+    """Replaces documents, in column `text`, with masked pairs of their segments."""
+
+    tokenizer: SavedTokenizer
+    seed: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(0, seed=self.seed)
+
+    def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Yields the rows in chunks of bounded size. A random B comes from this chunk too."""
+        encoder = encoder_for(self.tokenizer)
+        if chunk.table.num_rows:
+            chunk, corpus = tokenize_documents(chunk, encoder)
+        if not chunk.table.num_rows:
+            yield chunk
+            return
+        chunk = _noting_weak_pairs(chunk, corpus)
+        chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
+        random = _generator(self.seed, chunk)
+        yield from chunk.divided(self._pieces(corpus, vocabulary_of(encoder), random))
+
+    def _pieces(
+        self, corpus: Corpus, vocabulary: Vocabulary, random: np.random.RandomState
+    ) -> Iterator[tuple[pa.Table, Array]]:
+        special = np.zeros(2 + self.max_seq_length, vocabulary.ids.dtype)
+        special[:2] = vocabulary.cls, vocabulary.sep
+        source = np.concatenate([special, corpus.ids], dtype=special.dtype, casting="unsafe")
+        width = max(self.max_seq_length, self.max_predictions_per_seq)
+        for drawn in draw_pairs(corpus, self, random):
+            for piece in _cut(drawn, _TOKENS_PER_PIECE // width):
+                batches = [
+                    self._features(source, batch, vocabulary, random)
+                    for batch in _cut(piece, _TOKENS_PER_BATCH // width)
+                ]
+                matrices = map(np.concatenate, zip(*batches, strict=True))
+                arrays = (Ragged.from_matrix(matrix).to_arrow() for matrix in matrices)
+                yield make_table(dict(zip(COLUMNS, arrays, strict=True))), piece.documents
+
+    def _features(
+        self, source: Array, pairs: Pairs, vocabulary: Vocabulary, random: np.random.RandomState
+    ) -> tuple[Array, ...]:
+        """A matrix for each of COLUMNS."""
+        ids = _laid_out(source, pairs, self.max_seq_length)
+        lengths = pairs.a_lengths + pairs.b_lengths + SPECIAL_TOKENS_PER_ROW
+        columns, rows = np.arange(self.max_seq_length, dtype=np.int32), np.arange(len(ids))
+        is_real = columns < lengths.astype(np.int32)[:, np.newaxis]
+        is_b = is_real & (columns > (pairs.a_lengths + 1).astype(np.int32)[:, np.newaxis])
+        is_text = is_real.copy()
+        is_text[:, 0] = is_text[rows, pairs.a_lengths + 1] = is_text[rows, lengths - 1] = False
+        predictions = mask_rows(ids, lengths, is_text, vocabulary, self, random)
+        return (
+            ids,
+            is_real.view(np.uint8),
+            predictions.ids,
+            predictions.positions,
+            predictions.weights,
+            pairs.is_random_next.view(np.uint8)[:, np.newaxis],
+            is_b.view(np.uint8),
+        )
+
+
+def _generator(seed: int, chunk: Chunk) -> np.random.RandomState:
+    """RandomState is the generator whose stream NumPy promises never to change."""
+    name = " ".join(map(str, ("bert", seed, *chunk.key.path)))
+    return np.random.RandomState(np.frombuffer(hashlib.sha256(name.encode()).digest(), "<u4"))
+
+
+def _cut(pairs: Pairs, most_rows: int) -> Iterator[Pairs]:
+    for rows in even_ranges(len(pairs.documents), max(1, most_rows)):
+        yield pairs.take(slice(rows.start, rows.stop))
+
+
+def _laid_out(source: Array, pairs: Pairs, width: int) -> Array:
+    """Copies six ranges for each row. `source` is [CLS], [SEP], `width` pads and the corpus."""
+    cls, sep, pads, text = 0, 1, 2, 2 + width
+    padding = width - SPECIAL_TOKENS_PER_ROW - pairs.a_lengths - pairs.b_lengths
+    starts, lengths = (
+        np.column_stack(np.broadcast_arrays(*parts)).reshape(-1)
+        for parts in (
+            (cls, text + pairs.a_starts, sep, text + pairs.b_starts, sep, pads),
+            (1, pairs.a_lengths, 1, pairs.b_lengths, 1, padding),
+        )
+    )
+    return gather_ranges(source, starts, lengths).values.reshape(-1, width).copy()
+
+
+def _noting_weak_pairs(chunk: Chunk, corpus: Corpus) -> Chunk:
+    """Tells of input from which a model cannot learn to predict the next sentence."""
+    single = np.count_nonzero(np.diff(corpus.document_bounds) == 1)
+    chunk = chunk.counting(documents_of_one_sentence=single)
+    if 2 * single > corpus.document_count:
+        chunk = chunk.noting(
+            f"Documents of a single line: {total_of('documents_of_one_sentence')}. Their next "
+            "segment is always a random one. Put each sentence on a line of its own, and blank "
+            "lines only between documents."
+        )
+    if corpus.document_count == 1:
+        chunk = chunk.counting(documents_alone=1).noting(
+            f"Documents with no other in their chunk and split: {total_of('documents_alone')}. "
+            "Their random next segments come from elsewhere in the same document. In a text "
+            "file, a blank line ends a document."
+        )
+    return chunk

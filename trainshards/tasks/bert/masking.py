@@ -1,0 +1,92 @@
+"""Chooses the tokens that the model must predict, and hides most of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trainshards.core.arrays import Array, offsets_of
+from trainshards.tasks.bert.options import BertOptions
+from trainshards.tasks.bert.vocabulary import Vocabulary
+
+_SHARE_MASKED, _SHARE_RANDOM = 0.8, 0.1  # the rest stay as they are
+
+
+class Predictions(NamedTuple):
+    """Matrices with `max_predictions_per_seq` columns, in order of position and padded with 0."""
+
+    positions: Array
+    ids: Array
+    weights: Array
+
+
+def mask_rows(
+    ids: Array,
+    lengths: Array,
+    is_text: Array,
+    vocabulary: Vocabulary,
+    options: BertOptions,
+    random: np.random.RandomState,
+) -> Predictions:
+    """Changes the matrix `ids` in place. `lengths` count special tokens, which `is_text` omits."""
+    quotas = np.rint(lengths * options.masked_lm_prob).astype(np.int64)
+    quotas = np.clip(quotas, 1, options.max_predictions_per_seq)
+    continues = None
+    if options.do_whole_word_mask:
+        continues = vocabulary.continues_word.take(ids) & is_text
+        continues[:, 1:] &= is_text[:, :-1]  # a segment may start within a word
+    places = _choose(is_text, continues, quotas, random)
+
+    labels, draws = ids.take(places), random.random_sample(len(places))
+    shown = np.where(draws < _SHARE_MASKED, ids.dtype.type(vocabulary.mask), labels)
+    swapped = np.flatnonzero(draws >= 1 - _SHARE_RANDOM)
+    shown[swapped] = vocabulary.ids[random.randint(len(vocabulary.ids), size=len(swapped))]
+    ids.put(places, shown)
+
+    row_starts = np.arange(len(ids) + 1) * ids.shape[1]
+    counts = np.diff(np.searchsorted(places, row_starts))
+    is_used = np.arange(options.max_predictions_per_seq) < counts[:, np.newaxis]
+    positions = np.zeros(is_used.shape, np.min_scalar_type(ids.shape[1] - 1))
+    positions[is_used] = places - np.repeat(row_starts[:-1], counts)
+    targets = np.zeros(is_used.shape, ids.dtype)
+    targets[is_used] = labels
+    return Predictions(positions, targets, is_used.astype(np.float32))
+
+
+def _choose(
+    is_text: Array, continues: Array | None, quotas: Array, random: np.random.RandomState
+) -> Array:
+    """Sorted indices into the flat matrix. Without `continues`, each token is a word.
+
+    Each row draws words without replacement, and passes over those that would exceed its quota.
+    All rows draw in step, and drop out as they fill their quota or run out of words.
+    """
+    starts_word = is_text if continues is None else is_text & ~continues
+    words = np.flatnonzero(starts_word)
+    bounds = np.searchsorted(words, np.arange(len(is_text) + 1) * is_text.shape[1])
+    firsts, words_left = bounds[:-1], np.diff(bounds)
+    sizes = None if continues is None else _word_sizes(continues)
+    is_chosen = np.zeros(is_text.size, bool)
+    while len(firsts):
+        picks = firsts + (random.random_sample(len(firsts)) * words_left).astype(np.int64)
+        words_left = words_left - 1
+        drawn, words[picks] = words[picks], words[firsts + words_left]
+        taken = 1 if sizes is None else sizes[drawn]
+        fits = taken <= quotas
+        is_chosen[drawn] = fits
+        quotas = quotas - taken * fits
+        if not (goes_on := (quotas > 0) & (words_left > 0)).all():
+            firsts, words_left, quotas = firsts[goes_on], words_left[goes_on], quotas[goes_on]
+    places = np.flatnonzero(is_chosen)
+    if sizes is None:
+        return places
+    bounds = offsets_of(sizes[places])
+    return np.repeat(places - bounds[:-1], sizes[places]) + np.arange(bounds[-1])
+
+
+def _word_sizes(continues: Array) -> Array:
+    """At the first piece of each word in the flat matrix, the number of its pieces."""
+    flat = continues.reshape(-1)
+    edges = np.flatnonzero(flat[1:] != flat[:-1])  # no row starts or ends within a word
+    sizes = np.ones(len(flat), np.int32)
+    sizes[edges[::2]] += edges[1::2] - edges[::2]
+    return sizes

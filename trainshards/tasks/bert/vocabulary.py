@@ -1,0 +1,80 @@
+"""Sets a WordPiece tokenizer to the rules of BERT's script, and finds the ids that rows need."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trainshards.core.arrays import Array, narrowed
+from trainshards.core.errors import JobError
+from trainshards.tokenizer.encoder import Encoder
+from trainshards.tokenizer.saved import SavedTokenizer
+
+_NEEDED = ("[CLS]", "[SEP]", "[MASK]")
+_LONGEST_WORD = 200  # in characters; transformers gives [UNK] above 100
+_CONFIG = "tokenizer_config.json"
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What pairing and masking need of a tokenizer.
+
+    Attributes:
+        ids: All of them in order, in the narrowest type that holds them.
+        continues_word: For each id, whether it is a piece such as ##ing.
+    """
+
+    cls: int
+    sep: int
+    mask: int
+    ids: Array
+    continues_word: Array
+
+
+@functools.cache
+def vocabulary_of(encoder: Encoder) -> Vocabulary:
+    """Is worked out once in each process."""
+    ids, prefix = encoder.reference.get_vocab(), encoder.reference.model.continuing_subword_prefix
+    continues_word = np.zeros(max(ids.values()) + 1, bool)
+    continues_word[[id for piece, id in ids.items() if piece.startswith(prefix)]] = True
+    cls, sep, mask = (ids[token] for token in _NEEDED)
+    return Vocabulary(cls, sep, mask, narrowed(np.unique(list(ids.values()))), continues_word)
+
+
+def with_bert_rules(tokenizer: SavedTokenizer, do_lower_case: bool) -> SavedTokenizer:
+    """A copy that lower-cases or not, as asked. Raises JobError unless it is one of BERT's kind."""
+    definition = json.loads(tokenizer.definition())
+    model, normalizer = definition["model"], definition["normalizer"] or {}
+    if (model["type"], normalizer.get("type")) != ("WordPiece", "BertNormalizer"):
+        raise JobError(
+            "The tokenizer is not BERT's kind, which is WordPiece after BERT's normalizer.\n"
+            "Set `tokenizer` to a vocab.txt, or to a name such as google-bert/bert-base-uncased."
+        )
+    if missing := [name for name in (*_NEEDED, model["unk_token"]) if name not in model["vocab"]]:
+        raise JobError(f"The vocabulary lacks {' and '.join(missing)}, which BERT's rows need.")
+    normalizer["lowercase"] = do_lower_case
+    model["max_input_chars_per_word"] = _LONGEST_WORD
+    config = json.loads(tokenizer.text_of(_CONFIG) or "{}") | {"do_lower_case": do_lower_case}
+    content = json.dumps(definition, ensure_ascii=False)
+    changed = tokenizer.with_files({"tokenizer.json": content, _CONFIG: json.dumps(config)})
+    fingerprint = hashlib.sha256(content.encode()).hexdigest()[:32]
+    return replace(changed, facts=tokenizer.facts | {"fingerprint": fingerprint})
+
+
+def casing_warnings(tokenizer: SavedTokenizer, do_lower_case: bool) -> Iterator[str]:
+    """Yields one if the vocabulary was made for the other setting."""
+    pieces = json.loads(tokenizer.definition())["model"]["vocab"]
+    is_cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in pieces)
+    if is_cased and do_lower_case:
+        yield (
+            "Warning: the vocabulary has capitals, but the text is lower-cased. "
+            "For a cased model, set `do_lower_case=False`."
+        )
+    elif not (is_cased or do_lower_case):
+        yield (
+            "Warning: the vocabulary has no capitals, so with `do_lower_case=False` every word "
+            "that has one becomes [UNK]."
+        )

@@ -1,0 +1,85 @@
+"""BERT's pre-training data."""
+
+from trainshards.inputs.documents import TextParser
+from trainshards.inputs.options import TextOptions
+from trainshards.inputs.records import RecordSource
+from trainshards.storage.listing import Paths
+from trainshards.storage.locations import PathLike
+from trainshards.tasks.bert.features import BertFeatures
+from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
+from trainshards.tasks.bert.vocabulary import casing_warnings, with_bert_rules
+from trainshards.tokenizer.saved import SavedTokenizer
+from transforms.base import Read, Step
+from transforms.steps import resolved
+
+
+class ReadBertCorpus(Read):
+    """Reads a row for each document, as `text` with a sentence to a line.
+
+    In a text file, blank lines part the documents. In JSON, Parquet and the like, each record is
+    one. Chunks are large even for a small input, since MakeBertFeatures pairs within a chunk.
+
+    Args:
+        paths: Files, folders or globs.
+        text_field: The field that holds the text, in records that have fields.
+        limit: Read only this many documents.
+        split: The split of the output that the rows go to.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        text_field: str = TextOptions.text_field,
+        limit: int | None = None,
+        split: str | None = None,
+    ) -> None:
+        parser = TextParser(text_field)
+        super().__init__(
+            RecordSource(paths, parser, "paragraphs", full_chunks=True, limit=limit), split
+        )
+
+
+class MakeBertFeatures(Step):
+    """Turns documents, in column `text`, into the seven features of BERT's pre-training.
+
+    Each line is a sentence. A random next segment comes from another document of the same chunk,
+    so put SplitValidation before this step. Other columns are dropped.
+
+    Args:
+        tokenizer: A vocab.txt, or the hub name, folder or tokenizer.json of a BERT model.
+        do_lower_case: Lower-cases the text and strips its accents, whatever the tokenizer says.
+        do_whole_word_mask: Predicts all pieces of a word, or none.
+        max_seq_length: The ids in a row.
+        max_predictions_per_seq: The most tokens to predict in a row.
+        dupe_factor: The number of passes over the text, each with other pairs and masks.
+        masked_lm_prob: The share of a row's tokens to predict.
+        short_seq_prob: The chance that a pass over a document aims at shorter rows.
+        seed: Of the pairs and the masks.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PathLike | SavedTokenizer,
+        *,
+        do_lower_case: bool = BertOptions.do_lower_case,
+        do_whole_word_mask: bool = BertOptions.do_whole_word_mask,
+        max_seq_length: int = BertOptions.max_seq_length,
+        max_predictions_per_seq: int = BertOptions.max_predictions_per_seq,
+        dupe_factor: int = BertOptions.dupe_factor,
+        masked_lm_prob: float = BertOptions.masked_lm_prob,
+        short_seq_prob: float = BertOptions.short_seq_prob,
+        seed: int = DEFAULT_SEED,
+    ) -> None:
+        options = BertOptions(
+            do_lower_case=do_lower_case,
+            do_whole_word_mask=do_whole_word_mask,
+            max_seq_length=max_seq_length,
+            max_predictions_per_seq=max_predictions_per_seq,
+            dupe_factor=dupe_factor,
+            masked_lm_prob=masked_lm_prob,
+            short_seq_prob=short_seq_prob,
+        )
+        self.tokenizer = with_bert_rules(resolved(tokenizer), do_lower_case)
+        self.notices = tuple(casing_warnings(self.tokenizer, do_lower_case))
+        super().__init__(BertFeatures(tokenizer=self.tokenizer, seed=seed, **vars(options)))
