@@ -1,5 +1,6 @@
 """Between tf.train.Example's features and columns."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -126,21 +127,31 @@ def encode_examples(table: pa.Table, columns: Sequence[Column]) -> list[Ragged]:
     """Returns the parts of each row's bytes, to be joined."""
     entries = []
     for column in sorted(columns, key=lambda column: column.name.encode()):
-        name = np.frombuffer(column.name.encode(), np.uint8)
-        key = Ragged.from_matrix(np.tile(name, (table.num_rows, 1)))
-        feature = wire.wrapped(kind_of(column), _list_body(column, contiguous(table[column.name])))
-        entries += wire.wrapped(1, wire.wrapped(1, [key]) + wire.wrapped(2, feature))
+        start_for = functools.partial(_entry_start, column.name, kind_of(column), column.is_number)
+        values = _list_values(column, contiguous(table[column.name]))
+        entries += wire.with_headers([values], start_for)
     return wire.wrapped(1, entries)
 
 
-def _list_body(column: Column, array: pa.Array) -> list[Ragged]:
+@functools.lru_cache(2**15)
+def _entry_start(name: str, kind: int, is_packed: bool, size: int) -> bytes:
+    """All that a feature's entry holds before its values, which take `size` bytes."""
+    start = wire.header(1, size) if is_packed and size else b""
+    for field in (kind, 2):
+        start = wire.header(field, len(start) + size) + start
+    key = name.encode()
+    start = wire.header(1, len(key)) + key + start
+    return wire.header(1, len(start) + size) + start
+
+
+def _list_values(column: Column, array: pa.Array) -> Ragged:
     lengths = array.value_lengths().to_numpy() if column.shape else np.ones(len(array), np.int64)
     offsets, flat = offsets_of(lengths), array.flatten() if column.shape else array
     if not len(flat):
-        return [Ragged(np.empty(0, np.uint8), offsets)]
+        return Ragged(np.empty(0, np.uint8), offsets)
     if not column.is_number:
         values = join_rows(*wire.wrapped(1, [Ragged.from_arrow(flat)]))
-        return [Ragged(values.values, values.offsets[offsets])]
+        return Ragged(values.values, values.offsets[offsets])
     numbers = flat.to_numpy(zero_copy_only=False)
     if kind_of(column) == FLOATS:
         floats = numbers.astype("<f4")
@@ -150,8 +161,6 @@ def _list_body(column: Column, array: pa.Array) -> list[Ragged]:
                 f"Column {column.name!r} has floats, and integers that TFRecord's 32-bit floats "
                 "would round.\nChoose another format, such as parquet."
             )
-        packed = Ragged(floats.view(np.uint8), offsets * 4)
-    else:
-        numbers = numbers.view(np.uint8) if numbers.dtype == bool else numbers
-        packed = wire.encode_varints(Ragged(numbers, offsets))
-    return wire.wrapped(1, [packed], unless_empty=True)
+        return Ragged(floats.view(np.uint8), offsets * 4)
+    numbers = numbers.view(np.uint8) if numbers.dtype == bool else numbers
+    return wire.encode_varints(Ragged(numbers, offsets))

@@ -1,8 +1,11 @@
 """Protobuf's wire format, for many messages at once."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of
 
@@ -96,21 +99,38 @@ def encode_varints(rows: Ragged) -> Ragged:
     widest = -(-int(values.max(initial=0)).bit_length() // 7)
     if widest <= 1:
         return Ragged(values.astype(np.uint8), rows.offsets)
-    groups = np.empty((len(values), widest), np.uint8)
-    is_used = np.ones((len(values), widest + 1), bool)
-    widths = np.ones(len(values), np.uint8)
-    for place in range(widest):
+    groups, widths = [], np.ones(len(values), np.uint8)
+    for _ in range(widest):
         rest = values >> values.dtype.type(7)
-        is_used[:, place + 1] = goes_on = rest > 0
-        groups[:, place] = values.astype(np.uint8) & 127 | goes_on * np.uint8(128)
+        goes_on = (rest > 0).view(np.uint8)
+        groups.append(values.astype(np.uint8) & 127 | goes_on * np.uint8(128))
         widths += goes_on
         values = rest
-    return Ragged(groups[is_used[:, :-1]], offsets_of(widths)[rows.offsets])
+    starts = offsets_of(widths)
+    packed = np.empty(starts[-1] + widest, np.uint8)
+    # Last groups first. One that a number lacks lands on a later number, which then writes over it.
+    for place in reversed(range(widest)):
+        packed[place:][starts[:-1]] = groups[place]
+    return Ragged(packed[: starts[-1]], starts[rows.offsets])
 
 
-def wrapped(field: int, parts: list[Ragged], *, unless_empty: bool = False) -> list[Ragged]:
+def header(field: int, size: int) -> bytes:
+    """The tag and the length that come before a payload of `size` bytes."""
+    written = bytearray([tag_of(field)])
+    while size > 127:
+        written.append(size & 127 | 128)
+        size >>= 7
+    return bytes([*written, size])
+
+
+def with_headers(parts: list[Ragged], header_for: Callable[[int], bytes]) -> list[Ragged]:
+    """Puts before each row's parts what their size calls for. Rows have few distinct sizes."""
+    bounds = sum((part.offsets for part in parts[1:]), parts[0].offsets)
+    distinct = pa.array(np.diff(bounds)).dictionary_encode()
+    headers = pa.array(map(header_for, distinct.dictionary.to_pylist()), pa.large_binary())
+    return [Ragged.from_arrow(headers.take(distinct.indices)), *parts]
+
+
+def wrapped(field: int, parts: list[Ragged]) -> list[Ragged]:
     """Puts a tag and a length before each row's parts."""
-    sizes = np.sum([part.lengths for part in parts], axis=0)
-    is_written = sizes > 0 if unless_empty else np.ones(len(sizes), bool)
-    numbers = np.column_stack([np.full_like(sizes, tag_of(field)), sizes])[is_written]
-    return [encode_varints(Ragged.from_lengths(numbers.reshape(-1), 2 * is_written)), *parts]
+    return with_headers(parts, functools.partial(header, field))
