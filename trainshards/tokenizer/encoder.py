@@ -17,6 +17,7 @@ from trainshards.core.errors import JobError
 from trainshards.tokenizer.pieces import PIECE_CHARACTERS, Cutter
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.trimming import stop_harmful_trimming
+from trainshards.tokenizer.wordpiece import AsciiWordPiece
 from trainshards.tokenizer.words import WordCache, by_words
 
 _DIFFERS = (
@@ -246,16 +247,26 @@ class Encoder:
     @functools.cached_property
     def _words(self) -> WordCache | None:
         """For a tokenizer that first cuts at white space and drops it, as BERT's and T5's do."""
-
-        def ids_of(words: list[bytes]) -> Ragged:
-            owners, ids = self.encode_words([word.decode() for word in words]).T[:2]
-            return Ragged.from_lengths(ids, np.bincount(owners, minlength=len(words)))
-
         first_step = repr(self.reference.pre_tokenizer).removeprefix("Sequence(pretokenizers=[")
         added = self.reference.get_added_tokens_decoder().values()
         has_phrases = any(token.content.split() != [token.content] for token in added)
         cuts_words = first_step.startswith(("BertPreTokenizer", "WhitespaceSplit"))
-        return WordCache(ids_of) if cuts_words and not (has_phrases or self.is_byte_level) else None
+        if not cuts_words or has_phrases or self.is_byte_level:
+            return None
+        return WordCache(self._ids_of_words)
+
+    @functools.cached_property
+    def _ascii(self) -> AsciiWordPiece | None:
+        return AsciiWordPiece(self.reference) if AsciiWordPiece.suits(self.reference) else None
+
+    def _ids_of_words(self, words: list[bytes]) -> Ragged:
+        parts, others = [], np.arange(len(words))
+        if self._ascii:
+            rows, is_other = self._ascii.encode(Ragged.from_arrow(pa.array(words, pa.binary())))
+            parts, others = [rows], np.flatnonzero(is_other)
+        owners, ids = self.encode_words([words[row].decode() for row in others.tolist()]).T[:2]
+        lengths = np.bincount(others[owners], minlength=len(words))
+        return join_rows(*parts, Ragged.from_lengths(ids, lengths))
 
     def _encode_by_words(
         self, texts: Sequence[str], cache: WordCache, add_special_tokens: bool
