@@ -16,6 +16,7 @@ NAMES = [
     "tfrecord",
     "squad",
     "dialog",
+    "bert",
     "loaders",
     "scale",
     "release",
