@@ -20,6 +20,8 @@ INPUTS = {
     "code.lmdb": lambda path: codegeex_lmdb(path, token_rows(100)),
     "src/": lambda path: write_jsonl(path / "a.py", ["print(1)"] * 900),
     "bert/": lambda path: write_tfrecord(path / "a.tfrecord", [{"input_ids": [1, 2]}]),
+    "wiki.txt": lambda path: path.write_text("One.\nTwo.\n\nThree.\nFour.\n"),
+    "vocab.txt": lambda path: path.write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\none\ntwo\n.\n"),
     "web.jsonl": lambda path: write_jsonl(path, [{"text": "Hello."}]),
     "pairs.jsonl": lambda path: write_jsonl(path, [{"context": "a", "completion": "b"}]),
     "turns.jsonl": lambda path: write_jsonl(path, [{"context": ["a"], "target": "b"}]),

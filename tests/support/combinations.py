@@ -93,6 +93,16 @@ FLAGS = {
         "fit": ["pack", "pad"],
         "pad_id": [0],
     },
+    "bert": {
+        "text_field": ["body"],
+        "do_lower_case": [False],
+        "do_whole_word_mask": ON,
+        "max_seq_length": [16],
+        "max_predictions_per_seq": [2],
+        "dupe_factor": [1, 3],
+        "masked_lm_prob": [0.5],
+        "short_seq_prob": [0.6],
+    },
 }
 EXCUSED = {
     ("codegeex", "documents"): "lm_corpus has the same reader",
@@ -106,6 +116,7 @@ _ALWAYS = {
     "squad": {"tokenizer": BERT, "max_seq_length": 64, "doc_stride": 8, "max_query_length": 8},
     "dialog": {"tokenizer": BERT, "max_knowledge_length": 8},
     "convert": {"format": "parquet"},
+    "bert": {"tokenizer": BERT},
 }
 _ONLY_IDS = {"bin", "megatron"}
 _PADDED = ("max_eval_length", "joint_lm", "prefix_len", "infix_len")
@@ -123,7 +134,7 @@ class Case:
 
     @property
     def has_a_row_for_each_record(self):
-        return self.job != "squad" and "fit" not in self.flags
+        return self.job not in ("squad", "bert") and "fit" not in self.flags
 
 
 def draw(seed, folder):
@@ -189,7 +200,7 @@ def _reconcile(job, flags, kind, chance):
         flags["max_seq_length"] = 48
     if "format" in flags:
         formats = {flags["format"], chance.choice(list(FORMATS))}
-        if job in ("finetune", "squad", "dialog", "chat") or {
+        if job in ("finetune", "squad", "dialog", "chat", "bert") or {
             "with_labels",
             "keep_loss_mask",
         } & set(flags):
@@ -242,6 +253,8 @@ def _record(job, flags, kind, number, chance):
             "context": f"{number} {words} {words}",
             "answers": {"text": [f"{number}"], "answer_start": [0]},
         }
+    if job == "bert":
+        return {flags.get("text_field", "text"): f"{number}\n{words}\n{words}"}
     return {flags.get("text_field", "text"): f"{number} {words}"}
 
 

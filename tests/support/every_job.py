@@ -11,6 +11,7 @@ RECORDS = 64
 
 def flags_for(job, folder, ballast=0):
     """Writes the input under `folder`."""
+    ballast *= 10 if job == "bert" else 1  # whose splits are always large
     numbers, extra = range(RECORDS), {"ballast": "x" * ballast}
     if job == "codegeex" and not ballast:
         folder.mkdir(parents=True)
@@ -33,6 +34,7 @@ def flags_for(job, folder, ballast=0):
             lambda n: {"prompt": f"After {n}?", "completion": f"{n + 1}"},
             {"tokenizer": GPT2, "chat_template": template_file("plain")},
         ),
+        "bert": (lambda n: {"text": f"Page {n}.\nIt ends."}, {"tokenizer": BERT}),
         "convert": (lambda n: {"ids": [n]}, {"columns": "ids", "format": "megatron,lmdb"}),
         "squad": (
             lambda n: {
