@@ -54,7 +54,7 @@ class TFRecord(Format):
         """Writes one uncompressed file, with each record's features sorted by name."""
         with folder.create(f"{shard.stem}.tfrecord") as file:
             for table in tables:
-                for batch in slices(table, 2**20):
+                for batch in slices(table, 2**21):
                     file.write(framing.framed(encode_examples(batch, shard.profile.columns)))
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
