@@ -43,7 +43,7 @@ def draw_pairs(
     """Makes `dupe_factor` passes over the corpus, and yields their pairs in bounded batches."""
     bounds, document_bounds = corpus.sentence_bounds, corpus.document_bounds
     owners = np.repeat(np.arange(corpus.document_count), np.diff(document_bounds))
-    salt = random.randint(2**64, dtype=np.uint64)
+    salt = random.randint(2**64, size=1, dtype=np.uint64)
     # The passes lie end to end, so that many over a small corpus still fill a batch.
     place, end = 0, options.dupe_factor * corpus.sentence_count
     while place < end:
