@@ -17,6 +17,7 @@ NAMES = [
     "tfrecord",
     "squad",
     "dialog",
+    "bert",
     "loaders",
     "scale",
     "release",
