@@ -54,7 +54,7 @@ class Options(BertOptions, TrainerOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         # BERT's script takes the names of its output files here.
-        folder, name = os.path.split(self.output)
+        folder, name = os.path.split(self.output.rstrip("/"))
         if "," in name or ("," in folder and not os.path.isdir(folder)):
             raise UsageError("`output` is one folder, in which `num_shards` sets how many files")
         if name.endswith((".tfrecord", ".tfrecords")) and "tfrecord" not in self.format:

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import inspect
 import math
+import re
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -149,6 +150,7 @@ def parse_flags(parser: Parser, arguments: Sequence[str]) -> tuple[dict[str, Any
     plain, turned_off = list[str](), dict[str, bool]()
     for argument in arguments:
         name, _, value = argument.partition("=")
+        value = {"1": "true", "0": "false"}.get(value, value)
         if plain and plain[-1] in switches and argument.lower() in ("true", "false"):
             name, value = plain.pop(), argument
         if name not in switches or value.lower() not in ("true", "false"):
@@ -170,6 +172,8 @@ def refuse_unknown(arguments: Sequence[str], parsers: Iterable[argparse.Argument
         raise UsageError(f"{name!r} belongs to no flag")
     for parser in parsers:
         known = list(parser._option_string_actions)
+        if (negated := re.sub(r"^--no[_-]?", "--", name)) in known:
+            raise UsageError(f"there is no flag {name}. Did you mean {negated}=false?")
         longer = [
             flag for flag in known if flag.startswith(name.replace("-", "_").replace("__", "--"))
         ]

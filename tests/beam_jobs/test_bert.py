@@ -276,6 +276,7 @@ def test_a_lone_document_gives_its_own_random_segments(make):
     for row in rows_of(output):
         a, b = segments(row)
         assert (a[0] <= b[0] <= a[-1] + 1) == (row["next_sentence_labels"] == [0])
+        assert set(a).isdisjoint(b)
     assert "no other in their chunk and split: 1." in manifest_of(output)["notices"][0]
     assert [segments(row) for row in rows_of(make("w7 w8", dupe_factor=1))] == [([7, 8], [7, 8])]
 
@@ -346,6 +347,45 @@ def test_the_case_follows_the_flag_and_is_saved(make, tmp_path, capsys):
     assert "has no capitals" in capsys.readouterr().err
 
 
+def test_accents_follow_the_flag_whatever_the_tokenizer_says(make, tmp_path):
+    (tmp_path / "bert.vocab").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ncafe\ncafé\n")
+    saved = make("Café\n", tokenizer=tmp_path / "bert.vocab") / "tokenizer"
+    assert (saved / "vocab.txt").read_text() == (tmp_path / "bert.vocab").read_text()
+    definition = json.loads((saved / "tokenizer.json").read_text())
+    definition["normalizer"]["strip_accents"] = False
+    (tmp_path / "keeps.json").write_text(json.dumps(definition))
+    assert segments(rows_of(make("Café\n", tokenizer=tmp_path / "keeps.json"))[0]) == ([5], [5])
+
+
+def test_equal_documents_have_one_split_in_any_form(make, tmp_path):
+    documents = numbered_documents(60)
+    spaced = ({"text": f" {text_of([one])}\n".replace("\n", " \r\n")} for one in documents)
+    sources = text_of(documents), write_jsonl(tmp_path / "a.jsonl", spaced)
+    outputs = [make(one, validation_fraction=0.3, split_by="content") for one in sources]
+    assert rows_of(outputs[0], split="validation") == rows_of(outputs[1], split="validation")
+
+
+def test_a_first_line_of_json_and_joined_byte_order_marks(make):
+    output = make('{"w7": 1}\nw8\n\ufeff\nw9\n')
+    assert manifest_of(output)["counts"]["records_read"] == 2
+
+
+def test_a_cap_that_lowers_the_share_is_told(make, capsys):
+    make("w7\n", max_seq_length=512)
+    assert "For 15%, set --max_predictions_per_seq 77" in capsys.readouterr().err
+
+
+def test_the_scripts_spellings_of_a_switch(vocabulary, tmp_path):
+    (tmp_path / "a.txt").write_text("w7\n")
+    flags = {"input": tmp_path / "a.txt", "tokenizer": vocabulary, "output": tmp_path / "out"}
+    assert (
+        "--do_lower_case=false?" in command("bert", "--nodo_lower_case", **flags, status=2).stderr
+    )
+    command("bert", "--do_lower_case=0", "--do_whole_word_mask=1", **flags)
+    settings = manifest_of(tmp_path / "out")["settings"]
+    assert (settings["do_lower_case"], settings["do_whole_word_mask"]) == (False, True)
+
+
 def test_other_tokenizers_are_refused(make, tmp_path):
     with pytest.raises(JobError, match="not BERT's kind"):
         make("a\n", tokenizer=GPT2)
@@ -360,6 +400,7 @@ def test_other_tokenizers_are_refused(make, tmp_path):
         ({"output": "a.tfrecord,b.tfrecord"}, "--num_shards sets how many"),
         ({"output": "out/a,out/b"}, "--num_shards sets how many"),
         ({"output": "a.tfrecord"}, "needs --format tfrecord"),
+        ({"output": "a.tfrecord/"}, "needs --format tfrecord"),
         ({"max_seq_length": 4}, "at least 5"),
         ({"masked_lm_prob": 15}, "from 0 to 1"),
     ],

@@ -209,6 +209,8 @@ def _reconcile(job, flags, kind, chance):
         flags.pop("language", None)
     if job == "convert" and {"fit", "seq_length"} & set(flags):
         flags["eod_id"] = 50256
+    if job == "lm_corpus" and "with_labels" in flags:
+        flags.setdefault("format", "parquet")
     if job == "finetune" and set(_PADDED) & set(flags):
         flags["max_seq_length"] = 48
     if "format" in flags:

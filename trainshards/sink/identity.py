@@ -68,7 +68,8 @@ def settings_for_readers(old: Manifest, new: Identity, command: Command) -> dict
     return {
         name: old["settings"].get(name) if name in idle else value
         for name, value in new["settings"].items()
-        if name in old["settings"] or name not in idle
+        # A flag that is newer than the output, and so was off, is no reason to rewrite it.
+        if name in old["settings"] or command.effects.get(name, "loaders") == "loaders"
     }
 
 

@@ -42,7 +42,12 @@ def _load(name: str) -> Any:
         name = str(path.parent)
     elif path.is_dir() and not _describes_itself(path):
         return _load_bare_folder(path)
-    elif path.is_file() and path.suffix == ".txt" and path.name not in ("vocab.txt", "merges.txt"):
+    elif (
+        path.is_file()
+        and path.suffix != ".model"
+        and path.name not in ("vocab.txt", "merges.txt")
+        and (path.suffix == ".txt" or "vocab" in path.name)
+    ):
         with tempfile.TemporaryDirectory() as folder:  # transformers goes by the file's name
             shutil.copyfile(path, Path(folder, "vocab.txt"))
             return _load_bare_folder(Path(folder))

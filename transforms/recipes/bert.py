@@ -1,12 +1,12 @@
 """BERT's pre-training data."""
 
-from trainshards.inputs.documents import TextParser
 from trainshards.inputs.options import TextOptions
 from trainshards.inputs.records import RecordSource
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.bert.features import BertFeatures
 from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
+from trainshards.tasks.bert.parser import SentenceParser
 from trainshards.tasks.bert.vocabulary import casing_warnings, with_bert_rules
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.base import Read, Step
@@ -34,7 +34,7 @@ class ReadBertCorpus(Read):
         limit: int | None = None,
         split: str | None = None,
     ) -> None:
-        parser = TextParser(text_field)
+        parser = SentenceParser(text_field)
         super().__init__(
             RecordSource(paths, parser, "paragraphs", full_chunks=True, limit=limit), split
         )
@@ -81,5 +81,5 @@ class MakeBertFeatures(Step):
             short_seq_prob=short_seq_prob,
         )
         self.tokenizer = with_bert_rules(resolved(tokenizer), do_lower_case)
-        self.notices = tuple(casing_warnings(self.tokenizer, do_lower_case))
+        self.notices = (*casing_warnings(self.tokenizer, do_lower_case), *options.warnings())
         super().__init__(BertFeatures(tokenizer=self.tokenizer, seed=seed, **vars(options)))

@@ -164,6 +164,8 @@ def _json(text: RecordFile, head: bytes, parser: Parser) -> Guess | None:
     has_field = any(
         re.search(rb'"%s"\s*:' % re.escape(name.encode()), head) for name in parser.fields
     )
+    if text.kind is Kind.PARAGRAPHS and suffix == ".txt" and not has_field:
+        return None  # a sentence may be JSON
     is_data = text.file.named or suffix in _DATA_SUFFIXES or kind in _KNOWN_LAYOUTS
     in_doubt = not (is_data or text.compression or _holds_records(head, has_field))
     return Guess(text.file, replace(text, kind=kind), in_doubt, has_field)

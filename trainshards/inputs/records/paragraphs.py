@@ -12,8 +12,10 @@ from trainshards.inputs.records.parser import NOT_UNICODE, Found, PlainText
 
 Lines = Iterable[tuple[int, bytes | None]]
 
-# The last bytes, in UTF-8, of the characters that Python takes for white space.
-_ENDS_OF_SPACES = frozenset(b" \t\r\v\f\x1c\x1d\x1e\x1f\x9f\xa0\xa8\xa9\xaf") | {*range(0x80, 0x8B)}
+# The last bytes, in UTF-8, of the characters that Python takes for white space, and a BOM.
+_ENDS_OF_SPACES = frozenset(b" \t\r\v\f\x1c\x1d\x1e\x1f\x9f\xa0\xa8\xa9\xaf\xbf") | {
+    *range(0x80, 0x8B)
+}
 
 
 class Paragraphs:
@@ -81,4 +83,7 @@ class _Document:
 def _is_blank(line: bytes | None) -> bool:
     if not line:
         return line is not None
-    return line[-1] in _ENDS_OF_SPACES and line.decode(errors="replace").isspace()
+    if line[-1] not in _ENDS_OF_SPACES:
+        return False
+    # Files that were joined keep their byte order marks.
+    return line.decode(errors="replace").replace("\ufeff", " ").isspace()

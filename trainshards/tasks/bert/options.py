@@ -1,5 +1,6 @@
 """The options of the BERT recipe, with the names and defaults of create_pretraining_data.py."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,3 +38,13 @@ class BertOptions(Options):
     def max_pair_length(self) -> int:
         """The room that [CLS] and two [SEP] leave for text."""
         return self.max_seq_length - SPECIAL_TOKENS_PER_ROW
+
+    def warnings(self) -> Iterator[str]:
+        """Yields one if the cap on predictions, and not their share, decides for a full row."""
+        wanted = round(self.max_seq_length * self.masked_lm_prob)
+        if self.max_predictions_per_seq < 0.9 * wanted:
+            yield (
+                f"Warning: only {self.max_predictions_per_seq / self.max_seq_length:.1%} of a full "
+                f"row is predicted. For {self.masked_lm_prob:.0%}, set "
+                f"`max_predictions_per_seq={wanted}`."
+            )

@@ -64,6 +64,8 @@ def draw_pairs(
         a_lengths = bounds[a_stops] - bounds[starts]
         others, random_starts = _random_starts(corpus, documents, starts, a_stops, random)
         random_stops = _stops(corpus, others, random_starts, targets[path] - a_lengths)
+        runs_into_a = (others == documents) & (random_starts < starts)
+        random_stops = np.where(runs_into_a, np.minimum(random_stops, starts), random_stops)
         b_starts = bounds[np.where(is_random, random_starts, a_stops)]
         b_lengths = bounds[np.where(is_random, random_stops, stops[path])] - b_starts
         pairs = Pairs(documents, bounds[starts], a_lengths, b_starts, b_lengths, is_random)

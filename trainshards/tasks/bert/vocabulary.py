@@ -55,11 +55,17 @@ def with_bert_rules(tokenizer: SavedTokenizer, do_lower_case: bool) -> SavedToke
         )
     if missing := [name for name in (*_NEEDED, model["unk_token"]) if name not in model["vocab"]]:
         raise JobError(f"The vocabulary lacks {' and '.join(missing)}, which BERT's rows need.")
-    normalizer["lowercase"] = do_lower_case
+    normalizer |= {"lowercase": do_lower_case, "strip_accents": None}  # which then follows
     model["max_input_chars_per_word"] = _LONGEST_WORD
-    config = json.loads(tokenizer.text_of(_CONFIG) or "{}") | {"do_lower_case": do_lower_case}
+    config = json.loads(tokenizer.text_of(_CONFIG) or "{}")
+    config |= {"do_lower_case": do_lower_case, "strip_accents": None}
+    pieces = {id: piece for piece, id in model["vocab"].items()}
+    # For BERT's own scripts. A piece that the vocabulary had twice leaves a gap.
+    lines = "".join(f"{pieces.get(id, f'[gap{id}]')}\n" for id in range(max(pieces) + 1))
     content = json.dumps(definition, ensure_ascii=False)
-    changed = tokenizer.with_files({"tokenizer.json": content, _CONFIG: json.dumps(config)})
+    changed = tokenizer.with_files(
+        {"tokenizer.json": content, _CONFIG: json.dumps(config), "vocab.txt": lines}
+    )
     fingerprint = hashlib.sha256(content.encode()).hexdigest()[:32]
     return replace(changed, facts=tokenizer.facts | {"fingerprint": fingerprint})
 
