@@ -6,8 +6,8 @@ from beam_jobs.cli.console import notify
 from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import UsageError
-from trainshards.sink.appending import check_may_append, lookalike_warnings
-from trainshards.sink.input_list import held_files
+from trainshards.sink.appending import check_may_append
+from trainshards.sink.input_list import check_for_repeats, held_files
 from trainshards.sink.lock import locked
 from trainshards.sink.own_files import read_plan
 from trainshards.sink.publish import finish_interrupted_publish
@@ -17,7 +17,7 @@ from transforms.base import sources_of
 from transforms.sink_node import SinkNode
 
 
-def take_earlier_output(sink: SinkNode, held: ExitStack) -> None:
+def take_earlier_output(sink: SinkNode, locks: ExitStack) -> None:
     """Locks the sink's output, if it has one, and tells the sources which files are in it."""
     folder, sources = sink.transform.output, sources_of(sink)
     if any(source.transform.source.limit for source in sources):
@@ -36,7 +36,7 @@ def take_earlier_output(sink: SinkNode, held: ExitStack) -> None:
             notify("Finished publishing what an earlier run had written.")
         if (manifest := read_manifest(folder)) is None:
             return
-        held.enter_context(lock.pop_all())
+        locks.enter_context(lock.pop_all())
 
     def whole_input() -> list[InputFile]:
         plans = (source.transform.source.plan(source.exclude) for source in sources)
@@ -59,5 +59,5 @@ def check(sink: SinkNode) -> None:
     if sink.earlier:
         check_may_append(sink.target)
         check_is_whole(sink.target)
-        for warning in lookalike_warnings(sink.held, sink.input_files):
+        for warning in check_for_repeats(sink.held, sink.input_files):
             notify(warning)

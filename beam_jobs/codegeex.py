@@ -16,7 +16,7 @@ from beam_jobs.options import (
     input_option,
     output_option,
 )
-from beam_jobs.trainer_options import RowOptions
+from beam_jobs.row_options import RowOptions
 from trainshards.errors import UsageError
 from trainshards.ops.options import fit_option
 

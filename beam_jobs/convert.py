@@ -12,7 +12,7 @@ from beam_jobs.options import (
     input_option,
     output_option,
 )
-from beam_jobs.trainer_options import RowOptions
+from beam_jobs.row_options import RowOptions
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -72,8 +72,10 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
     if options.columns and split.split_field:
         rows |= SelectColumns(*dict.fromkeys(options.columns))
-    if options.fit or (options.needs and options.needs.cuts_its_own_samples):
+    if options.fit:
         rows |= Unpack()
+    elif options.needs and options.needs.unpacked_to:
+        rows |= Unpack(options.needs.unpacked_to)
     if options.fits:
         rows |= FitToSeqLen(**options.fitting, eod_id=options.eod_id, column=None)
     if options.float32:

@@ -14,7 +14,7 @@ from beam_jobs.options import (
     input_option,
     output_option,
 )
-from beam_jobs.trainer_options import RowOptions
+from beam_jobs.row_options import RowOptions
 from trainshards.errors import UsageError
 
 if TYPE_CHECKING:

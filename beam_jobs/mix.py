@@ -33,7 +33,7 @@ class Options(ColumnsOption, TrainerOptions):
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """A trainer that cuts its own samples gets the rows without their padding."""
+    """A trainer that would train on padding gets the rows without it."""
     from transforms import ReadMixture, SplitValidation, Unpack, WriteToShards
 
     rows = (
@@ -49,20 +49,22 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         )
         | SplitValidation(**options.splitting)
     )
-    if options.needs and options.needs.cuts_its_own_samples:
-        rows |= Unpack()
+    if options.needs and options.needs.unpacked_to:
+        rows |= Unpack(options.needs.unpacked_to)
     return rows | WriteToShards(options.output, options.format, **options.sharding)
 
 
 def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
     sources = manifest["counts_by_source"].values()
     rows, tokens = (sum(source[name] for source in sources) for name in ("rows", "tokens"))
-    if tokens and any(abs(s["tokens"] / tokens - s["rows"] / rows) > 0.05 for s in sources):
-        return [
-            "The weights are shares of the rows, and the inputs' rows differ in length. "
-            "For shares of the tokens, pack each input first, with --seq_length."
-        ]
-    return []
+    if not tokens or all(abs(s["tokens"] / tokens - s["rows"] / rows) < 0.05 for s in sources):
+        return []
+    needed = [source["rows"] ** 2 / max(1, source["tokens"]) for source in sources]
+    weights = " ".join(f"{weight / sum(needed):.3g}" for weight in needed)
+    return [
+        "The weights are shares of the rows, and the inputs' rows differ in length. "
+        f"--weights {weights} gives those shares of the tokens."
+    ]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

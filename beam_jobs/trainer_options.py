@@ -1,6 +1,6 @@
-"""`--for TRAINER`, and the options of the jobs that fit documents to a language model's rows."""
+"""`--for TRAINER`, which gives a job's other options their defaults."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,6 @@ from beam_jobs.options import JobOptions
 from trainshards.audit.profiles import NEEDS, Needs
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option
-from trainshards.ops.options import FitOptions, fit_option
-
-USUAL_SEQ_LENGTH = 2048
 
 
 def trainer_option(*names: str) -> Any:
@@ -53,65 +50,3 @@ class TrainerOptions(JobOptions):
     def needs(self) -> Needs | None:
         """Those of its trainer, if it has one."""
         return self.needs_of(self.trainer)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RowOptions(FitOptions, TrainerOptions):
-    """Rows for a language model, where documents are fitted to them only on request."""
-
-    heading = "rows of one length"
-
-    seq_length: int | None = option(
-        None,
-        f"the model's context; a row holds N + 1 ids (default with --fit: {USUAL_SEQ_LENGTH})",
-        at_least=1,
-        at_most=2**24,
-    )
-    fit: str | None = fit_option(None, " (default: pack with --seq_length, and else none)")  # type: ignore[assignment]
-
-    @classmethod
-    def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A trainer that cuts its own samples is only told `seq_length`."""
-        implied, needs = super().implied_by(given), cls.needs_of(given.get("trainer"))
-        if "seq_length" in given and not (needs and needs.cuts_its_own_samples):
-            implied["fit"] = "pack"
-        return implied
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.fit == "none" and self.trainer and self.needs and self.needs.rows == "fixed":
-            raise UsageError(f"{self.trainer} needs rows of one length, so it excludes `fit=none`")
-        if self.fits and self.seq_length is None:
-            object.__setattr__(self, "seq_length", USUAL_SEQ_LENGTH)
-
-    @property
-    def fits(self) -> bool:
-        """Whether rows are anything but documents."""
-        return self.fit not in (None, "none")
-
-    @property
-    def keeps_seq_lengths(self) -> bool:
-        """Whether rows record where their sequences end."""
-        return self.needs.rows == "packed" if self.needs else self.joins_documents
-
-    @property
-    def fitting(self) -> dict[str, Any]:
-        """The keyword arguments of FitToSeqLen that these options decide."""
-        shifts_itself = self.needs is not None and self.needs.rows == "packed"
-        return {
-            "length": (self.seq_length or 0) + (0 if shifts_itself else 1),
-            "method": self.fit,
-            "stride": self.sliding_stride,
-            "with_labels": self.with_labels,
-            "with_seq_lengths": self.keeps_seq_lengths,
-            "padded": not (self.needs and self.needs.rows in ("packed", "stream", "documents"))
-            or self.with_labels,
-        }
-
-    def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds the options of fitting if documents stay as they are."""
-        yield from super().unused()
-        if not self.fits:
-            yield "with_labels", "without `seq_length`"
-            if not self.trainer:
-                yield "seq_length", "with `fit=none`"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trainshards.catalog.manifest import origin_of
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.ops.columns import Redeclaration, Rounding, Selection
 from trainshards.ops.fim import FIM_TOKENS, Fim
@@ -176,17 +177,30 @@ class FitToSeqLen(Step):
 
 
 class Unpack(Step):
-    """Gives a row for each sequence of packed or padded rows, without the padding.
+    """Takes the padding off packed or padded rows, and parts their sequences.
 
-    It goes by `seq_lengths`, or else by an attention mask or the pad that the ids declare.
+    It goes by `seq_lengths`, or else by the EOD, an attention mask or the pad that the ids declare.
+
+    Args:
+        to: "sequences" gives a row for each. "documents" also ends the pieces of a document that
+            was split with the EOD, for a trainer that joins rows. "rows" only takes the padding
+            off, and records `seq_lengths`.
     """
 
-    def __init__(self) -> None:
-        super().__init__(Unpacking(None))
+    def __init__(self, to: str = "sequences") -> None:
+        if to not in (choices := ("sequences", "documents", "rows")):
+            raise UsageError(f"to must be one of {choices}, got {to!r}")
+        super().__init__(Unpacking(None, (), to))
 
     def work_at(self, node: StepNode) -> Unpacking:
-        """Rows that are padded with the EOD keep one."""
-        return Unpacking(_eod_above(node))
+        """Asks the outputs that are read, and the steps above, how the rows were made."""
+        plans = (source.plan for source in sources_of(node))
+        outputs = (output for plan in plans for output in getattr(plan, "outputs", ()))
+        fits = {origin_of(output.manifest)[1].get("fit") for output in outputs}
+        steps = (one.transform for branch in node.feeders for one in branch.nodes)
+        fits |= {step.work.fit for step in steps if isinstance(step, FitToSeqLen)}
+        known = tuple(sorted(fit for fit in fits if fit not in (None, "none")))
+        return replace(self.work, eod_id=_eod_above(node), fits=known)
 
 
 def _eod_above(node: StepNode) -> int | None:

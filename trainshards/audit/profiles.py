@@ -24,6 +24,11 @@ class Needs(NamedTuple):
         """If so, it needs no rows of one length."""
         return self.rows in ("documents", "stream")
 
+    @property
+    def unpacked_to(self) -> str | None:
+        """What Unpack must make of rows that were fitted already, unless they will do."""
+        return "documents" if self.cuts_its_own_samples else {"packed": "rows"}.get(self.rows)
+
 
 NEEDS = {
     "megatron": Needs("megatron", "documents"),

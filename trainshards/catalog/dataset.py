@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.catalog.manifest import Manifest, origin_of, read_manifest
+from trainshards.catalog.manifest import origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
+from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import Array, contiguous
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
@@ -83,10 +84,11 @@ class Dataset:
         self,
         path: str,
         shards: list[StoredShard],
-        manifest: Manifest | None,
+        output: Output | None,
         columns: Sequence[str] | None,
     ) -> None:
-        self.path, self.manifest, self._shards = path, manifest, shards
+        self.path, self._output, self._shards = path, output, shards
+        self.manifest = manifest = output.manifest if output else None
         self.settings = origin_of(manifest)[1] if manifest else {}
         self.tokenizer = manifest["tokenizer"] if manifest else None
         self._lengths = manifest["lengths"] if manifest else {}

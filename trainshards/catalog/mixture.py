@@ -8,9 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
+from trainshards.catalog.compatibility import (
+    check_settings,
+    common_columns,
+    common_lengths,
+    common_tokenizer,
+)
 from trainshards.catalog.dataset import Dataset, as_dataset
-from trainshards.catalog.likeness import common_columns, common_lengths, common_tokenizer
 from trainshards.catalog.manifest import shared_settings
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.columns import Column
@@ -119,6 +125,7 @@ class Mixture(Dataset):
         super().__init__(" + ".join(dataset.path for dataset in datasets), shards, None, columns)
         self.settings = shared_settings([dataset.settings for dataset in datasets])
         self.tokenizer, self._lengths = tokenizer, common_lengths(datasets, self.schema)
+        check_settings(datasets)
         self._length = rows or self._rows_to_read_all(phases)
         if self._length > _MOST_ROWS:
             raise UsageError(f"a mixture has at most 2**56 rows, not {self._length:,}")
@@ -149,17 +156,6 @@ class Mixture(Dataset):
         sample = self._rows_of(source, np.array(ranks[:_ROWS_MEASURED], np.int64))
         counted = sum(int(counts.sum()) for counts in self._token_counts(sample))
         return counted * len(ranks) // max(1, len(sample))
-
-    def _rows_for(self, tokens: int) -> int:
-        """The length at which it has that many tokens. Past 16,384 rows, that is an estimate."""
-        counted, rows = 0, 0
-        for lengths in self._token_counts(self._stored_rows(np.arange(_ROWS_MEASURED))):
-            if counted + lengths.sum() >= tokens:
-                return rows + 1 + int(np.searchsorted(counted + np.cumsum(lengths), tokens))
-            counted, rows = counted + int(lengths.sum()), rows + len(lengths)
-        if not counted:
-            raise JobError(f"{self.path} has no column of token ids to count.")
-        return -(-tokens * rows // counted)
 
     def _stored_rows(self, positions: Array) -> Array:
         """Where the rows at these positions lie among those of all sources, one after another."""
@@ -210,3 +206,35 @@ class Mixture(Dataset):
             is_enough = (self._interleaving.counts(middle) >= self._sizes)[goes_on].all()
             low, high = (low, middle) if is_enough else (middle, high)
         return high
+
+
+class Drawn(NamedTuple):
+    """Rows of a mixture, each with its source's number and its index in that source."""
+
+    table: pa.Table
+    sources: Array
+    indices: Array
+
+
+def draw(mixture: Mixture, positions: range) -> Drawn:
+    """For a job, which works on columns. The positions may lie past the mixture's length."""
+    stored = mixture._stored_rows(np.array(positions))
+    sources = np.searchsorted(mixture._firsts, stored, side="right") - 1
+    return Drawn(mixture._table_of(stored), sources, stored - mixture._firsts[sources])
+
+
+def datasets_of(mixture: Mixture) -> list[Dataset]:
+    """Its sources, in order."""
+    return mixture._datasets
+
+
+def rows_for(mixture: Mixture, tokens: int) -> int:
+    """The length at which it has that many tokens. Past 16,384 rows, that is an estimate."""
+    counted, rows = 0, 0
+    for lengths in mixture._token_counts(mixture._stored_rows(np.arange(_ROWS_MEASURED))):
+        if counted + lengths.sum() >= tokens:
+            return rows + 1 + int(np.searchsorted(counted + np.cumsum(lengths), tokens))
+        counted, rows = counted + int(lengths.sum()), rows + len(lengths)
+    if not counted:
+        raise JobError(f"{mixture.path} has no column of token ids to count.")
+    return -(-tokens * rows // counted)

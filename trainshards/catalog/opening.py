@@ -2,7 +2,7 @@
 
 from trainshards.catalog.foreign import TABLE, foreign_shards, is_shard, with_prefixes
 from trainshards.catalog.gaps import check_numbers
-from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
+from trainshards.catalog.manifest import WORK_FOLDER, read_manifest
 from trainshards.catalog.outputs import Output, take_outputs
 from trainshards.catalog.search import find_input, unfinished_error
 from trainshards.catalog.shard import StoredShard
@@ -13,8 +13,8 @@ from trainshards.storage.locations import PathLike, locate
 
 def find_shards(
     path: PathLike, split: str, format: str | None
-) -> tuple[list[StoredShard], Manifest | None]:
-    """Raises JobError unless the path is one data set. The manifest is None if it is not ours."""
+) -> tuple[list[StoredShard], Output | None]:
+    """Raises JobError unless the path is one data set. The output is None if it is not ours."""
     folder = locate(path)
     if manifest := read_manifest(folder):
         choices = ("split", split, manifest["splits"]), ("format", format, manifest["formats"])
@@ -24,7 +24,7 @@ def find_shards(
         entries = [
             e for e in manifest["shards"] if e["split"] == split and format in (None, e["format"])
         ]
-        return Output(folder, manifest).shards(entries), manifest
+        return (output := Output(folder, manifest)).shards(entries), output
     if (folder / WORK_FOLDER).is_dir():
         raise unfinished_error(folder)
     listing = find_input(with_prefixes(as_patterns(path)), (), is_shard)
@@ -41,7 +41,7 @@ def find_shards(
     if len({shard.split for shard in shards}) > 1:  # nanoGPT's folder
         shards = [shard for shard in shards if shard.split == split] or shards
     check_choice(str(path), shards, split, format)
-    return shards, None if foreign else outputs[0][0].manifest
+    return shards, None if foreign else outputs[0][0]
 
 
 def check_choice(path: str, shards: list[StoredShard], split: str, format: str | None) -> None:

@@ -6,11 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from trainshards.catalog.manifest import read_manifest
-from trainshards.catalog.mixture import Mixture, mix
-from trainshards.catalog.outputs import Output
+from trainshards.catalog.mixture import Mixture, datasets_of, draw, mix, rows_for
 from trainshards.core.chunk import OF_SOURCE, TARGET_BYTES, Chunk, Origin, Places
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.sequences import token_counts
@@ -19,7 +15,6 @@ from trainshards.inputs.stored.source import StoredPlan
 from trainshards.inputs.stored.split import ShardSplit
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Held, Listing
-from trainshards.storage.locations import locate
 
 _FEWEST_ROW_BYTES = 256  # keeps the index arithmetic of a chunk of tiny rows small
 
@@ -60,10 +55,10 @@ class MixtureSource(Source):
     def plan_for(self, listing: Listing) -> StoredPlan:
         """Cuts the mixture's positions into ranges."""
         mixture = self.open()
-        rows = self.rows or (mixture._rows_for(self.tokens) if self.tokens else len(mixture))
+        rows = self.rows or (rows_for(mixture, self.tokens) if self.tokens else len(mixture))
         rows = min(rows, self.limit or rows)
         files = [file for shard in mixture._shards for file in shard.files]
-        sample = mixture._table_of(mixture._stored_rows(np.arange(256)))
+        sample = draw(mixture, range(256)).table
         row_bytes = max(_FEWEST_ROW_BYTES, sample.nbytes // sample.num_rows)
         step = max(1, min(TARGET_BYTES, split_size(rows * row_bytes)) // row_bytes)
         stamp = _stamp_of(files)
@@ -71,11 +66,13 @@ class MixtureSource(Source):
             MixtureSplit(self, stamp, part, len(part) * row_bytes)
             for part in even_ranges(rows, step)
         ]
-        manifests = {folder: read_manifest(folder) for folder in map(locate, self.patterns)}
-        outputs = [Output(folder, manifest) for folder, manifest in manifests.items() if manifest]
+        datasets = datasets_of(mixture)
+        outputs = [dataset._output for dataset in datasets if dataset._output]
+        weights = dict(zip(self.patterns, self.weights, strict=True))
         others = [
             ShardSplit(shard, sum(file.size for file in shard.files), None, mixture.columns, False)
             for output in outputs
+            if weights.get(str(output.folder))  # one that is named whole, and is used
             for shard in output.shards(
                 [s for s in output.manifest["shards"] if s["split"] != "train"]
             )
@@ -85,7 +82,7 @@ class MixtureSource(Source):
             [*files, *(file for other in others for file in other.shard.files)],
             ("The splits other than 'train' are joined whole, and not mixed.",) if others else (),
             outputs,
-            is_all_ours=len(outputs) == len(manifests),
+            is_all_ours=len(outputs) == len(datasets),
         )
 
 
@@ -101,17 +98,15 @@ class MixtureSplit:
     def read(self) -> Iterator[Chunk]:
         """A row's place is in its source, so its repeats fall on the same side of a split."""
         mixture = _opened(self.source, tuple(self.source.patterns), self.stamp)
-        stored = mixture._stored_rows(np.array(self.positions))
-        table = mixture._table_of(stored)
-        sources = np.searchsorted(mixture._firsts, stored, side="right") - 1
+        table, sources, indices = draw(mixture, self.positions)
         tokens = token_counts(table, mixture.settings.get("eod_id"))
         counts = Counter(records_read=table.num_rows)
         for number, path in enumerate(self.source.patterns):
             own = {"rows": (sources == number).sum(), "tokens": tokens[sources == number].sum()}
-            own["rows_in_source"] = 0 if self.positions.start else mixture._sizes[number]
+            own["rows_in_source"] = 0 if self.positions.start else len(datasets_of(mixture)[number])
             counts.update({f"{name}{OF_SOURCE}{path}": int(n) for name, n in own.items()})
         origins = [Origin(path, "record") for path in self.source.patterns]
-        places = Places(origins, sources, 1 + stored - mixture._firsts[sources])
+        places = Places(origins, sources, 1 + indices)
         yield Chunk(table, places, counts=counts)
 
 

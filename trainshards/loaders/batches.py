@@ -71,7 +71,8 @@ def packed(columns: Columns, one_per_row: bool) -> dict[str, Any]:
     elif not one_per_row:
         raise JobError(
             "The rows have no 'seq_lengths'. Trainer drops that column unless it is given "
-            "remove_unused_columns=False.\nFor rows that are not packed, pass one_per_row=True."
+            "remove_unused_columns=False.\nFor rows that are neither packed nor padded, pass "
+            "one_per_row=True. Others need `beam-jobs convert --for transformers`."
         )
     else:
         masks = columns.get("attention_mask") or [np.ones(len(row)) for row in rows]

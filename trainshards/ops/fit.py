@@ -122,7 +122,7 @@ class Fit(FitOptions):
                 column = replace(column, dtype="int64", aligned_with=name)
                 rows = Ragged(rows.values.astype(np.uint8), rows.offsets)
             if adds_eod:
-                rows = _beside_eod(column, rows, ids.lengths - read.lengths)
+                rows = beside_eod(column, rows, ids.lengths - read.lengths)
             documents[column] = rows
         return documents
 
@@ -178,7 +178,7 @@ def noting_left_out(chunk: Chunk, kept: Sequence[Column], reader: str | None = N
     return chunk
 
 
-def _beside_eod(column: Column, rows: Ragged, added: Array) -> Ragged:
+def beside_eod(column: Column, rows: Ragged, added: Array) -> Ragged:
     """An EOD that is added is a real token in the next position, and is not trained on."""
     if column.is_integer:
         rows = Ragged(narrowed(rows.values), rows.offsets)

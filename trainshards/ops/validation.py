@@ -1,5 +1,6 @@
 """Sets some records aside for validation, by a hash of the seed and their place or content."""
 
+import difflib
 import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
@@ -61,9 +62,7 @@ class ValidationSplit:
         else:
             if self.by != BY_CONTENT:
                 is_absent = self._of_field(chunk) == ABSENT
-                chunk = chunk.rejecting(
-                    is_absent, f"the record has no field {self.by!r} to split by"
-                )
+                chunk = chunk.rejecting(is_absent, self._lacking)
             own = self._of_content(chunk) if self.by == BY_CONTENT else self._of_field(chunk)
             hashes = mixed(mixed(own) ^ mixed(np.array([self.seed], np.uint64)))
         is_validation = hashes / 2**64 < self.fraction
@@ -96,6 +95,12 @@ class ValidationSplit:
             names = ", ".join(name for name in chunk.table.column_names if not is_auxiliary(name))
             raise JobError(f"There is no column {self.by!r} to split by. The rows have: {names}.")
         return chunk.places.split_hashes
+
+    @property
+    def _lacking(self) -> str:
+        meant = difflib.get_close_matches(self.by, (BY_PLACE, BY_CONTENT, BY_TAIL), 1, 0.8)
+        hint = f"; did you mean {meant[0]}?" if meant else ""
+        return f"the record has no field {self.by!r} to split by{hint}"
 
     def _key(self, origin: Origin) -> int:
         # A lone database is named by its folder, which is the root itself.

@@ -1,28 +1,23 @@
-"""Adding a part to a finished output: whether that is allowed, and what the whole then is."""
+"""Adding a part to a finished output: what the new rows must share with the old."""
 
-import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 from trainshards import storage
-from trainshards.catalog.manifest import Identity, Manifest, schema_of, shared_settings
+from trainshards.catalog.manifest import Identity, Manifest, schema_of
 from trainshards.core.columns import is_auxiliary
 from trainshards.core.errors import JobError
 from trainshards.core.profile import ColumnProfile, Profile
 from trainshards.formats.base import Format
-from trainshards.sink.identity import FILES_LISTED, differences, digest_of, settings_for_readers
-from trainshards.sink.rejects import merged_reasons
+from trainshards.sink.identity import differences
 from trainshards.sink.target import Target
 from trainshards.sink.widths import Width
-from trainshards.storage.files import InputFile
-from trainshards.storage.listing import Held
 
 
 def other_settings(old: Manifest, target: Target) -> list[str]:
     """What differs between an output and a run, apart from the input."""
-    return differences(*_but_for_input(old, target.identity), target.command)
+    return differences(*_without_input(old, target.identity), target.command)
 
 
 def check_may_append(target: Target) -> None:
@@ -34,21 +29,7 @@ def check_may_append(target: Target) -> None:
         raise JobError("\n".join([headline, *(f"  {change}" for change in changes), remedy]))
 
 
-def lookalike_warnings(held: Held, new: Sequence[InputFile]) -> Iterator[str]:
-    """Files are known by their paths, so one that was moved would be taken in twice."""
-    by_name = {(os.path.basename(path), size): path for path, (size, _) in held.items()}
-    by_version = {facts: path for path, facts in held.items()}
-    for file in new:
-        old = by_name.get((file.name, file.size)) or by_version.get((file.size, file.version))
-        if old and not os.path.exists(old):
-            yield (
-                f"Warning: {file.path} is new, and looks like {old}, which the output holds. "
-                "If it was only moved, its records will be in the output twice."
-            )
-            return
-
-
-def conformed(target: Target, profile: Profile) -> Profile:
+def with_earlier_schema(target: Target, profile: Profile) -> Profile:
     """Gives the new rows' columns the order and the types of the output's, or raises JobError."""
     if target.earlier is None or not profile.rows:
         return profile
@@ -85,37 +66,7 @@ def earlier_widths(target: Target) -> Iterator[Width]:
             yield Width(name, longest, str(target.output), rows)
 
 
-def with_part(target: Target, new: Manifest) -> Manifest:
-    """The manifest of the earlier output with a part more. `new` describes that part alone."""
-    old = target.earlier
-    assert old
-    counts = Counter((shard["format"], shard["split"]) for shard in old["shards"])
-    added = [s | {"index": s["index"] + counts[s["format"], s["split"]]} for s in new["shards"]]
-    splits = _summed(old["splits"], new["splits"])
-    whole = {
-        "version": old["version"],
-        "settings": _settings(target, old),
-        "input": _joined_input(old["input"], new["input"]),
-        "schema": old["schema"],
-        "lengths": {
-            name: [min(ends := own + new["lengths"].get(name, [])), max(ends)]
-            for name, own in old["lengths"].items()
-        },
-        "counts": _summed(old["counts"], new["counts"]),
-        "counts_by_step": _summed(old["counts_by_step"], new["counts_by_step"]),
-        "reject_reasons": merged_reasons(old["reject_reasons"], new["reject_reasons"]),
-        "splits": dict(sorted(splits.items())),
-        "formats": old["formats"],
-        "files": [*old["files"], *new["files"]],
-        "shards": sorted(
-            [*old["shards"], *added], key=lambda s: (old["formats"].index(s["format"]), s["split"])
-        ),
-        "parts": [*old["parts"], *new["parts"]],
-    }
-    return cast(Manifest, {**new, **whole})
-
-
-def _but_for_input(old: Identity, new: Identity) -> tuple[Identity, Identity]:
+def _without_input(old: Identity, new: Identity) -> tuple[Identity, Identity]:
     """A source describes only those of its options that apply to the files that it found."""
     before, now = (
         cast(
@@ -129,31 +80,3 @@ def _but_for_input(old: Identity, new: Identity) -> tuple[Identity, Identity]:
         settings = {name: path[0]["settings"][name] for name in shared - {"files"}}
         path[0] = {"name": path[0]["name"], "settings": settings}
     return before, now
-
-
-def _settings(target: Target, old: Manifest) -> dict[str, Any]:
-    settings = settings_for_readers(old, target.identity, target.command)
-    if "converted_from" in settings:
-        origins = [side.get("converted_from") for side in (old["settings"], settings)]
-        known = [origin["settings"] for origin in origins if origin]
-        shared = origins[0] and origins[1] and origins[0] | {"settings": shared_settings(known)}
-        settings["converted_from"] = shared
-    return settings
-
-
-def _joined_input(old: Any, new: Any) -> dict[str, Any]:
-    return {
-        "fingerprint": digest_of([old["fingerprint"], new["fingerprint"]]),
-        "file_count": old["file_count"] + new["file_count"],
-        "bytes": old["bytes"] + new["bytes"],
-        "files": [*old["files"], *new["files"]][:FILES_LISTED],
-    }
-
-
-def _summed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds numbers of one name, at any depth."""
-    total = dict(old)
-    for name, value in new.items():
-        is_nested = isinstance(value, dict)
-        total[name] = _summed(old.get(name, {}), value) if is_nested else old.get(name, 0) + value
-    return total

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +17,15 @@ from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Held
 
 _STAGED = "inputs"
+_COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
+_REPEATED = (
+    "Nothing was appended, since {} seems to be {}, which the output holds, only {}.\n"
+    "Leave it out of the input. If its records are new, {}."
+)
+_LIKELY_REPEATED = (
+    "Warning: {} is new, and looks like {}, which the output holds. If it is a copy, its records "
+    "will be in the output twice."
+)
 _UNLISTED = (
     "{} was made from {:,} files and lists only the first {}, and they are not found in this "
     "input, unchanged.\nGive the same input as then, and the new files after it."
@@ -62,6 +73,28 @@ def held_files(output: Output, whole_input: Callable[[], Sequence[InputFile]]) -
             entries = input["files"]
         held |= {entry["path"]: (entry["bytes"], entry["version"]) for entry in entries}
     return held
+
+
+def check_for_repeats(held: Held, new: Sequence[InputFile]) -> list[str]:
+    """A part cannot be taken back, so it raises JobError for an old file under a new path.
+
+    Gives a warning where that is only likely.
+    """
+    by_unpacked_path = {_COMPRESSED.sub("", path): path for path in held}
+    by_facts = {facts: path for path, facts in held.items()}
+    by_name = {(os.path.basename(path), size): path for path, (size, _) in held.items()}
+    warnings = []
+    for file in new:
+        twin = by_facts.get((file.size, file.version))
+        is_gone = twin and not os.path.exists(twin)
+        if is_gone and twin and os.path.basename(twin) == file.name:
+            raise JobError(_REPEATED.format(file.path, twin, "moved", "touch it"))
+        if old := by_unpacked_path.get(_COMPRESSED.sub("", file.path)):
+            raise JobError(_REPEATED.format(file.path, old, "compressed or unpacked", "rename it"))
+        old = by_name.get((file.name, file.size)) or twin
+        if old and not os.path.exists(old):
+            warnings.append(_LIKELY_REPEATED.format(file.path, old))
+    return warnings[:1]
 
 
 def _name_of_list(part: int) -> str:

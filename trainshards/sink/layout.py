@@ -77,7 +77,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     """Also writes the rejects. Raises JobError if they are too many, or a split has no row."""
     receipts = sorted(unordered, key=lambda receipt: (receipt.key, receipt.name))
     _check_complete(target, receipts)
-    profile = appending.conformed(target, merge_profiles(r.profile for r in receipts))
+    profile = appending.with_earlier_schema(target, merge_profiles(r.profile for r in receipts))
     counts, by_step, by_source = add_up((receipt.counts for receipt in receipts), profile.rows)
     rejects = f"{target.in_part('rejects')}.jsonl"
     reasons = write_rejects(target, receipts, target.waiting / rejects)

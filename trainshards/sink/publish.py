@@ -28,10 +28,10 @@ from trainshards.catalog.manifest import (
     files_of,
 )
 from trainshards.core.errors import JobError
-from trainshards.sink.appending import with_part
 from trainshards.sink.identity import digest_of
 from trainshards.sink.lock import LOCK_FILE
 from trainshards.sink.own_files import PLAN_FILE, check_ours, listed_files, read_plan
+from trainshards.sink.parts import with_part
 from trainshards.sink.shards import WrittenShard
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location

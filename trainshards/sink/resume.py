@@ -157,8 +157,8 @@ def find_remainder(target: Target, notify: Notify) -> Remainder:
 def _other_identities(target: Target) -> list[Location]:
     runs = storage.children(target.output / WORK_FOLDER)
     # The run that made the earlier output has finished, whatever it left.
-    finished = f"{target.earlier['fingerprint']}-" if target.earlier else "/"
-    others = (run for run in runs if run != target.staging and not run.name.startswith(finished))
+    finished = target.earlier and target.earlier["fingerprint"]
+    others = (run for run in runs if run != target.staging and run.name.split("-")[0] != finished)
     found = (run / _IDENTITY_FILE for run in sorted(others, key=str))
     return [path for path in found if path.is_file()]
 

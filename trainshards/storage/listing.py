@@ -1,5 +1,6 @@
 """From what a user typed to a list of files, in natural order."""
 
+import functools
 import glob
 import os
 import re
@@ -50,7 +51,10 @@ class Listing:
 
     def is_new(self, file: InputFile) -> bool:
         """Whether the output lacks it. Raises JobError if it holds an earlier form of it."""
-        if (known := self.held.get(file.path)) is None:
+        if not self.held:
+            return True
+        known = self.held.get(file.path) or self._held_by_real_path.get(os.path.realpath(file.path))
+        if known is None:
             return True
         if known != (file.size, file.version):
             size = known[0]
@@ -61,6 +65,14 @@ class Listing:
                 "Leave it out of the input, or make the output again with `overwrite=True`."
             )
         return False
+
+    @functools.cached_property
+    def _held_by_real_path(self) -> Held:
+        """A link may lead to a file that the output has."""
+        folder_of = functools.cache(os.path.realpath)
+        names = ((os.path.split(path), facts) for path, facts in self.held.items())
+        by_folder = {os.path.join(folder_of(folder), name): f for (folder, name), f in names}
+        return {os.path.realpath(p) if os.path.islink(p) else p: f for p, f in by_folder.items()}
 
     def leave_out(self, paths: Collection[str], reason: str) -> None:
         """Moves these files from those to read to those that are skipped."""

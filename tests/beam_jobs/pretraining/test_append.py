@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import shutil
@@ -167,10 +168,20 @@ def test_each_part_accounts_for_its_rejects(tmp_path, append):
     assert is_sound(tmp_path / "out")
 
 
-def test_a_moved_file_is_noticed(tmp_path, append, capsys):
+def test_an_old_file_under_a_new_path(tmp_path, append, capsys):
     append(documents(3))
+    (tmp_path / "link").symlink_to(tmp_path / "in")
+    assert not append(input=tmp_path / "link").is_new
+    packed = tmp_path / "in/0.jsonl.gz"
+    packed.write_bytes(gzip.compress((tmp_path / "in/0.jsonl").read_bytes()))
+    with pytest.raises(JobError, match="which the output holds, only compressed"):
+        append()
+    packed.unlink()
     (tmp_path / "in").rename(tmp_path / "moved")
-    append(input=tmp_path / "moved")
+    with pytest.raises(JobError, match="which the output holds, only moved"):
+        append(input=tmp_path / "moved")
+    os.utime(tmp_path / "moved/0.jsonl", ns=(1, 1))
+    assert append(input=tmp_path / "moved").is_new
     assert "its records will be in the output twice" in capsys.readouterr().err
 
 

@@ -85,7 +85,7 @@ def test_codegeex_keeps_its_extra_ids(tmp_path):
 
 def test_it_mixes_with_text_that_has_no_such_tokens(tmp_path):
     rearranged(tmp_path, PAGES[:9], name="code")
-    web = corpus(tmp_path / "web", documents(9), tokenizer=GPT2)
+    web = corpus(tmp_path / "web", documents(9), tokenizer=GPT2, append_eod=True)
     assert mix({web: 1, tmp_path / "code": 1}).tokenizer["vocab_size"] == 50260
 
 

@@ -50,9 +50,7 @@ def made_for(trainer, tmp_path, rows=DOCUMENTS, **flags):
 def test_each_job_writes_what_each_of_its_trainers_reads(tmp_path, job, trainer):
     if job in ("convert", "mix"):
         fitted = {"seq_length": 31} if job == "convert" else {"weights": 1}
-        is_packed = job == "mix" and trainer in ("trl", "transformers")
-        own = {"trainer": trainer, "format": "parquet,arrow"} if is_packed else {}
-        flags = {"input": corpus(tmp_path / "in", DOCUMENTS, seq_length=15, **own), **fitted}
+        flags = {"input": corpus(tmp_path / "in", DOCUMENTS, seq_length=15), **fitted}
     else:
         flags = flags_for(job, tmp_path / "in")
     run(job, **flags, trainer=trainer, output=tmp_path / "out")

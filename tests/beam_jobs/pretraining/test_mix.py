@@ -71,6 +71,18 @@ def test_a_trainer_of_documents_gets_them_unpacked(flags):
     assert ids_of(flags["output"]) == sequences_in(mixture_for(flags, rows=50))
 
 
+def test_the_folders_of_splits_as_sources(flags):
+    flags["input"] = [folder / "train" for folder in flags["input"]]
+    assert run("mix", **flags, rows=9).manifest["tokenizer"]["vocab_size"] == 50257
+
+
+@pytest.mark.slow
+def test_it_tells_the_weights_for_shares_of_the_tokens(tmp_path):
+    sources = [corpus(tmp_path / f"{n}", [[1] * n, [2] * (n - 1), [3] * (n + 1)]) for n in (10, 30)]
+    ended = command("mix", input=sources, weights=[1, 1], rows=60, output=tmp_path / "out")
+    assert "--weights 0.75 0.25 gives those shares of the tokens" in ended.stdout
+
+
 def test_a_stop_changes_no_byte(flags, many_splits):
     output, more = flags.pop("output"), flags | {"rows": 100, "shuffle": True}
     for stopped in run_with_kills("mix", more, output, random.Random(0)).values():

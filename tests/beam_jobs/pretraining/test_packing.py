@@ -85,10 +85,36 @@ def test_fitting_anew_takes_no_padding_for_tokens(tmp_path, flags):
     assert sorted(ids_of(tmp_path / "unpacked")) == ENDED
 
 
-def test_the_pieces_of_a_long_document_gain_no_eod(tmp_path):
+@pytest.mark.parametrize("fit", ["pack", "concat"])
+@pytest.mark.parametrize("way", ["parquet", "megatron", "unpacked"])
+def test_the_pieces_of_a_long_document_gain_no_eod(tmp_path, fit, way):
+    first = corpus(tmp_path / "first", DOCUMENTS, seq_length=7, fit=fit, format="parquet,megatron")
+    source = tmp_path / way if way == "unpacked" else first / way
+    run("convert", input=first, fit="none", format="bin", output=tmp_path / "unpacked")
+    run("convert", input=source, seq_length=99, format="parquet", output=tmp_path / "out")
+    found = sequences_in(rows_of(tmp_path / "out"))
+    # Without seq_lengths, a piece that is only an EOD cannot be told from padding.
+    expected = [ids for ids in sequences_in(rows_of(first)) if ids != [EOD]]
+    assert sorted(ids for ids in found if ids != [EOD]) == sorted(expected)
+    assert way == "megatron" or sum(ids.count(EOD) for ids in found) == len(DOCUMENTS)
+
+
+def test_a_trainer_that_joins_rows_gets_an_end_to_each_piece(tmp_path):
     first = corpus(tmp_path / "first", DOCUMENTS, seq_length=7)
-    run("convert", input=first, seq_length=99, format="parquet", output=tmp_path / "out")
-    assert sorted(sequences_in(rows_of(tmp_path / "out"))) == sorted(sequences_in(rows_of(first)))
+    manifest = run("convert", input=first, trainer="megatron", output=tmp_path / "out").manifest
+    pieces = sequences_in(rows_of(first))
+    assert ids_of(tmp_path / "out") == [ids if ids[-1] == EOD else [*ids, EOD] for ids in pieces]
+    assert f"got an EOD: {len(pieces) - len(DOCUMENTS)}." in manifest["notices"][0]
+
+
+@pytest.mark.parametrize("format", ["parquet", "bin"])
+def test_a_trainer_of_packed_rows_gets_them_without_padding(tmp_path, format):
+    first = corpus(tmp_path / "first", DOCUMENTS, seq_length=63, format=format)
+    run("convert", input=first, trainer="trl", output=tmp_path / "out")
+    rows = rows_of(tmp_path / "out")
+    assert len(rows) == len(rows_of(first))
+    assert all(len(row["input_ids"]) == sum(row["seq_lengths"]) for row in rows)
+    assert sorted(sequences_in(rows)) == ENDED
 
 
 def test_rows_from_elsewhere(tmp_path):

@@ -141,11 +141,15 @@ def test_sources_that_do_not_go_together(tmp_path, code):
         return corpus(tmp_path / name, CODE, **flags)
 
     short, long = made("short", seq_length=15), made("long", seq_length=31)
+    ended = made("ended", append_eod=True)
     for one, other, message in (
         (short, long, "are 16 long in .*short, and 32 in .*long"),
         (short, code, r"has the columns \['input_ids'\], and .*short has"),
         (made("gpt2", tokenizer=GPT2), made("bert", tokenizer=BERT), "different tokenizers"),
-        (code, made("eod", eod_id=5), "ends its documents with the id 50256, and .*eod with 5"),
+        (ended, made("eod", eod_id=5, append_eod=True), "the EOD 50256, and .*eod has the EOD 5"),
+        (code, ended, "code has documents without an EOD, and"),
+        (*(made(f"{n}", trainer="trl", seq_length=n) for n in (16, 32)), "rows for 16 tokens, and"),
+        (tmp_path / "gpt2/train", tmp_path / "bert/train", "different tokenizers"),
     ):
         with pytest.raises(JobError, match=message):
             mix({one: 1, other: 1})

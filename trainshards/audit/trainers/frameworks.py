@@ -41,7 +41,7 @@ def check_transformers(output: Output) -> TrainerCheck:
     if ids.pad is not None and not is_packed and "attention_mask" not in names:
         raise JobError(
             "Nothing tells these rows' padding from their tokens. "
-            f"{conversion(output, 'arrow', '--for', 'transformers', '--fit', 'pack')} packs them."
+            f"{conversion(output, 'arrow', '--for', 'transformers')} takes it off."
         )
     found = TrainerCheck(
         [

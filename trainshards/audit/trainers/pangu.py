@@ -27,6 +27,7 @@ def check(output: Output) -> TrainerCheck:
     found = TrainerCheck(as_flags(given), files.faults(taken))
     if rows.pad not in (None, rows.eod_id):
         found.warnings.append(f"Rows are padded with {rows.pad}. Keep that id out of the loss.")
-    if not (rows.settings.get("shuffle") or output.manifest["settings"].get("shuffle")):
+    is_shuffled = rows.settings.get("shuffle") or output.manifest["settings"].get("shuffle")
+    if not (is_shuffled or output.manifest["counts_by_source"]):
         found.notes.append(f"{_NAME} does not shuffle, and neither did the job: see --shuffle.")
     return found

@@ -93,7 +93,8 @@ class Rows:
         if self.width is None or self.width < 2:
             raise JobError(
                 f"{self.trainer} needs rows of one length, 2 or more, in column {self.ids.name!r}. "
-                "The codegeex job writes such rows, and so does `chat --for`."
+                "lm_corpus, codegeex and convert write such rows with --seq_length, and so does "
+                "`chat --for`."
             )
         return self.width
 

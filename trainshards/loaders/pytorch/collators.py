@@ -60,8 +60,9 @@ class PackedCollator(_Collator):
     `max_length_q` and `_k`, and `use_cache` false. Stored labels and loss masks are kept.
 
     Args:
-        one_per_row: Takes a row without `seq_lengths` for one sequence. By default that is an
-            error, since Trainer drops the column unless it has `remove_unused_columns=False`.
+        one_per_row: Takes a row without `seq_lengths` for one sequence, which only an
+            `attention_mask` can show to be padded. By default such a row is an error, since
+            Trainer drops that column unless it has `remove_unused_columns=False`.
     """
 
     def __init__(self, *, one_per_row: bool = False) -> None:

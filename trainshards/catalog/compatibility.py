@@ -5,27 +5,40 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainshards.catalog.dataset import Dataset
-from trainshards.catalog.outputs import Output
 from trainshards.catalog.tokenizers import holder_of_tokenizer
 from trainshards.core.columns import SEQ_LENGTHS, Column
 from trainshards.core.errors import JobError
-from trainshards.storage.locations import locate
 
 
 def common_tokenizer(datasets: Sequence[Dataset]) -> dict[str, Any] | None:
-    """Its facts, if any of them records one. Raises JobError if two differ in it, or in the EOD."""
-    holder = holder_of_tokenizer(
-        [Output(locate(d.path), d.manifest) for d in datasets if d.manifest]
-    )
-    ends = {
-        one.settings["eod_id"]: one.path
-        for one in datasets
-        if one.settings.get("eod_id") is not None
-    }
-    if len(ends) > 1:
-        (one, first), (other, second), *_ = ends.items()
-        raise JobError(f"{first} ends its documents with the id {one}, and {second} with {other}.")
+    """Its facts, if any of them records one. Raises JobError if two differ in it."""
+    holder = holder_of_tokenizer([dataset._output for dataset in datasets if dataset._output])
     return holder.manifest["tokenizer"] if holder else None
+
+
+def check_settings(datasets: Sequence[Dataset]) -> None:
+    """Raises JobError if they end their documents otherwise, or were fitted to other lengths."""
+    for describe in (_ending, _length):
+        phrases = {describe(dataset.settings): dataset.path for dataset in datasets}
+        phrases.pop(None, None)
+        if len(phrases) > 1:
+            (one, first), (other, second), *_ = phrases.items()
+            raise JobError(f"{first} has {one}, and {second} has {other}, so they do not mix.")
+
+
+def _ending(settings: dict[str, Any]) -> str | None:
+    if settings.get("append_eod") is False:
+        return "documents without an EOD"
+    return None if settings.get("eod_id") is None else f"the EOD {settings['eod_id']}"
+
+
+def _length(settings: dict[str, Any]) -> str | None:
+    length = settings.get("seq_length") or settings.get("max_length")
+    return (
+        f"rows for {length:,} tokens"
+        if length and settings.get("fit") not in (None, "none")
+        else None
+    )
 
 
 def common_columns(datasets: Sequence[Dataset], names: Sequence[str] | None) -> list[Column]:
