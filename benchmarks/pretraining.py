@@ -57,7 +57,9 @@ def mix(bench: Bench, source: Path) -> None:
 
     def outputs(folder: Path) -> None:
         for name, files in {"both": "", "a": "0.jsonl", "b": "1.jsonl"}.items():
-            run_once(ours("lm_corpus", "--input", source / files, *flags), folder / name)
+            # A batch costs a call for each shard, so both sides get two.
+            shards = ("--num_shards", 1 if files else 2)
+            run_once(ours("lm_corpus", "--input", source / files, *flags, *shards), folder / name)
 
     folder = bench.data(f"sources-{bench.scale}", outputs)
     for format in ("megatron", "mindrecord"):

@@ -30,7 +30,7 @@ from trainshards.storage.locations import PathLike, locate
 Weights = Mapping[Any, float]  # by path or by Dataset
 
 _MOST_ROWS = 2**56
-_BLOCK_ROWS, _MOST_BLOCKS = 2**14, 64
+_BLOCK_ROWS, _MOST_ROWS_KEPT = 2**14, 2**20
 _ROWS_MEASURED, _ROWS_AT_ONCE = 2**14, 2**10
 
 
@@ -174,17 +174,14 @@ class Mixture(Dataset):
 
     def _stored(self, indices: list[int]) -> list[int]:
         """A permutation costs the same for one row as for thousands, so blocks of it are kept."""
-        if not indices:
-            return indices
-        positions = np.array(indices)
-        first, last = min(indices) // _BLOCK_ROWS, max(indices) // _BLOCK_ROWS
-        is_nearby = self._last_block - 1 <= first and last <= self._last_block + 1
+        size = len(self) if len(self) <= _MOST_ROWS_KEPT else _BLOCK_ROWS
+        first, last = min(indices, default=0) // size, max(indices, default=0) // size
+        is_nearby = abs(first - self._last_block) <= 1
         self._last_block = last
-        if len(self) <= _BLOCK_ROWS * _MOST_BLOCKS:
-            return self._block(0, len(self))[positions].tolist()
-        if not is_nearby or first != last:
-            return self._stored_rows(positions).tolist()
-        return self._block(first, _BLOCK_ROWS)[positions - first * _BLOCK_ROWS].tolist()
+        if first != last or not is_nearby:
+            return self._stored_rows(np.array(indices)).tolist()
+        block, start = self._block(first, size).data, first * size
+        return [block[index - start] for index in indices]
 
     def _block(self, number: int, size: int) -> Array:
         if (block := self._blocks.get(number)) is None:

@@ -1,11 +1,15 @@
 """Seeded permutations that are computed, and never stored."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from trainshards.core.arrays import Array
 from trainshards.core.hashing import mixed
 
 _ROUNDS = 8
+_RoundFunction = Callable[[Array, Array], Array]
 
 
 def rows_at(positions: Array, rows: int, seed: int) -> Array:
@@ -14,17 +18,35 @@ def rows_at(positions: Array, rows: int, seed: int) -> Array:
     It is a pure function that needs no memory: a Feistel network, keyed by the seed and the epoch,
     is applied again until its result is a row.
     """
-    epochs, values = (part.astype(np.uint64) for part in np.divmod(positions, rows))
-    keys = mixed(mixed(np.array([seed], np.uint64)) ^ epochs)
-    half = np.uint64(max(2, ((rows - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
+    epochs, values = np.divmod(positions.astype(np.int64), rows)
+    distinct, epoch_numbers = np.unique(epochs, return_inverse=True)
+    half = max(2, ((rows - 1).bit_length() + 1) // 2)
+    mask, rounds = (1 << half) - 1, _round_functions(seed, distinct, half, len(values))
     pending = np.arange(len(values))
     while len(pending):
-        left, right, key = values[pending] >> half, values[pending] & mask, keys[pending]
-        for _ in range(_ROUNDS):
-            key = mixed(key)
+        left, right, own = values[pending] >> half, values[pending] & mask, epoch_numbers[pending]
+        for function in rounds:
             # A sum, since with exclusive or it would give only even permutations.
-            left, right = right, (left + mixed(right ^ key)) & mask
+            left, right = right, (left + function(own, right)) & mask
         values[pending] = left << half | right
         pending = pending[values[pending] >= rows]
-    return values.astype(np.int64)
+    return values
+
+
+def _round_functions(seed: int, epochs: Array, half: int, uses: int) -> list[_RoundFunction]:
+    """Each takes the numbers of epochs and the right halves. One that is used often is a table."""
+
+    def hashed(keys: Array, own: Array, right: Array) -> Array:
+        return mixed(right.view(np.uint64) ^ keys[own]).view(np.int64)
+
+    def looked_up(table: Array, own: Array, right: Array) -> Array:
+        return table.take(own << half | right)
+
+    keys = mixed(mixed(np.array([seed], np.uint64)) ^ epochs.astype(np.uint64))
+    functions: list[_RoundFunction] = []
+    for _ in range(_ROUNDS):
+        functions.append(partial(hashed, keys := mixed(keys)))
+        if len(epochs) << half <= uses:
+            table = functions[-1](*np.divmod(np.arange(len(epochs) << half), 1 << half))
+            functions[-1] = partial(looked_up, table)
+    return functions
