@@ -22,7 +22,7 @@ INPUTS = {
     "bert/": lambda path: write_tfrecord(path / "a.tfrecord", [{"input_ids": [1, 2]}]),
     "wiki.txt": lambda path: path.write_text("One.\nTwo.\n\nThree.\nFour.\n"),
     "vocab.txt": lambda path: path.write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\none\ntwo\n.\n"),
-    "web.jsonl": lambda path: write_jsonl(path, [{"text": "Hello."}]),
+    "web.jsonl": lambda path: write_jsonl(path, [{"text": f"Page {n}."} for n in range(50)]),
     "this-week.jsonl": lambda path: write_jsonl(path, [{"text": "News."}]),
     "shakespeare.txt": lambda path: path.write_text("To be, or not to be.\n" * 9),
     "pairs.jsonl": lambda path: write_jsonl(path, [{"context": "a", "completion": "b"}]),
