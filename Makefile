@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 
-.PHONY: run test quick lint dev
+.PHONY: run test quick lint fuzz dev
 
 run: $(VENV)/.core  ## Convert the built-in sample. ARGS="..." passes flags.
 	$(BIN)/beam-jobs codegeex $(ARGS)
@@ -21,14 +21,25 @@ lint: dev
 	$(BIN)/mypy --python-version 3.10 --package trainshards
 	$(BIN)/lint-imports
 
-dev: $(VENV)/.dev $(VENV)/transformers4
+SEEDS ?= 20000
+FUZZED ?= build/fuzzed.so
+CHECKSUM = $(shell $(BIN)/python -c "from trainshards.kernels import build; print(build.source_checksum())")
 
-$(VENV)/.core: setup.py requirements.txt
+fuzz: dev  ## The kernels on damaged input, under AddressSanitizer and UBSan.
+	mkdir -p $(dir $(FUZZED))
+	$(CC) -std=c11 -O1 -g -Wall -Wextra -Werror -shared -fPIC -DSOURCE_CHECKSUM=$(CHECKSUM)LL \
+		-fsanitize=address,undefined -fno-sanitize-recover=all trainshards/kernels/*.c -o $(FUZZED)
+	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+		$(BIN)/python -m tests.trainshards.kernels.fuzz $(FUZZED) $(SEEDS)
+
+dev: $(VENV)/.core $(VENV)/.dev $(VENV)/transformers4
+
+$(VENV)/.core: setup.py requirements.txt $(wildcard trainshards/kernels/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(PIP) --constraint requirements.txt --editable .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.core
+$(VENV)/.dev: requirements.txt | $(VENV)/.core
 	$(PIP) --requirement requirements.txt
 	touch $@
 

@@ -5,9 +5,10 @@ Tools are configured in pyproject.toml.
 
 import runpy
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 
 BEAM = "apache-beam{}>=2.78.0,<2.79"
+KERNELS = "trainshards/kernels"
 
 setup(
     name="beam-jobs",
@@ -16,13 +17,19 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["beam_jobs*", "transforms*", "trainshards*"]),
-    package_data={"": ["py.typed"], "beam_jobs": ["sample.jsonl"]},
+    package_data={
+        "": ["py.typed"],
+        "beam_jobs": ["sample.jsonl"],
+        "trainshards.kernels": ["*.[ch]"],
+    },
+    ext_modules=[Extension(**runpy.run_path(f"{KERNELS}/build.py")["extension"](KERNELS))],
     install_requires=[
         # The local runner leans on Beam's internals, so Beam is held to the tested minor version.
         BEAM.format(""),
         'backports.zstd>=1; python_version<"3.14"',
         "fastokens>=0.3.5",
         "filelock>=4.7",
+        "gigatoken>=0.10,<0.11",  # backends.py calls its Rust module
         "jinja2>=3.1.6",  # earlier ones have known ways out of the sandbox
         "orjson>=3.10",
         "sentencepiece<0.2.3",  # later ones need protobuf 7 to read spiece.model, and Beam holds 6

@@ -1,5 +1,6 @@
 """Runs a pipeline as a command: flags, runner, summary and exit status."""
 
+import os
 import sys
 import tempfile
 import time
@@ -48,8 +49,8 @@ def run(
     def command() -> int:
         arguments = sys.argv[1:] if argv is None else [str(argument) for argument in argv]
         invocation = parse(job, parser, options, arguments)
-        if getattr(invocation.options, "tokenizer", None):  # which only saves a second
-            start_early()
+        if isinstance(name := getattr(invocation.options, "tokenizer", None), str):
+            start_early(os.path.expanduser(name))  # which only saves a second
         import_beam(local_only=needs_no_cloud_client(invocation.running.runner))
         _report(_execute(pipeline, invocation, parser), invocation, afterwards, started)
         return 0

@@ -2,7 +2,9 @@
 
 import runpy
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
+
+KERNELS = "../trainshards/kernels"
 
 setup(
     name="trainshards",
@@ -12,7 +14,8 @@ setup(
     python_requires=">=3.10",
     packages=find_packages("..", include=["trainshards", "trainshards.*"]),
     package_dir={"trainshards": "../trainshards"},
-    package_data={"trainshards": ["py.typed"]},
+    package_data={"trainshards": ["py.typed"], "trainshards.kernels": ["*.[ch]"]},
+    ext_modules=[Extension(**runpy.run_path(f"{KERNELS}/build.py")["extension"](KERNELS))],
     # No upper bounds, so that a trainer's own pins decide.
     install_requires=[
         'backports.zstd>=1; python_version<"3.14"',

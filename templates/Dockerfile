@@ -11,8 +11,9 @@ COPY setup.py pyproject.toml requirements.txt package/
 COPY beam_jobs package/beam_jobs
 COPY transforms package/transforms
 COPY trainshards package/trainshards
-RUN pip install --no-cache-dir --constraint package/requirements.txt "./package[gcp,aws]" \
-    && rm -r package
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && pip install --no-cache-dir --constraint package/requirements.txt "./package[gcp,aws]" \
+    && apt-get purge --yes --auto-remove gcc libc6-dev && rm -r package /var/lib/apt/lists
 COPY templates/main.py main.py
 
 ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/template/main.py

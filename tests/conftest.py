@@ -14,6 +14,7 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="test",
     AWS_DEFAULT_REGION="us-east-1",
     no_proxy=",".join(filter(None, ["127.0.0.1,localhost", os.environ.get("no_proxy")])),
+    BEAM_JOBS_CACHE=os.path.join(tempfile.gettempdir(), "beam-jobs-test-cache"),
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     TF_CPP_MIN_LOG_LEVEL="3",

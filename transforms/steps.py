@@ -55,7 +55,8 @@ class Tokenize(Step):
         output: The column of ids.
         add_special_tokens: Adds what the tokenizer puts around a text, such as [CLS] and [SEP].
         eod_id: An id of the tokenizer to end each document with.
-        backend: "fastokens" or "tokenizers". "auto" takes the first where it gives the same ids.
+        backend: "gigatoken", "fastokens" or "tokenizers". "auto" takes the fastest that gives the
+            same ids.
         fim_rate: The share of the texts whose middle is moved to their end, to be filled in.
         fim_spm_rate: Of those, the share whose suffix comes before the prefix.
         seed: With a text, it decides whether and where that is cut.

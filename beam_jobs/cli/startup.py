@@ -42,6 +42,8 @@ def import_beam(*, local_only: bool) -> None:
     gc.disable()
     try:
         importlib.import_module("transforms")
+        # Arrow looks for pandas when it makes its first array, and again only when it needs it.
+        importlib.import_module("pyarrow").array([0])
     finally:
         if local_only:
             sys.meta_path.remove(_HideCloudClients)

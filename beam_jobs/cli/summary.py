@@ -62,6 +62,8 @@ def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
         yield "" if number else "Sources", f"{path}: {taken}"
     if (rearranged := counts.get("documents_with_fim")) is not None:
         yield "FIM", f"{plural(rearranged, 'document')} rearranged"
+    if backends := manifest["tokenizer_backends"]:
+        yield "Backend", ", ".join(backends)
     yield "Rows", f"{counts['rows_written']:,}"
 
 

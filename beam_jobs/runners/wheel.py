@@ -16,7 +16,9 @@ _PACKAGES = ("beam_jobs", "transforms", "trainshards")
 # Only the driver resolves a tokenizer, draws progress and packs this wheel.
 _DRIVER_ONLY = ("transformers", "sentencepiece", "rich", "wheel")
 # These decide the ids, so workers get the driver's versions.
-_PINNED = ("tokenizers", "fastokens")
+_PINNED = ("tokenizers", "fastokens", "gigatoken")
+# The compiled kernels suit any Python. A worker on another kind of machine runs their twins.
+_SUFFIXES = (".py", ".so", ".c", ".h")
 _PURE_PYTHON = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
@@ -36,8 +38,8 @@ def build_wheel(folder: Path) -> Path:
     with WheelFile(path, "w") as wheel:
         for package in _PACKAGES:
             root = Path(str(resources.files(package)))
-            for module in sorted(root.rglob("*.py")):
-                wheel.write(str(module), module.relative_to(root.parent).as_posix())
+            for file in sorted(path for path in root.rglob("*") if path.suffix in _SUFFIXES):
+                wheel.write(str(file), file.relative_to(root.parent).as_posix())
         wheel.writestr(f"{wheel.dist_info_path}/METADATA", "\n".join([*fields, ""]))
         wheel.writestr(f"{wheel.dist_info_path}/WHEEL", _PURE_PYTHON)
     return path

@@ -16,7 +16,7 @@ WORK_FOLDER = ".beam-jobs"
 FORMAT_VERSION = 2
 CREATOR = "beam-jobs"
 
-_OF_PARTS = ("parts", "counts_by_source")
+_LATER_KEYS = ("parts", "counts_by_source", "tokenizer_backends")
 _OF_FITTING = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 
 
@@ -73,6 +73,7 @@ class Manifest(Identity):
     counts_by_source: dict[str, dict[str, int]]
     reject_reasons: list[dict[str, Any]]
     notices: list[str]
+    tokenizer_backends: list[str]
     splits: dict[str, dict[str, int]]
     formats: list[str]
     files: list[FileEntry]
@@ -91,9 +92,10 @@ def read_manifest(folder: Location) -> Manifest | None:
             f"{FORMAT_VERSION}. Upgrade beam-jobs."
         )
     later = version_1.LATER_KEYS if version == 1 else ()
-    if missing := sorted(Manifest.__required_keys__.difference(content, later, _OF_PARTS)):
+    if missing := sorted(Manifest.__required_keys__.difference(content, later, _LATER_KEYS)):
         raise DamagedFileError.at(str(folder / MANIFEST), f"it has no {missing[0]!r}")
     content = version_1.upgraded(content) if version == 1 else content
+    content.setdefault("tokenizer_backends", [])
     return cast(Manifest, content if "parts" in content else _as_one_part(content))
 
 

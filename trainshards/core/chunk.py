@@ -15,6 +15,7 @@ from trainshards.core.keys import ChunkKey, with_ends
 
 TARGET_BYTES = 16 * 2**20
 OF_SOURCE = "\x1e"  # in a count's key, between its name and the source of a mixture that it is for
+_OF_BACKEND = "\x1d"
 
 
 def step_count(step: str, name: str) -> str:
@@ -25,6 +26,18 @@ def step_count(step: str, name: str) -> str:
 def total_of(count: str) -> str:
     """Stands in a notice for a count's total over all chunks, which the sink puts in."""
     return f"\x1f{count}\x1f"
+
+
+def backend_notice(name: str) -> str:
+    """A notice that the sink takes for the name of a tokenizer's backend, and does not show."""
+    return _OF_BACKEND + name
+
+
+def parted_notices(notices: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Those for the user, and the names of the backends, each once."""
+    distinct = dict.fromkeys(notices)
+    names = (one.removeprefix(_OF_BACKEND) for one in distinct if one.startswith(_OF_BACKEND))
+    return [one for one in distinct if not one.startswith(_OF_BACKEND)], sorted(names)
 
 
 def with_totals(notice: str, counts: Mapping[str, int]) -> str:

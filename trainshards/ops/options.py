@@ -25,8 +25,8 @@ class BackendOption(Options):
 
     tokenizer_backend: str = option(
         "auto",
-        "auto takes fastokens for byte-level BPE, where it gives the same ids",
-        choices=("auto", "fastokens", "tokenizers"),
+        "auto takes the fastest that gives the same ids as tokenizers",
+        choices=("auto", "gigatoken", "fastokens", "tokenizers"),
         effect="none",
     )
 

@@ -49,7 +49,7 @@ def encode_column(
             chunk = chunk.counting(documents_with_fim=rearranged)
         else:
             rows, notices = encoder.encode(
-                [prefix + text for text in cells.to_pylist()] if prefix else cells.to_pylist(),
+                [prefix + text for text in cells.to_pylist()] if prefix else cells,
                 add_special_tokens=add_special_tokens,
                 backend=backend,
             )

@@ -16,7 +16,7 @@ from trainshards.catalog.manifest import (
     Manifest,
     describe_file,
 )
-from trainshards.core.chunk import Numbering, with_totals
+from trainshards.core.chunk import Numbering, parted_notices, with_totals
 from trainshards.core.columns import TOKENS, is_auxiliary
 from trainshards.core.errors import JobError
 from trainshards.core.keys import is_whole
@@ -84,7 +84,8 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
     allowed = target.permissions.max_reject_fraction
     check_rejects(counts, reasons, allowed, target.waiting / rejects, not target.earlier)
 
-    notices = _notices(target, receipts, counts, profile)
+    noted, backends = parted_notices(notice for receipt in receipts for notice in receipt.notices)
+    notices = _notices(target, receipts, noted, counts, profile)
     whole = _whole_chunks(
         receipts, target.earlier["counts"]["records_read"] if target.earlier else 0
     )
@@ -124,6 +125,7 @@ def lay_out(target: Target, unordered: Iterable[Receipt]) -> Layout:
         "counts_by_source": by_source,
         "reject_reasons": reasons,
         "notices": notices,
+        "tokenizer_backends": backends,
         "splits": {
             split: {"rows": sum(r.profile.rows for r in filled)} for split, filled in splits.items()
         },
@@ -152,10 +154,13 @@ def even_shard_count(size: int) -> int:
 
 
 def _notices(
-    target: Target, receipts: list[Receipt], counts: dict[str, int], profile: Profile
+    target: Target,
+    receipts: list[Receipt],
+    noted: list[str],
+    counts: dict[str, int],
+    profile: Profile,
 ) -> list[str]:
-    distinct = dict.fromkeys(notice for receipt in receipts for notice in receipt.notices)
-    notices = [target.with_flags(with_totals(notice, counts)) for notice in distinct]
+    notices = [target.with_flags(with_totals(notice, counts)) for notice in noted]
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
     widths = [*appending.earlier_widths(target), *(one for r in receipts for one in r.widths)]

@@ -29,6 +29,7 @@ def with_part(target: Target, new: Manifest) -> Manifest:
         "counts": _summed(old["counts"], new["counts"]),
         "counts_by_step": _summed(old["counts_by_step"], new["counts_by_step"]),
         "reject_reasons": merged_reasons(old["reject_reasons"], new["reject_reasons"]),
+        "tokenizer_backends": sorted({*old["tokenizer_backends"], *new["tokenizer_backends"]}),
         "splits": dict(sorted(splits.items())),
         "formats": old["formats"],
         "files": [*old["files"], *new["files"]],

@@ -15,6 +15,7 @@ from trainshards.core.columns import METADATA, columns_of, with_role
 from trainshards.core.keys import ChunkKey
 from trainshards.core.profile import Profile, narrow_and_profile
 from trainshards.formats.base import Format, slices
+from trainshards.kernels import library
 from trainshards.sink.chunk_file import ChunkFile, ChunkFileBuilder, DamagedChunkError
 from trainshards.sink.shuffle import order_within_chunk
 from trainshards.sink.target import Target
@@ -59,6 +60,8 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     (split, *within), is_last, route = chunk.key
     key = ChunkKey((target.first_splits.get(route, 0) + split, *within), is_last)
     chunk = replace(_suited(chunk, target.formats), key=key)
+    if not library.compiled:
+        chunk = chunk.noting(library.NOT_COMPILED)
     table, profile = narrow_and_profile(chunk.table)
     for format in target.formats:
         if profile.rows:

@@ -7,22 +7,23 @@ import json
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, contiguous, join_rows, narrowed
+from trainshards.core.chunk import backend_notice
 from trainshards.core.errors import JobError
+from trainshards.tokenizer.backends import Backend, ByWords, Fastokens, Gigatoken
 from trainshards.tokenizer.leading_space import without_leading_space
 from trainshards.tokenizer.pieces import PIECE_CHARACTERS, Cutter
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.trimming import stop_harmful_trimming
-from trainshards.tokenizer.wordpiece import AsciiWordPiece
-from trainshards.tokenizer.words import WordCache, by_words
 
 _DIFFERS = (
-    "fastokens and tokenizers disagree on {}, so the slower tokenizers encoded {}. "
+    "{} and tokenizers disagree on {}, so the slower tokenizers encoded {}. "
     "`tokenizer_backend` forces either."
 )
 _NO_DROPOUT = (
@@ -35,12 +36,20 @@ _AWKWARD = (
     *("👩‍👩‍👧 🇫🇷\ufe0f", "\0\x01\x1c\x7f\x85\xa0\u2003\u2028\u200b\u3000\ufeff\ufffd\U0010ffff"),
     *("=" * 300 + "\n" + "ab" * 300, "x_y.z(a[0]+=b//c);<div>\\n</div>"),
 )
-_SAMPLE_TEXTS, _SAMPLE_CHARACTERS = 8, 1000
+_SAMPLE_TEXTS, _SAMPLE_BYTES = 8, 1000
 # tokenizers keeps some hundred bytes for each token of a batch.
 _BATCH_CHARACTERS = 2**19
-_FAST_BATCH_CHARACTERS = 2**21
+_FAST_BATCH_BYTES = 2**21
 _WORD_BATCH_CHARACTERS = 2**15
 _NO_TOKEN = 2**32 - 1
+_REFERENCE = "tokenizers"
+_LIBRARIES: dict[str, Callable[[str, bool], Backend]] = {  # the faster first
+    Gigatoken.name: Gigatoken,
+    Fastokens.name: Fastokens,
+}
+
+Texts: TypeAlias = Sequence[str] | pa.Array | pa.ChunkedArray
+_Route = Callable[[pa.Array, bool], Ragged]
 
 _encoders: dict[tuple[str, bool, bool, bool], "Encoder"] = {}
 
@@ -91,6 +100,7 @@ class Encoder:
             self.reference.normalizer = normalizers.Sequence([normalizers.NFC(), own])
         added = self.reference.get_added_tokens_decoder()
         self.notices: list[str] = []
+        self._libraries: dict[str, Backend | None] = {}
         self._special = {id: token.content for id, token in added.items() if token.special}
         self.special_ids = list(self._special)
         self.model = type(self.reference.model).__name__
@@ -111,43 +121,55 @@ class Encoder:
         return self.reference.token_to_id(token) if token else None
 
     def encode(
-        self, texts: Sequence[str], *, add_special_tokens: bool = False, backend: str = "auto"
+        self, texts: Texts, *, add_special_tokens: bool = False, backend: str = "auto"
     ) -> tuple[Ragged, list[str]]:
         """Returns the ids, and notices. "auto" checks its short cuts on a sample of the texts."""
-        if backend == "fastokens" and self._fast is None:
-            raise JobError("fastokens cannot run this tokenizer. Leave `tokenizer_backend` out.")
-        is_fast, notices = self._may_go_fast(texts, add_special_tokens, backend)
-        route = self._encode_fast if is_fast else self._encode_plainly
-        if max(map(len, texts), default=0) <= PIECE_CHARACTERS:
-            return route(texts, add_special_tokens), self.notices + notices
-        parts = []
-        for is_long, run in itertools.groupby(texts, lambda text: len(text) > PIECE_CHARACTERS):
-            if is_long:
-                parts += [self._encode_in_pieces(text, route, add_special_tokens) for text in run]
-            else:
-                parts.append(route(list(run), add_special_tokens))
-        return _stacked(parts), self.notices + notices
-
-    def _may_go_fast(
-        self, texts: Sequence[str], add_special_tokens: bool, backend: str
-    ) -> tuple[bool, list[str]]:
-        if backend != "auto" or not (self._fast or self._words):
-            return backend == "fastokens", []
-        step = max(1, len(texts) // _SAMPLE_TEXTS)
-        sample = [text[:_SAMPLE_CHARACTERS] for text in texts[::step]]
-        if not self._passes_awkward_strings:
-            notice = _DIFFERS.format("this tokenizer", "everything")
-        elif not self._agree(sample, add_special_tokens):
-            notice = _DIFFERS.format("some of the input", "those chunks")
+        texts = _as_array(texts)
+        fast, notices = self._backend_for(texts, add_special_tokens, backend)
+        if fast:
+            route = functools.partial(self._encode_fast, fast)
+            rows = self._cutting_long(texts, route, add_special_tokens, _FAST_BATCH_BYTES)
         else:
-            return True, []
-        return False, [notice] if self._fast else []
+            rows = self._encode_plainly(texts, add_special_tokens)
+        return rows, [*self.notices, *notices, backend_notice(fast.name if fast else _REFERENCE)]
 
-    def _encode_in_pieces(
-        self, text: str, route: Callable[[list[str], bool], Ragged], add_special_tokens: bool
+    def _backend_for(
+        self, texts: pa.Array, add_special_tokens: bool, name: str
+    ) -> tuple[Backend | None, list[str]]:
+        if name == _REFERENCE:
+            return None, []
+        if name != "auto":
+            if (forced := self._loaded(name)) is None:
+                raise JobError(f"{name} cannot run this tokenizer. Leave `tokenizer_backend` out.")
+            return forced, []
+        best, differing = self._best_backend
+        if best is None:
+            return None, [
+                _DIFFERS.format(one, "this tokenizer", "everything") for one in differing[:1]
+            ]
+        chosen = (
+            texts[n].as_buffer() for n in range(0, len(texts), 1 + len(texts) // _SAMPLE_TEXTS)
+        )
+        sample = [bytes(text[:_SAMPLE_BYTES]).decode(errors="ignore") for text in chosen]
+        if self._agrees(best, sample, add_special_tokens):
+            return best, []
+        return None, [_DIFFERS.format(best.name, "some of the input", "those chunks")]
+
+    def _cutting_long(
+        self, texts: pa.Array, route: _Route, add_special_tokens: bool, most_bytes: int
     ) -> Ragged:
-        pieces = self.cutter.pieces(text)
-        ids = [route([text[start:stop]], False).values[skip:] for start, stop, skip in pieces]
+        parts, start = [], 0
+        for long in np.flatnonzero(pc.binary_length(texts).to_numpy() > most_bytes).tolist():
+            parts.append(route(texts[start:long], add_special_tokens))
+            parts.append(self._encode_in_pieces(texts[long].as_py(), route, add_special_tokens))
+            start = long + 1
+        return _stacked([*parts, route(texts[start:], add_special_tokens)])
+
+    def _encode_in_pieces(self, text: str, route: _Route, add_special_tokens: bool) -> Ragged:
+        ids = [
+            route(_as_array([text[start:stop]]), False).values[repeated:]
+            for start, stop, repeated in self.cutter.pieces(text)
+        ]
         if add_special_tokens:
             ids = [self.around[0], *ids, self.around[1]]
         return Ragged.from_matrix(np.concatenate(ids)[np.newaxis])
@@ -166,9 +188,12 @@ class Encoder:
         with _explained():
             return self._tokenizer_for([text]).encode(text, add_special_tokens=False)
 
-    def _encode_plainly(self, texts: Sequence[str], add_special_tokens: bool) -> Ragged:
+    def _encode_plainly(self, texts: pa.Array, add_special_tokens: bool) -> Ragged:
+        return self._cutting_long(texts, self._by_reference, add_special_tokens, PIECE_CHARACTERS)
+
+    def _by_reference(self, texts: pa.Array, add_special_tokens: bool) -> Ragged:
         values, lengths = array.array("I"), []
-        for encoding in self._encodings(texts, add_special_tokens):
+        for encoding in self._encodings(texts.to_pylist(), add_special_tokens):
             values.fromlist(encoding.ids)
             lengths.append(len(encoding))
         return Ragged.from_lengths(narrowed(np.array(values)), lengths)
@@ -178,7 +203,7 @@ class Encoder:
     ) -> tuple[Ragged, Array, list[str]]:
         """Encodes each distinct text once. Returns their ids, each text's row, and notices."""
         distinct = contiguous(texts).dictionary_encode()
-        rows, notices = self.encode(distinct.dictionary.to_pylist(), **options)
+        rows, notices = self.encode(distinct.dictionary, **options)
         return rows, distinct.indices.to_numpy(), notices
 
     def share_lost(self, texts: Sequence[str]) -> float:
@@ -232,7 +257,8 @@ class Encoder:
         """A Unigram model has its special tokens among its pieces, and would find them in text."""
         from tokenizers import Tokenizer, models
 
-        model = json.loads(self._definition)["model"]
+        # Its own copy of the scores: Python reads a file's a bit differently, which breaks ties.
+        model = json.loads(self.reference.to_str())["model"]
         pieces = [
             (f"\0 {piece}" if id in self._special else piece, score)
             for id, (piece, score) in enumerate(model["vocab"])
@@ -243,96 +269,71 @@ class Encoder:
         tokenizer.post_processor = self.reference.post_processor
         return tokenizer
 
-    @functools.cached_property
-    def _fast(self) -> Any:
-        if not self.is_byte_level:
-            return None
-        try:
-            import fastokens
-
-            return fastokens.Tokenizer.from_json_str(self._definition)
-        except BaseException as error:  # no build for this machine, or a part that it lacks
-            _raise_if_interrupt(error)
-            return None
-
-    @functools.cached_property
-    def _words(self) -> WordCache | None:
-        """For a tokenizer that first cuts at white space and drops it, as BERT's and T5's do."""
-        first_step = repr(self.reference.pre_tokenizer).removeprefix("Sequence(pretokenizers=[")
-        added = self.reference.get_added_tokens_decoder().values()
-        has_phrases = any(token.content.split() != [token.content] for token in added)
-        cuts_words = first_step.startswith(("BertPreTokenizer", "WhitespaceSplit"))
-        if not cuts_words or has_phrases or self.is_byte_level:
-            return None
-        return WordCache(self._ids_of_words)
+    def _loaded(self, name: str) -> Backend | None:
+        """One of the libraries for BPE, if it can run this tokenizer on this machine."""
+        if name not in self._libraries:
+            self._libraries[name] = None
+            try:
+                if self.model == "BPE":
+                    finds_special = not self.reference.encode_special_tokens
+                    self._libraries[name] = _LIBRARIES[name](self._definition, finds_special)
+            except BaseException as error:
+                _raise_if_interrupt(error)
+        return self._libraries[name]
 
     @functools.cached_property
-    def _ascii(self) -> AsciiWordPiece | None:
-        return AsciiWordPiece(self.reference) if AsciiWordPiece.suits(self.reference) else None
-
-    def _ids_of_words(self, words: list[bytes]) -> Ragged:
-        parts, others = [], np.arange(len(words))
-        if self._ascii:
-            rows, is_other = self._ascii.encode(Ragged.from_arrow(pa.array(words, pa.binary())))
-            parts, others = [rows], np.flatnonzero(is_other)
-        owners, ids = self.encode_words([words[row].decode() for row in others.tolist()]).T[:2]
-        lengths = np.bincount(others[owners], minlength=len(words))
-        return join_rows(*parts, Ragged.from_lengths(ids, lengths))
-
-    def _encode_by_words(
-        self, texts: Sequence[str], cache: WordCache, add_special_tokens: bool
-    ) -> Ragged:
-        values, offsets = by_words(texts, cache)
-        parts = [Ragged(narrowed(values), offsets)]
-        if add_special_tokens:
-            before, after = (
-                Ragged.from_matrix(np.tile(ids, (len(texts), 1))) for ids in self.around
-            )
-            parts = [before, *parts, after]
-        return join_rows(*parts)
-
-    @functools.cached_property
-    def _passes_awkward_strings(self) -> bool:
+    def _best_backend(self) -> tuple[Backend | None, list[str]]:
+        """The fastest that gives the same ids for awkward strings, and those that gave others."""
         texts = [*_AWKWARD, *(f"a {token} b{token}" for token in list(self._special.values())[:20])]
-        adds_tokens = self.reference.post_processor is not None
-        return self._agree(texts, False) and (not adds_tokens or self._agree(texts, True))
+        by_words = ByWords.suits(self.reference)
+        candidates = (
+            [ByWords(self.reference, self.encode_words)]
+            if by_words
+            else map(self._loaded, _LIBRARIES)
+        )
+        differing = []
+        for backend in filter(None, candidates):
+            if self._agrees(backend, texts, False) and self._agrees(backend, texts, True):
+                return backend, []
+            differing.append(backend.name)
+            self._libraries.pop(backend.name, None)
+        return None, [] if by_words else differing
 
-    def _agree(self, texts: Sequence[str], add_special_tokens: bool) -> bool:
+    def _agrees(self, backend: Backend, texts: list[str], add_special_tokens: bool) -> bool:
         try:
-            values, offsets = self._encode_fast(texts, add_special_tokens)
+            values, offsets = self._encode_fast(backend, _as_array(texts), add_special_tokens)
             expected = [encoding.ids for encoding in self._encodings(texts, add_special_tokens)]
         except JobError:  # a tokenizer without an UNK may still know all of the input
             return False
-        return [
-            values[start:stop].tolist() for start, stop in itertools.pairwise(offsets)
-        ] == expected
+        bounds = itertools.pairwise(offsets)
+        return [values[start:stop].tolist() for start, stop in bounds] == expected
 
-    def _encode_fast(self, texts: Sequence[str], add_special_tokens: bool) -> Ragged:
-        batches = _batches(texts, _FAST_BATCH_CHARACTERS)
-        return _stacked([self._fast_or_plainly(batch, add_special_tokens) for batch in batches])
+    def _encode_fast(self, backend: Backend, texts: pa.Array, add_special_tokens: bool) -> Ragged:
+        sizes = pc.binary_length(texts).to_numpy()
+        batches = (texts[start:stop] for start, stop in _runs(sizes, _FAST_BATCH_BYTES))
+        rows = _stacked([self._fast_or_plainly(backend, batch) for batch in batches])
+        if not add_special_tokens:
+            return rows
+        before, after = (Ragged.from_matrix(np.tile(ids, (len(texts), 1))) for ids in self.around)
+        return join_rows(before, rows, after)
 
-    def _fast_or_plainly(self, texts: list[str], add_special_tokens: bool) -> Ragged:
+    def _fast_or_plainly(self, backend: Backend, texts: pa.Array) -> Ragged:
         """The reference takes over just the texts on which the short cut fails."""
         try:
-            return self._encode_fast_batch(texts, add_special_tokens)
+            return backend.encode(texts)
         except BaseException as error:
             _raise_if_interrupt(error)
         if len(texts) <= 1:
-            return self._encode_plainly(texts, add_special_tokens)
+            return self._encode_plainly(texts, False)
         step = 1 + len(texts) // 32
         groups = (texts[first : first + step] for first in range(0, len(texts), step))
-        return _stacked([self._fast_or_plainly(group, add_special_tokens) for group in groups])
+        return _stacked([self._fast_or_plainly(backend, group) for group in groups])
 
-    def _encode_fast_batch(self, texts: list[str], add_special_tokens: bool) -> Ragged:
-        if self._words:
-            return self._encode_by_words(texts, self._words, add_special_tokens)
-        ids, offsets = self._fast.encode_batch_flat(
-            list(texts),
-            add_special_tokens=add_special_tokens,
-            split_special_tokens=self.reference.encode_special_tokens,
-        )
-        values: Array = np.frombuffer(ids, np.uint32)
-        return Ragged(narrowed(values), np.frombuffer(offsets, np.int64))
+
+def _as_array(texts: Texts) -> pa.Array:
+    if isinstance(texts, pa.Array | pa.ChunkedArray):
+        return contiguous(texts).cast(pa.large_string())
+    return pa.array(texts, pa.large_string())
 
 
 def _raise_if_interrupt(error: BaseException) -> None:
@@ -362,6 +363,11 @@ def _stacked(parts: list[Ragged]) -> Ragged:
 
 
 def _batches(texts: Sequence[str], characters: int) -> Iterator[list[str]]:
-    weights = np.cumsum([len(text) + 64 for text in texts]) // characters
-    bounds = [0, *(np.flatnonzero(np.diff(weights)) + 1).tolist(), len(texts)]
-    return (list(texts[start:stop]) for start, stop in itertools.pairwise(bounds))
+    sizes = np.array([len(text) for text in texts], np.int64)
+    return (list(texts[start:stop]) for start, stop in _runs(sizes, characters))
+
+
+def _runs(sizes: Array, most: int) -> Iterator[tuple[int, int]]:
+    """The bounds of runs of about that size. There is at least one."""
+    weights = np.cumsum(sizes + 64) // most
+    return itertools.pairwise([0, *(np.flatnonzero(np.diff(weights)) + 1).tolist(), len(sizes)])

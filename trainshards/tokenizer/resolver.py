@@ -213,6 +213,18 @@ def _resolve(
     }
 
 
+def _hub_revision(name: str) -> str:
+    """The folder of the commit that the hub has now, or nothing."""
+    if os.path.exists(name) or "://" in name:
+        return ""
+    from huggingface_hub import hf_hub_download
+
+    for file in ("tokenizer_config.json", "config.json"):
+        with suppress(Exception):  # transformers will say what is wrong
+            return os.path.dirname(hf_hub_download(name, file))
+    return ""
+
+
 def _main() -> None:
     requests: queue.Queue[str] = queue.Queue()
 
@@ -228,6 +240,7 @@ def _main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     gc.disable()
     try:
+        print(f"\nrevision: {_hub_revision(sys.argv[1])}", flush=True)
         from transformers import AutoTokenizer  # noqa: F401 - slow, so done before the request
 
         answer = _resolve(**json.loads(requests.get()))

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,11 +15,9 @@ from trainshards import storage
 from trainshards.core.errors import JobError, UsageError
 from trainshards.storage.locations import Location, locate
 from trainshards.tokenizer import process
+from trainshards.tokenizer.cache import TOKENIZER_FILE
 
 TOKENIZER_FOLDER = "tokenizer"
-_TOKENIZER_FILE = re.compile(
-    r"(.*token.*|config|vocab)\.json|(vocab|merges)\.txt|.*\.model|chat_template\.jinja"
-)
 
 
 @dataclass(repr=False)
@@ -140,13 +137,10 @@ def resolve_tokenizer(
         tempfile.TemporaryDirectory(prefix="beam-jobs-") as folder,
         _on_this_machine(name) as local_name,
     ):
-        request = {
-            "name": local_name,
-            "whitespace": whitespace,
-            "markers": markers,
-            "config": config,
-        }
-        facts = process.ask(request | {"as_bert": as_bert, "fim": fim, "folder": folder})
+        options = {"whitespace": whitespace, "markers": markers, "config": config}
+        facts = process.resolve(
+            local_name, options | {"as_bert": as_bert, "fim": fim}, Path(folder)
+        )
         if "error" in facts:
             raise JobError(
                 f"Cannot load the tokenizer {name}: {facts['error']}\n"
@@ -165,6 +159,6 @@ def _on_this_machine(name: str) -> Iterator[str]:
     remote = place.parent if is_file else place
     with tempfile.TemporaryDirectory(prefix="beam-jobs-") as folder:
         for entry in remote.objects(shallow=True):
-            if (is_file and entry.key == place.name) or _TOKENIZER_FILE.fullmatch(entry.key):
+            if (is_file and entry.key == place.name) or TOKENIZER_FILE.fullmatch(entry.key):
                 Path(folder, entry.key).write_bytes((remote / entry.key).read_bytes())
         yield os.path.join(folder, place.name) if is_file else folder

@@ -1,9 +1,8 @@
 """Tokenizes each distinct word once. Most words of any text have been seen before."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
-import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, gather_ranges
 
@@ -35,16 +34,3 @@ class WordCache:
         )
         uses = distinct.indices.to_numpy()
         return rows.ranges(uses, 0, rows.lengths[uses])
-
-
-def by_words(texts: Sequence[str], cache: WordCache) -> Ragged:
-    """Joins the rows of each text's words. The cache gets them in UTF-8."""
-    data, bounds = Ragged.from_arrow(pa.array(texts, pa.large_string()))
-    is_space = (data == ord(" ")) | (data == ord("\n"))
-    is_start = np.zeros(len(data) + 1, bool)
-    # A word keeps the spaces after it. One that starts beyond ASCII may combine with a space.
-    is_start[1:-1] = is_space[:-1] & ~is_space[1:] & (data[1:] < 128)
-    is_start[bounds] = True
-    cuts = np.flatnonzero(is_start)
-    rows = cache.rows_for(data, cuts[:-1], cuts[1:])
-    return Ragged(rows.values, rows.offsets[np.searchsorted(cuts, bounds)])

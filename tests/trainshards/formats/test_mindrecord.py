@@ -5,11 +5,11 @@ from tests.support.inputs import codegeex_lmdb, padded, token_rows
 from tests.support.jobs import run
 from tests.support.outputs import shard_paths
 from tests.support.tables import plain, random_rows, random_schema, read_rows, write_rows
-from trainshards.core.arrays import Ragged, join_rows
+from trainshards.core.arrays import Ragged
 from trainshards.errors import DamagedFileError, JobError
 from trainshards.formats.mindrecord import MindRecord
-from trainshards.formats.mindrecord.packing import pack
 from trainshards.formats.mindrecord.reader import MindRecordFile
+from trainshards.kernels.packing import pack
 
 IDS = {"input_ids": {"type": "int64", "shape": [-1]}}
 
@@ -23,7 +23,7 @@ def random_case(seed):
 
 def test_integers_are_packed_at_their_narrowest():
     row = np.array([1, -1, 127, 128, -128, -129, 32767, 32768, 2147483648, 0])
-    assert join_rows(*pack(Ragged.from_rows([row]))).values.tobytes() == bytes.fromhex(
+    assert pack(Ragged.from_rows([row]), "<u8").values[8:].tobytes() == bytes.fromhex(
         "0000000a 0116c0 01 ff 7f 8000 80 7fff ff7f 00800000 0000008000000000 00"
     )
 

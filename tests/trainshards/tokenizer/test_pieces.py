@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from tests.support.inputs import write_jsonl
@@ -34,6 +35,7 @@ def awkward(seed, count=4000):
 def small_pieces(monkeypatch):
     for module in (pieces, encoder_module):
         monkeypatch.setattr(module, "PIECE_CHARACTERS", 1100)
+    monkeypatch.setattr("trainshards.tokenizer.encoder._FAST_BATCH_BYTES", 1100)
     monkeypatch.setattr(pieces, "_STRIDE", 300)
 
 
@@ -44,7 +46,7 @@ def test_cutting_changes_no_id(small_pieces, make, model):
     tokenizer.post_processor = post_processors()["trimmed"]
     encoder, texts = Encoder(tokenizer.to_str()), ["a", awkward(1), "", "b"]
     rows, _ = encoder.encode(texts, add_special_tokens=True)
-    whole = encoder._encode_plainly(texts, True)
+    whole = encoder._by_reference(pa.array(texts), True)
     assert rows.to_arrow().to_pylist() == whole.to_arrow().to_pylist()
     assert model == "Unigram" or len(list(encoder.cutter.pieces(texts[1]))) > 5
 

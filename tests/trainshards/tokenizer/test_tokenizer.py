@@ -1,18 +1,22 @@
 import gzip
 import json
+import shutil
 from pathlib import Path
 
 import apache_beam as beam
 import numpy as np
+import pyarrow as pa
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from beam_jobs.cli.summary import summary_lines
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, new_pipeline, run
 from tests.support.outputs import contents_of, ids_of, manifest_of
 from tests.support.tokenizers import BERT, GPT2, T5, XLM_R, reference, reference_ids, resolve_once
 from trainshards.core.arrays import Ragged
+from trainshards.core.chunk import parted_notices
 from trainshards.errors import JobError
 from trainshards.tokenizer import words
 from trainshards.tokenizer.encoder import Encoder, encoder_for
@@ -68,7 +72,12 @@ def test_both_backends_give_the_same_shards(tmp_path):
             tokenized(tmp_path, TEXTS, tokenizer=GPT2, tokenizer_backend=backend) / "train"
         )
 
-    assert shards("fastokens") == shards("tokenizers")
+    expected = shards("tokenizers")
+    for backend, name in {"auto": "gigatoken", "fastokens": "fastokens"}.items():
+        shutil.rmtree(tmp_path / "out")
+        assert shards(backend) == expected
+        assert manifest_of(tmp_path / "out")["tokenizer_backends"] == [name]
+    assert "Backend  fastokens" in "\n".join(summary_lines(manifest_of(tmp_path / "out"), tmp_path))
     with pytest.raises(JobError, match="fastokens cannot run"):
         tokenized(tmp_path, TEXTS, tokenizer=BERT, tokenizer_backend="fastokens")
 
@@ -77,12 +86,14 @@ def test_both_backends_give_the_same_shards(tmp_path):
 def test_a_fast_backend_that_differs_is_noticed_and_left(monkeypatch, trigger, notice):
     encoder, honest = Encoder(resolve_once(GPT2).definition()), Encoder._encode_fast
 
-    def faulty(self, texts, add_special_tokens):
-        values, offsets = honest(self, texts, add_special_tokens)
-        return Ragged(values + any(trigger in text for text in texts), offsets)
+    def faulty(self, backend, texts, add_special_tokens):
+        values, offsets = honest(self, backend, texts, add_special_tokens)
+        return Ragged(values + any(trigger in text for text in texts.to_pylist()), offsets)
 
     monkeypatch.setattr(Encoder, "_encode_fast", faulty)
-    rows, [said] = encoder.encode(["a zebra"])
+    rows, notices = encoder.encode(["a zebra"])
+    [said], backends = parted_notices(notices)
+    assert backends == ["tokenizers"]
     assert rows.values.tolist() == reference_ids(GPT2, ["a zebra"])[0]
     assert notice in said
 
@@ -152,21 +163,21 @@ def test_going_word_by_word_changes_no_id(monkeypatch, name, special):
             "".join(pieces[i] for i in random.integers(len(pieces), size=n % 25))
             for n in range(1000)
         ]
-        fast, plain = encoder._encode_fast(texts, special), encoder._encode_plainly(texts, special)
+        fast = encoder._encode_fast(encoder._best_backend[0], pa.array(texts), special)
+        plain = encoder._encode_plainly(pa.array(texts), special)
         assert fast.to_arrow().to_pylist() == plain.to_arrow().to_pylist()
-    assert encoder._words
 
 
-@pytest.mark.parametrize("backend", ["auto", "fastokens"])
-def test_the_reference_encodes_what_fastokens_cannot(backend):
+@pytest.mark.parametrize("backend", ["gigatoken", "fastokens"])
+def test_the_reference_encodes_what_a_library_cannot(backend):
     """SmolLM2's vocabulary lacks some bytes."""
     encoder = Encoder(resolve_once("HuggingFaceTB/SmolLM2-135M-Instruct").definition())
     texts = ["hello", "hello \x04 world", *["world"] * 100, "\x04"]
-    with pytest.raises(ValueError, match="0x04"):
-        encoder._encode_fast_batch(texts, False)
+    with pytest.raises(ValueError, match=r"0x04|lacks a byte"):
+        encoder._loaded(backend).encode(pa.array(texts))
     rows, notices = encoder.encode(texts, backend=backend)
     assert rows.to_arrow().to_pylist() == [encoder.reference.encode(text).ids for text in texts]
-    assert not notices
+    assert parted_notices(notices) == ([], [backend])
 
 
 def test_and_what_it_panics_at_but_an_interrupt_ends_the_job(monkeypatch):
@@ -175,7 +186,7 @@ def test_and_what_it_panics_at_but_an_interrupt_ends_the_job(monkeypatch):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(encoder, "_encode_fast_batch", fail)
+    monkeypatch.setattr(encoder._best_backend[0], "encode", fail)
     error = type("PanicException", (BaseException,), {})()
     assert encoder.encode(TEXTS[:2])[0].to_arrow().to_pylist() == reference_ids(GPT2, TEXTS[:2])
     error = KeyboardInterrupt()

@@ -9,7 +9,7 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, Ragged, gather_ranges, holds, numbers_at, value_range
 from trainshards.core.columns import Column
 from trainshards.formats.mindrecord.header import Header
-from trainshards.formats.mindrecord.packing import unpack
+from trainshards.kernels.packing import unpack
 
 
 def decode_blobs(
@@ -60,9 +60,11 @@ def _decode_field(
     dtype = np.dtype(column.dtype)
     if column.is_integer and header.packs_integers:
         values, offsets = unpack(data, starts, sizes)
-        if dtype != values.dtype and not holds(column.dtype, *value_range(values)):
-            raise ValueError(f"field {column.name!r} holds a value beyond {dtype}")
-        rows = Ragged(values.astype(dtype, copy=False), offsets)
+        if dtype.itemsize < values.itemsize:
+            if not holds(column.dtype, *value_range(values)):
+                raise ValueError(f"field {column.name!r} holds a value beyond {dtype}")
+            values = values.astype(dtype)
+        rows = Ragged(values, offsets)
     else:
         if (sizes % dtype.itemsize).any():
             raise ValueError(f"field {column.name!r} ends inside a number")

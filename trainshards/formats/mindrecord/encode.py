@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Ragged, as_bytes, join_rows
 from trainshards.core.columns import Column
-from trainshards.formats.mindrecord.packing import pack
+from trainshards.kernels.packing import pack
 
 # The payloads of a schema with no field of that kind.
 _NO_BLOB = bytes(4)
@@ -21,20 +21,21 @@ def encode_blobs(table: pa.Table, columns: list[Column]) -> tuple[Ragged, int]:
     """Returns the records, and the bytes that integer packing saved."""
     if not columns:
         return _records([_repeated(_NO_BLOB, table.num_rows)]), 0
+    # A lone field's size is the record's. Otherwise each field has its own before it.
+    size_type = "<u8" if len(columns) == 1 else ">u8"
     parts, bytes_saved = [], 0
     for column in columns:
         rows = Ragged.from_arrow(table[column.name])
         if column.is_integer:
-            field = pack(rows)
+            parts.append(field := pack(rows, size_type))
             plain_size = rows.values.size * np.dtype(column.dtype).itemsize
-            bytes_saved += plain_size - sum(part.values.size for part in field)
-        elif column.is_number:
+            bytes_saved += plain_size - (field.values.size - 8 * table.num_rows)
+            continue
+        if column.is_number:
             floats = rows.values.astype(column.dtype, copy=False)
-            field = [Ragged(floats.view(np.uint8), rows.offsets * floats.itemsize)]
-        else:
-            field = [rows]
-        parts += field if len(columns) == 1 else [_sizes(field, ">u8"), *field]
-    return _records(parts), bytes_saved
+            rows = Ragged(floats.view(np.uint8), rows.offsets * floats.itemsize)
+        parts += [_sizes([rows], size_type), rows]
+    return join_rows(*parts) if len(columns) == 1 else _records(parts), bytes_saved
 
 
 def encode_raws(table: pa.Table, columns: list[Column]) -> Ragged:

@@ -1,8 +1,6 @@
 """Reads a MindRecord data file. It needs no index: the header and the records say it all."""
 
 import json
-import struct
-from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +14,11 @@ from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats.base import Reader
 from trainshards.formats.mindrecord.decode import decode_blobs, decode_raws
 from trainshards.formats.mindrecord.header import VERSIONS, Header
-from trainshards.formats.mindrecord.packing import unpack_one
+from trainshards.kernels.packing import unpack
+from trainshards.kernels.records import bounds_of
 from trainshards.storage import mapped
 
 _MAX_HEADER = 2**27
-_LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
@@ -77,10 +75,8 @@ class MindRecordFile(Reader):
 
     def take(self, indices: Array) -> pa.Table:
         """Gives the columns sorted by name, as the header has them."""
-        groups = np.searchsorted(self._starts, indices, side="right") - 1
-        for group in np.unique(groups[~self._is_walked[groups]]):
-            self._find_rows(group)
-        return self.decode(self._payloads[:2, indices], self._payloads[2:, indices])
+        payloads = self._payloads_of(indices)
+        return self.decode(payloads[:2], payloads[2:])
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
         """Skips Arrow where the only column is a list of packed integers."""
@@ -92,16 +88,18 @@ class MindRecordFile(Reader):
             or not column.is_integer
         ):
             return super().cells(indices)
-        rows, first_rows = [], self._starts.data
-        starts, sizes = self._payloads[0].data, self._payloads[1].data
-        for index in indices:
-            if not self._is_walked[group := bisect_right(first_rows, index) - 1]:
+        try:
+            rows = unpack(self._data, *self._payloads_of(np.array(indices))[:2])
+        except ValueError:
+            return super().cells(indices)  # which reports the damage
+        return {column.name: rows.views(list(range(len(indices))))}
+
+    def _payloads_of(self, indices: Array) -> Array:
+        if not self._is_walked.all():
+            groups = np.searchsorted(self._starts, indices, side="right") - 1
+            for group in np.unique(groups[~self._is_walked[groups]]):
                 self._find_rows(group)
-            try:
-                rows.append(unpack_one(self._data, starts[index], sizes[index]))
-            except ValueError:
-                return super().cells(indices)  # which reports the damage, or reads an empty row
-        return {column.name: rows}
+        return self._payloads[:, indices]
 
     def _find_rows(self, group: int) -> None:
         rows = slice(self._starts[group], self._starts[group + 1])
@@ -127,15 +125,10 @@ class MindRecordFile(Reader):
         return make_table({column: columns[column] for column in self.header.columns})
 
     def _walk(self, extent: range, rows: int) -> Array:
-        data, position, stop = self._data.data, extent.start, extent.stop
-        bounds = [position]
-        for _ in range(rows):
-            size = _LENGTH.unpack_from(data, position)[0] if position + 8 <= stop else stop
-            if position + 8 + size > stop:
-                raise DamagedFileError.at(str(self.path), "a record overruns its page", position)
-            position += 8 + size
-            bounds.append(position)
-        return np.array([np.add(bounds[:-1], 8), np.diff(bounds) - 8])
+        bounds = bounds_of(self._data, extent, most=rows)
+        if len(bounds) <= rows:
+            raise DamagedFileError.at(str(self.path), "a record overruns its page", int(bounds[-1]))
+        return np.array([bounds[:-1] + 8, np.diff(bounds) - 8])
 
 
 def _row_groups(header: Header, pages: list[dict[str, Any]]) -> list[RowGroup]:

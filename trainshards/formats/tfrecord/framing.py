@@ -1,14 +1,14 @@
 """TFRecord's frames: a u64 length and its CRC, then a payload and its CRC."""
 
-import functools
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from trainshards.core.arrays import Array, Ragged, as_bytes, gather_ranges, join_rows, numbers_at
+from trainshards.core.arrays import Array, Ragged, as_bytes, join_rows, numbers_at
 from trainshards.core.errors import DamagedFileError
+from trainshards.kernels.records import bounds_of, crcs_of
 
 MAX_RECORD_BYTES = 2**27
 HEADER, FOOTER = 12, 4
@@ -33,7 +33,7 @@ def framed(parts: list[Ragged]) -> Array:
     """Joins each row's parts into one payload, and gives all the frames as one run of bytes."""
     payloads = join_rows(*parts)
     lengths = as_bytes(payloads.lengths, "<u8")
-    of_lengths = _length_crcs(lengths.values, lengths.offsets[:-1])
+    of_lengths = _crcs(lengths.values, lengths.offsets[:-1], lengths.offsets[1:])
     of_payloads = _crcs(payloads.values, payloads.offsets[:-1], payloads.offsets[1:])
     crcs = [as_bytes(values, "<u4") for values in (of_lengths, of_payloads)]
     return join_rows(lengths, crcs[0], payloads, crcs[1]).values
@@ -132,14 +132,7 @@ def _frames_go_on(file: BinaryIO, position: int, size: int) -> bool:
 
 
 def _walk(data: Array) -> Array:
-    view, unpack, end = data.data, _LENGTH.unpack_from, len(data)
-    position, bounds = 0, [0]
-    while position + HEADER <= end:
-        position += HEADER + unpack(view, position)[0] + FOOTER
-        if position > end:
-            break
-        bounds.append(position)
-    return np.array(bounds)
+    return bounds_of(data, range(len(data)), extra=HEADER - 8 + FOOTER)
 
 
 def _skip(blocks: Iterator[bytes], count: int, path: str, offset: int) -> bytes:
@@ -151,35 +144,10 @@ def _skip(blocks: Iterator[bytes], count: int, path: str, offset: int) -> bytes:
 
 
 def _has_sound_header(data: Array, places: Array) -> Array:
-    return _length_crcs(data, places) == numbers_at(data, places + 8, "<u4")
-
-
-def _length_crcs(data: Array, places: Array) -> Array:
-    tables, crcs = _length_tables(), np.zeros(len(places), np.uint32)
-    for byte in range(8):
-        crcs ^= tables[byte].take(data.take(places + byte))
-    return _masked(crcs)
-
-
-@functools.cache
-def _length_tables() -> Array:
-    """A CRC is affine, so that of eight bytes is the sum of a term for each."""
-    from google_crc32c import value
-
-    crcs = [[value((byte << 8 * i).to_bytes(8, "little")) for byte in range(256)] for i in range(8)]
-    tables = np.array(crcs, np.uint32)
-    tables[1:] ^= tables[0, 0]
-    return tables
+    return _crcs(data, places, places + 8) == numbers_at(data, places + 8, "<u4")
 
 
 def _crcs(data: Array, starts: Array, stops: Array) -> Array:
-    from google_crc32c import value
-
-    payloads = (
-        gather_ranges(data, starts, stops - starts).to_binary().to_numpy(zero_copy_only=False)
-    )
-    return _masked(np.fromiter(map(value, payloads), np.uint32, len(payloads)))
-
-
-def _masked(crcs: Array) -> Array:
+    """Masked, as TFRecord stores them."""
+    crcs = crcs_of(data, starts, stops)
     return (crcs >> 15 | crcs << 17) + np.uint32(0xA282EAD8)

@@ -61,7 +61,7 @@ def _encode(lines: pa.Array, encoder: Encoder) -> tuple[Array, Array, list[str]]
     """All ids, the number of them in each line, and notices."""
     ids, lengths, notices = [np.empty(0, np.uint8)], [np.empty(0, np.int64)], list[str]()
     for first in range(0, len(lines), _LINES_AT_ONCE):
-        rows, noted = encoder.encode(lines.slice(first, _LINES_AT_ONCE).to_pylist())
+        rows, noted = encoder.encode(lines.slice(first, _LINES_AT_ONCE))
         ids.append(rows.values)
         lengths.append(rows.lengths)
         notices += noted

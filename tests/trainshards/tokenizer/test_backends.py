@@ -1,0 +1,124 @@
+"""Each fast path, against the tokenizers library."""
+
+import json
+import random
+import string
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+
+from tests.support import small_tokenizers
+from tests.support.tokenizers import BERT, GPT2, MULTILINGUAL_BERT, T5, XLM_R, resolve_once
+from trainshards.core.chunk import parted_notices
+from trainshards.tokenizer import backends
+from trainshards.tokenizer.ascii_models import ascii_model
+from trainshards.tokenizer.encoder import Encoder
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CODE = [path.read_text() for path in sorted(Path("trainshards/sink").glob("*.py"))]
+
+
+def assert_agrees(definition, texts, name):
+    """On every text, and not only on the sample that the encoder checks."""
+    encoder = Encoder(definition)
+    backend, _ = encoder._best_backend
+    assert backend.name == name
+    found = encoder._encode_fast(backend, pa.array(texts, pa.large_string()), False)
+    expected = encoder.encode(texts, backend="tokenizers")[0]
+    assert found.to_arrow().to_pylist() == expected.to_arrow().to_pylist()
+
+
+def wordpiece(pieces, lowercase=True):
+    vocabulary = {piece: id for id, piece in enumerate(["[UNK]", *pieces])}
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, max_input_chars_per_word=6))
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def text_of(chance, letters, longest):
+    return "".join(chance.choices(letters, k=chance.randint(0, longest)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_wordpiece_with_gaps_in_its_vocabulary(seed):
+    chance = random.Random(seed)
+    pieces = {chance.choice(["", "##"]) + text_of(chance, "aabbA1.#é", 3) for _ in range(3 * seed)}
+    texts = [
+        text_of(chance, "aaaabbbbAB1.#  \n\t\r" + "é\0" * (n % 9 == 0), 12) for n in range(500)
+    ]
+    assert_agrees(wordpiece(sorted(pieces), bool(seed % 2)).to_str(), texts, "compiled words")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_unigram_with_ties_and_unknown_characters(seed):
+    chance = random.Random(seed)
+    pieces = {chance.choice(["", "▁"]) + text_of(chance, "aab.é", 3) for _ in range(3 * seed + 1)}
+    scored = [(piece, -chance.choice([0.1, 0.2, 0.3, 7.7])) for piece in sorted(pieces) if piece]
+    tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0), ("<s>", 0.0), *scored], 0))
+    tokenizer.add_special_tokens(["<unk>", "<s>"])
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    letters = [*"aaaabb.xy \n\t", "<s>"]
+    texts = [text_of(chance, letters + ["é", "▁"] * (n % 9 == 0), 30) for n in range(500)]
+    assert_agrees(tokenizer.to_str(), [*texts, "a" * 510, "a" * 511], "compiled words")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        *((name, "compiled words") for name in (BERT, MULTILINGUAL_BERT, T5, XLM_R)),
+        *((name, "gigatoken") for name in (GPT2, SMOL)),
+    ],
+)
+def test_real_vocabularies(name, backend):
+    definition, chance = resolve_once(name).definition(), random.Random(0)
+    pieces = [*sorted(Tokenizer.from_str(definition).get_vocab())[::7], *string.printable * 30]
+    texts = ["".join(chance.choices(pieces, k=4)).replace("##", "", 2) for _ in range(10_000)]
+    runs = [character * length for character in "-=.a0 " for length in range(1, 130)]
+    special = ["[MASK] [SEP]x", "a</s>b <unk>", "<|endoftext|><|im_end|>", "\x04 \x7f", ""]
+    assert_agrees(definition, [*texts, *runs, *special, *CODE], backend)
+
+
+@pytest.mark.parametrize("make", ["llama 2", "metaspace first", "bytes after a regex"])
+def test_trained_bpe(make):
+    """The first two are SentencePiece's, as Llama 2's old and new files spell it."""
+    content = json.loads(small_tokenizers.trained(make, "BPE", CODE[:6], 600).to_str())
+    if not make.startswith("bytes"):
+        vocabulary = content["model"]["vocab"]
+        vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+        content["model"] |= {"byte_fallback": True, "fuse_unk": True}
+    chance, definition = random.Random(0), json.dumps(content)
+    texts = [
+        text_of(chance, [*" \n\tab▁é中🙂", "  ", "the", "</s>", "<0x41>"], 20) for _ in range(2000)
+    ]
+    (name,) = parted_notices(Encoder(definition).encode(CODE)[1])[1]
+    assert name in ("gigatoken", "fastokens")
+    assert_agrees(definition, [*texts, *CODE], name)
+
+
+def test_other_tokenizers_get_no_compiled_model():
+    with_word, finding, replacing = (wordpiece(["a"]) for _ in range(3))
+    with_word.add_tokens(["covid"])
+    finding.encode_special_tokens = False
+    replacing.normalizer = normalizers.Replace("ab", "c")
+    assert not any(map(ascii_model, (with_word, finding, replacing)))
+    assert ascii_model(wordpiece(["a"]))
+
+
+@pytest.mark.slow
+def test_gigatokens_cache_is_dropped_when_it_has_grown(monkeypatch):
+    monkeypatch.setattr(backends, "_MOST_GROWTH_BYTES", 2**23)
+    backend, chance = backends.Gigatoken(resolve_once(GPT2).definition(), False), random.Random(0)
+    expected, first = backend.encode(pa.array(CODE)).values.tolist(), backend._tokenizer
+    for _ in range(100):
+        words = ("".join(chance.choices(string.ascii_lowercase, k=20)) for _ in range(20_000))
+        backend.encode(pa.array([" ".join(words)]))
+        if backend._tokenizer is not first:
+            break
+    assert backend._tokenizer is not first
+    assert backend.encode(pa.array(CODE)).values.tolist() == expected

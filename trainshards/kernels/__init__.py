@@ -1,0 +1,1 @@
+"""The inner loops, in C. Each has a simple twin, which runs where they were not compiled."""

@@ -1,0 +1,139 @@
+"""Faster ways to a tokenizer's ids. None adds special tokens, and the Encoder checks each."""
+
+import functools
+import json
+import mmap
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import Array, Ragged, gather_ranges, narrowed, offsets_of
+from trainshards.kernels import library, words
+from trainshards.tokenizer.ascii_models import ascii_model
+from trainshards.tokenizer.words import WordCache
+
+_MOST_GROWTH_BYTES = 160 * 2**20
+
+
+class Backend(Protocol):
+    """It may raise anything, for a tokenizer or a text that it cannot take."""
+
+    name: str
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        """The ids of each text, in the narrowest type."""
+
+
+class Gigatoken:
+    """For BPE, by bytes or as in SentencePiece."""
+
+    name = "gigatoken"
+
+    def __init__(self, definition: str, finds_special: bool) -> None:
+        self._definition, self._finds_special = definition, finds_special
+        self._start()
+
+    def _start(self) -> None:
+        from gigatoken.gigatoken_rs import load_hf_json
+
+        content = json.loads(self._definition)
+        vocabulary, added = content["model"]["vocab"], content["added_tokens"]
+        self._size = 1 + max([*vocabulary.values(), *(token["id"] for token in added)])
+        if not self._finds_special:  # it has no switch for that
+            content["added_tokens"] = [token for token in added if not token["special"]]
+        if "ByteLevel" in json.dumps(content["pre_tokenizer"]):
+            from tokenizers.pre_tokenizers import ByteLevel
+
+            # It needs every byte. Those that are made up here give themselves away by their ids.
+            lacking = sorted(set(ByteLevel.alphabet()) - vocabulary.keys())
+            vocabulary |= {byte: self._size + number for number, byte in enumerate(lacking)}
+        self._tokenizer = load_hf_json(json.dumps(content))
+        self._most_bytes = _resident_bytes() + _MOST_GROWTH_BYTES
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        """Its cache has no bound, so it is loaded anew once the process has grown by much."""
+        if _resident_bytes() > self._most_bytes:
+            del self._tokenizer
+            self._start()
+        rows = list(map(self._tokenizer.encode, texts.cast(pa.large_binary()).to_pylist()))
+        lengths, ids = list(map(len, rows)), np.concatenate([np.empty(0, np.uint32), *rows])
+        if ids.max(initial=0) >= self._size:
+            raise ValueError("the vocabulary lacks a byte of the text")
+        return Ragged.from_lengths(ids.astype(np.min_scalar_type(self._size - 1)), lengths)
+
+
+class Fastokens:
+    """For BPE. It takes more kinds of pre-tokenizer than gigatoken does."""
+
+    name = "fastokens"
+
+    def __init__(self, definition: str, finds_special: bool) -> None:
+        import fastokens
+
+        self._tokenizer = fastokens.Tokenizer.from_json_str(definition)
+        self._finds_special = finds_special
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        """It takes only Python's strings."""
+        ids, offsets = self._tokenizer.encode_batch_flat(
+            texts.to_pylist(),
+            add_special_tokens=False,
+            split_special_tokens=not self._finds_special,
+        )
+        values: Array = np.frombuffer(ids, np.uint32)
+        return Ragged(narrowed(values), np.frombuffer(offsets, np.int64))
+
+
+class ByWords:
+    """For a tokenizer that first cuts at white space and drops it, as BERT's and T5's do.
+
+    Plain ASCII goes through a compiled model where there is one. Each other word goes through
+    `encode_words` once.
+    """
+
+    def __init__(self, reference: Any, encode_words: Callable[[list[str]], Array]) -> None:
+        self._model = ascii_model(reference) if library.compiled else None
+        self._cache = WordCache(functools.partial(_ids_of_words, encode_words))
+        self.name = "compiled words" if self._model else "cached words"
+
+    @staticmethod
+    def suits(reference: Any) -> bool:
+        """Takes a `tokenizers.Tokenizer`."""
+        steps = repr(reference.pre_tokenizer).removeprefix("Sequence(pretokenizers=[")
+        added = reference.get_added_tokens_decoder().values()
+        has_phrases = any(token.content.split() != [token.content] for token in added)
+        cuts_words = steps.startswith(("BertPreTokenizer", "WhitespaceSplit"))
+        return cuts_words and not has_phrases and "ByteLevel" not in steps
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        """Puts the ids of the other words in among the plain ones."""
+        data = Ragged.from_arrow(texts)
+        (plain, bounds), others = words.encode(data, self._model)
+        if not len(others):
+            return Ragged(np.array(narrowed(plain)), bounds)
+        starts, stops, owners, places = others.T
+        found = self._cache.rows_for(data.values, starts, stops)
+        before = offsets_of(found.lengths)[np.searchsorted(owners, np.arange(len(bounds)))]
+        ids = found.values
+        if len(plain):
+            cuts = np.concatenate([[0], places, [len(plain)]])
+            firsts, lengths = np.empty((2, 2 * len(places) + 1), np.int64)
+            firsts[::2], lengths[::2] = cuts[:-1], np.diff(cuts)
+            firsts[1::2], lengths[1::2] = len(plain) + found.offsets[:-1], found.lengths
+            ids = gather_ranges(np.concatenate([plain, ids]), firsts, lengths).values
+        return Ragged(narrowed(ids), bounds + before)
+
+
+def _ids_of_words(encode_words: Callable[[list[str]], Array], new: list[bytes]) -> Ragged:
+    owners, ids = encode_words([word.decode() for word in new]).T[:2]
+    return Ragged.from_lengths(ids, np.bincount(owners, minlength=len(new)))
+
+
+def _resident_bytes() -> int:
+    with suppress(OSError):  # only Linux tells
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    return 0
