@@ -8,6 +8,7 @@ from pathlib import Path
 
 GPT2 = "openai-community/gpt2"
 BERT = "google-bert/bert-base-uncased"
+T5 = "google-t5/t5-small"
 
 
 def source_files(limit_bytes: float) -> Iterator[str]:

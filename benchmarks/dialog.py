@@ -8,10 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 
 import trainshards
-from benchmarks.corpus import real_data
+from benchmarks.corpus import T5, real_data
 from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer, plain_copy, scaled
 
-T5 = "google-t5/t5-small"
 COPIES, PEER_SHARE = 100, 0.1
 
 

@@ -1,5 +1,7 @@
 """JSON Lines to token ids with other tools: METHOD FOLDER TOKENIZER END_TOKEN OUTPUT."""
 
+import itertools
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -37,5 +39,23 @@ def with_datasets(folder: str, name: str, end: str, output: str) -> None:
     texts.map(encode, batched=True, num_proc=2, cache_file_name=f"{output}/ids.arrow", **options)
 
 
+def with_tokenizers(folder: str, name: str, end: str, output: str) -> None:
+    """The library alone, on a tokenizer.json, with a process for each file."""
+    with multiprocessing.Pool(2) as pool:
+        pool.starmap(_encode_file, [(path, name, end, output) for path in Path(folder).iterdir()])
+
+
+def _encode_file(path: Path, name: str, end: str, output: str) -> None:
+    import orjson
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(name)
+    end_id = tokenizer.token_to_id(end)
+    with path.open("rb") as lines, open(f"{output}/{path.stem}.bin", "wb") as file:
+        while texts := [orjson.loads(line)["text"] for line in itertools.islice(lines, 16)]:
+            for one in tokenizer.encode_batch_fast(texts, add_special_tokens=False):
+                file.write(np.array([*one.ids, end_id], np.uint16))
+
+
 if __name__ == "__main__":
-    {"datatrove": with_datatrove, "datasets": with_datasets}[sys.argv[1]](*sys.argv[2:])
+    globals()[f"with_{sys.argv[1]}"](*sys.argv[2:])
