@@ -16,7 +16,7 @@ if __name__ == "__main__":
     with open(f"{output}/ids.bin", "wb") as ids, open(f"{output}/lengths", "wb") as lengths:
         for path in sorted(Path(folder).iterdir()):
             rows = tokenizer.encode_files(gigatoken.JsonlFileSource([str(path)], field="text"))
-            offsets = np.asarray(rows.layout.offsets)
-            values = np.asarray(rows.layout.content).astype(np.uint16)
+            offsets = rows.layout.offsets.data
+            values = rows.layout.content.data.astype(np.uint16)
             np.insert(values, offsets[1:], int(end)).tofile(ids)
             (np.diff(offsets) + 1).astype(np.int32).tofile(lengths)

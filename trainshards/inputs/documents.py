@@ -14,7 +14,7 @@ from trainshards.core.columns import METADATA, Column, with_columns
 from trainshards.core.errors import BadRecordError, JobError, UsageError
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.options import TextOptions
-from trainshards.inputs.records.parser import Fields, Parser, field_at, text_field
+from trainshards.inputs.records.parser import Fields, Parser, SoleText, field_at, text_field
 
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 
@@ -41,6 +41,11 @@ class TextParser(Parser):
     def schema(self) -> pa.Schema:
         """Leaves out the kept fields, whose types `chunk` infers from their values."""
         return pa.schema({"text": pa.large_string()})
+
+    @property
+    def sole_text(self) -> SoleText | None:
+        """A subclass that changes `cells` must change this or `table_of` too."""
+        return None if self.keep else SoleText(self.text_field)
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
         """Without the text field, all are read, so that the reject can offer one of them."""

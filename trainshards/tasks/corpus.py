@@ -16,7 +16,7 @@ from trainshards.formats.bin import BOOK, NUM_WORDS
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.options import TextOptions
-from trainshards.inputs.records.parser import Fields, as_text, count_field, ids_field
+from trainshards.inputs.records.parser import Fields, SoleText, as_text, count_field, ids_field
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,20 @@ class CorpusParser(TextParser):
             return *super().cells(record, path), None, name, 0
         words = count_field(record, "num_words") if "num_words" in record else 0
         return None, ids_field(record, "tokens"), name, words
+
+    @property
+    def sole_text(self) -> SoleText | None:
+        """A record that names its book is read singly."""
+        return None if self.keep else SoleText(self.text_field, unless=("book",))
+
+    def table_of(self, texts: pa.Array, path: str) -> pa.Table:
+        """Each gets its file's name for a book."""
+        _, *others = self.cells({self.text_field: " "}, path)
+        repeated = [
+            pa.repeat(pa.scalar(cell, kind), len(texts))
+            for cell, kind in zip(others, self.schema.types[1:], strict=True)
+        ]
+        return pa.Table.from_arrays([texts, *repeated], schema=self.schema)
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
         """A file of `tokens` needs no text field, unless the user has named one."""

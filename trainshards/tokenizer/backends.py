@@ -17,6 +17,7 @@ from trainshards.tokenizer.ascii_models import ascii_model
 from trainshards.tokenizer.words import WordCache
 
 _MOST_GROWTH_BYTES = 160 * 2**20
+_BYTE_VALUES = 256
 
 
 class Backend(Protocol):
@@ -25,7 +26,7 @@ class Backend(Protocol):
     name: str
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """The ids of each text, in the narrowest type."""
+        """The ids of each text, in a narrow type."""
 
 
 class Gigatoken:
@@ -60,10 +61,11 @@ class Gigatoken:
             del self._tokenizer
             self._start()
         rows = list(map(self._tokenizer.encode, texts.cast(pa.large_binary()).to_pylist()))
-        lengths, ids = list(map(len, rows)), np.concatenate([np.empty(0, np.uint32), *rows])
+        dtype = np.min_scalar_type(self._size + _BYTE_VALUES)
+        ids = np.concatenate([np.empty(0, dtype), *rows], dtype=dtype, casting="unsafe")
         if ids.max(initial=0) >= self._size:
             raise ValueError("the vocabulary lacks a byte of the text")
-        return Ragged.from_lengths(ids.astype(np.min_scalar_type(self._size - 1)), lengths)
+        return Ragged.from_lengths(ids, list(map(len, rows)))
 
 
 class Fastokens:

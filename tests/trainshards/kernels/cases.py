@@ -1,5 +1,6 @@
 """Seeded inputs, sound and damaged, on which each kernel must do what its twin does."""
 
+import json
 import pickle
 import random
 from unittest import mock
@@ -9,7 +10,7 @@ import numpy as np
 from trainshards.core.arrays import Ragged
 from trainshards.core.errors import BadRecordError
 from trainshards.formats.lmdb.pickles.machine import evaluate
-from trainshards.kernels import library, packing, pickles, records, varints, words
+from trainshards.kernels import json_lines, library, packing, pickles, records, varints, words
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
 
@@ -112,6 +113,51 @@ def check_pickles(chance):
             assert value in (found[:count].tolist(), (found[:count].tolist(),))
 
 
+def json_line(chance):
+    """A sound record, spelled in one of the ways that JSON allows."""
+
+    def text():
+        letters = [
+            "plain words ",
+            *'a"\\/\n\t\0\x7f\x80é\u07ff\u0800中\ud7ff\ue000\uffff😀\U0010ffff',
+        ]
+        return "".join(chance.choices(letters, k=chance.randint(1, 8)))
+
+    values = [text(), 0, -12, 2**70, 1.5e-9, True, False, None, [], {}, [1, {"text": [text()]}]]
+    names = chance.sample(["id", "uid", "texts", "tex", "é", ""], chance.randrange(4))
+    fields = [("text", text()), *((name, chance.choice(values)) for name in names)]
+    chance.shuffle(fields)
+    separators = chance.choice([(",", ":"), (", ", ": "), (" ,\t", " : ")])
+    line = json.dumps(dict(fields), ensure_ascii=chance.random() < 0.5, separators=separators)
+    return (line + chance.choice(["", "", " ", "\r"])).encode()
+
+
+def check_json_lines(chance):
+    def agrees(data):
+        found, out = np.empty((len(data) // 8, 4), np.int64), np.empty(len(data) + 8, np.uint8)
+        count = library.call("json_texts", data, b"\4text\2id\3uid", 2, out, found)
+        content = data.tobytes()
+        plain = json_lines.texts_in(content, "text", ["id", "uid"], [])
+        assert (plain is None) == (count <= 0)
+        if plain:
+            lines = content.removesuffix(b"\n").split(b"\n")
+            records = [json.loads(line.decode()) for line in lines]
+            assert plain.texts.to_pylist() == [record["text"] for record in records]
+            assert plain.sizes.tolist() == list(map(len, lines))
+            ids = [json.loads(content[start:stop] or "null") for start, stop in plain.id_bounds]
+            assert ids == [record.get("id", record.get("uid")) for record in records]
+        return bool(plain)
+
+    content = b"\n".join(json_line(chance) for _ in range(2)) + chance.choice([b"", b"\n"])
+    assert agrees(np.array(bytearray(content), np.uint8))
+    assert json_lines.texts_in(content, "text", [], ["text"]) is None
+    for _ in range(10):
+        agrees(damaged(chance, content))
+        place, mark = chance.randrange(len(content)), chance.choice(b'"\\{}[],:0-.eEdDu \r\n')
+        changed = content[:place] + bytes([mark]) + content[place + chance.randrange(2) :]
+        agrees(np.array(bytearray(changed), np.uint8))
+
+
 def random_model(chance):
     def pieces():
         return {"".join(chance.choices("ab.\0", k=chance.randint(1, 3))): n for n in range(12)}
@@ -178,6 +224,7 @@ CHECKS = [
     check_varints,
     check_records,
     check_pickles,
+    check_json_lines,
     check_words,
     check_wrong_arguments,
 ]

@@ -2,9 +2,8 @@
 
 import functools
 import json
-import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -12,23 +11,23 @@ from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
 from trainshards.inputs.plan import work_of
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.arrow import arrow_records
+from trainshards.inputs.records.json_lines import json_records, json_runs
 from trainshards.inputs.records.json_values import JsonStream, parse_json
 from trainshards.inputs.records.kinds import Kind, RecordFile, Rules
+from trainshards.inputs.records.lines import BLANK
 from trainshards.inputs.records.members import member_files
 from trainshards.inputs.records.paragraphs import Paragraphs
 from trainshards.inputs.records.parquet import parquet_records
-from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, PlainText
+from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, PlainText, SoleText
 from trainshards.inputs.records.tables import table_records
 from trainshards.storage.compression import read_blocks
 from trainshards.storage.text import as_utf8
 
-BLANK = object()
 _parsing = threading.Lock()
 
 _MAX_CONTAINER_BYTES = 2**30
 _BY_LINE = (Kind.JSON_LINES, Kind.LINES, Kind.PARAGRAPHS, Kind.TABLE)
 _UNITS = {**dict.fromkeys(_BY_LINE, "line"), Kind.DOCUMENT: "file"}
-_RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
 _DEEPEST_ARCHIVE = 3
 _RECORD_BYTES = 256  # beside its texts
 
@@ -68,11 +67,12 @@ class FileRange:
     def records(self, file: BinaryIO, parser: Parser, also: str | None = None) -> Iterator[Found]:
         """Positions count from 1; lines from the start of the part. A blank line may be BLANK.
 
-        A record has the parser's fields, and the field `also`.
+        A record has the parser's fields, and the field `also`. For a parser with a `sole_text`,
+        several may come as one TextRun.
         """
         match self.source.kind:
             case Kind.JSON_LINES | Kind.LINES:
-                return self._lines(file)
+                return self._lines(file, None if also else parser.sole_text)
             case Kind.PARAGRAPHS:
                 return self._paragraphs(file)
             case Kind.DOCUMENT:
@@ -94,14 +94,16 @@ class FileRange:
             case Kind.PARQUET:
                 return parquet_records(self.source, file, self.part, parser, also)
 
-    def _lines(self, file: BinaryIO) -> Iterator[Found]:
+    def _lines(self, file: BinaryIO, wanted: SoleText | None = None) -> Iterator[Found]:
         part = self.part
         blocks = (
             lines.range_blocks(file, part.start, part.stop) if part else _blocks(self.source, file)
         )
         if self.source.kind is Kind.LINES:
-            return _parsed(lines.numbered_lines(blocks), _text_line)
-        return _json_lines(lines.numbered_lines(blocks, at_returns=self.source.has_bare_returns))
+            return lines.parsed(lines.numbered_lines(blocks), _text_line)
+        if wanted and not self.source.has_bare_returns:
+            return json_runs(blocks, wanted)
+        return json_records(lines.numbered_lines(blocks, at_returns=self.source.has_bare_returns))
 
     def _paragraphs(self, file: BinaryIO) -> Iterator[Found]:
         if not (part := self.part):
@@ -126,36 +128,6 @@ class FileRange:
         part = self.part or range(whole)
         for index in range(len(records) * part.start // whole, len(records) * part.stop // whole):
             yield index + 1, records[index], usual_size + _text_size(records[index])
-
-
-def _parsed(
-    numbered: Iterable[tuple[int, bytes | None]], parse: Callable[[bytes], Any]
-) -> Iterator[Found]:
-    for number, line in numbered:
-        if line is None:
-            yield number, lines.too_large(), 0
-        elif not line or line.isspace():
-            yield number, BLANK, 0
-        else:
-            try:
-                yield number, parse(line), len(line)
-            except BadRecordError as error:
-                yield number, error, 0
-
-
-def _json_lines(numbered: Iterable[tuple[int, bytes | None]]) -> Iterator[Found]:
-    """A lone carriage return is white space to JSON, so it ends a line only between two objects."""
-
-    def parted() -> Iterator[tuple[int, bytes | None]]:
-        gained = 0
-        for number, line in numbered:
-            if line and line.find(b"\r", 0, -1) >= 0:
-                *others, line = _RETURN_BETWEEN_OBJECTS.split(line)
-                yield from enumerate(others, number + gained)
-                gained += len(others)
-            yield number + gained, line
-
-    return _parsed(parted(), parse_json)
 
 
 def _text_size(record: Any) -> int:

@@ -2,12 +2,14 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO
 
 from trainshards.core.errors import BadRecordError
+from trainshards.inputs.records.parser import Found
 from trainshards.storage.compression import BLOCK_BYTES
 
+BLANK = object()
 MAX_RECORD_BYTES = 2**27
 _LINES_AT_ONCE = 2**12  # of a block; if it has more, they may be mostly blank
 _SPARSE = 32
@@ -63,6 +65,41 @@ def numbered_lines(
         parts, size = [rest], len(rest)
     if size:
         yield number + 1, b"".join(parts) if size <= MAX_RECORD_BYTES else None
+
+
+def whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
+    """About a block at a time, cut at a line's end. A line above the size limit is None."""
+    parts: list[bytes | memoryview] = []
+    size = 0
+    for block in blocks:
+        first, last = block.find(b"\n"), block.rfind(b"\n") + 1
+        size += first if last else len(block)
+        if not last:
+            parts = [*parts, block] if size <= MAX_RECORD_BYTES else []
+            continue
+        if size <= MAX_RECORD_BYTES:
+            yield b"".join([*parts, memoryview(block)[:last]])
+        else:
+            yield from (None, block[first + 1 : last])
+        parts, size = [block[last:]], len(block) - last
+    if size:
+        yield b"".join(parts) if size <= MAX_RECORD_BYTES else None
+
+
+def parsed(
+    numbered: Iterable[tuple[int, bytes | None]], parse: Callable[[bytes], Any]
+) -> Iterator[Found]:
+    """Gives BLANK for a blank line, and the BadRecordError for one that cannot be parsed."""
+    for number, line in numbered:
+        if line is None:
+            yield number, too_large(), 0
+        elif not line or line.isspace():
+            yield number, BLANK, 0
+        else:
+            try:
+                yield number, parse(line), len(line)
+            except BadRecordError as error:
+                yield number, error, 0
 
 
 def _filled_lines(text: bytes, number: int, blank: bytes) -> Iterator[tuple[int, bytes]]:

@@ -30,6 +30,13 @@ class PlainText(NamedTuple):
     text: str
 
 
+class SoleText(NamedTuple):
+    """The one field that makes a record's row, `unless` it has one of some others."""
+
+    field: str
+    unless: tuple[str, ...] = ()
+
+
 class Parser(ABC):
     """Raises BadRecordError to reject a record."""
 
@@ -56,6 +63,15 @@ class Parser(ABC):
         columns = zip(*rows, strict=True) if rows else [[]] * len(schema)
         arrays = [pa.array(cells, field.type) for cells, field in zip(columns, schema, strict=True)]
         return ledger.chunk(pa.Table.from_arrays(arrays, schema=schema))
+
+    @property
+    def sole_text(self) -> SoleText | None:
+        """A parser that has one is given whole columns of it, through `table_of`."""
+        return None
+
+    def table_of(self, texts: pa.Array, path: str) -> pa.Table:
+        """What `rows` would make of records with these texts, none of which is empty."""
+        return pa.Table.from_arrays([texts], schema=self.schema)
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
         """Those to read of a file with these columns. All, if a reject will have to list them."""

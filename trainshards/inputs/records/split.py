@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering
@@ -11,8 +12,10 @@ from trainshards.core.columns import Column, with_columns
 from trainshards.core.contents import hash_of
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.ledger import Ledger
-from trainshards.inputs.records.file_range import BLANK, FileRange
+from trainshards.inputs.records.file_range import FileRange
+from trainshards.inputs.records.json_lines import TextRun
 from trainshards.inputs.records.kinds import Rules
+from trainshards.inputs.records.lines import BLANK
 from trainshards.inputs.records.parser import ID_FIELDS, Parser, PlainText, field_at
 
 _LONGEST_ID = 256
@@ -43,15 +46,20 @@ class RecordSplit:
                     path = section.path
                     part.ledger.enter(path, section.unit, start)
                     for position, record, size in records:
-                        if record is BLANK:
-                            continue
-                        if part.size > 1.5 * TARGET_BYTES or part.records >= self.records_per_chunk:
-                            share = min(1, (file.tell() - start) / max(1, whole.size))
-                            done = size_done + (0 if file_range.part else share * file_range.size)
-                            yield self._finish(part, 0, done / max(1, self.size), notices)
-                            part = RecordPart(self.parser, self.rules.split_field)
-                            part.ledger.enter(path, section.unit, start)
-                        part.add(position, record, size, path)
+                        while record is not BLANK:
+                            room = self.records_per_chunk - part.records
+                            if part.size > 1.5 * TARGET_BYTES or room <= 0:
+                                share = min(1, (file.tell() - start) / max(1, whole.size))
+                                own = 0 if file_range.part else share * file_range.size
+                                done = (size_done + own) / max(1, self.size)
+                                yield self._finish(part, 0, done, notices)
+                                part = RecordPart(self.parser, self.rules.split_field)
+                                part.ledger.enter(path, section.unit, start)
+                            elif type(record) is TextRun:
+                                record = part.add_run(position, record, room, path) or BLANK
+                            else:
+                                part.add(position, record, size, path)
+                                break
             whole.check_unchanged()
             size_done += file_range.size
         yield self._finish(part, position, 1, notices)
@@ -80,6 +88,7 @@ class RecordPart:
         self._parser, self._split_field = parser, split_field
         self._ordinals: list[int] = []
         self._rows: list[tuple[Any, ...]] = []
+        self._tables: list[tuple[int, pa.Table]] = []  # each with the number of rows before it
 
     def add(self, position: int, record: Any, size: int, path: str) -> None:
         """Parses a record of `size` bytes. A bad one becomes a reject, and does not raise."""
@@ -100,6 +109,26 @@ class RecordPart:
         if self._split_field:
             self.ledger.split_hashes += [hash_of(field_at(record, self._split_field))] * len(rows)
 
+    def add_run(self, last_position: int, run: TextRun, most: int, path: str) -> TextRun:
+        """Takes records until it is full, just as it would one by one. Gives the rest."""
+        sizes = self.size + np.cumsum(run.sizes[:most])
+        count = 1 + int(np.searchsorted(sizes[:-1], 1.5 * TARGET_BYTES, side="right"))
+        first = last_position - len(run) + 1
+        self._tables.append((len(self._rows), self._parser.table_of(run.texts[:count], path)))
+        self._ordinals += range(self.records, self.records + count)
+        self.size, self.records = int(sizes[count - 1]), self.records + count
+        self.ledger.accept_all(range(first, first + count))
+        self.ledger.record_ids += map(_usable_id, run.ids[:count])
+        return run[count:]
+
+    def _all_rows(self) -> list[tuple[Any, ...]]:
+        rows, done = [], 0
+        for place, table in self._tables:
+            rows += self._rows[done:place]
+            rows += zip(*table.to_pydict().values(), strict=True)
+            done = place
+        return rows + self._rows[done:]
+
     def _as_fields(self, record: Any, path: str) -> Any:
         if isinstance(record, PlainText):
             return self._parser.from_text(record.text, path)
@@ -111,7 +140,11 @@ class RecordPart:
 
     def chunk(self) -> Chunk:
         """Adds the parser's position column, if it has one, for the sink to renumber."""
-        chunk = self._parser.chunk(self.ledger, self._rows)
+        if self._tables and not self._rows:
+            tables = (table for _, table in self._tables)
+            chunk = self.ledger.chunk(pa.concat_tables(tables).combine_chunks())
+        else:
+            chunk = self._parser.chunk(self.ledger, self._all_rows())
         if (name := self._parser.position_column) is None:
             return chunk
         ordinals = {Column(name, "int64"): pa.array(self._ordinals, pa.int64())}
@@ -122,6 +155,9 @@ class RecordPart:
 def _id_of(record: Any) -> int | str | None:
     for name in ID_FIELDS if type(record) is dict else ():
         if name in record:
-            id = record[name]
-            return id[:_LONGEST_ID] if type(id) is str else id if type(id) is int else None
+            return _usable_id(record[name])
     return None
+
+
+def _usable_id(id: Any) -> int | str | None:
+    return id[:_LONGEST_ID] if type(id) is str else id if type(id) is int else None
