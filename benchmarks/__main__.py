@@ -20,6 +20,7 @@ NAMES = [
     "bert",
     "loaders",
     "scale",
+    "workers",
     "release",
 ]
 
@@ -36,9 +37,11 @@ def main() -> None:
     # The peers were compiled when they were installed.
     for package in ("beam_jobs", "transforms", "trainshards"):
         compileall.compile_dir(package, quiet=1)
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    print(f"{platform.platform()}, Python {platform.python_version()}, 2 cores")
+    cores = sorted(os.sched_getaffinity(0))
+    print(f"{platform.platform()}, Python {platform.python_version()}")
     for name in flags.names or NAMES:
+        os.sched_setaffinity(0, cores if name == "workers" else cores[:2])
+        print(f"\n## {name}, on {len(os.sched_getaffinity(0))} cores")
         bench = Bench(flags.folder.resolve(), flags.runs, flags.scale)
         importlib.import_module(f"benchmarks.{name}").run(bench)
 
