@@ -5,6 +5,7 @@
 enum { OTHER, SPACE, LETTER, ALONE };
 enum { FIRST_ROOT, LATER_ROOT };
 enum { WORD_START = 0, LONGEST_UNIGRAM_WORD = 510 };
+enum { CACHE_BITS = 13, CACHE_ENTRIES = 1 << CACHE_BITS };
 
 typedef struct {
     u64 symbols[2];          /* a bit for each child */
@@ -12,7 +13,14 @@ typedef struct {
     i64 id;                  /* of the piece that ends here, or -1 */
 } Node;
 
+/* A short word, padded with zeros and ended by its size, with its ids. */
 typedef struct {
+    u64 word[3];
+    int32_t count, ids[9];
+} Entry;
+
+typedef struct {
+    Entry *cache; /* of CACHE_ENTRIES, each of which is the last word with its hash */
     const Node *nodes;
     const u8 *classes, *symbols;
     const double *scores; /* by id, and last that of an unknown character; none for WordPiece */
@@ -82,6 +90,28 @@ INLINE i64 unigram(const Model *model, const u8 *word, i64 size, int32_t *out) {
     return count;
 }
 
+/* Most words have just been seen, and finding one takes a fraction of the search for its path. */
+INLINE i64 cached_unigram(const Model *model, const u8 *word, i64 size, int32_t *out) {
+    u64 key[3] = {0};
+    if (size >= (i64)sizeof key) return unigram(model, word, size, out);
+    memcpy(key, word, (size_t)size);
+    key[2] |= (u64)size << 56;
+    const u64 odd = 0x9E3779B97F4A7C15;
+    u64 hash = ((key[2] * odd + key[1]) * odd + key[0]) * odd;
+    Entry *entry = model->cache + (hash >> (64 - CACHE_BITS));
+    if (!memcmp(entry->word, key, sizeof key)) {
+        for (int i = 0; i < entry->count; i++) out[i] = entry->ids[i];
+        return entry->count;
+    }
+    i64 count = unigram(model, word, size, out);
+    if (4 * count <= (i64)sizeof entry->ids) {
+        memcpy(entry->word, key, sizeof key);
+        memcpy(entry->ids, out, 4 * (size_t)count);
+        entry->count = (int32_t)count;
+    }
+    return count;
+}
+
 /* A stretch starts after a space or a line end, unless what follows could combine with that. */
 INLINE int starts_stretch(const u8 *at) {
     return (at[-1] == ' ' || at[-1] == '\n') && *at != ' ' && *at != '\n' && *at < 128;
@@ -101,7 +131,7 @@ INLINE i64 encode_stretch(const Model *model, const u8 *data, i64 *position, i64
             return INVALID;
         }
         if (class != SPACE)
-            count += model->score_count ? unigram(model, data + at, end - at, out + count)
+            count += model->score_count ? cached_unigram(model, data + at, end - at, out + count)
                                         : wordpiece(model, data + at, end - at, out + count);
         at = end;
     } while (at < stop && !starts_stretch(data + at));
@@ -115,11 +145,15 @@ i64 encode_words(const u8 *data, i64 data_size, const i64 *bounds, i64 bounds_si
                  const Node *nodes, i64 nodes_size, const u8 *tables, i64 tables_size,
                  const double *scores, i64 scores_size, i64 unknown, i64 longest, int32_t *out,
                  i64 out_size, i64 *out_bounds, i64 out_bounds_size, i64 *others,
-                 i64 others_size) {
+                 i64 others_size, Entry *cache, i64 cache_size) {
     i64 node_count = nodes_size / (i64)sizeof(Node), count = 0, other_count = 0;
     if (bounds_size < 8 || out_bounds_size < bounds_size || node_count < 2 || tables_size < 512)
         return INVALID;
-    Model model = {nodes, tables, tables + 256, scores, node_count, scores_size / 8, unknown, longest};
+    if (cache_size < CACHE_ENTRIES * (i64)sizeof *cache) return INVALID;
+    memset(cache, 0, CACHE_ENTRIES * sizeof *cache);
+    Model model = {
+        cache, nodes, tables, tables + 256, scores, node_count, scores_size / 8, unknown, longest,
+    };
     out_bounds[0] = 0;
     for (i64 text = 0; text < bounds_size / 8 - 1; text++) {
         i64 at = bounds[text], stop = bounds[text + 1];

@@ -16,6 +16,7 @@ from trainshards.kernels.library import call, indices
 OTHER, SPACE, LETTER, ALONE = range(4)  # what a byte is; ALONE is a word by itself
 WORD_START = "\0"  # stands for the mark that a Unigram model puts before each word
 
+_CACHE_BYTES = 2**19
 _NODE = np.dtype([("symbols", "u8", 2), ("first_child", "i4", 2), ("id", "i8")])
 
 
@@ -76,7 +77,8 @@ def encode(texts: Ragged, model: Model | None) -> Encoded:
     data, bounds = texts
     ids, offsets = np.empty(2 * len(data), np.int32), np.empty(len(bounds), np.int64)
     others = np.empty((len(data) // 2 + len(bounds), 4), np.int64)
-    count = call("encode_words", data, indices(bounds), *model, ids, offsets, others)
+    cache = np.empty(_CACHE_BYTES // 8, np.uint64)
+    count = call("encode_words", data, indices(bounds), *model, ids, offsets, others, cache)
     assert count >= 0
     return Encoded(Ragged(ids[: offsets[-1]], offsets), others[:count])
 
