@@ -44,8 +44,9 @@ class TextParser(Parser):
 
     @property
     def sole_text(self) -> SoleText | None:
-        """A subclass that changes `cells` must change this or `table_of` too."""
-        return None if self.keep else SoleText(self.text_field)
+        """A subclass with `cells` of its own has none, unless it says so."""
+        is_plain = type(self).cells is TextParser.cells and not self.keep
+        return SoleText(self.text_field) if is_plain else None
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
         """Without the text field, all are read, so that the reject can offer one of them."""

@@ -3,6 +3,8 @@
 import functools
 import json
 import mmap
+import re
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, gather_ranges, narrowed, offsets_of
 from trainshards.kernels import library, words
@@ -18,6 +21,8 @@ from trainshards.tokenizer.words import WordCache
 
 _MOST_GROWTH_BYTES = 160 * 2**20
 _BYTE_VALUES = 256
+_WITHIN_WORDS = (" {2,}", "``", "''")
+_UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
 
 
 class Backend(Protocol):
@@ -36,6 +41,7 @@ class Gigatoken:
 
     def __init__(self, definition: str, finds_special: bool) -> None:
         self._definition, self._finds_special = definition, finds_special
+        self._reloading = threading.Lock()
         self._start()
 
     def _start(self) -> None:
@@ -46,7 +52,10 @@ class Gigatoken:
         self._size = 1 + max([*vocabulary.values(), *(token["id"] for token in added)])
         if not self._finds_special:  # it has no switch for that
             content["added_tokens"] = [token for token in added if not token["special"]]
-        if "ByteLevel" in json.dumps(content["pre_tokenizer"]):
+        is_byte_level = "ByteLevel" in json.dumps(content["pre_tokenizer"])
+        if _has_ignored_settings(content, is_byte_level):
+            raise ValueError("gigatoken would ignore a setting")
+        if is_byte_level:
             from tokenizers.pre_tokenizers import ByteLevel
 
             # It needs every byte. Those that are made up here give themselves away by their ids.
@@ -57,15 +66,40 @@ class Gigatoken:
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Its cache has no bound, so it is loaded anew once the process has grown by much."""
-        if _resident_bytes() > self._most_bytes:
-            del self._tokenizer
-            self._start()
-        rows = list(map(self._tokenizer.encode, texts.cast(pa.large_binary()).to_pylist()))
+        if _has_new_characters(texts):
+            raise ValueError("its Unicode tables are newer than those of tokenizers")
+        with self._reloading:
+            if _resident_bytes() > self._most_bytes:
+                del self._tokenizer
+                self._start()
+            tokenizer = self._tokenizer
+        rows = list(map(tokenizer.encode, texts.cast(pa.large_binary()).to_pylist()))
         dtype = np.min_scalar_type(self._size + _BYTE_VALUES)
         ids = np.concatenate([np.empty(0, dtype), *rows], dtype=dtype, casting="unsafe")
         if ids.max(initial=0) >= self._size:
             raise ValueError("the vocabulary lacks a byte of the text")
         return Ragged.from_lengths(ids, list(map(len, rows)))
+
+
+def _has_ignored_settings(content: dict[str, Any], is_byte_level: bool) -> bool:
+    """gigatoken loads these without a word, and then gives other ids."""
+    added = content["added_tokens"]
+    strips = any(token["lstrip"] or token["rstrip"] for token in added)
+    return bool(
+        any(token["single_word"] for token in added)
+        or (strips and any(token["content"] != token["content"].strip() for token in added))
+        or (content["model"].get("ignore_merges") and not is_byte_level)
+    )
+
+
+def _has_new_characters(texts: pa.Array) -> bool:
+    """Libraries disagree on whether they are letters. RE2's tables are the oldest of all."""
+    data = Ragged.from_arrow(texts).values
+    if data.max(initial=0) < 128:
+        return False
+    beyond_ascii = Ragged.from_matrix(data[data >= 128][np.newaxis]).to_binary()
+    found = pc.match_substring_regex(beyond_ascii.view(pa.large_string()), _UNASSIGNED)
+    return bool(found[0].as_py())
 
 
 class Fastokens:
@@ -109,7 +143,10 @@ class ByWords:
         added = reference.get_added_tokens_decoder().values()
         has_phrases = any(token.content.split() != [token.content] for token in added)
         cuts_words = steps.startswith(("BertPreTokenizer", "WhitespaceSplit"))
-        return cuts_words and not has_phrases and "ByteLevel" not in steps
+        # A replacement may span two words. Those of SentencePiece's converters do not.
+        replaced = re.findall(r'Replace\(pattern=\w+\("(.*?)"\)', repr(reference.normalizer))
+        spans_words = any(one not in _WITHIN_WORDS for one in replaced)
+        return cuts_words and not (has_phrases or spans_words) and "ByteLevel" not in steps
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Puts the ids of the other words in among the plain ones."""

@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 TOKENIZER_FILE = re.compile(
-    r"(.*token.*|config|vocab)\.json|(vocab|merges)\.txt|.*\.model|chat_template\.jinja"
+    r"(.*token.*|config|vocab|tekken)\.json|(vocab|merges)\.txt|.*\.model|chat_template\.jinja"
 )
 
 _FACTS = "facts"
+_VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.json|vocab\.txt|.*\.model")
+_OWN_FILE = re.compile(r"tokenizer-[0-9a-f]{32}\.(zip|partial)")
 _MOST_ENTRIES = 32
 _LARGEST_FILE = 2**27
 
@@ -34,6 +36,8 @@ def local_revision(path: Path) -> str | None:
                 return None
             digest.update(repr((file.name, file == path, file.stat().st_size)).encode())
             digest.update(file.read_bytes())
+        if not any(map(_VOCABULARY.fullmatch, (file.name for file in files))) and path.is_dir():
+            return None
     except OSError:
         return None
     return digest.hexdigest()
@@ -42,7 +46,8 @@ def local_revision(path: Path) -> str | None:
 def entry_for(revision: str, request: dict[str, Any]) -> Path:
     """Its name has all that decides the result."""
     versions = [metadata.version(name) for name in ("transformers", "tokenizers")]
-    code = Path(__file__).with_name("resolver.py").read_text(encoding="utf-8")
+    sources = Path(__file__), Path(__file__).with_name("resolver.py")
+    code = [source.read_text(encoding="utf-8") for source in sources]
     key = json.dumps([revision, request, versions, code], sort_keys=True)
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("BEAM_JOBS_CACHE") or Path(root, "beam-jobs"))
@@ -51,17 +56,18 @@ def entry_for(revision: str, request: dict[str, Any]) -> Path:
 
 def restore(entry: Path, folder: Path) -> dict[str, Any] | None:
     """Puts the files into `folder`, and gives the facts. None if it is absent or damaged."""
-    with (
-        suppress(OSError, zipfile.BadZipFile, KeyError, ValueError),
-        zipfile.ZipFile(entry) as kept,
-    ):
-        facts = dict(json.loads(kept.read(_FACTS)))
-        if kept.testzip() is None:
-            kept.extractall(folder, [name for name in kept.namelist() if name != _FACTS])
-            with suppress(OSError):
-                entry.touch()
-            return facts
-    return None
+    try:
+        with zipfile.ZipFile(entry) as kept:
+            facts, names = json.loads(kept.read(_FACTS))
+            files = {name: kept.read(name) for name in names}
+    except Exception:  # damaged headers raise all kinds
+        return None
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    with suppress(OSError):
+        entry.touch()
+    return dict(facts)
 
 
 def keep(entry: Path, folder: Path, facts: dict[str, Any]) -> None:
@@ -70,10 +76,13 @@ def keep(entry: Path, folder: Path, facts: dict[str, Any]) -> None:
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(partial, "w") as kept:
-            kept.writestr(_FACTS, json.dumps(facts))
-            for file in filter(Path.is_file, folder.rglob("*")):
-                kept.write(file, file.relative_to(folder))
+            names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
+            kept.writestr(_FACTS, json.dumps([facts, names]))
+            for name in names:
+                kept.write(folder / name, name)
         partial.replace(entry)
-        entries = sorted(entry.parent.glob("tokenizer-*"), key=os.path.getmtime)
-        for old in entries[:-_MOST_ENTRIES]:
+        own = [file for file in entry.parent.iterdir() if _OWN_FILE.fullmatch(file.name)]
+        for old in sorted(own, key=os.path.getmtime)[:-_MOST_ENTRIES]:
             old.unlink()
+    with suppress(OSError):
+        partial.unlink()

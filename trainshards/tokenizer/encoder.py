@@ -4,6 +4,7 @@ import array
 import functools
 import itertools
 import json
+import threading
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -33,8 +34,8 @@ _NO_DROPOUT = (
 _AWKWARD = (
     *("", " ", "a  b   \n\n\n\t\tc \r\n" + " " * 23 + "d  ", "I'm it's WE'LL don’t 'd'LL"),
     *("12345678901 3.14e-10 ½²٣", "é e\u0301 ﬁ Å ǅ İß", "中文，日本語。한국어 ไทย العربية हिन्दी"),
-    *("👩‍👩‍👧 🇫🇷\ufe0f", "\0\x01\x1c\x7f\x85\xa0\u2003\u2028\u200b\u3000\ufeff\ufffd\U0010ffff"),
-    *("=" * 300 + "\n" + "ab" * 300, "x_y.z(a[0]+=b//c);<div>\\n</div>"),
+    *("👩‍👩‍👧 🇫🇷\ufe0f", "\0\x01\x1c\x7f\x85\xa0\u2003\u2028\u200b\u3000\ufeff\ufffd"),
+    *("\U0010ffff", "=" * 300 + "\n" + "ab" * 300, "x_y.z(a[0]+=b//c);<div>\\n</div>"),
 )
 _SAMPLE_TEXTS, _SAMPLE_BYTES = 8, 1000
 # tokenizers keeps some hundred bytes for each token of a batch.
@@ -101,6 +102,7 @@ class Encoder:
         added = self.reference.get_added_tokens_decoder()
         self.notices: list[str] = []
         self._libraries: dict[str, Backend | None] = {}
+        self._loading = threading.Lock()
         self._special = {id: token.content for id, token in added.items() if token.special}
         self.special_ids = list(self._special)
         self.model = type(self.reference.model).__name__
@@ -126,12 +128,13 @@ class Encoder:
         """Returns the ids, and notices. "auto" checks its short cuts on a sample of the texts."""
         texts = _as_array(texts)
         fast, notices = self._backend_for(texts, add_special_tokens, backend)
+        used: set[str] = set()
         if fast:
-            route = functools.partial(self._encode_fast, fast)
+            route = functools.partial(self._encode_fast, fast, used=used)
             rows = self._cutting_long(texts, route, add_special_tokens, _FAST_BATCH_BYTES)
         else:
             rows = self._encode_plainly(texts, add_special_tokens)
-        return rows, [*self.notices, *notices, backend_notice(fast.name if fast else _REFERENCE)]
+        return rows, [*self.notices, *notices, *map(backend_notice, sorted(used or {_REFERENCE}))]
 
     def _backend_for(
         self, texts: pa.Array, add_special_tokens: bool, name: str
@@ -271,20 +274,23 @@ class Encoder:
 
     def _loaded(self, name: str) -> Backend | None:
         """One of the libraries for BPE, if it can run this tokenizer on this machine."""
-        if name not in self._libraries:
-            self._libraries[name] = None
-            try:
-                if self.model == "BPE":
-                    finds_special = not self.reference.encode_special_tokens
+        with self._loading:
+            if name not in self._libraries and self.model == "BPE":
+                finds_special = not self.reference.encode_special_tokens
+                try:
                     self._libraries[name] = _LIBRARIES[name](self._definition, finds_special)
-            except BaseException as error:
-                _raise_if_interrupt(error)
-        return self._libraries[name]
+                except BaseException as error:
+                    _raise_if_interrupt(error)
+                    self._libraries[name] = None
+            return self._libraries.get(name)
 
     @functools.cached_property
     def _best_backend(self) -> tuple[Backend | None, list[str]]:
         """The fastest that gives the same ids for awkward strings, and those that gave others."""
         texts = [*_AWKWARD, *(f"a {token} b{token}" for token in list(self._special.values())[:20])]
+        added = self.reference.get_added_tokens_decoder().values()
+        kinds = {(t.special, t.single_word, t.lstrip, t.rstrip, t.normalized): t for t in added}
+        texts += [f"x{t.content}1 {t.content}\n\n{t.content} y" for t in kinds.values()]
         by_words = ByWords.suits(self.reference)
         candidates = (
             [ByWords(self.reference, self.encode_words)]
@@ -301,33 +307,42 @@ class Encoder:
 
     def _agrees(self, backend: Backend, texts: list[str], add_special_tokens: bool) -> bool:
         try:
-            values, offsets = self._encode_fast(backend, _as_array(texts), add_special_tokens)
+            values, offsets = self._encode_fast(
+                backend, _as_array(texts), add_special_tokens, used=set()
+            )
             expected = [encoding.ids for encoding in self._encodings(texts, add_special_tokens)]
         except JobError:  # a tokenizer without an UNK may still know all of the input
             return False
         bounds = itertools.pairwise(offsets)
         return [values[start:stop].tolist() for start, stop in bounds] == expected
 
-    def _encode_fast(self, backend: Backend, texts: pa.Array, add_special_tokens: bool) -> Ragged:
+    def _encode_fast(
+        self, backend: Backend, texts: pa.Array, add_special_tokens: bool, *, used: set[str]
+    ) -> Ragged:
+        """Adds to `used` the name of each backend that gave some of the ids."""
         sizes = pc.binary_length(texts).to_numpy()
         batches = (texts[start:stop] for start, stop in _runs(sizes, _FAST_BATCH_BYTES))
-        rows = _stacked([self._fast_or_plainly(backend, batch) for batch in batches])
+        rows = _stacked([self._fast_or_plainly(backend, batch, used) for batch in batches])
         if not add_special_tokens:
             return rows
         before, after = (Ragged.from_matrix(np.tile(ids, (len(texts), 1))) for ids in self.around)
         return join_rows(before, rows, after)
 
-    def _fast_or_plainly(self, backend: Backend, texts: pa.Array) -> Ragged:
+    def _fast_or_plainly(self, backend: Backend, texts: pa.Array, used: set[str]) -> Ragged:
         """The reference takes over just the texts on which the short cut fails."""
         try:
-            return backend.encode(texts)
+            rows = backend.encode(texts)
         except BaseException as error:
             _raise_if_interrupt(error)
+        else:
+            used.add(backend.name)
+            return rows
         if len(texts) <= 1:
+            used.add(_REFERENCE)
             return self._encode_plainly(texts, False)
         step = 1 + len(texts) // 32
         groups = (texts[first : first + step] for first in range(0, len(texts), step))
-        return _stacked([self._fast_or_plainly(backend, group) for group in groups])
+        return _stacked([self._fast_or_plainly(backend, group, used) for group in groups])
 
 
 def _as_array(texts: Texts) -> pa.Array:

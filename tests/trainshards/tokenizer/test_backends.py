@@ -3,11 +3,12 @@
 import json
 import random
 import string
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from tests.support import small_tokenizers
 from tests.support.tokenizers import BERT, GPT2, MULTILINGUAL_BERT, T5, XLM_R, resolve_once
@@ -25,7 +26,7 @@ def assert_agrees(definition, texts, name):
     encoder = Encoder(definition)
     backend, _ = encoder._best_backend
     assert backend.name == name
-    found = encoder._encode_fast(backend, pa.array(texts, pa.large_string()), False)
+    found = encoder._encode_fast(backend, pa.array(texts, pa.large_string()), False, used=set())
     expected = encoder.encode(texts, backend="tokenizers")[0]
     assert found.to_arrow().to_pylist() == expected.to_arrow().to_pylist()
 
@@ -122,3 +123,54 @@ def test_gigatokens_cache_is_dropped_when_it_has_grown(monkeypatch):
             break
     assert backend._tokenizer is not first
     assert backend.encode(pa.array(CODE)).values.tolist() == expected
+
+
+def assert_right_and_named(definition, text, names):
+    """The text lies where the encoder's sample does not look."""
+    texts = ["plain", text, *["plain"] * 30]
+    rows, notices = Encoder(definition).encode(texts)
+    expected = Tokenizer.from_str(definition).encode(text, add_special_tokens=False).ids
+    assert rows.views([1])[0].tolist() == expected
+    assert names is None or sorted(parted_notices(notices)[1]) == names
+
+
+@pytest.mark.parametrize(
+    ("added", "text"),
+    [
+        ([AddedToken("covid", single_word=True)], "covid19 and covidiots"),
+        ([AddedToken("<tool>", rstrip=True), AddedToken("\n\n")], "<tool>\n\n😀"),
+    ],
+)
+def test_the_flags_of_added_tokens_are_obeyed(added, text):
+    tokenizer = Tokenizer.from_str(resolve_once(GPT2).definition())
+    tokenizer.add_tokens(added)
+    assert_right_and_named(tokenizer.to_str(), text, None)
+
+
+def test_sentencepiece_bpe_that_ignores_merges():
+    content = json.loads(small_tokenizers.trained("llama 2", "BPE", CODE[:6], 600).to_str())
+    vocabulary = content["model"]["vocab"]
+    vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+    vocabulary["▁zzqq"] = len(vocabulary)
+    content["model"] |= {"byte_fallback": True, "fuse_unk": True, "ignore_merges": True}
+    assert_right_and_named(json.dumps(content), "zzqq", None)
+
+
+@pytest.mark.parametrize("letter", ["\u088f", "\U00033479"])
+def test_the_newest_letters_go_to_tokenizers_which_is_then_named(letter):
+    definition = resolve_once(GPT2).definition()
+    assert_right_and_named(definition, f"{letter}'s", ["gigatoken", "tokenizers"])
+    assert_right_and_named(definition, "é中😀's", ["gigatoken"])
+
+
+def test_a_replacement_across_words():
+    tokenizer = wordpiece(["of", "the", "x", "plain"])
+    tokenizer.normalizer = normalizers.Replace(Regex("of the"), "x")
+    assert_right_and_named(tokenizer.to_str(), "of the", ["tokenizers"])
+
+
+def test_threads_wait_for_the_one_that_loads():
+    encoder = Encoder(resolve_once(GPT2).definition())
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda _: encoder.encode(["a b"], backend="gigatoken")[0], range(4))
+    assert [rows.values.tolist() for rows in found] == [[64, 275]] * 4

@@ -41,3 +41,36 @@ def test_a_changed_file_is_resolved_again_and_old_entries_go(asked, tmp_path, mo
 def test_a_cache_that_cannot_be_written_is_no_error(asked, tmp_path):
     (tmp_path / "cache").write_text("a file")
     assert resolve(GPT2).facts["vocab_size"] == 50_257
+
+
+def test_no_flipped_bit_gives_an_error_or_other_files(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "a.json").write_text("1")
+    (source / "b.json").write_text("2")
+    cache.keep(entry := tmp_path / "entry", source, {"size": 1})
+    content = entry.read_bytes()
+    for place in range(8 * len(content)):
+        changed = bytearray(content)
+        changed[place // 8] ^= 1 << place % 8
+        entry.write_bytes(changed)
+        facts = cache.restore(entry, folder := tmp_path / str(place))
+        files = {file.name: file.read_text() for file in folder.glob("*")}
+        assert (facts, files) in ((None, {}), ({"size": 1}, {"a.json": "1", "b.json": "2"}))
+
+
+def test_only_its_own_files_are_dropped(tmp_path):
+    (mine := tmp_path / "tokenizer-mine.json").touch()
+    for number in range(40):
+        cache.keep(tmp_path / f"tokenizer-{number:032x}.zip", tmp_path / "empty", {})
+    assert mine.exists()
+    assert len(list(tmp_path.iterdir())) == 33
+
+
+def test_a_folder_is_known_only_by_a_vocabulary_that_was_read(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "other.tiktoken").write_text("a")
+    assert cache.local_revision(tmp_path) is None
+    (tmp_path / "tekken.json").write_text("1")
+    before = cache.local_revision(tmp_path)
+    (tmp_path / "tekken.json").write_text("2")
+    assert cache.local_revision(tmp_path) not in (None, before)

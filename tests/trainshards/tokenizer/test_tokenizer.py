@@ -86,8 +86,8 @@ def test_both_backends_give_the_same_shards(tmp_path):
 def test_a_fast_backend_that_differs_is_noticed_and_left(monkeypatch, trigger, notice):
     encoder, honest = Encoder(resolve_once(GPT2).definition()), Encoder._encode_fast
 
-    def faulty(self, backend, texts, add_special_tokens):
-        values, offsets = honest(self, backend, texts, add_special_tokens)
+    def faulty(self, backend, texts, add_special_tokens, used):
+        values, offsets = honest(self, backend, texts, add_special_tokens, used=used)
         return Ragged(values + any(trigger in text for text in texts.to_pylist()), offsets)
 
     monkeypatch.setattr(Encoder, "_encode_fast", faulty)
@@ -163,7 +163,7 @@ def test_going_word_by_word_changes_no_id(monkeypatch, name, special):
             "".join(pieces[i] for i in random.integers(len(pieces), size=n % 25))
             for n in range(1000)
         ]
-        fast = encoder._encode_fast(encoder._best_backend[0], pa.array(texts), special)
+        fast = encoder._encode_fast(encoder._best_backend[0], pa.array(texts), special, used=set())
         plain = encoder._encode_plainly(pa.array(texts), special)
         assert fast.to_arrow().to_pylist() == plain.to_arrow().to_pylist()
 
@@ -177,7 +177,7 @@ def test_the_reference_encodes_what_a_library_cannot(backend):
         encoder._loaded(backend).encode(pa.array(texts))
     rows, notices = encoder.encode(texts, backend=backend)
     assert rows.to_arrow().to_pylist() == [encoder.reference.encode(text).ids for text in texts]
-    assert parted_notices(notices) == ([], [backend])
+    assert parted_notices(notices) == ([], [backend, "tokenizers"])
 
 
 def test_and_what_it_panics_at_but_an_interrupt_ends_the_job(monkeypatch):

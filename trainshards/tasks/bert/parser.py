@@ -11,8 +11,6 @@ from trainshards.inputs.records.parser import Fields
 class SentenceParser(TextParser):
     """Documents that give the same rows then have the same text, and so the same split."""
 
-    sole_text = None
-
     def cells(self, record: Fields, path: str) -> tuple[Any, ...]:
         """Leaves a text of only white space for the step, which finds no token in it."""
         (text,) = super().cells(record, path)
