@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.catalog.manifest import origin_of, read_manifest
+from trainshards.catalog.manifest import Manifest, origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import StoredShard
@@ -42,7 +42,10 @@ def open(
         format: The one to read, where an output has several. By default, the fastest.
         columns: The columns to give. By default, all.
     """
-    return Dataset(str(path), *find_shards(path, split, format), columns)
+    shards, output = find_shards(path, split, format)
+    dataset = Dataset(str(path), shards, output.manifest if output else None, columns)
+    dataset._output = output
+    return dataset
 
 
 def as_dataset(data: "Dataset | PathLike", split: str, prefer: str | None = None) -> "Dataset":
@@ -79,16 +82,16 @@ class Dataset:
     """
 
     is_shuffled = False
+    _output: Output | None = None
 
     def __init__(
         self,
         path: str,
         shards: list[StoredShard],
-        output: Output | None,
+        manifest: Manifest | None,
         columns: Sequence[str] | None,
     ) -> None:
-        self.path, self._output, self._shards = path, output, shards
-        self.manifest = manifest = output.manifest if output else None
+        self.path, self._shards, self.manifest = path, shards, manifest
         self.settings = origin_of(manifest)[1] if manifest else {}
         self.tokenizer = manifest["tokenizer"] if manifest else None
         self._lengths = manifest["lengths"] if manifest else {}
