@@ -6,11 +6,16 @@ import pkgutil
 import sys
 
 import trainshards
+from trainshards.kernels import build, library
 
 FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "mindspore", "tensorflow"}
 
+assert library.compiled
+
 # A regular expression that this Python cannot compile shows only on import.
 for module in pkgutil.walk_packages(trainshards.__path__, "trainshards."):
+    if module.name.endswith(build.NAME):  # ctypes loads it; it is no Python module
+        continue
     try:
         importlib.import_module(module.name)
     except ModuleNotFoundError as error:
