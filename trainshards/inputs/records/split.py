@@ -19,6 +19,7 @@ from trainshards.inputs.records.lines import BLANK
 from trainshards.inputs.records.parser import ID_FIELDS, Parser, PlainText, field_at
 
 _LONGEST_ID = 256
+_SLACK = 1.5  # a chunk is full at this many times the size that the plan aims for
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class RecordSplit:
                     for position, record, size in records:
                         while record is not BLANK:
                             room = self.records_per_chunk - part.records
-                            if part.size > 1.5 * TARGET_BYTES or room <= 0:
+                            if part.size > _SLACK * TARGET_BYTES or room <= 0:
                                 share = min(1, (file.tell() - start) / max(1, whole.size))
                                 own = 0 if file_range.part else share * file_range.size
                                 done = (size_done + own) / max(1, self.size)
@@ -112,7 +113,7 @@ class RecordPart:
     def add_run(self, last_position: int, run: TextRun, most: int, path: str) -> TextRun:
         """Takes records until it is full, just as it would one by one. Gives the rest."""
         sizes = self.size + np.cumsum(run.sizes[:most])
-        count = 1 + int(np.searchsorted(sizes[:-1], 1.5 * TARGET_BYTES, side="right"))
+        count = 1 + int(np.searchsorted(sizes[:-1], _SLACK * TARGET_BYTES, side="right"))
         first = last_position - len(run) + 1
         self._tables.append((len(self._rows), self._parser.table_of(run.texts[:count], path)))
         self._ordinals += range(self.records, self.records + count)
