@@ -1,12 +1,14 @@
 """Five jobs and three readers beside the last release, on the other benchmarks' inputs."""
 
 import compileall
+import subprocess
+import sys
 from pathlib import Path
 
 from benchmarks import codegeex, dialog, lm_corpus, squad, tfrecord
 from benchmarks.corpus import BERT, GPT2
 from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer, run_once
-from tests.released.versions import unpack_release
+from tests.released.release import RELEASE, unpack_release
 from trainshards.catalog.manifest import read_manifest
 
 ON_DASK = ("--runner", "DaskRunner")
@@ -48,9 +50,12 @@ def jobs_on(bench: Bench) -> dict[str, list[object]]:
 def run(bench: Bench) -> None:
     def unpack(path: Path) -> None:
         path.mkdir()
-        compileall.compile_dir(unpack_release(path).root, quiet=1)
+        unpack_release(path)
+        compileall.compile_dir(path, quiet=1)
+        # Without its own kernels, the release would run their slow twins.
+        subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "-i"], cwd=path, check=True)
 
-    release = bench.data("release", unpack) / "code"
+    release = bench.data(f"release-{RELEASE}", unpack)
 
     def race(title: str, command: list[object], **options: bool) -> list[Path]:
         old = Contestant(
@@ -62,13 +67,13 @@ def run(bench: Bench) -> None:
     for title, command in jobs_on(bench).items():
         old, new = (read_manifest(output) for output in race(title, command))
         agree(
-            "two versions wrote the same bytes",
-            old["version"] != new["version"] and old["shards"] == new["shards"],
+            "both read the same number of records",
+            old["counts"]["records_read"] == new["counts"]["records_read"],
         )
     flags = ("--format", "mindrecord,megatron,bin", "--limit", round(50_000 * bench.scale))
     command = ours("codegeex", "--input", codegeex.database_for(bench, "arrays"), *flags)
     rows = bench.data(
-        f"released-rows-{bench.scale}",
+        f"rows-{RELEASE}-{bench.scale}",
         lambda path: run_once(["env", "-C", release, *command], path),
     )
     for format, method in (

@@ -1,1 +1,1 @@
-"""What the last release promised, checked through public means only."""
+"""The last release's documented programs run on today's code, and its outputs open whole."""
