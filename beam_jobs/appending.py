@@ -10,7 +10,6 @@ from trainshards.sink.appending import check_may_append
 from trainshards.sink.input_list import check_for_repeats, held_files
 from trainshards.sink.own_files import read_plan
 from trainshards.sink.resume import check_is_whole, lock_and_recover
-from trainshards.storage.files import InputFile
 from transforms.base import sources_of
 from transforms.sink_node import SinkNode
 
@@ -33,11 +32,7 @@ def take_earlier_output(sink: SinkNode, locks: ExitStack) -> None:
             return
         locks.enter_context(lock.pop_all())
 
-    def whole_input() -> list[InputFile]:
-        plans = (source.transform.source.plan(source.exclude) for source in sources)
-        return [file for plan in plans for file in plan.files]
-
-    sink.earlier, sink.held = manifest, held_files(Output(folder, manifest), whole_input)
+    sink.earlier, sink.held = manifest, held_files(Output(folder, manifest))
     for source in sources:
         source.held = sink.held
 

@@ -20,7 +20,7 @@ from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import with_flags
 from trainshards.sink import resume
 from trainshards.sink.command import OWN_PIPELINE
-from trainshards.sink.input_list import stage_input_lists
+from trainshards.sink.input_list import stage_input_list
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location, locate
@@ -29,11 +29,6 @@ from transforms.base import SourceNode, StepNode, sources_of
 from transforms.beam_internals import applications
 from transforms.graph import Graph, is_ours_or_flatten
 from transforms.sink_node import SinkNode
-
-_MAY_BE_OUTDATED = (
-    "{} was made by beam-jobs 0.1.0, which got the rows of a few inputs wrong. "
-    "'Upgrading' in docs/output.md lists them, and `overwrite=True` makes the output again."
-)
 
 
 class Result(NamedTuple):
@@ -58,9 +53,6 @@ def bring_up_to_date(
             raise UsageError(
                 "the pipeline writes nothing. End it with a sink, such as WriteToShards"
             )
-        for output, manifest, _ in results.values():
-            if manifest and resume.is_from_first_release(manifest):
-                notify(with_flags(_MAY_BE_OUTDATED.format(output), invocation.flags))
         steps = (step for sink in pending for step in sink.steps)
         for notice in dict.fromkeys(one for step in steps for one in step.transform.notices):
             notify(with_flags(notice, invocation.flags))
@@ -200,7 +192,7 @@ def _run(
         if is_alone and not sink.unknown:
             _skip_what_is_done(sink)
         if sink.finished is None:
-            stage_input_lists(sink.target, sink.input_files, sink.held)
+            stage_input_list(sink.target, sink.input_files)
             if sink.tokenizer:
                 sink.tokenizer.save(sink.target.tokenizer, sink.target.scratch)
                 if len(results) == 1 and is_alone:  # else the copy may go while it is needed

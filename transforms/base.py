@@ -103,10 +103,9 @@ class SourceNode(Node):
         """The files themselves are compared apart, so their number is enough here."""
         own = {"split": self.transform.split, "files": len(self.plan.files)}
         settings = settings_of(self.transform.source).items()
-        described = self.transform.description(
+        return self.transform.description(
             {n: v for n, v in settings if n not in self.plan.unused} | own
         )
-        return described | ({"revision": self.plan.revision} if self.plan.revision else {})
 
     def try_input(self) -> None:
         """Raises JobError if a sample is hopeless, or leaves that to the worker that cuts it."""

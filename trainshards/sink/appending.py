@@ -1,8 +1,8 @@
 """Adding a part to a finished output: what the new rows must share with the old."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
 
 from trainshards import storage
 from trainshards.catalog.manifest import Identity, Manifest, schema_of
@@ -70,15 +70,12 @@ def earlier_widths(target: Target) -> Iterator[Width]:
 
 def _without_input(old: Identity, new: Identity) -> tuple[Identity, Identity]:
     """A source describes only those of its options that apply to the files that it found."""
-    before, now = (
-        cast(
-            Identity, {**side, "input": None, "pipeline": [list(p) for p in side["pipeline"] or ()]}
-        )
-        for side in (old, new)
-    )
-    paths = [*(before["pipeline"] or ()), *(now["pipeline"] or ())]
-    shared = set.intersection(*(set(path[0]["settings"]) for path in paths)) if paths else set()
-    for path in paths:
-        settings = {name: path[0]["settings"][name] for name in shared - {"files"}}
-        path[0] = {"name": path[0]["name"], "settings": settings}
+    before, now = copy.deepcopy(old), copy.deepcopy(new)
+    before["input"] = now["input"] = None
+    for one, other in zip(before["pipeline"] or (), now["pipeline"] or (), strict=False):
+        shared = (one[0]["settings"].keys() & other[0]["settings"].keys()) - {"files"}
+        for source in (one[0], other[0]):
+            source["settings"] = {name: source["settings"][name] for name in shared}
+        # A source's revision only rises, so a higher one in the output marks no correction.
+        one[0]["revision"] = min(source.get("revision", 0) for source in (one[0], other[0]))
     return before, now

@@ -53,15 +53,6 @@ def entries_of(files: Sequence[InputFile]) -> list[dict[str, Any]]:
     return [{"path": file.path, "bytes": file.size, "version": file.version} for file in files]
 
 
-def has_same_rows(old: Manifest, new: Identity, command: Command) -> bool:
-    """Format version 1 describes no steps, but there the flags of one of our jobs decide them."""
-    if not (old["fingerprint"] and new["fingerprint"]):
-        return False
-    if old["format_version"] == 1:
-        return not differences(old, new, command)
-    return old["fingerprint"] == new["fingerprint"]
-
-
 def settings_for_readers(old: Manifest, new: Identity, command: Command) -> dict[str, Any]:
     """The settings that an output with the same rows should have now."""
     idle = {name for name, effect in command.effects.items() if effect == "none"}
@@ -78,17 +69,20 @@ def differences(old: Identity, new: Identity, command: Command) -> list[str]:
     if not (old["fingerprint"] and new["fingerprint"]):
         which = "that output" if new["fingerprint"] else "this run"
         return [f"nothing tells what {which} is made from, so the two cannot be compared"]
+    if old["pipeline"] is None:
+        return [f"beam-jobs {old['version']} made it, and did not record its steps"]
     if old["job"] != new["job"]:
         return [f"the job was {old['job']}, and is now {new['job']}"]
-    deciding = [
-        name
-        for name, effect in command.effects.items()
-        # A flag that is newer than the output changes nothing while it is off.
-        if effect == "rows" and (name in old["settings"] or new["settings"].get(name))
-    ]
-    changes = list(_changes(old["settings"], new["settings"], deciding, "`{}`"))
-    # A job's flags say it all, and in the user's own words.
-    changes += _step_changes(old.get("pipeline"), new["pipeline"] or [], new["job"], bool(changes))
+    before, now = (list(itertools.chain(*side["pipeline"] or ())) for side in (old, new))
+    # The steps decide the rows. Flags that lead to the same steps may differ.
+    changes = _step_changes(before, now)
+    if changes:
+        deciding = [name for name, effect in command.effects.items() if effect == "rows"]
+        known = [name for name in deciding if name in old["settings"] or new["settings"].get(name)]
+        flags = list(_changes(old["settings"], new["settings"], known, "`{}`"))
+        # A job's flags say it all, and in the user's own words.
+        changes = flags if flags and new["job"] != OWN_PIPELINE else flags + changes
+    changes += _corrections(before, now)
     if old["tokenizer"] != new["tokenizer"]:
         changes.append("the tokenizer is another")
     if old["input"] and new["input"] and old["input"] != new["input"]:
@@ -104,28 +98,32 @@ def _changes(
             yield f"{form.format(name)} was {_shown(before)}, and is now {_shown(now)}"
 
 
-def _step_changes(old: Any, new: list[list[dict[str, Any]]], job: str, is_told: bool) -> list[str]:
-    before, now = (list(itertools.chain.from_iterable(paths or ())) for paths in (old, new))
-    revisions = {step["name"]: step.get("revision", 0) for step in before}
-    changes = [
-        f"beam-jobs {__version__} corrects the rows of {step['name']}"
+def _corrections(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> list[str]:
+    revisions = {(step["name"], step.get("revision", 0)) for step in before}
+    names = {name for name, _ in revisions}
+    corrected = (
+        step["name"]
         for step in now
-        if step.get("revision", 0)
-        != revisions.get(step["name"], step.get("revision", 0) if old else 0)
-    ]
-    if not old or (is_told and job != OWN_PIPELINE):
-        return changes
+        if step["name"] in names and (step["name"], step.get("revision", 0)) not in revisions
+    )
+    return [f"this release corrects the rows of {name}" for name in dict.fromkeys(corrected)]
+
+
+def _step_changes(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> list[str]:
     names_before, names = (" | ".join(step["name"] for step in steps) for steps in (before, now))
     if names_before != names:
-        return [*changes, f"the steps were {names_before}, and are now {names}"]
+        return [f"the steps were {names_before}, and are now {names}"]
+    changes = []
     for one, other in zip(before, now, strict=True):
-        if one.get("code") != other.get("code"):
+        if any(one.get(key) != other.get(key) for key in ("code", "transform")):
             changes.append(f"the code of {other['name']}, or a value that it uses, has changed")
         settings = one["settings"], other["settings"]
         changes += (
             f"in {other['name']}, {c}"
             for c in _changes(*settings, {*settings[0], *settings[1]} - {"tokenizer"}, "{}")
         )
+        if one.get("options") != other.get("options"):
+            changes.append("a step that states a version may read the options, which have changed")
     return list(dict.fromkeys(changes))
 
 

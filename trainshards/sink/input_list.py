@@ -1,10 +1,9 @@
 """Which input files an output holds. A manifest lists the first, and a file beside it lists all."""
 
-import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from trainshards import storage
@@ -26,24 +25,13 @@ _LIKELY_REPEATED = (
     "Warning: {} is new, and looks like {}, which the output holds. If it is a copy, its records "
     "will be in the output twice."
 )
-_UNLISTED = (
-    "{} was made from {:,} files and lists only the first {}, and they are not found in this "
-    "input, unchanged.\nGive the same input as then, and the new files after it."
-)
 
 
-def stage_input_lists(target: Target, files: Sequence[InputFile], held: Held) -> None:
-    """A list may be too long to send to the workers. A first part that lacks one gets it."""
-    lists = {target.part: entries_of(files)} if target.identity["input"] else {}
-    if target.earlier and not _has_list(target.earlier, 0):
-        count = (target.earlier["parts"][0]["input"] or {})["file_count"]
-        firsts = itertools.islice(held.items(), count)
-        lists[0] = [{"path": path, "bytes": size, "version": v} for path, (size, v) in firsts]
-    for part, entries in lists.items():
-        if len(entries) > FILES_LISTED:
-            path = target.staging / _STAGED / _name_of_list(part)
-            lines = (f"{json.dumps(entry)}\n".encode() for entry in entries)
-            target.save(path, lines)
+def stage_input_list(target: Target, files: Sequence[InputFile]) -> None:
+    """A list may be too long to send to the workers."""
+    if target.identity["input"] and len(files) > FILES_LISTED:
+        lines = (f"{json.dumps(entry)}\n".encode() for entry in entries_of(files))
+        target.save(target.staging / _STAGED / _name_of_list(target.part), lines)
 
 
 def take_input_lists(target: Target) -> list[str]:
@@ -55,8 +43,8 @@ def take_input_lists(target: Target) -> list[str]:
     return names
 
 
-def held_files(output: Output, whole_input: Callable[[], Sequence[InputFile]]) -> Held:
-    """Those of all parts. `whole_input` is called only for a part that does not list its own."""
+def held_files(output: Output) -> Held:
+    """Those of all parts."""
     held: dict[str, tuple[int, str]] = {}
     for number, part in enumerate(output.manifest["parts"]):
         if (input := part["input"]) is None:
@@ -66,7 +54,9 @@ def held_files(output: Output, whole_input: Callable[[], Sequence[InputFile]]) -
         if _has_list(output.manifest, number):
             entries = _listed_in(output, _name_of_list(number), input["fingerprint"])
         elif input["file_count"] > len(input["files"]):
-            entries = _recognised(output, input, whole_input())
+            raise JobError(
+                f"{output.folder} does not list all its input files, so it cannot be appended to."
+            )
         else:
             entries = input["files"]
         held |= {entry["path"]: (entry["bytes"], entry["version"]) for entry in entries}
@@ -112,19 +102,3 @@ def _listed_in(output: Output, path: str, fingerprint: str) -> list[dict[str, An
     if json_digest(entries) != fingerprint:
         raise DamagedFileError.at(str(location), "it is not the list that the manifest describes")
     return entries
-
-
-def _recognised(
-    output: Output, input: dict[str, Any], files: Sequence[InputFile]
-) -> list[dict[str, Any]]:
-    """The digest of the list is known, so a right guess can be told from a wrong one."""
-    for guess in _guesses(files, input["file_count"]):
-        if json_digest(entries := entries_of(guess)) == input["fingerprint"]:
-            return entries
-    raise JobError(_UNLISTED.format(output.folder, input["file_count"], len(input["files"])))
-
-
-def _guesses(files: Sequence[InputFile], count: int) -> Iterator[Sequence[InputFile]]:
-    yield files[:count]
-    oldest = set(sorted(files, key=lambda file: (len(file.version), file.version))[:count])
-    yield [file for file in files if file in oldest]

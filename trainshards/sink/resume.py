@@ -6,7 +6,6 @@ from typing import cast
 
 from trainshards import storage
 from trainshards.catalog.manifest import (
-    FORMAT_VERSION,
     MANIFEST,
     REJECTS,
     WORK_FOLDER,
@@ -19,7 +18,7 @@ from trainshards.catalog.manifest import (
 from trainshards.core.errors import JobError
 from trainshards.ops.validation import BY_PLACE, VALIDATION
 from trainshards.sink.appending import other_settings
-from trainshards.sink.identity import differences, has_same_rows, settings_for_readers
+from trainshards.sink.identity import differences, settings_for_readers
 from trainshards.sink.lock import locked
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import finish_interrupted_publish
@@ -31,7 +30,6 @@ from trainshards.storage.locations import Location
 Notify = Callable[[str], None]
 
 _IDENTITY_FILE = "identity.json"
-_FIRST_RELEASE = "0.1.0"
 _RECORDS_MOVE = (
     "Warning: the input of {} has changed, and records are split by their place in it, so old "
     "validation records can move into train. `append=True` keeps each where it is, and with "
@@ -56,17 +54,10 @@ def up_to_date(target: Target) -> Manifest | None:
     manifest = _same_run(target)
     if manifest is None or _first_fault(target, manifest):
         return None
-    if target.permissions.overwrite and is_from_first_release(manifest):
-        return None
     # The threshold does not change the bytes, so it is no part of the fingerprint.
     allowed = target.permissions.max_reject_fraction
     check_rejects(manifest["counts"], manifest["reject_reasons"], allowed, target.output / REJECTS)
     return manifest
-
-
-def is_from_first_release(manifest: Manifest) -> bool:
-    """Whether its rows may have a fault that only reading the whole input again would show."""
-    return manifest["version"] == _FIRST_RELEASE
 
 
 def has_stale_settings(target: Target, manifest: Manifest) -> bool:
@@ -78,7 +69,7 @@ def record_settings(target: Target, manifest: Manifest) -> Manifest:
     """Replaces the manifest of an output that is up to date, and leaves its files alone."""
     settings = settings_for_readers(manifest, target.identity, target.command)
     fresh = cast(Manifest, {**manifest, **target.identity, "settings": settings})
-    fresh["format_version"], fresh["version"] = FORMAT_VERSION, manifest["version"]
+    fresh["version"] = manifest["version"]
     storage.write_json(target.output / MANIFEST, fresh, scratch=target.output / WORK_FOLDER)
     return fresh
 
@@ -96,7 +87,7 @@ def check_may_write(target: Target, notify: Notify) -> None:
     if manifest is None:
         return
     if _same_run(target):
-        fault = _first_fault(target, manifest) or f"the rows are from {manifest['version']}"
+        fault = _first_fault(target, manifest)
         notify(f"In {target.output}, {fault}. Making the output again.")
     elif not target.permissions.overwrite:
         changes = [
@@ -155,9 +146,8 @@ def _other_identities(target: Target) -> list[Location]:
 
 def _same_run(target: Target) -> Manifest | None:
     manifest = read_manifest(target.output)
-    return (
-        manifest if manifest and has_same_rows(manifest, target.identity, target.command) else None
-    )
+    fingerprint = target.identity["fingerprint"]
+    return manifest if manifest and fingerprint and manifest["fingerprint"] == fingerprint else None
 
 
 def _first_fault(target: Target, manifest: Manifest) -> str | None:

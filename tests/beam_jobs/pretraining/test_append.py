@@ -185,18 +185,10 @@ def test_an_old_file_under_a_new_path(tmp_path, append, capsys):
     assert "its records will be in the output twice" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("is_listed", [True, False])
-def test_more_files_than_a_manifest_lists(tmp_path, append, is_listed):
+def test_more_files_than_a_manifest_lists(tmp_path, append):
     for number in range(130):
         write_ids(tmp_path / f"in/m{number}.jsonl", [[number]])
     append()
-    if not is_listed:  # as in format version 1
-        manifest = manifest_of(tmp_path / "out")
-        manifest["files"] = [f for f in manifest["files"] if f["path"] != "inputs.jsonl"]
-        (tmp_path / "out/manifest.json").write_text(json.dumps(manifest))
-        (tmp_path / "out/inputs.jsonl").unlink()
-        with pytest.raises(JobError, match="made from 130 files and lists only the first 100"):
-            append(input=tmp_path / "in/m129.jsonl")
     append([[130]])
     (tmp_path / "in/m120.jsonl").unlink()
     append(input=[write_ids(tmp_path / "in/z.jsonl", [[131]]), tmp_path / "in"])
