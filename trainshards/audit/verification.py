@@ -10,6 +10,7 @@ from trainshards import storage
 from trainshards.catalog.manifest import (
     MANIFEST,
     WORK_FOLDER,
+    FileEntry,
     Manifest,
     ShardEntry,
     file_fault,
@@ -18,6 +19,7 @@ from trainshards.catalog.manifest import (
     schema_of,
 )
 from trainshards.catalog.outputs import Output
+from trainshards.catalog.paths import is_special, links_out
 from trainshards.core.arrays import Array, Ragged, value_range
 from trainshards.core.columns import (
     IGNORED_LABEL,
@@ -42,9 +44,7 @@ def faults_of(output: Output, vocab_size: int | None) -> list[str]:
     arriving = arriving_files(folder)
     listed = (file for file in files_of(manifest) if not _is_catalog(file["path"], arriving))
     files = {file["path"]: file for file in listed}
-    found = storage.in_threads(
-        lambda path: file_fault(folder / path, files[path], read=True), files
-    )
+    found = storage.in_threads(lambda entry: _file_fault(folder, entry), files.values())
     unsound = {path: fault for path, fault in zip(files, found, strict=True) if fault}
     faults = [f"{path} {fault}" for path, fault in unsound.items()]
     faults += [
@@ -60,6 +60,16 @@ def faults_of(output: Output, vocab_size: int | None) -> list[str]:
                 f"{shard['files'][0]['path']} {f}" for f in _row_faults(output, shard, rules)
             ]
     return faults
+
+
+def _file_fault(folder: Location, entry: FileEntry) -> str | None:
+    location = folder / entry["path"]
+    if is_special(location):
+        return "is not a regular file"
+    # In a cache of downloads, such as the Hugging Face hub's, the manifest too is a link.
+    if links_out(folder, entry["path"]) and not links_out(folder, MANIFEST):
+        return "is reached by a link that leads out of the output"
+    return file_fault(location, entry, read=True)
 
 
 def _is_catalog(path: str, arriving: set[str]) -> bool:
@@ -80,7 +90,10 @@ def _count_faults(output: Output, unsound: Collection[str]) -> Iterator[str]:
     if total != counts["rows_written"]:
         yield f"{MANIFEST} has {total:,} rows in its splits, and counts {counts['rows_written']:,}"
     paths = [part["rejects"] for part in manifest["parts"]]
-    if set(paths).isdisjoint(unsound):
+    # A file that the manifest does not list has not been found to be safe to read.
+    if unlisted := set(paths).difference(file["path"] for file in manifest["files"]):
+        yield f"{MANIFEST} does not list {min(unlisted)} among its files"
+    elif set(paths).isdisjoint(unsound):
         lines = sum(_lines_in(output.folder / path) for path in paths)
         if lines != counts["records_rejected"]:
             yield f"{' with '.join(paths)} has {lines:,} lines, not {counts['records_rejected']:,}"

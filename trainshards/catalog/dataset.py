@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
+from trainshards.catalog.checks import ShardCheck
 from trainshards.catalog.manifest import Manifest, origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.outputs import Output
@@ -139,6 +140,7 @@ class Dataset:
         self.tokenizer = manifest["tokenizer"] if manifest else None
         self._lengths = manifest["lengths"] if manifest else {}
         self._readers: dict[int, Reader] = {}
+        self._checks: dict[int, ShardCheck] = {}
         counts = [self._reader(n).rows if s.rows is None else s.rows for n, s in enumerate(shards)]
         self._starts = [0, *itertools.accumulate(counts)]
         present = {column.name: column for column in self._stored_columns()}
@@ -157,7 +159,7 @@ class Dataset:
         return f"<Dataset of {len(self):,} rows, {self.columns}, at {self.path}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_readers": {}}
+        return vars(self) | {"_readers": {}, "_checks": {}}
 
     def __iter__(self) -> Iterator[Row]:
         every = range(len(self))
@@ -222,13 +224,24 @@ class Dataset:
         return shard, stored - self._starts[shard]
 
     def _table_of(self, stored: Array) -> pa.Table:
-        """For a job, which works on columns."""
+        """For a job, which works on columns, and must not pass on damaged rows."""
 
         def take(shard: int, places: Array) -> pa.Table:
-            table = self._shards[shard].as_declared(self._reader(shard).take(places))
+            table = self._shards[shard].as_declared(self._checked_take(shard, places))
             return make_table({column: contiguous(table[column.name]) for column in self.schema})
 
         return take_from_sections(np.array(self._starts), stored, take)
+
+    def _checked_take(self, shard: int, places: Array) -> pa.Table:
+        check = self._checks.get(shard)
+        # A cluster's worker may keep this data set for the run after a file has been restored.
+        if check is None or check.is_outdated():
+            check = self._checks[shard] = ShardCheck(self._shards[shard])
+            if self._shards[shard].is_ours and not self._shards[shard].cached:
+                self._readers.pop(shard, None)
+        reader = self._reader(shard)
+        check.check_rows(reader, places)
+        return reader.take(places)
 
     def _reader(self, shard: int) -> Reader:
         if (reader := self._readers.get(shard)) is None:

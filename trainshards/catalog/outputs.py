@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from trainshards import storage
+from trainshards.catalog import block_checksums
 from trainshards.catalog.manifest import (
     MANIFEST,
     FileEntry,
@@ -15,7 +16,8 @@ from trainshards.catalog.manifest import (
     read_manifest,
     schema_of,
 )
-from trainshards.catalog.shard import StoredShard
+from trainshards.catalog.paths import is_special, paths_in, require_inside
+from trainshards.catalog.shard import BlockPlace, StoredShard, check_file
 from trainshards.core.columns import Column
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats import FORMATS
@@ -37,6 +39,9 @@ class Output:
 
     folder: Location
     manifest: Manifest
+
+    def __post_init__(self) -> None:
+        require_inside(paths_in(self.manifest), self.folder / MANIFEST)
 
     def paths(self) -> set[str]:
         """Those of the manifest and of all that it lists."""
@@ -78,7 +83,20 @@ class Output:
             tuple(self.columns_in(entry["format"])),
             entry["rows"],
             tuple(int(file["crc32c"], 16) for file in needed),
+            tuple(self._block_places.get(file["path"]) for file in needed),
         )
+
+    def check_files(self, prefix: str) -> list[str]:
+        """Checks the files beside the shards whose paths start so, and gives those paths."""
+        entries = [entry for entry in self.manifest["files"] if entry["path"].startswith(prefix)]
+        for entry in entries:
+            check_file(self._file(entry, {}), int(entry["crc32c"], 16))
+        return [entry["path"] for entry in entries]
+
+    @functools.cached_property
+    def _block_places(self) -> dict[str, BlockPlace]:
+        places = block_checksums.places_in(self.manifest).items()
+        return {path: (self.folder / holder["path"], start) for path, (holder, start) in places}
 
     def _file(self, entry: FileEntry, listed: Mapping[str, InputFile]) -> InputFile:
         location = self.folder / entry["path"]
@@ -86,6 +104,8 @@ class Output:
             file = listed.get(str(location)) or InputFile.at(location)
         except FileNotFoundError:
             raise JobError(f"{location} is missing, and its manifest lists it.") from None
+        if not file.size and is_special(location):  # a device or a pipe has no size
+            raise DamagedFileError.at(file.path, "it is not a regular file")
         if file.size != entry["bytes"]:
             if is_pointer(file):
                 raise pointers_error([file.path])

@@ -13,11 +13,20 @@ from trainshards.formats.base import Reader
 from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.checksums import crc32c_of_file
 from trainshards.storage.files import InputFile, local_paths
+from trainshards.storage.locations import Location
+
+BlockPlace = tuple[Location, int]  # the file with the checksums of a file's blocks, and their start
+
+
+def check_file(file: InputFile, checksum: int, copy: Location | None = None) -> None:
+    """Reads all of a file, or its copy. Raises DamagedFileError unless it has this CRC-32C."""
+    if crc32c_of_file(copy or file.location) != checksum:
+        raise DamagedFileError.at(file.path, "its checksum is not the manifest's")
 
 
 @dataclass(frozen=True)
 class StoredShard:
-    """A manifest gives `rows` and `checksums`, and the `columns` as they were declared.
+    """A manifest gives `rows`, `checksums`, `block_places` and the `columns` as they were declared.
 
     With `cached`, which has its files and any index, it is read through a cache.
     """
@@ -28,6 +37,7 @@ class StoredShard:
     columns: tuple[Column, ...] | None = None
     rows: int | None = None
     checksums: tuple[int, ...] = ()
+    block_places: tuple[BlockPlace | None, ...] = ()
     cached: tuple[CachedFile, ...] = ()
 
     @property
@@ -57,8 +67,7 @@ class StoredShard:
         for file, path, checksum in zip(
             self.files, local_paths(self.files), self.checksums, strict=False
         ):
-            if crc32c_of_file(path) != checksum:
-                raise DamagedFileError.at(file.path, "its checksum is not the manifest's")
+            check_file(file, checksum, path)
 
     def as_declared(self, table: pa.Table) -> pa.Table:
         """Undoes what the format did to the columns' order and types. Integers stay narrow."""

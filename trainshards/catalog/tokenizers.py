@@ -34,6 +34,7 @@ def _checksum(output: Output) -> str | None:
 
 
 def _definition(output: Output) -> dict[str, Any]:
+    output.check_files(_DEFINITION)
     return dict(json.loads((output.folder / _DEFINITION).read_bytes()))
 
 

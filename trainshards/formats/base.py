@@ -18,6 +18,8 @@ from trainshards.core.rows import flat_cells
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage.cached_file import CachedFile
 
+Spans = dict[str, tuple[Array, Array]]
+
 _BATCH_BYTES = 2**20
 
 
@@ -68,6 +70,13 @@ class Reader(ABC):
     def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
         """Where these rows lie, if it reads them from a store."""
         return []
+
+    def spans(self, indices: Array) -> Spans:
+        """By path, the starts and stops of the bytes of a local file on which these rows depend.
+
+        The rows may depend on all of a file that is not named.
+        """
+        return {}
 
     def cuts(self) -> Array | None:
         """The rows from which reading in order can start cheaply, unless that is every row."""

@@ -99,7 +99,7 @@ class BinReader(MappedTokens):
         if len(data) != 8 * offsets[-1]:
             problem = f"it has {len(data):,} bytes, and its .info describes {8 * offsets[-1]:,}"
             raise DamagedFileError.at(str(data_path), problem)
-        super().__init__({column: Ragged(data.view("<i8"), offsets)}, str(data_path))
+        super().__init__({column: Ragged(data.view("<i8"), offsets)}, [str(data_path)])
 
     def take(self, indices: Array) -> pa.Table:
         """Adds the book and the word count as auxiliary columns, which `cells` leaves out."""

@@ -122,7 +122,8 @@ class MegatronReader(MappedTokens):
 
     def __init__(self, stems: dict[Column, Path]) -> None:
         indexes, lists = zip(*map(_open_pair, stems.values()), strict=True)
-        super().__init__(dict(zip(stems, lists, strict=True)), str(min(stems.values())))
+        paths = [f"{stem}.bin" for stem in stems.values()]
+        super().__init__(dict(zip(stems, lists, strict=True)), paths)
         self.has_long_documents = any(index.documents < self.rows for index in indexes)
         if any(index.has_modes for index in indexes):
             self.notices = ["is multimodal. The mode of each sequence was not read."]

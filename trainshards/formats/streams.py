@@ -127,7 +127,9 @@ class LlmC(_Stream):
         if len(data) != expected:
             problem = f"it has {len(data):,} bytes, and its header describes {expected:,}"
             raise DamagedFileError.at(str(files[0]), problem)
-        return _StreamReader(data[self.header_bytes :].view(dtype), files, columns)
+        return _StreamReader(
+            data[self.header_bytes :].view(dtype), files, columns, self.header_bytes
+        )
 
     def _token_type(self, profile: Profile) -> str:
         if self.dtype != "auto":
@@ -157,7 +159,11 @@ class _StreamReader(MappedTokens):
     """Another tool's file has no lengths beside it, and is cut into long rows."""
 
     def __init__(
-        self, tokens: Array, files: Sequence[Path], columns: Sequence[Column] | None
+        self,
+        tokens: Array,
+        files: Sequence[Path],
+        columns: Sequence[Column] | None,
+        header_bytes: int = 0,
     ) -> None:
         if len(files) == 1:
             offsets = np.append(np.arange(0, len(tokens), _FOREIGN_ROW), len(tokens))
@@ -169,4 +175,6 @@ class _StreamReader(MappedTokens):
             if offsets[-1] != len(tokens):
                 problem = f"it has {len(tokens):,} tokens, and {files[1].name} {offsets[-1]:,}"
                 raise DamagedFileError.at(str(files[0]), problem)
-        super().__init__({only_column(columns): Ragged(tokens, offsets)}, str(files[0]))
+        super().__init__(
+            {only_column(columns): Ragged(tokens, offsets)}, [str(files[0])], header_bytes
+        )

@@ -9,7 +9,7 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, Ragged, gather_ranges, offsets_of
 from trainshards.core.columns import Column, make_table, token_column
 from trainshards.core.errors import DamagedFileError
-from trainshards.formats.base import Reader
+from trainshards.formats.base import Reader, Spans
 from trainshards.storage.cached_file import CachedFile
 
 
@@ -19,11 +19,16 @@ def only_column(columns: Sequence[Column] | None) -> Column:
 
 
 class MappedTokens(Reader):
-    """Takes the rows of each column, as views of mapped files. Tokens keep their stored type."""
+    """Takes the rows of each column, as views of mapped files. Tokens keep their stored type.
 
-    def __init__(self, lists: dict[Column, Ragged], path: str) -> None:
-        self.lists = lists
-        self.rows = _row_count([rows.offsets for rows in lists.values()], path)
+    `paths` names each column's file, in which the tokens start after `header_bytes`.
+    """
+
+    def __init__(
+        self, lists: dict[Column, Ragged], paths: list[str], header_bytes: int = 0
+    ) -> None:
+        self.lists, self._paths, self._header_bytes = lists, paths, header_bytes
+        self.rows = _row_count([rows.offsets for rows in lists.values()], min(paths))
 
     def sizes(self) -> Array:
         """Adds up all columns."""
@@ -41,6 +46,14 @@ class MappedTokens(Reader):
             starts = offsets[indices]
             arrays[column] = gather_ranges(tokens, starts, offsets[indices + 1] - starts).to_arrow()
         return make_table(arrays)
+
+    def spans(self, indices: Array) -> Spans:
+        """One for each row, in each column's file."""
+        spans = {}
+        for path, (tokens, offsets) in zip(self._paths, self.lists.values(), strict=True):
+            starts, stops = self._header_bytes + offsets[[indices, indices + 1]] * tokens.itemsize
+            spans[path] = starts, stops
+        return spans
 
 
 class TokenFile(NamedTuple):

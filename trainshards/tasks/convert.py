@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from trainshards import storage
 from trainshards.catalog.manifest import origin_of, shared_settings
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.tokenizers import holder_of_tokenizer
@@ -15,7 +16,15 @@ def shared_origin(outputs: Sequence[Output]) -> tuple[dict[str, Any] | None, Sav
         return None, None
     tokenizer = None
     if holder := holder_of_tokenizer(outputs):
-        folder = holder.folder / TOKENIZER_FOLDER
-        tokenizer = SavedTokenizer.in_folder(folder, holder.manifest["tokenizer"] or {})
+        tokenizer = _tokenizer_of(holder)
     jobs, settings = zip(*(origin_of(output.manifest) for output in outputs), strict=True)
     return {"job": jobs[0], "settings": shared_settings(settings)}, tokenizer
+
+
+def _tokenizer_of(output: Output) -> SavedTokenizer:
+    """It has only the files that the manifest lists, and they have their checksums."""
+    folder, listed = output.folder / TOKENIZER_FOLDER, output.check_files(f"{TOKENIZER_FOLDER}/")
+    present = storage.files_under(folder)
+    strays = [name for name in present if f"{TOKENIZER_FOLDER}/{name}" not in listed]
+    tokenizer = SavedTokenizer.in_folder(folder, output.manifest["tokenizer"] or {})
+    return tokenizer.with_files(dict.fromkeys(strays))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.columns import RAGGED, make_table
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.formats.base import Reader
+from trainshards.formats.base import Reader, Spans
 from trainshards.formats.mindrecord.decode import decode_blobs, decode_raws
 from trainshards.formats.mindrecord.header import VERSIONS, Header
 from trainshards.kernels.packing import unpack
@@ -38,7 +38,7 @@ class MindRecordFile(Reader):
         with open(path, "rb") as file:
             length = int.from_bytes(file.read(8), "little")
             text = file.read(min(length, _MAX_HEADER, path.stat().st_size))
-        self._data = mapped(path)
+        self._data, self._header_bytes = mapped(path), 8 + len(text)
         try:
             content = json.loads(text)
             if content["version"] not in VERSIONS:
@@ -99,6 +99,14 @@ class MindRecordFile(Reader):
         except ValueError:
             return super().cells(indices)  # which reports the damage
         return {column.name: rows.views(list(range(len(indices))))}
+
+    def spans(self, indices: Array) -> Spans:
+        """The header and whole row groups, since a row is found by a walk over those before it."""
+        numbers = np.unique(np.searchsorted(self._starts, indices, side="right") - 1)
+        groups = [self.groups[number] for number in numbers.tolist()]
+        spans = [range(self._header_bytes), *(g.blob for g in groups), *(g.raw for g in groups)]
+        starts, stops = np.array([(span.start, span.stop) for span in spans]).T
+        return {str(self.path): (starts, stops)}
 
     def _payloads_of(self, indices: Array) -> Array:
         if not self._is_walked.all():

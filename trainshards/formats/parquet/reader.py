@@ -11,13 +11,14 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, offsets_of, take_rows
 from trainshards.core.profile import narrow_and_profile
 from trainshards.core.spellings import plain_table, respelled
-from trainshards.formats.base import Reader, take_from_sections
+from trainshards.formats.base import Reader, Spans, take_from_sections
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.formats.parquet.recent import row_groups
 from trainshards.storage import mapped
 from trainshards.storage.cached_file import CachedFile
 
 _BATCH_BYTES = 2**20
+_TAIL_BYTES = 8  # the footer's size and the magic
 
 
 class ParquetReader(Reader):
@@ -68,11 +69,26 @@ class ParquetReader(Reader):
         if isinstance(self._source, Path):
             return []
         ends = np.searchsorted(self._starts, [rows[0], rows[-1]], side="right") - 1
-        groups = map(self._file.metadata.row_group, ends.tolist())
+        return [(self._source, self._span_of(ends.tolist()))]
+
+    def spans(self, indices: Array) -> Spans:
+        """The footer, and the row groups whole."""
+        if not isinstance(self._source, Path):
+            return {}
+        numbers = np.unique(np.searchsorted(self._starts, indices, side="right") - 1)
+        size = self._source.stat().st_size
+        footer = range(size - _TAIL_BYTES - self._file.metadata.serialized_size, size)
+        spans = [footer, *(self._span_of([number]) for number in numbers.tolist())]
+        starts, stops = np.array([(span.start, span.stop) for span in spans]).T
+        return {self._path: (starts, stops)}
+
+    def _span_of(self, numbers: list[int]) -> range:
+        """From the first to the last byte of these row groups."""
+        groups = map(self._file.metadata.row_group, numbers)
         chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
         starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
         stop = max(at + one.total_compressed_size for at, one in zip(starts, chunks, strict=True))
-        return [(self._source, range(min(starts), stop))]
+        return range(min(starts), stop)
 
     def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
         """Decodes each row group from its start."""

@@ -58,6 +58,7 @@ def _survey(whole: ShardPortion, size: int) -> Survey:
 
 
 def _look_into(whole: ShardPortion, size: int) -> Finding:
+    whole.shard.check_contents()  # before any portion stages rows that a later run would keep
     reader = opened(whole.shard)
     table = next(reader.tables(range(min(1, reader.rows))), None)
     columns = sorted(whole.selected(table).column_names) if table else None

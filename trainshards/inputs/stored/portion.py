@@ -42,8 +42,8 @@ class ShardPortion:
     keep_auxiliary: bool
 
     def read(self) -> Iterator[Chunk]:
-        """The portion that begins a shard also verifies the checksums of the shard's files."""
-        if not (self.rows and self.rows.start):
+        """Checks a whole shard first. One that is cut into ranges was checked by its survey."""
+        if self.rows is None:
             self.shard.check_contents()
         reader = opened(self.shard)
         rows = range(reader.rows) if self.rows is None else self.rows

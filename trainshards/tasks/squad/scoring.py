@@ -88,10 +88,12 @@ def score_squad(
 
     Raises:
         JobError: If `features` lacks the columns that `--mode dev` writes, or the logits have the
-            wrong shape or hold NaN.
+            wrong shape or hold NaN, or if a shard fails its checksum.
     """
     dataset = features if isinstance(features, Dataset) else as_dataset(features, split)
     require_at_least(1, max_answer_length=max_answer_length, n_best_size=n_best_size)
+    for shard in dataset._shards:
+        shard.check_contents()
     given: tuple[Any, ...] = (
         max_answer_length,
         n_best_size,
