@@ -4,10 +4,9 @@ from contextlib import ExitStack
 
 from beam_jobs.cli.console import notify
 from trainshards.catalog.manifest import read_manifest
-from trainshards.catalog.outputs import Output
 from trainshards.core.errors import UsageError
 from trainshards.sink.appending import check_may_append
-from trainshards.sink.input_list import check_for_repeats, held_files
+from trainshards.sink.held import HeldFiles
 from trainshards.sink.own_files import read_plan
 from trainshards.sink.resume import check_is_whole, lock_and_recover
 from transforms.base import sources_of
@@ -32,9 +31,9 @@ def take_earlier_output(sink: SinkNode, locks: ExitStack) -> None:
             return
         locks.enter_context(lock.pop_all())
 
-    sink.earlier, sink.held = manifest, held_files(Output(folder, manifest))
+    sink.earlier, held = manifest, HeldFiles(folder, manifest)
     for source in sources:
-        source.held = sink.held
+        source.held = held
 
 
 def check_can_grow(sink: SinkNode) -> None:
@@ -49,5 +48,3 @@ def check_can_grow(sink: SinkNode) -> None:
     if sink.earlier:
         check_may_append(sink.target)
         check_is_whole(sink.target)
-        for warning in check_for_repeats(sink.held, sink.input_files):
-            notify(warning)

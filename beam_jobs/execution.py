@@ -18,10 +18,12 @@ from trainshards import storage
 from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import with_flags
+from trainshards.inputs.copies import copy_notices
 from trainshards.sink import resume
 from trainshards.sink.command import OWN_PIPELINE
-from trainshards.sink.input_list import stage_input_list
+from trainshards.sink.input_list import stage_inputs
 from trainshards.sink.own_files import check_ours
+from trainshards.sink.side_files import clear_lists
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location, locate
 from transforms import SplitValidation
@@ -139,19 +141,19 @@ def _claim(sink: SinkNode, held: ExitStack) -> Result:
         return _claim_for_part(sink, held)
     # Without a lock, so that a finished output can be read-only.
     if not (output / WORK_FOLDER).is_dir():
-        manifest = resume.up_to_date(target)
+        manifest = resume.up_to_date(target, sink.input_files)
         if manifest and not resume.has_stale_settings(target, manifest):
             return Result(output, manifest, is_new=False)
         if not manifest:
             check_ours(output)
     finished_now = resume.lock_and_recover(output, held, notify)
-    if manifest := resume.up_to_date(target):
+    if manifest := resume.up_to_date(target, sink.input_files):
         if resume.has_stale_settings(target, manifest):
             manifest = resume.record_settings(target, manifest)
             notify("The rows stay as they are, and the manifest now has the new settings.")
         resume.remove_leftovers(target)
         return Result(output, manifest, is_new=finished_now)
-    resume.check_may_write(target, notify)
+    resume.check_may_write(target, sink.input_files, notify)
     held.callback(storage.remove, target.scratch)
     return Result(output, None, is_new=True)
 
@@ -160,6 +162,8 @@ def _claim_for_part(sink: SinkNode, held: ExitStack) -> Result:
     """The output is locked already."""
     target = sink.target
     if not sink.input_files:
+        for notice in copy_notices(sink.copies):
+            notify(notice)
         resume.remove_leftovers(target)
         return Result(target.output, sink.earlier, is_new=False)
     held.callback(storage.remove, target.scratch)
@@ -192,7 +196,8 @@ def _run(
         if is_alone and not sink.unknown:
             _skip_what_is_done(sink)
         if sink.finished is None:
-            stage_input_list(sink.target, sink.input_files)
+            clear_lists(sink.target)
+            stage_inputs(sink.target, sink.input_files, sink.copies)
             if sink.tokenizer:
                 sink.tokenizer.save(sink.target.tokenizer, sink.target.scratch)
                 if len(results) == 1 and is_alone:  # else the copy may go while it is needed

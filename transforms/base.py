@@ -13,12 +13,14 @@ import apache_beam as beam
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
 from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
+from trainshards.inputs.copies import Found, copies_among, copy_notices
 from trainshards.inputs.overview import Overview, overview_of
 from trainshards.inputs.plan import Plan, Source
+from trainshards.sink.held import HeldFiles
 from trainshards.sink.kept import Kept
 from trainshards.sink.reading import Reading, TaskBatch, try_sample
 from trainshards.sink.target import Target
-from trainshards.storage.listing import Held
+from trainshards.storage.files import InputFile
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 from transforms import planning
 from transforms.graph import DescribedTransform, Node, settings_of
@@ -76,7 +78,7 @@ class SourceNode(Node):
 
     transform: Read
     exclude: Sequence[str] = ()
-    held: Held | None = None
+    held: HeldFiles | None = None
     split_field: str | None = None
     is_wanted = True
     needs_trial = False
@@ -84,10 +86,33 @@ class SourceNode(Node):
     resumed: Target | None = None
 
     @functools.cached_property
-    def plan(self) -> Plan:
+    def found(self) -> Found:
         """Lists the input, once."""
-        source = replace(self.transform.source, split_field=self.split_field)
-        return source.plan(self.exclude, self.held)
+        return Found(replace(self.transform.source, split_field=self.split_field), self.exclude)
+
+    @functools.cached_property
+    def _left_out(self) -> dict[InputFile, str]:
+        """The files whose content the output has or gets anyway, each with its original's path."""
+        found = self.found
+        known = self.held.among(found) if self.held else {}
+        if found.source.takes_files_apart and not found.are_documents:
+            known |= copies_among([file for file in found.plan.files if file not in known])
+        return found.whole_shards(known)
+
+    @property
+    def copies(self) -> dict[InputFile, str]:
+        """The files that are left out for their content, and that the output does not list yet."""
+        left_out = self._left_out.items()
+        return {f: path for f, path in left_out if not (self.held and self.held.is_listed(f))}
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """Reads each content once, and none that the output holds."""
+        if not self._left_out:
+            return self.found.plan
+        held = {file.path: (file.size, file.version) for file in self._left_out}
+        plan = self.found.source.plan(self.exclude, held)
+        return replace(plan, notices=(*plan.notices, *copy_notices(self.copies)))
 
     @functools.cached_property
     def overview(self) -> Overview:
@@ -118,7 +143,11 @@ class SourceNode(Node):
         """Makes an element for each batch of portions. These pass a shuffle, and rows never do."""
         if not self.is_wanted:
             return planning.listed_batches(begin, [])
-        reading = Reading(self.plan, (self.number,), self.transform.split, self.needs_trial)
+        source = self.transform.source
+        # A limit and a mixture read only some of each file.
+        digests = self.graph.is_deferred and source.takes_files_apart and not source.limit
+        route = (self.number,)
+        reading = Reading(self.plan, route, self.transform.split, self.needs_trial, digests)
         return planning.create_batches(begin, reading, self.quick_overview, self.parcel_target)
 
     def expand(self, inputs: Any) -> beam.PCollection:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError
+from trainshards.inputs.copies import copies_among
 from trainshards.sink.target import Target
 from transforms.base import SourceNode
 from transforms.graph import Branch
@@ -17,7 +18,7 @@ _MOST_CHUNKS_FOR_ONE_WORKER = 1024
 
 
 def with_portion_numbers(target: Target, branches: Sequence[Branch]) -> Target:
-    """Raises JobError if a file is bound for two splits of the output."""
+    """Raises JobError if a file, or a copy of it, is bound for two splits of the output."""
     sources = {
         branch.route: branch.nodes[0]
         for branch in branches
@@ -53,9 +54,20 @@ def _first_portions(sources: Mapping[Route, SourceNode], *, is_shuffled: bool) -
 
 
 def _check_apart(sources: Mapping[Route, SourceNode]) -> None:
+    splits = {route: source.transform.split or "train" for route, source in sources.items()}
+    if len(set(splits.values())) < 2:
+        return
+    with_records = (source for source in sources.values() if not source.found.are_documents)
+    files = dict.fromkeys(file for source in with_records for file in source.plan.files)
+    originals = copies_among(list(files))
     bound_for: dict[tuple[str, Route], str] = {}
     for route, source in sources.items():
-        split = source.transform.split or "train"
+        copies = source.found.whole_shards(
+            {f: originals[f] for f in source.plan.files if f in originals}
+        )
         for file in source.plan.files:
-            if (other := bound_for.setdefault((file.path, route[1:]), split)) != split:
-                raise JobError(f"{file.path} is in the input of both {other} and {split}.")
+            path = copies.get(file, file.path)
+            other = bound_for.setdefault((path, route[1:]), splits[route])
+            if other != splits[route]:
+                what = path if path == file.path else f"{path}, of which {file.path} is a copy,"
+                raise JobError(f"{what} is in the input of both {other} and {splits[route]}.")

@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections import Counter
-from types import MappingProxyType
 from typing import Any
 
 import apache_beam as beam
@@ -21,7 +20,7 @@ from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
-from trainshards.storage.listing import Held, is_within
+from trainshards.storage.listing import is_within
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms import two_pass
 from transforms.base import StepNode, sources_of
@@ -41,14 +40,12 @@ class SinkNode(Node):
         target: Set before it is expanded.
         finished: The manifest, if the output is up to date and nothing is to be written.
         earlier: The manifest of the output that it appends to.
-        held: The input files that are in that output.
         unknown: Why the output has no fingerprint, if it has none.
     """
 
     target: Target
     finished: Manifest | None = None
     earlier: Manifest | None = None
-    held: Held = MappingProxyType({})
     unknown: str | None = None
 
     def __init__(self, transform: DescribedTransform, chunks: beam.PCollection) -> None:
@@ -74,7 +71,7 @@ class SinkNode(Node):
             self.set_target(Command(), self.transform.permissions)
             with locked(self.target.output):
                 finish_interrupted_publish(self.target.output)
-                check_may_write(self.target, _LOGGER.warning)
+                check_may_write(self.target, self.input_files, _LOGGER.warning)
             if self.tokenizer:
                 self.tokenizer.save(self.target.tokenizer, self.target.scratch)
         return super().add()
@@ -117,6 +114,11 @@ class SinkNode(Node):
     def input_files(self) -> list[InputFile]:
         """Those that its sources are to read."""
         return [file for source in sources_of(self) for file in source.plan.files]
+
+    @property
+    def copies(self) -> dict[InputFile, str]:
+        """The files that its sources leave out for their content, each with its original's path."""
+        return {file: path for one in sources_of(self) for file, path in one.copies.items()}
 
     def set_target(self, command: Command, permissions: Permissions) -> None:
         """Plans the sources, and sets `target`."""

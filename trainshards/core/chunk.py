@@ -78,6 +78,20 @@ class LineSpan(NamedTuple):
     lines: int
 
 
+class FilePiece(NamedTuple):
+    """The CRC-32C of a range of an input file's bytes, from which the sink makes its digest.
+
+    The piece that begins the file also has the hash of its start, and its compression.
+    """
+
+    path: str
+    start: int
+    stop: int
+    crc: int
+    sha256: str = ""
+    compression: str | None = None
+
+
 class Numbering(NamedTuple):
     """A column that counts within its chunk, and that the sink makes count through the output.
 
@@ -156,6 +170,7 @@ class Chunk:
         share_read: How much of its portion of the input has been read.
         file_bytes: How much of the input files it stands for, for the progress bar.
         ends_source: Whether it is from the last portion of its source.
+        file_pieces: What its portion adds to the input's digests, if it is the portion's last.
     """
 
     table: pa.Table
@@ -171,6 +186,7 @@ class Chunk:
     share_read: float = 1.0
     file_bytes: float = 0.0
     ends_source: bool = False
+    file_pieces: tuple[FilePiece, ...] = ()
 
     def __getitem__(self, _: object) -> NoReturn:
         raise TypeError(
@@ -200,7 +216,13 @@ class Chunk:
             yield replace(owner.with_table(table, made_from), key=self.key.child(index, is_last))
             span = self.line_span and self.line_span._replace(lines=0)
             owner = replace(
-                self, rejects=(), counts=Counter(), notices=(), line_span=span, file_bytes=0
+                self,
+                rejects=(),
+                counts=Counter(),
+                notices=(),
+                line_span=span,
+                file_bytes=0,
+                file_pieces=(),
             )
 
     def noting(self, *notices: str) -> "Chunk":

@@ -17,7 +17,7 @@ from trainshards.sink.widths import Width
 
 def other_settings(old: Manifest, target: Target) -> list[str]:
     """What differs between an output and a run, apart from the input."""
-    return differences(*_without_input(old, target.identity), target.command)
+    return differences(*_with_shared_options(old, target.identity), target.command)
 
 
 def check_may_append(target: Target) -> None:
@@ -68,10 +68,9 @@ def earlier_widths(target: Target) -> Iterator[Width]:
             yield Width(name, longest, str(target.output), rows)
 
 
-def _without_input(old: Identity, new: Identity) -> tuple[Identity, Identity]:
+def _with_shared_options(old: Identity, new: Identity) -> tuple[Identity, Identity]:
     """A source describes only those of its options that apply to the files that it found."""
     before, now = copy.deepcopy(old), copy.deepcopy(new)
-    before["input"] = now["input"] = None
     for one, other in zip(before["pipeline"] or (), now["pipeline"] or (), strict=False):
         shared = (one[0]["settings"].keys() & other[0]["settings"].keys()) - {"files"}
         for source in (one[0], other[0]):

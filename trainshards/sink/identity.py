@@ -28,13 +28,7 @@ def make_identity(
     version: a step whose rows a release corrects says so by its revision. `after` is the
     fingerprint of the output that the rows are appended to.
     """
-    listed = entries_of(files)
-    input = {
-        "fingerprint": json_digest(listed),
-        "file_count": len(files),
-        "bytes": sum(file.size for file in files),
-        "files": listed[:FILES_LISTED],
-    }
+    input = input_of(list(map(entry_of, files)))
     identity = {
         "job": job,
         "version": __version__,
@@ -48,9 +42,19 @@ def make_identity(
     return cast(Identity, json.loads(json.dumps(identity, default=str)))
 
 
-def entries_of(files: Sequence[InputFile]) -> list[dict[str, Any]]:
-    """The files as a manifest lists them."""
-    return [{"path": file.path, "bytes": file.size, "version": file.version} for file in files]
+def entry_of(file: InputFile) -> dict[str, Any]:
+    """A file as a manifest lists it, but for its digest, which is known only once it is read."""
+    return {"path": file.path, "bytes": file.size, "version": file.version, "stamp": file.stamp}
+
+
+def input_of(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The manifest's `input`, given the entries of all the files."""
+    return {
+        "fingerprint": json_digest(entries),
+        "file_count": len(entries),
+        "bytes": sum(entry["bytes"] for entry in entries),
+        "files": entries[:FILES_LISTED],
+    }
 
 
 def settings_for_readers(old: Manifest, new: Identity, command: Command) -> dict[str, Any]:
@@ -65,7 +69,7 @@ def settings_for_readers(old: Manifest, new: Identity, command: Command) -> dict
 
 
 def differences(old: Identity, new: Identity, command: Command) -> list[str]:
-    """Says what changed, a phrase for each thing."""
+    """Says what changed apart from the input, a phrase for each thing."""
     if not (old["fingerprint"] and new["fingerprint"]):
         which = "that output" if new["fingerprint"] else "this run"
         return [f"nothing tells what {which} is made from, so the two cannot be compared"]
@@ -85,8 +89,6 @@ def differences(old: Identity, new: Identity, command: Command) -> list[str]:
     changes += _corrections(before, now)
     if old["tokenizer"] != new["tokenizer"]:
         changes.append("the tokenizer is another")
-    if old["input"] and new["input"] and old["input"] != new["input"]:
-        changes.append(_input_change(old["input"], new["input"]))
     return changes
 
 
@@ -127,10 +129,11 @@ def _step_changes(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> li
     return list(dict.fromkeys(changes))
 
 
-def _input_change(old: dict[str, Any], new: dict[str, Any]) -> str:
+def input_change(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Says how two inputs differ, as far as the files that they list show it."""
     before, now = ({file["path"]: file for file in side["files"]} for side in (old, new))
     for path, file in now.items():
-        if before.get(path, file) != file:
+        if any(before.get(path, file).get(fact) != file[fact] for fact in file):
             return f"the input {path} was modified"
     # Past the files that are listed, one cannot tell what is new from what has moved up.
     added = [path for path in now if path not in before and len(before) == old["file_count"]]

@@ -1,104 +1,104 @@
-"""Which input files an output holds. A manifest lists the first, and a file beside it lists all."""
+"""Which input files an output holds. A manifest lists the first, and inputs.jsonl lists all."""
 
-import json
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from trainshards import storage
-from trainshards.catalog.manifest import Manifest, in_part
-from trainshards.catalog.outputs import Output
-from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.sink.identity import FILES_LISTED, entries_of, json_digest
+from trainshards.catalog.manifest import Manifest
+from trainshards.core.chunk import FilePiece
+from trainshards.inputs.digests import crc_of, joined_pieces, start_of
+from trainshards.sink.identity import FILES_LISTED, entry_of, input_change, input_of
+from trainshards.sink.side_files import Entry, published_list, stage_list, staged_list
 from trainshards.sink.target import Target
-from trainshards.storage.files import InputFile
-from trainshards.storage.listing import Held
+from trainshards.storage.files import InputFile, for_each_file
+from trainshards.storage.locations import Location
 
-_STAGED = "inputs"
-_COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
-_REPEATED = (
-    "Nothing was appended, since {} seems to be {}, which the output holds, only {}.\n"
-    "Leave it out of the input. If its records are new, {}."
-)
-_LIKELY_REPEATED = (
-    "Warning: {} is new, and looks like {}, which the output holds. If it is a copy, its records "
-    "will be in the output twice."
-)
+INPUTS, COPIES = "inputs", "copies"
 
 
-def stage_input_list(target: Target, files: Sequence[InputFile]) -> None:
-    """A list may be too long to send to the workers."""
-    if target.identity["input"] and len(files) > FILES_LISTED:
-        lines = (f"{json.dumps(entry)}\n".encode() for entry in entries_of(files))
-        target.save(target.staging / _STAGED / _name_of_list(target.part), lines)
+def stage_inputs(
+    target: Target, files: Sequence[InputFile], copies: Mapping[InputFile, str]
+) -> None:
+    """Stages the lists, which may be too long to send to the workers.
 
-
-def take_input_lists(target: Target) -> list[str]:
-    """Has the staged lists wait with the shards, and returns their paths in the output."""
-    names = list(storage.files_under(target.staging / _STAGED))
-    for name in names:
-        content = (target.staging / _STAGED / name).read_bytes()
-        target.save(target.waiting / name, [content])
-    return names
-
-
-def held_files(output: Output) -> Held:
-    """Those of all parts."""
-    held: dict[str, tuple[int, str]] = {}
-    for number, part in enumerate(output.manifest["parts"]):
-        if (input := part["input"]) is None:
-            raise JobError(
-                f"Nothing tells what {output.folder} is made from, so it cannot be appended to."
-            )
-        if _has_list(output.manifest, number):
-            entries = _listed_in(output, _name_of_list(number), input["fingerprint"])
-        elif input["file_count"] > len(input["files"]):
-            raise JobError(
-                f"{output.folder} does not list all its input files, so it cannot be appended to."
-            )
-        else:
-            entries = input["files"]
-        held |= {entry["path"]: (entry["bytes"], entry["version"]) for entry in entries}
-    return held
-
-
-def check_for_repeats(held: Held, new: Sequence[InputFile]) -> list[str]:
-    """A part cannot be taken back, so it raises JobError for an old file under a new path.
-
-    Gives a warning where that is only likely.
+    `copies` are the files that are left out for their content, each with its original's path.
     """
-    by_unpacked_path = {_COMPRESSED.sub("", path): path for path in held}
-    by_facts = {facts: path for path, facts in held.items()}
-    by_name = {(os.path.basename(path), size): path for path, (size, _) in held.items()}
-    warnings = []
-    for file in new:
-        twin = by_facts.get((file.size, file.version))
-        is_gone = twin and not os.path.exists(twin)
-        if is_gone and twin and os.path.basename(twin) == file.name:
-            raise JobError(_REPEATED.format(file.path, twin, "moved", "touch it"))
-        if old := by_unpacked_path.get(_COMPRESSED.sub("", file.path)):
-            raise JobError(_REPEATED.format(file.path, old, "compressed or unpacked", "rename it"))
-        old = by_name.get((file.name, file.size)) or twin
-        if old and not os.path.exists(old):
-            warnings.append(_LIKELY_REPEATED.format(file.path, old))
-    return warnings[:1]
+    if target.identity["input"] and len(files) > FILES_LISTED:
+        stage_list(target, INPUTS, map(entry_of, files))
+    entries = (entry_of(file) | {"copy_of": original} for file, original in copies.items())
+    stage_list(target, COPIES, entries)
 
 
-def _name_of_list(part: int) -> str:
-    return f"{in_part('inputs', part)}.jsonl"
+def input_with_digests(target: Target, pieces: Iterable[FilePiece]) -> dict[str, Any] | None:
+    """The manifest's `input`, once the workers have digested the files. Updates the staged list."""
+    planned = target.identity["input"]
+    if planned is None:
+        return None
+    is_long = planned["file_count"] > FILES_LISTED
+    wholes = {(one.path, one.start, one.stop): one for one in joined_pieces(pieces)}
+    entries = []
+    for entry in staged_list(target, INPUTS) if is_long else planned["files"]:
+        if whole := wholes.get((entry["path"], 0, entry["bytes"])):
+            entry = entry | _digest(whole.crc, whole.sha256, whole.compression)
+        entries.append(entry)
+    if is_long:
+        stage_list(target, INPUTS, entries)
+    return input_of(entries)
 
 
-def _has_list(manifest: Manifest, part: int) -> bool:
-    return any(file["path"] == _name_of_list(part) for file in manifest["files"])
+def digested(file: InputFile) -> Entry:
+    """A file's entry with its digest, for which the file is read here and now."""
+    return entry_of(file) | _digest(crc_of(file), *start_of(file))
 
 
-def _listed_in(output: Output, path: str, fingerprint: str) -> list[dict[str, Any]]:
-    location = output.folder / path
-    try:
-        entries = list(map(json.loads, location.read_bytes().splitlines()))
-    except (FileNotFoundError, ValueError):
-        entries = []
-    if json_digest(entries) != fingerprint:
-        raise DamagedFileError.at(str(location), "it is not the list that the manifest describes")
-    return entries
+def inputs_of(output: Location, manifest: Manifest, part: int) -> list[Entry]:
+    """The entries of the files that a part was made from."""
+    input = manifest["parts"][part]["input"]
+    assert input
+    return published_list(output, manifest, INPUTS, part) or input["files"]
+
+
+def has_stamps(manifest: Manifest) -> bool:
+    """Whether it was begun by a release that records enough to tell that it is up to date."""
+    input = manifest["parts"][0]["input"]
+    return bool(input and all("stamp" in entry for entry in input["files"]))
+
+
+def is_same(file: InputFile, entry: Entry) -> bool:
+    """Whether a file has the content of an entry. It is read only if it was touched or moved."""
+    if file.size != entry["bytes"]:
+        return False
+    # A modification time proves nothing alone, since `cp -p`, `rsync` and `tar` set it.
+    is_in_place = file.path == entry["path"] or bool(file.stamp)
+    if is_in_place and (file.version, file.stamp) == (entry["version"], entry.get("stamp")):
+        return True
+    if "crc32c" not in entry or start_of(file).sha256 != entry["start_sha256"]:
+        return False
+    return crc_of(file) == int(entry["crc32c"], 16)
+
+
+def change_of_input(entries: Sequence[Entry], files: Sequence[InputFile]) -> str | None:
+    """Says how the files differ from those of an output, unless they only lie elsewhere."""
+    # Names can decide rows, as a file's extension decides its language.
+    if _within_folder([entry["path"] for entry in entries]) != _within_folder(
+        [file.path for file in files]
+    ):
+        before, now = input_of(entries), input_of(list(map(entry_of, files)))
+        return input_change(before, now)
+    by_file = dict(zip(files, entries, strict=True))
+    resized = [file for file in files if file.size != by_file[file]["bytes"]]
+    if not resized:
+        are_same = for_each_file(lambda file: is_same(file, by_file[file]), files)
+        if all(are_same):
+            return None
+        return f"the input {files[are_same.index(False)].path} was modified"
+    return f"the input {resized[0].path} was modified"
+
+
+def _within_folder(paths: list[str]) -> list[str]:
+    folder = os.path.commonprefix(paths).rpartition("/")[0]
+    return [path.removeprefix(folder) for path in paths]
+
+
+def _digest(crc: int, sha256: str, compression: str | None) -> Entry:
+    return {"crc32c": f"{crc:08x}", "start_sha256": sha256, "compression": compression}

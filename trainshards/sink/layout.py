@@ -17,10 +17,11 @@ from trainshards.core.profile import Profile
 from trainshards.formats.base import Format
 from trainshards.sink import appending
 from trainshards.sink.counts import sort_counts
-from trainshards.sink.input_list import take_input_lists
+from trainshards.sink.input_list import input_with_digests
 from trainshards.sink.merge_plan import MergePlan, MergeTask, plan_merges
 from trainshards.sink.pieces import Pieces, write_chunk_list
 from trainshards.sink.rejects import check_rejects, write_rejects
+from trainshards.sink.side_files import take_lists
 from trainshards.sink.tally import SplitTally, Tally, add_tallies
 from trainshards.sink.target import Target
 from trainshards.sink.widths import Width, width_warnings
@@ -96,11 +97,13 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         rows=sum(len(task.rows) for task in tasks),
         merges=sum(task.level > 0 for task in merges),
     )
-    others = [rejects, *take_input_lists(target), *_tokenizer_files(target)]
+    input = input_with_digests(target, total.file_pieces)
+    others = [rejects, *take_lists(target), *_tokenizer_files(target)]
     draft: Manifest = {
         "creator": CREATOR,
         "format_version": FORMAT_VERSION,
         **target.identity,
+        "input": input,
         "schema": [asdict(column) for column in profile.columns if not is_auxiliary(column.name)],
         "lengths": {
             entry.column.name: [entry.shortest, entry.longest]
@@ -120,7 +123,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "parts": [
             {
                 "version": target.identity["version"],
-                "input": target.identity["input"],
+                "input": input,
                 "counts": counts,
                 "rejects": rejects,
                 "notices": notices,

@@ -46,12 +46,14 @@ class Reading:
         route: For the keys of its chunks.
         split: The split that its rows go to. With None, the reader decides.
         needs_trial: Whether `cut` is to try a sample first.
+        digests: Whether the files are to be digested as they are read.
     """
 
     plan: Plan
     route: tuple[int, ...]
     split: str | None
     needs_trial: bool
+    digests: bool = False
 
     def cut(self, found: Mapping[str, Finding]) -> Iterator[TaskBatch]:
         """Takes the findings of all the plan's surveys, in any order."""
@@ -64,7 +66,7 @@ class Reading:
 
     def batches(self, overview: Overview) -> Iterator[TaskBatch]:
         """Up to some thousands of portions, each is a batch of its own."""
-        tasks = tasks_of(self.plan, overview, self.split)
+        tasks = tasks_of(self.plan, overview, self.split, digests=self.digests)
         while some := list(itertools.islice(tasks, -(-overview.count // _MOST_BATCHES))):
             packed = zlib.compress(pickle.dumps(some, pickle.HIGHEST_PROTOCOL), 1)
             yield TaskBatch(packed, self.route)

@@ -1,8 +1,7 @@
 """Decides, before a run, what the output folder's present state means for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import cast
 
 from trainshards import storage
 from trainshards.catalog.manifest import (
@@ -10,21 +9,24 @@ from trainshards.catalog.manifest import (
     REJECTS,
     WORK_FOLDER,
     FileEntry,
+    Identity,
     Manifest,
     file_fault,
     files_of,
     read_manifest,
 )
-from trainshards.core.errors import JobError
+from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.validation import BY_PLACE, VALIDATION
 from trainshards.sink.appending import other_settings
-from trainshards.sink.identity import differences, settings_for_readers
+from trainshards.sink.identity import differences, input_change, settings_for_readers
+from trainshards.sink.input_list import change_of_input, has_stamps, inputs_of
 from trainshards.sink.lock import locked
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.rejects import check_rejects
 from trainshards.sink.sweep import remove_staging
 from trainshards.sink.target import CHUNKS, Target
+from trainshards.storage.files import InputFile
 from trainshards.storage.locations import Location
 
 Notify = Callable[[str], None]
@@ -49,10 +51,10 @@ def lock_and_recover(output: Location, held: ExitStack, notify: Notify) -> bool:
     return has_finished
 
 
-def up_to_date(target: Target) -> Manifest | None:
-    """Returns the manifest, if the folder already holds the rows that this run would write."""
-    manifest = _same_run(target)
-    if manifest is None or _first_fault(target, manifest):
+def up_to_date(target: Target, files: Sequence[InputFile]) -> Manifest | None:
+    """Returns the manifest, if the folder already holds the rows that `files` would give."""
+    manifest = read_manifest(target.output)
+    if manifest is None or _changes(manifest, target, files) or _first_fault(target, manifest):
         return None
     # The threshold does not change the bytes, so it is no part of the fingerprint.
     allowed = target.permissions.max_reject_fraction
@@ -68,8 +70,7 @@ def has_stale_settings(target: Target, manifest: Manifest) -> bool:
 def record_settings(target: Target, manifest: Manifest) -> Manifest:
     """Replaces the manifest of an output that is up to date, and leaves its files alone."""
     settings = settings_for_readers(manifest, target.identity, target.command)
-    fresh = cast(Manifest, {**manifest, **target.identity, "settings": settings})
-    fresh["version"] = manifest["version"]
+    fresh: Manifest = {**manifest, "settings": settings}
     storage.write_json(target.output / MANIFEST, fresh, scratch=target.output / WORK_FOLDER)
     return fresh
 
@@ -80,27 +81,47 @@ def remove_leftovers(target: Target) -> None:
     remove_staging(target.output, keep=unfinished)
 
 
-def check_may_write(target: Target, notify: Notify) -> None:
+def check_may_write(target: Target, files: Sequence[InputFile], notify: Notify) -> None:
     """Raises if the folder holds other people's files, or an output that must stay."""
     check_ours(target.output)
     manifest = read_manifest(target.output)
     if manifest is None:
         return
-    if _same_run(target):
-        fault = _first_fault(target, manifest)
-        notify(f"In {target.output}, {fault}. Making the output again.")
-    elif not target.permissions.overwrite:
-        changes = [
-            f"  {change}" for change in differences(manifest, target.identity, target.command)
-        ]
-        if len(manifest["parts"]) > 1:
-            changes.insert(0, f"  it was made in {len(manifest['parts'])} parts")
+    if target.permissions.overwrite:
+        if _moves_records(manifest, target, files):
+            notify(target.with_flags(_RECORDS_MOVE.format(target.output)))
+    elif changes := _changes(manifest, target, files):
         remedy = "Pass `overwrite=True` to replace it, or choose another output folder."
         if target.identity["input"] and not other_settings(manifest, target):
             remedy += " `append=True` adds the files that it lacks."
-        raise JobError("\n".join([f"{target.output} holds another output:", *changes, remedy]))
-    elif _moves_records(manifest, target):
-        notify(target.with_flags(_RECORDS_MOVE.format(target.output)))
+        lines = (f"  {change}" for change in changes)
+        raise JobError("\n".join([f"{target.output} holds another output:", *lines, remedy]))
+    elif fault := _first_fault(target, manifest):
+        notify(f"In {target.output}, {fault}. Making the output again.")
+
+
+def _changes(old: Manifest, target: Target, files: Sequence[InputFile]) -> list[str]:
+    """Why a finished output is not the one that this run would write. Empty if it is."""
+    new = target.identity
+    if new["fingerprint"] and old["fingerprint"] == new["fingerprint"]:
+        return []
+    changes = differences(old, new, target.command)
+    if len(old["parts"]) > 1:
+        return [f"it was made in {len(old['parts'])} parts", *changes]
+    if not (old["pipeline"] and new["pipeline"]):
+        return changes
+    if not has_stamps(old):
+        return [*changes, "an earlier release made it, and recorded no digests of its input"]
+    if not changes and old["pipeline"] != new["pipeline"]:
+        changes.append("its steps were set up otherwise")
+    return [*changes, *filter(None, [_input_change(old, target, files)])]
+
+
+def _input_change(old: Manifest, target: Target, files: Sequence[InputFile]) -> str | None:
+    try:
+        return change_of_input(inputs_of(target.output, old, 0), files)
+    except DamagedFileError:
+        return "its list of input files is missing or damaged"
 
 
 def check_is_whole(target: Target) -> None:
@@ -113,26 +134,34 @@ def check_is_whole(target: Target) -> None:
         )
 
 
-def _moves_records(old: Manifest, target: Target) -> bool:
+def _moves_records(old: Manifest, target: Target, files: Sequence[InputFile]) -> bool:
     """A record's place depends on the other files, and on how the input is cut."""
     steps = (step["settings"] for path in target.identity["pipeline"] or () for step in path)
     is_by_place = any(one.get("fraction") and one.get("by") == BY_PLACE for one in steps)
-    has_other_input = old["input"] != target.identity["input"]
-    return is_by_place and has_other_input and VALIDATION in old["splits"]
+    if not (is_by_place and old["input"] and VALIDATION in old["splits"]):
+        return False
+    return len(old["parts"]) > 1 or bool(_input_change(old, target, files))
 
 
 def prepare_staging(target: Target, notify: Notify) -> bool:
     """Notes which run it is for. Returns whether an earlier run staged chunks there."""
     for other in _other_identities(target):
         if (other.parent / CHUNKS).is_dir() and (identity := storage.read_json(other)):
-            changes = "; ".join(differences(identity, target.identity, target.command))
-            cause = changes or f"beam-jobs {identity['version']} made it"
+            cause = _why_unused(identity, target)
             notify(f"Not using unfinished work, since {cause}. It goes when this run succeeds.")
     storage.remove(target.scratch)
     storage.write_json(target.staging / _IDENTITY_FILE, target.identity, scratch=target.scratch)
     if has_chunks := target.chunks.is_dir():
         notify("Resuming from the chunks that an earlier run staged.")
     return has_chunks
+
+
+def _why_unused(old: Identity, target: Target) -> str:
+    new = target.identity
+    changes = differences(old, new, target.command)
+    if old["input"] and new["input"] and old["input"] != new["input"]:
+        changes.append(input_change(old["input"], new["input"]))
+    return "; ".join(changes) or f"beam-jobs {old['version']} made it"
 
 
 def _other_identities(target: Target) -> list[Location]:
@@ -142,12 +171,6 @@ def _other_identities(target: Target) -> list[Location]:
     others = (run for run in runs if run != target.staging and run.name.split("-")[0] != finished)
     found = (run / _IDENTITY_FILE for run in sorted(others, key=str))
     return [path for path in found if path.is_file()]
-
-
-def _same_run(target: Target) -> Manifest | None:
-    manifest = read_manifest(target.output)
-    fingerprint = target.identity["fingerprint"]
-    return manifest if manifest and fingerprint and manifest["fingerprint"] == fingerprint else None
 
 
 def _first_fault(target: Target, manifest: Manifest) -> str | None:

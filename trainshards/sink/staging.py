@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from trainshards import storage
 from trainshards.core.arrays import take_rows
-from trainshards.core.chunk import Chunk, LineSpan, Numbering, Reject
+from trainshards.core.chunk import Chunk, FilePiece, LineSpan, Numbering, Reject
 from trainshards.core.columns import METADATA, columns_of, with_role
 from trainshards.core.keys import ChunkKey
 from trainshards.core.profile import Profile, narrow_and_profile
@@ -39,6 +39,7 @@ class Receipt:
     widths: tuple[Width, ...]
     file_bytes: float
     ends_source: bool
+    file_pieces: tuple[FilePiece, ...] = ()
     name: str = ""
 
     @classmethod
@@ -51,6 +52,7 @@ class Receipt:
             "line_span": data["line_span"] and LineSpan(*data["line_span"]),
             "numbered": tuple(Numbering(*entry) for entry in data["numbered"]),
             "widths": tuple(Width(*entry) for entry in data["widths"]),
+            "file_pieces": tuple(FilePiece(*entry) for entry in data["file_pieces"]),
         }
         return cls(**data | parsed)
 
@@ -79,6 +81,7 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
         widths_in(chunk, profile),
         chunk.file_bytes,
         chunk.ends_source,
+        chunk.file_pieces,
     )
 
     sections: Iterable[pa.Table] = [table] if profile.rows else []

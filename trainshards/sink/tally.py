@@ -1,6 +1,7 @@
 """Adds receipts up: first those of each group of chunks, and then the groups' tallies.
 
-A tally keeps under a hundred bytes of each chunk, so that one worker can hold that of any job.
+A tally keeps under a hundred bytes of each chunk, and a digest of each input file, so that one
+worker can hold that of any job.
 """
 
 import itertools
@@ -14,9 +15,10 @@ import numpy as np
 
 from trainshards import storage
 from trainshards.core.arrays import Array
-from trainshards.core.chunk import Numbering
+from trainshards.core.chunk import FilePiece, Numbering
 from trainshards.core.keys import is_whole
 from trainshards.core.profile import Profile, merge_profiles
+from trainshards.inputs.digests import joined_pieces
 from trainshards.sink.pieces import Piece, Pieces
 from trainshards.sink.rejects import GroupRejects, gather_rejects
 from trainshards.sink.staging import Receipt, load_receipt
@@ -56,6 +58,7 @@ class Tally:
     arrived: list[Arrived]
     rejects: list[GroupRejects]
     splits: dict[str, SplitTally]
+    file_pieces: list[FilePiece]
 
 
 def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
@@ -75,6 +78,7 @@ def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
             split: _split_tally([(one, whole) for one, whole in wholes if one.split == split])
             for split in {receipt.split for receipt in receipts}
         },
+        joined_pieces(piece for receipt in receipts for piece in receipt.file_pieces),
     )
 
 
@@ -95,6 +99,7 @@ def add_tallies(unordered: Iterable[Tally], records: int = 0) -> Tally:
         _joined(one for tally in tallies for one in tally.arrived),
         [one for tally in tallies for one in tally.rejects],
         {split: _split_total(splits[split]) for split in sorted(splits)},
+        [piece for tally in tallies for piece in tally.file_pieces],
     )
 
 

@@ -2,7 +2,9 @@
 
 import errno
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -13,24 +15,35 @@ from trainshards.storage.copies import kept_copy
 from trainshards.storage.locations import Location
 
 R = TypeVar("R")
+Taps = Mapping["InputFile", Callable[[BinaryIO], BinaryIO]]
+
 _COPY_BYTES = 2**23
+_taps: ContextVar[Taps | None] = ContextVar("taps", default=None)
 
 
 @dataclass(frozen=True)
 class InputFile:
-    """`version` changes when the content does. `named` files were not merely found in a folder."""
+    """A file, with what tells whether it has changed.
+
+    Attributes:
+        version: The modification time, ETag or generation.
+        named: Whether the user named it, so that it was not merely found in a folder.
+        stamp: A local file's ctime and inode. Unlike the modification time, no copy keeps them.
+    """
 
     location: Location
     size: int
     version: str
     named: bool = field(default=True, compare=False, repr=False)
+    stamp: str = field(default="", repr=False)
 
     @classmethod
     def at(cls, location: Location, named: bool = True) -> "InputFile":
-        """Looks the file up now. Its version is the modification time, ETag or generation."""
+        """Looks the file up now."""
         if isinstance(location, Path):
             status = location.stat()
-            return cls(location, status.st_size, str(status.st_mtime_ns), named)
+            stamp = f"{status.st_ctime_ns}:{status.st_ino}"
+            return cls(location, status.st_size, str(status.st_mtime_ns), named, stamp)
         if (info := location.info()) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(location))
         return cls(location, info.size, info.version, named)
@@ -45,9 +58,16 @@ class InputFile:
         """The last part of the path."""
         return self.location.name
 
+    @property
+    def changed_at(self) -> int:
+        """The ctime in nanoseconds, or 0 for an object."""
+        return int(self.stamp.partition(":")[0] or 0)
+
     def open(self) -> BinaryIO:
         """A seekable stream of the bytes as stored, not unpacked."""
-        return storage.open_binary(self.location, self.size)
+        stream = storage.open_binary(self.location, self.size)
+        tap = (_taps.get() or {}).get(self)
+        return tap(stream) if tap else stream
 
     def head(self, size: int) -> bytes:
         """The first `size` bytes as stored, or all of a shorter file."""
@@ -55,8 +75,11 @@ class InputFile:
             return file.read(size)
 
     def check_unchanged(self) -> None:
-        """Stops the job if the size or the version is no longer the planned one."""
-        if InputFile.at(self.location) != self:
+        """Stops the job if the file is no longer the planned one."""
+        now = InputFile.at(self.location)
+        # Machines that share a file agree on its ctime, but not always on its inode.
+        is_swapped = self.stamp and now.changed_at != self.changed_at
+        if is_swapped or (now.size, now.version) != (self.size, self.version):
             raise JobError(
                 f"{self.path} changed while the job was reading it.\n"
                 "Wait until it is complete, then run the command again."
@@ -69,6 +92,16 @@ class InputFile:
             while block := source.read(min(left, _COPY_BYTES)):
                 left -= copy.write(block)
         self.check_unchanged()
+
+
+@contextmanager
+def tapping(taps: Taps) -> Iterator[None]:
+    """Passes each stream of these files that the block opens through the file's function."""
+    token = _taps.set(taps)
+    try:
+        yield
+    finally:
+        _taps.reset(token)
 
 
 def for_each_file(function: Callable[[InputFile], R], files: Sequence[InputFile]) -> list[R]:

@@ -1,6 +1,4 @@
-import gzip
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -27,6 +25,7 @@ from trainshards.audit.verification import faults_of
 from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.errors import JobError, UsageError
+from trainshards.sink import input_list
 from transforms import FilterRows, ReadShards, WriteToParquet
 
 
@@ -78,14 +77,9 @@ def test_parts_in_every_format(tmp_path, append):
     assert [row["input_ids"].tolist() for row in trainshards.open(copy)] == sides["train"]
 
 
-def test_old_files_are_not_read_and_need_not_be_given(tmp_path, append):
+def test_old_files_are_not_read_and_need_not_be_given(tmp_path, append, monkeypatch):
     append(documents(500))
-    old = tmp_path / "in/0.jsonl"
-    status = old.stat()
-    with open(old, "r+b") as file:
-        file.seek(status.st_size // 2)
-        file.write(b"\xff" * (status.st_size // 2))
-    os.utime(old, ns=(status.st_atime_ns, status.st_mtime_ns))
+    monkeypatch.setattr(input_list, "crc_of", None)
     append(documents(5, 500))
     append(input=write_ids(tmp_path / "elsewhere.jsonl", documents(5, 505)))
     assert [ids[0] for ids in ids_of(tmp_path / "out")] == list(range(510))
@@ -116,7 +110,7 @@ def test_what_differs_is_told_and_nothing_changes(tmp_path, append):
             append(**flags | other)
     with pytest.raises(JobError, match="--append adds the files that it lacks"):
         run("lm_corpus", input=tmp_path / "in", output=tmp_path / "out", **flags)
-    os.utime(tmp_path / "in/0.jsonl", ns=(1, 1))
+    write_ids(tmp_path / "in/0.jsonl", documents(10)[::-1])
     with pytest.raises(JobError, match=r"0\.jsonl is in the output already and was modified"):
         append(**flags)
     write_ids(tmp_path / "in/0.jsonl", documents(11))
@@ -166,23 +160,6 @@ def test_each_part_accounts_for_its_rejects(tmp_path, append):
     assert [reason["records"] for reason in manifest["reject_reasons"]] == [2]
     assert "1.jsonl" in (tmp_path / "out" / manifest["parts"][1]["rejects"]).read_text()
     assert is_sound(tmp_path / "out")
-
-
-def test_an_old_file_under_a_new_path(tmp_path, append, capsys):
-    append(documents(3))
-    (tmp_path / "link").symlink_to(tmp_path / "in")
-    assert not append(input=tmp_path / "link").is_new
-    packed = tmp_path / "in/0.jsonl.gz"
-    packed.write_bytes(gzip.compress((tmp_path / "in/0.jsonl").read_bytes()))
-    with pytest.raises(JobError, match="which the output holds, only compressed"):
-        append()
-    packed.unlink()
-    (tmp_path / "in").rename(tmp_path / "moved")
-    with pytest.raises(JobError, match="which the output holds, only moved"):
-        append(input=tmp_path / "moved")
-    os.utime(tmp_path / "moved/0.jsonl", ns=(1, 1))
-    assert append(input=tmp_path / "moved").is_new
-    assert "its records will be in the output twice" in capsys.readouterr().err
 
 
 def test_more_files_than_a_manifest_lists(tmp_path, append):
@@ -241,6 +218,13 @@ def test_squad_counts_on_and_minddataset_reads_its_plain_fields(tmp_path, mindsp
 @pytest.mark.parametrize("job", ["codegeex", "tfrecord", "finetune", "dialog", "chat"])
 def test_parts_hold_the_rows_of_one_run(tmp_path, job):
     first, second = (flags_for(job, tmp_path / name) for name in "ab")
+    # A copy would be read once.
+    if job == "codegeex":
+        second["input"] = codegeex_lmdb(tmp_path / "db", documents(9))
+    elif job == "tfrecord":
+        write_by_hand(second["input"], [{"ids": [n, 2]} for n in range(9)])
+    else:
+        second["input"].write_bytes(b"".join(first["input"].read_bytes().splitlines(True)[::-1]))
     both = first | {"input": [first["input"], second["input"]]}
     run(job, **first, output=tmp_path / "parts")
     run(job, **both, output=tmp_path / "parts", append=True)
@@ -248,6 +232,7 @@ def test_parts_hold_the_rows_of_one_run(tmp_path, job):
     assert rows_of(tmp_path / "parts") == rows_of(tmp_path / "whole")
     counts = [manifest_of(tmp_path / name)["counts"] for name in ("parts", "whole")]
     assert counts[0] | {"tokens_encoded": 0} == counts[1] | {"tokens_encoded": 0}  # distinct texts
+    assert len(manifest_of(tmp_path / "parts")["parts"]) == 2
     assert not run(job, **both, output=tmp_path / "parts", append=True).is_new
     assert is_sound(tmp_path / "parts")
 

@@ -127,7 +127,8 @@ def test_a_change_is_refused_and_named(flags, undisturbed):
     run("codegeex", **flags)
     with pytest.raises(JobError, match=r"--seq_length was 7, and is now 9\n.*--overwrite"):
         run("codegeex", **flags | {"seq_length": 9})
-    os.utime(flags["input"] / "data.mdb", (1, 1))
+    shutil.rmtree(flags["input"])
+    codegeex_lmdb(flags["input"], [[5] * 8] * 20)
     with pytest.raises(JobError, match=r"data.mdb was modified\n.*--overwrite"):
         run("codegeex", **flags)
     assert contents_of(flags["output"]) == undisturbed

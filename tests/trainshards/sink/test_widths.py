@@ -13,7 +13,7 @@ def warnings(folder, inputs):
 
 def files(folder, lengths):
     return [
-        write_jsonl(folder / f"{name}.jsonl", [{"input_ids": [1] * n} for n in own])
+        write_jsonl(folder / f"{name}.jsonl", [{"input_ids": [ord(name)] * n} for n in own])
         for name, own in zip("abc", lengths, strict=False)
     ]
 
