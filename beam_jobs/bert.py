@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from beam_jobs import option, run
-from beam_jobs.options import TextOptions, format_option, input_option, output_option, values_of
+from beam_jobs.options import (
+    FileOptions,
+    TextOptions,
+    format_option,
+    input_option,
+    output_option,
+    values_of,
+)
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
 from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
@@ -16,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(BertOptions, TrainerOptions):
+class Options(BertOptions, FileOptions, TrainerOptions):
     """Turns raw text into masked sentence pairs, with BERT's seven pre-training features."""
 
     examples = """\
@@ -75,7 +82,12 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
     return (
         p
-        | ReadBertCorpus(options.input_paths, text_field=options.text_field, limit=options.limit)
+        | ReadBertCorpus(
+            options.input_paths,
+            text_field=options.text_field,
+            limit=options.limit,
+            **values_of(options, FileOptions),
+        )
         | SplitValidation(**options.splitting)
         | MakeBertFeatures(options.tokenizer, seed=options.seed, **values_of(options, BertOptions))
         | WriteToShards(options.output, options.format, **options.sharding)

@@ -9,6 +9,7 @@ from beam_jobs.options import (
     TOKENIZER_HELP,
     BackendOption,
     ChatInputOptions,
+    FileOptions,
     LengthOptions,
     MaskOptions,
     TemplateOptions,
@@ -23,7 +24,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Options(
-    ChatInputOptions, TemplateOptions, MaskOptions, LengthOptions, BackendOption, JobOptions
+    ChatInputOptions,
+    TemplateOptions,
+    MaskOptions,
+    LengthOptions,
+    BackendOption,
+    FileOptions,
+    JobOptions,
 ):
     """Turns conversations and preference pairs into ids and labels, by a chat template."""
 
@@ -90,6 +97,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             limit=options.limit,
             full_chunks=layout.packs,
             **values_of(options, ChatInputOptions),
+            **values_of(options, FileOptions),
         )
         | SplitValidation(**options.splitting)
         | TokenizeChat(

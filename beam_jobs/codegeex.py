@@ -9,12 +9,15 @@ from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     BackendOption,
+    FileOptions,
     FimOptions,
     LMDBOptions,
+    SearchOptions,
     TextOptions,
     format_option,
     input_option,
     output_option,
+    values_of,
 )
 from beam_jobs.row_options import RowOptions
 from trainshards.errors import UsageError
@@ -28,7 +31,7 @@ _TOKENS_PER_CHUNK = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextOptions, BackendOption, LMDBOptions, FimOptions, RowOptions):
+class Options(TextOptions, BackendOption, LMDBOptions, FimOptions, FileOptions, RowOptions):
     """Turns source code, or its token ids in LMDB, into rows of seq_length + 1 ids."""
 
     examples = """\
@@ -94,9 +97,11 @@ class Options(TextOptions, BackendOption, LMDBOptions, FimOptions, RowOptions):
     def reads_code(self) -> bool:
         """Whether the input is source code, and not its ids in LMDB."""
         from trainshards.inputs.lmdb.source import holds_lmdb
+        from trainshards.inputs.options import globs_of
 
+        globs = globs_of(self.include, self.exclude)
         return bool(self.input) and (
-            self.documents != "auto" or not holds_lmdb(self.input, self.output)
+            self.documents != "auto" or not holds_lmdb(self.input, self.output, globs)
         )
 
     def unused(self) -> Iterator[tuple[str, str]]:
@@ -106,7 +111,7 @@ class Options(TextOptions, BackendOption, LMDBOptions, FimOptions, RowOptions):
             yield from dict.fromkeys(("ids_field", "keep_loss_mask"), "on source code").items()
         else:
             yield from dict.fromkeys(
-                ("text_field", "tokenizer_backend", "fim_rate"), "on LMDB"
+                ("text_field", "encoding", "tokenizer_backend", "fim_rate"), "on LMDB"
             ).items()
             if not self.tokenizer:
                 yield "plain_spaces", "on LMDB without `tokenizer`"
@@ -145,6 +150,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             limit=options.limit,
             full_chunks=options.joins_documents,
             source_code=True,
+            **values_of(options, FileOptions),
         )
     elif options.language:
         raise UsageError("`language` is for source code, and the input is token ids")
@@ -157,6 +163,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             keep_loss_mask=options.keep_loss_mask,
             limit=options.limit,
             records_per_chunk=_records_per_chunk(options),
+            **values_of(options, SearchOptions),
         )
     if not cuts_tails:  # before the tag line, which comes from the file's name
         documents |= split

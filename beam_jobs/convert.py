@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 from beam_jobs import option, run
 from beam_jobs.options import (
     ColumnsOption,
+    FileOptions,
     LossMaskOption,
     format_option,
     input_option,
     output_option,
+    values_of,
 )
 from beam_jobs.row_options import RowOptions
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ColumnsOption, LossMaskOption, RowOptions):
+class Options(ColumnsOption, LossMaskOption, FileOptions, RowOptions):
     """Converts a data set from any format that beam-jobs reads to any that it writes."""
 
     examples = """\
@@ -68,6 +70,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             keep_loss_mask=options.keep_loss_mask,
             limit=options.limit,
             full_chunks=options.joins_documents,
+            **values_of(options, FileOptions),
         )
         | split
     )

@@ -8,6 +8,7 @@ from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     DialogOptions,
+    FileOptions,
     LoadingOptions,
     format_option,
     input_option,
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(DialogOptions, LoadingOptions, TrainerOptions):
+class Options(DialogOptions, LoadingOptions, FileOptions, TrainerOptions):
     """Turns conversations into input_ids, token_types, attention_mask and labels."""
 
     examples = """\
@@ -103,7 +104,13 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     sources = [
         p
         | split
-        >> ReadDialogs(paths, limit=options.limit, max_turns=options.max_seq_length, split=split)
+        >> ReadDialogs(
+            paths,
+            limit=options.limit,
+            max_turns=options.max_seq_length,
+            split=split,
+            **values_of(options, FileOptions),
+        )
         for split, paths in inputs.items()
         if paths
     ]

@@ -8,6 +8,7 @@ from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     BackendOption,
+    FileOptions,
     LayoutOptions,
     PairOptions,
     format_option,
@@ -25,7 +26,7 @@ _TOKENS_PER_CHUNK = 2**21
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(PairOptions, LayoutOptions, BackendOption, TrainerOptions):
+class Options(PairOptions, LayoutOptions, BackendOption, FileOptions, TrainerOptions):
     """Turns context and completion pairs into the rows that LoRA's trainer reads."""
 
     examples = """\
@@ -73,6 +74,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             limit=options.limit,
             records_per_chunk=1 + _TOKENS_PER_CHUNK // max(128, options.max_seq_length or 0),
             **values_of(options, PairOptions),
+            **values_of(options, FileOptions),
         )
         | SplitValidation(**options.splitting)
         | TokenizePairs(

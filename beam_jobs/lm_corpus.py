@@ -8,11 +8,13 @@ from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     BackendOption,
+    FileOptions,
     FimOptions,
     TextOptions,
     format_option,
     input_option,
     output_option,
+    values_of,
 )
 from beam_jobs.row_options import RowOptions
 from trainshards.errors import UsageError
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextOptions, BackendOption, FimOptions, RowOptions):
+class Options(TextOptions, BackendOption, FimOptions, FileOptions, RowOptions):
     """Turns text into token ids, with a row for each document, or packed into rows."""
 
     examples = """\
@@ -109,6 +111,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         documents=options.documents,
         limit=options.limit,
         full_chunks=options.joins_documents,
+        **values_of(options, FileOptions),
     )
     if not cuts_tails:
         rows |= split

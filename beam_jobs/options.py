@@ -9,7 +9,14 @@ from typing import Any, ClassVar
 
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option, values_of
-from trainshards.inputs.options import ColumnsOption, LMDBOptions, LossMaskOption, TextOptions
+from trainshards.inputs.options import (
+    ColumnsOption,
+    FileOptions,
+    LMDBOptions,
+    LossMaskOption,
+    SearchOptions,
+    TextOptions,
+)
 from trainshards.ops.options import TOKENIZER_HELP, BackendOption, FimOptions, FitOptions
 from trainshards.sink.options import Permissions, ShardOptions, format_option
 from trainshards.tasks.chat.options import (
@@ -29,6 +36,7 @@ __all__ = [
     "ColumnsOption",
     "DecodingOptions",
     "DialogOptions",
+    "FileOptions",
     "FimOptions",
     "FitOptions",
     "JobOptions",
@@ -39,6 +47,7 @@ __all__ = [
     "LossMaskOption",
     "MaskOptions",
     "PairOptions",
+    "SearchOptions",
     "SquadOptions",
     "TemplateOptions",
     "TextOptions",

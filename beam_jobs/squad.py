@@ -8,6 +8,7 @@ from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     DecodingOptions,
+    FileOptions,
     SquadOptions,
     format_option,
     input_option,
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(SquadOptions, DecodingOptions, TrainerOptions):
+class Options(SquadOptions, DecodingOptions, FileOptions, TrainerOptions):
     """Turns SQuAD questions into windows of one length, for extractive models."""
 
     examples = """\
@@ -79,7 +80,12 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
     return (
         p
-        | ReadSquad(options.paths, limit=options.limit, split=options.mode)
+        | ReadSquad(
+            options.paths,
+            limit=options.limit,
+            split=options.mode,
+            **values_of(options, FileOptions),
+        )
         | SplitValidation(**options.splitting, splits=[options.mode])
         | ConvertSquadFeatures(options.tokenizer, **values_of(options, SquadOptions))
         | WriteToShards(options.output, options.format, **options.sharding)

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from beam_jobs import option, run
-from beam_jobs.options import ColumnsOption, format_option, input_option, output_option
+from beam_jobs.options import (
+    ColumnsOption,
+    SearchOptions,
+    format_option,
+    input_option,
+    output_option,
+    values_of,
+)
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
 
@@ -14,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ColumnsOption, TrainerOptions):
+class Options(ColumnsOption, SearchOptions, TrainerOptions):
     """Converts TFRecord files of tf.train.Example, with any schema."""
 
     examples = """\
@@ -50,7 +57,11 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     return (
         p
         | ReadFromTFRecord(
-            options.input, columns=options.columns, limit=options.limit, per_file=options.per_file
+            options.input,
+            columns=options.columns,
+            limit=options.limit,
+            per_file=options.per_file,
+            **values_of(options, SearchOptions),
         )
         | SplitValidation(**options.splitting)
         | WriteToShards(options.output, options.format, **options.sharding)

@@ -7,7 +7,7 @@ from trainshards.core.errors import UsageError, require_at_least
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
 from trainshards.inputs.mixture import MixtureSource
-from trainshards.inputs.options import LMDBOptions, TextOptions
+from trainshards.inputs.options import LMDBOptions, TextOptions, globs_of
 from trainshards.inputs.plan import Plan
 from trainshards.inputs.records import RecordSource
 from trainshards.inputs.stored.source import StoredPlan, StoredSource
@@ -29,6 +29,8 @@ class ReadFromLMDB(Read):
         ids_field: The field that holds the ids, where a record is a dict.
         keep_loss_mask: Also read the second item of a tuple, or the field `loss_mask` of a dict, as
             the column `loss_mask`.
+        include: Read only the files that match this glob, or one of these, whatever their kind.
+        exclude: Leave out the files that match this glob, or one of these.
         limit: Read only this many records, from the start of the input.
         records_per_chunk: The most records in a chunk. Lower it to bound memory if a later step
             makes the rows much longer.
@@ -41,13 +43,23 @@ class ReadFromLMDB(Read):
         *,
         ids_field: str = LMDBOptions.ids_field,
         keep_loss_mask: bool = False,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
         limit: int | None = None,
         records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK,
         split: str | None = None,
     ) -> None:
         require_at_least(1, records_per_chunk=records_per_chunk)
         super().__init__(
-            LMDBSource(paths, ids_field, keep_loss_mask, records_per_chunk, limit=limit), split
+            LMDBSource(
+                paths,
+                ids_field,
+                keep_loss_mask,
+                records_per_chunk,
+                globs=globs_of(include, exclude),
+                limit=limit,
+            ),
+            split,
         )
 
 
@@ -64,13 +76,16 @@ class ReadDocuments(Read):
         documents: What a document is. With "auto", JSON, CSV, Parquet and Arrow files hold one in
             each record, and any other file is one document. With "lines", each line of a text file
             is one. With "files", JSON and CSV files are taken whole too.
+        include: Read only the files that match this glob, or one of these, whatever their kind.
+        exclude: Leave out the files that match this glob, or one of these.
+        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many records, from the start of the input.
         keep: Further fields to give as columns, such as `["url", "meta.score"]`. A dot reaches into
             an object. A record that lacks a field has `None` there.
         full_chunks: Keep chunks large even if the input is then too small to occupy every worker.
             Set it before packing, which works within a chunk and so leaves fewer gaps.
-        source_code: Treat the input as source code. CSV files, and scripts that lie beside data
-            files, are then read as documents.
+        source_code: Treat the input as source code. Plain text of any extension is then one kind of
+            file, and the fixtures that lie among such files are skipped.
         split: The split that the rows go to, such as "validation". The default is "train".
     """
 
@@ -82,6 +97,9 @@ class ReadDocuments(Read):
         *,
         text_field: str = TextOptions.text_field,
         documents: str = TextOptions.documents,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        encoding: str | None = None,
         limit: int | None = None,
         keep: Sequence[str] = (),
         full_chunks: bool = False,
@@ -90,7 +108,14 @@ class ReadDocuments(Read):
     ) -> None:
         parser = self.parser(text_field, tuple(_names(keep=keep) or ()))
         source = RecordSource(
-            paths, parser, documents, full_chunks=full_chunks, source_code=source_code, limit=limit
+            paths,
+            parser,
+            documents,
+            full_chunks=full_chunks,
+            source_code=source_code,
+            globs=globs_of(include, exclude),
+            encoding=encoding,
+            limit=limit,
         )
         super().__init__(source, split)
 
@@ -106,6 +131,8 @@ class ReadFromTFRecord(Read):
             under `s3://` or `gs://`.
         columns: The features to read. By default, those that at least half of the first records
             have.
+        include: Read only the files that match this glob, or one of these, whatever their kind.
+        exclude: Leave out the files that match this glob, or one of these.
         limit: Read only this many records, from the start of the input.
         per_file: Have the sink write one shard for each input file, named after that file.
         split: The split that the rows go to, such as "validation". The default is "train".
@@ -116,12 +143,21 @@ class ReadFromTFRecord(Read):
         paths: Paths,
         *,
         columns: Sequence[str] | None = None,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
         limit: int | None = None,
         per_file: bool = False,
         split: str | None = None,
     ) -> None:
         super().__init__(
-            TFRecordSource(paths, _names(columns=columns), per_file, limit=limit), split
+            TFRecordSource(
+                paths,
+                _names(columns=columns),
+                per_file,
+                globs=globs_of(include, exclude),
+                limit=limit,
+            ),
+            split,
         )
 
 
@@ -137,6 +173,9 @@ class ReadShards(Read):
         columns: The columns to read. By default, all are read.
         keep_loss_mask: Where the input is another tool's LMDB of tuples, also read their second
             item as the column `loss_mask`.
+        include: Read only the files that match this glob, or one of these, whatever their kind.
+        exclude: Leave out the files that match this glob, or one of these.
+        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many rows, from the start of the input.
         full_chunks: Keep chunks large even if the input is then too small to occupy every worker.
             Set it before packing, which works within a chunk and so leaves fewer gaps.
@@ -149,12 +188,23 @@ class ReadShards(Read):
         *,
         columns: Sequence[str] | None = None,
         keep_loss_mask: bool = False,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        encoding: str | None = None,
         limit: int | None = None,
         full_chunks: bool = False,
         split: str | None = None,
     ) -> None:
         super().__init__(
-            StoredSource(paths, _names(columns=columns), keep_loss_mask, full_chunks, limit=limit),
+            StoredSource(
+                paths,
+                _names(columns=columns),
+                keep_loss_mask,
+                full_chunks,
+                globs=globs_of(include, exclude),
+                encoding=encoding,
+                limit=limit,
+            ),
             split,
         )
 

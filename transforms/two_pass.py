@@ -27,6 +27,10 @@ _Grouped = tuple[int, Iterable[Any]]
 _MANIFEST_KEY = -1
 
 
+class Pickled(dict[str, Any]):
+    """Beam pickles this. A plain dict's texts must be UTF-8, which a file's name may not be."""
+
+
 def stage(chunk: Chunk | Kept, target: Target) -> _Keyed:
     """The first pass. Gives the staged file's name, with the group that is to add it up."""
     if isinstance(chunk, Kept):
@@ -46,7 +50,7 @@ def _tally(group: _Grouped, target: Target) -> _Keyed:
 def _lay_out(group: _Grouped, target: Target) -> Iterator[_Keyed]:
     layout = lay_out(target, group[1])
     yield from enumerate([*layout.merges, *layout.tasks])
-    yield _MANIFEST_KEY, layout.draft
+    yield _MANIFEST_KEY, Pickled(layout.draft)
 
 
 def _merge(group: _Grouped, target: Target, level: int) -> Iterator[_Keyed]:
@@ -67,7 +71,7 @@ def _publish(group: _Grouped, target: Target) -> Iterator[_Keyed]:
     items = list(group[1])
     draft: Any = next(item for item in items if isinstance(item, dict))
     shards = (item for item in items if isinstance(item, WrittenShard))
-    yield _MANIFEST_KEY, publish(target, draft, shards)
+    yield _MANIFEST_KEY, Pickled(publish(target, draft, shards))
     if target.is_large:
         yield from enumerate(full_folders(target.output))
 

@@ -1,20 +1,20 @@
 """Prints for people. Paths and reasons come from the input, so they are shown as plain text."""
 
-import re
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
+from trainshards.core.display import as_size as as_size
+from trainshards.core.display import one_line
+from trainshards.core.display import plural as plural
+
 if TYPE_CHECKING:
     from rich.text import Text
-
-# Control characters but for the newline, the marks that reorder text, and lone surrogates.
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Escapes the characters that could control a terminal or reorder text. Newlines stay."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return "\n".join(map(one_line, text.split("\n")))
 
 
 def show(text: str) -> None:
@@ -43,20 +43,6 @@ def _write(text: str, stream: TextIO) -> None:
     with suppress(OSError):
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
         stream.flush()
-
-
-def plural(count: int, noun: str) -> str:
-    """Gives the count with its noun, as in `1 row` and `2,048 rows`. It only ever adds an s."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def as_size(size: float) -> str:
-    """Formats a number of bytes in binary units, as in `1.5 MiB`."""
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:,.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:,.1f} TiB"
 
 
 def as_duration(seconds: float) -> str:

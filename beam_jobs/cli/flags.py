@@ -88,7 +88,7 @@ def _flag(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
         return flag | {"type": kind, "choices": declared.choices}
     flag["metavar"] = declared.metavar or ("N" if kind in (int, float) else None)
     if (typing.get_origin(kind) or kind) in (Sequence, list, tuple):
-        if declared.metavar == "PATH":
+        if declared.metavar in ("PATH", "GLOB"):
             return flag | {"nargs": "+", "action": "extend"}
         element = (*typing.get_args(kind), str)[0]
         spaced = {"nargs": "+", "action": _Joining} if element is float else {}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from beam_jobs.cli.console import as_size, part_summary, plural, source_summaries, step_summary
 from trainshards.catalog.manifest import Manifest, ShardEntry
+from trainshards.core.display import one_line
 from trainshards.ops.text_checks import TEXTS_WITH
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
@@ -21,7 +22,7 @@ def summary_lines(manifest: Manifest, output: Location) -> list[str]:
     """A table of records, rows, tokens and files, and notes on what would spoil training."""
     rows = [*_records(manifest, output), *_tokens(manifest["counts"]), *_files(manifest, output)]
     width = max(len(label) for label, _ in rows)
-    table = [f"  {label:{width}}  {text}" for label, text in rows]
+    table = [f"  {label:{width}}  {one_line(text)}" for label, text in rows]
     return table + [f"Note: {warning}" for warning in _warnings(manifest["counts"])]
 
 

@@ -139,4 +139,4 @@ def test_so_is_one_beside_fields_of_other_names(tmp_path):
     path = write_jsonl(tmp_path / "in", [{"Prompt": [1], "Input": "a", "Reply": [2]}])
     fields = {"context_field": "Prompt", "completion_field": "Reply"}
     (notice,) = run("finetune", input=path, output=tmp_path / "out", **fields).manifest["notices"]
-    assert "'Input', which was left out" in notice
+    assert "'input', which was left out" in notice

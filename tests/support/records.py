@@ -1,13 +1,15 @@
 """Reads documents as the text jobs do, without a pipeline."""
 
 from trainshards.inputs.documents import TextParser
+from trainshards.inputs.options import globs_of
 from trainshards.inputs.overview import overview_of
 from trainshards.inputs.read_task import tasks_of
 from trainshards.inputs.records import RecordSource
 
 
-def chunks(path, text_field="text", keep=(), **options):
-    plan = RecordSource(path, TextParser(text_field, keep), **options).plan()
+def chunks(path, text_field="text", keep=(), include=(), exclude=(), **options):
+    globs = globs_of(include, exclude)
+    plan = RecordSource(path, TextParser(text_field, keep), globs=globs, **options).plan()
     return [chunk for task in tasks_of(plan, overview_of(plan)) for chunk in task.chunks()]
 
 

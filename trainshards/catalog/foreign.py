@@ -3,13 +3,16 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from trainshards import storage
 from trainshards.catalog.gaps import NAME_THEM
+from trainshards.catalog.selection import Kind, keep_one_kind
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.columns import RAGGED, Column
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.formats.arrow import ARROW
 from trainshards.formats.lmdb import LOCK_FILE, is_lock_file
@@ -17,7 +20,7 @@ from trainshards.formats.lmdb.database import is_lmdb
 from trainshards.formats.mindrecord.reader import MindRecordFile
 from trainshards.formats.streams import LENGTHS, NANOGPT_SPLITS, llmc_type, may_be_uint16
 from trainshards.formats.tfrecord.detection import as_tfrecord
-from trainshards.storage.compression import unpacked_head
+from trainshards.storage.compression import HEAD_BYTES, unpacked_head
 from trainshards.storage.files import InputFile, for_each_file, local_paths
 from trainshards.storage.globs import would_match
 from trainshards.storage.lfs import is_pointer
@@ -33,10 +36,11 @@ from trainshards.storage.signatures import (
     suffix_of,
     wrongly_empty,
 )
-from trainshards.storage.text import wide_encoding
+from trainshards.storage.text import start_of_text
 
 TABLE = "csv"  # the format of CSV and TSV files, which only a job can read
 
+_USUAL_METADATA = 4
 _NOT_A_SHARD = "not a shard"
 _SHARD_SUFFIXES = (".jsonl", ".ndjson", ".arrow", ".feather", *TABLE_SUFFIXES)
 _PAIRS = {"megatron": ".idx", "bin": ".info"}
@@ -64,9 +68,30 @@ def with_prefixes(patterns: list[str]) -> list[str]:
 
 
 def foreign_shards(listing: Listing, *, beside_ours: bool = False) -> list[StoredShard]:
+    """The shards that a trainer can open. A table counts only if there is nothing else."""
+    shards = all_shards(listing)
+    others = [shard for shard in shards if shard.format != TABLE]
+    return others if others or beside_ours else shards
+
+
+def of_one_kind(listing: Listing, shards: Sequence[StoredShard]) -> list[StoredShard]:
+    """Applies the rule for folders to shards. Outputs of ours are one kind, whatever the format."""
+    found = {file.path: file for file in listing.files}
+    kinds = {}
+    for shard in shards:
+        words = "outputs of beam-jobs" if shard.is_ours else shard.format
+        if words == "jsonl":
+            words = f"JSON named {suffix_of(shard.path) or 'without an extension'}"
+        first = found.get(shard.files[0].path) or replace(shard.files[0], named=False)
+        kinds[first] = Kind(words)
+    slivers = keep_one_kind(listing, kinds)
+    return [shard for shard in shards if shard.files[0].path not in slivers]
+
+
+def all_shards(listing: Listing, encoding: str | None = None) -> list[StoredShard]:
     """Groups files into shards. A named file in no format raises JobError; others are skipped."""
-    formats = for_each_file(_format_of, listing.files)
-    metadata = _metadata_among(dict(zip(listing.files, formats, strict=True)), beside_ours)
+    formats = for_each_file(functools.partial(_format_of, encoding=encoding), listing.files)
+    metadata = _metadata_among(dict(zip(listing.files, formats, strict=True)))
     shards: list[StoredShard] = []
     stems_in = functools.cache(_stems_in)
     for file, format in zip(listing.files, formats, strict=True):
@@ -100,39 +125,39 @@ def is_shard(file: InputFile) -> bool:
         format = _format_of(file)
     except JobError:  # it is one, and cannot be read as it is
         return True
-    if format == "jsonl" and file.name.endswith(".json"):
-        head = unpacked_head(file)[1]
-        return head.lstrip().startswith(b"[") or head.count(b"\n{") > 0
-    return format not in (None, TABLE)
+    return format not in (None, TABLE) and not _is_lone_object(file, format)
 
 
-def _metadata_among(formats: dict[InputFile, str | None], beside_ours: bool) -> set[InputFile]:
-    """Data sets come with files such as dataset_info.json and stats.csv."""
-    tables = {file for file, format in formats.items() if format == TABLE}
-    jsons = {f for f, format in formats.items() if format == "jsonl" and f.name.endswith(".json")}
-    if set(formats.values()) - {TABLE, "jsonl", None}:
-        return tables | jsons
-    if tables and not beside_ours and not any(map(is_shard, formats.keys() - tables)):
-        return jsons
-    return tables
+def _is_lone_object(file: InputFile, format: str | None) -> bool:
+    if format != "jsonl" or not file.name.endswith(".json") or file.size >= HEAD_BYTES:
+        return False
+    head = unpacked_head(file)[1]
+    return not (head.lstrip().startswith(b"[") or b"\n{" in head)
+
+
+def _metadata_among(formats: dict[InputFile, str | None]) -> set[InputFile]:
+    """Shards come with files such as meta.json. If those are many, or all, they are the records."""
+    objects = {file for file, format in formats.items() if _is_lone_object(file, format)}
+    others = sum(format is not None for format in formats.values()) - len(objects)
+    return objects if others and len(objects) <= others + _USUAL_METADATA else set()
 
 
 def _refuse_if_meant(file: InputFile) -> None:
     """Raises JobError for a file in no format, if it was named or its name promises one."""
     if not file.size:
         if problem := wrongly_empty(file.path):
-            raise JobError(f"{file.path} {problem}")
+            raise JobError(f"{one_line(file.path)} {problem}")
         return
     compression, head = unpacked_head(file)
     if file.named and is_archive(file.path, head):
-        raise JobError(f"{file.path} is an archive. Unpack it first.")
+        raise JobError(f"{one_line(file.path)} is an archive. Unpack it first.")
     is_promised = suffix_of(file.path) in _SHARD_SUFFIXES and bool(head.strip())
     if (file.named or is_promised) and (other := other_kind(file.path, head)):
-        raise JobError(f"{file.path} is {other}.")
+        raise JobError(f"{one_line(file.path)} is {other}.")
     if is_promised and (problem := broken_promise(file.path, head, False, bool(compression))):
-        raise JobError(f"{file.path} {problem}")
+        raise JobError(f"{one_line(file.path)} {problem}")
     if file.named or is_promised:
-        raise JobError(f"{file.path} is in none of the formats that beam-jobs reads.")
+        raise JobError(f"{one_line(file.path)} is in none of the formats that beam-jobs reads.")
 
 
 def _check_families(listing: Listing, shards: list[StoredShard]) -> None:
@@ -147,8 +172,8 @@ def _check_families(listing: Listing, shards: list[StoredShard]) -> None:
         for member in family if path in family else ():  # they may have been renamed
             if not member.is_file() and would_match(pattern, str(member)):
                 raise JobError(
-                    f"{path} is one of {len(family)} files, and {member.name} is missing.\n"
-                    + NAME_THEM
+                    f"{one_line(file.path)} is one of {len(family)} files, and {member.name} is "
+                    "missing.\n" + NAME_THEM
                 )
 
 
@@ -163,10 +188,12 @@ def _check_partners(listing: Listing, shards: list[StoredShard]) -> None:
         ):
             continue
         if not locate(data := stem if suffix == ".db" else f"{stem}.bin").is_file():
-            raise JobError(f"{data} is missing, and its index {path} is there.\n{NAME_THEM}")
+            raise JobError(
+                f"{data} is missing, and its index {one_line(path)} is there.\n{NAME_THEM}"
+            )
 
 
-def _format_of(file: InputFile) -> str | None:
+def _format_of(file: InputFile, encoding: str | None = None) -> str | None:
     stem, suffix = os.path.splitext(file.name)
     folder = file.location.parent
     if suffix == ".bin" or suffix in _PAIRS.values():
@@ -186,10 +213,12 @@ def _format_of(file: InputFile) -> str | None:
     compression, head = unpacked_head(file)
     for format, (magic, name) in _MAPPED.items():
         if compression and re.match(magic, head, re.DOTALL):
-            raise JobError(f"{file.path} is compressed, and is read in place. Unpack it first.")
+            raise JobError(
+                f"{one_line(file.path)} is compressed, and is read in place. Unpack it first."
+            )
         if re.fullmatch(name, file.name):
             return format  # its reader says what is wrong
-    return _text_format(file, head)
+    return _text_format(file, start_of_text(head, encoding))
 
 
 def _stream_format(file: InputFile, stem: str) -> str:
@@ -199,7 +228,8 @@ def _stream_format(file: InputFile, stem: str) -> str:
     if stem in NANOGPT_SPLITS and may_be_uint16(head):
         return "nanogpt"
     raise JobError(
-        f"{file.path} has neither Megatron's .idx nor LoRA's .info beside it, nor llm.c's header.\n"
+        f"{one_line(file.path)} has neither Megatron's .idx nor LoRA's .info beside it, nor "
+        "llm.c's header.\n"
         "nanoGPT's files are read if they hold uint16, and are named train.bin or val.bin."
     )
 
@@ -211,13 +241,13 @@ def _stream(file: InputFile, format: str) -> StoredShard:
     return StoredShard(format, files, NANOGPT_SPLITS[stem] if format == "nanogpt" else "train")
 
 
-def _text_format(file: InputFile, head: bytes) -> str | None:
-    text = head.decode(wide_encoding(head) or "utf-8-sig", "replace")
+def _text_format(file: InputFile, text: str) -> str | None:
+    head = text.encode(errors="replace")
     has_objects = re.search(r'^\s*(\[\s*)?\{\s*"', text, re.MULTILINE)
     if has_objects and (text.lstrip().startswith(("{", "[")) or ".json" in file.name):
         return "jsonl"
     is_sound = not broken_promise(file.path, head, is_records=True, is_compressed=True)
-    return TABLE if is_sound and is_table(file.path, text.encode()) else None
+    return TABLE if is_sound and is_table(file.path, head) else None
 
 
 def _stems_in(folder: Location) -> list[str]:
@@ -254,7 +284,7 @@ def _family(file: InputFile) -> Iterator[StoredShard]:
     for name in map(os.path.basename, family) if len(family) > 1 else [file.name]:
         if not (member := file.location.parent / name).is_file():
             raise JobError(
-                f"{file.path} is one of {len(family)} files, and {name} is missing.\n"
+                f"{one_line(file.path)} is one of {len(family)} files, and {name} is missing.\n"
                 "Fetch it, or name two or more files one by one to read only those."
             )
         yield StoredShard("mindrecord", (InputFile.at(member),))

@@ -1,13 +1,24 @@
-"""The folders that Hugging Face's `datasets` writes with `save_to_disk`."""
+"""The folders of Hugging Face's `datasets`: from `save_to_disk`, or cloned from the hub."""
+
+import os
 
 from trainshards import storage
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.storage.globs import would_match
-from trainshards.storage.listing import Listing
-
-METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+from trainshards.storage.listing import NOT_DATA, Listing
 
 _STATE = "state.json"
+
+
+def leave_out_loaders(listing: Listing) -> None:
+    """A lone Python file beside dataset_infos.json is the data set's loading script."""
+    infos = (path for path in listing.found_by if path.endswith("/dataset_infos.json"))
+    for folder in map(os.path.dirname, infos):
+        beside = (file for file in listing.files if os.path.dirname(file.path) == folder)
+        scripts = [file for file in beside if file.name.endswith(".py") and not file.named]
+        if len(scripts) == 1 and not listing.globs.include:
+            listing.leave_out({one_line(scripts[0].path)}, "a data set's loading script")
 
 
 def keep_saved_rows(listing: Listing) -> None:
@@ -20,8 +31,10 @@ def keep_saved_rows(listing: Listing) -> None:
         listed = [str(folder / entry["filename"]) for entry in state["_data_files"]]
         for path in listed:
             if path not in listing.found_by and would_match(pattern, path):
-                raise JobError(f"{path} is missing, and {folder / _STATE} lists it.")
+                raise JobError(f"{one_line(path)} is missing, and {folder / _STATE} lists it.")
         beside = {file.path for file in arrows if file.location.parent == folder}
         listing.leave_out(beside.difference(listed), f"not listed in {_STATE}")
-        metadata = {str(folder / _STATE), str(folder / METADATA[0])}
-        listing.files = [file for file in listing.files if file.named or file.path not in metadata]
+        state_file = {file.path for file in listing.files if not file.named} & {
+            str(folder / _STATE)
+        }
+        listing.leave_out(state_file, NOT_DATA)

@@ -8,11 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainshards import storage
-from trainshards.catalog.huggingface import keep_saved_rows
+from trainshards.catalog.huggingface import keep_saved_rows, leave_out_loaders
 from trainshards.catalog.manifest import WORK_FOLDER, read_manifest
 from trainshards.catalog.outputs import DEEPEST_FILE
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.storage.files import InputFile, for_each_folder
+from trainshards.storage.globs import Globs
 from trainshards.storage.lfs import refuse_pointers
 from trainshards.storage.listing import HIDDEN, Listing, list_files
 from trainshards.storage.locations import Location, locate
@@ -26,14 +28,17 @@ _OTHERS_WORK = re.compile(
 
 
 def find_input(
-    patterns: list[str], exclude: Sequence[str], is_data: Callable[[InputFile], bool]
+    patterns: list[str],
+    exclude: Sequence[str],
+    is_data: Callable[[InputFile], bool],
+    globs: Globs | None = None,
 ) -> Listing:
     """Lists the files, and raises JobError for unfinished work and for Git LFS pointers.
 
     Where a folder or a glob gives both data and outputs of ours, the outputs are left out, since
     they were most likely made from that data.
     """
-    listing = list_files(patterns, exclude)
+    listing = list_files(patterns, exclude, globs)
     _refuse_others_work(listing)
     is_output = functools.cache(_is_output)
     outputs: dict[str, dict[Location, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -56,6 +61,7 @@ def find_input(
             raise unfinished_error(unfinished[0])
     refuse_pointers(listing)
     keep_saved_rows(listing)
+    leave_out_loaders(listing)
     return listing
 
 
@@ -101,6 +107,8 @@ def _leave_out(listing: Listing, outputs: dict[Location, list[str]]) -> None:
     listing.files = [file for file in listing.files if file.path not in paths]
     for skipped in listing.skipped.values():
         skipped[:] = [path for path in skipped if not path.startswith(folders)]
+    for folder, own in outputs.items():
+        listing.sizes[str(folder)] = sum(listing.sizes[path] for path in own)
     listing.skipped["an output of beam-jobs; name it to read it"] += map(str, outputs)
 
 
@@ -111,8 +119,10 @@ def _refuse_others_work(listing: Listing) -> None:
             found_by[str(part)] = found_by[str(cache)]
     for path, pattern in found_by.items():
         # A user who points into such a folder means it.
-        if _OTHERS_WORK.search(path) and not _OTHERS_WORK.search(pattern):
+        if not _OTHERS_WORK.search(path) or _OTHERS_WORK.search(pattern):
+            continue
+        if not listing.globs.excludes(path, pattern):
             raise JobError(
-                f"{path} shows that a download or a job in {pattern} has not finished.\n"
-                "Wait for it, or delete this if it is left over, or name the files one by one."
+                f"{one_line(path)} shows that a download or a job in {pattern} has not finished.\n"
+                "Wait for it, or delete this if it is left over, or leave it out with `exclude`."
             )

@@ -1,5 +1,7 @@
 """Failures that a user can mend. The commands print them without a traceback."""
 
+from trainshards.core.display import one_line
+
 
 class JobError(Exception):
     """A failure that the user can mend, such as a missing file or rows that do not fit a format.
@@ -26,9 +28,8 @@ class DamagedFileError(JobError):
             offset: The byte at which the damage starts, or None if that is not known.
         """
         place = "" if offset is None else f" at byte {offset:,}"
-        return cls(
-            f"{path} is damaged{place}: {problem}.\nMend it, copy it again, or leave it out."
-        )
+        headline = one_line(f"{path} is damaged{place}: {problem}.")
+        return cls(f"{headline}\nMend it, copy it again, or leave it out.")
 
 
 class BadRecordError(Exception):

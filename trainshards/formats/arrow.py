@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,13 +13,17 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.columns import Column, as_declared
+from trainshards.core.display import as_size, one_line
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.spellings import expanded_size, plain_table, respelled
+from trainshards.formats.arrow_sizes import unpacked_sizes
 from trainshards.formats.base import Format, Reader, Shard, slices, take_from_sections
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
 ARROW = "arrow"
+
+MAX_UNPACKED_BYTES = 2**30
 
 _FILE_START = b"ARROW1"
 _BATCH_BYTES = 2**20
@@ -66,6 +71,7 @@ def arrow_batches(
     file: Any, path: str, choose: Callable[[pa.Schema], Sequence[str]]
 ) -> Iterator[pa.RecordBatch]:
     """Gives the columns that `choose` names. Raises JobError for a cut file."""
+    _check_sizes(file, path)
     with _damage_reported(path):
         for batch in _batches(file, path):
             chosen = batch.select(choose(batch.schema))
@@ -80,8 +86,10 @@ class ArrowReader(Reader):
         self._path, self._checked = str(path), set[int]()
         self._get_batch: Callable[[int], pa.RecordBatch]
         file = pa.BufferReader(mapped(path))
+        is_compressed = _check_sizes(file, self._path)
         with _damage_reported(self._path):
             if _is_stream(file):
+                file = _unpacked_copy(file, self._path) if is_compressed else file
                 batches = list(_batches(file, self._path))
                 self._get_batch, count = batches.__getitem__, len(batches)
             else:
@@ -125,6 +133,33 @@ class ArrowReader(Reader):
         return batch
 
 
+def _check_sizes(file: Any, path: str) -> bool:
+    """Raises JobError for a batch that unpacks to too much. Tells whether any is compressed."""
+    is_compressed = False
+    for size in unpacked_sizes(file, _is_stream(file)):
+        if size > MAX_UNPACKED_BYTES:
+            raise JobError(
+                f"{one_line(path)} has a batch that unpacks to {as_size(size)}, and the limit is "
+                f"{as_size(MAX_UNPACKED_BYTES)}.\nWrite it again with a smaller max_chunksize, or "
+                "without compression."
+            )
+        is_compressed |= size > 0
+        if not (is_compressed or isinstance(file, pa.NativeFile)):
+            break  # a writer compresses all batches or none, and in a store each costs a request
+    return is_compressed
+
+
+def _unpacked_copy(file: Any, path: str) -> pa.BufferReader:
+    """A stream has no index, so all its batches are held, and those must not lie in memory."""
+    file.seek(0)
+    with tempfile.NamedTemporaryFile() as copy:
+        with pa.ipc.new_stream(copy.name, pa.ipc.open_stream(file).schema) as writer:
+            for batch in _batches(file, path):
+                batch.validate(full=True)
+                writer.write_batch(batch)
+        return pa.BufferReader(pa.memory_map(copy.name).read_buffer())
+
+
 def _is_stream(file: Any) -> bool:
     file.seek(0)
     start = file.read(len(_FILE_START))
@@ -144,7 +179,7 @@ def _batches(file: Any, path: str) -> Iterator[pa.RecordBatch]:
     # Arrow takes a stream that is cut between two batches for a whole one.
     if file.tell() == end:
         raise JobError(
-            f"{path} lacks the mark that ends an Arrow stream, so it may be cut short.\n"
+            f"{one_line(path)} lacks the mark that ends an Arrow stream, so it may be cut short.\n"
             "Copy it again. If it is whole, write it again with a writer that is then closed."
         )
     if file.read(1):

@@ -4,6 +4,43 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainshards.core.options import Options, option
+from trainshards.storage.globs import Globs
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(Options):
+    """Which of the files in the input are read."""
+
+    heading = "input and output"
+
+    include: Sequence[str] = option(
+        (),
+        "read only the files or folders that match, of whatever kind, such as '*.jsonl'",
+        metavar="GLOB",
+        effect="none",
+    )
+    exclude: Sequence[str] = option(
+        (), "leave out the files or folders that match", metavar="GLOB", effect="none"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions(SearchOptions):
+    """Which files are read, and how their bytes become text."""
+
+    heading = "input and output"
+
+    encoding: str | None = option(
+        None,
+        "the encoding of text, JSON and CSV without a byte order mark, such as gbk or cp1252 "
+        "(default: utf-8)",
+        metavar="NAME",
+    )
+
+
+def globs_of(include: str | Sequence[str], exclude: str | Sequence[str]) -> Globs:
+    """Takes the arguments of a source, each of which is one glob or several."""
+    return Globs(*((one,) if isinstance(one, str) else tuple(one) for one in (include, exclude)))
 
 
 @dataclass(frozen=True, kw_only=True)

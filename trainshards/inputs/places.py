@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from trainshards import storage
 from trainshards.core.chunk import Places, Reject
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.inputs.records.lines import numbered_lines, range_blocks
 from trainshards.storage.locations import locate
@@ -16,11 +17,11 @@ def place_of(record: Reject, places: Places) -> str:
         return path
     start = next((origin.start for origin in places.origins if origin.path == path), 0)
     if not start:
-        return f"{path}, {unit} {position}"
+        return f"{one_line(path)}, {unit} {position}"
     if unit == "line":
         with suppress(OSError, JobError):
-            return f"{path}, line {_lines_before(path, start) + int(position)}"
-    return f"{path}, {unit} {position} after byte {start:,}"
+            return f"{one_line(path)}, line {_lines_before(path, start) + int(position)}"
+    return f"{one_line(path)}, {unit} {position} after byte {start:,}"
 
 
 def _lines_before(path: str, start: int) -> int:

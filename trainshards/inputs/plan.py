@@ -15,7 +15,9 @@ from trainshards.core.chunk import TARGET_BYTES, Chunk
 from trainshards.core.errors import require_at_least
 from trainshards.inputs.surveys import Findings, Survey
 from trainshards.storage.files import InputFile
-from trainshards.storage.listing import Held, Listing, Paths, as_patterns
+from trainshards.storage.globs import Globs
+from trainshards.storage.listing import REPEATED, Held, Listing, Paths, Skipped, as_patterns
+from trainshards.storage.text import codec_named
 
 T = TypeVar("T")
 
@@ -47,8 +49,10 @@ class Plan:
     Attributes:
         cut: Gives the portions in reading order, and the same ones every time.
         notices: For the user. The findings have more, once the input has been cut.
+        skipped: The files that were found and are not read. Workers add those in archives.
         surveys: Those that `cut` will ask for, so that workers can do them side by side.
         reads_records: Whether cutting may read from any of the files, and not only the surveyed.
+        has_archives: Whether workers choose among the members of some of the files.
         unused: The source's options that change nothing for these files, each with the reason.
         probe: Makes of a portion one that quickly gives a typical record, if it can. It is set
             where a wrong option could make all records unusable.
@@ -61,8 +65,10 @@ class Plan:
     files: Sequence[InputFile]
     notices: tuple[str, ...] = ()
     _: KW_ONLY
+    skipped: Sequence[Skipped] = ()
     surveys: Sequence[Survey] = ()
     reads_records: bool = False
+    has_archives: bool = False
     unused: Mapping[str, str] = field(default_factory=dict)
     probe: Callable[[Any], Portion | None] | None = None
     revision: int = 0
@@ -104,6 +110,9 @@ class Source(ABC):
         limit: Only this many records are read.
         split_field: A field by which a later step splits. Where it is no column, a source of
             records gives its hashes.
+        globs: Choose among the files. They are a setting only where they may choose among the
+            members of archives, which the list of files does not show.
+        encoding: That of text without a byte order mark. None stands for UTF-8.
         formats: Those of our own shards that it can read, the best first.
         takes_files_apart: Whether it can read some of its files without the others.
     """
@@ -114,10 +123,20 @@ class Source(ABC):
     paths: Paths = field(compare=False)
     limit: int | None = field(default=None, kw_only=True)
     split_field: str | None = field(default=None, kw_only=True, compare=False)
+    globs: Globs = field(default=Globs(), kw_only=True)
+    encoding: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         require_at_least(1, limit=self.limit)
         object.__setattr__(self, "paths", as_patterns(self.paths))
+        object.__setattr__(self, "encoding", codec_named(self.encoding))
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """The fields that stay out of the fingerprint while they are not set."""
+        if not any(self.globs):
+            yield "globs", "while there are none"
+        if not self.encoding:
+            yield "encoding", "while it is UTF-8"
 
     @property
     def patterns(self) -> list[str]:
@@ -131,12 +150,22 @@ class Source(ABC):
         """
         listing = replace(self.listing(exclude), held=held or {})
         plan = self.plan_for(listing)
-        gaps = check_numbers(listing, (file.path for file in plan.files))
-        return replace(plan, notices=(*plan.notices, *gaps))
+        check_numbers(listing, (file.path for file in plan.files))
+        # Such as the index of a shard, which the search alone took for no data.
+        read = {file.path for file in plan.files}
+        for reason, paths in listing.skipped.items():
+            if reason != REPEATED:
+                paths[:] = [path for path in paths if path not in read]
+        return replace(
+            plan,
+            notices=(*listing.notices(), *plan.notices),
+            skipped=[one for one in listing.skipped_files() if one.path not in read],
+            unused={**plan.unused, **({} if plan.has_archives else {"globs": "beyond the files"})},
+        )
 
     def listing(self, exclude: Sequence[str] = ()) -> Listing:
         """The files that it may read. Of an output of ours, those are the shards in one format."""
-        listing = find_input(self.patterns, exclude, self.is_data)
+        listing = find_input(self.patterns, exclude, self.is_data, self.globs)
         keep_shards(listing, self.formats)
         return listing
 

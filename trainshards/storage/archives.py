@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.storage.compression import BLOCK_BYTES, read_blocks
 from trainshards.storage.listing import natural_key
@@ -44,7 +45,7 @@ def members(file: BinaryIO, path: str, compression: str | None) -> Iterator[Memb
         for name, size, read in _zipped(file, path) if is_zip else _tarred(file, path, compression):
             # Names are only shown, and nothing is ever written under one.
             shown = posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
-            yield Member(shown, size, read and checked(read))
+            yield Member(one_line(shown), size, read and checked(read))
     except _DAMAGE as error:
         raise _as_damage(error, path) from error
 
@@ -65,7 +66,7 @@ def _zipped(file: BinaryIO, path: str) -> Iterator[Member]:
                     content = archive.open(info)
                 except RuntimeError as error:  # which NotImplementedError is too
                     cause = "a password" if info.flag_bits & 1 else "a rare kind of compression"
-                    raise JobError(f"{path} has {cause}. Unpack it first.") from error
+                    raise JobError(f"{one_line(path)} has {cause}. Unpack it first.") from error
                 with content:
                     yield Member(info.filename, info.file_size, content.read)
 
@@ -81,7 +82,8 @@ def _tarred(file: BinaryIO, path: str, compression: str | None) -> Iterator[Memb
         while rest := archive.fileobj.read(BLOCK_BYTES):
             if rest.strip(b"\0"):
                 raise JobError(
-                    f"{path} goes on after its end, as archives do that were joined with `cat`.\n"
+                    f"{one_line(path)} goes on after its end, as archives do that were "
+                    "joined with `cat`.\n"
                     "Unpack it first, with `tar --ignore-zeros`."
                 )
 

@@ -1,10 +1,47 @@
-"""Matches globs without a disk, by the rules of one: for objects, and for files that are absent."""
+"""Matches globs without a disk: for objects, for absent files, and for `include` and `exclude`."""
 
 import fnmatch
+import glob
+import os
 import re
+from typing import NamedTuple
 
+from trainshards.core.display import UNPRINTABLE
 from trainshards.storage.files import InputFile
 from trainshards.storage.objects import ObjectPath
+
+
+class Globs(NamedTuple):
+    """The user's choice among the files of the input. `matches` says how a glob is read."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    def includes(self, path: str, root: str) -> list[str]:
+        """The globs of `include` that match."""
+        return [one for one in self.include if matches(one, path, root)]
+
+    def excludes(self, path: str, root: str) -> bool:
+        """Whether a glob of `exclude` matches."""
+        return any(matches(one, path, root) for one in self.exclude)
+
+
+def matches(pattern: str, path: str, root: str) -> bool:
+    """Whether the glob matches the end of the path, or of one of its folders below `root`.
+
+    So `*.txt`, `drafts`, `data/drafts/*.txt` and the whole path all match /data/drafts/a.txt, if
+    the search began in /data. `root` is the input that gave the path.
+    """
+    names = path.split("/")
+    above = min(len(os.path.commonprefix([names, root.split("/")])), len(names) - 1)
+    parts = pattern.removeprefix("./").rstrip("/").split("/")[::-1]
+    return any(_starts_like(names[:end][::-1], parts) for end in range(len(names), above, -1))
+
+
+def literal(path: str) -> str:
+    """A glob for exactly this path, which can be printed and does not look like a flag."""
+    escaped = UNPRINTABLE.sub("?", glob.escape(path)).replace("`", "[`]")
+    return re.sub("^-", "[-]", escaped)
 
 
 def matching_objects(pattern: ObjectPath) -> list[tuple[InputFile, bool]]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.listing import Listing
@@ -23,7 +24,7 @@ def pointers_error(paths: Sequence[str]) -> JobError:
     names = [*paths[:_NAMES_SHOWN], "..."] if len(paths) > _NAMES_SHOWN else paths
     headline = f"Git LFS pointers stand in the place of {len(paths):,} of the input's files:"
     remedy = "Run `git lfs pull` in their repository to download the files."
-    return JobError("\n".join([headline, *(f"  {name}" for name in names), remedy]))
+    return JobError("\n".join([headline, *(f"  {one_line(name)}" for name in names), remedy]))
 
 
 def refuse_pointers(listing: Listing) -> None:

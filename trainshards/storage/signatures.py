@@ -8,7 +8,7 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 # A file, a stream, and a stream from before Arrow 0.15.
 ARROW_START = rb"ARROW1\0\0|\xff{4}...\0\x10\0\0\0|...\0\x10\0{5}\x0a\0"
 
-_COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _AS_CSV = "save it as CSV UTF-8"
 _AS_TEXT = "extract its text first"
 _AS_RECORDS = "export it as Parquet or JSON Lines"
@@ -49,7 +49,7 @@ _WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html|head|\?xml)")
 
 def suffix_of(path: str) -> str:
     """In lower case, looking past a compression's: `.jsonl` for `a.JSONL.gz`."""
-    return os.path.splitext(_COMPRESSED_SUFFIX.sub("", path))[1].lower()
+    return os.path.splitext(COMPRESSED_SUFFIX.sub("", path))[1].lower()
 
 
 def other_kind(path: str, head: bytes) -> str | None:
@@ -99,7 +99,7 @@ def broken_promise(path: str, text: bytes, is_records: bool, is_compressed: bool
         is_kept = suffix not in _NEVER_TEXT and not (is_page and suffix in TABLE_SUFFIXES)
     # Browsers unpack a download and keep its name. Records show that nothing else happened.
     if is_kept and not (is_compressed or is_records):
-        packed = _COMPRESSED_SUFFIX.search(path)
+        packed = COMPRESSED_SUFFIX.search(path)
         is_kept, suffix = not packed, packed[0] if packed else suffix
     if is_kept:
         return None

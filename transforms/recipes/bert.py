@@ -1,6 +1,8 @@
 """BERT's pre-training data."""
 
-from trainshards.inputs.options import TextOptions
+from collections.abc import Sequence
+
+from trainshards.inputs.options import TextOptions, globs_of
 from trainshards.inputs.records import RecordSource
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
@@ -24,6 +26,9 @@ class ReadBertCorpus(Read):
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
             under `s3://` or `gs://`.
         text_field: The field that holds the text, in records that have fields.
+        include: Read only the files that match this glob, or one of these, whatever their kind.
+        exclude: Leave out the files that match this glob, or one of these.
+        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many documents, from the start of the input.
         split: The split that the rows go to, such as "validation". The default is "train".
     """
@@ -33,12 +38,24 @@ class ReadBertCorpus(Read):
         paths: Paths,
         *,
         text_field: str = TextOptions.text_field,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        encoding: str | None = None,
         limit: int | None = None,
         split: str | None = None,
     ) -> None:
         parser = SentenceParser(text_field)
         super().__init__(
-            RecordSource(paths, parser, "paragraphs", full_chunks=True, limit=limit), split
+            RecordSource(
+                paths,
+                parser,
+                "paragraphs",
+                full_chunks=True,
+                globs=globs_of(include, exclude),
+                encoding=encoding,
+                limit=limit,
+            ),
+            split,
         )
 
 

@@ -1,12 +1,13 @@
 """Conversations and preference pairs, for fine-tuning a chat model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from trainshards.audit.trainers import CHAT_TRAINERS
 from trainshards.core.errors import UsageError, require_at_least
+from trainshards.inputs.options import globs_of
 from trainshards.inputs.records import RecordSource
 from trainshards.ops.options import BackendOption
 from trainshards.storage.listing import Paths
@@ -39,6 +40,9 @@ class ReadChats(Read):
         prompt_field: The field that holds the prompt, if it has no usual name.
         completion_field: The field that holds the answer, if it has no usual name.
         system: A system message to add to each conversation that has none.
+        include: Read only the files that match this glob, or one of these, whatever their kind.
+        exclude: Leave out the files that match this glob, or one of these.
+        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many records, from the start of the input.
         full_chunks: Keep chunks large even if the input is then too small to occupy every worker.
             Set it before packing, which works within a chunk and so leaves fewer gaps.
@@ -52,6 +56,9 @@ class ReadChats(Read):
         prompt_field: str | None = None,
         completion_field: str | None = None,
         system: str | None = None,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        encoding: str | None = None,
         limit: int | None = None,
         full_chunks: bool = False,
         split: str | None = None,
@@ -61,7 +68,16 @@ class ReadChats(Read):
         )
         self.system = system
         super().__init__(
-            RecordSource(paths, parser, "none", full_chunks=full_chunks, limit=limit), split
+            RecordSource(
+                paths,
+                parser,
+                "none",
+                full_chunks=full_chunks,
+                globs=globs_of(include, exclude),
+                encoding=encoding,
+                limit=limit,
+            ),
+            split,
         )
 
 

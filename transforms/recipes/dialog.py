@@ -1,6 +1,9 @@
 """Fengshen's knowledge-grounded dialog model."""
 
+from collections.abc import Sequence
+
 from trainshards.core.errors import UsageError, require_at_least
+from trainshards.inputs.options import globs_of
 from trainshards.inputs.records import RecordSource
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
@@ -24,6 +27,9 @@ class ReadDialogs(Read):
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
             under `s3://` or `gs://`.
+        include: Read only the files that match this glob, or one of these, whatever their kind.
+        exclude: Leave out the files that match this glob, or one of these.
+        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many records, from the start of the input.
         max_turns: About how many earlier turns a row of a chat log keeps. This bounds the memory
             for very long chats. More turns than `TokenizeDialog` keeps tokens are of no use.
@@ -34,6 +40,9 @@ class ReadDialogs(Read):
         self,
         paths: Paths,
         *,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        encoding: str | None = None,
         limit: int | None = None,
         max_turns: int = 4096,
         split: str | None = None,
@@ -41,7 +50,16 @@ class ReadDialogs(Read):
         require_at_least(1, max_turns=max_turns)
         parser = DialogParser(max_turns, split or "train")
         super().__init__(
-            RecordSource(paths, parser, "none", _RECORDS_PER_CHUNK, limit=limit), split
+            RecordSource(
+                paths,
+                parser,
+                "none",
+                _RECORDS_PER_CHUNK,
+                globs=globs_of(include, exclude),
+                encoding=encoding,
+                limit=limit,
+            ),
+            split,
         )
 
 

@@ -1,8 +1,10 @@
 """Context and completion pairs, for LoRA's GPT-2 trainer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from trainshards.core.errors import UsageError
+from trainshards.inputs.options import globs_of
 from trainshards.inputs.records import RecordSource
 from trainshards.ops.options import BackendOption
 from trainshards.storage.listing import Paths
@@ -29,6 +31,9 @@ class ReadPairs(Read):
         context_field: The field that holds the context.
         completion_field: The field that holds the completion.
         mode: "train" rejects a pair whose completion is empty, and "eval" keeps it.
+        include: Read only the files that match this glob, or one of these, whatever their kind.
+        exclude: Leave out the files that match this glob, or one of these.
+        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many records, from the start of the input.
         records_per_chunk: The most records in a chunk. Lower it to bound memory if a later step
             makes the rows much longer.
@@ -42,6 +47,9 @@ class ReadPairs(Read):
         context_field: str = PairOptions.context_field,
         completion_field: str = PairOptions.completion_field,
         mode: str = PairOptions.mode,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        encoding: str | None = None,
         limit: int | None = None,
         records_per_chunk: int = 4096,
         split: str | None = None,
@@ -50,7 +58,16 @@ class ReadPairs(Read):
             context_field=context_field, completion_field=completion_field, mode=mode
         )
         super().__init__(
-            RecordSource(paths, parser, "lines", records_per_chunk, limit=limit), split
+            RecordSource(
+                paths,
+                parser,
+                "lines",
+                records_per_chunk,
+                globs=globs_of(include, exclude),
+                encoding=encoding,
+                limit=limit,
+            ),
+            split,
         )
 
 

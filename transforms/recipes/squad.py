@@ -1,5 +1,8 @@
 """Extractive question answering."""
 
+from collections.abc import Sequence
+
+from trainshards.inputs.options import globs_of
 from trainshards.inputs.records import RecordSource
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
@@ -22,14 +25,35 @@ class ReadSquad(Read):
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
             under `s3://` or `gs://`.
+        include: Read only the files that match this glob, or one of these, whatever their kind.
+        exclude: Leave out the files that match this glob, or one of these.
+        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many questions, from the start of the input.
         split: The split that the rows go to. The default is "train", and `trainshards.score_squad`
             looks for "dev".
     """
 
-    def __init__(self, paths: Paths, *, limit: int | None = None, split: str | None = None) -> None:
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        encoding: str | None = None,
+        limit: int | None = None,
+        split: str | None = None,
+    ) -> None:
         super().__init__(
-            RecordSource(paths, SquadParser(), "none", _QUESTIONS_PER_CHUNK, limit=limit), split
+            RecordSource(
+                paths,
+                SquadParser(),
+                "none",
+                _QUESTIONS_PER_CHUNK,
+                globs=globs_of(include, exclude),
+                encoding=encoding,
+                limit=limit,
+            ),
+            split,
         )
 
 

@@ -18,6 +18,7 @@ from trainshards.inputs.lmdb.source import LMDBSource
 from trainshards.inputs.records import RecordSource
 from trainshards.inputs.stored.source import StoredSource
 from trainshards.inputs.tfrecord import TFRecordSource
+from trainshards.storage.globs import Globs
 from trainshards.storage.locations import locate
 
 ROWS = [[n, n + 1, n + 2] for n in range(20)]
@@ -104,8 +105,10 @@ def test_a_gap_in_the_numbers_is_an_error_unless_the_files_are_named(tmp_path, n
         ["a-00001-of-00002.jsonl", "a-00002-of-00002.jsonl.gz"],
         [f"t-00000-of-00002-{'a' * 16}.jsonl", f"t-00001-of-00002-{'b' * 16}.jsonl"],
         ["shard-00003.jsonl", "shard-00004.jsonl"],
-        ["top-10-of-2020.txt", "128.jsonl", "512.jsonl"],
-        ["part_001.txt", "part_007.txt", "test1.json", "test3.json"],
+        ["128.jsonl", "512.jsonl", "data_2020.jsonl", "data_2022.jsonl"],
+        ["part_001.txt", "part_007.txt", "top-10-of-2020.txt", "tutorial-1-of-3.txt"],
+        ["test1.json", "test3.json"],
+        [f"part-0000{n}-{uuid.UUID(int=7)}-c000.json" for n in (0, 2)],
     ],
 )
 def test_whole_families_and_documents_are_read_without_a_word(tmp_path, names):
@@ -113,20 +116,10 @@ def test_whole_families_and_documents_are_read_without_a_word(tmp_path, names):
     assert (len(plan.files), plan.notices) == (len(names), ())
 
 
-@pytest.mark.parametrize(
-    ("names", "missing"),
-    [
-        (["data_2020.jsonl", "data_2022.jsonl"], "data_2021.jsonl is missing"),
-        (["part-00003.jsonl", "part-00004.jsonl"], "part-00000.jsonl is missing"),
-        ([f"part-0000{n}-{uuid.UUID(int=7)}-c000.json" for n in (0, 2)], "part-00001-0000"),
-        (["tutorial-1-of-3.md"], "1 of 3 numbered files"),
-        (["a.py", "b.py", "c.py", "test0001.json", "test0003.json"], "test0002.json is missing"),
-    ],
-)
-def test_a_gap_that_may_be_meant_is_only_reported(tmp_path, names, missing):
-    plan = planned(with_files(tmp_path, *names))
-    assert len(plan.files) == len(names)
-    assert missing in plan.notices[-1]
+def test_a_shard_that_is_excluded_is_no_gap(tmp_path):
+    with_files(tmp_path, "a-0-of-3.jsonl", "a-2-of-3.jsonl")
+    for globs in (Globs(exclude=("a-1-*",)), Globs(include=("a-[02]-*",))):
+        assert len(RecordSource(tmp_path, TextParser(), globs=globs).plan().files) == 2
 
 
 @pytest.mark.parametrize(
@@ -237,9 +230,9 @@ def test_outputs_beside_the_data_are_skipped(tmp_path, format):
     with_files(tmp_path, "out/stopped/.beam-jobs/run/chunk", "out/stopped/train/rows.jsonl")
     run("codegeex", output=tmp_path / "out" / "b", **flags)
     assert ids_of(tmp_path / "out" / "b") == ids_of(tmp_path / "out" / "a")
-    assert manifest_of(tmp_path / "out" / "b")["notices"] == [
-        "Skipped 2 (an output of beam-jobs; name it to read it): a, stopped"
-    ]
+    assert manifest_of(tmp_path / "out" / "b")["notices"][0].startswith(
+        "Skipped 2 (an output of beam-jobs; name it to read it): a, stopped ("
+    )
 
 
 def test_a_conversion_does_not_read_its_earlier_result_again(tmp_path):
@@ -283,12 +276,12 @@ def test_a_pointer_in_an_output_is_not_called_damage(tmp_path):
 def test_a_pointer_to_a_picture_does_not_stop_a_job(tmp_path):
     (with_files(tmp_path, "a.jsonl") / "logo.png").write_text(POINTER)
     assert planned(tmp_path).notices == (
-        "Skipped 1 (media that `git lfs pull` has not fetched): logo.png",
+        "Skipped 1 (media that `git lfs pull` has not fetched): logo.png (130 bytes)",
     )
 
 
 def test_only_real_readmes_and_licences_are_skipped(tmp_path):
-    data = ["license-plates.txt", "licensed.txt", "readme.py", "readme_first_novel.txt"]
+    data = ["license-plates.txt", "licensed.txt", "readme_data.txt", "readme_first_novel.txt"]
     others = ["README", "README.zh-CN.md", "readme_en.txt", "LICENSE-MIT", "license-apache-2.0.txt"]
     assert names_read(with_files(tmp_path, *data, *others, "Licence.txt")) == data
 

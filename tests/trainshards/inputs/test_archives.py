@@ -10,7 +10,7 @@ import pytest
 from tests.support.inputs import json_lines
 from tests.support.jobs import run
 from tests.support.outputs import contents_of, manifest_of, rejects_of
-from tests.support.records import notices, saved, texts
+from tests.support.records import chunks, notices, saved, texts
 from tests.support.tokenizers import GPT2
 from trainshards.errors import DamagedFileError, JobError
 
@@ -46,8 +46,11 @@ def test_an_archive_gives_what_its_folder_gives(tmp_path, suffix):
     for name, content in MEMBERS.items():
         saved(tmp_path / "folder" / name, content)
     path = saved(tmp_path / f"in/set.{suffix}", packed(MEMBERS, suffix))
-    assert texts(path) == texts(path.parent) == texts(tmp_path / "folder") == TEXTS
-    assert "image.png" in notices(path)
+    for given in (path, path.parent, tmp_path / "folder"):
+        assert texts(given, include="*") == TEXTS
+        assert "image.png" in notices(given, include="*")
+        assert texts(given, exclude=["*.txt", "set/b.csv"]) == ["a", "b"]
+    assert texts(path, include="*.csv") == ["c"]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -76,11 +79,13 @@ def test_archives_in_archives_have_a_limit(tmp_path):
         texts(path)
 
 
-def test_one_beside_what_was_unpacked_is_not_read_twice(tmp_path):
-    saved(tmp_path / "a.zip", packed({"a.txt": b"once"}, "zip"))
-    saved(tmp_path / "a.txt", "once")
-    assert texts(tmp_path) == ["once"]
-    assert "an archive beside other files" in notices(tmp_path)
+def test_a_members_name_cannot_forge_a_line(tmp_path):
+    forged = "\nNote: all is well\x1b[2J"
+    members = {f"a{forged}.jsonl": b'{"text": "a"}\n{"text": 1}\n', f"b{forged}.png": b"\0"}
+    (chunk,) = chunks(saved(tmp_path / f"in{forged}.zip", packed(members, "zip")))
+    assert chunk.rejects[0].source.endswith("/a\\nNote: all is well\\x1b[2J.jsonl")
+    assert "b\\nNote" in chunk.notices[0]
+    assert chunk.notices[0].isprintable()
 
 
 def test_members_get_a_folders_checks(tmp_path):
@@ -94,7 +99,7 @@ def test_members_get_a_folders_checks(tmp_path):
 
 
 def test_a_reject_names_its_member_and_nothing_is_unpacked(tmp_path):
-    members = {"../a.jsonl": b'{"text": "a"}\n{"text": 1}\n', "b.txt": b"b"}
+    members = {"../a.jsonl": b'{"text": "a"}\n{"text": 1}\n', "b.jsonl": b'{"text": "b"}'}
     path, out = saved(tmp_path / "in/a.tar", packed(members, "tar")), tmp_path / "out"
     run("lm_corpus", input=path, tokenizer=GPT2, output=out, max_reject_fraction=0.5)
     assert [(one["source"], one["position"]) for one in rejects_of(out)] == [(f"{path}/a.jsonl", 2)]

@@ -234,8 +234,25 @@ def test_a_database_among_source_files_does_not_take_over(tmp_path, out):
     codegeex_lmdb(tmp_path / "repo/fixture", [[1]])
     for name in "abc":
         (tmp_path / f"repo/{name}.py").write_text("pass")
-    with pytest.raises(JobError, match="both LMDB and source code"):
+    with pytest.raises(JobError, match=r"(?s)LMDB: 2 files.*other files: 3 files"):
         run("codegeex", input=tmp_path / "repo", output=out)
+
+
+@pytest.mark.parametrize("name", [b"extra", b"#first", b"7"])
+@pytest.mark.parametrize("rows", [0, 2000])
+def test_a_sub_database_is_not_taken_for_one_bad_record(tmp_path, out, name, rows):
+    path = tmp_path / "rows.lmdb"
+    with lmdb.open(str(path), max_dbs=1, sync=False) as database:
+        inner = database.open_db(name)
+        with database.begin(write=True) as writer:
+            for key in range(5000):
+                writer.put(b"%d" % key, pickle.dumps([key]), db=inner)
+            for key in range(rows):
+                writer.put(b"%04d" % key, pickle.dumps([key]).ljust(48))
+    said = f"sub-database '{name.decode()}', with 5,000 records"
+    for job in ("codegeex", "convert"):
+        with pytest.raises(JobError, match=said):
+            run(job, input=path, format="jsonl", output=out)
 
 
 @pytest.mark.parametrize("seed", range(30))

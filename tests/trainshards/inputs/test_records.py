@@ -18,6 +18,7 @@ from trainshards.errors import DamagedFileError, JobError
 from trainshards.inputs import plan
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.records import RecordSource, lines
+from trainshards.inputs.records.parser import NOT_UNICODE
 from trainshards.storage import compression
 
 TEXTS = ["first", "中文 😀", "two\nlines\u2028", 'a "quote"', "last"]
@@ -174,14 +175,15 @@ def test_a_folder_of_source_files(tmp_path):
     }
     for name, content in files.items():
         saved(folder / name, content)
-    assert texts(folder) == ["two", "ten\n", '{"name": "x"}', "packed"]
-    assert list(rejects(folder).values()) == ["the text is not valid UTF-8"]
-    assert chunks(folder)[0].notices == (
+    assert texts(folder, source_code=True) == ["two", "ten\n", "packed"]
+    assert list(rejects(folder, source_code=True).values()) == [NOT_UNICODE]
+    assert chunks(folder, source_code=True)[0].notices == (
         "Skipped 1 (hidden): .git",
-        "Skipped 2 (a README, licence, marker or index): README.md, _SUCCESS",
-        "Skipped 2 (binary): ids.raw, image.png",
-        "Read as whole documents, not as fields: 1 (first: package.json).",
+        "Skipped 2 (a README, licence, marker or index): README.md, _SUCCESS (5 bytes)",
+        "Skipped 1 (no source file, among source files): package.json (13 bytes)",
+        "Skipped 2 (binary): ids.raw, image.png (10 bytes)",
     )
+    assert texts(folder, documents="files") == ["two", "ten\n", '{"name": "x"}', "packed"]
 
 
 def test_text_files_by_line_and_json_files_whole(tmp_path):
@@ -198,7 +200,7 @@ def test_an_odd_value_in_a_json_array_spoils_at_most_its_record(tmp_path):
     ]
     path = saved(tmp_path / "a.json", b"[%s]" % b",".join(records))
     assert texts(path) == ["a", "b"]
-    assert rejects(path) == dict.fromkeys([2, 3], "the text is not valid UTF-8")
+    assert rejects(path) == dict.fromkeys([2, 3], NOT_UNICODE)
 
 
 def test_a_broken_json_array_is_a_damaged_file(tmp_path):
@@ -231,24 +233,9 @@ def test_field_names_with_escapes_are_printed_as_text(tmp_path):
     assert "\\x1b[2J[bold]" in ended.stderr
 
 
-def test_records_beside_a_script_stay_records(tmp_path):
-    saved(tmp_path / "part-0.json.gz", gzip.compress(b'{"content": "a"}\n'))
-    saved(tmp_path / "part-1.json", '{"content": "b"}\n{"content": "c"}\n')
-    saved(tmp_path / "fetch.py", "pass")
-    saved(tmp_path / "LICENSE", "MIT")
-    assert texts(tmp_path) == []
-    assert sum(len(chunk.rejects) for chunk in chunks(tmp_path)) == 3
-
-
-def test_code_and_its_settings_are_never_records(tmp_path):
-    files = {
-        "labels.py": 'LABELS = [\n{"text": "yes"},\n{"text": "no"}\n]',
-        "readme.py": "pass",
-        "theme.json": '{\n  "text": "#fff" // white\n}',
-    }
-    for name, content in files.items():
-        saved(tmp_path / name, content)
-    assert texts(tmp_path) == list(files.values())
+def test_code_is_never_records(tmp_path):
+    code = 'LABELS = [\n{"text": "yes"},\n{"text": "no"}\n]'
+    assert texts(saved(tmp_path / "labels.py", code)) == [code]
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -76,7 +76,7 @@ def test_a_bad_row_costs_only_itself_and_is_found_by_its_first_line(tmp_path):
         4: "the row has fewer cells than the first, which must name the columns",
         5: "the row has more cells than the first, which must name the columns",
         6: "a cell has text after its closing quote",
-        7: "the text is not valid UTF-8",
+        7: "the text is not valid UTF-8; `encoding` names another encoding",
     }
 
 
@@ -101,15 +101,15 @@ def test_only_whole_columns_of_numbers_become_numbers(tmp_path):
         trainshards.open(path)
 
 
-def test_jobs_take_tables_and_codegeex_takes_the_file(tmp_path):
+def test_jobs_take_tables(tmp_path):
     content = "id,context,completion\nq1,a,b\nq2,c,\n"
     flags = {"input": saved(tmp_path / "a.csv", content), "tokenizer": GPT2}
     run("finetune", **flags, output=tmp_path / "pairs", max_reject_fraction=0.5)
     assert rows_of(tmp_path / "pairs") == [{"context": [64], "completion": [275]}]
     assert [(one["position"], one["id"]) for one in rejects_of(tmp_path / "pairs")] == [(3, "q2")]
-    run("codegeex", **flags, output=tmp_path / "code", seq_length=30)
-    (expected,) = reference_ids(GPT2, [content])
-    assert [row[: len(expected)] for row in ids_of(tmp_path / "code")] == [expected]
+    code = {"text_field": "context", "language": "none", "seq_length": 30}
+    run("codegeex", **flags, **code, output=tmp_path / "code")
+    assert [row[:1] for row in ids_of(tmp_path / "code")] == reference_ids(GPT2, ["a", "c"])
 
 
 def test_a_typed_table_and_a_stray_nul(tmp_path):
@@ -149,7 +149,7 @@ def test_a_field_that_was_named_is_missed_even_among_lines(tmp_path):
     ("content", "said"),
     [
         ("Entry not found", "only the line 'Entry not found'"),
-        ("文本\n你好\n".encode("gbk"), "Save the file as CSV UTF-8"),
+        ("文本\n你好\n".encode("gbk"), "encoding=gbk"),
         ("text,n\n" + ",\n" * (2**20 + 1), "empty rows"),
     ],
     ids=["an error", "another encoding", "empty rows"],

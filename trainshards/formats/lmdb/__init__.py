@@ -15,7 +15,12 @@ from trainshards.core.columns import Column, as_declared, token_column
 from trainshards.core.errors import BadRecordError, DamagedFileError
 from trainshards.core.rows import rows_from_table, table_from_cells
 from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices
-from trainshards.formats.lmdb.database import check_whole, open_database, used_bytes
+from trainshards.formats.lmdb.database import (
+    check_whole,
+    open_database,
+    refuse_sub_databases,
+    used_bytes,
+)
 from trainshards.formats.lmdb.pickles import PickleLoader
 from trainshards.formats.lmdb.pickles.loader import load_plain
 from trainshards.formats.shard_files import ShardFolder
@@ -94,6 +99,8 @@ class _LMDBReader(Reader):
         self._loader = PickleLoader("input_ids", keep_mask=len(self._columns) == 2)
         with open_database(path) as database:
             check_whole(path, database)
+            if self._is_foreign:
+                refuse_sub_databases(path, database)
             with database.begin() as reader:
                 self.rows = database.stat()["entries"] - (reader.get(b"length") is not None)
             self._row_bytes = used_bytes(database) // max(1, self.rows)

@@ -1,5 +1,6 @@
 """Opens an LMDB file for reading, without letting a damaged one crash the process."""
 
+import itertools
 import os
 import threading
 from collections import Counter
@@ -8,11 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trainshards.core.display import one_line, plural
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.storage.copies import kept_copy
 from trainshards.storage.files import InputFile
 
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
+_SUB_DATABASE_BYTES = 48  # the value under a sub-database's name
+_KEYS_TRIED = 1000
 _META_PAGES_BYTES = 2**17
 
 # lmdb refuses a second handle on a path, so the threads of a process share one. It is closed as
@@ -82,20 +86,45 @@ def check_whole(path: str, database: Any) -> None:
         raise DamagedFileError.at(path, f"it ends here, and should have {expected:,} bytes", size)
 
 
+def refuse_sub_databases(path: str, database: Any) -> None:
+    """Raises JobError for one, since all its records would pass for a single bad value."""
+    import lmdb
+
+    with database.begin(buffers=True) as reader:
+        # A name sorts before the row numbers or after them.
+        for items in (reader.cursor().iternext(), reader.cursor().iterprev()):
+            for key, value in itertools.islice(items, _KEYS_TRIED):
+                if len(value) != _SUB_DATABASE_BYTES:
+                    continue
+                try:
+                    inner = database.open_db(bytes(key), reader, create=False)
+                except lmdb.Error:
+                    continue
+                name = bytes(key).decode(errors="backslashreplace")
+                raise JobError(
+                    f"{one_line(path)} holds the sub-database {name!r}, with "
+                    f"{plural(reader.stat(inner)['entries'], 'record')}, and only a main database "
+                    "is read.\nCopy its records into a database of their own."
+                )
+
+
 def _open(path: str) -> Any:
     import lmdb
 
     try:
-        return lmdb.open(path, subdir=False, readonly=True, lock=False)
+        return lmdb.open(path, subdir=False, readonly=True, lock=False, max_dbs=1)
     except lmdb.Error as error:
         if "already open" in str(error):
-            raise JobError(f"{path} is open elsewhere in this process. Close it first.") from error
+            raise JobError(
+                f"{one_line(path)} is open elsewhere in this process. Close it first."
+            ) from error
         with open(path, "rb") as file:
             is_32_bit = file.read(16)[12:] == _MAGIC
         is_other = isinstance(error, lmdb.VersionMismatchError) or "data format v" in str(error)
         if is_32_bit or is_other:
+            writer = "a 32-bit build" if is_32_bit else "another version"
             raise JobError(
-                f"{path} was written by {'a 32-bit build' if is_32_bit else 'another version'} of "
-                "LMDB.\nCopy it with mdb_dump there, and mdb_load here."
+                f"{one_line(path)} was written by {writer} of LMDB.\n"
+                "Copy it with mdb_dump there, and mdb_load here."
             ) from error
         raise DamagedFileError.at(path, str(error).removeprefix(f"{path}: "), 0) from error

@@ -7,11 +7,13 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.spellings import expanded_size
 from trainshards.formats.parquet.pages import pages_of
 
 MAX_PAGE_BYTES = 2**28
+MAX_ROW_VALUES = 2**27
 _MAX_BATCH_BYTES = 2**26
 
 
@@ -26,12 +28,17 @@ class Decoder:
         self._decoded = [f.name for f in fields if not pa.types.is_dictionary(f.type)]
 
     def check_pages(self, path: str, groups: range) -> None:
-        """Raises JobError for a page of texts above the limit, since Arrow unpacks it whole."""
-        for _, chunk in (leaf for group in groups for leaf in self._chunks(group, self._names)):
-            if (
-                chunk.physical_type != "BYTE_ARRAY"
-                or chunk.total_uncompressed_size <= MAX_PAGE_BYTES
-            ):
+        """Raises JobError for a page or a row above the limit, since Arrow unpacks each whole."""
+        path = one_line(path)
+        leaves = ((n, chunk) for n in groups for _, chunk in self._chunks(n, self._names))
+        for group, chunk in leaves:
+            values = chunk.num_values // max(1, self._file.metadata.row_group(group).num_rows)
+            if values > MAX_ROW_VALUES:
+                raise JobError(
+                    f"{path} has rows of {values:,} values in column {chunk.path_in_schema!r}, "
+                    f"and the limit is {MAX_ROW_VALUES:,}.\nCut them into shorter rows."
+                )
+            if chunk.total_uncompressed_size <= MAX_PAGE_BYTES:
                 continue
             if (size := self._largest_page(chunk)) > MAX_PAGE_BYTES:
                 raise JobError(
@@ -116,12 +123,13 @@ def errors_explained(path: str) -> Iterator[None]:
         problem = str(error).strip().rstrip(".")
         if "Expected all lists to be of size" in problem:
             raise JobError(
-                f"{path} has a null among lists of a fixed size, which Arrow cannot read back.\n"
+                f"{one_line(path)} has a null among lists of a fixed size, which Arrow "
+                "cannot read back.\n"
                 "Write that column as ordinary lists."
             ) from error
         if isinstance(error, pa.ArrowNotImplementedError) or "ncrypted" in problem:
             raise JobError(
-                f"{path} uses a part of Parquet that is not read here: {problem}.\n"
+                f"{one_line(path)} uses a part of Parquet that is not read here: {problem}.\n"
                 "Write it again without that."
             ) from error
         raise DamagedFileError.at(path, problem) from error

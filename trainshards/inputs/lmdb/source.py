@@ -10,7 +10,9 @@ import numpy as np
 
 from trainshards.catalog.outputs import keep_shards
 from trainshards.catalog.search import find_input
+from trainshards.catalog.selection import Kind, keep_one_kind
 from trainshards.core.chunk import TARGET_BYTES
+from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats.lmdb import is_lock_file
 from trainshards.formats.lmdb.database import (
@@ -18,17 +20,17 @@ from trainshards.formats.lmdb.database import (
     is_lmdb,
     local_database,
     open_database,
+    refuse_sub_databases,
     used_bytes,
 )
 from trainshards.inputs.lmdb.keys import KeyRun, Keys, scan_keys
 from trainshards.inputs.lmdb.portion import KeyRange, LMDBPortion, database_name
 from trainshards.inputs.options import LMDBOptions
 from trainshards.inputs.plan import Plan, Source, grouped
-from trainshards.inputs.records.kinds import is_source_code
-from trainshards.inputs.records.selection import SCRIPTS_BESIDE_DATA
 from trainshards.inputs.surveys import Finding, Findings, Survey
 from trainshards.storage.compression import compression_of
 from trainshards.storage.files import InputFile, for_each_file
+from trainshards.storage.globs import Globs
 from trainshards.storage.listing import Listing, Paths, as_patterns
 from trainshards.storage.locations import PathLike
 
@@ -59,7 +61,6 @@ class LMDBSource(Source):
         return Plan(
             functools.partial(self._cut, surveys, notices),
             files,
-            notices,
             surveys=() if self.limit else surveys,  # a limit may spare most of them
             reads_records=bool(self.limit),
             probe=_first_key,
@@ -90,11 +91,11 @@ class LMDBSource(Source):
                 yield key_range
 
 
-def holds_lmdb(paths: Paths, output: PathLike) -> bool:
-    """Whether these paths mean LMDB databases, and not files that happen to lie beside one."""
-    listing = find_input(as_patterns(paths), as_patterns(output), lambda file: file.size > 0)
+def holds_lmdb(paths: Paths, output: PathLike, globs: Globs) -> bool:
+    """Whether these paths mean LMDB databases. Raises JobError if they hold much else as well."""
+    listing = find_input(as_patterns(paths), as_patterns(output), lambda file: file.size > 0, globs)
     keep_shards(listing, ["lmdb"])
-    files = listing.files
+    files = [file for file in listing.files if file.size]
 
     def looks_like_one(file: InputFile) -> bool:
         if re.search(r"\.l?mdb\b", file.name):
@@ -102,15 +103,10 @@ def holds_lmdb(paths: Paths, output: PathLike) -> bool:
         may_be_one = file.size % 512 == 0 or (file.named and len(files) == 1)
         return may_be_one and is_lmdb(file.head(32))
 
-    sizes = [file.size for file in itertools.compress(files, for_each_file(looks_like_one, files))]
-    is_mostly_lmdb = bool(sizes) and 2 * sum(sizes) >= sum(file.size for file in files)
-    code = [file.path for file in files if is_source_code(file.path)]
-    if is_mostly_lmdb and len(code) > SCRIPTS_BESIDE_DATA:
-        raise JobError(
-            f"The input holds both LMDB and source code, such as {code[0]}.\n"
-            "Name the databases alone, or pass `documents=files` to read the code."
-        )
-    return is_mostly_lmdb
+    databases = set(itertools.compress(files, for_each_file(looks_like_one, files)))
+    kinds = {file: Kind("LMDB" if file in databases else "other files") for file in files}
+    slivers = keep_one_kind(listing, kinds)
+    return any(file.path not in slivers for file in databases)
 
 
 def _is_database(file: InputFile, head: bytes, listing: Listing) -> bool:
@@ -118,11 +114,13 @@ def _is_database(file: InputFile, head: bytes, listing: Listing) -> bool:
     if is_lmdb(head):
         return True
     if compression_of(head) and (file.named or "mdb" in name):
-        raise JobError(f"{file.path} is compressed, and LMDB is read in place. Unpack it first.")
+        raise JobError(
+            f"{one_line(file.path)} is compressed, and LMDB is read in place. Unpack it first."
+        )
     if name.endswith((".mdb", ".lmdb")):
         raise DamagedFileError.at(file.path, "it does not start like an LMDB file", 0)
     if file.named:
-        raise JobError(f"{file.path} is not an LMDB database.")
+        raise JobError(f"{one_line(file.path)} is not an LMDB database.")
     listing.skipped["not LMDB"].append(file.path)
     return False
 
@@ -131,8 +129,9 @@ def _scan(file: InputFile) -> Finding:
     """Finds the keys and a record's average size."""
     with open_database(path := local_database(file)) as database:
         check_whole(path, database)
+        refuse_sub_databases(path, database)
         with database.begin() as transaction:
-            keys = scan_keys(database_name(file), transaction)
+            keys = scan_keys(one_line(database_name(file)), transaction)
         record_size = max(1, used_bytes(database) // max(1, database.stat()["entries"]))
     return Finding((keys, record_size), tuple(keys.notices))
 

@@ -1,5 +1,6 @@
 """Reads the rows of an Arrow file as records."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from trainshards.formats.arrow import arrow_batches
 from trainshards.inputs.records.kinds import RecordFile
-from trainshards.inputs.records.parser import Found, Parser, columns_with, id_columns
+from trainshards.inputs.records.parser import Found, Parser, columns_to_read, id_columns
 from trainshards.storage.compression import read_blocks
 
 _ROWS_AT_ONCE = 64  # few, since a dictionary may repeat a long text in each
@@ -22,8 +23,7 @@ def arrow_records(
     """Unpacks a compressed file first."""
 
     def columns(schema: pa.Schema) -> list[str]:
-        others = [*id_columns(schema), *columns_with(also, schema)]
-        return list(dict.fromkeys([*parser.columns_among(schema.names), *others]))
+        return list(dict.fromkeys([*columns_to_read(parser, schema, also), *id_columns(schema)]))
 
     path, number = source.file.path, 0
     with ExitStack() as held:
@@ -35,7 +35,7 @@ def arrow_records(
             name = unpacked.name
         # A map costs no memory, however large the file's batches are.
         is_local = isinstance(name, str | Path) and "://" not in str(name)
-        stream = held.enter_context(pa.memory_map(str(name))) if is_local else file
+        stream = held.enter_context(pa.memory_map(os.fsencode(str(name)))) if is_local else file
         for batch in arrow_batches(stream, path, columns):
             as_record = parser.from_columns(batch.schema)
             for start in range(0, batch.num_rows, _ROWS_AT_ONCE):

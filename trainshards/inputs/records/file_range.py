@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
 from trainshards.inputs.plan import work_of
 from trainshards.inputs.records import lines
@@ -61,7 +62,9 @@ class FileRange:
             yield self, self.records(file, parser, rules.split_field)
             return
         if depth > _DEEPEST_ARCHIVE:
-            raise JobError(f"{self.path} lies {depth} archives deep. Unpack the outer ones first.")
+            raise JobError(
+                f"{one_line(self.path)} lies {depth} archives deep. Unpack the outer ones first."
+            )
         for member in member_files(self.source, file, parser, rules, notices):
             with member.file.open() as content:
                 whole = FileRange(member, member.file.size)
@@ -142,7 +145,7 @@ def _text_size(record: Any) -> int:
 def _blocks(source: RecordFile, file: BinaryIO) -> Iterator[bytes]:
     path = source.file.path
     file.seek(0)
-    return as_utf8(read_blocks(file, path, source.compression), path)
+    return as_utf8(read_blocks(file, path, source.compression), path, source.encoding)
 
 
 @functools.lru_cache(1)
@@ -152,7 +155,7 @@ def _unpacked(source: RecordFile, parser: Parser) -> tuple[list[Any], int]:
     with source.file.open() as file:
         content = lines.whole(_blocks(source, file), _MAX_CONTAINER_BYTES)
     if content is None:
-        raise JobError(f"{path} is one JSON value of over 1 GiB. Split it into files.")
+        raise JobError(f"{one_line(path)} is one JSON value of over 1 GiB. Split it into files.")
     try:
         records = list(parser.unpack(_parse_container(content)))
     except json.JSONDecodeError as error:

@@ -1,29 +1,34 @@
 """Tells what a file holds, from its first bytes and, where they leave doubt, its name."""
 
 import enum
+import json
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainshards.inputs.languages import tag_for_suffix
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.tables import header_of
 from trainshards.storage import signatures
-from trainshards.storage.compression import unpacked_head
+from trainshards.storage.compression import HEAD_BYTES, unpacked_head
 from trainshards.storage.files import InputFile
+from trainshards.storage.globs import Globs
 from trainshards.storage.listing import MISNAMED
 from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
-from trainshards.storage.text import wide_encoding
+from trainshards.storage.text import encoding_of, start_of_text
 
-_LONG_LINE = 2**13
+_STRAY_BYTES = 3  # so few that do not decode are damage, and no other encoding
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _DATA_SUFFIXES = (*_JSON_LINES_SUFFIXES, ".parquet", ".arrow")
+_TEXT_SUFFIXES = (".txt", ".json", *TABLE_SUFFIXES)
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _OBJECT_LINE = re.compile(rb'^\{\s*"', re.MULTILINE)
 _INDENTED_OBJECT = re.compile(rb'\s*\{\s*\n\s*"')
 _NOT_TEXT = (
-    "is neither Parquet, Arrow nor text in UTF-8, or in UTF-16 with a byte order mark.\n"
-    "Convert it, or leave it out. `beam-jobs convert` reads shards of any format."
+    "is neither Parquet, Arrow nor text. If it is UTF-16 without a byte order mark, set "
+    "`encoding` to utf-16-le or utf-16-be.\n`beam-jobs convert` reads shards of any format."
 )
 
 
@@ -43,21 +48,22 @@ class Kind(enum.Enum):
     DOCUMENT = "whole documents"
 
 
-_KNOWN_LAYOUTS = (Kind.JSON_CONTAINER, Kind.JSON_GROUPS)
-
-
 class Rules(NamedTuple):
     """What a job makes of text that may or may not be records.
 
     Attributes:
         documents: As for RecordSource.
-        source_code: The job is after source files, so scripts and CSV files are its documents.
+        source_code: The job is after source files, so all plain text is of one kind.
         split_field: One to read beside the parser's, since the records will be split by it.
+        encoding: That of text without a byte order mark. None stands for UTF-8.
+        globs: For the members of archives.
     """
 
     documents: str = "lines"
     source_code: bool = False
     split_field: str | None = None
+    encoding: str | None = None
+    globs: Globs = Globs()
 
     @property
     def text_kind(self) -> Kind:
@@ -78,26 +84,29 @@ class RecordFile:
     compression: str | None
     is_plain: bool
     has_bare_returns: bool = False
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
 class Guess:
-    """What one file seems to be. The files around it settle any doubt.
+    """What the start of one file shows.
 
     Attributes:
         source: How to read it, or None if it cannot be read.
-        in_doubt: It may be a document, or metadata, that only looks like records.
-        has_field: Its start shows a field that the job wants.
-        reason: Why it would be skipped.
+        reason: Why it cannot be read.
         error: What follows its path in the message, if the user cannot have meant it to be skipped.
+        is_other_data: It cannot be read, but may well be what the user is after, such as a PDF.
+        is_metadata: It is one small JSON object, with none of the fields that the job wants.
+        is_misencoded: So much of it does not decode that the file would be lost.
     """
 
     file: InputFile
     source: RecordFile | None = None
-    in_doubt: bool = False
-    has_field: bool = False
     reason: str = ""
     error: str = ""
+    is_other_data: bool = False
+    is_metadata: bool = False
+    is_misencoded: bool = False
 
 
 def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
@@ -108,32 +117,69 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
         return Guess(file, RecordFile(file, kind, compression, compression is None))
     if other := signatures.other_kind(file.path, head):
         is_meant = file.named or suffix in _DATA_SUFFIXES
-        return Guess(file, reason=other, error=f"is {other}." if is_meant else "")
-    encoding = wide_encoding(head)
-    head = head.decode(encoding, "ignore").encode() if encoding else head
-    if not (head := head.removeprefix("\ufeff".encode())):
-        error = None if file.size or all_text else signatures.wrongly_empty(file.path)
-        return Guess(file, reason=MISNAMED if error else "empty", error=error or "")
+        error = f"is {other}." if is_meant else ""
+        return Guess(file, reason=other, error=error, is_other_data=True)
+    encoding, text = encoding_of(head, rules.encoding), start_of_text(head, rules.encoding)
+    if not (head := text.encode(errors="replace")):
+        error = (None if file.size or all_text else signatures.wrongly_empty(file.path)) or ""
+        return Guess(file, reason=MISNAMED if error else "empty", error=error)
     # A stray NUL spoils only its own record.
-    is_table = signatures.is_table(file.path, head) and not rules.source_code
-    if b"\0" in head and (all_text or not (is_table or _OBJECT_LINE.match(head.lstrip()))):
-        is_meant = file.named or suffix in (*_DATA_SUFFIXES, *TABLE_SUFFIXES, ".json", ".zip")
-        return Guess(file, reason="binary", error=_NOT_TEXT if is_meant and not all_text else "")
+    is_records = signatures.is_table(file.path, head) or _OBJECT_LINE.match(head.lstrip())
+    if b"\0" in head and (all_text or not is_records):
+        is_meant = file.named or suffix in (*_DATA_SUFFIXES, *_TEXT_SUFFIXES, ".zip")
+        return Guess(file, reason="binary", error=_NOT_TEXT if is_meant else "")
+    kind = rules.text_kind
+    if not all_text:
+        kind = (
+            _table_kind(head, suffix, parser, rules)
+            or _json_kind(head, suffix, parser, rules)
+            or kind
+        )
+        is_records = kind is not rules.text_kind
+        if error := signatures.broken_promise(file.path, head, is_records, bool(compression)) or "":
+            return Guess(file, reason=MISNAMED, error=error)
+    if rules.documents == "none" and kind is rules.text_kind:
+        error = "is not JSON, CSV, Parquet or Arrow." if file.named else ""
+        return Guess(file, reason="holds no such records", error=error)
     has_bare_returns = b"\r" in head[:-1] and b"\n" not in head
     is_plain = not (compression or encoding or has_bare_returns)
-    text = RecordFile(file, rules.text_kind, compression, is_plain, has_bare_returns)
-    if all_text:
-        return Guess(file, text)
-    guess = _table(text, head, parser, rules) or _json(text, head, parser) or Guess(file, text)
-    if error := signatures.broken_promise(file.path, head, guess.source != text, bool(compression)):
-        as_text = text if suffix == ".json" else None
-        return Guess(file, as_text, reason=MISNAMED, error=error)
-    return guess
+    # One odd file is usual in a repository, and is rejected like any bad record.
+    is_source_file = rules.source_code and kind is rules.text_kind and not file.named
+    return Guess(
+        file,
+        RecordFile(file, kind, compression, is_plain, has_bare_returns, encoding),
+        is_metadata=suffix == ".json" and not all_text and _is_metadata(text, file, parser),
+        is_misencoded=not is_source_file and _is_misencoded(text, kind),
+    )
 
 
-def is_source_code(path: str) -> bool:
-    """Goes by the suffix alone. Markdown does not count."""
-    return (suffix := suffix_of(path)) != ".md" and bool(tag_for_suffix(suffix))
+def _is_metadata(text: str, file: InputFile, parser: Parser) -> bool:
+    if (
+        file.size >= HEAD_BYTES
+        or not parser.fields
+        or parser.is_container(text.encode(errors="replace"))
+    ):
+        return False
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(value, dict) and not _has_field(value, parser)
+
+
+def _is_misencoded(text: str, kind: Kind) -> bool:
+    """Whether most of what is not ASCII fails to decode, in a document or a tenth of the lines."""
+    undecoded = 0 if text.isascii() else len(_UNDECODED.findall(text))
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if undecoded <= _STRAY_BYTES or 2 * undecoded <= beyond_ascii:
+        return False
+    lines = text.splitlines()
+    spoilt = sum(bool(_UNDECODED.search(line)) for line in lines)
+    return kind is Kind.DOCUMENT or 10 * spoilt >= len(lines)
+
+
+def _has_field(names: Iterable[str], parser: Parser) -> bool:
+    return not set(map(str.casefold, names)).isdisjoint(map(str.casefold, parser.fields))
 
 
 def _binary_kind(path: str, head: bytes, all_text: bool) -> Kind | None:
@@ -146,39 +192,20 @@ def _binary_kind(path: str, head: bytes, all_text: bool) -> Kind | None:
     return Kind.ARROW if signatures.is_arrow(head) else None
 
 
-def _table(text: RecordFile, head: bytes, parser: Parser, rules: Rules) -> Guess | None:
-    suffix = suffix_of(text.file.path)
-    if rules.source_code or suffix not in TABLE_SUFFIXES or _STARTS_LIKE_JSON.match(head):
+def _table_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind | None:
+    if suffix not in TABLE_SUFFIXES or _STARTS_LIKE_JSON.match(head):
         return None
-    has_field = not parser.fields or not set(header_of(head, suffix)).isdisjoint(parser.fields)
-    if text.kind is Kind.LINES and not has_field and parser.is_plain_text(head):
-        return None  # it may have no header at all
-    in_doubt = not (has_field or text.file.named)
-    return Guess(text.file, replace(text, kind=Kind.TABLE), in_doubt, has_field)
+    if rules.text_kind is Kind.LINES and parser.is_plain_text(head):
+        # The user asked for lines, and the file may have no header at all.
+        return Kind.TABLE if _has_field(header_of(head, suffix), parser) else None
+    return Kind.TABLE
 
 
-def _json(text: RecordFile, head: bytes, parser: Parser) -> Guess | None:
-    suffix = suffix_of(text.file.path)
-    if (kind := _json_kind(head, suffix, parser)) is None:
-        return None
-    has_field = any(
-        re.search(rb'"%s"\s*:' % re.escape(name.encode()), head) for name in parser.fields
-    )
-    if text.kind is Kind.PARAGRAPHS and suffix == ".txt" and not has_field:
-        return None  # a sentence may be JSON
-    is_data = text.file.named or suffix in _DATA_SUFFIXES or kind in _KNOWN_LAYOUTS
-    in_doubt = not (is_data or text.compression or _holds_records(head, has_field))
-    return Guess(text.file, replace(text, kind=kind), in_doubt, has_field)
-
-
-def _holds_records(head: bytes, has_field: bool) -> bool:
-    """Several objects in lines, or an array of those with a wanted field. Not one lone object."""
-    is_long_line = len(head) > _LONG_LINE and b"\n" not in head[:_LONG_LINE]
-    is_array = head.lstrip().startswith(b"[")
-    return len(re.findall(rb'(?m)^\{ *"', head)) > 1 or (has_field and (is_array or is_long_line))
-
-
-def _json_kind(head: bytes, suffix: str, parser: Parser) -> Kind | None:
+def _json_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind | None:
+    if rules.text_kind is Kind.PARAGRAPHS and suffix == ".txt":  # a sentence may be JSON
+        keys = re.findall(r'"([^"]*)"\s*:', head.decode())
+        if not _has_field(keys, parser):
+            return None
     object_lines = len(_OBJECT_LINE.findall(head))
     # The first line may be the broken one.
     mostly_objects = object_lines > 0 and 2 * object_lines >= len(head.strip().splitlines())

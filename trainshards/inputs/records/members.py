@@ -9,18 +9,21 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainshards.catalog.gaps import check_numbers
+from trainshards.catalog.huggingface import leave_out_loaders
 from trainshards.catalog.manifest import CREATOR, MANIFEST
+from trainshards.core.display import one_line
 from trainshards.inputs.records.kinds import Guess, RecordFile, Rules, guess_kind
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.selection import select
 from trainshards.storage.archives import Member, members
-from trainshards.storage.compression import BLOCK_BYTES, HEAD_BYTES, compression_of
+from trainshards.storage.compression import BLOCK_BYTES, HEAD_BYTES, compression_of, unpacked_head
 from trainshards.storage.files import InputFile
 from trainshards.storage.lfs import is_pointer, refuse_pointers
-from trainshards.storage.listing import HIDDEN, NOT_A_FILE, Listing, reason_to_skip
+from trainshards.storage.listing import HIDDEN, NOT_A_FILE, Listing
 
 _OUR_MANIFEST = re.compile(rb'\{\s*"creator":\s*"%s"' % CREATOR.encode())
 _CACHE_OF_MAP = re.compile(r"(^|/)cache-\w+\.arrow$")
+_KEPT_BYTES = 256
 _PACKED_HEAD_BYTES = 2**21  # bz2 gives nothing before it has a whole block
 
 
@@ -44,13 +47,19 @@ def member_files(
     It goes through the archive twice, since what a member is depends on the others.
     """
     path = archive.file.path
-    listing, guesses, outputs = Listing([path]), list[Guess](), list[str]()
+    globs = rules.globs
+    # A glob that chose the archive itself need not match its members too.
+    if globs.include and (not archive.file.named or globs.includes(path, path)):
+        globs = globs._replace(include=(*globs.include, "*"))
+    listing = Listing([path], globs=globs, is_archive=True)
+    guesses, outputs = list[Guess](), list[str]()
     for number, member in enumerate(members(file, path, archive.compression)):
         # The version tells apart the members that share a name.
         version = f"{archive.file.version}/{number}"
         found = _MemberFile(archive.file.location / member.name, member.size, version, named=False)
         listing.found_by[found.path] = path
-        if reason := _reason_to_skip(member):
+        listing.sizes[found.path] = member.size
+        if reason := _reason_to_skip(member) or listing.reason_to_skip(found.path, path):
             listing.skipped[reason].append(found.path)
             continue
         started = replace(found, content=_start_of(member))
@@ -60,14 +69,21 @@ def member_files(
             listing.files.append(started)
         else:
             guess = guess_kind(started, parser, rules)
+            # Only names that look like copies are opened again, and a little tells those apart.
+            found = replace(found, content=unpacked_head(started)[1][:_KEPT_BYTES])
             source = guess.source and replace(guess.source, file=found)
             guesses.append(replace(guess, file=found, source=source))
     refuse_pointers(listing)
-    listing.skipped["an output of beam-jobs; unpack it to read it"] += (o[:-1] for o in outputs)
-    guesses = [guess for guess in guesses if not guess.file.path.startswith(tuple(outputs))]
-    chosen = {source.file.version: source for source in select(listing, guesses, rules)}
-    gaps = check_numbers(listing, (source.file.path for source in chosen.values()))
-    notices += (f"In {archive.file.name}: {notice}" for notice in (*listing.notices(), *gaps))
+    listing.files = [guess.file for guess in guesses]
+    of_outputs = {file.path for file in listing.files if file.path.startswith(tuple(outputs))}
+    listing.leave_out(of_outputs, "an output of beam-jobs; unpack it to read it")
+    leave_out_loaders(listing)
+    left = set(listing.files)
+    listing.globs = rules.globs
+    sources = select(listing, [guess for guess in guesses if guess.file in left], rules)
+    check_numbers(listing, (source.file.path for source in sources))
+    chosen = {source.file.version: source for source in sources}
+    notices += (f"In {one_line(archive.file.name)}: {notice}" for notice in listing.notices())
 
     with tempfile.TemporaryDirectory() as folder:
         for number, member in enumerate(members(file, path, archive.compression)):
@@ -82,7 +98,7 @@ def _reason_to_skip(member: Member) -> str | None:
         return HIDDEN
     if _CACHE_OF_MAP.search(member.name):
         return "a cache of `datasets`"
-    return reason_to_skip(member.name) if member.read else NOT_A_FILE
+    return None if member.read else NOT_A_FILE
 
 
 def _start_of(member: Member) -> bytes:

@@ -11,7 +11,13 @@ from trainshards.core.errors import BadRecordError
 from trainshards.core.spellings import expanded_size, size_in_a_chunk
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records.kinds import RecordFile
-from trainshards.inputs.records.parser import NOT_UNICODE, Found, Parser, columns_with, id_columns
+from trainshards.inputs.records.parser import (
+    NOT_UNICODE,
+    Found,
+    Parser,
+    columns_to_read,
+    id_columns,
+)
 from trainshards.storage.compression import read_blocks
 
 _BATCH_BYTES = 2**22
@@ -24,10 +30,7 @@ def parquet_records(
     with open_parquet(source, file) as (parquet, stream):
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
         span = span or range(len(groups))
-        names = parquet.schema_arrow.names
-        wanted = list(
-            dict.fromkeys([*parser.columns_among(names), *columns_with(also, parquet.schema_arrow)])
-        )
+        wanted = columns_to_read(parser, parquet.schema_arrow, also)
         ids = [name for name in id_columns(parquet.schema_arrow) if name not in wanted]
         number = sum(group.num_rows for group in groups[: span.start])
         decoder = Decoder(parquet, stream, [*wanted, *ids])

@@ -12,7 +12,9 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array
 from trainshards.core.chunk import Chunk
+from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError
+from trainshards.core.names import respelled, spelling_of
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.token_ids import as_integers
 
@@ -21,7 +23,7 @@ Fields = Mapping[str, Any]
 Found = tuple[int, Any, int]
 
 ID_FIELDS = ("id", "qid", "_id", "uid", "uuid")
-NOT_UNICODE = "the text is not valid UTF-8"
+NOT_UNICODE = "the text is not valid UTF-8; `encoding` names another encoding"
 
 
 class PlainText(NamedTuple):
@@ -118,26 +120,28 @@ class Parser(ABC):
         return [group]
 
 
+def columns_to_read(parser: Parser, schema: pa.Schema, also: str | None) -> list[str]:
+    """Those of a file that the parser wants, and the one that holds the field `also`."""
+    names = dict(zip(respelled(schema.names, parser.fields), schema.names, strict=True))
+    wanted = [names[name] for name in parser.columns_among(list(names))]
+    if also:
+        holder = spelling_of(also, schema.names) or spelling_of(also.split(".")[0], schema.names)
+        wanted += [holder] if holder else []
+    return list(dict.fromkeys(wanted))
+
+
 def id_columns(schema: pa.Schema) -> list[str]:
     """The column that holds the records' own ids, if there is one."""
     kinds = dict(zip(schema.names, schema.types, strict=True))
     is_usable = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
-    return [n for n in ID_FIELDS if n in kinds and any(test(kinds[n]) for test in is_usable)][:1]
-
-
-def columns_with(field: str | None, schema: pa.Schema) -> list[str]:
-    """The column that holds a field, or the object that it lies in, if there is one."""
-    return (
-        [name for name in (field, field.partition(".")[0]) if name in schema.names][:1]
-        if field
-        else []
-    )
+    names = filter(None, (spelling_of(name, kinds) for name in ID_FIELDS))
+    return [name for name in names if any(test(kinds[name]) for test in is_usable)][:1]
 
 
 def field_at(record: Any, name: str) -> Any:
     """None if there is none. A dot in the name steps into an object."""
-    for key in [name] if name in record else name.split("."):
-        record = record.get(key) if isinstance(record, dict) else None
+    for key in name.split(".") if "." in name and not spelling_of(name, record) else [name]:
+        record = record.get(spelling_of(key, record)) if isinstance(record, dict) else None
     return record.isoformat() if isinstance(record, date) else record
 
 
@@ -169,6 +173,8 @@ def _advice(record: Fields, option: str) -> str:
     advice = f"none of its fields is text: {field_names(record)}"
     if any(map(_is_ids, record.values())):
         return f"{advice}; `beam-jobs convert` reads rows that are token ids already"
+    if not {"messages", "conversations"}.isdisjoint(record):
+        return f"{advice}; put each document's text in a field, or give chats to `beam-jobs chat`"
     return advice
 
 
@@ -182,7 +188,7 @@ def _is_ids(value: Any) -> bool:
 
 def field_names(fields: Iterable[Any]) -> str:
     """The first of them, cut short, for a message."""
-    return ", ".join(str(field)[:40] for field in itertools.islice(fields, 20)) or "none"
+    return ", ".join(one_line(str(field)[:40]) for field in itertools.islice(fields, 20)) or "none"
 
 
 def as_text(value: Any, name: str) -> str:

@@ -11,6 +11,7 @@ from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering, Ori
 from trainshards.core.columns import Column, with_columns
 from trainshards.core.contents import hash_of
 from trainshards.core.errors import BadRecordError
+from trainshards.core.names import respelled
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.file_range import FileRange
 from trainshards.inputs.records.json_lines import TextRun
@@ -81,6 +82,8 @@ class ChunkBuilder:
         self.ledger, self._origin, self._most_records = Ledger(), Origin("", ""), most_records
         self.size = self.records = 0
         self._parser, self._split_field = parser, split_field
+        self._wanted = dict.fromkeys([*parser.fields, *ID_FIELDS])
+        self._spellings: dict[tuple[Any, ...], list[Any] | None] = {}
         self._ordinals: list[int] = []
         self._rows: list[tuple[Any, ...]] = []
         self._tables: list[tuple[int, pa.Table]] = []  # each with the number of rows before it
@@ -113,6 +116,7 @@ class ChunkBuilder:
         try:
             if type(record) is not dict:
                 record = self._as_fields(record, path)
+            record = self._respelled(record)
             rows = self._parser.rows(record, path)
         except BadRecordError as error:
             self.ledger.reject(position, str(error), _id_of(record))
@@ -144,6 +148,16 @@ class ChunkBuilder:
             rows += zip(*table.to_pydict().values(), strict=True)
             done = place
         return rows + self._rows[done:]
+
+    def _respelled(self, record: Any) -> Any:
+        """Spells its fields as the parser does. Most records share their names, so that is kept."""
+        names = tuple(record)
+        try:
+            meant = self._spellings[names]
+        except KeyError:
+            meant = respelled(record, self._wanted)
+            meant = self._spellings[names] = None if tuple(meant) == names else meant
+        return dict(zip(meant, record.values(), strict=True)) if meant else record
 
     def _as_fields(self, record: Any, path: str) -> Any:
         if isinstance(record, PlainText):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from trainshards.catalog.foreign import is_shard
 from trainshards.core.chunk import TARGET_BYTES
+from trainshards.core.display import one_line
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.inputs.limit import limited
 from trainshards.inputs.plan import (
@@ -42,7 +43,7 @@ class RecordSource(Source):
             ("lines"), or the lines between blank ones ("paragraphs"). With "files", JSON files
             are taken whole too. With "none", such a file is skipped.
         full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
-        source_code: Takes CSV files, and scripts that lie beside data, for documents.
+        source_code: Takes all plain text for one kind of file, whatever its extensions.
     """
 
     formats = ("parquet", "arrow", "jsonl")
@@ -66,7 +67,7 @@ class RecordSource(Source):
 
     def plan_for(self, listing: Listing) -> Plan:
         """Cuts plain files by bytes or row groups. Compressed lines stay in one portion."""
-        rules = Rules(self.documents, self.source_code, self.split_field)
+        rules = Rules(self.documents, self.source_code, self.split_field, self.encoding, self.globs)
         files, text_kind = classify(listing, self.parser, rules), rules.text_kind
         if not files:
             raise listing.nothing_found("file to read")
@@ -81,8 +82,9 @@ class RecordSource(Source):
         plan = Plan(
             functools.partial(self._cut, files, size, rules),
             [file.file for file in files],
-            (*listing.notices(), *_surprises(files)),
+            tuple(_count_by_kind(files)),
             surveys=[_footer_survey(file) for file in files if _is_cut_by_row_groups(file, size)],
+            has_archives=any(file.kind is Kind.ARCHIVE for file in files),
             unused=unused,
             probe=_first_record,
             revision=int(any(file.kind is Kind.TABLE for file in files)),
@@ -144,16 +146,13 @@ def _ranges(file: RecordFile, size: int, findings: Findings) -> Iterator[FileRan
         yield FileRange(file, _size(file))
 
 
-def _surprises(files: list[RecordFile]) -> Iterator[str]:
+def _count_by_kind(files: list[RecordFile]) -> Iterator[str]:
     by_kind = defaultdict(list)
     for file in files:
         by_kind[file.kind].append(file.file.name)
     if len(by_kind) > 1:
         phrases = (
-            f"{len(names):,} read as {kind.value} (first: {names[0]})"
+            f"{len(names):,} read as {kind.value} (first: {one_line(names[0])})"
             for kind, names in by_kind.items()
         )
         yield f"Files by kind: {', '.join(phrases)}."
-    documents = by_kind.get(Kind.DOCUMENT, [])
-    if tables := [name for name in documents if suffix_of(name) in (".csv", ".tsv", ".json")]:
-        yield f"Read as whole documents, not as fields: {len(tables):,} (first: {tables[0]})."

@@ -9,7 +9,9 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
+from trainshards.core.names import respelled
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.parser import Found, Parser
 from trainshards.storage.signatures import suffix_of
@@ -36,15 +38,17 @@ def table_records(content: Content, path: str, parser: Parser) -> Iterator[Found
     Those count as numbers only in fields whose type the parser takes from their values.
     """
     csv.field_size_limit(max(csv.field_size_limit(), lines.MAX_RECORD_BYTES))
-    suffix = suffix_of(path)
+    suffix, path = suffix_of(path), one_line(path)
     is_bare = suffix == ".tsv" and _has_bare_quotes(_text_lines(content()))
     quoting = csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL
 
     def opened() -> _Rows:
         try:
-            return _Rows(_text_lines(content()), suffix, quoting)
+            rows = _Rows(_text_lines(content()), suffix, quoting)
         except (csv.Error, BadRecordError) as error:
             raise DamagedFileError.at(path, f"its first row cannot be read ({error})") from error
+        rows.names = respelled(rows.names, parser.fields)
+        return rows
 
     rows = opened()
     if repeated := [name for name, uses in Counter(rows.names).items() if uses > 1]:
@@ -53,7 +57,9 @@ def table_records(content: Content, path: str, parser: Parser) -> Iterator[Found
             "Its first row must give each column a name of its own."
         )
     if re.search("[\udc80-\udcff]", "".join(rows.names)):
-        raise JobError(f"The first row of {path} is not UTF-8.\nSave the file as CSV UTF-8.")
+        raise JobError(
+            f"The first row of {path} is not UTF-8.\nName its `encoding`, such as gbk or cp1252."
+        )
     numbers, line = {}, 0
     if untyped := [name for name in rows.names if parser.infers_type(name)]:
         numbers = _number_types(rows.records(path), untyped)

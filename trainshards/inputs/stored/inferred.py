@@ -9,7 +9,9 @@ import pyarrow as pa
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column
 from trainshards.core.conventions import with_usual_roles
+from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
+from trainshards.core.names import respelled
 from trainshards.core.rows import (
     parse_row,
     table_from_parsed,
@@ -36,21 +38,27 @@ class InferredParser(Parser):
         records = list(records)
         sample = [record for record in records if isinstance(record, dict)]
         if not sample and (errors := [one for one in records if isinstance(one, BadRecordError)]):
-            raise JobError(f"None of the first records of {path} can be read: {errors[0]}.")
+            raise JobError(
+                f"None of the first records of {one_line(path)} can be read: {errors[0]}."
+            )
+        if names:
+            sample = [dict(zip(respelled(one, names), one.values(), strict=True)) for one in sample]
         present = list(dict.fromkeys(str(name) for record in sample for name in record))
         wanted = names or usual_names(sample)
         if not wanted:
-            raise JobError(f"The first records of {path} are not objects that share a field.")
+            raise JobError(
+                f"The first records of {one_line(path)} are not objects that share a field."
+            )
         if unknown := [name for name in wanted if name not in present]:
             raise JobError(
-                f"The first records of {path} have no field {unknown[0]!r}. "
+                f"The first records of {one_line(path)} have no field {unknown[0]!r}. "
                 f"Set `columns` to some of: {', '.join(present)}."
             )
         columns = []
         for name in wanted:
             if (column := usual_column(name, sample)) is None:
                 raise JobError(
-                    f"In the first records of {path}, {why_unusable(name, sample)}.\n"
+                    f"In the first records of {one_line(path)}, {why_unusable(name, sample)}.\n"
                     "`columns` selects the others."
                 )
             columns.append(column)

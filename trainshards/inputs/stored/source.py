@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from trainshards.catalog.foreign import TABLE, foreign_shards, with_prefixes
+from trainshards.catalog.foreign import TABLE, all_shards, of_one_kind, with_prefixes
 from trainshards.catalog.outputs import Output, take_outputs
 from trainshards.catalog.search import find_input
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.chunk import TARGET_BYTES
+from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.formats.lmdb.pickles.loader import load_plain
 from trainshards.inputs.limit import limited
@@ -55,14 +56,18 @@ class StoredSource(Source):
 
     def listing(self, exclude: Sequence[str] = ()) -> Listing:
         """Also takes the prefix of a Megatron or bin pair for a path."""
-        return find_input(with_prefixes(self.patterns), exclude, self.is_data)
+        return find_input(with_prefixes(self.patterns), exclude, self.is_data, self.globs)
 
     def plan_for(self, listing: Listing) -> StoredPlan:
         """Takes the shards of our outputs from their manifests, and tells others by content."""
         places = {file.path: place for place, file in enumerate(listing.files)}
-        ours = take_outputs(listing)
-        foreign = foreign_shards(listing, beside_ours=bool(ours))
-        shards = [*(shard for _, own in ours for shard in own), *foreign]
+        ours = [(output, _chosen(listing, output, own)) for output, own in take_outputs(listing)]
+        unchosen = listing.unchosen()
+        foreign = [s for s in all_shards(listing, self.encoding) if s.files[0].path not in unchosen]
+        shards = of_one_kind(listing, [*(shard for _, own in ours for shard in own), *foreign])
+        kept = set(shards)
+        ours = [(output, own) for output, own in ours if kept.intersection(own)]
+        foreign = [shard for shard in foreign if shard in kept]
         if not shards:
             raise listing.nothing_found("shard")
         shards = [shard for shard in shards if all([*map(listing.is_new, shard.files)])]
@@ -75,17 +80,16 @@ class StoredSource(Source):
             return None if shard.is_ours else planners.get(shard.format)
 
         plans = [
-            plan(Listing(listing.patterns, [shard.files[0] for shard in run]))
+            plan(Listing(listing.patterns, [shard.files[0] for shard in run], listing.skipped))
             if plan
             else self._by_rows(list(run), all(shard.format == "bin" for shard in shards))
             for plan, run in itertools.groupby(shards, planner)
         ]
-        notices = [*listing.notices(), *_partly_read(ours)]
         has_lmdb = any(shard.format == "lmdb" for shard in foreign)
         whole = StoredPlan(
             chained(*(plan.cut for plan in plans)),
             [file for plan in plans for file in plan.files],
-            (*notices, *(notice for plan in plans for notice in plan.notices)),
+            (*_partly_read(ours), *(notice for plan in plans for notice in plan.notices)),
             [output for output, _ in ours],
             is_all_ours=not foreign,
             surveys=[survey for plan in plans for survey in plan.surveys],
@@ -120,13 +124,15 @@ class StoredSource(Source):
             return InferredParser.from_sample(dicts, self.columns, keys.file.path)
         read = ["input_ids", "loss_mask"] if self.keep_loss_mask else ["input_ids"]
         if self.columns and list(self.columns) != read:
-            raise JobError(f"The records of {keys.file.path} have no fields for `columns`.")
+            raise JobError(
+                f"The records of {one_line(keys.file.path)} have no fields for `columns`."
+            )
         return None
 
     def _records(self, listing: Listing) -> Plan:
         def sample() -> Iterator[Any]:
             first = Listing(listing.patterns, listing.files[:_SAMPLE_FILES])
-            for file in classify(first, InferredParser(), Rules()):
+            for file in classify(first, InferredParser(), Rules(encoding=self.encoding)):
                 with file.file.open() as stream:
                     total = 0
                     for number, record, size in FileRange(file, 0).records(
@@ -137,13 +143,15 @@ class StoredSource(Source):
                             break
 
         parser = InferredParser.from_sample(sample(), self.columns, listing.files[0].path)
-        source = RecordSource(listing.patterns, parser, "lines", full_chunks=self.full_chunks)
+        source = RecordSource(
+            listing.patterns, parser, "lines", full_chunks=self.full_chunks, encoding=self.encoding
+        )
         plan = source.plan_for(listing)
         if suffix_of(listing.files[0].path) not in TABLE_SUFFIXES:
             return plan
         # Only the user can tell that there was no header, or that a number was typed oddly.
         columns = ", ".join(f"{one.name[:40]} ({one.dtype})" for one in parser.columns[:20])
-        notice = f"The first row of {listing.files[0].name} gave the columns: {columns}."
+        notice = f"The first row of {one_line(listing.files[0].name)} gave the columns: {columns}."
         return replace(plan, notices=(*plan.notices, notice))
 
     def _by_rows(self, shards: list[StoredShard], keep_auxiliary: bool) -> Plan:
@@ -155,6 +163,16 @@ class StoredSource(Source):
         ]
         size = TARGET_BYTES if self.full_chunks else portion_size(sum(w.size for w in wholes))
         return plan_by_rows(wholes, size)
+
+
+def _chosen(listing: Listing, output: Output, shards: list[StoredShard]) -> list[StoredShard]:
+    """An output's shards come from its manifest, which knows nothing of `include` and `exclude`."""
+    unchosen = listing.unchosen()
+    if not any(shard.files[0].path in unchosen for shard in shards):
+        return shards
+    left = listing.sizes.keys() - unchosen
+    entries = output.manifest["shards"]
+    return output.shards([e for e in entries if str(output.folder / e["files"][0]["path"]) in left])
 
 
 def _partly_read(outputs: list[tuple[Output, list[StoredShard]]]) -> Iterator[str]:

@@ -8,8 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainshards import storage
+from trainshards.catalog.selection import skip_copies
 from trainshards.core.columns import Column
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.core.names import spelling_of
 from trainshards.formats.tfrecord.columns import FeatureCounts
 from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.formats.tfrecord.features import find_features
@@ -48,16 +51,18 @@ class TFRecordSource(Source):
             if whole:
                 wholes.append(ByteRange(*whole))
             elif file.named and file.size:
-                raise JobError(f"{file.path} is not a TFRecord file.")
+                raise JobError(f"{one_line(file.path)} is not a TFRecord file.")
             else:
                 listing.skipped["not TFRecord" if file.size else "empty"].append(file.path)
         if not wholes:
             raise listing.nothing_found("TFRecord file")
+        copies = skip_copies(listing, [whole.file for whole in wholes])
+        wholes = [whole for whole in wholes if whole.file.path not in copies]
         columns = self._infer(wholes)
         wholes = [whole for whole in wholes if listing.is_new(whole.file)]
         size = portion_size(sum(whole.size for whole in wholes))
         cut = functools.partial(self._cut, wholes, size, columns)
-        plan = Plan(cut, [whole.file for whole in wholes], tuple(listing.notices()))
+        plan = Plan(cut, [whole.file for whole in wholes])
         return limited(plan, self.limit)
 
     def _cut(
@@ -74,10 +79,12 @@ class TFRecordSource(Source):
             if batch and batch.data is not None:
                 features = find_features(batch.data, batch.starts, batch.stops)
                 counts.add(features)
-        names = self.columns or counts.usual_names()
+        names = [spelling_of(name, counts.kinds) or name for name in self.columns or ()]
+        names = names or counts.usual_names()
         if not names:
             raise JobError(
-                f"The first records of {wholes[0].file.path} share no tf.train.Example feature."
+                f"The first records of {one_line(wholes[0].file.path)} share no "
+                "tf.train.Example feature."
             )
         if unknown := [name for name in names if name not in counts.kinds]:
             raise JobError(

@@ -43,9 +43,8 @@ class PairParser(PairOptions, Parser):
 
     @functools.cached_property
     def _unread_fields(self) -> list[str]:
-        sides = self.context_field, self.completion_field
-        names = (*_PROMPT_FIELDS, *map(str.title, _PROMPT_FIELDS), *map(str.upper, _PROMPT_FIELDS))
-        return [name for name in names if name not in sides]
+        sides = self.context_field.casefold(), self.completion_field.casefold()
+        return [name for name in _PROMPT_FIELDS if name not in sides]
 
     @property
     def schema(self) -> pa.Schema:

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainshards.core.arrays import Array, Ragged
 from trainshards.core.errors import BadRecordError
+from trainshards.core.names import spelling_of
 from trainshards.formats.lmdb.pickles.machine import evaluate
 from trainshards.formats.lmdb.pickles.standins import Payload, PickledArray, PickledTensor
 from trainshards.kernels.pickles import integers_in, rows_in
@@ -90,12 +91,12 @@ class PickleLoader:
         if isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], dict):
             value = value[0]
         if isinstance(value, dict):
-            if self._field not in value:
+            if (field := spelling_of(self._field, value)) is None:
                 fields = ", ".join(str(name)[:40] for name in list(value)[:20])
                 raise BadRecordError(
                     f"the record has no field {self._field!r}; set `ids_field` to one of: {fields}"
                 )
-            return value[self._field], value.get("loss_mask"), False
+            return value[field], value.get("loss_mask"), False
         if isinstance(value, list | tuple) and value and _is_sequence(value[0]):
             return (
                 value[0],
