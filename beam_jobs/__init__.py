@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING, Any
 from beam_jobs.options import JobOptions
 from beam_jobs.run import run
 from trainshards.core.options import option
+from trainshards.ops.user.watch import watch_program
 
 if TYPE_CHECKING:
     from beam_jobs.runners.local import LocalRunner
 
 __all__ = ["JobOptions", "LocalRunner", "option", "run"]
+
+# A program may read files for its steps long before it calls `run`.
+watch_program()
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,9 +19,14 @@ from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import with_flags
 from trainshards.inputs.copies import copy_notices
+from trainshards.ops.user.digest import reach_of
+from trainshards.ops.user.journal import Journal, used_by_program
+from trainshards.ops.user.step import UserStep
+from trainshards.ops.user.watch import building
 from trainshards.sink import resume
 from trainshards.sink.command import OWN_PIPELINE
 from trainshards.sink.input_list import stage_inputs
+from trainshards.sink.opened_files import note_uses
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.side_files import clear_lists
 from trainshards.sink.target import Target
@@ -31,6 +36,7 @@ from transforms.base import SourceNode, StepNode, sources_of
 from transforms.beam_internals import applications
 from transforms.graph import Graph, is_ours_or_flatten
 from transforms.sink_node import SinkNode
+from transforms.user_steps import UserTransform
 
 
 class Result(NamedTuple):
@@ -46,7 +52,8 @@ def bring_up_to_date(
 ) -> list[Result]:
     """Gives a result for each of our sinks that `build` applies."""
     with naming_flags(invocation.flags), ExitStack() as held:
-        pipeline = _built(build, invocation, runner, held)
+        with building() if invocation.job == OWN_PIPELINE else nullcontext():
+            pipeline = _built(build, invocation, runner, held)
         sinks = Graph.of(pipeline).all(SinkNode)
         results = {sink: _claim(sink, held) for sink in sinks}
         pending = [sink for sink in sinks if results[sink].manifest is None]
@@ -59,6 +66,7 @@ def bring_up_to_date(
         for notice in dict.fromkeys(one for step in steps for one in step.transform.notices):
             notify(with_flags(notice, invocation.flags))
         for sink in pending:
+            resume.drop_stale_staging(sink.target, notify)
             _try_input(sink)
         if pending or has_others:
             _run(pipeline, results, runner, held)
@@ -202,6 +210,7 @@ def _run(
                 sink.tokenizer.save(sink.target.tokenizer, sink.target.scratch)
                 if len(results) == 1 and is_alone:  # else the copy may go while it is needed
                     held.enter_context(sink.tokenizer.read_from(sink.target.tokenizer))
+    _watch_user_steps([sink for sink in results if sink.finished is None])
     file_bytes = sum(sink.file_bytes for sink in results if sink.finished is None)
     tracker = Tracker(events, file_bytes) if events else None
     try:
@@ -213,6 +222,22 @@ def _run(
         raise
     if tracker:
         _report_kept(tracker)
+
+
+def _watch_user_steps(sinks: list[SinkNode]) -> None:
+    """Has each of the user's steps note the files that it reads, for the sinks that it feeds."""
+    sinks = [sink for sink in sinks if sink.target.has_user_code]
+    for step in dict.fromkeys(step for sink in sinks for step in sink.user_steps):
+        assert isinstance(step.transform, UserTransform) and isinstance(step.work, UserStep)
+        fed = [sink for sink in sinks if step in sink.steps]
+        reach = reach_of(step.transform.work.function)
+        uses = used_by_program(reach, has_version=step.transform.version is not None)
+        for sink in fed:
+            found = [file for source in sources_of(sink) for file in source.found.plan.files]
+            note_uses(sink.target, uses, found)
+        folders = tuple((sink.target.journal, sink.target.scratch) for sink in fed)
+        journal = Journal(folders, sinks[0].target.run_id, reach.caches)
+        step.work = replace(step.work, journal=journal)
 
 
 def _skip_what_is_done(sink: SinkNode) -> None:

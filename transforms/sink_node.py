@@ -12,7 +12,8 @@ from trainshards.core.errors import UsageError
 from trainshards.core.rows import account_of
 from trainshards.formats.base import Format
 from trainshards.ops.user.digest import NoDigestError
-from trainshards.sink.command import Command
+from trainshards.ops.user.step import UserStep
+from trainshards.sink.command import OWN_PIPELINE, Command
 from trainshards.sink.identity import make_identity
 from trainshards.sink.lock import locked
 from trainshards.sink.options import Permissions
@@ -85,6 +86,11 @@ class SinkNode(Node):
         """Those above it, each once."""
         return [node for node in self.above if isinstance(node, StepNode)]
 
+    @property
+    def user_steps(self) -> list[StepNode]:
+        """Those of its steps that run a function of the user's."""
+        return [step for step in self.steps if isinstance(step.transform.work, UserStep)]
+
     @functools.cached_property
     def _inherited(self) -> list[tuple[SavedTokenizer | None, Any]]:
         return [source.transform.inherited(source.plan) for source in sources_of(self)]
@@ -154,6 +160,7 @@ class SinkNode(Node):
             command,
             earlier=self.earlier,
             has_virtual_ids=any(step.transform.adds_virtual_ids for step in self.steps),
+            has_user_code=bool(self.user_steps) and command.job == OWN_PIPELINE,
         )
         self.target = with_portion_numbers(target, self.feeders)
 

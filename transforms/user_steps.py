@@ -20,19 +20,23 @@ from transforms.shipping import Snapshot
 Row = dict[str, Any]
 
 
-class _UserTransform(Step):
+class UserTransform(Step):
+    """A step whose work is a function of the user's."""
+
     kind: ClassVar[Callable[..., UserStep]]
 
     def __init__(self, function: Callable[[Any], Any], version: str | int | None) -> None:
         if not callable(function):
             raise UsageError(f"{type(self).__name__} takes a function, got {function!r}")
         super().__init__(type(self).kind(function))
-        self._version = version
+        self.version = version
 
     def default_label(self) -> str:
+        """Names the function."""
         return f"{type(self).__name__}({label_of(self.work.function)})"
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
+        """Gives the step a name that no other has."""
         node = StepNode(self, [chunks])
         taken = {other.name for other in node.graph.all(StepNode)}
         name = self._name()
@@ -56,12 +60,12 @@ class _UserTransform(Step):
 
     def describe(self, work: UserStep) -> dict[str, Any]:
         """The function counts by its version, or else by its digest."""
-        entry = self.description({"version": self._version}) | {"name": work.name}
-        code = digest_of(self.work.function) if self._version is None else None
+        entry = self.description({"version": self.version}) | {"name": work.name}
+        code = digest_of(self.work.function) if self.version is None else None
         return entry | {"transform": type(self).__name__, "code": code}
 
 
-class MapRows(_UserTransform):
+class MapRows(UserTransform):
     """Replaces each row with what your function returns for it.
 
     A row is a dict of Python numbers, strings, bytes and lists. The function must always give the
@@ -81,7 +85,7 @@ class MapRows(_UserTransform):
         super().__init__(function, version)
 
 
-class FilterRows(_UserTransform):
+class FilterRows(UserTransform):
     """Keeps the rows for which your function is true, and counts the others as filtered.
 
     A row is a dict of Python numbers, strings, bytes and lists. The function must always give the
@@ -103,7 +107,7 @@ class FilterRows(_UserTransform):
         super().__init__(predicate, version)
 
 
-class MapTables(_UserTransform):
+class MapTables(UserTransform):
     """Replaces each Arrow table of many rows with what your function returns for it.
 
     This is much faster than `MapRows`. The table has an extra last column, `_row`, which identifies

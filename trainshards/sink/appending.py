@@ -11,13 +11,15 @@ from trainshards.core.errors import JobError
 from trainshards.core.profile import ColumnProfile, Profile
 from trainshards.formats.base import Format
 from trainshards.sink.identity import differences
+from trainshards.sink.opened_files import changes_since
 from trainshards.sink.target import Target
 from trainshards.sink.widths import Width
 
 
 def other_settings(old: Manifest, target: Target) -> list[str]:
     """What differs between an output and a run, apart from the input."""
-    return differences(*_with_shared_options(old, target.identity), target.command)
+    changes = differences(*_with_shared_options(old, target.identity), target.command)
+    return [*changes, *changes_since(old, target)]
 
 
 def check_may_append(target: Target) -> None:

@@ -19,6 +19,7 @@ from trainshards.sink import appending
 from trainshards.sink.counts import sort_counts
 from trainshards.sink.input_list import input_with_digests
 from trainshards.sink.merge_plan import MergePlan, MergeTask, plan_merges
+from trainshards.sink.opened_files import stage_opened_files
 from trainshards.sink.pieces import Pieces, write_chunk_list
 from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.side_files import take_lists
@@ -97,6 +98,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         rows=sum(len(task.rows) for task in tasks),
         merges=sum(task.level > 0 for task in merges),
     )
+    if target.has_user_code:
+        stage_opened_files(target)
     input = input_with_digests(target, total.file_pieces)
     others = [rejects, *take_lists(target), *_tokenizer_files(target)]
     draft: Manifest = {

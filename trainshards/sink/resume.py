@@ -21,6 +21,7 @@ from trainshards.sink.appending import other_settings
 from trainshards.sink.identity import differences, input_change, settings_for_readers
 from trainshards.sink.input_list import change_of_input, has_stamps, inputs_of
 from trainshards.sink.lock import locked
+from trainshards.sink.opened_files import changes_since, changes_since_staging
 from trainshards.sink.own_files import check_ours
 from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.rejects import check_rejects
@@ -53,6 +54,8 @@ def lock_and_recover(output: Location, held: ExitStack, notify: Notify) -> bool:
 
 def up_to_date(target: Target, files: Sequence[InputFile]) -> Manifest | None:
     """Returns the manifest, if the folder already holds the rows that `files` would give."""
+    if _must_run_again(target):
+        return None
     manifest = read_manifest(target.output)
     if manifest is None or _changes(manifest, target, files) or _first_fault(target, manifest):
         return None
@@ -104,7 +107,7 @@ def _changes(old: Manifest, target: Target, files: Sequence[InputFile]) -> list[
     """Why a finished output is not the one that this run would write. Empty if it is."""
     new = target.identity
     if new["fingerprint"] and old["fingerprint"] == new["fingerprint"]:
-        return []
+        return changes_since(old, target)
     changes = differences(old, new, target.command)
     if len(old["parts"]) > 1:
         return [f"it was made in {len(old['parts'])} parts", *changes]
@@ -114,6 +117,7 @@ def _changes(old: Manifest, target: Target, files: Sequence[InputFile]) -> list[
         return [*changes, "an earlier release made it, and recorded no digests of its input"]
     if not changes and old["pipeline"] != new["pipeline"]:
         changes.append("its steps were set up otherwise")
+    changes += changes_since(old, target)
     return [*changes, *filter(None, [_input_change(old, target, files)])]
 
 
@@ -141,6 +145,27 @@ def _moves_records(old: Manifest, target: Target, files: Sequence[InputFile]) ->
     if not (is_by_place and old["input"] and VALIDATION in old["splits"]):
         return False
     return len(old["parts"]) > 1 or bool(_input_change(old, target, files))
+
+
+def drop_stale_staging(target: Target, notify: Notify) -> None:
+    """Removes the staged work under this fingerprint, if a user's code may now give other rows."""
+    if not (target.has_user_code and target.staging.is_dir()):
+        return
+    if _must_run_again(target):
+        cause = "`overwrite` runs your steps again"
+    elif changes := changes_since_staging(target):
+        cause = changes[0]
+    else:
+        return
+    notify(target.with_flags(f"Not using unfinished work, since {cause}."))
+    # The journal goes last, so that a stop here leaves no chunk without it.
+    for entry in sorted(storage.children(target.staging), key=lambda one: one == target.journal):
+        storage.remove(entry)
+
+
+def _must_run_again(target: Target) -> bool:
+    """A user's code may depend on what nothing records, such as the environment or a server."""
+    return target.has_user_code and target.permissions.overwrite
 
 
 def prepare_staging(target: Target, notify: Notify) -> bool:

@@ -32,6 +32,7 @@ class Target:
         is_large: Whether workers add up and remove those folders side by side.
         earlier: The manifest of the output that this run appends to.
         has_virtual_ids: Whether the rows hold ids beyond the tokenizer's on purpose.
+        has_user_code: Whether a function of the user's makes the rows.
     """
 
     output: Location
@@ -47,6 +48,7 @@ class Target:
     portions_per_group: int = 1
     is_large: bool = False
     has_virtual_ids: bool = False
+    has_user_code: bool = False
     progress: ProgressLog = field(default_factory=ProgressLog)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -69,6 +71,11 @@ class Target:
     def chunks(self) -> Location:
         """The staged chunks, in a folder for each group."""
         return self.staging / CHUNKS
+
+    @property
+    def journal(self) -> Location:
+        """The notes on the files that a user's steps have read."""
+        return self.staging / "journal"
 
     def group_of(self, portion: int) -> int:
         """A group is a run of neighbouring portions, and groups are numbered in their order."""

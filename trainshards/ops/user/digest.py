@@ -4,8 +4,8 @@ A pickle will not do. It gives an importable function by name alone, so a change
 and its bytes vary with line numbers and with the order of sets.
 
 The user's own code is followed through its bytecode, so comments and moved lines change nothing.
-An installed library counts by the content of its files. What a function reads while it runs, from
-files, the environment, the command line or the network, is beyond reach.
+An installed library counts by the content of its files. What a function reads while it runs is
+beyond reach: watch.py notices files, and nothing notices the environment or the network.
 """
 
 import copyreg
@@ -14,11 +14,13 @@ import functools
 import hashlib
 import importlib.util
 import itertools
+import os
 import sys
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainshards.core.options import declaration_of
 from trainshards.ops.user.modules import is_users_own, library_digest
@@ -32,6 +34,7 @@ _INCIDENTAL = {
     *("__annotations__", "__dict__", "__firstlineno__", "__module__", "__weakref__", "_abc_impl"),
     *("__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__warningregistry__"),
 }
+_MOST_PATHS = 1000  # a longer collection is taken for data, such as a list of domains
 
 
 class NoDigestError(Exception):
@@ -46,13 +49,58 @@ def digest_of(value: Any) -> str:
         raise NoDigestError(str(error) or type(error).__name__) from error
 
 
+class Reach(NamedTuple):
+    """What a function can reach, as far as that bears on the files that it reads.
+
+    Attributes:
+        callers: Its code objects, and the names of the packages that it uses.
+        paths: Its values that may be paths.
+        caches: The module and the name of each function of the user's that has an `lru_cache`.
+    """
+
+    callers: set[types.CodeType | str]
+    paths: set[str]
+    caches: tuple[tuple[str, str], ...]
+
+
+def reach_of(function: Any) -> Reach:
+    """If the function has no digest, this is what was found up to that point."""
+    digester = _Digester()
+    with suppress(Exception):
+        digester.digest(function)
+    callers: set[types.CodeType | str] = set()
+    caches = []
+    for value in digester.objects():
+        if isinstance(value, types.CodeType):
+            callers.add(value)
+        elif isinstance(value, types.ModuleType):
+            callers.add(value.__name__.partition(".")[0])
+        elif isinstance(value, type | types.FunctionType):
+            callers.add((value.__module__ or "").partition(".")[0])
+        elif isinstance(value, os.PathLike):
+            digester.paths.add(os.fsdecode(value))
+        elif hasattr(type(value), "cache_clear") and is_users_own(value.__module__):
+            caches.append((value.__module__, getattr(value, "__qualname__", "")))
+    return Reach(callers, digester.paths, tuple(caches))
+
+
 class _Digester:
     def __init__(self) -> None:
+        self.paths: set[str] = set()
         # Holds each object too, so that its id is not used again.
         self._known: dict[int, tuple[Any, bytes]] = {}
         self._path: list[Any] = []
 
+    def objects(self) -> list[Any]:
+        return [value for value, _ in self._known.values()]
+
     def digest(self, value: Any) -> bytes:
+        if type(value) is str and ("." in value or "/" in value) and self._path:
+            holder = self._path[-1]
+            if not isinstance(holder, list | tuple | set | frozenset | dict) or (
+                len(holder) <= _MOST_PATHS
+            ):
+                self.paths.add(value)
         if type(value) in _ATOMS:
             return hashlib.sha256(ascii(value).encode()).digest()
         if type(value) in (bytes, bytearray):

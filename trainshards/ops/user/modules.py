@@ -1,8 +1,10 @@
 """Tells the user's own modules from Python's, ours and the installed libraries."""
 
+import enum
 import functools
 import hashlib
 import importlib.util
+import os
 import site
 import sys
 import sysconfig
@@ -10,6 +12,41 @@ from pathlib import Path
 
 _OURS = ("trainshards", "transforms", "beam_jobs")
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("purelib"))
+
+
+class Owner(enum.Enum):
+    """Whose a file is."""
+
+    PYTHON = enum.auto()
+    LIBRARY = enum.auto()
+    OURS = enum.auto()
+    USER = enum.auto()
+
+
+@functools.lru_cache(4096)
+def owner_of(path: str) -> Owner:
+    """Goes by the folder. `path` may also be what a code object gives for its file."""
+    if path.startswith("<frozen "):
+        return Owner.PYTHON
+    real = os.path.realpath(path) + os.sep
+    for owner, folders in _real_folders().items():
+        if real.startswith(folders):
+            return owner
+    return Owner.USER
+
+
+@functools.cache
+def _real_folders() -> dict[Owner, tuple[str, ...]]:
+    """In this order, since we may lie among the libraries, and they in Python's folder."""
+    folders = {
+        Owner.OURS: [str(Path(__file__).parents[3] / package) for package in _OURS],
+        Owner.LIBRARY: [*_INSTALLED, sysconfig.get_path("scripts")],
+        Owner.PYTHON: [sysconfig.get_path("stdlib")],
+    }
+    return {
+        owner: tuple(os.path.realpath(folder) + os.sep for folder in own)
+        for owner, own in folders.items()
+    }
 
 
 def is_users_own(module: str) -> bool:

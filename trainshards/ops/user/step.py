@@ -3,6 +3,7 @@
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from trainshards.core.columns import Column, columns_of, is_auxiliary, make_tabl
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
 from trainshards.inputs.places import place_of
+from trainshards.ops.user.journal import Journal
 
 
 class Outcome(NamedTuple):
@@ -33,10 +35,14 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class UserStep(ABC):
-    """`name` is the one that messages and the manifest give the step."""
+    """`name` is the one that messages and the manifest give the step.
+
+    With a `journal`, it notes the files that the function reads.
+    """
 
     function: Callable[[Any], Any]
     name: str = ""
+    journal: Journal | None = None
 
     @abstractmethod
     def apply(self, chunk: Chunk) -> Outcome:
@@ -45,7 +51,8 @@ class UserStep(ABC):
     def __call__(self, chunk: Chunk) -> Chunk:
         """Applies the function, drops all rows of rejected records, and counts what is gone."""
         nothing = Outcome(chunk.table, np.empty(0, np.int64), {})
-        table, made_from, reasons = self.apply(chunk) if chunk.table.num_rows else nothing
+        with self.journal.watching() if self.journal else nullcontext():
+            table, made_from, reasons = self.apply(chunk) if chunk.table.num_rows else nothing
         if reasons and not chunk.places.are_whole:
             raise JobError(
                 f"The step {self.name!r} rejects a row, and the rows are no longer whole records.\n"
