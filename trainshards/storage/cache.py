@@ -1,4 +1,4 @@
-"""A folder of bounded size for what is fetched from a store. A host's processes share it.
+"""A folder of bounded size for what is fetched from a store. A user's processes share it.
 
 An entry is a file that never changes, and that may go at any moment. Its modification time is its
 turn to go. That of an entry which is `kept` lies far ahead.
@@ -22,8 +22,8 @@ from typing import Any
 
 from trainshards.core.errors import UsageError
 from trainshards.core.forks import lock_that_forks_wait_for
-from trainshards.storage.copies import private_folder
 from trainshards.storage.locations import PathLike, locate
+from trainshards.storage.private import make_private, private_folder
 
 _KEPT_SECONDS = 10 * 365 * 86_400
 _LOCKS = 1024
@@ -47,12 +47,17 @@ class Cache:
         place = private_folder("trainshards-cache") if parent is None else locate(parent)
         if not isinstance(place, Path):
             raise UsageError(f"cache_dir must be on this machine, got {parent}")
-        folder = place / "trainshards-1"
+        folder = make_private(place / "trainshards-1")
         with cls(folder, 0)._account() as account:
             room = shutil.disk_usage(folder).free + _total_in(account)
         cache = cls(folder, limit or int(_USUAL_SHARE * room))
         with cache._room_for(0):  # the limit may be lower than last time
             return cache
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """On another host, the folder of that name has not been checked yet."""
+        vars(self).update(state)
+        make_private(self.folder)
 
     def path_of(self, name: str) -> str:
         """Where an entry is, if it is there."""
@@ -109,7 +114,8 @@ class Cache:
     def _locked(self, name: str) -> AbstractContextManager[int]:
         for folder in ("entries", "locks"):  # they may have been deleted, or be another host's
             if not os.path.isdir(path := f"{self.folder}/{folder}"):
-                os.makedirs(path, exist_ok=True)
+                make_private(self.folder)
+                os.makedirs(path, 0o700, exist_ok=True)
         return _locked(f"{self.folder}/locks/{name}")
 
     @contextmanager
@@ -171,7 +177,7 @@ def _set_turn(path: str | Path, kept: bool) -> None:
 @contextmanager
 def _locked(path: str) -> Iterator[int]:
     with _opening:
-        _open_locks.add(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+        _open_locks.add(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield descriptor

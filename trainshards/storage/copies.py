@@ -3,23 +3,15 @@
 import hashlib
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from trainshards.storage.private import private_folder
+
 # A copy may go once whoever asked for it has had the time to open it.
 _MAY_GO_SECONDS, _MUST_GO_SECONDS = 60, 86_400
-
-
-def private_folder(name: str) -> Path:
-    """This user's folder of that name in TMPDIR, which it makes if need be."""
-    folder = Path(tempfile.gettempdir(), f"{name}-{os.getuid()}")
-    folder.mkdir(0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} is somebody else's. Set TMPDIR to a folder of your own")
-    return folder
 
 
 def kept_copy(identity: str, size: int, download: Callable[[Path], None]) -> Path:

@@ -14,11 +14,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from trainshards.storage.private import is_own
+
 TOKENIZER_FILE = re.compile(
     r"(.*token.*|config|vocab|tekken)\.json|(vocab|merges)\.txt|.*\.model|chat_template\.jinja"
 )
 
 _FACTS = "facts"
+_SOURCES = ("cache.py", "resolver.py")
 _VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.json|vocab\.txt|.*\.model")
 _OWN_FILE = re.compile(r"tokenizer-[0-9a-f]{32}\.(zip|partial)")
 _MOST_ENTRIES = 32
@@ -43,21 +46,30 @@ def local_revision(path: Path) -> str | None:
     return digest.hexdigest()
 
 
-def entry_for(revision: str, request: dict[str, Any]) -> Path:
-    """Its name has all that decides the result."""
-    versions = [metadata.version(name) for name in ("transformers", "tokenizers")]
-    sources = Path(__file__), Path(__file__).with_name("resolver.py")
-    code = [source.read_text(encoding="utf-8") for source in sources]
+def entry_for(revision: str, request: dict[str, Any]) -> Path | None:
+    """Its name has all that decides the result. None if there is no folder to be trusted."""
+    versions = [metadata.version(name) for name in ("transformers", "tokenizers", "sentencepiece")]
+    code = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _SOURCES]
     key = json.dumps([revision, request, versions, code], sort_keys=True)
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("BEAM_JOBS_CACHE") or Path(root, "beam-jobs"))
-    return folder / f"tokenizer-{hashlib.sha256(key.encode()).hexdigest()[:32]}.zip"
+    chosen = os.environ.get("BEAM_JOBS_CACHE")
+    folder = Path(chosen or Path(root, "beam-jobs"))
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        # A folder that the user chose may have other uses, so its mode is left alone.
+        if not chosen and folder.lstat().st_uid == os.getuid():
+            folder.chmod(0o700)
+        if is_own(folder.stat()):
+            return folder / f"tokenizer-{hashlib.sha256(key.encode()).hexdigest()[:32]}.zip"
+    return None
 
 
 def restore(entry: Path, folder: Path) -> dict[str, Any] | None:
-    """Puts the files into `folder`, and gives the facts. None if it is absent or damaged."""
+    """Puts the files into `folder`, and gives the facts. None if absent, damaged or another's."""
     try:
-        with zipfile.ZipFile(entry) as kept:
+        with entry.open("rb") as file, zipfile.ZipFile(file) as kept:
+            if not is_own(os.fstat(file.fileno())):
+                return None
             facts, names = json.loads(kept.read(_FACTS))
             files = {name: kept.read(name) for name in names}
     except Exception:  # damaged headers raise all kinds
@@ -74,7 +86,7 @@ def keep(entry: Path, folder: Path, facts: dict[str, Any]) -> None:
     """Also drops the entries that were used longest ago. A disk that takes nothing is no error."""
     partial = entry.with_name(f"tokenizer-{uuid.uuid4().hex}.partial")
     with suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch(0o600, exist_ok=False)
         with zipfile.ZipFile(partial, "w") as kept:
             names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
             kept.writestr(_FACTS, json.dumps([facts, names]))

@@ -1,0 +1,35 @@
+"""Folders that only this user can enter, for caches on machines that people share."""
+
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+
+def private_folder(name: str) -> Path:
+    """This user's folder of that name in TMPDIR, which it makes if need be."""
+    return make_private(Path(tempfile.gettempdir(), f"{name}-{os.getuid()}"))
+
+
+def make_private(folder: Path) -> Path:
+    """Makes a folder with mode 0700, or gives it that mode.
+
+    Raises PermissionError if another user could have put something into it.
+    """
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    status = folder.lstat()
+    if not is_own(status):
+        raise PermissionError(
+            f"{folder} is a link, is somebody else's, or can be written by other users, so it "
+            "cannot hold a cache. Delete it, or give TMPDIR or cache_dir a folder of your own"
+        )
+    if stat.S_IMODE(status.st_mode) & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
+def is_own(status: os.stat_result) -> bool:
+    """Whether a file or a folder is this user's, and no other user may write to it."""
+    is_shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid == os.getuid() and not (is_shared or stat.S_ISLNK(status.st_mode))
