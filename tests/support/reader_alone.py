@@ -8,6 +8,7 @@ import sys
 import trainshards
 from trainshards.kernels import build, library
 
+NEED_JINJA = ("trainshards.tasks.chat.sandbox", "trainshards.tasks.chat.budget")
 FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "mindspore", "tensorflow"}
 
 assert library.compiled
@@ -19,7 +20,7 @@ for module in pkgutil.walk_packages(trainshards.__path__, "trainshards."):
     try:
         importlib.import_module(module.name)
     except ModuleNotFoundError as error:
-        if error.name not in FRAMEWORKS and module.name != "trainshards.tasks.chat.sandbox":
+        if error.name not in FRAMEWORKS and module.name not in NEED_JINJA:
             raise
 
 

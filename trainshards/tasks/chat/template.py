@@ -4,6 +4,7 @@ import datetime
 import functools
 import hashlib
 import json
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,11 +18,22 @@ from trainshards.tokenizer.saved import SavedTokenizer
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+MOST_STEPS, STEP_CHARACTERS = 1_000_000, 128
 _LONGEST_MESSAGE = 200
+_LIMIT = (
+    f"the limit of {MOST_STEPS:,} steps for one conversation, where a step is a turn of a loop, a "
+    f"call of a macro, or {STEP_CHARACTERS} characters of text"
+)
+# Beyond this, the conversation is more likely at fault than the template.
+_MANY_MESSAGES, _MANY_CHARACTERS = 200, 1_000_000
 
 
 class TemplateError(BadRecordError):
     """The template raised, or failed, on a conversation."""
+
+
+class TooMuchWorkError(Exception):
+    """A rendering has used up its steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +73,22 @@ class ChatTemplate(TemplateOptions):
         )
 
     def render(self, messages: Sequence[Message], tools: list[Tool], prompts: bool = False) -> str:
-        """With `prompts`, the generation prompt follows. Raises TemplateError."""
-        render = _compiled(self, bool(tools))
+        """With `prompts`, the generation prompt follows.
+
+        Raises TemplateError, or JobError for a template that runs away, since it would take
+        a second to reject each record.
+        """
+        render = _compiled(self, bool(tools), threading.get_ident())
         own = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompts}
         try:
             return render(own)
+        except TooMuchWorkError:
+            if len(messages) > _MANY_MESSAGES or len(repr(own)) > _MANY_CHARACTERS:
+                raise TemplateError(f"it is so long that the template passes {_LIMIT}") from None
+            raise JobError(
+                f"The chat template passes {_LIMIT}.\nIt loops, or builds text, out of all "
+                "proportion to the conversation. Mend it, or give `chat_template` another."
+            ) from None
         except Exception as error:
             reason = str(error).partition("\n")[0][:_LONGEST_MESSAGE] or type(error).__name__
             raise TemplateError(f"the chat template refuses it: {reason}") from None
@@ -86,8 +109,11 @@ def with_template(tokenizer: SavedTokenizer, path: PathLike) -> SavedTokenizer:
     return tokenizer.with_files({TEMPLATE_FILE: source, TOOL_TEMPLATE_FILE: None})
 
 
-@functools.cache
-def _compiled(template: ChatTemplate, for_tools: bool) -> Callable[[dict[str, Any]], str]:
+@functools.lru_cache(256)
+def _compiled(
+    template: ChatTemplate, for_tools: bool, thread: int
+) -> Callable[[dict[str, Any]], str]:
+    """Each thread gets its own, which counts the steps of its rendering."""
     from trainshards.tasks.chat import sandbox  # reading shards does not need Jinja
 
     return sandbox.compiled(
