@@ -32,7 +32,7 @@ setup(
         "gigatoken>=0.10,<0.11",  # backends.py calls its Rust module
         "jinja2>=3.1.6",  # earlier ones have known ways out of the sandbox
         "orjson>=3.10",
-        "sentencepiece<0.2.3",  # later ones need protobuf 7 to read spiece.model, and Beam holds 6
+        "sentencepiece<0.2.3",  # later ones need protobuf 7 to read a model, and Beam holds 6
         "tokenizers>=0.22,<1",
         "transformers>=5",
         "google-crc32c>=1.7",

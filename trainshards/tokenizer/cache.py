@@ -17,11 +17,12 @@ from typing import Any
 from trainshards.storage.private import is_own
 
 TOKENIZER_FILE = re.compile(
-    r"(.*token.*|config|vocab|tekken)\.json|(vocab|merges)\.txt|.*\.model|chat_template\.jinja"
+    r"(.*token.*|config|vocab|tekken)\.json|(vocab|merges)\.txt|chat_template\.jinja"
+    r"|.*\.(model(\.v.*)?|tiktoken)"
 )
 
 _FACTS = "facts"
-_SOURCES = ("cache.py", "resolver.py")
+_SOURCES = ("cache.py", "resolver.py", "loading.py", "sentencepiece_model.py", "hub_requests.py")
 _VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.json|vocab\.txt|.*\.model")
 _OWN_FILE = re.compile(r"tokenizer-[0-9a-f]{32}\.(zip|partial)")
 _MOST_ENTRIES = 32

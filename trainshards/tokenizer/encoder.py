@@ -13,25 +13,23 @@ import pyarrow.compute as pc
 from trainshards.core.arrays import Array, Ragged, contiguous, join_rows
 from trainshards.core.chunk import backend_notice
 from trainshards.core.errors import JobError
+from trainshards.tokenizer.awkward import AWKWARD_TEXTS
 from trainshards.tokenizer.backends import Backend, ByWords, Fastokens, Gigatoken
+from trainshards.tokenizer.by_sentencepiece import BySentencepiece
 from trainshards.tokenizer.leading_space import without_leading_space
 from trainshards.tokenizer.pieces import PIECE_CHARACTERS, Cutter
 from trainshards.tokenizer.reference import ReferenceEncoder, batch_bounds, raise_if_interrupt
 from trainshards.tokenizer.saved import SavedTokenizer
+from trainshards.tokenizer.sentencepiece_model import EXACT_FILE
 
 _DIFFERS = (
     "{} and tokenizers disagree on {}, so the slower tokenizers encoded {}. "
     "`tokenizer_backend` forces either."
 )
+_NO_CHOICE = "Only {} gives this tokenizer's exact ids, so `tokenizer_backend` has no effect."
 _NO_DROPOUT = (
     "The tokenizer's BPE dropout of {} is turned off, also in the saved copy, so that a text "
     "always gives the same ids."
-)
-_AWKWARD = (
-    *("", " ", "a  b   \n\n\n\t\tc \r\n" + " " * 23 + "d  ", "I'm it's WE'LL don’t 'd'LL"),
-    *("12345678901 3.14e-10 ½²٣", "é e\u0301 ﬁ Å ǅ İß", "中文，日本語。한국어 ไทย العربية हिन्दी"),
-    *("👩‍👩‍👧 🇫🇷\ufe0f", "\0\x01\x1c\x7f\x85\xa0\u2003\u2028\u200b\u3000\ufeff\ufffd"),
-    *("\U0010ffff", "=" * 300 + "\n" + "ab" * 300, "x_y.z(a[0]+=b//c);<div>\\n</div>"),
 )
 _SAMPLE_TEXTS, _SAMPLE_BYTES = 8, 1000
 _FAST_BATCH_BYTES = 2**21
@@ -65,10 +63,15 @@ def encoder_for(
     if key not in _encoders:
         definition = tokenizer.definition()
         changed = without_leading_space(definition) if mid_text else definition
-        if changed is None:
+        has_model = "encoded_by" in tokenizer.facts and not finds_special
+        if changed is None and not has_model:
             _encoders[key] = encoder_for(tokenizer, as_slow=as_slow, finds_special=finds_special)
             return _encoders[key]
-        _encoders[key] = Encoder(changed, as_slow, finds_special)
+        encoder = Encoder(changed or definition, as_slow, finds_special)
+        if has_model:
+            content = tokenizer.content_of(EXACT_FILE)
+            encoder.only_backend = BySentencepiece(content, encoder.reference, mid_text)
+        _encoders[key] = encoder
         if dropout := tokenizer.facts.get("dropout_turned_off"):
             _encoders[key].notices.append(_NO_DROPOUT.format(dropout))
     return _encoders[key]
@@ -80,11 +83,13 @@ class Encoder(ReferenceEncoder):
     Attributes:
         notices: What the user should hear whenever it encodes.
         cutter: Cuts long texts into pieces.
+        only_backend: If it is set, it defines the ids that `encode` gives, and not tokenizers.
     """
 
     def __init__(self, definition: str, as_slow: bool = False, finds_special: bool = False) -> None:
         super().__init__(definition, as_slow, finds_special)
         self.notices: list[str] = []
+        self.only_backend: Backend | None = None
         self._libraries: dict[str, Backend | None] = {}
         self._loading = threading.Lock()
         self.cutter = Cutter(self.encode_one, self.model == "Unigram")
@@ -94,6 +99,11 @@ class Encoder(ReferenceEncoder):
     ) -> tuple[Ragged, list[str]]:
         """Returns the ids, and notices. "auto" checks its short cuts on a sample of the texts."""
         texts = _as_array(texts)
+        if self.only_backend:
+            name = self.only_backend.name
+            said = [] if backend == "auto" else [_NO_CHOICE.format(name)]
+            rows = self._with_special(self.only_backend.encode(texts), add_special_tokens)
+            return rows, [*self.notices, *said, backend_notice(name)]
         fast, notices = self._backend_for(texts, add_special_tokens, backend)
         used: set[str] = set()
         if fast:
@@ -113,7 +123,8 @@ class Encoder(ReferenceEncoder):
 
     def load_backend(self, name: str) -> None:
         """Does now what the first call of `encode` with this backend would have to do."""
-        self._backend_for(_as_array(["a"]), False, name)
+        if not self.only_backend:
+            self._backend_for(_as_array(["a"]), False, name)
 
     def _backend_for(
         self, texts: pa.Array, add_special_tokens: bool, name: str
@@ -174,7 +185,10 @@ class Encoder(ReferenceEncoder):
     @functools.cached_property
     def _best_backend(self) -> tuple[Backend | None, list[str]]:
         """The fastest that gives the same ids for awkward strings, and those that gave others."""
-        texts = [*_AWKWARD, *(f"a {token} b{token}" for token in list(self._special.values())[:20])]
+        texts = [
+            *AWKWARD_TEXTS,
+            *(f"a {token} b{token}" for token in list(self._special.values())[:20]),
+        ]
         added = self.reference.get_added_tokens_decoder().values()
         kinds = {(t.special, t.single_word, t.lstrip, t.rstrip, t.normalized): t for t in added}
         texts += [f"x{t.content}1 {t.content}\n\n{t.content} y" for t in kinds.values()]
@@ -214,9 +228,13 @@ class Encoder(ReferenceEncoder):
         sizes = pc.binary_length(texts).to_numpy()
         batches = (texts[start:stop] for start, stop in batch_bounds(sizes, _FAST_BATCH_BYTES))
         rows = _stacked([self._fast_or_plainly(backend, batch, used) for batch in batches])
+        return self._with_special(rows, add_special_tokens)
+
+    def _with_special(self, rows: Ragged, add_special_tokens: bool) -> Ragged:
         if not add_special_tokens:
             return rows
-        before, after = (Ragged.from_matrix(np.tile(ids, (len(texts), 1))) for ids in self.around)
+        count = len(rows.lengths)
+        before, after = (Ragged.from_matrix(np.tile(ids, (count, 1))) for ids in self.around)
         return join_rows(before, rows, after)
 
     def _fast_or_plainly(self, backend: Backend, texts: pa.Array, used: set[str]) -> Ragged:

@@ -1,23 +1,25 @@
 """Finds a tokenizer through transformers, and saves it. Runs as a program of its own.
 
 transformers takes seconds and gigabytes to import PyTorch if it can, and remembers if it could not.
-In a process of its own it can be kept from trying. This file therefore imports nothing of ours.
+In a process of its own it can be kept from trying. It imports our own modules only once it has
+told the revision, since that is all that a run with a cached tokenizer waits for.
 """
 
 import gc
 import json
 import os
 import queue
-import shutil
 import sys
-import tempfile
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 _EXTRA_TOKENS = 143
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+_TRY_AGAIN = (
+    "Check the name and your access to it, and run the command again. Without a network, give a "
+    "folder, or set HF_HUB_OFFLINE=1 to use the files that were downloaded before."
+)
 # Before the prefix, the suffix and the middle: Qwen's, StarCoder's, SantaCoder's, DeepSeek's,
 # Code Llama's and CodeGeeX4's.
 _FIM_TOKENS = (
@@ -28,73 +30,6 @@ _FIM_TOKENS = (
     ("▁<PRE>", "▁<SUF>", "▁<MID>"),
     ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),
 )
-
-
-def _load(name: str) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    path = Path(name)
-    if path.is_file() and path.suffix == ".json":
-        if not (path.name == "tokenizer.json" and _describes_itself(path.parent)):
-            tokenizer = PreTrainedTokenizerFast(tokenizer_file=name)
-            _name_special_tokens(tokenizer)
-            return tokenizer
-        name = str(path.parent)
-    elif path.is_dir() and not _describes_itself(path):
-        return _load_bare_folder(path)
-    elif (
-        path.is_file()
-        and path.suffix != ".model"
-        and path.name not in ("vocab.txt", "merges.txt")
-        and (path.suffix == ".txt" or "vocab" in path.name)
-    ):
-        with tempfile.TemporaryDirectory() as folder:  # transformers goes by the file's name
-            shutil.copyfile(path, Path(folder, "vocab.txt"))
-            return _load_bare_folder(Path(folder))
-    elif path.is_file():
-        return _load_bare_folder(path.parent, only=path.name)
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-
-
-def _describes_itself(folder: Path) -> bool:
-    for name, key in (("tokenizer_config.json", "tokenizer_class"), ("config.json", "model_type")):
-        with suppress(FileNotFoundError):
-            if key in json.loads((folder / name).read_bytes()):
-                return True
-    return False
-
-
-def _load_bare_folder(folder: Path, only: str | None = None) -> Any:
-    import transformers
-
-    classes = {"spiece.model": "T5", "vocab.txt": "Bert", "merges.txt": "GPT2"}
-    if only is None and (folder / "tokenizer.json").exists():
-        return _load(str(folder / "tokenizer.json"))
-    for file, kind in classes.items():
-        if only in (None, file) and (folder / file).exists():
-            options = {"do_lower_case": False} if kind == "Bert" and _is_cased(folder) else {}
-            return getattr(transformers, f"{kind}Tokenizer").from_pretrained(str(folder), **options)
-    raise FileNotFoundError(f"found none of tokenizer.json, {', '.join(classes)}")
-
-
-def _is_cased(folder: Path) -> bool:
-    """Without a config, BERT's tokenizer would lower-case the text whatever its vocabulary."""
-    words = (folder / "vocab.txt").read_text(encoding="utf-8").split()
-    is_cased = any(word.isascii() and word.isalpha() and not word.islower() for word in words)
-    return is_cased and not (folder / "tokenizer_config.json").exists()
-
-
-def _name_special_tokens(tokenizer: Any) -> None:
-    """A bare tokenizer.json lists its special tokens, but not their roles."""
-    roles = {
-        "eos": _USUAL_ENDS,
-        "bos": ("<s>", "<|begin_of_text|>", "<bos>"),
-        **{role: (f"[{role.upper()}]", f"<{role}>") for role in ("pad", "unk", "cls", "sep")},
-    }
-    added = tokenizer.get_added_vocab()
-    for role, usual in roles.items():
-        if token := next((token for token in usual if token in added), None):
-            setattr(tokenizer, f"{role}_token", token)
 
 
 def _with_whitespace_tokens(tokenizer: Any) -> Any:
@@ -140,21 +75,6 @@ def _with_fim_tokens(tokenizer: Any) -> tuple[dict[str, int], list[str]]:
     return roles, [token for token in tokens if token not in known]
 
 
-def _model_config(name: str) -> dict[str, Any]:
-    from transformers.utils import cached_file
-
-    with suppress(OSError, ValueError):
-        if path := cached_file(
-            os.path.dirname(name) or "." if os.path.isfile(name) else name, "config.json"
-        ):
-            return dict(json.loads(Path(path).read_bytes()))
-    return {}
-
-
-def _has_vocabulary(tokenizer: Any) -> bool:
-    return len(tokenizer) > len(tokenizer.get_added_vocab()) + 1
-
-
 def _resolve(
     folder: str,
     name: str,
@@ -164,23 +84,15 @@ def _resolve(
     as_bert: bool,
     fim: bool,
 ) -> Any:
-    if as_bert and not os.path.isfile(name):
-        from transformers import BertTokenizer
-        from transformers.utils import cached_file
+    from trainshards.tokenizer import loading, sentencepiece_model
 
-        try:
-            cached_file(name, "vocab.txt")
-        except OSError as error:
-            raise FileNotFoundError("found no vocab.txt for bert_tokenizer") from error
-        tokenizer = BertTokenizer.from_pretrained(name)
+    if as_bert and not os.path.isfile(name):
+        tokenizer, approximated = loading.load_as_bert(name), None
     else:
-        tokenizer = _load(name)
-    if not _has_vocabulary(tokenizer) and os.path.isdir(name):
-        # Some T5 models come with BERT's vocab.txt.
-        tokenizer = _load_bare_folder(Path(name))
+        tokenizer, approximated = loading.load(name)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError("it has no form that the tokenizers library can run")
-    if not _has_vocabulary(tokenizer):
+    if not loading.has_vocabulary(tokenizer):
         raise ValueError("it has no vocabulary")
     kind = type(tokenizer).__name__.removesuffix("Fast").removesuffix("Tokenizer").lower()
     if whitespace:
@@ -196,7 +108,13 @@ def _resolve(
         tokenizer.init_kwargs["local_files_only"] = False
     tokenizer.save_pretrained(folder)
     roles = ("bos", "eos", "pad", "unk", "cls", "sep")
-    model = _model_config(name) if config else {}
+    is_library_needed = approximated and sentencepiece_model.covers(
+        approximated, tokenizer.backend_tokenizer
+    )
+    if is_library_needed:
+        Path(folder, sentencepiece_model.EXACT_FILE).write_bytes(approximated.SerializeToString())
+    source = str(Path(name).parent) if os.path.isfile(name) else name
+    model = loading.read_json(source, "config.json") if config else {}
     return {
         "kind": kind,
         "vocab_size": max(tokenizer.get_vocab().values()) + 1,
@@ -210,6 +128,7 @@ def _resolve(
             for key in ("model_type", "eos_token_id", "pad_token_id", "decoder_start_token_id")
             if model.get(key) is not None
         },
+        **({"encoded_by": "sentencepiece"} if is_library_needed else {}),
         **({"fim_tokens_added": fim_added} if fim_added else {}),
         **({"dropout_turned_off": round(dropout, 6)} if dropout else {}),
     }
@@ -227,6 +146,17 @@ def _hub_revision(name: str) -> str:
     return ""
 
 
+def _cache_key(snapshot: str) -> str:
+    """Offline, a file that was never downloaded counts as absent, so the files are part of it."""
+    if not snapshot:
+        return ""
+    from huggingface_hub import is_offline_mode
+
+    if not is_offline_mode():
+        return snapshot
+    return repr((snapshot, sorted(map(str, Path(snapshot).rglob("*")))))
+
+
 def _main() -> None:
     requests: queue.Queue[str] = queue.Queue()
 
@@ -242,10 +172,18 @@ def _main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     gc.disable()
     try:
-        print(f"\nrevision: {_hub_revision(sys.argv[1])}", flush=True)
+        snapshot = _hub_revision(sys.argv[1])
+        print(f"\nrevision: {_cache_key(snapshot)}", flush=True)
         from transformers import AutoTokenizer  # noqa: F401 - slow, so done before the request
 
-        answer = _resolve(**json.loads(requests.get()))
+        sys.path.insert(0, str(Path(__file__).parents[2]))
+        from trainshards.tokenizer.hub_requests import no_failed_request
+
+        request = json.loads(requests.get())
+        with nullcontext() if os.path.exists(request["name"]) else no_failed_request(snapshot):
+            answer = _resolve(**request)
+    except ConnectionError as error:
+        answer = {"error": str(error), "remedy": _TRY_AGAIN}
     except Exception as error:
         answer = {"error": (str(error).strip().splitlines() or [repr(error)])[0]}
     print("\n" + json.dumps(answer), flush=True)

@@ -18,6 +18,10 @@ from trainshards.tokenizer import process
 from trainshards.tokenizer.cache import TOKENIZER_FILE
 
 TOKENIZER_FOLDER = "tokenizer"
+_TEMPLATES = "additional_chat_templates"
+_WHAT_IT_TAKES = (
+    "Give a hub name, a folder with a tokenizer's files, a tokenizer.json or a SentencePiece model."
+)
 
 
 @dataclass(repr=False)
@@ -93,9 +97,13 @@ class SavedTokenizer:
 
     def definition(self) -> str:
         """The content of tokenizer.json."""
+        return self.content_of("tokenizer.json").decode()
+
+    def content_of(self, name: str) -> bytes:
+        """One of its files, which a worker can read too."""
         if self._files or self._folder is None:
-            return zstd.decompress(self._files["tokenizer.json"]).decode()
-        return (self._folder / "tokenizer.json").read_bytes().decode()
+            return zstd.decompress(self._files[name])
+        return (self._folder / name).read_bytes()
 
 
 def require_known(tokenizer: SavedTokenizer | None, **ids: int | None) -> None:
@@ -117,7 +125,7 @@ def resolve_tokenizer(
     as_bert: bool = False,
     fim: bool = False,
 ) -> SavedTokenizer:
-    """Takes a hub name, a folder or a tokenizer.json.
+    """Takes a hub name, a folder, a tokenizer.json, a SentencePiece model or a vocab.txt.
 
     Args:
         whitespace: Adds CodeGeeX's tokens for runs of spaces.
@@ -142,10 +150,8 @@ def resolve_tokenizer(
             local_name, options | {"as_bert": as_bert, "fim": fim}, Path(folder)
         )
         if "error" in facts:
-            raise JobError(
-                f"Cannot load the tokenizer {name}: {facts['error']}\n"
-                "Give a hub name, a folder with a tokenizer's files, or a tokenizer.json."
-            )
+            remedy = facts.get("remedy", _WHAT_IT_TAKES)
+            raise JobError(f"Cannot load the tokenizer {name}: {facts['error']}\n{remedy}")
         return SavedTokenizer.in_folder(Path(folder), facts)
 
 
@@ -161,4 +167,9 @@ def _on_this_machine(name: str) -> Iterator[str]:
         for entry in remote.objects(shallow=True):
             if (is_file and entry.key == place.name) or TOKENIZER_FILE.fullmatch(entry.key):
                 Path(folder, entry.key).write_bytes((remote / entry.key).read_bytes())
+        for entry in (remote / _TEMPLATES).objects(shallow=True):
+            if entry.key.endswith(".jinja") and "/" not in entry.key:
+                Path(folder, _TEMPLATES).mkdir(exist_ok=True)
+                content = (remote / _TEMPLATES / entry.key).read_bytes()
+                Path(folder, _TEMPLATES, entry.key).write_bytes(content)
         yield os.path.join(folder, place.name) if is_file else folder

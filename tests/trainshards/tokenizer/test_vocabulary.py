@@ -60,3 +60,26 @@ def test_ids_from_the_input_that_it_lacks_are_warned_of(tmp_path, id, warnings):
     path = write_jsonl(tmp_path / "in.jsonl", [{"context": [1], "completion": [id]}])
     result = run("finetune", input=path, tokenizer=GPT2, output=tmp_path / "out")
     assert sum("holds ids up to 50,257" in said for said in result.manifest["notices"]) == warnings
+
+
+@pytest.mark.parametrize(
+    ("pieces", "config", "expected"),
+    [
+        ("cafe мир", None, "cafe мир"),
+        ("café мир", None, "café мир"),
+        ("cafe Café мир Мир", None, "Café Мир"),
+        ("cafe мир Мир", None, "[UNK] Мир"),
+        ("cafe Café мир Мир", '{"model_max_length": 9}', "Café Мир"),
+        ("cafe Café мир Мир", '{"do_lower_case": true}', "cafe мир"),
+    ],
+)
+def test_a_bare_vocabulary_keeps_the_capitals_and_accents_it_has(
+    tmp_path, pieces, config, expected
+):
+    from trainshards.tokenizer.loading import load
+
+    lines = f"[PAD] [UNK] [CLS] [SEP] [MASK] <S> {pieces}".split()
+    (tmp_path / "vocab.txt").write_text("\n".join(lines))
+    if config:
+        (tmp_path / "tokenizer_config.json").write_text(config)
+    assert load(str(tmp_path))[0].tokenize("Café Мир") == expected.split()
