@@ -111,7 +111,7 @@ def _resolve(
     is_library_needed = approximated and sentencepiece_model.covers(
         approximated, tokenizer.backend_tokenizer
     )
-    if is_library_needed:
+    if approximated and is_library_needed:
         Path(folder, sentencepiece_model.EXACT_FILE).write_bytes(approximated.SerializeToString())
     source = str(Path(name).parent) if os.path.isfile(name) else name
     model = loading.read_json(source, "config.json") if config else {}

@@ -45,9 +45,9 @@ def read_model(path: Path) -> Any:
 
 def parsed(content: bytes) -> Any:
     """The ModelProto in a model file's bytes."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece import sentencepiece_model_pb2
 
-    return ModelProto.FromString(content)
+    return sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
 
 
 def processor_of(model: Any) -> Any:

@@ -8,8 +8,8 @@ import pytest
 from tests.support.chats import TEMPLATES, chat, said
 from tests.support.outputs import reasons_by_position
 from trainshards.errors import JobError
-from trainshards.tasks.chat import budget, sandbox, template
-from trainshards.tasks.chat.template import TooMuchWorkError
+from trainshards.tasks.chat import budget, sandbox
+from trainshards.tasks.chat.work_limit import STEP_CHARACTERS, TooMuchWorkError
 
 ENDLESS = "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}"
 HUGE = 10**11
@@ -72,7 +72,7 @@ def test_each_way_to_run_away_ends_in_bounded_memory(monkeypatch, source):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 8 * 10_000 * template.STEP_CHARACTERS
+    assert peak < 8 * 10_000 * STEP_CHARACTERS
 
 
 def test_namespaces_that_hold_each_other_print_nothing_of_it():

@@ -59,7 +59,7 @@ def hub(tmp_path, monkeypatch):
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
 
-        do_HEAD = do_GET  # noqa: N815
+        do_HEAD = do_GET
 
         def log_message(self, *_):
             pass

@@ -14,7 +14,7 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
-from trainshards.tasks.chat.template import MOST_STEPS, STEP_CHARACTERS, TooMuchWorkError
+from trainshards.tasks.chat.work_limit import MOST_STEPS, STEP_CHARACTERS, TooMuchWorkError
 
 _TEXTS, _SEQUENCES = (str, bytes), (str, bytes, list, tuple, range)
 _FORMATS = frozenset(("%", "format", "format_map", "strftime_now"))
@@ -80,6 +80,11 @@ class Budget:
         if isinstance(result, GeneratorType):
             return (self.spend(item) for item in result if self._step(STEP_CHARACTERS))
         return self.spend(result)
+
+    def meter(self, functions: dict[str, Any], but: set[str]) -> None:
+        """Replaces each function in a table of filters or tests with its `metered` form."""
+        for name in functions.keys() - but:
+            functions[name] = self.metered(name, functions[name])
 
     def metered(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """A filter or a test that goes through `run`."""

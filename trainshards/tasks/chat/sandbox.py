@@ -44,8 +44,8 @@ def compiled(source: str, variables: Mapping[str, Any], today: datetime.datetime
     )
     budget = environment.budget = Budget()
     environment.filters["tojson"] = _to_json
-    for table, quick in ((environment.filters, _QUICK_FILTERS), (environment.tests, _QUICK_TESTS)):
-        table |= {name: budget.metered(name, table[name]) for name in table.keys() - quick}
+    budget.meter(environment.filters, but=_QUICK_FILTERS)
+    budget.meter(environment.tests, but=_QUICK_TESTS)
     # Most templates trim each message, so this one skips the general way.
     environment.filters["trim"] = lambda text, chars=None: do_trim(budget.spend(text), chars)
     environment.filters |= budget.filters

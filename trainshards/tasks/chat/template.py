@@ -14,26 +14,18 @@ from trainshards.storage.locations import PathLike, locate
 from trainshards.tasks.chat.messages import Message
 from trainshards.tasks.chat.options import TemplateOptions
 from trainshards.tasks.chat.tools import Tool
+from trainshards.tasks.chat.work_limit import LIMIT, TooMuchWorkError
 from trainshards.tokenizer.saved import SavedTokenizer
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
-MOST_STEPS, STEP_CHARACTERS = 1_000_000, 128
 _LONGEST_MESSAGE = 200
-_LIMIT = (
-    f"the limit of {MOST_STEPS:,} steps for one conversation, where a step is a turn of a loop, a "
-    f"call of a macro, or {STEP_CHARACTERS} characters of text"
-)
 # Beyond this, the conversation is more likely at fault than the template.
 _MANY_MESSAGES, _MANY_CHARACTERS = 200, 1_000_000
 
 
 class TemplateError(BadRecordError):
     """The template raised, or failed, on a conversation."""
-
-
-class TooMuchWorkError(Exception):
-    """A rendering has used up its steps."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,9 +76,9 @@ class ChatTemplate(TemplateOptions):
             return render(own)
         except TooMuchWorkError:
             if len(messages) > _MANY_MESSAGES or len(repr(own)) > _MANY_CHARACTERS:
-                raise TemplateError(f"it is so long that the template passes {_LIMIT}") from None
+                raise TemplateError(f"it is so long that the template passes {LIMIT}") from None
             raise JobError(
-                f"The chat template passes {_LIMIT}.\nIt loops, or builds text, out of all "
+                f"The chat template passes {LIMIT}.\nIt loops, or builds text, out of all "
                 "proportion to the conversation. Mend it, or give `chat_template` another."
             ) from None
         except Exception as error:
