@@ -1,10 +1,16 @@
 """All use of Beam's internals. It is why Beam is held to one minor version."""
 
 import argparse
+import functools
+import itertools
+import os
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
+from urllib.parse import quote
 
 import apache_beam as beam
 import grpc
@@ -13,12 +19,12 @@ from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentP
 from apache_beam.pipeline import PipelineVisitor, PTransformOverride
 from apache_beam.portability import python_urns
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner, worker_handlers
+from apache_beam.runners.worker import sdk_worker
 from apache_beam.runners.worker.sdk_worker import SdkHarness
 from apache_beam.runners.worker.statesampler import StateSampler
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 from apache_beam.transforms.ptransform import label_from_callable
 
-LOOPBACK = "127.0.0.1"
 _SAMPLING_MILLISECONDS = 10
 
 
@@ -112,18 +118,18 @@ def forgo_google_credentials() -> None:
 
 
 @contextmanager
-def engine_with_workers(connect: Callable[[str, str], None]) -> Iterator[Any]:
+def engine_with_workers(connect: Callable[[str, str], None], folder: Path) -> Iterator[Any]:
     """Yields an FnApiRunner that calls `connect(address, id)` instead of starting a worker.
 
-    Its gRPC servers, which have no authentication, are bound to loopback.
+    Its gRPC servers have no authentication, so they listen on Unix sockets in `folder`.
     """
 
     class Handler(worker_handlers.GrpcWorkerHandler):
         def __init__(self, _payload: bytes, *others: Any) -> None:
             super().__init__(*others)
 
-        def host_from_worker(self) -> str:
-            return LOOPBACK
+        def port_from_worker(self, port: int) -> str:
+            return address_of(port)
 
         def start_worker(self) -> None:
             connect(self.control_address, self.worker_id)
@@ -131,20 +137,76 @@ def engine_with_workers(connect: Callable[[str, str], None]) -> Iterator[Any]:
         def stop_worker(self) -> None:
             pass
 
-    def server(*arguments: Any, **options: Any) -> Any:
-        made = grpc.server(*arguments, **options)
-        bind = made.add_insecure_port
-        made.add_insecure_port = lambda _: bind(f"{LOOPBACK}:0")
-        return made
+    def address_of(number: int) -> str:
+        return f"unix:{quote(os.fsencode(folder))}/{number}"
 
+    def listen(bind: Callable[[str], int]) -> int:
+        """Beam takes the socket's number for a port."""
+        number = next(numbers)
+        bind(address_of(number))
+        return number
+
+    numbers = itertools.count(1)
     handlers = worker_handlers.WorkerHandler._registered_environments
     usual = handlers[python_urns.SUBPROCESS_SDK]
     handlers[python_urns.SUBPROCESS_SDK] = Handler, bytes
-    worker_handlers.grpc = types.SimpleNamespace(**vars(grpc) | {"server": server})
     try:
-        yield FnApiRunner(SubprocessSDKEnvironment.from_command_string("ours"))
+        with _listening(worker_handlers, listen):
+            yield FnApiRunner(SubprocessSDKEnvironment.from_command_string("ours"))
     finally:
-        handlers[python_urns.SUBPROCESS_SDK], worker_handlers.grpc = usual, grpc
+        handlers[python_urns.SUBPROCESS_SDK] = usual
+
+
+@contextmanager
+def loopback_workers(is_stopped: Callable[[], bool]) -> Iterator[Callable[[], bool]]:
+    """Changes the worker threads that Beam starts for LOOPBACK. Yields a test of whether all idle.
+
+    They take no more work once `is_stopped`. The server that starts them listens on 127.0.0.1,
+    where Beam's listens on every interface. A job server reaches it only by TCP.
+    """
+    from apache_beam.runners.worker import worker_pool_main
+
+    running: set[int] = set()
+
+    def guarded(task: Callable[[], Any]) -> Any:
+        running.add(threading.get_ident())
+        try:
+            if not is_stopped():
+                return task()
+        except Exception:
+            if not is_stopped():
+                raise
+        finally:
+            running.discard(threading.get_ident())
+        raise sdk_worker.WorkCancelledException  # the one error of which Beam prints no traceback
+
+    class Harness(SdkHarness):
+        def _execute(self, task: Callable[[], Any], request: Any) -> None:
+            super()._execute(functools.partial(guarded, task), request)
+
+    worker_pool_main.sdk_worker = types.SimpleNamespace(SdkHarness=Harness)
+    try:
+        with _listening(worker_pool_main, lambda bind: bind("127.0.0.1:0")):
+            yield lambda: not running
+    finally:
+        worker_pool_main.sdk_worker = sdk_worker
+
+
+@contextmanager
+def _listening(module: Any, listen: Callable[[Callable[[str], int]], int]) -> Iterator[None]:
+    """Has `listen` bind the gRPC servers of one of Beam's modules, and give their ports."""
+
+    def server(*arguments: Any, **options: Any) -> Any:
+        made = grpc.server(*arguments, **options)
+        bind = made.add_insecure_port
+        made.add_insecure_port = lambda _: listen(bind)
+        return made
+
+    module.grpc = types.SimpleNamespace(**vars(grpc) | {"server": server})
+    try:
+        yield
+    finally:
+        module.grpc = grpc
 
 
 def sample_often() -> None:

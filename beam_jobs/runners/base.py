@@ -69,8 +69,8 @@ class Runner:
         self.execute(pipeline, tick)
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick) -> None:
-        """Runs a pipeline that is whole."""
-        in_background(lambda: pipeline.run().wait_until_finish(), tick)
+        """Runs a pipeline that is whole. If it waits, no worker writes once it has ended."""
+        raise NotImplementedError
 
     def refuse_local(self, paths: Sequence[Location]) -> None:
         """For runners whose workers share no disk with this machine."""
@@ -82,7 +82,7 @@ class Runner:
                 )
 
 
-def in_background(run: Callable[[], T], tick: Tick) -> T:
+def in_thread(run: Callable[[], T]) -> Future[T]:
     """After a failure Beam may wait for ever, so its thread must not keep the process alive."""
     outcome: Future[T] = Future()
 
@@ -93,6 +93,12 @@ def in_background(run: Callable[[], T], tick: Tick) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
+    return outcome
+
+
+def in_background(run: Callable[[], T], tick: Tick) -> T:
+    """Gives the result of `run`, and calls `tick` while it waits for that."""
+    outcome = in_thread(run)
     while not wait([outcome], timeout=_TICK_SECONDS).done:
         tick()
     return outcome.result()

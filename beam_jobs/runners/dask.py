@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 import logging
 import sys
 import tempfile
@@ -20,12 +21,14 @@ from beam_jobs.cli.console import notify
 from beam_jobs.options import RunOptions
 from beam_jobs.runners.base import Runner, Tick, in_background
 from beam_jobs.runners.cores import usable_cores
+from beam_jobs.runners.stopping import poll, submitted
 from trainshards.core.errors import JobError
 from trainshards.sink.progress import ProgressLog, ProgressReader
 from trainshards.storage.locations import Location
 from trainshards.version import __version__
 
 try:
+    import dask
     import distributed
     from apache_beam.runners.dask.dask_runner import DaskOptions
     from apache_beam.runners.dask.dask_runner import DaskRunner as Engine
@@ -127,10 +130,14 @@ class DaskRunner(Runner):
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick) -> None:
         """Raises JobError if workers keep dying on one task, or if the scheduler goes away."""
-        result = pipeline.run()
-        self._resources.callback(result.client.close)
         try:
-            in_background(result.wait_until_finish, tick)
+            # Every task of the job carries the id of this span.
+            with (
+                distributed.span("beam-jobs") as span,
+                submitted(pipeline.run, functools.partial(self._stop, span), tick) as result,
+            ):
+                self._resources.callback(result.client.close)
+                in_background(result.wait_until_finish, tick)
         except distributed.KilledWorker as error:
             raise JobError(
                 "Several Dask workers died on one task, most likely for want of memory.\n"
@@ -139,7 +146,37 @@ class DaskRunner(Runner):
         except concurrent.futures.CancelledError as error:
             raise JobError("The Dask scheduler has gone.\nThe same command resumes.") from error
 
+    def _stop(self, span: str, submission: concurrent.futures.Future[Any]) -> None:
+        """Dask cannot end a task that has started, so it waits for those. `_Events` ends them."""
+
+        # They are nested, so that they travel by value.
+        def is_dropped(dask_scheduler: Any) -> bool:
+            known = dask_scheduler.extensions["spans"].spans
+            return span not in known or bool(known[span].done)
+
+        def is_busy(dask_worker: Any) -> bool:
+            state = dask_worker.state
+            return any(task.span_id == span for task in (*state.all_running_tasks, *state.ready))
+
+        if submission.exception() or self._client.status != "running":
+            return
+        submission.result().cancel()
+        poll(lambda: self._client.run_on_scheduler(is_dropped))
+        poll(lambda: not any(self._client.run(is_busy, on_error="ignore").values()))
+
     def _start_cluster(self, workers: int) -> str:
+        """Dask has no Unix sockets, so its ports take only those who have this run's key."""
+        security = distributed.Security.temporary()
+        settings = {
+            # Beam makes a client of its own, which finds the key here.
+            "distributed.comm.tls.ca-file": security.tls_ca_file,
+            "distributed.comm.tls.client.cert": security.tls_client_cert,
+            "distributed.comm.tls.client.key": security.tls_client_key,
+            # The servers for HTTP cannot be switched off, and ask for no key.
+            "distributed.scheduler.http.routes": [],
+            "distributed.worker.http.routes": [],
+        }
+        self._resources.enter_context(dask.config.set(settings))
         # Under this name the workers do not import the user's program, which would start it again.
         main = sys.modules["__main__"]
         self._resources.callback(setattr, main, "__spec__", getattr(main, "__spec__", None))
@@ -148,6 +185,7 @@ class DaskRunner(Runner):
             n_workers=workers,
             threads_per_worker=1,
             host="127.0.0.1",
+            security=security,
             dashboard_address="127.0.0.1:0",
             scheduler_kwargs={"dashboard": False},
             silence_logs=logging.CRITICAL,

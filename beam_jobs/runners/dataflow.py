@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
@@ -13,6 +15,7 @@ from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeExceptio
 from beam_jobs.cli.console import notify
 from beam_jobs.options import RunOptions
 from beam_jobs.runners.base import Runner, Tick, in_background
+from beam_jobs.runners.stopping import cancel_job, submitted
 from beam_jobs.runners.wheel import delivery_arguments
 from trainshards.core.errors import JobError, UsageError
 from trainshards.sink.progress import ProgressLog, ProgressReader
@@ -63,21 +66,17 @@ class DataflowRunner(Runner):
             super().run(pipeline, tick)
 
     def execute(self, pipeline: beam.Pipeline, tick: Tick) -> None:
-        """Waits for the job unless told not to, and cancels it if the wait is interrupted."""
-        result = pipeline.run()
-        if result.has_job:
-            notify(f"Submitted: {_CONSOLE.format(job=result.job_id(), **self._given)}")
-        if not self.waits:
-            return
-        try:
-            in_background(result.wait_until_finish, tick)
-        except DataflowRuntimeException:
-            raise
-        except BaseException:
-            # The output folder is let go of, so nothing may go on writing to it.
-            with suppress(Exception):
-                result.cancel()
-            raise
+        """Waits for the job unless told not to. If interrupted, it cancels the job first."""
+        with submitted(pipeline.run, _cancel, tick) as result:
+            if result.has_job:
+                notify(f"Submitted: {_CONSOLE.format(job=result.job_id(), **self._given)}")
+            if self.waits:
+                in_background(result.wait_until_finish, tick)
+
+
+def _cancel(submission: Future[Any]) -> None:
+    if not submission.exception() and submission.result().has_job:  # a template is no job
+        cancel_job(submission)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from beam_jobs.options import RunOptions
 from beam_jobs.runners import fusion
 from beam_jobs.runners.base import Runner, Tick, in_background
 from beam_jobs.runners.cores import usable_cores
+from beam_jobs.runners.sockets import socket_folder
 from beam_jobs.runners.workers import Workers, use_threads
 from trainshards.core.errors import require_at_least
 from transforms.base import SourceNode, StepNode
@@ -25,8 +26,8 @@ class LocalRunner(PipelineRunner):
     """A Beam runner that runs a plain pipeline on all of this machine's cores.
 
     Use it as `beam.Pipeline(LocalRunner())`. `beam_jobs.run` starts such workers itself, and does
-    not need it. Unlike Beam's default runner, it downloads nothing. It listens only on the loopback
-    interface, and ends the pipeline at the first error of any worker.
+    not need it. Unlike Beam's default runner, it downloads nothing. It listens on no TCP
+    port, and ends the pipeline at the first error of any worker.
 
     Args:
         workers: The number of worker processes. By default, there is one for each core that this
@@ -103,7 +104,11 @@ def _run_on(workers: Workers, pipeline: beam.Pipeline, options: PipelineOptions,
         tick()
 
     # No worker may go on writing once the caller lets go of the output folder.
-    with closing(workers), engine_with_workers(workers.connector()) as engine:
+    with (
+        socket_folder() as folder,
+        closing(workers),
+        engine_with_workers(workers.connector(), folder) as engine,
+    ):
         try:
             return in_background(lambda: engine.run_pipeline(pipeline, options), watch)
         except Exception:

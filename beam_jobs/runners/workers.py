@@ -24,7 +24,7 @@ import grpc
 from beam_jobs.cli.exits import OUT_OF_MEMORY, STOP_SIGNALS
 from beam_jobs.runners.sharing import Queue, start_helping
 from trainshards.core.errors import JobError
-from transforms.beam_internals import LOOPBACK, harness_class, original_error, pickled, sample_often
+from transforms.beam_internals import harness_class, original_error, pickled, sample_often
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -46,8 +46,6 @@ class Workers:
     _has_used_grpc = False
 
     def __init__(self, count: int) -> None:
-        # gRPC would send even loopback traffic through a proxy that the environment names.
-        os.environ["no_grpc_proxy"] = LOOPBACK  # noqa: SIM112
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         if getattr(threading.excepthook, "func", None) is not _ignore_broken_connections:
             threading.excepthook = functools.partial(

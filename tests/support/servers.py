@@ -55,15 +55,24 @@ def download(url, folder):
 
 
 @contextmanager
-def dataflow_stand_in(on_submit):
-    """Answers the few calls of Dataflow's REST API that a submission makes. Yields its address."""
-    job = {"id": "stand-in"}
+def dataflow_stand_in(on_submit, job=None):
+    """Answers the few calls of Dataflow's REST API that a submission makes. Yields its address.
+
+    It keeps the job's state in the dict `job`. A job that is cancelled stays CANCELLING.
+    """
+    job = {} if job is None else job
+    job["id"] = "stand-in"
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             submitted = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             job["currentState"] = on_submit(submitted)
             self.answer(job | {"currentState": "JOB_STATE_RUNNING"})
+
+        def do_PUT(self):
+            job.update(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            job["currentState"] = "JOB_STATE_CANCELLING"
+            self.answer(job)
 
         def do_GET(self):
             error = {"messageImportance": "JOB_MESSAGE_ERROR", "time": "2026-01-01T00:00:00Z"}

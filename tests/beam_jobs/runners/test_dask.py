@@ -1,15 +1,21 @@
 """A real scheduler and two worker processes."""
 
+import asyncio
 import collections
 import os
 import signal
+import sys
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 
 import apache_beam as beam
+import psutil
 import pytest
 
 from beam_jobs.__main__ import JOBS
 from tests.support import servers
 from tests.support.every_job import flags_for
+from tests.support.held_jobs import assert_lock_outlasts_the_step, wait_until, write_held_job
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, run, run_pipeline
 from tests.support.large_jobs import WAYS, treat_as_large
@@ -141,3 +147,44 @@ def test_no_scheduler(tmp_path):
     place = {"dask_client_address": f"tcp://{servers.LOOPBACK}:{servers.free_port()}"}
     with pytest.raises(JobError, match="No Dask scheduler answers"):
         run("codegeex", "DaskRunner", place | {"dask_connection_timeout": 1}, output=tmp_path)
+
+
+@contextmanager
+def held_job(folder, *flags):
+    write_held_job(folder)
+    line = [sys.executable, folder / "held.py", "--runner=DaskRunner", *flags]
+    with open(folder / "log", "w") as log, psutil.Popen(line, stdout=log, stderr=log) as job:
+        try:
+            yield job
+        finally:
+            (folder / "hold").unlink(missing_ok=True)
+
+
+def test_a_signal_frees_the_lock_only_when_the_workers_have_stopped(tmp_path, cluster):
+    client = cluster()
+    with held_job(tmp_path, f"--dask_client_address={client.scheduler.address}") as job:
+        assert_lock_outlasts_the_step(job, tmp_path, (tmp_path / "log").read_text)
+    assert not any(client.run(lambda dask_worker: len(dask_worker.state.executing)).values())
+
+
+def test_the_cluster_that_a_job_starts_serves_nobody_without_its_key(tmp_path):
+    import distributed
+
+    with held_job(tmp_path, "--direct_num_workers=1") as job:
+        wait_until((tmp_path / "held").exists, job)
+        processes = (job, *job.children(recursive=True))
+        sockets = (one for process in processes for one in process.net_connections())
+        addresses = [one.laddr for one in sockets if one.status == psutil.CONN_LISTEN]
+        assert {address.ip for address in addresses} == {servers.LOOPBACK}
+
+        async def identity(address):
+            async with distributed.rpc(f"tcp://{address.ip}:{address.port}", timeout=0.3) as server:
+                return await server.identity()
+
+        for address in addresses:
+            with pytest.raises(OSError):
+                asyncio.run(asyncio.wait_for(identity(address), 1))
+            with suppress(ConnectionError), closing(HTTPConnection(*address, timeout=20)) as web:
+                web.request("GET", "/health")
+                assert web.getresponse().status == 404
+    assert job.returncode == 0, (tmp_path / "log").read_text()

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import runpy
+import signal
 import subprocess
 import sys
 import zipfile
@@ -15,7 +16,8 @@ import pytest
 from beam_jobs.__main__ import JOBS
 from beam_jobs.cli.beam_flags import beam_parser
 from tests.support.every_job import assert_same_shards, flags_for
-from tests.support.jobs import arguments, command, run
+from tests.support.held_jobs import WAITING, wait_until
+from tests.support.jobs import arguments, command, command_line, run
 from tests.support.servers import dataflow_stand_in, download, free_port, upload
 from trainshards.storage.locations import locate
 
@@ -107,6 +109,34 @@ def test_the_command_submits_and_waits(tmp_path, gcs, state):
         if state == "DONE"
         else "job failed: A file is bad." in ended.stderr
     )
+
+
+@pytest.mark.parametrize("gives_up", [False, True])
+def test_a_signal_cancels_the_job_and_waits_for_its_end(tmp_path, gcs, gives_up):
+    from google.cloud.dataflow_v1beta3.types import JobState
+
+    def on_submit(_):
+        launcher.terminate()  # before it knows of the job
+        return "JOB_STATE_RUNNING"
+
+    database, job = upload(flags_for("codegeex", tmp_path / "in")["input"], f"{gcs}/db"), {}
+    log, lock = tmp_path / "log", locate(f"{gcs}/out/.beam-jobs/lock")
+    with dataflow_stand_in(on_submit, job) as endpoint, log.open("w") as file:
+        flags = cloud_flags(gcs, endpoint) | {"input": database, "output": f"{gcs}/out"}
+        launcher = subprocess.Popen(command_line("codegeex", **flags, no_auth=True), stderr=file)
+        try:
+            wait_until(lambda: WAITING in log.read_text() and "requestedState" in job, launcher)
+            assert job["requestedState"] == JobState.JOB_STATE_CANCELLED
+            assert lock.is_file()
+            if gives_up:
+                launcher.send_signal(signal.SIGINT)
+            else:
+                job["currentState"] = "JOB_STATE_CANCELLED"
+            assert launcher.wait(60) == 143
+        finally:
+            launcher.kill()
+    assert ("may still write" in log.read_text()) == gives_up
+    assert not lock.is_file()
 
 
 @pytest.mark.parametrize("runner", ["DataflowRunner", "FlinkRunner"])

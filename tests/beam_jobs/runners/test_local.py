@@ -5,7 +5,10 @@ import re
 import resource
 import signal
 import subprocess
+import tempfile
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -34,6 +37,12 @@ def undisturbed(flags, tmp_path_factory):
 
 @pytest.fixture
 def running(flags, tmp_path):
+    with started(flags, tmp_path) as job_and_workers:
+        yield job_and_workers
+
+
+@contextmanager
+def started(flags, tmp_path, **variables):
     """A job that has staged its first chunk, and its workers."""
     job = psutil.Popen(
         command_line("codegeex", **flags, output=tmp_path / "out"),
@@ -41,17 +50,19 @@ def running(flags, tmp_path):
         stderr=subprocess.PIPE,
         text=True,
         # A limit on the size of files must not leave a cut .pyc behind.
-        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"} | variables,
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     while not list(tmp_path.glob("out/.beam-jobs/*/chunks/*/*")):
         assert job.poll() is None, job.stderr.read()
         time.sleep(0.005)
-    yield job, job.children(recursive=True)
-    if job.poll() is None:
-        job.kill()
-    job.communicate()
+    try:
+        yield job, job.children(recursive=True)
+    finally:
+        if job.poll() is None:
+            job.kill()
+        job.communicate()
 
 
 def is_gone(process):
@@ -89,11 +100,28 @@ def test_a_signal_ends_all_and_a_rerun_resumes(
     assert manifest_of(tmp_path / "out") == undisturbed
 
 
-def test_it_listens_on_loopback_only(running):
-    job, workers = running
-    sockets = [socket for process in (job, *workers) for socket in process.net_connections()]
-    assert sum(socket.status == psutil.CONN_LISTEN for socket in sockets) >= 3
-    assert {socket.laddr.ip.removeprefix("::ffff:") for socket in sockets} == {"127.0.0.1"}
+@pytest.mark.parametrize("name", ["a?b%41 #é", "long" * 40])
+def test_it_listens_only_on_unix_sockets_in_a_private_folder(flags, tmp_path, name):
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        (temporary := Path(short, name)).mkdir()
+        with started(flags, tmp_path, TMPDIR=str(temporary)) as (job, workers):
+            job.suspend()
+            processes = (job, *workers)
+            assert [one for process in processes for one in process.net_connections("inet")] == []
+            (folder,) = {Path(path).parent for path in socket_paths(job)}
+            assert folder.stat().st_mode & 0o777 == 0o700
+            assert folder.is_relative_to(temporary) == (len(name) < 100)
+            job.terminate()
+            job.resume()
+            assert job.wait(20) == 143
+        assert not folder.exists() and not list(temporary.iterdir())
+
+
+def socket_paths(process):
+    """psutil leaves out a path that has a space."""
+    own = {os.readlink(link) for link in Path(f"/proc/{process.pid}/fd").iterdir()}
+    lines = (line.split(maxsplit=7) for line in Path("/proc/net/unix").read_text().splitlines())
+    return [line[7] for line in lines if len(line) == 8 and f"socket:[{line[6]}]" in own]
 
 
 def test_a_second_command_is_refused(running, flags, tmp_path):

@@ -1,13 +1,20 @@
 """The protocol that Flink and Spark are reached by, with Beam's own job server behind it."""
 
+import signal
 import uuid
+from collections import Counter
 
+import grpc
+import psutil
 import pytest
+from apache_beam.portability.api import beam_job_api_pb2 as api
+from apache_beam.portability.api import beam_job_api_pb2_grpc as stubs
 
 from tests.support.every_job import flags_for
+from tests.support.held_jobs import WAITING, assert_lock_outlasts_the_step, write_held_job
 from tests.support.hosts import PATIENCE_SECONDS, Network, why_no_namespaces
 from tests.support.jobs import arguments, run
-from tests.support.outputs import contents_of
+from tests.support.outputs import contents_of, manifest_of
 from tests.support.tokenizers import GPT2, reference
 
 pytestmark = pytest.mark.slow
@@ -58,3 +65,33 @@ def test_no_job_server(tmp_path, host):
     status, printed = submit(host, "codegeex", **flags)
     assert status == 1
     assert printed.endswith("Error: No job server answers at localhost:1.\n")
+
+
+def job_states():
+    with grpc.insecure_channel("localhost:8099") as channel:
+        jobs = stubs.JobServiceStub(channel).GetJobs(api.GetJobsRequest()).job_info
+    return Counter(api.JobState.Enum.Name(job.state) for job in jobs)
+
+
+def listening_addresses(pid):
+    sockets = psutil.Process(pid).net_connections()
+    return {one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == "LISTEN"}
+
+
+def test_a_signal_cancels_the_job_before_the_lock_is_freed(host):
+    write_held_job(folder := host.folder / "held")
+    flags = {"runner": "PortableRunner", "job_endpoint": "localhost:8099"}
+    line = ["held/held.py", *arguments(flags), "--environment_type=LOOPBACK"]
+    job = host.start(*line, log="held.log")
+    host.wait_until((folder / "held").exists, job)
+    assert host.call(listening_addresses, job.pid) == {"127.0.0.1"}
+
+    def printed():
+        # The server only pretends to cancel, and fails the job once its worker refuses to go on.
+        if WAITING in (text := host.log("held.log")) and (folder / "hold").exists():
+            assert host.call(job_states)["CANCELLED"] == 1
+        return text
+
+    assert_lock_outlasts_the_step(job, folder, printed, signal.SIGHUP)
+    assert host.start(*line, log="held.log").wait(PATIENCE_SECONDS) == 0, host.log("held.log")
+    assert manifest_of(folder / "out")["counts"]["rows_written"] == 100
