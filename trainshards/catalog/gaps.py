@@ -13,16 +13,17 @@ from trainshards.storage.signatures import COMPRESSED_SUFFIX
 
 NAME_THEM = "Fetch what is missing, or name the files one by one to read only those."
 
-_SHARD = r"\.(?:jsonl?|parquet|arrow|[ct]sv|tfrecords?|mindrecord|bin|lmdb|tar)\b"
+_SHARD = r"(?:_[a-z_]+)?\.(?:jsonl|parquet|arrow|tfrecords?|mindrecord|bin|tar)\b"
+_RECORDS = rf"(?:{_SHARD}|\.(?:json|[ct]sv|lmdb)\b)"
 # Numbers that a program gave, which leaves none out. People number their documents as they like.
 _WITH_TOTAL = re.compile(
-    rf"(?s)(.*\D)(0\d{{3,5}}|\d{{1,6}}(?=[-_]of[-_].*{_SHARD}))([-_]of[-_](\d{{1,6}})(?!\d).*)"
+    rf"(?s)(.*\D)(0\d{{3,5}}|\d{{1,6}}(?=[-_]of[-_].*{_RECORDS}))([-_]of[-_](\d{{1,6}})(?!\d).*)"
 )
-_COUNTED = re.compile(
+_NAMED_AS_SHARD = re.compile(
     r"(?s)(.*(?<![a-z])(?:part(?:-[mr])?|shard|chunk|mindrecord|tfrecords?)[-_.]?)"
-    rf"(\d{{5}}(?=(?:\.\w+)*$)|\d{{1,6}}(?=(?:_[a-z_]+)?{_SHARD}))([^/]*)"
-    rf"|(.*\D)(0\d{{2,5}})((?:_[a-z_]+)?{_SHARD}[^/]*)"
+    rf"(\d{{5}}(?=(?:\.\w+)*$)|\d{{1,6}}(?={_SHARD}))([^/]*)"
 )
+_PADDED = re.compile(rf"(?s)(.*\D)(0\d{{2,5}})({_SHARD}[^/]*)")
 _HASH = re.compile(r"-[0-9a-f]{16}(?=\.)")  # the Hugging Face Hub adds one to each name
 
 
@@ -66,15 +67,15 @@ def check_numbers(listing: Listing, read: Iterable[str]) -> None:
 def _numbered(path: str) -> _Numbered | None:
     if (match := _WITH_TOTAL.fullmatch(path)) and int(match[2]) <= int(match[4]):
         return _Numbered(match[1], match[2], match[3], int(match[4]))
-    if match := _COUNTED.fullmatch(path):
-        before, number, after = (group for group in match.groups() if group is not None)
-        return _Numbered(before, number, after)
-    return None
+    match = _NAMED_AS_SHARD.fullmatch(path) or _PADDED.fullmatch(path)
+    return _Numbered(match[1], match[2], match[3]) if match else None
 
 
 def _expected(first: _Numbered, numbers: set[int]) -> range:
     if first.total is None:
-        return range(min(numbers), max(numbers))
+        # Padded numbers that start late may be dates or ids.
+        is_count = min(numbers) <= 1 or _NAMED_AS_SHARD.fullmatch("".join(first[:3]))
+        return range(min(numbers), max(numbers) if is_count else 0)
     start = int(first.total in numbers and 0 not in numbers)
     return range(start, start + first.total)
 

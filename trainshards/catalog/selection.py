@@ -76,7 +76,7 @@ def skip_copies(listing: Listing, files: Sequence[InputFile]) -> set[str]:
 
     Raises JobError if the two differ, since only the user knows which one is wanted.
     """
-    by_name = defaultdict(dict[str, InputFile])
+    by_name: dict[str, dict[str, InputFile]] = defaultdict(dict)
     for file in files:
         by_name[_MARK_OF_COPY.sub("", _unpacked_path(file))][file.path] = file
     equal, doubtful = [], []

@@ -56,10 +56,6 @@ class TextParser(Parser):
         """A kept field may hold numbers."""
         return field in self.keep and field != self.text_field
 
-    def is_plain_text(self, head: bytes) -> bool:
-        """Any text is a document, but a user who names a field means a table that has it."""
-        return self.text_field == TextOptions.text_field
-
     def from_text(self, text: str, path: str) -> Fields:
         """Takes all of the text as the document."""
         return {self.text_field: text}

@@ -16,7 +16,15 @@ from trainshards.core.errors import require_at_least
 from trainshards.inputs.surveys import Findings, Survey
 from trainshards.storage.files import InputFile
 from trainshards.storage.globs import Globs
-from trainshards.storage.listing import REPEATED, Held, Listing, Paths, Skipped, as_patterns
+from trainshards.storage.listing import (
+    EXCLUDED,
+    REPEATED,
+    Held,
+    Listing,
+    Paths,
+    Skipped,
+    as_patterns,
+)
 from trainshards.storage.text import codec_named
 
 T = TypeVar("T")
@@ -156,11 +164,16 @@ class Source(ABC):
         for reason, paths in listing.skipped.items():
             if reason != REPEATED:
                 paths[:] = [path for path in paths if path not in read]
+        unused = dict(plan.unused)
+        if not plan.has_archives:
+            unused["globs"] = "beyond the files that they choose"
+            if self.globs.exclude and not listing.skipped[EXCLUDED]:
+                unused["exclude"] = "on this input, where it matches no file"
         return replace(
             plan,
             notices=(*listing.notices(), *plan.notices),
             skipped=[one for one in listing.skipped_files() if one.path not in read],
-            unused={**plan.unused, **({} if plan.has_archives else {"globs": "beyond the files"})},
+            unused=unused,
         )
 
     def listing(self, exclude: Sequence[str] = ()) -> Listing:

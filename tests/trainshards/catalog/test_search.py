@@ -107,7 +107,8 @@ def test_a_gap_in_the_numbers_is_an_error_unless_the_files_are_named(tmp_path, n
         ["shard-00003.jsonl", "shard-00004.jsonl"],
         ["128.jsonl", "512.jsonl", "data_2020.jsonl", "data_2022.jsonl"],
         ["part_001.txt", "part_007.txt", "top-10-of-2020.txt", "tutorial-1-of-3.txt"],
-        ["test1.json", "test3.json"],
+        ["part1.json", "part3.json", "doc_0001.json", "doc_0007.json"],
+        ["crawl_0423.jsonl", "crawl_0501.jsonl"],
         [f"part-0000{n}-{uuid.UUID(int=7)}-c000.json" for n in (0, 2)],
     ],
 )

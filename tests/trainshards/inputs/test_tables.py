@@ -139,10 +139,9 @@ def test_versions_stay_apart(tmp_path):
     assert chunk.table["v"].to_pylist() == ["1.1", "1.10"]
 
 
-def test_a_field_that_was_named_is_missed_even_among_lines(tmp_path):
+def test_a_table_is_never_taken_for_lines_of_text(tmp_path):
     path = saved(tmp_path / "a.csv", "sentence,label\na,1\n")
-    assert texts(path, documents="lines") == ["sentence,label", "a,1"]
-    assert "no field 'txt'" in rejects(path, documents="lines", text_field="txt")[2]
+    assert "set `text_field` to one of: sentence" in rejects(path, documents="lines")[2]
 
 
 @pytest.mark.parametrize(

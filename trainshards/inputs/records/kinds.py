@@ -124,8 +124,8 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
         error = (None if file.size or all_text else signatures.wrongly_empty(file.path)) or ""
         return Guess(file, reason=MISNAMED if error else "empty", error=error)
     # A stray NUL spoils only its own record.
-    is_records = signatures.is_table(file.path, head) or _OBJECT_LINE.match(head.lstrip())
-    if b"\0" in head and (all_text or not is_records):
+    has_lines = signatures.is_table(file.path, head) or _OBJECT_LINE.match(head.lstrip())
+    if b"\0" in head and (all_text or not has_lines):
         is_meant = file.named or suffix in (*_DATA_SUFFIXES, *_TEXT_SUFFIXES, ".zip")
         return Guess(file, reason="binary", error=_NOT_TEXT if is_meant else "")
     kind = rules.text_kind
@@ -136,8 +136,8 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
             or kind
         )
         is_records = kind is not rules.text_kind
-        if error := signatures.broken_promise(file.path, head, is_records, bool(compression)) or "":
-            return Guess(file, reason=MISNAMED, error=error)
+        if broken := signatures.broken_promise(file.path, head, is_records, bool(compression)):
+            return Guess(file, reason=MISNAMED, error=broken)
     if rules.documents == "none" and kind is rules.text_kind:
         error = "is not JSON, CSV, Parquet or Arrow." if file.named else ""
         return Guess(file, reason="holds no such records", error=error)
@@ -196,7 +196,7 @@ def _table_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind 
     if suffix not in TABLE_SUFFIXES or _STARTS_LIKE_JSON.match(head):
         return None
     if rules.text_kind is Kind.LINES and parser.is_plain_text(head):
-        # The user asked for lines, and the file may have no header at all.
+        # Lines in a layout that the job knows have no header.
         return Kind.TABLE if _has_field(header_of(head, suffix), parser) else None
     return Kind.TABLE
 
