@@ -23,7 +23,7 @@ from trainshards.storage.signatures import COMPRESSED_SUFFIX
 
 _SLIVER_SHARE, _SLIVER_BYTES = 0.01, 2**20
 _SLIVER_FILES, _SLIVER_FILES_OF_A_KIND = 5, 2
-_SHORT_OPTION = 60
+_SHORT_OPTION, _LONG_OPTION = 60, 2000  # in characters
 _ENDING = re.compile(r"\.[A-Za-z]\w*(\.(gz|gzip|zst|zstd|bz2|xz))?$")
 # What browsers, file managers and people add to the name of a copy.
 _MARK_OF_COPY = re.compile(r"(?i)( ?\(\d+\)|[ ._-]+(copy|bak|backup|old|orig)( \d+)?|~)(?=[./]|$)")
@@ -143,24 +143,30 @@ def _is_sliver(
 
 def _undecided(listing: Listing, pattern: str, by_kind: dict[Kind, list[InputFile]]) -> JobError:
     everything = [file for files in by_kind.values() for file in files]
-    # `include` holds for all inputs at once, so it would also cut down the others.
-    is_alone = len(listing.patterns) == 1 and not listing.is_archive
     lines = [f"{one_line(pattern)} holds several kinds of files. Choose which are the data:"]
     for kind, files in by_kind.items():
         amount = f"{plural(len(files), 'file')}, {as_size(bytes_of(files))}"
         lines.append(f"  {one_line(kind.words)}: {amount}, such as {one_line(files[0].name)}")
         if not kind.readable:
             continue
-        own = {file.path for file in files}
-        rest = [file for file in everything if file.path not in own]
-        choice = to_leave_out(listing, rest, everything)
-        direct = _typed("include", globs_for(listing, files, everything))
-        if is_alone and len(direct) <= max(len(choice), _SHORT_OPTION):
-            choice = direct
-        lines.append(f"    to read only these: {choice}")
+        lines.append(f"    to read only these: {_to_read_only(listing, files, everything)}")
     if sum(kind.readable for kind in by_kind) > 1:
         lines.append(f"To read them all: {_typed('include', ['*'])}")
     return JobError("\n".join(lines))
+
+
+def _to_read_only(listing: Listing, files: list[InputFile], among: list[InputFile]) -> str:
+    own = {file.path for file in files}
+    indirect = to_leave_out(listing, [file for file in among if file.path not in own], among)
+    if len(listing.patterns) > 1 or listing.is_archive:
+        return indirect  # `include` holds for all inputs at once, and would cut down the others
+    direct = _typed("include", globs_for(listing, files, among))
+    choice = direct if len(direct) <= max(len(indirect), _SHORT_OPTION) else indirect
+    # Rather than hundreds of names, take in the odd files with the same endings.
+    endings = globs_for(listing, files, files)
+    if len(choice) > _LONG_OPTION and "*" not in endings:
+        return _typed("include", endings)
+    return choice
 
 
 def _prefix(listing: Listing, files: Sequence[InputFile]) -> str:
