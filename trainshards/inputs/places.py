@@ -14,7 +14,7 @@ def place_of(record: Reject, places: Places) -> str:
     """Positions in a range of a file count from its start, so the lines before it are added."""
     path, unit, position = record.source, record.unit, record.position
     if unit == "file":
-        return path
+        return one_line(path)
     start = next((origin.start for origin in places.origins if origin.path == path), 0)
     if not start:
         return f"{one_line(path)}, {unit} {position}"

@@ -10,6 +10,7 @@ import pyarrow as pa
 from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan
 from trainshards.core.columns import Column, concatenated
 from trainshards.core.conventions import with_usual_roles
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import decode_columns
@@ -66,8 +67,8 @@ class ByteRange:
             for _ in replace(self, span=None).batches():
                 pass
             raise JobError(
-                f"The records of {self.file.path} hold long TFRecord files of their own, so it "
-                "cannot be cut into parts.\nCompress it, and it is read in one piece."
+                f"The records of {one_line(self.file.path)} hold long TFRecord files of their "
+                "own, so it cannot be cut into parts.\nCompress it, and it is read in one piece."
             ) from None
 
 
