@@ -38,7 +38,9 @@ def stage(chunk: Chunk | Kept, target: Target) -> _Keyed:
     else:
         receipt = stage_chunk(target, chunk)
         for counter, amount in receipt.counts.items():
-            Metrics.counter("beam_jobs", counter).inc(amount)
+            # A mixture's counters hold paths, which may not be UTF-8.
+            label = counter.encode(errors="backslashreplace").decode()
+            Metrics.counter("beam_jobs", label).inc(amount)
         name = receipt.name
     return target.group_of(portion_of(name)) if target.is_large else 0, name
 

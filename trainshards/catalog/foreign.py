@@ -71,10 +71,13 @@ def foreign_shards(listing: Listing, *, beside_ours: bool = False) -> list[Store
     """The shards that a trainer can open. A table counts only if there is nothing else."""
     shards = all_shards(listing)
     others = [shard for shard in shards if shard.format != TABLE]
-    return others if others or beside_ours else shards
+    shards = others if others or beside_ours else shards
+    return of_one_kind(listing, shards, has_options=False)
 
 
-def of_one_kind(listing: Listing, shards: Sequence[StoredShard]) -> list[StoredShard]:
+def of_one_kind(
+    listing: Listing, shards: Sequence[StoredShard], *, has_options: bool = True
+) -> list[StoredShard]:
     """Applies the rule for folders to shards. Outputs of ours are one kind, whatever the format."""
     found = {file.path: file for file in listing.files}
     kinds = {}
@@ -84,7 +87,7 @@ def of_one_kind(listing: Listing, shards: Sequence[StoredShard]) -> list[StoredS
             words = f"JSON named {suffix_of(shard.path) or 'without an extension'}"
         first = found.get(shard.files[0].path) or replace(shard.files[0], named=False)
         kinds[first] = Kind(words)
-    slivers = keep_one_kind(listing, kinds)
+    slivers = keep_one_kind(listing, kinds, has_options=has_options)
     return [shard for shard in shards if shard.files[0].path not in slivers]
 
 

@@ -53,8 +53,13 @@ def searches(listing: Listing, files: Iterable[InputFile]) -> dict[str, list[Inp
     }
 
 
-def keep_one_kind(listing: Listing, kinds: Mapping[InputFile, Kind]) -> set[str]:
-    """Skips the slivers and returns their paths. Raises JobError if the user must choose."""
+def keep_one_kind(
+    listing: Listing, kinds: Mapping[InputFile, Kind], *, has_options: bool = True
+) -> set[str]:
+    """Skips the slivers and returns their paths. Raises JobError if the user must choose.
+
+    Without `has_options`, the caller takes no `include` or `exclude`, so the error offers none.
+    """
     slivers: set[str] = set()
     for pattern, files in searches(listing, kinds).items():
         by_kind = defaultdict(list)
@@ -65,7 +70,9 @@ def keep_one_kind(listing: Listing, kinds: Mapping[InputFile, Kind]) -> set[str]
             continue
         rest = [file for kind in others for file in by_kind[kind]]
         if main.doubtful or not main.readable or not _is_sliver(rest, by_kind[main], kinds):
-            raise _undecided(listing, pattern, {kind: by_kind[kind] for kind in ranked})
+            raise _undecided(
+                listing, pattern, {kind: by_kind[kind] for kind in ranked}, has_options
+            )
         listing.skipped[f"a sliver beside the {main.words}"] += (file.path for file in rest)
         slivers.update(file.path for file in rest)
     return slivers
@@ -141,16 +148,19 @@ def _is_sliver(
     return bytes_of(rest) <= most_bytes and (are_few or len(rest) <= len(main))
 
 
-def _undecided(listing: Listing, pattern: str, by_kind: dict[Kind, list[InputFile]]) -> JobError:
+def _undecided(
+    listing: Listing, pattern: str, by_kind: dict[Kind, list[InputFile]], has_options: bool
+) -> JobError:
     everything = [file for files in by_kind.values() for file in files]
     lines = [f"{one_line(pattern)} holds several kinds of files. Choose which are the data:"]
     for kind, files in by_kind.items():
         amount = f"{plural(len(files), 'file')}, {as_size(bytes_of(files))}"
         lines.append(f"  {one_line(kind.words)}: {amount}, such as {one_line(files[0].name)}")
-        if not kind.readable:
-            continue
-        lines.append(f"    to read only these: {_to_read_only(listing, files, everything)}")
-    if sum(kind.readable for kind in by_kind) > 1:
+        if kind.readable and has_options:
+            lines.append(f"    to read only these: {_to_read_only(listing, files, everything)}")
+    if not has_options:
+        lines.append("Give a glob that matches only one kind.")
+    elif sum(kind.readable for kind in by_kind) > 1:
         lines.append(f"To read them all: {_typed('include', ['*'])}")
     return JobError("\n".join(lines))
 

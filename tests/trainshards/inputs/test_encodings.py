@@ -59,6 +59,13 @@ def test_a_whole_file_is_not_lost_among_a_few_rejects(tmp_path):
         texts(tmp_path)
 
 
+def test_a_book_is_judged_whole_and_a_source_file_is_only_rejected(tmp_path):
+    saved(tmp_path / "a.txt", ("A preface. " * 2000 + FRENCH[1]).encode("cp1252"))
+    with pytest.raises(JobError, match=r"a\.txt is not in UTF-8"):
+        texts(tmp_path)
+    assert list(rejects(tmp_path, source_code=True)) == [1]
+
+
 def test_convert_takes_the_flag_and_a_change_of_it_is_noticed(tmp_path):
     path = saved(tmp_path / "a.csv", "文本\n你好\n".encode("gbk"))
     flags = {"input": path, "format": "jsonl", "output": tmp_path / "out"}

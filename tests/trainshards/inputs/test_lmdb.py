@@ -238,6 +238,13 @@ def test_a_database_among_source_files_does_not_take_over(tmp_path, out):
         run("codegeex", input=tmp_path / "repo", output=out)
 
 
+def test_a_name_need_not_be_utf8(tmp_path, out):
+    codegeex_lmdb(tmp_path / "rows", [[1, 2]])
+    (tmp_path / "rows").rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    run("convert", input=tmp_path, format="jsonl", output=out)
+    assert ids_of(out) == [[1, 2]]
+
+
 @pytest.mark.parametrize("name", [b"extra", b"#first", b"7"])
 @pytest.mark.parametrize("rows", [0, 2000])
 def test_a_sub_database_is_not_taken_for_one_bad_record(tmp_path, out, name, rows):

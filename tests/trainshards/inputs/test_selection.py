@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import trainshards
 from tests.support.inputs import json_lines
 from tests.support.jobs import command, run
 from tests.support.outputs import manifest_of, rejects_of, rows_of
@@ -209,6 +210,9 @@ def test_convert_follows_the_rule_and_the_globs(tmp_path):
     flags = {"format": "jsonl", "num_shards": 2, "output": tmp_path / "out"}
     with pytest.raises(JobError, match=r"to read only these: --include '\*\.parquet'"):
         run("convert", input=folder, **flags)
+    with pytest.raises(JobError, match="Give a glob"):
+        trainshards.open(folder)
+    assert len(trainshards.open(folder / "*.parquet")) == 2
     out = run("convert", input=folder, include="*.parquet", **flags).output
     run("convert", input=out, exclude="part-00000-*", format="jsonl", output=tmp_path / "half")
     assert rows_of(tmp_path / "half") == [{"text": "b"}]

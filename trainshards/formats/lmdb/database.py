@@ -112,7 +112,7 @@ def _open(path: str) -> Any:
     import lmdb
 
     try:
-        return lmdb.open(path, subdir=False, readonly=True, lock=False, max_dbs=1)
+        return lmdb.open(os.fsencode(path), subdir=False, readonly=True, lock=False, max_dbs=1)
     except lmdb.Error as error:
         if "already open" in str(error):
             raise JobError(

@@ -14,7 +14,7 @@ from trainshards.inputs.records import lines
 from trainshards.inputs.records.arrow import arrow_records
 from trainshards.inputs.records.json_lines import json_records, json_runs
 from trainshards.inputs.records.json_values import JsonStream, parse_json
-from trainshards.inputs.records.kinds import Kind, RecordFile, Rules
+from trainshards.inputs.records.kinds import Kind, RecordFile, Rules, encoding_error, is_misencoded
 from trainshards.inputs.records.lines import BLANK
 from trainshards.inputs.records.members import member_files
 from trainshards.inputs.records.paragraphs import Paragraphs
@@ -83,7 +83,7 @@ class FileRange:
                 return self._paragraphs(file)
             case Kind.DOCUMENT:
                 content = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
-                return iter([(1, _document(content), len(content or b""))])
+                return iter([(1, _document(self.source, content), len(content or b""))])
             case Kind.JSON_STREAM:
                 values = enumerate(JsonStream(_blocks(self.source, file), self.path), 1)
                 return ((number, value, size) for number, (value, size) in values)
@@ -181,11 +181,15 @@ def _text_line(line: bytes) -> PlainText:
         raise BadRecordError(NOT_UNICODE) from None
 
 
-def _document(content: bytes | None) -> PlainText | BadRecordError:
+def _document(source: RecordFile, content: bytes | None) -> PlainText | BadRecordError:
     if content is None:
         return BadRecordError(f"{lines.too_large()}; `documents=lines` reads it line by line")
     try:
         line_end = b"\r\n" if b"\n" in content else b"\r"
         return PlainText(content.replace(line_end, b"\n").decode())
     except UnicodeDecodeError:
+        # The plan saw only its start, which may have been ASCII.
+        text = content.decode(errors="surrogateescape")
+        if not source.is_source_file and is_misencoded(text, source.kind):
+            raise encoding_error(source.file.path, source.encoding) from None
         return BadRecordError(NOT_UNICODE)

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trainshards.core.display import one_line
+from trainshards.core.errors import JobError
 from trainshards.inputs.languages import tag_for_suffix
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.tables import header_of
@@ -76,7 +78,8 @@ class Rules(NamedTuple):
 class RecordFile:
     """`is_plain` means uncompressed UTF-8 with newlines, which can be read from the middle.
 
-    With `has_bare_returns`, its first lines end in a lone carriage return.
+    With `has_bare_returns`, its first lines end in a lone carriage return. With
+    `is_source_file`, it was found among source code, where a file in another encoding is usual.
     """
 
     file: InputFile
@@ -85,6 +88,7 @@ class RecordFile:
     is_plain: bool
     has_bare_returns: bool = False
     encoding: str | None = None
+    is_source_file: bool = False
 
 
 @dataclass(frozen=True)
@@ -143,13 +147,12 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
         return Guess(file, reason="holds no such records", error=error)
     has_bare_returns = b"\r" in head[:-1] and b"\n" not in head
     is_plain = not (compression or encoding or has_bare_returns)
-    # One odd file is usual in a repository, and is rejected like any bad record.
     is_source_file = rules.source_code and kind is rules.text_kind and not file.named
     return Guess(
         file,
-        RecordFile(file, kind, compression, is_plain, has_bare_returns, encoding),
+        RecordFile(file, kind, compression, is_plain, has_bare_returns, encoding, is_source_file),
         is_metadata=suffix == ".json" and not all_text and _is_metadata(text, file, parser),
-        is_misencoded=not is_source_file and _is_misencoded(text, kind),
+        is_misencoded=not is_source_file and is_misencoded(text, kind),
     )
 
 
@@ -167,15 +170,26 @@ def _is_metadata(text: str, file: InputFile, parser: Parser) -> bool:
     return isinstance(value, dict) and not _has_field(value, parser)
 
 
-def _is_misencoded(text: str, kind: Kind) -> bool:
+def is_misencoded(text: str, kind: Kind) -> bool:
     """Whether most of what is not ASCII fails to decode, in a document or a tenth of the lines."""
     undecoded = 0 if text.isascii() else len(_UNDECODED.findall(text))
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
     if undecoded <= _STRAY_BYTES or 2 * undecoded <= beyond_ascii:
         return False
+    if kind is Kind.DOCUMENT:
+        return True
     lines = text.splitlines()
     spoilt = sum(bool(_UNDECODED.search(line)) for line in lines)
-    return kind is Kind.DOCUMENT or 10 * spoilt >= len(lines)
+    return 10 * spoilt >= len(lines)
+
+
+def encoding_error(path: str, encoding: str | None, more: str = "", remedy: str = "") -> JobError:
+    """For a file that would be lost. `more` and `remedy` are added to its two parts."""
+    return JobError(
+        f"{one_line(path)} is not in {encoding or 'UTF-8'}{more}.\n"
+        "Name the encoding, as in `encoding=gbk` or `encoding=cp1252`. It holds for all files, "
+        f"so if they differ, convert some with iconv.{remedy}"
+    )
 
 
 def _has_field(names: Iterable[str], parser: Parser) -> bool:

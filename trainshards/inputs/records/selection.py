@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from trainshards.catalog import selection
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.inputs.records.kinds import Guess, Kind, RecordFile, Rules, guess_kind
+from trainshards.inputs.records.kinds import (
+    Guess,
+    Kind,
+    RecordFile,
+    Rules,
+    encoding_error,
+    guess_kind,
+)
 from trainshards.inputs.records.parser import Parser
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.listing import Listing
@@ -41,11 +48,8 @@ def select(listing: Listing, guesses: Sequence[Guess], rules: Rules) -> list[Rec
     guesses = [guess for guess in guesses if guess.file.path not in slivers]
     if misread := [guess.file for guess in guesses if guess.is_misencoded]:
         count = f", like {len(misread) - 1:,} more of the files" if misread[1:] else ""
-        raise JobError(
-            f"{one_line(misread[0].path)} is not in {rules.encoding or 'UTF-8'}{count}.\n"
-            "Name the encoding, as in `encoding=gbk` or `encoding=cp1252`. It holds for all files, "
-            f"so if they differ, convert some with iconv.{_or_leave_out(listing, misread, found)}"
-        )
+        remedy = _or_leave_out(listing, misread, found)
+        raise encoding_error(misread[0].path, rules.encoding, count, remedy)
     for guess in guesses:
         if guess.source is None:
             listing.skipped[guess.reason].append(guess.file.path)
