@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from beam_jobs import option, run
 from beam_jobs.options import ColumnsOption, format_option, output_option
@@ -25,7 +25,12 @@ class Options(ColumnsOption, TrainerOptions):
     input: Sequence[str] = option(help="the outputs to mix", metavar="PATH", effect="unrecorded")
     output: str = output_option("out/mix")
     format: Sequence[str] = format_option("parquet")
-    weights: Sequence[float] = option(help="each input's share of the rows", metavar="W")
+    weights: Sequence[float] = option(help="each input's share", metavar="W")
+    shares_of: str | None = option(
+        None,
+        "what the weights are shares of (default: tokens for documents, and otherwise rows)",
+        choices=("tokens", "rows"),
+    )
     rows: int | None = option(
         None, "the number of rows to write (default: enough to read every input whole)", at_least=1
     )
@@ -43,6 +48,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         | ReadMixture(
             options.input,
             options.weights,
+            shares_of=options.shares_of,
             seed=options.seed,
             rows=options.rows,
             tokens=options.tokens,
@@ -56,22 +62,9 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     return rows | WriteToShards(options.output, options.format, **options.sharding)
 
 
-def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
-    sources = manifest["counts_by_source"].values()
-    rows, tokens = (sum(source[name] for source in sources) for name in ("rows", "tokens"))
-    if not tokens or all(abs(s["tokens"] / tokens - s["rows"] / rows) < 0.05 for s in sources):
-        return []
-    needed = [source["rows"] ** 2 / max(1, source["tokens"]) for source in sources]
-    weights = " ".join(f"{weight / sum(needed):.3g}" for weight in needed)
-    return [
-        "The weights are shares of the rows, and the inputs' rows differ in length. "
-        f"--weights {weights} gives those shares of the tokens."
-    ]
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the job as a command."""
-    run(pipeline, arguments, options=Options, afterwards=_advice)
+    run(pipeline, arguments, options=Options)
 
 
 if __name__ == "__main__":

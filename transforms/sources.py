@@ -226,7 +226,9 @@ class ReadMixture(ReadShards):
 
     Args:
         paths: The output folders to mix.
-        weights: A weight for each folder, in proportion to its share of the rows.
+        weights: A weight for each folder, in proportion to its share.
+        shares_of: What the weights are shares of: "tokens", without padding, or "rows". The
+            default is tokens for documents, packed or not, and rows for anything else.
         seed: The seed of the order in which each output gives its rows.
         rows: The number of rows to read. By default, the mixture ends once every output has been
             read whole.
@@ -235,11 +237,14 @@ class ReadMixture(ReadShards):
         limit: Read at most this many rows of the mixture.
     """
 
+    revision = 1
+
     def __init__(
         self,
         paths: Paths,
         weights: Sequence[float],
         *,
+        shares_of: str | None = None,
         seed: int = 0,
         rows: int | None = None,
         tokens: int | None = None,
@@ -248,9 +253,10 @@ class ReadMixture(ReadShards):
     ) -> None:
         require_at_least(1, rows=rows, tokens=tokens)
         names = tuple(_names(columns=columns) or ()) or None
-        Read.__init__(
-            self, MixtureSource(paths, tuple(weights), seed, rows, tokens, names, limit=limit)
+        mixed = MixtureSource(
+            paths, tuple(weights), seed, rows, tokens, names, shares_of, limit=limit
         )
+        Read.__init__(self, mixed)
 
 
 def _names(**argument: Sequence[str] | None) -> list[str] | None:

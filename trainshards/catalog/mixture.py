@@ -1,10 +1,11 @@
 """Several data sets as one, in set shares."""
 
+import bisect
 import functools
 import math
 import numbers
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,20 +19,21 @@ from trainshards.catalog.compatibility import (
 )
 from trainshards.catalog.dataset import Dataset, as_dataset
 from trainshards.catalog.manifest import shared_settings
+from trainshards.catalog.row_lengths import are_equally_full, holds_documents, measure_rows
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.columns import Column
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.core.hashing import derived_seeds
 from trainshards.core.interleaving import Interleaving
 from trainshards.core.permutation import rows_at
-from trainshards.core.sequences import token_counts
+from trainshards.core.sequences import ids_among
+from trainshards.core.token_interleaving import RowLengths, TokenInterleaving
 from trainshards.storage.locations import PathLike, locate
 
 Weights = Mapping[Any, float]  # by path or by Dataset
 
 _MOST_ROWS = 2**56
 _BLOCK_ROWS, _MOST_ROWS_KEPT = 2**14, 2**20
-_ROWS_MEASURED, _ROWS_AT_ONCE = 2**14, 2**10
 
 
 class MixedSource(NamedTuple):
@@ -40,8 +42,8 @@ class MixedSource(NamedTuple):
     Attributes:
         path: The path that the source was opened with.
         rows: The number of the mixture's rows that come from it.
-        tokens: The number of tokens in those rows, without padding. For more than 16,384 rows, it
-            is estimated from a sample of that size.
+        tokens: The number of tokens in those rows, without padding. Beyond the first 16,384 rows,
+            or 1,024 that are packed, they are counted with the source's mean length.
         epochs: How many times the source is read. Above 1, its rows repeat.
     """
 
@@ -55,6 +57,7 @@ def mix(
     weights: Weights,
     seed: int = 0,
     *,
+    shares_of: str | None = None,
     rows: int | None = None,
     schedule: Mapping[int, Weights] | None = None,
     split: str = "train",
@@ -62,12 +65,14 @@ def mix(
 ) -> "Mixture":
     """Mixes several data sets in set shares, without copying them.
 
-    For example, `mix({"out/code": 0.3, "out/web": 0.7})` takes 30% of its rows from `out/code`.
+    For example, `mix({"out/code": 0.3, "out/web": 0.7})` takes 30% of its tokens from `out/code`.
 
     Args:
-        weights: A dict from each source to its share of the rows. A source is a path, or a data set
+        weights: A dict from each source to its share. A source is a path, or a data set
             from `trainshards.open`. The weights need not add up to 1.
         seed: The seed of the order in which each source gives its rows.
+        shares_of: What the weights are shares of: "tokens", without padding, or "rows". The
+            default is tokens for documents, packed or not, and rows for anything else.
         rows: The number of rows in the mixture. By default, it ends as soon as every source has
             been read whole, so the sources that end sooner repeat.
         schedule: Changes the weights during the training. It is a dict from the index of a row to
@@ -82,12 +87,15 @@ def mix(
     Raises:
         JobError: The sources differ in their tokenizer, end-of-document id, columns or row width.
     """
+    if shares_of not in (None, "tokens", "rows"):
+        raise UsageError(f'shares_of must be "tokens" or "rows", got {shares_of!r}')
     require_at_least(0, seed=seed)
     require_at_least(1, rows=rows, **{f"the schedule's row {row!r}": row for row in schedule or ()})
     phases = {row: _by_source(own) for row, own in sorted({0: weights, **(schedule or {})}.items())}
     keys = list(dict.fromkeys(key for phase in phases.values() for key in phase))
     shares = {row: [phase.get(key, 0) for key in keys] for row, phase in phases.items()}
-    return Mixture([as_dataset(key, split) for key in keys], shares, seed, rows, columns)
+    datasets = [as_dataset(key, split) for key in keys]
+    return Mixture(datasets, shares, seed, rows, columns, shares_of)
 
 
 def _by_source(weights: Weights) -> dict[Dataset | PathLike, float]:
@@ -115,6 +123,9 @@ class Mixture(Dataset):
     its rows in a seeded random order, and starts on a new order when it runs out. A mixture is
     therefore shuffled already. Which row lies at an index depends only on the sources, the weights
     and the seed.
+
+    Attributes:
+        shares_of: What the weights are shares of, which is "tokens" or "rows".
     """
 
     is_shuffled = True
@@ -126,8 +137,9 @@ class Mixture(Dataset):
         seed: int,
         rows: int | None,
         columns: Sequence[str] | None,
+        shares_of: str | None = None,
     ) -> None:
-        self._datasets, self._interleaving = datasets, Interleaving(phases)
+        self._datasets = datasets
         self._sizes = np.array([len(dataset) for dataset in datasets])
         self._firsts = offsets_of(self._sizes)
         self._seeds = derived_seeds(seed, len(datasets))
@@ -139,6 +151,12 @@ class Mixture(Dataset):
         self.settings = shared_settings([dataset.settings for dataset in datasets])
         self.tokenizer, self._lengths = tokenizer, common_lengths(datasets, self.schema)
         check_settings(datasets)
+        self.shares_of = shares_of or ("tokens" if all(map(holds_documents, datasets)) else "rows")
+        self._interleaving: Interleaving | TokenInterleaving = Interleaving(phases)
+        if self.shares_of == "tokens":
+            self._require_ids()
+            if not are_equally_full(datasets, self._row_lengths):
+                self._interleaving = TokenInterleaving(phases, self._row_lengths)
         self._length = rows or self._rows_to_read_all(phases)
         if self._length > _MOST_ROWS:
             raise UsageError(f"a mixture has at most 2**56 rows, not {self._length:,}")
@@ -157,23 +175,31 @@ class Mixture(Dataset):
         """A list of what the mixture takes from each source, in the order in which they were given.
 
         Each entry has the source's `path`, the number of `rows` taken from it, the `tokens` in
-        those rows without padding, and `epochs`, which is how many times the source is read. For
-        more than 16,384 rows, the tokens are estimated from a sample of that size.
+        those rows without padding, and `epochs`, which is how many times the source is read. Rows
+        beyond the first 16,384, or 1,024 that are packed, count with the source's mean length.
         """
-        found = []
-        for number, rows in enumerate(self._interleaving.counts(len(self)).tolist()):
-            size = int(self._sizes[number])
-            epochs, rest = divmod(rows, size)
-            tokens = epochs * self._tokens_in(number, range(size if epochs else 0))
-            tokens += self._tokens_in(number, range(rows - rest, rows))
-            found.append(MixedSource(self._datasets[number].path, rows, tokens, rows / size))
-        return found
+        counts = self._interleaving.counts(len(self))
+        taken = zip(self._datasets, counts.tolist(), self._tokens_in(counts), strict=True)
+        return [MixedSource(one.path, rows, tokens, rows / len(one)) for one, rows, tokens in taken]
 
-    def _tokens_in(self, source: int, ranks: range) -> int:
-        """The first of a permutation are a fair sample of the rest."""
-        sample = self._rows_of(source, np.array(ranks[:_ROWS_MEASURED], np.int64))
-        counted = sum(int(counts.sum()) for counts in self._token_counts(sample))
-        return counted * len(ranks) // max(1, len(sample))
+    @functools.cached_property
+    def _row_lengths(self) -> list[RowLengths]:
+        return list(map(measure_rows, self._datasets, self._seeds))
+
+    def _tokens_in(self, counts: Array) -> list[int]:
+        """Of each source, when it has given so many rows."""
+        if not self._has_ids:
+            return [0] * len(counts)
+        pairs = zip(self._row_lengths, counts, strict=True)
+        return [round(float(lengths.tokens_in(rows))) for lengths, rows in pairs]
+
+    @property
+    def _has_ids(self) -> bool:
+        return all(ids_among(dataset.schema) for dataset in self._datasets)
+
+    def _require_ids(self) -> None:
+        if not self._has_ids:
+            raise JobError(f"{self.path} has no column of token ids to count.")
 
     def _stored_rows(self, positions: Array) -> Array:
         """Where the rows at these positions lie among those of all sources, one after another."""
@@ -184,11 +210,6 @@ class Mixture(Dataset):
 
     def _rows_of(self, source: int, ranks: Array) -> Array:
         return self._firsts[source] + rows_at(ranks, int(self._sizes[source]), self._seeds[source])
-
-    def _token_counts(self, stored: Array) -> Iterator[Array]:
-        for start in range(0, len(stored), _ROWS_AT_ONCE):
-            table = self._table_of(stored[start : start + _ROWS_AT_ONCE])
-            yield token_counts(table, self.settings.get("eod_id"))
 
     def _stored(self, indices: list[int]) -> list[int]:
         """A permutation costs the same for one row as for thousands, so blocks of it are kept."""
@@ -215,12 +236,8 @@ class Mixture(Dataset):
         """At least up to the schedule's last change. A source that it stops need not end."""
         last = max(phases)
         goes_on = np.array(phases[last]) > 0
-        low, high = last, _MOST_ROWS + 1
-        while high - low > 1:
-            middle = (low + high) // 2
-            is_enough = (self._interleaving.counts(middle) >= self._sizes)[goes_on].all()
-            low, high = (low, middle) if is_enough else (middle, high)
-        return high
+        counts = self._interleaving.counts
+        return _first_length(last, lambda rows: bool((counts(rows) >= self._sizes)[goes_on].all()))
 
 
 class Drawn(NamedTuple):
@@ -244,12 +261,16 @@ def datasets_of(mixture: Mixture) -> list[Dataset]:
 
 
 def rows_for(mixture: Mixture, tokens: int) -> int:
-    """The length at which it has that many tokens. Past 16,384 rows, that is an estimate."""
-    counted, rows = 0, 0
-    for lengths in mixture._token_counts(mixture._stored_rows(np.arange(_ROWS_MEASURED))):
-        if counted + lengths.sum() >= tokens:
-            return rows + 1 + int(np.searchsorted(counted + np.cumsum(lengths), tokens))
-        counted, rows = counted + int(lengths.sum()), rows + len(lengths)
-    if not counted:
-        raise JobError(f"{mixture.path} has no column of token ids to count.")
-    return -(-tokens * rows // counted)
+    """The shortest length at which it has that many tokens, as `sources` counts them."""
+    mixture._require_ids()
+    counts = mixture._interleaving.counts
+    return _first_length(0, lambda rows: sum(mixture._tokens_in(counts(rows))) >= tokens)
+
+
+def _first_length(after: int, is_enough: Callable[[int], bool]) -> int:
+    """Finds the first number of rows that is enough, or one beyond the limit."""
+    step = 1
+    while after + step <= _MOST_ROWS and not is_enough(after + step):
+        after, step = after + step, 16 * step
+    lengths = range(after + 1, min(after + step, _MOST_ROWS + 1))
+    return lengths.start + bisect.bisect_left(lengths, True, key=is_enough)

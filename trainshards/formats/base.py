@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, take_rows
+from trainshards.core.arrays import Array, Ragged, take_rows
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import SEQ_LENGTHS, Column, concatenated, is_auxiliary
 from trainshards.core.errors import JobError
@@ -66,6 +66,10 @@ class Reader(ABC):
         """
         table = self.take(np.array(indices))
         return {name: flat_cells(table[name]) for name in table.column_names}
+
+    def elements_in(self, column: str) -> int:
+        """The total length of a column's lists. A format overrides it if its index tells that."""
+        return sum(len(Ragged.from_arrow(table[column]).values) for table in self.tables())
 
     def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
         """Where these rows lie, if it reads them from a store."""

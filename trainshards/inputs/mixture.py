@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainshards.catalog.mixture import Mixture, datasets_of, draw, mix, rows_for
 from trainshards.core.chunk import OF_SOURCE, TARGET_BYTES, Chunk, Origin, Places
@@ -31,6 +31,7 @@ class MixtureSource(Source):
     rows: int | None = None
     tokens: int | None = None
     columns: tuple[str, ...] | None = None
+    shares_of: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,7 +46,7 @@ class MixtureSource(Source):
     def open(self) -> Mixture:
         """Its length is the default one, since the plan decides how much is read."""
         weights = dict(zip(self.patterns, self.weights, strict=True))
-        return mix(weights, self.seed, columns=self.columns)
+        return mix(weights, self.seed, shares_of=self.shares_of, columns=self.columns)
 
     def plan(self, exclude: Sequence[str] = (), held: Held | None = None) -> Plan:
         """Goes by the manifests, and lists nothing."""
@@ -55,7 +56,7 @@ class MixtureSource(Source):
 
     def plan_for(self, listing: Listing) -> StoredPlan:
         """Reads only the manifests. A survey measures the rows, which are then cut into ranges."""
-        mixture = self.open()
+        mixture = replace(self, shares_of="rows").open()  # which measures nothing
         files = [file for shard in mixture._shards for file in shard.files]
         stamp = _stamp_of(files)
         survey = Survey(files[0], functools.partial(self._measure, stamp))

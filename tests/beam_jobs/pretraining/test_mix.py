@@ -1,6 +1,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 import trainshards
@@ -76,11 +77,18 @@ def test_the_folders_of_splits_as_sources(flags):
     assert run("mix", **flags, rows=9).manifest["tokenizer"]["vocab_size"] == 50257
 
 
-@pytest.mark.slow
-def test_it_tells_the_weights_for_shares_of_the_tokens(tmp_path):
-    sources = [corpus(tmp_path / f"{n}", [[1] * n, [2] * (n - 1), [3] * (n + 1)]) for n in (10, 30)]
-    ended = command("mix", input=sources, weights=[1, 1], rows=60, output=tmp_path / "out")
-    assert "--weights 0.75 0.25 gives those shares of the tokens" in ended.stdout
+@pytest.mark.parametrize("length", [{"tokens": 30_000}, {"rows": 500}, {}])
+def test_the_weights_are_shares_of_the_tokens(tmp_path, length):
+    sources = [
+        corpus(tmp_path / f"{n}", [[n] * len(ids) for ids in documents(200, n, longest)])
+        for n, longest in enumerate((10, 200, 30))
+    ]
+    flags = {"input": sources, "weights": [0.5, 0.3, 0.2]}
+    run("mix", **flags, **length, output=tmp_path / "out")
+    tokens = np.bincount(np.concatenate(ids_of(tmp_path / "out")))
+    assert tokens / tokens.sum() == pytest.approx([0.5, 0.3, 0.2], abs=0.01)
+    run("mix", **flags, rows=100, shares_of="rows", output=tmp_path / "rows")
+    assert np.bincount([ids[0] for ids in ids_of(tmp_path / "rows")]).tolist() == [50, 30, 20]
 
 
 def test_a_stop_changes_no_byte(flags, many_portions):
@@ -107,7 +115,7 @@ def test_wrong_flags(flags):
 def test_the_summary_and_describe_tell_tokens_and_repeats(flags):
     summary = command("mix", **flags, rows=200, direct_num_workers=2).stdout
     code, _ = mixture_for(flags, rows=200).sources
-    line = f"60 rows (30.0%), {code.tokens:,} tokens"
+    line = f"{code.rows} rows ({code.rows / 200:.1%}), {code.tokens:,} tokens"
     for text in (summary, command("describe", flags["output"]).stdout):
         assert line in text
         assert f"read {code.epochs:.2f} times" in text

@@ -13,6 +13,7 @@ from tests.support.corpora import EOD, corpus, documents
 from tests.support.tokenizers import BERT, GPT2
 from trainshards import EvalSampler, JobError, TrainSampler, mix
 from trainshards.core.interleaving import Interleaving
+from trainshards.core.token_interleaving import RowLengths, TokenInterleaving
 
 CODE, WEB = documents(30), documents(100, 1000)
 
@@ -51,6 +52,44 @@ def test_every_prefix_has_each_share(seed):
         assert order.counts(stop).tolist() == taken[stop - 1].tolist()
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_every_prefix_has_each_share_of_the_tokens(seed):
+    chance = np.random.default_rng(seed)
+    count, scale = chance.choice([1, 2, 3, 12]), chance.choice([0, 1.5])  # 0 makes ties
+    lengths = [1 + chance.lognormal(scale * (n % 4), scale, 3000).astype(int) for n in range(count)]
+    firsts = [0, *np.sort(chance.choice(range(1, 3000), chance.choice([0, 3]), replace=False))]
+    phases = {
+        int(first): np.roll([1, *chance.integers(0, 4, count - 1)], first) for first in firsts
+    }
+    order = TokenInterleaving(phases, [RowLengths(own, own.mean()) for own in lengths])
+    sources, ranks = order.places(np.arange(3000))
+    is_from = sources[:, np.newaxis] == np.arange(count)
+    taken = np.cumsum(is_from, axis=0)
+    assert ranks.tolist() == (taken[np.arange(3000), sources] - 1).tolist()
+    for stop in (1, 256, 1234, *firsts[1:]):
+        assert order.counts(stop).tolist() == taken[stop - 1].tolist()
+    scattered = chance.integers(0, 3000, 9)
+    assert order.places(scattered)[1].tolist() == ranks[scattered].tolist()
+    tokens = is_from * np.array(lengths)[sources, ranks][:, np.newaxis]
+    for start, stop in itertools.pairwise([*firsts, 3000]):
+        shares, sums = phases[start] / phases[start].sum(), np.cumsum(tokens[start:stop], axis=0)
+        errors = sums - sums.sum(axis=1, keepdims=True) * shares
+        assert np.abs(errors).max() <= np.max(lengths)
+        assert not sums[-1][shares == 0].any()
+
+
+@pytest.mark.parametrize("format", ["megatron", "parquet", "mindrecord"])
+def test_shares_of_the_tokens_hold_beyond_the_rows_that_are_measured(tmp_path, monkeypatch, format):
+    monkeypatch.setattr("trainshards.catalog.row_lengths._ROWS_MEASURED", 50)
+    # A sample would miss the few long documents.
+    skewed = corpus(tmp_path / "a", [[0]] * 997 + [[0] * 1000] * 3, format=format, num_shards=2)
+    even = corpus(tmp_path / "b", [[1] * 5] * 100, format=format)
+    mixture = mix({skewed: 0.4, even: 0.6}, rows=88_000)
+    tokens = np.bincount(np.concatenate(mixture[:]["input_ids"]))
+    assert tokens / tokens.sum() == pytest.approx([0.4, 0.6], abs=0.01)
+    assert [source.tokens for source in mixture.sources] == pytest.approx(tokens, rel=0.03)
+
+
 def test_shares_hold_after_trillions_of_rows():
     weights, stop = [0.123456789, 1 / 3, 0.7], 10**13
     exact = [Fraction(str(weight)) for weight in weights]
@@ -59,7 +98,7 @@ def test_shares_hold_after_trillions_of_rows():
 
 
 def test_a_source_that_runs_out_starts_a_new_permutation(code, web):
-    rows = list(mix({code: 0.3, web: 0.7}, rows=300))
+    rows = list(mix({code: 0.3, web: 0.7}, rows=300, shares_of="rows"))
     assert all(row["input_ids"].tolist() in CODE + WEB for row in rows)
     own = [number for number in numbers_in(rows) if number < 1000]
     epochs = [own[:30], own[30:60], own[60:]]
@@ -88,7 +127,14 @@ def test_a_row_depends_on_the_seed_and_its_index_alone(code, web):
     far = [10**14 + n for n in (0, 1, 2**14, 2**20)]
     assert numbers_in(endless.rows(far)) == numbers_in(endless[n] for n in far)
     # Stored checkpoints rest on this order.
-    assert expected[:2] + expected[3:6] == [1078, 20, 1072, 8, 1095]
+    by_rows = numbers_in(mix(weights, rows=6, shares_of="rows"))
+    assert by_rows[:2] + by_rows[3:] == [1078, 20, 1072, 8, 1095]
+
+
+def test_sources_that_are_packed_equally_full_keep_the_order_by_rows(tmp_path):
+    folders = [corpus(tmp_path / f"{n}", documents(600, n), seq_length=31) for n in (0, 1000)]
+    weights = dict(zip(folders, (0.3, 0.7), strict=True))
+    assert numbers_in(mix(weights)) == numbers_in(mix(weights, shares_of="rows"))
 
 
 def test_memory_does_not_grow(code, web):
@@ -102,9 +148,10 @@ def test_memory_does_not_grow(code, web):
 
 def test_a_schedule_changes_nothing_before_it(code, web, tmp_path):
     maths = corpus(tmp_path / "maths", documents(10, 2000))
-    plain = numbers_in(mix({code: 0.3, web: 0.7}, rows=300))
+    options = {"rows": 300, "shares_of": "rows"}
+    plain = numbers_in(mix({code: 0.3, web: 0.7}, **options))
     schedule = {100: {maths: 1, code: 1}, 200: {web: 1}}
-    changed = numbers_in(mix({code: 0.3, web: 0.7}, rows=300, schedule=schedule))
+    changed = numbers_in(mix({code: 0.3, web: 0.7}, schedule=schedule, **options))
     assert changed[:100] == plain[:100]
     assert Counter(number // 1000 for number in changed[100:200]) == {0: 50, 2: 50}
     # A source goes on where it stopped.
@@ -145,7 +192,11 @@ def test_sources_that_do_not_go_together(tmp_path, code):
     for one, other, message in (
         (short, long, "are 16 long in .*short, and 32 in .*long"),
         (short, code, r"has the columns \['input_ids'\], and .*short has"),
-        (made("gpt2", tokenizer=GPT2), made("bert", tokenizer=BERT), "different tokenizers"),
+        (
+            made("gpt2", tokenizer=GPT2),
+            made("bert", tokenizer=BERT, eod_id=102),
+            "different tokenizers",
+        ),
         (ended, made("eod", eod_id=5, append_eod=True), "the EOD 50256, and .*eod has the EOD 5"),
         (code, ended, "code has documents without an EOD, and"),
         (*(made(f"{n}", trainer="trl", seq_length=n) for n in (16, 32)), "rows for 16 tokens, and"),
@@ -170,6 +221,7 @@ def test_wrong_arguments(code, web):
         ([code, web], {}, "must be a dict"),
         ({code: 1, f"{code}/": 1}, {}, "given twice"),
         ({mix({code: 1}): 1}, {}, "cannot be a source"),
+        ({code: 1}, {"shares_of": "bytes"}, "tokens.* or .*rows"),
         ({code: 1}, {"rows": 0}, "rows"),
         ({code: 1}, {"schedule": {0: {web: 1}}}, "the schedule's row 0"),
         ({code: 1}, {"split": "validation"}, "no split 'validation'"),
