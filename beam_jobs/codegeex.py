@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs import option, run
@@ -10,7 +10,6 @@ from beam_jobs.options import (
     TOKENIZER_HELP,
     BackendOption,
     FileOptions,
-    FimOptions,
     LMDBOptions,
     SearchOptions,
     TextOptions,
@@ -19,7 +18,7 @@ from beam_jobs.options import (
     output_option,
     values_of,
 )
-from beam_jobs.row_options import RowOptions
+from beam_jobs.row_options import TextRowOptions
 from trainshards.errors import UsageError
 from trainshards.ops.options import fit_option
 
@@ -31,13 +30,13 @@ _TOKENS_PER_CHUNK = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextOptions, BackendOption, LMDBOptions, FimOptions, FileOptions, RowOptions):
+class Options(TextOptions, BackendOption, LMDBOptions, FileOptions, TextRowOptions):
     """Turns source code, or its token ids in LMDB, into rows of seq_length + 1 ids."""
 
     examples = """\
   beam-jobs codegeex                      # a small built-in sample
   beam-jobs codegeex --code_data code.lmdb --output out/code
-  beam-jobs codegeex --input src/ --fit pack --format mindrecord,megatron
+  beam-jobs codegeex --input src/ --format mindrecord,megatron
   beam-jobs codegeex --input code.jsonl.gz --text_field code --language python --limit 1000"""
     aliases: ClassVar = {"input": ["code_data"]}
 
@@ -47,7 +46,7 @@ class Options(TextOptions, BackendOption, LMDBOptions, FimOptions, FileOptions, 
     seq_length: int = option(
         2048, "the model's context length; a row holds N + 1 ids", at_least=1, at_most=2**24
     )
-    fit: str = fit_option("pad")
+    fit: str | None = fit_option(None, " (default: pack for source code, and pad for LMDB)")
     with_seq_lengths: bool = option(False, "add seq_lengths, the length of each sequence in a row")
     eod_id: int | None = option(
         None,
@@ -89,9 +88,9 @@ class Options(TextOptions, BackendOption, LMDBOptions, FimOptions, FileOptions, 
         return self.with_seq_lengths or bool(self.needs and self.needs.rows == "packed")
 
     @property
-    def is_seeded(self) -> bool:
-        """Filling in the middle is too."""
-        return super().is_seeded or bool(self.fim_rate)
+    def fits(self) -> bool:
+        """Whether rows are anything but documents, which they are only on request."""
+        return self.fit != "none"
 
     @functools.cached_property
     def reads_code(self) -> bool:
@@ -111,7 +110,8 @@ class Options(TextOptions, BackendOption, LMDBOptions, FimOptions, FileOptions, 
             yield from dict.fromkeys(("ids_field", "keep_loss_mask"), "on source code").items()
         else:
             yield from dict.fromkeys(
-                ("text_field", "encoding", "tokenizer_backend", "fim_rate"), "on LMDB"
+                ("text_field", "encoding", "tokenizer_backend", "fim_rate", "add_special_tokens"),
+                "on LMDB",
             ).items()
             if not self.tokenizer:
                 yield "plain_spaces", "on LMDB without `tokenizer`"
@@ -130,6 +130,8 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         load_tokenizer,
     )
 
+    if options.fit is None:  # from LMDB, the rows are those of CodeGeeX's converter
+        options = replace(options, fit="pack" if options.reads_code else "pad")
     name = options.tokenizer or (_GPT2 if options.reads_code else None)
     extras = {
         "whitespace_tokens": not options.plain_spaces,
@@ -170,12 +172,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     if options.reads_code:
         documents |= AddLanguageTag(options.language)
         documents |= Tokenize(
-            tokenizer,
-            eod_id=eod_id,
-            backend=options.tokenizer_backend,
-            fim_rate=options.fim_rate,
-            fim_spm_rate=options.fim_spm_rate,
-            seed=options.seed,
+            tokenizer, eod_id=eod_id, backend=options.tokenizer_backend, **options.tokenizing
         )
     if cuts_tails:
         documents |= split
@@ -186,7 +183,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             options.output,
             options.format,
             tokenizer=tokenizer,
-            settings={"objective": "causal_lm", "tokenizer": name},
+            settings={"objective": "causal_lm", "tokenizer": name, "fit": options.fit},
             **options.sharding,
         )
     )
@@ -201,7 +198,7 @@ def _records_per_chunk(options: Options) -> int:
 def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
     counts, lines = manifest["counts"], []
     kept, cut, padded = (counts[f"tokens_{name}"] for name in ("kept", "cut", "padded"))
-    if options.fit == "pad":
+    if manifest["settings"]["fit"] == "pad":
         if cut > 0.05 * (kept + cut):
             lines.append(
                 f"--fit pad cut off {cut / (kept + cut):.0%} of the tokens. --fit pack loses none."

@@ -42,9 +42,9 @@ class Options(ColumnsOption, LossMaskOption, FileOptions, RowOptions):
     )
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds `eod_id` unless rows are fitted."""
+        """Adds `eod_id` unless rows are fitted or unpacked."""
         yield from super().unused()
-        if not self.fits:
+        if not (self.fit or (self.needs and self.needs.unpacked_to)):
             yield "eod_id", "without `seq_length`"
 
 
@@ -76,10 +76,12 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
     if options.columns and split.split_field:
         rows |= SelectColumns(*dict.fromkeys(options.columns))
-    if options.fit:
+    if options.fits:
         rows |= Unpack()
+    elif options.fit:
+        rows |= Unpack("documents", eod_id=options.eod_id, context=options.seq_length)
     elif options.needs and options.needs.unpacked_to:
-        rows |= Unpack(options.needs.unpacked_to)
+        rows |= Unpack(options.needs.unpacked_to, eod_id=options.eod_id, context=options.seq_length)
     if options.fits:
         rows |= FitToSeqLen(**options.fitting, eod_id=options.eod_id, column=None)
     if options.float32:

@@ -9,14 +9,13 @@ from beam_jobs.options import (
     TOKENIZER_HELP,
     BackendOption,
     FileOptions,
-    FimOptions,
     TextOptions,
     format_option,
     input_option,
     output_option,
     values_of,
 )
-from beam_jobs.row_options import RowOptions
+from beam_jobs.row_options import TextRowOptions
 from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
@@ -24,11 +23,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextOptions, BackendOption, FimOptions, FileOptions, RowOptions):
+class Options(TextOptions, BackendOption, FileOptions, TextRowOptions):
     """Turns text into token ids, with a row for each document, or packed into rows."""
 
     examples = """\
-  beam-jobs lm_corpus --input web.jsonl.zst --tokenizer openai-community/gpt2 --append_eod
+  beam-jobs lm_corpus --input web.jsonl.zst --tokenizer openai-community/gpt2
   beam-jobs lm_corpus --input books/ --tokenizer my/tokenizer.json --format megatron
   beam-jobs lm_corpus --input web/ --tokenizer my-model/ --seq_length 4096 --for transformers
   beam-jobs lm_corpus --input tokenized.jsonl          # lines of book, tokens, num_words"""
@@ -42,15 +41,16 @@ class Options(TextOptions, BackendOption, FimOptions, FileOptions, RowOptions):
         metavar="NAME",
         effect="none",
     )
-    append_eod: bool = option(False, "end each document with the end-of-document id")
+    append_eod: bool | None = option(
+        None,
+        "end each document with the end-of-document id; =false ends none (default: text gets it, "
+        "and input that is ids already stays as it is)",
+    )
     eod_id: int | None = option(
         None,
         "the end-of-document id (default: the tokenizer's EOS or SEP)",
         metavar="ID",
         at_least=0,
-    )
-    add_special_tokens: bool = option(
-        False, "add what the tokenizer puts around a text, such as [CLS] and [SEP]"
     )
 
     @classmethod
@@ -68,18 +68,20 @@ class Options(TextOptions, BackendOption, FimOptions, FileOptions, RowOptions):
         super().__post_init__()
         if self.fits and not self.append_eod:
             raise UsageError("rows of one length need `append_eod`")
+        if self.fim_rate and not self.append_eod:
+            raise UsageError("the examples of `fim_rate` need `append_eod`")
         if self.append_eod and self.eod_id is None and not self.tokenizer:
             raise UsageError("`append_eod` needs `tokenizer` or `eod_id`")
 
     @property
-    def is_seeded(self) -> bool:
-        """Filling in the middle is too."""
-        return super().is_seeded or bool(self.fim_rate)
+    def adds_eod(self) -> bool:
+        """Whether any document may get an EOD. Without a tokenizer, none is text."""
+        return bool(self.tokenizer) if self.append_eod is None else self.append_eod
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds `eod_id` if no EOD is appended, and the options that need a missing tokenizer."""
         yield from super().unused()
-        if not self.append_eod:
+        if not self.adds_eod:
             yield "eod_id", "without `append_eod`"
         if not self.tokenizer:
             yield from dict.fromkeys(
@@ -101,7 +103,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
     name, eod_id = options.tokenizer, options.eod_id
     tokenizer = load_tokenizer(name, fim_tokens=bool(options.fim_rate)) if name else None
-    if tokenizer and options.append_eod:
+    if tokenizer and options.adds_eod:
         eod_id = tokenizer.eod_id(eod_id)
     split, cuts_tails = SplitValidation(**options.splitting), options.split_by == "tail"
 
@@ -119,18 +121,16 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         rows |= CountWords()
     rows |= Tokenize(
         tokenizer,
-        add_special_tokens=options.add_special_tokens and bool(tokenizer),
-        eod_id=eod_id if options.append_eod else None,
+        eod_id=eod_id if options.adds_eod else None,
+        keep_ready_ids=options.append_eod is None,
         backend=options.tokenizer_backend,
-        fim_rate=options.fim_rate if tokenizer else 0,
-        fim_spm_rate=options.fim_spm_rate,
-        seed=options.seed,
+        **(options.tokenizing if tokenizer else {}),
     )
     if cuts_tails:
         rows |= split
     if options.fits:
         rows |= FitToSeqLen(**options.fitting, eod_id=eod_id)
-    settings = {"objective": "causal_lm", "eod_id": eod_id}
+    settings = {"objective": "causal_lm", "eod_id": eod_id, "append_eod": options.adds_eod}
     return rows | WriteToShards(
         options.output, options.format, settings=settings, **options.sharding
     )

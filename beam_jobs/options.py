@@ -17,7 +17,13 @@ from trainshards.inputs.options import (
     SearchOptions,
     TextOptions,
 )
-from trainshards.ops.options import TOKENIZER_HELP, BackendOption, FimOptions, FitOptions
+from trainshards.ops.options import (
+    TOKENIZER_HELP,
+    BackendOption,
+    FimOptions,
+    FitOptions,
+    SpecialTokensOption,
+)
 from trainshards.sink.options import Permissions, ShardOptions, format_option
 from trainshards.tasks.chat.options import (
     ChatInputOptions,
@@ -48,6 +54,7 @@ __all__ = [
     "MaskOptions",
     "PairOptions",
     "SearchOptions",
+    "SpecialTokensOption",
     "SquadOptions",
     "TemplateOptions",
     "TextOptions",
@@ -96,7 +103,7 @@ class JobOptions(ShardOptions):
     split_by: str | None = option(
         None,
         "what decides a record's split: its content, a field's name, or its place in the input; "
-        "tail sets the end of each document aside instead (default: place)",
+        "tail sets the end of each document aside instead (default: content)",
         metavar="HOW",
     )
     limit: int | None = option(None, "read only the first N records", at_least=1)
@@ -126,7 +133,7 @@ class JobOptions(ShardOptions):
         return {
             "fraction": self.validation_share,
             "seed": self.seed,
-            "by": self.split_by or "place",
+            "by": self.split_by or "content",
         }
 
     @property

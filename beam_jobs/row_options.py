@@ -7,7 +7,7 @@ from typing import Any
 from beam_jobs.trainer_options import TrainerOptions
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option
-from trainshards.ops.options import FitOptions, fit_option
+from trainshards.ops.options import FimOptions, FitOptions, SpecialTokensOption, fit_option
 
 USUAL_SEQ_LENGTH = 2048
 
@@ -39,6 +39,11 @@ class RowOptions(FitOptions, TrainerOptions):
         super().__post_init__()
         if self.fit == "none" and self.trainer and self.needs and self.needs.rows == "fixed":
             raise UsageError(f"{self.trainer} needs rows of one length, so it excludes `fit=none`")
+        if self.fits and self.needs and self.needs.cuts_its_own_samples and not self.with_labels:
+            raise UsageError(
+                f"{self.trainer} joins all rows and cuts its own samples, so the pieces that "
+                f"`fit={self.fit}` makes would run into other text. Leave `fit` out"
+            )
         if self.fits and self.seq_length is None:
             object.__setattr__(self, "seq_length", USUAL_SEQ_LENGTH)
 
@@ -73,3 +78,31 @@ class RowOptions(FitOptions, TrainerOptions):
             yield "with_labels", "without `seq_length`"
             if not self.trainer:
                 yield "seq_length", "with `fit=none`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextRowOptions(SpecialTokensOption, FimOptions, RowOptions):
+    """Rows for a language model that are made from text."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fim_rate and self.fit == "concat":
+            raise UsageError("`fit=concat` would cut the examples of `fim_rate`. Use `fit=pack`")
+        if self.fim_rate and self.validation_share and self.split_by == "tail":
+            raise UsageError("`split_by=tail` would cut the examples of `fim_rate`. Leave it out")
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether anything depends on `seed`, as the cuts of fill-in-the-middle do."""
+        return super().is_seeded or bool(self.fim_rate)
+
+    @property
+    def tokenizing(self) -> dict[str, Any]:
+        """The keyword arguments of Tokenize that these options decide."""
+        return {
+            "add_special_tokens": self.add_special_tokens,
+            "fim_rate": self.fim_rate,
+            "fim_spm_rate": self.fim_spm_rate,
+            "fim_length": max(2, self.fitting["length"]) if self.fits else None,
+            "seed": self.seed,
+        }

@@ -20,6 +20,6 @@ def pack(files: list[Path], path: Path) -> None:
 def run(bench: Bench) -> None:
     files = sorted(large_corpus(bench).iterdir())[:6]
     packed = bench.data(f"code-{bench.scale}.jsonl.gz", lambda path: pack(files, path))
-    flags = ("--tokenizer", GPT2, "--append_eod", "--format", "megatron")
+    flags = ("--tokenizer", GPT2, "--format", "megatron")
     race(bench, "One gzip file", ours("lm_corpus", "--input", packed, *flags))
     race(bench, "The same text in plain files", ours("lm_corpus", "--input", *files, *flags))

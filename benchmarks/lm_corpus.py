@@ -112,7 +112,8 @@ def _ids_in(folder: Path) -> Iterator[bytes]:
 
 
 def job_on(corpus: Path, tokenizer: object, *flags: object) -> list[object]:
-    more = ("--tokenizer", tokenizer, "--format", "megatron", "--append_eod", *flags)
+    # The peers add no BOS.
+    more = ("--tokenizer", tokenizer, "--format", "megatron", "--add_special_tokens=false", *flags)
     return ours("lm_corpus", "--input", corpus, *more)
 
 

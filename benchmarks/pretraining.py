@@ -10,7 +10,7 @@ from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer, run_on
 from benchmarks.lm_corpus import make_corpus
 
 SIZE = 200e6
-FLAGS = ("--tokenizer", GPT2, "--format", "megatron", "--append_eod")
+FLAGS = ("--tokenizer", GPT2, "--format", "megatron")
 
 
 def counts_of(folder: Path) -> dict[str, int]:

@@ -22,6 +22,6 @@ def race(bench: Bench, title: str, command: Sequence[object]) -> None:
 
 def run(bench: Bench) -> None:
     race(bench, "codegeex", ours("codegeex", "--code_data", database_for(bench, "arrays")))
-    corpus = ours("lm_corpus", "--input", large_corpus(bench), "--tokenizer", GPT2, "--append_eod")
+    corpus = ours("lm_corpus", "--input", large_corpus(bench), "--tokenizer", GPT2)
     race(bench, "lm_corpus to Megatron", [*corpus, "--format", "megatron"])
     race(bench, "lm_corpus to nanoGPT's one file", [*corpus, "--for", "nanogpt"])

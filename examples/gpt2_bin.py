@@ -11,7 +11,7 @@ from trainshards.loaders.pytorch import Corpus, LMOrderedIterator
 
 flags = parse_flags(__doc__, "gpt2_bin")
 source = flags.input or some_source_code()
-output = run_job("lm_corpus", flags.folder / "rows", input=source, tokenizer=GPT2, append_eod=True)
+output = run_job("lm_corpus", flags.folder / "rows", input=source, tokenizer=GPT2)
 
 iterator = LMOrderedIterator(Corpus(output), bsz=4, bptt=64)
 

@@ -42,7 +42,13 @@ class _ChunkCoder(beam.coders.Coder):
 
 @beam.typehints.with_output_types(Chunk)
 class Read(DescribedTransform):
-    """A source. `split` names the split of the output that its rows go to."""
+    """A source. `split` names the split of the output that its rows go to.
+
+    Attributes:
+        groups_records: Whether it tells a split by content which records belong together.
+    """
+
+    groups_records = False
 
     def __init__(self, source: Source, split: str | None = None) -> None:
         super().__init__()

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainshards.catalog.manifest import origin_of
-from trainshards.core.errors import UsageError, require_at_least
+from trainshards.catalog.manifest import Manifest, origin_of
+from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.ops.columns import Redeclaration, Rounding, Selection
+from trainshards.ops.earlier_fit import EarlierFit, are_conversations
 from trainshards.ops.fim import FIM_TOKENS, Fim
 from trainshards.ops.fit import Fit
 from trainshards.ops.options import BackendOption, FimOptions, FitOptions
+from trainshards.ops.packed_split import PackedSplit
 from trainshards.ops.pad import Pad
 from trainshards.ops.tail import TailSplit
 from trainshards.ops.tokenize import Tokenization
@@ -17,10 +19,13 @@ from trainshards.ops.unpack import Unpacking
 from trainshards.ops.validation import BY_CONTENT, BY_PLACE, BY_TAIL, ValidationSplit
 from trainshards.storage.locations import PathLike
 from trainshards.tokenizer import saved
+from trainshards.tokenizer.bos import bos_ids
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from transforms.base import SourceNode, Step, StepNode, sources_of
 
 _COLUMNS_OF_IDS = ("input_ids", "context", "completion")
+# The rows of these jobs share text with one another, and do not show with which.
+_JOBS_OF_RELATED_ROWS = ("bert", "dialog", "finetune", "squad")
 
 
 def load_tokenizer(
@@ -62,15 +67,20 @@ class Tokenize(Step):
             `ReadCorpus` can.
         column: The column that holds the text.
         output: The name for the column of ids.
-        add_special_tokens: Add the tokens that the tokenizer puts around a text, such as `[CLS]`
-            and `[SEP]`.
+        add_special_tokens: `True` adds the tokens that the tokenizer puts around a text, such as
+            `[CLS]` and `[SEP]`, and `False` adds none. By default, the column `input_ids` gets the
+            BOS if the tokenizer puts one before a text, as those of Llama and Gemma do.
         eod_id: An end-of-document id to append to each row. By default, none is appended.
+        keep_ready_ids: Append the end-of-document id only to text, and not to rows that have their
+            ids already.
         backend: The library that tokenizes: "gigatoken", "fastokens" or "tokenizers". "auto" takes
             the fastest one that gives the same ids as `tokenizers`.
         fim_rate: The share of the documents to rearrange for fill-in-the-middle training, from 0 to
             1. Each is cut into a prefix, a middle and a suffix, and the middle is moved to the end.
         fim_spm_rate: The share of the rearranged documents in which the suffix comes before the
             prefix.
+        fim_length: The length of the rows that the documents will be fitted to. A longer document
+            that is rearranged then gives several examples, each of which fits a row.
         seed: The seed that, with a document's text, decides whether and where it is cut.
     """
 
@@ -80,13 +90,16 @@ class Tokenize(Step):
         *,
         column: str = "text",
         output: str = "input_ids",
-        add_special_tokens: bool = False,
+        add_special_tokens: bool | None = None,
         eod_id: int | None = None,
+        keep_ready_ids: bool = False,
         backend: str = BackendOption.tokenizer_backend,
         fim_rate: float = 0.0,
         fim_spm_rate: float = FimOptions.fim_spm_rate,
+        fim_length: int | None = None,
         seed: int = 0,
     ) -> None:
+        require_at_least(2, fim_length=fim_length)
         require_at_least(0, eod_id=eod_id, seed=seed)
         BackendOption(tokenizer_backend=backend)  # raises for an unknown name
         fim = Fim(fim_rate=fim_rate, fim_spm_rate=fim_spm_rate, seed=seed) if fim_rate else None
@@ -95,8 +108,20 @@ class Tokenize(Step):
         require_known(self.tokenizer, eod_id=eod_id)
         if fim and not (self.tokenizer and FIM_TOKENS[0] in self.tokenizer.facts["ids"]):
             raise UsageError("`fim_rate` needs a tokenizer's name, or one loaded with fim_tokens")
+        wants_bos = add_special_tokens is None and output == "input_ids"
         super().__init__(
-            Tokenization(self.tokenizer, column, output, add_special_tokens, eod_id, backend, fim)
+            Tokenization(
+                self.tokenizer,
+                column,
+                output,
+                bool(add_special_tokens),
+                eod_id,
+                backend,
+                fim,
+                bos_ids(self.tokenizer) if self.tokenizer and wants_bos else (),
+                keep_ready_ids and eod_id is not None,
+                fim_length if fim else None,
+            )
         )
 
 
@@ -137,7 +162,8 @@ class FitToSeqLen(Step):
 
     Columns that are aligned with the ids, such as `labels` or `loss_mask`, are treated in the same
     way, each with its own pad value. Other columns are dropped. Documents are joined only within a
-    chunk, so give the source `full_chunks=True` for the fewest gaps.
+    chunk, so give the source `full_chunks=True` for the fewest gaps. The job fails if documents
+    that were cut for shorter rows come here, or if it would cut an example of fill-in-the-middle.
 
     Args:
         length: The number of ids in a row.
@@ -187,9 +213,18 @@ class FitToSeqLen(Step):
         eod_id = _eod_above(node) if self.work.eod_id is None else self.work.eod_id
         if eod_id is None:
             raise UsageError("the input records no end-of-document id, so set `eod_id`")
+        fim_id = None
         for tokenizer in _makers_of(self.work.column or _COLUMNS_OF_IDS[0], node):
             require_known(tokenizer, eod_id=eod_id)
-        return replace(self.work, eod_id=eod_id)
+            fim_id = tokenizer.facts["ids"].get(FIM_TOKENS[0], fim_id) if tokenizer else fim_id
+        origins = _origins_above(node)
+        return replace(
+            self.work,
+            eod_id=eod_id,
+            earlier=EarlierFit.of(origins),
+            of_conversations=any(are_conversations(settings) for _, settings in origins),
+            fim_id=fim_id,
+        )
 
     def recorded_for(self, work: Fit) -> Mapping[str, Any]:
         """The loaders need the EOD."""
@@ -205,24 +240,55 @@ class Unpack(Step):
 
     Args:
         to: "sequences" gives a row for each sequence. "documents" does so too, and appends the
-            end-of-document id to each piece of a document that was cut, for a trainer that joins
-            rows. "rows" only removes the padding, and adds `seq_lengths`.
+            end-of-document id to each that lacks it, for a trainer that joins rows. "rows" only
+            removes the padding, and adds `seq_lengths`.
+        eod_id: The end-of-document id. By default, it is the one that the input records.
+        context: The length of the samples that the trainer will cut. The job fails if the input's
+            documents were cut for a shorter one.
     """
 
-    def __init__(self, to: str = "sequences") -> None:
+    def __init__(
+        self, to: str = "sequences", *, eod_id: int | None = None, context: int | None = None
+    ) -> None:
         if to not in (choices := ("sequences", "documents", "rows")):
             raise UsageError(f"to must be one of {choices}, got {to!r}")
-        super().__init__(Unpacking(None, (), to))
+        super().__init__(Unpacking(eod_id, (), to, context=context))
 
     def work_at(self, node: StepNode) -> Unpacking:
         """Asks the outputs that are read, and the steps above, how the rows were made."""
-        plans = (source.plan for source in sources_of(node))
-        outputs = (output for plan in plans for output in getattr(plan, "outputs", ()))
-        fits = {origin_of(output.manifest)[1].get("fit") for output in outputs}
-        steps = (one.transform for one in node.above)
-        fits |= {step.work.fit for step in steps if isinstance(step, FitToSeqLen)}
-        known = tuple(sorted(fit for fit in fits if fit not in (None, "none")))
-        return replace(self.work, eod_id=_eod_above(node), fits=known)
+        work = _unpacking_at(node, self.work)
+        self.revision = int(bool(work.earlier) or work.to == "documents")
+        return work
+
+    def recorded_for(self, work: Unpacking) -> Mapping[str, Any]:
+        """Says that the documents have their end now, whatever the input's settings were."""
+        has_ends = work.to == "documents" and work.eod_id is not None
+        return {"append_eod": True, "eod_id": work.eod_id} if has_ends else {}
+
+
+def _unpacking_at(node: StepNode, work: Unpacking) -> Unpacking:
+    origins = _origins_above(node)
+    fits = {settings.get("fit") for _, settings in origins}
+    of_conversations = any(are_conversations(settings) for _, settings in origins)
+    return replace(
+        work,
+        to="sequences" if of_conversations and work.to == "documents" else work.to,
+        eod_id=_eod_above(node) if work.eod_id is None else work.eod_id,
+        fits=tuple(sorted(fit for fit in fits if fit not in (None, "none"))),
+        earlier=EarlierFit.of(origins),
+    )
+
+
+def _manifests_above(node: StepNode) -> list[Manifest]:
+    plans = (source.plan for source in sources_of(node))
+    return [output.manifest for plan in plans for output in getattr(plan, "outputs", ())]
+
+
+def _origins_above(node: StepNode) -> list[tuple[str, dict[str, Any]]]:
+    """The job and the settings of each output that is read, and of each step that fits rows."""
+    fits = (one.transform.work for one in node.above if isinstance(one.transform, FitToSeqLen))
+    own = [("pipeline", {"fit": work.fit, "seq_length": work.length}) for work in fits]
+    return [*map(origin_of, _manifests_above(node)), *own]
 
 
 def _eod_above(node: StepNode) -> int | None:
@@ -260,10 +326,12 @@ class SplitValidation(Step):
             With 0, the step does nothing.
         seed: The seed of the hash.
         splits: The splits to take records from. `None` means all of them.
-        by: What is hashed. "place" is the record's file and position. "content" is the values of
-            its rows, so that duplicates fall on the same side. Any other name is a column, and
-            records with the same value there stay together; under `beam_jobs.run` it may also be a
-            field that the source does not keep. "tail" uses no hash, and cuts that share of the
+        by: What is hashed. "content" is the values of the record's rows, so that duplicates fall
+            on the same side. It also keeps together the questions on one paragraph, the turns of a
+            dialog, and the answers to one prompt. "place" is the record's file and position. Any
+            other name is a column, and records with the same value there stay together; under
+            `beam_jobs.run` it may also be a field that the source does not keep.
+            "tail" uses no hash, and cuts that share of the
             tokens off the end of each row of ids.
     """
 
@@ -273,7 +341,7 @@ class SplitValidation(Step):
         *,
         seed: int = 0,
         splits: Sequence[str] | None = ("train",),
-        by: str = BY_PLACE,
+        by: str = BY_CONTENT,
     ) -> None:
         require_at_least(0, seed=seed)
         if not 0 <= fraction < 1:
@@ -286,9 +354,29 @@ class SplitValidation(Step):
         super().__init__(kind(float(fraction), 0 if by == BY_TAIL else seed, splits, by))
 
     def work_at(self, node: StepNode) -> ValidationSplit:
-        """Roots the hash at the folder that the files of all its sources share."""
-        return self.work.rooted_in(
-            [file.path for one in sources_of(node) for file in one.plan.files]
+        """Looks at the sources: where their files lie, and how their rows were made."""
+        work, sources = self.work, sources_of(node)
+        if work.by == BY_TAIL:
+            self.revision = 1
+            return replace(work, eod_id=_eod_above(node))
+        if work.by != BY_CONTENT:
+            return work.rooted_in([file.path for one in sources for file in one.plan.files])
+        for manifest in _manifests_above(node):
+            _require_unrelated_rows(manifest)
+        unpacking = _unpacking_at(node, Unpacking(None, (), "sequences"))
+        self.revision = int(any(unpacking.fits) or any(s.transform.groups_records for s in sources))
+        return PackedSplit(work.fraction, work.seed, work.splits, work.by, unpacking=unpacking)
+
+
+def _require_unrelated_rows(manifest: Manifest) -> None:
+    job, settings = origin_of(manifest)
+    counts = manifest["counts"]
+    has_several = are_conversations(settings) and counts["rows_written"] > counts["records_read"]
+    if job in _JOBS_OF_RELATED_ROWS or has_several:
+        raise JobError(
+            f"The input was made by {job}, whose rows share text and do not show which belong "
+            "together. So that text would land in both splits.\n"
+            f"Run beam-jobs {job} on the original input with `validation_fraction`."
         )
 
 

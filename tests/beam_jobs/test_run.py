@@ -133,7 +133,10 @@ def shifted(source, amount, fail_at, **options):
         return row | {"n": row["n"] + amount}
 
     return lambda p: (
-        p | ReadDocuments(source, keep=["n"]) | SplitValidation(0.2) | MapRows(shift, **options)
+        p
+        | ReadDocuments(source, keep=["n"])
+        | SplitValidation(0.2, by="place")
+        | MapRows(shift, **options)
     )
 
 

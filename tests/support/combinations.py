@@ -41,6 +41,7 @@ FLAGS = {
         **_FIM,
         "eod_id": [50255],
         "with_seq_lengths": ON,
+        "add_special_tokens": ON,
         "language": ["python", "none"],
         "plain_spaces": ON,
         "text_field": ["body"],
@@ -150,8 +151,9 @@ class Case:
 
     @property
     def has_a_row_for_each_record(self):
-        fitting = {"fit"} if self.job == "codegeex" else {"fit", "seq_length"}
-        return self.job not in ("squad", "bert") and fitting.isdisjoint(self.flags)
+        if self.job == "codegeex":
+            return "fit" not in self.flags and self.flags["input"][0].suffix == ".lmdb"
+        return self.job not in ("squad", "bert") and {"fit", "seq_length"}.isdisjoint(self.flags)
 
 
 def draw(seed, folder):
@@ -213,6 +215,8 @@ def _reconcile(job, flags, kind, chance):
             flags.pop(other, None)
     if kind == "lmdb":
         flags.pop("language", None)
+    if "fim_rate" in flags and flags.get("fit") == "concat":
+        flags["fit"] = "pack"
     if job == "convert" and {"fit", "seq_length"} & set(flags):
         flags["eod_id"] = 50256
     if job == "lm_corpus" and "with_labels" in flags:

@@ -131,7 +131,12 @@ def origin_of(manifest: Manifest) -> tuple[str, dict[str, Any]]:
     origin = own.get("converted_from") or manifest
     # A conversion that fits the rows anew decides what they are for.
     refitted = {name: own.get(name) for name in _FITTING_SETTINGS} if own.get("objective") else {}
-    return origin["job"], origin["settings"] | (refitted if origin is not manifest else {})
+    settings = origin["settings"] | (refitted if origin is not manifest else {})
+    if own.get("append_eod"):  # it made documents for a trainer that cuts its own samples
+        settings |= {n: own[n] for n in ("append_eod", "eod_id", "seq_length") if own.get(n)}
+    if manifest["counts"].get("pieces_ended"):
+        settings["has_pieces"] = True
+    return origin["job"], settings
 
 
 def shared_settings(settings: Sequence[dict[str, Any]]) -> dict[str, Any]:

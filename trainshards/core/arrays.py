@@ -176,12 +176,21 @@ def join_rows(*parts: Ragged) -> Ragged:
     return Ragged(joined.values.view(dtype), joined.offsets // dtype.itemsize)
 
 
-def ending_with(rows: Ragged, token: int, always: Array | None = None) -> Ragged:
+def repeated_where(flags: Array, values: Array) -> Ragged:
+    """A row for each flag, which holds the values if it is set, and is empty otherwise."""
+    return Ragged.from_lengths(np.tile(values, int(flags.sum())), flags * len(values))
+
+
+def ends_with(rows: Ragged, token: int) -> Array:
+    """Flags the rows whose last element is this token."""
+    flags = rows.lengths > 0
+    flags[flags.copy()] = rows.values[rows.offsets[1:][flags] - 1].astype(np.int64) == token
+    return flags
+
+
+def ending_with(rows: Ragged, token: int, always: Array) -> Ragged:
     """Appends a token to each row that does not end with it yet, or is flagged `always`."""
-    is_filled = rows.lengths > 0
-    lacks = ~is_filled
-    lacks[is_filled] = rows.values[rows.offsets[1:][is_filled] - 1].astype(np.int64) != token
-    return rows.extended((lacks if always is None else lacks | always).astype(np.int64), token)
+    return rows.extended((always | ~ends_with(rows, token)).astype(np.int64), token)
 
 
 def ranks_within(counts: Array) -> tuple[Array, Array]:

@@ -4,13 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, NoReturn, SupportsInt
+from typing import Any, NamedTuple, NoReturn, SupportsInt
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, holds_null, take_rows
+from trainshards.core.contents import hash_of
 from trainshards.core.keys import ChunkKey, with_ends
 
 TARGET_BYTES = 16 * 2**20
@@ -110,7 +111,8 @@ class Places:
 
     Once records are cut or joined, `are_whole` is false, and a row's place is where it begins.
     `record_ids` holds the records' own ids, where some have one, and `split_hashes` those of the
-    field that they are to be split by. Rows that `are_pieces` may end within their document.
+    field that they are to be split by. Records with equal `group_hashes` belong on one side of a
+    split by content. Rows that `are_pieces` may end within their document.
     """
 
     origins: Sequence[Origin]
@@ -120,6 +122,7 @@ class Places:
     record_ids: Array | None = None
     split_hashes: Array | None = None
     are_pieces: bool = False
+    group_hashes: Array | None = None
 
     @classmethod
     def within(cls, path: str, unit: str, positions: npt.ArrayLike) -> "Places":
@@ -135,6 +138,7 @@ class Places:
             positions=self.positions[rows],
             record_ids=None if self.record_ids is None else self.record_ids[rows],
             split_hashes=None if self.split_hashes is None else self.split_hashes[rows],
+            group_hashes=None if self.group_hashes is None else self.group_hashes[rows],
         )
 
     def reject(self, row: int, reason: str) -> Reject:
@@ -204,6 +208,14 @@ class Chunk:
         counts = self.counts.copy()
         counts.update({name: int(amount) for name, amount in amounts.items()})
         return replace(self, counts=counts)
+
+    def grouped_by(self, shared: Iterable[Any]) -> "Chunk":
+        """Takes for each row what its record shares with those on its side of a split.
+
+        None says that the record belongs with others, and that nothing in it shows with which.
+        """
+        hashes = np.fromiter(map(hash_of, shared), np.uint64, self.table.num_rows)
+        return replace(self, places=replace(self.places, group_hashes=hashes))
 
     def numbering(self, *numbered: Numbering) -> "Chunk":
         """Returns a copy in which the sink is to renumber these columns too."""

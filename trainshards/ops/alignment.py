@@ -17,6 +17,7 @@ from trainshards.core.columns import (
     Column,
     columns_of,
     is_auxiliary,
+    with_columns,
 )
 from trainshards.core.errors import JobError
 
@@ -69,6 +70,14 @@ def noting_left_out(chunk: Chunk, kept: Sequence[Column], reader: str | None = N
         why = f"{reader} does not read it." if reader else why
         chunk = chunk.noting(f"Column {column.name!r} is left out, since {why}")
     return chunk
+
+
+def with_eods(table: pa.Table, ids: Column, eod_id: int, added: Array) -> pa.Table:
+    """Appends `added` EODs to each row of ids, 0 or 1, and extends the aligned columns to match."""
+    lists = {ids: Ragged.from_arrow(table[ids.name]).extended(added, eod_id)}
+    for column in aligned_columns(table, ids.name):
+        lists[column] = beside_eod(column, Ragged.from_arrow(table[column.name]), added)
+    return with_columns(table, {column: rows.to_arrow() for column, rows in lists.items()})
 
 
 def beside_eod(column: Column, rows: Ragged, added: Array) -> Ragged:

@@ -4,31 +4,38 @@ The two orders are those of Bavarian et al. (2022), as StarCoder and Megatron's 
 
     PSM   <prefix> prefix <suffix> suffix <middle> middle
     SPM   <prefix> <suffix> suffix <middle> prefix middle
+
+A document that is longer than a row is first cut into sections that fit one, and each section is
+rearranged by itself. The paper calls that context-level FIM.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, join_rows
+from trainshards.core.arrays import Array, Ragged, join_rows, offsets_of, repeated_where
 from trainshards.core.columns import Column
 from trainshards.core.contents import row_hashes
+from trainshards.core.errors import UsageError
 from trainshards.core.hashing import mixed
 from trainshards.ops.options import FimOptions
-from trainshards.tokenizer.encoder import encoder_for
+from trainshards.tokenizer.encoder import Encoder, encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
 FIM_TOKENS = ("fim_prefix", "fim_suffix", "fim_middle")  # their keys among a tokenizer's ids
 
 _SALT = 0x66696D  # so that the documents chosen are not those of a split with the same seed
+_SLACK = 4  # ids that the two cuts may add to a section, by parting words
 
 
 class FimRows(NamedTuple):
-    """The ids of some texts, how many were rearranged, and notices."""
+    """The ids of some texts, the number of rows that each gave, and how many were rearranged."""
 
     rows: Ragged
+    row_counts: Array
     rearranged: int
     notices: list[str]
 
@@ -40,11 +47,55 @@ class Fim(FimOptions):
     seed: int
 
     def encode(
-        self, tokenizer: SavedTokenizer, cells: pa.ChunkedArray, special: bool, backend: str
+        self,
+        tokenizer: SavedTokenizer,
+        cells: pa.ChunkedArray,
+        special: bool,
+        backend: str,
+        room: int | None = None,
     ) -> FimRows:
+        """Gives a row for each text, or several if it is rearranged and has over `room` ids."""
+        texts = cells.to_pylist()
+        is_chosen = self._draws(texts)[0] < self.fim_rate
+        rows, notices = self._rearranged(tokenizer, texts, is_chosen, special, backend)
+        owners = np.arange(len(texts))
+        budget = 0 if room is None else room - len(FIM_TOKENS) - _SLACK
+        budget -= sum(map(len, encoder_for(tokenizer).around)) if special else 0
+        # Sections are measured by their lines, which can fall short. Those are then cut again.
+        while room is not None and (too_long := is_chosen[owners] & (rows.lengths > room)).any():
+            sections = [
+                _sections(texts[row], max(1, budget), encoder_for(tokenizer), backend)
+                for row in np.flatnonzero(too_long)
+            ]
+            new_texts = [section for own in sections for section in own]
+            new_rows, _ = self._rearranged(
+                tokenizer, new_texts, np.ones(len(new_texts), bool), special, backend
+            )
+            # Each text that was too long gives way to its sections.
+            old = np.repeat(np.flatnonzero(too_long), list(map(len, sections)))
+            places = np.concatenate([np.arange(len(texts)), old])
+            order = np.argsort(places, kind="stable")
+            order = order[(order >= len(texts)) | ~too_long[places[order]]]
+            both = Ragged.from_lengths(
+                np.concatenate([rows.values, new_rows.values]),
+                np.concatenate([rows.lengths, new_rows.lengths]),
+            )
+            rows, owners = both.ranges(order, 0, both.lengths[order]), owners[places[order]]
+            texts += new_texts
+            texts = [texts[row] for row in order]
+        notices += _size_notices(tokenizer)
+        return FimRows(rows, np.bincount(owners), int(is_chosen.sum()), notices)
+
+    def _rearranged(
+        self,
+        tokenizer: SavedTokenizer,
+        texts: list[str],
+        is_cut: Array,
+        special: bool,
+        backend: str,
+    ) -> tuple[Ragged, list[str]]:
         """Cuts at two uniformly chosen characters, and encodes each of the three parts alone."""
-        chosen, order, *cuts = self._draws(cells)
-        is_cut, texts = chosen < self.fim_rate, cells.to_pylist()
+        _, order, *cuts = self._draws(texts)
         is_spm = is_cut & (order < self.fim_spm_rate)
         lengths = np.array([len(text) for text in texts])
         places = np.sort((np.array(cuts) * (lengths + 1)).astype(np.int64), axis=0)
@@ -55,27 +106,45 @@ class Fim(FimOptions):
         middle, _ = later.encode([text[a:b] for text, a, b in bounds], backend=backend)
         suffix, _ = later.encode([text[b:] for text, _, b in bounds], backend=backend)
 
-        def where(flags: Array, ids: Array) -> Ragged:
-            return Ragged.from_lengths(np.tile(ids, int(flags.sum())), flags * len(ids))
-
         def prefix_where(flags: Array) -> Ragged:
             return prefix.ranges(np.arange(len(texts)), 0, prefix.lengths * flags)
 
-        marks = [
-            where(is_cut, np.array([tokenizer.facts["ids"][name]], np.int32)) for name in FIM_TOKENS
-        ]
+        ids = tokenizer.facts["ids"]
+        marks = [repeated_where(is_cut, np.array([ids[name]], np.int32)) for name in FIM_TOKENS]
         parts = [marks[0], prefix_where(~is_spm), marks[1], suffix]
         parts += [marks[2], prefix_where(is_spm), middle]
         if special:
-            before, after = (where(np.ones(len(texts), bool), ids) for ids in first.around)
+            before, after = (repeated_where(np.ones(len(texts), bool), one) for one in first.around)
             parts = [before, *parts, after]
-        return FimRows(join_rows(*parts), int(is_cut.sum()), notices + _size_notices(tokenizer))
+        return join_rows(*parts), notices
 
-    def _draws(self, cells: pa.ChunkedArray) -> list[Array]:
+    def _draws(self, texts: list[str]) -> list[Array]:
         """Four numbers from 0 to below 1 for each text."""
-        hashes = row_hashes(pa.table({"text": cells}), [Column("text", "string")])
+        table = pa.table({"text": pa.array(texts, pa.large_string())})
+        hashes = row_hashes(table, [Column("text", "string")])
         state = hashes ^ mixed(mixed(np.array([self.seed], np.uint64)) ^ np.uint64(_SALT))
         return [(mixed(mixed(state) + np.uint64(n)) >> np.uint64(11)) / 2**53 for n in range(4)]
+
+
+def _sections(text: str, budget: int, encoder: Encoder, backend: str) -> list[str]:
+    """Cuts a text into two or more sections of about `budget` ids, between lines if it can."""
+    if len(text) < 2:
+        raise UsageError("`seq_length` is too short for an example of fill-in-the-middle")
+    lines = text.splitlines(keepends=True)
+    characters = offsets_of(list(map(len, lines)))
+    tokens = offsets_of(np.maximum(encoder.encode(lines, backend=backend)[0].lengths, 1))
+    cuts, done = [0], 0
+    while done + budget < tokens[-1]:
+        line = np.searchsorted(tokens, done + budget, side="right") - 1
+        if tokens[line] > done + budget // 2:
+            done = tokens[line]
+        else:  # within a long line, whose ids are not spread evenly
+            done += max(1, budget * 9 // 10)
+        cuts.append(int(np.interp(done, tokens, characters)))
+    cuts = sorted({*cuts, len(text)})
+    if len(cuts) == 2:
+        cuts.insert(1, len(text) // 2)
+    return [text[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
 def _size_notices(tokenizer: SavedTokenizer) -> list[str]:

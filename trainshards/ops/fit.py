@@ -1,12 +1,12 @@
 """Fits documents of any length into rows of one length, with all their aligned columns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, ending_with, gather_ranges
+from trainshards.core.arrays import Array, Ragged, ends_with, gather_ranges
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     ATTENTION,
@@ -32,8 +32,10 @@ from trainshards.ops.alignment import (
     noting_left_out,
     reject_misaligned,
 )
+from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.ops.options import FitOptions
 from trainshards.ops.pad import padded_column
+from trainshards.ops.unpack import counting_ended
 
 _TOKENS_PER_PIECE = 2**23
 
@@ -43,6 +45,11 @@ class Fit(FitOptions):
     """Places documents by `placement`. Columns that are not aligned with `column` are dropped.
 
     Without a `column`, it takes the one that holds ids. `eod_id` must be set before it is called.
+
+    Attributes:
+        earlier: How the input was fitted, if it is documents that were.
+        of_conversations: Whether the input is chats, whose sequences must not gain an EOD.
+        fim_id: The id that opens an example of fill-in-the-middle, if the tokenizer has one.
     """
 
     length: int
@@ -50,6 +57,10 @@ class Fit(FitOptions):
     column: str | None
     with_seq_lengths: bool
     padded: bool = True
+    # These follow from the input.
+    earlier: EarlierFit | None = field(default=None, compare=False)
+    of_conversations: bool = field(default=False, compare=False)
+    fim_id: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,9 +81,17 @@ class Fit(FitOptions):
         if not chunk.table.num_rows:
             yield chunk
             return
-        documents = self._documents(chunk, name)
+        read = Ragged.from_arrow(chunk.table[name])
+        added = self._eods_for(read, chunk.places.are_pieces)
+        if self.earlier:
+            # A row of one id more than the context gives the labels too.
+            context = self.length - 1 if self.padded else self.length
+            self.earlier.require_fit_for(read, self.eod_id, context)
+            chunk = counting_ended(chunk, added)
+        documents = self._documents(chunk.table, name, added)
         ids = next(iter(documents.values()))
         rows = self._placed(ids)
+        self._require_whole_examples(ids)
         streams = {
             column: gather_ranges(values, *rows.moves).values if rows.moves else values
             for column, (values, _) in documents.items()
@@ -114,22 +133,43 @@ class Fit(FitOptions):
             chunk = chunk.rejecting(is_bad, "the loss mask is not a 0 or a 1 for each id")
         return chunk
 
-    def _documents(self, chunk: Chunk, name: str) -> dict[Column, Ragged]:
-        """The ids first. Documents that will be joined, here or by a trainer, end with the EOD."""
+    def _eods_for(self, ids: Ragged, are_pieces: bool) -> Array:
+        """Gives 1 for each sequence that lacks an EOD and would meet other text, and else 0."""
         assert self.eod_id is not None
-        table, read = chunk.table, Ragged.from_arrow(chunk.table[name])
-        adds_eod = self.fit not in ("pad", "window") and not chunk.places.are_pieces
-        ids = ending_with(read, self.eod_id) if adds_eod else read
+        needs_one = ~ends_with(ids, self.eod_id) & (self.fit not in ("pad", "window"))
+        if are_pieces:
+            # A false end is a small harm, so a piece gets one only where nothing else parts it.
+            if self.of_conversations or (self.with_seq_lengths and not self.padded):
+                needs_one[:] = False
+            if self.fit == "pack":
+                needs_one &= ids.lengths % self.length != 0
+        return needs_one.astype(np.int64)
+
+    def _documents(self, table: pa.Table, name: str, added: Array) -> dict[Column, Ragged]:
+        """The ids with the `added` EODs, and then the columns that are aligned with them."""
+        assert self.eod_id is not None
+        ids, adds_eod = Ragged.from_arrow(table[name]), added.any()
+        ids = ids.extended(added, self.eod_id) if adds_eod else ids
         documents = {replace(token_column(name), pad=self.eod_id if self._pads else None): ids}
         for column in aligned_columns(table, name):
             rows = Ragged.from_arrow(table[column.name])
             if column.role == MASK:
                 column = replace(column, dtype="int64", aligned_with=name)
                 rows = Ragged(rows.values.astype(np.uint8), rows.offsets)
-            if adds_eod:
-                rows = beside_eod(column, rows, ids.lengths - read.lengths)
-            documents[column] = rows
+            documents[column] = beside_eod(column, rows, added) if adds_eod else rows
         return documents
+
+    def _require_whole_examples(self, ids: Ragged) -> None:
+        """A middle that lands in another row than its prefix and suffix teaches nothing."""
+        if self.fim_id is None or self.fit == "none":
+            return
+        may_be_cut = (ids.lengths > self.length) | (self.fit == "concat")
+        if may_be_cut.any() and (may_be_cut & ids.rows_with(ids.values == self.fim_id)).any():
+            raise JobError(
+                f"Rows of {self.length:,} ids would cut through examples of fill-in-the-middle.\n"
+                "Run lm_corpus or codegeex on the text, with `fim_rate` and this `seq_length`. In "
+                "a pipeline, pack the rows, and give Tokenize their length as fim_length."
+            )
 
     def _placed(self, ids: Ragged) -> placement.Placement:
         if self.fit == "window":

@@ -33,6 +33,17 @@ class BackendOption(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpecialTokensOption(Options):
+    """What goes around the text of a document."""
+
+    add_special_tokens: bool | None = option(
+        None,
+        "add all that the tokenizer puts around a text, such as [CLS] and [SEP]; =false adds none "
+        "(default: only its BOS, if it puts one before a text)",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class FitOptions(Options):
     """Fitting documents to rows."""
 

@@ -20,10 +20,13 @@ from trainshards.ops.alignment import (
 )
 
 
-def packed(chunk: Chunk, column: str, length: int, most: int | None = None) -> Chunk:
+def packed(
+    chunk: Chunk, column: str, length: int, most: int | None = None, *, keeps_labels: bool = False
+) -> Chunk:
     """Rows of up to `length` ids and `most` sequences. No sequence may be longer, or empty.
 
-    The first label of each sequence is ignored, or the one before it would learn to predict it.
+    Unless it `keeps_labels`, the first label of each sequence is ignored, since the sequence before
+    it would learn to predict it.
     """
     columns = [find_column(chunk.table, column), *aligned_columns(chunk.table, column)]
     chunk = noting_left_out(chunk, columns)
@@ -32,7 +35,7 @@ def packed(chunk: Chunk, column: str, length: int, most: int | None = None) -> C
     arrays = {}
     for one in columns:
         values = gather_ranges(Ragged.from_arrow(chunk.table[one.name]).values, *rows.moves).values
-        if one.role == LABELS:
+        if one.role == LABELS and not keeps_labels:
             values = np.array(narrowed(values, IGNORED_LABEL))
             values[rows.boundaries[:-1]] = IGNORED_LABEL
         arrays[one] = Ragged.from_lengths(values, rows.lengths).to_arrow()

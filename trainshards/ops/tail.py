@@ -1,12 +1,12 @@
 """Sets the end of each document aside for validation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, take_rows
+from trainshards.core.arrays import Array, Ragged, ends_with, take_rows
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import SEQ_LENGTHS, Column, columns_of, with_columns, with_role
 from trainshards.core.errors import JobError
@@ -15,6 +15,7 @@ from trainshards.formats.bin import NUM_WORDS
 from trainshards.ops.alignment import (
     aligned_columns,
     reject_misaligned,
+    with_eods,
 )
 from trainshards.ops.validation import VALIDATION, ValidationSplit
 
@@ -25,7 +26,12 @@ _MANY_DOCUMENTS = (
 
 @dataclass(frozen=True)
 class TailSplit(ValidationSplit):
-    """The share is rounded up, and a document's first token always stays."""
+    """The share is rounded up, and a document's first token always stays.
+
+    Where several documents end with `eod_id`, their starts get it too, or they would run together.
+    """
+
+    eod_id: int | None = field(default=None, compare=False)  # follows from the steps above
 
     def _sides(self, chunk: Chunk) -> Iterator[Chunk]:
         if not chunk.table.num_rows:
@@ -41,15 +47,23 @@ class TailSplit(ValidationSplit):
         tails = np.ceil(np.round(lengths * self.fraction, 6)).astype(np.int64)
         heads = np.maximum(lengths - tails, np.minimum(lengths, 1))
         cut = np.flatnonzero(heads < lengths)
-        sides = [
-            _ranges(chunk.table, columns, np.arange(len(heads)), np.zeros_like(heads), heads),
-            _ranges(chunk.table, columns, cut, heads[cut], lengths[cut]),
-        ]
+        every = np.arange(len(heads))
+        starts, _ = _ranges(chunk.table, columns, every, np.zeros_like(heads), heads)
+        if self.eod_id is not None and not _is_only_record(chunk):
+            had_eod = ends_with(Ragged.from_arrow(chunk.table[ids.name]), self.eod_id)
+            added = (had_eod & (heads < lengths)).astype(np.int64)
+            starts = with_eods(starts, ids, self.eod_id, added)
+        sides = [(starts, every), _ranges(chunk.table, columns, cut, heads[cut], lengths[cut])]
         if len(cut) > 1:
             chunk = chunk.noting(_MANY_DOCUMENTS)
         train, validation = chunk.divided(sides)
         yield train
         yield replace(validation, split=VALIDATION)
+
+
+def _is_only_record(chunk: Chunk) -> bool:
+    is_whole_input = chunk.ends_source and not any(chunk.key.path) and all(chunk.key.is_last)
+    return is_whole_input and chunk.table.num_rows == 1
 
 
 def _ranges(

@@ -1,13 +1,25 @@
 """Text to token ids."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
-from trainshards.core.arrays import Ragged, ending_with, join_rows, narrowed
+from trainshards.core.arrays import (
+    Array,
+    Ragged,
+    ends_with,
+    join_rows,
+    narrowed,
+    repeated_where,
+    take_rows,
+)
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     LABELS,
+    Column,
+    auxiliary,
     find_column,
     redeclared,
     token_column,
@@ -20,6 +32,8 @@ from trainshards.ops.text_checks import count_lost, count_markers, count_unknown
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
+_WAS_TEXT = auxiliary("was_text")
+
 
 def encode_column(
     chunk: Chunk,
@@ -31,12 +45,16 @@ def encode_column(
     backend: str = "auto",
     prefix: str = "",
     fim: Fim | None = None,
+    room: int | None = None,
 ) -> Chunk:
-    """Puts the ids of `column` in `output`. A row whose text is null keeps the ids that it has."""
+    """Puts the ids of `column` in `output`. A row whose text is null keeps the ids that it has.
+
+    A text that `fim` rearranges gives several rows if it has more ids than `room`.
+    """
     if find_column(chunk.table, column).describe() != "string":
         raise JobError(f"Cannot tokenize column {column!r}: it does not hold strings.")
     has_text = chunk.table[column].is_valid().to_numpy()
-    parts = []
+    parts, source_rows = [], None
     notices: list[str] = []
     if has_text.any():
         if tokenizer is None:
@@ -45,8 +63,14 @@ def encode_column(
         chunk = count_markers(chunk, encoder, chunk.table[column])
         cells = chunk.table[column].drop_null()
         if fim:
-            rows, rearranged, notices = fim.encode(tokenizer, cells, add_special_tokens, backend)
+            rows, copies, rearranged, notices = fim.encode(
+                tokenizer, cells, add_special_tokens, backend, room
+            )
             chunk = chunk.counting(documents_with_fim=rearranged)
+            if len(rows.lengths) > len(cells):
+                repeats = np.ones(len(has_text), np.int64)
+                repeats[has_text] = copies
+                source_rows = np.repeat(np.arange(len(repeats)), repeats)
         else:
             rows, notices = encoder.encode(
                 [prefix + text for text in cells.to_pylist()] if prefix else cells,
@@ -54,6 +78,11 @@ def encode_column(
                 backend=backend,
             )
         chunk = count_lost(count_unknown(chunk, encoder, rows.values), encoder, chunk.table[column])
+        if source_rows is not None:
+            # Without the texts, of which a long one would be copied for each of its rows.
+            emptied = {find_column(chunk.table, column): pa.nulls(len(has_text), pa.string())}
+            table = take_rows(with_columns(chunk.table, emptied), source_rows)
+            chunk, has_text = chunk.with_table(table, source_rows), has_text[source_rows]
         lengths = np.zeros(len(has_text), np.int64)
         lengths[has_text] = rows.lengths
         parts.append(Ragged.from_lengths(rows.values, lengths))
@@ -66,7 +95,13 @@ def encode_column(
 
 @dataclass(frozen=True)
 class Tokenization:
-    """Replaces the text in `column` with its ids. Rejects one with no token or too long a word."""
+    """Replaces the text in `column` with its ids. Rejects one with no token or too long a word.
+
+    Attributes:
+        bos_ids: What goes before each text.
+        keeps_ready_ids: Whether rows that came as ids get no EOD.
+        fim_length: The most ids that an example of fill-in-the-middle may have in all.
+    """
 
     tokenizer: SavedTokenizer | None
     column: str
@@ -75,6 +110,14 @@ class Tokenization:
     eod_id: int | None
     backend: str = field(compare=False)
     fim: Fim | None = None
+    bos_ids: tuple[int, ...] = ()
+    keeps_ready_ids: bool = False
+    fim_length: int | None = None
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Leaves the settings that are off out of the fingerprint."""
+        names = ("bos_ids", "keeps_ready_ids", "fim_length")
+        return ((name, "while it is off") for name in names if not getattr(self, name))
 
     def prepare(self) -> None:
         """Loads the tokenizer into this process."""
@@ -93,21 +136,23 @@ class Tokenization:
             chunk = chunk.rejecting_nulls([column])
         if not chunk.table.num_rows:
             return chunk
-        was_text = chunk.table[column].is_valid().to_numpy()
+        marks = {Column(_WAS_TEXT, "bool"): chunk.table[column].is_valid()}
+        # The EOD may also be left to the step that packs the rows.
+        room = self.fim_length and self.fim_length - len(self.bos_ids) - 1
         chunk = encode_column(
-            chunk,
+            chunk.with_table(with_columns(chunk.table, marks)),
             self.tokenizer,
             column,
             output,
             add_special_tokens=special,
             backend=self.backend,
             fim=self.fim,
+            room=room,
         )
-        rows = Ragged.from_arrow(chunk.table[output])
-        table = chunk.table if column == output else chunk.table.drop_columns(column)
-        if self.eod_id is not None:
-            ended = ending_with(rows, self.eod_id, always=None if special else was_text)
-            table = with_columns(table, {token_column(output): ended.to_arrow()})
+        rows, was_text = Ragged.from_arrow(chunk.table[output]), chunk.table[_WAS_TEXT].to_numpy()
+        table = chunk.table.drop_columns([_WAS_TEXT] if column == output else [_WAS_TEXT, column])
+        framed = self._framed(rows, was_text)
+        table = with_columns(table, {token_column(output): framed.to_arrow()})
         (usual,) = usual_roles([token_column(output).bare], lambda *_: False)
         if usual.role == LABELS:
             table = redeclared(table, [usual])
@@ -117,3 +162,17 @@ class Tokenization:
             is_empty |= was_text & (rows.lengths <= around)
         chunk = chunk.with_table(table).rejecting(is_empty, "the document has no token")
         return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)
+
+    def _framed(self, rows: Ragged, was_text: Array) -> Ragged:
+        """Adds the BOS and the EOD in one copy."""
+        parts = [rows]
+        if self.bos_ids:
+            parts.insert(0, repeated_where(was_text, narrowed(np.array(self.bos_ids))))
+        if self.eod_id is not None:
+            needs_eod = ~ends_with(rows, self.eod_id)
+            if not self.add_special_tokens:
+                needs_eod |= was_text
+            if self.keeps_ready_ids:
+                needs_eod &= was_text
+            parts.append(repeated_where(needs_eod, narrowed(np.array([self.eod_id]))))
+        return join_rows(*parts)

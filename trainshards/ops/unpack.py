@@ -1,11 +1,12 @@
 """Undoes packing and padding."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Ragged, ending_with, offsets_of
+from trainshards.core.arrays import Array, Ragged, ends_with, offsets_of
 from trainshards.core.chunk import Chunk, total_of
 from trainshards.core.columns import (
     ATTENTION,
@@ -25,15 +26,15 @@ from trainshards.core.errors import JobError
 from trainshards.core.sequences import ids_column, row_totals, sequence_lengths
 from trainshards.ops.alignment import (
     aligned_columns,
-    beside_eod,
     noting_left_out,
     reject_misaligned,
+    with_eods,
 )
+from trainshards.ops.earlier_fit import EarlierFit
 
-_OVERLAPS = "The input's rows are windows, so the tokens in which they overlap are repeated."
 _PIECES_ENDED = (
-    f"Pieces of documents that got an EOD: {total_of('pieces_ended')}. The trainer would join them "
-    "to unrelated text. To keep documents whole, give it an input that was never packed."
+    f"Pieces of cut documents that got an EOD, to part them from other text: "
+    f"{total_of('pieces_ended')}."
 )
 
 
@@ -44,18 +45,43 @@ class Unpacking:
     Attributes:
         fits: How the input's jobs made its rows, where that is known.
         to: "sequences"; "documents", which all end with the EOD; or "rows", which stay packed.
+        earlier: How the input was fitted, if it is documents that were.
+        context: The length of the samples that a trainer will cut from the documents, if known.
     """
 
     eod_id: int | None
     fits: tuple[str, ...]
     to: str
+    earlier: EarlierFit | None = field(default=None, compare=False)  # follows from the input
+    context: int | None = field(default=None, compare=False)  # only decides whether it fails
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Rejects a record whose sequence lengths do not fit its row."""
-        columns = columns_of(chunk.table) if chunk.table.num_rows else []
-        recorded = with_role(columns, SEQ_LENGTHS)
-        if not columns or (self.to == "rows" and not (recorded or self.fits)):
+        if self.to == "rows":
+            columns = columns_of(chunk.table) if chunk.table.num_rows else []
+            is_fitted = self.fits or with_role(columns, SEQ_LENGTHS)
+            return self._unpadded(chunk, _without_padding) if is_fitted else chunk
+        chunk = self.sequences(chunk)
+        if not chunk.table.num_rows:
             return chunk
+        ids = ids_column(chunk.table)
+        if self.earlier:
+            sequences = Ragged.from_arrow(chunk.table[ids.name])
+            self.earlier.require_fit_for(sequences, self.eod_id, self.context)
+        return self._ended(chunk, ids) if self.to == "documents" else chunk
+
+    def sequences(self, chunk: Chunk) -> Chunk:
+        """Gives a row for each sequence, with the tokens that it has."""
+        return self._unpadded(chunk, _as_sequences)
+
+    def _unpadded(
+        self, chunk: Chunk, make_rows: Callable[[Chunk, list[Column], Ragged], Chunk]
+    ) -> Chunk:
+        """Finds the lengths of each row's sequences, from which `make_rows` makes the new rows."""
+        if not chunk.table.num_rows:
+            return chunk
+        columns = columns_of(chunk.table)
+        recorded = with_role(columns, SEQ_LENGTHS)
         if own := with_role(columns, SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS, SHIFTED_MASK, TARGETS):
             raise JobError(
                 f"Column {own[0].name!r} shows that these rows are laid out for one trainer, so "
@@ -70,14 +96,8 @@ class Unpacking:
         chunk, lengths = self._with_lengths(reject_misaligned(chunk, ids.name, aligned), ids)
         if not recorded and {"pack", "concat"}.intersection(self.fits):
             lengths = self._cut_at_eod(Ragged.from_arrow(chunk.table[ids.name]), lengths)
-        if "window" in self.fits:
-            chunk = chunk.noting(_OVERLAPS)
         chunk = replace(chunk, places=replace(chunk.places, are_pieces=are_pieces))
-        kept = [replace(ids, pad=None), *aligned]
-        if self.to == "rows":
-            return _without_padding(chunk, kept, lengths)
-        chunk = _as_sequences(chunk, kept, lengths)
-        return self._ended(chunk, kept) if self.to == "documents" and are_pieces else chunk
+        return make_rows(chunk, [replace(ids, pad=None), *aligned], lengths)
 
     def _with_lengths(self, chunk: Chunk, ids: Column) -> tuple[Chunk, Ragged]:
         lengths = sequence_lengths(chunk.table, ids, self.eod_id)
@@ -94,17 +114,21 @@ class Unpacking:
         cuts = np.union1d(real.offsets, np.flatnonzero(real.values == self.eod_id) + 1)
         return Ragged(np.diff(cuts), np.searchsorted(cuts, real.offsets))
 
-    def _ended(self, chunk: Chunk, columns: list[Column]) -> Chunk:
+    def _ended(self, chunk: Chunk, ids: Column) -> Chunk:
         if self.eod_id is None:
             return chunk
-        ids, *others = (Ragged.from_arrow(chunk.table[column.name]) for column in columns)
-        ended = ending_with(ids, self.eod_id)
-        if not (added := ended.lengths - ids.lengths).any():
+        aligned = aligned_columns(chunk.table, ids.name)
+        chunk = reject_misaligned(chunk, ids.name, aligned)
+        added = (~ends_with(Ragged.from_arrow(chunk.table[ids.name]), self.eod_id)).astype(np.int64)
+        if not added.any():
             return chunk
-        beside = (beside_eod(c, rows, added) for c, rows in zip(columns[1:], others, strict=True))
-        arrays = (rows.to_arrow() for rows in (ended, *beside))
-        chunk = chunk.with_table(make_table(dict(zip(columns, arrays, strict=True))))
-        return chunk.counting(pieces_ended=added.sum()).noting(_PIECES_ENDED)
+        chunk = chunk.with_table(with_eods(chunk.table, ids, self.eod_id, added))
+        return counting_ended(chunk, added) if self.earlier else chunk
+
+
+def counting_ended(chunk: Chunk, added: Array) -> Chunk:
+    """Records that pieces were given an EOD, after which nothing else tells them from documents."""
+    return chunk.counting(pieces_ended=added.sum()).noting(_PIECES_ENDED) if added.any() else chunk
 
 
 def _without_padding(chunk: Chunk, columns: list[Column], lengths: Ragged) -> Chunk:

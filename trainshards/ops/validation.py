@@ -18,6 +18,12 @@ from trainshards.core.hashing import mixed
 VALIDATION = "validation"
 BY_PLACE, BY_CONTENT, BY_TAIL = "place", "content", "tail"
 
+_UNKNOWN_GROUP = (
+    "Records of {} go on from the record before them, and their content does not show which "
+    "belong together. So they would land in both splits.\n"
+    "Set `split_by` to a field that they share, such as the id of their dialog."
+)
+
 
 @dataclass(frozen=True)
 class ValidationSplit:
@@ -29,7 +35,7 @@ class ValidationSplit:
     fraction: float
     seed: int
     splits: Sequence[str] | None
-    by: str = BY_PLACE
+    by: str = BY_CONTENT
     root: str | None = field(default=None, compare=False)  # follows from the input
 
     def rooted_in(self, paths: Sequence[str]) -> "ValidationSplit":
@@ -59,13 +65,18 @@ class ValidationSplit:
             places = chunk.places
             keys = np.array([self._key(origin) for origin in places.origins], np.uint64)
             hashes = mixed(keys[places.origin_ids] ^ mixed(places.positions.astype(np.uint64)))
-        else:
-            if self.by != BY_CONTENT:
-                is_absent = self._of_field(chunk) == ABSENT
-                chunk = chunk.rejecting(is_absent, self._lacking)
-            own = self._of_content(chunk) if self.by == BY_CONTENT else self._of_field(chunk)
-            hashes = mixed(mixed(own) ^ mixed(np.array([self.seed], np.uint64)))
-        is_validation = hashes / 2**64 < self.fraction
+            return self._parted(chunk, hashes / 2**64 < self.fraction)
+        if self.by == BY_CONTENT:
+            return self._parted(chunk, self._is_validation(self._of_content(chunk)))
+        chunk = chunk.rejecting(self._of_field(chunk) == ABSENT, self._lacking)
+        return self._parted(chunk, self._is_validation(self._of_field(chunk)))
+
+    def _is_validation(self, hashes: Array) -> Array:
+        seeded = mixed(mixed(hashes) ^ mixed(np.array([self.seed], np.uint64)))
+        return seeded / 2**64 < self.fraction
+
+    @staticmethod
+    def _parted(chunk: Chunk, is_validation: Array) -> Iterator[Chunk]:
         sides = (np.flatnonzero(flags) for flags in (~is_validation, is_validation))
         train, validation = chunk.divided((take_rows(chunk.table, rows), rows) for rows in sides)
         yield train
@@ -73,16 +84,24 @@ class ValidationSplit:
 
     @staticmethod
     def _of_content(chunk: Chunk) -> Array:
-        """Leaves out what only tells where a record is from. All its rows count together."""
+        """Hashes each record's group, or else its rows without what only tells their origin."""
+        records = chunk.places.record_ordinals()
+        if (groups := chunk.places.group_hashes) is not None:
+            if (groups == ABSENT).any():
+                place = chunk.places.reject(int(np.argmax(groups == ABSENT)), "")
+                raise JobError(_UNKNOWN_GROUP.format(place.source))
+            return groups[np.searchsorted(records, records)]
         numbered = {one.column for one in chunk.numbered}
         columns = [
             column
             for column in (columns_of(chunk.table) if chunk.table.num_rows else ())
             if not (is_auxiliary(column.name) or column.role == METADATA or column.name in numbered)
         ]
-        records = chunk.places.record_ordinals()
+        hashes = row_hashes(chunk.table, columns)
+        # A row that a mixture repeats at once looks like a record of two rows.
+        hashes[1:][(hashes[1:] == hashes[:-1]) & (records[1:] == records[:-1])] = 0
         totals = np.zeros(len(records), np.uint64)
-        np.add.at(totals, records, row_hashes(chunk.table, columns))
+        np.add.at(totals, records, hashes)
         return totals[records]
 
     def _of_field(self, chunk: Chunk) -> Array:

@@ -83,7 +83,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         if not (rows := own.profile.rows):
             raise JobError(
                 f"No row is left for the split {split!r}, so nothing was written.\n"
-                "Check its input, or choose another `validation_fraction`."
+                "Check its input, or choose another `validation_fraction`. Records with the same "
+                "text, question or opening stay together, unless `split_by` says otherwise."
             )
         if target.num_shards and target.num_shards > rows:
             notices.append(

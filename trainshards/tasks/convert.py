@@ -18,7 +18,12 @@ def shared_origin(outputs: Sequence[Output]) -> tuple[dict[str, Any] | None, Sav
     if holder := holder_of_tokenizer(outputs):
         tokenizer = _tokenizer_of(holder)
     jobs, settings = zip(*(origin_of(output.manifest) for output in outputs), strict=True)
-    return {"job": jobs[0], "settings": shared_settings(settings)}, tokenizer
+    shared = shared_settings(settings)
+    if any(one.get("has_pieces") for one in settings):
+        shared["has_pieces"] = True
+    if {one.get("fit") for one in settings} == {"pack", "concat"}:
+        shared["fit"] = "concat"  # either may have cut documents
+    return {"job": jobs[0], "settings": shared}, tokenizer
 
 
 def _tokenizer_of(output: Output) -> SavedTokenizer:

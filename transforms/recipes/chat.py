@@ -49,6 +49,8 @@ class ReadChats(Read):
         split: The split that the rows go to, such as "validation". The default is "train".
     """
 
+    groups_records = True
+
     def __init__(
         self,
         paths: Paths,

@@ -36,6 +36,8 @@ class ReadDialogs(Read):
         split: The split that the rows go to, such as "validation". The default is "train".
     """
 
+    groups_records = True
+
     def __init__(
         self,
         paths: Paths,

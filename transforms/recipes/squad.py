@@ -33,6 +33,8 @@ class ReadSquad(Read):
             looks for "dev".
     """
 
+    groups_records = True
+
     def __init__(
         self,
         paths: Paths,

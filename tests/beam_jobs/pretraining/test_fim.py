@@ -5,12 +5,12 @@ import pytest
 from tokenizers import Tokenizer, decoders
 
 from tests.support import small_tokenizers
-from tests.support.corpora import EOD, corpus, documents, texts, write_texts
+from tests.support.corpora import EOD, corpus, documents, sequences_in, texts, write_texts
 from tests.support.jobs import run, written
-from tests.support.outputs import ids_of, manifest_of
+from tests.support.outputs import ids_of, manifest_of, rows_of
 from tests.support.tokenizers import GPT2, reference, reference_ids
 from trainshards import mix
-from trainshards.errors import UsageError
+from trainshards.errors import JobError, UsageError
 from transforms import ReadDocuments, Tokenize, load_tokenizer
 
 PRE, SUF, MID = 50257, 50258, 50259
@@ -126,3 +126,41 @@ def test_the_transform(tmp_path):
         Tokenize(load_tokenizer(GPT2), fim_rate=0.5)
     with pytest.raises(UsageError, match="fim_rate must be from 0 to 1"):
         Tokenize(GPT2, fim_rate=50)
+
+
+LONG_PAGES = [
+    "".join(f"x{n} = {n}\n" for n in range(300)),
+    "a" * 100 + "中文🙂" * 300,  # one line, whose tokens are not spread evenly
+    *texts(20, longest=200),
+]
+
+
+@pytest.mark.parametrize("job", ["lm_corpus", "codegeex"])
+@pytest.mark.parametrize("length", [12, 63])
+def test_each_row_holds_whole_examples(tmp_path, job, length):
+    flags = {"fim_rate": 1, "seq_length": length}
+    flags |= {"with_seq_lengths": True, "plain_spaces": True} if job == "codegeex" else {}
+    for number, page in enumerate(LONG_PAGES[:3]):
+        rearranged(tmp_path, [page], job, f"{number}", fit="pad", **flags)
+        examples = [ids[: ids.index(EOD) + 1] for ids in ids_of(tmp_path / f"{number}")]
+        parts = (parts_of(ids, reference(GPT2).decode) for ids in examples)
+        assert "".join(map("".join, parts)) == page
+    rearranged(tmp_path, LONG_PAGES, job, **flags)
+    examples = sequences_in(rows_of(tmp_path / "out"))
+    assert all([id for id in ids if id >= EOD] == [PRE, SUF, MID, EOD] for ids in examples)
+    found = "".join(part for ids in examples for part in parts_of(ids, reference(GPT2).decode))
+    assert sorted(found) == sorted("".join(LONG_PAGES))
+    assert manifest_of(tmp_path / "out")["counts"]["documents_with_fim"] == len(LONG_PAGES)
+
+
+def test_nothing_else_cuts_an_example(tmp_path):
+    for flags in ({"fit": "concat"}, {"split_by": "tail", "validation_fraction": 0.1}):
+        with pytest.raises(UsageError, match="would cut the examples"):
+            rearranged(tmp_path, LONG_PAGES, **flags)
+    with pytest.raises(UsageError, match="too short for an example"):
+        rearranged(tmp_path, LONG_PAGES, seq_length=3)
+    rearranged(tmp_path, LONG_PAGES, name="whole", fim_rate=1)
+    with pytest.raises(JobError, match="would cut through examples"):
+        run(
+            "convert", input=tmp_path / "whole", trainer="trl", seq_length=64, output=tmp_path / "c"
+        )

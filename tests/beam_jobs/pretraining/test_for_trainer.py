@@ -50,7 +50,7 @@ def made_for(trainer, tmp_path, rows=DOCUMENTS, **flags):
 )
 def test_each_job_writes_what_each_of_its_trainers_reads(tmp_path, job, trainer):
     if job in ("convert", "mix"):
-        fitted = {"seq_length": 31} if job == "convert" else {"weights": 1}
+        fitted = {"seq_length": 11} if job == "convert" else {"weights": 1}
         flags = {"input": corpus(tmp_path / "in", DOCUMENTS, seq_length=15), **fitted}
     else:
         flags = flags_for(job, tmp_path / "in")
@@ -75,6 +75,7 @@ def test_one_text_file_for_nanogpt(tmp_path):
 def tokens_for_nanogpt(source, out):
     """Counts them, after checking that the last tenth is for validation."""
     flags = {"tokenizer": GPT2, "validation_fraction": 0.1, "split_by": "tail", "for": "nanogpt"}
+    flags["append_eod"] = "false"
     printed = command("lm_corpus", input=source, output=out, **flags).stdout
     config = {}
     exec(printed.partition("Settings for nanogpt:")[2], config)

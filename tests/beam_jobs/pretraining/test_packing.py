@@ -94,17 +94,14 @@ def test_fitting_anew_takes_no_padding_for_tokens(tmp_path, flags):
 
 
 @pytest.mark.parametrize("fit", ["pack", "concat"])
-@pytest.mark.parametrize("way", ["parquet", "megatron", "unpacked"])
-def test_the_pieces_of_a_long_document_gain_no_eod(tmp_path, fit, way):
+@pytest.mark.parametrize("way", ["parquet", "megatron"])
+def test_pieces_gain_no_eod_where_the_trainer_is_told_their_lengths(tmp_path, fit, way):
     first = corpus(tmp_path / "first", DOCUMENTS, seq_length=7, fit=fit, format="parquet,megatron")
-    source = tmp_path / way if way == "unpacked" else first / way
-    run("convert", input=first, fit="none", format="bin", output=tmp_path / "unpacked")
-    run("convert", input=source, seq_length=99, format="parquet", output=tmp_path / "out")
-    found = sequences_in(rows_of(tmp_path / "out"))
+    run("convert", input=first / way, seq_length=7, trainer="trl", output=tmp_path / "out")
+    found = [id for ids in sequences_in(rows_of(tmp_path / "out")) for id in ids]
+    assert sorted(id for id in found if id != EOD) == sorted(id for ids in DOCUMENTS for id in ids)
     # Without seq_lengths, a piece that is only an EOD cannot be told from padding.
-    expected = [ids for ids in sequences_in(rows_of(first)) if ids != [EOD]]
-    assert sorted(ids for ids in found if ids != [EOD]) == sorted(expected)
-    assert way == "megatron" or sum(ids.count(EOD) for ids in found) == len(DOCUMENTS)
+    assert found.count(EOD) == len(DOCUMENTS) or way == "megatron"
 
 
 def test_a_trainer_that_joins_rows_gets_an_end_to_each_piece(tmp_path):
@@ -112,7 +109,7 @@ def test_a_trainer_that_joins_rows_gets_an_end_to_each_piece(tmp_path):
     manifest = run("convert", input=first, trainer="megatron", output=tmp_path / "out").manifest
     pieces = sequences_in(rows_of(first))
     assert ids_of(tmp_path / "out") == [ids if ids[-1] == EOD else [*ids, EOD] for ids in pieces]
-    assert f"got an EOD: {len(pieces) - len(DOCUMENTS)}." in manifest["notices"][0]
+    assert f"other text: {len(pieces) - len(DOCUMENTS)}." in manifest["notices"][0]
 
 
 @pytest.mark.parametrize("format", ["parquet", "bin"])

@@ -162,7 +162,12 @@ def test_the_hashes_never_change():
 
 def test_a_run_that_would_move_records_warns(tmp_path, capsys):
     def warns(**flags):
-        usual = {"format": "jsonl", "validation_fraction": 0.3, "overwrite": True}
+        usual = {
+            "format": "jsonl",
+            "validation_fraction": 0.3,
+            "overwrite": True,
+            "split_by": "place",
+        }
         run("lm_corpus", input=tmp_path / "in", output=tmp_path / "out", **usual | flags)
         return "validation records can move into train" in capsys.readouterr().err
 

@@ -39,7 +39,7 @@ def test_tokens_do_not_stand_in_for_a_misspelt_field(path):
         JobError, match=r"no field 'contnet'; set --text_field to one of: content \("
     ):
         corpus(path, text_field="contnet")
-    assert ids_of(corpus(path, text_field="content")) == [[64]]
+    assert ids_of(corpus(path, text_field="content")) == [[64, 50256]]
 
 
 def test_tokens_that_are_taken_are_said_to_be(path):

@@ -1,5 +1,6 @@
 """Records to rows of conversations, and those rows back to conversations."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from trainshards.tasks.chat.tools import as_json, tools_from
 COLUMNS = ("messages", "tools", "rejected")
 MAX_BYTES = 2**22  # tokenizing with offsets takes up to 250 bytes for each
 
+_ROLE = re.compile(rb'"role":"\w+",|,"role":"\w+"')
 _OFTEN_IN_PROMPTS = ("context", "system_prompt", "documents", "chat_template_kwargs")
 _UNDESIRABLE = (
     f"Warning: {total_of('records_labelled_false')} records have a 'label' of false, which KTO "
@@ -96,6 +98,7 @@ class ChatParser(ChatInputOptions, Parser):
         width = len(COLUMNS)
         ignored = Counter(name for row in rows for name in row[width:])
         chunk = super().chunk(ledger, [row[:width] for row in rows])
+        chunk = chunk.grouped_by(_opening_of(messages) for messages, *_ in rows)
         if count := ignored.pop("label", 0):
             chunk = chunk.counting(records_labelled_false=count).noting(_UNDESIRABLE)
         return chunk.noting(
@@ -105,6 +108,15 @@ class ChatParser(ChatInputOptions, Parser):
                 for name in sorted(ignored)
             )
         )
+
+
+def _opening_of(messages: bytes) -> bytes:
+    """The messages up to the first question, which its answers and its later turns all share."""
+    question = messages.find(b'"role":"user"')
+    answer = messages.find(b'"role":"assistant"', max(question, 0))
+    opening = messages[: messages.rfind(b",{", 0, answer)] if answer > 0 else messages
+    # The keys of a message may come in either order.
+    return _ROLE.sub(b"", opening)
 
 
 def conversation_of(messages: str | None, tools: str | None, rejected: str | None) -> Conversation:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,6 +82,11 @@ class DialogParser(Parser):
         return [(context, " ".join(knowledge), text_field(record, "target"))]
 
     def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        """The turns of one dialog are a group, which a split keeps together."""
+        chunk = self._as_table(ledger, rows)
+        return chunk.grouped_by(_openings(rows, chunk.places.record_ordinals().tolist()))
+
+    def _as_table(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """Where long chats repeat too much text, the columns hold indices into a dictionary."""
         sizes = itertools.accumulate(sum(map(len, turns)) + len(text) for turns, text, _ in rows)
         if all(size <= _MAX_PLAIN_CHARACTERS for size in sizes):
@@ -94,6 +100,33 @@ class DialogParser(Parser):
             "target": pa.array(targets, pa.large_string()),
         }
         return ledger.chunk(pa.table(columns))
+
+
+def _openings(rows: Sequence[tuple[Any, ...]], records: list[int]) -> Iterator[str | None]:
+    """Gives what each row's dialog begins with, or None if its record has lost that."""
+    sizes = Counter(records)
+    for number, (context, _, target) in enumerate(rows):
+        if number and records[number] == records[number - 1]:
+            yield ""  # a record's first row decides
+        elif sizes[records[number]] > 1:
+            yield "\n".join(context)  # of a chat log, which may open with the same greeting as all
+        elif number and _hides_its_opening(context, rows[number - 1]):
+            yield None
+        else:
+            yield context[0] if context else target
+
+
+def _hides_its_opening(context: list[str], previous: tuple[Any, ...]) -> bool:
+    """Whether a context goes on from the row before, as its latest turns or as one long text."""
+    earlier, _, reply = previous
+    if not (context and earlier and reply) or context[0] == earlier[0]:
+        return False
+    if len(context) == len(earlier) == 1:
+        added = context[0].removeprefix(earlier[0])
+        return 0 < len(added) < len(context[0]) and len(reply) >= 10 and reply in added
+    # The rows may be one turn apart, or two if only one side's replies are trained.
+    said = [*earlier, reply]
+    return any(len(own) > 1 and own == said[-len(own) :] for own in (context, context[:-1]))
 
 
 def _shared(texts: Iterator[str]) -> pa.Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from trainshards.core.chunk import Chunk
@@ -99,7 +100,14 @@ class PairParser(PairOptions, Parser):
             f"answer what the model never sees. Add it to {self.context_field!r} first."
             for name in unread
         )
-        return super().chunk(ledger, [row[:width] for row in rows]).noting(*warnings)
+        chunk = super().chunk(ledger, [row[:width] for row in rows]).noting(*warnings)
+        return chunk.grouped_by(map(_group_of, rows))
+
+
+def _group_of(row: tuple[Any, ...]) -> Any:
+    """The references for one context belong on one side of a split."""
+    side = next((side for side in row[:4] if side is not None and len(side)), "")
+    return side if isinstance(side, str) else np.asarray(side, np.int64).tobytes()
 
 
 def _side(record: Fields, name: str, option: str) -> tuple[Any, Any]:

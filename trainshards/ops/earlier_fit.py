@@ -1,0 +1,75 @@
+"""What it means for a later step that its input was fitted to rows before.
+
+Fitting cuts the documents that are longer than a row, and the rows do not record which pieces
+belong together. So a step that needs whole documents must stop when it meets a piece.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainshards.core.arrays import Ragged, ends_with
+from trainshards.core.errors import JobError
+
+
+@dataclass(frozen=True)
+class EarlierFit:
+    """How the documents of a step's input were fitted.
+
+    Attributes:
+        job: The job that read the documents.
+        context: The shortest `seq_length` that they were fitted to, or 0 if that is not known.
+        has_pieces: Whether some are known to be pieces, which may have been given an EOD since.
+        has_windows: Whether long documents gave rows that overlap.
+    """
+
+    job: str
+    context: int
+    has_pieces: bool = False
+    has_windows: bool = False
+
+    @classmethod
+    def of(cls, origins: Iterable[tuple[str, Mapping[str, Any]]]) -> "EarlierFit | None":
+        """Takes the job and the settings of each input. Gives None if no document was fitted."""
+        fitted = [
+            (job, settings)
+            for job, settings in origins
+            if (settings.get("fit") not in (None, "none") or settings.get("has_pieces"))
+            and not are_conversations(settings)
+        ]
+        if not fitted:
+            return None
+        return cls(
+            fitted[0][0],
+            min(settings.get("seq_length") or 0 for _, settings in fitted),
+            any(settings.get("has_pieces") for _, settings in fitted),
+            any(settings.get("fit") == "window" for _, settings in fitted),
+        )
+
+    def require_whole(self, sequences: Ragged, eod_id: int | None, so: str, flag: str) -> None:
+        """Raises JobError if a sequence is a piece. It says what follows, and which flag to set."""
+        if not self.has_pieces and (eod_id is None or ends_with(sequences, eod_id).all()):
+            return
+        length = f" for a context of {self.context:,} tokens" if self.context else ""
+        job = "its pipeline" if self.job == "pipeline" else f"beam-jobs {self.job}"
+        raise JobError(
+            f"The input's long documents were cut{length}, and nothing records which pieces "
+            f"belong together. So {so}.\n"
+            f"Run {job} on the original input with {flag}, or start from an output that was never "
+            "fitted to a length."
+        )
+
+    def require_fit_for(self, sequences: Ragged, eod_id: int | None, context: int | None) -> None:
+        """Raises JobError if the sequences are no longer what a model with this context needs."""
+        flag = f"`seq_length={context}`" if context else "the flags for this trainer"
+        if self.has_windows:
+            so = "the tokens in which their windows overlap would be trained twice"
+            self.require_whole(sequences, eod_id, so, flag)
+        if context and context > self.context:
+            so = f"no sequence could grow to fill a context of {context:,}"
+            self.require_whole(sequences, eod_id, so, flag)
+
+
+def are_conversations(settings: Mapping[str, Any]) -> bool:
+    """Whether an output with these settings holds chats, which end as their template says."""
+    return "train_on" in settings
