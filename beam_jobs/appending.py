@@ -46,5 +46,5 @@ def check_can_grow(sink: SinkNode) -> None:
     if sink.unknown:
         raise UsageError(f"`append` needs to know how the rows are made, and {sink.unknown}")
     if sink.earlier:
-        check_may_append(sink.target)
+        check_may_append(sink.target, has_new_files=bool(sink.input_files))
         check_is_whole(sink.target)

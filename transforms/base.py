@@ -13,7 +13,7 @@ import apache_beam as beam
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
 from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
-from trainshards.inputs.copies import Found, copies_among, copy_notices
+from trainshards.inputs.copies import COPY, Found, copies_among, copy_notices
 from trainshards.inputs.overview import Overview, overview_of
 from trainshards.inputs.plan import Plan, Source
 from trainshards.sink.held import HeldFiles
@@ -21,6 +21,7 @@ from trainshards.sink.kept import Kept
 from trainshards.sink.reading import Reading, TaskBatch, try_sample
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
+from trainshards.storage.listing import Skipped
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 from transforms import planning
 from transforms.graph import DescribedTransform, Node, settings_of
@@ -118,7 +119,11 @@ class SourceNode(Node):
             return self.found.plan
         held = {file.path: (file.size, file.version) for file in self._left_out}
         plan = self.found.source.plan(self.exclude, held)
-        return replace(plan, notices=(*plan.notices, *copy_notices(self.copies)))
+        copies = (
+            Skipped(f.path, f.size, COPY) for f, path in self.copies.items() if f.path != path
+        )
+        notices = (*plan.notices, *copy_notices(self.copies))
+        return replace(plan, notices=notices, skipped=[*plan.skipped, *copies])
 
     @functools.cached_property
     def overview(self) -> Overview:

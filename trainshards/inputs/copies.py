@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trainshards.catalog.manifest import read_manifest
+from trainshards.core.display import one_line
 from trainshards.inputs.digests import START_BYTES, start_of, unpacked_digest
 from trainshards.inputs.plan import Plan, Source
 from trainshards.inputs.stored.portion import ShardPortion
@@ -13,6 +14,7 @@ from trainshards.inputs.stored.source import StoredPlan
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.locations import Location
 
+COPY = "a copy, so read once"
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _DEEPEST_SHARD = 4  # as in OUT/lmdb/train/part-00000-of-00001/data.mdb
 
@@ -86,7 +88,7 @@ def copy_notices(copies: Mapping[InputFile, str]) -> list[str]:
     if not pairs:
         return []
     more = ", ..." if pairs[1:] else ""
-    return [f"Skipped {len(pairs):,} (a copy, so read once): {' is '.join(pairs[0])}{more}"]
+    return [f"Skipped {len(pairs):,} ({COPY}): {' is '.join(map(one_line, pairs[0]))}{more}"]
 
 
 def are_of_one_output(files: Iterable[InputFile]) -> bool:

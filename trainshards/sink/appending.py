@@ -11,6 +11,7 @@ from trainshards.core.errors import JobError
 from trainshards.core.profile import ColumnProfile, Profile
 from trainshards.formats.base import Format
 from trainshards.sink.identity import differences
+from trainshards.sink.input_list import has_stamps
 from trainshards.sink.opened_files import changes_since
 from trainshards.sink.target import Target
 from trainshards.sink.widths import Width
@@ -22,13 +23,19 @@ def other_settings(old: Manifest, target: Target) -> list[str]:
     return [*changes, *changes_since(old, target)]
 
 
-def check_may_append(target: Target) -> None:
+def check_may_append(target: Target, *, has_new_files: bool) -> None:
     """Raises JobError, saying what differs, unless this run makes its rows as the earlier did."""
     assert target.earlier
     if changes := other_settings(target.earlier, target):
         headline = f"Nothing was appended, since {target.output} was made otherwise:"
         remedy = "Use the same settings, or choose another output folder."
         raise JobError("\n".join([headline, *(f"  {change}" for change in changes), remedy]))
+    # Only running the steps on a new file would show whether they read any other.
+    if target.has_user_code and not has_new_files and not has_stamps(target.earlier, part=-1):
+        raise JobError(
+            f"No input file is new, but {target.output} may be out of date, since it does not "
+            "record which files your steps read.\nMake it again with `overwrite=True`."
+        )
 
 
 def with_earlier_schema(target: Target, profile: Profile) -> Profile:
@@ -75,8 +82,11 @@ def _with_shared_options(old: Identity, new: Identity) -> tuple[Identity, Identi
     before, now = copy.deepcopy(old), copy.deepcopy(new)
     for one, other in zip(before["pipeline"] or (), now["pipeline"] or (), strict=False):
         shared = (one[0]["settings"].keys() & other[0]["settings"].keys()) - {"files"}
-        for source in (one[0], other[0]):
+        # An option that applies only now is compared by its flag.
+        flags = (other[0]["settings"].keys() - shared) & old["settings"].keys()
+        for source, side in ((one[0], old), (other[0], new)):
             source["settings"] = {name: source["settings"][name] for name in shared}
+            source["settings"] |= {name: side["settings"].get(name) for name in flags}
         # A source's revision only rises, so a higher one in the output marks no correction.
         one[0]["revision"] = min(source.get("revision", 0) for source in (one[0], other[0]))
     return before, now

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainshards.catalog.manifest import Manifest
 from trainshards.core.chunk import FilePiece
+from trainshards.core.display import one_line
 from trainshards.inputs.digests import crc_of, joined_pieces, start_of
 from trainshards.sink.identity import FILES_LISTED, entry_of, input_change, input_of
 from trainshards.sink.side_files import Entry, published_list, stage_list, staged_list
@@ -58,9 +59,9 @@ def inputs_of(output: Location, manifest: Manifest, part: int) -> list[Entry]:
     return published_list(output, manifest, INPUTS, part) or input["files"]
 
 
-def has_stamps(manifest: Manifest) -> bool:
-    """Whether it was begun by a release that records enough to tell that it is up to date."""
-    input = manifest["parts"][0]["input"]
+def has_stamps(manifest: Manifest, part: int = 0) -> bool:
+    """Whether a part is from a release that records enough to tell that it is up to date."""
+    input = manifest["parts"][part]["input"]
     return bool(input and all("stamp" in entry for entry in input["files"]))
 
 
@@ -80,19 +81,15 @@ def is_same(file: InputFile, entry: Entry) -> bool:
 def change_of_input(entries: Sequence[Entry], files: Sequence[InputFile]) -> str | None:
     """Says how the files differ from those of an output, unless they only lie elsewhere."""
     # Names can decide rows, as a file's extension decides its language.
-    if _within_folder([entry["path"] for entry in entries]) != _within_folder(
-        [file.path for file in files]
-    ):
-        before, now = input_of(entries), input_of(list(map(entry_of, files)))
-        return input_change(before, now)
+    names = _within_folder([entry["path"] for entry in entries])
+    if names != _within_folder([file.path for file in files]):
+        return input_change(input_of(entries), input_of(list(map(entry_of, files))))
     by_file = dict(zip(files, entries, strict=True))
-    resized = [file for file in files if file.size != by_file[file]["bytes"]]
-    if not resized:
+    changed = [file for file in files if file.size != by_file[file]["bytes"]]
+    if not changed:
         are_same = for_each_file(lambda file: is_same(file, by_file[file]), files)
-        if all(are_same):
-            return None
-        return f"the input {files[are_same.index(False)].path} was modified"
-    return f"the input {resized[0].path} was modified"
+        changed = [file for file, same in zip(files, are_same, strict=True) if not same]
+    return f"the input {one_line(changed[0].path)} was modified" if changed else None
 
 
 def _within_folder(paths: list[str]) -> list[str]:

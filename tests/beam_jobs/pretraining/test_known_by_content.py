@@ -20,13 +20,14 @@ from tests.support.examples import write_by_hand
 from tests.support.inputs import codegeex_lmdb, write_jsonl
 from tests.support.jobs import run, run_pipeline
 from tests.support.outputs import contents_of, ids_of, manifest_of, rows_of
+from tests.support.tokenizers import GPT2
 from trainshards import storage
 from trainshards.errors import JobError
 from trainshards.inputs.digests import Digester, Share
 from trainshards.sink import input_list
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import locate
-from transforms import ReadDocuments, WriteToParquet, two_pass
+from transforms import FilterRows, ReadDocuments, WriteToParquet, two_pass
 
 pytestmark = pytest.mark.usefixtures("many_portions")
 
@@ -309,9 +310,13 @@ def test_from_a_disk_to_an_object_store(tmp_path, job, gcs):
 
 @pytest.fixture
 def older(tmp_path, job):
-    """An output as releases wrote it before there were digests."""
     put(tmp_path / "in/a.jsonl", pages("a"))
     job()
+    make_older(tmp_path)
+
+
+def make_older(tmp_path):
+    """Leaves the output as releases wrote it before there were digests."""
     manifest = manifest_of(tmp_path / "out") | {"fingerprint": "0" * 32}
     for input in (manifest["input"], manifest["parts"][0]["input"]):
         input["files"] = [{n: f[n] for n in ("path", "bytes", "version")} for f in input["files"]]
@@ -339,3 +344,28 @@ def test_an_older_output_grows_only_by_what_is_surely_new(tmp_path, job):
     put(tmp_path / "packed/a.jsonl.gz", gzip.compress(pages("a")))
     for input in ("new", "packed"):
         refused(job, tmp_path, "the output has no digest of it", input, append=True)
+
+
+def test_an_older_output_does_not_tell_what_its_step_read(tmp_path):
+    def job(**flags):
+        step = FilterRows(lambda row: row["text"] not in (tmp_path / "block").read_text())
+        source, sink = ReadDocuments(tmp_path / "in"), WriteToParquet(tmp_path / "out")
+        return run_pipeline(lambda p: p | source | step | sink, **flags)
+
+    put(tmp_path / "block", b"")
+    put(tmp_path / "in/a.jsonl", pages("a"))
+    job()
+    make_older(tmp_path)
+    refused(job, tmp_path, "may be out of date", append=True)
+    put(tmp_path / "in/b.jsonl", pages("b"))
+    with pytest.raises(JobError, match="does not record what that file held"):
+        job(append=True)
+    assert names_in(tmp_path) == "a"
+
+
+def test_an_option_that_changes_how_the_files_are_taken(tmp_path):
+    flags = {"input": tmp_path / "in", "output": tmp_path / "out", "tokenizer": GPT2}
+    put(tmp_path / "in/a.jsonl", pages("a"))
+    run("lm_corpus", **flags)
+    with pytest.raises(JobError, match="--documents was auto, and is now files"):
+        run("lm_corpus", **flags, documents="files", append=True)
