@@ -9,12 +9,13 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import google_crc32c
 import pyarrow.csv
 import pytest
 
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import run_pipeline
-from tests.support.outputs import contents_of, rows_of
+from tests.support.outputs import contents_of, manifest_of, rows_of
 from trainshards import JobError
 from transforms import FilterRows, ReadDocuments, WriteToParquet, two_pass
 
@@ -211,6 +212,8 @@ def test_a_program_with_real_workers(runner):
     Path("mine.py").write_text(SCRIPT)
     Path("early.txt").write_text("c")
     assert "Done in" in says()
+    (entry,) = manifest_of(Path("out"))["input"]["files"]
+    assert int(entry["crc32c"], 16) == google_crc32c.value(Path("in/a.jsonl").read_bytes())
     lines = Path("out/opened.jsonl").read_text().splitlines()
     assert [line.split('"')[3] for line in lines] == ["block.txt", "early.txt"]
     Path("early.txt").write_text("b")

@@ -88,7 +88,9 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     if target.shuffle_seed is not None and profile.rows:
         order = shuffle.order_within_chunk(target.shuffle_seed, chunk.key, profile.rows)
         sections = slices(take_rows(table, order), shuffle.SECTION_BYTES)
-    notes = [json.dumps(note).encode() for note in (chunk.rejects, asdict(receipt))]
+    # `asdict` copies deeply, which is slow for the pieces of many small files.
+    fields = asdict(replace(receipt, file_pieces=())) | {"file_pieces": receipt.file_pieces}
+    notes = [json.dumps(note).encode() for note in (chunk.rejects, fields)]
     file = ChunkFileBuilder(sections, notes)
     # Two branches of a pipeline can give chunks of one key, so the name tells contents apart.
     name = "-".join([*(f"{index:06d}" for index in chunk.key.path), file.name_ending])
