@@ -109,7 +109,7 @@ def test_each_trainers_rule(out):
 @pytest.mark.slow
 def test_the_commands(out):
     assert "--eod_id 50256" in command("verify", out, "--for", "pangu").stdout
-    assert "Warning: GPTDataset joins" in command("verify", out, "--for", "megatron").stdout
+    assert "do not end with an EOD" in command("verify", out, "--for", "megatron", status=1).stdout
     lengths = json.loads(command("describe", out, json=True).stdout)["splits"]["train"]["lengths"]
     assert sum(entry["rows"] for entry in lengths["input_ids"]["histogram"]) == 30
     shard_files(out, "mindrecord")[0][1].unlink()

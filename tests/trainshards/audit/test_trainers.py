@@ -98,11 +98,15 @@ def test_current_models_are_sent_to_megatron_files(tmp_path):
     assert "use_legacy: False" in warning
     out = followed(warning)
     config = config_of(out)
-    assert config["model"]["model_config"] == {"seq_length": 7, "input_sliced_sig": True}
+    assert config["model"]["model_config"]["input_sliced_sig"] is True
     loader = config["train_dataset"]["data_loader"]
-    assert loader["sizes"] == [(60 * 8 - 1) // 7, 0, 0]
-    expected = {"split": "1, 0, 0", "seq_length": 7, "eod": EOD, "pad": -1, "eod_mask_loss": True}
-    assert loader["config"].items() >= expected.items()
+    assert loader["config"].items() >= {"split": "1, 0, 0", "eod": EOD, "pad": -1}.items()
+    assert ids_of(out) == DOCUMENTS
+    assert loader["sizes"] == [
+        (sum(map(len, DOCUMENTS)) - 1) // loader["config"]["seq_length"],
+        0,
+        0,
+    ]
     assert loader["config"]["data_path"] == ["1", f"{out}/train/part-00000-of-00001"]
 
 
@@ -111,7 +115,9 @@ def test_both_formats_give_settings_for_both_kinds_of_model(tmp_path):
     assert config_of(out)["train_dataset"]["data_loader"]["type"] == "MindDataset"
     comments = [line[2:] for line in fit("mindformers", out).settings if line.startswith("# ")]
     second = yaml.safe_load("\n".join(comments[1:]))
-    assert second["train_dataset"]["data_loader"]["datasets_type"] == "GPTDataset"
+    loader = second["train_dataset"]["data_loader"]
+    assert (loader["datasets_type"], loader["sizes"]) == ("GPTDataset", [(60 * 8 - 1) // 7, 0, 0])
+    assert loader["config"].items() >= {"seq_length": 7, "pad": -1, "eod_mask_loss": True}.items()
 
 
 def test_labels_that_are_shifted_already(tmp_path):
@@ -211,19 +217,29 @@ def test_megatron_trains_on_every_document_and_no_padding(tmp_path, monkeypatch,
     assert contents_of(out) == before
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
-def test_the_length_that_keeps_packed_rows_whole(tmp_path):
-    out = fitted(tmp_path, format="megatron", fit="pack")
-    warning = fit("megatron", out).warnings[0]
-    assert "undoes --fit pack" in warning
-    length = re.search(r"their length, (\d+)", warning)[1]
-    rows = ids_of(out)
-    assert all(
-        s["tokens"].tolist() in rows for s in megatrons_samples(out, 50, "--seq-length", length)
-    )
-    starts = [row[:7] for row in rows]
-    assert not all(s["tokens"].tolist() in starts for s in megatrons_samples(out, 50))
+@pytest.mark.parametrize("trainer", ["megatron", "mindformers", "nanogpt", "llmc", "lora"])
+@pytest.mark.parametrize("eod", [{}, {"eod_id": EOD}], ids=str)
+def test_documents_without_a_boundary_are_a_fault(tmp_path, trainer, eod):
+    def faults(name, rows):
+        source = write_jsonl(tmp_path / f"{name}.jsonl", [{"tokens": row} for row in rows])
+        run("lm_corpus", input=source, output=tmp_path / name, trainer=trainer, **flags)
+        return fit(trainer, tmp_path / name).faults
+
+    flags = {"append_eod": "false", **eod}
+    assert faults("ended", DOCUMENTS) == []
+    assert faults("started", [[EOD, *row[:-1]] for row in DOCUMENTS]) == []
+    assert faults("alone", [[1, 2]]) == []
+    (fault,) = faults("one is open", [*DOCUMENTS, [100, 101], *DOCUMENTS])
+    assert "1 of 121 do not end with an EOD" in fault
+
+
+def test_rows_that_cut_documents_suit_only_a_trainer_that_keeps_their_order(tmp_path):
+    out = fitted(tmp_path, fit="concat", format="megatron,llmc,mindrecord")
+    assert "would run into unrelated text" in fit("megatron", out).faults[0]
+    assert not [fault for fault in fit("llmc", out).faults if "unrelated" in fault]
+    assert not [line for line in fit("mindformers", out).settings if "GPTDataset" in line]
+    run("convert", input=out, output=tmp_path / "shuffled", format="llmc", shuffle=True)
+    assert "would run into unrelated text" in fit("llmc", tmp_path / "shuffled").faults[-1]
 
 
 def test_a_mask_that_was_not_shifted_with_its_labels_is_a_fault(tmp_path):
@@ -234,5 +250,5 @@ def test_a_mask_that_was_not_shifted_with_its_labels_is_a_fault(tmp_path):
 
 def test_padding_from_elsewhere_is_told_by_the_attention_mask(tmp_path):
     out = converted(tmp_path, [{"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}], "mindrecord")
-    assert "padded with 0" in fit("pangu", out).warnings[0]
+    assert "padded with 0" in fit("pangu", out).faults[0]
     assert config_of(out)["model"]["model_config"]["pad_token_id"] == 0

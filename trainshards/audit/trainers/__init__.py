@@ -56,13 +56,7 @@ _TRAINERS: dict[str, Callable[[Output], TrainerCheck]] = {
 
 def check_for_trainer(trainer: str, output: Output) -> TrainerCheck:
     """An output that the trainer cannot read gives a fault, and does not raise JobError."""
-    try:
-        found = _TRAINERS[trainer](output)
-    except JobError as error:
-        return TrainerCheck(faults=[str(error)])
-    if not isinstance(output.folder, Path):
-        found.notes.append("The trainer reads local files. Copy the folder, and verify the copy.")
-    return found
+    return _checked(trainer, output, most_pieces=None, was_chosen=False)
 
 
 def advice_for(trainer: str, output: Output) -> TrainerCheck:
@@ -70,4 +64,20 @@ def advice_for(trainer: str, output: Output) -> TrainerCheck:
     job = output.manifest["job"]
     if job == "chat" or (trainer == "trl" and job in ("lm_corpus", "codegeex")):
         return CHAT_TRAINERS[trainer].settings(output)
-    return check_for_trainer(trainer, output)
+    # lm_corpus leaves an EOD out only if it is told to, or if the input is ids already.
+    return _checked(trainer, output, most_pieces=1, was_chosen=job == "lm_corpus")
+
+
+def _checked(
+    trainer: str, output: Output, most_pieces: int | None, was_chosen: bool
+) -> TrainerCheck:
+    """Looks for missing boundaries in `most_pieces`. If that `was_chosen`, it only warns."""
+    try:
+        found = _TRAINERS[trainer](output)
+        missing = found.joined.boundary_faults(most_pieces) if found.joined else []
+    except JobError as error:
+        return TrainerCheck(faults=[str(error)])
+    (found.warnings if was_chosen else found.faults).extend(missing)
+    if not isinstance(output.folder, Path):
+        found.notes.append("The trainer reads local files. Copy the folder, and verify the copy.")
+    return found

@@ -1,8 +1,19 @@
 """What a check for a trainer finds."""
 
+import glob
+import re
 import shlex
 from dataclasses import dataclass, field
 from typing import Any
+
+from trainshards.audit.trainers.rows import TrainingRows
+from trainshards.core.errors import JobError
+from trainshards.storage.locations import Location
+
+# A command prints these as escapes, and between quotes a shell would take those literally.
+_PRINTED_OTHERWISE = re.compile(
+    "[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 @dataclass
@@ -11,17 +22,32 @@ class TrainerCheck:
 
     Attributes:
         warnings: Where the trainer treats the rows otherwise than the job meant, or may.
+        joined: The rows, if the trainer joins them into one text, in which each needs a boundary.
     """
 
     settings: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    joined: TrainingRows | None = None
 
 
 def as_flags(flags: dict[str, Any]) -> list[str]:
     """A line for each, quoted for a shell. A list gives several values, or a switch if empty."""
-    return [
+    lines = [
         shlex.join([f"--{name}", *map(str, value if isinstance(value, list) else [value])])
         for name, value in flags.items()
     ]
+    for line in lines:
+        if found := _PRINTED_OTHERWISE.search(line):
+            raise JobError(
+                f"The output's path holds {found[0]!a}, which cannot be printed for a shell. "
+                "Rename the folder."
+            )
+    return lines
+
+
+def glob_of(folder: Location, suffix: str) -> str:
+    """The pattern for a folder's files with this suffix, in Python's glob and in C's alike."""
+    # In C a backslash escapes, also between brackets. In Python it never does.
+    return glob.escape(str(folder)).replace("\\", "[\\\\]") + f"/*{suffix}"

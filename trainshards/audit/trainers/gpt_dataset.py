@@ -69,24 +69,17 @@ def is_padded_with_eod(rows: TrainingRows) -> bool:
     return rows.pad is not None and rows.pad == rows.eod_id
 
 
-def warnings_for(rows: TrainingRows, length_setting: str, mask_setting: str) -> list[str]:
-    """The settings are named as the trainer spells them."""
+def warnings_for(rows: TrainingRows, mask_setting: str) -> list[str]:
+    """The setting is named as the trainer spells it."""
     found = []
     if rows.pad is not None:
-        fit = rows.settings.get("fit")
-        undone = " That undoes --fit pack: documents are split." if fit == "pack" else ""
         found.append(
-            f"GPTDataset joins all rows and cuts them anew, so a sample is not a row.{undone} "
-            f"Rows stay whole only if {length_setting} is their length, {rows.width}. "
-            "The settings below are one shorter, as the job was told, and so they split rows: "
-            "for whole rows at their length, run the job with a --seq_length that is one less. "
-            "`lm_corpus --append_eod` writes the unpadded documents that GPTDataset is made for."
+            "GPTDataset joins all rows and cuts them anew, so a sample is not a row, and padding "
+            "only wastes room. `convert --for megatron` writes the documents that it is made for."
         )
     if is_padded_with_eod(rows):
         found.append(f"Rows are padded with EOD, which is trained on without {mask_setting}.")
-    if rows.settings.get("append_eod") is False:
-        found.append("GPTDataset joins documents, and these have no end: see --append_eod.")
-    elif rows.eod_id is None:
+    if rows.eod_id is None and "append_eod" not in rows.settings:
         found.append(
             "No EOD id is recorded. GPTDataset joins all rows and cuts them anew, so each must "
             f"end with one, and padding with it is trained on without {mask_setting}."

@@ -32,4 +32,5 @@ def check(output: Output) -> TrainerCheck:
             found.settings.append(f"{split} = BinCorpus({files.prefix(shards[0])!r})")
     if not is_pairs:
         found.faults += rows.padding_faults()
+        found.joined = None if rows.continue_each_other else rows
     return found

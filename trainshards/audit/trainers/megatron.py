@@ -39,13 +39,15 @@ def _for_gpt_dataset(rows: TrainingRows) -> TrainerCheck:
     flags["data-cache-path"] = gpt_dataset.cache_of(files)
     if length := gpt_dataset.seq_length(rows):
         flags["seq-length"] = length
-    warnings = gpt_dataset.warnings_for(rows, "--seq-length", "--eod-mask-loss")
-    if rows.pad not in (None, rows.eod_id):
-        warnings.append(
-            f"Rows are padded with {rows.pad}, which is trained on unless it is the pad id of "
-            "Megatron's tokenizer."
+    warnings = gpt_dataset.warnings_for(rows, "--eod-mask-loss")
+    found = TrainerCheck(as_flags(flags), warnings=warnings, joined=rows)
+    # It masks the pad id of its tokenizer.
+    if rows.pad not in (None, rows.eod_id, rows.special_ids.get("pad")):
+        found.faults.append(
+            f"Rows are padded with {rows.pad}, which Megatron would train on. "
+            "`convert --for megatron` writes the documents without padding."
         )
-    return TrainerCheck(as_flags(flags), warnings=warnings)
+    return found
 
 
 def _for_fork(rows: TrainingRows) -> TrainerCheck:

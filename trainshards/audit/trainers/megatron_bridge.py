@@ -1,5 +1,6 @@
 """Megatron-Bridge's packed fine-tuning, which shifts the ids and expects the mask shifted."""
 
+import glob
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,11 +9,12 @@ import numpy as np
 from trainshards import storage
 from trainshards.audit.trainers import sequences
 from trainshards.audit.trainers.files import Files
-from trainshards.audit.trainers.findings import TrainerCheck
+from trainshards.audit.trainers.findings import TrainerCheck, glob_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.columns import IGNORED_LABEL, RAGGED, SEQ_STARTS, SHIFTED_MASK, Column
 from trainshards.formats.parquet import Parquet
+from trainshards.storage.locations import Location
 from trainshards.tasks.chat.layout import IDS, Arrays, Packs, TrainerProfile
 
 _IDS = replace(IDS, dtype="int64")
@@ -43,10 +45,10 @@ def settings(output: Output) -> TrainerCheck:
         "cfg.dataset.enable_offline_packing = True",
         "cfg.dataset.offline_packing_specs = PackedSequenceSpecs(",
         f"    packed_sequence_size={length},",
-        f"    packed_train_data_path={str(files.folder)!r},",
+        f"    packed_train_data_path={_spec(files.folder)!r},",
     ]
     if validation := files.shards("validation"):
-        lines.append(f"    packed_val_data_path={str(files.path(validation[0]).parent)!r},")
+        lines.append(f"    packed_val_data_path={_spec(files.path(validation[0]).parent)!r},")
     lines += [")", f"cfg.dataset.do_validation = {bool(validation)}", "cfg.dataset.do_test = False"]
     notes = [
         "Leave answer_only_loss on. Without it, the loss mask is ignored.",
@@ -54,6 +56,11 @@ def settings(output: Output) -> TrainerCheck:
         "pad_cu_seqlens, which needs a metadata file.",
     ]
     return TrainerCheck(lines, notes=notes)
+
+
+def _spec(folder: Location) -> str:
+    """The trainer takes a folder for a pattern if it looks like one."""
+    return glob_of(folder, ".parquet") if glob.has_magic(str(folder)) else str(folder)
 
 
 def check(output: Output) -> TrainerCheck:

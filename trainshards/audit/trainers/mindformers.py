@@ -88,18 +88,18 @@ def _checked_for_legacy_models(rows: TrainingRows) -> TrainerCheck:
 
 def _for_legacy_models(rows: TrainingRows) -> TrainerCheck:
     found, width = _checked_for_legacy_models(rows), rows.required_width()
+    formats = rows.output.manifest["formats"]
     if rows.selection:
         remedy = "For conversations, `beam-jobs chat --for mindformers` writes those."
-    elif "megatron" in rows.output.manifest["formats"] and not rows.only_ids:
+    elif "megatron" in formats and not rows.only_ids and not rows.boundary_faults():
         remedy = "For those, take the second settings, which read the Megatron files."
         other = _for_gpt_dataset(rows)
         lines = ["For current models instead:", *other.settings]
         found.settings += ["", *(f"# {line}" for line in lines)]
         found.warnings += [f"With the second settings: {line}" for line in other.warnings]
     else:
-        remedy = (
-            f"For those, verify what {conversion(rows.output, 'megatron', *rows.only_ids)} makes."
-        )
+        command = conversion(rows.output, "megatron", *rows.only_ids, "--for", "mindformers")
+        remedy = f"For those, {command} makes documents."
     found.warnings.insert(
         0,
         f"These MindRecord rows of {width:,} ids are for legacy models only. Current models "
@@ -177,7 +177,7 @@ def _for_mind_dataset(
 
 def _for_gpt_dataset(rows: TrainingRows) -> TrainerCheck:
     files = gpt_dataset.pairs_of(rows)
-    found = TrainerCheck(warnings=gpt_dataset.warnings_for(rows, "seq_length", "eod_mask_loss"))
+    found = TrainerCheck(warnings=gpt_dataset.warnings_for(rows, "eod_mask_loss"), joined=rows)
     if not (length := gpt_dataset.seq_length(rows)):
         length = _USUAL_SEQ_LENGTH
         found.notes.append("Any seq_length will do, if the model and the loader have the same.")
@@ -227,7 +227,12 @@ def _as_yaml(config: dict[str, Any]) -> Iterator[str]:
             yield from (f"  {line}" for line in _as_yaml(value))
         elif name == "data_path":
             yield f"{name}:"
-            yield from (f"  - {json.dumps(item, ensure_ascii=False)}" for item in value)
+            yield from (f"  - {_yaml_value(item)}" for item in value)
         else:
-            text = value if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
-            yield f"{name}: {text}"
+            yield f"{name}: {value if isinstance(value, bool) else _yaml_value(value)}"
+
+
+def _yaml_value(value: Any) -> str:
+    """JSON is YAML, but for some characters that YAML refuses or takes for the end of a line."""
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)

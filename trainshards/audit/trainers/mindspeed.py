@@ -67,8 +67,12 @@ def settings(output: Output) -> TrainerCheck:
         )
     if files.shards("validation"):
         found.warnings.append("The trainer never reads 'validation'. Its --split sets rows aside.")
-    if re.search(r"[][*?+^$(){}|\\]", prefix):
-        found.warnings.append("The trainer takes the path for a pattern. Choose a plainer one.")
+    # It uses the prefix as a glob, as a regular expression and as a path, so no escape can serve.
+    if mark := re.search(r"[\[*?+^$()|\\]|\{(\d*,\d*|\d+)\}", prefix):
+        found.faults.append(
+            f"{PROFILE.name} takes the {mark[0]!r} in the output's path for a pattern. "
+            "Rename the folder."
+        )
     found.notes.append(
         "The trainer writes *_indexmap*.npy beside the files, so it needs to write there. Delete "
         "those before verify or --overwrite, which take them for strays."
@@ -97,7 +101,7 @@ def check(output: Output) -> TrainerCheck:
 
 def _prefix(files: Files) -> str:
     path = str(files.path(files.shards("train")[0]))
-    if not (match := re.fullmatch(r"(.*)_packed_\w+_document\.bin", path)):
+    if not (match := re.fullmatch(r"(.*)_packed_\w+_document\.bin", path, re.DOTALL)):
         raise JobError(
             f"{PROFILE.name} looks for files named PREFIX_packed_COLUMN_document.bin. "
             "`beam-jobs chat --for mindspeed` writes them."

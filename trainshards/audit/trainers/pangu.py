@@ -7,6 +7,7 @@ from trainshards.audit.trainers.rows import TrainingRows
 from trainshards.catalog.outputs import Output
 
 _NAME = "PanGu-alpha"
+_MASKED_ID = 6  # its own pad, which no flag changes
 
 
 def check(output: Output) -> TrainerCheck:
@@ -25,8 +26,11 @@ def check(output: Output) -> TrainerCheck:
     }
     given = {name: value for name, value in flags.items() if value is not None}
     found = TrainerCheck(as_flags(given), files.faults(taken))
-    if rows.pad not in (None, rows.eod_id):
-        found.warnings.append(f"Rows are padded with {rows.pad}. Keep that id out of the loss.")
+    if rows.pad not in (None, rows.eod_id, _MASKED_ID):
+        found.faults.append(
+            f"Rows are padded with {rows.pad}, which {_NAME} would train on. "
+            "`convert --for pangu --seq_length N --fit concat` fills the rows with text."
+        )
     is_shuffled = rows.settings.get("shuffle") or output.manifest["settings"].get("shuffle")
     if not (is_shuffled or output.manifest["counts_by_source"]):
         found.notes.append(f"{_NAME} does not shuffle, and neither did the job: see --shuffle.")

@@ -3,6 +3,7 @@
 Shards from elsewhere record nothing about their labels and masks, so the values are read.
 """
 
+import itertools
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -76,9 +77,22 @@ class TrainingRows:
         )
 
     @property
+    def special_ids(self) -> dict[str, int | None]:
+        """Those of the saved tokenizer, by their roles."""
+        return dict((self.output.manifest["tokenizer"] or {}).get("ids", {}))
+
+    @property
+    def continue_each_other(self) -> bool:
+        """Whether they were cut from one running text, and are still in its order."""
+        manifest = self.output.manifest
+        is_shuffled = self.settings.get("shuffle") or manifest["settings"].get("shuffle")
+        is_cut = self.width is not None and self.settings.get("fit") == "concat"
+        return is_cut and not is_shuffled and not manifest["counts_by_source"]
+
+    @property
     def eod_id(self) -> int | None:
         """As the job recorded it, or else the tokenizer's."""
-        ids = (self.output.manifest["tokenizer"] or {}).get("ids", {})
+        ids = self.special_ids
         choices = self.settings.get("eod_id"), ids.get("eos"), ids.get("sep")
         return next((choice for choice in choices if choice is not None), None)
 
@@ -119,6 +133,31 @@ class TrainingRows:
         return [
             f"{self.trainer} trains on every token of a corpus, and {padding / tokens:.0%} of "
             "these are padding. The lm_corpus job writes documents without it."
+        ]
+
+    def boundary_faults(self, most_pieces: int | None = None) -> list[str]:
+        """For a trainer that joins the rows. All must end with a boundary, or all start with one.
+
+        Where no special id is recorded, the ids at the ends of the first row count as boundaries.
+        """
+        known = self.eod_id, self.pad, self.special_ids.get("bos")
+        marks = [id for id in known if id is not None]
+        if not marks and "append_eod" not in self.settings:  # nothing says that rows are documents
+            return []
+        rows = open_starts = open_ends = 0
+        for (ids,) in itertools.islice(self.lists(self.ids), most_pieces):
+            firsts = ids.values[ids.offsets[:-1][ids.lengths > 0]]
+            lasts = ids.values[ids.offsets[1:][ids.lengths > 0] - 1]
+            marks = marks or [*firsts[:1].tolist(), *lasts[:1].tolist()]
+            rows += len(firsts)
+            open_starts += int(np.isin(firsts, marks, invert=True).sum())
+            open_ends += int(np.isin(lasts, marks, invert=True).sum())
+        if rows < 2 or not (open_starts and open_ends):
+            return []
+        return [
+            f"{self.trainer} joins all rows, and {open_ends:,} of {rows:,} do not end with an EOD, "
+            "so they would run into unrelated text. `lm_corpus --append_eod` ends each document, "
+            "and `convert --for` makes such documents of rows of one length."
         ]
 
     @cached_property

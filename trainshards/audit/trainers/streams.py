@@ -1,7 +1,7 @@
 """nanoGPT and llm.c, which cut samples from one running text."""
 
 from trainshards.audit.trainers.files import Files
-from trainshards.audit.trainers.findings import TrainerCheck, as_flags
+from trainshards.audit.trainers.findings import TrainerCheck, as_flags, glob_of
 from trainshards.audit.trainers.rows import TrainingRows
 from trainshards.catalog.outputs import Output
 from trainshards.formats.streams import llmc_type
@@ -32,9 +32,9 @@ def check_llmc(output: Output) -> TrainerCheck:
     """Flags for its Python trainers. The C ones take the same patterns as -i and -j."""
     rows = TrainingRows(output, "llm.c")
     files, found = _one_stream(rows, "llmc")
-    flags: dict[str, object] = {"input_bin": f"{files.folder}/*.bin"}
+    flags: dict[str, object] = {"input_bin": glob_of(files.folder, ".bin")}
     if validation := files.shards("validation"):
-        flags["input_val_bin"] = f"{files.path(validation[0]).parent}/*.bin"
+        flags["input_val_bin"] = glob_of(files.path(validation[0]).parent, ".bin")
     if length := rows.settings.get("seq_length"):
         flags["sequence_length"] = length
     found.settings += as_flags(flags)
@@ -55,13 +55,8 @@ def check_llmc(output: Output) -> TrainerCheck:
 def _one_stream(rows: TrainingRows, format: str) -> tuple[Files, TrainerCheck]:
     rows.require_no_selection()
     files = Files.required(rows.output, rows.trainer, format, *rows.only_ids)
-    found = TrainerCheck(faults=rows.padding_faults())
-    has_several = rows.output.manifest["splits"]["train"]["rows"] > 1
-    if has_several and rows.settings.get("append_eod") is False:
-        found.warnings.append(
-            f"{rows.trainer} joins documents, and these have no end: see --append_eod."
-        )
-    return files, found
+    joined = None if rows.continue_each_other else rows
+    return files, TrainerCheck(faults=rows.padding_faults(), joined=joined)
 
 
 def _vocabulary(output: Output) -> int:

@@ -1,13 +1,15 @@
 """TRL's SFTTrainer, which takes ids and labels as they are, and its DPOTrainer, which can."""
 
+import re
 from collections.abc import Iterator
 
 from trainshards.audit.trainers import sequences
 from trainshards.audit.trainers.files import Files
-from trainshards.audit.trainers.findings import TrainerCheck
+from trainshards.audit.trainers.findings import TrainerCheck, glob_of
 from trainshards.catalog.manifest import origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array
+from trainshards.core.errors import JobError
 from trainshards.core.sequences import row_totals
 from trainshards.formats.parquet import Parquet
 from trainshards.tasks.chat.layout import TrainerProfile
@@ -32,8 +34,12 @@ class IdsDPOTrainer(trl.DPOTrainer):
 def settings(output: Output) -> TrainerCheck:
     """Python, to put before the trainer is made."""
     files = Files.required(output, PROFILE.name, "parquet")
+    # datasets expands variables, and takes "::" for a chain of URLs. Neither can be escaped.
+    if mark := re.search(r"::|\$[\w{]", str(output.folder)):
+        raise JobError(f"datasets cannot open a path with {mark[0]!r} in it. Rename the folder.")
     paths = {
-        s: f"{files.path(files.shards(s)[0]).parent}/*.parquet" for s in output.manifest["splits"]
+        s: glob_of(files.path(files.shards(s)[0]).parent, ".parquet")
+        for s in output.manifest["splits"]
     }
     found = TrainerCheck([f'data = datasets.load_dataset("parquet", data_files={paths!r})'])
     if sequences.has_pairs(output):
