@@ -95,7 +95,7 @@ def _faster_jobs(monkeypatch):
 
     remember_answers(monkeypatch)
     sample_often()
-    monkeypatch.setattr(os, "fsync", os.fstat)  # only a power cut could tell them apart
+    monkeypatch.setattr(os, "fsync", os.fstat)  # for speed; test_syncs.py checks the calls
 
 
 def pytest_addoption(parser):
