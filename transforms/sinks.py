@@ -18,6 +18,7 @@ from transforms.steps import resolved
 class _Options(TypedDict, total=False):
     num_shards: int | None
     max_reject_fraction: float
+    max_unknown_fraction: float
     overwrite: bool
     append: bool
     shuffle_seed: int | None
@@ -44,6 +45,8 @@ class WriteToShards(DescribedTransform):
             the data.
         max_reject_fraction: Fail, and publish nothing, if more than this share of the records is
             rejected.
+        max_unknown_fraction: Fail, and publish nothing, if the tokenizer turns more than this share
+            of the text into its UNK token, or drops it.
         overwrite: Replace an earlier output. It stays in place until every new shard is written.
         append: Add the rows of only those input files that an earlier output lacks. This works only
             under `beam_jobs.run`.
@@ -64,6 +67,7 @@ class WriteToShards(DescribedTransform):
         *,
         num_shards: int | None = None,
         max_reject_fraction: float = Permissions.max_reject_fraction,
+        max_unknown_fraction: float = Permissions.max_unknown_fraction,
         overwrite: bool = False,
         append: bool = False,
         shuffle_seed: int | None = None,
@@ -81,7 +85,10 @@ class WriteToShards(DescribedTransform):
             seed=shuffle_seed,
         )
         self.permissions = Permissions(
-            max_reject_fraction=max_reject_fraction, overwrite=overwrite, append=append
+            max_reject_fraction=max_reject_fraction,
+            max_unknown_fraction=max_unknown_fraction,
+            overwrite=overwrite,
+            append=append,
         )
         self.tokenizer = None if tokenizer is None else resolved(tokenizer)
         self.recorded = dict(settings or {})

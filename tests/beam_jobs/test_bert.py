@@ -252,6 +252,7 @@ def test_the_tokens_are_those_of_the_scripts_rules(make, real_data, tmp_path, lo
     documents = maker.documents(tmp_path / "text.txt")
     # Rows so long that nothing is cut.
     flags = {"max_seq_length": 2**14, "short_seq_prob": 0, "dupe_factor": 1, "shuffle": False}
+    flags["max_unknown_fraction"] = 1
     taken = in_order(make(tmp_path / "text.txt", **flags, tokenizer=BERT, do_lower_case=lower))
     assert taken == [maker.ids[piece] for one in documents for line in one for piece in line]
     assert not {101, 102, 103} & set(taken)
@@ -272,7 +273,9 @@ def test_awkward_text_is_cut_by_the_scripts_rules(make, tmp_path, lower, cafe):
     (tmp_path / "vocab.txt").write_text("\n".join(pieces))
     flags = {"max_seq_length": 512, "short_seq_prob": 0, "dupe_factor": 1, "shuffle": False}
     text = "\n".join(lines) + "\n\nx\n"
-    output = make(text, tokenizer=tmp_path / "vocab.txt", do_lower_case=lower, **flags)
+    output = make(
+        text, tokenizer=tmp_path / "vocab.txt", do_lower_case=lower, max_unknown_fraction=1, **flags
+    )
     assert [pieces[id] for id in in_order(output)] == [*itertools.chain(*lines.values()), "x"]
 
 
@@ -385,7 +388,7 @@ def test_equal_documents_have_one_split_in_any_form(make, tmp_path):
 
 
 def test_a_first_line_of_json_and_joined_byte_order_marks(make):
-    output = make('{"w7": 1}\nw8\n\ufeff\nw9\n')
+    output = make('{"w7": 1}\nw8\n\ufeff\nw9\n', max_unknown_fraction=1)
     assert manifest_of(output)["counts"]["records_read"] == 2
 
 

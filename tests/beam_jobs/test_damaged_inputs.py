@@ -179,7 +179,14 @@ def test_a_tokenizer_is_checked_before_it_is_handed_on(tmp_path, job):
 
 def test_scoring_checks_the_features(tmp_path):
     flags = {"input": write_squad(tmp_path / "dev.json"), "tokenizer": BERT, "mode": "dev"}
-    run("squad", **flags, output=tmp_path / "out", format="jsonl", max_seq_length=384)
+    run(
+        "squad",
+        **flags,
+        max_unknown_fraction=1,
+        output=tmp_path / "out",
+        format="jsonl",
+        max_seq_length=384,
+    )
     logits = [[0.0] * 384] * len(trainshards.open(tmp_path / "out", "dev"))
     assert trainshards.score_squad(tmp_path / "out", logits, logits).predictions
     damage(path := shard_files(tmp_path / "out", split="dev")[0][0], 0)

@@ -121,7 +121,9 @@ def test_bad_records_are_rejected(convert, out):
 
 @pytest.mark.parametrize("tokenizer", [BERT, T5])
 def test_a_literal_marker_stays_text(convert, out, tokenizer):
-    (row,) = convert(TURN | {"knowledge": "[KNEND] </s>"}, tokenizer=tokenizer)
+    (row,) = convert(
+        TURN | {"knowledge": "[KNEND] </s>"}, tokenizer=tokenizer, max_unknown_fraction=1
+    )
     ids = manifest_of(out)["tokenizer"]["ids"]
     knowledge = row["input_ids"][row["input_ids"].index(ids["[KNSTART]"]) + 1 : -1]
     assert len(knowledge) > 4
@@ -225,10 +227,10 @@ def test_a_wrong_tokenizer_type_or_a_shared_file_is_refused(convert, tmp_path):
 
 def test_a_bare_cased_vocabulary_keeps_its_case(convert, tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nada\nAda\n")
-    assert convert(TURN | {"target": "Ada"}, tokenizer=tmp_path / "vocab.txt")[0]["labels"] == [
-        6,
-        3,
-    ]
+    rows = convert(
+        TURN | {"target": "Ada"}, tokenizer=tmp_path / "vocab.txt", max_unknown_fraction=1
+    )
+    assert rows[0]["labels"] == [6, 3]
 
 
 def chat(*said, keys=("role", "content")):

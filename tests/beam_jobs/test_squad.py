@@ -35,7 +35,7 @@ def questions(tmp_path):
 def convert(tmp_path, questions):
     def convert(**flags):
         flags = {"input": questions, "tokenizer": BERT, "output": tmp_path / "out"} | flags
-        run("squad", **flags, overwrite=True)
+        run("squad", **flags, overwrite=True, max_unknown_fraction=1)  # BERT lacks Chinese
         return trainshards.open(flags["output"], flags.get("mode", "train"))
 
     return convert
@@ -249,7 +249,9 @@ def test_the_flat_forms_give_the_same_rows(convert, questions, tmp_path):
 def test_the_originals_flags_and_mindspores_names(questions, tmp_path, mindspore):
     flags = {"data_dir": questions.parent, "threads": 1, "overwrite_cache": "True", "lang_id": 3}
     flags |= {"tokenizer": BERT, "output": tmp_path / "out", "format": "mindrecord"}
-    command("squad", **flags, version_2_with_negative=True, mindspore_names=True)
+    command(
+        "squad", **flags, max_unknown_fraction=1, version_2_with_negative=True, mindspore_names=True
+    )
     rows = mindspore.read(shard_paths(tmp_path / "out"))
     assert rows[0]["input_mask"].shape == rows[0]["segment_ids"].shape == (128,)
     assert [row["unique_ids"].tolist() for row in rows[:2]] == [[10**9], [10**9 + 1]]
@@ -269,7 +271,7 @@ def test_the_transforms(convert, questions, tmp_path):
             pipeline
             | ReadSquad(questions)
             | ConvertSquadFeatures(BERT)
-            | WriteToParquet(tmp_path / "a")
+            | WriteToParquet(tmp_path / "a", max_unknown_fraction=1)
         )
     with new_pipeline() as pipeline:
         chunks = pipeline | beam.Create([asked]) | DictsToChunks()

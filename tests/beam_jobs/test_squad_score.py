@@ -71,7 +71,12 @@ def test_a_model_scores_as_through_transformers_4_on_xquad(real_data, tmp_path):
 def perfect(tmp_path_factory):
     """Shuffled features, and logits that point at the labels."""
     folder = tmp_path_factory.mktemp("perfect")
-    flags = {"input": write_squad(folder / "in.json"), "tokenizer": BERT, "shuffle": True}
+    flags = {
+        "input": write_squad(folder / "in.json"),
+        "tokenizer": BERT,
+        "max_unknown_fraction": 1,
+        "shuffle": True,
+    }
     flags |= {"max_seq_length": 48, "doc_stride": 8, "max_query_length": 8}
     run("squad", **flags, output=folder / "train")
     run("squad", **flags, output=folder / "dev", mode="dev", version_2_with_negative=True)

@@ -13,7 +13,7 @@ from tests.docs.pages import shows
 from tests.support.chats import chat_tokenizer, said
 from tests.support.examples import write_tfrecord
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
-from tests.support.questions import write_squad
+from tests.support.questions import paragraphs, write_squad
 from tests.support.servers import free_port
 
 # A folder of this name stands in for the model, which is large.
@@ -23,7 +23,9 @@ INPUTS = {
     "src/": lambda path: write_jsonl(path / "a.py", ["print(1)"] * 900),
     "bert/": lambda path: write_tfrecord(path / "a.tfrecord", [{"input_ids": [1, 2]}]),
     "wiki.txt": lambda path: path.write_text("One.\nTwo.\n\nThree.\nFour.\n"),
-    "vocab.txt": lambda path: path.write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\none\ntwo\n.\n"),
+    "vocab.txt": lambda path: path.write_text(
+        "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\none\ntwo\nthree\nfour\n.\n"
+    ),
     "web.jsonl": lambda path: write_jsonl(path, [{"text": f"Page {n}."} for n in range(50)]),
     "this-week.jsonl": lambda path: write_jsonl(path, [{"text": "News."}]),
     "shakespeare.txt": lambda path: path.write_text("To be, or not to be.\n" * 9),
@@ -35,8 +37,8 @@ INPUTS = {
     ),
     "my-model/": lambda path: shutil.copytree(chat_tokenizer(), path),
     CHAT_MODEL: lambda path: shutil.copytree(chat_tokenizer(), path),
-    "train-v1.1.json": write_squad,
-    "dev-v1.1.json": write_squad,
+    "train-v1.1.json": lambda path: write_squad(path, paragraphs()[-1:]),
+    "dev-v1.1.json": lambda path: write_squad(path, paragraphs()[-1:]),
 }
 
 

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, contiguous, is_list, offsets_of
 from trainshards.core.chunk import Chunk
+from trainshards.core.errors import JobError
 from trainshards.tokenizer.encoder import Encoder
 from trainshards.tokenizer.pieces import LongWordError
 
@@ -18,6 +19,11 @@ TEXTS_WITH = "texts_with "
 """Before a marker, the name of the count of texts in which it is the first."""
 
 _SAMPLES, _SAMPLE_BYTES = 32, 200
+# A count, the count that it is a part of, and what its share means.
+_UNKNOWN = (
+    ("tokens_unknown", "tokens_encoded", "tokens are [UNK]"),
+    ("text_bytes_lost", "text_bytes", "text, judged by a sample, is unknown to the tokenizer"),
+)
 _CHAT_MARKERS = (
     *("<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|eot_id|>", "<|start|>"),
     *("<|system|>", "<|user|>", "<|assistant|>", "<|START_OF_TURN_TOKEN|>"),
@@ -63,6 +69,21 @@ def count_lost(chunk: Chunk, encoder: Encoder, texts: pa.Array | pa.ChunkedArray
     if bounds[-1] and (encoder.unknown_id is None or chunk.counts["tokens_unknown"]):
         share = encoder.share_lost(list(_samples(texts, bounds)))
     return chunk.counting(text_bytes=bounds[-1], text_bytes_lost=round(share * bounds[-1]))
+
+
+def check_unknown(counts: Mapping[str, int], allowed: float) -> None:
+    """Raises JobError if the tokenizer lost more than the share `allowed` of a run's text."""
+    shares = [
+        f"{counts[part] / counts[whole]:.1%} of the {what}"
+        for part, whole, what in _UNKNOWN
+        if counts.get(part, 0) > allowed * counts.get(whole, 0)
+    ]
+    if shares:
+        raise JobError(
+            f"{', and '.join(shares)}, more than `max_unknown_fraction` {allowed:g} allows.\n"
+            "A model cannot learn that text. Choose a tokenizer that was made for it, or raise "
+            "`max_unknown_fraction` if the model is bound to this one."
+        )
 
 
 def _samples(texts: pa.Array | pa.ChunkedArray, bounds: Array) -> Iterator[str]:

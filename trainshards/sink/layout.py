@@ -15,6 +15,7 @@ from trainshards.core.columns import TOKENS, is_auxiliary
 from trainshards.core.errors import JobError
 from trainshards.core.profile import Profile
 from trainshards.formats.base import Format
+from trainshards.ops.text_checks import check_unknown
 from trainshards.sink import appending
 from trainshards.sink.counts import sort_counts
 from trainshards.sink.input_list import input_with_digests
@@ -72,9 +73,11 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     reasons = write_rejects(target, total.rejects, target.waiting / rejects)
     allowed = target.permissions.max_reject_fraction
     check_rejects(counts, reasons, allowed, target.waiting / rejects, not target.earlier)
+    check_unknown(counts, target.permissions.max_unknown_fraction)
+    _check_vocabulary(target, total.profile)
 
     noted, backends = parted_notices(total.notices)
-    notices = _notices(target, total.widths, noted, counts, profile)
+    notices = _notices(target, total.widths, noted, counts)
     splits = total.splits
     if target.earlier:  # a few new records need not reach every split
         splits = {split: own for split, own in splits.items() if own.profile.rows}
@@ -150,25 +153,25 @@ def _notices(
     own_widths: Iterable[Width],
     noted: list[str],
     counts: dict[str, int],
-    profile: Profile,
 ) -> list[str]:
     notices = [target.with_flags(with_totals(notice, counts)) for notice in noted]
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
     widths = [*appending.earlier_widths(target), *own_widths]
-    return [*notices, *width_warnings(widths), *_vocabulary_warnings(target, profile)]
+    return [*notices, *width_warnings(widths)]
 
 
-def _vocabulary_warnings(target: Target, profile: Profile) -> Iterator[str]:
+def _check_vocabulary(target: Target, profile: Profile) -> None:
     """Input that was ids already has not been through the tokenizer."""
     tokenizer = target.identity["tokenizer"]
     if not tokenizer or target.has_virtual_ids:
         return
     for entry in profile.by_column:
         if entry.column.role == TOKENS and entry.high >= tokenizer["vocab_size"]:
-            yield (
-                f"Warning: column {entry.column.name!r} holds ids up to {entry.high:,}, and the "
-                f"tokenizer has only {tokenizer['vocab_size']:,}. Check that it made these ids."
+            raise JobError(
+                f"Column {entry.column.name!r} holds ids up to {entry.high:,}, and the tokenizer "
+                f"has only {tokenizer['vocab_size']:,}, so it did not make them.\n"
+                "Give the `tokenizer` that did, with any tokens that were added to it."
             )
 
 

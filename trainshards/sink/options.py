@@ -59,6 +59,14 @@ class Permissions(Options):
         at_most=1,
         effect="unrecorded",
     )
+    max_unknown_fraction: float = option(
+        0.02,
+        "fail if the tokenizer turns more than this share of the text into [UNK], or drops it",
+        metavar="F",
+        at_least=0,
+        at_most=1,
+        effect="unrecorded",
+    )
     overwrite: bool = option(
         False, "replace a finished output that another command made", effect="unrecorded"
     )

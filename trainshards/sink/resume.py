@@ -16,6 +16,7 @@ from trainshards.catalog.manifest import (
     read_manifest,
 )
 from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.ops.text_checks import check_unknown
 from trainshards.ops.validation import BY_PLACE, VALIDATION
 from trainshards.sink.appending import other_settings
 from trainshards.sink.identity import differences, input_change, settings_for_readers
@@ -59,9 +60,10 @@ def up_to_date(target: Target, files: Sequence[InputFile]) -> Manifest | None:
     manifest = read_manifest(target.output)
     if manifest is None or _changes(manifest, target, files) or _first_fault(target, manifest):
         return None
-    # The threshold does not change the bytes, so it is no part of the fingerprint.
+    # The thresholds do not change the bytes, so they are no part of the fingerprint.
     allowed = target.permissions.max_reject_fraction
     check_rejects(manifest["counts"], manifest["reject_reasons"], allowed, target.output / REJECTS)
+    check_unknown(manifest["counts"], target.permissions.max_unknown_fraction)
     return manifest
 
 

@@ -103,7 +103,7 @@ def making_folder(scratch: Location) -> Iterator[Path]:
     """A new local folder, from which files can `move` to a place beside `scratch`."""
     parent = scratch if isinstance(scratch, Path) else Path(tempfile.gettempdir())
     folder = parent / f"beam-jobs-{uuid.uuid4().hex}"
-    folder.mkdir(parents=True)
+    folder.mkdir(0o700, parents=True)
     try:
         yield folder
     finally:

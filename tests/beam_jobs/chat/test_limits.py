@@ -4,12 +4,12 @@ import datetime
 import tracemalloc
 
 import pytest
-from trainshards.tasks.chat.work_limit import STEP_CHARACTERS, TooMuchWorkError
 
 from tests.support.chats import TEMPLATES, chat, said
 from tests.support.outputs import reasons_by_position
 from trainshards.errors import JobError
 from trainshards.tasks.chat import budget, sandbox
+from trainshards.tasks.chat.work_limit import STEP_CHARACTERS, TooMuchWorkError
 
 ENDLESS = "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}"
 HUGE = 10**11

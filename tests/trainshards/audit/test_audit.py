@@ -123,7 +123,13 @@ def described(folder):
 
 @pytest.mark.slow
 def test_describe_marks_answers_masks_and_padding(tmp_path):
-    run("squad", input=write_squad(tmp_path / "in.json"), output=tmp_path / "a", tokenizer=BERT)
+    run(
+        "squad",
+        input=write_squad(tmp_path / "in.json"),
+        output=tmp_path / "a",
+        tokenizer=BERT,
+        max_unknown_fraction=1,
+    )
     text = as_text(described(tmp_path / "a")).plain
     assert "[CLS]‹ what is the ferry called? [SEP]› the ferry⟦ halcyon⟧ left" in text
     pairs = write_jsonl(tmp_path / "pairs", [{"context": "Say hi", "completion": "hi there"}])

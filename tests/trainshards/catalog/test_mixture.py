@@ -184,8 +184,8 @@ def test_it_tells_each_sources_tokens_and_repeats(tmp_path):
 
 
 def test_sources_that_do_not_go_together(tmp_path, code):
-    def made(name, **flags):
-        return corpus(tmp_path / name, CODE, **flags)
+    def made(name, rows=CODE, **flags):
+        return corpus(tmp_path / name, rows, **flags)
 
     short, long = made("short", seq_length=15), made("long", seq_length=31)
     ended = made("ended", append_eod=True)
@@ -194,7 +194,7 @@ def test_sources_that_do_not_go_together(tmp_path, code):
         (short, code, r"has the columns \['input_ids'\], and .*short has"),
         (
             made("gpt2", tokenizer=GPT2),
-            made("bert", tokenizer=BERT, eod_id=102),
+            made("bert", [[1]], tokenizer=BERT, eod_id=102),
             "different tokenizers",
         ),
         (ended, made("eod", eod_id=5, append_eod=True), "the EOD 50256, and .*eod has the EOD 5"),

@@ -127,7 +127,12 @@ def test_the_fine_tuning_dataset(loaders, tmp_path, is_padded):
 def test_the_squad_dataset_by_model_type_and_in_a_trainer(loaders, tmp_path):
     from transformers import BertConfig, BertForQuestionAnswering, Trainer, TrainingArguments
 
-    flags = {"input": write_squad(tmp_path / "in.json"), "tokenizer": BERT, "lang_id": 3}
+    flags = {
+        "input": write_squad(tmp_path / "in.json"),
+        "tokenizer": BERT,
+        "max_unknown_fraction": 1,
+        "lang_id": 3,
+    }
     run("squad", **flags, output=tmp_path / "train", mindspore_names=True)
     run("squad", **flags, output=tmp_path / "dev", mode="dev", version_2_with_negative=True)
     assert list(loaders.SquadDataset(tmp_path / "dev", model_type="roberta")[0]) == [

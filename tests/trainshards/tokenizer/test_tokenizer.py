@@ -33,6 +33,8 @@ TEXTS = [
 
 def tokenized(tmp_path, texts, **flags):
     path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts])
+    # BERT and T5 get Chinese and code.
+    flags = {"append_eod": False, "max_unknown_fraction": 1} | flags
     return run("lm_corpus", input=path, output=tmp_path / "out", overwrite=True, **flags).output
 
 

@@ -6,7 +6,7 @@ from tests.support.inputs import write_jsonl
 from tests.support.jobs import run, written
 from tests.support.outputs import ids_of
 from tests.support.tokenizers import GPT2
-from trainshards.errors import UsageError
+from trainshards.errors import JobError, UsageError
 from transforms import FitToSeqLen, PadToSeqLen, ReadDocuments, ReadShards, Tokenize
 
 pytestmark = pytest.mark.slow
@@ -55,11 +55,15 @@ def test_codegeex_says_how_large_the_embedding_must_be(tmp_path, texts, plain):
     assert any("50,400 ids. The model's embeddings" in line for line in said) != plain
 
 
-@pytest.mark.parametrize(("id", "warnings"), [(50256, 0), (50257, 1)])
-def test_ids_from_the_input_that_it_lacks_are_warned_of(tmp_path, id, warnings):
-    path = write_jsonl(tmp_path / "in.jsonl", [{"context": [1], "completion": [id]}])
-    result = run("finetune", input=path, tokenizer=GPT2, output=tmp_path / "out")
-    assert sum("holds ids up to 50,257" in said for said in result.manifest["notices"]) == warnings
+def test_ids_from_the_input_that_it_lacks_are_refused(tmp_path):
+    def convert(id):
+        path = write_jsonl(tmp_path / "in.jsonl", [{"context": [1], "completion": [id]}])
+        return run("finetune", input=path, tokenizer=GPT2, output=tmp_path / str(id))
+
+    assert convert(50256).manifest["counts"]["rows_written"] == 1
+    with pytest.raises(JobError, match="holds ids up to 50,257"):
+        convert(50257)
+    assert not (tmp_path / "50257/manifest.json").exists()
 
 
 @pytest.mark.parametrize(

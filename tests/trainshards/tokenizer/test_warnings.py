@@ -1,4 +1,4 @@
-"""What would spoil training in silence is said, in every job that tokenizes."""
+"""What would spoil training in silence is refused or said, in every job that tokenizes."""
 
 import json
 
@@ -12,6 +12,7 @@ from tests.support.jobs import run
 from tests.support.outputs import ids_of
 from tests.support.small_tokenizers import post_processors, trained
 from tests.support.tokenizers import BERT, GPT2, T5
+from trainshards.errors import JobError
 from trainshards.tokenizer.encoder import Encoder
 
 pytestmark = pytest.mark.slow
@@ -36,10 +37,12 @@ def notes(result):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_unknown_tokens_and_markers_are_noted(tmp_path, job):
+def test_unknown_tokens_are_refused_and_markers_are_noted(tmp_path, job):
     assert not notes(converted(tmp_path, job, BERT, [PLAIN]))
     texts = [CHINESE, PLAIN, "So <|im_start|>user", "So <|im_start|>assistant", "So [SEP]"]
-    said = notes(converted(tmp_path, job, BERT, texts))
+    with pytest.raises(JobError, match=r"tokens are \[UNK\].*--max_unknown_fraction 0.02"):
+        converted(tmp_path, job, BERT, texts)
+    said = notes(converted(tmp_path, job, BERT, texts, max_unknown_fraction=0.9))
     assert "% of the tokens are [UNK]" in said
     assert "such as <|im_start|>, [SEP], are in 3 texts." in said
     assert ("20% of the answers hold [UNK]" in said) == (job == "squad")
@@ -47,17 +50,18 @@ def test_unknown_tokens_and_markers_are_noted(tmp_path, job):
 
 def test_the_share_is_that_of_the_whole_run(tmp_path):
     bad = write_jsonl(tmp_path / "a.jsonl", [{"text": "🦑 🦑 🦑 a"}])
-    for words, said in ((6, "30% of the tokens"), (996, "")):
-        good = write_jsonl(tmp_path / "b.jsonl", [{"text": "a " * words}])
-        result = run("lm_corpus", input=[bad, good], tokenizer=BERT, output=tmp_path / str(words))
-        assert said in notes(result) if said else not notes(result)
+    good = write_jsonl(tmp_path / "b.jsonl", [{"text": "a " * 996}])
+    assert not notes(run("lm_corpus", input=[bad, good], tokenizer=BERT, output=tmp_path / "both"))
+    flags = {"input": bad, "tokenizer": BERT, "output": tmp_path / "alone"}
+    run("lm_corpus", max_unknown_fraction=0.75, **flags)
+    with pytest.raises(JobError, match=r"75\.0% of the tokens"):  # although it is up to date
+        run("lm_corpus", **flags)
 
 
 @pytest.mark.parametrize("job", ["lm_corpus", "finetune"])
-def test_one_unknown_token_for_much_text_is_noted(tmp_path, job):
-    said = notes(converted(tmp_path, job, T5, [f"{PLAIN * 30} {'自然语言处理' * 300} {PLAIN}"]))
-    assert "is unknown to the tokenizer" in said
-    assert "[UNK]" not in said
+def test_one_unknown_token_for_much_text_is_refused(tmp_path, job):
+    with pytest.raises(JobError, match=r"^[\d.]+% of the text, judged by a sample, is unknown"):
+        converted(tmp_path, job, T5, [f"{PLAIN * 30} {'自然语言处理' * 300} {PLAIN}"])
     assert not notes(converted(tmp_path, job, T5, [PLAIN * 30]))
 
 
