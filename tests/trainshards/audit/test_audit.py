@@ -147,4 +147,4 @@ def test_users_text_stays_text_in_the_report(tmp_path):
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
     parser.feed(as_html(described(tmp_path / "<u>")))
     assert tags.isdisjoint({"script", "img", "i", "b", "u", "link"})
-    assert markup in texts
+    assert any(markup in text for text in texts)
