@@ -82,7 +82,10 @@ def differences(old: Identity, new: Identity, command: Command) -> list[str]:
     changes = _step_changes(before, now)
     if changes:
         deciding = [name for name, effect in command.effects.items() if effect == "rows"]
-        known = [name for name in deciding if name in old["settings"] or new["settings"].get(name)]
+        # A flag that is off or unset on both sides is no cause, even if its default has changed.
+        known = [
+            name for name in deciding if old["settings"].get(name) or new["settings"].get(name)
+        ]
         flags = list(_changes(old["settings"], new["settings"], known, "`{}`"))
         # A job's flags say it all, and in the user's own words.
         changes = flags if flags and new["job"] != OWN_PIPELINE else flags + changes

@@ -369,3 +369,13 @@ def test_an_option_that_changes_how_the_files_are_taken(tmp_path):
     run("lm_corpus", **flags)
     with pytest.raises(JobError, match="--documents was auto, and is now files"):
         run("lm_corpus", **flags, documents="files", append=True)
+
+
+def test_a_flag_whose_default_changed_is_not_blamed(tmp_path):
+    flags = {"input": put(tmp_path / "a.jsonl", pages("a")), "output": tmp_path / "out"}
+    flags |= {"tokenizer": GPT2, "validation_fraction": 0.2}
+    manifest = run("lm_corpus", **flags, split_by="place").manifest
+    manifest["settings"] |= {"add_special_tokens": False}
+    (tmp_path / "out/manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(JobError, match=r"otherwise:\n  --split_by was place.*\nUse the same"):
+        run("lm_corpus", **flags, append=True)
