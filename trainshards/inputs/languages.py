@@ -64,6 +64,11 @@ def tag_for_suffix(suffix: str) -> str:
     return _BY_SUFFIX.get(suffix, "")
 
 
+def is_program(suffix: str) -> bool:
+    """Whether the extension is that of a language, other than one for writing prose."""
+    return suffix in _BY_SUFFIX and suffix not in (".md", ".html", ".htm", ".tex")
+
+
 def tag_for_language(language: str) -> str:
     """Takes a name or an extension. "none" gives no tag."""
     name = _ALIASES.get(language.lower(), language.lower())

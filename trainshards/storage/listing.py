@@ -1,7 +1,6 @@
 """From what a user typed to a list of files, in natural order."""
 
 import fnmatch
-import functools
 import glob
 import os
 import re
@@ -64,7 +63,7 @@ class Listing:
         found_by: The folder or glob that led to each path, but for those that the user named.
         sizes: Those of all the files that were found.
         is_archive: Whether the files are the members of an archive, which is the only pattern.
-        held: The files that the output has already. They help to tell what the others are.
+        held: The files whose content the output has or gets anyway. They count for the kinds.
     """
 
     patterns: list[str]
@@ -100,29 +99,8 @@ class Listing:
         return {*self.skipped[EXCLUDED], *self.skipped[NOT_INCLUDED]}
 
     def is_new(self, file: InputFile) -> bool:
-        """Whether the output lacks it. Raises JobError if it holds an earlier form of it."""
-        if not self.held:
-            return True
-        known = self.held.get(file.path) or self._held_by_real_path.get(os.path.realpath(file.path))
-        if known is None:
-            return True
-        if known != (file.size, file.version):
-            size = known[0]
-            change = f"had {size:,} bytes and has {file.size:,}"
-            raise JobError(
-                f"Nothing was appended, since {one_line(file.path)} is in the output already and "
-                f"{'was modified' if size == file.size else change}.\n"
-                "Leave it out of the input, or make the output again with `overwrite=True`."
-            )
-        return False
-
-    @functools.cached_property
-    def _held_by_real_path(self) -> Held:
-        """A link may lead to a file that the output has."""
-        folder_of = functools.cache(os.path.realpath)
-        names = ((os.path.split(path), facts) for path, facts in self.held.items())
-        by_folder = {os.path.join(folder_of(folder), name): f for (folder, name), f in names}
-        return {os.path.realpath(p) if os.path.islink(p) else p: f for p, f in by_folder.items()}
+        """Whether it is to be read, and is not among those that are held."""
+        return file.path not in self.held
 
     def leave_out(self, paths: Collection[str], reason: str) -> None:
         """Moves these files from those to read to those that are skipped."""

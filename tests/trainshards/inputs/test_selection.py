@@ -76,8 +76,9 @@ def choices(path, **options):
         ({"wiki_00": "a", "wiki_01": "b", "wiki.2": "c"}, ["c", "a", "b"]),
         ({"server.log": "started"}, ["started"]),
         (HUB_CLONE, ["a", "b"]),
+        (CODE, list(CODE.values())),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_the_one_kind_that_remains_is_read(tmp_path, files, expected, is_packed):
     expected = expected or [name.partition(".")[0] for name in files]
@@ -119,6 +120,13 @@ def test_each_choice_that_an_error_offers_works_when_pasted(tmp_path, files, exp
         path = [path, *(saved(tmp_path / name, content) for name, content in others.items())]
         expected = [[*one, "p", "q", "r"] for one in expected]
     assert choices(path) == expected
+
+
+def test_only_a_job_for_code_takes_records_for_fixtures(tmp_path):
+    assert choices(folder_of(tmp_path, CODE | {"x.jsonl": RECORDS}))[:2] == [
+        list(CODE.values()),
+        ["a", "b"],
+    ]
 
 
 def test_an_archive_beside_its_files_is_not_read_twice(tmp_path):

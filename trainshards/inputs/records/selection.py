@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from trainshards.catalog import selection
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.inputs.languages import is_program
 from trainshards.inputs.records.kinds import (
     Guess,
     Kind,
@@ -21,6 +22,8 @@ from trainshards.storage.signatures import suffix_of
 _SOURCE_FILES = selection.Kind("source files")
 _METADATA = selection.Kind("JSON objects without the field", doubtful=True)
 _LOGS = selection.Kind("logs", doubtful=True)
+_TEXT = "text"
+_FEWEST_PROGRAMS = 3
 _WORDS = {Kind.PARQUET: "Parquet", Kind.ARROW: "Arrow", Kind.TABLE: "tables"}
 
 
@@ -37,6 +40,7 @@ def select(listing: Listing, guesses: Sequence[Guess], rules: Rules) -> list[Rec
         for guess in guesses
         if guess.source or guess.error or guess.is_other_data
     }
+    kinds |= _of_source_trees(listing, kinds)
     fixtures = _beside_source_files(listing, kinds)
     guesses = [guess for guess in guesses if guess.file.path not in fixtures]
     found = [guess.file for guess in guesses]
@@ -76,7 +80,21 @@ def _kind_of(guess: Guess, rules: Rules) -> selection.Kind:
         return _LOGS
     if rules.source_code or rules.documents == "files":
         return _SOURCE_FILES
-    return selection.Kind(f"text {named}")
+    return selection.Kind(f"{_TEXT} {named}")
+
+
+def _of_source_trees(
+    listing: Listing, kinds: dict[InputFile, selection.Kind]
+) -> dict[InputFile, selection.Kind]:
+    """Where several programs make up most of the bytes, all plain text is of one kind."""
+    merged: dict[InputFile, selection.Kind] = {}
+    for files in selection.searches(listing, kinds).values():
+        texts = [file for file in files if kinds[file].words.startswith(_TEXT)]
+        programs = [file for file in texts if is_program(suffix_of(file.path))]
+        is_mostly_code = 2 * selection.bytes_of(programs) > selection.bytes_of(files)
+        if is_mostly_code and len(programs) >= _FEWEST_PROGRAMS:
+            merged |= dict.fromkeys(texts, selection.Kind("source code"))
+    return merged
 
 
 def _beside_source_files(listing: Listing, kinds: dict[InputFile, selection.Kind]) -> set[str]:
