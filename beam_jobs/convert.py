@@ -70,6 +70,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             keep_loss_mask=options.keep_loss_mask,
             limit=options.limit,
             full_chunks=options.joins_documents,
+            whole_documents=bool(options.fit or options.trainer or options.validation_share),
             **values_of(options, FileOptions),
         )
         | split

@@ -179,6 +179,8 @@ class ReadShards(Read):
         limit: Read only this many rows, from the start of the input.
         full_chunks: Keep chunks large even if the input is then too small to occupy every worker.
             Set it before packing, which works within a chunk and so leaves fewer gaps.
+        whole_documents: Give a row for each document of Megatron files, and not for each of its
+            sentences. Set it before packing or a validation split.
         split: The split that all rows go to. By default, each row stays in the split that it has.
     """
 
@@ -193,6 +195,7 @@ class ReadShards(Read):
         encoding: str | None = None,
         limit: int | None = None,
         full_chunks: bool = False,
+        whole_documents: bool = False,
         split: str | None = None,
     ) -> None:
         super().__init__(
@@ -201,6 +204,7 @@ class ReadShards(Read):
                 _names(columns=columns),
                 keep_loss_mask,
                 full_chunks,
+                whole_documents,
                 globs=globs_of(include, exclude),
                 encoding=encoding,
                 limit=limit,

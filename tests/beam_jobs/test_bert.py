@@ -354,19 +354,16 @@ def test_documents_without_a_token_are_rejected(make):
         make("\u200b\n")
 
 
-def test_the_case_follows_the_flag_and_is_saved(make, tmp_path, capsys):
+def test_the_case_follows_the_vocabulary_or_the_flag_and_is_saved(make, tmp_path):
     cased = tmp_path / "vocab.txt"
     cased.write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ncafe\nCafé\nThe\n")
-    for flags, id in (({}, 5), ({"do_lower_case": False}, 6)):
+    for flags, id in (({"do_lower_case": True}, 5), ({}, 6)):
         output = make("Café\n\nCafé\n", tokenizer=cased, **flags)
         assert segments(rows_of(output)[0]) == ([id], [id])
         saved = Tokenizer.from_file(str(output / "tokenizer/tokenizer.json"))
         assert saved.encode("Café").ids == [CLS, id, SEP]
-        assert ("set --do_lower_case False" in capsys.readouterr().err) == (not flags)
     with pytest.raises(JobError, match="do_lower_case"):
-        make(tmp_path / "text.txt", tokenizer=cased, output=output)
-    make("w7\n", do_lower_case=False)
-    assert "has no capitals" in capsys.readouterr().err
+        make(tmp_path / "text.txt", tokenizer=cased, output=output, do_lower_case=True)
 
 
 def test_accents_follow_the_flag_whatever_the_tokenizer_says(make, tmp_path):
@@ -392,9 +389,10 @@ def test_a_first_line_of_json_and_joined_byte_order_marks(make):
     assert manifest_of(output)["counts"]["records_read"] == 2
 
 
-def test_a_cap_that_lowers_the_share_is_told(make, capsys):
-    make("w7\n", max_seq_length=512)
-    assert "For 15%, set --max_predictions_per_seq 77" in capsys.readouterr().err
+def test_long_rows_get_their_share_of_predictions(make):
+    output = make("\n\n".join(["w7 w8\n" * 600] * 2), max_seq_length=512, dupe_factor=1)
+    assert max(sum(row["masked_lm_weights"]) for row in rows_of(output)) == 77
+    assert manifest_of(output)["settings"]["max_predictions_per_seq"] == 77
 
 
 def test_the_scripts_spellings_of_a_switch(vocabulary, tmp_path):

@@ -9,7 +9,7 @@ from tests.support.inputs import write_jsonl
 from tests.support.jobs import run
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of
 from tests.support.tokenizers import GPT2, reference_ids
-from trainshards.errors import UsageError
+from trainshards.errors import JobError, UsageError
 
 LORA = {"tokenizer": GPT2, "add_bos": True, "add_eos": True}
 
@@ -123,20 +123,22 @@ def test_other_field_names_and_an_empty_text(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 @pytest.mark.parametrize("given", ["", "2, 3"])
-def test_an_alpaca_input_that_is_left_out_is_warned_of(tmp_path, suffix, given):
+def test_an_alpaca_input_that_is_left_out_stops_the_job(tmp_path, suffix, given):
     records = [{"instruction": [1], "input": text, "output": [2]} for text in ("", given)]
     path = write_jsonl(tmp_path / f"in.{suffix}", records)
     if suffix == "parquet":
         pq.write_table(pa.Table.from_pylist(records), path)
     fields = {"context_field": "instruction", "completion_field": "output"}
+    if given:
+        with pytest.raises(JobError, match=r"text in 'input'.*\n.*--ignore_fields input"):
+            run("finetune", input=path, output=tmp_path / "out", **fields)
+        fields["ignore_fields"] = "input"
     run("finetune", input=path, output=tmp_path / "out", **fields)
-    notices = manifest_of(tmp_path / "out")["notices"]
-    assert ["'input', which was left out" in notice for notice in notices] == [True] * bool(given)
     assert rows_of(tmp_path / "out") == [{"context": [1], "completion": [2]}] * 2
 
 
-def test_so_is_one_beside_fields_of_other_names(tmp_path):
+def test_so_does_one_beside_fields_of_other_names(tmp_path):
     path = write_jsonl(tmp_path / "in", [{"Prompt": [1], "Input": "a", "Reply": [2]}])
     fields = {"context_field": "Prompt", "completion_field": "Reply"}
-    (notice,) = run("finetune", input=path, output=tmp_path / "out", **fields).manifest["notices"]
-    assert "'input', which was left out" in notice
+    with pytest.raises(JobError, match="text in 'input'"):
+        run("finetune", input=path, output=tmp_path / "out", **fields)

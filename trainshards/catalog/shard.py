@@ -10,6 +10,7 @@ from trainshards.core.columns import Column, is_auxiliary, make_table, with_colu
 from trainshards.core.errors import DamagedFileError
 from trainshards.formats import FORMATS
 from trainshards.formats.base import Reader
+from trainshards.formats.megatron import MegatronReader
 from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.checksums import crc32c_of_file
 from trainshards.storage.files import InputFile, local_paths
@@ -28,7 +29,8 @@ def check_file(file: InputFile, checksum: int, copy: Location | None = None) -> 
 class StoredShard:
     """A manifest gives `rows`, `checksums`, `block_places` and the `columns` as they were declared.
 
-    With `cached`, which has its files and any index, it is read through a cache.
+    With `cached`, which has its files and any index, it is read through a cache. With
+    `as_documents`, the sequences of each document in another tool's Megatron files are one row.
     """
 
     format: str
@@ -39,6 +41,7 @@ class StoredShard:
     checksums: tuple[int, ...] = ()
     block_places: tuple[BlockPlace | None, ...] = ()
     cached: tuple[CachedFile, ...] = ()
+    as_documents: bool = False
 
     @property
     def path(self) -> str:
@@ -60,6 +63,8 @@ class StoredShard:
         if self.rows not in (None, reader.rows):
             problem = f"it has {reader.rows:,} rows, and its manifest says {self.rows:,}"
             raise DamagedFileError.at(self.path, problem)
+        if self.as_documents and isinstance(reader, MegatronReader):
+            return reader.by_documents()
         return reader
 
     def check_contents(self) -> None:

@@ -124,9 +124,18 @@ class MegatronReader(MappedTokens):
         indexes, lists = zip(*map(_open_pair, stems.values()), strict=True)
         paths = [f"{stem}.bin" for stem in stems.values()]
         super().__init__(dict(zip(stems, lists, strict=True)), paths)
-        self.has_long_documents = any(index.documents < self.rows for index in indexes)
+        self._documents, self._paths = indexes[0].documents, paths
+        self.has_long_documents = len(self._documents) <= self.rows
         if any(index.has_modes for index in indexes):
             self.notices = ["is multimodal. The mode of each sequence was not read."]
+
+    def by_documents(self) -> Reader:
+        """Gives a reader whose rows are whole documents, with their sequences joined."""
+        firsts = np.unique(np.append(self._documents, [0, self.rows]))
+        if firsts[0] < 0 or firsts[-1] > self.rows:
+            raise DamagedFileError.at(self._paths[0], "its index has documents that it lacks")
+        joined = {c: Ragged(rows.values, rows.offsets[firsts]) for c, rows in self.lists.items()}
+        return MappedTokens(joined, self._paths)
 
 
 def _open_pair(stem: Path) -> tuple[Index, Ragged]:

@@ -21,11 +21,14 @@ _FLOAT_CODES = (6, 7)
 
 
 class Index(NamedTuple):
-    """`lengths` count each sequence's tokens. A multimodal index also has a mode for each."""
+    """`lengths` count each sequence's tokens. A multimodal index also has a mode for each.
+
+    `documents` has the number of each document's first sequence, and then that of all sequences.
+    """
 
     dtype: np.dtype[Any]
     lengths: Array
-    documents: int
+    documents: Array
     has_modes: bool = False
 
 
@@ -56,13 +59,14 @@ def _mapped_index(path: str, data: Array) -> Index:
     _, version, code, count, bounds = _HEADER.unpack_from(data.data)
     dtype, start = _token_type(path, version, code), _HEADER.size
     if len(data) == start - 8 + 12 * count:  # fairseq's has no documents
-        start, bounds, modes = start - 8, count + 1, 0
+        start, bounds, modes = start - 8, 0, 0
     elif (modes := len(data) - (start + 12 * count + 8 * bounds)) not in (0, count):
         raise DamagedFileError.at(path, "its size disagrees with its counts", 18)
     lengths = np.frombuffer(data, "<i4", count, start).astype(np.int64)
     starts = np.frombuffer(data, "<i8", count, start + 4 * count)
     _check_starts(path, lengths, starts, dtype.itemsize)
-    return Index(dtype, lengths, bounds - 1, bool(modes))
+    documents = np.frombuffer(data, "<i8", bounds, start + 12 * count)
+    return Index(dtype, lengths, documents if bounds else np.arange(count + 1), bool(modes))
 
 
 def _legacy_index(path: str, data: Array) -> Index:
@@ -85,7 +89,7 @@ def _legacy_index(path: str, data: Array) -> Index:
     numbers = np.frombuffer(data, "<i8", offset=start)
     starts, lengths = numbers[count + 1 :][:count], numbers[2 * count + 2 :][:count]
     _check_starts(path, lengths, starts, 1)
-    return Index(dtype, lengths, bounds - 1)
+    return Index(dtype, lengths, numbers[3 * count + 2 :])
 
 
 def _token_type(path: str, version: int, code: int) -> np.dtype[Any]:

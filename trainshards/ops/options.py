@@ -6,7 +6,7 @@ from typing import Any
 
 from trainshards.core.options import Options, option
 
-TOKENIZER_HELP = "the tokenizer, as a hub name, a folder or a tokenizer.json"
+TOKENIZER_HELP = "the tokenizer, as a hub name, a folder, a tokenizer.json or a SentencePiece model"
 
 
 def fit_option(default: str | None, otherwise: str = "") -> Any:

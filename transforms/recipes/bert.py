@@ -9,7 +9,7 @@ from trainshards.storage.locations import PathLike
 from trainshards.tasks.bert.features import BertFeatures
 from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
 from trainshards.tasks.bert.parser import SentenceParser
-from trainshards.tasks.bert.vocabulary import casing_warnings, with_bert_rules
+from trainshards.tasks.bert.vocabulary import is_cased, with_bert_rules
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.base import Read, Step
 from transforms.steps import resolved
@@ -71,11 +71,12 @@ class MakeBertFeatures(Step):
 
     Args:
         tokenizer: A `vocab.txt`, or the hub name, folder or `tokenizer.json` of a BERT model.
-        do_lower_case: Lower-case the text and strip its accents. This overrides the tokenizer's own
-            setting.
+        do_lower_case: Lower-case the text and strip its accents. By default, that is done unless
+            the vocabulary has capitals.
         do_whole_word_mask: Predict either all pieces of a word or none of them.
         max_seq_length: The number of ids in a row, with the special tokens and the padding.
-        max_predictions_per_seq: The most tokens to predict in a row.
+        max_predictions_per_seq: The most tokens to predict in a row. By default it is 20, or more
+            if the share of a full row is more.
         dupe_factor: The number of passes over the text, each with different pairs and masks.
         masked_lm_prob: The share of a row's tokens to predict.
         short_seq_prob: The probability that a pass over a document aims at rows shorter than
@@ -87,15 +88,18 @@ class MakeBertFeatures(Step):
         self,
         tokenizer: PathLike | SavedTokenizer,
         *,
-        do_lower_case: bool = BertOptions.do_lower_case,
+        do_lower_case: bool | None = BertOptions.do_lower_case,
         do_whole_word_mask: bool = BertOptions.do_whole_word_mask,
         max_seq_length: int = BertOptions.max_seq_length,
-        max_predictions_per_seq: int = BertOptions.max_predictions_per_seq,
+        max_predictions_per_seq: int | None = BertOptions.max_predictions_per_seq,
         dupe_factor: int = BertOptions.dupe_factor,
         masked_lm_prob: float = BertOptions.masked_lm_prob,
         short_seq_prob: float = BertOptions.short_seq_prob,
         seed: int = DEFAULT_SEED,
     ) -> None:
+        loaded = resolved(tokenizer)
+        if do_lower_case is None:
+            do_lower_case = not is_cased(loaded)
         options = BertOptions(
             do_lower_case=do_lower_case,
             do_whole_word_mask=do_whole_word_mask,
@@ -105,6 +109,10 @@ class MakeBertFeatures(Step):
             masked_lm_prob=masked_lm_prob,
             short_seq_prob=short_seq_prob,
         )
-        self.tokenizer = with_bert_rules(resolved(tokenizer), do_lower_case)
-        self.notices = (*casing_warnings(self.tokenizer, do_lower_case), *options.warnings())
-        super().__init__(BertFeatures(tokenizer=self.tokenizer, seed=seed, **vars(options)))
+        self.tokenizer = with_bert_rules(loaded, do_lower_case)
+        self.recorded = {
+            "do_lower_case": do_lower_case,
+            "max_predictions_per_seq": options.most_predictions,
+        }
+        settings = vars(options) | self.recorded
+        super().__init__(BertFeatures(tokenizer=self.tokenizer, seed=seed, **settings))

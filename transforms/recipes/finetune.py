@@ -30,6 +30,8 @@ class ReadPairs(Read):
             under `s3://` or `gs://`.
         context_field: The field that holds the context.
         completion_field: The field that holds the completion.
+        ignore_fields: Fields such as `input` or `system` to leave out. They look like part of the
+            prompt, so text in them stops the job otherwise.
         mode: "train" rejects a pair whose completion is empty, and "eval" keeps it.
         include: Read only the files that match this glob, or one of these, whatever their kind.
         exclude: Leave out the files that match this glob, or one of these.
@@ -48,6 +50,7 @@ class ReadPairs(Read):
         *,
         context_field: str = PairOptions.context_field,
         completion_field: str = PairOptions.completion_field,
+        ignore_fields: Sequence[str] = (),
         mode: str = PairOptions.mode,
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
@@ -57,7 +60,10 @@ class ReadPairs(Read):
         split: str | None = None,
     ) -> None:
         parser = PairParser(
-            context_field=context_field, completion_field=completion_field, mode=mode
+            context_field=context_field,
+            completion_field=completion_field,
+            ignore_fields=tuple(ignore_fields),
+            mode=mode,
         )
         super().__init__(
             RecordSource(

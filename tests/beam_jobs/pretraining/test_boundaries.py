@@ -1,6 +1,7 @@
 """With default flags, no document loses its start, its end or its text."""
 
 import random
+import struct
 from itertools import chain, pairwise
 
 import numpy as np
@@ -81,7 +82,8 @@ def test_only_a_models_input_gets_the_bos_and_cls_is_none(tmp_path, with_bos):
 
     assert [row["input_ids"] for row in rows("a", path)] == expected
     assert rows("b", path, output="completion")[0]["completion"] == expected[0][1:]
-    assert rows("c", BERT)[0]["input_ids"] == reference_ids(BERT, PAGES)[0]
+    write_texts(source, ["red"])
+    assert rows("c", BERT)[0]["input_ids"] == reference_ids(BERT, ["red"])[0]
 
 
 def test_codegeex_loses_no_source_code_and_still_cuts_lmdb(tmp_path):
@@ -175,3 +177,16 @@ def test_the_starts_that_a_tail_split_leaves_do_not_run_together(tmp_path):
     assert ids_of(out) == [[1, 2, EOD], [4, 5, EOD]]
     assert ids_of(out, split="validation") == [[3, EOD], [6, EOD]]
     assert manifest_of(out)["counts"]["records_read"] == 2
+
+
+def test_megatrons_sentences_are_joined_before_they_are_packed(tmp_path):
+    lengths, firsts = np.array([2, 2, 1, 3], "<i4"), np.array([0, 3, 4], "<i8")
+    np.array([1, 2, 3, 4, EOD, 5, 6, EOD], np.uint16).tofile(tmp_path / "a.bin")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(lengths), len(firsts))
+    starts = 2 * (np.cumsum(lengths, dtype="<i8") - lengths)
+    (tmp_path / "a.idx").write_bytes(b"".join(map(bytes, (header, lengths, starts, firsts))))
+    flags = {"input": tmp_path / "a", "format": "parquet"}
+    run("convert", **flags, seq_length=9, eod_id=EOD, output=tmp_path / "out")
+    assert sequences_in(rows_of(tmp_path / "out")) == [[1, 2, 3, 4, EOD], [5, 6, EOD]]
+    run("convert", **flags, output=tmp_path / "plain")
+    assert len(rows_of(tmp_path / "plain")) == 4

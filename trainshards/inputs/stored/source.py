@@ -48,11 +48,13 @@ class StoredSource(Source):
 
     Attributes:
         full_chunks: Keeps chunks large even if the input is too small to occupy all workers.
+        whole_documents: Joins the sequences of each document in another tool's Megatron files.
     """
 
     columns: Sequence[str] | None = None
     keep_loss_mask: bool = False
     full_chunks: bool = False
+    whole_documents: bool = False
 
     def listing(self, exclude: Sequence[str] = ()) -> Listing:
         """Also takes the prefix of a Megatron or bin pair for a path."""
@@ -85,7 +87,11 @@ class StoredSource(Source):
             else self._by_rows(list(run), all(shard.format == "bin" for shard in shards))
             for plan, run in itertools.groupby(shards, planner)
         ]
-        has_lmdb = any(shard.format == "lmdb" for shard in foreign)
+        formats, unused = {shard.format for shard in foreign}, {}
+        if "lmdb" not in formats:
+            unused["keep_loss_mask"] = "unless the input is another tool's LMDB"
+        if "megatron" not in formats or not self.whole_documents:
+            unused["whole_documents"] = "unless the input is another tool's Megatron files"
         whole = StoredPlan(
             chained(*(plan.cut for plan in plans)),
             [file for plan in plans for file in plan.files],
@@ -93,9 +99,7 @@ class StoredSource(Source):
             [output for output, _ in ours],
             is_all_ours=not foreign,
             surveys=[survey for plan in plans for survey in plan.surveys],
-            unused={}
-            if has_lmdb
-            else {"keep_loss_mask": "unless the input is another tool's LMDB"},
+            unused=unused,
         )
         return limited(whole, self.limit)
 
@@ -155,6 +159,8 @@ class StoredSource(Source):
         return replace(plan, notices=(*plan.notices, notice))
 
     def _by_rows(self, shards: list[StoredShard], keep_auxiliary: bool) -> Plan:
+        if self.whole_documents:
+            shards = [replace(shard, as_documents=not shard.is_ours) for shard in shards]
         wholes = [
             ShardPortion(
                 shard, sum(f.size for f in shard.files), None, self.columns, keep_auxiliary

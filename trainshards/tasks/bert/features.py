@@ -64,7 +64,7 @@ class BertFeatures(BertOptions):
         special = np.zeros(2 + self.max_seq_length, vocabulary.ids.dtype)
         special[:2] = vocabulary.cls, vocabulary.sep
         source = np.concatenate([special, corpus.ids], dtype=special.dtype, casting="unsafe")
-        width = max(self.max_seq_length, self.max_predictions_per_seq)
+        width = max(self.max_seq_length, self.most_predictions)
         for drawn in draw_pairs(corpus, self, random):
             for piece in _cut(drawn, _TOKENS_PER_PIECE // width):
                 batches = [

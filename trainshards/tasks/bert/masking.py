@@ -29,7 +29,7 @@ def mask_rows(
 ) -> Predictions:
     """Changes the matrix `ids` in place. `lengths` count special tokens, which `is_text` omits."""
     quotas = np.rint(lengths * options.masked_lm_prob).astype(np.int64)
-    quotas = np.clip(quotas, 1, options.max_predictions_per_seq)
+    quotas = np.clip(quotas, 1, options.most_predictions)
     continues = None
     if options.do_whole_word_mask:
         continues = vocabulary.continues_word.take(ids) & is_text
@@ -44,7 +44,7 @@ def mask_rows(
 
     row_starts = np.arange(len(ids) + 1) * ids.shape[1]
     counts = np.diff(np.searchsorted(places, row_starts))
-    is_used = np.arange(options.max_predictions_per_seq) < counts[:, np.newaxis]
+    is_used = np.arange(options.most_predictions) < counts[:, np.newaxis]
     positions = np.zeros(is_used.shape, np.min_scalar_type(ids.shape[1] - 1))
     positions[is_used] = places - np.repeat(row_starts[:-1], counts)
     targets = np.zeros(is_used.shape, ids.dtype)

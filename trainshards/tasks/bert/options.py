@@ -1,6 +1,5 @@
-"""The options of the BERT recipe, with the names and defaults of create_pretraining_data.py."""
+"""The options of the BERT recipe, with the names of create_pretraining_data.py."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ from trainshards.core.options import Options, option
 
 DEFAULT_SEED = 12345
 SPECIAL_TOKENS_PER_ROW = 3
+_USUAL_PREDICTIONS = 20
 
 
 def _probability(default: float, meaning: str) -> Any:
@@ -18,13 +18,19 @@ def _probability(default: float, meaning: str) -> Any:
 class BertOptions(Options):
     """How sentences are paired, and how the pairs are masked."""
 
-    do_lower_case: bool = option(True, "lower-case the text and strip its accents")
+    do_lower_case: bool | None = option(
+        None,
+        "lower-case the text and strip its accents (default: unless the vocabulary has capitals)",
+    )
     do_whole_word_mask: bool = option(False, "mask either all the pieces of a word or none")
     max_seq_length: int = option(
         128, "the number of ids in a row", at_least=SPECIAL_TOKENS_PER_ROW + 2, at_most=2**16
     )
-    max_predictions_per_seq: int = option(
-        20, "the most tokens to predict in a row", at_least=1, at_most=2**16
+    max_predictions_per_seq: int | None = option(
+        None,
+        "the most tokens to predict in a row (default: 20, or more if a full row's share is more)",
+        at_least=1,
+        at_most=2**16,
     )
     dupe_factor: int = option(
         10,
@@ -42,12 +48,9 @@ class BertOptions(Options):
         """The room that [CLS] and two [SEP] leave for text."""
         return self.max_seq_length - SPECIAL_TOKENS_PER_ROW
 
-    def warnings(self) -> Iterator[str]:
-        """Yields one if the cap on predictions, and not their share, decides for a full row."""
+    @property
+    def most_predictions(self) -> int:
+        """The script's default, unless that would leave much of a full row's share unpredicted."""
         wanted = round(self.max_seq_length * self.masked_lm_prob)
-        if self.max_predictions_per_seq < 0.9 * wanted:
-            yield (
-                f"Warning: only {self.max_predictions_per_seq / self.max_seq_length:.1%} of a full "
-                f"row is predicted. For {self.masked_lm_prob:.0%}, set "
-                f"`max_predictions_per_seq={wanted}`."
-            )
+        usual = _USUAL_PREDICTIONS if 0.9 * wanted <= _USUAL_PREDICTIONS else wanted
+        return self.max_predictions_per_seq or usual

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -70,17 +69,8 @@ def with_bert_rules(tokenizer: SavedTokenizer, do_lower_case: bool) -> SavedToke
     return replace(changed, facts=tokenizer.facts | {"fingerprint": fingerprint})
 
 
-def casing_warnings(tokenizer: SavedTokenizer, do_lower_case: bool) -> Iterator[str]:
-    """Yields one if the vocabulary was made for the other setting."""
+def is_cased(tokenizer: SavedTokenizer) -> bool:
+    """Whether the vocabulary was made for text with capitals."""
     pieces = json.loads(tokenizer.definition())["model"]["vocab"]
-    is_cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in pieces)
-    if is_cased and do_lower_case:
-        yield (
-            "Warning: the vocabulary has capitals, but the text is lower-cased. "
-            "For a cased model, set `do_lower_case=False`."
-        )
-    elif not (is_cased or do_lower_case):
-        yield (
-            "Warning: the vocabulary has no capitals, so with `do_lower_case=False` every word "
-            "that has one becomes [UNK]."
-        )
+    words = (piece for piece in pieces if isinstance(piece, str))
+    return any(word.isascii() and word.isalpha() and not word.islower() for word in words)

@@ -1,6 +1,6 @@
 """The options of the fine-tuning recipe."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,12 @@ class PairOptions(Options):
     context_field: str = option("context", "the field that holds the context", metavar="NAME")
     completion_field: str = option(
         "completion", "the field that holds the completion", metavar="NAME"
+    )
+    ignore_fields: Sequence[str] = option(
+        (),
+        "fields such as input or system, which look like part of the prompt and are to be left out",
+        metavar="A,B",
+        effect="none",
     )
     mode: str = option(
         "train",

@@ -3,14 +3,14 @@
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from trainshards.core.chunk import Chunk
-from trainshards.core.errors import BadRecordError
+from trainshards.core.errors import BadRecordError, JobError
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.parser import (
     Fields,
@@ -36,16 +36,18 @@ _PROMPT_FIELDS = ("instruction", "input", "context", "system", "history")
 class PairParser(PairOptions, Parser):
     """Each side of a row is either text or ids. `cate` is null outside WebNLG."""
 
+    ignore_fields: Sequence[str] = field(default=(), compare=False)  # which changes no row
+
     @property
     def fields(self) -> Sequence[str]:
-        """The two sides, WebNLG's `cate`, DART's fields, and those that it warns of."""
+        """The two sides, WebNLG's `cate`, DART's fields, and those that stop the job."""
         sides = [self.context_field, self.completion_field]
         return [*sides, "cate", "tripleset", "annotations", *self._unread_fields]
 
     @functools.cached_property
     def _unread_fields(self) -> list[str]:
-        sides = self.context_field.casefold(), self.completion_field.casefold()
-        return [name for name in _PROMPT_FIELDS if name not in sides]
+        named = map(str.casefold, (self.context_field, self.completion_field, *self.ignore_fields))
+        return sorted(set(_PROMPT_FIELDS).difference(named))
 
     @property
     def schema(self) -> pa.Schema:
@@ -86,26 +88,22 @@ class PairParser(PairOptions, Parser):
         text, ids = _side(record, self.completion_field, "completion_field")
         if self.mode == "train" and not len(ids if text is None else text.strip()):
             raise BadRecordError("the completion is empty; `mode=eval` keeps such rows")
-        row = (*context, text, ids, seen if isinstance(seen, bool) else None)
-        # `chunk` takes these names off again.
-        unread = filter(record.get, self._unread_fields)
-        return [(*row, *unread)]
+        for name in filter(record.get, self._unread_fields):
+            raise JobError(
+                f"Records of {path} have text in {name!r}, which is in neither side, so their "
+                "completions may answer what the model never sees.\n"
+                f"Add it to {self.context_field!r}, use the job chat, or leave it out with "
+                f"`ignore_fields={name}`."
+            )
+        return [(*context, text, ids, seen if isinstance(seen, bool) else None)]
 
     def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
-        """Warns of each part of a prompt that some record has, and that is in neither side."""
-        width = len(self.schema)
-        unread = sorted({name for row in rows for name in row[width:]})
-        warnings = (
-            f"Warning: records have text in {name!r}, which was left out, so their completions may "
-            f"answer what the model never sees. Add it to {self.context_field!r} first."
-            for name in unread
-        )
-        chunk = super().chunk(ledger, [row[:width] for row in rows]).noting(*warnings)
-        return chunk.grouped_by(map(_group_of, rows))
+        """The completions of one context are a group, which a split keeps together."""
+        return super().chunk(ledger, rows).grouped_by(map(_group_of, rows))
 
 
 def _group_of(row: tuple[Any, ...]) -> Any:
-    """The references for one context belong on one side of a split."""
+    """The context, as text or as ids, or the completion if there is no context."""
     side = next((side for side in row[:4] if side is not None and len(side)), "")
     return side if isinstance(side, str) else np.asarray(side, np.int64).tobytes()
 
