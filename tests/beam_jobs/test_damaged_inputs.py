@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import trainshards
-from tests.support.corpora import corpus, documents, texts, write_texts
+from tests.support.corpora import corpus, documents, texts, write_ids, write_texts
 from tests.support.jobs import run
 from tests.support.outputs import ids_of, manifest_of, shard_files
 from tests.support.questions import write_squad
@@ -175,6 +175,34 @@ def test_a_tokenizer_is_checked_before_it_is_handed_on(tmp_path, job):
     assert not (tmp_path / "sound/tokenizer/stray.txt").exists()
     damage(path := source / "tokenizer/tokenizer.json")
     assert_refused(job, source, tmp_path / "out", path)
+
+
+@pytest.mark.parametrize("format", ["jsonl", "arrow", "parquet", "lmdb", "tfrecord"])
+def test_a_job_that_reads_shards_as_records_checks_them(tmp_path, sound, format):
+    name = {"lmdb": "codegeex", "tfrecord": "tfrecord"}.get(format, "lm_corpus")
+
+    def job(source, output, **flags):
+        return run(name, input=source, output=output, **flags)
+
+    output = sound[format]
+    if name == "lm_corpus":
+        output = tmp_path / "records"
+        run("convert", input=write_ids(tmp_path / "a.jsonl", ROWS), output=output, format=format)
+    assert job(output, tmp_path / "sound").manifest["counts"]["records_read"] == len(ROWS)
+    source, path = damaged(output, tmp_path / "in")
+    assert_refused(job, source, tmp_path / "out", path)
+    assert_refused(job, path, tmp_path / "out", path, limit=1)
+
+
+def test_the_workers_check_records_in_a_store_as_far_as_the_limit_reaches(tmp_path, gcs):
+    flags = {"input": write_ids(tmp_path / "a.jsonl", ROWS), "format": "jsonl", "num_shards": 2}
+    run("convert", **flags, output=tmp_path / "records")
+    source, path = damaged(tmp_path / "records", tmp_path / "in")
+    url = upload(source, f"{gcs}/in")
+    run("lm_corpus", input=url, output=tmp_path / "first", limit=300)
+    assert ids_of(tmp_path / "first") == ROWS[:300]
+    with pytest.raises(DamagedFileError, match=path.name):
+        run("lm_corpus", input=url, output=tmp_path / "out", limit=301)
 
 
 def test_scoring_checks_the_features(tmp_path):

@@ -5,6 +5,7 @@ from typing import Any, TypedDict, cast
 
 from trainshards import storage
 from trainshards.catalog import version_1
+from trainshards.catalog.paths import paths_in, require_inside
 from trainshards.core.columns import Column
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.storage.checksums import crc32c_of_file
@@ -95,6 +96,7 @@ def read_manifest(folder: Location) -> Manifest | None:
     later = version_1.LATER_KEYS if version == 1 else ()
     if missing := sorted(Manifest.__required_keys__.difference(content, later, _OPTIONAL_KEYS)):
         raise DamagedFileError.at(str(folder / MANIFEST), f"it has no {missing[0]!r}")
+    require_inside(paths_in(content), folder / MANIFEST)
     content = version_1.upgraded(content) if version == 1 else content
     content.setdefault("tokenizer_backends", [])
     return cast(Manifest, content if "parts" in content else _as_one_part(content))

@@ -16,7 +16,7 @@ from trainshards.catalog.manifest import (
     read_manifest,
     schema_of,
 )
-from trainshards.catalog.paths import is_special, paths_in, require_inside
+from trainshards.catalog.paths import is_special
 from trainshards.catalog.shard import BlockPlace, StoredShard, check_file
 from trainshards.core.columns import Column
 from trainshards.core.errors import DamagedFileError, JobError
@@ -39,9 +39,6 @@ class Output:
 
     folder: Location
     manifest: Manifest
-
-    def __post_init__(self) -> None:
-        require_inside(paths_in(self.manifest), self.folder / MANIFEST)
 
     def paths(self) -> set[str]:
         """Those of the manifest and of all that it lists."""
@@ -146,6 +143,17 @@ def keep_shards(listing: Listing, formats: Sequence[str]) -> None:
         if not shards:
             reason = f"an output of beam-jobs with no {' or '.join(formats)} shards"
             listing.skipped[reason].append(str(output.folder))
+
+
+def shards_among(files: Sequence[InputFile]) -> list[StoredShard]:
+    """The shards of ours that start with one of these files, in the files' order."""
+    places, shards = {file.path: place for place, file in enumerate(files)}, []
+    for output, own in _by_output(files):
+        listed = {file.path: file for file in own}
+        for entry in output.manifest["shards"]:
+            if str(output.folder / entry["files"][0]["path"]) in listed:
+                shards.append(output.shard(entry, listed))
+    return sorted(shards, key=lambda shard: places[shard.path])
 
 
 def _by_output(files: Sequence[InputFile]) -> list[tuple[Output, list[InputFile]]]:

@@ -13,6 +13,7 @@ from trainshards.catalog.outputs import keep_shards
 from trainshards.catalog.search import find_input
 from trainshards.core.chunk import TARGET_BYTES, Chunk
 from trainshards.core.errors import require_at_least
+from trainshards.inputs.checked import checks_of, cut_after
 from trainshards.inputs.surveys import Findings, Survey
 from trainshards.storage.files import InputFile
 from trainshards.storage.globs import Globs
@@ -159,6 +160,10 @@ class Source(ABC):
         listing = replace(self.listing(exclude), held=held or {})
         plan = self.plan_for(listing)
         check_numbers(listing, (file.path for file in plan.files))
+        # A source without `formats` reads shards as rows, and checks them as it does so.
+        if self.formats and (checks := checks_of(plan.files, self.limit)):
+            cut = functools.partial(cut_after, checks, plan.cut)
+            plan = replace(plan, cut=cut, surveys=[*checks, *plan.surveys])
         # Such as the index of a shard, which the search alone took for no data.
         read = {file.path for file in plan.files}
         for reason, paths in listing.skipped.items():

@@ -1,10 +1,12 @@
 """Which files in an output folder are provably ours. No other file is ever deleted."""
 
+import posixpath
 from typing import Any
 
 from trainshards import storage
 from trainshards.catalog.manifest import MANIFEST, WORK_FOLDER, files_of, read_manifest
-from trainshards.core.errors import JobError
+from trainshards.catalog.paths import links_out, paths_in, require_inside
+from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.storage.locations import Location
 
 PLAN_FILE = "publish.json"
@@ -13,7 +15,19 @@ PLAN_FILE = "publish.json"
 def read_plan(output: Location) -> dict[str, Any] | None:
     """The plan of a publication that has not finished, or None if none can be read."""
     plan: dict[str, Any] | None = storage.read_json(output / WORK_FOLDER / PLAN_FILE)
+    if plan is not None:
+        _check_paths(output, plan)
     return plan
+
+
+def _check_paths(output: Location, plan: dict[str, Any]) -> None:
+    """Carrying a plan out moves and removes files, so none of its folders may lie elsewhere."""
+    record = output / WORK_FOLDER / PLAN_FILE
+    paths = [*paths_in(plan["manifest"]), *plan["old_files"], *plan.get("replaced", ())]
+    require_inside([*paths, plan["waiting"]], record)
+    for folder in {plan["waiting"], *map(posixpath.dirname, paths)} - {""}:
+        if links_out(output, folder):
+            raise DamagedFileError.at(str(record), f"a link leads its {folder!r} out of the output")
 
 
 def listed_files(output: Location) -> set[str]:

@@ -55,6 +55,10 @@ def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> 
         if not _can_finish(output, plan):
             raise JobError(f"Shards in {target.waiting} have gone. Run the command again.")
         work = output / WORK_FOLDER
+        # The old files go once there is a plan, so the names of the new ones must be on the disk.
+        for folder in _folders(f"{plan['waiting']}/{file['path']}" for file in _new_files(plan)):
+            if isinstance(place := output / folder, Path) and place.is_dir():
+                storage.sync(place)
         storage.write_json(work / PLAN_FILE, plan, scratch=work)
     _carry_out(output, plan)
     return manifest

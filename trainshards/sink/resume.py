@@ -15,6 +15,7 @@ from trainshards.catalog.manifest import (
     files_of,
     read_manifest,
 )
+from trainshards.catalog.paths import links_out
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.text_checks import check_unknown
 from trainshards.ops.validation import BY_PLACE, VALIDATION
@@ -46,6 +47,10 @@ def lock_and_recover(output: Location, held: ExitStack, notify: Notify) -> bool:
 
     Returns whether there was one.
     """
+    if links_out(output, WORK_FOLDER):
+        raise JobError(
+            f"{output / WORK_FOLDER} is a link, and a run empties that folder. Remove the link."
+        )
     if not held.enter_context(locked(output)):
         notify(f"{output} cannot be locked. Make sure that no other run writes to it.")
     if has_finished := finish_interrupted_publish(output):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 
@@ -14,7 +15,7 @@ from trainshards.audit.description import describe
 from trainshards.audit.verification import faults_of
 from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
-from trainshards.errors import DamagedFileError
+from trainshards.errors import DamagedFileError, JobError
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,8 @@ READERS = {
     "describe": lambda output: describe(str(output), samples=1, rows=1, tokenizer=None),
     "convert": lambda out: run("convert", input=out, output=out.parent / "new", format="jsonl"),
     "mix": lambda out: run("mix", input=out, output=out.parent / "new", weights=1),
+    "overwrite": lambda output: corpus(output, documents(9), overwrite=True),
+    "append": lambda output: corpus(output, documents(9), append=True),
 }
 PLACES = {
     "shard": lambda manifest, way: prefix(manifest["shards"][0]["files"][0], "path", way),
@@ -64,10 +67,10 @@ PLACES = {
 @pytest.mark.parametrize("way", ["../twin/", "{}/twin/", "train/../../twin/"])
 def test_a_path_that_leads_out_is_refused(tmp_path, output, reader, place, way):
     edit_manifest(output, lambda manifest: PLACES[place](manifest, way.format(tmp_path)))
-    before = contents_of(tmp_path)
+    before = contents_of(output), contents_of(tmp_path / "twin")
     with pytest.raises(DamagedFileError, match="no path inside its output"):
         READERS[reader](output)
-    assert contents_of(tmp_path) == before
+    assert (contents_of(output), contents_of(tmp_path / "twin")) == before
 
 
 @pytest.mark.slow
@@ -99,3 +102,31 @@ def test_a_pipe_in_the_place_of_a_shard_is_not_read(output):
     assert verify(output) == [f"{path.relative_to(output)} is not a regular file"]
     with pytest.raises(DamagedFileError, match="not a regular file"):
         trainshards.open(output)
+
+
+@pytest.mark.parametrize(
+    "trick", ["waiting", "linked waiting", "linked target", "old file", "linked work folder"]
+)
+def test_a_publishing_record_reaches_nothing_outside(tmp_path, output, trick):
+    twin, work = tmp_path / "twin", output / ".beam-jobs"
+    (twin / "empty").mkdir()
+    shutil.copytree(twin, work / "waiting")
+    plan = {"manifest": manifest_of(output), "waiting": ".beam-jobs/waiting", "old_files": []}
+    if trick == "waiting":
+        plan["waiting"] = "../twin"
+    elif trick == "old file":
+        plan["old_files"] = ["../twin/empty/file"]
+    else:
+        link, target = {
+            "linked waiting": (work / "waiting", twin),
+            "linked target": (output / "train", twin / "empty"),
+            "linked work folder": (work, twin),
+        }[trick]
+        shutil.rmtree(link)
+        link.symlink_to(target)
+    if not work.is_symlink():
+        (work / "publish.json").write_text(json.dumps(plan))
+    before = contents_of(twin)
+    with suppress(JobError):
+        corpus(output, documents(9), overwrite=True)
+    assert contents_of(twin) == before and (twin / "empty").is_dir()

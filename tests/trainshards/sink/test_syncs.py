@@ -78,6 +78,12 @@ def assert_outlasts_a_power_cut(events, output):
         kinds = [event.kind for event in events if event.content == events[place].content]
         assert kinds[0] == "sync", events[place].path
 
+    # The record relies on the files that wait.
+    for place in arrivals.values():
+        waiting = [e for e in events[:recorded] if e.content == events[place].content][-1]
+        for folder in waiting.path.relative_to(record.parent).parents:
+            assert_synced(record.parent / folder, events[events.index(waiting) : recorded])
+
     # The record is on the disk before the output changes.
     changes = [
         place
