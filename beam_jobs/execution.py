@@ -206,6 +206,7 @@ def _run(
         if sink.finished is None:
             clear_lists(sink.target)
             stage_inputs(sink.target, sink.input_files, sink.copies)
+            sink.stage_skipped()
             if sink.tokenizer:
                 sink.tokenizer.save(sink.target.tokenizer, sink.target.scratch)
                 if len(results) == 1 and is_alone:  # else the copy may go while it is needed

@@ -11,6 +11,7 @@ from typing import Any
 import apache_beam as beam
 
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
+from trainshards.core.display import one_line
 from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
 from trainshards.inputs.copies import COPY, Found, copies_among, copy_notices
@@ -59,7 +60,7 @@ class Read(DescribedTransform):
 
     def default_label(self) -> str:
         """Names the input, so that two sources of one kind need no labels."""
-        return f"{type(self).__name__}({os.path.basename(self.source.patterns[0])})"
+        return f"{type(self).__name__}({one_line(os.path.basename(self.source.patterns[0]))})"
 
     def inherited(self, plan: Plan) -> tuple[SavedTokenizer | None, Mapping[str, Any]]:
         """The tokenizer and the settings that come with the input itself."""

@@ -11,6 +11,7 @@ import apache_beam as beam
 
 from trainshards.inputs.overview import Overview
 from trainshards.inputs.plan import Plan
+from trainshards.inputs.surveys import Findings
 from trainshards.sink.parcel import Parcel, unpacked
 from trainshards.sink.reading import Reading, TaskBatch
 from trainshards.sink.target import Target
@@ -49,7 +50,7 @@ def _survey(surveyor: int, parcel: Parcel, surveys: int) -> Iterator[tuple[int, 
     for number in range(surveys * surveyor // _SURVEYORS, surveys * (surveyor + 1) // _SURVEYORS):
         plan: Plan = unpacked(parcel).plan  # only now, since it lists every file
         file, look = plan.surveys[number]
-        yield 0, {file.path: plan.findings.get(file.path) or look()}
+        yield 0, Findings({file.path: plan.findings.get(file.path) or look()})  # Beam pickles it
     if surveyor == 0:  # so that a plan without surveys is cut too
         yield 0, {}
 

@@ -11,6 +11,7 @@ from trainshards.catalog.manifest import Manifest
 from trainshards.core.errors import UsageError
 from trainshards.core.rows import account_of
 from trainshards.formats.base import Format
+from trainshards.inputs.skipped import SKIPPED, skipped_entries
 from trainshards.ops.user.digest import NoDigestError
 from trainshards.ops.user.step import UserStep
 from trainshards.sink.command import OWN_PIPELINE, Command
@@ -19,6 +20,7 @@ from trainshards.sink.lock import locked
 from trainshards.sink.options import Permissions
 from trainshards.sink.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
+from trainshards.sink.side_files import clear_lists, stage_list
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import is_within
@@ -73,6 +75,8 @@ class SinkNode(Node):
             with locked(self.target.output):
                 finish_interrupted_publish(self.target.output)
                 check_may_write(self.target, self.input_files, _LOGGER.warning)
+            clear_lists(self.target)
+            self.stage_skipped()
             if self.tokenizer:
                 self.tokenizer.save(self.target.tokenizer, self.target.scratch)
         return super().add()
@@ -125,6 +129,11 @@ class SinkNode(Node):
     def copies(self) -> dict[InputFile, str]:
         """The files that its sources leave out for their content, each with its original's path."""
         return {file: path for one in sources_of(self) for file, path in one.copies.items()}
+
+    def stage_skipped(self) -> None:
+        """Stages the list of the files that its sources found and do not read."""
+        plans = [source.plan for source in sources_of(self)]
+        stage_list(self.target, SKIPPED, skipped_entries(plans))
 
     def set_target(self, command: Command, permissions: Permissions) -> None:
         """Plans the sources, and sets `target`."""
@@ -209,7 +218,7 @@ class SinkNode(Node):
     def expand(self, inputs: Any) -> beam.PCollection:
         """Stages each input and publishes. An up-to-date output only gives its manifest."""
         if self.finished:
-            return self.inputs[0].pipeline | beam.Create([self.finished])
+            return self.inputs[0].pipeline | beam.Create([two_pass.Pickled(self.finished)])
         names = [
             chunks | f"Stage{number or ''}" >> beam.Map(two_pass.stage, self.target)
             for number, chunks in enumerate(inputs if isinstance(inputs, tuple) else [inputs])

@@ -5,11 +5,10 @@ travel to the sink among a chunk's notices, behind a mark that no notice for the
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from trainshards.inputs.plan import Plan
-from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Skipped
 
 SKIPPED = "skipped"  # the stem of the list's name
@@ -19,12 +18,9 @@ _MARK = "\x1c"
 Entry = dict[str, Any]
 
 
-def skipped_entries(plans: Sequence[Plan], copies: Mapping[InputFile, str]) -> Iterator[Entry]:
-    """Those of a sink's sources, and the `copies` that it leaves out, each with its original."""
+def skipped_entries(plans: Sequence[Plan]) -> Iterator[Entry]:
+    """Those of all the sources of a sink."""
     skipped = {one.path: one for plan in plans for one in plan.skipped}
-    for file, original in copies.items():
-        if file.path != original:
-            skipped[file.path] = Skipped(file.path, file.size, f"a copy of {original}")
     read = {file.path for plan in plans for file in plan.files}  # by another of the sources
     return (one._asdict() for one in skipped.values() if one.path not in read)
 

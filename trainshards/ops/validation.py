@@ -14,6 +14,7 @@ from trainshards.core.columns import METADATA, columns_of, is_auxiliary
 from trainshards.core.contents import ABSENT, field_hashes, row_hashes
 from trainshards.core.errors import JobError
 from trainshards.core.hashing import mixed
+from trainshards.core.names import spelling_of
 
 VALIDATION = "validation"
 BY_PLACE, BY_CONTENT, BY_TAIL = "place", "content", "tail"
@@ -107,9 +108,9 @@ class ValidationSplit:
     def _of_field(self, chunk: Chunk) -> Array:
         if not chunk.table.num_rows:
             return np.empty(0, np.uint64)
-        if self.by in chunk.table.column_names:
+        if column := spelling_of(self.by, chunk.table.column_names):
             records = chunk.places.record_ordinals()
-            return field_hashes(chunk.table[self.by])[np.searchsorted(records, records)]
+            return field_hashes(chunk.table[column])[np.searchsorted(records, records)]
         if chunk.places.split_hashes is None:
             names = ", ".join(name for name in chunk.table.column_names if not is_auxiliary(name))
             raise JobError(f"There is no column {self.by!r} to split by. The rows have: {names}.")

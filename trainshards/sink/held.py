@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainshards.catalog.manifest import Manifest
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.inputs.copies import COMPRESSED, Found, are_of_one_output
 from trainshards.inputs.digests import START_BYTES, crc_of_first, start_of, unpacked_digest
@@ -103,7 +104,7 @@ class HeldFiles:
             moved_from = [path for path in _paths_before(file, moves) if path not in recognized]
             reason = next(self._doubts(file, moved_from, found.are_documents), None)
             if reason and found.shard_of(file)[0] == file:
-                raise JobError(f"Nothing was appended, since {file.path} {reason}")
+                raise JobError(f"Nothing was appended, since {one_line(file.path)} {reason}")
 
     def _doubts(self, file: InputFile, moved_from: list[str], is_document: bool) -> Iterator[str]:
         """Yields each reason to take a file for an old one, with what to do."""
@@ -111,7 +112,7 @@ class HeldFiles:
         for path in filter(self._by_path.__contains__, moved_from):
             # Unrelated folders of documents share some files, such as a licence.
             if not (is_document and _file_at(path)):
-                yield f"is a changed form of {path}, which the output holds.\n{rename}"
+                yield f"is a changed form of {one_line(path)}, which the output holds.\n{rename}"
         for entry in self._by_start.get(start_of(file).sha256, ()):
             if entry["compression"] or start_of(file).compression:
                 yield (
@@ -183,8 +184,8 @@ def _changed(file: InputFile, entry: Entry) -> JobError:
     else:
         change = "was modified or touched. The output has no digest that would tell which"
     return JobError(
-        f"Nothing was appended, since {file.path} is in the output already and {change}.\n"
-        + _LEAVE_OUT
+        f"Nothing was appended, since {one_line(file.path)} is in the output already and "
+        f"{change}.\n" + _LEAVE_OUT
     )
 
 

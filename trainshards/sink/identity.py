@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from trainshards.catalog.manifest import Identity, Manifest
+from trainshards.core.display import one_line
 from trainshards.sink.command import OWN_PIPELINE, Command
 from trainshards.storage.files import InputFile
 from trainshards.version import __version__
@@ -137,12 +138,12 @@ def input_change(old: dict[str, Any], new: dict[str, Any]) -> str:
     before, now = ({file["path"]: file for file in side["files"]} for side in (old, new))
     for path, file in now.items():
         if any(before.get(path, file).get(fact) != file[fact] for fact in file):
-            return f"the input {path} was modified"
+            return f"the input {one_line(path)} was modified"
     # Past the files that are listed, one cannot tell what is new from what has moved up.
     added = [path for path in now if path not in before and len(before) == old["file_count"]]
     gone = [path for path in before if path not in now and len(now) == new["file_count"]]
     phrases = [f"{path} is new" for path in added[:1]] + [f"{path} is gone" for path in gone[:1]]
-    detail = ", ".join(phrases) or "other files, or another order"
+    detail = one_line(", ".join(phrases)) or "other files, or another order"
     return f"the input had {old['file_count']:,} files and has {new['file_count']:,} ({detail})"
 
 

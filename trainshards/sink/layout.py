@@ -15,6 +15,7 @@ from trainshards.core.columns import TOKENS, is_auxiliary
 from trainshards.core.errors import JobError
 from trainshards.core.profile import Profile
 from trainshards.formats.base import Format
+from trainshards.inputs.skipped import parted_from
 from trainshards.ops.text_checks import check_unknown
 from trainshards.sink import appending
 from trainshards.sink.counts import sort_counts
@@ -23,7 +24,7 @@ from trainshards.sink.merge_plan import MergePlan, MergeTask, plan_merges
 from trainshards.sink.opened_files import stage_opened_files
 from trainshards.sink.pieces import Pieces, write_chunk_list
 from trainshards.sink.rejects import check_rejects, write_rejects
-from trainshards.sink.side_files import take_lists
+from trainshards.sink.side_files import stage_skipped_members, take_lists
 from trainshards.sink.tally import SplitTally, Tally, add_tallies
 from trainshards.sink.target import Target
 from trainshards.sink.widths import Width, width_warnings
@@ -76,7 +77,9 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     check_unknown(counts, target.permissions.max_unknown_fraction)
     _check_vocabulary(target, total.profile)
 
-    noted, backends = parted_notices(total.notices)
+    noted, members = parted_from(total.notices)
+    stage_skipped_members(target, members)
+    noted, backends = parted_notices(noted)
     notices = _notices(target, total.widths, noted, counts)
     splits = total.splits
     if target.earlier:  # a few new records need not reach every split

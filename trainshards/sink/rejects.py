@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from trainshards import storage
 from trainshards.core.chunk import Reject
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.rows import REJECTS_LOGGED
 from trainshards.sink.staging import Receipt, load_rejects
@@ -135,7 +136,7 @@ def check_rejects(
 def reason_lines(reasons: list[dict[str, Any]]) -> list[str]:
     """Gives a line for each of the first few reasons, with its count and its first record."""
     return [
-        f"{entry['records']:,} x {entry['reason']} (first: {entry['first']})"
+        one_line(f"{entry['records']:,} x {entry['reason']} (first: {entry['first']})")
         for entry in reasons[:_REASONS_SHOWN]
     ]
 

@@ -11,6 +11,7 @@ from typing import Any
 from trainshards import storage
 from trainshards.catalog.manifest import Manifest, in_part
 from trainshards.core.errors import DamagedFileError
+from trainshards.inputs.skipped import SKIPPED
 from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c
 from trainshards.storage.locations import Location
@@ -31,6 +32,14 @@ def staged_list(target: Target, stem: str) -> list[Entry]:
     """The entries that `stage_list` was last given."""
     path = target.staging / _STAGED / _name(stem, target.part)
     return list(map(json.loads, path.read_bytes().splitlines()))
+
+
+def stage_skipped_members(target: Target, members: list[Entry]) -> None:
+    """Adds to the launcher's list of skipped files. It may run twice, and adds them once."""
+    if members:
+        is_begun = (target.staging / _STAGED / _name(SKIPPED, target.part)).is_file()
+        entries = [*(staged_list(target, SKIPPED) if is_begun else ()), *members]
+        stage_list(target, SKIPPED, {entry["path"]: entry for entry in entries}.values())
 
 
 def clear_lists(target: Target) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from trainshards import storage
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.storage.copies import kept_copy
 from trainshards.storage.locations import Location
@@ -81,7 +82,7 @@ class InputFile:
         is_swapped = self.stamp and now.changed_at != self.changed_at
         if is_swapped or (now.size, now.version) != (self.size, self.version):
             raise JobError(
-                f"{self.path} changed while the job was reading it.\n"
+                f"{one_line(self.path)} changed while the job was reading it.\n"
                 "Wait until it is complete, then run the command again."
             )
 

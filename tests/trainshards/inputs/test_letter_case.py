@@ -65,8 +65,18 @@ def test_another_case_takes_the_fast_path(tmp_path, monkeypatch):
     assert texts(written(tmp_path / "a.jsonl", {"Text": ["a", "b"]})) == ["a", "b"]
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize("name", WRITERS)
 def test_convert_selects_columns(tmp_path, name):
     path = written(tmp_path / name, {"Text": ["a"], "N": [1], "other": [2]})
     run("convert", input=path, columns="text,n", format="jsonl", output=tmp_path / "out")
     assert rows_of(tmp_path / "out") == [{"text": "a", "n": 1}]
+
+
+def test_convert_splits_by_a_column(tmp_path):
+    path = written(tmp_path / "a.parquet", {"Site": [n % 20 for n in range(60)]})
+    flags = {"input": path, "format": "jsonl", "validation_fraction": 0.5}
+    one, other = (
+        rows_of(run("convert", split_by=name, output=tmp_path / name, **flags).output)
+        for name in ("Site", "SITE")
+    )
+    assert one == other

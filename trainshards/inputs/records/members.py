@@ -15,6 +15,7 @@ from trainshards.core.display import one_line
 from trainshards.inputs.records.kinds import Guess, RecordFile, Rules, guess_kind
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.selection import select
+from trainshards.inputs.skipped import as_notices
 from trainshards.storage.archives import Member, members
 from trainshards.storage.compression import BLOCK_BYTES, HEAD_BYTES, compression_of, unpacked_head
 from trainshards.storage.files import InputFile
@@ -84,6 +85,7 @@ def member_files(
     check_numbers(listing, (source.file.path for source in sources))
     chosen = {source.file.version: source for source in sources}
     notices += (f"In {one_line(archive.file.name)}: {notice}" for notice in listing.notices())
+    notices += as_notices(listing.skipped_files())
 
     with tempfile.TemporaryDirectory() as folder:
         for number, member in enumerate(members(file, path, archive.compression)):

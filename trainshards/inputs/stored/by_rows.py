@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainshards.core.arrays import offsets_of
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.formats.base import Reader
 from trainshards.formats.megatron import MegatronReader
@@ -46,8 +47,9 @@ def _cut(wholes: list[ShardPortion], size: int, findings: Findings) -> Iterator[
             first = first or (whole.shard.path, columns)
             if columns != first[1]:
                 raise JobError(
-                    f"{first[0]} has the columns {first[1]}, and {whole.shard.path} has "
-                    f"{columns}.\n`columns` selects those that they share."
+                    f"{one_line(first[0])} has the columns {first[1]}, and "
+                    f"{one_line(whole.shard.path)} has {columns}.\n"
+                    "`columns` selects those that they share."
                 )
         yield from [replace(whole, size=own, rows=rows) for rows, own in ranges] or [whole]
 
@@ -64,7 +66,9 @@ def _look_into(whole: ShardPortion, size: int) -> Finding:
     columns = sorted(whole.selected(table).column_names) if table else None
     notices = []
     if isinstance(reader, MegatronReader) and reader.has_long_documents:
-        notices.append(f"Documents of {whole.shard.path} have several sequences. Each is a row.")
+        notices.append(
+            f"Documents of {one_line(whole.shard.path)} have several sequences. Each is a row."
+        )
     return Finding(_Contents(columns, _ranges(reader, size)), tuple(notices))
 
 

@@ -13,7 +13,9 @@ from trainshards.core.arrays import Array
 from trainshards.core.chunk import TARGET_BYTES, Chunk, Places
 from trainshards.core.columns import concatenated, is_auxiliary, make_table
 from trainshards.core.conventions import with_usual_roles
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.core.names import respelled
 from trainshards.core.spellings import plain_column, size_in_a_chunk
 from trainshards.formats.arrow import ARROW
 from trainshards.formats.base import Reader
@@ -57,26 +59,31 @@ class ShardPortion:
         for file in self.shard.files:
             file.check_unchanged()
         yield self._chunk(tables, first, 1).noting(
-            *(f"{self.shard.path} {n}" for n in reader.notices)
+            *(f"{one_line(self.shard.path)} {n}" for n in reader.notices)
         )
 
     def selected(self, table: pa.Table) -> pa.Table:
         """Keeps the wanted columns. Raises JobError if one is missing or cannot be stored."""
         table = self.shard.as_declared(table)
+        names = respelled(table.column_names, self.columns or ())
+        if names != table.column_names:
+            table = table.rename_columns(names)
         present = [name for name in table.column_names if not is_auxiliary(name)]
         if len(set(present)) < len(present):
-            raise JobError(f"{self.shard.path} has two columns of one name.")
+            raise JobError(f"{one_line(self.shard.path)} has two columns of one name.")
         if unknown := [name for name in self.columns or () if name not in present]:
             raise JobError(
-                f"{self.shard.path} has no column {unknown[0]!r}. "
+                f"{one_line(self.shard.path)} has no column {unknown[0]!r}. "
                 f"Set `columns` to some of: {', '.join(present)}."
             )
         auxiliary = filter(is_auxiliary, table.column_names) if self.keep_auxiliary else ()
         try:
-            names = (*(self.columns or present), *auxiliary)
+            names = [*(self.columns or present), *auxiliary]
             return make_table(dict(plain_column(table.field(n), table[n]) for n in names))
         except JobError as error:
-            raise JobError(f"{self.shard.path}: {error}\n`columns` selects the others.") from None
+            raise JobError(
+                f"{one_line(self.shard.path)}: {error}\n`columns` selects the others."
+            ) from None
 
     def _chunk(self, tables: list[pa.Table], first: int, share_read: float) -> Chunk:
         table = concatenated(tables) if tables else pa.table({})
