@@ -179,13 +179,11 @@ class Step(DescribedTransform):
         also_writes: Formats for the auxiliary columns that it makes.
         needs_format: A format that the sink must write. It replaces the sink's own of that name.
         split_field: The field of the records by which it splits them.
-        adds_virtual_ids: Whether its rows hold ids beyond the tokenizer's on purpose.
     """
 
     also_writes: Sequence[Format] = ()
     needs_format: Format | None = None
     split_field: str | None = None
-    adds_virtual_ids = False
 
     def __init__(self, work: Any) -> None:
         super().__init__()

@@ -24,6 +24,7 @@ from trainshards.sink.side_files import clear_lists, stage_list
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import is_within
+from trainshards.tasks.finetune.options import virtual_ids
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms import two_pass
 from transforms.base import StepNode, sources_of
@@ -159,6 +160,7 @@ class SinkNode(Node):
             self.earlier["fingerprint"] if self.earlier else None,
         )
         extra = {one.name: one for step in self.steps for one in step.transform.also_writes}
+        origin = settings.get("converted_from") or {}
         target = Target(
             sink.output,
             (*self._formats(), *extra.values()),
@@ -168,7 +170,9 @@ class SinkNode(Node):
             permissions,
             command,
             earlier=self.earlier,
-            has_virtual_ids=any(step.transform.adds_virtual_ids for step in self.steps),
+            has_virtual_ids=any(
+                any(virtual_ids(one)) for one in (settings, origin.get("settings", {}))
+            ),
             has_user_code=bool(self.user_steps) and command.job == OWN_PIPELINE,
         )
         self.target = with_portion_numbers(target, self.feeders)

@@ -241,8 +241,6 @@ class ReadMixture(ReadShards):
         limit: Read at most this many rows of the mixture.
     """
 
-    revision = 1
-
     def __init__(
         self,
         paths: Paths,

@@ -142,3 +142,11 @@ def test_so_does_one_beside_fields_of_other_names(tmp_path):
     fields = {"context_field": "Prompt", "completion_field": "Reply"}
     with pytest.raises(JobError, match="text in 'input'"):
         run("finetune", input=path, output=tmp_path / "out", **fields)
+
+
+def test_virtual_ids_pass_through_convert(tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"context": "a", "completion": "b"}])
+    flags = {"tokenizer": GPT2, "max_seq_length": 8, "prefix_len": 2}
+    run("finetune", input=path, output=tmp_path / "out", **flags)
+    run("convert", input=tmp_path / "out", format="parquet", output=tmp_path / "again")
+    assert rows_of(tmp_path / "again")[0]["input"][:2] == [1_000_000, 1_000_001]

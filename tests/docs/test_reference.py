@@ -72,12 +72,14 @@ def test_the_table_has_every_trainer():
 @pytest.mark.slow
 @pytest.mark.parametrize(("job", "flags", "format"), TRAINERS)
 def test_a_trainers_command_writes_what_it_reads(tmp_path, job, flags, format):
-    record = {
-        "lm_corpus": {"text": "Some words."},
-        "chat": {"messages": said("Why?", "Because.")},
-        "finetune": {"context": "a", "completion": "b"},
-    }[job]
-    source, output = write_jsonl(tmp_path / "in.jsonl", [record] * 100), tmp_path / "out"
+    def record(n):
+        return {
+            "lm_corpus": {"text": f"Page {n}."},
+            "chat": {"messages": said("Why?", "Because.")},
+            "finetune": {"context": "a", "completion": "b"},
+        }[job]
+
+    source, output = write_jsonl(tmp_path / "in.jsonl", map(record, range(100))), tmp_path / "out"
     words = [shlex.split(flag) for flag in flags.split("--")[1:]]
     given = {name: values or True for name, *values in words}
     run(job, input=source, output=output, tokenizer=chat_tokenizer(), **given)

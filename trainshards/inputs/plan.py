@@ -65,8 +65,6 @@ class Plan:
         unused: The source's options that change nothing for these files, each with the reason.
         probe: Makes of a portion one that quickly gives a typical record, if it can. It is set
             where a wrong option could make all records unusable.
-        revision: Raised for files that an earlier release read otherwise, so that its output is
-            not up to date.
         findings: What the surveys have found so far.
     """
 
@@ -80,7 +78,6 @@ class Plan:
     has_archives: bool = False
     unused: Mapping[str, str] = field(default_factory=dict)
     probe: Callable[[Any], Portion | None] | None = None
-    revision: int = 0
     findings: Findings = field(default_factory=Findings)
 
     @classmethod

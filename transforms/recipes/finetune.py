@@ -142,7 +142,6 @@ class LayOutPairs(Step):
     def __init__(self, *, mode: str = PairOptions.mode, **layout: Any) -> None:
         for_training, options = PairOptions(mode=mode).mode == "train", LayoutOptions(**layout)
         self.recorded = {"mode": mode, **vars(options)}
-        self.adds_virtual_ids = bool(options.prefix_len or options.infix_len)
         if options.max_seq_length:
             super().__init__(PairPadding(for_training=for_training, **vars(options)))
         elif given := [

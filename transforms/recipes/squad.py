@@ -106,4 +106,3 @@ class ConvertSquadFeatures(Step):
         facts = self.tokenizer.facts
         self.recorded = {"model_type": facts["model"].get("model_type", facts["kind"])}
         super().__init__(SquadFeatures(tokenizer=self.tokenizer, **vars(options)))
-        self.revision = int(self.work.corrects_offsets)

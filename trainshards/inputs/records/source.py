@@ -87,7 +87,6 @@ class RecordSource(Source):
             has_archives=any(file.kind is Kind.ARCHIVE for file in files),
             unused=unused,
             probe=_first_record,
-            revision=int(any(file.kind is Kind.TABLE for file in files)),
         )
         return limited(plan, self.limit)
 

@@ -121,11 +121,6 @@ class SquadFeatures(SquadOptions):
         )
         return chunk.rejecting(copied > _MOST_BYTES_COPIED, reason)
 
-    @property
-    def corrects_offsets(self) -> bool:
-        """Whether the tokenizer's own offsets would give other rows."""
-        return self._encoder().stopped_trimming
-
     def _encoder(self) -> Encoder:
         return encoder_for(self.tokenizer, as_slow=True, finds_special=self.legacy)
 
