@@ -1,11 +1,10 @@
 """Transforms from chunks to chunks that any recipe may use. The work is in trainshards.ops."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainshards.catalog.manifest import Manifest, origin_of
-from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.core.errors import UsageError, require_at_least
 from trainshards.ops.columns import Redeclaration, Rounding, Selection
 from trainshards.ops.earlier_fit import EarlierFit, are_conversations
 from trainshards.ops.fim import FIM_TOKENS, Fim
@@ -21,11 +20,8 @@ from trainshards.storage.locations import PathLike
 from trainshards.tokenizer import saved
 from trainshards.tokenizer.bos import bos_ids
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
-from transforms.base import SourceNode, Step, StepNode, sources_of
-
-_COLUMNS_OF_IDS = ("input_ids", "context", "completion")
-# The rows of these jobs share text with one another, and do not show with which.
-_JOBS_OF_RELATED_ROWS = ("bert", "dialog", "finetune", "squad")
+from transforms import upstream
+from transforms.base import Step, StepNode, sources_of
 
 
 def load_tokenizer(
@@ -152,7 +148,7 @@ class PadToSeqLen(Step):
 
     def work_at(self, node: StepNode) -> Pad:
         """Raises UsageError if the tokenizer that made the ids lacks `pad_id`."""
-        for tokenizer in _makers_of(self.work.column, node):
+        for tokenizer in upstream.makers_of(self.work.column, node):
             require_known(tokenizer, pad_id=self.work.pad_id)
         return self.work
 
@@ -210,14 +206,14 @@ class FitToSeqLen(Step):
 
     def work_at(self, node: StepNode) -> Fit:
         """Raises UsageError if the tokenizer that made the ids lacks `eod_id`."""
-        eod_id = _eod_above(node) if self.work.eod_id is None else self.work.eod_id
+        eod_id = upstream.eod_above(node) if self.work.eod_id is None else self.work.eod_id
         if eod_id is None:
             raise UsageError("the input records no end-of-document id, so set `eod_id`")
         fim_id = None
-        for tokenizer in _makers_of(self.work.column or _COLUMNS_OF_IDS[0], node):
+        for tokenizer in upstream.makers_of(self.work.column or "input_ids", node):
             require_known(tokenizer, eod_id=eod_id)
             fim_id = tokenizer.facts["ids"].get(FIM_TOKENS[0], fim_id) if tokenizer else fim_id
-        origins = _origins_above(node)
+        origins = upstream.origins_above(node)
         return replace(
             self.work,
             eod_id=eod_id,
@@ -256,7 +252,7 @@ class Unpack(Step):
 
     def work_at(self, node: StepNode) -> Unpacking:
         """Asks the outputs that are read, and the steps above, how the rows were made."""
-        work = _unpacking_at(node, self.work)
+        work = upstream.unpacking_at(node, self.work)
         self.revision = int(bool(work.earlier) or work.to == "documents")
         return work
 
@@ -264,55 +260,6 @@ class Unpack(Step):
         """Says that the documents have their end now, whatever the input's settings were."""
         has_ends = work.to == "documents" and work.eod_id is not None
         return {"append_eod": True, "eod_id": work.eod_id} if has_ends else {}
-
-
-def _unpacking_at(node: StepNode, work: Unpacking) -> Unpacking:
-    origins = _origins_above(node)
-    fits = {settings.get("fit") for _, settings in origins}
-    of_conversations = any(are_conversations(settings) for _, settings in origins)
-    return replace(
-        work,
-        to="sequences" if of_conversations and work.to == "documents" else work.to,
-        eod_id=_eod_above(node) if work.eod_id is None else work.eod_id,
-        fits=tuple(sorted(fit for fit in fits if fit not in (None, "none"))),
-        earlier=EarlierFit.of(origins),
-    )
-
-
-def _manifests_above(node: StepNode) -> list[Manifest]:
-    plans = (source.plan for source in sources_of(node))
-    return [output.manifest for plan in plans for output in getattr(plan, "outputs", ())]
-
-
-def _origins_above(node: StepNode) -> list[tuple[str, dict[str, Any]]]:
-    """The job and the settings of each output that is read, and of each step that fits rows."""
-    fits = (one.transform.work for one in node.above if isinstance(one.transform, FitToSeqLen))
-    own = [("pipeline", {"fit": work.fit, "seq_length": work.length}) for work in fits]
-    return [*map(origin_of, _manifests_above(node)), *own]
-
-
-def _eod_above(node: StepNode) -> int | None:
-    """The one that a step or the input recorded, or else that of the tokenizer."""
-    recorded, usual = [], []
-    for above in (above for branch in node.feeders for above in reversed(branch.nodes)):
-        if isinstance(above, SourceNode):
-            tokenizer, settings = above.transform.inherited(above.plan)
-            recorded.append(
-                (settings.get("converted_from") or {}).get("settings", {}).get("eod_id")
-            )
-        else:
-            tokenizer = above.transform.tokenizer
-            recorded.append(getattr(getattr(above, "work", None), "eod_id", None))
-        usual += [tokenizer.facts["ids"][role] for role in ("eos", "sep")] if tokenizer else []
-    return next((id for id in (*recorded, *usual) if id is not None), None)
-
-
-def _makers_of(column: str, node: StepNode) -> Iterator[SavedTokenizer | None]:
-    """The tokenizers above a step whose ids are in this column."""
-    for above in node.above:
-        step = above.transform
-        if column in ([step.work.output] if isinstance(step, Tokenize) else _COLUMNS_OF_IDS):
-            yield step.inherited(above.plan)[0] if isinstance(above, SourceNode) else step.tokenizer
 
 
 class SplitValidation(Step):
@@ -358,26 +305,13 @@ class SplitValidation(Step):
         work, sources = self.work, sources_of(node)
         if work.by == BY_TAIL:
             self.revision = 1
-            return replace(work, eod_id=_eod_above(node))
+            return replace(work, eod_id=upstream.eod_above(node))
         if work.by != BY_CONTENT:
             return work.rooted_in([file.path for one in sources for file in one.plan.files])
-        for manifest in _manifests_above(node):
-            _require_unrelated_rows(manifest)
-        unpacking = _unpacking_at(node, Unpacking(None, (), "sequences"))
+        upstream.require_unrelated_rows(node)
+        unpacking = upstream.unpacking_at(node, Unpacking(None, (), "sequences"))
         self.revision = int(any(unpacking.fits) or any(s.transform.groups_records for s in sources))
         return PackedSplit(work.fraction, work.seed, work.splits, work.by, unpacking=unpacking)
-
-
-def _require_unrelated_rows(manifest: Manifest) -> None:
-    job, settings = origin_of(manifest)
-    counts = manifest["counts"]
-    has_several = are_conversations(settings) and counts["rows_written"] > counts["records_read"]
-    if job in _JOBS_OF_RELATED_ROWS or has_several:
-        raise JobError(
-            f"The input was made by {job}, whose rows share text and do not show which belong "
-            "together. So that text would land in both splits.\n"
-            f"Run beam-jobs {job} on the original input with `validation_fraction`."
-        )
 
 
 class SelectColumns(Step):
