@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainshards.core.arrays import Ragged, ends_with
+from trainshards.core.arrays import Array, Ragged, ends_with
 from trainshards.core.errors import JobError
 
 
@@ -21,12 +21,14 @@ class EarlierFit:
         context: The shortest `seq_length` that they were fitted to, or 0 if that is not known.
         has_pieces: Whether some are known to be pieces, which may have been given an EOD since.
         has_windows: Whether long documents gave rows that overlap.
+        was_joined: Whether documents shared rows, so that a piece may have any length.
     """
 
     job: str
     context: int
     has_pieces: bool = False
     has_windows: bool = False
+    was_joined: bool = False
 
     @classmethod
     def of(cls, origins: Iterable[tuple[str, Mapping[str, Any]]]) -> "EarlierFit | None":
@@ -44,11 +46,20 @@ class EarlierFit:
             min(settings.get("seq_length") or 0 for _, settings in fitted),
             any(settings.get("has_pieces") for _, settings in fitted),
             any(settings.get("fit") == "window" for _, settings in fitted),
+            any(settings.get("fit") not in ("pad", "window") for _, settings in fitted),
+        )
+
+    def open_pieces(self, sequences: Ragged, eod_id: int) -> Array:
+        """Flags the sequences that end where a document was cut."""
+        return ~ends_with(sequences, eod_id) & (
+            self.was_joined | (sequences.lengths >= self.context)
         )
 
     def require_whole(self, sequences: Ragged, eod_id: int | None, so: str, flag: str) -> None:
         """Raises JobError if a sequence is a piece. It says what follows, and which flag to set."""
-        if not self.has_pieces and (eod_id is None or ends_with(sequences, eod_id).all()):
+        if not self.has_pieces and (
+            eod_id is None or not self.open_pieces(sequences, eod_id).any()
+        ):
             return
         length = f" for a context of {self.context:,} tokens" if self.context else ""
         job = "its pipeline" if self.job == "pipeline" else f"beam-jobs {self.job}"

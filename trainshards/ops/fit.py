@@ -83,11 +83,11 @@ class Fit(FitOptions):
             return
         read = Ragged.from_arrow(chunk.table[name])
         added = self._eods_for(read, chunk.places.are_pieces)
-        if self.earlier:
+        if self.earlier and self.eod_id is not None:
             # A row of one id more than the context gives the labels too.
             context = self.length - 1 if self.padded else self.length
             self.earlier.require_fit_for(read, self.eod_id, context)
-            chunk = counting_ended(chunk, added)
+            chunk = counting_ended(chunk, added * self.earlier.open_pieces(read, self.eod_id))
         documents = self._documents(chunk.table, name, added)
         ids = next(iter(documents.values()))
         rows = self._placed(ids)

@@ -119,11 +119,13 @@ class Unpacking:
             return chunk
         aligned = aligned_columns(chunk.table, ids.name)
         chunk = reject_misaligned(chunk, ids.name, aligned)
-        added = (~ends_with(Ragged.from_arrow(chunk.table[ids.name]), self.eod_id)).astype(np.int64)
+        sequences = Ragged.from_arrow(chunk.table[ids.name])
+        added = (~ends_with(sequences, self.eod_id)).astype(np.int64)
         if not added.any():
             return chunk
-        chunk = chunk.with_table(with_eods(chunk.table, ids, self.eod_id, added))
-        return counting_ended(chunk, added) if self.earlier else chunk
+        if self.earlier:
+            chunk = counting_ended(chunk, self.earlier.open_pieces(sequences, self.eod_id))
+        return chunk.with_table(with_eods(chunk.table, ids, self.eod_id, added))
 
 
 def counting_ended(chunk: Chunk, added: Array) -> Chunk:

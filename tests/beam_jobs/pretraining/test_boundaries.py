@@ -129,6 +129,14 @@ def test_nor_do_they_after_they_were_ended_and_converted_again(tmp_path):
             )
 
 
+def test_short_documents_that_never_had_an_eod_are_no_pieces(tmp_path):
+    database = codegeex_lmdb(tmp_path / "db", DOCUMENTS)
+    run("codegeex", input=database, output=tmp_path / "a", seq_length=63, with_labels=True)
+    flags = {"seq_length": 255, "format": "parquet", "output": tmp_path / "out"}
+    assert "pieces_ended" not in run("convert", input=tmp_path / "a", **flags).manifest["counts"]
+    assert sorted(sequences_in(rows_of(tmp_path / "out"))) == [[*ids, EOD] for ids in DOCUMENTS]
+
+
 def test_a_pipeline_is_told_too(tmp_path):
     short = corpus(tmp_path / "short", DOCUMENTS, seq_length=16)
     longer = FitToSeqLen(65, eod_id=None, method="pack")
