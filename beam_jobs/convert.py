@@ -1,6 +1,6 @@
 """Rows in any format to any other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,14 +14,14 @@ from beam_jobs.options import (
     output_option,
     values_of,
 )
-from beam_jobs.row_options import RowOptions
+from beam_jobs.row_options import RefitOptions, refitted
 
 if TYPE_CHECKING:
     import apache_beam as beam
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ColumnsOption, LossMaskOption, FileOptions, RowOptions):
+class Options(ColumnsOption, LossMaskOption, FileOptions, RefitOptions):
     """Converts a data set from any format that beam-jobs reads to any that it writes."""
 
     examples = """\
@@ -34,29 +34,15 @@ class Options(ColumnsOption, LossMaskOption, FileOptions, RowOptions):
     output: str = output_option("out/convert")
     format: Sequence[str] = format_option(())
     float32: bool = option(False, "round 64-bit floats to 32 bits, as TFRecord needs")
-    eod_id: int | None = option(
-        None,
-        "the id that ends documents and pads rows (default: the input's)",
-        metavar="ID",
-        at_least=0,
-    )
-
-    def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds `eod_id` unless rows are fitted or unpacked."""
-        yield from super().unused()
-        if not (self.fit or (self.needs and self.needs.unpacked_to)):
-            yield "eod_id", "without `seq_length`"
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     """Unless they are fitted, the rows stay as they are, with their splits, roles and tokenizer."""
     from transforms import (
-        FitToSeqLen,
         ReadShards,
         RoundFloats,
         SelectColumns,
         SplitValidation,
-        Unpack,
         WriteToShards,
     )
 
@@ -77,19 +63,11 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
     if options.columns and split.split_field:
         rows |= SelectColumns(*dict.fromkeys(options.columns))
-    if options.fits:
-        rows |= Unpack()
-    elif options.fit:
-        rows |= Unpack("documents", eod_id=options.eod_id, context=options.seq_length)
-    elif options.needs and options.needs.unpacked_to:
-        rows |= Unpack(options.needs.unpacked_to, eod_id=options.eod_id, context=options.seq_length)
-    if options.fits:
-        rows |= FitToSeqLen(**options.fitting, eod_id=options.eod_id, column=None)
+    rows = refitted(rows, options)
     if options.float32:
         rows |= RoundFloats()
-    settings = {"objective": "causal_lm"} if options.fits else {}
     return rows | WriteToShards(
-        options.output, options.format, settings=settings, **options.sharding
+        options.output, options.format, settings=options.recorded, **options.sharding
     )
 
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 from beam_jobs import option, run
 from beam_jobs.options import ColumnsOption, format_option, output_option
-from beam_jobs.trainer_options import TrainerOptions
+from beam_jobs.row_options import RefitOptions, refitted
 
 if TYPE_CHECKING:
     import apache_beam as beam
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ColumnsOption, TrainerOptions):
+class Options(ColumnsOption, RefitOptions):
     """Writes the rows of trainshards.mix as an output, for trainers that only read files."""
 
     examples = """\
@@ -32,7 +32,7 @@ class Options(ColumnsOption, TrainerOptions):
         choices=("tokens", "rows"),
     )
     rows: int | None = option(
-        None, "the number of rows to write (default: enough to read every input whole)", at_least=1
+        None, "the number of rows to take (default: enough to read every input whole)", at_least=1
     )
     tokens: int | None = option(
         None, "write as many rows as hold N tokens without padding, instead of --rows", at_least=1
@@ -40,8 +40,8 @@ class Options(ColumnsOption, TrainerOptions):
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """A trainer that would train on padding gets the rows without it."""
-    from transforms import ReadMixture, SplitValidation, Unpack, WriteToShards
+    """The mixture's rows stay as they are, unless a trainer or a length calls for others."""
+    from transforms import ReadMixture, SplitValidation, WriteToShards
 
     rows = (
         p
@@ -57,9 +57,9 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         )
         | SplitValidation(**options.splitting)
     )
-    if options.needs and options.needs.unpacked_to:
-        rows |= Unpack(options.needs.unpacked_to)
-    return rows | WriteToShards(options.output, options.format, **options.sharding)
+    return refitted(rows, options) | WriteToShards(
+        options.output, options.format, settings=options.recorded, **options.sharding
+    )
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from beam_jobs.trainer_options import TrainerOptions
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option
 from trainshards.ops.options import FimOptions, FitOptions, SpecialTokensOption, fit_option
+
+if TYPE_CHECKING:
+    import apache_beam as beam
 
 USUAL_SEQ_LENGTH = 2048
 
@@ -106,3 +109,36 @@ class TextRowOptions(SpecialTokensOption, FimOptions, RowOptions):
             "fim_length": max(2, self.fitting["length"]) if self.fits else None,
             "seed": self.seed,
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefitOptions(RowOptions):
+    """Rows for a language model that are made from stored ones."""
+
+    eod_id: int | None = option(
+        None,
+        "the id that ends documents and pads rows (default: the input's)",
+        metavar="ID",
+        at_least=0,
+    )
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """The settings for the loaders, beyond those that the input hands on."""
+        return {"objective": "causal_lm"} if self.fits else {}
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `eod_id` unless rows are fitted or unpacked."""
+        yield from super().unused()
+        if not (self.fit or (self.needs and self.needs.unpacked_to)):
+            yield "eod_id", "without `seq_length`"
+
+
+def refitted(rows: "beam.PCollection", options: RefitOptions) -> "beam.PCollection":
+    """Applies the steps that unpack stored rows and fit them anew, if the options ask for any."""
+    from transforms import FitToSeqLen, Unpack
+
+    if options.fits:
+        return rows | Unpack() | FitToSeqLen(**options.fitting, eod_id=options.eod_id, column=None)
+    to = "documents" if options.fit else options.needs and options.needs.unpacked_to
+    return rows | Unpack(to, eod_id=options.eod_id, context=options.seq_length) if to else rows

@@ -98,6 +98,14 @@ def _faster_jobs(monkeypatch):
     monkeypatch.setattr(os, "fsync", os.fstat)  # for speed; test_syncs.py checks the calls
 
 
+@pytest.fixture(autouse=True)
+def _one_program_for_each_test():
+    """A step that states a version depends on all files that its program has read."""
+    from trainshards.ops.user.watch import PROGRAM
+
+    PROGRAM.uses.clear()
+
+
 def pytest_addoption(parser):
     told = f"run only the first {QUICK_TESTS_PER_FILE} tests of each file that are not slow"
     parser.addoption("--quick", action="store_true", help=told)

@@ -62,6 +62,10 @@ class Read(DescribedTransform):
         """Names the input, so that two sources of one kind need no labels."""
         return f"{type(self).__name__}({one_line(os.path.basename(self.source.patterns[0]))})"
 
+    def reads_a_part_of(self, file: InputFile) -> bool:
+        """Whether the file holds several splits, of which this source takes only its own."""
+        return False
+
     def inherited(self, plan: Plan) -> tuple[SavedTokenizer | None, Mapping[str, Any]]:
         """The tokenizer and the settings that come with the input itself."""
         return None, {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError
@@ -65,7 +66,7 @@ def _check_apart(sources: Mapping[Route, SourceNode]) -> None:
         copies = source.found.whole_shards(
             {f: originals[f] for f in source.plan.files if f in originals}
         )
-        for file in source.plan.files:
+        for file in filterfalse(source.transform.reads_a_part_of, source.plan.files):
             path = copies.get(file, file.path)
             other = bound_for.setdefault((path, route[1:]), splits[route])
             if other != splits[route]:

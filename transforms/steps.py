@@ -9,6 +9,7 @@ from trainshards.ops.columns import Redeclaration, Rounding, Selection
 from trainshards.ops.earlier_fit import EarlierFit, are_conversations
 from trainshards.ops.fim import FIM_TOKENS, Fim
 from trainshards.ops.fit import Fit
+from trainshards.ops.held_out import HeldOut
 from trainshards.ops.options import BackendOption, FimOptions, FitOptions
 from trainshards.ops.packed_split import PackedSplit
 from trainshards.ops.pad import Pad
@@ -253,6 +254,10 @@ class Unpack(Step):
     def work_at(self, node: StepNode) -> Unpacking:
         """Asks the outputs that are read, and the steps above, how the rows were made."""
         work = upstream.unpacking_at(node, self.work)
+        origins = [settings for _, settings in upstream.origins_above(node)]
+        are_documents = any(settings.get("objective") == "causal_lm" for settings in origins)
+        if work.to == "rows" and are_documents and not work.fits:
+            raise UsageError("the input's documents may have any length, so set `seq_length`")
         self.revision = int(bool(work.earlier) or work.to == "documents")
         return work
 
@@ -266,7 +271,8 @@ class SplitValidation(Step):
     """Sends a share of the records to the split "validation", chosen by a hash.
 
     Put it before any step that joins or windows records, so that all rows of a record fall on the
-    same side.
+    same side. Where outputs are read that were split in different ways, the job also fails if one
+    trains on a document that another holds out.
 
     Args:
         fraction: The share of the records, from 0 to below 1. It is met on average, not exactly.
@@ -302,7 +308,8 @@ class SplitValidation(Step):
 
     def work_at(self, node: StepNode) -> ValidationSplit:
         """Looks at the sources: where their files lie, and how their rows were made."""
-        work, sources = self.work, sources_of(node)
+        held_out = HeldOut.of(upstream.outputs_above(node), upstream.eod_above(node))
+        work, sources = replace(self.work, held_out=held_out), sources_of(node)
         if work.by == BY_TAIL:
             self.revision = 1
             return replace(work, eod_id=upstream.eod_above(node))
@@ -311,7 +318,9 @@ class SplitValidation(Step):
         upstream.require_unrelated_rows(node)
         unpacking = upstream.unpacking_at(node, Unpacking(None, (), "sequences"))
         self.revision = int(any(unpacking.fits) or any(s.transform.groups_records for s in sources))
-        return PackedSplit(work.fraction, work.seed, work.splits, work.by, unpacking=unpacking)
+        return PackedSplit(
+            work.fraction, work.seed, work.splits, work.by, held_out=held_out, unpacking=unpacking
+        )
 
 
 class SelectColumns(Step):

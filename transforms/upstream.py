@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainshards.catalog.manifest import Manifest, origin_of
+from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.ops.earlier_fit import EarlierFit, are_conversations
 from trainshards.ops.fit import Fit
@@ -32,9 +33,14 @@ def unpacking_at(node: StepNode, work: Unpacking) -> Unpacking:
     )
 
 
-def _manifests_above(node: StepNode) -> list[Manifest]:
+def outputs_above(node: StepNode) -> list[Output]:
+    """The outputs of ours that its sources read."""
     plans = (source.plan for source in sources_of(node))
-    return [output.manifest for plan in plans for output in getattr(plan, "outputs", ())]
+    return [output for plan in plans for output in getattr(plan, "outputs", ())]
+
+
+def _manifests_above(node: StepNode) -> list[Manifest]:
+    return [output.manifest for output in outputs_above(node)]
 
 
 def origins_above(node: StepNode) -> list[tuple[str, dict[str, Any]]]:

@@ -340,8 +340,8 @@ def test_records_give_the_rows_of_the_same_text(make, tmp_path):
 
 
 def test_commas_part_the_inputs(make, tmp_path):
-    for name in ("a.txt", "b1.txt", "b2.txt", "c,d.txt"):
-        (tmp_path / name).write_text("w7\nw8\n")
+    for count, name in enumerate(("a.txt", "b1.txt", "b2.txt", "c,d.txt"), 1):
+        (tmp_path / name).write_text("w7\nw8\n" * count)
     output = make([f"{tmp_path}/a.txt,{tmp_path}/b*.txt", tmp_path / "c,d.txt"])
     assert manifest_of(output)["counts"]["records_read"] == 4
 

@@ -108,7 +108,7 @@ def test_records_get_the_tag_of_the_named_language(tmp_path, language, tag):
     prompts = ["def f(x):\n    return x\n", "int f() {\n\treturn  1;\n}"]
     path = tmp_path / "prompts.jsonl.gz"
     path.write_bytes(gzip.compress(json_lines({"prompt": text} for text in prompts).encode()))
-    flags = {"text_field": "prompt", "language": language}
+    flags = {"text_field": "prompt", "language": language, "fit": "pad"}
     out = run("codegeex", input=path, output=tmp_path / "out", **flags).output
     assert ids_of(out) == padded([codegeex_ids(tag + text) for text in prompts], 2049)
 
@@ -116,7 +116,9 @@ def test_records_get_the_tag_of_the_named_language(tmp_path, language, tag):
 @pytest.mark.parametrize("language", ["python", "cpp"])
 def test_humaneval_gives_codegeex_own_ids(tmp_path, real_data, language):
     path = real_data / f"code/humaneval_{language}.jsonl.gz"
-    out = run("codegeex", input=path, output=tmp_path, text_field="prompt", language=language)
+    out = run(
+        "codegeex", input=path, output=tmp_path, text_field="prompt", language=language, fit="pad"
+    )
     expected = np.load(real_data / f"expected/code.humaneval_{language}.npz")["input_ids"]
     assert ids_of(out.output) == expected.tolist()
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import trainshards
-from tests.support.corpora import corpus, documents, texts, write_ids, write_texts
+from tests.support.corpora import corpus, documents, write_ids, write_texts
 from tests.support.jobs import run
 from tests.support.outputs import ids_of, manifest_of, shard_files
 from tests.support.questions import write_squad
@@ -166,7 +166,7 @@ def test_a_tokenizer_is_checked_before_it_is_handed_on(tmp_path, job):
     source = tmp_path / "in"
     run(
         "lm_corpus",
-        input=write_texts(tmp_path / "a.jsonl", texts(3)),
+        input=write_texts(tmp_path / "a.jsonl", ["A page."]),
         tokenizer=BERT,
         output=source,
     )

@@ -183,7 +183,9 @@ def test_the_originals_flags(tmp_path, out):
     from transformers import AutoTokenizer
 
     flags = {
-        "train_data_path": write_jsonl(tmp_path / "train", [TURN] * 100),
+        "train_data_path": write_jsonl(
+            tmp_path / "train", [TURN | {"context": f"{n}"} for n in range(100)]
+        ),
         "valid_data_path": write_jsonl(tmp_path / "valid", [TURN | {"target": "b"}] * 3),
         "pretrained_model_path": T5,
         "new_vocab_path": tmp_path / "vocabulary",
@@ -275,7 +277,7 @@ def test_lcccs_lists_of_turns(convert, tmp_path, out):
     path.write_text(json.dumps([turns], indent=1))
     assert convert(input=path) == expected
     path.write_text(json.dumps({"valid": [["d", "e"]], "train": [turns]}))
-    assert convert(input=path, valid_data_path=shutil.copy(path, tmp_path / "v.json")) == expected
+    assert convert(input=path, valid_data_path=path) == expected
     assert [row["labels"] for row in rows_of(out, split="validation")] == [[E, SEP]]
 
 

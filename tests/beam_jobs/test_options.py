@@ -25,7 +25,7 @@ def shards_of(folder):
         pytest.param("lm_corpus", 0, "documents", "lines", marks=NEEDS_A_TOKENIZER),
         ("tfrecord", 0, "megatron_dtype", "int64"),
         pytest.param("codegeex", 1, "keep_loss_mask", True, marks=NEEDS_A_TOKENIZER),
-        pytest.param("lm_corpus", 0, "eod_id", 7, marks=NEEDS_A_TOKENIZER),
+        pytest.param("lm_corpus", 0, "fim_spm_rate", 0.1, marks=NEEDS_A_TOKENIZER),
     ],
 )
 def test_a_flag_that_cannot_apply_says_so(tmp_path, capsys, job, ballast, flag, value):

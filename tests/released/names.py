@@ -22,7 +22,9 @@ def names_of(path, thing):
     if inspect.isclass(thing):
         for name in dir(thing):
             owner = next((base for base in thing.__mro__ if name in vars(base)), object)
-            if is_ours(owner.__module__) and not name.startswith("_"):
+            # The manual shows no member that a transform only inherits from our internals.
+            is_internal = owner.__module__ in ("transforms.base", "transforms.graph")
+            if is_ours(owner.__module__) and not (is_internal or name.startswith("_")):
                 yield from names_of(f"{path}.{name}", getattr(thing, name))
         thing = thing.__init__
     if inspect.isfunction(thing) and is_ours(thing.__module__):

@@ -119,6 +119,11 @@ EXCUSED = {
     ("codegeex", "documents"): "lm_corpus has the same reader",
     ("convert", "keep_loss_mask"): "codegeex has the same reader",
     **{
+        (job, "encoding"): "test_encodings.py has each kind of file"
+        for job in FLAGS
+        if job != "tfrecord"
+    },
+    **{
         (job, "trainer"): "test_for_trainer.py has each"
         for job in FLAGS
         if issubclass(importlib.import_module(f"beam_jobs.{job}").Options, TrainerOptions)
@@ -132,7 +137,7 @@ _ALWAYS = {
     "squad": {"tokenizer": BERT, "max_seq_length": 64, "doc_stride": 8, "max_query_length": 8},
     "dialog": {"tokenizer": BERT, "max_knowledge_length": 8},
     "convert": {"format": "parquet"},
-    "bert": {"tokenizer": BERT},
+    "bert": {"tokenizer": BERT, "max_unknown_fraction": 1},  # for naïve, with its case kept
 }
 _ONLY_IDS = {"bin", "megatron", "nanogpt", "llmc"}
 _JOBS_OF_IDS = {"codegeex", "lm_corpus", "tfrecord", "convert"}  # which those formats can hold
@@ -227,6 +232,8 @@ def _reconcile(job, flags, kind, chance):
         formats = {flags["format"], chance.choice(list(FORMATS))}
         if job not in _JOBS_OF_IDS or {"with_labels", "keep_loss_mask"} & set(flags):
             formats = formats - _ONLY_IDS or {"mindrecord"}
+        if job == "codegeex" or {"fit", "seq_length"} & set(flags):  # which may cut documents
+            formats = formats - {"nanogpt", "llmc"} or {"mindrecord"}
         flags["format"] = ",".join(sorted(formats))
     if job == "chat":
         _reconcile_chat(flags, chance)
@@ -267,7 +274,7 @@ def _record(job, flags, kind, number, chance):
             flags.get("completion_field", "completion"): f"{number}",
         }
     if job == "dialog":
-        return {"context": ["Well?", words], "knowledge": words, "target": f"{number}"}
+        return {"context": [f"Well, {number}?", words], "knowledge": words, "target": f"{number}"}
     if job == "squad":
         return {
             "id": f"q{number}",

@@ -24,7 +24,11 @@ def flags_for(job, folder, ballast=0):
         path = write_by_hand(folder / "data", [{"ids": [n, 1], **extra} for n in numbers])
         return {"input": path, "columns": "ids"}
     record, flags = {
-        "codegeex": (lambda n: {"text": f"x = {n}"}, {"seq_length": 15, "tokenizer": GPT2}),
+        # Packing would keep so small an input in one portion.
+        "codegeex": (
+            lambda n: {"text": f"x = {n}"},
+            {"seq_length": 15, "tokenizer": GPT2, "fit": "pad"},
+        ),
         "lm_corpus": (lambda n: {"text": f"Page {n}."}, {"tokenizer": GPT2}),
         "finetune": (
             lambda n: {"context": f"{n} + 1", "completion": f"{n + 1}"},

@@ -74,6 +74,21 @@ def by_compiled_code(row):
     return row["text"] not in pyarrow.csv.read_csv("block.txt", options)["text"].to_pylist()
 
 
+def test_compiled_code_and_a_path_that_is_put_together():
+    folder = Path("lists")
+
+    def predicate(row):
+        return row["text"] not in pyarrow.csv.read_csv(folder / "en" / "a.csv")["w"].to_pylist()
+
+    (folder / "en").mkdir(parents=True)
+    (folder / "en/a.csv").write_text("w\na\n")
+    job(predicate)
+    assert not job(predicate).is_new
+    (folder / "en/a.csv").write_text("w\nb\n")
+    with pytest.raises(JobError, match=r"a\.csv, which a step reads, has changed"):
+        job(predicate)
+
+
 @pytest.mark.parametrize("predicate", [each_time, cached, in_a_thread, by_compiled_code])
 def test_a_finished_output_follows_the_file(predicate):
     job(predicate)

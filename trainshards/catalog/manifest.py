@@ -127,7 +127,7 @@ def schema_of(manifest: Manifest) -> list[Column]:
     return [Column.from_json(column) for column in manifest["schema"]]
 
 
-def origin_of(manifest: Manifest) -> tuple[str, dict[str, Any]]:
+def origin_of(manifest: Identity) -> tuple[str, dict[str, Any]]:
     """The job that made the rows, and its settings. A conversion hands them on."""
     own = manifest["settings"]
     origin = own.get("converted_from") or manifest
@@ -136,7 +136,8 @@ def origin_of(manifest: Manifest) -> tuple[str, dict[str, Any]]:
     settings = origin["settings"] | (refitted if origin is not manifest else {})
     if own.get("append_eod"):  # it made documents for a trainer that cuts its own samples
         settings |= {n: own[n] for n in ("append_eod", "eod_id", "seq_length") if own.get(n)}
-    if manifest["counts"].get("pieces_ended"):
+    counts = cast(dict[str, int], manifest.get("counts", {}))
+    if counts.get("pieces_ended") or counts.get("documents_in_sections"):
         settings["has_pieces"] = True
     return origin["job"], settings
 

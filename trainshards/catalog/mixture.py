@@ -19,7 +19,12 @@ from trainshards.catalog.compatibility import (
 )
 from trainshards.catalog.dataset import Dataset, as_dataset
 from trainshards.catalog.manifest import shared_settings
-from trainshards.catalog.row_lengths import are_equally_full, holds_documents, measure_rows
+from trainshards.catalog.row_lengths import (
+    are_equally_full,
+    holds_documents,
+    is_packed,
+    measure_rows,
+)
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.columns import Column
 from trainshards.core.errors import JobError, UsageError, require_at_least
@@ -33,6 +38,7 @@ from trainshards.storage.locations import PathLike, locate
 Weights = Mapping[Any, float]  # by path or by Dataset
 
 _MOST_ROWS = 2**56
+_TOY_TOKENS = 10_000
 _BLOCK_ROWS, _MOST_ROWS_KEPT = 2**14, 2**20
 
 
@@ -42,8 +48,8 @@ class MixedSource(NamedTuple):
     Attributes:
         path: The path that the source was opened with.
         rows: The number of the mixture's rows that come from it.
-        tokens: The number of tokens in those rows, without padding. Beyond the first 16,384 rows,
-            or 1,024 that are packed, they are counted with the source's mean length.
+        tokens: The number of tokens in those rows, without padding. Far into a long mixture,
+            rows are counted with the source's mean length.
         epochs: How many times the source is read. Above 1, its rows repeat.
     """
 
@@ -86,6 +92,7 @@ def mix(
 
     Raises:
         JobError: The sources differ in their tokenizer, end-of-document id, columns or row width.
+            Or some document is so long that the shares of the tokens would be off by over a point.
     """
     if shares_of not in (None, "tokens", "rows"):
         raise UsageError(f'shares_of must be "tokens" or "rows", got {shares_of!r}')
@@ -160,6 +167,8 @@ class Mixture(Dataset):
         self._length = rows or self._rows_to_read_all(phases)
         if self._length > _MOST_ROWS:
             raise UsageError(f"a mixture has at most 2**56 rows, not {self._length:,}")
+        self._weights = phases[0] if len(phases) == 1 else None
+        require_shares(self, len(self), is_chosen=bool(rows))
 
     def __len__(self) -> int:
         return self._length
@@ -175,8 +184,8 @@ class Mixture(Dataset):
         """A list of what the mixture takes from each source, in the order in which they were given.
 
         Each entry has the source's `path`, the number of `rows` taken from it, the `tokens` in
-        those rows without padding, and `epochs`, which is how many times the source is read. Rows
-        beyond the first 16,384, or 1,024 that are packed, count with the source's mean length.
+        those rows without padding, and `epochs`, which is how many times the source is read. Far
+        into a long mixture, rows are counted with the source's mean length.
         """
         counts = self._interleaving.counts(len(self))
         taken = zip(self._datasets, counts.tolist(), self._tokens_in(counts), strict=True)
@@ -265,6 +274,27 @@ def rows_for(mixture: Mixture, tokens: int) -> int:
     mixture._require_ids()
     counts = mixture._interleaving.counts
     return _first_length(0, lambda rows: sum(mixture._tokens_in(counts(rows))) >= tokens)
+
+
+def require_shares(mixture: Mixture, rows: int, *, is_chosen: bool) -> None:
+    """Raises JobError if the shares of the tokens in so many rows are off by over a point.
+
+    It allows for the rounding of rows where the user chose their number, where they are packed, and
+    in a toy.
+    """
+    if not (mixture._weights and isinstance(mixture._interleaving, TokenInterleaving)):
+        return
+    tokens = np.array(mixture._tokens_in(mixture._interleaving.counts(rows)), float)
+    found, wanted = tokens / tokens.sum(), np.divide(mixture._weights, sum(mixture._weights))
+    is_rounded = is_chosen or tokens.sum() < _TOY_TOKENS or all(map(is_packed, mixture._datasets))
+    worst = int(np.argmax(np.abs(found - wanted)))
+    if abs(found[worst] - wanted[worst]) > 0.01 + (2 / rows if is_rounded else 0):
+        raise JobError(
+            f"{mixture._datasets[worst].path} would give {found[worst]:.1%} of the tokens, and not "
+            f"{wanted[worst]:.1%}, since some documents are long beside the whole mixture.\n"
+            "Make the mixture longer, pack the sources to one length first, or set "
+            "`shares_of=rows`."
+        )
 
 
 def _first_length(after: int, is_enough: Callable[[int], bool]) -> int:

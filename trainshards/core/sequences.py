@@ -50,6 +50,15 @@ def sequence_lengths(table: pa.Table, ids: Column, eod_id: int | None) -> Ragged
     return Ragged.from_matrix(lengths[:, np.newaxis])
 
 
+def sequences_of(lengths: Ragged) -> tuple[Array, Array, Array]:
+    """From `sequence_lengths`: each sequence's row, start and length. Empty ones are left out."""
+    rows = np.repeat(np.arange(len(lengths.lengths)), lengths.lengths)
+    before = offsets_of(lengths.values)
+    starts = before[:-1] - before[lengths.offsets[rows]]
+    is_filled = lengths.values > 0
+    return rows[is_filled], starts[is_filled], lengths.values[is_filled]
+
+
 def token_counts(table: pa.Table, eod_id: int | None) -> Array:
     """Of each row, without padding. Rows that have no column of ids count 0."""
     if (ids := ids_among(columns_of(table))) is None:

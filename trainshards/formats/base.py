@@ -67,9 +67,10 @@ class Reader(ABC):
         table = self.take(np.array(indices))
         return {name: flat_cells(table[name]) for name in table.column_names}
 
-    def elements_in(self, column: str) -> int:
-        """The total length of a column's lists. A format overrides it if its index tells that."""
-        return sum(len(Ragged.from_arrow(table[column]).values) for table in self.tables())
+    def lengths_of(self, column: str) -> Array:
+        """The length of each row's list. A format overrides it if its index tells them."""
+        parts = [Ragged.from_arrow(table[column]).lengths for table in self.tables()]
+        return np.concatenate([np.empty(0, np.int64), *parts])
 
     def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
         """Where these rows lie, if it reads them from a store."""
@@ -106,6 +107,7 @@ class Format(ABC):
         has_one_file_per_split: Whether each split is always one file, all in the same folder.
         most_shards: The most shards that a split gets by default. Beyond that, they grow larger.
         holds_only_ids: Whether it can hold nothing but lists of integers.
+        is_running_text: Whether its readers see no rows, but only one run of ids.
         is_beside_shards: Whether it is an extra file for each split, which no loader reads.
         auxiliary: The auxiliary columns that it writes, where the rows have them.
     """
@@ -115,6 +117,7 @@ class Format(ABC):
     has_one_file_per_split: ClassVar[bool] = False
     most_shards: ClassVar[int] = 2**63
     holds_only_ids: ClassVar[bool] = False
+    is_running_text: ClassVar[bool] = False
     is_beside_shards: ClassVar[bool] = False
     auxiliary: ClassVar[tuple[str, ...]] = ()
 

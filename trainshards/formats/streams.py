@@ -31,6 +31,7 @@ _FOREIGN_ROW = 2**20
 
 class _Stream(Format):
     holds_only_ids = True
+    is_running_text = True
     dtype = "uint16"
     header_bytes = 0
 

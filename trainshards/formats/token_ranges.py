@@ -35,9 +35,9 @@ class MappedTokens(Reader):
         sizes = [8 + rows.lengths * rows.values.itemsize for rows in self.lists.values()]
         return np.sum(sizes, axis=0)
 
-    def elements_in(self, column: str) -> int:
+    def lengths_of(self, column: str) -> Array:
         """Goes by the index."""
-        return sum(int(rows.offsets[-1]) for one, rows in self.lists.items() if one.name == column)
+        return next(rows.lengths for one, rows in self.lists.items() if one.name == column)
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
         """Gives views of the files."""
@@ -89,10 +89,10 @@ class TokenRanges(Reader):
         """Adds up all columns, with tokens in their stored type."""
         return np.sum([8 + np.diff(file.bounds) for file in self._files.values()], axis=0)
 
-    def elements_in(self, column: str) -> int:
+    def lengths_of(self, column: str) -> Array:
         """Goes by the index."""
         (file,) = (file for one, file in self._files.items() if one.name == column)
-        return int(file.bounds[-1] - file.bounds[0]) // file.dtype.itemsize
+        return np.diff(file.bounds) // file.dtype.itemsize
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
         """Leaves the tokens in their stored type."""

@@ -13,9 +13,9 @@ from trainshards.inputs.stored.portion import ShardPortion
 from trainshards.inputs.stored.source import StoredPlan
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.locations import Location
+from trainshards.storage.signatures import COMPRESSED_SUFFIX
 
 COPY = "a copy, so read once"
-COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _DEEPEST_SHARD = 4  # as in OUT/lmdb/train/part-00000-of-00001/data.mdb
 
 
@@ -65,10 +65,8 @@ def copies_among(files: Sequence[InputFile]) -> dict[InputFile, str]:
 
     Each test is dearer than the one before, and is only for the files that are still alike.
     """
-    packings = {file.name.rpartition(".")[2] for file in files if file.name.endswith(COMPRESSED)}
-    is_packed_alike = not packings or (
-        len(packings) == 1 and all(file.name.endswith(COMPRESSED) for file in files)
-    )
+    packings = {"".join(COMPRESSED_SUFFIX.findall(file.name)) for file in files}
+    is_packed_alike = len(packings) <= 1
     groups = _alike([files], _size) if is_packed_alike else [list(files)]
     groups = _alike(groups, lambda file: start_of(file).sha256)
     groups = [group for group in groups if not are_of_one_output(group)]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trainshards.catalog.mixture import Mixture, datasets_of, draw, mix, rows_for
+from trainshards.catalog.mixture import Mixture, datasets_of, draw, mix, require_shares, rows_for
 from trainshards.core.chunk import OF_SOURCE, TARGET_BYTES, Chunk, Origin, Places
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.sequences import token_counts
@@ -44,9 +44,10 @@ class MixtureSource(Source):
             raise UsageError("give either `rows` or `tokens`")
 
     def open(self) -> Mixture:
-        """Its length is the default one, since the plan decides how much is read."""
+        """With `tokens`, its length means nothing, since the plan decides how much is read."""
         weights = dict(zip(self.patterns, self.weights, strict=True))
-        return mix(weights, self.seed, shares_of=self.shares_of, columns=self.columns)
+        rows = 1 if self.tokens else self.rows
+        return mix(weights, self.seed, shares_of=self.shares_of, rows=rows, columns=self.columns)
 
     def plan(self, exclude: Sequence[str] = (), held: Held | None = None) -> Plan:
         """Goes by the manifests, and lists nothing."""
@@ -86,7 +87,8 @@ class MixtureSource(Source):
     def _measure(self, stamp: str) -> Finding:
         """Finds how many rows are to be read, and the bytes of a usual one."""
         mixture = _opened(self, tuple(self.patterns), stamp)
-        rows = self.rows or (rows_for(mixture, self.tokens) if self.tokens else len(mixture))
+        rows = rows_for(mixture, self.tokens) if self.tokens else len(mixture)
+        require_shares(mixture, rows, is_chosen=bool(self.rows))
         sample = draw(mixture, range(256)).table
         row_bytes = max(_FEWEST_ROW_BYTES, sample.nbytes // sample.num_rows)
         return Finding((min(rows, self.limit or rows), row_bytes))

@@ -68,6 +68,7 @@ def encode_column(
             )
             chunk = chunk.counting(documents_with_fim=rearranged)
             if len(rows.lengths) > len(cells):
+                chunk = chunk.counting(documents_in_sections=(copies > 1).sum())
                 repeats = np.ones(len(has_text), np.int64)
                 repeats[has_text] = copies
                 source_rows = np.repeat(np.arange(len(repeats)), repeats)

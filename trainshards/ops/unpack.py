@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, ends_with, offsets_of
+from trainshards.core.arrays import Array, Ragged, ends_with
 from trainshards.core.chunk import Chunk, total_of
 from trainshards.core.columns import (
     ATTENTION,
@@ -23,7 +23,7 @@ from trainshards.core.columns import (
     with_role,
 )
 from trainshards.core.errors import JobError
-from trainshards.core.sequences import ids_column, row_totals, sequence_lengths
+from trainshards.core.sequences import ids_column, row_totals, sequence_lengths, sequences_of
 from trainshards.ops.alignment import (
     aligned_columns,
     noting_left_out,
@@ -143,10 +143,7 @@ def _without_padding(chunk: Chunk, columns: list[Column], lengths: Ragged) -> Ch
 
 
 def _as_sequences(chunk: Chunk, columns: list[Column], lengths: Ragged) -> Chunk:
-    rows = np.repeat(np.arange(len(lengths.lengths)), lengths.lengths)
-    before = offsets_of(lengths.values)
-    starts = before[:-1] - before[lengths.offsets[rows]]
-    rows, starts, sizes = (one[lengths.values > 0] for one in (rows, starts, lengths.values))
+    rows, starts, sizes = sequences_of(lengths)
     arrays = {
         column: Ragged.from_arrow(chunk.table[column.name]).ranges(rows, starts, sizes).to_arrow()
         for column in columns

@@ -15,6 +15,7 @@ from trainshards.core.contents import ABSENT, field_hashes, row_hashes
 from trainshards.core.errors import JobError
 from trainshards.core.hashing import mixed
 from trainshards.core.names import spelling_of
+from trainshards.ops.held_out import HeldOut
 
 VALIDATION = "validation"
 BY_PLACE, BY_CONTENT, BY_TAIL = "place", "content", "tail"
@@ -38,6 +39,7 @@ class ValidationSplit:
     splits: Sequence[str] | None
     by: str = BY_CONTENT
     root: str | None = field(default=None, compare=False)  # follows from the input
+    held_out: HeldOut | None = field(default=None, compare=False)  # which only stops a job
 
     def rooted_in(self, paths: Sequence[str]) -> "ValidationSplit":
         """Takes the folder that the input's files share for the root."""
@@ -49,6 +51,8 @@ class ValidationSplit:
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields a chunk for each side, even if empty, unless there is nothing to set aside."""
+        if self.held_out and chunk.split == "train":
+            self.held_out.check(chunk)
         if chunk.split == VALIDATION or not self.fraction:
             yield chunk
             return

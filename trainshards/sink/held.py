@@ -13,13 +13,14 @@ from pathlib import Path
 from trainshards.catalog.manifest import Manifest
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.inputs.copies import COMPRESSED, Found, are_of_one_output
+from trainshards.inputs.copies import Found, are_of_one_output
 from trainshards.inputs.digests import START_BYTES, crc_of_first, start_of, unpacked_digest
 from trainshards.sink.identity import entry_of
 from trainshards.sink.input_list import COPIES, digested, inputs_of, is_same
 from trainshards.sink.side_files import Entry, published_list
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.locations import Location, locate
+from trainshards.storage.signatures import COMPRESSED_SUFFIX
 
 _LEAVE_OUT = "Leave it out of the input, or make the output again with `overwrite=True`."
 
@@ -172,7 +173,7 @@ def _has_grown(file: InputFile, entry: Entry) -> bool:
 
 
 def _with_digest(entry: Entry) -> Entry:
-    """An entry that has only a start is of a file that is still there."""
+    """Adds the digest to an entry of an older output, by reading its file, which still exists."""
     return entry if "crc32c" in entry else digested(InputFile.at(locate(entry["path"])))
 
 
@@ -185,7 +186,7 @@ def _changed(file: InputFile, entry: Entry) -> JobError:
         change = "was modified or touched. The output has no digest that would tell which"
     return JobError(
         f"Nothing was appended, since {one_line(file.path)} is in the output already and "
-        f"{change}.\n" + _LEAVE_OUT
+        f"{change}.\n{_LEAVE_OUT} If all its records are new, give it a new name."
     )
 
 
@@ -203,8 +204,7 @@ def _file_at(path: str) -> InputFile | None:
 
 
 def _unpacked_name(path: str) -> str:
-    name = os.path.basename(path)
-    return name.rpartition(".")[0] if name.endswith(COMPRESSED) else name
+    return COMPRESSED_SUFFIX.sub("", os.path.basename(path))
 
 
 def _differing_folders(new: str, old: str) -> tuple[str, str]:

@@ -105,12 +105,12 @@ def _changes(
 
 
 def _corrections(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> list[str]:
-    revisions = {(step["name"], step.get("revision", 0)) for step in before}
-    names = {name for name, _ in revisions}
+    """A step's revision may depend on its settings, so only steps that agree in those count."""
     corrected = (
-        step["name"]
-        for step in now
-        if step["name"] in names and (step["name"], step.get("revision", 0)) not in revisions
+        new["name"]
+        for old, new in zip(before, now, strict=False)
+        if (old["name"], old["settings"]) == (new["name"], new["settings"])
+        and old.get("revision", 0) != new.get("revision", 0)
     )
     return [f"this release corrects the rows of {name}" for name in dict.fromkeys(corrected)]
 

@@ -17,6 +17,7 @@ from trainshards.formats.base import Format, slices
 from trainshards.kernels import library
 from trainshards.sink import shuffle
 from trainshards.sink.chunk_file import ChunkFile, ChunkFileBuilder, open_cached
+from trainshards.sink.running_text import require_boundaries
 from trainshards.sink.target import Target
 from trainshards.sink.widths import Width, widths_in
 from trainshards.storage.locations import Location
@@ -61,6 +62,7 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     """Rejects what the formats cannot hold, and saves the rest."""
     (portion, *within), is_last, route = chunk.key
     key = ChunkKey((target.first_portions.get(route, 0) + portion, *within), is_last)
+    require_boundaries(chunk, target)
     chunk = replace(_suited(chunk, target.formats), key=key)
     if not library.compiled:
         chunk = chunk.noting(library.NOT_COMPILED)

@@ -41,7 +41,7 @@ _NEVER_DATA = {
     ),
     "a backup or a scratch file": re.compile(
         r"(?is).*(~|\.(bak\d*|backup|orig|old|te?mp|swp))(\.(gz|zst|bz2|xz))?"
-        r"|#.*#|nohup\.out|slurm-\d.*\.out"
+        r"|#.*#|nohup\.out.*|slurm-\d.*\.out"
     ),
 }
 _ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.\w+)?)$")
@@ -61,7 +61,7 @@ class Listing:
 
     Attributes:
         found_by: The folder or glob that led to each path, but for those that the user named.
-        sizes: Those of all the files that were found.
+        sizes: The size of each file that was found, by its path.
         is_archive: Whether the files are the members of an archive, which is the only pattern.
         held: The files whose content the output has or gets anyway. They count for the kinds.
     """

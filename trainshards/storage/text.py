@@ -4,8 +4,10 @@ import codecs
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 
-from trainshards.core.errors import DamagedFileError, UsageError
+from trainshards.core.display import one_line
+from trainshards.core.errors import DamagedFileError, JobError, UsageError
 
 
 def codec_named(encoding: str | None) -> str | None:
@@ -45,11 +47,30 @@ def as_utf8(blocks: Iterator[bytes], path: str, named: str | None = None) -> Ite
         yield from blocks
         return
     blocks = itertools.chain([first], blocks)
+    if _errors(encoding) == "surrogateescape":
+        blocks = _refusing_utf8(blocks, path, encoding)
     try:
         for text in codecs.iterdecode(blocks, encoding, _errors(encoding)):
             yield text.encode(errors="surrogatepass")
     except UnicodeError as error:
         raise DamagedFileError.at(path, f"it is not whole {encoding.upper()}") from error
+
+
+def _refusing_utf8(blocks: Iterator[bytes], path: str, encoding: str) -> Iterator[bytes]:
+    """Most encodings take any bytes, and would turn UTF-8 into nonsense without an error."""
+    for block in blocks:
+        if not block.isascii():
+            with suppress(UnicodeDecodeError):
+                if not codecs.getincrementaldecoder("utf-8")().decode(block).isascii():
+                    raise JobError(
+                        f"{one_line(path)} is in UTF-8, and not in {encoding}.\n`encoding` holds "
+                        "for all files. Convert the others to UTF-8 with iconv, or read each "
+                        "encoding in a job of its own."
+                    )
+            yield block
+            break
+        yield block
+    yield from blocks
 
 
 def _errors(encoding: str) -> str:

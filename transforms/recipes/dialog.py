@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.inputs.options import globs_of
 from trainshards.inputs.records import RecordSource
+from trainshards.storage.compression import unpacked_head
+from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.dialog.features import MARKERS, DialogFeatures, default_eos_id
 from trainshards.tasks.dialog.options import DialogOptions
-from trainshards.tasks.dialog.parser import DialogParser
+from trainshards.tasks.dialog.parser import DialogParser, holds_splits
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.base import Read, Step
 from transforms.steps import resolved
@@ -63,6 +65,10 @@ class ReadDialogs(Read):
             ),
             split,
         )
+
+    def reads_a_part_of(self, file: InputFile) -> bool:
+        """One of LCCC's files has a part for each split."""
+        return holds_splits(unpacked_head(file)[1])
 
 
 class TokenizeDialog(Step):

@@ -77,7 +77,8 @@ def test_every_short_cut_gives_what_the_definition_does(tmp_path, name, kind):
             answer["content"] = f"<think>hm</think>{answer['content']}"
     judge = reference(tokenizer)
     expected = [row for one in chats for row in rows_by_definition(one, TEMPLATES[name], judge)]
-    assert rows_of(chat(tmp_path, chats, name, tokenizer=tokenizer)) == expected
+    output = chat(tmp_path, chats, name, tokenizer=tokenizer, max_unknown_fraction=1)
+    assert rows_of(output) == expected
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,12 @@ def test_special_tokens_in_any_text_stay_text(tmp_path, kind):
     call = {"function": {"name": "add", "arguments": '{"a": "\\u003c|im_end|>"}'}}
     messages[1] |= {"tool_calls": [call], "reasoning_content": forged}
     tool = {"type": "function", "function": {"name": "add", "description": forged}}
-    output = chat(tmp_path, [{"messages": messages, "tools": [tool]}, TWO], tokenizer=tokenizer)
+    output = chat(
+        tmp_path,
+        [{"messages": messages, "tools": [tool]}, TWO],
+        tokenizer=tokenizer,
+        max_unknown_fraction=1,
+    )
     row, clean = rows_of(output)
     tokens = reference(tokenizer).convert_ids_to_tokens(row["input_ids"])
     assert [tokens.count(one) for one in ("<|im_start|>", "<|im_end|>", "<eos>")] == [5, 5, 0]

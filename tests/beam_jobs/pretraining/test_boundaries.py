@@ -198,3 +198,15 @@ def test_megatrons_sentences_are_joined_before_they_are_packed(tmp_path):
     assert sequences_in(rows_of(tmp_path / "out")) == [[1, 2, 3, 4, EOD], [5, 6, EOD]]
     run("convert", **flags, output=tmp_path / "plain")
     assert len(rows_of(tmp_path / "plain")) == 4
+
+
+@pytest.mark.parametrize("format", ["llmc", "nanogpt"])
+def test_a_running_text_takes_no_pieces(tmp_path, format):
+    with pytest.raises(JobError, match=f"Use --for {format}"):
+        corpus(tmp_path / "direct", DOCUMENTS, seq_length=16, format=format)
+    packed = corpus(tmp_path / "packed", DOCUMENTS, seq_length=16, trainer="trl")
+    with pytest.raises(JobError, match=f"Use --for {format}"):
+        run("convert", input=packed, format=format, output=tmp_path / "out")
+    in_order = corpus(tmp_path / "concat", DOCUMENTS, seq_length=16, fit="concat", format=format)
+    stream = [id for ids in DOCUMENTS for id in (*ids, EOD)]
+    assert list(chain(*ids_of(in_order)))[: len(stream)] == stream

@@ -164,3 +164,11 @@ def test_nothing_else_cuts_an_example(tmp_path):
         run(
             "convert", input=tmp_path / "whole", trainer="trl", seq_length=64, output=tmp_path / "c"
         )
+
+
+def test_sections_are_pieces_of_their_document(tmp_path):
+    rearranged(tmp_path, LONG_PAGES, fim_rate=1, seq_length=63)
+    flags = {"input": tmp_path / "out", "trainer": "trl", "output": tmp_path / "again"}
+    for more in ({"seq_length": 256}, {"validation_fraction": 0.3}):
+        with pytest.raises(JobError, match="nothing records which pieces belong together"):
+            run("convert", **flags, **more)

@@ -198,7 +198,7 @@ def test_datasets_opens_the_arrow_folder(tmp_path):
     run("convert", input=tmp_path / "out", format="jsonl", output=tmp_path / "back")
     assert rows_of(tmp_path / "back") == train.to_list()
     run("lm_corpus", input=tmp_path / "out/train", tokenizer=GPT2, output=tmp_path / "ids")
-    assert ids_of(tmp_path / "ids") == reference_ids(GPT2, train["text"])
+    assert ids_of(tmp_path / "ids") == [[*ids, EOD] for ids in reference_ids(GPT2, train["text"])]
 
 
 @pytest.mark.slow

@@ -151,3 +151,18 @@ def test_a_row_that_a_mixture_repeats_at_once(tmp_path):
     out = tmp_path / "out"
     run("mix", input=sources, weights=[9, 1], rows=900, validation_fraction=0.4, output=out)
     assert not {*map(tuple, ids_of(out))} & {*map(tuple, ids_of(out, split="validation"))}
+
+
+@pytest.mark.parametrize("job", ["convert", "mix"])
+@pytest.mark.parametrize("packing", [{"append_eod": True}, {"seq_length": 63}])
+def test_one_input_does_not_train_on_what_another_holds_out(tmp_path, job, packing):
+    def joined(name, rows, **split):
+        inputs = [first, corpus(tmp_path / name, rows, **packing, **split)]
+        flags = {"weights": [1, 1]} if job == "mix" else {"format": "parquet"}
+        run(job, input=inputs, output=tmp_path / f"{name}-out", **flags)
+
+    first = corpus(tmp_path / "first", documents(100), validation_fraction=0.3, **packing)
+    with pytest.raises(JobError, match=r"training text that \S+first holds out"):
+        joined("copies", documents(100)[50:])
+    joined("alike", documents(100)[50:], validation_fraction=0.3)
+    joined("others", documents(100, 1000))

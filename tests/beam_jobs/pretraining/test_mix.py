@@ -91,6 +91,29 @@ def test_the_weights_are_shares_of_the_tokens(tmp_path, length):
     assert np.bincount([ids[0] for ids in ids_of(tmp_path / "rows")]).tolist() == [50, 30, 20]
 
 
+def test_a_book_that_would_upset_the_shares(tmp_path):
+    book, web = corpus(tmp_path / "book", [[1] * 9000]), corpus(tmp_path / "web", documents(300))
+    flags = {"input": [book, web], "weights": [0.3, 0.7], "output": tmp_path / "out"}
+    with pytest.raises(JobError, match=r"would give \S+ of the tokens, and not"):
+        run("mix", **flags, tokens=5000)
+    with pytest.raises(JobError, match="would give"):
+        mixture_for(flags, rows=300)
+    book_tokens = run("mix", **flags, tokens=900_000).manifest["counts_by_source"][str(book)]
+    assert book_tokens["tokens"] == pytest.approx(270_000, abs=9000)
+
+
+def test_documents_are_packed_for_a_trainer_that_needs_a_length(tmp_path):
+    rows = documents(200), documents(200, 1000)
+    sources = [corpus(tmp_path / f"{n}", own, append_eod=True) for n, own in enumerate(rows)]
+    flags = {"input": sources, "weights": [1, 1], "rows": 300, "trainer": "trl"}
+    with pytest.raises(UsageError, match="so set --seq_length"):
+        run("mix", **flags, output=tmp_path / "out")
+    run("mix", **flags, seq_length=64, output=tmp_path / "out")
+    assert max(map(len, ids_of(tmp_path / "out"))) == 64
+    expected = [row["input_ids"].tolist() for row in mixture_for(flags, rows=300)]
+    assert sorted(sequences_in(rows_of(tmp_path / "out"))) == sorted(expected)
+
+
 def test_a_stop_changes_no_byte(flags, many_portions):
     output, more = flags.pop("output"), flags | {"rows": 100, "shuffle": True}
     for stopped in run_with_kills("mix", more, output, random.Random(0)).values():

@@ -78,3 +78,18 @@ def test_convert_takes_the_flag_and_a_change_of_it_is_noticed(tmp_path):
 def test_what_is_no_encoding_of_text_is_refused(tmp_path, name):
     with pytest.raises(UsageError, match="there is no `encoding`"):
         texts(saved(tmp_path / "a.txt", "a"), encoding=name)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_utf8_is_not_read_as_the_named_encoding(tmp_path, name):
+    saved(tmp_path / "in" / name, LAYOUTS[name](FRENCH).encode("cp1252"))
+    saved(tmp_path / "in" / f"b{name}", LAYOUTS[name](["x" * 20_000, "déjà"]).encode())
+    with pytest.raises(JobError, match=f"b{name} is in UTF-8, and not in cp1252"):
+        texts(tmp_path / "in", encoding="cp1252")
+
+
+def test_a_book_is_not_lost_for_one_accent(tmp_path):
+    saved(tmp_path / "in/a.txt", b"A page.")
+    saved(tmp_path / "in/book.txt", b"A long story. " * 9000 + "Café".encode("cp1252"))
+    with pytest.raises(JobError, match=r"book.txt is not in UTF-8"):
+        texts(tmp_path / "in")

@@ -283,3 +283,19 @@ def test_a_sound_file_that_is_not_read_is_named(tmp_path, name, content, said):
         assert not isinstance(raised.value, DamagedFileError)
     saved(path.parent / "b.jsonl", records(BOOK))
     assert "Skipped 1 (a sliver" in notices(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("job", "name", "content"),
+    [
+        ("codegeex", "train.jsonl", records(*["x = 1"] * 200)),
+        ("lm_corpus", "train.out", BOOK[:4000]),
+    ],
+    ids=["records", "a log"],
+)
+def test_what_lies_beside_source_code_is_not_guessed_at(tmp_path, job, name, content):
+    for number in range(3):
+        saved(tmp_path / f"in/{number}.py", f"print({number})\n".encode() * 400)
+    saved(tmp_path / "in" / name, content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(JobError, match="holds several kinds of files"):
+        run(job, input=tmp_path / "in", tokenizer=GPT2, output=tmp_path / "out")

@@ -107,7 +107,7 @@ def test_jobs_take_tables(tmp_path):
     run("finetune", **flags, output=tmp_path / "pairs", max_reject_fraction=0.5)
     assert rows_of(tmp_path / "pairs") == [{"context": [64], "completion": [275]}]
     assert [(one["position"], one["id"]) for one in rejects_of(tmp_path / "pairs")] == [(3, "q2")]
-    code = {"text_field": "context", "language": "none", "seq_length": 30}
+    code = {"text_field": "context", "language": "none", "seq_length": 30, "fit": "pad"}
     run("codegeex", **flags, **code, output=tmp_path / "code")
     assert [row[:1] for row in ids_of(tmp_path / "code")] == reference_ids(GPT2, ["a", "c"])
 

@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pytest
 
@@ -180,7 +178,9 @@ def test_the_data_module_resumes_its_order_from_a_checkpoint(tmp_path):
     run(
         "dialog",
         input=turns,
-        valid_data_path=shutil.copy(turns, tmp_path / "valid"),
+        valid_data_path=write_jsonl(
+            tmp_path / "valid", [{"context": "b", "target": f"{n}"} for n in range(11)]
+        ),
         output=tmp_path / "out",
         tokenizer=BERT,
     )

@@ -208,7 +208,7 @@ def test_a_tokenizer_in_a_store(tmp_path, gcs):
     texts = write_jsonl(tmp_path / "in", [{"text": "Hello there"}])
     run("lm_corpus", input=texts, output=f"{gcs}/first", tokenizer=GPT2)
     run("lm_corpus", input=texts, output=tmp_path / "out", tokenizer=f"{gcs}/first/tokenizer")
-    assert ids_of(tmp_path / "out") == [[15496, 612]]
+    assert ids_of(tmp_path / "out") == [[15496, 612, 50256]]
 
 
 def test_a_second_run_is_refused_until_the_first_is_dead(store, monkeypatch):

@@ -44,19 +44,3 @@ def test_perfect_logits_give_the_answers(make, model):
                 row = {k: np.array(v) if isinstance(v, list) else v for k, v in row.items()}
                 found += [one.text for one in candidates_in(row, *logits, 1, 30)]
             assert found == ANSWERS, (size, name)
-
-
-@pytest.mark.parametrize(
-    ("make", "processor", "revision"),
-    [
-        ("bytes after words", "trimmed", 1),
-        ("bytes after digits", "trimmed in a sequence", 1),
-        ("bytes after words", "template", 0),
-        ("bytes with a space", "trimmed", 0),
-        ("bert", "trimmed", 0),
-    ],
-)
-def test_only_outputs_with_wrong_offsets_are_outdated(make, processor, revision):
-    tokenizer = trained(make, "BPE", TEXTS, 400)
-    tokenizer.post_processor = post_processors()[processor]
-    assert ConvertSquadFeatures(as_saved(tokenizer)).revision == revision

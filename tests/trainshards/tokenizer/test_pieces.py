@@ -83,4 +83,5 @@ def test_a_huge_word_is_rejected_and_a_huge_text_takes_little_memory(tmp_path, n
     limit = f"more than {1 if name == T5 else 4} MiB without a place"
     assert all(limit in reject["reason"] for reject in rejects)
     words = len(reference_ids(name, ["the ferry left at dawn"])[0]) * 1_000_000
-    assert manifest_of(out)["counts"]["tokens_read"] == words + 1_200_000 * (name == BERT)
+    eods = len(texts) - len(rejected)
+    assert manifest_of(out)["counts"]["tokens_read"] == words + 1_200_000 * (name == BERT) + eods

@@ -156,8 +156,8 @@ class TrainingRows:
             return []
         return [
             f"{self.trainer} joins all rows, and {open_ends:,} of {rows:,} do not end with an EOD, "
-            "so they would run into unrelated text. `lm_corpus --append_eod` ends each document, "
-            "and `convert --for` makes such documents of rows of one length."
+            "so they would run into unrelated text. `convert --for` this trainer ends each "
+            "document, and each piece of one."
         ]
 
     @cached_property

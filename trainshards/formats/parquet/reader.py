@@ -48,12 +48,6 @@ class ParquetReader(Reader):
         """Gives each row the average of its row group, as it is encoded."""
         return np.repeat(self._row_bytes, np.diff(self._starts))
 
-    def elements_in(self, column: str) -> int:
-        """Goes by the footer, in which an empty list counts as one."""
-        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
-        chunks = (group.column(n) for group in groups for n in range(group.num_columns))
-        return sum(one.num_values for one in chunks if one.path_in_schema.startswith(f"{column}."))
-
     def cuts(self) -> Array:
         """The starts of the row groups."""
         return self._starts

@@ -30,6 +30,7 @@ _MAX_CONTAINER_BYTES = 2**30
 _BY_LINE = (Kind.JSON_LINES, Kind.LINES, Kind.PARAGRAPHS, Kind.TABLE)
 _UNITS = {**dict.fromkeys(_BY_LINE, "line"), Kind.DOCUMENT: "file"}
 _DEEPEST_ARCHIVE = 3
+_LARGEST_REJECT = 2**16  # a book is too much to lose for a few bytes that do not decode
 _RECORD_BYTES = 256  # beside its texts
 
 
@@ -190,6 +191,7 @@ def _document(source: RecordFile, content: bytes | None) -> PlainText | BadRecor
     except UnicodeDecodeError:
         # The plan saw only its start, which may have been ASCII.
         text = content.decode(errors="surrogateescape")
-        if not source.is_source_file and is_misencoded(text, source.kind):
+        is_large = len(content) > _LARGEST_REJECT
+        if not source.is_source_file and (is_large or is_misencoded(text, source.kind)):
             raise encoding_error(source.file.path, source.encoding) from None
-        return BadRecordError(NOT_UNICODE)
+        return BadRecordError(NOT_UNICODE.replace("UTF-8", source.encoding or "UTF-8"))

@@ -101,6 +101,7 @@ class Guess:
         error: What follows its path in the message, if the user cannot have meant it to be skipped.
         is_other_data: It cannot be read, but may well be what the user is after, such as a PDF.
         is_metadata: It is one small JSON object, with none of the fields that the job wants.
+        has_field: Its start shows a field that the job wants, or it is binary and may have one.
         is_misencoded: So much of it does not decode that the file would be lost.
     """
 
@@ -110,6 +111,7 @@ class Guess:
     error: str = ""
     is_other_data: bool = False
     is_metadata: bool = False
+    has_field: bool = False
     is_misencoded: bool = False
 
 
@@ -118,7 +120,11 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
     compression, head = unpacked_head(file)
     suffix, all_text = suffix_of(file.path), rules.documents == "files"
     if kind := _binary_kind(file.path, head, all_text):
-        return Guess(file, RecordFile(file, kind, compression, compression is None))
+        return Guess(
+            file,
+            RecordFile(file, kind, compression, compression is None),
+            has_field=kind is not Kind.ARCHIVE,
+        )
     if other := signatures.other_kind(file.path, head):
         is_meant = file.named or suffix in _DATA_SUFFIXES
         error = f"is {other}." if is_meant else ""
@@ -152,6 +158,7 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
         file,
         RecordFile(file, kind, compression, is_plain, has_bare_returns, encoding, is_source_file),
         is_metadata=suffix == ".json" and not all_text and _is_metadata(text, file, parser),
+        has_field=kind is not rules.text_kind and _has_field(_names_in(head, kind, suffix), parser),
         is_misencoded=not is_source_file and is_misencoded(text, kind),
     )
 
@@ -192,6 +199,13 @@ def encoding_error(path: str, encoding: str | None, more: str = "", remedy: str 
     )
 
 
+def _names_in(head: bytes, kind: Kind, suffix: str) -> Iterable[str]:
+    """The header of a table, or the keys in JSON."""
+    if kind is Kind.TABLE:
+        return header_of(head, suffix)
+    return re.findall(r'"([^"]*)"\s*:', head.decode())
+
+
 def _has_field(names: Iterable[str], parser: Parser) -> bool:
     return not set(map(str.casefold, names)).isdisjoint(map(str.casefold, parser.fields))
 
@@ -216,10 +230,9 @@ def _table_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind 
 
 
 def _json_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind | None:
-    if rules.text_kind is Kind.PARAGRAPHS and suffix == ".txt":  # a sentence may be JSON
-        keys = re.findall(r'"([^"]*)"\s*:', head.decode())
-        if not _has_field(keys, parser):
-            return None
+    may_be_a_sentence = rules.text_kind is Kind.PARAGRAPHS and suffix == ".txt"
+    if may_be_a_sentence and not _has_field(_names_in(head, Kind.JSON_LINES, suffix), parser):
+        return None
     object_lines = len(_OBJECT_LINE.findall(head))
     # The first line may be the broken one.
     mostly_objects = object_lines > 0 and 2 * object_lines >= len(head.strip().splitlines())

@@ -1,5 +1,6 @@
 """Sorts the files that a text job found into kinds, and applies the rule for folders to them."""
 
+import re
 from collections.abc import Sequence
 
 from trainshards.catalog import selection
@@ -22,6 +23,7 @@ from trainshards.storage.signatures import suffix_of
 _SOURCE_FILES = selection.Kind("source files")
 _METADATA = selection.Kind("JSON objects without the field", doubtful=True)
 _LOGS = selection.Kind("logs", doubtful=True)
+_LOG = re.compile(r"(?i)\.(log|out|err)(\.\d+)?(\.(gz|zst|bz2|xz))?$")
 _TEXT = "text"
 _FEWEST_PROGRAMS = 3
 _WORDS = {Kind.PARQUET: "Parquet", Kind.ARROW: "Arrow", Kind.TABLE: "tables"}
@@ -41,7 +43,7 @@ def select(listing: Listing, guesses: Sequence[Guess], rules: Rules) -> list[Rec
         if guess.source or guess.error or guess.is_other_data
     }
     kinds |= _of_source_trees(listing, kinds)
-    fixtures = _beside_source_files(listing, kinds)
+    fixtures = _beside_source_files(listing, kinds, {g.file for g in guesses if g.has_field})
     guesses = [guess for guess in guesses if guess.file.path not in fixtures]
     found = [guess.file for guess in guesses]
     if broken := next((guess for guess in guesses if guess.error), None):
@@ -76,7 +78,7 @@ def _kind_of(guess: Guess, rules: Rules) -> selection.Kind:
         return selection.Kind("archives")
     if guess.source.kind is not rules.text_kind:
         return selection.Kind(f"{_WORDS.get(guess.source.kind, 'JSON')} {named}")
-    if suffix == ".log":
+    if _LOG.search(guess.file.name):
         return _LOGS
     if rules.source_code or rules.documents == "files":
         return _SOURCE_FILES
@@ -97,12 +99,20 @@ def _of_source_trees(
     return merged
 
 
-def _beside_source_files(listing: Listing, kinds: dict[InputFile, selection.Kind]) -> set[str]:
-    """Where source files outnumber and outweigh the records, it skips all else, and gives that."""
+def _beside_source_files(
+    listing: Listing, kinds: dict[InputFile, selection.Kind], usable: set[InputFile]
+) -> set[str]:
+    """Skips the fixtures and settings of a source tree, and returns their paths.
+
+    `usable` are the files of records that the job could train on. They are left to the usual rule,
+    unless they are a sliver of the bytes.
+    """
     skipped: set[str] = set()
     for files in selection.searches(listing, kinds).values():
         code = [file for file in files if kinds[file] is _SOURCE_FILES]
         rest = [file for file in files if kinds[file] is not _SOURCE_FILES]
+        if 100 * selection.bytes_of(usable.intersection(rest)) > selection.bytes_of(files):
+            rest = [file for file in rest if file not in usable]
         records = [file for file in rest if kinds[file].readable and not kinds[file].doubtful]
         if len(code) > len(records) and selection.bytes_of(code) > selection.bytes_of(records):
             paths = [file.path for file in rest]

@@ -35,6 +35,7 @@ _INCIDENTAL = {
     *("__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__warningregistry__"),
 }
 _MOST_PATHS = 1000  # a longer collection is taken for data, such as a list of domains
+_LONGEST_PATH = 4096
 
 
 class NoDigestError(Exception):
@@ -54,7 +55,7 @@ class Reach(NamedTuple):
 
     Attributes:
         callers: Its code objects, and the names of the packages that it uses.
-        paths: Its values that may be paths.
+        paths: Its values that may be paths, or parts of one.
         caches: The module and the name of each function of the user's that has an `lru_cache`.
     """
 
@@ -95,7 +96,7 @@ class _Digester:
         return [value for value, _ in self._known.values()]
 
     def digest(self, value: Any) -> bytes:
-        if type(value) is str and ("." in value or "/" in value) and self._path:
+        if type(value) is str and len(value) <= _LONGEST_PATH and self._path:
             holder = self._path[-1]
             if not isinstance(holder, list | tuple | set | frozenset | dict) or (
                 len(holder) <= _MOST_PATHS

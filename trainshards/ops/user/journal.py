@@ -31,6 +31,7 @@ Entry = dict[str, Any]
 
 UNKNOWN = "unknown"  # the content of a file that has changed since it was opened
 _READ_BYTES = 2**20
+_DEEPEST_JOIN = 3
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ def used_by_program(reach: Reach, has_version: bool) -> list[Use]:
         if is_read and not is_rewritten and (has_version or not callers.isdisjoint(reach.callers)):
             # The last reading counts. A notebook may read a file again once it is edited.
             found[use.location, use.kind] = use
-    named = (path for path in sorted(reach.paths) if os.path.isfile(path) and os.path.getsize(path))
+    named = _files_spelled_by(reach.paths)
     return [
         *found.values(),
         *(
@@ -117,6 +118,21 @@ def used_by_program(reach: Reach, has_version: bool) -> list[Use]:
             if not path.endswith(".py")
         ),
     ]
+
+
+def _files_spelled_by(values: set[str]) -> list[str]:
+    """The files that these values name, alone or after folders that others of them name."""
+    scripts = (value for value in values if value.endswith(".py") and os.path.isfile(value))
+    # A lone dot or slash is a separator.
+    parts = {value for value in values if value.strip("./")}
+    paths, folders = set(parts), set(map(os.path.dirname, scripts))
+    folders |= set(filter(os.path.isdir, parts))
+    for _ in range(_DEEPEST_JOIN):
+        joined = {os.path.join(folder, part.lstrip("/")) for folder in folders for part in parts}
+        folders = set(filter(os.path.isdir, joined - paths))
+        paths |= joined
+    like_paths = (path for path in paths if "." in path or "/" in path)
+    return sorted(path for path in like_paths if os.path.isfile(path) and os.path.getsize(path))
 
 
 def is_written(path: str, written: Container[str]) -> bool:

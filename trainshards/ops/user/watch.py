@@ -188,7 +188,7 @@ def _is_folder(path: str) -> bool:
 
 
 def _may_be_data(path: str) -> bool:
-    """The files of libraries count in a step's digest."""
+    """False for the system's files, and for installed ones, which a step's digest covers."""
     is_system = path.startswith(_NO_DATA) and not path.startswith("/dev/shm/")
     is_installed = owner_of(path) in (Owner.PYTHON, Owner.LIBRARY)
     return not (is_system or is_installed)

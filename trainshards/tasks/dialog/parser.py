@@ -4,7 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class DialogParser(Parser):
     """
 
     max_turns: int
-    split: str = field(default="train", compare=False)
+    split: str = "train"
 
     @property
     def fields(self) -> Sequence[str]:
@@ -100,6 +100,12 @@ class DialogParser(Parser):
             "target": pa.array(targets, pa.large_string()),
         }
         return ledger.chunk(pa.table(columns))
+
+
+def holds_splits(head: bytes) -> bool:
+    """Whether a file that starts so is LCCC's object with a part for each split."""
+    start = _LCCC_START.match(head)
+    return bool(start and start[1])
 
 
 def _openings(rows: Sequence[tuple[Any, ...]], records: list[int]) -> Iterator[str | None]:
