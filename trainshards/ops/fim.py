@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, join_rows, offsets_of, repeated_where
 from trainshards.core.columns import Column
@@ -29,6 +30,7 @@ FIM_TOKENS = ("fim_prefix", "fim_suffix", "fim_middle")  # their keys among a to
 
 _SALT = 0x66696D  # so that the documents chosen are not those of a split with the same seed
 _SLACK = 4  # ids that the two cuts may add to a section, by parting words
+_USUAL_TOKEN_BYTES = 3
 
 
 class FimRows(NamedTuple):
@@ -57,32 +59,27 @@ class Fim(FimOptions):
         """Gives a row for each text, or several if it is rearranged and has over `room` ids."""
         texts = cells.to_pylist()
         is_chosen = self._draws(texts)[0] < self.fim_rate
-        rows, notices = self._rearranged(tokenizer, texts, is_chosen, special, backend)
-        owners = np.arange(len(texts))
+        owners, encoder = np.arange(len(texts)), encoder_for(tokenizer)
         budget = 0 if room is None else room - len(FIM_TOKENS) - _SLACK
-        budget -= sum(map(len, encoder_for(tokenizer).around)) if special else 0
+        budget = max(1, budget - sum(map(len, encoder.around)) * special)
+        if room is not None:
+            # Measured first, so that most long texts need not be encoded whole as well.
+            is_long = is_chosen & (pc.binary_length(cells).to_numpy() > _USUAL_TOKEN_BYTES * room)
+            texts, sources = _in_sections(texts, is_long, budget, encoder, backend, 1)
+            owners = owners[sources]
+        rows, notices = self._rearranged(tokenizer, texts, is_chosen[owners], special, backend)
         # Sections are measured by their lines, which can fall short. Those are then cut again.
         while room is not None and (too_long := is_chosen[owners] & (rows.lengths > room)).any():
-            sections = [
-                _sections(texts[row], max(1, budget), encoder_for(tokenizer), backend)
-                for row in np.flatnonzero(too_long)
-            ]
-            new_texts = [section for own in sections for section in own]
-            new_rows, _ = self._rearranged(
-                tokenizer, new_texts, np.ones(len(new_texts), bool), special, backend
-            )
-            # Each text that was too long gives way to its sections.
-            old = np.repeat(np.flatnonzero(too_long), list(map(len, sections)))
-            places = np.concatenate([np.arange(len(texts)), old])
-            order = np.argsort(places, kind="stable")
-            order = order[(order >= len(texts)) | ~too_long[places[order]]]
+            texts, sources = _in_sections(texts, too_long, budget, encoder, backend, 2)
+            is_new = too_long[sources]
+            new_texts = list(itertools.compress(texts, is_new))
+            new_rows, _ = self._rearranged(tokenizer, new_texts, is_new[is_new], special, backend)
             both = Ragged.from_lengths(
                 np.concatenate([rows.values, new_rows.values]),
                 np.concatenate([rows.lengths, new_rows.lengths]),
             )
-            rows, owners = both.ranges(order, 0, both.lengths[order]), owners[places[order]]
-            texts += new_texts
-            texts = [texts[row] for row in order]
+            order = np.where(is_new, len(too_long) + np.cumsum(is_new) - 1, sources)
+            rows, owners = both.ranges(order, 0, both.lengths[order]), owners[sources]
         notices += _size_notices(tokenizer)
         return FimRows(rows, np.bincount(owners), int(is_chosen.sum()), notices)
 
@@ -126,13 +123,29 @@ class Fim(FimOptions):
         return [(mixed(mixed(state) + np.uint64(n)) >> np.uint64(11)) / 2**53 for n in range(4)]
 
 
-def _sections(text: str, budget: int, encoder: Encoder, backend: str) -> list[str]:
-    """Cuts a text into two or more sections of about `budget` ids, between lines if it can."""
-    if len(text) < 2:
+def _in_sections(
+    texts: list[str], is_long: Array, budget: int, encoder: Encoder, backend: str, fewest: int
+) -> tuple[list[str], Array]:
+    """Puts sections in the place of each long text. Also gives each result's index in `texts`."""
+    lines = {row: texts[row].splitlines(keepends=True) for row in np.flatnonzero(is_long).tolist()}
+    if not lines:
+        return texts, np.arange(len(texts))
+    ids, _ = encoder.encode(list(itertools.chain(*lines.values())), backend=backend)
+    tokens = np.split(np.maximum(ids.lengths, 1), np.cumsum(list(map(len, lines.values())))[:-1])
+    parts = [[text] for text in texts]
+    for (row, own), own_tokens in zip(lines.items(), tokens, strict=True):
+        bounds = offsets_of(list(map(len, own))), offsets_of(own_tokens)
+        parts[row] = _sections(texts[row], *bounds, budget, fewest)
+    return list(itertools.chain(*parts)), np.repeat(np.arange(len(texts)), list(map(len, parts)))
+
+
+def _sections(text: str, characters: Array, tokens: Array, budget: int, fewest: int) -> list[str]:
+    """Cuts a text into sections of about `budget` ids, between lines if it can.
+
+    `characters` and `tokens` say how many of each lie before each line.
+    """
+    if len(text) < fewest:
         raise UsageError("`seq_length` is too short for an example of fill-in-the-middle")
-    lines = text.splitlines(keepends=True)
-    characters = offsets_of(list(map(len, lines)))
-    tokens = offsets_of(np.maximum(encoder.encode(lines, backend=backend)[0].lengths, 1))
     cuts, done = [0], 0
     while done + budget < tokens[-1]:
         line = np.searchsorted(tokens, done + budget, side="right") - 1
@@ -142,7 +155,7 @@ def _sections(text: str, budget: int, encoder: Encoder, backend: str) -> list[st
             done += max(1, budget * 9 // 10)
         cuts.append(int(np.interp(done, tokens, characters)))
     cuts = sorted({*cuts, len(text)})
-    if len(cuts) == 2:
+    if len(cuts) <= fewest:
         cuts.insert(1, len(text) // 2)
     return [text[start:stop] for start, stop in itertools.pairwise(cuts)]
 
