@@ -25,7 +25,7 @@ def sound(tmp_path_factory):
     flags = {"seq_length": 7, "format": ",".join(SHARDED), "num_shards": 2}
     run(
         "codegeex",
-        input=codegeex_lmdb(folder / "db", token_rows(30)),
+        input=codegeex_lmdb(folder / "db", token_rows(30, longest=7)),
         output=folder / "out",
         **flags,
     )
@@ -107,9 +107,11 @@ def test_each_trainers_rule(out):
 
 
 @pytest.mark.slow
-def test_the_commands(out):
+def test_the_commands(out, tmp_path):
     assert "--eod_id 50256" in command("verify", out, "--for", "pangu").stdout
-    assert "do not end with an EOD" in command("verify", out, "--for", "megatron", status=1).stdout
+    database, cut = codegeex_lmdb(tmp_path / "db", token_rows(30)), tmp_path / "cut"
+    run("codegeex", input=database, output=cut, seq_length=7, format="megatron")
+    assert "do not end with an EOD" in command("verify", cut, "--for", "megatron", status=1).stdout
     lengths = json.loads(command("describe", out, json=True).stdout)["splits"]["train"]["lengths"]
     assert sum(entry["rows"] for entry in lengths["input_ids"]["histogram"]) == 30
     shard_files(out, "mindrecord")[0][1].unlink()

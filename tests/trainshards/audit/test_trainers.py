@@ -233,11 +233,13 @@ def test_documents_without_a_boundary_are_a_fault(tmp_path, trainer, eod):
     assert "1 of 121 do not end with an EOD" in fault
 
 
-def test_rows_that_cut_documents_suit_only_a_trainer_that_keeps_their_order(tmp_path):
+def test_rows_that_cut_documents_suit_only_a_trainer_that_keeps_their_order(tmp_path, monkeypatch):
     out = fitted(tmp_path, fit="concat", format="megatron,llmc,mindrecord")
     assert "would run into unrelated text" in fit("megatron", out).faults[0]
     assert not [fault for fault in fit("llmc", out).faults if "unrelated" in fault]
     assert not [line for line in fit("mindformers", out).settings if "GPTDataset" in line]
+    # As an earlier release wrote them.
+    monkeypatch.setattr("trainshards.sink.staging.require_boundaries", lambda *_: None)
     run("convert", input=out, output=tmp_path / "shuffled", format="llmc", shuffle=True)
     assert "would run into unrelated text" in fit("llmc", tmp_path / "shuffled").faults[-1]
 
