@@ -18,7 +18,7 @@ def leave_out_loaders(listing: Listing) -> None:
         beside = (file for file in listing.files if os.path.dirname(file.path) == folder)
         scripts = [file for file in beside if file.name.endswith(".py") and not file.named]
         if len(scripts) == 1 and not listing.globs.include:
-            listing.leave_out({one_line(scripts[0].path)}, "a data set's loading script")
+            listing.leave_out({scripts[0].path}, "a data set's loading script")
 
 
 def keep_saved_rows(listing: Listing) -> None:

@@ -299,3 +299,7 @@ def test_what_lies_beside_source_code_is_not_guessed_at(tmp_path, job, name, con
     saved(tmp_path / "in" / name, content if isinstance(content, bytes) else content.encode())
     with pytest.raises(JobError, match="holds several kinds of files"):
         run(job, input=tmp_path / "in", tokenizer=GPT2, output=tmp_path / "out")
+
+
+def test_a_loading_script_is_left_out_whatever_its_path_holds(tmp_path):
+    assert texts(folder_of(tmp_path / "a\tb\nc", HUB_CLONE), source_code=True) == ["a", "b"]
