@@ -130,12 +130,13 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         load_tokenizer,
     )
 
+    reads_code = options.reads_code  # it lists the input, and `replace` would forget the answer
     if options.fit is None:  # from LMDB, the rows are those of CodeGeeX's converter
-        options = replace(options, fit="pack" if options.reads_code else "pad")
-    name = options.tokenizer or (_GPT2 if options.reads_code else None)
+        options = replace(options, fit="pack" if reads_code else "pad")
+    name = options.tokenizer or (_GPT2 if reads_code else None)
     extras = {
         "whitespace_tokens": not options.plain_spaces,
-        "fim_tokens": bool(options.fim_rate) and options.reads_code,
+        "fim_tokens": bool(options.fim_rate) and reads_code,
     }
     tokenizer = load_tokenizer(name, **extras) if name else None
     eod_id = tokenizer.eod_id(options.eod_id) if tokenizer else options.eod_id
@@ -144,7 +145,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
     split, cuts_tails = SplitValidation(**options.splitting), options.split_by == "tail"
 
-    if options.reads_code:
+    if reads_code:
         documents = p | ReadDocuments(
             options.input,
             text_field=options.text_field,
@@ -169,7 +170,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         )
     if not cuts_tails:  # before the tag line, which comes from the file's name
         documents |= split
-    if options.reads_code:
+    if reads_code:
         documents |= AddLanguageTag(options.language)
         documents |= Tokenize(
             tokenizer, eod_id=eod_id, backend=options.tokenizer_backend, **options.tokenizing

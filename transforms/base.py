@@ -10,11 +10,12 @@ from typing import Any
 
 import apache_beam as beam
 
+from trainshards.catalog.selection import COPY
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
 from trainshards.core.display import one_line
 from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
-from trainshards.inputs.copies import COPY, Found, copies_among, copy_notices
+from trainshards.inputs.copies import Found, copies_among, copy_notices
 from trainshards.inputs.overview import Overview, overview_of
 from trainshards.inputs.plan import Plan, Source
 from trainshards.sink.held import HeldFiles

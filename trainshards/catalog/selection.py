@@ -21,6 +21,7 @@ from trainshards.storage.globs import literal, matches
 from trainshards.storage.listing import Listing
 from trainshards.storage.signatures import COMPRESSED_SUFFIX
 
+COPY = "a copy, so read once"
 _SLIVER_SHARE, _SLIVER_BYTES = 0.01, 2**20
 _SLIVER_FILES, _SLIVER_FILES_OF_A_KIND = 5, 2
 _SHORT_OPTION, _LONG_OPTION = 60, 2000  # in characters
@@ -103,7 +104,7 @@ def skip_copies(listing: Listing, files: Sequence[InputFile]) -> set[str]:
             f"{one_line(copy.path)} seems to be a copy of {one_line(original.name)}{count}, "
             f"so the records would be read twice.\nTo read them once: {option}"
         )
-    listing.skipped["a copy, so read once"] += equal
+    listing.skipped[COPY] += equal
     return set(equal)
 
 

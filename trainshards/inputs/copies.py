@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trainshards.catalog.manifest import read_manifest
+from trainshards.catalog.outputs import DEEPEST_FILE
+from trainshards.catalog.selection import COPY
 from trainshards.core.display import one_line
 from trainshards.inputs.digests import START_BYTES, start_of, unpacked_digest
 from trainshards.inputs.plan import Plan, Source
@@ -14,9 +16,6 @@ from trainshards.inputs.stored.source import StoredPlan
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.locations import Location
 from trainshards.storage.signatures import COMPRESSED_SUFFIX
-
-COPY = "a copy, so read once"
-_DEEPEST_SHARD = 4  # as in OUT/lmdb/train/part-00000-of-00001/data.mdb
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ def are_of_one_output(files: Iterable[InputFile]) -> bool:
 
 
 def _output_around(folder: Location) -> Location | None:
-    for _ in range(_DEEPEST_SHARD):
+    for _ in range(DEEPEST_FILE):
         if read_manifest(folder):
             return folder
         folder = folder.parent

@@ -35,6 +35,8 @@ class HeldOut:
         """Gives None if the outputs were split alike, or none has documents for validation."""
         origins = [origin_of(output.manifest)[1] for output in outputs]
         ways = {tuple(map(one.get, ("validation_fraction", "seed", "split_by"))) for one in origins}
+        if len(ways) < 2:
+            return None
         shards = tuple(
             (str(output.folder), shard)
             for output, settings in zip(outputs, origins, strict=True)
@@ -43,7 +45,7 @@ class HeldOut:
                 [s for s in output.manifest["shards"] if s["split"] == "validation"]
             )
         )
-        return cls(shards, eod_id) if shards and len(ways) > 1 else None
+        return cls(shards, eod_id) if shards else None
 
     def check(self, chunk: Chunk) -> None:
         """Raises JobError if one of these training rows holds a document of another's."""
