@@ -14,6 +14,7 @@ class Ledger:
     Attributes:
         record_ids: Empty, or for each accepted position the record's own id.
         split_hashes: Empty, or likewise the hash of the field that the records are split by.
+        filtered: The number of sound records that were meant to give no row.
     """
 
     def __init__(self) -> None:
@@ -23,6 +24,7 @@ class Ledger:
         self._rejects: list[Reject] = []
         self.record_ids: list[int | str | None] = []
         self.split_hashes: list[int] = []
+        self.filtered = 0
         self.accept = self._positions.append
         self.accept_all = self._positions.extend
 
@@ -46,5 +48,7 @@ class Ledger:
         hashes = np.array(self.split_hashes, np.uint64) if self.split_hashes else None
         places = Places(self._origins, origin_ids, positions, record_ids=ids, split_hashes=hashes)
         accepted = int(places.record_ordinals().max(initial=-1)) + 1
-        counts = Counter(records_read=accepted + len(self._rejects))
+        counts = Counter(records_read=accepted + len(self._rejects) + self.filtered)
+        if self.filtered:
+            counts["records_filtered"] = self.filtered
         return Chunk(table, places, tuple(self._rejects), counts)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -24,8 +24,10 @@ class _FirstRecords:
         return self.portion.size
 
     def read(self) -> Iterator[Chunk]:
-        room = self.records
-        for chunk in self.portion.read():
+        room, portion = self.records, cast(Any, self.portion)
+        if hasattr(portion, "limit"):  # later records then neither count nor stop the job
+            portion = replace(portion, limit=room)
+        for chunk in portion.read():
             if chunk.counts["records_read"] >= room:
                 yield _first_records(chunk, room)
                 return

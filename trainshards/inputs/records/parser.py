@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date
@@ -57,7 +58,7 @@ class Parser(ABC):
 
     @abstractmethod
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
-        """One row or more, with a value for each column of the schema."""
+        """Each has a value for each column of the schema. With none, the record is filtered."""
 
     def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """Makes a table of the rows that the ledger has accepted."""
@@ -139,9 +140,12 @@ def id_columns(schema: pa.Schema) -> list[str]:
 
 
 def field_at(record: Any, name: str) -> Any:
-    """None if there is none. A dot in the name steps into an object."""
+    """None if there is none. A dot steps into an object or a list, as in `messages.0.content`."""
     for key in name.split(".") if "." in name and not spelling_of(name, record) else [name]:
-        record = record.get(spelling_of(key, record)) if isinstance(record, dict) else None
+        if isinstance(record, list) and re.fullmatch(r"-?\d+", key):
+            record = record[int(key)] if -len(record) <= int(key) < len(record) else None
+        else:
+            record = record.get(spelling_of(key, record)) if isinstance(record, dict) else None
     return record.isoformat() if isinstance(record, date) else record
 
 

@@ -25,12 +25,13 @@ _SLACK = 1.5  # a chunk is full at this many times the size that the plan aims f
 
 @dataclass(frozen=True)
 class RecordPortion:
-    """Whole files, or a single span of one file."""
+    """Whole files, or a single span of one file. A chunk ends after the first `limit` records."""
 
     ranges: list[FileRange]
     parser: Parser
     records_per_chunk: int
     rules: Rules
+    limit: int = 2**63
 
     @property
     def size(self) -> int:
@@ -39,7 +40,8 @@ class RecordPortion:
 
     def read(self) -> Iterator[Chunk]:
         """Skips blank lines, and starts a new chunk at a size or at `records_per_chunk`."""
-        builder = ChunkBuilder(self.parser, self.rules.split_field, self.records_per_chunk)
+        room, most = self.limit, self.records_per_chunk
+        builder = ChunkBuilder(self.parser, self.rules.split_field, min(most, room))
         size_done = position = 0
         notices: list[str] = []
         for file_range in self.ranges:
@@ -52,7 +54,8 @@ class RecordPortion:
                             read = 0 if file_range.span else file.tell() / max(1, whole.size)
                             done = (size_done + min(1, read) * file_range.size) / max(1, self.size)
                             yield self._finish(builder, 0, done, notices)
-                            builder = builder.successor()
+                            room -= builder.records
+                            builder = builder.successor(min(most, room))
             whole.check_unchanged()
             size_done += file_range.size
         yield self._finish(builder, position, 1, notices)
@@ -93,9 +96,9 @@ class ChunkBuilder:
         self._origin = Origin(path, unit, start)
         self.ledger.enter(*self._origin)
 
-    def successor(self) -> "ChunkBuilder":
+    def successor(self, most_records: int) -> "ChunkBuilder":
         """An empty one that goes on in the same file."""
-        builder = ChunkBuilder(self._parser, self._split_field, self._most_records)
+        builder = ChunkBuilder(self._parser, self._split_field, most_records)
         builder.enter(*self._origin)
         return builder
 
@@ -120,6 +123,9 @@ class ChunkBuilder:
             rows = self._parser.rows(record, path)
         except BadRecordError as error:
             self.ledger.reject(position, str(error), _id_of(record))
+            return
+        if not rows:
+            self.ledger.filtered += 1
             return
         self.size += size * (len(rows) - 1) // 2  # the rows of a record repeat much of it
         self._rows += rows
