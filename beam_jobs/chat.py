@@ -12,11 +12,14 @@ from beam_jobs.options import (
     FileOptions,
     LengthOptions,
     MaskOptions,
+    PaddingOptions,
     TemplateOptions,
+    TokenOptions,
     input_option,
     output_option,
     values_of,
 )
+from trainshards.audit.profiles import FOR_CHATS
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -27,7 +30,9 @@ class Options(
     ChatInputOptions,
     TemplateOptions,
     MaskOptions,
+    TokenOptions,
     LengthOptions,
+    PaddingOptions,
     BackendOption,
     FileOptions,
     JobOptions,
@@ -37,12 +42,12 @@ class Options(
     examples = """\
   beam-jobs chat --input sharegpt.json --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct \\
       --max_length 4096 --fit pack --for mindspeed
-  beam-jobs chat --input gsm8k.jsonl --prompt_field question --completion_field answer \\
-      --tokenizer models/qwen3 --template_arguments '{"enable_thinking": false}' --for trl"""
+  beam-jobs chat --input gsm8k.jsonl --tokenizer models/qwen3 --task rl --for trl \\
+      --template_arguments '{"enable_thinking": false}'"""
     splits_tails = False
 
     input: Sequence[str] = input_option(
-        "OpenAI messages, ShareGPT, Alpaca, prompts with completions, or preference pairs"
+        "messages, ShareGPT, Alpaca, prompts with answers, labelled answers, or preference pairs"
     )
     output: str = output_option("out/chat")
     format: Sequence[str] = option(
@@ -60,7 +65,7 @@ class Options(
     trainer: str | None = option(
         None,
         "write exactly what this trainer reads, and print its settings",
-        choices=("trl", "megatron_bridge", "mindspeed", "mindformers", "mindformers_legacy"),
+        choices=FOR_CHATS,
         alias="for",
     )
     fit: str | None = option(
@@ -69,17 +74,17 @@ class Options(
         "row; pad: rows of one length (default: what the trainer needs, or none)",
         choices=("none", "pack", "pad"),
     )
-    pad_id: int | None = option(
-        None,
-        "the id that pads (default: the tokenizer's pad, or its EOS)",
-        metavar="ID",
-        at_least=0,
-    )
+
+    def __post_init__(self) -> None:
+        if self.trainer == "verl" and not self.task:
+            object.__setattr__(self, "task", "rl")
+        super().__post_init__()
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds `pad_id` if nothing is padded."""
         yield from super().unused()
-        if self.fit != "pad" and self.trainer in (None, "trl", "megatron_bridge"):
+        pads = self.fit == "pad" or self.pad_multiple
+        if not pads and self.trainer in (None, "trl", "megatron_bridge", "verl"):
             yield "pad_id", "on rows that are not padded"
 
 
@@ -88,7 +93,10 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     from transforms import LayOutChat, ReadChats, SplitValidation, TokenizeChat, WriteToShards
 
     layout = LayOutChat(
-        options.trainer, fit=options.fit, max_length=options.max_length, pad_id=options.pad_id
+        options.trainer,
+        fit=options.fit,
+        max_length=options.max_length,
+        **values_of(options, PaddingOptions),
     )
     return (
         p
@@ -108,6 +116,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             backend=options.tokenizer_backend,
             **values_of(options, TemplateOptions),
             **values_of(options, MaskOptions),
+            **values_of(options, TokenOptions),
         )
         | layout
         | WriteToShards(options.output, options.format or layout.format, **options.sharding)

@@ -13,6 +13,7 @@ from beam_jobs.options import (
     LMDBOptions,
     SearchOptions,
     TextOptions,
+    TokenOptions,
     format_option,
     input_option,
     output_option,
@@ -110,7 +111,14 @@ class Options(TextOptions, BackendOption, LMDBOptions, FileOptions, TextRowOptio
             yield from dict.fromkeys(("ids_field", "keep_loss_mask"), "on source code").items()
         else:
             yield from dict.fromkeys(
-                ("text_field", "encoding", "tokenizer_backend", "fim_rate", "add_special_tokens"),
+                (
+                    "text_field",
+                    "encoding",
+                    "tokenizer_backend",
+                    "fim_rate",
+                    "add_special_tokens",
+                    "special_tokens",
+                ),
                 "on LMDB",
             ).items()
             if not self.tokenizer:
@@ -134,11 +142,11 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     if options.fit is None:  # from LMDB, the rows are those of CodeGeeX's converter
         options = replace(options, fit="pack" if reads_code else "pad")
     name = options.tokenizer or (_GPT2 if reads_code else None)
-    extras = {
+    extras: dict[str, Any] = {
         "whitespace_tokens": not options.plain_spaces,
         "fim_tokens": bool(options.fim_rate) and reads_code,
     }
-    tokenizer = load_tokenizer(name, **extras) if name else None
+    tokenizer = load_tokenizer(name, **extras, **values_of(options, TokenOptions)) if name else None
     eod_id = tokenizer.eod_id(options.eod_id) if tokenizer else options.eod_id
     if eod_id is None:
         eod_id = _GPT2_EOD

@@ -14,7 +14,7 @@ from beam_jobs.options import (
     output_option,
     values_of,
 )
-from beam_jobs.row_options import RefitOptions, refitted
+from beam_jobs.refitting import RefitOptions, refitted
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -28,7 +28,8 @@ class Options(ColumnsOption, LossMaskOption, FileOptions, RefitOptions):
   beam-jobs convert --input out/code --format megatron --output out/code-gpu
   beam-jobs convert --input corpus_text_document --format mindrecord    # a Megatron prefix
   beam-jobs convert --input 'rows/*.parquet' --columns input_ids --format bin --shuffle
-  beam-jobs convert --input out/web --seq_length 4096 --for transformers"""
+  beam-jobs convert --input out/web --seq_length 4096 --for transformers
+  beam-jobs convert --input out/chat --max_length 4096 --fit pack --for mindspeed"""
 
     input: Sequence[str] = input_option("outputs, or shards in any of the formats")
     output: str = output_option("out/convert")
@@ -55,20 +56,18 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             columns=columns,
             keep_loss_mask=options.keep_loss_mask,
             limit=options.limit,
-            full_chunks=options.joins_documents,
-            whole_documents=bool(options.fit or options.trainer or options.validation_share),
+            full_chunks=options.packs,
+            whole_documents=bool(options.refits or options.validation_share),
             **values_of(options, FileOptions),
         )
         | split
     )
     if options.columns and split.split_field:
         rows |= SelectColumns(*dict.fromkeys(options.columns))
-    rows = refitted(rows, options)
+    rows, formats, settings = refitted(rows, options)
     if options.float32:
         rows |= RoundFloats()
-    return rows | WriteToShards(
-        options.output, options.format, settings=options.recorded, **options.sharding
-    )
+    return rows | WriteToShards(options.output, formats, settings=settings, **options.sharding)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -8,6 +8,7 @@ from beam_jobs import option, run
 from beam_jobs.options import (
     TOKENIZER_HELP,
     DialogOptions,
+    FieldOptions,
     FileOptions,
     LoadingOptions,
     format_option,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(DialogOptions, LoadingOptions, FileOptions, TrainerOptions):
+class Options(DialogOptions, LoadingOptions, FieldOptions, FileOptions, TrainerOptions):
     """Turns conversations into input_ids, token_types, attention_mask and labels."""
 
     examples = """\
@@ -109,6 +110,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             limit=options.limit,
             max_turns=options.max_seq_length,
             split=split,
+            **values_of(options, FieldOptions),
             **values_of(options, FileOptions),
         )
         for split, paths in inputs.items()

@@ -10,6 +10,7 @@ from beam_jobs.options import (
     BackendOption,
     FileOptions,
     TextOptions,
+    TokenOptions,
     format_option,
     input_option,
     output_option,
@@ -85,7 +86,8 @@ class Options(TextOptions, BackendOption, FileOptions, TextRowOptions):
             yield "eod_id", "without `append_eod`"
         if not self.tokenizer:
             yield from dict.fromkeys(
-                ("add_special_tokens", "tokenizer_backend", "fim_rate"), "without `tokenizer`"
+                ("add_special_tokens", "special_tokens", "tokenizer_backend", "fim_rate"),
+                "without `tokenizer`",
             ).items()
 
 
@@ -102,7 +104,8 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
 
     name, eod_id = options.tokenizer, options.eod_id
-    tokenizer = load_tokenizer(name, fim_tokens=bool(options.fim_rate)) if name else None
+    tokens = {"fim_tokens": bool(options.fim_rate), **values_of(options, TokenOptions)}
+    tokenizer = load_tokenizer(name, **tokens) if name else None
     if tokenizer and options.adds_eod:
         eod_id = tokenizer.eod_id(eod_id)
     split, cuts_tails = SplitValidation(**options.splitting), options.split_by == "tail"

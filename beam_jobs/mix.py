@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from beam_jobs import option, run
-from beam_jobs.options import ColumnsOption, format_option, output_option
-from beam_jobs.row_options import RefitOptions, refitted
+from beam_jobs.options import ColumnsOption, output_option
+from beam_jobs.refitting import RefitOptions, refitted
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -19,17 +19,23 @@ class Options(ColumnsOption, RefitOptions):
     examples = """\
   beam-jobs mix --input out/code out/web --weights 0.3 0.7 --rows 100000
   beam-jobs mix --input out/code out/web --weights 3 7 --tokens 2000000000 --for llmc"""
+    usual_format = ("parquet",)
     is_seeded = True
     splits_tails = False
 
     input: Sequence[str] = option(help="the outputs to mix", metavar="PATH", effect="unrecorded")
     output: str = output_option("out/mix")
-    format: Sequence[str] = format_option("parquet")
+    format: Sequence[str] = option(
+        (),
+        "the formats to write, separated by commas (default: the trainer's, or parquet)",
+        metavar="NAME",
+    )
     weights: Sequence[float] = option(help="each input's share", metavar="W")
     shares_of: str | None = option(
         None,
-        "what the weights are shares of (default: tokens for documents, and otherwise rows)",
-        choices=("tokens", "rows"),
+        "what the weights are shares of (default: tokens for documents, records for conversations, "
+        "and otherwise rows)",
+        choices=("tokens", "records", "rows"),
     )
     rows: int | None = option(
         None, "the number of rows to take (default: enough to read every input whole)", at_least=1
@@ -57,9 +63,8 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         )
         | SplitValidation(**options.splitting)
     )
-    return refitted(rows, options) | WriteToShards(
-        options.output, options.format, settings=options.recorded, **options.sharding
-    )
+    rows, formats, settings = refitted(rows, options)
+    return rows | WriteToShards(options.output, formats, settings=settings, **options.sharding)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -23,12 +23,15 @@ from trainshards.ops.options import (
     FimOptions,
     FitOptions,
     SpecialTokensOption,
+    TokenOptions,
 )
 from trainshards.sink.options import Permissions, ShardOptions, format_option
 from trainshards.tasks.chat.options import (
     ChatInputOptions,
+    FieldOptions,
     LengthOptions,
     MaskOptions,
+    PaddingOptions,
     TemplateOptions,
 )
 from trainshards.tasks.dialog.options import DialogOptions, LoadingOptions
@@ -42,6 +45,7 @@ __all__ = [
     "ColumnsOption",
     "DecodingOptions",
     "DialogOptions",
+    "FieldOptions",
     "FileOptions",
     "FimOptions",
     "FitOptions",
@@ -52,12 +56,14 @@ __all__ = [
     "LoadingOptions",
     "LossMaskOption",
     "MaskOptions",
+    "PaddingOptions",
     "PairOptions",
     "SearchOptions",
     "SpecialTokensOption",
     "SquadOptions",
     "TemplateOptions",
     "TextOptions",
+    "TokenOptions",
     "format_option",
     "input_option",
     "option",

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from beam_jobs.trainer_options import TrainerOptions
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option
-from trainshards.ops.options import FimOptions, FitOptions, SpecialTokensOption, fit_option
-
-if TYPE_CHECKING:
-    import apache_beam as beam
+from trainshards.ops.options import (
+    FimOptions,
+    FitOptions,
+    SpecialTokensOption,
+    TokenOptions,
+    fit_option,
+)
 
 USUAL_SEQ_LENGTH = 2048
 
@@ -38,8 +41,9 @@ class RowOptions(FitOptions, TrainerOptions):
             implied["fit"] = "pack"
         return implied
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_rows(self) -> None:
+        """Also gives `seq_length` its default, if rows are fitted."""
+        super().check_rows()
         if self.fit == "none" and self.trainer and self.needs and self.needs.rows == "fixed":
             raise UsageError(f"{self.trainer} needs rows of one length, so it excludes `fit=none`")
         if self.fits and self.needs and self.needs.cuts_its_own_samples and not self.with_labels:
@@ -84,15 +88,23 @@ class RowOptions(FitOptions, TrainerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextRowOptions(SpecialTokensOption, FimOptions, RowOptions):
+class TextRowOptions(SpecialTokensOption, TokenOptions, FimOptions, RowOptions):
     """Rows for a language model that are made from text."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fim_rate and self.fit == "concat":
             raise UsageError("`fit=concat` would cut the examples of `fim_rate`. Use `fit=pack`")
+        if self.fim_rate and self.special_tokens:
+            raise UsageError("`fim_rate` would cut through `special_tokens`. Leave one of them out")
         if self.fim_rate and self.validation_share and self.split_by == "tail":
             raise UsageError("`split_by=tail` would cut the examples of `fim_rate`. Leave it out")
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `add_tokens` if no token is named."""
+        yield from super().unused()
+        if not self.special_tokens:
+            yield "add_tokens", "without `special_tokens`"
 
     @property
     def is_seeded(self) -> bool:
@@ -109,36 +121,3 @@ class TextRowOptions(SpecialTokensOption, FimOptions, RowOptions):
             "fim_length": max(2, self.fitting["length"]) if self.fits else None,
             "seed": self.seed,
         }
-
-
-@dataclass(frozen=True, kw_only=True)
-class RefitOptions(RowOptions):
-    """Rows for a language model that are made from stored ones."""
-
-    eod_id: int | None = option(
-        None,
-        "the id that ends documents and pads rows (default: the input's)",
-        metavar="ID",
-        at_least=0,
-    )
-
-    @property
-    def recorded(self) -> dict[str, Any]:
-        """The settings for the loaders, beyond those that the input hands on."""
-        return {"objective": "causal_lm"} if self.fits else {}
-
-    def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds `eod_id` unless rows are fitted or unpacked."""
-        yield from super().unused()
-        if not (self.fit or (self.needs and self.needs.unpacked_to)):
-            yield "eod_id", "without `seq_length`"
-
-
-def refitted(rows: "beam.PCollection", options: RefitOptions) -> "beam.PCollection":
-    """Applies the steps that unpack stored rows and fit them anew, if the options ask for any."""
-    from transforms import FitToSeqLen, Unpack
-
-    if options.fits:
-        return rows | Unpack() | FitToSeqLen(**options.fitting, eod_id=options.eod_id, column=None)
-    to = "documents" if options.fit else options.needs and options.needs.unpacked_to
-    return rows | Unpack(to, eod_id=options.eod_id, context=options.seq_length) if to else rows

@@ -26,6 +26,10 @@ class TrainerOptions(JobOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_rows()
+
+    def check_rows(self) -> None:
+        """Raises UsageError if the trainer could not read what these options make."""
         if not self.format:
             raise UsageError("give `format`, or a trainer to write for")
         if self.needs and self.needs.format not in self.format:
@@ -38,7 +42,7 @@ class TrainerOptions(JobOptions):
     @classmethod
     def needs_of(cls, trainer: str | None) -> Needs | None:
         """What a trainer takes of this job."""
-        return NEEDS[trainer] if trainer else None
+        return NEEDS.get(trainer) if trainer else None
 
     @classmethod
     def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:

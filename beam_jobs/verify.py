@@ -7,7 +7,7 @@ from beam_jobs.cli.console import plural, show
 from beam_jobs.cli.flags import Parser, whole_number
 from beam_jobs.cli.tool import add_store_flags, run_tool
 from trainshards.audit.families import family_remarks
-from trainshards.audit.profiles import NEEDS
+from trainshards.audit.profiles import FOR_CHATS, NEEDS
 from trainshards.core.errors import JobError
 
 
@@ -61,7 +61,7 @@ def make_parser() -> Parser:
     add(
         "--for",
         dest="trainer",
-        choices=(*NEEDS, "megatron_bridge"),
+        choices=tuple(dict.fromkeys([*NEEDS, *FOR_CHATS])),
         help="also check how this trainer would read it, and print its settings",
     )
     add(

@@ -71,6 +71,10 @@ class Read(DescribedTransform):
         """The tokenizer and the settings that come with the input itself."""
         return None, {}
 
+    def side_files(self, plan: Plan) -> Sequence[Format]:
+        """The formats for the auxiliary columns that come with the input."""
+        return ()
+
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         """Lists the input at once in a plain pipeline, and only later under `beam_jobs.run`."""
         return SourceNode(self, [begin]).add()

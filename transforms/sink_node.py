@@ -27,7 +27,7 @@ from trainshards.storage.listing import is_within
 from trainshards.tasks.finetune.options import virtual_ids
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms import two_pass
-from transforms.base import StepNode, sources_of
+from transforms.base import SourceNode, StepNode, sources_of
 from transforms.graph import Branch, DescribedTransform, Graph, Node
 from transforms.portion_numbers import with_portion_numbers
 
@@ -159,11 +159,10 @@ class SinkNode(Node):
             self._described(command) if self.graph.is_deferred else None,
             self.earlier["fingerprint"] if self.earlier else None,
         )
-        extra = {one.name: one for step in self.steps for one in step.transform.also_writes}
         origin = settings.get("converted_from") or {}
         target = Target(
             sink.output,
-            (*self._formats(), *extra.values()),
+            (*self._formats(), *self._side_files()),
             identity,
             sink.shards.num_shards,
             sink.shards.seed if sink.shards.shuffle else None,
@@ -176,6 +175,19 @@ class SinkNode(Node):
             has_user_code=bool(self.user_steps) and command.job == OWN_PIPELINE,
         )
         self.target = with_portion_numbers(target, self.feeders)
+
+    def _side_files(self) -> list[Format]:
+        """The formats for the auxiliary columns that all of its rows have."""
+        by_branch = []
+        for branch in self.feeders:
+            own: list[Format] = []
+            for node in branch.nodes:
+                if isinstance(node, SourceNode):
+                    own += node.transform.side_files(node.plan)
+                else:
+                    own += node.transform.also_writes
+            by_branch.append({format.name: format for format in own})
+        return [one for n, one in by_branch[0].items() if all(n in other for other in by_branch)]
 
     def _formats(self) -> list[Format]:
         formats = {format.name: format for format in self.transform.formats}

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainshards.catalog.records import RecordsFile
 from trainshards.core.errors import UsageError, require_at_least
+from trainshards.formats.base import Format
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
 from trainshards.inputs.mixture import MixtureSource
@@ -220,6 +222,15 @@ class ReadShards(Read):
             origin, tokenizer = None, None
         return tokenizer, {"converted_from": origin}
 
+    def side_files(self, plan: Plan) -> Sequence[Format]:
+        """Hands on which record each row of conversations came from, once that is checked."""
+        assert isinstance(plan, StoredPlan)
+        if not plan.has_records:
+            return ()
+        for output in plan.outputs:
+            output.check_files(f"{RecordsFile.name}/")
+        return [RecordsFile()]
+
 
 class ReadMixture(ReadShards):
     """Reads the training rows of several outputs, interleaved in set shares.
@@ -231,8 +242,9 @@ class ReadMixture(ReadShards):
     Args:
         paths: The output folders to mix.
         weights: A weight for each folder, in proportion to its share.
-        shares_of: What the weights are shares of: "tokens", without padding, or "rows". The
-            default is tokens for documents, packed or not, and rows for anything else.
+        shares_of: What the weights are shares of: "tokens", without padding, "records" or "rows".
+            The default is tokens for documents, packed or not, records for conversations, and
+            rows for anything else.
         seed: The seed of the order in which each output gives its rows.
         rows: The number of rows to read. By default, the mixture ends once every output has been
             read whole.

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from trainshards.catalog.manifest import are_conversations
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.ops.columns import Redeclaration, Rounding, Selection
-from trainshards.ops.earlier_fit import EarlierFit, are_conversations
+from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.ops.fim import FIM_TOKENS, Fim
 from trainshards.ops.fit import Fit
 from trainshards.ops.held_out import HeldOut
@@ -19,6 +20,7 @@ from trainshards.ops.unpack import Unpacking
 from trainshards.ops.validation import BY_CONTENT, BY_PLACE, BY_TAIL, ValidationSplit
 from trainshards.storage.locations import PathLike
 from trainshards.tokenizer import saved
+from trainshards.tokenizer.added import with_tokens_in_text
 from trainshards.tokenizer.bos import bos_ids
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from transforms import upstream
@@ -26,7 +28,12 @@ from transforms.base import Step, StepNode, sources_of
 
 
 def load_tokenizer(
-    name: PathLike, *, whitespace_tokens: bool = False, fim_tokens: bool = False
+    name: PathLike,
+    *,
+    whitespace_tokens: bool = False,
+    fim_tokens: bool = False,
+    special_tokens: Sequence[str] = (),
+    add_tokens: bool | None = None,
 ) -> SavedTokenizer:
     """Loads a tokenizer once, so that several steps and sinks can share it.
 
@@ -35,13 +42,18 @@ def load_tokenizer(
         whitespace_tokens: Add CodeGeeX's extra tokens, which include runs of 2 to 10 spaces.
         fim_tokens: Find the tokenizer's tokens for fill-in-the-middle, or add them. `Tokenize`
             needs them for `fim_rate`.
+        special_tokens: The special tokens that become tokens where a text spells them. All others
+            stay text.
+        add_tokens: Add those of `special_tokens` that the tokenizer lacks, which is otherwise an
+            error.
 
     Returns:
         An object to pass as `tokenizer`. Its method `eod_id()` gives the id that ends a document,
         which is that of the EOS token, or else of the SEP token.
     """
     wanted = {"whitespace": whitespace_tokens, "fim": fim_tokens}
-    return resolved(name, **{kind: True for kind, is_wanted in wanted.items() if is_wanted})
+    tokenizer = resolved(name, **{kind: True for kind, is_wanted in wanted.items() if is_wanted})
+    return with_tokens_in_text(tokenizer, special_tokens, bool(add_tokens))
 
 
 def resolved(tokenizer: PathLike | SavedTokenizer, **request: Any) -> SavedTokenizer:
@@ -54,9 +66,9 @@ def resolved(tokenizer: PathLike | SavedTokenizer, **request: Any) -> SavedToken
 class Tokenize(Step):
     """Replaces a column of text with a column of token ids.
 
-    Text that looks like a special token is tokenized as ordinary text. A document that gives no
-    token is rejected. The tokenizer is loaded when the step is made, so the workers never download
-    it.
+    Text that looks like a special token is tokenized as ordinary text, unless `load_tokenizer` was
+    given that token. A document that gives no token is rejected. The tokenizer is loaded when the
+    step is made, so the workers never download it.
 
     Args:
         tokenizer: A name on the Hugging Face hub, a folder, a `tokenizer.json`, or the result of

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from trainshards.catalog.manifest import Manifest, origin_of
+from trainshards.catalog.manifest import Manifest, are_conversations, origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
-from trainshards.ops.earlier_fit import EarlierFit, are_conversations
+from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.ops.fit import Fit
 from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.unpack import Unpacking
@@ -78,10 +78,9 @@ def makers_of(column: str, node: StepNode) -> Iterator[SavedTokenizer | None]:
 
 def require_unrelated_rows(node: StepNode) -> None:
     """Raises JobError if an output is read whose rows must stay together in a split."""
-    for manifest in _manifests_above(node):
-        job, settings = origin_of(manifest)
-        rows, records = (manifest["counts"][name] for name in ("rows_written", "records_read"))
-        if job in _JOBS_OF_RELATED_ROWS or (are_conversations(settings) and rows > records):
+    has_records = all(getattr(source.plan, "has_records", False) for source in sources_of(node))
+    for job, settings in map(origin_of, _manifests_above(node)):
+        if job in _JOBS_OF_RELATED_ROWS or (are_conversations(settings) and not has_records):
             raise JobError(
                 f"The input was made by {job}, whose rows share text and do not show which belong "
                 "together. So that text would land in both splits.\n"

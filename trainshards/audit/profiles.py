@@ -30,6 +30,9 @@ class Needs(NamedTuple):
         return "documents" if self.cuts_its_own_samples else {"packed": "rows"}.get(self.rows)
 
 
+# Those that `chat` lays conversations out for. How it does is in their modules under `trainers`.
+FOR_CHATS = ("trl", "megatron_bridge", "mindspeed", "mindformers", "mindformers_legacy", "verl")
+
 NEEDS = {
     "megatron": Needs("megatron", "documents"),
     "mindspeed": Needs("megatron", "documents"),

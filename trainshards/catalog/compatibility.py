@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainshards.catalog.dataset import Dataset
+from trainshards.catalog.manifest import are_conversations
 from trainshards.catalog.tokenizers import holder_of_tokenizer
 from trainshards.core.columns import SEQ_LENGTHS, Column
 from trainshards.core.errors import JobError
@@ -90,6 +91,9 @@ def _is_padded(dataset: Dataset, name: str) -> bool:
 
 
 def _has_one_width(dataset: Dataset, name: str) -> bool:
-    """A single document has one length by chance."""
+    """Documents, conversations and a single row have one length only by chance."""
     shortest, longest = dataset._lengths[name]
-    return shortest == longest and (len(dataset) > 1 or _is_padded(dataset, name))
+    settings = dataset.settings
+    may_vary = are_conversations(settings) or settings.get("objective") == "causal_lm"
+    is_meant = _is_padded(dataset, name) or (len(dataset) > 1 and not may_vary)
+    return shortest == longest and is_meant

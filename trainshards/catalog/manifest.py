@@ -1,6 +1,6 @@
 """manifest.json, whose presence means that an output is whole. docs/output.md lists its keys."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, cast
 
 from trainshards import storage
@@ -20,6 +20,8 @@ CREATOR = "beam-jobs"
 # Version 1 lacks these, and so do early outputs of version 2.
 _OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends")
 _FITTING_SETTINGS = ("objective", "fit", "seq_length", "eod_id", "append_eod")
+_LAYOUT_SETTINGS = ("trainer", "fit", "max_length", "pad_multiple")
+CONVERSATIONS = "conversations"
 
 
 class FileEntry(TypedDict):
@@ -136,10 +138,19 @@ def origin_of(manifest: Identity) -> tuple[str, dict[str, Any]]:
     settings = origin["settings"] | (refitted if origin is not manifest else {})
     if own.get("append_eod"):  # it made documents for a trainer that cuts its own samples
         settings |= {n: own[n] for n in ("append_eod", "eod_id", "seq_length") if own.get(n)}
+    if "train_on" in settings:  # earlier releases record only that
+        settings["sequences"] = CONVERSATIONS
+    if own.get("sequences"):  # it laid conversations out anew
+        settings |= {name: own.get(name) for name in _LAYOUT_SETTINGS}
     counts = cast(dict[str, int], manifest.get("counts", {}))
     if counts.get("pieces_ended") or counts.get("documents_in_sections"):
         settings["has_pieces"] = True
     return origin["job"], settings
+
+
+def are_conversations(settings: Mapping[str, Any]) -> bool:
+    """Whether the sequences of an output with this origin are never cut, and gain no token."""
+    return settings.get("sequences") == CONVERSATIONS
 
 
 def shared_settings(settings: Sequence[dict[str, Any]]) -> dict[str, Any]:

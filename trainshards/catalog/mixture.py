@@ -18,7 +18,8 @@ from trainshards.catalog.compatibility import (
     common_tokenizer,
 )
 from trainshards.catalog.dataset import Dataset, as_dataset
-from trainshards.catalog.manifest import shared_settings
+from trainshards.catalog.manifest import are_conversations, shared_settings
+from trainshards.catalog.records import PLACE, RecordOrder, read_records
 from trainshards.catalog.row_lengths import (
     are_equally_full,
     holds_documents,
@@ -37,6 +38,7 @@ from trainshards.storage.locations import PathLike, locate
 
 Weights = Mapping[Any, float]  # by path or by Dataset
 
+SHARES = ("tokens", "records", "rows")
 _MOST_ROWS = 2**56
 _TOY_TOKENS = 10_000
 _BLOCK_ROWS, _MOST_ROWS_KEPT = 2**14, 2**20
@@ -77,8 +79,9 @@ def mix(
         weights: A dict from each source to its share. A source is a path, or a data set
             from `trainshards.open`. The weights need not add up to 1.
         seed: The seed of the order in which each source gives its rows.
-        shares_of: What the weights are shares of: "tokens", without padding, or "rows". The
-            default is tokens for documents, packed or not, and rows for anything else.
+        shares_of: What the weights are shares of: "tokens", without padding, "records" or "rows".
+            The default is tokens for documents, packed or not, records for conversations, and
+            rows for anything else.
         rows: The number of rows in the mixture. By default, it ends as soon as every source has
             been read whole, so the sources that end sooner repeat.
         schedule: Changes the weights during the training. It is a dict from the index of a row to
@@ -94,8 +97,8 @@ def mix(
         JobError: The sources differ in their tokenizer, end-of-document id, columns or row width.
             Or some document is so long that the shares of the tokens would be off by over a point.
     """
-    if shares_of not in (None, "tokens", "rows"):
-        raise UsageError(f'shares_of must be "tokens" or "rows", got {shares_of!r}')
+    if shares_of not in (None, *SHARES):
+        raise UsageError(f"shares_of must be one of {SHARES}, got {shares_of!r}")
     require_at_least(0, seed=seed)
     require_at_least(1, rows=rows, **{f"the schedule's row {row!r}": row for row in schedule or ()})
     phases = {row: _by_source(own) for row, own in sorted({0: weights, **(schedule or {})}.items())}
@@ -132,7 +135,7 @@ class Mixture(Dataset):
     and the seed.
 
     Attributes:
-        shares_of: What the weights are shares of, which is "tokens" or "rows".
+        shares_of: What the weights are shares of, which is "tokens", "records" or "rows".
     """
 
     is_shuffled = True
@@ -158,7 +161,12 @@ class Mixture(Dataset):
         self.settings = shared_settings([dataset.settings for dataset in datasets])
         self.tokenizer, self._lengths = tokenizer, common_lengths(datasets, self.schema)
         check_settings(datasets)
-        self.shares_of = shares_of or ("tokens" if all(map(holds_documents, datasets)) else "rows")
+        self.shares_of = shares_of or _usual_shares(datasets)
+        self._orders: list[RecordOrder | None] = [None] * len(datasets)
+        if self.shares_of == "records":
+            self._orders = list(map(_record_order, datasets, self._seeds))
+            sizes = list(map(_rows_per_record, datasets, self._orders))
+            phases = {row: np.multiply(own, sizes).tolist() for row, own in phases.items()}
         self._interleaving: Interleaving | TokenInterleaving = Interleaving(phases)
         if self.shares_of == "tokens":
             self._require_ids()
@@ -218,6 +226,8 @@ class Mixture(Dataset):
         return ranks
 
     def _rows_of(self, source: int, ranks: Array) -> Array:
+        if order := self._orders[source]:
+            return self._firsts[source] + order.rows_at(ranks)
         return self._firsts[source] + rows_at(ranks, int(self._sizes[source]), self._seeds[source])
 
     def _stored(self, indices: list[int]) -> list[int]:
@@ -247,6 +257,37 @@ class Mixture(Dataset):
         goes_on = np.array(phases[last]) > 0
         counts = self._interleaving.counts
         return _first_length(last, lambda rows: bool((counts(rows) >= self._sizes)[goes_on].all()))
+
+
+def _usual_shares(datasets: Sequence[Dataset]) -> str:
+    if all(are_conversations(dataset.settings) for dataset in datasets):
+        return "records"
+    return "tokens" if all(map(holds_documents, datasets)) else "rows"
+
+
+def _record_order(dataset: Dataset, seed: int) -> RecordOrder | None:
+    """None if each record is one row, or if nothing tells which rows belong together."""
+    entries = records_of(dataset)
+    return RecordOrder(entries, seed) if entries is not None and entries[:, PLACE].any() else None
+
+
+def _rows_per_record(dataset: Dataset, order: RecordOrder | None) -> float:
+    """Without the side file, as for packed rows, it goes by the counts of all splits together."""
+    if order:
+        return len(dataset) / order.count
+    if not dataset.manifest or dataset._shards[0].records:
+        return 1
+    counts = dataset.manifest["counts"]
+    kept = counts["records_read"] - counts["records_rejected"] - counts["records_filtered"]
+    return counts["rows_written"] / counts.get("records_packed", kept)
+
+
+def records_of(dataset: Dataset) -> Array | None:
+    """The entry of each of its rows in the side file of records, if it has that."""
+    if not (dataset._output and dataset._output.has_records):
+        return None
+    dataset._output.check_files("records/")
+    return np.concatenate([read_records(one, range(one.rows or 0)) for one in dataset._shards])
 
 
 class Drawn(NamedTuple):

@@ -1,6 +1,7 @@
 """The shards of our own output folders, as their manifests list them."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from trainshards.catalog.manifest import (
     Manifest,
     ShardEntry,
     files_of,
+    in_part,
     read_manifest,
     schema_of,
 )
@@ -81,7 +83,28 @@ class Output:
             entry["rows"],
             tuple(int(file["crc32c"], 16) for file in needed),
             tuple(self._block_places.get(file["path"]) for file in needed),
+            records=self._record_places.get(entry["files"][0]["path"]),
         )
+
+    @functools.cached_property
+    def _record_places(self) -> dict[str, tuple[InputFile, int]]:
+        """By a shard's first file. Training does not need these files, so they may be missing."""
+        listed = {entry["path"]: entry for entry in self.manifest["files"]}
+        places, files, rows_before = {}, {}, Counter[tuple[str, str]]()
+        for shard in self.manifest["shards"]:
+            path = f"records/{in_part(shard['split'], shard['part'])}.i64"
+            if path not in files:
+                if path not in listed or not (self.folder / path).is_file():
+                    return {}
+                files[path] = self._file(listed[path], {})
+            places[shard["files"][0]["path"]] = files[path], rows_before[path, shard["format"]]
+            rows_before[path, shard["format"]] += shard["rows"]
+        return places
+
+    @property
+    def has_records(self) -> bool:
+        """Whether side files tell which record each of its rows came from."""
+        return bool(self._record_places)
 
     def check_files(self, prefix: str) -> list[str]:
         """Checks the files beside the shards whose paths start so, and gives those paths."""

@@ -31,6 +31,7 @@ class StoredShard:
 
     With `cached`, which has its files and any index, it is read through a cache. With
     `as_documents`, the sequences of each document in another tool's Megatron files are one row.
+    `records` is the side file that tells its rows' records, with the number of its first row there.
     """
 
     format: str
@@ -42,6 +43,7 @@ class StoredShard:
     block_places: tuple[BlockPlace | None, ...] = ()
     cached: tuple[CachedFile, ...] = ()
     as_documents: bool = False
+    records: tuple[InputFile, int] | None = None
 
     @property
     def path(self) -> str:

@@ -4,16 +4,19 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from trainshards.catalog.manifest import are_conversations, origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 
 _DEFINITION = "tokenizer/tokenizer.json"
+_TEMPLATES = ("tokenizer/chat_template.jinja", "tokenizer/additional_chat_templates/tool_use.jinja")
 
 
 def holder_of_tokenizer(outputs: Sequence[Output]) -> Output | None:
     """One whose tokenizer serves for all, if any has one. Raises JobError if there is none such.
 
-    A tokenizer serves for another if it only has more special tokens, as after `fim_rate`.
+    A tokenizer serves for another if it only has more special tokens, as after `fim_rate`. Outputs
+    of conversations must also share their template.
     """
     holders = {_checksum(one): one for one in reversed(outputs) if one.manifest["tokenizer"]}
     if not holders:
@@ -25,12 +28,33 @@ def holder_of_tokenizer(outputs: Sequence[Output]) -> Output | None:
                 f"{other.folder} and {largest.folder} have different tokenizers, so their ids do "
                 f"not mix.\nMake both with one, such as {largest.folder / 'tokenizer'}."
             )
+    _require_one_template([one for one in outputs if are_conversations(origin_of(one.manifest)[1])])
     return largest
 
 
-def _checksum(output: Output) -> str | None:
+def _require_one_template(chats: Sequence[Output]) -> None:
+    """A model that is trained on two templates sees only one of them in use."""
+    for path in _TEMPLATES:
+        holders = {_checksum(one, path): one for one in chats}
+        texts = {_template(one, path): one for one in holders.values()} if len(holders) > 1 else {}
+        if len(texts) > 1:
+            one, other, *_ = (output.folder for output in texts.values())
+            raise JobError(
+                f"{one} and {other} were made with different chat templates, so they do not mix.\n"
+                f"Make both with one, such as the tokenizer {one / 'tokenizer'}."
+            )
+
+
+def _template(output: Output, path: str) -> tuple[bytes, ...]:
+    """Its lines, since Jinja ignores the kind of their ends."""
+    return tuple(
+        (output.folder / path).read_bytes().splitlines() if output.check_files(path) else ()
+    )
+
+
+def _checksum(output: Output, path: str = _DEFINITION) -> str | None:
     """Outputs may differ in the special ids that their jobs looked up, so the file decides."""
-    return next((f["crc32c"] for f in output.manifest["files"] if f["path"] == _DEFINITION), None)
+    return next((f["crc32c"] for f in output.manifest["files"] if f["path"] == path), None)
 
 
 def _definition(output: Output) -> dict[str, Any]:

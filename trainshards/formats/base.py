@@ -107,6 +107,7 @@ class Format(ABC):
         has_one_file_per_split: Whether each split is always one file, all in the same folder.
         most_shards: The most shards that a split gets by default. Beyond that, they grow larger.
         holds_only_ids: Whether it can hold nothing but lists of integers.
+        holds_messages: Whether it writes a column of messages as lists, as trainers need.
         is_running_text: Whether its readers see no rows, but only one run of ids.
         is_beside_shards: Whether it is an extra file for each split, which no loader reads.
         auxiliary: The auxiliary columns that it writes, where the rows have them.
@@ -117,6 +118,7 @@ class Format(ABC):
     has_one_file_per_split: ClassVar[bool] = False
     most_shards: ClassVar[int] = 2**63
     holds_only_ids: ClassVar[bool] = False
+    holds_messages: ClassVar[bool] = False
     is_running_text: ClassVar[bool] = False
     is_beside_shards: ClassVar[bool] = False
     auxiliary: ClassVar[tuple[str, ...]] = ()

@@ -6,10 +6,25 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trainshards.catalog.mixture import Mixture, datasets_of, draw, mix, require_shares, rows_for
+import numpy as np
+import pyarrow as pa
+
+from trainshards.catalog.manifest import are_conversations
+from trainshards.catalog.mixture import (
+    Mixture,
+    datasets_of,
+    draw,
+    mix,
+    records_of,
+    require_shares,
+    rows_for,
+)
+from trainshards.catalog.records import PLACE, with_records
+from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.chunk import OF_SOURCE, TARGET_BYTES, Chunk, Origin, Places
+from trainshards.core.columns import LABELS, SHIFTED_MASK, TARGETS, TOKENS, columns_of, with_role
 from trainshards.core.errors import JobError, UsageError
-from trainshards.core.sequences import token_counts
+from trainshards.core.sequences import row_totals, sequence_lengths, token_counts
 from trainshards.inputs.plan import Plan, Portion, Source, even_ranges, portion_size
 from trainshards.inputs.stored.portion import ShardPortion
 from trainshards.inputs.stored.source import StoredPlan
@@ -117,14 +132,48 @@ class MixturePortion:
         mixture = _opened(self.source, tuple(self.source.patterns), self.stamp)
         table, sources, indices = draw(mixture, self.positions)
         tokens = token_counts(table, mixture.settings.get("eod_id"))
-        counts = Counter(records_read=table.num_rows)
+        entries = _entries_at(mixture, sources, indices)
+        counts, by_row = Counter(records_read=table.num_rows), {"tokens": tokens}
+        if are_conversations(mixture.settings):
+            by_row |= _conversation_counts(table, entries)
         for number, path in enumerate(self.source.patterns):
-            own = {"rows": (sources == number).sum(), "tokens": tokens[sources == number].sum()}
+            own = {"rows": (sources == number).sum()}
+            own |= {name: values[sources == number].sum() for name, values in by_row.items()}
             own["rows_in_source"] = 0 if self.positions.start else len(datasets_of(mixture)[number])
             counts.update({f"{name}{OF_SOURCE}{path}": int(n) for name, n in own.items()})
         origins = [Origin(path, "record") for path in self.source.patterns]
         places = Places(origins, sources, 1 + indices)
-        yield Chunk(table, places, counts=counts)
+        chunk = Chunk(table, places, counts=counts)
+        yield chunk if entries is None else with_records(chunk, entries)
+
+
+def _conversation_counts(table: pa.Table, entries: Array | None) -> dict[str, Array]:
+    """For each row: its trained tokens, and whether it is the first of its record."""
+    counts = {} if entries is None else {"records": entries[:, PLACE] == 0}
+    columns = columns_of(table)
+    if len(sides := with_role(columns, TOKENS)) > 1:
+        counts["tokens"] = sum(row_totals(sequence_lengths(table, one, None)) for one in sides)
+    for column in with_role(columns, LABELS, TARGETS) or with_role(columns, SHIFTED_MASK):
+        values, offsets = Ragged.from_arrow(table[column.name])
+        trained = row_totals(Ragged(values != column.pad, offsets))
+        counts["tokens_trained"] = counts.get("tokens_trained", 0) + trained
+    return counts
+
+
+def _entries_at(mixture: Mixture, sources: Array, indices: Array) -> Array | None:
+    if (loaded := _all_entries(mixture)) is None:
+        return None
+    entries, firsts = loaded
+    return entries[firsts[sources] + indices]
+
+
+@functools.lru_cache(1)
+def _all_entries(mixture: Mixture) -> tuple[Array, Array] | None:
+    """The sources' files of records, joined, and where each begins. None unless all have one."""
+    own = [one for one in map(records_of, datasets_of(mixture)) if one is not None]
+    if len(own) < len(datasets_of(mixture)):
+        return None
+    return np.concatenate(own), offsets_of(list(map(len, own)))
 
 
 def _stamp_of(files: Sequence[InputFile]) -> str:

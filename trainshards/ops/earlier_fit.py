@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainshards.catalog.manifest import are_conversations
 from trainshards.core.arrays import Array, Ragged, ends_with
 from trainshards.core.errors import JobError
 
@@ -79,8 +80,3 @@ class EarlierFit:
         if context and context > self.context:
             so = f"no sequence could grow to fill a context of {context:,}"
             self.require_whole(sequences, eod_id, so, flag)
-
-
-def are_conversations(settings: Mapping[str, Any]) -> bool:
-    """Whether an output with these settings holds chats, which end as their template says."""
-    return "train_on" in settings

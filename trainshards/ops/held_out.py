@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from trainshards.catalog.manifest import origin_of
+from trainshards.catalog.manifest import are_conversations, origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import Array, Ragged
@@ -40,7 +40,7 @@ class HeldOut:
         shards = tuple(
             (str(output.folder), shard)
             for output, settings in zip(outputs, origins, strict=True)
-            if settings.get("objective") == "causal_lm"
+            if settings.get("objective") == "causal_lm" or are_conversations(settings)
             for shard in output.shards(
                 [s for s in output.manifest["shards"] if s["split"] == "validation"]
             )

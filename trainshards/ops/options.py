@@ -1,6 +1,6 @@
 """The options of the steps that several jobs share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,20 @@ class SpecialTokensOption(Options):
         None,
         "add all that the tokenizer puts around a text, such as [CLS] and [SEP]; =false adds none "
         "(default: only its BOS, if it puts one before a text)",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenOptions(Options):
+    """The special tokens that a text may hold, and those that the tokenizer gains."""
+
+    special_tokens: Sequence[str] = option(
+        (), "the special tokens to take as tokens where a text spells them", metavar="A,B"
+    )
+    add_tokens: bool | None = option(
+        None,
+        "add to the tokenizer those of --special_tokens that it lacks, and for chats the "
+        "template's markers, with its stop token as the EOS; =false trains markers as pieces",
     )
 
 

@@ -29,6 +29,7 @@ from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.ops.fim import Fim
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
+from trainshards.tokenizer.added import resizing_notices, tokens_in_text
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
@@ -162,16 +163,22 @@ class Tokenization:
             around = len(encoder_for(self.tokenizer).reference.encode(""))
             is_empty |= was_text & (rows.lengths <= around)
         chunk = chunk.with_table(table).rejecting(is_empty, "the document has no token")
+        chunk = chunk.noting(*resizing_notices(self.tokenizer)) if self.tokenizer else chunk
         return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)
 
     def _framed(self, rows: Ragged, was_text: Array) -> Ragged:
         """Adds the BOS and the EOD in one copy."""
         parts = [rows]
+        spells_tokens = self.tokenizer and tokens_in_text(self.tokenizer)  # and so may have its own
         if self.bos_ids:
-            parts.insert(0, repeated_where(was_text, narrowed(np.array(self.bos_ids))))
+            needs_bos = was_text
+            if spells_tokens:
+                firsts = np.append(rows.values, 0)[rows.offsets[:-1]]
+                needs_bos = was_text & (firsts != self.bos_ids[0])
+            parts.insert(0, repeated_where(needs_bos, narrowed(np.array(self.bos_ids))))
         if self.eod_id is not None:
             needs_eod = ~ends_with(rows, self.eod_id)
-            if not self.add_special_tokens:
+            if not (self.add_special_tokens or spells_tokens):
                 needs_eod |= was_text
             if self.keeps_ready_ids:
                 needs_eod &= was_text

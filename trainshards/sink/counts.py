@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from trainshards.core.chunk import OF_SOURCE, step_count
+from trainshards.core.chunk import OF_SOURCE, UNUSED_FIELD, step_count
 from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
 
 _BETWEEN_ADAPTERS = "between ChunksToDicts and DictsToChunks"
@@ -28,7 +28,7 @@ def sort_counts(summed: Mapping[str, int], rows: int) -> tuple[dict[str, int], N
 
 def _take_named(totals: Counter[str], mark: str) -> Named:
     named: Named = {}
-    for key in [key for key in totals if mark in key]:
+    for key in [key for key in totals if mark in key and not key.startswith(UNUSED_FIELD)]:
         name, _, owner = key.partition(mark)
         named.setdefault(owner, {})[name] = totals.pop(key)
     return named

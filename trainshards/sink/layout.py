@@ -190,6 +190,8 @@ def _tasks(target: Target, split: str, tally: SplitTally, overall: Profile) -> I
         shuffled = plan_merges(shuffled, sizes, own, numbered, most_shards) or shuffled
     for format in (appending.like_earlier(target, one, split) for one in target.formats):
         profile = format.share_of(replace(overall, rows=own.rows, size=own.size))
+        if format.is_beside_shards and not profile.by_column:  # a later step has dropped them
+            continue
         format.check(profile)
         if tally.shards[0] is not None and not format.is_one_file:
             yield from _named_tasks(format, split, profile, numbered, tally)

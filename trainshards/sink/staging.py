@@ -10,7 +10,8 @@ import pyarrow as pa
 from trainshards import storage
 from trainshards.core.arrays import take_rows
 from trainshards.core.chunk import Chunk, FilePiece, LineSpan, Numbering, Reject
-from trainshards.core.columns import METADATA, columns_of, with_role
+from trainshards.core.columns import MESSAGES, METADATA, columns_of, with_role
+from trainshards.core.errors import JobError
 from trainshards.core.keys import ChunkKey
 from trainshards.core.profile import Profile, narrow_and_profile
 from trainshards.formats.base import Format, slices
@@ -113,6 +114,11 @@ def _suited(chunk: Chunk, formats: Sequence[Format]) -> Chunk:
         chunk = chunk.noting(
             f"The format {strict.name} holds only ids, so these are left out: {names}."
         )
+    for format in formats if with_role(columns, MESSAGES) else ():
+        if not (format.holds_messages or format.is_beside_shards):
+            raise JobError(
+                f"Trainers read prompts from parquet, so leave {format.name} out of `format`."
+            )
     held = {format.name: format.columns_among(columns) for format in formats}
     for format in formats:
         if lacking := [

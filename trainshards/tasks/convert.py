@@ -4,9 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainshards import storage
-from trainshards.catalog.manifest import origin_of, shared_settings
-from trainshards.catalog.outputs import Output
+from trainshards.catalog.manifest import are_conversations, origin_of, shared_settings
+from trainshards.catalog.outputs import Output, take_outputs
 from trainshards.catalog.tokenizers import holder_of_tokenizer
+from trainshards.core.errors import JobError
+from trainshards.inputs.stored.source import StoredSource
+from trainshards.storage.globs import Globs
+from trainshards.storage.locations import locate
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 
 
@@ -24,6 +28,25 @@ def shared_origin(outputs: Sequence[Output]) -> tuple[dict[str, Any] | None, Sav
     if {one.get("fit") for one in settings} == {"pack", "concat"}:
         shared["fit"] = "concat"  # either may have cut documents
     return {"job": jobs[0], "settings": shared}, tokenizer
+
+
+def settings_of_chats(paths: Sequence[str], output: str, globs: Globs) -> dict[str, Any] | None:
+    """Those that the outputs among the paths share, if they hold conversations, and else None.
+
+    Raises JobError if only some do.
+    """
+    listing = StoredSource(paths, globs=globs).listing([str(locate(output))])
+    outputs = [found for found, _ in take_outputs(listing)]
+    origins = {one.folder: origin_of(one.manifest)[1] for one in outputs}
+    chats = [folder for folder, settings in origins.items() if are_conversations(settings)]
+    if not chats:
+        return None
+    if others := [folder for folder in origins if folder not in chats]:
+        raise JobError(
+            f"{chats[0]} holds conversations, which are never cut, and {others[0]} does not. "
+            "So they cannot be laid out together."
+        )
+    return shared_settings(list(origins.values()))
 
 
 def _tokenizer_of(output: Output) -> SavedTokenizer:

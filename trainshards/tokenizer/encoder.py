@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from trainshards.core.arrays import Array, Ragged, contiguous, join_rows
 from trainshards.core.chunk import backend_notice
 from trainshards.core.errors import JobError
+from trainshards.tokenizer.added import definition_for_text
 from trainshards.tokenizer.awkward import AWKWARD_TEXTS
 from trainshards.tokenizer.backends import Backend, ByWords, Fastokens, Gigatoken
 from trainshards.tokenizer.by_sentencepiece import BySentencepiece
@@ -61,7 +62,7 @@ def encoder_for(
     """
     key = tokenizer.fingerprint, as_slow, finds_special, mid_text
     if key not in _encoders:
-        definition = tokenizer.definition()
+        definition = definition_for_text(tokenizer)
         changed = without_leading_space(definition) if mid_text else definition
         has_model = "encoded_by" in tokenizer.facts and not finds_special
         if changed is None and not has_model:

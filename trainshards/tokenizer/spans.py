@@ -34,15 +34,19 @@ class SpanEncoder:
     Args:
         definition: The content of tokenizer.json.
         also_guarded: Added tokens that are not special, and that `hide` is to keep as text too.
+        unguarded: Those that `hide` is to leave alone, so that a text's own become tokens.
     """
 
-    def __init__(self, definition: str, also_guarded: Collection[str] = ()) -> None:
+    def __init__(
+        self, definition: str, also_guarded: Collection[str] = (), unguarded: Collection[str] = ()
+    ) -> None:
         self.encoder = Encoder(definition, finds_special=True)
         self.encoder.reference.post_processor = None  # it may trim offsets
         self._added = self.encoder.reference.get_added_tokens_decoder()
         guarded = [
             t.content for t in self._added.values() if t.special or t.content in also_guarded
         ]
+        guarded = [token for token in guarded if token not in unguarded]
         self._aliases = {one: _ALIAS.format(n) for n, one in enumerate(guarded) if one.strip()}
         self._swaps = self._aliases | {alias: token for token, alias in self._aliases.items()}
         self._guarded, self._swapped = _any_of(self._aliases), _any_of(self._swaps)

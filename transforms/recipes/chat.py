@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from trainshards.audit.trainers import CHAT_TRAINERS
-from trainshards.core.errors import UsageError, require_at_least
+from trainshards.catalog.manifest import CONVERSATIONS, shared_settings
+from trainshards.catalog.records import RecordsFile
+from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.inputs.options import globs_of
 from trainshards.inputs.records import RecordSource
 from trainshards.ops.options import BackendOption
@@ -18,8 +20,10 @@ from trainshards.tasks.chat.options import LengthOptions, MaskOptions, TemplateO
 from trainshards.tasks.chat.parser import ChatParser
 from trainshards.tasks.chat.report import report_on, require_system
 from trainshards.tasks.chat.template import ChatTemplate, with_template
-from trainshards.tasks.chat.vocabulary import added_tokens, pad_id_for
+from trainshards.tasks.chat.vocabulary import added_tokens, pad_id_for, with_markers
+from trainshards.tokenizer.added import with_tokens_in_text
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
+from transforms import upstream
 from transforms.base import Read, Step, StepNode, sources_of
 from transforms.steps import resolved
 
@@ -31,14 +35,30 @@ class ReadChats(Read):
     chosen and a rejected answer. Its fields show which.
 
     Each row has three columns of JSON text in OpenAI's form: `messages`, `tools` and `rejected`. In
-    a preference pair, `messages` ends with the chosen answer and `rejected` holds the other.
-    `tools` and `rejected` are empty strings where they do not apply.
+    a preference pair, `messages` ends with the chosen answer and `rejected` holds the other, or the
+    whole other side if they differ in several steps. `tools` and `rejected` are empty strings where
+    they do not apply. For KTO, the rows also have `kto_label`. Prompts for RL have
+    `reference_answer` and `data_source`.
+
+    The job fails on a field that is not used and could change what is trained. A record whose
+    answer is labelled as bad is filtered, unless the task is "kto".
 
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
             under `s3://` or `gs://`.
-        prompt_field: The field that holds the prompt, if it has no usual name.
+        task: "sft" reads only good answers, "kto" answers with their labels, and "rl" prompts with
+            a reference answer. By default, a record's fields show whether it is a conversation, a
+            pair or such a prompt.
+        prompt_field: The field that holds the prompt, if it has no usual name. It may be a path,
+            such as `turns.0.text`.
         completion_field: The field that holds the answer, if it has no usual name.
+        chosen_field: Likewise for the better answer of a pair.
+        rejected_field: Likewise for the worse one.
+        map_fields: Entries such as "passage=context" or "message.learn=loss", which have a field
+            read under a name that the source knows.
+        ignore_fields: The fields to leave out, even if they could change what is trained.
+        keep: Further fields to give as columns.
+        data_source: For RL, the name by which the trainer chooses a reward.
         system: A system message to add to each conversation that has none.
         include: Read only the files that match this glob, or one of these, whatever their kind.
         exclude: Leave out the files that match this glob, or one of these.
@@ -55,8 +75,15 @@ class ReadChats(Read):
         self,
         paths: Paths,
         *,
+        task: str | None = None,
         prompt_field: str | None = None,
         completion_field: str | None = None,
+        chosen_field: str | None = None,
+        rejected_field: str | None = None,
+        map_fields: Sequence[str] = (),
+        ignore_fields: Sequence[str] = (),
+        keep: Sequence[str] = (),
+        data_source: str | None = None,
         system: str | None = None,
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
@@ -66,7 +93,16 @@ class ReadChats(Read):
         split: str | None = None,
     ) -> None:
         parser = ChatParser(
-            prompt_field=prompt_field, completion_field=completion_field, system=system
+            task=task,
+            prompt_field=prompt_field,
+            completion_field=completion_field,
+            chosen_field=chosen_field,
+            rejected_field=rejected_field,
+            map_fields=map_fields,
+            ignore_fields=ignore_fields,
+            kept_fields=tuple(keep),
+            data_source=data_source,
+            system=system,
         )
         self.system = system
         super().__init__(
@@ -89,7 +125,8 @@ class TokenizeChat(Step):
     It takes the rows of `ReadChats`. It gives `input_ids`, as transformers' `apply_chat_template`
     does, and `labels`, which are not shifted and are -100 on the tokens that are not trained. A
     preference pair gives `chosen_input_ids`, `chosen_labels`, `rejected_input_ids` and
-    `rejected_labels` instead.
+    `rejected_labels` instead, and a labelled answer `kto_input_ids`, `kto_labels` and `label`. A
+    prompt for RL is only checked, and gives `prompt`, `answer` and `prompt_length`.
 
     If the template rewrites earlier turns, as by dropping their reasoning, a conversation gives
     several rows, so that each answer is trained after the text that the model will see in use.
@@ -106,6 +143,12 @@ class TokenizeChat(Step):
             token.
         append_stop_token: End each row with a stop token, if the template writes none after an
             answer.
+        inline_reasoning: Write an answer's reasoning into its text, between `<think>` tags.
+        allow_dropping: What the template may leave out, of "reasoning", "system", "tools" and
+            "text". The job fails on any other such loss.
+        special_tokens: The special tokens that become tokens where a message spells them.
+        add_tokens: `True` adds those of them that the tokenizer lacks, and the template's markers,
+            and makes its end mark the EOS. `False` accepts an end mark that is no token.
         max_length: The most tokens in a row. By default, there is no limit.
         too_long: What happens to a longer conversation. "reject" rejects it, "cut" keeps its first
             `max_length` tokens, and "drop_turns" leaves out whole turns until it fits.
@@ -121,7 +164,11 @@ class TokenizeChat(Step):
         template_arguments: Mapping[str, Any] | str = TemplateOptions.template_arguments,
         date: str = TemplateOptions.date,
         train_on: str = MaskOptions.train_on,
-        append_stop_token: bool = False,
+        append_stop_token: bool = MaskOptions.append_stop_token,
+        inline_reasoning: bool = False,
+        allow_dropping: Sequence[str] = (),
+        special_tokens: Sequence[str] = (),
+        add_tokens: bool | None = None,
         max_length: int | None = None,
         too_long: str = LengthOptions.too_long,
         backend: str = BackendOption.tokenizer_backend,
@@ -130,14 +177,25 @@ class TokenizeChat(Step):
         if not isinstance(template_arguments, str):
             template_arguments = json.dumps(dict(template_arguments))
         options = TemplateOptions(template_arguments=template_arguments, date=date)
-        masks = MaskOptions(train_on=train_on, append_stop_token=append_stop_token)
+        masks = MaskOptions(
+            train_on=train_on,
+            append_stop_token=append_stop_token,
+            inline_reasoning=inline_reasoning,
+            allow_dropping=allow_dropping,
+        )
         limits = LengthOptions(max_length=max_length, too_long=too_long)
         self.tokenizer = resolved(tokenizer)
         if chat_template is not None:
             self.tokenizer = with_template(self.tokenizer, chat_template)
+        self.tokenizer = with_markers(
+            self.tokenizer, ChatTemplate.of(self.tokenizer, options), add_tokens
+        )
+        self.tokenizer = with_tokens_in_text(self.tokenizer, special_tokens, bool(add_tokens))
         template = ChatTemplate.of(self.tokenizer, options)
-        self.notices = report_on(template, added_tokens(self.tokenizer))
+        self.notices = report_on(template, added_tokens(self.tokenizer), masks)
         self.recorded = {"date": date, "max_length": max_length, "train_on": train_on}
+        self.recorded |= {"sequences": CONVERSATIONS, "template_arguments": template_arguments}
+        self.also_writes = [RecordsFile()]
         super().__init__(ChatEncoding(self.tokenizer, template, masks, limits, backend))
 
     def work_at(self, node: StepNode) -> ChatEncoding:
@@ -148,19 +206,22 @@ class TokenizeChat(Step):
 
 
 class LayOutChat(Step):
-    """Packs or pads the rows of `TokenizeChat`, and makes the columns that a trainer reads.
+    """Packs or pads conversations, and makes the columns that a trainer reads.
 
-    A sink after it names and sizes its files as that trainer needs. A row that is too long is
-    rejected, so pass this step's `room` to `TokenizeChat` as `max_length`.
+    It takes the rows of `TokenizeChat`, or stored ones from `ReadShards` or `ReadMixture`. A sink
+    after it names and sizes its files as that trainer needs. A row that is too long is rejected,
+    so pass this step's `room` to `TokenizeChat` as `max_length`.
 
     Args:
-        trainer: "trl", "megatron_bridge", "mindspeed", "mindformers" or "mindformers_legacy". With
-            `None`, the columns stay `input_ids` and `labels`; packing adds `seq_lengths`, and
-            padding adds `attention_mask`.
+        trainer: "trl", "megatron_bridge", "mindspeed", "mindformers", "mindformers_legacy" or
+            "verl". With `None`, the columns stay `input_ids` and `labels`; packing adds
+            `seq_lengths`, and padding adds `attention_mask`.
         fit: "none" leaves a row for each conversation, "pack" puts several into a row, and "pad"
             pads each row. The default is what is usual for the trainer, and "none" without one.
         max_length: The trainer's sequence length. Packing and padding need it.
         pad_id: The id to pad with. By default, it is chosen from the tokenizer.
+        pad_multiple: Pad each sequence of a pack, so that the model sees a multiple of this many
+            tokens of it. Context parallelism needs that.
 
     Attributes:
         format: The name of the format that the trainer reads, to pass to `WriteToShards`.
@@ -176,31 +237,49 @@ class LayOutChat(Step):
         fit: str | None = None,
         max_length: int | None = None,
         pad_id: int | None = None,
+        pad_multiple: int | None = None,
     ) -> None:
         require_at_least(2, max_length=max_length)
+        require_at_least(1, pad_multiple=pad_multiple)
         require_at_least(0, pad_id=pad_id)
         if trainer is not None and trainer not in CHAT_TRAINERS:
             raise UsageError(f"trainer must be one of {tuple(CHAT_TRAINERS)}, got {trainer!r}")
         profile = CHAT_TRAINERS[trainer].profile if trainer else ANY_TRAINER
-        layout = ChatLayout(trainer, profile, fit or profile.fits[0], max_length, pad_id)
+        layout = ChatLayout(
+            trainer, profile, fit or profile.fits[0], max_length, pad_id, pad_multiple
+        )
         self.format, self.room, self.packs = profile.format.name, layout.room, layout.fit == "pack"
         self.needs_format = profile.format if trainer else None
-        self.recorded = {"trainer": trainer, "fit": layout.fit}
+        self.recorded = {"sequences": CONVERSATIONS, "trainer": trainer, "fit": layout.fit}
+        self.recorded |= {"pad_multiple": pad_multiple} if pad_multiple else {}
         self.recorded |= {"max_length": max_length} if max_length else {}
         super().__init__(layout)
 
     def work_at(self, node: StepNode) -> ChatLayout:
         """Takes the pad id from the tokenizer above, and checks one that was given."""
-        layout: ChatLayout = self.work
         above = (one.transform for one in node.above)
         encoding = next((step.work for step in above if isinstance(step, TokenizeChat)), None)
+        origins = [settings for _, settings in upstream.origins_above(node)]
+        layout: ChatLayout = replace(self.work, is_stored=encoding is None)
+        if any(settings.get("pad_multiple") for settings in origins):
+            raise JobError(
+                "The input's sequences are padded within their packs, so they cannot be laid out "
+                "anew.\nStart from an output that was made without `pad_multiple`."
+            )
         if not layout.pads:
             return replace(layout, pad_id=None)
-        if encoding is None:
+        tokenizer = next(filter(None, upstream.makers_of("input_ids", node)), None)
+        if tokenizer is None:
             if layout.pad_id is None:
-                raise UsageError("LayOutChat needs `pad_id`, since no TokenizeChat comes before it")
+                raise UsageError("LayOutChat needs `pad_id`, since the rows come with no tokenizer")
             return layout
-        require_known(encoding.tokenizer, pad_id=layout.pad_id)
-        must_be_spare = layout.profile.masks_by_pad_id
-        pad_id = pad_id_for(encoding.tokenizer, encoding.template, layout.pad_id, must_be_spare)
-        return replace(layout, pad_id=pad_id)
+        require_known(tokenizer, pad_id=layout.pad_id)
+        if layout.pad_id is None and layout.profile.unseen_ids:
+            # Megatron-Bridge tells a sequence's padding by the EOS.
+            return replace(layout, pad_id=tokenizer.id_of("eos", remedy="Set `pad_id`."))
+        template = encoding and encoding.template
+        if layout.profile.masks_by_pad_id and not template:
+            variables = shared_settings(origins or [{}]).get("template_arguments") or "{}"
+            template = ChatTemplate.of(tokenizer, TemplateOptions(template_arguments=variables))
+        spared_by = template if layout.profile.masks_by_pad_id else None
+        return replace(layout, pad_id=pad_id_for(tokenizer, layout.pad_id, spared_by))

@@ -29,6 +29,8 @@ class ReadDialogs(Read):
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
             under `s3://` or `gs://`.
+        map_fields: As for `ReadChats`, which reads the same shapes of chat logs.
+        ignore_fields: As for `ReadChats`.
         include: Read only the files that match this glob, or one of these, whatever their kind.
         exclude: Leave out the files that match this glob, or one of these.
         encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
@@ -44,6 +46,8 @@ class ReadDialogs(Read):
         self,
         paths: Paths,
         *,
+        map_fields: Sequence[str] = (),
+        ignore_fields: Sequence[str] = (),
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
         encoding: str | None = None,
@@ -52,7 +56,13 @@ class ReadDialogs(Read):
         split: str | None = None,
     ) -> None:
         require_at_least(1, max_turns=max_turns)
-        parser = DialogParser(max_turns, split or "train")
+        parser = DialogParser(
+            max_turns,
+            split or "train",
+            task="sft",
+            map_fields=tuple(map_fields),
+            ignore_fields=tuple(ignore_fields),
+        )
         super().__init__(
             RecordSource(
                 paths,

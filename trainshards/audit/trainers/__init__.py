@@ -15,6 +15,7 @@ from trainshards.audit.trainers import (
     pangu,
     streams,
     trl,
+    verl,
 )
 from trainshards.audit.trainers.findings import TrainerCheck
 from trainshards.catalog.outputs import Output
@@ -37,6 +38,7 @@ CHAT_TRAINERS = {
     "mindspeed": ChatTrainer(mindspeed.PROFILE, mindspeed.settings),
     "mindformers": ChatTrainer(mindformers_sft.PROFILE, mindformers.current_settings),
     "mindformers_legacy": ChatTrainer(mindformers_sft.LEGACY_PROFILE, mindformers.legacy_settings),
+    "verl": ChatTrainer(verl.PROFILE, verl.settings),
 }
 _TRAINERS: dict[str, Callable[[Output], TrainerCheck]] = {
     "pangu": pangu.check,
@@ -47,6 +49,7 @@ _TRAINERS: dict[str, Callable[[Output], TrainerCheck]] = {
     "megatron_bridge": megatron_bridge.check,
     "mindspeed": mindspeed.check,
     "mindformers_legacy": mindformers.check_legacy,
+    "verl": verl.check,
     "nanogpt": streams.check_nanogpt,
     "llmc": streams.check_llmc,
     "transformers": frameworks.check_transformers,
@@ -62,7 +65,10 @@ def check_for_trainer(trainer: str, output: Output) -> TrainerCheck:
 def advice_for(trainer: str, output: Output) -> TrainerCheck:
     """For a job that wrote for this trainer. Rows that it laid out itself are not read again."""
     job = output.manifest["job"]
-    if job == "chat" or (trainer == "trl" and job in ("lm_corpus", "codegeex")):
+    is_laid_out = output.manifest["settings"].get("sequences") or job == "chat"
+    if (is_laid_out and trainer in CHAT_TRAINERS) or (
+        trainer == "trl" and job in ("lm_corpus", "codegeex")
+    ):
         return CHAT_TRAINERS[trainer].settings(output)
     # lm_corpus leaves an EOD out only if it is told to, or if the input is ids already.
     return _checked(trainer, output, most_pieces=1, was_chosen=job == "lm_corpus")

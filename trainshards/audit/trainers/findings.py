@@ -34,10 +34,20 @@ class TrainerCheck:
 
 def as_flags(flags: dict[str, Any]) -> list[str]:
     """A line for each, quoted for a shell. A list gives several values, or a switch if empty."""
-    lines = [
-        shlex.join([f"--{name}", *map(str, value if isinstance(value, list) else [value])])
-        for name, value in flags.items()
-    ]
+    return _printable(
+        [
+            shlex.join([f"--{name}", *map(str, value if isinstance(value, list) else [value])])
+            for name, value in flags.items()
+        ]
+    )
+
+
+def as_words(words: list[str]) -> list[str]:
+    """A line for each, quoted for a shell."""
+    return _printable(list(map(shlex.quote, words)))
+
+
+def _printable(lines: list[str]) -> list[str]:
     for line in lines:
         if found := _PRINTED_OTHERWISE.search(line):
             raise JobError(

@@ -10,6 +10,7 @@ from trainshards import storage
 from trainshards.audit.trainers import sequences
 from trainshards.audit.trainers.files import Files
 from trainshards.audit.trainers.findings import TrainerCheck, glob_of
+from trainshards.catalog.manifest import origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.columns import IGNORED_LABEL, RAGGED, SEQ_STARTS, SHIFTED_MASK, Column
@@ -32,7 +33,9 @@ def _columns(packs: Packs) -> Arrays:
     return arrays | {_STARTS: Ragged(starts, lengths.offsets).to_arrow()}
 
 
-PROFILE = TrainerProfile("Megatron-Bridge", Parquet(_ROWS_PER_GROUP), ("pack", "none"), _columns)
+PROFILE = TrainerProfile(
+    "Megatron-Bridge", Parquet(_ROWS_PER_GROUP), ("pack", "none"), _columns, unseen_ids=1
+)
 
 
 def settings(output: Output) -> TrainerCheck:
@@ -47,14 +50,17 @@ def settings(output: Output) -> TrainerCheck:
         f"    packed_sequence_size={length},",
         f"    packed_train_data_path={_spec(files.folder)!r},",
     ]
+    if multiple := origin_of(output.manifest)[1].get("pad_multiple"):
+        lines.append(f"    pad_seq_to_mult={multiple},")
     if validation := files.shards("validation"):
         lines.append(f"    packed_val_data_path={_spec(files.path(validation[0]).parent)!r},")
     lines += [")", f"cfg.dataset.do_validation = {bool(validation)}", "cfg.dataset.do_test = False"]
     notes = [
         "Leave answer_only_loss on. Without it, the loss mask is ignored.",
-        "These rows do not suit pad_seq_to_mult above 1, which context parallelism needs, or "
-        "pad_cu_seqlens, which needs a metadata file.",
+        "These rows do not suit pad_cu_seqlens, which needs a metadata file.",
     ]
+    if not multiple:
+        notes.append("For context parallelism, make the rows with --pad_multiple.")
     return TrainerCheck(lines, notes=notes)
 
 

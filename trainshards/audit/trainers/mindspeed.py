@@ -24,6 +24,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import JobError
 from trainshards.formats.megatron import MindSpeedPairs
+from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
 
 _MASK = Column("attention_mask", "int32", RAGGED, SEQ_NUMBERS, IDS.name, 0)
@@ -42,7 +43,8 @@ PROFILE = TrainerProfile(
     ("none", "pack"),
     _columns,
     padded_fits=("pack",),
-    takes_pairs=True,
+    kinds=(Kind.CONVERSATIONS, Kind.PAIRS),
+    masks_within_pairs=False,
     unused_places=1,
 )
 
@@ -50,7 +52,7 @@ PROFILE = TrainerProfile(
 def settings(output: Output) -> TrainerCheck:
     """Flags for posttrain_gpt.py."""
     files = Files.required(output, PROFILE.name, "megatron")
-    found, prefix = TrainerCheck(), _prefix(files)
+    found, prefix = TrainerCheck(), _prefix(output, files)
     flags = {
         "data-path": prefix,
         "split": megatron.ALL_FOR_TRAINING,
@@ -99,12 +101,12 @@ def check(output: Output) -> TrainerCheck:
     return found
 
 
-def _prefix(files: Files) -> str:
+def _prefix(output: Output, files: Files) -> str:
     path = str(files.path(files.shards("train")[0]))
     if not (match := re.fullmatch(r"(.*)_packed_\w+_document\.bin", path, re.DOTALL)):
         raise JobError(
             f"{PROFILE.name} looks for files named PREFIX_packed_COLUMN_document.bin. "
-            "`beam-jobs chat --for mindspeed` writes them."
+            + sequences.remedy_for(output, "mindspeed")
         )
     return match[1]
 

@@ -1,18 +1,22 @@
 """Reads rows as a fine-tuning trainer does: by the columns' names, whatever their roles say."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from trainshards.catalog.manifest import origin_of
+from trainshards.catalog.manifest import are_conversations, origin_of, schema_of
 from trainshards.catalog.outputs import Output
-from trainshards.core.arrays import Array, Ragged
+from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.columns import IGNORED_LABEL
 from trainshards.core.errors import JobError
 from trainshards.core.sequences import row_totals
-from trainshards.tasks.chat.features import SIDES
+from trainshards.tasks.chat.kinds import Kind
+from trainshards.tasks.chat.prompts import PROMPT_LENGTH
 
+SIDES = Kind.PAIRS.prefixes
 PAIR_COLUMNS = [side + name for side in SIDES for name in ("input_ids", "labels")]
 
 Lists = dict[str, Ragged]
@@ -25,9 +29,35 @@ def names_in(output: Output) -> list[str]:
     return [column["name"] for column in output.manifest["schema"]]
 
 
+def kind_of(output: Output) -> Kind:
+    """What its rows are, if they are for post-training."""
+    return Kind.of(schema_of(output.manifest))
+
+
 def has_pairs(output: Output) -> bool:
     """Whether its rows are preference pairs."""
-    return PAIR_COLUMNS[0] in names_in(output)
+    return kind_of(output) is Kind.PAIRS
+
+
+def longest_prompt(output: Output) -> int:
+    """In tokens, of an output of prompts. It reads the rows unless the job had a `max_length`."""
+    if limit := origin_of(output.manifest)[1].get("max_length"):
+        return int(limit)
+    shards = output.shards(output.manifest["shards"])
+    tables = (table for shard in shards for table in shard.open().tables())
+    return max(int(table[PROMPT_LENGTH.name].to_numpy().max()) for table in tables)
+
+
+def template_arguments(output: Output) -> dict[str, Any]:
+    """Those with which the job rendered the prompts, and which their trainer needs too."""
+    return dict(json.loads(origin_of(output.manifest)[1].get("template_arguments") or "{}"))
+
+
+def remedy_for(output: Output, choice: str) -> str:
+    """Names the command that lays rows out for a trainer, whose `--for` is `choice`."""
+    settings = origin_of(output.manifest)[1]
+    is_plain = are_conversations(settings) and settings.get("trainer") in (None, "trl")
+    return f"`beam-jobs {'convert' if is_plain else 'chat'} --for {choice}` writes them."
 
 
 def sequence_length(output: Output) -> int:
@@ -42,7 +72,7 @@ def require_columns(output: Output, trainer: str, choice: str, names: Sequence[s
     if missing := [name for name in names if name not in lists]:
         raise JobError(
             f"{trainer} reads the columns {', '.join(names)}, and this output lacks "
-            f"{', '.join(missing)}. `beam-jobs chat --for {choice}` writes them."
+            f"{', '.join(missing)}. {remedy_for(output, choice)}"
         )
 
 
@@ -68,18 +98,18 @@ def label_rules(lists: Lists, prefix: str = "") -> Iterator[tuple[str, Array]]:
     yield f"{name!r} are not the ids in their places, as if shifted", ids.rows_with(is_other)
 
 
-def pair_rules(lists: Lists) -> Iterator[tuple[str, Array]]:
-    """For a trainer that takes one prompt for both sides, and trains all that follows it."""
+def pair_rules(lists: Lists, trains_all: bool = True) -> Iterator[tuple[str, Array]]:
+    """For a trainer that takes one prompt for both sides, and `trains_all` that follows it."""
     starts = []
     for side in SIDES:
         yield from label_rules(lists, side)
         labels = lists[f"{side}labels"]
         trained = row_totals(Ragged(labels.values != IGNORED_LABEL, labels.offsets))
         yield f"nothing of the {side[:-1]} side is trained", trained == 0
-        starts.append(labels.lengths - trained)
-        tail = labels.ranges(np.arange(len(trained)), starts[-1], trained)
+        places = np.flatnonzero(labels.values != IGNORED_LABEL)
+        starts.append(places[offsets_of(trained)[:-1]] - labels.offsets[:-1])
         problem = f"the trained tokens of the {side[:-1]} side are not one run at its end"
-        yield problem, tail.rows_with(tail.values == IGNORED_LABEL)
+        yield problem, (starts[-1] + trained != labels.lengths) & trains_all
     yield "the prompt has another length on each side", starts[0] != starts[1]
     rows = np.arange(len(starts[0]))
     one, other = (lists[f"{side}input_ids"].ranges(rows, 0, starts[0]) for side in SIDES)

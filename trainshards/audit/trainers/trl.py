@@ -1,7 +1,9 @@
-"""TRL's SFTTrainer, which takes ids and labels as they are, and its DPOTrainer, which can."""
+"""TRL's trainers. That for SFT takes ids, those for DPO and KTO can, and GRPO's takes messages."""
 
+import functools
 import re
 from collections.abc import Iterator
+from typing import cast
 
 from trainshards.audit.trainers import sequences
 from trainshards.audit.trainers.files import Files
@@ -12,23 +14,56 @@ from trainshards.core.arrays import Array
 from trainshards.core.errors import JobError
 from trainshards.core.sequences import row_totals
 from trainshards.formats.parquet import Parquet
+from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import TrainerProfile
 
-PROFILE = TrainerProfile("TRL", Parquet(), ("none", "pack"), takes_pairs=True)
+PROFILE = TrainerProfile("TRL", Parquet(), ("none", "pack"), kinds=tuple(Kind))
 
+# Its own collator would train all that follows the prompt, and so a tool's result too.
 _DPO = """\
+args = trl.DPOConfig(max_length=None, remove_unused_columns=False)
+
+def collate(rows):
+    batch = trl.trainer.dpo_trainer.DataCollatorForPreference(pad_token_id=0)(rows)
+    sides = [row[name] for name in ("chosen_labels", "rejected_labels") for row in rows]
+    for mask, labels in zip(batch["completion_mask"], sides):
+        mask[: len(labels)] = mask.new_tensor(labels) != -100
+    return batch
+
 class IdsDPOTrainer(trl.DPOTrainer):
+    def __init__(self, *given, **named):
+        super().__init__(*given, data_collator=collate, **named)
+
     def _prepare_dataset(self, dataset, *_):
         def split(row):
-            start = row["chosen_labels"].count(-100)
+            start = [label != -100 for label in row["chosen_labels"]].index(True)
             return {
                 "prompt_ids": row["chosen_input_ids"][:start],
                 "chosen_ids": row["chosen_input_ids"][start:],
                 "rejected_ids": row["rejected_input_ids"][start:],
             }
 
-        return dataset.map(split, remove_columns=dataset.column_names)
+        return dataset.map(split)
 """
+# KTO estimates its KL term from each prompt with the answer of the row before it in the batch.
+_KTO = """\
+args = trl.KTOConfig(max_length=None)
+
+class IdsKTOTrainer(trl.KTOTrainer):
+    def _prepare_dataset(self, dataset, _, args, name):
+        def split(rows):
+            starts = [labels.count(-100) for labels in rows["kto_labels"]]
+            answers = [ids[n:] for ids, n in zip(rows["kto_input_ids"], starts)]
+            return {
+                "prompt_ids": [ids[:n] for ids, n in zip(rows["kto_input_ids"], starts)],
+                "completion_ids": answers,
+                "KL_completion_ids": answers[-1:] + answers[:-1],
+            }
+
+        dataset = dataset.shuffle(seed=args.seed) if name == "train" else dataset
+        return dataset.map(split, batched=True, batch_size=args.per_device_train_batch_size)
+"""
+_SUBCLASSES = {Kind.PAIRS: ("DPOTrainer", _DPO), Kind.LABELLED: ("KTOTrainer", _KTO)}
 
 
 def settings(output: Output) -> TrainerCheck:
@@ -42,9 +77,21 @@ def settings(output: Output) -> TrainerCheck:
         for s in output.manifest["splits"]
     }
     found = TrainerCheck([f'data = datasets.load_dataset("parquet", data_files={paths!r})'])
-    if sequences.has_pairs(output):
-        found.settings += ["args = trl.DPOConfig(max_length=None)", "", *_DPO.splitlines()]
-        found.notes.append("DPOTrainer would tokenize anew, so train with the subclass below.")
+    if (kind := sequences.kind_of(output)) in _SUBCLASSES:
+        name, code = _SUBCLASSES[kind]
+        found.settings += code.splitlines()
+        found.notes.append(f"{name} would tokenize anew, so train with the subclass below.")
+        return found
+    if kind is Kind.PROMPTS:
+        folder, variables = str(output.folder / "tokenizer"), sequences.template_arguments(output)
+        found.settings += [
+            f"tokenizer = transformers.AutoTokenizer.from_pretrained({folder!r})",
+            f"args = trl.GRPOConfig(chat_template_kwargs={variables!r})",
+        ]
+        found.notes.append(
+            "Give GRPOTrainer this tokenizer as processing_class. It passes the other columns to "
+            "each reward, as in: def reward(completions, answer, **others)"
+        )
         return found
     if "labels" in sequences.names_in(output):
         found.settings.append(
@@ -66,12 +113,19 @@ def settings(output: Output) -> TrainerCheck:
 
 def check(output: Output) -> TrainerCheck:
     """Gives the settings, and checks the columns and every row."""
-    if sequences.has_pairs(output):
-        names, rules = list(sequences.PAIR_COLUMNS), sequences.pair_rules
+    kind, rules = sequences.kind_of(output), cast(sequences.Rules, _rules)
+    if kind is Kind.PROMPTS:
+        return settings(output)
+    if kind is Kind.PAIRS:
+        names = list(sequences.PAIR_COLUMNS)
+        rules = functools.partial(sequences.pair_rules, trains_all=False)
+    elif kind is Kind.LABELLED:
+        names = ["kto_input_ids", "kto_labels"]
+        rules = functools.partial(sequences.label_rules, prefix="kto_")
     else:
         is_corpus = origin_of(output.manifest)[1].get("objective") == "causal_lm"
         has_labels = "labels" in sequences.names_in(output)
-        names, rules = ["input_ids", *(["labels"] if has_labels or not is_corpus else [])], _rules
+        names = ["input_ids", *(["labels"] if has_labels or not is_corpus else [])]
         names += [name for name in sequences.names_in(output) if name == "seq_lengths"]
     sequences.require_columns(output, PROFILE.name, "trl", names)
     found = settings(output)

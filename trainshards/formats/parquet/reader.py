@@ -1,7 +1,7 @@
 """Reads a Parquet file as a shard."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, offsets_of, take_rows
+from trainshards.core.columns import Column
 from trainshards.core.profile import narrow_and_profile
 from trainshards.core.spellings import plain_table, respelled
 from trainshards.formats.base import Reader, Spans, take_from_sections
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
+from trainshards.formats.parquet.nesting import flattened
 from trainshards.formats.parquet.recent import row_groups
 from trainshards.storage import mapped
 from trainshards.storage.cached_file import CachedFile
@@ -24,13 +26,13 @@ _TAIL_BYTES = 8  # the footer's size and the magic
 class ParquetReader(Reader):
     """Parquet cannot give one row, so `take` keeps the row groups that it has decoded of late."""
 
-    def __init__(self, file: Path | CachedFile) -> None:
+    def __init__(self, file: Path | CachedFile, declared: Sequence[Column] = ()) -> None:
         import pyarrow.parquet as pq
 
         def stream() -> Any:
             return pa.BufferReader(mapped(file)) if isinstance(file, Path) else file.stream()
 
-        self._source, self._identity = file, object()
+        self._source, self._identity, self._declared = file, object(), declared
         self._path = str(file) if isinstance(file, Path) else file.file.path
         with errors_explained(self._path):
             self._file = pq.ParquetFile(stream(), pre_buffer=False, page_checksum_verification=True)
@@ -101,5 +103,6 @@ class ParquetReader(Reader):
                 for batch in self._decoder.batches(group, step):
                     first, last = max(rows.start - start, 0), min(rows.stop - start, len(batch))
                     if first < last:
-                        yield respelled(pa.Table.from_batches([batch.slice(first, last - first)]))
+                        table = pa.Table.from_batches([batch.slice(first, last - first)])
+                        yield respelled(flattened(table, self._declared))
                     start += len(batch)

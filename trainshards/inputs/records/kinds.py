@@ -27,6 +27,8 @@ _TEXT_SUFFIXES = (".txt", ".json", *TABLE_SUFFIXES)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _OBJECT_LINE = re.compile(rb'^\{\s*"', re.MULTILINE)
+# A line that is one conversation, and not a whole file's array of records.
+_LIST_OF_MESSAGES = re.compile(rb'(?i)\s*\[ *\{ *"(role|content|from|value)" *:[^\n]*(\]\s*\n|\Z)')
 _INDENTED_OBJECT = re.compile(rb'\s*\{\s*\n\s*"')
 _NOT_TEXT = (
     "is neither Parquet, Arrow nor text. If it is UTF-16 without a byte order mark, set "
@@ -243,6 +245,8 @@ def _json_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind |
         return None
     if parser.is_container(head):
         return Kind.JSON_CONTAINER
-    if re.match(rb"\s*\[\s*[{\]]", head) or _INDENTED_OBJECT.match(head):
+    if parser.takes_lists and _LIST_OF_MESSAGES.match(head):
+        return Kind.JSON_LINES
+    if re.match(rb"\s*\[\s*(\[\s*)?[{\]]", head) or _INDENTED_OBJECT.match(head):
         return Kind.JSON_STREAM
     return Kind.JSON_GROUPS if parser.is_grouped(head) else Kind.JSON_LINES

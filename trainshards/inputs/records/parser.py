@@ -45,6 +45,8 @@ class Parser(ABC):
 
     # A column to add, with the position of each row's record in the whole input, from 0.
     position_column: ClassVar[str | None] = None
+    # Whether a line that is a list of messages is one record, for `from_list`.
+    takes_lists: ClassVar[bool] = False
 
     @property
     @abstractmethod

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from trainshards.catalog.records import read_records, with_records
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import Array
 from trainshards.core.chunk import TARGET_BYTES, Chunk, Places
@@ -89,6 +90,9 @@ class ShardPortion:
         table = concatenated(tables) if tables else pa.table({})
         places = Places.within(self.shard.path, "record", first + 1 + np.arange(table.num_rows))
         chunk = Chunk(table, places, counts=Counter(records_read=table.num_rows))
+        if self.shard.records and table.num_rows:
+            rows = range(first, first + table.num_rows)
+            chunk = with_records(chunk, read_records(self.shard, rows))
         for name in table.column_names if self.shard.format in ("parquet", ARROW) else ():
             chunk = chunk.rejecting_nulls([name])
             chunk = chunk.rejecting(_is_garbled(chunk.table[name]), f"column {name!r} is not UTF-8")

@@ -41,6 +41,11 @@ class StoredPlan(Plan):
     outputs: Sequence[Output] = ()
     is_all_ours: bool = False
 
+    @property
+    def has_records(self) -> bool:
+        """Whether each row comes with the record that it was made from."""
+        return self.is_all_ours and all(output.has_records for output in self.outputs)
+
 
 @dataclass(frozen=True)
 class StoredSource(Source):
@@ -73,6 +78,8 @@ class StoredSource(Source):
         if not shards:
             raise listing.nothing_found("shard")
         shards = [shard for shard in shards if all([*map(listing.is_new, shard.files)])]
+        if foreign or not all(output.has_records for output, _ in ours):
+            shards = [replace(shard, records=None) for shard in shards]
         if ours and foreign:
             shards.sort(key=lambda shard: places.get(shard.path, len(places)))
 

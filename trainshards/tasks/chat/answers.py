@@ -3,6 +3,10 @@
 An answer is what the conversation with it adds to the conversation before it, when that is rendered
 with the generation prompt. While each rendering continues the last, the answers share a row. Where
 the template rewrites history a new row starts, so that a model trains on what it will see in use.
+
+Some templates write a finished exchange otherwise than the model met it. Mistral's drops the system
+message once the question is answered, and R1's drops the thought that its generation prompt opens.
+Such an answer's row is put together from the generation prompt and the answer.
 """
 
 import itertools
@@ -14,13 +18,14 @@ from typing import NamedTuple
 
 from trainshards.core.errors import BadRecordError
 from trainshards.tasks.chat.habits import Habits
-from trainshards.tasks.chat.messages import Message
+from trainshards.tasks.chat.messages import THOUGHT_TAGS, Message, parted_thought
 from trainshards.tasks.chat.roles import ASSISTANT
 from trainshards.tasks.chat.template import ChatTemplate, TemplateError
 from trainshards.tasks.chat.tools import Tool
 
 _MOST_MESSAGES_RENDERED = 2**19
 _MOST_RETRIES = 3
+_SHORTEST_ENDING, _LONGEST_ENDING = 4, 32
 _MOST_CHARACTERS = 2**25
 TOO_MANY_ROWS = (
     "the template rewrites earlier turns, so each answer needs a row with all before it, and this "
@@ -31,7 +36,7 @@ Span = tuple[int, int]
 
 
 class Row(NamedTuple):
-    """`text` renders so many of the first `messages`, and its `spans` are trained."""
+    """`text` holds so many of the first `messages`, and its `spans` are trained."""
 
     messages: int
     text: str
@@ -97,20 +102,48 @@ class AnswerFinder:
         text, (start, stop) = self._answer(window)
         return text[len(known) : stop] if text.startswith(known) else "", start - len(known)
 
+    def in_one_row(self, turns: Sequence[int]) -> Row:
+        """Like `rows`, for a side of a pair, whose steps share a row even if they are rewritten."""
+        last = self.rows(turns)[-1]
+        spans = []
+        for turn in turns[: len(turns) - len(last.spans)]:
+            start = len(commonprefix([last.text, self._render(self.messages[:turn], True)]))
+            # A message's own text cannot hold the mark, since special tokens in it are hidden.
+            mark = self.habits.end_mark if self.habits.end_mark.strip() else ""
+            ends = [last.text.find(one, start) for one in ([mark] if mark else self.habits.stops)]
+            if not (ends := [end + len(mark) for end in ends if 0 <= end < last.spans[0][0]]):
+                raise BadRecordError(
+                    "the chat template rewrites the steps within a side of the pair"
+                )
+            spans.append((start, min(ends)))
+        return last._replace(spans=[*spans, *last.spans])
+
     def _answer(self, messages: Sequence[Message]) -> tuple[str, Span]:
         """The text of messages that end with an answer, and where that answer lies in it."""
         text, before = self._render(messages), messages[:-1]
-        stop = len(self._body(text))
         prompt = self._render(before, prompts=True) if before else ""
         if before and text.startswith(prompt):
-            return text, (len(prompt), stop)
+            return text, (len(prompt), len(self._body(text)))
         # Two other answers show where the template's own words end, whatever this one starts with.
         others = (self._render([*before, {"role": ASSISTANT, "content": one}]) for one in "AB")
         header = commonprefix([text, *others])
-        if before and header.startswith(asked := self._body(self._render(before))):
-            # The generation prompt opens a thought, which the finished turn writes otherwise.
-            return text, (max(len(asked), len(commonprefix([header, prompt]))), stop)
-        return text, (len(header), stop)
+        if not before:
+            return text, (len(header), len(self._body(text)))
+        thought, bare = parted_thought(messages[-1])
+        if thought and prompt.rstrip().endswith(THOUGHT_TAGS[0]) and thought not in text:
+            gap = "\n" if prompt.endswith("\n") else ""
+            said = self._render([*before, bare])
+            said = said[len(commonprefix([said, header])) :].lstrip("\n")
+            text = f"{prompt}{thought}{gap}{THOUGHT_TAGS[1]}{gap}{gap}{said}"
+            return text, (len(prompt), len(self._body(text)))
+        asked = self._body(self._render(before))
+        if not header.startswith(asked):
+            if (place := _end_of(asked, header)) is None:
+                return text, (len(header), len(self._body(text)))
+            text, header = asked + text[place:], asked + header[place:]
+        # The generation prompt may open a thought, which the finished turn writes otherwise.
+        start = max(len(asked), len(commonprefix([header, prompt])))
+        return text, (start, len(self._body(text)))
 
     def _render(self, messages: Sequence[Message], prompts: bool = False) -> str:
         return self.template.render(messages, self.tools, prompts)
@@ -120,6 +153,14 @@ class AnswerFinder:
 
     def _continues(self, text: str, row: Row) -> bool:
         return text.startswith(self._body(row.text))
+
+
+def _end_of(asked: str, header: str) -> int | None:
+    """Where a text's last words end in another rendering of it, which differs before them."""
+    for size in range(min(_LONGEST_ENDING, len(asked)), _SHORTEST_ENDING - 1, -1):
+        if (found := header.rfind(asked[-size:], max(0, len(header) - 4 * _LONGEST_ENDING))) >= 0:
+            return found + size
+    return None
 
 
 def require_small_enough(texts: Sequence[str]) -> None:

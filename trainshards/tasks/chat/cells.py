@@ -14,6 +14,7 @@ from trainshards.core.errors import BadRecordError
 from trainshards.inputs.records.parser import Fields
 
 _STARTS_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*'?)?\{\s*(["'])(role|content|from|value)\2\s*:""")
+_STARTS_LIKE_A_CONVERSATION = re.compile(r"\{'messages':")
 _TEXT_FIELDS = ("content", "value", "text", "arguments", "reasoning_content", "description")
 _IN_JSON = re.compile(r'".*"|\[\{"type".*\]')
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
@@ -57,9 +58,13 @@ def from_cells(
     """For a row of CSV. Raises BadRecordError where Python printed messages that cannot be read."""
     parsed = dict(record)
     for name, cell in record.items():
-        if name in lists and cell:
+        if name.casefold() in lists and cell:
             parsed[name] = _parsed(cell)
-        elif name in texts_or_messages and (start := _STARTS_LIKE_MESSAGES.match(cell)):
+        elif name.casefold() not in texts_or_messages:
+            continue
+        elif _STARTS_LIKE_A_CONVERSATION.match(cell):
+            parsed[name] = _parsed(cell)
+        elif start := _STARTS_LIKE_MESSAGES.match(cell):
             if _are_messages(value := _parsed(cell)):
                 parsed[name] = value
             elif isinstance(value, str) and "'" in start[0]:

@@ -14,7 +14,9 @@ from trainshards.tasks.chat.options import MaskOptions
 from trainshards.tasks.chat.renderer import Pieces, Rendered, Renderer
 from trainshards.tasks.chat.roles import ASSISTANT
 from trainshards.tasks.chat.template import ChatTemplate
+from trainshards.tasks.chat.tools import Tool
 from trainshards.tasks.chat.vocabulary import added_tokens
+from trainshards.tokenizer.added import tokens_in_text
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.spans import SpanEncoder
 
@@ -55,12 +57,13 @@ class ChatEncoder:
     """Renders conversations and tokenizes their rows.
 
     Attributes:
+        side_renderer: For a side of a pair, and for a labelled answer.
         turn_ids: Those of the tokens that open and close turns.
         notices: What the tokenizer had to say so far.
     """
 
     renderer: Renderer
-    pair_renderer: Renderer
+    side_renderer: Renderer
     spans: SpanEncoder
     turn_ids: list[int]
     backend: str
@@ -68,11 +71,11 @@ class ChatEncoder:
 
     def hidden(self, conversation: Conversation) -> Conversation:
         """With the tokens that could open or close a turn kept as text."""
-        messages, tools, rejected = conversation
-        return Conversation(
-            list(map(self._hidden_message, messages)),
-            self._hidden(tools),
-            rejected and self._hidden_message(rejected),
+        return conversation._replace(
+            messages=list(map(self._hidden_message, conversation.messages)),
+            tools=self._hidden(conversation.tools),
+            rejected=conversation.rejected
+            and list(map(self._hidden_message, conversation.rejected)),
         )
 
     def _hidden_message(self, message: Message) -> Message:
@@ -94,18 +97,23 @@ class ChatEncoder:
 
     def render(self, conversation: Conversation) -> Rendered:
         """A pair gives two rows, the chosen first. Raises BadRecordError."""
-        messages, tools, rejected = conversation
-        if rejected is None:
+        messages, tools, rejected = conversation[:3]
+        if rejected is None and conversation.label is None:
             return self.renderer.render(messages, tools)
-        sides = [
-            self.pair_renderer.render(s, tools) for s in (messages, [*messages[:-1], rejected])
-        ]
+        if rejected is None:
+            return self._render_side(messages, tools, len(messages) - 1)
+        sides = [self._render_side(one, tools, conversation.fork) for one in (messages, rejected)]
         shorter, longer = sorted((side.rows[0][0] for side in sides), key=len)
         if not longer.startswith(shorter):
             raise BadRecordError(
                 "the chat template writes the prompt differently for the two sides"
             )
         return Rendered([side.rows[0] for side in sides], sides[0].counts | sides[1].counts)
+
+    def _render_side(self, messages: list[Message], tools: list[Tool], fork: int) -> Rendered:
+        """One row, in which the answers from the place `fork` on are trained."""
+        shared = (m | {"weight": 0} if m["role"] == ASSISTANT else m for m in messages[:fork])
+        return self.side_renderer.render([*shared, *messages[fork:]], tools)
 
     def encode(self, rendered: Sequence[list[Pieces]], owners: Sequence[int]) -> Sequences:
         """Takes the rows of each of the conversations `owners`."""
@@ -126,8 +134,10 @@ def chat_encoder(
         renderer = Renderer(template, added, options)
         _encoders[key] = ChatEncoder(
             renderer,
-            Renderer(template, added, replace(options, train_on="last")),
-            SpanEncoder(tokenizer.definition(), renderer.habits.turn_tokens),
+            Renderer(template, added, replace(options, train_on="assistant"), in_one_row=True),
+            SpanEncoder(
+                tokenizer.definition(), renderer.habits.turn_tokens, tokens_in_text(tokenizer)
+            ),
             [added[token] for token in renderer.habits.turn_tokens],
             backend,
         )

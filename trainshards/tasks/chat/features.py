@@ -3,52 +3,59 @@
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from trainshards.catalog.records import with_records
 from trainshards.core.arrays import Array, Ragged, narrowed
 from trainshards.core.chunk import Chunk, total_of
-from trainshards.core.columns import (
-    IGNORED_LABEL,
-    LABELS,
-    RAGGED,
-    TOKENS,
-    Column,
-    find_column,
-    make_table,
-)
+from trainshards.core.columns import IGNORED_LABEL, Column, find_column, make_table
+from trainshards.core.contents import hash_of
+from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.ops.text_checks import count_unknown
-from trainshards.tasks.chat import lengths, renderer
+from trainshards.tasks.chat import lengths, omissions, renderer
 from trainshards.tasks.chat.encoding import ChatEncoder, Sequences, chat_encoder
+from trainshards.tasks.chat.kinds import IS_GOOD, Kind, id_and_label_columns
 from trainshards.tasks.chat.messages import Conversation
 from trainshards.tasks.chat.options import LengthOptions, MaskOptions
-from trainshards.tasks.chat.parser import COLUMNS, conversation_of
+from trainshards.tasks.chat.parser import COLUMNS, LABEL, REFERENCE, conversation_of
+from trainshards.tasks.chat.prompts import prompt_columns, rendered_prompt
 from trainshards.tasks.chat.template import ChatTemplate
+from trainshards.tokenizer.added import resizing_notices
 from trainshards.tokenizer.saved import SavedTokenizer
 
-SIDES = ("chosen_", "rejected_")
+_READ = (*COLUMNS, LABEL.name, REFERENCE.name)
 _CHARACTERS_PER_PIECE = 2**22
-_WITH_TOKENS = "records_with_special_tokens"
+_WITH_TOKENS, _NO_REFERENCE = "records_with_special_tokens", "prompts_without_answer"
 _NOTICES = {
     **renderer.NOTICES,
     **lengths.NOTICES,
-    _WITH_TOKENS: "Special tokens in a message stay text, so the model sees their pieces, and they "
-    f"open no turn. Records that have some: {total_of(_WITH_TOKENS)}.",
+    _WITH_TOKENS: "Warning: special tokens in a message stay text, so the model sees their pieces, "
+    f"and they open no turn. Records that have some: {total_of(_WITH_TOKENS)}. `special_tokens` "
+    "names those that are meant as tokens.",
+    _NO_REFERENCE: "Warning: some prompts have no reference answer, so a reward cannot compare "
+    f"with one. Prompts: {total_of(_NO_REFERENCE)}.",
 }
 
 
 @dataclass
 class _Batch:
-    """Some consecutive rows of a chunk, rendered. They are numbered from the first."""
+    """Some consecutive rows of a chunk, rendered. They are numbered from the first.
+
+    Attributes:
+        hashes: Those of each conversation's first question, and of all of it.
+    """
 
     rows: range
-    are_pairs: bool
+    kind: Kind
     conversations: dict[int, Conversation] = field(default_factory=dict)
     rendered: dict[int, renderer.Rendered] = field(default_factory=dict)
     rejects: dict[int, str] = field(default_factory=dict)
+    hashes: dict[int, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -79,17 +86,19 @@ class ChatEncoding:
             yield self._encoded(piece, waiting.popleft(), encoder)
 
     def _encoded(self, chunk: Chunk, batch: _Batch, encoder: ChatEncoder) -> Chunk:
-        are_pairs = batch.are_pairs
+        self._require_allowed(chunk, batch)
         rows = encoder.encode([one.rows for one in batch.rendered.values()], list(batch.rendered))
         rejects, counts = batch.rejects, Counter[str]()
         if self.limits.max_length:
             limit = lengths.Limit(self.limits.max_length, rejects, counts)
             rows = self._limited(rows, limit, batch, encoder)
-        if are_pairs:
+        if batch.kind is Kind.PAIRS:
             rows = _with_one_prompt(rows, rejects)
         chunk, rows = _rejecting(chunk, rows, rejects)
-        kept = (one for owner, one in batch.rendered.items() if owner not in rejects)
-        counts.update(name for one in kept for name in one.counts)
+        kept = [owner for owner in batch.rendered if owner not in rejects]
+        counts.update(name for owner in kept for name in batch.rendered[owner].counts)
+        if batch.kind is Kind.PROMPTS:
+            counts[_NO_REFERENCE] = sum(not batch.conversations[n].reference for n in kept)
         counts = +counts
         chunk = count_unknown(chunk, encoder.spans.encoder, rows.ids.values).counting(
             tokens_kept=len(rows.ids.values),
@@ -98,48 +107,76 @@ class ChatEncoding:
             **{"tokens_cut": 0, **counts},
         )
         chunk = chunk.noting(*encoder.notices, *(_NOTICES[n] for n in _NOTICES if n in counts))
-        return _with_rows(chunk, rows, are_pairs)
+        return _with_rows(chunk.noting(*resizing_notices(self.tokenizer)), rows, batch)
+
+    def _require_allowed(self, chunk: Chunk, batch: _Batch) -> None:
+        firsts = {n: row for row, one in reversed(batch.rendered.items()) for n in one.counts}
+        files = {
+            name: one_line(chunk.places.reject(row, "").source) for name, row in firsts.items()
+        }
+        dropper = (
+            "The trainer for RL, or the chat template," if batch.kind is Kind.PROMPTS else None
+        )
+        omissions.require_allowed(files, self.masks.allow_dropping, dropper)
 
     def _limited(
         self, rows: Sequences, limit: lengths.Limit, batch: _Batch, encoder: ChatEncoder
     ) -> Sequences:
+        if batch.kind is Kind.PROMPTS:
+            if self.limits.too_long != "reject":
+                raise JobError("A prompt for RL is never shortened, so leave `too_long` out.")
+            return limit.reject(rows, "the prompt", "raise `max_length`")
         if self.limits.too_long == "reject":
             return limit.reject(rows)
         if self.limits.too_long == "cut":
-            return limit.cut(rows, batch.are_pairs, encoder.turn_ids)
-        keeps_the_end = batch.are_pairs or self.masks.train_on == "last"
+            return limit.cut(rows, batch.kind is Kind.PAIRS, encoder.turn_ids)
+        keeps_the_end = batch.kind is not Kind.CONVERSATIONS or self.masks.train_on == "last"
         return limit.drop_turns(rows, batch.conversations, encoder, keeps_the_end)
+
+
+def _kind_of(table: pa.Table) -> Kind:
+    if REFERENCE.name in table.column_names:
+        return Kind.PROMPTS
+    if LABEL.name in table.column_names:
+        return Kind.LABELLED
+    if COLUMNS[-1] not in table.column_names or pa.types.is_null(table[COLUMNS[-1]].type):
+        return Kind.CONVERSATIONS
+    pair_count = pc.sum(pc.greater(pc.binary_length(table[COLUMNS[-1]]), 0)).as_py() or 0
+    if 0 < pair_count < table.num_rows:
+        raise JobError(
+            "The input has both preference pairs and plain conversations, whose columns differ.\n"
+            "Run the job for each kind apart, or set `task=sft` to train on the chosen answers."
+        )
+    return Kind.PAIRS if pair_count else Kind.CONVERSATIONS
 
 
 def _batches(table: pa.Table, encoder: ChatEncoder, keeps_input: bool) -> Iterator[_Batch]:
     """The conversations themselves are kept only on request, since they slow the collector."""
     if find_column(table, COLUMNS[0]).describe() != "string":
         raise JobError(f"Column {COLUMNS[0]!r} must hold each conversation as JSON text.")
-    absent = pa.nulls(table.num_rows, pa.string())
-    columns = [table[name] if name in table.column_names else absent for name in COLUMNS]
-    pair_count = pc.sum(pc.greater(pc.binary_length(columns[-1]), 0)).as_py() or 0
-    if 0 < pair_count < table.num_rows:
-        raise JobError(
-            "The input has both preference pairs and plain conversations, whose columns differ.\n"
-            "Run the job for each kind apart."
-        )
-    may_hide = _may_hold_tokens(columns, encoder)
-    first, size, batch = 0, 0, _Batch(range(0), pair_count > 0)
+    absent, kind = pa.nulls(table.num_rows, pa.string()), _kind_of(table)
+    columns = [table[name] if name in table.column_names else absent for name in _READ]
+    may_hide = _may_hold_tokens(columns[: len(COLUMNS)], encoder)
+    first, size, batch = 0, 0, _Batch(range(0), kind)
     for row, cells in enumerate(_cells(columns)):
         if size > _CHARACTERS_PER_PIECE:
             yield replace(batch, rows=range(first, row))
-            first, size, batch = row, 0, _Batch(range(0), pair_count > 0)
+            first, size, batch = row, 0, _Batch(range(0), kind)
         try:
             read = conversation_of(*cells)
             conversation = encoder.hidden(read) if may_hide[row] else read
-            rendered = encoder.render(conversation)
+            if kind is Kind.PROMPTS:
+                rendered = rendered_prompt(read, conversation, encoder.renderer.template)
+            else:
+                rendered = encoder.render(conversation)
         except BadRecordError as error:
             batch.rejects[row - first] = str(error)
             continue
         if conversation is not read and conversation != read:
             rendered = rendered._replace(counts=rendered.counts | {_WITH_TOKENS})
         batch.rendered[row - first] = rendered
-        if keeps_input:
+        batch.hashes[row - first] = hash_of(read.opening), hash_of(cells[0])
+        if keeps_input or kind is Kind.PROMPTS:
             batch.conversations[row - first] = conversation
         size += sum(sum(map(len, pieces)) for pieces in rendered.rows)
     yield replace(batch, rows=range(first, table.num_rows))
@@ -152,7 +189,7 @@ def _may_hold_tokens(columns: list[pa.Array], encoder: ChatEncoder) -> list[bool
     return np.logical_or.reduce([np.asarray(one) for one in matches]).tolist()
 
 
-def _cells(columns: list[pa.Array]) -> Iterator[tuple[str, ...]]:
+def _cells(columns: list[pa.Array]) -> Iterator[tuple[Any, ...]]:
     for first in range(0, len(columns[0]), 256):
         yield from zip(*(one[first : first + 256].to_pylist() for one in columns), strict=True)
 
@@ -185,25 +222,36 @@ def _rejecting(chunk: Chunk, rows: Sequences, rejects: dict[int, str]) -> tuple[
     return replace(chunk, rejects=chunk.rejects + listed), rows.taken(np.flatnonzero(is_kept))
 
 
-def _with_rows(chunk: Chunk, rows: Sequences, are_pairs: bool) -> Chunk:
-    sides = {"": rows}
-    if are_pairs:
-        sides = {s: rows.taken(np.arange(n, len(rows.owners), 2)) for n, s in enumerate(SIDES)}
-    columns: dict[Column, pa.Array] = {}
-    for prefix, side in sides.items():
+def _with_rows(chunk: Chunk, rows: Sequences, batch: _Batch) -> Chunk:
+    prefixes = batch.kind.prefixes
+    step = max(1, len(prefixes))
+    owners, columns = rows.owners[::step], dict[Column, pa.Array]()
+    for number, prefix in enumerate(prefixes):
+        side = rows.taken(np.arange(number, len(rows.owners), step)) if step > 1 else rows
         columns |= _columns(prefix, side.ids, side.is_trained)
-    owners = rows.owners[:: len(sides)]
+    if batch.kind is Kind.LABELLED:
+        columns[IS_GOOD] = chunk.table[LABEL.name].take(owners)
+    if batch.kind is Kind.PROMPTS:
+        columns = prompt_columns(
+            [batch.conversations[n] for n in owners.tolist()], rows.ids.lengths
+        )
     table = make_table(columns)
-    others = chunk.table.drop_columns([n for n in COLUMNS if n in chunk.table.column_names])
-    for name in others.column_names:
-        table = table.append_column(others.schema.field(name), others[name].take(owners))
-    return chunk.with_table(table, owners)
+    for name in (name for name in chunk.table.column_names if name not in _READ):
+        if name in table.column_names:
+            raise JobError(f"The rows get a column {name!r} of their own, so it cannot be kept.")
+        table = table.append_column(chunk.table.schema.field(name), chunk.table[name].take(owners))
+    chunk = chunk.with_table(table, owners)
+    return with_records(chunk, _entries(rows, batch, step)) if len(owners) else chunk
 
 
-def id_and_label_columns(prefix: str = "") -> tuple[Column, Column]:
-    """As this step declares them. The prefix is one of SIDES, for a pair."""
-    ids = Column(f"{prefix}input_ids", "int32", RAGGED, TOKENS)
-    return ids, Column(f"{prefix}labels", "int32", RAGGED, LABELS, ids.name, IGNORED_LABEL)
+def _entries(rows: Sequences, batch: _Batch, sides: int) -> Array:
+    """What the side file of records holds for each row."""
+    owners = rows.owners[::sides]
+    hashes = np.array([batch.hashes[owner] for owner in owners.tolist()], np.uint64)
+    longest = np.zeros(len(batch.rows), np.int64)
+    np.maximum.at(longest, rows.owners, rows.ids.lengths)
+    places = np.arange(len(owners)) - np.searchsorted(owners, owners)
+    return np.column_stack([hashes.view(np.int64), places, longest[owners]])
 
 
 def _columns(prefix: str, ids: Ragged, is_trained: Array) -> dict[Column, pa.Array]:

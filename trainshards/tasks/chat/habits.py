@@ -10,7 +10,16 @@ from os.path import commonprefix
 from trainshards.core.errors import JobError
 from trainshards.tasks.chat.messages import THOUGHT_TAGS, Message
 from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL, USER
-from trainshards.tasks.chat.standins import ARGUMENT, CONTENT, MARK, TOOLS, Turn, mark, stand_ins
+from trainshards.tasks.chat.standins import (
+    ARGUMENT,
+    CONTENT,
+    MARK,
+    REASONING,
+    TOOLS,
+    Turn,
+    mark,
+    stand_ins,
+)
 from trainshards.tasks.chat.template import ChatTemplate, TemplateError
 from trainshards.tasks.chat.tools import Call
 
@@ -18,6 +27,7 @@ EXCHANGE = (Turn(USER), Turn(ASSISTANT))
 TOOL_USE = (Turn(USER), Turn(ASSISTANT, has_content=False, calls=1), Turn(TOOL), Turn(ASSISTANT))
 _NO_CONTENT: tuple[Message, ...] = ({"content": ""}, {}, {"content": None})
 _LIKE_A_TOKEN = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
+_MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,8 @@ class Habits:
         closing_is_eos: Whether that is the EOS token, which the last answer then includes.
         stops: Where answers have no end mark, the tokens that open the user's and a tool's turn.
         turn_tokens: The added tokens that open and close turns.
+        fragments: The markers such as `<|im_end|>` that do so too, and that are no tokens.
+        reasons_apart: Whether it writes `reasoning_content`, and knows no tags around a thought.
     """
 
     end_mark: str
@@ -82,6 +94,8 @@ class Habits:
     closing_is_eos: bool
     stops: tuple[str, ...]
     turn_tokens: frozenset[str]
+    fragments: tuple[str, ...]
+    reasons_apart: bool
     form: MessageForm
 
     @classmethod
@@ -122,12 +136,20 @@ class Habits:
         ]
         with suppress(TemplateError):
             frames += gaps(Turn(SYSTEM), *EXCHANGE)[0]
+        markers = (one.strip() for one in (*frames, *stops))
+        fragments = [one for one in markers if _MARKER.fullmatch(one) and one not in added_tokens]
+        reasoned = ""
+        with suppress(TemplateError):
+            thinking = stand_ins([Turn(USER), Turn(ASSISTANT, has_reasoning=True)])
+            reasoned = template.render(form.given(thinking), [])
         return cls(
             end_mark,
             closing,
             bool(closing) and closing.strip() == template.special_tokens.get("eos_token"),
             tuple(filter(None, stops)),
             frozenset(by_length).intersection([*frames, *stops]),
+            tuple(dict.fromkeys(fragments)),
+            mark(REASONING, 1) in reasoned and THOUGHT_TAGS[1] not in template.source,
             form,
         )
 

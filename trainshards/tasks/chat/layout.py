@@ -7,32 +7,45 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged
+from trainshards.catalog.records import LONGEST, PLACE, RECORD, records_in
+from trainshards.core.arrays import Array, Ragged, join_rows, narrowed
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     ATTENTION,
     IGNORED_LABEL,
+    METADATA,
     RAGGED,
+    SEQ_ENDS,
     SEQ_LENGTHS_COLUMN,
+    SEQ_NUMBERS,
+    SEQ_STARTS,
+    SHIFTED_MASK,
     TOKENS,
     Column,
+    columns_of,
     find_column,
     make_table,
     with_columns,
+    with_role,
 )
 from trainshards.core.errors import JobError, UsageError
+from trainshards.core.sequences import row_totals
 from trainshards.formats.base import Format
 from trainshards.formats.parquet import Parquet
-from trainshards.ops.alignment import (
-    noting_left_out,
-)
+from trainshards.ops.alignment import aligned_columns, noting_left_out
 from trainshards.ops.pack import packed
 from trainshards.ops.pad import Pad, padded_column
-from trainshards.tasks.chat.features import SIDES, id_and_label_columns
+from trainshards.ops.unpack import Unpacking
+from trainshards.tasks.chat.kinds import Kind, id_and_label_columns
+from trainshards.tasks.chat.prompts import ANSWER, PROMPT_LENGTH
 
 Arrays = dict[Column, pa.Array]
 IDS, UNSHIFTED_LABELS = id_and_label_columns()
 _TOKENS_PER_PIECE = 2**23
+_LAID_OUT = (
+    "The input's rows are laid out for a trainer already.\nRun chat without --for and --fit, and "
+    "start from that output, which can be laid out for any trainer."
+)
 
 
 class Packs(NamedTuple):
@@ -78,6 +91,10 @@ class TrainerProfile:
         fits: The values of `fit` that it takes, the usual one first.
         columns: Makes its columns. None leaves them as they are.
         padded_fits: Those with which it gets padding.
+        kinds: The kinds of rows that it takes.
+        prompts: Gives prompts for RL its columns. None leaves them as they are.
+        masks_within_pairs: Whether it can leave a tool's result within a pair's side untrained.
+        unseen_ids: How many of a packed sequence's ids it takes off, before the model sees them.
         unused_places: How much shorter than its sequence length a row must be.
         most_sequences: In a packed row.
         masks_by_pad_id: Whether it takes every token with the pad's id for padding.
@@ -88,24 +105,35 @@ class TrainerProfile:
     fits: tuple[str, ...]
     columns: Callable[[Packs], Arrays] | None = None
     padded_fits: tuple[str, ...] = ("pad",)
-    takes_pairs: bool = False
+    kinds: tuple[Kind, ...] = (Kind.CONVERSATIONS,)
+    prompts: Callable[[Chunk], Chunk] | None = None
+    masks_within_pairs: bool = True
+    unseen_ids: int = 0
     unused_places: int = 0
     most_sequences: int | None = None
     masks_by_pad_id: bool = False
 
 
-ANY_TRAINER = TrainerProfile("any trainer", Parquet(), ("none", "pack", "pad"), takes_pairs=True)
+ANY_TRAINER = TrainerProfile("any trainer", Parquet(), ("none", "pack", "pad"), kinds=tuple(Kind))
 
 
 @dataclass(frozen=True)
 class ChatLayout:
-    """`trainer` is the name by which the user chose `profile`."""
+    """Lays out the rows of `chat`, fresh or stored. No sequence is cut, or gains a trained token.
+
+    Attributes:
+        trainer: The name by which the user chose `profile`.
+        pad_multiple: What the length of each sequence of a pack is padded to a multiple of.
+        is_stored: Whether the rows come from an output, and so may be packed or padded already.
+    """
 
     trainer: str | None
     profile: TrainerProfile = field(compare=False)
     fit: str
     max_length: int | None
     pad_id: int | None
+    pad_multiple: int | None = None
+    is_stored: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         name, fits = self.profile.name, self.profile.fits
@@ -117,34 +145,50 @@ class ChatLayout:
                 if self.trainer is None
                 else f"for {name} with `fit={self.fit}`, set `max_length` to its sequence length"
             )
+        if self.pad_multiple and self.fit != "pack":
+            raise UsageError("`pad_multiple` pads the sequences of a pack, so it needs `fit=pack`")
+        if self.pad_multiple and (
+            (self.max_length or 0) % self.pad_multiple or (self.room or 0) < 2
+        ):
+            raise UsageError("`max_length` must be a multiple of `pad_multiple`, and above it")
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Leaves `pad_multiple` out of the fingerprint while it is off."""
+        if not self.pad_multiple:
+            yield "pad_multiple", "while it is off"
 
     @property
     def room(self) -> int | None:
         """The most tokens that a conversation may have."""
-        return self.max_length and self.max_length - self.profile.unused_places
+        if not self.max_length:
+            return None
+        seen = self.max_length - self.profile.unused_places - self.profile.unseen_ids
+        return seen - seen % (self.pad_multiple or 1) + self.profile.unseen_ids
 
     @property
     def pads(self) -> bool:
         """Whether it needs a pad id."""
-        return self.fit in self.profile.padded_fits
+        return self.fit in self.profile.padded_fits or bool(self.pad_multiple)
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Rejects a row that is too long. Padding makes a chunk larger, so it goes on in pieces."""
         if not chunk.table.num_rows:
             yield chunk
             return
-        are_pairs = f"{SIDES[0]}{IDS.name}" in chunk.table.column_names
-        if are_pairs and not self.profile.takes_pairs:
-            raise JobError(
-                f"{self.profile.name} reads no preference pairs. Choose trl or mindspeed."
-            )
-        if are_pairs and self.fit == "pack":
-            raise JobError("Preference pairs cannot be packed. Leave `fit=pack` out.")
-        names = [prefix + IDS.name for prefix in (SIDES if are_pairs else [""])]
-        for name in names:
+        kind = self._kind_of(chunk.table)
+        if kind is Kind.PROMPTS:
+            yield self._with_prompts(chunk)
+            return
+        if self.is_stored:
+            chunk = _as_sequences(chunk, kind)
+        for name in kind.ids:
             chunk = self._within_room(chunk, name)
-        if self.fit == "pack" and self.room and chunk.table.num_rows:
-            chunk = packed(chunk, IDS.name, self.room, self.profile.most_sequences)
+        if kind is Kind.PAIRS and not self.profile.masks_within_pairs:
+            chunk = self._without_steps(chunk)
+        if self.is_stored:
+            chunk = _counted(chunk, kind)
+        if self.fit == "pack" and chunk.table.num_rows:
+            chunk = self._packed(chunk)
         if not chunk.table.num_rows:
             yield chunk
             return
@@ -152,24 +196,84 @@ class ChatLayout:
         step = max(1, _TOKENS_PER_PIECE // (self.max_length or 1)) if self.pads else len(rows)
         spans = (slice(first, first + step) for first in rows[::step].tolist())
         for piece in chunk.divided((chunk.table[span], rows[span]) for span in spans):
-            yield self._laid_out(piece, names)
+            yield self._laid_out(piece, kind)
+
+    def _kind_of(self, table: pa.Table) -> Kind:
+        kind = Kind.of(columns_of(table))
+        if kind not in self.profile.kinds:
+            takers = {Kind.PAIRS: "trl or mindspeed", Kind.PROMPTS: "trl or verl"}.get(kind, "trl")
+            tasks = "rl" if Kind.PROMPTS in self.profile.kinds else "sft"
+            raise JobError(
+                f"{self.profile.name} reads no {kind.value}. Choose {takers}, or run chat with "
+                f"`task={tasks}`."
+            )
+        if kind is not Kind.CONVERSATIONS and self.fit == "pack":
+            raise JobError(f"{kind.value.capitalize()} cannot be packed. Set `fit=none`.")
+        return kind
+
+    def _with_prompts(self, chunk: Chunk) -> Chunk:
+        if self.fit != "none":
+            raise JobError("Prompts for RL hold no ids to pad. Set `fit=none`.")
+        is_long = chunk.table[PROMPT_LENGTH.name].to_numpy() > (self.room or np.inf)
+        chunk = chunk.rejecting(is_long, f"the prompt is longer than {self.room or 0:,} tokens")
+        if ANSWER.name not in chunk.table.column_names:
+            raise JobError(_LAID_OUT)
+        return self.profile.prompts(chunk) if self.profile.prompts else chunk
 
     def _within_room(self, chunk: Chunk, name: str) -> Chunk:
         find_column(chunk.table, name)
         chunk = chunk.rejecting_nulls([name])
         lengths = Ragged.from_arrow(chunk.table[name]).lengths
-        is_bad = (lengths == 0) | (lengths > (self.room or np.inf))
-        limit = f", or longer than {self.room:,} tokens" if self.room else ""
-        return chunk.rejecting(is_bad, f"a row is empty{limit}")
+        chunk = chunk.rejecting(lengths == 0, "a row is empty")
+        if not (self.room and chunk.table.num_rows):
+            return chunk
+        lengths = Ragged.from_arrow(chunk.table[name]).lengths
+        if self.is_stored and (entries := records_in(chunk.table)) is not None:
+            lengths = np.maximum(lengths, entries[:, LONGEST])  # a record's rows go together
+        return chunk.rejecting(
+            lengths > self.room,
+            f"the conversation is longer than {self.room:,} tokens, and is never cut here; give a "
+            "greater length, or shorten it where it is tokenized, with chat's too_long",
+        )
 
-    def _laid_out(self, chunk: Chunk, names: list[str]) -> Chunk:
-        tokens = sum(len(Ragged.from_arrow(chunk.table[name]).values) for name in names)
-        if self.profile.columns and len(names) == 1:
+    def _without_steps(self, chunk: Chunk) -> Chunk:
+        for prefix in Kind.PAIRS.prefixes if chunk.table.num_rows else ():
+            labels = Ragged.from_arrow(chunk.table[f"{prefix}labels"])
+            is_trained = labels.values != IGNORED_LABEL
+            begins = is_trained & ~np.roll(is_trained, 1)
+            chunk = chunk.rejecting(
+                row_totals(Ragged(begins, labels.offsets)) > 1,
+                f"a side of the pair has a tool's result, which {self.profile.name} would train on",
+            )
+        return chunk
+
+    def _packed(self, chunk: Chunk) -> Chunk:
+        assert self.max_length
+        if self.is_stored:  # for a later mixture, whose weights are shares of the records
+            entries = records_in(chunk.table)
+            count = chunk.table.num_rows if entries is None else (entries[:, PLACE] == 0).sum()
+            chunk = chunk.counting(records_packed=count)
+        if self.pad_multiple:
+            lengths = Ragged.from_arrow(chunk.table[IDS.name]).lengths
+            added = (self.profile.unseen_ids - lengths) % self.pad_multiple
+            ids = replace(find_column(chunk.table, IDS.name), pad=self.pad_id)
+            longer = {
+                replace(one, pad=None) if one is ids else one: _extended(chunk.table, one, added)
+                for one in (ids, *aligned_columns(chunk.table, IDS.name))
+            }
+            chunk = chunk.with_table(with_columns(chunk.table, longer))
+            chunk = chunk.counting(tokens_padded=added.sum())
+        length = self.max_length - self.profile.unused_places
+        return packed(chunk, IDS.name, length, self.profile.most_sequences)
+
+    def _laid_out(self, chunk: Chunk, kind: Kind) -> Chunk:
+        tokens = sum(len(Ragged.from_arrow(chunk.table[name]).values) for name in kind.ids)
+        if self.profile.columns and kind is Kind.CONVERSATIONS:
             chunk = self._for_trainer(chunk, self.profile.columns)
         elif self.fit == "pad":
-            for name in names:
+            for name in kind.ids:
                 chunk = self._padded(chunk, name)
-        places = sum(len(Ragged.from_arrow(chunk.table[name]).values) for name in names)
+        places = sum(len(Ragged.from_arrow(chunk.table[name]).values) for name in kind.ids)
         return chunk.counting(tokens_padded=places - tokens)
 
     def _for_trainer(self, chunk: Chunk, columns: Callable[[Packs], Arrays]) -> Chunk:
@@ -185,7 +289,8 @@ class ChatLayout:
         chunk = noting_left_out(
             chunk, [IDS, UNSHIFTED_LABELS, SEQ_LENGTHS_COLUMN], self.profile.name
         )
-        return chunk.with_table(make_table(columns(packs)))
+        beside = (c for c in columns_of(table) if c.role == METADATA or c.name == RECORD.name)
+        return chunk.with_table(make_table(columns(packs) | {c: table[c.name] for c in beside}))
 
     def _padded(self, chunk: Chunk, name: str) -> Chunk:
         """The pad is often the stop token, so a mask tells them apart."""
@@ -195,3 +300,41 @@ class ChatLayout:
         pad = Pad(self.max_length or 0, self.pad_id or 0, name, {})
         table = pad(chunk.with_table(with_columns(chunk.table, {mask: ones}))).table
         return chunk.with_table(table)
+
+
+def _as_sequences(chunk: Chunk, kind: Kind) -> Chunk:
+    """Gives stored rows as `chat` had them before it packed or padded them."""
+    columns = columns_of(chunk.table)
+    masks = with_role(columns, ATTENTION)
+    if kind is not Kind.CONVERSATIONS:
+        if masks:
+            raise JobError(_LAID_OUT)
+        return chunk
+    if with_role(columns, SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS, SHIFTED_MASK):
+        raise JobError(_LAID_OUT)
+    if UNSHIFTED_LABELS.name not in chunk.table.column_names:
+        raise JobError("Conversations are laid out with their labels, so add those to `columns`.")
+    entries = chunk.table[RECORD.name] if RECORD.name in chunk.table.column_names else None
+    chunk = Unpacking(None, (), "sequences").sequences(chunk)
+    table = chunk.table.drop_columns([mask.name for mask in masks])
+    if entries is not None and len(entries) == table.num_rows:  # they were only padded
+        table = with_columns(table, {RECORD: entries})
+    return replace(chunk, table=table, places=replace(chunk.places, are_pieces=False))
+
+
+def _counted(chunk: Chunk, kind: Kind) -> Chunk:
+    """Counts the tokens as TokenizeChat does."""
+    tokens = trained = 0
+    for prefix in kind.prefixes if chunk.table.num_rows else ():
+        values, offsets = Ragged.from_arrow(chunk.table[f"{prefix}labels"])
+        is_trained = values != IGNORED_LABEL
+        tokens += len(values)
+        trained += int(is_trained.sum() - is_trained[offsets[:-1]].sum())
+    return chunk.counting(tokens_kept=tokens, tokens_trained=trained, tokens_cut=0, tokens_padded=0)
+
+
+def _extended(table: pa.Table, column: Column, added: Array) -> pa.Array:
+    """Appends so many pads to each row of a column."""
+    pads = np.repeat(narrowed(np.array([column.pad or 0])), added.sum())
+    rows = Ragged.from_arrow(table[column.name])
+    return join_rows(rows, Ragged.from_lengths(pads, added)).to_arrow()

@@ -14,6 +14,7 @@ from trainshards.tasks.chat.messages import Conversation, is_trained
 from trainshards.tasks.chat.renderer import Pieces
 from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, USER
 
+_SHORTEN = "raise `max_length`, or set `too_long` to drop_turns or cut"
 NOTICES = {
     "rows_cut": f"Rows that were cut, with each side of a pair as one: {total_of('rows_cut')}.",
     "rows_cut_before_stop": "Warning: rows that are cut inside an answer lack its stop token: "
@@ -36,12 +37,11 @@ class Limit:
     rejects: dict[int, str] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
 
-    def reject(self, rows: Sequences) -> Sequences:
+    def reject(
+        self, rows: Sequences, what: str = "the conversation", remedy: str = _SHORTEN
+    ) -> Sequences:
         """Rejects the conversations that have a longer row."""
-        reason = (
-            f"the conversation is longer than {self.length:,} tokens; "
-            "raise `max_length`, or set `too_long` to drop_turns or cut"
-        )
+        reason = f"{what} is longer than {self.length:,} tokens; {remedy}"
         return self._without(rows, self._too_long(rows), reason)
 
     def cut(self, rows: Sequences, are_pairs: bool, turn_ids: list[int]) -> Sequences:
@@ -131,9 +131,11 @@ class _Search:
         return self._low < self._high
 
     def next_rows(self, encoder: ChatEncoder) -> list[Pieces]:
-        part = self._conversation.messages[self._parts[(self._low + self._high) // 2]]
+        whole, part = self._conversation, self._parts[(self._low + self._high) // 2]
+        rejected = whole.rejected and self._opening + whole.rejected[part.start :]
+        shorter = whole._replace(messages=self._opening + whole.messages[part], rejected=rejected)
         try:
-            return encoder.render(self._conversation._replace(messages=self._opening + part)).rows
+            return encoder.render(shorter).rows
         except BadRecordError:
             return []
 

@@ -1,9 +1,9 @@
 """Finds what a template leaves out of a conversation, by looking for its stand-ins."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from trainshards.core.chunk import total_of
-from trainshards.core.errors import BadRecordError
+from trainshards.core.errors import BadRecordError, JobError
 from trainshards.tasks.chat.answers import Row
 from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL
 from trainshards.tasks.chat.standins import (
@@ -21,18 +21,43 @@ SYSTEM_DROPPED, TOOLS_DROPPED = "records_system_dropped", "records_tools_dropped
 REASONING_DROPPED, TEXT_DROPPED = "records_reasoning_dropped", "records_text_dropped"
 ENDING_DROPPED = "records_ending_dropped"
 # By the name of each count. A loss that would make the rest senseless rejects the record instead.
+_LOSSES = {
+    SYSTEM_DROPPED: ("system", "a system message"),
+    TOOLS_DROPPED: ("tools", "the list of tools"),
+    REASONING_DROPPED: ("reasoning", "the reasoning of an answer that is trained"),
+    TEXT_DROPPED: ("text", "the text beside a tool call, or an earlier message"),
+}
 NOTICES = {
-    name: f"Warning: the chat template drops {what}. Records that lose it: {total_of(name)}."
-    for name, what in (
-        (SYSTEM_DROPPED, "the system message"),
-        (TOOLS_DROPPED, "the list of tools"),
-        (REASONING_DROPPED, "the reasoning of an answer that is trained"),
-        (TEXT_DROPPED, "the text beside a tool call, or an earlier message"),
-    )
+    name: f"The rows lack {what}, as `allow_dropping` lets them. Records: {total_of(name)}."
+    for name, (_, what) in _LOSSES.items()
 } | {
     ENDING_DROPPED: "Messages after the last trained answer were left out, since the template "
     f"would rewrite that answer. Records that had some: {total_of(ENDING_DROPPED)}."
 }
+
+
+def require_allowed(
+    first_places: Mapping[str, str], allowed: Collection[str], dropper: str | None = None
+) -> None:
+    """Raises JobError for a loss that the user has not accepted.
+
+    `first_places` maps the name of each count to the first file that adds to it.
+    """
+    lost = {n: _LOSSES[n] for n in _LOSSES if n in first_places and _LOSSES[n][0] not in allowed}
+    if not lost:
+        return
+    dropper = dropper or "The chat template"
+    lines = [f"{dropper} drops {what} (in {first_places[n]})." for n, (_, what) in lost.items()]
+    if REASONING_DROPPED in lost:
+        lines.append(
+            "To keep the reasoning, set `inline_reasoning`, or turn the template's thinking on "
+            "with `template_arguments`."
+        )
+    words = ",".join([*allowed, *(word for word, _ in lost.values())])
+    lines.append(
+        f"Choose another `chat_template`, or accept the loss with `allow_dropping` {words}"
+    )
+    raise JobError("\n".join(lines))
 
 
 def omissions_in(

@@ -1,35 +1,104 @@
 """The options of the chat recipe."""
 
 import datetime
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trainshards.core.errors import UsageError
 from trainshards.core.options import Options, option
+from trainshards.tasks.chat import spellings
 
+DROPPABLE = ("reasoning", "system", "tools", "text")
 _SET_BY_THE_JOB = ("messages", "tools", "add_generation_prompt")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatInputOptions(Options):
-    """Where a record has its conversation."""
+class FieldOptions(Options):
+    """What to do with the fields of a conversation that the job does not know."""
 
-    prompt_field: str | None = option(
-        None,
-        "the field that holds the prompt (default: recognized from the record)",
-        metavar="NAME",
+    map_fields: Sequence[str] = option(
+        (),
+        "read fields under the names that the job knows, as in passage=context,message.learn=loss",
+        metavar="OLD=NEW",
     )
-    completion_field: str | None = option(None, "the field that holds the answer", metavar="NAME")
-    system: str | None = option(
-        None, "the system message for conversations that have none", metavar="TEXT"
+    ignore_fields: Sequence[str] = option(
+        (), "the fields to leave out, although they could change what is trained", metavar="A,B"
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.prompt_field and self.prompt_field == self.completion_field:
-            raise UsageError("`prompt_field` and `completion_field` name the same field")
+        for name in ("map_fields", "ignore_fields"):
+            if isinstance(value := getattr(self, name), str | Mapping):
+                raise UsageError(f"{name} must be a list of strings, got {value!r}")
+            object.__setattr__(self, name, tuple(value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatInputOptions(FieldOptions):
+    """Where a record has its conversation, and what it is for."""
+
+    task: str | None = option(
+        None,
+        "what the rows are for. sft: the good answers alone; kto: answers with their labels; rl: "
+        "prompts with a reference answer (default: what each record's fields show, except kto)",
+        choices=("sft", "kto", "rl"),
+    )
+    prompt_field: str | None = option(
+        None,
+        "the field that holds the prompt, or a path such as turns.0.text (default: recognized)",
+        metavar="NAME",
+    )
+    completion_field: str | None = option(None, "the field that holds the answer", metavar="NAME")
+    chosen_field: str | None = option(None, "the field of a pair's better answer", metavar="NAME")
+    rejected_field: str | None = option(None, "the field of a pair's worse answer", metavar="NAME")
+    system: str | None = option(
+        None, "the system message for conversations that have none", metavar="TEXT"
+    )
+    data_source: str | None = option(
+        None,
+        "for RL, the name by which the trainer chooses a reward (default: the record's)",
+        metavar="NAME",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.completion_field and (self.chosen_field or self.rejected_field):
+            raise UsageError("`completion_field` excludes `chosen_field` and `rejected_field`")
+        self.renames  # noqa: B018 - it checks them
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `data_source` unless the records may be prompts."""
+        yield from super().unused()
+        if self.task in ("sft", "kto"):
+            yield "data_source", "without `task=rl`"
+
+    @functools.cached_property
+    def named_fields(self) -> dict[str, tuple[str, str]]:
+        """For each flag that names a field: its path, and the name that it is read under."""
+        options = {f"{new}_field": new for new in ("prompt", "completion", "chosen", "rejected")}
+        return {n: (getattr(self, n), new) for n, new in options.items() if getattr(self, n)}
+
+    @functools.cached_property
+    def renames(self) -> dict[str, str]:
+        """From each path that the user has named, in lower case, to the name that it stands for."""
+        pairs = list(self.named_fields.values())
+        for entry in self.map_fields:
+            path, _, new = (side.strip() for side in entry.rpartition("="))
+            level = path.partition(".")[0].casefold()
+            inner = {"message": spellings.OF_A_MESSAGE, "part": spellings.OF_A_PART}
+            known = inner.get(level if "." in path else "", spellings.OF_A_RECORD)
+            if not path or new not in known:
+                raise UsageError(
+                    f"`map_fields` takes OLD=NEW, got {entry!r}. NEW is one of: {', '.join(known)}"
+                )
+            pairs.append((path, new))
+        renames = {path.casefold(): new for path, new in pairs}
+        if len(renames) < len(pairs):
+            raise UsageError("two flags, or two entries of `map_fields`, name the same field")
+        return renames
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +140,7 @@ class TemplateOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class MaskOptions(Options):
-    """Which tokens are trained."""
+    """Which tokens are trained, and what may be lost."""
 
     train_on: str = option(
         "assistant",
@@ -79,8 +148,26 @@ class MaskOptions(Options):
         choices=("assistant", "last", "all"),
     )
     append_stop_token: bool = option(
-        False, "end a row with a stop token, where the template writes none after an answer"
+        True,
+        "end a row with a stop token, where the template writes none after an answer; =false "
+        "leaves it without one (default: on)",
     )
+    inline_reasoning: bool = option(
+        False, "write an answer's reasoning into its text, for a template that has no place for it"
+    )
+    allow_dropping: Sequence[str] = option(
+        (),
+        f"what the template may leave out of a conversation, of: {', '.join(DROPPABLE)}",
+        metavar="A,B",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.allow_dropping, str) or set(self.allow_dropping) - set(DROPPABLE):
+            raise UsageError(
+                f"`allow_dropping` takes some of {', '.join(DROPPABLE)}, got {self.allow_dropping}"
+            )
+        object.__setattr__(self, "allow_dropping", tuple(sorted(set(self.allow_dropping))))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,3 +189,21 @@ class LengthOptions(Options):
         yield from super().unused()
         if not self.max_length:
             yield "too_long", "without `max_length`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaddingOptions(Options):
+    """How conversations are padded."""
+
+    pad_id: int | None = option(
+        None,
+        "the id that pads conversations (default: the tokenizer's pad, or its EOS)",
+        metavar="ID",
+        at_least=0,
+    )
+    pad_multiple: int | None = option(
+        None,
+        "pad each conversation of a pack to a multiple of N tokens, for context parallelism",
+        at_least=1,
+        at_most=2**16,
+    )

@@ -1,59 +1,67 @@
 """Records to rows of conversations, and those rows back to conversations."""
 
-import re
-from collections import Counter
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from trainshards.core.chunk import Chunk, total_of
-from trainshards.core.errors import BadRecordError
+from trainshards.core.columns import Column, with_columns
+from trainshards.core.errors import BadRecordError, JobError
 from trainshards.inputs.ledger import Ledger
-from trainshards.inputs.records.parser import NOT_UNICODE, Fields, Parser
-from trainshards.tasks.chat import cells, shapes
+from trainshards.inputs.records.parser import NOT_UNICODE, Fields, Parser, as_text, required
+from trainshards.tasks.chat import cells, spellings
+from trainshards.tasks.chat.fields import Record
 from trainshards.tasks.chat.messages import Conversation, check, messages_from
 from trainshards.tasks.chat.options import ChatInputOptions
+from trainshards.tasks.chat.shapes import conversation_in
 from trainshards.tasks.chat.tools import as_json, tools_from
+from trainshards.tasks.chat.unused import Unused, accounted, judged
 
 # Each holds JSON. The last two are empty where there are no tools, or no pair.
 COLUMNS = ("messages", "tools", "rejected")
+# Labelled answers have the first of these too, and prompts for RL have the others.
+LABEL = Column("kto_label", "bool")
+REFERENCE, DATA_SOURCE = Column("reference_answer", "string"), Column("data_source", "string")
 MAX_BYTES = 2**22  # tokenizing with offsets takes up to 250 bytes for each
 
-_ROLE = re.compile(rb'"role":"\w+",|,"role":"\w+"')
-_OFTEN_IN_PROMPTS = ("context", "system_prompt", "documents", "chat_template_kwargs")
-_UNDESIRABLE = (
-    f"Warning: {total_of('records_labelled_false')} records have a 'label' of false, which KTO "
-    "gives to bad answers. They are trained like any other, so filter them out first."
+_BAD_ANSWERS = (
+    "Records whose answer is labelled as bad were filtered out: "
+    f"{total_of('records_labelled_bad')}. `task=kto` trains on both kinds."
+)
+_FOR_RL = (
+    "The records were read as prompts for RL, so they are checked and not tokenized. To train on "
+    "their answers instead, set `task=sft`."
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatParser(ChatInputOptions, Parser):
-    """Gives a row for each conversation or pair, with its messages in OpenAI's form."""
+class ConversationReader(ChatInputOptions, Parser):
+    """Finds the conversation in a record of any shape, for the jobs that make rows of one.
 
-    @property
+    Attributes:
+        kept_fields: Those that go beside the rows, so that they are not unused.
+    """
+
+    takes_lists = True
+
+    kept_fields: Sequence[str] = field(default=(), compare=False)
+
+    @functools.cached_property
     def fields(self) -> Sequence[str]:
-        """Those of every shape, the named ones, and those that it warns of."""
-        return [*filter(None, self._named), *shapes.FIELDS, *_OFTEN_IN_PROMPTS, "label"]
+        """Those of every shape, and those that the user has named."""
+        named = (path.partition(".")[0] for path in self.renames)
+        return [*spellings.OF_A_RECORD, *named]
 
-    @property
-    def _named(self) -> tuple[str | None, str | None]:
-        return self.prompt_field, self.completion_field
-
-    @property
-    def schema(self) -> pa.Schema:
-        """Three columns of text."""
-        return pa.schema(dict.fromkeys(COLUMNS, pa.large_string()))
+    @functools.cached_property
+    def _ignored(self) -> tuple[str, ...]:
+        return tuple(name.casefold() for name in self.ignore_fields)
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
-        """All, where a reject may have to list them."""
-        has_shape = not {"messages", "conversations", "instruction", "prompt"}.isdisjoint(names)
-        is_found = all(name in names for name in self._named if name) and (
-            has_shape or self.prompt_field
-        )
-        return super().columns_among(names) if is_found else names
+        """All, since each is accounted for."""
+        return names
 
     def from_list(self, values: list[Any]) -> Fields:
         """A bare list is a conversation's messages."""
@@ -66,60 +74,140 @@ class ChatParser(ChatInputOptions, Parser):
 
     def from_cells(self, row: Fields) -> Fields:
         """Parses the cells that hold lists or messages."""
-        named = filter(None, self._named)
-        return cells.from_cells(row, shapes.LIST_FIELDS, (*shapes.TURN_FIELDS, *named))
+        return cells.from_cells(row, *self._parsed_cells)
+
+    @functools.cached_property
+    def _parsed_cells(self) -> tuple[set[str], set[str]]:
+        lists, turns = set(spellings.WITH_LISTS), set(spellings.WITH_TURNS)
+        for path, new in self.renames.items():
+            if new in spellings.WITH_LISTS or "." in path:
+                lists.add(path.partition(".")[0])
+            elif new in spellings.WITH_TURNS:
+                turns.add(path)
+        return lists, turns
+
+    def opened(self, fields: Fields) -> Record:
+        """Raises BadRecordError if the record lacks a field that a flag names."""
+        record = Record(fields, self.renames, self._ignored)
+        for option, (path, new) in self.named_fields.items():
+            if record.name_of(new).casefold() != path.casefold() and "-" not in path:
+                required({n: v for n, v in fields.items() if n != path}, path, option)
+            if record.fields.get(new) is None:
+                raise BadRecordError(f"field {path!r} is null, or is not there")
+        return record
+
+    def unused_in(self, record: Record, conversation: Conversation) -> list[Unused]:
+        """The fields that are left once the conversation is read, and whether each matters."""
+        left = list(record.unused())
+        if not left:
+            return []
+        kept = [name.casefold() for name in self.kept_fields]
+        named = [*self._ignored, *(name.partition(".")[0] for name in kept)]
+        if self.completion_field:  # the user has chosen among the answers
+            named += (*spellings.CHOSEN, *spellings.REJECTED)
+        return judged((one for one in left if one[0].casefold() not in kept), conversation, named)
+
+
+class _Row(NamedTuple):
+    messages: bytes
+    tools: str
+    rejected: bytes | str
+    label: bool | None
+    reference: str | None
+    data_source: str
+    opening: str
+    unused: Sequence[Unused]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatParser(ConversationReader):
+    """Gives a row for each conversation, pair or prompt, with its messages in OpenAI's form."""
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Three columns of text. `chunk` adds those for labels and references."""
+        return pa.schema(dict.fromkeys(COLUMNS, pa.large_string()))
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
-        """After the columns come the names of the fields to warn of, which `chunk` takes off."""
-        import orjson  # reading shards does not need it
+        """Each is a _Row, of which `chunk` makes columns. A bad answer gives none, but for KTO."""
+        opened = self.opened(record)
+        read = conversation_in(opened, self)
+        check(read if self.task == "kto" else read._replace(label=None))
+        source = ""
+        if read.reference is not None:
+            source = as_text(opened.take(opened.find(["data_source"])) or "", "data_source")
+        conversations = list(self._for_task(read, opened))
+        unused = self.unused_in(opened, read)
+        return [
+            _row(one, self.data_source or source, () if number else unused)
+            for number, one in enumerate(conversations)
+        ]
 
-        messages, tools, rejected = conversation = shapes.conversation_in(record, self)
-        check(conversation)
-        try:
-            row = (
-                orjson.dumps(messages),
-                as_json(tools) if tools else "",
-                orjson.dumps(rejected) if rejected else "",
-            )
-        except TypeError:
-            raise BadRecordError(NOT_UNICODE) from None
-        _require_small(row)
-        return [(*row, *self._ignored(record))]
+    def _for_task(self, read: Conversation, record: Record) -> Iterator[Conversation]:
+        if read.rejected and self.task == "kto":
+            yield read._replace(rejected=None, label=True)
+            yield read._replace(messages=read.rejected, rejected=None, label=False)
+        elif read.rejected and self.task == "rl":
+            raise BadRecordError("the record is a preference pair; name its `completion_field`")
+        elif read.rejected and self.task == "sft":
+            record.leave("rejected", read.rejected[-1]["content"])
+            yield read._replace(rejected=None)
+        elif self.task == "kto":
+            if read.label is None and not record.find(spellings.LABEL):
+                raise BadRecordError(
+                    "the record has no label of true or false; name its field with `map_fields` "
+                    "NAME=kto_tag"
+                )
+            yield read
+        elif read.label is not False:
+            yield read._replace(label=None) if read.label else read
 
-    def _ignored(self, record: Fields) -> Iterator[str]:
-        names = (*_OFTEN_IN_PROMPTS, "input") if self.prompt_field else _OFTEN_IN_PROMPTS
-        yield from (name for name in names if record.get(name) and name not in self._named)
-        label = record.get("label")
-        if (label is False or label in ("false", "False", "FALSE")) and "label" not in self._named:
-            yield "label"
+    def chunk(self, ledger: Ledger, rows: Sequence[Any]) -> Chunk:
+        """Raises JobError for a field that may matter and was not used, or for mixed kinds."""
+        chunk = super().chunk(ledger, [row[: len(COLUMNS)] for row in rows])
+        chunk = accounted(chunk, [row.unused for row in rows])
+        chunk = chunk.grouped_by(row.opening for row in rows)
+        if ledger.filtered:
+            chunk = chunk.counting(records_labelled_bad=ledger.filtered).noting(_BAD_ANSWERS)
+        added = {}
+        if self.task == "kto":
+            added[LABEL] = pa.array([row.label for row in rows], pa.bool_())
+        if any(row.reference is not None for row in rows):
+            if any(row.reference is None for row in rows):
+                raise JobError(
+                    "The input has both conversations and prompts with a reference answer.\n"
+                    "Set `task` to sft or rl, or run the job for each kind apart."
+                )
+            added[REFERENCE] = pa.array([row.reference for row in rows], pa.large_string())
+            added[DATA_SOURCE] = pa.array([row.data_source for row in rows], pa.large_string())
+            chunk = chunk if self.task else chunk.noting(_FOR_RL)
+        return chunk.with_table(with_columns(chunk.table, added))
 
-    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
-        """Warns of the fields that the user may expect to count."""
-        width = len(COLUMNS)
-        ignored = Counter(name for row in rows for name in row[width:])
-        chunk = super().chunk(ledger, [row[:width] for row in rows])
-        chunk = chunk.grouped_by(_opening_of(messages) for messages, *_ in rows)
-        if count := ignored.pop("label", 0):
-            chunk = chunk.counting(records_labelled_false=count).noting(_UNDESIRABLE)
-        return chunk.noting(
-            *(
-                f"Warning: records have the field {name!r}, which was left out, so their answers "
-                "may rest on what the model never sees."
-                for name in sorted(ignored)
-            )
+
+def _row(conversation: Conversation, data_source: str, unused: Sequence[Unused]) -> _Row:
+    import orjson  # reading shards does not need it
+
+    messages, tools, rejected, label, reference = conversation
+    other: Any = rejected[-1] if rejected and rejected[:-1] == messages[:-1] else rejected
+    try:
+        cells = (
+            orjson.dumps(messages),
+            as_json(tools) if tools else "",
+            orjson.dumps(other) if other else "",
         )
+    except TypeError:
+        raise BadRecordError(NOT_UNICODE) from None
+    _require_small(cells)
+    return _Row(*cells, label, reference, data_source, conversation.opening, unused)
 
 
-def _opening_of(messages: bytes) -> bytes:
-    """The messages up to the first question, which its answers and its later turns all share."""
-    question = messages.find(b'"role":"user"')
-    answer = messages.find(b'"role":"assistant"', max(question, 0))
-    opening = messages[: messages.rfind(b",{", 0, answer)] if answer > 0 else messages
-    # The keys of a message may come in either order.
-    return _ROLE.sub(b"", opening)
-
-
-def conversation_of(messages: str | None, tools: str | None, rejected: str | None) -> Conversation:
+def conversation_of(
+    messages: str | None,
+    tools: str | None,
+    rejected: str | None,
+    label: bool | None = None,
+    reference: str | None = None,
+) -> Conversation:
     """From a row's cells. It is checked again, since a user's step may have made or changed it."""
     import orjson
 
@@ -130,12 +218,16 @@ def conversation_of(messages: str | None, tools: str | None, rejected: str | Non
         raise BadRecordError("'messages' or 'rejected' is not JSON") from None
     if not isinstance(values, list):
         raise BadRecordError("'messages' is not a list")
-    conversation = Conversation(
-        messages_from(values),
-        tools_from(tools) if tools else [],
-        messages_from([other])[0] if other else None,
-    )
+    record = Record({}, {}, ())
+    chosen, side = messages_from(values, record), None
+    if other:
+        side = messages_from(other if isinstance(other, list) else [*chosen[:-1], other], record)
+    tool_list = [*tools_from(tools), *record.tools]
+    conversation = Conversation(chosen, tool_list, side, label, reference)
     check(conversation)
+    for name, sample in judged(record.unused(), conversation, ()):
+        if sample is not None:
+            raise BadRecordError(f"the field {name!r} is unknown, and may change what is trained")
     return conversation
 
 

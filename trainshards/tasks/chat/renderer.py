@@ -10,13 +10,14 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from trainshards.core.chunk import total_of
+from trainshards.core.chunk import UNUSED_FIELD, total_of
 from trainshards.core.errors import BadRecordError
 from trainshards.tasks.chat import omissions
 from trainshards.tasks.chat.answers import AnswerFinder, Row, require_small_enough
 from trainshards.tasks.chat.habits import Habits
-from trainshards.tasks.chat.messages import THOUGHT_TAGS, Message, is_trained
+from trainshards.tasks.chat.messages import THOUGHT_TAGS, Message, is_trained, parted_thought
 from trainshards.tasks.chat.options import MaskOptions
+from trainshards.tasks.chat.roles import ASSISTANT, TOOL
 from trainshards.tasks.chat.standins import MARK, REASONING, TOOLS, Turn, stand_ins
 from trainshards.tasks.chat.template import ChatTemplate
 from trainshards.tasks.chat.tools import Tool
@@ -24,9 +25,10 @@ from trainshards.tasks.chat.tools import Tool
 NO_STOP = "records_without_stop_token"
 NOTICES = omissions.NOTICES | {
     NO_STOP: "Warning: the chat template leaves some answers without a stop token, so a model does "
-    "not learn to stop there. `append_stop_token=True` adds one where an answer ends its row. "
+    "not learn to stop there. `append_stop_token` adds one only where an answer ends its row. "
     f"Records: {total_of(NO_STOP)}."
 }
+_NAME_UNUSED = f"{UNUSED_FIELD}message.name"
 _MOST_CHARACTERS_KEPT = 2**24
 
 # A row's text, cut so that every second piece is trained. The first is not.
@@ -48,13 +50,17 @@ class _Outline(NamedTuple):
 
 
 class Renderer:
-    """Keeps the outlines that it has made."""
+    """Keeps the outlines that it has made. With `in_one_row`, no conversation gives several."""
 
     def __init__(
-        self, template: ChatTemplate, added_tokens: Collection[str], options: MaskOptions
+        self,
+        template: ChatTemplate,
+        added_tokens: Collection[str],
+        options: MaskOptions,
+        in_one_row: bool = False,
     ) -> None:
         self.template, self.habits = template, Habits.of(template, added_tokens)
-        self._options = options
+        self._options, self._in_one_row = options, in_one_row
         self._outlines: dict[Any, _Outline | str] = {}
         self._characters_kept = 0
         self._stop = re.compile("|".join(map(re.escape, self.habits.stops)) or "(?!)")
@@ -63,16 +69,30 @@ class Renderer:
 
     def render(self, messages: Sequence[Message], tools: list[Tool]) -> Rendered:
         """Raises BadRecordError if the template refuses the conversation or spoils it."""
+        if self._options.inline_reasoning or self.habits.reasons_apart:
+            messages = list(map(self._with_thought_placed, messages))
         outline = self._outline(messages, bool(tools))
-        given = self.habits.form.given(messages)
-        if outline.rows and (rows := self._filled(outline, given)):
-            return Rendered(rows, outline.counts)
-        found = self._rows(given, tools)
-        rows = [self._pieces(row)[0] for row in found]
-        is_lost = self._loses_a_thought(messages, found)
-        return Rendered(
-            rows, outline.counts | {omissions.REASONING_DROPPED} if is_lost else outline.counts
-        )
+        given, counts = self.habits.form.given(messages), outline.counts
+        if not (rows := self._filled(outline, given)):
+            found = self._rows(given, tools)
+            rows = [self._pieces(row, messages)[0] for row in found]
+            if self._loses_a_thought(messages, found):
+                counts |= {omissions.REASONING_DROPPED}
+        for message in messages:
+            is_named = len(message) > 2 and "name" in message and message["role"] != TOOL
+            if is_named and message["name"] not in "".join(rows[-1]):  # as with most templates
+                return Rendered(rows, counts | {_NAME_UNUSED})
+        return Rendered(rows, counts)
+
+    def _with_thought_placed(self, message: Message) -> Message:
+        """Moves an answer's reasoning into its text, or out of it, to where it is written."""
+        thought, bare = parted_thought(message) if message["role"] == ASSISTANT else ("", message)
+        if not thought:
+            return message
+        if self.habits.reasons_apart:
+            return bare | {"reasoning_content": thought}
+        opening, closing = THOUGHT_TAGS
+        return bare | {"content": f"{opening}\n{thought}\n{closing}\n\n{bare['content']}"}
 
     def _outline(self, messages: Sequence[Message], has_tools: bool) -> _Outline:
         key = has_tools, *(m["role"] if len(m) == 2 else Turn.of(m) for m in messages)
@@ -102,7 +122,7 @@ class Renderer:
 
         formats = []
         for row in rows:
-            pieces, lacks_stop = self._pieces(row)
+            pieces, lacks_stop = self._pieces(row, messages)
             escaped = (piece.replace("{", "{{").replace("}", "}}") for piece in pieces)
             appended = "".join(pieces)[len(row.text) :]
             formats.append((row.messages, [MARK.sub(slot, one) for one in escaped], appended))
@@ -134,23 +154,30 @@ class Renderer:
     def _rows(self, messages: list[Message], tools: list[Tool]) -> list[Row]:
         if self._options.train_on != "all":
             finder = AnswerFinder(self.template, self.habits, messages, tools)
-            return finder.rows(self._trained(messages))
+            turns = self._trained(messages)
+            return [finder.in_one_row(turns)] if self._in_one_row else finder.rows(turns)
         if any("weight" in message for message in messages):
             raise BadRecordError("a turn has the weight 0, and `train_on=all` would train it")
         text = self.template.render(messages, tools)
         return [Row(len(messages), text, [(0, len(text))])]
 
-    def _pieces(self, row: Row) -> tuple[Pieces, bool]:
+    def _pieces(self, row: Row, messages: Sequence[Message]) -> tuple[Pieces, bool]:
         """Takes each answer's stop token into its span. Also says whether one has none."""
         text, habits, bounds, lacks_stop = row.text, self.habits, [0], False
+        last = messages[row.messages - 1]
+        appended = self.stop_token if self._options.append_stop_token else ""
+        if appended and "tool_calls" in last:  # the model hands over to the tool
+            appended = habits.stops[-1] if habits.stops else appended
         for start, stop in row.spans:
             if habits.closing_is_eos and text[stop:] == habits.closing:
                 stop = len(text)
             elif match := self._stop.match(text, stop):
                 stop = match.end()
             elif not habits.end_mark.strip():
-                if stop == len(text) and self._options.append_stop_token and self.stop_token:
-                    text, stop = text + self.stop_token, stop + len(self.stop_token)
+                if stop == len(text) and last["role"] != ASSISTANT:
+                    pass  # `train_on=all` has a span over an open question
+                elif stop == len(text) and appended:
+                    text, stop = text + appended, stop + len(appended)
                 else:
                     lacks_stop = True
             bounds += [max(start, bounds[-1]), stop]

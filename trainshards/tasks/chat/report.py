@@ -15,9 +15,11 @@ from trainshards.tasks.chat.template import ChatTemplate
 _REASONED = (Turn(USER), Turn(ASSISTANT, has_reasoning=True))
 
 
-def report_on(template: ChatTemplate, added_tokens: Collection[str]) -> list[str]:
+def report_on(
+    template: ChatTemplate, added_tokens: Collection[str], masks: MaskOptions
+) -> list[str]:
     """One message of several lines, and any warnings."""
-    renderer = Renderer(template, added_tokens, MaskOptions())
+    renderer = Renderer(template, added_tokens, replace(masks, train_on="assistant"))
     findings = {
         "Earlier turns": _history(renderer),
         "Reasoning": _reasoning(renderer),
@@ -60,7 +62,7 @@ def _reasoning(renderer: Renderer) -> str:
     if isinstance(found := _tried(renderer, *_REASONED, *_REASONED), str):
         return found
     if omissions.REASONING_DROPPED in found.counts:
-        return "`reasoning_content` is dropped, and such records are counted"
+        return "`reasoning_content` is dropped"
     if len(found.rows) == 1:
         return "is kept in every turn"
     return "is kept only in the last turn, so each answer that has some ends a row"
@@ -78,7 +80,7 @@ def _system(renderer: Renderer) -> str:
     if isinstance(found := _tried(renderer, Turn(SYSTEM), *EXCHANGE), str):
         return found
     is_dropped = omissions.SYSTEM_DROPPED in found.counts
-    return "is dropped, and such records are counted" if is_dropped else "is written"
+    return "is dropped" if is_dropped else "is written"
 
 
 def _ending(renderer: Renderer) -> str:

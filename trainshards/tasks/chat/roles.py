@@ -11,11 +11,15 @@ _ROLES = {
         ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), ASSISTANT
     ),
     **dict.fromkeys(("system", "developer"), SYSTEM),
-    **dict.fromkeys(
-        ("tool", "function", "observation", "ipython", "tool_response", "function_response"), TOOL
-    ),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "environment"), TOOL),
+    **dict.fromkeys(("tool_response", "tool_result", "function_response"), TOOL),
     **dict.fromkeys(("function_call", "tool_call"), CALL),
 }
+
+
+def is_role(name: str) -> bool:
+    """Whether `role_named` knows the name."""
+    return name.strip().lower() in _ROLES
 
 
 def role_named(name: str) -> str:

@@ -1,6 +1,8 @@
 """Tools and their calls, in the form that OpenAI's API gives them."""
 
+import ast
 import json
+import re
 from typing import Any
 
 from trainshards.core.errors import BadRecordError
@@ -9,22 +11,57 @@ from trainshards.inputs.records.parser import as_text
 Tool = dict[str, Any]
 Call = dict[str, Any]
 
+_PYTHON_CALL = re.compile(r"\s*\[?\s*[\w.]+\(")
+
 
 def tools_from(value: Any) -> list[Tool]:
     """Takes a list or one tool, as it is or as JSON. A bare function is wrapped."""
     tools = [_parsed(tool, "a tool") for tool in _listed(value, "'tools'")]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRecordError("a tool is not a JSON object")
-    return [{"type": "function", "function": tool} if _is_bare(tool) else tool for tool in tools]
+    return list(map(_wrapped, tools))
 
 
-def _is_bare(tool: Tool) -> bool:
-    return "name" in tool and "type" not in tool
+def _wrapped(tool: Tool) -> Tool:
+    if "name" not in tool or "type" in tool:
+        return tool
+    # Anthropic's name for the parameters.
+    function = {"parameters" if name == "input_schema" else name: tool[name] for name in tool}
+    return {"type": "function", "function": function}
 
 
 def calls_from(value: Any) -> list[Call]:
     """Likewise for calls. Their arguments become the text of a JSON object."""
+    if isinstance(value, str) and _PYTHON_CALL.match(value):
+        value = _python_calls(value)
     return [_call(_parsed(call, "a tool call")) for call in _listed(value, "a tool call")]
+
+
+def _python_calls(text: str) -> list[Call]:
+    """Parses lines such as `tide(port="Brest")`, or a list of such calls. Nothing is run."""
+    calls = []
+    try:
+        for line in ast.parse(text.strip()).body:
+            node = getattr(line, "value", None)
+            for call in node.elts if isinstance(node, ast.List) else [node]:
+                if not isinstance(call, ast.Call) or call.args:
+                    raise ValueError
+                words = _JsonWords().visit(call).keywords
+                arguments = {word.arg: ast.literal_eval(word.value) for word in words}
+                if None in arguments:
+                    raise ValueError
+                calls.append({"name": ast.unparse(call.func), "arguments": arguments})
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise BadRecordError("a tool call is neither JSON nor like name(key=value)") from None
+    return calls
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Such calls often spell their values as JSON does."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        words = {"true": True, "false": False, "null": None}
+        return ast.Constant(words[node.id]) if node.id in words else node
 
 
 def _call(call: Any) -> Call:

@@ -1,69 +1,40 @@
 """Chat logs: who says what, and the rows that their replies make."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Sequence
 
 from trainshards.core.errors import BadRecordError
-from trainshards.inputs.records.parser import Fields, as_text, required, text_field
-from trainshards.tasks.chat.roles import (
-    ASSISTANT,
-    CALL,
-    SYSTEM,
-    TOOL,
-    USER,
-    require_few_enough,
-    role_named,
-)
+from trainshards.inputs.records.parser import as_text
+from trainshards.tasks.chat.messages import Message, is_trained
+from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL, USER, require_few_enough
 
 _MAX_JOINED_CHARACTERS = 2**25
-
-_CALL_PARTS = ("tool_use", "tool_call")
 
 Row = tuple[list[str], str, str]
 
 
-def chat_rows(messages: list[Any], knowledge: list[str], max_turns: int) -> list[Row]:
-    """A row for each reply. In a list of bare texts two people take turns, and both reply."""
-    require_few_enough(len(messages))
-    if messages and all(isinstance(message, str) for message in messages):
-        said: Iterable[tuple[str, str]] = (
-            ((USER, ASSISTANT)[n % 2], as_text(text, "turn")) for n, text in enumerate(messages)
-        )
-        repliers = {USER, ASSISTANT}
-    else:
-        said, repliers = _said(messages), {ASSISTANT}
+def turns_of(texts: Sequence[str]) -> list[Message]:
+    """In a list of bare texts, two people take turns."""
+    require_few_enough(len(texts))
+    roles = (USER, ASSISTANT)
+    return [{"role": roles[n % 2], "content": as_text(t, "turn")} for n, t in enumerate(texts)]
+
+
+def chat_rows(
+    messages: Sequence[Message], knowledge: list[str], max_turns: int, both_reply: bool = False
+) -> list[Row]:
+    """A row for each reply of the assistant's that is trained, or with `both_reply` for all."""
     chat, rows = _Chat(knowledge, max_turns), []
-    for role, text in said:
-        if role in (SYSTEM, TOOL):
+    for message in messages:
+        role, text = message["role"], message["content"]
+        if role == SYSTEM or (role == TOOL and text.strip()):
             chat.learn(text, is_lasting=role == SYSTEM)
         elif text.strip():  # a call of a tool says nothing
-            if role in repliers and chat.speaker:
+            if chat.speaker and (both_reply or is_trained(message)):
                 rows.append((chat.context(), chat.knowledge(), text))
             chat.say(role, text)
     if not rows:
         raise BadRecordError("the chat has no assistant turn that follows another turn")
     return rows
-
-
-def _said(messages: list[Any]) -> Iterator[tuple[str, str]]:
-    for message in messages:
-        is_share_gpt = isinstance(message, dict) and message.get("from") and not message.get("role")
-        if (role := role_named(text_field(message, "from" if is_share_gpt else "role"))) != CALL:
-            field = "value" if is_share_gpt else "content"
-            is_bare_call = field not in message and (
-                "tool_calls" in message or "function_call" in message
-            )
-            text = "" if is_bare_call else _content(message, field)
-            if text.strip() or role != TOOL:
-                yield role, text
-
-
-def _content(message: Fields, field: str) -> str:
-    content = "" if message.get(field, 0) is None else required(message, field)
-    if isinstance(content, list):
-        said = (p for p in content if not (isinstance(p, dict) and p.get("type") in _CALL_PARTS))
-        return "".join(text_field(part, "text") for part in said)
-    return as_text(content, field)
 
 
 class _Chat:

@@ -12,26 +12,24 @@ import pyarrow as pa
 
 from trainshards.core.arrays import offsets_of
 from trainshards.core.chunk import Chunk
-from trainshards.core.errors import JobError
+from trainshards.core.errors import BadRecordError, JobError
 from trainshards.inputs.ledger import Ledger
-from trainshards.inputs.records.parser import (
-    Fields,
-    Parser,
-    as_text,
-    list_field,
-    required,
-    text_field,
-)
-from trainshards.tasks.dialog.chats import chat_rows
+from trainshards.inputs.records.parser import Fields, as_text, required, text_field
+from trainshards.tasks.chat import spellings
+from trainshards.tasks.chat.fields import Record
+from trainshards.tasks.chat.parser import ConversationReader
+from trainshards.tasks.chat.shapes import conversation_in
+from trainshards.tasks.chat.unused import Unused, accounted
+from trainshards.tasks.dialog.chats import Row, chat_rows, turns_of
 
-_OTHER_CHAT_FIELDS = ("conversations", "conversation", "dialog", "dialogue")
+_OF_A_CHAT = (*spellings.MESSAGES, *spellings.PROMPT, *spellings.CHOSEN)
 _LCCC_PARTS = {"train": "train", "validation": "valid", "test": "test"}
 _LCCC_START = re.compile(rb'\s*(\{\s*"(train|valid|test)"\s*:\s*)?\[\s*\[\s*"')
 _MAX_PLAIN_CHARACTERS = 2**26
 
 
 @dataclass(frozen=True)
-class DialogParser(Parser):
+class DialogParser(ConversationReader):
     """A chat's rows look back on `max_turns` turns, since all of a long one would be quadratic.
 
     `split` is the output's, and chooses the part of a file that holds several.
@@ -43,17 +41,13 @@ class DialogParser(Parser):
     @property
     def fields(self) -> Sequence[str]:
         """Fengshen's three fields, and those of the chat logs."""
-        return ["context", "knowledge", "target", "messages", *_OTHER_CHAT_FIELDS, "system"]
+        return ["context", "knowledge", "target", *super().fields]
 
     @property
     def schema(self) -> pa.Schema:
         """The context is a list of turns, and the knowledge is joined into one text."""
         text = pa.large_string()
         return pa.schema({"context": pa.list_(text), "knowledge": text, "target": text})
-
-    def from_list(self, values: list[Any]) -> Fields:
-        """A line may be just the list of turns, as in LCCC's JSON Lines."""
-        return {"dialog": values}
 
     def is_container(self, head: bytes) -> bool:
         """Recognizes LCCC: an array of lists of turns, or an object with one for each split."""
@@ -71,19 +65,42 @@ class DialogParser(Parser):
         yield from map(self.from_list, container)
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
-        """A chat gives a row for each reply. System messages and tools give its knowledge."""
-        knowledge = _texts(record.get("knowledge"), "knowledge")
-        is_pair = record.get("context") is not None and record.get("target") is not None
-        for name in ("messages",) if is_pair else ("messages", *_OTHER_CHAT_FIELDS):
-            if record.get(name) is not None:
-                knowledge += _texts(record.get("system") or None, "system")
-                return chat_rows(list_field(record, name), knowledge, self.max_turns)
-        context = _texts(required(record, "context"), "context")
-        return [(context, " ".join(knowledge), text_field(record, "target"))]
+        """A chat gives a row for each reply. After its cells, a row has the unused fields."""
+        opened = self.opened(record)
+        knowledge = _texts(opened.take("knowledge"), "knowledge")
+        fields = opened.fields
+        is_pair = fields.get("context") is not None and fields.get("target") is not None
+        if opened.find(["messages"] if is_pair else _OF_A_CHAT):
+            knowledge += _texts(opened.take("system") or None, "system")
+            rows, unused = self._chat_rows(opened, knowledge)
+            return [(*row, () if number else unused) for number, row in enumerate(rows)]
+        fields = {**record, **fields}  # a reject lists them all
+        context = _texts(required(fields, "context"), "context")
+        return [(context, " ".join(knowledge), text_field(fields, "target"), ())]
+
+    def _chat_rows(self, record: Record, knowledge: list[str]) -> tuple[list[Row], list[Unused]]:
+        """System messages and tools add to the knowledge. A bad answer gives no row."""
+        name = record.find(spellings.MESSAGES) or ""
+        turns = record.fields.get(name)
+        are_texts = isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)
+        if are_texts:
+            record.fields[name] = turns_of(record.fields[name])
+        try:
+            read = conversation_in(record, self)
+        except BadRecordError as error:  # its advice names flags that only the job chat has
+            reason = re.sub(r"; set `.*", "; `map_fields` can name its fields", str(error))
+            raise BadRecordError(reason) from None
+        if read.label is False:
+            return [], []
+        if read.rejected:
+            record.leave("rejected", read.rejected[-1]["content"])
+        rows = chat_rows(read.messages, knowledge, self.max_turns, both_reply=are_texts)
+        return rows, self.unused_in(record, read)
 
     def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """The turns of one dialog are a group, which a split keeps together."""
-        chunk = self._as_table(ledger, rows)
+        unused, rows = [row[-1] for row in rows], [row[:-1] for row in rows]
+        chunk = accounted(self._as_table(ledger, rows), unused)
         return chunk.grouped_by(_openings(rows, chunk.places.record_ordinals().tolist()))
 
     def _as_table(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:

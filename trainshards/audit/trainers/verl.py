@@ -1,0 +1,88 @@
+"""verl's RLHFDataset, which reads prompts as messages, and what their rewards need."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainshards.audit.trainers import sequences
+from trainshards.audit.trainers.files import Files
+from trainshards.audit.trainers.findings import TrainerCheck, as_words
+from trainshards.catalog.outputs import Output
+from trainshards.core.chunk import Chunk, Numbering
+from trainshards.core.columns import METADATA, Column, columns_of, with_columns
+from trainshards.core.errors import JobError
+from trainshards.formats.parquet import Parquet
+from trainshards.tasks.chat.kinds import Kind
+from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.tasks.chat.prompts import ANSWER
+
+_TRUTH, _STYLE = (Column(f"reward_model.{n}", "string") for n in ("ground_truth", "style"))
+_INDEX = Column("extra_info.index", "int64")
+
+
+def _with_reward_columns(chunk: Chunk) -> Chunk:
+    """Kept fields go into `extra_info`, which is all that a reward gets beside the answer."""
+    table = chunk.table
+    answers = table[ANSWER.name]
+    columns: dict[Column, pa.Array] = {
+        _TRUTH: answers,
+        _STYLE: pc.if_else(pc.equal(answers, ""), "model", "rule"),
+    }
+    kept = [column for column in columns_of(table) if column.role == METADATA]
+    for column in kept:
+        name = f"extra_info.{column.name.removeprefix('extra_info.')}"
+        columns[Column(name, column.dtype, column.shape, METADATA)] = table[column.name]
+    if not any(column.name == _INDEX.name for column in columns):
+        columns[_INDEX] = pa.array(np.arange(table.num_rows))
+        chunk = chunk.numbering(Numbering(_INDEX.name, "row"))
+    rest = table.drop_columns([ANSWER.name, *(column.name for column in kept)])
+    return chunk.with_table(with_columns(rest, columns))
+
+
+PROFILE = TrainerProfile(
+    "verl",
+    Parquet(with_structs=True),
+    ("none",),
+    kinds=(Kind.PROMPTS,),
+    prompts=_with_reward_columns,
+)
+
+
+def settings(output: Output) -> TrainerCheck:
+    """Overrides for verl.trainer.main_ppo."""
+    files = Files.required(output, PROFILE.name, "parquet")
+    found = TrainerCheck()
+
+    def listed(split: str) -> str:
+        return json.dumps([str(files.path(one)) for one in files.shards(split)], ensure_ascii=False)
+
+    if not (has_validation := bool(files.shards("validation"))):
+        found.notes.append("verl must have data.val_files. Without a split, validation is off.")
+    words = [
+        f"data.train_files={listed('train')}",
+        f"data.val_files={listed('validation' if has_validation else 'train')}",
+        f"data.max_prompt_length={sequences.longest_prompt(output)}",
+        "data.filter_overlong_prompts=False",
+        f"actor_rollout_ref.model.tokenizer_path={json.dumps(str(output.folder / 'tokenizer'))}",
+        *([] if has_validation else ["trainer.val_before_train=False", "trainer.test_freq=-1"]),
+    ]
+    for name, value in sequences.template_arguments(output).items():
+        words.append(f"+data.apply_chat_template_kwargs.{name}={json.dumps(value)}")
+    found.settings += as_words(words)
+    found.notes.append(
+        "verl chooses its reward by a row's data_source. For one that it does not know, set "
+        "reward.custom_reward_function.path."
+    )
+    return found
+
+
+def check(output: Output) -> TrainerCheck:
+    """Gives the settings, and checks the columns."""
+    if _TRUTH.name not in sequences.names_in(output):
+        raise JobError(
+            f"verl reads the columns prompt, data_source and reward_model, and this output lacks "
+            f"some. {sequences.remedy_for(output, 'verl')}"
+        )
+    return settings(output)

@@ -1,0 +1,124 @@
+"""Hands out a record's fields, and remembers those that nobody took."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from trainshards.core.names import spelling_of
+
+# These go before the name of a message's field, and of a field in a part of its content.
+IN_MESSAGE, IN_PART = "message.", "part."
+_YES_OR_NO = {"true": True, "yes": True, "1": True, "1.0": True}
+_YES_OR_NO |= {"false": False, "no": False, "0": False, "0.0": False}
+
+
+def is_empty(value: Any) -> bool:
+    """Whether a field holds nothing. False and 0 are values, and NaN is pandas' empty cell."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    if isinstance(value, list | dict | bytes):
+        return not value
+    return value is None or value != value
+
+
+def as_switch(value: Any) -> bool | None:
+    """True or False, as JSON or a spreadsheet spells it. None for any other value."""
+    is_scalar = isinstance(value, str | int | float)
+    return _YES_OR_NO.get(str(value).strip().lower()) if is_scalar else None
+
+
+class Record:
+    """The fields of one record that have not been read yet.
+
+    Args:
+        renames: From a field's name or path, in lower case, to the name that it is read under.
+        ignored: The names or paths of the fields that are not to be read, in lower case.
+
+    Attributes:
+        tools: Those that its messages or its sides hold.
+    """
+
+    def __init__(
+        self, fields: Mapping[str, Any], renames: Mapping[str, str], ignored: Iterable[str]
+    ) -> None:
+        self.fields = dict(fields)
+        self.tools: list[Any] = []
+        self._renames, self._ignored = renames, ignored
+        self._left: list[tuple[str, Any]] = []
+        self._own_names: dict[str, str] = {}
+        for name in filter(None, map(self.reach, ignored)):
+            self.leave(name, self.fields.pop(name))
+        if renames:
+            self._rename()
+
+    def _rename(self) -> None:
+        moved = {}
+        for path, new in self._renames.items():
+            if name := self.reach(path):
+                if new in moved:
+                    self.leave(name, self.fields.pop(name))
+                else:
+                    moved[new], self._own_names[new] = self.fields.pop(name), name
+        for new in moved.keys() & self.fields.keys():
+            self.leave(new, self.fields[new])
+        self.fields |= moved
+
+    def reach(self, path: str) -> str | None:
+        """Makes the value at a path a field of its own, and gives its name, or else None.
+
+        Each object or list on the way is taken apart, so that its other values stay accounted for.
+        """
+        if (name := spelling_of(path, self.fields)) or "." not in path:
+            return name
+        head, _, key = path.rpartition(".")
+        if (holder := self.reach(head)) and isinstance(self.fields[holder], dict | list):
+            value = self.fields.pop(holder)
+            inner = value.items() if isinstance(value, dict) else enumerate(value)
+            self.fields |= {f"{holder}.{one}": item for one, item in inner}
+        if key.startswith("-") and key[1:].isdecimal():  # which counts from the end of a list
+            before = f"{head}.".casefold()
+            own = (n[len(before) :] for n in self.fields if n.casefold().startswith(before))
+            places = [int(step) for one in own if (step := one.partition(".")[0]).isdecimal()]
+            key = str(max(places, default=0) + 1 + int(key))
+        return spelling_of(f"{head}.{key}", self.fields)
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """The first of these fields that has a value."""
+        fields = self.fields
+        for name in names:
+            if name in fields and not is_empty(fields[name]):
+                return name
+        return None
+
+    def take(self, name: str | None) -> Any:
+        """Gives a field's value, or None, and counts the field as used."""
+        return self.fields.pop(name, None) if name else None
+
+    def name_of(self, name: str) -> str:
+        """What the input calls a field that may have been renamed."""
+        return self._own_names.get(name, name)
+
+    def inner(self, values: Mapping[Any, Any], level: str) -> dict[str, Any]:
+        """A copy of a message or a part, with its fields in lower case and renamed."""
+        fields: dict[str, Any] = {}
+        for key, value in values.items():
+            name = str(key).lower()
+            new = self._renames.get(level + name, name) if self._renames else name
+            if level + name in self._ignored or not is_empty(fields.get(new)):
+                self.leave(level + name, value)
+            else:
+                fields[new] = value
+        return fields
+
+    def leave(self, name: str, value: Any) -> None:
+        """Notes a value that is not used."""
+        self._left.append((name, value))
+
+    def leave_all(self, fields: Mapping[str, Any], level: str) -> None:
+        """Likewise for what is left of a message, a part or an object within the record."""
+        self._left += [(f"{level}{name}", value) for name, value in fields.items()]
+
+    def unused(self) -> Iterator[tuple[str, Any]]:
+        """The name and the value of all that was left or never taken, unless it is empty."""
+        for name, value in (*self.fields.items(), *self._left):
+            if not is_empty(value) and not (isinstance(value, str) and value in ("[]", "{}")):
+                yield self.name_of(name) if name in self.fields else name, value
