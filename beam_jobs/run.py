@@ -9,8 +9,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.cli.console import as_duration, show
+from beam_jobs.cli.console import as_duration, show, show_styled
 from beam_jobs.cli.exits import exit_at_once, status_of
+from beam_jobs.cli.notices import note_line, notes_in, warning_block, warnings_in
 from beam_jobs.cli.startup import import_beam
 from beam_jobs.invocation import Invocation, job_name, parse, parser_for
 from beam_jobs.runners import needs_no_cloud_client, runner_class
@@ -47,7 +48,8 @@ def run(
         options: A dataclass whose fields become flags. `pipeline` then gets an instance of it as
             its second argument.
         afterwards: A function to call for each complete output, with that instance and the
-            manifest. It may return a list of notes for the summary.
+            manifest. It may return a list of notes for the summary. One that begins with
+            "Warning: " is shown among the warnings.
     """
     started, job = time.monotonic(), job_name(pipeline)
     parser = parser_for(job, options)
@@ -107,26 +109,35 @@ def _report(
             show(f"The job is handed over. It is done when {output / 'manifest.json'} is new.")
             continue
         advice = afterwards(invocation.options, manifest) if afterwards else None
-        notes = [*manifest["notices"], *(advice or ())]
         headline = done if is_new else f"{output} is up to date."
-        show("\n".join([headline, *summary_lines(manifest, output), *map(_labelled, notes)]))
-        if invocation.trainer:
-            _show_settings(invocation.trainer, Output(output, manifest))
+        show("\n".join([headline, *summary_lines(manifest, output)]))
+        _show_advice(Output(output, manifest), advice or (), invocation.trainer)
     if not results:
         show(done)
 
 
-def _show_settings(trainer: str, output: Any) -> None:
-    from trainshards.audit.trainers import advice_for
+def _show_advice(output: Any, advice: Sequence[str], trainer: str | None) -> None:
+    """Prints the notes, the trainer's settings, and last all warnings, where the eye ends up.
 
-    found = advice_for(trainer, output)
-    if found.faults:
+    Raises JobError after that if the trainer cannot read the output.
+    """
+    from beam_jobs.cli.summary import warnings_of
+
+    lines = [note_line(note) for note in notes_in([*output.manifest["notices"], *advice])]
+    warnings = [*warnings_of(output.manifest), *warnings_in(advice)]
+    faults: list[str] = []
+    if trainer:
+        from trainshards.audit.trainers import advice_for
+
+        found = advice_for(trainer, output)
+        faults = found.faults
+        if not faults:
+            lines += [*map(note_line, found.notes), f"\nSettings for {trainer}:", *found.settings]
+            warnings += found.warnings
+    if lines:
+        show("\n".join(lines))
+    if warnings:
+        show_styled(warning_block(warnings))
+    if faults:
         headline = f"{output.folder} is written, and {trainer} cannot read it:"
-        raise JobError("\n  ".join([headline, *found.faults]))
-    warnings = (f"Warning: {warning}" for warning in found.warnings)
-    notes = map(_labelled, found.notes)
-    show("\n".join([*warnings, *notes, f"\nSettings for {trainer}:", *found.settings]))
-
-
-def _labelled(notice: str) -> str:
-    return notice if notice.startswith(("Warning: ", "\n")) else f"Note: {notice}"
+        raise JobError("\n  ".join([headline, *faults]))

@@ -55,13 +55,24 @@ def as_duration(seconds: float) -> str:
 
 def source_summaries(sources: dict[str, dict[str, int]]) -> dict[str, str]:
     """What a mixture took from each source, and how often it went through it."""
-    rows, tokens = (sum(own[name] for own in sources.values()) for name in ("rows", "tokens"))
-    return {
-        path: f"{plural(own['rows'], 'row')} ({own['rows'] / rows:.1%}), "
-        f"{plural(own['tokens'], 'token')} ({own['tokens'] / max(1, tokens):.1%}), "
-        f"read {own['rows'] / own['rows_in_source']:.2f} times"
-        for path, own in sources.items()
+    # Only a mixture of conversations counts records and trained tokens.
+    nouns = {
+        "records": "record",
+        "rows": "row",
+        "tokens": "token",
+        "tokens_trained": "trained token",
     }
+    totals = {name: sum(own.get(name, 0) for own in sources.values()) for name in nouns}
+    summaries = {}
+    for path, own in sources.items():
+        shares = [
+            f"{plural(own[name], noun)} ({own[name] / max(1, totals[name]):.1%})"
+            for name, noun in nouns.items()
+            if name in own
+        ]
+        passes = own["rows"] / own["rows_in_source"]
+        summaries[path] = f"{', '.join(shares)}, read {passes:.2f} times"
+    return summaries
 
 
 def part_summary(part: Any) -> str:

@@ -1,10 +1,13 @@
 """The closing summary, made from the manifest alone."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from beam_jobs.cli.console import as_size, part_summary, plural, source_summaries, step_summary
+from beam_jobs.cli.notices import warnings_in
 from trainshards.catalog.manifest import Manifest, ShardEntry
+from trainshards.core.chunk import UNUSED_FIELD
 from trainshards.core.display import one_line
 from trainshards.ops.text_checks import TEXTS_WITH
 from trainshards.sink.rejects import reason_lines
@@ -16,17 +19,35 @@ _LOSSES = (
     ("answers_with_unknown", "answers_found", 0.02, "answers hold [UNK]"),
     ("text_bytes_lost", "text_bytes", 0.1, "text, judged by a sample, is unknown to the tokenizer"),
 )
+_JOBS_WITH_SPECIAL_TOKENS = ("lm_corpus", "codegeex", "chat")
 
 
 def summary_lines(manifest: Manifest, output: Location) -> list[str]:
-    """A table of records, rows, tokens and files, and notes on what would spoil training."""
+    """A table of records, rows, tokens and files."""
     rows = [*_records(manifest, output), *_tokens(manifest["counts"]), *_files(manifest, output)]
     width = max(len(label) for label, _ in rows)
-    table = [f"  {label:{width}}  {one_line(text)}" for label, text in rows]
-    return table + [f"Note: {warning}" for warning in _warnings(manifest["counts"])]
+    return [f"  {label:{width}}  {one_line(text)}" for label, text in rows]
 
 
-def _warnings(counts: dict[str, int]) -> Iterator[str]:
+def warnings_of(manifest: Mapping[str, Any]) -> list[str]:
+    """What may spoil training: the warnings that the job recorded, and those that its counts give.
+
+    It also takes a description, which lacks the manifest's keys if another tool made the shards.
+    """
+    from_counts = _count_warnings(manifest.get("counts", {}), manifest.get("job"))
+    return [*warnings_in(manifest.get("notices", [])), *from_counts]
+
+
+def unused_fields(counts: Mapping[str, int]) -> dict[str, int]:
+    """For each field of the input that the job did not use, how often it had a value."""
+    return {
+        name.removeprefix(UNUSED_FIELD): count
+        for name, count in counts.items()
+        if name.startswith(UNUSED_FIELD)
+    }
+
+
+def _count_warnings(counts: Mapping[str, int], job: str | None) -> Iterator[str]:
     shares = [
         f"{counts[part] / counts[whole]:.0%} of the {what}"
         for part, whole, high, what in _LOSSES
@@ -40,10 +61,13 @@ def _warnings(counts: dict[str, int]) -> Iterator[str]:
     marked = Counter({name: n for name, n in counts.items() if name.startswith(TEXTS_WITH)})
     if marked:
         usual = ", ".join(name.removeprefix(TEXTS_WITH) for name, _ in marked.most_common(3))
+        remedy = "Remove them from the input, unless that is meant."
+        if job in _JOBS_WITH_SPECIAL_TOKENS:
+            remedy = "Name those that are meant as tokens in --special_tokens, or remove them."
         yield (
-            f"Chat markers or special tokens, such as {usual}, are in "
+            f"Chat markers or special tokens, such as {one_line(usual)}, are in "
             f"{plural(marked.total(), 'text')}. They stay text, so the model sees their pieces "
-            "and not its own tokens. Remove them from the input, unless that is meant."
+            f"and not its own tokens. {remedy}"
         )
 
 
@@ -57,6 +81,8 @@ def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
         yield from (("", line) for line in reason_lines(manifest["reject_reasons"]))
         lists = [part["rejects"] for part in parts if part["counts"]["records_rejected"]]
         yield "", f"listed in {output / lists[-1]}" + (" and before" if lists[1:] else "")
+    if unused := unused_fields(counts):
+        yield "Unused", ", ".join(f"{name} ({count:,})" for name, count in unused.items())
     for number, (step, own) in enumerate(manifest["counts_by_step"].items()):
         yield "" if number else "Steps", f"{step}: {step_summary(own)}"
     for number, (path, taken) in enumerate(source_summaries(manifest["counts_by_source"]).items()):

@@ -17,6 +17,8 @@ from trainshards.core.keys import ChunkKey, with_ends
 TARGET_BYTES = 16 * 2**20
 OF_SOURCE = "\x1e"  # in a count's key, between its name and the source of a mixture that it is for
 _OF_BACKEND = "\x1d"
+UNUSED_FIELD = "unused_field "
+"""Before a field's name, the key of the count of times that it had a value and was not used."""
 
 
 def step_count(step: str, name: str) -> str:

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 import trainshards
-from beam_jobs.cli.summary import summary_lines
+from beam_jobs.cli.summary import warnings_of
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import run
 from tests.support.outputs import ids_of
@@ -32,8 +32,7 @@ def converted(folder, job, tokenizer, texts, **flags):
 
 
 def notes(result):
-    lines = summary_lines(result.manifest, result.output)
-    return "\n".join(line for line in lines if line.startswith("Note: "))
+    return "\n".join(warnings_of(result.manifest))
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -45,6 +44,7 @@ def test_unknown_tokens_are_refused_and_markers_are_noted(tmp_path, job):
     said = notes(converted(tmp_path, job, BERT, texts, max_unknown_fraction=0.9))
     assert "% of the tokens are [UNK]" in said
     assert "such as <|im_start|>, [SEP], are in 3 texts." in said
+    assert ("--special_tokens" in said) == (job in ("lm_corpus", "codegeex"))
     assert ("20% of the answers hold [UNK]" in said) == (job == "squad")
 
 
