@@ -14,7 +14,7 @@ from beam_jobs.options import RunOptions
 from beam_jobs.trainer_options import TrainerOptions
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import Effect, declaration_of, with_flags
-from trainshards.sink.command import OWN_PIPELINE, Command
+from trainshards.sink.command import GIVEN_FLAGS, OWN_PIPELINE, Command
 from trainshards.sink.options import Permissions
 
 
@@ -62,13 +62,27 @@ class Invocation:
         }
         recorded = [name for name, effect in declared.items() if effect != "unrecorded"]
         idle: dict[str, Effect] = {name: "none" for name in recorded if name in unused}
-        return Command(
-            self.job, {name: getattr(self.options, name) for name in recorded}, declared | idle
-        )
+        settings = {name: getattr(self.options, name) for name in recorded}
+        if self.job != OWN_PIPELINE:
+            typed = [name for name in recorded if name in self.given and name not in idle]
+            # A flag that is typed with its default value must not change the manifest.
+            settings[GIVEN_FLAGS] = sorted(
+                field.name
+                for field in self._fields(self.options)
+                if field.name in typed and not is_default(self.given[field.name], field.default)
+            )
+            idle[GIVEN_FLAGS] = "none"  # other flags for the same rows leave an output as it is
+        return Command(self.job, settings, declared | idle)
 
     @staticmethod
     def _fields(*options: Any) -> list[dataclasses.Field[Any]]:
         return [field for one in options if one is not None for field in dataclasses.fields(one)]
+
+
+def is_default(value: Any, default: Any) -> bool:
+    """Whether a flag has its default value. A list and a tuple of the same items are the same."""
+    value, default = (list(one) if isinstance(one, tuple) else one for one in (value, default))
+    return bool(value == default)
 
 
 def job_name(pipeline: Callable[..., Any]) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 from trainshards.core.options import Effect
 
 OWN_PIPELINE = "pipeline"
+GIVEN_FLAGS = "given_flags"
+"""The setting that names those of a built-in job's settings which the user chose."""
 
 
 @dataclass(frozen=True)
