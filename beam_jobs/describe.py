@@ -7,12 +7,13 @@ from pathlib import Path
 
 from beam_jobs.cli.console import notify, show, show_styled
 from beam_jobs.cli.flags import Parser, whole_number
-from beam_jobs.cli.reports.html_page import as_html
 from beam_jobs.cli.tool import add_store_flags, run_tool
 from trainshards.core.errors import UsageError
 
 
 def _describe(flags: Namespace) -> int:
+    from beam_jobs.chosen_settings import with_chosen_settings
+    from beam_jobs.cli.reports.html_page import as_html
     from beam_jobs.cli.reports.terminal import as_text
     from trainshards.audit.description import describe
     from trainshards.storage.listing import is_within
@@ -23,12 +24,12 @@ def _describe(flags: Namespace) -> int:
         flags.folder, samples=flags.samples, rows=flags.rows, tokenizer=flags.tokenizer
     )
     if flags.html:
-        flags.html.write_text(as_html(description), encoding="utf-8")
+        flags.html.write_text(as_html(with_chosen_settings(description)), encoding="utf-8")
         notify(f"Wrote {flags.html}.")
     if flags.json:
         show(json.dumps(description, indent=1))
     elif not flags.html:
-        show_styled(as_text(description))
+        show_styled(as_text(with_chosen_settings(description)))
     return 0
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from trainshards.core.arrays import Array
 from trainshards.storage.locations import locate
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, resolve_tokenizer
 
-Decode = Callable[[list[int]], str]
 _BINS, _RUNS, _SHOWN_VALUES = 12, 64, 16
 _FROM_MANIFEST = (
     "job",
@@ -33,6 +32,13 @@ _FROM_MANIFEST = (
 )
 
 
+class _Decoder(NamedTuple):
+    """Turns ids into text, and knows which of them are special tokens."""
+
+    decode: Callable[[list[int]], str]
+    special_ids: frozenset[int] = frozenset()
+
+
 def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> dict[str, Any]:
     """Lengths come from at most `rows` rows of each split, in runs that are spread over it."""
     manifest = read_manifest(locate(path))
@@ -40,7 +46,7 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
         split: open_shards(path, split) for split in (manifest["splits"] if manifest else ["train"])
     }
     first = next(iter(splits.values()))
-    decode = _decoder(path, tokenizer, is_saved=bool(manifest and manifest["tokenizer"]))
+    decoder = _decoder(path, tokenizer, is_saved=bool(manifest and manifest["tokenizer"]))
     return {
         "path": str(locate(path)),
         **{key: value for key, value in (manifest or {}).items() if key in _FROM_MANIFEST},
@@ -51,7 +57,7 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
                 "shards": len(dataset._shards),
                 "lengths": _lengths(dataset, rows),
                 "samples": [
-                    _sample(dataset, i, decode) for i in _spread(len(dataset), samples).tolist()
+                    _sample(dataset, i, decoder) for i in _spread(len(dataset), samples).tolist()
                 ],
             }
             for name, dataset in splits.items()
@@ -112,9 +118,14 @@ def _summary(lengths: Array) -> dict[str, Any]:
     }
 
 
-def _sample(dataset: Dataset, index: int, decode: Decode) -> dict[str, Any]:
+def _sample(dataset: Dataset, index: int, decoder: _Decoder) -> dict[str, Any]:
+    """A row's texts as spans, the names of those that have a loss mask, and its other values."""
     row = dataset[index]
-    texts = {name: _spans(tokens, decode) for name, tokens in _tokens(dataset, row).items()}
+    columns = _tokens(dataset, row)
+    texts = {name: _spans(tokens, decoder) for name, tokens in columns.items()}
+    if not texts:  # as with prompts for RL, the strings are then what there is to read
+        strings = {name: value for name, value in row.items() if isinstance(value, str)}
+        texts = {name: [_span("string", 0, value)] for name, value in strings.items()}
     # What a long aligned column says is in the marks of its text.
     aligned = {column.name for column in dataset.schema if column.aligned_with}
     others = {
@@ -122,7 +133,8 @@ def _sample(dataset: Dataset, index: int, decode: Decode) -> dict[str, Any]:
         for name, value in row.items()
         if name not in texts and not (name in aligned and np.size(value) > _SHOWN_VALUES)
     }
-    return {"row": index, "texts": texts, "values": others}
+    with_loss_mask = [name for name, tokens in columns.items() if tokens.has_loss_mask]
+    return {"row": index, "texts": texts, "with_loss_mask": with_loss_mask, "values": others}
 
 
 def _shown(value: Any) -> str:
@@ -132,25 +144,48 @@ def _shown(value: Any) -> str:
     return " ".join(map(repr, values[:_SHOWN_VALUES])) + (" ..." if values[_SHOWN_VALUES:] else "")
 
 
-def _spans(tokens: Tokens, decode: Decode) -> list[dict[str, Any]]:
-    """Each span is decoded after the token before it, which decides its leading space."""
+def _span(role: str, tokens: int, text: str = "") -> dict[str, Any]:
+    """`special_tokens` is for the start and end in `text` of each special token."""
+    return {"role": role, "tokens": tokens, "text": text, "special_tokens": []}
+
+
+def _spans(tokens: Tokens, decoder: _Decoder) -> list[dict[str, Any]]:
+    """Cuts a row wherever the mark of its tokens changes, or another sequence begins."""
     bounds = np.flatnonzero(np.diff(tokens.marks, prepend=-1, append=-1)).tolist()
     starts = set() if tokens.starts is None else set(tokens.starts.tolist())
     ids, spans = tokens.ids.tolist(), []
     for start, stop in itertools.pairwise(sorted(starts.union(bounds))):
         if start in starts:
-            spans.append({"role": "boundary", "tokens": 0, "text": ""})
-        role, before = MARKS[tokens.marks[start]], ids[max(0, start - 1) : start]
-        text = (
-            "" if role == PADDING else decode(before + ids[start:stop]).removeprefix(decode(before))
-        )
-        spans.append({"role": role, "tokens": stop - start, "text": text})
+            spans.append(_span("boundary", 0))
+        span = _span(MARKS[tokens.marks[start]], stop - start)
+        if span["role"] != PADDING:
+            span["text"], span["special_tokens"] = _decoded(ids, start, stop, decoder)
+        spans.append(span)
     return spans
 
 
-def _decoder(path: str, name: str | None, *, is_saved: bool) -> Decode:
+def _decoded(
+    ids: list[int], start: int, stop: int, decoder: _Decoder
+) -> tuple[str, list[list[int]]]:
+    """The text of a range of ids, and where its special tokens are.
+
+    Those are found by their ids, since ordinary text can spell the same characters.
+    """
+    special = [place for place in range(start, stop) if ids[place] in decoder.special_ids]
+    cuts = sorted({start, stop, *special, *(place + 1 for place in special)})
+    text, places = "", []
+    for first, end in itertools.pairwise(cuts):
+        before = ids[max(0, first - 1) : first]  # it decides the piece's leading space
+        piece = decoder.decode(before + ids[first:end]).removeprefix(decoder.decode(before))
+        text += piece
+        if ids[first] in decoder.special_ids:
+            places.append([len(text) - len(piece.lstrip(" ")), len(text)])
+    return text, places
+
+
+def _decoder(path: str, name: str | None, *, is_saved: bool) -> _Decoder:
     if not (name or is_saved):
-        return lambda ids: " ".join(map(str, ids))
+        return _Decoder(lambda ids: " ".join(map(str, ids)))
     from tokenizers import Tokenizer
 
     saved = locate(path) / TOKENIZER_FOLDER / "tokenizer.json"
@@ -168,4 +203,5 @@ def _decoder(path: str, name: str | None, *, is_saved: bool) -> Decode:
             for is_known, run in runs
         )
 
-    return decode
+    added = tokenizer.get_added_tokens_decoder()
+    return _Decoder(decode, frozenset(id for id, token in added.items() if token.special))

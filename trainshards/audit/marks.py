@@ -47,9 +47,12 @@ def tokens_of(
     for column in texts:
         if not column.aligned_with and column.is_integer and len(column.shape) == 1:
             tokens = Tokens(row[column.name], _marks(row, column, schema, eod_id))
+            # A mask may lie beside the text itself, or beside its shifted targets.
+            targets = _beside(row, schema, column.name, roles.TARGETS)
+            names = {column.name, *(target.name for target in targets)}
             found[column.name] = tokens._replace(
                 starts=_starts(row, schema, tokens.length),
-                has_loss_mask=any(mask.aligned_with == column.name for mask in masks),
+                has_loss_mask=any(mask.aligned_with in names for mask in masks),
             )
     return found
 

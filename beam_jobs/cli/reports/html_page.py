@@ -1,82 +1,139 @@
 """A description as one page that needs no other file, and runs no script."""
 
-import html
-from typing import Any
-
-from beam_jobs.cli.console import printable
+from beam_jobs.cli.console import plural
+from beam_jobs.cli.notices import WARNING, notes_in
+from beam_jobs.cli.reports.html_rows import escaped, folded, texts_html
 from beam_jobs.cli.reports.tables import (
-    BOUNDARY,
     Description,
     bin_label,
     histograms_of,
     legend_of,
+    overview_of,
+    rejects_of,
+    settings_of,
     tables_of,
 )
+from beam_jobs.cli.summary import warnings_of
 
 _STYLE = """
-:root { color-scheme: light dark; --line: #8884; --soft: #8882 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.4rem; overflow-wrap: anywhere } h2 { font-size: 1.05rem; margin: 0 0 .4rem }
-section { border: 1px solid var(--line); border-radius: 8px; padding: .9rem 1rem; margin: 0 0 1rem;
+:root { color-scheme: light dark; --line: #8886; --faint: #5d6470; --blue: #1a5fc4;
+  --trained: #c6f2cf; --on-trained: #04260f; --underline: #15803d; --problem: #c2410c }
+@media (prefers-color-scheme: dark) { :root { --faint: #a0a7b2; --blue: #7db4ff;
+  --trained: #14492a; --on-trained: #f0fff4; --underline: #4ade80; --problem: #fb923c } }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 100rem; margin: 1rem auto;
+  padding: 0 1.5rem; overflow-wrap: anywhere }
+h1 { font-size: 1.3rem; margin: 0 } h2 { font-size: 1.15rem; margin: 1rem 0 .4rem }
+h3 { font-size: 1rem; margin: 0 0 .3rem } h4 { font: inherit; color: var(--faint); margin: 0 }
+p, ul { margin: 0 0 .4rem } a { color: var(--blue); margin-right: .6em }
+section { border: 1px solid var(--line); border-radius: 8px; padding: .6rem 1rem; margin: 0 0 1rem;
   break-inside: avoid }
-.cards { columns: 26rem; column-gap: 1rem; margin-bottom: 1rem }
+.problems { border: 2px solid var(--problem); border-left-width: 8px; margin-top: .7rem }
+.problems strong { color: var(--problem) }
+.cards { columns: 26rem; column-gap: 1rem } .note { white-space: pre-wrap }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .1rem .8rem .1rem 0 }
-th { font-weight: normal; opacity: .7; white-space: nowrap; width: 1% }
-td { overflow-wrap: anywhere } p { margin: 0 0 .5rem }
-.text { font: 13px/1.6 ui-monospace, monospace; white-space: pre-wrap; max-height: 24rem;
-  overflow: auto; unicode-bidi: plaintext }
-.masked { background: var(--soft); opacity: .7 } .answer { background: #fc4; color: #000 }
+th { font-weight: normal; color: var(--faint); white-space: nowrap; width: 1% }
+.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(20rem, 1fr)); gap: 0 2rem }
+.text { font: 13px/1.7 ui-monospace, monospace; white-space: pre-wrap; unicode-bidi: plaintext;
+  margin-bottom: .4rem }
+.trained, .answer { font-weight: bold; border-bottom: 2px solid; print-color-adjust: exact }
+.trained { background: var(--trained); color: var(--on-trained); border-color: var(--underline) }
+.answer { background: #fc4; color: #000 } .masked { color: var(--faint) }
+kbd { font: inherit; border: 1px solid; border-radius: 4px; padding: 0 .2em; margin: 0 1px }
+.newline::before { content: "↵"; font-weight: normal }
 .padding { border: 1px dashed #888; border-radius: 4px; padding: 0 .3em; white-space: nowrap }
-.boundary { color: #48d }
-.text .boundary { display: block; border-top: 2px solid; margin-top: .4em }
+.boundary { display: block; color: var(--blue); border-top: 2px solid; margin-top: .4em }
+summary { font: 13px/1.7 system-ui, sans-serif; color: var(--blue); cursor: pointer }
 .bar { display: inline-block; height: .8em; margin-right: .4em; background: #48d }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_SPAN_CHARACTERS = 20_000
+_OPEN_REASONS = 3
 
 
 def as_html(description: Description) -> str:
-    """Escapes all text from the data, and cuts a very long span of a sample short."""
-    cards = [
-        _section(title, _table({label: _text(value) for label, value in table.items()}))
-        for title, table in tables_of(description).items()
-    ]
-    plots, rows = [], []
-    for name, split in description["splits"].items():
-        plots += [
-            _section(title, _plot(lines, bins)) for title, lines, bins in histograms_of(name, split)
-        ]
-        rows += [
-            _section(f"Row {one['row']:,} of {name}", _sample(one)) for one in split["samples"]
-        ]
-    legend = " ".join(
-        f'<span class="{role}">{meaning}</span>' for role, meaning in legend_of(description).items()
-    )
-    title = _text(description["path"])
+    """Leads with the problems and the decoded rows. Figures, notes and settings follow."""
+    chapters = {
+        "Rows": _rows(description),
+        "Figures": _figures(description),
+        "Notes": "".join(
+            f'<p class="note">{escaped(note)}</p>'
+            for note in notes_in(description.get("notices", []))
+        ),
+        "Settings": _text_table(settings_of(description)),
+    }
+    chapters = {name: body for name, body in chapters.items() if body}
+    links = " ".join(f'<a href="#{name}">{name}</a>' for name in chapters)
+    bodies = "".join(f'<h2 id="{name}">{name}</h2>{body}\n' for name, body in chapters.items())
+    overview = " · ".join(f"{label}: {text}" for label, text in overview_of(description).items())
+    title = escaped(description["path"])
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <title>{title}</title><style>{_STYLE}</style>
 <h1>{title}</h1>
-<div class="cards">{"".join(cards + plots)}</div>
-{f"<p>Marks in the rows below: {legend}</p>" if legend else ""}{"".join(rows)}
-</html>
+<p>{escaped(overview)}</p><nav>{links}</nav>
+{_problems(description)}{bodies}</html>
 """
 
 
-def _text(text: str) -> str:
-    """All that comes from the data or the user passes through here."""
-    return html.escape(printable(text.replace("\t", "    ")))
+def _problems(description: Description) -> str:
+    parts = [
+        f"<p><strong>{WARNING}</strong>{escaped(warning)}</p>"
+        for warning in warnings_of(description)
+    ]
+    headline, reasons = rejects_of(description)
+    if reasons:
+        parts += [f"<p><strong>{headline}</strong></p>", _list(reasons[:_OPEN_REASONS])]
+    if rarer := reasons[_OPEN_REASONS:]:
+        parts.append(folded(plural(len(rarer), "more reason"), _list(rarer)))
+    return f'<section class="problems">{"".join(parts)}</section>\n' if parts else ""
+
+
+def _rows(description: Description) -> str:
+    samples = [
+        (f"Row {sample['row']:,} of {name}", sample)
+        for name, split in description["splits"].items()
+        for sample in split["samples"]
+    ]
+    meanings = legend_of(description)
+    if any(sample["with_loss_mask"] for _, sample in samples):
+        meanings = {"trained": "trained"} | meanings
+    marks = [f'<span class="{role}">{meaning}</span>' for role, meaning in meanings.items()]
+    rows = "".join(
+        _section(title, texts_html(sample) + _text_table(sample["values"]))
+        for title, sample in samples
+    )
+    if "<kbd>" in rows:
+        marks.append("<kbd>special token</kbd>")
+    legend = f'<p class="text">Marks:  {"   ".join(marks)}</p>' if marks else ""
+    return legend + rows
+
+
+def _figures(description: Description) -> str:
+    cards = [
+        _section(title, _plot(lines, bins))
+        for name, split in description["splits"].items()
+        for title, lines, bins in histograms_of(name, split)
+    ]
+    cards += [_section(title, _text_table(one)) for title, one in tables_of(description).items()]
+    return f'<div class="cards">{"".join(cards)}</div>'
 
 
 def _section(title: str, body: str) -> str:
-    return f"<section><h2>{_text(title)}</h2>{body}</section>\n"
+    return f"<section><h3>{escaped(title)}</h3>{body}</section>\n"
+
+
+def _list(lines: list[str]) -> str:
+    return f"<ul>{''.join(f'<li>{escaped(line)}</li>' for line in lines)}</ul>"
+
+
+def _text_table(texts: dict[str, str]) -> str:
+    return _table({label: escaped(text) for label, text in texts.items()}) if texts else ""
 
 
 def _table(cells: dict[str, str]) -> str:
-    rows = (f"<tr><th>{_text(label)}</th><td>{cell}</td></tr>" for label, cell in cells.items())
+    rows = (f"<tr><th>{escaped(label)}</th><td>{cell}</td></tr>" for label, cell in cells.items())
     return f"<table>{''.join(rows)}</table>"
 
 
@@ -88,18 +145,3 @@ def _plot(figures: list[str], histogram: list[dict[str, int]]) -> str:
 
 def _bar(rows: int, most: int) -> str:
     return f'<span class="bar" style="width: {75 * rows / most:.1f}%"></span>{rows:,}'
-
-
-def _sample(sample: dict[str, Any]) -> str:
-    texts = {
-        column: f'<div class="text">{"".join(map(_span, spans))}</div>'
-        for column, spans in sample["texts"].items()
-    }
-    return _table(texts | {name: _text(value) for name, value in sample["values"].items()})
-
-
-def _span(span: dict[str, Any]) -> str:
-    labels = {"padding": f"padding x {span['tokens']:,}", "boundary": BOUNDARY}
-    text = labels.get(span["role"], span["text"])
-    shown = text[:_SPAN_CHARACTERS] + (" [...]" if text[_SPAN_CHARACTERS:] else "")
-    return f'<span class="{span["role"]}">{_text(shown)}</span>'

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from beam_jobs.cli.console import part_summary, plural, source_summaries, step_summary
+from beam_jobs.cli.summary import unused_fields
+from trainshards.core.chunk import UNUSED_FIELD
 
 Description = dict[str, Any]
 BOUNDARY = "next sequence"
@@ -27,44 +29,57 @@ def legend_of(description: Description) -> dict[str, str]:
     return {role: meaning for role, meaning in meanings.items() if role in shown}
 
 
+def overview_of(description: Description) -> dict[str, str]:
+    """What made an output, and how large its splits are."""
+    overview = {"made by": "another tool"}
+    if "job" in description:
+        overview["made by"] = f"{description['job']}, beam-jobs {description['version']}"
+        overview["formats"] = ", ".join(description["formats"])
+    if tokenizer := description.get("tokenizer"):
+        overview["tokenizer"] = f"{tokenizer['kind']}, {tokenizer['vocab_size']:,} ids"
+    for name, split in description["splits"].items():
+        overview[name] = f"{plural(split['rows'], 'row')} in {plural(split['shards'], 'shard')}"
+    return overview
+
+
+def rejects_of(description: Description) -> tuple[str, list[str]]:
+    """A sentence on how many records were rejected, and a line for each reason."""
+    counts = description.get("counts", {})
+    rejected, read = counts.get("records_rejected", 0), counts.get("records_read", 0)
+    reasons = [
+        f"{entry['records']:,} x {entry['reason']} (first: {entry['first']})"
+        for entry in description.get("reject_reasons", [])
+    ]
+    share = rejected / max(1, read)
+    return f"Rejects: {rejected:,} of {plural(read, 'record')} ({share:.1%})", reasons
+
+
 def tables_of(description: Description) -> dict[str, dict[str, str]]:
-    """Maps each table's title to its labels and values. Empty tables are left out."""
-    tokenizer = description.get("tokenizer")
-    splits = description["splits"].items()
-    lengths = description.get("lengths", {})
-    made_by, parts = "job" in description, description.get("parts", [])
+    """Maps the title of each table of figures to its labels and values, unless it is empty."""
+    lengths, counts = description.get("lengths", {}), description.get("counts", {})
+    parts = description.get("parts", [])
     tables = {
-        "Output": {
-            "made by": f"{description['job']}, beam-jobs {description['version']}"
-            if made_by
-            else "another tool",
-            **({"formats": ", ".join(description["formats"])} if made_by else {}),
-            **(
-                {"tokenizer": f"{tokenizer['kind']}, {tokenizer['vocab_size']:,} ids"}
-                if tokenizer
-                else {}
-            ),
-            **{
-                name: f"{plural(s['rows'], 'row')} in {plural(s['shards'], 'shard')}"
-                for name, s in splits
-            },
-        },
         "Schema": {
             column["name"]: _column(column, lengths.get(column["name"]))
             for column in description["schema"]
         },
-        "Counts": {n.replace("_", " "): f"{v:,}" for n, v in description.get("counts", {}).items()},
+        "Counts": {
+            _count_label(name): f"{count:,}"
+            for name, count in counts.items()
+            if not name.startswith(UNUSED_FIELD)
+        },
+        "Unused fields": {name: plural(n, "value") for name, n in unused_fields(counts).items()},
         "Sources": source_summaries(description.get("counts_by_source", {})),
         "Parts": {f"{n}.": part_summary(part) for n, part in enumerate(parts, 1) if parts[1:]},
         "Steps": {n: step_summary(c) for n, c in description.get("counts_by_step", {}).items()},
-        "Settings": _settings(description.get("settings", {})),
-        "Rejects": {
-            f"{n}.": f"{entry['records']:,} x {entry['reason']} (first: {entry['first']})"
-            for n, entry in enumerate(description.get("reject_reasons", []), 1)
-        },
-        "Notices": {f"{n}.": text for n, text in enumerate(description.get("notices", []), 1)},
     }
     return {title: table for title, table in tables.items() if table}
+
+
+def _count_label(name: str) -> str:
+    """What follows a space in a count's name comes from the data, and keeps its underscores."""
+    kind, space, subject = name.partition(" ")
+    return kind.replace("_", " ") + space + subject
 
 
 def _column(column: dict[str, Any], lengths: list[int] | None) -> str:
@@ -89,13 +104,14 @@ def _shape(shape: Sequence[int], lengths: list[int] | None) -> str:
     return f"[{', '.join(varying if size == -1 else str(size) for size in shape)}]"
 
 
-def _settings(settings: dict[str, Any]) -> dict[str, str]:
+def settings_of(description: Description) -> dict[str, str]:
+    """The settings as text. Those of a job whose output was converted are under that job's name."""
     shown = {}
-    for name, value in settings.items():
+    for name, value in description.get("settings", {}).items():
         if name == "converted_from" and value:
             shown[name] = value["job"]
-            shown |= {f"{value['job']} {n}": v for n, v in _settings(value["settings"]).items()}
-        elif value is not None:
+            shown |= {f"{value['job']} {n}": v for n, v in settings_of(value).items()}
+        elif value not in (None, []):
             shown[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return shown
 

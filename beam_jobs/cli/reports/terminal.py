@@ -7,34 +7,48 @@ from typing import Any
 from rich.text import Text
 
 from beam_jobs.cli.console import printable
+from beam_jobs.cli.notices import note_line, notes_in, warning_block
 from beam_jobs.cli.reports.tables import (
     BOUNDARY,
     Description,
     bin_label,
     histograms_of,
     legend_of,
+    overview_of,
+    rejects_of,
+    settings_of,
     tables_of,
 )
+from beam_jobs.cli.summary import warnings_of
 
 _MARKS = {
     "plain": "{text}",
+    "string": "{text}",
     "masked": "‹{text}›",
     "answer": "⟦{text}⟧",
     "padding": "[padding x {tokens:,}]",
     "boundary": f"\n    [{BOUNDARY}] ",
 }
 _STYLES = {"masked": "dim", "answer": "black on yellow", "padding": "cyan", "boundary": "cyan"}
-_BAR_WIDTH, _SPAN_CHARACTERS = 40, 400
+_BAR_WIDTH, _SPAN_CHARACTERS, _STRING_CHARACTERS = 40, 400, 4000
 
 
 def as_text(description: Description) -> Text:
-    """Marks masked text and answers with brackets and colour. A long span loses its middle."""
+    """Goes from the routine to the rows and the problems, since a terminal shows the end.
+
+    Masked text and answers have brackets and colour. A long span loses its middle.
+    """
     lines: list[str | Text] = [description["path"]]
-    for title, table in tables_of(description).items():
-        lines += ["", title, *_aligned(table)]
+    tables = {"Output": overview_of(description), "Settings": settings_of(description)}
+    for title, table in (tables | tables_of(description)).items():
+        if table:
+            lines += ["", title, *_aligned(table)]
     for name, split in description["splits"].items():
         for title, figures, histogram in histograms_of(name, split):
             lines += ["", title, *(f"  {line}" for line in figures), *_aligned(_bars(histogram))]
+    if notes := notes_in(description.get("notices", [])):
+        lines += ["", *map(note_line, notes)]
+    for name, split in description["splits"].items():
         for sample in split["samples"]:
             texts = {
                 column: Text().join(map(_marked, spans))
@@ -46,6 +60,11 @@ def as_text(description: Description) -> Text:
             _marked({"role": role, "text": text, "tokens": 0}) for role, text in legend.items()
         )
         lines += ["", Text("  ").join(marks)]
+    headline, reasons = rejects_of(description)
+    if reasons:
+        lines += ["", headline, *(f"  {reason}" for reason in reasons)]
+    if warnings := warnings_of(description):
+        lines.append(warning_block(warnings))
     return Text("\n").join(map(_escaped, lines))
 
 
@@ -69,7 +88,8 @@ def _bar(rows: int, most: int) -> str:
 
 def _marked(span: dict[str, Any]) -> Text:
     text = span["text"].replace("\n", "\\n").replace("\t", "\\t")
-    if len(text) > _SPAN_CHARACTERS:
-        text = f"{text[: _SPAN_CHARACTERS // 2]} [...] {text[-_SPAN_CHARACTERS // 2 :]}"
+    most = _STRING_CHARACTERS if span["role"] == "string" else _SPAN_CHARACTERS
+    if len(text) > most:
+        text = f"{text[: most // 2]} [...] {text[-most // 2 :]}"
     marked = _MARKS[span["role"]].format(text=printable(text), tokens=span["tokens"])
     return Text(marked, _STYLES.get(span["role"], ""))
