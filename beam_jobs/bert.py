@@ -86,6 +86,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             options.input_paths,
             text_field=options.text_field,
             limit=options.limit,
+            keep=options.keep,
             **values_of(options, FileOptions),
         )
         | SplitValidation(**options.splitting)

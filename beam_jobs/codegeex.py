@@ -151,6 +151,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             text_field=options.text_field,
             documents=options.documents,
             limit=options.limit,
+            keep=options.keep,
             full_chunks=options.joins_documents,
             source_code=True,
             **values_of(options, FileOptions),
@@ -165,6 +166,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             ids_field=options.ids_field,
             keep_loss_mask=options.keep_loss_mask,
             limit=options.limit,
+            keep=options.keep,
             records_per_chunk=_records_per_chunk(options),
             **values_of(options, SearchOptions),
         )

@@ -107,6 +107,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         >> ReadDialogs(
             paths,
             limit=options.limit,
+            keep=options.keep,
             max_turns=options.max_seq_length,
             split=split,
             **values_of(options, FileOptions),

@@ -35,6 +35,7 @@ from transforms import SplitValidation
 from transforms.base import SourceNode, StepNode, sources_of
 from transforms.beam_internals import applications
 from transforms.graph import Graph, is_ours_or_flatten
+from transforms.keeping import require_kept_fields
 from transforms.sink_node import SinkNode
 from transforms.user_steps import UserTransform
 
@@ -93,6 +94,7 @@ def _built(
         source.exclude = list(map(str, outputs))
     for step in graph.all(StepNode):
         step.ask_for_split_field()
+    require_kept_fields(graph, invocation.keep)
     permitted = {s: replace(s.transform.permissions, **invocation.permissions) for s in sinks}
     for sink in sinks:
         if permitted[sink].append:
@@ -129,10 +131,12 @@ def _check_passed_on(invocation: Invocation, graph: Graph) -> None:
         return
     sinks = [sink.transform.shards for sink in graph.all(SinkNode)]
     splitters = [n.transform.work for n in graph.nodes if isinstance(n.transform, SplitValidation)]
+    kept = {name for node in graph.all(SourceNode) for name in node.transform.source.keep}
     is_passed_on = {
         "shuffle": any(sink.shuffle for sink in sinks),
         "num_shards": any(sink.num_shards for sink in sinks),
         "limit": any(node.transform.source.limit for node in graph.all(SourceNode)),
+        "keep": kept.issuperset(invocation.keep),
         "validation_fraction": bool(splitters),
         "split_by": not options.validation_share
         or any(splitter.by == options.split_by for splitter in splitters),

@@ -72,6 +72,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         | ReadPairs(
             options.input,
             limit=options.limit,
+            keep=options.keep,
             records_per_chunk=1 + _TOKENS_PER_CHUNK // max(128, options.max_seq_length or 0),
             **values_of(options, PairOptions),
             **values_of(options, FileOptions),

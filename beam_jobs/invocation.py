@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_jobs.cli.flags import Parser, add_flags, parse_flags
-from beam_jobs.options import RunOptions
+from beam_jobs.options import JobOptions, RunOptions
 from beam_jobs.trainer_options import TrainerOptions
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import Effect, declaration_of, with_flags
@@ -50,6 +50,12 @@ class Invocation:
         names = (f.name for f in self._fields(self.options) if declaration_of(f).alias == "for")
         return next((getattr(self.options, name) for name in names), None)
 
+    @property
+    def keep(self) -> tuple[str, ...]:
+        """The fields that `--keep` names, unless a user's options give it another meaning."""
+        (shared,) = (field for field in dataclasses.fields(JobOptions) if field.name == "keep")
+        return tuple(self.options.keep) if shared in self._fields(self.options) else ()
+
     def unused(self) -> dict[str, str]:
         """The options that cannot apply beside the others, each with the words that say why."""
         return dict(self.options.unused()) if hasattr(self.options, "unused") else {}
@@ -63,7 +69,10 @@ class Invocation:
         recorded = [name for name, effect in declared.items() if effect != "unrecorded"]
         idle: dict[str, Effect] = {name: "none" for name in recorded if name in unused}
         return Command(
-            self.job, {name: getattr(self.options, name) for name in recorded}, declared | idle
+            self.job,
+            {name: getattr(self.options, name) for name in recorded},
+            declared | idle,
+            keep=self.keep,
         )
 
     @staticmethod

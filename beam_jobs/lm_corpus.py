@@ -112,6 +112,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         text_field=options.text_field,
         documents=options.documents,
         limit=options.limit,
+        keep=options.keep,
         full_chunks=options.joins_documents,
         **values_of(options, FileOptions),
     )

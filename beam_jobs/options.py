@@ -107,6 +107,11 @@ class JobOptions(ShardOptions):
         metavar="HOW",
     )
     limit: int | None = option(None, "read only the first N records", at_least=1)
+    keep: Sequence[str] = option(
+        (),
+        "carry these fields of each record beside its rows, such as id,meta.url",
+        metavar="FIELD",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

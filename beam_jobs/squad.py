@@ -83,6 +83,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         | ReadSquad(
             options.paths,
             limit=options.limit,
+            keep=options.keep,
             split=options.mode,
             **values_of(options, FileOptions),
         )

@@ -60,6 +60,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             options.input,
             columns=options.columns,
             limit=options.limit,
+            keep=options.keep,
             per_file=options.per_file,
             **values_of(options, SearchOptions),
         )

@@ -16,6 +16,7 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
 from trainshards.inputs.copies import Found, copies_among, copy_notices
+from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.overview import Overview, overview_of
 from trainshards.inputs.plan import Plan, Source
 from trainshards.sink.held import HeldFiles
@@ -49,9 +50,11 @@ class Read(DescribedTransform):
 
     Attributes:
         groups_records: Whether it tells a split by content which records belong together.
+        kept: Declares the kept columns, where the input has columns already.
     """
 
     groups_records = False
+    kept: KeptAmongColumns | None = None
 
     def __init__(self, source: Source, split: str | None = None) -> None:
         super().__init__()
@@ -83,6 +86,7 @@ class SourceNode(Node):
         exclude: The output folders, which are never read.
         held: The files that the output has already, if the run appends.
         split_field: The field by which a step below splits, if one does.
+        requires_kept: Whether its kept fields are to be written, so that each record needs them.
         is_wanted: False if all that it feeds is up to date.
         needs_trial: Whether a sample has yet to be tried, by the worker that cuts the input.
         parcel_target: The target of a sink that it feeds. A large plan is staged there.
@@ -93,6 +97,7 @@ class SourceNode(Node):
     exclude: Sequence[str] = ()
     held: HeldFiles | None = None
     split_field: str | None = None
+    requires_kept = False
     is_wanted = True
     needs_trial = False
     parcel_target: Target | None = None
@@ -101,7 +106,10 @@ class SourceNode(Node):
     @functools.cached_property
     def found(self) -> Found:
         """Lists the input, once."""
-        return Found(replace(self.transform.source, split_field=self.split_field), self.exclude)
+        source = replace(
+            self.transform.source, split_field=self.split_field, requires_kept=self.requires_kept
+        )
+        return Found(source, self.exclude)
 
     @functools.cached_property
     def _left_out(self) -> dict[InputFile, str]:
@@ -164,7 +172,9 @@ class SourceNode(Node):
         # A limit and a mixture read only some of each file.
         digests = self.graph.is_deferred and source.takes_files_apart and not source.limit
         route = (self.number,)
-        reading = Reading(self.plan, route, self.transform.split, self.needs_trial, digests)
+        reading = Reading(
+            self.plan, route, self.transform.split, self.needs_trial, digests, self.transform.kept
+        )
         return planning.create_batches(begin, reading, self.quick_overview, self.parcel_target)
 
     def expand(self, inputs: Any) -> beam.PCollection:

@@ -5,6 +5,7 @@ from typing import Any
 
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.inputs.documents import TextParser
+from trainshards.inputs.kept_fields import KeptAmongColumns, beside
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
 from trainshards.inputs.mixture import MixtureSource
 from trainshards.inputs.options import LMDBOptions, TextOptions, globs_of
@@ -32,6 +33,7 @@ class ReadFromLMDB(Read):
         include: Read only the files that match this glob, or one of these, whatever their kind.
         exclude: Leave out the files that match this glob, or one of these.
         limit: Read only this many records, from the start of the input.
+        keep: Fields of a dict to carry beside its rows, such as `["url", "meta.score"]`.
         records_per_chunk: The most records in a chunk. Lower it to bound memory if a later step
             makes the rows much longer.
         split: The split that the rows go to, such as "validation". The default is "train".
@@ -46,6 +48,7 @@ class ReadFromLMDB(Read):
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
         limit: int | None = None,
+        keep: Sequence[str] = (),
         records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK,
         split: str | None = None,
     ) -> None:
@@ -58,6 +61,7 @@ class ReadFromLMDB(Read):
                 records_per_chunk,
                 globs=globs_of(include, exclude),
                 limit=limit,
+                keep=keep,
             ),
             split,
         )
@@ -80,8 +84,8 @@ class ReadDocuments(Read):
         exclude: Leave out the files that match this glob, or one of these.
         encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many records, from the start of the input.
-        keep: Further fields to give as columns, such as `["url", "meta.score"]`. A dot reaches into
-            an object. A record that lacks a field has `None` there.
+        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
+            If a record lacks one, your own steps see `None` there.
         full_chunks: Keep chunks large even if the input is then too small to occupy every worker.
             Set it before packing, which works within a chunk and so leaves fewer gaps.
         source_code: Treat the input as source code. Plain text of any extension is then one kind of
@@ -106,7 +110,7 @@ class ReadDocuments(Read):
         source_code: bool = False,
         split: str | None = None,
     ) -> None:
-        parser = self.parser(text_field, tuple(_names(keep=keep) or ()))
+        parser = self.parser(text_field)
         source = RecordSource(
             paths,
             parser,
@@ -116,6 +120,7 @@ class ReadDocuments(Read):
             globs=globs_of(include, exclude),
             encoding=encoding,
             limit=limit,
+            keep=keep,
         )
         super().__init__(source, split)
 
@@ -134,6 +139,7 @@ class ReadFromTFRecord(Read):
         include: Read only the files that match this glob, or one of these, whatever their kind.
         exclude: Leave out the files that match this glob, or one of these.
         limit: Read only this many records, from the start of the input.
+        keep: Columns to read even beside `columns`, and to carry through packing as metadata.
         per_file: Have the sink write one shard for each input file, named after that file.
         split: The split that the rows go to, such as "validation". The default is "train".
     """
@@ -146,6 +152,7 @@ class ReadFromTFRecord(Read):
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
         limit: int | None = None,
+        keep: Sequence[str] = (),
         per_file: bool = False,
         split: str | None = None,
     ) -> None:
@@ -156,9 +163,11 @@ class ReadFromTFRecord(Read):
                 per_file,
                 globs=globs_of(include, exclude),
                 limit=limit,
+                keep=keep,
             ),
             split,
         )
+        self.kept = _kept_among(self.source.keep, columns)
 
 
 class ReadShards(Read):
@@ -177,6 +186,7 @@ class ReadShards(Read):
         exclude: Leave out the files that match this glob, or one of these.
         encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many rows, from the start of the input.
+        keep: Columns to read even beside `columns`, and to carry through packing as metadata.
         full_chunks: Keep chunks large even if the input is then too small to occupy every worker.
             Set it before packing, which works within a chunk and so leaves fewer gaps.
         whole_documents: Give a row for each document of Megatron files, and not for each of its
@@ -194,6 +204,7 @@ class ReadShards(Read):
         exclude: str | Sequence[str] = (),
         encoding: str | None = None,
         limit: int | None = None,
+        keep: Sequence[str] = (),
         full_chunks: bool = False,
         whole_documents: bool = False,
         split: str | None = None,
@@ -208,9 +219,11 @@ class ReadShards(Read):
                 globs=globs_of(include, exclude),
                 encoding=encoding,
                 limit=limit,
+                keep=keep,
             ),
             split,
         )
+        self.kept = _kept_among(self.source.keep, columns)
 
     def inherited(self, plan: Plan) -> tuple[SavedTokenizer | None, Mapping[str, Any]]:
         """Hands on the tokenizer and the origin only if all the input is from our outputs."""
@@ -239,6 +252,7 @@ class ReadMixture(ReadShards):
         tokens: Read as many rows as hold about this many tokens. Give either this or `rows`.
         columns: The columns to read. By default, all are read.
         limit: Read at most this many rows of the mixture.
+        keep: Columns to read even beside `columns`, and to carry through packing as metadata.
     """
 
     def __init__(
@@ -252,13 +266,20 @@ class ReadMixture(ReadShards):
         tokens: int | None = None,
         columns: Sequence[str] | None = None,
         limit: int | None = None,
+        keep: Sequence[str] = (),
     ) -> None:
         require_at_least(1, rows=rows, tokens=tokens)
-        names = tuple(_names(columns=columns) or ()) or None
+        chosen = _names(columns=columns)
+        names = tuple(beside(chosen, keep)) if chosen else None
         mixed = MixtureSource(
-            paths, tuple(weights), seed, rows, tokens, names, shares_of, limit=limit
+            paths, tuple(weights), seed, rows, tokens, names, shares_of, limit=limit, keep=keep
         )
         Read.__init__(self, mixed)
+        self.kept = _kept_among(mixed.keep, columns)
+
+
+def _kept_among(keep: Sequence[str], columns: Sequence[str] | None) -> KeptAmongColumns | None:
+    return KeptAmongColumns(keep, columns) if keep else None
 
 
 def _names(**argument: Sequence[str] | None) -> list[str] | None:

@@ -158,9 +158,11 @@ class FitToSeqLen(Step):
     """Makes rows of `length` token ids from documents, by padding, windowing or packing.
 
     Columns that are aligned with the ids, such as `labels` or `loss_mask`, are treated in the same
-    way, each with its own pad value. Other columns are dropped. Documents are joined only within a
-    chunk, so give the source `full_chunks=True` for the fewest gaps. The job fails if documents
-    that were cut for shorter rows come here, or if it would cut an example of fill-in-the-middle.
+    way, each with its own pad value. Other columns are dropped, but for kept fields: where
+    documents are joined, each becomes a list with a value for each sequence. They are joined only
+    within a chunk, so give the source `full_chunks=True` for the fewest gaps. The job fails if
+    documents that were cut for shorter rows come here, or if it would cut an example of
+    fill-in-the-middle.
 
     Args:
         length: The number of ids in a row.
@@ -214,13 +216,15 @@ class FitToSeqLen(Step):
         for tokenizer in upstream.makers_of(self.work.column or "input_ids", node):
             require_known(tokenizer, eod_id=eod_id)
             fim_id = tokenizer.facts["ids"].get(FIM_TOKENS[0], fim_id) if tokenizer else fim_id
-        origins = upstream.origins_above(node)
+        origins, sources = upstream.origins_above(node), sources_of(node)
+        self.revision = int(any(source.transform.source.keep for source in sources))
         return replace(
             self.work,
             eod_id=eod_id,
             earlier=EarlierFit.of(origins),
             of_conversations=any(are_conversations(settings) for _, settings in origins),
             fim_id=fim_id,
+            requires_kept=any(source.requires_kept for source in sources),
         )
 
     def recorded_for(self, work: Fit) -> Mapping[str, Any]:

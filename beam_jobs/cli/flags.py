@@ -40,6 +40,14 @@ class _Joining(argparse.Action):
         setattr(flags, self.dest, [value for word in words for value in word])
 
 
+class _Gathering(argparse.Action):
+    """Each word is a list, and a flag that is repeated adds to what it has."""
+
+    def __call__(self, _: Any, flags: argparse.Namespace, words: Any, __: Any = None) -> None:
+        earlier = getattr(flags, self.dest, [])
+        setattr(flags, self.dest, [*earlier, *(value for word in words for value in word)])
+
+
 def add_flags(
     parser: Parser, options: type, aliases: Mapping[str, Sequence[str]] | None = None
 ) -> None:
@@ -90,6 +98,8 @@ def _flag(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
     if (typing.get_origin(kind) or kind) in (Sequence, list, tuple):
         if declared.metavar in ("PATH", "GLOB"):
             return flag | {"nargs": "+", "action": "extend"}
+        if declared.metavar == "FIELD":
+            return flag | {"type": _with_commas(str), "nargs": "+", "action": _Gathering}
         element = (*typing.get_args(kind), str)[0]
         spaced = {"nargs": "+", "action": _Joining} if element is float else {}
         return flag | {"type": _with_commas(element), **spaced}

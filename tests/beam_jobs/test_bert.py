@@ -434,7 +434,8 @@ def test_the_step_follows_any_source_of_text(tmp_path, vocabulary):
     path = write_jsonl(tmp_path / "a.jsonl", [{"text": "w7\nw8", "n": 1}, {"text": "w9", "n": 2}])
     step = MakeBertFeatures(vocabulary, dupe_factor=20)
     rows = rows_of(written(lambda p: p | ReadDocuments(path, keep=["n"]) | step, tmp_path / "out"))
-    assert len(rows[0]) == 7
+    assert len(rows[0]) == 8
+    assert {(segments(row)[0][0], row["n"]) for row in rows} <= {(7, 1), (8, 1), (9, 2)}
     assert ([7], [8]) in map(segments, rows)
 
 

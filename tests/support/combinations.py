@@ -118,6 +118,7 @@ FLAGS = {
 EXCUSED = {
     ("codegeex", "documents"): "lm_corpus has the same reader",
     ("convert", "keep_loss_mask"): "codegeex has the same reader",
+    **{(job, "keep"): "test_keep.py has each job" for job in FLAGS},
     **{
         (job, "encoding"): "test_encodings.py has each kind of file"
         for job in FLAGS

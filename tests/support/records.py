@@ -9,7 +9,7 @@ from trainshards.inputs.records import RecordSource
 
 def chunks(path, text_field="text", keep=(), include=(), exclude=(), **options):
     globs = globs_of(include, exclude)
-    plan = RecordSource(path, TextParser(text_field, keep), globs=globs, **options).plan()
+    plan = RecordSource(path, TextParser(text_field), globs=globs, keep=keep, **options).plan()
     return [chunk for task in tasks_of(plan, overview_of(plan)) for chunk in task.chunks()]
 
 

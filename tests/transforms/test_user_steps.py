@@ -248,7 +248,7 @@ def test_kept_fields(tmp_path, form):
 
     out = written(read, tmp_path / "out", max_reject_fraction=1)
     assert rows_of(out) == [{"text": "a", "meta.score": 1.5, "tags": ["x"]}]
-    assert reasons_by_position(out) == {2: "column 'meta.score' holds a null"}
+    assert reasons_by_position(out)[2].startswith("the record has no field 'meta.score' to keep")
     seen = MapRows(lambda row: {"seen": repr(row["meta.score"])})
     assert rows_of(written(lambda p: read(p) | seen, tmp_path / "b")) == [
         {"seen": "1.5"},

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainshards.catalog.dataset import Dataset
-from trainshards.core.columns import ATTENTION, SEQ_LENGTHS, TOKENS, with_role
+from trainshards.core.columns import ATTENTION, METADATA, SEQ_LENGTHS, TOKENS, with_role
 from trainshards.core.permutation import rows_at
 from trainshards.core.sequences import ids_among, token_counts
 from trainshards.core.token_interleaving import RowLengths
@@ -20,7 +20,7 @@ def holds_documents(dataset: Dataset) -> bool:
     """Whether its rows are a language model's text, and not conversations or a task's examples."""
     if dataset.settings.get("objective") == "causal_lm":
         return True
-    others = len(dataset.schema) - len(with_role(dataset.schema, SEQ_LENGTHS, ATTENTION))
+    others = len(dataset.schema) - len(with_role(dataset.schema, SEQ_LENGTHS, ATTENTION, METADATA))
     return others == 1 and ids_among(dataset.schema) is not None
 
 

@@ -175,6 +175,7 @@ class Chunk:
         file_bytes: How much of the input files it stands for, for the progress bar.
         ends_source: Whether it is from the last portion of its source.
         file_pieces: What its portion adds to the input's digests, if it is the portion's last.
+        kept_content: The kept columns that a split by content hashes, as it does without `keep`.
     """
 
     table: pa.Table
@@ -191,6 +192,7 @@ class Chunk:
     file_bytes: float = 0.0
     ends_source: bool = False
     file_pieces: tuple[FilePiece, ...] = ()
+    kept_content: tuple[str, ...] = ()
 
     def __getitem__(self, _: object) -> NoReturn:
         raise TypeError(

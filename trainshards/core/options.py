@@ -35,7 +35,8 @@ def option(default: Any = MISSING, help: str = "", **declared: Any) -> Any:
         default: The field's default value.
         help: The text that `--help` shows.
         metavar: The name that `--help` gives the value. A list of floats, or a list whose metavar
-            is "PATH", is typed as several words. Any other list is one word with commas.
+            is "PATH", is typed as several words. Any other list is one word with commas, and
+            one whose metavar is "FIELD" may be typed in both ways.
         choices: The values that the field may have.
         at_least: The lowest number that is allowed.
         at_most: The highest number that the flag accepts, to catch typing mistakes.

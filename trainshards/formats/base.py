@@ -130,6 +130,10 @@ class Format(ABC):
         """Whether it writes this column: any ordinary one, and the auxiliary ones it lists."""
         return not is_auxiliary(column) or column in self.auxiliary
 
+    def holds_kept(self, column: Column) -> bool:
+        """Whether it has a place for the column of a kept field."""
+        return not self.holds_only_ids
+
     def columns_among(self, columns: Sequence[Column]) -> list[Column]:
         """Those that it writes. A format may leave out one that it has no place for."""
         return [column for column in columns if self.takes(column.name)]

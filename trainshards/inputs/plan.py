@@ -12,8 +12,9 @@ from trainshards.catalog.gaps import check_numbers
 from trainshards.catalog.outputs import keep_shards
 from trainshards.catalog.search import find_input
 from trainshards.core.chunk import TARGET_BYTES, Chunk
-from trainshards.core.errors import require_at_least
+from trainshards.core.errors import UsageError, require_at_least
 from trainshards.inputs.checked import checks_of, cut_after
+from trainshards.inputs.kept_fields import Keep
 from trainshards.inputs.surveys import Findings, Survey
 from trainshards.storage.files import InputFile
 from trainshards.storage.globs import Globs
@@ -119,6 +120,8 @@ class Source(ABC):
         globs: Choose among the files. They are a setting only where they may choose among the
             members of archives, which the list of files does not show.
         encoding: That of text without a byte order mark. None stands for UTF-8.
+        keep: The fields to give as columns with the role METADATA, by their names or paths.
+        requires_kept: Whether a record that lacks one of those is rejected, and gets no null.
         formats: Those of our own shards that it can read, the best first.
         takes_files_apart: Whether it can read some of its files without the others.
     """
@@ -131,11 +134,17 @@ class Source(ABC):
     split_field: str | None = field(default=None, kw_only=True, compare=False)
     globs: Globs = field(default=Globs(), kw_only=True)
     encoding: str | None = field(default=None, kw_only=True)
+    keep: Sequence[str] = field(default=(), kw_only=True)
+    requires_kept: bool = field(default=False, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
         require_at_least(1, limit=self.limit)
         object.__setattr__(self, "paths", as_patterns(self.paths))
         object.__setattr__(self, "encoding", codec_named(self.encoding))
+        object.__setattr__(self, "keep", self.keep or ())
+        if isinstance(self.keep, str) or not all(isinstance(n, str) and n for n in self.keep):
+            raise UsageError(f"`keep` must be a list of names, got {self.keep!r}")
+        object.__setattr__(self, "keep", tuple(dict.fromkeys(self.keep)))
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """The fields that stay out of the fingerprint while they are not set."""
@@ -143,6 +152,13 @@ class Source(ABC):
             yield "globs", "while there are none"
         if not self.encoding:
             yield "encoding", "while it is UTF-8"
+        if not self.keep:
+            yield "keep", "while it is empty"
+
+    @property
+    def kept_fields(self) -> Keep:
+        """What a reader of records needs to know of `keep`."""
+        return Keep(self.keep, self.requires_kept)
 
     @property
     def patterns(self) -> list[str]:

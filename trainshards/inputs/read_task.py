@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from trainshards.core.chunk import Chunk
 from trainshards.core.keys import ChunkKey, with_ends
 from trainshards.inputs.digests import Digester, Share
+from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.overview import Overview, weight_of
 from trainshards.inputs.plan import Plan, Portion
 from trainshards.inputs.shares import shares_of
@@ -22,6 +23,7 @@ class ReadTask:
         file_bytes: Its share of the size of the plan's files.
         split: The split that its rows go to. With None, the reader decides.
         shares: What it is to digest of the files that it reads.
+        kept: Declares the kept columns, if the portion does not.
     """
 
     index: int
@@ -31,6 +33,7 @@ class ReadTask:
     notices: tuple[str, ...]
     split: str | None
     shares: tuple[Share, ...] = ()
+    kept: KeptAmongColumns | None = None
 
     def chunks(self, route: tuple[int, ...] = (), skip: Container[int] = ()) -> Iterator[Chunk]:
         """Reads the portion. `route` is for the keys, and `skip` numbers chunks to leave out."""
@@ -58,11 +61,16 @@ class ReadTask:
                 chunk = next(chunks, None)
             if chunk is None:
                 return
-            yield chunk
+            yield self.kept(chunk) if self.kept else chunk
 
 
 def tasks_of(
-    plan: Plan, overview: Overview, split: str | None = None, *, digests: bool = False
+    plan: Plan,
+    overview: Overview,
+    split: str | None = None,
+    *,
+    digests: bool = False,
+    kept: KeptAmongColumns | None = None,
 ) -> Iterator[ReadTask]:
     """One for each portion. The first carries the plan's notices.
 
@@ -84,4 +92,5 @@ def tasks_of(
             notices if index == 0 else (),
             split,
             next(shares),
+            kept,
         )

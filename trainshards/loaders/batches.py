@@ -8,7 +8,15 @@ import numpy as np
 
 from trainshards.catalog.dataset import Dataset
 from trainshards.core.arrays import Array, offsets_of, ranks_within
-from trainshards.core.columns import IGNORED_LABEL, LABELS, MASK, TOKENS, Column, with_role
+from trainshards.core.columns import (
+    IGNORED_LABEL,
+    LABELS,
+    MASK,
+    METADATA,
+    TOKENS,
+    Column,
+    with_role,
+)
 from trainshards.core.errors import JobError
 from trainshards.tasks.dialog.features import is_dialog
 
@@ -24,7 +32,9 @@ def padded(columns: Columns, pads: Mapping[str, int]) -> dict[str, Any]:
 
 def _stacked(cells: Sequence[Any], pad: int) -> Any:
     arrays = [np.asarray(cell) for cell in cells]
-    if (kind := arrays[0].dtype.kind) not in "biuf":
+    # An empty list of strings looks like one of floats.
+    kind = next((array for array in arrays if array.size), arrays[0]).dtype.kind
+    if kind not in "biuf":
         return list(cells)
     dtype = np.int64 if kind in "iu" else arrays[0].dtype
     if not arrays[0].ndim:
@@ -136,7 +146,8 @@ def collation_for(
 
 def _by_role(collation: Collation, schema: Sequence[Column], columns: Columns) -> dict[str, Any]:
     """Hands `collation` the columns under the names that a batch has for their roles."""
-    named = dict(columns)
+    kept = {column.name for column in with_role(schema, METADATA)}  # one may be named `labels`
+    named = {name: cells for name, cells in columns.items() if name not in kept}
     for role, name in ((TOKENS, "input_ids"), (MASK, "loss_mask"), (LABELS, "labels")):
         if found := [column.name for column in with_role(schema, role) if column.name in columns]:
             named.setdefault(name, columns[found[0]])

@@ -23,6 +23,13 @@ from trainshards.core.columns import (
     with_role,
 )
 from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.core.kept_columns import (
+    KeptArrays,
+    is_per_sequence,
+    kept_in,
+    per_sequence,
+    with_kept,
+)
 from trainshards.core.sequences import ids_column
 from trainshards.inputs.token_ids import reject_bad_ids
 from trainshards.ops import placement
@@ -42,7 +49,7 @@ _TOKENS_PER_PIECE = 2**23
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(FitOptions):
-    """Places documents by `placement`. Columns that are not aligned with `column` are dropped.
+    """Places documents by `placement`. Of the other columns, aligned and kept ones stay.
 
     Without a `column`, it takes the one that holds ids. `eod_id` must be set before it is called.
 
@@ -50,6 +57,7 @@ class Fit(FitOptions):
         earlier: How the input was fitted, if it is documents that were.
         of_conversations: Whether the input is chats, whose sequences must not gain an EOD.
         fim_id: The id that opens an example of fill-in-the-middle, if the tokenizer has one.
+        requires_kept: Whether a kept field that the rows cannot hold is an error, or is left out.
     """
 
     length: int
@@ -61,6 +69,7 @@ class Fit(FitOptions):
     earlier: EarlierFit | None = field(default=None, compare=False)
     of_conversations: bool = field(default=False, compare=False)
     fim_id: int | None = field(default=None, compare=False)
+    requires_kept: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,6 +109,8 @@ class Fit(FitOptions):
         if self.fit not in ("pad", "none"):
             chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
         seq_lengths = rows.sequence_lengths().to_arrow() if self.with_seq_lengths else None
+        chunk, kept = self._kept(chunk, name, rows)
+        kept_rows = rows.documents if rows.boundaries is None else np.arange(len(rows.starts))
 
         def piece(span: slice) -> tuple[pa.Table, Array]:
             starts, lengths = rows.starts[span], rows.lengths[span]
@@ -113,12 +124,27 @@ class Fit(FitOptions):
                 columns = self._with_labels(columns, lengths)
             if seq_lengths is not None:
                 columns[SEQ_LENGTHS_COLUMN] = seq_lengths[span]
-            return make_table(columns), rows.documents[span]
+            return with_kept(make_table(columns), kept, kept_rows[span]), rows.documents[span]
 
         # Windows and padding can make a chunk many times larger, so it goes on in pieces.
         step = len(rows.starts) if self.fit == "none" else max(1, _TOKENS_PER_PIECE // self.length)
         firsts = range(0, len(rows.starts), step)
         yield from chunk.divided(piece(slice(first, first + step)) for first in firsts)
+
+    def _kept(self, chunk: Chunk, name: str, rows: placement.Placement) -> tuple[Chunk, KeptArrays]:
+        """The kept columns: by document, or by row if the rows join documents."""
+        kept, joins = kept_in(chunk.table, [name]), rows.boundaries is not None
+        for column in list(kept):
+            if is_per_sequence(column):
+                raise JobError(f"Column {column.name!r} is of packed rows, so Unpack them first.")
+            if joins and column.shape and not self.requires_kept:
+                del kept[column]
+                chunk = chunk.noting(
+                    f"Column {column.name!r} is left out, since packed rows hold no kept lists."
+                )
+        if joins and kept:
+            kept = per_sequence(kept, rows.sequence_documents())
+        return chunk, kept
 
     def _checked(self, chunk: Chunk, name: str) -> Chunk:
         """Rows from somebody's own pipeline may hold anything."""

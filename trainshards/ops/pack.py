@@ -13,6 +13,7 @@ from trainshards.core.columns import (
     find_column,
     make_table,
 )
+from trainshards.core.kept_columns import kept_in, per_sequence, with_kept
 from trainshards.ops import placement
 from trainshards.ops.alignment import (
     aligned_columns,
@@ -26,7 +27,7 @@ def packed(
     """Rows of up to `length` ids and `most` sequences. No sequence may be longer, or empty.
 
     Unless it `keeps_labels`, the first label of each sequence is ignored, since the sequence before
-    it would learn to predict it.
+    it would learn to predict it. A kept field becomes a list with a value for each sequence.
     """
     columns = [find_column(chunk.table, column), *aligned_columns(chunk.table, column)]
     chunk = noting_left_out(chunk, columns)
@@ -41,4 +42,5 @@ def packed(
         arrays[one] = Ragged.from_lengths(values, rows.lengths).to_arrow()
     arrays[SEQ_LENGTHS_COLUMN] = rows.sequence_lengths().to_arrow()
     chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
-    return chunk.with_table(make_table(arrays), rows.documents)
+    kept = per_sequence(kept_in(chunk.table, [column]), rows.sequence_documents())
+    return chunk.with_table(with_kept(make_table(arrays), kept), rows.documents)

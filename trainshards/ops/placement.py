@@ -15,6 +15,7 @@ class Placement:
     Attributes:
         boundaries: Where each sequence starts and the last ends, if a row may hold several.
         moves: The ranges in which the tokens are rearranged first, if they are.
+        owners: The document of each range of `moves`.
     """
 
     starts: Array
@@ -22,6 +23,7 @@ class Placement:
     documents: Array
     boundaries: Array | None = None
     moves: tuple[Array, Array] | None = None
+    owners: Array | None = None
 
     def sequence_lengths(self) -> Ragged:
         """For each row, the length of each sequence in it."""
@@ -29,6 +31,14 @@ class Placement:
             return Ragged.from_matrix(self.lengths[:, np.newaxis])
         cuts = np.union1d(self.boundaries, self.starts)
         return Ragged(np.diff(cuts), np.searchsorted(cuts, np.append(self.starts, cuts[-1])))
+
+    def sequence_documents(self) -> Ragged:
+        """For each row, the document of each sequence in it. The rows must have `boundaries`."""
+        assert self.boundaries is not None
+        lengths = self.sequence_lengths()
+        starts = offsets_of(lengths.values)[:-1]
+        ranges = np.searchsorted(self.boundaries, starts, side="right") - 1
+        return Ragged(ranges if self.owners is None else self.owners[ranges], lengths.offsets)
 
 
 def cut(ids: Ragged, width: int) -> Placement:
@@ -79,6 +89,7 @@ def pack(ids: Ragged, width: int, most: int | None = None) -> Placement:
         documents[first_pieces],
         offsets_of(lengths[order]),
         moves,
+        documents[order],
     )
 
 

@@ -27,6 +27,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
+from trainshards.core.kept_columns import kept_in, require_free
 from trainshards.ops.fim import Fim
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tokenizer.encoder import encoder_for
@@ -130,6 +131,7 @@ class Tokenization:
         if not chunk.table.num_rows:
             return chunk
         column, output, special = self.column, self.output, self.add_special_tokens
+        require_free(kept_in(chunk.table, [column]), [output])
         is_text = find_column(chunk.table, column).describe() == "string"
         if is_text and self.tokenizer and chunk.table[column].null_count < chunk.table.num_rows:
             chunk = reject_long_words(chunk, encoder_for(self.tokenizer), [column])

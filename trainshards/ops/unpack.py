@@ -23,6 +23,7 @@ from trainshards.core.columns import (
     with_role,
 )
 from trainshards.core.errors import JobError
+from trainshards.core.kept_columns import kept_in, of_each_sequence, with_kept
 from trainshards.core.sequences import ids_column, row_totals, sequence_lengths, sequences_of
 from trainshards.ops.alignment import (
     aligned_columns,
@@ -139,7 +140,8 @@ def _without_padding(chunk: Chunk, columns: list[Column], lengths: Ragged) -> Ch
         column: Ragged.from_arrow(chunk.table[column.name]).ranges(rows, 0, totals).to_arrow()
         for column in columns
     }
-    return chunk.with_table(make_table(arrays | {SEQ_LENGTHS_COLUMN: lengths.to_arrow()}))
+    table = make_table(arrays | {SEQ_LENGTHS_COLUMN: lengths.to_arrow()})
+    return chunk.with_table(with_kept(table, kept_in(chunk.table)))
 
 
 def _as_sequences(chunk: Chunk, columns: list[Column], lengths: Ragged) -> Chunk:
@@ -148,4 +150,5 @@ def _as_sequences(chunk: Chunk, columns: list[Column], lengths: Ragged) -> Chunk
         column: Ragged.from_arrow(chunk.table[column.name]).ranges(rows, starts, sizes).to_arrow()
         for column in columns
     }
-    return chunk.with_table(make_table(arrays), rows)
+    kept = of_each_sequence(kept_in(chunk.table), lengths)
+    return chunk.with_table(with_kept(make_table(arrays), kept), rows)

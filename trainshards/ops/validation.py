@@ -100,7 +100,8 @@ class ValidationSplit:
         columns = [
             column
             for column in (columns_of(chunk.table) if chunk.table.num_rows else ())
-            if not (is_auxiliary(column.name) or column.role == METADATA or column.name in numbered)
+            if not (is_auxiliary(column.name) or column.name in numbered)
+            and (column.role != METADATA or column.name in chunk.kept_content)
         ]
         hashes = row_hashes(chunk.table, columns)
         # A row that a mixture repeats at once looks like a record of two rows.

@@ -17,8 +17,10 @@ class Command:
         job: The name of one of our jobs, or OWN_PIPELINE.
         settings: The values of its flags, for the manifest.
         effects: For each flag, what a change of it means. One that cannot apply has "none".
+        keep: The fields that its flag asks to have in the output.
     """
 
     job: str = OWN_PIPELINE
     settings: Mapping[str, Any] = field(default_factory=dict)
     effects: Mapping[str, Effect] = field(default_factory=dict)
+    keep: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from trainshards.core.chunk import Chunk
+from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.overview import Overview, overview_of
 from trainshards.inputs.plan import Plan
 from trainshards.inputs.read_task import tasks_of
@@ -47,6 +48,7 @@ class Reading:
         split: The split that its rows go to. With None, the reader decides.
         needs_trial: Whether `cut` is to try a sample first.
         digests: Whether the files are to be digested as they are read.
+        kept: Declares the kept columns, where the input has columns already.
     """
 
     plan: Plan
@@ -54,6 +56,7 @@ class Reading:
     split: str | None
     needs_trial: bool
     digests: bool = False
+    kept: KeptAmongColumns | None = None
 
     def cut(self, found: Mapping[str, Finding]) -> Iterator[TaskBatch]:
         """Takes the findings of all the plan's surveys, in any order."""
@@ -66,7 +69,7 @@ class Reading:
 
     def batches(self, overview: Overview) -> Iterator[TaskBatch]:
         """Up to some thousands of portions, each is a batch of its own."""
-        tasks = tasks_of(self.plan, overview, self.split, digests=self.digests)
+        tasks = tasks_of(self.plan, overview, self.split, digests=self.digests, kept=self.kept)
         while some := list(itertools.islice(tasks, -(-overview.count // _MOST_BATCHES))):
             packed = zlib.compress(pickle.dumps(some, pickle.HIGHEST_PROTOCOL), 1)
             yield TaskBatch(packed, self.route)

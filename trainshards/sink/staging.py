@@ -1,7 +1,7 @@
 """The first pass: each chunk becomes a file, which also holds its receipt and its rejects."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -11,9 +11,11 @@ from trainshards import storage
 from trainshards.core.arrays import take_rows
 from trainshards.core.chunk import Chunk, FilePiece, LineSpan, Numbering, Reject
 from trainshards.core.columns import METADATA, columns_of, with_role
+from trainshards.core.errors import JobError
+from trainshards.core.kept_columns import is_per_sequence
 from trainshards.core.keys import ChunkKey
 from trainshards.core.profile import Profile, narrow_and_profile
-from trainshards.formats.base import Format, slices
+from trainshards.formats.base import slices
 from trainshards.kernels import library
 from trainshards.sink import shuffle
 from trainshards.sink.chunk_file import ChunkFile, ChunkFileBuilder, open_cached
@@ -63,7 +65,7 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     (portion, *within), is_last, route = chunk.key
     key = ChunkKey((target.first_portions.get(route, 0) + portion, *within), is_last)
     require_boundaries(chunk, target)
-    chunk = replace(_suited(chunk, target.formats), key=key)
+    chunk = replace(_suited(chunk, target), key=key)
     if not library.compiled:
         chunk = chunk.noting(library.NOT_COMPILED)
     table, profile = narrow_and_profile(chunk.table)
@@ -101,18 +103,13 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     return replace(receipt, name=name)
 
 
-def _suited(chunk: Chunk, formats: Sequence[Format]) -> Chunk:
+def _suited(chunk: Chunk, target: Target) -> Chunk:
     """Leaves out the columns that are not to be written, and the records that cannot be."""
     if not chunk.table.num_rows:
         return chunk
+    chunk = _without_unheld_fields(chunk, target)
+    formats, rejected = target.formats, len(chunk.rejects)
     columns = [c for c in columns_of(chunk.table) if any(one.takes(c.name) for one in formats)]
-    strict = next((format for format in formats if format.holds_only_ids), None)
-    if strict and (kept_fields := with_role(columns, METADATA)):
-        columns = [column for column in columns if column not in kept_fields]
-        names = ", ".join(column.name for column in kept_fields)
-        chunk = chunk.noting(
-            f"The format {strict.name} holds only ids, so these are left out: {names}."
-        )
     held = {format.name: format.columns_among(columns) for format in formats}
     for format in formats:
         if lacking := [
@@ -127,6 +124,31 @@ def _suited(chunk: Chunk, formats: Sequence[Format]) -> Chunk:
     for format in formats:
         if chunk.table.num_rows:
             chunk = format.screen(chunk)
+    if len(chunk.rejects) > rejected and any(map(is_per_sequence, columns)):
+        # Rejecting the row would lose the other records in it, with no entry for them.
+        raise JobError(
+            f"A packed row cannot be written, since {chunk.rejects[-1].reason}.\n"
+            "Do not keep that field, or mend or filter such records before they are packed."
+        )
+    return chunk
+
+
+def _without_unheld_fields(chunk: Chunk, target: Target) -> Chunk:
+    """Leaves out the kept fields that a format has no place for, since they may only feed a step.
+
+    One that the flag names stays, for the format's own check to refuse. A format of only ids gets
+    here with the flag only beside another sink, which writes the field.
+    """
+    flagged = target.command.keep
+    for format in target.formats:
+        kept = with_role(columns_of(chunk.table), METADATA)
+        names = [c.name for c in kept if not format.holds_kept(c)]
+        if not format.holds_only_ids:
+            names = [name for name in names if name not in flagged]
+        if names:
+            why = "holds only ids" if format.holds_only_ids else "cannot hold every kept field"
+            notice = f"The format {format.name} {why}, so these are left out: {', '.join(names)}."
+            chunk = chunk.with_table(chunk.table.drop_columns(names)).noting(notice)
     return chunk
 
 

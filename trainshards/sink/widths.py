@@ -8,6 +8,7 @@ import numpy as np
 
 from trainshards.core.arrays import contiguous, numbers_in
 from trainshards.core.chunk import Chunk
+from trainshards.core.columns import METADATA
 from trainshards.core.profile import Profile
 
 _MOST_WIDTHS = 8
@@ -26,6 +27,7 @@ class Width(NamedTuple):
 def widths_in(chunk: Chunk, profile: Profile) -> tuple[Width, ...]:
     """For each column of lists and each width, the file that has most rows of it."""
     entries = [one for one in profile.by_column if one.column.shape and one.column.is_number]
+    entries = [one for one in entries if one.column.role != METADATA]
     if not entries:
         return ()
     if len(chunk.places.origins) == 1:  # as is usual, and then the profile says it all

@@ -48,7 +48,7 @@ class CorpusParser(TextParser):
     @property
     def sole_text(self) -> SoleText | None:
         """A record that names its book is read singly."""
-        return None if self.keep else SoleText(self.text_field, unless=("book",))
+        return SoleText(self.text_field, unless=("book",))
 
     def table_of(self, texts: pa.Array, path: str) -> pa.Table:
         """Each gets its file's name for a book."""

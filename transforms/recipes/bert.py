@@ -30,6 +30,7 @@ class ReadBertCorpus(Read):
         exclude: Leave out the files that match this glob, or one of these.
         encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many documents, from the start of the input.
+        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
         split: The split that the rows go to, such as "validation". The default is "train".
     """
 
@@ -42,6 +43,7 @@ class ReadBertCorpus(Read):
         exclude: str | Sequence[str] = (),
         encoding: str | None = None,
         limit: int | None = None,
+        keep: Sequence[str] = (),
         split: str | None = None,
     ) -> None:
         parser = SentenceParser(text_field)
@@ -54,6 +56,7 @@ class ReadBertCorpus(Read):
                 globs=globs_of(include, exclude),
                 encoding=encoding,
                 limit=limit,
+                keep=keep,
             ),
             split,
         )
@@ -64,7 +67,8 @@ class MakeBertFeatures(Step):
 
     It takes the column `text`, in which each line is a sentence. It gives `input_ids`,
     `input_mask`, `segment_ids`, `masked_lm_positions`, `masked_lm_ids`, `masked_lm_weights` and
-    `next_sentence_labels`, and drops other columns.
+    `next_sentence_labels`, and drops other columns. Kept fields stay, with the values of the
+    document that the first segment is from.
 
     A random second segment comes from another document of the same chunk, so put `SplitValidation`
     before this step.

@@ -33,6 +33,7 @@ class ReadDialogs(Read):
         exclude: Leave out the files that match this glob, or one of these.
         encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many records, from the start of the input.
+        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
         max_turns: About how many earlier turns a row of a chat log keeps. This bounds the memory
             for very long chats. More turns than `TokenizeDialog` keeps tokens are of no use.
         split: The split that the rows go to, such as "validation". The default is "train".
@@ -48,6 +49,7 @@ class ReadDialogs(Read):
         exclude: str | Sequence[str] = (),
         encoding: str | None = None,
         limit: int | None = None,
+        keep: Sequence[str] = (),
         max_turns: int = 4096,
         split: str | None = None,
     ) -> None:
@@ -62,6 +64,7 @@ class ReadDialogs(Read):
                 globs=globs_of(include, exclude),
                 encoding=encoding,
                 limit=limit,
+                keep=keep,
             ),
             split,
         )

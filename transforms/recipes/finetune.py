@@ -37,6 +37,7 @@ class ReadPairs(Read):
         exclude: Leave out the files that match this glob, or one of these.
         encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many records, from the start of the input.
+        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
         records_per_chunk: The most records in a chunk. Lower it to bound memory if a later step
             makes the rows much longer.
         split: The split that the rows go to, such as "validation". The default is "train".
@@ -56,6 +57,7 @@ class ReadPairs(Read):
         exclude: str | Sequence[str] = (),
         encoding: str | None = None,
         limit: int | None = None,
+        keep: Sequence[str] = (),
         records_per_chunk: int = 4096,
         split: str | None = None,
     ) -> None:
@@ -74,6 +76,7 @@ class ReadPairs(Read):
                 globs=globs_of(include, exclude),
                 encoding=encoding,
                 limit=limit,
+                keep=keep,
             ),
             split,
         )

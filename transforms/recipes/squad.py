@@ -29,6 +29,7 @@ class ReadSquad(Read):
         exclude: Leave out the files that match this glob, or one of these.
         encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
         limit: Read only this many questions, from the start of the input.
+        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
         split: The split that the rows go to. The default is "train", and `trainshards.score_squad`
             looks for "dev".
     """
@@ -43,6 +44,7 @@ class ReadSquad(Read):
         exclude: str | Sequence[str] = (),
         encoding: str | None = None,
         limit: int | None = None,
+        keep: Sequence[str] = (),
         split: str | None = None,
     ) -> None:
         super().__init__(
@@ -54,6 +56,7 @@ class ReadSquad(Read):
                 globs=globs_of(include, exclude),
                 encoding=encoding,
                 limit=limit,
+                keep=keep,
             ),
             split,
         )

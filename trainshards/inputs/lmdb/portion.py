@@ -15,7 +15,8 @@ from trainshards.core.columns import MASK, RAGGED, Column, make_table, token_col
 from trainshards.core.errors import BadRecordError
 from trainshards.formats.lmdb.database import local_database, open_database
 from trainshards.formats.lmdb.pickles import PickleLoader
-from trainshards.formats.lmdb.pickles.loader import load_plain
+from trainshards.formats.lmdb.pickles.loader import load_plain, load_record, plain_value
+from trainshards.inputs.kept_fields import Keep, KeptValues
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.lmdb.keys import KeyRun
 from trainshards.inputs.records.parser import Parser
@@ -108,6 +109,7 @@ class LMDBPortion:
     ranges: list[KeyRange]
     ids_field: str
     keep_loss_mask: bool
+    keep: Keep
     parser: Parser | None = None  # for records that are dicts, to be kept whole
 
     @property
@@ -162,10 +164,13 @@ class _IdsBuilder:
         self._loader = _loader(portion.ids_field, portion.keep_loss_mask)
         self._ids = RaggedBuilder()
         self._masks = RaggedBuilder() if portion.keep_loss_mask else None
+        self._kept = KeptValues(portion.keep) if portion.keep.names else None
         self._has_unread_items = False
 
     def add_alike(self, batch: KeyBatch) -> bool:
         """Takes a whole batch of usual records if there is room for it, and else none."""
+        if self._kept:
+            return False
         if len(batch.views) < _FEWEST_ALIKE or any(view is None for view in batch.views):
             return False
         size = sum(map(len, batch.views))
@@ -190,13 +195,17 @@ class _IdsBuilder:
             if ids.dtype.kind == "b":
                 raise BadRecordError("the ids are booleans")
             ids = as_integers(ids)
-            if mask is not None and self._masks is not None:
-                self._masks.append(_checked_mask(mask, ids))
+            if mask is not None:
+                mask = _checked_mask(mask, ids)
+            if self._kept:
+                self._kept.add(load_record(value), plain=plain_value)
         except BadRecordError as error:
             self.ledger.reject(key, str(error))
             return
         self.ledger.accept(int(key))
         self._ids.append(ids)
+        if mask is not None and self._masks is not None:
+            self._masks.append(mask)
         self._has_unread_items |= has_more
         self.size += len(value)
 
@@ -204,7 +213,10 @@ class _IdsBuilder:
         columns = {token_column("input_ids"): self._ids.finish().to_arrow()}
         if self._masks is not None:
             columns[_LOSS_MASK] = self._masks.finish().to_arrow()
-        chunk = reject_bad_ids(self.ledger.chunk(make_table(columns)), "input_ids")
+        chunk = self.ledger.chunk(make_table(columns))
+        if self._kept:
+            chunk = self._kept.added_to(chunk)
+        chunk = reject_bad_ids(chunk, "input_ids")
         return chunk.noting(_UNREAD_ITEMS) if self._has_unread_items else chunk
 
 

@@ -77,7 +77,7 @@ class LMDBSource(Source):
             problem = f"{', '.join(self.patterns)} holds no record."
             raise JobError("\n".join([problem, *notices, *findings.notices()]))
         for group in itertools.chain([first], groups):
-            yield LMDBPortion(group, self.ids_field, self.keep_loss_mask)
+            yield LMDBPortion(group, self.ids_field, self.keep_loss_mask, self.kept_fields)
 
     def _key_ranges(self, surveys: list[Survey], findings: Findings) -> Iterator[KeyRange]:
         room = self.limit or 2**63

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
@@ -11,19 +11,29 @@ import pyarrow as pa
 
 from trainshards.formats.arrow import arrow_batches
 from trainshards.inputs.records.kinds import RecordFile
-from trainshards.inputs.records.parser import Found, Parser, columns_to_read, id_columns
+from trainshards.inputs.records.parser import (
+    Found,
+    Parser,
+    columns_to_keep,
+    columns_to_read,
+    id_columns,
+)
 from trainshards.storage.compression import read_blocks
 
 _ROWS_AT_ONCE = 64  # few, since a dictionary may repeat a long text in each
 
 
 def arrow_records(
-    source: RecordFile, file: BinaryIO, parser: Parser, also: str | None
+    source: RecordFile, file: BinaryIO, parser: Parser, also: str | None, keep: Sequence[str]
 ) -> Iterator[Found]:
     """Unpacks a compressed file first."""
 
+    # Kept columns add nothing to a record's size, which decides where chunks end and so the order.
+    sized: list[str] = []
+
     def columns(schema: pa.Schema) -> list[str]:
-        return list(dict.fromkeys([*columns_to_read(parser, schema, also), *id_columns(schema)]))
+        sized[:] = dict.fromkeys([*columns_to_read(parser, schema, also), *id_columns(schema)])
+        return list(dict.fromkeys([*sized, *columns_to_keep(keep, schema)]))
 
     path, number = source.file.path, 0
     with ExitStack() as held:
@@ -40,8 +50,9 @@ def arrow_records(
             as_record = parser.from_columns(batch.schema)
             for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
                 rows = batch.slice(start, _ROWS_AT_ONCE)
-                usual = rows.nbytes // rows.num_rows
+                usual = (rows.select(sized) if keep else rows).nbytes // rows.num_rows
                 for row in rows.to_pylist():
                     number += 1
-                    texts = (len(cell) for cell in row.values() if isinstance(cell, str | bytes))
+                    cells = map(row.get, sized)
+                    texts = (len(cell) for cell in cells if isinstance(cell, str | bytes))
                     yield number, as_record(row), max(usual, sum(texts))

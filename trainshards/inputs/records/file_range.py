@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -60,7 +60,7 @@ class FileRange:
     ) -> Iterator[tuple["FileRange", Iterator[Found]]]:
         """Itself, or the members of an archive, each with its records. May add to `notices`."""
         if self.source.kind is not Kind.ARCHIVE:
-            yield self, self.records(file, parser, rules.split_field)
+            yield self, self.records(file, parser, rules.split_field, rules.keep.names)
             return
         if depth > _DEEPEST_ARCHIVE:
             raise JobError(
@@ -71,15 +71,17 @@ class FileRange:
                 whole = FileRange(member, member.file.size)
                 yield from whole.sections(content, parser, rules, notices, depth + 1)
 
-    def records(self, file: BinaryIO, parser: Parser, also: str | None = None) -> Iterator[Found]:
+    def records(
+        self, file: BinaryIO, parser: Parser, also: str | None = None, keep: Sequence[str] = ()
+    ) -> Iterator[Found]:
         """Positions count from 1; lines from the start of the span. A blank line may be BLANK.
 
-        A record has the parser's fields, and the field `also`. For a parser with a `sole_text`,
-        several may come as one TextRun.
+        A record has the parser's fields, the field `also` and those to `keep`. For a parser with a
+        `sole_text`, several may come as one TextRun.
         """
         match self.source.kind:
             case Kind.JSON_LINES | Kind.LINES:
-                return self._lines(file, None if also else parser.sole_text)
+                return self._lines(file, None if also or keep else parser.sole_text)
             case Kind.PARAGRAPHS:
                 return self._paragraphs(file)
             case Kind.DOCUMENT:
@@ -93,13 +95,13 @@ class FileRange:
             case Kind.JSON_GROUPS:
                 return self._ungrouped(file, parser)
             case Kind.TABLE:
-                return table_records(lambda: _blocks(self.source, file), self.path, parser)
+                return table_records(lambda: _blocks(self.source, file), self.path, parser, keep)
             case Kind.ARROW:
-                return arrow_records(self.source, file, parser, also)
+                return arrow_records(self.source, file, parser, also, keep)
             case Kind.ARCHIVE:
                 raise AssertionError("only its members have records")
             case Kind.PARQUET:
-                return parquet_records(self.source, file, self.span, parser, also)
+                return parquet_records(self.source, file, self.span, parser, also, keep)
 
     def _lines(self, file: BinaryIO, wanted: SoleText | None = None) -> Iterator[Found]:
         span = self.span

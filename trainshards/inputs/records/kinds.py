@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.inputs.kept_fields import Keep
 from trainshards.inputs.languages import tag_for_suffix
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.tables import header_of
@@ -59,6 +60,7 @@ class Rules(NamedTuple):
         split_field: One to read beside the parser's, since the records will be split by it.
         encoding: That of text without a byte order mark. None stands for UTF-8.
         globs: For the members of archives.
+        keep: The fields to give as columns beside the parser's.
     """
 
     documents: str = "lines"
@@ -66,6 +68,7 @@ class Rules(NamedTuple):
     split_field: str | None = None
     encoding: str | None = None
     globs: Globs = Globs()
+    keep: Keep = Keep()
 
     @property
     def text_kind(self) -> Kind:
@@ -207,7 +210,8 @@ def _names_in(head: bytes, kind: Kind, suffix: str) -> Iterable[str]:
 
 
 def _has_field(names: Iterable[str], parser: Parser) -> bool:
-    return not set(map(str.casefold, names)).isdisjoint(map(str.casefold, parser.fields))
+    wanted = [*parser.fields, *(path.partition(".")[0] for path in parser.fields)]
+    return not set(map(str.casefold, names)).isdisjoint(map(str.casefold, wanted))
 
 
 def _binary_kind(path: str, head: bytes, all_text: bool) -> Kind | None:

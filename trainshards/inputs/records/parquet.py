@@ -1,7 +1,7 @@
 """Reads the rows of a Parquet file as records."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -15,6 +15,7 @@ from trainshards.inputs.records.parser import (
     NOT_UNICODE,
     Found,
     Parser,
+    columns_to_keep,
     columns_to_read,
     id_columns,
 )
@@ -24,23 +25,30 @@ _BATCH_BYTES = 2**22
 
 
 def parquet_records(
-    source: RecordFile, file: BinaryIO, span: range | None, parser: Parser, also: str | None
+    source: RecordFile,
+    file: BinaryIO,
+    span: range | None,
+    parser: Parser,
+    also: str | None,
+    keep: Sequence[str],
 ) -> Iterator[Found]:
     """Reads the row groups in `span`, or all, and of their columns those that are wanted."""
     with open_parquet(source, file) as (parquet, stream):
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
         span = span or range(len(groups))
         wanted = columns_to_read(parser, parquet.schema_arrow, also)
-        ids = [name for name in id_columns(parquet.schema_arrow) if name not in wanted]
+        beside = [*id_columns(parquet.schema_arrow), *columns_to_keep(keep, parquet.schema_arrow)]
+        # These add nothing to a record's size, which decides where chunks end and so the order.
+        unsized = [name for name in dict.fromkeys(beside) if name not in wanted]
         number = sum(group.num_rows for group in groups[: span.start])
-        decoder = Decoder(parquet, stream, [*wanted, *ids])
+        decoder = Decoder(parquet, stream, [*wanted, *unsized])
         as_record = parser.from_columns(parquet.schema_arrow)
         decoder.check_pages(source.file.path, span)
         for index in span:
             row_bytes = 1 + groups[index].total_byte_size // max(1, groups[index].num_rows)
             step = min(4096, 1 + _BATCH_BYTES // row_bytes)
             for batch in decoder.batches(index, step):
-                read = batch.drop_columns(ids)
+                read = batch.drop_columns(unsized)
                 size = size_in_a_chunk(read.nbytes, expanded_size(read)) // max(1, batch.num_rows)
                 for row in _as_dicts(batch):
                     number += 1

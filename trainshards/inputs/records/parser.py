@@ -1,8 +1,6 @@
 """What a job makes of one record, and the checks on single fields."""
 
 import array
-import itertools
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import date
@@ -13,8 +11,9 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array
 from trainshards.core.chunk import Chunk
-from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError
+from trainshards.core.field_paths import dead_end, follow, holder_of
+from trainshards.core.field_paths import field_names as field_names
 from trainshards.core.names import respelled, spelling_of
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.token_ids import as_integers
@@ -45,11 +44,16 @@ class Parser(ABC):
 
     # A column to add, with the position of each row's record in the whole input, from 0.
     position_column: ClassVar[str | None] = None
+    # Whether the fingerprint lists `keep` even if it is empty, as those of stored outputs do.
+    always_lists_keep: ClassVar[bool] = False
 
     @property
     @abstractmethod
     def fields(self) -> Sequence[str]:
-        """The fields that it may read. A record of its kind has one of them."""
+        """The fields that it may read. A record of its kind has one of them.
+
+        One may be a path, whose value `rows` then finds in the record under that whole name.
+        """
 
     @property
     @abstractmethod
@@ -124,11 +128,20 @@ class Parser(ABC):
 def columns_to_read(parser: Parser, schema: pa.Schema, also: str | None) -> list[str]:
     """Those of a file that the parser wants, and the one that holds the field `also`."""
     names = dict(zip(respelled(schema.names, parser.fields), schema.names, strict=True))
+    for path in parser.fields:
+        # The parser is shown a path as if it were a column, and gets the one that it leads into.
+        if "." in path and (holder := holder_of(path, schema.names)):
+            names.setdefault(path, holder)
     wanted = [names[name] for name in parser.columns_among(list(names))]
-    if also:
-        holder = spelling_of(also, schema.names) or spelling_of(also.split(".")[0], schema.names)
-        wanted += [holder] if holder else []
+    if also and (holder := holder_of(also, schema.names)):
+        wanted.append(holder)
     return list(dict.fromkeys(wanted))
+
+
+def columns_to_keep(keep: Sequence[str], schema: pa.Schema) -> list[str]:
+    """Those that hold the kept fields. All, if one is missing and a reject has to list them."""
+    holders = [holder_of(name, schema.names) for name in keep]
+    return list(dict.fromkeys(filter(None, holders) if all(holders) else schema.names))
 
 
 def id_columns(schema: pa.Schema) -> list[str]:
@@ -141,12 +154,16 @@ def id_columns(schema: pa.Schema) -> list[str]:
 
 def field_at(record: Any, name: str) -> Any:
     """None if there is none. A dot steps into an object or a list, as in `messages.0.content`."""
-    for key in name.split(".") if "." in name and not spelling_of(name, record) else [name]:
-        if isinstance(record, list) and re.fullmatch(r"-?\d+", key):
-            record = record[int(key)] if -len(record) <= int(key) < len(record) else None
-        else:
-            record = record.get(spelling_of(key, record)) if isinstance(record, dict) else None
-    return record.isoformat() if isinstance(record, date) else record
+    value, steps_left = follow(record, name)
+    if steps_left:
+        return None
+    return value.isoformat() if isinstance(value, date) else value
+
+
+def with_paths(record: dict[str, Any], paths: Iterable[str]) -> dict[str, Any]:
+    """Copies a record, and gives it a field for each path that leads to something in it."""
+    reached = {path: follow(record, path) for path in paths}
+    return record | {path: value for path, (value, left) in reached.items() if not left}
 
 
 def required(record: Fields, name: str, option: str | None = None) -> Any:
@@ -154,6 +171,7 @@ def required(record: Fields, name: str, option: str | None = None) -> Any:
     if not isinstance(record, dict):
         raise BadRecordError(f"expected an object with the field {name!r}")
     if name not in record:
+        _refuse_dead_end(record, name)
         usable = [field for field, value in record.items() if _is_text(value) or _is_ids(value)]
         hint = f"set `{option}` to one of" if option and usable else "its fields are"
         names = field_names(usable if option and usable else record)
@@ -166,8 +184,15 @@ def required(record: Fields, name: str, option: str | None = None) -> Any:
 def text_field(record: Fields, name: str, option: str | None = None) -> str:
     """Raises BadRecordError unless it holds valid text. `option` is the one that names it."""
     if option and isinstance(record, dict) and name not in record:
+        _refuse_dead_end(record, name)
         raise BadRecordError(f"the record has no field {name!r}; {_advice(record, option)}")
     return as_text(required(record, name), name)
+
+
+def _refuse_dead_end(record: Fields, name: str) -> None:
+    """Raises BadRecordError for a path that leads into the record, and stops short there."""
+    if detail := dead_end(record, name):
+        raise BadRecordError(f"the record has no field {name!r}; {detail}")
 
 
 def _advice(record: Fields, option: str) -> str:
@@ -188,11 +213,6 @@ def _is_text(value: Any) -> bool:
 
 def _is_ids(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and type(value[0]) is int
-
-
-def field_names(fields: Iterable[Any]) -> str:
-    """The first of them, cut short, for a message."""
-    return ", ".join(one_line(str(field)[:40]) for field in itertools.islice(fields, 20)) or "none"
 
 
 def as_text(value: Any, name: str) -> str:

@@ -12,14 +12,16 @@ from trainshards.core.columns import Column, with_columns
 from trainshards.core.contents import hash_of
 from trainshards.core.errors import BadRecordError
 from trainshards.core.names import respelled
+from trainshards.inputs.kept_fields import Keep, KeptValues
 from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.file_range import FileRange
 from trainshards.inputs.records.json_lines import TextRun
 from trainshards.inputs.records.kinds import Rules
 from trainshards.inputs.records.lines import BLANK
-from trainshards.inputs.records.parser import ID_FIELDS, Parser, PlainText, field_at
+from trainshards.inputs.records.parser import ID_FIELDS, Parser, PlainText, field_at, with_paths
 
 _LONGEST_ID = 256
+_NOTHING = Keep()
 _SLACK = 1.5  # a chunk is full at this many times the size that the plan aims for
 
 
@@ -41,7 +43,9 @@ class RecordPortion:
     def read(self) -> Iterator[Chunk]:
         """Skips blank lines, and starts a new chunk at a size or at `records_per_chunk`."""
         room, most = self.limit, self.records_per_chunk
-        builder = ChunkBuilder(self.parser, self.rules.split_field, min(most, room))
+        builder = ChunkBuilder(
+            self.parser, self.rules.split_field, min(most, room), self.rules.keep
+        )
         size_done = position = 0
         notices: list[str] = []
         for file_range in self.ranges:
@@ -80,12 +84,18 @@ class ChunkBuilder:
     """Gathers the rows of one chunk."""
 
     def __init__(
-        self, parser: Parser, split_field: str | None = None, most_records: int = 2**63
+        self,
+        parser: Parser,
+        split_field: str | None = None,
+        most_records: int = 2**63,
+        keep: Keep = _NOTHING,
     ) -> None:
         self.ledger, self._origin, self._most_records = Ledger(), Origin("", ""), most_records
         self.size = self.records = 0
         self._parser, self._split_field = parser, split_field
         self._wanted = dict.fromkeys([*parser.fields, *ID_FIELDS])
+        self._paths = [name for name in parser.fields if "." in name]
+        self._keep, self._kept = keep, KeptValues(keep) if keep.names else None
         self._spellings: dict[tuple[Any, ...], list[Any] | None] = {}
         self._ordinals: list[int] = []
         self._rows: list[tuple[Any, ...]] = []
@@ -98,7 +108,7 @@ class ChunkBuilder:
 
     def successor(self, most_records: int) -> "ChunkBuilder":
         """An empty one that goes on in the same file."""
-        builder = ChunkBuilder(self._parser, self._split_field, most_records)
+        builder = ChunkBuilder(self._parser, self._split_field, most_records, self._keep)
         builder.enter(*self._origin)
         return builder
 
@@ -120,7 +130,10 @@ class ChunkBuilder:
             if type(record) is not dict:
                 record = self._as_fields(record, path)
             record = self._respelled(record)
-            rows = self._parser.rows(record, path)
+            fields = with_paths(record, self._paths) if self._paths else record
+            rows = self._parser.rows(fields, path)
+            if self._kept and rows:
+                self._kept.add(record, len(rows))
         except BadRecordError as error:
             self.ledger.reject(position, str(error), _id_of(record))
             return
@@ -175,12 +188,16 @@ class ChunkBuilder:
         raise BadRecordError("the record is not a JSON object")
 
     def chunk(self) -> Chunk:
-        """Adds the parser's position column, if it has one, for the sink to renumber."""
+        """Adds the parser's position column, for the sink to renumber, and the kept fields."""
         if self._tables and not self._rows:
             tables = (table for _, table in self._tables)
             chunk = self.ledger.chunk(pa.concat_tables(tables).combine_chunks())
         else:
             chunk = self._parser.chunk(self.ledger, self._all_rows())
+        chunk = self._numbered(chunk)
+        return self._kept.added_to(chunk) if self._kept else chunk
+
+    def _numbered(self, chunk: Chunk) -> Chunk:
         if (name := self._parser.position_column) is None:
             return chunk
         ordinals = {Column(name, "int64"): pa.array(self._ordinals, pa.int64())}

@@ -59,6 +59,14 @@ class RecordSource(Source):
         require_at_least(1, records_per_chunk=self.records_per_chunk)
         if self.documents not in DOCUMENTS:
             raise UsageError(f"documents must be one of {DOCUMENTS}, got {self.documents!r}")
+        own = [*self.parser.schema.names, self.parser.position_column or ""]
+        self.kept_fields.require_other_than(own)
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Leaves an empty `keep` in the fingerprint where the parser says so."""
+        for name, why in super().unused():
+            if name != "keep" or not self.parser.always_lists_keep:
+                yield name, why
 
     def is_data(self, file: InputFile) -> bool:
         """Any text may be a document."""
@@ -67,7 +75,14 @@ class RecordSource(Source):
 
     def plan_for(self, listing: Listing) -> Plan:
         """Cuts plain files by bytes or row groups. Compressed lines stay in one portion."""
-        rules = Rules(self.documents, self.source_code, self.split_field, self.encoding, self.globs)
+        rules = Rules(
+            self.documents,
+            self.source_code,
+            self.split_field,
+            self.encoding,
+            self.globs,
+            self.kept_fields,
+        )
         files, text_kind = classify(listing, self.parser, rules), rules.text_kind
         if not files:
             raise listing.nothing_found("file to read")

@@ -4,14 +4,14 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
-from trainshards.core.names import respelled
+from trainshards.core.names import respelled, spelling_of
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.parser import Found, Parser
 from trainshards.storage.signatures import suffix_of
@@ -23,6 +23,8 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+([eE][-+]?[0-9]{1,3})?|[eE
 
 # Gives the file's content from its start, each time that it is called.
 Content = Callable[[], Iterable[bytes]]
+# Makes a number or a boolean of a cell.
+_Type = Callable[[str], Any]
 
 
 def header_of(head: bytes, suffix: str) -> list[str]:
@@ -32,10 +34,13 @@ def header_of(head: bytes, suffix: str) -> list[str]:
     return []
 
 
-def table_records(content: Content, path: str, parser: Parser) -> Iterator[Found]:
+def table_records(
+    content: Content, path: str, parser: Parser, keep: Sequence[str] = ()
+) -> Iterator[Found]:
     """A record's position is its first line. Cells are text, but for columns of numbers.
 
-    Those count as numbers only in fields whose type the parser takes from their values.
+    Those count as numbers only in fields whose type the parser takes from their values, and in
+    the fields to `keep`, where a column of true and false gives booleans too.
     """
     csv.field_size_limit(max(csv.field_size_limit(), lines.MAX_RECORD_BYTES))
     suffix, path = suffix_of(path), one_line(path)
@@ -61,7 +66,11 @@ def table_records(content: Content, path: str, parser: Parser) -> Iterator[Found
             f"The first row of {path} is not UTF-8.\nName its `encoding`, such as gbk or cp1252."
         )
     numbers, line = {}, 0
-    if untyped := [name for name in rows.names if parser.infers_type(name)]:
+    untyped: dict[str, list[_Type]] = {n: [int, float] for n in rows.names if parser.infers_type(n)}
+    for name in filter(None, (spelling_of(name, rows.names) for name in keep)):
+        if name not in parser.fields:  # which the parser must get as it does without `keep`
+            untyped[name] = [int, float, _boolean]
+    if untyped:
         numbers = _number_types(rows.records(path), untyped)
         rows = opened()
     for line, record, size in rows.records(path):
@@ -187,9 +196,9 @@ def _has_bare_quotes(texts: Iterator[tuple[int, str]]) -> bool:
     return False
 
 
-def _number_types(records: Iterator[Found], names: list[str]) -> dict[str, type]:
-    """The columns whose first cells are all numbers or empty, with the type that holds them."""
-    kinds: dict[str, list[type]] = {name: [int, float] for name in names}
+def _number_types(records: Iterator[Found], kinds: dict[str, list[_Type]]) -> dict[str, _Type]:
+    """The columns whose first cells are all empty or of one of their `kinds`, with that type."""
+    kinds = dict(kinds)
     filled, spellings = set(), dict[tuple[str, float], str]()
     for _, record, _ in itertools.islice(records, _ROWS_SAMPLED):
         for name in list(kinds) if isinstance(record, dict) else ():
@@ -207,8 +216,14 @@ def _number_types(records: Iterator[Found], names: list[str]) -> dict[str, type]
     return {name: possible[0] for name, possible in kinds.items() if name in filled}
 
 
-def _holds(kind: type, cell: str) -> bool:
-    """Whether the cell is such a number and loses nothing as one. 007 and +1 are text."""
+def _boolean(cell: str) -> bool:
+    return cell.lower() == "true"
+
+
+def _holds(kind: _Type, cell: str) -> bool:
+    """Whether the cell is such a value and loses nothing as one. 007 and +1 are text."""
+    if kind is _boolean:
+        return cell.lower() in ("true", "false")
     if not (match := _NUMBER.fullmatch(cell)):
         return False
     return not match[2] if kind is int else Decimal(repr(float(cell))) == Decimal(cell)

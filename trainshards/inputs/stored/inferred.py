@@ -11,6 +11,7 @@ from trainshards.core.columns import Column
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
+from trainshards.core.field_paths import dead_end
 from trainshards.core.names import respelled
 from trainshards.core.rows import (
     parse_row,
@@ -19,8 +20,9 @@ from trainshards.core.rows import (
     usual_names,
     why_unusable,
 )
+from trainshards.inputs.kept_fields import beside, option_naming
 from trainshards.inputs.ledger import Ledger
-from trainshards.inputs.records.parser import Fields, Parser
+from trainshards.inputs.records.parser import Fields, Parser, with_paths
 
 
 @dataclass(frozen=True)
@@ -32,28 +34,38 @@ class InferredParser(Parser):
 
     @classmethod
     def from_sample(
-        cls, records: Iterable[Any], names: Sequence[str] | None, path: str
+        cls,
+        records: Iterable[Any],
+        names: Sequence[str] | None,
+        path: str,
+        keep: Sequence[str] = (),
     ) -> "InferredParser":
-        """Without `names`, it takes the fields that at least half of the records have."""
+        """Without `names`, it takes the fields that at least half of the records have.
+
+        Those to `keep` are taken in any case. A name may be a path.
+        """
         records = list(records)
         sample = [record for record in records if isinstance(record, dict)]
         if not sample and (errors := [one for one in records if isinstance(one, BadRecordError)]):
             raise JobError(
                 f"None of the first records of {one_line(path)} can be read: {errors[0]}."
             )
-        if names:
-            sample = [dict(zip(respelled(one, names), one.values(), strict=True)) for one in sample]
+        if named := beside(names or (), keep):
+            sample = [dict(zip(respelled(one, named), one.values(), strict=True)) for one in sample]
         present = list(dict.fromkeys(str(name) for record in sample for name in record))
         wanted = names or usual_names(sample)
         if not wanted:
             raise JobError(
                 f"The first records of {one_line(path)} are not objects that share a field."
             )
-        if unknown := [name for name in wanted if name not in present]:
-            raise JobError(
-                f"The first records of {one_line(path)} have no field {unknown[0]!r}. "
-                f"Set `columns` to some of: {', '.join(present)}."
-            )
+        wanted = beside(wanted, keep)
+        sample = [with_paths(record, [name for name in wanted if "." in name]) for record in sample]
+        if unknown := [name for name in wanted if not any(name in record for record in sample)]:
+            problem = f"The first records of {one_line(path)} have no field {unknown[0]!r}"
+            if sample and (detail := dead_end(sample[0], unknown[0])):
+                raise JobError(f"{problem}; {detail}.")
+            option = option_naming(unknown[0], keep)
+            raise JobError(f"{problem}. Set {option} to some of: {', '.join(present)}.")
         columns = []
         for name in wanted:
             if (column := usual_column(name, sample)) is None:

@@ -9,17 +9,20 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.catalog.shard import StoredShard
-from trainshards.core.arrays import Array
+from trainshards.core.arrays import Array, is_list
 from trainshards.core.chunk import TARGET_BYTES, Chunk, Places
 from trainshards.core.columns import concatenated, is_auxiliary, make_table
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.core.names import respelled
+from trainshards.core.field_paths import holder_of
+from trainshards.core.names import respelled, spelling_of
 from trainshards.core.spellings import plain_column, size_in_a_chunk
 from trainshards.formats.arrow import ARROW
 from trainshards.formats.base import Reader
 from trainshards.formats.parquet.reader import ParquetReader
+from trainshards.inputs.kept_fields import beside, option_naming
+from trainshards.inputs.records.parser import with_paths
 
 _last = threading.local()
 
@@ -42,6 +45,7 @@ class ShardPortion:
     rows: range | None
     columns: Sequence[str] | None
     keep_auxiliary: bool
+    keep: Sequence[str] = ()
 
     def read(self) -> Iterator[Chunk]:
         """Checks a whole shard first. One that is cut into ranges was checked by its survey."""
@@ -65,25 +69,45 @@ class ShardPortion:
     def selected(self, table: pa.Table) -> pa.Table:
         """Keeps the wanted columns. Raises JobError if one is missing or cannot be stored."""
         table = self.shard.as_declared(table)
-        names = respelled(table.column_names, self.columns or ())
+        named = beside(self.columns or (), self.keep)
+        names = respelled(table.column_names, named)
         if names != table.column_names:
             table = table.rename_columns(names)
         present = [name for name in table.column_names if not is_auxiliary(name)]
         if len(set(present)) < len(present):
             raise JobError(f"{one_line(self.shard.path)} has two columns of one name.")
-        if unknown := [name for name in self.columns or () if name not in present]:
-            raise JobError(
-                f"{one_line(self.shard.path)} has no column {unknown[0]!r}. "
-                f"Set `columns` to some of: {', '.join(present)}."
-            )
+        for name in named:
+            if name not in present:
+                table = table.append_column(name, self._at_path(table, name, present))
         auxiliary = filter(is_auxiliary, table.column_names) if self.keep_auxiliary else ()
         try:
-            names = [*(self.columns or present), *auxiliary]
+            names = [*beside(self.columns or present, self.keep), *auxiliary]
             return make_table(dict(plain_column(table.field(n), table[n]) for n in names))
         except JobError as error:
             raise JobError(
                 f"{one_line(self.shard.path)}: {error}\n`columns` selects the others."
             ) from None
+
+    def _at_path(self, table: pa.Table, name: str, present: list[str]) -> pa.Array:
+        """The values that a path such as `meta.url` leads to, with a null where it leads nowhere.
+
+        Raises JobError unless the columns' types have a place for it.
+        """
+        problem = f"{one_line(self.shard.path)} has no column {name!r}"
+        holder = holder_of(name, present)
+        if holder is None:
+            option = option_naming(name, self.keep)
+            raise JobError(f"{problem}. Set {option} to some of: {', '.join(present)}.")
+        kind = table[holder].type
+        for step in name.split(".")[1:]:
+            if is_list(kind) and step.removeprefix("-").isdecimal():
+                kind = kind.value_type
+            elif pa.types.is_struct(kind) and (field := spelling_of(step, kind.names)):
+                kind = kind.field(field).type
+            else:
+                raise JobError(f"{problem}, since {holder!r} is {table[holder].type}.")
+        rows = table.select([holder]).to_pylist()
+        return pa.array([with_paths(row, [name]).get(name) for row in rows], kind)
 
     def _chunk(self, tables: list[pa.Table], first: int, share_read: float) -> Chunk:
         table = concatenated(tables) if tables else pa.table({})

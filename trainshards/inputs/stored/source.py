@@ -104,7 +104,9 @@ class StoredSource(Source):
         return limited(whole, self.limit)
 
     def _tfrecord(self, listing: Listing) -> Plan:
-        return TFRecordSource(listing.patterns, columns=self.columns).plan_for(listing)
+        return TFRecordSource(listing.patterns, columns=self.columns, keep=self.keep).plan_for(
+            listing
+        )
 
     def _lmdb(self, listing: Listing) -> Plan:
         plan = LMDBSource(listing.patterns, keep_loss_mask=self.keep_loss_mask).plan_for(listing)
@@ -125,7 +127,7 @@ class StoredSource(Source):
             with suppress(BadRecordError):
                 dicts.append(load_plain(value if isinstance(value, bytes) else b""))
         if 2 * len(dicts) >= len(values):
-            return InferredParser.from_sample(dicts, self.columns, keys.file.path)
+            return InferredParser.from_sample(dicts, self.columns, keys.file.path, self.keep)
         read = ["input_ids", "loss_mask"] if self.keep_loss_mask else ["input_ids"]
         if self.columns and list(self.columns) != read:
             raise JobError(
@@ -146,7 +148,9 @@ class StoredSource(Source):
                         if number >= _SAMPLE_RECORDS or (total := total + size) > _SAMPLE_BYTES:
                             break
 
-        parser = InferredParser.from_sample(sample(), self.columns, listing.files[0].path)
+        parser = InferredParser.from_sample(
+            sample(), self.columns, listing.files[0].path, self.keep
+        )
         source = RecordSource(
             listing.patterns, parser, "lines", full_chunks=self.full_chunks, encoding=self.encoding
         )
@@ -163,7 +167,12 @@ class StoredSource(Source):
             shards = [replace(shard, as_documents=not shard.is_ours) for shard in shards]
         wholes = [
             ShardPortion(
-                shard, sum(f.size for f in shard.files), None, self.columns, keep_auxiliary
+                shard,
+                sum(f.size for f in shard.files),
+                None,
+                self.columns,
+                keep_auxiliary,
+                self.keep,
             )
             for shard in shards
         ]

@@ -17,6 +17,7 @@ from trainshards.formats.tfrecord.columns import FeatureCounts
 from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.formats.tfrecord.features import find_features
 from trainshards.formats.tfrecord.framing import Batch
+from trainshards.inputs.kept_fields import beside, option_naming
 from trainshards.inputs.limit import limited
 from trainshards.inputs.plan import Plan, Source, even_ranges, grouped, portion_size
 from trainshards.inputs.surveys import Findings
@@ -86,9 +87,11 @@ class TFRecordSource(Source):
                 f"The first records of {one_line(wholes[0].file.path)} share no "
                 "tf.train.Example feature."
             )
+        names = beside(names, [spelling_of(name, counts.kinds) or name for name in self.keep])
         if unknown := [name for name in names if name not in counts.kinds]:
+            option = option_naming(unknown[0], self.keep)
             raise JobError(
-                f"There is no feature {unknown[0]!r}. Set `columns` to some of: "
+                f"There is no feature {unknown[0]!r}. Set {option} to some of: "
                 f"{', '.join(sorted(counts.kinds))}."
             )
         return [counts.column(name) for name in names]

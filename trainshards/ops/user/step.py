@@ -15,6 +15,7 @@ from trainshards.core.chunk import Chunk, step_count
 from trainshards.core.columns import Column, columns_of, is_auxiliary, make_table, with_columns
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
+from trainshards.core.kept_columns import is_per_sequence
 from trainshards.inputs.places import place_of
 from trainshards.ops.user.journal import Journal
 
@@ -104,7 +105,7 @@ def with_meanings_of(made: pa.Table, given: pa.Table) -> pa.Table:
         if old and (old.is_number, bool(old.shape)) == (column.is_number, is_list(array.type)):
             shape = old.shape if _fills(array, old.shape) else column.shape
             column = replace(old, dtype=column.dtype, shape=shape)
-            if column.aligned_with in (None, *made.column_names):
+            if column.aligned_with in (None, *made.column_names) or is_per_sequence(column):
                 declared.append(name)
             else:
                 column = column.bare

@@ -11,6 +11,7 @@ from trainshards.core.arrays import Array, Ragged, gather_ranges
 from trainshards.core.chunk import Chunk, total_of
 from trainshards.core.columns import ATTENTION, PLAIN, RAGGED, TARGETS, TOKENS, Column, make_table
 from trainshards.core.errors import require_at_least
+from trainshards.core.kept_columns import kept_in, with_kept
 from trainshards.inputs.plan import even_ranges
 from trainshards.tasks.bert.corpus import TokenizedCorpus, tokenize_documents
 from trainshards.tasks.bert.masking import mask_rows
@@ -56,7 +57,9 @@ class BertFeatures(BertOptions):
         chunk = _noting_weak_pairs(chunk, corpus)
         chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
         random = _generator(self.seed, chunk)
-        yield from chunk.divided(self._pieces(corpus, vocabulary_of(encoder), random))
+        kept = kept_in(chunk.table, ["text"])  # a row gets those of its first segment's document
+        pieces = self._pieces(corpus, vocabulary_of(encoder), random)
+        yield from chunk.divided((with_kept(table, kept, rows), rows) for table, rows in pieces)
 
     def _pieces(
         self, corpus: TokenizedCorpus, vocabulary: Vocabulary, random: np.random.RandomState

@@ -31,6 +31,7 @@ from trainshards.core.columns import (
     with_columns,
 )
 from trainshards.core.errors import JobError
+from trainshards.core.kept_columns import kept_in, with_kept
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tasks.dialog.options import DialogOptions
 from trainshards.tokenizer.encoder import encoder_for
@@ -94,6 +95,7 @@ class DialogFeatures(DialogOptions):
         kept = len(turns.values) + len(knowledge.values) + len(target.values)
         cut = texts.lengths[uses].sum() + knowledge_read + target_read - kept
         table = make_table({column: rows.to_arrow() for column, rows in columns.items()})
+        table = with_kept(table, kept_in(chunk.table))
         chunk = count_unknown(chunk, encoder, texts.values, knowledge.values, target.values)
         chunk = count_lost(chunk, encoder, chunk.table["target"])
         chunk = count_markers(chunk, encoder, context.flatten(), contiguous(chunk.table["target"]))

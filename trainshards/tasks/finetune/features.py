@@ -10,12 +10,14 @@ from trainshards.core.chunk import Chunk, Numbering
 from trainshards.core.columns import (
     RAGGED,
     Column,
+    auxiliary,
     make_table,
     token_column,
     with_columns,
 )
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import UsageError
+from trainshards.core.kept_columns import kept_in, require_free, with_kept
 from trainshards.ops.pad import count_fitted, padded_windows
 from trainshards.ops.text_checks import reject_long_words
 from trainshards.ops.tokenize import encode_column
@@ -23,6 +25,8 @@ from trainshards.tasks.finetune.options import LayoutOptions
 from trainshards.tasks.finetune.references import REFERENCE_COLUMNS
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
+
+_LENGTH = auxiliary("length")
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class PairEncoding:
         if self.tokenizer:
             seen = contiguous(chunk.table["cate"].cast(pa.int8()).fill_null(-1))
             columns |= dict(zip(REFERENCE_COLUMNS, (*references, seen), strict=True))
-        return chunk.with_table(make_table(columns))
+        return chunk.with_table(with_kept(make_table(columns), kept_in(chunk.table)))
 
     def _texts(self, texts: pa.ChunkedArray, ids: pa.ChunkedArray, prefix: str) -> pa.Array:
         if not (self.tokenizer and texts.null_count):
@@ -145,17 +149,16 @@ class PairPadding(PairLayout):
             for name, array in arrays.items()
         }
         lengths = sides[0].lengths + sides[1].lengths + self.prefix_len + self.infix_len
-        columns[Column("length", "int64")] = pa.array(lengths)
+        columns[Column(_LENGTH, "int64")] = pa.array(lengths)
+        require_free(kept_in(chunk.table), list(arrays))
         table = with_usual_roles(
             with_columns(chunk.table.drop_columns(["context", "completion"]), columns)
         )
         chunk = _drop_untrainable(
             chunk.with_table(table), ~arrays["mask"].any(axis=1), self.for_training
         )
-        chunk = count_fitted(chunk, chunk.table["length"].to_numpy(), self.max_seq_length)
-        return chunk.with_table(chunk.table.drop_columns("length")).numbering(
-            Numbering("id", "row")
-        )
+        chunk = count_fitted(chunk, chunk.table[_LENGTH].to_numpy(), self.max_seq_length)
+        return chunk.with_table(chunk.table.drop_columns(_LENGTH)).numbering(Numbering("id", "row"))
 
 
 @dataclass(frozen=True)

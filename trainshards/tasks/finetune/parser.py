@@ -46,7 +46,8 @@ class PairParser(PairOptions, Parser):
 
     @functools.cached_property
     def _unread_fields(self) -> list[str]:
-        named = map(str.casefold, (self.context_field, self.completion_field, *self.ignore_fields))
+        paths = (self.context_field, self.completion_field, *self.ignore_fields)
+        named = (path.partition(".")[0].casefold() for path in paths)
         return sorted(set(_PROMPT_FIELDS).difference(named))
 
     @property

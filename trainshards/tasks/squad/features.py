@@ -13,6 +13,7 @@ from trainshards.core.chunk import Chunk, Numbering
 from trainshards.core.columns import RAGGED, Column, find_column, make_table, with_columns
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
+from trainshards.core.kept_columns import kept_in, require_free, with_kept
 from trainshards.ops.text_checks import count_markers, count_unknown
 from trainshards.tasks.squad import answers
 from trainshards.tasks.squad.contexts import Contexts, tokenize_contexts
@@ -32,6 +33,7 @@ _TOKENS_PER_PIECE = 2**22
 _MOST_BYTES_COPIED = 2**28
 _LIKE_ROBERTA = ("roberta", "longformer", "bart")
 _WORKING = ("question_row", "context_row", "first_token", "last_token")
+_READ = ("id", "question", "context", "answers", "answer_text", "answer_start", "is_impossible")
 _MASKS = ("attention_mask", "token_type_ids", "p_mask", "is_max_context")
 _PER_CONTEXT_TOKEN = {"char_starts": -1, "char_ends": -1, "is_max_context": 0}
 
@@ -81,7 +83,8 @@ class SquadFeatures(SquadOptions):
         def piece(batch: Windows) -> tuple[pa.Table, Array]:
             first_tokens = contexts.ids.offsets[context_rows[batch.questions]] + batch.starts
             rows = template.rows(self.max_seq_length, questions, batch, first_tokens)
-            return self._table(table, contexts, rows, batch), batch.questions
+            made = self._table(table, contexts, rows, batch)
+            return with_kept(made, kept_in(table, _READ), batch.questions), batch.questions
 
         row_ids = Numbering(self._name("unique_id"), "row", _FIRST_UNIQUE_ID)
         batches = windows.in_batches(1 + _TOKENS_PER_PIECE // self.max_seq_length)
@@ -140,6 +143,7 @@ class SquadFeatures(SquadOptions):
         if self.is_training:
             find = answers.legacy_spans if self.legacy else answers.covering_spans
             first, last = find(encoder, table, contexts, context_rows)
+        require_free(kept_in(table), _WORKING)
         working = zip(_WORKING, (question_rows, context_rows, first, last), strict=True)
         table = with_columns(table, {Column(n, "int64"): pa.array(v) for n, v in working})
         chunk = chunk.with_table(table).noting(*notices)

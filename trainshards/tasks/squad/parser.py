@@ -40,11 +40,15 @@ class SquadParser(Parser):
         return bool(after) and before.lstrip().startswith(b"{") and b'"question"' not in before
 
     def unpack(self, container: Any) -> Iterator[Any]:
-        """Yields each question with its context. A malformed part is yielded as it is."""
+        """Yields each question with its context and title, and a malformed part as it is."""
         for article in container["data"]:
             paragraphs = article.get("paragraphs") if isinstance(article, dict) else None
             for paragraph in paragraphs if isinstance(paragraphs, list) else [article]:
-                yield from _questions_of(paragraph)
+                for question in _questions_of(paragraph):
+                    # The flat form has the title in each question, to keep or to split by.
+                    if isinstance(question, dict) and "title" in article:
+                        question.setdefault("title", article["title"])
+                    yield question
 
     def is_grouped(self, head: bytes) -> bool:
         """Recognizes MRQA's header, or lines that are each a context with its `qas`."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from trainshards.core.arrays import Array, Ragged
 from trainshards.core.errors import BadRecordError
-from trainshards.core.names import spelling_of
+from trainshards.core.field_paths import dead_end, field_names, follow
 from trainshards.formats.lmdb.pickles.machine import evaluate
 from trainshards.formats.lmdb.pickles.standins import Payload, PickledArray, PickledTensor
 from trainshards.kernels.pickles import integers_in, rows_in
@@ -88,15 +88,14 @@ class PickleLoader:
         return known if bytes(data[len(data) - len(known.tail) :]) == known.tail else None
 
     def _parts(self, value: Any) -> tuple[Any, Any, bool]:
-        if isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], dict):
-            value = value[0]
+        value = _unwrapped(value)
         if isinstance(value, dict):
-            if (field := spelling_of(self._field, value)) is None:
-                fields = ", ".join(str(name)[:40] for name in list(value)[:20])
-                raise BadRecordError(
-                    f"the record has no field {self._field!r}; set `ids_field` to one of: {fields}"
-                )
-            return value[field], value.get("loss_mask"), False
+            ids, steps_left = follow(value, self._field)
+            if steps_left:
+                advice = f"set `ids_field` to one of: {field_names(value)}"
+                detail = dead_end(value, self._field) or advice
+                raise BadRecordError(f"the record has no field {self._field!r}; {detail}")
+            return ids, value.get("loss_mask"), False
         if isinstance(value, list | tuple) and value and _is_sequence(value[0]):
             return (
                 value[0],
@@ -129,6 +128,32 @@ def load_plain(data: bytes) -> dict[Any, Any]:
         name: list(map(plain, value)) if isinstance(value, list | tuple) else plain(value)
         for name, value in row.items()
     }
+
+
+def load_record(data: bytes) -> Any:
+    """A pickled record, in which arrays and bytes are stand-ins until `plain_value` gets them."""
+    return _unwrapped(evaluate(data)[0])
+
+
+def plain_value(value: Any) -> Any:
+    """A field of `load_record`'s result as a number, a string, bytes or a flat list of those."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, PickledArray | PickledTensor):
+            return _resolve(item).tolist()
+        return bytes(item.content) if isinstance(item, Payload) else item
+
+    value = list(map(plain, value)) if isinstance(value, list | tuple) else plain(value)
+    items = value if isinstance(value, list) else [value]
+    if not all(item is None or isinstance(item, int | float | str | bytes) for item in items):
+        raise BadRecordError("a kept field is not a number, a string or a flat list of those")
+    return value
+
+
+def _unwrapped(record: Any) -> Any:
+    """A dict may be the only item of a tuple or a list."""
+    is_wrapped = isinstance(record, list | tuple) and len(record) == 1
+    return record[0] if is_wrapped and isinstance(record[0], dict) else record
 
 
 def _is_sequence(value: Any) -> bool:

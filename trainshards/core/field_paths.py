@@ -1,0 +1,57 @@
+"""Follows a path such as `messages.0.content` into a record of objects and lists."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from trainshards.core.display import one_line
+from trainshards.core.names import spelling_of
+
+_INDEX = re.compile(r"-?\d+")
+
+
+def follow(record: Any, name: str) -> tuple[Any, list[str]]:
+    """Gives the last value that the path reaches, and the steps that could not be taken from it.
+
+    Names match in any letter case, and a field whose own name holds the dots comes first.
+    """
+    steps = [name]
+    if "." in name and not spelling_of(name, record):
+        steps = name.split(".")
+    value = record
+    for done, step in enumerate(steps):
+        key: int | str | None = None
+        if isinstance(value, dict):
+            key = spelling_of(step, value)
+        elif isinstance(value, list | tuple) and _INDEX.fullmatch(step):
+            key = int(step) if -len(value) <= int(step) < len(value) else None
+        if key is None:
+            return value, steps[done:]
+        value = value[key]
+    return value, []
+
+
+def holder_of(name: str, fields: Collection[str]) -> str | None:
+    """Which of a record's outermost fields a name or a path leads into, if any."""
+    return spelling_of(name, fields) or spelling_of(name.partition(".")[0], fields)
+
+
+def dead_end(record: Any, name: str) -> str | None:
+    """Says where a path stops inside a record. None if it arrives, or fails at its first step."""
+    value, left = follow(record, name)
+    if not left or value is record:
+        return None
+    reached = repr(".".join(name.split(".")[: -len(left)]))
+    if isinstance(value, dict):
+        return f"the fields of {reached} are: {field_names(value)}"
+    if not isinstance(value, list | tuple):
+        return f"{reached} is {'null' if value is None else 'neither an object nor a list'}"
+    if _INDEX.fullmatch(left[0]):
+        return f"the list {reached} is too short"
+    return f"{reached} is a list, so a number must follow it"
+
+
+def field_names(fields: Iterable[Any]) -> str:
+    """The first of them, cut short, for a message."""
+    return ", ".join(one_line(str(field)[:40]) for field in itertools.islice(fields, 20)) or "none"
