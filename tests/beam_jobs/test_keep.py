@@ -253,7 +253,7 @@ def test_a_misspelt_name_stops_the_job_before_it_stages(tmp_path, monkeypatch, n
         ("lm_corpus", {"keep": "n,", "format": "parquet"}, "must be a list of names"),
         ("lm_corpus", {"keep": "tags", "format": "parquet", "seq_length": 9}, "'tags.0'"),
         ("codegeex", {"keep": "input_ids"}, "a later step makes a column"),
-        ("codegeex", {"keep": "tags.0"}, "MindRecord cannot hold"),
+        ("codegeex", {"keep": "id", "fit": "pack"}, "MindRecord cannot hold"),
         ("squad", {"keep": "id"}, "(?s)the source has a column.*'ID'"),
         ("squad", {"keep": "cls_index"}, "a later step makes a column"),
         ("finetune", {"keep": "id", "max_seq_length": 9}, "a later step makes a column"),

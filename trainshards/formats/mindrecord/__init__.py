@@ -28,7 +28,6 @@ from trainshards.storage.cached_file import CachedFile
 # Each header lists its whole family. Older MindSpore refuses over 4,096 files, and 2.9 crawls.
 LARGEST_FAMILY = 1000
 
-_NAME = re.compile(r"[A-Za-z0-9_]+")
 _MAX_FIELDS = 100
 _BATCH_BYTES_PER_COLUMN = 2**20  # keeps the encoder's temporaries in the CPU's cache
 
@@ -56,8 +55,8 @@ class MindRecord(Format):
         return with_plain_names(chunk)
 
     def holds_kept(self, column: Column) -> bool:
-        """It has no place for a name with a dot, or for a list of strings."""
-        return bool(_NAME.fullmatch(column.name)) and (column.is_number or not column.shape)
+        """Its lists hold only numbers."""
+        return column.is_number or not column.shape
 
     def screen(self, chunk: Chunk) -> Chunk:
         """Rejects the records that hold an empty list."""
@@ -75,7 +74,7 @@ class MindRecord(Format):
             raise JobError(f"MindRecord holds {_MAX_FIELDS} columns, not {len(profile.columns)}.")
         for entry in profile.by_column:
             name = entry.column.name
-            if not _NAME.fullmatch(name):
+            if not re.fullmatch(r"[A-Za-z0-9_]+", name):
                 raise JobError(
                     f"MindRecord cannot hold a column named {name!r}: "
                     "it allows ASCII letters, digits and _."
