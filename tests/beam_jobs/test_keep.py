@@ -181,7 +181,10 @@ def test_stored_columns_survive_packing(tmp_path, name):
     read = ReadShards(source, columns=["tokens"], keep=["id", "meta.n"])
     out = written(lambda p: p | read | SplitValidation(0.2, by="meta.n") | fit, tmp_path / "out")
     assert_values_match_sequences([row | {"input_ids": row["tokens"]} for row in rows_in(out)])
-    for keep, message in {"di": "keep.* to some of: tokens, id", "meta.m": "'meta.m'.*[ <]n"}.items():
+    for keep, message in {
+        "di": "keep.* to some of: tokens, id",
+        "meta.m": "'meta.m'.*[ <]n",
+    }.items():
         read = ReadShards(source, columns=["tokens"], keep=[keep])
         with pytest.raises(JobError, match=message):
             written(lambda p, read=read: p | read, tmp_path / "typo")
