@@ -103,6 +103,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         | ReadChats(
             options.input,
             limit=options.limit,
+            keep=options.keep,
             full_chunks=layout.packs,
             **values_of(options, ChatInputOptions),
             **values_of(options, FileOptions),

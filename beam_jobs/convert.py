@@ -56,6 +56,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             columns=columns,
             keep_loss_mask=options.keep_loss_mask,
             limit=options.limit,
+            keep=options.keep,
             full_chunks=options.packs,
             whole_documents=bool(options.refits or options.validation_share),
             **values_of(options, FileOptions),
@@ -63,7 +64,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         | split
     )
     if options.columns and split.split_field:
-        rows |= SelectColumns(*dict.fromkeys(options.columns))
+        rows |= SelectColumns(*dict.fromkeys([*options.columns, *options.keep]))
     rows, formats, settings = refitted(rows, options)
     if options.float32:
         rows |= RoundFloats()

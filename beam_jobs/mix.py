@@ -60,6 +60,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
             tokens=options.tokens,
             columns=options.columns,
             limit=options.limit,
+            keep=options.keep,
         )
         | SplitValidation(**options.splitting)
     )

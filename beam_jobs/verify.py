@@ -3,8 +3,9 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from beam_jobs.cli.console import plural, show
+from beam_jobs.cli.console import plural, show, show_styled
 from beam_jobs.cli.flags import Parser, whole_number
+from beam_jobs.cli.notices import warning_block
 from beam_jobs.cli.tool import add_store_flags, run_tool
 from trainshards.audit.families import family_remarks
 from trainshards.audit.profiles import FOR_CHATS, NEEDS
@@ -37,13 +38,14 @@ def _verify(flags: Namespace) -> int:
     if len(manifest["formats"]) > 1:
         size += f" in each of {len(manifest['formats'])} formats"
     lines = [f"{folder} is sound: {size}.", *family_remarks(output)]
-    lines += [f"Warning: {warning}" for warning in fit.warnings]
     lines += [f"Note: {note}" for note in fit.notes]
     if not vocab_size:
         lines.append("Note: No vocabulary is recorded. --vocab_size checks the ids.")
     if flags.trainer:
         lines += [f"\nSettings for {flags.trainer}:", *fit.settings]
     show("\n".join(lines))
+    if fit.warnings:
+        show_styled(warning_block(fit.warnings))
     return 0
 
 

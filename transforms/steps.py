@@ -170,9 +170,11 @@ class FitToSeqLen(Step):
     """Makes rows of `length` token ids from documents, by padding, windowing or packing.
 
     Columns that are aligned with the ids, such as `labels` or `loss_mask`, are treated in the same
-    way, each with its own pad value. Other columns are dropped. Documents are joined only within a
-    chunk, so give the source `full_chunks=True` for the fewest gaps. The job fails if documents
-    that were cut for shorter rows come here, or if it would cut an example of fill-in-the-middle.
+    way, each with its own pad value. Other columns are dropped, but for kept fields: where
+    documents are joined, each becomes a list with a value for each sequence. They are joined only
+    within a chunk, so give the source `full_chunks=True` for the fewest gaps. The job fails if
+    documents that were cut for shorter rows come here, or if it would cut an example of
+    fill-in-the-middle.
 
     Args:
         length: The number of ids in a row.
@@ -218,7 +220,13 @@ class FitToSeqLen(Step):
         )
 
     def work_at(self, node: StepNode) -> Fit:
-        """Raises UsageError if the tokenizer that made the ids lacks `eod_id`."""
+        """Raises UsageError for conversations, or if the ids' tokenizer lacks `eod_id`."""
+        origins = upstream.origins_above(node)
+        steps = (one.transform.recorded for one in node.above)
+        if any(map(are_conversations, [*steps, *(settings for _, settings in origins)])):
+            raise UsageError(
+                "FitToSeqLen would cut conversations and add to their ends. Use LayOutChat"
+            )
         eod_id = upstream.eod_above(node) if self.work.eod_id is None else self.work.eod_id
         if eod_id is None:
             raise UsageError("the input records no end-of-document id, so set `eod_id`")
@@ -226,13 +234,14 @@ class FitToSeqLen(Step):
         for tokenizer in upstream.makers_of(self.work.column or "input_ids", node):
             require_known(tokenizer, eod_id=eod_id)
             fim_id = tokenizer.facts["ids"].get(FIM_TOKENS[0], fim_id) if tokenizer else fim_id
-        origins = upstream.origins_above(node)
+        origins, sources = upstream.origins_above(node), sources_of(node)
+        self.revision = int(any(source.transform.source.keep for source in sources))
         return replace(
             self.work,
             eod_id=eod_id,
             earlier=EarlierFit.of(origins),
-            of_conversations=any(are_conversations(settings) for _, settings in origins),
             fim_id=fim_id,
+            requires_kept=any(source.requires_kept for source in sources),
         )
 
     def recorded_for(self, work: Fit) -> Mapping[str, Any]:

@@ -240,7 +240,7 @@ def chat(*said, keys=("role", "content")):
 
 
 def parsed(record):
-    return DialogParser(512).rows(record, "")
+    return [row[:3] for row in DialogParser(512).rows(record, "")]
 
 
 def test_other_names_of_the_two_sides_are_known_and_strangers_are_rejected():

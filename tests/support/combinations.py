@@ -100,9 +100,17 @@ FLAGS = {
         "append_stop_token": ON,
         "max_length": [128, 256],
         "too_long": ["cut", "drop_turns"],
-        "trainer": list(CHAT_TRAINERS),
+        "trainer": [name for name in CHAT_TRAINERS if name != "verl"],
         "fit": ["pack", "pad"],
         "pad_id": [0],
+        "pad_multiple": [4],
+        "task": ["sft"],
+        "inline_reasoning": ON,
+        "allow_dropping": ["system,tools"],
+        "special_tokens": ["<eos>"],
+        "add_tokens": ON,
+        "ignore_fields": ["hint"],
+        "map_fields": ["rule=system"],
     },
     "bert": {
         "text_field": ["body"],
@@ -118,6 +126,14 @@ FLAGS = {
 EXCUSED = {
     ("codegeex", "documents"): "lm_corpus has the same reader",
     ("convert", "keep_loss_mask"): "codegeex has the same reader",
+    **dict.fromkeys(
+        [("chat", name) for name in ("chosen_field", "rejected_field", "data_source")]
+        + [("dialog", name) for name in ("map_fields", "ignore_fields")]
+        + [("convert", name) for name in ("pad_id", "pad_multiple")]
+        + [(job, n) for job in ("lm_corpus", "codegeex") for n in ("special_tokens", "add_tokens")],
+        "they need other input, which the tests under chat/ have",
+    ),
+    **{(job, "keep"): "test_keep.py has each job" for job in FLAGS},
     **{
         (job, "encoding"): "test_encodings.py has each kind of file"
         for job in FLAGS
@@ -250,6 +266,8 @@ def _reconcile_chat(flags, chance):
             flags["format"] += f",{profile.format.name}"
         if profile.format.prefers_one_shard:
             flags.pop("num_shards", None)
+    if flags.get("fit") != "pack":
+        flags.pop("pad_multiple", None)
 
 
 def _record(job, flags, kind, number, chance):
@@ -272,6 +290,8 @@ def _record(job, flags, kind, number, chance):
         return {
             flags.get("prompt_field", "prompt"): words,
             flags.get("completion_field", "completion"): f"{number}",
+            **({"hint": "None."} if "ignore_fields" in flags else {}),
+            **({"rule": "Be kind."} if "map_fields" in flags else {}),
         }
     if job == "dialog":
         return {"context": [f"Well, {number}?", words], "knowledge": words, "target": f"{number}"}

@@ -7,7 +7,7 @@ from typing import Any
 from trainshards.catalog.dataset import Dataset
 from trainshards.catalog.manifest import are_conversations
 from trainshards.catalog.tokenizers import holder_of_tokenizer
-from trainshards.core.columns import SEQ_LENGTHS, Column
+from trainshards.core.columns import METADATA, SEQ_LENGTHS, Column
 from trainshards.core.errors import JobError
 
 
@@ -64,7 +64,7 @@ def common_columns(datasets: Sequence[Dataset], names: Sequence[str] | None) -> 
 def common_lengths(datasets: Sequence[Dataset], columns: Sequence[Column]) -> dict[str, list[int]]:
     """Each column's shortest and longest row. Raises JobError if rows of one width meet others."""
     lengths = {}
-    for name in (column.name for column in columns if column.shape and column.role != SEQ_LENGTHS):
+    for name in (c.name for c in columns if c.shape and c.role not in (SEQ_LENGTHS, METADATA)):
         known = {
             dataset: dataset._lengths[name] for dataset in datasets if name in dataset._lengths
         }

@@ -80,7 +80,8 @@ def _complete(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -
     ordered = sorted(
         shards, key=lambda s: (formats.index(s.format), splits.index(s.split), s.index)
     )
-    for format in formats:
+    # A side file is not written if a step has dropped its columns.
+    for format in dict.fromkeys([*draft["formats"], *(shard.format for shard in ordered)]):
         for split, expected in draft["splits"].items():
             rows = sum(s.rows for s in ordered if (s.format, s.split) == (format, split))
             if rows != expected["rows"]:

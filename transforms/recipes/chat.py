@@ -100,7 +100,6 @@ class ReadChats(Read):
             rejected_field=rejected_field,
             map_fields=map_fields,
             ignore_fields=ignore_fields,
-            kept_fields=tuple(keep),
             data_source=data_source,
             system=system,
         )
@@ -114,6 +113,7 @@ class ReadChats(Read):
                 globs=globs_of(include, exclude),
                 encoding=encoding,
                 limit=limit,
+                keep=keep,
             ),
             split,
         )

@@ -5,7 +5,7 @@ from trainshards.audit.trainers.files import conversion
 from trainshards.audit.trainers.findings import TrainerCheck
 from trainshards.catalog.manifest import origin_of, schema_of
 from trainshards.catalog.outputs import Output
-from trainshards.core.columns import SEQ_LENGTHS, SPAN_START, with_role
+from trainshards.core.columns import METADATA, SEQ_LENGTHS, SPAN_START, with_role
 from trainshards.core.errors import JobError
 from trainshards.core.sequences import ids_among
 from trainshards.tasks.dialog.features import is_dialog
@@ -17,7 +17,7 @@ _PACKED_COLUMNS = {"input_ids", "labels", "loss_mask", "attention_mask", "seq_le
 def check_transformers(output: Output) -> TrainerCheck:
     """Python that gives Trainer its `train_dataset` and its `data_collator`."""
     path, columns = str(output.folder), schema_of(output.manifest)
-    names = sequences.names_in(output)
+    names = [column.name for column in columns if column.role != METADATA]
     if with_role(columns, SPAN_START):
         split = next(name for name in output.manifest["splits"] if name != "validation")
         return TrainerCheck(

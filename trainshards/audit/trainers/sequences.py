@@ -10,7 +10,7 @@ import numpy as np
 from trainshards.catalog.manifest import are_conversations, origin_of, schema_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, Ragged, offsets_of
-from trainshards.core.columns import IGNORED_LABEL
+from trainshards.core.columns import IGNORED_LABEL, METADATA, SEQ_ENDS
 from trainshards.core.errors import JobError
 from trainshards.core.sequences import row_totals
 from trainshards.tasks.chat.kinds import Kind
@@ -62,7 +62,12 @@ def remedy_for(output: Output, choice: str) -> str:
 
 def sequence_length(output: Output) -> int:
     """The `max_length` that the job had, or else the longest row's."""
-    longest = max(most for _, most in output.manifest["lengths"].values())
+    lengths = output.manifest["lengths"]
+    longest = max(
+        lengths[c.name][1]
+        for c in schema_of(output.manifest)
+        if c.shape and c.name in lengths and c.role not in (METADATA, SEQ_ENDS)
+    )
     return max(longest, origin_of(output.manifest)[1].get("max_length") or 0)
 
 

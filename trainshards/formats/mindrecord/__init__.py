@@ -54,6 +54,10 @@ class MindRecord(Format):
         """Renames columns to ASCII letters, digits and _, with a notice for each."""
         return with_plain_names(chunk)
 
+    def holds_kept(self, column: Column) -> bool:
+        """Its lists hold only numbers."""
+        return column.is_number or not column.shape
+
     def screen(self, chunk: Chunk) -> Chunk:
         """Rejects the records that hold an empty list."""
         for column in columns_of(chunk.table):

@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 from trainshards.catalog.records import with_records
 from trainshards.core.arrays import Array, Ragged, narrowed
 from trainshards.core.chunk import Chunk, total_of
-from trainshards.core.columns import IGNORED_LABEL, Column, find_column, make_table
+from trainshards.core.columns import IGNORED_LABEL, Column, columns_of, find_column, make_table
 from trainshards.core.contents import hash_of
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
+from trainshards.core.kept_columns import require_free
 from trainshards.ops.text_checks import count_unknown
 from trainshards.tasks.chat import lengths, omissions, renderer
 from trainshards.tasks.chat.encoding import ChatEncoder, Sequences, chat_encoder
@@ -236,9 +237,9 @@ def _with_rows(chunk: Chunk, rows: Sequences, batch: _Batch) -> Chunk:
             [batch.conversations[n] for n in owners.tolist()], rows.ids.lengths
         )
     table = make_table(columns)
-    for name in (name for name in chunk.table.column_names if name not in _READ):
-        if name in table.column_names:
-            raise JobError(f"The rows get a column {name!r} of their own, so it cannot be kept.")
+    others = [column for column in columns_of(chunk.table) if column.name not in _READ]
+    require_free(others, table.column_names)
+    for name in (column.name for column in others):
         table = table.append_column(chunk.table.schema.field(name), chunk.table[name].take(owners))
     chunk = chunk.with_table(table, owners)
     return with_records(chunk, _entries(rows, batch, step)) if len(owners) else chunk

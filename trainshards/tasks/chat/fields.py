@@ -32,15 +32,21 @@ class Record:
     Args:
         renames: From a field's name or path, in lower case, to the name that it is read under.
         ignored: The names or paths of the fields that are not to be read, in lower case.
+        needs_calls: False for a job that leaves tool calls out, so that a broken one does no harm.
 
     Attributes:
         tools: Those that its messages or its sides hold.
     """
 
     def __init__(
-        self, fields: Mapping[str, Any], renames: Mapping[str, str], ignored: Iterable[str]
+        self,
+        fields: Mapping[str, Any],
+        renames: Mapping[str, str],
+        ignored: Iterable[str],
+        needs_calls: bool = True,
     ) -> None:
         self.fields = dict(fields)
+        self.needs_calls = needs_calls
         self.tools: list[Any] = []
         self._renames, self._ignored = renames, ignored
         self._left: list[tuple[str, Any]] = []
@@ -92,6 +98,10 @@ class Record:
     def take(self, name: str | None) -> Any:
         """Gives a field's value, or None, and counts the field as used."""
         return self.fields.pop(name, None) if name else None
+
+    def is_renamed(self, name: str) -> bool:
+        """Whether the field that is read under this name is one that the user has named."""
+        return name in self._own_names
 
     def name_of(self, name: str) -> str:
         """What the input calls a field that may have been renamed."""

@@ -13,7 +13,6 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     ATTENTION,
     IGNORED_LABEL,
-    METADATA,
     RAGGED,
     SEQ_ENDS,
     SEQ_LENGTHS_COLUMN,
@@ -29,6 +28,7 @@ from trainshards.core.columns import (
     with_role,
 )
 from trainshards.core.errors import JobError, UsageError
+from trainshards.core.kept_columns import kept_in, with_kept
 from trainshards.core.sequences import row_totals
 from trainshards.formats.base import Format
 from trainshards.formats.parquet import Parquet
@@ -289,8 +289,8 @@ class ChatLayout:
         chunk = noting_left_out(
             chunk, [IDS, UNSHIFTED_LABELS, SEQ_LENGTHS_COLUMN], self.profile.name
         )
-        beside = (c for c in columns_of(table) if c.role == METADATA or c.name == RECORD.name)
-        return chunk.with_table(make_table(columns(packs) | {c: table[c.name] for c in beside}))
+        entries = {RECORD: table[RECORD.name]} if RECORD.name in table.column_names else {}
+        return chunk.with_table(with_kept(make_table(columns(packs) | entries), kept_in(table)))
 
     def _padded(self, chunk: Chunk, name: str) -> Chunk:
         """The pad is often the stop token, so a mask tells them apart."""

@@ -17,7 +17,7 @@ from trainshards.tasks.chat.roles import (
     require_few_enough,
     role_named,
 )
-from trainshards.tasks.chat.tools import Tool, as_json, calls_from, tools_from
+from trainshards.tasks.chat.tools import Call, Tool, as_json, calls_from, tools_from
 
 # Has `role` and `content`. It may have `reasoning_content`, `tool_calls`, `weight` (only as 0),
 # `name` and `tool_call_id`.
@@ -161,7 +161,7 @@ def _turn(role: str, fields: dict[str, Any], record: Record) -> list[Message]:
     message: Message = {"role": role, "content": ""}
     results: list[Message] = []
     if role == CALL and not (isinstance(content, list) and all(map(_is_part, content))):
-        message |= _calls_in(content)
+        message |= _calls_in(content, record)
     elif role == TOOL and _is_data(content):
         message["content"] = as_json(content)
     elif isinstance(content, list):
@@ -173,7 +173,9 @@ def _turn(role: str, fields: dict[str, Any], record: Record) -> list[Message]:
     if role in (ASSISTANT, CALL):
         if "reasoning_content" not in message and (thought := _first(fields, spellings.REASONING)):
             message["reasoning_content"] = as_text(thought, "reasoning")
-        if "tool_calls" not in message and (calls := calls_from(_first(fields, spellings.CALLS))):
+        if "tool_calls" not in message and (
+            calls := _calls(_first(fields, spellings.CALLS), record)
+        ):
             message["tool_calls"] = calls
     for name in ("name", "tool_call_id"):
         if fields.get(name):
@@ -181,13 +183,17 @@ def _turn(role: str, fields: dict[str, Any], record: Record) -> list[Message]:
     return results if results and not message["content"] else [*results, message]
 
 
-def _calls_in(content: Any) -> Message:
+def _calls_in(content: Any, record: Record) -> Message:
     """LLaMA-Factory lets a thought come before the JSON. It stays in the text, as in an answer."""
     opening, closing = THOUGHT_TAGS
     if isinstance(content, str) and content.lstrip().startswith(opening) and closing in content:
         thought, _, rest = content.partition(closing)
-        return {"content": thought.lstrip() + closing, "tool_calls": calls_from(rest)}
-    return {"tool_calls": calls_from(content)}
+        return {"content": thought.lstrip() + closing, "tool_calls": _calls(rest, record)}
+    return {"tool_calls": _calls(content, record)}
+
+
+def _calls(value: Any, record: Record) -> list[Call]:
+    return calls_from(value) if record.needs_calls else [{}] * bool(value)
 
 
 def _add_part(message: Message, part: Any, record: Record) -> Iterator[Message]:
@@ -209,7 +215,7 @@ def _add_part(message: Message, part: Any, record: Record) -> Iterator[Message]:
     elif kind in ("tool_use", "tool_call") and is_answer:
         own = ("id", "name", "input", "arguments", "function")
         call = fields.pop("value", None) or {n: fields.pop(n) for n in own if n in fields}
-        message["tool_calls"] = [*message.get("tool_calls", ()), *calls_from(call)]
+        message["tool_calls"] = [*message.get("tool_calls", ()), *_calls(call, record)]
     elif kind == "tool_result" and not is_answer:
         call_id = {"tool_call_id": fields.pop("tool_use_id", None)}
         yield from _turn(TOOL, {"content": fields.pop("content", None)} | call_id, record)

@@ -169,6 +169,12 @@ class MaskOptions(Options):
             )
         object.__setattr__(self, "allow_dropping", tuple(sorted(set(self.allow_dropping))))
 
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds the options that are off, which earlier releases' fingerprints lack."""
+        yield from super().unused()
+        names = ("inline_reasoning", "allow_dropping")
+        yield from ((name, "while it is off") for name in names if not getattr(self, name))
+
 
 @dataclass(frozen=True, kw_only=True)
 class LengthOptions(Options):

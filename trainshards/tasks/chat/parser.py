@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
@@ -11,7 +11,14 @@ from trainshards.core.chunk import Chunk, total_of
 from trainshards.core.columns import Column, with_columns
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.inputs.ledger import Ledger
-from trainshards.inputs.records.parser import NOT_UNICODE, Fields, Parser, as_text, required
+from trainshards.inputs.records.parser import (
+    NOT_UNICODE,
+    Fields,
+    Parser,
+    as_text,
+    required,
+    with_paths,
+)
 from trainshards.tasks.chat import cells, spellings
 from trainshards.tasks.chat.fields import Record
 from trainshards.tasks.chat.messages import Conversation, check, messages_from
@@ -42,10 +49,11 @@ class ConversationReader(ChatInputOptions, Parser):
     """Finds the conversation in a record of any shape, for the jobs that make rows of one.
 
     Attributes:
-        kept_fields: Those that go beside the rows, so that they are not unused.
+        kept_fields: Those that the source keeps or splits by, so that they are not unused.
     """
 
     takes_lists = True
+    needs_calls: ClassVar[bool] = True
 
     kept_fields: Sequence[str] = field(default=(), compare=False)
 
@@ -59,9 +67,25 @@ class ConversationReader(ChatInputOptions, Parser):
     def _ignored(self) -> tuple[str, ...]:
         return tuple(name.casefold() for name in self.ignore_fields)
 
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Leaves the options that are off out of the fingerprint, as earlier releases had none."""
+        names = (
+            "task",
+            "chosen_field",
+            "rejected_field",
+            "data_source",
+            "map_fields",
+            "ignore_fields",
+        )
+        return ((name, "while it is off") for name in names if not getattr(self, name))
+
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
         """All, since each is accounted for."""
         return names
+
+    def beside(self, names: Sequence[str]) -> "ConversationReader":
+        """A copy that takes these fields for used."""
+        return replace(self, kept_fields=tuple(names))
 
     def from_list(self, values: list[Any]) -> Fields:
         """A bare list is a conversation's messages."""
@@ -88,12 +112,11 @@ class ConversationReader(ChatInputOptions, Parser):
 
     def opened(self, fields: Fields) -> Record:
         """Raises BadRecordError if the record lacks a field that a flag names."""
-        record = Record(fields, self.renames, self._ignored)
+        record = Record(fields, self.renames, self._ignored, self.needs_calls)
         for option, (path, new) in self.named_fields.items():
-            if record.name_of(new).casefold() != path.casefold() and "-" not in path:
-                required({n: v for n, v in fields.items() if n != path}, path, option)
-            if record.fields.get(new) is None:
-                raise BadRecordError(f"field {path!r} is null, or is not there")
+            if record.fields.get(new) is None or not record.is_renamed(new):
+                required(with_paths(dict(fields), [path]), path, option)
+                raise BadRecordError(f"field {path!r} is left out by `ignore_fields`")
         return record
 
     def unused_in(self, record: Record, conversation: Conversation) -> list[Unused]:

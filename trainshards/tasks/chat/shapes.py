@@ -150,7 +150,7 @@ def _with_reference(record: Record, prompt: list[Message]) -> tuple[list[Message
     """A conversation's last answer serves as the reference, if no field has one."""
     if isinstance(record.fields.get("reward_model"), dict):
         name = record.reach("reward_model.ground_truth")
-    elif record.name_of("completion") != "completion":
+    elif record.is_renamed("completion"):
         name = "completion"
     else:
         name = record.find(_REFERENCES)

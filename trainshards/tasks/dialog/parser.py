@@ -35,6 +35,8 @@ class DialogParser(ConversationReader):
     `split` is the output's, and chooses the part of a file that holds several.
     """
 
+    needs_calls = False
+
     max_turns: int
     split: str = "train"
 
@@ -42,6 +44,12 @@ class DialogParser(ConversationReader):
     def fields(self) -> Sequence[str]:
         """Fengshen's three fields, and those of the chat logs."""
         return ["context", "knowledge", "target", *super().fields]
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Leaves out of the fingerprint the options that this job does not offer."""
+        yield from super().unused()
+        names = ("task", "prompt_field", "completion_field", "system")
+        yield from ((name, "in this job") for name in names)
 
     @property
     def schema(self) -> pa.Schema:
