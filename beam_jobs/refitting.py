@@ -62,7 +62,7 @@ class RefitOptions(PaddingOptions, RowOptions):
     def documents(self) -> RowOptions:
         """The same flags, with the defaults and the checks that they have for documents."""
         if self.trainer and self.trainer not in NEEDS:
-            raise UsageError(f"{self.trainer} reads the outputs of chat, and the input is none")
+            raise UsageError(f"{self.trainer} reads the outputs of chat, and the input is not one")
         if self.pad_multiple:
             raise UsageError("`pad_multiple` is for the outputs of chat")
         own = {n: v for n, v in values_of(self, RowOptions).items() if v not in (None, (), [])}
@@ -81,7 +81,7 @@ class RefitOptions(PaddingOptions, RowOptions):
 
         trainer, fit = self.trainer, self.fit
         if trainer and trainer in _PLAIN_READERS:
-            trainer, fit = None, fit or _PLAIN_READERS[trainer]
+            fit, trainer = fit or _PLAIN_READERS[trainer], None
         elif trainer and trainer not in FOR_CHATS:
             raise UsageError(
                 f"{trainer} trains on every token of running text, and the input is conversations. "

@@ -234,7 +234,7 @@ class FitToSeqLen(Step):
         for tokenizer in upstream.makers_of(self.work.column or "input_ids", node):
             require_known(tokenizer, eod_id=eod_id)
             fim_id = tokenizer.facts["ids"].get(FIM_TOKENS[0], fim_id) if tokenizer else fim_id
-        origins, sources = upstream.origins_above(node), sources_of(node)
+        sources = sources_of(node)
         self.revision = int(any(source.transform.source.keep for source in sources))
         return replace(
             self.work,

@@ -70,9 +70,18 @@ TEMPLATES = {
         "{{ m.content }}[/INST]{% elif m.role == 'assistant' %}{{ m.content + eos_token }}"
         "{% endif %}{% endfor %}"
     ),
+    "reasons_apart": _chatml(
+        "{% if m.thinking %}{{ 'analysis: ' + m.thinking + ' final: ' }}{% endif %}{{ m.content }}"
+    ),
+    "last_turn_thinks": _chatml(
+        "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}"
+        + _CALLS.replace("ARGUMENTS", "c.function.arguments | tojson"),
+        _TOOLS,
+    ),
     "numbers_turns": _chatml(
         "{% if m.role == 'user' %}{{ loop.index }}. {% endif %}{{ m.content }}"
     ),
+    "noted": _chatml("{{ m.content }}", "{{ note }}"),
     "dated": _chatml("{{ m.content }}", "{{ strftime_now('%d %b %Y') }}{{ note }}"),
     "alternates": _chatml(
         "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"

@@ -87,7 +87,9 @@ def common_lengths(datasets: Sequence[Dataset], columns: Sequence[Column]) -> di
 
 
 def _is_padded(dataset: Dataset, name: str) -> bool:
-    return any(column.name == name and column.pad is not None for column in dataset.schema)
+    """Labels always declare a pad, so the column of their ids decides."""
+    columns = {column.name: column for column in dataset.schema}
+    return columns.get(columns[name].aligned_with or name, columns[name]).pad is not None
 
 
 def _has_one_width(dataset: Dataset, name: str) -> bool:

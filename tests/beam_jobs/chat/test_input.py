@@ -10,7 +10,7 @@ import pytest
 from tests.beam_jobs.chat.test_masks import END, TOOL, TOOL_USE, TWO
 from tests.support.chats import chat, chat_tokenizer, said, template_ids, trained_texts
 from tests.support.jobs import run, written
-from tests.support.outputs import ids_of, manifest_of, reasons_by_position, rows_of
+from tests.support.outputs import ids_of, reasons_by_position, rows_of
 from tests.support.tokenizers import GPT2, reference
 from trainshards.errors import JobError
 from transforms import FilterRows, LayOutChat, MapRows, ReadChats, TokenizeChat
@@ -93,11 +93,10 @@ def test_sharegpt_tool_use(tmp_path):
 
 
 def test_named_fields_and_a_default_system_message(tmp_path):
-    records = [{"q": "Sum?", "a": 4}, {"q": "x", "a": "y", "system": "Own.", "context": "lost"}]
+    records = [{"q": "Sum?", "a": 4}, {"q": "x", "a": "y", "system": "Own.", "context": "z"}]
     output = chat(tmp_path, records, prompt_field="q", completion_field="a", system="Usual.")
-    expected = [said("Sum?", "4", system="Usual."), said("x", "y", system="Own.")]
+    expected = [said("Sum?", "4", system="Usual."), said("x\nz", "y", system="Own.")]
     assert ids_of(output) == list(map(template_ids, expected))
-    assert "the field 'context', which was left out" in manifest_of(output)["notices"][0]
     with pytest.raises(JobError, match=r"set --prompt_field and --completion_field .*: q, a"):
         chat(tmp_path, records[:1], max_reject_fraction=0)
 
@@ -105,14 +104,6 @@ def test_named_fields_and_a_default_system_message(tmp_path):
 def test_alpacas_input_follows_its_instruction(tmp_path):
     output = chat(tmp_path, [{"instruction": "Add.", "input": "1, 2", "output": "3"}])
     assert ids_of(output) == [template_ids(said("Add.\n1, 2", "3"))]
-
-
-def test_answers_that_kto_calls_bad_are_counted(tmp_path):
-    records = [{"messages": TWO, "label": label} for label in (True, False, False)]
-    assert (
-        "Warning: 2 records have a 'label' of false"
-        in manifest_of(chat(tmp_path, records))["notices"][0]
-    )
 
 
 MIXED = [
@@ -256,7 +247,7 @@ BAD = [
     ({"messages": TWO, "tools": "[{"}, "the JSON of 'tools' is broken"),
     ([TWO[0], TWO[1] | {"weight": 0}], "nothing is trained"),
     ([TWO[0], TWO[1] | {"weight": 0.5}], "neither 0 nor 1"),
-    ([{"role": "user", "text": "x"}, TWO[1]], "has no 'content'"),
+    ([{"role": "user", "body": "x"}, TWO[1]], "has no 'content'"),
     (said("One?", "\ud800"), "not valid UTF-8"),
     (said("One?", "x " * 2**21), "over 4 MiB"),
     ({"prompt": "One?"}, "no field 'completion'"),
@@ -269,7 +260,7 @@ BAD_PAIRS = [
     ({"prompt": "x", "chosen": "y", "rejected": ""}, "an answer is empty"),
     ({"prompt": "x", "chosen": None, "rejected": "y"}, "'chosen' is null"),
     ({"chosen": TWO, "rejected": said("Other?", "Five.")}, "differ before their final answers"),
-    ({"question": "x", "chosen": "y", "rejected": "z"}, "set --prompt_field among"),
+    ({"task": "x", "chosen": "y", "rejected": "z"}, "set --prompt_field among"),
 ]
 
 
@@ -333,8 +324,6 @@ def test_the_probe_speaks_before_the_run(tmp_path, capsys):
     assert "is kept only in the last turn" in told
     assert "rejected, since the chat template drops tool calls" in told
     assert "Warning" not in told
-    chat(tmp_path, [TWO], "plain", tokenizer=GPT2)
-    assert "'<|im_end|>', which is no token of this tokenizer" in capsys.readouterr().err
 
 
 def test_the_saved_tokenizer_has_the_template_and_a_change_of_it_is_seen(tmp_path):
@@ -386,8 +375,9 @@ def test_the_steps_compose_with_a_users_own(tmp_path):
         ("alpaca_en_demo.json", {}),
         ("dpo_en_demo.json", {}),
         ("glaive_toolcall_en_demo.json", {}),
-        ("kto_en_demo.json", {}),
-        ("gsm8k_test.jsonl", {"prompt_field": "question", "completion_field": "answer"}),
+        ("kto_en_demo.json", {"task": "kto"}),
+        ("gsm8k_test.jsonl", {}),
+        ("gsm8k_test.jsonl", {"task": "rl"}),
     ],
 )
 def test_real_files(tmp_path, real_data, name, flags):

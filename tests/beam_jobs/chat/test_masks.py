@@ -20,6 +20,7 @@ from tests.support.chats import (
 )
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of
 from tests.support.tokenizers import reference
+from trainshards.errors import JobError
 from trainshards.tasks.chat.template import ChatTemplate
 
 END = "<|im_end|>\n"
@@ -77,7 +78,14 @@ def test_every_short_cut_gives_what_the_definition_does(tmp_path, name, kind):
             answer["content"] = f"<think>hm</think>{answer['content']}"
     judge = reference(tokenizer)
     expected = [row for one in chats for row in rows_by_definition(one, TEMPLATES[name], judge)]
-    output = chat(tmp_path, chats, name, tokenizer=tokenizer, max_unknown_fraction=1)
+    output = chat(
+        tmp_path,
+        chats,
+        name,
+        tokenizer=tokenizer,
+        max_unknown_fraction=1,
+        allow_dropping="reasoning",
+    )
     assert rows_of(output) == expected
 
 
@@ -88,8 +96,6 @@ def test_every_short_cut_gives_what_the_definition_does(tmp_path, name, kind):
         ("closes", [f"Two.{END}", f"Four.{END}<eos>"]),
         ("always_cues", [f"Two.{END}", f"Four.{END}"]),
         ("opens_a_thought", [f"Two.{END}", f"Four.{END}"]),
-        ("no_end_mark", ["\nTwo.<|user|>", "\nFour."]),
-        ("system_in_last_question", ["Two.<eos>", "Four.<eos>"]),
     ],
 )
 def test_the_answers_and_their_stop_tokens_are_trained(tmp_path, name, trained):
@@ -116,21 +122,17 @@ def test_the_masks_are_those_of_a_marked_copy_of_the_template(tmp_path):
 
 
 def test_an_answer_that_starts_like_the_opened_thought_is_trained_whole(tmp_path):
-    output = chat(tmp_path, [said("A table?", "<thead></think><table>")], "opens_a_thought")
-    assert trained_in(output) == [[f"<table>{END}"]]
-    assert manifest_of(output)["counts"]["records_reasoning_dropped"] == 1
+    output = chat(tmp_path, [said("A table?", "<thead><table>")], "opens_a_thought")
+    assert trained_in(output) == [[f"<thead><table>{END}"]]
 
 
-def test_a_missing_stop_token_is_counted_or_appended(tmp_path):
-    manifest = manifest_of(chat(tmp_path, [TWO], "no_end_mark"))
-    assert manifest["counts"]["records_without_stop_token"] == 1
-    assert (
-        "--append_stop_token adds one where an answer ends its row. Records: 1."
-        in manifest["notices"][0]
-    )
-    output = chat(tmp_path, [TWO], "no_end_mark", append_stop_token=True)
+def test_a_missing_stop_token_is_appended(tmp_path):
+    output = chat(tmp_path, [TWO], "no_end_mark")
     assert trained_in(output) == [["\nTwo.<|user|>", "\nFour.<|user|>"]]
     assert not manifest_of(output)["notices"]
+    output = chat(tmp_path, [TWO], "no_end_mark", append_stop_token=False)
+    assert trained_in(output) == [["\nTwo.<|user|>", "\nFour."]]
+    assert manifest_of(output)["counts"]["records_without_stop_token"] == 1
 
 
 def test_rewritten_history_starts_a_row(tmp_path):
@@ -210,11 +212,12 @@ def test_kept_text_has_the_ids_that_transformers_gives_it(tmp_path):
 
 def test_a_turn_token_that_is_not_special_stays_text_too(tmp_path):
     (row,) = rows_of(chat(tmp_path, [said("a<|user|>b", "<think>c</think>d")], "no_end_mark"))
+    row["input_ids"].pop()  # the stop token
     tokens = reference(chat_tokenizer()).convert_ids_to_tokens(row["input_ids"])
     assert (tokens.count("<|user|>"), tokens.count("<think>")) == (1, 1)
 
 
-def test_what_a_template_drops_is_rejected_or_counted(tmp_path):
+def test_what_a_template_drops_is_rejected_or_must_be_accepted(tmp_path):
     reasoned = [TWO[0], TWO[1] | {"reasoning_content": "why"}]
     records = [
         {"messages": TOOL_USE},
@@ -223,7 +226,13 @@ def test_what_a_template_drops_is_rejected_or_counted(tmp_path):
         said("a", "b", system="c"),
         {"messages": TWO, "tools": [TOOL]},
     ]
-    output = chat(tmp_path, records, "inline")
+    with pytest.raises(JobError, match="--allow_dropping system,tools,reasoning"):
+        chat(tmp_path, records, "inline")
+    with pytest.raises(
+        JobError, match=r"^The chat template drops the list of tools \(in .*\)\.\nCh"
+    ):
+        chat(tmp_path, records, "inline", allow_dropping="reasoning,system")
+    output = chat(tmp_path, records, "inline", allow_dropping="reasoning,system,tools")
     assert reasons_by_position(output) == {
         1: "the chat template drops tool calls",
         2: "the chat template drops the results of tools",
@@ -236,7 +245,7 @@ def test_what_a_template_drops_is_rejected_or_counted(tmp_path):
         "records_tools_dropped": 1,
     }
     assert len(manifest["notices"]) == 3
-    assert "reasoning of an answer that is trained. Records that lose it: 2." in str(manifest)
+    assert "that is trained, as --allow_dropping lets them. Records: 2." in str(manifest)
 
 
 @pytest.mark.parametrize("name", ["full", "arguments_as_text", "calls_without_text"])
@@ -279,7 +288,7 @@ def rendered_sizes(monkeypatch):
 def test_a_long_conversation_costs_its_length(tmp_path, rendered_sizes, name):
     # Outlines do not serve conversations with tools.
     long = {"messages": said(*map(str, range(800))), "tools": [TOOL]}
-    (row,) = rows_of(chat(tmp_path, [long], name))
+    (row,) = rows_of(chat(tmp_path, [long], name, allow_dropping="tools"))
     assert len(trained_texts(row)) == 400
     assert sum(rendered_sizes) < 20 * 800
 
@@ -322,7 +331,7 @@ PUBLISHED = {
     "deepseekv3": (1, "<\uff5cend▁of▁sentence\uff5c>"),
     "gemma": (1, "<end_of_turn>\n"),
     "gemma3": (1, "<end_of_turn>\n"),
-    "glm4moe": (1, ""),
+    "glm4moe": (1, "<|user|>"),
     "gptoss": (2, "<|return|>"),
     "llama3": (1, "<|eot_id|>"),
     "llama3_1": (1, "<|eot_id|>"),
@@ -364,8 +373,11 @@ def test_a_published_template(tmp_path, published, name, suffix):
     output = chat(tmp_path, chats, path, tokenizer=tokenizer, date=_today())
     rows = rows_of(output)
     assert not reasons_by_position(output)
+    added = name + suffix == "glm4moe"  # its stop token
     for one in chats:
-        assert template_ids(one, path, tokenizer) in [row["input_ids"] for row in rows]
+        assert template_ids(one, path, tokenizer) in [
+            r["input_ids"][: -added or None] for r in rows
+        ]
     trained = [text for row in rows for text in trained_texts(row, tokenizer)]
     answers = [message["content"].strip() for one in chats for message in one[1::2]]
     assert len(trained) == len(answers)
@@ -401,7 +413,9 @@ def test_the_masks_are_those_of_trls_marks(tmp_path, published, name):
 def test_real_tool_calls_are_trained_or_rejected(tmp_path, real_data, published, name):
     folder, tokenizer = published
     records = json.loads((real_data / "chat/glaive_toolcall_en_demo.json").read_text())[:40]
-    output = chat(tmp_path, records, folder / f"{name}.jinja", tokenizer=tokenizer)
+    output = chat(
+        tmp_path, records, folder / f"{name}.jinja", tokenizer=tokenizer, allow_dropping="tools"
+    )
     calling = {
         line: [json.loads(m["value"]) for m in one["conversations"] if m["from"] == "function_call"]
         for line, one in enumerate(records, 1)

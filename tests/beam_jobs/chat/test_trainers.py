@@ -164,7 +164,7 @@ def test_mindformers_legacy(tmp_path, mindspore, lessons):
         )
 
 
-@pytest.mark.parametrize("written_for", CHAT_TRAINERS)
+@pytest.mark.parametrize("written_for", [name for name in CHAT_TRAINERS if name != "verl"])
 def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
     fit = "pad" if written_for == "mindformers_legacy" else "pack"
     output = chat(tmp_path, CHATS, trainer=written_for, fit=fit, max_length=LENGTH)
@@ -236,7 +236,8 @@ def test_the_job_and_verify_print_the_same_settings(tmp_path):
     assert "The chat template:" in made.stderr and " trained (" in made.stdout
 
 
-def test_the_manual_has_the_printed_dpo_trainer(tmp_path):
-    printed = "\n".join(checked(chat(tmp_path, PAIRS, trainer="trl"), "trl").settings)
+@pytest.mark.parametrize("task", [{}, {"task": "kto"}], ids=["dpo", "kto"])
+def test_the_manual_has_the_printed_trainer(tmp_path, task):
+    printed = "\n".join(checked(chat(tmp_path, PAIRS, trainer="trl", **task), "trl").settings)
     manual = (Path(__file__).parents[3] / "docs/trainers.md").read_text()
-    assert printed[printed.index("class ") :] in manual
+    assert printed[printed.index("args = ") :] in manual

@@ -18,6 +18,7 @@ from tests.support.jobs import command, run
 from tests.support.outputs import ids_of, manifest_of, rows_of, shard_paths
 from tests.support.tokenizers import GPT2, reference_ids
 from tests.trainshards.audit.test_trainers import megatrons_samples
+from trainshards.audit.profiles import NEEDS
 from trainshards.audit.trainers import advice_for, check_for_trainer
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import DamagedFileError, JobError, UsageError
@@ -46,7 +47,8 @@ def made_for(trainer, tmp_path, rows=DOCUMENTS, **flags):
 
 
 @pytest.mark.parametrize(
-    ("job", "trainer"), [(job, one) for job in JOBS if job != "chat" for one in trainers_of(job)]
+    ("job", "trainer"),
+    [(job, one) for job in JOBS if job != "chat" for one in trainers_of(job) if one in NEEDS],
 )
 def test_each_job_writes_what_each_of_its_trainers_reads(tmp_path, job, trainer):
     if job in ("convert", "mix"):

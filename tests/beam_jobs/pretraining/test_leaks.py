@@ -56,7 +56,7 @@ def test_what_belongs_together_stays_together(tmp_path, many_portions, job):
     random.Random(0).shuffle(records)
     source, out = write_jsonl(tmp_path / "in.jsonl", records), tmp_path / "out"
     flags = {"tokenizer": BERT if job in ("squad", "dialog") else GPT2, "format": "parquet"}
-    flags |= {"chat_template": template_file("plain")} if job == "chat" else {}
+    flags |= {"chat_template": template_file("plain"), "add_tokens": True} if job == "chat" else {}
     run(job, input=source, output=out, validation_fraction=0.3, **flags)
 
     def groups(split):
@@ -79,7 +79,10 @@ def test_chat_logs_that_all_open_with_one_greeting(tmp_path):
         return {"messages": [{"role": role, "content": text} for role, text in said]}
 
     source = write_jsonl(tmp_path / "in.jsonl", map(log, range(60)))
-    for job, flags in (("dialog", {}), ("chat", {"chat_template": template_file("plain")})):
+    for job, flags in (
+        ("dialog", {}),
+        ("chat", {"chat_template": template_file("plain"), "add_tokens": True}),
+    ):
         run(
             job,
             input=source,

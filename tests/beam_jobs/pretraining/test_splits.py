@@ -102,7 +102,7 @@ def test_the_other_jobs(tmp_path, job, by):
         }.get(job, {"messages": turns})
 
     flags = {"tokenizer": BERT if job in ("dialog", "squad") else GPT2, "format": "jsonl"}
-    flags |= {"chat_template": template_file("plain")} if job == "chat" else {}
+    flags |= {"chat_template": template_file("plain"), "add_tokens": True} if job == "chat" else {}
     sides = []
     for name, numbers in (("a", range(60)), ("b", range(59, -1, -1))):
         source, out = write_jsonl(tmp_path / f"{name}.jsonl", map(record, numbers)), tmp_path / name

@@ -221,7 +221,7 @@ def test_wrong_arguments(code, web):
         ([code, web], {}, "must be a dict"),
         ({code: 1, f"{code}/": 1}, {}, "given twice"),
         ({mix({code: 1}): 1}, {}, "cannot be a source"),
-        ({code: 1}, {"shares_of": "bytes"}, "tokens.* or .*rows"),
+        ({code: 1}, {"shares_of": "bytes"}, "tokens.*records.*rows"),
         ({code: 1}, {"rows": 0}, "rows"),
         ({code: 1}, {"schedule": {0: {web: 1}}}, "the schedule's row 0"),
         ({code: 1}, {"split": "validation"}, "no split 'validation'"),

@@ -12,9 +12,11 @@ import pyarrow as pa
 from trainshards.core.arrays import is_list
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.records.parser import Fields
+from trainshards.tasks.chat import spellings
 
 _STARTS_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*'?)?\{\s*(["'])(role|content|from|value)\2\s*:""")
 _STARTS_LIKE_A_CONVERSATION = re.compile(r"\{'messages':")
+_STARTS_LIKE_PARTS = re.compile(r"""\[\{(["'])type\1: *\1text\1""")
 _TEXT_FIELDS = ("content", "value", "text", "arguments", "reasoning_content", "description")
 _IN_JSON = re.compile(r'".*"|\[\{"type".*\]')
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
@@ -58,7 +60,9 @@ def from_cells(
     """For a row of CSV. Raises BadRecordError where Python printed messages that cannot be read."""
     parsed = dict(record)
     for name, cell in record.items():
-        if name.casefold() in lists and cell:
+        if (name.casefold() in lists and cell) or (
+            name.casefold() in spellings.SYSTEM and _STARTS_LIKE_PARTS.match(cell)
+        ):
             parsed[name] = _parsed(cell)
         elif name.casefold() not in texts_or_messages:
             continue

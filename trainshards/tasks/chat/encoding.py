@@ -16,7 +16,7 @@ from trainshards.tasks.chat.roles import ASSISTANT
 from trainshards.tasks.chat.template import ChatTemplate
 from trainshards.tasks.chat.tools import Tool
 from trainshards.tasks.chat.vocabulary import added_tokens
-from trainshards.tokenizer.added import tokens_in_text
+from trainshards.tokenizer.added import definition_for_text, tokens_in_text
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.spans import SpanEncoder
 
@@ -136,7 +136,9 @@ def chat_encoder(
             renderer,
             Renderer(template, added, replace(options, train_on="assistant"), in_one_row=True),
             SpanEncoder(
-                tokenizer.definition(), renderer.habits.turn_tokens, tokens_in_text(tokenizer)
+                definition_for_text(tokenizer),
+                renderer.habits.turn_tokens,
+                tokens_in_text(tokenizer),
             ),
             [added[token] for token in renderer.habits.turn_tokens],
             backend,

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from trainshards.core.field_paths import follow
 from trainshards.core.names import spelling_of
 
 # These go before the name of a message's field, and of a field in a part of its content.
@@ -45,12 +46,13 @@ class Record:
         ignored: Iterable[str],
         needs_calls: bool = True,
     ) -> None:
-        self.fields = dict(fields)
+        self.fields, self._whole = dict(fields), fields
         self.needs_calls = needs_calls
         self.tools: list[Any] = []
         self._renames, self._ignored = renames, ignored
         self._left: list[tuple[str, Any]] = []
         self._own_names: dict[str, str] = {}
+        self._taken_apart: list[str] = []
         for name in filter(None, map(self.reach, ignored)):
             self.leave(name, self.fields.pop(name))
         if renames:
@@ -73,19 +75,24 @@ class Record:
 
         Each object or list on the way is taken apart, so that its other values stay accounted for.
         """
-        if (name := spelling_of(path, self.fields)) or "." not in path:
+        name = self._locate(path)
+        return name if name in self.fields else None
+
+    def _locate(self, path: str) -> str | None:
+        """Like `reach`, but also names an object or a list that is taken apart already."""
+        if (name := spelling_of(path, [*self.fields, *self._taken_apart])) or "." not in path:
             return name
         head, _, key = path.rpartition(".")
-        if (holder := self.reach(head)) and isinstance(self.fields[holder], dict | list):
+        if key.startswith("-") and key[1:].isdecimal():  # which counts from the end of a list
+            items = follow(self._whole, head)[0]
+            key = str(len(items) + int(key)) if isinstance(items, list) else key
+        holder = self._locate(head)
+        if holder and isinstance(self.fields.get(holder), dict | list):
             value = self.fields.pop(holder)
+            self._taken_apart.append(holder)
             inner = value.items() if isinstance(value, dict) else enumerate(value)
             self.fields |= {f"{holder}.{one}": item for one, item in inner}
-        if key.startswith("-") and key[1:].isdecimal():  # which counts from the end of a list
-            before = f"{head}.".casefold()
-            own = (n[len(before) :] for n in self.fields if n.casefold().startswith(before))
-            places = [int(step) for one in own if (step := one.partition(".")[0]).isdecimal()]
-            key = str(max(places, default=0) + 1 + int(key))
-        return spelling_of(f"{head}.{key}", self.fields)
+        return holder and spelling_of(f"{holder}.{key}", [*self.fields, *self._taken_apart])
 
     def find(self, names: Iterable[str]) -> str | None:
         """The first of these fields that has a value."""

@@ -39,7 +39,7 @@ _BOOKKEEPING = _words(
 _FIRST_WORDS = _words("score rating num n timestamp date created updated")
 _CATEGORIES = _words(
     "category type kind class task subject topic domain tag level difficulty ability skill "
-    "style genre format name turn round"
+    "style genre format name turn round group batch"
 )
 # With one of these, even a number or a file's name may decide what is trained or seen.
 _STEERING = _words("loss weight mask masked train label image img photo picture video audio")
