@@ -35,6 +35,8 @@ INPUTS = {
     "preferences.jsonl": lambda path: write_jsonl(
         path, [{"prompt": "a", "chosen": "b", "rejected": "c"}]
     ),
+    "labelled.jsonl": lambda path: write_jsonl(path, [{"messages": said("a", "b"), "label": True}]),
+    "problems.jsonl": lambda path: write_jsonl(path, [{"question": "a", "answer": "b"}]),
     "my-model/": lambda path: shutil.copytree(chat_tokenizer(), path),
     CHAT_MODEL: lambda path: shutil.copytree(chat_tokenizer(), path),
     "train-v1.1.json": lambda path: write_squad(path, paragraphs()[-1:]),
