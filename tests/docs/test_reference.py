@@ -75,7 +75,7 @@ def test_a_trainers_command_writes_what_it_reads(tmp_path, job, flags, format):
     def record(n):
         return {
             "lm_corpus": {"text": f"Page {n}."},
-            "chat": {"messages": said("Why?", "Because.")},
+            "chat": {"messages": said("Why?", "Because."), "label": True},
             "finetune": {"context": "a", "completion": "b"},
         }[job]
 

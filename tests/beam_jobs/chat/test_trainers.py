@@ -240,5 +240,5 @@ def test_the_job_and_verify_print_the_same_settings(tmp_path):
 def test_the_manual_has_the_printed_trainer(tmp_path, task):
     printed = "\n".join(checked(chat(tmp_path, PAIRS, trainer="trl", **task), "trl").settings)
     manual = (Path(__file__).parents[3] / "docs/trainers.md").read_text()
-    code = printed[printed.index("args = ") :]
+    code = printed.partition("\n\n")[2]
     assert re.sub("\n+", "\n", code) in re.sub("\n+", "\n", manual)

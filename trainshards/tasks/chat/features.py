@@ -32,6 +32,7 @@ from trainshards.tokenizer.saved import SavedTokenizer
 _READ = (*COLUMNS, LABEL.name, REFERENCE.name)
 _CHARACTERS_PER_PIECE = 2**22
 _WITH_TOKENS, _NO_REFERENCE = "records_with_special_tokens", "prompts_without_answer"
+_LONG_REFERENCE = "answers_of_several_lines"
 _NOTICES = {
     **renderer.NOTICES,
     **lengths.NOTICES,
@@ -40,6 +41,8 @@ _NOTICES = {
     "names those that are meant as tokens.",
     _NO_REFERENCE: "Warning: some prompts have no reference answer, so a reward cannot compare "
     f"with one. Prompts: {total_of(_NO_REFERENCE)}.",
+    _LONG_REFERENCE: "Warning: some reference answers have several lines, as worked solutions do. "
+    f"A reward that compares results needs the bare result. Prompts: {total_of(_LONG_REFERENCE)}.",
 }
 
 
@@ -48,7 +51,7 @@ class _Batch:
     """Some consecutive rows of a chunk, rendered. They are numbered from the first.
 
     Attributes:
-        hashes: Those of each conversation's first question, and of all of it.
+        hashes: Those of each conversation's first question, and of its last row's text.
     """
 
     rows: range
@@ -99,7 +102,9 @@ class ChatEncoding:
         kept = [owner for owner in batch.rendered if owner not in rejects]
         counts.update(name for owner in kept for name in batch.rendered[owner].counts)
         if batch.kind is Kind.PROMPTS:
-            counts[_NO_REFERENCE] = sum(not batch.conversations[n].reference for n in kept)
+            references = [batch.conversations[n].reference or "" for n in kept]
+            counts[_NO_REFERENCE] = references.count("")
+            counts[_LONG_REFERENCE] = sum("\n" in one.strip() for one in references)
         counts = +counts
         chunk = count_unknown(chunk, encoder.spans.encoder, rows.ids.values).counting(
             tokens_kept=len(rows.ids.values),
@@ -176,7 +181,7 @@ def _batches(table: pa.Table, encoder: ChatEncoder, keeps_input: bool) -> Iterat
         if conversation is not read and conversation != read:
             rendered = rendered._replace(counts=rendered.counts | {_WITH_TOKENS})
         batch.rendered[row - first] = rendered
-        batch.hashes[row - first] = hash_of(read.opening), hash_of(cells[0])
+        batch.hashes[row - first] = hash_of(read.opening), hash_of("".join(rendered.rows[-1]))
         if keeps_input or kind is Kind.PROMPTS:
             batch.conversations[row - first] = conversation
         size += sum(sum(map(len, pieces)) for pieces in rendered.rows)

@@ -122,7 +122,9 @@ def _messages_in(value: Any, record: Record) -> list[Message]:
     else:
         messages = _turn(role_named(as_text(speaker, "role")), fields, record)
     if not messages:
-        raise BadRecordError(f"a message has no 'role'; its fields are: {field_names(value)}")
+        raise BadRecordError(
+            f"a message's 'role' is missing or empty; its fields are: {field_names(value)}"
+        )
     if messages[-1]["role"] in (ASSISTANT, CALL):
         if not _is_trained(fields):
             messages[-1]["weight"] = 0
