@@ -36,11 +36,11 @@ class RefitOptions(PaddingOptions, RowOptions):
 
     @classmethod
     def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Nothing, until the input is known."""
+        """Gives no defaults, since those for documents and for conversations differ."""
         return {}
 
     def check_rows(self) -> None:
-        """Leaves the rest until the input is known."""
+        """Checks only that a format is known. `documents` and `chat_layout` check the rest."""
         if not (self.format or self.trainer or self.usual_format):
             raise UsageError("give `format`, or a trainer to write for")
 

@@ -18,6 +18,7 @@ def _verify(flags: Namespace) -> int:
     from trainshards.catalog.manifest import MANIFEST, read_manifest
     from trainshards.catalog.outputs import Output
     from trainshards.storage.locations import locate
+    from trainshards.tokenizer.added import resizing_warnings
 
     folder = locate(flags.folder)
     if (manifest := read_manifest(folder)) is None:
@@ -44,8 +45,8 @@ def _verify(flags: Namespace) -> int:
     if flags.trainer:
         lines += [f"\nSettings for {flags.trainer}:", *fit.settings]
     show("\n".join(lines))
-    if fit.warnings:
-        show_styled(warning_block(fit.warnings))
+    if warnings := [*resizing_warnings(manifest["tokenizer"]), *fit.warnings]:
+        show_styled(warning_block(warnings))
     return 0
 
 

@@ -12,6 +12,7 @@ from trainshards.core.display import one_line
 from trainshards.ops.text_checks import TEXTS_WITH
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
+from trainshards.tokenizer.added import resizing_warnings
 
 # A count, the count that it is a part of, the share above which it is high, and what it means.
 _LOSSES = (
@@ -35,7 +36,8 @@ def warnings_of(manifest: Mapping[str, Any]) -> list[str]:
     It also takes a description, which lacks the manifest's keys if another tool made the shards.
     """
     from_counts = _count_warnings(manifest.get("counts", {}), manifest.get("job"))
-    return [*warnings_in(manifest.get("notices", [])), *from_counts]
+    resizing = resizing_warnings(manifest.get("tokenizer"))
+    return [*warnings_in(manifest.get("notices", [])), *from_counts, *resizing]
 
 
 def unused_fields(counts: Mapping[str, int]) -> dict[str, int]:

@@ -50,10 +50,10 @@ def common_columns(datasets: Sequence[Dataset], names: Sequence[str] | None) -> 
             set(names) <= set(other.columns) if names else set(first.columns) == set(other.columns)
         ):
             wanted = f"{list(names)} are wanted" if names else f"{first.path} has {first.columns}"
-            raise JobError(
-                f"{other.path} has the columns {other.columns}, and {wanted}.\n"
-                "`columns` selects those that all share."
-            )
+            remedy = "`columns` selects those that all share."
+            if set(first.columns).isdisjoint(other.columns):
+                remedy = "They hold different kinds of rows, such as pairs and conversations."
+            raise JobError(f"{other.path} has the columns {other.columns}, and {wanted}.\n{remedy}")
     schemas = [{column.name: column for column in dataset.schema} for dataset in datasets]
     return [
         functools.reduce(Column.merged, (schema[name] for schema in schemas))

@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from trainshards.catalog.manifest import are_conversations, origin_of
+from trainshards.catalog.manifest import are_conversations, origin_of, schema_of
 from trainshards.catalog.outputs import Output
+from trainshards.core.columns import MESSAGES, with_role
 from trainshards.core.errors import JobError
 
 _DEFINITION = "tokenizer/tokenizer.json"
@@ -34,6 +35,15 @@ def holder_of_tokenizer(outputs: Sequence[Output]) -> Output | None:
 
 def _require_one_template(chats: Sequence[Output]) -> None:
     """A model that is trained on two templates sees only one of them in use."""
+    # Prompts for RL are rendered by their trainer, with one set of arguments for all.
+    prompts = (one for one in chats if with_role(schema_of(one.manifest), MESSAGES))
+    given = {_arguments_of(one): one.folder for one in prompts}
+    if len(given) > 1:
+        first, second, *_ = given.values()
+        raise JobError(
+            f"{first} and {second} were made with different template_arguments, and their trainer "
+            "takes only one set. Make both with the same."
+        )
     for path in _TEMPLATES:
         holders = {_checksum(one, path): one for one in chats}
         texts = {_template(one, path): one for one in holders.values()} if len(holders) > 1 else {}
@@ -43,6 +53,11 @@ def _require_one_template(chats: Sequence[Output]) -> None:
                 f"{one} and {other} were made with different chat templates, so they do not mix.\n"
                 f"Make both with one, such as the tokenizer {one / 'tokenizer'}."
             )
+
+
+def _arguments_of(output: Output) -> str:
+    arguments = json.loads(origin_of(output.manifest)[1].get("template_arguments") or "{}")
+    return json.dumps(arguments, sort_keys=True)
 
 
 def _template(output: Output, path: str) -> tuple[bytes, ...]:

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from trainshards.catalog.manifest import are_conversations, origin_of
 from trainshards.catalog.outputs import Output
+from trainshards.catalog.records import OPENING, read_records, records_in
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import Array, Ragged
 from trainshards.core.chunk import Chunk
@@ -49,8 +50,12 @@ class HeldOut:
 
     def check(self, chunk: Chunk) -> None:
         """Raises JobError if one of these training rows holds a document of another's."""
-        hashes, rows = _hashes_in(chunk.table, self.eod_id)
-        for folder, held in _hashes_by_folder(self).items():
+        entries = records_in(chunk.table) if chunk.table.num_rows else None
+        if entries is None:
+            hashes, rows = _hashes_in(chunk.table, self.eod_id)
+        else:  # conversations belong together if they have the same first question
+            hashes, rows = entries[:, OPENING], np.arange(len(entries))
+        for folder, held in _hashes_by_folder(self, entries is not None).items():
             places = np.minimum(np.searchsorted(held, hashes), len(held) - 1)
             for row in rows[held[places] == hashes].tolist():
                 source = chunk.places.reject(row, "").source
@@ -62,11 +67,17 @@ class HeldOut:
                     )
 
 
-@functools.lru_cache(1)
-def _hashes_by_folder(held: HeldOut) -> dict[str, Array]:
+@functools.lru_cache(2)
+def _hashes_by_folder(held: HeldOut, by_openings: bool) -> dict[str, Array]:
     """Each worker reads the validation splits once. The hashes are sorted."""
     found: dict[str, list[Array]] = {}
     for folder, shard in held.shards:
+        if by_openings and not shard.records:
+            continue
+        if by_openings:
+            entries = read_records(shard, range(shard.rows or 0))
+            found.setdefault(folder, []).append(entries[:, OPENING])
+            continue
         tables = map(shard.as_declared, shard.open().tables())
         found.setdefault(folder, []).extend(_hashes_in(one, held.eod_id)[0] for one in tables)
     joined = {folder: np.unique(np.concatenate(parts)) for folder, parts in found.items()}

@@ -30,7 +30,7 @@ from trainshards.core.errors import JobError, UsageError
 from trainshards.core.kept_columns import kept_in, require_free
 from trainshards.ops.fim import Fim
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
-from trainshards.tokenizer.added import resizing_notices, tokens_in_text
+from trainshards.tokenizer.added import tokens_in_text
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
@@ -165,7 +165,6 @@ class Tokenization:
             around = len(encoder_for(self.tokenizer).reference.encode(""))
             is_empty |= was_text & (rows.lengths <= around)
         chunk = chunk.with_table(table).rejecting(is_empty, "the document has no token")
-        chunk = chunk.noting(*resizing_notices(self.tokenizer)) if self.tokenizer else chunk
         return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)
 
     def _framed(self, rows: Ragged, was_text: Array) -> Ragged:

@@ -76,13 +76,13 @@ def definition_for_text(tokenizer: SavedTokenizer) -> str:
     return json.dumps(content)
 
 
-def resizing_notices(tokenizer: SavedTokenizer) -> list[str]:
-    """Tells how to fit a model to the tokens that were added, or to the new EOS."""
-    if _ADDED not in tokenizer.facts:
+def resizing_warnings(facts: dict[str, Any] | None) -> list[str]:
+    """Tells from a tokenizer's facts how to fit a model to its added tokens and its new EOS."""
+    if not facts or _ADDED not in facts:
         return []
-    size, eos = tokenizer.facts["vocab_size"], tokenizer.facts["ids"]["eos"]
+    size, eos = facts["vocab_size"], facts["ids"]["eos"]
     steps = []
-    if added := tokenizer.facts[_ADDED]:
+    if added := facts[_ADDED]:
         steps.append(
             f"It gained {', '.join(added)}, and has {size:,} ids. If the model has fewer "
             f"embeddings, call model.resize_token_embeddings({size}). Train the embeddings and "
@@ -90,7 +90,7 @@ def resizing_notices(tokenizer: SavedTokenizer) -> list[str]:
         )
     if eos is not None:
         steps.append(f"Its EOS is {eos}, so set the model's eos_token_id to that.")
-    return [f"Warning: use the output's tokenizer with the model. {' '.join(steps)}"]
+    return [f"use the output's tokenizer with the model. {' '.join(steps)}"]
 
 
 def _with_facts(tokenizer: SavedTokenizer, facts: dict[str, Any], more: Any) -> SavedTokenizer:

@@ -40,7 +40,7 @@ def turn(role, content, **more):
 SPELLINGS = {
     "query": ({"query": "One?", "response": "Two."}, ONE),
     "question": ({"Question": "One?", "ANSWER": "Two."}, ONE),
-    "problem": ({"problem": "One?", "solution": "Two.", "answer": "Two"}, ONE),
+    "problem": ({"problem": "One?", "solution": "Two.", "answer": "2.0 cm"}, ONE),
     "input alone": ({"input": "One?", "output": "Two."}, ONE),
     "dolly": (
         {"instruction": "One?", "context": "Ann.", "response": "Two.", "category": "qa"},
@@ -116,6 +116,39 @@ SPELLINGS = {
         },
         {"messages": [TOOL_USE[0], TOOL_USE[1] | {"reasoning_content": "Hm."}]},
     ),
+    "langchain": (
+        {
+            "messages": [
+                TOOL_USE[0],
+                turn("ai", "", tool_calls=[{"name": "add", "args": ARGUMENTS}]),
+            ]
+        },
+        {"messages": TOOL_USE[:2]},
+    ),
+    "calls beside": ({"query": "Sum?", "tool_calls": f"[{CALL_TEXT}]"}, {"messages": TOOL_USE[:2]}),
+    "responses": (
+        {
+            "messages": [
+                TOOL_USE[0],
+                {"type": "function_call", "call_id": "c", "name": "add", "arguments": ARGUMENTS},
+                {"type": "function_call_output", "call_id": "c", "output": "RESULT"},
+                TOOL_USE[3],
+            ]
+        },
+        {"messages": TOOL_USE},
+    ),
+    "gemini": (
+        {"messages": [{"role": m["role"], "parts": [{"text": m["content"]}]} for m in TWO[:2]]},
+        ONE,
+    ),
+    "torchtune": (
+        {
+            "messages": [
+                m | {"content": [{"type": "text", "content": m["content"]}]} for m in TWO[:2]
+            ]
+        },
+        ONE,
+    ),
     "orca": ({"question": "One?", "chosen": "Two.", "rejected": "Six."}, PAIR),
     "swift": ({"messages": TWO[:2], "rejected_response": "Six."}, PAIR),
     "swift's query": ({"query": "One?", "response": "Two.", "rejected_response": "Six."}, PAIR),
@@ -170,6 +203,22 @@ def test_a_turn_that_is_marked_is_not_trained(tmp_path, mark):
 MATTERING = {
     "passage": ONE | {"passage": "The book was written by Ann."},
     "source_text": ONE | {"source_text": "Eins?"},
+    "source": ONE | {"source": "def f(x): return x"},
+    "sources": ONE | {"sources": ["The book was written by Ann."]},
+    "task": ONE | {"task": "Translate the sentence to French."},
+    "材料": ONE | {"材料": "安"},
+    "document": ONE | {"document": "One? It says Two."},
+    "status": {"prompt": "Is it an error?", "completion": "No.", "status": "error"},
+    "message.type": {"messages": [TWO[0], TWO[1] | {"type": "reasoning"}]},
+    "excerpt": ONE | {"excerpt": "Two."},
+    "reasoning": ONE | {"reasoning": "off"},
+    "sample_type": ONE | {"sample_type": "negative_sample"},
+    "rating": ONE | {"rating": "thumbs_down"},
+    "correctness": ONE | {"correctness": [False]},
+    "target": ONE | {"target": 42},
+    "metadata": ONE | {"metadata": {"about": {"train": False}}},
+    "message.metadata": {"messages": [TWO[0], TWO[1] | {"metadata": {"weight": 0}}]},
+    "call.kw": {"messages": [TWO[0], turn("ai", "", tool_calls=[{"name": "f", "kw": {"a": 1}}])]},
     "is_correct": ONE | {"is_correct": False},
     "accepted": ONE | {"accepted": 0},
     "label": ONE | {"label": 0},
@@ -189,7 +238,7 @@ MATTERING = {
 
 @pytest.mark.parametrize("name", MATTERING)
 def test_a_field_that_may_matter_stops_the_job_until_it_is_named(tmp_path, name):
-    with pytest.raises(JobError, match=rf"(?s)\n  {name}: .*--map_fields.*--ignore_fields {name}"):
+    with pytest.raises(JobError, match=rf"(?s)\n  {name}: .*--ignore_fields '?{name}"):
         chat(tmp_path, [ONE, MATTERING[name]])
     assert not (tmp_path / "out/manifest.json").exists()
     output = chat(tmp_path, [ONE, MATTERING[name]], ignore_fields=name)
@@ -225,6 +274,19 @@ BOOKKEEPING = {
     "tags": ["a", "b"],
     "meta": {"a": "b"},
     "perplexity": 12.5,
+    "row_number": 1,
+    "id_str": "x",
+    "编号": 1,
+    "label_source": "m",
+    "pass_rate": 0.0,
+    "rm_score_avg": 1.0,
+    "scraped_on": "2026-01-01T10:00:00Z",
+    "subcategory": "Math & Logic",
+    "hashed_ip": "0a" * 32,
+    "total_tokens": 1,
+    "url": "https://a.example/?q=1",
+    "来源": "知乎",
+    "extra_info": {"index": 0, "question": "Why?", "answer": "It is so."},
     "text": "### Question\nOne?\n### Answer\nTwo.",
     "first_turn": "One?",
 }
@@ -277,6 +339,9 @@ def test_mapped_fields_are_used(tmp_path):
     ]
     assert trained_in(output) == [[f"Four.{END}"], [f"Two.{END}"]]
     assert unused_in(output) == {}
+    for name, values in (("is_bad", [False, "TRUE"]), ("kto_tag", ["good", "bad"])):
+        records = [{"prompt": "?", "completion": f"{n}", "x": one} for n, one in enumerate(values)]
+        assert trained_in(chat(tmp_path, records, map_fields=f"x={name}")) == [[f"0{END}"]]
     with pytest.raises(JobError, match=r"NEW is one of: .*context"):
         chat(tmp_path, records, map_fields="passage=background")
 
@@ -316,6 +381,11 @@ def test_a_field_that_is_kept_or_split_by_is_used(tmp_path):
         row["hint"] for split in ("train", "validation") for row in rows_of(output, None, split)
     ]
     assert (sorted(hints), unused_in(output)) == (sorted(one["hint"] for one in records), {})
+
+
+def test_keeping_one_field_of_an_object_does_not_excuse_the_others(tmp_path):
+    with pytest.raises(JobError, match=r"--ignore_fields doc\.passage"):
+        chat(tmp_path, [ONE | {"doc": {"id": "d", "passage": "Ann."}}], keep="doc.id")
 
 
 def test_records_past_the_limit_neither_count_nor_stop_the_job(tmp_path):

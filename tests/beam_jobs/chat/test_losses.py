@@ -2,6 +2,7 @@
 
 import pytest
 
+from beam_jobs.cli.summary import warnings_of
 from tests.beam_jobs.chat.test_input import write
 from tests.beam_jobs.chat.test_masks import END, TWO
 from tests.support.chats import (
@@ -96,7 +97,9 @@ def test_a_base_model_gains_the_templates_markers(tmp_path):
         50259,
         50258,
     )
-    assert "resize_token_embeddings(50259)" in manifest["notices"][0]
+    assert "resize_token_embeddings(50259)" in warnings_of(manifest)[0]
+    run("mix", input=output, weights=1, output=tmp_path / "mixed")
+    assert warnings_of(manifest_of(tmp_path / "mixed")) == warnings_of(manifest)
     pieces = chat(tmp_path, [TWO], "plain", tokenizer=GPT2, add_tokens=False)
     assert ids_of(pieces) == [template_ids(TWO, "plain", GPT2)]
 
@@ -124,7 +127,7 @@ def test_text_that_is_laid_out_for_fim_already(tmp_path):
     run("lm_corpus", **flags, add_tokens=True)
     saved = reference(str(output / "tokenizer"))
     assert ids_of(output) == [saved(text)["input_ids"]]  # with one EOD
-    assert ids_of(output)[0][0] == 50257 and "50259" in manifest_of(output)["notices"][0]
+    assert ids_of(output)[0][0] == 50257 and "50259" in str(warnings_of(manifest_of(output)))
 
 
 def test_a_prompts_answers_fall_on_one_side_whatever_the_system_message(tmp_path):

@@ -111,6 +111,31 @@ def test_a_conversation_is_never_cut_and_gains_no_token(tmp_path):
         )
 
 
+def test_a_long_conversation_does_not_take_its_pack_with_it(tmp_path):
+    chats = [*[TWO] * 9, said("One?", "x " * 99)]
+    packed, short = chat(tmp_path, chats, fit="pack", max_length=1024), tmp_path / "short"
+    run(
+        "convert", input=packed, trainer="trl", max_length=60, max_reject_fraction=0.1, output=short
+    )
+    counts = manifest_of(short)["counts"]
+    assert (counts["records_read"], counts["records_rejected"], counts["rows_written"]) == (
+        10,
+        1,
+        9,
+    )
+
+
+def test_no_source_trains_on_a_question_that_another_holds_out(tmp_path):
+    def made(answer, **flags):
+        chats = [said(f"{n}?", answer) for n in range(20)]
+        return chat(tmp_path, chats, output=tmp_path / answer, **flags)
+
+    inputs = [made("a", validation_fraction=0.3), made("b"), made("c", validation_fraction=0.3)]
+    with pytest.raises(JobError, match="holds out for validation"):
+        run("mix", input=inputs[:2], weights=[1, 1], output=tmp_path / "leak")
+    run("mix", input=inputs[::2], weights=[1, 1], output=tmp_path / "sound")
+
+
 def test_weights_are_shares_of_whole_records(tmp_path):
     chance = random.Random(0)
     sizes = {f"a{n}": chance.randint(1, 5) for n in range(60)}

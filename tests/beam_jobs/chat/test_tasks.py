@@ -45,6 +45,10 @@ def test_a_pair_serves_the_other_tasks(tmp_path):
         (template_ids(said("One?", "Two.")), True),
         (template_ids(said("One?", "Six.")), False),
     ]
+    whole = {"chosen": said("One?", "Two."), "rejected": said("One?", "Six.")}
+    for record, flags in ((pair, {}), (whole | {"prompt": "One?"}, {"completion_field": "chosen"})):
+        (row,) = rows_of(chat(tmp_path, [record], task="rl", **flags))
+        assert (json.loads(row["prompt"]), row["answer"]) == (said("One?"), "Two.")
 
 
 @pytest.mark.parametrize(
@@ -109,6 +113,22 @@ def test_prompts_are_messages_that_are_held_to_the_length(tmp_path):
     assert json.loads(trainshards.open(output)[1]["prompt"]) == PROMPTS[1]["prompt"]
     checked(output, "trl")
     assert trained_in(chat(tmp_path, PROMPTS[1:2], task="sft")) == [[f"2{END}"]]
+
+
+def test_prompts_of_other_template_arguments_do_not_mix(tmp_path):
+    one = chat(tmp_path, PROMPTS, template_arguments='{"a": 1}', output=tmp_path / "one")
+    with pytest.raises(JobError, match="different template_arguments"):
+        run("mix", input=[one, chat(tmp_path, PROMPTS)], weights=[1, 1], output=tmp_path / "both")
+
+
+def test_a_worked_solution_is_no_bare_result(tmp_path):
+    records = [
+        {"problem": "?", "solution": "So.\n4", "answer": "4"},
+        {"query": "?", "answer": "So.\n4"},
+    ]
+    output = chat(tmp_path, records, task="rl")
+    assert [row["answer"] for row in rows_of(output)] == ["4", "So.\n4"]
+    assert "needs the bare result. Prompts: 1." in manifest_of(output)["notices"][0]
 
 
 def test_what_a_prompt_would_lose_stops_the_job(tmp_path):

@@ -32,7 +32,12 @@ def outputs(tmp_path_factory):
     corpus(folder / "documents", rows, format=formats, append_eod=True, validation_fraction=0.3)
     corpus(folder / "rows", rows, format="mindrecord", seq_length=7, fit="concat")
     chats = write_jsonl(folder / "chats.jsonl", [{"messages": said("a", "b")}])
-    flags = {"tokenizer": GPT2, "chat_template": template_file("plain"), "max_length": 64}
+    flags = {
+        "tokenizer": GPT2,
+        "chat_template": template_file("plain"),
+        "max_length": 64,
+        "add_tokens": True,
+    }
     for trainer in ("mindspeed", "megatron_bridge"):
         run("chat", input=chats, output=folder / trainer, trainer=trainer, **flags)
     return folder

@@ -154,7 +154,11 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
         if broken := signatures.broken_promise(file.path, head, is_records, bool(compression)):
             return Guess(file, reason=MISNAMED, error=broken)
     if rules.documents == "none" and kind is rules.text_kind:
-        error = "is not JSON, CSV, Parquet or Arrow." if file.named else ""
+        error = (
+            "is not JSON, CSV, Parquet or Arrow. A table must be named .csv or .tsv."
+            if file.named
+            else ""
+        )
         return Guess(file, reason="holds no such records", error=error)
     has_bare_returns = b"\r" in head[:-1] and b"\n" not in head
     is_plain = not (compression or encoding or has_bare_returns)

@@ -69,7 +69,7 @@ def from_cells(
         elif _STARTS_LIKE_A_CONVERSATION.match(cell):
             parsed[name] = _parsed(cell)
         elif start := _STARTS_LIKE_MESSAGES.match(cell):
-            if _are_messages(value := _parsed(cell)):
+            if _are_all_messages(value := _parsed(cell)):
                 parsed[name] = value
             elif isinstance(value, str) and "'" in start[0]:
                 raise BadRecordError(
@@ -93,7 +93,8 @@ def _as_python(match: re.Match[str]) -> str:
     return (match["kept"] or "") + ("," if match["gap"] or match["next"] else "")
 
 
-def _are_messages(value: Any) -> bool:
+def _are_all_messages(value: Any) -> bool:
+    """Strict, since a cell that only looks like JSON may be an answer."""
     return all(
         isinstance(one, dict) and ("role" in one or {"from", "value"} <= one.keys())
         for one in (value if isinstance(value, list) else [value])

@@ -26,7 +26,6 @@ from trainshards.tasks.chat.options import LengthOptions, MaskOptions
 from trainshards.tasks.chat.parser import COLUMNS, LABEL, REFERENCE, conversation_of
 from trainshards.tasks.chat.prompts import prompt_columns, rendered_prompt
 from trainshards.tasks.chat.template import ChatTemplate
-from trainshards.tokenizer.added import resizing_notices
 from trainshards.tokenizer.saved import SavedTokenizer
 
 _READ = (*COLUMNS, LABEL.name, REFERENCE.name)
@@ -113,7 +112,7 @@ class ChatEncoding:
             **{"tokens_cut": 0, **counts},
         )
         chunk = chunk.noting(*encoder.notices, *(_NOTICES[n] for n in _NOTICES if n in counts))
-        return _with_rows(chunk.noting(*resizing_notices(self.tokenizer)), rows, batch)
+        return _with_rows(chunk, rows, batch)
 
     def _require_allowed(self, chunk: Chunk, batch: _Batch) -> None:
         firsts = {n: row for row, one in reversed(batch.rendered.items()) for n in one.counts}

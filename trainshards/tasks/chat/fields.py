@@ -1,13 +1,13 @@
 """Hands out a record's fields, and remembers those that nobody took."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainshards.core.field_paths import follow
 from trainshards.core.names import spelling_of
 
-# These go before the name of a message's field, and of a field in a part of its content.
-IN_MESSAGE, IN_PART = "message.", "part."
+# These go before the name of a field in a message, in a part of its content, and in a tool call.
+IN_MESSAGE, IN_PART, IN_CALL = "message.", "part.", "call."
 _YES_OR_NO = {"true": True, "yes": True, "1": True, "1.0": True}
 _YES_OR_NO |= {"false": False, "no": False, "0": False, "0.0": False}
 
@@ -37,23 +37,25 @@ class Record:
 
     Attributes:
         tools: Those that its messages or its sides hold.
+        spared: The names of the fields that can be left out, whatever they hold, in lower case.
     """
 
     def __init__(
         self,
         fields: Mapping[str, Any],
         renames: Mapping[str, str],
-        ignored: Iterable[str],
+        ignored: Sequence[str],
         needs_calls: bool = True,
     ) -> None:
         self.fields, self._whole = dict(fields), fields
         self.needs_calls = needs_calls
         self.tools: list[Any] = []
+        self.spared = list(ignored)
         self._renames, self._ignored = renames, ignored
         self._left: list[tuple[str, Any]] = []
         self._own_names: dict[str, str] = {}
         self._taken_apart: list[str] = []
-        for name in filter(None, map(self.reach, ignored)):
+        for name in filter(None, map(self.reach, ignored)) if ignored else ():
             self.leave(name, self.fields.pop(name))
         if renames:
             self._rename()
@@ -94,12 +96,13 @@ class Record:
             self.fields |= {f"{holder}.{one}": item for one, item in inner}
         return holder and spelling_of(f"{holder}.{key}", [*self.fields, *self._taken_apart])
 
-    def find(self, names: Iterable[str]) -> str | None:
+    def find(self, names: Sequence[str]) -> str | None:
         """The first of these fields that has a value."""
         fields = self.fields
-        for name in names:
-            if name in fields and not is_empty(fields[name]):
-                return name
+        if not fields.keys().isdisjoint(names):
+            for name in names:
+                if name in fields and not is_empty(fields[name]):
+                    return name
         return None
 
     def take(self, name: str | None) -> Any:

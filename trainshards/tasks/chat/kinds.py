@@ -18,7 +18,7 @@ class Kind(enum.Enum):
 
     @classmethod
     def of(cls, columns: Sequence[Column]) -> "Kind":
-        """That of rows with these columns."""
+        """Tells the kind of some rows from their columns."""
         if any(column.role == MESSAGES for column in columns):
             return cls.PROMPTS
         names = {column.name for column in columns}

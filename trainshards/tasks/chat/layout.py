@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.catalog.records import LONGEST, PLACE, RECORD, records_in
-from trainshards.core.arrays import Array, Ragged, join_rows, narrowed
+from trainshards.core.arrays import Array, Ragged, join_rows, narrowed, take_rows
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     ATTENTION,
@@ -228,13 +228,23 @@ class ChatLayout:
         if not (self.room and chunk.table.num_rows):
             return chunk
         lengths = Ragged.from_arrow(chunk.table[name]).lengths
-        if self.is_stored and (entries := records_in(chunk.table)) is not None:
+        if not self.is_stored:
+            return chunk.rejecting(
+                lengths > self.room, f"a row is longer than {self.room:,} tokens"
+            )
+        if (entries := records_in(chunk.table)) is not None:
             lengths = np.maximum(lengths, entries[:, LONGEST])  # a record's rows go together
-        return chunk.rejecting(
-            lengths > self.room,
+        reason = (
             f"the conversation is longer than {self.room:,} tokens, and is never cut here; give a "
-            "greater length, or shorten it where it is tokenized, with chat's too_long",
+            "greater length, or shorten it where it is tokenized, with chat's too_long"
         )
+        # The conversations of a stored pack share its place, so `rejecting` would take them all.
+        long, kept = np.flatnonzero(lengths > self.room), np.flatnonzero(lengths <= self.room)
+        if not len(long):
+            return chunk
+        rejects = tuple(chunk.places.reject(row, reason) for row in long.tolist())
+        chunk = replace(chunk, rejects=chunk.rejects + rejects)
+        return chunk.with_table(take_rows(chunk.table, kept), kept)
 
     def _without_steps(self, chunk: Chunk) -> Chunk:
         for prefix in Kind.PAIRS.prefixes if chunk.table.num_rows else ():
@@ -315,7 +325,9 @@ def _as_sequences(chunk: Chunk, kind: Kind) -> Chunk:
     if UNSHIFTED_LABELS.name not in chunk.table.column_names:
         raise JobError("Conversations are laid out with their labels, so add those to `columns`.")
     entries = chunk.table[RECORD.name] if RECORD.name in chunk.table.column_names else None
+    stored = chunk.table.num_rows + len(chunk.rejects)
     chunk = Unpacking(None, (), "sequences").sequences(chunk)
+    chunk = chunk.counting(records_read=chunk.table.num_rows + len(chunk.rejects) - stored)
     table = chunk.table.drop_columns([mask.name for mask in masks])
     if entries is not None and len(entries) == table.num_rows:  # they were only padded
         table = with_columns(table, {RECORD: entries})

@@ -17,7 +17,7 @@ from trainshards.tasks.chat.roles import (
     require_few_enough,
     role_named,
 )
-from trainshards.tasks.chat.tools import Call, Tool, as_json, calls_from, tools_from
+from trainshards.tasks.chat.tools import Tool, as_json, calls_from, tools_from
 
 # Has `role` and `content`. It may have `reasoning_content`, `tool_calls`, `weight` (only as 0),
 # `name` and `tool_call_id`.
@@ -26,6 +26,7 @@ Message = dict[str, Any]
 THOUGHT_TAGS = ("<think>", "</think>")  # data sets put them into the answer itself
 NOT_TEXT = "the conversation has an image or another part that is not text"
 _PLAIN_ROLES = (USER, ASSISTANT, SYSTEM)
+_SHARE_GPT_ROLES = ("human", "gpt", "system")
 _TEXT_PARTS = ("text", "input_text", "output_text", None)
 _PART_TYPE = re.compile(r"^((in|out)put_)?(text|image|audio|video)(_url)?$|^tool_result$")
 # The fields of an item that holds a question together with its answer.
@@ -76,14 +77,13 @@ def messages_from(values: Sequence[Any], record: Record) -> list[Message]:
     require_few_enough(len(values))
     messages: list[Message] = []
     for value in values:
-        if (
-            type(value) is dict
-            and len(value) == 2
-            and value.get("role") in _PLAIN_ROLES
-            and type(value.get("content")) is str
-        ):  # as most are
-            messages.append(value)
-            continue
+        if type(value) is dict and len(value) == 2:  # most have only a speaker and a text
+            if value.get("role") in _PLAIN_ROLES and type(value.get("content")) is str:
+                messages.append(value)
+                continue
+            if value.get("from") in _SHARE_GPT_ROLES and type(value.get("value")) is str:
+                messages.append({"role": role_named(value["from"]), "content": value["value"]})
+                continue
         for message in _messages_in(value, record):
             if message["role"] != CALL:
                 messages.append(message)
@@ -117,7 +117,9 @@ def _messages_in(value: Any, record: Record) -> list[Message]:
     if any(fields.get(name) for name in spellings.MEDIA):
         raise BadRecordError(NOT_TEXT)
     speaker = _first(fields, ("role", "from"))
-    if speaker is None:
+    if speaker is None and fields.get("type") in ("function_call", "function_call_output"):
+        messages = [_response_item(fields, record)]
+    elif speaker is None:
         messages = list(_exchange(fields, record))
     else:
         messages = _turn(role_named(as_text(speaker, "role")), fields, record)
@@ -145,20 +147,29 @@ def _first(fields: dict[str, Any], names: Sequence[str]) -> Any:
 
 
 def _exchange(fields: dict[str, Any], record: Record) -> Iterator[Message]:
-    for role, names in _EXCHANGE:
+    for role, names in _EXCHANGE if not fields.keys().isdisjoint(spellings.PROMPT) else ():
         text = text_of(_first(fields, names), role, record)
         # An empty answer is kept, so that the record is rejected for it.
         if text or (role == ASSISTANT and not fields.keys().isdisjoint(names)):
             yield {"role": role, "content": text}
 
 
+def _response_item(fields: dict[str, Any], record: Record) -> Message:
+    """A call or its result, as OpenAI's Responses API lists them among the messages."""
+    call_id = fields.pop("call_id", None)
+    if fields.pop("type") == "function_call":
+        call = {"id": call_id, **{name: fields.pop(name, None) for name in ("name", "arguments")}}
+        return _turn(CALL, {"content": call}, record)[0]
+    return _turn(TOOL, {"content": fields.pop("output", None), "tool_call_id": call_id}, record)[0]
+
+
 def _turn(role: str, fields: dict[str, Any], record: Record) -> list[Message]:
     field = "value" if fields.get("content") is None and "value" in fields else "content"
     content = fields.pop(field, None)
-    if content is None and not is_empty(fields.get("text")):
-        content = fields.pop("text")
+    if content is None:
+        content = _first(fields, ("text", "parts"))
     if content is None and role in (USER, SYSTEM):
-        raise BadRecordError(f"a message has no {field!r}")
+        raise BadRecordError(f"a message has no {field!r}; its other fields: {field_names(fields)}")
     record.tools += tools_from(_first(fields, spellings.TOOLS))
     message: Message = {"role": role, "content": ""}
     results: list[Message] = []
@@ -176,7 +187,7 @@ def _turn(role: str, fields: dict[str, Any], record: Record) -> list[Message]:
         if "reasoning_content" not in message and (thought := _first(fields, spellings.REASONING)):
             message["reasoning_content"] = as_text(thought, "reasoning")
         if "tool_calls" not in message and (
-            calls := _calls(_first(fields, spellings.CALLS), record)
+            calls := calls_from(_first(fields, spellings.CALLS), record)
         ):
             message["tool_calls"] = calls
     for name in ("name", "tool_call_id"):
@@ -190,12 +201,8 @@ def _calls_in(content: Any, record: Record) -> Message:
     opening, closing = THOUGHT_TAGS
     if isinstance(content, str) and content.lstrip().startswith(opening) and closing in content:
         thought, _, rest = content.partition(closing)
-        return {"content": thought.lstrip() + closing, "tool_calls": _calls(rest, record)}
-    return {"tool_calls": _calls(content, record)}
-
-
-def _calls(value: Any, record: Record) -> list[Call]:
-    return calls_from(value) if record.needs_calls else [{}] * bool(value)
+        return {"content": thought.lstrip() + closing, "tool_calls": calls_from(rest, record)}
+    return {"tool_calls": calls_from(content, record)}
 
 
 def _add_part(message: Message, part: Any, record: Record) -> Iterator[Message]:
@@ -206,9 +213,9 @@ def _add_part(message: Message, part: Any, record: Record) -> Iterator[Message]:
     fields = record.inner(part, IN_PART)
     kind, is_answer = fields.pop("type", None), message["role"] in (ASSISTANT, CALL)
     if kind in _TEXT_PARTS:
-        name = "value" if fields.get("text") is None else "text"
-        if fields.get(name) is None:
-            raise BadRecordError(NOT_TEXT)
+        names = (name for name in ("text", "value", "content") if fields.get(name) is not None)
+        if (name := next(names, None)) is None:
+            raise BadRecordError(f"{NOT_TEXT}, with the fields: {field_names(fields)}")
         message["content"] += as_text(fields.pop(name), name)
     elif kind in ("thinking", "reasoning") and is_answer:
         if thought := _first(fields, (kind, "text", "value")):
@@ -217,7 +224,7 @@ def _add_part(message: Message, part: Any, record: Record) -> Iterator[Message]:
     elif kind in ("tool_use", "tool_call") and is_answer:
         own = ("id", "name", "input", "arguments", "function")
         call = fields.pop("value", None) or {n: fields.pop(n) for n in own if n in fields}
-        message["tool_calls"] = [*message.get("tool_calls", ()), *_calls(call, record)]
+        message["tool_calls"] = [*message.get("tool_calls", ()), *calls_from(call, record)]
     elif kind == "tool_result" and not is_answer:
         call_id = {"tool_call_id": fields.pop("tool_use_id", None)}
         yield from _turn(TOOL, {"content": fields.pop("content", None)} | call_id, record)

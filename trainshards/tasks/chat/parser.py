@@ -121,14 +121,11 @@ class ConversationReader(ChatInputOptions, Parser):
 
     def unused_in(self, record: Record, conversation: Conversation) -> list[Unused]:
         """The fields that are left once the conversation is read, and whether each matters."""
-        left = list(record.unused())
-        if not left:
-            return []
-        kept = [name.casefold() for name in self.kept_fields]
-        named = [*self._ignored, *(name.partition(".")[0] for name in kept)]
+        for name in self.kept_fields:
+            record.take(record.reach(name))
         if self.completion_field:  # the user has chosen among the answers
-            named += (*spellings.CHOSEN, *spellings.REJECTED)
-        return judged((one for one in left if one[0].casefold() not in kept), conversation, named)
+            record.spared += (*spellings.CHOSEN, *spellings.REJECTED)
+        return judged(record.unused(), conversation, record.spared)
 
 
 class _Row(NamedTuple):
@@ -157,7 +154,7 @@ class ChatParser(ConversationReader):
         read = conversation_in(opened, self)
         check(read if self.task == "kto" else read._replace(label=None))
         source = ""
-        if read.reference is not None:
+        if read.reference is not None or self.task == "rl":
             source = as_text(opened.take(opened.find(["data_source"])) or "", "data_source")
         conversations = list(self._for_task(read, opened))
         unused = self.unused_in(opened, read)
@@ -171,7 +168,9 @@ class ChatParser(ConversationReader):
             yield read._replace(rejected=None, label=True)
             yield read._replace(messages=read.rejected, rejected=None, label=False)
         elif read.rejected and self.task == "rl":
-            raise BadRecordError("the record is a preference pair; name its `completion_field`")
+            record.leave("rejected", read.rejected[-1]["content"])
+            answer = read.messages[-1]["content"]
+            yield Conversation(read.messages[: read.fork], read.tools, reference=answer)
         elif read.rejected and self.task == "sft":
             record.leave("rejected", read.rejected[-1]["content"])
             yield read._replace(rejected=None)
@@ -245,7 +244,7 @@ def conversation_of(
     chosen, side = messages_from(values, record), None
     if other:
         side = messages_from(other if isinstance(other, list) else [*chosen[:-1], other], record)
-    tool_list = [*tools_from(tools), *record.tools]
+    tool_list = [*tools_from(tools), *record.tools] if tools else record.tools
     conversation = Conversation(chosen, tool_list, side, label, reference)
     check(conversation)
     for name, sample in judged(record.unused(), conversation, ()):

@@ -14,15 +14,20 @@ from trainshards.tasks.chat.messages import (
     Conversation,
     Message,
     messages_from,
+    parted_thought,
     text_of,
 )
 from trainshards.tasks.chat.options import ChatInputOptions
 from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL, USER
-from trainshards.tasks.chat.tools import as_json, tools_from
+from trainshards.tasks.chat.tools import as_json, calls_from, tools_from
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _ANSWERS = (*spellings.COMPLETION, *spellings.REFERENCE)
 _REFERENCES = (*spellings.GROUND_TRUTH, *reversed(spellings.REFERENCE), *spellings.COMPLETION)
+_VERDICTS = {
+    **dict.fromkeys(("good", "desirable", "positive", "correct", "thumbs_up"), True),
+    **dict.fromkeys(("bad", "undesirable", "negative", "incorrect", "thumbs_down", "-1"), False),
+}
 _SIDES = (*spellings.CHOSEN, *spellings.REJECTED)
 
 
@@ -105,6 +110,13 @@ def _with_answer(
     known: tuple[str, ...],
 ) -> list[Message]:
     is_open = is_text or (prompt and prompt[-1]["role"] != ASSISTANT)
+    if is_open and record.find(spellings.CALLS):
+        said = text_of(record.take(record.find(_ANSWERS)), "completion", record)
+        calls = calls_from(record.take(record.find(spellings.CALLS)), record)
+        return [
+            *prompt,
+            {"role": ASSISTANT, "content": said, **({"tool_calls": calls} if calls else {})},
+        ]
     if options.completion_field:
         name: str | None = "completion"
     elif is_open:
@@ -116,19 +128,22 @@ def _with_answer(
             "the record has no field 'completion'; set `completion_field`, or `chosen_field` and "
             f"`rejected_field`, or `task=rl`. Its fields: {field_names(map(record.name_of, known))}"
         )
+    if name == "solution":
+        record.spared.append("answer")  # which is its bare result
     if name is None or (not is_text and is_empty(record.fields[name])):
         return prompt
     return _joined(prompt, _turns(record.take(name), record.name_of(name), ASSISTANT, record))
 
 
 def _add_reasoning(record: Record, messages: list[Message]) -> None:
-    """Reasoning beside the messages belongs to the last answer, unless that has it already."""
+    """Reasoning beside the messages belongs to the last answer, unless that has its own."""
     name = record.find(spellings.REASONING)
     if not (name and messages and isinstance(record.fields[name], str)):
         return
-    answer = messages[-1]
-    has_it = "reasoning_content" in answer or record.fields[name].strip() in answer["content"]
-    if answer["role"] == ASSISTANT and not has_it:
+    answer, thought = messages[-1], record.fields[name].strip()
+    has_one = bool(parted_thought(answer)[0]) or thought in answer["content"]
+    is_setting = thought.isascii() and thought.isalpha()  # such as "on", "off" or "high"
+    if answer["role"] == ASSISTANT and not (has_one or is_setting):
         messages[-1] = answer | {"reasoning_content": record.take(name)}
 
 
@@ -155,10 +170,13 @@ def _with_reference(record: Record, prompt: list[Message]) -> tuple[list[Message
     else:
         name = record.find(_REFERENCES)
     value = record.take(name)
+    record.spared += (*_ANSWERS, *_SIDES, "message.content")  # no answer is trained
+    if _are_messages(value):
+        value = messages_from(value, record)[-1]["content"]
     if prompt and prompt[-1]["role"] == ASSISTANT:
         *prompt, answer = prompt
-        if name:
-            record.leave(f"the last answer beside {name}", answer["content"])
+        if name and answer["content"] != value:
+            record.leave("message.content", answer["content"])
         value = value if name else answer["content"]
     if is_empty(value):
         if name or not record.fields.keys().isdisjoint(_REFERENCES):
@@ -240,9 +258,12 @@ def _label(record: Record) -> bool | None:
     value = record.fields[name]
     if name == "label" and str(value).strip().lower() not in ("true", "false"):
         return None
-    if (label := as_switch(record.take(name))) is None:
+    record.take(name)
+    if name != spellings.IS_BAD and str(value).strip().lower() in _VERDICTS:
+        return _VERDICTS[str(value).strip().lower()]
+    if (switch := as_switch(value)) is None:
         raise BadRecordError(f"field {record.name_of(name)!r} is neither true nor false")
-    return label
+    return switch != (name == spellings.IS_BAD)
 
 
 def _history(record: Record) -> list[Message]:

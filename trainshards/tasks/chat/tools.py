@@ -7,10 +7,12 @@ from typing import Any
 
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.records.parser import as_text
+from trainshards.tasks.chat.fields import IN_CALL, Record
 
 Tool = dict[str, Any]
 Call = dict[str, Any]
 
+_ARGUMENTS = ("arguments", "parameters", "input", "args")
 _PYTHON_CALL = re.compile(r"\s*\[?\s*[\w.]+\(")
 
 
@@ -30,11 +32,16 @@ def _wrapped(tool: Tool) -> Tool:
     return {"type": "function", "function": function}
 
 
-def calls_from(value: Any) -> list[Call]:
-    """Likewise for calls. Their arguments become the text of a JSON object."""
+def calls_from(value: Any, record: Record) -> list[Call]:
+    """Likewise for calls. Their arguments become the text of a JSON object.
+
+    It tells `record` the fields that it does not use.
+    """
+    if not record.needs_calls:
+        return [{}] * bool(value)
     if isinstance(value, str) and _PYTHON_CALL.match(value):
         value = _python_calls(value)
-    return [_call(_parsed(call, "a tool call")) for call in _listed(value, "a tool call")]
+    return [_call(_parsed(call, "a tool call"), record) for call in _listed(value, "a tool call")]
 
 
 def _python_calls(text: str) -> list[Call]:
@@ -64,12 +71,14 @@ class _JsonWords(ast.NodeTransformer):
         return ast.Constant(words[node.id]) if node.id in words else node
 
 
-def _call(call: Any) -> Call:
+def _call(call: Any, record: Record) -> Call:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not (isinstance(function, dict) and function.get("name")):
         raise BadRecordError("a tool call has no name")
-    given = (function.get(name) for name in ("arguments", "parameters", "input"))
-    arguments: Any = next((one for one in given if one not in (None, "")), {})
+    held_in = next((name for name in _ARGUMENTS if function.get(name) not in (None, "")), None)
+    arguments: Any = function[held_in] if held_in else {}
+    used = ("id", "type", "function", "name", held_in)
+    record.leave_all({n: v for n, v in (call | function).items() if n not in used}, IN_CALL)
     if not isinstance(_parsed(arguments, "the arguments of a tool call"), dict):
         raise BadRecordError("the arguments of a tool call are not a JSON object")
     text = arguments if isinstance(arguments, str) else as_json(arguments)
