@@ -4,10 +4,10 @@ A template may make several rows of one conversation, and a shuffle parts them. 
 mixture still takes whole records, and a later split still keeps a prompt's answers together.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ from trainshards.formats.shard_files import ShardFolder
 # that record's rows, and the number of tokens in the longest of them.
 OPENING, KEY, PLACE, LONGEST = range(4)
 _WIDTH = 4
+_BLOCK_ROWS, _MOST_ROWS_KEPT = 2**12, 2**23
 RECORD = Column(auxiliary("record"), "int64", (_WIDTH,))
 
 
@@ -88,21 +89,29 @@ class RecordOrder:
         self._rows, self._seed = np.lexsort((places, copies, keys)), seed
         self._starts = _starts_of_runs(keys[self._rows], copies[self._rows])
         self.count = len(self._starts)
+        self._blocks: dict[int, Array] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_blocks": {}}
 
     def rows_at(self, ranks: Array) -> Array:
         """The rows at these places of the order, which begins anew after each epoch."""
-        epochs, within = np.divmod(ranks, len(self._rows))
+        epochs = -(-_BLOCK_ROWS // len(self._rows))  # of a small data set, several make a block
+        blocks, within = np.divmod(ranks, epochs * len(self._rows))
         rows = np.empty(len(ranks), np.int64)
-        for epoch in np.unique(epochs).tolist():
-            rows[epochs == epoch] = _epoch(self, epoch)[within[epochs == epoch]]
+        for number in np.unique(blocks).tolist():
+            rows[blocks == number] = self._block(number, epochs)[within[blocks == number]]
         return rows
 
-
-@functools.lru_cache(64)
-def _epoch(order: RecordOrder, number: int) -> Array:
-    records = rows_at(number * order.count + np.arange(order.count), order.count, order._seed)
-    sizes = np.diff(order._starts, append=len(order._rows))
-    return gather_ranges(order._rows, order._starts[records], sizes[records]).values
+    def _block(self, number: int, epochs: int) -> Array:
+        if (block := self._blocks.get(number)) is None:
+            ranks = np.arange(number * epochs * self.count, (number + 1) * epochs * self.count)
+            records = rows_at(ranks, self.count, self._seed)
+            sizes = np.diff(self._starts, append=len(self._rows))
+            block = gather_ranges(self._rows, self._starts[records], sizes[records]).values
+            recent = list(self._blocks.items())[-max(1, _MOST_ROWS_KEPT // len(block)) :]
+            self._blocks = dict([*recent, (number, block)])
+        return block
 
 
 def _starts_of_runs(*columns: Array) -> Array:
