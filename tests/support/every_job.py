@@ -40,7 +40,12 @@ def flags_for(job, folder, ballast=0):
         ),
         "chat": (
             lambda n: {"prompt": f"After {n}?", "completion": f"{n + 1}"},
-            {"tokenizer": GPT2, "chat_template": template_file("plain"), "add_tokens": True},
+            {
+                "tokenizer": GPT2,
+                "chat_template": template_file("plain"),
+                "add_tokens": True,
+                "ignore_fields": "ballast",
+            },
         ),
         "bert": (lambda n: {"text": f"Page {n}.\nIt ends."}, {"tokenizer": BERT}),
         "convert": (lambda n: {"ids": [n]}, {"columns": "ids", "format": "megatron,lmdb"}),

@@ -65,7 +65,7 @@ def replay(gcs, folder):
 def test_each_template_stages_a_job_that_gives_the_local_rows(tmp_path, gcs, job):
     flags = flags_for(job, tmp_path / "in")
     run(job, **flags, output=tmp_path / "local", shuffle=True)
-    parameters = flags | {
+    parameters = {name: "true" if value is True else value for name, value in flags.items()} | {
         "command": job,
         "output": f"{gcs}/out",
         "shuffle": "true",
