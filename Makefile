@@ -7,20 +7,24 @@ PINNED := $(PIP) --constraint $(VENV)/pins.txt
 # An environment that exists keeps its Python.
 CHOSEN := $(or $(wildcard $(BIN)/python),$(PYTHON))
 NEWER := 3.12 3.13
+TRAINERS := $(basename $(notdir $(wildcard tests/trainers/requirements/*.txt)))
 
 # Ends with a message unless the Python is from 3.$(1) to 3.$(2).
 require = @$(CHOSEN) -c 'import sys; sys.exit(not (3, $(1)) <= sys.version_info[:2] <= (3, $(2)))' || { \
 	echo "$(CHOSEN) is $$($(CHOSEN) -V 2>&1), but $(3)." >&2; \
 	echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.11 VENV=.venv-3.11" >&2; exit 1; }
 
-.PHONY: run test quick quick-newer $(NEWER:%=quick-%) lint docs fuzz dev new-enough suits-pins
+.PHONY: run test test-trainers quick quick-newer $(NEWER:%=quick-%) lint docs fuzz dev new-enough suits-pins
 
 run: $(VENV)/.core  ## Convert the built-in sample. ARGS="..." passes flags.
 	$(BIN)/beam-jobs codegeex $(ARGS)
 
 # Three workers keep two cores busy, since many tests wait for a server or a download.
-test: lint docs  ## Everything that CI checks.
+test: lint docs  ## Everything that needs no real trainer.
 	$(BIN)/pytest -q -n 3 --dist worksteal
+
+test-trainers: dev $(TRAINERS:%=$(VENV)/trainers/%)  ## The real trainers, on the printed settings.
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/trainers
 
 quick: $(VENV)/.core $(VENV)/.quick  ## A sample of the tests, which needs no training framework.
 	$(BIN)/pytest -q -n 2 --quick
@@ -86,3 +90,9 @@ $(VENV)/.dev: requirements.txt | suits-pins $(VENV)/.core
 $(VENV)/transformers4: $(VENV)/.dev
 	rm -rf $@
 	$(PIP) --no-deps --target $@ transformers==4.57.6 tokenizers==0.22.1 huggingface_hub==0.36.0
+
+# A trainer's own dependencies would bring CUDA, so its file lists all that it needs on a CPU.
+$(VENV)/trainers/%: tests/trainers/requirements/%.txt | $(VENV)/.dev
+	rm -rf $@ $@.partial
+	$(PIP) --no-deps --no-compile --ignore-requires-python --target $@.partial --requirement $<
+	mv $@.partial $@

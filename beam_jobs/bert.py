@@ -17,6 +17,7 @@ from beam_jobs.options import (
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
 from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
+from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -38,13 +39,14 @@ class Options(BertOptions, FileOptions, TrainerOptions):
         "tokenizer": ["vocab_file"],
         "seed": ["random_seed"],
     }
+    data: ClassVar[Data] = "records"
 
     input: Sequence[str] = input_option(
         "text with a sentence to a line and a blank line between documents, or records of text"
     )
     output: str = output_option("out/bert")
     format: Sequence[str] = format_option("mindrecord")
-    trainer: str | None = trainer_option("mindspore")
+    trainer: str | None = trainer_option(data)
     shuffle: bool = option(True, "shuffle all rows; --shuffle=false keeps the order of the text")
     seed: int = option(
         DEFAULT_SEED,

@@ -19,7 +19,9 @@ from beam_jobs.options import (
     output_option,
     values_of,
 )
-from trainshards.audit.profiles import FOR_CHATS
+from trainshards.tasks.chat.kinds import Kind
+from trainshards.tasks.chat.layout import ANY_TRAINER, TrainerProfile
+from trainshards.trainers import CHAT_PROFILES
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -65,7 +67,7 @@ class Options(
     trainer: str | None = option(
         None,
         "write exactly what this trainer reads, and print its settings",
-        choices=FOR_CHATS,
+        choices=tuple(CHAT_PROFILES),
         alias="for",
     )
     fit: str | None = option(
@@ -76,15 +78,19 @@ class Options(
     )
 
     def __post_init__(self) -> None:
-        if self.trainer == "verl" and not self.task:
+        if self.profile.kinds == (Kind.PROMPTS,) and not self.task:
             object.__setattr__(self, "task", "rl")
         super().__post_init__()
+
+    @property
+    def profile(self) -> TrainerProfile:
+        """How the trainer needs conversations laid out."""
+        return CHAT_PROFILES.get(self.trainer or "", ANY_TRAINER)
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds `pad_id` if nothing is padded."""
         yield from super().unused()
-        pads = self.fit == "pad" or self.pad_multiple
-        if not pads and self.trainer in (None, "trl", "megatron_bridge", "verl"):
+        if not (self.pad_multiple or self.profile.pads(self.fit)):
             yield "pad_id", "on rows that are not padded"
 
 

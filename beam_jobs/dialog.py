@@ -18,6 +18,7 @@ from beam_jobs.options import (
 )
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
+from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -38,13 +39,14 @@ class Options(DialogOptions, LoadingOptions, FieldOptions, FileOptions, TrainerO
         "tokenizer": ["pretrained_model_path"],
         "direct_num_workers": ["preprocessing_num_workers", "dataset_num_workers"],
     }
+    data: ClassVar[Data] = "dialogs"
 
     input: Sequence[str] = input_option(
         "records of context, knowledge and target, or chat logs of messages"
     )
     output: str = output_option("out/dialog")
     format: Sequence[str] = format_option("parquet")
-    trainer: str | None = trainer_option("transformers", "mindspore")
+    trainer: str | None = trainer_option(data)
     valid_data_path: Sequence[str] | None = option(
         None, "the input of the validation split", metavar="PATH"
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs import option, run
 from beam_jobs.options import (
@@ -17,7 +17,7 @@ from beam_jobs.options import (
     values_of,
 )
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
-from trainshards.audit.profiles import Needs
+from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -34,13 +34,14 @@ class Options(PairOptions, LayoutOptions, BackendOption, FileOptions, TrainerOpt
   beam-jobs finetune --input pairs.jsonl --tokenizer openai-community/gpt2 \\
       --max_seq_length 512 --format mindrecord"""
     splits_tails = False
+    data: ClassVar[Data] = "completions"
 
     input: Sequence[str] = input_option(
         "records with a context and a completion as text or ids, or raw E2E, DART or WebNLG"
     )
     output: str = output_option("out/finetune")
     format: Sequence[str] = format_option("jsonl")
-    trainer: str | None = trainer_option("lora", "mindspore")
+    trainer: str | None = trainer_option(data)
     tokenizer: str | None = option(
         None,
         f"{TOKENIZER_HELP}; not needed for input that is ids already",
@@ -49,12 +50,6 @@ class Options(PairOptions, LayoutOptions, BackendOption, FileOptions, TrainerOpt
     )
     add_bos: bool = option(False, "end the context with the BOS id, as LoRA does")
     add_eos: bool = option(False, "end the completion with the EOS id")
-
-    @classmethod
-    def needs_of(cls, trainer: str | None) -> Needs | None:
-        """LoRA reads pairs as JSON Lines."""
-        needs = super().needs_of(trainer)
-        return needs._replace(format="jsonl") if needs and trainer == "lora" else needs
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds `tokenizer_backend` if there is no tokenizer."""

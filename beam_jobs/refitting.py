@@ -8,15 +8,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from beam_jobs.options import PaddingOptions, values_of
 from beam_jobs.row_options import RowOptions
 from beam_jobs.trainer_options import trainer_option
-from trainshards.audit.profiles import FOR_CHATS, NEEDS
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option
+from trainshards.trainers import CHAT_PROFILES
 
 if TYPE_CHECKING:
     import apache_beam as beam
-
-# These frameworks read `chat`'s own columns, and each needs this `fit` if none is given.
-_PLAIN_READERS = {"transformers": None, "mindspore": "pad"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +23,7 @@ class RefitOptions(PaddingOptions, RowOptions):
     aliases: ClassVar = {"seq_length": ["max_length"]}
     usual_format: ClassVar[Sequence[str]] = ()
 
-    trainer: str | None = trainer_option(*dict.fromkeys([*NEEDS, *FOR_CHATS]))
+    trainer: str | None = trainer_option(None)
     eod_id: int | None = option(
         None,
         "the id that ends documents and pads their rows (default: the input's)",
@@ -61,7 +58,7 @@ class RefitOptions(PaddingOptions, RowOptions):
     @functools.cached_property
     def documents(self) -> RowOptions:
         """The same flags, with the defaults and the checks that they have for documents."""
-        if self.trainer and self.trainer not in NEEDS:
+        if self.trainer and not self.needs:
             raise UsageError(f"{self.trainer} reads the outputs of chat, and the input is not one")
         if self.pad_multiple:
             raise UsageError("`pad_multiple` is for the outputs of chat")
@@ -80,12 +77,10 @@ class RefitOptions(PaddingOptions, RowOptions):
         from transforms import LayOutChat
 
         trainer, fit = self.trainer, self.fit
-        if trainer and trainer in _PLAIN_READERS:
-            fit, trainer = fit or _PLAIN_READERS[trainer], None
-        elif trainer and trainer not in FOR_CHATS:
+        if trainer and trainer not in CHAT_PROFILES:
             raise UsageError(
                 f"{trainer} trains on every token of running text, and the input is conversations. "
-                f"Choose one of: {', '.join([*FOR_CHATS, *_PLAIN_READERS])}"
+                f"Choose one of: {', '.join(CHAT_PROFILES)}"
             )
         if not (trainer or fit) and self.seq_length:
             fit = "pack"
@@ -113,8 +108,7 @@ def refitted(
 
     if options.chats is not None:
         layout = options.chat_layout()
-        needs = options.needs if options.trainer in _PLAIN_READERS else None
-        formats = options.format or [needs.format if needs else layout.format]
+        formats = options.format or [layout.format]
         return rows | layout, formats, {"format": formats}
     own = options.documents
     settings = {"format": own.format, "fit": own.fit, "seq_length": own.seq_length}

@@ -127,12 +127,12 @@ def _show_advice(output: Any, advice: Sequence[str], trainer: str | None) -> Non
     warnings = [*warnings_of(output.manifest), *warnings_in(advice)]
     faults: list[str] = []
     if trainer:
-        from trainshards.audit.trainers import advice_for
+        from trainshards.trainers import advice_for
 
         found = advice_for(trainer, output)
         faults = found.faults
         if not faults:
-            lines += [*map(note_line, found.notes), f"\nSettings for {trainer}:", *found.settings]
+            lines += [*map(note_line, found.notes), f"\nSettings for {trainer}:", found.text]
             warnings += found.warnings
     if lines:
         show("\n".join(lines))

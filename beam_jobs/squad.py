@@ -17,6 +17,7 @@ from beam_jobs.options import (
 )
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
+from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -33,13 +34,14 @@ class Options(SquadOptions, DecodingOptions, FileOptions, TrainerOptions):
       --tokenizer FacebookAI/roberta-base --max_seq_length 384 --output out/squad-dev"""
     splits_tails = False
     aliases: ClassVar = {"direct_num_workers": ["threads"], "overwrite": ["overwrite_cache"]}
+    data: ClassVar[Data] = "questions"
 
     input: Sequence[str] = input_option(
         "SQuAD 1.1 or 2.0 JSON, its flat JSON Lines or Parquet form, or MRQA", ()
     )
     output: str = output_option("out/squad")
     format: Sequence[str] = format_option("parquet")
-    trainer: str | None = trainer_option("transformers", "mindspore")
+    trainer: str | None = trainer_option(data)
     data_dir: str | None = option(
         None,
         "instead of --input, the folder with MODE-v1.1.json, or with --version_2_with_negative "

@@ -15,6 +15,7 @@ from beam_jobs.options import (
 )
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
+from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -34,11 +35,12 @@ class Options(ColumnsOption, SearchOptions, TrainerOptions):
         "output": ["output_mindrecord_dir"],
         "direct_num_workers": ["pool_nums"],
     }
+    data: ClassVar[Data] = "records"
 
     input: Sequence[str] = input_option("TFRecord files, plain or compressed")
     output: str = output_option("out/tfrecord")
     format: Sequence[str] = format_option("mindrecord")
-    trainer: str | None = trainer_option("mindspore")
+    trainer: str | None = trainer_option(data)
     per_file: bool = option(
         False,
         "write a shard for each input file, named after it; excludes --num_shards and --shuffle",

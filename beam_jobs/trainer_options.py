@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from beam_jobs.options import JobOptions
-from trainshards.audit.profiles import NEEDS, Needs
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option
+from trainshards.trainers import TRAINERS, needs_for
+from trainshards.trainers.base import Data, Needs
 
 
-def trainer_option(*names: str) -> Any:
-    """Declares `trainer`, whose choices differ by job."""
+def trainer_option(data: Data | None) -> Any:
+    """Declares `trainer`, whose choices are the trainers that take `data`, or else all."""
     meaning = "write what this trainer reads, and print its settings"
-    return option(None, meaning, choices=names or tuple(NEEDS), alias="for")
+    return option(None, meaning, choices=tuple(needs_for(data) if data else TRAINERS), alias="for")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +22,9 @@ class TrainerOptions(JobOptions):
     """JobOptions with a trainer, which changes the defaults of the others."""
 
     heading = "input and output"
+    data: ClassVar[Data] = "documents"
 
-    trainer: str | None = trainer_option()
+    trainer: str | None = trainer_option(data)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,7 +44,7 @@ class TrainerOptions(JobOptions):
     @classmethod
     def needs_of(cls, trainer: str | None) -> Needs | None:
         """What a trainer takes of this job."""
-        return NEEDS.get(trainer) if trainer else None
+        return needs_for(cls.data).get(trainer) if trainer else None
 
     @classmethod
     def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:

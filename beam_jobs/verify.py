@@ -8,12 +8,12 @@ from beam_jobs.cli.flags import Parser, whole_number
 from beam_jobs.cli.notices import warning_block
 from beam_jobs.cli.tool import add_store_flags, run_tool
 from trainshards.audit.families import family_remarks
-from trainshards.audit.profiles import FOR_CHATS, NEEDS
 from trainshards.core.errors import JobError
+from trainshards.trainers import TRAINERS, check_for_trainer
+from trainshards.trainers.checks.findings import TrainerCheck
 
 
 def _verify(flags: Namespace) -> int:
-    from trainshards.audit.trainers import TrainerCheck, check_for_trainer
     from trainshards.audit.verification import faults_of
     from trainshards.catalog.manifest import MANIFEST, read_manifest
     from trainshards.catalog.outputs import Output
@@ -43,7 +43,7 @@ def _verify(flags: Namespace) -> int:
     if not vocab_size:
         lines.append("Note: No vocabulary is recorded. --vocab_size checks the ids.")
     if flags.trainer:
-        lines += [f"\nSettings for {flags.trainer}:", *fit.settings]
+        lines += [f"\nSettings for {flags.trainer}:", fit.text]
     show("\n".join(lines))
     if warnings := [*resizing_warnings(manifest["tokenizer"]), *fit.warnings]:
         show_styled(warning_block(warnings))
@@ -64,7 +64,7 @@ def make_parser() -> Parser:
     add(
         "--for",
         dest="trainer",
-        choices=tuple(dict.fromkeys([*NEEDS, *FOR_CHATS])),
+        choices=tuple(TRAINERS),
         help="also check how this trainer would read it, and print its settings",
     )
     add(

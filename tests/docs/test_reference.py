@@ -10,18 +10,17 @@ import trainshards
 import transforms
 from beam_jobs.__main__ import COMMANDS, JOBS
 from beam_jobs.cli.beam_flags import beam_parser
-from docs import generate_flags, generate_pictures
+from docs import generate_flags, generate_pictures, generate_trainers
 from tests.docs.pages import PAGES, ROOT, name_of
 from tests.support.chats import chat_tokenizer, said
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import run
 from tests.support.outputs import manifest_of
-from trainshards.audit.profiles import NEEDS
-from trainshards.audit.trainers import CHAT_TRAINERS, check_for_trainer
 from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.formats import FORMATS
 from trainshards.sink.options import format_option
+from trainshards.trainers import check_for_trainer
 
 TRAINERS = re.findall(
     r"`beam-jobs (\w+) (--for .*?)` \| `(\w+)`", (ROOT / "docs/trainers.md").read_text()
@@ -63,10 +62,10 @@ def test_every_flag_with_an_underscore_that_a_page_names_exists():
     assert named - known == set()
 
 
-def test_the_table_has_every_trainer():
-    listed = {(job, flags.split()[1]) for job, flags, _ in TRAINERS}
-    assert listed >= {("lm_corpus", name) for name in NEEDS}
-    assert listed >= {("chat", name) for name in CHAT_TRAINERS}
+def test_the_table_of_trainers_is_current():
+    assert generate_trainers.table() in generate_trainers.PAGE.read_text(), (
+        "run docs/generate_trainers.py"
+    )
 
 
 @pytest.mark.slow

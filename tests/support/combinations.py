@@ -14,8 +14,8 @@ from tests.support.chats import chat_tokenizer, template_file
 from tests.support.examples import write_by_hand
 from tests.support.inputs import write_lmdb
 from tests.support.tokenizers import BERT, GPT2
-from trainshards.audit.trainers import CHAT_TRAINERS
 from trainshards.formats import FORMATS
+from trainshards.trainers import CHAT_PROFILES
 
 ON = [True]
 _FITTING = {
@@ -100,7 +100,7 @@ FLAGS = {
         "append_stop_token": ON,
         "max_length": [128, 256],
         "too_long": ["cut", "drop_turns"],
-        "trainer": [name for name in CHAT_TRAINERS if name != "verl"],
+        "trainer": [name for name in CHAT_PROFILES if name != "verl"],
         "fit": ["pack", "pad"],
         "pad_id": [0],
         "pad_multiple": [4],
@@ -260,7 +260,7 @@ def _reconcile_chat(flags, chance):
     if {"fit", "trainer"} & set(flags):
         flags.setdefault("max_length", 128)
     if "trainer" in flags:
-        profile = CHAT_TRAINERS[flags["trainer"]].profile
+        profile = CHAT_PROFILES[flags["trainer"]]
         flags["fit"] = chance.choice(profile.fits)
         if "format" in flags:
             flags["format"] += f",{profile.format.name}"

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trainshards.audit.trainers import CHAT_TRAINERS
 from trainshards.catalog.manifest import CONVERSATIONS, shared_settings
 from trainshards.catalog.records import RecordsFile
 from trainshards.core.errors import JobError, UsageError, require_at_least
@@ -23,6 +22,7 @@ from trainshards.tasks.chat.template import ChatTemplate, with_template
 from trainshards.tasks.chat.vocabulary import added_tokens, pad_id_for, with_markers
 from trainshards.tokenizer.added import with_tokens_in_text
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
+from trainshards.trainers import CHAT_PROFILES
 from transforms import upstream
 from transforms.base import Read, Step, StepNode, sources_of
 from transforms.steps import resolved
@@ -213,9 +213,8 @@ class LayOutChat(Step):
     so pass this step's `room` to `TokenizeChat` as `max_length`.
 
     Args:
-        trainer: "trl", "megatron_bridge", "mindspeed", "mindformers", "mindformers_legacy" or
-            "verl". With `None`, the columns stay `input_ids` and `labels`; packing adds
-            `seq_lengths`, and padding adds `attention_mask`.
+        trainer: A name that `chat --for` takes, such as "trl". With `None`, the columns stay
+            `input_ids` and `labels`; packing adds `seq_lengths`, and padding adds `attention_mask`.
         fit: "none" leaves a row for each conversation, "pack" puts several into a row, and "pad"
             pads each row. The default is what is usual for the trainer, and "none" without one.
         max_length: The trainer's sequence length. Packing and padding need it.
@@ -242,11 +241,17 @@ class LayOutChat(Step):
         require_at_least(2, max_length=max_length)
         require_at_least(1, pad_multiple=pad_multiple)
         require_at_least(0, pad_id=pad_id)
-        if trainer is not None and trainer not in CHAT_TRAINERS:
-            raise UsageError(f"trainer must be one of {tuple(CHAT_TRAINERS)}, got {trainer!r}")
-        profile = CHAT_TRAINERS[trainer].profile if trainer else ANY_TRAINER
+        if trainer is not None and trainer not in CHAT_PROFILES:
+            raise UsageError(f"trainer must be one of {tuple(CHAT_PROFILES)}, got {trainer!r}")
+        profile = CHAT_PROFILES[trainer] if trainer else ANY_TRAINER
         layout = ChatLayout(
-            trainer, profile, fit or profile.fits[0], max_length, pad_id, pad_multiple
+            trainer,
+            profile,
+            fit or profile.fits[0],
+            max_length,
+            pad_id,
+            pad_multiple,
+            others=CHAT_PROFILES,
         )
         self.format, self.room, self.packs = profile.format.name, layout.room, layout.fit == "pack"
         self.needs_format = profile.format if trainer else None

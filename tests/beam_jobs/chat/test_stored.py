@@ -12,13 +12,11 @@ from tests.beam_jobs.chat.test_trainers import CHATS, checked, faults
 from tests.support.chats import chat, chat_tokenizer, random_chat, said, text_in, trained_texts
 from tests.support.jobs import command, run, written
 from tests.support.outputs import contents_of, ids_of, manifest_of, reasons_by_position, rows_of
-from trainshards.audit.trainers import CHAT_TRAINERS
 from trainshards.errors import JobError
+from trainshards.trainers import CHAT_PROFILES
 from transforms import FitToSeqLen, ReadShards
 
-LAYOUTS = [
-    (name, fit) for name, one in CHAT_TRAINERS.items() if name != "verl" for fit in one.profile.fits
-]
+LAYOUTS = [(name, fit) for name, one in CHAT_PROFILES.items() if name != "verl" for fit in one.fits]
 
 
 def thinking(name, turns):

@@ -16,10 +16,10 @@ from tests.beam_jobs.chat.test_masks import TWO
 from tests.support.chats import chat, chat_tokenizer, random_chat, said, template_ids
 from tests.support.jobs import command, run, written
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of, shard_paths
-from trainshards.audit.trainers import CHAT_TRAINERS, check_for_trainer
 from trainshards.audit.verification import faults_of
 from trainshards.catalog.outputs import Output
 from trainshards.errors import JobError
+from trainshards.trainers import CHAT_PROFILES, check_for_trainer
 from transforms import MapRows, ReadShards
 
 LENGTH = 256
@@ -164,11 +164,11 @@ def test_mindformers_legacy(tmp_path, mindspore, lessons):
         )
 
 
-@pytest.mark.parametrize("written_for", [name for name in CHAT_TRAINERS if name != "verl"])
+@pytest.mark.parametrize("written_for", [name for name in CHAT_PROFILES if name != "verl"])
 def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
     fit = "pad" if written_for == "mindformers_legacy" else "pack"
     output = chat(tmp_path, CHATS, trainer=written_for, fit=fit, max_length=LENGTH)
-    trainers = [*CHAT_TRAINERS, "megatron", "pangu", "lora"]
+    trainers = [*CHAT_PROFILES, "megatron", "pangu", "lora"]
     accepting = {trainer for trainer in trainers if not faults(output, trainer)}
     # `mindformers` then says that the rows are for legacy models only.
     assert accepting == {written_for, written_for.removesuffix("_legacy")}
@@ -203,7 +203,7 @@ def test_verify_finds_a_spoiled_row(tmp_path, trainer, records, change, words):
     fit = "none" if records is PAIRS else "pack"
     source = chat(tmp_path, records, trainer=trainer, fit=fit, max_length=LENGTH)
     spoil = MapRows(lambda row: row | change(row), version=1)
-    spoil.needs_format = CHAT_TRAINERS[trainer].profile.format
+    spoil.needs_format = CHAT_PROFILES[trainer].format
     output = written(
         lambda p: p | ReadShards(source) | spoil, tmp_path / "bad", spoil.needs_format.name
     )

@@ -18,11 +18,10 @@ from tests.support.jobs import command, run
 from tests.support.outputs import ids_of, manifest_of, rows_of, shard_paths
 from tests.support.tokenizers import GPT2, reference_ids
 from tests.trainshards.audit.test_trainers import megatrons_samples
-from trainshards.audit.profiles import NEEDS
-from trainshards.audit.trainers import advice_for, check_for_trainer
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import DamagedFileError, JobError, UsageError
 from trainshards.loaders.corpus import Corpus
+from trainshards.trainers import advice_for, check_for_trainer, needs_for
 
 DOCUMENTS = documents(120)
 STREAM = [id for ids in DOCUMENTS for id in (*ids, EOD)]
@@ -48,7 +47,13 @@ def made_for(trainer, tmp_path, rows=DOCUMENTS, **flags):
 
 @pytest.mark.parametrize(
     ("job", "trainer"),
-    [(job, one) for job in JOBS if job != "chat" for one in trainers_of(job) if one in NEEDS],
+    [
+        (job, one)
+        for job in JOBS
+        if job != "chat"
+        for one in trainers_of(job)
+        if one in needs_for("documents")
+    ],
 )
 def test_each_job_writes_what_each_of_its_trainers_reads(tmp_path, job, trainer):
     if job in ("convert", "mix"):

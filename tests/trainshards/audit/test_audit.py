@@ -14,9 +14,9 @@ from tests.support.outputs import SHARDED, manifest_of, shard_files
 from tests.support.questions import write_squad
 from tests.support.tokenizers import BERT, GPT2
 from trainshards.audit.description import describe
-from trainshards.audit.trainers import check_for_trainer
 from trainshards.audit.verification import faults_of
 from trainshards.catalog.outputs import Output
+from trainshards.trainers import check_for_trainer
 
 
 @pytest.fixture(scope="module")

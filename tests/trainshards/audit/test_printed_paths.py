@@ -18,8 +18,8 @@ from tests.support.inputs import write_jsonl
 from tests.support.jobs import run
 from tests.support.outputs import manifest_of, shard_paths
 from tests.support.tokenizers import GPT2
-from trainshards.audit.trainers import check_for_trainer
 from trainshards.catalog.outputs import Output
+from trainshards.trainers import check_for_trainer
 
 ODD = "a b'c\"d[1]$HOME,e\nf\\g*?`h` #i: {j}%é"
 UNPRINTED = "a\tb\x85c\u2028 d"

@@ -12,8 +12,8 @@ import yaml
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl, write_lmdb
 from tests.support.jobs import run
 from tests.support.outputs import contents_of, ids_of, manifest_of, rows_of
-from trainshards.audit.trainers import check_for_trainer
 from trainshards.catalog.outputs import Output
+from trainshards.trainers import check_for_trainer
 
 EOD = 99
 DOCUMENTS = [[*row.tolist(), EOD] for row in token_rows(60, longest=6, vocabulary=EOD)]

@@ -1,6 +1,6 @@
 """Packs or pads rows of ids and labels, and gives them the columns that a trainer reads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -113,6 +113,10 @@ class TrainerProfile:
     most_sequences: int | None = None
     masks_by_pad_id: bool = False
 
+    def pads(self, fit: str | None) -> bool:
+        """Whether it gets padding with this `fit`, or with its usual one."""
+        return (fit or self.fits[0]) in self.padded_fits
+
 
 ANY_TRAINER = TrainerProfile("any trainer", Parquet(), ("none", "pack", "pad"), kinds=tuple(Kind))
 
@@ -125,6 +129,7 @@ class ChatLayout:
         trainer: The name by which the user chose `profile`.
         pad_multiple: What the length of each sequence of a pack is padded to a multiple of.
         is_stored: Whether the rows come from an output, and so may be packed or padded already.
+        others: The trainers that the user could have chosen, by name.
     """
 
     trainer: str | None
@@ -134,6 +139,7 @@ class ChatLayout:
     pad_id: int | None
     pad_multiple: int | None = None
     is_stored: bool = field(default=False, compare=False)
+    others: Mapping[str, TrainerProfile] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         name, fits = self.profile.name, self.profile.fits
@@ -168,7 +174,7 @@ class ChatLayout:
     @property
     def pads(self) -> bool:
         """Whether it needs a pad id."""
-        return self.fit in self.profile.padded_fits or bool(self.pad_multiple)
+        return self.profile.pads(self.fit) or bool(self.pad_multiple)
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Rejects a row that is too long. Padding makes a chunk larger, so it goes on in pieces."""
@@ -201,7 +207,7 @@ class ChatLayout:
     def _kind_of(self, table: pa.Table) -> Kind:
         kind = Kind.of(columns_of(table))
         if kind not in self.profile.kinds:
-            takers = {Kind.PAIRS: "trl or mindspeed", Kind.PROMPTS: "trl or verl"}.get(kind, "trl")
+            takers = " or ".join(name for name, one in self.others.items() if kind in one.kinds)
             tasks = "rl" if Kind.PROMPTS in self.profile.kinds else "sft"
             raise JobError(
                 f"{self.profile.name} reads no {kind.value}. Choose {takers}, or run chat with "
@@ -216,7 +222,7 @@ class ChatLayout:
             raise JobError("Prompts for RL hold no ids to pad. Set `fit=none`.")
         is_long = chunk.table[PROMPT_LENGTH.name].to_numpy() > (self.room or np.inf)
         chunk = chunk.rejecting(is_long, f"the prompt is longer than {self.room or 0:,} tokens")
-        if ANSWER.name not in chunk.table.column_names:
+        if is_laid_out(columns_of(chunk.table)):
             raise JobError(_LAID_OUT)
         return self.profile.prompts(chunk) if self.profile.prompts else chunk
 
@@ -312,16 +318,24 @@ class ChatLayout:
         return chunk.with_table(table)
 
 
+def is_laid_out(columns: Sequence[Column]) -> bool:
+    """Whether `chat`'s rows have one trainer's own columns, and so cannot be laid out anew."""
+    kind = Kind.of(columns)
+    if kind is Kind.PROMPTS:
+        return ANSWER.name not in (column.name for column in columns)
+    if kind is Kind.CONVERSATIONS:
+        return bool(with_role(columns, SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS, SHIFTED_MASK))
+    return bool(with_role(columns, ATTENTION))
+
+
 def _as_sequences(chunk: Chunk, kind: Kind) -> Chunk:
     """Gives stored rows as `chat` had them before it packed or padded them."""
     columns = columns_of(chunk.table)
     masks = with_role(columns, ATTENTION)
-    if kind is not Kind.CONVERSATIONS:
-        if masks:
-            raise JobError(_LAID_OUT)
-        return chunk
-    if with_role(columns, SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS, SHIFTED_MASK):
+    if is_laid_out(columns):
         raise JobError(_LAID_OUT)
+    if kind is not Kind.CONVERSATIONS:
+        return chunk
     if UNSHIFTED_LABELS.name not in chunk.table.column_names:
         raise JobError("Conversations are laid out with their labels, so add those to `columns`.")
     entries = chunk.table[RECORD.name] if RECORD.name in chunk.table.column_names else None

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainshards.audit.trainers import sequences
-from trainshards.audit.trainers.rows import TrainingRows
 from trainshards.core.arrays import Array, Ragged, join_rows, ranks_within
 from trainshards.core.columns import (
     IGNORED_LABEL,
@@ -19,6 +17,8 @@ from trainshards.core.columns import (
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.ops.pad import padded_column
 from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
+from trainshards.trainers.checks import sequences
+from trainshards.trainers.checks.rows import TrainingRows
 
 ENDS = "actual_seq_len"
 _ENDS_PER_ROW = 128  # the default of compressed_eod_mask_length

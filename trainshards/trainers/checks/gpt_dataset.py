@@ -7,11 +7,11 @@ import hashlib
 import json
 
 from trainshards import storage
-from trainshards.audit.trainers.files import Files, conversion
-from trainshards.audit.trainers.rows import TrainingRows
 from trainshards.catalog.manifest import ShardEntry
 from trainshards.core.errors import JobError
 from trainshards.formats.megatron_index import token_bytes
+from trainshards.trainers.checks.files import Files, conversion
+from trainshards.trainers.checks.rows import TrainingRows
 
 
 def pairs_of(rows: TrainingRows) -> Files:

@@ -7,9 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from trainshards import storage
-from trainshards.audit.trainers import sequences
-from trainshards.audit.trainers.files import Files
-from trainshards.audit.trainers.findings import TrainerCheck, glob_of
 from trainshards.catalog.manifest import origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, Ragged, offsets_of
@@ -17,6 +14,10 @@ from trainshards.core.columns import IGNORED_LABEL, RAGGED, SEQ_STARTS, SHIFTED_
 from trainshards.formats.parquet import Parquet
 from trainshards.storage.locations import Location
 from trainshards.tasks.chat.layout import IDS, Arrays, Packs, TrainerProfile
+from trainshards.trainers.base import Trainer
+from trainshards.trainers.checks import sequences
+from trainshards.trainers.checks.files import Files
+from trainshards.trainers.checks.findings import TrainerCheck, glob_of
 
 _IDS = replace(IDS, dtype="int64")
 _MASK = Column("loss_mask", "int8", RAGGED, SHIFTED_MASK, IDS.name, 0)
@@ -89,3 +90,8 @@ def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
     yield "'seq_start_id' does not rise within the row", starts.rows_with(ends <= firsts)
     is_unshifted = starts.rows_with(mask.values[ends - 1] != 0)
     yield "a sequence's 'loss_mask' does not end in 0, so it is not shifted", is_unshifted
+
+
+TRAINER = Trainer(
+    name="megatron_bridge", title=PROFILE.name, chats=PROFILE, check=check, settings=settings
+)

@@ -5,9 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import cast
 
-from trainshards.audit.trainers import sequences
-from trainshards.audit.trainers.files import Files
-from trainshards.audit.trainers.findings import TrainerCheck, glob_of
 from trainshards.catalog.manifest import origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array
@@ -16,6 +13,10 @@ from trainshards.core.sequences import row_totals
 from trainshards.formats.parquet import Parquet
 from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.trainers.base import Needs, Trainer
+from trainshards.trainers.checks import sequences
+from trainshards.trainers.checks.files import Files
+from trainshards.trainers.checks.findings import TrainerCheck, glob_of
 
 PROFILE = TrainerProfile("TRL", Parquet(), ("none", "pack"), kinds=tuple(Kind))
 
@@ -146,3 +147,13 @@ def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
     if "seq_lengths" in lists:
         totals = row_totals(lists["seq_lengths"])
         yield "'seq_lengths' does not add up to the row", totals != lists["input_ids"].lengths
+
+
+TRAINER = Trainer(
+    name="trl",
+    title=PROFILE.name,
+    takes={"documents": Needs("parquet", "packed")},
+    chats=PROFILE,
+    check=check,
+    settings=settings,
+)

@@ -1,11 +1,12 @@
 """LoRA, which reads one file of pairs, or one stream of tokens."""
 
-from trainshards.audit.trainers.files import Files, conversion
-from trainshards.audit.trainers.findings import TrainerCheck, as_flags
-from trainshards.audit.trainers.rows import TrainingRows
-from trainshards.audit.trainers.sequences import names_in
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
+from trainshards.trainers.base import Needs, Trainer
+from trainshards.trainers.checks.files import Files, conversion
+from trainshards.trainers.checks.findings import TrainerCheck, as_flags
+from trainshards.trainers.checks.rows import TrainingRows
+from trainshards.trainers.checks.sequences import names_in
 
 
 def check(output: Output) -> TrainerCheck:
@@ -34,3 +35,14 @@ def check(output: Output) -> TrainerCheck:
         found.faults += rows.padding_faults()
         found.joined = None if rows.continue_each_other else rows
     return found
+
+
+TRAINER = Trainer(
+    name="lora",
+    title="LoRA's GPT-2",
+    takes={
+        "documents": Needs("bin", "stream", reads_one_shard=True),
+        "completions": Needs("jsonl", reads_one_shard=True),
+    },
+    check=check,
+)

@@ -1,20 +1,22 @@
-"""transformers' Trainer and MindSpore's own MindDataset, which are not for one kind of rows."""
+"""transformers' Trainer, with the data sets and the collators of `trainshards.loaders`."""
 
-from trainshards.audit.trainers import sequences
-from trainshards.audit.trainers.files import conversion
-from trainshards.audit.trainers.findings import TrainerCheck
 from trainshards.catalog.manifest import origin_of, schema_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.columns import METADATA, SEQ_LENGTHS, SPAN_START, with_role
 from trainshards.core.errors import JobError
 from trainshards.core.sequences import ids_among
+from trainshards.formats.arrow import Arrow
+from trainshards.tasks.chat.layout import TrainerProfile
 from trainshards.tasks.dialog.features import is_dialog
+from trainshards.trainers.base import Needs, Trainer
+from trainshards.trainers.checks.files import conversion
+from trainshards.trainers.checks.findings import TrainerCheck
 
 _LOADERS = "from trainshards.loaders.pytorch import"
 _PACKED_COLUMNS = {"input_ids", "labels", "loss_mask", "attention_mask", "seq_lengths"}
 
 
-def check_transformers(output: Output) -> TrainerCheck:
+def check(output: Output) -> TrainerCheck:
     """Python that gives Trainer its `train_dataset` and its `data_collator`."""
     path, columns = str(output.folder), schema_of(output.manifest)
     names = [column.name for column in columns if column.role != METADATA]
@@ -57,24 +59,14 @@ def check_transformers(output: Output) -> TrainerCheck:
     return found
 
 
-def check_mindspore(output: Output) -> TrainerCheck:
-    """Python that opens each split as one list of files."""
-    if "mindrecord" not in (formats := output.manifest["formats"]):
-        raise JobError(
-            "MindDataset reads mindrecord, which this output lacks. "
-            f"{conversion(output, 'mindrecord')} makes it."
-        )
-    folder = output.folder if len(formats) == 1 else output.folder / "mindrecord"
-    lines = ["from pathlib import Path", "from mindspore.dataset import MindDataset", "data = {}"]
-    for split in output.manifest["splits"]:
-        lines.append(
-            f"files = sorted(map(str, Path({str(folder / split)!r}).glob('*.mindrecord')))"
-        )
-        lines.append(f"data[{split!r}] = MindDataset(files, {sequences.names_in(output)!r})")
-    found = TrainerCheck(lines)
-    if ragged := [name for name, (low, high) in output.manifest["lengths"].items() if low != high]:
-        found.notes.append(
-            f"The rows of {', '.join(ragged)} differ in length, so batch them with padded_batch, "
-            "or with trainshards.loaders.mindspore."
-        )
-    return found
+TRAINER = Trainer(
+    name="transformers",
+    title="transformers' Trainer",
+    takes={
+        "documents": Needs("arrow", "packed"),
+        "questions": Needs("arrow"),
+        "dialogs": Needs("arrow"),
+    },
+    chats=TrainerProfile("transformers' Trainer", Arrow(), ("none", "pack", "pad")),
+    check=check,
+)

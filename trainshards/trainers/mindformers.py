@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from trainshards import storage
-from trainshards.audit.trainers import gpt_dataset, mindformers_sft, sequences
-from trainshards.audit.trainers.files import Files, conversion
-from trainshards.audit.trainers.findings import TrainerCheck
-from trainshards.audit.trainers.mindformers_sft import ENDS
-from trainshards.audit.trainers.rows import TrainingRows
+from trainshards.catalog.manifest import are_conversations
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Ragged
 from trainshards.core.columns import IGNORED_LABEL
 from trainshards.core.errors import JobError
+from trainshards.trainers import mindformers_sft
+from trainshards.trainers.base import Needs, Trainer
+from trainshards.trainers.checks import gpt_dataset, sequences
+from trainshards.trainers.checks.files import Files, conversion
+from trainshards.trainers.checks.findings import TrainerCheck
+from trainshards.trainers.checks.rows import TrainingRows
+from trainshards.trainers.mindformers_sft import ENDS
 
 _NAME = "MindFormers"
 _SHIFTED_COLUMNS = ["input_ids", "labels", "loss_mask", "position_ids"]
@@ -43,13 +46,15 @@ def check_legacy(output: Output) -> TrainerCheck:
 
 
 def legacy_settings(output: Output) -> TrainerCheck:
-    """The YAML for a legacy model, without a check of the rows."""
-    return _legacy_settings(TrainingRows(output, _NAME))
+    """The YAML for a legacy model. Only rows other than conversations are checked."""
+    rows = TrainingRows(output, _NAME)
+    return _legacy_settings(rows) if are_conversations(rows.settings) else check_legacy(output)
 
 
 def current_settings(output: Output) -> TrainerCheck:
-    """The YAML for a current model, without a check of the rows."""
-    return _current_settings(TrainingRows(output, _NAME))
+    """The YAML for a current model. Only rows other than conversations are checked."""
+    rows = TrainingRows(output, _NAME)
+    return _current_settings(rows) if are_conversations(rows.settings) else check(output)
 
 
 def _legacy_settings(rows: TrainingRows) -> TrainerCheck:
@@ -236,3 +241,21 @@ def _yaml_value(value: Any) -> str:
     """JSON is YAML, but for some characters that YAML refuses or takes for the end of a line."""
     text = json.dumps(value, ensure_ascii=False)
     return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
+
+
+TRAINER = Trainer(
+    name="mindformers",
+    title=_NAME,
+    takes={"documents": Needs("megatron", "documents")},
+    chats=mindformers_sft.PROFILE,
+    check=check,
+    settings=current_settings,
+)
+LEGACY_TRAINER = Trainer(
+    name="mindformers_legacy",
+    title=f"{_NAME}, legacy models",
+    takes={"documents": Needs("mindrecord")},
+    chats=mindformers_sft.LEGACY_PROFILE,
+    check=check_legacy,
+    settings=legacy_settings,
+)

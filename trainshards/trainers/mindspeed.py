@@ -5,9 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainshards.audit.trainers import megatron, sequences
-from trainshards.audit.trainers.files import Files
-from trainshards.audit.trainers.findings import TrainerCheck, as_flags
 from trainshards.catalog.manifest import schema_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, ranks_within
@@ -26,6 +23,11 @@ from trainshards.core.errors import JobError
 from trainshards.formats.megatron import MindSpeedPairs
 from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
+from trainshards.trainers import megatron
+from trainshards.trainers.base import Trainer
+from trainshards.trainers.checks import sequences
+from trainshards.trainers.checks.files import Files
+from trainshards.trainers.checks.findings import TrainerCheck, as_flags
 
 _MASK = Column("attention_mask", "int32", RAGGED, SEQ_NUMBERS, IDS.name, 0)
 _NAMES = [column.name for column in (IDS, _MASK, UNSHIFTED_LABELS)]
@@ -50,7 +52,9 @@ PROFILE = TrainerProfile(
 
 
 def settings(output: Output) -> TrainerCheck:
-    """Flags for posttrain_gpt.py."""
+    """Flags for posttrain_gpt.py, or for pretrain_gpt.py if the rows have no labels."""
+    if _is_text(output):
+        return megatron.check(output)
     files = Files.required(output, PROFILE.name, "megatron")
     found, prefix = TrainerCheck(), _prefix(output, files)
     flags = {
@@ -85,7 +89,7 @@ def settings(output: Output) -> TrainerCheck:
 
 def check(output: Output) -> TrainerCheck:
     """Gives the settings, and checks every row. Rows without labels are checked for Megatron."""
-    if not with_role(schema_of(output.manifest), LABELS, TARGETS, MASK, SHIFTED_MASK):
+    if _is_text(output):
         return megatron.check(output)
     are_pairs = sequences.has_pairs(output)
     names = list(sequences.PAIR_COLUMNS) if are_pairs else _NAMES
@@ -99,6 +103,10 @@ def check(output: Output) -> TrainerCheck:
         output, names, sequences.pair_rules if are_pairs else _rules
     )
     return found
+
+
+def _is_text(output: Output) -> bool:
+    return not with_role(schema_of(output.manifest), LABELS, TARGETS, MASK, SHIFTED_MASK)
 
 
 def _prefix(output: Output, files: Files) -> str:
@@ -131,3 +139,13 @@ def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
         (labels.values != IGNORED_LABEL) & ~is_first & ((numbers != before) | (numbers == 0))
     )
     yield "padding, or a sequence's first token, is trained", mask.rows_with(is_learned)
+
+
+TRAINER = Trainer(
+    name="mindspeed",
+    title=PROFILE.name,
+    takes=megatron.TRAINER.takes,
+    chats=PROFILE,
+    check=check,
+    settings=settings,
+)

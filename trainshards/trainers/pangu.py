@@ -1,10 +1,11 @@
 """PanGu-alpha, which reads one column of MindRecord."""
 
 from trainshards import storage
-from trainshards.audit.trainers.files import Files
-from trainshards.audit.trainers.findings import TrainerCheck, as_flags
-from trainshards.audit.trainers.rows import TrainingRows
 from trainshards.catalog.outputs import Output
+from trainshards.trainers.base import Needs, Trainer
+from trainshards.trainers.checks.files import Files
+from trainshards.trainers.checks.findings import TrainerCheck, as_flags
+from trainshards.trainers.checks.rows import TrainingRows
 
 _NAME = "PanGu-alpha"
 _MASKED_ID = 6  # its own pad, which no flag changes
@@ -35,3 +36,6 @@ def check(output: Output) -> TrainerCheck:
     if not (is_shuffled or output.manifest["counts_by_source"]):
         found.notes.append(f"{_NAME} does not shuffle, and neither did the job: see --shuffle.")
     return found
+
+
+TRAINER = Trainer(name="pangu", title=_NAME, takes={"documents": Needs("mindrecord")}, check=check)

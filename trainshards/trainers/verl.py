@@ -6,9 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.audit.trainers import sequences
-from trainshards.audit.trainers.files import Files
-from trainshards.audit.trainers.findings import TrainerCheck, as_words
 from trainshards.catalog.outputs import Output
 from trainshards.core.chunk import Chunk, Numbering
 from trainshards.core.columns import METADATA, Column, columns_of, with_columns
@@ -17,6 +14,10 @@ from trainshards.formats.parquet import Parquet
 from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import TrainerProfile
 from trainshards.tasks.chat.prompts import ANSWER
+from trainshards.trainers.base import Trainer
+from trainshards.trainers.checks import sequences
+from trainshards.trainers.checks.files import Files
+from trainshards.trainers.checks.findings import TrainerCheck, as_words
 
 _TRUTH, _STYLE = (Column(f"reward_model.{n}", "string") for n in ("ground_truth", "style"))
 _INDEX = Column("extra_info.index", "int64")
@@ -86,3 +87,6 @@ def check(output: Output) -> TrainerCheck:
             f"some. {sequences.remedy_for(output, 'verl')}"
         )
     return settings(output)
+
+
+TRAINER = Trainer(name="verl", title=PROFILE.name, chats=PROFILE, check=check, settings=settings)

@@ -4,11 +4,11 @@ import glob
 import re
 import shlex
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from trainshards.audit.trainers.rows import TrainingRows
 from trainshards.core.errors import JobError
 from trainshards.storage.locations import Location
+from trainshards.trainers.checks.rows import TrainingRows
 
 # A command prints these as escapes, and between quotes a shell would take those literally.
 _PRINTED_OTHERWISE = re.compile(
@@ -21,7 +21,10 @@ class TrainerCheck:
     """Lines to print. Only faults fail the check.
 
     Attributes:
-        warnings: Where the trainer treats the rows otherwise than the job meant, or may.
+        faults: What the trainer would misread, or could not read.
+        warnings: What the user must decide, though the trainer reads the rows as they are meant.
+        syntax: What the settings are written in. "sh" is a command's arguments.
+        edits: What else to do to the trainer's own example, such as which settings to remove.
         joined: The rows, if the trainer joins them into one text, in which each needs a boundary.
     """
 
@@ -30,6 +33,13 @@ class TrainerCheck:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     joined: TrainingRows | None = None
+    syntax: Literal["py", "sh", "yaml"] = "py"
+    edits: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """The settings, after the edits as comments."""
+        return "\n".join([*(f"# {edit}" for edit in self.edits), *self.settings])
 
 
 def as_flags(flags: dict[str, Any]) -> list[str]:

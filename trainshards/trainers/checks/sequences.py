@@ -14,6 +14,7 @@ from trainshards.core.columns import IGNORED_LABEL, METADATA, SEQ_ENDS
 from trainshards.core.errors import JobError
 from trainshards.core.sequences import row_totals
 from trainshards.tasks.chat.kinds import Kind
+from trainshards.tasks.chat.layout import is_laid_out
 from trainshards.tasks.chat.prompts import PROMPT_LENGTH
 
 SIDES = Kind.PAIRS.prefixes
@@ -55,8 +56,9 @@ def template_arguments(output: Output) -> dict[str, Any]:
 
 def remedy_for(output: Output, choice: str) -> str:
     """Names the command that lays rows out for a trainer, whose `--for` is `choice`."""
-    settings = origin_of(output.manifest)[1]
-    is_plain = are_conversations(settings) and settings.get("trainer") in (None, "trl")
+    is_plain = are_conversations(origin_of(output.manifest)[1]) and not is_laid_out(
+        schema_of(output.manifest)
+    )
     return f"`beam-jobs {'convert' if is_plain else 'chat'} --for {choice}` writes them."
 
 

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from trainshards.audit.trainers import gpt_dataset
-from trainshards.audit.trainers.files import Files
-from trainshards.audit.trainers.findings import TrainerCheck, as_flags
-from trainshards.audit.trainers.rows import TrainingRows
 from trainshards.catalog.outputs import Output
 from trainshards.core.columns import SEQ_NUMBERS, with_role
 from trainshards.core.errors import JobError
+from trainshards.trainers.base import Needs, Trainer
+from trainshards.trainers.checks import gpt_dataset
+from trainshards.trainers.checks.files import Files
+from trainshards.trainers.checks.findings import TrainerCheck, as_flags
+from trainshards.trainers.checks.rows import TrainingRows
 
 ALL_FOR_TRAINING = "100,0,0"  # by default, 3% of the rows are held back
 
@@ -73,3 +74,11 @@ def _for_fork(rows: TrainingRows) -> TrainerCheck:
 def _paths(files: Files, split: str) -> list[str]:
     blend = gpt_dataset.blend(files, split)
     return blend[1:] if len(blend) == 2 else blend
+
+
+TRAINER = Trainer(
+    name="megatron",
+    title="Megatron-LM",
+    takes={"documents": Needs("megatron", "documents")},
+    check=check,
+)

@@ -1,0 +1,60 @@
+"""What a trainer's module says about it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from trainshards.catalog.outputs import Output
+from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.trainers.checks.findings import TrainerCheck
+
+# What rows may be made of, other than conversations. "records" have any columns.
+Data = Literal["documents", "completions", "questions", "dialogs", "records"]
+
+
+class Needs(NamedTuple):
+    """A trainer's format, and the rows of a language model that it takes.
+
+    Attributes:
+        rows: "documents" end with an EOD, and the trainer cuts its own samples from them, as it
+            does from a "stream", which may do without. "fixed" rows have one id more than the
+            context. "packed" rows have up to as many, no padding, and `seq_lengths`.
+        needs_validation: Whether the trainer cannot start without a validation split.
+    """
+
+    format: str
+    rows: Literal["documents", "stream", "fixed", "packed"] = "fixed"
+    reads_one_shard: bool = False
+    needs_validation: bool = False
+
+    @property
+    def cuts_its_own_samples(self) -> bool:
+        """If so, it needs no rows of one length."""
+        return self.rows in ("documents", "stream")
+
+    @property
+    def unpacked_to(self) -> str | None:
+        """What Unpack must make of rows that were fitted already, unless they will do."""
+        return "documents" if self.cuts_its_own_samples else {"packed": "rows"}.get(self.rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trainer:
+    """A program that trains on outputs: what it takes, and how to check and configure it.
+
+    Attributes:
+        name: What `--for` calls it.
+        title: What its makers call it.
+        takes: What it needs of each kind of data that it trains on.
+        chats: How conversations are laid out for it, if it trains on them.
+        check: Gives its settings for any output, and all that it would misread there. It raises
+            JobError if the trainer cannot read the output at all.
+        settings: A quicker `check`, for rows that were just laid out for this trainer.
+    """
+
+    name: str
+    title: str
+    takes: Mapping[Data, Needs] = field(default_factory=dict)
+    chats: TrainerProfile | None = None
+    check: Callable[[Output], TrainerCheck]
+    settings: Callable[[Output], TrainerCheck] | None = None

@@ -1,0 +1,19 @@
+"""For the trainers that cut samples from one running text."""
+
+from trainshards.catalog.outputs import Output
+from trainshards.trainers.checks.files import Files
+from trainshards.trainers.checks.findings import TrainerCheck
+from trainshards.trainers.checks.rows import TrainingRows
+
+
+def one_stream(rows: TrainingRows, format: str) -> tuple[Files, TrainerCheck]:
+    """Gives the files in `format`, and the faults of rows that are padded or masked."""
+    rows.require_no_selection()
+    files = Files.required(rows.output, rows.trainer, format, *rows.only_ids)
+    joined = None if rows.continue_each_other else rows
+    return files, TrainerCheck(faults=rows.padding_faults(), joined=joined)
+
+
+def vocabulary_size(output: Output) -> int:
+    """That of the saved tokenizer, or 0 without one."""
+    return (output.manifest["tokenizer"] or {}).get("vocab_size", 0)

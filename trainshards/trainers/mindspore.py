@@ -1,0 +1,50 @@
+"""A script of the user's own, which reads any MindRecord through MindDataset."""
+
+from typing import get_args
+
+from trainshards.catalog.outputs import Output
+from trainshards.core.errors import JobError
+from trainshards.formats.mindrecord import MindRecord
+from trainshards.tasks.chat.kinds import Kind
+from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.trainers.base import Data, Needs, Trainer
+from trainshards.trainers.checks import sequences
+from trainshards.trainers.checks.files import conversion
+from trainshards.trainers.checks.findings import TrainerCheck
+
+
+def check(output: Output) -> TrainerCheck:
+    """Python that opens each split as one list of files."""
+    if "mindrecord" not in (formats := output.manifest["formats"]):
+        raise JobError(
+            "MindDataset reads mindrecord, which this output lacks. "
+            f"{conversion(output, 'mindrecord')} makes it."
+        )
+    folder = output.folder if len(formats) == 1 else output.folder / "mindrecord"
+    lines = ["from pathlib import Path", "from mindspore.dataset import MindDataset", "data = {}"]
+    for split in output.manifest["splits"]:
+        lines.append(
+            f"files = sorted(map(str, Path({str(folder / split)!r}).glob('*.mindrecord')))"
+        )
+        lines.append(f"data[{split!r}] = MindDataset(files, {sequences.names_in(output)!r})")
+    found = TrainerCheck(lines)
+    if ragged := [name for name, (low, high) in output.manifest["lengths"].items() if low != high]:
+        found.notes.append(
+            f"The rows of {', '.join(ragged)} differ in length, so batch them with padded_batch, "
+            "or with trainshards.loaders.mindspore."
+        )
+    return found
+
+
+TRAINER = Trainer(
+    name="mindspore",
+    title="Your own MindSpore script",
+    takes=dict.fromkeys(get_args(Data), Needs("mindrecord")),
+    chats=TrainerProfile(
+        "MindDataset",
+        MindRecord(),
+        ("pad", "pack", "none"),
+        kinds=(Kind.CONVERSATIONS, Kind.PAIRS, Kind.LABELLED),
+    ),
+    check=check,
+)

@@ -1,0 +1,34 @@
+"""nanoGPT, which cuts samples from one running text."""
+
+from trainshards.catalog.outputs import Output
+from trainshards.trainers.base import Needs, Trainer
+from trainshards.trainers.checks.findings import TrainerCheck
+from trainshards.trainers.checks.rows import TrainingRows
+from trainshards.trainers.checks.streams import one_stream, vocabulary_size
+
+_NANOGPT_VOCABULARY = 50304  # what train.py assumes, unless a meta.pkl says otherwise
+
+
+def check(output: Output) -> TrainerCheck:
+    """Lines for one of its configuration files."""
+    rows = TrainingRows(output, "nanoGPT")
+    files, found = one_stream(rows, "nanogpt")
+    found.settings.append(f"dataset = {str(files.folder)!r}")
+    if length := rows.settings.get("seq_length"):
+        found.settings.append(f"block_size = {length}")
+    if not files.shards("validation"):
+        found.warnings.append("nanoGPT also opens val.bin, which --validation_fraction makes.")
+    if (size := vocabulary_size(output)) > _NANOGPT_VOCABULARY:
+        found.warnings.append(
+            f"nanoGPT's model has {_NANOGPT_VOCABULARY:,} ids, and the tokenizer has {size:,}. "
+            f"Set meta_vocab_size = {size} in train.py."
+        )
+    return found
+
+
+TRAINER = Trainer(
+    name="nanogpt",
+    title="nanoGPT",
+    takes={"documents": Needs("nanogpt", "stream", needs_validation=True)},
+    check=check,
+)
