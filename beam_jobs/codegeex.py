@@ -81,6 +81,8 @@ class Options(TextOptions, BackendOption, LMDBOptions, FileOptions, TextRowOptio
         implied.pop("fit", None)
         if needs and needs.rows != "fixed" and not given.get("with_labels"):
             implied["fit"] = "none" if needs.cuts_its_own_samples else "pack"
+        elif needs and needs.trains_on_padding:
+            implied["fit"] = cls.usual_fit(given)
         return implied
 
     @property

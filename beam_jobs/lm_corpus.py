@@ -59,7 +59,7 @@ class Options(TextOptions, BackendOption, FileOptions, TextRowOptions):
         """Documents need an end wherever they are joined, padded or rearranged."""
         implied, needs = super().implied_by(given), cls.needs_of(given.get("trainer"))
         if needs and not needs.cuts_its_own_samples:
-            implied["fit"] = "pack"
+            implied["fit"] = cls.usual_fit(given)
         fits = given.get("fit", implied.get("fit", "none")) != "none"
         if fits or given.get("fim_rate") or (needs and needs.rows == "documents"):
             implied["append_eod"] = True

@@ -38,8 +38,16 @@ class RowOptions(FitOptions, TrainerOptions):
         """A trainer that cuts its own samples is only told `seq_length`."""
         implied, needs = super().implied_by(given), cls.needs_of(given.get("trainer"))
         if "seq_length" in given and not (needs and needs.cuts_its_own_samples):
-            implied["fit"] = "pack"
+            implied["fit"] = cls.usual_fit(given)
         return implied
+
+    @classmethod
+    def usual_fit(cls, given: Mapping[str, Any]) -> str:
+        """Packing cuts the fewest documents, but leaves padding. FIM's examples cannot be cut."""
+        needs = cls.needs_of(given.get("trainer"))
+        return (
+            "concat" if needs and needs.trains_on_padding and not given.get("fim_rate") else "pack"
+        )
 
     def check_rows(self) -> None:
         """Also gives `seq_length` its default, if rows are fitted."""

@@ -128,11 +128,13 @@ def _show_advice(output: Any, advice: Sequence[str], trainer: str | None) -> Non
     faults: list[str] = []
     if trainer:
         from trainshards.trainers import advice_for
+        from trainshards.trainers.saving import save_settings
 
         found = advice_for(trainer, output)
-        faults = found.faults
+        faults, saved = found.faults, save_settings(output, found)
         if not faults:
-            lines += [*map(note_line, found.notes), f"\nSettings for {trainer}:", found.text]
+            notes = [*found.notes, *([f"These settings are saved in {saved}."] if saved else [])]
+            lines += [*map(note_line, notes), f"\nSettings for {trainer}:", found.text]
             warnings += found.warnings
     if lines:
         show("\n".join(lines))

@@ -17,6 +17,7 @@ from trainshards.catalog.manifest import (
     files_of,
     origin_of,
     schema_of,
+    settings_files,
 )
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.paths import is_special, links_out
@@ -47,10 +48,11 @@ def faults_of(output: Output, vocab_size: int | None) -> list[str]:
     found = storage.in_threads(lambda entry: _file_fault(folder, entry), files.values())
     unsound = {path: fault for path, fault in zip(files, found, strict=True) if fault}
     faults = [f"{path} {fault}" for path, fault in unsound.items()]
+    known = {MANIFEST, *files, *arriving, *settings_files(manifest).values()}
     faults += [
         f"{path} is a stray file, which the manifest does not list"
         for path in storage.files_under(folder, skip=WORK_FOLDER)
-        if path not in files and path not in arriving and path != MANIFEST
+        if path not in known
     ]
     faults += _count_faults(output, unsound)
     rules = _Rules(manifest, vocab_size)

@@ -124,6 +124,17 @@ def files_of(manifest: Manifest) -> list[FileEntry]:
     return [*(file for shard in manifest["shards"] for file in shard["files"]), *manifest["files"]]
 
 
+def settings_files(manifest: Manifest) -> dict[str, str]:
+    """The names under which a job may have saved its trainer's settings, by their syntax.
+
+    The manifest does not list them, since they hold the output's path, and an output may move.
+    """
+    trainer = manifest["settings"].get("trainer")
+    if not (isinstance(trainer, str) and trainer.isidentifier()):
+        return {}
+    return {syntax: f"settings-for-{trainer}.{syntax}" for syntax in ("py", "sh", "yaml")}
+
+
 def schema_of(manifest: Manifest) -> list[Column]:
     """The columns as the job declared them, with their roles and without auxiliary ones."""
     return [Column.from_json(column) for column in manifest["schema"]]

@@ -17,6 +17,7 @@ from trainshards.catalog.manifest import (
     in_part,
     read_manifest,
     schema_of,
+    settings_files,
 )
 from trainshards.catalog.paths import is_special
 from trainshards.catalog.shard import BlockPlace, StoredShard, check_file
@@ -30,7 +31,7 @@ from trainshards.storage.listing import NOT_DATA, Listing
 from trainshards.storage.locations import Location
 from trainshards.storage.objects import ObjectPath
 
-DEEPEST_FILE = 4  # lmdb/train/part.lmdb/data.mdb
+DEEPEST_FILE = 5  # codegeex/train/part/ids.lmdb/data.mdb
 _FEW_SHARDS = 4
 _NOT_LISTED = "not in its folder's manifest"
 
@@ -43,9 +44,11 @@ class Output:
     manifest: Manifest
 
     def paths(self) -> set[str]:
-        """Those of the manifest and of all that it lists."""
+        """Those of the manifest, of all that it lists, and of any saved settings."""
         names = (MANIFEST, *(entry["path"] for entry in files_of(self.manifest)))
-        return {str(self.folder / name) for name in names}
+        return {
+            str(self.folder / name) for name in (*names, *settings_files(self.manifest).values())
+        }
 
     def shards(self, entries: Sequence[ShardEntry]) -> list[StoredShard]:
         """Of these entries of the manifest, those in the fastest format that has all columns."""

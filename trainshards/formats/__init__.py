@@ -7,7 +7,7 @@ from trainshards.formats.arrow import Arrow
 from trainshards.formats.base import Format
 from trainshards.formats.bin import Bin
 from trainshards.formats.jsonl import JsonLines
-from trainshards.formats.lmdb import LMDB
+from trainshards.formats.lmdb import LMDB, CodeGeeX
 from trainshards.formats.megatron import Megatron
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.formats.parquet import Parquet
@@ -19,7 +19,7 @@ FORMATS: dict[str, Format] = {
     format.name: format
     for format in (
         *(Bin(), Megatron(), NanoGPT(), LlmC(), MindRecord(), TFRecord(), LMDB()),
-        *(Arrow(), Parquet(), JsonLines()),
+        *(CodeGeeX(), Arrow(), Parquet(), JsonLines()),
     )
 }
 

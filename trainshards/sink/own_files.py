@@ -4,7 +4,13 @@ import posixpath
 from typing import Any
 
 from trainshards import storage
-from trainshards.catalog.manifest import MANIFEST, WORK_FOLDER, files_of, read_manifest
+from trainshards.catalog.manifest import (
+    MANIFEST,
+    WORK_FOLDER,
+    files_of,
+    read_manifest,
+    settings_files,
+)
 from trainshards.catalog.paths import links_out, paths_in, require_inside
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.storage.locations import Location
@@ -31,10 +37,11 @@ def _check_paths(output: Location, plan: dict[str, Any]) -> None:
 
 
 def listed_files(output: Location) -> set[str]:
-    """The paths that the manifest or a plan lists."""
+    """The paths that the manifest or a plan lists, and that of any saved settings."""
     ours = set()
     if manifest := read_manifest(output):
         ours |= {MANIFEST, *(file["path"] for file in files_of(manifest))}
+        ours |= {name for name in settings_files(manifest).values() if (output / name).is_file()}
     if plan := read_plan(output):
         ours |= {*plan["old_files"], *(file["path"] for file in files_of(plan["manifest"]))}
     return ours

@@ -8,6 +8,7 @@ from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.tasks.chat.layout import TrainerProfile
 from trainshards.trainers import (
+    codegeex,
     llmc,
     lora,
     megatron,
@@ -38,6 +39,7 @@ TRAINERS: dict[str, Trainer] = {
         mindformers.TRAINER,
         mindformers.LEGACY_TRAINER,
         pangu.TRAINER,
+        codegeex.TRAINER,
         mindspore.TRAINER,
         nanogpt.TRAINER,
         llmc.TRAINER,

@@ -19,12 +19,14 @@ class Needs(NamedTuple):
         rows: "documents" end with an EOD, and the trainer cuts its own samples from them, as it
             does from a "stream", which may do without. "fixed" rows have one id more than the
             context. "packed" rows have up to as many, no padding, and `seq_lengths`.
+        trains_on_padding: Whether rows of one length must be filled with text.
         needs_validation: Whether the trainer cannot start without a validation split.
     """
 
     format: str
     rows: Literal["documents", "stream", "fixed", "packed"] = "fixed"
     reads_one_shard: bool = False
+    trains_on_padding: bool = False
     needs_validation: bool = False
 
     @property

@@ -1,37 +1,58 @@
 """llm.c, which cuts samples from one running text."""
 
+from typing import NamedTuple
+
 from trainshards.catalog.outputs import Output
 from trainshards.formats.streams import llmc_type
 from trainshards.storage import open_binary
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks.findings import TrainerCheck, as_flags, glob_of
 from trainshards.trainers.checks.rows import TrainingRows
-from trainshards.trainers.checks.streams import one_stream, vocabulary_size
+from trainshards.trainers.checks.streams import one_stream
 
-_GPT2_VOCABULARY = 50257
+
+class _Script(NamedTuple):
+    name: str
+    vocabulary: int
+    longest: int
+
+
+_SCRIPTS = {
+    "uint16": _Script("train_gpt2.py", 50_257, 1024),
+    "uint32": _Script("train_llama3.py", 128_256, 8192),
+}
 
 
 def check(output: Output) -> TrainerCheck:
     """Flags for its Python trainers. The C ones take the same patterns as -i and -j."""
     rows = TrainingRows(output, "llm.c")
     files, found = one_stream(rows, "llmc")
+    with open_binary(files.path(files.shards("train")[0])) as file:
+        script = _SCRIPTS[str(llmc_type(file.read(8)))]
     flags: dict[str, object] = {"input_bin": glob_of(files.folder, ".bin")}
     if validation := files.shards("validation"):
         flags["input_val_bin"] = glob_of(files.path(validation[0]).parent, ".bin")
+    else:
+        found.edits.append("Remove --input_val_bin.")
+    flags["overfit_single_batch"] = 0  # by default, it trains on its first batch again and again
     if length := rows.settings.get("seq_length"):
         flags["sequence_length"] = length
-    found.settings += as_flags(flags)
-    with open_binary(files.path(files.shards("train")[0])) as file:
-        is_narrow = llmc_type(file.read(8)) == "uint16"
-    found.notes.append(
-        "These files are for train_gpt2.py. train_gpt2cu takes the same patterns as -i and -j."
-        if is_narrow
-        else "These files hold uint32, and are for train_llama3.py."
-    )
-    if is_narrow and (size := vocabulary_size(output)) > _GPT2_VOCABULARY:
-        found.warnings.append(
-            f"llm.c's GPT-2 has {_GPT2_VOCABULARY:,} ids, and this tokenizer {size:,}."
+        found.edits.append(
+            f"Make --total_batch_size a multiple of {length} times all ranks' batch."
         )
+        if length > script.longest:
+            found.edits.append(
+                f"In {script.name}, raise the block size and the assertion on T from "
+                f"{script.longest} to {length}."
+            )
+    if (size := rows.vocabulary_size) > script.vocabulary:
+        found.edits.append(
+            f"In {script.name}, raise vocab_size from {script.vocabulary} to {size}."
+        )
+    found.settings, found.syntax = as_flags(flags), "sh"
+    found.notes.append(f"These files are for {script.name}.")
+    if script is _SCRIPTS["uint16"]:
+        found.notes.append("train_gpt2cu takes the same patterns as -i and -j.")
     return found
 
 

@@ -7,6 +7,7 @@ from trainshards.trainers.checks.files import Files, conversion
 from trainshards.trainers.checks.findings import TrainerCheck, as_flags
 from trainshards.trainers.checks.rows import TrainingRows
 from trainshards.trainers.checks.sequences import names_in
+from trainshards.trainers.checks.streams import WITHOUT_PADDING
 
 
 def check(output: Output) -> TrainerCheck:
@@ -20,7 +21,7 @@ def check(output: Output) -> TrainerCheck:
         rows = TrainingRows(output, "LoRA")
         rows.require_no_selection()
         files = Files.required(output, "LoRA", "bin", *rows.only_ids)
-    found = TrainerCheck()
+    found = TrainerCheck(syntax="sh" if is_pairs else "py")
     for split, flag in (("train", "train_data"), ("validation", "valid_data")):
         if len(shards := files.shards(split)) > 1:
             found.faults.append(
@@ -31,8 +32,14 @@ def check(output: Output) -> TrainerCheck:
             found.settings += as_flags({flag: files.path(shards[0])})
         elif shards:
             found.settings.append(f"{split} = BinCorpus({files.prefix(shards[0])!r})")
+    if is_pairs and not files.shards("validation"):
+        found.settings += as_flags({"valid_data": files.path(files.shards("train")[0])})
+        found.warnings.append(
+            "LoRA requires --valid_data, and this output has no validation split, so the settings "
+            "name the training file. Give another output's file, or set --validation_fraction."
+        )
     if not is_pairs:
-        found.faults += rows.padding_faults()
+        found.faults += rows.padding_faults(WITHOUT_PADDING)
         found.joined = None if rows.continue_each_other else rows
     return found
 

@@ -35,13 +35,17 @@ def _for_gpt_dataset(rows: TrainingRows) -> TrainerCheck:
     flags: dict[str, Any]
     if validation := _paths(files, "validation"):
         flags = {"train-data-path": _paths(files, "train"), "valid-data-path": validation}
+        others = "--split, --data-path and --test-data-path"
     else:
         flags = {"data-path": _paths(files, "train"), "split": ALL_FOR_TRAINING, "eval-iters": 0}
+        others = "--train-data-path, --valid-data-path and --test-data-path"
+    edits = [f"Remove --mock-data, {others}."]
     flags["data-cache-path"] = gpt_dataset.cache_of(files)
     if length := gpt_dataset.seq_length(rows):
         flags["seq-length"] = length
+        edits.append(f"Keep --max-position-embeddings at {length} or more.")
     warnings = gpt_dataset.warnings_for(rows, "--eod-mask-loss")
-    found = TrainerCheck(as_flags(flags), warnings=warnings, joined=rows)
+    found = TrainerCheck(as_flags(flags), warnings=warnings, joined=rows, syntax="sh", edits=edits)
     # It masks the pad id of its tokenizer.
     if rows.pad not in (None, rows.eod_id, rows.special_ids.get("pad")):
         found.faults.append(
@@ -61,14 +65,13 @@ def _for_fork(rows: TrainingRows) -> TrainerCheck:
     flags = {"data-path": _paths(files, "train"), "split": ALL_FOR_TRAINING}
     if validation := _paths(files, "validation"):
         flags["valid-data-path"] = validation
-    found = TrainerCheck(as_flags(flags | {"seq-length": width - 1}))
-    found.warnings.append(
-        "Only CodeGeeX's fork reads these three columns. Megatron-LM and MindSpeed-LLM's "
-        "pre-training read the one that the job writes without --with_labels."
+    # Only that script reads the labels.
+    script = "finetune_codegeex.py" if rows.selection else "pretrain_codegeex.py"
+    return TrainerCheck(
+        as_flags(flags | {"seq-length": width - 1}),
+        syntax="sh",
+        edits=[f"Run {script} of CodeGeeX's fork. No other Megatron reads these three columns."],
     )
-    if rows.selection:
-        found.warnings.append("Use finetune_codegeex.py: pretrain_codegeex.py ignores the labels.")
-    return found
 
 
 def _paths(files: Files, split: str) -> list[str]:

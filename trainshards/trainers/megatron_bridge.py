@@ -44,9 +44,15 @@ def settings(output: Output) -> TrainerCheck:
     files = Files.required(output, PROFILE.name, "parquet")
     length = sequences.sequence_length(output)
     lines = [
+        "from megatron.bridge.data.packing import PackedSequenceSpecs",
+        # A recipe names a data set on the hub, which would be downloaded, and which others exclude.
+        "cfg.dataset.hf_dataset = cfg.dataset.hf_validation_proportion = None",
+        "cfg.dataset.hf_validation_dataset = cfg.dataset.hf_test_dataset = None",
+        "cfg.dataset.hf_output_root, cfg.dataset.hf_rewrite = None, False",
+        f"cfg.dataset.dataset_root = {files.cache!r}",
         f"cfg.model.seq_length = cfg.dataset.seq_length = {length}",
         "cfg.train.micro_batch_size = 1",
-        "cfg.dataset.enable_offline_packing = True",
+        "cfg.dataset.enable_offline_packing, cfg.dataset.enable_in_batch_packing = True, False",
         "cfg.dataset.offline_packing_specs = PackedSequenceSpecs(",
         f"    packed_sequence_size={length},",
         f"    packed_train_data_path={_spec(files.folder)!r},",

@@ -56,12 +56,15 @@ def settings(output: Output) -> TrainerCheck:
     if _is_text(output):
         return megatron.check(output)
     files = Files.required(output, PROFILE.name, "megatron")
-    found, prefix = TrainerCheck(), _prefix(output, files)
+    found, prefix = TrainerCheck(syntax="sh"), _prefix(output, files)
     flags = {
         "data-path": prefix,
         "split": megatron.ALL_FOR_TRAINING,
+        "eval-iters": 0,
         "seq-length": sequences.sequence_length(output),
     }
+    other = "--is-instruction-dataset" if sequences.has_pairs(output) else "--is-pairwise-dataset"
+    found.edits.append(f"Remove {other}.")
     if sequences.has_pairs(output):
         flags |= {"stage": "dpo", "is-pairwise-dataset": []}
     else:

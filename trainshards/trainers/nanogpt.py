@@ -4,7 +4,7 @@ from trainshards.catalog.outputs import Output
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks.findings import TrainerCheck
 from trainshards.trainers.checks.rows import TrainingRows
-from trainshards.trainers.checks.streams import one_stream, vocabulary_size
+from trainshards.trainers.checks.streams import one_stream
 
 _NANOGPT_VOCABULARY = 50304  # what train.py assumes, unless a meta.pkl says otherwise
 
@@ -18,11 +18,8 @@ def check(output: Output) -> TrainerCheck:
         found.settings.append(f"block_size = {length}")
     if not files.shards("validation"):
         found.warnings.append("nanoGPT also opens val.bin, which --validation_fraction makes.")
-    if (size := vocabulary_size(output)) > _NANOGPT_VOCABULARY:
-        found.warnings.append(
-            f"nanoGPT's model has {_NANOGPT_VOCABULARY:,} ids, and the tokenizer has {size:,}. "
-            f"Set meta_vocab_size = {size} in train.py."
-        )
+    if (size := rows.vocabulary_size) > _NANOGPT_VOCABULARY:
+        found.edits.append(f"Set meta_vocab_size = {size} in train.py, where it is None.")
     return found
 
 

@@ -54,7 +54,7 @@ PROFILE = TrainerProfile(
 def settings(output: Output) -> TrainerCheck:
     """Overrides for verl.trainer.main_ppo."""
     files = Files.required(output, PROFILE.name, "parquet")
-    found = TrainerCheck()
+    found = TrainerCheck(syntax="sh")
 
     def listed(split: str) -> str:
         return json.dumps([str(files.path(one)) for one in files.shards(split)], ensure_ascii=False)

@@ -13,8 +13,9 @@ import pyarrow as pa
 from trainshards.core.arrays import Array
 from trainshards.core.columns import Column, as_declared, token_column
 from trainshards.core.errors import BadRecordError, DamagedFileError
+from trainshards.core.profile import Profile
 from trainshards.core.rows import rows_from_table, table_from_cells
-from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices
+from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices, without_lengths
 from trainshards.formats.lmdb.database import (
     check_whole,
     open_database,
@@ -46,14 +47,15 @@ class LMDB(Format):
 
     name = "lmdb"
     prefers_one_shard = True
+    database_folder = "{}.lmdb"
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """Writes a folder with data.mdb and an empty lock.mdb. LMDB's errors become OSError."""
         import lmdb
 
-        path, profile = folder.path / f"{shard.stem}.lmdb", shard.profile
+        path, profile = folder.path / self.database_folder.format(shard.stem), shard.profile
         room = 2**24 + 32 * profile.size + (2**12 + 2**9 * len(profile.columns)) * profile.rows
-        path.mkdir()
+        path.mkdir(parents=True)
         (path / LOCK_FILE).touch()  # CodeGeeX's trainer looks for it
         count = 0
         try:
@@ -76,6 +78,25 @@ class LMDB(Format):
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
         """Without a schema, each record is read as the one column `input_ids`."""
         return _LMDBReader(str(files[0]), columns)
+
+
+class CodeGeeX(LMDB):
+    """LMDB of ids alone, one folder further down, where CodeGeeX's Ascend trainer looks for it."""
+
+    name = "codegeex"
+    holds_only_ids = True
+    database_folder = "{}/ids.lmdb"
+
+    def columns_among(self, columns: Sequence[Column]) -> list[Column]:
+        """It has no place for the lengths of packed sequences."""
+        return without_lengths(super().columns_among(columns))
+
+    def check(self, profile: Profile) -> None:
+        """Raises JobError unless there is exactly one column, of lists of integers."""
+        self.require_one_token_list(profile.by_column)
+
+
+LMDB_FORMATS = (LMDB.name, CodeGeeX.name)
 
 
 def _pickles(table: pa.Table, columns: list[Column]) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ from trainshards.catalog.selection import Kind, keep_one_kind
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.formats.lmdb import is_lock_file
+from trainshards.formats.lmdb import LMDB_FORMATS, is_lock_file
 from trainshards.formats.lmdb.database import (
     check_whole,
     is_lmdb,
@@ -41,7 +41,7 @@ DEFAULT_RECORDS_PER_CHUNK = 4096
 class LMDBSource(Source):
     """Databases whose keys are row numbers, and whose values are pickled token ids."""
 
-    formats = ("lmdb",)
+    formats = LMDB_FORMATS
 
     ids_field: str = LMDBOptions.ids_field
     keep_loss_mask: bool = False
@@ -94,7 +94,7 @@ class LMDBSource(Source):
 def holds_lmdb(paths: Paths, output: PathLike, globs: Globs) -> bool:
     """Whether these paths mean LMDB databases. Raises JobError if they hold much else as well."""
     listing = find_input(as_patterns(paths), as_patterns(output), lambda file: file.size > 0, globs)
-    keep_shards(listing, ["lmdb"])
+    keep_shards(listing, LMDB_FORMATS)
     files = [file for file in listing.files if file.size]
 
     def looks_like_one(file: InputFile) -> bool:

@@ -1,5 +1,7 @@
 """An output's files in one format, as a trainer is pointed at them."""
 
+import hashlib
+import json
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,6 +43,16 @@ class Files:
     def folder(self) -> Location:
         """The folder of the training split."""
         return self.path(self.shards("train")[0]).parent
+
+    @property
+    def cache(self) -> str:
+        """A folder for the trainer's own files, which it would otherwise put among the shards.
+
+        A trainer knows an index by its paths and settings, so other rows get another folder.
+        """
+        folder, shards = self.output.folder, self.output.manifest["shards"]
+        digest = hashlib.sha256(json.dumps(shards).encode()).hexdigest()
+        return f"{folder.parent / f'.{folder.name}-indexes'}/{digest[:8]}"
 
     def shards(self, split: str) -> list[ShardEntry]:
         """Those of one split. The list is empty if the output lacks that split."""

@@ -121,18 +121,22 @@ class TrainingRows:
                 "CodeGeeX's fork of Megatron read the labels of `codegeex --with_labels`."
             )
 
-    def padding_faults(self) -> list[str]:
-        """For a trainer of a running text. A pad after another token may end a document."""
+    def padding_faults(self, remedy: str) -> list[str]:
+        """For a trainer that trains on padding. A pad after another token may end a document."""
+        counts = self.output.manifest["counts"]
+        if counts.get("tokens_padded", 1) <= _MOST_PADDING * counts.get("tokens_kept", 0):
+            return []
         padding = tokens = 0
         for (ids,) in self.lists(self.ids) if self.pad is not None else ():
             is_pad = ids.values == self.pad
             padding += int((is_pad[1:] & is_pad[:-1]).sum())
             tokens += len(is_pad)
-        if padding <= _MOST_PADDING * tokens:
+        last_row = (self.width or 0) if self.settings.get("fit") == "concat" else 0
+        if padding <= max(_MOST_PADDING * tokens, last_row):
             return []
         return [
             f"{self.trainer} trains on every token of a corpus, and {padding / tokens:.0%} of "
-            "these are padding. The lm_corpus job writes documents without it."
+            f"these are padding. {remedy}"
         ]
 
     def boundary_faults(self, most_pieces: int | None = None) -> list[str]:
@@ -159,6 +163,13 @@ class TrainingRows:
             "so they would run into unrelated text. `convert --for` this trainer ends each "
             "document, and each piece of one."
         ]
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        """That of the saved tokenizer. Without one, the rows are read for their largest id."""
+        if size := (self.output.manifest["tokenizer"] or {}).get("vocab_size"):
+            return int(size)
+        return 1 + max(int(ids.values.max(initial=0)) for (ids,) in self.lists(self.ids))
 
     @cached_property
     def selection(self) -> Column | None:

@@ -1,9 +1,10 @@
 """For the trainers that cut samples from one running text."""
 
-from trainshards.catalog.outputs import Output
 from trainshards.trainers.checks.files import Files
 from trainshards.trainers.checks.findings import TrainerCheck
 from trainshards.trainers.checks.rows import TrainingRows
+
+WITHOUT_PADDING = "The lm_corpus job writes documents without it."
 
 
 def one_stream(rows: TrainingRows, format: str) -> tuple[Files, TrainerCheck]:
@@ -11,9 +12,4 @@ def one_stream(rows: TrainingRows, format: str) -> tuple[Files, TrainerCheck]:
     rows.require_no_selection()
     files = Files.required(rows.output, rows.trainer, format, *rows.only_ids)
     joined = None if rows.continue_each_other else rows
-    return files, TrainerCheck(faults=rows.padding_faults(), joined=joined)
-
-
-def vocabulary_size(output: Output) -> int:
-    """That of the saved tokenizer, or 0 without one."""
-    return (output.manifest["tokenizer"] or {}).get("vocab_size", 0)
+    return files, TrainerCheck(faults=rows.padding_faults(WITHOUT_PADDING), joined=joined)

@@ -1,0 +1,30 @@
+"""Saves a trainer's settings in the output, as a file that the trainer or its script can read."""
+
+from trainshards import storage
+from trainshards.catalog.manifest import WORK_FOLDER, settings_files
+from trainshards.catalog.outputs import Output
+from trainshards.storage.locations import Location
+from trainshards.trainers.checks.findings import TrainerCheck
+
+_HEAD = "# Written anew with each change of this output, so edit a copy. If the output moves,\n"
+_HEAD += "# `beam-jobs verify --for` prints these settings with its new path.\n"
+_USAGE = '# Source this file in bash, and end the command with "${DATA_ARGS[@]}".\n'
+
+
+def save_settings(output: Output, found: TrainerCheck) -> Location | None:
+    """Gives the file's path. For an output with faults, it removes any earlier file instead."""
+    name = settings_files(output.manifest).get(found.syntax)
+    if name is None:
+        return None
+    path, scratch = output.folder / name, output.folder / WORK_FOLDER
+    if found.faults:
+        storage.remove(path)
+        return None
+    text = found.text
+    if found.syntax == "sh":
+        text = f"{_USAGE}DATA_ARGS=(\n{text}\n)"
+    content = f"{_HEAD}{text}\n".encode(errors="surrogateescape")
+    if not (path.is_file() and path.read_bytes() == content):
+        storage.write_atomically(path, [content], scratch=scratch, durable=True)
+        storage.remove_if_empty(scratch)
+    return path
