@@ -28,7 +28,7 @@ def loss_of(batch: dict[str, torch.Tensor]) -> torch.Tensor:
     # transformers takes a mask for each head, to add to the scores.
     mask = torch.where(batch["attention_mask"][:, None], 0.0, -1e9)
     output = model(batch["input_ids"], attention_mask=mask, position_ids=batch["position_ids"])
-    return masked_loss(output.logits, batch["labels"], batch["loss_mask"])
+    return masked_loss(output.logits, batch["targets"], batch["loss_mask"])
 
 
 train(model, batches, loss_of, flags.steps)

@@ -26,9 +26,10 @@ class OneLayer(nn.Cell):
             queries @ keys.swapaxes(1, 2) / WIDTH**0.5, ~batch["attention_mask"], -1e9
         )
         states = self.norm(states + ops.softmax(scores) @ values)
-        labels, mask = batch["labels"].reshape(-1).astype(ms.int32), batch["loss_mask"].reshape(-1)
+        targets = batch["targets"].reshape(-1).astype(ms.int32)
+        mask = batch["loss_mask"].reshape(-1)
         losses = ops.cross_entropy(
-            self.predict(states.reshape(-1, WIDTH)), labels, reduction="none"
+            self.predict(states.reshape(-1, WIDTH)), targets, reduction="none"
         )
         return (losses * mask).sum() / mask.sum()
 

@@ -5,7 +5,7 @@ from common import GPT2, made_up_records, parse_flags, report, run_job, some_sou
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainingArguments
 
 import trainshards
-from trainshards.loaders.pytorch import PackedCollator, ShardDataset
+from trainshards.loaders.pytorch import ShardDataset, collator_for
 
 BATCH = 4
 
@@ -39,7 +39,8 @@ arguments = TrainingArguments(
     disable_tqdm=True,
     save_strategy="no",
 )
-trainer = Trainer(model, arguments, PackedCollator(), ShardDataset(mixture))
+dataset = ShardDataset(mixture)
+trainer = Trainer(model, arguments, collator_for(dataset, model=model), dataset)
 trainer.remove_callback(PrinterCallback)
 trainer.train()
 report(entry["loss"] for entry in trainer.state.log_history if "loss" in entry)

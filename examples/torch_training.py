@@ -42,8 +42,8 @@ def train(
     report(losses())
 
 
-def masked_loss(logits: torch.Tensor, labels: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+def masked_loss(logits: torch.Tensor, targets: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     losses = torch.nn.functional.cross_entropy(
-        logits.flatten(0, 1), labels.flatten(), reduction="none"
+        logits.flatten(0, 1), targets.flatten(), reduction="none"
     )
     return (losses * mask.flatten()).sum() / mask.sum().clamp(min=1)

@@ -326,7 +326,7 @@ def test_loaders_take_such_an_output(tmp_path, documents):
 
     kept = ShardDataset(corpus(documents, tmp_path / "kept", keep="id,meta.n", seq_length=63))
     plain = ShardDataset(corpus(documents, tmp_path / "plain", seq_length=63))
-    for collate in (collator_for(kept), PackedCollator(), PadCollator()):
+    for collate in (collator_for(kept), PackedCollator(trust_model=True), PadCollator()):
         one, other = (next(iter(DataLoader(d, 4, collate_fn=collate))) for d in (kept, plain))
         assert one["input_ids"].tolist() == other["input_ids"].tolist()
     assert [list(ids) for ids in one["id"]] == [row["id"] for row in rows_in(tmp_path / "kept")[:4]]

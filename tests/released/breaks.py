@@ -17,7 +17,17 @@ class Break(NamedTuple):
     new: str | None = None
 
 
-BREAKS: list[Break] = []
+_PASS_THE_MODEL = "write `PackedCollator(model)`, after you have made the model"
+_LOADER = "loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=PackedCollator({}))\n"
+_LOOP = "for step, batch in enumerate(loader, 1):"
+
+BREAKS: list[Break] = [
+    Break('batch["labels"]', 'read `batch["targets"]` instead of `batch["labels"]`'),
+    # The guide made its loader before its model, so the first two move that line.
+    Break(_LOADER.format(""), _PASS_THE_MODEL, ""),
+    Break(_LOOP, _PASS_THE_MODEL, _LOADER.format("model") + _LOOP),
+    Break("PackedCollator()", _PASS_THE_MODEL, "PackedCollator(model)"),
+]
 
 
 def upgraded(program):

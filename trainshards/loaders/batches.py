@@ -1,4 +1,9 @@
-"""From rows to the batches that models take, in NumPy, for every framework."""
+"""From rows to the batches that models take, in NumPy, for every framework.
+
+In a batch, `labels` are never shifted: each belongs to the input in its own place, and the model
+shifts them. Ids that are shifted already are `targets`. No batch has both, so a loop that expects
+the one cannot train on the other.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -7,20 +12,21 @@ from typing import Any
 import numpy as np
 
 from trainshards.catalog.dataset import Dataset
+from trainshards.catalog.manifest import are_conversations
 from trainshards.core.arrays import Array, offsets_of, ranks_within
-from trainshards.core.columns import (
-    IGNORED_LABEL,
-    LABELS,
-    MASK,
-    METADATA,
-    TOKENS,
-    Column,
-    with_role,
-)
+from trainshards.core.columns import IGNORED_LABEL, SHIFTED_MASK, with_role
 from trainshards.core.errors import JobError
+from trainshards.loaders.sequences import (
+    Columns,
+    Reading,
+    boundary_column,
+    by_role,
+    names_in_batches,
+    require_one_per_row,
+)
+from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.dialog.features import is_dialog
 
-Columns = Mapping[str, Sequence[Any]]
 Collation = Callable[[Columns], dict[str, Any]]
 
 
@@ -28,6 +34,12 @@ def padded(columns: Columns, pads: Mapping[str, int]) -> dict[str, Any]:
     """Pads on the right, with 0 unless `pads` says otherwise. Integers become int64."""
     pads = {"labels": IGNORED_LABEL, **pads}
     return {name: _stacked(cells, pads.get(name, 0)) for name, cells in columns.items()}
+
+
+def padded_examples(columns: Columns, pads: Mapping[str, int]) -> dict[str, Any]:
+    """Pads like `padded`, but refuses rows from whose `labels` a model would get a wrong loss."""
+    require_one_per_row(columns)
+    return padded(columns, pads)
 
 
 def _stacked(cells: Sequence[Any], pad: int) -> Any:
@@ -46,70 +58,64 @@ def _stacked(cells: Sequence[Any], pad: int) -> Any:
 
 
 def causal_lm(
-    columns: Columns, eod_id: int, eod_reset: bool, with_attention_mask: bool = True
+    columns: Columns, read: Reading, pad_id: int, with_attention_mask: bool = True
 ) -> dict[str, Array]:
-    """Rows of S + 1 ids to S inputs and S labels. An EOD belongs to the document that it ends."""
-    stored = padded(columns, {"input_ids": eod_id})
-    inputs, labels = stored["input_ids"][:, :-1].copy(), stored["input_ids"][:, 1:].copy()
-    places = np.arange(inputs.shape[1])
-    lengths = np.array([len(row) for row in columns["input_ids"]])
-    trains = (inputs != eod_id) & (places + 1 < lengths[:, np.newaxis])
-    if "loss_mask" in stored:
-        trains &= stored["loss_mask"][:, 1:] != 0
-    if "labels" in stored:
-        trains &= stored["labels"][:, 1:] != IGNORED_LABEL
-    starts = np.zeros_like(inputs)  # of each token's document
-    if eod_reset:
-        starts[:, 1:] = np.maximum.accumulate((inputs[:, :-1] == eod_id) * places[1:], axis=1)
+    """Turns rows of S + 1 ids into S inputs and S targets, for a loop that computes the loss."""
+    rows = read(columns)
+    ids = _stacked([row.ids for row in rows], pad_id)
+    labels = _stacked([row.labels for row in rows], IGNORED_LABEL)[:, 1:]
+    # Each pad has position 0, and so attends only to itself.
+    positions = np.zeros_like(ids)
+    for own, row in zip(positions, rows, strict=True):
+        own[: row.lengths.sum()] = ranks_within(row.lengths)[1]
+    positions = positions[:, :-1].copy()
+    trains = labels != IGNORED_LABEL
     batch = {
-        "input_ids": inputs,
-        "labels": labels,
-        "position_ids": places - starts,
+        "input_ids": ids[:, :-1].copy(),
+        # An untrained target is a real id too, since not every framework's loss takes -100.
+        "targets": np.where(trains, labels, ids[:, 1:]),
+        "position_ids": positions,
         "loss_mask": trains.astype(np.float32),
     }
     if with_attention_mask:
-        is_in_document = places >= starts[:, :, np.newaxis]
-        batch["attention_mask"] = is_in_document & np.tri(len(places), dtype=bool)
+        places = np.arange(positions.shape[1])
+        is_in_sequence = places >= (places - positions)[:, :, np.newaxis]
+        batch["attention_mask"] = is_in_sequence & np.tri(len(places), dtype=bool)
     return batch
 
 
-def packed(columns: Columns, one_per_row: bool) -> dict[str, Any]:
-    """All sequences end to end in one row, without padding, and with unshifted labels."""
-    rows = columns["input_ids"]
-    if "seq_lengths" in columns:
-        lengths = [np.asarray(own) for own in columns["seq_lengths"]]
-    elif not one_per_row:
-        raise JobError(
-            "The rows have no 'seq_lengths'. Trainer drops that column unless it is given "
-            "remove_unused_columns=False.\nFor rows that are neither packed nor padded, pass "
-            "one_per_row=True. Others need `beam-jobs convert --for transformers`."
-        )
-    else:
-        masks = columns.get("attention_mask") or [np.ones(len(row)) for row in rows]
-        lengths = [np.array([np.count_nonzero(np.asarray(mask))]) for mask in masks]
-    totals = [int(own.sum()) for own in lengths]
-    if any(total > len(row) for total, row in zip(totals, rows, strict=True)):
-        raise JobError("A row is shorter than its 'seq_lengths'. Packed rows must not be cut.")
-
-    def joined(name: str) -> Array:
-        cells = zip(columns[name], totals, strict=True)
-        return np.concatenate([np.asarray(cell, np.int64)[:total] for cell, total in cells])
-
-    sizes = np.concatenate(lengths)
-    bounds = offsets_of(sizes[sizes > 0])
-    labels = joined("labels" if "labels" in columns else "input_ids")
-    if "loss_mask" in columns:
-        labels[joined("loss_mask") == 0] = IGNORED_LABEL
-    labels[bounds[:-1]] = IGNORED_LABEL  # or the sequence before would learn to predict it
+def packed(columns: Columns, read: Reading) -> dict[str, Any]:
+    """Joins all sequences into one row without padding, for a transformers model."""
+    ids, labels, lengths = _end_to_end(columns, read)
     return {
-        "input_ids": joined("input_ids")[np.newaxis],
+        "input_ids": ids[np.newaxis],
         "labels": labels[np.newaxis],
-        "position_ids": ranks_within(np.diff(bounds))[1][np.newaxis],
-        **{f"cu_seq_lens_{side}": bounds.astype(np.int32) for side in "qk"},
-        **{f"max_length_{side}": int(sizes.max()) for side in "qk"},
+        "position_ids": ranks_within(lengths)[1][np.newaxis],
+        **{f"cu_seq_lens_{side}": offsets_of(lengths).astype(np.int32) for side in "qk"},
+        **{f"max_length_{side}": int(lengths.max()) for side in "qk"},
         # With a cache, transformers ignores the positions, and lets the sequences see each other.
         "use_cache": False,
     }
+
+
+def unpacked(columns: Columns, read: Reading) -> dict[str, Any]:
+    """Gives each sequence a padded row, for a transformers model that cannot keep them apart."""
+    ids, labels, lengths = _end_to_end(columns, read)
+    cuts = np.cumsum(lengths)[:-1]
+    flat = {"input_ids": ids, "labels": labels, "attention_mask": np.ones_like(ids)}
+    # Any id can pad, since the padding comes last and is not trained.
+    batch = padded({name: np.split(values, cuts) for name, values in flat.items()}, {})
+    return batch | {"use_cache": False}
+
+
+def _end_to_end(columns: Columns, read: Reading) -> tuple[Array, Array, Array]:
+    """The ids, the labels and the lengths of all the rows' sequences, without padding."""
+    rows = read(columns)
+    return (
+        np.concatenate([row.ids[: row.lengths.sum()] for row in rows]),
+        np.concatenate([row.labels[: row.lengths.sum()] for row in rows]),
+        np.concatenate([row.lengths for row in rows]),
+    )
 
 
 def dialog(columns: Columns, pad_id: int, decoder_start_id: int) -> dict[str, Array]:
@@ -123,35 +129,56 @@ def dialog(columns: Columns, pad_id: int, decoder_start_id: int) -> dict[str, Ar
 
 
 def collation_for(
-    dataset: Dataset, eod_id: int | None = None, eod_reset: bool | None = None
+    dataset: Dataset,
+    eod_id: int | None = None,
+    eod_reset: bool | None = None,
+    for_model: Callable[[Reading], Collation] | None = None,
 ) -> Collation:
-    """By the columns' roles. With an `eod_id`, any rows are a language model's."""
+    """Chooses the batches that suit a data set, by its settings and the roles of its columns.
+
+    With an `eod_id` or an `eod_reset`, any rows count as a language model's. `for_model` makes the
+    collation of a language model's rows, in place of `causal_lm`.
+    """
     facts = dataset.tokenizer or {"ids": {}, "model": {}}
     ids, model, settings = facts["ids"], facts["model"], dataset.settings
-    if settings.get("objective") == "causal_lm" or eod_id is not None or eod_reset is not None:
-        eod_id = _first(eod_id, settings.get("eod_id"), ids.get("eos"), ids.get("sep"))
-        if eod_id is None:
-            raise JobError(f"{dataset.path} records no end-of-document id. Pass eod_id.")
-        resets = _first(eod_reset, settings.get("eod_reset"), False)
-        collation = partial(causal_lm, eod_id=eod_id, eod_reset=bool(resets))
-        return partial(_by_role, collation, dataset.schema)
     pad_id = _first(model.get("pad_token_id"), ids.get("pad"), 0)
+    has_boundaries = boundary_column(dataset) is not None
+    are_chats = are_conversations(settings)
+    if are_chats and settings.get("fit") == "pack" and not has_boundaries:
+        raise JobError(
+            f"The conversations of {dataset.path} are packed, and the columns {dataset.columns} "
+            "do not tell where each ends. Open it with all its columns."
+        )
+    is_causal = (
+        settings.get("objective") == "causal_lm"
+        or (eod_id, eod_reset) != (None, None)
+        or has_boundaries
+        or with_role(dataset.schema, SHIFTED_MASK)
+        or (for_model and are_chats and Kind.of(dataset.schema) is Kind.CONVERSATIONS)
+    )
+    if is_causal:
+        eod_id = _first(eod_id, settings.get("eod_id"), ids.get("eos"), ids.get("sep"))
+        if eod_id is None and not (has_boundaries or are_chats):
+            raise JobError(f"{dataset.path} records no end-of-document id. Pass eod_id.")
+        apart = bool(_first(eod_reset, settings.get("eod_reset"), True))
+        # In a conversation, that id ends a turn, and the next turn must see it.
+        read = by_role(dataset, None if are_chats else eod_id, apart)
+        if for_model:
+            return for_model(read)
+        return partial(causal_lm, read=read, pad_id=_first(eod_id, pad_id))
     if is_dialog(dataset.columns):
         start_id = model.get("decoder_start_token_id", pad_id)
         return partial(dialog, pad_id=pad_id, decoder_start_id=start_id)
     pads = {column.name: column.pad for column in dataset.schema if column.pad is not None}
     pads.setdefault("input_ids", pad_id)
-    return partial(padded, pads=pads)
+    return partial(_padded_by_role, names=names_in_batches(dataset), pads=pads)
 
 
-def _by_role(collation: Collation, schema: Sequence[Column], columns: Columns) -> dict[str, Any]:
-    """Hands `collation` the columns under the names that a batch has for their roles."""
-    kept = {column.name for column in with_role(schema, METADATA)}  # one may be named `labels`
-    named = {name: cells for name, cells in columns.items() if name not in kept}
-    for role, name in ((TOKENS, "input_ids"), (MASK, "loss_mask"), (LABELS, "labels")):
-        if found := [column.name for column in with_role(schema, role) if column.name in columns]:
-            named.setdefault(name, columns[found[0]])
-    return collation(named)
+def _padded_by_role(
+    columns: Columns, names: Mapping[str, str], pads: Mapping[str, int]
+) -> dict[str, Any]:
+    named = {names.get(name, name): cells for name, cells in columns.items()}
+    return padded_examples(named, {names.get(name, name): pad for name, pad in pads.items()})
 
 
 def _first(*choices: Any) -> Any:

@@ -15,7 +15,7 @@ ENDED = [[*ids, EOD] for ids in DOCUMENTS]
 def collated(folder, **options):
     from trainshards.loaders.pytorch import PackedCollator, ShardDataset
 
-    return PackedCollator(**options)(list(ShardDataset(folder)))
+    return PackedCollator(trust_model=True, **options)(list(ShardDataset(folder)))
 
 
 def test_it_gives_what_transformers_own_collator_gives(tmp_path):
@@ -67,7 +67,7 @@ def test_stored_labels_and_masks_are_kept():
 
     row = {"input_ids": [1, 2, 3, 4, 5, 0], "seq_lengths": [3, 2]}
     for more in ({"labels": [1, -100, 3, 4, 5, -100]}, {"loss_mask": [1, 0, 1, 1, 1, 0]}):
-        batch = PackedCollator()([row | more])
+        batch = PackedCollator(trust_model=True)([row | more])
         assert batch["labels"].tolist() == [[-100, -100, 3, -100, 5]]
         assert batch["input_ids"].tolist() == [[1, 2, 3, 4, 5]]
 
@@ -76,9 +76,9 @@ def test_lost_boundaries_are_an_error():
     from trainshards.loaders.pytorch import PackedCollator
 
     with pytest.raises(trainshards.JobError, match="remove_unused_columns=False"):
-        PackedCollator()([{"input_ids": [1, 2]}])
+        PackedCollator(trust_model=True)([{"input_ids": [1, 2]}])
     with pytest.raises(trainshards.JobError, match="must not be cut"):
-        PackedCollator()([{"input_ids": [1, 2], "seq_lengths": [3]}])
+        PackedCollator(trust_model=True)([{"input_ids": [1, 2], "seq_lengths": [3]}])
 
 
 def mixture_in(tmp_path):
@@ -99,7 +99,7 @@ def test_a_mixture_in_pytorch(tmp_path):
     loader = DataLoader(
         dataset, batch_sampler=sampler, collate_fn=collator_for(dataset), num_workers=2
     )
-    assert [ids for batch in loader for ids in batch["labels"].tolist()] == [
+    assert [ids for batch in loader for ids in batch["targets"].tolist()] == [
         ids[1:] for ids in rows
     ]
     assert Corpus(mixture).tokens.tolist() == [id for ids in rows for id in ids]
@@ -111,6 +111,6 @@ def test_a_mixture_in_mindspore_and_tensorflow(tmp_path, mindspore, shuffle):
 
     mixture, rows = mixture_in(tmp_path)
     found = mindspore.call(batches_of, mixture, 4, shuffle=shuffle)
-    assert [ids for batch in found for ids in batch["labels"]] == [ids[1:] for ids in rows]
+    assert [ids for batch in found for ids in batch["targets"]] == [ids[1:] for ids in rows]
     batches = load(mixture, 4, shuffle=shuffle)
     assert [ids for batch in batches for ids in batch["input_ids"].numpy().tolist()] == rows

@@ -48,8 +48,8 @@ def test_positions_and_attention_restart_after_each_eod(loaders):
     ]
     assert batch == {
         "input_ids": [[5, 9, 6, 7], [1, 2, 9, 9]],
-        "labels": [[9, 6, 7, 9], [2, 9, 9, 9]],
-        "position_ids": [[0, 1, 0, 1], [0, 1, 2, 0]],
+        "targets": [[9, 6, 7, 9], [2, 9, 9, 9]],
+        "position_ids": [[0, 1, 0, 1], [0, 1, 0, 0]],
         "loss_mask": [[1, 0, 1, 1], [1, 0, 0, 0]],
     }
     masked = [rows[0] | {"loss_mask": np.array([0, 0, 1, 1, 1])}]

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 
 from trainshards.catalog.dataset import Dataset
+from trainshards.core.errors import UsageError
 from trainshards.loaders import batches
 from trainshards.loaders.pytorch.datasets import ShardDataset
+from trainshards.loaders.pytorch.trial import collation_for_model
+from trainshards.loaders.sequences import by_name
 
 
 class _Collator:
@@ -28,6 +31,8 @@ class PadCollator(_Collator):
     """A `collate_fn` that pads each column on the right, to the longest row of the batch.
 
     It gives a dict of tensors, with integers as int64. A column of strings or bytes stays a list.
+    It refuses a language model's rows whose `labels` are packed or shifted, since a model would get
+    a wrong loss from them. `collator_for` takes those.
 
     Args:
         pads: The value to pad with, by the name of the column. By default, `labels` is padded with
@@ -35,24 +40,25 @@ class PadCollator(_Collator):
     """
 
     def __init__(self, pads: Mapping[str, int] | None = None) -> None:
-        super().__init__(partial(batches.padded, pads=pads or {}))
+        super().__init__(partial(batches.padded_examples, pads=pads or {}))
 
 
 class CausalLMCollator(_Collator):
-    """A `collate_fn` that makes a causal language model's inputs and shifted labels.
+    """A `collate_fn` that makes a causal language model's inputs and targets.
 
-    From B rows whose `input_ids` have S + 1 ids, it gives `input_ids`, `labels`, `position_ids` and
-    `loss_mask`, each of the shape [B, S]. Shorter rows are padded with `eod_id`. The loss mask is 0
-    where the input is the end-of-document token, on padding, and where the rows' own `loss_mask` or
-    `labels` leave a token out.
+    From B rows whose `input_ids` have S + 1 ids, it gives `input_ids`, `targets`, `position_ids`
+    and `loss_mask`, each of the shape [B, S]. Each target is the token after its input, and you
+    compute the loss from the logits. There are no `labels`, so a transformers model returns no
+    loss: use `collator_for` with `model` for that.
 
-    Each label is the token after its input, so compute the loss yourself from the logits. A
-    transformers model would shift the labels again: use `PackedCollator` for one.
+    The rows' `seq_lengths` tell where their sequences end. Without that column, a sequence ends
+    with each end-of-document token. The loss mask is 0 at the last token of each sequence, on
+    padding, and where the rows' own `loss_mask` or `labels` leave a target out.
 
     Args:
-        eod_id: The id of the end-of-document token.
-        eod_reset: Whether positions and attention restart after each end-of-document token, so that
-            the documents in a row do not see each other.
+        eod_id: The id of the end-of-document token, which also pads shorter rows.
+        eod_reset: Whether positions and attention restart with each sequence, so that the documents
+            in a row do not see each other.
         attention_mask: Whether to give `attention_mask` too. It has the shape [B, S, S], and is
             true at [b, i, j] if token i may attend to token j.
     """
@@ -61,8 +67,8 @@ class CausalLMCollator(_Collator):
         super().__init__(
             partial(
                 batches.causal_lm,
-                eod_id=eod_id,
-                eod_reset=eod_reset,
+                read=partial(by_name, eod_id=eod_id, apart=eod_reset),
+                pad_id=eod_id,
                 with_attention_mask=attention_mask,
             )
         )
@@ -80,15 +86,39 @@ class PackedCollator(_Collator):
     `max_length_k`. It also sets `use_cache` to false, since with a cache the sequences would see
     each other.
 
+    Some models, such as BLOOM, MPT and Mamba, let the sequences of such a row see each other. So it
+    tries the model once, on a dozen tokens. If the model fails, each sequence gets a padded row of
+    its own instead, with `input_ids`, `labels` and `attention_mask`.
+
     Args:
+        model: The transformers model that the batches are for. It must be able to run, so with
+            flash attention, move it to its device first. It is neither changed nor kept.
         one_per_row: Whether to take a row that has no `seq_lengths` column as one sequence. Such a
             row must be unpadded, or have an `attention_mask`. By default it is an error, because
             transformers' `Trainer` silently drops `seq_lengths` unless it is given
             `remove_unused_columns=False`.
+        trust_model: Whether to pack without trying a model. This is for one that cannot run yet,
+            such as a sharded one, and that you know keeps packed sequences apart.
     """
 
-    def __init__(self, *, one_per_row: bool = False) -> None:
-        super().__init__(partial(batches.packed, one_per_row=one_per_row))
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        *,
+        one_per_row: bool = False,
+        trust_model: bool = False,
+    ) -> None:
+        read = partial(by_name, one_per_row=one_per_row)
+        if trust_model:
+            super().__init__(partial(batches.packed, read=read))
+        elif model is None:
+            raise UsageError(
+                "Pass the model, as in PackedCollator(model). It is tried once, since some models "
+                "let packed sequences see each other. If you know that yours does not, and it "
+                "cannot run yet, pass trust_model=True."
+            )
+        else:
+            super().__init__(collation_for_model(model, read))
 
 
 class DialogCollator(_Collator):
@@ -110,21 +140,32 @@ class DialogCollator(_Collator):
 
 
 def collator_for(
-    dataset: ShardDataset | Dataset, *, eod_id: int | None = None, eod_reset: bool | None = None
+    dataset: ShardDataset | Dataset,
+    *,
+    model: torch.nn.Module | None = None,
+    eod_id: int | None = None,
+    eod_reset: bool | None = None,
 ) -> Callable[[Sequence[Mapping[str, Any]]], dict[str, Any]]:
     """Gives the `collate_fn` that suits a data set, with the ids that its manifest records.
 
-    A language model's rows are collated as by `CausalLMCollator`, the rows of the `dialog` job as
-    by `DialogCollator`, and all others as by `PadCollator`. So a language model's `labels` come
-    shifted, and a transformers model would shift them again: use `PackedCollator` for one.
+    With a `model`, documents and conversations are collated as by `PackedCollator`, so that
+    `model(**batch).loss` is right. Without one, documents are collated as by `CausalLMCollator`,
+    and so are conversations that are packed or stored shifted. Either way, the rows may be laid out
+    for any trainer, and their sequences are kept apart.
+
+    The rows of the `dialog` job are collated as by `DialogCollator`, and all others as by
+    `PadCollator`.
 
     Args:
         dataset: A `ShardDataset`, or a data set from `trainshards.open` or `trainshards.mix`.
+        model: The transformers model that the batches are for. A causal language model is tried
+            once, as `PackedCollator` describes.
         eod_id: The id of the end-of-document token. The default is the one in the manifest. Giving
             it makes any rows count as a language model's.
-        eod_reset: Whether positions and attention restart after each end-of-document token. The
-            default is what the job recorded, or else false. Giving it also makes any rows count as
-            a language model's.
+        eod_reset: Whether positions and attention restart with each sequence of a row. The default
+            is what the job recorded, or else true. Giving it also makes any rows count as a
+            language model's.
     """
     shards = dataset if isinstance(dataset, Dataset) else dataset.shards
-    return _Collator(batches.collation_for(shards, eod_id, eod_reset))
+    for_model = None if model is None else partial(collation_for_model, model)
+    return _Collator(batches.collation_for(shards, eod_id, eod_reset, for_model))
