@@ -14,7 +14,16 @@ import numpy as np
 from trainshards.catalog.dataset import Dataset
 from trainshards.catalog.manifest import are_conversations
 from trainshards.core.arrays import Array, offsets_of, ranks_within
-from trainshards.core.columns import IGNORED_LABEL, SHIFTED_MASK, with_role
+from trainshards.core.columns import (
+    ATTENTION,
+    IGNORED_LABEL,
+    LABELS,
+    MASK,
+    METADATA,
+    SHIFTED_MASK,
+    TOKENS,
+    with_role,
+)
 from trainshards.core.errors import JobError
 from trainshards.loaders.sequences import (
     Columns,
@@ -24,7 +33,6 @@ from trainshards.loaders.sequences import (
     names_in_batches,
     require_one_per_row,
 )
-from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.dialog.features import is_dialog
 
 Collation = Callable[[Columns], dict[str, Any]]
@@ -142,27 +150,18 @@ def collation_for(
     facts = dataset.tokenizer or {"ids": {}, "model": {}}
     ids, model, settings = facts["ids"], facts["model"], dataset.settings
     pad_id = _first(model.get("pad_token_id"), ids.get("pad"), 0)
-    has_boundaries = boundary_column(dataset) is not None
-    are_chats = are_conversations(settings)
-    if are_chats and settings.get("fit") == "pack" and not has_boundaries:
-        raise JobError(
-            f"The conversations of {dataset.path} are packed, and the columns {dataset.columns} "
-            "do not tell where each ends. Open it with all its columns."
-        )
-    is_causal = (
-        settings.get("objective") == "causal_lm"
-        or (eod_id, eod_reset) != (None, None)
-        or has_boundaries
-        or with_role(dataset.schema, SHIFTED_MASK)
-        or (for_model and are_chats and Kind.of(dataset.schema) is Kind.CONVERSATIONS)
-    )
-    if is_causal:
-        eod_id = _first(eod_id, settings.get("eod_id"), ids.get("eos"), ids.get("sep"))
-        if eod_id is None and not (has_boundaries or are_chats):
+    is_asked_for = eod_id is not None or eod_reset is not None
+    are_documents = is_asked_for or settings.get("objective") == "causal_lm"
+    if are_documents or _are_causal(dataset, has_model=for_model is not None):
+        eod_id = _first(eod_id, _recorded_eod(dataset))
+        if are_documents:
+            eod_id = _first(eod_id, ids.get("eos"), ids.get("sep"))
+        needs_eod = not boundary_column(dataset) and (are_documents or _has_bare_padding(dataset))
+        if are_conversations(settings):
+            eod_id = None  # such an id ends a turn, and the next turn must see it
+        elif eod_id is None and needs_eod:
             raise JobError(f"{dataset.path} records no end-of-document id. Pass eod_id.")
-        apart = bool(_first(eod_reset, settings.get("eod_reset"), True))
-        # In a conversation, that id ends a turn, and the next turn must see it.
-        read = by_role(dataset, None if are_chats else eod_id, apart)
+        read = by_role(dataset, eod_id, bool(_first(eod_reset, settings.get("eod_reset"), True)))
         if for_model:
             return for_model(read)
         return partial(causal_lm, read=read, pad_id=_first(eod_id, pad_id))
@@ -172,6 +171,38 @@ def collation_for(
     pads = {column.name: column.pad for column in dataset.schema if column.pad is not None}
     pads.setdefault("input_ids", pad_id)
     return partial(_padded_by_role, names=names_in_batches(dataset), pads=pads)
+
+
+def _are_causal(dataset: Dataset, has_model: bool) -> bool:
+    """Whether to collate rows as a language model's, although no job has called them documents."""
+    schema, settings = dataset.schema, dataset.settings
+    if boundary_column(dataset) or with_role(schema, SHIFTED_MASK):
+        return True
+    are_chats = are_conversations(settings)
+    if are_chats and settings.get("fit") == "pack":
+        raise JobError(
+            f"The conversations of {dataset.path} are packed, and the columns {dataset.columns} "
+            "do not tell where each ends. Open it with all its columns."
+        )
+    # Anything but one text with its labels and masks is for another task, as a pair is.
+    own = [column for column in schema if not column.aligned_with and column.role != METADATA]
+    if [column.role for column in own] != [TOKENS]:
+        return False
+    # A user's own pipeline may have joined documents, which padding would not keep apart.
+    may_be_joined = not are_chats and _recorded_eod(dataset) is not None
+    return has_model or (may_be_joined and bool(with_role(schema, LABELS)))
+
+
+def _recorded_eod(dataset: Dataset) -> Any:
+    """A pipeline that fits another output's rows records its id beside that output's settings."""
+    own = dataset.manifest["settings"] if dataset.manifest else {}
+    return _first(own.get("eod_id"), dataset.settings.get("eod_id"))
+
+
+def _has_bare_padding(dataset: Dataset) -> bool:
+    """Whether the ids are padded, and no other column leaves the padding out of the loss."""
+    is_padded = any(column.pad is not None for column in with_role(dataset.schema, TOKENS))
+    return is_padded and not with_role(dataset.schema, ATTENTION, LABELS, MASK)
 
 
 def _padded_by_role(

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import trainshards
+import transforms
 from tests.support import tiny_mindspore
 from tests.support.chats import chat, chat_tokenizer, said
 from tests.support.corpora import corpus
-from tests.support.inputs import codegeex_lmdb
-from tests.support.jobs import run
+from tests.support.inputs import codegeex_lmdb, write_jsonl
+from tests.support.jobs import new_pipeline, run
 from trainshards.errors import JobError, UsageError
 
 pytestmark = pytest.mark.slow
@@ -129,6 +130,21 @@ def test_eod_reset_0_lets_documents_see_each_other(loaders, mindspore, tmp_path)
     apart = loss_from_targets(model, whole_batch(loaders, out, eod_reset=True))
     assert apart != right
     assert apart == loss_alone(model, DOCUMENTS[:4])
+
+
+@pytest.mark.parametrize("with_labels", [False, True])
+def test_a_users_own_pipeline_gives_that_loss(loaders, tmp_path, with_labels):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"input_ids": ids} for ids in DOCUMENTS])
+    plain, out, model = tmp_path / "plain", tmp_path / "out", tiny()
+    run("convert", input=source, output=plain, format="parquet")
+    with new_pipeline() as p:
+        fit = transforms.FitToSeqLen(32, eod_id=EOD, method="pack", with_labels=with_labels)
+        p | transforms.ReadShards(str(plain)) | fit | transforms.WriteToShards(str(out), "parquet")
+    right = loss_alone(model, DOCUMENTS)
+    for path in (plain, out):
+        assert model(**whole_batch(loaders, path, model=model)).loss.item() == right
+    options = {} if with_labels else {"eod_id": EOD}
+    assert loss_from_targets(model, whole_batch(loaders, out, **options)) == right
 
 
 @pytest.fixture(scope="module")
