@@ -38,9 +38,10 @@ def load(
 ) -> ds.Dataset:
     """Makes a MindSpore data set of one rank's batches.
 
-    The batches have the columns that `collator_for` gives in PyTorch, so a language model's
-    `labels` are shifted already. MindSpore's own `MindDataset` reads local MindRecord files if the
-    rank gets at most about a million rows, and this package's readers read everything else.
+    The batches are those that `collator_for` gives in PyTorch without a model. So documents come
+    with the next tokens as `targets`, and with positions and masks that keep them apart.
+    MindSpore's own `MindDataset` reads local MindRecord files if the rank gets at most about a
+    million rows, and this package's readers read everything else.
 
     Args:
         shards: A path as `trainshards.open` takes it, or a data set from `trainshards.open` or
@@ -58,9 +59,9 @@ def load(
             since repeating it repeats those orders. More than one needs `shuffle`.
         eod_id: The id of the end-of-document token. The default is the one in the manifest. Giving
             it makes any rows count as a language model's.
-        eod_reset: Whether positions and attention restart after each end-of-document token. The
-            default is what the job recorded, or else false. Giving it also makes any rows count as
-            a language model's.
+        eod_reset: Whether positions and attention restart with each sequence of a row. The default
+            is what the job recorded, or else true. Giving it also makes any rows count as a
+            language model's.
         block_size: Shuffles by blocks of this many neighbouring rows, as `TrainSampler` does, which
             suits an object store. It needs `shuffle`.
     """

@@ -11,6 +11,7 @@ from trainshards.catalog.dataset import Dataset, as_dataset, local_files
 from trainshards.core.arrays import Ragged
 from trainshards.core.columns import Column
 from trainshards.loaders.samplers import sampler_for
+from trainshards.loaders.sequences import names_in_batches
 from trainshards.storage.locations import PathLike
 
 __all__ = ["load"]
@@ -33,7 +34,8 @@ def load(
     A batch is a dict of the stored columns, with the types that the manifest declares. A column
     whose rows may differ in length is a `tf.RaggedTensor`. With `shuffle`, each loop over the data
     set gives the next epoch. Without it, TensorFlow itself reads and parses local TFRecord files.
-    This package's readers read everything else.
+    This package's readers read everything else. A column `labels` that was stored shifted is named
+    `targets`.
 
     Args:
         shards: A path as `trainshards.open` takes it, or a data set from `trainshards.open` or
@@ -83,9 +85,11 @@ def load(
             for c in columns
         }
         flat = tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
-    lengths = dataset._lengths
+    lengths, names = dataset._lengths, names_in_batches(dataset)
     return flat.map(
-        lambda batch: {c.name: _shaped(c, batch[c.name], lengths.get(c.name)) for c in columns}
+        lambda batch: {
+            names[c.name]: _shaped(c, batch[c.name], lengths.get(c.name)) for c in columns
+        }
     )
 
 

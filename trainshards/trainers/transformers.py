@@ -44,12 +44,13 @@ def check(output: Output) -> TrainerCheck:
         )
     found = TrainerCheck(
         [
-            f"{_LOADERS} PackedCollator, ShardDataset",
+            f"{_LOADERS} ShardDataset, collator_for",
             f"train_dataset = ShardDataset({path!r})",
-            f"data_collator = PackedCollator({'' if is_packed else 'one_per_row=True'})",
+            "data_collator = collator_for(train_dataset, model=model)",
             "args = transformers.TrainingArguments(remove_unused_columns=False)",
         ]
     )
+    found.notes.append("Make `model` first. The collator tries it once, to see how it takes packs.")
     if "arrow" in (formats := output.manifest["formats"]):
         folder = path if len(formats) == 1 else f"{path}/arrow"
         found.notes.append(f"datasets.load_from_disk({folder!r}) opens the same rows.")

@@ -225,10 +225,10 @@ def test_a_step_of_training_with_the_printed_lines(tmp_path, trainer):
         .replace("Config(", f"Config({small}")
     )
     names = {"datasets": datasets, "transformers": transformers, "trl": trl}
-    exec(lines.replace('"parquet",', f'"parquet", cache_dir={str(tmp_path / "cache")!r},'), names)
-    model = transformers.GPT2LMHeadModel(
+    model = names["model"] = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(n_positions=32, n_embd=8, n_layer=1, n_head=1)
     )
+    exec(lines.replace('"parquet",', f'"parquet", cache_dir={str(tmp_path / "cache")!r},'), names)
     if trainer == "trl":
         tokenizer = transformers.AutoTokenizer.from_pretrained(out / "tokenizer")
         made = trl.SFTTrainer(

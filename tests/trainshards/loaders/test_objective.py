@@ -191,6 +191,17 @@ def test_collators_without_a_manifest_refuse_other_trainers_rows(loaders, chats,
                 collator(rows)
 
 
+def test_shifted_labels_are_targets_in_every_loader(loaders, chats):
+    from trainshards.loaders.tensorflow import load
+
+    out = chats[0]["mindformers", "pack"]
+    stored = trainshards.open(out)[:1]["labels"].tolist()
+    in_pytorch = loaders.PadCollator()([loaders.ShardDataset(out)[0]])
+    for batch in (in_pytorch, next(iter(load(out, 1, shuffle=False)))):
+        assert "labels" not in batch
+        assert batch["targets"].numpy().tolist() == stored
+
+
 def test_packed_rows_are_not_taken_whole(loaders, chats):
     out = chats[0][None, "pack"]
     dataset = loaders.ShardDataset(out)

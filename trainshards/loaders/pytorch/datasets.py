@@ -14,6 +14,7 @@ from trainshards.catalog.manifest import read_manifest
 from trainshards.core.arrays import Ragged
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.core.permutation import rows_at
+from trainshards.loaders.sequences import names_in_batches
 from trainshards.storage.locations import PathLike, locate
 from trainshards.tasks.finetune.features import PairLayout
 from trainshards.tasks.squad.features import MINDSPORE_NAMES
@@ -40,7 +41,7 @@ class ShardDataset(data.Dataset):
     """A PyTorch data set over shards of any format.
 
     A row is a dict from each column's name to a tensor, with integers as int64. Strings and bytes
-    stay as they are.
+    stay as they are. A column `labels` that was stored shifted is named `targets`.
 
     Args:
         shards: A path as `trainshards.open` takes it, or a data set from `trainshards.open` or
@@ -65,7 +66,8 @@ class ShardDataset(data.Dataset):
         """A DataLoader reads a batch through this."""
         every = range(len(self))
         rows = self._rows([every[operator.index(index)] for index in indices])
-        return [{name: _tensor(value) for name, value in row.items()} for row in rows]
+        names = names_in_batches(self.shards)
+        return [{names.get(n, n): _tensor(value) for n, value in row.items()} for row in rows]
 
     def _rows(self, indices: list[int]) -> list[Row]:
         return self.shards.rows(indices)
