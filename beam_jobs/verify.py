@@ -56,7 +56,7 @@ def make_parser() -> Parser:
         "beam-jobs verify",
         "Reads a whole output: checksums, counts, widths, ids, loss masks and stray files.\n"
         "Exits with 1 on any fault.",
-        "  beam-jobs verify out/code\n  beam-jobs verify out/code --for pangu --vocab_size 52224",
+        "  beam-jobs verify out/code\n  beam-jobs verify out/code --for codegeex",
         operand="OUT",
     )
     add = parser.add_argument

@@ -23,6 +23,7 @@ _LOOP = "for step, batch in enumerate(loader, 1):"
 
 BREAKS: list[Break] = [
     Break('batch["labels"]', 'read `batch["targets"]` instead of `batch["labels"]`'),
+    Break("verify out/code --for pangu", "Make the output with `--for pangu`", "verify out/code"),
     # The guide made its loader before its model, so the first two move that line.
     Break(_LOADER.format(""), _PASS_THE_MODEL, ""),
     Break(_LOOP, _PASS_THE_MODEL, _LOADER.format("model") + _LOOP),

@@ -1,6 +1,7 @@
 """Stored conversations stay whole through `mix` and `convert`, and serve every trainer."""
 
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -60,7 +61,8 @@ def test_chat_mix_and_convert_in_a_row_give_what_chat_does(tmp_path, trainer, fi
     for output in (tmp_path / "converted", tmp_path / "at_once"):
         assert shards_of(output) == shards_of(direct) != {}
         printed = [
-            str(checked(one, trainer).settings).replace(str(one), "") for one in (output, direct)
+            re.sub(f"{one}|{one.name}-indexes", "", checked(one, trainer).text)
+            for one in (output, direct)
         ]
         assert printed[0] == printed[1]
         for name in ("tokens_kept", "tokens_trained", "tokens_padded"):

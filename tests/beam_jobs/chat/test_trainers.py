@@ -164,11 +164,15 @@ def test_mindformers_legacy(tmp_path, mindspore, lessons):
         )
 
 
-@pytest.mark.parametrize("written_for", [name for name in CHAT_PROFILES if name != "verl"])
+# transformers and MindSpore read through our own loaders, which know the others' rows too.
+WITH_OWN_LOADERS = [n for n in CHAT_PROFILES if n not in ("verl", "transformers", "mindspore")]
+
+
+@pytest.mark.parametrize("written_for", WITH_OWN_LOADERS)
 def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
     fit = "pad" if written_for == "mindformers_legacy" else "pack"
     output = chat(tmp_path, CHATS, trainer=written_for, fit=fit, max_length=LENGTH)
-    trainers = [*CHAT_PROFILES, "megatron", "pangu", "lora"]
+    trainers = [*WITH_OWN_LOADERS, "verl", "megatron", "pangu", "codegeex", "lora"]
     accepting = {trainer for trainer in trainers if not faults(output, trainer)}
     # `mindformers` then says that the rows are for legacy models only.
     assert accepting == {written_for, written_for.removesuffix("_legacy")}

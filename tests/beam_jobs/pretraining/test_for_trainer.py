@@ -58,6 +58,7 @@ def made_for(trainer, tmp_path, rows=DOCUMENTS, **flags):
 def test_each_job_writes_what_each_of_its_trainers_reads(tmp_path, job, trainer):
     if job in ("convert", "mix"):
         fitted = {"seq_length": 11} if job == "convert" else {"weights": 1}
+        fitted |= {"seq_length": 11} if needs_for("documents")[trainer].trains_on_padding else {}
         flags = {"input": corpus(tmp_path / "in", DOCUMENTS, seq_length=15), **fitted}
     else:
         flags = flags_for(job, tmp_path / "in")
@@ -116,7 +117,8 @@ def read_as_llmc_does(pattern):
 @pytest.mark.parametrize(("largest", "kind"), [(65_535, np.uint16), (65_536, np.uint32)])
 def test_llmc(tmp_path, largest, kind):
     out = made_for("llmc", tmp_path, [*DOCUMENTS, [largest]], append_eod=True, num_shards=3)
-    flag, pattern = shlex.split(settings_for("llmc", out))
+    flag, pattern, *others = shlex.split(settings_for("llmc", out))
+    assert others == ["--overfit_single_batch", "0"]
     shards = list(read_as_llmc_does(pattern))
     assert (flag, [shard.dtype for shard in shards]) == ("--input_bin", [kind] * 3)
     assert np.concatenate(shards).tolist() == [*STREAM, largest, EOD]

@@ -34,7 +34,9 @@ def batches_of(settings, eos_id):
     )
     exec(settings, {"cfg": cfg})
     cfg.dataset.finalize()
-    splits = gpt_sft.GPTSFTDatasetBuilder(cfg.dataset, SimpleNamespace(eos_id=eos_id, _tokenizer=None)).build()
+    splits = gpt_sft.GPTSFTDatasetBuilder(
+        cfg.dataset, SimpleNamespace(eos_id=eos_id, _tokenizer=None)
+    ).build()
     batches = [
         [split.collate_fn([split[n]]) for n in range(len(split))] if split else []
         for split in splits[:2]

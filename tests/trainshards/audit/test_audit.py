@@ -108,7 +108,7 @@ def test_each_trainers_rule(out):
 
 @pytest.mark.slow
 def test_the_commands(out, tmp_path):
-    assert "--eod_id 50256" in command("verify", out, "--for", "pangu").stdout
+    assert "--eod-mask-loss" in command("verify", out, "--for", "megatron").stdout
     database, cut = codegeex_lmdb(tmp_path / "db", token_rows(30)), tmp_path / "cut"
     run("codegeex", input=database, output=cut, seq_length=7, format="megatron")
     assert "do not end with an EOD" in command("verify", cut, "--for", "megatron", status=1).stdout

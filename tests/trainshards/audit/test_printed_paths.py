@@ -77,7 +77,7 @@ def c_glob_count(pattern):
 
 def test_the_patterns_for_llmc_suit_python_and_c(checked):
     out, found = checked("llmc", "documents", ODD)
-    _, train, _, validation, _ = shell_words(found)
+    _, train, _, validation, *_ = shell_words(found)
     for pattern, split in ((train, "train"), (validation, "validation")):
         assert glob.glob(pattern) == list(map(str, shard_paths(out, "llmc", split)))
         assert c_glob_count(pattern) == 1
@@ -139,7 +139,7 @@ def test_datasets_finds_the_files_for_trl(checked, tmp_path, monkeypatch):
 
 def test_megatron_bridge_gets_a_pattern_where_it_would_see_one(checked):
     out, found = checked("megatron_bridge", "megatron_bridge", ODD)
-    (pattern,) = python_strings(found)
+    (pattern,) = [text for text in python_strings(found) if text.endswith(".parquet")]
     assert glob.glob(pattern) == list(map(str, shard_paths(out)))
 
 

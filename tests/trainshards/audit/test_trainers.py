@@ -83,14 +83,14 @@ def test_a_mask_in_the_labels_reaches_a_legacy_model(tmp_path):
         pairs = zip(row["input_ids"][:-1], row["labels"][1:], strict=True)
         trained = [[id, label] for id, label in pairs if id != EOD and label != -100]
         assert trained == [document[-2:]]
-    assert "finetune_codegeex.py" in fit("megatron", out).warnings[-1]
+    assert "finetune_codegeex.py" in fit("megatron", out).edits[0]
     assert "'labels'" in fit("pangu", out).faults[0]
 
 
 def test_a_mask_of_the_padding_alone_is_left_out(tmp_path):
     out = fitted(tmp_path, lambda ids: [1] * len(ids))
     assert config_of(out)["train_dataset"]["input_columns"] == ["input_ids"]
-    assert fit("pangu", out).faults == []
+    assert ["are padding" in fault for fault in fit("pangu", out).faults] == [True]
 
 
 def test_current_models_are_sent_to_megatron_files(tmp_path):

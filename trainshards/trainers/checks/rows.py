@@ -135,7 +135,7 @@ class TrainingRows:
         if padding <= max(_MOST_PADDING * tokens, last_row):
             return []
         return [
-            f"{self.trainer} trains on every token of a corpus, and {padding / tokens:.0%} of "
+            f"{self.trainer} trains on every token of a corpus, and {padding / tokens:.1%} of "
             f"these are padding. {remedy}"
         ]
 
