@@ -14,6 +14,7 @@ from trainshards.catalog.shard import StoredShard
 from trainshards.formats.base import Reader
 from trainshards.storage.cache import Cache
 from trainshards.storage.cached_file import CachedFile, blocks_of
+from trainshards.storage.checksums import CHECKED_BYTES
 from trainshards.storage.files import InputFile
 from trainshards.storage.retries import giving_up_at
 
@@ -30,6 +31,16 @@ def through_cache(
     places, folder = block_checksums.places_in(output.manifest), output.folder
     entries = {str(folder / s["files"][0]["path"]): s["files"] for s in output.manifest["shards"]}
     known = {file.path: file for shard in shards for file in shard.files}
+
+    # A large file of checksums is read in blocks that nothing vouches for. Unless its version is
+    # watched, an overwritten output's checksums would pass the new shards off as the old ones.
+    for name in {
+        holder["path"] for holder, _ in places.values() if holder["bytes"] > CHECKED_BYTES
+    }:
+        try:
+            known[str(folder / name)] = InputFile.at(folder / name)
+        except FileNotFoundError:  # only some of the output was copied
+            places = {path: place for path, place in places.items() if place[0]["path"] != name}
 
     def cached(entry: FileEntry) -> CachedFile:
         location, place = folder / entry["path"], places.get(entry["path"])

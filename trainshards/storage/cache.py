@@ -3,7 +3,11 @@
 An entry is a file that never changes, and that may go at any moment. Its modification time is its
 turn to go. That of an entry which is `kept` lies far ahead.
 
-Entries are not synced, so a power cut may damage them. Their names hold the machine's boot id,
+An entry may be damaged at any time, so it is checked when it is read, and a damaged one counts as
+absent. A small entry ends with checksums, by which any part of it can be checked without the rest.
+A large one is read by other libraries, so its checksum lies in a file of its own.
+
+Entries are not synced, so a power cut may damage many. Their names hold the machine's boot id,
 which keeps such entries from being used.
 """
 
@@ -12,6 +16,7 @@ import functools
 import os
 import re
 import shutil
+import struct
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -22,11 +27,15 @@ from typing import Any
 
 from trainshards.core.errors import UsageError
 from trainshards.core.forks import lock_that_forks_wait_for
+from trainshards.storage.checksums import crc32c, crc32c_of_file
 from trainshards.storage.locations import PathLike, locate
 from trainshards.storage.private import make_private, private_folder
 
 _KEPT_SECONDS = 10 * 365 * 86_400
 _LOCKS = 1024
+_PAGE_BYTES = 4096  # the least that is read of a small entry, in order to check it
+_CHECKSUM = struct.Struct("<I")
+_FRESH_SECONDS = 60
 _LEFT_BY_EVICTION = 0.9  # of the limit, so that the folder is listed only now and then
 _USUAL_SHARE = 0.75  # of the room that the disk has for it
 
@@ -63,17 +72,27 @@ class Cache:
         """Where an entry is, if it is there."""
         return f"{self.folder}/entries/{_boot_id()}-{name}"
 
-    def read(self, name: str, start: int, size: int) -> bytes | None:
-        """None if the entry is absent, or too short."""
+    def read(self, name: str, length: int, start: int, size: int) -> bytes | None:
+        """Reads `size` bytes of a small entry of `length` bytes. None if absent or damaged."""
+        first, end = start // _PAGE_BYTES, -(-(start + size) // _PAGE_BYTES)
+        offset, table_bytes = first * _PAGE_BYTES, _CHECKSUM.size * (end - first + 1)
         try:
             descriptor = os.open(self.path_of(name), os.O_RDONLY)
         except FileNotFoundError:
             return None
         try:
-            content = os.pread(descriptor, size, start)
+            pages = os.pread(descriptor, min(length, end * _PAGE_BYTES) - offset, offset)
+            table = os.pread(descriptor, table_bytes, length + _CHECKSUM.size * first)
         finally:
             os.close(descriptor)
-        return content if len(content) == size else None
+        if len(table) < table_bytes:
+            return None
+        mask = _mask_of(name)
+        (before,) = _CHECKSUM.unpack_from(table)
+        (after,) = _CHECKSUM.unpack_from(table, table_bytes - _CHECKSUM.size)
+        if crc32c(pages, before ^ mask) != after ^ mask:
+            return None
+        return pages[start - offset : start - offset + size]
 
     def touch(self, name: str, *, kept: bool) -> bool:
         """Makes an entry the last of its kind to go. False if it is absent."""
@@ -83,26 +102,57 @@ class Cache:
             return False
         return True
 
-    def add(self, contents: Mapping[str, Any], *, kept: bool) -> None:
-        """Takes buffers by their names, and makes room for them first."""
-        with self._room_for(sum(map(len, contents.values()))):
-            for name, content in contents.items():
-                (partial := self.folder / "partial").write_bytes(content)
+    def add(self, contents: Mapping[str, bytes], *, kept: bool) -> None:
+        """Takes small entries by their names, and makes room for them first."""
+        entries = {name: _with_checksums(name, content) for name, content in contents.items()}
+        partial = self.folder / "partial"
+        with self._room_for(sum(map(len, entries.values()))):
+            for name, entry in entries.items():
+                partial.write_bytes(entry)
                 _set_turn(partial, kept)
                 partial.replace(self.path_of(name))
 
-    def add_large(self, name: str, write: Callable[[Path], None]) -> None:
-        """Has a file written unless the entry is there. One is written at a time, on the side."""
-        partial = self.folder / "partial-large"
+    def remove(self, name: str) -> None:
+        """Removes an entry, if it is there."""
+        self._remove(Path(self.path_of(name)))
+
+    def large(self, name: str, write: Callable[[Path], int]) -> Path:
+        """Gives the path of a large entry, after checking all of it.
+
+        If it is absent or damaged, `write` must write it at the path that it is given, and return
+        its CRC-32C. One is written at a time, on the side.
+        """
+        path, partial = Path(self.path_of(name)), self.folder / "partial-large"
+        if self._is_sound(path):
+            # Touching makes all its readers check it again, and they tend to start together.
+            with suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > _FRESH_SECONDS:
+                    self.touch(name, kept=False)
+            return path
         with self._locked("large"):
-            if self.touch(name, kept=False):
-                return
+            if self._is_sound(path):  # another process has written it meanwhile
+                return path
             try:
-                write(partial)
+                checksum = write(partial)
                 with self._room_for(partial.stat().st_size):
-                    partial.replace(self.path_of(name))
+                    self._checksum_file(path).write_bytes(_CHECKSUM.pack(checksum))
+                    partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+        return path
+
+    def _is_sound(self, large: Path) -> bool:
+        try:
+            return self._checksum_file(large).read_bytes() == _CHECKSUM.pack(crc32c_of_file(large))
+        except FileNotFoundError:
+            return False
+
+    def _checksum_file(self, large: Path) -> Path:
+        return self.folder / "checksums" / large.name
+
+    def _remove(self, entry: Path) -> None:
+        entry.unlink(missing_ok=True)
+        self._checksum_file(entry).unlink(missing_ok=True)
 
     def lock(self, name: str) -> AbstractContextManager[int]:
         """To hold while fetching, so that nobody else fetches the same. Never hold two."""
@@ -112,7 +162,8 @@ class Cache:
         return self._locked("size")
 
     def _locked(self, name: str) -> AbstractContextManager[int]:
-        for folder in ("entries", "locks"):  # they may have been deleted, or be another host's
+        # They may have been deleted, or be another host's.
+        for folder in ("entries", "checksums", "locks"):
             if not os.path.isdir(path := f"{self.folder}/{folder}"):
                 make_private(self.folder)
                 os.makedirs(path, 0o700, exist_ok=True)
@@ -138,7 +189,7 @@ class Cache:
         for turn, size, path in sorted(entries, reverse=True):
             kept += size if turn > threshold else 0
             if total + size > most or (turn > threshold and kept > self.limit / 2):
-                Path(path).unlink(missing_ok=True)
+                self._remove(Path(path))
             else:
                 total += size
         return total
@@ -163,6 +214,23 @@ def _boot_id() -> str:
     with suppress(OSError):  # only Linux tells
         return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
     return ""
+
+
+def _with_checksums(name: str, content: bytes) -> bytes:
+    """Appends the CRC-32C of all that comes before each page, and that of the whole.
+
+    A run of pages is sound if it leads from the checksum before it to the one after it.
+    """
+    running = [0]
+    for start in range(0, len(content), _PAGE_BYTES):
+        running.append(crc32c(content[start : start + _PAGE_BYTES], running[-1]))
+    mask = _mask_of(name)
+    return content + b"".join([_CHECKSUM.pack(checksum ^ mask) for checksum in running])
+
+
+def _mask_of(name: str) -> int:
+    """Is mixed into an entry's checksums, so that another entry's content cannot pass for it."""
+    return zlib.crc32(name.encode())
 
 
 def _total_in(account: int) -> int:

@@ -51,10 +51,7 @@ class CachedFile:
     def read(self, spans: Sequence[range], *, kept: bool = False) -> list[bytes]:
         """The bytes in each span. What it fetches with `kept` outlasts other blocks."""
         wanted = [list(self._pieces_of(span)) for span in spans]
-        found = {
-            piece: self.cache.read(self._name_of(piece[0]), *piece[1:])
-            for piece in itertools.chain(*wanted)
-        }
+        found = {piece: self._cached(*piece) for piece in itertools.chain(*wanted)}
         if missing := [piece for piece, content in found.items() if content is None]:
             groups = _in_groups(sorted({block for block, _, _ in missing}))
             load = functools.partial(self._load, kept=kept)
@@ -65,10 +62,15 @@ class CachedFile:
 
     def read_index(self) -> bytes:
         """All of a small file that each process needs, sooner or later."""
-        (content,) = self.read([range(self.file.size)], kept=True)
-        if self.checksum not in (None, crc32c(content)):
-            raise self._mismatch(None)
-        return content
+        whole = range(self.file.size)
+        for _ in range(2):
+            (content,) = self.read([whole], kept=True)
+            if self.checksum in (None, crc32c(content)):
+                return content
+            # Blocks without checksums of their own may have been damaged before they were cached.
+            for block in blocks_of(whole):
+                self.cache.remove(self._name_of(block))
+        raise self._mismatch(None)
 
     def stream(self) -> BinaryIO:
         """For a library that wants a file. The end, where such files have their index, is kept."""
@@ -87,16 +89,21 @@ class CachedFile:
                     self.cache.touch(self._name_of(number), kept=True)
 
     def local_copy(self) -> Path:
-        """All of it as one entry, for a reader that needs a real file."""
+        """All of it as one entry, for a reader that needs a real file. Each call checks it all."""
 
-        def download(path: Path) -> None:
-            self.file.download(path)
-            if self.checksum not in (None, crc32c_of_file(path)):
-                raise self._mismatch(None)
+        def download(path: Path) -> int:
+            for _ in range(2):  # it may have been damaged only on its way here
+                self.file.download(path)
+                checksum = crc32c_of_file(path)
+                if self.checksum in (None, checksum):
+                    return checksum
+            raise self._mismatch(None)
 
-        if not self.cache.touch(self._key, kept=False):
-            self.cache.add_large(self._key, download)
-        return Path(self.cache.path_of(self._key))
+        return self.cache.large(self._key, download)
+
+    def _cached(self, block: int, start: int, size: int) -> bytes | None:
+        """Some bytes of a block, unless its entry is absent or they are damaged."""
+        return self.cache.read(self._name_of(block), self._size_of(block), start, size)
 
     def _name_of(self, block: int) -> str:
         return f"{self._key}-{block}"
@@ -122,7 +129,7 @@ class CachedFile:
         """Gives the blocks themselves, since they may be gone from the cache in a moment."""
         expected = self._expected(group)
         with self._lock_for(group):
-            found = {n: self.cache.read(self._name_of(n), 0, self._size_of(n)) for n in group}
+            found = {n: self._cached(n, 0, self._size_of(n)) for n in group}
             present = {number: block for number, block in found.items() if block}
             return present | self._fetch([n for n in group if n not in present], expected, kept)
 

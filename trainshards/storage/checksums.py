@@ -19,7 +19,9 @@ def crc32c(buffer: Any, so_far: int = 0) -> int:
     """`so_far` is the checksum of the bytes that came before."""
     import google_crc32c  # reading local shards does not need it
 
-    return int(google_crc32c.extend(so_far, np.frombuffer(buffer, np.uint8)))
+    if type(buffer) is not bytes:
+        buffer = np.frombuffer(buffer, np.uint8)
+    return int(google_crc32c.extend(so_far, buffer))
 
 
 def crc32c_of_file(path: Location) -> int:

@@ -26,3 +26,15 @@ def test_a_full_disk_loses_the_least_recently_used_copies(tmp_path, monkeypatch)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     copy("f", 0)
     assert held() == ["d", "e", "f"]  # whoever asked for those may not have opened them yet
+
+
+def test_a_copy_is_made_again_only_if_it_was_written_to(tmp_path, monkeypatch):
+    downloads = []
+
+    def copy():
+        return kept_copy("a", 5, lambda f: downloads.append((f / "a").write_text("sound"))) / "a"
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert (copy().read_text(), copy().read_text(), len(downloads)) == ("sound", "sound", 1)
+    copy().write_text("so")
+    assert (copy().read_text(), len(downloads)) == ("sound", 2)
