@@ -1,6 +1,5 @@
 """Compares what a job takes from a shard with its output's checksums, before the rows are used."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from trainshards.core.arrays import Array, offsets_of
 from trainshards.formats.base import Reader
 from trainshards.storage.checksums import CHECKED_BYTES, crc32c
 from trainshards.storage.files import InputFile
+from trainshards.storage.stamps import Stamp, stamp_of
 
 
 class ShardCheck:
@@ -22,13 +22,13 @@ class ShardCheck:
     """
 
     def __init__(self, shard: StoredShard) -> None:
-        self._shard, self._change_times = shard, _change_times(shard)
+        self._shard, self._stamps = shard, _stamps(shard)
         facts = zip(shard.files, shard.checksums, shard.block_places, strict=False)
         self._pending = [_FileCheck(*own) for own in facts]  # another tool's shard has none
 
     def is_outdated(self) -> bool:
         """Whether a file was written to since. A restored file may have its old size and mtime."""
-        return _change_times(self._shard) != self._change_times
+        return _stamps(self._shard) != self._stamps
 
     def check_rows(self, reader: Reader, indices: Array) -> None:
         """Raises DamagedFileError if the bytes of these rows are not those that were written."""
@@ -87,6 +87,6 @@ class _FileCheck:
             self.unchecked[block] = False
 
 
-def _change_times(shard: StoredShard) -> list[int]:
+def _stamps(shard: StoredShard) -> list[Stamp | None]:
     local = (file.location for file in shard.files if isinstance(file.location, Path))
-    return [os.stat(path).st_ctime_ns for path in local]
+    return list(map(stamp_of, local))

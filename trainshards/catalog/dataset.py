@@ -3,8 +3,9 @@
 import functools
 import itertools
 import operator
+import time
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,12 +19,14 @@ from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import StoredShard
 from trainshards.catalog.streaming import RowRun, fetch_rows, fetching_ahead, through_cache
+from trainshards.catalog.watch import FileWatch, unchanged
 from trainshards.core.arrays import Array, contiguous
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.formats.base import Reader, take_from_sections
 from trainshards.storage.cache import Cache, bytes_in
+from trainshards.storage.files import InputFile
 from trainshards.storage.locations import PathLike, locate
 
 T = TypeVar("T", bound=Sequence[int])
@@ -33,6 +36,8 @@ _MOST_STREAMED_ROWS = 2**24  # of the shards whose indexes a process holds
 _FEWEST_READERS = 32  # enough for two windows of blocks
 _ROWS_AT_ONCE = 256
 _BYTES_AHEAD = 2**23  # when reading in order
+# Looking a shard's files up costs as much as reading a row, so a burst of reads shares one look.
+_SECONDS_BETWEEN_CHECKS = 0.01
 
 
 def open(
@@ -94,6 +99,24 @@ def local_files(dataset: "Dataset", format: str) -> list[str]:
     return [shard.path for shard in shards] if is_usable and has_indexes else []
 
 
+def check_for_local_files(dataset: "Dataset") -> Callable[[], None]:
+    """Makes a function that raises DamagedFileError once any of `local_files` has changed.
+
+    A framework's own reader opens those files when it likes. So a loader calls the function after
+    that reader has given a batch, and before the batch is used.
+    """
+    watches = [watch for shard in dataset._shards for watch in shard.watches()]
+    for shard in dataset._shards:
+        if shard.format == "mindrecord":  # only MindSpore reads its index
+            watches.append(FileWatch(InputFile.at(Path(f"{shard.path}.db")), None))
+
+    def check() -> None:
+        for watch in watches:
+            watch.check()
+
+    return check
+
+
 def streamed(data: object) -> "Dataset | None":
     """The data set, or that of a ShardDataset, if its rows can be fetched ahead from a store."""
     dataset = getattr(data, "shards", data)
@@ -111,6 +134,8 @@ class Dataset:
     of rows, and iterating gives the rows in order.
 
     A data set keeps no file open and can be pickled, so it works in a loader's worker processes.
+    Its rows are those that were there when it was opened. If its files are overwritten later,
+    reading gives the old rows or raises `DamagedFileError`.
 
     Attributes:
         path: The path that it was opened with.
@@ -139,7 +164,7 @@ class Dataset:
         self.settings = origin_of(manifest)[1] if manifest else {}
         self.tokenizer = manifest["tokenizer"] if manifest else None
         self._lengths = manifest["lengths"] if manifest else {}
-        self._readers: dict[int, Reader] = {}
+        self._readers: dict[int, _OpenShard] = {}
         self._checks: dict[int, ShardCheck] = {}
         counts = [self._reader(n).rows if s.rows is None else s.rows for n, s in enumerate(shards)]
         self._starts = [0, *itertools.accumulate(counts)]
@@ -170,7 +195,7 @@ class Dataset:
     def __getitem__(self, index: Any) -> Row:
         if type(index) is int or isinstance(index, np.integer) or getattr(index, "ndim", 1) == 0:
             shard, place = self._place_of(*self._stored([self._checked(index)]))
-            cells = self._reader(shard).cells([place])
+            cells = self._opened(shard).cells([place])
             return {name: _converted(cells[name][0], *kind) for name, *kind in self._types}
         cells = self._cells(range(len(self))[index] if isinstance(index, slice) else index)
         return {name: _batch(cells[name], dtype, shape) for name, dtype, shape in self._types}
@@ -199,7 +224,7 @@ class Dataset:
         cells: dict[str, list[Any]] = {name: [None] * len(listed) for name in self.columns}
 
         def read(shard: int) -> dict[str, list[Any]]:
-            return self._reader(shard).cells(list(wanted[shard].values()))
+            return self._opened(shard).cells(list(wanted[shard].values()))
 
         unopened = [n for n in wanted if n not in self._readers and self._shards[n].cached]
         results = storage.in_threads(read, wanted) if len(unopened) > 1 else map(read, wanted)
@@ -239,25 +264,30 @@ class Dataset:
             check = self._checks[shard] = ShardCheck(self._shards[shard])
             if self._shards[shard].is_ours and not self._shards[shard].cached:
                 self._readers.pop(shard, None)
-        reader = self._reader(shard)
-        check.check_rows(reader, places)
-        return reader.take(places)
+        opened = self._opened(shard)
+        check.check_rows(opened.reader, places)
+        return opened.take(places)
 
     def _reader(self, shard: int) -> Reader:
-        if (reader := self._readers.get(shard)) is None:
+        return self._opened(shard).reader
+
+    def _opened(self, shard: int) -> "_OpenShard":
+        opened = self._readers.get(shard)
+        if opened is None:
             if len(self._readers) >= _MOST_READERS:
                 self._readers = {}
-            reader = self._readers[shard] = self._shards[shard].open()
+            opened = self._readers[shard] = _OpenShard(self._shards[shard])
             if self._shards[shard].cached:
                 self._close_early_readers()
-        return reader
+        return opened
 
     def _close_early_readers(self) -> None:
         """A reader of objects holds their index in memory."""
         rows = 0
         streamed = [one for one in list(self._readers.items()) if self._shards[one[0]].cached]
-        for count, (shard, reader) in enumerate(reversed(streamed)):
-            if (rows := rows + reader.rows) > _MOST_STREAMED_ROWS and count >= _FEWEST_READERS:
+        for count, (shard, opened) in enumerate(reversed(streamed)):
+            rows += opened.reader.rows
+            if rows > _MOST_STREAMED_ROWS and count >= _FEWEST_READERS:
                 self._readers.pop(shard, None)
 
     def _fetching_after(self, batches: Iterable[T]) -> Iterator[T]:
@@ -296,6 +326,30 @@ class Dataset:
         if len({tuple(column.name for column in columns) for columns in found}) > 1:
             raise JobError(f"The columns differ between {' and '.join(found.values())}.")
         return [functools.reduce(Column.merged, same) for same in zip(*found, strict=True)]
+
+
+class _OpenShard:
+    """A shard's reader, whose reads raise DamagedFileError instead of giving a new file's rows."""
+
+    def __init__(self, shard: StoredShard) -> None:
+        self._watches = shard.watches()
+        self.reader = shard.open(self._watches)
+        self._next_check = 0.0
+
+    def cells(self, places: list[int]) -> dict[str, list[Any]]:
+        if self.reader.reopens_files:
+            with unchanged(self._watches):
+                return self.reader.cells(places)
+        if time.monotonic() >= self._next_check:
+            # A map shows what is written into its file, and kills the process if that is cut short.
+            for watch in self._watches:
+                watch.check(is_mapped=True)
+            self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+        return self.reader.cells(places)
+
+    def take(self, places: Array) -> pa.Table:
+        with unchanged(self._watches):
+            return self.reader.take(places)
 
 
 def _dtype(column: Column) -> Any:

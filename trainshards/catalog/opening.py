@@ -1,5 +1,7 @@
 """The shards that a trainer means by a path."""
 
+from pathlib import Path
+
 from trainshards.catalog.foreign import TABLE, foreign_shards, is_shard, with_prefixes
 from trainshards.catalog.gaps import check_numbers
 from trainshards.catalog.manifest import WORK_FOLDER, read_manifest
@@ -24,7 +26,13 @@ def find_shards(
         entries = [
             e for e in manifest["shards"] if e["split"] == split and format in (None, e["format"])
         ]
-        return (output := Output(folder, manifest)).shards(entries), output
+        output = Output(folder, manifest)
+        shards = output.shards(entries)
+        # A job removes the manifest before it replaces any file. So if the manifest is still there,
+        # the files that were just looked up are the ones that it lists.
+        if isinstance(folder, Path) and read_manifest(folder) != manifest:
+            return find_shards(path, split, format)
+        return shards, output
     if (folder / WORK_FOLDER).is_dir():
         raise unfinished_error(folder)
     listing = find_input(with_prefixes(as_patterns(path)), (), is_shard)

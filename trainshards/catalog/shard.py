@@ -1,10 +1,13 @@
 """One shard that a format's reader can open."""
 
+import itertools
 from dataclasses import dataclass
+from pathlib import Path
 
 import pyarrow as pa
 
 from trainshards.catalog.copied import CopiedReader
+from trainshards.catalog.watch import FileWatch, unchanged
 from trainshards.core.arrays import contiguous
 from trainshards.core.columns import Column, is_auxiliary, make_table, with_columns
 from trainshards.core.errors import DamagedFileError
@@ -55,8 +58,22 @@ class StoredShard:
         """Whether a manifest lists it, and so declares its columns."""
         return self.rows is not None
 
-    def open(self) -> Reader:
-        """Raises DamagedFileError if the number of rows is not the manifest's."""
+    def watches(self) -> list[FileWatch]:
+        """One for each of its local files. What comes from a store is checked as it arrives."""
+        if self.cached or not isinstance(self.files[0].location, Path):
+            return []
+        return [FileWatch(*pair) for pair in itertools.zip_longest(self.files, self.checksums)]
+
+    def open(self, watches: list[FileWatch] | None = None) -> Reader:
+        """Raises DamagedFileError if a file has changed, or its rows are not the manifest's.
+
+        Args:
+            watches: What `watches` gave, if the caller goes on checking the files as it reads.
+        """
+        with unchanged(watches or self.watches()):
+            return self._open()
+
+    def _open(self) -> Reader:
         format = FORMATS[self.format]
         reader = format.stream(self.cached, self.columns) if self.cached else None
         if reader is None and self.cached and len(self.files) == 1:

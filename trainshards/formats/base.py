@@ -49,6 +49,7 @@ class Reader(ABC):
     """One open shard. Its tables' integers may be narrower than their fields declare."""
 
     rows: int
+    reopens_files = False  # whether each read opens them by their paths, and not a map of them
     notices: Sequence[str] = ()  # what is left unread, worded to follow the shard's path
 
     @abstractmethod

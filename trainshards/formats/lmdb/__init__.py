@@ -93,6 +93,8 @@ def _pickles(table: pa.Table, columns: list[Column]) -> Iterator[bytes]:
 class _LMDBReader(Reader):
     """Holds no handle between reads, since one would not survive a fork."""
 
+    reopens_files = True
+
     def __init__(self, path: str, columns: Sequence[Column] | None) -> None:
         self._is_foreign = not columns
         self._path, self._columns = path, columns or [token_column("input_ids")]
