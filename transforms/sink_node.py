@@ -15,7 +15,7 @@ from trainshards.inputs.skipped import SKIPPED, skipped_entries
 from trainshards.ops.user.digest import NoDigestError
 from trainshards.ops.user.step import UserStep
 from trainshards.sink.command import OWN_PIPELINE, Command
-from trainshards.sink.identity import make_identity
+from trainshards.sink.identity import TOKENIZER_COMMIT, make_identity
 from trainshards.sink.lock import locked
 from trainshards.sink.options import Permissions
 from trainshards.sink.publish import finish_interrupted_publish
@@ -151,6 +151,8 @@ class SinkNode(Node):
         settings |= {
             n: v for n, v in command.settings.items() if v is not None or n not in settings
         }
+        if self.tokenizer and self.tokenizer.commit:
+            settings[TOKENIZER_COMMIT] = self.tokenizer.commit
         identity = make_identity(
             command.job,
             settings | dict(sink.recorded),

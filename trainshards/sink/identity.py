@@ -13,6 +13,7 @@ from trainshards.storage.files import InputFile
 from trainshards.version import __version__
 
 FILES_LISTED = 100
+TOKENIZER_COMMIT = "tokenizer_commit"  # a setting that only tells where the tokenizer came from
 
 
 def make_identity(
@@ -61,12 +62,17 @@ def input_of(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def settings_for_readers(old: Manifest, new: Identity, command: Command) -> dict[str, Any]:
     """The settings that an output with the same rows should have now."""
     idle = {name for name, effect in command.effects.items() if effect == "none"}
-    return {
+    settings = {
         name: old["settings"].get(name) if name in idle else value
         for name, value in new["settings"].items()
         # A flag that is newer than the output, and so was off, is no reason to rewrite it.
         if name in old["settings"] or command.effects.get(name, "loaders") == "loaders"
     }
+    # The tokenizer is the same, so the commit that it first came from stays, or stays unknown.
+    settings.pop(TOKENIZER_COMMIT, None)
+    if TOKENIZER_COMMIT in old["settings"]:
+        settings[TOKENIZER_COMMIT] = old["settings"][TOKENIZER_COMMIT]
+    return dict(sorted(settings.items()))
 
 
 def differences(old: Identity, new: Identity, command: Command) -> list[str]:

@@ -6,10 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+_REFUSALS = ("status 401", "status 403")
+
 
 @contextmanager
 def no_failed_request(snapshot: str) -> Iterator[None]:
     """Raises ConnectionError if a request in the block failed, and no later try made up for it.
+
+    If the hub denied access, as for a gated model, that is a ConnectionRefusedError.
 
     Args:
         snapshot: The hub library's folder for the commit that is being loaded, or nothing.
@@ -48,7 +52,8 @@ def no_failed_request(snapshot: str) -> Iterator[None]:
     finally:
         client.send = send
     for (_, path), failure in failures.items():
-        raise ConnectionError(f"the request to the hub for {path} failed with {failure}")
+        kind = ConnectionRefusedError if failure in _REFUSALS else ConnectionError
+        raise kind(f"the request to the hub for {path} failed with {failure}")
 
 
 def _failure_in(request: Any, response: Any) -> str | None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainshards.tokenizer import sentencepiece_model
+from trainshards.tokenizer.hub_names import name_and_revision
 
 _CONFIG = "tokenizer_config.json"
 _BESIDE_A_MODEL = (
@@ -57,7 +58,7 @@ def load_as_bert(name: str) -> Any:
 
     if not _file(name, "vocab.txt"):
         raise FileNotFoundError("found no vocab.txt for bert_tokenizer")
-    return BertTokenizer.from_pretrained(name)
+    return BertTokenizer.from_pretrained(**_pretrained(name))
 
 
 def has_vocabulary(tokenizer: Any) -> bool:
@@ -74,7 +75,14 @@ def read_json(source: str, file: str) -> dict[str, Any]:
 def _file(source: str, file: str) -> str | None:
     from transformers.utils import cached_file
 
-    return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
+    name, revision = name_and_revision(source)
+    return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def _pretrained(source: str) -> dict[str, Any]:
+    """The arguments by which `from_pretrained` finds a folder, or a revision on the hub."""
+    name, revision = name_and_revision(source)
+    return {"pretrained_model_name_or_path": name, "revision": revision or "main"}
 
 
 def _describes_itself(source: str) -> bool:
@@ -138,7 +146,7 @@ def _load_bare_folder(folder: Path) -> Any:
 def _load_by_class(source: str) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(**_pretrained(source), trust_remote_code=False)
 
 
 def _load_definition(source: str, definition: str) -> Any:

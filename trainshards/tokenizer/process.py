@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainshards.tokenizer import cache
+from trainshards.tokenizer.hub_names import name_and_revision
 
 _REVISION = b"revision: "
 
@@ -65,6 +66,8 @@ def _ask(resolver: subprocess.Popen[bytes], request: dict[str, Any]) -> dict[str
 def _start(name: str) -> subprocess.Popen[bytes]:
     """It ends when its standard input closes, so it cannot outlive this process."""
     # -P keeps this folder's module names from hiding installed ones.
-    command = [sys.executable, "-P", str(Path(__file__).with_name("resolver.py")), name]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("resolver.py"))]
+    name, revision = name_and_revision(name)
+    command += [name, revision] if revision else [name]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT)

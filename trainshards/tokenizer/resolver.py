@@ -20,6 +20,10 @@ _TRY_AGAIN = (
     "Check the name and your access to it, and run the command again. Without a network, give a "
     "folder, or set HF_HUB_OFFLINE=1 to use the files that were downloaded before."
 )
+_LOG_IN = (
+    "The model is gated or private, or its name is wrong. Ask for access on its page on the hub, "
+    "then log in with `hf auth login`, or set HF_TOKEN to a token that may read it."
+)
 # Before the prefix, the suffix and the middle: Qwen's, StarCoder's, SantaCoder's, DeepSeek's,
 # Code Llama's and CodeGeeX4's.
 _FIM_TOKENS = (
@@ -134,15 +138,15 @@ def _resolve(
     }
 
 
-def _hub_revision(name: str) -> str:
-    """The folder of the commit that the hub has now, or nothing."""
+def _hub_revision(name: str, revision: str | None = None) -> str:
+    """The folder of the commit that the name stands for on the hub now, or nothing."""
     if os.path.exists(name) or "://" in name:
         return ""
     from huggingface_hub import hf_hub_download
 
     for file in ("tokenizer_config.json", "config.json"):
         with suppress(Exception):  # transformers will say what is wrong
-            return os.path.dirname(hf_hub_download(name, file))
+            return os.path.dirname(hf_hub_download(name, file, revision=revision))
     return ""
 
 
@@ -172,7 +176,7 @@ def _main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     gc.disable()
     try:
-        snapshot = _hub_revision(sys.argv[1])
+        snapshot = _hub_revision(*sys.argv[1:])
         print(f"\nrevision: {_cache_key(snapshot)}", flush=True)
         from transformers import AutoTokenizer  # noqa: F401 - slow, so done before the request
 
@@ -182,6 +186,10 @@ def _main() -> None:
         request = json.loads(requests.get())
         with nullcontext() if os.path.exists(request["name"]) else no_failed_request(snapshot):
             answer = _resolve(**request)
+        if snapshot:
+            answer["commit"] = os.path.basename(snapshot)
+    except ConnectionRefusedError as error:
+        answer = {"error": str(error), "remedy": _LOG_IN}
     except ConnectionError as error:
         answer = {"error": str(error), "remedy": _TRY_AGAIN}
     except Exception as error:

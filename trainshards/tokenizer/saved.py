@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +30,14 @@ class SavedTokenizer:
 
     Attributes:
         facts: For the manifest: the fingerprint, the vocabulary's size and the special ids.
+        commit: The commit on the hub that it was loaded from, if any. It is not among the facts,
+            since a commit that leaves the tokenizer alone must leave outputs up to date.
     """
 
     facts: dict[str, Any]
     _files: dict[str, bytes]
     _folder: Location | None = None
+    commit: str | None = field(default=None, compare=False)
 
     @classmethod
     def in_folder(cls, folder: Location, facts: dict[str, Any]) -> "SavedTokenizer":
@@ -93,7 +96,7 @@ class SavedTokenizer:
         """A copy in which these files are replaced, or removed where the text is None."""
         files = {name: content for name, content in self._files.items() if name not in texts}
         files |= {name: zstd.compress(text.encode()) for name, text in texts.items() if text}
-        return SavedTokenizer(self.facts, files)
+        return SavedTokenizer(self.facts, files, commit=self.commit)
 
     def definition(self) -> str:
         """The content of tokenizer.json."""
@@ -127,6 +130,8 @@ def resolve_tokenizer(
 ) -> SavedTokenizer:
     """Takes a hub name, a folder, a tokenizer.json, a SentencePiece model or a vocab.txt.
 
+    A hub name may end in `@` and a branch, a tag or a commit.
+
     Args:
         whitespace: Adds CodeGeeX's tokens for runs of spaces.
         markers: Special tokens to add, in this order, where they are missing.
@@ -141,6 +146,8 @@ def resolve_tokenizer(
         and (name.startswith((".", "/")) or name.endswith(".json"))
     ):
         raise JobError(f"The tokenizer {name} does not exist.")
+    if name.endswith("@") and not os.path.exists(name):  # as from a shell variable that is not set
+        raise UsageError(f"The tokenizer {name} needs a branch, a tag or a commit after the @")
     with (
         tempfile.TemporaryDirectory(prefix="beam-jobs-") as folder,
         _on_this_machine(name) as local_name,
@@ -152,7 +159,8 @@ def resolve_tokenizer(
         if "error" in facts:
             remedy = facts.get("remedy", _WHAT_IT_TAKES)
             raise JobError(f"Cannot load the tokenizer {name}: {facts['error']}\n{remedy}")
-        return SavedTokenizer.in_folder(Path(folder), facts)
+        commit = facts.pop("commit", None)
+        return replace(SavedTokenizer.in_folder(Path(folder), facts), commit=commit)
 
 
 @contextmanager
