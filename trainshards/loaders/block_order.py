@@ -24,13 +24,13 @@ class BlockOrder:
         self._rows, self._size = rows, min(block_size, rows)
         self._full_blocks, self._blocks = rows // self._size, -(-rows // self._size)
         self._window_rows = _BLOCKS_PER_WINDOW * self._size
-        self._windows = -(-rows // self._window_rows)
+        self.windows = -(-rows // self._window_rows)
         self._ring_seed, self._block_seed, self._row_seed = derived_seeds(seed, 3)
 
     def window_of(self, position: int) -> int:
         """The one that a position lies in."""
         epoch, place = divmod(position, self._rows)
-        return epoch * self._windows + place // self._window_rows
+        return epoch * self.windows + place // self._window_rows
 
     def rows_at(self, positions: Array) -> Array:
         """Each epoch has every row once."""
@@ -39,7 +39,7 @@ class BlockOrder:
         sizes = np.minimum(self._window_rows, self._rows - windows * self._window_rows)
         for size in np.unique(sizes).tolist():
             own = sizes == size
-            numbers = epochs[own] * self._windows + windows[own]
+            numbers = epochs[own] * self.windows + windows[own]
             within[own] = rows_at(numbers * size + within[own], size, self._row_seed)
         turns, offsets = np.divmod(windows * self._window_rows + within, self._size)
         blocks = self._moved(rows_at, turns, epochs)
@@ -47,7 +47,7 @@ class BlockOrder:
 
     def runs_in(self, window: int) -> list[RowRun]:
         """Its blocks. One that goes round the end of the ring is two runs."""
-        epoch, number = divmod(window, self._windows)
+        epoch, number = divmod(window, self.windows)
         stop = min(self._blocks, (number + 1) * _BLOCKS_PER_WINDOW)
         turns = np.arange(number * _BLOCKS_PER_WINDOW, stop)
         epochs = np.full(len(turns), epoch)

@@ -62,6 +62,7 @@ class DialogDataModule(LightningDataModule):
         self.train_dataset = ShardDataset(train)
         self.test_dataset = ShardDataset(train.path, VALIDATION) if has_validation else None
         self.collate_fn, self.seed, self.consumed_samples = collator_for(train), seed, 0
+        self._resumed: dict[str, Any] | None = None
         recorded = vars(LoadingOptions()) | train.settings
         self.train_batchsize = train_batchsize or recorded["train_batchsize"]
         self.valid_batchsize = valid_batchsize or recorded["valid_batchsize"]
@@ -70,12 +71,7 @@ class DialogDataModule(LightningDataModule):
 
     def train_dataloader(self) -> DataLoader:
         """Gives the training loader, each of whose epochs goes on from `consumed_samples`."""
-
-        def sampler(consumed: int) -> TrainSampler:
-            options = {"seed": self.seed, "consumed": consumed, **self._ranks()}
-            return TrainSampler(self.train_dataset, self.train_batchsize, **options)
-
-        return self._loader(self.train_dataset, _Epochs(sampler, lambda: self.consumed_samples))
+        return self._loader(self.train_dataset, _Epochs(self._sampler))
 
     def val_dataloader(self) -> Any:
         """Gives the validation loader, or an empty list if the output has no such split."""
@@ -102,16 +98,31 @@ class DialogDataModule(LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        """Gives `consumed_samples` and the seed, which Lightning saves in a checkpoint."""
-        return {"consumed_samples": self.consumed_samples, "seed": self.seed}
+        """Gives the place in the order and a digest of the data, which Lightning saves."""
+        order = self._sampler().state_dict()
+        return {"consumed_samples": self.consumed_samples, "seed": self.seed, "order": order}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the place in the training order from a checkpoint.
 
         Args:
             state_dict: What `state_dict()` gave. Its seed replaces the constructor's.
+
+        Raises:
+            JobError: The data has changed other than by appending.
         """
         self.consumed_samples, self.seed = state_dict["consumed_samples"], state_dict["seed"]
+        self._resumed = state_dict.get("order")
+        self._sampler()  # which checks the data
+
+    def _sampler(self) -> TrainSampler:
+        """Makes a sampler that goes on from `consumed_samples`."""
+        options = {"seed": self.seed, **self._ranks()}
+        sampler = TrainSampler(self.train_dataset, self.train_batchsize, **options)
+        if self._resumed:
+            sampler.load_state_dict(self._resumed)
+        sampler.load_state_dict(sampler.state_dict(self.consumed_samples))
+        return sampler
 
     def _ranks(self) -> dict[str, int]:
         if self.trainer is None:
@@ -130,14 +141,14 @@ class DialogDataModule(LightningDataModule):
 
 
 class _Epochs:
-    """Lightning asks for an epoch's length once, so each has as many steps as the first."""
+    """Starts each epoch after the rows that were trained on, even if the last was cut short."""
 
-    def __init__(self, sampler: Callable[[int], TrainSampler], consumed: Callable[[], int]) -> None:
-        self._sampler, self._consumed = sampler, consumed
+    def __init__(self, sampler: Callable[[], TrainSampler]) -> None:
+        self._sampler = sampler
 
     def __len__(self) -> int:
-        return len(self._sampler(0))
+        return len(self._sampler())
 
     def __iter__(self) -> Iterator[list[int]]:
-        passes = itertools.repeat(self._sampler(self._consumed()))
+        passes = itertools.repeat(self._sampler())
         yield from itertools.islice(itertools.chain.from_iterable(passes), len(self))

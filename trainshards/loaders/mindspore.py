@@ -31,6 +31,7 @@ def load(
     rank: int = 0,
     world_size: int = 1,
     consumed: int = 0,
+    state: dict[str, Any] | None = None,
     epochs: int = 1,
     eod_id: int | None = None,
     eod_reset: bool | None = None,
@@ -54,6 +55,8 @@ def load(
         world_size: The number of data-parallel processes.
         consumed: The number of rows that all ranks together have trained on, to resume a training.
             It needs `shuffle`.
+        state: What `TrainSampler.state_dict` gave, to resume a training in place of `consumed`.
+            It checks that the data is the same, and allows for appended rows. It needs `shuffle`.
         epochs: The number of epochs that the data set holds, each in a new order. Train on it once,
             since repeating it repeats those orders. More than one needs `shuffle`.
         eod_id: The id of the end-of-document token. The default is the one in the manifest. Giving
@@ -75,6 +78,7 @@ def load(
         shuffle=shuffle,
         seed=seed,
         consumed=consumed,
+        state=state,
         block_size=block_size,
         **ranks,
     )

@@ -2,38 +2,113 @@
 
 import copy
 from collections.abc import Iterator, Sized
+from typing import Any
 
 import numpy as np
 
 from trainshards.catalog.dataset import streamed
 from trainshards.catalog.streaming import fetching_ahead
-from trainshards.core.errors import UsageError, require_at_least, require_rank
-from trainshards.core.permutation import rows_at
-from trainshards.loaders.block_order import BlockOrder
+from trainshards.core.errors import JobError, UsageError, require_at_least, require_rank
+from trainshards.loaders import callers
+from trainshards.loaders.identity import DataIdentity
+from trainshards.loaders.order import Epoch, Order
+
+State = dict[str, Any]
 
 _POSITIONS_AT_ONCE = 2**14
 
 
 class _Sampler:
+    """Keeps a sampler's place. A position counts the rows that all ranks together have read."""
+
     def __init__(self, rows: int | Sized, batch_size: int, rank: int, world_size: int) -> None:
-        self.rows = len(rows) if isinstance(rows, Sized) else rows
+        self._data = DataIdentity(rows)
+        self.rows = self._data.rows
         require_at_least(1, rows=self.rows, batch_size=batch_size)
         require_rank(rank, world_size)
         self._streamed = streamed(rows)
         self.batch_size, self.rank, self.world_size = batch_size, rank, world_size
+        self._position = 0  # at which the next loop starts
+        self._progress: callers.Progress | None = None  # of the latest loop
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_progress": None}
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._progress = None
+        return _Loop(self)
+
+    @property
+    def _stride(self) -> int:
+        """The number of rows that all ranks together read in a step."""
+        return self.batch_size * self.world_size
+
+    def _loop(self) -> Iterator[list[int]]:
+        raise NotImplementedError
+
+    def _is_loop_over(self) -> bool:
+        """Whether the latest loop has given out its last batch."""
+        return self._progress is not None and self._progress.given == self._progress.steps
+
+    def _consumed(self) -> int:
+        """Gives the position of the training, which a loader's reading ahead does not move."""
+        if self._progress is None:
+            return self._position
+        steps = self._progress.given
+        if not callers.is_torchdata_calling():
+            steps = self._progress.delivered()
+        return self._progress.start + steps * self._stride
+
+    def _check_state(self, state: State, *settings: str) -> None:
+        """Raises JobError unless the state is for this data and these attributes of the sampler."""
+        if not {"data", "consumed", *settings} <= state.keys():
+            raise UsageError(f"this is not the state of a {type(self).__name__}")
+        for name in settings:
+            if state[name] != getattr(self, name):
+                raise JobError(
+                    f"The state was saved with {name}={state[name]}, and the sampler has "
+                    f"{name}={getattr(self, name)}, so resuming would repeat and skip rows."
+                )
+        self._data.check(state["data"], state["consumed"])
+
+
+class _Loop:
+    """One loop over a sampler. It begins at its first batch, as loaders make iterators to spare.
+
+    StatefulDataLoader saves its state beside the sampler's. A loop that was over must stay over
+    when it is restored, or that loader's workers would begin the next epoch and throw it away.
+    """
+
+    def __init__(self, sampler: _Sampler) -> None:
+        self._sampler, self._batches = sampler, sampler._loop()
+
+    def __iter__(self) -> "_Loop":
+        return self
+
+    def __next__(self) -> list[int]:
+        return next(self._batches)
+
+    def state_dict(self) -> State:
+        return {"is_over": self._sampler._is_loop_over()}
+
+    def load_state_dict(self, state: State) -> None:
+        # Lightning goes on to its next epoch by itself, and would lose that to an empty loop.
+        if state["is_over"] and callers.lightning_steps() is None:
+            self._batches = iter(())
 
 
 class TrainSampler(_Sampler):
     """Yields one rank's batches of row indices, from a shuffled order that all ranks share.
 
-    Use it as a DataLoader's `batch_sampler`, or index a data set with each batch. The order depends
-    on the seed and not on the number of ranks or the batch size, so a training can resume with
-    other values of those.
+    Use it as a DataLoader's `batch_sampler`, or index a data set with each batch. The order is one
+    permutation of the rows after another. It depends on the seed and not on the number of ranks or
+    the batch size, so a training can resume with other values of those.
 
-    Iterating runs to the end of the current epoch, and iterating again gives the next epoch in a
-    new order, even if the first loop was broken off. The last step of an epoch is filled with rows
-    of the next, so every batch is full and no row is skipped. A `Mixture` is shuffled already, so
-    its first epoch keeps the mixture's own order, and with it the shares of its sources.
+    Each loop over the sampler is an epoch of `len(sampler)` steps, and that length never changes.
+    Only the first loop after resuming is shorter, as it gives the rest of its epoch. A loop that is
+    broken off counts as a whole epoch. The last step of an epoch is filled with the next rows of
+    the order, so every batch is full and no row is skipped. A `Mixture` is shuffled already, so its
+    first epoch keeps the mixture's own order, and with it the shares of its sources.
 
     Args:
         rows: The data set, or its number of rows.
@@ -42,7 +117,8 @@ class TrainSampler(_Sampler):
         rank: This process's number among the data-parallel processes, from 0.
         world_size: The number of data-parallel processes.
         consumed: The number of rows that all ranks together have trained on. To resume a training,
-            pass the sum of `batch_size * world_size` over the steps that it took.
+            pass the sum of `batch_size * world_size` over the steps that it took. Unlike
+            `load_state_dict`, this cannot tell whether the data has changed.
         block_size: Shuffles blocks of this many neighbouring rows, and then the rows within each
             eight blocks, instead of all rows at once. With it, a data set in an object store is
             fetched ahead of its use and needs only a small cache. A mixture does not take it.
@@ -61,15 +137,16 @@ class TrainSampler(_Sampler):
     ) -> None:
         super().__init__(rows, batch_size, rank, world_size)
         require_at_least(0, seed=seed, consumed=consumed)
-        self.seed, self._consumed, self._position = seed, consumed, consumed
-        self._kept_rows = self.rows if getattr(rows, "is_shuffled", False) else 0
         require_at_least(1, block_size=block_size)
-        if block_size and self._kept_rows:
+        self.seed, self.block_size = seed, block_size
+        self._is_shuffled = getattr(rows, "is_shuffled", False)
+        if block_size and self._is_shuffled:
             raise UsageError(
                 "a mixture has its own order, so it takes no block_size. "
                 "`beam-jobs mix` writes it as shards, which do"
             )
-        self._block_order = BlockOrder(self.rows, block_size, seed) if block_size else None
+        self._ranks = range(rank, rank + 1)  # whose batches it gives
+        self._resume(consumed, Epoch(0, 0, self.rows), loop_end=self.rows)
 
     @property
     def sampler(self) -> "TrainSampler":
@@ -77,53 +154,147 @@ class TrainSampler(_Sampler):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch that the next loop over the sampler gives.
+        """Moves on to a later epoch. It never moves back, and never moves a resumed sampler.
+
+        Frameworks call this with their own count of epochs, which may start at 0 after resuming.
+        To read an epoch again, make a new sampler or load an earlier state.
 
         Args:
-            epoch: The epoch's number, from 0. The loop never starts before the `consumed` rows.
+            epoch: The number of the epoch that the next loop gives, from 0.
         """
-        stride = self.batch_size * self.world_size
-        steps = -(-max(0, epoch * self.rows - self._consumed) // stride)
-        self._position = self._consumed + steps * stride
+        require_at_least(0, epoch=epoch)
+        if not self._resumed_at:
+            self._least_epoch = epoch
+
+    def state_dict(self, consumed: int | None = None) -> State:
+        """Gives the training's place in the order, and a digest of the data, for a checkpoint.
+
+        The state is the same on all ranks, and can be saved as JSON. Batches that a PyTorch
+        DataLoader or accelerate has only read ahead do not count.
+
+        Args:
+            consumed: The number of rows that all ranks together have trained on since the training
+                began. Give it if your own code or a framework other than those reads ahead.
+        """
+        if consumed is None:
+            consumed = self._consumed()
+        require_at_least(self._resumed_at, consumed=consumed)
+        consumed = int(consumed)
+        return {
+            "consumed": consumed,
+            "seed": self.seed,
+            "block_size": self.block_size,
+            "data": self._data.describe(consumed),
+            "epoch": list(self._order.epoch_at(consumed)),
+            # For a loop that has just ended, this is still its own end.
+            "loop_end": self._loop_end_after(consumed - self._stride),
+        }
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Goes on from a saved place, with any batch size and any number of ranks.
+
+        If rows were appended to the data, the epoch that had begun ends with its old rows, and the
+        new rows join in the next.
+
+        Args:
+            state_dict: What `state_dict()` gave.
+
+        Raises:
+            JobError: The seed or the block size differs, or the data has changed in another way.
+        """
+        self._check_state(state_dict, "seed", "block_size")
+        consumed, loop_end = state_dict["consumed"], state_dict["loop_end"]
+        epoch = Epoch(*state_dict["epoch"])
+        if self._is_shuffled and epoch.rows != self.rows:  # a mixture was made longer or shorter
+            epoch, loop_end = Epoch(0, 0, self.rows), self.rows
+        if epoch.start == consumed:  # it has not begun, so appended rows can join it
+            epoch = epoch._replace(rows=self.rows)
+        if loop_end <= consumed:
+            loop_end = consumed + self.rows
+        self._resume(consumed, epoch, loop_end)
 
     def __len__(self) -> int:
-        left = self.rows - self._position % self.rows
-        return -(-left // (self.batch_size * self.world_size))
+        self._follow_accelerate()
+        return self._steps * len(self._ranks)
 
-    def __iter__(self) -> Iterator[list[int]]:
-        """Even a pass that is broken off counts, so that a short loop never repeats its rows."""
-        start, steps = self._begin_pass()
-        batches, order = self._batches(start, steps), self._block_order
-        if order is None or self._streamed is None:
-            yield from batches
+    @property
+    def _steps(self) -> int:
+        """The number of steps in a whole loop."""
+        return -(-self.rows // self._stride)
+
+    def _resume(self, consumed: int, epoch: Epoch, loop_end: int) -> None:
+        self._order = Order(self.rows, self.seed, self.block_size, self._is_shuffled, epoch)
+        self._position = self._resumed_at = consumed
+        self._loop_end, self._least_epoch, self._progress = loop_end, 0, None
+
+    def _follow_accelerate(self) -> None:
+        """Switches to giving the batches of all ranks in turn, if accelerate deals them out."""
+        ranks = callers.accelerate_ranks(self.world_size)
+        if ranks:
+            self.world_size, self._ranks = ranks, range(ranks)
+
+    def _follow_lightning(self) -> None:
+        """Ends the loop where a resuming Lightning will, which would else break it off."""
+        steps = callers.lightning_steps()
+        if steps is None:
             return
-        # Nothing of the next epoch is fetched, since the training may end before it.
-        last = order.window_of(start - start % self.rows + self.rows - 1)
+        in_all, in_epoch = steps
+        if in_all and not self._resumed_at and (in_epoch or not self._position):
+            raise UsageError(
+                "Lightning is resuming, but a plain DataLoader has not kept the sampler's place, "
+                "so rows would repeat. Train with torchdata's StatefulDataLoader, or give the "
+                "sampler `consumed`"
+            )
+        # Lightning takes one more step even if the epoch has become shorter than its count.
+        self._loop_end = self._position + max(1, self._steps - in_epoch) * self._stride
+
+    def _loop_end_after(self, position: int) -> int:
+        """Gives the next position that ends a loop, in the step that reaches or passes it."""
+        return position + 1 + (self._loop_end - position - 1) % (self._steps * self._stride)
+
+    def _begin_pass(self) -> tuple[int, int]:
+        """Gives the next loop's first position and its steps, and counts the loop as done."""
+        start = self._position
+        steps = -(-(self._loop_end_after(start) - start) // self._stride)
+        self._position = start + steps * self._stride
+        return start, steps
+
+    def _loop(self) -> Iterator[list[int]]:
+        self._follow_accelerate()
+        self._position = max(self._position, self._least_epoch * self._steps * self._stride)
+        self._follow_lightning()
+        start, steps = self._begin_pass()
+        progress = self._progress = callers.Progress(start, steps)
+        if progress.skipped and self._resumed_at == start > 0:
+            raise UsageError("the sampler is resumed already, so leave skip_first_batches out")
+        batches = self._batches(start, steps)
+        if self.block_size and self._streamed is not None:
+            batches = self._fetching_ahead(batches, start)
+        for number, batch in enumerate(batches, 1):
+            progress.given = number // len(self._ranks)
+            yield batch
+
+    def _batches(self, start: int, steps: int) -> Iterator[list[int]]:
+        size = self.batch_size
+        own = start + np.arange(self._ranks.start * size, self._ranks.stop * size)
+        at_once = 1 + _POSITIONS_AT_ONCE // len(own)
+        for first in range(0, steps, at_once):
+            numbers = np.arange(first, min(first + at_once, steps))
+            positions = self._stride * numbers[:, np.newaxis] + own
+            yield from self._order.rows_at(positions).reshape(-1, size).tolist()
+
+    def _fetching_ahead(self, batches: Iterator[list[int]], start: int) -> Iterator[list[int]]:
+        """Passes the batches on, and meanwhile fetches the blocks that come next."""
+        assert self._streamed is not None
+        order = self._order
+        # Nothing of the next loop is fetched, since the training may end before it.
+        last = order.window_of(self._loop_end_after(start) - 1)
         with fetching_ahead(
             self._streamed._fetch, lambda n: order.runs_in(n) if n <= last else []
         ) as reach:
-            for step, batch in enumerate(batches):
+            for number, batch in enumerate(batches):
                 yield batch  # which should not wait behind what is fetched ahead
-                reach(order.window_of(start + step * self.batch_size * self.world_size))
-
-    def _begin_pass(self) -> tuple[int, int]:
-        """Gives its first position and its steps."""
-        start, steps = self._position, len(self)
-        self._position = start + steps * self.batch_size * self.world_size
-        return start, steps
-
-    def _batches(self, start: int, steps: int) -> Iterator[list[int]]:
-        stride = self.batch_size * self.world_size
-        own = start + self.rank * self.batch_size + np.arange(self.batch_size)
-        at_once = 1 + _POSITIONS_AT_ONCE // self.batch_size
-        for first in range(0, steps, at_once):
-            positions = stride * np.arange(first, min(first + at_once, steps))[:, np.newaxis] + own
-            is_later = positions >= self._kept_rows
-            later, order = positions[is_later], self._block_order
-            positions[is_later] = (
-                order.rows_at(later) if order else rows_at(later, self.rows, self.seed)
-            )
-            yield from positions.tolist()
+                reach(order.window_of(start + number // len(self._ranks) * self._stride))
 
 
 class EvalSampler(_Sampler):
@@ -145,13 +316,45 @@ class EvalSampler(_Sampler):
         super().__init__(rows, batch_size, rank, world_size)
         self._own = range(rank, self.rows, world_size)
 
+    def state_dict(self) -> State:
+        """Gives the evaluation's place, and a digest of the data, as `TrainSampler` does."""
+        consumed = self._consumed()
+        data = self._data.describe(consumed)
+        return {"consumed": consumed, "world_size": self.world_size, "data": data}
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Makes the next loop go on from a saved place. The loops after it give all rows again.
+
+        So does the next loop, if the saved one had ended.
+
+        Args:
+            state_dict: What `state_dict()` gave.
+
+        Raises:
+            JobError: The world size differs, or the data has changed other than by appending.
+        """
+        self._check_state(state_dict, "world_size")
+        self._position, self._progress = state_dict["consumed"], None
+        if self._position >= state_dict["data"]["rows"]:
+            self._position = 0
+
     def __len__(self) -> int:
         return -(-len(self._own) // self.batch_size)
 
-    def __iter__(self) -> Iterator[list[int]]:
-        starts = range(0, len(self._own), self.batch_size)
-        batches = (list(self._own[start : start + self.batch_size]) for start in starts)
-        return batches if self._streamed is None else self._streamed._fetching_after(batches)
+    def _loop(self) -> Iterator[list[int]]:
+        ranks = callers.accelerate_ranks(self.world_size)
+        if ranks and self.world_size > 1:
+            raise callers.sharded_twice()
+        start, self._position = self._position, 0
+        own = self._own[start // self.world_size :]
+        firsts = range(0, len(own), self.batch_size)
+        progress = self._progress = callers.Progress(start, len(firsts), ranks or 1)
+        batches: Iterator[list[int]] = (list(own[n : n + self.batch_size]) for n in firsts)
+        if self._streamed is not None:
+            batches = self._streamed._fetching_after(batches)
+        for batch in batches:
+            progress.given += 1
+            yield batch
 
 
 def sampler_for(
@@ -161,16 +364,23 @@ def sampler_for(
     shuffle: bool,
     seed: int,
     consumed: int,
+    state: State | None,
     block_size: int | None,
     **ranks: int,
 ) -> TrainSampler | EvalSampler:
     """Gives a TrainSampler to shuffle, and else an EvalSampler, which refuses its options."""
-    if shuffle:
-        options = {"seed": seed, "consumed": consumed, **ranks}
-        return TrainSampler(rows, batch_size, block_size=block_size, **options)
-    if consumed or block_size:
-        raise UsageError(f"{'consumed' if consumed else 'block_size'} needs shuffle=True")
-    return EvalSampler(rows, batch_size, **ranks)
+    if not shuffle:
+        for name, value in {"consumed": consumed, "state": state, "block_size": block_size}.items():
+            if value:
+                raise UsageError(f"{name} needs shuffle=True")
+        return EvalSampler(rows, batch_size, **ranks)
+    options = {"seed": seed, "consumed": consumed, **ranks}
+    sampler = TrainSampler(rows, batch_size, block_size=block_size, **options)
+    if state is not None:
+        if consumed:
+            raise UsageError("give either state or consumed, since a state holds the place")
+        sampler.load_state_dict(state)
+    return sampler
 
 
 def rows_in_passes(sampler: TrainSampler | EvalSampler, passes: int) -> int:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from trainshards.catalog.dataset import Dataset, as_dataset, local_files
 from trainshards.core.arrays import Ragged
 from trainshards.core.columns import Column
-from trainshards.loaders.samplers import sampler_for
+from trainshards.loaders.samplers import rows_in_passes, sampler_for
 from trainshards.storage.locations import PathLike
 
 __all__ = ["load"]
@@ -26,6 +26,7 @@ def load(
     rank: int = 0,
     world_size: int = 1,
     consumed: int = 0,
+    state: dict[str, Any] | None = None,
     block_size: int | None = None,
 ) -> tf.data.Dataset:
     """Makes a `tf.data.Dataset` of one rank's batches.
@@ -47,6 +48,8 @@ def load(
         world_size: The number of data-parallel processes.
         consumed: The number of rows that all ranks together have trained on, to resume a training.
             It needs `shuffle`.
+        state: What `TrainSampler.state_dict` gave, to resume a training in place of `consumed`.
+            It checks that the data is the same, and allows for appended rows. It needs `shuffle`.
         block_size: Shuffles by blocks of this many neighbouring rows, as `TrainSampler` does, which
             suits an object store. It needs `shuffle`.
     """
@@ -58,15 +61,24 @@ def load(
         shuffle=shuffle,
         seed=seed,
         consumed=consumed,
+        state=state,
         block_size=block_size,
         **ranks,
     )
     columns = dataset.schema
 
+    is_ending = False
+
     def flat_batches() -> Iterator[dict[str, Any]]:
+        nonlocal is_ending
+        if is_ending:  # `repeat` stops when it gets nothing
+            is_ending = False
+            return
+        is_short = shuffle and rows_in_passes(sampler, 1) < len(sampler) * batch_size
         for indices in sampler:
             batch = dataset[indices]
             yield {column.name: _flattened(column, batch[column.name]) for column in columns}
+        is_ending = is_short
 
     def parse(records: Any) -> dict[str, Any]:
         features = {
@@ -83,6 +95,14 @@ def load(
             for c in columns
         }
         flat = tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
+        if shuffle:
+            # This states an epoch's length, or Keras would cut every epoch to that of the first.
+            # Unlike `assert_cardinality`, it lets the first be short after resuming.
+            flat = flat.repeat().take(len(sampler))
+    if world_size > 1:  # a distribution strategy would divide this rank's rows again
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+        flat = flat.with_options(options)
     lengths = dataset._lengths
     return flat.map(
         lambda batch: {c.name: _shaped(c, batch[c.name], lengths.get(c.name)) for c in columns}

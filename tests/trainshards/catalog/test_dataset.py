@@ -147,12 +147,14 @@ def test_evaluation_sees_each_row_once():
     assert ranks == [[[0, 3], [6]], [[1, 4]], [[2, 5]]]
 
 
-def test_a_short_loop_moves_on_and_set_epoch_chooses():
+def test_a_short_loop_moves_on_and_set_epoch_never_goes_back():
     sampler = TrainSampler(100, 4)
     firsts = [next(iter(sampler)) for _ in range(3)]
     assert firsts == [global_order(300, 100, 4, 1)[n : n + 4] for n in (0, 100, 200)]
     sampler.set_epoch(1)
-    assert next(iter(sampler)) == firsts[1]
+    assert next(iter(sampler)) == global_order(304, 100, 4, 1)[300:]
+    sampler.set_epoch(7)
+    assert next(iter(sampler)) == global_order(704, 100, 4, 1)[700:]
 
 
 def test_a_choice_that_cannot_be_honoured_is_refused(output):

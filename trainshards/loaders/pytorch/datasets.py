@@ -14,6 +14,7 @@ from trainshards.catalog.manifest import read_manifest
 from trainshards.core.arrays import Ragged
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.core.permutation import rows_at
+from trainshards.loaders.callers import callers
 from trainshards.storage.locations import PathLike, locate
 from trainshards.tasks.finetune.features import PairLayout
 from trainshards.tasks.squad.features import MINDSPORE_NAMES
@@ -42,6 +43,9 @@ class ShardDataset(data.Dataset):
     A row is a dict from each column's name to a tensor, with integers as int64. Strings and bytes
     stay as they are.
 
+    As the `train_dataset` of transformers' Trainer, it replaces Trainer's shuffle with the order of
+    `TrainSampler`, and keeps its place in Trainer's checkpoints. So a mixture keeps its schedule.
+
     Args:
         shards: A path as `trainshards.open` takes it, or a data set from `trainshards.open` or
             `trainshards.mix`.
@@ -54,16 +58,23 @@ class ShardDataset(data.Dataset):
     def __init__(self, shards: Dataset | PathLike, split: str = "train") -> None:
         self.shards = as_dataset(shards, split)
         self.is_shuffled = self.shards.is_shuffled  # which TrainSampler asks
+        self._length = len(self.shards)
 
     def __len__(self) -> int:
-        return len(self.shards)
+        # Asking for the length is all that transformers' Trainer does before it picks a sampler.
+        trainer = callers().get("Trainer")
+        if getattr(trainer, "train_dataset", None) is self:
+            from trainshards.loaders.pytorch.trainer import take_over_order
+
+            take_over_order(trainer)
+        return self._length
 
     def __getitem__(self, index: int) -> Row:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Row]:
         """A DataLoader reads a batch through this."""
-        every = range(len(self))
+        every = range(self._length)
         rows = self._rows([every[operator.index(index)] for index in indices])
         return [{name: _tensor(value) for name, value in row.items()} for row in rows]
 
@@ -126,9 +137,6 @@ class SquadDataset(ShardDataset):
         if "char_starts" not in self.shards.columns:
             self._names += ["start_positions", "end_positions"]
         self._length = min(len(self.shards), limit_length or len(self.shards))
-
-    def __len__(self) -> int:
-        return self._length
 
     def _rows(self, indices: list[int]) -> list[Row]:
         return list(map(self._inputs, self.shards.rows(indices)))
@@ -222,9 +230,7 @@ class FineTuneDataset(ShardDataset):
         self.batch_size, self.num_examples = batch_size, len(self.shards)
         self.num_batches = -(-self.num_examples // batch_size)
         self._fillers = rows_at(np.arange(-self.num_examples % batch_size), self.num_examples, seed)
-
-    def __len__(self) -> int:
-        return self.num_batches * self.batch_size
+        self._length = self.num_batches * batch_size
 
     def get_item_list(self, start: int, interval: int) -> list[Row]:
         """Gives a list of neighbouring rows, and never one of those that fill the last batch.

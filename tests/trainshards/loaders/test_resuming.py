@@ -1,0 +1,263 @@
+"""Each framework is stopped and resumed, and must see the rows of a training that never stopped."""
+
+import copy
+import itertools
+import json
+
+import pytest
+
+import trainshards
+from tests.support.mindspore_batches import batches
+from tests.support.numbered import flat, order
+from trainshards import EvalSampler, JobError, TrainSampler, mix
+
+pytestmark = pytest.mark.slow
+
+
+def loader_of(path, batch_size, *, workers=0, stateful=False, kind=TrainSampler, **options):
+    from torch.utils.data import DataLoader
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from trainshards.loaders.pytorch import ShardDataset
+
+    rows = ShardDataset(path)
+    sampler = kind(rows, batch_size, **options)
+    loader = StatefulDataLoader if stateful else DataLoader
+    return loader(rows, batch_sampler=sampler, num_workers=workers), sampler
+
+
+def numbers(batch):
+    return [int(row[0]) for row in batch["input_ids"]]
+
+
+def take(loader, steps):
+    loops = itertools.chain.from_iterable(itertools.repeat(loader))
+    return flat(map(numbers, itertools.islice(loops, steps)))
+
+
+def test_batches_that_workers_read_ahead_do_not_count(forty):
+    loader, sampler = loader_of(forty, 4, workers=1)
+    for steps in (3, 9):
+        sampler.load_state_dict(TrainSampler(40, 4).state_dict())
+        take(loader, steps)
+        assert sampler.state_dict()["consumed"] == 4 * steps
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stateful_dataloader(forty, workers):
+    loader, _ = loader_of(forty, 6, workers=workers, stateful=True)
+    seen, states = [], []
+    for _ in range(2):
+        for batch in loader:
+            seen += numbers(batch)
+            states.append((len(seen), copy.deepcopy(loader.state_dict())))
+    states.append((len(seen), loader.state_dict()))
+    # In an epoch, at its last batch, and after its loop has ended.
+    for (count, state), rest in zip([states[9], *states[-2:]], (24, 0, 42), strict=True):
+        loader, _ = loader_of(forty, 6, workers=workers, stateful=True)
+        loader.load_state_dict(state)
+        first = flat(map(numbers, loader))
+        assert len(first) == rest
+        assert seen[:count] + first + take(loader, 2) == order(40, count + rest + 12)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+@pytest.mark.parametrize(("workers", "steps"), [(0, 23), (0, 20), (1, 13)])
+def test_accelerate(forty, tmp_path, workers, steps, stateful):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    def prepared():
+        config = DataLoaderConfiguration(use_stateful_dataloader=stateful)
+        accelerator = Accelerator(cpu=True, dataloader_config=config)
+        loader, sampler = loader_of(forty, 4, workers=workers)
+        if not stateful:
+            accelerator.register_for_checkpointing(sampler)
+        return accelerator, accelerator.prepare(loader)
+
+    accelerator, loader = prepared()
+    seen = take(loader, steps)
+    accelerator.save_state(tmp_path)
+    accelerator, loader = prepared()
+    accelerator.load_state(tmp_path)
+    assert seen + take(loader, 20) == order(40, 4 * (steps + 20))
+
+
+@pytest.mark.parametrize("ranks_are_given", [False, True])
+def test_accelerate_shards_the_rows_once(forty, ranks_are_given):
+    from accelerate.data_loader import prepare_data_loader
+
+    def train(world_size, steps, state):
+        found = []
+        for rank in range(world_size):
+            options = {"rank": rank, "world_size": world_size} if ranks_are_given else {}
+            loader, sampler = loader_of(forty, 4, **options)
+            sampler.load_state_dict(state)
+            loader = prepare_data_loader(loader, num_processes=world_size, process_index=rank)
+            assert len(loader) == -(-10 // world_size)
+            found.append(take(loader, steps))
+        rows = flat(own[n : n + 4] for n in range(0, 4 * steps, 4) for own in found)
+        return rows, sampler.state_dict()
+
+    first, state = train(3, 6, TrainSampler(40, 4).state_dict())
+    assert first + train(2, 12, state)[0] == order(40, 72 + 96)
+
+
+def test_what_accelerate_would_get_wrong_is_refused(forty):
+    from accelerate.data_loader import prepare_data_loader, skip_first_batches
+
+    def prepared(options, **settings):
+        loader, _ = loader_of(forty, 4, **options)
+        return prepare_data_loader(loader, num_processes=2, process_index=0, **settings)
+
+    with pytest.raises(JobError, match="without rank"):
+        list(prepared({"world_size": 2}, split_batches=True))
+    with pytest.raises(JobError, match="without rank"):
+        list(prepared({"world_size": 2, "kind": EvalSampler}))
+    with pytest.raises(JobError, match="register_for_checkpointing"):
+        list(prepared({}, use_stateful_dataloader=True))
+    with pytest.raises(JobError, match="skip_first_batches"):
+        list(skip_first_batches(prepared({"consumed": 8}), 1))
+
+
+def fit(loader, folder, *, resume=None, every=None, **limits):
+    """Trains with Lightning. Gives the rows of each epoch, and leaves checkpoints in the folder."""
+    import lightning
+    import torch
+
+    epochs = {}
+
+    class Recorder(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def training_step(self, batch):
+            epochs.setdefault(self.current_epoch, []).extend(numbers(batch))
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(
+        folder, "{step}", save_top_k=-1, every_n_train_steps=every
+    )
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=saving, **quiet, **limits)
+    trainer.fit(Recorder(), loader, ckpt_path=resume and folder / f"step={resume}.ckpt")
+    return list(epochs.values())
+
+
+def test_lightning_gives_whole_epochs_after_consumed(forty, tmp_path):
+    epochs = fit(loader_of(forty, 4, consumed=92)[0], tmp_path, max_epochs=3)
+    assert list(map(len, epochs)) == [28, 40, 40]
+    assert flat(epochs) == order(40, 200)[92:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("step", "every", "batch_size"), [(13, 13, 4), (13, 13, 7), (10, 10, 4), (10, None, 4)]
+)
+def test_lightning(forty, tmp_path, step, every, batch_size, workers):
+    options = {"workers": workers, "stateful": True}
+    fit(loader_of(forty, 4, **options)[0], tmp_path, every=every, max_steps=14)
+    epochs = fit(loader_of(forty, batch_size, **options)[0], tmp_path, resume=step, max_epochs=3)
+    assert flat(epochs) == order(40, 200)[4 * step :][: len(flat(epochs))]
+    assert len(epochs) == 2 and len(epochs[1]) == 40 + -40 % batch_size
+
+
+def test_lightning_does_not_resume_a_loader_that_has_lost_its_place(forty, tmp_path):
+    fit(loader_of(forty, 4)[0], tmp_path, every=13, max_steps=13)
+    with pytest.raises(JobError, match="StatefulDataLoader"):
+        fit(loader_of(forty, 4)[0], tmp_path, resume=13, max_epochs=3)
+    epochs = fit(loader_of(forty, 4, consumed=52)[0], tmp_path, resume=13, max_epochs=3)
+    assert flat(epochs) == order(40, 120)[52:]
+
+
+def train(rows, folder, batch_size, *, resume=None, **settings):
+    """Trains with transformers' Trainer, and gives the rows that reached the model."""
+    import torch
+    import transformers
+
+    from trainshards.loaders.pytorch import ShardDataset
+
+    seen = []
+
+    class Recorder(torch.nn.Linear):
+        def forward(self, input_ids):
+            seen.extend(input_ids[:, 0].tolist())
+            return {"loss": self.weight.sum()}
+
+    quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
+    arguments = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=batch_size, save_steps=7, seed=0, **quiet, **settings
+    )
+    trainer = transformers.Trainer(Recorder(1, 1), arguments, train_dataset=ShardDataset(rows))
+    trainer.train(resume and str(folder / f"checkpoint-{resume}"))
+    return seen
+
+
+def test_trainer_keeps_a_mixtures_schedule_when_its_batch_changes(forty, other, tmp_path):
+    rows = mix({forty: 0.2, other: 0.8}, rows=200, schedule={50: {forty: 0.7, other: 0.3}})
+    first = train(rows, tmp_path, 4, max_steps=7, gradient_accumulation_steps=2)
+    assert first + train(rows, tmp_path, 3, resume=7, max_steps=20) == numbers(rows[: 56 + 39])
+    with pytest.raises(JobError, match="max_steps"):
+        train(rows, tmp_path, 3, resume=7, num_train_epochs=1)
+    with pytest.raises(JobError, match="shuffle the mixture"):
+        train(rows, tmp_path, 3, train_sampling_strategy="group_by_length")
+
+
+def test_trainer_resumes_in_a_later_epoch_and_checks_the_data(forty, grown, other, tmp_path):
+    settings = {"num_train_epochs": 4, "gradient_accumulation_steps": 2}
+    assert train(forty, tmp_path, 6, **settings) == order(40, 168)
+    assert train(forty, tmp_path, 6, resume=7, **settings) == order(40, 168)[78:]
+    after = train(grown, tmp_path, 6, resume=7, max_steps=14)
+    assert after == order(40, 80)[78:] + order(50, 140)[100:]
+    with pytest.raises(JobError, match="other data"):
+        train(other, tmp_path, 6, resume=7, **settings)
+    anew = train(other, tmp_path, 6, resume=7, max_steps=8, ignore_data_skip=True)
+    assert anew == [100 + row for row in order(40, 6)]
+
+
+def test_trainers_own_sampler_is_resumed_only_as_it_was(forty, tmp_path):
+    settings = {"train_sampling_strategy": "sequential", "max_steps": 9}
+    assert train(forty, tmp_path, 4, **settings) == list(range(36))
+    assert train(forty, tmp_path, 4, resume=7, **settings) == list(range(28, 36))
+    with pytest.raises(JobError, match="miscount"):
+        train(forty, tmp_path, 2, resume=7, **settings)
+    with pytest.raises(JobError, match="another order"):
+        train(forty, tmp_path, 4, resume=7, max_steps=9)
+
+
+def state_after(path, consumed):
+    return json.loads(json.dumps(TrainSampler(trainshards.open(path), 4).state_dict(consumed)))
+
+
+def test_keras(forty, grown):
+    import keras
+    import tensorflow as tf
+
+    from trainshards.loaders.tensorflow import load
+
+    def fit(dataset, epochs):
+        seen, count = tf.Variable([0] * 200, dtype=tf.int64), tf.Variable(0)
+
+        class Recorder(keras.Model):
+            def train_step(self, rows):
+                seen.scatter_nd_update((count + tf.range(4))[:, None], rows)
+                return {"loss": tf.cast(count.assign_add(4), tf.float32)}
+
+        model = Recorder()
+        model.compile()
+        rows = dataset.map(lambda batch: tf.cast(batch["input_ids"][:, 0], tf.int64))
+        model.fit(rows.prefetch(2), epochs=epochs, shuffle=False, verbose=0)
+        return seen.numpy()[: count.numpy()].tolist()
+
+    first = fit(load(forty, 4).take(3), 1)
+    assert first + fit(load(forty, 4, consumed=12), 3) == order(40, 120)
+    after = fit(load(grown, 4, state=state_after(forty, 92)), 2)
+    assert after == order(40, 120)[92:] + order(50, 202)[150:]
+
+
+def test_mindspore(mindspore, forty, grown):
+    found = mindspore.call(batches, grown, 4, state=state_after(forty, 92), epochs=2)
+    assert flat(map(numbers, found)) == order(40, 120)[92:] + order(50, 202)[150:]

@@ -1,0 +1,135 @@
+"""Gives transformers' Trainer the order of TrainSampler, and keeps the place in its checkpoints.
+
+Left alone, Trainer shuffles a mixture again, and works out where to resume from the number of steps
+and today's batch size. It takes no sampler as an argument, so a ShardDataset installs this one.
+"""
+
+import functools
+import inspect
+import itertools
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from trainshards.core.errors import JobError, UsageError
+from trainshards.loaders.samplers import TrainSampler
+
+_KEY = "trainshards"  # in trainer_state.json
+_START_ANEW = "To start a new order from this checkpoint, set ignore_data_skip=True."
+
+
+def take_over_order(trainer: Any) -> None:
+    """Has a Trainer that is being made ask us for its sampler, unless its class chooses another."""
+    if "_get_train_sampler" in vars(trainer):
+        return
+    if type(trainer)._get_train_sampler is not Trainer._get_train_sampler:
+        return
+    trainer._get_train_sampler = functools.partial(_train_sampler, trainer)
+    if trainer.train_dataset.is_shuffled and getattr(trainer, "is_in_train", False):
+        raise UsageError("give the mixture to Trainer's constructor, or Trainer shuffles it again")
+
+
+def _train_sampler(trainer: Any, dataset: Any = None) -> Any:
+    if dataset is None:
+        dataset = trainer.train_dataset
+    if not hasattr(dataset, "is_shuffled"):  # the ShardDataset has been replaced
+        trainer.remove_callback(_Place)
+        return Trainer._get_train_sampler(trainer, dataset)
+    strategy = getattr(trainer.args, "train_sampling_strategy", "random")
+    if getattr(trainer.args, "group_by_length", False):  # its name in transformers 4
+        strategy = "group_by_length"
+    if dataset.is_shuffled and strategy not in ("random", "sequential"):
+        raise UsageError(f"{strategy} would shuffle the mixture again, so leave it out")
+    place = _Place(trainer, dataset, sets_order=strategy == "random")
+    stack = traceback.walk_stack(inspect.currentframe())
+    # Others ask for the loader only to look at it, perhaps in the middle of a training.
+    if any(frame.f_code.co_name == "_inner_training_loop" for frame, _ in stack):
+        trainer.remove_callback(_Place)
+        trainer.add_callback(place)
+    if place.sets_order:
+        return place
+    return Trainer._get_train_sampler(trainer, dataset)
+
+
+class _Place(TrainerCallback):
+    """Counts the rows that a Trainer has trained on, and is the sampler that goes on from there.
+
+    As a sampler it gives the rows of all ranks, which accelerate cuts into batches and deals out.
+    Without `sets_order`, Trainer has a sampler of its own, and this only refuses to resume where
+    that one would repeat or skip rows.
+    """
+
+    def __init__(self, trainer: Any, dataset: Any, *, sets_order: bool) -> None:
+        args = trainer.args
+        self.sets_order = sets_order
+        self._dataset = dataset
+        self._seed = args.seed if args.data_seed is None else args.data_seed
+        self._accumulation = args.gradient_accumulation_steps
+        # The number of rows that all ranks together read in one forward pass.
+        self._stride = trainer.get_total_train_batch_size(args) // self._accumulation
+        if trainer.accelerator.split_batches:
+            self._stride = trainer._train_batch_size
+        self._sampler = TrainSampler(dataset, self._stride, seed=self._seed)
+        self._batches = len(self._sampler)
+        if args.dataloader_drop_last:
+            self._batches = len(dataset) // self._stride
+        self._consumed = self._skipped = 0
+
+    def __len__(self) -> int:
+        return self._batches * self._stride
+
+    def __iter__(self) -> Iterator[int]:
+        self._sampler.load_state_dict(self._sampler.state_dict(self._consumed))
+        batches = itertools.chain.from_iterable(itertools.repeat(self._sampler))
+        # A resuming Trainer throws its epoch's first batches away unread, so any row will do.
+        fillers = itertools.repeat(0, self._skipped * self._stride)
+        rows = itertools.chain(fillers, itertools.chain.from_iterable(batches))
+        yield from itertools.islice(rows, len(self))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if not state.global_step or args.ignore_data_skip:
+            return
+        saved = state.stateful_callbacks.get(_KEY)
+        if saved is None and not self.sets_order:
+            return
+        if saved is None or saved["sets_order"] != self.sets_order:
+            raise JobError(f"The checkpoint was trained in another order of rows.\n{_START_ANEW}")
+        try:
+            self._sampler.load_state_dict(saved["sampler"])
+        except JobError as error:
+            raise JobError(f"{error}\n{_START_ANEW}") from None
+        self._consumed = saved["sampler"]["consumed"]
+        self._check_steps(args, saved)
+        steps_per_epoch = -(-self._batches // self._accumulation)
+        self._skipped = state.global_step % steps_per_epoch * self._accumulation
+
+    def _check_steps(self, args: Any, saved: dict[str, Any]) -> None:
+        """Raises JobError if Trainer's count of steps no longer tells what it has trained on."""
+        before = saved["sampler"]["data"]["rows"], saved["global_batch_size"]
+        now = len(self._dataset), self._stride * self._accumulation
+        if before == now or (self.sets_order and args.max_steps > 0):
+            return
+        remedy = "Set the length of the training with max_steps."
+        if not self.sets_order:
+            remedy = "Keep both as they were. Only the default train_sampling_strategy allows this."
+        raise JobError(
+            f"The checkpoint had {before[0]:,} rows in global batches of {before[1]:,}, and now "
+            f"there are {now[0]:,} in batches of {now[1]:,}, so Trainer would miscount its epochs."
+            f"\n{remedy}"
+        )
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._consumed += self._stride
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._consumed += self._stride
+        state.stateful_callbacks[_KEY] = {
+            "sampler": self._sampler.state_dict(self._consumed),
+            "global_batch_size": self._stride * self._accumulation,
+            "sets_order": self.sets_order,
+        }
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._skipped = 0
