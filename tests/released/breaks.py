@@ -17,7 +17,12 @@ class Break(NamedTuple):
     new: str | None = None
 
 
-BREAKS: list[Break] = []
+BREAKS: list[Break] = [
+    Break(
+        "TrainSampler.set_epoch, to an earlier epoch", "To read an epoch again, make a new sampler"
+    ),
+    Break("Trainer, on a checkpoint of its own shuffle", "or set `ignore_data_skip=True`"),
+]
 
 
 def upgraded(program):

@@ -7,7 +7,7 @@ the stack is the only place where a sampler can see them. No framework is import
 
 import inspect
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainshards.core.errors import UsageError
 
@@ -83,16 +83,52 @@ def sharded_twice() -> UsageError:
     )
 
 
-def lightning_steps() -> tuple[int, int] | None:
-    """Gives the steps that a resuming Lightning has taken, in all and in its unfinished epoch."""
+class LightningPlace(NamedTuple):
+    """How far Lightning's training has come, by its own count.
+
+    Attributes:
+        epoch: The number of epochs that have ended.
+        steps: The number of batches in all epochs together.
+        latest_steps: The number of batches in the latest epoch.
+        is_in_epoch: Whether that epoch is still to be finished.
+        is_resuming: Whether this is the first epoch after loading a checkpoint.
+        unloaded_state: The sampler's state, if the checkpoint has one that Lightning left unused.
+    """
+
+    epoch: int
+    steps: int
+    latest_steps: int
+    is_in_epoch: bool
+    is_resuming: bool
+    unloaded_state: dict[str, Any] | None
+
+
+def lightning_place(sampler: object) -> LightningPlace | None:
+    """Gives Lightning's place if it is reading the sampler for its training, and else None."""
     found = callers()
     loop = found.get("_FitLoop")
-    if loop is None or not loop.restarting or "_EvaluationLoop" in found:
+    if loop is None or "_EvaluationLoop" in found:
         return None
-    progress = loop.epoch_loop.batch_progress
-    if progress.is_last_batch:
-        return progress.total.processed, 0
-    return progress.total.processed, progress.current.processed
+    batches = loop.epoch_loop.batch_progress
+    return LightningPlace(
+        epoch=loop.epoch_progress.current.processed,
+        steps=batches.total.processed,
+        latest_steps=batches.current.processed,
+        is_in_epoch=loop.restarting and not batches.is_last_batch,
+        is_resuming=getattr(loop, "is_resuming", loop.restarting),
+        unloaded_state=_unloaded_state(loop, sampler),
+    )
+
+
+def _unloaded_state(loop: Any, sampler: object) -> dict[str, Any] | None:
+    """Lightning saves a StatefulDataLoader at the end of an epoch, but does not load it again."""
+    loaders = [one for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
+    for loader, state in zip(loaders, loop._combined_loader_states_to_load, strict=False):
+        if getattr(loader, "batch_sampler", None) is sampler:
+            if "_snapshot" in state:  # the loader had workers
+                state = state["_snapshot"]["_main_snapshot"]
+            return state.get("_index_sampler_state")
+    return None
 
 
 @dataclass

@@ -93,7 +93,7 @@ class _Loop:
 
     def load_state_dict(self, state: State) -> None:
         # Lightning goes on to its next epoch by itself, and would lose that to an empty loop.
-        if state["is_over"] and callers.lightning_steps() is None:
+        if state["is_over"] and callers.lightning_place(self._sampler) is None:
             self._batches = iter(())
 
 
@@ -234,19 +234,31 @@ class TrainSampler(_Sampler):
             self.world_size, self._ranks = ranks, range(ranks)
 
     def _follow_lightning(self) -> None:
-        """Ends the loop where a resuming Lightning will, which would else break it off."""
-        steps = callers.lightning_steps()
-        if steps is None:
+        """Starts and ends the next loop where Lightning believes that its epoch does."""
+        place = callers.lightning_place(self)
+        if place is None:
             return
-        in_all, in_epoch = steps
-        if in_all and not self._resumed_at and (in_epoch or not self._position):
-            raise UsageError(
-                "Lightning is resuming, but a plain DataLoader has not kept the sampler's place, "
-                "so rows would repeat. Train with torchdata's StatefulDataLoader, or give the "
-                "sampler `consumed`"
-            )
-        # Lightning takes one more step even if the epoch has become shorter than its count.
-        self._loop_end = self._position + max(1, self._steps - in_epoch) * self._stride
+        if not place.is_resuming:
+            # With workers, Lightning starts to read a new loader before it calls `set_epoch`.
+            self.set_epoch(place.epoch)
+            return
+        if place.unloaded_state and not self._resumed_at:
+            self.load_state_dict(place.unloaded_state)
+        if place.steps and not self._resumed_at:
+            # Without a state, the place is known only after whole epochs of today's length.
+            if place.is_in_epoch or place.latest_steps != self._steps or place.steps % self._steps:
+                raise UsageError(
+                    "Lightning is resuming, but a plain DataLoader has not kept the sampler's "
+                    "place, so rows would repeat. Train with torchdata's StatefulDataLoader, or "
+                    "give the sampler `consumed`"
+                )
+            self._position = place.steps * self._stride
+        steps = self._steps
+        if place.is_in_epoch:
+            # Lightning takes one more step even if the epoch has become shorter than its count.
+            steps = max(1, steps - place.latest_steps)
+        start = self._position
+        self._resume(start, self._order.epoch_at(start), loop_end=start + steps * self._stride)
 
     def _loop_end_after(self, position: int) -> int:
         """Gives the next position that ends a loop, in the step that reaches or passes it."""
@@ -261,8 +273,8 @@ class TrainSampler(_Sampler):
 
     def _loop(self) -> Iterator[list[int]]:
         self._follow_accelerate()
-        self._position = max(self._position, self._least_epoch * self._steps * self._stride)
         self._follow_lightning()
+        self._position = max(self._position, self._least_epoch * self._steps * self._stride)
         start, steps = self._begin_pass()
         progress = self._progress = callers.Progress(start, steps)
         if progress.skipped and self._resumed_at == start > 0:

@@ -220,3 +220,7 @@ def test_the_data_module_resumes_its_order_from_a_checkpoint(tmp_path):
     first_labels = trainshards.open(tmp_path / "out")[:]["labels"][:, 0]
     assert trained == first_labels[next(iter(trainshards.TrainSampler(11, 16 + 18)))].tolist()
     assert validated[:11] == first_labels.tolist()
+    turns = write_jsonl(tmp_path / "in", [{"context": "c", "target": f"{n}"} for n in range(11)])
+    run("dialog", input=turns, output=tmp_path / "out", tokenizer=BERT, overwrite=True)
+    with pytest.raises(trainshards.JobError, match="other data"):
+        fit(15, 3, tmp_path / "saved.ckpt")

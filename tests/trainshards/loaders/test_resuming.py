@@ -155,7 +155,7 @@ def test_lightning_gives_whole_epochs_after_consumed(forty, tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    ("step", "every", "batch_size"), [(13, 13, 4), (13, 13, 7), (10, 10, 4), (10, None, 4)]
+    ("step", "every", "batch_size"), [(13, 13, 4), (13, 13, 7), (10, 10, 4), (10, None, 7)]
 )
 def test_lightning(forty, tmp_path, step, every, batch_size, workers):
     options = {"workers": workers, "stateful": True}
@@ -173,7 +173,21 @@ def test_lightning_does_not_resume_a_loader_that_has_lost_its_place(forty, tmp_p
     assert flat(epochs) == order(40, 120)[52:]
 
 
-def train(rows, folder, batch_size, *, resume=None, **settings):
+def test_lightning_resumes_a_plain_loader_at_the_end_of_an_epoch(forty, tmp_path):
+    first = fit(loader_of(forty, 6)[0], tmp_path, max_epochs=2)
+    rest = fit(loader_of(forty, 6, workers=1)[0], tmp_path, resume=14, max_epochs=4)
+    assert flat(first + rest) == order(40, 168)
+    with pytest.raises(JobError, match="StatefulDataLoader"):
+        fit(loader_of(forty, 4)[0], tmp_path, resume=14, max_epochs=4)
+
+
+def test_lightning_checks_the_data_at_the_end_of_an_epoch(forty, other, tmp_path):
+    fit(loader_of(forty, 4, stateful=True)[0], tmp_path, max_epochs=1)
+    with pytest.raises(JobError, match="other data"):
+        fit(loader_of(other, 4, stateful=True)[0], tmp_path, resume=10, max_epochs=2)
+
+
+def train(rows, folder, batch_size, *, resume=None, kind=None, **settings):
     """Trains with transformers' Trainer, and gives the rows that reached the model."""
     import torch
     import transformers
@@ -191,7 +205,9 @@ def train(rows, folder, batch_size, *, resume=None, **settings):
     arguments = transformers.TrainingArguments(
         folder, per_device_train_batch_size=batch_size, save_steps=7, seed=0, **quiet, **settings
     )
-    trainer = transformers.Trainer(Recorder(1, 1), arguments, train_dataset=ShardDataset(rows))
+    trainer = (kind or transformers.Trainer)(
+        Recorder(1, 1), arguments, train_dataset=ShardDataset(rows)
+    )
     trainer.train(resume and str(folder / f"checkpoint-{resume}"))
     return seen
 
@@ -226,6 +242,17 @@ def test_trainers_own_sampler_is_resumed_only_as_it_was(forty, tmp_path):
         train(forty, tmp_path, 2, resume=7, **settings)
     with pytest.raises(JobError, match="another order"):
         train(forty, tmp_path, 4, resume=7, max_steps=9)
+
+
+def test_a_subclass_of_trainer_does_not_shuffle_a_mixture(forty, tmp_path):
+    import transformers
+
+    class Own(transformers.Trainer):
+        def _get_train_sampler(self, rows=None):
+            return super()._get_train_sampler(rows)
+
+    with pytest.raises(JobError, match="shuffle the mixture"):
+        train(mix({forty: 1}), tmp_path, 4, kind=Own)
 
 
 def state_after(path, consumed):

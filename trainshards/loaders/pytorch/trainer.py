@@ -24,11 +24,27 @@ def take_over_order(trainer: Any) -> None:
     """Has a Trainer that is being made ask us for its sampler, unless its class chooses another."""
     if "_get_train_sampler" in vars(trainer):
         return
-    if type(trainer)._get_train_sampler is not Trainer._get_train_sampler:
-        return
-    trainer._get_train_sampler = functools.partial(_train_sampler, trainer)
-    if trainer.train_dataset.is_shuffled and getattr(trainer, "is_in_train", False):
-        raise UsageError("give the mixture to Trainer's constructor, or Trainer shuffles it again")
+    if _is_within("_get_train_sampler"):
+        # It is too late, as the data set was assigned afterwards, or a subclass called `super()`.
+        if trainer.train_dataset.is_shuffled and _strategy(trainer) != "sequential":
+            raise UsageError(
+                "this Trainer would shuffle the mixture again. "
+                'Set train_sampling_strategy="sequential"'
+            )
+    elif type(trainer)._get_train_sampler is Trainer._get_train_sampler:
+        trainer._get_train_sampler = functools.partial(_train_sampler, trainer)
+
+
+def _is_within(method: str) -> bool:
+    """Whether Trainer's own method of this name is running."""
+    code = getattr(Trainer, method).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def _strategy(trainer: Any) -> str:
+    if getattr(trainer.args, "group_by_length", False):  # its name in transformers 4
+        return "group_by_length"
+    return getattr(trainer.args, "train_sampling_strategy", "random")
 
 
 def _train_sampler(trainer: Any, dataset: Any = None) -> Any:
@@ -37,15 +53,12 @@ def _train_sampler(trainer: Any, dataset: Any = None) -> Any:
     if not hasattr(dataset, "is_shuffled"):  # the ShardDataset has been replaced
         trainer.remove_callback(_Place)
         return Trainer._get_train_sampler(trainer, dataset)
-    strategy = getattr(trainer.args, "train_sampling_strategy", "random")
-    if getattr(trainer.args, "group_by_length", False):  # its name in transformers 4
-        strategy = "group_by_length"
+    strategy = _strategy(trainer)
     if dataset.is_shuffled and strategy not in ("random", "sequential"):
         raise UsageError(f"{strategy} would shuffle the mixture again, so leave it out")
     place = _Place(trainer, dataset, sets_order=strategy == "random")
-    stack = traceback.walk_stack(inspect.currentframe())
     # Others ask for the loader only to look at it, perhaps in the middle of a training.
-    if any(frame.f_code.co_name == "_inner_training_loop" for frame, _ in stack):
+    if _is_within("_inner_training_loop"):
         trainer.remove_callback(_Place)
         trainer.add_callback(place)
     if place.sets_order:
