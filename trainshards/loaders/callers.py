@@ -6,6 +6,8 @@ the stack is the only place where a sampler can see them. No framework is import
 """
 
 import inspect
+import sys
+import traceback
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,6 +82,18 @@ def sharded_twice() -> UsageError:
     return UsageError(
         "accelerate shares the rows out among the ranks itself, so make the sampler without rank "
         "and world_size"
+    )
+
+
+def is_keras_peeking() -> bool:
+    """Whether Keras is reading a batch only to build its model, and will then start a new loop.
+
+    tf.data reads in threads of its own, while the thread of Keras waits for that batch.
+    """
+    return any(
+        frame.f_code.co_name in ("_symbolic_build", "_maybe_symbolic_build")
+        for innermost in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(innermost)
     )
 
 

@@ -1,5 +1,6 @@
 """Batches for TensorFlow."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import tensorflow as tf
 from trainshards.catalog.dataset import Dataset, as_dataset, local_files
 from trainshards.core.arrays import Ragged
 from trainshards.core.columns import Column
+from trainshards.loaders.callers import is_keras_peeking
 from trainshards.loaders.samplers import rows_in_passes, sampler_for
 from trainshards.storage.locations import PathLike
 
@@ -75,7 +77,9 @@ def load(
             is_ending = False
             return
         is_short = shuffle and rows_in_passes(sampler, 1) < len(sampler) * batch_size
-        for indices in sampler:
+        # A look at the first batch must not use up the epoch.
+        batches = copy.copy(sampler) if is_keras_peeking() else sampler
+        for indices in batches:
             batch = dataset[indices]
             yield {column.name: _flattened(column, batch[column.name]) for column in columns}
         is_ending = is_short

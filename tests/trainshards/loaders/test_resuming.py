@@ -285,6 +285,22 @@ def test_keras(forty, grown):
     assert after == order(40, 120)[92:] + order(50, 202)[150:]
 
 
+def test_keras_loses_no_epoch_by_looking_at_a_batch(forty):
+    import keras
+    import tensorflow as tf
+
+    from trainshards.loaders.tensorflow import load
+
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    dataset = load(forty, 4, consumed=12)
+    pairs = dataset.map(lambda batch: (tf.cast(batch["input_ids"], tf.float32),) * 2)
+    model.fit(pairs, shuffle=False, verbose=0)
+    assert model.optimizer.iterations.numpy() == 7
+    assert numbers(next(iter(dataset))) == order(40, 44)[40:]
+
+
 def test_mindspore(mindspore, forty, grown):
     found = mindspore.call(batches, grown, 4, state=state_after(forty, 92), epochs=2)
     assert flat(map(numbers, found)) == order(40, 120)[92:] + order(50, 202)[150:]
