@@ -28,6 +28,10 @@ BREAKS: list[Break] = [
     Break(_LOADER.format(""), _PASS_THE_MODEL, ""),
     Break(_LOOP, _PASS_THE_MODEL, _LOADER.format("model") + _LOOP),
     Break("PackedCollator()", _PASS_THE_MODEL, "PackedCollator(model)"),
+    Break(
+        "TrainSampler.set_epoch, to an earlier epoch", "To read an epoch again, make a new sampler"
+    ),
+    Break("Trainer, on a checkpoint of its own shuffle", "or set `ignore_data_skip=True`"),
 ]
 
 
