@@ -17,3 +17,19 @@ def first_batch(path, batch_size, **options):
     dataset = load(path, batch_size, **options)
     batch = next(dataset.create_dict_iterator(num_epochs=1, output_numpy=True))
     return batch["input_ids"].tolist(), dataset.get_dataset_size()
+
+
+def error_after_replacing(path, other):
+    """Replaces an output by another after `load`, and gives the first batch's error."""
+    import shutil
+
+    from trainshards.loaders.mindspore import load
+
+    dataset = load(path, 2)
+    shutil.rmtree(path)
+    shutil.copytree(other, path)
+    try:
+        next(dataset.create_dict_iterator(num_epochs=1, output_numpy=True))
+    except RuntimeError as error:
+        return str(error)
+    return "no error"

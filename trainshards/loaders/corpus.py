@@ -39,13 +39,15 @@ class Corpus:
     """
 
     def __init__(self, path: Dataset | PathLike, split: str = "train") -> None:
+        self._load(path if isinstance(path, Dataset) else find_shards(path, split, None)[0])
+
+    def _load(self, origin: Dataset | list[StoredShard]) -> None:
         self.num_words = 0
-        self._origin: tuple[Dataset | PathLike, str] | None = path, split
-        if isinstance(path, Dataset):
-            self._hold([_ids_of(path)])
+        self._origin: Dataset | list[StoredShard] | None = origin
+        if isinstance(origin, Dataset):
+            self._hold([_ids_of(origin)])
         else:
-            shards = find_shards(path, split, None)[0]
-            self._hold([part for shard in shards for part in self._read(shard)])
+            self._hold([part for shard in origin for part in self._read(shard)])
 
     @classmethod
     def of_ids(cls, ids: npt.ArrayLike) -> "Corpus":
@@ -63,8 +65,10 @@ class Corpus:
         return corpus
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process maps the files again, and is not sent their tokens."""
-        return (Corpus, self._origin) if self._origin else (Corpus.of_ids, (self._parts[0],))
+        """Another process maps the same shards again, and is not sent their tokens."""
+        if self._origin is None:
+            return Corpus.of_ids, (self._parts[0],)
+        return _corpus_of, (self._origin,)
 
     @property
     def tokens(self) -> Array:
@@ -126,6 +130,12 @@ class Corpus:
                 if "num_words" in table.column_names:
                     self.num_words += int(table["num_words"].to_numpy().sum())
             yield np.concatenate(pieces)
+
+
+def _corpus_of(origin: Dataset | list[StoredShard]) -> Corpus:
+    corpus = Corpus.__new__(Corpus)
+    corpus._load(origin)
+    return corpus
 
 
 def _ids_of(dataset: Dataset) -> Array:

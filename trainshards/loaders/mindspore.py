@@ -10,7 +10,7 @@ from typing import Any
 import mindspore.dataset as ds
 import numpy as np
 
-from trainshards.catalog.dataset import Dataset, as_dataset, local_files
+from trainshards.catalog.dataset import Dataset, as_dataset, check_for_local_files, local_files
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.loaders.batches import collation_for
 from trainshards.loaders.samplers import EvalSampler, TrainSampler, rows_in_passes, sampler_for
@@ -89,7 +89,11 @@ def load(
     collation, names = collation_for(dataset, eod_id, eod_reset), dataset.columns
     outputs = list(collation({name: [cell] for name, cell in dataset[0].items()}))
 
+    check_files = check_for_local_files(dataset) if local_files(dataset, "mindrecord") else None
+
     def collate(*columns: Any) -> tuple[Any, ...]:
+        if check_files:  # MindDataset reads whatever lies at its paths
+            check_files()
         # The last argument tells which batch this is.
         batch = collation(dict(zip(names, columns[:-1], strict=True)))
         return tuple(np.asarray(batch[name]) for name in outputs)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainshards.catalog.dataset import Dataset, as_dataset, local_files
+from trainshards.catalog.dataset import Dataset, as_dataset, check_for_local_files, local_files
 from trainshards.core.arrays import Ragged
 from trainshards.core.columns import Column
 from trainshards.loaders.callers import is_keras_peeking
@@ -94,7 +94,15 @@ def load(
         return {name: (rows.values, rows.row_lengths()) for name, rows in parsed.items()}
 
     if not shuffle and (files := local_files(dataset, "tfrecord")):
-        flat = tf.data.TFRecordDataset(files).shard(world_size, rank).batch(batch_size).map(parse)
+        check_files = check_for_local_files(dataset)
+
+        def checked(records: Any) -> Any:
+            # TFRecordDataset reads whatever lies at its paths.
+            with tf.control_dependencies([tf.numpy_function(check_files, [], [])]):
+                return tf.identity(records)
+
+        batches = tf.data.TFRecordDataset(files).shard(world_size, rank).batch(batch_size)
+        flat = batches.map(checked).map(parse)
     else:
         signature = {
             c.name: (tf.TensorSpec([None], _declared_type(c)), tf.TensorSpec([None], tf.int64))
