@@ -31,7 +31,6 @@ model = LlamaForCausalLM(LlamaConfig(vocab_size=vocab_size, num_attention_heads=
 arguments = TrainingArguments(
     flags.folder / "model",
     remove_unused_columns=False,  # the collator needs seq_lengths
-    train_sampling_strategy="sequential",  # a mixture is shuffled already
     max_steps=flags.steps,
     per_device_train_batch_size=BATCH,
     learning_rate=6e-3,
