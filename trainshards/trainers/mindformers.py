@@ -1,6 +1,5 @@
 """MindFormers, whose legacy models shift a row themselves, and whose current models do not."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from trainshards.trainers.checks import gpt_dataset, sequences
 from trainshards.trainers.checks.files import Files, conversion
 from trainshards.trainers.checks.findings import TrainerCheck
 from trainshards.trainers.checks.rows import TrainingRows
+from trainshards.trainers.checks.yaml_text import as_yaml
 from trainshards.trainers.mindformers_sft import ENDS
 
 _NAME = "MindFormers"
@@ -174,7 +174,7 @@ def _for_mind_dataset(
         "input_columns": list(columns.values()),
         "construct_args_key": list(columns),
     }
-    found = TrainerCheck(list(_as_yaml(config | {"train_dataset": dataset})), files.faults(taken))
+    found = TrainerCheck(as_yaml(config | {"train_dataset": dataset}), files.faults(taken))
     if others := [column.name for column in rows.columns if column.name not in columns.values()]:
         found.notes.append(f"The model must not be given these columns: {', '.join(others)}.")
     return found
@@ -219,28 +219,10 @@ def _for_gpt_dataset(rows: TrainingRows) -> TrainerCheck:
             "construct_args_key": columns,
         },
     }
-    found.settings += _as_yaml(config)
+    found.settings += as_yaml(config)
     if resets:
         found.notes.append("A `dataset_strategy` needs [dp, 1, 1, 1] last, for attention_mask.")
     return found
-
-
-def _as_yaml(config: dict[str, Any]) -> Iterator[str]:
-    for name, value in config.items():
-        if isinstance(value, dict):
-            yield f"{name}:"
-            yield from (f"  {line}" for line in _as_yaml(value))
-        elif name == "data_path":
-            yield f"{name}:"
-            yield from (f"  - {_yaml_value(item)}" for item in value)
-        else:
-            yield f"{name}: {value if isinstance(value, bool) else _yaml_value(value)}"
-
-
-def _yaml_value(value: Any) -> str:
-    """JSON is YAML, but for some characters that YAML refuses or takes for the end of a line."""
-    text = json.dumps(value, ensure_ascii=False)
-    return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
 
 
 TRAINER = Trainer(
