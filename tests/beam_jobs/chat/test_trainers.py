@@ -154,6 +154,10 @@ def test_mindformers_legacy(tmp_path, mindspore, lessons):
         assert len(ids) == LENGTH + 1
         found.append(lesson(ids[:-1], np.where(ids[:-1] == pad, -100, labels[1:])))
     assert sorted(found) == lessons
+    assert "convert --for mindformers_glm" in faults(output, "mindformers_glm")
+    run("convert", input=output, trainer="mindformers_glm", seq_length=LENGTH, output=tmp_path / "glm")
+    rows = rows_of(tmp_path / "glm")
+    assert sorted(lesson(row["input_ids"], row["labels"]) for row in rows) == lessons
     with pytest.raises(JobError, match="the template writes --pad_id"):
         chat(
             tmp_path,
@@ -166,12 +170,12 @@ def test_mindformers_legacy(tmp_path, mindspore, lessons):
 
 @pytest.mark.parametrize("written_for", [name for name in CHAT_PROFILES if name != "verl"])
 def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
-    fit = "pad" if written_for == "mindformers_legacy" else "pack"
+    fit = "pad" if written_for in ("mindformers_legacy", "mindformers_glm") else "pack"
     output = chat(tmp_path, CHATS, trainer=written_for, fit=fit, max_length=LENGTH)
     trainers = [*CHAT_PROFILES, "megatron", "pangu", "lora"]
     accepting = {trainer for trainer in trainers if not faults(output, trainer)}
-    # `mindformers` then says that the rows are for legacy models only.
-    assert accepting == {written_for, written_for.removesuffix("_legacy")}
+    current = {"mindformers", "mindformers_pynative"}  # they also read GLM's padded rows
+    assert accepting == {written_for, *(current if written_for in {*current, "mindformers_glm"} else ())}
 
 
 def test_padded_rows_for_no_trainer(tmp_path):

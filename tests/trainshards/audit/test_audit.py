@@ -103,7 +103,7 @@ def test_each_trainers_rule(out):
     assert "LoRA reads one" in fit("lora", out).faults[0]
     (out / "mindrecord/train/notes.txt").touch()
     assert "notes.txt is no shard" in fit("pangu", out).faults[0]
-    assert fit("mindformers", out).faults == []
+    assert fit("mindformers_legacy", out).faults == []
 
 
 @pytest.mark.slow

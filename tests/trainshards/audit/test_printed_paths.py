@@ -114,13 +114,13 @@ def test_python_holds_the_path(checked, trainer, kind, path, name):
 
 @pytest.mark.parametrize("name", [ODD, UNPRINTED], ids=["odd", "unprinted"])
 def test_yaml_holds_the_path(checked, name):
-    def loader(kind):
-        out, found = checked("mindformers", kind, kind + name)
+    def loader(trainer, kind):
+        out, found = checked(trainer, kind, kind + name)
         return out, yaml.safe_load("\n".join(printed(found)))["train_dataset"]["data_loader"]
 
-    out, of_rows = loader("rows")
+    out, of_rows = loader("mindformers_legacy", "rows")
     assert of_rows["dataset_dir"] == f"{out}/train"
-    out, of_documents = loader("documents")
+    out, of_documents = loader("mindformers", "documents")
     assert of_documents["config"]["data_path"][1] == f"{out}/megatron/train/part-00000-of-00001"
 
 

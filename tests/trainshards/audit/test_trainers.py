@@ -17,15 +17,15 @@ from trainshards.trainers import check_for_trainer
 
 EOD = 99
 DOCUMENTS = [[*row.tolist(), EOD] for row in token_rows(60, longest=6, vocabulary=EOD)]
-TRAINERS = ["pangu", "mindformers", "megatron", "lora"]
+TRAINERS = ["pangu", "mindformers", "mindformers_legacy", "megatron", "lora"]
 
 
 def fit(trainer, folder):
     return check_for_trainer(trainer, Output(folder, manifest_of(folder)))
 
 
-def config_of(folder):
-    found = fit("mindformers", folder)
+def config_of(folder, trainer="mindformers"):
+    found = fit(trainer, folder)
     assert found.faults == []
     return yaml.safe_load("\n".join(found.settings))
 
@@ -74,7 +74,8 @@ def test_a_loss_mask_that_would_be_misread_is_a_fault(tmp_path, trainer):
 
 def test_a_mask_in_the_labels_reaches_a_legacy_model(tmp_path):
     out = fitted(tmp_path, only_the_last, with_labels=True, format="mindrecord,megatron")
-    config = config_of(out)
+    assert "--for mindformers_legacy" in fit("mindformers", out).faults[0]
+    config = config_of(out, "mindformers_legacy")
     assert config["use_legacy"] is True
     assert config["train_dataset"]["input_columns"] == ["input_ids", "labels"]
     model = config["model"]["model_config"]
@@ -89,15 +90,15 @@ def test_a_mask_in_the_labels_reaches_a_legacy_model(tmp_path):
 
 def test_a_mask_of_the_padding_alone_is_left_out(tmp_path):
     out = fitted(tmp_path, lambda ids: [1] * len(ids))
-    assert config_of(out)["train_dataset"]["input_columns"] == ["input_ids"]
+    assert config_of(out, "mindformers_legacy")["train_dataset"]["input_columns"] == ["input_ids"]
     assert fit("pangu", out).faults == []
 
 
-def test_current_models_are_sent_to_megatron_files(tmp_path):
-    (warning,) = fit("mindformers", fitted(tmp_path, with_labels=True)).warnings
-    assert "use_legacy: False" in warning
-    out = followed(warning)
-    config = config_of(out)
+@pytest.mark.parametrize("trainer", ["mindformers", "mindformers_glm"])
+def test_models_that_do_not_shift_are_sent_to_megatron_files(tmp_path, trainer):
+    (fault,) = fit(trainer, fitted(tmp_path, with_labels=True)).faults
+    out = followed(fault)
+    config = config_of(out, trainer)
     assert config["model"]["model_config"]["input_sliced_sig"] is True
     loader = config["train_dataset"]["data_loader"]
     assert loader["config"].items() >= {"split": "1, 0, 0", "eod": EOD, "pad": -1}.items()
@@ -112,10 +113,9 @@ def test_current_models_are_sent_to_megatron_files(tmp_path):
 
 def test_both_formats_give_settings_for_both_kinds_of_model(tmp_path):
     out = fitted(tmp_path, format="mindrecord,megatron")
-    assert config_of(out)["train_dataset"]["data_loader"]["type"] == "MindDataset"
-    comments = [line[2:] for line in fit("mindformers", out).settings if line.startswith("# ")]
-    second = yaml.safe_load("\n".join(comments[1:]))
-    loader = second["train_dataset"]["data_loader"]
+    legacy = config_of(out, "mindformers_legacy")
+    assert legacy["train_dataset"]["data_loader"]["type"] == "MindDataset"
+    loader = config_of(out)["train_dataset"]["data_loader"]
     assert (loader["datasets_type"], loader["sizes"]) == ("GPTDataset", [(60 * 8 - 1) // 7, 0, 0])
     assert loader["config"].items() >= {"seq_length": 7, "pad": -1, "eod_mask_loss": True}.items()
 
@@ -237,7 +237,8 @@ def test_rows_that_cut_documents_suit_only_a_trainer_that_keeps_their_order(tmp_
     out = fitted(tmp_path, fit="concat", format="megatron,llmc,mindrecord")
     assert "would run into unrelated text" in fit("megatron", out).faults[0]
     assert not [fault for fault in fit("llmc", out).faults if "unrelated" in fault]
-    assert not [line for line in fit("mindformers", out).settings if "GPTDataset" in line]
+    assert "would run into unrelated text" in fit("mindformers", out).faults[0]
+    assert fit("mindformers_legacy", out).faults == []
     # As an earlier release wrote them.
     monkeypatch.setattr("trainshards.sink.staging.require_boundaries", lambda *_: None)
     run("convert", input=out, output=tmp_path / "shuffled", format="llmc", shuffle=True)

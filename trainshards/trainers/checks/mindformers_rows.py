@@ -1,4 +1,4 @@
-"""MindFormers' fine-tuning rows: shifted for its current models, and one longer for legacy ones."""
+"""Rows with shifted labels, for those of MindFormers' models that neither cut nor shift a row."""
 
 from collections.abc import Iterator
 
@@ -14,12 +14,14 @@ from trainshards.core.columns import (
     TARGETS,
     Column,
 )
+from trainshards.core.errors import JobError
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.ops.pad import padded_column
-from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
+from trainshards.tasks.chat.layout import IDS, Arrays, Packs, TrainerProfile
 from trainshards.trainers.checks import sequences
 from trainshards.trainers.checks.rows import TrainingRows
 
+COLUMNS = ("input_ids", "labels", "loss_mask", "position_ids")
 ENDS = "actual_seq_len"
 _ENDS_PER_ROW = 128  # the default of compressed_eod_mask_length
 _LABELS = Column("labels", "int32", RAGGED, TARGETS, IDS.name, IGNORED_LABEL)
@@ -42,10 +44,6 @@ def _shifted_columns(packs: Packs) -> Arrays:
     return arrays
 
 
-def _legacy_columns(packs: Packs) -> Arrays:
-    return packs.padded({IDS: packs.ids.values, UNSHIFTED_LABELS: packs.labels}, packs.length + 1)
-
-
 PROFILE = TrainerProfile(
     "MindFormers",
     MindRecord(),
@@ -54,12 +52,38 @@ PROFILE = TrainerProfile(
     padded_fits=("pad", "pack"),
     most_sequences=_ENDS_PER_ROW - 1,  # the padding needs an end too
 )
-LEGACY_PROFILE = TrainerProfile(
-    "MindFormers' legacy models", MindRecord(), ("pad",), _legacy_columns, masks_by_pad_id=True
-)
 
 
-def packing_rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
+def are_packed(rows: TrainingRows) -> bool:
+    """Whether they have the ends of their sequences."""
+    return ENDS in sequences.names_in(rows.output)
+
+
+def faults_of(rows: TrainingRows) -> list[str]:
+    """Reads all the rows, which may be from elsewhere. Raises JobError if a column is missing."""
+    names = {column.name for column in rows.columns}
+    if missing := [name for name in COLUMNS if name not in names]:
+        raise JobError(f"With shifted labels, {rows.trainer} also needs: {', '.join(missing)}.")
+    if rows.labels and rows.mask and _differ(rows.lists(rows.labels, rows.mask)):
+        return [
+            "The loss mask does not match the labels of -100. The labels are shifted, and "
+            f"{rows.trainer} needs the mask to be shifted with them."
+        ]
+    if not are_packed(rows):
+        return []
+    return sequences.row_faults(rows.output, [*COLUMNS, ENDS], _packing_rules)
+
+
+def _differ(labels_and_masks: Iterator[list[Ragged]]) -> bool:
+    """Labels without any -100 leave it all to the mask."""
+    for labels, mask in labels_and_masks:
+        is_trained = labels.values != IGNORED_LABEL
+        if not (is_trained.all() or np.array_equal(is_trained, mask.values != 0)):
+            return True
+    return False
+
+
+def _packing_rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
     """For rows that have the ends of their sequences."""
     ends, width = lists[ENDS], lists["input_ids"].lengths
     yield f"{ENDS!r} has no single length", ends.lengths != max(1, ends.lengths[0])
@@ -72,12 +96,3 @@ def packing_rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
     lasts = lists["labels"].offsets[:-1, np.newaxis] + matrix - 1
     is_trained = lists["loss_mask"].values[lasts] != 0
     yield "a sequence's last token is trained to predict the next", is_trained.any(axis=1)
-
-
-def holds_pad_inside(rows: TrainingRows) -> bool:
-    """Whether another token follows the pad's id in some row."""
-    for (ids,) in rows.lists(rows.ids):
-        is_pad = ids.values.reshape(len(ids.lengths), -1) == rows.pad
-        if (is_pad[:, :-1] & ~is_pad[:, 1:]).any():
-            return True
-    return False
