@@ -12,6 +12,7 @@ from tests.support.outputs import rows_of
 from tests.trainers.running import printed_settings, run_script
 
 LENGTH, EOD = 96, 999
+WORDS = 50_400  # enough for the chats' tokenizer
 CHATS = [said("Say a word. " * (1 + n % 3), f"word {n} " * (1 + n % 4)) for n in range(10)]
 CHATS += [said("One?", "1", "Two?", "2"), said("Three?", "3", "Four?", "4")]
 # No id but the EOD comes twice, so each tells which must follow it.
@@ -28,15 +29,20 @@ TINY = {
     "compute_dtype": "float32",
     "use_flash_attention": False,
 }
-TINY_GLM = TINY | {"padded_vocab_size": 50_400, "ffn_hidden_size": 32, "kv_channels": 8}
+TINY_GLM = TINY | {"ffn_hidden_size": 32, "kv_channels": 8}
 TINY_GLM |= {"num_attention_heads": 2}
 # The wheel has no example for Llama, so GLM's gets another model.
-TINY_LLAMA = TINY | {"type": "LlamaConfig", "vocab_size": 50_400, "num_heads": 2, "multiple_of": 8}
+TINY_LLAMA = TINY | {"type": "LlamaConfig", "num_heads": 2, "multiple_of": 8}
 TINY_LLAMA |= {"softmax_compute_type": "float32", "qkv_concat": False}
-MODELS = {
-    "glm": {"model_config": TINY_GLM},
-    "llama": {"model_config": TINY_LLAMA, "arch": {"type": "LlamaForCausalLM"}},
-}
+
+
+def tiny(model, words):
+    if model == "glm":
+        return {"model_config": TINY_GLM | {"padded_vocab_size": words}}
+    return {
+        "model_config": TINY_LLAMA | {"vocab_size": words},
+        "arch": {"type": "LlamaForCausalLM"},
+    }
 
 
 def lesson(inputs, targets):
@@ -78,10 +84,12 @@ def results(tmp_path_factory, lessons):
 
     def mode_1(settings):
         before = {"training": {"local_batch_size": 2, "global_batch_size": 2}}
-        return case("mode_1", MODE_1, settings, before | {"train_dataset": {"drop_remainder": False}})
+        return case(
+            "mode_1", MODE_1, settings, before | {"train_dataset": {"drop_remainder": False}}
+        )
 
-    def legacy(model, settings, lessons=()):
-        before = {"model": MODELS[model], "runner_config": {"batch_size": 2}}
+    def legacy(model, settings, lessons=(), words=EOD + 1):
+        before = {"model": tiny(model, words), "runner_config": {"batch_size": 2}}
         return case("legacy", GLM, settings, before, lessons)
 
     padded, legacy_chats = chats("mindformers"), chats("mindformers_legacy")
@@ -97,13 +105,13 @@ def results(tmp_path_factory, lessons):
         "mode 1 text apart": mode_1(text("mindformers_pynative", eod_reset=1)),
         "mode 1 padded": mode_1(chats("mindformers_pynative")),
         "mode 1 packed": mode_1(chats("mindformers_pynative", "pack")),
-        "llama chats": legacy("llama", legacy_chats, lessons),
+        "llama chats": legacy("llama", legacy_chats, lessons, WORDS),
         "llama rows": legacy("llama", legacy_text, documents),
         "llama text": legacy("llama", text("mindformers", "mindformers_legacy", eod_reset=0)),
-        "glm chats": legacy("glm", chats("mindformers_glm"), lessons),
+        "glm chats": legacy("glm", chats("mindformers_glm"), lessons, WORDS),
         "glm text": legacy("glm", text("mindformers_glm", eod_reset=0)),
         "glm text apart": legacy("glm", text("mindformers_glm", eod_reset=1)),
-        "glm on llama's chats": legacy("glm", legacy_chats),
+        "glm on llama's chats": legacy("glm", legacy_chats, words=WORDS),
         "glm on llama's rows": legacy("glm", legacy_text),
     }
     return run_script("mindformers", "run_mindformers.py", cases, folder)

@@ -155,7 +155,13 @@ def test_mindformers_legacy(tmp_path, mindspore, lessons):
         found.append(lesson(ids[:-1], np.where(ids[:-1] == pad, -100, labels[1:])))
     assert sorted(found) == lessons
     assert "convert --for mindformers_glm" in faults(output, "mindformers_glm")
-    run("convert", input=output, trainer="mindformers_glm", seq_length=LENGTH, output=tmp_path / "glm")
+    run(
+        "convert",
+        input=output,
+        trainer="mindformers_glm",
+        seq_length=LENGTH,
+        output=tmp_path / "glm",
+    )
     rows = rows_of(tmp_path / "glm")
     assert sorted(lesson(row["input_ids"], row["labels"]) for row in rows) == lessons
     with pytest.raises(JobError, match="the template writes --pad_id"):
@@ -175,7 +181,10 @@ def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
     trainers = [*CHAT_PROFILES, "megatron", "pangu", "lora"]
     accepting = {trainer for trainer in trainers if not faults(output, trainer)}
     current = {"mindformers", "mindformers_pynative"}  # they also read GLM's padded rows
-    assert accepting == {written_for, *(current if written_for in {*current, "mindformers_glm"} else ())}
+    assert accepting == {
+        written_for,
+        *(current if written_for in {*current, "mindformers_glm"} else ()),
+    }
 
 
 def test_padded_rows_for_no_trainer(tmp_path):

@@ -39,12 +39,17 @@ os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.envir
 
 import mindformers  # noqa: E402
 import mindspore as ms  # noqa: E402
-from mindformers.core.context.build_context import Context, build_context  # noqa: E402
+from mindformers.core.context.build_context import (  # noqa: E402
+    Context,
+    MFContextOperator,
+    build_context,
+)
 from mindformers.dataset import check_dataset_config  # noqa: E402
 from mindformers.models import build_network  # noqa: E402
 from mindformers.models.glm2 import glm2_modules  # noqa: E402
 from mindformers.models.llama import llama_layer  # noqa: E402
 from mindformers.models.qwen3 import modeling_qwen3_train  # noqa: E402
+from mindformers.modules.layers import RotaryEmbedding  # noqa: E402
 from mindformers.pynative.config import TrainConfig  # noqa: E402
 from mindformers.pynative.trainer.utils import _build_dataset  # noqa: E402
 from mindformers.trainer.base_trainer import BaseTrainer  # noqa: E402
@@ -102,6 +107,7 @@ def prepared(case):
     """Takes the first steps of `training_process`. Gives the config, arguments and batches."""
     config = mindformers.MindFormerConfig(pasted(case))
     Context.reset_instance()
+    MFContextOperator.reset_instance()  # it would keep an earlier case's use_legacy
     ms.reset_auto_parallel_context()
     # MindSpore sets the affinity once in a process, and the trainer only logs the address.
     with mock.patch("mindspore.runtime.set_cpu_affinity"), mock.patch("socket.gethostbyname"):
@@ -179,6 +185,9 @@ if __name__ == "__main__":
     # MindFormers' own plain RMSNorm then takes the place of Ascend's kernel.
     llama_layer.check_rmsnorm_big_kernel_valid = lambda: False
     glm2_modules.check_rmsnorm_big_kernel_valid = lambda: False
+    glm2_modules.ChatGLM2RMSNorm.cast = staticmethod(ms.ops.cast)
+    # On a CPU, BatchMatMul does not broadcast the rotation's matrix.
+    RotaryEmbedding.rotate_half = lambda _, values, swap: ms.ops.matmul(values, swap)
     ways = {"current": current, "mode_1": mode_1, "legacy": legacy}
     cases = json.loads(Path("request.json").read_text())
     results = {name: ways[case["way"]](case) for name, case in cases.items()}

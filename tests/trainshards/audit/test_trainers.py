@@ -254,4 +254,4 @@ def test_a_mask_that_was_not_shifted_with_its_labels_is_a_fault(tmp_path):
 def test_padding_from_elsewhere_is_told_by_the_attention_mask(tmp_path):
     out = converted(tmp_path, [{"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}], "mindrecord")
     assert "padded with 0" in fit("pangu", out).faults[0]
-    assert config_of(out)["model"]["model_config"]["pad_token_id"] == 0
+    assert config_of(out, "mindformers_legacy")["model"]["model_config"]["pad_token_id"] == 0
