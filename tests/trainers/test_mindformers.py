@@ -76,7 +76,8 @@ def results(tmp_path_factory, lessons):
         return printed_settings(reader or trainer, output)
 
     def case(way, example, settings, before, lessons=()):
-        return dict(way=way, example=example, settings=settings, before=before, lessons=lessons)
+        pasted = {"example": example, "before": before, "settings": settings}
+        return pasted | {"way": way, "lessons": lessons}
 
     def current(example, settings):
         steps = {"batch_size": 2, "gradient_accumulation_steps": 1}
@@ -170,7 +171,7 @@ def test_each_token_of_a_text_is_trained_to_predict_the_next(results, name):
     assert len(seen) > 0.75 * len(NEXT)  # each shard's end, and a last odd sample, are left over
 
 
-@pytest.mark.parametrize("name", ["text apart", "mode 1 text apart"])
+@pytest.mark.parametrize("name", ["text apart", "mode 1 text apart", "glm text apart"])
 def test_documents_are_kept_apart(results, name):
     for batch in results[name]["batches"]:
         for ids, (is_hidden,) in zip(batch["input_ids"], batch["attention_mask"], strict=True):

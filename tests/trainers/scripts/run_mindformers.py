@@ -46,7 +46,7 @@ from mindformers.core.context.build_context import (  # noqa: E402
 )
 from mindformers.dataset import check_dataset_config  # noqa: E402
 from mindformers.models import build_network  # noqa: E402
-from mindformers.models.glm2 import glm2_modules  # noqa: E402
+from mindformers.models.glm2 import glm2_modules, glm2_transformer  # noqa: E402
 from mindformers.models.llama import llama_layer  # noqa: E402
 from mindformers.models.qwen3 import modeling_qwen3_train  # noqa: E402
 from mindformers.modules.layers import RotaryEmbedding  # noqa: E402
@@ -146,6 +146,10 @@ def legacy(case):
     config, arguments, batches = prepared(case)
     config.model.model_config.parallel_config = config.parallel_config
     model = build_network(config.model)
+    for _, cell in model.cells_and_names():
+        if isinstance(cell, glm2_transformer.CoreAttention):
+            # Without flash attention, GLM multiplies its own uint8 mask by -10000, which overflows.
+            cell.mul_mask = lambda mask, factor: mask.astype(ms.float32) * factor
     chance = np.random.default_rng(0)
     for weight in model.trainable_params():
         weight.set_data(ms.Tensor(chance.normal(0, 0.5, weight.shape), weight.dtype))
@@ -164,6 +168,8 @@ def legacy(case):
         ids = read.call_args.kwargs.get("input_ids", *read.call_args.args[:1])
         labels, mask = (one.reshape(ids.shape) for one in judged.call_args.args[1:3])
         seen.append(lists_of({"input_ids": ids, "labels": labels, "loss_mask": mask}))
+        if read.call_args.kwargs.get("attention_mask") is not None:
+            seen[-1]["attention_mask"] = read.call_args.kwargs["attention_mask"].tolist()
     model.set_train(False)
     length = config.model.model_config.seq_length
     alone = [loss_alone(model, length, *lesson) for lesson in case["lessons"]]
