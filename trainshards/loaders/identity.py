@@ -12,6 +12,13 @@ from trainshards.catalog.mixture import Mixture, datasets_of
 from trainshards.core.errors import JobError
 
 
+def wrapped_by(data: Any) -> list[Any]:
+    """The data sets within PyTorch's Subset or ConcatDataset. Any other object has none."""
+    if hasattr(data, "indices") and hasattr(data, "dataset"):
+        return [data.dataset]
+    return list(data.datasets) if hasattr(data, "cumulative_sizes") else []
+
+
 class DataIdentity:
     """Describes a sampler's data for its state, and checks a saved description against the data.
 
@@ -23,6 +30,11 @@ class DataIdentity:
         self.rows = len(data) if isinstance(data, Sized) else data
         dataset = getattr(data, "shards", data)
         self._dataset = dataset if isinstance(dataset, Dataset) else None
+        self._of_wrapper = None
+        if self._dataset is None and (parts := wrapped_by(data)):
+            indices = hashlib.sha256(np.asarray(getattr(data, "indices", []), np.int64).tobytes())
+            described = [DataIdentity(part).describe(len(part)) for part in parts]
+            self._of_wrapper = _hashed([described, indices.hexdigest()])
         self._digests: dict[tuple[int, int], str] = {}
 
     def describe(self, consumed: int) -> dict[str, Any]:
@@ -42,8 +54,8 @@ class DataIdentity:
         else:
             # A wrapper that limits or fills up the rows has no part that stays as it was.
             is_usable = rows == self.rows or rows < self.rows == len(self._dataset)
-        if is_usable and self._dataset is not None and saved["digest"] is not None:
-            is_usable = saved["digest"] == self._digest(rows, consumed)
+        if is_usable and saved["digest"] is not None:
+            is_usable = self._digest(rows, consumed) in (None, saved["digest"])
         if not is_usable:
             name = "the data" if self._dataset is None else self._dataset.path
             raise JobError(
@@ -55,7 +67,7 @@ class DataIdentity:
     def _digest(self, rows: int, consumed: int) -> str | None:
         dataset = self._dataset
         if dataset is None:
-            return None
+            return self._of_wrapper
         if not isinstance(dataset, Mixture):
             return self._digest_of_start(dataset, rows)
         # Each source gives its rows in a seeded order, so these counts tell which rows were read.

@@ -40,7 +40,7 @@ def _for_gpt_dataset(rows: TrainingRows) -> TrainerCheck:
         flags = {"data-path": _paths(files, "train"), "split": ALL_FOR_TRAINING, "eval-iters": 0}
         others = "--train-data-path, --valid-data-path and --test-data-path"
     edits = [f"Remove --mock-data, {others}."]
-    flags["data-cache-path"] = gpt_dataset.cache_of(files)
+    flags["data-cache-path"] = files.cache
     if length := gpt_dataset.seq_length(rows):
         flags["seq-length"] = length
         edits.append(f"Keep --max-position-embeddings at {length} or more.")

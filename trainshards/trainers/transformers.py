@@ -25,11 +25,15 @@ def check(output: Output) -> TrainerCheck:
         return TrainerCheck(
             [f"{_LOADERS} SquadDataset", f"train_dataset = SquadDataset({path!r}, {split!r})"]
         )
+    evaluation = []
+    if "validation" in output.manifest["splits"]:
+        evaluation = [f"eval_dataset = ShardDataset({path!r}, 'validation')"]
     if is_dialog(names):
         return TrainerCheck(
             [
                 f"{_LOADERS} ShardDataset, collator_for",
                 f"train_dataset = ShardDataset({path!r})",
+                *evaluation,
                 "data_collator = collator_for(train_dataset)",
             ]
         )
@@ -44,8 +48,10 @@ def check(output: Output) -> TrainerCheck:
         )
     found = TrainerCheck(
         [
+            "import transformers",
             f"{_LOADERS} ShardDataset, collator_for",
             f"train_dataset = ShardDataset({path!r})",
+            *evaluation,
             "data_collator = collator_for(train_dataset, model=model)",
             "args = transformers.TrainingArguments(remove_unused_columns=False)",
         ]

@@ -274,3 +274,42 @@ def test_a_model_that_cannot_be_vouched_for_is_refused(loaders):
         loaders.PackedCollator(tiny().to("meta"))
     with pytest.raises(JobError, match="does not shift its labels"):
         loaders.PackedCollator(tiny("bart", decoder_layers=1, decoder_attention_heads=1))
+
+
+def test_a_model_with_virtual_tokens_and_wrapped_embeddings_is_taken(loaders, packed):
+    """As PEFT's prompt tuning and its LoRA on the embeddings make them."""
+    import torch
+
+    class Prompted(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = tiny()
+
+        def get_input_embeddings(self):
+            wrapper = torch.nn.Identity()
+            wrapper.weight = self.model.get_input_embeddings().weight
+            return wrapper
+
+        def forward(self, input_ids, labels, **_):
+            pad = torch.nn.functional.pad
+            return self.model(pad(input_ids, (2, 0)), labels=pad(labels, (2, 0), value=-100))
+
+    dataset = loaders.ShardDataset(packed)
+    batch = loaders.collator_for(dataset, model=Prompted())(list(dataset))
+    assert len(batch["input_ids"]) == sum(len(row["seq_lengths"]) for row in dataset)
+
+
+def test_predictions_hold_every_sequence_of_the_last_batch(loaders, packed, tmp_path):
+    import torch
+    import transformers
+
+    dataset, model = loaders.ShardDataset(packed), tiny("bloom")
+    collator = loaders.collator_for(torch.utils.data.Subset(dataset, [0]), model=model)
+    settings = {"per_device_eval_batch_size": len(dataset) - 1, "remove_unused_columns": False}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none", **settings)
+    trainer = transformers.Trainer(model, arguments, data_collator=collator)
+    rows = loaders.ShardDataset(packed)
+    assert len(trainer.predict(rows).label_ids) == sum(len(row["seq_lengths"]) for row in dataset)
+    assert len(dataset[-1]["seq_lengths"]) > 1
+    with pytest.raises(UsageError, match="needs a manifest"):
+        loaders.collator_for(dataset + rows)

@@ -187,7 +187,7 @@ def test_lightning_checks_the_data_at_the_end_of_an_epoch(forty, other, tmp_path
         fit(loader_of(other, 4, stateful=True)[0], tmp_path, resume=10, max_epochs=2)
 
 
-def train(rows, folder, batch_size, *, resume=None, kind=None, **settings):
+def train(rows, folder, batch_size, *, resume=None, kind=None, wrap=lambda rows: rows, **settings):
     """Trains with transformers' Trainer, and gives the rows that reached the model."""
     import torch
     import transformers
@@ -206,7 +206,7 @@ def train(rows, folder, batch_size, *, resume=None, kind=None, **settings):
         folder, per_device_train_batch_size=batch_size, save_steps=7, seed=0, **quiet, **settings
     )
     trainer = (kind or transformers.Trainer)(
-        Recorder(1, 1), arguments, train_dataset=ShardDataset(rows)
+        Recorder(1, 1), arguments, train_dataset=wrap(ShardDataset(rows))
     )
     trainer.train(resume and str(folder / f"checkpoint-{resume}"))
     return seen
@@ -253,6 +253,47 @@ def test_a_subclass_of_trainer_does_not_shuffle_a_mixture(forty, tmp_path):
 
     with pytest.raises(JobError, match="shuffle the mixture"):
         train(mix({forty: 1}), tmp_path, 4, kind=Own)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_trainer_does_not_shuffle_a_subset_of_a_mixture(forty, tmp_path, workers):
+    from torch.utils.data import Subset
+
+    rows = mix({forty: 1})
+    settings = {"wrap": lambda one: Subset(one, range(8)), "dataloader_num_workers": workers}
+    with pytest.raises(Exception, match="shuffle the mixture"):
+        train(rows, tmp_path, 4, max_steps=2, **settings)
+    seen = train(rows, tmp_path, 4, max_steps=2, train_sampling_strategy="sequential", **settings)
+    assert seen == numbers(rows[:8])
+
+
+def test_a_data_set_that_is_assigned_later_is_resumed_only_as_it_was(forty, tmp_path):
+    import transformers
+
+    def late(model, arguments, train_dataset):
+        trainer = transformers.Trainer(model, arguments)
+        trainer.train_dataset = train_dataset
+        return trainer
+
+    whole = train(forty, tmp_path, 4, kind=late, max_steps=9)
+    assert train(forty, tmp_path, 4, kind=late, resume=7, max_steps=9) == whole[28:]
+    with pytest.raises(JobError, match="miscount"):
+        train(forty, tmp_path, 2, kind=late, resume=7, max_steps=9)
+
+
+def test_a_state_knows_the_data_within_a_subset(forty, other):
+    from torch.utils.data import Subset
+
+    from trainshards.loaders.pytorch import ShardDataset
+
+    def sampler(path, first):
+        return TrainSampler(Subset(ShardDataset(path), range(first, first + 20)), 4)
+
+    state = sampler(forty, 0).state_dict(8)
+    sampler(forty, 0).load_state_dict(state)
+    for changed in (sampler(other, 0), sampler(forty, 1)):
+        with pytest.raises(JobError, match="other data"):
+            changed.load_state_dict(state)
 
 
 def state_after(path, consumed):

@@ -166,6 +166,13 @@ def collator_for(
             is what the job recorded, or else true. Giving it also makes any rows count as a
             language model's.
     """
-    shards = dataset if isinstance(dataset, Dataset) else dataset.shards
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset = dataset.dataset
+    shards = getattr(dataset, "shards", dataset)
+    if not isinstance(shards, Dataset):
+        raise UsageError(
+            f"collator_for needs a manifest, and a {type(dataset).__name__} has none. Give it a "
+            "ShardDataset, and join several outputs with trainshards.mix."
+        )
     for_model = None if model is None else partial(collation_for_model, model)
     return _Collator(batches.collation_for(shards, eod_id, eod_reset, for_model))

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,6 +62,15 @@ class ShardDataset(data.Dataset):
         self.is_shuffled = self.shards.is_shuffled  # which TrainSampler asks
         self._length = len(self.shards)
 
+    @property
+    def total_dataset_length(self) -> int:
+        """What accelerate takes for the length when it trims the last batch of an evaluation.
+
+        A collator may make more rows than it was given, and one process has no repeats to trim.
+        """
+        accelerate = sys.modules.get("accelerate")
+        return 0 if accelerate and accelerate.PartialState().num_processes == 1 else self._length
+
     def __len__(self) -> int:
         # Asking for the length is all that transformers' Trainer does before it picks a sampler.
         trainer = callers().get("Trainer")
@@ -75,6 +85,10 @@ class ShardDataset(data.Dataset):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Row]:
         """A DataLoader reads a batch through this."""
+        if self.is_shuffled and "transformers.trainer" in sys.modules:
+            from trainshards.loaders.pytorch.trainer import refuse_shuffling_a_wrapper
+
+            refuse_shuffling_a_wrapper(self)
         every = range(self._length)
         rows = self._rows([every[operator.index(index)] for index in indices])
         names = names_in_batches(self.shards)

@@ -14,6 +14,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from trainshards.core.errors import JobError, UsageError
+from trainshards.loaders.identity import wrapped_by
 from trainshards.loaders.samplers import TrainSampler
 
 _KEY = "trainshards"  # in trainer_state.json
@@ -26,13 +27,43 @@ def take_over_order(trainer: Any) -> None:
         return
     if _is_within("_get_train_sampler"):
         # It is too late, as the data set was assigned afterwards, or a subclass called `super()`.
-        if trainer.train_dataset.is_shuffled and _strategy(trainer) != "sequential":
-            raise UsageError(
-                "this Trainer would shuffle the mixture again. "
-                'Set train_sampling_strategy="sequential"'
-            )
+        if trainer.train_dataset.is_shuffled:
+            _require_sequential(trainer)
+        _watch(trainer, _Place(trainer, trainer.train_dataset, sets_order=False))
     elif type(trainer)._get_train_sampler is Trainer._get_train_sampler:
         trainer._get_train_sampler = functools.partial(_train_sampler, trainer)
+
+
+def refuse_shuffling_a_wrapper(mixture: Any) -> None:
+    """Raises UsageError if a Trainer is shuffling a Subset or a ConcatDataset of this mixture.
+
+    Such a wrapper hides the data set until its rows are read. A forked worker has the stack of the
+    Trainer that started it.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is Trainer._inner_training_loop.__code__:
+            trainer = frame.f_locals["self"]
+            has_own_sampler = type(trainer)._get_train_sampler is not Trainer._get_train_sampler
+            if _wraps(trainer.train_dataset, mixture) and not has_own_sampler:
+                _require_sequential(trainer)
+
+
+def _wraps(outer: Any, inner: Any) -> bool:
+    return any(part is inner or _wraps(part, inner) for part in wrapped_by(outer))
+
+
+def _require_sequential(trainer: Any) -> None:
+    if _strategy(trainer) != "sequential":
+        raise UsageError(
+            'this Trainer would shuffle the mixture again. Set train_sampling_strategy="sequential"'
+        )
+
+
+def _watch(trainer: Any, place: "_Place") -> None:
+    # Others ask for the loader only to look at it, perhaps in the middle of a training.
+    if _is_within("_inner_training_loop"):
+        trainer.remove_callback(_Place)
+        trainer.add_callback(place)
 
 
 def _is_within(method: str) -> bool:
@@ -57,10 +88,7 @@ def _train_sampler(trainer: Any, dataset: Any = None) -> Any:
     if dataset.is_shuffled and strategy not in ("random", "sequential"):
         raise UsageError(f"{strategy} would shuffle the mixture again, so leave it out")
     place = _Place(trainer, dataset, sets_order=strategy == "random")
-    # Others ask for the loader only to look at it, perhaps in the middle of a training.
-    if _is_within("_inner_training_loop"):
-        trainer.remove_callback(_Place)
-        trainer.add_callback(place)
+    _watch(trainer, place)
     if place.sets_order:
         return place
     return Trainer._get_train_sampler(trainer, dataset)

@@ -35,7 +35,7 @@ def collation_for_model(model: Any, read: Reading) -> batches.Collation:
     name = type(model).__name__
     with _evaluating(model):
         try:
-            vocab_size = model.get_input_embeddings().num_embeddings
+            vocab_size = model.get_input_embeddings().weight.shape[0]
             # Special tokens lie at the ends of a vocabulary.
             ids = (vocab_size // 2 + np.arange(_FIRST + _SECOND)) % vocab_size
             logits, shifts_labels = _alone(model, ids[_FIRST:])
@@ -93,7 +93,14 @@ def _alone(model: Any, ids: Array) -> tuple[torch.Tensor, bool]:
     batch["labels"][0, 0] = ids[0]
     with torch.no_grad():
         output = _run(model, batch)
-    return output.logits[0].float(), not output.loss.item() > 0
+        logits = output.logits[0].float()
+        if not output.loss.item() > 0:
+            return logits, True
+        # Prompt tuning puts tokens before the first. So see which logits the last label is given.
+        batch["labels"][0, [0, -1]] = IGNORED_LABEL, ids[-1]
+        loss = _run(model, batch).loss.item()
+    shifted, unshifted = (loss + logits[-2:].log_softmax(-1)[:, ids[-1]]).abs().tolist()
+    return logits, len(logits) > len(ids) and shifted < unshifted
 
 
 def _fault_when_packed(model: Any, ids: Array, alone: torch.Tensor) -> str | None:

@@ -3,9 +3,6 @@
 It takes every row for a document, joins them in a random order, and cuts samples from the whole.
 """
 
-import hashlib
-import json
-
 from trainshards import storage
 from trainshards.catalog.manifest import ShardEntry
 from trainshards.core.errors import JobError
@@ -53,15 +50,6 @@ def seq_length(rows: TrainingRows) -> int | None:
     return (
         rows.width - 1 if rows.pad is not None and rows.width else rows.settings.get("seq_length")
     )
-
-
-def cache_of(files: Files) -> str:
-    """A folder for the trainer's indexes, which it would otherwise put among the shards.
-
-    The trainer knows an index by its paths and settings, so other rows get another folder.
-    """
-    digest = hashlib.sha256(json.dumps(files.output.manifest["shards"]).encode()).hexdigest()
-    return f"{files.output.folder.parent / f'.{files.output.folder.name}-indexes'}/{digest[:8]}"
 
 
 def is_padded_with_eod(rows: TrainingRows) -> bool:

@@ -116,7 +116,7 @@ def from_documents(rows: TrainingRows) -> Feed:
             "reset_attention_mask": resets,
             "create_attention_mask": resets,
             "create_compressed_eod_mask": False,
-            "path_to_cache": gpt_dataset.cache_of(files),
+            "path_to_cache": files.cache,
             "data_path": gpt_dataset.blend(files, "train"),
         },
     }
