@@ -40,7 +40,7 @@ class WriteToShards(DescribedTransform):
         output: The output folder, on this machine or under `s3://` or `gs://`. It must be new,
             empty or an earlier output.
         formats: One name or a list of names, from "mindrecord", "megatron", "bin", "nanogpt",
-            "llmc", "parquet", "arrow", "tfrecord", "lmdb" and "jsonl".
+            "llmc", "olmo", "parquet", "arrow", "tfrecord", "lmdb" and "jsonl".
         num_shards: The number of shards in each split. By default, it is chosen from the size of
             the data.
         max_reject_fraction: Fail, and publish nothing, if more than this share of the records is

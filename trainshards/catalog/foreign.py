@@ -14,6 +14,7 @@ from trainshards.catalog.shard import StoredShard
 from trainshards.core.columns import RAGGED, Column
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.formats import olmo
 from trainshards.formats.arrow import ARROW
 from trainshards.formats.lmdb import LOCK_FILE, is_lock_file
 from trainshards.formats.lmdb.database import is_lmdb
@@ -107,6 +108,8 @@ def all_shards(listing: Listing, encoding: str | None = None) -> list[StoredShar
             shards.append(_pair(file, format, stems_in))
         elif format in ("nanogpt", "llmc"):
             shards.append(_stream(file, format))
+        elif format == "olmo":
+            shards.append(StoredShard(format, tuple(map(InputFile.at, _olmo_files(file)))))
         elif format == "mindrecord" and file.named and formats.count(format) == 1:
             shards += _family(file)
         else:
@@ -203,6 +206,8 @@ def _format_of(file: InputFile, encoding: str | None = None) -> str | None:
         for format, partner in _PAIRS.items():
             if all((folder / (stem + one)).is_file() for one in (".bin", partner)):
                 return format
+    if _olmo_files(file):
+        return "olmo"
     head = file.head(32)
     if is_lmdb(head) or (suffix in (".mdb", ".lmdb") and file.name != LOCK_FILE):
         return "lmdb"
@@ -222,6 +227,23 @@ def _format_of(file: InputFile, encoding: str | None = None) -> str | None:
         if re.fullmatch(name, file.name):
             return format  # its reader says what is wrong
     return _text_format(file, start_of_text(head, encoding))
+
+
+def _olmo_files(file: InputFile) -> list[Location]:
+    """All files of its shard, if it is one of OLMo-core's. NumPy's own .npy files have a header."""
+    ending = next((e for e in (olmo.MASK, olmo.IDS, olmo.BOUNDS) if file.name.endswith(e)), None)
+    if ending is None:
+        return []
+    # OLMo-core's scripts for fine-tuning look for token_ids_part_N.npy and labels_mask_part_N.npy.
+    folder, stem = file.location.parent, file.name.removesuffix(ending)
+    stem = re.sub("^labels_mask_", "token_ids_", stem)
+    ids, bounds = folder / (stem + olmo.IDS), folder / (stem + olmo.BOUNDS)
+    if not (ids.is_file() and bounds.is_file()) or InputFile.at(ids).head(6) == b"\x93NUMPY":
+        return []
+    masks = [folder / (stem + olmo.MASK)]
+    if stem.startswith("token_ids_"):
+        masks.append(folder / (stem.replace("token_ids_", "labels_mask_", 1) + olmo.IDS))
+    return [bounds, ids, *[mask for mask in masks if mask.is_file()][:1]]
 
 
 def _stream_format(file: InputFile, stem: str) -> str:

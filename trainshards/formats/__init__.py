@@ -10,6 +10,7 @@ from trainshards.formats.jsonl import JsonLines
 from trainshards.formats.lmdb import LMDB
 from trainshards.formats.megatron import Megatron
 from trainshards.formats.mindrecord import MindRecord
+from trainshards.formats.olmo import Olmo
 from trainshards.formats.parquet import Parquet
 from trainshards.formats.streams import LlmC, NanoGPT
 from trainshards.formats.tfrecord import TFRecord
@@ -18,7 +19,7 @@ from trainshards.formats.tfrecord import TFRecord
 FORMATS: dict[str, Format] = {
     format.name: format
     for format in (
-        *(Bin(), Megatron(), NanoGPT(), LlmC(), MindRecord(), TFRecord(), LMDB()),
+        *(Bin(), Megatron(), NanoGPT(), LlmC(), Olmo(), MindRecord(), TFRecord(), LMDB()),
         *(Arrow(), Parquet(), JsonLines()),
     )
 }

@@ -12,7 +12,7 @@ def format_option(default: str | tuple[()] | None = None) -> Any:
     """Declares `format`, whose default differs by job."""
     meaning = (
         "the formats to write, separated by commas: mindrecord, megatron, bin, nanogpt, llmc, "
-        "parquet, arrow, tfrecord, lmdb, jsonl"
+        "olmo, parquet, arrow, tfrecord, lmdb, jsonl"
     )
     names = (default,) if isinstance(default, str) else default
     return option(MISSING if names is None else names, meaning, metavar="NAME")

@@ -36,7 +36,7 @@ from trainshards.storage.s3 import S3
 
 pytestmark = pytest.mark.slow
 
-STREAMED = ["megatron", "mindrecord", "bin", "nanogpt", "llmc", "parquet"]
+STREAMED = ["megatron", "mindrecord", "bin", "nanogpt", "llmc", "olmo", "parquet"]
 
 
 def converted(folder, rows, width, **flags):
