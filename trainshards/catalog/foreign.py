@@ -201,13 +201,8 @@ def _check_partners(listing: Listing, shards: list[StoredShard]) -> None:
 
 def _format_of(file: InputFile, encoding: str | None = None) -> str | None:
     stem, suffix = os.path.splitext(file.name)
-    folder = file.location.parent
-    if suffix == ".bin" or suffix in _PAIRS.values():
-        for format, partner in _PAIRS.items():
-            if all((folder / (stem + one)).is_file() for one in (".bin", partner)):
-                return format
-    if _olmo_files(file):
-        return "olmo"
+    if format := _format_by_partners(file):
+        return format
     head = file.head(32)
     if is_lmdb(head) or (suffix in (".mdb", ".lmdb") and file.name != LOCK_FILE):
         return "lmdb"
@@ -227,6 +222,16 @@ def _format_of(file: InputFile, encoding: str | None = None) -> str | None:
         if re.fullmatch(name, file.name):
             return format  # its reader says what is wrong
     return _text_format(file, start_of_text(head, encoding))
+
+
+def _format_by_partners(file: InputFile) -> str | None:
+    """Files of bare ids are known by the files beside them."""
+    stem, suffix = os.path.splitext(file.name)
+    if suffix == ".bin" or suffix in _PAIRS.values():
+        for format, partner in _PAIRS.items():
+            if all((file.location.parent / (stem + one)).is_file() for one in (".bin", partner)):
+                return format
+    return "olmo" if _olmo_files(file) else None
 
 
 def _olmo_files(file: InputFile) -> list[Location]:

@@ -60,7 +60,8 @@ def test_chat_mix_and_convert_in_a_row_give_what_chat_does(tmp_path, trainer, fi
     for output in (tmp_path / "converted", tmp_path / "at_once"):
         assert shards_of(output) == shards_of(direct) != {}
         printed = [
-            str(checked(one, trainer).settings).replace(str(one), "") for one in (output, direct)
+            str(checked(one, trainer).settings).replace(str(one), "").replace(f".{one.name}-", "")
+            for one in (output, direct)
         ]
         assert printed[0] == printed[1]
         for name in ("tokens_kept", "tokens_trained", "tokens_padded"):

@@ -171,6 +171,8 @@ def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
     output = chat(tmp_path, CHATS, trainer=written_for, fit=fit, max_length=LENGTH)
     trainers = [*CHAT_PROFILES, "megatron", "pangu", "lora"]
     accepting = {trainer for trainer in trainers if not faults(output, trainer)}
+    if fit == "none":  # our own loader gives transformers plain conversations from any format
+        accepting -= {"transformers"}
     # `mindformers` then says that the rows are for legacy models only.
     assert accepting == {written_for, written_for.removesuffix("_legacy")}
 

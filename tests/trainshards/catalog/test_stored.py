@@ -46,7 +46,7 @@ def test_rows_of_several_kinds(format):
     "folder",
     [
         *(VERSION_1 / name for name in ("ids", "mixed")),
-        *(VERSION_2 / name for name in ("ids", "appended", "chat", "mixture", "blocks")),
+        *(VERSION_2 / name for name in ("ids", "appended", "chat", "mixture", "blocks", "olmo")),
     ],
     ids=lambda folder: f"{folder.parent.name}/{folder.name}",
 )
@@ -63,6 +63,13 @@ def test_the_formats_that_version_2_added(format):
     for split, ids in {"train": [[1, 200, 40_000], [0, 5]], "validation": [[7], [9]]}.items():
         rows = trainshards.open(VERSION_2 / "ids", split, format=format)
         assert listed(rows) == [{"input_ids": row} for row in ids]
+
+
+def test_olmo():
+    assert listed(trainshards.open(VERSION_2 / "olmo")) == [
+        {"input_ids": [1, 200, 70_000], "labels": [-100, 200, 70_000]},
+        {"input_ids": [0, 5], "labels": [-100, 5]},
+    ]
 
 
 # The vocabulary is [PAD] [UNK] [CLS] [SEP] [MASK] one two three, and [SEP] ends a document.

@@ -45,7 +45,15 @@ def test_without_a_tokenizer_all_parts_have_one_type(tmp_path):
     output = corpus(tmp_path / "out", [[1, 2]], format="olmo", append_eod=True)
     more = corpus(tmp_path / "more", [[70_000]], format="olmo", append_eod=True)
     (source := tmp_path / "more.jsonl").touch()
-    run("lm_corpus", input=source, output=output, format="olmo", eod_id=EOD, append_eod=True, append=True)
+    run(
+        "lm_corpus",
+        input=source,
+        output=output,
+        format="olmo",
+        eod_id=EOD,
+        append_eod=True,
+        append=True,
+    )
     stored = [np.fromfile(files[1], np.uint32).tolist() for files in shard_files(output)]
     assert stored == ids_of(output) == [[1, 2, EOD], *ids_of(more)]
     assert "NumpyDatasetDType.uint32" in checked(output).text

@@ -20,7 +20,7 @@ import trainshards
 from tests.support.faulty_proxy import proxy_to
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import run
-from tests.support.outputs import shard_paths
+from tests.support.outputs import manifest_of, shard_paths
 from tests.support.servers import upload
 from trainshards import storage
 from trainshards.catalog import block_checksums
@@ -156,7 +156,8 @@ def test_a_row_comes_without_its_whole_shard(tmp_path, proxy, monkeypatch, forma
     ids, folder = converted(tmp_path, 2000, 1500, format=format)
     rows = trainshards.open(uploaded(folder), cache_dir=tmp_path / "cache")
     assert (rows[1234]["input_ids"] == ids[1234]).all()
-    assert size_of(tmp_path / "cache") < shard_paths(folder)[0].stat().st_size / 4
+    largest = max(file["bytes"] for file in manifest_of(folder)["shards"][0]["files"])
+    assert size_of(tmp_path / "cache") < largest / 4
 
 
 def test_a_damaged_block_is_named_and_a_passing_fault_is_not(tmp_path, proxy, small):
