@@ -31,7 +31,7 @@ def attention(self, qkv, cu_doc_lens=None, **_):
         functional.scaled_dot_product_attention(*(one[:, a:b] for one in flat), is_causal=True)
         for a, b in itertools.pairwise(bounds)
     ]
-    return torch.cat(parts, 1).transpose(0, 1).reshape(shape)
+    return torch.cat(parts, 1).transpose(0, 1).reshape(shape).contiguous()
 
 
 # Without a GPU it falls back to this backend, which cannot keep documents apart.
@@ -90,6 +90,7 @@ def trained(name, settings, alone):
     hook = model.register_forward_hook(record, with_kwargs=True)
     example["trainer_config"].build(module, loader).fit()
     hook.remove()
+    del seen["train"][0]  # the Trainer begins with a dry run on random ids
     with torch.no_grad():
         seen["loss_alone"] = sum(
             functional.cross_entropy(
