@@ -180,7 +180,8 @@ WITH_OWN_LOADERS = [n for n in CHAT_PROFILES if n not in ("verl", "transformers"
 
 @pytest.mark.parametrize("written_for", WITH_OWN_LOADERS)
 def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
-    fit = "pad" if written_for in ("mindformers_legacy", "mindformers_glm") else "pack"
+    fits = CHAT_PROFILES[written_for].fits
+    fit = "pack" if "pack" in fits else fits[0]
     output = chat(tmp_path, CHATS, trainer=written_for, fit=fit, max_length=LENGTH)
     trainers = [*WITH_OWN_LOADERS, "verl", "megatron", "pangu", "codegeex", "lora"]
     accepting = {trainer for trainer in trainers if not faults(output, trainer)}
