@@ -130,6 +130,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     from transforms import (
         AddLanguageTag,
         FitToSeqLen,
+        LayOutText,
         ReadDocuments,
         ReadFromLMDB,
         SplitValidation,
@@ -187,16 +188,15 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         )
     if cuts_tails:
         documents |= split
-    return (
-        documents
-        | FitToSeqLen(**options.fitting, eod_id=eod_id)
-        | WriteToShards(
-            options.output,
-            options.format,
-            tokenizer=tokenizer,
-            settings={"objective": "causal_lm", "tokenizer": name, "fit": options.fit},
-            **options.sharding,
-        )
+    rows = documents | FitToSeqLen(**options.fitting, eod_id=eod_id)
+    if options.text_layout:
+        rows |= LayOutText(**options.text_layout)
+    return rows | WriteToShards(
+        options.output,
+        options.format,
+        tokenizer=tokenizer,
+        settings={"objective": "causal_lm", "tokenizer": name, "fit": options.fit},
+        **options.sharding,
     )
 
 

@@ -96,6 +96,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     from transforms import (
         CountWords,
         FitToSeqLen,
+        LayOutText,
         ReadCorpus,
         SplitValidation,
         Tokenize,
@@ -134,6 +135,8 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         rows |= split
     if options.fits:
         rows |= FitToSeqLen(**options.fitting, eod_id=eod_id)
+    if options.text_layout:
+        rows |= LayOutText(**options.text_layout)
     settings = {"objective": "causal_lm", "eod_id": eod_id, "append_eod": options.adds_eod}
     return rows | WriteToShards(
         options.output, options.format, settings=settings, **options.sharding

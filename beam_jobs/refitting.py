@@ -104,7 +104,7 @@ def refitted(
     rows: "beam.PCollection", options: RefitOptions
 ) -> tuple["beam.PCollection", Sequence[str], dict[str, Any]]:
     """Applies the steps that the options ask for. Gives the rows, their formats and settings."""
-    from transforms import FitToSeqLen, Unpack
+    from transforms import FitToSeqLen, LayOutText, Unpack
 
     if options.chats is not None:
         layout = options.chat_layout()
@@ -114,7 +114,9 @@ def refitted(
     settings = {"format": own.format, "fit": own.fit, "seq_length": own.seq_length}
     if own.fits:
         rows = rows | Unpack() | FitToSeqLen(**own.fitting, eod_id=options.eod_id, column=None)
-        return rows, own.format, settings | {"objective": "causal_lm"}
-    if to := "documents" if own.fit else own.needs and own.needs.unpacked_to:
+        settings["objective"] = "causal_lm"
+    elif to := "documents" if own.fit else own.needs and own.needs.unpacked_to:
         rows |= Unpack(to, eod_id=options.eod_id, context=own.seq_length)
+    if own.text_layout:
+        rows |= LayOutText(**own.text_layout)
     return rows, own.format, settings

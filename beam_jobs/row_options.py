@@ -26,8 +26,8 @@ class RowOptions(FitOptions, TrainerOptions):
 
     seq_length: int | None = option(
         None,
-        "the model's context length; a row holds N + 1 ids, or at most N for transformers and trl "
-        f"(default with --fit: {USUAL_SEQ_LENGTH})",
+        "the model's context length; a row holds N + 1 ids, or at most N for a trainer "
+        f"that shifts the labels itself (default with --fit: {USUAL_SEQ_LENGTH})",
         at_least=1,
         at_most=2**24,
     )
@@ -77,6 +77,14 @@ class RowOptions(FitOptions, TrainerOptions):
             "padded": not (self.needs and self.needs.rows in ("packed", "stream", "documents"))
             or self.with_labels,
         }
+
+    @property
+    def text_layout(self) -> dict[str, Any] | None:
+        """The keyword arguments of LayOutText, if the trainer needs that step."""
+        if not (self.needs and self.needs.layout):
+            return None
+        length = self.seq_length if self.joins_documents else None
+        return {"trainer": self.trainer, "length": length}
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds the options of fitting if documents stay as they are."""

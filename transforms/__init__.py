@@ -41,6 +41,7 @@ from transforms.sources import (
 from transforms.steps import (
     DeclareColumn,
     FitToSeqLen,
+    LayOutText,
     PadToSeqLen,
     RoundFloats,
     SelectColumns,
@@ -62,6 +63,7 @@ __all__ = [
     "FitToSeqLen",
     "LayOutChat",
     "LayOutPairs",
+    "LayOutText",
     "MakeBertFeatures",
     "MapRows",
     "MapTables",

@@ -19,10 +19,12 @@ from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.unpack import Unpacking
 from trainshards.ops.validation import BY_CONTENT, BY_PLACE, BY_TAIL, ValidationSplit
 from trainshards.storage.locations import PathLike
+from trainshards.tasks.chat.text_layout import TextLayout
 from trainshards.tokenizer import saved
 from trainshards.tokenizer.added import with_tokens_in_text
 from trainshards.tokenizer.bos import bos_ids
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
+from trainshards.trainers import needs_for
 from transforms import upstream
 from transforms.base import Step, StepNode, sources_of
 
@@ -247,6 +249,27 @@ class FitToSeqLen(Step):
     def recorded_for(self, work: Fit) -> Mapping[str, Any]:
         """The loaders need the EOD."""
         return {"eod_id": work.eod_id}
+
+
+class LayOutText(Step):
+    """Gives documents the labels and masks that a fine-tuning trainer needs beside their ids.
+
+    Args:
+        trainer: The name of a trainer that needs such columns, as for `--for`.
+        length: The most ids in a row that FitToSeqLen has packed, with `seq_lengths`. Without it,
+            or if the trainer packs for itself, each sequence gets a row of its own.
+    """
+
+    def __init__(self, trainer: str, *, length: int | None = None) -> None:
+        layouts = {name: one.layout for name, one in needs_for("documents").items() if one.layout}
+        if trainer not in layouts:
+            raise UsageError(f"trainer must be one of {tuple(layouts)}, got {trainer!r}")
+        profile = layouts[trainer]
+        super().__init__(TextLayout(trainer, profile, length if "pack" in profile.fits else None))
+
+    def work_at(self, node: StepNode) -> TextLayout:
+        """Takes the end-of-document id that an earlier step or the input recorded."""
+        return replace(self.work, eod_id=upstream.eod_above(node))
 
 
 class Unpack(Step):

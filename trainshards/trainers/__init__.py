@@ -8,6 +8,8 @@ from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.tasks.chat.layout import TrainerProfile
 from trainshards.trainers import (
+    axolotl,
+    llamafactory,
     llmc,
     lora,
     megatron,
@@ -31,6 +33,8 @@ TRAINERS: dict[str, Trainer] = {
     for trainer in (
         transformers.TRAINER,
         trl.TRAINER,
+        llamafactory.TRAINER,
+        axolotl.TRAINER,
         verl.TRAINER,
         megatron.TRAINER,
         megatron_bridge.TRAINER,

@@ -20,12 +20,14 @@ class Needs(NamedTuple):
             does from a "stream", which may do without. "fixed" rows have one id more than the
             context. "packed" rows have up to as many, no padding, and `seq_lengths`.
         needs_validation: Whether the trainer cannot start without a validation split.
+        layout: Gives "packed" rows the columns that the trainer reads of conversations.
     """
 
     format: str
     rows: Literal["documents", "stream", "fixed", "packed"] = "fixed"
     reads_one_shard: bool = False
     needs_validation: bool = False
+    layout: TrainerProfile | None = None
 
     @property
     def cuts_its_own_samples(self) -> bool:

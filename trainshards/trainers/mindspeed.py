@@ -9,7 +9,6 @@ from trainshards.catalog.manifest import schema_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, ranks_within
 from trainshards.core.columns import (
-    IGNORED_LABEL,
     LABELS,
     MASK,
     RAGGED,
@@ -125,20 +124,7 @@ def _is_packed(output: Output) -> bool:
 
 def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
     yield from sequences.label_rules(lists)
-    ids, mask, labels = (lists[name] for name in _NAMES)
-    yield "'attention_mask' is not as long as the ids", ids.lengths != mask.lengths
-    numbers = mask.values.astype(np.int64)
-    before = np.roll(numbers, 1)
-    before[mask.offsets[:-1]] = 0
-    is_first = np.zeros(len(numbers), bool)
-    is_first[mask.offsets[:-1]] = True
-    goes_on = (before > 0) & ((numbers == before) | (numbers == before + 1))
-    is_sound = np.where(is_first, numbers == 1, goes_on | (numbers == 0))
-    yield "'attention_mask' does not run 1, 2, ... and then 0", mask.rows_with(~is_sound)
-    is_learned = (
-        (labels.values != IGNORED_LABEL) & ~is_first & ((numbers != before) | (numbers == 0))
-    )
-    yield "padding, or a sequence's first token, is trained", mask.rows_with(is_learned)
+    yield from sequences.numbering_rules(lists)
 
 
 TRAINER = Trainer(

@@ -1,14 +1,12 @@
 """TRL's trainers. That for SFT takes ids, those for DPO and KTO can, and GRPO's takes messages."""
 
 import functools
-import re
 from collections.abc import Iterator
 from typing import cast
 
 from trainshards.catalog.manifest import origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array
-from trainshards.core.errors import JobError
 from trainshards.core.sequences import row_totals
 from trainshards.formats.parquet import Parquet
 from trainshards.tasks.chat.kinds import Kind
@@ -70,9 +68,7 @@ _SUBCLASSES = {Kind.PAIRS: ("DPOTrainer", _DPO), Kind.LABELLED: ("KTOTrainer", _
 def settings(output: Output) -> TrainerCheck:
     """Python, to put before the trainer is made."""
     files = Files.required(output, PROFILE.name, "parquet")
-    # datasets expands variables, and takes "::" for a chain of URLs. Neither can be escaped.
-    if mark := re.search(r"::|\$[\w{]", str(output.folder)):
-        raise JobError(f"datasets cannot open a path with {mark[0]!r} in it. Rename the folder.")
+    sequences.require_path_for_datasets(output)
     paths = {
         s: glob_of(files.path(files.shards(s)[0]).parent, ".parquet")
         for s in output.manifest["splits"]

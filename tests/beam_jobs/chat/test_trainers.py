@@ -166,12 +166,15 @@ def test_mindformers_legacy(tmp_path, mindspore, lessons):
 
 @pytest.mark.parametrize("written_for", [name for name in CHAT_PROFILES if name != "verl"])
 def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
-    fit = "pad" if written_for == "mindformers_legacy" else "pack"
+    fit = (
+        "pack" if "pack" in CHAT_PROFILES[written_for].fits else CHAT_PROFILES[written_for].fits[0]
+    )
     output = chat(tmp_path, CHATS, trainer=written_for, fit=fit, max_length=LENGTH)
     trainers = [*CHAT_PROFILES, "megatron", "pangu", "lora"]
     accepting = {trainer for trainer in trainers if not faults(output, trainer)}
-    # `mindformers` then says that the rows are for legacy models only.
-    assert accepting == {written_for, written_for.removesuffix("_legacy")}
+    # `mindformers` then says that the rows are for legacy models only. TRL ignores a mask of ones.
+    also = {"mindformers_legacy": "mindformers", "axolotl": "trl"}
+    assert accepting == {written_for, also.get(written_for, written_for)}
 
 
 def test_padded_rows_for_no_trainer(tmp_path):

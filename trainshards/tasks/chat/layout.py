@@ -28,7 +28,7 @@ from trainshards.core.columns import (
     with_role,
 )
 from trainshards.core.errors import JobError, UsageError
-from trainshards.core.kept_columns import kept_in, with_kept
+from trainshards.core.kept_columns import KeptArrays, kept_in, with_kept
 from trainshards.core.sequences import row_totals
 from trainshards.formats.base import Format
 from trainshards.formats.parquet import Parquet
@@ -69,6 +69,12 @@ class Packs(NamedTuple):
         labels[np.cumsum(self.seq_lengths.values) - 1] = IGNORED_LABEL
         return labels
 
+    def labels_within_sequences(self) -> Array:
+        """Unshifted. A sequence's first token has none, as the one before would be taught it."""
+        labels = self.labels.astype(np.int32)
+        labels[np.cumsum(self.seq_lengths.values) - self.seq_lengths.values] = IGNORED_LABEL
+        return labels
+
     def as_they_are(self, values: dict[Column, Array]) -> Arrays:
         """Columns with a value for each id."""
         return {column: Ragged(one, self.ids.offsets).to_arrow() for column, one in values.items()}
@@ -98,6 +104,8 @@ class TrainerProfile:
         unused_places: How much shorter than its sequence length a row must be.
         most_sequences: In a packed row.
         masks_by_pad_id: Whether it takes every token with the pad's id for padding.
+        pair_columns: Makes the columns that it needs beside a pair's ids and labels.
+        takes_kept: Whether it leaves alone the columns that it does not know.
     """
 
     name: str
@@ -112,6 +120,18 @@ class TrainerProfile:
     unused_places: int = 0
     most_sequences: int | None = None
     masks_by_pad_id: bool = False
+    pair_columns: Callable[[pa.Table], Arrays] | None = None
+    takes_kept: bool = True
+
+    def kept_of(self, table: pa.Table) -> KeptArrays:
+        """The table's kept columns. Raises JobError if the trainer would fail on them."""
+        kept = kept_in(table)
+        if kept and not self.takes_kept:
+            raise JobError(
+                f"{self.name} puts every column in its batches, and would fail on "
+                f"{next(iter(kept)).name!r}. Make the rows without `keep`."
+            )
+        return kept
 
     def pads(self, fit: str | None) -> bool:
         """Whether it gets padding with this `fit`, or with its usual one."""
@@ -286,6 +306,9 @@ class ChatLayout:
         tokens = sum(len(Ragged.from_arrow(chunk.table[name]).values) for name in kind.ids)
         if self.profile.columns and kind is Kind.CONVERSATIONS:
             chunk = self._for_trainer(chunk, self.profile.columns)
+        elif self.profile.pair_columns and kind is Kind.PAIRS:
+            added = self.profile.pair_columns(chunk.table)
+            chunk = chunk.with_table(with_columns(chunk.table, added))
         elif self.fit == "pad":
             for name in kind.ids:
                 chunk = self._padded(chunk, name)
@@ -306,16 +329,21 @@ class ChatLayout:
             chunk, [IDS, UNSHIFTED_LABELS, SEQ_LENGTHS_COLUMN], self.profile.name
         )
         entries = {RECORD: table[RECORD.name]} if RECORD.name in table.column_names else {}
-        return chunk.with_table(with_kept(make_table(columns(packs) | entries), kept_in(table)))
+        made = make_table(columns(packs) | entries)
+        return chunk.with_table(with_kept(made, self.profile.kept_of(table)))
 
     def _padded(self, chunk: Chunk, name: str) -> Chunk:
         """The pad is often the stop token, so a mask tells them apart."""
-        ids = Ragged.from_arrow(chunk.table[name])
-        mask = Column(name.replace(IDS.name, "attention_mask"), "int32", RAGGED, ATTENTION, name, 0)
-        ones = Ragged(np.ones(len(ids.values), np.uint8), ids.offsets).to_arrow()
+        mask = mask_of_ones(name, Ragged.from_arrow(chunk.table[name]))
         pad = Pad(self.max_length or 0, self.pad_id or 0, name, {})
-        table = pad(chunk.with_table(with_columns(chunk.table, {mask: ones}))).table
+        table = pad(chunk.with_table(with_columns(chunk.table, mask))).table
         return chunk.with_table(table)
+
+
+def mask_of_ones(name: str, ids: Ragged) -> Arrays:
+    """The attention mask of the column of ids with this name, whose rows have no padding."""
+    mask = Column(name.replace(IDS.name, "attention_mask"), "int32", RAGGED, ATTENTION, name, 0)
+    return {mask: Ragged(np.ones(len(ids.values), np.uint8), ids.offsets).to_arrow()}
 
 
 def is_laid_out(columns: Sequence[Column]) -> bool:

@@ -15,6 +15,9 @@ _PRINTED_OTHERWISE = re.compile(
     "[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 
+# YAML with a key twice is an error for some readers, and others take the last value in silence.
+REPLACE_KEYS = "Remove the example's own entries for the keys below."
+
 
 @dataclass
 class TrainerCheck:

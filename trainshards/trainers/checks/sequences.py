@@ -1,6 +1,7 @@
 """Reads rows as a fine-tuning trainer does: by the columns' names, whatever their roles say."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -56,21 +57,39 @@ def template_arguments(output: Output) -> dict[str, Any]:
 
 def remedy_for(output: Output, choice: str) -> str:
     """Names the command that lays rows out for a trainer, whose `--for` is `choice`."""
+    if origin_of(output.manifest)[1].get("objective") == "causal_lm":
+        return f"`beam-jobs convert --for {choice}` writes them, if the trainer takes text."
     is_plain = are_conversations(origin_of(output.manifest)[1]) and not is_laid_out(
         schema_of(output.manifest)
     )
     return f"`beam-jobs {'convert' if is_plain else 'chat'} --for {choice}` writes them."
 
 
+def serving_note(output: Output, trainer: str) -> str:
+    """For a trainer that has chat templates of its own."""
+    return (
+        f"Serve the model with the chat template in {output.folder / 'tokenizer'}, which made "
+        f"these ids. {trainer}'s own templates can differ from it."
+    )
+
+
+def require_path_for_datasets(output: Output) -> None:
+    """Raises JobError if `datasets.load_dataset` could not be pointed at the output."""
+    # datasets expands variables, and takes "::" for a chain of URLs. Neither can be escaped.
+    if mark := re.search(r"::|\$[\w{]", str(output.folder)):
+        raise JobError(f"datasets cannot open a path with {mark[0]!r} in it. Rename the folder.")
+
+
 def sequence_length(output: Output) -> int:
-    """The `max_length` that the job had, or else the longest row's."""
+    """The `max_length` or `seq_length` that the job had, or else the longest row's."""
     lengths = output.manifest["lengths"]
     longest = max(
         lengths[c.name][1]
         for c in schema_of(output.manifest)
         if c.shape and c.name in lengths and c.role not in (METADATA, SEQ_ENDS)
     )
-    return max(longest, origin_of(output.manifest)[1].get("max_length") or 0)
+    origin = origin_of(output.manifest)[1]
+    return max(longest, origin.get("max_length") or origin.get("seq_length") or 0)
 
 
 def require_columns(output: Output, trainer: str, choice: str, names: Sequence[str]) -> None:
@@ -103,6 +122,24 @@ def label_rules(lists: Lists, prefix: str = "") -> Iterator[tuple[str, Array]]:
     yield f"{name!r} is not as long as the ids", ids.lengths != labels.lengths
     is_other = (labels.values != IGNORED_LABEL) & (labels.values != ids.values)
     yield f"{name!r} are not the ids in their places, as if shifted", ids.rows_with(is_other)
+
+
+def numbering_rules(lists: Lists) -> Iterator[tuple[str, Array]]:
+    """For an attention mask that numbers the sequences of a row, and is 0 on its padding."""
+    ids, mask, labels = (lists[name] for name in ("input_ids", "attention_mask", "labels"))
+    yield "'attention_mask' is not as long as the ids", ids.lengths != mask.lengths
+    numbers = mask.values.astype(np.int64)
+    before = np.roll(numbers, 1)
+    before[mask.offsets[:-1]] = 0
+    is_first = np.zeros(len(numbers), bool)
+    is_first[mask.offsets[:-1]] = True
+    goes_on = (before > 0) & ((numbers == before) | (numbers == before + 1))
+    is_sound = np.where(is_first, numbers == 1, goes_on | (numbers == 0))
+    yield "'attention_mask' does not run 1, 2, ... and then 0", mask.rows_with(~is_sound)
+    is_learned = (
+        (labels.values != IGNORED_LABEL) & ~is_first & ((numbers != before) | (numbers == 0))
+    )
+    yield "padding, or a sequence's first token, is trained", mask.rows_with(is_learned)
 
 
 def pair_rules(lists: Lists, trains_all: bool = True) -> Iterator[tuple[str, Array]]:
