@@ -6,7 +6,7 @@ import pytest
 from tests.beam_jobs.chat.test_input import PAIRS
 from tests.beam_jobs.chat.test_trainers import CHATS, checked, faults
 from tests.support.chats import chat
-from tests.support.inputs import write_jsonl
+from tests.support.corpora import write_ids
 from tests.support.jobs import run, written
 from tests.support.outputs import rows_of
 from trainshards.errors import JobError
@@ -17,7 +17,7 @@ IDS = [[1, 2, 3, 4, 5, 6, 7], [8]]
 
 
 def corpus(folder, **flags):
-    source = write_jsonl(folder / "in.jsonl", [{"input_ids": ids} for ids in IDS])
+    source = write_ids(folder / "in.jsonl", IDS)
     run("lm_corpus", input=source, output=folder / "text", eod_id=9, seq_length=6, **flags)
     return folder / "text"
 

@@ -166,9 +166,8 @@ def test_mindformers_legacy(tmp_path, mindspore, lessons):
 
 @pytest.mark.parametrize("written_for", [name for name in CHAT_PROFILES if name != "verl"])
 def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
-    fit = (
-        "pack" if "pack" in CHAT_PROFILES[written_for].fits else CHAT_PROFILES[written_for].fits[0]
-    )
+    fits = CHAT_PROFILES[written_for].fits
+    fit = "pack" if "pack" in fits else fits[0]
     output = chat(tmp_path, CHATS, trainer=written_for, fit=fit, max_length=LENGTH)
     trainers = [*CHAT_PROFILES, "megatron", "pangu", "lora"]
     accepting = {trainer for trainer in trainers if not faults(output, trainer)}
