@@ -68,14 +68,15 @@ class RowOptions(FitOptions, TrainerOptions):
     def fitting(self) -> dict[str, Any]:
         """The keyword arguments of FitToSeqLen that these options decide."""
         shifts_itself = self.needs is not None and self.needs.rows == "packed"
+        with_labels = self.with_labels and not self.text_layout  # that step makes them anyway
         return {
             "length": (self.seq_length or 0) + (0 if shifts_itself else 1),
             "method": self.fit,
             "stride": self.sliding_stride,
-            "with_labels": self.with_labels,
+            "with_labels": with_labels,
             "with_seq_lengths": self.keeps_seq_lengths,
             "padded": not (self.needs and self.needs.rows in ("packed", "stream", "documents"))
-            or self.with_labels,
+            or with_labels,
         }
 
     @property

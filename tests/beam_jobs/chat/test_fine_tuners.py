@@ -8,7 +8,7 @@ from tests.beam_jobs.chat.test_trainers import CHATS, checked, faults
 from tests.support.chats import chat
 from tests.support.corpora import write_ids
 from tests.support.jobs import run, written
-from tests.support.outputs import rows_of
+from tests.support.outputs import manifest_of, rows_of
 from trainshards.errors import JobError
 from transforms import MapRows, ReadShards
 
@@ -16,8 +16,8 @@ FEW = CHATS[:8]
 IDS = [[1, 2, 3, 4, 5, 6, 7], [8]]
 
 
-def corpus(folder, **flags):
-    source = write_ids(folder / "in.jsonl", IDS)
+def corpus(folder, documents=IDS, **flags):
+    source = write_ids(folder / "in.jsonl", documents)
     run("lm_corpus", input=source, output=folder / "text", eod_id=9, seq_length=6, **flags)
     return folder / "text"
 
@@ -37,6 +37,12 @@ def test_packed_text_for_llamafactory(tmp_path):
 def test_text_for_axolotl_has_a_row_for_each_piece(tmp_path, flags):
     rows = rows_of(corpus(tmp_path, trainer="axolotl", **flags))
     assert sorted(row["labels"] for row in rows) == [[-100, 2, 3, 4, 5, 6], [-100, 9], [-100, 9]]
+
+
+def test_a_piece_of_one_token_is_left_out_and_counted(tmp_path):
+    output = corpus(tmp_path, [[1, 2, 3, 4, 5, 6]], trainer="axolotl")
+    assert [row["input_ids"] for row in rows_of(output)] == [[1, 2, 3, 4, 5, 6]]
+    assert manifest_of(output)["counts"]["rows_untrained"] == 1
 
 
 @pytest.mark.parametrize("trainer", ["llamafactory", "axolotl"])

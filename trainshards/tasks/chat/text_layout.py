@@ -4,14 +4,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainshards.core.arrays import Ragged
-from trainshards.core.chunk import Chunk
+from trainshards.core.arrays import Ragged, take_rows
+from trainshards.core.chunk import Chunk, total_of
 from trainshards.core.columns import IGNORED_LABEL, LABELS, MASK, make_table, with_role
 from trainshards.core.kept_columns import with_kept
 from trainshards.core.sequences import ids_column, sequence_lengths
 from trainshards.ops.alignment import aligned_columns, noting_left_out
 from trainshards.ops.unpack import Unpacking
-from trainshards.tasks.chat.layout import IDS, Packs, TrainerProfile
+from trainshards.tasks.chat.layout import UNSHIFTED_LABELS, Packs, TrainerProfile
+
+# A batch of only such rows would have a loss of 0 / 0.
+_UNTRAINED = (
+    "Rows left out for having nothing to predict, such as the last token of a cut document: "
+    f"{total_of('rows_untrained')}."
+)
 
 
 @dataclass(frozen=True)
@@ -46,5 +52,10 @@ class TextLayout:
         made = with_kept(make_table(self.profile.columns(packs)), self.profile.kept_of(table))
         if not self.length:  # Unpacking has noted those of packed rows
             chunk = noting_left_out(chunk, [column, *aligned], self.profile.name)
-        padding = len(Ragged.from_arrow(made[IDS.name]).values) - len(ids.values)
-        return chunk.with_table(made).counting(tokens_padded=padding)
+        labelled = Ragged.from_arrow(made[UNSHIFTED_LABELS.name])
+        rows = np.flatnonzero(labelled.rows_with(labelled.values != IGNORED_LABEL))
+        if untrained := made.num_rows - len(rows):
+            made = take_rows(made, rows)
+            chunk = chunk.counting(rows_untrained=untrained).noting(_UNTRAINED)
+        padding = (labelled.lengths - ids.lengths)[rows].sum()
+        return chunk.with_table(made, rows).counting(tokens_padded=padding)
