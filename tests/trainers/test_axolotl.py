@@ -16,7 +16,7 @@ EXAMPLE = {
     "sample_packing": True,
     "eval_sample_packing": True,
     "pad_to_sequence_len": True,
-    "evals_per_epoch": 1,
+    "evals_per_epoch": 4,
     "base_model": "model",
     "attn_implementation": "eager",
     "micro_batch_size": 1,  # it drops a last batch that is not full
