@@ -26,8 +26,8 @@ class RowOptions(FitOptions, TrainerOptions):
 
     seq_length: int | None = option(
         None,
-        "the model's context length; a row holds N + 1 ids, or at most N for transformers and trl "
-        f"(default with --fit: {USUAL_SEQ_LENGTH})",
+        "the model's context length; a row holds N + 1 ids, or at most N for a trainer "
+        f"that shifts the labels itself (default with --fit: {USUAL_SEQ_LENGTH})",
         at_least=1,
         at_most=2**24,
     )
@@ -76,15 +76,24 @@ class RowOptions(FitOptions, TrainerOptions):
     def fitting(self) -> dict[str, Any]:
         """The keyword arguments of FitToSeqLen that these options decide."""
         shifts_itself = self.needs is not None and self.needs.rows == "packed"
+        with_labels = self.with_labels and not self.text_layout  # that step makes them anyway
         return {
             "length": (self.seq_length or 0) + (0 if shifts_itself else 1),
             "method": self.fit,
             "stride": self.sliding_stride,
-            "with_labels": self.with_labels,
+            "with_labels": with_labels,
             "with_seq_lengths": self.keeps_seq_lengths,
             "padded": not (self.needs and self.needs.rows in ("packed", "stream", "documents"))
-            or self.with_labels,
+            or with_labels,
         }
+
+    @property
+    def text_layout(self) -> dict[str, Any] | None:
+        """The keyword arguments of LayOutText, if the trainer needs that step."""
+        if not (self.needs and self.needs.layout):
+            return None
+        length = self.seq_length if self.joins_documents else None
+        return {"trainer": self.trainer, "length": length}
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds the options of fitting if documents stay as they are."""

@@ -8,7 +8,9 @@ from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.tasks.chat.layout import TrainerProfile
 from trainshards.trainers import (
+    axolotl,
     codegeex,
+    llamafactory,
     llmc,
     lora,
     megatron,
@@ -36,6 +38,8 @@ TRAINERS: dict[str, Trainer] = {
     for trainer in (
         transformers.TRAINER,
         trl.TRAINER,
+        llamafactory.TRAINER,
+        axolotl.TRAINER,
         verl.TRAINER,
         megatron.TRAINER,
         megatron_bridge.TRAINER,

@@ -21,6 +21,7 @@ class Needs(NamedTuple):
             context. "packed" rows have up to as many, no padding, and `seq_lengths`.
         trains_on_padding: Whether rows of one length must be filled with text.
         needs_validation: Whether the trainer cannot start without a validation split.
+        layout: Gives "packed" rows the columns that the trainer reads of conversations.
     """
 
     format: str
@@ -28,6 +29,7 @@ class Needs(NamedTuple):
     reads_one_shard: bool = False
     trains_on_padding: bool = False
     needs_validation: bool = False
+    layout: TrainerProfile | None = None
 
     @property
     def cuts_its_own_samples(self) -> bool:

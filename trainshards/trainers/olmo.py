@@ -23,7 +23,7 @@ from trainshards.trainers.checks import gpt_dataset, sequences
 from trainshards.trainers.checks.files import Files
 from trainshards.trainers.checks.findings import TrainerCheck
 from trainshards.trainers.checks.rows import TrainingRows
-from trainshards.trainers.checks.streams import one_stream, vocabulary_size
+from trainshards.trainers.checks.streams import one_stream
 
 _TITLE = "OLMo-core"
 _EXAMPLES_MICROBATCH = 16 * 1024  # in tokens; its global batch is 16 of these
@@ -94,7 +94,7 @@ def _settings(rows: TrainingRows) -> TrainerCheck:
         "tokenizer=tokenizer_config",
         f"dtype=data.NumpyDatasetDType.{dtypes[0]}",
         "sequence_length=train_module_config.max_sequence_length",
-        f"work_dir={gpt_dataset.cache_of(files)!r}",
+        f"work_dir={files.cache!r}",
     ]
     own = [_listed("paths", [shard.ids for shard in train])]
     if is_packed:
@@ -192,7 +192,7 @@ def _cut_length(rows: TrainingRows, shards: Sequence[_Shard], found: TrainerChec
 
 def _tokenizer(rows: TrainingRows, found: TrainerCheck) -> list[str]:
     """It names no BOS, with which the trainer would take only EOS and then BOS for a boundary."""
-    size, eod_id = vocabulary_size(rows.output), rows.eod_id
+    size, eod_id = (rows.output.manifest["tokenizer"] or {}).get("vocab_size"), rows.eod_id
     if not size:
         found.edits.append("Set its `tokenizer_config` to the tokenizer that made these ids.")
     lines = [f"tokenizer_config.vocab_size = {size}"] if size else []

@@ -186,10 +186,9 @@ def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
     trainers = [*WITH_OWN_LOADERS, "verl", "megatron", "pangu", "codegeex", "lora"]
     accepting = {trainer for trainer in trainers if not faults(output, trainer)}
     current = {"mindformers", "mindformers_pynative"}  # they also read GLM's padded rows
-    assert accepting == {
-        written_for,
-        *(current if written_for in {*current, "mindformers_glm"} else ()),
-    }
+    also = dict.fromkeys([*current, "mindformers_glm"], current)
+    also["axolotl"] = {"trl"}  # which ignores a mask of ones
+    assert accepting == {written_for, *also.get(written_for, ())}
 
 
 def test_padded_rows_for_no_trainer(tmp_path):
