@@ -8,7 +8,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
@@ -19,6 +19,7 @@ jobs:
       # PyTorch's default build brings gigabytes of CUDA.
       - run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - run: make test
+      - run: make test-trainers
   quick:
     runs-on: ubuntu-latest
     timeout-minutes: 15

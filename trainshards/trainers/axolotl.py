@@ -1,6 +1,5 @@
 """axolotl, which takes one sequence in each row, and packs the rows itself."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,7 +46,7 @@ def settings(output: Output) -> TrainerCheck:
         **({"test_datasets": [_source(files, "validation")]} if has_validation else {}),
         "val_set_size": 0,
         # It knows prepared rows by their path alone, and would keep them after the output changed.
-        "dataset_prepared_path": f"last_run_prepared/{_digest(output)}",
+        "dataset_prepared_path": files.cache,
         "sequence_len": sequences.sequence_length(output),
         "excess_length_strategy": "raise",
         "sample_packing": True,
@@ -64,12 +63,6 @@ def settings(output: Output) -> TrainerCheck:
     if are_conversations(origin_of(output.manifest)[1]):
         found.notes.append(sequences.serving_note(output, _NAME))
     return found
-
-
-def _digest(output: Output) -> str:
-    """Changes whenever a shard does."""
-    checksums = (file["crc32c"] for shard in output.manifest["shards"] for file in shard["files"])
-    return hashlib.sha256("".join(checksums).encode()).hexdigest()[:16]
 
 
 def _source(files: Files, split: str) -> dict[str, Any]:

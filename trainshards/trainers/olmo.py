@@ -31,10 +31,9 @@ _NAMES = [IDS.name, UNSHIFTED_LABELS.name]
 
 
 def _columns(packs: Packs) -> Arrays:
-    # In the trainer's packs, a first token would be predicted from the conversation before it.
-    labels = packs.labels.astype(np.int32)
-    labels[packs.ids.offsets[:-1]] = IGNORED_LABEL
-    return packs.as_they_are({IDS: packs.ids.values, UNSHIFTED_LABELS: labels})
+    return packs.as_they_are(
+        {IDS: packs.ids.values, UNSHIFTED_LABELS: packs.labels_within_sequences()}
+    )
 
 
 PROFILE = TrainerProfile(_TITLE, Olmo(), ("none",), _columns)
