@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import trainshards
-from tests.support.chats import chat, said
-from tests.support.corpora import EOD, corpus
+from tests.support.chats import chat, chat_tokenizer, said
+from tests.support.corpora import EOD, corpus, write_ids, write_texts
 from tests.support.jobs import run, written
 from tests.support.outputs import ids_of, manifest_of, rows_of, shard_files
 from trainshards.catalog.outputs import Output
@@ -43,19 +43,11 @@ def test_ids_bounds_and_an_unshifted_mask(tmp_path, plain):
 
 def test_without_a_tokenizer_all_parts_have_one_type(tmp_path):
     output = corpus(tmp_path / "out", [[1, 2]], format="olmo", append_eod=True)
-    more = corpus(tmp_path / "more", [[70_000]], format="olmo", append_eod=True)
-    (source := tmp_path / "more.jsonl").touch()
-    run(
-        "lm_corpus",
-        input=source,
-        output=output,
-        format="olmo",
-        eod_id=EOD,
-        append_eod=True,
-        append=True,
-    )
+    more = write_ids(tmp_path / "more.jsonl", [[70_000]])
+    flags = {"format": "olmo", "eod_id": EOD, "append_eod": True, "append": True}
+    run("lm_corpus", input=more, output=output, **flags)
     stored = [np.fromfile(files[1], np.uint32).tolist() for files in shard_files(output)]
-    assert stored == ids_of(output) == [[1, 2, EOD], *ids_of(more)]
+    assert stored == ids_of(output) == [[1, 2, EOD], [70_000, EOD]]
     assert "NumpyDatasetDType.uint32" in checked(output).text
 
 
@@ -106,3 +98,15 @@ def test_packed_or_padded_chats_are_a_fault_until_they_are_laid_out(tmp_path, fi
     assert "packed or padded" in checked(tmp_path / "bad").faults[0]
     run("convert", input=fitted, trainer="olmo", output=tmp_path / "good")
     assert checked(tmp_path / "good").faults == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [({"append_eod": False}, "some lack it"), ({"seq_length": 64, "fit": "pad"}, "are padding")],
+)
+def test_text_that_it_would_misread_is_a_fault(tmp_path, flags, words):
+    source, output = write_texts(tmp_path / "in.jsonl", ["One.", "Two."]), tmp_path / "out"
+    run(
+        "lm_corpus", input=source, output=output, tokenizer=chat_tokenizer(), format="olmo", **flags
+    )
+    assert words in " ".join(checked(output).faults)
