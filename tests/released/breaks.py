@@ -31,6 +31,7 @@ BREAKS: list[Break] = [
     Break(
         "TrainSampler.set_epoch, to an earlier epoch", "To read an epoch again, make a new sampler"
     ),
+    Break("next(iter(loader)) for each step", "call `iter(loader)` once and `next` on that"),
     Break("Trainer, on a checkpoint of its own shuffle", "or set `ignore_data_skip=True`"),
 ]
 

@@ -8,8 +8,9 @@ the stack is the only place where a sampler can see them. No framework is import
 import inspect
 import sys
 import traceback
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
 
 from trainshards.core.errors import UsageError
 
@@ -97,52 +98,110 @@ def is_keras_peeking() -> bool:
     )
 
 
-class LightningPlace(NamedTuple):
+@dataclass
+class LightningRecord:
+    """What one of a Lightning trainer's loaders has read. It outlives a sampler that is replaced.
+
+    Attributes:
+        order: What tells the order of the latest sampler from any other.
+        marks: Places in that order, each with Lightning's count of batches there.
+        states: The loaders' states in the latest checkpoint that was looked at.
+    """
+
+    order: object = None
+    marks: list[dict[str, Any]] = field(default_factory=list)
+    states: object = None
+
+
+_RECORDS: "weakref.WeakKeyDictionary[Any, dict[Any, LightningRecord]]" = weakref.WeakKeyDictionary()
+
+
+class LightningPlace:
     """How far Lightning's training has come, by its own count.
 
     Attributes:
-        epoch: The number of epochs that have ended.
-        steps: The number of batches in all epochs together.
-        latest_steps: The number of batches in the latest epoch.
-        is_in_epoch: Whether that epoch is still to be finished.
-        is_resuming: Whether this is the first epoch after loading a checkpoint.
-        unloaded_state: The sampler's state, if the checkpoint has one that Lightning left unused.
+        steps: The number of batches that were trained on before the loop that is beginning.
+        is_restored: Whether that count comes from a checkpoint.
+        is_batch_count: Whether each of those steps took one batch from the sampler.
+        record: What the sampler's loader has read under this trainer.
     """
 
-    epoch: int
-    steps: int
-    latest_steps: int
-    is_in_epoch: bool
-    is_resuming: bool
-    unloaded_state: dict[str, Any] | None
+    def __init__(self, loop: Any, sampler: object, found: dict[str, Any]) -> None:
+        self._loop = loop
+        self._batches = loop.epoch_loop.batch_progress.state_dict()
+        self._epochs = loop.epoch_progress.current.processed
+        self._states = loop._combined_loader_states_to_load
+        # `estimated_stepping_batches` starts the workers before the checkpoint's loops are loaded.
+        waiting = loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops")
+        if waiting:
+            self._batches = waiting["fit_loop"]["epoch_loop.batch_progress"]
+            self._epochs = waiting["fit_loop"]["epoch_progress"]["current"]["processed"]
+            self._states = waiting["fit_loop"]["state_dict"].get("combined_loader", [])
+        self._has_seen_checkpoint = bool(waiting) or self._is_resuming()
+        self.is_restored = self._has_seen_checkpoint or loop.trainer.ckpt_path is not None
+        # A StatefulDataLoader that is being restored throws away the batches since its snapshot.
+        restoring = getattr(found.get("StatefulDataLoader"), "next_iter_state", None) or {}
+        self.steps = self._batches["total"]["processed"] - restoring.get("_steps_since_snapshot", 0)
+        self.is_batch_count = (
+            loop._combined_loader._mode != "max_size"
+            and type(loop._data_fetcher).__name__ != "_DataLoaderIterDataFetcher"
+        )
+        loaders = loop._combined_loader.flattened
+        own = (n for n, one in enumerate(loaders) if getattr(one, "batch_sampler", None) is sampler)
+        number = next(own, None)
+        self._loader = None if number is None else loaders[number]
+        self.record = _RECORDS.setdefault(loop, {}).setdefault(number, LightningRecord())
+
+    def _is_resuming(self) -> bool:
+        return bool(getattr(self._loop, "is_resuming", self._loop.restarting))
+
+    def take_unloaded_state(self) -> dict[str, Any] | None:
+        """Gives the sampler's state once, if the checkpoint has one that Lightning left unused."""
+        if self._states is self.record.states:
+            return None
+        self.record.states = self._states
+        loaders = [
+            one for one in self._loop._combined_loader.flattened if hasattr(one, "state_dict")
+        ]
+        for loader, state in zip(loaders, self._states, strict=False):
+            if loader is self._loader:
+                if "_snapshot" in state:  # the loader had workers
+                    state = state["_snapshot"]["_main_snapshot"]
+                return state.get("_index_sampler_state")
+        return None
+
+    def is_after_whole_epochs(self, steps: int) -> bool:
+        """Whether all that was trained on is whole epochs of so many steps."""
+        latest = self._batches["current"]["processed"]
+        if latest and not (latest == steps and self._batches["is_last_batch"]):
+            return False
+        return self.steps in (self._epochs * steps, (self._epochs + 1) * steps)
+
+    def is_starting_workers(self) -> bool:
+        """Whether Lightning is making its first iterator, when it hides an error behind its own."""
+        return self._loop._combined_loader._iterator is None
+
+    def check_unmoved(self) -> None:
+        """Raises UsageError if a checkpoint has been loaded since the loop began."""
+        if not self._has_seen_checkpoint and self._is_resuming():
+            raise UsageError(
+                "the loader's workers began to read before Lightning opened its checkpoint, so "
+                "rows would repeat. Set Trainer(max_steps=...) and use that number in place of "
+                "trainer.estimated_stepping_batches, or set num_workers=0"
+            )
+
+
+def is_lightning_calling() -> bool:
+    """Whether the call comes from Lightning's Trainer or from its Fabric."""
+    return bool({"_FitLoop", "_FabricDataLoader"} & callers().keys())
 
 
 def lightning_place(sampler: object) -> LightningPlace | None:
     """Gives Lightning's place if it is reading the sampler for its training, and else None."""
     found = callers()
-    loop = found.get("_FitLoop")
-    if loop is None or "_EvaluationLoop" in found:
+    if "_FitLoop" not in found or "_EvaluationLoop" in found:
         return None
-    batches = loop.epoch_loop.batch_progress
-    return LightningPlace(
-        epoch=loop.epoch_progress.current.processed,
-        steps=batches.total.processed,
-        latest_steps=batches.current.processed,
-        is_in_epoch=loop.restarting and not batches.is_last_batch,
-        is_resuming=getattr(loop, "is_resuming", loop.restarting),
-        unloaded_state=_unloaded_state(loop, sampler),
-    )
-
-
-def _unloaded_state(loop: Any, sampler: object) -> dict[str, Any] | None:
-    """Lightning saves a StatefulDataLoader at the end of an epoch, but does not load it again."""
-    loaders = [one for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
-    for loader, state in zip(loaders, loop._combined_loader_states_to_load, strict=False):
-        if getattr(loader, "batch_sampler", None) is sampler:
-            if "_snapshot" in state:  # the loader had workers
-                state = state["_snapshot"]["_main_snapshot"]
-            return state.get("_index_sampler_state")
-    return None
+    return LightningPlace(found["_FitLoop"], sampler, found)
 
 
 @dataclass
@@ -154,6 +213,7 @@ class Progress:
         steps: The number of steps in the loop.
         ranks: The number of ranks to which accelerate deals those steps, if each is one batch.
         given: The number of steps whose batches the sampler has given out.
+        is_exhausted: Whether the sampler has been asked for a batch after its last.
         skipped: The number of steps that accelerate's `skip_first_batches` throws away.
     """
 
@@ -161,6 +221,7 @@ class Progress:
     steps: int
     ranks: int = 1
     given: int = 0
+    is_exhausted: bool = False
 
     def __post_init__(self) -> None:
         found = callers()
@@ -172,16 +233,28 @@ class Progress:
         if iterator is not None and iterator._num_workers:
             # Holding the iterator itself would keep its processes alive after a `break`.
             self._workers = vars(iterator)
+        # A restored StatefulDataLoader goes on with its earlier count.
+        self._yielded_before = self._workers.get("_num_yielded", 0)
 
     def delivered(self) -> int:
         """Gives the number of steps whose batches have reached the training loop."""
-        steps = self.given
-        if self._workers:
-            if self._is_stateful:
-                raise UsageError("save the StatefulDataLoader's state_dict(), not its sampler's")
-            if not self._workers.get("_in_order", True):
-                raise UsageError("a DataLoader with in_order=False cannot be resumed exactly")
-            steps = (self.skipped + self._workers["_num_yielded"]) * self.ranks
-        if self._prepared is not None and not self._prepared.end_of_dataloader:
-            steps -= self.ranks  # accelerate holds one batch back, to know which is the last
-        return steps
+        if self._workers and self._is_stateful:
+            raise UsageError("save the StatefulDataLoader's state_dict(), not its sampler's")
+        if not self._workers.get("_in_order", True):
+            raise UsageError("a DataLoader with in_order=False cannot be resumed exactly")
+        is_holding = self._prepared is not None and not self._prepared.end_of_dataloader
+        # accelerate holds one batch back, to know which is the last.
+        return self._left_loader() - is_holding * self.ranks
+
+    def delivered_in_all(self) -> int:
+        """Gives that number for a loop that has been left, when the next is beginning."""
+        steps = self._left_loader()
+        # By now accelerate has forgotten whether it came to the end.
+        is_at_end = self.is_exhausted and steps == self.steps
+        is_holding = self._prepared is not None and not is_at_end
+        return max(0, steps - is_holding * self.ranks)
+
+    def _left_loader(self) -> int:
+        if not self._workers:
+            return self.given
+        return (self.skipped + self._workers["_num_yielded"] - self._yielded_before) * self.ranks

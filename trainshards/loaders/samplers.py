@@ -16,6 +16,7 @@ from trainshards.loaders.order import Epoch, Order
 State = dict[str, Any]
 
 _POSITIONS_AT_ONCE = 2**14
+_MOST_LOOKS = 20  # in a row, after which they are taken for a training
 
 
 class _Sampler:
@@ -105,10 +106,12 @@ class TrainSampler(_Sampler):
     the batch size, so a training can resume with other values of those.
 
     Each loop over the sampler is an epoch of `len(sampler)` steps, and that length never changes.
-    Only the first loop after resuming is shorter, as it gives the rest of its epoch. A loop that is
-    broken off counts as a whole epoch. The last step of an epoch is filled with the next rows of
-    the order, so every batch is full and no row is skipped. A `Mixture` is shuffled already, so its
-    first epoch keeps the mixture's own order, and with it the shares of its sources.
+    Only the first loop after resuming is shorter, as it gives the rest of its epoch. The last step
+    of an epoch is filled with the next rows of the order, so every batch is full and no row is
+    skipped. After a loop that is broken off, the next goes on with the next batch. But a loop that
+    takes only one batch, as `next(iter(loader))` does, is a look and moves nothing. A `Mixture` is
+    shuffled already, so its first epoch keeps the mixture's own order, and with it the shares of
+    its sources.
 
     Args:
         rows: The data set, or its number of rows.
@@ -147,10 +150,20 @@ class TrainSampler(_Sampler):
             )
         self._ranks = range(rank, rank + 1)  # whose batches it gives
         self._resume(consumed, Epoch(0, 0, self.rows), loop_end=self.rows)
+        self._looks = 0  # since the last loop that counted
+        self._mark: State | None = None  # from which Lightning's count of batches gives the place
+        self._is_told = consumed > 0  # of a place, which Lightning's count is yet to be tied to
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | self._after_loop()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        vars(self).update(self._after_loop())
+        return _Loop(self)
 
     @property
     def sampler(self) -> "TrainSampler":
-        """This sampler itself, since Lightning looks for `batch_sampler.sampler.set_epoch`."""
+        """This sampler itself, for code that looks for `batch_sampler.sampler.set_epoch`."""
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -163,7 +176,8 @@ class TrainSampler(_Sampler):
             epoch: The number of the epoch that the next loop gives, from 0.
         """
         require_at_least(0, epoch=epoch)
-        if not self._resumed_at:
+        # Lightning's epochs include those that were cut short, and Fabric's include looks.
+        if not self._resumed_at and not callers.is_lightning_calling():
             self._least_epoch = epoch
 
     def state_dict(self, consumed: int | None = None) -> State:
@@ -176,6 +190,7 @@ class TrainSampler(_Sampler):
             consumed: The number of rows that all ranks together have trained on since the training
                 began. Give it if your own code or a framework other than those reads ahead.
         """
+        mark = {"lightning": self._mark} if self._mark and consumed is None else {}
         if consumed is None:
             consumed = self._consumed()
         require_at_least(self._resumed_at, consumed=consumed)
@@ -188,6 +203,7 @@ class TrainSampler(_Sampler):
             "epoch": list(self._order.epoch_at(consumed)),
             # For a loop that has just ended, this is still its own end.
             "loop_end": self._loop_end_after(consumed - self._stride),
+            **mark,
         }
 
     def load_state_dict(self, state_dict: State) -> None:
@@ -203,8 +219,12 @@ class TrainSampler(_Sampler):
             JobError: The seed or the block size differs, or the data has changed in another way.
         """
         self._check_state(state_dict, "seed", "block_size")
-        consumed, loop_end = state_dict["consumed"], state_dict["loop_end"]
-        epoch = Epoch(*state_dict["epoch"])
+        self._go_to(state_dict["consumed"], Epoch(*state_dict["epoch"]), state_dict["loop_end"])
+        self._mark, self._looks = state_dict.get("lightning"), 0
+        self._is_told = bool(self._position or self._mark)
+
+    def _go_to(self, consumed: int, epoch: Epoch, loop_end: int) -> None:
+        """Resumes at a place that may have been reached with another number of rows."""
         if self._is_shuffled and epoch.rows != self.rows:  # a mixture was made longer or shorter
             epoch, loop_end = Epoch(0, 0, self.rows), self.rows
         if epoch.start == consumed:  # it has not begun, so appended rows can join it
@@ -233,39 +253,70 @@ class TrainSampler(_Sampler):
         if ranks:
             self.world_size, self._ranks = ranks, range(ranks)
 
-    def _follow_lightning(self) -> None:
-        """Starts and ends the next loop where Lightning believes that its epoch does."""
-        place = callers.lightning_place(self)
-        if place is None:
-            return
-        if not place.is_resuming:
-            # With workers, Lightning starts to read a new loader before it calls `set_epoch`.
-            self.set_epoch(place.epoch)
-            return
-        if place.unloaded_state and not self._resumed_at:
-            self.load_state_dict(place.unloaded_state)
-        if place.steps and not self._resumed_at:
-            # Without a state, the place is known only after whole epochs of today's length.
-            if place.is_in_epoch or place.latest_steps != self._steps or place.steps % self._steps:
-                raise UsageError(
-                    "Lightning is resuming, but a plain DataLoader has not kept the sampler's "
-                    "place, so rows would repeat. Train with torchdata's StatefulDataLoader, or "
-                    "give the sampler `consumed`"
-                )
-            self._position = place.steps * self._stride
-        steps = self._steps
-        if place.is_in_epoch:
-            # Lightning takes one more step even if the epoch has become shorter than its count.
-            steps = max(1, steps - place.latest_steps)
-        start = self._position
-        self._resume(start, self._order.epoch_at(start), loop_end=start + steps * self._stride)
+    def _follow_lightning(self, place: callers.LightningPlace) -> None:
+        """Starts the next loop after the batches that Lightning has counted.
+
+        That count is right whenever a checkpoint is saved, and whatever was read and thrown away.
+        A mark ties it to a position, and a new one is made when the rows or the stride change.
+        """
+        state = place.take_unloaded_state()
+        if state and not self._is_told:
+            self.load_state_dict(state)
+        record, order = place.record, (self.seed, self.block_size, self._data.describe(0))
+        is_lost = place.is_restored and place.steps and not record.marks and not self._is_told
+        if is_lost and not (place.is_batch_count and place.is_after_whole_epochs(self._steps)):
+            raise UsageError(
+                "Lightning is resuming, but a plain DataLoader has not kept the sampler's "
+                "place, so rows would repeat. Train with torchdata's StatefulDataLoader, or "
+                "give the sampler `consumed`"
+            )
+        # Lightning's tuner trains for some steps, and then takes its count back.
+        marks = [mark for mark in record.marks if mark["steps"] <= place.steps]
+        if is_lost:
+            self._resume(place.steps * self._stride, Epoch(0, 0, self.rows), self.rows)
+        if self._is_told and self._mark and place.is_restored:
+            marks = [self._mark]
+        elif self._is_told or not marks or record.order != order or not place.is_batch_count:
+            marks = [self._mark_at(place.steps)]
+        mark = marks[-1]
+        start = mark["consumed"] + (place.steps - mark["steps"]) * mark["stride"]
+        epoch = Order(mark["rows"], self.seed, None, False, Epoch(*mark["epoch"])).epoch_at(start)
+        # Lightning itself ends an epoch that it has begun.
+        self._go_to(start, epoch, start if place.steps else mark["loop_end"])
+        if (mark["rows"], mark["stride"]) != (self.rows, self._stride):
+            marks.append(self._mark_at(place.steps))
+        record.order, record.marks, self._is_told = order, marks, False
+        self._mark = marks[-1] if place.is_batch_count else None
+
+    def _mark_at(self, steps: int) -> State:
+        return {
+            "steps": steps,
+            "consumed": self._position,
+            "epoch": list(self._order.epoch_at(self._position)),
+            "loop_end": self._loop_end_after(self._position),
+            "rows": self.rows,
+            "stride": self._stride,
+        }
+
+    def _after_loop(self) -> dict[str, Any]:
+        """Gives the attributes that change once the latest loop is left, at its end or before."""
+        progress = self._progress
+        if progress is None:
+            return {}
+        steps = progress.delivered_in_all()
+        if steps <= 1 and steps < progress.steps:
+            return {"_progress": None, "_position": progress.start, "_looks": self._looks + 1}
+        position = progress.start + steps * self._stride
+        # The loop after one that was broken off is a whole one.
+        loop_end = self._loop_end if steps == progress.steps else position
+        return {"_progress": None, "_position": position, "_loop_end": loop_end, "_looks": 0}
 
     def _loop_end_after(self, position: int) -> int:
         """Gives the next position that ends a loop, in the step that reaches or passes it."""
         return position + 1 + (self._loop_end - position - 1) % (self._steps * self._stride)
 
     def _begin_pass(self) -> tuple[int, int]:
-        """Gives the next loop's first position and its steps, and counts the loop as done."""
+        """Gives the next loop's first position and its steps, and moves to its end."""
         start = self._position
         steps = -(-(self._loop_end_after(start) - start) // self._stride)
         self._position = start + steps * self._stride
@@ -273,9 +324,23 @@ class TrainSampler(_Sampler):
 
     def _loop(self) -> Iterator[list[int]]:
         self._follow_accelerate()
-        self._follow_lightning()
         self._position = max(self._position, self._least_epoch * self._steps * self._stride)
+        place = callers.lightning_place(self)
+        if place:
+            try:
+                self._follow_lightning(place)
+            except JobError:
+                while place.is_starting_workers():
+                    yield [0] * self.batch_size  # the error comes before any is delivered
+                raise
+        elif self._looks >= _MOST_LOOKS:
+            self._looks = 0
+            raise UsageError(
+                f"{_MOST_LOOKS} loops in a row took only their first batch, which is the same each "
+                "time. To train, call iter(loader) once and next() on that for each step"
+            )
         start, steps = self._begin_pass()
+        loop_end = self._loop_end
         progress = self._progress = callers.Progress(start, steps)
         if progress.skipped and self._resumed_at == start > 0:
             raise UsageError("the sampler is resumed already, so leave skip_first_batches out")
@@ -285,6 +350,10 @@ class TrainSampler(_Sampler):
         for number, batch in enumerate(batches, 1):
             progress.given = number // len(self._ranks)
             yield batch
+            self._progress, self._loop_end = progress, loop_end  # in case of a look meanwhile
+            if place:
+                place.check_unmoved()
+        progress.is_exhausted = True
 
     def _batches(self, start: int, steps: int) -> Iterator[list[int]]:
         size = self.batch_size

@@ -113,10 +113,13 @@ def load(
             # This states an epoch's length, or Keras would cut every epoch to that of the first.
             # Unlike `assert_cardinality`, it lets the first be short after resuming.
             flat = flat.repeat().take(len(sampler))
+    options = tf.data.Options()
     if world_size > 1:  # a distribution strategy would divide this rank's rows again
-        options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-        flat = flat.with_options(options)
+    if shuffle:  # batches that it read ahead unasked would be lost after a look or a `break`
+        options.experimental_optimization.inject_prefetch = False
+        options.experimental_optimization.map_parallelization = False
+    flat = flat.with_options(options)
     lengths, names = dataset._lengths, names_in_batches(dataset)
     return flat.map(
         lambda batch: {

@@ -148,11 +148,10 @@ def test_evaluation_sees_each_row_once():
 
 
 def test_a_short_loop_moves_on_and_set_epoch_never_goes_back():
-    sampler = TrainSampler(100, 4)
-    firsts = [next(iter(sampler)) for _ in range(3)]
-    assert firsts == [global_order(300, 100, 4, 1)[n : n + 4] for n in (0, 100, 200)]
+    sampler, order = TrainSampler(100, 4), global_order(124, 100, 4, 1)
+    assert [i for _ in range(3) for b in itertools.islice(sampler, 10) for i in b] == order[:120]
     sampler.set_epoch(1)
-    assert next(iter(sampler)) == global_order(304, 100, 4, 1)[300:]
+    assert next(iter(sampler)) == order[120:]
     sampler.set_epoch(7)
     assert next(iter(sampler)) == global_order(704, 100, 4, 1)[700:]
 

@@ -43,6 +43,22 @@ def test_batches_that_workers_read_ahead_do_not_count(forty):
         assert sampler.state_dict()["consumed"] == 4 * steps
 
 
+@pytest.mark.parametrize("kind", ["plain", "persistent", "stateful", "accelerate", "fabric"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_looks_and_short_loops_lose_no_row(forty, workers, kind):
+    from accelerate.data_loader import prepare_data_loader
+    from lightning import Fabric
+
+    loader, _ = loader_of(forty, 4, workers=workers, stateful=kind == "stateful")
+    vars(loader)["persistent_workers"] = kind == "persistent"
+    if kind == "accelerate":
+        loader = prepare_data_loader(loader)
+    if kind == "fabric":
+        loader = Fabric(accelerator="cpu").setup_dataloaders(loader)
+    next(iter(loader))
+    assert take(loader, 3) + take(loader, 12) + take(loader, 2) == order(40, 68)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stateful_dataloader(forty, workers):
     loader, _ = loader_of(forty, 6, workers=workers, stateful=True)
@@ -119,7 +135,7 @@ def test_what_accelerate_would_get_wrong_is_refused(forty):
         list(skip_first_batches(prepared({"consumed": 8}), 1))
 
 
-def fit(loader, folder, *, resume=None, every=None, **limits):
+def fit(loader, folder, *, resume=None, every=None, tune=False, estimate=False, **limits):
     """Trains with Lightning. Gives the rows of each epoch, and leaves checkpoints in the folder."""
     import lightning
     import torch
@@ -135,15 +151,31 @@ def fit(loader, folder, *, resume=None, every=None, **limits):
             epochs.setdefault(self.current_epoch, []).extend(numbers(batch))
             return self.weight.sum()
 
+        def validation_step(self, batch):
+            pass
+
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader([0]) if "val_check_interval" in limits else []
+
         def configure_optimizers(self):
+            assert not estimate or self.trainer.estimated_stepping_batches
             return torch.optim.SGD(self.parameters(), 0.1)
 
     saving = lightning.pytorch.callbacks.ModelCheckpoint(
         folder, "{step}", save_top_k=-1, every_n_train_steps=every
     )
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=saving, **quiet, **limits)
-    trainer.fit(Recorder(), loader, ckpt_path=resume and folder / f"step={resume}.ckpt")
+    trainer = lightning.Trainer(
+        accelerator="cpu", callbacks=saving, default_root_dir=folder, **quiet, **limits
+    )
+    model = Recorder()
+    if tune:
+        tuner = lightning.pytorch.tuner.Tuner(trainer)
+        tuner.lr_find(model, loader, num_training=12, update_attr=False)
+        epochs.clear()
+    trainer.fit(model, loader, ckpt_path=resume and folder / f"step={resume}.ckpt")
+    trainer.save_checkpoint(folder / "step=last.ckpt")
+    loader._iterator = None  # saving starts workers, which the garbage collector is slow to stop
     return list(epochs.values())
 
 
@@ -165,10 +197,49 @@ def test_lightning(forty, tmp_path, step, every, batch_size, workers):
     assert len(epochs) == 2 and len(epochs[1]) == 40 + -40 % batch_size
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("first", "step", "both"),
+    [
+        ({"max_steps": 5, "every": 4}, 4, {"estimate": True}),
+        ({"max_steps": 5}, "last", {}),
+        ({"max_steps": 1}, "last", {}),
+        ({"max_steps": 12}, 10, {"val_check_interval": 5}),
+        ({"max_steps": 8, "every": 7}, 7, {"limit_train_batches": 3}),
+    ],
+)
+def test_lightning_goes_on_after_the_batches_it_counted(
+    forty, tmp_path, first, step, both, workers
+):
+    options = {"workers": workers, "stateful": True}
+    seen = flat(fit(loader_of(forty, 4, **options)[0], tmp_path, **first, **both))
+    assert seen == order(40, 4 * first["max_steps"])
+    rest = fit(loader_of(forty, 4, **options)[0], tmp_path, resume=step, max_steps=13, **both)
+    assert flat(rest) == order(40, 52)[len(seen) if step == "last" else 4 * step :]
+
+
+def test_lightnings_tuner_takes_no_rows_from_the_training(forty, tmp_path):
+    assert fit(loader_of(forty, 4)[0], tmp_path, tune=True, max_epochs=1) == [order(40, 40)]
+
+
+def test_lightning_refuses_workers_that_began_before_the_checkpoint_was_opened(forty, tmp_path):
+    from lightning.pytorch.strategies import SingleDeviceStrategy
+
+    class Late(SingleDeviceStrategy):
+        restore_checkpoint_after_setup = True  # as with DeepSpeed
+
+    fit(loader_of(forty, 4, workers=1, stateful=True)[0], tmp_path, every=4, max_steps=4)
+    loader, _ = loader_of(forty, 4, workers=1, stateful=True)
+    with pytest.raises(JobError, match="estimated_stepping_batches"):
+        fit(loader, tmp_path, resume=4, max_epochs=1, estimate=True, strategy=Late())
+
+
 def test_lightning_does_not_resume_a_loader_that_has_lost_its_place(forty, tmp_path):
     fit(loader_of(forty, 4)[0], tmp_path, every=13, max_steps=13)
     with pytest.raises(JobError, match="StatefulDataLoader"):
         fit(loader_of(forty, 4)[0], tmp_path, resume=13, max_epochs=3)
+    with pytest.raises(JobError, match="StatefulDataLoader"):
+        fit(loader_of(forty, 4, workers=1)[0], tmp_path, resume=13, max_epochs=3, estimate=True)
     epochs = fit(loader_of(forty, 4, consumed=52)[0], tmp_path, resume=13, max_epochs=3)
     assert flat(epochs) == order(40, 120)[52:]
 
@@ -299,6 +370,7 @@ def test_keras_loses_no_epoch_by_looking_at_a_batch(forty):
     model.fit(pairs, shuffle=False, verbose=0)
     assert model.optimizer.iterations.numpy() == 7
     assert numbers(next(iter(dataset))) == order(40, 44)[40:]
+    assert flat(map(numbers, dataset)) == order(40, 80)[40:]
 
 
 def test_mindspore(mindspore, forty, grown):

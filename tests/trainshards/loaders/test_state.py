@@ -43,6 +43,25 @@ def test_a_state_resumes_anywhere_and_the_length_never_changes(steps, batch_size
     assert seen == order(23, len(seen))
 
 
+@pytest.mark.parametrize("consumed", [0, 12])
+def test_a_look_at_a_batch_moves_nothing(forty, consumed):
+    sampler = TrainSampler(mix({forty: 1}, rows=40), 4, consumed=consumed)
+    assert next(iter(sampler)) == next(iter(sampler))
+    seen = []
+    for batch in sampler:
+        seen += batch
+        next(iter(sampler))
+    assert seen == list(range(consumed, 40))
+    assert flat(sampler) == order(40, 80)[40:]
+
+
+def test_a_training_of_nothing_but_looks_is_stopped():
+    sampler = TrainSampler(40, 4)
+    with pytest.raises(JobError, match="only their first batch"):
+        for _ in range(30):
+            next(iter(sampler))
+
+
 @pytest.mark.parametrize("block_size", [None, 3])
 def test_after_appending_the_epoch_goes_on_and_the_next_has_all_rows(forty, grown, block_size):
     options = {"block_size": block_size}
