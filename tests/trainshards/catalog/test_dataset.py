@@ -36,6 +36,8 @@ def ids(rows):
 def test_rows_and_batches(output, tmp_path, format, is_foreign):
     path = shutil.copytree(output / format / "train", tmp_path / "bare") if is_foreign else output
     descriptors = len(os.listdir("/proc/self/fd"))
+    if is_foreign and format == "codegeex":  # only a manifest tells it from other LMDB
+        format = "lmdb"
     dataset = trainshards.open(path, format=format)
     assert (len(dataset), dataset.columns) == (60, ["input_ids"])
     assert ids(row["input_ids"] for row in dataset) == IDS
