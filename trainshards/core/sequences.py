@@ -8,6 +8,7 @@ from trainshards.core.columns import (
     ATTENTION,
     PLAIN,
     SEQ_LENGTHS,
+    SEQ_NUMBERS,
     TOKENS,
     Column,
     columns_of,
@@ -39,7 +40,7 @@ def sequence_lengths(table: pa.Table, ids: Column, eod_id: int | None) -> Ragged
         lengths, offsets = Ragged.from_arrow(table[column.name])
         return Ragged(lengths.astype(np.int64), offsets)
     rows = Ragged.from_arrow(table[ids.name])
-    masks = [column for column in with_role(columns, ATTENTION) if column.aligned_with == ids.name]
+    masks = [c for c in with_role(columns, ATTENTION, SEQ_NUMBERS) if c.aligned_with == ids.name]
     if masks:
         lengths = _lengths_to_last(Ragged.from_arrow(table[masks[0].name]), 0)
     elif ids.pad is not None:

@@ -80,7 +80,7 @@ class Olmo(Format):
             raise JobError(
                 f"The format {self.name} holds one column of ids, with or without labels, and "
                 f"these rows have: {', '.join(column.name for column in profile.columns)}.\n"
-                "Use `--for olmo`, choose another format, such as parquet, or select `columns`."
+                "Select `columns`, such as input_ids for text. For chats, use `--for olmo`."
             )
         self.require_token_lists(profile.by_column)
         entry = profile.of(others[0].name)

@@ -86,7 +86,8 @@ class Unpacking:
         if own := with_role(columns, SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS, SHIFTED_MASK, TARGETS):
             raise JobError(
                 f"Column {own[0].name!r} shows that these rows are laid out for one trainer, so "
-                "they cannot be fitted anew. Run their job again."
+                "they cannot be fitted anew. Run their job again, or give `format` instead of a "
+                "trainer to copy the rows as they are."
             )
         ids = ids_column(chunk.table)
         are_pieces = bool(recorded or {"pack", "concat", "window"}.intersection(self.fits))

@@ -69,7 +69,9 @@ def check(output: Output) -> TrainerCheck:
 
 
 def _is_for_fine_tuning(rows: TrainingRows) -> bool:
-    return are_conversations(rows.settings) or (rows.labels is not None and rows.pad is None)
+    has_labels = rows.labels is not None and rows.pad is None
+    is_text = rows.settings.get("objective") == "causal_lm"
+    return are_conversations(rows.settings) or (has_labels and not is_text)
 
 
 def _keeps_apart(rows: TrainingRows) -> bool:

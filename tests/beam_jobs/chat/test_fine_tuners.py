@@ -92,3 +92,17 @@ def test_a_kept_field_is_refused(tmp_path):
     records = [{"messages": one, "topic": "sea"} for one in FEW]
     with pytest.raises(JobError, match="would fail on 'topic'"):
         chat(tmp_path, records, trainer="llamafactory", keep="topic")
+
+
+def test_a_mixture_does_not_count_their_padding_as_tokens(tmp_path):
+    output = corpus(tmp_path, trainer="llamafactory")
+    run("mix", input=output, weights=1, rows=2, format="arrow", output=tmp_path / "mixed")
+    (counts,) = manifest_of(tmp_path / "mixed")["counts_by_source"].values()
+    assert counts["tokens"] == sum(len(ids) + 1 for ids in IDS)
+
+
+def test_the_remedy_for_their_text_works(tmp_path):
+    output = corpus(tmp_path, IDS[1:], trainer="axolotl", format="parquet,megatron")
+    assert "convert --columns input_ids --for mindspeed" in faults(output, "mindspeed")
+    run("convert", input=output, columns="input_ids", trainer="mindspeed", output=tmp_path / "out")
+    assert not faults(tmp_path / "out", "mindspeed")

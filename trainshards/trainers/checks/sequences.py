@@ -57,12 +57,14 @@ def template_arguments(output: Output) -> dict[str, Any]:
 
 def remedy_for(output: Output, choice: str) -> str:
     """Names the command that lays rows out for a trainer, whose `--for` is `choice`."""
-    if origin_of(output.manifest)[1].get("objective") == "causal_lm":
-        return f"`beam-jobs convert --for {choice}` writes them, if the trainer takes text."
-    is_plain = are_conversations(origin_of(output.manifest)[1]) and not is_laid_out(
-        schema_of(output.manifest)
-    )
-    return f"`beam-jobs {'convert' if is_plain else 'chat'} --for {choice}` writes them."
+    settings, columns = origin_of(output.manifest)[1], schema_of(output.manifest)
+    if settings.get("objective") != "causal_lm":
+        is_plain = are_conversations(settings) and not is_laid_out(columns)
+        return f"`beam-jobs {'convert' if is_plain else 'chat'} --for {choice}` writes them."
+    if is_laid_out(columns):
+        return f"Run the job that read the text again, with `--for {choice}`."
+    only_ids = " --columns input_ids" if "labels" in names_in(output) else ""
+    return f"`beam-jobs convert{only_ids} --for {choice}` writes them, if the trainer takes text."
 
 
 def serving_note(output: Output, trainer: str) -> str:
