@@ -8,6 +8,9 @@ PINNED := $(PIP) --constraint $(VENV)/pins.txt
 CHOSEN := $(or $(wildcard $(BIN)/python),$(PYTHON))
 NEWER := 3.12 3.13
 TRAINERS := $(basename $(notdir $(wildcard tests/trainers/requirements/*.txt)))
+# These train with the frameworks of requirements.txt, and run with the other trainers' tests.
+TRAININGS := tests/test_examples.py tests/beam_jobs/chat/test_trl.py \
+	tests/trainshards/loaders/test_resuming.py
 
 # Ends with a message unless the Python is from 3.$(1) to 3.$(2).
 require = @$(CHOSEN) -c 'import sys; sys.exit(not (3, $(1)) <= sys.version_info[:2] <= (3, $(2)))' || { \
@@ -20,11 +23,11 @@ run: $(VENV)/.core  ## Convert the built-in sample. ARGS="..." passes flags.
 	$(BIN)/beam-jobs codegeex $(ARGS)
 
 # Three workers keep two cores busy, since many tests wait for a server or a download.
-test: lint docs  ## Everything that needs no real trainer.
-	$(BIN)/pytest -q -n 3 --dist worksteal
+test: lint docs  ## The linters, the site, and all tests but the trainers'.
+	$(BIN)/pytest -q -n 3 --dist worksteal $(TRAININGS:%=--ignore=%)
 
 test-trainers: dev $(TRAINERS:%=$(VENV)/trainers/%)  ## The real trainers, on the printed settings.
-	$(BIN)/pytest -q -n 2 --dist loadfile tests/trainers
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/trainers $(TRAININGS)
 
 quick: $(VENV)/.core $(VENV)/.quick  ## A sample of the tests, which needs no training framework.
 	$(BIN)/pytest -q -n 2 --quick

@@ -155,7 +155,7 @@ _ALWAYS = {
     "convert": {"format": "parquet"},
     "bert": {"tokenizer": BERT, "max_unknown_fraction": 1},  # for naïve, with its case kept
 }
-_ONLY_IDS = {"bin", "megatron", "nanogpt", "llmc", "olmo"}
+_ONLY_IDS = {name for name, format in FORMATS.items() if format.holds_only_ids}
 _JOBS_OF_IDS = {"codegeex", "lm_corpus", "tfrecord", "convert"}  # which those formats can hold
 _PADDED = ("max_eval_length", "joint_lm", "prefix_len", "infix_len")
 
