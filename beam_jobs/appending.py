@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from beam_jobs.cli.console import notify
 from trainshards.catalog.manifest import read_manifest
 from trainshards.core.errors import UsageError
-from trainshards.sink.appending import check_may_append
-from trainshards.sink.held import HeldFiles
-from trainshards.sink.own_files import read_plan
+from trainshards.sink.layout.appending import check_may_append
+from trainshards.sink.provenance.held import HeldFiles
+from trainshards.sink.publishing.own_files import read_plan
 from trainshards.sink.resume import check_is_whole, lock_and_recover
 from transforms.base import sources_of
 from transforms.sink_node import SinkNode

@@ -20,8 +20,8 @@ from beam_jobs.options import (
     values_of,
 )
 from trainshards.tasks.chat.kinds import Kind
-from trainshards.tasks.chat.layout import ANY_TRAINER, TrainerProfile
-from trainshards.trainers import CHAT_PROFILES
+from trainshards.tasks.chat.layout import ANY_TRAINER, TrainerLayout
+from trainshards.trainers import CHAT_LAYOUTS
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -67,7 +67,7 @@ class Options(
     trainer: str | None = option(
         None,
         "write exactly what this trainer reads, and print its settings",
-        choices=tuple(CHAT_PROFILES),
+        choices=tuple(CHAT_LAYOUTS),
         alias="for",
     )
     fit: str | None = option(
@@ -78,19 +78,19 @@ class Options(
     )
 
     def __post_init__(self) -> None:
-        if self.profile.kinds == (Kind.PROMPTS,) and not self.task:
+        if self.wanted.kinds == (Kind.PROMPTS,) and not self.task:
             object.__setattr__(self, "task", "rl")
         super().__post_init__()
 
     @property
-    def profile(self) -> TrainerProfile:
+    def wanted(self) -> TrainerLayout:
         """How the trainer needs conversations laid out."""
-        return CHAT_PROFILES.get(self.trainer or "", ANY_TRAINER)
+        return CHAT_LAYOUTS.get(self.trainer or "", ANY_TRAINER)
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds `pad_id` if nothing is padded."""
         yield from super().unused()
-        if not (self.pad_multiple or self.profile.pads(self.fit)):
+        if not (self.pad_multiple or self.wanted.pads(self.fit)):
             yield "pad_id", "on rows that are not padded"
 
 

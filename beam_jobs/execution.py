@@ -25,10 +25,10 @@ from trainshards.ops.user.step import UserStep
 from trainshards.ops.user.watch import building
 from trainshards.sink import resume
 from trainshards.sink.command import OWN_PIPELINE
-from trainshards.sink.input_list import stage_inputs
-from trainshards.sink.opened_files import note_uses
-from trainshards.sink.own_files import check_ours
-from trainshards.sink.side_files import clear_lists
+from trainshards.sink.provenance.input_list import stage_inputs
+from trainshards.sink.provenance.opened_files import note_uses
+from trainshards.sink.provenance.side_files import clear_lists
+from trainshards.sink.publishing.own_files import check_ours
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location, locate
 from transforms import SplitValidation

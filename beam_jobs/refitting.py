@@ -10,7 +10,7 @@ from beam_jobs.row_options import RowOptions
 from beam_jobs.trainer_options import trainer_option
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option
-from trainshards.trainers import CHAT_PROFILES
+from trainshards.trainers import CHAT_LAYOUTS
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -77,10 +77,10 @@ class RefitOptions(PaddingOptions, RowOptions):
         from transforms import LayOutChat
 
         trainer, fit = self.trainer, self.fit
-        if trainer and trainer not in CHAT_PROFILES:
+        if trainer and trainer not in CHAT_LAYOUTS:
             raise UsageError(
                 f"{trainer} trains on every token of running text, and the input is conversations. "
-                f"Choose one of: {', '.join(CHAT_PROFILES)}"
+                f"Choose one of: {', '.join(CHAT_LAYOUTS)}"
             )
         if not (trainer or fit) and self.seq_length:
             fit = "pack"

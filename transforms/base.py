@@ -17,17 +17,17 @@ from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
 from trainshards.inputs.copies import Found, copies_among, copy_notices
 from trainshards.inputs.kept_fields import KeptAmongColumns
-from trainshards.inputs.overview import Overview, overview_of
 from trainshards.inputs.plan import Plan, Source
-from trainshards.sink.held import HeldFiles
-from trainshards.sink.kept import Kept
-from trainshards.sink.reading import Reading, TaskBatch, try_sample
+from trainshards.inputs.portion_sample import PortionSample, sample_portions
+from trainshards.sink.provenance.held import HeldFiles
+from trainshards.sink.staging.kept import Kept
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Skipped
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 from transforms import planning
 from transforms.graph import DescribedTransform, Node, settings_of
+from transforms.reading import Reading, TaskBatch, try_sample
 
 
 class _ChunkCoder(beam.coders.Coder):
@@ -144,14 +144,14 @@ class SourceNode(Node):
         return replace(plan, notices=notices, skipped=[*plan.skipped, *copies])
 
     @functools.cached_property
-    def overview(self) -> Overview:
+    def sample(self) -> PortionSample:
         """Cuts the input here, however long that takes."""
-        return overview_of(self.plan)
+        return sample_portions(self.plan)
 
     @property
-    def quick_overview(self) -> Overview | None:
+    def quick_sample(self) -> PortionSample | None:
         """None if cutting the input is left to the workers."""
-        return self.overview if self.plan.is_quick_to_cut else None
+        return self.sample if self.plan.is_quick_to_cut else None
 
     def describe(self) -> dict[str, Any]:
         """The files themselves are compared apart, so their number is enough here."""
@@ -163,8 +163,8 @@ class SourceNode(Node):
 
     def try_input(self) -> None:
         """Raises JobError if a sample is hopeless, or leaves that to the worker that cuts it."""
-        if self.quick_overview:
-            try_sample(self.plan, self.quick_overview)
+        if self.quick_sample:
+            try_sample(self.plan, self.quick_sample)
         else:
             self.needs_trial = True
 
@@ -179,7 +179,7 @@ class SourceNode(Node):
         reading = Reading(
             self.plan, route, self.transform.split, self.needs_trial, digests, self.transform.kept
         )
-        return planning.create_batches(begin, reading, self.quick_overview, self.parcel_target)
+        return planning.create_batches(begin, reading, self.quick_sample, self.parcel_target)
 
     def expand(self, inputs: Any) -> beam.PCollection:
         """Creates an element for each batch of portions, and reads it on a worker."""

@@ -9,12 +9,12 @@ from typing import Any
 
 import apache_beam as beam
 
-from trainshards.inputs.overview import Overview
 from trainshards.inputs.plan import Plan
+from trainshards.inputs.portion_sample import PortionSample
 from trainshards.inputs.surveys import Findings
-from trainshards.sink.parcel import Parcel, unpacked
-from trainshards.sink.reading import Reading, TaskBatch
 from trainshards.sink.target import Target
+from transforms.parcel import Parcel, unpacked
+from transforms.reading import Reading, TaskBatch
 
 _MOST_BYTES_IN_GRAPH = 2**18
 # The workers begin with so many elements. Dask never makes more partitions than that.
@@ -22,11 +22,11 @@ _SURVEYORS = 1024
 
 
 def create_batches(
-    begin: beam.pvalue.PBegin, reading: Reading, overview: Overview | None, target: Target | None
+    begin: beam.pvalue.PBegin, reading: Reading, sample: PortionSample | None, target: Target | None
 ) -> beam.PCollection:
-    """`overview` is given if the launcher has one, and `target` if a parcel can lie there."""
-    if overview and overview.has_all:
-        batches = list(reading.batches(overview))
+    """`sample` is given if the launcher has one, and `target` if a parcel can lie there."""
+    if sample and sample.has_all:
+        batches = list(reading.batches(sample))
         if sum(len(batch.packed) for batch in batches) <= _MOST_BYTES_IN_GRAPH:
             return listed_batches(begin, batches)
     parcel = Parcel.of(reading, target)

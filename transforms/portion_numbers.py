@@ -31,11 +31,11 @@ def with_portion_numbers(target: Target, branches: Sequence[Branch]) -> Target:
     first_portions = _first_portions(filled, is_shuffled=target.shuffle_seed is not None)
     target = replace(target, first_portions=first_portions, is_planned=is_planned)
 
-    overviews = [overview for source in filled.values() if (overview := source.quick_overview)]
-    if len(overviews) < len(filled) or not is_planned:
+    samples = [sample for source in filled.values() if (sample := source.quick_sample)]
+    if len(samples) < len(filled) or not is_planned:
         return replace(target, portions_per_group=_CHUNKS_PER_GROUP, is_large=True)
-    portions = sum(overview.count for overview in overviews)
-    chunks = max(1, portions, sum(overview.size for overview in overviews) // TARGET_BYTES)
+    portions = sum(sample.count for sample in samples)
+    chunks = max(1, portions, sum(sample.size for sample in samples) // TARGET_BYTES)
     return replace(
         target,
         portions_per_group=max(1, _CHUNKS_PER_GROUP * portions // chunks),
@@ -48,8 +48,8 @@ def _first_portions(sources: Mapping[Route, SourceNode], *, is_shuffled: bool) -
     for route, source in sources.items():
         if before:
             # A chunk's number seeds the order of its rows, so a shuffle needs the true count.
-            overview = before.overview if is_shuffled else before.quick_overview
-            first += overview.count if overview else _UNCOUNTED_PORTIONS
+            sample = before.sample if is_shuffled else before.quick_sample
+            first += sample.count if sample else _UNCOUNTED_PORTIONS
         first_portions[route], before = first, source
     return first_portions
 

@@ -15,12 +15,12 @@ from trainshards.inputs.skipped import SKIPPED, skipped_entries
 from trainshards.ops.user.digest import NoDigestError
 from trainshards.ops.user.step import UserStep
 from trainshards.sink.command import OWN_PIPELINE, Command
-from trainshards.sink.identity import TOKENIZER_COMMIT, make_identity
-from trainshards.sink.lock import locked
 from trainshards.sink.options import Permissions
-from trainshards.sink.publish import finish_interrupted_publish
+from trainshards.sink.provenance.identity import TOKENIZER_COMMIT, make_identity
+from trainshards.sink.provenance.side_files import clear_lists, stage_list
+from trainshards.sink.publishing.lock import locked
+from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
-from trainshards.sink.side_files import clear_lists, stage_list
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import is_within

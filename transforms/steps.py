@@ -264,8 +264,8 @@ class LayOutText(Step):
         layouts = {name: one.layout for name, one in needs_for("documents").items() if one.layout}
         if trainer not in layouts:
             raise UsageError(f"trainer must be one of {tuple(layouts)}, got {trainer!r}")
-        profile = layouts[trainer]
-        super().__init__(TextLayout(trainer, profile, length if "pack" in profile.fits else None))
+        wanted = layouts[trainer]
+        super().__init__(TextLayout(trainer, wanted, length if "pack" in wanted.fits else None))
 
     def work_at(self, node: StepNode) -> TextLayout:
         """Takes the end-of-document id that an earlier step or the input recorded."""

@@ -9,16 +9,16 @@ from apache_beam.metrics import Metrics
 from trainshards import storage
 from trainshards.catalog.manifest import Manifest
 from trainshards.core.chunk import Chunk
-from trainshards.sink.kept import Kept
-from trainshards.sink.layout import ShardTask, lay_out
-from trainshards.sink.merge_plan import LEVELS, MergeTask
-from trainshards.sink.merges import merge
-from trainshards.sink.publish import publish
-from trainshards.sink.shards import WrittenShard, write_shard
-from trainshards.sink.staging import portion_of, stage_chunk
-from trainshards.sink.sweep import full_folders, remove_staging
-from trainshards.sink.tally import tally_group
+from trainshards.sink.layout.merge_plan import LEVELS, MergeTask
+from trainshards.sink.layout.plan import ShardTask, lay_out
+from trainshards.sink.layout.tally import tally_group
+from trainshards.sink.publishing.publish import publish
+from trainshards.sink.publishing.sweep import full_folders, remove_staging
+from trainshards.sink.staging.chunks import portion_of, stage_chunk
+from trainshards.sink.staging.kept import Kept
 from trainshards.sink.target import Target
+from trainshards.sink.writing.merges import merge
+from trainshards.sink.writing.shards import WrittenShard, write_shard
 
 _Keyed = tuple[int, Any]
 _Grouped = tuple[int, Iterable[Any]]
@@ -38,8 +38,9 @@ def stage(chunk: Chunk | Kept, target: Target) -> _Keyed:
     else:
         receipt = stage_chunk(target, chunk)
         for counter, amount in receipt.counts.items():
+            text = counter if isinstance(counter, str) else f"{counter.name}@{counter.owner}"
             # A mixture's counters hold paths, which may not be UTF-8.
-            label = counter.encode(errors="backslashreplace").decode()
+            label = text.encode(errors="backslashreplace").decode()
             Metrics.counter("beam_jobs", label).inc(amount)
         name = receipt.name
     return target.group_of(portion_of(name)) if target.is_large else 0, name

@@ -10,7 +10,7 @@ from trainshards.catalog.manifest import Manifest, ShardEntry
 from trainshards.core.chunk import UNUSED_FIELD
 from trainshards.core.display import one_line
 from trainshards.ops.text_checks import TEXTS_WITH
-from trainshards.sink.rejects import reason_lines
+from trainshards.sink.layout.rejects import reason_lines
 from trainshards.storage.locations import Location
 from trainshards.tokenizer.added import resizing_warnings
 

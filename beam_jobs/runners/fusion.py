@@ -15,7 +15,7 @@ import apache_beam as beam
 
 from beam_jobs.runners import sharing
 from trainshards.core.chunk import TARGET_BYTES, Chunk, ChunkFunction, apply_all
-from trainshards.sink.kept import Kept
+from trainshards.sink.staging.kept import Kept
 from trainshards.sink.target import Target
 from transforms import two_pass
 from transforms.base import SourceNode, StepNode, sources_of
@@ -45,8 +45,8 @@ def flattens_chunks(pipeline: beam.Pipeline) -> bool:
 
 def has_long_portion(pipeline: beam.Pipeline) -> bool:
     """Whether one worker is to read several chunks in a row, as from a large compressed file."""
-    overviews = (source.quick_overview for source in Graph.of(pipeline).all(SourceNode))
-    return any(one is None or one.largest_size > 2 * TARGET_BYTES for one in overviews)
+    samples = (source.quick_sample for source in Graph.of(pipeline).all(SourceNode))
+    return any(one is None or one.largest_size > 2 * TARGET_BYTES for one in samples)
 
 
 def fill_fused(graph: Graph, *, shares: bool) -> None:

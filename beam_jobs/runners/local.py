@@ -90,8 +90,8 @@ class ThisMachine(Runner):
 
 def _busy_workers(pipeline: beam.Pipeline, count: int) -> int:
     """A worker needs a portion to read. An input that the workers cut is taken to have many."""
-    overviews = [one.quick_overview for one in Graph.of(pipeline).all(SourceNode) if one.is_wanted]
-    return max(1, min(count, sum(overview.count if overview else count for overview in overviews)))
+    samples = [one.quick_sample for one in Graph.of(pipeline).all(SourceNode) if one.is_wanted]
+    return max(1, min(count, sum(sample.count if sample else count for sample in samples)))
 
 
 def _run_on(workers: Workers, pipeline: beam.Pipeline, options: PipelineOptions, tick: Tick) -> Any:

@@ -18,7 +18,7 @@ from tests.support.inputs import write_jsonl
 from tests.support.jobs import arguments, run, run_pipeline, written
 from tests.support.outputs import contents_of, manifest_of, rows_of
 from trainshards import JobError
-from trainshards.sink.lock import locked
+from trainshards.sink.publishing.lock import locked
 from transforms import (
     FilterRows,
     MapRows,

@@ -15,7 +15,7 @@ from tests.support.examples import write_by_hand
 from tests.support.inputs import write_lmdb
 from tests.support.tokenizers import BERT, GPT2
 from trainshards.formats import FORMATS
-from trainshards.trainers import CHAT_PROFILES
+from trainshards.trainers import CHAT_LAYOUTS
 
 ON = [True]
 _FITTING = {
@@ -100,7 +100,7 @@ FLAGS = {
         "append_stop_token": ON,
         "max_length": [128, 256],
         "too_long": ["cut", "drop_turns"],
-        "trainer": [name for name in CHAT_PROFILES if name != "verl"],
+        "trainer": [name for name in CHAT_LAYOUTS if name != "verl"],
         "fit": ["pack", "pad"],
         "pad_id": [0],
         "pad_multiple": [4],
@@ -260,11 +260,11 @@ def _reconcile_chat(flags, chance):
     if {"fit", "trainer"} & set(flags):
         flags.setdefault("max_length", 128)
     if "trainer" in flags:
-        profile = CHAT_PROFILES[flags["trainer"]]
-        flags["fit"] = chance.choice(profile.fits)
+        wanted = CHAT_LAYOUTS[flags["trainer"]]
+        flags["fit"] = chance.choice(wanted.fits)
         if "format" in flags:
-            flags["format"] += f",{profile.format.name}"
-        if profile.format.prefers_one_shard:
+            flags["format"] += f",{wanted.format.name}"
+        if wanted.format.prefers_one_shard:
             flags.pop("num_shards", None)
     if flags.get("fit") != "pack":
         flags.pop("pad_multiple", None)

@@ -2,7 +2,7 @@
 
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.options import globs_of
-from trainshards.inputs.overview import overview_of
+from trainshards.inputs.portion_sample import sample_portions
 from trainshards.inputs.read_task import tasks_of
 from trainshards.inputs.records import RecordSource
 
@@ -10,7 +10,7 @@ from trainshards.inputs.records import RecordSource
 def chunks(path, text_field="text", keep=(), include=(), exclude=(), **options):
     globs = globs_of(include, exclude)
     plan = RecordSource(path, TextParser(text_field), globs=globs, keep=keep, **options).plan()
-    return [chunk for task in tasks_of(plan, overview_of(plan)) for chunk in task.chunks()]
+    return [chunk for task in tasks_of(plan, sample_portions(plan)) for chunk in task.chunks()]
 
 
 def texts(path, **options):

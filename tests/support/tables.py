@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from trainshards.core.profile import narrow_and_profile
 from trainshards.core.rows import chunk_from_rows
+from trainshards.core.stats import narrow_and_measure
 from trainshards.formats.base import Shard
 from trainshards.formats.shard_files import ShardFolder
 
@@ -67,12 +67,12 @@ def plain(rows):
 
 def write_rows(format, folder, rows, batch=None):
     """Returns the path of the shard's first file."""
-    table, profile = narrow_and_profile(chunk_from_rows(rows).table)
-    format.check(profile)
+    table, stats = narrow_and_measure(chunk_from_rows(rows).table)
+    format.check(stats)
     step = batch or len(rows)
     folder.mkdir(exist_ok=True)
     tables = (table.slice(start, step) for start in range(0, len(rows), step))
-    format.write(ShardFolder(folder), Shard(("part",), 0, profile), tables)
+    format.write(ShardFolder(folder), Shard(("part",), 0, stats), tables)
     return min(folder.iterdir())
 
 

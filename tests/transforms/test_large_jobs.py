@@ -20,10 +20,8 @@ from trainshards.inputs import mixture
 from trainshards.inputs.lmdb import source as lmdb_source
 from trainshards.inputs.records import source as record_source
 from trainshards.inputs.records.portion import RecordPortion
-from trainshards.sink.identity import make_identity
-from trainshards.sink.parcel import Parcel, unpacked
-from trainshards.sink.publish import finish_interrupted_publish
-from trainshards.sink.reading import Reading
+from trainshards.sink.provenance.identity import make_identity
+from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.target import Target
 from trainshards.storage.locations import locate
 from trainshards.storage.objects import ObjectPath
@@ -36,6 +34,8 @@ from transforms import (
     WriteToParquet,
     two_pass,
 )
+from transforms.parcel import Parcel, unpacked
+from transforms.reading import Reading
 
 each_way = pytest.mark.parametrize("way", WAYS)
 
@@ -217,8 +217,8 @@ def test_the_graph_does_not_grow_with_the_input(tmp_path, monkeypatch):
 def test_a_batch_that_is_lost_or_repeated_stops_the_job(
     tmp_path, monkeypatch, many_portions, way, place, copies
 ):
-    def faulty(reading, overview):
-        sound = list(batches(reading, overview))
+    def faulty(reading, sample):
+        sound = list(batches(reading, sample))
         return [one for one in sound for _ in range(copies if one is sound[place] else 1)]
 
     batches, path = Reading.batches, documents(tmp_path / "in")

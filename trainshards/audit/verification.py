@@ -34,7 +34,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import JobError
 from trainshards.core.sequences import row_totals
-from trainshards.sink.own_files import arriving_files
+from trainshards.sink.publishing.own_files import arriving_files
 from trainshards.storage.locations import Location
 from trainshards.tasks.finetune.options import virtual_ids
 

@@ -25,7 +25,7 @@ from trainshards.formats.shard_files import ShardFolder
 OPENING, KEY, PLACE, LONGEST = range(4)
 _WIDTH = 4
 _BLOCK_ROWS, _MOST_ROWS_KEPT = 2**12, 2**23
-RECORD = Column(auxiliary("record"), "int64", (_WIDTH,))
+RECORD = auxiliary("record", "int64", (_WIDTH,))
 
 
 class RecordsFile(Format):
@@ -34,9 +34,9 @@ class RecordsFile(Format):
     name = "records"
     is_beside_shards = True
 
-    def takes(self, column: str) -> bool:
+    def takes(self, column: Column) -> bool:
         """Takes only the auxiliary column RECORD."""
-        return column == RECORD.name
+        return column == RECORD
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """The file has no header."""

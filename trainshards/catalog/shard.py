@@ -9,7 +9,12 @@ import pyarrow as pa
 from trainshards.catalog.copied import CopiedReader
 from trainshards.catalog.watch import FileWatch, unchanged
 from trainshards.core.arrays import contiguous
-from trainshards.core.columns import Column, is_auxiliary, make_table, with_columns
+from trainshards.core.columns import (
+    Column,
+    auxiliary_names,
+    make_table,
+    with_columns,
+)
 from trainshards.core.errors import DamagedFileError
 from trainshards.formats import FORMATS
 from trainshards.formats.base import Reader
@@ -98,6 +103,6 @@ class StoredShard:
         if self.columns is None:
             return table
         arrays = {column: contiguous(table[column.name]) for column in self.columns}
-        auxiliary = table.select(list(filter(is_auxiliary, table.column_names)))
+        auxiliary = table.select(auxiliary_names(table))
         declared = {c: a if c.is_integer else a.cast(c.arrow_type) for c, a in arrays.items()}
         return with_columns(auxiliary, declared) if auxiliary.num_columns else make_table(declared)

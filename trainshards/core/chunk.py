@@ -1,10 +1,9 @@
 """The element of every pipeline: a table of rows, and the account of the records behind them."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, NoReturn, SupportsInt
+from typing import Any, Literal, NamedTuple, NoReturn, SupportsInt
 
 import numpy as np
 import numpy.typing as npt
@@ -13,39 +12,22 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, holds_null, take_rows
 from trainshards.core.contents import hash_of
 from trainshards.core.keys import ChunkKey, with_ends
+from trainshards.core.notices import Notice
 
 TARGET_BYTES = 16 * 2**20
-OF_SOURCE = "\x1e"  # in a count's key, between its name and the source of a mixture that it is for
-_OF_BACKEND = "\x1d"
 UNUSED_FIELD = "unused_field "
 """Before a field's name, the key of the count of times that it had a value and was not used."""
 
 
-def step_count(step: str, name: str) -> str:
-    """The key among a chunk's counts of a tally that the manifest lists under a step's name."""
-    return f"{name}@{step}"
+class OwnedCount(NamedTuple):
+    """The key of a count that the manifest lists under one step, or one source of a mixture."""
+
+    kind: Literal["step", "source"]
+    owner: str
+    name: str
 
 
-def total_of(count: str) -> str:
-    """Stands in a notice for a count's total over all chunks, which the sink puts in."""
-    return f"\x1f{count}\x1f"
-
-
-def backend_notice(name: str) -> str:
-    """A notice that the sink takes for the name of a tokenizer's backend, and does not show."""
-    return _OF_BACKEND + name
-
-
-def parted_notices(notices: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Separates the notices for the user from the names of backends, and drops repeats."""
-    distinct = dict.fromkeys(notices)
-    names = (one.removeprefix(_OF_BACKEND) for one in distinct if one.startswith(_OF_BACKEND))
-    return [one for one in distinct if not one.startswith(_OF_BACKEND)], sorted(names)
-
-
-def with_totals(notice: str, counts: Mapping[str, int]) -> str:
-    """Puts in the totals that `total_of` stands for."""
-    return re.sub(r"\x1f(\w+)\x1f", lambda match: f"{counts.get(match[1], 0):,}", notice)
+CountKey = str | OwnedCount
 
 
 class Reject(NamedTuple):
@@ -165,9 +147,8 @@ class Chunk:
         table: The rows.
         places: Where each row came from.
         rejects: The records that gave no row.
-        counts: Tallies for the manifest. Every source sets "records_read". One that
-            belongs to a user's step is named by `step_count`.
-        notices: Things that the user should hear once.
+        counts: Tallies for the manifest. Every source sets "records_read".
+        notices: What the user or the sink should hear once.
         key: Its place in the input's order.
         split: The split of the output that the rows belong to.
         shard: The name of the shard that they go to, where the input decides that.
@@ -183,8 +164,8 @@ class Chunk:
     table: pa.Table
     places: Places
     rejects: tuple[Reject, ...] = ()
-    counts: Counter[str] = field(default_factory=Counter)
-    notices: tuple[str, ...] = ()
+    counts: Counter[CountKey] = field(default_factory=Counter)
+    notices: tuple[Notice, ...] = ()
     key: ChunkKey = ChunkKey()  # noqa: RUF009 - a tuple
     split: str = "train"
     shard: str | None = None
@@ -211,6 +192,12 @@ class Chunk:
         """Returns a copy with these amounts added to its counts."""
         counts = self.counts.copy()
         counts.update({name: int(amount) for name, amount in amounts.items()})
+        return replace(self, counts=counts)
+
+    def counting_for(self, step: str, amounts: Mapping[str, SupportsInt]) -> "Chunk":
+        """Returns a copy with these amounts added to the counts of the step of that name."""
+        counts = self.counts.copy()
+        counts.update({OwnedCount("step", step, name): int(n) for name, n in amounts.items()})
         return replace(self, counts=counts)
 
     def grouped_by(self, shared: Iterable[Any]) -> "Chunk":
@@ -241,7 +228,7 @@ class Chunk:
                 file_pieces=(),
             )
 
-    def noting(self, *notices: str) -> "Chunk":
+    def noting(self, *notices: Notice) -> "Chunk":
         """Returns a copy with these notices after its own."""
         return replace(self, notices=self.notices + notices)
 

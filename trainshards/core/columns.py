@@ -33,6 +33,7 @@ ROLES = (
     *(EXCLUDED, SPAN_START, SPAN_END, NO_SPAN, SHIFTED_MASK, SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS),
     MESSAGES,
 )
+AUXILIARY = "auxiliary"  # a role that only our own steps give
 
 _ARROW_TYPES = {"string": pa.string(), "bytes": pa.binary(), UNKNOWN: pa.null()}
 
@@ -85,6 +86,11 @@ class Column:
     def bare(self) -> "Column":
         """The type alone."""
         return Column(self.name, self.dtype, self.shape)
+
+    @property
+    def is_auxiliary(self) -> bool:
+        """Whether it is hidden from users. See `auxiliary`."""
+        return self.role == AUXILIARY
 
     @property
     def is_integer(self) -> bool:
@@ -142,19 +148,28 @@ class Column:
 SEQ_LENGTHS_COLUMN = Column("seq_lengths", "int32", RAGGED, SEQ_LENGTHS)
 
 
-def auxiliary(name: str) -> str:
-    """Names a column that travels with the rows for the one format that has a place for it."""
-    return f"\x1f{name}"
+def auxiliary(name: str, dtype: str, shape: tuple[int, ...] = ()) -> Column:
+    """Declares a column that travels with the rows, unseen by users, for a later step or format.
+
+    Its name gets a prefix, so that it leaves the plain name free for a column of the user's.
+    """
+    return Column(f"auxiliary:{name}", dtype, shape, AUXILIARY)
 
 
-def is_auxiliary(name: str) -> bool:
-    """Whether `auxiliary` made this name."""
-    return name.startswith("\x1f")
+def ordinary_names(table: pa.Table) -> list[str]:
+    """The names of the columns that users see, which are all but the auxiliary ones."""
+    return without_auxiliary(table).column_names
+
+
+def auxiliary_names(table: pa.Table) -> list[str]:
+    """The names of the auxiliary columns. The others may have any Arrow type."""
+    meanings = ((field.name, (field.metadata or {}).get(b"meaning")) for field in table.schema)
+    return [name for name, meaning in meanings if meaning and _parsed(meaning)[0] == AUXILIARY]
 
 
 def without_auxiliary(table: pa.Table) -> pa.Table:
     """Keeps the columns that users see, in their order and without copying."""
-    return table.select([name for name in table.column_names if not is_auxiliary(name)])
+    return table.drop_columns(auxiliary_names(table))
 
 
 def token_column(name: str) -> Column:

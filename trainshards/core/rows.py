@@ -40,7 +40,7 @@ def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
             rejects.append(Reject(_SOURCE, "record", position, str(error)))
     places = Places.within(_SOURCE, "record", positions)
     table = with_usual_roles(table_from_parsed(parsed))
-    return Chunk(table, places, tuple(rejects), Counter(records_read=len(rows)))
+    return Chunk(table, places, tuple(rejects), Counter({"records_read": len(rows)}))
 
 
 def account_of(chunk: Chunk) -> Chunk:

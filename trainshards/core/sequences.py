@@ -12,7 +12,7 @@ from trainshards.core.columns import (
     TOKENS,
     Column,
     columns_of,
-    is_auxiliary,
+    ordinary_names,
     with_role,
 )
 from trainshards.core.errors import JobError
@@ -20,7 +20,7 @@ from trainshards.core.errors import JobError
 
 def ids_among(columns: list[Column]) -> Column | None:
     """The one column of token ids, if the roles or the types leave no doubt."""
-    lists = [c for c in columns if c.is_integer and len(c.shape) == 1 and not is_auxiliary(c.name)]
+    lists = [c for c in columns if c.is_integer and len(c.shape) == 1 and not c.is_auxiliary]
     found = with_role(lists, TOKENS) or with_role(lists, PLAIN)
     return found[0] if len(found) == 1 else None
 
@@ -28,7 +28,7 @@ def ids_among(columns: list[Column]) -> Column | None:
 def ids_column(table: pa.Table) -> Column:
     """Raises JobError if `ids_among` finds none."""
     if (column := ids_among(columns_of(table))) is None:
-        names = ", ".join(name for name in table.column_names if not is_auxiliary(name))
+        names = ", ".join(ordinary_names(table))
         raise JobError(f"This needs one column of token ids, and the rows have: {names}.")
     return column
 

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, offsets_of
+from trainshards.core.arrow_types import expanded_size, plain_table, respelled
 from trainshards.core.columns import Column, as_declared
 from trainshards.core.display import as_size, one_line
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.core.spellings import expanded_size, plain_table, respelled
 from trainshards.formats.arrow_sizes import unpacked_sizes
 from trainshards.formats.base import Format, Reader, Shard, slices, take_from_sections
 from trainshards.formats.shard_files import ShardFolder
@@ -36,7 +36,7 @@ class Arrow(Format):
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """Widens integers to their declared type. Nothing is compressed, so the file is mapped."""
-        columns = [column.bare for column in shard.profile.columns]
+        columns = [column.bare for column in shard.stats.columns]
         schema = pa.schema([column.field() for column in columns])
         with (
             folder.create(f"{shard.stem}.arrow") as file,

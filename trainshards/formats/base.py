@@ -11,10 +11,14 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, take_rows
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import SEQ_LENGTHS, Column, concatenated, is_auxiliary
+from trainshards.core.columns import (
+    SEQ_LENGTHS,
+    Column,
+    concatenated,
+)
 from trainshards.core.errors import JobError
-from trainshards.core.profile import ColumnProfile, Profile
 from trainshards.core.rows import flat_cells
+from trainshards.core.stats import ColumnStats, TableStats
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage.cached_file import CachedFile
 
@@ -31,13 +35,13 @@ class Shard:
         stems: The names, without extension, of all the shards of its split, or just
             its own where each input file gives a shard.
         index: This shard's place among them.
-        profile: Is the same for all of a split's shards, so that they agree on types and page
+        stats: Is the same for all of a split's shards, so that they agree on types and page
             sizes. Its rows and size are at least those of all `stems`.
     """
 
     stems: tuple[str, ...]
     index: int
-    profile: Profile
+    stats: TableStats
 
     @property
     def stem(self) -> str:
@@ -122,16 +126,16 @@ class Format(ABC):
     holds_messages: ClassVar[bool] = False
     is_running_text: ClassVar[bool] = False
     is_beside_shards: ClassVar[bool] = False
-    auxiliary: ClassVar[tuple[str, ...]] = ()
+    auxiliary: ClassVar[tuple[Column, ...]] = ()
 
     @property
     def is_one_file(self) -> bool:
         """Whether a split is never cut into shards."""
         return self.is_beside_shards or self.has_one_file_per_split
 
-    def takes(self, column: str) -> bool:
+    def takes(self, column: Column) -> bool:
         """Whether it writes this column: any ordinary one, and the auxiliary ones it lists."""
-        return not is_auxiliary(column) or column in self.auxiliary
+        return not column.is_auxiliary or column in self.auxiliary
 
     def holds_kept(self, column: Column) -> bool:
         """Whether it has a place for the column of a kept field."""
@@ -139,12 +143,11 @@ class Format(ABC):
 
     def columns_among(self, columns: Sequence[Column]) -> list[Column]:
         """Those that it writes. A format may leave out one that it has no place for."""
-        return [column for column in columns if self.takes(column.name)]
+        return [column for column in columns if self.takes(column)]
 
-    def share_of(self, profile: Profile) -> Profile:
-        """The profile of the columns that it writes."""
-        names = {column.name for column in self.columns_among(profile.columns)}
-        return profile.only(names.__contains__)
+    def share_of(self, stats: TableStats) -> TableStats:
+        """The stats of the columns that it writes."""
+        return stats.only(self.columns_among(stats.columns))
 
     def for_vocabulary(self, size: int) -> "Format":
         """The variant for the ids of a tokenizer of this size."""
@@ -175,7 +178,7 @@ class Format(ABC):
         """Rejects rows that the format cannot hold. Runs on each chunk that has rows."""
         return chunk
 
-    def check(self, profile: Profile) -> None:  # noqa: B027 - a format may hold everything
+    def check(self, stats: TableStats) -> None:  # noqa: B027 - a format may hold everything
         """Raises JobError if the format cannot hold such columns.
 
         Runs on each chunk, to fail early, and on the whole split.
@@ -183,7 +186,7 @@ class Format(ABC):
 
     @abstractmethod
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """The tables' integers may be narrower than `shard.profile` declares."""
+        """The tables' integers may be narrower than `shard.stats` declares."""
 
     @abstractmethod
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
@@ -195,7 +198,7 @@ class Format(ABC):
         """Like `open`, for objects. None if a row cannot be found without reading all of them."""
         return None
 
-    def require_token_lists(self, entries: Iterable[ColumnProfile]) -> None:
+    def require_token_lists(self, entries: Iterable[ColumnStats]) -> None:
         """Raises JobError unless each column is flat lists of integers that fit int64."""
         for entry in entries:
             if not (
@@ -207,7 +210,7 @@ class Format(ABC):
                     "Choose another format, such as parquet, or select `columns`."
                 )
 
-    def require_one_token_list(self, entries: Sequence[ColumnProfile]) -> ColumnProfile:
+    def require_one_token_list(self, entries: Sequence[ColumnStats]) -> ColumnStats:
         """Raises JobError unless there is exactly one column, of lists of integers."""
         if len(entries) != 1:
             names = ", ".join(entry.column.name for entry in entries)
@@ -222,7 +225,7 @@ class Format(ABC):
 def without_lengths(columns: Sequence[Column]) -> list[Column]:
     """Leaves the lengths of packed sequences out, where all else is one column of ids."""
     others = [column for column in columns if column.role != SEQ_LENGTHS]
-    is_alone = sum(not is_auxiliary(column.name) for column in others) == 1
+    is_alone = sum(not column.is_auxiliary for column in others) == 1
     return others if is_alone else list(columns)
 
 

@@ -8,16 +8,20 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, offsets_of
-from trainshards.core.columns import Column, auxiliary, is_auxiliary, with_columns
+from trainshards.core.columns import (
+    Column,
+    auxiliary,
+    with_columns,
+)
 from trainshards.core.errors import DamagedFileError
-from trainshards.core.profile import Profile
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format, Reader, Shard, slices, without_lengths
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.token_ranges import MappedTokens, TokenFile, TokenRanges, only_column
 from trainshards.storage import mapped
 from trainshards.storage.cached_file import CachedFile
 
-BOOK, NUM_WORDS = auxiliary("book"), auxiliary("num_words")
+BOOK, NUM_WORDS = auxiliary("book", "string"), auxiliary("num_words", "int64")
 
 
 class Bin(Format):
@@ -32,15 +36,15 @@ class Bin(Format):
         """It has no place for the lengths of packed sequences."""
         return without_lengths(super().columns_among(columns))
 
-    def check(self, profile: Profile) -> None:
+    def check(self, stats: TableStats) -> None:
         """Raises JobError unless there is exactly one ordinary column, of lists of integers."""
-        entries = [entry for entry in profile.by_column if not is_auxiliary(entry.column.name)]
+        entries = [entry for entry in stats.by_column if not entry.column.is_auxiliary]
         self.require_one_token_list(entries)
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """Rows that have no book or word count get an empty name and 0."""
-        names = [column.name for column in shard.profile.columns]
-        column = next(name for name in names if not is_auxiliary(name))
+        held = shard.stats.columns
+        column = next(one.name for one in held if not one.is_auxiliary)
         with (
             folder.create(f"{shard.stem}.bin") as data,
             folder.create(f"{shard.stem}.info") as info,
@@ -49,8 +53,10 @@ class Bin(Format):
                 for batch in slices(table, 2**18):
                     rows = Ragged.from_arrow(batch[column])
                     data.write(np.ascontiguousarray(rows.values, "<i8"))
-                    books = batch[BOOK].to_pylist() if BOOK in names else [""] * len(batch)
-                    words = batch[NUM_WORDS].to_pylist() if NUM_WORDS in names else [0] * len(batch)
+                    books = batch[BOOK.name].to_pylist() if BOOK in held else [""] * len(batch)
+                    words = (
+                        batch[NUM_WORDS.name].to_pylist() if NUM_WORDS in held else [0] * len(batch)
+                    )
                     lines = (
                         f'{{"book": {json.dumps(book)}, "num_subtokens": {n}, "num_words": {w}}}\n'
                         for book, n, w in zip(books, rows.lengths.tolist(), words, strict=True)
@@ -104,7 +110,7 @@ class BinReader(MappedTokens):
     def take(self, indices: Array) -> pa.Table:
         """Adds the book and the word count as auxiliary columns, which `cells` leaves out."""
         facts = {
-            Column(BOOK, "string"): self._books.take(indices),
-            Column(NUM_WORDS, "int64"): pa.array(self.words[indices]),
+            BOOK: self._books.take(indices),
+            NUM_WORDS: pa.array(self.words[indices]),
         }
         return with_columns(super().take(indices), facts)

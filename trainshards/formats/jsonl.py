@@ -13,8 +13,8 @@ from trainshards.core.arrays import Array, Ragged, contiguous, numbers_in
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column, columns_of
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.core.profile import Profile
 from trainshards.core.rows import table_from_cells
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
@@ -38,9 +38,9 @@ class JsonLines(Format):
                 chunk = chunk.rejecting(rows.rows_with(~np.isfinite(rows.values)), reason)
         return chunk
 
-    def check(self, profile: Profile) -> None:
+    def check(self, stats: TableStats) -> None:
         """Raises JobError for a column of bytes."""
-        for column in profile.columns:
+        for column in stats.columns:
             if column.dtype == "bytes":
                 raise JobError(
                     f"JSON cannot hold column {column.name!r}, which is bytes.\n"
@@ -55,7 +55,7 @@ class JsonLines(Format):
         with folder.create(f"{shard.stem}.jsonl") as file:
             for table in tables:
                 for batch in slices(table, 2**20):
-                    rows = self._objects(batch, shard.profile.columns)
+                    rows = self._objects(batch, shard.stats.columns)
                     file.write(b"".join(orjson.dumps(row, option=options) for row in rows))
 
     def _objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:

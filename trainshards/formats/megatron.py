@@ -11,7 +11,7 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, Ragged, holds, offsets_of
 from trainshards.core.columns import SEQ_LENGTHS_COLUMN, Column
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.core.profile import Profile
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format, Reader, Shard, slices, without_lengths
 from trainshards.formats.megatron_index import Index, read_index, write_index
 from trainshards.formats.shard_files import ShardFolder
@@ -38,31 +38,31 @@ class Megatron(Format):
         is_padded = any(column.pad is not None for column in taken)
         return without_lengths(taken) if is_padded and SEQ_LENGTHS_COLUMN in taken else taken
 
-    def check(self, profile: Profile) -> None:
+    def check(self, stats: TableStats) -> None:
         """Requires lists of integers that fit `dtype`, and names that can go into file names."""
-        self.require_token_lists(profile.by_column)
-        for entry in profile.by_column:
-            if len(profile.by_column) > 1 and not entry.column.name.isidentifier():
+        self.require_token_lists(stats.by_column)
+        for entry in stats.by_column:
+            if len(stats.by_column) > 1 and not entry.column.name.isidentifier():
                 raise JobError(f"A Megatron file cannot be named after {entry.column.name!r}.")
-            if not holds(self._token_type(profile), entry.low, entry.high):
+            if not holds(self._token_type(stats), entry.low, entry.high):
                 raise JobError(
                     f"Column {entry.column.name!r} has values from {entry.low} to {entry.high}, "
                     f"which `megatron_dtype` {self.dtype} cannot hold."
                 )
 
-    def _token_type(self, profile: Profile) -> str:
+    def _token_type(self, stats: TableStats) -> str:
         if self.dtype != "auto":
             return self.dtype
-        low = min(entry.low for entry in profile.by_column)
-        high = max(entry.high for entry in profile.by_column)
-        if len(profile.by_column) == 1 and low >= 0 and high < _SMALL_VOCABULARY:
+        low = min(entry.low for entry in stats.by_column)
+        high = max(entry.high for entry in stats.by_column)
+        if len(stats.by_column) == 1 and low >= 0 and high < _SMALL_VOCABULARY:
             return "uint16"
         return "int32" if holds("int32", low, high) else "int64"
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """Each row is one document. With several columns, a pair is named `STEM_COLUMN`."""
-        dtype = np.dtype(self._token_type(shard.profile))
-        names = [column.name for column in shard.profile.columns]
+        dtype = np.dtype(self._token_type(shard.stats))
+        names = [column.name for column in shard.stats.columns]
         stems = {n: shard.stem + (self.ending.format(n) if len(names) > 1 else "") for n in names}
         lengths: dict[str, list[Array]] = {name: [] for name in names}
         with ExitStack() as stack:

@@ -29,7 +29,7 @@ from trainshards.core.columns import (
     with_role,
 )
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.core.profile import Profile
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format, Reader, Shard, Spans, slices, without_lengths
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.token_ranges import MappedTokens, TokenFile, TokenRanges, only_column
@@ -73,17 +73,17 @@ class Olmo(Format):
                 )
         return chunk
 
-    def check(self, profile: Profile) -> None:
+    def check(self, stats: TableStats) -> None:
         """Requires one column of ids that fit `dtype`, and nothing beside it but labels."""
-        others, _ = _apart(profile.columns)
+        others, _ = _apart(stats.columns)
         if len(others) != 1:
             raise JobError(
                 f"The format {self.name} holds one column of ids, with or without labels, and "
-                f"these rows have: {', '.join(column.name for column in profile.columns)}.\n"
+                f"these rows have: {', '.join(column.name for column in stats.columns)}.\n"
                 "Select `columns`, such as input_ids for text. For chats, use `--for olmo`."
             )
-        self.require_token_lists(profile.by_column)
-        entry = profile.of(others[0].name)
+        self.require_token_lists(stats.by_column)
+        entry = stats.of(others[0].name)
         if not holds(self.dtype, entry.low, entry.high):
             raise JobError(
                 f"The format {self.name} holds {self.dtype} here, and column {entry.column.name!r} "
@@ -93,7 +93,7 @@ class Olmo(Format):
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """Each row is one document."""
-        (ids,), labels = _apart(shard.profile.columns)
+        (ids,), labels = _apart(shard.stats.columns)
         lengths = [np.empty(0, np.int64)]
         with ExitStack() as stack:
             data = stack.enter_context(folder.create(shard.stem + IDS))

@@ -14,7 +14,7 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, Ragged, holds, offsets_of
 from trainshards.core.columns import Column
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.core.profile import Profile
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format, Reader, Shard, slices, without_lengths
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.token_ranges import MappedTokens, TokenFile, TokenRanges, only_column
@@ -38,9 +38,9 @@ class _Stream(Format):
     def columns_among(self, columns: Sequence[Column]) -> list[Column]:
         return without_lengths(super().columns_among(columns))
 
-    def check(self, profile: Profile) -> None:
-        entry = self.require_one_token_list(profile.by_column)
-        if not holds(dtype := self._token_type(profile), entry.low, entry.high):
+    def check(self, stats: TableStats) -> None:
+        entry = self.require_one_token_list(stats.by_column)
+        if not holds(dtype := self._token_type(stats), entry.low, entry.high):
             raise JobError(
                 f"The format {self.name} holds {dtype} here, and column {entry.column.name!r} has "
                 f"ids from {entry.low:,} to {entry.high:,}.\n"
@@ -48,7 +48,7 @@ class _Stream(Format):
             )
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        dtype, (column,), count = self._token_type(shard.profile), shard.profile.columns, 0
+        dtype, (column,), count = self._token_type(shard.stats), shard.stats.columns, 0
         with (
             folder.create(f"{shard.stem}.bin") as data,
             folder.create(shard.stem + LENGTHS) as lengths,
@@ -75,7 +75,7 @@ class _Stream(Format):
         tokens = TokenFile.of(data, llmc_type(head) or "uint16", rows, self.header_bytes)
         return TokenRanges({columns[0]: tokens})
 
-    def _token_type(self, profile: Profile) -> str:
+    def _token_type(self, stats: TableStats) -> str:
         return self.dtype
 
     def _header(self, dtype: str, count: int) -> bytes:
@@ -132,10 +132,10 @@ class LlmC(_Stream):
             data[self.header_bytes :].view(dtype), files, columns, self.header_bytes
         )
 
-    def _token_type(self, profile: Profile) -> str:
+    def _token_type(self, stats: TableStats) -> str:
         if self.dtype != "auto":
             return self.dtype
-        return "uint16" if profile.by_column[0].high < 2**16 else "uint32"
+        return "uint16" if stats.by_column[0].high < 2**16 else "uint32"
 
     def _header(self, dtype: str, count: int) -> bytes:
         if count >= 2**31:

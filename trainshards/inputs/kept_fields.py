@@ -17,7 +17,7 @@ from trainshards.core.columns import (
     PLAIN,
     Column,
     find_column,
-    is_auxiliary,
+    ordinary_names,
     redeclared,
     with_columns,
 )
@@ -108,7 +108,7 @@ class KeptAmongColumns:
         """Raises JobError if a column is missing, or has a meaning for training."""
         if not chunk.table.num_rows:
             return chunk
-        present = [name for name in chunk.table.column_names if not is_auxiliary(name)]
+        present = ordinary_names(chunk.table)
         declared = []
         for name in self.names:
             spelled = spelling_of(name, present)

@@ -21,7 +21,7 @@ from trainshards.catalog.mixture import (
 )
 from trainshards.catalog.records import PLACE, with_records
 from trainshards.core.arrays import Array, Ragged, offsets_of
-from trainshards.core.chunk import OF_SOURCE, TARGET_BYTES, Chunk, Origin, Places
+from trainshards.core.chunk import TARGET_BYTES, Chunk, CountKey, Origin, OwnedCount, Places
 from trainshards.core.columns import LABELS, SHIFTED_MASK, TARGETS, TOKENS, columns_of, with_role
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.sequences import row_totals, sequence_lengths, token_counts
@@ -133,14 +133,15 @@ class MixturePortion:
         table, sources, indices = draw(mixture, self.positions)
         tokens = token_counts(table, mixture.settings.get("eod_id"))
         entries = _entries_at(mixture, sources, indices)
-        counts, by_row = Counter(records_read=table.num_rows), {"tokens": tokens}
+        counts = Counter[CountKey]({"records_read": table.num_rows})
+        by_row = {"tokens": tokens}
         if are_conversations(mixture.settings):
             by_row |= _conversation_counts(table, entries)
         for number, path in enumerate(self.source.patterns):
             own = {"rows": (sources == number).sum()}
             own |= {name: values[sources == number].sum() for name, values in by_row.items()}
             own["rows_in_source"] = 0 if self.positions.start else len(datasets_of(mixture)[number])
-            counts.update({f"{name}{OF_SOURCE}{path}": int(n) for name, n in own.items()})
+            counts.update({OwnedCount("source", path, name): int(n) for name, n in own.items()})
         origins = [Origin(path, "record") for path in self.source.patterns]
         places = Places(origins, sources, 1 + indices)
         chunk = Chunk(table, places, counts=counts)

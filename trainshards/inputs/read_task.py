@@ -8,8 +8,8 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.keys import ChunkKey, with_ends
 from trainshards.inputs.digests import Digester, Share
 from trainshards.inputs.kept_fields import KeptAmongColumns
-from trainshards.inputs.overview import Overview, weight_of
 from trainshards.inputs.plan import Plan, Portion
+from trainshards.inputs.portion_sample import PortionSample, weight_of
 from trainshards.inputs.shares import shares_of
 from trainshards.storage.files import tapping
 
@@ -66,7 +66,7 @@ class ReadTask:
 
 def tasks_of(
     plan: Plan,
-    overview: Overview,
+    sample: PortionSample,
     split: str | None = None,
     *,
     digests: bool = False,
@@ -78,7 +78,7 @@ def tasks_of(
     """
 
     def portions() -> Iterable[Portion]:
-        return overview.sample if overview.has_all else plan.portions()
+        return sample.portions if sample.has_all else plan.portions()
 
     notices = (*plan.notices, *plan.findings.notices())
     file_bytes = sum(file.size for file in plan.files)
@@ -87,8 +87,8 @@ def tasks_of(
         yield ReadTask(
             index,
             portion,
-            index == overview.count - 1,
-            file_bytes * weight_of(portion) / overview.size,
+            index == sample.count - 1,
+            file_bytes * weight_of(portion) / sample.size,
             notices if index == 0 else (),
             split,
             next(shares),

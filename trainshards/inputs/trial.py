@@ -4,20 +4,20 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from trainshards.core.chunk import Chunk, Reject
-from trainshards.inputs.overview import Overview
 from trainshards.inputs.plan import Plan, Portion
+from trainshards.inputs.portion_sample import PortionSample
 
 _PORTIONS_TRIED = 16
 _REJECTS_TO_A_RECORD = 99
 _FEWEST_RECORDS, _MOST_RECORDS = 1000, 100_000
 
 
-def hopeless_sample(plan: Plan, overview: Overview) -> list[Reject]:
+def hopeless_sample(plan: Plan, sample: PortionSample) -> list[Reject]:
     """The rejects of a sample in which hardly any record is usable.
 
     It is empty if more are, or if the input is so small that the job will soon tell.
     """
-    portions = overview.sample
+    portions = sample.portions
     probe = plan.probe(portions[len(portions) // 2]) if plan.probe and portions else None
     if probe is None or next(probe.read()).table.num_rows:
         return []

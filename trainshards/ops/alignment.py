@@ -16,7 +16,6 @@ from trainshards.core.columns import (
     UNKNOWN,
     Column,
     columns_of,
-    is_auxiliary,
     with_columns,
 )
 from trainshards.core.errors import JobError
@@ -44,7 +43,7 @@ def unaligned_columns(table: pa.Table, fitted: Sequence[Column]) -> list[Column]
     return [
         c
         for c in columns_of(table)
-        if c.name not in names and c.role != METADATA and not is_auxiliary(c.name)
+        if c.name not in names and c.role != METADATA and not c.is_auxiliary
     ]
 
 

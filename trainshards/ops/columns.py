@@ -12,9 +12,9 @@ from trainshards.core.columns import (
     LABELS,
     PLAIN,
     ROLES,
+    auxiliary_names,
     columns_of,
     find_column,
-    is_auxiliary,
     redeclared,
     with_columns,
 )
@@ -35,7 +35,7 @@ class Selection:
         if not chunk.table.num_rows:
             return chunk
         names = [find_column(chunk.table, name).name for name in self.columns]
-        names += filter(is_auxiliary, chunk.table.column_names)
+        names += auxiliary_names(chunk.table)
         return chunk.with_table(chunk.table.select(names))
 
 

@@ -22,6 +22,7 @@ from trainshards.core.columns import Column
 from trainshards.core.contents import row_hashes
 from trainshards.core.errors import UsageError
 from trainshards.core.hashing import mixed
+from trainshards.core.notices import Notice
 from trainshards.ops.options import FimOptions
 from trainshards.tokenizer.encoder import Encoder, encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
@@ -39,7 +40,7 @@ class FimRows(NamedTuple):
     rows: Ragged
     row_counts: Array
     rearranged: int
-    notices: list[str]
+    notices: list[Notice]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +91,7 @@ class Fim(FimOptions):
         is_cut: Array,
         special: bool,
         backend: str,
-    ) -> tuple[Ragged, list[str]]:
+    ) -> tuple[Ragged, list[Notice]]:
         """Cuts at two uniformly chosen characters, and encodes each of the three parts alone."""
         _, order, *cuts = self._draws(texts)
         is_spm = is_cut & (order < self.fim_spm_rate)

@@ -71,9 +71,9 @@ def _ranges(
 ) -> tuple[pa.Table, Array]:
     lists = {column: Ragged.from_arrow(table[column.name]) for column in columns}
     arrays = {c: one.ranges(rows, starts, stops - starts).to_arrow() for c, one in lists.items()}
-    if NUM_WORDS in table.column_names:  # the words are shared as the tokens are
+    if NUM_WORDS.name in table.column_names:  # the words are shared as the tokens are
         lengths = np.maximum(lists[columns[0]].lengths[rows], 1)
-        words = table[NUM_WORDS].to_numpy()[rows]
+        words = table[NUM_WORDS.name].to_numpy()[rows]
         shares = words * stops // lengths - words * starts // lengths
-        arrays[Column(NUM_WORDS, "int64")] = pa.array(shares)
+        arrays[NUM_WORDS] = pa.array(shares)
     return with_columns(take_rows(table, rows), arrays), rows

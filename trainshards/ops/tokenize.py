@@ -18,7 +18,6 @@ from trainshards.core.arrays import (
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     LABELS,
-    Column,
     auxiliary,
     find_column,
     redeclared,
@@ -28,13 +27,14 @@ from trainshards.core.columns import (
 from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.kept_columns import kept_in, require_free
+from trainshards.core.notices import Notice
 from trainshards.ops.fim import Fim
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tokenizer.added import tokens_in_text
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
-_WAS_TEXT = auxiliary("was_text")
+_WAS_TEXT = auxiliary("was_text", "bool")
 
 
 def encode_column(
@@ -57,7 +57,7 @@ def encode_column(
         raise JobError(f"Cannot tokenize column {column!r}: it does not hold strings.")
     has_text = chunk.table[column].is_valid().to_numpy()
     parts, source_rows = [], None
-    notices: list[str] = []
+    notices: list[Notice] = []
     if has_text.any():
         if tokenizer is None:
             raise UsageError("the input holds text, so it needs `tokenizer`")
@@ -140,7 +140,7 @@ class Tokenization:
             chunk = chunk.rejecting_nulls([column])
         if not chunk.table.num_rows:
             return chunk
-        marks = {Column(_WAS_TEXT, "bool"): chunk.table[column].is_valid()}
+        marks = {_WAS_TEXT: chunk.table[column].is_valid()}
         # The EOD may also be left to the step that packs the rows.
         room = self.fim_length and self.fim_length - len(self.bos_ids) - 1
         chunk = encode_column(
@@ -153,8 +153,13 @@ class Tokenization:
             fim=self.fim,
             room=room,
         )
-        rows, was_text = Ragged.from_arrow(chunk.table[output]), chunk.table[_WAS_TEXT].to_numpy()
-        table = chunk.table.drop_columns([_WAS_TEXT] if column == output else [_WAS_TEXT, column])
+        rows, was_text = (
+            Ragged.from_arrow(chunk.table[output]),
+            chunk.table[_WAS_TEXT.name].to_numpy(),
+        )
+        table = chunk.table.drop_columns(
+            [_WAS_TEXT.name] if column == output else [_WAS_TEXT.name, column]
+        )
         framed = self._framed(rows, was_text)
         table = with_columns(table, {token_column(output): framed.to_arrow()})
         (usual,) = usual_roles([token_column(output).bare], lambda *_: False)

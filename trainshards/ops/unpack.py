@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, ends_with
-from trainshards.core.chunk import Chunk, total_of
+from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     ATTENTION,
     SEQ_ENDS,
@@ -24,6 +24,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import kept_in, of_each_sequence, with_kept
+from trainshards.core.notices import CountNotice
 from trainshards.core.sequences import ids_column, row_totals, sequence_lengths, sequences_of
 from trainshards.ops.alignment import (
     aligned_columns,
@@ -33,9 +34,9 @@ from trainshards.ops.alignment import (
 )
 from trainshards.ops.earlier_fit import EarlierFit
 
-_PIECES_ENDED = (
-    f"Pieces of cut documents that got an EOD, to part them from other text: "
-    f"{total_of('pieces_ended')}."
+_PIECES_ENDED = CountNotice(
+    "Pieces of cut documents that got an EOD, to part them from other text: {total}.",
+    "pieces_ended",
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import Chunk, Origin
-from trainshards.core.columns import METADATA, columns_of, is_auxiliary
+from trainshards.core.columns import METADATA, columns_of, ordinary_names
 from trainshards.core.contents import ABSENT, field_hashes, row_hashes
 from trainshards.core.errors import JobError
 from trainshards.core.hashing import mixed
@@ -100,7 +100,7 @@ class ValidationSplit:
         columns = [
             column
             for column in (columns_of(chunk.table) if chunk.table.num_rows else ())
-            if not (is_auxiliary(column.name) or column.name in numbered)
+            if not (column.is_auxiliary or column.name in numbered)
             and (column.role != METADATA or column.name in chunk.kept_content)
         ]
         hashes = row_hashes(chunk.table, columns)
@@ -117,7 +117,7 @@ class ValidationSplit:
             records = chunk.places.record_ordinals()
             return field_hashes(chunk.table[column])[np.searchsorted(records, records)]
         if chunk.places.split_hashes is None:
-            names = ", ".join(name for name in chunk.table.column_names if not is_auxiliary(name))
+            names = ", ".join(ordinary_names(chunk.table))
             raise JobError(f"There is no column {self.by!r} to split by. The rows have: {names}.")
         return chunk.places.split_hashes
 

@@ -19,15 +19,15 @@ from trainshards.catalog.paths import links_out
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.text_checks import check_unknown
 from trainshards.ops.validation import BY_PLACE, VALIDATION
-from trainshards.sink.appending import other_settings
-from trainshards.sink.identity import differences, input_change, settings_for_readers
-from trainshards.sink.input_list import change_of_input, has_stamps, inputs_of
-from trainshards.sink.lock import locked
-from trainshards.sink.opened_files import changes_since, changes_since_staging
-from trainshards.sink.own_files import check_ours
-from trainshards.sink.publish import finish_interrupted_publish
-from trainshards.sink.rejects import check_rejects
-from trainshards.sink.sweep import remove_staging
+from trainshards.sink.layout.appending import other_settings
+from trainshards.sink.layout.rejects import check_rejects
+from trainshards.sink.provenance.identity import differences, input_change, settings_for_readers
+from trainshards.sink.provenance.input_list import change_of_input, has_stamps, inputs_of
+from trainshards.sink.provenance.opened_files import changes_since, changes_since_staging
+from trainshards.sink.publishing.lock import locked
+from trainshards.sink.publishing.own_files import check_ours
+from trainshards.sink.publishing.publish import finish_interrupted_publish
+from trainshards.sink.publishing.sweep import remove_staging
 from trainshards.sink.target import CHUNKS, Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import Location

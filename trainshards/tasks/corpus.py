@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, contiguous
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import Column, find_column, with_columns
+from trainshards.core.columns import find_column, with_columns
 from trainshards.formats.bin import BOOK, NUM_WORDS
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.documents import TextParser
-from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.options import TextOptions
 from trainshards.inputs.records.parser import Fields, SoleText, as_text, count_field, ids_field
 
@@ -33,7 +33,7 @@ class CorpusParser(TextParser):
         """In each row, either `text` or `input_ids` is null."""
         ids = pa.large_list(pa.int64())
         return pa.schema(
-            {"text": pa.large_string(), "input_ids": ids, BOOK: pa.string(), NUM_WORDS: pa.int64()}
+            [("text", pa.large_string()), ("input_ids", ids), BOOK.field(), NUM_WORDS.field()]
         )
 
     def cells(self, record: Fields, path: str) -> tuple[Any, ...]:
@@ -65,9 +65,9 @@ class CorpusParser(TextParser):
             return [name for name in names if name in self.fields]
         return super().columns_among(names)
 
-    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+    def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """Says so if ids were taken as they are, since another tokenizer may have made them."""
-        chunk = super().chunk(ledger, rows)
+        chunk = super().chunk(account, rows)
         if not chunk.table["text"].null_count:
             return chunk
         return chunk.noting(
@@ -101,9 +101,9 @@ class WordCount:
         starts_word[1:] &= text.values[:-1] <= ord(" ")
         starts_word[first_bytes] = starts_text
         words = pa.array(np.diff(np.searchsorted(np.flatnonzero(starts_word), text.offsets)))
-        if NUM_WORDS in chunk.table.column_names:
-            words = contiguous(pc.if_else(texts.is_valid(), words, chunk.table[NUM_WORDS]))
-        return chunk.with_table(with_columns(chunk.table, {Column(NUM_WORDS, "int64"): words}))
+        if NUM_WORDS.name in chunk.table.column_names:
+            words = contiguous(pc.if_else(texts.is_valid(), words, chunk.table[NUM_WORDS.name]))
+        return chunk.with_table(with_columns(chunk.table, {NUM_WORDS: words}))
 
 
 def _printable_name(path: str) -> str:

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, contiguous, join_rows
-from trainshards.core.chunk import backend_notice
 from trainshards.core.errors import JobError
+from trainshards.core.notices import BackendUsed, Notice
 from trainshards.tokenizer.added import definition_for_text
 from trainshards.tokenizer.awkward import AWKWARD_TEXTS
 from trainshards.tokenizer.backends import Backend, ByWords, Fastokens, Gigatoken
@@ -97,14 +97,14 @@ class Encoder(ReferenceEncoder):
 
     def encode(
         self, texts: Texts, *, add_special_tokens: bool = False, backend: str = "auto"
-    ) -> tuple[Ragged, list[str]]:
+    ) -> tuple[Ragged, list[Notice]]:
         """Returns the ids, and notices. "auto" checks its short cuts on a sample of the texts."""
         texts = _as_array(texts)
         if self.only_backend:
             name = self.only_backend.name
             said = [] if backend == "auto" else [_NO_CHOICE.format(name)]
             rows = self._with_special(self.only_backend.encode(texts), add_special_tokens)
-            return rows, [*self.notices, *said, backend_notice(name)]
+            return rows, [*self.notices, *said, BackendUsed(name)]
         fast, notices = self._backend_for(texts, add_special_tokens, backend)
         used: set[str] = set()
         if fast:
@@ -112,11 +112,11 @@ class Encoder(ReferenceEncoder):
             rows = self._cutting_long(texts, route, add_special_tokens, _FAST_BATCH_BYTES)
         else:
             rows = self._encode_plainly(texts, add_special_tokens)
-        return rows, [*self.notices, *notices, *map(backend_notice, sorted(used or {_REFERENCE}))]
+        return rows, [*self.notices, *notices, *map(BackendUsed, sorted(used or {_REFERENCE}))]
 
     def encode_distinct(
         self, texts: pa.Array | pa.ChunkedArray, **options: Any
-    ) -> tuple[Ragged, Array, list[str]]:
+    ) -> tuple[Ragged, Array, list[Notice]]:
         """Encodes each distinct text once. Returns their ids, each text's row, and notices."""
         distinct = contiguous(texts).dictionary_encode()
         rows, notices = self.encode(distinct.dictionary, **options)

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of, ranks_within
+from trainshards.core.notices import Notice
 from trainshards.tokenizer.encoder import Encoder
 
 # Letters and digits pass any escaping unchanged.
@@ -62,12 +63,12 @@ class SpanEncoder:
         """Puts an alias for each guarded token, which `encode` turns back into plain text."""
         return self._guarded.sub(lambda m: m[0] if m[0] in but else self._aliases[m[0]], text)
 
-    def encode(self, rows: Sequence[Sequence[str]], backend: str) -> tuple[Marked, list[str]]:
+    def encode(self, rows: Sequence[Sequence[str]], backend: str) -> tuple[Marked, list[Notice]]:
         """Each row is a text in an odd number of pieces, of which every second is chosen."""
         texts = list(map("".join, rows))
         quick = [row for row, text in enumerate(texts) if self._is_spelled_out(text)]
         found: dict[int, tuple[Array, Array]] = {}
-        notices: list[str] = []
+        notices: list[Notice] = []
         if quick:
             ids, notices = self.encoder.encode([texts[row] for row in quick], backend=backend)
             flags, adds_up = self._by_lengths(ids, [rows[row] for row in quick])

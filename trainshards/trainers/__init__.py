@@ -6,7 +6,7 @@ from pathlib import Path
 from trainshards.catalog.manifest import are_conversations
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
-from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.trainers import (
     axolotl,
     codegeex,
@@ -31,7 +31,7 @@ from trainshards.trainers import (
 from trainshards.trainers.base import Data, Needs, Trainer
 from trainshards.trainers.checks.findings import TrainerCheck
 
-__all__ = ["CHAT_PROFILES", "TRAINERS", "advice_for", "check_for_trainer", "needs_for"]
+__all__ = ["CHAT_LAYOUTS", "TRAINERS", "advice_for", "check_for_trainer", "needs_for"]
 
 TRAINERS: dict[str, Trainer] = {
     trainer.name: trainer
@@ -57,7 +57,7 @@ TRAINERS: dict[str, Trainer] = {
         lora.TRAINER,
     )
 }
-CHAT_PROFILES: dict[str, TrainerProfile] = {
+CHAT_LAYOUTS: dict[str, TrainerLayout] = {
     name: trainer.chats for name, trainer in TRAINERS.items() if trainer.chats
 }
 

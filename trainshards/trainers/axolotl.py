@@ -13,7 +13,7 @@ from trainshards.tasks.chat.layout import (
     UNSHIFTED_LABELS,
     Arrays,
     Packs,
-    TrainerProfile,
+    TrainerLayout,
     mask_of_ones,
 )
 from trainshards.trainers.base import Needs, Trainer
@@ -33,7 +33,7 @@ def _columns(packs: Packs) -> Arrays:
 
 
 # It opens Arrow too, but would then write its caches among the shards.
-PROFILE = TrainerProfile(_NAME, Parquet(), ("none",), _columns, takes_kept=False)
+LAYOUT = TrainerLayout(_NAME, Parquet(), ("none",), _columns, takes_kept=False)
 
 
 def settings(output: Output) -> TrainerCheck:
@@ -79,7 +79,7 @@ def _source(files: Files, split: str) -> dict[str, Any]:
 
 def check(output: Output) -> TrainerCheck:
     """Gives the settings, and checks the columns and every row."""
-    if sequences.kind_of(output) not in PROFILE.kinds:
+    if sequences.kind_of(output) not in LAYOUT.kinds:
         kind = sequences.kind_of(output).value
         return TrainerCheck(faults=[f"axolotl takes {kind} only as text, and tokenizes it itself."])
     held, remedy = sequences.names_in(output), sequences.remedy_for(output, _NAME)
@@ -107,8 +107,8 @@ def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
 TRAINER = Trainer(
     name=_NAME,
     title=_NAME,
-    takes={"documents": Needs("parquet", "packed", layout=PROFILE)},
-    chats=PROFILE,
+    takes={"documents": Needs("parquet", "packed", layout=LAYOUT)},
+    chats=LAYOUT,
     check=check,
     settings=settings,
 )

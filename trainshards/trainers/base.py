@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from trainshards.catalog.outputs import Output
-from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.trainers.checks.findings import TrainerCheck
 
 # What rows may be made of, other than conversations. "records" have any columns.
@@ -29,7 +29,7 @@ class Needs(NamedTuple):
     reads_one_shard: bool = False
     trains_on_padding: bool = False
     needs_validation: bool = False
-    layout: TrainerProfile | None = None
+    layout: TrainerLayout | None = None
 
     @property
     def cuts_its_own_samples(self) -> bool:
@@ -59,6 +59,6 @@ class Trainer:
     name: str
     title: str
     takes: Mapping[Data, Needs] = field(default_factory=dict)
-    chats: TrainerProfile | None = None
+    chats: TrainerLayout | None = None
     check: Callable[[Output], TrainerCheck]
     settings: Callable[[Output], TrainerCheck] | None = None

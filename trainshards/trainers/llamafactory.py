@@ -16,7 +16,7 @@ from trainshards.tasks.chat.layout import (
     UNSHIFTED_LABELS,
     Arrays,
     Packs,
-    TrainerProfile,
+    TrainerLayout,
     mask_of_ones,
 )
 from trainshards.trainers.base import Needs, Trainer
@@ -54,7 +54,7 @@ def _pair_columns(table: pa.Table) -> Arrays:
     return arrays | {Column(name, "int32", RAGGED): empty.to_arrow() for name in _MEDIA}
 
 
-PROFILE = TrainerProfile(
+LAYOUT = TrainerLayout(
     "LLaMA-Factory",
     Arrow(),
     ("none", "pack"),
@@ -68,7 +68,7 @@ PROFILE = TrainerProfile(
 
 def settings(output: Output) -> TrainerCheck:
     """YAML for `llamafactory-cli train`."""
-    files = Files.required(output, PROFILE.name, "arrow")
+    files = Files.required(output, LAYOUT.name, "arrow")
     has_validation = any(shard["rows"] for shard in files.shards("validation"))
     config = {
         "stage": "dpo" if sequences.has_pairs(output) else "sft",
@@ -90,7 +90,7 @@ def settings(output: Output) -> TrainerCheck:
             "With FlashAttention, neat_packing needs per_device_train_batch_size: 1."
         )
     if are_conversations(origin_of(output.manifest)[1]):
-        found.notes.append(sequences.serving_note(output, PROFILE.name))
+        found.notes.append(sequences.serving_note(output, LAYOUT.name))
     else:
         found.notes.append(
             "The stage is sft for text too. The stage pt lets documents see each other, and never "
@@ -107,7 +107,7 @@ def check(output: Output) -> TrainerCheck:
     if sequences.has_pairs(output):
         masks = [side + _MASK.name for side in sequences.SIDES]
         names = [*sequences.PAIR_COLUMNS, *masks]
-        sequences.require_columns(output, PROFILE.name, _NAME, [*names, *_MEDIA])
+        sequences.require_columns(output, LAYOUT.name, _NAME, [*names, *_MEDIA])
         found = settings(output)
         found.faults += sequences.row_faults(output, names, _pair_rules)
         return found
@@ -116,23 +116,23 @@ def check(output: Output) -> TrainerCheck:
     # Its collator makes a mask of ones for rows that have none.
     needs_mask = _MASK.name in held or is_padded or _is_packed(output)
     names = _READ[:2] + [_MASK.name] * needs_mask + [_POSITIONS.name] * _is_packed(output)
-    sequences.require_columns(output, PROFILE.name, _NAME, names)
+    sequences.require_columns(output, LAYOUT.name, _NAME, names)
     found = settings(output)
     if "seq_lengths" in held:
         found.faults.append(
-            f"{PROFILE.name} ignores 'seq_lengths', so the sequences of a row would see each "
+            f"{LAYOUT.name} ignores 'seq_lengths', so the sequences of a row would see each "
             f"other. {remedy}"
         )
     elif others := [name for name in held if name not in _READ]:
         found.faults.append(
-            f"{PROFILE.name} hands every column to its model, also {', '.join(others)}. {remedy}"
+            f"{LAYOUT.name} hands every column to its model, also {', '.join(others)}. {remedy}"
         )
     if _is_packed(output):
         shortest, longest = output.manifest["lengths"][IDS.name]
         if shortest != longest or longest % _MULTIPLE:
             found.faults.append(
                 f"Rows with 'position_ids' must have one length, a multiple of {_MULTIPLE}, since "
-                f"{PROFILE.name} pads all columns but that one. {remedy}"
+                f"{LAYOUT.name} pads all columns but that one. {remedy}"
             )
     found.faults += sequences.row_faults(output, names, _rules)
     return found
@@ -177,9 +177,9 @@ def _mask_rules(lists: sequences.Lists, prefix: str = "") -> Iterator[tuple[str,
 
 TRAINER = Trainer(
     name=_NAME,
-    title=PROFILE.name,
-    takes={"documents": Needs("arrow", "packed", layout=PROFILE)},
-    chats=PROFILE,
+    title=LAYOUT.name,
+    takes={"documents": Needs("arrow", "packed", layout=LAYOUT)},
+    chats=LAYOUT,
     check=check,
     settings=settings,
 )

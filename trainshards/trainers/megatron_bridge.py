@@ -13,7 +13,7 @@ from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.columns import IGNORED_LABEL, RAGGED, SEQ_STARTS, SHIFTED_MASK, Column
 from trainshards.formats.parquet import Parquet
 from trainshards.storage.locations import Location
-from trainshards.tasks.chat.layout import IDS, Arrays, Packs, TrainerProfile
+from trainshards.tasks.chat.layout import IDS, Arrays, Packs, TrainerLayout
 from trainshards.trainers.base import Trainer
 from trainshards.trainers.checks import sequences
 from trainshards.trainers.checks.files import Files
@@ -34,14 +34,14 @@ def _columns(packs: Packs) -> Arrays:
     return arrays | {_STARTS: Ragged(starts, lengths.offsets).to_arrow()}
 
 
-PROFILE = TrainerProfile(
+LAYOUT = TrainerLayout(
     "Megatron-Bridge", Parquet(_ROWS_PER_GROUP), ("pack", "none"), _columns, unseen_ids=1
 )
 
 
 def settings(output: Output) -> TrainerCheck:
     """Python, for a recipe's configuration."""
-    files = Files.required(output, PROFILE.name, "parquet")
+    files = Files.required(output, LAYOUT.name, "parquet")
     length = sequences.sequence_length(output)
     lines = [
         "from megatron.bridge.data.packing import PackedSequenceSpecs",
@@ -78,8 +78,8 @@ def _spec(folder: Location) -> str:
 
 def check(output: Output) -> TrainerCheck:
     """Gives the settings, and checks the names of the files and every row."""
-    sequences.require_columns(output, PROFILE.name, "megatron_bridge", _NAMES)
-    found, files = settings(output), Files.required(output, PROFILE.name, "parquet")
+    sequences.require_columns(output, LAYOUT.name, "megatron_bridge", _NAMES)
+    found, files = settings(output), Files.required(output, LAYOUT.name, "parquet")
     names = (entry.name for entry in storage.children(files.folder))
     found.faults += files.faults([name for name in names if name.endswith((".parquet", ".pq"))])
     found.faults += sequences.row_faults(output, _NAMES, _rules)
@@ -99,5 +99,5 @@ def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
 
 
 TRAINER = Trainer(
-    name="megatron_bridge", title=PROFILE.name, chats=PROFILE, check=check, settings=settings
+    name="megatron_bridge", title=LAYOUT.name, chats=LAYOUT, check=check, settings=settings
 )

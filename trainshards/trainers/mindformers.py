@@ -24,7 +24,7 @@ TRAINER: Trainer = Trainer(
     name="mindformers",
     title="MindFormers",
     takes={"documents": Needs("megatron", "documents")},
-    chats=mindformers_rows.PROFILE,
+    chats=mindformers_rows.LAYOUT,
     check=check,
     settings=partial(check, is_fresh=True),
 )

@@ -32,7 +32,7 @@ TRAINER: Trainer = Trainer(
     name="mindformers_glm",
     title="MindFormers, legacy GLM",
     takes={"documents": Needs("megatron", "documents")},
-    chats=replace(mindformers_rows.PROFILE, name=_NAME, fits=("pad",)),
+    chats=replace(mindformers_rows.LAYOUT, name=_NAME, fits=("pad",)),
     check=check,
     settings=partial(check, is_fresh=True),
 )

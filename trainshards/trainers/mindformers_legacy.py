@@ -6,7 +6,7 @@ from trainshards.catalog.manifest import are_conversations
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.formats.mindrecord import MindRecord
-from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
+from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerLayout
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks import mindformers_feed
 from trainshards.trainers.checks.findings import TrainerCheck
@@ -86,7 +86,7 @@ TRAINER = Trainer(
     name="mindformers_legacy",
     title=f"{_NAME}, legacy models other than GLM",
     takes={"documents": Needs("mindrecord")},
-    chats=TrainerProfile(
+    chats=TrainerLayout(
         f"{_NAME}' legacy models", MindRecord(), ("pad",), _columns, masks_by_pad_id=True
     ),
     check=check,

@@ -34,7 +34,7 @@ TRAINER: Trainer = Trainer(
     name="mindformers_pynative",
     title="MindFormers with `--mode 1`",
     takes={"documents": Needs("megatron", "documents")},
-    chats=mindformers_rows.PROFILE,
+    chats=mindformers_rows.LAYOUT,
     check=check,
     settings=partial(check, is_fresh=True),
 )

@@ -21,7 +21,7 @@ from trainshards.core.columns import (
 from trainshards.core.errors import JobError
 from trainshards.formats.megatron import MindSpeedPairs
 from trainshards.tasks.chat.kinds import Kind
-from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
+from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerLayout
 from trainshards.trainers import megatron
 from trainshards.trainers.base import Trainer
 from trainshards.trainers.checks import sequences
@@ -38,7 +38,7 @@ def _columns(packs: Packs) -> Arrays:
     return packs.padded(values, packs.length) if packs.is_packed else packs.as_they_are(values)
 
 
-PROFILE = TrainerProfile(
+LAYOUT = TrainerLayout(
     "MindSpeed-LLM",
     MindSpeedPairs("int32"),
     ("none", "pack"),
@@ -54,7 +54,7 @@ def settings(output: Output) -> TrainerCheck:
     """Flags for posttrain_gpt.py, or for pretrain_gpt.py if the rows have no labels."""
     if _is_text(output):
         return megatron.check(output)
-    files = Files.required(output, PROFILE.name, "megatron")
+    files = Files.required(output, LAYOUT.name, "megatron")
     found, prefix = TrainerCheck(syntax="sh"), _prefix(output, files)
     flags = {
         "data-path": prefix,
@@ -78,7 +78,7 @@ def settings(output: Output) -> TrainerCheck:
     # It uses the prefix as a glob, as a regular expression and as a path, so no escape can serve.
     if mark := re.search(r"[\[*?+^$()|\\]|\{(\d*,\d*|\d+)\}", prefix):
         found.faults.append(
-            f"{PROFILE.name} takes the {mark[0]!r} in the output's path for a pattern. "
+            f"{LAYOUT.name} takes the {mark[0]!r} in the output's path for a pattern. "
             "Rename the folder."
         )
     found.notes.append(
@@ -95,10 +95,10 @@ def check(output: Output) -> TrainerCheck:
         return megatron.check(output)
     are_pairs = sequences.has_pairs(output)
     names = list(sequences.PAIR_COLUMNS) if are_pairs else _NAMES
-    sequences.require_columns(output, PROFILE.name, "mindspeed", names)
+    sequences.require_columns(output, LAYOUT.name, "mindspeed", names)
     found = settings(output)
-    if (count := len(Files(output, PROFILE.name, "megatron").shards("train"))) > 1:
-        found.faults.append(f"There are {count} shards, and {PROFILE.name} reads only the first.")
+    if (count := len(Files(output, LAYOUT.name, "megatron").shards("train"))) > 1:
+        found.faults.append(f"There are {count} shards, and {LAYOUT.name} reads only the first.")
     if _is_packed(output) and len(set(output.manifest["lengths"][IDS.name])) > 1:
         found.faults.append("Packed rows must all have the sequence length, and these differ.")
     found.faults += sequences.row_faults(
@@ -115,7 +115,7 @@ def _prefix(output: Output, files: Files) -> str:
     path = str(files.path(files.shards("train")[0]))
     if not (match := re.fullmatch(r"(.*)_packed_\w+_document\.bin", path, re.DOTALL)):
         raise JobError(
-            f"{PROFILE.name} looks for files named PREFIX_packed_COLUMN_document.bin. "
+            f"{LAYOUT.name} looks for files named PREFIX_packed_COLUMN_document.bin. "
             + sequences.remedy_for(output, "mindspeed")
         )
     return match[1]
@@ -132,9 +132,9 @@ def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
 
 TRAINER = Trainer(
     name="mindspeed",
-    title=PROFILE.name,
+    title=LAYOUT.name,
     takes=megatron.TRAINER.takes,
-    chats=PROFILE,
+    chats=LAYOUT,
     check=check,
     settings=settings,
 )

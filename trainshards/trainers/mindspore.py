@@ -6,7 +6,7 @@ from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.tasks.chat.kinds import Kind
-from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.trainers.base import Data, Needs, Trainer
 from trainshards.trainers.checks import sequences
 from trainshards.trainers.checks.files import conversion
@@ -40,7 +40,7 @@ TRAINER = Trainer(
     name="mindspore",
     title="Your own MindSpore script",
     takes=dict.fromkeys(get_args(Data), Needs("mindrecord")),
-    chats=TrainerProfile(
+    chats=TrainerLayout(
         "MindDataset",
         MindRecord(),
         ("pad", "pack", "none"),

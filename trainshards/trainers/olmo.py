@@ -17,7 +17,7 @@ from trainshards.core.arrays import Array
 from trainshards.core.columns import IGNORED_LABEL
 from trainshards.core.errors import JobError
 from trainshards.formats.olmo import Olmo, places, read_offsets, token_type
-from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerProfile
+from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerLayout
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks import gpt_dataset, sequences
 from trainshards.trainers.checks.files import Files
@@ -36,7 +36,7 @@ def _columns(packs: Packs) -> Arrays:
     )
 
 
-PROFILE = TrainerProfile(_TITLE, Olmo(), ("none",), _columns)
+LAYOUT = TrainerLayout(_TITLE, Olmo(), ("none",), _columns)
 
 
 class _Shard(NamedTuple):
@@ -247,7 +247,7 @@ TRAINER = Trainer(
     name="olmo",
     title=_TITLE,
     takes={"documents": Needs("olmo", "documents")},
-    chats=PROFILE,
+    chats=LAYOUT,
     check=check,
     settings=settings,
 )

@@ -6,7 +6,7 @@ from trainshards.core.columns import METADATA, SEQ_LENGTHS, SPAN_START, with_rol
 from trainshards.core.errors import JobError
 from trainshards.core.sequences import ids_among
 from trainshards.formats.arrow import Arrow
-from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.tasks.dialog.features import is_dialog
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks.files import conversion
@@ -74,6 +74,6 @@ TRAINER = Trainer(
         "questions": Needs("arrow"),
         "dialogs": Needs("arrow"),
     },
-    chats=TrainerProfile("transformers' Trainer", Arrow(), ("none", "pack", "pad")),
+    chats=TrainerLayout("transformers' Trainer", Arrow(), ("none", "pack", "pad")),
     check=check,
 )

@@ -10,13 +10,13 @@ from trainshards.core.arrays import Array
 from trainshards.core.sequences import row_totals
 from trainshards.formats.parquet import Parquet
 from trainshards.tasks.chat.kinds import Kind
-from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks import sequences
 from trainshards.trainers.checks.files import Files
 from trainshards.trainers.checks.findings import TrainerCheck, glob_of
 
-PROFILE = TrainerProfile("TRL", Parquet(), ("none", "pack"), kinds=tuple(Kind))
+LAYOUT = TrainerLayout("TRL", Parquet(), ("none", "pack"), kinds=tuple(Kind))
 
 # Its own collator would train all that follows the prompt, and so a tool's result too.
 _DPO = """\
@@ -67,7 +67,7 @@ _SUBCLASSES = {Kind.PAIRS: ("DPOTrainer", _DPO), Kind.LABELLED: ("KTOTrainer", _
 
 def settings(output: Output) -> TrainerCheck:
     """Python, to put before the trainer is made."""
-    files = Files.required(output, PROFILE.name, "parquet")
+    files = Files.required(output, LAYOUT.name, "parquet")
     sequences.require_path_for_datasets(output)
     paths = {
         s: glob_of(files.path(files.shards(s)[0]).parent, ".parquet")
@@ -124,7 +124,7 @@ def check(output: Output) -> TrainerCheck:
         has_labels = "labels" in sequences.names_in(output)
         names = ["input_ids", *(["labels"] if has_labels or not is_corpus else [])]
         names += [name for name in sequences.names_in(output) if name == "seq_lengths"]
-    sequences.require_columns(output, PROFILE.name, "trl", names)
+    sequences.require_columns(output, LAYOUT.name, "trl", names)
     found = settings(output)
     if any(
         c["name"].endswith("input_ids") and c["pad"] is not None for c in output.manifest["schema"]
@@ -147,9 +147,9 @@ def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
 
 TRAINER = Trainer(
     name="trl",
-    title=PROFILE.name,
+    title=LAYOUT.name,
     takes={"documents": Needs("parquet", "packed")},
-    chats=PROFILE,
+    chats=LAYOUT,
     check=check,
     settings=settings,
 )

@@ -12,7 +12,7 @@ from trainshards.core.columns import METADATA, Column, columns_of, with_columns
 from trainshards.core.errors import JobError
 from trainshards.formats.parquet import Parquet
 from trainshards.tasks.chat.kinds import Kind
-from trainshards.tasks.chat.layout import TrainerProfile
+from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.tasks.chat.prompts import ANSWER
 from trainshards.trainers.base import Trainer
 from trainshards.trainers.checks import sequences
@@ -42,7 +42,7 @@ def _with_reward_columns(chunk: Chunk) -> Chunk:
     return chunk.with_table(with_columns(rest, columns))
 
 
-PROFILE = TrainerProfile(
+LAYOUT = TrainerLayout(
     "verl",
     Parquet(with_structs=True),
     ("none",),
@@ -53,7 +53,7 @@ PROFILE = TrainerProfile(
 
 def settings(output: Output) -> TrainerCheck:
     """Overrides for verl.trainer.main_ppo."""
-    files = Files.required(output, PROFILE.name, "parquet")
+    files = Files.required(output, LAYOUT.name, "parquet")
     found = TrainerCheck(syntax="sh")
 
     def listed(split: str) -> str:
@@ -89,4 +89,4 @@ def check(output: Output) -> TrainerCheck:
     return settings(output)
 
 
-TRAINER = Trainer(name="verl", title=PROFILE.name, chats=PROFILE, check=check, settings=settings)
+TRAINER = Trainer(name="verl", title=LAYOUT.name, chats=LAYOUT, check=check, settings=settings)

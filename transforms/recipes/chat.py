@@ -22,7 +22,7 @@ from trainshards.tasks.chat.template import ChatTemplate, with_template
 from trainshards.tasks.chat.vocabulary import added_tokens, pad_id_for, with_markers
 from trainshards.tokenizer.added import with_tokens_in_text
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
-from trainshards.trainers import CHAT_PROFILES
+from trainshards.trainers import CHAT_LAYOUTS
 from transforms import upstream
 from transforms.base import Read, Step, StepNode, sources_of
 from transforms.steps import resolved
@@ -241,20 +241,20 @@ class LayOutChat(Step):
         require_at_least(2, max_length=max_length)
         require_at_least(1, pad_multiple=pad_multiple)
         require_at_least(0, pad_id=pad_id)
-        if trainer is not None and trainer not in CHAT_PROFILES:
-            raise UsageError(f"trainer must be one of {tuple(CHAT_PROFILES)}, got {trainer!r}")
-        profile = CHAT_PROFILES[trainer] if trainer else ANY_TRAINER
+        if trainer is not None and trainer not in CHAT_LAYOUTS:
+            raise UsageError(f"trainer must be one of {tuple(CHAT_LAYOUTS)}, got {trainer!r}")
+        wanted = CHAT_LAYOUTS[trainer] if trainer else ANY_TRAINER
         layout = ChatLayout(
             trainer,
-            profile,
-            fit or profile.fits[0],
+            wanted,
+            fit or wanted.fits[0],
             max_length,
             pad_id,
             pad_multiple,
-            others=CHAT_PROFILES,
+            others=CHAT_LAYOUTS,
         )
-        self.format, self.room, self.packs = profile.format.name, layout.room, layout.fit == "pack"
-        self.needs_format = profile.format if trainer else None
+        self.format, self.room, self.packs = wanted.format.name, layout.room, layout.fit == "pack"
+        self.needs_format = wanted.format if trainer else None
         self.recorded = {"sequences": CONVERSATIONS, "trainer": trainer, "fit": layout.fit}
         self.recorded |= {"pad_multiple": pad_multiple} if pad_multiple else {}
         self.recorded |= {"max_length": max_length} if max_length else {}
@@ -279,12 +279,12 @@ class LayOutChat(Step):
                 raise UsageError("LayOutChat needs `pad_id`, since the rows come with no tokenizer")
             return layout
         require_known(tokenizer, pad_id=layout.pad_id)
-        if layout.pad_id is None and layout.profile.unseen_ids:
+        if layout.pad_id is None and layout.wanted.unseen_ids:
             # Megatron-Bridge tells a sequence's padding by the EOS.
             return replace(layout, pad_id=tokenizer.id_of("eos", remedy="Set `pad_id`."))
         template = encoding and encoding.template
-        if layout.profile.masks_by_pad_id and not template:
+        if layout.wanted.masks_by_pad_id and not template:
             variables = shared_settings(origins or [{}]).get("template_arguments") or "{}"
             template = ChatTemplate.of(tokenizer, TemplateOptions(template_arguments=variables))
-        spared_by = template if layout.profile.masks_by_pad_id else None
+        spared_by = template if layout.wanted.masks_by_pad_id else None
         return replace(layout, pad_id=pad_id_for(tokenizer, layout.pad_id, spared_by))

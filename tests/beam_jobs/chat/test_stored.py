@@ -14,10 +14,10 @@ from tests.support.chats import chat, chat_tokenizer, random_chat, said, text_in
 from tests.support.jobs import command, run, written
 from tests.support.outputs import contents_of, ids_of, manifest_of, reasons_by_position, rows_of
 from trainshards.errors import JobError
-from trainshards.trainers import CHAT_PROFILES
+from trainshards.trainers import CHAT_LAYOUTS
 from transforms import FitToSeqLen, ReadShards
 
-LAYOUTS = [(name, fit) for name, one in CHAT_PROFILES.items() if name != "verl" for fit in one.fits]
+LAYOUTS = [(name, fit) for name, one in CHAT_LAYOUTS.items() if name != "verl" for fit in one.fits]
 
 
 def thinking(name, turns):

@@ -19,7 +19,7 @@ from tests.support.outputs import manifest_of, reasons_by_position, rows_of, sha
 from trainshards.audit.verification import faults_of
 from trainshards.catalog.outputs import Output
 from trainshards.errors import JobError
-from trainshards.trainers import CHAT_PROFILES, check_for_trainer
+from trainshards.trainers import CHAT_LAYOUTS, check_for_trainer
 from transforms import MapRows, ReadShards
 
 LENGTH = 256
@@ -175,12 +175,12 @@ def test_mindformers_legacy(tmp_path, mindspore, lessons):
 
 
 # transformers and MindSpore read through our own loaders, which know the others' rows too.
-WITH_OWN_LOADERS = [n for n in CHAT_PROFILES if n not in ("verl", "transformers", "mindspore")]
+WITH_OWN_LOADERS = [n for n in CHAT_LAYOUTS if n not in ("verl", "transformers", "mindspore")]
 
 
 @pytest.mark.parametrize("written_for", WITH_OWN_LOADERS)
 def test_no_trainer_accepts_what_it_would_misread(tmp_path, written_for):
-    fits = CHAT_PROFILES[written_for].fits
+    fits = CHAT_LAYOUTS[written_for].fits
     fit = "pack" if "pack" in fits else fits[0]
     output = chat(tmp_path, CHATS, trainer=written_for, fit=fit, max_length=LENGTH)
     trainers = [*WITH_OWN_LOADERS, "verl", "megatron", "pangu", "codegeex", "lora"]
@@ -220,7 +220,7 @@ def test_verify_finds_a_spoiled_row(tmp_path, trainer, records, change, words):
     fit = "none" if records is PAIRS else "pack"
     source = chat(tmp_path, records, trainer=trainer, fit=fit, max_length=LENGTH)
     spoil = MapRows(lambda row: row | change(row), version=1)
-    spoil.needs_format = CHAT_PROFILES[trainer].format
+    spoil.needs_format = CHAT_LAYOUTS[trainer].format
     output = written(
         lambda p: p | ReadShards(source) | spoil, tmp_path / "bad", spoil.needs_format.name
     )

@@ -25,7 +25,7 @@ from trainshards.audit.verification import faults_of
 from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.errors import JobError, UsageError
-from trainshards.sink import input_list
+from trainshards.sink.provenance import input_list
 from transforms import FilterRows, ReadShards, WriteToParquet
 
 

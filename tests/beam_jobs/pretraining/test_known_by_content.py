@@ -24,7 +24,7 @@ from tests.support.tokenizers import GPT2
 from trainshards import storage
 from trainshards.errors import JobError
 from trainshards.inputs.digests import Digester, Share
-from trainshards.sink import input_list
+from trainshards.sink.provenance import input_list
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import locate
 from transforms import FilterRows, ReadDocuments, WriteToParquet, two_pass

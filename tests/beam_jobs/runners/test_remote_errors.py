@@ -6,7 +6,7 @@ import pytest
 
 from beam_jobs.runners.portable import _OUR_ERROR
 from trainshards.errors import DamagedFileError, JobError, UsageError
-from trainshards.sink.chunk_file import DamagedChunkError
+from trainshards.sink.staging.chunk_file import DamagedChunkError
 
 
 @pytest.mark.parametrize("kind", [JobError, UsageError, DamagedFileError, DamagedChunkError])

@@ -240,7 +240,7 @@ def test_rows_that_cut_documents_suit_only_a_trainer_that_keeps_their_order(tmp_
     assert "would run into unrelated text" in fit("mindformers", out).faults[0]
     assert fit("mindformers_legacy", out).faults == []
     # As an earlier release wrote them.
-    monkeypatch.setattr("trainshards.sink.staging.require_boundaries", lambda *_: None)
+    monkeypatch.setattr("trainshards.sink.staging.chunks.require_boundaries", lambda *_: None)
     run("convert", input=out, output=tmp_path / "shuffled", format="llmc", shuffle=True)
     assert "would run into unrelated text" in fit("llmc", tmp_path / "shuffled").faults[-1]
 

@@ -15,8 +15,8 @@ from tests.support.jobs import run
 from tests.support.memory import capped
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of
 from tests.support.tokenizers import GPT2
+from trainshards.core.arrow_types import plain_column
 from trainshards.core.columns import Column
-from trainshards.core.spellings import plain_column
 from trainshards.errors import JobError
 from trainshards.formats.parquet import decoding
 from trainshards.formats.parquet.pages import pages_of

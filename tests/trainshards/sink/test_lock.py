@@ -8,11 +8,11 @@ import sys
 import pytest
 
 from trainshards.errors import JobError
-from trainshards.sink.lock import locked
+from trainshards.sink.publishing.lock import locked
 
 HOLD = """
 import pathlib, sys
-from trainshards.sink.lock import locked
+from trainshards.sink.publishing.lock import locked
 with locked(pathlib.Path(sys.argv[1])):
     print(flush=True)
     sys.stdin.read()

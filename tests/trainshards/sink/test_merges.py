@@ -16,14 +16,15 @@ from trainshards.core.columns import make_table, token_column
 from trainshards.core.keys import ChunkKey
 from trainshards.errors import JobError
 from trainshards.formats import formats_named
-from trainshards.sink import merge_plan, shuffle
-from trainshards.sink.gather import tables_of
-from trainshards.sink.identity import make_identity
-from trainshards.sink.layout import lay_out
-from trainshards.sink.merges import merge
-from trainshards.sink.staging import stage_chunk
-from trainshards.sink.tally import tally_group
+from trainshards.sink.layout import merge_plan
+from trainshards.sink.layout.plan import lay_out
+from trainshards.sink.layout.tally import tally_group
+from trainshards.sink.provenance.identity import make_identity
+from trainshards.sink.staging import shuffle
+from trainshards.sink.staging.chunks import stage_chunk
 from trainshards.sink.target import Target
+from trainshards.sink.writing.gather import tables_of
+from trainshards.sink.writing.merges import merge
 from transforms import two_pass
 
 
@@ -77,7 +78,7 @@ def test_the_cost_for_each_byte_is_bounded(tmp_path, monkeypatch, chunks, merges
     """Sections of 16 KiB stand for 128, and the widest fan-in is 16 instead of 256."""
     scale_down(monkeypatch, section := 2**14, window := 2**20)
     target, receipts = staged(tmp_path, [[500] * 128] * chunks, 1 + chunks // 16)
-    size, reads, read_range = sum(one.profile.size for one in receipts), [], storage.read_range
+    size, reads, read_range = sum(one.stats.size for one in receipts), [], storage.read_range
     assert size > window
 
     def counted(path, span):

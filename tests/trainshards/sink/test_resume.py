@@ -12,7 +12,7 @@ from tests.support.jobs import run
 from tests.support.outputs import assert_manifest_describes, contents_of, ids_of
 from trainshards.errors import JobError
 from trainshards.inputs.lmdb.portion import LMDBPortion
-from trainshards.sink.lock import locked
+from trainshards.sink.publishing.lock import locked
 from transforms import two_pass
 
 

@@ -18,8 +18,8 @@ from tests.support.servers import download, upload
 from tests.support.tokenizers import GPT2
 from trainshards import storage
 from trainshards.errors import JobError
-from trainshards.sink import lease
-from trainshards.sink.lock import locked
+from trainshards.sink.publishing import lease
+from trainshards.sink.publishing.lock import locked
 from trainshards.storage import locations
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import list_files

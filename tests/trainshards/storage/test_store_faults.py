@@ -19,8 +19,8 @@ from tests.support.jobs import command_line, run
 from tests.support.servers import LOOPBACK, download, free_port, upload
 from trainshards import storage
 from trainshards.errors import JobError
-from trainshards.sink import lease
-from trainshards.sink.lock import locked
+from trainshards.sink.publishing import lease
+from trainshards.sink.publishing.lock import locked
 from trainshards.storage import gcs, locations, retries
 from trainshards.storage.gcs import GCS
 from trainshards.storage.locations import locate

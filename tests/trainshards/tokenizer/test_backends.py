@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from tests.support import small_tokenizers
 from tests.support.tokenizers import BERT, GPT2, MULTILINGUAL_BERT, T5, XLM_R, resolve_once
-from trainshards.core.chunk import parted_notices
+from trainshards.core.notices import backends_in
 from trainshards.tokenizer import backends
 from trainshards.tokenizer.ascii_models import ascii_model
 from trainshards.tokenizer.encoder import Encoder
@@ -97,7 +97,7 @@ def test_trained_bpe(make):
     texts = [
         text_of(chance, [*" \n\tab▁é中🙂", "  ", "the", "</s>", "<0x41>"], 20) for _ in range(2000)
     ]
-    (name,) = parted_notices(Encoder(definition).encode(CODE)[1])[1]
+    (name,) = backends_in(Encoder(definition).encode(CODE)[1])
     assert name in ("gigatoken", "fastokens")
     assert_agrees(definition, [*texts, *CODE], name)
 
@@ -131,7 +131,7 @@ def assert_right_and_named(definition, text, names):
     rows, notices = Encoder(definition).encode(texts)
     expected = Tokenizer.from_str(definition).encode(text, add_special_tokens=False).ids
     assert rows.views([1])[0].tolist() == expected
-    assert names is None or sorted(parted_notices(notices)[1]) == names
+    assert names is None or backends_in(notices) == names
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from tests.support.outputs import contents_of, ids_of, manifest_of
 from tests.support.tokenizers import BERT, GPT2, T5, XLM_R, reference, reference_ids, resolve_once
 from trainshards import sink
 from trainshards.core.arrays import Ragged
-from trainshards.core.chunk import parted_notices
+from trainshards.core.notices import backends_in, sentences
 from trainshards.errors import JobError
 from trainshards.tokenizer import words
 from trainshards.tokenizer.encoder import Encoder, encoder_for
@@ -95,7 +95,7 @@ def test_a_fast_backend_that_differs_is_noticed_and_left(monkeypatch, trigger, n
 
     monkeypatch.setattr(Encoder, "_encode_fast", faulty)
     rows, notices = encoder.encode(["a zebra"])
-    [said], backends = parted_notices(notices)
+    [said], backends = (sentences(notices, {}), backends_in(notices))
     assert backends == ["tokenizers"]
     assert rows.values.tolist() == reference_ids(GPT2, ["a zebra"])[0]
     assert notice in said
@@ -180,7 +180,7 @@ def test_the_reference_encodes_what_a_library_cannot(backend):
         encoder._loaded(backend).encode(pa.array(texts))
     rows, notices = encoder.encode(texts, backend=backend)
     assert rows.to_arrow().to_pylist() == [encoder.reference.encode(text).ids for text in texts]
-    assert parted_notices(notices) == ([], [backend, "tokenizers"])
+    assert (sentences(notices, {}), backends_in(notices)) == ([], [backend, "tokenizers"])
 
 
 def test_and_what_it_panics_at_but_an_interrupt_ends_the_job(monkeypatch):

@@ -13,8 +13,8 @@ import pyarrow as pa
 from trainshards.core.arrays import Array
 from trainshards.core.columns import Column, as_declared, token_column
 from trainshards.core.errors import BadRecordError, DamagedFileError
-from trainshards.core.profile import Profile
 from trainshards.core.rows import rows_from_table, table_from_cells
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices, without_lengths
 from trainshards.formats.lmdb.database import (
     check_whole,
@@ -53,8 +53,8 @@ class LMDB(Format):
         """Writes a folder with data.mdb and an empty lock.mdb. LMDB's errors become OSError."""
         import lmdb
 
-        path, profile = folder.path / self.database_folder.format(shard.stem), shard.profile
-        room = 2**24 + 32 * profile.size + (2**12 + 2**9 * len(profile.columns)) * profile.rows
+        path, stats = folder.path / self.database_folder.format(shard.stem), shard.stats
+        room = 2**24 + 32 * stats.size + (2**12 + 2**9 * len(stats.columns)) * stats.rows
         path.mkdir(parents=True)
         (path / LOCK_FILE).touch()  # CodeGeeX's trainer looks for it
         count = 0
@@ -65,7 +65,7 @@ class LMDB(Format):
                 for table in tables:
                     for batch in slices(table, 2**21):
                         with database.begin(write=True) as writer:
-                            for value in _pickles(batch, profile.columns):
+                            for value in _pickles(batch, stats.columns):
                                 writer.put(b"%d" % count, value)
                                 count += 1
                 with database.begin(write=True) as writer:
@@ -91,9 +91,9 @@ class CodeGeeX(LMDB):
         """It has no place for the lengths of packed sequences."""
         return without_lengths(super().columns_among(columns))
 
-    def check(self, profile: Profile) -> None:
+    def check(self, stats: TableStats) -> None:
         """Raises JobError unless there is exactly one column, of lists of integers."""
-        self.require_one_token_list(profile.by_column)
+        self.require_one_token_list(stats.by_column)
 
 
 LMDB_FORMATS = (LMDB.name, CodeGeeX.name)

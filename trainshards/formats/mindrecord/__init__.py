@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column, columns_of
 from trainshards.core.errors import JobError
-from trainshards.core.profile import Profile
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format, Reader, Shard, slices
 from trainshards.formats.mindrecord.encode import encode_blobs, encode_raws
 from trainshards.formats.mindrecord.header import choose_header, header_json, stored_column
@@ -61,18 +61,18 @@ class MindRecord(Format):
     def screen(self, chunk: Chunk) -> Chunk:
         """Rejects the records that hold an empty list."""
         for column in columns_of(chunk.table):
-            if column.shape and self.takes(column.name):
+            if column.shape and self.takes(column):
                 # MindDataset returns uninitialised memory for an empty array, with no error.
                 empty = pc.list_value_length(chunk.table[column.name]).to_numpy() == 0
                 reason = f"{column.name!r} is an empty list, which MindRecord cannot hold"
                 chunk = chunk.rejecting(empty, reason)
         return chunk
 
-    def check(self, profile: Profile) -> None:
+    def check(self, stats: TableStats) -> None:
         """Checks the columns' number, names, types and range, and that any row fits a page."""
-        if len(profile.columns) > _MAX_FIELDS:
-            raise JobError(f"MindRecord holds {_MAX_FIELDS} columns, not {len(profile.columns)}.")
-        for entry in profile.by_column:
+        if len(stats.columns) > _MAX_FIELDS:
+            raise JobError(f"MindRecord holds {_MAX_FIELDS} columns, not {len(stats.columns)}.")
+        for entry in stats.by_column:
             name = entry.column.name
             if not re.fullmatch(r"[A-Za-z0-9_]+", name):
                 raise JobError(
@@ -82,13 +82,13 @@ class MindRecord(Format):
             if entry.high >= 2**63:
                 raise JobError(f"MindRecord cannot hold {entry.high}, in column {name!r}.")
             stored_column(entry.column)
-        choose_header(profile, ["any"], 1)
+        choose_header(stats, ["any"], 1)
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """The header names all of the family's files, so that MindDataset finds them from one."""
         names = [f"{stem}.mindrecord" for stem in shard.stems]
         # By the first family, which is the largest, so that all state the same sizes.
-        header = choose_header(shard.profile, names[:LARGEST_FAMILY], len(names), self.sizes)
+        header = choose_header(shard.stats, names[:LARGEST_FAMILY], len(names), self.sizes)
         place = shard.index % LARGEST_FAMILY
         family = names[shard.index - place :][:LARGEST_FAMILY]
         header = replace(header, family=family, shard_id=place)

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from trainshards.core.columns import Column
 from trainshards.core.errors import JobError
-from trainshards.core.profile import Profile
+from trainshards.core.stats import TableStats
 
 VERSIONS = ("2.0", "3.0")
 
@@ -118,33 +118,33 @@ def stored_column(column: Column) -> Column:
 
 
 def choose_header(
-    profile: Profile, family: list[str], shards: int, sizes: tuple[int, int] | None = None
+    stats: TableStats, family: list[str], shards: int, sizes: tuple[int, int] | None = None
 ) -> Header:
     """Sizes the header and pages for a split of that many `shards`, and gives the first one's.
 
     `sizes` are those of the header and of a page in the shards that the split has already.
     """
     # An upper bound on the lengths, counts and names around a row's values.
-    framing = 32 + sum(32 + len(column.name) for column in profile.columns)
+    framing = 32 + sum(32 + len(column.name) for column in stats.columns)
     largest_row = framing + sum(
         entry.longest * _quarter_bytes(entry.column, entry.low, entry.high) // 4
-        for entry in profile.by_column
+        for entry in stats.by_column
     )
     if largest_row > _MAX_PAGE:
         raise JobError(f"A row may take {largest_row:,} bytes; MindRecord holds {_MAX_PAGE:,}.")
-    shard_rows = -(-profile.rows // shards)
-    even_page = min(_USUAL_PAGE, profile.size // shards // _PAGES_PER_SHARD)
+    shard_rows = -(-stats.rows // shards)
+    even_page = min(_USUAL_PAGE, stats.size // shards // _PAGES_PER_SHARD)
     page_size = min(_MAX_PAGE, _power_of_two(max(_MIN_PAGE, even_page, 2 * largest_row)))
     # Rows may differ in size, so one shard can hold most of the split. Packing at most doubles
     # a narrowed integer, and two neighbouring groups always fill more than a page.
-    shard_bytes = min(shard_rows * largest_row, 3 * profile.size + shard_rows * framing)
+    shard_bytes = min(shard_rows * largest_row, 3 * stats.size + shard_rows * framing)
     names = sum(len(name.encode()) + 8 for name in family)
 
     def header_bytes(page_bytes: int) -> int:
         groups = min(shard_rows, 4 * shard_bytes // page_bytes + 2)
         return 1024 + names + 4 * framing + groups * _HEADER_BYTES_PER_GROUP
 
-    columns = sorted(map(stored_column, profile.columns), key=lambda column: column.name)
+    columns = sorted(map(stored_column, stats.columns), key=lambda column: column.name)
     own_sizes = _power_of_two(max(_MIN_HEADER, header_bytes(page_size))), page_size
     header = Header(columns, *(sizes or own_sizes), family, 0)
     if largest_row <= header.page_size and header_bytes(header.page_size) <= header.header_size:

@@ -5,7 +5,7 @@ import re
 import pyarrow as pa
 
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import is_auxiliary
+from trainshards.core.columns import auxiliary_names
 from trainshards.core.errors import JobError
 
 
@@ -15,10 +15,8 @@ def with_plain_names(chunk: Chunk) -> Chunk:
     def plain(match: re.Match[str]) -> str:
         return "_" if match[0].isascii() else f"u{ord(match[0]):04x}"
 
-    old = chunk.table.column_names
-    new = [
-        name if is_auxiliary(name) else re.sub(r"\W", plain, name, flags=re.ASCII) for name in old
-    ]
+    old, hidden = chunk.table.column_names, auxiliary_names(chunk.table)
+    new = [name if name in hidden else re.sub(r"\W", plain, name, flags=re.ASCII) for name in old]
     if new == old:
         return chunk
     if len(set(new)) < len(new):

@@ -35,9 +35,9 @@ class Parquet(Format):
         """Widens integers to their declared type. Roles are not stored in the file."""
         import pyarrow.parquet as pq
 
-        columns = [column.bare for column in shard.profile.columns]
+        columns = [column.bare for column in shard.stats.columns]
         empty = pa.schema([column.field() for column in columns]).empty_table()
-        schema = nested(empty, shard.profile.columns, self.with_structs).schema
+        schema = nested(empty, shard.stats.columns, self.with_structs).schema
         # On lists of tokens, a dictionary and statistics take twice the time and save no room.
         scalars = [
             column.name for column in columns if not column.shape and column.name in schema.names
@@ -52,7 +52,7 @@ class Parquet(Format):
             for table in tables:
                 for group in slices(table, _ROW_GROUP_BYTES):
                     rows = nested(
-                        as_declared(group, columns), shard.profile.columns, self.with_structs
+                        as_declared(group, columns), shard.stats.columns, self.with_structs
                     )
                     writer.write_table(rows, self.most_rows_per_group)
 

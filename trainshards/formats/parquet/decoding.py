@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from trainshards.core.arrow_types import expanded_size
 from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.core.spellings import expanded_size
 from trainshards.formats.parquet.pages import pages_of
 
 MAX_PAGE_BYTES = 2**28

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, offsets_of, take_rows
+from trainshards.core.arrow_types import plain_table, respelled
 from trainshards.core.columns import Column
-from trainshards.core.profile import narrow_and_profile
-from trainshards.core.spellings import plain_table, respelled
+from trainshards.core.stats import narrow_and_measure
 from trainshards.formats.base import Reader, Spans, take_from_sections
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.formats.parquet.nesting import flattened
@@ -62,7 +62,7 @@ class ParquetReader(Reader):
         def decode() -> pa.Table:
             rows = range(self._starts[group], self._starts[group + 1])
             table = pa.concat_tables(self.tables(rows))
-            return narrow_and_profile(plain_table(table, self._path))[0]
+            return narrow_and_measure(plain_table(table, self._path))[0]
 
         return take_rows(row_groups.get((self._identity, group), decode), indices)
 

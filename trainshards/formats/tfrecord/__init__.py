@@ -10,7 +10,7 @@ from trainshards.core.arrays import Array, numbers_in
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column, columns_of
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.core.profile import Profile
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.tfrecord import framing
@@ -42,9 +42,9 @@ class TFRecord(Format):
                     )
         return chunk
 
-    def check(self, profile: Profile) -> None:
+    def check(self, stats: TableStats) -> None:
         """Raises JobError for an integer that int64 cannot hold."""
-        for entry in profile.by_column:
+        for entry in stats.by_column:
             if entry.high >= 2**63:
                 raise JobError(
                     f"TFRecord cannot hold {entry.high}, in column {entry.column.name!r}."
@@ -55,7 +55,7 @@ class TFRecord(Format):
         with folder.create(f"{shard.stem}.tfrecord") as file:
             for table in tables:
                 for batch in slices(table, 2**21):
-                    file.write(framing.framed(encode_examples(batch, shard.profile.columns)))
+                    file.write(framing.framed(encode_examples(batch, shard.stats.columns)))
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
         """Takes an uncompressed file. Without a schema, it infers one from the first records."""

@@ -16,8 +16,8 @@ from trainshards.core.errors import BadRecordError
 from trainshards.formats.lmdb.database import local_database, open_database
 from trainshards.formats.lmdb.pickles import PickleLoader
 from trainshards.formats.lmdb.pickles.loader import load_plain, load_record, plain_value
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import Keep, KeptValues
-from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.lmdb.keys import KeyRun
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.portion import ChunkBuilder
@@ -121,7 +121,7 @@ class LMDBPortion:
         """Yields one chunk, or several if the records are far larger than the plan assumed."""
         builder = self._new_builder()
         for key_range in self.ranges:
-            builder.ledger.enter(database_name(key_range.file), "key")
+            builder.account.enter(database_name(key_range.file), "key")
             for batch in key_range.batches():
                 if isinstance(builder, _IdsBuilder) and builder.add_alike(batch):
                     continue
@@ -130,7 +130,7 @@ class LMDBPortion:
                     if builder.size > _FULL_BYTES:
                         yield builder.chunk()
                         builder = self._new_builder()
-                        builder.ledger.enter(database_name(key_range.file), "key")
+                        builder.account.enter(database_name(key_range.file), "key")
                     builder.add(key, value)
         yield builder.chunk()
 
@@ -143,7 +143,7 @@ class _DictsBuilder:
 
     def __init__(self, parser: Parser) -> None:
         self._records = ChunkBuilder(parser)
-        self.ledger, self.chunk, self.size = self._records.ledger, self._records.chunk, 0
+        self.account, self.chunk, self.size = self._records.account, self._records.chunk, 0
 
     def add(self, key: int | str, value: bytes | str) -> None:
         self.size += len(value)
@@ -152,14 +152,14 @@ class _DictsBuilder:
                 raise BadRecordError(value)
             self._records.add(int(key), load_plain(value), len(value), "")
         except BadRecordError as error:
-            self.ledger.reject(key, str(error))
+            self.account.reject(key, str(error))
 
 
 class _IdsBuilder:
     """Gathers the rows of one chunk, from records that are token ids."""
 
     def __init__(self, portion: LMDBPortion) -> None:
-        self.ledger = Ledger()
+        self.account = RecordAccount()
         self.size = 0
         self._loader = _loader(portion.ids_field, portion.keep_loss_mask)
         self._ids = RaggedBuilder()
@@ -181,14 +181,14 @@ class _IdsBuilder:
             rows.values.dtype.kind in "iu" and np.can_cast(rows.values.dtype, np.int64)
         ):
             return False
-        self.ledger.accept_all(cast(list[int], batch.keys))
+        self.account.accept_all(cast(list[int], batch.keys))
         self._ids.extend(rows)
         self.size += size
         return True
 
     def add(self, key: int | str, value: bytes | str) -> None:
         if isinstance(value, str):
-            self.ledger.reject(key, value)
+            self.account.reject(key, value)
             return
         try:
             ids, mask, has_more = self._loader.load(value)
@@ -200,9 +200,9 @@ class _IdsBuilder:
             if self._kept:
                 self._kept.add(load_record(value), plain=plain_value)
         except BadRecordError as error:
-            self.ledger.reject(key, str(error))
+            self.account.reject(key, str(error))
             return
-        self.ledger.accept(int(key))
+        self.account.accept(int(key))
         self._ids.append(ids)
         if mask is not None and self._masks is not None:
             self._masks.append(mask)
@@ -213,7 +213,7 @@ class _IdsBuilder:
         columns = {token_column("input_ids"): self._ids.finish().to_arrow()}
         if self._masks is not None:
             columns[_LOSS_MASK] = self._masks.finish().to_arrow()
-        chunk = self.ledger.chunk(make_table(columns))
+        chunk = self.account.chunk(make_table(columns))
         if self._kept:
             chunk = self._kept.added_to(chunk)
         chunk = reject_bad_ids(chunk, "input_ids")

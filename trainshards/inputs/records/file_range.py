@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
+from trainshards.core.notices import Notice
 from trainshards.inputs.plan import work_of
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.arrow import arrow_records
@@ -56,7 +57,7 @@ class FileRange:
         return _UNITS.get(self.source.kind, "record")
 
     def sections(
-        self, file: BinaryIO, parser: Parser, rules: Rules, notices: list[str], depth: int = 1
+        self, file: BinaryIO, parser: Parser, rules: Rules, notices: list[Notice], depth: int = 1
     ) -> Iterator[tuple["FileRange", Iterator[Found]]]:
         """Itself, or the members of an archive, each with its records. May add to `notices`."""
         if self.source.kind is not Kind.ARCHIVE:

@@ -12,10 +12,10 @@ from trainshards.catalog.gaps import check_numbers
 from trainshards.catalog.huggingface import leave_out_loaders
 from trainshards.catalog.manifest import CREATOR, MANIFEST
 from trainshards.core.display import one_line
+from trainshards.core.notices import Notice, SkippedMember
 from trainshards.inputs.records.kinds import Guess, RecordFile, Rules, guess_kind
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.selection import select
-from trainshards.inputs.skipped import as_notices
 from trainshards.storage.archives import Member, members
 from trainshards.storage.compression import BLOCK_BYTES, HEAD_BYTES, compression_of, unpacked_head
 from trainshards.storage.files import InputFile
@@ -41,7 +41,7 @@ class _MemberFile(InputFile):
 
 
 def member_files(
-    archive: RecordFile, file: BinaryIO, parser: Parser, rules: Rules, notices: list[str]
+    archive: RecordFile, file: BinaryIO, parser: Parser, rules: Rules, notices: list[Notice]
 ) -> Iterator[RecordFile]:
     """Gives those that are data, each valid until the next, and adds what it skips to `notices`.
 
@@ -85,7 +85,7 @@ def member_files(
     check_numbers(listing, (source.file.path for source in sources))
     chosen = {source.file.version: source for source in sources}
     notices += (f"In {one_line(archive.file.name)}: {notice}" for notice in listing.notices())
-    notices += as_notices(listing.skipped_files())
+    notices += (SkippedMember(*one) for one in listing.skipped_files())
 
     with tempfile.TemporaryDirectory() as folder:
         for number, member in enumerate(members(file, path, archive.compression)):

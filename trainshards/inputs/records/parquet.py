@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from trainshards.core.arrow_types import expanded_size, size_in_a_chunk
 from trainshards.core.errors import BadRecordError
-from trainshards.core.spellings import expanded_size, size_in_a_chunk
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records.kinds import RecordFile
 from trainshards.inputs.records.parser import (

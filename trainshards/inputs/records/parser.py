@@ -15,7 +15,7 @@ from trainshards.core.errors import BadRecordError
 from trainshards.core.field_paths import dead_end, follow, holder_of
 from trainshards.core.field_paths import field_names as field_names
 from trainshards.core.names import respelled, spelling_of
-from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.token_ids import as_integers
 
 Fields = Mapping[str, Any]
@@ -66,12 +66,12 @@ class Parser(ABC):
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         """Each has a value for each column of the schema. With none, the record is filtered."""
 
-    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
-        """Makes a table of the rows that the ledger has accepted."""
+    def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+        """Makes a table of the rows that the account has accepted."""
         schema = self.schema
         columns = zip(*rows, strict=True) if rows else [[]] * len(schema)
         arrays = [pa.array(cells, field.type) for cells, field in zip(columns, schema, strict=True)]
-        return ledger.chunk(pa.Table.from_arrays(arrays, schema=schema))
+        return account.chunk(pa.Table.from_arrays(arrays, schema=schema))
 
     @property
     def sole_text(self) -> SoleText | None:

@@ -12,8 +12,9 @@ from trainshards.core.columns import Column, with_columns
 from trainshards.core.contents import hash_of
 from trainshards.core.errors import BadRecordError
 from trainshards.core.names import respelled
+from trainshards.core.notices import Notice
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import Keep, KeptValues
-from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.file_range import FileRange
 from trainshards.inputs.records.json_lines import TextRun
 from trainshards.inputs.records.kinds import Rules
@@ -47,7 +48,7 @@ class RecordPortion:
             self.parser, self.rules.split_field, min(most, room), self.rules.keep
         )
         size_done = position = 0
-        notices: list[str] = []
+        notices: list[Notice] = []
         for file_range in self.ranges:
             start, whole = self._line_start(file_range) or 0, file_range.source.file
             with whole.open() as file:
@@ -65,7 +66,7 @@ class RecordPortion:
         yield self._finish(builder, position, 1, notices)
 
     def _finish(
-        self, builder: "ChunkBuilder", lines: int, share_read: float, notices: list[str]
+        self, builder: "ChunkBuilder", lines: int, share_read: float, notices: list[Notice]
     ) -> Chunk:
         first = self.ranges[0]
         start = self._line_start(first)
@@ -90,7 +91,11 @@ class ChunkBuilder:
         most_records: int = 2**63,
         keep: Keep = _NOTHING,
     ) -> None:
-        self.ledger, self._origin, self._most_records = Ledger(), Origin("", ""), most_records
+        self.account, self._origin, self._most_records = (
+            RecordAccount(),
+            Origin("", ""),
+            most_records,
+        )
         self.size = self.records = 0
         self._parser, self._split_field = parser, split_field
         self._wanted = dict.fromkeys([*parser.fields, *ID_FIELDS])
@@ -104,7 +109,7 @@ class ChunkBuilder:
     def enter(self, path: str, unit: str, start: int) -> None:
         """Begins a file, whose records `take` is given next."""
         self._origin = Origin(path, unit, start)
-        self.ledger.enter(*self._origin)
+        self.account.enter(*self._origin)
 
     def successor(self, most_records: int) -> "ChunkBuilder":
         """An empty one that goes on in the same file."""
@@ -135,18 +140,18 @@ class ChunkBuilder:
             if self._kept and rows:
                 self._kept.add(record, len(rows))
         except BadRecordError as error:
-            self.ledger.reject(position, str(error), _id_of(record))
+            self.account.reject(position, str(error), _id_of(record))
             return
         if not rows:
-            self.ledger.filtered += 1
+            self.account.filtered += 1
             return
         self.size += size * (len(rows) - 1) // 2  # the rows of a record repeat much of it
         self._rows += rows
         self._ordinals += [self.records - 1] * len(rows)
-        self.ledger.accept_all([position] * len(rows))
-        self.ledger.record_ids += [_id_of(record)] * len(rows)
+        self.account.accept_all([position] * len(rows))
+        self.account.record_ids += [_id_of(record)] * len(rows)
         if self._split_field:
-            self.ledger.split_hashes += [hash_of(field_at(record, self._split_field))] * len(rows)
+            self.account.split_hashes += [hash_of(field_at(record, self._split_field))] * len(rows)
 
     def add_run(self, last_position: int, run: TextRun, most: int, path: str) -> TextRun:
         """Takes records until it is full, just as it would one by one. Gives the rest."""
@@ -156,8 +161,8 @@ class ChunkBuilder:
         self._tables.append((len(self._rows), self._parser.table_of(run.texts[:count], path)))
         self._ordinals += range(self.records, self.records + count)
         self.size, self.records = int(sizes[count - 1]), self.records + count
-        self.ledger.accept_all(range(first, first + count))
-        self.ledger.record_ids += map(_usable_id, run.ids[:count])
+        self.account.accept_all(range(first, first + count))
+        self.account.record_ids += map(_usable_id, run.ids[:count])
         return run[count:]
 
     def _all_rows(self) -> list[tuple[Any, ...]]:
@@ -191,9 +196,9 @@ class ChunkBuilder:
         """Adds the parser's position column, for the sink to renumber, and the kept fields."""
         if self._tables and not self._rows:
             tables = (table for _, table in self._tables)
-            chunk = self.ledger.chunk(pa.concat_tables(tables).combine_chunks())
+            chunk = self.account.chunk(pa.concat_tables(tables).combine_chunks())
         else:
-            chunk = self._parser.chunk(self.ledger, self._all_rows())
+            chunk = self._parser.chunk(self.account, self._all_rows())
         chunk = self._numbered(chunk)
         return self._kept.added_to(chunk) if self._kept else chunk
 

@@ -20,8 +20,8 @@ from trainshards.core.rows import (
     usual_names,
     why_unusable,
 )
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import beside, option_naming
-from trainshards.inputs.ledger import Ledger
 from trainshards.inputs.records.parser import Fields, Parser, with_paths
 
 
@@ -94,6 +94,6 @@ class InferredParser(Parser):
         """Gives one row, in which each cell pairs the type that was found with the value."""
         return [parse_row(record, self.columns, allow_others=self.allow_others)]
 
-    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+    def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """Gives each column a type that holds all its cells, and the usual role for its name."""
-        return ledger.chunk(with_usual_roles(table_from_parsed(rows)))
+        return account.chunk(with_usual_roles(table_from_parsed(rows)))

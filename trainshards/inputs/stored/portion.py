@@ -11,14 +11,14 @@ import pyarrow as pa
 from trainshards.catalog.records import read_records, with_records
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import Array, is_list
+from trainshards.core.arrow_types import plain_column, size_in_a_chunk
 from trainshards.core.chunk import TARGET_BYTES, Chunk, Places
-from trainshards.core.columns import concatenated, is_auxiliary, make_table
+from trainshards.core.columns import auxiliary_names, concatenated, make_table, ordinary_names
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.field_paths import holder_of
 from trainshards.core.names import respelled, spelling_of
-from trainshards.core.spellings import plain_column, size_in_a_chunk
 from trainshards.formats.arrow import ARROW
 from trainshards.formats.base import Reader
 from trainshards.formats.parquet.reader import ParquetReader
@@ -74,13 +74,13 @@ class ShardPortion:
         names = respelled(table.column_names, named)
         if names != table.column_names:
             table = table.rename_columns(names)
-        present = [name for name in table.column_names if not is_auxiliary(name)]
+        present = ordinary_names(table)
         if len(set(present)) < len(present):
             raise JobError(f"{one_line(self.shard.path)} has two columns of one name.")
         for name in named:
             if name not in present:
                 table = table.append_column(name, self._at_path(table, name, present))
-        auxiliary = filter(is_auxiliary, table.column_names) if self.keep_auxiliary else ()
+        auxiliary = auxiliary_names(table) if self.keep_auxiliary else ()
         try:
             names = [*beside(self.columns or present, self.keep), *auxiliary]
             return make_table(dict(plain_column(table.field(n), table[n]) for n in names))
@@ -113,7 +113,7 @@ class ShardPortion:
     def _chunk(self, tables: list[pa.Table], first: int, share_read: float) -> Chunk:
         table = concatenated(tables) if tables else pa.table({})
         places = Places.within(self.shard.path, "record", first + 1 + np.arange(table.num_rows))
-        chunk = Chunk(table, places, counts=Counter(records_read=table.num_rows))
+        chunk = Chunk(table, places, counts=Counter({"records_read": table.num_rows}))
         if self.shard.records and table.num_rows:
             rows = range(first, first + table.num_rows)
             chunk = with_records(chunk, read_records(self.shard, rows))

@@ -15,7 +15,7 @@ from trainshards.core.errors import JobError
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import decode_columns
 from trainshards.formats.tfrecord.features import find_features
-from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.plan import work_of
 from trainshards.storage.compression import read_blocks
 from trainshards.storage.files import InputFile
@@ -88,41 +88,45 @@ class TFRecordPortion:
 
     def read(self) -> Iterator[Chunk]:
         """Rejects records that do not fit the columns. A wrong CRC raises DamagedFileError."""
-        ledger, tables, held, done, count = Ledger(), list[pa.Table](), 0, 0, 0
+        account, tables, held, done, count = RecordAccount(), list[pa.Table](), 0, 0, 0
         for byte_range in self.ranges:
             place = (
                 byte_range.file.path,
                 "record",
                 byte_range.span.start if byte_range.span else 0,
             )
-            ledger.enter(*place)
+            account.enter(*place)
             count = 0
             for batch in byte_range.batches():
                 if held > 1.5 * TARGET_BYTES:
-                    yield self._chunk(ledger, tables, 0, min(0.99, done / self.size))
-                    ledger, tables, held = Ledger(), [], 0
-                    ledger.enter(*place)
-                tables += self._decode(batch, ledger, count + 1)
+                    yield self._chunk(account, tables, 0, min(0.99, done / self.size))
+                    account, tables, held = RecordAccount(), [], 0
+                    account.enter(*place)
+                tables += self._decode(batch, account, count + 1)
                 count += len(batch.starts)
                 size = int(batch.stops[-1])
                 held, done = held + size, done + size
-        yield self._chunk(ledger, tables, count, 1)
+        yield self._chunk(account, tables, count, 1)
 
-    def _decode(self, batch: framing.Batch, ledger: Ledger, first: int) -> list[pa.Table]:
+    def _decode(self, batch: framing.Batch, account: RecordAccount, first: int) -> list[pa.Table]:
         if batch.data is None:
-            ledger.reject(first, f"the record is larger than {framing.MAX_RECORD_BYTES >> 20} MiB")
+            account.reject(first, f"the record is larger than {framing.MAX_RECORD_BYTES >> 20} MiB")
             return []
         features = find_features(batch.data, batch.starts, batch.stops)
         table, reasons = decode_columns(features, self.columns, allow_others=self.allow_others)
         for record, reason in reasons.items():
-            ledger.reject(first + record, reason)
-        ledger.accept_all((first + np.delete(np.arange(len(batch.starts)), list(reasons))).tolist())
+            account.reject(first + record, reason)
+        account.accept_all(
+            (first + np.delete(np.arange(len(batch.starts)), list(reasons))).tolist()
+        )
         return [table] if table.num_rows else []
 
-    def _chunk(self, ledger: Ledger, tables: list[pa.Table], count: int, share: float) -> Chunk:
+    def _chunk(
+        self, account: RecordAccount, tables: list[pa.Table], count: int, share: float
+    ) -> Chunk:
         first = self.ranges[0]
         return replace(
-            ledger.chunk(with_usual_roles(concatenated(tables)) if tables else pa.table({})),
+            account.chunk(with_usual_roles(concatenated(tables)) if tables else pa.table({})),
             line_span=LineSpan(first.file.path, first.span.start, count) if first.span else None,
             shard=self.shard,
             share_read=share,

@@ -11,8 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, contiguous, is_list, take_rows
-from trainshards.core.chunk import Chunk, step_count
-from trainshards.core.columns import Column, columns_of, is_auxiliary, make_table, with_columns
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import (
+    Column,
+    columns_of,
+    make_table,
+    with_columns,
+)
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import is_per_sequence
@@ -73,11 +78,12 @@ class UserStep(ABC):
         gone = np.setdiff1d(records[is_filtered], records[made_from])
         counts["records_filtered"] = len(gone) if chunk.places.are_whole else 0
         for column in columns_of(chunk.table):
-            if is_auxiliary(column.name) and len(made_from):
+            if column.is_auxiliary and len(made_from):
                 table = with_columns(table, {column: chunk.table[column.name].take(made_from)})
         done = replace(chunk.with_table(table, made_from), rejects=(*chunk.rejects, *rejects))
-        by_step = {step_count(self.name, name): count for name, count in counts.items()}
-        return done.counting(records_filtered=counts["records_filtered"], **by_step)
+        return done.counting(records_filtered=counts["records_filtered"]).counting_for(
+            self.name, counts
+        )
 
     def failure(self, chunk: Chunk, rows: range, problem: Exception | str) -> JobError:
         """Names the step and the record. An exception comes with the function's own traceback."""

@@ -10,6 +10,7 @@ from trainshards.core.arrays import Array, contiguous, offsets_of
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import find_column
 from trainshards.core.errors import JobError
+from trainshards.core.notices import Notice
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tokenizer.encoder import Encoder
 
@@ -59,9 +60,9 @@ def tokenize_documents(chunk: Chunk, encoder: Encoder) -> tuple[Chunk, Tokenized
     return chunk.counting(tokens_read=len(ids), sentences_read=corpus.sentence_count), corpus
 
 
-def _encode(lines: pa.Array, encoder: Encoder) -> tuple[Array, Array, list[str]]:
+def _encode(lines: pa.Array, encoder: Encoder) -> tuple[Array, Array, list[Notice]]:
     """All ids, the number of them in each line, and notices."""
-    ids, lengths, notices = [np.empty(0, np.uint8)], [np.empty(0, np.int64)], list[str]()
+    ids, lengths, notices = [np.empty(0, np.uint8)], [np.empty(0, np.int64)], list[Notice]()
     for first in range(0, len(lines), _LINES_AT_ONCE):
         rows, noted = encoder.encode(lines.slice(first, _LINES_AT_ONCE))
         ids.append(rows.values)

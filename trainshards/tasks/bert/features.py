@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, gather_ranges
-from trainshards.core.chunk import Chunk, total_of
+from trainshards.core.chunk import Chunk
 from trainshards.core.columns import ATTENTION, PLAIN, RAGGED, TARGETS, TOKENS, Column, make_table
 from trainshards.core.errors import require_at_least
 from trainshards.core.kept_columns import kept_in, with_kept
+from trainshards.core.notices import CountNotice
 from trainshards.inputs.plan import even_ranges
 from trainshards.tasks.bert.corpus import TokenizedCorpus, tokenize_documents
 from trainshards.tasks.bert.masking import mask_rows
@@ -132,14 +133,20 @@ def _noting_weak_pairs(chunk: Chunk, corpus: TokenizedCorpus) -> Chunk:
     chunk = chunk.counting(documents_of_one_sentence=single)
     if 2 * single > corpus.document_count:
         chunk = chunk.noting(
-            f"Documents of a single line: {total_of('documents_of_one_sentence')}. Their next "
-            "segment is always a random one. Put each sentence on a line of its own, and blank "
-            "lines only between documents."
+            CountNotice(
+                "Documents of a single line: {total}. Their next "
+                "segment is always a random one. Put each sentence on a line of its own, and blank "
+                "lines only between documents.",
+                "documents_of_one_sentence",
+            )
         )
     if corpus.document_count == 1:
         chunk = chunk.counting(documents_alone=1).noting(
-            f"Documents with no other in their chunk and split: {total_of('documents_alone')}. "
-            "Their random next segments come from elsewhere in the same document. In a text "
-            "file, a blank line ends a document."
+            CountNotice(
+                "Documents with no other in their chunk and split: {total}. "
+                "Their random next segments come from elsewhere in the same document. In a text "
+                "file, a blank line ends a document.",
+                "documents_alone",
+            )
         )
     return chunk

@@ -9,6 +9,7 @@ import numpy as np
 
 from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.errors import BadRecordError
+from trainshards.core.notices import Notice
 from trainshards.tasks.chat.messages import THOUGHT_TAGS, Conversation, Message
 from trainshards.tasks.chat.options import MaskOptions
 from trainshards.tasks.chat.renderer import Pieces, Rendered, Renderer
@@ -67,7 +68,7 @@ class ChatEncoder:
     spans: SpanEncoder
     turn_ids: list[int]
     backend: str
-    notices: dict[str, None] = field(default_factory=dict)
+    notices: dict[Notice, None] = field(default_factory=dict)
 
     def hidden(self, conversation: Conversation) -> Conversation:
         """With the tokens that could open or close a turn kept as text."""

@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 
 from trainshards.catalog.records import with_records
 from trainshards.core.arrays import Array, Ragged, narrowed
-from trainshards.core.chunk import Chunk, total_of
+from trainshards.core.chunk import Chunk
 from trainshards.core.columns import IGNORED_LABEL, Column, columns_of, find_column, make_table
 from trainshards.core.contents import hash_of
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.core.kept_columns import require_free
+from trainshards.core.notices import CountNotice
 from trainshards.ops.text_checks import count_unknown
 from trainshards.tasks.chat import lengths, omissions, renderer
 from trainshards.tasks.chat.encoding import ChatEncoder, Sequences, chat_encoder
@@ -36,12 +37,12 @@ _NOTICES = {
     **renderer.NOTICES,
     **lengths.NOTICES,
     _WITH_TOKENS: "Warning: special tokens in a message stay text, so the model sees their pieces, "
-    f"and they open no turn. Records that have some: {total_of(_WITH_TOKENS)}. `special_tokens` "
+    "and they open no turn. Records that have some: {total}. `special_tokens` "
     "names those that are meant as tokens.",
     _NO_REFERENCE: "Warning: some prompts have no reference answer, so a reward cannot compare "
-    f"with one. Prompts: {total_of(_NO_REFERENCE)}.",
+    "with one. Prompts: {total}.",
     _LONG_REFERENCE: "Warning: some reference answers have several lines, as worked solutions do. "
-    f"A reward that compares results needs the bare result. Prompts: {total_of(_LONG_REFERENCE)}.",
+    "A reward that compares results needs the bare result. Prompts: {total}.",
 }
 
 
@@ -111,7 +112,8 @@ class ChatEncoding:
             tokens_padded=0,
             **{"tokens_cut": 0, **counts},
         )
-        chunk = chunk.noting(*encoder.notices, *(_NOTICES[n] for n in _NOTICES if n in counts))
+        counted = (CountNotice(text, name) for name, text in _NOTICES.items() if name in counts)
+        chunk = chunk.noting(*encoder.notices, *counted)
         return _with_rows(chunk, rows, batch)
 
     def _require_allowed(self, chunk: Chunk, batch: _Batch) -> None:

@@ -89,7 +89,7 @@ class Packs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TrainerProfile:
+class TrainerLayout:
     """What a trainer reads.
 
     Attributes:
@@ -138,7 +138,7 @@ class TrainerProfile:
         return (fit or self.fits[0]) in self.padded_fits
 
 
-ANY_TRAINER = TrainerProfile("any trainer", Parquet(), ("none", "pack", "pad"), kinds=tuple(Kind))
+ANY_TRAINER = TrainerLayout("any trainer", Parquet(), ("none", "pack", "pad"), kinds=tuple(Kind))
 
 
 @dataclass(frozen=True)
@@ -146,23 +146,23 @@ class ChatLayout:
     """Lays out the rows of `chat`, fresh or stored. No sequence is cut, or gains a trained token.
 
     Attributes:
-        trainer: The name by which the user chose `profile`.
+        trainer: The name by which the user chose `wanted`.
         pad_multiple: What the length of each sequence of a pack is padded to a multiple of.
         is_stored: Whether the rows come from an output, and so may be packed or padded already.
         others: The trainers that the user could have chosen, by name.
     """
 
     trainer: str | None
-    profile: TrainerProfile = field(compare=False)
+    wanted: TrainerLayout = field(compare=False)
     fit: str
     max_length: int | None
     pad_id: int | None
     pad_multiple: int | None = None
     is_stored: bool = field(default=False, compare=False)
-    others: Mapping[str, TrainerProfile] = field(default_factory=dict, compare=False)
+    others: Mapping[str, TrainerLayout] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
-        name, fits = self.profile.name, self.profile.fits
+        name, fits = self.wanted.name, self.wanted.fits
         if self.fit not in fits:
             raise UsageError(f"for {name}, `fit` must be {' or '.join(fits)}, got {self.fit!r}")
         if self.fit != "none" and not self.max_length:
@@ -188,13 +188,13 @@ class ChatLayout:
         """The most tokens that a conversation may have."""
         if not self.max_length:
             return None
-        seen = self.max_length - self.profile.unused_places - self.profile.unseen_ids
-        return seen - seen % (self.pad_multiple or 1) + self.profile.unseen_ids
+        seen = self.max_length - self.wanted.unused_places - self.wanted.unseen_ids
+        return seen - seen % (self.pad_multiple or 1) + self.wanted.unseen_ids
 
     @property
     def pads(self) -> bool:
         """Whether it needs a pad id."""
-        return self.profile.pads(self.fit) or bool(self.pad_multiple)
+        return self.wanted.pads(self.fit) or bool(self.pad_multiple)
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Rejects a row that is too long. Padding makes a chunk larger, so it goes on in pieces."""
@@ -209,7 +209,7 @@ class ChatLayout:
             chunk = _as_sequences(chunk, kind)
         for name in kind.ids:
             chunk = self._within_room(chunk, name)
-        if kind is Kind.PAIRS and not self.profile.masks_within_pairs:
+        if kind is Kind.PAIRS and not self.wanted.masks_within_pairs:
             chunk = self._without_steps(chunk)
         if self.is_stored:
             chunk = _counted(chunk, kind)
@@ -226,11 +226,11 @@ class ChatLayout:
 
     def _kind_of(self, table: pa.Table) -> Kind:
         kind = Kind.of(columns_of(table))
-        if kind not in self.profile.kinds:
+        if kind not in self.wanted.kinds:
             takers = " or ".join(name for name, one in self.others.items() if kind in one.kinds)
-            tasks = "rl" if Kind.PROMPTS in self.profile.kinds else "sft"
+            tasks = "rl" if Kind.PROMPTS in self.wanted.kinds else "sft"
             raise JobError(
-                f"{self.profile.name} reads no {kind.value}. Choose {takers}, or run chat with "
+                f"{self.wanted.name} reads no {kind.value}. Choose {takers}, or run chat with "
                 f"`task={tasks}`."
             )
         if kind is not Kind.CONVERSATIONS and self.fit == "pack":
@@ -244,7 +244,7 @@ class ChatLayout:
         chunk = chunk.rejecting(is_long, f"the prompt is longer than {self.room or 0:,} tokens")
         if is_laid_out(columns_of(chunk.table)):
             raise JobError(_LAID_OUT)
-        return self.profile.prompts(chunk) if self.profile.prompts else chunk
+        return self.wanted.prompts(chunk) if self.wanted.prompts else chunk
 
     def _within_room(self, chunk: Chunk, name: str) -> Chunk:
         find_column(chunk.table, name)
@@ -279,7 +279,7 @@ class ChatLayout:
             begins = is_trained & ~np.roll(is_trained, 1)
             chunk = chunk.rejecting(
                 row_totals(Ragged(begins, labels.offsets)) > 1,
-                f"a side of the pair has a tool's result, which {self.profile.name} would train on",
+                f"a side of the pair has a tool's result, which {self.wanted.name} would train on",
             )
         return chunk
 
@@ -291,7 +291,7 @@ class ChatLayout:
             chunk = chunk.counting(records_packed=count)
         if self.pad_multiple:
             lengths = Ragged.from_arrow(chunk.table[IDS.name]).lengths
-            added = (self.profile.unseen_ids - lengths) % self.pad_multiple
+            added = (self.wanted.unseen_ids - lengths) % self.pad_multiple
             ids = replace(find_column(chunk.table, IDS.name), pad=self.pad_id)
             longer = {
                 replace(one, pad=None) if one is ids else one: _extended(chunk.table, one, added)
@@ -299,15 +299,15 @@ class ChatLayout:
             }
             chunk = chunk.with_table(with_columns(chunk.table, longer))
             chunk = chunk.counting(tokens_padded=added.sum())
-        length = self.max_length - self.profile.unused_places
-        return packed(chunk, IDS.name, length, self.profile.most_sequences)
+        length = self.max_length - self.wanted.unused_places
+        return packed(chunk, IDS.name, length, self.wanted.most_sequences)
 
     def _laid_out(self, chunk: Chunk, kind: Kind) -> Chunk:
         tokens = sum(len(Ragged.from_arrow(chunk.table[name]).values) for name in kind.ids)
-        if self.profile.columns and kind is Kind.CONVERSATIONS:
-            chunk = self._for_trainer(chunk, self.profile.columns)
-        elif self.profile.pair_columns and kind is Kind.PAIRS:
-            added = self.profile.pair_columns(chunk.table)
+        if self.wanted.columns and kind is Kind.CONVERSATIONS:
+            chunk = self._for_trainer(chunk, self.wanted.columns)
+        elif self.wanted.pair_columns and kind is Kind.PAIRS:
+            added = self.wanted.pair_columns(chunk.table)
             chunk = chunk.with_table(with_columns(chunk.table, added))
         elif self.fit == "pad":
             for name in kind.ids:
@@ -326,11 +326,11 @@ class ChatLayout:
         )
         packs = Packs(ids, labels, seq_lengths, is_packed, self.max_length or 0, self.pad_id or 0)
         chunk = noting_left_out(
-            chunk, [IDS, UNSHIFTED_LABELS, SEQ_LENGTHS_COLUMN], self.profile.name
+            chunk, [IDS, UNSHIFTED_LABELS, SEQ_LENGTHS_COLUMN], self.wanted.name
         )
         entries = {RECORD: table[RECORD.name]} if RECORD.name in table.column_names else {}
         made = make_table(columns(packs) | entries)
-        return chunk.with_table(with_kept(made, self.profile.kept_of(table)))
+        return chunk.with_table(with_kept(made, self.wanted.kept_of(table)))
 
     def _padded(self, chunk: Chunk, name: str) -> Chunk:
         """The pad is often the stop token, so a mask tells them apart."""

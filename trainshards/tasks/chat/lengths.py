@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainshards.core.arrays import Array
-from trainshards.core.chunk import total_of
 from trainshards.core.errors import BadRecordError
 from trainshards.tasks.chat.encoding import ChatEncoder, Sequences
 from trainshards.tasks.chat.messages import Conversation, is_trained
@@ -16,12 +15,11 @@ from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, USER
 
 _SHORTEN = "raise `max_length`, or set `too_long` to drop_turns or cut"
 NOTICES = {
-    "rows_cut": f"Rows that were cut, with each side of a pair as one: {total_of('rows_cut')}.",
+    "rows_cut": "Rows that were cut, with each side of a pair as one: {total}.",
     "rows_cut_before_stop": "Warning: rows that are cut inside an answer lack its stop token: "
-    f"{total_of('rows_cut_before_stop')}. `too_long=drop_turns` leaves only whole turns.",
-    "rows_cut_away": "Rows that were left out, since their answer lies beyond the cut: "
-    f"{total_of('rows_cut_away')}.",
-    "records_shortened": f"Conversations that lost turns to fit: {total_of('records_shortened')}.",
+    "{total}. `too_long=drop_turns` leaves only whole turns.",
+    "rows_cut_away": "Rows that were left out, since their answer lies beyond the cut: {total}.",
+    "records_shortened": "Conversations that lost turns to fit: {total}.",
 }
 
 

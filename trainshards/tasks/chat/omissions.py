@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from trainshards.core.chunk import total_of
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.tasks.chat.answers import Row
 from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, TOOL
@@ -28,11 +27,11 @@ _LOSSES = {
     TEXT_DROPPED: ("text", "the text beside a tool call, or an earlier message"),
 }
 NOTICES = {
-    name: f"The rows lack {what}, as `allow_dropping` lets them. Records: {total_of(name)}."
+    name: f"The rows lack {what}, as `allow_dropping` lets them. Records: {{total}}."
     for name, (_, what) in _LOSSES.items()
 } | {
     ENDING_DROPPED: "Messages after the last trained answer were left out, since the template "
-    f"would rewrite that answer. Records that had some: {total_of(ENDING_DROPPED)}."
+    "would rewrite that answer. Records that had some: {total}."
 }
 
 

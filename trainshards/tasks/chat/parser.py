@@ -7,10 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
-from trainshards.core.chunk import Chunk, total_of
+from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column, with_columns
 from trainshards.core.errors import BadRecordError, JobError
-from trainshards.inputs.ledger import Ledger
+from trainshards.core.notices import CountNotice
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.records.parser import (
     NOT_UNICODE,
     Fields,
@@ -34,9 +35,10 @@ LABEL = Column("kto_label", "bool")
 REFERENCE, DATA_SOURCE = Column("reference_answer", "string"), Column("data_source", "string")
 MAX_BYTES = 2**22  # tokenizing with offsets takes up to 250 bytes for each
 
-_BAD_ANSWERS = (
+_BAD_ANSWERS = CountNotice(
     "Records whose answer is labelled as bad were filtered out: "
-    f"{total_of('records_labelled_bad')}. `task=kto` trains on both kinds."
+    "{total}. `task=kto` trains on both kinds.",
+    "records_labelled_bad",
 )
 _FOR_RL = (
     "The records were read as prompts for RL, so they are checked and not tokenized. To train on "
@@ -184,13 +186,13 @@ class ChatParser(ConversationReader):
         elif read.label is not False:
             yield read._replace(label=None) if read.label else read
 
-    def chunk(self, ledger: Ledger, rows: Sequence[Any]) -> Chunk:
+    def chunk(self, account: RecordAccount, rows: Sequence[Any]) -> Chunk:
         """Raises JobError for a field that may matter and was not used, or for mixed kinds."""
-        chunk = super().chunk(ledger, [row[: len(COLUMNS)] for row in rows])
+        chunk = super().chunk(account, [row[: len(COLUMNS)] for row in rows])
         chunk = accounted(chunk, [row.unused for row in rows])
         chunk = chunk.grouped_by(row.opening for row in rows)
-        if ledger.filtered:
-            chunk = chunk.counting(records_labelled_bad=ledger.filtered).noting(_BAD_ANSWERS)
+        if account.filtered:
+            chunk = chunk.counting(records_labelled_bad=account.filtered).noting(_BAD_ANSWERS)
         added = {}
         if self.task == "kto":
             added[LABEL] = pa.array([row.label for row in rows], pa.bool_())

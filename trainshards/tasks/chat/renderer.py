@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from trainshards.core.chunk import UNUSED_FIELD, total_of
+from trainshards.core.chunk import UNUSED_FIELD
 from trainshards.core.errors import BadRecordError
 from trainshards.tasks.chat import omissions
 from trainshards.tasks.chat.answers import AnswerFinder, Row, require_small_enough
@@ -26,7 +26,7 @@ NO_STOP = "records_without_stop_token"
 NOTICES = omissions.NOTICES | {
     NO_STOP: "Warning: the chat template leaves some answers without a stop token, so a model does "
     "not learn to stop there. `append_stop_token` adds one only where an answer ends its row. "
-    f"Records: {total_of(NO_STOP)}."
+    "Records: {total}."
 }
 _NAME_UNUSED = f"{UNUSED_FIELD}message.name"
 _MOST_CHARACTERS_KEPT = 2**24

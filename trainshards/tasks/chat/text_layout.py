@@ -5,18 +5,20 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainshards.core.arrays import Ragged, take_rows
-from trainshards.core.chunk import Chunk, total_of
+from trainshards.core.chunk import Chunk
 from trainshards.core.columns import IGNORED_LABEL, LABELS, MASK, make_table, with_role
 from trainshards.core.kept_columns import with_kept
+from trainshards.core.notices import CountNotice
 from trainshards.core.sequences import ids_column, sequence_lengths
 from trainshards.ops.alignment import aligned_columns, noting_left_out
 from trainshards.ops.unpack import Unpacking
-from trainshards.tasks.chat.layout import UNSHIFTED_LABELS, Packs, TrainerProfile
+from trainshards.tasks.chat.layout import UNSHIFTED_LABELS, Packs, TrainerLayout
 
 # A batch of only such rows would have a loss of 0 / 0.
-_UNTRAINED = (
+_UNTRAINED = CountNotice(
     "Rows left out for having nothing to predict, such as the last token of a cut document: "
-    f"{total_of('rows_untrained')}."
+    "{total}.",
+    "rows_untrained",
 )
 
 
@@ -25,13 +27,13 @@ class TextLayout:
     """Every token is trained, unless the rows have labels or a loss mask that say otherwise.
 
     Attributes:
-        trainer: The name by which the user chose `profile`.
+        trainer: The name by which the user chose `wanted`.
         length: The most ids in a packed row. With None, each sequence gets a row of its own.
         eod_id: It pads the packed rows.
     """
 
     trainer: str
-    profile: TrainerProfile = field(compare=False)
+    wanted: TrainerLayout = field(compare=False)
     length: int | None
     eod_id: int | None = None
 
@@ -48,10 +50,10 @@ class TextLayout:
             labels = values if one.role == LABELS else np.where(values, labels, IGNORED_LABEL)
         lengths = sequence_lengths(table, column, self.eod_id)
         packs = Packs(ids, labels, lengths, bool(self.length), self.length or 0, self.eod_id or 0)
-        assert self.profile.columns
-        made = with_kept(make_table(self.profile.columns(packs)), self.profile.kept_of(table))
+        assert self.wanted.columns
+        made = with_kept(make_table(self.wanted.columns(packs)), self.wanted.kept_of(table))
         if not self.length:  # Unpacking has noted those of packed rows
-            chunk = noting_left_out(chunk, [column, *aligned], self.profile.name)
+            chunk = noting_left_out(chunk, [column, *aligned], self.wanted.name)
         labelled = Ragged.from_arrow(made[UNSHIFTED_LABELS.name])
         rows = np.flatnonzero(labelled.rows_with(labelled.values != IGNORED_LABEL))
         if untrained := made.num_rows - len(rows):

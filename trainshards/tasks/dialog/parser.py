@@ -13,7 +13,7 @@ import pyarrow as pa
 from trainshards.core.arrays import offsets_of
 from trainshards.core.chunk import Chunk
 from trainshards.core.errors import BadRecordError, JobError
-from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.records.parser import Fields, as_text, required, text_field
 from trainshards.tasks.chat import spellings
 from trainshards.tasks.chat.fields import Record
@@ -105,17 +105,17 @@ class DialogParser(ConversationReader):
         rows = chat_rows(read.messages, knowledge, self.max_turns, both_reply=are_texts)
         return rows, self.unused_in(record, read)
 
-    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+    def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """The turns of one dialog are a group, which a split keeps together."""
         unused, rows = [row[-1] for row in rows], [row[:-1] for row in rows]
-        chunk = accounted(self._as_table(ledger, rows), unused)
+        chunk = accounted(self._as_table(account, rows), unused)
         return chunk.grouped_by(_openings(rows, chunk.places.record_ordinals().tolist()))
 
-    def _as_table(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+    def _as_table(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """Where long chats repeat too much text, the columns hold indices into a dictionary."""
         sizes = itertools.accumulate(sum(map(len, turns)) + len(text) for turns, text, _ in rows)
         if all(size <= _MAX_PLAIN_CHARACTERS for size in sizes):
-            return super().chunk(ledger, rows)
+            return super().chunk(account, rows)
         contexts, knowledge, targets = zip(*rows, strict=True)
         offsets = pa.array(offsets_of(list(map(len, contexts))), pa.int32())
         turns = _shared(itertools.chain.from_iterable(contexts))
@@ -124,7 +124,7 @@ class DialogParser(ConversationReader):
             "knowledge": _shared(iter(knowledge)),
             "target": pa.array(targets, pa.large_string()),
         }
-        return ledger.chunk(pa.table(columns))
+        return account.chunk(pa.table(columns))
 
 
 def holds_splits(head: bytes) -> bool:

@@ -26,7 +26,7 @@ from trainshards.tasks.finetune.references import REFERENCE_COLUMNS
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
-_LENGTH = auxiliary("length")
+_LENGTH = auxiliary("length", "int64")
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ class PairPadding(PairLayout):
             for name, array in arrays.items()
         }
         lengths = sides[0].lengths + sides[1].lengths + self.prefix_len + self.infix_len
-        columns[Column(_LENGTH, "int64")] = pa.array(lengths)
+        columns[_LENGTH] = pa.array(lengths)
         require_free(kept_in(chunk.table), list(arrays))
         table = with_usual_roles(
             with_columns(chunk.table.drop_columns(["context", "completion"]), columns)
@@ -157,8 +157,10 @@ class PairPadding(PairLayout):
         chunk = _drop_untrainable(
             chunk.with_table(table), ~arrays["mask"].any(axis=1), self.for_training
         )
-        chunk = count_fitted(chunk, chunk.table[_LENGTH].to_numpy(), self.max_seq_length)
-        return chunk.with_table(chunk.table.drop_columns(_LENGTH)).numbering(Numbering("id", "row"))
+        chunk = count_fitted(chunk, chunk.table[_LENGTH.name].to_numpy(), self.max_seq_length)
+        return chunk.with_table(chunk.table.drop_columns(_LENGTH.name)).numbering(
+            Numbering("id", "row")
+        )
 
 
 @dataclass(frozen=True)

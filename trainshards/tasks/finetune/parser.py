@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from trainshards.core.chunk import Chunk
 from trainshards.core.errors import BadRecordError, JobError
-from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.records.parser import (
     Fields,
     Parser,
@@ -98,9 +98,9 @@ class PairParser(PairOptions, Parser):
             )
         return [(*context, text, ids, seen if isinstance(seen, bool) else None)]
 
-    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+    def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """The completions of one context are a group, which a split keeps together."""
-        return super().chunk(ledger, rows).grouped_by(map(_group_of, rows))
+        return super().chunk(account, rows).grouped_by(map(_group_of, rows))
 
 
 def _group_of(row: tuple[Any, ...]) -> Any:

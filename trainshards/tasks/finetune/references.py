@@ -9,9 +9,9 @@ from trainshards.core.columns import Column, auxiliary
 from trainshards.formats.jsonl import JsonLines
 
 REFERENCE_COLUMNS = (
-    Column(auxiliary("context"), "string"),
-    Column(auxiliary("completion"), "string"),
-    Column(auxiliary("cate"), "int8"),  # -1 outside WebNLG
+    auxiliary("context", "string"),
+    auxiliary("completion", "string"),
+    auxiliary("cate", "int8"),  # -1 outside WebNLG
 )
 
 
@@ -21,9 +21,9 @@ class References(JsonLines):
     name = "references"
     is_beside_shards = True
 
-    def takes(self, column: str) -> bool:
+    def takes(self, column: Column) -> bool:
         """Takes only the auxiliary columns of references, and no ordinary column."""
-        return any(column == reference.name for reference in REFERENCE_COLUMNS)
+        return column in REFERENCE_COLUMNS
 
     def _objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:
         cells = (table[column.name].to_pylist() for column in REFERENCE_COLUMNS)

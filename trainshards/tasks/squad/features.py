@@ -14,6 +14,7 @@ from trainshards.core.columns import RAGGED, Column, find_column, make_table, wi
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.kept_columns import kept_in, require_free, with_kept
+from trainshards.core.notices import Notice
 from trainshards.ops.text_checks import count_markers, count_unknown
 from trainshards.tasks.squad import answers
 from trainshards.tasks.squad.contexts import Contexts, tokenize_contexts
@@ -135,7 +136,7 @@ class SquadFeatures(SquadOptions):
         table, encoder = chunk.table, self._encoder()
         if encoder.model == "WordPiece":  # which goes word by word anyway, and most are known
             asked, question_rows = tokenize_contexts(encoder, table["question"])
-            questions, notices = asked.ids, list[str]()
+            questions, notices = asked.ids, list[Notice]()
         else:
             questions, question_rows, notices = encoder.encode_distinct(table["question"])
         contexts, context_rows = tokenize_contexts(encoder, table["context"])

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from trainshards.core.chunk import Chunk
 from trainshards.core.errors import BadRecordError
-from trainshards.inputs.ledger import Ledger
+from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.records.parser import Fields, Parser, count_field, required, text_field
 from trainshards.tasks.squad import mrqa
 
@@ -83,9 +83,9 @@ class SquadParser(Parser):
             (name, question, context, gold, texts[0] if texts else "", start, bool(is_impossible))
         ]
 
-    def chunk(self, ledger: Ledger, rows: Sequence[tuple[Any, ...]]) -> Chunk:
+    def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """The questions on one paragraph are a group, which a split keeps together."""
-        return super().chunk(ledger, rows).grouped_by(context for _, _, context, *_ in rows)
+        return super().chunk(account, rows).grouped_by(context for _, _, context, *_ in rows)
 
 
 def _questions_of(paragraph: Any) -> list[Any]:

@@ -17,7 +17,7 @@ from trainshards.core.columns import (
 from trainshards.core.errors import JobError
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.ops.pad import padded_column
-from trainshards.tasks.chat.layout import IDS, Arrays, Packs, TrainerProfile
+from trainshards.tasks.chat.layout import IDS, Arrays, Packs, TrainerLayout
 from trainshards.trainers.checks import sequences
 from trainshards.trainers.checks.rows import TrainingRows
 
@@ -44,7 +44,7 @@ def _shifted_columns(packs: Packs) -> Arrays:
     return arrays
 
 
-PROFILE = TrainerProfile(
+LAYOUT = TrainerLayout(
     "MindFormers",
     MindRecord(),
     ("pad", "pack"),

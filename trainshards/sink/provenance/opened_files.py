@@ -13,8 +13,8 @@ from trainshards.catalog.manifest import Manifest
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.user.journal import UNKNOWN, entry_of, has_changed, is_written, save_entries
 from trainshards.ops.user.watch import FOLDER, WRITTEN, Use
-from trainshards.sink.input_list import has_stamps
-from trainshards.sink.side_files import Entry, published_list, stage_list
+from trainshards.sink.provenance.input_list import has_stamps
+from trainshards.sink.provenance.side_files import Entry, published_list, stage_list
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import is_within

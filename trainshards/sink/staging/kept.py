@@ -10,8 +10,8 @@ from trainshards import storage
 from trainshards.core.chunk import Chunk
 from trainshards.core.keys import is_whole
 from trainshards.inputs.read_task import ReadTask
-from trainshards.sink.chunk_file import DamagedChunkError
-from trainshards.sink.staging import Receipt, load_receipt, portion_of, staged_names
+from trainshards.sink.staging.chunk_file import DamagedChunkError
+from trainshards.sink.staging.chunks import Receipt, load_receipt, portion_of, staged_names
 from trainshards.sink.target import Target
 
 

@@ -14,7 +14,7 @@ from trainshards import storage
 from trainshards.core.arrays import Array, Ragged, numbers_in, offsets_of
 from trainshards.core.chunk import Numbering
 from trainshards.core.columns import concatenated, find_column, with_columns
-from trainshards.sink.staging import load_rows
+from trainshards.sink.staging.chunks import load_rows
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
 

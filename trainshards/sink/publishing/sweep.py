@@ -5,8 +5,8 @@ from pathlib import Path
 
 from trainshards import storage
 from trainshards.catalog.manifest import WORK_FOLDER
-from trainshards.sink.lock import LOCK_FILE
-from trainshards.sink.own_files import PLAN_FILE
+from trainshards.sink.publishing.lock import LOCK_FILE
+from trainshards.sink.publishing.own_files import PLAN_FILE
 from trainshards.sink.target import CHUNKS, MERGES
 from trainshards.storage.locations import Location
 

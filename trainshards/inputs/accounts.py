@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.chunk import Chunk, Origin, Places, Reject
+from trainshards.core.chunk import Chunk, CountKey, Origin, Places, Reject
 
 
-class Ledger:
+class RecordAccount:
     """Call `enter` for each file, then `accept` or `reject` for each of its records.
 
     Attributes:
@@ -48,7 +48,7 @@ class Ledger:
         hashes = np.array(self.split_hashes, np.uint64) if self.split_hashes else None
         places = Places(self._origins, origin_ids, positions, record_ids=ids, split_hashes=hashes)
         accepted = int(places.record_ordinals().max(initial=-1)) + 1
-        counts = Counter(records_read=accepted + len(self._rejects) + self.filtered)
+        counts = Counter[CountKey]({"records_read": accepted + len(self._rejects) + self.filtered})
         if self.filtered:
             counts["records_filtered"] = self.filtered
         return Chunk(table, places, tuple(self._rejects), counts)

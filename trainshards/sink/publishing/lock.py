@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainshards import storage
 from trainshards.catalog.manifest import WORK_FOLDER
-from trainshards.sink.lease import busy, marked_as_ours
+from trainshards.sink.publishing.lease import busy, marked_as_ours
 from trainshards.storage.locations import Location
 from trainshards.storage.objects import ObjectPath
 

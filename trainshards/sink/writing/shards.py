@@ -13,9 +13,9 @@ from trainshards.catalog import block_checksums
 from trainshards.catalog.manifest import FileEntry, describe_file, file_fault
 from trainshards.formats.base import Shard
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.sink.gather import tables_of
-from trainshards.sink.layout import ShardTask
+from trainshards.sink.layout.plan import ShardTask
 from trainshards.sink.target import Target
+from trainshards.sink.writing.gather import tables_of
 from trainshards.storage.checksums import crc32c_from_blocks
 from trainshards.storage.locations import Location
 
@@ -69,7 +69,7 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
     files, blocks = [], {}
     with storage.making_folder(target.scratch) as attempt:
         folder = ShardFolder(attempt)
-        format.write(folder, Shard(stems, index, task.profile), tables())
+        format.write(folder, Shard(stems, index, task.stats), tables())
         for name in list(storage.files_under(attempt)):
             path = prefix + name
             checksums, size = folder.checksums(name), (attempt / name).stat().st_size

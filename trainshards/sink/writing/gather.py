@@ -10,12 +10,12 @@ from trainshards import storage
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.inputs.plan import even_ranges
-from trainshards.sink import shuffle
-from trainshards.sink.layout import ShardTask
-from trainshards.sink.merge_plan import POSITION_BYTES, MergePlan
-from trainshards.sink.merges import merged_rows
-from trainshards.sink.pieces import Piece, joined, load_piece, read_chunk_list, with_numbers
+from trainshards.sink.layout.merge_plan import POSITION_BYTES, MergePlan
+from trainshards.sink.layout.pieces import Piece, joined, load_piece, read_chunk_list, with_numbers
+from trainshards.sink.layout.plan import ShardTask
+from trainshards.sink.staging import shuffle
 from trainshards.sink.target import Target
+from trainshards.sink.writing.merges import merged_rows
 
 _PIECES_AHEAD = 2
 
@@ -24,7 +24,7 @@ _Windows = Iterator[tuple[pa.Table, Array]]  # rows, and the order in which to t
 
 def tables_of(target: Target, task: ShardTask) -> Iterator[pa.Table]:
     """Yields a bounded piece at a time, with the numbered columns given their final values."""
-    columns = [column.name for column in task.profile.columns]
+    columns = [column.name for column in task.stats.columns]
     load = functools.partial(load_piece, target, columns, task.numbered)
     if isinstance(task.pieces, MergePlan):
         tables = _in_order(task, _merged_windows(target, task, task.pieces), columns)
@@ -42,8 +42,8 @@ def tables_of(target: Target, task: ShardTask) -> Iterator[pa.Table]:
 
 
 def _rows_in(size: int, task: ShardTask, extra_per_row: int = 0) -> int:
-    rows = task.profile.rows
-    return 1 + size * rows // max(1, task.profile.size + extra_per_row * rows)
+    rows = task.stats.rows
+    return 1 + size * rows // max(1, task.stats.size + extra_per_row * rows)
 
 
 def _in_order(task: ShardTask, windows: _Windows, columns: list[str]) -> Iterator[pa.Table]:

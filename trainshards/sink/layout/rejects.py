@@ -12,7 +12,7 @@ from trainshards.core.chunk import Reject
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.rows import REJECTS_LOGGED
-from trainshards.sink.staging import Receipt, load_rejects
+from trainshards.sink.staging.chunks import Receipt, load_rejects
 from trainshards.sink.target import Target
 from trainshards.storage.listing import natural_key
 from trainshards.storage.locations import Location

@@ -15,9 +15,9 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.inputs.copies import Found, are_of_one_output
 from trainshards.inputs.digests import START_BYTES, crc_of_first, start_of, unpacked_digest
-from trainshards.sink.identity import entry_of
-from trainshards.sink.input_list import COPIES, digested, inputs_of, is_same
-from trainshards.sink.side_files import Entry, published_list
+from trainshards.sink.provenance.identity import entry_of
+from trainshards.sink.provenance.input_list import COPIES, digested, inputs_of, is_same
+from trainshards.sink.provenance.side_files import Entry, published_list
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.locations import Location, locate
 from trainshards.storage.signatures import COMPRESSED_SUFFIX

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from trainshards.catalog.manifest import Manifest, shared_settings
-from trainshards.sink.identity import FILES_LISTED, json_digest, settings_for_readers
-from trainshards.sink.rejects import merged_reasons
+from trainshards.sink.layout.rejects import merged_reasons
+from trainshards.sink.provenance.identity import FILES_LISTED, json_digest, settings_for_readers
 from trainshards.sink.target import Target
 
 

@@ -9,19 +9,28 @@ import pyarrow as pa
 
 from trainshards import storage
 from trainshards.core.arrays import take_rows
-from trainshards.core.chunk import Chunk, FilePiece, LineSpan, Numbering, Reject
+from trainshards.core.chunk import (
+    Chunk,
+    CountKey,
+    FilePiece,
+    LineSpan,
+    Numbering,
+    OwnedCount,
+    Reject,
+)
 from trainshards.core.columns import MESSAGES, METADATA, columns_of, with_role
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import is_per_sequence
 from trainshards.core.keys import ChunkKey
-from trainshards.core.profile import Profile, narrow_and_profile
+from trainshards.core.notices import Notice, notice_from_json, notice_to_json
+from trainshards.core.stats import TableStats, narrow_and_measure
 from trainshards.formats.base import slices
 from trainshards.kernels import library
-from trainshards.sink import shuffle
-from trainshards.sink.chunk_file import ChunkFile, ChunkFileBuilder, open_cached
-from trainshards.sink.running_text import require_boundaries
+from trainshards.sink.staging import shuffle
+from trainshards.sink.staging.chunk_file import ChunkFile, ChunkFileBuilder, open_cached
+from trainshards.sink.staging.running_text import require_boundaries
+from trainshards.sink.staging.widths import Width, widths_in
 from trainshards.sink.target import Target
-from trainshards.sink.widths import Width, widths_in
 from trainshards.storage.locations import Location
 
 _REJECTS, _RECEIPT = 2, 1  # the notes, counted from the end
@@ -34,9 +43,9 @@ class Receipt:
     key: ChunkKey
     split: str
     shard: str | None
-    profile: Profile
-    counts: dict[str, int]
-    notices: tuple[str, ...]
+    stats: TableStats
+    counts: dict[CountKey, int]
+    notices: tuple[Notice, ...]
     line_span: LineSpan | None
     numbered: tuple[Numbering, ...]
     widths: tuple[Width, ...]
@@ -45,13 +54,23 @@ class Receipt:
     file_pieces: tuple[FilePiece, ...] = ()
     name: str = ""
 
+    def to_json(self) -> dict[str, Any]:
+        """Its fields as values that JSON can hold."""
+        # `asdict` copies deeply, which is slow for the pieces of many small files.
+        return asdict(replace(self, counts={}, notices=(), file_pieces=())) | {
+            "counts": list(self.counts.items()),
+            "notices": list(map(notice_to_json, self.notices)),
+            "file_pieces": self.file_pieces,
+        }
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Receipt":
-        """Undoes `dataclasses.asdict`, restoring the tuples that JSON made lists of."""
+        """Undoes `to_json`, restoring the tuples that JSON made lists of."""
         parsed: dict[str, Any] = {
             "key": ChunkKey(*map(tuple, data["key"])),
-            "profile": Profile.from_json(data["profile"]),
-            "notices": tuple(data["notices"]),
+            "stats": TableStats.from_json(data["stats"]),
+            "counts": {k if isinstance(k, str) else OwnedCount(*k): n for k, n in data["counts"]},
+            "notices": tuple(map(notice_from_json, data["notices"])),
             "line_span": data["line_span"] and LineSpan(*data["line_span"]),
             "numbered": tuple(Numbering(*entry) for entry in data["numbered"]),
             "widths": tuple(Width(*entry) for entry in data["widths"]),
@@ -68,33 +87,35 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     chunk = replace(_suited(chunk, target), key=key)
     if not library.compiled:
         chunk = chunk.noting(library.NOT_COMPILED)
-    table, profile = narrow_and_profile(chunk.table)
+    table, stats = narrow_and_measure(chunk.table)
     for format in target.formats:
-        if profile.rows:
-            format.check(format.share_of(profile))
-    counts = {"records_read": 0, **chunk.counts, "records_rejected": len(chunk.rejects)}
+        if stats.rows:
+            format.check(format.share_of(stats))
+    counts: dict[CountKey, int] = {
+        "records_read": 0,
+        **chunk.counts,
+        "records_rejected": len(chunk.rejects),
+    }
     receipt = Receipt(
         chunk.key,
         chunk.split,
         chunk.shard,
-        profile,
+        stats,
         counts,
         chunk.notices,
         chunk.line_span,
         chunk.numbered,
-        widths_in(chunk, profile),
+        widths_in(chunk, stats),
         chunk.file_bytes,
         chunk.ends_source,
         chunk.file_pieces,
     )
 
-    sections: Iterable[pa.Table] = [table] if profile.rows else []
-    if target.shuffle_seed is not None and profile.rows:
-        order = shuffle.order_within_chunk(target.shuffle_seed, chunk.key, profile.rows)
+    sections: Iterable[pa.Table] = [table] if stats.rows else []
+    if target.shuffle_seed is not None and stats.rows:
+        order = shuffle.order_within_chunk(target.shuffle_seed, chunk.key, stats.rows)
         sections = slices(take_rows(table, order), shuffle.SECTION_BYTES)
-    # `asdict` copies deeply, which is slow for the pieces of many small files.
-    fields = asdict(replace(receipt, file_pieces=())) | {"file_pieces": receipt.file_pieces}
-    notes = [json.dumps(note).encode() for note in (chunk.rejects, fields)]
+    notes = [json.dumps(note).encode() for note in (chunk.rejects, receipt.to_json())]
     file = ChunkFileBuilder(sections, notes)
     # Two branches of a pipeline can give chunks of one key, so the name tells contents apart.
     name = "-".join([*(f"{index:06d}" for index in chunk.key.path), file.name_ending])
@@ -109,7 +130,7 @@ def _suited(chunk: Chunk, target: Target) -> Chunk:
         return chunk
     chunk = _without_unheld_fields(chunk, target)
     formats, rejected = target.formats, len(chunk.rejects)
-    columns = [c for c in columns_of(chunk.table) if any(one.takes(c.name) for one in formats)]
+    columns = [c for c in columns_of(chunk.table) if any(one.takes(c) for one in formats)]
     for format in formats if with_role(columns, MESSAGES) else ():
         if not (format.holds_messages or format.is_beside_shards):
             raise JobError(
@@ -117,9 +138,7 @@ def _suited(chunk: Chunk, target: Target) -> Chunk:
             )
     held = {format.name: format.columns_among(columns) for format in formats}
     for format in formats:
-        if lacking := [
-            c.name for c in columns if format.takes(c.name) and c not in held[format.name]
-        ]:
+        if lacking := [c.name for c in columns if format.takes(c) and c not in held[format.name]]:
             chunk = chunk.noting(f"The format {format.name} has no place for {lacking[0]}.")
     columns = [column for column in columns if any(column in own for own in held.values())]
     chunk = chunk.with_table(chunk.table.select([column.name for column in columns]))

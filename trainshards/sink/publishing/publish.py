@@ -28,12 +28,12 @@ from trainshards.catalog.manifest import (
     files_of,
 )
 from trainshards.core.errors import JobError
-from trainshards.sink.identity import json_digest
-from trainshards.sink.own_files import PLAN_FILE, check_ours, listed_files, read_plan
-from trainshards.sink.parts import with_part
-from trainshards.sink.shards import WrittenShard
-from trainshards.sink.sweep import remove_staging
+from trainshards.sink.provenance.identity import json_digest
+from trainshards.sink.publishing.own_files import PLAN_FILE, check_ours, listed_files, read_plan
+from trainshards.sink.publishing.parts import with_part
+from trainshards.sink.publishing.sweep import remove_staging
 from trainshards.sink.target import Target
+from trainshards.sink.writing.shards import WrittenShard
 from trainshards.storage.locations import Location
 
 

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 from trainshards import storage
 from trainshards.catalog.manifest import Identity, Manifest, schema_of
-from trainshards.core.columns import is_auxiliary
 from trainshards.core.errors import JobError
-from trainshards.core.profile import ColumnProfile, Profile
+from trainshards.core.stats import ColumnStats, TableStats
 from trainshards.formats.base import Format
-from trainshards.sink.identity import differences
-from trainshards.sink.input_list import has_stamps
-from trainshards.sink.opened_files import changes_since
+from trainshards.sink.provenance.identity import differences
+from trainshards.sink.provenance.input_list import has_stamps
+from trainshards.sink.provenance.opened_files import changes_since
+from trainshards.sink.staging.widths import Width
 from trainshards.sink.target import Target
-from trainshards.sink.widths import Width
 
 
 def other_settings(old: Manifest, target: Target) -> list[str]:
@@ -38,18 +37,18 @@ def check_may_append(target: Target, *, has_new_files: bool) -> None:
         )
 
 
-def with_earlier_schema(target: Target, profile: Profile) -> Profile:
+def with_earlier_schema(target: Target, stats: TableStats) -> TableStats:
     """Gives the new rows' columns the order and the types of the output's, or raises JobError."""
-    if target.earlier is None or not profile.rows:
-        return profile
+    if target.earlier is None or not stats.rows:
+        return stats
     old = schema_of(target.earlier)
-    new = [column for column in profile.columns if not is_auxiliary(column.name)]
+    new = [column for column in stats.columns if not column.is_auxiliary]
     if {column.name for column in old} == {column.name for column in new}:
-        entries = [profile.of(column.name).merged(ColumnProfile(column)) for column in old]
+        entries = [stats.of(column.name).merged(ColumnStats(column)) for column in old]
         if [entry.column.bare for entry in entries] == [column.bare for column in old]:
-            own = (replace(profile.of(column.name), column=column) for column in old)
-            auxiliary = profile.only(is_auxiliary).by_column
-            return replace(profile, by_column=(*own, *auxiliary))
+            own = (replace(stats.of(column.name), column=column) for column in old)
+            auxiliary = [entry for entry in stats.by_column if entry.column.is_auxiliary]
+            return replace(stats, by_column=(*own, *auxiliary))
     before, now = (", ".join(f"{c.name} {c.describe()}" for c in side) for side in (old, new))
     raise JobError(
         f"Nothing was appended, since {target.output} has the columns {before}, "

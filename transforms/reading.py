@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from trainshards.core.chunk import Chunk
 from trainshards.inputs.kept_fields import KeptAmongColumns
-from trainshards.inputs.overview import Overview, overview_of
 from trainshards.inputs.plan import Plan
+from trainshards.inputs.portion_sample import PortionSample, sample_portions
 from trainshards.inputs.read_task import tasks_of
 from trainshards.inputs.surveys import Finding, Findings
 from trainshards.inputs.trial import hopeless_sample
-from trainshards.sink.kept import Kept, kept_or_read
-from trainshards.sink.rejects import refuse_unusable
+from trainshards.sink.layout.rejects import refuse_unusable
+from trainshards.sink.staging.kept import Kept, kept_or_read
 from trainshards.sink.target import Target
 
 _MOST_BATCHES = 2**14
@@ -62,20 +62,20 @@ class Reading:
         """Takes the findings of all the plan's surveys, in any order."""
         in_order = Findings((file.path, found[file.path]) for file, _ in self.plan.surveys)
         plan = replace(self.plan, findings=in_order)
-        overview = overview_of(plan)
+        sample = sample_portions(plan)
         if self.needs_trial:
-            try_sample(plan, overview)
-        return replace(self, plan=plan).batches(overview)
+            try_sample(plan, sample)
+        return replace(self, plan=plan).batches(sample)
 
-    def batches(self, overview: Overview) -> Iterator[TaskBatch]:
+    def batches(self, sample: PortionSample) -> Iterator[TaskBatch]:
         """Up to some thousands of portions, each is a batch of its own."""
-        tasks = tasks_of(self.plan, overview, self.split, digests=self.digests, kept=self.kept)
-        while some := list(itertools.islice(tasks, -(-overview.count // _MOST_BATCHES))):
+        tasks = tasks_of(self.plan, sample, self.split, digests=self.digests, kept=self.kept)
+        while some := list(itertools.islice(tasks, -(-sample.count // _MOST_BATCHES))):
             packed = zlib.compress(pickle.dumps(some, pickle.HIGHEST_PROTOCOL), 1)
             yield TaskBatch(packed, self.route)
 
 
-def try_sample(plan: Plan, overview: Overview) -> None:
+def try_sample(plan: Plan, sample: PortionSample) -> None:
     """Raises JobError if hardly any record of a sample is usable."""
-    if rejects := hopeless_sample(plan, overview):
+    if rejects := hopeless_sample(plan, sample):
         refuse_unusable(rejects)

@@ -10,24 +10,24 @@ from trainshards.catalog.manifest import (
     Manifest,
     describe_file,
 )
-from trainshards.core.chunk import Numbering, parted_notices, with_totals
-from trainshards.core.columns import TOKENS, is_auxiliary
+from trainshards.core.chunk import Numbering
+from trainshards.core.columns import TOKENS
 from trainshards.core.errors import JobError
-from trainshards.core.profile import Profile
+from trainshards.core.notices import SkippedMember, backends_in, sentences
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format
-from trainshards.inputs.skipped import parted_from
 from trainshards.ops.text_checks import check_unknown
-from trainshards.sink import appending
-from trainshards.sink.counts import sort_counts
-from trainshards.sink.input_list import input_with_digests
-from trainshards.sink.merge_plan import MergePlan, MergeTask, plan_merges
-from trainshards.sink.opened_files import stage_opened_files
-from trainshards.sink.pieces import Pieces, write_chunk_list
-from trainshards.sink.rejects import check_rejects, write_rejects
-from trainshards.sink.side_files import stage_skipped_members, take_lists
-from trainshards.sink.tally import SplitTally, Tally, add_tallies
+from trainshards.sink.layout import appending
+from trainshards.sink.layout.counts import sort_counts
+from trainshards.sink.layout.merge_plan import MergePlan, MergeTask, plan_merges
+from trainshards.sink.layout.pieces import Pieces, write_chunk_list
+from trainshards.sink.layout.rejects import check_rejects, write_rejects
+from trainshards.sink.layout.tally import SplitTally, Tally, add_tallies
+from trainshards.sink.provenance.input_list import input_with_digests
+from trainshards.sink.provenance.opened_files import stage_opened_files
+from trainshards.sink.provenance.side_files import stage_skipped_members, take_lists
+from trainshards.sink.staging.widths import Width, width_warnings
 from trainshards.sink.target import Target
-from trainshards.sink.widths import Width, width_warnings
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER
 
 _SHARD_BYTES = 2**28
@@ -48,7 +48,7 @@ class ShardTask:
     split: str
     index: int
     count: int
-    profile: Profile
+    stats: TableStats
     numbered: tuple[Numbering, ...]
     rows: range
     pieces: Pieces | str | MergePlan
@@ -68,25 +68,24 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     """Also writes the rejects. Raises JobError if they are too many, or a split has no row."""
     total = add_tallies(tallies, target.earlier["counts"]["records_read"] if target.earlier else 0)
     _check_complete(target, total)
-    profile = appending.with_earlier_schema(target, total.profile)
-    counts, by_step, by_source = sort_counts(total.counts, profile.rows)
+    stats = appending.with_earlier_schema(target, total.stats)
+    counts, by_step, by_source = sort_counts(total.counts, stats.rows)
     rejects = f"{target.in_part('rejects')}.jsonl"
     reasons = write_rejects(target, total.rejects, target.waiting / rejects)
     allowed = target.permissions.max_reject_fraction
     check_rejects(counts, reasons, allowed, target.waiting / rejects, not target.earlier)
     check_unknown(counts, target.permissions.max_unknown_fraction)
-    _check_vocabulary(target, total.profile)
+    _check_vocabulary(target, total.stats)
 
-    noted, members = parted_from(total.notices)
+    members = [asdict(one) for one in total.notices if isinstance(one, SkippedMember)]
     stage_skipped_members(target, members)
-    noted, backends = parted_notices(noted)
-    notices = _notices(target, total.widths, noted, counts)
+    notices = _notices(target, total.widths, sentences(total.notices, counts))
     splits = total.splits
     if target.earlier:  # a few new records need not reach every split
-        splits = {split: own for split, own in splits.items() if own.profile.rows}
+        splits = {split: own for split, own in splits.items() if own.stats.rows}
     tasks: list[ShardTask] = []
     for split, own in splits.items():
-        if not (rows := own.profile.rows):
+        if not (rows := own.stats.rows):
             raise JobError(
                 f"No row is left for the split {split!r}, so nothing was written.\n"
                 "Check its input, or choose another `validation_fraction`. Records with the same "
@@ -96,7 +95,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
             notices.append(
                 f"{split} has {rows:,} shards, not {target.num_shards:,}, so that none is empty."
             )
-        tasks += _tasks(target, split, own, profile)
+        tasks += _tasks(target, split, own, stats)
     notices += _family_notices(tasks)
     plans = dict.fromkeys(task.pieces for task in tasks if isinstance(task.pieces, MergePlan))
     merges = [task for plan in plans for task in plan.tasks()]
@@ -114,10 +113,10 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "format_version": FORMAT_VERSION,
         **target.identity,
         "input": input,
-        "schema": [asdict(column) for column in profile.columns if not is_auxiliary(column.name)],
+        "schema": [asdict(column) for column in stats.columns if not column.is_auxiliary],
         "lengths": {
             entry.column.name: [entry.shortest, entry.longest]
-            for entry in profile.by_column
+            for entry in stats.by_column
             if entry.column.shape
         },
         "counts": counts,
@@ -125,8 +124,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "counts_by_source": by_source,
         "reject_reasons": reasons,
         "notices": notices,
-        "tokenizer_backends": backends,
-        "splits": {split: {"rows": own.profile.rows} for split, own in splits.items()},
+        "tokenizer_backends": backends_in(total.notices),
+        "splits": {split: {"rows": own.stats.rows} for split, own in splits.items()},
         "formats": [format.name for format in target.formats if not format.is_beside_shards],
         "files": [describe_file(target.waiting / path, path) for path in others],
         "shards": [],
@@ -155,21 +154,20 @@ def _notices(
     target: Target,
     own_widths: Iterable[Width],
     noted: list[str],
-    counts: dict[str, int],
 ) -> list[str]:
-    notices = [target.with_flags(with_totals(notice, counts)) for notice in noted]
+    notices = [target.with_flags(notice) for notice in noted]
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
     widths = [*appending.earlier_widths(target), *own_widths]
     return [*notices, *width_warnings(widths)]
 
 
-def _check_vocabulary(target: Target, profile: Profile) -> None:
+def _check_vocabulary(target: Target, stats: TableStats) -> None:
     """Input that was ids already has not been through the tokenizer."""
     tokenizer = target.identity["tokenizer"]
     if not tokenizer or target.has_virtual_ids:
         return
-    for entry in profile.by_column:
+    for entry in stats.by_column:
         if entry.column.role == TOKENS and entry.high >= tokenizer["vocab_size"]:
             raise JobError(
                 f"Column {entry.column.name!r} holds ids up to {entry.high:,}, and the tokenizer "
@@ -178,9 +176,11 @@ def _check_vocabulary(target: Target, profile: Profile) -> None:
             )
 
 
-def _tasks(target: Target, split: str, tally: SplitTally, overall: Profile) -> Iterator[ShardTask]:
+def _tasks(
+    target: Target, split: str, tally: SplitTally, overall: TableStats
+) -> Iterator[ShardTask]:
     """For one split. Its types are those of all splits, so that they agree."""
-    own, numbered = tally.profile, _numberings(target, split, tally.numbered)
+    own, numbered = tally.stats, _numberings(target, split, tally.numbered)
     if len({shard is None for shard in tally.shards}) > 1:
         raise JobError("`per_file` must be set on all the sources of a sink, or on none.")
     shuffled: str | MergePlan | None = None
@@ -189,25 +189,21 @@ def _tasks(target: Target, split: str, tally: SplitTally, overall: Profile) -> I
         most_shards = max(_shard_count(target, format, own) for format in target.formats)
         shuffled = plan_merges(shuffled, sizes, own, numbered, most_shards) or shuffled
     for format in (appending.like_earlier(target, one, split) for one in target.formats):
-        profile = format.share_of(replace(overall, rows=own.rows, size=own.size))
-        if format.is_beside_shards and not profile.by_column:  # a later step has dropped them
+        stats = format.share_of(replace(overall, rows=own.rows, size=own.size))
+        if format.is_beside_shards and not stats.by_column:  # a later step has dropped them
             continue
-        format.check(profile)
+        format.check(stats)
         if tally.shards[0] is not None and not format.is_one_file:
-            yield from _named_tasks(format, split, profile, numbered, tally)
+            yield from _named_tasks(format, split, stats, numbered, tally)
             continue
         count = _shard_count(target, format, own)
         for index, (rows, pieces) in enumerate(tally.chunks.even_runs(count)):
-            yield ShardTask(
-                format, split, index, count, profile, numbered, rows, shuffled or pieces
-            )
+            yield ShardTask(format, split, index, count, stats, numbered, rows, shuffled or pieces)
 
 
-def _shard_count(target: Target, format: Format, profile: Profile) -> int:
-    usual = (
-        1 if format.prefers_one_shard else min(even_shard_count(profile.size), format.most_shards)
-    )
-    return 1 if format.is_one_file else min(target.num_shards or usual, profile.rows)
+def _shard_count(target: Target, format: Format, stats: TableStats) -> int:
+    usual = 1 if format.prefers_one_shard else min(even_shard_count(stats.size), format.most_shards)
+    return 1 if format.is_one_file else min(target.num_shards or usual, stats.rows)
 
 
 def _family_notices(tasks: list[ShardTask]) -> Iterator[str]:
@@ -220,14 +216,18 @@ def _family_notices(tasks: list[ShardTask]) -> Iterator[str]:
 
 
 def _named_tasks(
-    format: Format, split: str, profile: Profile, numbered: tuple[Numbering, ...], tally: SplitTally
+    format: Format,
+    split: str,
+    stats: TableStats,
+    numbered: tuple[Numbering, ...],
+    tally: SplitTally,
 ) -> Iterator[ShardTask]:
     shards: dict[str | None, list[int]] = {}
     for chunk, name in enumerate(tally.shards):
         shards.setdefault(name, []).append(chunk)
     lengths = [int(tally.chunks.rows[chunks].sum()) for chunks in shards.values()]
     sizes = [int(tally.sizes[chunks].sum()) for chunks in shards.values()]
-    largest, stop = replace(profile, rows=max(lengths), size=max(sizes)), 0
+    largest, stop = replace(stats, rows=max(lengths), size=max(sizes)), 0
     for index, (name, chunks) in enumerate(shards.items()):
         rows = range(stop, stop := stop + lengths[index])
         pieces = Pieces(tally.chunks.fields[chunks])

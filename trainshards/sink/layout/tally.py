@@ -15,15 +15,16 @@ import numpy as np
 
 from trainshards import storage
 from trainshards.core.arrays import Array
-from trainshards.core.chunk import FilePiece, Numbering
+from trainshards.core.chunk import CountKey, FilePiece, Numbering
 from trainshards.core.keys import is_whole
-from trainshards.core.profile import Profile, merge_profiles
+from trainshards.core.notices import Notice
+from trainshards.core.stats import TableStats, merge_stats
 from trainshards.inputs.digests import joined_pieces
-from trainshards.sink.pieces import Piece, Pieces
-from trainshards.sink.rejects import GroupRejects, gather_rejects
-from trainshards.sink.staging import Receipt, load_receipt
+from trainshards.sink.layout.pieces import Piece, Pieces
+from trainshards.sink.layout.rejects import GroupRejects, gather_rejects
+from trainshards.sink.staging.chunks import Receipt, load_receipt
+from trainshards.sink.staging.widths import Width, fullest
 from trainshards.sink.target import Target
-from trainshards.sink.widths import Width, fullest
 
 T = TypeVar("T")
 
@@ -39,7 +40,7 @@ class Arrived(NamedTuple):
 class SplitTally:
     """The chunks that have rows for one split of the output, each with its size and its shard."""
 
-    profile: Profile
+    stats: TableStats
     numbered: tuple[Numbering, ...]
     chunks: Pieces
     sizes: Array
@@ -51,9 +52,9 @@ class Tally:
     """The sum of the receipts of neighbouring chunks. `group` is the number of its first group."""
 
     group: int
-    profile: Profile
-    counts: Counter[str]
-    notices: tuple[str, ...]
+    stats: TableStats
+    counts: Counter[CountKey]
+    notices: tuple[Notice, ...]
     widths: tuple[Width, ...]
     arrived: list[Arrived]
     rejects: list[GroupRejects]
@@ -68,7 +69,7 @@ def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
     wholes = list(_whole_chunks(receipts))
     return Tally(
         group,
-        merge_profiles(receipt.profile for receipt in receipts),
+        merge_stats(receipt.stats for receipt in receipts),
         _summed(receipt.counts for receipt in receipts),
         _distinct(receipt.notices for receipt in receipts),
         fullest(width for receipt in receipts for width in receipt.widths),
@@ -92,7 +93,7 @@ def add_tallies(unordered: Iterable[Tally], records: int = 0) -> Tally:
         records += tally.counts["records_read"]
     return Tally(
         0,
-        merge_profiles(tally.profile for tally in tallies),
+        merge_stats(tally.stats for tally in tallies),
         _summed(tally.counts for tally in tallies),
         _distinct(tally.notices for tally in tallies),
         fullest(width for tally in tallies for width in tally.widths),
@@ -107,24 +108,24 @@ def _whole_chunks(receipts: Sequence[Receipt]) -> Iterator[tuple[Receipt, Piece]
     records = 0
     for _, of_chunk in itertools.groupby(receipts, lambda receipt: receipt.key.path[:2]):
         own = list(of_chunk)
-        yield from ((one, Piece(one.name, 0, one.profile.rows, records)) for one in own)
+        yield from ((one, Piece(one.name, 0, one.stats.rows, records)) for one in own)
         records += sum(one.counts["records_read"] for one in own)
 
 
 def _split_tally(chunks: list[tuple[Receipt, Piece]]) -> SplitTally:
-    receipts = [receipt for receipt, _ in chunks if receipt.profile.rows]
+    receipts = [receipt for receipt, _ in chunks if receipt.stats.rows]
     return SplitTally(
-        merge_profiles(receipt.profile for receipt in receipts),
+        merge_stats(receipt.stats for receipt in receipts),
         _distinct(receipt.numbered for receipt in receipts),
-        Pieces.of([whole for receipt, whole in chunks if receipt.profile.rows]),
-        np.array([receipt.profile.size for receipt in receipts], np.int64),
+        Pieces.of([whole for receipt, whole in chunks if receipt.stats.rows]),
+        np.array([receipt.stats.size for receipt in receipts], np.int64),
         [receipt.shard and sys.intern(receipt.shard) for receipt in receipts],
     )
 
 
 def _split_total(tallies: list[SplitTally]) -> SplitTally:
     return SplitTally(
-        merge_profiles(tally.profile for tally in tallies),
+        merge_stats(tally.stats for tally in tallies),
         _distinct(tally.numbered for tally in tallies),
         Pieces(np.concatenate([tally.chunks.fields for tally in tallies])),
         np.concatenate([tally.sizes for tally in tallies]),
@@ -149,8 +150,8 @@ def _joined(runs: Iterable[Arrived]) -> list[Arrived]:
     return joined
 
 
-def _summed(counts: Iterable[dict[str, int]]) -> Counter[str]:
-    total: Counter[str] = Counter()
+def _summed(counts: Iterable[dict[CountKey, int]]) -> Counter[CountKey]:
+    total: Counter[CountKey] = Counter()
     for one in counts:
         total.update(one)  # unlike +, this keeps a count of 0
     return total

@@ -9,16 +9,21 @@ import pyarrow as pa
 
 from trainshards import storage
 from trainshards.core.arrays import Array, narrowed, ranks_within, take_rows
-from trainshards.core.columns import Column, auxiliary, with_columns
+from trainshards.core.columns import auxiliary, with_columns
 from trainshards.formats.base import slices
-from trainshards.sink import shuffle
-from trainshards.sink.chunk_file import ChunkFile, ChunkFileBuilder, DamagedChunkError, open_cached
-from trainshards.sink.merge_plan import MergePlan, MergeTask
-from trainshards.sink.pieces import joined, load_piece, read_chunk_list
+from trainshards.sink.layout.merge_plan import MergePlan, MergeTask
+from trainshards.sink.layout.pieces import joined, load_piece, read_chunk_list
+from trainshards.sink.staging import shuffle
+from trainshards.sink.staging.chunk_file import (
+    ChunkFile,
+    ChunkFileBuilder,
+    DamagedChunkError,
+    open_cached,
+)
 from trainshards.sink.target import MERGES, Target
 from trainshards.storage.locations import Location
 
-_POSITION = Column(auxiliary("shuffled_position"), "int64")
+_POSITION = auxiliary("shuffled_position", "int64")
 
 
 def merge(target: Target, task: MergeTask) -> None:

@@ -10,7 +10,7 @@ from trainshards.catalog.records import RECORD
 from trainshards.core.arrays import contiguous, numbers_in
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import METADATA, TOKENS
-from trainshards.core.profile import Profile
+from trainshards.core.stats import TableStats
 
 _MOST_WIDTHS = 8
 _VARIES = -1
@@ -25,9 +25,9 @@ class Width(NamedTuple):
     rows: int = 0
 
 
-def widths_in(chunk: Chunk, profile: Profile) -> tuple[Width, ...]:
+def widths_in(chunk: Chunk, stats: TableStats) -> tuple[Width, ...]:
     """For each column of lists and each width, the file that has most rows of it."""
-    entries = [one for one in profile.by_column if one.column.shape and one.column.is_number]
+    entries = [one for one in stats.by_column if one.column.shape and one.column.is_number]
     entries = [one for one in entries if one.column.role != METADATA]
     if RECORD.name in chunk.table.column_names:  # conversations are equally long only by chance
         entries = [
@@ -35,10 +35,10 @@ def widths_in(chunk: Chunk, profile: Profile) -> tuple[Width, ...]:
         ]
     if not entries:
         return ()
-    if len(chunk.places.origins) == 1:  # as is usual, and then the profile says it all
+    if len(chunk.places.origins) == 1:  # as is usual, and then the stats say it all
         path = chunk.places.origins[0].path
         return tuple(
-            Width(one.column.name, one.longest, path, profile.rows)
+            Width(one.column.name, one.longest, path, stats.rows)
             if one.shortest == one.longest
             else Width(one.column.name, _VARIES)
             for one in entries

@@ -8,29 +8,29 @@ _MOST_SAMPLED = 256
 
 
 @dataclass(frozen=True)
-class Overview:
+class PortionSample:
     """How many portions there are, and the sum of their sizes.
 
-    `sample` has evenly spaced portions, the largest and the last, in order. If the portions are
+    `portions` has evenly spaced portions, the largest and the last, in order. If the portions are
     few, it has them all.
     """
 
     count: int
     size: int
-    sample: list[Portion]
+    portions: list[Portion]
 
     @property
     def has_all(self) -> bool:
         """Whether the sample is all of the portions."""
-        return len(self.sample) == self.count
+        return len(self.portions) == self.count
 
     @property
     def largest_size(self) -> int:
         """The size of the largest portion."""
-        return max((portion.size for portion in self.sample), default=0)
+        return max((portion.size for portion in self.portions), default=0)
 
 
-def overview_of(plan: Plan) -> Overview:
+def sample_portions(plan: Plan) -> PortionSample:
     """Cuts the whole input, and so does any survey that is not done yet."""
     spaced: dict[int, Portion] = {}
     largest: dict[int, Portion] = {}
@@ -46,7 +46,7 @@ def overview_of(plan: Plan) -> Overview:
             step *= 2
             spaced = {number: one for number, one in spaced.items() if number % step == 0}
     sampled = spaced | largest | last
-    return Overview(count, size, [sampled[number] for number in sorted(sampled)])
+    return PortionSample(count, size, [sampled[number] for number in sorted(sampled)])
 
 
 def weight_of(portion: Portion) -> int:

@@ -8,8 +8,8 @@ from trainshards.catalog.manifest import Manifest
 from trainshards.core.chunk import FilePiece
 from trainshards.core.display import one_line
 from trainshards.inputs.digests import crc_of, joined_pieces, start_of
-from trainshards.sink.identity import FILES_LISTED, entry_of, input_change, input_of
-from trainshards.sink.side_files import Entry, published_list, stage_list, staged_list
+from trainshards.sink.provenance.identity import FILES_LISTED, entry_of, input_change, input_of
+from trainshards.sink.provenance.side_files import Entry, published_list, stage_list, staged_list
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.locations import Location

@@ -16,8 +16,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainshards.core.chunk import Numbering
-from trainshards.core.profile import Profile
-from trainshards.sink import shuffle
+from trainshards.core.stats import TableStats
+from trainshards.sink.staging import shuffle
 
 LEVELS = 3  # a pipeline's stages are fixed before the number of chunks is known
 POSITION_BYTES = 8
@@ -82,31 +82,31 @@ class MergeTask:
 def plan_merges(
     chunk_list: str,
     sizes: Sequence[int],
-    profile: Profile,
+    stats: TableStats,
     numbered: tuple[Numbering, ...],
     shards: int,
 ) -> MergePlan | None:
     """Takes the chunks' sizes in bytes. None if shards can be written straight from the chunks."""
     smallest_read = _SECTIONS_PER_READ * shuffle.SECTION_BYTES
-    window = min(shuffle.usual_window(profile.rows, profile.size), profile.size // shards)
+    window = min(shuffle.usual_window(stats.rows, stats.size), stats.size // shards)
     widest, last_fan_in = shuffle.WINDOW_BYTES // smallest_read, max(1, window // smallest_read)
-    if len(sizes) <= last_fan_in or profile.size <= shuffle.WINDOW_BYTES:
+    if len(sizes) <= last_fan_in or stats.size <= shuffle.WINDOW_BYTES:
         return None
     merges = 1 if len(sizes) <= widest * last_fan_in else LEVELS - 1
     # Every pass gets about the same fan-in, which makes the fewest requests.
     last_fan_in = min(last_fan_in, math.ceil(len(sizes) ** (1 / (merges + 1))))
     fan_in = math.ceil((len(sizes) / last_fan_in) ** (1 / merges))
     group_sizes = [fan_in ** (1 + merge) for merge in range(merges)]
-    spans, growth = [1], 1 + POSITION_BYTES * profile.rows / profile.size
+    spans, growth = [1], 1 + POSITION_BYTES * stats.rows / stats.size
     for count in group_sizes:
         largest = max(sum(sizes[first : first + count]) for first in range(0, len(sizes), count))
         spans.append(spans[-1] * math.ceil(growth * largest / shuffle.WINDOW_BYTES / spans[-1]))
-    spans[0] = spans[1] * math.ceil(profile.rows / spans[1] / _ROWS_PER_MAP)
-    columns = tuple(column.name for column in profile.columns)
+    spans[0] = spans[1] * math.ceil(stats.rows / spans[1] / _ROWS_PER_MAP)
+    columns = tuple(column.name for column in stats.columns)
     return MergePlan(
         chunk_list,
         len(sizes),
-        profile.rows,
+        stats.rows,
         columns,
         numbered,
         (len(sizes), *group_sizes),

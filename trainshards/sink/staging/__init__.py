@@ -1,0 +1,1 @@
+"""The first pass: each chunk becomes a file in the work folder."""

@@ -1,0 +1,1 @@
+"""The second pass: writes each shard from the staged chunks."""
