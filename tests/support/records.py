@@ -1,5 +1,6 @@
 """Reads documents as the text jobs do, without a pipeline."""
 
+from trainshards.core.notices import sentences
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.options import globs_of
 from trainshards.inputs.portion_sample import sample_portions
@@ -28,4 +29,4 @@ def saved(path, content):
 
 
 def notices(path, **options):
-    return "\n".join(notice for chunk in chunks(path, **options) for notice in chunk.notices)
+    return "\n".join(sentences((n for chunk in chunks(path, **options) for n in chunk.notices), {}))
