@@ -103,7 +103,7 @@ class PackedCollator(_Collator):
 
     def __init__(
         self,
-        model: torch.nn.Module | None = None,
+        model: "torch.nn.Module | None" = None,
         *,
         one_per_row: bool = False,
         trust_model: bool = False,
@@ -142,7 +142,7 @@ class DialogCollator(_Collator):
 def collator_for(
     dataset: ShardDataset | Dataset,
     *,
-    model: torch.nn.Module | None = None,
+    model: "torch.nn.Module | None" = None,
     eod_id: int | None = None,
     eod_reset: bool | None = None,
 ) -> Callable[[Sequence[Mapping[str, Any]]], dict[str, Any]]:
