@@ -28,7 +28,7 @@ def run(
     *,
     options: type | None = None,
     afterwards: Afterwards | None = None,
-) -> None:
+) -> list[dict[str, Any]]:
     """Runs a pipeline of your own in the same way as a built-in job.
 
     It uses every core or a cluster, shows the progress and a summary, locks the output, and resumes
@@ -50,9 +50,15 @@ def run(
         afterwards: A function to call for each complete output, with that instance and the
             manifest. It may return a list of notes for the summary. One that begins with
             "Warning: " is shown among the warnings.
+
+    Returns:
+        The manifest of each output, in the order in which the sinks were applied. An output whose
+        job was only handed over to a cluster has none yet, and is left out.
     """
     started, job = time.monotonic(), job_name(pipeline)
     parser = parser_for(job, options)
+
+    manifests: list[dict[str, Any]] = []
 
     def command() -> int:
         arguments = sys.argv[1:] if argv is None else [str(argument) for argument in argv]
@@ -60,7 +66,9 @@ def run(
         if isinstance(name := getattr(invocation.options, "tokenizer", None), str):
             start_early(os.path.expanduser(name))  # which only saves a second
         import_beam(local_only=needs_no_cloud_client(invocation.running.runner))
-        _report(_execute(pipeline, invocation, parser), invocation, afterwards, started)
+        results = _execute(pipeline, invocation, parser)
+        _report(results, invocation, afterwards, started)
+        manifests.extend(result.manifest for result in results if result.manifest)
         return 0
 
     status = status_of(command, parser.prog, is_ours=job != OWN_PIPELINE)
@@ -68,6 +76,7 @@ def run(
         exit_at_once(status)
     if status:
         raise SystemExit(status)
+    return manifests
 
 
 def _execute(pipeline: Callable[..., Any], invocation: Invocation, parser: Any) -> list[Any]:

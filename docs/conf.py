@@ -7,20 +7,11 @@ from pathlib import Path
 project = html_title = "beam-jobs"
 root_doc = "README"
 include_patterns = ["*.md", "docs/**"]
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser"]
 html_theme = "furo"
 html_show_copyright = False
-default_role = "code"
 smartquotes = False  # docstrings quote values
 myst_heading_anchors = 3
-
-autodoc_default_options = {"members": True}
-autodoc_inherit_docstrings = False
-autodoc_member_order = "bysource"
-autodoc_typehints = "none"
-# MindSpore crashes beside Beam, and the others are slow to import.
-autodoc_mock_imports = ["mindspore", "tensorflow", "torch", "lightning", "pytorch_lightning"]
-napoleon_use_ivar = True
 
 
 def add_navigation(_, name, source):

@@ -11,7 +11,7 @@ from examples import custom_pipeline
 from tests.support.chats import chat_tokenizer
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import new_pipeline
-from tests.support.outputs import ids_of
+from tests.support.outputs import ids_of, rows_of
 from tests.support.tokenizers import GPT2, reference_ids
 
 pytestmark = pytest.mark.slow
@@ -38,6 +38,31 @@ def test_the_loss_falls(tmp_path, name):
     losses = list(map(float, re.findall(r"loss (\S+)", ended.stdout)))
     assert len(losses) == 12
     assert sum(losses[-3:]) < 0.95 * sum(losses[:3])
+
+
+def test_the_classifier_keeps_what_the_model_labels(tmp_path):
+    import transformers
+
+    transformers.set_seed(0)
+    sizes = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 1, "initializer_range": 1.0}
+    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+    tokenizer = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    texts = [f"Review {number} of the film." for number in range(60)]
+    results = transformers.pipeline("text-classification", str(tmp_path / "model"))(texts)
+    expected = [text for text, one in zip(texts, results, strict=True) if one["label"] == "LABEL_1"]
+    assert 0 < len(expected) < len(texts)
+
+    write_jsonl(tmp_path / "reviews.jsonl", [{"text": text} for text in texts])
+    line = [sys.executable, Path(__file__).parents[1] / "examples/classifier.py"]
+    line += ["--input", "reviews.jsonl", "--model", "model", "--label", "LABEL_1"]
+    for headline in ("Done in", "is up to date"):
+        ended = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
+        assert headline in ended.stdout
+        assert f"LABEL_1 in reviews.jsonl {len(expected)}" in ended.stdout
+    assert [row["text"] for row in rows_of(tmp_path / "out/classified")] == expected
 
 
 def test_the_custom_pipeline(tmp_path):

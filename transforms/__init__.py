@@ -6,8 +6,8 @@ A pipeline is a source, any number of steps, and a sink::
 
 A source reads the records of the input, and makes rows of them. The elements that pass between the
 transforms are chunks, which are tables of many rows. `MapRows`, `FilterRows` and `MapTables` run
-your own functions on them, and `DictsToChunks` and `ChunksToDicts` connect them to ordinary Beam
-transforms.
+your own functions on them, `ApplyStep` runs a `Step` of your own, and `DictsToChunks` and
+`ChunksToDicts` connect them to ordinary Beam transforms.
 
 A record that cannot be used is rejected: it gives no row, and the sink lists it in `rejects.jsonl`
 with its place and the reason.
@@ -16,6 +16,7 @@ The public API is what this package exports. Its modules may change.
 """
 
 from trainshards.core.errors import RejectRecord
+from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
@@ -50,10 +51,11 @@ from transforms.steps import (
     Unpack,
     load_tokenizer,
 )
-from transforms.user_steps import FilterRows, MapRows, MapTables
+from transforms.user_steps import ApplyStep, FilterRows, MapRows, MapTables
 
 __all__ = [
     "AddLanguageTag",
+    "ApplyStep",
     "ChunksToDicts",
     "ConvertSquadFeatures",
     "CountWords",
@@ -83,6 +85,7 @@ __all__ = [
     "RoundFloats",
     "SelectColumns",
     "SplitValidation",
+    "Step",
     "Tokenize",
     "TokenizeChat",
     "TokenizeDialog",

@@ -1,14 +1,16 @@
-"""Transforms that run a function of the user's own."""
+"""Transforms that run the user's own code."""
 
 import itertools
+import uuid
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
 
 from trainshards.core.errors import UsageError
+from trainshards.ops.step import Step as OwnStep
 from trainshards.ops.user.digest import digest_of
 from trainshards.ops.user.rows import RowFilter, RowMap
 from trainshards.ops.user.step import UserStep
@@ -21,14 +23,12 @@ Row = dict[str, Any]
 
 
 class UserTransform(Step):
-    """A step whose work is a function of the user's."""
+    """A transform whose work is a function or a `Step` of the user's."""
 
-    kind: ClassVar[Callable[..., UserStep]]
-
-    def __init__(self, function: Callable[[Any], Any], version: str | int | None) -> None:
-        if not callable(function):
-            raise UsageError(f"{type(self).__name__} takes a function, got {function!r}")
-        super().__init__(type(self).kind(function))
+    def __init__(self, work: UserStep, version: str | int | None) -> None:
+        if not (callable(work.function) or isinstance(self, ApplyStep)):
+            raise UsageError(f"{type(self).__name__} takes a function, got {work.function!r}")
+        super().__init__(work)
         self.version = version
 
     def default_label(self) -> str:
@@ -56,13 +56,36 @@ class UserTransform(Step):
         """Names the step. Under `beam_jobs.run`, the workers get the function as it is now."""
         function = self.work.function
         sent = Snapshot(function, node.name) if node.graph.is_deferred else function
-        return replace(self.work, name=node.name, function=sent)
+        return replace(self.work, name=node.name, function=sent, key=uuid.uuid4().hex)
 
     def describe(self, work: UserStep) -> dict[str, Any]:
         """The function counts by its version, or else by its digest."""
         entry = self.description({"version": self.version}) | {"name": work.name}
         code = digest_of(self.work.function) if self.version is None else None
         return entry | {"transform": type(self).__name__, "code": code}
+
+
+class ApplyStep(UserTransform):
+    """Runs a `Step` of your own, as in `ApplyStep(NoSpam())`.
+
+    Args:
+        step: An instance of your subclass of `Step`. Messages and the manifest call it by the
+            transform's label if you give one, and otherwise by its class.
+    """
+
+    def __init__(self, step: OwnStep) -> None:
+        if not isinstance(step, OwnStep):
+            raise UsageError(f"ApplyStep takes an instance of a subclass of Step, got {step!r}")
+        name = type(step).__name__
+        kinds: list[type[UserStep]] = [RowMap, TableMap]
+        defined = [
+            k for k in kinds if getattr(type(step), k.method) is not getattr(OwnStep, k.method)
+        ]
+        if len(defined) != 1:
+            raise UsageError(f"{name} must define either process or process_table")
+        if not isinstance(step.files, list | tuple):
+            raise UsageError(f"the files of {name} must be a list of paths, got {step.files!r}")
+        super().__init__(defined[0](step), step.version)
 
 
 class MapRows(UserTransform):
@@ -79,10 +102,8 @@ class MapRows(UserTransform):
             decides whether earlier work can be reused.
     """
 
-    kind = RowMap
-
     def __init__(self, function: Callable[[Row], Row], *, version: str | int | None = None) -> None:
-        super().__init__(function, version)
+        super().__init__(RowMap(function), version)
 
 
 class FilterRows(UserTransform):
@@ -99,12 +120,10 @@ class FilterRows(UserTransform):
             decides whether earlier work can be reused.
     """
 
-    kind = RowFilter
-
     def __init__(
         self, predicate: Callable[[Row], Any], *, version: str | int | None = None
     ) -> None:
-        super().__init__(predicate, version)
+        super().__init__(RowFilter(predicate), version)
 
 
 class MapTables(UserTransform):
@@ -125,9 +144,7 @@ class MapTables(UserTransform):
             decides whether earlier work can be reused.
     """
 
-    kind = TableMap
-
     def __init__(
         self, function: Callable[[pa.Table], pa.Table], *, version: str | int | None = None
     ) -> None:
-        super().__init__(function, version)
+        super().__init__(TableMap(function), version)

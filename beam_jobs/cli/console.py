@@ -11,6 +11,8 @@ from trainshards.core.display import plural as plural
 if TYPE_CHECKING:
     from rich.text import Text
 
+_MOST_COUNTERS = 10
+
 
 def printable(text: str) -> str:
     """Escapes the characters that could control a terminal or reorder text. Newlines stay."""
@@ -83,7 +85,14 @@ def part_summary(part: Any) -> str:
 
 
 def step_summary(counts: dict[str, int]) -> str:
-    """What one of a user's steps took out. Its rows are told where they are not its records."""
+    """Says what a user's step filtered and rejected, and gives the largest of its own counters."""
+    from trainshards.ops.step import JOBS_COUNTS
+
     records, rows = counts["records_filtered"], counts.get("rows_filtered")
     filtered = f"{records:,}" if rows in (None, records) else f"{plural(rows, 'row')}"
-    return f"{filtered} filtered, {counts.get('records_rejected', 0):,} rejected"
+    summary = f"{filtered} filtered, {counts.get('records_rejected', 0):,} rejected"
+    own = sorted(counts.keys() - set(JOBS_COUNTS), key=lambda name: (-counts[name], name))
+    shown = [f"{name} {counts[name]:,}" for name in own[:_MOST_COUNTERS]]
+    if len(own) > _MOST_COUNTERS:
+        shown.append(f"and {len(own) - _MOST_COUNTERS:,} more in the manifest")
+    return f"{summary}; {', '.join(shown)}" if own else summary

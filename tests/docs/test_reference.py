@@ -10,7 +10,7 @@ import trainshards
 import transforms
 from beam_jobs.__main__ import COMMANDS, JOBS
 from beam_jobs.cli.beam_flags import beam_parser
-from docs import generate_flags, generate_pictures, generate_trainers
+from docs import generate_api, generate_flags, generate_pictures, generate_trainers
 from tests.docs.pages import PAGES, ROOT, name_of
 from tests.support.chats import chat_tokenizer, said
 from tests.support.inputs import write_jsonl
@@ -47,11 +47,12 @@ def test_every_command_format_and_transform_is_in_the_manual():
     assert sorted(offered) == sorted(FORMATS)
 
 
-def test_the_api_reference_names_what_is_imported_late():
-    """Sphinx cannot find such names by itself."""
-    listed = set(re.findall(r":: ([\w.]+)", (ROOT / "docs/api.md").read_text()))
-    public = {f"{one.__name__}.{name}" for one in (beam_jobs, trainshards) for name in one.__all__}
-    assert public - listed == {"trainshards.__version__"}
+def test_the_api_reference_is_current_and_has_every_public_name():
+    page = generate_api.PAGE.read_text()
+    assert page == generate_api.page(), "run docs/generate_api.py"
+    modules = beam_jobs, transforms, trainshards
+    public = {f"{one.__name__}.{name}" for one in modules for name in one.__all__}
+    assert public - set(re.findall(r"^### `(.+)`", page, re.MULTILINE)) == set()
 
 
 def test_every_flag_with_an_underscore_that_a_page_names_exists():

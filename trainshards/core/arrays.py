@@ -32,7 +32,7 @@ class Ragged(NamedTuple):
 
     @classmethod
     def from_matrix(cls, matrix: Array) -> "Ragged":
-        """Shares the matrix's memory if it is contiguous."""
+        """Makes a row of each of the matrix's rows, without copying if it is contiguous."""
         rows, width = matrix.shape
         return cls(matrix.reshape(-1), np.arange(rows + 1, dtype=np.int64) * width)
 
@@ -61,7 +61,7 @@ class Ragged(NamedTuple):
         return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values))
 
     def to_binary(self) -> pa.Array:
-        """Each row's elements as their bytes in memory."""
+        """Gives an Arrow binary array whose values are the rows' bytes, as they lie in memory."""
         buffers = [None, self.offsets * self.values.itemsize, np.ascontiguousarray(self.values)]
         return pa.Array.from_buffers(
             pa.large_binary(),
@@ -75,7 +75,7 @@ class Ragged(NamedTuple):
         return [values[offsets[row] : offsets[row + 1]] for row in rows]
 
     def ranges(self, rows: Array, starts: Array | int, lengths: Array) -> "Ragged":
-        """From row `rows[i]`, `lengths[i]` elements from `starts[i]` on."""
+        """Copies, for each i, `lengths[i]` elements of the row `rows[i]` from `starts[i]` on."""
         return gather_ranges(self.values, self.offsets[rows] + starts, lengths)
 
     def extended(self, counts: Array, value: int) -> "Ragged":
@@ -84,7 +84,7 @@ class Ragged(NamedTuple):
         return join_rows(self, Ragged.from_lengths(run, counts))
 
     def rows_with(self, flagged: Array) -> Array:
-        """Turns a flag per element into a flag per row."""
+        """Takes a flag for each element, and flags the rows that have a flagged element."""
         rows = np.zeros(len(self.offsets) - 1, bool)
         rows[np.searchsorted(self.offsets, np.flatnonzero(flagged), side="right") - 1] = True
         return rows
@@ -111,7 +111,7 @@ def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    """Large lists and lists of a fixed size count too."""
+    """Whether an Arrow type is a list, a large list or a list of a fixed size."""
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
@@ -164,7 +164,7 @@ def take_rows(table: pa.Table, indices: Array) -> pa.Table:
 
 
 def join_rows(*parts: Ragged) -> Ragged:
-    """Joins row i of every part, for each i."""
+    """Concatenates the parts row by row: row i of the result is row i of each part in turn."""
     if len(parts) == 1:
         return parts[0]
     dtype = np.result_type(*(part.values.dtype for part in parts))
@@ -194,13 +194,16 @@ def ending_with(rows: Ragged, token: int, always: Array) -> Ragged:
 
 
 def ranks_within(counts: Array) -> tuple[Array, Array]:
-    """For counts [2, 0, 1]: each member's group, [0, 0, 2], and its rank there, [0, 1, 0]."""
+    """Numbers the members of groups of these sizes, and returns each one's group and rank.
+
+    For the sizes [2, 0, 1], the groups are [0, 0, 2] and the ranks are [0, 1, 0].
+    """
     groups = np.repeat(np.arange(len(counts)), counts)
     return groups, np.arange(len(groups)) - offsets_of(counts)[groups]
 
 
 def value_range(values: Array) -> tuple[int, int]:
-    """Bounds that hold the values. The lower is 0 unless a value is negative."""
+    """Returns a lower and an upper bound of the integers. The range always includes 0."""
     if values.dtype.kind == "i" and values.dtype.isnative:
         # Seen as unsigned, a negative number is huge, so one pass usually finds both ends.
         high = int(values.view(f"u{values.itemsize}").max(initial=0))
@@ -241,7 +244,7 @@ class RaggedBuilder:
         self._lengths: list[int] = []
 
     def append(self, row: Array) -> None:
-        """The row is not copied at once, so the caller must not change it afterwards."""
+        """Adds a row. It is not copied at once, so the caller must not change it afterwards."""
         self._pending.append(row)
         self._lengths.append(len(row))
         self._pending_size += len(row)
@@ -267,7 +270,7 @@ class RaggedBuilder:
 
 
 def as_bytes(numbers: Array, dtype: str) -> Ragged:
-    """A row of bytes for each number."""
+    """Encodes each number as `dtype`, and gives its bytes as one row."""
     return Ragged.from_matrix(numbers.astype(dtype)[:, np.newaxis].view(np.uint8))
 
 

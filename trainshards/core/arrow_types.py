@@ -1,4 +1,4 @@
-"""Arrow has many spellings of strings, bytes and lists. Columns use one of each."""
+"""Arrow has several types each for strings, bytes and lists. This converts to one of each."""
 
 import json
 from contextlib import suppress
@@ -23,7 +23,10 @@ _HUGGING_FACE_ARRAY = "datasets.features.features.Array"
 
 
 def plain_column(field: pa.Field, cells: pa.Array | pa.ChunkedArray) -> tuple[Column, pa.Array]:
-    """Keeps nulls and narrow integers. Raises JobError for a type that shards cannot hold."""
+    """Converts a column of any Arrow type to the plain type that chunks use, and declares it.
+
+    Nulls and narrow integers stay. Raises JobError for a type that shards cannot hold.
+    """
     array, shape = _plain(contiguous(cells)), _shape_of(field)
     if shape:
         array = _flat(field.name, array, shape)
@@ -36,7 +39,7 @@ def plain_column(field: pa.Field, cells: pa.Array | pa.ChunkedArray) -> tuple[Co
 
 
 def plain_table(table: pa.Table, path: str) -> pa.Table:
-    """For a trainer, which gets NumPy arrays. Raises JobError for a null among integers."""
+    """Converts every column for a loader. Raises JobError for a null among integers."""
     plain = dict(map(plain_column, table.schema, table.columns))
     for column, array in plain.items():
         if column.is_integer and (array.flatten() if column.shape else array).null_count:
@@ -48,7 +51,7 @@ def plain_table(table: pa.Table, path: str) -> pa.Table:
 
 
 def respelled(table: pa.Table) -> pa.Table:
-    """For a table from a file: makes each column that shards can hold one that Column describes."""
+    """Converts a file's columns to plain types, and leaves alone those that shards cannot hold."""
     for place, field in enumerate(table.schema):
         if not _is_described(field):
             field = field.with_metadata(
@@ -63,7 +66,10 @@ def respelled(table: pa.Table) -> pa.Table:
 
 
 def _is_described(field: pa.Field) -> bool:
-    """A tool that changes a column's type leaves the declaration that we wrote on it."""
+    """Whether a field has a plain type that agrees with our declaration in its metadata.
+
+    Another tool may change a column's type and leave our metadata on it.
+    """
     try:
         declared, found = Column.from_field(field), Column.from_field(field.remove_metadata())
         if declared.is_number and found.is_number and bool(declared.shape) == bool(found.shape):
@@ -74,12 +80,15 @@ def _is_described(field: pa.Field) -> bool:
 
 
 def expanded_size(batch: pa.RecordBatch) -> int:
-    """About its bytes once each index into a dictionary is replaced by its text."""
+    """Estimates a batch's bytes once each index into a dictionary is replaced by its text."""
     return sum(map(_expanded_size, batch.columns))
 
 
 def size_in_a_chunk(stored: int, expanded: int) -> int:
-    """Sizes decide where chunks end, and so the shuffle. Only a great expansion moves an end."""
+    """The size by which a batch counts towards its chunk: as stored, unless it expands greatly.
+
+    Sizes decide where chunks end, and so the order of a shuffle.
+    """
     return expanded if expanded > 4 * stored else stored
 
 
@@ -115,7 +124,7 @@ def _plain(array: pa.Array) -> pa.Array:
 
 
 def _shape_of(field: pa.Field) -> tuple[int, ...] | None:
-    """That of an array of several dimensions, where the type tells it."""
+    """The shape of a field of tensors or nested lists, if its type or its metadata gives one."""
     kind, metadata = field.type, field.metadata or {}
     if isinstance(kind, pa.FixedShapeTensorType):
         if (order := kind.permutation or []) != sorted(order):
@@ -133,7 +142,7 @@ def _shape_of(field: pa.Field) -> tuple[int, ...] | None:
 
 
 def _flat(name: str, array: pa.Array, shape: tuple[int, ...]) -> pa.Array:
-    """Lists of lists as one list to a row. A row with a null list in it becomes null."""
+    """Flattens each row's lists of lists to one list. A row with a null list in it becomes null."""
     for size in shape[1:]:
         if not is_list((inner := array.flatten()).type):
             break

@@ -45,7 +45,7 @@ class Reject(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """A file that records come from, what their positions count, and from which byte on."""
+    """An input file, what its records' positions count, and the byte that they count from."""
 
     path: str
     unit: str
@@ -53,9 +53,10 @@ class Origin(NamedTuple):
 
 
 class LineSpan(NamedTuple):
-    """Marks a chunk whose positions count from the start of its portion, inside the file.
+    """Marks a chunk whose line numbers count from its portion's start, in the middle of a file.
 
-    The sink adds the `lines` of earlier portions. A portion's last chunk carries its count.
+    A worker cannot know how many lines come before its portion. So each portion's last chunk
+    carries the portion's number of `lines`, and the sink adds up those of the earlier portions.
     """
 
     path: str
@@ -141,7 +142,7 @@ class Places:
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Up to some tens of MiB of rows.
+    """The element of a pipeline: up to some tens of MiB of rows, and the account of their records.
 
     Attributes:
         table: The rows.
@@ -201,9 +202,9 @@ class Chunk:
         return replace(self, counts=counts)
 
     def grouped_by(self, shared: Iterable[Any]) -> "Chunk":
-        """Takes for each row what its record shares with those on its side of a split.
+        """Takes a value for each row, and has a split by content keep equal values on one side.
 
-        None says that the record belongs with others, and that nothing in it shows with which.
+        None marks a record that belongs with others, though nothing in it shows with which.
         """
         hashes = np.fromiter(map(hash_of, shared), np.uint64, self.table.num_rows)
         return replace(self, places=replace(self.places, group_hashes=hashes))
@@ -213,7 +214,10 @@ class Chunk:
         return replace(self, numbered=self.numbered + numbered)
 
     def divided(self, pieces: Iterable[tuple[pa.Table, Array]]) -> Iterator["Chunk"]:
-        """Makes a chunk of each table, as `with_table` does. The first carries the account."""
+        """Cuts the chunk into several, one for each table, as `with_table` makes them.
+
+        The first gets all the counts, rejects and notices, so that nothing is counted twice.
+        """
         owner = self
         for index, (table, made_from), is_last in with_ends(pieces):
             yield replace(owner.with_table(table, made_from), key=self.key.child(index, is_last))

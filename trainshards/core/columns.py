@@ -59,7 +59,7 @@ class Column:
 
     @classmethod
     def from_field(cls, field: pa.Field) -> "Column":
-        """As its metadata declares it, or else as its Arrow type shows."""
+        """Reads the declaration from an Arrow field's metadata, or else infers it from the type."""
         metadata = field.metadata or {}
         if b"dtype" in metadata and b"shape" in metadata:
             shape, meaning = _parsed(metadata[b"shape"]), _parsed(metadata.get(b"meaning", b"[]"))
@@ -74,7 +74,7 @@ class Column:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Column":
-        """From an entry of a manifest's schema."""
+        """Reads an entry of a manifest's schema."""
         return cls(**{**data, "shape": tuple(data["shape"])})
 
     @property
@@ -84,7 +84,7 @@ class Column:
 
     @property
     def bare(self) -> "Column":
-        """The type alone."""
+        """The same name and type, without a role, an alignment or a pad."""
         return Column(self.name, self.dtype, self.shape)
 
     @property
@@ -109,7 +109,10 @@ class Column:
         return pa.list_(element) if self.shape else element
 
     def field(self, held_as: pa.DataType | None = None) -> pa.Field:
-        """Carries the declaration as metadata. `held_as` is the type in memory, if it differs."""
+        """Makes an Arrow field with this declaration as metadata.
+
+        `held_as` is the type in memory, if that is narrower than the declared one.
+        """
         metadata = {"dtype": self.dtype, "shape": json.dumps(self.shape)}
         if self != self.bare:
             metadata["meaning"] = json.dumps(self.meaning)
@@ -173,12 +176,12 @@ def without_auxiliary(table: pa.Table) -> pa.Table:
 
 
 def token_column(name: str) -> Column:
-    """Lists of token ids."""
+    """Declares a column of lists of token ids."""
     return Column(name, "int64", RAGGED, TOKENS)
 
 
 def with_role(columns: Iterable[Column], *roles: str) -> list[Column]:
-    """Those that have one of the roles, in the order of the roles."""
+    """Selects the columns that have one of the roles, in the order of the roles."""
     return sorted((c for c in columns if c.role in roles), key=lambda c: roles.index(c.role))
 
 
@@ -188,7 +191,7 @@ def columns_of(table: pa.Table) -> list[Column]:
 
 
 def make_table(columns: Mapping[Column, pa.Array]) -> pa.Table:
-    """Keeps each array in the type that it has, and records the declaration as metadata."""
+    """Makes a table whose metadata has these declarations. Each array keeps its own type."""
     schema = pa.schema([column.field(array.type) for column, array in columns.items()])
     return pa.Table.from_arrays(list(columns.values()), schema=schema)
 
@@ -205,7 +208,7 @@ def with_columns(table: pa.Table, columns: Mapping[Column, pa.Array]) -> pa.Tabl
 
 
 def redeclared(table: pa.Table, columns: Iterable[Column]) -> pa.Table:
-    """Keeps the values, and takes the declarations of `columns`."""
+    """Gives some of a table's columns new declarations, and leaves their values as they are."""
     return with_columns(table, {column: table[column.name] for column in columns})
 
 
@@ -245,7 +248,7 @@ def _common_type(kinds: list[pa.DataType], column: Column) -> pa.DataType:
 
 @lru_cache(1024)
 def _parsed(array: bytes) -> tuple[Any, ...]:
-    """Every step reads the declarations of every chunk."""
+    """Parses a JSON array. It is cached, since every step reads every chunk's declarations."""
     return tuple(json.loads(array))
 
 

@@ -20,7 +20,7 @@ ABSENT = 0  # the hash of a null, and of no value
 
 
 def hash_of(value: Any) -> int:
-    """Of one field. A number counts as its digits, which is all that CSV knows of it."""
+    """Hashes the value of one field. A number hashes as its digits, as it would from CSV."""
     if value is None:
         return ABSENT
     if not isinstance(value, str | bytes):
@@ -35,7 +35,7 @@ def field_hashes(cells: pa.ChunkedArray) -> Array:
 
 
 def row_hashes(table: pa.Table, columns: Sequence[Column]) -> Array:
-    """Of these columns together, in the order of their names. A null counts for nothing."""
+    """Hashes each row's values in these columns. The columns' order and nulls have no effect."""
     total = np.zeros(table.num_rows, np.uint64)
     for column in sorted(columns, key=lambda column: column.name):
         cells = table[column.name]
@@ -58,5 +58,8 @@ def _cell_hashes(column: Column, cells: pa.ChunkedArray) -> Array:
 
 
 def _of_bytes(content: Any) -> int:
-    """A CRC tells contents apart well enough for a split, and `mixed` spreads it."""
+    """Joins a length and a CRC, which tell contents apart well enough for a split.
+
+    The top bit keeps the result from being ABSENT.
+    """
     return 1 << 63 | len(content) % 2**31 << 32 | zlib.crc32(content)

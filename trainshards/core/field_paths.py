@@ -53,5 +53,5 @@ def dead_end(record: Any, name: str) -> str | None:
 
 
 def field_names(fields: Iterable[Any]) -> str:
-    """The first of them, cut short, for a message."""
+    """Lists the first 20 names of fields for a message, each cut to 40 characters."""
     return ", ".join(one_line(str(field)[:40]) for field in itertools.islice(fields, 20)) or "none"

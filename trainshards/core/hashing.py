@@ -6,7 +6,7 @@ from trainshards.core.arrays import Array
 
 
 def mixed(numbers: Array) -> Array:
-    """SplitMix64's step, on an array of uint64."""
+    """Scrambles each number of a uint64 array, with the output function of SplitMix64."""
     numbers = numbers + np.uint64(0x9E3779B97F4A7C15)
     numbers ^= numbers >> np.uint64(30)
     numbers *= np.uint64(0xBF58476D1CE4E5B9)

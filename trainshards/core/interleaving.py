@@ -20,7 +20,7 @@ _MOST_PARTS = 2**31  # so that a product of two such numbers fits int64
 
 @dataclass(frozen=True)
 class _Fork:
-    """Of the first n positions, `(n * share + start) // parts` go to the left."""
+    """A node of the tree. Of its first n positions, `(n * share + start) // parts` go left."""
 
     left: "_Fork | int"
     right: "_Fork | int"
@@ -89,7 +89,7 @@ class Interleaving:
 
 
 def _tree(shares: list[Fraction], owed: list[Fraction]) -> _Fork | int:
-    """`owed` is how many rows each source is behind its true share."""
+    """Builds the Huffman tree. `owed` is how many rows each source is behind its true share."""
     heap: list[tuple[Fraction, int, Fraction, _Fork | int]] = [
         (share, source, owed[source], source) for source, share in enumerate(shares) if share
     ]

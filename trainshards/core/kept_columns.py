@@ -31,7 +31,7 @@ def is_per_sequence(column: Column) -> bool:
 
 
 def kept_in(table: pa.Table, used: Collection[str] = ()) -> KeptArrays:
-    """The kept columns, without those that a step has `used` up and those aligned with ids."""
+    """Returns the table's kept columns, but not those named in `used` or aligned with ids."""
     return {
         column: contiguous(table[column.name])
         for column in columns_of(table)
@@ -65,7 +65,10 @@ def name_taken(name: str, maker: str) -> str:
 
 
 def per_sequence(kept: KeptArrays, sequences: Ragged) -> KeptArrays:
-    """Makes lists for packed rows. `sequences` has, for each of those, its sequences' old rows."""
+    """Turns kept columns into lists for packed rows, with a value for each sequence.
+
+    `sequences` has, for each packed row, the numbers of the rows that went into it.
+    """
     offsets, lists = pa.array(sequences.offsets, pa.int32()), {}
     for column, values in kept.items():
         if column.shape:

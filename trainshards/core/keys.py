@@ -7,11 +7,13 @@ T = TypeVar("T")
 
 
 class ChunkKey(NamedTuple):
-    """A path down a tree: the portion, the chunk read from it, and the pieces that steps made.
+    """Sorts a chunk into the input's order, whichever worker made it and whenever.
 
-    `is_last` has a flag for each level below the portion, so a gap shows among the keys themselves.
-    `route` numbers the source that read the chunk and the steps that it has passed. By that the
-    sink numbers the portions of all its sources through, one source after the other.
+    `path` has the number of the portion, the number of the chunk that was read from it, and a
+    further number for each step that cut the chunk into pieces. `is_last` says for each number but
+    the first whether it is the last of its level, so the sink can tell from the keys alone that a
+    chunk is missing. `route` has the numbers of the source and the steps that the chunk has passed,
+    by which the sink puts several sources one after the other.
     """
 
     path: tuple[int, ...] = (0, 0)
@@ -24,7 +26,7 @@ class ChunkKey(NamedTuple):
 
 
 def with_ends(items: Iterable[T]) -> Iterator[tuple[int, T, bool]]:
-    """Like enumerate, and says whether an item is the last."""
+    """Yields each item with its index, and with whether it is the last."""
     held: list[T] = []
     index = -1
     for index, item in enumerate(items):

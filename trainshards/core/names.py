@@ -5,7 +5,7 @@ from typing import Any
 
 
 def spelling_of(name: str, names: Collection[Any]) -> str | None:
-    """The name itself if it is among `names`, or else the only one that differs from it in case."""
+    """Finds a name among `names`: as it is, or else the only one that differs from it in case."""
     if name in names:
         return name
     folded = name.casefold()
@@ -14,7 +14,7 @@ def spelling_of(name: str, names: Collection[Any]) -> str | None:
 
 
 def respelled(names: Collection[Any], wanted: Collection[str]) -> list[Any]:
-    """`names` in their order, with the spelling in `wanted` for each that stands for one."""
+    """Returns `names`, with each that matches one in `wanted` replaced by that spelling."""
     meant: dict[Any, str] = {}
     for name in wanted:
         if (found := spelling_of(name, names)) is not None and found not in wanted:

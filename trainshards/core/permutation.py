@@ -14,10 +14,10 @@ _Network = Callable[[list[_RoundFunction], Array, Array, Array, int], tuple[Arra
 
 
 def rows_at(positions: Array, rows: int, seed: int) -> Array:
-    """The global order: one permutation of the rows after another, for ever.
+    """Returns the row at each position of an endless shuffled order, with a new shuffle each epoch.
 
-    It is a pure function that needs no memory: a Feistel network, keyed by the seed and the epoch,
-    is applied again until its result is a row.
+    It needs no memory. A Feistel network, keyed by the seed and the epoch, permutes the numbers up
+    to a power of four, and is applied again to any result that is too large to be a row.
     """
     return _permuted(positions, rows, seed, _forward)
 
@@ -59,7 +59,10 @@ def _backward(
 
 
 def _round_functions(seed: int, epochs: Array, half: int, uses: int) -> list[_RoundFunction]:
-    """Each takes the numbers of epochs and the right halves. One that is used often is a table."""
+    """Makes the Feistel network's round functions, which hash an epoch's key with a right half.
+
+    If there are fewer possible arguments than `uses`, the results are looked up in a table.
+    """
 
     def hashed(keys: Array, own: Array, right: Array) -> Array:
         return mixed(right.view(np.uint64) ^ keys[own]).view(np.int64)

@@ -20,7 +20,7 @@ from trainshards.core.errors import BadRecordError, JobError
 
 Row = Mapping[str, Any]
 
-# Counts by which the sink keeps the account across a detour through dicts.
+# From these counts the sink tells how many of the rows that left as dicts came back.
 DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS = "dicts_in", "dicts_out", "records_read_before_dicts"
 REJECTS_LOGGED = "rejects_logged"
 
@@ -29,7 +29,7 @@ _SAMPLE_ROWS = 4096
 
 
 def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
-    """A row whose fields or types differ from most others' is rejected."""
+    """Makes a chunk of dicts, and rejects those whose fields or types differ from most others'."""
     columns = [usual_column(name, rows) or Column(name, UNKNOWN) for name in usual_names(rows)]
     parsed, positions, rejects = [], [], []
     for position, row in enumerate(rows, 1):
@@ -44,7 +44,7 @@ def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
 
 
 def account_of(chunk: Chunk) -> Chunk:
-    """The chunk without its rows, so that its counts reach the sink while they go on as dicts."""
+    """Strips a chunk of its rows, so that its counts reach the sink while they go on as dicts."""
     counts = chunk.counts.copy()
     counts[READ_BEFORE_DICTS] += counts.pop("records_read", 0)
     counts[DICTS_OUT] += chunk.table.num_rows if chunk.places.are_whole else 0
@@ -60,7 +60,11 @@ def usual_names(sample: Sequence[Row]) -> list[str]:
 
 
 def usual_column(name: str, sample: Sequence[Row]) -> Column | None:
-    """The type that most rows have there, widened for more than a stray one that differs."""
+    """Infers a field's type from a sample of rows, or returns None if no row has a usable value.
+
+    The commonest type wins, so that a stray value is rejected and does not spoil the column.
+    Integers become floats if more than one value in a hundred is a float.
+    """
     cells = []
     for row in sample[:_SAMPLE_ROWS]:
         with suppress(BadRecordError):
@@ -83,14 +87,14 @@ def usual_column(name: str, sample: Sequence[Row]) -> Column | None:
 
 
 def _inner_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | None:
-    """The shape of arrays that vary in one dimension, unless that is the first."""
+    """Finds the shape of arrays that vary in one dimension other than the first, if they do."""
     commonest = [Counter(sizes).most_common(1)[0] for sizes in zip(*shapes, strict=True)]
     shape = tuple(size if 100 * count >= 99 * len(shapes) else -1 for size, count in commonest)
     return shape if shape.count(-1) == 1 and shape[0] > 0 and 0 not in shape else None
 
 
 def why_unusable(name: str, sample: Sequence[Row]) -> str:
-    """For a field that `usual_column` finds no type for: what is wrong with its first value."""
+    """Says what is wrong with the first value of a field that `usual_column` found no type for."""
     try:
         _parse(name, next((row[name] for row in sample if row.get(name) is not None), None))
     except BadRecordError as error:
@@ -99,7 +103,11 @@ def why_unusable(name: str, sample: Sequence[Row]) -> str:
 
 
 def parse_row(row: Row, columns: Sequence[Column], *, allow_others: bool) -> tuple[Any, ...]:
-    """Gives a row for `table_from_parsed`. Numbers may widen, but only within their kind."""
+    """Checks a dict against the columns, and returns its cells for `table_from_parsed`.
+
+    Raises BadRecordError if it does not fit. A number may be wider than its column says, but a
+    float does not fit among integers.
+    """
     cells = [_parse(column.name, row.get(column.name)) for column in columns]
     for place, (usual, (found, value)) in enumerate(zip(columns, cells, strict=True)):
         if found != usual:
@@ -141,7 +149,7 @@ def _kind(column: Column) -> str:
 
 
 def rows_from_table(table: pa.Table) -> Iterator[dict[str, Any]]:
-    """Arrays of numbers come back as NumPy arrays of the declared type and shape."""
+    """Yields a dict for each row. Lists of numbers come as NumPy arrays of the declared type."""
     columns = columns_of(table)
     declared = as_declared(table, columns)
     cells = [_cells(column, declared[column.name]) for column in columns]
@@ -150,7 +158,10 @@ def rows_from_table(table: pa.Table) -> Iterator[dict[str, Any]]:
 
 
 def table_from_cells(columns: Sequence[Column], rows: Sequence[Sequence[Any]]) -> pa.Table:
-    """Each row has a value for each column. Raises ValueError or TypeError if one does not fit."""
+    """Makes a table of rows that have a value for each column.
+
+    Raises ValueError or TypeError if a value does not fit.
+    """
     cells = zip(columns, zip(*rows, strict=True), strict=True)
     return make_table({column: _as_array(column, values) for column, values in cells})
 
@@ -237,7 +248,7 @@ def _exactly(name: str, objects: Array) -> Array:
 
 
 def table_from_parsed(rows: Sequence[Sequence[tuple[Column, Any]]]) -> pa.Table:
-    """Each column gets the type that holds all its cells."""
+    """Makes a table of the results of `parse_row`. A column's type holds all its cells."""
     return make_table(dict(_build_column(cells) for cells in zip(*rows, strict=True)))
 
 

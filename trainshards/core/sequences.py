@@ -19,14 +19,14 @@ from trainshards.core.errors import JobError
 
 
 def ids_among(columns: list[Column]) -> Column | None:
-    """The one column of token ids, if the roles or the types leave no doubt."""
+    """Finds the column of token ids by its role, or else its type. Returns None if in doubt."""
     lists = [c for c in columns if c.is_integer and len(c.shape) == 1 and not c.is_auxiliary]
     found = with_role(lists, TOKENS) or with_role(lists, PLAIN)
     return found[0] if len(found) == 1 else None
 
 
 def ids_column(table: pa.Table) -> Column:
-    """Raises JobError if `ids_among` finds none."""
+    """Finds the table's one column of token ids, or raises JobError."""
     if (column := ids_among(columns_of(table))) is None:
         names = ", ".join(ordinary_names(table))
         raise JobError(f"This needs one column of token ids, and the rows have: {names}.")
@@ -52,7 +52,10 @@ def sequence_lengths(table: pa.Table, ids: Column, eod_id: int | None) -> Ragged
 
 
 def sequences_of(lengths: Ragged) -> tuple[Array, Array, Array]:
-    """From `sequence_lengths`: each sequence's row, start and length. Empty ones are left out."""
+    """Returns the row, start and length of each sequence that `sequence_lengths` found.
+
+    Empty sequences are left out.
+    """
     rows = np.repeat(np.arange(len(lengths.lengths)), lengths.lengths)
     before = offsets_of(lengths.values)
     starts = before[:-1] - before[lengths.offsets[rows]]
@@ -61,7 +64,7 @@ def sequences_of(lengths: Ragged) -> tuple[Array, Array, Array]:
 
 
 def token_counts(table: pa.Table, eod_id: int | None) -> Array:
-    """Of each row, without padding. Rows that have no column of ids count 0."""
+    """Counts each row's tokens, without padding. Rows that have no column of ids count 0."""
     if (ids := ids_among(columns_of(table))) is None:
         return np.zeros(table.num_rows, np.int64)
     return row_totals(sequence_lengths(table, ids, eod_id))
@@ -73,7 +76,7 @@ def row_totals(rows: Ragged) -> Array:
 
 
 def _lengths_to_last(rows: Ragged, pad: int) -> Array:
-    """Up to and with each row's last value that is not `pad`."""
+    """Measures each row without the run of `pad` at its end."""
     is_real = np.append(rows.values != pad, False)
     run_ends = np.append(0, np.flatnonzero(is_real[:-1] & ~is_real[1:]) + 1)
     starts, stops = rows.offsets[:-1], rows.offsets[1:]

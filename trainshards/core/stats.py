@@ -16,7 +16,10 @@ from trainshards.core.errors import JobError
 
 @dataclass(frozen=True)
 class ColumnStats:
-    """`low` and `high` bound integers. Lengths count a list's elements or a string's bytes."""
+    """The range of a column's values, if they are integers, and of its rows' lengths.
+
+    A length counts a list's elements or a string's bytes.
+    """
 
     column: Column
     low: int = 0
@@ -42,7 +45,10 @@ class ColumnStats:
 
 @dataclass(frozen=True)
 class TableStats:
-    """`size` is in bytes, with integers at their narrowest: close to what shards will take."""
+    """The number of some rows, their size, and the ranges in each column.
+
+    `size` is in bytes, with integers at their narrowest, which is close to what shards take.
+    """
 
     rows: int = 0
     size: int = 0
@@ -82,7 +88,7 @@ class TableStats:
 
 
 def merge_stats(parts: Iterable[TableStats]) -> TableStats:
-    """Adds them up, ignoring those without rows. With no rows at all, the result is empty."""
+    """Adds up the stats of several tables, and ignores those that have no rows."""
     total = TableStats()
     for stats in parts:
         total = total.merged(stats)

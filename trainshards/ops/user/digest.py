@@ -43,7 +43,10 @@ class NoDigestError(Exception):
 
 
 def digest_of(value: Any) -> str:
-    """The same in every process for the same code and values, under one version of Python."""
+    """Digests a value, in the same way in every process under one version of Python.
+
+    Raises NoDigestError if the value reaches something whose content cannot be told.
+    """
     try:
         return _Digester().digest(value).hex()[:32]
     except Exception as error:  # any object may define how it is taken apart
@@ -65,7 +68,7 @@ class Reach(NamedTuple):
 
 
 def reach_of(function: Any) -> Reach:
-    """If the function has no digest, this is what was found up to that point."""
+    """Walks a function's code and values. If it has no digest, the walk ends where that failed."""
     digester = _Digester()
     with suppress(Exception):
         digester.digest(function)
@@ -148,7 +151,7 @@ class _Digester:
 
 
 def _code_parts(value: Any) -> tuple[Any, ...] | None:
-    """None for a value that is not code."""
+    """The parts that decide what a function, class or module does. None for any other value."""
     if isinstance(value, types.FunctionType):
         return _function_parts(value)
     if isinstance(value, types.CodeType):
@@ -200,13 +203,17 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
 
 
 def _is_method(code: types.CodeType, name: str) -> bool:
-    """`model.eval()` is not Python's eval."""
+    """Whether the code uses the name only as an attribute: `model.eval()` is not Python's eval."""
     loads = [step.opname for step in dis.get_instructions(code) if step.argval == name]
     return name in ("eval", "exec") and "LOAD_GLOBAL" not in loads
 
 
 def _global(function: types.FunctionType, steps: list[dis.Instruction]) -> dict[str, Any]:
-    """Of one of the user's modules, only the member that is asked for, as in `helpers.clean`."""
+    """Looks up the global that the first instruction loads.
+
+    Of one of the user's modules it takes only the member that is used, as in `helpers.clean`, so
+    that an edit elsewhere in the module changes nothing.
+    """
     name, value = steps[0].argval, function.__globals__.get(steps[0].argval)
     for step in itertools.takewhile(
         lambda step: step.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[1:]
@@ -229,7 +236,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _imported(function: types.FunctionType, name: str, members: Any) -> dict[str, Any]:
-    """`import a.b` gives the package `a`, and `from a import b` what `a` calls `b`."""
+    """Finds what an import statement within a function gives it."""
     name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
     if library := library_digest(name):
         return {f"import {name}": library}
@@ -240,7 +247,7 @@ def _imported(function: types.FunctionType, name: str, members: Any) -> dict[str
 
 
 def _object_parts(value: Any) -> tuple[Any, ...]:
-    """As pickle would take it apart. One that pickles as a name may wrap the user's code."""
+    """Takes an object apart as pickle would. One that pickles as a name may wrap user's code."""
     reducer = copyreg.dispatch_table.get(type(value))
     parts = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(parts, str):

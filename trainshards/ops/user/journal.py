@@ -67,7 +67,11 @@ class Journal:
 
 
 class _Seen:
-    """What all steps have used in this process. They may share a cache, so each gets all of it."""
+    """The files that all steps have used in this process, during one run.
+
+    Steps may share a cache, in which case only the first opens the file. So each gets the whole
+    list.
+    """
 
     def __init__(self) -> None:
         self.watch, self.lock = Watch(), threading.Lock()
@@ -144,7 +148,7 @@ def is_written(path: str, written: Container[str]) -> bool:
 
 
 def entry_of(use: Use) -> Entry:
-    """Reads the file. Its `content` is None if it is absent."""
+    """Hashes a used file for the journal. The entry's `content` is None if the file is absent."""
     # A relative path stays so, since a run from another folder would open another file.
     path = use.path if use.cwd == os.getcwd() else use.location
     kind = FOLDER if use.kind == FOLDER else FILE
@@ -159,7 +163,7 @@ def entry_of(use: Use) -> Entry:
 
 
 def has_changed(entry: Entry) -> bool:
-    """Reads the file only if it has been touched."""
+    """Whether a journal's file differs now. It is read again only if it has been touched."""
     if entry["content"] == UNKNOWN:
         return True
     is_touched = stamp_of(entry["path"]) != entry["stamp"]
@@ -191,7 +195,7 @@ def save_entries(folder: Location, scratch: Location, entries: list[Entry]) -> N
 
 
 def _entries_of(use: Use) -> list[Entry]:
-    """For a use by a step that has just returned."""
+    """Makes the journal's entries for a use of a file by a step that has just returned."""
     now = stamp_of(use.location)
     if use.kind in (WRITTEN, TEMPORARY) or (use.kind == UPDATED and now != use.stamp):
         return [{"path": use.location, "kind": WRITTEN}]

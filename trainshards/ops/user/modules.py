@@ -25,7 +25,7 @@ class Owner(enum.Enum):
 
 @functools.lru_cache(4096)
 def owner_of(path: str) -> Owner:
-    """Goes by the folder. `path` may also be what a code object gives for its file."""
+    """Tells by its folder whose a file is. `path` may also be a code object's `co_filename`."""
     if path.startswith("<frozen "):
         return Owner.PYTHON
     real = os.path.realpath(path) + os.sep
@@ -37,7 +37,7 @@ def owner_of(path: str) -> Owner:
 
 @functools.cache
 def _real_folders() -> dict[Owner, tuple[str, ...]]:
-    """In this order, since we may lie among the libraries, and they in Python's folder."""
+    """The folders of each owner, innermost first: ours may lie among the libraries'."""
     folders = {
         Owner.OURS: [str(Path(__file__).parents[3] / package) for package in _OURS],
         Owner.LIBRARY: [*_INSTALLED, sysconfig.get_path("scripts")],
@@ -50,7 +50,7 @@ def _real_folders() -> dict[Owner, tuple[str, ...]]:
 
 
 def is_users_own(module: str) -> bool:
-    """A module that is nowhere to be found was made or loaded by the user's program."""
+    """Whether a module is the user's. One that cannot be found was made by their program."""
     package = module.partition(".")[0]
     places = _places(package)
     if package in _OURS or _is_installed(places):
@@ -61,7 +61,7 @@ def is_users_own(module: str) -> bool:
 
 
 def library_digest(module: str) -> str | None:
-    """What stands for a module's whole package, or None for the user's own code."""
+    """Digests the installed package that a module belongs to. None for the user's own code."""
     package = module.partition(".")[0]
     if is_users_own(package):
         return None
@@ -85,7 +85,7 @@ def _is_installed(places: list[Path]) -> bool:
 
 @functools.cache
 def _content(*places: Path) -> str:
-    """Of a package's source. Its other files, which can be gigabytes, count by their size."""
+    """Digests a package's source. Its other files, which can be gigabytes, count by their size."""
     digest = hashlib.sha256()
     for place in places:
         for path in sorted(place.rglob("*")) if place.is_dir() else [place]:

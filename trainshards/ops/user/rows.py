@@ -2,7 +2,7 @@
 
 import bisect
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from trainshards.core.columns import UNKNOWN, Column, columns_of, concatenated, 
 from trainshards.core.errors import JobError, RejectRecord
 from trainshards.core.rows import flat_cells
 from trainshards.formats.base import slices
+from trainshards.ops.step import ChunkCall, Step
 from trainshards.ops.user.step import Outcome, UserStep, with_meanings_of
 
 _BATCH_BYTES = 2**20  # as Python objects, ids take twenty times that
@@ -24,15 +25,20 @@ _UNFIT = (pa.ArrowException, OverflowError, UnicodeError, JobError)
 
 @dataclass(frozen=True)
 class _RowStep(UserStep):
-    def results(self, chunk: Chunk, reasons: dict[int, str]) -> Iterator[dict[int, Any]]:
+    method = "process"
+
+    def results(
+        self, function: Callable[[Any], Any], chunk: Chunk, call: ChunkCall, reasons: dict[int, str]
+    ) -> Iterator[dict[int, Any]]:
         """Yields batches of results by row. The rows that are rejected go to `reasons`."""
         first = 0
         for batch in slices(without_auxiliary(chunk.table), _BATCH_BYTES):
             names, results = batch.column_names, {}
             cells = zip(*map(_python_values, batch.columns), strict=True)
             for row, values in enumerate(cells, first):
+                call.row = row
                 try:
-                    results[row] = self.function(dict(zip(names, values, strict=True)))
+                    results[row] = function(dict(zip(names, values, strict=True)))
                 except RejectRecord as error:
                     reasons[row] = str(error) or f"the step {self.name!r} rejected it"
                 except MemoryError:
@@ -47,11 +53,11 @@ class _RowStep(UserStep):
 class RowFilter(_RowStep):
     """Keeps the rows for which the function is true."""
 
-    def apply(self, chunk: Chunk) -> Outcome:
-        """Raises JobError if the function gives an array, an iterator or a dict."""
+    def apply(self, function: Callable[[Any], Any], chunk: Chunk, call: ChunkCall) -> Outcome:
+        """Filters the rows. A result that is an array, an iterator or a dict is a JobError."""
         reasons: dict[int, str] = {}
         kept = []
-        for results in self.results(chunk, reasons):
+        for results in self.results(function, chunk, call, reasons):
             for row, result in results.items():
                 if isinstance(result, np.ndarray | Iterator | Mapping):
                     problem = f"it gave {type(result).__name__}, not True or False."
@@ -66,12 +72,17 @@ class RowFilter(_RowStep):
 class RowMap(_RowStep):
     """Replaces each row with the dict that the function gives."""
 
-    def apply(self, chunk: Chunk) -> Outcome:
-        """Raises JobError unless all results have the same keys, and values of matching types."""
+    def apply(self, function: Callable[[Any], Any], chunk: Chunk, call: ChunkCall) -> Outcome:
+        """Maps the rows. Results that differ in their keys or their types are a JobError."""
         reasons: dict[int, str] = {}
         tables, made_from, names = list[pa.Table](), list[int](), list[str]()
         before = {column.name: column for column in columns_of(chunk.table)}
-        for results in filter(None, self.results(chunk, reasons)):
+        for results in self.results(function, chunk, call, reasons):
+            # From a plain function, None is more likely a forgotten `return`, and so an error.
+            if isinstance(self.function, Step):
+                results = {row: result for row, result in results.items() if result is not None}
+            if not results:
+                continue
             for row, result in results.items():
                 if problem := _problem_with(result, names):
                     raise self.failure(chunk, range(row, row + 1), problem)
@@ -105,7 +116,7 @@ class RowMap(_RowStep):
 
 
 def _python_values(column: pa.ChunkedArray) -> list[Any]:
-    """Arrow's own conversion makes an object for each element on the way."""
+    """Converts a column to Python values, faster than Arrow does for lists of numbers."""
     if holds_null(column).any():
         return list(column.to_pylist())
     return [cell.tolist() if type(cell) is np.ndarray else cell for cell in flat_cells(column)]
@@ -113,7 +124,10 @@ def _python_values(column: pa.ChunkedArray) -> list[Any]:
 
 def _problem_with(result: Any, names: list[str]) -> str | None:
     if not isinstance(result, Mapping):
-        return f"it gave {type(result).__name__}, not a dict. To drop rows, use FilterRows."
+        return (
+            f"it gave {type(result).__name__}, not a dict. To drop rows, use FilterRows, or "
+            "return None from a Step's process."
+        )
     if not names:
         is_named = result and all(isinstance(name, str) for name in result)
         return (
@@ -125,7 +139,7 @@ def _problem_with(result: Any, names: list[str]) -> str | None:
 
 
 def _as_array(name: str, values: list[Any], old: Column | None) -> pa.Array:
-    """Python's numbers have no width, so a column keeps its type where that holds them."""
+    """Makes a column of Python values. It keeps its `old` type if that holds them."""
     if len({type(value) for value in values}.intersection((str, bytes))) > 1:
         raise JobError("Arrow would make bytes of the strings")
     array = contiguous(pa.array(values))

@@ -1,11 +1,14 @@
-"""What all steps with a user's function share: the account, and the report of a failure."""
+"""What all steps with a user's code share: the set-up, the counts, and the report of a failure."""
 
+import functools
+import os
+import threading
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +22,14 @@ from trainshards.core.columns import (
     with_columns,
 )
 from trainshards.core.conventions import with_usual_roles
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import is_per_sequence
 from trainshards.inputs.places import place_of
+from trainshards.ops.step import CURRENT_CALL, JOBS_COUNTS, ChunkCall, Step
 from trainshards.ops.user.journal import Journal
+
+_setting_up = threading.Lock()
 
 
 class Outcome(NamedTuple):
@@ -40,30 +47,37 @@ class Outcome(NamedTuple):
 
 
 @dataclass(frozen=True)
-class UserStep(ABC):
-    """`name` is the one that messages and the manifest give the step.
+class UserStep(Step, ABC):
+    """Runs a user's code over a chunk, and accounts for every record that the code drops.
 
-    With a `journal`, it notes the files that the function reads.
+    Attributes:
+        function: A function of a row or a table, or a `Step` that has such a method.
+        name: What messages and the manifest call the step.
+        journal: Where the files that the code reads are noted, if they are.
+        key: Is the same in all copies of this object, so that a worker sets up only one of them.
     """
 
-    function: Callable[[Any], Any]
+    method: ClassVar[str]  # that of a `Step` which takes the place of a function
+
+    function: Any
     name: str = ""
     journal: Journal | None = None
+    key: str = ""
 
     @abstractmethod
-    def apply(self, chunk: Chunk) -> Outcome:
-        """Runs the function over a chunk that has rows."""
+    def apply(self, function: Callable[[Any], Any], chunk: Chunk, call: ChunkCall) -> Outcome:
+        """Calls the function for a chunk that has rows."""
 
     def __call__(self, chunk: Chunk) -> Chunk:
-        """Applies the function, drops all rows of rejected records, and counts what is gone."""
-        nothing = Outcome(chunk.table, np.empty(0, np.int64), {})
-        with self.journal.watching() if self.journal else nullcontext():
-            table, made_from, reasons = self.apply(chunk) if chunk.table.num_rows else nothing
+        """Applies the code, drops all rows of rejected records, and counts what is gone."""
+        call = ChunkCall(chunk.places)
+        table, made_from, reasons = self._outcome(chunk, call)
         if reasons and not chunk.places.are_whole:
             raise JobError(
                 f"The step {self.name!r} rejects a row, and the rows are no longer whole records.\n"
                 "Put it before the step that joins or windows them, or filter the row instead."
             )
+        # A record may have several rows. Its first rejected one gives the reason, and all go.
         records = chunk.places.record_ordinals()
         first_rows = {records[row]: row for row in sorted(reasons, reverse=True)}
         rejects = [chunk.places.reject(row, reasons[row]) for row in first_rows.values()]
@@ -73,17 +87,50 @@ class UserStep(ABC):
             table, made_from = take_rows(table, kept), made_from[kept]
         is_filtered = ~is_rejected
         is_filtered[made_from] = False
-        counts = {"records_rejected": len(rejects), "rows_filtered": is_filtered.sum()}
         # A record counts as filtered once none of its rows is left.
         gone = np.setdiff1d(records[is_filtered], records[made_from])
-        counts["records_filtered"] = len(gone) if chunk.places.are_whole else 0
+        filtered = len(gone) if chunk.places.are_whole else 0
         for column in columns_of(chunk.table):
             if column.is_auxiliary and len(made_from):
                 table = with_columns(table, {column: chunk.table[column.name].take(made_from)})
         done = replace(chunk.with_table(table, made_from), rejects=(*chunk.rejects, *rejects))
-        return done.counting(records_filtered=counts["records_filtered"]).counting_for(
-            self.name, counts
-        )
+        counts = dict(zip(JOBS_COUNTS, (len(rejects), is_filtered.sum(), filtered), strict=True))
+        done = done.counting_for(self.name, counts | call.counts)
+        return done.counting(records_filtered=filtered)
+
+    def _outcome(self, chunk: Chunk, call: ChunkCall) -> Outcome:
+        if not chunk.table.num_rows:
+            return Outcome(chunk.table, np.empty(0, np.int64), {})
+        with self.journal.watching() if self.journal else nullcontext():
+            function = self.function
+            if isinstance(function, Step):
+                function = getattr(self._ready_step(), self.method)
+            before = CURRENT_CALL.set(call)
+            try:
+                return self.apply(function, chunk, call)
+            finally:
+                CURRENT_CALL.reset(before)
+
+    def _ready_step(self) -> Step:
+        """The copy of the user's step that this process has set up, which it does on first use.
+
+        Runners unpickle a copy for each thread, and Dask even does for each task.
+        """
+        with _setting_up:
+            ready = _ready_copies(self.key)
+            if not ready:
+                _open_files(self.function, self.name)
+                try:
+                    self.function.setup()
+                except MemoryError:
+                    raise
+                except Exception as error:
+                    details = _traceback(error).rstrip()
+                    raise JobError(
+                        f"The set-up of the step {self.name!r} failed:\n{details}"
+                    ) from None
+                ready.append(self.function)
+            return ready[0]
 
     def failure(self, chunk: Chunk, rows: range, problem: Exception | str) -> JobError:
         """Names the step and the record. An exception comes with the function's own traceback."""
@@ -92,16 +139,50 @@ class UserStep(ABC):
             place = f"the {len(rows):,} rows from {place} on"
         if isinstance(problem, str):
             return JobError(f"The step {self.name!r} failed on {place}: {problem}")
-        frames = problem.__traceback__ and problem.__traceback__.tb_next
-        details = "".join(traceback.format_exception(type(problem), problem, frames))
         return JobError(
-            f"The step {self.name!r} failed on {place}:\n{details}"
+            f"The step {self.name!r} failed on {place}:\n{_traceback(problem)}"
             "Mend the function, or raise RejectRecord in it to go on without such records."
         )
 
 
+def _traceback(error: Exception) -> str:
+    """Formats an error of the user's code, without our own frame that called it."""
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+# Bounded, since a cluster's worker may outlive many runs, and each step may hold a model.
+@functools.lru_cache(32)
+def _ready_copies(key: str) -> list[Step]:
+    return []
+
+
+def _open_files(step: Step, name: str) -> None:
+    """Opens the files that a step declares, so that the journal notes them like any other."""
+    try:
+        for path in step.files:
+            within = (os.path.join(folder, n) for folder, _, names in _walk(path) for n in names)
+            for file in within if os.path.isdir(path) else [path]:
+                open(file, "rb").close()
+    except OSError as error:
+        raise JobError(
+            f"The step {name!r} depends on {one_line(os.fsdecode(error.filename))}, which a worker "
+            f"cannot read: {error.strerror}.\nIts `files` must lie on every worker's own disk."
+        ) from None
+
+
+def _walk(folder: str | os.PathLike[str]) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Like `os.walk`, but without hidden folders, where git and the hub keep their own records."""
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield parent, folders, names
+
+
 def with_meanings_of(made: pa.Table, given: pa.Table) -> pa.Table:
-    """Takes the types from what a function made, and the meaning from the columns it was given."""
+    """Declares the columns that a function `made`, with the roles of those it was `given`.
+
+    A column keeps its role if it keeps its name and its kind of values.
+    """
     before = {column.name: column for column in columns_of(given)}
     columns, declared = {}, []
     for name in made.column_names:

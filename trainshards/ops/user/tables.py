@@ -1,7 +1,8 @@
 """A user's function of an Arrow table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,27 +11,37 @@ from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import as_declared, columns_of, concatenated, without_auxiliary
 from trainshards.core.errors import JobError, RejectRecord
+from trainshards.ops.step import ROW, ChunkCall
 from trainshards.ops.user.step import Outcome, UserStep, with_meanings_of
-
-ROW = "_row"
 
 
 @dataclass(frozen=True)
 class TableMap(UserStep):
-    """The table has one more column, `_row`, by which the function's rows are traced back.
+    """Calls a user's function with a whole table, whose extra column `_row` traces the rows back.
 
     When the function raises, it is called again on each half of the table, and so on, until the
     rows that it raises for are found.
     """
 
-    def apply(self, chunk: Chunk) -> Outcome:
+    method = "process_table"
+
+    def apply(self, function: Callable[[Any], Any], chunk: Chunk, call: ChunkCall) -> Outcome:
         """Widens integers for the function, and puts its rows back in the input's order."""
         table = without_auxiliary(chunk.table)
         # Widened, since arithmetic on the narrow types would overflow.
         table = as_declared(table, [column.bare for column in columns_of(table)])
         table = table.append_column(ROW, pa.array(np.arange(table.num_rows)))
         reasons: dict[int, str] = {}
-        parts = list(self._results(chunk, table, range(table.num_rows), reasons))
+
+        def on_rows(rows: range) -> Any:
+            counted = call.counts.copy()
+            try:
+                return function(table.slice(rows.start, len(rows)))
+            except Exception as error:
+                call.counts = counted  # or else the calls on the halves would count them again
+                return error
+
+        parts = list(self._results(chunk, on_rows, range(table.num_rows), reasons))
         parts = [(made, rows) for made, rows in parts if len(rows)]
         if not parts:
             return Outcome(pa.table({}), np.empty(0, np.int64), reasons)
@@ -41,23 +52,21 @@ class TableMap(UserStep):
         return Outcome(made, made_from, reasons)
 
     def _results(
-        self, chunk: Chunk, table: pa.Table, rows: range, reasons: dict[int, str]
+        self, chunk: Chunk, on_rows: Callable[[range], Any], rows: range, reasons: dict[int, str]
     ) -> Iterator[tuple[pa.Table, Array]]:
-        try:
-            result = self.function(table.slice(rows.start, len(rows)))
-        except MemoryError:
-            raise
-        except Exception as error:
-            failure = error
-        else:
+        result = on_rows(rows)
+        if not isinstance(result, Exception):
             yield self._traced(chunk, result, rows)
             return
+        failure = result
+        if isinstance(failure, MemoryError):
+            raise failure
         if len(rows) == 1 and isinstance(failure, RejectRecord):
             reasons[rows.start] = str(failure) or f"the step {self.name!r} rejected it"
             return
         rejected = len(reasons)
         for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]) if len(rows) > 1 else ():
-            yield from self._results(chunk, table, half, reasons)
+            yield from self._results(chunk, on_rows, half, reasons)
         if len(reasons) == rejected or not isinstance(failure, RejectRecord):
             raise self.failure(chunk, rows, failure) from None
 

@@ -105,7 +105,7 @@ def building() -> Iterator[None]:
 
 
 def stamp_of(path: str) -> str | None:
-    """Changes whenever the file or the folder does. None if it is absent."""
+    """A text that changes whenever the file or the folder does, or None if it is absent."""
     try:
         status = _stat(path)
     except OSError:
@@ -133,7 +133,7 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
 
 @functools.wraps(_stat)
 def _noting_stat(path: Any, *arguments: Any, **options: Any) -> os.stat_result:
-    """Python has no audit event for `exists`, by which code skips a file that is absent."""
+    """Replaces `os.stat`, to note the files that code looks for in vain. No audit event does."""
     try:
         return _stat(path, *arguments, **options)
     except FileNotFoundError:
@@ -150,6 +150,7 @@ def _replace_stat(old: Any, new: Any) -> None:
 
 
 def _note(given: Any, kind: str, frame: FrameType | None) -> None:
+    """Adds a use of a file to the watches that it concerns, judged by the calling frames."""
     inner = list(itertools.takewhile(lambda one: not _is_users(one), _frames(frame)))
     modules = [one.f_globals.get("__name__") or "" for one in inner]
     if any(module.startswith(_HOUSEKEEPERS) for module in modules):
@@ -188,7 +189,7 @@ def _is_folder(path: str) -> bool:
 
 
 def _may_be_data(path: str) -> bool:
-    """False for the system's files, and for installed ones, which a step's digest covers."""
+    """Whether a file may decide rows. The system's do not, and the digest covers libraries'."""
     is_system = path.startswith(_NO_DATA) and not path.startswith("/dev/shm/")
     is_installed = owner_of(path) in (Owner.PYTHON, Owner.LIBRARY)
     return not (is_system or is_installed)
