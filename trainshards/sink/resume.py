@@ -1,4 +1,11 @@
-"""Decides, before a run, what the output folder's present state means for it."""
+"""Decides, before a run, what the output folder's present state means for it.
+
+a plan to publish        is carried out first          lock_and_recover
+this run's output        is left as it is              up_to_date
+another run's output     is refused, or replaced       check_may_write
+this run's staged work   is resumed                    prepare_staging
+another's staged work    goes once this run succeeds   prepare_staging
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -19,15 +26,14 @@ from trainshards.catalog.paths import links_out
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.text_checks import check_unknown
 from trainshards.ops.validation import BY_PLACE, VALIDATION
-from trainshards.sink.layout.appending import other_settings
-from trainshards.sink.layout.rejects import check_rejects
+from trainshards.sink.appending.parts import other_settings
+from trainshards.sink.provenance.file_lists import change_of_input, has_stamps, inputs_of
 from trainshards.sink.provenance.identity import differences, input_change, settings_for_readers
-from trainshards.sink.provenance.input_list import change_of_input, has_stamps, inputs_of
 from trainshards.sink.provenance.opened_files import changes_since, changes_since_staging
 from trainshards.sink.publishing.lock import locked
-from trainshards.sink.publishing.own_files import check_ours
+from trainshards.sink.publishing.own_files import check_ours, remove_staging
 from trainshards.sink.publishing.publish import finish_interrupted_publish
-from trainshards.sink.publishing.sweep import remove_staging
+from trainshards.sink.rejects import check_rejects
 from trainshards.sink.target import CHUNKS, Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import Location
@@ -53,7 +59,8 @@ def lock_and_recover(output: Location, held: ExitStack, notify: Notify) -> bool:
         )
     if not held.enter_context(locked(output)):
         notify(f"{output} cannot be locked. Make sure that no other run writes to it.")
-    if has_finished := finish_interrupted_publish(output):
+    has_finished = finish_interrupted_publish(output)
+    if has_finished:
         notify("Finished publishing what an earlier run had written.")
     return has_finished
 
@@ -78,7 +85,7 @@ def has_stale_settings(target: Target, manifest: Manifest) -> bool:
 
 
 def record_settings(target: Target, manifest: Manifest) -> Manifest:
-    """Replaces the manifest of an output that is up to date, and leaves its files alone."""
+    """Writes the new settings into an up-to-date output's manifest, and leaves its files alone."""
     settings = settings_for_readers(manifest, target.identity, target.command)
     fresh: Manifest = {**manifest, "settings": settings}
     storage.write_json(target.output / MANIFEST, fresh, scratch=target.output / WORK_FOLDER)
@@ -111,7 +118,11 @@ def check_may_write(target: Target, files: Sequence[InputFile], notify: Notify) 
 
 
 def _changes(old: Manifest, target: Target, files: Sequence[InputFile]) -> list[str]:
-    """Why a finished output is not the one that this run would write. Empty if it is."""
+    """Lists why a finished output is not the one that this run would write. Empty if it is.
+
+    Fingerprints that differ do not settle it, since they cover the input's paths and stamps. The
+    files may only have been moved or touched, which their digests show.
+    """
     new = target.identity
     if new["fingerprint"] and old["fingerprint"] == new["fingerprint"]:
         return changes_since(old, target)
@@ -146,7 +157,10 @@ def check_is_whole(target: Target) -> None:
 
 
 def _moves_records(old: Manifest, target: Target, files: Sequence[InputFile]) -> bool:
-    """A record's place depends on the other files, and on how the input is cut."""
+    """Whether replacing the output may move records between train and validation.
+
+    That happens if they are split by their place, which depends on the other input files.
+    """
     steps = (step["settings"] for path in target.identity["pipeline"] or () for step in path)
     is_by_place = any(one.get("fraction") and one.get("by") == BY_PLACE for one in steps)
     if not (is_by_place and old["input"] and VALIDATION in old["splits"]):
@@ -171,24 +185,29 @@ def drop_stale_staging(target: Target, notify: Notify) -> None:
 
 
 def _must_run_again(target: Target) -> bool:
-    """A user's code may depend on what nothing records, such as the environment or a server."""
+    """Whether `overwrite` asks for a user's steps to run, although nothing known has changed.
+
+    Such code may depend on what nothing records, such as the environment or a server.
+    """
     return target.has_user_code and target.permissions.overwrite
 
 
 def prepare_staging(target: Target, notify: Notify) -> bool:
-    """Notes which run it is for. Returns whether an earlier run staged chunks there."""
+    """Notes in the staging folder which run it is for, and says whether it has chunks already."""
     for other in _other_identities(target):
         if (other.parent / CHUNKS).is_dir() and (identity := storage.read_json(other)):
             cause = _why_unused(identity, target)
             notify(f"Not using unfinished work, since {cause}. It goes when this run succeeds.")
     storage.remove(target.scratch)
     storage.write_json(target.staging / _IDENTITY_FILE, target.identity, scratch=target.scratch)
-    if has_chunks := target.chunks.is_dir():
+    has_chunks = target.chunks.is_dir()
+    if has_chunks:
         notify("Resuming from the chunks that an earlier run staged.")
     return has_chunks
 
 
 def _why_unused(old: Identity, target: Target) -> str:
+    """Says how the run that left some unfinished work differs from this one."""
     new = target.identity
     changes = differences(old, new, target.command)
     if old["input"] and new["input"] and old["input"] != new["input"]:
@@ -197,6 +216,7 @@ def _why_unused(old: Identity, target: Target) -> str:
 
 
 def _other_identities(target: Target) -> list[Location]:
+    """Finds the identity file of each other run that has left unfinished work."""
     runs = storage.children(target.output / WORK_FOLDER)
     # The run that made the earlier output has finished, whatever it left.
     finished = target.earlier and target.earlier["fingerprint"]
@@ -206,7 +226,10 @@ def _other_identities(target: Target) -> list[Location]:
 
 
 def _first_fault(target: Target, manifest: Manifest) -> str | None:
-    """Sizes are compared, and checksums too where the run may overwrite."""
+    """Describes the first file that does not match the manifest, if there is one.
+
+    It compares sizes. Only a run that may overwrite also reads the files for their checksums.
+    """
 
     def fault_of(file: FileEntry) -> str | None:
         fault = file_fault(target.output / file["path"], file, read=target.permissions.overwrite)

@@ -1,4 +1,4 @@
-"""Where a run writes, and how."""
+"""Where a run writes, and how. Every stage of the sink is given the run's `Target`."""
 
 import uuid
 from collections.abc import Iterable, Mapping
@@ -7,18 +7,38 @@ from typing import Any
 
 from trainshards import storage
 from trainshards.catalog.manifest import WORK_FOLDER, Identity, Manifest, in_part
-from trainshards.core.options import with_flags
+from trainshards.core.options import Effect, with_flags
 from trainshards.formats.base import Format
-from trainshards.sink.command import Command
 from trainshards.sink.options import Permissions
 from trainshards.sink.progress import ProgressLog
 from trainshards.storage.locations import Location
+
+OWN_PIPELINE = "pipeline"
+GIVEN_FLAGS = "given_flags"
+"""The setting that names those of a built-in job's settings which the user chose."""
 
 CHUNKS, MERGES = "chunks", "merges"  # the staging folders that grow with the input
 
 # No plan has so many portions. Higher numbers are the random keys of rows that were dicts.
 _MOST_PORTIONS = 2**48
 _RANDOM_KEYS_PER_GROUP = 2**55
+
+
+@dataclass(frozen=True)
+class Command:
+    """What the command line knows of a run.
+
+    Attributes:
+        job: The name of one of our jobs, or OWN_PIPELINE for a user's own.
+        settings: The values of its flags, for the manifest.
+        effects: For each flag, what a change of it means. One that cannot apply has "none".
+        keep: The fields that `--keep` asks to have in the output.
+    """
+
+    job: str = OWN_PIPELINE
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    effects: Mapping[str, Effect] = field(default_factory=dict)
+    keep: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,13 +74,17 @@ class Target:
 
     @property
     def staging(self) -> Location:
-        """The folder of its unfinished work. A rerun with this fingerprint and release finds it."""
+        """The folder of the run's unfinished work.
+
+        It is named after the fingerprint and the release, so only a run that would stage the same
+        chunks finds it. A run without a fingerprint gets a folder that no other finds.
+        """
         name = f"{self.identity['fingerprint'] or self.run_id}-{self.identity['version']}"
         return self.output / WORK_FOLDER / name
 
     @property
     def scratch(self) -> Location:
-        """Files in the making. Whatever a dead run left here is worthless."""
+        """The folder of half-written files. Whatever a dead run left here is worthless."""
         return self.staging / "scratch"
 
     def save(self, path: Location, buffers: Iterable[Any], *, durable: bool = True) -> None:
@@ -69,44 +93,49 @@ class Target:
 
     @property
     def chunks(self) -> Location:
-        """The staged chunks, in a folder for each group."""
+        """The folder of the staged chunks, with a folder in it for each group."""
         return self.staging / CHUNKS
 
     @property
+    def lists(self) -> Location:
+        """The staged lists of files, such as inputs.jsonl."""
+        return self.staging / "lists"
+
+    @property
     def journal(self) -> Location:
-        """The notes on the files that a user's steps have read."""
+        """The folder of the notes on the files that a user's steps have read."""
         return self.staging / "journal"
 
     def group_of(self, portion: int) -> int:
-        """A group is a run of neighbouring portions, and groups are numbered in their order."""
+        """Gives a portion's group. Groups are runs of neighbouring portions, numbered in order."""
         if portion >= _MOST_PORTIONS:
             return _MOST_PORTIONS + portion // _RANDOM_KEYS_PER_GROUP
         return portion // self.portions_per_group
 
     @property
     def waiting(self) -> Location:
-        """Finished files, until they are published."""
+        """The folder in which finished files wait until they are published."""
         return self.staging / "files"
 
     @property
     def tokenizer(self) -> Location:
-        """The workers' copy, which a retry still finds once publishing has begun."""
+        """The workers' copy of the tokenizer, which a retry finds even after publishing."""
         return self.staging / "tokenizer"
 
     @property
     def part(self) -> int:
-        """The number of the part that it writes, from 0."""
+        """The number of the part that the run writes. It is 0 unless the run appends."""
         return len(self.earlier["parts"]) if self.earlier else 0
 
     def in_part(self, stem: str) -> str:
-        """A file's name in this part."""
+        """Gives a file's name in this run's part, such as rejects-added-0001 for rejects."""
         return in_part(stem, self.part)
 
     def with_flags(self, message: str) -> str:
-        """With the options that it names written as this run's flags."""
+        """Writes the options that a message names in backticks as this run's flags."""
         return with_flags(message, self.command.effects)
 
     def folder_of(self, format: Format) -> str:
-        """What the paths of a format's files start with, within the output."""
+        """Gives a format's folder within the output, with its slash. The only format has none."""
         is_alone = sum(not format.is_beside_shards for format in self.formats) == 1
         return "" if is_alone and not format.is_beside_shards else f"{format.name}/"

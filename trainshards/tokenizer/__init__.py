@@ -1,1 +1,4 @@
-"""A tokenizer is resolved once and saved. Whatever encodes loads the saved file."""
+"""Tokenizers: the launcher loads one and saves it, and each worker encodes with the saved files.
+
+Loading starts in `saved`, and encoding in `encoder`.
+"""

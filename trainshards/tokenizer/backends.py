@@ -1,4 +1,4 @@
-"""Faster ways to a tokenizer's ids. None adds special tokens, and the Encoder checks each."""
+"""Other ways to a tokenizer's ids than the tokenizers library. None adds special tokens."""
 
 import functools
 import mmap
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from trainshards.core.arrays import Array, Ragged, gather_ranges, narrowed, offsets_of
 from trainshards.kernels import library, words
 from trainshards.tokenizer.ascii_models import ascii_model
+from trainshards.tokenizer.sentencepiece_model import CONTROL, USER_DEFINED, parsed, processor_of
 from trainshards.tokenizer.words import WordCache
 
 _MOST_GROWTH_BYTES = 160 * 2**20
@@ -30,16 +31,16 @@ _is_known_character = np.zeros(sys.maxunicode + 1, bool)
 
 
 class Backend(Protocol):
-    """It may raise anything, for a tokenizer or a text that it cannot take."""
+    """Encodes texts. It may raise anything, for a tokenizer or a text that it cannot take."""
 
     name: str
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """The ids of each text, in a narrow type."""
+        """Gives the ids of each text, in a narrow type."""
 
 
 class Gigatoken:
-    """For BPE, by bytes or as in SentencePiece."""
+    """The gigatoken library, which runs byte-level BPE and SentencePiece's BPE."""
 
     name = "gigatoken"
 
@@ -68,7 +69,7 @@ class Gigatoken:
         self._most_bytes = _resident_bytes() + _MOST_GROWTH_BYTES
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """Its cache has no bound, so it is loaded anew once the process has grown by much."""
+        """Encodes the texts. The library is reloaded at times, since its cache is unbounded."""
         contents = texts.cast(pa.large_binary()).to_pylist()
         if _has_new_characters(contents):
             raise ValueError("its Unicode tables are newer than those of tokenizers")
@@ -86,7 +87,7 @@ class Gigatoken:
 
 
 def _has_ignored_settings(content: dict[str, Any], is_byte_level: bool) -> bool:
-    """gigatoken loads these without a word, and then gives other ids."""
+    """Whether the tokenizer has a setting that gigatoken would silently ignore."""
     added = content["added_tokens"]
     strips = any(token["lstrip"] or token["rstrip"] for token in added)
     return bool(
@@ -97,7 +98,10 @@ def _has_ignored_settings(content: dict[str, Any], is_byte_level: bool) -> bool:
 
 
 def _has_new_characters(texts: list[bytes]) -> bool:
-    """Libraries disagree on whether they are letters. RE2's tables are the oldest of all."""
+    """Whether the texts hold a character from a recent version of Unicode.
+
+    Libraries disagree on whether such a one is a letter. RE2 is asked, whose tables are the oldest.
+    """
     beyond_ascii = b"".join([text.translate(None, _ASCII) for text in texts if not text.isascii()])
     codes = np.frombuffer(beyond_ascii.decode().encode("utf-32-le"), "<u4")
     if not len(unseen := np.unique(codes[~_is_known_character[codes]])):
@@ -109,7 +113,7 @@ def _has_new_characters(texts: list[bytes]) -> bool:
 
 
 class Fastokens:
-    """For BPE. It takes more kinds of pre-tokenizer than gigatoken does."""
+    """The fastokens library, which runs BPE with more kinds of pre-tokenizer than gigatoken."""
 
     name = "fastokens"
 
@@ -120,7 +124,7 @@ class Fastokens:
         self._finds_special = finds_special
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """It takes only Python's strings."""
+        """Encodes the texts, which the library takes only as Python's strings."""
         ids, offsets = self._tokenizer.encode_batch_flat(
             texts.to_pylist(),
             add_special_tokens=False,
@@ -144,7 +148,7 @@ class ByWords:
 
     @staticmethod
     def suits(reference: Any) -> bool:
-        """Takes a `tokenizers.Tokenizer`."""
+        """Whether a `tokenizers.Tokenizer` encodes each word regardless of its neighbours."""
         steps = repr(reference.pre_tokenizer).removeprefix("Sequence(pretokenizers=[")
         added = reference.get_added_tokens_decoder().values()
         has_phrases = any(token.content.split() != [token.content] for token in added)
@@ -155,7 +159,7 @@ class ByWords:
         return cuts_words and not (has_phrases or spans_words) and "ByteLevel" not in steps
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """Puts the ids of the other words in among the plain ones."""
+        """Encodes the ASCII words in one loop, and puts the other words' ids in among them."""
         data = Ragged.from_arrow(texts)
         (plain, bounds), others = words.encode(data, self._model)
         if not len(others):
@@ -165,6 +169,7 @@ class ByWords:
         before = offsets_of(found.lengths)[np.searchsorted(owners, np.arange(len(bounds)))]
         ids = found.values
         if len(plain):
+            # The ranges take turns: plain ids up to the next other word, and then that word's ids.
             cuts = np.concatenate([[0], places, [len(plain)]])
             firsts, lengths = np.empty((2, 2 * len(places) + 1), np.int64)
             firsts[::2], lengths[::2] = cuts[:-1], np.diff(cuts)
@@ -182,3 +187,33 @@ def _resident_bytes() -> int:
     with suppress(OSError):  # only Linux tells
         return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
     return 0
+
+
+class SentencePiece:
+    """The sentencepiece library, for a model that tokenizer.json only approximates.
+
+    It defines the right ids, so it is compared with nothing, and nothing takes over from it.
+
+    Args:
+        content: The bytes of the model's file.
+        reference: The `tokenizers.Tokenizer` for the same model, which knows the added tokens.
+        mid_text: For texts that go on from another, and so must not be given a leading space.
+    """
+
+    name = "sentencepiece"
+
+    def __init__(self, content: bytes, reference: Any, mid_text: bool) -> None:
+        model = parsed(content)
+        for id, token in reference.get_added_tokens_decoder().items():
+            # Text that looks like a special token stays text.
+            if token.special and id < len(model.pieces) and model.pieces[id].type == USER_DEFINED:
+                model.pieces[id].type = CONTROL
+        if mid_text:
+            model.normalizer_spec.add_dummy_prefix = False
+        self._processor = processor_of(model)
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        """Encodes each text whole, since a Unigram model breaks ties by a sum over all of it."""
+        rows = [np.array(self._processor.encode(text.as_py()), np.int32) for text in texts]
+        ids = np.concatenate([np.empty(0, np.int32), *rows])
+        return Ragged.from_lengths(narrowed(ids), list(map(len, rows)))

@@ -1,6 +1,7 @@
-"""Keeps resolved tokenizers on the disk, since transformers takes seconds to import and load one.
+"""Keeps resolved tokenizers on the disk, since transformers takes seconds to load one.
 
-Its result cannot be told from tokenizer.json alone: it rebuilds most tokenizers by their class.
+Reading tokenizer.json directly would be no substitute. transformers rebuilds most tokenizers by
+their class, so the file alone may give other ids.
 """
 
 import hashlib
@@ -22,7 +23,7 @@ TOKENIZER_FILE = re.compile(
 )
 
 _FACTS = "facts"
-_SOURCES = ("cache.py", "resolver.py", "loading.py", "sentencepiece_model.py", "hub_requests.py")
+_SOURCES = ("cache.py", "resolver.py", "loading.py", "sentencepiece_model.py", "hub.py")
 _VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.json|vocab\.txt|.*\.model")
 _OWN_FILE = re.compile(r"tokenizer-[0-9a-f]{32}\.(zip|partial)")
 _MOST_ENTRIES = 32
@@ -30,7 +31,11 @@ _LARGEST_FILE = 2**27
 
 
 def local_revision(path: Path) -> str | None:
-    """A digest of all that transformers may read for a file or a folder. None if it is unknown."""
+    """Hashes all the files that transformers may read for a local tokenizer.
+
+    Returns None, so that nothing is cached, if a file is too large or cannot be read, or if a
+    folder has no vocabulary among the files that are known here.
+    """
     folder, digest = path if path.is_dir() else path.parent, hashlib.sha256()
     try:
         files = {one for one in folder.iterdir() if TOKENIZER_FILE.fullmatch(one.name)}
@@ -48,7 +53,11 @@ def local_revision(path: Path) -> str | None:
 
 
 def entry_for(revision: str, request: dict[str, Any]) -> Path | None:
-    """Its name has all that decides the result. None if there is no folder to be trusted."""
+    """Gives the path of a tokenizer's entry, or None if the cache's folder cannot be trusted.
+
+    The name is a digest of all that decides the result, including the libraries' versions and our
+    own code. So an entry is never out of date.
+    """
     versions = [metadata.version(name) for name in ("transformers", "tokenizers", "sentencepiece")]
     code = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _SOURCES]
     key = json.dumps([revision, request, versions, code], sort_keys=True)
@@ -66,7 +75,10 @@ def entry_for(revision: str, request: dict[str, Any]) -> Path | None:
 
 
 def restore(entry: Path, folder: Path) -> dict[str, Any] | None:
-    """Puts the files into `folder`, and gives the facts. None if absent, damaged or another's."""
+    """Unpacks an entry into `folder`, and gives the facts.
+
+    Returns None if the entry is absent or damaged, or if another user could have written it.
+    """
     try:
         with entry.open("rb") as file, zipfile.ZipFile(file) as kept:
             if not is_own(os.fstat(file.fileno())):
@@ -84,7 +96,7 @@ def restore(entry: Path, folder: Path) -> dict[str, Any] | None:
 
 
 def keep(entry: Path, folder: Path, facts: dict[str, Any]) -> None:
-    """Also drops the entries that were used longest ago. A disk that takes nothing is no error."""
+    """Saves an entry, and drops those that were used longest ago. A full disk is no error."""
     partial = entry.with_name(f"tokenizer-{uuid.uuid4().hex}.partial")
     with suppress(OSError):
         partial.touch(0o600, exist_ok=False)

@@ -1,9 +1,16 @@
-"""Texts to ids. Text that looks like a special token stays text."""
+"""Turns texts into ids. Text that looks like a special token stays text.
+
+The tokenizers library defines the right ids, and a faster backend is trusted only as far as it
+agrees. It is compared on awkward strings when it is loaded, and then on a sample of each batch. Any
+text on which it fails goes to tokenizers.
+"""
 
 import functools
 import itertools
+import json
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,15 +20,17 @@ import pyarrow.compute as pc
 from trainshards.core.arrays import Array, Ragged, contiguous, join_rows
 from trainshards.core.errors import JobError
 from trainshards.core.notices import BackendUsed, Notice
-from trainshards.tokenizer.added import definition_for_text
-from trainshards.tokenizer.awkward import AWKWARD_TEXTS
-from trainshards.tokenizer.backends import Backend, ByWords, Fastokens, Gigatoken
-from trainshards.tokenizer.by_sentencepiece import BySentencepiece
-from trainshards.tokenizer.leading_space import without_leading_space
+from trainshards.tokenizer.backends import Backend, ByWords, Fastokens, Gigatoken, SentencePiece
 from trainshards.tokenizer.pieces import PIECE_CHARACTERS, Cutter
-from trainshards.tokenizer.reference import ReferenceEncoder, batch_bounds, raise_if_interrupt
+from trainshards.tokenizer.reference import (
+    AWKWARD_TEXTS,
+    ReferenceEncoder,
+    as_job_error,
+    batch_bounds,
+)
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.sentencepiece_model import EXACT_FILE
+from trainshards.tokenizer.special_tokens import definition_for_text
 
 _DIFFERS = (
     "{} and tokenizers disagree on {}, so the slower tokenizers encoded {}. "
@@ -61,21 +70,22 @@ def encoder_for(
         mid_text: For texts that go on from another, and so must not be given a leading space.
     """
     key = tokenizer.fingerprint, as_slow, finds_special, mid_text
-    if key not in _encoders:
-        definition = definition_for_text(tokenizer)
-        changed = without_leading_space(definition) if mid_text else definition
-        has_model = "encoded_by" in tokenizer.facts and not finds_special
-        if changed is None and not has_model:
-            _encoders[key] = encoder_for(tokenizer, as_slow=as_slow, finds_special=finds_special)
-            return _encoders[key]
+    if key in _encoders:
+        return _encoders[key]
+    definition = definition_for_text(tokenizer)
+    changed = _without_leading_space(definition) if mid_text else definition
+    has_model = "encoded_by" in tokenizer.facts and not finds_special
+    if changed is None and not has_model:  # it adds no space, so the usual encoder serves
+        encoder = encoder_for(tokenizer, as_slow=as_slow, finds_special=finds_special)
+    else:
         encoder = Encoder(changed or definition, as_slow, finds_special)
         if has_model:
             content = tokenizer.content_of(EXACT_FILE)
-            encoder.only_backend = BySentencepiece(content, encoder.reference, mid_text)
-        _encoders[key] = encoder
-        if dropout := tokenizer.facts.get("dropout_turned_off"):
-            _encoders[key].notices.append(_NO_DROPOUT.format(dropout))
-    return _encoders[key]
+            encoder.only_backend = SentencePiece(content, encoder.reference, mid_text)
+        if "dropout_turned_off" in tokenizer.facts:
+            encoder.notices.append(_NO_DROPOUT.format(tokenizer.facts["dropout_turned_off"]))
+    _encoders[key] = encoder
+    return encoder
 
 
 class Encoder(ReferenceEncoder):
@@ -130,20 +140,20 @@ class Encoder(ReferenceEncoder):
     def _backend_for(
         self, texts: pa.Array, add_special_tokens: bool, name: str
     ) -> tuple[Backend | None, list[str]]:
+        """Chooses the backend for these texts, or None for tokenizers. Also gives any notice."""
         if name == _REFERENCE:
             return None, []
         if name != "auto":
-            if (forced := self._loaded(name)) is None:
+            forced = self._loaded(name)
+            if forced is None:
                 raise JobError(f"{name} cannot run this tokenizer. Leave `tokenizer_backend` out.")
             return forced, []
         best, differing = self._best_backend
         if best is None:
-            return None, [
-                _DIFFERS.format(one, "this tokenizer", "everything") for one in differing[:1]
-            ]
-        chosen = (
-            texts[n].as_buffer() for n in range(0, len(texts), 1 + len(texts) // _SAMPLE_TEXTS)
-        )
+            notices = [_DIFFERS.format(one, "this tokenizer", "everything") for one in differing]
+            return None, notices[:1]
+        step = 1 + len(texts) // _SAMPLE_TEXTS
+        chosen = (texts[n].as_buffer() for n in range(0, len(texts), step))
         sample = [bytes(text[:_SAMPLE_BYTES]).decode(errors="ignore") for text in chosen]
         if self._agrees(best, sample, add_special_tokens, used=set()):
             return best, []
@@ -152,6 +162,7 @@ class Encoder(ReferenceEncoder):
     def _cutting_long(
         self, texts: pa.Array, route: _Route, add_special_tokens: bool, most_bytes: int
     ) -> Ragged:
+        """Encodes the texts with `route`. Those of more than `most_bytes` go to it in pieces."""
         parts, start = [], 0
         for long in np.flatnonzero(pc.binary_length(texts).to_numpy() > most_bytes).tolist():
             parts.append(route(texts[start:long], add_special_tokens))
@@ -169,36 +180,32 @@ class Encoder(ReferenceEncoder):
         return Ragged.from_matrix(np.concatenate(ids)[np.newaxis])
 
     def _encode_plainly(self, texts: pa.Array, add_special_tokens: bool) -> Ragged:
+        """Encodes with the tokenizers library alone."""
         return self._cutting_long(texts, self._by_reference, add_special_tokens, PIECE_CHARACTERS)
 
     def _loaded(self, name: str) -> Backend | None:
-        """One of the libraries for BPE, if it can run this tokenizer on this machine."""
+        """Loads one of the libraries for BPE, once. None if it cannot run this tokenizer here."""
         with self._loading:
             if name not in self._libraries and self.model == "BPE":
                 finds_special = not self.reference.encode_special_tokens
-                try:
+                self._libraries[name] = None
+                with suppress(JobError), as_job_error():
                     self._libraries[name] = _LIBRARIES[name](self._definition, finds_special)
-                except BaseException as error:
-                    raise_if_interrupt(error)
-                    self._libraries[name] = None
             return self._libraries.get(name)
 
     @functools.cached_property
     def _best_backend(self) -> tuple[Backend | None, list[str]]:
-        """The fastest that gives the same ids for awkward strings, and those that gave others."""
-        texts = [
-            *AWKWARD_TEXTS,
-            *(f"a {token} b{token}" for token in list(self._special.values())[:20]),
-        ]
+        """The fastest backend that passes on awkward strings, or the names of those that fail."""
+        special = list(self._special.values())[:20]
+        texts = [*AWKWARD_TEXTS, *(f"a {token} b{token}" for token in special)]
+        # One added token for each combination of settings, which libraries may treat differently.
         added = self.reference.get_added_tokens_decoder().values()
         kinds = {(t.special, t.single_word, t.lstrip, t.rstrip, t.normalized): t for t in added}
         texts += [f"x{t.content}1 {t.content}\n\n{t.content} y" for t in kinds.values()]
         by_words = ByWords.suits(self.reference)
-        candidates = (
-            [ByWords(self.reference, self.encode_words)]
-            if by_words
-            else map(self._loaded, _LIBRARIES)
-        )
+        candidates: Iterable[Backend | None] = map(self._loaded, _LIBRARIES)  # loaded as needed
+        if by_words:
+            candidates = [ByWords(self.reference, self.encode_words)]
         differing = []
         for backend in filter(None, candidates):
             used: set[str] = set()
@@ -212,20 +219,19 @@ class Encoder(ReferenceEncoder):
     def _agrees(
         self, backend: Backend, texts: list[str], add_special_tokens: bool, *, used: set[str]
     ) -> bool:
+        """Whether a backend gives the same ids for these texts as tokenizers does."""
         try:
-            values, offsets = self._encode_fast(
-                backend, _as_array(texts), add_special_tokens, used=used
-            )
+            rows = self._encode_fast(backend, _as_array(texts), add_special_tokens, used=used)
             expected = [encoding.ids for encoding in self._encodings(texts, add_special_tokens)]
         except JobError:  # a tokenizer without an UNK may still know all of the input
             return False
-        bounds = itertools.pairwise(offsets)
-        return [values[start:stop].tolist() for start, stop in bounds] == expected
+        bounds = itertools.pairwise(rows.offsets)
+        return [rows.values[start:stop].tolist() for start, stop in bounds] == expected
 
     def _encode_fast(
         self, backend: Backend, texts: pa.Array, add_special_tokens: bool, *, used: set[str]
     ) -> Ragged:
-        """Adds to `used` the name of each backend that gave some of the ids."""
+        """Encodes with a backend, and adds to `used` the name of each that gave some of the ids."""
         sizes = pc.binary_length(texts).to_numpy()
         batches = (texts[start:stop] for start, stop in batch_bounds(sizes, _FAST_BATCH_BYTES))
         rows = _stacked([self._fast_or_plainly(backend, batch, used) for batch in batches])
@@ -239,12 +245,9 @@ class Encoder(ReferenceEncoder):
         return join_rows(before, rows, after)
 
     def _fast_or_plainly(self, backend: Backend, texts: pa.Array, used: set[str]) -> Ragged:
-        """The reference takes over just the texts on which the short cut fails."""
-        try:
+        """Encodes with a backend. If that fails, it narrows down the texts that need tokenizers."""
+        with suppress(JobError), as_job_error():
             rows = backend.encode(texts)
-        except BaseException as error:
-            raise_if_interrupt(error)
-        else:
             used.add(backend.name)
             return rows
         if len(texts) <= 1:
@@ -266,3 +269,31 @@ def _stacked(parts: list[Ragged]) -> Ragged:
         return parts[0]
     values = np.concatenate([part.values for part in parts])
     return Ragged.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+
+
+def _without_leading_space(definition: str) -> str | None:
+    """Changes a tokenizer.json so that it puts no space before a text. None if it needs no change.
+
+    Many tokenizers add such a space, which is wrong in the middle of a document.
+    """
+    content = json.loads(definition)
+    steps = [*_steps(content.get("normalizer")), *_steps(content.get("pre_tokenizer"))]
+    if any(step["type"] == "WhitespaceSplit" for step in steps):  # each word needs its space
+        return None
+    before = json.dumps(steps)
+    for step in steps:
+        if step["type"] == "Prepend":
+            step["prepend"] = ""
+        elif step["type"] == "Metaspace":
+            step["prepend_scheme"] = "never"
+        elif step.get("add_prefix_space"):
+            step["add_prefix_space"] = False
+    return None if json.dumps(steps) == before else json.dumps(content)
+
+
+def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    """Yields a normalizer or a pre-tokenizer, and all those that it is a sequence of."""
+    if step:
+        yield step
+        for inner in step.get("normalizers") or step.get("pretokenizers") or ():
+            yield from _steps(inner)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainshards.tokenizer import sentencepiece_model
-from trainshards.tokenizer.hub_names import name_and_revision
+from trainshards.tokenizer.hub import name_and_revision
 
 _CONFIG = "tokenizer_config.json"
 _BESIDE_A_MODEL = (
@@ -32,7 +32,10 @@ _PLAIN_CLASSES = (
 
 
 def load(name: str) -> tuple[Any, Any]:
-    """Gives the tokenizer, and the SentencePiece model that it only approximates, if any."""
+    """Gives a transformers tokenizer, and the SentencePiece model that it only approximates.
+
+    The second is None unless there is such a model.
+    """
     path = Path(name)
     if path.is_file() and path.name != "tokenizer.json":
         return _load_file(path)
@@ -53,7 +56,7 @@ def load(name: str) -> tuple[Any, Any]:
 
 
 def load_as_bert(name: str) -> Any:
-    """From the vocab.txt of a folder or of a model on the hub, whatever that model is."""
+    """Loads the vocab.txt of a folder or of a model on the hub as BERT's, whatever the model is."""
     from transformers import BertTokenizer
 
     if not _file(name, "vocab.txt"):
@@ -62,17 +65,18 @@ def load_as_bert(name: str) -> Any:
 
 
 def has_vocabulary(tokenizer: Any) -> bool:
-    """transformers makes up one of only special tokens if it finds no file."""
+    """Whether it has ordinary tokens. Without a file, transformers makes up one that has none."""
     return len(tokenizer) > len(tokenizer.get_added_vocab()) + 1
 
 
 def read_json(source: str, file: str) -> dict[str, Any]:
-    """The content of a file in a folder or on the hub. Empty if there is no such file."""
+    """Reads a JSON file in a folder or on the hub. Gives an empty dict if there is no such file."""
     path = _file(source, file)
     return dict(json.loads(Path(path).read_bytes())) if path else {}
 
 
 def _file(source: str, file: str) -> str | None:
+    """Gives the local path of a file in a folder or on the hub, or None if it is absent."""
     from transformers.utils import cached_file
 
     name, revision = name_and_revision(source)
@@ -80,12 +84,13 @@ def _file(source: str, file: str) -> str | None:
 
 
 def _pretrained(source: str) -> dict[str, Any]:
-    """The arguments by which `from_pretrained` finds a folder, or a revision on the hub."""
+    """Gives the arguments by which `from_pretrained` finds a folder, or a revision on the hub."""
     name, revision = name_and_revision(source)
     return {"pretrained_model_name_or_path": name, "revision": revision or "main"}
 
 
 def _describes_itself(source: str) -> bool:
+    """Whether AutoTokenizer can tell the tokenizer's class, from the hub or from a config."""
     return (
         not os.path.isdir(source)
         or "tokenizer_class" in read_json(source, _CONFIG)
@@ -94,7 +99,7 @@ def _describes_itself(source: str) -> bool:
 
 
 def _class_of(source: str) -> str:
-    """The name of the tokenizer's class, or nothing."""
+    """Gives the name of the tokenizer's class, or "" if no config tells it."""
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
     name = read_json(source, _CONFIG).get("tokenizer_class")
@@ -105,6 +110,7 @@ def _class_of(source: str) -> str:
 
 
 def _load_file(path: Path) -> tuple[Any, Any]:
+    """Does what `load` does, for a single file other than tokenizer.json."""
     from transformers import GPT2Tokenizer, PreTrainedTokenizerFast
     from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
@@ -127,7 +133,7 @@ def _load_file(path: Path) -> tuple[Any, Any]:
 
 
 def _load_vocabulary(folder: str) -> Any:
-    """Unless it is told, BERT's tokenizer lower-cases the text whatever its vocabulary."""
+    """Loads a folder's vocab.txt for BERT. Unless told, transformers would lower-case any text."""
     from transformers import BertTokenizer
 
     config = read_json(folder, _CONFIG)
@@ -150,7 +156,7 @@ def _load_by_class(source: str) -> Any:
 
 
 def _load_definition(source: str, definition: str) -> Any:
-    """For a source that has a tokenizer.json."""
+    """Loads a source that has a tokenizer.json, whose local path is `definition`."""
     from transformers import PreTrainedTokenizerFast
 
     config = read_json(source, _CONFIG)
@@ -160,10 +166,8 @@ def _load_definition(source: str, definition: str) -> Any:
         tokenizer = _with_usual_roles(PreTrainedTokenizerFast.from_pretrained(source))
     else:
         tokenizer = _with_usual_roles(PreTrainedTokenizerFast(tokenizer_file=definition))
-    if (
-        _class_of(source) in _LIKE_LLAMA
-        and b"TemplateProcessing" not in Path(definition).read_bytes()
-    ):
+    is_like_llama = _class_of(source) in _LIKE_LLAMA
+    if is_like_llama and b"TemplateProcessing" not in Path(definition).read_bytes():
         config = {"add_bos_token": True} | config
     _put_around_texts(tokenizer, config)
     return tokenizer
@@ -186,7 +190,7 @@ def _put_around_texts(tokenizer: Any, config: dict[str, Any]) -> None:
 
 
 def _with_usual_roles(tokenizer: Any) -> Any:
-    """A bare tokenizer.json lists its special tokens, but not their roles."""
+    """Sets the EOS and the like by their usual spellings. A bare tokenizer.json has no roles."""
     roles = {
         "eos": _USUAL_ENDS,
         "bos": ("<s>", "<|begin_of_text|>", "<bos>"),
@@ -201,7 +205,7 @@ def _with_usual_roles(tokenizer: Any) -> Any:
 
 
 def _casing(vocabulary: Path) -> dict[str, bool]:
-    """Lower-casing leaves no capital in a vocabulary, and stripping leaves no accent."""
+    """Tells from a vocabulary whether its text was lower-cased, and stripped of accents."""
     pieces = (line.removeprefix("##") for line in vocabulary.read_text(encoding="utf-8").split())
     letters = "".join(piece for piece in pieces if piece.isalpha())
     has_accents = "Mn" in map(unicodedata.category, set(unicodedata.normalize("NFD", letters)))
@@ -210,7 +214,7 @@ def _casing(vocabulary: Path) -> dict[str, bool]:
 
 
 def _model_in(source: str) -> Any:
-    """The SentencePiece model of a source that has no tokenizer.json, if that is its vocabulary."""
+    """Gives the SentencePiece model of a source without a tokenizer.json, if that is its kind."""
     others = ("tekken.json", "vocab.json", "vocab.txt")
     if _class_of(source) and any(_file(source, file) for file in others):
         return None
@@ -227,7 +231,10 @@ def _model_in(source: str) -> Any:
 
 
 def _load_by_own_class(source: str, model: Any) -> Any:
-    """A class reads any model as the type that it expects."""
+    """Loads a SentencePiece model by the class that its config names.
+
+    A class would silently read any model as the type that it expects, so another type is refused.
+    """
     from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 
     kind = _class_of(source)
@@ -242,7 +249,10 @@ def _load_by_own_class(source: str, model: Any) -> Any:
 
 
 def _load_sentencepiece(model: Any, source: str | None) -> tuple[Any, Any]:
-    """The model decides the ids of a text. A config in `source` may add tokens and templates."""
+    """Does what `load` does, for a SentencePiece model that is converted by its own settings.
+
+    The model decides the ids of a text. A config in `source` may add tokens and templates.
+    """
     from transformers import PreTrainedTokenizerFast
 
     kind, own = (_class_of(source), read_json(source, _CONFIG)) if source else ("", {})

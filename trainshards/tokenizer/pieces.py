@@ -1,4 +1,8 @@
-"""Cuts a long text where that changes no id. Tokenizing takes up to 250 bytes for each byte."""
+"""Cuts a long text into pieces, at places where that changes no id.
+
+Tokenizing takes up to 250 bytes of memory for each byte of text. No rule says where every tokenizer
+may be cut, so each place is tried out on the text around it.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -29,7 +33,7 @@ class TextPiece(NamedTuple):
 
 @dataclass(frozen=True)
 class Cutter:
-    """Asks the tokenizer itself where its words end.
+    """Finds the places at which to cut, by asking the tokenizer itself where its words end.
 
     Attributes:
         encode: Gives a text's Encoding, with offsets and without special tokens.
@@ -41,19 +45,22 @@ class Cutter:
 
     @property
     def most_bytes(self) -> int:
-        """No word up to this size is refused."""
+        """The size up to which no word is refused."""
         return 2**20 if self.is_unigram else 2**22
 
     @property
     def refusal(self) -> str:
-        """Why a text with a longer word is refused."""
+        """The reason for rejecting a text that has a longer word."""
         return (
             f"the text runs for more than {self.most_bytes >> 20} MiB without a place where the "
             "tokenizer ends a word; cut it into several records, or put in some spaces"
         )
 
     def pieces(self, text: str) -> Iterator[TextPiece]:
-        """Their ids, less the repeated ones, are the text's. Raises LongWordError."""
+        """Yields overlapping pieces whose ids, less the repeated ones, are the text's ids.
+
+        Raises LongWordError if a stretch of more than `most_bytes` has no place to cut.
+        """
         start = repeated = 0
         while found := self._next_cut(text, start + PIECE_CHARACTERS):
             yield TextPiece(start, found[0], repeated)
@@ -61,7 +68,10 @@ class Cutter:
         yield TextPiece(start, len(text), repeated)
 
     def _next_cut(self, text: str, first: int) -> tuple[int, int] | None:
-        """A place from about `first` on, and the number of tokens within reach before it."""
+        """Finds a safe place from about `first` on, or None if the text ends before one.
+
+        Also gives the number of tokens in the overlap before that place.
+        """
         passed = 0
         for start in range(first, len(text), _STRIDE):
             likely = (pattern.search(text, start, start + _STRIDE) for pattern in _LIKELY_BREAKS)
@@ -76,6 +86,7 @@ class Cutter:
         return None
 
     def _breaks_near(self, text: str, near: int) -> list[int]:
+        """Lists the ends of words around a place, the nearest first."""
         start = near - _REACH
         window = self.encode(text[start : near + _REACH])
         words = window.word_ids
@@ -86,7 +97,7 @@ class Cutter:
         return sorted(ends, key=lambda end: abs(end - near))
 
     def _tokens_before(self, text: str, place: int) -> int:
-        """0 if a cut here could change an id."""
+        """Counts the overlap's tokens before a place. Gives 0 if a cut there may change an id."""
         tails = []
         # A tokenizer that counts, as in groups of three digits, gives itself away when shifted.
         for start in (place - _REACH + 1, place - _REACH):

@@ -4,6 +4,7 @@ import array
 import functools
 import itertools
 import json
+import string
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,16 +15,29 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, narrowed
 from trainshards.core.errors import JobError
-from trainshards.tokenizer.trimming import stop_harmful_trimming
 
 # tokenizers keeps some hundred bytes for each token of a batch.
 _BATCH_CHARACTERS = 2**19
 _WORD_BATCH_CHARACTERS = 2**15
 _NO_TOKEN = 2**32 - 1
 
+BYTE_LEVEL_SPACE = "\u0120"
+# Short ones too, since WordPiece gives one UNK for a word that it cannot spell.
+_TRIAL_WORDS = ("a", "b", "1", "WordWord12\u6e21\xa0" + "a".join(string.punctuation) + "b")
+
+# Texts on which two implementations of a tokenizer are likely to differ.
+AWKWARD_TEXTS = (
+    *("", " ", "a  b   \n\n\n\t\tc \r\n" + " " * 23 + "d  ", "I'm it's WE'LL don’t 'd'LL"),
+    *("12345678901 3.14e-10 ½²٣", "é e\u0301 ﬁ Å ǅ İß", "中文，日本語。한국어 ไทย العربية हिन्दी"),
+    *("👩‍👩‍👧 🇫🇷\ufe0f", "\0\x01\x1c\x7f\x85\xa0\u2003\u2028\u200b\u3000\ufeff\ufffd"),
+    *("\U0010ffff", "=" * 300 + "\n" + "ab" * 300, "x_y.z(a[0]+=b//c);<div>\\n</div>"),
+)
+
 
 class ReferenceEncoder:
-    """Loads the content of a tokenizer.json. `encoder_for` explains the other arguments.
+    """Wraps the tokenizers library. `definition` is the text of a tokenizer.json.
+
+    `encoder_for` explains the other arguments.
 
     Attributes:
         reference: The `tokenizers.Tokenizer`.
@@ -37,7 +51,8 @@ class ReferenceEncoder:
         self._definition = definition
         self.reference = Tokenizer.from_str(definition)
         self.reference.encode_special_tokens = not finds_special
-        if as_slow and isinstance(own := self.reference.normalizer, normalizers.BertNormalizer):
+        own = self.reference.normalizer
+        if as_slow and isinstance(own, normalizers.BertNormalizer):
             self.reference.normalizer = normalizers.Sequence([normalizers.NFC(), own])
         added = self.reference.get_added_tokens_decoder()
         self._special = {id: token.content for id, token in added.items() if token.special}
@@ -46,8 +61,8 @@ class ReferenceEncoder:
         pre_tokenizer = repr(self.reference.pre_tokenizer)
         self.is_byte_level = self.model == "BPE" and "ByteLevel" in pre_tokenizer
         self.stopped_trimming = False
-        with suppress(JobError), _explained():  # without an UNK, it may fail on the trial
-            self.stopped_trimming = stop_harmful_trimming(self.reference, self.is_byte_level)
+        with suppress(JobError), as_job_error():  # without an UNK, it may fail on the trial
+            self.stopped_trimming = _stop_harmful_trimming(self.reference, self.is_byte_level)
 
     @functools.cached_property
     def unknown_id(self) -> int | None:
@@ -59,7 +74,7 @@ class ReferenceEncoder:
 
     @functools.cached_property
     def around(self) -> tuple[Array, Array]:
-        """The special tokens before a text, and those after it."""
+        """The special tokens that the tokenizer puts before a text, and those after it."""
         text = self.reference.encode("", add_special_tokens=False)
         text.pad(1, pad_id=_NO_TOKEN)
         ids = np.array(self.reference.post_process(text).ids)
@@ -68,11 +83,11 @@ class ReferenceEncoder:
 
     def encode_one(self, text: str) -> Any:
         """Gives an Encoding of the tokenizers library, with offsets and no special tokens added."""
-        with _explained():
+        with as_job_error():
             return self._tokenizer_for([text]).encode(text, add_special_tokens=False)
 
     def share_lost(self, texts: Sequence[str]) -> float:
-        """The share of their letters and digits that no token covers, or only UNK."""
+        """Gives the share of the texts' letters and digits that no token covers, or only UNK."""
         lost = total = 0
         with suppress(JobError):  # half a word may be more than a tokenizer without an UNK can take
             for text in texts:
@@ -86,13 +101,15 @@ class ReferenceEncoder:
         return lost / max(1, total)
 
     def encode_words(self, words: Sequence[str]) -> Array:
-        """A row for each token: its word's index, its id, and its start and end in that word."""
+        """Encodes each word by itself.
+
+        Gives a row for each token: its word's index, its id, and its start and end in that word.
+        """
         rows, first = [np.empty((0, 4), np.int32)], 0
         for batch in _batches(words, _WORD_BATCH_CHARACTERS):
-            with _explained():
-                found = self._tokenizer_for(batch).encode(
-                    batch, is_pretokenized=True, add_special_tokens=False
-                )
+            with as_job_error():
+                tokenizer = self._tokenizer_for(batch)
+                found = tokenizer.encode(batch, is_pretokenized=True, add_special_tokens=False)
             offsets = np.fromiter(itertools.chain.from_iterable(found.offsets), np.int32)
             owners, ids = (np.array(numbers, np.int32) for numbers in (found.word_ids, found.ids))
             rows.append(np.column_stack([first + owners, ids, offsets.reshape(-1, 2)]))
@@ -109,13 +126,13 @@ class ReferenceEncoder:
     def _encodings(self, texts: Sequence[str], add_special_tokens: bool) -> Any:
         """Yields an Encoding of the tokenizers library for each text."""
         for batch in _batches(texts, _BATCH_CHARACTERS):
-            with _explained():
-                found = self._tokenizer_for(batch).encode_batch_fast(
-                    batch, add_special_tokens=add_special_tokens
-                )
+            with as_job_error():
+                tokenizer = self._tokenizer_for(batch)
+                found = tokenizer.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
             yield from found
 
     def _tokenizer_for(self, texts: list[str]) -> Any:
+        """Chooses the tokenizer that keeps these texts from turning into special tokens."""
         if self.model != "Unigram" or not self.reference.encode_special_tokens:
             return self.reference
         joined = unicodedata.normalize("NFKC", "\n".join(texts))
@@ -124,7 +141,10 @@ class ReferenceEncoder:
 
     @functools.cached_property
     def _guarded(self) -> Any:
-        """A Unigram model has its special tokens among its pieces, and would find them in text."""
+        """A copy of a Unigram tokenizer in which no text can spell a special token.
+
+        Such a model has its special tokens among its pieces, and would find them in text.
+        """
         from tokenizers import Tokenizer, models
 
         # Its own copy of the scores: Python reads a file's a bit differently, which breaks ties.
@@ -140,19 +160,17 @@ class ReferenceEncoder:
         return tokenizer
 
 
-def raise_if_interrupt(error: BaseException) -> None:
-    """Raises it again unless it is an Exception or a Rust panic, whose class cannot be imported."""
-    if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-        raise error
-
-
 @contextmanager
-def _explained() -> Iterator[None]:
-    """The tokenizers library raises bare Exceptions."""
+def as_job_error() -> Iterator[None]:
+    """Turns the failure of a tokenizing library into a JobError, and lets an interrupt pass.
+
+    Such a failure is a bare Exception, or a Rust panic, whose class cannot be imported.
+    """
     try:
         yield
     except BaseException as error:
-        raise_if_interrupt(error)
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
         raise JobError(
             f"The tokenizer cannot encode a text of the input: {error}\n"
             "Choose a tokenizer that knows all its characters, or has an UNK token."
@@ -165,6 +183,39 @@ def _batches(texts: Sequence[str], characters: int) -> Iterator[list[str]]:
 
 
 def batch_bounds(sizes: Array, most: int) -> Iterator[tuple[int, int]]:
-    """The start and stop of each batch of about `most` in size. There is at least one batch."""
+    """Gives the start and stop of each batch of about `most` in size. There is at least one."""
     weights = np.cumsum(sizes + 64) // most
     return itertools.pairwise([0, *(np.flatnonzero(np.diff(weights)) + 1).tolist(), len(sizes)])
+
+
+def _stop_harmful_trimming(tokenizer: Any, spaces_words: bool) -> bool:
+    """Turns off the trimming of offsets if that loses letters, and says whether it did.
+
+    Trimming moves a token's start past its leading space. Where the tokenizer added that space
+    itself, the text has a letter in its place.
+
+    Args:
+        tokenizer: A `tokenizers.Tokenizer`, which is changed in place.
+        spaces_words: Whether the words that it gets have a space before them.
+    """
+    processor = tokenizer.post_processor
+    state = b"" if processor is None else processor.__getstate__()
+    untrimmed = state.replace(b'"trim_offsets":true', b'"trim_offsets":false')
+    if untrimmed == state:
+        return False
+    words = [f" {word}" if spaces_words else word for word in _TRIAL_WORDS]
+
+    def encoded_with(settings: bytes) -> Any:
+        processor.__setstate__(settings)
+        tokenizer.post_processor = processor
+        return tokenizer.encode(words, is_pretokenized=True, add_special_tokens=False)
+
+    whole, trimmed = encoded_with(untrimmed), encoded_with(state)
+    tokens = zip(whole.tokens, whole.word_ids, whole.offsets, trimmed.offsets, strict=True)
+    loses_letters = any(
+        token.startswith(BYTE_LEVEL_SPACE) and words[word][start:later].strip()
+        for token, word, (start, _), (later, _) in tokens
+    )
+    if loses_letters:
+        encoded_with(untrimmed)
+    return loses_letters

@@ -1,8 +1,11 @@
-"""Finds a tokenizer through transformers, and saves it. Runs as a program of its own.
+"""Loads a tokenizer through transformers, and saves it. Runs as a program of its own.
 
 transformers takes seconds and gigabytes to import PyTorch if it can, and remembers if it could not.
-In a process of its own it can be kept from trying. It imports our own modules only once it has
-told the revision, since that is all that a run with a cached tokenizer waits for.
+In a process of its own it can be kept from trying.
+
+The program first prints the hub's revision of the name in its arguments. That is all that a run
+with a cached tokenizer waits for, so the slow imports come after it. It then reads a request from
+its standard input, and prints the answer. Each is one line of JSON.
 """
 
 import gc
@@ -37,9 +40,10 @@ _FIM_TOKENS = (
 
 
 def _with_whitespace_tokens(tokenizer: Any) -> Any:
-    """CodeGeeX replaces k spaces with <|extratoken_N|>, N = k + 8, before it encodes.
+    """Adds CodeGeeX's extra tokens, of which nine stand for runs of 2 to 10 spaces.
 
-    Here those ids are the runs of spaces themselves, so the saved tokenizer needs no such step.
+    CodeGeeX replaces k spaces with <|extratoken_N|>, N = k + 8, before it encodes. Here those ids
+    are the runs of spaces themselves, so the saved tokenizer needs no such step.
     """
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
@@ -51,23 +55,23 @@ def _with_whitespace_tokens(tokenizer: Any) -> Any:
     tokenizer.add_tokens([name for name in names if name not in tokenizer.get_added_vocab()])
     content = json.loads(tokenizer.backend_tokenizer.to_str())
     for token in content["added_tokens"]:
-        if (name := token["content"]) in names:
+        name = token["content"]
+        if name in names:
             token.update(content=runs.get(name, name), special=name not in runs, normalized=False)
             vocabulary = content["model"]["vocab"]
             if isinstance(vocabulary, dict) and name in vocabulary:
                 vocabulary[token["content"]] = vocabulary.pop(name)
-    roles = {
-        role: token
-        for role, token in tokenizer.special_tokens_map.items()
-        if isinstance(token, str)
-    }
-    return PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(json.dumps(content)), **roles
-    )
+    special = tokenizer.special_tokens_map
+    roles = {role: token for role, token in special.items() if isinstance(token, str)}
+    backend = Tokenizer.from_str(json.dumps(content))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
 
 
 def _with_fim_tokens(tokenizer: Any) -> tuple[dict[str, int], list[str]]:
-    """Gives their ids, and those that it adds. All become special, so text never turns into one."""
+    """Finds or adds the tokens for filling in the middle. Gives their ids, and the added ones.
+
+    All three become special, so that text never turns into one.
+    """
     from tokenizers import AddedToken
 
     known = tokenizer.get_vocab()
@@ -79,7 +83,7 @@ def _with_fim_tokens(tokenizer: Any) -> tuple[dict[str, int], list[str]]:
     return roles, [token for token in tokens if token not in known]
 
 
-def _resolve(
+def resolve(
     folder: str,
     name: str,
     whitespace: bool,
@@ -88,6 +92,7 @@ def _resolve(
     as_bert: bool,
     fim: bool,
 ) -> Any:
+    """Saves a tokenizer in `folder`, and gives its facts. `resolve_tokenizer` has the options."""
     from trainshards.tokenizer import loading, sentencepiece_model
 
     if as_bert and not os.path.isfile(name):
@@ -103,20 +108,25 @@ def _resolve(
         tokenizer = _with_whitespace_tokens(tokenizer)
     tokenizer.add_tokens(markers, special_tokens=True)
     fim_ids, fim_added = _with_fim_tokens(tokenizer) if fim else ({}, [])
-    tokenizer.backend_tokenizer.no_padding()
-    tokenizer.backend_tokenizer.no_truncation()
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
     # The only randomness that tokenizer.json can hold. A Unigram model's sampling is never saved.
-    if dropout := getattr(tokenizer.backend_tokenizer.model, "dropout", None):
-        tokenizer.backend_tokenizer.model.dropout = None
+    dropout = getattr(backend.model, "dropout", None)
+    if dropout:
+        backend.model.dropout = None
     if "local_files_only" in tokenizer.init_kwargs:  # it is saved, and HF_HUB_OFFLINE sets it
         tokenizer.init_kwargs["local_files_only"] = False
     tokenizer.save_pretrained(folder)
     roles = ("bos", "eos", "pad", "unk", "cls", "sep")
-    is_library_needed = approximated and sentencepiece_model.covers(
-        approximated, tokenizer.backend_tokenizer
-    )
-    if approximated and is_library_needed:
+    rare_facts: dict[str, Any] = {}  # they are left out where they do not apply
+    if approximated and sentencepiece_model.covers(approximated, backend):
         Path(folder, sentencepiece_model.EXACT_FILE).write_bytes(approximated.SerializeToString())
+        rare_facts["encoded_by"] = "sentencepiece"
+    if fim_added:
+        rare_facts["fim_tokens_added"] = fim_added
+    if dropout:
+        rare_facts["dropout_turned_off"] = round(dropout, 6)
     source = str(Path(name).parent) if os.path.isfile(name) else name
     model = loading.read_json(source, "config.json") if config else {}
     return {
@@ -132,14 +142,12 @@ def _resolve(
             for key in ("model_type", "eos_token_id", "pad_token_id", "decoder_start_token_id")
             if model.get(key) is not None
         },
-        **({"encoded_by": "sentencepiece"} if is_library_needed else {}),
-        **({"fim_tokens_added": fim_added} if fim_added else {}),
-        **({"dropout_turned_off": round(dropout, 6)} if dropout else {}),
+        **rare_facts,
     }
 
 
 def _hub_revision(name: str, revision: str | None = None) -> str:
-    """The folder of the commit that the name stands for on the hub now, or nothing."""
+    """Gives the hub library's folder for the commit that a name stands for now, or ""."""
     if os.path.exists(name) or "://" in name:
         return ""
     from huggingface_hub import hf_hub_download
@@ -151,7 +159,11 @@ def _hub_revision(name: str, revision: str | None = None) -> str:
 
 
 def _cache_key(snapshot: str) -> str:
-    """Offline, a file that was never downloaded counts as absent, so the files are part of it."""
+    """Gives the revision under which the result may be cached, or "" if it may not.
+
+    Offline, a file that was never downloaded counts as absent. So the key then lists the files, and
+    never serves a run that is online.
+    """
     if not snapshot:
         return ""
     from huggingface_hub import is_offline_mode
@@ -171,6 +183,7 @@ def _main() -> None:
         os._exit(1)
 
     threading.Thread(target=listen_and_end_with_parent, daemon=True).start()
+    # A module that is None here cannot be imported, so transformers takes it for absent.
     for name in ("torch", "tensorflow", "mindspore", "jax", "scipy", "sklearn"):
         sys.modules[name] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -181,11 +194,11 @@ def _main() -> None:
         from transformers import AutoTokenizer  # noqa: F401 - slow, so done before the request
 
         sys.path.insert(0, str(Path(__file__).parents[2]))
-        from trainshards.tokenizer.hub_requests import no_failed_request
+        from trainshards.tokenizer.hub import no_failed_request
 
         request = json.loads(requests.get())
         with nullcontext() if os.path.exists(request["name"]) else no_failed_request(snapshot):
-            answer = _resolve(**request)
+            answer = resolve(**request)
         if snapshot:
             answer["commit"] = os.path.basename(snapshot)
     except ConnectionRefusedError as error:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainshards.tokenizer.awkward import AWKWARD_TEXTS
+from trainshards.tokenizer.reference import AWKWARD_TEXTS
 
 EXACT_FILE = "exact_ids.model"
 """In a saved tokenizer, the model that its tokenizer.json only approximates."""
@@ -44,23 +44,23 @@ def read_model(path: Path) -> Any:
 
 
 def parsed(content: bytes) -> Any:
-    """The ModelProto in a model file's bytes."""
+    """Parses the bytes of a model's file as a ModelProto."""
     from sentencepiece import sentencepiece_model_pb2
 
     return sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
 
 
 def processor_of(model: Any) -> Any:
-    """The sentencepiece library's own encoder."""
+    """Makes the sentencepiece library's own encoder for a model."""
     from sentencepiece import SentencePieceProcessor
 
     return SentencePieceProcessor(model_proto=model.SerializeToString())
 
 
 def usual_config(model: Any) -> dict[str, Any]:
-    """The tokenizer_config.json for a model that comes without one.
+    """Makes the tokenizer_config.json for a model that comes without one.
 
-    A model does not say what goes around a text, so that is known only for two families.
+    A model does not say what goes around a text, so that is known only for Llama's and T5's kinds.
     """
     own = processor_of(model)
     ids = {"pad": own.pad_id(), "eos": own.eos_id(), "unk": own.unk_id(), "bos": own.bos_id()}
@@ -88,7 +88,7 @@ def is_exact(model: Any) -> bool:
 
 
 def converted(model: Any) -> Any:
-    """A `tokenizers.Tokenizer`. Raises ValueError unless it agrees with the library on a trial."""
+    """Makes a `tokenizers.Tokenizer`. Raises ValueError unless it agrees with the library."""
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
     training, unknown = model.trainer_spec, processor_of(model).unk_id()
@@ -145,7 +145,7 @@ def covers(model: Any, tokenizer: Any) -> bool:
 
 
 def _symbols(model: Any) -> list[str]:
-    """Those that the user defined, the longest first."""
+    """Lists the pieces that the model's maker defined by hand, the longest first."""
     return sorted(_pieces(model, USER_DEFINED), key=len, reverse=True)
 
 
@@ -154,7 +154,7 @@ def _pieces(model: Any, kind: int) -> list[str]:
 
 
 def _scores(model: Any) -> list[tuple[str, float]]:
-    """A user's symbol is favoured, and the more so the longer it is."""
+    """Gives the pieces with their Unigram scores. A defined symbol is favoured by its length."""
     return [
         (one.piece, 0.1 * (len(one.piece) - 1) if one.type == USER_DEFINED else one.score)
         for one in model.pieces
@@ -162,7 +162,10 @@ def _scores(model: Any) -> list[tuple[str, float]]:
 
 
 def _merges(model: Any) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours whose union has the best score, the leftmost first."""
+    """Derives BPE merges from the scores, since a SentencePiece model lists none.
+
+    SentencePiece joins the two neighbours whose union has the best score, the leftmost first.
+    """
     scores = {piece.piece: piece.score for piece in model.pieces if piece.type == NORMAL}
     pairs = [
         (piece[:cut], piece[cut:])
@@ -175,6 +178,7 @@ def _merges(model: Any) -> list[tuple[str, str]]:
 
 
 def _normalizer(model: Any) -> Any:
+    """Rebuilds the model's normalizing and its rules for white space, in the library's order."""
     from tokenizers import Regex, normalizers
 
     settings, steps = model.normalizer_spec, list[Any]()
@@ -200,6 +204,7 @@ def _normalizer(model: Any) -> Any:
 
 
 def _require_agreement(tokenizer: Any, model: Any) -> None:
+    """Raises ValueError if the two give other ids for a trial text, but for a Unigram tie."""
     own, scores = processor_of(model), [score for _, score in _scores(model)]
     for text in _trial_texts(model):
         found, expected = tokenizer.encode(text).ids, own.encode(text)

@@ -1,4 +1,7 @@
-"""Tokenizes a text as a whole, and tells which tokens touch some of its pieces."""
+"""Tokenizes a text as a whole, and tells which tokens touch some of its pieces.
+
+A chat's loss mask needs this. Tokenizing each answer by itself would give other ids at its edges.
+"""
 
 import functools
 import itertools
@@ -30,7 +33,10 @@ class Marked(NamedTuple):
 
 
 class SpanEncoder:
-    """Takes special tokens in a text for those tokens, unless `hide` has kept them as text.
+    """Encodes a rendered template, in which special tokens become their ids.
+
+    A message's own text must not turn into such tokens. So it goes through `hide` before it is
+    rendered.
 
     Args:
         definition: The content of tokenizer.json.
@@ -56,7 +62,7 @@ class SpanEncoder:
 
     @property
     def pattern(self) -> str:
-        """Matches what `hide` changes, in Python and in RE2."""
+        """A regular expression, for Python and for RE2, that matches what `hide` changes."""
         return self._guarded.pattern
 
     def hide(self, text: str, but: Collection[str] = ()) -> str:
@@ -64,7 +70,12 @@ class SpanEncoder:
         return self._guarded.sub(lambda m: m[0] if m[0] in but else self._aliases[m[0]], text)
 
     def encode(self, rows: Sequence[Sequence[str]], backend: str) -> tuple[Marked, list[Notice]]:
-        """Each row is a text in an odd number of pieces, of which every second is chosen."""
+        """Gives the ids of each row's text, and marks the tokens that touch a chosen piece.
+
+        A row is a text in an odd number of pieces, of which the second, the fourth and so on are
+        chosen. Where it can, this uses a fast backend and finds the tokens' places from their
+        lengths. Other rows go through tokenizers, which gives offsets.
+        """
         texts = list(map("".join, rows))
         quick = [row for row, text in enumerate(texts) if self._is_spelled_out(text)]
         found: dict[int, tuple[Array, Array]] = {}
@@ -83,7 +94,7 @@ class SpanEncoder:
         return Marked(Ragged(narrowed(values), offsets), flags), notices
 
     def _token_lengths(self) -> Array | None:
-        """In bytes, if the tokens of a text spell it out byte for byte."""
+        """Gives each id's length in bytes, or None unless tokens spell a text out byte for byte."""
         strips = any(token.lstrip or token.rstrip for token in self._added.values())
         if not self.encoder.is_byte_level or strips or self._normalizer not in _MILD_NORMALIZERS:
             return None
@@ -94,12 +105,13 @@ class SpanEncoder:
         return lengths
 
     def _is_spelled_out(self, text: str) -> bool:
+        """Whether this text's tokens should add up to its very bytes, with nothing normalized."""
         if self._byte_lengths is None or _ALIAS_START in text:
             return False
         return self._normalizer != _NFC or unicodedata.is_normalized("NFC", text)
 
     def _by_lengths(self, ids: Ragged, rows: Sequence[Sequence[str]]) -> tuple[Array, Array]:
-        """Flags the tokens by their lengths, and the rows in which those add up to the text's."""
+        """Marks the tokens by their lengths. Also tells in which rows those lengths add up."""
         assert self._byte_lengths is not None
         token_bounds = offsets_of(self._byte_lengths[ids.values])
         pieces = pa.array(itertools.chain.from_iterable(rows), pa.large_string())
@@ -114,6 +126,7 @@ class SpanEncoder:
         return _touching(token_bounds[:-1], token_bounds[1:], starts, stops), adds_up
 
     def _by_offsets(self, pieces: Sequence[str]) -> tuple[Array, Array]:
+        """Gives one row's ids and marks, by the offsets of the tokenizers library."""
         if any(_ALIAS_START in piece for piece in pieces):
             # The template's tokens take the aliases, and the user's text its own spelling again.
             pieces = [self._swapped.sub(lambda m: self._swaps[m[0]], piece) for piece in pieces]
@@ -130,7 +143,7 @@ class SpanEncoder:
 
     @functools.cached_property
     def _with_aliases(self) -> tuple[Encoder, dict[int, int]]:
-        """One that finds the guarded tokens only by their aliases, and the id for each alias's."""
+        """An encoder that finds guarded tokens only by their aliases, and each alias's true id."""
         content = json.loads(self.encoder.reference.to_str())
         guarded = [token for token in content["added_tokens"] if token["content"] in self._aliases]
         first_id = max(self.encoder.reference.get_vocab().values()) + 1
@@ -154,5 +167,6 @@ def _touching(token_starts: Array, token_stops: Array, starts: Array, stops: Arr
 
 
 def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    """Compiles a pattern that matches the longest of the tokens. With none, it matches nothing."""
     by_length = sorted(tokens, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, by_length)) or r"[^\s\S]")

@@ -25,7 +25,7 @@ from trainshards.audit.verification import faults_of
 from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.errors import JobError, UsageError
-from trainshards.sink.provenance import input_list
+from trainshards.sink.provenance import file_lists
 from transforms import FilterRows, ReadShards, WriteToParquet
 
 
@@ -79,7 +79,7 @@ def test_parts_in_every_format(tmp_path, append):
 
 def test_old_files_are_not_read_and_need_not_be_given(tmp_path, append, monkeypatch):
     append(documents(500))
-    monkeypatch.setattr(input_list, "crc_of", None)
+    monkeypatch.setattr(file_lists, "crc_of", None)
     append(documents(5, 500))
     append(input=write_ids(tmp_path / "elsewhere.jsonl", documents(5, 505)))
     assert [ids[0] for ids in ids_of(tmp_path / "out")] == list(range(510))

@@ -24,7 +24,7 @@ from tests.support.tokenizers import GPT2
 from trainshards import storage
 from trainshards.errors import JobError
 from trainshards.inputs.digests import Digester, Share
-from trainshards.sink.provenance import input_list
+from trainshards.sink.provenance import file_lists
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import locate
 from transforms import FilterRows, ReadDocuments, WriteToParquet, two_pass
@@ -195,7 +195,7 @@ def test_a_corpus_that_lies_elsewhere_goes_on(tmp_path, job, how, monkeypatch):
     assert job(place, append=True).is_new
     assert names_in(tmp_path) == "abc"
     with monkeypatch.context() as patch:  # the output now knows where they lie
-        patch.setattr(input_list, "crc_of", None)
+        patch.setattr(file_lists, "crc_of", None)
         assert not job(place, append=True).is_new
     swap(tmp_path / place / "a.jsonl", pages("x"))
     refused(job, tmp_path, "in the output already and was modified", place, append=True)

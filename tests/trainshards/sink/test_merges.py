@@ -16,15 +16,14 @@ from trainshards.core.columns import make_table, token_column
 from trainshards.core.keys import ChunkKey
 from trainshards.errors import JobError
 from trainshards.formats import formats_named
-from trainshards.sink.layout import merge_plan
+from trainshards.sink import shuffle
+from trainshards.sink.layout.merges import merge
 from trainshards.sink.layout.plan import lay_out
 from trainshards.sink.layout.tally import tally_group
 from trainshards.sink.provenance.identity import make_identity
-from trainshards.sink.staging import shuffle
 from trainshards.sink.staging.chunks import stage_chunk
 from trainshards.sink.target import Target
-from trainshards.sink.writing.gather import tables_of
-from trainshards.sink.writing.merges import merge
+from trainshards.sink.writing.shards import tables_of
 from transforms import two_pass
 
 
@@ -61,7 +60,7 @@ def scale_down(monkeypatch, section, window):
 def test_merges_keep_the_order(tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
     monkeypatch.setattr(shuffle, "_BLOCK_ROWS", chance.choice([50, 2**20]))
-    monkeypatch.setattr(merge_plan, "_ROWS_PER_MAP", chance.choice([30, 2**22]))
+    monkeypatch.setattr("trainshards.sink.layout.merges._ROWS_PER_MAP", chance.choice([30, 2**22]))
     counts = [60, 60, *chance.choices([1, 2, 15, 60], k=chance.choice([3, 8, 30]))]
     lengths = [chance.choices([1, 3, 20, 400], [9, 9, 9, 1], k=count) for count in counts]
     target, receipts = staged(tmp_path, lengths, chance.choice([1, 3, 40]))

@@ -11,8 +11,8 @@ from tests.support.jobs import run
 from tests.support.outputs import ids_of, rows_of
 from trainshards.core.keys import ChunkKey
 from trainshards.errors import JobError
+from trainshards.sink import shuffle
 from trainshards.sink.layout import pieces
-from trainshards.sink.staging import shuffle
 
 ROWS = [[n, n] for n in range(300)]
 

@@ -3,23 +3,23 @@ import pytest
 from tests.support import small_tokenizers
 from tests.support.tokenizers import GPT2
 from tests.support.tokenizers import _resolve as resolve
-from trainshards.tokenizer import cache, process
+from trainshards.tokenizer import cache, saved
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def asked(monkeypatch, tmp_path):
-    """The requests that went to transformers."""
+    """The facts that came from transformers, and not from the cache."""
     monkeypatch.setenv("BEAM_JOBS_CACHE", str(tmp_path / "cache"))
-    requests, ask = [], process._ask
-    monkeypatch.setattr(process, "_ask", lambda *call: requests.append(call[1]) or ask(*call))
-    return requests
+    answers, keep = [], cache.keep
+    monkeypatch.setattr(cache, "keep", lambda *call: answers.append(call[2]) or keep(*call))
+    return answers
 
 
 def test_a_hub_tokenizer_is_resolved_once_for_each_request(asked, tmp_path):
     first = resolve(GPT2)
-    process.start_early("another/name")
+    saved.start_early("another/name")
     assert (resolve(GPT2), len(asked)) == (first, 1)
     assert (resolve(GPT2, fim=True).facts["vocab_size"], len(asked)) == (50_260, 2)
     for entry in (tmp_path / "cache").iterdir():
@@ -77,9 +77,9 @@ def test_a_folder_is_known_only_by_a_vocabulary_that_was_read(tmp_path):
 
 
 def test_offline_mode_saves_the_same_files(tmp_path, monkeypatch):
-    saved = []
+    configs = []
     for offline in "01":
         monkeypatch.setenv("HF_HUB_OFFLINE", offline)
         monkeypatch.setenv("BEAM_JOBS_CACHE", str(tmp_path / offline))
-        saved.append(resolve(GPT2).text_of("tokenizer_config.json"))
-    assert saved[0] and saved[0] == saved[1]
+        configs.append(resolve(GPT2).text_of("tokenizer_config.json"))
+    assert configs[0] and configs[0] == configs[1]

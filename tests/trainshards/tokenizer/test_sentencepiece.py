@@ -80,7 +80,7 @@ def resolve(tmp_path_factory):
 
     def resolve(path, fim=False):
         folder = tmp_path_factory.mktemp("saved")
-        facts = resolver._resolve(str(folder), str(path), False, [], False, False, fim)
+        facts = resolver.resolve(str(folder), str(path), False, [], False, False, fim)
         return SavedTokenizer.in_folder(folder, facts)
 
     return resolve

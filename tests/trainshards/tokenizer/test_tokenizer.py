@@ -20,6 +20,7 @@ from trainshards.core.arrays import Ragged
 from trainshards.core.notices import backends_in, sentences
 from trainshards.errors import JobError
 from trainshards.tokenizer import words
+from trainshards.tokenizer.backends import Fastokens, Gigatoken
 from trainshards.tokenizer.encoder import Encoder, encoder_for
 from transforms import ChunksToDicts, ReadDocuments, Tokenize, WriteToBin, WriteToMegatron
 
@@ -87,13 +88,14 @@ def test_both_backends_give_the_same_shards(tmp_path):
 
 @pytest.mark.parametrize(("trigger", "notice"), [("", "this tokenizer"), ("zebra", "some of")])
 def test_a_fast_backend_that_differs_is_noticed_and_left(monkeypatch, trigger, notice):
-    encoder, honest = Encoder(resolve_once(GPT2).definition()), Encoder._encode_fast
+    for backend in (Gigatoken, Fastokens):
 
-    def faulty(self, backend, texts, add_special_tokens, used):
-        values, offsets = honest(self, backend, texts, add_special_tokens, used=used)
-        return Ragged(values + any(trigger in text for text in texts.to_pylist()), offsets)
+        def faulty(self, texts, honest=backend.encode):
+            values, offsets = honest(self, texts)
+            return Ragged(values + any(trigger in text for text in texts.to_pylist()), offsets)
 
-    monkeypatch.setattr(Encoder, "_encode_fast", faulty)
+        monkeypatch.setattr(backend, "encode", faulty)
+    encoder = Encoder(resolve_once(GPT2).definition())
     rows, notices = encoder.encode(["a zebra"])
     [said], backends = (sentences(notices, {}), backends_in(notices))
     assert backends == ["tokenizers"]
@@ -166,18 +168,20 @@ def test_going_word_by_word_changes_no_id(monkeypatch, name, special):
             "".join(pieces[i] for i in random.integers(len(pieces), size=n % 25))
             for n in range(1000)
         ]
-        fast = encoder._encode_fast(encoder._best_backend[0], pa.array(texts), special, used=set())
-        plain = encoder._encode_plainly(pa.array(texts), special)
+        fast, notices = encoder.encode(texts, add_special_tokens=special)
+        plain, _ = encoder.encode(texts, add_special_tokens=special, backend="tokenizers")
+        assert backends_in(notices) in (["compiled words"], ["cached words"])
         assert fast.to_arrow().to_pylist() == plain.to_arrow().to_pylist()
 
 
-@pytest.mark.parametrize("backend", ["gigatoken", "fastokens"])
-def test_the_reference_encodes_what_a_library_cannot(backend):
+@pytest.mark.parametrize("library", [Gigatoken, Fastokens])
+def test_the_reference_encodes_what_a_library_cannot(library):
     """SmolLM2's vocabulary lacks some bytes."""
-    encoder = Encoder(resolve_once("HuggingFaceTB/SmolLM2-135M-Instruct").definition())
+    definition = resolve_once("HuggingFaceTB/SmolLM2-135M-Instruct").definition()
+    encoder, backend = Encoder(definition), library.name
     texts = ["hello", "hello \x04 world", *["world"] * 100, "\x04"]
     with pytest.raises(ValueError, match=r"0x04|lacks a byte"):
-        encoder._loaded(backend).encode(pa.array(texts))
+        library(definition, finds_special=False).encode(pa.array(texts))
     rows, notices = encoder.encode(texts, backend=backend)
     assert rows.to_arrow().to_pylist() == [encoder.reference.encode(text).ids for text in texts]
     assert (sentences(notices, {}), backends_in(notices)) == ([], [backend, "tokenizers"])
@@ -189,7 +193,8 @@ def test_and_what_it_panics_at_but_an_interrupt_ends_the_job(monkeypatch):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(encoder._best_backend[0], "encode", fail)
+    assert backends_in(encoder.encode(["a"])[1]) == ["gigatoken"]
+    monkeypatch.setattr(Gigatoken, "encode", fail)
     error = type("PanicException", (BaseException,), {})()
     assert encoder.encode(TEXTS[:2])[0].to_arrow().to_pylist() == reference_ids(GPT2, TEXTS[:2])
     error = KeyboardInterrupt()

@@ -33,13 +33,13 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    """A list of pieces as one array with their fields, in a quarter of the memory."""
+    """A list of pieces, packed into one NumPy array of records to take a quarter of the memory."""
 
     fields: Array
 
     @classmethod
     def of(cls, pieces: Sequence[Piece]) -> "Pieces":
-        """Packs a list."""
+        """Packs a list of pieces."""
         longest = max((len(piece.chunk) for piece in pieces), default=1)
         types = [f"S{longest}", "<i8", "<i8", "<i8"]
         return cls(np.array(pieces, list(zip(Piece._fields, types, strict=True))))
@@ -59,8 +59,13 @@ class Pieces:
         """The number of rows in each piece."""
         return self.fields["stop"] - self.fields["start"]
 
+    def ranges(self, chunks: Array, starts: Array, stops: Array) -> list[Piece]:
+        """Gives, for each i, the rows `starts[i]` to `stops[i]` of the chunk number `chunks[i]`."""
+        bounds = zip(chunks.tolist(), starts.tolist(), stops.tolist(), strict=True)
+        return [self[chunk]._replace(start=start, stop=stop) for chunk, start, stop in bounds]
+
     def after(self, records: int) -> "Pieces":
-        """The same pieces, if so many more records were read before them."""
+        """Gives the same pieces, with so many more records read before each."""
         fields = self.fields.copy()
         fields["first_record"] += records
         return Pieces(fields)
@@ -81,7 +86,7 @@ class Pieces:
 def load_piece(
     target: Target, columns: Sequence[str], numbered: Iterable[Numbering], piece: Piece
 ) -> pa.Table:
-    """Gives the columns that count records their final values."""
+    """Reads these columns of a piece, and gives those that count records their final values."""
     table = load_rows(target, piece.chunk, piece.start, piece.stop).select(columns)
     for name, counts, first in numbered:
         if counts == "record" and name in table.column_names:
@@ -93,14 +98,17 @@ def load_piece(
 def with_numbers(table: pa.Table, name: str, numbers: Array) -> pa.Table:
     """Replaces a column that has one number for each row, alone or in a list."""
     column = find_column(table, name)
-    array = (
-        Ragged.from_matrix(numbers[:, np.newaxis]).to_arrow() if column.shape else pa.array(numbers)
-    )
-    return with_columns(table, {column: array})
+    if column.shape:
+        return with_columns(table, {column: Ragged.from_matrix(numbers[:, np.newaxis]).to_arrow()})
+    return with_columns(table, {column: pa.array(numbers)})
 
 
 def joined(target: Target, load: Callable[[T], pa.Table], pieces: Sequence[T]) -> pa.Table:
-    """A piece holds on to more of its file than its rows, so many are joined in stages."""
+    """Loads the pieces and joins them into one table.
+
+    A loaded piece holds on to more of its file than its rows. So a long list is joined a few at a
+    time, which lets that memory go.
+    """
     if len(pieces) > _PIECES_AT_ONCE:
         starts = range(0, len(pieces), _PIECES_AT_ONCE)
         tables = [joined(target, load, pieces[start : start + _PIECES_AT_ONCE]) for start in starts]
@@ -111,7 +119,10 @@ def joined(target: Target, load: Callable[[T], pa.Table], pieces: Sequence[T]) -
 
 
 def write_chunk_list(target: Target, chunks: Pieces) -> str:
-    """Every shuffled shard may need every chunk, and the list is too long for each task."""
+    """Saves the list of a split's chunks in the staging folder, and gives the file's name.
+
+    Every shuffled shard may need every chunk, and the list is too long to send with each task.
+    """
     content = io.BytesIO()
     np.save(content, chunks.fields)
     name = f"chunks-{hashlib.sha256(content.getbuffer()).hexdigest()[:32]}.npy"
@@ -119,11 +130,7 @@ def write_chunk_list(target: Target, chunks: Pieces) -> str:
     return name
 
 
-def read_chunk_list(target: Target, name: str) -> Pieces:
-    """What `write_chunk_list` wrote under that name."""
-    return _chunk_list(target.staging / name)
-
-
 @functools.lru_cache(2)
-def _chunk_list(path: Location) -> Pieces:
+def read_chunk_list(path: Location) -> Pieces:
+    """Reads what `write_chunk_list` wrote. Its name is a digest, so a cached list is not stale."""
     return Pieces(np.load(io.BytesIO(path.read_bytes())))

@@ -8,26 +8,35 @@ from trainshards.catalog.manifest import (
     CREATOR,
     FORMAT_VERSION,
     Manifest,
+    Part,
     describe_file,
 )
 from trainshards.core.chunk import Numbering
 from trainshards.core.columns import TOKENS
 from trainshards.core.errors import JobError
-from trainshards.core.notices import SkippedMember, backends_in, sentences
+from trainshards.core.notices import backends_in, sentences
 from trainshards.core.stats import TableStats
 from trainshards.formats.base import Format
 from trainshards.ops.text_checks import check_unknown
-from trainshards.sink.layout import appending
-from trainshards.sink.layout.counts import sort_counts
-from trainshards.sink.layout.merge_plan import MergePlan, MergeTask, plan_merges
+from trainshards.sink.appending.parts import (
+    earlier_widths,
+    like_earlier,
+    numbered_after_earlier,
+    with_earlier_schema,
+)
+from trainshards.sink.layout.merges import MergePlan, MergeTask, plan_merges
 from trainshards.sink.layout.pieces import Pieces, write_chunk_list
-from trainshards.sink.layout.rejects import check_rejects, write_rejects
-from trainshards.sink.layout.tally import SplitTally, Tally, add_tallies
-from trainshards.sink.provenance.input_list import input_with_digests
+from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_counts
+from trainshards.sink.provenance.file_lists import (
+    input_with_digests,
+    stage_skipped_members,
+)
 from trainshards.sink.provenance.opened_files import stage_opened_files
-from trainshards.sink.provenance.side_files import stage_skipped_members, take_lists
-from trainshards.sink.staging.widths import Width, width_warnings
+from trainshards.sink.rejects import check_rejects, write_rejects
+from trainshards.sink.staging.checks import width_warnings
+from trainshards.sink.staging.chunks import Totals
 from trainshards.sink.target import Target
+from trainshards.storage.locations import Location
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER
 
 _SHARD_BYTES = 2**28
@@ -38,10 +47,14 @@ _MAX_NOTICES = 50
 
 @dataclass(frozen=True)
 class ShardTask:
-    """`rows` count within the split.
+    """All that a worker needs to write one shard.
 
-    If it is shuffled, `pieces` names a file that lists all chunks, or plans their merges.
-    A shard that has a `name` is a family of its own.
+    Attributes:
+        index: The shard's number, among the `count` of its split and format.
+        rows: The positions of its rows within the split.
+        pieces: Where the rows are: the ranges of staged chunks, in order. After a shuffle it is
+            the name of the file that lists all chunks, or the plan of their merges.
+        name: The shard's own name, if it is not numbered with the others.
     """
 
     format: Format
@@ -57,7 +70,7 @@ class ShardTask:
 
 @dataclass(frozen=True)
 class Layout:
-    """`draft` is the manifest, but for its shards and any earlier parts."""
+    """The work of the second pass. `draft` is the manifest without shards and earlier parts."""
 
     draft: Manifest
     merges: list[MergeTask]
@@ -65,38 +78,27 @@ class Layout:
 
 
 def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
-    """Also writes the rejects. Raises JobError if they are too many, or a split has no row."""
-    total = add_tallies(tallies, target.earlier["counts"]["records_read"] if target.earlier else 0)
-    _check_complete(target, total)
-    stats = appending.with_earlier_schema(target, total.stats)
-    counts, by_step, by_source = sort_counts(total.counts, stats.rows)
-    rejects = f"{target.in_part('rejects')}.jsonl"
-    reasons = write_rejects(target, total.rejects, target.waiting / rejects)
-    allowed = target.permissions.max_reject_fraction
-    check_rejects(counts, reasons, allowed, target.waiting / rejects, not target.earlier)
-    check_unknown(counts, target.permissions.max_unknown_fraction)
-    _check_vocabulary(target, total.stats)
+    """Judges the run as a whole, plans its shards, and writes the files that go beside them.
 
-    members = [asdict(one) for one in total.notices if isinstance(one, SkippedMember)]
-    stage_skipped_members(target, members)
-    notices = _notices(target, total.widths, sentences(total.notices, counts))
-    splits = total.splits
-    if target.earlier:  # a few new records need not reach every split
-        splits = {split: own for split, own in splits.items() if own.stats.rows}
-    tasks: list[ShardTask] = []
-    for split, own in splits.items():
-        if not (rows := own.stats.rows):
-            raise JobError(
-                f"No row is left for the split {split!r}, so nothing was written.\n"
-                "Check its input, or choose another `validation_fraction`. Records with the same "
-                "text, question or opening stay together, unless `split_by` says otherwise."
-            )
-        if target.num_shards and target.num_shards > rows:
-            notices.append(
-                f"{split} has {rows:,} shards, not {target.num_shards:,}, so that none is empty."
-            )
-        tasks += _tasks(target, split, own, stats)
-    notices += _family_notices(tasks)
+    This is the only place that sees all the counts. So it is here that a run fails for too many
+    rejects, before any shard is written. The staged chunks then stay for the next run.
+    """
+    tally = add_tallies(tallies, target.earlier["counts"]["records_read"] if target.earlier else 0)
+    _check_complete(target, tally)
+    totals = tally.totals
+    stats = with_earlier_schema(target, totals.stats)
+    counts, by_step, by_source = sort_counts(totals.counts, stats.rows)
+    rejects = f"{target.in_part('rejects')}.jsonl"
+    groups = tally.rejects if counts["records_rejected"] else []
+    reasons = write_rejects(target, groups, target.waiting / rejects)
+    allowed = target.permissions.max_reject_fraction
+    check_rejects(counts, reasons, allowed, target.waiting / rejects, needs_rows=not target.earlier)
+    check_unknown(counts, target.permissions.max_unknown_fraction)
+    _check_vocabulary(target, totals.stats)
+
+    # The few records of an appended part need not reach every split.
+    splits = {split: own for split, own in tally.splits.items() if own.rows or not target.earlier}
+    tasks = [task for split, own in splits.items() for task in _tasks(target, split, own, stats)]
     plans = dict.fromkeys(task.pieces for task in tasks if isinstance(task.pieces, MergePlan))
     merges = [task for plan in plans for task in plan.tasks()]
     target.progress.report(
@@ -104,10 +106,15 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         rows=sum(len(task.rows) for task in tasks),
         merges=sum(task.level > 0 for task in merges),
     )
+
+    stage_skipped_members(target, totals.notices)
     if target.has_user_code:
         stage_opened_files(target)
-    input = input_with_digests(target, total.file_pieces)
-    others = [rejects, *take_lists(target), *_tokenizer_files(target)]
+    input = input_with_digests(target, totals.file_pieces)
+    others = [rejects, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
+    notices = [*_notices(target, totals, counts), *_shard_notices(target, splits, tasks)]
+    version = target.identity["version"]
+    part = Part(version=version, input=input, counts=counts, rejects=rejects, notices=notices)
     draft: Manifest = {
         "creator": CREATOR,
         "format_version": FORMAT_VERSION,
@@ -124,46 +131,54 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "counts_by_source": by_source,
         "reject_reasons": reasons,
         "notices": notices,
-        "tokenizer_backends": backends_in(total.notices),
-        "splits": {split: {"rows": own.stats.rows} for split, own in splits.items()},
+        "tokenizer_backends": backends_in(totals.notices),
+        "splits": {split: {"rows": own.rows} for split, own in splits.items()},
         "formats": [format.name for format in target.formats if not format.is_beside_shards],
         "files": [describe_file(target.waiting / path, path) for path in others],
         "shards": [],
-        "parts": [
-            {
-                "version": target.identity["version"],
-                "input": input,
-                "counts": counts,
-                "rejects": rejects,
-                "notices": notices,
-            }
-        ],
+        "parts": [part],
     }
     return Layout(draft, merges, tasks)
 
 
 def even_shard_count(size: int) -> int:
-    """A power of two divides evenly among the usual numbers of trainer ranks."""
+    """Chooses the number of shards for so many bytes.
+
+    Up to 64 it is a power of two, which divides evenly among the usual numbers of trainer ranks.
+    """
     doubled = 1 << (max(1, -(-size // _SHARD_BYTES)) - 1).bit_length()
     if doubled <= _MAX_DOUBLED_SHARDS:
         return doubled
     return max(_MAX_DOUBLED_SHARDS, -(-size // _LARGE_SHARD_BYTES))
 
 
-def _notices(
-    target: Target,
-    own_widths: Iterable[Width],
-    noted: list[str],
-) -> list[str]:
-    notices = [target.with_flags(notice) for notice in noted]
+def _notices(target: Target, totals: Totals, counts: dict[str, int]) -> list[str]:
+    """Gives what the steps have to tell the user, and any warning about the rows' widths."""
+    notices = [target.with_flags(notice) for notice in sentences(totals.notices, counts)]
     if len(notices) > _MAX_NOTICES:
         notices[_MAX_NOTICES:] = [f"... and {len(notices) - _MAX_NOTICES:,} more notices."]
-    widths = [*appending.earlier_widths(target), *own_widths]
-    return [*notices, *width_warnings(widths)]
+    return [*notices, *width_warnings([*earlier_widths(target), *totals.widths])]
+
+
+def _shard_notices(
+    target: Target, splits: dict[str, SplitChunks], tasks: list[ShardTask]
+) -> Iterator[str]:
+    """Tells the user where the shards are not as they may expect."""
+    for split, own in splits.items():
+        if target.num_shards and target.num_shards > own.rows:
+            asked = target.num_shards
+            yield f"{split} has {own.rows:,} shards, not {asked:,}, so that none is empty."
+    for task in tasks:
+        most = task.format.most_shards
+        if task.index == 0 and task.name is None and task.count > most:
+            yield (
+                f"The {task.count:,} {task.format.name} shards of {task.split} are in families of "
+                f"up to {most:,}. One name stands only for its own family, so give trainers a list."
+            )
 
 
 def _check_vocabulary(target: Target, stats: TableStats) -> None:
-    """Input that was ids already has not been through the tokenizer."""
+    """Raises JobError for an id that the tokenizer lacks, as input that was ids may hold."""
     tokenizer = target.identity["tokenizer"]
     if not tokenizer or target.has_virtual_ids:
         return
@@ -177,86 +192,83 @@ def _check_vocabulary(target: Target, stats: TableStats) -> None:
 
 
 def _tasks(
-    target: Target, split: str, tally: SplitTally, overall: TableStats
+    target: Target, split: str, own: SplitChunks, overall: TableStats
 ) -> Iterator[ShardTask]:
-    """For one split. Its types are those of all splits, so that they agree."""
-    own, numbered = tally.stats, _numberings(target, split, tally.numbered)
-    if len({shard is None for shard in tally.shards}) > 1:
+    """Yields a task for each shard of one split, in each format."""
+    if not own.rows:
+        raise JobError(
+            f"No row is left for the split {split!r}, so nothing was written.\n"
+            "Check its input, or choose another `validation_fraction`. Records with the same "
+            "text, question or opening stay together, unless `split_by` says otherwise."
+        )
+    if len({shard is None for shard in own.shards}) > 1:
         raise JobError("`per_file` must be set on all the sources of a sink, or on none.")
+    # The columns' ranges are those of all splits, so that a format picks the same types for each.
+    in_split = replace(overall, rows=own.rows, size=int(own.sizes.sum()))
+    numbered = numbered_after_earlier(target, split, own.numbered)
     shuffled: str | MergePlan | None = None
     if target.shuffle_seed is not None:
-        shuffled, sizes = write_chunk_list(target, tally.chunks), tally.sizes.tolist()
-        most_shards = max(_shard_count(target, format, own) for format in target.formats)
-        shuffled = plan_merges(shuffled, sizes, own, numbered, most_shards) or shuffled
-    for format in (appending.like_earlier(target, one, split) for one in target.formats):
-        stats = format.share_of(replace(overall, rows=own.rows, size=own.size))
+        listed = write_chunk_list(target, own.chunks)
+        most_shards = max(_shard_count(target, format, in_split) for format in target.formats)
+        merges = plan_merges(listed, own.sizes.tolist(), in_split, numbered, most_shards)
+        shuffled = merges or listed
+    for format in (like_earlier(target, one, split) for one in target.formats):
+        stats = format.share_of(in_split)
         if format.is_beside_shards and not stats.by_column:  # a later step has dropped them
             continue
         format.check(stats)
-        if tally.shards[0] is not None and not format.is_one_file:
-            yield from _named_tasks(format, split, stats, numbered, tally)
+        if own.shards[0] is not None and not format.is_one_file:
+            yield from _named_tasks(format, split, stats, replace(own, numbered=numbered))
             continue
-        count = _shard_count(target, format, own)
-        for index, (rows, pieces) in enumerate(tally.chunks.even_runs(count)):
+        count = _shard_count(target, format, in_split)
+        for index, (rows, pieces) in enumerate(own.chunks.even_runs(count)):
             yield ShardTask(format, split, index, count, stats, numbered, rows, shuffled or pieces)
 
 
 def _shard_count(target: Target, format: Format, stats: TableStats) -> int:
+    if format.is_one_file:
+        return 1
     usual = 1 if format.prefers_one_shard else min(even_shard_count(stats.size), format.most_shards)
-    return 1 if format.is_one_file else min(target.num_shards or usual, stats.rows)
-
-
-def _family_notices(tasks: list[ShardTask]) -> Iterator[str]:
-    for task in tasks:
-        if task.index == 0 and task.name is None and task.count > (most := task.format.most_shards):
-            yield (
-                f"The {task.count:,} {task.format.name} shards of {task.split} are in families of "
-                f"up to {most:,}. One name stands only for its own family, so give trainers a list."
-            )
+    return min(target.num_shards or usual, stats.rows)
 
 
 def _named_tasks(
-    format: Format,
-    split: str,
-    stats: TableStats,
-    numbered: tuple[Numbering, ...],
-    tally: SplitTally,
+    format: Format, split: str, stats: TableStats, own: SplitChunks
 ) -> Iterator[ShardTask]:
+    """Yields a task for each shard that the chunks name, as they do with `per_file`."""
     shards: dict[str | None, list[int]] = {}
-    for chunk, name in enumerate(tally.shards):
+    for chunk, name in enumerate(own.shards):
         shards.setdefault(name, []).append(chunk)
-    lengths = [int(tally.chunks.rows[chunks].sum()) for chunks in shards.values()]
-    sizes = [int(tally.sizes[chunks].sum()) for chunks in shards.values()]
-    largest, stop = replace(stats, rows=max(lengths), size=max(sizes)), 0
+    lengths = [int(own.chunks.rows[chunks].sum()) for chunks in shards.values()]
+    sizes = [int(own.sizes[chunks].sum()) for chunks in shards.values()]
+    largest = replace(stats, rows=max(lengths), size=max(sizes))
+    rows, count = range(0), len(shards)
     for index, (name, chunks) in enumerate(shards.items()):
-        rows = range(stop, stop := stop + lengths[index])
-        pieces = Pieces(tally.chunks.fields[chunks])
-        yield ShardTask(format, split, index, len(shards), largest, numbered, rows, pieces, name)
-
-
-def _numberings(
-    target: Target, split: str, numbered: tuple[Numbering, ...]
-) -> tuple[Numbering, ...]:
-    """A split's rows count on from those of its earlier parts."""
-    earlier = target.earlier["splits"] if target.earlier else {}
-    rows = earlier.get(split, {}).get("rows", 0)
-    return tuple(n._replace(first=n.first + rows) if n.counts == "row" else n for n in numbered)
+        rows = range(rows.stop, rows.stop + lengths[index])
+        pieces = Pieces(own.chunks.fields[chunks])
+        yield ShardTask(format, split, index, count, largest, own.numbered, rows, pieces, name)
 
 
 def _tokenizer_files(target: Target) -> list[str]:
-    if target.earlier:  # which has them
+    """Has the saved tokenizer wait with the shards, unless an earlier part has published it."""
+    if target.earlier:
         return []
-    names = list(storage.files_under(target.tokenizer))
-    if target.identity["tokenizer"] and not names:
+    paths = _copy_to_waiting(target, target.tokenizer, f"{TOKENIZER_FOLDER}/")
+    if target.identity["tokenizer"] and not paths:
         raise JobError(f"{target.tokenizer} has gone. Run the command again.")
+    return paths
+
+
+def _copy_to_waiting(target: Target, folder: Location, prefix: str = "") -> list[str]:
+    """Gives the files' paths in the output. They are not moved, since the layout may run twice."""
+    names = list(storage.files_under(folder))
     for name in names:
-        content = (target.tokenizer / name).read_bytes()
-        target.save(target.waiting / TOKENIZER_FOLDER / name, [content])
-    return [f"{TOKENIZER_FOLDER}/{name}" for name in names]
+        target.save(target.waiting / (prefix + name), [(folder / name).read_bytes()])
+    return [prefix + name for name in names]
 
 
 def _check_complete(target: Target, total: Tally) -> None:
-    """A runner that loses or repeats an element must not go unnoticed."""
+    """Raises JobError unless each source arrived as one run, from its first portion to its last."""
     arrived = [(run.portions.start, run.ends_source) for run in total.arrived]
     if target.is_planned and arrived != [(first, True) for first in target.first_portions.values()]:
         raise JobError(

@@ -1,147 +1,163 @@
-"""Adds receipts up: first those of each group of chunks, and then the groups' tallies.
+"""Adds up the receipts: first those of each group of chunks, and then the groups' tallies.
 
-A tally keeps under a hundred bytes of each chunk, and a digest of each input file, so that one
-worker can hold that of any job.
+A tally keeps under a hundred bytes for each chunk, and a digest of each input file, so that one
+worker can hold the tally of any job.
 """
 
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from trainshards import storage
 from trainshards.core.arrays import Array
-from trainshards.core.chunk import CountKey, FilePiece, Numbering
+from trainshards.core.chunk import CountKey, Numbering, OwnedCount
 from trainshards.core.keys import is_whole
-from trainshards.core.notices import Notice
-from trainshards.core.stats import TableStats, merge_stats
+from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
+from trainshards.core.stats import merge_stats
 from trainshards.inputs.digests import joined_pieces
 from trainshards.sink.layout.pieces import Piece, Pieces
-from trainshards.sink.layout.rejects import GroupRejects, gather_rejects
-from trainshards.sink.staging.chunks import Receipt, load_receipt
-from trainshards.sink.staging.widths import Width, fullest
+from trainshards.sink.rejects import gather_rejects
+from trainshards.sink.staging.checks import fullest
+from trainshards.sink.staging.chunks import Receipt, Totals, load_receipt
 from trainshards.sink.target import Target
+from trainshards.storage.locations import Location
 
-T = TypeVar("T")
+_BETWEEN_ADAPTERS = "between ChunksToDicts and DictsToChunks"
+
+CountsByOwner = dict[str, dict[str, int]]
 
 
-class Arrived(NamedTuple):
-    """Neighbouring portions of one source, each of which came whole and once."""
+class PortionRun(NamedTuple):
+    """Neighbouring portions of one source, each of which was staged whole and once."""
 
     portions: range
     ends_source: bool
 
 
 @dataclass(frozen=True, eq=False)
-class SplitTally:
-    """The chunks that have rows for one split of the output, each with its size and its shard."""
+class SplitChunks:
+    """The staged chunks that have rows for one split, in the input's order.
 
-    stats: TableStats
-    numbered: tuple[Numbering, ...]
+    Attributes:
+        sizes: The bytes of each chunk's rows.
+        shards: For each chunk, the name of the shard that it is bound for, if it has one.
+        numbered: The columns that the sink numbers through.
+    """
+
     chunks: Pieces
     sizes: Array
     shards: list[str | None]
+    numbered: tuple[Numbering, ...]
+
+    @property
+    def rows(self) -> int:
+        """The number of rows in the split."""
+        return int(self.chunks.rows.sum())
 
 
 @dataclass(frozen=True, eq=False)
 class Tally:
-    """The sum of the receipts of neighbouring chunks. `group` is the number of its first group."""
+    """The sum of the receipts of neighbouring chunks.
+
+    Attributes:
+        group: The number of its first group.
+        arrived: The portions that were staged, by which the layout sees that none is missing.
+        rejects: The files with the rejects of its groups.
+    """
 
     group: int
-    stats: TableStats
-    counts: Counter[CountKey]
-    notices: tuple[Notice, ...]
-    widths: tuple[Width, ...]
-    arrived: list[Arrived]
-    rejects: list[GroupRejects]
-    splits: dict[str, SplitTally]
-    file_pieces: list[FilePiece]
+    totals: Totals
+    arrived: list[PortionRun]
+    rejects: list[Location]
+    splits: dict[str, SplitChunks]
 
 
 def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
-    """Reads the receipts of these staged chunks, and gathers their rejects."""
+    """Adds up the receipts of these staged chunks, and gathers their rejects into one file."""
     receipts = storage.for_each(target.output, lambda name: load_receipt(target, name), names)
+    # The runner gives the names in any order. The keys restore that of the input.
     receipts.sort(key=lambda receipt: (receipt.key, receipt.name))
-    wholes = list(_whole_chunks(receipts))
-    return Tally(
-        group,
-        merge_stats(receipt.stats for receipt in receipts),
-        _summed(receipt.counts for receipt in receipts),
-        _distinct(receipt.notices for receipt in receipts),
-        fullest(width for receipt in receipts for width in receipt.widths),
-        _joined(_whole_portions(receipts)) if target.is_planned else [],
-        [gather_rejects(target, group, receipts)],
-        {
-            split: _split_tally([(one, whole) for one, whole in wholes if one.split == split])
-            for split in {receipt.split for receipt in receipts}
-        },
-        joined_pieces(piece for receipt in receipts for piece in receipt.file_pieces),
-    )
+    arrived = _joined(_whole_portions(receipts)) if target.is_planned else []
+    rejects = gather_rejects(target, group, receipts)
+    splits = {split: _chunks_of(split, receipts) for split in {one.split for one in receipts}}
+    return Tally(group, _added(receipts), arrived, [rejects], splits)
 
 
 def add_tallies(unordered: Iterable[Tally], records: int = 0) -> Tally:
-    """Adds up the tallies of all groups. `records` were read by the output's earlier parts."""
+    """Adds up the tallies of all groups. The output's earlier parts have read `records`."""
     tallies = sorted(unordered, key=lambda tally: tally.group)
-    splits: dict[str, list[SplitTally]] = {}
+    splits: dict[str, list[SplitChunks]] = {}
     for tally in tallies:
+        # A group has counted its records from 0, since it could not know how many came before.
         for split, own in tally.splits.items():
             splits.setdefault(split, []).append(replace(own, chunks=own.chunks.after(records)))
-        records += tally.counts["records_read"]
+        records += tally.totals.counts.get("records_read", 0)
     return Tally(
         0,
-        merge_stats(tally.stats for tally in tallies),
-        _summed(tally.counts for tally in tallies),
-        _distinct(tally.notices for tally in tallies),
-        fullest(width for tally in tallies for width in tally.widths),
+        _added([tally.totals for tally in tallies]),
         _joined(one for tally in tallies for one in tally.arrived),
         [one for tally in tallies for one in tally.rejects],
-        {split: _split_total(splits[split]) for split in sorted(splits)},
-        [piece for tally in tallies for piece in tally.file_pieces],
+        {split: _concatenated(splits[split]) for split in sorted(splits)},
     )
 
 
-def _whole_chunks(receipts: Sequence[Receipt]) -> Iterator[tuple[Receipt, Piece]]:
-    records = 0
+def _added(parts: Sequence[Totals]) -> Totals:
+    counts: Counter[CountKey] = Counter()
+    for part in parts:
+        counts.update(part.counts)  # unlike +, this keeps a count of 0
+    return Totals(
+        merge_stats(part.stats for part in parts),
+        counts,
+        tuple(dict.fromkeys(notice for part in parts for notice in part.notices)),
+        fullest(width for part in parts for width in part.widths),
+        joined_pieces(piece for part in parts for piece in part.file_pieces),
+    )
+
+
+def _chunks_of(split: str, receipts: Sequence[Receipt]) -> SplitChunks:
+    """Lists a split's chunks, given the receipts of all splits in order."""
+    own, pieces, records = [], [], 0
+    # Steps may have cut a chunk into several, which all number their records from its start.
     for _, of_chunk in itertools.groupby(receipts, lambda receipt: receipt.key.path[:2]):
-        own = list(of_chunk)
-        yield from ((one, Piece(one.name, 0, one.stats.rows, records)) for one in own)
-        records += sum(one.counts["records_read"] for one in own)
-
-
-def _split_tally(chunks: list[tuple[Receipt, Piece]]) -> SplitTally:
-    receipts = [receipt for receipt, _ in chunks if receipt.stats.rows]
-    return SplitTally(
-        merge_stats(receipt.stats for receipt in receipts),
-        _distinct(receipt.numbered for receipt in receipts),
-        Pieces.of([whole for receipt, whole in chunks if receipt.stats.rows]),
-        np.array([receipt.stats.size for receipt in receipts], np.int64),
-        [receipt.shard and sys.intern(receipt.shard) for receipt in receipts],
+        first_record = records
+        for receipt in of_chunk:
+            records += receipt.counts["records_read"]
+            if receipt.split == split and receipt.stats.rows:
+                own.append(receipt)
+                pieces.append(Piece(receipt.name, 0, receipt.stats.rows, first_record))
+    return SplitChunks(
+        Pieces.of(pieces),
+        np.array([receipt.stats.size for receipt in own], np.int64),
+        [receipt.shard and sys.intern(receipt.shard) for receipt in own],
+        tuple(dict.fromkeys(one for receipt in own for one in receipt.numbered)),
     )
 
 
-def _split_total(tallies: list[SplitTally]) -> SplitTally:
-    return SplitTally(
-        merge_stats(tally.stats for tally in tallies),
-        _distinct(tally.numbered for tally in tallies),
-        Pieces(np.concatenate([tally.chunks.fields for tally in tallies])),
-        np.concatenate([tally.sizes for tally in tallies]),
-        [shard for tally in tallies for shard in tally.shards],
+def _concatenated(parts: list[SplitChunks]) -> SplitChunks:
+    return SplitChunks(
+        Pieces(np.concatenate([part.chunks.fields for part in parts])),
+        np.concatenate([part.sizes for part in parts]),
+        [shard for part in parts for shard in part.shards],
+        tuple(dict.fromkeys(one for part in parts for one in part.numbered)),
     )
 
 
-def _whole_portions(receipts: Sequence[Receipt]) -> Iterator[Arrived]:
+def _whole_portions(receipts: Sequence[Receipt]) -> Iterator[PortionRun]:
+    """Yields each portion of which no chunk is missing or repeated."""
     for portion, of_portion in itertools.groupby(receipts, lambda receipt: receipt.key.path[0]):
         own = list(of_portion)
         if is_whole([receipt.key for receipt in own], 1):
-            yield Arrived(range(portion, portion + 1), own[0].ends_source)
+            yield PortionRun(range(portion, portion + 1), own[0].ends_source)
 
 
-def _joined(runs: Iterable[Arrived]) -> list[Arrived]:
-    joined: list[Arrived] = []
+def _joined(runs: Iterable[PortionRun]) -> list[PortionRun]:
+    """Joins the runs that go on from each other. A source that arrived whole becomes one run."""
+    joined: list[PortionRun] = []
     for run in runs:
         if joined and not joined[-1].ends_source and joined[-1].portions.stop == run.portions.start:
             joined[-1] = run._replace(portions=range(joined[-1].portions.start, run.portions.stop))
@@ -150,12 +166,21 @@ def _joined(runs: Iterable[Arrived]) -> list[Arrived]:
     return joined
 
 
-def _summed(counts: Iterable[dict[CountKey, int]]) -> Counter[CountKey]:
-    total: Counter[CountKey] = Counter()
-    for one in counts:
-        total.update(one)  # unlike +, this keeps a count of 0
-    return total
-
-
-def _distinct(tuples: Iterable[tuple[T, ...]]) -> tuple[T, ...]:
-    return tuple(dict.fromkeys(itertools.chain.from_iterable(tuples)))
+def sort_counts(
+    summed: Mapping[CountKey, int], rows: int
+) -> tuple[dict[str, int], CountsByOwner, CountsByOwner]:
+    """Sorts the counts into those of the whole, of each user's step, and of a mixture's sources."""
+    totals = Counter(records_read=0, records_rejected=0, records_filtered=0, rows_written=rows)
+    owned: dict[str, CountsByOwner] = {"step": {}, "source": {}}
+    for key, count in summed.items():
+        if isinstance(key, OwnedCount):
+            owned[key.kind].setdefault(key.owner, {})[key.name] = count
+        else:
+            totals[key] += count
+    # A row that left as a dict and came back is not a new record. One that stayed away is filtered.
+    left, came = totals.pop(DICTS_OUT, 0), totals.pop(DICTS_IN, 0)
+    totals["records_read"] += totals.pop(READ_BEFORE_DICTS, 0) - came
+    if left > came:
+        totals["records_filtered"] += left - came
+        owned["step"][_BETWEEN_ADAPTERS] = {"records_filtered": left - came}
+    return dict(totals), owned["step"], owned["source"]

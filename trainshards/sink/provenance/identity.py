@@ -1,14 +1,18 @@
-"""What decides an output's rows: the input, the tokenizer, and each step with its settings."""
+"""An output's identity is what decides its rows: the input, the tokenizer and the steps.
+
+Two runs with the same fingerprint give the same rows. Where fingerprints differ, the functions here
+say why, in the user's words.
+"""
 
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from trainshards.catalog.manifest import Identity, Manifest
 from trainshards.core.display import one_line
-from trainshards.sink.command import OWN_PIPELINE, Command
+from trainshards.sink.target import OWN_PIPELINE, Command
 from trainshards.storage.files import InputFile
 from trainshards.version import __version__
 
@@ -24,11 +28,19 @@ def make_identity(
     pipeline: list[list[dict[str, Any]]] | None = None,
     after: str | None = None,
 ) -> Identity:
-    """`pipeline` describes each path from a source to the sink. Without it there is no fingerprint.
+    """Describes a run, and computes its fingerprint.
 
-    The settings are no part of the fingerprint, since the steps' own are. Nor is the package's
-    version: a step whose rows a release corrects says so by its revision. `after` is the
-    fingerprint of the output that the rows are appended to.
+    The job's `settings` are recorded, but are no part of the fingerprint, since the steps' own
+    settings are. Nor is the package's version: a step whose rows a release corrects says so by its
+    revision.
+
+    Args:
+        job: The name of the job.
+        settings: The values of its flags.
+        tokenizer: The tokenizer's facts.
+        files: The input files.
+        pipeline: Each path from a source to the sink. Without it there is no fingerprint.
+        after: The fingerprint of the output that the rows are appended to.
     """
     input = input_of(list(map(entry_of, files)))
     identity = {
@@ -45,12 +57,12 @@ def make_identity(
 
 
 def entry_of(file: InputFile) -> dict[str, Any]:
-    """A file as a manifest lists it, but for its digest, which is known only once it is read."""
+    """Describes an input file for the manifest. Its digest is added once it has been read."""
     return {"path": file.path, "bytes": file.size, "version": file.version, "stamp": file.stamp}
 
 
 def input_of(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The manifest's `input`, given the entries of all the files."""
+    """Makes the manifest's `input` from the entries of all the files."""
     return {
         "fingerprint": json_digest(entries),
         "file_count": len(entries),
@@ -60,7 +72,11 @@ def input_of(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def settings_for_readers(old: Manifest, new: Identity, command: Command) -> dict[str, Any]:
-    """The settings that an output with the same rows should have now."""
+    """Gives the settings to record for an output whose rows stay as they are.
+
+    Some flags only tell the loaders what to do, and take their new values. A flag that has no
+    effect on this run keeps its old value.
+    """
     idle = {name for name, effect in command.effects.items() if effect == "none"}
     settings = {
         name: old["settings"].get(name) if name in idle else value
@@ -76,7 +92,7 @@ def settings_for_readers(old: Manifest, new: Identity, command: Command) -> dict
 
 
 def differences(old: Identity, new: Identity, command: Command) -> list[str]:
-    """Says what changed apart from the input, a phrase for each thing."""
+    """Lists what has changed apart from the input, with a phrase for each thing."""
     if not (old["fingerprint"] and new["fingerprint"]):
         which = "that output" if new["fingerprint"] else "this run"
         return [f"nothing tells what {which} is made from, so the two cannot be compared"]
@@ -90,10 +106,9 @@ def differences(old: Identity, new: Identity, command: Command) -> list[str]:
     if changes:
         deciding = [name for name, effect in command.effects.items() if effect == "rows"]
         # A flag that is off or unset on both sides is no cause, even if its default has changed.
-        known = [
-            name for name in deciding if old["settings"].get(name) or new["settings"].get(name)
-        ]
-        flags = list(_changes(old["settings"], new["settings"], known, "`{}`"))
+        were, are = old["settings"], new["settings"]
+        known = [name for name in deciding if were.get(name) or are.get(name)]
+        flags = list(_changes(were, are, known, "`{}`"))
         # A job's flags say it all, and in the user's own words.
         changes = flags if flags and new["job"] != OWN_PIPELINE else flags + changes
     changes += _corrections(before, now)
@@ -103,15 +118,20 @@ def differences(old: Identity, new: Identity, command: Command) -> list[str]:
 
 
 def _changes(
-    old: Mapping[str, Any], new: Mapping[str, Any], names: Any, form: str
+    old: Mapping[str, Any], new: Mapping[str, Any], names: Iterable[str], form: str
 ) -> Iterator[str]:
+    """Yields a phrase for each of these settings that differs. `form` formats its name."""
     for name in sorted(names):
-        if (before := old.get(name)) != (now := new.get(name)):
+        before, now = old.get(name), new.get(name)
+        if before != now:
             yield f"{form.format(name)} was {_shown(before)}, and is now {_shown(now)}"
 
 
 def _corrections(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> list[str]:
-    """A step's revision may depend on its settings, so only steps that agree in those count."""
+    """Names the steps whose revision has changed, which means that a release corrected them.
+
+    A revision may depend on the step's settings, so only steps that agree in those count.
+    """
     corrected = (
         new["name"]
         for old, new in zip(before, now, strict=False)
@@ -122,6 +142,7 @@ def _corrections(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> lis
 
 
 def _step_changes(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> list[str]:
+    """Lists how the steps differ: in their order, their code or their settings."""
     names_before, names = (" | ".join(step["name"] for step in steps) for steps in (before, now))
     if names_before != names:
         return [f"the steps were {names_before}, and are now {names}"]
@@ -129,11 +150,9 @@ def _step_changes(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> li
     for one, other in zip(before, now, strict=True):
         if any(one.get(key) != other.get(key) for key in ("code", "transform")):
             changes.append(f"the code of {other['name']}, or a value that it uses, has changed")
-        settings = one["settings"], other["settings"]
-        changes += (
-            f"in {other['name']}, {c}"
-            for c in _changes(*settings, {*settings[0], *settings[1]} - {"tokenizer"}, "{}")
-        )
+        old, new = one["settings"], other["settings"]
+        for change in _changes(old, new, {*old, *new} - {"tokenizer"}, "{}"):
+            changes.append(f"in {other['name']}, {change}")
         if one.get("options") != other.get("options"):
             changes.append("a step that states a version may read the options, which have changed")
     return list(dict.fromkeys(changes))
@@ -160,6 +179,6 @@ def _shown(value: Any) -> str:
 
 
 def json_digest(content: Any) -> str:
-    """Of anything that JSON can hold."""
+    """Hashes anything that JSON can hold. The order of a dict's keys does not count."""
     text = json.dumps(content, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]

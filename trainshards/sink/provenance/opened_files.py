@@ -13,8 +13,7 @@ from trainshards.catalog.manifest import Manifest
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.user.journal import UNKNOWN, entry_of, has_changed, is_written, save_entries
 from trainshards.ops.user.watch import FOLDER, WRITTEN, Use
-from trainshards.sink.provenance.input_list import has_stamps
-from trainshards.sink.provenance.side_files import Entry, published_list, stage_list
+from trainshards.sink.provenance.file_lists import Entry, has_stamps, published_list, stage_list
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import is_within
@@ -33,12 +32,12 @@ def changes_since(manifest: Manifest, target: Target) -> list[str]:
 
 
 def changes_since_staging(target: Target) -> list[str]:
-    """Likewise for the chunks that an earlier run has staged."""
+    """Names a file that was read for the staged chunks and has changed, if there is one."""
     return _first_change(_noted(target)[0])
 
 
 def note_uses(target: Target, uses: Iterable[Use], inputs: Sequence[InputFile]) -> None:
-    """Adds the launcher's uses. Those of the input are left out, which has a list of its own."""
+    """Notes the files that the launcher used. The input is left out, since it has its own list."""
     paths = {file.path for file in inputs}
     folders = {os.path.dirname(path) for path in paths}
     for folder in list(folders):
@@ -54,7 +53,7 @@ def note_uses(target: Target, uses: Iterable[Use], inputs: Sequence[InputFile]) 
 
 
 def stage_opened_files(target: Target) -> None:
-    """Makes the output's list. Raises JobError if the rows come from two states of a file."""
+    """Stages opened.jsonl. Raises JobError if the rows come from two states of one file."""
     entries: dict[tuple[str, str], Entry] = {}
     read, written = _noted(target)
     written_into = set(map(os.path.dirname, written))
@@ -69,6 +68,7 @@ def stage_opened_files(target: Target) -> None:
                 f"{entry['path']}, which a step reads, changed while the job was running, so "
                 "nothing was published.\nRun the command again."
             )
+    # 0.2.0 did not record these files, so nothing shows that the parts follow the same rules.
     if entries and target.earlier and not has_stamps(target.earlier):
         raise JobError(
             f"Nothing was appended, since a step reads {min(entries)[0]}, and {target.output} does "
@@ -78,7 +78,10 @@ def stage_opened_files(target: Target) -> None:
 
 
 def _noted(target: Target) -> tuple[list[Entry], set[str]]:
-    """What the steps read, and the paths that they wrote. Logs and temporary files are no data."""
+    """Gives the entries of what the steps read, and the paths that they wrote.
+
+    What a step has written itself, such as a log or a temporary file, does not count as read.
+    """
     lists = storage.for_each(target.output, storage.read_json, storage.children(target.journal))
     entries = list(itertools.chain(*lists))
     written = {entry["path"] for entry in entries if entry["kind"] == WRITTEN}

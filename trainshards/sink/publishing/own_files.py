@@ -1,6 +1,12 @@
-"""Which files in an output folder are provably ours. No other file is ever deleted."""
+"""Which files in an output folder are provably ours. No other file is ever deleted.
+
+A file is ours if it lies in the work folder, or if the manifest or the plan of an unfinished
+publication lists it.
+"""
 
 import posixpath
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from trainshards import storage
@@ -13,13 +19,15 @@ from trainshards.catalog.manifest import (
 )
 from trainshards.catalog.paths import links_out, paths_in, require_inside
 from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.sink.publishing.lock import LOCK_FILE
+from trainshards.sink.target import CHUNKS, MERGES
 from trainshards.storage.locations import Location
 
 PLAN_FILE = "publish.json"
 
 
 def read_plan(output: Location) -> dict[str, Any] | None:
-    """The plan of a publication that has not finished, or None if none can be read."""
+    """Reads the plan of a publication that has not finished. None if there is none to be read."""
     plan: dict[str, Any] | None = storage.read_json(output / WORK_FOLDER / PLAN_FILE)
     if plan is not None:
         _check_paths(output, plan)
@@ -27,7 +35,7 @@ def read_plan(output: Location) -> dict[str, Any] | None:
 
 
 def _check_paths(output: Location, plan: dict[str, Any]) -> None:
-    """Carrying a plan out moves and removes files, so none of its folders may lie elsewhere."""
+    """Raises DamagedFileError if a plan, which moves and removes files, leads out of the output."""
     record = output / WORK_FOLDER / PLAN_FILE
     paths = [*paths_in(plan["manifest"]), *plan["old_files"], *plan.get("replaced", ())]
     require_inside([*paths, plan["waiting"]], record)
@@ -37,7 +45,7 @@ def _check_paths(output: Location, plan: dict[str, Any]) -> None:
 
 
 def listed_files(output: Location) -> set[str]:
-    """The paths that the manifest or a plan lists, and that of any saved settings."""
+    """Gives the paths that the manifest or a plan lists, and those of any saved settings."""
     ours = set()
     if manifest := read_manifest(output):
         ours |= {MANIFEST, *(file["path"] for file in files_of(manifest))}
@@ -48,7 +56,7 @@ def listed_files(output: Location) -> set[str]:
 
 
 def arriving_files(output: Location) -> set[str]:
-    """The paths that an unfinished publication of a further part adds or replaces."""
+    """Gives the paths that an unfinished append adds or replaces."""
     plan = read_plan(output)
     if plan is None or "kept" not in plan:
         return set()
@@ -73,3 +81,29 @@ def check_ours(output: Location) -> list[str]:
             )
         present.append(path)
     return present
+
+
+def remove_staging(output: Location, keep: Iterable[str] = ()) -> None:
+    """Empties the work folder, but for the lock and the entries named in `keep`."""
+    work = output / WORK_FOLDER
+    storage.remove(work / PLAN_FILE)
+    for entry in storage.children(work):
+        if entry.name not in (LOCK_FILE, *keep):
+            storage.remove(entry)
+    storage.remove_if_empty(work)
+
+
+def full_folders(output: Location) -> Iterator[Location]:
+    """Yields the folders that hold nearly all staged files, for workers to remove side by side."""
+    for run in _inside(output / WORK_FOLDER):
+        for folder in _inside(run):
+            if folder.name == CHUNKS:
+                yield from _inside(folder)
+            elif folder.name == MERGES:
+                yield from (files for plan in _inside(folder) for files in _inside(plan))
+
+
+def _inside(folder: Location) -> list[Location]:
+    """Lists a folder without its links, since what a link leads to is not ours to remove."""
+    entries = storage.children(folder)
+    return [entry for entry in entries if not (isinstance(entry, Path) and entry.is_symlink())]

@@ -8,7 +8,13 @@
 A run that appends removes nothing. It moves its files in beside the old ones, and then swaps the
 manifest, so there always is one. Last come the catalog files that other tools go by.
 
-Whoever finds a plan carries it out, so a stop at any point is finished by the next run.
+Whoever finds a plan carries it out, so a stop at any point is finished by the next run. A plan has:
+
+    manifest    the new manifest
+    waiting     the folder in which the new files wait
+    old_files   our files before the run, which may be removed
+    kept        only when appending: the files that stay as they are
+    replaced    only when appending: the catalog files that get new content
 """
 
 import json
@@ -28,44 +34,49 @@ from trainshards.catalog.manifest import (
     files_of,
 )
 from trainshards.core.errors import JobError
+from trainshards.sink.appending.parts import with_part
 from trainshards.sink.provenance.identity import json_digest
-from trainshards.sink.publishing.own_files import PLAN_FILE, check_ours, listed_files, read_plan
-from trainshards.sink.publishing.parts import with_part
-from trainshards.sink.publishing.sweep import remove_staging
+from trainshards.sink.publishing.own_files import (
+    PLAN_FILE,
+    check_ours,
+    listed_files,
+    read_plan,
+    remove_staging,
+)
 from trainshards.sink.target import Target
 from trainshards.sink.writing.shards import WrittenShard
 from trainshards.storage.locations import Location
 
 
 def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
-    """Checks the shards' row counts first. It is safe to call again after an interruption."""
+    """Completes the manifest and moves the output into place. It is safe to call again."""
     output = target.output
     manifest = _complete(target, draft, shards)
     plan = read_plan(output)
     if plan is None or plan["manifest"] != manifest or not _can_finish(output, plan):
-        plan = {
-            "manifest": manifest,
-            "waiting": str(target.waiting).removeprefix(f"{output}/"),
-            **(
-                _plan_for_part(target, manifest)
-                if target.earlier
-                else {"old_files": check_ours(output)}
-            ),
-        }
+        plan = {"manifest": manifest, "waiting": str(target.waiting).removeprefix(f"{output}/")}
+        if target.earlier:
+            plan |= _plan_for_part(target, manifest)
+        else:
+            plan["old_files"] = check_ours(output)
         if not _can_finish(output, plan):
             raise JobError(f"Shards in {target.waiting} have gone. Run the command again.")
         work = output / WORK_FOLDER
         # The old files go once there is a plan, so the names of the new ones must be on the disk.
         for folder in _folders(f"{plan['waiting']}/{file['path']}" for file in _new_files(plan)):
-            if isinstance(place := output / folder, Path) and place.is_dir():
-                storage.sync(place)
+            if isinstance(output, Path) and (output / folder).is_dir():
+                storage.sync(output / folder)
+        # From here on, any run will finish this publication.
         storage.write_json(work / PLAN_FILE, plan, scratch=work)
     _carry_out(output, plan)
     return manifest
 
 
 def finish_interrupted_publish(output: Location) -> bool:
-    """If new files have been lost, the plan stays, as the proof of which files are ours."""
+    """Carries out the plan that a stopped run has left, if it can, and says whether it did.
+
+    If new files have been lost, the plan stays, as the proof of which files are ours.
+    """
     plan = read_plan(output)
     if plan is None or not _can_finish(output, plan):
         return False
@@ -75,6 +86,7 @@ def finish_interrupted_publish(output: Location) -> bool:
 
 
 def _complete(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
+    """Adds the shards to the draft manifest. Raises JobError if they do not hold all the rows."""
     formats = [format.name for format in target.formats]
     splits = list(draft["splits"])
     ordered = sorted(
@@ -105,6 +117,7 @@ def _complete(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -
 
 
 def _checksum_files(target: Target, shards: list[WrittenShard]) -> Iterator[FileEntry]:
+    """Writes the file with the checksums of the shards' blocks, if any shard has such."""
     shares = {path: share for shard in shards for path, share in shard.blocks.items()}
     if any(shares.values()):
         path, content = block_checksums.name_in(target.part), block_checksums.content_of(shares)
@@ -126,7 +139,10 @@ def _catalog_files(target: Target, manifest: Manifest) -> Iterator[FileEntry]:
 
 
 def _plan_for_part(target: Target, manifest: Manifest) -> dict[str, list[str]]:
-    """Other people's files may stay, such as a trainer's caches, unless they are in the way."""
+    """Sorts the files for the plan of an append.
+
+    Other people's files may stay, such as a trainer's caches, unless they are in the way.
+    """
     assert target.earlier
     earlier = {file["path"]: file for file in files_of(target.earlier)}
     ours, files = listed_files(target.output), files_of(manifest)
@@ -141,7 +157,10 @@ def _plan_for_part(target: Target, manifest: Manifest) -> dict[str, list[str]]:
 
 
 def _can_finish(output: Location, plan: dict[str, Any]) -> bool:
-    """Each new file is still waiting, or is in place. An old file may have its name and size."""
+    """Whether each new file is still waiting, or is in place already.
+
+    A file in place is read for its checksum, since an old file may have the same name and size.
+    """
     waiting, old_files = output / plan["waiting"], set(plan["old_files"])
 
     def is_there(file: FileEntry) -> bool:
@@ -160,28 +179,33 @@ def _new_files(plan: dict[str, Any]) -> list[FileEntry]:
 
 
 def _carry_out(output: Location, plan: dict[str, Any]) -> None:
+    """Does what is left of a plan. Each step is skipped or harmless if it was done before."""
     waiting, new_files = output / plan["waiting"], [file["path"] for file in _new_files(plan)]
     is_waiting, replaced = set(storage.files_under(waiting)), plan.get("replaced", [])
 
     def move_in(paths: list[str]) -> None:
         left = [path for path in paths if path in is_waiting]
         storage.for_each(output, lambda path: storage.move(waiting / path, output / path), left)
-        for folder in [*_folders(paths), PurePosixPath()] if paths else ():
-            storage.sync(output / folder)
+        if paths:
+            for folder in [*_folders(paths), PurePosixPath()]:
+                storage.sync(output / folder)
 
     if is_waiting & set(new_files) or storage.read_json(output / MANIFEST) != plan["manifest"]:
         if "kept" not in plan:
+            # The old manifest must be gone for good before any file that it lists changes.
             storage.remove(output / MANIFEST)
             storage.sync(output)
         _remove_outdated(output, plan)
         # A shard's index comes before its data, by which a trainer finds it.
         move_in([path for path in reversed(new_files) if path not in replaced])
         storage.write_json(output / MANIFEST, plan["manifest"], scratch=output / WORK_FOLDER)
+        # These name the new shards, so other tools must not see them any sooner.
         move_in(replaced)
     storage.remove(output / WORK_FOLDER / PLAN_FILE)
 
 
 def _remove_outdated(output: Location, plan: dict[str, Any]) -> None:
+    """Removes the old files that the new manifest does not list, and their empty folders."""
     # Going by what is really there, a tampered plan cannot reach outside the folder.
     present = set(storage.files_under(output, skip=WORK_FOLDER))
     wanted = (file["path"] for file in files_of(plan["manifest"]))
@@ -192,6 +216,6 @@ def _remove_outdated(output: Location, plan: dict[str, Any]) -> None:
 
 
 def _folders(paths: Iterable[str]) -> list[PurePosixPath]:
-    """Deepest first."""
+    """Lists all the folders that these paths lie in, the deepest first."""
     folders = {folder for path in paths for folder in PurePosixPath(path).parents[:-1]}
     return sorted(folders, reverse=True)

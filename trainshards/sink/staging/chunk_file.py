@@ -1,7 +1,8 @@
-"""A staged chunk's file: Arrow streams for stretches of rows, two notes, and an index.
+"""The file format of staged rows: a series of sections, and then an index.
 
-The index gives each section's end and CRC, so a range of rows is read and checked without the
-rest. The CRCs stand in for an fsync: a chunk that a crash cut short is made again.
+A section is an Arrow stream with some of the rows, or a note such as the chunk's receipt. The index
+gives each section's end and CRC, so a range of rows is read and checked without the rest. The CRCs
+stand in for an fsync: a file that a crash has damaged is noticed, and made again.
 """
 
 import functools
@@ -22,12 +23,17 @@ _ENTRY_BYTES = 24  # where a section's rows and bytes end, and its CRC
 
 
 class ChunkFileBuilder:
-    """Collects what Arrow writes, without copying it.
+    """Lays out a file as a list of buffers, without copying what Arrow writes.
 
-    A section is found by the numbers of its rows, or else by the rising `ends` that are given.
+    Readers find a section by the numbers of its rows. If `ends` are given, they find it by those
+    rising numbers instead, of which each section has one.
+
+    Attributes:
+        buffers: The file's content.
+        name_ending: What the file's name must end with, for `ChunkFile` to find the index.
     """
 
-    closed = False
+    closed = False  # Arrow writes to this object, and asks it as it would a file
 
     def __init__(
         self, tables: Iterable[pa.Table], notes: Sequence[bytes] = (), ends: Sequence[int] = ()
@@ -61,7 +67,7 @@ class DamagedChunkError(JobError):
 
 
 class ChunkFile:
-    """Removes a file that it finds damaged, so that the next run makes it again."""
+    """Reads a staged file. It removes one that is damaged, so that the next run makes it again."""
 
     def __init__(self, path: Location) -> None:
         self._path = path
@@ -81,7 +87,7 @@ class ChunkFile:
         return self.sections_over(start, stop).slice(skipped, stop - start)
 
     def sections_over(self, start: int, stop: int) -> pa.Table:
-        """All of each section that reaches into this range."""
+        """Reads the whole of each section that reaches into this range."""
         sections = self._sections(self._section_of(start), int(np.searchsorted(self._rows, stop)))
         tables = [pa.ipc.open_stream(pa.py_buffer(section)).read_all() for section in sections]
         return pa.concat_tables(tables)
@@ -90,7 +96,7 @@ class ChunkFile:
         return int(np.searchsorted(self._rows, row, side="right")) - 1
 
     def note(self, place_from_end: int) -> bytes:
-        """Counts from 1, which is the last note."""
+        """Reads a note, counted from the end of the file: 1 is the last."""
         number = len(self._rows) - 1 - place_from_end
         return self._sections(number, number + 1)[0].tobytes()
 
@@ -121,5 +127,5 @@ class ChunkFile:
 
 @functools.lru_cache(1024)
 def open_cached(path: Location) -> ChunkFile:
-    """Keeps the index of a file that is read again and again. Its name vouches for that index."""
+    """Opens a file, and keeps its index for later reads. The name holds that index's CRC."""
     return ChunkFile(path)

@@ -1,8 +1,16 @@
-"""The first pass: each chunk becomes a file, which also holds its receipt and its rejects."""
+"""The first pass: saves each chunk as a file, and finds those that a stopped run has saved.
+
+A chunk's file holds its rows, its rejects and its receipt. Only the file's name goes on through the
+pipeline, so rows never enter a Beam shuffle. The name starts with the chunk's key, which depends on
+the input and not on the workers. So a later run can tell which chunks it need not make.
+"""
 
 import json
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -18,18 +26,25 @@ from trainshards.core.chunk import (
     OwnedCount,
     Reject,
 )
-from trainshards.core.columns import MESSAGES, METADATA, columns_of, with_role
-from trainshards.core.errors import JobError
-from trainshards.core.kept_columns import is_per_sequence
-from trainshards.core.keys import ChunkKey
+from trainshards.core.keys import ChunkKey, is_whole
 from trainshards.core.notices import Notice, notice_from_json, notice_to_json
 from trainshards.core.stats import TableStats, narrow_and_measure
 from trainshards.formats.base import slices
+from trainshards.inputs.read_task import ReadTask
 from trainshards.kernels import library
-from trainshards.sink.staging import shuffle
-from trainshards.sink.staging.chunk_file import ChunkFile, ChunkFileBuilder, open_cached
-from trainshards.sink.staging.running_text import require_boundaries
-from trainshards.sink.staging.widths import Width, widths_in
+from trainshards.sink import shuffle
+from trainshards.sink.staging.checks import (
+    Width,
+    require_boundaries,
+    widths_in,
+    writable_part,
+)
+from trainshards.sink.staging.chunk_file import (
+    ChunkFile,
+    ChunkFileBuilder,
+    DamagedChunkError,
+    open_cached,
+)
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
 
@@ -37,30 +52,43 @@ _REJECTS, _RECEIPT = 2, 1  # the notes, counted from the end
 
 
 @dataclass(frozen=True)
-class Receipt:
-    """All of a staged chunk but its rows and rejects. `name` is its file's."""
+class Totals:
+    """What adds up over chunks: first of one chunk, then of a group, and then of the whole run.
+
+    Attributes:
+        file_pieces: The checksums of the ranges of input files that the rows were read from.
+    """
+
+    stats: TableStats
+    counts: Mapping[CountKey, int]
+    notices: tuple[Notice, ...]
+    widths: tuple[Width, ...]
+    file_pieces: Sequence[FilePiece]
+
+
+@dataclass(frozen=True)
+class Receipt(Totals):
+    """All that the layout must know of a staged chunk, so that it need not read the rows.
+
+    Attributes:
+        name: The name of the chunk's file. The other fields are those of the `Chunk`.
+    """
 
     key: ChunkKey
     split: str
     shard: str | None
-    stats: TableStats
-    counts: dict[CountKey, int]
-    notices: tuple[Notice, ...]
     line_span: LineSpan | None
     numbered: tuple[Numbering, ...]
-    widths: tuple[Width, ...]
     file_bytes: float
     ends_source: bool
-    file_pieces: tuple[FilePiece, ...] = ()
     name: str = ""
 
     def to_json(self) -> dict[str, Any]:
-        """Its fields as values that JSON can hold."""
-        # `asdict` copies deeply, which is slow for the pieces of many small files.
-        return asdict(replace(self, counts={}, notices=(), file_pieces=())) | {
+        """Gives its fields as values that JSON can hold."""
+        return vars(self) | {
+            "stats": asdict(self.stats),
             "counts": list(self.counts.items()),
             "notices": list(map(notice_to_json, self.notices)),
-            "file_pieces": self.file_pieces,
         }
 
     @classmethod
@@ -80,35 +108,35 @@ class Receipt:
 
 
 def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
-    """Rejects what the formats cannot hold, and saves the rest."""
+    """Saves what the formats can hold of a chunk, and rejects the other records.
+
+    Staging a chunk twice is harmless, since it gives the same file under the same name.
+    """
+    # Each source numbers its portions from 0. The sink numbers them through, which orders them.
     (portion, *within), is_last, route = chunk.key
     key = ChunkKey((target.first_portions.get(route, 0) + portion, *within), is_last)
     require_boundaries(chunk, target)
-    chunk = replace(_suited(chunk, target), key=key)
+    chunk = replace(writable_part(chunk, target), key=key)
     if not library.compiled:
         chunk = chunk.noting(library.NOT_COMPILED)
     table, stats = narrow_and_measure(chunk.table)
     for format in target.formats:
         if stats.rows:
             format.check(format.share_of(stats))
-    counts: dict[CountKey, int] = {
-        "records_read": 0,
-        **chunk.counts,
-        "records_rejected": len(chunk.rejects),
-    }
+    counts = {"records_read": 0, **chunk.counts, "records_rejected": len(chunk.rejects)}
     receipt = Receipt(
-        chunk.key,
-        chunk.split,
-        chunk.shard,
-        stats,
-        counts,
-        chunk.notices,
-        chunk.line_span,
-        chunk.numbered,
-        widths_in(chunk, stats),
-        chunk.file_bytes,
-        chunk.ends_source,
-        chunk.file_pieces,
+        stats=stats,
+        counts=counts,
+        notices=chunk.notices,
+        widths=widths_in(chunk, stats),
+        file_pieces=chunk.file_pieces,
+        key=chunk.key,
+        split=chunk.split,
+        shard=chunk.shard,
+        line_span=chunk.line_span,
+        numbered=chunk.numbered,
+        file_bytes=chunk.file_bytes,
+        ends_source=chunk.ends_source,
     )
 
     sections: Iterable[pa.Table] = [table] if stats.rows else []
@@ -119,61 +147,10 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     file = ChunkFileBuilder(sections, notes)
     # Two branches of a pipeline can give chunks of one key, so the name tells contents apart.
     name = "-".join([*(f"{index:06d}" for index in chunk.key.path), file.name_ending])
+    # It is not synced, which would be slow. Its CRCs show if a power cut has damaged it.
     target.save(_path_of(target, name), file.buffers, durable=False)
     target.progress.report("staged", bytes=chunk.file_bytes, records=counts["records_read"])
     return replace(receipt, name=name)
-
-
-def _suited(chunk: Chunk, target: Target) -> Chunk:
-    """Leaves out the columns that are not to be written, and the records that cannot be."""
-    if not chunk.table.num_rows:
-        return chunk
-    chunk = _without_unheld_fields(chunk, target)
-    formats, rejected = target.formats, len(chunk.rejects)
-    columns = [c for c in columns_of(chunk.table) if any(one.takes(c) for one in formats)]
-    for format in formats if with_role(columns, MESSAGES) else ():
-        if not (format.holds_messages or format.is_beside_shards):
-            raise JobError(
-                f"Trainers read prompts from parquet, so leave {format.name} out of `format`."
-            )
-    held = {format.name: format.columns_among(columns) for format in formats}
-    for format in formats:
-        if lacking := [c.name for c in columns if format.takes(c) and c not in held[format.name]]:
-            chunk = chunk.noting(f"The format {format.name} has no place for {lacking[0]}.")
-    columns = [column for column in columns if any(column in own for own in held.values())]
-    chunk = chunk.with_table(chunk.table.select([column.name for column in columns]))
-    chunk = chunk.rejecting_nulls(chunk.table.column_names)
-    for format in formats:
-        chunk = format.adapt(chunk)
-    for format in formats:
-        if chunk.table.num_rows:
-            chunk = format.screen(chunk)
-    if len(chunk.rejects) > rejected and any(map(is_per_sequence, columns)):
-        # Rejecting the row would lose the other records in it, with no entry for them.
-        raise JobError(
-            f"A packed row cannot be written, since {chunk.rejects[-1].reason}.\n"
-            "Do not keep that field, or mend or filter such records before they are packed."
-        )
-    return chunk
-
-
-def _without_unheld_fields(chunk: Chunk, target: Target) -> Chunk:
-    """Leaves out the kept fields that a format has no place for, since they may only feed a step.
-
-    One that the flag names stays, for the format's own check to refuse. A format of only ids gets
-    here with the flag only beside another sink, which writes the field.
-    """
-    flagged = target.command.keep
-    for format in target.formats:
-        kept = with_role(columns_of(chunk.table), METADATA)
-        names = [c.name for c in kept if not format.holds_kept(c)]
-        if not format.holds_only_ids:
-            names = [name for name in names if name not in flagged]
-        if names:
-            why = "holds only ids" if format.holds_only_ids else "cannot hold every kept field"
-            notice = f"The format {format.name} {why}, so these are left out: {', '.join(names)}."
-            chunk = chunk.with_table(chunk.table.drop_columns(names)).noting(notice)
-    return chunk
 
 
 def load_rows(target: Target, name: str, start: int, stop: int) -> pa.Table:
@@ -188,7 +165,7 @@ def load_rejects(target: Target, name: str) -> list[Reject]:
 
 
 def load_receipt(target: Target, name: str, *, check_rows: bool = False) -> Receipt:
-    """Raises DamagedChunkError if what it reads of the staged file is damaged."""
+    """Reads a staged chunk's receipt. Raises DamagedChunkError if what it reads is damaged."""
     file = ChunkFile(_path_of(target, name))
     if check_rows:
         file.check()
@@ -196,19 +173,73 @@ def load_receipt(target: Target, name: str, *, check_rows: bool = False) -> Rece
 
 
 def portion_of(name: str) -> int:
-    """The number of the portion that a staged chunk is from."""
+    """Gives the number of the portion that a staged chunk is from, given its file's name."""
     return int(name.partition("-")[0])
 
 
-def staged_names(target: Target, group: int) -> list[str]:
-    """Lists a group's staged chunks, without checking that they are intact."""
-    names = (path.name for path in storage.children(_folder(target, group)))
-    return [name for name in names if name.partition("-")[0].isdecimal()]
-
-
 def _path_of(target: Target, name: str) -> Location:
-    return _folder(target, target.group_of(portion_of(name))) / name
+    return target.chunks / str(target.group_of(portion_of(name))) / name
 
 
-def _folder(target: Target, group: int) -> Location:
-    return target.chunks / str(group)
+@dataclass(frozen=True)
+class Staged:
+    """Takes the place of a chunk that an earlier run staged. Steps hand it on untouched."""
+
+    name: str
+
+
+def read_unstaged(
+    tasks: list[ReadTask], route: tuple[int, ...], target: Target
+) -> Iterator[Chunk | Staged]:
+    """Reads the chunks of these portions, but for those that an earlier run staged intact.
+
+    Each reader does this for its own portions, so the checks are spread over the workers. The
+    source must feed nothing but `target`, since another sink would miss the chunks that are
+    skipped.
+    """
+    (first_portion,) = (first for way, first in target.first_portions.items() if way[0] == route[0])
+    names = defaultdict(list)
+    for group in {target.group_of(first_portion + task.index) for task in tasks}:
+        for path in storage.children(target.chunks / str(group)):
+            if path.name.partition("-")[0].isdecimal():
+                names[portion_of(path.name) - first_portion].append(path.name)
+    for task in tasks:
+        kept = _usable_receipts(target, names[task.index])
+        yield from (Staged(receipt.name) for receipt in kept)
+        if not is_whole([receipt.key for receipt in kept], 1):
+            yield from task.chunks(route, skip={receipt.key.path[1] for receipt in kept})
+
+
+def _usable_receipts(target: Target, names: list[str]) -> list[Receipt]:
+    """Checks one portion's staged files, and gives the receipts of those that can be kept."""
+    found = storage.for_each(target.output, lambda name: _sound_receipt(target, name), names)
+    kept = _of_whole_chunks(filter(None, found))
+    if names:
+        target.progress.report(
+            "kept",
+            chunks=len(kept),
+            records=sum(receipt.counts["records_read"] for receipt in kept),
+            bytes=sum(receipt.file_bytes for receipt in kept),
+            damaged=found.count(None),
+        )
+    return kept
+
+
+def _sound_receipt(target: Target, name: str) -> Receipt | None:
+    """Gives a staged chunk's receipt, or None if its file is damaged."""
+    try:
+        # An object is stored whole or not at all.
+        return load_receipt(target, name, check_rows=isinstance(target.output, Path))
+    except DamagedChunkError:
+        return None
+
+
+def _of_whole_chunks(receipts: Iterable[Receipt]) -> list[Receipt]:
+    """Keeps the receipts of the chunks that were staged completely, sorted by key.
+
+    A step may cut a chunk into several, and a stop may come between them. A reader can skip only a
+    chunk as it was read, so that chunk is read again if any of its pieces is missing.
+    """
+    by_key = {receipt.key: receipt for receipt in sorted(receipts, key=lambda one: one.name)}
+    chunks = (list(keys) for _, keys in groupby(sorted(by_key), lambda key: key.path[:2]))
+    return [by_key[key] for keys in chunks if is_whole(keys, 2) for key in keys]

@@ -1,28 +1,38 @@
-"""The second pass: writes one shard from staged chunks."""
+"""The second pass: reads a shard's rows from the staged chunks, and has a format write them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
 from trainshards.catalog import block_checksums
 from trainshards.catalog.manifest import FileEntry, describe_file, file_fault
+from trainshards.core.arrays import Array, take_rows
+from trainshards.core.chunk import TARGET_BYTES
 from trainshards.formats.base import Shard
 from trainshards.formats.shard_files import ShardFolder
+from trainshards.inputs.plan import even_ranges
+from trainshards.sink import shuffle
+from trainshards.sink.layout.merges import POSITION_BYTES, MergePlan, merged_rows
+from trainshards.sink.layout.pieces import Piece, joined, load_piece, read_chunk_list, with_numbers
 from trainshards.sink.layout.plan import ShardTask
 from trainshards.sink.target import Target
-from trainshards.sink.writing.gather import tables_of
 from trainshards.storage.checksums import crc32c_from_blocks
 from trainshards.storage.locations import Location
+
+_PIECES_AHEAD = 2
+
+_Windows = Iterator[tuple[pa.Table, Array]]  # rows, and the order in which to take them
 
 
 @dataclass(frozen=True)
 class WrittenShard:
-    """Its files wait under `Target.waiting`, at the paths that they will have in the output.
+    """A finished shard, whose files wait under `Target.waiting` at their paths in the output.
 
     `blocks` has the packed checksums of each file's blocks, by its path.
     """
@@ -37,14 +47,18 @@ class WrittenShard:
 
     @property
     def entry(self) -> dict[str, Any]:
-        """For the manifest."""
+        """The shard as the manifest lists it."""
         return {name: value for name, value in asdict(self).items() if name != "blocks"}
 
 
 def write_shard(target: Target, task: ShardTask) -> WrittenShard:
-    """Reuses the files of an earlier attempt if they are intact."""
+    """Writes one shard's files, unless an earlier attempt has left them intact.
+
+    Each attempt works in a folder of its own, since a runner may run a task twice at once.
+    """
     record = target.staging / "shards" / f"{task.format.name}-{task.split}-{task.index}.json"
-    if earlier := _written_earlier(target, record):
+    earlier = _written_earlier(target, record)
+    if earlier:
         target.progress.report("written", rows=earlier.rows)
         return earlier
 
@@ -57,15 +71,8 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
             rows_taken += table.num_rows
             target.progress.report("written", rows=table.num_rows)
 
-    format, prefix = task.format, target.folder_of(task.format)
-    if format.is_one_file:
-        stems: tuple[str, ...] = (target.in_part(format.stem_of(task.split)),)
-        index = 0
-    else:
-        prefix += f"{task.split}/"
-        stems, index = _numbered(target.in_part("part"), task.count), task.index
-        if task.name is not None:
-            stems, index = (target.in_part(task.name),), 0
+    format = task.format
+    prefix, stems, index = _names(target, task)
     files, blocks = [], {}
     with storage.making_folder(target.scratch) as attempt:
         folder = ShardFolder(attempt)
@@ -81,11 +88,23 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
     shard = WrittenShard(
         task.split, format.name, task.index, rows_taken, files, target.part, blocks
     )
+    # The record comes last, so that it never describes files that are not there yet.
     storage.write_json(record, asdict(shard), scratch=target.scratch)
     return shard
 
 
+def _names(target: Target, task: ShardTask) -> tuple[str, tuple[str, ...], int]:
+    """Gives a shard's folder, the stems of all shards that are numbered with it, and its index."""
+    folder = target.folder_of(task.format)
+    if task.format.is_one_file:
+        return folder, (target.in_part(task.format.stem_of(task.split)),), 0
+    if task.name is not None:
+        return f"{folder}{task.split}/", (target.in_part(task.name),), 0
+    return f"{folder}{task.split}/", _numbered(target.in_part("part"), task.count), task.index
+
+
 def _written_earlier(target: Target, record: Location) -> WrittenShard | None:
+    """Gives the shard that `record` describes, if there is one and its files are intact."""
     content = storage.read_json(record)
     if content is None:
         return None
@@ -99,3 +118,59 @@ def _written_earlier(target: Target, record: Location) -> WrittenShard | None:
 def _numbered(stem: str, count: int) -> tuple[str, ...]:
     digits = max(5, len(str(count)))
     return tuple(f"{stem}-{index:0{digits}d}-of-{count:0{digits}d}" for index in range(count))
+
+
+def tables_of(target: Target, task: ShardTask) -> Iterator[pa.Table]:
+    """Yields a shard's rows in their final order, a table of bounded size at a time.
+
+    The columns that number the rows or the records get their final values here.
+    """
+    columns = [column.name for column in task.stats.columns]
+    load = functools.partial(load_piece, target, columns, task.numbered)
+    if isinstance(task.pieces, MergePlan):
+        tables = _in_order(task, _merged_windows(target, task, task.pieces), columns)
+    elif isinstance(task.pieces, str):
+        tables = _in_order(task, _windows(target, task, task.pieces, load), columns)
+    else:
+        tables = storage.ahead(load, task.pieces, _PIECES_AHEAD)
+    row = task.rows.start
+    for table in tables:
+        for name, counts, first in task.numbered:
+            if counts == "row" and name in table.column_names:
+                table = with_numbers(table, name, first + row + np.arange(table.num_rows))
+        yield table
+        row += table.num_rows
+
+
+def _rows_in(size: int, task: ShardTask, extra_per_row: int = 0) -> int:
+    """Estimates how many of the task's rows take `size` bytes. It gives at least 1."""
+    rows = task.stats.rows
+    return 1 + size * rows // max(1, task.stats.size + extra_per_row * rows)
+
+
+def _in_order(task: ShardTask, windows: _Windows, columns: list[str]) -> Iterator[pa.Table]:
+    """Puts each window's rows in order, a slice at a time, so that no window is held twice."""
+    step = _rows_in(TARGET_BYTES, task)
+    for table, order in windows:
+        for start in range(0, table.num_rows, step):
+            yield take_rows(table.select(columns), order[start : start + step])
+        del table  # before the next is loaded
+
+
+def _windows(
+    target: Target, task: ShardTask, chunk_list: str, load: Callable[[Piece], pa.Table]
+) -> _Windows:
+    """Reads the windows of a shuffled shard straight from the staged chunks."""
+    assert target.shuffle_seed is not None
+    chunks = read_chunk_list(target.staging / chunk_list)
+    most_rows = _rows_in(shuffle.WINDOW_BYTES, task)
+    for window in shuffle.windows(target.shuffle_seed, chunks.rows, task.rows, most_rows):
+        pieces = chunks.ranges(window.chunks, window.starts, window.stops)
+        yield joined(target, load, pieces), window.order
+
+
+def _merged_windows(target: Target, task: ShardTask, plan: MergePlan) -> _Windows:
+    """Reads the windows of a shuffled shard from the runs of the last merge."""
+    most_rows = _rows_in(shuffle.WINDOW_BYTES, task, POSITION_BYTES)
+    for window in even_ranges(len(task.rows), most_rows):
+        yield merged_rows(target, plan, task.rows[window.start : window.stop])

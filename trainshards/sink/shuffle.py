@@ -23,7 +23,11 @@ _BLOCK_ROWS = 2**20
 
 
 class Window(NamedTuple):
-    """Rows `starts[i]` to `stops[i]` of chunk `chunks[i]`, joined, and then taken in `order`."""
+    """A stretch of the shuffled rows that fits in memory.
+
+    To get it, join rows `starts[i]` to `stops[i]` of each chunk `chunks[i]`, and take them in
+    `order`.
+    """
 
     chunks: Array
     starts: Array
@@ -32,28 +36,33 @@ class Window(NamedTuple):
 
 
 def random_stream(*numbers: int) -> np.random.RandomState:
-    """A generator that the numbers alone determine. Each must fit an unsigned 64-bit integer."""
+    """Makes a generator that the numbers alone determine. Each must fit 64 unsigned bits."""
     return np.random.RandomState(np.array([len(numbers), *numbers], "<u8").view("<u4"))
 
 
 def order_within_chunk(seed: int, key: ChunkKey, rows: int) -> Array:
-    """A permutation of a chunk's rows that depends only on the seed, the key and their number."""
+    """Permutes a chunk's rows in a way that depends only on the seed, the key and their number."""
     return random_stream(seed, *key.path).permutation(rows)
 
 
 def usual_window(rows: int, size: int) -> int:
-    """The bytes of a window of `windows`, for a split of that many rows and bytes."""
+    """Estimates the bytes in one of the `windows` of a split with that many rows and bytes."""
     return min(WINDOW_BYTES, _BLOCK_ROWS * size // rows)
 
 
 def windows(seed: int, sizes: Array, rows: range, most_rows: int) -> Iterator[Window]:
-    """The shuffled rows in `rows`, in windows of at most `most_rows`."""
+    """Yields the range `rows` of the shuffled order, in windows of at most `most_rows`.
+
+    `sizes` has the number of rows in each chunk. The order is the same however it is cut into
+    ranges and windows, so it does not depend on the number of shards.
+    """
     for first, starts, labels in _blocks(seed, 1, 0, np.zeros_like(sizes), sizes, rows):
         skipped, stop = max(0, rows.start - first), min(len(labels), rows.stop - first)
         starts = starts + np.bincount(labels[:skipped], minlength=len(sizes))
         for window in np.array_split(labels[skipped:stop], -(-(stop - skipped) // most_rows)):
             counts = np.bincount(window, minlength=len(sizes))
             chunks, order = np.flatnonzero(counts), np.empty(len(window), np.int64)
+            # The nth position that is labelled with a chunk takes that chunk's nth row.
             order[np.argsort(window, kind="stable")] = np.arange(len(window))
             yield Window(chunks, starts[chunks], (starts + counts)[chunks], order)
             starts = starts + counts
@@ -62,14 +71,21 @@ def windows(seed: int, sizes: Array, rows: range, most_rows: int) -> Iterator[Wi
 def _blocks(
     seed: int, node: int, first: int, starts: Array, counts: Array, rows: range
 ) -> Iterator[tuple[int, Array, Array]]:
-    """Yields a block's first row, where it starts in each chunk, and the chunk of each row."""
+    """Yields the blocks that overlap `rows`, below one node of the tree of halvings.
+
+    The node covers the positions from `first` on. It holds `counts[i]` rows of chunk i, from
+    `starts[i]` on. For each block this gives its first position, where it starts in each chunk, and
+    the chunk that each of its positions takes a row from.
+    """
     total = int(counts.sum())
     if max(first, rows.start) >= min(first + total, rows.stop):
         return
+    # Each node has a stream of its own, so a worker can skip the branches that it does not need.
     random = random_stream(seed, node)
     if total <= _BLOCK_ROWS:
         yield first, starts, random.permutation(np.repeat(np.arange(len(counts)), counts))
         return
+    # Only the number of heads matters for a chunk, since its rows are in a random order already.
     front = random.binomial(counts, 0.5)
     yield from _blocks(seed, 2 * node, first, starts, front, rows)
     yield from _blocks(

@@ -1,5 +1,10 @@
-"""Notices failed requests to the hub, which transformers takes to mean that a file is absent."""
+"""Names on the Hugging Face hub, and requests to it that fail.
 
+transformers takes a failed request to mean that a file is absent. It then goes on without that
+file, such as the config or the chat template, and silently gives another tokenizer.
+"""
+
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +12,14 @@ from pathlib import Path
 from typing import Any
 
 _REFUSALS = ("status 401", "status 403")
+
+
+def name_and_revision(source: str) -> tuple[str, str | None]:
+    """Splits `NAME@REVISION`. No name on the hub has an @, but a local path may."""
+    if os.path.exists(source):
+        return source, None
+    name, _, revision = source.partition("@")
+    return name, revision or None
 
 
 @contextmanager
@@ -57,7 +70,10 @@ def no_failed_request(snapshot: str) -> Iterator[None]:
 
 
 def _failure_in(request: Any, response: Any) -> str | None:
-    """The library asks whether a file exists with HEAD, and downloads it only if it does."""
+    """Describes a response that is a failure. A file that is plainly absent is none.
+
+    The library asks whether a file exists with HEAD, and downloads it only if it does.
+    """
     status, is_question = response.status_code, request.method == "HEAD"
     if status == 404 and (is_question or "/api/" in request.url.path):
         return None
