@@ -4,13 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 
 from trainshards import storage
-from trainshards.catalog.manifest import (
-    CREATOR,
-    FORMAT_VERSION,
-    Manifest,
-    Part,
-    describe_file,
-)
+from trainshards.catalog.manifest import CREATOR, FORMAT_VERSION, Manifest, Part, describe_file
 from trainshards.core.chunk import Numbering
 from trainshards.core.columns import TOKENS
 from trainshards.core.errors import JobError
@@ -27,10 +21,7 @@ from trainshards.sink.appending.parts import (
 from trainshards.sink.layout.merges import MergePlan, MergeTask, plan_merges
 from trainshards.sink.layout.pieces import Pieces, write_chunk_list
 from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_counts
-from trainshards.sink.provenance.file_lists import (
-    input_with_digests,
-    stage_skipped_members,
-)
+from trainshards.sink.provenance.file_lists import input_with_digests, stage_skipped_members
 from trainshards.sink.provenance.opened_files import stage_opened_files
 from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.staging.checks import width_warnings

@@ -33,12 +33,7 @@ from trainshards.formats.base import slices
 from trainshards.inputs.read_task import ReadTask
 from trainshards.kernels import library
 from trainshards.sink import shuffle
-from trainshards.sink.staging.checks import (
-    Width,
-    require_boundaries,
-    widths_in,
-    writable_part,
-)
+from trainshards.sink.staging.checks import Width, require_boundaries, widths_in, writable_part
 from trainshards.sink.staging.chunk_file import (
     ChunkFile,
     ChunkFileBuilder,
