@@ -11,7 +11,7 @@ from tests.support.jobs import command, run
 from tests.support.questions import paragraphs, write_squad
 from tests.support.tokenizers import BERT
 from trainshards.errors import JobError
-from trainshards.tasks.squad.metrics import squad_metrics
+from trainshards.tasks.squad.scoring import squad_metrics
 
 pytestmark = pytest.mark.slow
 

@@ -1,4 +1,4 @@
-"""Templates that each have one habit of the published ones, tokenizers for them, and a judge."""
+"""Templates that each have one trait of the published ones, tokenizers for them, and a judge."""
 
 import atexit
 import functools

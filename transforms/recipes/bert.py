@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-from trainshards.inputs.options import TextOptions, globs_of
-from trainshards.inputs.records import RecordSource
+from trainshards.inputs.options import TextOptions
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
+from trainshards.tasks.bert.corpus import SentenceParser, is_cased, with_bert_rules
 from trainshards.tasks.bert.features import BertFeatures
 from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
-from trainshards.tasks.bert.parser import SentenceParser
-from trainshards.tasks.bert.vocabulary import is_cased, with_bert_rules
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.base import Read, Step
+from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
 
 
@@ -47,19 +46,8 @@ class ReadBertCorpus(Read):
         split: str | None = None,
     ) -> None:
         parser = SentenceParser(text_field)
-        super().__init__(
-            RecordSource(
-                paths,
-                parser,
-                "paragraphs",
-                full_chunks=True,
-                globs=globs_of(include, exclude),
-                encoding=encoding,
-                limit=limit,
-                keep=keep,
-            ),
-            split,
-        )
+        source = record_source(parser, locals(), documents="paragraphs", full_chunks=True)
+        super().__init__(source, split)
 
 
 class MakeBertFeatures(Step):
@@ -104,15 +92,7 @@ class MakeBertFeatures(Step):
         loaded = resolved(tokenizer)
         if do_lower_case is None:
             do_lower_case = not is_cased(loaded)
-        options = BertOptions(
-            do_lower_case=do_lower_case,
-            do_whole_word_mask=do_whole_word_mask,
-            max_seq_length=max_seq_length,
-            max_predictions_per_seq=max_predictions_per_seq,
-            dupe_factor=dupe_factor,
-            masked_lm_prob=masked_lm_prob,
-            short_seq_prob=short_seq_prob,
-        )
+        options = options_from(BertOptions, locals())
         self.tokenizer = with_bert_rules(loaded, do_lower_case)
         self.recorded = {
             "do_lower_case": do_lower_case,

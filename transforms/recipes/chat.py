@@ -8,23 +8,26 @@ from typing import Any
 from trainshards.catalog.manifest import CONVERSATIONS, shared_settings
 from trainshards.catalog.records import RecordsFile
 from trainshards.core.errors import JobError, UsageError, require_at_least
-from trainshards.inputs.options import globs_of
-from trainshards.inputs.records import RecordSource
 from trainshards.ops.options import BackendOption
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
-from trainshards.tasks.chat.features import ChatEncoding
 from trainshards.tasks.chat.layout import ANY_TRAINER, ChatLayout
 from trainshards.tasks.chat.options import LengthOptions, MaskOptions, TemplateOptions
-from trainshards.tasks.chat.parser import ChatParser
-from trainshards.tasks.chat.report import report_on, require_system
-from trainshards.tasks.chat.template import ChatTemplate, with_template
-from trainshards.tasks.chat.vocabulary import added_tokens, pad_id_for, with_markers
+from trainshards.tasks.chat.reading.parser import ChatParser
+from trainshards.tasks.chat.rendering.preflight import (
+    report_on,
+    require_system,
+    unwritten_pad_id,
+    with_markers,
+)
+from trainshards.tasks.chat.rendering.template import ChatTemplate, added_tokens, with_template
+from trainshards.tasks.chat.tokenizing.features import ChatEncoding
 from trainshards.tokenizer.added import with_tokens_in_text
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from trainshards.trainers import CHAT_LAYOUTS
 from transforms import upstream
 from transforms.base import Read, Step, StepNode, sources_of
+from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
 
 
@@ -52,8 +55,8 @@ class ReadChats(Read):
         prompt_field: The field that holds the prompt, if it has no usual name. It may be a path,
             such as `turns.0.text`.
         completion_field: The field that holds the answer, if it has no usual name.
-        chosen_field: Likewise for the better answer of a pair.
-        rejected_field: Likewise for the worse one.
+        chosen_field: The field that holds the better answer of a pair, if it has no usual name.
+        rejected_field: The field that holds the worse answer of a pair, if it has no usual name.
         map_fields: Entries such as "passage=context" or "message.learn=loss", which have a field
             read under a name that the source knows.
         ignore_fields: The fields to leave out, even if they could change what is trained.
@@ -92,31 +95,10 @@ class ReadChats(Read):
         full_chunks: bool = False,
         split: str | None = None,
     ) -> None:
-        parser = ChatParser(
-            task=task,
-            prompt_field=prompt_field,
-            completion_field=completion_field,
-            chosen_field=chosen_field,
-            rejected_field=rejected_field,
-            map_fields=map_fields,
-            ignore_fields=ignore_fields,
-            data_source=data_source,
-            system=system,
-        )
+        parser = options_from(ChatParser, locals())
         self.system = system
-        super().__init__(
-            RecordSource(
-                paths,
-                parser,
-                "none",
-                full_chunks=full_chunks,
-                globs=globs_of(include, exclude),
-                encoding=encoding,
-                limit=limit,
-                keep=keep,
-            ),
-            split,
-        )
+        source = record_source(parser, locals(), documents="none", full_chunks=full_chunks)
+        super().__init__(source, split)
 
 
 class TokenizeChat(Step):
@@ -176,21 +158,14 @@ class TokenizeChat(Step):
         BackendOption(tokenizer_backend=backend)  # raises for an unknown name
         if not isinstance(template_arguments, str):
             template_arguments = json.dumps(dict(template_arguments))
-        options = TemplateOptions(template_arguments=template_arguments, date=date)
-        masks = MaskOptions(
-            train_on=train_on,
-            append_stop_token=append_stop_token,
-            inline_reasoning=inline_reasoning,
-            allow_dropping=allow_dropping,
-        )
-        limits = LengthOptions(max_length=max_length, too_long=too_long)
-        self.tokenizer = resolved(tokenizer)
+        options = options_from(TemplateOptions, locals())
+        masks, limits = options_from(MaskOptions, locals()), options_from(LengthOptions, locals())
+        loaded = resolved(tokenizer)
         if chat_template is not None:
-            self.tokenizer = with_template(self.tokenizer, chat_template)
-        self.tokenizer = with_markers(
-            self.tokenizer, ChatTemplate.of(self.tokenizer, options), add_tokens
-        )
-        self.tokenizer = with_tokens_in_text(self.tokenizer, special_tokens, bool(add_tokens))
+            loaded = with_template(loaded, chat_template)
+        loaded = with_markers(loaded, ChatTemplate.of(loaded, options), add_tokens)
+        self.tokenizer = with_tokens_in_text(loaded, special_tokens, bool(add_tokens))
+        # Adding tokens may have changed the EOS, which the template reads.
         template = ChatTemplate.of(self.tokenizer, options)
         self.notices = report_on(template, added_tokens(self.tokenizer), masks)
         self.recorded = {"date": date, "max_length": max_length, "train_on": train_on}
@@ -199,7 +174,7 @@ class TokenizeChat(Step):
         super().__init__(ChatEncoding(self.tokenizer, template, masks, limits, backend))
 
     def work_at(self, node: StepNode) -> ChatEncoding:
-        """Raises UsageError if a source adds a system message that the template refuses."""
+        """Gives the work, after checking that the template takes any system message from above."""
         if any(getattr(source.transform, "system", None) for source in sources_of(node)):
             require_system(self.work.template, added_tokens(self.work.tokenizer))
         return self.work
@@ -243,25 +218,18 @@ class LayOutChat(Step):
         require_at_least(0, pad_id=pad_id)
         if trainer is not None and trainer not in CHAT_LAYOUTS:
             raise UsageError(f"trainer must be one of {tuple(CHAT_LAYOUTS)}, got {trainer!r}")
-        wanted = CHAT_LAYOUTS[trainer] if trainer else ANY_TRAINER
-        layout = ChatLayout(
-            trainer,
-            wanted,
-            fit or wanted.fits[0],
-            max_length,
-            pad_id,
-            pad_multiple,
-            others=CHAT_LAYOUTS,
-        )
-        self.format, self.room, self.packs = wanted.format.name, layout.room, layout.fit == "pack"
-        self.needs_format = wanted.format if trainer else None
-        self.recorded = {"sequences": CONVERSATIONS, "trainer": trainer, "fit": layout.fit}
+        spec = CHAT_LAYOUTS[trainer] if trainer else ANY_TRAINER
+        fit = fit or spec.fits[0]
+        layout = ChatLayout(trainer, spec, fit, max_length, pad_id, pad_multiple, CHAT_LAYOUTS)
+        self.format, self.room, self.packs = spec.format.name, layout.room, fit == "pack"
+        self.needs_format = spec.format if trainer else None
+        self.recorded = {"sequences": CONVERSATIONS, "trainer": trainer, "fit": fit}
         self.recorded |= {"pad_multiple": pad_multiple} if pad_multiple else {}
         self.recorded |= {"max_length": max_length} if max_length else {}
         super().__init__(layout)
 
     def work_at(self, node: StepNode) -> ChatLayout:
-        """Takes the pad id from the tokenizer above, and checks one that was given."""
+        """Finds from the steps above whether the rows are stored ones, and which id pads them."""
         above = (one.transform for one in node.above)
         encoding = next((step.work for step in above if isinstance(step, TokenizeChat)), None)
         origins = [settings for _, settings in upstream.origins_above(node)]
@@ -279,12 +247,18 @@ class LayOutChat(Step):
                 raise UsageError("LayOutChat needs `pad_id`, since the rows come with no tokenizer")
             return layout
         require_known(tokenizer, pad_id=layout.pad_id)
-        if layout.pad_id is None and layout.wanted.unseen_ids:
+        if layout.pad_id is None and layout.spec.unseen_ids:
             # Megatron-Bridge tells a sequence's padding by the EOS.
             return replace(layout, pad_id=tokenizer.id_of("eos", remedy="Set `pad_id`."))
-        template = encoding and encoding.template
-        if layout.wanted.masks_by_pad_id and not template:
-            variables = shared_settings(origins or [{}]).get("template_arguments") or "{}"
-            template = ChatTemplate.of(tokenizer, TemplateOptions(template_arguments=variables))
-        spared_by = template if layout.wanted.masks_by_pad_id else None
-        return replace(layout, pad_id=pad_id_for(tokenizer, layout.pad_id, spared_by))
+        if layout.spec.masks_by_pad_id:
+            template = encoding.template if encoding else _stored_template(tokenizer, origins)
+            return replace(layout, pad_id=unwritten_pad_id(tokenizer, layout.pad_id, template))
+        if layout.pad_id is None:
+            return replace(layout, pad_id=tokenizer.id_of("pad", "eos", remedy="Set `pad_id`."))
+        return layout
+
+
+def _stored_template(tokenizer: SavedTokenizer, origins: list[dict[str, Any]]) -> ChatTemplate:
+    """Gives the template that rendered stored rows, from their tokenizer and their settings."""
+    variables = shared_settings(origins or [{}]).get("template_arguments") or "{}"
+    return ChatTemplate.of(tokenizer, TemplateOptions(template_arguments=variables))

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 
 from trainshards.core.errors import UsageError, require_at_least
-from trainshards.inputs.options import globs_of
-from trainshards.inputs.records import RecordSource
 from trainshards.storage.compression import unpacked_head
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Paths
@@ -14,9 +12,8 @@ from trainshards.tasks.dialog.options import DialogOptions
 from trainshards.tasks.dialog.parser import DialogParser, holds_splits
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.base import Read, Step
+from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
-
-_RECORDS_PER_CHUNK = 2**14
 
 
 class ReadDialogs(Read):
@@ -58,29 +55,12 @@ class ReadDialogs(Read):
         split: str | None = None,
     ) -> None:
         require_at_least(1, max_turns=max_turns)
-        parser = DialogParser(
-            max_turns,
-            split or "train",
-            task="sft",
-            map_fields=tuple(map_fields),
-            ignore_fields=tuple(ignore_fields),
-        )
-        super().__init__(
-            RecordSource(
-                paths,
-                parser,
-                "none",
-                _RECORDS_PER_CHUNK,
-                globs=globs_of(include, exclude),
-                encoding=encoding,
-                limit=limit,
-                keep=keep,
-            ),
-            split,
-        )
+        parser = options_from(DialogParser, locals(), split=split or "train", task="sft")
+        source = record_source(parser, locals(), documents="none", records_per_chunk=2**14)
+        super().__init__(source, split)
 
     def reads_a_part_of(self, file: InputFile) -> bool:
-        """One of LCCC's files has a part for each split."""
+        """Whether the file is the one of LCCC's that has a part for each split."""
         return holds_splits(unpacked_head(file)[1])
 
 
@@ -112,17 +92,13 @@ class TokenizeDialog(Step):
         eos_token_id: int | None = None,
         as_bert: bool = False,
     ) -> None:
-        options = DialogOptions(
-            max_seq_length=max_seq_length,
-            max_knowledge_length=max_knowledge_length,
-            max_target_length=max_target_length,
-            eos_token_id=eos_token_id,
-        )
+        options = options_from(DialogOptions, locals())
         self.tokenizer = resolved(tokenizer, markers=MARKERS, config=True, as_bert=as_bert)
         if not self.tokenizer.facts["ids"].keys() >= set(MARKERS):
             raise UsageError("TokenizeDialog adds its markers, so it needs the tokenizer's name")
         eos_id = default_eos_id(self.tokenizer) if eos_token_id is None else eos_token_id
-        if eos_id >= (size := self.tokenizer.facts["vocab_size"]):
+        size = self.tokenizer.facts["vocab_size"]
+        if eos_id >= size:
             raise UsageError(f"eos_token_id {eos_id} is beyond the tokenizer's {size:,} ids")
         self.recorded = {"eos_token_id": eos_id}
         super().__init__(DialogFeatures(tokenizer=self.tokenizer, **vars(options) | self.recorded))

@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainshards.core.errors import UsageError
-from trainshards.inputs.options import globs_of
-from trainshards.inputs.records import RecordSource
 from trainshards.ops.options import BackendOption
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
-from trainshards.tasks.finetune.features import CompletionCheck, PairEncoding, PairPadding
+from trainshards.tasks.finetune.features import (
+    CompletionCheck,
+    PairEncoding,
+    PairPadding,
+    References,
+)
 from trainshards.tasks.finetune.options import LayoutOptions, PairOptions
 from trainshards.tasks.finetune.parser import PairParser
-from trainshards.tasks.finetune.references import References
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.base import Read, Step
+from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
 
 
@@ -61,25 +64,11 @@ class ReadPairs(Read):
         records_per_chunk: int = 4096,
         split: str | None = None,
     ) -> None:
-        parser = PairParser(
-            context_field=context_field,
-            completion_field=completion_field,
-            ignore_fields=tuple(ignore_fields),
-            mode=mode,
+        parser = options_from(PairParser, locals(), ignore_fields=tuple(ignore_fields))
+        source = record_source(
+            parser, locals(), documents="lines", records_per_chunk=records_per_chunk
         )
-        super().__init__(
-            RecordSource(
-                paths,
-                parser,
-                "lines",
-                records_per_chunk,
-                globs=globs_of(include, exclude),
-                encoding=encoding,
-                limit=limit,
-                keep=keep,
-            ),
-            split,
-        )
+        super().__init__(source, split)
 
 
 class TokenizePairs(Step):
@@ -147,9 +136,8 @@ class LayOutPairs(Step):
         self.recorded = {"mode": mode, **vars(options)}
         if options.max_seq_length:
             super().__init__(PairPadding(for_training=for_training, **vars(options)))
-        elif given := [
-            name for name, usual in vars(LayoutOptions()).items() if vars(options)[name] != usual
-        ]:
-            raise UsageError(f"`{given[0]}` needs `max_seq_length`")
-        else:
-            super().__init__(CompletionCheck(for_training))
+            return
+        for name, default in vars(LayoutOptions()).items():
+            if getattr(options, name) != default:
+                raise UsageError(f"`{name}` needs `max_seq_length`")
+        super().__init__(CompletionCheck(for_training))

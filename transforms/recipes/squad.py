@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from trainshards.inputs.options import globs_of
-from trainshards.inputs.records import RecordSource
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.squad.features import SquadFeatures
@@ -11,9 +9,8 @@ from trainshards.tasks.squad.options import SquadOptions
 from trainshards.tasks.squad.parser import SquadParser
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.base import Read, Step
+from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
-
-_QUESTIONS_PER_CHUNK = 8192
 
 
 class ReadSquad(Read):
@@ -47,19 +44,8 @@ class ReadSquad(Read):
         keep: Sequence[str] = (),
         split: str | None = None,
     ) -> None:
-        super().__init__(
-            RecordSource(
-                paths,
-                SquadParser(),
-                "none",
-                _QUESTIONS_PER_CHUNK,
-                globs=globs_of(include, exclude),
-                encoding=encoding,
-                limit=limit,
-                keep=keep,
-            ),
-            split,
-        )
+        source = record_source(SquadParser(), locals(), documents="none", records_per_chunk=8192)
+        super().__init__(source, split)
 
 
 class ConvertSquadFeatures(Step):
@@ -97,14 +83,7 @@ class ConvertSquadFeatures(Step):
         legacy: bool = False,
         mindspore_names: bool = False,
     ) -> None:
-        options = SquadOptions(
-            mode=mode,
-            max_seq_length=max_seq_length,
-            doc_stride=doc_stride,
-            max_query_length=max_query_length,
-            legacy=legacy,
-            mindspore_names=mindspore_names,
-        )
+        options = options_from(SquadOptions, locals())
         self.tokenizer = resolved(tokenizer, config=True)
         facts = self.tokenizer.facts
         self.recorded = {"model_type": facts["model"].get("model_type", facts["kind"])}

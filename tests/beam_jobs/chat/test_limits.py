@@ -8,8 +8,8 @@ import pytest
 from tests.support.chats import TEMPLATES, chat, said
 from tests.support.outputs import reasons_by_position
 from trainshards.errors import JobError
-from trainshards.tasks.chat import budget, sandbox
-from trainshards.tasks.chat.work_limit import STEP_CHARACTERS, TooMuchWorkError
+from trainshards.tasks.chat.rendering import sandbox
+from trainshards.tasks.chat.rendering.sandbox import STEP_CHARACTERS, TooMuchWorkError
 
 ENDLESS = "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}"
 HUGE = 10**11
@@ -64,7 +64,7 @@ def rendered(source, **variables):
 
 @pytest.mark.parametrize("source", RUNAWAYS, ids=lambda source: source[-90:])
 def test_each_way_to_run_away_ends_in_bounded_memory(monkeypatch, source):
-    monkeypatch.setattr(budget, "MOST_STEPS", 10_000)
+    monkeypatch.setattr(sandbox, "MOST_STEPS", 10_000)
     tracemalloc.start()
     try:
         with pytest.raises(TooMuchWorkError):

@@ -1,4 +1,4 @@
-"""Ids and masks, judged by transformers: on templates with each habit, and on published ones."""
+"""Ids and masks, judged by transformers: on templates with each trait, and on published ones."""
 
 import datetime
 import json
@@ -21,7 +21,7 @@ from tests.support.chats import (
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of
 from tests.support.tokenizers import reference
 from trainshards.errors import JobError
-from trainshards.tasks.chat.template import ChatTemplate
+from trainshards.tasks.chat.rendering.template import ChatTemplate
 
 END = "<|im_end|>\n"
 TWO = said("One?", "Two.", "Three?", "Four.")

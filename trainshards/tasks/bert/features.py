@@ -1,4 +1,4 @@
-"""Documents to BERT's seven features, in rows of [CLS] A [SEP] B [SEP]."""
+"""Turns documents into BERT's seven features, in rows of [CLS] A [SEP] B [SEP]."""
 
 import hashlib
 from collections.abc import Iterator
@@ -15,14 +15,13 @@ from trainshards.core.kept_columns import kept_in, with_kept
 from trainshards.core.notices import CountNotice
 from trainshards.inputs.plan import even_ranges
 from trainshards.tasks.bert.corpus import TokenizedCorpus, tokenize_documents
-from trainshards.tasks.bert.masking import mask_rows
+from trainshards.tasks.bert.masking import Vocabulary, mask_rows, vocabulary_of
 from trainshards.tasks.bert.options import SPECIAL_TOKENS_PER_ROW, BertOptions
 from trainshards.tasks.bert.pairs import Pairs, draw_pairs
-from trainshards.tasks.bert.vocabulary import Vocabulary, vocabulary_of
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
-# As the `tfrecord` job reads them from the files of BERT's script.
+# The same columns that the `tfrecord` job gives for the files of BERT's script.
 COLUMNS = (
     Column("input_ids", "int64", RAGGED, TOKENS),
     Column("input_mask", "int64", RAGGED, ATTENTION, "input_ids", 0),
@@ -34,6 +33,16 @@ COLUMNS = (
 )
 _TOKENS_PER_PIECE = 2**22
 _TOKENS_PER_BATCH = 2**19  # keeps the temporaries of masking near the CPU's cache
+_ONE_SENTENCE = CountNotice(
+    "Documents of a single line: {total}. Their next segment is always a random one. Put each "
+    "sentence on a line of its own, and blank lines only between documents.",
+    "documents_of_one_sentence",
+)
+_ALONE = CountNotice(
+    "Documents with no other in their chunk and split: {total}. Their random next segments come "
+    "from elsewhere in the same document. In a text file, a blank line ends a document.",
+    "documents_alone",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,13 +67,16 @@ class BertFeatures(BertOptions):
         chunk = _noting_weak_pairs(chunk, corpus)
         chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
         random = _generator(self.seed, chunk)
-        kept = kept_in(chunk.table, ["text"])  # a row gets those of its first segment's document
+        kept = kept_in(
+            chunk.table, ["text"]
+        )  # a row gets the fields of its first segment's document
         pieces = self._pieces(corpus, vocabulary_of(encoder), random)
         yield from chunk.divided((with_kept(table, kept, rows), rows) for table, rows in pieces)
 
     def _pieces(
         self, corpus: TokenizedCorpus, vocabulary: Vocabulary, random: np.random.RandomState
     ) -> Iterator[tuple[pa.Table, Array]]:
+        """Yields tables of bounded size, each with the document that each row's A is from."""
         special = np.zeros(2 + self.max_seq_length, vocabulary.ids.dtype)
         special[:2] = vocabulary.cls, vocabulary.sep
         source = np.concatenate([special, corpus.ids], dtype=special.dtype, casting="unsafe")
@@ -82,7 +94,7 @@ class BertFeatures(BertOptions):
     def _features(
         self, source: Array, pairs: Pairs, vocabulary: Vocabulary, random: np.random.RandomState
     ) -> tuple[Array, ...]:
-        """A matrix for each of COLUMNS."""
+        """Lays out and masks some pairs. Gives a matrix for each of COLUMNS."""
         ids = _laid_out(source, pairs, self.max_seq_length)
         lengths = pairs.a_lengths + pairs.b_lengths + SPECIAL_TOKENS_PER_ROW
         columns, rows = np.arange(self.max_seq_length, dtype=np.int32), np.arange(len(ids))
@@ -103,7 +115,7 @@ class BertFeatures(BertOptions):
 
 
 def _generator(seed: int, chunk: Chunk) -> np.random.RandomState:
-    """RandomState is the generator whose stream NumPy promises never to change."""
+    """Seeds a generator for one chunk. NumPy promises never to change RandomState's stream."""
     name = " ".join(map(str, ("bert", seed, *chunk.key.path)))
     return np.random.RandomState(np.frombuffer(hashlib.sha256(name.encode()).digest(), "<u4"))
 
@@ -114,39 +126,24 @@ def _cut(pairs: Pairs, most_rows: int) -> Iterator[Pairs]:
 
 
 def _laid_out(source: Array, pairs: Pairs, width: int) -> Array:
-    """Copies six ranges for each row. `source` is [CLS], [SEP], `width` pads and the corpus."""
+    """Makes the matrix of ids, by copying six ranges of `source` for each row.
+
+    `source` holds [CLS], [SEP], `width` pads and then the corpus.
+    """
     cls, sep, pads, text = 0, 1, 2, 2 + width
     padding = width - SPECIAL_TOKENS_PER_ROW - pairs.a_lengths - pairs.b_lengths
-    starts, lengths = (
-        np.column_stack(np.broadcast_arrays(*parts)).reshape(-1)
-        for parts in (
-            (cls, text + pairs.a_starts, sep, text + pairs.b_starts, sep, pads),
-            (1, pairs.a_lengths, 1, pairs.b_lengths, 1, padding),
-        )
-    )
-    return gather_ranges(source, starts, lengths).values.reshape(-1, width).copy()
+    starts = np.broadcast_arrays(cls, text + pairs.a_starts, sep, text + pairs.b_starts, sep, pads)
+    lengths = np.broadcast_arrays(1, pairs.a_lengths, 1, pairs.b_lengths, 1, padding)
+    rows = gather_ranges(source, np.column_stack(starts).ravel(), np.column_stack(lengths).ravel())
+    return rows.values.reshape(-1, width).copy()  # masking writes into it
 
 
 def _noting_weak_pairs(chunk: Chunk, corpus: TokenizedCorpus) -> Chunk:
-    """Tells of input from which a model cannot learn to predict the next sentence."""
+    """Warns of input from which a model cannot learn to predict the next sentence."""
     single = np.count_nonzero(np.diff(corpus.document_bounds) == 1)
     chunk = chunk.counting(documents_of_one_sentence=single)
     if 2 * single > corpus.document_count:
-        chunk = chunk.noting(
-            CountNotice(
-                "Documents of a single line: {total}. Their next "
-                "segment is always a random one. Put each sentence on a line of its own, and blank "
-                "lines only between documents.",
-                "documents_of_one_sentence",
-            )
-        )
+        chunk = chunk.noting(_ONE_SENTENCE)
     if corpus.document_count == 1:
-        chunk = chunk.counting(documents_alone=1).noting(
-            CountNotice(
-                "Documents with no other in their chunk and split: {total}. "
-                "Their random next segments come from elsewhere in the same document. In a text "
-                "file, a blank line ends a document.",
-                "documents_alone",
-            )
-        )
+        chunk = chunk.counting(documents_alone=1).noting(_ALONE)
     return chunk

@@ -1,18 +1,46 @@
 """Chooses the tokens that the model must predict, and hides most of them."""
 
+import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from trainshards.core.arrays import Array, offsets_of
-from trainshards.tasks.bert.options import BertOptions
-from trainshards.tasks.bert.vocabulary import Vocabulary
+from trainshards.core.arrays import Array, narrowed, offsets_of
+from trainshards.tasks.bert.options import SPECIAL_TOKENS, BertOptions
+from trainshards.tokenizer.encoder import Encoder
 
 _SHARE_MASKED, _SHARE_RANDOM = 0.8, 0.1  # the rest stay as they are
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """What pairing and masking need of a tokenizer.
+
+    Attributes:
+        ids: All ids of the vocabulary in order, in the narrowest type that holds them.
+        continues_word: For each id, whether it is a piece such as ##ing.
+    """
+
+    cls: int
+    sep: int
+    mask: int
+    ids: Array
+    continues_word: Array
+
+
+@functools.cache
+def vocabulary_of(encoder: Encoder) -> Vocabulary:
+    """Finds the special ids and the pieces that continue a word, once in each process."""
+    ids, prefix = encoder.reference.get_vocab(), encoder.reference.model.continuing_subword_prefix
+    continues_word = np.zeros(max(ids.values()) + 1, bool)
+    continues_word[[id for piece, id in ids.items() if piece.startswith(prefix)]] = True
+    cls, sep, mask = (ids[token] for token in SPECIAL_TOKENS)
+    return Vocabulary(cls, sep, mask, narrowed(np.unique(list(ids.values()))), continues_word)
+
+
 class Predictions(NamedTuple):
-    """Matrices with `max_predictions_per_seq` columns, in order of position and padded with 0."""
+    """The tokens to predict, as matrices whose rows are in order of position and padded with 0."""
 
     positions: Array
     ids: Array
@@ -27,7 +55,10 @@ def mask_rows(
     options: BertOptions,
     random: np.random.RandomState,
 ) -> Predictions:
-    """Changes the matrix `ids` in place. `lengths` count special tokens, which `is_text` omits."""
+    """Chooses the tokens to predict, and hides them in the matrix `ids`, in place.
+
+    `lengths` include the special tokens. `is_text` flags the other tokens, which may be chosen.
+    """
     quotas = np.rint(lengths * options.masked_lm_prob).astype(np.int64)
     quotas = np.clip(quotas, 1, options.most_predictions)
     continues = None
@@ -55,10 +86,11 @@ def mask_rows(
 def _choose(
     is_text: Array, continues: Array | None, quotas: Array, random: np.random.RandomState
 ) -> Array:
-    """Sorted indices into the flat matrix. Without `continues`, each token is a word.
+    """Draws each row's quota of tokens, and gives their sorted indices in the flattened matrix.
 
-    Each row draws words without replacement, and passes over those that would exceed its quota.
-    All rows draw in step, and drop out as they fill their quota or run out of words.
+    `continues` flags the pieces that go with the one before them. Without it, each token is a word.
+    Each row draws words without replacement, and passes over those that would exceed its quota. All
+    rows draw in step, and drop out as they fill their quota or run out of words.
     """
     starts_word = is_text if continues is None else is_text & ~continues
     words = np.flatnonzero(starts_word)
@@ -69,12 +101,14 @@ def _choose(
     while len(firsts):
         picks = firsts + (random.random_sample(len(firsts)) * words_left).astype(np.int64)
         words_left = words_left - 1
+        # As in a Fisher-Yates shuffle, the row's last word takes the place of the drawn one.
         drawn, words[picks] = words[picks], words[firsts + words_left]
         taken = 1 if sizes is None else sizes[drawn]
         fits = taken <= quotas
         is_chosen[drawn] = fits
         quotas = quotas - taken * fits
-        if not (goes_on := (quotas > 0) & (words_left > 0)).all():
+        goes_on = (quotas > 0) & (words_left > 0)
+        if not goes_on.all():
             firsts, words_left, quotas = firsts[goes_on], words_left[goes_on], quotas[goes_on]
     places = np.flatnonzero(is_chosen)
     if sizes is None:
@@ -84,7 +118,7 @@ def _choose(
 
 
 def _word_sizes(continues: Array) -> Array:
-    """At the first piece of each word in the flat matrix, the number of its pieces."""
+    """Gives the number of pieces of each word, at its first piece in the flattened matrix."""
     flat = continues.reshape(-1)
     edges = np.flatnonzero(flat[1:] != flat[:-1])  # no row starts or ends within a word
     sizes = np.ones(len(flat), np.int32)

@@ -6,6 +6,7 @@ from typing import Any
 from trainshards.core.options import Options, option
 
 DEFAULT_SEED = 12345
+SPECIAL_TOKENS = ("[CLS]", "[SEP]", "[MASK]")
 SPECIAL_TOKENS_PER_ROW = 3
 _USUAL_PREDICTIONS = 20
 
@@ -50,7 +51,10 @@ class BertOptions(Options):
 
     @property
     def most_predictions(self) -> int:
-        """The script's default, unless that would leave much of a full row's share unpredicted."""
+        """The most tokens to predict in a row: `max_predictions_per_seq`, or else its default.
+
+        That is the script's 20, unless a full row's share of tokens is well above it.
+        """
         wanted = round(self.max_seq_length * self.masked_lm_prob)
         usual = _USUAL_PREDICTIONS if 0.9 * wanted <= _USUAL_PREDICTIONS else wanted
         return self.max_predictions_per_seq or usual

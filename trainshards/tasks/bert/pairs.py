@@ -33,7 +33,7 @@ class Pairs(NamedTuple):
     is_random_next: Array
 
     def take(self, rows: slice) -> "Pairs":
-        """The pairs of these rows."""
+        """Gives the pairs of these rows."""
         return Pairs(*(column[rows] for column in self))
 
 
@@ -58,9 +58,8 @@ def draw_pairs(
 
         path = _path(steps)
         place += int(path[-1] + steps[path[-1]])
-        documents, starts, a_stops, is_random = (
-            column[path] for column in (documents, starts, a_stops, is_random)
-        )
+        documents, starts = documents[path], starts[path]
+        a_stops, is_random = a_stops[path], is_random[path]
         a_lengths = bounds[a_stops] - bounds[starts]
         others, random_starts = _random_starts(corpus, documents, starts, a_stops, random)
         random_stops = _stops(corpus, others, random_starts, targets[path] - a_lengths)
@@ -73,12 +72,15 @@ def draw_pairs(
 
 
 def _below(limits: Array, random: np.random.RandomState) -> Array:
-    """A whole number from 0 to below each limit, and 0 for a limit of 0."""
+    """Draws a whole number from 0 to below each limit, and gives 0 for a limit of 0."""
     return (random.random_sample(len(limits)) * limits).astype(np.int64)
 
 
 def _target_lengths(visits: Array, salt: Array, options: BertOptions) -> Array:
-    """A visit is one pass over one document. It may span batches, so its target is a hash."""
+    """Gives the length that each pair aims at, which is the same throughout a visit.
+
+    A visit is one pass over one document. It may span batches, so its target is a hash, not a draw.
+    """
     hashes = mixed(np.arange(visits[0], visits[-1] + 1).astype(np.uint64) ^ salt)
     is_short = (hashes >> np.uint64(11)) / 2**53 < options.short_seq_prob
     choices = np.uint64(options.max_pair_length - _SHORTEST_TARGET + 1)
@@ -87,14 +89,14 @@ def _target_lengths(visits: Array, salt: Array, options: BertOptions) -> Array:
 
 
 def _stops(corpus: TokenizedCorpus, documents: Array, starts: Array, targets: Array) -> Array:
-    """Ends runs of one sentence or more, where they reach their target or their document's end."""
+    """Finds where each run of sentences reaches its target length, or its document's end."""
     bounds = corpus.sentence_bounds
     reached = np.searchsorted(bounds, bounds[starts] + np.maximum(targets, 1))
     return np.minimum(reached, corpus.document_bounds[documents + 1])
 
 
 def _path(steps: Array) -> Array:
-    """The indices that a walk from 0 lands on, found by doubling the length of its jumps."""
+    """Gives the indices that a walk from 0 lands on, found by doubling the length of its jumps."""
     end = len(steps)
     jumps = np.append(np.minimum(np.arange(end) + steps, end), end)
     path = np.zeros(1, np.int64)
@@ -110,7 +112,7 @@ def _random_starts(
     a_stops: Array,
     random: np.random.RandomState,
 ) -> tuple[Array, Array]:
-    """For each A, another document and one of its sentences."""
+    """Draws a document and a sentence at which a random B starts, for each A."""
     if corpus.document_count == 1:
         # Neither in A nor right after it, unless the document has no other sentence.
         avoided = np.minimum(a_stops + 1, corpus.sentence_count) - starts
@@ -124,7 +126,11 @@ def _random_starts(
 
 
 def _truncated(pairs: Pairs, room: int, random: np.random.RandomState) -> Pairs:
-    """As if the longer segment, or B in a tie, lost a token at either end until both fit."""
+    """Shortens pairs to fit `room`.
+
+    The result is as if the longer segment, or B in a tie, lost a token at either end until both
+    fit.
+    """
     a_lengths = np.minimum(pairs.a_lengths, np.maximum(room - pairs.b_lengths, (room + 1) // 2))
     b_lengths = np.minimum(pairs.b_lengths, room - a_lengths)
     return pairs._replace(

@@ -1,4 +1,4 @@
-"""Packs or pads rows of ids and labels, and gives them the columns that a trainer reads."""
+"""Packs or pads rows of ids and labels, and makes the columns that a trainer reads."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.catalog.records import LONGEST, PLACE, RECORD, records_in
-from trainshards.core.arrays import Array, Ragged, join_rows, narrowed, take_rows
+from trainshards.core.arrays import Array, Ragged, take_rows
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     ATTENTION,
     IGNORED_LABEL,
+    LABELS,
+    MASK,
     RAGGED,
     SEQ_ENDS,
     SEQ_LENGTHS_COLUMN,
@@ -29,15 +31,21 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.kept_columns import KeptArrays, kept_in, with_kept
-from trainshards.core.sequences import row_totals
+from trainshards.core.notices import CountNotice
+from trainshards.core.sequences import ids_column, row_totals, sequence_lengths
 from trainshards.formats.base import Format
 from trainshards.formats.parquet import Parquet
 from trainshards.ops.alignment import aligned_columns, noting_left_out
 from trainshards.ops.pack import packed
 from trainshards.ops.pad import Pad, padded_column
 from trainshards.ops.unpack import Unpacking
-from trainshards.tasks.chat.kinds import Kind, id_and_label_columns
-from trainshards.tasks.chat.prompts import ANSWER, PROMPT_LENGTH
+from trainshards.tasks.chat.kinds import (
+    ANSWER,
+    PROMPT_LENGTH,
+    Kind,
+    count_tokens,
+    id_and_label_columns,
+)
 
 Arrays = dict[Column, pa.Array]
 IDS, UNSHIFTED_LABELS = id_and_label_columns()
@@ -47,12 +55,20 @@ _LAID_OUT = (
     "start from that output, which can be laid out for any trainer."
 )
 
+# A batch of only such rows would have a loss of 0 / 0.
+_UNTRAINED = CountNotice(
+    "Rows left out for having nothing to predict, such as the last token of a cut document: "
+    "{total}.",
+    "rows_untrained",
+)
+
 
 class Packs(NamedTuple):
-    """Rows without padding. One that is not packed holds a single sequence.
+    """Rows without padding, from which a trainer makes its columns. Each has one or more sequences.
 
     Attributes:
-        labels: Unshifted, for each of the ids.
+        labels: The unshifted label of each id, as one flat array.
+        seq_lengths: For each row, the lengths of its sequences.
         length: The trainer's sequence length.
     """
 
@@ -64,23 +80,26 @@ class Packs(NamedTuple):
     pad_id: int
 
     def shifted_labels(self) -> Array:
-        """Each token's label is the next one's. The last of a sequence has none."""
+        """Gives each token the label of the next one. The last token of a sequence gets none."""
         labels = np.roll(self.labels, -1)
         labels[np.cumsum(self.seq_lengths.values) - 1] = IGNORED_LABEL
         return labels
 
     def labels_within_sequences(self) -> Array:
-        """Unshifted. A sequence's first token has none, as the one before would be taught it."""
+        """Gives the unshifted labels, without that of each sequence's first token.
+
+        Otherwise the last token of the sequence before it would be trained to predict it.
+        """
         labels = self.labels.astype(np.int32)
         labels[np.cumsum(self.seq_lengths.values) - self.seq_lengths.values] = IGNORED_LABEL
         return labels
 
     def as_they_are(self, values: dict[Column, Array]) -> Arrays:
-        """Columns with a value for each id."""
+        """Cuts each flat array, which has a value for each id, into rows without padding."""
         return {column: Ragged(one, self.ids.offsets).to_arrow() for column, one in values.items()}
 
     def padded(self, values: dict[Column, Array], width: int) -> Arrays:
-        """The same, each filled up with its pad."""
+        """Cuts each flat array into rows, and pads those to `width` with their column's pad."""
         arrays: Arrays = {}
         for column, one in values.items():
             declared = replace(column, pad=self.pad_id) if column.role == TOKENS else column
@@ -90,19 +109,19 @@ class Packs(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainerLayout:
-    """What a trainer reads.
+    """What one trainer reads of conversations, pairs and prompts.
 
     Attributes:
-        format: With the file names and sizes that it needs.
-        fits: The values of `fit` that it takes, the usual one first.
-        columns: Makes its columns. None leaves them as they are.
-        padded_fits: Those with which it gets padding.
+        format: Its file format, set up with the file names and sizes that it needs.
+        fits: The values of `fit` that it takes, with its default first.
+        columns: Makes its columns from conversations. With None, they stay as they are.
+        padded_fits: The values of `fit` with which its rows are padded.
         kinds: The kinds of rows that it takes.
-        prompts: Gives prompts for RL its columns. None leaves them as they are.
+        prompts: Makes its columns from prompts for RL. With None, they stay as they are.
         masks_within_pairs: Whether it can leave a tool's result within a pair's side untrained.
         unseen_ids: How many of a packed sequence's ids it takes off, before the model sees them.
         unused_places: How much shorter than its sequence length a row must be.
-        most_sequences: In a packed row.
+        most_sequences: The most sequences that it takes in a packed row.
         masks_by_pad_id: Whether it takes every token with the pad's id for padding.
         pair_columns: Makes the columns that it needs beside a pair's ids and labels.
         takes_kept: Whether it leaves alone the columns that it does not know.
@@ -124,7 +143,7 @@ class TrainerLayout:
     takes_kept: bool = True
 
     def kept_of(self, table: pa.Table) -> KeptArrays:
-        """The table's kept columns. Raises JobError if the trainer would fail on them."""
+        """Gives the table's kept columns. Raises JobError if the trainer would fail on them."""
         kept = kept_in(table)
         if kept and not self.takes_kept:
             raise JobError(
@@ -134,7 +153,7 @@ class TrainerLayout:
         return kept
 
     def pads(self, fit: str | None) -> bool:
-        """Whether it gets padding with this `fit`, or with its usual one."""
+        """Whether its rows are padded with this `fit`. None stands for its default."""
         return (fit or self.fits[0]) in self.padded_fits
 
 
@@ -146,23 +165,24 @@ class ChatLayout:
     """Lays out the rows of `chat`, fresh or stored. No sequence is cut, or gains a trained token.
 
     Attributes:
-        trainer: The name by which the user chose `wanted`.
+        trainer: The name by which the user chose the trainer.
+        spec: What that trainer reads.
         pad_multiple: What the length of each sequence of a pack is padded to a multiple of.
+        others: The trainers that the user could have chosen, by name, for an error's advice.
         is_stored: Whether the rows come from an output, and so may be packed or padded already.
-        others: The trainers that the user could have chosen, by name.
     """
 
     trainer: str | None
-    wanted: TrainerLayout = field(compare=False)
+    spec: TrainerLayout = field(compare=False)
     fit: str
     max_length: int | None
     pad_id: int | None
     pad_multiple: int | None = None
-    is_stored: bool = field(default=False, compare=False)
     others: Mapping[str, TrainerLayout] = field(default_factory=dict, compare=False)
+    is_stored: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
-        name, fits = self.wanted.name, self.wanted.fits
+        name, fits = self.spec.name, self.spec.fits
         if self.fit not in fits:
             raise UsageError(f"for {name}, `fit` must be {' or '.join(fits)}, got {self.fit!r}")
         if self.fit != "none" and not self.max_length:
@@ -173,13 +193,12 @@ class ChatLayout:
             )
         if self.pad_multiple and self.fit != "pack":
             raise UsageError("`pad_multiple` pads the sequences of a pack, so it needs `fit=pack`")
-        if self.pad_multiple and (
-            (self.max_length or 0) % self.pad_multiple or (self.room or 0) < 2
-        ):
+        length, room = self.max_length or 0, self.room or 0
+        if self.pad_multiple and (length % self.pad_multiple or room < 2):
             raise UsageError("`max_length` must be a multiple of `pad_multiple`, and above it")
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """Leaves `pad_multiple` out of the fingerprint while it is off."""
+        """Yields `pad_multiple` while it is off, so that older outputs keep their fingerprint."""
         if not self.pad_multiple:
             yield "pad_multiple", "while it is off"
 
@@ -188,16 +207,19 @@ class ChatLayout:
         """The most tokens that a conversation may have."""
         if not self.max_length:
             return None
-        seen = self.max_length - self.wanted.unused_places - self.wanted.unseen_ids
-        return seen - seen % (self.pad_multiple or 1) + self.wanted.unseen_ids
+        seen = self.max_length - self.spec.unused_places - self.spec.unseen_ids
+        return seen - seen % (self.pad_multiple or 1) + self.spec.unseen_ids
 
     @property
     def pads(self) -> bool:
-        """Whether it needs a pad id."""
-        return self.wanted.pads(self.fit) or bool(self.pad_multiple)
+        """Whether it adds any padding, and so needs a pad id."""
+        return self.spec.pads(self.fit) or bool(self.pad_multiple)
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
-        """Rejects a row that is too long. Padding makes a chunk larger, so it goes on in pieces."""
+        """Rejects the rows that are too long, and packs, pads and lays out the others.
+
+        Padding makes a chunk larger, so the result comes in pieces.
+        """
         if not chunk.table.num_rows:
             yield chunk
             return
@@ -208,11 +230,12 @@ class ChatLayout:
         if self.is_stored:
             chunk = _as_sequences(chunk, kind)
         for name in kind.ids:
-            chunk = self._within_room(chunk, name)
-        if kind is Kind.PAIRS and not self.wanted.masks_within_pairs:
-            chunk = self._without_steps(chunk)
-        if self.is_stored:
-            chunk = _counted(chunk, kind)
+            chunk = self._reject_too_long(chunk, name)
+        if kind is Kind.PAIRS and not self.spec.masks_within_pairs:
+            chunk = self._reject_tool_results(chunk)
+        if self.is_stored:  # TokenizeChat has counted fresh rows
+            for prefix in kind.prefixes:
+                chunk = count_tokens(chunk, _trained_flags(chunk.table, prefix))
         if self.fit == "pack" and chunk.table.num_rows:
             chunk = self._packed(chunk)
         if not chunk.table.num_rows:
@@ -225,12 +248,13 @@ class ChatLayout:
             yield self._laid_out(piece, kind)
 
     def _kind_of(self, table: pa.Table) -> Kind:
+        """Tells the kind of the rows. Raises JobError if the trainer or `fit` cannot take it."""
         kind = Kind.of(columns_of(table))
-        if kind not in self.wanted.kinds:
+        if kind not in self.spec.kinds:
             takers = " or ".join(name for name, one in self.others.items() if kind in one.kinds)
-            tasks = "rl" if Kind.PROMPTS in self.wanted.kinds else "sft"
+            tasks = "rl" if Kind.PROMPTS in self.spec.kinds else "sft"
             raise JobError(
-                f"{self.wanted.name} reads no {kind.value}. Choose {takers}, or run chat with "
+                f"{self.spec.name} reads no {kind.value}. Choose {takers}, or run chat with "
                 f"`task={tasks}`."
             )
         if kind is not Kind.CONVERSATIONS and self.fit == "pack":
@@ -244,9 +268,10 @@ class ChatLayout:
         chunk = chunk.rejecting(is_long, f"the prompt is longer than {self.room or 0:,} tokens")
         if is_laid_out(columns_of(chunk.table)):
             raise JobError(_LAID_OUT)
-        return self.wanted.prompts(chunk) if self.wanted.prompts else chunk
+        return self.spec.prompts(chunk) if self.spec.prompts else chunk
 
-    def _within_room(self, chunk: Chunk, name: str) -> Chunk:
+    def _reject_too_long(self, chunk: Chunk, name: str) -> Chunk:
+        """Rejects the rows whose column `name` is null, empty or longer than `room`."""
         find_column(chunk.table, name)
         chunk = chunk.rejecting_nulls([name])
         lengths = Ragged.from_arrow(chunk.table[name]).lengths
@@ -255,9 +280,8 @@ class ChatLayout:
             return chunk
         lengths = Ragged.from_arrow(chunk.table[name]).lengths
         if not self.is_stored:
-            return chunk.rejecting(
-                lengths > self.room, f"a row is longer than {self.room:,} tokens"
-            )
+            reason = f"a row is longer than {self.room:,} tokens"
+            return chunk.rejecting(lengths > self.room, reason)
         if (entries := records_in(chunk.table)) is not None:
             lengths = np.maximum(lengths, entries[:, LONGEST])  # a record's rows go together
         reason = (
@@ -272,18 +296,17 @@ class ChatLayout:
         chunk = replace(chunk, rejects=chunk.rejects + rejects)
         return chunk.with_table(take_rows(chunk.table, kept), kept)
 
-    def _without_steps(self, chunk: Chunk) -> Chunk:
-        for prefix in Kind.PAIRS.prefixes if chunk.table.num_rows else ():
-            labels = Ragged.from_arrow(chunk.table[f"{prefix}labels"])
-            is_trained = labels.values != IGNORED_LABEL
+    def _reject_tool_results(self, chunk: Chunk) -> Chunk:
+        """Rejects the pairs with an untrained gap in a side, which is a tool's result."""
+        reason = f"a side of the pair has a tool's result, which {self.spec.name} would train on"
+        for prefix in Kind.PAIRS.prefixes:
+            is_trained, offsets = _trained_flags(chunk.table, prefix)
             begins = is_trained & ~np.roll(is_trained, 1)
-            chunk = chunk.rejecting(
-                row_totals(Ragged(begins, labels.offsets)) > 1,
-                f"a side of the pair has a tool's result, which {self.wanted.name} would train on",
-            )
+            chunk = chunk.rejecting(row_totals(Ragged(begins, offsets)) > 1, reason)
         return chunk
 
     def _packed(self, chunk: Chunk) -> Chunk:
+        """Packs whole conversations into rows, after padding each for `pad_multiple`."""
         assert self.max_length
         if self.is_stored:  # for a later mixture, whose weights are shares of the records
             entries = records_in(chunk.table)
@@ -291,23 +314,26 @@ class ChatLayout:
             chunk = chunk.counting(records_packed=count)
         if self.pad_multiple:
             lengths = Ragged.from_arrow(chunk.table[IDS.name]).lengths
-            added = (self.wanted.unseen_ids - lengths) % self.pad_multiple
-            ids = replace(find_column(chunk.table, IDS.name), pad=self.pad_id)
+            added = (self.spec.unseen_ids - lengths) % self.pad_multiple
+            # The ids declare no pad, since this padding counts as a part of each sequence.
+            ids = replace(find_column(chunk.table, IDS.name), pad=None)
+            pads = {one: one.pad for one in aligned_columns(chunk.table, IDS.name)}
             longer = {
-                replace(one, pad=None) if one is ids else one: _extended(chunk.table, one, added)
-                for one in (ids, *aligned_columns(chunk.table, IDS.name))
+                one: Ragged.from_arrow(chunk.table[one.name]).extended(added, pad or 0).to_arrow()
+                for one, pad in ({ids: self.pad_id} | pads).items()
             }
             chunk = chunk.with_table(with_columns(chunk.table, longer))
             chunk = chunk.counting(tokens_padded=added.sum())
-        length = self.max_length - self.wanted.unused_places
-        return packed(chunk, IDS.name, length, self.wanted.most_sequences)
+        length = self.max_length - self.spec.unused_places
+        return packed(chunk, IDS.name, length, self.spec.most_sequences)
 
     def _laid_out(self, chunk: Chunk, kind: Kind) -> Chunk:
+        """Makes the final columns, and counts the padding that they add."""
         tokens = sum(len(Ragged.from_arrow(chunk.table[name]).values) for name in kind.ids)
-        if self.wanted.columns and kind is Kind.CONVERSATIONS:
-            chunk = self._for_trainer(chunk, self.wanted.columns)
-        elif self.wanted.pair_columns and kind is Kind.PAIRS:
-            added = self.wanted.pair_columns(chunk.table)
+        if self.spec.columns and kind is Kind.CONVERSATIONS:
+            chunk = self._for_trainer(chunk, self.spec.columns)
+        elif self.spec.pair_columns and kind is Kind.PAIRS:
+            added = self.spec.pair_columns(chunk.table)
             chunk = chunk.with_table(with_columns(chunk.table, added))
         elif self.fit == "pad":
             for name in kind.ids:
@@ -319,29 +345,27 @@ class ChatLayout:
         table, is_packed = chunk.table, self.fit == "pack"
         ids = Ragged.from_arrow(table[IDS.name])
         labels = Ragged.from_arrow(table[find_column(table, UNSHIFTED_LABELS.name).name]).values
-        seq_lengths = (
-            Ragged.from_arrow(table[SEQ_LENGTHS_COLUMN.name])
-            if is_packed
-            else Ragged.from_matrix(ids.lengths[:, np.newaxis])
-        )
+        if is_packed:
+            seq_lengths = Ragged.from_arrow(table[SEQ_LENGTHS_COLUMN.name])
+        else:
+            seq_lengths = Ragged.from_matrix(ids.lengths[:, np.newaxis])
         packs = Packs(ids, labels, seq_lengths, is_packed, self.max_length or 0, self.pad_id or 0)
-        chunk = noting_left_out(
-            chunk, [IDS, UNSHIFTED_LABELS, SEQ_LENGTHS_COLUMN], self.wanted.name
-        )
+        chunk = noting_left_out(chunk, [IDS, UNSHIFTED_LABELS, SEQ_LENGTHS_COLUMN], self.spec.name)
         entries = {RECORD: table[RECORD.name]} if RECORD.name in table.column_names else {}
         made = make_table(columns(packs) | entries)
-        return chunk.with_table(with_kept(made, self.wanted.kept_of(table)))
+        return chunk.with_table(with_kept(made, self.spec.kept_of(table)))
 
     def _padded(self, chunk: Chunk, name: str) -> Chunk:
-        """The pad is often the stop token, so a mask tells them apart."""
+        """Pads a column of ids, and adds an attention mask, as the pad may be the stop token."""
         mask = mask_of_ones(name, Ragged.from_arrow(chunk.table[name]))
         pad = Pad(self.max_length or 0, self.pad_id or 0, name, {})
+        # Only Pad's table is taken, since its counts would count the tokens a second time.
         table = pad(chunk.with_table(with_columns(chunk.table, mask))).table
         return chunk.with_table(table)
 
 
 def mask_of_ones(name: str, ids: Ragged) -> Arrays:
-    """The attention mask of the column of ids with this name, whose rows have no padding."""
+    """Makes the attention mask for the column of ids with this name, whose rows have no padding."""
     mask = Column(name.replace(IDS.name, "attention_mask"), "int32", RAGGED, ATTENTION, name, 0)
     return {mask: Ragged(np.ones(len(ids.values), np.uint8), ids.offsets).to_arrow()}
 
@@ -357,7 +381,7 @@ def is_laid_out(columns: Sequence[Column]) -> bool:
 
 
 def _as_sequences(chunk: Chunk, kind: Kind) -> Chunk:
-    """Gives stored rows as `chat` had them before it packed or padded them."""
+    """Undoes the packing or padding of stored rows. Raises JobError if they are a trainer's own."""
     columns = columns_of(chunk.table)
     masks = with_role(columns, ATTENTION)
     if is_laid_out(columns):
@@ -376,19 +400,49 @@ def _as_sequences(chunk: Chunk, kind: Kind) -> Chunk:
     return replace(chunk, table=table, places=replace(chunk.places, are_pieces=False))
 
 
-def _counted(chunk: Chunk, kind: Kind) -> Chunk:
-    """Counts the tokens as TokenizeChat does."""
-    tokens = trained = 0
-    for prefix in kind.prefixes if chunk.table.num_rows else ():
-        values, offsets = Ragged.from_arrow(chunk.table[f"{prefix}labels"])
-        is_trained = values != IGNORED_LABEL
-        tokens += len(values)
-        trained += int(is_trained.sum() - is_trained[offsets[:-1]].sum())
-    return chunk.counting(tokens_kept=tokens, tokens_trained=trained, tokens_cut=0, tokens_padded=0)
+def _trained_flags(table: pa.Table, prefix: str) -> Ragged:
+    labels = Ragged.from_arrow(table[f"{prefix}labels"])
+    return Ragged(labels.values != IGNORED_LABEL, labels.offsets)
 
 
-def _extended(table: pa.Table, column: Column, added: Array) -> pa.Array:
-    """Appends so many pads to each row of a column."""
-    pads = np.repeat(narrowed(np.array([column.pad or 0])), added.sum())
-    rows = Ragged.from_arrow(table[column.name])
-    return join_rows(rows, Ragged.from_lengths(pads, added)).to_arrow()
+@dataclass(frozen=True)
+class TextLayout:
+    """Trains every token, unless the rows have labels or a loss mask that say otherwise.
+
+    Attributes:
+        trainer: The name by which the user chose the trainer.
+        spec: What that trainer reads.
+        length: The most ids in a packed row. With None, each sequence gets a row of its own.
+        eod_id: The id that ends a document, which also pads the packed rows.
+    """
+
+    trainer: str
+    spec: TrainerLayout = field(compare=False)
+    length: int | None
+    eod_id: int | None = None
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        """Takes any padding off, makes the trainer's columns, and counts the padding in those."""
+        chunk = Unpacking(self.eod_id, (), "rows" if self.length else "sequences")(chunk)
+        if not chunk.table.num_rows:
+            return chunk
+        table, column = chunk.table, ids_column(chunk.table)
+        ids, aligned = Ragged.from_arrow(table[column.name]), aligned_columns(table, column.name)
+        labels = ids.values.astype(np.int64)
+        for one in with_role(aligned, LABELS, MASK):
+            values = Ragged.from_arrow(table[one.name]).values
+            labels = values if one.role == LABELS else np.where(values, labels, IGNORED_LABEL)
+        lengths = sequence_lengths(table, column, self.eod_id)
+        packs = Packs(ids, labels, lengths, bool(self.length), self.length or 0, self.eod_id or 0)
+        assert self.spec.columns
+        made = with_kept(make_table(self.spec.columns(packs)), self.spec.kept_of(table))
+        if not self.length:  # Unpacking has noted those of packed rows
+            chunk = noting_left_out(chunk, [column, *aligned], self.spec.name)
+        labelled = Ragged.from_arrow(made[UNSHIFTED_LABELS.name])
+        rows = np.flatnonzero(labelled.rows_with(labelled.values != IGNORED_LABEL))
+        untrained = made.num_rows - len(rows)
+        if untrained:
+            made = take_rows(made, rows)
+            chunk = chunk.counting(rows_untrained=untrained).noting(_UNTRAINED)
+        padding = (labelled.lengths - ids.lengths)[rows].sum()
+        return chunk.with_table(made, rows).counting(tokens_padded=padding)

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainshards.core.errors import UsageError
 from trainshards.core.options import Options, option
-from trainshards.tasks.chat import spellings
+from trainshards.tasks.chat import synonyms
 
 DROPPABLE = ("reasoning", "system", "tools", "text")
 _SET_BY_THE_JOB = ("messages", "tools", "add_generation_prompt")
@@ -67,29 +67,29 @@ class ChatInputOptions(FieldOptions):
         super().__post_init__()
         if self.completion_field and (self.chosen_field or self.rejected_field):
             raise UsageError("`completion_field` excludes `chosen_field` and `rejected_field`")
-        self.renames  # noqa: B018 - it checks them
+        self.renames  # noqa: B018 - computing them checks `map_fields`
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds `data_source` unless the records may be prompts."""
+        """Adds `data_source` for the tasks that read no prompts for RL."""
         yield from super().unused()
         if self.task in ("sft", "kto"):
             yield "data_source", "without `task=rl`"
 
     @functools.cached_property
     def named_fields(self) -> dict[str, tuple[str, str]]:
-        """For each flag that names a field: its path, and the name that it is read under."""
+        """Maps each `*_field` option that is set to its path, and to the field's usual name."""
         options = {f"{new}_field": new for new in ("prompt", "completion", "chosen", "rejected")}
         return {n: (getattr(self, n), new) for n, new in options.items() if getattr(self, n)}
 
     @functools.cached_property
     def renames(self) -> dict[str, str]:
-        """From each path that the user has named, in lower case, to the name that it stands for."""
+        """Maps each path that the user has named, in lower case, to the name to read it under."""
         pairs = list(self.named_fields.values())
         for entry in self.map_fields:
             path, _, new = (side.strip() for side in entry.rpartition("="))
             level = path.partition(".")[0].casefold()
-            inner = {"message": spellings.OF_A_MESSAGE, "part": spellings.OF_A_PART}
-            known = inner.get(level if "." in path else "", spellings.OF_A_RECORD)
+            inner = {"message": synonyms.OF_A_MESSAGE, "part": synonyms.OF_A_PART}
+            known = inner.get(level if "." in path else "", synonyms.OF_A_RECORD)
             if not path or new not in known:
                 raise UsageError(
                     f"`map_fields` takes OLD=NEW, got {entry!r}. NEW is one of: {', '.join(known)}"
@@ -125,7 +125,7 @@ class TemplateOptions(Options):
 
     @property
     def variables(self) -> dict[str, Any]:
-        """`template_arguments`, parsed."""
+        """Parses `template_arguments`. Raises UsageError unless it is a JSON object."""
         try:
             parsed = json.loads(self.template_arguments)
         except ValueError:
@@ -140,7 +140,7 @@ class TemplateOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class MaskOptions(Options):
-    """Which tokens are trained, and what may be lost."""
+    """Which tokens are trained, and what the template may leave out."""
 
     train_on: str = option(
         "assistant",
@@ -170,7 +170,7 @@ class MaskOptions(Options):
         object.__setattr__(self, "allow_dropping", tuple(sorted(set(self.allow_dropping))))
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds the options that are off, which earlier releases' fingerprints lack."""
+        """Adds the newer options while they are off, so older outputs keep their fingerprint."""
         yield from super().unused()
         names = ("inline_reasoning", "allow_dropping")
         yield from ((name, "while it is off") for name in names if not getattr(self, name))

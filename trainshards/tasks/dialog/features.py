@@ -1,4 +1,4 @@
-"""Dialog as Fengshen's T5 takes it: [CTSTART] context [CTEND] [KNSTART] knowledge [KNEND]."""
+"""Tokenizes dialogs for Fengshen's T5: [CTSTART] context [CTEND] [KNSTART] knowledge [KNEND]."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -55,42 +55,40 @@ class DialogFeatures(DialogOptions):
         if chunk.table.num_rows:
             chunk = _without_empty_contexts(chunk.with_table(_normalized(chunk.table)))
             chunk = reject_long_words(chunk, encoder, ["context", "knowledge", "target"])
-        if not (count := chunk.table.num_rows):
+        if not chunk.table.num_rows:
             return chunk
         context = contiguous(chunk.table["context"])
 
         def start_of(name: str, most: int) -> tuple[Ragged, int]:
+            """Gives the first `most` ids of each text in a column, and the count of all its ids."""
             texts, rows, noted = encoder.encode_distinct(chunk.table[name])
             notices.extend(noted)
             lengths = texts.lengths[rows]
             return texts.ranges(rows, 0, np.minimum(lengths, most)), lengths.sum()
 
         def each(value: int) -> Ragged:
-            return Ragged.from_matrix(narrowed(np.full((count, 1), value)))
+            return Ragged.from_matrix(narrowed(np.full((len(context), 1), value)))
 
+        # The rows of a chat repeat its earlier turns, so each distinct turn is tokenized once.
         texts, uses, notices = encoder.encode_distinct(context.flatten(), add_special_tokens=True)
         knowledge, knowledge_read = start_of("knowledge", self.max_knowledge_length - 2)
         target, target_read = start_of("target", self.max_target_length - 1)
-        room = self.max_seq_length - 4 - knowledge.lengths
+        room = self.max_seq_length - 4 - knowledge.lengths  # the four markers
         turns, types = _ends_of_contexts(texts, uses, context.value_lengths().to_numpy(), room)
-        ct_start, ct_end, _, kn_start, kn_end = (
-            each(self.tokenizer.facts["ids"][m]) for m in MARKERS
-        )
+        ids = self.tokenizer.facts["ids"]
+        ct_start, ct_end, _, kn_start, kn_end = (each(ids[marker]) for marker in MARKERS)
         input_ids = join_rows(ct_start, turns, ct_end, kn_start, knowledge, kn_end)
-        first_types = Ragged.from_matrix(
-            np.append(types.values, np.uint8(0))[types.offsets[:-1], np.newaxis]
-        )
-        token_types = join_rows(first_types, types, each(0)).extended(
-            knowledge.lengths + 2, _KNOWLEDGE_TYPE
-        )
+        # [CTSTART] has the type of the token after it, and [CTEND] has type 0.
+        first_types = np.append(types.values, np.uint8(0))[types.offsets[:-1], np.newaxis]
+        token_types = join_rows(Ragged.from_matrix(first_types), types, each(0))
+        token_types = token_types.extended(knowledge.lengths + 2, _KNOWLEDGE_TYPE)
         ones = Ragged(np.ones(len(input_ids.values), np.uint8), input_ids.offsets)
+        labels = join_rows(target, each(self.eos_token_id))
         columns = {
             Column("input_ids", "int32", RAGGED, TOKENS): input_ids,
             Column("token_types", "int32", RAGGED, PLAIN, "input_ids", 0): token_types,
             Column("attention_mask", "int8", RAGGED, ATTENTION, "input_ids", 0): ones,
-            Column("labels", "int32", RAGGED, LABELS, None, IGNORED_LABEL): join_rows(
-                target, each(self.eos_token_id)
-            ),
+            Column("labels", "int32", RAGGED, LABELS, None, IGNORED_LABEL): labels,
         }
         kept = len(turns.values) + len(knowledge.values) + len(target.values)
         cut = texts.lengths[uses].sum() + knowledge_read + target_read - kept
@@ -99,11 +97,8 @@ class DialogFeatures(DialogOptions):
         chunk = count_unknown(chunk, encoder, texts.values, knowledge.values, target.values)
         chunk = count_lost(chunk, encoder, chunk.table["target"])
         chunk = count_markers(chunk, encoder, context.flatten(), contiguous(chunk.table["target"]))
-        return (
-            chunk.with_table(table)
-            .noting(*notices)
-            .counting(tokens_kept=kept, tokens_cut=cut, tokens_padded=0)
-        )
+        chunk = chunk.counting(tokens_kept=kept, tokens_cut=cut, tokens_padded=0)
+        return chunk.with_table(table).noting(*notices)
 
 
 def is_dialog(columns: Collection[str]) -> bool:
@@ -112,7 +107,7 @@ def is_dialog(columns: Collection[str]) -> bool:
 
 
 def default_eos_id(tokenizer: SavedTokenizer) -> int:
-    """The one in the model's config, or else the tokenizer's EOS or SEP."""
+    """Gives the EOS id of the model's config, or else the tokenizer's EOS or SEP."""
     named = tokenizer.facts["model"].get("eos_token_id", [])
     named = named if isinstance(named, list) else [named]
     return named[0] if named else tokenizer.id_of("eos", "sep", remedy="Set `eos_token_id`.")
@@ -121,13 +116,17 @@ def default_eos_id(tokenizer: SavedTokenizer) -> int:
 def _ends_of_contexts(
     texts: Ragged, uses: Array, turn_counts: Array, room: Array
 ) -> tuple[Ragged, Ragged]:
-    """The last `room` tokens of each row's turns, and the speaker of each."""
+    """Gives the last `room` tokens of each row's turns, and the speaker of each token.
+
+    `texts` has the ids of the distinct turns, and `uses` the index among those of every row's every
+    turn. The rows go in batches, which bounds the memory.
+    """
     bounds, step = offsets_of(turn_counts), max(1, _TURNS_AT_ONCE // int(turn_counts.max()))
     parts = []
     for start in range(0, len(room), step):
-        rows = slice(start, stop := min(start + step, len(room)))
+        stop = min(start + step, len(room))
         own_uses = uses[bounds[start] : bounds[stop]]
-        parts.append(_last_tokens(texts, own_uses, turn_counts[rows], room[rows]))
+        parts.append(_last_tokens(texts, own_uses, turn_counts[start:stop], room[start:stop]))
     tokens, types, lengths = map(np.concatenate, zip(*parts, strict=True))
     return Ragged.from_lengths(tokens, lengths), Ragged.from_lengths(types, lengths)
 
@@ -135,10 +134,11 @@ def _ends_of_contexts(
 def _last_tokens(
     texts: Ragged, uses: Array, turn_counts: Array, room: Array
 ) -> tuple[Array, Array, Array]:
+    """Does that for one batch. Gives the tokens, their speakers and the length of each row."""
     rows, turns = ranks_within(turn_counts)
     lengths, bounds = texts.lengths[uses], offsets_of(turn_counts)
     ends = offsets_of(lengths)
-    later = ends[bounds[1:]][rows] - ends[1:]
+    later = ends[bounds[1:]][rows] - ends[1:]  # for each turn, the tokens after it in its row
     kept = np.clip(room[rows] - later, 0, lengths)
     tokens = texts.ranges(uses, lengths - kept, kept)
     types = np.repeat((turns % 2).astype(np.uint8), kept)
@@ -146,7 +146,7 @@ def _last_tokens(
 
 
 def _normalized(table: pa.Table) -> pa.Table:
-    """Rows that were dicts may have one string as their context, and no knowledge or a list."""
+    """Makes `context` a list of texts and `knowledge` one text, whichever a user's step gave."""
     if "knowledge" not in table.column_names:
         table = table.append_column("knowledge", pa.array([""] * table.num_rows))
     for name in ("context", "knowledge", "target"):
@@ -159,9 +159,8 @@ def _normalized(table: pa.Table) -> pa.Table:
             cells = pa.ListArray.from_arrays(np.arange(len(cells) + 1), cells)
         elif name == "knowledge" and column.shape:
             cells = pc.binary_join(cells, " ")
-        table = with_columns(
-            table, {Column(name, "string", RAGGED if name == "context" else ()): cells}
-        )
+        shape = RAGGED if name == "context" else ()
+        table = with_columns(table, {Column(name, "string", shape): cells})
     return table
 
 
@@ -172,7 +171,6 @@ def _without_empty_contexts(chunk: Chunk) -> Chunk:
     texts = turns.dictionary if is_shared else turns
     has_text = pc.and_(pc.invert(pc.utf8_is_space(texts)), pc.greater(pc.binary_length(texts), 0))
     has_text = has_text.take(turns.indices) if is_shared else has_text
-    flags = Ragged.from_lengths(
-        has_text.to_numpy(zero_copy_only=False), context.value_lengths().to_numpy()
-    )
+    turn_counts = context.value_lengths().to_numpy()
+    flags = Ragged.from_lengths(has_text.to_numpy(zero_copy_only=False), turn_counts)
     return chunk.rejecting(~flags.rows_with(flags.values), "the context is empty")

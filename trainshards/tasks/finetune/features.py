@@ -1,6 +1,8 @@
-"""Context and completion pairs, as LoRA's GPT-2 trainer takes them."""
+"""Tokenizes and pads pairs of a context and its completion, as LoRA's GPT-2 trainer takes them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,20 +20,26 @@ from trainshards.core.columns import (
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import UsageError
 from trainshards.core.kept_columns import kept_in, require_free, with_kept
+from trainshards.formats.jsonl import JsonLines
 from trainshards.ops.pad import count_fitted, padded_windows
 from trainshards.ops.text_checks import reject_long_words
 from trainshards.ops.tokenize import encode_column
 from trainshards.tasks.finetune.options import LayoutOptions
-from trainshards.tasks.finetune.references import REFERENCE_COLUMNS
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
 _LENGTH = auxiliary("length", "int64")
 
+REFERENCE_COLUMNS = (
+    auxiliary("context", "string"),
+    auxiliary("completion", "string"),
+    auxiliary("cate", "int8"),  # -1 outside WebNLG
+)
+
 
 @dataclass(frozen=True)
 class PairEncoding:
-    """With a tokenizer, the texts stay on as the references."""
+    """Tokenizes both sides of each pair, and keeps their texts in columns for `References`."""
 
     tokenizer: SavedTokenizer | None
     bos_id: int | None = None
@@ -63,6 +71,7 @@ class PairEncoding:
         return chunk.with_table(with_kept(make_table(columns), kept_in(chunk.table)))
 
     def _texts(self, texts: pa.ChunkedArray, ids: pa.ChunkedArray, prefix: str) -> pa.Array:
+        """Gives one side's texts, and decodes the ids of the rows that came without text."""
         if not (self.tokenizer and texts.null_count):
             return contiguous(texts)
         decode = encoder_for(self.tokenizer).reference.decode
@@ -75,6 +84,7 @@ class PairEncoding:
 
 
 def _drop_untrainable(chunk: Chunk, nothing_to_learn: Array, for_training: bool) -> Chunk:
+    """Counts the flagged rows, and for training rejects them."""
     chunk = chunk.counting(empty_masks=nothing_to_learn.sum())
     reason = "no token of the completion is left to train on; `mode=eval` keeps such rows"
     return chunk.rejecting(nothing_to_learn, reason) if for_training else chunk
@@ -82,7 +92,7 @@ def _drop_untrainable(chunk: Chunk, nothing_to_learn: Array, for_training: bool)
 
 @dataclass(frozen=True, kw_only=True)
 class PairLayout(LayoutOptions):
-    """The columns of LoRA's FT_Dataset."""
+    """Pads pairs into the columns of LoRA's FT_Dataset, for the job and for the loader."""
 
     max_seq_length: int
 
@@ -95,13 +105,12 @@ class PairLayout(LayoutOptions):
             )
 
     def arrays(self, context: Ragged, completion: Ragged) -> dict[str, Array]:
-        """A matrix for each column, but for `query_len`."""
+        """Gives a matrix for each column, except that `query_len` has one number for each row."""
         width, count = self.max_seq_length, len(context.lengths)
 
         def virtual(first: int, length: int, step: int) -> Ragged:
-            return Ragged.from_matrix(
-                np.tile(narrowed(first + step * np.arange(length)), (count, 1))
-            )
+            ids = narrowed(first + step * np.arange(length))
+            return Ragged.from_matrix(np.tile(ids, (count, 1)))
 
         def rows(tokens: Ragged, skip: Array | int, lengths: Array) -> Array:
             starts = np.minimum(tokens.offsets[:-1] + skip, tokens.offsets[1:])
@@ -110,9 +119,10 @@ class PairLayout(LayoutOptions):
         prefix = virtual(self.prefix_cursor, self.prefix_len, 1)
         infix = virtual(self.infix_cursor, self.infix_len, 1)
         inputs = join_rows(prefix, context, infix, completion)
+        # Virtual tokens lie beyond the vocabulary, so the targets have zeros in their place.
         blank_prefix, blank_infix = virtual(0, self.prefix_len, 0), virtual(0, self.infix_len, 0)
         targets = join_rows(blank_prefix, context, blank_infix, completion)
-        conditions = inputs.lengths - completion.lengths
+        conditions = inputs.lengths - completion.lengths  # the tokens before the completion
         query_lengths = np.minimum(conditions, width - self.max_eval_length)
 
         predicted = np.arange(1, width + 1)  # the place in the input of each target
@@ -142,25 +152,22 @@ class PairPadding(PairLayout):
             return chunk
         sides = [Ragged.from_arrow(chunk.table[side]) for side in ("context", "completion")]
         arrays = {"id": np.arange(chunk.table.num_rows), **self.arrays(*sides)}
-        columns = {
-            Column(
-                name, "float32" if name == "mask" else "int64", RAGGED if array.ndim > 1 else ()
-            ): (Ragged.from_matrix(array).to_arrow() if array.ndim > 1 else pa.array(array))
-            for name, array in arrays.items()
-        }
+        columns = {}
+        for name, array in arrays.items():
+            dtype = "float32" if name == "mask" else "int64"
+            if array.ndim == 1:
+                columns[Column(name, dtype)] = pa.array(array)
+            else:
+                columns[Column(name, dtype, RAGGED)] = Ragged.from_matrix(array).to_arrow()
         lengths = sides[0].lengths + sides[1].lengths + self.prefix_len + self.infix_len
-        columns[_LENGTH] = pa.array(lengths)
+        columns[_LENGTH] = pa.array(lengths)  # as a column, it loses the rejected rows too
         require_free(kept_in(chunk.table), list(arrays))
-        table = with_usual_roles(
-            with_columns(chunk.table.drop_columns(["context", "completion"]), columns)
-        )
-        chunk = _drop_untrainable(
-            chunk.with_table(table), ~arrays["mask"].any(axis=1), self.for_training
-        )
+        table = with_columns(chunk.table.drop_columns(["context", "completion"]), columns)
+        chunk = chunk.with_table(with_usual_roles(table))
+        chunk = _drop_untrainable(chunk, ~arrays["mask"].any(axis=1), self.for_training)
         chunk = count_fitted(chunk, chunk.table[_LENGTH.name].to_numpy(), self.max_seq_length)
-        return chunk.with_table(chunk.table.drop_columns(_LENGTH.name)).numbering(
-            Numbering("id", "row")
-        )
+        chunk = chunk.with_table(chunk.table.drop_columns(_LENGTH.name))
+        return chunk.numbering(Numbering("id", "row"))
 
 
 @dataclass(frozen=True)
@@ -170,8 +177,25 @@ class CompletionCheck:
     for_training: bool
 
     def __call__(self, chunk: Chunk) -> Chunk:
-        """Rows that it keeps are unchanged. The count is named `empty_masks`."""
+        """Counts the empty completions as `empty_masks`, and changes no row that it keeps."""
         if not chunk.table.num_rows:
             return chunk
         is_empty = Ragged.from_arrow(chunk.table["completion"]).lengths == 0
         return _drop_untrainable(chunk, is_empty, self.for_training)
+
+
+class References(JsonLines):
+    """Writes the texts behind the rows, line for line, as LoRA's scoring reads them."""
+
+    name = "references"
+    is_beside_shards = True
+
+    def takes(self, column: Column) -> bool:
+        """Takes only the auxiliary columns of references, and no ordinary column."""
+        return column in REFERENCE_COLUMNS
+
+    def _objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:
+        cells = (table[column.name].to_pylist() for column in REFERENCE_COLUMNS)
+        for context, completion, seen in zip(*cells, strict=True):
+            category = {} if seen < 0 else {"cate": bool(seen)}
+            yield {"context": context, "completion": completion, **category}

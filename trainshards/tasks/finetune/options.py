@@ -69,7 +69,7 @@ class LayoutOptions(Options):
 
 
 def virtual_ids(settings: Mapping[str, Any]) -> list[range]:
-    """The ids beyond the vocabulary that rows which were made with these settings hold."""
+    """Gives the ranges of virtual ids, beyond the vocabulary, that a manifest's settings imply."""
     spans = [(settings.get(f"{kind}_cursor"), settings.get(f"{kind}_len")) for kind in _VIRTUAL]
     # A pipeline of the user's own may record anything under these names.
     return [range(first, first + size) for first, size in spans if type(first) is type(size) is int]

@@ -1,4 +1,4 @@
-"""Context and completion pairs: as JSON, or from the E2E, DART and WebNLG data sets."""
+"""Reads pairs of a context and its completion, from records or from E2E, DART and WebNLG."""
 
 import functools
 import re
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.chunk import Chunk
+from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.records.parser import (
@@ -34,7 +35,10 @@ _PROMPT_FIELDS = ("instruction", "input", "context", "system", "history")
 
 @dataclass(frozen=True, kw_only=True)
 class PairParser(PairOptions, Parser):
-    """Each side of a row is either text or ids. `cate` is null outside WebNLG."""
+    """Gives rows whose two sides are each text or ids.
+
+    The column `cate` says whether a WebNLG entry's category is in the training set, or is null.
+    """
 
     ignore_fields: Sequence[str] = field(default=(), compare=False)  # which changes no row
 
@@ -46,6 +50,7 @@ class PairParser(PairOptions, Parser):
 
     @functools.cached_property
     def _unread_fields(self) -> list[str]:
+        """The fields that look like a part of the prompt, and that no option names."""
         paths = (self.context_field, self.completion_field, *self.ignore_fields)
         named = (path.partition(".")[0].casefold() for path in paths)
         return sorted(set(_PROMPT_FIELDS).difference(named))
@@ -89,27 +94,28 @@ class PairParser(PairOptions, Parser):
         text, ids = _side(record, self.completion_field, "completion_field")
         if self.mode == "train" and not len(ids if text is None else text.strip()):
             raise BadRecordError("the completion is empty; `mode=eval` keeps such rows")
-        for name in filter(record.get, self._unread_fields):
+        if name := next(filter(record.get, self._unread_fields), None):
             raise JobError(
-                f"Records of {path} have text in {name!r}, which is in neither side, so their "
-                "completions may answer what the model never sees.\n"
+                f"Records of {one_line(path)} have text in {name!r}, which is in neither side, so "
+                "their completions may answer what the model never sees.\n"
                 f"Add it to {self.context_field!r}, use the job chat, or leave it out with "
                 f"`ignore_fields={name}`."
             )
         return [(*context, text, ids, seen if isinstance(seen, bool) else None)]
 
     def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
-        """The completions of one context are a group, which a split keeps together."""
+        """Makes the table, and groups the rows by context, so that a split keeps those together."""
         return super().chunk(account, rows).grouped_by(map(_group_of, rows))
 
 
 def _group_of(row: tuple[Any, ...]) -> Any:
-    """The context, as text or as ids, or the completion if there is no context."""
+    """Gives what a row is grouped by: its context, or its completion if the context is empty."""
     side = next((side for side in row[:4] if side is not None and len(side)), "")
     return side if isinstance(side, str) else np.asarray(side, np.int64).tobytes()
 
 
 def _side(record: Fields, name: str, option: str) -> tuple[Any, Any]:
+    """Gives a field as its text and its ids, of which one is None."""
     if isinstance(required(record, name, option), list):
         return None, ids_field(record, name)
     return text_field(record, name), None

@@ -1,4 +1,4 @@
-"""The likeliest spans of a window, and of a question."""
+"""Finds the likeliest answers in a window, and ranks those of a question."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,10 @@ class Candidate(NamedTuple):
 def candidates_in(
     row: Mapping[str, Any], starts: Array, ends: Array, most: int, longest: int
 ) -> list[Candidate]:
-    """Pairs the best starts and ends. A span counts in the window that best shows its start."""
+    """Pairs a window's `most` best starts and ends into spans of up to `longest` tokens.
+
+    A span counts only in the window that has the most text around its first token.
+    """
     firsts, lasts = (np.argsort(-logits, kind="stable")[:most] for logits in (starts, ends))
     firsts, lasts = firsts[row["is_max_context"][firsts] == 1], lasts[row["char_ends"][lasts] >= 0]
     lengths = lasts + 1 - firsts[:, np.newaxis]
@@ -40,7 +43,7 @@ def candidates_in(
 
 
 def null_candidate(row: Mapping[str, Any], starts: Array, ends: Array) -> Candidate:
-    """The candidate for no answer, which has the logits of the CLS token."""
+    """Gives the candidate for no answer, which has the logits of the CLS token."""
     place = np.ravel(row["cls_index"])[0]
     return Candidate("", float(starts[place]), float(ends[place]))
 
@@ -48,7 +51,7 @@ def null_candidate(row: Mapping[str, Any], starts: Array, ends: Array) -> Candid
 def best_answers(
     found: Sequence[Candidate], null: Candidate | None, most: int
 ) -> list[dict[str, Any]]:
-    """Distinct texts, best first. No answer is always listed, where it is allowed."""
+    """Lists the `most` best distinct texts with their probabilities. Any `null` is listed too."""
     by_text: dict[str, Candidate] = {}
     for candidate in sorted([*found, null] if null else found, key=lambda one: -one.score):
         if len(by_text) < most or candidate is null:

@@ -1,4 +1,4 @@
-"""Questions and their contexts to windows of one length, as extractive models take them."""
+"""Turns questions and their contexts into windows of one length, for extractive models."""
 
 import json
 from collections.abc import Iterator
@@ -16,11 +16,16 @@ from trainshards.core.errors import JobError, UsageError
 from trainshards.core.kept_columns import kept_in, require_free, with_kept
 from trainshards.core.notices import Notice
 from trainshards.ops.text_checks import count_markers, count_unknown
-from trainshards.tasks.squad import answers
-from trainshards.tasks.squad.contexts import Contexts, tokenize_contexts
+from trainshards.tasks.squad.contexts import (
+    MISPLACED,
+    NO_ANSWER,
+    Contexts,
+    covering_spans,
+    legacy_spans,
+    tokenize_contexts,
+)
 from trainshards.tasks.squad.options import SquadOptions
-from trainshards.tasks.squad.template import LaidOutRows, Template
-from trainshards.tasks.squad.windows import Windows, cut_windows
+from trainshards.tasks.squad.windows import LaidOutRows, RowTemplate, Windows, cut_windows
 from trainshards.tokenizer.encoder import Encoder, encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 
@@ -33,6 +38,8 @@ _FIRST_UNIQUE_ID = 10**9
 _TOKENS_PER_PIECE = 2**22
 _MOST_BYTES_COPIED = 2**28
 _LIKE_ROBERTA = ("roberta", "longformer", "bart")
+# Columns that only this step sees: where each question's tokens and its context's lie, and its
+# answer's span. As columns, they lose their rows together with a rejected record.
 _WORKING = ("question_row", "context_row", "first_token", "last_token")
 _READ = ("id", "question", "context", "answers", "answer_text", "answer_start", "is_impossible")
 _MASKS = ("attention_mask", "token_type_ids", "p_mask", "is_max_context")
@@ -47,13 +54,12 @@ class SquadFeatures(SquadOptions):
 
     @property
     def is_training(self) -> bool:
-        """Whether the rows get labels, and not what decoding needs."""
+        """Whether the rows are for training. If not, they also get what decoding needs."""
         return self.mode == "train"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        encoder = self._encoder()
-        template = Template.of(self.tokenizer, encoder)
+        encoder, template = self._encoder(), self._template()
         if self.max_query_length + template.size >= self.max_seq_length:
             raise UsageError(
                 f"max_seq_length {self.max_seq_length} leaves no room for the context beside "
@@ -66,7 +72,10 @@ class SquadFeatures(SquadOptions):
             )
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
-        """Rejects an empty question or context, and for training an answer that is misplaced."""
+        """Yields the windows in chunks of bounded size.
+
+        It rejects an empty question or context, and for training an answer that is misplaced.
+        """
         if chunk.table.num_rows:
             chunk = _without_long_texts(_with_defaults(chunk), self._encoder().cutter.most_bytes)
         if chunk.table.num_rows:
@@ -76,10 +85,10 @@ class SquadFeatures(SquadOptions):
         if not chunk.table.num_rows:
             yield chunk
             return
-        table, template = chunk.table, Template.of(self.tokenizer, self._encoder())
-        _, context_rows, *spans = (table[name].to_numpy() for name in _WORKING)
+        table, template = chunk.table, self._template()
+        context_rows = table["context_row"].to_numpy()
         questions, windows = self._cut(table, questions, contexts)
-        chunk = self._counted(chunk, windows, questions, template, *spans)
+        chunk = self._with_counts(chunk, windows, questions)
 
         def piece(batch: Windows) -> tuple[pa.Table, Array]:
             first_tokens = contexts.ids.offsets[context_rows[batch.questions]] + batch.starts
@@ -89,34 +98,33 @@ class SquadFeatures(SquadOptions):
 
         row_ids = Numbering(self._name("unique_id"), "row", _FIRST_UNIQUE_ID)
         batches = windows.in_batches(1 + _TOKENS_PER_PIECE // self.max_seq_length)
-        if not self.is_training:
+        if not self.is_training:  # each row then has a copy of its context
             sizes = pc.binary_length(table["context"]).to_numpy()
-            batches = (
-                one for batch in batches for one in batch.by_weight(sizes, _MOST_BYTES_COPIED)
-            )
+            batches = (one for big in batches for one in big.by_weight(sizes, _MOST_BYTES_COPIED))
         yield from chunk.numbering(row_ids).divided(map(piece, batches))
 
     def _cut(
         self, table: pa.Table, questions: Ragged, contexts: Contexts
     ) -> tuple[Ragged, Windows]:
-        """Each row's question, within its limit, and the windows that fit beside it."""
-        question_rows, context_rows = (table[name].to_numpy() for name in _WORKING[:2])
-        questions = questions.ranges(
-            question_rows, 0, np.minimum(questions.lengths, self.max_query_length)[question_rows]
+        """Cuts each question to its limit, and its context into the windows that fit beside it."""
+        question_rows, context_rows = (
+            table[name].to_numpy() for name in ("question_row", "context_row")
         )
-        special = Template.of(self.tokenizer, self._encoder()).size
-        room = self.max_seq_length - special - questions.lengths
-        step = (
-            np.full_like(room, self.doc_stride)
-            if self.legacy
-            else np.minimum(self.doc_stride, room)
-        )
+        lengths = np.minimum(questions.lengths, self.max_query_length)[question_rows]
+        questions = questions.ranges(question_rows, 0, lengths)
+        room = self.max_seq_length - self._template().size - lengths
+        step = np.full_like(room, self.doc_stride)
+        if not self.legacy:  # a stride above the window's length would skip text
+            step = np.minimum(step, room)
         return questions, cut_windows(contexts.ids.lengths[context_rows], room, step)
 
     def _without_too_many_copies(
         self, chunk: Chunk, questions: Ragged, contexts: Contexts
     ) -> Chunk:
-        """Each window has its whole context for decoding, so they grow with the square of it."""
+        """Rejects a question whose windows would hold too many copies of its context.
+
+        Each window has the whole context for decoding, so they grow with the square of its length.
+        """
         windows = np.bincount(self._cut(chunk.table, questions, contexts)[1].questions)
         copied = windows * pc.binary_length(chunk.table["context"]).to_numpy()
         reason = (
@@ -128,22 +136,26 @@ class SquadFeatures(SquadOptions):
     def _encoder(self) -> Encoder:
         return encoder_for(self.tokenizer, as_slow=True, finds_special=self.legacy)
 
+    def _template(self) -> RowTemplate:
+        return RowTemplate.of(self.tokenizer, self._encoder())
+
     def _name(self, name: str) -> str:
         return MINDSPORE_NAMES.get(name, name) if self.mindspore_names else name
 
     def _prepared(self, chunk: Chunk) -> tuple[Chunk, Ragged, Contexts]:
         """Tokenizes, adds the working columns, and rejects the questions that give no row."""
         table, encoder = chunk.table, self._encoder()
-        if encoder.model == "WordPiece":  # which goes word by word anyway, and most are known
+        if encoder.model == "WordPiece":  # it goes word by word anyway, so the word cache serves
             asked, question_rows = tokenize_contexts(encoder, table["question"])
             questions, notices = asked.ids, list[Notice]()
         else:
             questions, question_rows, notices = encoder.encode_distinct(table["question"])
         contexts, context_rows = tokenize_contexts(encoder, table["context"])
-        first, last = np.full((2, table.num_rows), answers.NO_ANSWER)
-        if self.is_training:
-            find = answers.legacy_spans if self.legacy else answers.covering_spans
-            first, last = find(encoder, table, contexts, context_rows)
+        first, last = np.full((2, table.num_rows), NO_ANSWER)
+        if self.is_training and self.legacy:
+            first, last = legacy_spans(encoder, table, contexts, context_rows)
+        elif self.is_training:
+            first, last = covering_spans(table, contexts, context_rows)
         require_free(kept_in(table), _WORKING)
         working = zip(_WORKING, (question_rows, context_rows, first, last), strict=True)
         table = with_columns(table, {Column(n, "int64"): pa.array(v) for n, v in working})
@@ -156,22 +168,18 @@ class SquadFeatures(SquadOptions):
             ("context_row", contexts.ids.lengths == 0, "the context is empty"),
         ):
             chunk = chunk.rejecting(is_bad[chunk.table[name].to_numpy()], reason)
-        is_misplaced = chunk.table["first_token"].to_numpy() == answers.MISPLACED
+        is_misplaced = chunk.table["first_token"].to_numpy() == MISPLACED
         reason = "the first answer is missing, has no numeric offset, or is not at its offset"
         return chunk.rejecting(is_misplaced, reason), questions, contexts
 
-    def _counted(
-        self,
-        chunk: Chunk,
-        windows: Windows,
-        questions: Ragged,
-        template: Template,
-        first: Array,
-        last: Array,
-    ) -> Chunk:
+    def _with_counts(self, chunk: Chunk, windows: Windows, questions: Ragged) -> Chunk:
+        """Counts the tokens kept, cut, repeated and padded, and the answers in no window."""
+        first, last = (chunk.table[name].to_numpy() for name in ("first_token", "last_token"))
         is_held = np.zeros(len(first), bool)
         is_held[windows.questions[windows.hold(first, last)]] = True
-        real = (windows.lengths + questions.lengths[windows.questions] + template.size).sum()
+        real = (
+            windows.lengths + questions.lengths[windows.questions] + self._template().size
+        ).sum()
         kept = windows.tokens_covered() + len(questions.values)
         return chunk.counting(
             tokens_kept=kept,
@@ -185,14 +193,17 @@ class SquadFeatures(SquadOptions):
     def _table(
         self, source: pa.Table, contexts: Contexts, rows: LaidOutRows, batch: Windows
     ) -> pa.Table:
+        """Makes the columns for a batch of windows, whose questions are rows of `source`."""
+
         def of_question(name: str) -> pa.Array:
             return contiguous(source[name]).take(batch.questions)
 
-        first, last = (source[name].to_numpy() for name in _WORKING[2:])
+        first, last = (source[name].to_numpy() for name in ("first_token", "last_token"))
         is_held = batch.hold(first, last)
         is_impossible = of_question("is_impossible").to_numpy(zero_copy_only=False)
         shift = rows.context_starts - batch.starts
-        numbers = rows.inputs(contexts.ids.values, self._hidden_ids()) | {
+        hidden_ids = self._encoder().special_ids if self.legacy else []
+        numbers = rows.inputs(contexts.ids.values, hidden_ids) | {
             "cls_index": rows.cls_index,
             "is_impossible": (~is_held if self.is_training else is_impossible).astype(np.uint8),
             "start_positions": np.where(is_held, first[batch.questions] + shift, rows.cls_index),
@@ -210,13 +221,12 @@ class SquadFeatures(SquadOptions):
         columns |= {Column(name, "string"): text for name, text in texts.items()}
         return with_usual_roles(make_table(columns))
 
-    def _hidden_ids(self) -> list[int]:
-        return self._encoder().special_ids if self.legacy else []
-
     def _column(self, name: str, values: Array) -> tuple[Column, pa.Array]:
-        dtype = "int64" if values.ndim == 1 else "int8" if name in _MASKS else "int32"
-        if values.ndim == 1 and not self.mindspore_names:
-            return Column(name, dtype), pa.array(values)
+        dtype = "int8" if name in _MASKS else "int32"
+        if values.ndim == 1:
+            dtype = "int64"
+            if not self.mindspore_names:
+                return Column(name, dtype), pa.array(values)
         # MindSpore's BERT takes single numbers as arrays of one.
         matrix = Ragged.from_matrix(values.reshape(len(values), -1))
         column = Column(self._name(name), dtype, RAGGED)
@@ -226,7 +236,7 @@ class SquadFeatures(SquadOptions):
 
 
 def _without_long_texts(chunk: Chunk, most_bytes: int) -> Chunk:
-    """A context is held with its offsets and all its windows at once."""
+    """Rejects huge texts, since each is held with its offsets and all its windows at once."""
     for name in ("question", "context"):
         is_long = pc.binary_length(chunk.table[name]).to_numpy() > most_bytes
         chunk = chunk.rejecting(is_long, f"the {name} is larger than {most_bytes >> 20} MiB")
@@ -234,10 +244,11 @@ def _without_long_texts(chunk: Chunk, most_bytes: int) -> Chunk:
 
 
 def _count_unknown(chunk: Chunk, encoder: Encoder, questions: Ragged, contexts: Contexts) -> Chunk:
-    """Among the tokens of distinct texts, and among the answers that have labels."""
+    """Counts the unknown tokens in the distinct texts, and the answers that hold one."""
     chunk = count_unknown(chunk, encoder, questions.values, contexts.ids.values)
     rows, first, last = (chunk.table[name].to_numpy() for name in _WORKING[1:])
-    if encoder.unknown_id is None or not (is_found := first >= 0).any():
+    is_found = first >= 0
+    if encoder.unknown_id is None or not is_found.any():
         return chunk
     unknown = np.flatnonzero(contexts.ids.values == encoder.unknown_id)
     bounds = contexts.ids.offsets[rows[is_found]] + np.array([first, last + 1])[:, is_found]
@@ -248,13 +259,14 @@ def _count_unknown(chunk: Chunk, encoder: Encoder, questions: Ragged, contexts: 
 
 
 def _with_defaults(chunk: Chunk) -> Chunk:
-    """Rows that were dicts need only `id`, `question` and `context`, and the answer to train."""
+    """Adds the columns that a user's own rows may lack: all but `id`, `question` and `context`."""
     table, count = chunk.table, chunk.table.num_rows
     for name in ("id", "question", "context"):
         if find_column(table, name).describe() != "string":
             raise JobError(f"Column {name!r} does not hold strings.")
-    missing = {"answers", "answer_text", "answer_start", "is_impossible", "example_index"}
-    if not (missing := missing.difference(table.column_names)):
+    optional = {"answers", "answer_text", "answer_start", "is_impossible", "example_index"}
+    missing = optional.difference(table.column_names)
+    if not missing:
         return chunk
     texts = [""] * count if "answer_text" in missing else table["answer_text"].to_pylist()
     defaults = {

@@ -1,8 +1,9 @@
-"""SQuAD questions: nested as in versions 1.1 and 2.0, flat as Hugging Face has them, or MRQA's."""
+"""Reads questions: nested as in SQuAD 1.1 and 2.0, flat as Hugging Face has them, or MRQA's."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,22 +12,29 @@ import pyarrow as pa
 from trainshards.core.chunk import Chunk
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.accounts import RecordAccount
-from trainshards.inputs.records.parser import Fields, Parser, count_field, required, text_field
-from trainshards.tasks.squad import mrqa
+from trainshards.inputs.records.parser import (
+    Fields,
+    Parser,
+    as_text,
+    count_field,
+    list_field,
+    required,
+    text_field,
+)
 
 _QUESTIONS = re.compile(rb'(?<!\\)"qas"\s*:\s*\[')
 
 
 @dataclass(frozen=True)
 class SquadParser(Parser):
-    """`answer_start` is -1 where the first answer has no usable offset."""
+    """Gives a row for each question. `answer_start` is -1 if its answer has no usable offset."""
 
     position_column = "example_index"
 
     @property
     def fields(self) -> Sequence[str]:
-        """Those of one flat question, which is also what `unpack` gives."""
-        return ["id", "question", "context", "answers", "is_impossible", *mrqa.FIELDS]
+        """The fields of one flat question, which is also what `unpack` gives."""
+        return ["id", "question", "context", "answers", "is_impossible", "qid", "detected_answers"]
 
     @property
     def schema(self) -> pa.Schema:
@@ -55,17 +63,16 @@ class SquadParser(Parser):
         return bool(re.match(rb'\s*\{\s*"header"\s*:\s*\{', head) or _QUESTIONS.search(head))
 
     def ungroup(self, group: Any) -> Sequence[Any]:
-        """MRQA's header is no record."""
+        """Gives the questions on one line of MRQA's files, and none for its header."""
         return [] if isinstance(group, dict) and set(group) == {"header"} else _questions_of(group)
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         """Gives one row. A flat record without answers is impossible, unless it says otherwise."""
         if isinstance(record, dict) and record.get("detected_answers") is not None:
-            return [mrqa.row_of(record)]
+            return [_mrqa_row(record)]
         question, context = text_field(record, "question"), text_field(record, "context")
-        name = (
-            str(record["id"]) if type(required(record, "id")) is int else text_field(record, "id")
-        )
+        id = required(record, "id")
+        id = str(id) if type(id) is int else as_text(id, "id")
         answers = _answers(record)
         is_flat = isinstance(record.get("answers"), dict)
         is_impossible = record.get("is_impossible")
@@ -76,19 +83,18 @@ class SquadParser(Parser):
         texts = [] if is_impossible else [text_field(answer, "text") for answer in answers]
         try:
             start = count_field(answers[0], "answer_start") if texts else -1
-        except BadRecordError:
+        except BadRecordError:  # only training needs the offset, and rejects the question then
             start = -1
-        gold = json.dumps(texts)
-        return [
-            (name, question, context, gold, texts[0] if texts else "", start, bool(is_impossible))
-        ]
+        first = texts[0] if texts else ""
+        return [(id, question, context, json.dumps(texts), first, start, bool(is_impossible))]
 
     def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
-        """The questions on one paragraph are a group, which a split keeps together."""
+        """Makes the table, and groups the rows by context, so that a split keeps those together."""
         return super().chunk(account, rows).grouped_by(context for _, _, context, *_ in rows)
 
 
 def _questions_of(paragraph: Any) -> list[Any]:
+    """Gives a paragraph's questions, each with the context. A malformed one is given as it is."""
     questions = paragraph.get("qas") if isinstance(paragraph, dict) else None
     if not isinstance(questions, list):
         return [paragraph]
@@ -97,11 +103,40 @@ def _questions_of(paragraph: Any) -> list[Any]:
 
 
 def _answers(record: Fields) -> list[Any]:
+    """Gives the answers as a list of objects. Hugging Face has them as an object of lists."""
     answers = record.get("answers")
     if answers is None or isinstance(answers, list):
         return answers or []
-    if not isinstance(answers, dict) or not isinstance(texts := answers.get("text"), list):
+    texts = answers.get("text") if isinstance(answers, dict) else None
+    if not isinstance(texts, list):
         raise BadRecordError("field 'answers' is not a list of answers")
     starts = answers.get("answer_start")
     first = starts[0] if isinstance(starts, list) and starts else None
     return [{"text": text, "answer_start": first} for text in texts]
+
+
+def _mrqa_row(record: Fields) -> tuple[Any, ...]:
+    """Reads a question of MRQA 2019. Scoring goes by `answers`, and training by the first span.
+
+    The span's text is taken from the context, since its own often differs in case or spelling.
+    """
+    question, context = text_field(record, "question"), text_field(record, "context")
+    gold = [as_text(answer, "answers") for answer in list_field(record, "answers")]
+    span = _first_span(record["detected_answers"], len(context))
+    text, start = (context[span.start : span.stop], span.start) if span else ("", -1)
+    return text_field(record, "qid"), question, context, json.dumps(gold), text, start, False
+
+
+def _first_span(detected: Any, length: int) -> range | None:
+    """Gives the characters of the first detected answer, or None if it lies outside the context.
+
+    MRQA names a span's last character. Hugging Face turns its lists of dicts into dicts of lists.
+    """
+    with suppress(LookupError, TypeError, ValueError):
+        if isinstance(detected, dict):
+            first, last = (detected["char_spans"][0][end][0] for end in ("start", "end"))
+        else:
+            first, last = detected[0]["char_spans"][0]
+        if 0 <= first <= last < length:
+            return range(first, last + 1)
+    return None

@@ -1,9 +1,11 @@
-"""From a model's logits on SQuAD's `dev` features to answers and scores."""
+"""Turns a model's logits on SQuAD's `dev` features into answers, and scores those."""
 
 import json
+import re
+import string
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +17,6 @@ from trainshards.core.arrays import Array
 from trainshards.core.errors import JobError, require_at_least
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.squad.decoding import Candidate, best_answers, candidates_in, null_candidate
-from trainshards.tasks.squad.metrics import squad_metrics
 from trainshards.tasks.squad.options import DecodingOptions
 
 _ROWS_AT_ONCE = 1024
@@ -23,6 +24,9 @@ _NEEDED = (
     *("char_starts", "char_ends", "is_max_context", "context", "answers"),
     *("input_ids", "cls_index", "example_index", "qas_id"),
 )
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLE = re.compile(r"\b(a|an|the)\b")
 
 
 @dataclass(frozen=True)
@@ -94,16 +98,15 @@ def score_squad(
     require_at_least(1, max_answer_length=max_answer_length, n_best_size=n_best_size)
     for shard in dataset._shards:
         shard.check_contents()
-    given: tuple[Any, ...] = (
-        max_answer_length,
-        n_best_size,
-        null_score_diff_threshold,
-        version_2_with_negative,
-    )
-    longest, most, threshold, allows_null = (
-        dataset.settings.get(name, default) if value is None else value
-        for (name, default), value in zip(vars(DecodingOptions()).items(), given, strict=True)
-    )
+
+    def setting(name: str, given: Any) -> Any:
+        default = getattr(DecodingOptions, name)
+        return dataset.settings.get(name, default) if given is None else given
+
+    longest = setting("max_answer_length", max_answer_length)
+    most = setting("n_best_size", n_best_size)
+    threshold = setting("null_score_diff_threshold", null_score_diff_threshold)
+    allows_null = setting("version_2_with_negative", version_2_with_negative)
     found: dict[Any, list[Candidate]] = defaultdict(list)
     nulls: dict[Any, list[Candidate]] = defaultdict(list)
     questions = {}
@@ -134,7 +137,7 @@ def score_squad(
 
 
 def _distinct(ids: list[str]) -> Iterator[str]:
-    """Numbers the repeats of an id, and passes over names that are ids themselves."""
+    """Makes ids unique by numbering their repeats, and skips any name that is itself an id."""
     given, uses = set(ids), Counter[str]()
     for id in ids:
         uses[id] += 1
@@ -146,6 +149,7 @@ def _distinct(ids: list[str]) -> Iterator[str]:
 def _with_logits(
     dataset: Dataset, start_logits: Any, end_logits: Any, unique_ids: Any
 ) -> Iterator[tuple[dict[str, Any], Array, Array]]:
+    """Yields each row with its start and end logits. Raises JobError if they do not match."""
     id_column = "unique_ids" if "unique_ids" in dataset.columns else "unique_id"
     if missing := [name for name in (*_NEEDED, id_column) if name not in dataset.columns]:
         raise JobError(f"{dataset.path} has no column {missing[0]!r}, as squad --mode dev gives.")
@@ -157,16 +161,42 @@ def _with_logits(
         raise JobError(f"The logits have the shapes {starts.shape} and {ends.shape}, not {shape}.")
     if np.isnan(starts).any() or np.isnan(ends).any():
         raise JobError("The logits hold NaN.")
-    places = (
-        {} if unique_ids is None else {id: n for n, id in enumerate(np.ravel(unique_ids).tolist())}
-    )
+    given_ids = [] if unique_ids is None else np.ravel(unique_ids).tolist()
+    places = {id: place for place, id in enumerate(given_ids)}
     seen = set()
     for first in range(0, len(dataset), _ROWS_AT_ONCE):
         indices = range(first, min(first + _ROWS_AT_ONCE, len(dataset)))
         for index, row in zip(indices, dataset.rows(indices), strict=True):
-            if (id := int(np.ravel(row[id_column])[0])) in seen and unique_ids is not None:
+            id = int(np.ravel(row[id_column])[0])
+            if id in seen and unique_ids is not None:
                 raise JobError(f"Two rows have unique_id {id}. Give the logits in the rows' order.")
             seen.add(id)
-            if (place := index if unique_ids is None else places.get(id)) is None:
+            place = index if unique_ids is None else places.get(id)
+            if place is None:
                 raise JobError(f"There are no logits for unique_id {id}.")
             yield row, starts[place].astype(np.float64), ends[place].astype(np.float64)
+
+
+def squad_metrics(pairs: Sequence[tuple[str, Sequence[str]]]) -> dict[str, float]:
+    """Gives SQuAD's exact match and F1 in percent, from each prediction and its gold answers."""
+    groups: dict[str, list[tuple[bool, float]]] = {"": [], "HasAns_": [], "NoAns_": []}
+    for prediction, answers in pairs:
+        predicted, golds = _words(prediction), list(filter(None, map(_words, answers))) or [[]]
+        scores = predicted in golds, max(_f1(predicted, gold) for gold in golds)
+        groups[""].append(scores)
+        groups["HasAns_" if answers else "NoAns_"].append(scores)
+    metrics: dict[str, float] = {}
+    for prefix, group in groups.items():
+        if group:
+            exact, f1 = (100 * sum(column) / len(group) for column in zip(*group, strict=True))
+            metrics |= {f"{prefix}exact": exact, f"{prefix}f1": f1, f"{prefix}total": len(group)}
+    return metrics
+
+
+def _words(text: str) -> list[str]:
+    return _ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _f1(predicted: list[str], gold: list[str]) -> float:
+    shared = (Counter(predicted) & Counter(gold)).total()
+    return 2 * shared / (len(predicted) + len(gold)) if predicted or gold else 1.0

@@ -18,15 +18,28 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.core.kept_columns import require_free
 from trainshards.core.notices import CountNotice
+from trainshards.formats.parquet.nesting import messages_as_text
 from trainshards.ops.text_checks import count_unknown
-from trainshards.tasks.chat import lengths, omissions, renderer
-from trainshards.tasks.chat.encoding import ChatEncoder, Sequences, chat_encoder
-from trainshards.tasks.chat.kinds import IS_GOOD, Kind, id_and_label_columns
-from trainshards.tasks.chat.messages import Conversation
+from trainshards.tasks.chat.conversation import Conversation
+from trainshards.tasks.chat.kinds import (
+    ANSWER,
+    IS_GOOD,
+    PROMPT,
+    PROMPT_LENGTH,
+    Kind,
+    count_tokens,
+    id_and_label_columns,
+)
 from trainshards.tasks.chat.options import LengthOptions, MaskOptions
-from trainshards.tasks.chat.parser import COLUMNS, LABEL, REFERENCE, conversation_of
-from trainshards.tasks.chat.prompts import prompt_columns, rendered_prompt
-from trainshards.tasks.chat.template import ChatTemplate
+from trainshards.tasks.chat.reading.parser import COLUMNS, LABEL, REFERENCE, conversation_of
+from trainshards.tasks.chat.rendering.renderer import (
+    RENDER_NOTICES,
+    Rendered,
+    require_drops_allowed,
+)
+from trainshards.tasks.chat.rendering.template import ChatTemplate
+from trainshards.tasks.chat.tokenizing.encoder import ChatEncoder, Sequences, chat_encoder
+from trainshards.tasks.chat.tokenizing.lengths import LENGTH_NOTICES, Limit
 from trainshards.tokenizer.saved import SavedTokenizer
 
 _READ = (*COLUMNS, LABEL.name, REFERENCE.name)
@@ -34,8 +47,8 @@ _CHARACTERS_PER_PIECE = 2**22
 _WITH_TOKENS, _NO_REFERENCE = "records_with_special_tokens", "prompts_without_answer"
 _LONG_REFERENCE = "answers_of_several_lines"
 _NOTICES = {
-    **renderer.NOTICES,
-    **lengths.NOTICES,
+    **RENDER_NOTICES,
+    **LENGTH_NOTICES,
     _WITH_TOKENS: "Warning: special tokens in a message stay text, so the model sees their pieces, "
     "and they open no turn. Records that have some: {total}. `special_tokens` "
     "names those that are meant as tokens.",
@@ -48,23 +61,23 @@ _NOTICES = {
 
 @dataclass
 class _Batch:
-    """Some consecutive rows of a chunk, rendered. They are numbered from the first.
+    """Consecutive rows of a chunk, rendered. Its dicts count the rows from the batch's first.
 
     Attributes:
-        hashes: Those of each conversation's first question, and of its last row's text.
+        hashes: For each conversation, the hashes of its first question and of its last row's text.
     """
 
     rows: range
     kind: Kind
     conversations: dict[int, Conversation] = field(default_factory=dict)
-    rendered: dict[int, renderer.Rendered] = field(default_factory=dict)
+    rendered: dict[int, Rendered] = field(default_factory=dict)
     rejects: dict[int, str] = field(default_factory=dict)
     hashes: dict[int, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class ChatEncoding:
-    """Other columns go along, to each row that a conversation gives."""
+    """The work of `TokenizeChat`. Other columns are copied to each row of their conversation."""
 
     tokenizer: SavedTokenizer
     template: ChatTemplate
@@ -90,11 +103,12 @@ class ChatEncoding:
             yield self._encoded(piece, waiting.popleft(), encoder)
 
     def _encoded(self, chunk: Chunk, batch: _Batch, encoder: ChatEncoder) -> Chunk:
-        self._require_allowed(chunk, batch)
+        """Tokenizes a batch, applies the length limit, and counts what happened."""
+        self._check_drops(chunk, batch)
         rows = encoder.encode([one.rows for one in batch.rendered.values()], list(batch.rendered))
         rejects, counts = batch.rejects, Counter[str]()
         if self.limits.max_length:
-            limit = lengths.Limit(self.limits.max_length, rejects, counts)
+            limit = Limit(self.limits.max_length, rejects, counts)
             rows = self._limited(rows, limit, batch, encoder)
         if batch.kind is Kind.PAIRS:
             rows = _with_one_prompt(rows, rejects)
@@ -105,29 +119,23 @@ class ChatEncoding:
             references = [batch.conversations[n].reference or "" for n in kept]
             counts[_NO_REFERENCE] = references.count("")
             counts[_LONG_REFERENCE] = sum("\n" in one.strip() for one in references)
-        counts = +counts
-        chunk = count_unknown(chunk, encoder.spans.encoder, rows.ids.values).counting(
-            tokens_kept=len(rows.ids.values),
-            tokens_trained=rows.trained_counts().sum(),
-            tokens_padded=0,
-            **{"tokens_cut": 0, **counts},
-        )
+        counts = +counts  # without the zeros, which need no notice
+        chunk = count_unknown(chunk, encoder.spans.encoder, rows.ids.values)
+        chunk = count_tokens(chunk, rows.flags).counting(**counts)
         counted = (CountNotice(text, name) for name, text in _NOTICES.items() if name in counts)
         chunk = chunk.noting(*encoder.notices, *counted)
         return _with_rows(chunk, rows, batch)
 
-    def _require_allowed(self, chunk: Chunk, batch: _Batch) -> None:
-        firsts = {n: row for row, one in reversed(batch.rendered.items()) for n in one.counts}
-        files = {
-            name: one_line(chunk.places.reject(row, "").source) for name, row in firsts.items()
-        }
-        dropper = (
-            "The trainer for RL, or the chat template," if batch.kind is Kind.PROMPTS else None
-        )
-        omissions.require_allowed(files, self.masks.allow_dropping, dropper)
+    def _check_drops(self, chunk: Chunk, batch: _Batch) -> None:
+        """Raises JobError if the template dropped something that the user has not allowed."""
+        first_rows = {n: row for row, one in reversed(batch.rendered.items()) for n in one.counts}
+        files = {n: one_line(chunk.places.reject(row, "").source) for n, row in first_rows.items()}
+        is_for_rl = batch.kind is Kind.PROMPTS
+        dropper = "The trainer for RL, or the chat template," if is_for_rl else "The chat template"
+        require_drops_allowed(files, self.masks.allow_dropping, dropper)
 
     def _limited(
-        self, rows: Sequences, limit: lengths.Limit, batch: _Batch, encoder: ChatEncoder
+        self, rows: Sequences, limit: Limit, batch: _Batch, encoder: ChatEncoder
     ) -> Sequences:
         if batch.kind is Kind.PROMPTS:
             if self.limits.too_long != "reject":
@@ -142,13 +150,14 @@ class ChatEncoding:
 
 
 def _kind_of(table: pa.Table) -> Kind:
+    """Tells from the columns of `ReadChats` what its rows are. Raises JobError for mixed kinds."""
     if REFERENCE.name in table.column_names:
         return Kind.PROMPTS
     if LABEL.name in table.column_names:
         return Kind.LABELLED
-    if COLUMNS[-1] not in table.column_names or pa.types.is_null(table[COLUMNS[-1]].type):
+    if "rejected" not in table.column_names or pa.types.is_null(table["rejected"].type):
         return Kind.CONVERSATIONS
-    pair_count = pc.sum(pc.greater(pc.binary_length(table[COLUMNS[-1]]), 0)).as_py() or 0
+    pair_count = pc.sum(pc.greater(pc.binary_length(table["rejected"]), 0)).as_py() or 0
     if 0 < pair_count < table.num_rows:
         raise JobError(
             "The input has both preference pairs and plain conversations, whose columns differ.\n"
@@ -158,9 +167,13 @@ def _kind_of(table: pa.Table) -> Kind:
 
 
 def _batches(table: pa.Table, encoder: ChatEncoder, keeps_input: bool) -> Iterator[_Batch]:
-    """The conversations themselves are kept only on request, since they slow the collector."""
-    if find_column(table, COLUMNS[0]).describe() != "string":
-        raise JobError(f"Column {COLUMNS[0]!r} must hold each conversation as JSON text.")
+    """Renders the rows of a table, in batches of bounded size.
+
+    Only `keeps_input` and prompts for RL keep the conversations themselves, since so many small
+    objects slow the garbage collector.
+    """
+    if find_column(table, "messages").describe() != "string":
+        raise JobError("Column 'messages' must hold each conversation as JSON text.")
     absent, kind = pa.nulls(table.num_rows, pa.string()), _kind_of(table)
     columns = [table[name] if name in table.column_names else absent for name in _READ]
     may_hide = _may_hold_tokens(columns[: len(COLUMNS)], encoder)
@@ -173,7 +186,7 @@ def _batches(table: pa.Table, encoder: ChatEncoder, keeps_input: bool) -> Iterat
             read = conversation_of(*cells)
             conversation = encoder.hidden(read) if may_hide[row] else read
             if kind is Kind.PROMPTS:
-                rendered = rendered_prompt(read, conversation, encoder.renderer.template)
+                rendered = encoder.render_prompt(read, conversation)
             else:
                 rendered = encoder.render(conversation)
         except BadRecordError as error:
@@ -182,7 +195,10 @@ def _batches(table: pa.Table, encoder: ChatEncoder, keeps_input: bool) -> Iterat
         if conversation is not read and conversation != read:
             rendered = rendered._replace(counts=rendered.counts | {_WITH_TOKENS})
         batch.rendered[row - first] = rendered
-        batch.hashes[row - first] = hash_of(read.opening), hash_of("".join(rendered.rows[-1]))
+        batch.hashes[row - first] = (
+            hash_of(read.first_question),
+            hash_of("".join(rendered.rows[-1])),
+        )
         if keeps_input or kind is Kind.PROMPTS:
             batch.conversations[row - first] = conversation
         size += sum(sum(map(len, pieces)) for pieces in rendered.rows)
@@ -190,6 +206,7 @@ def _batches(table: pa.Table, encoder: ChatEncoder, keeps_input: bool) -> Iterat
 
 
 def _may_hold_tokens(columns: list[pa.Array], encoder: ChatEncoder) -> list[bool]:
+    """Flags the rows whose JSON may hold a special token, so that the others need no search."""
     # JSON's escapes may spell a token too.
     pattern = rf"{encoder.spans.pattern}|\\u[0-9a-fA-F]{{2}}[1-9a-fA-F]|\\u00[2-7]|\\/"
     matches = (pc.match_substring_regex(one, pattern).fill_null(False) for one in columns)
@@ -197,12 +214,16 @@ def _may_hold_tokens(columns: list[pa.Array], encoder: ChatEncoder) -> list[bool
 
 
 def _cells(columns: list[pa.Array]) -> Iterator[tuple[Any, ...]]:
+    """Yields each row's cells, and turns only a few rows at a time into Python strings."""
     for first in range(0, len(columns[0]), 256):
         yield from zip(*(one[first : first + 256].to_pylist() for one in columns), strict=True)
 
 
 def _with_one_prompt(rows: Sequences, rejects: dict[int, str]) -> Sequences:
-    """Trains both sides from one place. A token across the border may differ between them."""
+    """Makes both sides of each pair trained from the same token on, and rejects equal sides.
+
+    A token that spans the border between prompt and answer may differ between the sides.
+    """
     bounds, ids, is_trained = rows.ids.offsets.tolist(), rows.ids.values, rows.is_trained.copy()
     for pair, owner in enumerate(rows.owners[::2].tolist()):
         chosen, rejected = (slice(*bounds[row : row + 2]) for row in (2 * pair, 2 * pair + 1))
@@ -219,7 +240,7 @@ def _with_one_prompt(rows: Sequences, rejects: dict[int, str]) -> Sequences:
 
 
 def _rejecting(chunk: Chunk, rows: Sequences, rejects: dict[int, str]) -> tuple[Chunk, Sequences]:
-    """Lists the rejects, and leaves their rows out. A record may have several rows by now."""
+    """Lists each rejected record once, and leaves out all its rows, also those that were fine."""
     if not rejects:
         return chunk, rows
     ordinals = chunk.places.record_ordinals()
@@ -230,39 +251,40 @@ def _rejecting(chunk: Chunk, rows: Sequences, rejects: dict[int, str]) -> tuple[
 
 
 def _with_rows(chunk: Chunk, rows: Sequences, batch: _Batch) -> Chunk:
-    prefixes = batch.kind.prefixes
-    step = max(1, len(prefixes))
-    owners, columns = rows.owners[::step], dict[Column, pa.Array]()
-    for number, prefix in enumerate(prefixes):
-        side = rows.taken(np.arange(number, len(rows.owners), step)) if step > 1 else rows
-        columns |= _columns(prefix, side.ids, side.is_trained)
+    """Replaces the conversations with their rows. The two sides of a pair become one row."""
+    sides = 2 if batch.kind is Kind.PAIRS else 1
+    owners, columns = rows.owners[::sides], dict[Column, pa.Array]()
+    for number, prefix in enumerate(batch.kind.prefixes):
+        side = rows.taken(np.arange(number, len(rows.owners), sides)) if sides > 1 else rows
+        ids = narrowed(side.ids.values, IGNORED_LABEL)
+        labels = np.where(side.is_trained, ids, ids.dtype.type(IGNORED_LABEL))
+        id_column, label_column = id_and_label_columns(prefix)
+        columns[id_column] = side.ids.to_arrow()
+        columns[label_column] = Ragged(labels, side.ids.offsets).to_arrow()
     if batch.kind is Kind.LABELLED:
         columns[IS_GOOD] = chunk.table[LABEL.name].take(owners)
-    if batch.kind is Kind.PROMPTS:
-        columns = prompt_columns(
-            [batch.conversations[n] for n in owners.tolist()], rows.ids.lengths
-        )
+    if batch.kind is Kind.PROMPTS:  # as TRL's GRPOTrainer reads them
+        prompts = [batch.conversations[owner] for owner in owners.tolist()]
+        columns[PROMPT] = pa.array([messages_as_text(one.messages) for one in prompts], pa.string())
+        columns[ANSWER] = pa.array([one.reference for one in prompts], pa.string())
+        columns[PROMPT_LENGTH] = pa.array(rows.ids.lengths, pa.int32())
     table = make_table(columns)
     others = [column for column in columns_of(chunk.table) if column.name not in _READ]
     require_free(others, table.column_names)
     for name in (column.name for column in others):
         table = table.append_column(chunk.table.schema.field(name), chunk.table[name].take(owners))
     chunk = chunk.with_table(table, owners)
-    return with_records(chunk, _entries(rows, batch, step)) if len(owners) else chunk
+    return with_records(chunk, _entries(rows, batch, sides)) if len(owners) else chunk
 
 
 def _entries(rows: Sequences, batch: _Batch, sides: int) -> Array:
-    """What the side file of records holds for each row."""
+    """Makes each row's entry for the side file of records.
+
+    That is two hashes, the row's place among those of its record, and the longest one's length.
+    """
     owners = rows.owners[::sides]
     hashes = np.array([batch.hashes[owner] for owner in owners.tolist()], np.uint64)
     longest = np.zeros(len(batch.rows), np.int64)
     np.maximum.at(longest, rows.owners, rows.ids.lengths)
     places = np.arange(len(owners)) - np.searchsorted(owners, owners)
     return np.column_stack([hashes.view(np.int64), places, longest[owners]])
-
-
-def _columns(prefix: str, ids: Ragged, is_trained: Array) -> dict[Column, pa.Array]:
-    values = narrowed(ids.values, IGNORED_LABEL)
-    labels = np.where(is_trained, values, values.dtype.type(IGNORED_LABEL))
-    id_column, label_column = id_and_label_columns(prefix)
-    return {id_column: ids.to_arrow(), label_column: Ragged(labels, ids.offsets).to_arrow()}

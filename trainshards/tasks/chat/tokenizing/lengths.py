@@ -1,20 +1,19 @@
-"""What becomes of a conversation that is longer than a row."""
+"""Rejects, cuts or shortens the conversations that are longer than a row may be."""
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from trainshards.core.arrays import Array
 from trainshards.core.errors import BadRecordError
-from trainshards.tasks.chat.encoding import ChatEncoder, Sequences
-from trainshards.tasks.chat.messages import Conversation, is_trained
-from trainshards.tasks.chat.renderer import Pieces
-from trainshards.tasks.chat.roles import ASSISTANT, SYSTEM, USER
+from trainshards.tasks.chat.conversation import ASSISTANT, SYSTEM, USER, Conversation, is_trained
+from trainshards.tasks.chat.kinds import trained_counts
+from trainshards.tasks.chat.rendering.renderer import Pieces
+from trainshards.tasks.chat.tokenizing.encoder import ChatEncoder, Sequences
 
 _SHORTEN = "raise `max_length`, or set `too_long` to drop_turns or cut"
-NOTICES = {
+LENGTH_NOTICES = {
     "rows_cut": "Rows that were cut, with each side of a pair as one: {total}.",
     "rows_cut_before_stop": "Warning: rows that are cut inside an answer lack its stop token: "
     "{total}. `too_long=drop_turns` leaves only whole turns.",
@@ -25,35 +24,41 @@ NOTICES = {
 
 @dataclass
 class Limit:
-    """Applies one way of keeping to `length`, and keeps the account.
+    """Keeps rows to `length` tokens. It has a method for each value of `too_long`.
 
     Attributes:
-        rejects: The reason for each conversation that is left with no row.
+        rejects: It adds the reason for each conversation that is left with no row.
+        counts: It adds the rows and the tokens that it cuts.
     """
 
     length: int
-    rejects: dict[int, str] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)
+    rejects: dict[int, str]
+    counts: Counter[str]
 
     def reject(
         self, rows: Sequences, what: str = "the conversation", remedy: str = _SHORTEN
     ) -> Sequences:
         """Rejects the conversations that have a longer row."""
+        long = self._too_long(rows)
         reason = f"{what} is longer than {self.length:,} tokens; {remedy}"
-        return self._without(rows, self._too_long(rows), reason)
+        self.rejects |= dict.fromkeys(long, reason)
+        return rows.without(long)
 
     def cut(self, rows: Sequences, are_pairs: bool, turn_ids: list[int]) -> Sequences:
-        """Keeps the start of each row. One with nothing left to train goes."""
+        """Keeps the start of each row, and leaves out a row that then has nothing to train."""
         lengths = rows.ids.lengths
-        if not (is_long := lengths > self.length).any():
+        is_long = lengths > self.length
+        if not is_long.any():
             return rows
+        # A cut is inside an answer, and so takes its stop token, if both its sides are trained.
         last_kept = np.minimum(rows.ids.offsets[:-1] + self.length, rows.ids.offsets[1:]) - 1
         first_lost = np.minimum(last_kept + 1, len(rows.is_trained) - 1)
         is_inside = is_long & rows.is_trained[last_kept] & rows.is_trained[first_lost]
         is_inside &= ~np.isin(rows.ids.values[last_kept], turn_ids)  # only a line end is lost
         cut = rows.taken(np.arange(len(lengths)), np.minimum(lengths, self.length))
-        is_empty = cut.trained_counts() == 0
+        is_empty = trained_counts(cut.flags) == 0
         emptied = set(rows.owners[is_empty].tolist())
+        # A pair needs both of its rows, and any other conversation needs one.
         lost = emptied if are_pairs else emptied.difference(rows.owners[~is_empty].tolist())
         reason = f"no token of an answer is among the first {self.length:,}"
         self.rejects |= dict.fromkeys(lost, reason)
@@ -75,9 +80,8 @@ class Limit:
         keeps_the_end: bool,
     ) -> Sequences:
         """Keeps as many turns as fit: the first ones or, with `keeps_the_end`, the last ones."""
-        searches = {
-            owner: _Search(conversations[owner], keeps_the_end) for owner in self._too_long(rows)
-        }
+        long = self._too_long(rows)
+        searches = {owner: _Search(conversations[owner], keeps_the_end) for owner in long}
         if not searches:
             return rows
         # All searches take a step together, so that the tokenizer gets batches.
@@ -93,15 +97,10 @@ class Limit:
         self.counts.update(
             records_shortened=len(best), tokens_cut=int(before) - len(shortened.ids.values)
         )
-        return rows.taken(np.flatnonzero(~np.isin(rows.owners, list(searches)))).joined(shortened)
+        return rows.without(searches).joined(shortened)
 
     def _too_long(self, rows: Sequences) -> list[int]:
-        owners: Array = np.unique(rows.owners[rows.ids.lengths > self.length])
-        return list(owners.tolist())
-
-    def _without(self, rows: Sequences, owners: list[int], reason: str) -> Sequences:
-        self.rejects |= dict.fromkeys(owners, reason)
-        return rows.taken(np.flatnonzero(~np.isin(rows.owners, owners))) if owners else rows
+        return np.unique(rows.owners[rows.ids.lengths > self.length]).tolist()
 
 
 class _Search:
@@ -113,6 +112,7 @@ class _Search:
         roles = [message["role"] for message in messages]
         self._opening = messages[:1] if keeps_the_end and roles[0] == SYSTEM else []
         if keeps_the_end:
+            # A part starts with a question, and ends with the last answer that is trained.
             starts = [
                 index
                 for index in range(trained[-1], -1, -1)
@@ -129,6 +129,7 @@ class _Search:
         return self._low < self._high
 
     def next_rows(self, encoder: ChatEncoder) -> list[Pieces]:
+        """Renders the part in the middle of the range. Gives no rows if the template refuses it."""
         whole, part = self._conversation, self._parts[(self._low + self._high) // 2]
         rejected = whole.rejected and self._opening + whole.rejected[part.start :]
         shorter = whole._replace(messages=self._opening + whole.messages[part], rejected=rejected)
@@ -138,6 +139,7 @@ class _Search:
             return []
 
     def learn(self, fitting: list[Pieces] | None) -> None:
+        """Halves the range, given the rows of that part if they fit, or else None."""
         middle = (self._low + self._high) // 2
         if fitting:
             self._low, self.best = middle + 1, fitting

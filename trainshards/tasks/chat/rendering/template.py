@@ -1,4 +1,4 @@
-"""A chat template, with all that decides what it writes."""
+"""A model's chat template, with the settings that decide what it writes."""
 
 import datetime
 import functools
@@ -11,10 +11,8 @@ from typing import Any
 
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.storage.locations import PathLike, locate
-from trainshards.tasks.chat.messages import Message
+from trainshards.tasks.chat.conversation import Message, Tool
 from trainshards.tasks.chat.options import TemplateOptions
-from trainshards.tasks.chat.tools import Tool
-from trainshards.tasks.chat.work_limit import LIMIT, TooMuchWorkError
 from trainshards.tokenizer.saved import SavedTokenizer
 
 TEMPLATE_FILE = "chat_template.jinja"
@@ -23,6 +21,8 @@ _LONGEST_MESSAGE = 200
 # Beyond this, the conversation is more likely at fault than the template.
 _MANY_MESSAGES, _MANY_CHARACTERS = 200, 1_000_000
 
+_added_tokens: dict[str, list[dict[str, Any]]] = {}  # by the tokenizer's fingerprint
+
 
 class TemplateError(BadRecordError):
     """The template raised, or failed, on a conversation."""
@@ -30,12 +30,12 @@ class TemplateError(BadRecordError):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatTemplate(TemplateOptions):
-    """A template's text, and all else that it may read but the conversation.
+    """A template's text, and every variable that it may read apart from the conversation.
 
     Attributes:
-        tool_source: The text for conversations with tools, where the tokenizer has one apart.
-        special_tokens: Such as `bos_token`, by name.
-        template_digest: Stands for those texts in the fingerprint.
+        tool_source: The template for conversations with tools, if the tokenizer has its own.
+        special_tokens: The text of each token that it may name, such as `bos_token`.
+        template_digest: A hash of the sources and those tokens, for the fingerprint.
     """
 
     source: str = field(compare=False, repr=False)
@@ -45,7 +45,7 @@ class ChatTemplate(TemplateOptions):
 
     @classmethod
     def of(cls, tokenizer: SavedTokenizer, options: TemplateOptions) -> "ChatTemplate":
-        """Raises JobError if the tokenizer has none."""
+        """Takes the template out of a tokenizer. Raises JobError if that has none."""
         source, tool_source = map(tokenizer.text_of, (TEMPLATE_FILE, TOOL_TEMPLATE_FILE))
         if not source:
             raise JobError(
@@ -65,29 +65,36 @@ class ChatTemplate(TemplateOptions):
         )
 
     def render(self, messages: Sequence[Message], tools: list[Tool], prompts: bool = False) -> str:
-        """With `prompts`, the generation prompt follows.
+        """Renders a conversation. With `prompts`, the generation prompt follows it.
 
-        Raises TemplateError, or JobError for a template that runs away, since it would take
-        a second to reject each record.
+        It raises TemplateError if the template fails. A template that runs away on a short
+        conversation raises JobError instead, since rejecting each record would take a second.
         """
         render = _compiled(self, bool(tools), threading.get_ident())
         own = {"messages": messages, "tools": tools or None, "add_generation_prompt": prompts}
         try:
             return render(own)
-        except TooMuchWorkError:
-            if len(messages) > _MANY_MESSAGES or len(repr(own)) > _MANY_CHARACTERS:
-                raise TemplateError(f"it is so long that the template passes {LIMIT}") from None
-            raise JobError(
-                f"The chat template passes {LIMIT}.\nIt loops, or builds text, out of all "
-                "proportion to the conversation. Mend it, or give `chat_template` another."
-            ) from None
         except Exception as error:
-            reason = str(error).partition("\n")[0][:_LONGEST_MESSAGE] or type(error).__name__
-            raise TemplateError(f"the chat template refuses it: {reason}") from None
+            raise _failure(error, own) from None
+
+
+def _failure(error: Exception, variables: dict[str, Any]) -> Exception:
+    """Decides whether an error in rendering rejects the record, or stops the job."""
+    from trainshards.tasks.chat.rendering.sandbox import LIMIT, TooMuchWorkError
+
+    if not isinstance(error, TooMuchWorkError):
+        reason = str(error).partition("\n")[0][:_LONGEST_MESSAGE] or type(error).__name__
+        return TemplateError(f"the chat template refuses it: {reason}")
+    if len(variables["messages"]) > _MANY_MESSAGES or len(repr(variables)) > _MANY_CHARACTERS:
+        return TemplateError(f"it is so long that the template passes {LIMIT}")
+    return JobError(
+        f"The chat template passes {LIMIT}.\nIt loops, or builds text, out of all "
+        "proportion to the conversation. Mend it, or give `chat_template` another."
+    )
 
 
 def with_template(tokenizer: SavedTokenizer, path: PathLike) -> SavedTokenizer:
-    """A copy with the template in this file, so that the saved tokenizer suits the rows."""
+    """Gives a copy of the tokenizer with the template in this file, to be saved with the rows."""
     if not (file := locate(path)).is_file():
         raise JobError(
             f"`chat_template` must be a Jinja file, and there is no file {str(path)[:200]}."
@@ -105,11 +112,19 @@ def with_template(tokenizer: SavedTokenizer, path: PathLike) -> SavedTokenizer:
 def _compiled(
     template: ChatTemplate, for_tools: bool, thread: int
 ) -> Callable[[dict[str, Any]], str]:
-    """Each thread gets its own, which counts the steps of its rendering."""
-    from trainshards.tasks.chat import sandbox  # reading shards does not need Jinja
+    """Compiles a template once for each thread, since it counts the steps of its rendering."""
+    from trainshards.tasks.chat.rendering import sandbox  # reading shards does not need Jinja
 
     return sandbox.compiled(
         (for_tools and template.tool_source) or template.source,
         {"documents": None, **template.special_tokens, **template.variables},
         datetime.datetime.fromisoformat(template.date),
     )
+
+
+def added_tokens(tokenizer: SavedTokenizer, *, only_special: bool = False) -> dict[str, int]:
+    """Maps each of the tokenizer's added tokens to its id."""
+    if tokenizer.fingerprint not in _added_tokens:
+        _added_tokens[tokenizer.fingerprint] = json.loads(tokenizer.definition())["added_tokens"]
+    tokens = _added_tokens[tokenizer.fingerprint]
+    return {one["content"]: one["id"] for one in tokens if one["special"] or not only_special}

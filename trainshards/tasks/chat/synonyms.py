@@ -1,11 +1,14 @@
-"""The names that data sets give the parts of a conversation. In each group, the first one wins."""
+"""The names that data sets give to the parts of a conversation.
+
+Each group lists the names for one thing. If a record has several of them, the first is used.
+"""
 
 # Fields of a record.
 MESSAGES = ("messages", "conversations", "conversation", "dialog", "dialogue")
 PROMPT = ("prompt", "instruction", "question", "query", "problem", "human", "user", "input")
 CONTEXT = ("input", "context")
 COMPLETION = ("completion", "output", "response", "assistant")
-REFERENCE = ("solution", "answer")  # a completion after a text, and for RL after messages
+REFERENCE = ("solution", "answer")  # the answer to a text prompt, or RL's reference after messages
 GROUND_TRUTH = ("ground_truth", "reward_model")
 CHOSEN = ("chosen", "preferred_output", "chosen_response")
 REJECTED = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
@@ -26,18 +29,13 @@ IS_TRAINED = (
 )
 IS_MASKED = "masked"
 
-# A cell of a CSV file holds a list or an object in these, and may hold messages in the others.
+# In CSV, the cells of WITH_LISTS hold lists or objects. Those of WITH_TURNS may hold messages.
 WITH_LISTS = (*MESSAGES, *MEDIA, *TOOLS, "tool_calls", "history", "reward_model")
 WITH_TURNS = (*PROMPT, *COMPLETION, *CHOSEN, *REJECTED)
 
-OF_A_RECORD = tuple(
-    dict.fromkeys(
-        (
-            *(*WITH_LISTS, *WITH_TURNS, *CONTEXT, *REFERENCE, *GROUND_TRUTH),
-            *(*SYSTEM, *LABEL, *REASONING, *CALLS),
-        )
-    )
-)
+# All the names that `map_fields` can give to a field, at each level.
+_OTHERS = (*CONTEXT, *REFERENCE, *GROUND_TRUTH, *SYSTEM, *LABEL, *REASONING, *CALLS)
+OF_A_RECORD = tuple(dict.fromkeys((*WITH_LISTS, *WITH_TURNS, *_OTHERS)))
 OF_A_MESSAGE = (
     *("role", "content", "from", "value", "name", "tool_call_id"),
     *(*TOOLS, *REASONING, *CALLS, *IS_TRAINED, IS_MASKED),

@@ -17,17 +17,21 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from trainshards.core.errors import BadRecordError
-from trainshards.tasks.chat.habits import Habits
-from trainshards.tasks.chat.messages import THOUGHT_TAGS, Message, parted_thought
-from trainshards.tasks.chat.roles import ASSISTANT
-from trainshards.tasks.chat.template import ChatTemplate, TemplateError
-from trainshards.tasks.chat.tools import Tool
+from trainshards.tasks.chat.conversation import (
+    ASSISTANT,
+    THOUGHT_TAGS,
+    Message,
+    Tool,
+    split_reasoning,
+)
+from trainshards.tasks.chat.rendering.template import ChatTemplate, TemplateError
+from trainshards.tasks.chat.rendering.traits import TemplateTraits
 
 _MOST_MESSAGES_RENDERED = 2**19
 _MOST_RETRIES = 3
 _SHORTEST_ENDING, _LONGEST_ENDING = 4, 32
 _MOST_CHARACTERS = 2**25
-TOO_MANY_ROWS = (
+_TOO_MANY_ROWS = (
     "the template rewrites earlier turns, so each answer needs a row with all before it, and this "
     "conversation is too long for that; cut it into several, or use `train_on=last`"
 )
@@ -36,7 +40,7 @@ Span = tuple[int, int]
 
 
 class Row(NamedTuple):
-    """`text` holds so many of the first `messages`, and its `spans` are trained."""
+    """The text of one row, the number of messages that it covers, and its trained spans."""
 
     messages: int
     text: str
@@ -45,26 +49,29 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class AnswerFinder:
-    """For one conversation. Raises TemplateError where the template does."""
+    """Finds the answers in one conversation. Raises TemplateError where the template fails."""
 
     template: ChatTemplate
-    habits: Habits
+    traits: TemplateTraits
     messages: Sequence[Message]
     tools: list[Tool]
 
     def rows(self, turns: Sequence[int]) -> list[Row]:
-        """`turns` are the places of the answers to train. Spans leave out what closes a row."""
+        """Gives the rows that train the answers with the indices `turns`.
+
+        A span ends before any text that the template writes only at the end of a conversation.
+        """
         whole = Row(len(self.messages), self._render(self.messages), [])
         if len(turns) > 2:
             with suppress(TemplateError):
                 if spans := self._spans_by_windows(whole.text):
                     return [whole._replace(spans=[spans[turn] for turn in turns])]
-        return self.rows_by_prefixes(turns, whole)
+        return self._rows_by_prefixes(turns, whole)
 
-    def rows_by_prefixes(self, turns: Sequence[int], whole: Row) -> list[Row]:
-        """By the definition, which takes the square of the conversation's length."""
+    def _rows_by_prefixes(self, turns: Sequence[int], whole: Row) -> list[Row]:
+        """Renders each answer with all that comes before it, which takes quadratic time."""
         if sum(turns) > _MOST_MESSAGES_RENDERED:
-            raise BadRecordError(TOO_MANY_ROWS)
+            raise BadRecordError(_TOO_MANY_ROWS)
         rows: list[Row] = []
         for turn in turns:
             text, span = self._answer(self.messages[: turn + 1])
@@ -76,10 +83,10 @@ class AnswerFinder:
         return rows
 
     def _spans_by_windows(self, whole: str) -> dict[int, Span] | None:
-        """In linear time, for a template that keeps history. None if it turns out not to.
+        """Finds the spans in linear time. Gives None if the template rewrites earlier turns.
 
-        Each answer is rendered after only the opening and the answer before it. What it adds there
-        must be what comes next in the whole.
+        Each answer is rendered after only the conversation's opening and the previous answer. What
+        it adds there must be what comes next in `whole`, the real rendering.
         """
         messages = self.messages
         answers = [index for index, message in enumerate(messages) if message["role"] == ASSISTANT]
@@ -92,26 +99,31 @@ class AnswerFinder:
                 added, start = self._added(messages[:opening], previous, turn)
             if not (added and whole.startswith(added, done)):
                 return None
-            spans[turn] = (done + start, done := done + len(added))
+            spans[turn] = (done + start, done + len(added))
+            done += len(added)
         return spans
 
     def _added(self, opening: Sequence[Message], previous: int, turn: int) -> tuple[str, int]:
-        """What follows the previous answer up to this one's end, and where this one starts."""
+        """Gives the text from the previous answer's end to this one's, and this one's start."""
         window = [*opening, *self.messages[previous : turn + 1]]
         known = self._body(self._render(window[: len(opening) + 1])) if turn > previous else ""
         text, (start, stop) = self._answer(window)
         return text[len(known) : stop] if text.startswith(known) else "", start - len(known)
 
     def in_one_row(self, turns: Sequence[int]) -> Row:
-        """Like `rows`, for a side of a pair, whose steps share a row even if they are rewritten."""
+        """Like `rows`, but keeps all answers in one row, as a side of a pair needs.
+
+        An earlier answer that the template rewrites is trained as it stands in that row.
+        """
         last = self.rows(turns)[-1]
         spans = []
         for turn in turns[: len(turns) - len(last.spans)]:
             start = len(commonprefix([last.text, self._render(self.messages[:turn], True)]))
             # A message's own text cannot hold the mark, since special tokens in it are hidden.
-            mark = self.habits.end_mark if self.habits.end_mark.strip() else ""
-            ends = [last.text.find(one, start) for one in ([mark] if mark else self.habits.stops)]
-            if not (ends := [end + len(mark) for end in ends if 0 <= end < last.spans[0][0]]):
+            mark = self.traits.end_mark if self.traits.end_mark.strip() else ""
+            found = [last.text.find(one, start) for one in ([mark] if mark else self.traits.stops)]
+            ends = [end + len(mark) for end in found if 0 <= end < last.spans[0][0]]
+            if not ends:
                 raise BadRecordError(
                     "the chat template rewrites the steps within a side of the pair"
                 )
@@ -119,44 +131,58 @@ class AnswerFinder:
         return last._replace(spans=[*spans, *last.spans])
 
     def _answer(self, messages: Sequence[Message]) -> tuple[str, Span]:
-        """The text of messages that end with an answer, and where that answer lies in it."""
+        """Gives the row for messages that end with an answer, and that answer's span in it."""
         text, before = self._render(messages), messages[:-1]
         prompt = self._render(before, prompts=True) if before else ""
-        if before and text.startswith(prompt):
-            return text, (len(prompt), len(self._body(text)))
+        if before and text.startswith(prompt):  # the usual case
+            start = len(prompt)
+        else:
+            text, start = self._mended_answer(messages, text, prompt)
+        return text, (start, len(self._body(text)))
+
+    def _mended_answer(
+        self, messages: Sequence[Message], text: str, prompt: str
+    ) -> tuple[str, int]:
+        """Handles a rendering `text` that does not start with the generation prompt `prompt`.
+
+        It gives the text that the model will see and write in use, and where its answer starts.
+        """
+        before = messages[:-1]
         # Two other answers show where the template's own words end, whatever this one starts with.
         others = (self._render([*before, {"role": ASSISTANT, "content": one}]) for one in "AB")
         header = commonprefix([text, *others])
         if not before:
-            return text, (len(header), len(self._body(text)))
-        thought, bare = parted_thought(messages[-1])
+            return text, len(header)
+        thought, bare = split_reasoning(messages[-1])
         if thought and prompt.rstrip().endswith(THOUGHT_TAGS[0]) and thought not in text:
+            # As with R1: the prompt opens a thought, and the finished turn has lost it.
             gap = "\n" if prompt.endswith("\n") else ""
             said = self._render([*before, bare])
             said = said[len(commonprefix([said, header])) :].lstrip("\n")
-            text = f"{prompt}{thought}{gap}{THOUGHT_TAGS[1]}{gap}{gap}{said}"
-            return text, (len(prompt), len(self._body(text)))
+            return f"{prompt}{thought}{gap}{THOUGHT_TAGS[1]}{gap}{gap}{said}", len(prompt)
         asked = self._body(self._render(before))
         if not header.startswith(asked):
-            if (place := _end_of(asked, header)) is None:
-                return text, (len(header), len(self._body(text)))
+            # As with Mistral: the question is written otherwise once it has an answer.
+            place = _end_of(asked, header)
+            if place is None:
+                return text, len(header)
             text, header = asked + text[place:], asked + header[place:]
         # The generation prompt may open a thought, which the finished turn writes otherwise.
-        start = max(len(asked), len(commonprefix([header, prompt])))
-        return text, (start, len(self._body(text)))
+        return text, max(len(asked), len(commonprefix([header, prompt])))
 
     def _render(self, messages: Sequence[Message], prompts: bool = False) -> str:
         return self.template.render(messages, self.tools, prompts)
 
     def _body(self, text: str) -> str:
-        return text.removesuffix(self.habits.closing)
+        """Takes off what the template writes only after the last message."""
+        return text.removesuffix(self.traits.closing)
 
     def _continues(self, text: str, row: Row) -> bool:
         return text.startswith(self._body(row.text))
 
 
 def _end_of(asked: str, header: str) -> int | None:
-    """Where a text's last words end in another rendering of it, which differs before them."""
+    """Finds where the last characters of `asked` end in `header`, which differs before them."""
     for size in range(min(_LONGEST_ENDING, len(asked)), _SHORTEST_ENDING - 1, -1):
         if (found := header.rfind(asked[-size:], max(0, len(header) - 4 * _LONGEST_ENDING))) >= 0:
             return found + size
@@ -166,4 +192,4 @@ def _end_of(asked: str, header: str) -> int | None:
 def require_small_enough(texts: Sequence[str]) -> None:
     """Raises BadRecordError if one conversation's rows would fill the memory."""
     if sum(map(len, texts)) > _MOST_CHARACTERS:
-        raise BadRecordError(TOO_MANY_ROWS)
+        raise BadRecordError(_TOO_MANY_ROWS)

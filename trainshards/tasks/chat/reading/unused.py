@@ -2,7 +2,7 @@
 
 A field is taken to matter unless something shows that it does not: it is a measurement, an id or a
 time, it is a few words under a name such as `source` or `topic`, or it repeats the conversation. So
-a spelling that nobody has listed stops the job, and is never trained past.
+a field that nobody has seen before stops the job, instead of being dropped in silence.
 """
 
 import functools
@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 from trainshards.core.chunk import UNUSED_FIELD, Chunk
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.tasks.chat import spellings
-from trainshards.tasks.chat.fields import IN_CALL, IN_MESSAGE, IN_PART, is_empty
-from trainshards.tasks.chat.messages import Conversation
-from trainshards.tasks.chat.roles import ASSISTANT, is_role
+from trainshards.tasks.chat import synonyms
+from trainshards.tasks.chat.conversation import ASSISTANT, Conversation
+from trainshards.tasks.chat.reading.messages import ROLES
+from trainshards.tasks.chat.reading.record import IN_CALL, IN_MESSAGE, IN_PART, is_empty
 
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Words in a field's name. The last says what a text is: `source_id`, but `source_text`.
+# Words in a field's name. Its last word decides: `source_id` is an id, and `source_text` is not.
 _IDS = _words(
     "id qid uid uuid guid idx index hash md5 sha1 sha256 fingerprint signature "
     "key pk identifier 编号"
@@ -44,7 +44,7 @@ _GRADES = _words(
     "meta metadata info usage moderation header"
 )
 # With one of these anywhere in its name, even a number may decide what is trained or seen.
-_STEERING = _words(
+_TRAINING_WORDS = _words(
     "loss weight mask masked train training trainable label kto target answer truth gold expected "
     "system context correct good bad accepted kwargs token image img photo picture video audio"
 )
@@ -82,41 +82,41 @@ class Unused(NamedTuple):
     sample: str | None
 
 
-def judged(
-    fields: Iterable[tuple[str, Any]], conversation: Conversation, spared: Collection[str]
+def classify_unused(
+    fields: Iterable[tuple[str, Any]], conversation: Conversation, ignorable: Collection[str]
 ) -> list[Unused]:
-    """Says of each name and value whether it matters. Those in `spared` never do."""
+    """Decides for each unused name and value whether it matters. Those in `ignorable` never do."""
     found = []
     for name, value in fields:
-        may_go = _is_spared(name, spared) or _is_harmless(name, value)
-        if may_go or _repeats(name, value, conversation):
-            found.append(Unused(name, None))
-        else:
-            found.append(Unused(name, one_line(repr(value)[:50])))
+        may_go = _is_ignorable(name, ignorable) or _is_harmless(name, value)
+        may_go = may_go or _repeats(name, value, conversation)
+        found.append(Unused(name, None if may_go else one_line(repr(value)[:50])))
     return found
 
 
-def _is_spared(name: str, spared: Collection[str]) -> bool:
-    if not spared:
+def _is_ignorable(name: str, ignorable: Collection[str]) -> bool:
+    """Whether a field, or an object that it lies in, is among the ignorable ones."""
+    if not ignorable:
         return False
     name = name.casefold()
     bare = name.removeprefix(IN_MESSAGE).removeprefix(IN_PART).removeprefix(IN_CALL)
-    return bare in spared or any(f"{name}.".startswith(f"{one}.") for one in spared)
+    return bare in ignorable or any(f"{name}.".startswith(f"{one}.") for one in ignorable)
 
 
-class _Name(NamedTuple):
+class _NameTraits(NamedTuple):
     """What the words of a field's name say about it."""
 
     is_id: bool
     is_source: bool
     is_grade: bool
     is_measure: bool
-    is_steering: bool
+    affects_training: bool
     is_answer: bool
 
 
 @functools.lru_cache(4096)
-def _read_name(name: str) -> _Name:
+def _name_traits(name: str) -> _NameTraits:
+    """Cuts a name such as `meta.promptIds` into words, and looks them up in the lists above."""
     own = name.rpartition(".")[2]
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*\d*|[^\x00-\x7f]+", own) or [""]
     forms = [
@@ -124,76 +124,87 @@ def _read_name(name: str) -> _Name:
         for word in map(str.lower, words)
     ]
     anywhere, last = set.union(*forms), forms[-1]
-    is_kept_apart = bool(last & (_IDS | _SOURCES | {"score"}) - {"url", "path", "file", "link"})
-    is_steering = bool(anywhere & _STEERING) and not (is_kept_apart and "token" not in anywhere)
-    is_steering |= name in spellings.OF_A_RECORD or own == "input_ids"
-    return _Name(
-        is_id=bool(_HARMLESS_NAME.fullmatch(name) or (last & _IDS and not is_steering)),
+    # `image_id` and `train_split` only describe a record, but `image_url` is a part of it.
+    is_metadata = bool(last & (_IDS | _SOURCES | {"score"}) - {"url", "path", "file", "link"})
+    affects_training = bool(anywhere & _TRAINING_WORDS) and not (
+        is_metadata and "token" not in anywhere
+    )
+    affects_training |= name in synonyms.OF_A_RECORD or own == "input_ids"
+    return _NameTraits(
+        is_id=bool(_HARMLESS_NAME.fullmatch(name) or (last & _IDS and not affects_training)),
         is_source=bool(last & _SOURCES or anywhere & {"timestamp"}),
         is_grade=bool(last & _GRADES),
         is_measure=bool(anywhere & (_SOURCES | _GRADES)) or name == "column_1",  # pandas' index
-        is_steering=is_steering,
+        affects_training=affects_training,
         is_answer=bool(anywhere & _ANSWERS),
     )
 
 
 def _is_harmless(name: str, value: Any) -> bool:
-    said = _read_name(name)
-    if said.is_id:
+    """Whether a field's name and value show that it only describes its record."""
+    traits = _name_traits(name)
+    if traits.is_id:
         return "key" not in name or not _PROSE.search(str(value)[:_LONGEST_LABEL])
-    if said.is_steering or isinstance(value, bool):
+    if traits.affects_training or isinstance(value, bool):
         return False
     if isinstance(value, int | float):
-        return _is_measurement(said, value)
-    is_named = said.is_source or said.is_grade
+        return _is_measurement(traits, value)
+    is_named = traits.is_source or traits.is_grade
     if isinstance(value, list):
         return is_named and all(is_empty(one) or _is_harmless(name, one) for one in value)
     if isinstance(value, dict):
-        return is_named and not _steers(value)
+        return is_named and not _affects_training(value)
     text = str(value).strip()
     return len(text) <= _LONGEST_LABEL and _is_harmless_text(name, text)
 
 
-def _is_measurement(name: _Name, number: float) -> bool:
-    """0, 1 and -1 may say whether an answer is good, unless the name says otherwise."""
+def _is_measurement(name: _NameTraits, number: float) -> bool:
+    """Whether a number is harmless. 0, 1 and -1 may be verdicts, unless the name says not."""
     return name.is_measure or number not in (0, 1, -1)
 
 
 @functools.lru_cache(4096)  # sources and categories repeat
 def _is_harmless_text(name: str, text: str) -> bool:
-    said = _read_name(name)
+    traits = _name_traits(name)
     if _NUMBER.fullmatch(text):
-        return _is_measurement(said, float(text))
+        return _is_measurement(traits, float(text))
     if name.endswith((".role", ".from")):  # beside a content that a path has reached
-        return is_role(text)
+        return text.lower() in ROLES
     if name in ("message.type", "message.status"):  # these may also mark a thought or a failure
         return text in ("message", "text", "completed")
-    if _PROSE.search(text) or (not said.is_source and _VERDICT.search(text)):
+    if _PROSE.search(text) or (not traits.is_source and _VERDICT.search(text)):
         return False
-    return said.is_source or said.is_grade or bool(_STAMP.fullmatch(text))
+    return traits.is_source or traits.is_grade or bool(_STAMP.fullmatch(text))
 
 
-def _steers(value: Any) -> bool:
-    """Whether an object such as `metadata` holds a mark, or a part of the prompt."""
+def _affects_training(value: Any) -> bool:
+    """Whether an object such as `metadata` holds a flag like `weight`, or a part of the prompt."""
     if isinstance(value, list):
-        return any(map(_steers, value))
+        return any(map(_affects_training, value))
     if not isinstance(value, dict):
         return False
     for key, item in value.items():
-        said = _read_name(f".{key}")  # with the dot, `question` is no field of a record
-        is_mark = said.is_steering and not (said.is_id or said.is_answer or is_empty(item))
-        if is_mark or _steers(item):
+        traits = _name_traits(f".{key}")  # with the dot, `question` is no field of a record
+        matters = traits.affects_training and not (
+            traits.is_id or traits.is_answer or is_empty(item)
+        )
+        if matters or _affects_training(item):
             return True
     return False
 
 
 def _repeats(name: str, value: Any, conversation: Conversation) -> bool:
-    """Whether a text is in the prompts, is an answer under an answer's name, or is all of them."""
-    if not isinstance(value, str) or _VERDICT.fullmatch(own := value.strip()) or own in "01":
+    """Whether a field's text is in the conversation already, so that nothing is lost without it.
+
+    It counts if it is in a prompt, if it is in an answer and is named like one, or if it is the
+    field `text` and holds the whole conversation.
+    """
+    own = value.strip() if isinstance(value, str) else ""
+    if _VERDICT.fullmatch(own) or own in "01":  # which is also true of the empty text
         return False
     messages = (*conversation.messages, *(conversation.rejected or ()))
     texts = [one["content"] for one in messages if one["role"] != ASSISTANT]
-    if _read_name(name).is_answer or name.startswith(IN_MESSAGE):
+    if _name_traits(name).is_answer or name.startswith(IN_MESSAGE):
         texts += (m.get(part, "") for m in messages for part in ("content", "reasoning_content"))
     # A word such as "error" may lie in a text by chance, so it has to be a whole line.
     is_long = len(own) >= _SHORTEST_QUOTE
@@ -203,17 +214,17 @@ def _repeats(name: str, value: Any, conversation: Conversation) -> bool:
     return name.casefold() == "text" and all(line in own for line in lines)  # as Alpaca has it
 
 
-def accounted(chunk: Chunk, by_row: Sequence[Sequence[Unused]]) -> Chunk:
+def count_unused(chunk: Chunk, by_row: Sequence[Sequence[Unused]]) -> Chunk:
     """Counts the unused fields of each row's record. Raises JobError if one of them matters."""
     counts: Counter[str] = Counter()
-    mattering: dict[str, tuple[str, int]] = {}
+    harmful: dict[str, tuple[str, int]] = {}
     for row, fields in enumerate(by_row):
         for name, sample in fields:
             counts[name] += 1
             if sample is not None:
-                mattering.setdefault(name, (sample, row))
-    if mattering:
-        raise _refusal(chunk, mattering)
+                harmful.setdefault(name, (sample, row))
+    if harmful:
+        raise _unused_error(chunk, harmful)
     shown: Counter[str] = Counter()
     for number, (name, count) in enumerate(counts.items()):
         name = one_line(name[:_LONGEST_NAME]) if number < _MOST_NAMES else "further fields"
@@ -221,20 +232,20 @@ def accounted(chunk: Chunk, by_row: Sequence[Sequence[Unused]]) -> Chunk:
     return chunk.counting(**shown)
 
 
-def _refusal(chunk: Chunk, mattering: dict[str, tuple[str, int]]) -> JobError:
-    names = list(mattering)[:20]
+def _unused_error(chunk: Chunk, harmful: dict[str, tuple[str, int]]) -> JobError:
+    """Makes the error for fields that matter. `harmful` has a sample and a row for each name."""
+    names = list(harmful)[:20]
     lines = [
         f"  {one_line(name)}: {sample} (in {one_line(chunk.places.reject(row, '').source)})"
-        for name, (sample, row) in zip(names, mattering.values(), strict=False)
+        for name, (sample, row) in zip(names, harmful.values(), strict=False)
     ]
     listed = one_line(shlex.quote(",".join(names)))
-    for name in (name for name in names if not name.startswith((IN_PART, IN_CALL))):
-        meanings = _OF_A_MESSAGE if name.startswith(IN_MESSAGE) else _OF_A_RECORD
-        entry = one_line(shlex.quote(f"{name}=NAME"))
+    if mappable := [name for name in names if not name.startswith((IN_PART, IN_CALL))]:
+        meanings = _OF_A_MESSAGE if mappable[0].startswith(IN_MESSAGE) else _OF_A_RECORD
+        entry = one_line(shlex.quote(f"{mappable[0]}=NAME"))
         lines.append(
             f"Say what a field is with `map_fields` {entry}, where NAME may be {meanings}."
         )
-        break
     headline = (
         "Records have fields that the job does not use, and that could change what is trained or "
         "what the model sees:"

@@ -1,9 +1,9 @@
 """Hands out a record's fields, and remembers those that nobody took."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trainshards.core.field_paths import follow
 from trainshards.core.names import spelling_of
 
 # These go before the name of a field in a message, in a part of its content, and in a tool call.
@@ -22,9 +22,17 @@ def is_empty(value: Any) -> bool:
 
 
 def as_switch(value: Any) -> bool | None:
-    """True or False, as JSON or a spreadsheet spells it. None for any other value."""
+    """Reads true or false, as JSON or a spreadsheet writes it. Gives None for any other value."""
     is_scalar = isinstance(value, str | int | float)
     return _YES_OR_NO.get(str(value).strip().lower()) if is_scalar else None
+
+
+def json_or_text(value: Any) -> Any:
+    """Parses a text that is JSON. Any other text, and any other value, stays as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
 
 
 class Record:
@@ -36,8 +44,9 @@ class Record:
         needs_calls: False for a job that leaves tool calls out, so that a broken one does no harm.
 
     Attributes:
-        tools: Those that its messages or its sides hold.
-        spared: The names of the fields that can be left out, whatever they hold, in lower case.
+        names: The names of all its fields after renaming, including those that are taken later.
+        tools: The tools that were found inside its messages, or inside the sides of a pair.
+        ignorable: The lower-case names of the fields that may stay unused, whatever they hold.
     """
 
     def __init__(
@@ -47,20 +56,23 @@ class Record:
         ignored: Sequence[str],
         needs_calls: bool = True,
     ) -> None:
-        self.fields, self._whole = dict(fields), fields
+        self.fields = dict(fields)
         self.needs_calls = needs_calls
         self.tools: list[Any] = []
-        self.spared = list(ignored)
+        self.ignorable = list(ignored)
         self._renames, self._ignored = renames, ignored
         self._left: list[tuple[str, Any]] = []
         self._own_names: dict[str, str] = {}
-        self._taken_apart: list[str] = []
-        for name in filter(None, map(self.reach, ignored)) if ignored else ():
-            self.leave(name, self.fields.pop(name))
+        self._taken_apart: dict[str, Any] = {}
+        for path in ignored:
+            if name := self.reach(path):
+                self.leave(name, self.fields.pop(name))
         if renames:
             self._rename()
+        self.names = tuple(self.fields)
 
     def _rename(self) -> None:
+        """Moves each field that the user has named to its new name. One in the way stays unused."""
         moved = {}
         for path, new in self._renames.items():
             if name := self.reach(path):
@@ -73,33 +85,35 @@ class Record:
         self.fields |= moved
 
     def reach(self, path: str) -> str | None:
-        """Makes the value at a path a field of its own, and gives its name, or else None.
+        """Makes the value at a path a field of its own. Gives its name, or None if there is none.
 
-        Each object or list on the way is taken apart, so that its other values stay accounted for.
+        Each object or list on the way is taken apart into fields such as `meta.source`, so that its
+        other values are still reported if nobody takes them.
         """
         name = self._locate(path)
         return name if name in self.fields else None
 
     def _locate(self, path: str) -> str | None:
         """Like `reach`, but also names an object or a list that is taken apart already."""
-        if (name := spelling_of(path, [*self.fields, *self._taken_apart])) or "." not in path:
+        name = spelling_of(path, [*self.fields, *self._taken_apart])
+        if name or "." not in path:
             return name
         head, _, key = path.rpartition(".")
-        if key.startswith("-") and key[1:].isdecimal():  # which counts from the end of a list
-            items = follow(self._whole, head)[0]
-            key = str(len(items) + int(key)) if isinstance(items, list) else key
-        holder = self._locate(head)
-        if holder and isinstance(self.fields.get(holder), dict | list):
-            value = self.fields.pop(holder)
-            self._taken_apart.append(holder)
+        if not (holder := self._locate(head)):
+            return None
+        if isinstance(self.fields.get(holder), dict | list):
+            value = self._taken_apart[holder] = self.fields.pop(holder)
             inner = value.items() if isinstance(value, dict) else enumerate(value)
             self.fields |= {f"{holder}.{one}": item for one, item in inner}
-        return holder and spelling_of(f"{holder}.{key}", [*self.fields, *self._taken_apart])
+        items = self._taken_apart.get(holder)
+        if isinstance(items, list) and key.startswith("-") and key[1:].isdecimal():
+            key = str(len(items) + int(key))  # a negative index counts from the end
+        return spelling_of(f"{holder}.{key}", [*self.fields, *self._taken_apart])
 
     def find(self, names: Sequence[str]) -> str | None:
-        """The first of these fields that has a value."""
+        """Gives the name of the first of these fields that has a value, or None."""
         fields = self.fields
-        if not fields.keys().isdisjoint(names):
+        if not fields.keys().isdisjoint(names):  # the usual miss costs one call
             for name in names:
                 if name in fields and not is_empty(fields[name]):
                     return name
@@ -114,11 +128,14 @@ class Record:
         return name in self._own_names
 
     def name_of(self, name: str) -> str:
-        """What the input calls a field that may have been renamed."""
+        """Gives the name that a field has in the input, before any renaming."""
         return self._own_names.get(name, name)
 
     def inner(self, values: Mapping[Any, Any], level: str) -> dict[str, Any]:
-        """A copy of a message or a part, with its fields in lower case and renamed."""
+        """Copies a message or a part, with its fields in lower case and renamed.
+
+        `level` is IN_MESSAGE or IN_PART. Ignored fields are left out, and noted as unused.
+        """
         fields: dict[str, Any] = {}
         for key, value in values.items():
             name = str(key).lower()
@@ -134,11 +151,11 @@ class Record:
         self._left.append((name, value))
 
     def leave_all(self, fields: Mapping[str, Any], level: str) -> None:
-        """Likewise for what is left of a message, a part or an object within the record."""
+        """Notes the remaining fields of a message or a part as unused, with `level` before them."""
         self._left += [(f"{level}{name}", value) for name, value in fields.items()]
 
     def unused(self) -> Iterator[tuple[str, Any]]:
-        """The name and the value of all that was left or never taken, unless it is empty."""
+        """Yields the name and the value of each field that is not empty and was not used."""
         for name, value in (*self.fields.items(), *self._left):
             if not is_empty(value) and not (isinstance(value, str) and value in ("[]", "{}")):
-                yield self.name_of(name) if name in self.fields else name, value
+                yield (self.name_of(name) if name in self.fields else name), value

@@ -1,0 +1,1 @@
+"""The first stage: records of any shape become conversations in OpenAI's form."""

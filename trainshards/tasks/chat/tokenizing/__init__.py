@@ -1,0 +1,1 @@
+"""The third stage: rendered conversations become ids and labels, within the length limit."""

@@ -1,0 +1,183 @@
+"""Renders and tokenizes conversations, and flags their trained tokens, whatever their length."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainshards.core.arrays import Array, Ragged
+from trainshards.core.errors import BadRecordError
+from trainshards.core.notices import Notice
+from trainshards.tasks.chat.conversation import (
+    ASSISTANT,
+    SYSTEM,
+    THOUGHT_TAGS,
+    Conversation,
+    Message,
+    Tool,
+)
+from trainshards.tasks.chat.options import MaskOptions
+from trainshards.tasks.chat.rendering.renderer import (
+    SYSTEM_DROPPED,
+    TEXT_DROPPED,
+    TOOLS_DROPPED,
+    Pieces,
+    Rendered,
+    Renderer,
+)
+from trainshards.tasks.chat.rendering.template import ChatTemplate, added_tokens
+from trainshards.tokenizer.added import definition_for_text, tokens_in_text
+from trainshards.tokenizer.saved import SavedTokenizer
+from trainshards.tokenizer.spans import SpanEncoder
+
+_encoders: dict[Any, "ChatEncoder"] = {}
+
+
+class Sequences(NamedTuple):
+    """Rows of ids. `is_trained` has a flag for each id, and `owners` each row's conversation."""
+
+    ids: Ragged
+    is_trained: Array
+    owners: Array
+
+    @property
+    def flags(self) -> Ragged:
+        """`is_trained`, cut into rows as the ids are."""
+        return Ragged(self.is_trained, self.ids.offsets)
+
+    def taken(self, rows: Array, lengths: Array | None = None) -> "Sequences":
+        """Gives the rows with these indices, each cut to its entry in `lengths`."""
+        lengths = self.ids.lengths[rows] if lengths is None else lengths
+        flags = self.flags.ranges(rows, 0, lengths)
+        return Sequences(self.ids.ranges(rows, 0, lengths), flags.values, self.owners[rows])
+
+    def joined(self, other: "Sequences") -> "Sequences":
+        """Gives the rows of both, in the order of their conversations."""
+        values = np.concatenate([self.ids.values, other.ids.values])
+        both = Sequences(
+            Ragged.from_lengths(values, np.concatenate([self.ids.lengths, other.ids.lengths])),
+            np.concatenate([self.is_trained, other.is_trained]),
+            np.concatenate([self.owners, other.owners]),
+        )
+        return both.taken(np.argsort(both.owners, kind="stable"))
+
+    def without(self, owners: Collection[int]) -> "Sequences":
+        """Leaves out all rows of these conversations."""
+        return self.taken(np.flatnonzero(~np.isin(self.owners, list(owners)))) if owners else self
+
+
+class ChatEncoder:
+    """Renders conversations and tokenizes their rows.
+
+    Attributes:
+        spans: Tokenizes texts, and tells which tokens reach into their trained pieces.
+        turn_ids: The ids of the tokens that open and close turns.
+        notices: The tokenizer's notices so far, as an ordered set.
+    """
+
+    def __init__(
+        self, tokenizer: SavedTokenizer, template: ChatTemplate, options: MaskOptions, backend: str
+    ) -> None:
+        added = added_tokens(tokenizer)
+        self._renderer, self._backend = Renderer(template, added, options), backend
+        # In a side of a pair and in a labelled answer, the weights alone say what is trained.
+        for_sides = replace(options, train_on="assistant")
+        self._side_renderer = Renderer(template, added, for_sides, in_one_row=True)
+        turn_tokens, definition = self._renderer.traits.turn_tokens, definition_for_text(tokenizer)
+        self.spans = SpanEncoder(definition, turn_tokens, tokens_in_text(tokenizer))
+        self.turn_ids = [added[token] for token in turn_tokens]
+        self.notices: dict[Notice, None] = {}
+
+    def hidden(self, conversation: Conversation) -> Conversation:
+        """Replaces the special tokens in a conversation's texts with aliases.
+
+        The template then cannot take them for its own, and `encode` tokenizes them as plain text.
+        """
+        messages, tools, rejected = conversation[:3]
+        return conversation._replace(
+            messages=list(map(self._hidden_message, messages)),
+            tools=self._hidden(tools),
+            rejected=rejected and list(map(self._hidden_message, rejected)),
+        )
+
+    def _hidden_message(self, message: Message) -> Message:
+        hidden = self._hidden(message)
+        if message["role"] == ASSISTANT:  # the template finds the reasoning by these
+            hidden["content"] = self.spans.hide(message["content"], but=THOUGHT_TAGS)
+        for call in hidden.get("tool_calls", ()):
+            function = call["function"]  # JSON's escapes may spell a token
+            parsed = json.loads(function["arguments"])
+            if (safe := self._hidden(parsed)) != parsed:
+                function["arguments"] = json.dumps(safe, ensure_ascii=False)
+        return hidden
+
+    def _hidden(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._hidden(key): self._hidden(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._hidden, value))
+        return self.spans.hide(value) if isinstance(value, str) else value
+
+    def render(self, conversation: Conversation) -> Rendered:
+        """Renders a conversation of any kind but RL. A pair gives two rows, the chosen first."""
+        messages, tools, rejected = conversation[:3]
+        if rejected is None and conversation.label is None:
+            return self._renderer.render(messages, tools)
+        if rejected is None:
+            return self._render_side(messages, tools, len(messages) - 1)
+        sides = [self._render_side(one, tools, conversation.fork) for one in (messages, rejected)]
+        shorter, longer = sorted((side.rows[0][0] for side in sides), key=len)
+        if not longer.startswith(shorter):
+            raise BadRecordError(
+                "the chat template writes the prompt differently for the two sides"
+            )
+        return Rendered([side.rows[0] for side in sides], sides[0].counts | sides[1].counts)
+
+    def _render_side(self, messages: list[Message], tools: list[Tool], fork: int) -> Rendered:
+        """Renders one row, in which the answers from the index `fork` on are trained."""
+        shared = (m | {"weight": 0} if m["role"] == ASSISTANT else m for m in messages[:fork])
+        return self._side_renderer.render([*shared, *messages[fork:]], tools)
+
+    def render_prompt(self, conversation: Conversation, hidden: Conversation) -> Rendered:
+        """Renders a prompt for RL as the model will see it, so that it can be measured.
+
+        The trainer will apply the template itself, so this raises BadRecordError for whatever it
+        would spoil. `hidden` is the conversation after `hidden()`.
+        """
+        messages = conversation.messages
+        if any(message.keys() - {"role", "content", "weight"} for message in messages):
+            raise BadRecordError("a prompt for RL can hold only roles and texts, and no tool calls")
+        if hidden.messages != messages:
+            raise BadRecordError(
+                "the prompt spells a special token, and the trainer would take it for that token; "
+                "name it in `special_tokens` if that is meant"
+            )
+        text = self._renderer.template.render(messages, [], prompts=True)
+        # These trainers take their tools from their own configuration.
+        dropped = {TOOLS_DROPPED} if conversation.tools else set()
+        for message in messages:
+            # A template may take the reasoning out of an earlier answer.
+            if message["content"].rpartition(THOUGHT_TAGS[1])[2].strip() not in text:
+                is_system = message["role"] == SYSTEM
+                dropped.add(SYSTEM_DROPPED if is_system else TEXT_DROPPED)
+        return Rendered([[text]], frozenset(dropped))
+
+    def encode(self, rendered: Sequence[list[Pieces]], owners: Sequence[int]) -> Sequences:
+        """Tokenizes the rows of several conversations, whose numbers are `owners`."""
+        rows = [row for own in rendered for row in own]
+        marked, notices = self.spans.encode(rows, self._backend)
+        self.notices |= dict.fromkeys(notices)
+        repeated = np.repeat(np.array(owners, np.int64), list(map(len, rendered)))
+        return Sequences(*marked, repeated)
+
+
+def chat_encoder(
+    tokenizer: SavedTokenizer, template: ChatTemplate, options: MaskOptions, backend: str
+) -> ChatEncoder:
+    """Gives the encoder for these settings. Each process makes it once, and so keeps its caches."""
+    key = tokenizer.fingerprint, template, options, backend
+    if key not in _encoders:
+        _encoders[key] = ChatEncoder(tokenizer, template, options, backend)
+    return _encoders[key]
