@@ -250,6 +250,19 @@ def test_other_names_of_the_two_sides_are_known_and_strangers_are_rejected():
         parsed({"messages": chat("user", "q", "narrator", "x", "assistant", "a")})
 
 
+@pytest.mark.parametrize(
+    ("record", "problem"),
+    [
+        ({"prompt": "q"}, "the record has no field 'completion'"),
+        ({"prompt": "q", "chosen": "a"}, "the pair has no field 'rejected'"),
+        ({"chosen": "a", "rejected": "b"}, "the record has no known shape"),
+    ],
+)
+def test_a_reject_advises_only_flags_that_this_job_has(record, problem):
+    with pytest.raises(BadRecordError, match=f"^{problem}; `map_fields` can name its fields$"):
+        parsed(record)
+
+
 def test_tool_output_is_knowledge_until_the_user_speaks():
     messages = [
         *chat("system", "be kind", "user", "weather?"),

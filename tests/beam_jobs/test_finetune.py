@@ -144,6 +144,12 @@ def test_so_does_one_beside_fields_of_other_names(tmp_path):
         run("finetune", input=path, output=tmp_path / "out", **fields)
 
 
+def test_that_error_escapes_the_files_name(tmp_path):
+    path = write_jsonl(tmp_path / "a\nb", [{"context": [1], "input": "a", "completion": [2]}])
+    with pytest.raises(JobError, match=r"a\\nb have text in 'input'"):
+        run("finetune", input=path, output=tmp_path / "out")
+
+
 def test_virtual_ids_pass_through_convert(tmp_path):
     path = write_jsonl(tmp_path / "in.jsonl", [{"context": "a", "completion": "b"}])
     flags = {"tokenizer": GPT2, "max_seq_length": 8, "prefix_len": 2}

@@ -1,13 +1,19 @@
 """What belongs to one recipe does not leak into other pipelines, and is checked early."""
 
+import dataclasses
+import inspect
+
 import pytest
 
+import transforms
+from beam_jobs import options
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import run_pipeline
 from tests.support.tokenizers import BERT, GPT2
 from trainshards.audit.verification import faults_of
 from trainshards.catalog.outputs import Output
 from trainshards.errors import UsageError
+from trainshards.tasks.bert.options import BertOptions
 from transforms import ReadDocuments, Tokenize, TokenizeDialog, WriteToParquet, load_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -24,3 +30,25 @@ def test_a_users_setting_may_have_the_name_of_one_of_finetunes(tmp_path):
 def test_a_tokenizer_without_the_dialog_markers_is_refused():
     with pytest.raises(UsageError, match="needs the tokenizer's name"):
         TokenizeDialog(load_tokenizer(BERT))
+
+
+@pytest.mark.parametrize(
+    ("transform", "declared_by"),
+    [
+        (transforms.ReadChats, options.ChatInputOptions),
+        (transforms.TokenizeChat, options.TemplateOptions),
+        (transforms.TokenizeChat, options.MaskOptions),
+        (transforms.TokenizeChat, options.LengthOptions),
+        (transforms.LayOutChat, options.PaddingOptions),
+        (transforms.ReadDialogs, options.FieldOptions),
+        (transforms.TokenizeDialog, options.DialogOptions),
+        (transforms.ReadPairs, options.PairOptions),
+        (transforms.ConvertSquadFeatures, options.SquadOptions),
+        (transforms.MakeBertFeatures, BertOptions),
+    ],
+)
+def test_a_transform_takes_each_of_its_options_with_the_flags_default(transform, declared_by):
+    """Arguments reach their options by name, so one that is spelled otherwise would be lost."""
+    arguments = inspect.signature(transform).parameters
+    for field in dataclasses.fields(declared_by):
+        assert arguments[field.name].default == field.default, field.name
