@@ -1,53 +1,36 @@
 """axolotl, which takes one sequence in each row, and packs the rows itself."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from trainshards.catalog.manifest import are_conversations, origin_of
 from trainshards.catalog.outputs import Output
-from trainshards.core.arrays import Array
-from trainshards.core.columns import IGNORED_LABEL
+from trainshards.core.errors import JobError
 from trainshards.formats.parquet import Parquet
-from trainshards.tasks.chat.layout import (
-    IDS,
-    UNSHIFTED_LABELS,
-    Arrays,
-    Packs,
-    TrainerLayout,
-    mask_of_ones,
-)
+from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks import sequences
-from trainshards.trainers.checks.files import Files
-from trainshards.trainers.checks.findings import REPLACE_KEYS, TrainerCheck, glob_of
-from trainshards.trainers.checks.yaml_text import as_yaml
+from trainshards.trainers.checks.findings import REPLACE_KEYS, TrainerCheck, as_yaml, glob_of
+from trainshards.trainers.checks.output import CheckedOutput, Files, Lists, Problems
 
 _NAME = "axolotl"
 # It takes rows for tokenized only if they have all three.
 _READ = ["input_ids", "labels", "attention_mask"]
-
-
-def _columns(packs: Packs) -> Arrays:
-    values = {IDS: packs.ids.values, UNSHIFTED_LABELS: packs.labels_within_sequences()}
-    return packs.as_they_are(values) | mask_of_ones(IDS.name, packs.ids)
-
-
 # It opens Arrow too, but would then write its caches among the shards.
-LAYOUT = TrainerLayout(_NAME, Parquet(), ("none",), _columns, takes_kept=False)
+LAYOUT = TrainerLayout(_NAME, Parquet(), ("none",), sequences.unpacked_columns, takes_kept=False)
 
 
 def settings(output: Output) -> TrainerCheck:
-    """YAML for `axolotl train`."""
-    files = Files.required(output, _NAME, "parquet")
-    sequences.require_path_for_datasets(output)
-    has_validation = any(shard["rows"] for shard in files.shards("validation"))
+    """Gives the YAML for `axolotl train`."""
+    rows = CheckedOutput(output, _NAME, _NAME)
+    files = rows.files("parquet")
+    rows.require_path_for_datasets()
+    has_validation = files.has_rows("validation")
     config = {
         "datasets": [_source(files, "train")],
         **({"test_datasets": [_source(files, "validation")]} if has_validation else {}),
         "val_set_size": 0,
         # It knows prepared rows by their path alone, and would keep them after the output changed.
         "dataset_prepared_path": files.cache,
-        "sequence_len": sequences.sequence_length(output),
+        "sequence_len": rows.sequence_length,
         "excess_length_strategy": "raise",
         "sample_packing": True,
         "eval_sample_packing": False,  # which raises if the split fills too few batches
@@ -60,48 +43,48 @@ def settings(output: Output) -> TrainerCheck:
         "Keep an attn_implementation that parts packed sequences: flash_attention_2, "
         "flex_attention, sdpa or eager."
     )
-    if are_conversations(origin_of(output.manifest)[1]):
-        found.notes.append(sequences.serving_note(output, _NAME))
+    if rows.is_chat:
+        found.notes.append(rows.serving_note)
     return found
 
 
 def _source(files: Files, split: str) -> dict[str, Any]:
-    """`datasets` calls any files that it is given the split "train"."""
-    folder = files.path(files.shards(split)[0]).parent
+    """Gives one split's entry for `datasets` or `test_datasets`."""
     return {
-        "path": str(folder),
+        "path": str(files.folder(split)),
         "ds_type": "parquet",
-        "data_files": [glob_of(folder, ".parquet")],
-        "split": "train",
+        "data_files": [glob_of(files.folder(split), ".parquet")],
+        "split": "train",  # what the library datasets calls any files that it is given
         "type": None,
     }
 
 
 def check(output: Output) -> TrainerCheck:
     """Gives the settings, and checks the columns and every row."""
-    if sequences.kind_of(output) not in LAYOUT.kinds:
-        kind = sequences.kind_of(output).value
-        return TrainerCheck(faults=[f"axolotl takes {kind} only as text, and tokenizes it itself."])
-    held, remedy = sequences.names_in(output), sequences.remedy_for(output, _NAME)
-    if "seq_lengths" in held:
-        problem = "axolotl takes a row for one sequence, so those of these packed rows would see"
-        return TrainerCheck(faults=[f"{problem} each other. {remedy}"])
-    sequences.require_columns(output, _NAME, _NAME, _READ)
+    rows = CheckedOutput(output, _NAME, _NAME)
+    if rows.kind not in LAYOUT.kinds:
+        raise JobError(f"axolotl takes {rows.kind.value} only as text, and tokenizes it itself.")
+    if "seq_lengths" in rows.names:
+        raise JobError(
+            "axolotl takes a row for one sequence, so those of these packed rows would see each "
+            f"other. {rows.remedy}"
+        )
+    rows.require_columns(_READ)
     found = settings(output)
-    if others := [name for name in held if name not in _READ]:
-        found.faults.append(f"axolotl packs every column, also {', '.join(others)}. {remedy}")
-    found.faults += sequences.row_faults(output, _READ, _rules)
+    if others := [name for name in rows.names if name not in _READ]:
+        found.faults.append(f"axolotl packs every column, also {', '.join(others)}. {rows.remedy}")
+    found.faults += rows.row_faults(_READ, _rules)
     return found
 
 
-def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
+def _rules(lists: Lists) -> Problems:
     yield from sequences.label_rules(lists)
-    ids, labels, mask = (lists[name] for name in _READ)
-    yield "'attention_mask' is not as long as the ids", ids.lengths != mask.lengths
+    yield sequences.length_rule(lists, "attention_mask")
+    mask = lists["attention_mask"]
     problem = "there is padding or a second sequence, and axolotl packs a row as one sequence"
     yield problem, mask.rows_with(mask.values != 1)
     problem = "the first token is trained, which in a pack would be from the sequence before it"
-    yield problem, labels.values[labels.offsets[:-1]] != IGNORED_LABEL
+    yield problem, sequences.trains_first_token(lists)
 
 
 TRAINER = Trainer(

@@ -8,10 +8,11 @@ from trainshards.storage import open_binary
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks.findings import TrainerCheck, as_flags, glob_of
 from trainshards.trainers.checks.rows import TrainingRows
-from trainshards.trainers.checks.streams import one_stream
 
 
 class _Script(NamedTuple):
+    """One of its Python trainers, with the vocabulary and the context that are built into it."""
+
     name: str
     vocabulary: int
     longest: int
@@ -24,14 +25,14 @@ _SCRIPTS = {
 
 
 def check(output: Output) -> TrainerCheck:
-    """Flags for its Python trainers. The C ones take the same patterns as -i and -j."""
-    rows = TrainingRows(output, "llm.c")
-    files, found = one_stream(rows, "llmc")
-    with open_binary(files.path(files.shards("train")[0])) as file:
+    """Gives the flags for the Python trainer that reads ids of this size."""
+    rows = TrainingRows(output, "llm.c", "llmc")
+    files, found = rows.as_running_text("llmc")
+    with open_binary(files.paths("train")[0]) as file:
         script = _SCRIPTS[str(llmc_type(file.read(8)))]
-    flags: dict[str, object] = {"input_bin": glob_of(files.folder, ".bin")}
-    if validation := files.shards("validation"):
-        flags["input_val_bin"] = glob_of(files.path(validation[0]).parent, ".bin")
+    flags: dict[str, object] = {"input_bin": glob_of(files.folder("train"), ".bin")}
+    if files.shards("validation"):
+        flags["input_val_bin"] = glob_of(files.folder("validation"), ".bin")
     else:
         found.edits.append("Remove --input_val_bin.")
     flags["overfit_single_batch"] = 0  # by default, it trains on its first batch again and again

@@ -3,44 +3,44 @@
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.trainers.base import Needs, Trainer
-from trainshards.trainers.checks.files import Files, conversion
 from trainshards.trainers.checks.findings import TrainerCheck, as_flags
+from trainshards.trainers.checks.output import CheckedOutput, Files
 from trainshards.trainers.checks.rows import TrainingRows
-from trainshards.trainers.checks.sequences import names_in
-from trainshards.trainers.checks.streams import WITHOUT_PADDING
+
+_SPLITS = ("train", "validation")
 
 
 def check(output: Output) -> TrainerCheck:
-    """Pairs go to FT_Dataset, and other rows to BinCorpus."""
-    names = set(names_in(output))
-    if {"query", "input", "target"} <= names:
+    """Gives the flags that lead FT_Dataset to pairs, or else the lines that open a BinCorpus."""
+    rows = CheckedOutput(output, "LoRA", "lora")
+    if {"query", "input", "target"} <= set(rows.names):
         raise JobError("LoRA pads the pairs itself. Run finetune without --max_seq_length.")
-    if is_pairs := {"context", "completion"} <= names:
-        files = Files.required(output, "LoRA", "jsonl")
+    if {"context", "completion"} <= set(rows.names):
+        files = rows.files("jsonl")
+        found = _for_pairs(files)
     else:
-        rows = TrainingRows(output, "LoRA")
-        rows.require_no_selection()
-        files = Files.required(output, "LoRA", "bin", *rows.only_ids)
-    found = TrainerCheck(syntax="sh" if is_pairs else "py")
-    for split, flag in (("train", "train_data"), ("validation", "valid_data")):
-        if len(shards := files.shards(split)) > 1:
-            found.faults.append(
-                f"{files.path(shards[0]).parent} has {len(shards)} shards, and LoRA reads one. "
-                f"{conversion(output, files.format, '--num_shards', '1')} joins them."
-            )
-        elif shards and is_pairs:
-            found.settings += as_flags({flag: files.path(shards[0])})
-        elif shards:
-            found.settings.append(f"{split} = BinCorpus({files.prefix(shards[0])!r})")
-    if is_pairs and not files.shards("validation"):
-        found.settings += as_flags({"valid_data": files.path(files.shards("train")[0])})
+        files, found = TrainingRows(output, "LoRA", "lora").as_running_text("bin")
+        for split in _SPLITS:
+            found.settings += [f"{split} = BinCorpus({one!r})" for one in files.prefixes(split)[:1]]
+    several = [
+        f"{files.folder(split)} has {len(files.shards(split))} shards, and LoRA reads one. "
+        f"{rows.conversion(files.format, '--num_shards', '1')} joins them."
+        for split in _SPLITS
+        if len(files.shards(split)) > 1
+    ]
+    found.faults = several + found.faults
+    return found
+
+
+def _for_pairs(files: Files) -> TrainerCheck:
+    train, validation = map(files.paths, _SPLITS)
+    flags = {"train_data": train[0], "valid_data": (validation or train)[0]}
+    found = TrainerCheck(as_flags(flags), syntax="sh")
+    if not validation:
         found.warnings.append(
             "LoRA requires --valid_data, and this output has no validation split, so the settings "
             "name the training file. Give another output's file, or set --validation_fraction."
         )
-    if not is_pairs:
-        found.faults += rows.padding_faults(WITHOUT_PADDING)
-        found.joined = None if rows.continue_each_other else rows
     return found
 
 

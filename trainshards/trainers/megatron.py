@@ -7,8 +7,8 @@ from trainshards.core.columns import SEQ_NUMBERS, with_role
 from trainshards.core.errors import JobError
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks import gpt_dataset
-from trainshards.trainers.checks.files import Files
 from trainshards.trainers.checks.findings import TrainerCheck, as_flags
+from trainshards.trainers.checks.output import Files
 from trainshards.trainers.checks.rows import TrainingRows
 
 ALL_FOR_TRAINING = "100,0,0"  # by default, 3% of the rows are held back
@@ -17,9 +17,9 @@ _FORKS_COLUMNS = {"attention_mask", "input_ids", "labels"}
 
 
 def check(output: Output) -> TrainerCheck:
-    """The columns decide between Megatron and the fork."""
-    rows = TrainingRows(output, "Megatron")
-    is_for_fork = {column.name for column in rows.columns} - {"seq_lengths"} == _FORKS_COLUMNS
+    """Gives the flags for Megatron-LM, or for the fork if the rows have its three columns."""
+    rows = TrainingRows(output, "Megatron", "megatron")
+    is_for_fork = set(rows.names) - {"seq_lengths"} == _FORKS_COLUMNS
     found = _for_fork(rows) if is_for_fork else _for_gpt_dataset(rows)
     switches = ["eod-mask-loss"] if gpt_dataset.is_padded_with_eod(rows) else []
     if rows.settings.get("eod_reset"):
@@ -31,7 +31,7 @@ def check(output: Output) -> TrainerCheck:
 
 
 def _for_gpt_dataset(rows: TrainingRows) -> TrainerCheck:
-    files = gpt_dataset.pairs_of(rows)
+    files = gpt_dataset.files_of(rows)
     flags: dict[str, Any]
     if validation := _paths(files, "validation"):
         flags = {"train-data-path": _paths(files, "train"), "valid-data-path": validation}
@@ -41,7 +41,7 @@ def _for_gpt_dataset(rows: TrainingRows) -> TrainerCheck:
         others = "--train-data-path, --valid-data-path and --test-data-path"
     edits = [f"Remove --mock-data, {others}."]
     flags["data-cache-path"] = files.cache
-    if length := gpt_dataset.seq_length(rows):
+    if length := rows.seq_length:
         flags["seq-length"] = length
         edits.append(f"Keep --max-position-embeddings at {length} or more.")
     warnings = gpt_dataset.warnings_for(rows, "--eod-mask-loss")
@@ -59,7 +59,7 @@ def _for_fork(rows: TrainingRows) -> TrainerCheck:
     width = rows.required_width()
     if rows.labels_are_shifted:
         raise JobError("These labels are shifted, and CodeGeeX's fork would shift them again.")
-    files = Files.required(rows.output, rows.trainer, "megatron")
+    files = rows.files("megatron")
     if with_role(rows.columns, SEQ_NUMBERS):
         raise JobError("These rows are for MindSpeed-LLM's fine-tuning. Use `--for mindspeed`.")
     flags = {"data-path": _paths(files, "train"), "split": ALL_FOR_TRAINING}
@@ -75,6 +75,7 @@ def _for_fork(rows: TrainingRows) -> TrainerCheck:
 
 
 def _paths(files: Files, split: str) -> list[str]:
+    """Gives the values of a flag like `--data-path`. A single shard needs no weight."""
     blend = gpt_dataset.blend(files, split)
     return blend[1:] if len(blend) == 2 else blend
 

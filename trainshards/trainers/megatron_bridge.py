@@ -1,23 +1,21 @@
 """Megatron-Bridge's packed fine-tuning, which shifts the ids and expects the mask shifted."""
 
 import glob
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from trainshards import storage
-from trainshards.catalog.manifest import origin_of
 from trainshards.catalog.outputs import Output
-from trainshards.core.arrays import Array, Ragged, offsets_of
+from trainshards.core.arrays import Ragged, offsets_of
 from trainshards.core.columns import IGNORED_LABEL, RAGGED, SEQ_STARTS, SHIFTED_MASK, Column
 from trainshards.formats.parquet import Parquet
 from trainshards.storage.locations import Location
 from trainshards.tasks.chat.layout import IDS, Arrays, Packs, TrainerLayout
 from trainshards.trainers.base import Trainer
 from trainshards.trainers.checks import sequences
-from trainshards.trainers.checks.files import Files
 from trainshards.trainers.checks.findings import TrainerCheck, glob_of
+from trainshards.trainers.checks.output import CheckedOutput, Lists, Problems
 
 _IDS = replace(IDS, dtype="int64")
 _MASK = Column("loss_mask", "int8", RAGGED, SHIFTED_MASK, IDS.name, 0)
@@ -40,9 +38,9 @@ LAYOUT = TrainerLayout(
 
 
 def settings(output: Output) -> TrainerCheck:
-    """Python, for a recipe's configuration."""
-    files = Files.required(output, LAYOUT.name, "parquet")
-    length = sequences.sequence_length(output)
+    """Gives the Python lines that change a recipe's configuration."""
+    rows = CheckedOutput(output, LAYOUT.name, "megatron_bridge")
+    files, length = rows.files("parquet"), rows.sequence_length
     lines = [
         "from megatron.bridge.data.packing import PackedSequenceSpecs",
         # A recipe names a data set on the hub, which would be downloaded, and which others exclude.
@@ -55,12 +53,12 @@ def settings(output: Output) -> TrainerCheck:
         "cfg.dataset.enable_offline_packing, cfg.dataset.enable_in_batch_packing = True, False",
         "cfg.dataset.offline_packing_specs = PackedSequenceSpecs(",
         f"    packed_sequence_size={length},",
-        f"    packed_train_data_path={_spec(files.folder)!r},",
+        f"    packed_train_data_path={_spec(files.folder('train'))!r},",
     ]
-    if multiple := origin_of(output.manifest)[1].get("pad_multiple"):
+    if multiple := rows.settings.get("pad_multiple"):
         lines.append(f"    pad_seq_to_mult={multiple},")
     if validation := files.shards("validation"):
-        lines.append(f"    packed_val_data_path={_spec(files.path(validation[0]).parent)!r},")
+        lines.append(f"    packed_val_data_path={_spec(files.folder('validation'))!r},")
     lines += [")", f"cfg.dataset.do_validation = {bool(validation)}", "cfg.dataset.do_test = False"]
     notes = [
         "Leave answer_only_loss on. Without it, the loss mask is ignored.",
@@ -72,23 +70,24 @@ def settings(output: Output) -> TrainerCheck:
 
 
 def _spec(folder: Location) -> str:
-    """The trainer takes a folder for a pattern if it looks like one."""
+    """Gives the folder, or an escaped pattern if the trainer would take its name for one."""
     return glob_of(folder, ".parquet") if glob.has_magic(str(folder)) else str(folder)
 
 
 def check(output: Output) -> TrainerCheck:
     """Gives the settings, and checks the names of the files and every row."""
-    sequences.require_columns(output, LAYOUT.name, "megatron_bridge", _NAMES)
-    found, files = settings(output), Files.required(output, LAYOUT.name, "parquet")
-    names = (entry.name for entry in storage.children(files.folder))
-    found.faults += files.faults([name for name in names if name.endswith((".parquet", ".pq"))])
-    found.faults += sequences.row_faults(output, _NAMES, _rules)
+    rows = CheckedOutput(output, LAYOUT.name, "megatron_bridge")
+    rows.require_columns(_NAMES)
+    found, files = settings(output), rows.files("parquet")
+    names = [entry.name for entry in storage.children(files.folder("train"))]
+    found.faults += files.listing_faults([n for n in names if n.endswith((".parquet", ".pq"))])
+    found.faults += rows.row_faults(_NAMES, _rules)
     return found
 
 
-def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
+def _rules(lists: Lists) -> Problems:
+    yield sequences.length_rule(lists, "loss_mask")
     ids, mask, starts = (lists[name] for name in _NAMES)
-    yield "'loss_mask' is not as long as the ids", ids.lengths != mask.lengths
     yield "'seq_start_id' is empty", starts.lengths == 0
     yield "'seq_start_id' does not start with 0", starts.values[starts.offsets[:-1]] != 0
     firsts = starts.values + np.repeat(ids.offsets[:-1], starts.lengths)

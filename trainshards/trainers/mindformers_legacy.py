@@ -2,13 +2,12 @@
 
 from functools import partial
 
-from trainshards.catalog.manifest import are_conversations
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerLayout
+from trainshards.trainers import mindformers
 from trainshards.trainers.base import Needs, Trainer
-from trainshards.trainers.checks import mindformers_feed
 from trainshards.trainers.checks.findings import TrainerCheck
 from trainshards.trainers.checks.rows import TrainingRows
 
@@ -16,9 +15,12 @@ _NAME = "MindFormers"
 
 
 def check(output: Output, is_fresh: bool = False) -> TrainerCheck:
-    """Rows of one length go through MindDataset. Megatron files alone go through GPTDataset."""
-    rows, formats = TrainingRows(output, _NAME), output.manifest["formats"]
-    if is_fresh and are_conversations(rows.settings):
+    """Gives the YAML: for MindDataset if there are MindRecord rows, and else for GPTDataset.
+
+    Conversations that were just laid out for this trainer (`is_fresh`) are not read again.
+    """
+    rows, formats = TrainingRows(output, _NAME, TRAINER.name), output.manifest["formats"]
+    if is_fresh and rows.is_chat:
         return _for_mind_dataset(rows)
     if rows.labels_are_shifted:
         raise JobError(
@@ -34,11 +36,11 @@ def check(output: Output, is_fresh: bool = False) -> TrainerCheck:
         )
     has_whole_rows = rows.width and "mindrecord" in formats
     if "megatron" in formats and not has_whole_rows and not rows.selection:
-        feed = mindformers_feed.from_documents(rows)
-        feed.found.edits.append("For GLM, take the settings of `--for mindformers_glm` instead.")
-        return mindformers_feed.graph_mode_settings(feed, True, {"input_sliced_sig": True})
+        loader = mindformers.megatron_loader(rows)
+        loader.found.edits.append("For GLM, take the settings of `--for mindformers_glm` instead.")
+        return mindformers.graph_mode_settings(loader, {"input_sliced_sig": True}, is_legacy=True)
     found = _for_mind_dataset(rows)
-    if are_conversations(rows.settings) and _holds_pad_inside(rows):
+    if rows.is_chat and _holds_pad_inside(rows):
         found.faults.append(
             f"The pad id {rows.pad} is also inside conversations, and {_NAME}' legacy models would "
             "mask it there. `beam-jobs chat --for mindformers_legacy` pads with a spare id."
@@ -47,20 +49,21 @@ def check(output: Output, is_fresh: bool = False) -> TrainerCheck:
 
 
 def _for_mind_dataset(rows: TrainingRows) -> TrainerCheck:
+    """Gives the YAML for rows of `seq_length + 1` ids, which the model cuts and shifts."""
     arguments = {rows.ids.name: "input_ids"} | ({rows.labels.name: "labels"} if rows.labels else {})
-    feed = mindformers_feed.from_mindrecord(rows, list(arguments), rows.required_width() - 1)
+    loader = mindformers.mindrecord_loader(rows, list(arguments), rows.required_width() - 1)
     model: dict[str, int] = {"input_sliced_sig": False}
-    pad = rows.eod_id if rows.pad is None else rows.pad
+    pad = rows.filler
     if pad is not None:
         model["pad_token_id"] = pad  # the loss is masked where it is the input
-    found = mindformers_feed.graph_mode_settings(feed, True, model, arguments)
+    found = mindformers.graph_mode_settings(loader, model, is_legacy=True, renamed=arguments)
     found.edits.append(
         "These rows are not for GLM, which stops on their shape, and with a greater seq_length "
         "would learn to copy its input. Write its rows with `--for mindformers_glm`."
     )
     if pad is None:
         found.warnings.append("No pad id is recorded. If rows are padded, set pad_token_id to it.")
-    elif are_conversations(rows.settings):
+    elif rows.is_chat:
         found.notes.append(
             f"The trainer masks every token with the id of pad_token_id, so keep that at {pad}."
         )
@@ -82,7 +85,7 @@ def _columns(packs: Packs) -> Arrays:
     return packs.padded({IDS: packs.ids.values, UNSHIFTED_LABELS: packs.labels}, packs.length + 1)
 
 
-TRAINER = Trainer(
+TRAINER: Trainer = Trainer(
     name="mindformers_legacy",
     title=f"{_NAME}, legacy models other than GLM",
     takes={"documents": Needs("mindrecord")},

@@ -3,30 +3,25 @@
 from typing import get_args
 
 from trainshards.catalog.outputs import Output
-from trainshards.core.errors import JobError
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.trainers.base import Data, Needs, Trainer
-from trainshards.trainers.checks import sequences
-from trainshards.trainers.checks.files import conversion
 from trainshards.trainers.checks.findings import TrainerCheck
+from trainshards.trainers.checks.output import CheckedOutput
 
 
 def check(output: Output) -> TrainerCheck:
-    """Python that opens each split as one list of files."""
-    if "mindrecord" not in (formats := output.manifest["formats"]):
-        raise JobError(
-            "MindDataset reads mindrecord, which this output lacks. "
-            f"{conversion(output, 'mindrecord')} makes it."
-        )
-    folder = output.folder if len(formats) == 1 else output.folder / "mindrecord"
+    """Gives the Python lines that open each split as one list of files."""
+    rows = CheckedOutput(output, "MindDataset", "mindspore")
+    rows.require_format("mindrecord", f"{rows.conversion('mindrecord')} makes it.")
+    folder = output.folder if len(output.manifest["formats"]) == 1 else output.folder / "mindrecord"
     lines = ["from pathlib import Path", "from mindspore.dataset import MindDataset", "data = {}"]
     for split in output.manifest["splits"]:
         lines.append(
             f"files = sorted(map(str, Path({str(folder / split)!r}).glob('*.mindrecord')))"
         )
-        lines.append(f"data[{split!r}] = MindDataset(files, {sequences.names_in(output)!r})")
+        lines.append(f"data[{split!r}] = MindDataset(files, {rows.names!r})")
     found = TrainerCheck(lines)
     if ragged := [name for name, (low, high) in output.manifest["lengths"].items() if low != high]:
         found.notes.append(

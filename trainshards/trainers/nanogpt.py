@@ -4,16 +4,15 @@ from trainshards.catalog.outputs import Output
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks.findings import TrainerCheck
 from trainshards.trainers.checks.rows import TrainingRows
-from trainshards.trainers.checks.streams import one_stream
 
 _NANOGPT_VOCABULARY = 50304  # what train.py assumes, unless a meta.pkl says otherwise
 
 
 def check(output: Output) -> TrainerCheck:
-    """Lines for one of its configuration files."""
-    rows = TrainingRows(output, "nanoGPT")
-    files, found = one_stream(rows, "nanogpt")
-    found.settings.append(f"dataset = {str(files.folder)!r}")
+    """Gives the lines for one of its configuration files."""
+    rows = TrainingRows(output, "nanoGPT", "nanogpt")
+    files, found = rows.as_running_text("nanogpt")
+    found.settings.append(f"dataset = {str(files.folder('train'))!r}")
     if length := rows.settings.get("seq_length"):
         found.settings.append(f"block_size = {length}")
     if not files.shards("validation"):

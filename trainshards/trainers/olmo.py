@@ -5,41 +5,36 @@ its packed data set, unless it is told to read the .csv.gz files. Conversations 
 a template may end every turn with the EOS, or none.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from trainshards import storage
-from trainshards.catalog.manifest import ShardEntry, are_conversations
+from trainshards.catalog.manifest import ShardEntry
 from trainshards.catalog.outputs import Output
-from trainshards.core.arrays import Array
-from trainshards.core.columns import IGNORED_LABEL
 from trainshards.core.errors import JobError
 from trainshards.formats.olmo import Olmo, places, read_offsets, token_type
-from trainshards.tasks.chat.layout import IDS, UNSHIFTED_LABELS, Arrays, Packs, TrainerLayout
+from trainshards.tasks.chat.layout import Arrays, Packs, TrainerLayout
 from trainshards.trainers.base import Needs, Trainer
-from trainshards.trainers.checks import gpt_dataset, sequences
-from trainshards.trainers.checks.files import Files
+from trainshards.trainers.checks import sequences
 from trainshards.trainers.checks.findings import TrainerCheck
+from trainshards.trainers.checks.output import Files, Lists, Problems
 from trainshards.trainers.checks.rows import TrainingRows
-from trainshards.trainers.checks.streams import one_stream
 
 _TITLE = "OLMo-core"
 _EXAMPLES_MICROBATCH = 16 * 1024  # in tokens; its global batch is 16 of these
-_NAMES = [IDS.name, UNSHIFTED_LABELS.name]
+_NAMES = ["input_ids", "labels"]
 
 
 def _columns(packs: Packs) -> Arrays:
-    return packs.as_they_are(
-        {IDS: packs.ids.values, UNSHIFTED_LABELS: packs.labels_within_sequences()}
-    )
+    return packs.as_they_are(sequences.ids_and_labels(packs))
 
 
 LAYOUT = TrainerLayout(_TITLE, Olmo(), ("none",), _columns)
 
 
 class _Shard(NamedTuple):
+    """The paths of a shard's ids and mask, and the number and the type of the ids."""
+
     ids: str
     mask: str | None
     tokens: int
@@ -47,20 +42,20 @@ class _Shard(NamedTuple):
 
 
 def settings(output: Output) -> TrainerCheck:
-    """Python for its example src/examples/llm/train.py."""
-    return _settings(TrainingRows(output, _TITLE))
+    """Gives the Python lines for its example src/examples/llm/train.py."""
+    return _settings(TrainingRows(output, _TITLE, "olmo"))
 
 
 def check(output: Output) -> TrainerCheck:
     """Gives the settings, and checks the rows."""
-    rows = TrainingRows(output, _TITLE)
+    rows = TrainingRows(output, _TITLE, "olmo")
     found = _settings(rows)
     if _is_for_fine_tuning(rows):
-        found.faults += sequences.row_faults(output, _NAMES, _rules)
+        found.faults += rows.row_faults(_NAMES, _rules)
     elif found.joined and _keeps_apart(rows) and not rows.boundary_faults(1):
         # Other trainers are content with a BOS before each document.
-        (ids,) = next(rows.lists(rows.ids))
-        if np.any(ids.values[ids.offsets[1:][ids.lengths > 0] - 1] != rows.eod_id):
+        _, lasts = next(rows.first_and_last_ids())
+        if (lasts != rows.eod_id).any():
             found.faults.append(
                 f"{_TITLE} finds the end of a document by the id {rows.eod_id}, and some lack it. "
                 "`convert --for olmo` ends each document."
@@ -70,8 +65,7 @@ def check(output: Output) -> TrainerCheck:
 
 def _is_for_fine_tuning(rows: TrainingRows) -> bool:
     has_labels = rows.labels is not None and rows.pad is None
-    is_text = rows.settings.get("objective") == "causal_lm"
-    return are_conversations(rows.settings) or (has_labels and not is_text)
+    return rows.is_chat or (has_labels and not rows.is_corpus)
 
 
 def _keeps_apart(rows: TrainingRows) -> bool:
@@ -82,8 +76,11 @@ def _keeps_apart(rows: TrainingRows) -> bool:
 
 
 def _settings(rows: TrainingRows) -> TrainerCheck:
-    is_packed = _is_for_fine_tuning(rows)
-    files, found = _conversations(rows) if is_packed else one_stream(rows, "olmo")
+    is_packed = _is_for_fine_tuning(rows)  # by the trainer, since the job leaves that to it
+    if is_packed:
+        files, found = _conversation_files(rows), TrainerCheck()
+    else:
+        files, found = rows.as_running_text("olmo")
     train, validation = _shards(files, "train"), _shards(files, "validation")
     if len(dtypes := sorted({shard.dtype for shard in (*train, *validation)})) > 1:
         found.faults.append(
@@ -135,24 +132,20 @@ def _settings(rows: TrainingRows) -> TrainerCheck:
     return found
 
 
-def _conversations(rows: TrainingRows) -> tuple[Files, TrainerCheck]:
-    """Raises JobError unless each row is one sequence, with labels and without padding."""
-    sequences.require_columns(rows.output, _TITLE, "olmo", _NAMES)
+def _conversation_files(rows: TrainingRows) -> Files:
+    """Gives the shards. Raises JobError unless each row is one unpadded sequence with labels."""
+    rows.require_columns(_NAMES)
     if rows.pad is not None or rows.settings.get("fit") not in (None, "none"):
         raise JobError(
             f"{_TITLE} takes each row for one conversation and packs them itself, and these rows "
-            f"are packed or padded. {sequences.remedy_for(rows.output, 'olmo')}"
+            f"are packed or padded. {rows.remedy}"
         )
-    if "olmo" not in rows.output.manifest["formats"]:
-        raise JobError(
-            f"{_TITLE} reads olmo, which this output lacks. "
-            + sequences.remedy_for(rows.output, "olmo")
-        )
-    return Files.required(rows.output, _TITLE, "olmo"), TrainerCheck()
+    rows.require_format("olmo", rows.remedy)
+    return rows.files("olmo")
 
 
 def _shards(files: Files, split: str) -> list[_Shard]:
-    """Leaves out those without tokens, which the trainer cannot map."""
+    """Describes a split's shards, but for those without tokens, which the trainer cannot map."""
 
     def described(shard: ShardEntry) -> _Shard:
         entries = shard["files"]
@@ -170,8 +163,8 @@ def _shards(files: Files, split: str) -> list[_Shard]:
 
 
 def _packed_length(rows: TrainingRows, found: TrainerCheck) -> int:
-    """Never less than the longest row, which the trainer would cut in silence."""
-    needed = sequences.sequence_length(rows.output)
+    """Gives a power of two that holds the longest row, which the trainer would else cut."""
+    needed = rows.sequence_length
     length = 1 << max(1, (needed - 1).bit_length())
     if length != needed:
         found.notes.append(
@@ -182,7 +175,8 @@ def _packed_length(rows: TrainingRows, found: TrainerCheck) -> int:
 
 
 def _cut_length(rows: TrainingRows, shards: Sequence[_Shard], found: TrainerCheck) -> int | None:
-    length = gpt_dataset.seq_length(rows)
+    """Gives the length of the samples that the trainer cuts from text, if the job had one."""
+    length = rows.seq_length
     if length and all(shard.tokens < length for shard in shards):
         found.faults.append(
             f"{_TITLE} cuts its samples from each shard alone, and none has {length:,} tokens."
@@ -192,8 +186,8 @@ def _cut_length(rows: TrainingRows, shards: Sequence[_Shard], found: TrainerChec
 
 
 def _tokenizer(rows: TrainingRows, found: TrainerCheck) -> list[str]:
-    """It names no BOS, with which the trainer would take only EOS and then BOS for a boundary."""
-    size, eod_id = (rows.output.manifest["tokenizer"] or {}).get("vocab_size"), rows.eod_id
+    """Gives the lines that describe our tokenizer in place of the example's."""
+    size, eod_id = (rows.manifest["tokenizer"] or {}).get("vocab_size"), rows.eod_id
     if not size:
         found.edits.append("Set its `tokenizer_config` to the tokenizer that made these ids.")
     lines = [f"tokenizer_config.vocab_size = {size}"] if size else []
@@ -205,17 +199,18 @@ def _tokenizer(rows: TrainingRows, found: TrainerCheck) -> list[str]:
         ]
     elif size:  # the example's ids may lie beyond this vocabulary
         lines += ["tokenizer_config.eos_token_id = tokenizer_config.pad_token_id = 0"]
+    # With a BOS, the trainer would take only an EOS and then a BOS for a boundary.
     lines.append("tokenizer_config.bos_token_id = None")
     if size:
         lines += [
-            f"tokenizer_config.identifier = {str(rows.output.folder / 'tokenizer')!r}",
+            f"tokenizer_config.identifier = {str(rows.folder / 'tokenizer')!r}",
             "model_config.vocab_size = tokenizer_config.padded_vocab_size()",
         ]
     return lines
 
 
 def _lengths(length: int | None) -> list[str]:
-    """The trainer counts a batch in tokens, which must make whole sequences."""
+    """Gives the lines for the sequence length, and for batches of whole sequences in tokens."""
     if not length:
         return []
     lines = [f"train_module_config.max_sequence_length = {length}"]
@@ -229,18 +224,19 @@ def _lengths(length: int | None) -> list[str]:
 
 
 def _listed(name: str, paths: Sequence[str | None]) -> str:
+    """Writes a keyword argument whose value is a list, with a line for each path."""
     return "\n".join([f"{name}=[", *(f"        {path!r}," for path in paths), "    ]"])
 
 
 def _call(start: str, arguments: Sequence[str]) -> list[str]:
+    """Writes the lines of a call, with each argument on its own."""
     return "\n".join([f"{start}(", *(f"    {one}," for one in arguments), ")"]).split("\n")
 
 
-def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
+def _rules(lists: Lists) -> Problems:
     yield from sequences.label_rules(lists)
-    labels, offsets = lists[UNSHIFTED_LABELS.name]
     problem = "the first token is trained, and would be predicted from another conversation"
-    yield problem, labels[offsets[:-1]] != IGNORED_LABEL
+    yield problem, sequences.trains_first_token(lists)
 
 
 TRAINER = Trainer(

@@ -12,7 +12,11 @@ _USAGE = '# Source this file in bash, and end the command with "${DATA_ARGS[@]}"
 
 
 def save_settings(output: Output, found: TrainerCheck) -> Location | None:
-    """Gives the file's path. For an output with faults, it removes any earlier file instead."""
+    """Writes the settings to a file in the output, and gives its path.
+
+    It gives None if the output was made for no trainer, or has faults. In that last case it also
+    removes an earlier run's file.
+    """
     name = settings_files(output.manifest).get(found.syntax)
     if name is None:
         return None

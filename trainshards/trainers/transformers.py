@@ -1,6 +1,5 @@
 """transformers' Trainer, with the data sets and the collators of `trainshards.loaders`."""
 
-from trainshards.catalog.manifest import origin_of, schema_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.columns import METADATA, SEQ_LENGTHS, SPAN_START, with_role
 from trainshards.core.errors import JobError
@@ -9,34 +8,28 @@ from trainshards.formats.arrow import Arrow
 from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.tasks.dialog.features import is_dialog
 from trainshards.trainers.base import Needs, Trainer
-from trainshards.trainers.checks.files import conversion
 from trainshards.trainers.checks.findings import TrainerCheck
+from trainshards.trainers.checks.output import CheckedOutput
 
 _LOADERS = "from trainshards.loaders.pytorch import"
 _PACKED_COLUMNS = {"input_ids", "labels", "loss_mask", "attention_mask", "seq_lengths"}
 
 
 def check(output: Output) -> TrainerCheck:
-    """Python that gives Trainer its `train_dataset` and its `data_collator`."""
-    path, columns = str(output.folder), schema_of(output.manifest)
-    names = [column.name for column in columns if column.role != METADATA]
+    """Gives the Python lines that make Trainer's `train_dataset` and its `data_collator`."""
+    rows = CheckedOutput(output, "transformers", "transformers")
+    path, columns = str(output.folder), rows.columns
     if with_role(columns, SPAN_START):
         split = next(name for name in output.manifest["splits"] if name != "validation")
         return TrainerCheck(
             [f"{_LOADERS} SquadDataset", f"train_dataset = SquadDataset({path!r}, {split!r})"]
         )
-    evaluation = []
+    lines = [f"{_LOADERS} ShardDataset, collator_for", f"train_dataset = ShardDataset({path!r})"]
     if "validation" in output.manifest["splits"]:
-        evaluation = [f"eval_dataset = ShardDataset({path!r}, 'validation')"]
+        lines.append(f"eval_dataset = ShardDataset({path!r}, 'validation')")
+    names = [column.name for column in columns if column.role != METADATA]
     if is_dialog(names):
-        return TrainerCheck(
-            [
-                f"{_LOADERS} ShardDataset, collator_for",
-                f"train_dataset = ShardDataset({path!r})",
-                *evaluation,
-                "data_collator = collator_for(train_dataset)",
-            ]
-        )
+        return TrainerCheck([*lines, "data_collator = collator_for(train_dataset)"])
     ids = ids_among(columns)
     if not (ids and ids.name == "input_ids" and set(names) <= _PACKED_COLUMNS):
         raise JobError(f"No collator gives a transformers model the columns {', '.join(names)}.")
@@ -44,23 +37,16 @@ def check(output: Output) -> TrainerCheck:
     if ids.pad is not None and not is_packed and "attention_mask" not in names:
         raise JobError(
             "Nothing tells these rows' padding from their tokens. "
-            f"{conversion(output, 'arrow', '--for', 'transformers')} takes it off."
+            f"{rows.conversion('arrow', '--for', 'transformers')} takes it off."
         )
-    found = TrainerCheck(
-        [
-            "import transformers",
-            f"{_LOADERS} ShardDataset, collator_for",
-            f"train_dataset = ShardDataset({path!r})",
-            *evaluation,
-            "data_collator = collator_for(train_dataset, model=model)",
-            "args = transformers.TrainingArguments(remove_unused_columns=False)",
-        ]
-    )
+    lines.append("data_collator = collator_for(train_dataset, model=model)")
+    lines.append("args = transformers.TrainingArguments(remove_unused_columns=False)")
+    found = TrainerCheck(["import transformers", *lines])
     found.notes.append("Make `model` first. The collator tries it once, to see how it takes packs.")
     if "arrow" in (formats := output.manifest["formats"]):
         folder = path if len(formats) == 1 else f"{path}/arrow"
         found.notes.append(f"datasets.load_from_disk({folder!r}) opens the same rows.")
-    if origin_of(output.manifest)[1].get("objective") == "causal_lm":
+    if rows.is_corpus:
         longest = output.manifest["lengths"][ids.name][1]
         found.notes.append(f"The model needs a context of {longest:,} tokens.")
     return found

@@ -1,20 +1,18 @@
-"""TRL's trainers. That for SFT takes ids, those for DPO and KTO can, and GRPO's takes messages."""
+"""TRL's trainers.
 
-import functools
-from collections.abc import Iterator
-from typing import cast
+SFTTrainer reads ids, and GRPOTrainer reads messages. DPOTrainer and KTOTrainer would tokenize text
+themselves, so the settings hold subclasses that take ids.
+"""
 
-from trainshards.catalog.manifest import origin_of
 from trainshards.catalog.outputs import Output
-from trainshards.core.arrays import Array
 from trainshards.core.sequences import row_totals
 from trainshards.formats.parquet import Parquet
 from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.trainers.base import Needs, Trainer
 from trainshards.trainers.checks import sequences
-from trainshards.trainers.checks.files import Files
 from trainshards.trainers.checks.findings import TrainerCheck, glob_of
+from trainshards.trainers.checks.output import CheckedOutput, Lists, Problems
 
 LAYOUT = TrainerLayout("TRL", Parquet(), ("none", "pack"), kinds=tuple(Kind))
 
@@ -66,31 +64,29 @@ _SUBCLASSES = {Kind.PAIRS: ("DPOTrainer", _DPO), Kind.LABELLED: ("KTOTrainer", _
 
 
 def settings(output: Output) -> TrainerCheck:
-    """Python, to put before the trainer is made."""
-    files = Files.required(output, LAYOUT.name, "parquet")
-    sequences.require_path_for_datasets(output)
-    paths = {
-        s: glob_of(files.path(files.shards(s)[0]).parent, ".parquet")
-        for s in output.manifest["splits"]
-    }
+    """Gives the Python lines to run before the trainer is made."""
+    rows = CheckedOutput(output, LAYOUT.name, "trl")
+    files = rows.files("parquet")
+    rows.require_path_for_datasets()
+    paths = {split: glob_of(files.folder(split), ".parquet") for split in output.manifest["splits"]}
     found = TrainerCheck([f'data = datasets.load_dataset("parquet", data_files={paths!r})'])
-    if (kind := sequences.kind_of(output)) in _SUBCLASSES:
-        name, code = _SUBCLASSES[kind]
+    if rows.kind in _SUBCLASSES:
+        name, code = _SUBCLASSES[rows.kind]
         found.settings += code.splitlines()
         found.notes.append(f"{name} would tokenize anew, so train with the subclass below.")
         return found
-    if kind is Kind.PROMPTS:
-        folder, variables = str(output.folder / "tokenizer"), sequences.template_arguments(output)
+    if rows.kind is Kind.PROMPTS:
+        folder = str(output.folder / "tokenizer")
         found.settings += [
             f"tokenizer = transformers.AutoTokenizer.from_pretrained({folder!r})",
-            f"args = trl.GRPOConfig(chat_template_kwargs={variables!r})",
+            f"args = trl.GRPOConfig(chat_template_kwargs={rows.template_arguments!r})",
         ]
         found.notes.append(
             "Give GRPOTrainer this tokenizer as processing_class. It passes the other columns to "
             "each reward, as in: def reward(completions, answer, **others)"
         )
         return found
-    if "labels" in sequences.names_in(output):
+    if "labels" in rows.names:
         found.settings.append(
             "args = trl.SFTConfig(\n"
             '    max_length=None, packing=False, dataset_kwargs={"skip_prepare_dataset": True}\n)'
@@ -101,7 +97,7 @@ def settings(output: Output) -> TrainerCheck:
         "TRL's default max_length would cut rows at 1,024, packing=True would lose the boundaries "
         "of packed rows, and assistant_only_loss=True is an error on ids."
     )
-    if "seq_lengths" in sequences.names_in(output):
+    if "seq_lengths" in rows.names:
         found.notes.append(
             "A model with recurrent or convolutional layers needs padding_free=True."
         )
@@ -110,35 +106,32 @@ def settings(output: Output) -> TrainerCheck:
 
 def check(output: Output) -> TrainerCheck:
     """Gives the settings, and checks the columns and every row."""
-    kind, rules = sequences.kind_of(output), cast(sequences.Rules, _rules)
-    if kind is Kind.PROMPTS:
+    rows = CheckedOutput(output, LAYOUT.name, "trl")
+    if rows.kind is Kind.PROMPTS:
         return settings(output)
-    if kind is Kind.PAIRS:
-        names = list(sequences.PAIR_COLUMNS)
-        rules = functools.partial(sequences.pair_rules, trains_all=False)
-    elif kind is Kind.LABELLED:
-        names = ["kto_input_ids", "kto_labels"]
-        rules = functools.partial(sequences.label_rules, prefix="kto_")
-    else:
-        is_corpus = origin_of(output.manifest)[1].get("objective") == "causal_lm"
-        has_labels = "labels" in sequences.names_in(output)
-        names = ["input_ids", *(["labels"] if has_labels or not is_corpus else [])]
-        names += [name for name in sequences.names_in(output) if name == "seq_lengths"]
-    sequences.require_columns(output, LAYOUT.name, "trl", names)
+    names = [prefix + name for prefix in rows.kind.prefixes for name in ("input_ids", "labels")]
+    if rows.kind is Kind.CONVERSATIONS:
+        if rows.is_corpus and "labels" not in rows.names:  # TRL then trains on every token
+            names.remove("labels")
+        if "seq_lengths" in rows.names:
+            names.append("seq_lengths")
+    rows.require_columns(names)
     found = settings(output)
-    if any(
-        c["name"].endswith("input_ids") and c["pad"] is not None for c in output.manifest["schema"]
-    ):
+    if any(name.endswith("input_ids") and rows.is_padded(name) for name in rows.names):
         found.faults.append(
             "The rows are padded. TRL drops a stored attention mask, and pads each batch itself."
         )
     else:
-        found.faults += sequences.row_faults(output, names, rules)
+        found.faults += rows.row_faults(names, _rules)
     return found
 
 
-def _rules(lists: sequences.Lists) -> Iterator[tuple[str, Array]]:
-    if "labels" in lists:
+def _rules(lists: Lists) -> Problems:
+    if "chosen_labels" in lists:
+        yield from sequences.pair_rules(lists, trains_all=False)
+    elif "kto_labels" in lists:
+        yield from sequences.label_rules(lists, "kto_")
+    elif "labels" in lists:
         yield from sequences.label_rules(lists)
     if "seq_lengths" in lists:
         totals = row_totals(lists["seq_lengths"])

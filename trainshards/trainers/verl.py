@@ -15,16 +15,15 @@ from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.tasks.chat.prompts import ANSWER
 from trainshards.trainers.base import Trainer
-from trainshards.trainers.checks import sequences
-from trainshards.trainers.checks.files import Files
-from trainshards.trainers.checks.findings import TrainerCheck, as_words
+from trainshards.trainers.checks.findings import TrainerCheck, shell_line
+from trainshards.trainers.checks.output import CheckedOutput
 
 _TRUTH, _STYLE = (Column(f"reward_model.{n}", "string") for n in ("ground_truth", "style"))
 _INDEX = Column("extra_info.index", "int64")
 
 
 def _with_reward_columns(chunk: Chunk) -> Chunk:
-    """Kept fields go into `extra_info`, which is all that a reward gets beside the answer."""
+    """Moves the answer into `reward_model`, and kept fields into `extra_info`, for the reward."""
     table = chunk.table
     answers = table[ANSWER.name]
     columns: dict[Column, pa.Array] = {
@@ -52,26 +51,28 @@ LAYOUT = TrainerLayout(
 
 
 def settings(output: Output) -> TrainerCheck:
-    """Overrides for verl.trainer.main_ppo."""
-    files = Files.required(output, LAYOUT.name, "parquet")
+    """Gives the overrides for verl.trainer.main_ppo."""
+    rows = CheckedOutput(output, LAYOUT.name, "verl")
+    files = rows.files("parquet")
     found = TrainerCheck(syntax="sh")
 
     def listed(split: str) -> str:
-        return json.dumps([str(files.path(one)) for one in files.shards(split)], ensure_ascii=False)
+        return json.dumps(list(map(str, files.paths(split))), ensure_ascii=False)
 
-    if not (has_validation := bool(files.shards("validation"))):
-        found.notes.append("verl must have data.val_files. Without a split, validation is off.")
+    has_validation = bool(files.shards("validation"))
     words = [
         f"data.train_files={listed('train')}",
         f"data.val_files={listed('validation' if has_validation else 'train')}",
-        f"data.max_prompt_length={sequences.longest_prompt(output)}",
+        f"data.max_prompt_length={rows.longest_prompt()}",
         "data.filter_overlong_prompts=False",
         f"actor_rollout_ref.model.tokenizer_path={json.dumps(str(output.folder / 'tokenizer'))}",
-        *([] if has_validation else ["trainer.val_before_train=False", "trainer.test_freq=-1"]),
     ]
-    for name, value in sequences.template_arguments(output).items():
+    if not has_validation:
+        words += ["trainer.val_before_train=False", "trainer.test_freq=-1"]
+        found.notes.append("verl must have data.val_files. Without a split, validation is off.")
+    for name, value in rows.template_arguments.items():
         words.append(f"+data.apply_chat_template_kwargs.{name}={json.dumps(value)}")
-    found.settings += as_words(words)
+    found.settings += map(shell_line, words)
     found.notes.append(
         "verl chooses its reward by a row's data_source. For one that it does not know, set "
         "reward.custom_reward_function.path."
@@ -81,10 +82,11 @@ def settings(output: Output) -> TrainerCheck:
 
 def check(output: Output) -> TrainerCheck:
     """Gives the settings, and checks the columns."""
-    if _TRUTH.name not in sequences.names_in(output):
+    rows = CheckedOutput(output, LAYOUT.name, "verl")
+    if _TRUTH.name not in rows.names:
         raise JobError(
             f"verl reads the columns prompt, data_source and reward_model, and this output lacks "
-            f"some. {sequences.remedy_for(output, 'verl')}"
+            f"some. {rows.remedy}"
         )
     return settings(output)
 

@@ -7,24 +7,24 @@ from trainshards import storage
 from trainshards.catalog.manifest import ShardEntry
 from trainshards.core.errors import JobError
 from trainshards.formats.megatron_index import token_bytes
-from trainshards.trainers.checks.files import Files, conversion
+from trainshards.trainers.checks.output import Files
 from trainshards.trainers.checks.rows import TrainingRows
 
 
-def pairs_of(rows: TrainingRows) -> Files:
-    """Raises JobError unless the output has pairs of one column, and the ids say all."""
+def files_of(rows: TrainingRows) -> Files:
+    """Gives the Megatron shards. Raises JobError unless they hold only ids, none of them masked."""
     rows.require_no_selection()
-    files = Files.required(rows.output, rows.trainer, "megatron", *rows.only_ids)
+    files = rows.files("megatron", *rows.only_ids)
     if rows.only_ids:
         raise JobError(
             f"{rows.trainer} reads Megatron files of one column. "
-            f"{conversion(rows.output, 'megatron', *rows.only_ids)} makes them."
+            f"{rows.conversion('megatron', *rows.only_ids)} makes them."
         )
     return files
 
 
 def token_counts(files: Files, split: str) -> list[int]:
-    """Of each shard. The parts of an output may differ in the size of a token."""
+    """Counts each shard's tokens. It reads the indexes, since a token's size may differ by part."""
 
     def count(shard: ShardEntry) -> int:
         data, index = shard["files"][:2]
@@ -35,30 +35,23 @@ def token_counts(files: Files, split: str) -> list[int]:
 
 
 def blend(files: Files, split: str) -> list[str]:
-    """Prefixes, each after its share of the tokens. Without weights, a blend gives one epoch."""
-    shards = files.shards(split)
-    sizes = token_counts(files, split)
-    return [
-        item
-        for size, shard in zip(sizes, shards, strict=True)
-        for item in (f"{size / max(1, sum(sizes)):.6g}", files.prefix(shard))
-    ]
+    """Lists each shard's share of the tokens, and then its prefix.
 
-
-def seq_length(rows: TrainingRows) -> int | None:
-    """The one that the rows were fitted to, or that the job was told."""
-    return (
-        rows.width - 1 if rows.pad is not None and rows.width else rows.settings.get("seq_length")
-    )
+    The weights are needed because a blend without them ends after one epoch.
+    """
+    sizes, words = token_counts(files, split), []
+    for size, prefix in zip(sizes, files.prefixes(split), strict=True):
+        words += [f"{size / max(1, sum(sizes)):.6g}", prefix]
+    return words
 
 
 def is_padded_with_eod(rows: TrainingRows) -> bool:
-    """If so, the loss must be masked where the input is EOD."""
+    """Whether the pad is the EOD, so that the loss must be masked where the input is EOD."""
     return rows.pad is not None and rows.pad == rows.eod_id
 
 
 def warnings_for(rows: TrainingRows, mask_setting: str) -> list[str]:
-    """The setting is named as the trainer spells it."""
+    """Warns of padding and of an unknown EOD. `mask_setting` is what masks the loss at an EOD."""
     found = []
     if rows.pad is not None:
         found.append(
