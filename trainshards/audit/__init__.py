@@ -1,1 +1,1 @@
-"""Looks at a finished output: what it holds, whether it is sound, and who can train on it."""
+"""Looks at a finished output: what it holds (`describe`), and whether it is sound (`verify`)."""

@@ -40,7 +40,14 @@ class _Decoder(NamedTuple):
 
 
 def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> dict[str, Any]:
-    """Lengths come from at most `rows` rows of each split, in runs that are spread over it."""
+    """Describes an output, or another tool's shards, in a form that can be saved as JSON.
+
+    Args:
+        path: A path as `trainshards.open` takes it.
+        samples: How many rows of each split to show.
+        rows: The most rows of each split whose lengths are measured.
+        tokenizer: The tokenizer that decodes the samples. The default is the one in the output.
+    """
     manifest = read_manifest(locate(path))
     splits = {
         split: open_shards(path, split) for split in (manifest["splits"] if manifest else ["train"])
@@ -70,11 +77,16 @@ def _tokens(dataset: Dataset, row: dict[str, Any]) -> dict[str, Tokens]:
 
 
 def _spread(total: int, count: int) -> Array:
-    return np.arange(min(total, count)) * total // max(1, min(total, count))
+    """Gives up to `count` indices below `total`, evenly spaced."""
+    count = min(total, count)
+    return np.arange(count) * total // max(1, count)
 
 
 def _lengths(dataset: Dataset, most: int) -> dict[str, Any]:
-    """Without padding."""
+    """Summarizes the lengths of up to `most` rows, without their padding.
+
+    The rows are read in runs that are spread over the data set, since neighbours are cheap to read.
+    """
     starts = _spread(len(dataset), min(_RUNS, most)).tolist()
     lengths: dict[str, list[int]] = defaultdict(list)
     sequences: dict[str, list[int]] = defaultdict(list)
@@ -83,11 +95,13 @@ def _lengths(dataset: Dataset, most: int) -> dict[str, Any]:
         stop = stop if len(dataset) <= most else min(stop, start + most // len(starts))
         for row in dataset.rows(range(start, stop)):
             texts = _tokens(dataset, row)
-            lists = {n: len(v) for n, v in row.items() if isinstance(v, np.ndarray | list)}
-            for name, length in ({n: t.length for n, t in texts.items()} or lists).items():
-                lengths[name].append(length)
-            trained.update({name: t.trained for name, t in texts.items() if t.has_loss_mask})
+            for name, value in row.items():
+                if not texts and isinstance(value, np.ndarray | list):  # any list will do then
+                    lengths[name].append(len(value))
             for name, tokens in texts.items():
+                lengths[name].append(tokens.length)
+                if tokens.has_loss_mask:
+                    trained[name] += tokens.trained
                 if tokens.starts is not None:
                     sequences[name] += np.diff([0, *tokens.starts, tokens.length]).tolist()
     limit = dataset.settings.get("max_length")
@@ -103,6 +117,7 @@ def _lengths(dataset: Dataset, most: int) -> dict[str, Any]:
 
 
 def _summary(lengths: Array) -> dict[str, Any]:
+    """Gives the statistics and the histogram of some lengths."""
     low, high = int(lengths.min()), int(lengths.max())
     width = -(-(high + 1 - low) // _BINS)
     return {
@@ -119,7 +134,7 @@ def _summary(lengths: Array) -> dict[str, Any]:
 
 
 def _sample(dataset: Dataset, index: int, decoder: _Decoder) -> dict[str, Any]:
-    """A row's texts as spans, the names of those that have a loss mask, and its other values."""
+    """Describes one row: texts as spans, which of them have a loss mask, and the other values."""
     row = dataset[index]
     columns = _tokens(dataset, row)
     texts = {name: _spans(tokens, decoder) for name, tokens in columns.items()}
@@ -138,6 +153,7 @@ def _sample(dataset: Dataset, index: int, decoder: _Decoder) -> dict[str, Any]:
 
 
 def _shown(value: Any) -> str:
+    """Writes the start of a value as text."""
     if isinstance(value, str | bytes):
         return repr(value[:120]) + (" ..." if value[120:] else "")
     values = np.ravel(value).tolist()
@@ -145,7 +161,7 @@ def _shown(value: Any) -> str:
 
 
 def _span(role: str, tokens: int, text: str = "") -> dict[str, Any]:
-    """`special_tokens` is for the start and end in `text` of each special token."""
+    """Makes a span. Its `special_tokens` will hold where each starts and ends in `text`."""
     return {"role": role, "tokens": tokens, "text": text, "special_tokens": []}
 
 
@@ -167,7 +183,7 @@ def _spans(tokens: Tokens, decoder: _Decoder) -> list[dict[str, Any]]:
 def _decoded(
     ids: list[int], start: int, stop: int, decoder: _Decoder
 ) -> tuple[str, list[list[int]]]:
-    """The text of a range of ids, and where its special tokens are.
+    """Decodes a range of ids, and gives the text with the places of its special tokens.
 
     Those are found by their ids, since ordinary text can spell the same characters.
     """
@@ -184,6 +200,7 @@ def _decoded(
 
 
 def _decoder(path: str, name: str | None, *, is_saved: bool) -> _Decoder:
+    """Loads the named tokenizer, or else the output's. Without either, ids stay numbers."""
     if not (name or is_saved):
         return _Decoder(lambda ids: " ".join(map(str, ids)))
     from tokenizers import Tokenizer

@@ -10,7 +10,10 @@ from trainshards.formats.mindrecord.header import header_json
 
 
 def family_remarks(output: Output) -> Iterator[str]:
-    """Labelled lines, for an output whose files are sound."""
+    """Yields a note or a warning for each split with more files than MindSpore opens at once.
+
+    A family is the files that one header lists. This reads a header, so verify the files first.
+    """
     paths: dict[tuple[str, int], list[str]] = defaultdict(list)
     for shard in output.manifest["shards"]:
         if shard["format"] == MindRecord.name:

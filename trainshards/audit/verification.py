@@ -40,7 +40,12 @@ from trainshards.tasks.finetune.options import virtual_ids
 
 
 def faults_of(output: Output, vocab_size: int | None) -> list[str]:
-    """Each fault starts with the path that it concerns."""
+    """Checks an output's files, counts and rows. Each fault starts with the path that it concerns.
+
+    Args:
+        output: The output, all of which is read.
+        vocab_size: The number that all ids must be below, if it is known.
+    """
     folder, manifest = output.folder, output.manifest
     arriving = arriving_files(folder)
     listed = (file for file in files_of(manifest) if not _is_catalog(file["path"], arriving))
@@ -65,6 +70,7 @@ def faults_of(output: Output, vocab_size: int | None) -> list[str]:
 
 
 def _file_fault(folder: Location, entry: FileEntry) -> str | None:
+    """Says what is wrong with one of the manifest's files, if anything."""
     location = folder / entry["path"]
     if is_special(location):
         return "is not a regular file"
@@ -75,11 +81,12 @@ def _file_fault(folder: Location, entry: FileEntry) -> str | None:
 
 
 def _is_catalog(path: str, arriving: set[str]) -> bool:
-    """Such a file is replaced just after the manifest, when a part is appended."""
+    """Whether this is a list of shards that an unfinished append replaces after the manifest."""
     return path in arriving and path.endswith(".json")
 
 
 def _count_faults(output: Output, unsound: Collection[str]) -> Iterator[str]:
+    """Compares the manifest's counts with each other, and with the files of rejects."""
     manifest, counts = output.manifest, output.manifest["counts"]
     rows: Counter[tuple[str, str]] = Counter()
     for shard in manifest["shards"]:
@@ -107,6 +114,7 @@ def _lines_in(path: Location) -> int:
 
 
 def _row_faults(output: Output, shard: ShardEntry, rules: "_Rules") -> list[str]:
+    """Reads a shard, and gives each problem with the number of rows that have it."""
     counts: Counter[str] = Counter()
     firsts: dict[str, int] = {}
     try:
@@ -126,6 +134,8 @@ def _row_faults(output: Output, shard: ShardEntry, rules: "_Rules") -> list[str]
 
 
 class _Rules:
+    """What every row must satisfy, whichever trainer reads it."""
+
     def __init__(self, manifest: Manifest, vocab_size: int | None) -> None:
         self._lengths, self._settings = manifest["lengths"], origin_of(manifest)[1]
         self._vocab_size = vocab_size
@@ -146,6 +156,7 @@ class _Rules:
             yield "an empty loss mask", row_totals(trains) == 0
 
     def _unknown_ids(self, column: Column, rows: Ragged) -> Iterator[tuple[str, Array]]:
+        """Flags the rows with an id outside the vocabulary, other than -100 or a virtual token."""
         size, (low, high) = self._vocab_size or 2**63, value_range(rows.values)
         if low >= 0 and high < size:
             return
@@ -159,6 +170,7 @@ class _Rules:
         yield f"an id of {column.name!r} outside {vocabulary}", rows.rows_with(~is_known)
 
     def _trained_places(self, lists: dict[str, Ragged]) -> Ragged | None:
+        """Flags the tokens that have a loss, by the first column that tells, if any does."""
         eod_id = self._settings.get("eod_id")
         untrained = {MASK: 0, SHIFTED_MASK: 0, LABELS: IGNORED_LABEL, TOKENS: eod_id}
         for column in with_role(self._numbers.values(), *untrained):

@@ -28,8 +28,8 @@ from trainshards.core.errors import JobError
 from trainshards.loaders.sequences import (
     Columns,
     Reading,
+    RoleReading,
     boundary_column,
-    by_role,
     names_in_batches,
     require_one_per_row,
 )
@@ -44,13 +44,20 @@ def padded(columns: Columns, pads: Mapping[str, int]) -> dict[str, Any]:
     return {name: _stacked(cells, pads.get(name, 0)) for name, cells in columns.items()}
 
 
-def padded_examples(columns: Columns, pads: Mapping[str, int]) -> dict[str, Any]:
-    """Pads like `padded`, but refuses rows from whose `labels` a model would get a wrong loss."""
+def padded_examples(
+    columns: Columns, pads: Mapping[str, int], names: Mapping[str, str]
+) -> dict[str, Any]:
+    """Pads like `padded`, but refuses rows from whose `labels` a model would get a wrong loss.
+
+    `names` has the batch's name for each column that is stored under another.
+    """
+    columns = {names.get(name, name): cells for name, cells in columns.items()}
     require_one_per_row(columns)
-    return padded(columns, pads)
+    return padded(columns, {names.get(name, name): pad for name, pad in pads.items()})
 
 
 def _stacked(cells: Sequence[Any], pad: int) -> Any:
+    """Stacks one column's cells into a padded array. Strings and bytes stay a list."""
     arrays = [np.asarray(cell) for cell in cells]
     # An empty list of strings looks like one of floats.
     kind = next((array for array in arrays if array.size), arrays[0]).dtype.kind
@@ -117,7 +124,7 @@ def unpacked(columns: Columns, read: Reading) -> dict[str, Any]:
 
 
 def _end_to_end(columns: Columns, read: Reading) -> tuple[Array, Array, Array]:
-    """The ids, the labels and the lengths of all the rows' sequences, without padding."""
+    """Joins the ids, the labels and the lengths of all the rows' sequences, without padding."""
     rows = read(columns)
     return (
         np.concatenate([row.ids[: row.lengths.sum()] for row in rows]),
@@ -154,14 +161,15 @@ def collation_for(
     are_documents = is_asked_for or settings.get("objective") == "causal_lm"
     if are_documents or _are_causal(dataset, has_model=for_model is not None):
         eod_id = _first(eod_id, _recorded_eod(dataset))
-        if are_documents:
+        if are_documents:  # in other rows, the tokenizer's EOS need not end a sequence
             eod_id = _first(eod_id, ids.get("eos"), ids.get("sep"))
         needs_eod = not boundary_column(dataset) and (are_documents or _has_bare_padding(dataset))
         if are_conversations(settings):
             eod_id = None  # such an id ends a turn, and the next turn must see it
         elif eod_id is None and needs_eod:
             raise JobError(f"{dataset.path} records no end-of-document id. Pass eod_id.")
-        read = by_role(dataset, eod_id, bool(_first(eod_reset, settings.get("eod_reset"), True)))
+        apart = bool(_first(eod_reset, settings.get("eod_reset"), True))
+        read = RoleReading(dataset, eod_id, apart)
         if for_model:
             return for_model(read)
         return partial(causal_lm, read=read, pad_id=_first(eod_id, pad_id))
@@ -170,7 +178,7 @@ def collation_for(
         return partial(dialog, pad_id=pad_id, decoder_start_id=start_id)
     pads = {column.name: column.pad for column in dataset.schema if column.pad is not None}
     pads.setdefault("input_ids", pad_id)
-    return partial(_padded_by_role, names=names_in_batches(dataset), pads=pads)
+    return partial(padded_examples, names=names_in_batches(dataset), pads=pads)
 
 
 def _are_causal(dataset: Dataset, has_model: bool) -> bool:
@@ -194,7 +202,7 @@ def _are_causal(dataset: Dataset, has_model: bool) -> bool:
 
 
 def _recorded_eod(dataset: Dataset) -> Any:
-    """A pipeline that fits another output's rows records its id beside that output's settings."""
+    """Gives the EOD of the last pipeline to write the rows, or else of the job that made them."""
     own = dataset.manifest["settings"] if dataset.manifest else {}
     return _first(own.get("eod_id"), dataset.settings.get("eod_id"))
 
@@ -205,12 +213,6 @@ def _has_bare_padding(dataset: Dataset) -> bool:
     return is_padded and not with_role(dataset.schema, ATTENTION, LABELS, MASK)
 
 
-def _padded_by_role(
-    columns: Columns, names: Mapping[str, str], pads: Mapping[str, int]
-) -> dict[str, Any]:
-    named = {names.get(name, name): cells for name, cells in columns.items()}
-    return padded_examples(named, {names.get(name, name): pad for name, pad in pads.items()})
-
-
 def _first(*choices: Any) -> Any:
+    """Gives the first choice that is not None. Unlike `or`, it accepts the id 0."""
     return next((choice for choice in choices if choice is not None), None)

@@ -1,8 +1,21 @@
 """Finds out how a training framework is reading a sampler, by looking up the call stack.
 
-Frameworks wrap a sampler without telling it. They share its batches out among ranks, read ahead of
-the training, and count steps on their own. Each of those would repeat or skip rows in silence, and
-the stack is the only place where a sampler can see them. No framework is imported here.
+This reads the frameworks' private names, which is a last resort. They wrap a sampler without
+telling it, and each of the following would repeat or skip rows in silence:
+
+- A DataLoader's workers and accelerate read ahead of the training, and never tell a sampler which
+  batches were used.
+- accelerate deals a sampler's batches out to the ranks, even if the sampler has done so already.
+- Lightning throws batches away when it tunes, estimates or cuts an epoch short. It resumes a plain
+  DataLoader from its start, and sometimes leaves a saved state unloaded.
+- Keras reads from a data set to build its model, and then starts again.
+
+Their public hooks, such as callbacks, run only if the user registers them. Someone who forgets to
+would get wrong rows and no error, and to notice that we would need the stack all the same. The
+explicit way is `TrainSampler.state_dict(consumed)`, which needs nothing from here.
+
+No framework is imported. tests/trainshards/loaders/test_resuming.py runs each of them, and so shows
+whether a new release has changed one of these names.
 """
 
 import inspect
@@ -14,6 +27,7 @@ from typing import Any
 
 from trainshards.core.errors import UsageError
 
+# Our own modules, through which a framework's call comes here.
 _ASKING = (__name__, "trainshards.loaders.samplers", "trainshards.loaders.pytorch.datasets")
 _FRAMEWORKS = (
     "torch",
@@ -29,7 +43,8 @@ _FRAMEWORKS = (
 def callers() -> dict[str, Any]:
     """Gives the objects whose methods led to this call, by the names of their classes and bases.
 
-    It stops at any code but a framework's, since what lies beyond is reading that code and not us.
+    The nearest object of each class counts. The search stops at the first code that is neither ours
+    nor a framework's. That is the user's, who may have wrapped the sampler and so taken charge.
     """
     found: dict[str, Any] = {}
     frame = inspect.currentframe()
@@ -103,8 +118,8 @@ class LightningRecord:
     """What one of a Lightning trainer's loaders has read. It outlives a sampler that is replaced.
 
     Attributes:
-        order: What tells the order of the latest sampler from any other.
-        marks: Places in that order, each with Lightning's count of batches there.
+        order: The latest sampler's seed, block size and data, which together decide its order.
+        marks: Positions in that order, each with Lightning's count of batches there.
         states: The loaders' states in the latest checkpoint that was looked at.
     """
 
@@ -122,7 +137,7 @@ class LightningPlace:
     Attributes:
         steps: The number of batches that were trained on before the loop that is beginning.
         is_restored: Whether that count comes from a checkpoint.
-        is_batch_count: Whether each of those steps took one batch from the sampler.
+        is_batch_count: Whether each of those steps took exactly one batch from the sampler.
         record: What the sampler's loader has read under this trainer.
     """
 
@@ -142,9 +157,10 @@ class LightningPlace:
         # A StatefulDataLoader that is being restored throws away the batches since its snapshot.
         restoring = getattr(found.get("StatefulDataLoader"), "next_iter_state", None) or {}
         self.steps = self._batches["total"]["processed"] - restoring.get("_steps_since_snapshot", 0)
+        # A step with `dataloader_iter` takes what it likes, and "max_size" outlasts a short loader.
+        step = inspect.signature(loop.trainer.lightning_module.training_step)
         self.is_batch_count = (
-            loop._combined_loader._mode != "max_size"
-            and type(loop._data_fetcher).__name__ != "_DataLoaderIterDataFetcher"
+            "dataloader_iter" not in step.parameters and loop._combined_loader._mode != "max_size"
         )
         loaders = loop._combined_loader.flattened
         own = (n for n, one in enumerate(loaders) if getattr(one, "batch_sampler", None) is sampler)
@@ -153,6 +169,7 @@ class LightningPlace:
         self.record = _RECORDS.setdefault(loop, {}).setdefault(number, LightningRecord())
 
     def _is_resuming(self) -> bool:
+        # Earlier releases of Lightning have only `restarting`.
         return bool(getattr(self._loop, "is_resuming", self._loop.restarting))
 
     def take_unloaded_state(self) -> dict[str, Any] | None:
@@ -171,14 +188,15 @@ class LightningPlace:
         return None
 
     def is_after_whole_epochs(self, steps: int) -> bool:
-        """Whether all that was trained on is whole epochs of so many steps."""
+        """Whether the training so far consists of whole epochs, each of `steps` steps."""
         latest = self._batches["current"]["processed"]
         if latest and not (latest == steps and self._batches["is_last_batch"]):
             return False
+        # A checkpoint is saved just before or just after Lightning counts the epoch.
         return self.steps in (self._epochs * steps, (self._epochs + 1) * steps)
 
     def is_starting_workers(self) -> bool:
-        """Whether Lightning is making its first iterator, when it hides an error behind its own."""
+        """Whether Lightning is still making its first iterator, which starts the workers."""
         return self._loop._combined_loader._iterator is None
 
     def check_unmoved(self) -> None:
@@ -226,7 +244,7 @@ class Progress:
     def __post_init__(self) -> None:
         found = callers()
         self.skipped = getattr(found.get("SkipBatchSampler"), "skip_batches", 0)
-        self._prepared = found.get("DataLoaderAdapter")
+        self._prepared = found.get("DataLoaderAdapter")  # what accelerate's `prepare` made
         self._is_stateful = "_StatefulBaseDataLoaderIter" in found
         self._workers: dict[str, Any] = {}
         iterator = found.get("_BaseDataLoaderIter")
@@ -242,12 +260,12 @@ class Progress:
             raise UsageError("save the StatefulDataLoader's state_dict(), not its sampler's")
         if not self._workers.get("_in_order", True):
             raise UsageError("a DataLoader with in_order=False cannot be resumed exactly")
-        is_holding = self._prepared is not None and not self._prepared.end_of_dataloader
         # accelerate holds one batch back, to know which is the last.
+        is_holding = self._prepared is not None and not self._prepared.end_of_dataloader
         return self._left_loader() - is_holding * self.ranks
 
     def delivered_in_all(self) -> int:
-        """Gives that number for a loop that has been left, when the next is beginning."""
+        """Gives the number of steps that a loop delivered, once the training has left it."""
         steps = self._left_loader()
         # By now accelerate has forgotten whether it came to the end.
         is_at_end = self.is_exhausted and steps == self.steps
@@ -255,6 +273,7 @@ class Progress:
         return max(0, steps - is_holding * self.ranks)
 
     def _left_loader(self) -> int:
+        """Gives the number of steps whose batches have come out of the DataLoader."""
         if not self._workers:
             return self.given
         return (self.skipped + self._workers["_num_yielded"] - self._yielded_before) * self.ranks

@@ -18,6 +18,8 @@ from trainshards.formats.bin import BinReader
 from trainshards.formats.token_ranges import MappedTokens
 from trainshards.storage.locations import PathLike
 
+_Source = Dataset | list[StoredShard] | Array
+
 
 class Corpus:
     """All the token ids of a data set as one running text, for `LMOrderedIterator`.
@@ -41,13 +43,18 @@ class Corpus:
     def __init__(self, path: Dataset | PathLike, split: str = "train") -> None:
         self._load(path if isinstance(path, Dataset) else find_shards(path, split, None)[0])
 
-    def _load(self, origin: Dataset | list[StoredShard]) -> None:
-        self.num_words = 0
-        self._origin: Dataset | list[StoredShard] | None = origin
-        if isinstance(origin, Dataset):
-            self._hold([_ids_of(origin)])
+    def _load(self, source: _Source) -> None:
+        """Reads or maps the tokens, as a list of arrays that follow one another."""
+        self.num_words, self._source = 0, source
+        if isinstance(source, Dataset):
+            parts = [_ids_of(source)]
+        elif isinstance(source, list):
+            parts = [part for shard in source for part in self._read(shard)]
         else:
-            self._hold([part for shard in origin for part in self._read(shard)])
+            parts = [source]
+        self._parts = parts or [np.empty(0, np.int64)]
+        self._starts: list[int] = offsets_of([len(part) for part in self._parts]).tolist()
+        self.length = self._starts[-1]
 
     @classmethod
     def of_ids(cls, ids: npt.ArrayLike) -> "Corpus":
@@ -59,16 +66,17 @@ class Corpus:
         tokens = np.asarray(ids)
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise UsageError("data must be a Corpus or one list of token ids")
+        return cls._of(np.ascontiguousarray(tokens))
+
+    @classmethod
+    def _of(cls, source: _Source) -> "Corpus":
         corpus = cls.__new__(cls)
-        corpus.num_words, corpus._origin = 0, None
-        corpus._hold([np.ascontiguousarray(tokens)])
+        corpus._load(source)
         return corpus
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process maps the same shards again, and is not sent their tokens."""
-        if self._origin is None:
-            return Corpus.of_ids, (self._parts[0],)
-        return _corpus_of, (self._origin,)
+        # Another process maps the same shards again, and is not sent their tokens.
+        return self._of, (self._source,)
 
     @property
     def tokens(self) -> Array:
@@ -105,16 +113,13 @@ class Corpus:
             return np.stack([self.get_tokens(first + lane * step, width) for lane in range(count)])
         tokens = self._parts[0]
         size = tokens.itemsize
+        # A strided view copies nothing, and NumPy checks that it stays within the buffer.
         return np.ndarray(
             (count, width), tokens.dtype, tokens.data, first * size, (step * size, size)
         )
 
-    def _hold(self, parts: list[Array]) -> None:
-        self._parts = parts or [np.empty(0, np.int64)]
-        self._starts: list[int] = offsets_of([len(part) for part in self._parts]).tolist()
-        self.length = self._starts[-1]
-
     def _read(self, shard: StoredShard) -> Iterator[Array]:
+        """Yields a shard's tokens, mapped if its format allows, and adds to `num_words`."""
         reader = shard.open()
         if isinstance(reader, BinReader):
             self.num_words += int(reader.words.sum())
@@ -130,12 +135,6 @@ class Corpus:
                 if "num_words" in table.column_names:
                     self.num_words += int(table["num_words"].to_numpy().sum())
             yield np.concatenate(pieces)
-
-
-def _corpus_of(origin: Dataset | list[StoredShard]) -> Corpus:
-    corpus = Corpus.__new__(Corpus)
-    corpus._load(origin)
-    return corpus
 
 
 def _ids_of(dataset: Dataset) -> Array:

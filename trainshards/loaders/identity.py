@@ -13,7 +13,7 @@ from trainshards.core.errors import JobError
 
 
 def wrapped_by(data: Any) -> list[Any]:
-    """The data sets within PyTorch's Subset or ConcatDataset. Any other object has none."""
+    """Gives the data sets within a Subset or a ConcatDataset, without importing PyTorch."""
     if hasattr(data, "indices") and hasattr(data, "dataset"):
         return [data.dataset]
     return list(data.datasets) if hasattr(data, "cumulative_sizes") else []
@@ -50,6 +50,7 @@ class DataIdentity:
         if self._dataset is None or saved["digest"] is None:
             is_usable = rows == self.rows
         elif isinstance(self._dataset, Mixture):
+            # Its length may change during the first epoch, which keeps the mixture's own order.
             is_usable = rows == self.rows or consumed <= min(rows, self.rows)
         else:
             # A wrapper that limits or fills up the rows has no part that stays as it was.
@@ -65,6 +66,7 @@ class DataIdentity:
             )
 
     def _digest(self, rows: int, consumed: int) -> str | None:
+        """Digests what must not change once `consumed` rows of the first `rows` are read."""
         dataset = self._dataset
         if dataset is None:
             return self._of_wrapper

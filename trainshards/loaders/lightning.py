@@ -121,6 +121,7 @@ class DialogDataModule(LightningDataModule):
         sampler = TrainSampler(self.train_dataset, self.train_batchsize, **options)
         if self._resumed:
             sampler.load_state_dict(self._resumed)
+        # This moves it on, and keeps what the state says of an epoch that began with fewer rows.
         sampler.load_state_dict(sampler.state_dict(self.consumed_samples))
         return sampler
 
@@ -150,5 +151,6 @@ class _Epochs:
         return len(self._sampler())
 
     def __iter__(self) -> Iterator[list[int]]:
-        passes = itertools.repeat(self._sampler())
-        yield from itertools.islice(itertools.chain.from_iterable(passes), len(self))
+        # Lightning expects `len` batches, and a resumed sampler's first loop has fewer.
+        loops = itertools.repeat(self._sampler())
+        yield from itertools.islice(itertools.chain.from_iterable(loops), len(self))

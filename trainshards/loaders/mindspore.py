@@ -13,7 +13,7 @@ import numpy as np
 from trainshards.catalog.dataset import Dataset, as_dataset, check_for_local_files, local_files
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.loaders.batches import collation_for
-from trainshards.loaders.samplers import EvalSampler, TrainSampler, rows_in_passes, sampler_for
+from trainshards.loaders.samplers import EvalSampler, TrainSampler, rows_in_loops, sampler_for
 from trainshards.storage.locations import PathLike
 
 __all__ = ["load"]
@@ -87,6 +87,7 @@ def load(
     if not len(chosen):
         raise UsageError(f"rank {rank} gets none of the {len(dataset)} rows")
     collation, names = collation_for(dataset, eod_id, eod_reset), dataset.columns
+    # MindSpore needs the names of a batch's columns beforehand, and one row shows them.
     outputs = list(collation({name: [cell] for name, cell in dataset[0].items()}))
 
     check_files = check_for_local_files(dataset) if local_files(dataset, "mindrecord") else None
@@ -98,18 +99,17 @@ def load(
         batch = collation(dict(zip(names, columns[:-1], strict=True)))
         return tuple(np.asarray(batch[name]) for name in outputs)
 
-    collate.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            inspect.Parameter(f"_{n}", inspect.Parameter.POSITIONAL_ONLY)
-            for n in range(len(names) + 1)
-        ]
-    )  # MindSpore counts the parameters
+    # MindSpore counts the function's parameters, so it must see one for each argument.
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    parameters = [inspect.Parameter(f"_{n}", kind) for n in range(len(names) + 1)]
+    collate.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return _rows(dataset, chosen).batch(
         batch_size, per_batch_map=collate, input_columns=names, output_columns=outputs
     )
 
 
 def _rows(dataset: Dataset, chosen: "_Chosen") -> ds.Dataset:
+    """Gives the chosen rows in order, through MindDataset where it can read them."""
     if len(chosen) <= _MOST_LISTED and (files := local_files(dataset, "mindrecord")):
         indices = [index for batch in chosen.batches() for index in batch]
         # MindDataset refuses more indices than it has rows.
@@ -126,18 +126,22 @@ def _rows(dataset: Dataset, chosen: "_Chosen") -> ds.Dataset:
 
 
 class _Chosen:
-    """It has no `__getitem__`, for which MindSpore would list all indices."""
+    """The rows that a sampler chooses in some epochs, as a source for GeneratorDataset.
+
+    It has no `__getitem__` on purpose, since MindSpore would then list all the indices.
+    """
 
     def __init__(self, dataset: Dataset, sampler: TrainSampler | EvalSampler, epochs: int) -> None:
         self._dataset, self._sampler, self._epochs = dataset, sampler, epochs
 
     def batches(self) -> Iterator[list[int]]:
+        """Yields the indices, from the same start each time that it is called."""
         sampler = copy.copy(self._sampler)
         for _ in range(self._epochs):
             yield from sampler
 
     def __len__(self) -> int:
-        return rows_in_passes(self._sampler, self._epochs)
+        return rows_in_loops(self._sampler, self._epochs)
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         for batch in self.batches():

@@ -1,13 +1,20 @@
-"""The one endless order of rows that all ranks of a training share."""
+"""The one endless order of rows that all ranks of a training share.
 
+A position counts the rows that all ranks together have read. The row at a position is computed from
+the seed, so nothing is stored, and the order knows nothing of ranks, batches or shards.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from trainshards.catalog.streaming import RowRun
 from trainshards.core.arrays import Array
-from trainshards.core.permutation import rows_at
-from trainshards.loaders.block_order import BlockOrder
+from trainshards.core.hashing import derived_seeds, mixed
+from trainshards.core.permutation import positions_of, rows_at
+
+_BLOCKS_PER_WINDOW = 8
 
 
 class Epoch(NamedTuple):
@@ -52,7 +59,8 @@ class Order:
         is_first = positions < end
         found = np.empty_like(positions)
         for epoch, own in ((self._first, is_first), (self.epoch_at(end), ~is_first)):
-            places = _as_if_never_grown(positions[own], epoch)
+            # These are the positions that the rows would have if all epochs were of this size.
+            places = positions[own] - epoch.start + epoch.number * epoch.rows
             if self._is_shuffled and epoch.number == 0:
                 found[own] = places
             elif self._blocks:
@@ -79,6 +87,73 @@ class Order:
         return later.runs_in((self._first.number + 1) * later.windows + window - first.windows)
 
 
-def _as_if_never_grown(positions: Array, epoch: Epoch) -> Array:
-    """Moves positions to where they would lie if every epoch had had as many rows as this one."""
-    return positions - epoch.start + epoch.number * epoch.rows
+class BlockOrder:
+    """A shuffled order that reads from only a few places at a time, so that a small cache serves.
+
+    In each epoch the rows form a ring, which is cut into blocks, starting at a seeded row. The full
+    blocks are permuted, and a short one comes last. A block's turn is its place in that order.
+    Each eight turns are a window, whose rows are permuted among themselves. Positions and windows
+    count on through all epochs.
+    """
+
+    def __init__(self, rows: int, block_size: int, seed: int) -> None:
+        self._rows, self._size = rows, min(block_size, rows)
+        self._full_blocks, self._blocks = rows // self._size, -(-rows // self._size)
+        self._window_rows = _BLOCKS_PER_WINDOW * self._size
+        self.windows = -(-rows // self._window_rows)
+        self._ring_seed, self._block_seed, self._row_seed = derived_seeds(seed, 3)
+
+    def window_of(self, position: int) -> int:
+        """Gives the number of the window that a position lies in."""
+        epoch, place = divmod(position, self._rows)
+        return epoch * self.windows + place // self._window_rows
+
+    def rows_at(self, positions: Array) -> Array:
+        """Gives the row at each of the positions. Each epoch has every row once."""
+        epochs, places = np.divmod(positions.astype(np.int64), self._rows)
+        windows, within = np.divmod(places, self._window_rows)
+        sizes = np.minimum(self._window_rows, self._rows - windows * self._window_rows)
+        for size in np.unique(sizes).tolist():  # an epoch's last window may be short
+            own = sizes == size
+            numbers = epochs[own] * self.windows + windows[own]
+            within[own] = rows_at(numbers * size + within[own], size, self._row_seed)
+        turns, offsets = np.divmod(windows * self._window_rows + within, self._size)
+        blocks = self._moved(rows_at, turns, epochs)
+        return (self._first_rows(epochs) + blocks * self._size + offsets) % self._rows
+
+    def runs_in(self, window: int) -> list[RowRun]:
+        """Gives a window's blocks as runs of rows. One that wraps round the ring makes two."""
+        epoch, number = divmod(window, self.windows)
+        stop = min(self._blocks, (number + 1) * _BLOCKS_PER_WINDOW)
+        turns = np.arange(number * _BLOCKS_PER_WINDOW, stop)
+        epochs = np.full(len(turns), epoch)
+        blocks, runs = self._moved(rows_at, turns, epochs), []
+        # A block may share cached bytes with its neighbours in the ring. Those are worth keeping
+        # if the neighbour's turn is still to come.
+        before, after = (
+            (self._moved(positions_of, (blocks + step) % self._blocks, epochs) >= stop).tolist()
+            for step in (-1, 1)
+        )
+        starts = (self._first_rows(epochs) + blocks * self._size) % self._rows
+        stops = starts + np.minimum(self._size, self._rows - blocks * self._size)
+        for start, end, *keeps in zip(starts.tolist(), stops.tolist(), before, after, strict=True):
+            if end <= self._rows:
+                runs.append(RowRun(range(start, end), *keeps))
+            else:
+                runs.append(RowRun(range(start, self._rows), keeps_start=keeps[0]))
+                runs.append(RowRun(range(end - self._rows), keeps_end=keeps[1]))
+        return runs
+
+    def _first_rows(self, epochs: Array) -> Array:
+        """Gives the row at which each epoch's first block starts."""
+        hashes = mixed(np.uint64(self._ring_seed) ^ epochs.astype(np.uint64))
+        return (hashes % np.uint64(self._rows)).astype(np.int64)
+
+    def _moved(
+        self, permute: Callable[[Array, int, int], Array], numbers: Array, epochs: Array
+    ) -> Array:
+        """Maps turns to blocks with `rows_at`, or back with `positions_of`."""
+        full, moved = self._full_blocks, numbers.copy()
+        own = numbers < full  # the short block keeps its place
+        moved[own] = permute(epochs[own] * full + numbers[own], full, self._block_seed)
+        return moved

@@ -1,4 +1,15 @@
-"""Which rows each rank reads, batch by batch. Both serve as a DataLoader's `batch_sampler`."""
+"""The samplers, which tell each rank what rows to read. Both serve as a `batch_sampler`.
+
+These words are used throughout:
+
+- A **position** counts the rows that all ranks together have read. `order.py` gives the row there.
+- A **step** is one batch on every rank. It moves the position on by the **stride**.
+- A **loop** is one `for batch in sampler`. It has an epoch's rows, rounded up to whole steps.
+- A **look** is a loop that is left after its first batch, as in `next(iter(loader))`.
+
+A loader may ask for batches that are never trained on. So a sampler does not go by what it has
+given out, but by what `callers.Progress` finds was delivered.
+"""
 
 import copy
 from collections.abc import Iterator, Sized
@@ -16,11 +27,11 @@ from trainshards.loaders.order import Epoch, Order
 State = dict[str, Any]
 
 _POSITIONS_AT_ONCE = 2**14
-_MOST_LOOKS = 20  # in a row, after which they are taken for a training
+_MOST_LOOKS = 20  # so many in a row mean that a training is stuck on one batch
 
 
 class _Sampler:
-    """Keeps a sampler's place. A position counts the rows that all ranks together have read."""
+    """What both samplers share: the data, the ranks, and the position that has been reached."""
 
     def __init__(self, rows: int | Sized, batch_size: int, rank: int, world_size: int) -> None:
         self._data = DataIdentity(rows)
@@ -33,10 +44,14 @@ class _Sampler:
         self._progress: callers.Progress | None = None  # of the latest loop
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_progress": None}
+        # A copy cannot follow the running loop, so it goes on as if that had been left now.
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._leave_loop()
+        return vars(twin)
 
     def __iter__(self) -> Iterator[list[int]]:
-        self._progress = None
+        self._leave_loop()
         return _Loop(self)
 
     @property
@@ -45,11 +60,12 @@ class _Sampler:
         return self.batch_size * self.world_size
 
     def _loop(self) -> Iterator[list[int]]:
+        """Yields the batches of the next loop."""
         raise NotImplementedError
 
-    def _is_loop_over(self) -> bool:
-        """Whether the latest loop has given out its last batch."""
-        return self._progress is not None and self._progress.given == self._progress.steps
+    def _leave_loop(self) -> None:
+        """Closes the latest loop. Nothing tells a sampler of a `break`, so the next calls this."""
+        self._progress = None
 
     def _consumed(self) -> int:
         """Gives the position of the training, which a loader's reading ahead does not move."""
@@ -90,7 +106,8 @@ class _Loop:
         return next(self._batches)
 
     def state_dict(self) -> State:
-        return {"is_over": self._sampler._is_loop_over()}
+        progress = self._sampler._progress
+        return {"is_over": progress is not None and progress.given == progress.steps}
 
     def load_state_dict(self, state: State) -> None:
         # Lightning goes on to its next epoch by itself, and would lose that to an empty loop.
@@ -151,15 +168,9 @@ class TrainSampler(_Sampler):
         self._ranks = range(rank, rank + 1)  # whose batches it gives
         self._resume(consumed, Epoch(0, 0, self.rows), loop_end=self.rows)
         self._looks = 0  # since the last loop that counted
-        self._mark: State | None = None  # from which Lightning's count of batches gives the place
-        self._is_told = consumed > 0  # of a place, which Lightning's count is yet to be tied to
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | self._after_loop()
-
-    def __iter__(self) -> Iterator[list[int]]:
-        vars(self).update(self._after_loop())
-        return _Loop(self)
+        # These two serve `_follow_lightning`.
+        self._mark: State | None = None
+        self._was_given_position = consumed > 0  # by the user or a state, since the last loop
 
     @property
     def sampler(self) -> "TrainSampler":
@@ -190,9 +201,10 @@ class TrainSampler(_Sampler):
             consumed: The number of rows that all ranks together have trained on since the training
                 began. Give it if your own code or a framework other than those reads ahead.
         """
-        mark = {"lightning": self._mark} if self._mark and consumed is None else {}
+        mark = {}
         if consumed is None:
             consumed = self._consumed()
+            mark = {"lightning": self._mark} if self._mark else {}
         require_at_least(self._resumed_at, consumed=consumed)
         consumed = int(consumed)
         return {
@@ -221,7 +233,7 @@ class TrainSampler(_Sampler):
         self._check_state(state_dict, "seed", "block_size")
         self._go_to(state_dict["consumed"], Epoch(*state_dict["epoch"]), state_dict["loop_end"])
         self._mark, self._looks = state_dict.get("lightning"), 0
-        self._is_told = bool(self._position or self._mark)
+        self._was_given_position = bool(self._position or self._mark)
 
     def _go_to(self, consumed: int, epoch: Epoch, loop_end: int) -> None:
         """Resumes at a place that may have been reached with another number of rows."""
@@ -243,6 +255,7 @@ class TrainSampler(_Sampler):
         return -(-self.rows // self._stride)
 
     def _resume(self, consumed: int, epoch: Epoch, loop_end: int) -> None:
+        """Starts the next loop at `consumed`, within `epoch`, and ends it at `loop_end`."""
         self._order = Order(self.rows, self.seed, self.block_size, self._is_shuffled, epoch)
         self._position = self._resumed_at = consumed
         self._loop_end, self._least_epoch, self._progress = loop_end, 0, None
@@ -256,39 +269,46 @@ class TrainSampler(_Sampler):
     def _follow_lightning(self, place: callers.LightningPlace) -> None:
         """Starts the next loop after the batches that Lightning has counted.
 
-        That count is right whenever a checkpoint is saved, and whatever was read and thrown away.
-        A mark ties it to a position, and a new one is made when the rows or the stride change.
+        That count is right whenever a checkpoint is saved, whatever was read and thrown away. A
+        mark ties one count to a position, and any later position follows from the stride. So a new
+        mark is needed whenever the stride or the number of rows changes.
         """
         state = place.take_unloaded_state()
-        if state and not self._is_told:
+        if state and not self._was_given_position:
             self.load_state_dict(state)
-        record, order = place.record, (self.seed, self.block_size, self._data.describe(0))
-        is_lost = place.is_restored and place.steps and not record.marks and not self._is_told
-        if is_lost and not (place.is_batch_count and place.is_after_whole_epochs(self._steps)):
+        record = place.record
+        if place.is_restored and place.steps and not (record.marks or self._was_given_position):
+            self._resume_without_state(place)
+        # Lightning's tuner trains for some steps, and then takes its count back.
+        marks = [mark for mark in record.marks if mark["steps"] <= place.steps]
+        order = self.seed, self.block_size, self._data.describe(0)
+        are_marks_usable = bool(marks) and record.order == order and place.is_batch_count
+        if self._was_given_position and self._mark and place.is_restored:
+            marks = [self._mark]  # the checkpoint's own
+        elif self._was_given_position or not are_marks_usable:
+            marks = [self._mark_at(place.steps)]
+        mark = marks[-1]
+        start = mark["consumed"] + (place.steps - mark["steps"]) * mark["stride"]
+        epoch = Order(mark["rows"], self.seed, None, False, Epoch(*mark["epoch"])).epoch_at(start)
+        # Once it has trained, Lightning ends a resumed epoch by its count. So it gets a whole loop.
+        self._go_to(start, epoch, start if place.steps else mark["loop_end"])
+        if (mark["rows"], mark["stride"]) != (self.rows, self._stride):
+            marks.append(self._mark_at(place.steps))
+        record.order, record.marks, self._was_given_position = order, marks, False
+        self._mark = marks[-1] if place.is_batch_count else None
+
+    def _resume_without_state(self, place: callers.LightningPlace) -> None:
+        """Takes the position from Lightning's count alone, which is safe only between epochs."""
+        if not (place.is_batch_count and place.is_after_whole_epochs(self._steps)):
             raise UsageError(
                 "Lightning is resuming, but a plain DataLoader has not kept the sampler's "
                 "place, so rows would repeat. Train with torchdata's StatefulDataLoader, or "
                 "give the sampler `consumed`"
             )
-        # Lightning's tuner trains for some steps, and then takes its count back.
-        marks = [mark for mark in record.marks if mark["steps"] <= place.steps]
-        if is_lost:
-            self._resume(place.steps * self._stride, Epoch(0, 0, self.rows), self.rows)
-        if self._is_told and self._mark and place.is_restored:
-            marks = [self._mark]
-        elif self._is_told or not marks or record.order != order or not place.is_batch_count:
-            marks = [self._mark_at(place.steps)]
-        mark = marks[-1]
-        start = mark["consumed"] + (place.steps - mark["steps"]) * mark["stride"]
-        epoch = Order(mark["rows"], self.seed, None, False, Epoch(*mark["epoch"])).epoch_at(start)
-        # Lightning itself ends an epoch that it has begun.
-        self._go_to(start, epoch, start if place.steps else mark["loop_end"])
-        if (mark["rows"], mark["stride"]) != (self.rows, self._stride):
-            marks.append(self._mark_at(place.steps))
-        record.order, record.marks, self._is_told = order, marks, False
-        self._mark = marks[-1] if place.is_batch_count else None
+        self._resume(place.steps * self._stride, Epoch(0, 0, self.rows), self.rows)
 
     def _mark_at(self, steps: int) -> State:
+        """Makes a mark that ties the sampler's position to this count of Lightning's steps."""
         return {
             "steps": steps,
             "consumed": self._position,
@@ -298,25 +318,28 @@ class TrainSampler(_Sampler):
             "stride": self._stride,
         }
 
-    def _after_loop(self) -> dict[str, Any]:
-        """Gives the attributes that change once the latest loop is left, at its end or before."""
+    def _leave_loop(self) -> None:
+        """Moves to the end of what the latest loop delivered, or back to its start after a look."""
         progress = self._progress
         if progress is None:
-            return {}
-        steps = progress.delivered_in_all()
+            return
+        steps, self._progress = progress.delivered_in_all(), None
         if steps <= 1 and steps < progress.steps:
-            return {"_progress": None, "_position": progress.start, "_looks": self._looks + 1}
-        position = progress.start + steps * self._stride
-        # The loop after one that was broken off is a whole one.
-        loop_end = self._loop_end if steps == progress.steps else position
-        return {"_progress": None, "_position": position, "_loop_end": loop_end, "_looks": 0}
+            self._position, self._looks = progress.start, self._looks + 1
+            return
+        self._position, self._looks = progress.start + steps * self._stride, 0
+        if steps != progress.steps:  # it was broken off, and the next loop is a whole one
+            self._loop_end = self._position
 
     def _loop_end_after(self, position: int) -> int:
-        """Gives the next position that ends a loop, in the step that reaches or passes it."""
+        """Gives the first position after this one at which a loop ends.
+
+        The ends lie a whole loop apart. A loop's last step may run past its end.
+        """
         return position + 1 + (self._loop_end - position - 1) % (self._steps * self._stride)
 
-    def _begin_pass(self) -> tuple[int, int]:
-        """Gives the next loop's first position and its steps, and moves to its end."""
+    def _begin_loop(self) -> tuple[int, int]:
+        """Gives the next loop's first position and its number of steps, and moves to its end."""
         start = self._position
         steps = -(-(self._loop_end_after(start) - start) // self._stride)
         self._position = start + steps * self._stride
@@ -330,8 +353,10 @@ class TrainSampler(_Sampler):
             try:
                 self._follow_lightning(place)
             except JobError:
+                # While it starts its workers, Lightning would hide our error behind one of its own.
+                # So they get stand-in batches, and the error comes before any is delivered.
                 while place.is_starting_workers():
-                    yield [0] * self.batch_size  # the error comes before any is delivered
+                    yield [0] * self.batch_size
                 raise
         elif self._looks >= _MOST_LOOKS:
             self._looks = 0
@@ -339,7 +364,7 @@ class TrainSampler(_Sampler):
                 f"{_MOST_LOOKS} loops in a row took only their first batch, which is the same each "
                 "time. To train, call iter(loader) once and next() on that for each step"
             )
-        start, steps = self._begin_pass()
+        start, steps = self._begin_loop()
         loop_end = self._loop_end
         progress = self._progress = callers.Progress(start, steps)
         if progress.skipped and self._resumed_at == start > 0:
@@ -350,12 +375,14 @@ class TrainSampler(_Sampler):
         for number, batch in enumerate(batches, 1):
             progress.given = number // len(self._ranks)
             yield batch
-            self._progress, self._loop_end = progress, loop_end  # in case of a look meanwhile
+            # The user may have taken a look from within this loop, which replaced these.
+            self._progress, self._loop_end = progress, loop_end
             if place:
                 place.check_unmoved()
         progress.is_exhausted = True
 
     def _batches(self, start: int, steps: int) -> Iterator[list[int]]:
+        """Yields this sampler's batches of so many steps, computing many positions at once."""
         size = self.batch_size
         own = start + np.arange(self._ranks.start * size, self._ranks.stop * size)
         at_once = 1 + _POSITIONS_AT_ONCE // len(own)
@@ -423,6 +450,7 @@ class EvalSampler(_Sampler):
         return -(-len(self._own) // self.batch_size)
 
     def _loop(self) -> Iterator[list[int]]:
+        # accelerate deals out whole batches, so each rank's sampler must give all the rows.
         ranks = callers.accelerate_ranks(self.world_size)
         if ranks and self.world_size > 1:
             raise callers.sharded_twice()
@@ -455,8 +483,9 @@ def sampler_for(
             if value:
                 raise UsageError(f"{name} needs shuffle=True")
         return EvalSampler(rows, batch_size, **ranks)
-    options = {"seed": seed, "consumed": consumed, **ranks}
-    sampler = TrainSampler(rows, batch_size, block_size=block_size, **options)
+    sampler = TrainSampler(
+        rows, batch_size, seed=seed, consumed=consumed, block_size=block_size, **ranks
+    )
     if state is not None:
         if consumed:
             raise UsageError("give either state or consumed, since a state holds the place")
@@ -464,9 +493,9 @@ def sampler_for(
     return sampler
 
 
-def rows_in_passes(sampler: TrainSampler | EvalSampler, passes: int) -> int:
-    """How many indices its next passes will give, without making them."""
+def rows_in_loops(sampler: TrainSampler | EvalSampler, loops: int) -> int:
+    """Counts the indices that a sampler's next loops will give, without moving it."""
     if isinstance(sampler, EvalSampler):
-        return passes * len(sampler._own)
+        return loops * len(sampler._own)
     trial = copy.copy(sampler)
-    return sum(trial._begin_pass()[1] for _ in range(passes)) * sampler.batch_size
+    return sum(trial._begin_loop()[1] for _ in range(loops)) * sampler.batch_size

@@ -6,7 +6,6 @@ sequence, unless the row's own labels or mask leave it out.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,9 +36,9 @@ class Row(NamedTuple):
     """One row of a language model.
 
     Attributes:
-        ids: As they are stored, with any padding.
-        labels: For each id, unshifted. They are -100 wherever the token is not trained.
-        lengths: Of the runs of ids that attend only to themselves. The rest of the row is padding.
+        ids: The token ids as they are stored, with any padding.
+        labels: An unshifted label for each id. It is -100 wherever the token is not trained.
+        lengths: The length of each sequence, within which tokens attend. The rest is padding.
     """
 
     ids: Array
@@ -67,7 +66,7 @@ def names_in_batches(dataset: Dataset) -> dict[str, str]:
 
 
 def boundary_column(dataset: Dataset) -> Column | None:
-    """The column that tells where the sequences of a packed row lie, if there is one."""
+    """Finds the column that tells where the sequences of a packed row lie, if there is one."""
     if not with_role(dataset.schema, roles.TOKENS):
         return None
     for column in with_role(dataset.schema, *_BOUNDARIES):
@@ -77,42 +76,39 @@ def boundary_column(dataset: Dataset) -> Column | None:
     return None
 
 
-def by_role(dataset: Dataset, eod_id: int | None, apart: bool) -> Reading:
+class RoleReading:
     """Reads a data set's rows by the roles of its columns, whichever trainer they are laid out for.
 
-    Where no column tells the boundaries, a sequence ends with each `eod_id`, or else with its row.
-    Unless the sequences are kept `apart`, a token attends to all before it in its row.
+    Args:
+        dataset: The data set that the rows will come from.
+        eod_id: The id that ends a sequence where no column tells the boundaries. Without it, a
+            sequence ends with its row.
+        apart: Whether to keep the sequences apart. If not, a token attends to all before it.
     """
-    # Rows from a user's own pipeline may have the usual names and no roles.
-    plain = {column.name for column in with_role(dataset.schema, roles.PLAIN)}
-    stored = {role: name for role, name in _USUAL_NAMES.items() if name in plain}
-    for role in {*_USUAL_NAMES, *_BOUNDARIES, roles.SHIFTED_MASK, roles.TARGETS}:
-        names = [column.name for column in with_role(dataset.schema, role)]
-        if _USUAL_NAMES.get(role) in names:
-            stored[role] = _USUAL_NAMES[role]
-        elif names:
-            stored.setdefault(role, names[0])
-    if roles.TOKENS not in stored:
-        raise JobError(f"None of the columns {dataset.columns} holds a language model's ids.")
-    renamed = names_in_batches(dataset)
-    return partial(_read_roles, stored=stored, renamed=renamed, eod_id=eod_id, apart=apart)
 
+    def __init__(self, dataset: Dataset, eod_id: int | None, apart: bool) -> None:
+        # Rows from a user's own pipeline may have the usual names and no roles.
+        plain = {column.name for column in with_role(dataset.schema, roles.PLAIN)}
+        self._stored = {role: name for role, name in _USUAL_NAMES.items() if name in plain}
+        for role in {*_USUAL_NAMES, *_BOUNDARIES, roles.SHIFTED_MASK, roles.TARGETS}:
+            names = [column.name for column in with_role(dataset.schema, role)]
+            if _USUAL_NAMES.get(role) in names:
+                self._stored[role] = _USUAL_NAMES[role]
+            elif names:
+                self._stored.setdefault(role, names[0])
+        if roles.TOKENS not in self._stored:
+            raise JobError(f"None of the columns {dataset.columns} holds a language model's ids.")
+        self._renamed, self._eod_id, self._apart = names_in_batches(dataset), eod_id, apart
 
-def _read_roles(
-    columns: Columns,
-    stored: Mapping[str, str],
-    renamed: Mapping[str, str],
-    eod_id: int | None,
-    apart: bool,
-) -> list[Row]:
-    cells = {}
-    for role, name in stored.items():
-        # The rows come from a loader, or straight from the data set.
-        found = columns.get(renamed[name], columns.get(name))
-        if found is None:
-            raise JobError(f"The rows have no {renamed[name]!r}. {_KEEP_COLUMNS}")
-        cells[role] = found
-    return _rows(cells, eod_id, apart)
+    def __call__(self, columns: Columns) -> list[Row]:
+        """Reads a batch that comes from a loader, or straight from the data set."""
+        cells = {}
+        for role, name in self._stored.items():
+            found = columns.get(self._renamed[name], columns.get(name))
+            if found is None:
+                raise JobError(f"The rows have no {self._renamed[name]!r}. {_KEEP_COLUMNS}")
+            cells[role] = found
+        return _rows(cells, self._eod_id, self._apart)
 
 
 def by_name(
@@ -145,7 +141,7 @@ def require_one_per_row(columns: Columns) -> None:
 
 
 def _has_label_for_each_id(columns: Columns) -> bool:
-    """Other `labels` are a class, a kept field, or a text of their own."""
+    """Whether `labels` are a language model's, and not a class or a text of their own."""
     if not {"input_ids", "labels"} <= columns.keys():
         return False
     pairs = zip(columns["input_ids"], columns["labels"], strict=True)
@@ -165,6 +161,7 @@ def _require_usual_layout(columns: Columns) -> None:
 
 
 def _are_shifted(columns: Columns) -> bool:
+    """Whether the rows have targets, or labels that are not the ids in their own places."""
     if not _has_label_for_each_id(columns):
         return "targets" in columns
     ids, labels = (np.concatenate(columns[name]) for name in ("input_ids", "labels"))
@@ -172,7 +169,7 @@ def _are_shifted(columns: Columns) -> bool:
 
 
 def _rows(cells: Columns, eod_id: int | None, apart: bool) -> list[Row]:
-    """`cells` has the columns under their roles."""
+    """Makes a `Row` of each row of a batch, whose columns `cells` holds under their roles."""
     rows = (
         dict(zip(cells, map(np.asarray, row), strict=True))
         for row in zip(*cells.values(), strict=True)
@@ -193,7 +190,7 @@ def _row(cells: Mapping[str, Array], eod_id: int | None, apart: bool) -> Row:
     if roles.MASK in cells:
         labels[cells[roles.MASK] == 0] = IGNORED_LABEL
     if roles.TARGETS in cells or roles.SHIFTED_MASK in cells:
-        # Such a row is as long as the context, so it gains the id that a batch takes off.
+        # The shift is undone. That takes one more place, which a batch cuts off again.
         targets = cells.get(roles.TARGETS, np.roll(ids, -1)).astype(np.int64)
         if roles.SHIFTED_MASK in cells:
             targets[cells[roles.SHIFTED_MASK] == 0] = IGNORED_LABEL
@@ -204,7 +201,7 @@ def _row(cells: Mapping[str, Array], eod_id: int | None, apart: bool) -> Row:
 
 
 def _lengths(cells: Mapping[str, Array], eod_id: int | None) -> Array:
-    """The length of each sequence in a row. Some may be 0."""
+    """Gives the length of each sequence in a row. Some may be 0."""
     ids = cells[roles.TOKENS]
     if roles.SEQ_LENGTHS in cells:
         return cells[roles.SEQ_LENGTHS]

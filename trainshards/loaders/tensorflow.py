@@ -1,4 +1,8 @@
-"""Batches for TensorFlow."""
+"""Batches for TensorFlow.
+
+Either TensorFlow's reader or ours first gives flat batches, which have each column as all of its
+values and the number of those in each row. The columns then get their types and shapes.
+"""
 
 import copy
 import math
@@ -12,7 +16,7 @@ from trainshards.catalog.dataset import Dataset, as_dataset, check_for_local_fil
 from trainshards.core.arrays import Ragged
 from trainshards.core.columns import Column
 from trainshards.loaders.callers import is_keras_peeking
-from trainshards.loaders.samplers import rows_in_passes, sampler_for
+from trainshards.loaders.samplers import EvalSampler, TrainSampler, rows_in_loops, sampler_for
 from trainshards.loaders.sequences import names_in_batches
 from trainshards.storage.locations import PathLike
 
@@ -69,50 +73,11 @@ def load(
         block_size=block_size,
         **ranks,
     )
-    columns = dataset.schema
-
-    is_ending = False
-
-    def flat_batches() -> Iterator[dict[str, Any]]:
-        nonlocal is_ending
-        if is_ending:  # `repeat` stops when it gets nothing
-            is_ending = False
-            return
-        is_short = shuffle and rows_in_passes(sampler, 1) < len(sampler) * batch_size
-        # A look at the first batch must not use up the epoch.
-        batches = copy.copy(sampler) if is_keras_peeking() else sampler
-        for indices in batches:
-            batch = dataset[indices]
-            yield {column.name: _flattened(column, batch[column.name]) for column in columns}
-        is_ending = is_short
-
-    def parse(records: Any) -> dict[str, Any]:
-        features = {
-            c.name: tf.io.RaggedFeature(_stored_type(c), row_splits_dtype=tf.int64) for c in columns
-        }
-        parsed = tf.io.parse_example(records, features)
-        return {name: (rows.values, rows.row_lengths()) for name, rows in parsed.items()}
-
     if not shuffle and (files := local_files(dataset, "tfrecord")):
-        check_files = check_for_local_files(dataset)
-
-        def checked(records: Any) -> Any:
-            # TFRecordDataset reads whatever lies at its paths.
-            with tf.control_dependencies([tf.numpy_function(check_files, [], [])]):
-                return tf.identity(records)
-
-        batches = tf.data.TFRecordDataset(files).shard(world_size, rank).batch(batch_size)
-        flat = batches.map(checked).map(parse)
+        records = tf.data.TFRecordDataset(files).shard(world_size, rank).batch(batch_size)
+        flat = _parsed(dataset, records)
     else:
-        signature = {
-            c.name: (tf.TensorSpec([None], _declared_type(c)), tf.TensorSpec([None], tf.int64))
-            for c in columns
-        }
-        flat = tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
-        if shuffle:
-            # This states an epoch's length, or Keras would cut every epoch to that of the first.
-            # Unlike `assert_cardinality`, it lets the first be short after resuming.
-            flat = flat.repeat().take(len(sampler))
+        flat = _sampled(dataset, sampler)
     options = tf.data.Options()
     if world_size > 1:  # a distribution strategy would divide this rank's rows again
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
@@ -123,9 +88,56 @@ def load(
     lengths, names = dataset._lengths, names_in_batches(dataset)
     return flat.map(
         lambda batch: {
-            names[c.name]: _shaped(c, batch[c.name], lengths.get(c.name)) for c in columns
+            names[c.name]: _shaped(c, batch[c.name], lengths.get(c.name)) for c in dataset.schema
         }
     )
+
+
+def _parsed(dataset: Dataset, batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Makes flat batches of the serialized records that TensorFlow reads from the files."""
+    check_files = check_for_local_files(dataset)
+    features = {
+        column.name: tf.io.RaggedFeature(_stored_type(column), row_splits_dtype=tf.int64)
+        for column in dataset.schema
+    }
+
+    def checked(records: Any) -> Any:
+        # TFRecordDataset reads whatever lies at its paths, even if the output was overwritten.
+        with tf.control_dependencies([tf.numpy_function(check_files, [], [])]):
+            return tf.identity(records)
+
+    def parse(records: Any) -> dict[str, Any]:
+        parsed = tf.io.parse_example(records, features)
+        return {name: (rows.values, rows.row_lengths()) for name, rows in parsed.items()}
+
+    return batches.map(checked).map(parse)
+
+
+def _sampled(dataset: Dataset, sampler: TrainSampler | EvalSampler) -> tf.data.Dataset:
+    """Makes flat batches of the rows that a sampler chooses, with this package's readers."""
+    is_training, is_ending = isinstance(sampler, TrainSampler), False
+
+    def flat_batches() -> Iterator[dict[str, Any]]:
+        nonlocal is_ending
+        if is_ending:  # a short epoch has just ended, and `repeat` stops when it gets nothing
+            is_ending = False
+            return
+        is_short = is_training and rows_in_loops(sampler, 1) < len(sampler) * sampler.batch_size
+        # A look at the first batch must not use up the epoch.
+        batches = copy.copy(sampler) if is_keras_peeking() else sampler
+        for indices in batches:
+            batch = dataset[indices]
+            yield {column.name: _flattened(column, batch[column.name]) for column in dataset.schema}
+        is_ending = is_short
+
+    signature = {
+        c.name: (tf.TensorSpec([None], _declared_type(c)), tf.TensorSpec([None], tf.int64))
+        for c in dataset.schema
+    }
+    flat = tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
+    # This states an epoch's length, or Keras would cut every epoch to that of the first. Unlike
+    # `assert_cardinality`, it lets the first be short after resuming.
+    return flat.repeat().take(len(sampler)) if is_training else flat
 
 
 def _declared_type(column: Column) -> Any:
@@ -133,13 +145,14 @@ def _declared_type(column: Column) -> Any:
 
 
 def _stored_type(column: Column) -> Any:
+    """Gives the one of TFRecord's three types that holds a column."""
     if not column.is_number:
         return tf.string
     return tf.float32 if column.dtype.startswith("float") else tf.int64
 
 
 def _flattened(column: Column, cells: Any) -> tuple[Any, Any]:
-    """A batch's values in one list, and how many each row has."""
+    """Gives a column's values in one list, and how many each row has."""
     if column.is_number:
         rows = Ragged.from_rows([np.ravel(cell) for cell in cells])
         return rows.values, rows.lengths
@@ -148,6 +161,10 @@ def _flattened(column: Column, cells: Any) -> tuple[Any, Any]:
 
 
 def _shaped(column: Column, flat: tuple[Any, Any], lengths: list[int] | None) -> Any:
+    """Gives a flat column its type and shape. It is ragged only if its rows may differ in length.
+
+    `lengths` are those of the shortest and the longest row, if the manifest has them.
+    """
     values, counts = tf.cast(flat[0], _declared_type(column)), flat[1]
     if not column.shape:
         return values

@@ -7,7 +7,7 @@ import pytest
 from trainshards import TrainSampler
 from trainshards.core.permutation import positions_of, rows_at
 from trainshards.errors import UsageError
-from trainshards.loaders.block_order import BlockOrder
+from trainshards.loaders.order import BlockOrder
 
 
 def flat(batches):

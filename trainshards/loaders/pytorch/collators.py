@@ -16,6 +16,8 @@ from trainshards.loaders.sequences import by_name
 
 
 class _Collator:
+    """Turns a list of rows into columns for one of the NumPy collations, and that into tensors."""
+
     def __init__(self, collation: batches.Collation) -> None:
         self._collation = collation
 
@@ -40,7 +42,7 @@ class PadCollator(_Collator):
     """
 
     def __init__(self, pads: Mapping[str, int] | None = None) -> None:
-        super().__init__(partial(batches.padded_examples, pads=pads or {}))
+        super().__init__(partial(batches.padded_examples, pads=pads or {}, names={}))
 
 
 class CausalLMCollator(_Collator):

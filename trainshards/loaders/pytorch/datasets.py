@@ -1,4 +1,4 @@
-"""Rows as dicts of tensors."""
+"""PyTorch data sets, which give an output's rows as dicts of tensors."""
 
 import logging
 import operator
@@ -31,6 +31,7 @@ _WITH_P_MASK = ("xlnet", "xlm")
 
 
 def _tensor(value: Any) -> Any:
+    """Converts a NumPy value, with integers as int64. Strings and bytes stay as they are."""
     if not isinstance(value, np.ndarray | np.generic):
         return value
     array = np.asarray(value)
@@ -64,9 +65,10 @@ class ShardDataset(data.Dataset):
 
     @property
     def total_dataset_length(self) -> int:
-        """What accelerate takes for the length when it trims the last batch of an evaluation.
+        """The length by which accelerate trims the repeated rows off an evaluation's last batch.
 
-        A collator may make more rows than it was given, and one process has no repeats to trim.
+        It is 0 in a single process, which turns the trimming off. There are no repeats then, and a
+        collator that makes more rows than it was given would lose some.
         """
         accelerate = sys.modules.get("accelerate")
         return 0 if accelerate and accelerate.PartialState().num_processes == 1 else self._length
@@ -84,7 +86,7 @@ class ShardDataset(data.Dataset):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Row]:
-        """A DataLoader reads a batch through this."""
+        """Reads a batch of rows at once. A DataLoader calls this in place of `__getitem__`."""
         if self.is_shuffled and "transformers.trainer" in sys.modules:
             from trainshards.loaders.pytorch.trainer import refuse_shuffling_a_wrapper
 
@@ -150,7 +152,7 @@ class SquadDataset(ShardDataset):
                 self._names.append("is_impossible")
             if is_language_sensitive:
                 self._lang_id = settings.get("lang_id", 0) if lang_id is None else lang_id
-        if "char_starts" not in self.shards.columns:
+        if "char_starts" not in self.shards.columns:  # only rows for evaluation have that
             self._names += ["start_positions", "end_positions"]
         self._length = min(len(self.shards), limit_length or len(self.shards))
 
@@ -158,12 +160,12 @@ class SquadDataset(ShardDataset):
         return list(map(self._inputs, self.shards.rows(indices)))
 
     def _inputs(self, row: Row) -> Row:
+        """Picks the model's arguments from a row, which may have MindSpore's names for them."""
         inputs = {}
         for name in self._names:
-            value = np.squeeze(row[name if name in row else MINDSPORE_NAMES[name]])
-            inputs[name] = (
-                value.astype(np.float32) if name in ("p_mask", "is_impossible") else value
-            )
+            inputs[name] = np.squeeze(row[name if name in row else MINDSPORE_NAMES[name]])
+            if name in ("p_mask", "is_impossible"):
+                inputs[name] = inputs[name].astype(np.float32)
         if self._lang_id is not None:
             inputs["langs"] = np.full(len(row["input_ids"]), self._lang_id)
         return inputs
@@ -228,9 +230,11 @@ class FineTuneDataset(ShardDataset):
             prefix_cursor=prefix_cursor,
             infix_cursor=infix_cursor,
         )
+        # Rows that the job has padded are refused if the arguments ask for another layout.
         usual = PairLayout(max_seq_length=layout.max_seq_length)
         is_asked_for = max_seq_length is not None or layout != usual
-        self._layout, self._has_warned = layout if max_seq_length else None, False
+        self._layout = layout if max_seq_length else None
+        self._has_warned = False
         columns, path = set(self.shards.columns), self.shards.path
         if columns >= {"query", "input", "target", "mask"}:
             made_with = {n: v for n, v in self.shards.settings.items() if n in vars(layout)}

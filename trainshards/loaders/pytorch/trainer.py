@@ -1,7 +1,10 @@
 """Gives transformers' Trainer the order of TrainSampler, and keeps the place in its checkpoints.
 
 Left alone, Trainer shuffles a mixture again, and works out where to resume from the number of steps
-and today's batch size. It takes no sampler as an argument, so a ShardDataset installs this one.
+and today's batch size. It takes no sampler as an argument, and tells a data set nothing. A subclass
+of ours could replace the sampler, but whoever forgot to use it would get wrong rows in silence. So
+a ShardDataset finds its Trainer on the call stack and installs the sampler, or refuses where it is
+too late for that. The place is then kept through a public hook, `TrainerCallback`.
 """
 
 import functools
@@ -25,7 +28,7 @@ def take_over_order(trainer: Any) -> None:
     """Has a Trainer that is being made ask us for its sampler, unless its class chooses another."""
     if "_get_train_sampler" in vars(trainer):
         return
-    if _is_within("_get_train_sampler"):
+    if _trainers_in("_get_train_sampler"):
         # It is too late, as the data set was assigned afterwards, or a subclass called `super()`.
         if trainer.train_dataset.is_shuffled:
             _require_sequential(trainer)
@@ -40,12 +43,10 @@ def refuse_shuffling_a_wrapper(mixture: Any) -> None:
     Such a wrapper hides the data set until its rows are read. A forked worker has the stack of the
     Trainer that started it.
     """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is Trainer._inner_training_loop.__code__:
-            trainer = frame.f_locals["self"]
-            has_own_sampler = type(trainer)._get_train_sampler is not Trainer._get_train_sampler
-            if _wraps(trainer.train_dataset, mixture) and not has_own_sampler:
-                _require_sequential(trainer)
+    for trainer in _trainers_in("_inner_training_loop"):
+        has_own_sampler = type(trainer)._get_train_sampler is not Trainer._get_train_sampler
+        if _wraps(trainer.train_dataset, mixture) and not has_own_sampler:
+            _require_sequential(trainer)
 
 
 def _wraps(outer: Any, inner: Any) -> bool:
@@ -60,16 +61,17 @@ def _require_sequential(trainer: Any) -> None:
 
 
 def _watch(trainer: Any, place: "_Place") -> None:
+    """Makes `place` the callback that counts rows, if the sampler is being made for training."""
     # Others ask for the loader only to look at it, perhaps in the middle of a training.
-    if _is_within("_inner_training_loop"):
+    if _trainers_in("_inner_training_loop"):
         trainer.remove_callback(_Place)
         trainer.add_callback(place)
 
 
-def _is_within(method: str) -> bool:
-    """Whether Trainer's own method of this name is running."""
-    code = getattr(Trainer, method).__code__
-    return any(frame.f_code is code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+def _trainers_in(method: str) -> list[Any]:
+    """Gives the trainers on the call stack that are running Trainer's own method of this name."""
+    code, stack = getattr(Trainer, method).__code__, traceback.walk_stack(inspect.currentframe())
+    return [frame.f_locals["self"] for frame, _ in stack if frame.f_code is code]
 
 
 def _strategy(trainer: Any) -> str:
@@ -79,6 +81,7 @@ def _strategy(trainer: Any) -> str:
 
 
 def _train_sampler(trainer: Any, dataset: Any = None) -> Any:
+    """Stands in for Trainer's `_get_train_sampler`."""
     if dataset is None:
         dataset = trainer.train_dataset
     if not hasattr(dataset, "is_shuffled"):  # the ShardDataset has been replaced
@@ -116,12 +119,14 @@ class _Place(TrainerCallback):
         self._batches = len(self._sampler)
         if args.dataloader_drop_last:
             self._batches = len(dataset) // self._stride
-        self._consumed = self._skipped = 0
+        self._consumed = 0  # the rows that all ranks have trained on
+        self._skipped = 0  # the batches that Trainer throws away at the start of this epoch
 
     def __len__(self) -> int:
         return self._batches * self._stride
 
     def __iter__(self) -> Iterator[int]:
+        # Each epoch starts after the rows that were trained on, whatever was read ahead.
         self._sampler.load_state_dict(self._sampler.state_dict(self._consumed))
         batches = itertools.chain.from_iterable(itertools.repeat(self._sampler))
         # A resuming Trainer throws its epoch's first batches away unread, so any row will do.
@@ -130,6 +135,7 @@ class _Place(TrainerCallback):
         yield from itertools.islice(rows, len(self))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """Goes to the place that a checkpoint has saved, if the training is resuming."""
         if not state.global_step or args.ignore_data_skip:
             return
         saved = state.stateful_callbacks.get(_KEY)

@@ -67,7 +67,7 @@ def collation_for_model(model: Any, read: Reading) -> batches.Collation:
 
 @contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    """Turns dropout off and gradients on, for a while."""
+    """Turns dropout off and gradients on, and afterwards restores each module's mode."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -88,7 +88,7 @@ def _run(model: Any, batch: Mapping[str, Any]) -> Any:
 def _alone(model: Any, ids: Array) -> tuple[torch.Tensor, bool]:
     """Gives the logits of one sequence, and whether the model shifts its labels."""
     batch = batches.unpacked({"input_ids": [ids]}, partial(by_name, one_per_row=True))
-    # The shift drops the first label. With no other, the loss is then NaN or 0.
+    # Only the first token gets a label. A shift drops that, which makes the loss NaN or 0.
     batch["labels"][:] = IGNORED_LABEL
     batch["labels"][0, 0] = ids[0]
     with torch.no_grad():
