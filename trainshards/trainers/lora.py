@@ -21,7 +21,8 @@ def check(output: Output) -> TrainerCheck:
     else:
         files, found = TrainingRows(output, "LoRA", "lora").as_running_text("bin")
         for split in _SPLITS:
-            found.settings += [f"{split} = BinCorpus({one!r})" for one in files.prefixes(split)[:1]]
+            if len(prefixes := files.prefixes(split)) == 1:
+                found.settings.append(f"{split} = BinCorpus({prefixes[0]!r})")
     several = [
         f"{files.folder(split)} has {len(files.shards(split))} shards, and LoRA reads one. "
         f"{rows.conversion(files.format, '--num_shards', '1')} joins them."

@@ -233,16 +233,18 @@ def test_documents_without_a_boundary_are_a_fault(tmp_path, trainer, eod):
     assert "1 of 121 do not end with an EOD" in fault
 
 
-def test_rows_that_cut_documents_suit_only_a_trainer_that_keeps_their_order(tmp_path, monkeypatch):
+def test_rows_that_cut_documents_suit_only_a_trainer_that_keeps_their_order(tmp_path):
     out = fitted(tmp_path, fit="concat", format="megatron,llmc,mindrecord")
     assert "would run into unrelated text" in fit("megatron", out).faults[0]
     assert not [fault for fault in fit("llmc", out).faults if "unrelated" in fault]
     assert "would run into unrelated text" in fit("mindformers", out).faults[0]
     assert fit("mindformers_legacy", out).faults == []
-    # As an earlier release wrote them.
-    monkeypatch.setattr("trainshards.sink.staging.chunks.require_boundaries", lambda *_: None)
-    run("convert", input=out, output=tmp_path / "shuffled", format="llmc", shuffle=True)
-    assert "would run into unrelated text" in fit("llmc", tmp_path / "shuffled").faults[-1]
+    # An earlier release would shuffle such rows in a conversion, and recorded that like this.
+    manifest = manifest_of(out)
+    origin = {"job": manifest["job"], "settings": manifest["settings"]}
+    manifest["settings"] = {"shuffle": True, "converted_from": origin}
+    faults = check_for_trainer("llmc", Output(out, manifest)).faults
+    assert "would run into unrelated text" in faults[-1]
 
 
 def test_a_mask_that_was_not_shifted_with_its_labels_is_a_fault(tmp_path):

@@ -222,6 +222,27 @@ def test_lightnings_tuner_takes_no_rows_from_the_training(forty, tmp_path):
     assert fit(loader_of(forty, 4)[0], tmp_path, tune=True, max_epochs=1) == [order(40, 40)]
 
 
+def test_a_step_that_takes_two_batches_repeats_no_rows(forty, tmp_path):
+    import lightning
+    import torch
+
+    seen = []
+
+    class Greedy(lightning.LightningModule):
+        def training_step(self, dataloader_iter):
+            for batch, _, _ in itertools.islice(dataloader_iter, 2):
+                seen.extend(numbers(batch))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 0.1)
+
+    trainer = lightning.Trainer(
+        accelerator="cpu", default_root_dir=tmp_path, barebones=True, max_epochs=2
+    )
+    trainer.fit(Greedy(), loader_of(forty, 4)[0])
+    assert seen == order(40, 80)
+
+
 def test_lightning_refuses_workers_that_began_before_the_checkpoint_was_opened(forty, tmp_path):
     from lightning.pytorch.strategies import SingleDeviceStrategy
 
