@@ -1,7 +1,7 @@
 """The jobs, and `run`, which gives a pipeline of your own all that a job has.
 
-`python -m beam_jobs.JOB` and `beam-jobs JOB` are the same. Beam, NumPy and Arrow are imported
-late, so that `--help` and usage errors come at once.
+`python -m beam_jobs.JOB` and `beam-jobs JOB` are the same. Beam is imported late, so
+that `--help` and usage errors come at once.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -1,6 +1,6 @@
 """The `beam-jobs` command, which hands over to the module that its first argument names."""
 
-import difflib
+import argparse
 import importlib
 import sys
 
@@ -26,28 +26,19 @@ COMMANDS = JOBS | {
 }
 
 
-def _usage() -> str:
-    width = max(map(len, COMMANDS))
-    lines = [f"  {name:{width}}  {summary}" for name, summary in COMMANDS.items()]
-    ending = "\n`beam-jobs COMMAND --help` lists a command's flags, with examples."
-    return "\n".join(["usage: beam-jobs COMMAND [flags]\n\ncommands:", *lines, ending])
-
-
 def main() -> None:
-    """Exits with status 2 if the command is missing or unknown, and suggests the nearest."""
-    name = sys.argv[1] if len(sys.argv) > 1 else None
-    if name in ("-h", "--help", "--version"):
-        print(f"beam-jobs {__version__}" if name == "--version" else _usage())
-    elif name in COMMANDS:
-        importlib.import_module(f"beam_jobs.{name}").main(sys.argv[2:])
-        exit_at_once(0)
-    else:
-        if name is not None:
-            nearest = difflib.get_close_matches(name, COMMANDS, n=1)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
-            print(f"There is no command {name!r}.{hint}\n", file=sys.stderr)
-        print(_usage(), file=sys.stderr)
-        sys.exit(2)
+    """Runs the command that the first argument names. Exits with status 2 if it names none."""
+    lines = "\n".join(f"  {name:11}  {summary}" for name, summary in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "beam-jobs",
+        usage=f"%(prog)s COMMAND [flags]\n\ncommands:\n{lines}\n",
+        epilog="`beam-jobs COMMAND --help` lists a command's flags, with examples.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    command = parser.parse_args(sys.argv[1:2]).command
+    importlib.import_module(f"beam_jobs.{command}").main(sys.argv[2:])
+    exit_at_once(0)
 
 
 if __name__ == "__main__":

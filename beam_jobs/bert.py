@@ -6,18 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from beam_jobs import option, run
-from beam_jobs.options import (
-    FileOptions,
-    TextOptions,
-    format_option,
-    input_option,
-    output_option,
-    values_of,
-)
+from beam_jobs.options import BertOptions, FileOptions, format_option, input_option, output_option
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
-from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
-from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -39,28 +30,24 @@ class Options(BertOptions, FileOptions, TrainerOptions):
         "tokenizer": ["vocab_file"],
         "seed": ["random_seed"],
     }
-    data: ClassVar[Data] = "records"
+    data = "records"
 
     input: Sequence[str] = input_option(
         "text with a sentence to a line and a blank line between documents, or records of text"
     )
     output: str = output_option("out/bert")
     format: Sequence[str] = format_option("mindrecord")
-    trainer: str | None = trainer_option(data)
+    trainer: str | None = trainer_option("records")
     shuffle: bool = option(True, "shuffle all rows; --shuffle=false keeps the order of the text")
-    seed: int = option(
-        DEFAULT_SEED,
-        "the seed of the pairs, the masks, the shuffle and the validation split",
-        at_least=0,
+    seed: int = option(  # with the default of BERT's script
+        12345, "the seed of the pairs, the masks, the shuffle and the validation split", at_least=0
     )
     tokenizer: str = option(
         help="the tokenizer, as a vocab.txt, or a BERT model's hub name, folder or tokenizer.json",
         metavar="NAME",
         effect="none",
     )
-    text_field: str = option(
-        TextOptions.text_field, "the field of a record that holds the text", metavar="NAME"
-    )
+    text_field: str = option("text", "the field of a record that holds the text", metavar="NAME")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,26 +60,20 @@ class Options(BertOptions, FileOptions, TrainerOptions):
 
     @property
     def input_paths(self) -> list[str]:
-        """Commas part paths, as for BERT's script, except in a path that exists."""
+        """The input, split at commas as BERT's script does. A path that exists is not split."""
         lists = ([word] if os.path.exists(word) else word.split(",") for word in self.input)
         return [path for paths in lists for path in paths if path]
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """Documents to rows. The split comes first, so that no row mixes text from both sides."""
+    """Makes masked pairs of sentences. The split comes first, so no row has text of both sides."""
     from transforms import MakeBertFeatures, ReadBertCorpus, SplitValidation, WriteToShards
 
     return (
         p
-        | ReadBertCorpus(
-            options.input_paths,
-            text_field=options.text_field,
-            limit=options.limit,
-            keep=options.keep,
-            **values_of(options, FileOptions),
-        )
+        | ReadBertCorpus(options.input_paths, text_field=options.text_field, **options.reading)
         | SplitValidation(**options.splitting)
-        | MakeBertFeatures(options.tokenizer, seed=options.seed, **values_of(options, BertOptions))
+        | MakeBertFeatures(options.tokenizer, seed=options.seed, **options.keywords_of(BertOptions))
         | WriteToShards(options.output, options.format, **options.sharding)
     )
 

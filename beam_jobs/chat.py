@@ -1,12 +1,11 @@
 """Conversations and preference pairs to fine-tuning rows, with the answers alone trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from beam_jobs import JobOptions, option, run
+from beam_jobs import option, run
 from beam_jobs.options import (
-    TOKENIZER_HELP,
     BackendOption,
     ChatInputOptions,
     FileOptions,
@@ -17,11 +16,9 @@ from beam_jobs.options import (
     TokenOptions,
     input_option,
     output_option,
-    values_of,
+    tokenizer_option,
 )
-from trainshards.tasks.chat.kinds import Kind
-from trainshards.tasks.chat.layout import ANY_TRAINER, TrainerLayout
-from trainshards.trainers import CHAT_LAYOUTS
+from beam_jobs.trainer_options import ChatLayoutOptions
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -34,10 +31,9 @@ class Options(
     MaskOptions,
     TokenOptions,
     LengthOptions,
-    PaddingOptions,
     BackendOption,
     FileOptions,
-    JobOptions,
+    ChatLayoutOptions,
 ):
     """Turns conversations and preference pairs into ids and labels, by a chat template."""
 
@@ -57,73 +53,40 @@ class Options(
         "the formats to write, separated by commas (default: the trainer's, or parquet)",
         metavar="NAME",
     )
-    tokenizer: str = option(help=TOKENIZER_HELP, metavar="NAME", effect="none")
+    tokenizer: str = tokenizer_option()
     chat_template: str | None = option(
         None,
         "a Jinja file with the chat template (default: the tokenizer's)",
         metavar="FILE",
         effect="none",
     )
-    trainer: str | None = option(
-        None,
-        "write exactly what this trainer reads, and print its settings",
-        choices=tuple(CHAT_LAYOUTS),
-        alias="for",
-    )
-    fit: str | None = option(
-        None,
-        "how conversations become rows. none: one to a row; pack: whole conversations share a "
-        "row; pad: rows of one length (default: what the trainer needs, or none)",
-        choices=("none", "pack", "pad"),
-    )
 
     def __post_init__(self) -> None:
-        if self.wanted.kinds == (Kind.PROMPTS,) and not self.task:
+        if self.takes_only_prompts and not self.task:
             object.__setattr__(self, "task", "rl")
         super().__post_init__()
 
-    @property
-    def wanted(self) -> TrainerLayout:
-        """How the trainer needs conversations laid out."""
-        return CHAT_LAYOUTS.get(self.trainer or "", ANY_TRAINER)
-
-    def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds `pad_id` if nothing is padded."""
-        yield from super().unused()
-        if not (self.pad_multiple or self.wanted.pads(self.fit)):
-            yield "pad_id", "on rows that are not padded"
-
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """The split comes before the packing, so that a conversation falls wholly on one side."""
+    """Reads, tokenizes and lays out conversations.
+
+    The split comes before the packing, so that a conversation falls wholly on one side.
+    """
     from transforms import LayOutChat, ReadChats, SplitValidation, TokenizeChat, WriteToShards
 
-    layout = LayOutChat(
-        options.trainer,
-        fit=options.fit,
-        max_length=options.max_length,
-        **values_of(options, PaddingOptions),
-    )
+    padding = options.keywords_of(PaddingOptions)
+    layout = LayOutChat(options.trainer, fit=options.fit, max_length=options.max_length, **padding)
+    reading = options.reading | options.keywords_of(ChatInputOptions)
     return (
         p
-        | ReadChats(
-            options.input,
-            limit=options.limit,
-            keep=options.keep,
-            full_chunks=layout.packs,
-            **values_of(options, ChatInputOptions),
-            **values_of(options, FileOptions),
-        )
+        | ReadChats(options.input, full_chunks=layout.packs, **reading)
         | SplitValidation(**options.splitting)
         | TokenizeChat(
             options.tokenizer,
             chat_template=options.chat_template,
             max_length=layout.room,
             too_long=options.too_long,
-            backend=options.tokenizer_backend,
-            **values_of(options, TemplateOptions),
-            **values_of(options, MaskOptions),
-            **values_of(options, TokenOptions),
+            **options.keywords_of(TemplateOptions, MaskOptions, TokenOptions, BackendOption),
         )
         | layout
         | WriteToShards(options.output, options.format or layout.format, **options.sharding)

@@ -7,21 +7,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs import option, run
 from beam_jobs.options import (
-    TOKENIZER_HELP,
-    BackendOption,
-    FileOptions,
     LMDBOptions,
     SearchOptions,
-    TextOptions,
-    TokenOptions,
+    fit_option,
     format_option,
     input_option,
     output_option,
-    values_of,
+    tokenizer_option,
 )
 from beam_jobs.row_options import TextRowOptions
 from trainshards.errors import UsageError
-from trainshards.ops.options import fit_option
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -31,7 +26,7 @@ _TOKENS_PER_CHUNK = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextOptions, BackendOption, LMDBOptions, FileOptions, TextRowOptions):
+class Options(LMDBOptions, TextRowOptions):
     """Turns source code, or its token ids in LMDB, into rows of seq_length + 1 ids."""
 
     examples = """\
@@ -61,12 +56,7 @@ class Options(TextOptions, BackendOption, LMDBOptions, FileOptions, TextRowOptio
         choices=(0, 1),
         effect="loaders",
     )
-    tokenizer: str | None = option(
-        None,
-        f"{TOKENIZER_HELP} (default for source code: {_GPT2})",
-        metavar="NAME",
-        effect="none",
-    )
+    tokenizer: str | None = tokenizer_option(None, f" (default for source code: {_GPT2})")
     language: str | None = option(
         None,
         "the language for the tag line, or none (default: by the file's extension)",
@@ -76,139 +66,101 @@ class Options(TextOptions, BackendOption, LMDBOptions, FileOptions, TextRowOptio
 
     @classmethod
     def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Only CodeGeeX's own trainers get the padded rows of its script."""
-        implied, needs = super().implied_by(given), cls.needs_of(given.get("trainer"))
-        implied.pop("fit", None)
-        if needs and needs.rows != "fixed" and not given.get("with_labels"):
-            implied["fit"] = "none" if needs.cuts_its_own_samples else "pack"
-        elif needs and needs.trains_on_padding:
-            implied["fit"] = cls.usual_fit(given)
-        return implied
-
-    @property
-    def keeps_seq_lengths(self) -> bool:
-        """Only on request, or for a trainer that needs them."""
-        return self.with_seq_lengths or bool(self.needs and self.needs.rows == "packed")
+        """Leaves `fit` to the pipeline, since its default depends on the kind of input."""
+        return {name: value for name, value in super().implied_by(given).items() if name != "fit"}
 
     @property
     def fits(self) -> bool:
-        """Whether rows are anything but documents, which they are only on request."""
-        return self.fit != "none"
+        """Whether documents are fitted to a length, as they are here by default."""
+        return (self.fit or self.default_fit(vars(self))) != "none"
+
+    @property
+    def keeps_seq_lengths(self) -> bool:
+        """Whether rows get `seq_lengths`: only on request, or for a trainer that needs them."""
+        return self.with_seq_lengths or bool(self.needs and self.needs.rows == "packed")
 
     @functools.cached_property
     def reads_code(self) -> bool:
-        """Whether the input is source code, and not its ids in LMDB."""
-        from trainshards.inputs.lmdb.source import holds_lmdb
-        from trainshards.inputs.options import globs_of
+        """Whether the input is source code, and not its ids in LMDB. This lists the input."""
+        from transforms import ReadFromLMDB
 
-        globs = globs_of(self.include, self.exclude)
-        return bool(self.input) and (
-            self.documents != "auto" or not holds_lmdb(self.input, self.output, globs)
+        if not self.input:  # the built-in sample
+            return False
+        return self.documents != "auto" or not ReadFromLMDB.finds_databases(
+            self.input, self.output, **self.keywords_of(SearchOptions)
         )
 
     def unused(self) -> Iterator[tuple[str, str]]:
         """Adds the options for LMDB if the input is source code, and the reverse."""
         yield from super().unused()
         if self.reads_code:
-            yield from dict.fromkeys(("ids_field", "keep_loss_mask"), "on source code").items()
-        else:
-            yield from dict.fromkeys(
-                (
-                    "text_field",
-                    "encoding",
-                    "tokenizer_backend",
-                    "fim_rate",
-                    "add_special_tokens",
-                    "special_tokens",
-                ),
-                "on LMDB",
-            ).items()
-            if not self.tokenizer:
-                yield "plain_spaces", "on LMDB without `tokenizer`"
+            yield "ids_field", "on source code"
+            yield "keep_loss_mask", "on source code"
+            return
+        of_tokenizing = ("tokenizer_backend", "fim_rate", "add_special_tokens", "special_tokens")
+        for name in ("text_field", "encoding", *of_tokenizing):
+            yield name, "on LMDB"
+        if not self.tokenizer:
+            yield "plain_spaces", "on LMDB without `tokenizer`"
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """Documents of ids, from LMDB or from code, fitted to rows of one length."""
+    """Reads ids from LMDB, or tags and tokenizes source code, and fits the ids to rows."""
+    from beam_jobs.sample import ReadSample
     from transforms import (
         AddLanguageTag,
         FitToSeqLen,
-        LayOutText,
         ReadDocuments,
         ReadFromLMDB,
-        SplitValidation,
         Tokenize,
         WriteToShards,
         load_tokenizer,
     )
 
-    reads_code = options.reads_code  # it lists the input, and `replace` would forget the answer
-    if options.fit is None:  # from LMDB, the rows are those of CodeGeeX's converter
-        options = replace(options, fit="pack" if reads_code else "pad")
+    reads_code = options.reads_code  # asked first, since `replace` forgets the cached answer
+    # From LMDB, the default rows are the padded ones of CodeGeeX's own converter.
+    fit = options.fit or options.default_fit(vars(options), may_pad=not reads_code)
+    options = replace(options, fit=fit, fim_rate=options.fim_rate if reads_code else 0.0)
     name = options.tokenizer or (_GPT2 if reads_code else None)
-    extras: dict[str, Any] = {
-        "whitespace_tokens": not options.plain_spaces,
-        "fim_tokens": bool(options.fim_rate) and reads_code,
-    }
-    tokenizer = load_tokenizer(name, **extras, **values_of(options, TokenOptions)) if name else None
+    loading: dict[str, Any] = options.loading | {"whitespace_tokens": not options.plain_spaces}
+    tokenizer = load_tokenizer(name, **loading) if name else None
     eod_id = tokenizer.eod_id(options.eod_id) if tokenizer else options.eod_id
     if eod_id is None:
         eod_id = _GPT2_EOD
 
-    split, cuts_tails = SplitValidation(**options.splitting), options.split_by == "tail"
-
     if reads_code:
-        documents = p | ReadDocuments(
-            options.input,
-            text_field=options.text_field,
-            documents=options.documents,
-            limit=options.limit,
-            keep=options.keep,
-            full_chunks=options.joins_documents,
-            source_code=True,
-            **values_of(options, FileOptions),
+        rows = p | ReadDocuments(
+            options.input, full_chunks=options.joins_documents, source_code=True, **options.reading
         )
+        tokenize = Tokenize(tokenizer, eod_id=eod_id, **options.tokenizing)
+        steps = [AddLanguageTag(options.language), tokenize]
     elif options.language:
         raise UsageError("`language` is for source code, and the input is token ids")
     else:
-        from beam_jobs.sample import ReadSample
-
         read = functools.partial(ReadFromLMDB, options.input) if options.input else ReadSample
-        documents = p | read(
-            ids_field=options.ids_field,
-            keep_loss_mask=options.keep_loss_mask,
+        rows = p | read(
             limit=options.limit,
             keep=options.keep,
             records_per_chunk=_records_per_chunk(options),
-            **values_of(options, SearchOptions),
+            **options.keywords_of(LMDBOptions, SearchOptions),
         )
-    if not cuts_tails:  # before the tag line, which comes from the file's name
-        documents |= split
-    if reads_code:
-        documents |= AddLanguageTag(options.language)
-        documents |= Tokenize(
-            tokenizer, eod_id=eod_id, backend=options.tokenizer_backend, **options.tokenizing
-        )
-    if cuts_tails:
-        documents |= split
-    rows = documents | FitToSeqLen(**options.fitting, eod_id=eod_id)
-    if options.text_layout:
-        rows |= LayOutText(**options.text_layout)
-    return rows | WriteToShards(
-        options.output,
-        options.format,
-        tokenizer=tokenizer,
-        settings={"objective": "causal_lm", "tokenizer": name, "fit": options.fit},
-        **options.sharding,
+        steps = []
+    rows = options.split_around(rows, steps) | FitToSeqLen(**options.fitting, eod_id=eod_id)
+    settings = {"objective": "causal_lm", "tokenizer": name, "fit": fit}
+    return options.laid_out(rows) | WriteToShards(
+        options.output, options.format, tokenizer=tokenizer, settings=settings, **options.sharding
     )
 
 
 def _records_per_chunk(options: Options) -> int:
+    """Packing wants many records at once. Padding makes each a full row, so it gets fewer."""
     if options.joins_documents:
         return 2**16
     return max(1, _TOKENS_PER_CHUNK // max(options.seq_length + 1, 256))
 
 
 def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
+    """Gives the summary's notes: on tokens lost to `--fit pad`, on tags, and on added tokens."""
     counts, lines = manifest["counts"], []
     kept, cut, padded = (counts[f"tokens_{name}"] for name in ("kept", "cut", "padded"))
     if manifest["settings"]["fit"] == "pad":

@@ -12,9 +12,8 @@ from beam_jobs.options import (
     format_option,
     input_option,
     output_option,
-    values_of,
 )
-from beam_jobs.refitting import RefitOptions, refitted
+from beam_jobs.row_options import RefitOptions
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -38,36 +37,29 @@ class Options(ColumnsOption, LossMaskOption, FileOptions, RefitOptions):
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """Unless they are fitted, the rows stay as they are, with their splits, roles and tokenizer."""
-    from transforms import (
-        ReadShards,
-        RoundFloats,
-        SelectColumns,
-        SplitValidation,
-        WriteToShards,
-    )
+    """Copies the rows with their splits, roles and tokenizer, and fits them anew on request."""
+    from transforms import ReadShards, RoundFloats, SelectColumns, SplitValidation, WriteToShards
 
     split = SplitValidation(**options.splitting, splits=None)
-    columns = options.columns and [*options.columns, *filter(None, [split.split_field])]
-    rows = (
-        p
-        | ReadShards(
-            options.input,
-            columns=columns,
-            keep_loss_mask=options.keep_loss_mask,
-            limit=options.limit,
-            keep=options.keep,
-            full_chunks=options.packs,
-            whole_documents=bool(options.refits or options.validation_share),
-            **values_of(options, FileOptions),
-        )
-        | split
+    # The field to split by is read even if --columns lacks it, and is dropped after the split.
+    columns = options.columns
+    if columns and split.split_field:
+        columns = [*columns, split.split_field]
+    rows = p | ReadShards(
+        options.input,
+        columns=columns,
+        keep_loss_mask=options.keep_loss_mask,
+        full_chunks=options.packs,
+        whole_documents=bool(options.refits or options.validation_share),
+        **options.reading,
     )
+    rows |= split
     if options.columns and split.split_field:
         rows |= SelectColumns(*dict.fromkeys([*options.columns, *options.keep]))
-    rows, formats, settings = refitted(rows, options)
+    rows, settings = options.refitted(rows)
     if options.float32:
         rows |= RoundFloats()
+    formats = settings["format"]
     return rows | WriteToShards(options.output, formats, settings=settings, **options.sharding)
 
 

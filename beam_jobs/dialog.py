@@ -6,26 +6,27 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs import option, run
 from beam_jobs.options import (
-    TOKENIZER_HELP,
     DialogOptions,
     FieldOptions,
     FileOptions,
     LoadingOptions,
+    NewVocabOption,
     format_option,
     input_option,
     output_option,
-    values_of,
+    tokenizer_option,
 )
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
-from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(DialogOptions, LoadingOptions, FieldOptions, FileOptions, TrainerOptions):
+class Options(
+    DialogOptions, LoadingOptions, FieldOptions, FileOptions, NewVocabOption, TrainerOptions
+):
     """Turns conversations into input_ids, token_types, attention_mask and labels."""
 
     examples = """\
@@ -39,14 +40,14 @@ class Options(DialogOptions, LoadingOptions, FieldOptions, FileOptions, TrainerO
         "tokenizer": ["pretrained_model_path"],
         "direct_num_workers": ["preprocessing_num_workers", "dataset_num_workers"],
     }
-    data: ClassVar[Data] = "dialogs"
+    data = "dialogs"
 
     input: Sequence[str] = input_option(
         "records of context, knowledge and target, or chat logs of messages"
     )
     output: str = output_option("out/dialog")
     format: Sequence[str] = format_option("parquet")
-    trainer: str | None = trainer_option(data)
+    trainer: str | None = trainer_option("dialogs")
     valid_data_path: Sequence[str] | None = option(
         None, "the input of the validation split", metavar="PATH"
     )
@@ -58,19 +59,13 @@ class Options(DialogOptions, LoadingOptions, FieldOptions, FileOptions, TrainerO
         at_most=1,
         effect="unrecorded",
     )
-    tokenizer: str = option(help=TOKENIZER_HELP, metavar="NAME", effect="none")
+    tokenizer: str = tokenizer_option()
     tokenizer_type: str = option(
         "t5_tokenizer",
         "t5_tokenizer loads the model's own tokenizer, of any kind; bert_tokenizer reads its "
         "vocab.txt as BERT's",
         choices=("t5_tokenizer", "bert_tokenizer"),
         effect="none",
-    )
-    new_vocab_path: str | None = option(
-        None,
-        "also save the tokenizer with its markers here, over any that is there",
-        metavar="FOLDER",
-        effect="unrecorded",
     )
 
     def __post_init__(self) -> None:
@@ -81,13 +76,6 @@ class Options(DialogOptions, LoadingOptions, FieldOptions, FileOptions, TrainerO
             raise UsageError(
                 "`train_split_size` must be above 0, and excludes `validation_fraction`"
             )
-        if self.new_vocab_path:
-            from trainshards.storage.listing import as_patterns, is_within
-
-            if is_within(*as_patterns([self.new_vocab_path, self.output])):
-                raise UsageError(
-                    "`new_vocab_path` lies in `output`, which has the tokenizer already"
-                )
 
     @property
     def validation_share(self) -> float:
@@ -98,51 +86,30 @@ class Options(DialogOptions, LoadingOptions, FieldOptions, FileOptions, TrainerO
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """Turns to rows. The split `validation` has its own input, or a share of the other."""
+    """Makes a row of each turn. Validation has its own input, or takes a share of the other."""
     import apache_beam as beam
 
     from transforms import ReadDialogs, SplitValidation, TokenizeDialog, WriteToShards
 
     inputs = {"train": options.input, "validation": options.valid_data_path}
+    reading = options.reading | options.keywords_of(FieldOptions)
     sources = [
-        p
-        | split
-        >> ReadDialogs(
-            paths,
-            limit=options.limit,
-            keep=options.keep,
-            max_turns=options.max_seq_length,
-            split=split,
-            **values_of(options, FieldOptions),
-            **values_of(options, FileOptions),
-        )
+        p | split >> ReadDialogs(paths, max_turns=options.max_seq_length, split=split, **reading)
         for split, paths in inputs.items()
         if paths
     ]
+    as_bert = options.tokenizer_type == "bert_tokenizer"
+    settings = {"validation_fraction": options.validation_share}
     return (
         (sources | beam.Flatten() if len(sources) > 1 else sources[0])
         | SplitValidation(**options.splitting)
-        | TokenizeDialog(
-            options.tokenizer,
-            as_bert=options.tokenizer_type == "bert_tokenizer",
-            **values_of(options, DialogOptions),
-        )
-        | WriteToShards(
-            options.output,
-            options.format,
-            settings={"validation_fraction": options.validation_share},
-            **options.sharding,
-        )
+        | TokenizeDialog(options.tokenizer, as_bert=as_bert, **options.keywords_of(DialogOptions))
+        | WriteToShards(options.output, options.format, settings=settings, **options.sharding)
     )
 
 
 def _save_tokenizer(options: Options, manifest: dict[str, Any]) -> list[str]:
-    from trainshards.storage.locations import locate
-    from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
-
-    if options.new_vocab_path:
-        tokenizer = SavedTokenizer.in_folder(locate(options.output) / TOKENIZER_FOLDER, {})
-        tokenizer.save(folder := locate(options.new_vocab_path), scratch=folder)
+    options.copy_tokenizer()
     size = manifest["tokenizer"]["vocab_size"]
     return [
         f"With its markers the tokenizer has {size:,} ids. The model's embeddings need as many."

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from beam_jobs import option, run
 from beam_jobs.options import (
-    TOKENIZER_HELP,
     BackendOption,
     FileOptions,
     LayoutOptions,
@@ -14,10 +13,9 @@ from beam_jobs.options import (
     format_option,
     input_option,
     output_option,
-    values_of,
+    tokenizer_option,
 )
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
-from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -34,20 +32,15 @@ class Options(PairOptions, LayoutOptions, BackendOption, FileOptions, TrainerOpt
   beam-jobs finetune --input pairs.jsonl --tokenizer openai-community/gpt2 \\
       --max_seq_length 512 --format mindrecord"""
     splits_tails = False
-    data: ClassVar[Data] = "completions"
+    data = "completions"
 
     input: Sequence[str] = input_option(
         "records with a context and a completion as text or ids, or raw E2E, DART or WebNLG"
     )
     output: str = output_option("out/finetune")
     format: Sequence[str] = format_option("jsonl")
-    trainer: str | None = trainer_option(data)
-    tokenizer: str | None = option(
-        None,
-        f"{TOKENIZER_HELP}; not needed for input that is ids already",
-        metavar="NAME",
-        effect="none",
-    )
+    trainer: str | None = trainer_option("completions")
+    tokenizer: str | None = tokenizer_option(None, "; not needed for input that is ids already")
     add_bos: bool = option(False, "end the context with the BOS id, as LoRA does")
     add_eos: bool = option(False, "end the completion with the EOS id")
 
@@ -59,36 +52,30 @@ class Options(PairOptions, LayoutOptions, BackendOption, FileOptions, TrainerOpt
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """Pairs to their ids, padded if `max_seq_length` is given."""
+    """Tokenizes the pairs, and pads them if `max_seq_length` is given."""
     from transforms import LayOutPairs, ReadPairs, SplitValidation, TokenizePairs, WriteToShards
 
+    reading = options.reading | options.keywords_of(PairOptions)
+    # Padding makes every row full, so a chunk of long rows gets fewer records.
+    records_per_chunk = 1 + _TOKENS_PER_CHUNK // max(128, options.max_seq_length or 0)
+    backend = options.keywords_of(BackendOption)
     return (
         p
-        | ReadPairs(
-            options.input,
-            limit=options.limit,
-            keep=options.keep,
-            records_per_chunk=1 + _TOKENS_PER_CHUNK // max(128, options.max_seq_length or 0),
-            **values_of(options, PairOptions),
-            **values_of(options, FileOptions),
-        )
+        | ReadPairs(options.input, records_per_chunk=records_per_chunk, **reading)
         | SplitValidation(**options.splitting)
         | TokenizePairs(
-            options.tokenizer,
-            add_bos=options.add_bos,
-            add_eos=options.add_eos,
-            backend=options.tokenizer_backend,
+            options.tokenizer, add_bos=options.add_bos, add_eos=options.add_eos, **backend
         )
-        | LayOutPairs(mode=options.mode, **values_of(options, LayoutOptions))
+        | LayOutPairs(mode=options.mode, **options.keywords_of(LayoutOptions))
         | WriteToShards(options.output, options.format, **options.sharding)
     )
 
 
 def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
     count = manifest["counts"].get("empty_masks")
-    return (
-        [f"Rows with nothing to train on: {count:,}."] if count and options.mode == "eval" else []
-    )
+    if count and options.mode == "eval":
+        return [f"Rows with nothing to train on: {count:,}."]
+    return []
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

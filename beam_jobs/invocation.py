@@ -23,7 +23,7 @@ class Invocation:
     """One command line, parsed.
 
     Attributes:
-        options: The job's own, or None for a pipeline that takes none.
+        options: The job's options, or None for a pipeline that takes none.
         given: The flags that were typed, by their options' names.
         beam_arguments: All that is left, for Beam.
     """
@@ -36,53 +36,62 @@ class Invocation:
 
     @property
     def permissions(self) -> dict[str, Any]:
-        """What was typed for --overwrite and --max_reject_fraction, which holds for every sink."""
+        """The typed flags that hold for every sink, such as --overwrite and --append."""
         return _fields_in(self.given, Permissions)
 
     @property
     def flags(self) -> list[str]:
-        """The names of all its options."""
-        return [field.name for field in self._fields(self.options, self.running)]
+        """The names of all the options of the job and of the run."""
+        return [field.name for field in _fields(self.options, self.running)]
 
     @property
     def trainer(self) -> str | None:
-        """The one that `--for` names."""
-        names = (f.name for f in self._fields(self.options) if declaration_of(f).alias == "for")
+        """The trainer that `--for` names, or None."""
+        names = (f.name for f in _fields(self.options) if declaration_of(f).alias == "for")
         return next((getattr(self.options, name) for name in names), None)
 
     @property
     def keep(self) -> tuple[str, ...]:
         """The fields that `--keep` names, unless a user's options give it another meaning."""
         (shared,) = (field for field in dataclasses.fields(JobOptions) if field.name == "keep")
-        return tuple(self.options.keep) if shared in self._fields(self.options) else ()
+        return tuple(self.options.keep) if shared in _fields(self.options) else ()
 
     def unused(self) -> dict[str, str]:
         """The options that cannot apply beside the others, each with the words that say why."""
         return dict(self.options.unused()) if hasattr(self.options, "unused") else {}
 
     def command(self, unused: Collection[str]) -> Command:
-        """What the sinks are told of this run: its settings, and what each of them decides."""
-        declared = {
-            field.name: declaration_of(field).effect
-            for field in self._fields(self.options, self.running)
-        }
-        recorded = [name for name, effect in declared.items() if effect != "unrecorded"]
-        idle: dict[str, Effect] = {name: "none" for name in recorded if name in unused}
-        settings = {name: getattr(self.options, name) for name in recorded}
-        if self.job != OWN_PIPELINE:
-            typed = [name for name in recorded if name in self.given and name not in idle]
-            # A flag that is typed with its default value must not change the manifest.
-            settings[GIVEN_FLAGS] = sorted(
-                field.name
-                for field in self._fields(self.options)
-                if field.name in typed and not is_default(self.given[field.name], field.default)
-            )
-            idle[GIVEN_FLAGS] = "none"  # other flags for the same rows leave an output as it is
-        return Command(self.job, settings, declared | idle, keep=self.keep)
+        """Gives the sinks this run's settings, and what a change of each flag would mean.
 
-    @staticmethod
-    def _fields(*options: Any) -> list[dataclasses.Field[Any]]:
-        return [field for one in options if one is not None for field in dataclasses.fields(one)]
+        `unused` names the flags that cannot apply to this run, and so may change freely.
+        """
+        effects: dict[str, Effect] = {}
+        settings: dict[str, Any] = {}
+        typed = []
+        for field in _fields(self.options, self.running):
+            name = field.name
+            effects[name] = declaration_of(field).effect
+            if effects[name] == "unrecorded":
+                continue
+            settings[name] = getattr(self.options, name)
+            if name in unused:
+                effects[name] = "none"
+            # A flag that is typed with its default value must not change the manifest.
+            elif name in self.given and not is_default(self.given[name], field.default):
+                typed.append(name)
+        if self.job != OWN_PIPELINE:
+            settings[GIVEN_FLAGS] = sorted(typed)
+            effects[GIVEN_FLAGS] = "none"  # other flags for the same rows leave an output as it is
+        return Command(self.job, settings, effects, keep=self.keep)
+
+
+def _fields(*options: Any) -> list[dataclasses.Field[Any]]:
+    return [field for one in options if one is not None for field in dataclasses.fields(one)]
+
+
+def implied_by(options: type, given: dict[str, Any]) -> dict[str, Any]:
+    """Gives the defaults that follow from the given flags, for any class of options."""
+    return options.implied_by(given) if issubclass(options, TrainerOptions) else {}
 
 
 def is_default(value: Any, default: Any) -> bool:
@@ -94,22 +103,20 @@ def is_default(value: Any, default: Any) -> bool:
 def job_name(pipeline: Callable[..., Any]) -> str:
     """Names the job that a pipeline belongs to. A copy of a job's module is the user's own."""
     spec = getattr(pipeline, "__globals__", {}).get("__spec__")
-    return (
-        spec.name.removeprefix("beam_jobs.")
-        if spec and spec.parent == "beam_jobs"
-        else OWN_PIPELINE
-    )
+    if spec and spec.parent == "beam_jobs":
+        return spec.name.removeprefix("beam_jobs.")
+    return OWN_PIPELINE
 
 
 def parser_for(job: str, options: type | None) -> Parser:
-    """Has the job's flags, and those of every run."""
-    program = (
-        f"python {os.path.basename(sys.argv[0])}" if job == OWN_PIPELINE else f"beam-jobs {job}"
-    )
+    """Makes a parser with the job's flags, and those that every run has."""
+    program = f"beam-jobs {job}"
+    if job == OWN_PIPELINE:
+        program = f"python {os.path.basename(sys.argv[0])}"
+    description = (inspect.getdoc(options) or "").partition("\n")[0]
     # A dataclass without a docstring gets its signature for one.
-    summary = inspect.getdoc(options) or "" if options else ""
-    is_written = options and not summary.startswith(f"{options.__name__}(")
-    description = summary.partition("\n")[0] if is_written else ""
+    if not options or description.startswith(f"{options.__name__}("):
+        description = ""
     parser = Parser(program, description, getattr(options, "examples", ""))
     for declared in filter(None, (options, RunOptions)):
         add_flags(parser, declared, getattr(options, "aliases", None))
@@ -117,13 +124,13 @@ def parser_for(job: str, options: type | None) -> Parser:
 
 
 def parse(job: str, parser: Parser, options: type | None, arguments: Sequence[str]) -> Invocation:
-    """Raises UsageError for flags that exclude each other."""
+    """Makes the options from a command line. Raises UsageError if its flags cannot work."""
     given, others = parse_flags(parser, arguments)
     with naming_flags([action.dest for action in parser._actions]):
-        values = _fields_in(given, options) if options else {}
-        if options and issubclass(options, TrainerOptions):
-            values = options.implied_by(values) | values
-        own = options(**values) if options else None
+        own = None
+        if options:
+            values = _fields_in(given, options)
+            own = options(**implied_by(options, values) | values)
         running = RunOptions(**_fields_in(given, RunOptions))
         needs = own.needs if isinstance(own, TrainerOptions) else None
         if running.append and needs and needs.reads_one_shard:
@@ -135,7 +142,7 @@ def parse(job: str, parser: Parser, options: type | None, arguments: Sequence[st
 
 @contextmanager
 def naming_flags(flags: Sequence[str]) -> Iterator[None]:
-    """Code below the command line names options, and here its errors come to name flags."""
+    """Rewrites the message of any JobError, so that it names flags where it named options."""
     try:
         yield
     except JobError as error:
@@ -144,8 +151,4 @@ def naming_flags(flags: Sequence[str]) -> Iterator[None]:
 
 
 def _fields_in(given: dict[str, Any], options: type) -> dict[str, Any]:
-    return {
-        field.name: given[field.name]
-        for field in dataclasses.fields(options)
-        if field.name in given
-    }
+    return {field.name: given[field.name] for field in _fields(options) if field.name in given}

@@ -5,17 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from beam_jobs import option, run
-from beam_jobs.options import (
-    TOKENIZER_HELP,
-    BackendOption,
-    FileOptions,
-    TextOptions,
-    TokenOptions,
-    format_option,
-    input_option,
-    output_option,
-    values_of,
-)
+from beam_jobs.options import format_option, input_option, output_option, tokenizer_option
 from beam_jobs.row_options import TextRowOptions
 from trainshards.errors import UsageError
 
@@ -24,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextOptions, BackendOption, FileOptions, TextRowOptions):
+class Options(TextRowOptions):
     """Turns text into token ids, with a row for each document, or packed into rows."""
 
     examples = """\
@@ -36,12 +26,7 @@ class Options(TextOptions, BackendOption, FileOptions, TextRowOptions):
     input: Sequence[str] = input_option("text, JSON, CSV, Parquet or Arrow, plain or compressed")
     output: str = output_option("out/lm_corpus")
     format: Sequence[str] = format_option("bin")
-    tokenizer: str | None = option(
-        None,
-        f"{TOKENIZER_HELP}; not needed for input that is ids already",
-        metavar="NAME",
-        effect="none",
-    )
+    tokenizer: str | None = tokenizer_option(None, "; not needed for input that is ids already")
     append_eod: bool | None = option(
         None,
         "end each document with the end-of-document id; =false ends none (default: text gets it, "
@@ -56,10 +41,8 @@ class Options(TextOptions, BackendOption, FileOptions, TextRowOptions):
 
     @classmethod
     def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Documents need an end wherever they are joined, padded or rearranged."""
+        """Adds `append_eod` wherever documents are joined, padded or rearranged."""
         implied, needs = super().implied_by(given), cls.needs_of(given.get("trainer"))
-        if needs and not needs.cuts_its_own_samples:
-            implied["fit"] = cls.usual_fit(given)
         fits = given.get("fit", implied.get("fit", "none")) != "none"
         if fits or given.get("fim_rate") or (needs and needs.rows == "documents"):
             implied["append_eod"] = True
@@ -76,7 +59,7 @@ class Options(TextOptions, BackendOption, FileOptions, TextRowOptions):
 
     @property
     def adds_eod(self) -> bool:
-        """Whether any document may get an EOD. Without a tokenizer, none is text."""
+        """Whether any document may get an EOD. By default only text does, given a tokenizer."""
         return bool(self.tokenizer) if self.append_eod is None else self.append_eod
 
     def unused(self) -> Iterator[tuple[str, str]]:
@@ -85,60 +68,40 @@ class Options(TextOptions, BackendOption, FileOptions, TextRowOptions):
         if not self.adds_eod:
             yield "eod_id", "without `append_eod`"
         if not self.tokenizer:
-            yield from dict.fromkeys(
-                ("add_special_tokens", "special_tokens", "tokenizer_backend", "fim_rate"),
-                "without `tokenizer`",
-            ).items()
+            for name in ("add_special_tokens", "special_tokens", "tokenizer_backend", "fim_rate"):
+                yield name, "without `tokenizer`"
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """Documents to their ids. They are split before they are packed, so each is on one side."""
+    """Reads documents, tokenizes them, and fits them to rows if that is asked for.
+
+    The validation split comes before the packing, so that a document falls wholly on one side.
+    """
     from transforms import (
         CountWords,
         FitToSeqLen,
-        LayOutText,
         ReadCorpus,
-        SplitValidation,
         Tokenize,
         WriteToShards,
         load_tokenizer,
     )
 
-    name, eod_id = options.tokenizer, options.eod_id
-    tokens = {"fim_tokens": bool(options.fim_rate), **values_of(options, TokenOptions)}
-    tokenizer = load_tokenizer(name, **tokens) if name else None
-    if tokenizer and options.adds_eod:
-        eod_id = tokenizer.eod_id(eod_id)
-    split, cuts_tails = SplitValidation(**options.splitting), options.split_by == "tail"
-
-    rows = p | ReadCorpus(
-        options.input,
-        text_field=options.text_field,
-        documents=options.documents,
-        limit=options.limit,
-        keep=options.keep,
-        full_chunks=options.joins_documents,
-        **values_of(options, FileOptions),
-    )
-    if not cuts_tails:
-        rows |= split
-    if "bin" in options.format and not options.fits:
-        rows |= CountWords()
-    rows |= Tokenize(
+    tokenizer = load_tokenizer(options.tokenizer, **options.loading) if options.tokenizer else None
+    eod_id = tokenizer.eod_id(options.eod_id) if tokenizer and options.adds_eod else options.eod_id
+    tokenize = Tokenize(
         tokenizer,
         eod_id=eod_id if options.adds_eod else None,
         keep_ready_ids=options.append_eod is None,
-        backend=options.tokenizer_backend,
         **(options.tokenizing if tokenizer else {}),
     )
-    if cuts_tails:
-        rows |= split
+    counts_words = "bin" in options.format and not options.fits  # for its .info file
+
+    rows = p | ReadCorpus(options.input, full_chunks=options.joins_documents, **options.reading)
+    rows = options.split_around(rows, [CountWords(), tokenize] if counts_words else [tokenize])
     if options.fits:
         rows |= FitToSeqLen(**options.fitting, eod_id=eod_id)
-    if options.text_layout:
-        rows |= LayOutText(**options.text_layout)
     settings = {"objective": "causal_lm", "eod_id": eod_id, "append_eod": options.adds_eod}
-    return rows | WriteToShards(
+    return options.laid_out(rows) | WriteToShards(
         options.output, options.format, settings=settings, **options.sharding
     )
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from beam_jobs import option, run
 from beam_jobs.options import ColumnsOption, output_option
-from beam_jobs.refitting import RefitOptions, refitted
+from beam_jobs.row_options import RefitOptions
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -46,25 +46,21 @@ class Options(ColumnsOption, RefitOptions):
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """The mixture's rows stay as they are, unless a trainer or a length calls for others."""
+    """Writes the mixture's rows as they are, unless a trainer or a length calls for others."""
     from transforms import ReadMixture, SplitValidation, WriteToShards
 
-    rows = (
-        p
-        | ReadMixture(
-            options.input,
-            options.weights,
-            shares_of=options.shares_of,
-            seed=options.seed,
-            rows=options.rows,
-            tokens=options.tokens,
-            columns=options.columns,
-            limit=options.limit,
-            keep=options.keep,
-        )
-        | SplitValidation(**options.splitting)
+    rows = p | ReadMixture(
+        options.input,
+        options.weights,
+        shares_of=options.shares_of,
+        seed=options.seed,
+        rows=options.rows,
+        tokens=options.tokens,
+        columns=options.columns,
+        **options.reading,
     )
-    rows, formats, settings = refitted(rows, options)
+    rows, settings = options.refitted(rows | SplitValidation(**options.splitting))
+    formats = settings["format"]
     return rows | WriteToShards(options.output, formats, settings=settings, **options.sharding)
 
 

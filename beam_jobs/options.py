@@ -1,14 +1,16 @@
-"""The options that every job has, and all else that a job's `Options` class is made of.
+"""The options that every job has, and the groups of options that a job may add to them.
 
-The options of a source or a step are declared beside it, and are public under the names here.
+A group holds the options of one source or step, and is declared beside it. It is public under its
+name here. A job's `Options` class extends the groups of its transforms, and `keywords_of` hands
+each transform its values.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar
 
 from trainshards.core.errors import UsageError
-from trainshards.core.options import option, values_of
+from trainshards.core.options import declaration_of, option, values_of
 from trainshards.inputs.options import (
     ColumnsOption,
     FileOptions,
@@ -22,10 +24,13 @@ from trainshards.ops.options import (
     BackendOption,
     FimOptions,
     FitOptions,
-    SpecialTokensOption,
     TokenOptions,
+    fit_option,
 )
 from trainshards.sink.options import Permissions, ShardOptions, format_option
+from trainshards.storage.listing import as_patterns, is_within
+from trainshards.storage.locations import locate
+from trainshards.tasks.bert.options import BertOptions
 from trainshards.tasks.chat.options import (
     ChatInputOptions,
     FieldOptions,
@@ -37,10 +42,12 @@ from trainshards.tasks.chat.options import (
 from trainshards.tasks.dialog.options import DialogOptions, LoadingOptions
 from trainshards.tasks.finetune.options import LayoutOptions, PairOptions
 from trainshards.tasks.squad.options import DecodingOptions, SquadOptions
+from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 
 __all__ = [
     "TOKENIZER_HELP",
     "BackendOption",
+    "BertOptions",
     "ChatInputOptions",
     "ColumnsOption",
     "DecodingOptions",
@@ -56,18 +63,20 @@ __all__ = [
     "LoadingOptions",
     "LossMaskOption",
     "MaskOptions",
+    "NewVocabOption",
     "PaddingOptions",
     "PairOptions",
     "SearchOptions",
-    "SpecialTokensOption",
     "SquadOptions",
     "TemplateOptions",
     "TextOptions",
     "TokenOptions",
+    "fit_option",
     "format_option",
     "input_option",
     "option",
     "output_option",
+    "tokenizer_option",
     "values_of",
 ]
 
@@ -81,6 +90,12 @@ def input_option(what: str, default: Any = MISSING) -> Any:
 def output_option(default: Any = MISSING) -> Any:
     """Declares `output`, whose default differs by job."""
     return option(default, "the output folder", metavar="FOLDER", effect="unrecorded")
+
+
+def tokenizer_option(default: Any = MISSING, remark: str = "") -> Any:
+    """Declares `tokenizer`. The remark ends its help text."""
+    # The tokenizer's content is part of the fingerprint, so its name need not be.
+    return option(default, TOKENIZER_HELP + remark, metavar="NAME", effect="none")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +153,20 @@ class JobOptions(ShardOptions):
         """Whether anything depends on `seed`."""
         return bool(self.shuffle or self.validation_share)
 
+    def keywords_of(self, *groups: type) -> dict[str, Any]:
+        """Gives the options of these base classes, as the keyword arguments of their transform."""
+        return {
+            declaration_of(field).keyword or field.name: getattr(self, field.name)
+            for group in groups
+            for field in fields(group)
+        }
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The keyword arguments of a source: `limit`, `keep`, and any options of files and text."""
+        groups = (one for one in (SearchOptions, FileOptions, TextOptions) if isinstance(self, one))
+        return {"limit": self.limit, "keep": self.keep, **self.keywords_of(*groups)}
+
     @property
     def splitting(self) -> dict[str, Any]:
         """The keyword arguments of SplitValidation that these options decide."""
@@ -157,12 +186,36 @@ class JobOptions(ShardOptions):
         }
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds `seed` and `split_by` if nothing goes by them."""
+        """Adds `split_by` if there is no validation split, and `seed` if nothing is random."""
         yield from super().unused()
         if not self.validation_share:
             yield "split_by", "without `validation_fraction`"
         if not self.is_seeded:
             yield "seed", "without `shuffle` or `validation_fraction`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewVocabOption(JobOptions):
+    """A second place for the output's tokenizer, for a job that adds tokens to it."""
+
+    new_vocab_path: str | None = option(
+        None,
+        "also save the tokenizer with its markers here, over any that is there",
+        metavar="FOLDER",
+        effect="unrecorded",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.new_vocab_path and is_within(*as_patterns([self.new_vocab_path, self.output])):
+            raise UsageError("`new_vocab_path` lies in `output`, which has the tokenizer already")
+
+    def copy_tokenizer(self) -> None:
+        """Copies the finished output's tokenizer to `new_vocab_path`, if that is given."""
+        if self.new_vocab_path:
+            folder = locate(self.new_vocab_path)
+            tokenizer = SavedTokenizer.in_folder(locate(self.output) / TOKENIZER_FOLDER, {})
+            tokenizer.save(folder, scratch=folder)
 
 
 @dataclass(frozen=True, kw_only=True)

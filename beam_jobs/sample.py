@@ -23,11 +23,13 @@ from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Held
 from transforms import ReadFromLMDB
 
+__all__ = ["ReadSample"]
+
 _CONTENT = files("beam_jobs").joinpath("sample.jsonl").read_bytes()
 
 
 class ReadSample(ReadFromLMDB):
-    """Builds the sample's LMDB in a temporary folder, and reads that."""
+    """Reads the small built-in sample. It takes the keyword arguments of `ReadFromLMDB`."""
 
     def __init__(self, **options: Any) -> None:
         notify("No --input was given, so this runs on the small sample that ships with beam-jobs.")
@@ -43,7 +45,10 @@ class ReadSample(ReadFromLMDB):
 
 class _SampleSource(LMDBSource):
     def plan(self, exclude: Sequence[str] = (), held: Held | None = None) -> Plan:
-        """The database is new on each run, so the fingerprint goes by what it was made from."""
+        """Lists the sample's content in place of the database, which is made anew for each run.
+
+        Otherwise the fingerprint would change, and the output would never be up to date.
+        """
         digest = hashlib.sha256(_CONTENT).hexdigest()
         origin = InputFile(Path("the built-in sample"), len(_CONTENT), digest)
         is_new = origin.path not in (held or {})

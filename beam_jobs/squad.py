@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs import option, run
 from beam_jobs.options import (
-    TOKENIZER_HELP,
     DecodingOptions,
     FileOptions,
     SquadOptions,
     format_option,
     input_option,
     output_option,
-    values_of,
+    tokenizer_option,
 )
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
-from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -34,14 +32,14 @@ class Options(SquadOptions, DecodingOptions, FileOptions, TrainerOptions):
       --tokenizer FacebookAI/roberta-base --max_seq_length 384 --output out/squad-dev"""
     splits_tails = False
     aliases: ClassVar = {"direct_num_workers": ["threads"], "overwrite": ["overwrite_cache"]}
-    data: ClassVar[Data] = "questions"
+    data = "questions"
 
     input: Sequence[str] = input_option(
         "SQuAD 1.1 or 2.0 JSON, its flat JSON Lines or Parquet form, or MRQA", ()
     )
     output: str = output_option("out/squad")
     format: Sequence[str] = format_option("parquet")
-    trainer: str | None = trainer_option(data)
+    trainer: str | None = trainer_option("questions")
     data_dir: str | None = option(
         None,
         "instead of --input, the folder with MODE-v1.1.json, or with --version_2_with_negative "
@@ -49,7 +47,7 @@ class Options(SquadOptions, DecodingOptions, FileOptions, TrainerOptions):
         metavar="FOLDER",
         effect="unrecorded",
     )
-    tokenizer: str = option(help=TOKENIZER_HELP, metavar="NAME", effect="none")
+    tokenizer: str = tokenizer_option()
     model_type: str | None = option(
         None,
         "the model type to record for SquadDataset (default: the tokenizer's)",
@@ -71,26 +69,20 @@ class Options(SquadOptions, DecodingOptions, FileOptions, TrainerOptions):
 
     @property
     def paths(self) -> Sequence[str]:
-        """The input, however it was given."""
+        """The paths of `input`, or the file in `data_dir` that the mode and the version name."""
         name = f"{self.mode}-v{'2.0' if self.version_2_with_negative else '1.1'}.json"
         return [f"{self.data_dir.rstrip('/')}/{name}"] if self.data_dir else self.input
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
-    """Questions to windows, in a split that is named after the mode."""
+    """Turns questions into windows, in a split that is named after the mode."""
     from transforms import ConvertSquadFeatures, ReadSquad, SplitValidation, WriteToShards
 
     return (
         p
-        | ReadSquad(
-            options.paths,
-            limit=options.limit,
-            keep=options.keep,
-            split=options.mode,
-            **values_of(options, FileOptions),
-        )
+        | ReadSquad(options.paths, split=options.mode, **options.reading)
         | SplitValidation(**options.splitting, splits=[options.mode])
-        | ConvertSquadFeatures(options.tokenizer, **values_of(options, SquadOptions))
+        | ConvertSquadFeatures(options.tokenizer, **options.keywords_of(SquadOptions))
         | WriteToShards(options.output, options.format, **options.sharding)
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from beam_jobs.cli.console import notify, show
 from beam_jobs.cli.flags import Parser, add_flags
-from beam_jobs.cli.tool import add_store_flags, run_tool
+from beam_jobs.cli.tool import run_tool, tool_parser
 from trainshards.core.errors import JobError, UsageError
 from trainshards.tasks.squad.options import DecodingOptions
 
@@ -64,8 +64,8 @@ def _score(flags: Namespace) -> int:
 
 def make_parser() -> Parser:
     """Declares the command's flags."""
-    parser = Parser(
-        "beam-jobs squad_score",
+    parser = tool_parser(
+        "squad_score",
         "Turns start and end logits into answers, and prints exact match and F1 as JSON.\n"
         "A flag for decoding that is left out is as the squad job recorded it.",
         "  beam-jobs squad_score --features out/squad-dev --logits logits.npz --output answers/",
@@ -82,7 +82,6 @@ def make_parser() -> Parser:
     add("--split", default="dev", metavar="NAME", help="the split to score (default: %(default)s)")
     add("--output", type=Path, metavar="FOLDER", help="write answers and n-best lists here")
     add_flags(parser, DecodingOptions)
-    add_store_flags(parser)
     return parser
 
 

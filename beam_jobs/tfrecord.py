@@ -11,11 +11,9 @@ from beam_jobs.options import (
     format_option,
     input_option,
     output_option,
-    values_of,
 )
 from beam_jobs.trainer_options import TrainerOptions, trainer_option
 from trainshards.errors import UsageError
-from trainshards.trainers.base import Data
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -35,12 +33,12 @@ class Options(ColumnsOption, SearchOptions, TrainerOptions):
         "output": ["output_mindrecord_dir"],
         "direct_num_workers": ["pool_nums"],
     }
-    data: ClassVar[Data] = "records"
+    data = "records"
 
     input: Sequence[str] = input_option("TFRecord files, plain or compressed")
     output: str = output_option("out/tfrecord")
     format: Sequence[str] = format_option("mindrecord")
-    trainer: str | None = trainer_option(data)
+    trainer: str | None = trainer_option("records")
     per_file: bool = option(
         False,
         "write a shard for each input file, named after it; excludes --num_shards and --shuffle",
@@ -59,12 +57,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     return (
         p
         | ReadFromTFRecord(
-            options.input,
-            columns=options.columns,
-            limit=options.limit,
-            keep=options.keep,
-            per_file=options.per_file,
-            **values_of(options, SearchOptions),
+            options.input, columns=options.columns, per_file=options.per_file, **options.reading
         )
         | SplitValidation(**options.splitting)
         | WriteToShards(options.output, options.format, **options.sharding)

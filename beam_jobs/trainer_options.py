@@ -1,14 +1,18 @@
 """`--for TRAINER`, which gives a job's other options their defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from beam_jobs.options import JobOptions
+from beam_jobs.options import JobOptions, PaddingOptions
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option
-from trainshards.trainers import TRAINERS, needs_for
+from trainshards.tasks.chat.kinds import Kind
+from trainshards.tasks.chat.layout import ANY_TRAINER
+from trainshards.trainers import CHAT_LAYOUTS, TRAINERS, needs_for
 from trainshards.trainers.base import Data, Needs
+
+__all__ = ["ChatLayoutOptions", "TrainerOptions", "trainer_option"]
 
 
 def trainer_option(data: Data | None) -> Any:
@@ -19,7 +23,11 @@ def trainer_option(data: Data | None) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerOptions(JobOptions):
-    """JobOptions with a trainer, which changes the defaults of the others."""
+    """JobOptions with `--for`, which names a trainer and changes the defaults of other options.
+
+    A job whose rows are not documents sets `data` to "completions", "questions", "dialogs" or
+    "records", and declares `trainer` again with `trainer_option` for the same kind.
+    """
 
     heading = "input and output"
     data: ClassVar[Data] = "documents"
@@ -43,16 +51,46 @@ class TrainerOptions(JobOptions):
 
     @classmethod
     def needs_of(cls, trainer: str | None) -> Needs | None:
-        """What a trainer takes of this job."""
+        """Gives the format and the kind of rows that a trainer needs of this job, if any."""
         return needs_for(cls.data).get(trainer) if trainer else None
 
     @classmethod
     def implied_by(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The values that options get if they are not given, by those that are."""
+        """Gives the defaults that follow from the flags that were typed, such as the format."""
         needs = cls.needs_of(given.get("trainer"))
         return {"format": [needs.format]} if needs else {}
 
     @property
     def needs(self) -> Needs | None:
-        """Those of its trainer, if it has one."""
+        """What the chosen trainer needs of this job, or None if no trainer is chosen."""
         return self.needs_of(self.trainer)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatLayoutOptions(PaddingOptions, JobOptions):
+    """JobOptions with the options of LayOutChat: the trainer, packing and padding."""
+
+    trainer: str | None = option(
+        None,
+        "write exactly what this trainer reads, and print its settings",
+        choices=tuple(CHAT_LAYOUTS),
+        alias="for",
+    )
+    fit: str | None = option(
+        None,
+        "how conversations become rows. none: one to a row; pack: whole conversations share a "
+        "row; pad: rows of one length (default: what the trainer needs, or none)",
+        choices=("none", "pack", "pad"),
+    )
+
+    @property
+    def takes_only_prompts(self) -> bool:
+        """Whether the trainer does only reinforcement learning, and so reads no answers."""
+        return CHAT_LAYOUTS.get(self.trainer or "", ANY_TRAINER).kinds == (Kind.PROMPTS,)
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `pad_id` if nothing is padded."""
+        yield from super().unused()
+        layout = CHAT_LAYOUTS.get(self.trainer or "", ANY_TRAINER)
+        if not (self.pad_multiple or layout.pads(self.fit)):
+            yield "pad_id", "on rows that are not padded"

@@ -4,9 +4,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from beam_jobs.cli.console import plural, show, show_styled
-from beam_jobs.cli.flags import Parser, whole_number
+from beam_jobs.cli.flags import Parser, bounded
 from beam_jobs.cli.notices import warning_block
-from beam_jobs.cli.tool import add_store_flags, run_tool
+from beam_jobs.cli.tool import run_tool, tool_parser
 from trainshards.audit.families import family_remarks
 from trainshards.core.errors import JobError
 from trainshards.trainers import TRAINERS, check_for_trainer
@@ -52,8 +52,8 @@ def _verify(flags: Namespace) -> int:
 
 def make_parser() -> Parser:
     """Declares the command's flags."""
-    parser = Parser(
-        "beam-jobs verify",
+    parser = tool_parser(
+        "verify",
         "Reads a whole output: checksums, counts, widths, ids, loss masks and stray files.\n"
         "Exits with 1 on any fault.",
         "  beam-jobs verify out/code\n  beam-jobs verify out/code --for codegeex",
@@ -69,11 +69,10 @@ def make_parser() -> Parser:
     )
     add(
         "--vocab_size",
-        type=whole_number(1),
+        type=bounded(int, 1),
         metavar="N",
         help="the size of the vocabulary that all ids must be in (default: the saved tokenizer's)",
     )
-    add_store_flags(parser)
     return parser
 
 

@@ -27,7 +27,7 @@ lists that flag again.
 
 
 def parser_of(command: str) -> argparse.ArgumentParser:
-    """The one that the command itself uses."""
+    """Gives the parser that the command itself uses."""
     module = importlib.import_module(f"beam_jobs.{command}")
     return parser_for(command, module.Options) if command in JOBS else module.make_parser()
 
@@ -41,9 +41,8 @@ def rows_of(parser: argparse.ArgumentParser) -> dict[str, str]:
 
 def _row(action: argparse.Action) -> str:
     names = ", ".join(f"`{name}`" for name in action.option_strings or [action.metavar])
-    values = action.choices or (
-        [action.metavar] if action.metavar and action.option_strings else []
-    )
+    takes_value = action.metavar and action.option_strings and action.const is not True
+    values = action.choices or ([action.metavar] if takes_value else [])
     if not action.help:
         raise SystemExit(f"{names} needs a help text. Declare its field with `option`.")
     meaning = action.help % vars(action)
@@ -59,7 +58,7 @@ def _table(rows: list[str]) -> str:
 
 
 def page() -> str:
-    """A flag counts as shared if every job has it, and most describe it alike."""
+    """Makes the page. A flag counts as shared if every job has it, and most describe it alike."""
     parsers = {command: parser_of(command) for command in COMMANDS}
     rows = {command: rows_of(parser) for command, parser in parsers.items()}
     shared = []

@@ -98,12 +98,12 @@ class WriteToShards(DescribedTransform):
         return f"{type(self).__name__}({self.output.name})"
 
     def describe(self) -> dict[str, Any]:
-        """The sinks for one format differ in nothing but their name."""
+        """Gives its entry for the fingerprint, which is the same under each subclass's name."""
         settings = settings_of(self.shards) | {"format": sorted(self.shards.format)}
         return self.description(settings) | {"name": WriteToShards.__name__}
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
-        """Raises UsageError if another sink of the pipeline writes to the same folder."""
+        """Adds the sink. Raises UsageError if another one writes to the same folder."""
         return SinkNode(self, chunks).add()
 
 

@@ -8,7 +8,7 @@ from trainshards.core.errors import UsageError, require_at_least
 from trainshards.formats.base import Format
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.kept_fields import KeptAmongColumns, beside
-from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
+from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource, holds_lmdb
 from trainshards.inputs.mixture import MixtureSource
 from trainshards.inputs.options import LMDBOptions, TextOptions, globs_of
 from trainshards.inputs.plan import Plan
@@ -16,6 +16,7 @@ from trainshards.inputs.records import RecordSource
 from trainshards.inputs.stored.source import StoredPlan, StoredSource
 from trainshards.inputs.tfrecord import TFRecordSource
 from trainshards.storage.listing import Paths
+from trainshards.storage.locations import PathLike
 from trainshards.tasks.convert import shared_origin
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.base import Read
@@ -55,18 +56,21 @@ class ReadFromLMDB(Read):
         split: str | None = None,
     ) -> None:
         require_at_least(1, records_per_chunk=records_per_chunk)
-        super().__init__(
-            LMDBSource(
-                paths,
-                ids_field,
-                keep_loss_mask,
-                records_per_chunk,
-                globs=globs_of(include, exclude),
-                limit=limit,
-                keep=keep,
-            ),
-            split,
+        globs = globs_of(include, exclude)
+        source = LMDBSource(
+            paths, ids_field, keep_loss_mask, records_per_chunk, globs=globs, limit=limit, keep=keep
         )
+        super().__init__(source, split)
+
+    @staticmethod
+    def finds_databases(
+        paths: Paths, output: PathLike, include: Sequence[str] = (), exclude: Sequence[str] = ()
+    ) -> bool:
+        """Whether the paths hold LMDB databases, for a job that also reads other input.
+
+        The folder `output` is not searched. Raises JobError if they hold much else as well.
+        """
+        return holds_lmdb(paths, output, globs_of(include, exclude))
 
 
 class ReadDocuments(Read):
@@ -112,10 +116,9 @@ class ReadDocuments(Read):
         source_code: bool = False,
         split: str | None = None,
     ) -> None:
-        parser = self.parser(text_field)
         source = RecordSource(
             paths,
-            parser,
+            self.parser(text_field),
             documents,
             full_chunks=full_chunks,
             source_code=source_code,
@@ -158,17 +161,9 @@ class ReadFromTFRecord(Read):
         per_file: bool = False,
         split: str | None = None,
     ) -> None:
-        super().__init__(
-            TFRecordSource(
-                paths,
-                _names(columns=columns),
-                per_file,
-                globs=globs_of(include, exclude),
-                limit=limit,
-                keep=keep,
-            ),
-            split,
-        )
+        names, globs = _column_names(columns), globs_of(include, exclude)
+        source = TFRecordSource(paths, names, per_file, globs=globs, limit=limit, keep=keep)
+        super().__init__(source, split)
         self.kept = _kept_among(self.source.keep, columns)
 
 
@@ -211,24 +206,22 @@ class ReadShards(Read):
         whole_documents: bool = False,
         split: str | None = None,
     ) -> None:
-        super().__init__(
-            StoredSource(
-                paths,
-                _names(columns=columns),
-                keep_loss_mask,
-                full_chunks,
-                whole_documents,
-                globs=globs_of(include, exclude),
-                encoding=encoding,
-                limit=limit,
-                keep=keep,
-            ),
-            split,
+        source = StoredSource(
+            paths,
+            _column_names(columns),
+            keep_loss_mask,
+            full_chunks,
+            whole_documents,
+            globs=globs_of(include, exclude),
+            encoding=encoding,
+            limit=limit,
+            keep=keep,
         )
+        super().__init__(source, split)
         self.kept = _kept_among(self.source.keep, columns)
 
     def inherited(self, plan: Plan) -> tuple[SavedTokenizer | None, Mapping[str, Any]]:
-        """Hands on the tokenizer and the origin only if all the input is from our outputs."""
+        """Gives the input's tokenizer and settings, but only if all of it is outputs of ours."""
         assert isinstance(plan, StoredPlan)
         origin, tokenizer = shared_origin(plan.outputs)
         if not plan.is_all_ours:
@@ -236,7 +229,7 @@ class ReadShards(Read):
         return tokenizer, {"converted_from": origin}
 
     def side_files(self, plan: Plan) -> Sequence[Format]:
-        """Hands on which record each row of conversations came from, once that is checked."""
+        """Copies the files that tell each conversation's record, after checking their checksums."""
         assert isinstance(plan, StoredPlan)
         if not plan.has_records:
             return ()
@@ -281,7 +274,7 @@ class ReadMixture(ReadShards):
         keep: Sequence[str] = (),
     ) -> None:
         require_at_least(1, rows=rows, tokens=tokens)
-        chosen = _names(columns=columns)
+        chosen = _column_names(columns)
         names = tuple(beside(chosen, keep)) if chosen else None
         mixed = MixtureSource(
             paths, tuple(weights), seed, rows, tokens, names, shares_of, limit=limit, keep=keep
@@ -294,8 +287,8 @@ def _kept_among(keep: Sequence[str], columns: Sequence[str] | None) -> KeptAmong
     return KeptAmongColumns(keep, columns) if keep else None
 
 
-def _names(**argument: Sequence[str] | None) -> list[str] | None:
-    ((name, names),) = argument.items()
-    if isinstance(names, str):
-        raise UsageError(f"{name} must be a list of names, got {names!r}")
-    return None if names is None else list(dict.fromkeys(names))
+def _column_names(columns: Sequence[str] | None) -> list[str] | None:
+    """Drops repeated names, and refuses a lone string, which would be read as its letters."""
+    if isinstance(columns, str):
+        raise UsageError(f"columns must be a list of names, got {columns!r}")
+    return None if columns is None else list(dict.fromkeys(columns))

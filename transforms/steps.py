@@ -12,9 +12,7 @@ from trainshards.ops.fim import FIM_TOKENS, Fim
 from trainshards.ops.fit import Fit
 from trainshards.ops.held_out import HeldOut
 from trainshards.ops.options import BackendOption, FimOptions, FitOptions
-from trainshards.ops.packed_split import PackedSplit
 from trainshards.ops.pad import Pad
-from trainshards.ops.tail import TailSplit
 from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.unpack import Unpacking
 from trainshards.ops.validation import BY_CONTENT, BY_PLACE, BY_TAIL, ValidationSplit
@@ -59,7 +57,7 @@ def load_tokenizer(
 
 
 def resolved(tokenizer: PathLike | SavedTokenizer, **request: Any) -> SavedTokenizer:
-    """Takes a tokenizer that is resolved already as it is."""
+    """Loads a tokenizer that is given by its name or path. One that is loaded is returned."""
     if isinstance(tokenizer, SavedTokenizer):
         return tokenizer
     return saved.resolve_tokenizer(tokenizer, **request)
@@ -120,20 +118,19 @@ class Tokenize(Step):
         if fim and not (self.tokenizer and FIM_TOKENS[0] in self.tokenizer.facts["ids"]):
             raise UsageError("`fim_rate` needs a tokenizer's name, or one loaded with fim_tokens")
         wants_bos = add_special_tokens is None and output == "input_ids"
-        super().__init__(
-            Tokenization(
-                self.tokenizer,
-                column,
-                output,
-                bool(add_special_tokens),
-                eod_id,
-                backend,
-                fim,
-                bos_ids(self.tokenizer) if self.tokenizer and wants_bos else (),
-                keep_ready_ids and eod_id is not None,
-                fim_length if fim else None,
-            )
+        work = Tokenization(
+            self.tokenizer,
+            column,
+            output,
+            bool(add_special_tokens),
+            eod_id,
+            backend,
+            fim,
+            bos_ids(self.tokenizer) if self.tokenizer and wants_bos else (),
+            keep_ready_ids and eod_id is not None,
+            fim_length if fim else None,
         )
+        super().__init__(work)
 
 
 class PadToSeqLen(Step):
@@ -208,18 +205,17 @@ class FitToSeqLen(Step):
         padded: bool = True,
         column: str | None = "input_ids",
     ) -> None:
-        super().__init__(
-            Fit(
-                length=length,
-                eod_id=eod_id,
-                fit=method,
-                sliding_stride=stride,
-                with_labels=with_labels,
-                with_seq_lengths=with_seq_lengths,
-                padded=padded,
-                column=column,
-            )
+        work = Fit(
+            length=length,
+            eod_id=eod_id,
+            fit=method,
+            sliding_stride=stride,
+            with_labels=with_labels,
+            with_seq_lengths=with_seq_lengths,
+            padded=padded,
+            column=column,
         )
+        super().__init__(work)
 
     def work_at(self, node: StepNode) -> Fit:
         """Raises UsageError for conversations, or if the ids' tokenizer lacks `eod_id`."""
@@ -247,7 +243,7 @@ class FitToSeqLen(Step):
         )
 
     def recorded_for(self, work: Fit) -> Mapping[str, Any]:
-        """The loaders need the EOD."""
+        """Records the end-of-document id, which the loaders need."""
         return {"eod_id": work.eod_id}
 
 
@@ -291,7 +287,8 @@ class Unpack(Step):
     def __init__(
         self, to: str = "sequences", *, eod_id: int | None = None, context: int | None = None
     ) -> None:
-        if to not in (choices := ("sequences", "documents", "rows")):
+        choices = ("sequences", "documents", "rows")
+        if to not in choices:
             raise UsageError(f"to must be one of {choices}, got {to!r}")
         super().__init__(Unpacking(eod_id, (), to, context=context))
 
@@ -306,7 +303,7 @@ class Unpack(Step):
         return work
 
     def recorded_for(self, work: Unpacking) -> Mapping[str, Any]:
-        """Says that the documents have their end now, whatever the input's settings were."""
+        """Records that each document now ends with the EOD, whatever the input's settings said."""
         has_ends = work.to == "documents" and work.eod_id is not None
         return {"append_eod": True, "eod_id": work.eod_id} if has_ends else {}
 
@@ -327,9 +324,8 @@ class SplitValidation(Step):
             on the same side. It also keeps together the questions on one paragraph, the turns of a
             dialog, and the answers to one prompt. "place" is the record's file and position. Any
             other name is a column, and records with the same value there stay together; under
-            `beam_jobs.run` it may also be a field that the source does not keep.
-            "tail" uses no hash, and cuts that share of the
-            tokens off the end of each row of ids.
+            `beam_jobs.run` it may also be a field that the source does not keep. "tail" uses no
+            hash, and cuts that share of the tokens off the end of each row of ids.
     """
 
     def __init__(
@@ -345,26 +341,26 @@ class SplitValidation(Step):
             raise UsageError(f"a validation fraction must be from 0 to below 1, got {fraction!r}")
         if not (isinstance(by, str) and by):
             raise UsageError(f"a split is by place, content, tail or a field's name, got {by!r}")
-        seed, by = (seed, by) if fraction else (0, BY_PLACE)
+        # Settings that decide nothing get fixed values, so that the fingerprint ignores them.
+        seed = seed if fraction and by != BY_TAIL else 0
+        by = by if fraction else BY_PLACE
         self.split_field = None if by in (BY_PLACE, BY_CONTENT, BY_TAIL) else by
-        kind = TailSplit if by == BY_TAIL else ValidationSplit
-        super().__init__(kind(float(fraction), 0 if by == BY_TAIL else seed, splits, by))
+        super().__init__(ValidationSplit(float(fraction), seed, splits, by))
 
     def work_at(self, node: StepNode) -> ValidationSplit:
         """Looks at the sources: where their files lie, and how their rows were made."""
-        held_out = HeldOut.of(upstream.outputs_above(node), upstream.eod_above(node))
-        work, sources = replace(self.work, held_out=held_out), sources_of(node)
-        if work.by == BY_TAIL:
+        sources, unpacking = sources_of(node), upstream.unpacking_at(node, self.work.unpacking)
+        held_out = HeldOut.of(upstream.outputs_above(node), unpacking.eod_id)
+        work = replace(self.work, held_out=held_out, unpacking=unpacking)
+        if work.by == BY_CONTENT:
+            upstream.require_unrelated_rows(node)
+            has_groups = any(source.transform.groups_records for source in sources)
+            self.revision = int(any(unpacking.fits) or has_groups)
+        elif work.by == BY_TAIL:
             self.revision = 1
-            return replace(work, eod_id=upstream.eod_above(node))
-        if work.by != BY_CONTENT:
-            return work.rooted_in([file.path for one in sources for file in one.plan.files])
-        upstream.require_unrelated_rows(node)
-        unpacking = upstream.unpacking_at(node, Unpacking(None, (), "sequences"))
-        self.revision = int(any(unpacking.fits) or any(s.transform.groups_records for s in sources))
-        return PackedSplit(
-            work.fraction, work.seed, work.splits, work.by, held_out=held_out, unpacking=unpacking
-        )
+        elif work.by == BY_PLACE:
+            work = work.rooted_in([file.path for one in sources for file in one.plan.files])
+        return work
 
 
 class SelectColumns(Step):
@@ -375,11 +371,8 @@ class SelectColumns(Step):
     """
 
     def __init__(self, *columns: str) -> None:
-        if (
-            not columns
-            or len(set(map(str, columns))) < len(columns)
-            or not all(isinstance(name, str) for name in columns)
-        ):
+        are_names = all(isinstance(name, str) for name in columns)
+        if not (columns and are_names) or len(set(columns)) < len(columns):
             raise UsageError(f"SelectColumns takes one name or several, each once, got {columns!r}")
         super().__init__(Selection(columns))
 

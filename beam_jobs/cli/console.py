@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 
 
 def show(text: str) -> None:
-    """Results go to standard output."""
+    """Prints a result, to standard output."""
     _write(printable(text), sys.stdout)
 
 
@@ -33,7 +33,7 @@ def show_styled(text: "Text") -> None:
 
 
 def notify(text: str) -> None:
-    """Progress, notices and errors go to standard error."""
+    """Prints progress, a notice or an error, to standard error."""
     _write(printable(text), sys.stderr)
 
 
@@ -54,7 +54,7 @@ def as_duration(seconds: float) -> str:
 
 
 def source_summaries(sources: dict[str, dict[str, int]]) -> dict[str, str]:
-    """What a mixture took from each source, and how often it went through it."""
+    """Words what a mixture took from each source, and how often it went through it."""
     # Only a mixture of conversations counts records and trained tokens.
     nouns = {
         "records": "record",
@@ -76,7 +76,7 @@ def source_summaries(sources: dict[str, dict[str, int]]) -> dict[str, str]:
 
 
 def part_summary(part: Any) -> str:
-    """What one run added to an output."""
+    """Words what one run added to an output."""
     counts, files = part["counts"], (part["input"] or {}).get("file_count", 0)
     read = f"{plural(counts['records_read'], 'record')} in {plural(files, 'file')}"
     return f"{plural(counts['rows_written'], 'row')} from {read}"

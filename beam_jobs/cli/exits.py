@@ -35,7 +35,10 @@ class _Stopped(BaseException):
 
 
 def status_of(command: Callable[[], int], program: str, *, is_ours: bool = True) -> int:
-    """Runs it, and turns a failure or a signal into a message and an exit status."""
+    """Runs a command, and turns a failure or a signal into a message and an exit status.
+
+    `is_ours` is false for a user's own pipeline, whose crash is not blamed on beam-jobs.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     usual = {number: signal.getsignal(number) for number in STOP_SIGNALS if is_main}
     for number, handler in usual.items():
@@ -54,7 +57,10 @@ def status_of(command: Callable[[], int], program: str, *, is_ours: bool = True)
 
 
 def exit_at_once(status: int) -> NoReturn:
-    """For our own commands. Taking Beam's modules down would cost a tenth of a short run."""
+    """Ends the process without Python's clean-up, which would cost a tenth of a short run.
+
+    Only our own commands do so, since a user's program may have more to do.
+    """
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

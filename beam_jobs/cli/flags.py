@@ -1,10 +1,9 @@
-"""Flags from the fields of options dataclasses."""
+"""Makes argparse's flags from the fields of options dataclasses."""
 
 import argparse
 import dataclasses
 import difflib
 import inspect
-import math
 import re
 import types
 import typing
@@ -33,21 +32,6 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message)
 
 
-class _Joining(argparse.Action):
-    """Each word is a list already."""
-
-    def __call__(self, _: Any, flags: argparse.Namespace, words: Any, __: Any = None) -> None:
-        setattr(flags, self.dest, [value for word in words for value in word])
-
-
-class _Gathering(argparse.Action):
-    """Each word is a list, and a flag that is repeated adds to what it has."""
-
-    def __call__(self, _: Any, flags: argparse.Namespace, words: Any, __: Any = None) -> None:
-        earlier = getattr(flags, self.dest, [])
-        setattr(flags, self.dest, [*earlier, *(value for word in words for value in word)])
-
-
 def add_flags(
     parser: Parser, options: type, aliases: Mapping[str, Sequence[str]] | None = None
 ) -> None:
@@ -58,7 +42,8 @@ def add_flags(
     kinds, groups = typing.get_type_hints(options), {}
     declarers = {field: _declarer(options, field.name) for field in dataclasses.fields(options)}
     for field in sorted(declarers, key=lambda field: options.__mro__.index(declarers[field])):
-        if f"--{field.name}" in parser._option_string_actions:  # one flag then serves both
+        # A user's own field may have the name of a shared flag, which then sets both.
+        if f"--{field.name}" in parser._option_string_actions:
             continue
         heading = vars(declarers[field]).get("heading", "this job")
         if heading not in groups:
@@ -70,25 +55,24 @@ def add_flags(
 
 
 def _declarer(options: type, name: str) -> type:
+    """Finds the base class that first declared a field, which a subclass may declare again."""
     return next(one for one in reversed(options.__mro__) if name in inspect.get_annotations(one))
 
 
 def _flag(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
+    """Gives the arguments of `add_argument` for a field with this type."""
     declared, default = declaration_of(field), field.default
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
         kind = next(one for one in typing.get_args(kind) if one is not type(None))
     meaning = declared.help
-    if (
-        default not in (dataclasses.MISSING, None, ())
-        and default is not False
-        and "default" not in meaning
-    ):
-        meaning += (
-            f" (default: {','.join(map(str, default)) if type(default) is tuple else default})"
-        )
+    is_unset = default is False or default in (dataclasses.MISSING, None, ())
+    if not is_unset and "default" not in meaning:
+        shown = ",".join(map(str, default)) if type(default) is tuple else default
+        meaning += f" (default: {shown})"
     flag: dict[str, Any] = {"help": meaning.strip().replace("%", "%%")}
     if kind is bool:
-        return flag | {"action": "store_true"}
+        # Dataflow's launcher passes `--shuffle=true`, and transformers' scripts `--switch True`.
+        return flag | {"nargs": "?", "const": True, "type": _boolean, "metavar": "BOOL"}
     flag["required"] = default is field.default_factory is dataclasses.MISSING
     if typing.get_origin(kind) is typing.Literal:
         return flag | {"type": type(typing.get_args(kind)[0]), "choices": typing.get_args(kind)}
@@ -96,97 +80,70 @@ def _flag(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
         return flag | {"type": kind, "choices": declared.choices}
     flag["metavar"] = declared.metavar or ("N" if kind in (int, float) else None)
     if (typing.get_origin(kind) or kind) in (Sequence, list, tuple):
-        if declared.metavar in ("PATH", "GLOB"):
-            return flag | {"nargs": "+", "action": "extend"}
-        if declared.metavar == "FIELD":
-            return flag | {"type": _with_commas(str), "nargs": "+", "action": _Gathering}
-        element = (*typing.get_args(kind), str)[0]
-        spaced = {"nargs": "+", "action": _Joining} if element is float else {}
-        return flag | {"type": _with_commas(element), **spaced}
-    if kind is int:
+        return flag | _list_flag((*typing.get_args(kind), str)[0], declared.metavar)
+    if kind is int or (kind is float and (declared.at_least, declared.at_most) == (0, 1)):
         least = -(2**63) if declared.at_least is None else declared.at_least
-        return flag | {"type": whole_number(least, declared.at_most or 2**63 - 1)}
-    return flag | {
-        "type": fraction
-        if kind is float and (declared.at_least, declared.at_most) == (0, 1)
-        else kind
-    }
+        kind = bounded(kind, least, declared.at_most)
+    return flag | {"type": kind}
 
 
-def whole_number(minimum: int, maximum: int = 2**63 - 1) -> Callable[[str], int]:
-    """The type of a flag that takes one."""
+def _list_flag(kind: Callable[[str], Any], metavar: str | None) -> dict[str, Any]:
+    """Decides whether a list is typed as several words, as one with commas, or in both ways."""
 
-    def parse(text: str) -> int:
-        try:
-            number = int(text)
-        except ValueError:
-            raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}") from None
-        if not minimum <= number <= maximum:
-            bound = f"at least {minimum}" if number < minimum else f"at most {maximum:,}"
-            raise argparse.ArgumentTypeError(f"must be {bound}, got {text}")
-        return number
-
-    return parse
-
-
-def fraction(text: str) -> float:
-    """The type of a flag that takes a number from 0 to 1."""
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 <= number <= 1:
-        raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, got {text!r}")
-    return number
-
-
-def _with_commas(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     def values(text: str) -> list[Any]:
         return [kind(word.strip()) for word in text.split(",")]
 
-    return values
+    if metavar in ("PATH", "GLOB"):  # which may hold commas
+        return {"nargs": "+", "action": "extend"}
+    if metavar == "FIELD":
+        return {"nargs": "+", "action": "extend", "type": values}
+    return {"nargs": "+" if kind is float else None, "type": values}
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
+    return text.lower() in ("true", "1")
+
+
+def bounded(kind: Callable[[str], Any], least: int, most: int | None = None) -> Any:
+    """Makes the argparse type of an int or a float that must lie within bounds."""
+    most = most or 2**63 - 1
+
+    def number(text: str) -> Any:
+        value = kind(text)
+        if kind is int and value < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most:,}, got {text}")
+        return value
+
+    return number
 
 
 def parse_flags(parser: Parser, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """Returns the flags that were given, and the arguments that the parser does not know.
-
-    Dataflow's launcher passes `--shuffle=true`, and transformers' scripts `--switch True`.
-    """
-    switches = {
-        name: action.dest
-        for name, action in parser._option_string_actions.items()
-        if action.const is True
-    }
-    plain, turned_off = list[str](), dict[str, bool]()
-    for argument in arguments:
-        name, _, value = argument.partition("=")
-        value = {"1": "true", "0": "false"}.get(value, value)
-        if plain and plain[-1] in switches and argument.lower() in ("true", "false"):
-            name, value = plain.pop(), argument
-        if name not in switches or value.lower() not in ("true", "false"):
-            plain.append(argument)
-        elif value.lower() == "true":
-            plain.append(name)
-        else:
-            turned_off[switches[name]] = False
-    given, unknown = parser.parse_known_args(plain)
-    return turned_off | vars(given), unknown
+    """Returns the flags that were given, and the arguments that the parser does not know."""
+    flags, unknown = parser.parse_known_args(arguments)
+    given = vars(flags)
+    for action in parser._actions:
+        # Where each of several words may hold commas, argparse gives a list for each word.
+        if action.nargs == "+" and action.type and action.dest in given:
+            given[action.dest] = [value for word in given[action.dest] for value in word]
+    return given, unknown
 
 
 def refuse_unknown(arguments: Sequence[str], parsers: Iterable[argparse.ArgumentParser]) -> None:
-    """Raises for the first of the arguments, if there is one, and suggests the nearest flag."""
+    """Raises UsageError for the first of the arguments, if any, and suggests the nearest flag."""
     if not arguments:
         return
     name = arguments[0].partition("=")[0]
     if not name.startswith("-"):
         raise UsageError(f"{name!r} belongs to no flag")
     for parser in parsers:
-        known = list(parser._option_string_actions)
+        known = parser._option_string_actions
+        # The nearest flag to absl's `--nodo_lower_case` would mean the opposite.
         if (negated := re.sub(r"^--no[_-]?", "--", name)) in known:
             raise UsageError(f"there is no flag {name}. Did you mean {negated}=false?")
-        longer = [
-            flag for flag in known if flag.startswith(name.replace("-", "_").replace("__", "--"))
-        ]
-        if nearest := longer or difflib.get_close_matches(name, known, n=1, cutoff=0.75):
+        if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.75):
             raise UsageError(f"there is no flag {name}. Did you mean {nearest[0]}?")
     raise UsageError(f"there is no flag {name}")

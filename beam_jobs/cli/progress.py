@@ -17,7 +17,10 @@ _LOG_SECONDS = 60
 
 @dataclass
 class Phase:
-    """`done` and `total` measure the share; `count` is what a person would count."""
+    """One phase of a run, such as reading or writing.
+
+    `done` and `total` give its share, and may be bytes. `count` is shown, and is in `unit`.
+    """
 
     name: str
     unit: str
@@ -41,7 +44,7 @@ class Phase:
 
 
 class Tracker:
-    """Adds the workers' events up. `file_bytes` is the size of the input.
+    """Follows a run through its phases, by the workers' events. `file_bytes` is the input's size.
 
     Attributes:
         kept: The chunks, records and bytes that an earlier run staged, and the damaged chunks.

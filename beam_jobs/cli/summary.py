@@ -9,22 +9,18 @@ from beam_jobs.cli.notices import warnings_in
 from trainshards.catalog.manifest import Manifest, ShardEntry
 from trainshards.core.chunk import UNUSED_FIELD
 from trainshards.core.display import one_line
-from trainshards.ops.text_checks import TEXTS_WITH
+from trainshards.ops.text_checks import TEXTS_WITH, describe_losses
 from trainshards.sink.layout.rejects import reason_lines
 from trainshards.storage.locations import Location
 from trainshards.tokenizer.added import resizing_warnings
 
-# A count, the count that it is a part of, the share above which it is high, and what it means.
-_LOSSES = (
-    ("tokens_unknown", "tokens_encoded", 0.02, "tokens are [UNK]"),
-    ("answers_with_unknown", "answers_found", 0.02, "answers hold [UNK]"),
-    ("text_bytes_lost", "text_bytes", 0.1, "text, judged by a sample, is unknown to the tokenizer"),
-)
+# The shares of lost text above which the summary warns.
+_HIGH_LOSSES = {"tokens_unknown": 0.02, "answers_with_unknown": 0.02, "text_bytes_lost": 0.1}
 _JOBS_WITH_SPECIAL_TOKENS = ("lm_corpus", "codegeex", "chat")
 
 
 def summary_lines(manifest: Manifest, output: Location) -> list[str]:
-    """A table of records, rows, tokens and files."""
+    """Gives the lines of the table of records, rows, tokens and files."""
     rows = [*_records(manifest, output), *_tokens(manifest["counts"]), *_files(manifest, output)]
     width = max(len(label) for label, _ in rows)
     return [f"  {label:{width}}  {one_line(text)}" for label, text in rows]
@@ -50,14 +46,9 @@ def unused_fields(counts: Mapping[str, int]) -> dict[str, int]:
 
 
 def _count_warnings(counts: Mapping[str, int], job: str | None) -> Iterator[str]:
-    shares = [
-        f"{counts[part] / counts[whole]:.0%} of the {what}"
-        for part, whole, high, what in _LOSSES
-        if counts.get(part, 0) > high * counts.get(whole, 0)
-    ]
-    if shares:
+    if losses := describe_losses(counts, 0, **_HIGH_LOSSES):
         yield (
-            f"{', and '.join(shares)}, so a model cannot learn that text. "
+            f"{losses}, so a model cannot learn that text. "
             "Choose a tokenizer that was made for its language."
         )
     marked = Counter({name: n for name, n in counts.items() if name.startswith(TEXTS_WITH)})
@@ -78,7 +69,9 @@ def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
     if len(parts) > 1:
         yield "Parts", f"{len(parts):,}, of which the last added {part_summary(parts[-1])}"
     totals = f"{counts['records_read']:,} read, {counts['records_rejected']:,} rejected"
-    yield "Records", totals + (f", {n:,} filtered" if (n := counts["records_filtered"]) else "")
+    if counts["records_filtered"]:
+        totals += f", {counts['records_filtered']:,} filtered"
+    yield "Records", totals
     if counts["records_rejected"]:
         yield from (("", line) for line in reason_lines(manifest["reject_reasons"]))
         lists = [part["rejects"] for part in parts if part["counts"]["records_rejected"]]
@@ -97,7 +90,8 @@ def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
 
 
 def _tokens(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
-    if not (kept := counts.get("tokens_kept")):
+    kept = counts.get("tokens_kept")
+    if not kept:
         if "tokens_read" in counts:
             yield "Tokens", f"{counts['tokens_read']:,}"
         return
@@ -113,6 +107,7 @@ def _tokens(counts: dict[str, int]) -> Iterator[tuple[str, str]]:
 
 
 def _files(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
+    """Yields a line for each format of each split, and one for each other folder."""
     groups: dict[tuple[str, str], list[ShardEntry]] = {}
     for shard in manifest["shards"]:
         groups.setdefault((shard["format"], shard["split"]), []).append(shard)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from beam_jobs.chosen_settings import with_chosen_settings
+from beam_jobs.describe import with_chosen_settings
 from tests.support.every_job import flags_for
 from tests.support.jobs import run
 from trainshards.audit.description import describe

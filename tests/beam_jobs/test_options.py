@@ -1,13 +1,30 @@
-"""Flags that cannot apply, and flags that change no row."""
+"""The jobs' options: how flags are read, which have no effect, and what a copied job imports."""
+
+import ast
+import importlib
+import inspect
 
 import pytest
 
 import trainshards
+from beam_jobs.__main__ import JOBS
 from tests.support.every_job import flags_for
 from tests.support.jobs import run
 from tests.support.outputs import contents_of
+from trainshards.errors import UsageError
 
 NEEDS_A_TOKENIZER = pytest.mark.slow
+# docs/api.md lists the names in each one's `__all__`.
+PUBLIC_MODULES = {
+    "beam_jobs",
+    "beam_jobs.options",
+    "beam_jobs.row_options",
+    "beam_jobs.sample",
+    "beam_jobs.trainer_options",
+    "trainshards",
+    "trainshards.errors",
+    "transforms",
+}
 
 
 def shards_of(folder):
@@ -63,3 +80,66 @@ def test_a_flag_that_changes_no_row_does_no_work(tmp_path, job, flag, value, rec
     assert shards_of(tmp_path / "out") == before
     assert trainshards.open(tmp_path / "out").settings[flag] == recorded
     assert not (tmp_path / "out/.beam-jobs").exists()
+
+
+def private_names_in(code):
+    """The project's modules and names that the code imports, and that are not public."""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import):
+            modules = {alias.name: [] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            modules = {"beam_jobs.*" if node.level else node.module: node.names}
+        else:
+            continue
+        for module, names in modules.items():
+            if module in PUBLIC_MODULES:
+                public = importlib.import_module(module).__all__
+                yield from (f"{module}.{one.name}" for one in names if one.name not in public)
+            elif module.partition(".")[0] in PUBLIC_MODULES:
+                yield module
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_job_imports_only_public_names(job):
+    """Users copy a job's module, and their copy must keep working in later releases."""
+    code = inspect.getsource(importlib.import_module(f"beam_jobs.{job}"))
+    assert list(private_names_in(code)) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import trainshards.ops.fit",
+        "from transforms.steps import Tokenize",
+        "from beam_jobs.options import RunOptions",
+        "from . import run",
+    ],
+)
+def test_a_private_import_is_noticed(line):
+    assert len(list(private_names_in(f"def pipeline():\n    {line}"))) == 1
+
+
+def recorded(tmp_path, **flags):
+    flags = flags_for("codegeex", tmp_path / "in") | flags
+    return run("codegeex", **flags, output=tmp_path / "out").manifest["settings"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "is_on"), [(True, True), ("True", True), ("1", True), ("false", False), ("0", False)]
+)
+def test_a_switch_may_have_a_value(tmp_path, typed, is_on):
+    assert recorded(tmp_path, shuffle=typed)["shuffle"] is is_on
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"shuffle": "no"}, "--shuffle: expected true or false, got 'no'"),
+        ({"seq_length": "2k"}, "--seq_length: invalid number value: '2k'"),
+        ({"seq_length": 2**25}, "--seq_length: must be from 1 to 16,777,216"),
+        ({"validation_fraction": "nan"}, "--validation_fraction: must be from 0 to 1"),
+    ],
+)
+def test_a_value_that_cannot_work_is_refused(tmp_path, flags, message):
+    with pytest.raises(UsageError, match=message):
+        recorded(tmp_path, **flags)

@@ -17,7 +17,7 @@ Effect = Literal["rows", "loaders", "none", "unrecorded"]
 
 @dataclass(frozen=True)
 class Declaration:
-    """All that `option` was told, but for the default."""
+    """The arguments of `option` other than the default, which it keeps in a field's metadata."""
 
     help: str = ""
     metavar: str | None = None
@@ -26,6 +26,7 @@ class Declaration:
     at_most: int | None = None
     effect: Effect = "rows"
     alias: str | None = None
+    keyword: str | None = None
 
 
 def option(default: Any = MISSING, help: str = "", **declared: Any) -> Any:
@@ -45,18 +46,20 @@ def option(default: Any = MISSING, help: str = "", **declared: Any) -> Any:
             new value. With "none", they keep the old one. "unrecorded" keeps the value out of the
             manifest, which suits a secret, or a path whose files are compared anyway.
         alias: Another name for the flag, such as one that is a keyword in Python.
+        keyword: The name of the transform's argument that takes the value, if it is not the
+            field's own name. `JobOptions.keywords_of` goes by it.
     """
     return dataclasses.field(default=default, metadata={"option": Declaration(help, **declared)})
 
 
 def declaration_of(field: dataclasses.Field[Any]) -> Declaration:
-    """A field that was not made by `option` gets an empty one."""
+    """Gives what `option` declared about a field, or the defaults if it is a plain field."""
     return field.metadata.get("option", Declaration())
 
 
 @dataclass(frozen=True)
 class Options:
-    """Checks its fields against their declarations when it is made."""
+    """A group of options. It checks each field's choices and bounds when it is made."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -72,12 +75,16 @@ class Options:
                 raise UsageError(f"{field.name} must be from {span}, got {value!r}")
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """Yields each option that cannot apply beside the others, with the words that say why."""
+        """Yields the options that have no effect, given the values of the others.
+
+        Each name comes with words that complete "It has no effect ...". A job warns if such a flag
+        is typed, and leaves it out of the fingerprint. Subclasses add to what their bases yield.
+        """
         return iter(())
 
 
 def values_of(options: Any, declared_by: type) -> dict[str, Any]:
-    """Those of the options that one of their base classes declares, as keyword arguments."""
+    """Gives the values of the fields that one base class of `options` has, by their names."""
     return {field.name: getattr(options, field.name) for field in dataclasses.fields(declared_by)}
 
 

@@ -39,7 +39,7 @@ class FileOptions(SearchOptions):
 
 
 def globs_of(include: str | Sequence[str], exclude: str | Sequence[str]) -> Globs:
-    """Takes the arguments of a source, each of which is one glob or several."""
+    """Makes Globs from a source's `include` and `exclude`, each of which is one glob or a list."""
     return Globs(*((one,) if isinstance(one, str) else tuple(one) for one in (include, exclude)))
 
 
@@ -60,7 +60,7 @@ class TextOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class LossMaskOption(Options):
-    """For the jobs that read LMDB."""
+    """Whether the loss mask of an LMDB's records is read along with their ids."""
 
     heading = "LMDB input"
 
@@ -82,7 +82,7 @@ class LMDBOptions(LossMaskOption):
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnsOption(Options):
-    """Input that has columns."""
+    """Which columns are read, of input that has columns."""
 
     columns: Sequence[str] | None = option(
         None, "read only these columns (default: all)", metavar="A,B"

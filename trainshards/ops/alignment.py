@@ -22,13 +22,16 @@ from trainshards.core.errors import JobError
 
 
 def require_paddable(column: Column) -> None:
-    """Raises unless it holds flat lists of numbers."""
+    """Raises JobError unless the column holds flat lists of numbers."""
     if len(column.shape) != 1 or not (column.is_number or column.dtype == UNKNOWN):
         raise JobError(f"Cannot pad column {column.name!r}: it is {column.describe()}.")
 
 
 def aligned_columns(table: pa.Table, name: str) -> list[Column]:
-    """Those that are cut and padded with column `name`. A loss mask on its own goes with any."""
+    """Finds the columns that are aligned with column `name`.
+
+    A loss mask that names no column counts as aligned with any.
+    """
     return [
         column
         for column in columns_of(table)
@@ -38,7 +41,7 @@ def aligned_columns(table: pa.Table, name: str) -> list[Column]:
 
 
 def unaligned_columns(table: pa.Table, fitted: Sequence[Column]) -> list[Column]:
-    """Those beside the `fitted` ones that the user may expect in the output."""
+    """Finds the columns other than the `fitted` ones, but for kept fields and auxiliary columns."""
     names = {column.name for column in fitted}
     return [
         c
@@ -59,9 +62,10 @@ def reject_misaligned(chunk: Chunk, name: str, aligned: Sequence[Column]) -> Chu
 
 
 def noting_left_out(chunk: Chunk, kept: Sequence[Column], reader: str | None = None) -> Chunk:
-    """Adds a notice for each column that is not `kept`, of which the first holds the ids.
+    """Adds a notice for each column that is left out, because it is not among `kept`.
 
-    The reason is that it is not aligned with them, or else that the trainer `reader` ignores it.
+    The first of `kept` holds the ids. The notice says that the column is not aligned with them, or
+    if `reader` names a trainer, that this trainer does not read it.
     """
     for column in unaligned_columns(chunk.table, kept):
         remedy = " DeclareColumn aligns it." if column.shape else ""
@@ -69,6 +73,14 @@ def noting_left_out(chunk: Chunk, kept: Sequence[Column], reader: str | None = N
         why = f"{reader} does not read it." if reader else why
         chunk = chunk.noting(f"Column {column.name!r} is left out, since {why}")
     return chunk
+
+
+def ranges_of(
+    table: pa.Table, columns: Sequence[Column], rows: Array, starts: Array | int, lengths: Array
+) -> dict[Column, pa.Array]:
+    """Takes the same ranges of each column: `lengths[i]` values of `rows[i]`, from `starts[i]`."""
+    lists = {column: Ragged.from_arrow(table[column.name]) for column in columns}
+    return {column: one.ranges(rows, starts, lengths).to_arrow() for column, one in lists.items()}
 
 
 def with_eods(table: pa.Table, ids: Column, eod_id: int, added: Array) -> pa.Table:

@@ -19,9 +19,7 @@ from trainshards.core.columns import (
     with_columns,
 )
 from trainshards.core.errors import UsageError, require_at_least
-from trainshards.ops.alignment import (
-    require_paddable,
-)
+from trainshards.ops.alignment import require_paddable
 
 
 @dataclass(frozen=True)

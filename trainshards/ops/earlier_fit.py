@@ -52,21 +52,22 @@ class EarlierFit:
 
     def open_pieces(self, sequences: Ragged, eod_id: int) -> Array:
         """Flags the sequences that end where a document was cut."""
-        return ~ends_with(sequences, eod_id) & (
-            self.was_joined | (sequences.lengths >= self.context)
-        )
+        may_be_cut = self.was_joined | (sequences.lengths >= self.context)
+        return may_be_cut & ~ends_with(sequences, eod_id)
 
-    def require_whole(self, sequences: Ragged, eod_id: int | None, so: str, flag: str) -> None:
-        """Raises JobError if a sequence is a piece. It says what follows, and which flag to set."""
-        if not self.has_pieces and (
-            eod_id is None or not self.open_pieces(sequences, eod_id).any()
-        ):
+    def require_whole(self, sequences: Ragged, eod_id: int | None, harm: str, flag: str) -> None:
+        """Raises JobError if any sequence is a piece of a document.
+
+        The message names the `harm` that this would do, and the `flag` to give the first job.
+        """
+        has_open_pieces = eod_id is not None and self.open_pieces(sequences, eod_id).any()
+        if not (self.has_pieces or has_open_pieces):
             return
         length = f" for a context of {self.context:,} tokens" if self.context else ""
         job = "its pipeline" if self.job == "pipeline" else f"beam-jobs {self.job}"
         raise JobError(
             f"The input's long documents were cut{length}, and nothing records which pieces "
-            f"belong together. So {so}.\n"
+            f"belong together. So {harm}.\n"
             f"Run {job} on the original input with {flag}, or start from an output that was never "
             "fitted to a length."
         )
@@ -75,8 +76,8 @@ class EarlierFit:
         """Raises JobError if the sequences are no longer what a model with this context needs."""
         flag = f"`seq_length={context}`" if context else "the flags for this trainer"
         if self.has_windows:
-            so = "the tokens in which their windows overlap would be trained twice"
-            self.require_whole(sequences, eod_id, so, flag)
+            harm = "the tokens in which their windows overlap would be trained twice"
+            self.require_whole(sequences, eod_id, harm, flag)
         if context and context > self.context:
-            so = f"no sequence could grow to fill a context of {context:,}"
-            self.require_whole(sequences, eod_id, so, flag)
+            harm = f"no sequence could grow to fill a context of {context:,}"
+            self.require_whole(sequences, eod_id, harm, flag)

@@ -45,7 +45,7 @@ class FimRows(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Fim(FimOptions):
-    """What happens to a document depends on the seed and its text alone."""
+    """Tokenizes texts and rearranges some. The seed and its own text decide each one's fate."""
 
     seed: int
 
@@ -117,7 +117,10 @@ class Fim(FimOptions):
         return join_rows(*parts), notices
 
     def _draws(self, texts: list[str]) -> list[Array]:
-        """Four numbers from 0 to below 1 for each text."""
+        """Draws four numbers from 0 to below 1 for each text, from a hash of it and the seed.
+
+        They decide whether it is rearranged, in which order, and where its two cuts are.
+        """
         table = pa.table({"text": pa.array(texts, pa.large_string())})
         hashes = row_hashes(table, [Column("text", "string")])
         state = hashes ^ mixed(mixed(np.array([self.seed], np.uint64)) ^ np.uint64(_SALT))
@@ -127,7 +130,10 @@ class Fim(FimOptions):
 def _in_sections(
     texts: list[str], is_long: Array, budget: int, encoder: Encoder, backend: str, fewest: int
 ) -> tuple[list[str], Array]:
-    """Puts sections in the place of each long text. Also gives each result's index in `texts`."""
+    """Replaces each long text by sections of about `budget` ids, and at least `fewest` of them.
+
+    Also gives, for each of the new texts, the index in `texts` that it came from.
+    """
     lines = {row: texts[row].splitlines(keepends=True) for row in np.flatnonzero(is_long).tolist()}
     if not lines:
         return texts, np.arange(len(texts))

@@ -49,7 +49,7 @@ _TOKENS_PER_PIECE = 2**23
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(FitOptions):
-    """Places documents by `placement`. Of the other columns, aligned and kept ones stay.
+    """Makes rows of `length` ids from documents. Of other columns, aligned and kept ones stay.
 
     Without a `column`, it takes the one that holds ids. `eod_id` must be set before it is called.
 
@@ -88,21 +88,21 @@ class Fit(FitOptions):
         if not chunk.table.num_rows:
             yield chunk
             return
+        assert self.eod_id is not None
         read = Ragged.from_arrow(chunk.table[name])
-        added = self._eods_for(read, chunk.places.are_pieces)
-        if self.earlier and self.eod_id is not None:
+        added = self._eods_for(read, self.eod_id, chunk.places.are_pieces)
+        if self.earlier:
             # A row of one id more than the context gives the labels too.
             context = self.length - 1 if self.padded else self.length
             self.earlier.require_fit_for(read, self.eod_id, context)
             chunk = counting_ended(chunk, added * self.earlier.open_pieces(read, self.eod_id))
-        documents = self._documents(chunk.table, name, added)
-        ids = next(iter(documents.values()))
+        ids = read.extended(added, self.eod_id) if added.any() else read
         rows = self._placed(ids)
         self._require_whole_examples(ids)
-        streams = {
-            column: gather_ranges(values, *rows.moves).values if rows.moves else values
-            for column, (values, _) in documents.items()
-        }
+        ids_as_written = replace(token_column(name), pad=self.eod_id if self._pads else None)
+        streams = {ids_as_written: ids.values, **_aligned_values(chunk.table, name, added)}
+        if rows.moves:
+            streams = {c: gather_ranges(one, *rows.moves).values for c, one in streams.items()}
         chunk = self._counted(chunk, rows.lengths, len(ids.values))
         if self.fit not in ("pad", "none"):
             chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
@@ -130,7 +130,7 @@ class Fit(FitOptions):
         yield from chunk.divided(piece(slice(first, first + step)) for first in firsts)
 
     def _kept(self, chunk: Chunk, name: str, rows: placement.Placement) -> tuple[Chunk, KeptArrays]:
-        """The kept columns: by document, or by row if the rows join documents."""
+        """Gathers the kept fields: a value for each document, or if rows join them a list a row."""
         kept, joins = kept_in(chunk.table, [name]), rows.boundaries is not None
         for column in list(kept):
             if is_per_sequence(column):
@@ -145,7 +145,7 @@ class Fit(FitOptions):
         return chunk, kept
 
     def _checked(self, chunk: Chunk, name: str) -> Chunk:
-        """Rows from somebody's own pipeline may hold anything."""
+        """Rejects records with bad ids or masks, which a user's own steps may have made."""
         ids, aligned = find_column(chunk.table, name), aligned_columns(chunk.table, name)
         if not (ids.is_integer or ids.dtype == UNKNOWN) or len(ids.shape) != 1:
             raise JobError(f"Column {ids.name!r} is {ids.describe()}, not lists of integers.")
@@ -157,10 +157,9 @@ class Fit(FitOptions):
             chunk = chunk.rejecting(is_bad, "the loss mask is not a 0 or a 1 for each id")
         return chunk
 
-    def _eods_for(self, ids: Ragged, are_pieces: bool) -> Array:
+    def _eods_for(self, ids: Ragged, eod_id: int, are_pieces: bool) -> Array:
         """Gives 1 for each sequence that lacks an EOD and would meet other text, and else 0."""
-        assert self.eod_id is not None
-        needs_one = ~ends_with(ids, self.eod_id) & (self.fit not in ("pad", "window"))
+        needs_one = ~ends_with(ids, eod_id) & (self.fit not in ("pad", "window"))
         if are_pieces:
             # A false end is a small harm, so a piece gets one only where nothing else parts it.
             if self.with_seq_lengths and not self.padded:
@@ -169,22 +168,11 @@ class Fit(FitOptions):
                 needs_one &= ids.lengths % self.length != 0
         return needs_one.astype(np.int64)
 
-    def _documents(self, table: pa.Table, name: str, added: Array) -> dict[Column, Ragged]:
-        """The ids with the `added` EODs, and then the columns that are aligned with them."""
-        assert self.eod_id is not None
-        ids, adds_eod = Ragged.from_arrow(table[name]), added.any()
-        ids = ids.extended(added, self.eod_id) if adds_eod else ids
-        documents = {replace(token_column(name), pad=self.eod_id if self._pads else None): ids}
-        for column in aligned_columns(table, name):
-            rows = Ragged.from_arrow(table[column.name])
-            if column.role == MASK:
-                column = replace(column, dtype="int64", aligned_with=name)
-                rows = Ragged(rows.values.astype(np.uint8), rows.offsets)
-            documents[column] = beside_eod(column, rows, added) if adds_eod else rows
-        return documents
-
     def _require_whole_examples(self, ids: Ragged) -> None:
-        """A middle that lands in another row than its prefix and suffix teaches nothing."""
+        """Raises JobError if an example of fill-in-the-middle would be cut.
+
+        A middle that lands in another row than its prefix and suffix teaches nothing.
+        """
         if self.fim_id is None or self.fit == "none":
             return
         may_be_cut = (ids.lengths > self.length) | (self.fit == "concat")
@@ -202,6 +190,7 @@ class Fit(FitOptions):
         return methods.get(self.fit, placement.keep)(ids, self.length)
 
     def _counted(self, chunk: Chunk, lengths: Array, tokens: int) -> Chunk:
+        """Counts what became of the input's `tokens`, given the rows' lengths without padding."""
         real = lengths.sum()
         kept, padding = min(real, tokens), len(lengths) * self.length - real if self._pads else 0
         chunk = chunk.counting(tokens_kept=kept, tokens_cut=tokens - kept, tokens_padded=padding)
@@ -210,7 +199,11 @@ class Fit(FitOptions):
     def _with_labels(
         self, columns: dict[Column, pa.Array], lengths: Array
     ) -> dict[Column, pa.Array]:
-        """An attention mask, and labels that take the loss mask in, all in one type."""
+        """Adds `attention_mask` and `labels` to padded rows, whose first column holds the ids.
+
+        A label is ignored on padding and where a loss mask is 0, so the loss mask is dropped. The
+        ids and the two new columns are declared with the same integer type.
+        """
         first, *others = columns
         ids = columns[first].values.to_numpy()
         is_real = (np.arange(self.length) < lengths[:, np.newaxis]).ravel()
@@ -222,16 +215,25 @@ class Fit(FitOptions):
         for column in with_role(others, LABELS):
             labels = columns[column].values.to_numpy()
         wide = np.result_type(ids.dtype, labels.dtype, np.int32)
+        labels = np.where(trains, labels.astype(wide), wide.type(IGNORED_LABEL))
+        attention = is_real.view(np.uint8)
         made = {
             replace(first, dtype=wide.name): ids,
-            Column("attention_mask", wide.name, RAGGED, ATTENTION, first.name, 0): is_real.view(
-                np.uint8
-            ),
-            Column("labels", wide.name, RAGGED, LABELS, first.name, IGNORED_LABEL): np.where(
-                trains, labels.astype(wide), wide.type(IGNORED_LABEL)
-            ),
+            Column("attention_mask", wide.name, RAGGED, ATTENTION, first.name, 0): attention,
+            Column("labels", wide.name, RAGGED, LABELS, first.name, IGNORED_LABEL): labels,
         }
+        rows = {c: Ragged.from_matrix(v.reshape(-1, self.length)) for c, v in made.items()}
         rest = {c: columns[c] for c in others if c.role not in (MASK, LABELS, ATTENTION)}
-        return {
-            c: Ragged.from_matrix(v.reshape(-1, self.length)).to_arrow() for c, v in made.items()
-        } | rest
+        return {column: one.to_arrow() for column, one in rows.items()} | rest
+
+
+def _aligned_values(table: pa.Table, name: str, added: Array) -> dict[Column, Array]:
+    """Gives the flat values of the columns aligned with `name`, extended for the `added` EODs."""
+    values = {}
+    for column in aligned_columns(table, name):
+        rows = Ragged.from_arrow(table[column.name])
+        if column.role == MASK:
+            column = replace(column, dtype="int64", aligned_with=name)
+            rows = Ragged(rows.values.astype(np.uint8), rows.offsets)
+        values[column] = (beside_eod(column, rows, added) if added.any() else rows).values
+    return values

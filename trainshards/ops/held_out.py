@@ -1,4 +1,4 @@
-"""Notices training text that another input holds in its split `validation`.
+"""Stops a job whose inputs train on text that another of them holds out for validation.
 
 Inputs that were split by content, with one seed and share, cannot overlap in that way. Others can.
 """
@@ -49,7 +49,7 @@ class HeldOut:
         return cls(shards, eod_id) if shards else None
 
     def check(self, chunk: Chunk) -> None:
-        """Raises JobError if one of these training rows holds a document of another's."""
+        """Raises JobError if a training row holds a document that another input holds out."""
         entries = records_in(chunk.table) if chunk.table.num_rows else None
         if entries is None:
             hashes, rows = _hashes_in(chunk.table, self.eod_id)
@@ -69,23 +69,24 @@ class HeldOut:
 
 @functools.lru_cache(2)
 def _hashes_by_folder(held: HeldOut, by_openings: bool) -> dict[str, Array]:
-    """Each worker reads the validation splits once. The hashes are sorted."""
+    """Reads the validation splits, once in each worker, and gives each output's sorted hashes.
+
+    They are those of the documents, or with `by_openings` of the conversations' first questions.
+    """
     found: dict[str, list[Array]] = {}
     for folder, shard in held.shards:
-        if by_openings and not shard.records:
-            continue
-        if by_openings:
+        if not by_openings:
+            tables = map(shard.as_declared, shard.open().tables())
+            found.setdefault(folder, []).extend(_hashes_in(one, held.eod_id)[0] for one in tables)
+        elif shard.records:
             entries = read_records(shard, range(shard.rows or 0))
             found.setdefault(folder, []).append(entries[:, OPENING])
-            continue
-        tables = map(shard.as_declared, shard.open().tables())
-        found.setdefault(folder, []).extend(_hashes_in(one, held.eod_id)[0] for one in tables)
     joined = {folder: np.unique(np.concatenate(parts)) for folder, parts in found.items()}
     return {folder: hashes for folder, hashes in joined.items() if len(hashes)}
 
 
 def _hashes_in(table: pa.Table, eod_id: int | None) -> tuple[Array, Array]:
-    """The hash and the row of each sequence that is long enough to tell."""
+    """Gives the hash and the row of each sequence that is too long to be equal by chance."""
     ids = ids_among(columns_of(table)) if table.num_rows else None
     if ids is None:
         return np.empty(0, np.uint64), np.empty(0, np.int64)

@@ -17,29 +17,19 @@ def fit_option(default: str | None, otherwise: str = "") -> Any:
         "none: keep each one as a row"
     )
     choices = ("pad", "window", "concat", "pack", "none")
-    return option(default, meaning + otherwise, choices=choices)
+    return option(default, meaning + otherwise, choices=choices, keyword="method")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackendOption(Options):
-    """How text is tokenized."""
+    """Which library tokenizes the text. They all give the same ids."""
 
     tokenizer_backend: str = option(
         "auto",
         "the library that computes the ids; auto takes the fastest that agrees with tokenizers",
         choices=("auto", "gigatoken", "fastokens", "tokenizers"),
         effect="none",
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class SpecialTokensOption(Options):
-    """What goes around the text of a document."""
-
-    add_special_tokens: bool | None = option(
-        None,
-        "add all that the tokenizer puts around a text, such as [CLS] and [SEP]; =false adds none "
-        "(default: only its BOS, if it puts one before a text)",
+        keyword="backend",
     )
 
 
@@ -59,11 +49,14 @@ class TokenOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class FitOptions(Options):
-    """Fitting documents to rows."""
+    """How documents of any length become rows of one length."""
 
     fit: str = fit_option("pad")
     sliding_stride: int = option(
-        200, "the number of tokens from the start of one window to the next", at_least=1
+        200,
+        "the number of tokens from the start of one window to the next",
+        at_least=1,
+        keyword="stride",
     )
     with_labels: bool = option(
         False, "add attention_mask and labels, as CodeGeeX's GPU trainer reads them"
@@ -71,7 +64,7 @@ class FitOptions(Options):
 
     @property
     def joins_documents(self) -> bool:
-        """Whether a row may hold several. They are joined within a chunk, so it should be large."""
+        """Whether a row may hold several documents, in which case large chunks leave fewer gaps."""
         return self.fit in ("concat", "pack")
 
     def unused(self) -> Iterator[tuple[str, str]]:
@@ -83,7 +76,7 @@ class FitOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class FimOptions(Options):
-    """Fill in the middle."""
+    """How many documents are rearranged for fill-in-the-middle training, and in which order."""
 
     heading = "fill in the middle"
 

@@ -15,16 +15,15 @@ from trainshards.core.columns import (
 )
 from trainshards.core.kept_columns import kept_in, per_sequence, with_kept
 from trainshards.ops import placement
-from trainshards.ops.alignment import (
-    aligned_columns,
-    noting_left_out,
-)
+from trainshards.ops.alignment import aligned_columns, noting_left_out
 
 
 def packed(
     chunk: Chunk, column: str, length: int, most: int | None = None, *, keeps_labels: bool = False
 ) -> Chunk:
-    """Rows of up to `length` ids and `most` sequences. No sequence may be longer, or empty.
+    """Packs the sequences in `column` into rows of up to `length` ids and `most` sequences.
+
+    No sequence may be empty, or longer than `length`.
 
     Unless it `keeps_labels`, the first label of each sequence is ignored, since the sequence before
     it would learn to predict it. A kept field becomes a list with a value for each sequence.

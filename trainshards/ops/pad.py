@@ -1,6 +1,6 @@
 """Cuts and pads rows to one length: a column of ids, and all that are aligned with it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,13 +39,25 @@ def padded_windows(values: Array, starts: Array, lengths: Array, width: int, pad
 def padded_column(
     column: Column, values: Array, starts: Array, lengths: Array, width: int
 ) -> dict[Column, pa.Array]:
-    """`padded_windows` with the column's own pad. Its type is widened if the pad does not fit."""
+    """Makes a column of padded rows as `padded_windows` does, with the column's own pad value.
+
+    The column's declared type is widened if it cannot hold that value.
+    """
     pad = column.pad or 0
     fits = column.dtype.startswith("float") or (column.is_integer and holds(column.dtype, pad, pad))
     declared = replace(column, dtype=column.dtype if fits else "int64", shape=RAGGED, pad=pad)
-    return {
-        declared: Ragged.from_matrix(padded_windows(values, starts, lengths, width, pad)).to_arrow()
-    }
+    matrix = padded_windows(values, starts, lengths, width, pad)
+    return {declared: Ragged.from_matrix(matrix).to_arrow()}
+
+
+def padded_rows(table: pa.Table, columns: Sequence[Column], width: int) -> pa.Table:
+    """Cuts or pads each row of these columns to `width`, each with its own pad value."""
+    padded: dict[Column, pa.Array] = {}
+    for column in columns:
+        rows = Ragged.from_arrow(table[column.name])
+        kept = np.minimum(rows.lengths, width)
+        padded |= padded_column(column, rows.values, rows.offsets[:-1], kept, width)
+    return with_columns(table, padded)
 
 
 @dataclass(frozen=True)
@@ -78,20 +90,13 @@ class Pad:
         others = unaligned_columns(chunk.table, [*named, *aligned])
         if with_role(others, SEQ_LENGTHS) and (lengths > self.length).any():
             raise JobError("Cutting packed rows would make their sequence lengths false.")
-        chunk = chunk.noting(
-            *(
-                f"Column {column.name!r} is not padded, since it is not aligned with "
-                f"{self.column!r}. DeclareColumn aligns it."
-                for column in others
-                if column.shape and column.role != SEQ_LENGTHS
-            )
-        )
-        padded: dict[Column, pa.Array] = {}
-        for column in (*named, *aligned):
-            rows = Ragged.from_arrow(chunk.table[column.name])
-            kept = np.minimum(rows.lengths, self.length)
-            padded |= padded_column(column, rows.values, rows.offsets[:-1], kept, self.length)
-        chunk = chunk.with_table(with_columns(chunk.table, padded))
+        for column in others:
+            if column.shape and column.role != SEQ_LENGTHS:
+                chunk = chunk.noting(
+                    f"Column {column.name!r} is not padded, since it is not aligned with "
+                    f"{self.column!r}. DeclareColumn aligns it."
+                )
+        chunk = chunk.with_table(padded_rows(chunk.table, [*named, *aligned], self.length))
         return count_fitted(chunk, lengths, self.length)
 
 

@@ -26,7 +26,7 @@ class Placement:
     owners: Array | None = None
 
     def sequence_lengths(self) -> Ragged:
-        """For each row, the length of each sequence in it."""
+        """Gives, for each row, the length of each sequence in it."""
         if self.boundaries is None:
             return Ragged.from_matrix(self.lengths[:, np.newaxis])
         cuts = np.union1d(self.boundaries, self.starts)
@@ -42,18 +42,21 @@ class Placement:
 
 
 def cut(ids: Ragged, width: int) -> Placement:
-    """A row for the start of each document."""
+    """Gives each document one row, and cuts off what does not fit."""
     lengths = np.minimum(ids.lengths, width)
     return Placement(ids.offsets[:-1], lengths, np.arange(len(lengths)))
 
 
 def keep(ids: Ragged, _: int) -> Placement:
-    """A row for each whole document."""
+    """Gives each document one row of its own length."""
     return Placement(ids.offsets[:-1], ids.lengths, np.arange(len(ids.lengths)))
 
 
 def slide(ids: Ragged, width: int, stride: int) -> Placement:
-    """The last window ends with its document."""
+    """Covers each document with windows that start `stride` ids apart.
+
+    The last window is moved back to end with the document, so that it needs no padding.
+    """
     stride = min(stride, width)
     last_starts = np.maximum(ids.lengths - width, 0)
     documents, numbers = ranks_within(1 + -(-last_starts // stride))
@@ -62,21 +65,23 @@ def slide(ids: Ragged, width: int, stride: int) -> Placement:
 
 
 def concatenate(ids: Ragged, width: int) -> Placement:
-    """All documents end to end, cut into full rows."""
+    """Joins all documents end to end, and cuts them into full rows."""
     starts = np.arange(0, len(ids.values), width)
     documents = np.searchsorted(ids.offsets, starts, side="right") - 1
     return Placement(starts, np.minimum(len(ids.values) - starts, width), documents, ids.offsets)
 
 
 def pack(ids: Ragged, width: int, most: int | None = None) -> Placement:
-    """Long documents give full rows and a remainder. Rows go by their first token's place.
+    """Packs whole documents into rows, with at most `most` sequences in each.
 
-    A row holds at most `most` sequences.
+    A document that is longer than a row is first cut into full rows and a remainder. The rows are
+    in the order of their first pieces, which keeps as much of the input's order as packing allows.
     """
     documents, numbers = ranks_within(-(-ids.lengths // width))
     starts = ids.offsets[documents] + numbers * width
     lengths = np.minimum(ids.offsets[documents + 1] - starts, width)
     bins = _best_fit(lengths, width, most or width)
+    # Sort the pieces by the first piece of their bin, which puts each row's pieces together.
     first_pieces = np.unique(bins, return_index=True)[1]
     order = np.argsort(first_pieces[bins], kind="stable")
     first_pieces.sort()
@@ -94,10 +99,13 @@ def pack(ids: Ragged, width: int, most: int | None = None) -> Placement:
 
 
 def _best_fit(lengths: Array, capacity: int, most: int) -> Array:
-    """From the longest down, each piece goes to the fullest bin with room. Returns its bin."""
+    """Gives each piece's bin, by best fit decreasing.
+
+    From the longest down, each piece goes to the fullest bin that has room for it.
+    """
     bins = np.empty(len(lengths), np.int64)
-    with_room: list[tuple[int, int]] = []
-    members: list[int] = []
+    with_room: list[tuple[int, int]] = []  # (room left, bin), sorted
+    members: list[int] = []  # the number of pieces in each bin
     order = np.argsort(-lengths, kind="stable")
     for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         place = bisect.bisect_left(with_room, (length, 0))

@@ -16,14 +16,15 @@ from trainshards.tokenizer.encoder import Encoder
 from trainshards.tokenizer.pieces import LongWordError
 
 TEXTS_WITH = "texts_with "
-"""Before a marker, the name of the count of texts in which it is the first."""
+"""The start of a count's name. The rest is the first marker in each text that it counts."""
 
 _SAMPLES, _SAMPLE_BYTES = 32, 200
-# A count, the count that it is a part of, and what its share means.
-_UNKNOWN = (
-    ("tokens_unknown", "tokens_encoded", "tokens are [UNK]"),
-    ("text_bytes_lost", "text_bytes", "text, judged by a sample, is unknown to the tokenizer"),
-)
+# Each count of lost text, with the count that it is a part of and the words for its share.
+_LOSSES = {
+    "tokens_unknown": ("tokens_encoded", "tokens are [UNK]"),
+    "answers_with_unknown": ("answers_found", "answers hold [UNK]"),
+    "text_bytes_lost": ("text_bytes", "text, judged by a sample, is unknown to the tokenizer"),
+}
 _CHAT_MARKERS = (
     *("<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|eot_id|>", "<|start|>"),
     *("<|system|>", "<|user|>", "<|assistant|>", "<|START_OF_TURN_TOKEN|>"),
@@ -33,7 +34,10 @@ _CHAT_MARKERS = (
 
 
 def reject_long_words(chunk: Chunk, encoder: Encoder, columns: Sequence[str]) -> Chunk:
-    """The columns hold texts, or lists of texts."""
+    """Rejects the records with a word that is too long for the tokenizer.
+
+    The columns hold texts, or lists of texts.
+    """
     for name in columns:
         texts, owners = contiguous(chunk.table[name]), np.arange(chunk.table.num_rows)
         if is_list(texts.type):
@@ -59,11 +63,15 @@ def count_unknown(chunk: Chunk, encoder: Encoder, *ids: Array) -> Chunk:
 
 
 def count_lost(chunk: Chunk, encoder: Encoder, texts: pa.Array | pa.ChunkedArray) -> Chunk:
-    """Estimates `text_bytes_lost` among `text_bytes`, from a sample. Follows `count_unknown`.
+    """Estimates `text_bytes_lost` among `text_bytes`, from a sample.
 
     Few UNK tokens can hide much: T5 gives one for a whole sentence, and a BPE may give none.
+    Call `count_unknown` first, since this reads its count.
     """
-    if encoder.is_byte_level or not len(texts := _distinct(texts)[0].drop_null()):
+    if encoder.is_byte_level:
+        return chunk
+    texts = _distinct(texts)[0].drop_null()
+    if not len(texts):
         return chunk
     bounds, share = offsets_of(pc.binary_length(texts).to_numpy()), 0.0
     if bounds[-1] and (encoder.unknown_id is None or chunk.counts["tokens_unknown"]):
@@ -71,23 +79,30 @@ def count_lost(chunk: Chunk, encoder: Encoder, texts: pa.Array | pa.ChunkedArray
     return chunk.counting(text_bytes=bounds[-1], text_bytes_lost=round(share * bounds[-1]))
 
 
+def describe_losses(counts: Mapping[str, int], digits: int, **limits: float) -> str:
+    """Words the shares of lost text that are above their limits, or gives "" if none is.
+
+    `limits` has a share for each count to look at. `digits` is the number of decimals to show.
+    """
+    return ", and ".join(
+        f"{counts[part] / counts[whole]:.{digits}%} of the {what}"
+        for part, (whole, what) in _LOSSES.items()
+        if part in limits and counts.get(part, 0) > limits[part] * counts.get(whole, 0)
+    )
+
+
 def check_unknown(counts: Mapping[str, int], allowed: float) -> None:
     """Raises JobError if the tokenizer lost more than the share `allowed` of a run's text."""
-    shares = [
-        f"{counts[part] / counts[whole]:.1%} of the {what}"
-        for part, whole, what in _UNKNOWN
-        if counts.get(part, 0) > allowed * counts.get(whole, 0)
-    ]
-    if shares:
+    if losses := describe_losses(counts, 1, tokens_unknown=allowed, text_bytes_lost=allowed):
         raise JobError(
-            f"{', and '.join(shares)}, more than `max_unknown_fraction` {allowed:g} allows.\n"
+            f"{losses}, more than `max_unknown_fraction` {allowed:g} allows.\n"
             "A model cannot learn that text. Choose a tokenizer that was made for it, or raise "
             "`max_unknown_fraction` if the model is bound to this one."
         )
 
 
 def _samples(texts: pa.Array | pa.ChunkedArray, bounds: Array) -> Iterator[str]:
-    """Short stretches, at even steps through all the bytes."""
+    """Yields short stretches of the texts, at even steps through all their bytes."""
     for place in np.linspace(0, bounds[-1], _SAMPLES, endpoint=False, dtype=np.int64).tolist():
         index = int(np.searchsorted(bounds, place, side="right")) - 1
         content = memoryview(texts[index].as_buffer())[place - bounds[index] :]
@@ -109,7 +124,7 @@ def count_markers(chunk: Chunk, encoder: Encoder, *columns: pa.Array | pa.Chunke
 
 
 def _distinct(texts: pa.Array | pa.ChunkedArray) -> tuple[pa.Array | pa.ChunkedArray, Array]:
-    """The texts of a dictionary, or else all of them, and which one each cell holds."""
+    """Gives the texts to check, once each if they are a dictionary, and each cell's index there."""
     if pa.types.is_dictionary(texts.type):
         return contiguous(texts).dictionary, contiguous(texts).indices.to_numpy()
     return texts, np.arange(len(texts))
@@ -117,7 +132,10 @@ def _distinct(texts: pa.Array | pa.ChunkedArray) -> tuple[pa.Array | pa.ChunkedA
 
 @functools.cache
 def _patterns(encoder: Encoder) -> list[str]:
-    """One for each first character, which RE2 then finds many times faster."""
+    """Makes regular expressions that find the chat markers and the tokenizer's special tokens.
+
+    There is one for each first character, since RE2 then searches many times faster.
+    """
     added = encoder.reference.get_added_tokens_decoder().values()
     markers = {*_CHAT_MARKERS, *(token.content for token in added)}
     markers -= {token.content for token in added if not token.special}

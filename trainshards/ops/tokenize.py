@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import (
     Array,
     Ragged,
+    contiguous,
     ends_with,
     join_rows,
     narrowed,
@@ -27,7 +28,6 @@ from trainshards.core.columns import (
 from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.kept_columns import kept_in, require_free
-from trainshards.core.notices import Notice
 from trainshards.ops.fim import Fim
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tokenizer.added import tokens_in_text
@@ -55,45 +55,48 @@ def encode_column(
     """
     if find_column(chunk.table, column).describe() != "string":
         raise JobError(f"Cannot tokenize column {column!r}: it does not hold strings.")
-    has_text = chunk.table[column].is_valid().to_numpy()
-    parts, source_rows = [], None
-    notices: list[Notice] = []
-    if has_text.any():
+    texts, parts = chunk.table[column], []
+    cells = texts.drop_null()
+    if len(cells):
         if tokenizer is None:
             raise UsageError("the input holds text, so it needs `tokenizer`")
         encoder = encoder_for(tokenizer)
-        chunk = count_markers(chunk, encoder, chunk.table[column])
-        cells = chunk.table[column].drop_null()
+        chunk = count_markers(chunk, encoder, texts)
         if fim:
-            rows, copies, rearranged, notices = fim.encode(
+            rows, row_counts, rearranged, notices = fim.encode(
                 tokenizer, cells, add_special_tokens, backend, room
             )
-            chunk = chunk.counting(documents_with_fim=rearranged)
-            if len(rows.lengths) > len(cells):
-                chunk = chunk.counting(documents_in_sections=(copies > 1).sum())
-                repeats = np.ones(len(has_text), np.int64)
-                repeats[has_text] = copies
-                source_rows = np.repeat(np.arange(len(repeats)), repeats)
+            chunk = _repeated(chunk.counting(documents_with_fim=rearranged), column, row_counts)
         else:
             rows, notices = encoder.encode(
                 [prefix + text for text in cells.to_pylist()] if prefix else cells,
                 add_special_tokens=add_special_tokens,
                 backend=backend,
             )
-        chunk = count_lost(count_unknown(chunk, encoder, rows.values), encoder, chunk.table[column])
-        if source_rows is not None:
-            # Without the texts, of which a long one would be copied for each of its rows.
-            emptied = {find_column(chunk.table, column): pa.nulls(len(has_text), pa.string())}
-            table = take_rows(with_columns(chunk.table, emptied), source_rows)
-            chunk, has_text = chunk.with_table(table, source_rows), has_text[source_rows]
-        lengths = np.zeros(len(has_text), np.int64)
-        lengths[has_text] = rows.lengths
+        chunk = count_lost(count_unknown(chunk, encoder, rows.values), encoder, texts)
+        chunk = chunk.noting(*notices)
+        lengths = np.zeros(chunk.table.num_rows, np.int64)
+        lengths[chunk.table[column].is_valid().to_numpy()] = rows.lengths
         parts.append(Ragged.from_lengths(rows.values, lengths))
-    if not has_text.all():
+    if texts.null_count:
         values, offsets = Ragged.from_arrow(chunk.table[output].fill_null([]))
         parts.append(Ragged(narrowed(values), offsets))
     ids = {token_column(output): join_rows(*parts).to_arrow()}
-    return chunk.with_table(with_columns(chunk.table, ids)).noting(*notices)
+    return chunk.with_table(with_columns(chunk.table, ids))
+
+
+def _repeated(chunk: Chunk, column: str, row_counts: Array) -> Chunk:
+    """Repeats the row of each text in `column`, once for each section that it was cut into."""
+    if (row_counts == 1).all():
+        return chunk
+    has_text = chunk.table[column].is_valid()
+    repeats = np.ones(chunk.table.num_rows, np.int64)
+    repeats[has_text.to_numpy()] = row_counts
+    rows = np.repeat(np.arange(len(repeats)), repeats)
+    # The texts are emptied, or a long one would be copied for each of its rows.
+    emptied = {find_column(chunk.table, column): contiguous(pc.if_else(has_text, "", None))}
+    chunk = chunk.counting(documents_in_sections=(row_counts > 1).sum())
+    return chunk.with_table(take_rows(with_columns(chunk.table, emptied), rows), rows)
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ class Tokenization:
             encoder_for(self.tokenizer).load_backend(self.backend)
 
     def __call__(self, chunk: Chunk) -> Chunk:
-        """Appends any EOD, unless special tokens or ready-made ids end with it already."""
+        """Tokenizes the texts, and adds any BOS and EOD that they do not have already."""
         if not chunk.table.num_rows:
             return chunk
         column, output, special = self.column, self.output, self.add_special_tokens
@@ -140,9 +143,9 @@ class Tokenization:
             chunk = chunk.rejecting_nulls([column])
         if not chunk.table.num_rows:
             return chunk
-        marks = {_WAS_TEXT: chunk.table[column].is_valid()}
-        # The EOD may also be left to the step that packs the rows.
+        # The room leaves space for an EOD, even where the step that packs the rows will add it.
         room = self.fim_length and self.fim_length - len(self.bos_ids) - 1
+        marks = {_WAS_TEXT: chunk.table[column].is_valid()}
         chunk = encode_column(
             chunk.with_table(with_columns(chunk.table, marks)),
             self.tokenizer,
@@ -153,15 +156,12 @@ class Tokenization:
             fim=self.fim,
             room=room,
         )
-        rows, was_text = (
-            Ragged.from_arrow(chunk.table[output]),
-            chunk.table[_WAS_TEXT.name].to_numpy(),
-        )
-        table = chunk.table.drop_columns(
-            [_WAS_TEXT.name] if column == output else [_WAS_TEXT.name, column]
-        )
+        rows = Ragged.from_arrow(chunk.table[output])
+        was_text = chunk.table[_WAS_TEXT.name].to_numpy()
+        table = chunk.table.drop_columns([n for n in (_WAS_TEXT.name, column) if n != output])
         framed = self._framed(rows, was_text)
         table = with_columns(table, {token_column(output): framed.to_arrow()})
+        # Ids in a column with a name such as `labels` get that role.
         (usual,) = usual_roles([token_column(output).bare], lambda *_: False)
         if usual.role == LABELS:
             table = redeclared(table, [usual])
@@ -173,9 +173,10 @@ class Tokenization:
         return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)
 
     def _framed(self, rows: Ragged, was_text: Array) -> Ragged:
-        """Adds the BOS and the EOD in one copy."""
+        """Adds the BOS and the EOD where they are needed, and copies the ids only once."""
         parts = [rows]
-        spells_tokens = self.tokenizer and tokens_in_text(self.tokenizer)  # and so may have its own
+        # A text that may spell special tokens may have its own BOS or EOD.
+        spells_tokens = self.tokenizer and tokens_in_text(self.tokenizer)
         if self.bos_ids:
             needs_bos = was_text
             if spells_tokens:

@@ -1,4 +1,8 @@
-"""Sets some records aside for validation, by a hash of the seed and their place or content."""
+"""Sets some records aside for validation.
+
+Usually a hash of the seed and of the record's content, its place or one of its fields decides, so
+every worker and every run chooses the same records. A split by tail cuts each document instead.
+"""
 
 import difflib
 import hashlib
@@ -7,15 +11,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyarrow as pa
 
-from trainshards.core.arrays import Array, take_rows
+from trainshards.core.arrays import Array, Ragged, ends_with, take_rows
 from trainshards.core.chunk import Chunk, Origin
-from trainshards.core.columns import METADATA, columns_of, ordinary_names
+from trainshards.core.columns import METADATA, Column, columns_of, ordinary_names, with_columns
 from trainshards.core.contents import ABSENT, field_hashes, row_hashes
 from trainshards.core.errors import JobError
 from trainshards.core.hashing import mixed
 from trainshards.core.names import spelling_of
+from trainshards.core.sequences import ids_column
+from trainshards.formats.bin import NUM_WORDS
+from trainshards.ops.alignment import aligned_columns, ranges_of, reject_misaligned, with_eods
 from trainshards.ops.held_out import HeldOut
+from trainshards.ops.pack import packed
+from trainshards.ops.pad import padded_rows
+from trainshards.ops.unpack import Unpacking, has_seq_lengths
 
 VALIDATION = "validation"
 BY_PLACE, BY_CONTENT, BY_TAIL = "place", "content", "tail"
@@ -25,24 +36,34 @@ _UNKNOWN_GROUP = (
     "belong together. So they would land in both splits.\n"
     "Set `split_by` to a field that they share, such as the id of their dialog."
 )
+_MANY_DOCUMENTS = (
+    "`split_by=tail` cut each of several documents in two. `split_by=content` keeps them whole."
+)
 
 
 @dataclass(frozen=True)
 class ValidationSplit:
-    """`by` is one of the ways above, or a field.
+    """Divides each chunk into one for its own split and one for the split `validation`.
 
-    A place's path counts from `root`, so a data set that is moved keeps its split.
+    Attributes:
+        splits: The splits that give records, or None for all.
+        by: BY_CONTENT, BY_PLACE, BY_TAIL, or the name of a field.
+        root: The folder that a place's path counts from, so that moved files keep their split.
+        held_out: What the inputs hold out already, which no training row may repeat.
+        unpacking: Knows the EOD and how the rows were fitted, and takes packed rows apart.
     """
 
     fraction: float
     seed: int
     splits: Sequence[str] | None
     by: str = BY_CONTENT
-    root: str | None = field(default=None, compare=False)  # follows from the input
-    held_out: HeldOut | None = field(default=None, compare=False)  # which only stops a job
+    # These follow from the input, and so are no part of the fingerprint.
+    root: str | None = field(default=None, compare=False)
+    held_out: HeldOut | None = field(default=None, compare=False)
+    unpacking: Unpacking = field(default=Unpacking(None, (), "sequences"), compare=False)
 
     def rooted_in(self, paths: Sequence[str]) -> "ValidationSplit":
-        """Takes the folder that the input's files share for the root."""
+        """Gives a copy whose `root` is the deepest folder that all these files share."""
         if not any("/" in path for path in paths):
             return self
         folders = zip(*(path.split("/")[:-1] for path in paths), strict=False)
@@ -55,81 +76,158 @@ class ValidationSplit:
             self.held_out.check(chunk)
         if chunk.split == VALIDATION or not self.fraction:
             yield chunk
-            return
-        if self.splits is not None and chunk.split not in self.splits:
+        elif self.splits is not None and chunk.split not in self.splits:
             yield chunk.noting(f"The split {chunk.split!r} gives no records to validation.")
-            return
-        if not chunk.places.are_whole:
+        elif not chunk.places.are_whole:
             raise JobError(
                 "SplitValidation must come before the step that joins or windows records."
             )
-        yield from self._sides(chunk)
+        else:
+            ways = {BY_CONTENT: self._by_content, BY_PLACE: self._by_place, BY_TAIL: self._by_tail}
+            yield from ways.get(self.by, self._by_field)(chunk)
 
-    def _sides(self, chunk: Chunk) -> Iterator[Chunk]:
-        if self.by == BY_PLACE:
-            places = chunk.places
-            keys = np.array([self._key(origin) for origin in places.origins], np.uint64)
-            hashes = mixed(keys[places.origin_ids] ^ mixed(places.positions.astype(np.uint64)))
-            return self._parted(chunk, hashes / 2**64 < self.fraction)
-        if self.by == BY_CONTENT:
-            return self._parted(chunk, self._is_validation(self._of_content(chunk)))
-        chunk = chunk.rejecting(self._of_field(chunk) == ABSENT, self._lacking)
-        return self._parted(chunk, self._is_validation(self._of_field(chunk)))
+    def _by_content(self, chunk: Chunk) -> list[Chunk]:
+        """Packed rows are taken apart and each side is packed again.
 
-    def _is_validation(self, hashes: Array) -> Array:
-        seeded = mixed(mixed(hashes) ^ mixed(np.array([self.seed], np.uint64)))
-        return seeded / 2**64 < self.fraction
+        A split by whole rows would put a document and its copy on different sides.
+        """
+        unpacking, has_lengths = self.unpacking, has_seq_lengths(chunk)
+        if chunk.table.num_rows and (has_lengths or unpacking.may_have_pieces):
+            ids, sequences = ids_column(chunk.table), unpacking.sequences(chunk)
+            if unpacking.earlier:
+                rows = Ragged.from_arrow(sequences.table[ids.name])
+                harm = "the pieces of one document would land in both splits"
+                unpacking.earlier.require_whole(
+                    rows, unpacking.eod_id, harm, "`validation_fraction`"
+                )
+            # Windows that pass that check are whole documents, one to a row.
+            if has_lengths or unpacking.are_joined:
+                sides = self._by_hashes(sequences, row_hashes(sequences.table, [ids]))
+                return [_packed_like(chunk, side) for side in sides]
+        return self._by_hashes(chunk, _content_hashes(chunk))
 
-    @staticmethod
-    def _parted(chunk: Chunk, is_validation: Array) -> Iterator[Chunk]:
-        sides = (np.flatnonzero(flags) for flags in (~is_validation, is_validation))
-        train, validation = chunk.divided((take_rows(chunk.table, rows), rows) for rows in sides)
-        yield train
-        yield replace(validation, split=VALIDATION)
+    def _by_place(self, chunk: Chunk) -> list[Chunk]:
+        places = chunk.places
+        keys = np.array([self._file_hash(origin) for origin in places.origins], np.uint64)
+        hashes = mixed(keys[places.origin_ids] ^ mixed(places.positions.astype(np.uint64)))
+        return self._by_seeded_hashes(chunk, hashes)
 
-    @staticmethod
-    def _of_content(chunk: Chunk) -> Array:
-        """Hashes each record's group, or else its rows without what only tells their origin."""
-        records = chunk.places.record_ordinals()
-        if (groups := chunk.places.group_hashes) is not None:
-            if (groups == ABSENT).any():
-                place = chunk.places.reject(int(np.argmax(groups == ABSENT)), "")
-                raise JobError(_UNKNOWN_GROUP.format(place.source))
-            return groups[np.searchsorted(records, records)]
-        numbered = {one.column for one in chunk.numbered}
-        columns = [
-            column
-            for column in (columns_of(chunk.table) if chunk.table.num_rows else ())
-            if not (column.is_auxiliary or column.name in numbered)
-            and (column.role != METADATA or column.name in chunk.kept_content)
-        ]
-        hashes = row_hashes(chunk.table, columns)
-        # A row that a mixture repeats at once looks like a record of two rows.
-        hashes[1:][(hashes[1:] == hashes[:-1]) & (records[1:] == records[:-1])] = 0
-        totals = np.zeros(len(records), np.uint64)
-        np.add.at(totals, records, hashes)
-        return totals[records]
-
-    def _of_field(self, chunk: Chunk) -> Array:
-        if not chunk.table.num_rows:
-            return np.empty(0, np.uint64)
-        if column := spelling_of(self.by, chunk.table.column_names):
-            records = chunk.places.record_ordinals()
-            return field_hashes(chunk.table[column])[np.searchsorted(records, records)]
-        if chunk.places.split_hashes is None:
-            names = ", ".join(ordinary_names(chunk.table))
-            raise JobError(f"There is no column {self.by!r} to split by. The rows have: {names}.")
-        return chunk.places.split_hashes
-
-    @property
-    def _lacking(self) -> str:
+    def _by_field(self, chunk: Chunk) -> list[Chunk]:
         meant = difflib.get_close_matches(self.by, (BY_PLACE, BY_CONTENT, BY_TAIL), 1, 0.8)
         hint = f"; did you mean {meant[0]}?" if meant else ""
-        return f"the record has no field {self.by!r} to split by{hint}"
+        reason = f"the record has no field {self.by!r} to split by{hint}"
+        chunk = chunk.rejecting(_field_hashes(chunk, self.by) == ABSENT, reason)
+        return self._by_hashes(chunk, _field_hashes(chunk, self.by))
 
-    def _key(self, origin: Origin) -> int:
+    def _by_tail(self, chunk: Chunk) -> list[Chunk]:
+        """Cuts the share, rounded up, off the end of each document. Its first token stays."""
+        if not chunk.table.num_rows:
+            return [chunk]
+        ids, eod_id = ids_column(chunk.table), self.unpacking.eod_id
+        if ids.pad is not None or has_seq_lengths(chunk):
+            raise JobError("`split_by=tail` needs documents, and these rows are padded or packed.")
+        columns = [ids, *aligned_columns(chunk.table, ids.name)]
+        chunk = reject_misaligned(chunk, ids.name, columns[1:])
+        documents = Ragged.from_arrow(chunk.table[ids.name])
+        lengths = documents.lengths
+        # Rounded first, since 30 * 0.1 is above 3.
+        tails = np.ceil(np.round(lengths * self.fraction, 6)).astype(np.int64)
+        heads = np.maximum(lengths - tails, np.minimum(lengths, 1))
+        every, cut = np.arange(len(heads)), np.flatnonzero(heads < lengths)
+        starts = _ranges(chunk.table, columns, every, np.zeros_like(heads), heads)
+        ends = _ranges(chunk.table, columns, cut, heads[cut], lengths[cut])
+        if eod_id is not None and not _is_only_record(chunk):
+            # The tail took the EOD, and without one the starts would run into each other.
+            lost_eod = ends_with(documents, eod_id) & (heads < lengths)
+            starts = with_eods(starts, ids, eod_id, lost_eod.astype(np.int64))
+        if len(cut) > 1:
+            chunk = chunk.noting(_MANY_DOCUMENTS)
+        train, validation = chunk.divided([(starts, every), (ends, cut)])
+        return [train, replace(validation, split=VALIDATION)]
+
+    def _by_hashes(self, chunk: Chunk, hashes: Array) -> list[Chunk]:
+        seed = mixed(np.array([self.seed], np.uint64))
+        return self._by_seeded_hashes(chunk, mixed(mixed(hashes) ^ seed))
+
+    def _by_seeded_hashes(self, chunk: Chunk, hashes: Array) -> list[Chunk]:
+        is_validation = hashes / 2**64 < self.fraction
+        sides = (np.flatnonzero(flags) for flags in (~is_validation, is_validation))
+        train, validation = chunk.divided((take_rows(chunk.table, rows), rows) for rows in sides)
+        return [train, replace(validation, split=VALIDATION)]
+
+    def _file_hash(self, origin: Origin) -> int:
         # A lone database is named by its folder, which is the root itself.
         root, path = self.root, origin.path
         name = path.removeprefix(root) if root is not None and path.startswith(root) else ""
         text = f"{self.seed} {origin.start} {name}".encode(errors="backslashreplace")
         return int.from_bytes(hashlib.sha256(text).digest()[:8], "little")
+
+
+def _content_hashes(chunk: Chunk) -> Array:
+    """Gives each row the hash of its record's content, or of its group if the source made groups.
+
+    Columns that only tell where a record came from are no part of its content.
+    """
+    records = chunk.places.record_ordinals()
+    groups = chunk.places.group_hashes
+    if groups is not None:
+        if (groups == ABSENT).any():
+            place = chunk.places.reject(int(np.argmax(groups == ABSENT)), "")
+            raise JobError(_UNKNOWN_GROUP.format(place.source))
+        return groups[np.searchsorted(records, records)]  # that of each record's first row
+    numbered = {one.column for one in chunk.numbered}
+    columns = [
+        column
+        for column in (columns_of(chunk.table) if chunk.table.num_rows else ())
+        if not (column.is_auxiliary or column.name in numbered)
+        and (column.role != METADATA or column.name in chunk.kept_content)
+    ]
+    hashes = row_hashes(chunk.table, columns)
+    # A row that a mixture repeats at once looks like a record of two rows.
+    hashes[1:][(hashes[1:] == hashes[:-1]) & (records[1:] == records[:-1])] = 0
+    totals = np.zeros(len(records), np.uint64)
+    np.add.at(totals, records, hashes)
+    return totals[records]
+
+
+def _field_hashes(chunk: Chunk, name: str) -> Array:
+    """Gives each row the hash of its record's field: from a column, or else from the source."""
+    if not chunk.table.num_rows:
+        return np.empty(0, np.uint64)
+    if column := spelling_of(name, chunk.table.column_names):
+        records = chunk.places.record_ordinals()
+        return field_hashes(chunk.table[column])[np.searchsorted(records, records)]
+    if chunk.places.split_hashes is None:
+        names = ", ".join(ordinary_names(chunk.table))
+        raise JobError(f"There is no column {name!r} to split by. The rows have: {names}.")
+    return chunk.places.split_hashes
+
+
+def _packed_like(original: Chunk, sequences: Chunk) -> Chunk:
+    """Packs sequences into rows with the width, columns and padding that the original had."""
+    if not sequences.table.num_rows:
+        return sequences
+    ids = ids_column(original.table)
+    width = int(Ragged.from_arrow(original.table[ids.name]).lengths.max())
+    chunk = packed(sequences, ids.name, width, keeps_labels=True)
+    table = chunk.table if has_seq_lengths(original) else chunk.table.drop_columns("seq_lengths")
+    if ids.pad is not None:
+        table = padded_rows(table, [ids, *aligned_columns(table, ids.name)], width)
+    return replace(chunk, table=table, places=replace(chunk.places, are_pieces=False))
+
+
+def _is_only_record(chunk: Chunk) -> bool:
+    is_whole_input = chunk.ends_source and not any(chunk.key.path) and all(chunk.key.is_last)
+    return is_whole_input and chunk.table.num_rows == 1
+
+
+def _ranges(
+    table: pa.Table, columns: list[Column], rows: Array, starts: Array, stops: Array
+) -> pa.Table:
+    """Takes some rows, and keeps of each of `columns` only a range. The first holds the ids."""
+    arrays = ranges_of(table, columns, rows, starts, stops - starts)
+    if NUM_WORDS.name in table.column_names:  # the words are shared as the tokens are
+        lengths = np.maximum(Ragged.from_arrow(table[columns[0].name]).lengths[rows], 1)
+        words = table[NUM_WORDS.name].to_numpy()[rows]
+        arrays[NUM_WORDS] = pa.array(words * stops // lengths - words * starts // lengths)
+    return with_columns(take_rows(table, rows), arrays)

@@ -1,4 +1,4 @@
-"""Source code as CodeGeeX saw it: after a line that names its language."""
+"""Puts a line that names the language before source code, as CodeGeeX was trained with."""
 
 from dataclasses import dataclass
 

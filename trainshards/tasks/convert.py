@@ -15,7 +15,7 @@ from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 
 
 def shared_origin(outputs: Sequence[Output]) -> tuple[dict[str, Any] | None, SavedTokenizer | None]:
-    """The job that made the rows, and its tokenizer."""
+    """Gives the job that made the outputs' rows with their shared settings, and their tokenizer."""
     if not outputs:
         return None, None
     tokenizer = None
@@ -31,9 +31,9 @@ def shared_origin(outputs: Sequence[Output]) -> tuple[dict[str, Any] | None, Sav
 
 
 def settings_of_chats(paths: Sequence[str], output: str, globs: Globs) -> dict[str, Any] | None:
-    """Those that the outputs among the paths share, if they hold conversations, and else None.
+    """Gives the settings that the outputs among the paths share, if they hold conversations.
 
-    Raises JobError if only some do.
+    Gives None if none of them does, and raises JobError if only some do.
     """
     listing = StoredSource(paths, globs=globs).listing([str(locate(output))])
     outputs = [found for found, _ in take_outputs(listing)]
@@ -50,7 +50,7 @@ def settings_of_chats(paths: Sequence[str], output: str, globs: Globs) -> dict[s
 
 
 def _tokenizer_of(output: Output) -> SavedTokenizer:
-    """It has only the files that the manifest lists, and they have their checksums."""
+    """Loads an output's tokenizer, from the files that the manifest lists and after their check."""
     folder, listed = output.folder / TOKENIZER_FOLDER, output.check_files(f"{TOKENIZER_FOLDER}/")
     present = storage.files_under(folder)
     strays = [name for name in present if f"{TOKENIZER_FOLDER}/{name}" not in listed]

@@ -21,7 +21,7 @@ from trainshards.inputs.records.parser import Fields, SoleText, as_text, count_f
 
 @dataclass(frozen=True)
 class CorpusParser(TextParser):
-    """A row has either `text`, or `input_ids` and a count of words."""
+    """Parses a record that holds either text, or LoRA's ids with a count of words."""
 
     @property
     def fields(self) -> Sequence[str]:
@@ -47,11 +47,11 @@ class CorpusParser(TextParser):
 
     @property
     def sole_text(self) -> SoleText | None:
-        """A record that names its book is read singly."""
+        """Lets the reader take the texts in bulk, except from records that name their book."""
         return SoleText(self.text_field, unless=("book",))
 
     def table_of(self, texts: pa.Array, path: str) -> pa.Table:
-        """Each gets its file's name for a book."""
+        """Makes rows of texts that were read in bulk. Their book is the file's name."""
         _, *others = self.cells({self.text_field: " "}, path)
         repeated = [
             pa.repeat(pa.scalar(cell, kind), len(texts))
@@ -60,13 +60,13 @@ class CorpusParser(TextParser):
         return pa.Table.from_arrays([texts, *repeated], schema=self.schema)
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
-        """A file of `tokens` needs no text field, unless the user has named one."""
+        """Picks the columns to read. With `tokens`, no text is needed unless a field is named."""
         if "tokens" in names and self.text_field == TextOptions.text_field:
             return [name for name in names if name in self.fields]
         return super().columns_among(names)
 
     def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
-        """Says so if ids were taken as they are, since another tokenizer may have made them."""
+        """Adds a notice if any record gave ids, since another tokenizer may have made them."""
         chunk = super().chunk(account, rows)
         if not chunk.table["text"].null_count:
             return chunk
@@ -75,7 +75,11 @@ class CorpusParser(TextParser):
         )
 
     def _means_tokens(self, record: Fields) -> bool:
-        """A user who names a text field that a record with text lacks has misspelt it."""
+        """Whether a record without the text field should give the ids in its field `tokens`.
+
+        Not if the user named that field and the record has other text, since then the name is
+        probably misspelt.
+        """
         if "tokens" not in record:
             return False
         return self.text_field == TextOptions.text_field or not any(
@@ -85,7 +89,7 @@ class CorpusParser(TextParser):
 
 @dataclass(frozen=True)
 class WordCount:
-    """Counts the runs between ASCII white space. A row without text keeps the count that it has."""
+    """Counts the words between ASCII white space. A row without text keeps its count."""
 
     column: str
 
@@ -95,6 +99,7 @@ class WordCount:
             return chunk
         texts = chunk.table[find_column(chunk.table, self.column).name]
         text = Ragged.from_arrow(texts.fill_null(""))
+        # A word starts at each byte above the space that follows a space or begins a text.
         starts_word: Array = text.values > ord(" ")
         first_bytes = text.offsets[:-1][text.lengths > 0]
         starts_text = starts_word[first_bytes]

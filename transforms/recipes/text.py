@@ -1,4 +1,4 @@
-"""CodeGeeX's source code, and LoRA's corpus."""
+"""The transforms that only `codegeex` and `lm_corpus` use."""
 
 from trainshards.inputs.languages import tag_for_language
 from trainshards.tasks.code import LanguageTag
@@ -18,9 +18,8 @@ class AddLanguageTag(Step):
     """
 
     def __init__(self, language: str | None = None, *, column: str = "text") -> None:
-        super().__init__(
-            LanguageTag(None if language is None else tag_for_language(language), column)
-        )
+        tag = None if language is None else tag_for_language(language)
+        super().__init__(LanguageTag(tag, column))
 
 
 class ReadCorpus(ReadDocuments):

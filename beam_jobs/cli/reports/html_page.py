@@ -2,17 +2,9 @@
 
 from beam_jobs.cli.console import plural
 from beam_jobs.cli.notices import WARNING, notes_in
+from beam_jobs.cli.reports import tables
 from beam_jobs.cli.reports.html_rows import escaped, folded, texts_html
-from beam_jobs.cli.reports.tables import (
-    Description,
-    bin_label,
-    histograms_of,
-    legend_of,
-    overview_of,
-    rejects_of,
-    settings_of,
-    tables_of,
-)
+from beam_jobs.cli.reports.tables import Bars, Description
 from beam_jobs.cli.summary import warnings_of
 
 _STYLE = """
@@ -51,7 +43,7 @@ _OPEN_REASONS = 3
 
 
 def as_html(description: Description) -> str:
-    """Leads with the problems and the decoded rows. Figures, notes and settings follow."""
+    """Makes the page: first the problems and the rows, then the figures, notes and settings."""
     chapters = {
         "Rows": _rows(description),
         "Figures": _figures(description),
@@ -59,12 +51,12 @@ def as_html(description: Description) -> str:
             f'<p class="note">{escaped(note)}</p>'
             for note in notes_in(description.get("notices", []))
         ),
-        "Settings": _text_table(settings_of(description)),
+        "Settings": _text_table(tables.settings_of(description)),
     }
     chapters = {name: body for name, body in chapters.items() if body}
     links = " ".join(f'<a href="#{name}">{name}</a>' for name in chapters)
     bodies = "".join(f'<h2 id="{name}">{name}</h2>{body}\n' for name, body in chapters.items())
-    overview = " · ".join(f"{label}: {text}" for label, text in overview_of(description).items())
+    overview = " · ".join(map(": ".join, tables.overview_of(description).items()))
     title = escaped(description["path"])
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">
@@ -82,7 +74,7 @@ def _problems(description: Description) -> str:
         f"<p><strong>{WARNING}</strong>{escaped(warning)}</p>"
         for warning in warnings_of(description)
     ]
-    headline, reasons = rejects_of(description)
+    headline, reasons = tables.rejects_of(description)
     if reasons:
         parts += [f"<p><strong>{headline}</strong></p>", _list(reasons[:_OPEN_REASONS])]
     if rarer := reasons[_OPEN_REASONS:]:
@@ -91,12 +83,8 @@ def _problems(description: Description) -> str:
 
 
 def _rows(description: Description) -> str:
-    samples = [
-        (f"Row {sample['row']:,} of {name}", sample)
-        for name, split in description["splits"].items()
-        for sample in split["samples"]
-    ]
-    meanings = legend_of(description)
+    samples = list(tables.samples_of(description))
+    meanings = tables.legend_of(description)
     if any(sample["with_loss_mask"] for _, sample in samples):
         meanings = {"trained": "trained"} | meanings
     marks = [f'<span class="{role}">{meaning}</span>' for role, meaning in meanings.items()]
@@ -111,12 +99,10 @@ def _rows(description: Description) -> str:
 
 
 def _figures(description: Description) -> str:
-    cards = [
-        _section(title, _plot(lines, bins))
-        for name, split in description["splits"].items()
-        for title, lines, bins in histograms_of(name, split)
+    cards = [_plot(*histogram) for histogram in tables.histograms_of(description)]
+    cards += [
+        _section(title, _text_table(one)) for title, one in tables.tables_of(description).items()
     ]
-    cards += [_section(title, _text_table(one)) for title, one in tables_of(description).items()]
     return f'<div class="cards">{"".join(cards)}</div>'
 
 
@@ -137,11 +123,9 @@ def _table(cells: dict[str, str]) -> str:
     return f"<table>{''.join(rows)}</table>"
 
 
-def _plot(figures: list[str], histogram: list[dict[str, int]]) -> str:
-    most = max(entry["rows"] for entry in histogram)
-    bars = {bin_label(entry): _bar(entry["rows"], most) for entry in histogram}
-    return "".join(f"<p>{line}</p>" for line in figures) + _table(bars)
-
-
-def _bar(rows: int, most: int) -> str:
-    return f'<span class="bar" style="width: {75 * rows / most:.1f}%"></span>{rows:,}'
+def _plot(title: str, figures: list[str], bars: Bars) -> str:
+    cells = {
+        label: f'<span class="bar" style="width: {75 * share:.1f}%"></span>{rows:,}'
+        for label, (rows, share) in bars.items()
+    }
+    return _section(title, "".join(f"<p>{line}</p>" for line in figures) + _table(cells))

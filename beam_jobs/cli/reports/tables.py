@@ -1,4 +1,4 @@
-"""The parts of a description that are labels and values, in any medium."""
+"""The labels and values of a description, which both the terminal and the HTML page show."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,17 @@ from beam_jobs.cli.summary import unused_fields
 from trainshards.core.chunk import UNUSED_FIELD
 
 Description = dict[str, Any]
+Bars = dict[str, tuple[int, float]]
+"""For each bin's label, its number of rows and its length as a share of the longest bar."""
+
 BOUNDARY = "next sequence"
+
+
+def samples_of(description: Description) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each sample row of each split, with its heading."""
+    for name, split in description["splits"].items():
+        for sample in split["samples"]:
+            yield f"Row {sample['row']:,} of {name}", sample
 
 
 def legend_of(description: Description) -> dict[str, str]:
@@ -19,13 +29,8 @@ def legend_of(description: Description) -> dict[str, str]:
         "masked": "cannot be the answer" if has_answers else "not trained",
         "answer": "the answer",
     }
-    shown = {
-        span["role"]
-        for split in description["splits"].values()
-        for sample in split["samples"]
-        for spans in sample["texts"].values()
-        for span in spans
-    }
+    texts = (spans for _, sample in samples_of(description) for spans in sample["texts"].values())
+    shown = {span["role"] for spans in texts for span in spans}
     return {role: meaning for role, meaning in meanings.items() if role in shown}
 
 
@@ -77,7 +82,7 @@ def tables_of(description: Description) -> dict[str, dict[str, str]]:
 
 
 def _count_label(name: str) -> str:
-    """What follows a space in a count's name comes from the data, and keeps its underscores."""
+    """Turns underscores into spaces, but not after a space, since that part is from the data."""
     kind, space, subject = name.partition(" ")
     return kind.replace("_", " ") + space + subject
 
@@ -94,7 +99,7 @@ def _column(column: dict[str, Any], lengths: list[int] | None) -> str:
 
 
 def _shape(shape: Sequence[int], lengths: list[int] | None) -> str:
-    """A size that may vary is shown as the sizes that occur, if the manifest tells them."""
+    """Words a column's shape. A size that varies is shown as its range, if that is known."""
     if not shape:
         return ""
     varying = "any"
@@ -116,19 +121,25 @@ def settings_of(description: Description) -> dict[str, str]:
     return shown
 
 
-def histograms_of(name: str, split: dict[str, Any]) -> Iterator[tuple[str, list[str], list[Any]]]:
-    """Yields the heading, the lines of figures and the bins for each column of a split."""
-    for column, lengths in split["lengths"].items():
-        lines = [_length_summary(lengths, "row")]
-        if limit := lengths.get("max_length"):
-            mean, most = (lengths[figure] / limit for figure in ("mean", "max"))
-            lines.append(f"of max_length {limit:,}, the mean is {mean:.1%} and the max {most:.1%}")
-        if "share_trained" in lengths:
-            lines.append(f"{lengths['share_trained']:.1%} of these tokens are trained")
-        yield f"Lengths of {column} in {name}, without padding", lines, lengths["histogram"]
-        if inner := lengths.get("sequences"):
-            title = f"Lengths of the sequences packed into {column} in {name}"
-            yield title, [_length_summary(inner, "sequence")], inner["histogram"]
+def histograms_of(description: Description) -> Iterator[tuple[str, list[str], Bars]]:
+    """Yields the heading, the lines of figures and the bars for each column of each split."""
+    for name, split in description["splits"].items():
+        for column, lengths in split["lengths"].items():
+            lines = [_length_summary(lengths, "row")]
+            if limit := lengths.get("max_length"):
+                mean, most = (f"{lengths[figure] / limit:.1%}" for figure in ("mean", "max"))
+                lines.append(f"of max_length {limit:,}, the mean is {mean} and the max {most}")
+            if "share_trained" in lengths:
+                lines.append(f"{lengths['share_trained']:.1%} of these tokens are trained")
+            yield f"Lengths of {column} in {name}, without padding", lines, _bars(lengths)
+            if inner := lengths.get("sequences"):
+                title = f"Lengths of the sequences packed into {column} in {name}"
+                yield title, [_length_summary(inner, "sequence")], _bars(inner)
+
+
+def _bars(lengths: dict[str, Any]) -> Bars:
+    most = max(entry["rows"] for entry in lengths["histogram"])
+    return {_bin_label(one): (one["rows"], one["rows"] / most) for one in lengths["histogram"]}
 
 
 def _length_summary(lengths: dict[str, Any], unit: str) -> str:
@@ -136,6 +147,6 @@ def _length_summary(lengths: dict[str, Any], unit: str) -> str:
     return f"{figures}; {plural(lengths['rows'], unit)} measured"
 
 
-def bin_label(entry: dict[str, int]) -> str:
+def _bin_label(entry: dict[str, int]) -> str:
     """Names a histogram's bin by its range, or by one number if it holds only one length."""
     return f"{entry['from']:,}" + (f" to {entry['to']:,}" if entry["to"] > entry["from"] else "")

@@ -8,17 +8,8 @@ from rich.text import Text
 
 from beam_jobs.cli.console import printable
 from beam_jobs.cli.notices import note_line, notes_in, warning_block
-from beam_jobs.cli.reports.tables import (
-    BOUNDARY,
-    Description,
-    bin_label,
-    histograms_of,
-    legend_of,
-    overview_of,
-    rejects_of,
-    settings_of,
-    tables_of,
-)
+from beam_jobs.cli.reports import tables
+from beam_jobs.cli.reports.tables import Bars, Description
 from beam_jobs.cli.summary import warnings_of
 
 _MARKS = {
@@ -27,40 +18,36 @@ _MARKS = {
     "masked": "‹{text}›",
     "answer": "⟦{text}⟧",
     "padding": "[padding x {tokens:,}]",
-    "boundary": f"\n    [{BOUNDARY}] ",
+    "boundary": f"\n    [{tables.BOUNDARY}] ",
 }
 _STYLES = {"masked": "dim", "answer": "black on yellow", "padding": "cyan", "boundary": "cyan"}
 _BAR_WIDTH, _SPAN_CHARACTERS, _STRING_CHARACTERS = 40, 400, 4000
 
 
 def as_text(description: Description) -> Text:
-    """Goes from the routine to the rows and the problems, since a terminal shows the end.
+    """Lays out a description, with the rows and the problems last, where a terminal shows them.
 
     Masked text and answers have brackets and colour. A long span loses its middle.
     """
     lines: list[str | Text] = [description["path"]]
-    tables = {"Output": overview_of(description), "Settings": settings_of(description)}
-    for title, table in (tables | tables_of(description)).items():
+    opening = {
+        "Output": tables.overview_of(description),
+        "Settings": tables.settings_of(description),
+    }
+    for title, table in (opening | tables.tables_of(description)).items():
         if table:
             lines += ["", title, *_aligned(table)]
-    for name, split in description["splits"].items():
-        for title, figures, histogram in histograms_of(name, split):
-            lines += ["", title, *(f"  {line}" for line in figures), *_aligned(_bars(histogram))]
+    for title, figures, bars in tables.histograms_of(description):
+        lines += ["", title, *(f"  {line}" for line in figures), *_aligned(_drawn(bars))]
     if notes := notes_in(description.get("notices", [])):
         lines += ["", *map(note_line, notes)]
-    for name, split in description["splits"].items():
-        for sample in split["samples"]:
-            texts = {
-                column: Text().join(map(_marked, spans))
-                for column, spans in sample["texts"].items()
-            }
-            lines += ["", f"Row {sample['row']:,} of {name}", *_aligned(texts | sample["values"])]
-    if legend := legend_of(description):
-        marks = (
-            _marked({"role": role, "text": text, "tokens": 0}) for role, text in legend.items()
-        )
-        lines += ["", Text("  ").join(marks)]
-    headline, reasons = rejects_of(description)
+    for title, sample in tables.samples_of(description):
+        texts = {name: Text().join(map(_marked, spans)) for name, spans in sample["texts"].items()}
+        lines += ["", title, *_aligned(texts | sample["values"])]
+    if legend := tables.legend_of(description):
+        marks = ({"role": role, "text": text, "tokens": 0} for role, text in legend.items())
+        lines += ["", Text("  ").join(map(_marked, marks))]
+    headline, reasons = tables.rejects_of(description)
     if reasons:
         lines += ["", headline, *(f"  {reason}" for reason in reasons)]
     if warnings := warnings_of(description):
@@ -77,13 +64,11 @@ def _aligned(table: Mapping[str, str | Text]) -> Iterator[Text]:
     return (_escaped(f"  {label:{width}}  ") + _escaped(text) for label, text in table.items())
 
 
-def _bars(histogram: list[dict[str, int]]) -> dict[str, str]:
-    most = max(entry["rows"] for entry in histogram)
-    return {bin_label(entry): _bar(entry["rows"], most) for entry in histogram}
-
-
-def _bar(rows: int, most: int) -> str:
-    return f"{'#' * math.ceil(_BAR_WIDTH * rows / most)} {rows:,}".lstrip()
+def _drawn(bars: Bars) -> dict[str, str]:
+    return {
+        label: f"{'#' * math.ceil(_BAR_WIDTH * share)} {rows:,}".lstrip()
+        for label, (rows, share) in bars.items()
+    }
 
 
 def _marked(span: dict[str, Any]) -> Text:
