@@ -12,28 +12,51 @@ from trainshards.version import __version__
 if TYPE_CHECKING:
     from trainshards.catalog.dataset import Dataset, open
     from trainshards.catalog.mixture import Mixture, mix
+    from trainshards.catalog.outputs import Output
+    from trainshards.core.columns import Column
+    from trainshards.formats import format_named
+    from trainshards.formats.base import Format, Reader, Shard
+    from trainshards.formats.shard_files import ShardFolder
     from trainshards.loaders.samplers import EvalSampler, TrainSampler
+    from trainshards.tasks.chat.layout import TrainerLayout
     from trainshards.tasks.squad.scoring import SquadScore, score_squad
+    from trainshards.trainers.base import Needs, Trainer
+    from trainshards.trainers.checks.findings import TrainerCheck
 
 __all__ = [
+    "Column",
     "Dataset",
     "EvalSampler",
+    "Format",
     "JobError",
     "Mixture",
+    "Needs",
+    "Output",
+    "Reader",
+    "Shard",
+    "ShardFolder",
     "SquadScore",
     "TrainSampler",
+    "Trainer",
+    "TrainerCheck",
+    "TrainerLayout",
     "__version__",
+    "format_named",
     "mix",
     "open",
     "score_squad",
 ]
 
-# Imported on first use, so that a command's `help` needs no NumPy.
+# Each name is imported on first use, so that importing the package needs no NumPy.
 _MODULES = {
     **dict.fromkeys(("Dataset", "open"), "catalog.dataset"),
     **dict.fromkeys(("Mixture", "mix"), "catalog.mixture"),
     **dict.fromkeys(("EvalSampler", "TrainSampler"), "loaders.samplers"),
     **dict.fromkeys(("SquadScore", "score_squad"), "tasks.squad.scoring"),
+    **dict.fromkeys(("Column", "Format", "Reader", "Shard", "ShardFolder"), "formats.base"),
+    **dict.fromkeys(("Needs", "Output", "Trainer", "TrainerCheck"), "trainers.base"),
+    "TrainerLayout": "trainers.base",
+    "format_named": "formats",
 }
 
 

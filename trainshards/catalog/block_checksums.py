@@ -14,23 +14,23 @@ from trainshards.storage.checksums import CHECKED_BYTES
 
 
 def name_in(part: int) -> str:
-    """Its path in the output."""
+    """Gives the path, within the output, of one part's file of checksums."""
     return f"{in_part('blocks', part)}.crc32c"
 
 
 def packed(checksums: list[int]) -> str:
-    """One file's share of it, as text."""
+    """Encodes the checksums of one file's blocks as text. A file of one block needs none."""
     content = np.array(checksums, "<u4").tobytes() if len(checksums) > 1 else b""
     return base64.b64encode(content).decode()
 
 
 def content_of(shares: Mapping[str, str]) -> Iterator[bytes]:
-    """Takes what `packed` gave for each file of a part's shards, by its path."""
+    """Yields the content of a part's file, from what `packed` gave for each path."""
     return (base64.b64decode(shares[path]) for path in sorted(shares))
 
 
 def places_in(manifest: Manifest) -> dict[str, tuple[FileEntry, int]]:
-    """For each file that has such checksums, by its path: where they are, and from which byte."""
+    """Maps each file of several blocks to the file with its checksums, and their offset there."""
     others, places = {file["path"]: file for file in manifest["files"]}, {}
     used = dict.fromkeys(range(len(manifest["parts"])), 0)
     files = ((f["path"], f["bytes"], s["part"]) for s in manifest["shards"] for f in s["files"])

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from trainshards import storage
-from trainshards.catalog.copied import CopiedReader
-from trainshards.catalog.shard import BlockPlace, StoredShard, check_file
+from trainshards.catalog.shard import BlockPlace, CopiedReader, StoredShard, check_file
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.formats.base import Reader
 from trainshards.storage.checksums import CHECKED_BYTES, crc32c

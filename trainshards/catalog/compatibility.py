@@ -12,13 +12,13 @@ from trainshards.core.errors import JobError
 
 
 def common_tokenizer(datasets: Sequence[Dataset]) -> dict[str, Any] | None:
-    """Its facts, if any of them records one. Raises JobError if two differ in it."""
+    """Gives the facts of the tokenizer that all share, if any. Raises JobError if two differ."""
     holder = holder_of_tokenizer([dataset._output for dataset in datasets if dataset._output])
     return holder.manifest["tokenizer"] if holder else None
 
 
 def check_settings(datasets: Sequence[Dataset]) -> None:
-    """Raises JobError if they end their documents otherwise, or were fitted to other lengths."""
+    """Raises JobError if the data sets end documents differently, or differ in row length."""
     for describe in (_ending, _length):
         phrases = {describe(dataset.settings): dataset.path for dataset in datasets}
         phrases.pop(None, None)
@@ -43,7 +43,7 @@ def _length(settings: dict[str, Any]) -> str | None:
 
 
 def common_columns(datasets: Sequence[Dataset], names: Sequence[str] | None) -> list[Column]:
-    """Those that are named, or all. Raises JobError unless each data set has them."""
+    """Gives the named columns, or all. Raises JobError unless each data set has them."""
     first = datasets[0]
     for other in datasets:
         if not (
@@ -87,13 +87,13 @@ def common_lengths(datasets: Sequence[Dataset], columns: Sequence[Column]) -> di
 
 
 def _is_padded(dataset: Dataset, name: str) -> bool:
-    """Labels always declare a pad, so the column of their ids decides."""
+    """Whether a column is padded. Labels always declare a pad, so their ids decide for them."""
     columns = {column.name: column for column in dataset.schema}
     return columns.get(columns[name].aligned_with or name, columns[name]).pad is not None
 
 
 def _has_one_width(dataset: Dataset, name: str) -> bool:
-    """Documents, conversations and a single row have one length only by chance."""
+    """Whether a column's rows have one length on purpose, and not as documents may by chance."""
     shortest, longest = dataset._lengths[name]
     settings = dataset.settings
     may_vary = are_conversations(settings) or settings.get("objective") == "causal_lm"

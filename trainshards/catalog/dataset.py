@@ -17,9 +17,8 @@ from trainshards.catalog.checks import ShardCheck
 from trainshards.catalog.manifest import Manifest, origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.outputs import Output
-from trainshards.catalog.shard import StoredShard
+from trainshards.catalog.shard import FileWatch, StoredShard, unchanged
 from trainshards.catalog.streaming import RowRun, fetch_rows, fetching_ahead, through_cache
-from trainshards.catalog.watch import FileWatch, unchanged
 from trainshards.core.arrays import Array, contiguous
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
 from trainshards.core.conventions import with_usual_roles
@@ -92,7 +91,10 @@ def as_dataset(data: "Dataset | PathLike", split: str, prefer: str | None = None
 
 
 def local_files(dataset: "Dataset", format: str) -> list[str]:
-    """For a framework's own reader. Empty unless the rows are these local files', in order."""
+    """Gives the shards' paths, for a framework's own reader of this format.
+
+    The list is empty unless the rows are exactly those of local files in that format, in order.
+    """
     shards = [] if dataset.is_shuffled else dataset._shards
     is_usable = all(s.format == format and isinstance(s.files[0].location, Path) for s in shards)
     has_indexes = format != "mindrecord" or all(Path(f"{s.path}.db").exists() for s in shards)
@@ -118,7 +120,7 @@ def check_for_local_files(dataset: "Dataset") -> Callable[[], None]:
 
 
 def streamed(data: object) -> "Dataset | None":
-    """The data set, or that of a ShardDataset, if its rows can be fetched ahead from a store."""
+    """Gives the data set behind `data`, if it is in a store and its rows can be fetched ahead."""
     dataset = getattr(data, "shards", data)
     if isinstance(dataset, Dataset) and not dataset.is_shuffled and dataset._shards[0].cached:
         return dataset
@@ -241,7 +243,7 @@ class Dataset:
         return index % count
 
     def _stored(self, indices: list[int]) -> list[int]:
-        """Where these rows lie among those of all shards."""
+        """Maps indices to the places of their rows among those of all shards."""
         return indices
 
     def _place_of(self, stored: int) -> tuple[int, int]:
@@ -249,7 +251,7 @@ class Dataset:
         return shard, stored - self._starts[shard]
 
     def _table_of(self, stored: Array) -> pa.Table:
-        """For a job, which works on columns, and must not pass on damaged rows."""
+        """Reads rows as a table, for a job, after checking their bytes against the manifest."""
 
         def take(shard: int, places: Array) -> pa.Table:
             table = self._shards[shard].as_declared(self._checked_take(shard, places))
@@ -282,7 +284,7 @@ class Dataset:
         return opened
 
     def _close_early_readers(self) -> None:
-        """A reader of objects holds their index in memory."""
+        """Drops the oldest readers of objects, since each holds its index in memory."""
         rows = 0
         streamed = [one for one in list(self._readers.items()) if self._shards[one[0]].cached]
         for count, (shard, opened) in enumerate(reversed(streamed)):

@@ -42,7 +42,10 @@ class _Numbered(NamedTuple):
 
 
 def check_numbers(listing: Listing, read: Iterable[str]) -> None:
-    """Raises JobError for a gap among those of the files `read` that a folder or a glob gave."""
+    """Raises JobError if the numbered files that a folder or a glob gave have a gap.
+
+    Only the families of the files that are `read` count.
+    """
     absent = {*listing.skipped[NOT_A_FILE], *listing.skipped[MISNAMED]}
     present = defaultdict(set)
     for path in {*listing.found_by, *listing.sizes} - absent:
@@ -72,6 +75,7 @@ def _numbered(path: str) -> _Numbered | None:
 
 
 def _expected(first: _Numbered, numbers: set[int]) -> range:
+    """Gives the numbers that a family of files should have, as far as their names tell."""
     if first.total is None:
         # Padded numbers that start late may be dates or ids.
         is_count = min(numbers) <= 1 or _NAMED_AS_SHARD.fullmatch("".join(first[:3]))

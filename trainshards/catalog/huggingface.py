@@ -12,7 +12,7 @@ _STATE = "state.json"
 
 
 def leave_out_loaders(listing: Listing) -> None:
-    """A lone Python file beside dataset_infos.json is the data set's loading script."""
+    """Skips a lone Python file beside dataset_infos.json: the data set's loading script."""
     infos = (path for path in listing.found_by if path.endswith("/dataset_infos.json"))
     for folder in map(os.path.dirname, infos):
         beside = (file for file in listing.files if os.path.dirname(file.path) == folder)
@@ -22,7 +22,7 @@ def leave_out_loaders(listing: Listing) -> None:
 
 
 def keep_saved_rows(listing: Listing) -> None:
-    """Of such a folder, keeps the Arrow files that it lists. The others are caches of `map`."""
+    """Skips the Arrow files that a saved data set does not list, which are caches of `map`."""
     arrows = [file for file in listing.files if not file.named and file.name.endswith(".arrow")]
     for folder, pattern in {f.location.parent: listing.found_by[f.path] for f in arrows}.items():
         state = storage.read_json(folder / _STATE)
@@ -34,7 +34,5 @@ def keep_saved_rows(listing: Listing) -> None:
                 raise JobError(f"{one_line(path)} is missing, and {folder / _STATE} lists it.")
         beside = {file.path for file in arrows if file.location.parent == folder}
         listing.leave_out(beside.difference(listed), f"not listed in {_STATE}")
-        state_file = {file.path for file in listing.files if not file.named} & {
-            str(folder / _STATE)
-        }
-        listing.leave_out(state_file, NOT_DATA)
+        unnamed = {file.path for file in listing.files if not file.named}
+        listing.leave_out(unnamed & {str(folder / _STATE)}, NOT_DATA)

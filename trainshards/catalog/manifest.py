@@ -1,12 +1,13 @@
 """manifest.json, whose presence means that an output is whole. docs/output.md lists its keys."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any, TypedDict, cast
 
 from trainshards import storage
-from trainshards.catalog import version_1
 from trainshards.catalog.paths import paths_in, require_inside
-from trainshards.core.columns import Column
+from trainshards.core.columns import TOKENS, Column
+from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.storage.checksums import crc32c_of_file
 from trainshards.storage.locations import Location
@@ -22,6 +23,9 @@ _OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends")
 _FITTING_SETTINGS = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 _LAYOUT_SETTINGS = ("trainer", "fit", "max_length", "pad_multiple")
 CONVERSATIONS = "conversations"
+
+_LATER_KEYS = ("pipeline", "counts_by_step")  # only version 1 lacks these
+_OBJECTIVES = {"codegeex": "causal_lm", "lm_corpus": "causal_lm"}
 
 
 class FileEntry(TypedDict):
@@ -86,7 +90,7 @@ class Manifest(Identity):
 
 
 def read_manifest(folder: Location) -> Manifest | None:
-    """Gives every released format version today's keys. None if there is no manifest of ours."""
+    """Reads a folder's manifest, and gives an older one today's keys. None if it has none."""
     content = storage.read_json(folder / MANIFEST)
     if not isinstance(content, dict) or content.get("creator") != CREATOR:
         return None
@@ -95,16 +99,17 @@ def read_manifest(folder: Location) -> Manifest | None:
             f"{folder} has format version {version}, and this beam-jobs knows the versions up to "
             f"{FORMAT_VERSION}. Upgrade beam-jobs."
         )
-    later = version_1.LATER_KEYS if version == 1 else ()
+    later = _LATER_KEYS if version == 1 else ()
     if missing := sorted(Manifest.__required_keys__.difference(content, later, _OPTIONAL_KEYS)):
         raise DamagedFileError.at(str(folder / MANIFEST), f"it has no {missing[0]!r}")
     require_inside(paths_in(content), folder / MANIFEST)
-    content = version_1.upgraded(content) if version == 1 else content
+    content = _from_version_1(content) if version == 1 else content
     content.setdefault("tokenizer_backends", [])
     return cast(Manifest, content if "parts" in content else _as_one_part(content))
 
 
 def _as_one_part(content: dict[str, Any]) -> dict[str, Any]:
+    """Describes an output from before `append` existed as one of a single part."""
     part = {name: content[name] for name in ("version", "input", "counts", "notices")}
     shards = [shard | {"part": 0} for shard in content["shards"]]
     return content | {
@@ -115,7 +120,7 @@ def _as_one_part(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def in_part(stem: str, part: int) -> str:
-    """A file's name in a part. Sorted by name, a split's shards are in their order."""
+    """Gives a file's stem in an appended part, such that the parts sort in their order."""
     return f"{stem}-added-{part:04d}" if part else stem
 
 
@@ -141,7 +146,7 @@ def schema_of(manifest: Manifest) -> list[Column]:
 
 
 def origin_of(manifest: Identity) -> tuple[str, dict[str, Any]]:
-    """The job that made the rows, and its settings. A conversion hands them on."""
+    """Gives the job that first made the rows, and its settings as conversions have changed them."""
     own = manifest["settings"]
     origin = own.get("converted_from") or manifest
     # A conversion that fits the rows anew decides what they are for.
@@ -165,7 +170,7 @@ def are_conversations(settings: Mapping[str, Any]) -> bool:
 
 
 def shared_settings(settings: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Those that have the same value in all."""
+    """Keeps the settings that have the same value in all of these."""
     return {
         n: value for n, value in settings[0].items() if all(s.get(n) == value for s in settings)
     }
@@ -189,3 +194,27 @@ def file_fault(location: Location, entry: FileEntry, *, read: bool) -> str | Non
     if read and crc32c_of_file(location) != int(entry["crc32c"], 16):
         return "has a wrong checksum"
     return None
+
+
+def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Fills in, in place, what format version 1 left to the names of its job and its columns.
+
+    `format_version` goes on telling what is on the disk.
+    """
+    origin = manifest["settings"].get("converted_from") or manifest
+    settings, lengths = origin["settings"], manifest["lengths"]
+    if origin["job"] in _OBJECTIVES:
+        settings["objective"] = _OBJECTIVES[origin["job"]]
+
+    def is_as_long(name: str, other: str) -> bool:
+        is_own_text = origin["job"] == "dialog" and name == "labels"
+        return lengths.get(name) == lengths.get(other) and not is_own_text
+
+    columns = usual_roles([Column.from_json(entry) for entry in manifest["schema"]], is_as_long)
+    if origin["job"] == "codegeex":
+        columns = [
+            replace(c, pad=settings.get("eod_id")) if c.role == TOKENS else c for c in columns
+        ]
+    manifest["schema"] = [asdict(column) | {"shape": list(column.shape)} for column in columns]
+    manifest["counts"].setdefault("records_filtered", 0)
+    return manifest | {"pipeline": None, "counts_by_step": {}}

@@ -20,19 +20,13 @@ from trainshards.catalog.compatibility import (
 from trainshards.catalog.dataset import Dataset, as_dataset
 from trainshards.catalog.manifest import are_conversations, shared_settings
 from trainshards.catalog.records import PLACE, RecordOrder, read_records
-from trainshards.catalog.row_lengths import (
-    are_equally_full,
-    holds_documents,
-    is_packed,
-    measure_rows,
-)
 from trainshards.core.arrays import Array, offsets_of
-from trainshards.core.columns import Column
+from trainshards.core.columns import ATTENTION, METADATA, SEQ_LENGTHS, TOKENS, Column, with_role
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.core.hashing import derived_seeds
 from trainshards.core.interleaving import Interleaving
 from trainshards.core.permutation import rows_at
-from trainshards.core.sequences import ids_among
+from trainshards.core.sequences import ids_among, token_counts
 from trainshards.core.token_interleaving import RowLengths, TokenInterleaving
 from trainshards.storage.locations import PathLike, locate
 
@@ -42,6 +36,11 @@ SHARES = ("tokens", "records", "rows")
 _MOST_ROWS = 2**56
 _TOY_TOKENS = 10_000
 _BLOCK_ROWS, _MOST_ROWS_KEPT = 2**14, 2**20
+
+# Padded and packed rows are alike in length, so a sample tells much. A few very long documents
+# can hold much of a corpus, and their lengths are cheap to find.
+_PACKED_ROWS_MEASURED, _PADDED_ROWS_MEASURED, _DOCUMENTS_MEASURED = 2**10, 2**14, 2**20
+_ROWS_AT_ONCE = 2**8
 
 
 class MixedSource(NamedTuple):
@@ -170,7 +169,7 @@ class Mixture(Dataset):
         self._interleaving: Interleaving | TokenInterleaving = Interleaving(phases)
         if self.shares_of == "tokens":
             self._require_ids()
-            if not are_equally_full(datasets, self._row_lengths):
+            if not _are_equally_full(datasets, self._row_lengths):
                 self._interleaving = TokenInterleaving(phases, self._row_lengths)
         self._length = rows or self._rows_to_read_all(phases)
         if self._length > _MOST_ROWS:
@@ -201,10 +200,10 @@ class Mixture(Dataset):
 
     @functools.cached_property
     def _row_lengths(self) -> list[RowLengths]:
-        return list(map(measure_rows, self._datasets, self._seeds))
+        return list(map(_measure_rows, self._datasets, self._seeds))
 
     def _tokens_in(self, counts: Array) -> list[int]:
-        """Of each source, when it has given so many rows."""
+        """Counts the tokens that each source has given, once it has given so many rows."""
         if not self._has_ids:
             return [0] * len(counts)
         pairs = zip(self._row_lengths, counts, strict=True)
@@ -231,7 +230,7 @@ class Mixture(Dataset):
         return self._firsts[source] + rows_at(ranks, int(self._sizes[source]), self._seeds[source])
 
     def _stored(self, indices: list[int]) -> list[int]:
-        """A permutation costs the same for one row as for thousands, so blocks of it are kept."""
+        """Maps indices to stored rows. It keeps blocks, since one row costs as much as many."""
         size = len(self) if len(self) <= _MOST_ROWS_KEPT else _BLOCK_ROWS
         first, last = min(indices, default=0) // size, max(indices, default=0) // size
         is_nearby = abs(first - self._last_block) <= 1
@@ -252,7 +251,10 @@ class Mixture(Dataset):
         return self._schema
 
     def _rows_to_read_all(self, phases: dict[int, list[float]]) -> int:
-        """At least up to the schedule's last change. A source that it stops need not end."""
+        """Finds the length at which every source has been read whole.
+
+        That is at least the schedule's last change. A source that the schedule stops need not end.
+        """
         last = max(phases)
         goes_on = np.array(phases[last]) > 0
         counts = self._interleaving.counts
@@ -262,17 +264,17 @@ class Mixture(Dataset):
 def _usual_shares(datasets: Sequence[Dataset]) -> str:
     if all(are_conversations(dataset.settings) for dataset in datasets):
         return "records"
-    return "tokens" if all(map(holds_documents, datasets)) else "rows"
+    return "tokens" if all(map(_holds_documents, datasets)) else "rows"
 
 
 def _record_order(dataset: Dataset, seed: int) -> RecordOrder | None:
-    """None if each record is one row, or if nothing tells which rows belong together."""
+    """Gives an order that keeps the rows of a record together, if any record has several."""
     entries = records_of(dataset)
     return RecordOrder(entries, seed) if entries is not None and entries[:, PLACE].any() else None
 
 
 def _rows_per_record(dataset: Dataset, order: RecordOrder | None) -> float:
-    """Without the side file, as for packed rows, it goes by the counts of all splits together."""
+    """Gives the mean number of rows for a record. Without a side file, all splits count."""
     if order:
         return len(dataset) / order.count
     if not dataset.manifest or dataset._shards[0].records:
@@ -283,7 +285,7 @@ def _rows_per_record(dataset: Dataset, order: RecordOrder | None) -> float:
 
 
 def records_of(dataset: Dataset) -> Array | None:
-    """The entry of each of its rows in the side file of records, if it has that."""
+    """Reads the side file of records, with an entry for each row. None if there is none."""
     if not (dataset._output and dataset._output.has_records):
         return None
     dataset._output.check_files("records/")
@@ -299,19 +301,19 @@ class Drawn(NamedTuple):
 
 
 def draw(mixture: Mixture, positions: range) -> Drawn:
-    """For a job, which works on columns. The positions may lie past the mixture's length."""
+    """Reads the rows at these positions as a table, for a job. They may lie past the end."""
     stored = mixture._stored_rows(np.array(positions))
     sources = np.searchsorted(mixture._firsts, stored, side="right") - 1
     return Drawn(mixture._table_of(stored), sources, stored - mixture._firsts[sources])
 
 
 def datasets_of(mixture: Mixture) -> list[Dataset]:
-    """Its sources, in order."""
+    """Gives a mixture's sources, in order."""
     return mixture._datasets
 
 
 def rows_for(mixture: Mixture, tokens: int) -> int:
-    """The shortest length at which it has that many tokens, as `sources` counts them."""
+    """Finds the shortest length at which a mixture has so many tokens, as `sources` counts."""
     mixture._require_ids()
     counts = mixture._interleaving.counts
     return _first_length(0, lambda rows: sum(mixture._tokens_in(counts(rows))) >= tokens)
@@ -327,7 +329,7 @@ def require_shares(mixture: Mixture, rows: int, *, is_chosen: bool) -> None:
         return
     tokens = np.array(mixture._tokens_in(mixture._interleaving.counts(rows)), float)
     found, wanted = tokens / tokens.sum(), np.divide(mixture._weights, sum(mixture._weights))
-    is_rounded = is_chosen or tokens.sum() < _TOY_TOKENS or all(map(is_packed, mixture._datasets))
+    is_rounded = is_chosen or tokens.sum() < _TOY_TOKENS or all(map(_is_packed, mixture._datasets))
     worst = int(np.argmax(np.abs(found - wanted)))
     if abs(found[worst] - wanted[worst]) > 0.01 + (2 / rows if is_rounded else 0):
         raise JobError(
@@ -345,3 +347,55 @@ def _first_length(after: int, is_enough: Callable[[int], bool]) -> int:
         after, step = after + step, 16 * step
     lengths = range(after + 1, min(after + step, _MOST_ROWS + 1))
     return lengths.start + bisect.bisect_left(lengths, True, key=is_enough)
+
+
+def _holds_documents(dataset: Dataset) -> bool:
+    """Whether its rows are a language model's text, and not conversations or a task's examples."""
+    if dataset.settings.get("objective") == "causal_lm":
+        return True
+    others = len(dataset.schema) - len(with_role(dataset.schema, SEQ_LENGTHS, ATTENTION, METADATA))
+    return others == 1 and ids_among(dataset.schema) is not None
+
+
+def _are_equally_full(datasets: Sequence[Dataset], lengths: Sequence[RowLengths]) -> bool:
+    """Whether all are packed so alike that shares of their rows are shares of their tokens."""
+    means = [one.mean for one in lengths]
+    return all(map(_is_packed, datasets)) and max(means) <= 1.01 * min(means)
+
+
+def _is_packed(dataset: Dataset) -> bool:
+    """Whether several documents may share one of its rows."""
+    is_padded = any(column.pad is not None for column in with_role(dataset.schema, TOKENS))
+    was_joined = dataset.settings.get("fit") in ("pack", "concat")
+    return bool(with_role(dataset.schema, SEQ_LENGTHS)) or (is_padded and was_joined)
+
+
+def _measure_rows(dataset: Dataset, seed: int) -> RowLengths:
+    """Measures the first rows that the source gives with this seed, and finds the mean of all."""
+    ids = ids_among(dataset.schema)
+    assert ids
+    if _is_packed(dataset):
+        return _by_sample(dataset, seed, _PACKED_ROWS_MEASURED)
+    if ids.pad is not None or with_role(dataset.schema, ATTENTION):
+        return _by_sample(dataset, seed, _PADDED_ROWS_MEASURED)
+    count = min(_DOCUMENTS_MEASURED, max(_PADDED_ROWS_MEASURED, 4 * len(dataset)))
+    rows = rows_at(np.arange(count), len(dataset), seed)
+    order = np.argsort(rows)
+    bounds = np.searchsorted(rows[order], dataset._starts)
+    measured, total = np.empty(count, np.int64), 0
+    for shard, start in enumerate(dataset._starts[:-1]):
+        lengths = np.maximum(1, dataset._reader(shard).lengths_of(ids.name))
+        own = order[bounds[shard] : bounds[shard + 1]]
+        measured[own] = lengths[rows[own] - start]
+        total += int(lengths.sum())
+    return RowLengths(measured, total / len(dataset))
+
+
+def _by_sample(dataset: Dataset, seed: int, count: int) -> RowLengths:
+    """Measures a sample of rows by reading them, since padding does not show in an index."""
+    # In their stored order, each is read once and neighbours are read together.
+    rows, places = np.unique(rows_at(np.arange(count), len(dataset), seed), return_inverse=True)
+    tables = map(dataset._table_of, np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE)))
+    eod_id = dataset.settings.get("eod_id")
+    lengths = np.maximum(1, np.concatenate([token_counts(table, eod_id) for table in tables]))
+    return RowLengths(lengths[places], float(lengths.mean()))

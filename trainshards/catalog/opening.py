@@ -1,8 +1,8 @@
-"""The shards that a trainer means by a path."""
+"""Finds the shards of the one data set that a path names, for `trainshards.open`."""
 
 from pathlib import Path
 
-from trainshards.catalog.foreign import TABLE, foreign_shards, is_shard, with_prefixes
+from trainshards.catalog.foreign import TABLE, all_shards, is_shard, of_one_kind, with_prefixes
 from trainshards.catalog.gaps import check_numbers
 from trainshards.catalog.manifest import WORK_FOLDER, read_manifest
 from trainshards.catalog.outputs import Output, take_outputs
@@ -16,7 +16,10 @@ from trainshards.storage.locations import PathLike, locate
 def find_shards(
     path: PathLike, split: str, format: str | None
 ) -> tuple[list[StoredShard], Output | None]:
-    """Raises JobError unless the path is one data set. The output is None if it is not ours."""
+    """Gives the shards of one split, and their output, which is None if they are another tool's.
+
+    Raises JobError unless the path is exactly one data set.
+    """
     folder = locate(path)
     if manifest := read_manifest(folder):
         choices = ("split", split, manifest["splits"]), ("format", format, manifest["formats"])
@@ -37,7 +40,10 @@ def find_shards(
         raise unfinished_error(folder)
     listing = find_input(with_prefixes(as_patterns(path)), (), is_shard)
     outputs = take_outputs(listing)
-    foreign = foreign_shards(listing, beside_ours=bool(outputs))
+    foreign = all_shards(listing)
+    # A trainer cannot open a table, so one is left out if there is anything else.
+    others = [shard for shard in foreign if shard.format != TABLE]
+    foreign = of_one_kind(listing, others if others or outputs else foreign, has_options=False)
     if not (outputs or foreign):
         raise listing.nothing_found("shard")
     if table := next((shard for shard in foreign if shard.format == TABLE), None):
@@ -53,7 +59,10 @@ def find_shards(
 
 
 def check_choice(path: str, shards: list[StoredShard], split: str, format: str | None) -> None:
-    """For shards that are chosen already. "train" is the default, so it asks for nothing."""
+    """Raises JobError if shards that a path has already picked are of another split or format.
+
+    The split "train" is the default, so it passes with any shards.
+    """
     if split not in ("train", shards[0].split):
         raise JobError(f"{path} is not the split {split!r}. Give the output folder's path.")
     if format not in (None, shards[0].format):

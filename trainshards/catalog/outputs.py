@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -23,43 +23,66 @@ from trainshards.catalog.paths import is_special
 from trainshards.catalog.shard import BlockPlace, StoredShard, check_file
 from trainshards.core.columns import Column
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.formats import FORMATS
-from trainshards.formats.lmdb import LOCK_FILE
+from trainshards.formats import FORMATS, format_named
 from trainshards.storage.files import InputFile, for_each_folder
 from trainshards.storage.lfs import is_pointer, pointers_error
 from trainshards.storage.listing import NOT_DATA, Listing
 from trainshards.storage.locations import Location
 from trainshards.storage.objects import ObjectPath
 
-DEEPEST_FILE = 5  # codegeex/train/part/ids.lmdb/data.mdb
+_DEEPEST_FILE = 5  # codegeex/train/part/ids.lmdb/data.mdb
 _FEW_SHARDS = 4
 _NOT_LISTED = "not in its folder's manifest"
 
 
 @dataclass(frozen=True)
 class Output:
-    """A finished output folder, with the manifest that was read from it."""
+    """A finished output, as a trainer's `check` gets it.
+
+    Attributes:
+        folder: Its folder. `str` gives the path or the URL, which `trainshards.open` takes.
+        manifest: The content of its `manifest.json`.
+    """
 
     folder: Location
     manifest: Manifest
 
+    def files(self, format: str, split: str = "train") -> list[str]:
+        """Lists the paths of a split's files, shard by shard. Empty if there is no such split.
+
+        Args:
+            format: The name of a format. Raises JobError if the output lacks it.
+            split: The name of a split.
+        """
+        if format not in self.manifest["formats"]:
+            raise JobError(f"{self.folder} has no {format} shards. `beam-jobs convert` makes them.")
+        own = (s for s in self.manifest["shards"] if (s["format"], s["split"]) == (format, split))
+        return [str(self.folder / file["path"]) for shard in own for file in shard["files"]]
+
     def paths(self) -> set[str]:
-        """Those of the manifest, of all that it lists, and of any saved settings."""
+        """Gives the paths of the manifest, of all that it lists, and of any saved settings."""
         names = (MANIFEST, *(entry["path"] for entry in files_of(self.manifest)))
         return {
             str(self.folder / name) for name in (*names, *settings_files(self.manifest).values())
         }
 
     def shards(self, entries: Sequence[ShardEntry]) -> list[StoredShard]:
-        """Of these entries of the manifest, those in the fastest format that has all columns."""
-        formats = sorted({entry["format"] for entry in entries}, key=list(FORMATS).index)
-        format = max(formats, key=lambda name: len(self.columns_in(name)), default=None)
+        """Picks from the manifest's entries the shards of the fastest format with all columns."""
+        format = self._best_format({entry["format"] for entry in entries})
         chosen = [entry for entry in entries if entry["format"] == format]
         listed = self._listed(chosen) if len(chosen) > _FEW_SHARDS else {}
         return storage.for_each(self.folder, lambda entry: self.shard(entry, listed), chosen)
 
+    def _best_format(self, names: set[str]) -> str | None:
+        ours = [name for name in FORMATS.built_in if name in names]
+        for name in ours:
+            if len(self.columns_in(name)) == len(self.manifest["schema"]):
+                return name  # so a plug-in that wrote the same rows need not be installed
+        every = [*ours, *sorted(names.difference(ours))]
+        return max(every, key=lambda name: len(self.columns_in(name)), default=None)
+
     def _listed(self, entries: Sequence[ShardEntry]) -> dict[str, InputFile]:
-        """In a store, one request for a thousand files instead of one for each."""
+        """Lists the shards' folders in a store, which takes one request for a thousand files."""
         folders = {(self.folder / entry["files"][0]["path"]).parent for entry in entries}
         files = (
             InputFile(folder / found.key, found.size, found.version)
@@ -70,14 +93,15 @@ class Output:
         return {file.path: file for file in files} if len(folders) <= _FEW_SHARDS else {}
 
     def columns_in(self, format: str) -> list[Column]:
-        """Those of the schema that the shards of this format hold."""
-        return FORMATS[format].columns_among(schema_of(self.manifest))
+        """Gives the columns of the schema that the shards of this format hold."""
+        return format_named(format).columns_among(schema_of(self.manifest))
 
     def shard(
         self, entry: ShardEntry, listed: Mapping[str, InputFile] | None = None
     ) -> StoredShard:
-        """Raises JobError if a file that the reader needs is missing or has the wrong size."""
-        needed = [file for file in entry["files"] if not file["path"].endswith((".db", LOCK_FILE))]
+        """Looks up an entry's files. Raises JobError if one is missing or has the wrong size."""
+        unread = format_named(entry["format"]).side_files(entry["files"][0]["path"])
+        needed = [file for file in entry["files"] if file["path"] not in unread]
         return StoredShard(
             entry["format"],
             tuple(self._file(file, listed or {}) for file in needed),
@@ -91,7 +115,10 @@ class Output:
 
     @functools.cached_property
     def _record_places(self) -> dict[str, tuple[InputFile, int]]:
-        """By a shard's first file. Training does not need these files, so they may be missing."""
+        """Finds each shard's place in the side files of records, by the shard's first file.
+
+        Training does not need those files, so they may be missing. The result is then empty.
+        """
         listed = {entry["path"]: entry for entry in self.manifest["files"]}
         places, files, rows_before = {}, {}, Counter[tuple[str, str]]()
         for shard in self.manifest["shards"]:
@@ -182,25 +209,29 @@ def shards_among(files: Sequence[InputFile]) -> list[StoredShard]:
     return sorted(shards, key=lambda shard: places[shard.path])
 
 
-def _by_output(files: Sequence[InputFile]) -> list[tuple[Output, list[InputFile]]]:
-    """The finished outputs that some of these files lie in, each with those files."""
-
-    @functools.cache
-    def output_at(folder: Location, depth: int) -> Output | None:
+def output_around(folder: Location, is_output: Callable[[Location], object]) -> Location | None:
+    """Finds the output that a folder is or lies in. A folder that may not be read is none."""
+    for _ in range(_DEEPEST_FILE):
         with suppress(PermissionError):
-            if manifest := read_manifest(folder):
-                return Output(folder, manifest)
-        return output_at(folder.parent, depth - 1) if depth > 1 else None
+            if is_output(folder):
+                return folder
+        folder = folder.parent
+    return None
 
+
+def _by_output(files: Sequence[InputFile]) -> list[tuple[Output, list[InputFile]]]:
+    """Gives the finished outputs that some of these files lie in, each with those files."""
+    manifest_in = functools.cache(read_manifest)
+    owners = for_each_folder(lambda folder: output_around(folder, manifest_in), files)
     found: dict[Location, tuple[Output, list[InputFile]]] = {}
-    owners = for_each_folder(lambda folder: output_at(folder, DEEPEST_FILE), files)
     for file in files:
-        if output := owners[file.location.parent]:
-            found.setdefault(output.folder, (output, []))[1].append(file)
+        if (folder := owners[file.location.parent]) and (manifest := manifest_in(folder)):
+            found.setdefault(folder, (Output(folder, manifest), []))[1].append(file)
     return list(found.values())
 
 
 def _meant(output: Output, listed: set[str], patterns: list[str]) -> list[ShardEntry]:
+    """Picks the shards of an output that the user meant, by the paths that were given and found."""
     shards = output.manifest["shards"]
     if str(output.folder / MANIFEST) in listed:
         return shards

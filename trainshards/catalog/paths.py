@@ -10,7 +10,7 @@ from trainshards.storage.locations import Location
 
 
 def paths_in(manifest: Mapping[str, Any]) -> list[Any]:
-    """All that a reader joins to a folder. The splits are among them, since jobs pass them on."""
+    """Lists every name in a manifest that is ever joined to a folder, including the splits."""
     shards = manifest["shards"]
     return [
         *(file["path"] for shard in shards for file in shard["files"]),
@@ -40,5 +40,5 @@ def links_out(folder: Location, path: str) -> bool:
 
 
 def _real(path: Path) -> Path:
-    """Unlike `resolve`, it takes a loop of links."""
+    """Follows links, and unlike `resolve` does not fail on a loop of them."""
     return Path(os.path.realpath(path))

@@ -39,18 +39,18 @@ class RecordsFile(Format):
         return column == RECORD
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """The file has no header."""
+        """Writes the entries one after another, without a header."""
         with folder.create(f"{shard.stem}.i64") as file:
             for table in tables:
                 file.write(Ragged.from_arrow(table[RECORD.name]).values.astype("<i8"))
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """It is no shard, so `read_records` reads it."""
+        """Is never called, since the file is no shard. `read_records` reads it."""
         raise NotImplementedError
 
 
 def read_records(shard: StoredShard, rows: range) -> Array:
-    """The entries for some rows of a shard that has them, as a matrix."""
+    """Reads the entries for some rows of a shard that has this side file, as a matrix."""
     assert shard.records
     file, first = shard.records
     with file.open() as stream:
@@ -59,7 +59,7 @@ def read_records(shard: StoredShard, rows: range) -> Array:
 
 
 def records_in(table: pa.Table) -> Array | None:
-    """The entries of its rows, if it has them."""
+    """Gives the entries of a table's rows as a matrix, or None if it has no such column."""
     if RECORD.name not in table.column_names:
         return None
     return Ragged.from_arrow(table[RECORD.name]).values.astype(np.int64).reshape(-1, _WIDTH)

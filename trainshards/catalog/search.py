@@ -3,14 +3,14 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from trainshards import storage
 from trainshards.catalog.huggingface import keep_saved_rows, leave_out_loaders
 from trainshards.catalog.manifest import WORK_FOLDER, read_manifest
-from trainshards.catalog.outputs import DEEPEST_FILE
+from trainshards.catalog.outputs import output_around
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.storage.files import InputFile, for_each_folder
@@ -18,10 +18,11 @@ from trainshards.storage.globs import Globs
 from trainshards.storage.lfs import refuse_pointers
 from trainshards.storage.listing import HIDDEN, Listing, list_files
 from trainshards.storage.locations import Location, locate
+from trainshards.storage.signatures import COMPRESSIONS
 
 _OTHERS_WORK = re.compile(
     r"/(_temporary|beam-temp-[^/]+)(/|$)"  # Hadoop's and Spark's, and Beam's
-    r"|\.(jsonl?|parquet|arrow|[ct]sv|txt|bin|tfrecords?|mindrecord\d*|mdb|gz|zst|bz2|xz|zip|tar)"
+    rf"|\.(jsonl?|parquet|arrow|[ct]sv|txt|bin|tfrecords?|mindrecord\d*|mdb|zip|tar|{COMPRESSIONS})"
     r"\.(crdownload|aria2|incomplete|part|partial)$"  # what downloaders keep until they end
     r"|/\.cache/huggingface/download/.*\.incomplete$"
 )
@@ -44,16 +45,17 @@ def find_input(
     outputs: dict[str, dict[Location, list[str]]] = defaultdict(lambda: defaultdict(list))
     others = defaultdict(list)
     searched = [file for file in listing.files if not file.named]
-    owners = for_each_folder(functools.partial(_nearest, is_output), searched)
+    owners = for_each_folder(lambda folder: output_around(folder, is_output), searched)
     for file in searched:
         pattern = listing.found_by[file.path]
         if owner := owners[file.location.parent]:
             outputs[pattern][owner].append(file.path)
         else:
             others[pattern].append(file)
-    for folder, pattern in _work_folders(listing):
-        if is_output(folder):
-            outputs[pattern].setdefault(folder, [])
+    for path in listing.skipped[HIDDEN]:  # an output that has no shard yet shows only there
+        above, mark, _ = f"{path}/".partition(f"/{WORK_FOLDER}/")
+        if mark and is_output(locate(above)):
+            outputs[listing.found_by[path]].setdefault(locate(above), [])
     for pattern, found in outputs.items():
         if _were_made_from(found, others[pattern]) or any(map(is_data, others[pattern])):
             _leave_out(listing, found)
@@ -66,42 +68,26 @@ def find_input(
 
 
 def unfinished_error(folder: Location) -> JobError:
-    """For an output folder that has work in it, and no manifest."""
+    """Makes the error for an output folder that has work in it, and no manifest."""
     return JobError(f"{folder} is unfinished. Run its job again, or wait for it.")
 
 
 def _is_output(folder: Location) -> bool:
-    """Whether it is ours, finished or not."""
+    """Whether a folder is an output of ours, finished or not."""
     with suppress(PermissionError):
-        work = storage.children(folder / WORK_FOLDER)
-        return bool(work or read_manifest(folder))
+        return bool(storage.children(folder / WORK_FOLDER) or read_manifest(folder))
     return False
 
 
 def _were_made_from(outputs: Iterable[Location], files: list[InputFile]) -> bool:
+    """Whether the manifest of one of these outputs lists one of the files as its input."""
     manifests = filter(None, map(read_manifest, outputs)) if files else ()
     inputs = (file for one in manifests for file in (one["input"] or {}).get("files", ()))
     return not {file["path"] for file in inputs}.isdisjoint(file.path for file in files)
 
 
-def _nearest(is_output: Callable[[Location], bool], folder: Location) -> Location | None:
-    for _ in range(DEEPEST_FILE):
-        if is_output(folder):
-            return folder
-        folder = folder.parent
-    return None
-
-
-def _work_folders(listing: Listing) -> Iterator[tuple[Location, str]]:
-    """An output that has no shard yet shows only among the hidden files."""
-    for path in listing.skipped[HIDDEN]:
-        folder, mark, _ = f"{path}/".partition(f"/{WORK_FOLDER}/")
-        if mark:
-            yield locate(folder), listing.found_by[path]
-
-
 def _leave_out(listing: Listing, outputs: dict[Location, list[str]]) -> None:
-    """Reports each output once, in the place of its files."""
+    """Skips the files of these outputs, and reports each output once in their place."""
     paths = {path for own in outputs.values() for path in own}
     folders = tuple(f"{folder}/" for folder in outputs)
     listing.files = [file for file in listing.files if file.path not in paths]
@@ -113,15 +99,15 @@ def _leave_out(listing: Listing, outputs: dict[Location, list[str]]) -> None:
 
 
 def _refuse_others_work(listing: Listing) -> None:
+    """Raises JobError if a folder holds what a download or another tool keeps while it works."""
     found_by = dict(listing.found_by)
     for cache in (Path(path) for path in listing.skipped[HIDDEN] if path.endswith("/.cache")):
         for part in cache.glob("huggingface/download/**/*.incomplete"):  # what `hf download` keeps
             found_by[str(part)] = found_by[str(cache)]
     for path, pattern in found_by.items():
         # A user who points into such a folder means it.
-        if not _OTHERS_WORK.search(path) or _OTHERS_WORK.search(pattern):
-            continue
-        if not listing.globs.excludes(path, pattern):
+        is_unfinished = _OTHERS_WORK.search(path) and not _OTHERS_WORK.search(pattern)
+        if is_unfinished and not listing.globs.excludes(path, pattern):
             raise JobError(
                 f"{one_line(path)} shows that a download or a job in {pattern} has not finished.\n"
                 "Wait for it, or delete this if it is left over, or leave it out with `exclude`."

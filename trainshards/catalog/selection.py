@@ -5,29 +5,25 @@ skipped only if together they are a sliver. Otherwise the user must choose, and 
 globs to type. Files that the user named, or chose with `include`, are read whatever their kind.
 """
 
-import hashlib
+import importlib
 import os
 import re
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainshards.core.display import as_size, one_line, plural
 from trainshards.core.errors import JobError
-from trainshards.storage.compression import compression_of, read_blocks, unpacked_head
 from trainshards.storage.files import InputFile
 from trainshards.storage.globs import literal, matches
 from trainshards.storage.listing import Listing
-from trainshards.storage.signatures import COMPRESSED_SUFFIX
+from trainshards.storage.signatures import COMPRESSIONS
 
-COPY = "a copy, so read once"
 _SLIVER_SHARE, _SLIVER_BYTES = 0.01, 2**20
 _SLIVER_FILES, _SLIVER_FILES_OF_A_KIND = 5, 2
 _SHORT_OPTION, _LONG_OPTION = 60, 2000  # in characters
-_ENDING = re.compile(r"\.[A-Za-z]\w*(\.(gz|gzip|zst|zstd|bz2|xz))?$")
-# What browsers, file managers and people add to the name of a copy.
-_MARK_OF_COPY = re.compile(r"(?i)( ?\(\d+\)|[ ._-]+(copy|bak|backup|old|orig)( \d+)?|~)(?=[./]|$)")
+_ENDING = re.compile(rf"\.[A-Za-z]\w*(\.({COMPRESSIONS}))?$")
 
 
 class Kind(NamedTuple):
@@ -42,7 +38,7 @@ class Kind(NamedTuple):
 
 
 def searches(listing: Listing, files: Iterable[InputFile]) -> dict[str, list[InputFile]]:
-    """The files that the rule applies to, by the folder, glob or archive that gave them."""
+    """Groups the files that the rule applies to by the folder, glob or archive that gave them."""
     found = defaultdict(list)
     for file in files:
         if not file.named and file.path in listing.found_by:
@@ -66,57 +62,27 @@ def keep_one_kind(
         by_kind = defaultdict(list)
         for file in files:
             by_kind[kinds[file]].append(file)
-        main, *others = ranked = sorted(by_kind, key=lambda kind: -bytes_of(by_kind[kind]))
-        if not others or not any(kind.readable for kind in ranked):
+        if len(by_kind) == 1 or not any(kind.readable for kind in by_kind):
             continue
-        rest = [file for kind in others for file in by_kind[kind]]
-        if main.doubtful or not main.readable or not _is_sliver(rest, by_kind[main], kinds):
-            raise _undecided(
-                listing, pattern, {kind: by_kind[kind] for kind in ranked}, has_options
-            )
-        listing.skipped[f"a sliver beside the {main.words}"] += (file.path for file in rest)
-        slivers.update(file.path for file in rest)
+        ranked = dict(sorted(by_kind.items(), key=lambda pair: -bytes_of(pair[1])))
+        main = next(iter(ranked))
+        if main.doubtful or not main.readable or not _are_slivers(*ranked.values()):
+            raise _undecided(listing, pattern, ranked, has_options)
+        rest = [file.path for file in files if kinds[file] != main]
+        listing.skipped[f"a sliver beside the {main.words}"] += rest
+        slivers.update(rest)
     return slivers
 
 
-def skip_copies(listing: Listing, files: Sequence[InputFile]) -> set[str]:
-    """Skips the compressed form of a file, or a copy that is named so, and returns their paths.
-
-    Raises JobError if the two differ, since only the user knows which one is wanted.
-    """
-    by_name: dict[str, dict[str, InputFile]] = defaultdict(dict)
-    for file in files:
-        by_name[_MARK_OF_COPY.sub("", _unpacked_path(file))][file.path] = file
-    equal, doubtful = [], []
-    for alike in by_name.values():
-        first, *others = sorted(alike.values(), key=lambda file: len(file.path))
-        for other in (other for other in others if _is_copy(first, other)):
-            # Only the start of an archive's member is at hand.
-            if not listing.is_archive and _digest(first) == _digest(other):
-                equal.append(other.path)
-            else:
-                doubtful.append((first, other))
-    if doubtful:
-        original, copy = doubtful[0]
-        count = f", and {len(doubtful) - 1:,} more files are such copies" if doubtful[1:] else ""
-        option = to_leave_out(listing, [copy for _, copy in doubtful], files)
-        raise JobError(
-            f"{one_line(copy.path)} seems to be a copy of {one_line(original.name)}{count}, "
-            f"so the records would be read twice.\nTo read them once: {option}"
-        )
-    listing.skipped[COPY] += equal
-    return set(equal)
-
-
 def to_leave_out(listing: Listing, files: Sequence[InputFile], among: Sequence[InputFile]) -> str:
-    """The option to type, so that these files are left out and the others stay."""
-    return _typed("exclude", globs_for(listing, files, among))
+    """Words the option that leaves these files out, and keeps the others `among` those."""
+    return _typed("exclude", _globs_for(listing, files, among))
 
 
-def globs_for(
+def _globs_for(
     listing: Listing, files: Sequence[InputFile], among: Sequence[InputFile]
 ) -> list[str]:
-    """Globs that match `files` and no others `among` those: by ending, or else by name or path."""
+    """Finds globs that match `files` and no others `among` those: by ending, name or path."""
     wanted = {file.path for file in files}
     others = [file.path for file in among if file.path not in wanted]
     names = {os.path.basename(path) for path in others}
@@ -135,23 +101,25 @@ def globs_for(
 
 
 def bytes_of(files: Iterable[InputFile]) -> int:
-    """The sum of their sizes as stored."""
+    """Adds up the files' sizes as stored."""
     return sum(file.size for file in files)
 
 
-def _is_sliver(
-    rest: list[InputFile], main: list[InputFile], kinds: Mapping[InputFile, Kind]
-) -> bool:
-    """Many small files may be the data, beside one large fixture, so their number counts too."""
-    most_bytes = min(_SLIVER_BYTES, _SLIVER_SHARE * bytes_of([*main, *rest]))
-    most_alike = max(Counter(kinds[file] for file in rest).values())
-    are_few = len(rest) <= _SLIVER_FILES and most_alike <= _SLIVER_FILES_OF_A_KIND
-    return bytes_of(rest) <= most_bytes and (are_few or len(rest) <= len(main))
+def _are_slivers(main: list[InputFile], *others: list[InputFile]) -> bool:
+    """Whether the other kinds are too small to be the data, beside the largest kind.
+
+    Their number counts too, since many small files may be the data beside one large fixture.
+    """
+    size, count = sum(map(bytes_of, others)), sum(map(len, others))
+    is_small = size <= min(_SLIVER_BYTES, _SLIVER_SHARE * (bytes_of(main) + size))
+    are_few = count <= _SLIVER_FILES and max(map(len, others)) <= _SLIVER_FILES_OF_A_KIND
+    return is_small and (are_few or count <= len(main))
 
 
 def _undecided(
     listing: Listing, pattern: str, by_kind: dict[Kind, list[InputFile]], has_options: bool
 ) -> JobError:
+    """Makes the error that shows each kind, with the option that chooses it."""
     everything = [file for files in by_kind.values() for file in files]
     lines = [f"{one_line(pattern)} holds several kinds of files. Choose which are the data:"]
     for kind, files in by_kind.items():
@@ -167,21 +135,22 @@ def _undecided(
 
 
 def _to_read_only(listing: Listing, files: list[InputFile], among: list[InputFile]) -> str:
+    """Words the option that reads only these files, as `include` unless that is much longer."""
     own = {file.path for file in files}
     indirect = to_leave_out(listing, [file for file in among if file.path not in own], among)
     if len(listing.patterns) > 1 or listing.is_archive:
         return indirect  # `include` holds for all inputs at once, and would cut down the others
-    direct = _typed("include", globs_for(listing, files, among))
+    direct = _typed("include", _globs_for(listing, files, among))
     choice = direct if len(direct) <= max(len(indirect), _SHORT_OPTION) else indirect
     # Rather than hundreds of names, take in the odd files with the same endings.
-    endings = globs_for(listing, files, files)
+    endings = _globs_for(listing, files, files)
     if len(choice) > _LONG_OPTION and "*" not in endings:
         return _typed("include", endings)
     return choice
 
 
 def _prefix(listing: Listing, files: Sequence[InputFile]) -> str:
-    """Keeps a glob to the input that these files are from. Archives alike get the same choice."""
+    """Gives the start of a glob that keeps it to these files' input, or to such archives."""
     if listing.is_archive:
         name = os.path.basename(listing.patterns[0])
         ending = _ENDING.search(name)
@@ -196,21 +165,8 @@ def _typed(option: str, globs: Sequence[str]) -> str:
     return f"`{option}` {shlex.join(globs)}"
 
 
-def _unpacked_path(file: InputFile) -> str:
-    return COMPRESSED_SUFFIX.sub("", re.sub(r"\.tgz$", ".tar", file.path))
-
-
-def _digest(file: InputFile) -> bytes:
-    digest = hashlib.sha256()
-    with file.open() as stream:
-        for block in read_blocks(stream, file.path, compression_of(file.head(16))):
-            digest.update(block)
-    return digest.digest()
-
-
-def _is_copy(original: InputFile, other: InputFile) -> bool:
-    """A compressed form counts even if it differs, since the file was edited after unpacking."""
-    if _unpacked_path(original) == _unpacked_path(other) and not (original.named and other.named):
-        return True
-    start, longer = sorted((unpacked_head(file)[1] for file in (original, other)), key=len)
-    return bool(start) and longer.startswith(start)
+def __getattr__(name: str) -> Any:
+    """Gives the names that have moved to `catalog.copies`."""
+    if name not in ("COPY", "skip_copies"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("trainshards.catalog.copies"), name)

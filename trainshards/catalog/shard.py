@@ -1,30 +1,31 @@
-"""One shard that a format's reader can open."""
+"""Opens one shard, wherever it lies, and notices if its files change while it is read."""
 
 import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from trainshards.catalog.copied import CopiedReader
-from trainshards.catalog.watch import FileWatch, unchanged
-from trainshards.core.arrays import contiguous
-from trainshards.core.columns import (
-    Column,
-    auxiliary_names,
-    make_table,
-    with_columns,
-)
-from trainshards.core.errors import DamagedFileError
-from trainshards.formats import FORMATS
+from trainshards.core.arrays import Array, contiguous
+from trainshards.core.columns import Column, auxiliary_names, make_table, with_columns
+from trainshards.core.display import one_line
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.formats import format_named
 from trainshards.formats.base import Reader
-from trainshards.formats.megatron import MegatronReader
 from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.checksums import crc32c_of_file
 from trainshards.storage.files import InputFile, local_paths
 from trainshards.storage.locations import Location
+from trainshards.storage.stamps import Stamp, stamp_of
 
 BlockPlace = tuple[Location, int]  # the file with the checksums of a file's blocks, and their start
+
+R = TypeVar("R")
+_readers: "weakref.WeakSet[CopiedReader]" = weakref.WeakSet()
 
 
 def check_file(file: InputFile, checksum: int, copy: Location | None = None) -> None:
@@ -33,13 +34,71 @@ def check_file(file: InputFile, checksum: int, copy: Location | None = None) -> 
         raise DamagedFileError.at(file.path, "its checksum is not the manifest's")
 
 
+class FileWatch:
+    """Checks that a path still has the bytes that it had when `file` was looked up.
+
+    That usually takes one `stat`. If the file's times have changed, as they also do on `chmod`, on
+    another machine's copy, or when a job writes the same bytes again, its checksum decides. A file
+    without a checksum then counts as changed.
+    """
+
+    def __init__(self, file: InputFile, checksum: int | None) -> None:
+        self._file, self._path, self._checksum = file, file.path, checksum
+        self._accepted: Stamp | None = None
+
+    def check(self, *, is_mapped: bool = False) -> None:
+        """Raises DamagedFileError if the file has changed.
+
+        With `is_mapped`, the file may have been removed or replaced since the last check, because
+        a memory map goes on showing the old one.
+        """
+        now = stamp_of(self._path)
+        if self._accepted:
+            if now == self._accepted:
+                return
+            if is_mapped and (now is None or now.inode != self._accepted.inode):
+                return
+        if now is None or not self._has_old_bytes(now):
+            raise DamagedFileError(
+                f"{one_line(self._path)} changed while it was being read, so its rows may not be "
+                "those that were opened.\nOpen the data again, and do not overwrite data in use."
+            )
+        self._accepted = now
+
+    def _has_old_bytes(self, now: Stamp) -> bool:
+        file = self._file
+        if now.size != file.size:
+            return False
+        # Machines that share a file agree on its times, but not always on its inode.
+        if str(now.modified_at) == file.version and now.changed_at == file.changed_at:
+            return True
+        return self._checksum is not None and crc32c_of_file(file.location) == self._checksum
+
+
+@contextmanager
+def unchanged(watches: list[FileWatch]) -> Iterator[None]:
+    """Checks the files before and after a block. A change replaces any error that it caused."""
+    for watch in watches:
+        watch.check()
+    try:
+        yield
+    finally:
+        for watch in watches:
+            watch.check()
+
+
 @dataclass(frozen=True)
 class StoredShard:
-    """A manifest gives `rows`, `checksums`, `block_places` and the `columns` as they were declared.
+    """A shard's files, with all that is needed to open them in any process.
 
-    With `cached`, which has its files and any index, it is read through a cache. With
-    `as_documents`, the sequences of each document in another tool's Megatron files are one row.
-    `records` is the side file that tells its rows' records, with the number of its first row there.
+    Attributes:
+        columns: As they were declared. A manifest gives them, as it does the next three.
+        rows: The number of rows.
+        checksums: The CRC-32C of each file.
+        block_places: For each file, where the checksums of its blocks lie.
+        cached: Its files and any index, if it is read from a store through the cache.
+        as_documents: Whether the sequences of a document, in another tool's files, are one row.
+        records: The side file that tells its rows' records, and the number of its first row there.
     """
 
     format: str
@@ -64,13 +123,13 @@ class StoredShard:
         return self.rows is not None
 
     def watches(self) -> list[FileWatch]:
-        """One for each of its local files. What comes from a store is checked as it arrives."""
+        """Makes a watch for each local file. What comes from a store is checked as it arrives."""
         if self.cached or not isinstance(self.files[0].location, Path):
             return []
         return [FileWatch(*pair) for pair in itertools.zip_longest(self.files, self.checksums)]
 
     def open(self, watches: list[FileWatch] | None = None) -> Reader:
-        """Raises DamagedFileError if a file has changed, or its rows are not the manifest's.
+        """Opens it. Raises DamagedFileError if a file has changed, or it has too few or many rows.
 
         Args:
             watches: What `watches` gave, if the caller goes on checking the files as it reads.
@@ -79,7 +138,7 @@ class StoredShard:
             return self._open()
 
     def _open(self) -> Reader:
-        format = FORMATS[self.format]
+        format = format_named(self.format)
         reader = format.stream(self.cached, self.columns) if self.cached else None
         if reader is None and self.cached and len(self.files) == 1:
             reader = CopiedReader(self.cached[0], lambda path: format.open([path], self.columns))
@@ -87,9 +146,7 @@ class StoredShard:
         if self.rows not in (None, reader.rows):
             problem = f"it has {reader.rows:,} rows, and its manifest says {self.rows:,}"
             raise DamagedFileError.at(self.path, problem)
-        if self.as_documents and isinstance(reader, MegatronReader):
-            return reader.by_documents()
-        return reader
+        return reader.by_documents() if self.as_documents else reader
 
     def check_contents(self) -> None:
         """Raises DamagedFileError if a file fails its checksum. Foreign shards have none."""
@@ -106,3 +163,64 @@ class StoredShard:
         auxiliary = table.select(auxiliary_names(table))
         declared = {c: a if c.is_integer else a.cast(c.arrow_type) for c, a in arrays.items()}
         return with_columns(auxiliary, declared) if auxiliary.num_columns else make_table(declared)
+
+
+class _Copy(NamedTuple):
+    """An open copy, with the stamp that it had when it was checked."""
+
+    path: Path
+    stamp: Stamp | None
+    reader: Reader
+
+    def is_intact(self) -> bool:
+        return stamp_of(self.path) == self.stamp
+
+
+class CopiedReader(Reader):
+    """Reads an object that cannot be streamed, from a whole copy in the cache.
+
+    It fetches the copy again if that was evicted or damaged.
+    """
+
+    def __init__(self, file: CachedFile, open_copy: Callable[[Path], Reader]) -> None:
+        self._file, self._open_copy = file, open_copy
+        self._opened: _Copy | None = None
+        self.rows = self._with_copy(lambda reader: reader.rows)
+        _readers.add(self)
+
+    def sizes(self) -> Array:
+        """Asks the copy's reader."""
+        return self._with_copy(lambda reader: reader.sizes())
+
+    def take(self, indices: Array) -> pa.Table:
+        """Asks the copy's reader."""
+        return self._with_copy(lambda reader: reader.take(indices))
+
+    def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        """Asks the copy's reader."""
+        return self._with_copy(lambda reader: reader.cells(indices))
+
+    def _with_copy(self, read: Callable[[Reader], R]) -> R:
+        copy = self._opened
+        if copy and copy.is_intact():
+            with suppress(FileNotFoundError, JobError):  # the copy may be at fault, so check it
+                return read(copy.reader)
+        while True:
+            path = self._file.local_copy()
+            stamp = stamp_of(path)
+            try:
+                if stamp:
+                    self._opened = copy = _Copy(path, stamp, self._open_copy(path))
+                    _close_evicted()
+                    return read(copy.reader)
+            except (FileNotFoundError, JobError):
+                if stamp_of(path) == stamp:  # or else somebody has evicted it just now
+                    raise
+
+
+def _close_evicted() -> None:
+    """Drops the readers of evicted copies, since a mapped file keeps its room on the disk."""
+    for reader in list(_readers):
+        copy = reader._opened
+        if copy and not copy.is_intact():
+            reader._opened = None

@@ -61,7 +61,7 @@ class RowRun(NamedTuple):
 
 
 def fetch_rows(reader: Reader, run: RowRun) -> None:
-    """The blocks that these rows share with later ones are kept, so that none is fetched twice."""
+    """Fetches rows into the cache. Blocks that they share with later rows are kept for those."""
     neighbours = (run.rows.start - 1, run.keeps_start), (run.rows.stop, run.keeps_end)
     later = (row for row, is_later in neighbours if is_later and 0 <= row < reader.rows)
     shared = [extent for row in later for extent in reader.extents(range(row, row + 1))]

@@ -14,10 +14,10 @@ _TEMPLATES = ("tokenizer/chat_template.jinja", "tokenizer/additional_chat_templa
 
 
 def holder_of_tokenizer(outputs: Sequence[Output]) -> Output | None:
-    """One whose tokenizer serves for all, if any has one. Raises JobError if there is none such.
+    """Picks an output whose tokenizer serves for all, or None if none of them has one.
 
-    A tokenizer serves for another if it only has more special tokens, as after `fim_rate`. Outputs
-    of conversations must also share their template.
+    A tokenizer serves for another if it only has more special tokens, as after `fim_rate`. Raises
+    JobError if none does, or if outputs of conversations differ in their template.
     """
     holders = {_checksum(one): one for one in reversed(outputs) if one.manifest["tokenizer"]}
     if not holders:
@@ -34,7 +34,7 @@ def holder_of_tokenizer(outputs: Sequence[Output]) -> Output | None:
 
 
 def _require_one_template(chats: Sequence[Output]) -> None:
-    """A model that is trained on two templates sees only one of them in use."""
+    """Raises JobError if the chat templates differ, since a model sees only one in use."""
     # Prompts for RL are rendered by their trainer, with one set of arguments for all.
     prompts = (one for one in chats if with_role(schema_of(one.manifest), MESSAGES))
     given = {_arguments_of(one): one.folder for one in prompts}
@@ -61,14 +61,14 @@ def _arguments_of(output: Output) -> str:
 
 
 def _template(output: Output, path: str) -> tuple[bytes, ...]:
-    """Its lines, since Jinja ignores the kind of their ends."""
+    """Reads a saved template as lines, since Jinja ignores the kind of their ends."""
     return tuple(
         (output.folder / path).read_bytes().splitlines() if output.check_files(path) else ()
     )
 
 
 def _checksum(output: Output, path: str = _DEFINITION) -> str | None:
-    """Outputs may differ in the special ids that their jobs looked up, so the file decides."""
+    """Gives a saved file's checksum. Outputs of one tokenizer may record other special ids."""
     return next((f["crc32c"] for f in output.manifest["files"] if f["path"] == path), None)
 
 
@@ -78,6 +78,7 @@ def _definition(output: Output) -> dict[str, Any]:
 
 
 def _extends(larger: dict[str, Any], smaller: dict[str, Any]) -> bool:
+    """Whether a tokenizer differs from another only by having more special tokens."""
     more, fewer = ({t["id"]: t for t in one.pop("added_tokens")} for one in (larger, smaller))
     is_kept = all(
         more.get(id, {}).get("content") == token["content"] for id, token in fewer.items()

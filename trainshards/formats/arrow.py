@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import re
+import struct
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,39 +17,54 @@ from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.arrow_types import expanded_size, plain_table, respelled
 from trainshards.core.columns import Column, as_declared
 from trainshards.core.display import as_size, one_line
-from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.formats.arrow_sizes import unpacked_sizes
-from trainshards.formats.base import Format, Reader, Shard, slices, take_from_sections
+from trainshards.core.errors import JobError
+from trainshards.formats.base import (
+    BATCH_BYTES,
+    Format,
+    Reader,
+    Shard,
+    arrow_errors_as_damage,
+    batches_of,
+    take_from_sections,
+)
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
-
-ARROW = "arrow"
 
 MAX_UNPACKED_BYTES = 2**30
 
 _FILE_START = b"ARROW1"
-_BATCH_BYTES = 2**20
+# A file, a stream, and a stream from before Arrow 0.15.
+_START = re.compile(rb"(?s)ARROW1\0\0|\xff{4}...\0\x10\0\0\0|...\0\x10\0{5}\x0a\0")
+
+# PyArrow unpacks a batch whole, and does not tell its size first, so `_unpacked_sizes` reads the
+# metadata itself. These numbers are those of Message.fbs and File.fbs in Arrow's specification.
+_HEADER_TYPE, _HEADER, _BODY_BYTES = 1, 2, 3  # of a Message
+_DICTIONARY, _BATCH = 2, 3  # types of header, and the lists of a Footer
+_DATA = 1  # of a DictionaryBatch
+_BUFFERS, _COMPRESSION = 2, 3  # of a RecordBatch
+_CONTINUATION = b"\xff" * 4
+_END_OF_FILE = len(b"sizeARROW1")
+_MOST_METADATA = 2**27
 
 
 class Arrow(Format):
-    """With its catalog files, a folder that `datasets.load_from_disk` opens."""
+    """Holds any column. With its catalog files, `datasets.load_from_disk` opens the folder."""
 
-    name = ARROW
+    name = "arrow"
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """Widens integers to their declared type. Nothing is compressed, so the file is mapped."""
+        """Writes an uncompressed stream, which can be mapped. Integers get their declared type."""
         columns = [column.bare for column in shard.stats.columns]
         schema = pa.schema([column.field() for column in columns])
         with (
             folder.create(f"{shard.stem}.arrow") as file,
             pa.ipc.new_stream(pa.PythonFile(file, mode="w"), schema) as writer,
         ):
-            for table in tables:
-                for batch in slices(table, _BATCH_BYTES):
-                    writer.write_table(as_declared(batch, columns))
+            for batch in batches_of(tables):
+                writer.write_table(as_declared(batch, columns))
 
     def catalog_files(self, shards: Mapping[str, Sequence[str]], digest: str) -> dict[str, Any]:
-        """`datasets` takes the features from the schema, and names its caches by the digest."""
+        """Gives the files that `datasets` needs. It names its caches by the digest."""
         files: dict[str, Any] = {}
         for split, names in shards.items():
             files[f"{split}/dataset_info.json"] = {}
@@ -63,16 +80,20 @@ class Arrow(Format):
         return files | {"dataset_dict.json": {"splits": list(shards)}}
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Ignores `columns`, since the file has a schema."""
+        """Opens the file. It has its own schema, so `columns` is not needed."""
         return ArrowReader(files[0])
+
+    def recognizes(self, head: bytes) -> bool:
+        """Looks for the start of Arrow's file format, or of its stream format."""
+        return bool(_START.match(head))
 
 
 def arrow_batches(
     file: Any, path: str, choose: Callable[[pa.Schema], Sequence[str]]
 ) -> Iterator[pa.RecordBatch]:
-    """Gives the columns that `choose` names. Raises JobError for a cut file."""
+    """Reads an open file in order, and gives the columns that `choose` picks from its schema."""
     _check_sizes(file, path)
-    with _damage_reported(path):
+    with arrow_errors_as_damage(path):
         for batch in _batches(file, path):
             chosen = batch.select(choose(batch.schema))
             chosen.validate(full=True)  # a wrong offset would crash the process
@@ -87,7 +108,7 @@ class ArrowReader(Reader):
         self._get_batch: Callable[[int], pa.RecordBatch]
         file = pa.BufferReader(mapped(path))
         is_compressed = _check_sizes(file, self._path)
-        with _damage_reported(self._path):
+        with arrow_errors_as_damage(self._path):
             if _is_stream(file):
                 file = _unpacked_copy(file, self._path) if is_compressed else file
                 batches = list(_batches(file, self._path))
@@ -101,11 +122,11 @@ class ArrowReader(Reader):
         self.rows = int(self._starts[-1])
 
     def sizes(self) -> Array:
-        """Gives each row the average of the file."""
+        """Gives each row the average size in the file."""
         return np.full(self.rows, self._row_bytes)
 
     def take(self, indices: Array) -> pa.Table:
-        """Raises JobError for a column that shards cannot hold."""
+        """Reads rows by index. Raises JobError for a column that shards cannot hold."""
         return take_from_sections(self._starts, indices, self._take_from_batch)
 
     def _take_from_batch(self, number: int, indices: Array) -> pa.Table:
@@ -114,18 +135,18 @@ class ArrowReader(Reader):
         return plain_table(respelled(pa.Table.from_batches(rows)), self._path)
 
     def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
-        """Gives slices of the file's batches."""
+        """Reads in order, as slices of the file's batches."""
         rows = range(self.rows) if rows is None else rows
         for number, (start, stop) in enumerate(itertools.pairwise(self._starts.tolist())):
             first, last = max(start, rows.start) - start, min(stop, rows.stop) - start
             if first < last:
                 batch = self._batch(number).slice(first, last - first)
-                step = max(1, len(batch) * _BATCH_BYTES // max(1, expanded_size(batch)))
+                step = max(1, len(batch) * BATCH_BYTES // max(1, expanded_size(batch)))
                 for offset in range(0, len(batch), step):
                     yield respelled(pa.Table.from_batches([batch.slice(offset, step)]))
 
     def _batch(self, number: int) -> pa.RecordBatch:
-        with _damage_reported(self._path):
+        with arrow_errors_as_damage(self._path):
             batch = self._get_batch(number)
             if number not in self._checked:
                 batch.validate(full=True)
@@ -136,7 +157,7 @@ class ArrowReader(Reader):
 def _check_sizes(file: Any, path: str) -> bool:
     """Raises JobError for a batch that unpacks to too much. Tells whether any is compressed."""
     is_compressed = False
-    for size in unpacked_sizes(file, _is_stream(file)):
+    for size in _unpacked_sizes(file, _is_stream(file)):
         if size > MAX_UNPACKED_BYTES:
             raise JobError(
                 f"{one_line(path)} has a batch that unpacks to {as_size(size)}, and the limit is "
@@ -150,7 +171,10 @@ def _check_sizes(file: Any, path: str) -> bool:
 
 
 def _unpacked_copy(file: Any, path: str) -> pa.BufferReader:
-    """A stream has no index, so all its batches are held, and those must not lie in memory."""
+    """Unpacks a compressed stream into a temporary file, and maps that.
+
+    A stream has no index, so all its batches must stay at hand, and they may not fit in memory.
+    """
     file.seek(0)
     with tempfile.NamedTemporaryFile() as copy:
         with pa.ipc.new_stream(copy.name, pa.ipc.open_stream(file).schema) as writer:
@@ -186,11 +210,79 @@ def _batches(file: Any, path: str) -> Iterator[pa.RecordBatch]:
         raise pa.ArrowInvalid("it goes on after the end of its stream")
 
 
-@contextmanager
-def _damage_reported(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if getattr(error, "errno", None) or isinstance(error, MemoryError):
-            raise
-        raise DamagedFileError.at(path, str(error).strip().rstrip(".")) from error
+def _unpacked_sizes(file: Any, is_stream: bool) -> Iterator[int]:
+    """Yields the unpacked size of each batch or dictionary, or 0 if it is not compressed.
+
+    It ends at damaged metadata, which PyArrow then reports.
+    """
+    with suppress(struct.error, ValueError, OverflowError, OSError):
+        if is_stream:
+            position = 0
+            while True:
+                size, position = _message_at(file, position)
+                yield from size
+        for position in _positions(file):
+            yield from _message_at(file, position)[0]
+
+
+class _Table:
+    """A table of a FlatBuffer, which the offset at `at` points to."""
+
+    def __init__(self, data: bytes, at: int = 0) -> None:
+        self._data = data
+        self._start = at + self._read("I", at)
+        self._fields = self._start - self._read("i", self._start)
+
+    def place(self, field: int) -> int:
+        """Gives the offset of a field, or 0 if the field is absent."""
+        entry = 4 + 2 * field
+        offset = (
+            self._read("H", self._fields + entry) if entry < self._read("H", self._fields) else 0
+        )
+        return offset and self._start + offset
+
+    def number(self, field: int, code: str) -> int:
+        return self.place(field) and self._read(code, self.place(field))
+
+    def table(self, field: int) -> "_Table":
+        return _Table(self._data, self.place(field))
+
+    def structs(self, field: int, layout: str) -> Iterator[tuple[int, ...]]:
+        if not self.place(field):
+            return iter(())
+        start = self.place(field) + self.number(field, "I") + 4
+        size = self._read("I", start - 4) * struct.calcsize(layout)
+        return struct.iter_unpack(layout, self._data[start : start + size])
+
+    def _read(self, code: str, at: int) -> int:
+        return int(struct.unpack_from(f"<{code}", self._data, at)[0])
+
+
+def _positions(file: Any) -> list[int]:
+    """Reads from a file's footer where each of its messages starts."""
+    file.seek(-_END_OF_FILE, 2)
+    (size,) = struct.unpack("<I", file.read(4))
+    file.seek(-_END_OF_FILE - size, 2)
+    footer = _Table(file.read(size))
+    return [block[0] for kind in (_DICTIONARY, _BATCH) for block in footer.structs(kind, "<qqq")]
+
+
+def _message_at(file: Any, position: int) -> tuple[list[int], int]:
+    """Gives a message's unpacked size, as a list that is empty for a schema, and where it ends."""
+    file.seek(position)
+    start = file.read(4)
+    (size,) = struct.unpack("<I", file.read(4) if start == _CONTINUATION else start)
+    message = _Table(file.read(min(size, _MOST_METADATA)))
+    body = file.tell()
+    end = body + message.number(_BODY_BYTES, "Q")
+    kind = message.number(_HEADER_TYPE, "B")
+    if kind not in (_DICTIONARY, _BATCH):
+        return [], end
+    batch = message.table(_HEADER)
+    batch = batch.table(_DATA) if kind == _DICTIONARY else batch
+    total = 0
+    for offset, stored in batch.structs(_BUFFERS, "<qq") if batch.place(_COMPRESSION) else ():
+        if stored:  # it starts with its unpacked size, or with -1 if it is stored as it is
+            file.seek(body + offset)
+            total += max(stored, struct.unpack("<q", file.read(8))[0])
+    return [total], end

@@ -1,42 +1,45 @@
-"""What the sink and the loaders need from a file format."""
+"""`Format` and `Reader`: what the sink, the input and the loaders need from a file format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, take_rows
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import (
-    SEQ_LENGTHS,
-    Column,
-    concatenated,
-)
-from trainshards.core.errors import JobError
+from trainshards.core.columns import SEQ_LENGTHS, Column, concatenated
+from trainshards.core.display import one_line
+from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.rows import flat_cells
-from trainshards.core.stats import ColumnStats, TableStats
+from trainshards.core.stats import TableStats
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage.cached_file import CachedFile
+from trainshards.storage.compression import HEAD_BYTES
+from trainshards.storage.files import InputFile
+from trainshards.storage.listing import Listing
+from trainshards.storage.locations import Location, locate
 
-Spans = dict[str, tuple[Array, Array]]
+Spans = dict[str, tuple[Array, Array]]  # by a file's path, the starts and the stops of byte ranges
 
-_BATCH_BYTES = 2**20
+BATCH_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One shard of a split.
+    """Tells a format which shard it is writing.
 
     Attributes:
-        stems: The names, without extension, of all the shards of its split, or just
-            its own where each input file gives a shard.
-        index: This shard's place among them.
-        stats: Is the same for all of a split's shards, so that they agree on types and page
-            sizes. Its rows and size are at least those of all `stems`.
+        stems: The names, without extension, of all the shards of the split. Where each input file
+            gives a shard, it has only this one's.
+        index: This shard's place in `stems`.
+        stats: Describes the whole split, so that all its shards can agree on types and sizes.
+            `stats.columns` lists the columns. `stats.of(name)` has the `low` and `high` of a
+            column's integers, and the `shortest` and `longest` of its lists.
     """
 
     stems: tuple[str, ...]
@@ -49,84 +52,157 @@ class Shard:
         return self.stems[self.index]
 
 
+class FileGroup(NamedTuple):
+    """The files of one shard that no manifest lists, with what their names tell."""
+
+    files: tuple[InputFile, ...]
+    split: str = "train"
+    columns: tuple[Column, ...] | None = None
+
+
 class Reader(ABC):
-    """One open shard. Its tables' integers may be narrower than their fields declare."""
+    """One open shard. A subclass sets `rows`, and defines `sizes` and `take`.
+
+    A reader is never closed, and a loader's workers may inherit it through a fork. So it should
+    hold a memory map, and not an open file.
+
+    Attributes:
+        rows: The number of rows.
+    """
 
     rows: int
-    reopens_files = False  # whether each read opens them by their paths, and not a map of them
-    notices: Sequence[str] = ()  # what is left unread, worded to follow the shard's path
 
     @abstractmethod
     def sizes(self) -> Array:
-        """About how many bytes each row takes in memory."""
+        """Gives an integer array with about the number of bytes that each row takes in memory."""
 
     @abstractmethod
     def take(self, indices: Array) -> pa.Table:
-        """The rows at these indices, of which there is at least one. All are in range."""
+        """Reads some rows. Arrays are flat lists, and integers may be of any width.
+
+        Args:
+            indices: An array of at least one index. All are in range, but they may repeat and
+                come in any order.
+
+        Raises:
+            DamagedFileError: The file is not as the format writes it.
+        """
+
+    # The rest is not public. Our own readers override it, mostly for speed.
+
+    reopens_files = False  # whether each read opens the files by their paths, instead of a map
+    may_hold_nulls = True  # or text that is not UTF-8, so that a job must look for both
+    has_long_documents = False  # whether some document is stored as several rows
+    notices: Sequence[str] = ()  # what is left unread, worded to follow the shard's path
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
-        """`take` as a list for each column, with lists of numbers as flat, read-only arrays.
+        """Reads rows as a list for each column, in which lists of numbers are read-only arrays.
 
         A format overrides it where that saves a trainer's small batches the cost of Arrow.
         """
         table = self.take(np.array(indices))
         return {name: flat_cells(table[name]) for name in table.column_names}
 
+    def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
+        """Reads these rows, or all, in order and about a megabyte at a time."""
+        rows = range(self.rows) if rows is None else rows
+        batches = np.cumsum(self.sizes()[rows.start : rows.stop]) // BATCH_BYTES
+        cuts = np.flatnonzero(np.diff(batches)) + 1
+        for indices in np.split(np.arange(rows.start, rows.stop), cuts):
+            if len(indices):
+                yield self.take(indices)
+
     def lengths_of(self, column: str) -> Array:
-        """The length of each row's list. A format overrides it if its index tells them."""
+        """Gives the length of each row's list. A format overrides it if its index tells them."""
         parts = [Ragged.from_arrow(table[column]).lengths for table in self.tables()]
         return np.concatenate([np.empty(0, np.int64), *parts])
 
     def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
-        """Where these rows lie, if it reads them from a store."""
+        """Gives the byte ranges to fetch ahead for these rows, if it reads from a store."""
         return []
 
     def spans(self, indices: Array) -> Spans:
-        """By path, the starts and stops of the bytes of a local file on which these rows depend.
+        """Gives the byte ranges of local files that these rows depend on, so they can be checked.
 
-        The rows may depend on all of a file that is not named.
+        A file that is not among them is checked whole.
         """
         return {}
 
     def cuts(self) -> Array | None:
-        """The rows from which reading in order can start cheaply, unless that is every row."""
+        """Gives the rows at which reading in order can start cheaply. None means any row."""
         return None
 
-    def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
-        """Reads in order, a bounded piece at a time."""
-        rows = range(self.rows) if rows is None else rows
-        batches = np.cumsum(self.sizes()[rows.start : rows.stop]) // _BATCH_BYTES
-        for indices in np.split(
-            np.arange(rows.start, rows.stop), np.flatnonzero(np.diff(batches)) + 1
-        ):
-            if len(indices):
-                yield self.take(indices)
+    def check_memory(self) -> None:  # noqa: B027 - most formats need no check
+        """Raises JobError if reading in order would take far more memory than usual."""
+
+    def by_documents(self) -> "Reader":
+        """Gives a reader whose rows are whole documents, where the files store them in parts."""
+        return self
 
 
 class Format(ABC):
-    """A file format's writer and reader. Its bytes depend on the rows alone.
+    """A file format, which writes shards, opens them, and recognizes them by their bytes.
+
+    A subclass sets `name`, and defines `write`, `open` and `recognizes`. It is made without
+    arguments, and is pickled for the workers.
 
     Attributes:
-        name: What the option `format` calls it.
+        name: What `--format` calls it.
+        suffixes: If a shard is several files, what follows the stem in each name. The first is
+            that of the file which `recognizes` knows.
+        holds_only_ids: Whether it holds only lists of integers, and so no kept fields.
         prefers_one_shard: Whether a split is one shard unless the user asks for more.
-        has_one_file_per_split: Whether each split is always one file, all in the same folder.
-        most_shards: The most shards that a split gets by default. Beyond that, they grow larger.
-        holds_only_ids: Whether it can hold nothing but lists of integers.
-        holds_messages: Whether it writes a column of messages as lists, as trainers need.
-        is_running_text: Whether its readers see no rows, but only one run of ids.
-        is_beside_shards: Whether it is an extra file for each split, which no loader reads.
-        auxiliary: The auxiliary columns that it writes, where the rows have them.
     """
 
     name: ClassVar[str]
-    prefers_one_shard: ClassVar[bool] = False
-    has_one_file_per_split: ClassVar[bool] = False
-    most_shards: ClassVar[int] = 2**63
+    suffixes: ClassVar[tuple[str, ...]] = ()
     holds_only_ids: ClassVar[bool] = False
-    holds_messages: ClassVar[bool] = False
-    is_running_text: ClassVar[bool] = False
-    is_beside_shards: ClassVar[bool] = False
-    auxiliary: ClassVar[tuple[Column, ...]] = ()
+    prefers_one_shard: ClassVar[bool] = False
+
+    @abstractmethod
+    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
+        """Writes one shard. The bytes must depend on the rows alone, and not on how they come.
+
+        Args:
+            folder: An empty folder for the shard's files, whose names start with `shard.stem`.
+            shard: The shard's name, and what its split holds.
+            tables: The rows, in order. Arrays are flat lists, and integers may be narrower than
+                their column declares. Write only the columns in `shard.stats.columns`.
+        """
+
+    @abstractmethod
+    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
+        """Opens one shard.
+
+        Args:
+            files: Its files, sorted by name. Those in an object store have been copied here.
+            columns: The columns that were written, or None if there is no manifest to tell.
+        """
+
+    def recognizes(self, head: bytes) -> bool:
+        """Tells whether a file that no manifest lists is in this format. The default is never.
+
+        Args:
+            head: The file's first 16 KiB, or all of a shorter file.
+        """
+        return False
+
+    def check(self, stats: TableStats) -> None:  # noqa: B027 - a format may hold everything
+        """Raises JobError if the format cannot hold such rows. The default takes any.
+
+        Args:
+            stats: Like `Shard.stats`. It describes each chunk of rows as that arrives, so that a
+                job fails early, and in the end the whole split.
+        """
+
+    # The rest is not public. First, how the sink treats our own formats.
+
+    has_one_file_per_split: ClassVar[bool] = False  # and all those files lie in one folder
+    most_shards: ClassVar[int] = 2**63  # in a split, by default; beyond that, they grow larger
+    holds_messages: ClassVar[bool] = False  # whether it writes a column of messages as lists
+    is_running_text: ClassVar[bool] = False  # whether trainers see one run of ids, and no rows
+    is_beside_shards: ClassVar[bool] = False  # whether it is a side file, which no loader reads
+    auxiliary: ClassVar[tuple[Column, ...]] = ()  # the auxiliary columns that it writes
 
     @property
     def is_one_file(self) -> bool:
@@ -142,27 +218,27 @@ class Format(ABC):
         return not self.holds_only_ids
 
     def columns_among(self, columns: Sequence[Column]) -> list[Column]:
-        """Those that it writes. A format may leave out one that it has no place for."""
+        """Picks the columns that it writes. It may leave out one that it has no place for."""
         return [column for column in columns if self.takes(column)]
 
     def share_of(self, stats: TableStats) -> TableStats:
-        """The stats of the columns that it writes."""
+        """Cuts the stats down to the columns that it writes."""
         return stats.only(self.columns_among(stats.columns))
 
     def for_vocabulary(self, size: int) -> "Format":
-        """The variant for the ids of a tokenizer of this size."""
+        """Gives the variant of this format for the ids of a tokenizer of this size."""
         return self
 
     def like(self, shard: BinaryIO) -> "Format":
-        """The variant whose shards a trainer can read along with the one that has this file."""
+        """Gives the variant whose shards a trainer can read together with this earlier shard."""
         return self
 
     def stem_of(self, split: str) -> str:
-        """The name of a split's file, without extension, if it has only one."""
+        """Names a split's file, without extension, if the split has only one."""
         return split
 
     def catalog_files(self, shards: Mapping[str, Sequence[str]], digest: str) -> dict[str, Any]:
-        """JSON files that list the shards, by their paths in the format's folder.
+        """Gives JSON files that list the shards, by their paths in the format's folder.
 
         Args:
             shards: The names of each split's files.
@@ -171,59 +247,81 @@ class Format(ABC):
         return {}
 
     def adapt(self, chunk: Chunk) -> Chunk:
-        """Changes the columns to suit this format, for all the output's formats alike."""
+        """Changes the columns to suit this format. The output's other formats get them too."""
         return chunk
 
     def screen(self, chunk: Chunk) -> Chunk:
         """Rejects rows that the format cannot hold. Runs on each chunk that has rows."""
         return chunk
 
-    def check(self, stats: TableStats) -> None:  # noqa: B027 - a format may hold everything
-        """Raises JobError if the format cannot hold such columns.
+    # Then, how its shards are found and read.
 
-        Runs on each chunk, to fail early, and on the whole split.
-        """
-
-    @abstractmethod
-    def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """The tables' integers may be narrower than `shard.stats` declares."""
-
-    @abstractmethod
-    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Takes a shard's files, sorted by name, and the manifest's schema if there is one."""
+    is_text: ClassVar[bool] = False  # if so, `recognizes` gets decoded JSON text, as UTF-8
+    may_be_compressed: ClassVar[bool] = False  # whether a job can read it from a compressed file
 
     def stream(
         self, files: Sequence[CachedFile], columns: Sequence[Column] | None
     ) -> Reader | None:
-        """Like `open`, for objects. None if a row cannot be found without reading all of them."""
+        """Opens a shard in a store, to fetch single rows. None means that it must be copied."""
         return None
 
-    def require_token_lists(self, entries: Iterable[ColumnStats]) -> None:
-        """Raises JobError unless each column is flat lists of integers that fit int64."""
-        for entry in entries:
-            if not (
-                entry.column.is_integer and len(entry.column.shape) == 1 and entry.high < 2**63
-            ):
-                raise JobError(
-                    f"The format {self.name} holds only lists of integers, and column "
-                    f"{entry.column.name!r} is {entry.column.describe()}.\n"
-                    "Choose another format, such as parquet, or select `columns`."
-                )
+    def side_files(self, path: str) -> list[str]:
+        """Names the files that go with a shard's first file, but that its reader does not need."""
+        return []
 
-    def require_one_token_list(self, entries: Sequence[ColumnStats]) -> ColumnStats:
-        """Raises JobError unless there is exactly one column, of lists of integers."""
-        if len(entries) != 1:
-            names = ", ".join(entry.column.name for entry in entries)
-            raise JobError(
-                f"The format {self.name} holds one column, and these rows have {len(entries)}: "
-                f"{names}.\nChoose another format, such as parquet, or select `columns`."
-            )
-        self.require_token_lists(entries)
-        return entries[0]
+    def files_beside(self, path: Location) -> list[Location]:
+        """Names a file for each of `suffixes`, with this one's stem. Empty if it has none."""
+        for suffix in sorted(self.suffixes, key=len, reverse=True):
+            if path.name.endswith(suffix):
+                return [path.parent / (path.name[: -len(suffix)] + one) for one in self.suffixes]
+        return []
+
+    def claims(self, file: InputFile, head: bytes) -> bool:
+        """Whether a file with this start is surely a part of a shard in this format."""
+        first, *_ = self.files_beside(file.location) or [file.location]
+        if first == file.location:
+            return self.recognizes(head)
+        return first.is_file() and self.recognizes(InputFile.at(first).head(HEAD_BYTES))
+
+    def is_likely(self, file: InputFile, head: bytes) -> bool:
+        """Whether a file that no format claims is taken for this one, mostly by its name.
+
+        That way a file with a damaged start gets an error, and is not skipped as something else.
+        """
+        return False
+
+    def file_for(self, prefix: str) -> str | None:
+        """Finds a file of the shard that a user named without its extension."""
+        if self.suffixes and locate(prefix + self.suffixes[0]).is_file():
+            return prefix + self.suffixes[0]
+        return None
+
+    def group(self, files: Sequence[InputFile]) -> dict[InputFile, list[FileGroup]]:
+        """Gives the shards that each of an input's files in this format stands for."""
+        groups = {}
+        for file in files:
+            paths = sorted(self.files_beside(file.location), key=str)
+            if missing := [path for path in paths if not path.is_file()]:
+                raise JobError(f"{missing[0]} is missing, and {one_line(file.name)} needs it.")
+            groups[file] = [FileGroup(tuple(map(InputFile.at, paths)) or (file,))]
+        return groups
+
+    def missing_files(self, listing: Listing, shards: Sequence[InputFile]) -> Iterator[str]:
+        """Yields a sentence for each sign that a folder lacks some of its shards.
+
+        Args:
+            listing: All that was found.
+            shards: The first file of each shard in this format.
+        """
+        for path in listing.found_by:
+            if path.endswith(self.suffixes[1:]):
+                data = self.files_beside(locate(path))[0]
+                if not data.is_file():
+                    yield f"{data} is missing, and its index {one_line(path)} is there."
 
 
 def without_lengths(columns: Sequence[Column]) -> list[Column]:
-    """Leaves the lengths of packed sequences out, where all else is one column of ids."""
+    """Drops the lengths of packed sequences, if all that is left is one column of ids."""
     others = [column for column in columns if column.role != SEQ_LENGTHS]
     is_alone = sum(not column.is_auxiliary for column in others) == 1
     return others if is_alone else list(columns)
@@ -237,6 +335,17 @@ def foreign_layout(path: str, expected: str) -> JobError:
     )
 
 
+@contextmanager
+def arrow_errors_as_damage(path: str) -> Iterator[None]:
+    """Turns Arrow's errors in the block into DamagedFileError. The system's own errors pass."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None) or isinstance(error, MemoryError):
+            raise
+        raise DamagedFileError.at(path, str(error).strip().rstrip(".")) from error
+
+
 def slices(table: pa.Table, size: int) -> Iterator[pa.Table]:
     """Cuts a table into pieces of about `size` bytes."""
     step = max(1, table.num_rows * size // max(1, table.nbytes))
@@ -244,10 +353,19 @@ def slices(table: pa.Table, size: int) -> Iterator[pa.Table]:
         yield table.slice(start, step)
 
 
+def batches_of(tables: Iterable[pa.Table], size: int = BATCH_BYTES) -> Iterator[pa.Table]:
+    """Cuts each table into pieces of about `size` bytes, so a writer's copies stay in the cache."""
+    for table in tables:
+        yield from slices(table, size)
+
+
 def take_from_sections(
     starts: Array, indices: Array, take: Callable[[int, Array], pa.Table]
 ) -> pa.Table:
-    """Rows by index, where section i starts at row `starts[i]`, and `take` reads within one."""
+    """Reads rows by index from sections, such as row groups or shards, and restores their order.
+
+    Section i starts at row `starts[i]`, and `take(i, indices)` reads rows within it.
+    """
     sections = np.searchsorted(starts, indices, side="right") - 1
     tables = [take(n, indices[sections == n] - starts[n]) for n in np.unique(sections).tolist()]
     if len(tables) == 1:

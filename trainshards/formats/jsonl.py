@@ -2,7 +2,8 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from trainshards.core.columns import Column, columns_of
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.rows import table_from_cells
 from trainshards.core.stats import TableStats
-from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices
+from trainshards.formats.base import Format, Reader, Shard, batches_of, foreign_layout
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
@@ -28,6 +29,8 @@ class JsonLines(Format):
 
     name = "jsonl"
     prefers_one_shard = True
+    is_text = True
+    may_be_compressed = True
 
     def screen(self, chunk: Chunk) -> Chunk:
         """Rejects the records that hold NaN or infinity."""
@@ -52,16 +55,17 @@ class JsonLines(Format):
         import orjson
 
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-        with folder.create(f"{shard.stem}.jsonl") as file:
-            for table in tables:
-                for batch in slices(table, 2**20):
-                    rows = self._objects(batch, shard.stats.columns)
-                    file.write(b"".join(orjson.dumps(row, option=options) for row in rows))
-
-    def _objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:
+        columns = shard.stats.columns
         names = [column.name for column in columns]
-        cells = [_cells(column, contiguous(table[column.name])) for column in columns]
-        return (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
+        with folder.create(f"{shard.stem}.jsonl") as file:
+            for batch in batches_of(tables):
+                cells = [_cells(column, contiguous(batch[column.name])) for column in columns]
+                rows = (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
+                file.write(b"".join(orjson.dumps(row, option=options) for row in rows))
+
+    def recognizes(self, head: bytes) -> bool:
+        """Looks for a line that starts an object. The first line may be a broken one."""
+        return bool(re.search(rb'(?m)^\s*(\[\s*)?\{\s*"', head))
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
         """Scans the file for line ends. Without a schema, the first rows give the types."""
@@ -117,6 +121,6 @@ class _JsonLinesReader(Reader):
 
     @functools.cached_property
     def _schema(self) -> pa.Schema:
-        """One for all reads, so that a later 1.5 is never cut to the first row's integer type."""
+        """Infers one schema for all reads, so that a later 1.5 is never cut to an integer."""
         is_sampled = self._bounds[:-1][:_SAMPLE_ROWS] < _SCAN_BYTES
         return pa.Table.from_pylist(self._rows(np.flatnonzero(is_sampled))).schema

@@ -1,5 +1,7 @@
 """Megatron's pair of .bin and .idx files, one pair for each column."""
 
+import functools
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,33 +10,50 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from trainshards import storage
 from trainshards.core.arrays import Array, Ragged, holds, offsets_of
-from trainshards.core.columns import SEQ_LENGTHS_COLUMN, Column
+from trainshards.core.columns import RAGGED, SEQ_LENGTHS_COLUMN, Column
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.stats import TableStats
-from trainshards.formats.base import Format, Reader, Shard, slices, without_lengths
+from trainshards.formats.base import (
+    FileGroup,
+    Reader,
+    Shard,
+    batches_of,
+    without_lengths,
+)
 from trainshards.formats.megatron_index import Index, read_index, write_index
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.formats.token_ranges import MappedTokens, TokenFile, TokenRanges, only_column
-from trainshards.storage import mapped
-from trainshards.storage.cached_file import CachedFile
+from trainshards.formats.token_ranges import (
+    MappedTokens,
+    Stored,
+    TokenFile,
+    TokenFormat,
+    index_in,
+    only_column,
+    path_of,
+    token_reader,
+)
+from trainshards.storage.files import InputFile
+from trainshards.storage.locations import Location, locate
 
 _SMALL_VOCABULARY = 65500  # where Megatron stops using uint16
+_OUR_PREFIX = re.compile(r"part-(added-\d+-)?\d+-of-\d+")
 
 
 @dataclass(frozen=True)
-class Megatron(Format):
-    """With `dtype` "auto", the data decides among uint16, int32 and int64."""
+class Megatron(TokenFormat):
+    """Holds lists of integers. With `dtype` "auto", the ids choose uint16, int32 or int64."""
 
     dtype: str = "auto"
 
     name = "megatron"
-    holds_only_ids = True
+    suffixes = (".bin", ".idx")
     ending = "_{}"  # of the name of a column's pair
 
     def columns_among(self, columns: Sequence[Column]) -> list[Column]:
-        """Beside padded rows, a pair for `seq_lengths` would rename and widen that of the ids."""
-        taken = super().columns_among(columns)
+        """Leaves out `seq_lengths` beside padded ids, whose pair it would rename and widen."""
+        taken = [column for column in columns if self.takes(column)]
         is_padded = any(column.pad is not None for column in taken)
         return without_lengths(taken) if is_padded and SEQ_LENGTHS_COLUMN in taken else taken
 
@@ -60,7 +79,7 @@ class Megatron(Format):
         return "int32" if holds("int32", low, high) else "int64"
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """Each row is one document. With several columns, a pair is named `STEM_COLUMN`."""
+        """Writes each row as one document. With several columns, a pair is named `STEM_COLUMN`."""
         dtype = np.dtype(self._token_type(shard.stats))
         names = [column.name for column in shard.stats.columns]
         stems = {n: shard.stem + (self.ending.format(n) if len(names) > 1 else "") for n in names}
@@ -69,41 +88,74 @@ class Megatron(Format):
             files = {
                 name: stack.enter_context(folder.create(f"{stems[name]}.bin")) for name in names
             }
-            for table in tables:
-                for batch in slices(table, 2**20):
-                    for name in names:
-                        rows = Ragged.from_arrow(batch[name])
-                        files[name].write(np.ascontiguousarray(rows.values, dtype))
-                        lengths[name].append(rows.lengths.astype("<i4"))
+            for batch in batches_of(tables):
+                for name in names:
+                    rows = Ragged.from_arrow(batch[name])
+                    files[name].write(np.ascontiguousarray(rows.values, dtype))
+                    lengths[name].append(rows.lengths.astype("<i4"))
         for name in names:
             with folder.create(f"{stems[name]}.idx") as file:
                 write_index(file, np.concatenate(lengths[name]), dtype)
 
-    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Raises JobError if there are several pairs and no schema to name their columns."""
-        return MegatronReader(self._stems(files, columns))
+    def open(self, files: Sequence[Stored], columns: Sequence[Column] | None = None) -> Reader:
+        """Opens a pair for each column. Several pairs need a schema to name their columns."""
+        by_path = {path_of(file): file for file in files}
+        indexes, tokens = [], {}
+        for column, stem in self._stems(by_path, columns).items():
+            index = read_index(f"{stem}.idx", index_in(by_path[f"{stem}.idx"]))
+            indexes.append(index)
+            tokens[column] = TokenFile(
+                by_path[f"{stem}.bin"], index.dtype, offsets_of(index.lengths)
+            )
+        if isinstance(files[0], Path):
+            return _MegatronReader(tokens, indexes)
+        return token_reader(tokens)
 
-    def stream(self, files: Sequence[CachedFile], columns: Sequence[Column] | None) -> Reader:
-        """Fetches the indexes whole."""
-        by_name, pairs = {one.file.name: one for one in files}, {}
-        for column, stem in self._stems(list(map(Path, by_name)), columns).items():
-            listing = by_name[f"{stem}.idx"]
-            index = read_index(listing.file.path, np.frombuffer(listing.read_index(), np.uint8))
-            pairs[column] = TokenFile.of(by_name[f"{stem}.bin"], index.dtype, index.lengths)
-        return TokenRanges(pairs)
+    stream = open
 
-    def _stems(self, files: Sequence[Path], columns: Sequence[Column] | None) -> dict[Column, Path]:
-        stems = sorted({file.with_suffix("") for file in files})
+    def claims(self, file: InputFile, head: bytes) -> bool:
+        """Goes by whether the whole pair is there, so that its reader reports a damaged index."""
+        pair = self.files_beside(file.location)
+        return bool(pair) and all(path.is_file() for path in pair)
+
+    def file_for(self, prefix: str) -> str | None:
+        """Also takes the PREFIX of several pairs that are named PREFIX_COLUMN."""
+        if found := super().file_for(prefix):
+            return found
+        columns = _columns_after(locate(prefix).name, _stems_in(locate(f"{prefix}.bin").parent))
+        return f"{prefix}_{columns[0]}.bin" if columns else None
+
+    def group(self, files: Sequence[InputFile]) -> dict[InputFile, list[FileGroup]]:
+        """Takes the pairs that are named PREFIX_COLUMN for the columns of one shard."""
+        stems_in, groups = functools.cache(_stems_in), {}
+        for file in files:
+            folder, stem = file.location.parent, file.name.rpartition(".")[0]
+            stems, columns = [stem], None
+            for cut in reversed(list(re.finditer("_", stem))):
+                prefix, own = stem[: cut.start()], stem[cut.end() :]
+                names = _columns_after(prefix, stems_in(folder))
+                # A pair that the user named in full is taken alone, unless it is the first.
+                if len(names) > 1 and own in (names[:1] if file.named else names):
+                    stems = [f"{prefix}_{name}" for name in names]
+                    columns = tuple(Column(name, "int64", RAGGED) for name in names)
+                    break
+            paths = (folder / (one + suffix) for one in stems for suffix in self.suffixes)
+            groups[file] = [FileGroup(tuple(map(InputFile.at, paths)), columns=columns)]
+        return groups
+
+    def _stems(self, paths: Iterable[str], columns: Sequence[Column] | None) -> dict[Column, str]:
+        """Finds each column's pair among a shard's files, and gives its path without extension."""
+        stems = sorted({path.rpartition(".")[0] for path in paths})
         if len(stems) == 1:
             return {only_column(columns): stems[0]}
         if not columns:
             raise JobError(f"Several pairs are one shard only by a manifest: {stems[0]}, ...")
         for ending in (self.ending, MindSpeedPairs.ending):
-            prefix = min(stems).name.removesuffix(min(ending.format(c.name) for c in columns))
-            named = {c: stems[0].with_name(prefix + ending.format(c.name)) for c in columns}
+            prefix = stems[0].removesuffix(min(ending.format(c.name) for c in columns))
+            named = {c: prefix + ending.format(c.name) for c in columns}
             if set(named.values()) <= set(stems):
                 return named
-        raise DamagedFileError.at(str(stems[0]), "its shard lacks the pair of a column")
+        raise DamagedFileError.at(stems[0], "its shard lacks the pair of a column")
 
 
 class MindSpeedPairs(Megatron):
@@ -113,36 +165,38 @@ class MindSpeedPairs(Megatron):
     prefers_one_shard = True
 
 
-class MegatronReader(MappedTokens):
-    """A row is a sequence.
+class _MegatronReader(MappedTokens):
+    """Reads local pairs. A row is a sequence, and a document may have several of those."""
 
-    Attributes:
-        has_long_documents: Whether some document has several sequences, and so several rows.
-    """
-
-    def __init__(self, stems: dict[Column, Path]) -> None:
-        indexes, lists = zip(*map(_open_pair, stems.values()), strict=True)
-        paths = [f"{stem}.bin" for stem in stems.values()]
-        super().__init__(dict(zip(stems, lists, strict=True)), paths)
-        self._documents, self._paths = indexes[0].documents, paths
+    def __init__(self, files: dict[Column, TokenFile], indexes: list[Index]) -> None:
+        super().__init__(files)
+        self._documents = indexes[0].documents
         self.has_long_documents = len(self._documents) <= self.rows
         if any(index.has_modes for index in indexes):
             self.notices = ["is multimodal. The mode of each sequence was not read."]
 
     def by_documents(self) -> Reader:
-        """Gives a reader whose rows are whole documents, with their sequences joined."""
         firsts = np.unique(np.append(self._documents, [0, self.rows]))
-        if firsts[0] < 0 or firsts[-1] > self.rows:
-            raise DamagedFileError.at(self._paths[0], "its index has documents that it lacks")
-        joined = {c: Ragged(rows.values, rows.offsets[firsts]) for c, rows in self.lists.items()}
-        return MappedTokens(joined, self._paths)
+        joined = {}
+        for column, one in self.files.items():
+            if firsts[0] < 0 or firsts[-1] > self.rows:
+                raise DamagedFileError.at(str(one.file), "its index has documents that it lacks")
+            joined[column] = one._replace(offsets=one.offsets[firsts])
+        return MappedTokens(joined)
 
 
-def _open_pair(stem: Path) -> tuple[Index, Ragged]:
-    listing, data = Path(f"{stem}.idx"), mapped(Path(f"{stem}.bin"))
-    index = read_index(listing, mapped(listing))
-    offsets = offsets_of(index.lengths)
-    if len(data) != (expected := offsets[-1] * index.dtype.itemsize):
-        problem = f"it has {len(data):,} bytes, and its index describes {expected:,}"
-        raise DamagedFileError.at(f"{stem}.bin", problem)
-    return index, Ragged(data.view(index.dtype), offsets)
+def _stems_in(folder: Location) -> list[str]:
+    return sorted(one.name[:-4] for one in storage.children(folder) if one.name.endswith(".bin"))
+
+
+def _columns_after(prefix: str, stems: list[str]) -> list[str]:
+    """Lists the COLUMN of each stem PREFIX_COLUMN, with `input_ids` first.
+
+    Such names mean columns only if one of them is `input_ids`, or if the prefix is one of ours.
+    """
+    names = [stem.removeprefix(f"{prefix}_") for stem in stems if stem.startswith(f"{prefix}_")]
+    if "input_ids" not in names and not _OUR_PREFIX.fullmatch(prefix):
+        return []
+    # PREFIX_val_input_ids shows that all of PREFIX_val_* belong to another shard.
+    others = tuple(name.removesuffix("input_ids") for name in names if name.endswith("_input_ids"))
+    return sorted((n for n in names if not n.startswith(others)), key=lambda n: n != "input_ids")

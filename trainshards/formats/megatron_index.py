@@ -1,7 +1,6 @@
 """Megatron's .idx file: today's layout, and the earlier ones that share its extension."""
 
 import struct
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +20,10 @@ _FLOAT_CODES = (6, 7)
 
 
 class Index(NamedTuple):
-    """`lengths` count each sequence's tokens. A multimodal index also has a mode for each.
+    """The content of an .idx file.
 
-    `documents` has the number of each document's first sequence, and then that of all sequences.
+    `lengths` has the number of tokens in each sequence. `documents` has the number of each
+    document's first sequence, and then the number of all sequences. A multimodal index `has_modes`.
     """
 
     dtype: np.dtype[Any]
@@ -33,7 +33,7 @@ class Index(NamedTuple):
 
 
 def write_index(file: ShardFile, lengths: Array, dtype: np.dtype[Any]) -> None:
-    """Takes the lengths as int32. A document is one sequence."""
+    """Writes an index in which each document is one sequence. The lengths must be int32."""
     count = len(lengths)
     file.write(_HEADER.pack(_MAGIC, 1, _CODES[dtype.name], count, count + 1))
     file.write(lengths)
@@ -42,20 +42,21 @@ def write_index(file: ShardFile, lengths: Array, dtype: np.dtype[Any]) -> None:
 
 
 def token_bytes(head: bytes) -> int:
-    """The size of a token, by the start of an index that we wrote."""
+    """Reads the size of a token from the start of an index that we wrote."""
     return np.dtype(_TYPES[_HEADER.unpack_from(head)[2]]).itemsize
 
 
-def read_index(path: Path | str, data: Array) -> Index:
-    """Raises DamagedFileError, or JobError for a sound index that is not of token ids."""
+def read_index(path: str, data: Array) -> Index:
+    """Parses an index. Raises DamagedFileError, or JobError if it is sound but not of token ids."""
     if len(data) >= _HEADER.size and bytes(data[:9]) == _MAGIC:
-        return _mapped_index(str(path), data)
+        return _mapped_index(path, data)
     if len(data) >= _LEGACY_HEADER.size and bytes(data[:8]) == _LEGACY_MAGIC:
-        return _legacy_index(str(path), data)
-    raise DamagedFileError.at(str(path), "it does not start like a Megatron index", 0)
+        return _legacy_index(path, data)
+    raise DamagedFileError.at(path, "it does not start like a Megatron index", 0)
 
 
 def _mapped_index(path: str, data: Array) -> Index:
+    """Parses today's layout, which `--dataset-impl mmap` introduced."""
     _, version, code, count, bounds = _HEADER.unpack_from(data.data)
     dtype, start = _token_type(path, version, code), _HEADER.size
     if len(data) == start - 8 + 12 * count:  # fairseq's has no documents
@@ -70,7 +71,7 @@ def _mapped_index(path: str, data: Array) -> Index:
 
 
 def _legacy_index(path: str, data: Array) -> Index:
-    """What `--dataset-impl lazy` and `cached` wrote."""
+    """Parses the layout that `--dataset-impl lazy` and `cached` wrote."""
     _, version, code, _, count, dimensions, bounds = _LEGACY_HEADER.unpack_from(data.data)
     dtype, start = _token_type(path, version, code), _LEGACY_HEADER.size
     arrays = 8 * (2 * (count + 1) + dimensions)

@@ -6,18 +6,18 @@ reader works it out from the file's size and the last row's end.
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from trainshards.core.arrays import Array, Ragged, holds, offsets_of
+from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     IGNORED_LABEL,
@@ -30,11 +30,27 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.stats import TableStats
-from trainshards.formats.base import Format, Reader, Shard, Spans, slices, without_lengths
+from trainshards.formats.base import (
+    FileGroup,
+    Reader,
+    Shard,
+    Spans,
+    batches_of,
+)
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.formats.token_ranges import MappedTokens, TokenFile, TokenRanges, only_column
-from trainshards.storage import mapped
+from trainshards.formats.token_ranges import (
+    Stored,
+    TokenFile,
+    TokenFormat,
+    index_in,
+    only_column,
+    path_of,
+    size_of,
+    token_reader,
+)
 from trainshards.storage.cached_file import CachedFile
+from trainshards.storage.files import InputFile
+from trainshards.storage.locations import Location
 
 IDS, BOUNDS, MASK = ".npy", ".csv.gz", "_label_mask.npy"  # what follows a shard's stem
 
@@ -42,20 +58,15 @@ _FOREIGN_LABELS = Column("labels", "int64", RAGGED, LABELS, "input_ids", IGNORED
 
 
 @dataclass(frozen=True)
-class Olmo(Format):
+class Olmo(TokenFormat):
     """Holds one column of ids, and may hold unshifted labels, as a boolean for each id."""
 
     dtype: str = "uint32"
 
     name = "olmo"
-    holds_only_ids = True
-
-    def columns_among(self, columns: Sequence[Column]) -> list[Column]:
-        """It has no place for the lengths of packed sequences."""
-        return without_lengths(super().columns_among(columns))
 
     def for_vocabulary(self, size: int) -> "Olmo":
-        """The trainer takes one type for all files, so the ids that happen to occur have no say."""
+        """Chooses the type by the vocabulary, since the trainer takes one type for all files."""
         return Olmo("uint16") if 0 < size <= 2**16 else self
 
     def screen(self, chunk: Chunk) -> Chunk:
@@ -83,62 +94,69 @@ class Olmo(Format):
                 "Select `columns`, such as input_ids for text. For chats, use `--for olmo`."
             )
         self.require_token_lists(stats.by_column)
-        entry = stats.of(others[0].name)
-        if not holds(self.dtype, entry.low, entry.high):
-            raise JobError(
-                f"The format {self.name} holds {self.dtype} here, and column {entry.column.name!r} "
-                f"has ids from {entry.low:,} to {entry.high:,}.\n"
-                "Choose another format, such as megatron."
-            )
+        self.require_fit(stats.of(others[0].name), self.dtype)
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """Each row is one document."""
+        """Writes each row as one document."""
         (ids,), labels = _apart(shard.stats.columns)
         lengths = [np.empty(0, np.int64)]
         with ExitStack() as stack:
             data = stack.enter_context(folder.create(shard.stem + IDS))
             if labels:
                 mask = stack.enter_context(folder.create(shard.stem + MASK))
-            for table in tables:
-                for batch in slices(table, 2**20):
-                    rows = Ragged.from_arrow(batch[ids.name])
-                    data.write(np.ascontiguousarray(rows.values, self.dtype))
-                    lengths.append(rows.lengths)
-                    if labels:
-                        mask.write(Ragged.from_arrow(batch[labels.name]).values != IGNORED_LABEL)
+            for batch in batches_of(tables):
+                rows = Ragged.from_arrow(batch[ids.name])
+                data.write(np.ascontiguousarray(rows.values, self.dtype))
+                lengths.append(rows.lengths)
+                if labels:
+                    mask.write(Ragged.from_arrow(batch[labels.name]).values != IGNORED_LABEL)
         with folder.create(shard.stem + BOUNDS) as file:
             file.write(_bounds_file(offsets_of(np.concatenate(lengths))))
 
-    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Without a schema, the columns are named `input_ids` and `labels`."""
-        at_ids, at_bounds, at_mask = places(file.name for file in files)
-        data, bounds, (ids, labels) = files[at_ids], files[at_bounds], _declared(columns)
-        offsets, content = read_offsets(mapped(bounds), str(bounds)), mapped(data)
-        tokens = Ragged(content.view(token_type(len(content), offsets[-1], str(data))), offsets)
+    def open(self, files: Sequence[Stored], columns: Sequence[Column] | None = None) -> Reader:
+        """Opens a shard. Without a schema, the columns are named `input_ids` and `labels`."""
+        at_ids, at_bounds, at_mask = places(map(path_of, files))
+        data, bounds = files[at_ids], files[at_bounds]
+        others, labels = _apart(columns or ())
+        ids, labels = only_column(others), labels or _FOREIGN_LABELS
+        offsets = read_offsets(index_in(bounds), path_of(bounds))
+        tokens = TokenFile(data, token_type(size_of(data), offsets[-1], path_of(data)), offsets)
         if at_mask is None:
-            return MappedTokens({ids: tokens}, [str(data)])
-        mask = files[at_mask]
-        if len(flags := mapped(mask)) != offsets[-1]:
-            problem = f"it has {len(flags):,} bytes, and {bounds.name} describes {offsets[-1]:,}"
-            raise DamagedFileError.at(str(mask), problem)
-        stored = MappedTokens({ids: tokens, labels: Ragged(flags, offsets)}, [str(data), str(mask)])
-        return _Labelled(stored, ids, labels)
+            return token_reader({ids: tokens})
+        mask = TokenFile(files[at_mask], np.uint8, offsets, f"its {BOUNDS}")
+        return _Labelled(token_reader({ids: tokens, labels: mask}), ids, labels)
 
-    def stream(self, files: Sequence[CachedFile], columns: Sequence[Column] | None) -> Reader:
-        """Fetches the .csv.gz file whole."""
-        at_ids, at_bounds, at_mask = places(one.file.name for one in files)
-        data, bounds, (ids, labels) = files[at_ids], files[at_bounds], _declared(columns)
-        offsets = read_offsets(bounds.read_index(), bounds.file.path)
-        dtype, lengths = token_type(data.file.size, offsets[-1], data.file.path), np.diff(offsets)
-        tokens = TokenFile.of(data, dtype, lengths)
-        if at_mask is None:
-            return TokenRanges({ids: tokens})
-        flags = TokenFile.of(files[at_mask], np.uint8, lengths)
-        return _Labelled(TokenRanges({ids: tokens, labels: flags}), ids, labels)
+    stream = open
+
+    def claims(self, file: InputFile, head: bytes) -> bool:
+        """Goes by whether the ids and their bounds are both there, since bare ids have no mark."""
+        return bool(_files_with(file))
+
+    def group(self, files: Sequence[InputFile]) -> dict[InputFile, list[FileGroup]]:
+        """Adds the mask to the ids and their bounds, if there is one."""
+        return {one: [FileGroup(tuple(map(InputFile.at, _files_with(one))))] for one in files}
+
+
+def _files_with(file: InputFile) -> list[Location]:
+    """Finds all the files of the shard that this one belongs to, if it belongs to one."""
+    ending = next((one for one in (MASK, IDS, BOUNDS) if file.name.endswith(one)), None)
+    if ending is None:
+        return []
+    # OLMo-core's scripts for fine-tuning look for token_ids_part_N.npy and labels_mask_part_N.npy.
+    folder, stem = file.location.parent, file.name.removesuffix(ending)
+    stem = re.sub("^labels_mask_", "token_ids_", stem)
+    ids, bounds = folder / (stem + IDS), folder / (stem + BOUNDS)
+    # NumPy's own .npy files have a header, and these have none.
+    if not (ids.is_file() and bounds.is_file()) or InputFile.at(ids).head(6) == b"\x93NUMPY":
+        return []
+    masks = [folder / (stem + MASK)]
+    if stem.startswith("token_ids_"):
+        masks.append(folder / (stem.replace("token_ids_", "labels_mask_", 1) + IDS))
+    return [bounds, ids, *[mask for mask in masks if mask.is_file()][:1]]
 
 
 def places(names: Iterable[str]) -> tuple[int, int, int | None]:
-    """Which of a shard's files have the ids, the bounds and the mask, if there is one."""
+    """Gives the places of the ids, the bounds and any mask among the names of a shard's files."""
     listed = list(names)
     bounds = next(n for n, name in enumerate(listed) if name.endswith(BOUNDS))
     ids = listed.index(listed[bounds].removesuffix(BOUNDS) + IDS)
@@ -146,7 +164,10 @@ def places(names: Iterable[str]) -> tuple[int, int, int | None]:
 
 
 def read_offsets(content: Any, path: str) -> Array:
-    """Where each row starts, and the last one ends. Dolma's further fields are ignored."""
+    """Parses a .csv.gz file into each row's start and the last one's end.
+
+    Dolma writes more fields on each line, which are ignored.
+    """
     try:
         if not (text := gzip.decompress(content)):
             return np.zeros(1, np.int64)
@@ -168,7 +189,7 @@ def read_offsets(content: Any, path: str) -> Array:
 
 
 def token_type(size: int, tokens: int, path: str) -> str:
-    """The type of the ids in a file of `size` bytes. Raises DamagedFileError if none fits."""
+    """Works out the type of the ids from their size. Raises DamagedFileError if none fits."""
     for dtype in ("uint32", "uint16", "uint8", "uint64"):
         if size == int(tokens) * np.dtype(dtype).itemsize:
             return dtype
@@ -177,7 +198,7 @@ def token_type(size: int, tokens: int, path: str) -> str:
 
 
 def _bounds_file(offsets: Array) -> bytes:
-    """Its header has no time, so that the same rows give the same bytes."""
+    """Makes the .csv.gz file. Its header has no time, so the same rows give the same bytes."""
     table, content = pa.table({"start": offsets[:-1], "end": offsets[1:]}), io.BytesIO()
     with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=1, mtime=0) as file:
         pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False))
@@ -185,18 +206,13 @@ def _bounds_file(offsets: Array) -> bytes:
 
 
 def _apart(columns: Sequence[Column]) -> tuple[list[Column], Column | None]:
-    """The columns other than the labels, and the labels. A lone column is always the ids."""
+    """Parts the labels from the other columns. A lone column always counts as the ids."""
     labels = next(iter(with_role(columns, LABELS)), None) if len(columns) > 1 else None
     return [column for column in columns if column is not labels], labels
 
 
-def _declared(columns: Sequence[Column] | None) -> tuple[Column, Column]:
-    others, labels = _apart(columns or ())
-    return only_column(others), labels or _FOREIGN_LABELS
-
-
 class _Labelled(Reader):
-    """Gives labels, where the reader of the files gives the mask under their name."""
+    """Wraps the reader of the ids and the mask, and turns the mask back into labels."""
 
     def __init__(self, stored: Reader, ids: Column, labels: Column) -> None:
         self._stored, self._ids, self._labels = stored, ids, labels

@@ -21,7 +21,7 @@ _FLUSH_BYTES = 2**23
 
 
 class ShardFile:
-    """May be written in any order, but each byte only once."""
+    """A file that is checksummed as it is written: in any order, but each byte only once."""
 
     closed = False  # Arrow asks
 
@@ -76,7 +76,13 @@ def _start_flush(descriptor: int) -> None:
 
 
 class ShardFolder:
-    """An empty local folder. A library that wants a path may also write under `path` itself."""
+    """The empty local folder in which a format writes one shard.
+
+    Every file that is in it afterwards belongs to the shard.
+
+    Attributes:
+        path: The folder, for a library that needs a path or a real file.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -84,7 +90,10 @@ class ShardFolder:
 
     @contextmanager
     def create(self, name: str) -> Iterator[ShardFile]:
-        """Opens a file for writing, and keeps its checksum if the block ends without an error."""
+        """Opens a new file, as a context manager. What it gives has only `write` and `seek`.
+
+        The file is checksummed on the way, so each byte may be written only once.
+        """
         with open(self.path / name, "wb") as raw, ThreadPoolExecutor(1) as flusher:
             file = ShardFile(raw, flusher)
             yield file

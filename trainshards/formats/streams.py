@@ -11,41 +11,47 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, holds, offsets_of
+from trainshards.core.arrays import Ragged, offsets_of
 from trainshards.core.columns import Column
+from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.stats import TableStats
-from trainshards.formats.base import Format, Reader, Shard, slices, without_lengths
+from trainshards.formats.base import (
+    FileGroup,
+    Reader,
+    Shard,
+    batches_of,
+)
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.formats.token_ranges import MappedTokens, TokenFile, TokenRanges, only_column
+from trainshards.formats.token_ranges import (
+    Stored,
+    TokenFile,
+    TokenFormat,
+    index_in,
+    only_column,
+    path_of,
+    size_of,
+    token_reader,
+)
 from trainshards.storage import mapped
 from trainshards.storage.cached_file import CachedFile
+from trainshards.storage.files import InputFile
 
 LENGTHS = ".lengths"
 NANOGPT_SPLITS = {"train": "train", "val": "validation", "test": "test"}  # by the file's stem
 
-_LLMC_HEADER_BYTES = 1024
 _LLMC_MARKS = {"uint16": (20240520, 1), "uint32": (20240801, 7)}  # magic and version
 _FOREIGN_ROW = 2**20
 
 
-class _Stream(Format):
-    holds_only_ids = True
+class _Stream(TokenFormat):
     is_running_text = True
     dtype = "uint16"
     header_bytes = 0
 
-    def columns_among(self, columns: Sequence[Column]) -> list[Column]:
-        return without_lengths(super().columns_among(columns))
-
     def check(self, stats: TableStats) -> None:
-        entry = self.require_one_token_list(stats.by_column)
-        if not holds(dtype := self._token_type(stats), entry.low, entry.high):
-            raise JobError(
-                f"The format {self.name} holds {dtype} here, and column {entry.column.name!r} has "
-                f"ids from {entry.low:,} to {entry.high:,}.\n"
-                "Choose a tokenizer with a smaller vocabulary, or another format, such as megatron."
-            )
+        super().check(stats)
+        self.require_fit(stats.by_column[0], self._token_type(stats))
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         dtype, (column,), count = self._token_type(shard.stats), shard.stats.columns, 0
@@ -54,26 +60,48 @@ class _Stream(Format):
             folder.create(shard.stem + LENGTHS) as lengths,
         ):
             data.seek(self.header_bytes)
-            for table in tables:
-                for batch in slices(table, 2**20):
-                    rows = Ragged.from_arrow(batch[column.name])
-                    data.write(np.ascontiguousarray(rows.values, dtype))
-                    lengths.write(rows.lengths.astype("<u4"))
-                    count += len(rows.values)
+            for batch in batches_of(tables):
+                rows = Ragged.from_arrow(batch[column.name])
+                data.write(np.ascontiguousarray(rows.values, dtype))
+                lengths.write(rows.lengths.astype("<u4"))
+                count += len(rows.values)
             if self.header_bytes:
                 data.seek(0)
                 data.write(self._header(dtype, count))
 
+    def open(self, files: Sequence[Stored], columns: Sequence[Column] | None = None) -> Reader:
+        data, dtype = files[0], self._stored_type(files[0])
+        count, rest = divmod(size_of(data) - self.header_bytes, np.dtype(dtype).itemsize)
+        if rest:
+            raise DamagedFileError.at(path_of(data), "it ends in the middle of a token")
+        if len(files) > 1:
+            lengths = index_in(files[1])
+            offsets = offsets_of(lengths[: len(lengths) // 4 * 4].view("<u4"))
+        else:  # another tool's file has no lengths beside it, so it is cut into long rows
+            offsets = np.append(np.arange(0, count, _FOREIGN_ROW), count)
+        tokens = TokenFile(data, dtype, offsets, f"its {LENGTHS}", self.header_bytes)
+        reader = token_reader({only_column(columns): tokens})
+        if len(files) == 1 and reader.rows > 1:
+            reader.notices = [f"records no rows, so each {_FOREIGN_ROW:,} tokens became one."]
+        return reader
+
     def stream(
         self, files: Sequence[CachedFile], columns: Sequence[Column] | None
     ) -> Reader | None:
-        if len(files) < 2 or not columns:
-            return None
-        data, lengths = files
-        head = data.read([range(min(self.header_bytes, data.file.size))], kept=True)[0]
-        rows = np.frombuffer(lengths.read_index(), "<u4")
-        tokens = TokenFile.of(data, llmc_type(head) or "uint16", rows, self.header_bytes)
-        return TokenRanges({columns[0]: tokens})
+        return self.open(files, columns) if len(files) > 1 and columns else None
+
+    def group(self, files: Sequence[InputFile]) -> dict[InputFile, list[FileGroup]]:
+        groups = {}
+        for file in files:
+            stem = file.name.removesuffix(".bin")
+            lengths = file.location.parent / (stem + LENGTHS)
+            own = (file, InputFile.at(lengths)) if lengths.is_file() else (file,)
+            split = NANOGPT_SPLITS[stem] if self.has_one_file_per_split else "train"
+            groups[file] = [FileGroup(own, split)]
+        return groups
+
+    def _stored_type(self, file: Stored) -> str:
+        return self.dtype
 
     def _token_type(self, stats: TableStats) -> str:
         return self.dtype
@@ -89,14 +117,20 @@ class NanoGPT(_Stream):
     has_one_file_per_split = True
 
     def stem_of(self, split: str) -> str:
-        """nanoGPT opens train.bin and val.bin."""
+        """Names the files train.bin and val.bin, which nanoGPT opens."""
         return next((stem for stem, own in NANOGPT_SPLITS.items() if own == split), split)
 
-    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Without a schema, the column is named `input_ids`."""
-        if len(data := mapped(files[0])) % 2:
-            raise DamagedFileError.at(str(files[0]), "it ends in the middle of a token")
-        return _StreamReader(data.view("<u2"), files, columns)
+    def is_likely(self, file: InputFile, head: bytes) -> bool:
+        """Goes by the name. Raises JobError for any other .bin file that no format has claimed."""
+        if not file.name.endswith(".bin"):
+            return False
+        if file.name.removesuffix(".bin") in NANOGPT_SPLITS and _may_be_uint16(head[:4096]):
+            return True
+        raise JobError(
+            f"{one_line(file.path)} has neither Megatron's .idx nor LoRA's .info beside it, nor "
+            "llm.c's header.\n"
+            "nanoGPT's files are read if they hold uint16, and are named train.bin or val.bin."
+        )
 
 
 @dataclass(frozen=True)
@@ -109,28 +143,36 @@ class LlmC(_Stream):
     dtype: str = "auto"
 
     name = "llmc"
-    header_bytes = _LLMC_HEADER_BYTES
+    header_bytes = 1024
 
     def for_vocabulary(self, size: int) -> "LlmC":
-        """A trainer takes only one of the two types, whichever ids happen to occur."""
+        """Chooses the type by the vocabulary, since a trainer takes only one of the two."""
         return LlmC("uint32") if size > 2**16 else self
 
     def like(self, shard: BinaryIO) -> "LlmC":
-        """All files of a data set have one type."""
+        """Takes the earlier shard's type, since all files of a data set must have the same."""
         return LlmC(llmc_type(shard.read(8)) or self.dtype)
 
-    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Raises DamagedFileError if the header's count disagrees with the file's size."""
-        data = mapped(files[0])
-        if len(data) < self.header_bytes or not (dtype := llmc_type(data[:8].tobytes())):
-            raise DamagedFileError.at(str(files[0]), "it lacks llm.c's header", 0)
-        expected = self.header_bytes + int(data[8:12].view("<i4")[0]) * np.dtype(dtype).itemsize
-        if len(data) != expected:
-            problem = f"it has {len(data):,} bytes, and its header describes {expected:,}"
-            raise DamagedFileError.at(str(files[0]), problem)
-        return _StreamReader(
-            data[self.header_bytes :].view(dtype), files, columns, self.header_bytes
-        )
+    def recognizes(self, head: bytes) -> bool:
+        """Looks for the magic number and the version."""
+        return bool(llmc_type(head))
+
+    def _stored_type(self, file: Stored) -> str:
+        """Reads the header. Raises DamagedFileError if its count disagrees with the file's size."""
+        size = size_of(file)
+        if size < self.header_bytes:
+            head = b""
+        elif isinstance(file, Path):
+            head = bytes(mapped(file)[:12])
+        else:
+            head = bytes(file.read([range(12)], kept=True)[0])
+        if not (dtype := llmc_type(head)):
+            raise DamagedFileError.at(path_of(file), "it lacks llm.c's header", 0)
+        expected = self.header_bytes + int.from_bytes(head[8:], "little") * np.dtype(dtype).itemsize
+        if size != expected:
+            problem = f"it has {size:,} bytes, and its header describes {expected:,}"
+            raise DamagedFileError.at(path_of(file), problem)
+        return dtype
 
     def _token_type(self, stats: TableStats) -> str:
         if self.dtype != "auto":
@@ -145,37 +187,12 @@ class LlmC(_Stream):
 
 
 def llmc_type(head: bytes) -> str | None:
-    """The type of the tokens, if a file that starts so is llm.c's."""
+    """Reads the type of the tokens from a file's start. None means that it is not llm.c's."""
     marks = {np.array(mark, "<i4").tobytes(): dtype for dtype, mark in _LLMC_MARKS.items()}
     return marks.get(head[:8])
 
 
-def may_be_uint16(head: bytes) -> bool:
-    """Wider ids, such as LoRA's, are zero in nearly all of their upper halves."""
+def _may_be_uint16(head: bytes) -> bool:
+    """Tells uint16 from wider ids, such as LoRA's, whose upper halves are nearly all zero."""
     halves = np.frombuffer(head, "<u2", len(head) // 2)[1::2]
     return len(halves) < 2 or bool((halves > 3).any())
-
-
-class _StreamReader(MappedTokens):
-    """Another tool's file has no lengths beside it, and is cut into long rows."""
-
-    def __init__(
-        self,
-        tokens: Array,
-        files: Sequence[Path],
-        columns: Sequence[Column] | None,
-        header_bytes: int = 0,
-    ) -> None:
-        if len(files) == 1:
-            offsets = np.append(np.arange(0, len(tokens), _FOREIGN_ROW), len(tokens))
-            if len(offsets) > 2:
-                self.notices = [f"records no rows, so each {_FOREIGN_ROW:,} tokens became one."]
-        else:
-            stored = mapped(files[1])
-            offsets = offsets_of(stored[: len(stored) // 4 * 4].view("<u4"))
-            if offsets[-1] != len(tokens):
-                problem = f"it has {len(tokens):,} tokens, and {files[1].name} {offsets[-1]:,}"
-                raise DamagedFileError.at(str(files[0]), problem)
-        super().__init__(
-            {only_column(columns): Ragged(tokens, offsets)}, [str(files[0])], header_bytes
-        )

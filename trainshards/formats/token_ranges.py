@@ -1,50 +1,142 @@
-"""Reads files that hold nothing but tokens, one row after another: mapped, or from a store."""
+"""What the formats share whose data files hold nothing but token ids, one row after another."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, gather_ranges, offsets_of
+from trainshards.core.arrays import Array, Ragged, gather_ranges, holds
 from trainshards.core.columns import Column, make_table, token_column
-from trainshards.core.errors import DamagedFileError
-from trainshards.formats.base import Reader, Spans
+from trainshards.core.errors import DamagedFileError, JobError
+from trainshards.core.stats import ColumnStats, TableStats
+from trainshards.formats.base import Format, Reader, Spans, without_lengths
+from trainshards.storage import mapped
 from trainshards.storage.cached_file import CachedFile
+
+Stored = Path | CachedFile  # a local file, or an object that is read through the cache
+
+_OTHER_FORMAT = "Choose another format, such as parquet, or select `columns`."
+
+
+class TokenFormat(Format):
+    """A format for lists of integers. By default it holds one column of them."""
+
+    holds_only_ids = True
+
+    def columns_among(self, columns: Sequence[Column]) -> list[Column]:
+        """Leaves out the lengths of packed sequences, for which it has no place."""
+        return without_lengths(super().columns_among(columns))
+
+    def check(self, stats: TableStats) -> None:
+        """Raises JobError unless there is exactly one ordinary column, of lists of integers."""
+        entries = [entry for entry in stats.by_column if not entry.column.is_auxiliary]
+        if len(entries) != 1:
+            raise JobError(
+                f"The format {self.name} holds one column, and these rows have {len(entries)}: "
+                f"{', '.join(entry.column.name for entry in entries)}.\n{_OTHER_FORMAT}"
+            )
+        self.require_token_lists(entries)
+
+    def require_token_lists(self, entries: Sequence[ColumnStats]) -> None:
+        """Raises JobError unless each column is flat lists of integers that fit int64."""
+        for entry in entries:
+            column = entry.column
+            if not (column.is_integer and len(column.shape) == 1 and entry.high < 2**63):
+                raise JobError(
+                    f"The format {self.name} holds only lists of integers, and column "
+                    f"{column.name!r} is {column.describe()}.\n{_OTHER_FORMAT}"
+                )
+
+    def require_fit(self, entry: ColumnStats, dtype: str) -> None:
+        """Raises JobError unless `dtype` can hold the column's ids."""
+        if not holds(dtype, entry.low, entry.high):
+            raise JobError(
+                f"The format {self.name} holds {dtype} here, and column {entry.column.name!r} has "
+                f"ids from {entry.low:,} to {entry.high:,}.\n"
+                "Choose a tokenizer with a smaller vocabulary, or another format, such as megatron."
+            )
 
 
 def only_column(columns: Sequence[Column] | None) -> Column:
-    """The column of a format that holds just one. Without a schema, it is named `input_ids`."""
+    """Gives the column of a format that holds just one. Without a schema, that is `input_ids`."""
     return columns[0] if columns else token_column("input_ids")
 
 
-class MappedTokens(Reader):
-    """Takes the rows of each column, as views of mapped files. Tokens keep their stored type.
+def path_of(file: Stored) -> str:
+    """Gives the file's path or URL."""
+    return str(file) if isinstance(file, Path) else file.file.path
 
-    `paths` names each column's file, in which the tokens start after `header_bytes`.
+
+def size_of(file: Stored) -> int:
+    """Gives the file's size in bytes."""
+    return file.stat().st_size if isinstance(file, Path) else file.file.size
+
+
+def index_in(file: Stored) -> Array:
+    """Gives all the bytes of a shard's index, by mapping or by fetching it."""
+    return mapped(file) if isinstance(file, Path) else np.frombuffer(file.read_index(), np.uint8)
+
+
+class TokenFile(NamedTuple):
+    """One column's file, in which row i is the tokens from `offsets[i]` to `offsets[i + 1]`.
+
+    Attributes:
+        described_by: What the offsets were read from, in words for an error.
     """
 
-    def __init__(
-        self, lists: dict[Column, Ragged], paths: list[str], header_bytes: int = 0
-    ) -> None:
-        self.lists, self._paths, self._header_bytes = lists, paths, header_bytes
-        self.rows = _row_count([rows.offsets for rows in lists.values()], min(paths))
+    file: Stored
+    dtype: Any
+    offsets: Array
+    described_by: str = "its index"
+    header_bytes: int = 0
+
+    def bytes_before(self, rows: Any) -> Any:
+        """Gives the place in the file at which each of these rows starts."""
+        return self.header_bytes + self.offsets[rows] * np.dtype(self.dtype).itemsize
+
+
+class _Tokens(Reader):
+    """Raises DamagedFileError unless the rows fill each file, and all files have equally many."""
+
+    may_hold_nulls = False
+
+    def __init__(self, files: dict[Column, TokenFile]) -> None:
+        self.files = files
+        self.rows = min(len(one.offsets) for one in files.values()) - 1
+        for one in files.values():
+            size, expected = size_of(one.file), one.bytes_before(-1)
+            if size != expected:
+                problem = f"it has {size:,} bytes, and {one.described_by} describes {expected:,}"
+                raise DamagedFileError.at(path_of(one.file), problem)
+            if len(one.offsets) != self.rows + 1:
+                raise DamagedFileError.at(path_of(one.file), "its columns differ in rows")
 
     def sizes(self) -> Array:
-        """Adds up all columns."""
-        sizes = [8 + rows.lengths * rows.values.itemsize for rows in self.lists.values()]
+        sizes = [8 + np.diff(one.bytes_before(slice(None))) for one in self.files.values()]
         return np.sum(sizes, axis=0)
 
     def lengths_of(self, column: str) -> Array:
-        """Goes by the index."""
-        return next(rows.lengths for one, rows in self.lists.items() if one.name == column)
+        return next(np.diff(one.offsets) for own, one in self.files.items() if own.name == column)
+
+
+class MappedTokens(_Tokens):
+    """Reads rows from maps of local files. Tokens keep their stored type."""
+
+    def __init__(self, files: dict[Column, TokenFile]) -> None:
+        super().__init__(files)
+        self.lists = {}
+        for column, one in files.items():
+            tokens = mapped(Path(path_of(one.file)))[one.header_bytes :].view(one.dtype)
+            self.lists[column] = Ragged(tokens, one.offsets)
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
-        """Gives views of the files."""
+        """Gives the rows as views of the files, without a copy."""
         return {column.name: rows.views(indices) for column, rows in self.lists.items()}
 
     def take(self, indices: Array) -> pa.Table:
-        """Copies the rows."""
+        """Copies the rows into a table."""
         arrays = {}
         for column, (tokens, offsets) in self.lists.items():
             starts = offsets[indices]
@@ -52,69 +144,37 @@ class MappedTokens(Reader):
         return make_table(arrays)
 
     def spans(self, indices: Array) -> Spans:
-        """One for each row, in each column's file."""
-        spans = {}
-        for path, (tokens, offsets) in zip(self._paths, self.lists.values(), strict=True):
-            starts, stops = self._header_bytes + offsets[[indices, indices + 1]] * tokens.itemsize
-            spans[path] = starts, stops
-        return spans
+        """Gives a byte range for each row, in each column's file."""
+        return {
+            path_of(one.file): (one.bytes_before(indices), one.bytes_before(indices + 1))
+            for one in self.files.values()
+        }
 
 
-class TokenFile(NamedTuple):
-    """Row i is the bytes from `bounds[i]` to `bounds[i + 1]`."""
-
-    data: CachedFile
-    dtype: np.dtype[Any]
-    bounds: Array
-
-    @classmethod
-    def of(cls, data: CachedFile, dtype: Any, lengths: Array, header_bytes: int = 0) -> "TokenFile":
-        """Raises DamagedFileError unless rows of these lengths fill the file."""
-        bounds = header_bytes + offsets_of(lengths) * np.dtype(dtype).itemsize
-        if bounds[-1] != data.file.size:
-            problem = f"it has {data.file.size:,} bytes, and its index describes {bounds[-1]:,}"
-            raise DamagedFileError.at(data.file.path, problem)
-        return cls(data, np.dtype(dtype), bounds)
-
-
-class TokenRanges(Reader):
-    """Fetches rows from an object store. It takes a file for each column."""
-
-    def __init__(self, files: dict[Column, TokenFile]) -> None:
-        self._files = files
-        path = min(file.data.file.path for file in files.values())
-        self.rows = _row_count([file.bounds for file in files.values()], path)
-
-    def sizes(self) -> Array:
-        """Adds up all columns, with tokens in their stored type."""
-        return np.sum([8 + np.diff(file.bounds) for file in self._files.values()], axis=0)
-
-    def lengths_of(self, column: str) -> Array:
-        """Goes by the index."""
-        (file,) = (file for one, file in self._files.items() if one.name == column)
-        return np.diff(file.bounds) // file.dtype.itemsize
+class _FetchedTokens(_Tokens):
+    """Fetches rows from an object store. Tokens keep their stored type."""
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
-        """Leaves the tokens in their stored type."""
-        cells = {}
-        for column, (data, dtype, bounds) in self._files.items():
-            spans = [range(bounds.data[row], bounds.data[row + 1]) for row in indices]
-            cells[column.name] = [np.frombuffer(content, dtype) for content in data.read(spans)]
+        cells, bounds = {}, np.add(indices, [[0], [1]])
+        for column, one in self.files.items():
+            assert isinstance(one.file, CachedFile)
+            spans = list(map(range, *one.bytes_before(bounds).tolist()))
+            cells[column.name] = [np.frombuffer(row, one.dtype) for row in one.file.read(spans)]
         return cells
 
     def take(self, indices: Array) -> pa.Table:
-        """Leaves the tokens in their stored type."""
         cells = self.cells(indices.tolist())
-        return make_table({c: Ragged.from_rows(cells[c.name]).to_arrow() for c in self._files})
+        return make_table({c: Ragged.from_rows(cells[c.name]).to_arrow() for c in self.files})
 
     def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
-        """One for each column."""
-        files = self._files.values()
-        return [(data, range(bounds[rows.start], bounds[rows.stop])) for data, _, bounds in files]
+        return [
+            (one.file, range(*one.bytes_before([rows.start, rows.stop])))
+            for one in self.files.values()
+            if isinstance(one.file, CachedFile)
+        ]
 
 
-def _row_count(bounds: list[Array], path: str) -> int:
-    count, *others = {len(own) - 1 for own in bounds}
-    if others:
-        raise DamagedFileError.at(path, "its columns differ in rows")
-    return count
+def token_reader(files: dict[Column, TokenFile]) -> Reader:
+    """Opens a file for each column, wherever those files lie."""
+    is_local = all(isinstance(one.file, Path) for one in files.values())
+    return MappedTokens(files) if is_local else _FetchedTokens(files)

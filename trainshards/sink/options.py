@@ -6,14 +6,12 @@ from typing import Any
 
 from trainshards.core.errors import UsageError
 from trainshards.core.options import Options, option
+from trainshards.formats import FORMATS
 
 
 def format_option(default: str | tuple[()] | None = None) -> Any:
     """Declares `format`, whose default differs by job."""
-    meaning = (
-        "the formats to write, separated by commas: mindrecord, megatron, bin, nanogpt, llmc, "
-        "olmo, parquet, arrow, tfrecord, lmdb, codegeex, jsonl"
-    )
+    meaning = f"the formats to write, separated by commas: {', '.join(FORMATS)}"
     names = (default,) if isinstance(default, str) else default
     return option(MISSING if names is None else names, meaning, metavar="NAME")
 

@@ -1,14 +1,14 @@
-"""Tells files that are no records by their first bytes, and what a file's name promises."""
+"""What a file's name says about it, and the first bytes of well-known files that no job reads."""
 
 import os
 import re
 import tarfile
 
 TABLE_SUFFIXES = (".csv", ".tsv")
-# A file, a stream, and a stream from before Arrow 0.15.
-ARROW_START = rb"ARROW1\0\0|\xff{4}...\0\x10\0\0\0|...\0\x10\0{5}\x0a\0"
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
+COMPRESSIONS = "gz|gzip|zst|zstd|bz2|xz"  # their extensions, for use within a pattern
+COMPRESSED_SUFFIX = re.compile(rf"\.({COMPRESSIONS})$")
 
-COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _AS_CSV = "save it as CSV UTF-8"
 _AS_TEXT = "extract its text first"
 _AS_RECORDS = "export it as Parquet or JSON Lines"
@@ -43,12 +43,12 @@ _NEVER_TEXT = {
 }
 _JSON_LINE = re.compile(rb'(?m)^[ \t]*[{["]')
 _SERVERS_ERROR = re.compile(rb'\s*\{\s*"error"\s*:\s*("[^"\n]*"|\{[^{}]*\})\s*\}\s*')
-_NEVER_EMPTY = re.compile(r"(?i)\.(parquet|arrow|feather|zip|tar|tgz|gz|zstd?|bz2|xz)$")
+_NEVER_EMPTY = re.compile(rf"(?i)\.(parquet|arrow|feather|zip|tar|tgz|{COMPRESSIONS})$")
 _WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html|head|\?xml)")
 
 
 def suffix_of(path: str) -> str:
-    """In lower case, looking past a compression's: `.jsonl` for `a.JSONL.gz`."""
+    """Gives the extension in lower case, past a compression's: `.jsonl` for `a.JSONL.gz`."""
     return os.path.splitext(COMPRESSED_SUFFIX.sub("", path))[1].lower()
 
 
@@ -70,39 +70,32 @@ def is_archive(path: str, head: bytes) -> bool:
     return True
 
 
-def is_table(path: str, text: bytes) -> bool:
-    """Whether it is named as CSV or TSV, and starts with a line of text."""
-    return suffix_of(path) in TABLE_SUFFIXES and bool(
-        re.match(rb"\s*[^\0\s][^\0\r\n]*(\r|\n|\Z)", text)
-    )
-
-
-def is_arrow(head: bytes) -> bool:
-    """Whether it starts as Arrow's file format does, or as its stream format does."""
-    return bool(re.match(ARROW_START, head, re.DOTALL))
-
-
-def wrongly_empty(path: str) -> str | None:
-    """For a file of no bytes: says so if no file of its format is empty."""
+def wrongly_empty(path: str) -> str:
+    """Words the error for an empty file, if files with its extension are never empty."""
     if match := _NEVER_EMPTY.search(path):
         return f"is empty, which a {match[0]} file never is.\nDownload it again, or delete it."
-    return None
+    return ""
 
 
-def broken_promise(path: str, text: bytes, is_records: bool, is_compressed: bool) -> str | None:
-    """Says how a file that starts with `text` differs from what its name promises, if it does."""
+def name_mismatch(path: str, text: bytes, may_be_unpacked: bool) -> str:
+    """Words the error for a file of text whose extension says otherwise, as after a bad download.
+
+    Args:
+        path: The file's path.
+        text: The start of its unpacked content.
+        may_be_unpacked: Whether to overlook an extension such as .gz.
+    """
     suffix, is_page = suffix_of(path), _WEB_PAGE.match(text)
-    if suffix in (".json", ".jsonl", ".ndjson", ".jsonlines"):
+    if suffix in JSON_SUFFIXES:
         is_error = is_page or (suffix != ".json" and _SERVERS_ERROR.fullmatch(text))
-        is_kept = not is_error and bool(_JSON_LINE.search(text) or text.isspace())
+        fits = not is_error and bool(_JSON_LINE.search(text) or text.isspace())
     else:
-        is_kept = suffix not in _NEVER_TEXT and not (is_page and suffix in TABLE_SUFFIXES)
-    # Browsers unpack a download and keep its name. Records show that nothing else happened.
-    if is_kept and not (is_compressed or is_records):
+        fits = suffix not in _NEVER_TEXT and not (is_page and suffix in TABLE_SUFFIXES)
+    if fits:
         packed = COMPRESSED_SUFFIX.search(path)
-        is_kept, suffix = not packed, packed[0] if packed else suffix
-    if is_kept:
-        return None
+        if may_be_unpacked or not packed:
+            return ""
+        suffix = packed[0]
     start = text[:40].decode(errors="replace")
     content = "a web page" if is_page else f"text that starts with {start!r}"
     return f"is named {suffix}, and holds {content}.\nDownload it again, or rename it."

@@ -1,70 +1,74 @@
-"""The trainers that `--for` names. Each has a module here, with one `Trainer`."""
+"""The trainers that `--for` names. Each `Trainer` in a module of this package adds one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from trainshards.catalog.manifest import are_conversations
 from trainshards.catalog.outputs import Output
-from trainshards.core.errors import JobError
+from trainshards.core.errors import JobError, UsageError
+from trainshards.formats.registry import Registry
 from trainshards.tasks.chat.layout import TrainerLayout
-from trainshards.trainers import (
-    axolotl,
-    codegeex,
-    llamafactory,
-    llmc,
-    lora,
-    megatron,
-    megatron_bridge,
-    mindformers,
-    mindformers_glm,
-    mindformers_legacy,
-    mindformers_pynative,
-    mindspeed,
-    mindspore,
-    nanogpt,
-    olmo,
-    pangu,
-    transformers,
-    trl,
-    verl,
-)
 from trainshards.trainers.base import Data, Needs, Trainer
 from trainshards.trainers.checks.findings import TrainerCheck
 
 __all__ = ["CHAT_LAYOUTS", "TRAINERS", "advice_for", "check_for_trainer", "needs_for"]
 
-TRAINERS: dict[str, Trainer] = {
-    trainer.name: trainer
-    for trainer in (
-        transformers.TRAINER,
-        trl.TRAINER,
-        llamafactory.TRAINER,
-        axolotl.TRAINER,
-        verl.TRAINER,
-        megatron.TRAINER,
-        megatron_bridge.TRAINER,
-        olmo.TRAINER,
-        mindspeed.TRAINER,
-        mindformers.TRAINER,
-        mindformers_pynative.TRAINER,
-        mindformers_legacy.TRAINER,
-        mindformers_glm.TRAINER,
-        pangu.TRAINER,
-        codegeex.TRAINER,
-        mindspore.TRAINER,
-        nanogpt.TRAINER,
-        llmc.TRAINER,
-        lora.TRAINER,
-    )
-}
-CHAT_LAYOUTS: dict[str, TrainerLayout] = {
-    name: trainer.chats for name, trainer in TRAINERS.items() if trainer.chats
-}
+TRAINERS = Registry(
+    __name__,
+    Trainer,
+    # As `--help` and the manual list them. Any other follows.
+    order=(
+        *("transformers", "trl", "llamafactory", "axolotl", "verl", "megatron", "megatron_bridge"),
+        *("olmo", "mindspeed", "mindformers", "mindformers_pynative", "mindformers_legacy"),
+        *("mindformers_glm", "pangu", "codegeex", "mindspore", "nanogpt", "llmc", "lora"),
+    ),
+)
 
 
-def needs_for(data: Data) -> dict[str, Needs]:
-    """The trainers that take this kind of data, by name, with what each needs of it."""
-    return {name: one.takes[data] for name, one in TRAINERS.items() if data in one.takes}
+@dataclass(frozen=True, eq=False)
+class _Takers(Mapping[str, Any]):
+    """What each trainer needs of one kind of data, by the trainer's name.
+
+    The keys are a flag's choices, so they include every plug-in without importing it. Looking one
+    up raises UsageError if it takes no such data, and `items` and `values` leave it out.
+    """
+
+    data: Data | Literal["conversations"]
+
+    def __iter__(self) -> Iterator[str]:
+        ours = TRAINERS.built_in
+        return (name for name in TRAINERS if name not in ours or self._needs(ours[name]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Any:
+        if needs := self._needs(TRAINERS[name]):
+            return needs
+        if name in TRAINERS.built_in:
+            raise KeyError(name)
+        raise UsageError(f"the trainer {name} takes no {self.data}")
+
+    def items(self) -> ItemsView[str, Any]:
+        usable = TRAINERS.usable
+        every = {name: self._needs(usable[name]) for name in self if name in usable}
+        return {name: needs for name, needs in every.items() if needs}.items()
+
+    def values(self) -> ValuesView[Any]:
+        return dict(self.items()).values()
+
+    def _needs(self, trainer: Trainer) -> Needs | TrainerLayout | None:
+        return trainer.chats if self.data == "conversations" else trainer.takes.get(self.data)
+
+
+CHAT_LAYOUTS: Mapping[str, TrainerLayout] = _Takers("conversations")
+
+
+def needs_for(data: Data) -> Mapping[str, Needs]:
+    """Gives the trainers that take this kind of data, by name, with what each needs of it."""
+    return _Takers(data)
 
 
 def check_for_trainer(name: str, output: Output) -> TrainerCheck:
@@ -88,7 +92,10 @@ def _checked(
     most_pieces: int | None,
     was_chosen: bool,
 ) -> TrainerCheck:
-    """Looks for missing boundaries in `most_pieces`. If that `was_chosen`, it only warns."""
+    """Runs a check, and looks for documents without a boundary in up to `most_pieces` tables.
+
+    Those are faults, or only warnings if leaving the boundaries out `was_chosen`.
+    """
     try:
         found = check(output)
         missing = found.joined.boundary_faults(most_pieces) if found.joined else []

@@ -1,4 +1,4 @@
-"""What a trainer's module says about it."""
+"""`Trainer`: all that the jobs and `verify` need to know of a program that trains on outputs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,12 +13,14 @@ Data = Literal["documents", "completions", "questions", "dialogs", "records"]
 
 
 class Needs(NamedTuple):
-    """A trainer's format, and the rows of a language model that it takes.
+    """What a trainer needs of one kind of data: a format, and for documents the shape of rows.
 
     Attributes:
+        format: The name of the format that it reads.
         rows: "documents" end with an EOD, and the trainer cuts its own samples from them, as it
             does from a "stream", which may do without. "fixed" rows have one id more than the
             context. "packed" rows have up to as many, no padding, and `seq_lengths`.
+        reads_one_shard: Whether each split must be a single shard.
         trains_on_padding: Whether rows of one length must be filled with text.
         needs_validation: Whether the trainer cannot start without a validation split.
         layout: Gives "packed" rows the columns that the trainer reads of conversations.
@@ -33,7 +35,7 @@ class Needs(NamedTuple):
 
     @property
     def cuts_its_own_samples(self) -> bool:
-        """If so, it needs no rows of one length."""
+        """Whether the trainer cuts samples from running text, so rows may differ in length."""
         return self.rows in ("documents", "stream")
 
     @property
@@ -49,7 +51,8 @@ class Trainer:
     Attributes:
         name: What `--for` calls it.
         title: What its makers call it.
-        takes: What it needs of each kind of data that it trains on.
+        takes: What it needs of each kind of data that it trains on. The kinds are "documents",
+            "completions", "questions", "dialogs", and "records" with any columns.
         chats: How conversations are laid out for it, if it trains on them.
         check: Gives its settings for any output, and all that it would misread there. It raises
             JobError if the trainer cannot read the output at all.

@@ -35,7 +35,6 @@ def ids(rows):
 @pytest.mark.parametrize("format", SHARDED)
 def test_rows_and_batches(output, tmp_path, format, is_foreign):
     path = shutil.copytree(output / format / "train", tmp_path / "bare") if is_foreign else output
-    descriptors = len(os.listdir("/proc/self/fd"))
     if is_foreign and format == "codegeex":  # only a manifest tells it from other LMDB
         format = "lmdb"
     dataset = trainshards.open(path, format=format)
@@ -45,7 +44,9 @@ def test_rows_and_batches(output, tmp_path, format, is_foreign):
     chosen = [59, 3, 3, 30, -60]
     assert ids(dataset[np.array(chosen)]["input_ids"]) == [IDS[i] for i in chosen]
     assert dataset[[4, 4]]["input_ids"].shape == (2, len(IDS[4]))
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    # Not their number, since Arrow opens a pipe for signals when it first reads CSV.
+    opened = [os.path.realpath(entry) for entry in os.scandir("/proc/self/fd")]
+    assert [file for file in opened if file.startswith(os.path.realpath(path))] == []
     dataset[0]["input_ids"][:] = 0
     assert ids(pickle.loads(pickle.dumps(dataset))[:2]["input_ids"]) == IDS[:2]
     with pytest.raises(IndexError):

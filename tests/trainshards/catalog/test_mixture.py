@@ -80,7 +80,7 @@ def test_every_prefix_has_each_share_of_the_tokens(seed):
 
 @pytest.mark.parametrize("format", ["megatron", "parquet", "mindrecord"])
 def test_shares_of_the_tokens_hold_beyond_the_rows_that_are_measured(tmp_path, monkeypatch, format):
-    monkeypatch.setattr("trainshards.catalog.row_lengths._DOCUMENTS_MEASURED", 50)
+    monkeypatch.setattr("trainshards.catalog.mixture._DOCUMENTS_MEASURED", 50)
     # A sample would miss the few long documents.
     skewed = corpus(tmp_path / "a", [[0]] * 997 + [[0] * 1000] * 3, format=format, num_shards=2)
     even = corpus(tmp_path / "b", [[1] * 5] * 100, format=format)

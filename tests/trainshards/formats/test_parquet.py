@@ -19,7 +19,7 @@ from trainshards.core.arrow_types import plain_column
 from trainshards.core.columns import Column
 from trainshards.errors import JobError
 from trainshards.formats.parquet import decoding
-from trainshards.formats.parquet.pages import pages_of
+from trainshards.formats.parquet.decoding import pages_of
 
 TEXTS, BYTES, NUMBERS = ["é" * 20, "b"], [b"0123456789abcdef", bytes(16)], [[1, 2], [3, 4]]
 WORDS, GRIDS = [["a", "b"], ["c", "a"]], np.arange(12).reshape(2, 2, 3).tolist()

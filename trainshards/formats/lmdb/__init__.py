@@ -14,10 +14,18 @@ from trainshards.core.arrays import Array
 from trainshards.core.columns import Column, as_declared, token_column
 from trainshards.core.errors import BadRecordError, DamagedFileError
 from trainshards.core.rows import rows_from_table, table_from_cells
-from trainshards.core.stats import TableStats
-from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices, without_lengths
+from trainshards.core.stats import TableStats as TableStats
+from trainshards.formats.base import (
+    Format,
+    Reader,
+    Shard,
+    batches_of,
+    foreign_layout,
+)
+from trainshards.formats.base import without_lengths as without_lengths
 from trainshards.formats.lmdb.database import (
     check_whole,
+    is_lmdb,
     open_database,
     refuse_sub_databases,
     used_bytes,
@@ -25,12 +33,14 @@ from trainshards.formats.lmdb.database import (
 from trainshards.formats.lmdb.pickles import PickleLoader
 from trainshards.formats.lmdb.pickles.loader import load_plain
 from trainshards.formats.shard_files import ShardFolder
+from trainshards.formats.token_ranges import TokenFormat
+from trainshards.storage.files import InputFile
 
 LOCK_FILE = "lock.mdb"
 
 
 def _is_tuple(columns: Sequence[Column]) -> bool:
-    """`(ids,)` or `(ids, loss_mask)`. Any other row is a dict."""
+    """Whether rows are pickled as `(ids,)` or `(ids, loss_mask)`. Any other row is a dict."""
     others = [column.name for column in columns[1:]]
     return others in ([], ["loss_mask"]) and all(
         c.is_integer and len(c.shape) == 1 for c in columns
@@ -62,12 +72,11 @@ class LMDB(Format):
             # Every release of lmdb reads the older file format.
             options = {"lock": False, "sync": False, "mode": 0o777, "lib_version": 0}
             with lmdb.open(str(path), room, **options) as database:
-                for table in tables:
-                    for batch in slices(table, 2**21):
-                        with database.begin(write=True) as writer:
-                            for value in _pickles(batch, stats.columns):
-                                writer.put(b"%d" % count, value)
-                                count += 1
+                for batch in batches_of(tables, 2**21):
+                    with database.begin(write=True) as writer:
+                        for value in _pickles(batch, stats.columns):
+                            writer.put(b"%d" % count, value)
+                            count += 1
                 with database.begin(write=True) as writer:
                     writer.put(b"length", b"%d" % count)
         except lmdb.Error as error:
@@ -76,24 +85,27 @@ class LMDB(Format):
             raise OSError(errno.ENOSPC if is_full else errno.EIO, str(error), str(path)) from error
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Without a schema, each record is read as the one column `input_ids`."""
+        """Opens a database. Without a schema, each record is read as the column `input_ids`."""
         return _LMDBReader(str(files[0]), columns)
 
+    def recognizes(self, head: bytes) -> bool:
+        """Looks for LMDB's magic number."""
+        return is_lmdb(head)
 
-class CodeGeeX(LMDB):
+    def is_likely(self, file: InputFile, head: bytes) -> bool:
+        """Goes by the extension."""
+        return file.name.endswith((".mdb", ".lmdb")) and file.name != LOCK_FILE
+
+    def side_files(self, path: str) -> list[str]:
+        """Names the lock of a database that is a folder, and that of one that is a single file."""
+        return [os.path.join(os.path.dirname(path), LOCK_FILE), f"{path}-lock"]
+
+
+class CodeGeeX(TokenFormat, LMDB):
     """LMDB of ids alone, one folder further down, where CodeGeeX's Ascend trainer looks for it."""
 
     name = "codegeex"
-    holds_only_ids = True
     database_folder = "{}/ids.lmdb"
-
-    def columns_among(self, columns: Sequence[Column]) -> list[Column]:
-        """It has no place for the lengths of packed sequences."""
-        return without_lengths(super().columns_among(columns))
-
-    def check(self, stats: TableStats) -> None:
-        """Raises JobError unless there is exactly one column, of lists of integers."""
-        self.require_one_token_list(stats.by_column)
 
 
 LMDB_FORMATS = (LMDB.name, CodeGeeX.name)

@@ -27,13 +27,16 @@ _readers: Counter[str] = Counter()
 
 
 def is_lmdb(head: bytes) -> bool:
-    """The magic number follows the page header, which grew with 64 bits and in LMDB 1.0."""
+    """Whether a file starts with LMDB's magic number.
+
+    That number follows the page header, which grew with 64 bits and again in LMDB 1.0.
+    """
     return _MAGIC in (head[12:16], head[16:20], head[24:28])
 
 
 @contextmanager
 def open_database(path: str) -> Iterator[Any]:
-    """Threads share one read-only handle. LMDB's errors in the block become DamagedFileError."""
+    """Gives a read-only handle. LMDB's errors in the block become DamagedFileError."""
     import lmdb
 
     with _lock:
@@ -52,7 +55,10 @@ def open_database(path: str) -> Iterator[Any]:
 
 
 def local_database(file: InputFile) -> str:
-    """Of an object, only the part in use is copied: a sparse file may be a terabyte long."""
+    """Gives the path of a local database, or of a local copy of one in a store.
+
+    Only the part in use is copied, since a sparse file may be a terabyte long.
+    """
     if isinstance(file.location, Path):
         return file.path
 
@@ -66,12 +72,12 @@ def local_database(file: InputFile) -> str:
 
 
 def used_bytes(database: Any) -> int:
-    """Counts up to the last page in use, which may be far less than the file's size."""
+    """Counts the bytes up to the last page in use, which may be far less than the file's size."""
     return int((database.info()["last_pgno"] + 1) * database.stat()["psize"])
 
 
 def check_whole(path: str, database: Any) -> None:
-    """Reading past the end of a cut file would be a SIGBUS."""
+    """Raises DamagedFileError if the file is cut short, since reading it would end in SIGBUS."""
     import lmdb.verify
 
     size, expected = os.path.getsize(path), used_bytes(database)
@@ -87,7 +93,7 @@ def check_whole(path: str, database: Any) -> None:
 
 
 def refuse_sub_databases(path: str, database: Any) -> None:
-    """Raises JobError for one, since all its records would pass for a single bad value."""
+    """Raises JobError for a named sub-database, whose records would pass for one bad value."""
     import lmdb
 
     with database.begin(buffers=True) as reader:

@@ -26,7 +26,7 @@ _HEADER_BYTES_PER_GROUP = 512
 
 @dataclass(frozen=True)
 class Header:
-    """Sizes are in bytes. `shard_id` is this file's place among the names in `family`.
+    """What a file's header says. Sizes are in bytes, and `shard_id` is its place in `family`.
 
     A file that must state another's sizes may need more room than those give. MindSpore finds a
     page by its id alone, so the header then runs on to `first_page`, and each page takes the room
@@ -120,7 +120,7 @@ def stored_column(column: Column) -> Column:
 def choose_header(
     stats: TableStats, family: list[str], shards: int, sizes: tuple[int, int] | None = None
 ) -> Header:
-    """Sizes the header and pages for a split of that many `shards`, and gives the first one's.
+    """Makes the first header of a split of so many `shards`, with sizes that suit its rows.
 
     `sizes` are those of the header and of a page in the shards that the split has already.
     """
@@ -155,7 +155,7 @@ def choose_header(
 
 
 def _quarter_bytes(column: Column, low: int, high: int) -> int:
-    """The most that one element takes. A packed integer has a width code of a quarter byte."""
+    """Gives the most that an element takes, in quarter bytes: the size of a width code."""
     if not column.is_number:
         return 4
     return 17 if column.is_integer and low >= -(2**31) and high < 2**31 else 33

@@ -1,4 +1,4 @@
-"""Reads a MindRecord data file. It needs no index: the header and the records say it all."""
+"""Reads MindRecord shards: a local data file by itself, or one in a store by its index."""
 
 import json
 from dataclasses import dataclass
@@ -9,16 +9,20 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, offsets_of
-from trainshards.core.columns import RAGGED, make_table
+from trainshards.core.columns import RAGGED, Column, make_table
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats.base import Reader, Spans
-from trainshards.formats.mindrecord.decode import decode_blobs, decode_raws
 from trainshards.formats.mindrecord.header import VERSIONS, Header
+from trainshards.formats.mindrecord.pages import read_places
+from trainshards.formats.mindrecord.records import decode_blobs, decode_raws
 from trainshards.kernels.packing import unpack
 from trainshards.kernels.records import bounds_of
 from trainshards.storage import mapped
+from trainshards.storage.cached_file import CachedFile
 
 _MAX_HEADER = 2**27
+
+_SIZE_BYTES = 8  # before the header, and before each record
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,9 @@ class RowGroup:
 
 
 class MindRecordFile(Reader):
-    """Maps the file, and locates a group's records only when one of them is first read."""
+    """Reads a local file without its index. A group's records are located when first read."""
+
+    may_hold_nulls = False
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -68,13 +74,13 @@ class MindRecordFile(Reader):
         self._payloads = np.empty((4, self.rows), np.int64)
 
     def sizes(self) -> Array:
-        """Gives each row the average of its row group."""
+        """Gives each row the average size in its row group."""
         raw_bytes = 64 * len(self.header.raw_columns)
         sizes = [raw_bytes + len(group.blob) // group.rows for group in self.groups]
         return np.repeat(sizes, np.diff(self._starts))
 
     def take(self, indices: Array) -> pa.Table:
-        """Gives the columns sorted by name, as the header has them."""
+        """Reads rows, with the columns sorted by name as in the header."""
         payloads = self._payloads_of(indices)
         try:
             columns = decode_blobs(self.header, self._data, *payloads[:2])
@@ -85,7 +91,7 @@ class MindRecordFile(Reader):
         return make_table({column: columns[column] for column in self.header.columns})
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
-        """Skips Arrow where the only column is a list of packed integers."""
+        """Reads rows without Arrow, if the only column is a list of packed integers."""
         column, *others = self.header.columns
         if (
             others
@@ -101,7 +107,7 @@ class MindRecordFile(Reader):
         return {column.name: rows.views(list(range(len(indices))))}
 
     def spans(self, indices: Array) -> Spans:
-        """The header and whole row groups, since a row is found by a walk over those before it."""
+        """Gives the header and whole row groups, as a row is found by walking its group."""
         numbers = np.unique(np.searchsorted(self._starts, indices, side="right") - 1)
         groups = [self.groups[number] for number in numbers.tolist()]
         spans = [range(self._header_bytes), *(g.blob for g in groups), *(g.raw for g in groups)]
@@ -121,7 +127,7 @@ class MindRecordFile(Reader):
         self._is_walked[group] = True
 
     def _payloads_in(self, group: RowGroup) -> tuple[Array, Array]:
-        """For the blob records and for the raw ones: a row of starts and a row of sizes."""
+        """Walks a group's blob and raw records. Each gives a row of starts and a row of sizes."""
         blobs = self._walk(group.blob, group.rows)
         if blobs[:, -1].sum() != group.blob.stop:
             problem = "a page holds more than its rows"
@@ -161,3 +167,55 @@ def _row_groups(header: Header, pages: list[dict[str, Any]]) -> list[RowGroup]:
             groups.append(RowGroup(rows, extent(page), raw_extents[page["page_type_id"]]))
         next_row += rows
     return groups
+
+
+class StreamedMindRecord(Reader):
+    """Fetches the header and the index at once, and then only the records that are asked for."""
+
+    def __init__(self, data: CachedFile, index: CachedFile) -> None:
+        self._data, places = data, read_places(index.read_index())
+        size = int.from_bytes(data.read([range(_SIZE_BYTES)], kept=True)[0], "little")
+        (text,) = data.read([range(_SIZE_BYTES, _SIZE_BYTES + size)], kept=True)
+        try:
+            self._header = Header.from_json(json.loads(text))
+        except (ValueError, TypeError, LookupError) as error:
+            raise DamagedFileError.at(data.file.path, "its header cannot be read", 0) from error
+        # For each kind of record, a row of starts and a row of stops.
+        self._raws, self._blobs = (
+            self._header.page_start(kind[0]) + kind[1:] for kind in (places[:3], places[3:])
+        )
+        self.rows = places.shape[1]
+
+    def sizes(self) -> Array:
+        """Gives the size of each row as it is stored."""
+        return np.diff(self._blobs, axis=0)[0] + 64 * len(self._header.raw_columns)
+
+    def take(self, indices: Array) -> pa.Table:
+        """Fetches rows, with the columns sorted by name as in the header."""
+        header, columns = self._header, dict[Column, pa.Array]()
+        try:
+            if header.blob_columns:
+                columns |= decode_blobs(header, *self._payloads(self._blobs[:, indices]))
+            if header.raw_columns:
+                columns |= decode_raws(header, *self._payloads(self._raws[:, indices]))
+        except ValueError as error:
+            raise DamagedFileError.at(self._data.file.path, str(error)) from error
+        return make_table({column: columns[column] for column in header.columns})
+
+    def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
+        """Gives a byte range for each page that these rows reach into."""
+        kinds = (self._blobs, self._header.blob_columns), (self._raws, self._header.raw_columns)
+        spans: list[range] = []
+        for starts, stops in (bounds[:, rows.start : rows.stop] for bounds, used in kinds if used):
+            breaks = np.flatnonzero(starts[1:] != stops[:-1])
+            firsts, lasts = np.append(0, breaks + 1), np.append(breaks, -1)
+            spans += map(range, starts[firsts].tolist(), stops[lasts].tolist())
+        return [(self._data, span) for span in spans]
+
+    def _payloads(self, bounds: Array) -> tuple[Array, Array, Array]:
+        """Fetches records, and gives them joined, with each payload's start and size."""
+        data = np.frombuffer(
+            b"".join(self._data.read(list(map(range, *bounds.tolist())))), np.uint8
+        )
+        sizes = bounds[1] - bounds[0]
+        return data, offsets_of(sizes)[:-1] + _SIZE_BYTES, sizes - _SIZE_BYTES

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 
 from trainshards.core.columns import Column, as_declared
-from trainshards.formats.base import Format, Reader, Shard, slices
+from trainshards.formats.base import Format, Reader, Shard, batches_of
 from trainshards.formats.parquet.nesting import nested
 from trainshards.formats.parquet.reader import ParquetReader
 from trainshards.formats.shard_files import ShardFolder
-from trainshards.storage.cached_file import CachedFile
+from trainshards.formats.token_ranges import Stored
+from trainshards.storage.cached_file import CachedFile as CachedFile
+from trainshards.storage.files import InputFile
 
 # Before widening, so a row group takes up to eight times this in memory.
 _ROW_GROUP_BYTES = 4 * 2**20
@@ -32,7 +33,7 @@ class Parquet(Format):
     holds_messages = True
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """Widens integers to their declared type. Roles are not stored in the file."""
+        """Writes one file, with integers in their declared type. It does not store roles."""
         import pyarrow.parquet as pq
 
         columns = [column.bare for column in shard.stats.columns]
@@ -49,17 +50,20 @@ class Parquet(Format):
                 pa.PythonFile(file, mode="w"), schema, write_page_checksum=True, **options
             ) as writer,
         ):
-            for table in tables:
-                for group in slices(table, _ROW_GROUP_BYTES):
-                    rows = nested(
-                        as_declared(group, columns), shard.stats.columns, self.with_structs
-                    )
-                    writer.write_table(rows, self.most_rows_per_group)
+            for group in batches_of(tables, _ROW_GROUP_BYTES):
+                rows = nested(as_declared(group, columns), shard.stats.columns, self.with_structs)
+                writer.write_table(rows, self.most_rows_per_group)
 
-    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Reading checks any page checksums."""
+    def open(self, files: Sequence[Stored], columns: Sequence[Column] | None = None) -> Reader:
+        """Reads the footer. Rows are then read a row group at a time, and checked if possible."""
         return ParquetReader(files[0], columns or ())
 
-    def stream(self, files: Sequence[CachedFile], columns: Sequence[Column] | None) -> Reader:
-        """Fetches the footer, and then a row group at a time."""
-        return ParquetReader(files[0], columns or ())
+    stream = open
+
+    def recognizes(self, head: bytes) -> bool:
+        """Looks for the magic bytes, and for what follows them, since text may start with PAR1."""
+        return head.startswith((b"PAR1\x15", b"PAR1\0"))
+
+    def is_likely(self, file: InputFile, head: bytes) -> bool:
+        """Goes by the extension, or by the magic bytes alone if the file is not text."""
+        return file.name.endswith(".parquet") or (head.startswith(b"PAR1") and b"\0" in head)

@@ -2,23 +2,31 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, BinaryIO
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
 from trainshards.core.arrow_types import expanded_size
 from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.formats.parquet.pages import pages_of
+from trainshards.formats.base import arrow_errors_as_damage
 
 MAX_PAGE_BYTES = 2**28
 MAX_ROW_VALUES = 2**27
 _MAX_BATCH_BYTES = 2**26
 
+# Fields of a PageHeader, and the types of Thrift's compact protocol that it uses.
+_SIZE, _STORED_SIZE, _DATA, _DICTIONARY, _DATA_V2 = 2, 3, 5, 7, 8
+_INTEGERS, _BINARY, _STRUCT = (4, 5, 6), 8, 12
+_DICTIONARY_ENCODINGS = (2, 8)
+
 
 class Decoder:
-    """Takes a pyarrow ParquetFile, a stream of its bytes, and the columns to read, or else all."""
+    """Reads the row groups of a file in batches, after finding out what those will take.
+
+    It takes a pyarrow ParquetFile, a second stream of the same bytes, and the columns to read.
+    """
 
     def __init__(self, file: Any, stream: BinaryIO, columns: Sequence[str] | None = None) -> None:
         self._file, self._stream, self._columns = file, stream, columns
@@ -49,7 +57,7 @@ class Decoder:
                 )
 
     def batches(self, group: int, rows: int) -> Iterator[pa.RecordBatch]:
-        """Of `rows` rows each, unless so many would be too large."""
+        """Decodes a row group in batches of `rows` rows, or fewer if so many are too large."""
         widest = sum(
             self._widest_row(group, *leaf, rows) for leaf in self._chunks(group, self._decoded)
         )
@@ -74,7 +82,10 @@ class Decoder:
         return int(values * self._widest_text(chunk, rows * values))
 
     def _widest_text(self, chunk: Any, count: int) -> int:
-        """A text is no longer than its page. Only one that is repeated takes more than its room."""
+        """Bounds the bytes of a text in a batch of `count`, or gives 0 if there is no danger.
+
+        A text is no longer than its page, and only one that is repeated takes more than its room.
+        """
         size = chunk.total_uncompressed_size
         if count * size <= _MAX_BATCH_BYTES:
             return 0
@@ -114,22 +125,73 @@ def _cut_to_size(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 @contextmanager
 def errors_explained(path: str) -> Iterator[None]:
-    """Arrow's errors in the block become DamagedFileError, unless the file may be sound."""
+    """Turns Arrow's errors in the block into DamagedFileError, or JobError for a sound file."""
     try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if getattr(error, "errno", None) or isinstance(error, MemoryError):
-            raise
+        with arrow_errors_as_damage(path):
+            yield
+    except DamagedFileError as damage:
+        error = damage.__cause__
         problem = str(error).strip().rstrip(".")
         if "Expected all lists to be of size" in problem:
             raise JobError(
                 f"{one_line(path)} has a null among lists of a fixed size, which Arrow "
-                "cannot read back.\n"
-                "Write that column as ordinary lists."
+                "cannot read back.\nWrite that column as ordinary lists."
             ) from error
         if isinstance(error, pa.ArrowNotImplementedError) or "ncrypted" in problem:
             raise JobError(
                 f"{one_line(path)} uses a part of Parquet that is not read here: {problem}.\n"
                 "Write it again without that."
             ) from error
-        raise DamagedFileError.at(path, problem) from error
+        raise
+
+
+class Page(NamedTuple):
+    """A page's header. `size` is unpacked. With `holds_indices`, it refers to the dictionary."""
+
+    size: int
+    values: int
+    is_dictionary: bool
+    holds_indices: bool
+
+
+def pages_of(stream: BinaryIO, chunk: Any) -> Iterator[Page]:
+    """Reads the page headers of a column chunk, up to any damaged one, which Arrow reports."""
+    position = chunk.dictionary_page_offset or chunk.data_page_offset
+    stop = position + chunk.total_compressed_size
+    with suppress(LookupError, TypeError, ValueError, OverflowError, RecursionError):
+        while 0 < position < stop:
+            stream.seek(position)
+            header = _struct(stream)
+            position = stream.tell() + header[_STORED_SIZE]
+            own = header.get(_DATA) or header.get(_DATA_V2) or header[_DICTIONARY]
+            is_dictionary, encoding = _DICTIONARY in header, own[4 if _DATA_V2 in header else 2]
+            holds_indices = encoding in _DICTIONARY_ENCODINGS and not is_dictionary
+            yield Page(int(header[_SIZE]), int(own[1]), is_dictionary, holds_indices)
+
+
+def _struct(stream: BinaryIO) -> dict[int, Any]:
+    """Parses a Thrift struct into its integers and structs, by their fields' numbers."""
+    fields: dict[int, Any] = {}
+    number = 0
+    while tag := stream.read(1)[0]:
+        step, kind = divmod(tag, 16)
+        number = number + step if step else _varint(stream) // 2
+        if kind in _INTEGERS:
+            fields[number] = _varint(stream) // 2
+        elif kind == _STRUCT:
+            fields[number] = _struct(stream)
+        elif kind == _BINARY:
+            stream.read(min(_varint(stream), 2**24))  # statistics
+        elif kind > 2:  # 1 and 2 are true and false
+            raise ValueError("not a page header")
+    return fields
+
+
+def _varint(stream: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = stream.read(1)[0]
+        value |= (byte & 127) << shift
+        if byte < 128:
+            return value
+    raise ValueError("not a page header")

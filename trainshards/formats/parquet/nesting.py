@@ -47,6 +47,6 @@ def flattened(table: pa.Table, columns: Sequence[Column]) -> pa.Table:
 
 
 def messages_as_text(messages: Sequence[dict[str, str]]) -> str:
-    """The cell that a column of messages has for these."""
+    """Writes messages as the JSON text that a column of messages holds."""
     plain = [{"role": one["role"], "content": one["content"]} for one in messages]
     return json.dumps(plain, ensure_ascii=False)

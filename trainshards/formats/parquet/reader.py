@@ -12,28 +12,28 @@ from trainshards.core.arrays import Array, offsets_of, take_rows
 from trainshards.core.arrow_types import plain_table, respelled
 from trainshards.core.columns import Column
 from trainshards.core.stats import narrow_and_measure
-from trainshards.formats.base import Reader, Spans, take_from_sections
+from trainshards.formats.base import BATCH_BYTES, Reader, Spans, take_from_sections
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.formats.parquet.nesting import flattened
 from trainshards.formats.parquet.recent import row_groups
+from trainshards.formats.token_ranges import Stored, path_of
 from trainshards.storage import mapped
 from trainshards.storage.cached_file import CachedFile
 
-_BATCH_BYTES = 2**20
 _TAIL_BYTES = 8  # the footer's size and the magic
 
 
 class ParquetReader(Reader):
-    """Parquet cannot give one row, so `take` keeps the row groups that it has decoded of late."""
+    """Reads a file as a shard. Parquet cannot give one row, so recent row groups are cached."""
 
-    def __init__(self, file: Path | CachedFile, declared: Sequence[Column] = ()) -> None:
+    def __init__(self, file: Stored, declared: Sequence[Column] = ()) -> None:
         import pyarrow.parquet as pq
 
         def stream() -> Any:
             return pa.BufferReader(mapped(file)) if isinstance(file, Path) else file.stream()
 
         self._source, self._identity, self._declared = file, object(), declared
-        self._path = str(file) if isinstance(file, Path) else file.file.path
+        self._path = path_of(file)
         with errors_explained(self._path):
             self._file = pq.ParquetFile(stream(), pre_buffer=False, page_checksum_verification=True)
             self._decoder = Decoder(self._file, stream())
@@ -42,20 +42,20 @@ class ParquetReader(Reader):
         self._row_bytes = [1 + group.total_byte_size // max(1, group.num_rows) for group in groups]
         self.rows = int(self._starts[-1])
 
-    def check_pages(self) -> None:
+    def check_memory(self) -> None:
         """Raises JobError if reading in order would not stay within the usual memory."""
         self._decoder.check_pages(self._path, range(self._file.num_row_groups))
 
     def sizes(self) -> Array:
-        """Gives each row the average of its row group, as it is encoded."""
+        """Gives each row the average encoded size in its row group."""
         return np.repeat(self._row_bytes, np.diff(self._starts))
 
     def cuts(self) -> Array:
-        """The starts of the row groups."""
+        """Gives the first row of each row group."""
         return self._starts
 
     def take(self, indices: Array) -> pa.Table:
-        """Raises JobError for a column that shards cannot hold."""
+        """Reads rows by index. Raises JobError for a column that shards cannot hold."""
         return take_from_sections(self._starts, indices, self._take_from_group)
 
     def _take_from_group(self, group: int, indices: Array) -> pa.Table:
@@ -67,14 +67,14 @@ class ParquetReader(Reader):
         return take_rows(row_groups.get((self._identity, group), decode), indices)
 
     def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
-        """The row groups that they reach into, whole."""
+        """Gives the bytes of all the row groups that these rows reach into."""
         if isinstance(self._source, Path):
             return []
         ends = np.searchsorted(self._starts, [rows[0], rows[-1]], side="right") - 1
         return [(self._source, self._span_of(ends.tolist()))]
 
     def spans(self, indices: Array) -> Spans:
-        """The footer, and the row groups whole."""
+        """Gives the bytes of the footer, and of these rows' row groups."""
         if not isinstance(self._source, Path):
             return {}
         numbers = np.unique(np.searchsorted(self._starts, indices, side="right") - 1)
@@ -85,7 +85,7 @@ class ParquetReader(Reader):
         return {self._path: (starts, stops)}
 
     def _span_of(self, numbers: list[int]) -> range:
-        """From the first to the last byte of these row groups."""
+        """Gives the range from the first to the last byte of these row groups."""
         groups = map(self._file.metadata.row_group, numbers)
         chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
         starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
@@ -93,12 +93,12 @@ class ParquetReader(Reader):
         return range(min(starts), stop)
 
     def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
-        """Decodes each row group from its start."""
+        """Reads in order. A row group is decoded from its start, wherever the rows begin."""
         rows = range(self.rows) if rows is None else rows
         for group, (start, stop) in enumerate(itertools.pairwise(self._starts.tolist())):
             if max(start, rows.start) >= min(stop, rows.stop):
                 continue
-            step = min(4096, 1 + _BATCH_BYTES // self._row_bytes[group])
+            step = min(4096, 1 + BATCH_BYTES // self._row_bytes[group])
             with errors_explained(self._path):
                 for batch in self._decoder.batches(group, step):
                     first, last = max(rows.start - start, 0), min(rows.stop - start, len(batch))

@@ -16,7 +16,7 @@ class _Recent:
         self._size, self._lock = 0, lock_that_forks_wait_for()
 
     def get(self, key: Hashable, decode: Callable[[], pa.Table]) -> pa.Table:
-        """The latest stays, however large it is."""
+        """Gives a cached table, or decodes and caches it. The latest stays, however large."""
         with self._lock:
             if key in self._tables:
                 self._tables.move_to_end(key)

@@ -11,13 +11,15 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.columns import Column, columns_of
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.stats import TableStats
-from trainshards.formats.base import Format, Reader, Shard, foreign_layout, slices
+from trainshards.formats.base import Format, Reader, Shard, batches_of, foreign_layout
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import FeatureCounts, decode_columns, encode_examples
+from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.formats.tfrecord.features import Features, find_features
 from trainshards.storage import mapped
 from trainshards.storage.compression import compression_of
+from trainshards.storage.files import InputFile
 
 _SAMPLE_ROWS = 1000
 
@@ -26,6 +28,7 @@ class TFRecord(Format):
     """Holds numbers as int64 or float32, and strings as bytes."""
 
     name = "tfrecord"
+    may_be_compressed = True
 
     def screen(self, chunk: Chunk) -> Chunk:
         """Rejects no row, but raises JobError if 32 bits would round a 64-bit float."""
@@ -53,13 +56,20 @@ class TFRecord(Format):
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """Writes one uncompressed file, with each record's features sorted by name."""
         with folder.create(f"{shard.stem}.tfrecord") as file:
-            for table in tables:
-                for batch in slices(table, 2**21):
-                    file.write(framing.framed(encode_examples(batch, shard.stats.columns)))
+            for batch in batches_of(tables, 2**21):
+                file.write(framing.framed(encode_examples(batch, shard.stats.columns)))
 
     def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> Reader:
-        """Takes an uncompressed file. Without a schema, it infers one from the first records."""
+        """Opens an uncompressed file. Without a schema, the first records give the columns."""
         return _TFRecordReader(files[0], columns)
+
+    def recognizes(self, head: bytes) -> bool:
+        """Looks for a record's length with its correct checksum, as there is no magic number."""
+        return framing.starts_with_frame(head)
+
+    def is_likely(self, file: InputFile, head: bytes) -> bool:
+        """Also tries zlib. Raises DamagedFileError if the file seems to have a damaged start."""
+        return as_tfrecord(file) is not None
 
 
 class _TFRecordReader(Reader):

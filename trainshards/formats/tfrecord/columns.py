@@ -1,4 +1,4 @@
-"""Between tf.train.Example's features and columns."""
+"""Turns the features of tf.train.Example into columns, and back."""
 
 import functools
 from collections import Counter
@@ -59,7 +59,7 @@ class FeatureCounts:
         )
 
     def column(self, name: str) -> Column:
-        """Numbers are always lists. Bytes are single values, unless a record shows otherwise."""
+        """Infers a column. Numbers are always lists, and bytes only if records show that."""
         kinds = self.kinds[name]
         kind = max((INTEGERS, FLOATS, BYTES), key=kinds.__getitem__)
         is_single = kind == BYTES and self._single_values[name] >= 0.99 * kinds.total()
@@ -103,7 +103,7 @@ def decode_columns(
 
 
 def _lists(data: Array, kind: int, starts: Array, stops: Array) -> tuple[pa.ListArray, Array]:
-    """Also flags the lists that are malformed."""
+    """Decodes a list of this kind from each byte range, and flags the malformed ones."""
     none = np.zeros(len(starts), bool)
     if kind == BYTES:
         spans = wire.repeated(data, starts, stops)[0]
@@ -125,7 +125,7 @@ def _declared(column: Column, lists: pa.ListArray) -> pa.Array:
 
 
 def encode_examples(table: pa.Table, columns: Sequence[Column]) -> list[Ragged]:
-    """Returns the parts of each row's bytes, to be joined."""
+    """Serializes each row as an Example, in parts that `framing.framed` joins."""
     entries = []
     for column in sorted(columns, key=lambda column: column.name.encode()):
         start_for = functools.partial(_entry_start, column.name, kind_of(column), column.is_number)

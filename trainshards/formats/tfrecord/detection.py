@@ -19,10 +19,13 @@ class TFRecordFile(NamedTuple):
 
 
 def as_tfrecord(file: InputFile) -> TFRecordFile | None:
-    """A length may look like a compression's mark, so the frame's own checksum decides first."""
+    """Finds out whether a file is TFRecord, and how it is compressed.
+
+    Raises DamagedFileError if it seems to be one whose first record is damaged.
+    """
     with file.open() as stream:
         head, compression = stream.read(HEADER + 20), None
-        if not starts_with_frame(head):
+        if not starts_with_frame(head):  # a length may look like the mark of a compression
             # "x^" is a zlib header too, and text may start so.
             is_zlib = re.match(rb"x[\x01\x9c\xda]|x\^.*[\x80-\xff]", head, re.DOTALL)
             compression = compression_of(head) or ("zlib" if is_zlib else None)

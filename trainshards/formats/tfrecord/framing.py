@@ -47,7 +47,7 @@ def starts_with_frame(head: bytes) -> bool:
 
 
 def read_batches(blocks: Iterator[bytes], path: str, offset: int = 0) -> Iterator[Batch]:
-    """`offset` is where in the file, or in its unpacked content, the blocks start."""
+    """Cuts a stream into checked records. It starts at `offset` in the unpacked file."""
     held = b""
     while (block := next(blocks, None)) is not None:
         held += block
@@ -143,6 +143,6 @@ def _has_sound_header(data: Array, places: Array) -> Array:
 
 
 def _crcs(data: Array, starts: Array, stops: Array) -> Array:
-    """Masked, as TFRecord stores them."""
+    """Computes the CRC-32C of each range, masked as TFRecord stores it."""
     crcs = crcs_of(data, starts, stops)
     return (crcs >> 15 | crcs << 17) + np.uint32(0xA282EAD8)

@@ -11,7 +11,7 @@ from trainshards.core.arrays import Array, Ragged
 
 
 def tag_of(field: int) -> int:
-    """Of a length-delimited field."""
+    """Gives the tag of a length-delimited field with this number."""
     return field << 3 | 2
 
 
@@ -64,7 +64,7 @@ def header(field: int, size: int) -> bytes:
 
 
 def with_headers(parts: list[Ragged], header_for: Callable[[int], bytes]) -> list[Ragged]:
-    """Puts before each row's parts what their size calls for. Rows have few distinct sizes."""
+    """Puts a header before each row's parts, made only once for each distinct size."""
     bounds = sum((part.offsets for part in parts[1:]), parts[0].offsets)
     distinct = pa.array(np.diff(bounds)).dictionary_encode()
     headers = pa.array(map(header_for, distinct.dictionary.to_pylist()), pa.large_binary())

@@ -1,4 +1,4 @@
-"""Tells what a file holds, from its first bytes and, where they leave doubt, its name."""
+"""Decides how a text job cuts a file into records, from what `catalog.detection` finds in it."""
 
 import enum
 import json
@@ -7,30 +7,29 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trainshards.catalog.detection import Content, detect, is_meant
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.formats.arrow import Arrow
+from trainshards.formats.parquet import Parquet
 from trainshards.inputs.kept_fields import Keep
 from trainshards.inputs.languages import tag_for_suffix
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.tables import header_of
-from trainshards.storage import signatures
-from trainshards.storage.compression import HEAD_BYTES, unpacked_head
+from trainshards.storage.compression import HEAD_BYTES
 from trainshards.storage.files import InputFile
 from trainshards.storage.globs import Globs
 from trainshards.storage.listing import MISNAMED
-from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
-from trainshards.storage.text import encoding_of, start_of_text
+from trainshards.storage.signatures import suffix_of
+from trainshards.storage.text import encoding_of
 
 _STRAY_BYTES = 3  # so few that do not decode are damage, and no other encoding
-_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
-_DATA_SUFFIXES = (*_JSON_LINES_SUFFIXES, ".parquet", ".arrow")
-_TEXT_SUFFIXES = (".txt", ".json", *TABLE_SUFFIXES)
+_TEXT_SUFFIXES = (".txt", ".json", ".zip")  # such a file is an error if it is binary
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
-_OBJECT_LINE = re.compile(rb'^\{\s*"', re.MULTILINE)
 # A line that is one conversation, and not a whole file's array of records.
 _LIST_OF_MESSAGES = re.compile(rb'(?i)\s*\[ *\{ *"(role|content|from|value)" *:[^\n]*(\]\s*\n|\Z)')
 _INDENTED_OBJECT = re.compile(rb'\s*\{\s*\n\s*"')
+_NO_RECORDS = "is not JSON, CSV, Parquet or Arrow. A table must be named .csv or .tsv."
 _NOT_TEXT = (
     "is neither Parquet, Arrow nor text. If it is UTF-16 without a byte order mark, set "
     "`encoding` to utf-16-le or utf-16-be.\n`beam-jobs convert` reads shards of any format."
@@ -81,10 +80,11 @@ class Rules(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordFile:
-    """`is_plain` means uncompressed UTF-8 with newlines, which can be read from the middle.
+    """A file to read, and how.
 
-    With `has_bare_returns`, its first lines end in a lone carriage return. With
-    `is_source_file`, it was found among source code, where a file in another encoding is usual.
+    `is_plain` means uncompressed UTF-8 with newlines, which can be read from the middle. With
+    `has_bare_returns`, its first lines end in a lone carriage return. With `is_source_file`, it was
+    found among source code, where a file in another encoding is usual.
     """
 
     file: InputFile
@@ -120,64 +120,53 @@ class Guess:
     is_misencoded: bool = False
 
 
+_COLUMNAR = {Parquet(): Kind.PARQUET, Arrow(): Kind.ARROW}
+
+
 def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
-    """Reads the start of the file."""
-    compression, head = unpacked_head(file)
-    suffix, all_text = suffix_of(file.path), rules.documents == "files"
-    if kind := _binary_kind(file.path, head, all_text):
-        return Guess(
-            file,
-            RecordFile(file, kind, compression, compression is None),
-            has_field=kind is not Kind.ARCHIVE,
-        )
-    if other := signatures.other_kind(file.path, head):
-        is_meant = file.named or suffix in _DATA_SUFFIXES
-        error = f"is {other}." if is_meant else ""
-        return Guess(file, reason=other, error=error, is_other_data=True)
-    encoding, text = encoding_of(head, rules.encoding), start_of_text(head, rules.encoding)
-    if not (head := text.encode(errors="replace")):
-        error = (None if file.size or all_text else signatures.wrongly_empty(file.path)) or ""
-        return Guess(file, reason=MISNAMED if error else "empty", error=error)
-    # A stray NUL spoils only its own record.
-    has_lines = signatures.is_table(file.path, head) or _OBJECT_LINE.match(head.lstrip())
-    if b"\0" in head and (all_text or not has_lines):
-        is_meant = file.named or suffix in (*_DATA_SUFFIXES, *_TEXT_SUFFIXES, ".zip")
-        return Guess(file, reason="binary", error=_NOT_TEXT if is_meant else "")
-    kind = rules.text_kind
-    if not all_text:
-        kind = (
-            _table_kind(head, suffix, parser, rules)
-            or _json_kind(head, suffix, parser, rules)
-            or kind
-        )
-        is_records = kind is not rules.text_kind
-        if broken := signatures.broken_promise(file.path, head, is_records, bool(compression)):
-            return Guess(file, reason=MISNAMED, error=broken)
-    if rules.documents == "none" and kind is rules.text_kind:
-        error = (
-            "is not JSON, CSV, Parquet or Arrow. A table must be named .csv or .tsv."
-            if file.named
-            else ""
-        )
-        return Guess(file, reason="holds no such records", error=error)
+    """Detects what a file holds, and decides how this job would cut that into records."""
+    all_text = rules.documents == "files"
+    found = detect(file, () if all_text else _COLUMNAR, rules.encoding)
+    compression, suffix = found.compression, suffix_of(file.path)
+    if found.format or found.content is Content.ARCHIVE:
+        kind = _COLUMNAR[found.format] if found.format else Kind.ARCHIVE
+        source = RecordFile(file, kind, compression, is_plain=compression is None)
+        return Guess(file, source, has_field=kind is not Kind.ARCHIVE)
+    if found.other:
+        error = f"is {found.other}." if is_meant(file) else ""
+        return Guess(file, reason=found.other, error=error, is_other_data=True)
+    if found.mismatch and not all_text:
+        return Guess(file, reason=MISNAMED, error=found.mismatch)
+    if found.content is Content.EMPTY:
+        return Guess(file, reason="empty")
+    if found.content is Content.BINARY or (all_text and "\0" in found.text):
+        error = _NOT_TEXT if is_meant(file) or suffix in _TEXT_SUFFIXES else ""
+        return Guess(file, reason="binary", error=error)
+    head, kind = found.text.encode(errors="replace"), rules.text_kind
+    if found.content is Content.TABLE and not all_text:
+        kind = _table_kind(head, suffix, parser, rules)
+    elif found.content is Content.JSON and not all_text:
+        kind = _json_kind(head, suffix, parser, rules)
+    is_text = kind is rules.text_kind
+    if is_text and rules.documents == "none":
+        return Guess(file, reason="holds no such records", error=_NO_RECORDS if file.named else "")
+    encoding = encoding_of(found.head, rules.encoding)
     has_bare_returns = b"\r" in head[:-1] and b"\n" not in head
     is_plain = not (compression or encoding or has_bare_returns)
-    is_source_file = rules.source_code and kind is rules.text_kind and not file.named
+    is_source_file = rules.source_code and is_text and not file.named
     return Guess(
         file,
         RecordFile(file, kind, compression, is_plain, has_bare_returns, encoding, is_source_file),
-        is_metadata=suffix == ".json" and not all_text and _is_metadata(text, file, parser),
-        has_field=kind is not rules.text_kind and _has_field(_names_in(head, kind, suffix), parser),
-        is_misencoded=not is_source_file and is_misencoded(text, kind),
+        is_metadata=suffix == ".json" and not all_text and _is_metadata(found.text, file, parser),
+        has_field=not is_text and _has_field(_names_in(head, kind, suffix), parser),
+        is_misencoded=not is_source_file and is_misencoded(found.text, kind),
     )
 
 
 def _is_metadata(text: str, file: InputFile, parser: Parser) -> bool:
-    if (
-        file.size >= HEAD_BYTES
-        or not parser.fields
-        or parser.is_container(text.encode(errors="replace"))
-    ):
+    """Whether a file is one small JSON object with none of the fields that the job wants."""
+    is_small = file.size < HEAD_BYTES
+    if not (is_small and parser.fields) or parser.is_container(text.encode(errors="replace")):
         return False
     try:
         value = json.loads(text)
@@ -200,7 +189,7 @@ def is_misencoded(text: str, kind: Kind) -> bool:
 
 
 def encoding_error(path: str, encoding: str | None, more: str = "", remedy: str = "") -> JobError:
-    """For a file that would be lost. `more` and `remedy` are added to its two parts."""
+    """Makes the error for a file in another encoding. `more` and `remedy` extend its two lines."""
     return JobError(
         f"{one_line(path)} is not in {encoding or 'UTF-8'}{more}.\n"
         "Name the encoding, as in `encoding=gbk` or `encoding=cp1252`. It holds for all files, "
@@ -209,7 +198,7 @@ def encoding_error(path: str, encoding: str | None, more: str = "", remedy: str 
 
 
 def _names_in(head: bytes, kind: Kind, suffix: str) -> Iterable[str]:
-    """The header of a table, or the keys in JSON."""
+    """Gives the names in the header of a table, or the keys in JSON."""
     if kind is Kind.TABLE:
         return header_of(head, suffix)
     return re.findall(r'"([^"]*)"\s*:', head.decode())
@@ -220,37 +209,21 @@ def _has_field(names: Iterable[str], parser: Parser) -> bool:
     return not set(map(str.casefold, names)).isdisjoint(map(str.casefold, wanted))
 
 
-def _binary_kind(path: str, head: bytes, all_text: bool) -> Kind | None:
-    if signatures.is_archive(path, head):
-        return Kind.ARCHIVE
-    if all_text:
-        return None
-    if re.match(b"PAR1" if suffix_of(path) == ".parquet" else rb"PAR1[\x15\0]", head):
-        return Kind.PARQUET
-    return Kind.ARROW if signatures.is_arrow(head) else None
-
-
-def _table_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind | None:
-    if suffix not in TABLE_SUFFIXES or _STARTS_LIKE_JSON.match(head):
-        return None
-    if rules.text_kind is Kind.LINES and parser.is_plain_text(head):
-        # Lines in a layout that the job knows have no header.
-        return Kind.TABLE if _has_field(header_of(head, suffix), parser) else None
+def _table_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind:
+    """Reads a file as a table, unless its lines are in a layout that the job knows, headerless."""
+    may_be_lines = rules.text_kind is Kind.LINES and parser.is_plain_text(head)
+    if may_be_lines and not _has_field(header_of(head, suffix), parser):
+        return Kind.LINES
     return Kind.TABLE
 
 
-def _json_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind | None:
+def _json_kind(head: bytes, suffix: str, parser: Parser, rules: Rules) -> Kind:
+    """Tells how JSON holds its records. Source code and notebooks that look like JSON are text."""
     may_be_a_sentence = rules.text_kind is Kind.PARAGRAPHS and suffix == ".txt"
     if may_be_a_sentence and not _has_field(_names_in(head, Kind.JSON_LINES, suffix), parser):
-        return None
-    object_lines = len(_OBJECT_LINE.findall(head))
-    # The first line may be the broken one.
-    mostly_objects = object_lines > 0 and 2 * object_lines >= len(head.strip().splitlines())
-    is_named_json = suffix in (".json", *_JSON_LINES_SUFFIXES)
+        return rules.text_kind
     if suffix == ".ipynb" or tag_for_suffix(suffix):
-        return None
-    if not (is_named_json or mostly_objects or _STARTS_LIKE_JSON.match(head)):
-        return None
+        return rules.text_kind
     if parser.is_container(head):
         return Kind.JSON_CONTAINER
     if parser.takes_lists and _LIST_OF_MESSAGES.match(head):

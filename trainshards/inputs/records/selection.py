@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 
 from trainshards.catalog import selection
+from trainshards.catalog.copies import skip_copies
+from trainshards.catalog.selection import bytes_of
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.inputs.languages import is_program
@@ -18,12 +20,12 @@ from trainshards.inputs.records.kinds import (
 from trainshards.inputs.records.parser import Parser
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.listing import Listing
-from trainshards.storage.signatures import suffix_of
+from trainshards.storage.signatures import COMPRESSIONS, suffix_of
 
 _SOURCE_FILES = selection.Kind("source files")
 _METADATA = selection.Kind("JSON objects without the field", doubtful=True)
 _LOGS = selection.Kind("logs", doubtful=True)
-_LOG = re.compile(r"(?i)\.(log|out|err)(\.\d+)?(\.(gz|zst|bz2|xz))?$")
+_LOG = re.compile(rf"(?i)\.(log|out|err)(\.\d+)?(\.({COMPRESSIONS}))?$")
 _TEXT = "text"
 _FEWEST_PROGRAMS = 3
 _WORDS = {Kind.PARQUET: "Parquet", Kind.ARROW: "Arrow", Kind.TABLE: "tables"}
@@ -36,20 +38,29 @@ def classify(listing: Listing, parser: Parser, rules: Rules) -> list[RecordFile]
 
 
 def select(listing: Listing, guesses: Sequence[Guess], rules: Rules) -> list[RecordFile]:
-    """Raises JobError if the user must choose, or if a file that must be data cannot be read."""
+    """Picks the files to read, from what was guessed of each, and lists the others as skipped.
+
+    Raises JobError if the user must choose, or if a file that must be data cannot be read.
+    """
     kinds = {
         guess.file: _kind_of(guess, rules)
         for guess in guesses
         if guess.source or guess.error or guess.is_other_data
     }
-    kinds |= _of_source_trees(listing, kinds)
-    fixtures = _beside_source_files(listing, kinds, {g.file for g in guesses if g.has_field})
-    guesses = [guess for guess in guesses if guess.file.path not in fixtures]
+    usable, fixtures = {guess.file for guess in guesses if guess.has_field}, set()
+    for files in selection.searches(listing, kinds).values():
+        texts = [file for file in files if kinds[file].words.startswith(_TEXT)]
+        if _is_source_tree(texts, files):
+            kinds |= dict.fromkeys(texts, selection.Kind("source code"))
+        for file in _fixtures_among(files, kinds, usable):
+            listing.skipped["no source file, among source files"].append(file.path)
+            fixtures.add(file)
+    guesses = [guess for guess in guesses if guess.file not in fixtures]
     found = [guess.file for guess in guesses]
     if broken := next((guess for guess in guesses if guess.error), None):
         remedy = _or_leave_out(listing, [broken.file], found)
         raise JobError(f"{one_line(broken.file.path)} {broken.error}{remedy}")
-    kinds = {file: kind for file, kind in kinds.items() if file.path not in fixtures}
+    kinds = {file: kind for file, kind in kinds.items() if file not in fixtures}
     slivers = selection.keep_one_kind(listing, kinds)
     guesses = [guess for guess in guesses if guess.file.path not in slivers]
     if misread := [guess.file for guess in guesses if guess.is_misencoded]:
@@ -60,16 +71,14 @@ def select(listing: Listing, guesses: Sequence[Guess], rules: Rules) -> list[Rec
         if guess.source is None:
             listing.skipped[guess.reason].append(guess.file.path)
     sources = [guess.source for guess in guesses if guess.source]
-    copies = selection.skip_copies(listing, [source.file for source in sources])
+    copies = skip_copies(listing, [source.file for source in sources])
     return [source for source in sources if source.file.path not in copies]
 
 
 def _kind_of(guess: Guess, rules: Rules) -> selection.Kind:
-    """Nothing but its extension tells a script from a book, so that is a part of the kind."""
-    if guess.error:
-        return selection.Kind(guess.reason)
+    """Names a file's kind. Only the extension tells a script from a book."""
     if guess.source is None:
-        return selection.Kind(guess.reason, readable=False)
+        return selection.Kind(guess.reason, readable=bool(guess.error))
     if guess.is_metadata:
         return _METADATA
     suffix = suffix_of(guess.file.path).rstrip("0123456789")
@@ -85,40 +94,26 @@ def _kind_of(guess: Guess, rules: Rules) -> selection.Kind:
     return selection.Kind(f"{_TEXT} {named}")
 
 
-def _of_source_trees(
-    listing: Listing, kinds: dict[InputFile, selection.Kind]
-) -> dict[InputFile, selection.Kind]:
-    """Where several programs make up most of the bytes, all plain text is of one kind."""
-    merged: dict[InputFile, selection.Kind] = {}
-    for files in selection.searches(listing, kinds).values():
-        texts = [file for file in files if kinds[file].words.startswith(_TEXT)]
-        programs = [file for file in texts if is_program(suffix_of(file.path))]
-        is_mostly_code = 2 * selection.bytes_of(programs) > selection.bytes_of(files)
-        if is_mostly_code and len(programs) >= _FEWEST_PROGRAMS:
-            merged |= dict.fromkeys(texts, selection.Kind("source code"))
-    return merged
+def _is_source_tree(texts: list[InputFile], among: list[InputFile]) -> bool:
+    """Whether several programs among these files of plain text make up most of all the bytes."""
+    programs = [file for file in texts if is_program(suffix_of(file.path))]
+    return len(programs) >= _FEWEST_PROGRAMS and 2 * bytes_of(programs) > bytes_of(among)
 
 
-def _beside_source_files(
-    listing: Listing, kinds: dict[InputFile, selection.Kind], usable: set[InputFile]
-) -> set[str]:
-    """Skips the fixtures and settings of a source tree, and returns their paths.
+def _fixtures_among(
+    files: list[InputFile], kinds: dict[InputFile, selection.Kind], usable: set[InputFile]
+) -> list[InputFile]:
+    """Picks the fixtures and settings to skip, if source files outnumber and outweigh them.
 
     `usable` are the files of records that the job could train on. They are left to the usual rule,
     unless they are a sliver of the bytes.
     """
-    skipped: set[str] = set()
-    for files in selection.searches(listing, kinds).values():
-        code = [file for file in files if kinds[file] is _SOURCE_FILES]
-        rest = [file for file in files if kinds[file] is not _SOURCE_FILES]
-        if 100 * selection.bytes_of(usable.intersection(rest)) > selection.bytes_of(files):
-            rest = [file for file in rest if file not in usable]
-        records = [file for file in rest if kinds[file].readable and not kinds[file].doubtful]
-        if len(code) > len(records) and selection.bytes_of(code) > selection.bytes_of(records):
-            paths = [file.path for file in rest]
-            listing.skipped["no source file, among source files"] += paths
-            skipped.update(paths)
-    return skipped
+    code = [file for file in files if kinds[file] is _SOURCE_FILES]
+    rest = [file for file in files if kinds[file] is not _SOURCE_FILES]
+    if 100 * bytes_of(usable.intersection(rest)) > bytes_of(files):
+        rest = [file for file in rest if file not in usable]
+    records = [file for file in rest if kinds[file].readable and not kinds[file].doubtful]
+    return rest if len(code) > len(records) and bytes_of(code) > bytes_of(records) else []
 
 
 def _or_leave_out(listing: Listing, files: list[InputFile], among: list[InputFile]) -> str:

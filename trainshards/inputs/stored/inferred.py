@@ -27,7 +27,7 @@ from trainshards.inputs.records.parser import Fields, Parser, with_paths
 
 @dataclass(frozen=True)
 class InferredParser(Parser):
-    """With `allow_others`, fields beyond `columns` are ignored and do not reject the record."""
+    """Parses dicts into `columns`. Other fields reject the record, unless `allow_others`."""
 
     columns: tuple[Column, ...] = ()
     allow_others: bool = False
@@ -40,7 +40,7 @@ class InferredParser(Parser):
         path: str,
         keep: Sequence[str] = (),
     ) -> "InferredParser":
-        """Without `names`, it takes the fields that at least half of the records have.
+        """Infers the columns `names`, or else the fields that at least half of the records have.
 
         Those to `keep` are taken in any case. A name may be a path.
         """
@@ -82,7 +82,7 @@ class InferredParser(Parser):
         return [column.name for column in self.columns]
 
     def infers_type(self, field: str) -> bool:
-        """A column that holds text so far stays text."""
+        """Whether a table's cells in this field may be read as numbers. Text stays text."""
         return all(column.is_number for column in self.columns if column.name == field)
 
     @property

@@ -19,9 +19,7 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.field_paths import holder_of
 from trainshards.core.names import respelled, spelling_of
-from trainshards.formats.arrow import ARROW
 from trainshards.formats.base import Reader
-from trainshards.formats.parquet.reader import ParquetReader
 from trainshards.inputs.kept_fields import beside, option_naming
 from trainshards.inputs.records.parser import with_paths
 
@@ -29,17 +27,17 @@ _last = threading.local()
 
 
 def opened(shard: StoredShard) -> Reader:
-    """Opening reads a whole index, so a thread keeps its reader for the next portion."""
+    """Opens a shard. That reads a whole index, so a thread keeps the reader for its next use."""
     if getattr(_last, "shard", None) != shard:
-        if isinstance(reader := shard.open(), ParquetReader):
-            reader.check_pages()
+        reader = shard.open()
+        reader.check_memory()
         _last.reader, _last.shard = reader, shard
     return _last.reader
 
 
 @dataclass(frozen=True)
 class ShardPortion:
-    """Without `rows`, it takes the whole shard."""
+    """A range of the rows of one shard, or all of them if `rows` is None."""
 
     shard: StoredShard
     size: int
@@ -49,7 +47,7 @@ class ShardPortion:
     keep: Sequence[str] = ()
 
     def read(self) -> Iterator[Chunk]:
-        """Checks a whole shard first. One that is cut into ranges was checked by its survey."""
+        """Yields the chunks. It checks a whole shard first, as a survey has done for a range."""
         if self.rows is None:
             self.shard.check_contents()
         reader = opened(self.shard)
@@ -117,7 +115,7 @@ class ShardPortion:
         if self.shard.records and table.num_rows:
             rows = range(first, first + table.num_rows)
             chunk = with_records(chunk, read_records(self.shard, rows))
-        for name in table.column_names if self.shard.format in ("parquet", ARROW) else ():
+        for name in table.column_names if opened(self.shard).may_hold_nulls else ():
             chunk = chunk.rejecting_nulls([name])
             chunk = chunk.rejecting(_is_garbled(chunk.table[name]), f"column {name!r} is not UTF-8")
         if not self.shard.is_ours:
@@ -126,6 +124,7 @@ class ShardPortion:
 
 
 def _is_garbled(column: pa.ChunkedArray) -> Array:
+    """Flags the rows that hold a string which is not UTF-8."""
     flags = np.zeros(len(column), bool)
     try:
         column.validate(full=True)

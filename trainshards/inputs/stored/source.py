@@ -5,28 +5,32 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from trainshards.catalog.foreign import TABLE, all_shards, of_one_kind, with_prefixes
 from trainshards.catalog.outputs import Output, take_outputs
 from trainshards.catalog.search import find_input
 from trainshards.catalog.shard import StoredShard
+from trainshards.core.arrays import offsets_of
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
+from trainshards.formats.base import Reader
 from trainshards.formats.lmdb.pickles.loader import load_plain
 from trainshards.inputs.limit import limited
 from trainshards.inputs.lmdb.portion import KeyRange, LMDBPortion
 from trainshards.inputs.lmdb.source import LMDBSource
-from trainshards.inputs.plan import Cut, Plan, Source, chained, portion_size
+from trainshards.inputs.plan import Cut, Plan, Source, chained, even_ranges, portion_size
 from trainshards.inputs.records import RecordSource
 from trainshards.inputs.records.file_range import FileRange
 from trainshards.inputs.records.kinds import Rules
 from trainshards.inputs.records.selection import classify
-from trainshards.inputs.stored.by_rows import plan_by_rows
 from trainshards.inputs.stored.inferred import InferredParser
-from trainshards.inputs.stored.portion import ShardPortion
-from trainshards.inputs.surveys import Findings
+from trainshards.inputs.stored.portion import ShardPortion, opened
+from trainshards.inputs.surveys import Finding, Findings, Survey
 from trainshards.inputs.tfrecord import TFRecordSource
 from trainshards.storage.listing import Listing
 from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
@@ -36,7 +40,7 @@ _SAMPLE_FILES, _SAMPLE_RECORDS, _SAMPLE_BYTES = 8, 500, 2**22
 
 @dataclass(frozen=True)
 class StoredPlan(Plan):
-    """Also tells which of our outputs are read, and whether anything else is."""
+    """A plan that also tells which of our outputs it reads, and whether it reads only those."""
 
     outputs: Sequence[Output] = ()
     is_all_ours: bool = False
@@ -62,7 +66,7 @@ class StoredSource(Source):
     whole_documents: bool = False
 
     def listing(self, exclude: Sequence[str] = ()) -> Listing:
-        """Also takes the prefix of a Megatron or bin pair for a path."""
+        """Lists the input. A path may also be the prefix that the files of a shard share."""
         return find_input(with_prefixes(self.patterns), exclude, self.is_data, self.globs)
 
     def plan_for(self, listing: Listing) -> StoredPlan:
@@ -127,7 +131,7 @@ class StoredSource(Source):
             yield replace(portion, parser=parser)
 
     def _parser_for(self, keys: KeyRange) -> InferredParser | None:
-        """None if the records are not dicts."""
+        """Infers a parser from the first values of a database. None if those are not dicts."""
         values = list(itertools.islice(keys.values(), _SAMPLE_RECORDS))
         dicts = []  # load_plain refuses any other record
         for _, value in values:
@@ -184,11 +188,11 @@ class StoredSource(Source):
             for shard in shards
         ]
         size = TARGET_BYTES if self.full_chunks else portion_size(sum(w.size for w in wholes))
-        return plan_by_rows(wholes, size)
+        return _plan_by_rows(wholes, size)
 
 
 def _chosen(listing: Listing, output: Output, shards: list[StoredShard]) -> list[StoredShard]:
-    """An output's shards come from its manifest, which knows nothing of `include` and `exclude`."""
+    """Applies `include` and `exclude` to the shards of an output, which its manifest listed."""
     unchosen = listing.unchosen()
     if not any(shard.files[0].path in unchosen for shard in shards):
         return shards
@@ -202,3 +206,70 @@ def _partly_read(outputs: list[tuple[Output, list[StoredShard]]]) -> Iterator[st
         total = sum(one["format"] == shards[0].format for one in output.manifest["shards"])
         if len(shards) < total:
             yield f"Read {len(shards):,} of the {total:,} shards of {output.folder}."
+
+
+class _Contents(NamedTuple):
+    """What a survey finds in a shard: its columns, if it has rows, and ranges with their sizes."""
+
+    columns: list[str] | None
+    ranges: list[tuple[range, int]]
+
+
+def _plan_by_rows(wholes: list[ShardPortion], size: int) -> Plan:
+    """Cuts each shard into portions of about `size`. An object stays whole, to be copied once."""
+    return Plan(
+        functools.partial(_cut, wholes, size),
+        [file for whole in wholes for file in whole.shard.files],
+        surveys=[_survey(whole, size) for whole in wholes if _is_local(whole)],
+    )
+
+
+def _is_local(whole: ShardPortion) -> bool:
+    return isinstance(whole.shard.files[0].location, Path)
+
+
+def _cut(wholes: list[ShardPortion], size: int, findings: Findings) -> Iterator[ShardPortion]:
+    first = None
+    for whole in wholes:
+        columns, ranges = findings.of(_survey(whole, size)) if _is_local(whole) else (None, [])
+        if columns is not None:
+            first = first or (whole.shard.path, columns)
+            if columns != first[1]:
+                raise JobError(
+                    f"{one_line(first[0])} has the columns {first[1]}, and "
+                    f"{one_line(whole.shard.path)} has {columns}.\n"
+                    "`columns` selects those that they share."
+                )
+        yield from [replace(whole, size=own, rows=rows) for rows, own in ranges] or [whole]
+
+
+def _survey(whole: ShardPortion, size: int) -> Survey:
+    largest = max(whole.shard.files, key=lambda file: file.size)
+    return Survey(largest, functools.partial(_look_into, whole, size))
+
+
+def _look_into(whole: ShardPortion, size: int) -> Finding:
+    whole.shard.check_contents()  # before any portion stages rows that a later run would keep
+    reader = opened(whole.shard)
+    table = next(reader.tables(range(min(1, reader.rows))), None)
+    columns = sorted(whole.selected(table).column_names) if table else None
+    notices = []
+    if reader.has_long_documents:
+        notices.append(
+            f"Documents of {one_line(whole.shard.path)} have several sequences. Each is a row."
+        )
+    return Finding(_Contents(columns, _ranges(reader, size)), tuple(notices))
+
+
+def _ranges(reader: Reader, size: int) -> list[tuple[range, int]]:
+    """Cuts a shard's rows into ranges of about `size` bytes, at rows where reading can start."""
+    before = offsets_of(reader.sizes())
+    allowed = reader.cuts()
+    marks = [span.start for span in even_ranges(int(before[-1]), size)]
+    cuts = np.searchsorted(before, marks)
+    cuts = cuts if allowed is None else allowed[np.searchsorted(allowed, cuts)]
+    bounds = np.unique([0, *cuts, reader.rows]).tolist()
+    return [
+        (range(start, stop), int(before[stop] - before[start]))
+        for start, stop in itertools.pairwise(bounds)
+    ]

@@ -1,0 +1,130 @@
+"""Tells what an input file holds. Every job, and `trainshards.open`, goes by this one answer."""
+
+import enum
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from trainshards.formats.base import Format
+from trainshards.storage import signatures
+from trainshards.storage.compression import HEAD_BYTES, compression_of, read_blocks
+from trainshards.storage.files import InputFile
+from trainshards.storage.signatures import JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
+from trainshards.storage.text import start_of_text
+
+# A file with such an extension is data, so it is never skipped for being unreadable.
+_DATA_SUFFIXES = (*JSON_SUFFIXES[1:], *TABLE_SUFFIXES, ".parquet", ".arrow", ".feather")
+_STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
+_OBJECT_LINE = re.compile(rb'(?m)^\{\s*"')
+_LINE_OF_TEXT = re.compile(rb"\s*[^\0\s][^\0\r\n]*(\r|\n|\Z)")
+
+
+class Content(enum.Enum):
+    """What a file holds, once it is unpacked."""
+
+    SHARD = enum.auto()  # one of the binary formats
+    ARCHIVE = enum.auto()
+    OTHER = enum.auto()  # a well-known kind that no job reads, such as PDF
+    BINARY = enum.auto()
+    EMPTY = enum.auto()
+    JSON = enum.auto()
+    TABLE = enum.auto()
+    TEXT = enum.auto()
+
+
+class Detected(NamedTuple):
+    """What the start of a file shows.
+
+    Attributes:
+        format: The format that can read it, among those that were asked.
+        head: The start of its unpacked content.
+        text: The same, decoded. Each byte that does not fit is a lone surrogate.
+        other: What it is and what to do with it, if its content is OTHER.
+        mismatch: What follows its path in an error, if its extension says something else.
+    """
+
+    content: Content
+    compression: str | None = None
+    format: Format | None = None
+    head: bytes = b""
+    text: str = ""
+    other: str = ""
+    mismatch: str = ""
+
+
+def detect(file: InputFile, formats: Iterable[Format], encoding: str | None = None) -> Detected:
+    """Reads the start of a file, and goes by its bytes, or by its name where they leave doubt.
+
+    Args:
+        file: The file.
+        formats: Those that the caller can read. Where several claim a file, the first gets it.
+        encoding: That of text without a byte order mark. None stands for UTF-8.
+    """
+    formats = list(formats)
+    binary = [format for format in formats if not format.is_text]
+    with file.open() as stream:
+        head = stream.read(HEAD_BYTES)
+        # The formats come first, since bare ids or a record's length can look like anything.
+        for format in binary:
+            if format.claims(file, head):
+                return Detected(Content.SHARD, None, format)
+        if compression := compression_of(head):
+            stream.seek(0)
+            head = next(read_blocks(stream, file.path, compression, HEAD_BYTES), b"")
+    for format in binary:
+        if compression and format.recognizes(head):
+            return Detected(Content.SHARD, compression, format)
+    if signatures.is_archive(file.path, head):
+        return Detected(Content.ARCHIVE, compression)
+    found = _by_content(file, head, compression, encoding)
+    # A web page or a pickle that is named .parquet gets a better error than "damaged".
+    if found.mismatch or (found.other and suffix_of(file.path) in _DATA_SUFFIXES):
+        return found
+    for format in binary:
+        if format.is_likely(file, head):
+            return Detected(Content.SHARD, compression, format)
+    for format in formats if found.content is Content.JSON else ():
+        if format.is_text and format.recognizes(found.text.encode(errors="replace")):
+            return found._replace(format=format)
+    return found
+
+
+def is_meant(file: InputFile) -> bool:
+    """Whether the user surely takes a file for data, so that it must be read or be an error."""
+    return file.named or suffix_of(file.path) in _DATA_SUFFIXES
+
+
+def _by_content(
+    file: InputFile, head: bytes, compression: str | None, encoding: str | None
+) -> Detected:
+    """Tells what a file is that no format has claimed."""
+    if other := signatures.other_kind(file.path, head):
+        return Detected(Content.OTHER, compression, other=other)
+    text = start_of_text(head, encoding)
+    start = text.encode(errors="replace")
+    content, mismatch = _kind_of_text(start, suffix_of(file.path)), ""
+    if not file.size:
+        mismatch = signatures.wrongly_empty(file.path)
+    elif content not in (Content.EMPTY, Content.BINARY):
+        # Browsers unpack a download and keep its name. Records show that nothing else happened.
+        may_be_unpacked = bool(compression) or content is not Content.TEXT
+        mismatch = signatures.name_mismatch(file.path, start, may_be_unpacked)
+    return Detected(content, compression, None, head, text, mismatch=mismatch)
+
+
+def _kind_of_text(start: bytes, suffix: str) -> Content:
+    if not start:
+        return Content.EMPTY
+    is_table = suffix in TABLE_SUFFIXES
+    # Among records, a stray NUL spoils only its own.
+    has_records = _OBJECT_LINE.match(start.lstrip()) or (is_table and _LINE_OF_TEXT.match(start))
+    if b"\0" in start and not has_records:
+        return Content.BINARY
+    if suffix in JSON_SUFFIXES or _STARTS_LIKE_JSON.match(start):
+        return Content.JSON
+    if is_table:
+        return Content.TABLE
+    objects = len(_OBJECT_LINE.findall(start))  # the first line may be the broken one
+    if objects and 2 * objects >= len(start.strip().splitlines()):
+        return Content.JSON
+    return Content.TEXT
