@@ -24,7 +24,6 @@ from trainshards.formats.token_ranges import (
     token_reader,
 )
 from trainshards.storage.cached_file import CachedFile
-from trainshards.storage.files import InputFile
 
 BOOK, NUM_WORDS = auxiliary("book", "string"), auxiliary("num_words", "int64")
 
@@ -65,11 +64,6 @@ class Bin(TokenFormat):
         data, info = files
         lengths = _read_info(info.read_index().splitlines(), info.file.path)[1]
         return token_reader({only_column(columns): TokenFile(data, "<i8", offsets_of(lengths))})
-
-    def claims(self, file: InputFile, head: bytes) -> bool:
-        """Goes by whether the whole pair is there, since bare ids have no mark."""
-        pair = self.files_beside(file.location)
-        return bool(pair) and all(path.is_file() for path in pair)
 
 
 def _read_info(lines: Iterable[bytes], path: str) -> tuple[list[bytes], Array, Array]:

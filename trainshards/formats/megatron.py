@@ -113,11 +113,6 @@ class Megatron(TokenFormat):
 
     stream = open
 
-    def claims(self, file: InputFile, head: bytes) -> bool:
-        """Goes by whether the whole pair is there, so that its reader reports a damaged index."""
-        pair = self.files_beside(file.location)
-        return bool(pair) and all(path.is_file() for path in pair)
-
     def file_for(self, prefix: str) -> str | None:
         """Also takes the PREFIX of several pairs that are named PREFIX_COLUMN."""
         if found := super().file_for(prefix):

@@ -14,6 +14,7 @@ from trainshards.core.stats import ColumnStats, TableStats
 from trainshards.formats.base import Format, Reader, Spans, without_lengths
 from trainshards.storage import mapped
 from trainshards.storage.cached_file import CachedFile
+from trainshards.storage.files import InputFile
 
 Stored = Path | CachedFile  # a local file, or an object that is read through the cache
 
@@ -38,6 +39,12 @@ class TokenFormat(Format):
                 f"{', '.join(entry.column.name for entry in entries)}.\n{_OTHER_FORMAT}"
             )
         self.require_token_lists(entries)
+
+    def claims(self, file: InputFile, head: bytes) -> bool:
+        """Goes by whether all of a shard's files are there, since bare ids have no mark."""
+        if own := self.files_beside(file.location):
+            return all(path.is_file() for path in own)
+        return self.recognizes(head)
 
     def require_token_lists(self, entries: Sequence[ColumnStats]) -> None:
         """Raises JobError unless each column is flat lists of integers that fit int64."""

@@ -1,19 +1,17 @@
 """The trainers that `--for` names. Each `Trainer` in a module of this package adds one."""
 
-from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from trainshards.catalog.manifest import are_conversations
 from trainshards.catalog.outputs import Output
-from trainshards.core.errors import JobError, UsageError
+from trainshards.core.errors import JobError
 from trainshards.formats.registry import Registry
 from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.trainers.base import Data, Needs, Trainer
 from trainshards.trainers.checks.findings import TrainerCheck
-
-__all__ = ["CHAT_LAYOUTS", "TRAINERS", "advice_for", "check_for_trainer", "needs_for"]
 
 TRAINERS = Registry(
     __name__,
@@ -27,40 +25,29 @@ TRAINERS = Registry(
 )
 
 
+_Kind = Data | Literal["conversations"]
+
+
 @dataclass(frozen=True, eq=False)
 class _Takers(Mapping[str, Any]):
-    """What each trainer needs of one kind of data, by the trainer's name.
+    """What each trainer that takes a kind of data needs of it, by the trainer's name.
 
-    The keys are a flag's choices, so they include every plug-in without importing it. Looking one
-    up raises UsageError if it takes no such data, and `items` and `values` leave it out.
+    It is no dict, so that a plug-in is imported only once it is asked for.
     """
 
-    data: Data | Literal["conversations"]
+    data: _Kind
+
+    def __getitem__(self, name: str) -> Any:
+        if needs := _needs_of(TRAINERS[name], self.data):
+            return needs
+        raise KeyError(name)
 
     def __iter__(self) -> Iterator[str]:
-        ours = TRAINERS.built_in
-        return (name for name in TRAINERS if name not in ours or self._needs(ours[name]))
+        usable = TRAINERS.usable
+        return (name for name in TRAINERS if name in usable and _needs_of(usable[name], self.data))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
-
-    def __getitem__(self, name: str) -> Any:
-        if needs := self._needs(TRAINERS[name]):
-            return needs
-        if name in TRAINERS.built_in:
-            raise KeyError(name)
-        raise UsageError(f"the trainer {name} takes no {self.data}")
-
-    def items(self) -> ItemsView[str, Any]:
-        usable = TRAINERS.usable
-        every = {name: self._needs(usable[name]) for name in self if name in usable}
-        return {name: needs for name, needs in every.items() if needs}.items()
-
-    def values(self) -> ValuesView[Any]:
-        return dict(self.items()).values()
-
-    def _needs(self, trainer: Trainer) -> Needs | TrainerLayout | None:
-        return trainer.chats if self.data == "conversations" else trainer.takes.get(self.data)
 
 
 CHAT_LAYOUTS: Mapping[str, TrainerLayout] = _Takers("conversations")
@@ -69,6 +56,19 @@ CHAT_LAYOUTS: Mapping[str, TrainerLayout] = _Takers("conversations")
 def needs_for(data: Data) -> Mapping[str, Needs]:
     """Gives the trainers that take this kind of data, by name, with what each needs of it."""
     return _Takers(data)
+
+
+def choices_for(data: _Kind) -> tuple[str, ...]:
+    """Names the trainers that a flag offers for this kind of data.
+
+    They include every plug-in, since finding out what one takes would import it for `--help`.
+    """
+    ours = TRAINERS.built_in
+    return tuple(name for name in TRAINERS if name not in ours or _needs_of(ours[name], data))
+
+
+def _needs_of(trainer: Trainer, data: _Kind) -> Needs | TrainerLayout | None:
+    return trainer.chats if data == "conversations" else trainer.takes.get(data)
 
 
 def check_for_trainer(name: str, output: Output) -> TrainerCheck:

@@ -144,7 +144,7 @@ def test_a_job_writes_for_its_trainer(installed, tmp_path, job):
 def test_what_it_does_not_take_is_refused(installed, tmp_path):
     flags = flags_for("finetune", tmp_path / "in") | {"output": tmp_path / "out"}
     ended = command("finetune", trainer="tinytrain", status=2, options=installed, **flags)
-    assert "the trainer tinytrain takes no completions" in ended.stderr
+    assert "tinytrain takes no completions" in ended.stderr
     flags = {"input": write_jsonl(tmp_path / "a.jsonl", [{"secret": 1}]), "format": "tiny"}
     ended = command("convert", output=tmp_path / "out", status=1, options=installed, **flags)
     assert "tiny keeps no secret" in ended.stderr

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -112,7 +112,7 @@ class MindRecord(Format):
         header = replace(header, family=family, shard_id=place)
         batch_bytes = _BATCH_BYTES_PER_COLUMN * len(header.columns)
         name = names[shard.index]
-        with folder.create(name) as file, IndexWriter(folder.path / name) as index:
+        with folder.create(name) as file, closing(IndexWriter(folder.path / name)) as index:
             pages = PageWriter(file, index, header)
             for batch in batches_of(tables, batch_bytes):
                 blobs, bytes_saved = encode_blobs(batch, header.blob_columns)

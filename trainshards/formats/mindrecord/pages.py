@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -62,29 +61,13 @@ class IndexWriter:
             """)
             self._database.execute("INSERT INTO SHARD_NAME VALUES(?)", [data_path.name])
 
-    def __enter__(self) -> "IndexWriter":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
+    def close(self) -> None:
+        """Closes the database, finished or not."""
         self._database.close()
 
-    def add(
-        self,
-        *,
-        first_row: int,
-        group: int,
-        raw_page: int,
-        raw_offsets: Array,
-        blob_page: int,
-        blob_offsets: Array,
-    ) -> None:
-        """Indexes a run of rows. Offsets count within their page, and include the last end."""
-        rows = np.empty((len(raw_offsets) - 1, 1 + len(_COLUMNS)), np.int64)
-        row_ids = first_row + np.arange(len(rows))
-        raw = (raw_page, raw_offsets[:-1], raw_offsets[1:])
-        blob = (blob_page, blob_offsets[:-1], blob_offsets[1:])
-        for column, values in enumerate((row_ids, *raw, group, *blob)):
-            rows[:, column] = values
+    def add(self, row_ids: Array, *places: Array | int) -> None:
+        """Indexes a run of rows. For each of `_COLUMNS`, it takes an array or one value for all."""
+        rows = np.stack(np.broadcast_arrays(row_ids, *places), axis=1)
         rows = np.concatenate([self._waiting, rows])
         whole = len(rows) - len(rows) % _ROWS_PER_INSERT
         self._waiting = rows[whole:]
@@ -169,14 +152,11 @@ class PageWriter:
         return int(np.searchsorted(records.offsets, limit, side="right")) - 1
 
     def _write_rows(self, blobs: Ragged, raws: Ragged, start: int, stop: int) -> None:
-        self._index.add(
-            first_row=self._rows,
-            group=self._blob.page_type_id,
-            raw_page=self._raw.page_id,
-            raw_offsets=self._write_records(self._raw, raws, start, stop),
-            blob_page=self._blob.page_id,
-            blob_offsets=self._write_records(self._blob, blobs, start, stop),
-        )
+        at_raw = self._write_records(self._raw, raws, start, stop)
+        at_blob = self._write_records(self._blob, blobs, start, stop)
+        raw = self._raw.page_id, at_raw[:-1], at_raw[1:]
+        blob = self._blob.page_id, at_blob[:-1], at_blob[1:]
+        self._index.add(self._rows + np.arange(stop - start), *raw, self._blob.page_type_id, *blob)
         self._rows += stop - start
         self._blob.end_row_id = self._rows
 
