@@ -157,7 +157,7 @@ def test_help_lists_plug_ins_without_importing_them(tmp_path, job):
     options = install(tmp_path, "heavy", ["dense = heavy:A"], ["weighty = heavy:B"], code)
     shown = command(job, "--help", options=options).stdout
     assert "weighty" in shown
-    assert job == "verify" or "dense" in shown
+    assert job != "lm_corpus" or "dense" in shown
 
 
 @slow
