@@ -181,9 +181,7 @@ for format in ("tiny", "arrow", "records", "renamed", "wrong", "a", "parquet"):
 attempt(trainer="b")
 attempt(input={str(unknown)!r}, format="jsonl", overwrite=True)
 """
-    absent = (
-        "of the package cracked cannot be loaded: ModuleNotFoundError: No module named 'absent'"
-    )
+    absent = "of the package cracked cannot be loaded: ModuleNotFoundError: No module named 'gone'"
     sloppy = "of the package sloppy cannot be loaded:"
     assert python(program, options).splitlines() == [
         "The format 'tiny' is a name that both rival and tinytrain use.",
