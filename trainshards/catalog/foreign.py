@@ -11,7 +11,7 @@ from trainshards.catalog.selection import Kind, keep_one_kind
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.formats import FORMATS
+from trainshards.formats import FORMATS, format_named
 from trainshards.storage.compression import HEAD_BYTES
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.lfs import is_pointer
@@ -73,7 +73,8 @@ def all_shards(listing: Listing, encoding: str | None = None) -> list[StoredShar
             used.update([file.path for file in shard.files], format.side_files(shard.path))
     for file, verdict in zip(listing.files, verdicts, strict=True):
         if file.path not in used and (verdict.error or not found):
-            list(FORMATS.values())  # raises for a broken plug-in, which might have known the file
+            for broken in sorted(FORMATS.keys() - FORMATS.usable.keys()):
+                format_named(broken)  # raises its error, since it might have known the file
             if verdict.error:
                 raise JobError(f"{one_line(file.path)} {verdict.error}")
     for reason in (NOT_DATA, _NOT_A_SHARD):
