@@ -1,9 +1,7 @@
 """Google Cloud Storage."""
 
 import functools
-import io
 import os
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from http.client import HTTPException
@@ -11,16 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from trainshards.storage import retries
-from trainshards.storage.failures import Failure
-from trainshards.storage.retries import Retries
-from trainshards.storage.stores import ObjectInfo, Store
+from trainshards.storage.objects import ObjectInfo, Store, is_transient_status
 
 _UPLOAD_PIECE_BYTES = 2**25
 
 
 @dataclass(frozen=True)
 class GCS(Store):
-    """Goes through Google's client. An `emulator` address implies no credentials."""
+    """Goes through Google's client. With the address of an `emulator`, it sends no credentials."""
 
     emulator: str | None = None
     anonymous: bool = False
@@ -28,147 +24,108 @@ class GCS(Store):
     scheme = "gs"
     extra = "gcp"
 
-    def failure_of(self, error: Exception) -> Failure:
-        """The errors come from four libraries, one on top of the other."""
-        import requests
-        import urllib3
-        from google.api_core.exceptions import GoogleAPICallError
-        from google.auth import exceptions as auth
-        from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
+    def status_of(self, error: BaseException) -> int | None:
+        """Takes the status from the response that the client's error carries."""
+        return getattr(_response_in(error), "status_code", None)
 
-        if isinstance(error, GoogleAPICallError) and error.code:
+    def is_transient(self, error: BaseException) -> bool:
+        """True for a busy store, a broken connection, and an answer that is cut or garbled."""
+        import requests
+        from google.api_core.exceptions import RetryError
+        from google.auth.exceptions import TransportError
+        from google.cloud.storage.exceptions import DataCorruption
+        from urllib3.exceptions import HTTPError
+
+        status = self.status_of(error)
+        if status and status >= 400:
             # A resumable upload that the store has forgotten can start again.
-            is_lost = error.code in (404, 410) and "upload_id=" in getattr(
-                error.response, "url", ""
-            )
-            return Failure.answer(int(error.code), _words_of(error), may_pass=is_lost)
-        if isinstance(error, InvalidResponse):  # of one step of a transfer
-            return Failure.answer(error.response.status_code, _words_of(error))
-        if isinstance(error, auth.InvalidOperation):  # the client's reply to a 401, when anonymous
-            return Failure.answer(401, "the request had no credentials")
+            is_lost = status in (404, 410) and "upload_id=" in _response_in(error).url
+            return is_transient_status(status) or is_lost
         broken = (
             *(requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError),
-            *(urllib3.exceptions.HTTPError, HTTPException, ConnectionError, auth.TransportError),
+            *(ConnectionError, HTTPException, HTTPError, TransportError, RetryError),
         )
-        if isinstance(error, broken):
-            return Failure.of_connection(error)
-        if isinstance(error, requests.JSONDecodeError | DataCorruption):
-            return Failure("the answer was cut short, or is not what was asked", may_pass=True)
-        is_auth = isinstance(error, auth.GoogleAuthError)
-        may_pass = is_auth and bool(getattr(error, "retryable", False))
-        return Failure.other(error, may_pass=may_pass, is_about_credentials=is_auth)
-
-    def endpoint_advice(self) -> str:
-        """Only an emulator's can be wrong."""
-        return f"Check STORAGE_EMULATOR_HOST, which is {self.emulator}." if self.emulator else ""
+        if isinstance(error, (*broken, requests.JSONDecodeError, DataCorruption)):
+            return "CERTIFICATE_VERIFY" not in str(error)
+        return bool(getattr(error, "retryable", False))  # as google.auth marks its errors
 
     def stat(self, bucket: str, key: str) -> ObjectInfo:
-        """The version is the object's generation."""
+        """Describes one object. Its version is the generation."""
         blob = self._blob(bucket, key)
-        self._call(bucket, blob.reload)
+        blob.reload(**_one_try())
         return _info(blob)
 
-    def list(self, bucket: str, prefix: str, *, shallow: bool) -> Iterator[ObjectInfo]:
-        """Fetches a page at a time, as the entries are used."""
-        import requests
-
-        options = {"prefix": prefix, "delimiter": "/" if shallow else None}
-
-        def fetch(**more: Any) -> tuple[Any, str | None]:
-            blobs = _client(self, os.getpid()).list_blobs(bucket, **options, **more)
-            with suppress(AttributeError):  # the client's, for an empty answer
-                page = next(blobs.pages)
-                if page.raw_page.keys() & {"kind", "items", "prefixes"}:
-                    return page, blobs.next_page_token
-            raise requests.JSONDecodeError("not a listing", "", 0)
-
-        token = None
-        while True:
-            page, token = self._call(bucket, fetch, page_token=token)
-            yield from map(_info, page)
-            yield from (ObjectInfo(folder, 0, "") for folder in page.prefixes)
-            if not token:
-                return
+    def list_page(
+        self, bucket: str, prefix: str, shallow: bool, token: Any
+    ) -> tuple[list[ObjectInfo], Any]:
+        """Lists one page."""
+        blobs = _client(self, os.getpid()).list_blobs(
+            bucket,
+            prefix=prefix,
+            delimiter="/" if shallow else None,
+            page_token=token,
+            **_one_try(),
+        )
+        # The client raises AttributeError for an empty answer, and takes `{}` for the end.
+        with suppress(AttributeError):
+            page = next(blobs.pages)
+            if page.raw_page.keys() & {"kind", "items", "prefixes"}:
+                folders = [ObjectInfo(folder, 0, "") for folder in page.prefixes]
+                return [*map(_info, page), *folders], blobs.next_page_token
+        raise ConnectionError("the answer is not a listing")
 
     def read(self, bucket: str, key: str, span: range | None) -> bytes:
-        """Gives the stored bytes, even of an object with a gzip content encoding.
+        """Fetches the bytes as they are stored, even of an object with a gzip content encoding."""
+        part = {"start": span.start, "end": span.stop - 1, "checksum": None} if span else {}
+        blob = self._blob(bucket, key)
+        return bytes(blob.download_as_bytes(raw_download=True, **part, **_one_try()))
 
-        The client goes on with a cut body from that byte, and names the generation that it began.
-        """
-        part = {} if span is None else {"start": span.start, "end": span.stop - 1, "checksum": None}
-        content = io.BytesIO()
-        tries = Retries(self, bucket, content.tell)
-
-        def receive() -> bool:
-            content.seek(0)
-            content.truncate()
-            try:
-                self._blob(bucket, key).download_to_file(
-                    content, raw_download=True, **part, **_settings(tries)
-                )
-            except Exception as error:
-                if not content.tell() or self.failure_of(error).status != 404:
-                    raise
-                return False  # that generation has been replaced
-            return True
-
-        while not tries.run(receive):
-            pass
-        return content.getvalue()
-
-    def write(self, bucket: str, key: str, content: bytes, *, only_new: bool) -> None:
-        """`only_new` asks for generation 0, which means no object."""
-        self._call(
-            bucket,
-            self._blob(bucket, key).upload_from_string,
-            data=content,
+    def write(self, bucket: str, key: str, content: bytes, only_new: bool) -> None:
+        """Stores a small object. `only_new` asks for generation 0, which means no object."""
+        self._blob(bucket, key).upload_from_string(
+            content,
             content_type="application/octet-stream",
             if_generation_match=0 if only_new else None,
+            **_one_try(),
         )
 
     def upload(self, bucket: str, key: str, source: Path) -> None:
-        """Sends a large file in resumable pieces of 32 MiB, and only a piece that fails again."""
-        blob = self._blob(bucket, key)
+        """Sends a large file in pieces of 32 MiB. The client itself repeats a piece that fails."""
+        from google.cloud.storage.retry import DEFAULT_RETRY
+
+        blob, size, settings = self._blob(bucket, key), source.stat().st_size, _one_try()
         blob.chunk_size = _UPLOAD_PIECE_BYTES
-        size = source.stat().st_size
+        if size > _UPLOAD_PIECE_BYTES:
+            settings["retry"] = DEFAULT_RETRY
         with open(source, "rb") as file:
-            tries = Retries(self, bucket, lambda: (file.tell() - 1) // _UPLOAD_PIECE_BYTES)
-            tries.run(
-                lambda: blob.upload_from_file(file, rewind=True, size=size, **_settings(tries))
-            )
+            blob.upload_from_file(file, size=size, **settings)
 
     def copy(self, bucket: str, source: str, target: str) -> None:
-        """A large object takes several rewrite requests."""
-        rewrite = functools.partial(self._blob(bucket, target).rewrite, self._blob(bucket, source))
-        timeout = (retries.CONNECT_SECONDS, 2 * retries.READ_SECONDS)  # it answers when it is done
-        token = self._call(bucket, rewrite, timeout=timeout)[0]
+        """Copies by rewrite requests, of which a large object takes several."""
+        rewrite = functools.partial(
+            self._blob(bucket, target).rewrite,
+            self._blob(bucket, source),
+            retry=None,
+            timeout=(retries.CONNECT_SECONDS, 2 * retries.READ_SECONDS),  # it answers when done
+        )
+        token = rewrite()[0]
         while token:
-            token = self._call(bucket, rewrite, token=token, timeout=timeout)[0]
+            token = rewrite(token=token)[0]
 
     def delete(self, bucket: str, key: str) -> None:
-        """An absent object is a 404."""
-        self._call(bucket, self._blob(bucket, key).delete)
-
-    def _call(self, bucket: str, request: Callable[..., Any], **arguments: Any) -> Any:
-        return Retries(self, bucket).run(lambda: request(**_settings() | arguments))
+        """Removes one object."""
+        self._blob(bucket, key).delete(**_one_try())
 
     def _blob(self, bucket: str, key: str) -> Any:
         return _client(self, os.getpid()).bucket(bucket).blob(key)
 
 
-def _settings(tries: Retries | None = None) -> dict[str, Any]:
-    """With `tries`, the client repeats a step of a transfer itself, after our pauses."""
-    from google.api_core.retry import Retry
-
-    retry = tries and Retry(predicate=tries.wait, initial=0, maximum=0, timeout=None)
-    return {"retry": retry, "timeout": (retries.CONNECT_SECONDS, retries.READ_SECONDS)}
+def _one_try() -> dict[str, Any]:
+    return {"retry": None, "timeout": (retries.CONNECT_SECONDS, retries.READ_SECONDS)}
 
 
-def _words_of(error: Any) -> str:
-    """The store's own, without the URL that the client puts first."""
-    with suppress(AttributeError, LookupError, TypeError, ValueError):
-        return str(error.response.json()["error"]["message"])
-    return str(getattr(error.response, "text", ""))
+def _response_in(error: BaseException) -> Any:
+    return getattr(error, "response", None)
 
 
 def _info(blob: Any) -> ObjectInfo:
@@ -177,7 +134,7 @@ def _info(blob: Any) -> ObjectInfo:
 
 @functools.cache
 def _client(store: GCS, _process: int) -> Any:
-    """A connection does not survive a fork."""
+    """Makes one client for each process, since a connection does not survive a fork."""
     from google.auth.credentials import AnonymousCredentials
     from google.cloud.storage import Client
 

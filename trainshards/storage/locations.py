@@ -6,9 +6,8 @@ from pathlib import Path
 
 from trainshards.core.errors import UsageError
 from trainshards.storage.gcs import GCS
-from trainshards.storage.objects import ObjectPath
+from trainshards.storage.objects import ObjectPath, Store
 from trainshards.storage.s3 import S3
-from trainshards.storage.stores import Store
 
 PathLike = str | os.PathLike[str]
 Location = Path | ObjectPath

@@ -1,34 +1,111 @@
-"""A path in an object store, with the part of pathlib's interface that we use."""
+"""Paths in an object store, and the few requests that we make of a store.
+
+`ObjectPath` has the part of pathlib's interface that we use. It retries each request, and turns the
+clients' errors into ours. A `Store` only makes single requests.
+"""
 
 import errno
 import io
 import os
 import posixpath
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeVar
 
 from trainshards.core.errors import JobError
-from trainshards.storage.failures import Failure
-from trainshards.storage.retries import has_answered, has_succeeded
-from trainshards.storage.stores import ObjectInfo, Store
+from trainshards.storage.retries import cause_of, with_retries
 
+R = TypeVar("R")
+
+# 416 answers a range beyond the end, so the object that was listed is gone.
 _ERRNOS = {404: errno.ENOENT, 416: errno.ENOENT, 412: errno.EEXIST}
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 2**16, 2**24
 
 
+class ObjectInfo(NamedTuple):
+    """An entry of a listing. `version` changes when the content does."""
+
+    key: str
+    size: int
+    version: str
+
+
+class Store(ABC):
+    """The settings for one kind of store. It holds no connection, so it can be pickled.
+
+    Each request is tried once, and raises the client's own errors. An object appears whole or not
+    at all.
+    """
+
+    scheme: ClassVar[str]
+    extra: ClassVar[str]  # the extra of this package that installs the client
+
+    @abstractmethod
+    def status_of(self, error: BaseException) -> int | None:
+        """The HTTP status with which the store refused a request, or None if it did not answer."""
+
+    @abstractmethod
+    def is_transient(self, error: BaseException) -> bool:
+        """Whether the request that raised this error is worth another try."""
+
+    def endpoint_advice(self) -> str:
+        """What to check if the requests may be going to the wrong place. It can be empty."""
+        return ""
+
+    @abstractmethod
+    def stat(self, bucket: str, key: str) -> ObjectInfo:
+        """Describes one object. An absent one raises the client's 404."""
+
+    @abstractmethod
+    def list_page(
+        self, bucket: str, prefix: str, shallow: bool, token: Any
+    ) -> tuple[list[ObjectInfo], Any]:
+        """Gives one page of a listing, and the `token` for the next page or else None.
+
+        The first page's token is None. A shallow listing does not enter folders, and gives each as
+        a key that ends in a slash.
+        """
+
+    @abstractmethod
+    def read(self, bucket: str, key: str, span: range | None) -> bytes:
+        """The bytes in `span`, or with None the whole object. A body that is cut short raises."""
+
+    @abstractmethod
+    def write(self, bucket: str, key: str, content: bytes, only_new: bool) -> None:
+        """Stores a small object. With `only_new`, an existing one raises the client's 412."""
+
+    @abstractmethod
+    def upload(self, bucket: str, key: str, source: Path) -> None:
+        """Streams a file of any size, and replaces what is there."""
+
+    @abstractmethod
+    def copy(self, bucket: str, source: str, target: str) -> None:
+        """Copies inside the bucket, with no download."""
+
+    @abstractmethod
+    def delete(self, bucket: str, key: str) -> None:
+        """Removes one object, never a folder. An absent one may raise the client's 404."""
+
+
+def is_transient_status(status: int) -> bool:
+    """Whether an HTTP status says that the store is busy or down for the moment."""
+    # These mean: not implemented, wrong version of HTTP, and no room left.
+    return status in (408, 429) or (status >= 500 and status not in (501, 505, 507))
+
+
 @dataclass(frozen=True)
 class ObjectPath:
-    """Can be pickled. A folder exists as long as some key lies under it."""
+    """A key in a bucket. It counts as a folder as long as some key lies under it."""
 
     store: Store
     bucket: str
     key: str
 
     def __str__(self) -> str:
-        return f"{self.store.scheme}://{self.bucket}/{self.key}".removesuffix("/")
+        return f"{self._bucket_url}/{self.key}".removesuffix("/")
 
     def __truediv__(self, name: str | os.PathLike[str]) -> "ObjectPath":
         return replace(self, key=self._prefix + os.fspath(name))
@@ -46,8 +123,8 @@ class ObjectPath:
     def info(self) -> ObjectInfo | None:
         """The size and version, or None if no object has this key."""
         if self.key:
-            with suppress(FileNotFoundError), self._request():
-                return self.store.stat(self.bucket, self.key)
+            with suppress(FileNotFoundError):
+                return self._request(self.store.stat, self.key)
         return None
 
     def is_file(self) -> bool:
@@ -60,7 +137,7 @@ class ObjectPath:
         return next(self._entries(shallow=False), None) is not None
 
     def exists(self) -> bool:
-        """As an object or as a folder, which may take two requests."""
+        """Whether it is an object or a folder. That may take two requests."""
         return self.is_file() or self.is_dir()
 
     def iterdir(self) -> Iterator["ObjectPath"]:
@@ -71,87 +148,95 @@ class ObjectPath:
     def objects(self, *, shallow: bool = False) -> Iterator[ObjectInfo]:
         """What lies in this folder, with keys relative to it."""
         for entry in self._entries(shallow=shallow):
-            if shallow or not entry.key.endswith("/"):  # consoles mark folders so
+            # A web console creates a folder as an empty object whose key ends in a slash.
+            if shallow or not entry.key.endswith("/"):
                 yield entry._replace(key=entry.key.removeprefix(self._prefix))
 
     def _entries(self, *, shallow: bool) -> Iterator[ObjectInfo]:
-        try:
-            with self._request():
-                yield from self.store.list(self.bucket, self._prefix, shallow=shallow)
-        except FileNotFoundError as error:
-            raise self._no_bucket() from error
+        """Fetches a page at a time, as the entries are used."""
+        token = None
+        while True:
+            try:
+                entries, token = self._request(self.store.list_page, self._prefix, shallow, token)
+            except FileNotFoundError as error:
+                raise self._no_bucket() from error
+            yield from entries
+            if not token:
+                return
 
     def read_bytes(self, span: range | None = None) -> bytes:
-        """The whole object, or the bytes in `span`."""
-        with self._request():
-            return self.store.read(self.bucket, self.key, span) if span != range(0) else b""
+        """The whole object, or the bytes in `span`, all from one version of it."""
+        if span is not None and not span:  # HTTP cannot ask for an empty range
+            return b""
+        return self._request(self.store.read, self.key, span)
 
     def reader(self, size: int) -> BinaryIO:
         """A seekable stream that fetches ranges on demand. `size` is the object's."""
         return io.BufferedReader(_Reader(self, size))
 
     def write_bytes(self, content: bytes, *, only_new: bool = False) -> None:
-        """With `only_new`, an existing object raises FileExistsError."""
-        with self._request(creates=True):
-            self.store.write(self.bucket, self.key, content, only_new=only_new)
+        """Stores a small object. With `only_new`, an existing one raises FileExistsError."""
+        self._request(self.store.write, self.key, content, only_new, creates=True)
 
     def upload(self, source: Path) -> None:
         """Stores a local file here, whole or not at all."""
-        with self._request(creates=True):
-            self.store.upload(self.bucket, self.key, source)
+        self._request(self.store.upload, self.key, source, creates=True)
 
     def copy_to(self, target: "ObjectPath") -> None:
-        """`target` must lie in the same bucket."""
-        with self._request():
-            self.store.copy(self.bucket, self.key, target.key)
+        """Copies the object inside the store. `target` must lie in the same bucket."""
+        self._request(self.store.copy, self.key, target.key)
 
     def delete(self) -> None:
         """Removes this one object, if it is there."""
-        with suppress(FileNotFoundError), self._request():
-            self.store.delete(self.bucket, self.key)
+        with suppress(FileNotFoundError):
+            self._request(self.store.delete, self.key)
 
     @property
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
-    @contextmanager
-    def _request(self, *, creates: bool = False) -> Iterator[None]:
-        """The store has tried again by the time it raises. The clients' errors share no base."""
+    @property
+    def _bucket_url(self) -> str:
+        return f"{self.store.scheme}://{self.bucket}"
+
+    def _request(self, method: Callable[..., R], *arguments: Any, creates: bool = False) -> R:
+        """Calls a method of the store on our bucket, with retries.
+
+        It raises FileNotFoundError and FileExistsError as a disk would, and else JobError.
+        """
+        store = self.store
         try:
-            yield
+            return with_retries(
+                lambda: method(self.bucket, *arguments), store.is_transient, self._bucket_url
+            )
         except ImportError as error:
-            install = f'pip install "beam-jobs[{self.store.extra}]"'
+            install = f'pip install "beam-jobs[{store.extra}]"'
             raise JobError(f"{self} needs a client for its store: {install}") from error
         except (MemoryError, JobError):
             raise
-        except Exception as error:
-            if isinstance(error, OSError) and error.filename:  # of a local file
+        except Exception as error:  # the clients' errors have no base class in common
+            if isinstance(error, OSError) and error.filename:  # about a local file
                 raise
-            failure = self.store.failure_of(error)
-            if not failure.may_pass and (number := _ERRNOS.get(failure.status or 0)):
-                if creates and number == errno.ENOENT:
-                    raise self._no_bucket() from error
-                raise OSError(number, os.strerror(number), str(self)) from error
-            problem = f"A request for {self} failed: {failure.cause}."
-            raise JobError("\n".join(filter(None, [problem, *self._advice(failure)]))) from error
-
-    def _advice(self, failure: Failure) -> Iterator[str]:
-        if failure.is_about_credentials:
-            yield "Check the credentials, and that they allow this."
-        if failure.may_pass and has_answered(self.store):
-            yield "Trying again did not help. Once the store is back, the same command resumes."
-        elif failure.may_pass:
-            yield self.store.endpoint_advice() or "Check the network."
-        elif failure.status and not has_succeeded(self.store):
-            yield self.store.endpoint_advice()
+            status, advice = store.status_of(error), ""
+            if store.is_transient(error):
+                advice = "Trying again did not help. Once the store answers, run the command again."
+            elif status == 404 and creates:
+                raise self._no_bucket() from error
+            elif status in _ERRNOS:
+                raise OSError(_ERRNOS[status], os.strerror(_ERRNOS[status]), str(self)) from error
+            elif status in (400, 401, 403) and not creates:
+                # A job reads before it writes, so this is where wrong settings show.
+                advice = f"Check the credentials. {store.endpoint_advice()}"
+            problem = f"A request for {self} failed: {cause_of(error)}"
+            raise JobError(f"{problem}\n{advice}".rstrip()) from error
 
     def _no_bucket(self) -> JobError:
-        problem = f"The bucket {replace(self, key='')} does not exist."
+        problem = f"The bucket {self._bucket_url} does not exist."
         return JobError(f"{problem}\n{self.store.endpoint_advice()}".rstrip())
 
 
 class SeekableStream(io.RawIOBase):
-    """A file of a known size. A subclass gives `readinto`."""
+    """A read-only file of a known size. A subclass only has to give `readinto`."""
 
     def __init__(self, size: int) -> None:
         self._size, self._position = size, 0
@@ -165,13 +250,16 @@ class SeekableStream(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        """Makes no request."""
+        """Sets the position, without a request."""
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
 
 class _Reader(SeekableStream):
-    """Reads further ahead the longer the reading goes straight on."""
+    """Streams an object in few requests, and still reads its first bytes in a small one.
+
+    While the reading goes straight on, each request asks for twice as much as the one before.
+    """
 
     def __init__(self, path: ObjectPath, size: int) -> None:
         super().__init__(size)
@@ -180,8 +268,10 @@ class _Reader(SeekableStream):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        if not 0 <= (skip := self._position - self._start) < len(self._held):
-            ahead = min(2 * skip, _LARGEST_READ_BYTES) if skip == len(self._held) else 0
+        skip = self._position - self._start
+        if not 0 <= skip < len(self._held):
+            goes_straight_on = skip == len(self._held)
+            ahead = min(2 * skip, _LARGEST_READ_BYTES) if goes_straight_on else 0
             stop = self._position + max(len(buffer), ahead, _FIRST_READ_BYTES)
             content = self._path.read_bytes(range(self._position, min(stop, self._size)))
             self._held, self._start, skip = memoryview(content), self._position, 0

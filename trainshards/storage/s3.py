@@ -1,9 +1,7 @@
 """Amazon S3, and the stores that speak its protocol."""
 
 import functools
-import io
 import os
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,35 +11,26 @@ from urllib.parse import urlsplit
 from trainshards.core.errors import UsageError
 from trainshards.core.forks import lock_that_forks_wait_for
 from trainshards.storage import retries
-from trainshards.storage.failures import Failure
-from trainshards.storage.retries import Retries
-from trainshards.storage.stores import ObjectInfo, Store
+from trainshards.storage.objects import ObjectInfo, Store, is_transient_status
 
 ADDRESSING_STYLES = ("path", "virtual")
 _STYLE_VARIABLE = "AWS_S3_ADDRESSING_STYLE"
 _CONNECTIONS = 32
-_BLOCK_BYTES = 2**16
 _AMAZON = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
-# These pass though their status is a 4xx. An upload is unknown once it has been completed, so
-# the last comes when the answer to that was lost.
-_PASSING_CODES = {
+# These are worth another try, though their status is a 4xx. A store forgets an upload once it is
+# complete, so NoSuchUpload comes when the answer to that last step was lost.
+_TRANSIENT_CODES = {
     *("RequestTimeout", "IncompleteBody", "BadDigest", "ConditionalRequestConflict"),
     *("OperationAborted", "SlowDown", "Throttling", "ThrottlingException", "NoSuchUpload"),
 }
 _NO_SUCH_HEADER = ("NotImplemented", "501", "InvalidArgument", "InvalidRequest")
-_STEPS_OF_UPLOADS = (
-    "UploadPart",
-    "UploadPartCopy",
-    "CompleteMultipartUpload",
-    "AbortMultipartUpload",
-)
-_TRIES_OF_A_STEP = 6
+_TRIES_OF_A_PART = 6
 _creating = lock_that_forks_wait_for()
 
 
 @dataclass(frozen=True)
 class S3(Store):
-    """`options` are arguments of boto3's client. It finds the others in the environment."""
+    """Goes through boto3, which takes `options` and finds its other settings in the environment."""
 
     options: tuple[tuple[str, Any], ...] = field(default=(), repr=False)
     addressing_style: str | None = field(
@@ -51,27 +40,25 @@ class S3(Store):
     scheme = "s3"
     extra = "aws"
 
-    def failure_of(self, error: Exception) -> Failure:
-        """botocore's errors carry the store's answer, if there was one."""
+    def status_of(self, error: BaseException) -> int | None:
+        """Takes the status from the answer that botocore's error carries."""
+        status: int | None = _answer_in(error).get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return status
+
+    def is_transient(self, error: BaseException) -> bool:
+        """True for a busy store, a broken connection, and an answer that is cut or garbled."""
         from botocore import exceptions as boto
         from botocore.parsers import ResponseParserError
         from urllib3.exceptions import HTTPError
 
-        if isinstance(error, boto.ClientError):
-            return _refusal(error.response)
-        if isinstance(error, boto.ConnectionError | boto.HTTPClientError | HTTPError):
-            return Failure.of_connection(error)
-        if isinstance(error, boto.IncompleteReadError | ResponseParserError):
-            return Failure("the answer was cut short, or is not S3's", may_pass=True)
-        lacking = boto.NoCredentialsError | boto.PartialCredentialsError | boto.ProfileNotFound
-        return Failure.other(
-            error,
-            may_pass=isinstance(error, boto.FlexibleChecksumError),
-            is_about_credentials=isinstance(error, lacking | boto.CredentialRetrievalError),
-        )
+        if status := self.status_of(error):
+            return is_transient_status(status) or _code_of(error) in _TRANSIENT_CODES
+        broken = ConnectionError | boto.ConnectionError | boto.HTTPClientError | HTTPError
+        garbled = boto.IncompleteReadError | boto.FlexibleChecksumError | ResponseParserError
+        return isinstance(error, broken | garbled) and "CERTIFICATE_VERIFY" not in str(error)
 
     def endpoint_advice(self) -> str:
-        """Stores answer the wrong style with 400, 403 or 404, and a HEAD does not say why."""
+        """Suggests the other addressing style, since a store does not say that it wants that."""
         meta = self._client.meta
         if is_amazon(meta.endpoint_url):
             return ""
@@ -83,120 +70,68 @@ class S3(Store):
         )
 
     def stat(self, bucket: str, key: str) -> ObjectInfo:
-        """The version is the ETag, with its quotes."""
-        head = self._call("head_object", bucket, Key=key)
+        """Describes one object. Its version is the ETag, with the quotes."""
+        head = self._client.head_object(Bucket=bucket, Key=key)
         return ObjectInfo(key, head["ContentLength"], head["ETag"])
 
-    def list(self, bucket: str, prefix: str, *, shallow: bool) -> Iterator[ObjectInfo]:
-        """Fetches a page at a time, as the entries are used."""
-        common = {"Prefix": prefix} | ({"Delimiter": "/"} if shallow else {})
-        operation, place = "list_objects_v2", dict[str, str]()
-        while True:
-            page = self._page(operation, bucket, **common, **place)
-            entries = [
-                *(ObjectInfo(o["Key"], o["Size"], o["ETag"]) for o in page.get("Contents", [])),
-                *(ObjectInfo(o["Prefix"], 0, "") for o in page.get("CommonPrefixes", [])),
-            ]
-            yield from (entry for entry in entries if entry.key != place.get("Marker"))
-            if not page["IsTruncated"]:
-                return
-            if token := page.get("NextContinuationToken"):
-                place = {"ContinuationToken": token}
-            else:  # Huawei OBS gives none, and boto3's paginator would end here without a word
-                operation = "list_objects"
-                place = {"Marker": page.get("NextMarker") or max(entries).key}
+    def list_page(
+        self, bucket: str, prefix: str, shallow: bool, token: Any
+    ) -> tuple[list[ObjectInfo], Any]:
+        """Lists one page. A token is the arguments that make the next request go on from there."""
+        token = token or {}
+        request = self._client.list_objects if "Marker" in token else self._client.list_objects_v2
+        page = request(
+            Bucket=bucket, Prefix=prefix, **token, **{"Delimiter": "/"} if shallow else {}
+        )
+        # botocore takes a gateway's page of HTML, or an empty answer, for the end of the listing.
+        if "IsTruncated" not in page:
+            raise ConnectionError("the answer is not a listing")
+        entries = [ObjectInfo(o["Key"], o["Size"], o["ETag"]) for o in page.get("Contents", [])]
+        entries += [ObjectInfo(o["Prefix"], 0, "") for o in page.get("CommonPrefixes", [])]
+        new = [entry for entry in entries if entry.key != token.get("Marker")]
+        if not page["IsTruncated"]:
+            return new, None
+        if page.get("NextContinuationToken"):
+            return new, {"ContinuationToken": page["NextContinuationToken"]}
+        # Huawei OBS gives no token, and boto3's paginator would end here without a word. The
+        # older kind of listing can go on after a key.
+        return new, {"Marker": page.get("NextMarker") or max(entries).key}
 
     def read(self, bucket: str, key: str, span: range | None) -> bytes:
-        """A body that is cut goes on from that byte, or starts again if the object has changed."""
-        content, version = io.BytesIO(), None
-        start, last = (span.start, span.stop - 1) if span else (0, "")
+        """Fetches the bytes in one request. botocore checks the length of the body."""
+        part = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+        with closing(self._client.get_object(Bucket=bucket, Key=key, **part)["Body"]) as body:
+            return bytes(body.read())
 
-        def receive_the_rest() -> bool:
-            nonlocal content, version
-            held = content.tell()
-            part = {"Range": f"bytes={start + held}-{last}"} if span or held else {}
-            try:
-                answer = self._client.get_object(Bucket=bucket, Key=key, **part)
-            except Exception as error:
-                if not held or self.failure_of(error).status != 416:  # it has become shorter
-                    raise
-                content = io.BytesIO()
-                return False
-            with closing(answer["Body"]) as body:
-                if held and (answer.get("ETag") != version or "ContentRange" not in answer):
-                    content = io.BytesIO()
-                    return False
-                version = answer.get("ETag")
-                for block in body.iter_chunks(_BLOCK_BYTES):
-                    content.write(block)
-            return True
-
-        tries = Retries(self, bucket, lambda: content.tell())
-        while not tries.run(receive_the_rest):
-            pass
-        return content.getvalue()
-
-    def write(self, bucket: str, key: str, content: bytes, *, only_new: bool) -> None:
-        """A store without If-None-Match, such as Aliyun OSS, gets a plain write."""
+    def write(self, bucket: str, key: str, content: bytes, only_new: bool) -> None:
+        """Stores a small object. A store without If-None-Match, such as OSS, ignores `only_new`."""
         if only_new:
             try:
-                self._call("put_object", bucket, Key=key, Body=content, IfNoneMatch="*")
+                self._client.put_object(Bucket=bucket, Key=key, Body=content, IfNoneMatch="*")
                 return
-            except self._client.exceptions.ClientError as error:
-                if error.response.get("Error", {}).get("Code") not in _NO_SUCH_HEADER:
+            except Exception as error:
+                if _code_of(error) not in _NO_SUCH_HEADER:
                     raise
-        self._call("put_object", bucket, Key=key, Body=content)
+        self._client.put_object(Bucket=bucket, Key=key, Body=content)
 
     def upload(self, bucket: str, key: str, source: Path) -> None:
-        """boto3 sends a large file in parts, and aborts them on an error."""
-
-        def send() -> None:
-            with open(source, "rb") as file:
-                self._client.upload_fileobj(file, bucket, key)
-
-        Retries(self, bucket).run(send)
+        """Has boto3 send the file. It sends a large one in parts, and aborts them on an error."""
+        with open(source, "rb") as file:
+            self._client.upload_fileobj(file, bucket, key)
 
     def copy(self, bucket: str, source: str, target: str) -> None:
-        """boto3 copies a large object in parts."""
-        original = {"Bucket": bucket, "Key": source}
-        Retries(self, bucket).run(lambda: self._client.copy(original, bucket, target))
+        """Has boto3 copy the object, in parts if it is large."""
+        self._client.copy({"Bucket": bucket, "Key": source}, bucket, target)
 
     def delete(self, bucket: str, key: str) -> None:
-        """An absent object is no error. Some stores refuse boto3's call for several at once."""
-
-        def request() -> None:
-            try:
-                self._client.delete_object(Bucket=bucket, Key=key)
-            except Exception as error:
-                # SeaweedFS 4.09 answers 500, however often it is asked, if the key names a folder.
-                if self.failure_of(error).status != 500 or not self._is_absent(bucket, key):
-                    raise
-
-        Retries(self, bucket).run(request)
-
-    def _is_absent(self, bucket: str, key: str) -> bool:
-        """Asks once. It is False if the store does not say."""
+        """Removes one object. Some stores refuse the request that removes several at once."""
         try:
-            self._client.head_object(Bucket=bucket, Key=key)
+            self._client.delete_object(Bucket=bucket, Key=key)
         except Exception as error:
-            return self.failure_of(error).status == 404
-        return False
-
-    def _page(self, operation: str, bucket: str, **arguments: Any) -> Any:
-        """botocore takes a gateway's page of HTML, or an empty answer, for the end of a listing."""
-        from botocore.parsers import ResponseParserError
-
-        def fetch() -> Any:
-            page = getattr(self._client, operation)(Bucket=bucket, **arguments)
-            if "IsTruncated" not in page:
-                raise ResponseParserError("not a listing")
-            return page
-
-        return Retries(self, bucket).run(fetch)
-
-    def _call(self, operation: str, bucket: str, **arguments: Any) -> Any:
-        request = getattr(self._client, operation)
-        return Retries(self, bucket).run(lambda: request(Bucket=bucket, **arguments))
+            # SeaweedFS 4.09 answers 500, however often it is asked, if the key names a folder.
+            if self.status_of(error) == 500:
+                self.stat(bucket, key)  # raises a 404 in that case
+            raise
 
     @property
     def _client(self) -> Any:
@@ -205,36 +140,34 @@ class S3(Store):
 
 
 def is_amazon(endpoint: str) -> bool:
-    """Any other store may lack what Amazon added to the protocol in later years."""
+    """Whether the endpoint is Amazon's. Other stores may lack the protocol's later additions."""
     return (urlsplit(endpoint).hostname or "").endswith(_AMAZON)
 
 
-def _refusal(answer: dict[str, Any]) -> Failure:
-    code, message = (answer.get("Error", {}).get(name) or "" for name in ("Code", "Message"))
-    return Failure.answer(
-        answer.get("ResponseMetadata", {}).get("HTTPStatusCode", 0),
-        ": ".join(filter(None, ["" if code.isdigit() else code, message])),
-        may_pass=code in _PASSING_CODES,
-    )
+def _answer_in(error: BaseException) -> Any:
+    return getattr(error, "response", None) or {}
 
 
-def _pause_for_step(attempts: int, response: Any, **_: Any) -> float | None:
-    """One part that fails should not cost all the others. None lets the whole upload fail."""
-    may_pass = response is None or _refusal(response[1]).may_pass
-    is_gone = response is not None and response[0].status_code == 404
-    if may_pass and not is_gone and attempts < _TRIES_OF_A_STEP:
-        return retries.pause_before(attempts)
+def _code_of(error: BaseException) -> Any:
+    return _answer_in(error).get("Error", {}).get("Code")
+
+
+def _pause_for_part(attempts: int, response: Any, **_: Any) -> float | None:
+    """Tells botocore when to send a step of a large upload again. With None, the upload fails."""
+    if response is None or is_transient_status(response[0].status_code):
+        return retries.FIRST_PAUSE_SECONDS * attempts if attempts < _TRIES_OF_A_PART else None
     return None
 
 
 @functools.cache
 def _client(store: S3, _process: int) -> Any:
-    """A connection does not survive a fork."""
+    """Makes one client for each process, since a connection does not survive a fork."""
     import boto3
     from botocore.config import Config
     from botocore.session import Session
 
-    if (style := store.addressing_style) and style not in (*ADDRESSING_STYLES, "auto"):
+    style = store.addressing_style
+    if style and style not in (*ADDRESSING_STYLES, "auto"):
         raise UsageError(f"{_STYLE_VARIABLE} must be path or virtual, got {style!r}")
     config = Config(
         max_pool_connections=_CONNECTIONS,
@@ -249,10 +182,12 @@ def _client(store: S3, _process: int) -> Any:
     )
     client = create()  # only a client knows all the places that an endpoint can come from
     if not is_amazon(client.meta.endpoint_url):
+        # Several stores refuse the checksums that boto3 adds by default.
         for name in ("request_checksum_calculation", "response_checksum_validation"):
             chosen = os.environ.get(f"AWS_{name.upper()}") or settings.get_scoped_config().get(name)
             settings.set_config_variable(name, chosen or "when_required")
         client = create()
-    for step in _STEPS_OF_UPLOADS:
-        client.meta.events.register(f"needs-retry.s3.{step}", _pause_for_step)
+    # One part that fails should not cost all the others.
+    for step in ("UploadPart", "UploadPartCopy", "CompleteMultipartUpload", "AbortMultipartUpload"):
+        client.meta.events.register(f"needs-retry.s3.{step}", _pause_for_part)
     return client

@@ -1,17 +1,7 @@
 import pytest
 
 from tests.support import servers
-from trainshards.storage import retries
 from trainshards.storage.s3 import S3
-
-
-@pytest.fixture(autouse=True)
-def _no_store_is_known(monkeypatch):
-    """Patience and advice depend on what a store has answered, in this test alone."""
-    monkeypatch.setattr(retries, "_answered", set())
-    monkeypatch.setattr(retries, "_succeeded", set())
-    monkeypatch.setattr(retries, "_outages", {})
-    monkeypatch.setattr(retries, "_next_notices", {})
 
 
 @pytest.fixture(scope="package")

@@ -24,7 +24,7 @@ OTHERS = [503, "cut", "reset", "lose the answer"]
 
 @pytest.fixture
 def proxy(seaweed, monkeypatch, tmp_path):
-    monkeypatch.setattr(retries, "_LONGEST_PAUSE_SECONDS", 0.005)
+    monkeypatch.setattr(retries, "LONGEST_PAUSE_SECONDS", 0.005)
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 60)
     monkeypatch.setattr(retries, "READ_SECONDS", 1)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # where copies are kept

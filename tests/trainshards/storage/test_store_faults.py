@@ -2,15 +2,16 @@
 
 import json
 import os
-import pickle
 import random
 import signal
 import subprocess
 import threading
 import time
 import uuid
+from types import SimpleNamespace
 
 import pytest
+import tenacity
 
 import trainshards
 from tests.support.every_job import assert_same_shards, flags_for
@@ -40,7 +41,8 @@ def store_at(scheme, endpoint):
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
     monkeypatch.setenv("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
-    monkeypatch.setattr(retries, "_LONGEST_PAUSE_SECONDS", 0.005)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.005)
+    monkeypatch.setattr(retries, "LONGEST_PAUSE_SECONDS", 0.005)
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 20)
 
 
@@ -63,17 +65,12 @@ def folder(scheme, proxy):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Each failed try takes ten seconds of a clock that only the retries see."""
-
-    class Clock:
-        now = 0
-
-        def monotonic(self):
-            self.now += 10
-            return self.now
-
+    """A clock that only the retries see. A test moves it on when it makes a request fail."""
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 300)
-    monkeypatch.setattr(retries, "time", clock := Clock())
+    monkeypatch.setattr(retries, "_next_notices", {})
+    for module in (retries, tenacity):
+        monkeypatch.setattr(module, "time", clock)
     return clock
 
 
@@ -158,13 +155,11 @@ def test_an_upload_that_the_store_has_forgotten_starts_again(tmp_path, folder, p
 
 
 @pytest.mark.parametrize("span", [None, range(1000, 2**20 - 1000)])
-def test_a_cut_body_goes_on_from_its_byte(folder, proxy, span):
+def test_a_cut_body_is_fetched_again(folder, proxy, span):
     (folder / "a").write_bytes(CONTENT)
-    proxy.requests.clear()
     proxy.fault = in_turn("cut", 503, "cut")
     assert (folder / "a").read_bytes(span) == (CONTENT[1000:-1000] if span else CONTENT)
-    starts = [int(one.headers["Range"][6:].split("-")[0]) for one in proxy.requests[1:]]
-    assert 2**18 < starts[0] == starts[1] < starts[2]
+    assert len(proxy.faults) == 3
 
 
 @pytest.mark.parametrize("new", [CONTENT[::-1], b"short"], ids=["as long", "shorter"])
@@ -176,70 +171,99 @@ def test_a_cut_body_is_never_joined_to_another_version(scheme, folder, proxy, ne
     def replace_after_the_first(request, status, headers, body):
         if len(proxy.requests) == 1:
             direct.write_bytes(new)
-        # Google's service does this, and its stand-in does not.
-        generation = "1" if len(proxy.requests) == 1 else "2"
-        if "generation=1" in request.path:
-            return 404, {}, b""
-        return status, headers | {"x-goog-generation": generation}, body
+        return status, headers, body
 
     proxy.edit = replace_after_the_first
     assert (folder / "a").read_bytes() == new
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
-    [(503, "503 Service Unavailable"), ("reset", "connection failed"), ("cut", "cut short")],
+    ("fault", "cause"), [(503, "503"), ("reset", "Connection"), ("cut", "IncompleteRead")]
 )
 def test_an_outage_is_waited_out_for_minutes_and_then_named(
     folder, proxy, clock, caplog, fault, cause
 ):
+    def down_for(seconds):
+        end = clock.now + seconds
+
+        def decide(request):
+            clock.now += 10
+            return clock.now <= end and fault
+
+        return decide
+
     (path := folder / "a").write_bytes(b"1")
-    proxy.fault = in_turn(*[fault] * 28)
+    proxy.fault = down_for(280)
     assert path.read_bytes() == b"1"
     notices = [one for one in caplog.messages if one.startswith(f"Waiting for {path.store.scheme}")]
     assert len(notices) == 5
     assert all(cause in notice for notice in notices)
 
-    proxy.fault, start = lambda request: fault, clock.now
+    proxy.fault, start = down_for(1000), clock.now
     with pytest.raises(JobError, match=cause) as raised:
         path.read_bytes()
     assert "credentials" not in str(raised.value)
     assert 300 <= clock.now - start <= 330
-    with pytest.raises(JobError):  # as the clean-up would
-        path.read_bytes()
-    assert clock.now - start <= 360
 
 
-@pytest.mark.parametrize("status", [400, 401, 403, 501])
-def test_a_refusal_is_not_tried_again_and_only_some_are_about_credentials(folder, proxy, status):
-    proxy.fault = lambda request: (status, "TheStoresOwnWords")
-    with pytest.raises(
-        JobError, match=f"{status} .*(TheStoresOwnWords|had no credentials)"
-    ) as raised:
-        (folder / "a").write_bytes(b"1")
-    assert ("Check the credentials" in str(raised.value)) == (status in (401, 403))
+def test_a_try_that_outlasts_the_patience_is_not_the_last(folder, proxy, clock):
+    def fail_late(request):
+        clock.now += 1000
+        return not proxy.faults and 503
+
+    proxy.fault = fail_late
+    (folder / "a").write_bytes(b"1")
+    assert proxy.faults == [503]
+
+
+def test_retrying_leaves_a_trainers_seed_alone(folder, proxy):
+    (folder / "a").write_bytes(b"1")
+    proxy.fault, state = in_turn(503, "cut"), random.getstate()
+    assert (folder / "a").read_bytes() == b"1"
+    assert random.getstate() == state
+
+
+def test_the_clean_up_after_a_signal_does_not_wait(folder, proxy):
+    proxy.fault = lambda request: 503
+    with pytest.raises(KeyboardInterrupt):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            (folder / "a").delete()
     assert len(proxy.requests) == 1
 
 
-def test_missing_credentials_are_named():
+@pytest.mark.parametrize("status", [400, 403, 501])
+def test_a_refusal_is_not_tried_again_and_only_some_are_about_credentials(folder, proxy, status):
+    proxy.fault = lambda request: (status, "TheStoresOwnWords")
+    with pytest.raises(JobError, match="TheStoresOwnWords") as raised:
+        list(folder.objects())
+    assert ("Check the credentials" in str(raised.value)) == (status != 501)
+    assert len(proxy.requests) == 1
+
+
+def test_wrong_credentials_are_named_at_once(folder, proxy):
+    proxy.fault = lambda request: (401, "TheStoresOwnWords")
+    with pytest.raises(JobError, match="credentials"):
+        list(folder.objects())
+    assert len(proxy.requests) == 1
+
+
+def test_missing_credentials_are_not_waited_for():
     from botocore.exceptions import NoCredentialsError
     from google.auth.exceptions import DefaultCredentialsError
 
-    for store, error in [(S3(), NoCredentialsError()), (GCS(), DefaultCredentialsError("None"))]:
-        failure = store.failure_of(error)
-        assert failure.is_about_credentials and not failure.may_pass
+    assert not S3().is_transient(NoCredentialsError())
+    assert not GCS().is_transient(DefaultCredentialsError("None"))
 
 
-def test_a_wrong_endpoint_is_told_soon_but_a_new_worker_waits(scheme, clock):
-    endpoint = f"http://{LOOPBACK}:{free_port()}"
-    path = ObjectPath(store_at(scheme, endpoint), "bucket", "a")
-    with pytest.raises(JobError, match=f"(?s)Connection refused.*{endpoint}") as raised:
+def test_a_wrong_endpoint_is_named(scheme, monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0)
+    port = free_port()
+    path = ObjectPath(store_at(scheme, f"http://{LOOPBACK}:{port}"), "bucket", "a")
+    with pytest.raises(JobError, match=f"{LOOPBACK}.*{port}") as raised:
         path.info()
     assert "credentials" not in str(raised.value)
-    assert clock.now <= 30
-    with pytest.raises(JobError, match="Connection refused"):
-        pickle.loads(pickle.dumps(path)).info()
-    assert clock.now > 300
 
 
 def test_writing_to_a_wrong_bucket_says_so_at_once(scheme, proxy):
