@@ -1,11 +1,10 @@
 """Reads documents as the text jobs do, without a pipeline."""
 
 from trainshards.core.notices import sentences
-from trainshards.inputs.documents import TextParser
 from trainshards.inputs.options import globs_of
-from trainshards.inputs.portion_sample import sample_portions
-from trainshards.inputs.read_task import tasks_of
+from trainshards.inputs.read_task import sample_portions, tasks_of
 from trainshards.inputs.records import RecordSource
+from trainshards.inputs.records.parser import TextParser
 
 
 def chunks(path, text_field="text", keep=(), include=(), exclude=(), **options):

@@ -1,4 +1,4 @@
-"""Keeps the account while a reader goes through records one by one."""
+"""Notes what became of each record of a chunk: accepted, rejected or filtered."""
 
 from collections import Counter
 
@@ -9,7 +9,9 @@ from trainshards.core.chunk import Chunk, CountKey, Origin, Places, Reject
 
 
 class RecordAccount:
-    """Call `enter` for each file, then `accept` or `reject` for each of its records.
+    """Gathers the places, rejects and counts for one chunk, while a reader makes its rows.
+
+    Call `enter` for each file, then `accept` or `reject` for each of its records.
 
     Attributes:
         record_ids: Empty, or for each accepted position the record's own id.
@@ -39,7 +41,7 @@ class RecordAccount:
         self._rejects.append(Reject(path, unit, position, reason, id))
 
     def chunk(self, table: pa.Table) -> Chunk:
-        """`table` has a row for each accepted position. A record may give several."""
+        """Makes the chunk. `table` has a row for each accepted position, which may repeat."""
         rows_per_origin = np.diff([*self._first_rows, len(self._positions)])
         origin_ids = np.repeat(np.arange(len(self._origins), dtype=np.int32), rows_per_origin)
         has_ids = self.record_ids.count(None) < len(self.record_ids)

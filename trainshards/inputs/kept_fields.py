@@ -49,7 +49,7 @@ class KeptValues:
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
         self._rows: list[list[Any]] = []
-        self._absences: dict[str, str] = {}  # why the first record that lacks a field does
+        self._absences: dict[str, str] = {}  # by field, why its first missing value is missing
 
     def add(self, record: Any, rows: int = 1, plain: Callable[[Any], Any] | None = None) -> None:
         """Notes the values for a record's `rows`, or else raises BadRecordError and notes nothing.
@@ -76,7 +76,7 @@ class KeptValues:
     def added_to(self, chunk: Chunk) -> Chunk:
         """Adds a column for each field, and rejects records in which one has an unusual type."""
         self._keep.require_other_than(chunk.table.column_names)
-        left = np.arange(len(self._rows))
+        left = np.arange(len(self._rows))  # the rows that earlier fields have not rejected
         for place, name in enumerate(self._keep.names):
             values = [self._rows[row][place] for row in left.tolist()]
             array, is_odd, is_unfit = _typed(values)
@@ -105,7 +105,10 @@ class KeptAmongColumns:
     columns: Sequence[str] | None
 
     def __call__(self, chunk: Chunk) -> Chunk:
-        """Raises JobError if a column is missing, or has a meaning for training."""
+        """Gives the kept columns the role METADATA.
+
+        Raises JobError if one is missing, or has a meaning for training.
+        """
         if not chunk.table.num_rows:
             return chunk
         present = ordinary_names(chunk.table)
@@ -151,9 +154,10 @@ def _absence(record: Any, name: str) -> str:
 
 
 def _typed(values: list[Any]) -> tuple[pa.Array, Array, Array]:
-    """The values in the type that most have, with nulls for the others.
+    """Makes an array of the values in the type that most of them have, with nulls for the others.
 
-    It also flags those others, and then those among them that no column could hold.
+    It also returns two masks: of those others, and of the ones among them that no column could
+    hold.
     """
 
     def kind(value: Any) -> str:
@@ -179,6 +183,7 @@ def _typed(values: list[Any]) -> tuple[pa.Array, Array, Array]:
 
 
 def _column(name: str, array: pa.Array) -> Column:
+    """Declares a kept field as a column. Raises JobError if shards cannot hold its type."""
     try:
         return replace(Column.from_field(pa.field(name, array.type)), role=METADATA)
     except JobError:

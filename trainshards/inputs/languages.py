@@ -60,7 +60,10 @@ _ALIASES = {"csharp": "c#", "objectivec": "objective-c"}
 
 
 def tag_for_suffix(suffix: str) -> str:
-    """Empty if the extension is unknown or, like .m, belongs to several languages."""
+    """The line that names the language of files with this extension.
+
+    It is empty if the extension is unknown or, like .m, belongs to several languages.
+    """
     return _BY_SUFFIX.get(suffix, "")
 
 
@@ -70,7 +73,7 @@ def is_program(suffix: str) -> bool:
 
 
 def tag_for_language(language: str) -> str:
-    """Takes a name or an extension. "none" gives no tag."""
+    """The line that names a language, given by its name or extension. "none" gives no line."""
     name = _ALIASES.get(language.lower(), language.lower())
     tag = _BY_NAME.get(name) or tag_for_suffix(f".{name}")
     if not tag and name != "none":

@@ -25,10 +25,18 @@ from trainshards.core.chunk import TARGET_BYTES, Chunk, CountKey, Origin, OwnedC
 from trainshards.core.columns import LABELS, SHIFTED_MASK, TARGETS, TOKENS, columns_of, with_role
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.sequences import row_totals, sequence_lengths, token_counts
-from trainshards.inputs.plan import Plan, Portion, Source, even_ranges, portion_size
+from trainshards.inputs.plan import (
+    Finding,
+    Findings,
+    Plan,
+    Portion,
+    Source,
+    Survey,
+    even_ranges,
+    portion_size,
+)
 from trainshards.inputs.stored.portion import ShardPortion
 from trainshards.inputs.stored.source import StoredPlan
-from trainshards.inputs.surveys import Finding, Findings, Survey
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Held, Listing
 
@@ -37,7 +45,10 @@ _FEWEST_ROW_BYTES = 256  # keeps the index arithmetic of a chunk of tiny rows sm
 
 @dataclass(frozen=True)
 class MixtureSource(Source):
-    """`paths` are output folders, with a weight for each. Their other splits are read whole."""
+    """Mixes the training rows of the outputs in `paths`, each by its weight.
+
+    Their other splits are read whole.
+    """
 
     takes_files_apart = False
 
@@ -59,13 +70,13 @@ class MixtureSource(Source):
             raise UsageError("give either `rows` or `tokens`")
 
     def open(self) -> Mixture:
-        """With `tokens`, its length means nothing, since the plan decides how much is read."""
+        """Opens the mixture. With `tokens`, it has one row, and the plan finds the length."""
         weights = dict(zip(self.patterns, self.weights, strict=True))
         rows = 1 if self.tokens else self.rows
         return mix(weights, self.seed, shares_of=self.shares_of, rows=rows, columns=self.columns)
 
     def plan(self, exclude: Sequence[str] = (), held: Held | None = None) -> Plan:
-        """Goes by the manifests, and lists nothing."""
+        """Plans from the outputs' manifests, without listing any folder."""
         for folder in set(self.patterns).intersection(exclude):
             raise JobError(f"{folder} is both an input and the output. Choose another `output`.")
         return self.plan_for(Listing(self.patterns))
@@ -120,7 +131,7 @@ class MixtureSource(Source):
 
 @dataclass(frozen=True)
 class MixturePortion:
-    """`stamp` tells whether the files that a worker finds are those that were planned."""
+    """A range of positions in the mixture. `stamp` is a hash of the files that were planned."""
 
     source: MixtureSource
     stamp: str
@@ -128,11 +139,18 @@ class MixturePortion:
     size: int
 
     def read(self) -> Iterator[Chunk]:
-        """A row's place is in its source, so its repeats fall on the same side of a split."""
+        """Draws the rows, and counts them by source.
+
+        A row's place is the one in its source, so that its repeats fall on the same side of a
+        split.
+        """
         mixture = _opened(self.source, tuple(self.source.patterns), self.stamp)
         table, sources, indices = draw(mixture, self.positions)
         tokens = token_counts(table, mixture.settings.get("eod_id"))
-        entries = _entries_at(mixture, sources, indices)
+        entries = None
+        if loaded := _all_entries(mixture):
+            all_entries, firsts = loaded
+            entries = all_entries[firsts[sources] + indices]
         counts = Counter[CountKey]({"records_read": table.num_rows})
         by_row = {"tokens": tokens}
         if are_conversations(mixture.settings):
@@ -161,16 +179,12 @@ def _conversation_counts(table: pa.Table, entries: Array | None) -> dict[str, Ar
     return counts
 
 
-def _entries_at(mixture: Mixture, sources: Array, indices: Array) -> Array | None:
-    if (loaded := _all_entries(mixture)) is None:
-        return None
-    entries, firsts = loaded
-    return entries[firsts[sources] + indices]
-
-
 @functools.lru_cache(1)
 def _all_entries(mixture: Mixture) -> tuple[Array, Array] | None:
-    """The sources' files of records, joined, and where each begins. None unless all have one."""
+    """Joins the sources' tables of which record each row came from, and says where each begins.
+
+    Gives None if a source has no such table.
+    """
     own = [one for one in map(records_of, datasets_of(mixture)) if one is not None]
     if len(own) < len(datasets_of(mixture)):
         return None
@@ -183,7 +197,10 @@ def _stamp_of(files: Sequence[InputFile]) -> str:
 
 @functools.lru_cache(1)
 def _opened(source: MixtureSource, paths: tuple[str, ...], stamp: str) -> Mixture:
-    """The paths are part of the key, since a source does not compare them."""
+    """Opens the mixture once in a process. Raises JobError if its files are not the planned ones.
+
+    `paths` is there for the cache's key, since sources do not compare their paths.
+    """
     mixture = source.open()
     if _stamp_of([file for shard in mixture._shards for file in shard.files]) != stamp:
         raise JobError(f"One of {', '.join(paths)} changed while the job was reading it.")

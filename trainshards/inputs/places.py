@@ -11,7 +11,11 @@ from trainshards.storage.locations import locate
 
 
 def place_of(record: Reject, places: Places) -> str:
-    """Positions in a range of a file count from its start, so the lines before it are added."""
+    """Words a record's file and position for a message.
+
+    In a file that was cut, positions count from the start of their range until the sink renumbers
+    them. So the lines before that range are counted here.
+    """
     path, unit, position = record.source, record.unit, record.position
     if unit == "file":
         return one_line(path)

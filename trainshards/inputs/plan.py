@@ -1,41 +1,77 @@
-"""How an input is cut into portions. That depends on the input and the flags, never on workers."""
+"""Sources, and their plans for cutting an input into portions.
+
+How an input is cut depends on the input and the flags, and never on the workers. Some files must
+be looked into before they can be cut, as an LMDB for its keys. Such a look is called a survey.
+"""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
+
+import numpy as np
 
 from trainshards.catalog.foreign import is_shard
 from trainshards.catalog.gaps import check_numbers
-from trainshards.catalog.outputs import keep_shards
+from trainshards.catalog.outputs import keep_shards, shards_among
 from trainshards.catalog.search import find_input
+from trainshards.catalog.shard import check_file
 from trainshards.core.chunk import TARGET_BYTES, Chunk
 from trainshards.core.errors import UsageError, require_at_least
-from trainshards.inputs.checked import checks_of, cut_after
 from trainshards.inputs.kept_fields import Keep
-from trainshards.inputs.surveys import Findings, Survey
+from trainshards.storage.decoding import codec_named
 from trainshards.storage.files import InputFile
-from trainshards.storage.globs import Globs
 from trainshards.storage.listing import (
     EXCLUDED,
     REPEATED,
+    Globs,
     Held,
     Listing,
     Paths,
     Skipped,
     as_patterns,
 )
-from trainshards.storage.text import codec_named
 
 T = TypeVar("T")
+P = TypeVar("P", bound="Plan")
+
+SKIPPED = "skipped"  # the stem of the name of the output's list of skipped files
 
 _SMALLEST_PORTION = 2**19
 _PORTIONS_WANTED = 48
 _USUAL_COMPRESSION = 4
 _COST_OF_OPENING = 2**11  # in bytes read
 _QUICK_BYTES = 2**33
+
+
+class Finding(NamedTuple):
+    """What a survey found, and what the user should hear of it."""
+
+    value: Any
+    notices: tuple[str, ...] = ()
+
+
+class Survey(NamedTuple):
+    """A look into `file` that is needed before cutting. It can be pickled, for any worker to do."""
+
+    file: InputFile
+    look: Callable[[], Finding]
+
+
+class Findings(dict[str, Finding]):
+    """The findings of the surveys that are done, by their file's path."""
+
+    def of(self, survey: Survey) -> Any:
+        """Gives the value that a survey found. A survey that is not done yet is done now."""
+        if survey.file.path not in self:
+            self[survey.file.path] = survey.look()
+        return self[survey.file.path].value
+
+    def notices(self) -> list[str]:
+        """The notices of all the findings, in order."""
+        return [notice for finding in self.values() for notice in finding.notices]
 
 
 class Portion(Protocol):
@@ -60,12 +96,12 @@ class Plan:
         cut: Gives the portions in reading order, and the same ones every time.
         notices: For the user. The findings have more, once the input has been cut.
         skipped: The files that were found and are not read. Workers add those in archives.
-        surveys: Those that `cut` will ask for, so that workers can do them side by side.
+        surveys: The surveys that `cut` will ask for, which workers can do side by side.
         reads_records: Whether cutting may read from any of the files, and not only the surveyed.
         has_archives: Whether workers choose among the members of some of the files.
         unused: The source's options that change nothing for these files, each with the reason.
-        probe: Makes of a portion one that quickly gives a typical record, if it can. It is set
-            where a wrong option could make all records unusable.
+        probe: Shrinks a portion so that it quickly gives one typical record, or gives None if it
+            cannot. It is set where a wrong option could make all records unusable.
         findings: What the surveys have found so far.
     """
 
@@ -83,7 +119,7 @@ class Plan:
 
     @classmethod
     def empty(cls) -> "Plan":
-        """It has no file and no portion."""
+        """A plan with no file and no portion."""
         return cls(chained(), [])
 
     @property
@@ -99,7 +135,7 @@ class Plan:
 
 
 def chained(*cuts: Cut) -> Cut:
-    """Gives the portions of one after those of the other."""
+    """Joins cuts into one that gives their portions in turn, and that can still be pickled."""
     return functools.partial(_chained, cuts)
 
 
@@ -119,10 +155,10 @@ class Source(ABC):
             records gives its hashes.
         globs: Choose among the files. They are a setting only where they may choose among the
             members of archives, which the list of files does not show.
-        encoding: That of text without a byte order mark. None stands for UTF-8.
+        encoding: The encoding of text without a byte order mark. None stands for UTF-8.
         keep: The fields to give as columns with the role METADATA, by their names or paths.
         requires_kept: Whether a record that lacks one of those is rejected, and gets no null.
-        formats: Those of our own shards that it can read, the best first.
+        formats: The formats of our own outputs that it can read, the best first.
         takes_files_apart: Whether it can read some of its files without the others.
     """
 
@@ -147,7 +183,7 @@ class Source(ABC):
         object.__setattr__(self, "keep", tuple(dict.fromkeys(self.keep)))
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """The fields that stay out of the fingerprint while they are not set."""
+        """Yields each field that stays out of the fingerprint for now, with the reason."""
         if not any(self.globs):
             yield "globs", "while there are none"
         if not self.encoding:
@@ -174,10 +210,10 @@ class Source(ABC):
         plan = self.plan_for(listing)
         check_numbers(listing, (file.path for file in plan.files))
         # A source without `formats` reads shards as rows, and checks them as it does so.
-        if self.formats and (checks := checks_of(plan.files, self.limit)):
-            cut = functools.partial(cut_after, checks, plan.cut)
+        if self.formats and (checks := _checks_of(plan.files, self.limit)):
+            cut = chained(functools.partial(_run_checks, checks), plan.cut)
             plan = replace(plan, cut=cut, surveys=[*checks, *plan.surveys])
-        # Such as the index of a shard, which the search alone took for no data.
+        # The plan may read files that the search skipped, such as the index of a shard.
         read = {file.path for file in plan.files}
         for reason, paths in listing.skipped.items():
             if reason != REPEATED:
@@ -195,13 +231,13 @@ class Source(ABC):
         )
 
     def listing(self, exclude: Sequence[str] = ()) -> Listing:
-        """The files that it may read. Of an output of ours, those are the shards in one format."""
+        """Lists the files that it may read. In an output of ours, those are one format's shards."""
         listing = find_input(self.patterns, exclude, self.is_data, self.globs)
         keep_shards(listing, self.formats)
         return listing
 
     def is_data(self, file: InputFile) -> bool:
-        """Whether it would read a file that it found."""
+        """Whether the source would read this file, if it found it in a folder."""
         return is_shard(file)
 
     @abstractmethod
@@ -215,7 +251,7 @@ def work_of(file: InputFile, compression: str | None) -> int:
 
 
 def portion_size(input_bytes: int) -> int:
-    """A small input is cut finer, so that it too keeps many workers busy to the end."""
+    """The bytes to aim for in a portion. A small input is cut finer, to keep all workers busy."""
     return min(TARGET_BYTES, max(_SMALLEST_PORTION, input_bytes // _PORTIONS_WANTED))
 
 
@@ -237,3 +273,120 @@ def grouped(items: Iterable[T], weight: Callable[[T], float]) -> Iterator[list[T
         total += weight(item)
     if group:
         yield group
+
+
+def _checks_of(files: Sequence[InputFile], limit: int | None) -> list[Survey]:
+    """Makes a survey for each shard of ours among the files, which compares its checksum.
+
+    Shards beyond the first `limit` records are not checked.
+    """
+    surveys, rows = [], 0
+    for shard in shards_among(files):
+        if limit is not None and rows >= limit:
+            break
+        rows += shard.rows or 0
+        for file, checksum in zip(shard.files, shard.checksums, strict=True):
+            # Findings go by path, and the source may have a survey of its own for this file.
+            apart = replace(file, location=file.location / "checksum")
+            surveys.append(Survey(apart, functools.partial(_check, file, checksum)))
+    return surveys
+
+
+def _run_checks(checks: Sequence[Survey], findings: Findings) -> Iterable[Portion]:
+    """A cut that gives no portion, and raises if one of the checks fails."""
+    for check in checks:
+        findings.of(check)
+    return ()
+
+
+def _check(file: InputFile, checksum: int) -> Finding:
+    check_file(file, checksum)
+    return Finding(None)
+
+
+@dataclass(frozen=True)
+class _FirstRecords:
+    """A portion that ends after its first `records` records."""
+
+    portion: Portion
+    records: int
+
+    @property
+    def size(self) -> int:
+        return self.portion.size
+
+    def read(self) -> Iterator[Chunk]:
+        room, portion = self.records, cast(Any, self.portion)
+        if hasattr(portion, "limit"):  # later records then neither count nor stop the job
+            portion = replace(portion, limit=room)
+        for chunk in portion.read():
+            if chunk.counts["records_read"] >= room:
+                yield _first_records(chunk, room)
+                return
+            room -= chunk.counts["records_read"]
+            yield chunk
+
+
+class _Limited:
+    """A cut that ends after `limit` records.
+
+    It has to read the portions to count their records, and does so only the first time that it is
+    called.
+    """
+
+    def __init__(self, cut: Cut, limit: int) -> None:
+        self._cut, self._limit = cut, limit
+        self._records_by_portion: list[int] = []
+
+    def __call__(self, findings: Findings) -> Iterator[Portion]:
+        room, counted = self._limit, self._records_by_portion
+        for index, portion in enumerate(self._cut(findings)):
+            first = _FirstRecords(portion, room)
+            if index == len(counted):
+                counted.append(sum(chunk.counts["records_read"] for chunk in first.read()))
+            room -= counted[index]
+            if not room:
+                yield first
+                return
+            yield portion
+
+
+def limited(plan: P, limit: int | None) -> P:
+    """Cuts a plan short after its first `limit` records, rejects included. None keeps them all."""
+    if limit is None:
+        return plan
+    probe = plan.probe and functools.partial(_probe_of_whole, plan.probe)
+    # Only the files that it comes to are surveyed.
+    return replace(plan, cut=_Limited(plan.cut, limit), surveys=(), reads_records=True, probe=probe)
+
+
+def _probe_of_whole(probe: Callable[[Portion], Portion | None], portion: Portion) -> Portion | None:
+    return probe(portion.portion if isinstance(portion, _FirstRecords) else portion)
+
+
+def _first_records(chunk: Chunk, count: int) -> Chunk:
+    """Cuts a chunk down to the rows and the rejects of its first `count` records."""
+    # A record's place is the number of its file and its position there.
+    files = {origin.path: number for number, origin in enumerate(chunk.places.origins)}
+    origin_ids, positions = chunk.places.origin_ids.tolist(), chunk.places.positions.tolist()
+    of_rows = list(zip(origin_ids, positions, strict=True))
+    of_rejects = [(files[reject.source], reject.position) for reject in chunk.rejects]
+    # LMDB's stray keys are strings, and come after the numbers.
+    places = sorted({*of_rows, *of_rejects}, key=lambda at: (at[0], isinstance(at[1], str), at[1]))
+    kept = set(places[:count])
+    rows = np.arange(sum(place in kept for place in of_rows))
+    rejects = [reject for reject, at in zip(chunk.rejects, of_rejects, strict=True) if at in kept]
+    shorter = chunk.with_table(chunk.table.slice(0, len(rows)), rows)
+    shorter = replace(shorter, rejects=tuple(rejects))
+    return shorter.counting(records_read=count - chunk.counts["records_read"])
+
+
+def skipped_entries(plans: Sequence[Plan]) -> Iterator[dict[str, Any]]:
+    """Yields an entry of skipped.jsonl for each file that a sink's sources found and do not read.
+
+    Only workers see the members of archives, so those reach the sink among a chunk's notices
+    instead.
+    """
+    skipped = {one.path: one for plan in plans for one in plan.skipped}
+    read = {file.path for plan in plans for file in plan.files}  # by another of the sources
+    return (one._asdict() for one in skipped.values() if one.path not in read)

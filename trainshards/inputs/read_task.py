@@ -1,17 +1,118 @@
-"""Gives a plan's portions their places, and their chunks their keys."""
+"""From a plan to the tasks that workers read.
+
+The launcher first samples the plan's portions, and tries some records of them. Each portion then
+becomes a task, which gives its chunks their keys and digests its share of the input files.
+"""
 
 import itertools
-from collections.abc import Container, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from trainshards.core.chunk import Chunk
+from trainshards.core.chunk import Chunk, Reject
 from trainshards.core.keys import ChunkKey, with_ends
 from trainshards.inputs.digests import Digester, Share
 from trainshards.inputs.kept_fields import KeptAmongColumns
+from trainshards.inputs.lmdb.portion import LMDBPortion
 from trainshards.inputs.plan import Plan, Portion
-from trainshards.inputs.portion_sample import PortionSample, weight_of
-from trainshards.inputs.shares import shares_of
-from trainshards.storage.files import tapping
+from trainshards.inputs.records.portion import RecordPortion
+from trainshards.inputs.stored.portion import ShardPortion
+from trainshards.inputs.tfrecord import TFRecordPortion
+from trainshards.storage.files import InputFile, tapping
+
+_MOST_SAMPLED = 256
+_PORTIONS_TRIED = 16
+_REJECTS_TO_A_RECORD = 99
+_FEWEST_RECORDS, _MOST_RECORDS = 1000, 100_000
+
+
+@dataclass(frozen=True)
+class PortionSample:
+    """Stands for a plan's portions, which may be too many to hold.
+
+    `count` and `size` are the totals of them all. `portions` has evenly spaced ones, the largest
+    and the last, in order. If they are few, it has them all.
+    """
+
+    count: int
+    size: int
+    portions: list[Portion]
+
+    @property
+    def has_all(self) -> bool:
+        """Whether the sample is all of the portions."""
+        return len(self.portions) == self.count
+
+    @property
+    def largest_size(self) -> int:
+        """The size of the largest portion."""
+        return max((portion.size for portion in self.portions), default=0)
+
+
+def sample_portions(plan: Plan) -> PortionSample:
+    """Cuts the whole input to sample its portions, which does any survey that is not done yet."""
+    # Each maps the numbers of portions to the portions.
+    spaced: dict[int, Portion] = {}
+    largest: dict[int, Portion] = {}
+    last: dict[int, Portion] = {}
+    count, size, largest_size, step = 0, 0, -1, 1
+    for index, portion in enumerate(plan.portions()):
+        count, last = index + 1, {index: portion}
+        size += _weight_of(portion)
+        if portion.size > largest_size:
+            largest, largest_size = last, portion.size
+        if index % step == 0:
+            spaced[index] = portion
+        if len(spaced) > _MOST_SAMPLED:
+            step *= 2
+            spaced = {number: one for number, one in spaced.items() if number % step == 0}
+    sampled = spaced | largest | last
+    return PortionSample(count, size, [sampled[number] for number in sorted(sampled)])
+
+
+def _weight_of(portion: Portion) -> int:
+    """A portion's size for measuring progress, in which an empty one counts too."""
+    return max(1, portion.size)
+
+
+def hopeless_sample(plan: Plan, sample: PortionSample) -> list[Reject]:
+    """Tries some of a large input, so that a wrong name of a field costs only seconds.
+
+    If hardly any record is usable, it gives their rejects. It gives none if more are usable, or if
+    the input is so small that the job itself will soon tell.
+    """
+    portions = sample.portions
+    probe = plan.probe(portions[len(portions) // 2]) if plan.probe and portions else None
+    # In the usual case, one good record settles it.
+    if probe is None or next(probe.read()).table.num_rows:
+        return []
+    rejects, usable = list[Reject](), 0
+    for tried, chunk in enumerate(_spread_chunks(portions), 1):
+        rejects += chunk.rejects
+        usable += chunk.counts["records_read"] - len(chunk.rejects)
+        is_hopeless = len(rejects) >= _REJECTS_TO_A_RECORD * usable
+        is_spread = tried > _PORTIONS_TRIED
+        if is_hopeless and len(rejects) >= (_FEWEST_RECORDS if is_spread else _MOST_RECORDS):
+            return rejects
+        if not is_hopeless and (is_spread or _REJECTS_TO_A_RECORD * usable > _MOST_RECORDS):
+            break
+    return []
+
+
+def _spread_chunks(portions: Sequence[Portion]) -> Iterator[Chunk]:
+    """Yields all chunks, starting with those of the largest portion, the last and some others."""
+    step = max(1, len(portions) // _PORTIONS_TRIED)
+    largest = max(range(len(portions)), key=lambda number: portions[number].size)
+    spread = dict.fromkeys([largest, len(portions) - 1, *range(0, len(portions), step)])
+    readers = [portions[number].read() for number in spread]
+    while readers:
+        reader = readers.pop(0)
+        if (chunk := next(reader, None)) is not None:
+            readers.append(reader)
+            yield chunk
+    for number, portion in enumerate(portions):
+        if number not in spread:
+            yield from portion.read()
 
 
 @dataclass(frozen=True)
@@ -53,7 +154,10 @@ class ReadTask:
             share_before = share
 
     def _read(self, digesters: list[Digester]) -> Iterator[Chunk]:
-        """The taps are on only while the portion is being read, and not while steps run."""
+        """Yields the portion's chunks, and shows the digesters the bytes that are read for them.
+
+        The taps are off between chunks, while steps run, since a step may open the same file.
+        """
         taps = {share.file: one.tap for share, one in zip(self.shares, digesters, strict=True)}
         chunks = self.portion.read()
         while True:
@@ -72,7 +176,7 @@ def tasks_of(
     digests: bool = False,
     kept: KeptAmongColumns | None = None,
 ) -> Iterator[ReadTask]:
-    """One for each portion. The first carries the plan's notices.
+    """Yields a task for each portion. The first carries the plan's notices.
 
     With `digests`, the tasks together digest every byte of the files.
     """
@@ -82,15 +186,48 @@ def tasks_of(
 
     notices = (*plan.notices, *plan.findings.notices())
     file_bytes = sum(file.size for file in plan.files)
-    shares = shares_of(portions) if digests else itertools.repeat(())
+    shares = _shares_of(portions) if digests else itertools.repeat(())
     for index, portion in enumerate(portions()):
         yield ReadTask(
             index,
             portion,
             index == sample.count - 1,
-            file_bytes * weight_of(portion) / sample.size,
+            file_bytes * _weight_of(portion) / sample.size,
             notices if index == 0 else (),
             split,
             next(shares),
             kept,
         )
+
+
+def _shares_of(portions: Callable[[], Iterable[Portion]]) -> Iterator[tuple[Share, ...]]:
+    """Divides the digesting of each file among the portions, by how much of it each one reads.
+
+    Where a file is cut by bytes, a share is therefore just the range that the portion reads.
+    """
+    totals, done = Counter[str](), Counter[str]()
+    for portion in portions():
+        totals.update({file.path: weight for file, weight in _weights(portion).items()})
+    for portion in portions():
+        shares = []
+        for file, weight in _weights(portion).items():
+            path = file.path
+            start, done[path] = done[path], done[path] + weight
+            is_database = isinstance(portion, LMDBPortion)
+            shares.append(Share(file, start, done[path], totals[path], is_database))
+        yield tuple(shares)
+
+
+def _weights(portion: Portion) -> Counter[InputFile]:
+    """How much of each file the portion reads."""
+    if isinstance(portion, RecordPortion):
+        read = [(one.source.file, one.size) for one in portion.ranges]
+    elif isinstance(portion, TFRecordPortion | LMDBPortion):
+        read = [(one.file, one.size) for one in portion.ranges]
+    else:
+        assert isinstance(portion, ShardPortion)
+        read = [(file, portion.size) for file in portion.shard.files]
+    weights = Counter[InputFile]()
+    for file, size in read:
+        weights[file] += max(1, size)
+    return weights

@@ -31,14 +31,17 @@ _REMOVED_AT_ONCE = 1000
 
 
 def for_each(place: Location, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Works on several items at once where each costs a request."""
+    """Maps `function` over the items: in threads if `place` is in a store, and else in turn."""
     if isinstance(place, Path):
         return list(map(function, items))
     return in_threads(function, items)
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Keeps the order of the items. The first error cancels those that wait to start or retry."""
+    """Maps `function` over the items in ten threads, and keeps their order.
+
+    The first error cancels the calls that wait to start or to retry a request.
+    """
     with _threads_for(function, _REQUESTS_AT_ONCE) as submit:
         return [future.result() for future in list(map(submit, items))]
 
@@ -57,7 +60,10 @@ def ahead(function: Callable[[T], R], items: Iterable[T], count: int) -> Iterato
 
 @contextmanager
 def _threads_for(function: Callable[[T], R], count: int) -> Iterator[Callable[[T], Future[R]]]:
-    """Leaving the block cancels the calls that wait to start or to retry a request."""
+    """Yields a function that submits an item to a pool of `count` threads.
+
+    Leaving the block cancels the calls that wait to start or to retry a request.
+    """
     ended = threading.Event()
 
     def work(item: T) -> R:
@@ -75,7 +81,10 @@ def _threads_for(function: Callable[[T], R], count: int) -> Iterator[Callable[[T
 def write_atomically(
     path: Location, parts: Iterable[Any], *, scratch: Location, durable: bool
 ) -> None:
-    """Writes buffers so that `path` is whole or absent."""
+    """Writes buffers so that `path` is whole or absent. With `durable`, it outlasts a power cut.
+
+    `scratch` is a folder for the temporary file, on the same file system as `path`.
+    """
     if isinstance(path, ObjectPath):
         with making_folder(scratch) as folder:
             with open(folder / "object", "wb") as file:
@@ -100,7 +109,7 @@ def write_atomically(
 
 @contextmanager
 def making_folder(scratch: Location) -> Iterator[Path]:
-    """A new local folder, from which files can `move` to a place beside `scratch`."""
+    """Yields a temporary local folder, whose files can `move` to any place beside `scratch`."""
     parent = scratch if isinstance(scratch, Path) else Path(tempfile.gettempdir())
     folder = parent / f"beam-jobs-{uuid.uuid4().hex}"
     folder.mkdir(0o700, parents=True)
@@ -111,18 +120,18 @@ def making_folder(scratch: Location) -> Iterator[Path]:
 
 
 def write_json(path: Location, content: Any, *, scratch: Location) -> None:
-    """Indented, synced, and whole or absent."""
+    """Writes indented JSON and syncs it. The file is whole or absent."""
     text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
     write_atomically(path, [encode_json_text(text)], scratch=scratch, durable=True)
 
 
 def encode_json_text(text: str) -> bytes:
-    """A file name that is not UTF-8 holds lone surrogates. They become JSON escapes."""
+    """Encodes JSON as UTF-8. Lone surrogates, as in a name that is not UTF-8, become escapes."""
     return text.encode(errors="backslashreplace")
 
 
 def read_json(path: Location) -> Any:
-    """Returns None if the file is absent or is not JSON."""
+    """Parses a file of JSON. Gives None if it is absent or is not JSON."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
@@ -141,7 +150,10 @@ def sync(path: Location) -> None:
 
 
 def move(source: Location, target: Location) -> None:
-    """A stop may leave an object in both places. A local file that is uploaded stays."""
+    """Renames a local file, uploads one, or moves an object within its bucket.
+
+    A stop may leave an object in both places. A local file that is uploaded stays.
+    """
     if isinstance(target, Path):
         assert isinstance(source, Path)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -168,14 +180,14 @@ def remove(path: Location) -> None:
 
 
 def remove_if_empty(folder: Location) -> None:
-    """Never fails. A store has no folders to remove."""
+    """Removes a local folder if it is empty, and never fails. A store has no folders."""
     if isinstance(folder, Path):
         with suppress(OSError):
             folder.rmdir()
 
 
 def size_of(path: Location) -> int | None:
-    """In bytes, or None if the file is absent."""
+    """A file's size in bytes, or None if it is absent."""
     if isinstance(path, ObjectPath):
         info = path.info()
         return None if info is None else info.size
@@ -186,14 +198,16 @@ def size_of(path: Location) -> int | None:
 
 
 def open_binary(path: Location, size: int | None = None) -> BinaryIO:
-    """Knowing an object's size saves a request."""
+    """Opens a file or an object for reading. Giving an object's `size` saves a request."""
     if isinstance(path, Path):
         return open(path, "rb")
-    return path.reader((size_of(path) or 0) if size is None else size)
+    if size is None:
+        size = size_of(path) or 0
+    return path.reader(size)
 
 
 def read_range(path: Location, span: range) -> Array:
-    """Gives less if the file ends sooner."""
+    """Reads the bytes in `span`, or fewer if the file ends sooner."""
     if isinstance(path, ObjectPath):
         return np.frombuffer(path.read_bytes(span), np.uint8)
     if len(span) >= _SMALLEST_MAPPED_BYTES:
@@ -208,7 +222,10 @@ def children(folder: Location) -> list[Location]:
 
 
 def files_under(folder: Location, skip: str | None = None) -> Iterator[str]:
-    """Yields relative paths. A link counts as a file. `skip` names a top-level entry."""
+    """Yields the relative path of each file in a folder, at any depth.
+
+    A link counts as a file. `skip` names a top-level entry to leave out.
+    """
     if isinstance(folder, ObjectPath):
         for name, *_ in sorted(folder.objects(shallow=True)):
             if name.endswith("/") and name[:-1] != skip:
@@ -226,10 +243,10 @@ def files_under(folder: Location, skip: str | None = None) -> Iterator[str]:
 
 
 def mapped(path: Path) -> Array:
-    """A file's bytes, in memory that holds no descriptor open."""
+    """Maps a file into memory. Unlike Python's `mmap`, it keeps no descriptor open."""
     if not path.stat().st_size:
         return np.empty(0, np.uint8)
-    with open(path, "rb") as file:
+    with open(path, "rb") as file:  # Arrow cannot open a name that is not UTF-8 itself
         source = pa.memory_map(f"/dev/fd/{file.fileno()}")
     with source:
         return np.frombuffer(source.read_buffer(), np.uint8)

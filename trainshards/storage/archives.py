@@ -8,18 +8,22 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.storage.compression import BLOCK_BYTES, read_blocks
+from trainshards.storage.decoding import BLOCK_BYTES, read_blocks
 from trainshards.storage.listing import natural_key
 
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
 
 
 class Member(NamedTuple):
-    """`read` works until the next member is asked for. It is None for a link or a device."""
+    """A file in an archive.
+
+    `read` works until the next member is asked for. It is None for a link or a device.
+    """
 
     name: str
     size: int
@@ -27,33 +31,28 @@ class Member(NamedTuple):
 
 
 def members(file: BinaryIO, path: str, compression: str | None) -> Iterator[Member]:
-    """Those of a zip file come in the order of a folder's files, and those of a tar as stored."""
-
-    def checked(read: Callable[[int], bytes]) -> Callable[[int], bytes]:
-        def read_checked(size: int) -> bytes:
-            try:
-                return read(size)
-            except _DAMAGE as error:
-                raise _as_damage(error, path) from error
-
-        return read_checked
-
+    """Yields an archive's files: those of a zip sorted by name, and those of a tar as stored."""
     file.seek(0)
     is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
     file.seek(0)
-    try:
+    with _reporting_damage(path):
         for name, size, read in _zipped(file, path) if is_zip else _tarred(file, path, compression):
             # Names are only shown, and nothing is ever written under one.
             shown = posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
-            yield Member(one_line(shown), size, read and checked(read))
+            # The caller reads outside this generator, so `read` needs a guard of its own.
+            yield Member(one_line(shown), size, read and _reporting_damage(path)(read))
+
+
+@contextmanager
+def _reporting_damage(path: str) -> Iterator[None]:
+    """Turns the libraries' errors into DamagedFileError, as a block or as a decorator."""
+    try:
+        yield
     except _DAMAGE as error:
-        raise _as_damage(error, path) from error
-
-
-def _as_damage(error: Exception, path: str) -> Exception:
-    if getattr(error, "errno", None):
-        return error
-    return DamagedFileError.at(path, f"the archive is cut short or corrupt ({error})")
+        if getattr(error, "errno", None):  # the disk's fault, and not the archive's
+            raise
+        problem = f"the archive is cut short or corrupt ({error})"
+        raise DamagedFileError.at(path, problem) from error
 
 
 def _zipped(file: BinaryIO, path: str) -> Iterator[Member]:
@@ -89,7 +88,7 @@ def _tarred(file: BinaryIO, path: str, compression: str | None) -> Iterator[Memb
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or broken header for the end of the archive."""
+    """Makes a missing or broken header an error. tarfile would take it for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
@@ -102,7 +101,7 @@ class _StrictHeader(tarfile.TarInfo):
 
 
 class _Blocks(io.RawIOBase):
-    """Makes a stream of blocks."""
+    """A file that reads from an iterator of blocks."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks, self._left = blocks, memoryview(b"")

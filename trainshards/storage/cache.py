@@ -1,7 +1,8 @@
 """A folder of bounded size for what is fetched from a store. A user's processes share it.
 
-An entry is a file that never changes, and that may go at any moment. Its modification time is its
-turn to go. That of an entry which is `kept` lies far ahead.
+An entry is a file that never changes, and that may be evicted at any moment. The entry with the
+oldest modification time goes first. An entry that is `kept`, such as an index, gets a time far in
+the future, and so outlasts the others.
 
 An entry may be damaged at any time, so it is checked when it is read, and a damaged one counts as
 absent. A small entry ends with checksums, by which any part of it can be checked without the rest.
@@ -45,14 +46,17 @@ _opening = lock_that_forks_wait_for()
 
 @dataclass(frozen=True)
 class Cache:
-    """`limit` is in bytes. A large entry can exceed it, while it is written or if it is larger."""
+    """The cache in `folder`, which holds up to `limit` bytes.
+
+    A large entry can exceed the limit, while it is written or if it is larger than that.
+    """
 
     folder: Path
     limit: int
 
     @classmethod
     def at(cls, parent: PathLike | None, limit: int | None) -> "Cache":
-        """Takes a folder of its own in `parent`, so that it never removes anything else."""
+        """Opens the cache in a subfolder of `parent`, so that it never evicts anything else."""
         place = private_folder("trainshards-cache") if parent is None else locate(parent)
         if not isinstance(place, Path):
             raise UsageError(f"cache_dir must be on this machine, got {parent}")
@@ -64,7 +68,7 @@ class Cache:
             return cache
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """On another host, the folder of that name has not been checked yet."""
+        """Checks after unpickling that the folder is private, since this may be another host."""
         vars(self).update(state)
         make_private(self.folder)
 
@@ -74,6 +78,7 @@ class Cache:
 
     def read(self, name: str, length: int, start: int, size: int) -> bytes | None:
         """Reads `size` bytes of a small entry of `length` bytes. None if absent or damaged."""
+        # Whole pages are read, with the running checksums from before them and after them.
         first, end = start // _PAGE_BYTES, -(-(start + size) // _PAGE_BYTES)
         offset, table_bytes = first * _PAGE_BYTES, _CHECKSUM.size * (end - first + 1)
         try:
@@ -95,21 +100,21 @@ class Cache:
         return pages[start - offset : start - offset + size]
 
     def touch(self, name: str, *, kept: bool) -> bool:
-        """Makes an entry the last of its kind to go. False if it is absent."""
+        """Marks an entry as just used, so that it is evicted last. Gives False if it is absent."""
         try:
-            _set_turn(self.path_of(name), kept)
+            _mark_used(self.path_of(name), kept)
         except FileNotFoundError:
             return False
         return True
 
     def add(self, contents: Mapping[str, bytes], *, kept: bool) -> None:
-        """Takes small entries by their names, and makes room for them first."""
+        """Stores small entries under their names, and first makes room for them."""
         entries = {name: _with_checksums(name, content) for name, content in contents.items()}
         partial = self.folder / "partial"
         with self._room_for(sum(map(len, entries.values()))):
             for name, entry in entries.items():
                 partial.write_bytes(entry)
-                _set_turn(partial, kept)
+                _mark_used(partial, kept)
                 partial.replace(self.path_of(name))
 
     def remove(self, name: str) -> None:
@@ -155,14 +160,18 @@ class Cache:
         self._checksum_file(entry).unlink(missing_ok=True)
 
     def lock(self, name: str) -> AbstractContextManager[int]:
-        """To hold while fetching, so that nobody else fetches the same. Never hold two."""
+        """A lock to hold while fetching `name`, so that no other process fetches the same.
+
+        Names share locks, so holding two at once can deadlock.
+        """
         return self._locked(str(zlib.crc32(name.encode()) % _LOCKS))
 
     def _account(self) -> AbstractContextManager[int]:
+        """Locks the file that holds the total size of the entries, and yields its descriptor."""
         return self._locked("size")
 
     def _locked(self, name: str) -> AbstractContextManager[int]:
-        # They may have been deleted, or be another host's.
+        # The user may have deleted the folders, or the cache may have come from another host.
         for folder in ("entries", "checksums", "locks"):
             if not os.path.isdir(path := f"{self.folder}/{folder}"):
                 make_private(self.folder)
@@ -171,24 +180,29 @@ class Cache:
 
     @contextmanager
     def _room_for(self, size: int) -> Iterator[None]:
+        """Evicts entries until `size` more bytes fit, and stays locked while they are added."""
         with self._account() as account:
-            if (total := _total_in(account)) + size > self.limit:
+            total = _total_in(account)
+            if total + size > self.limit:
                 total = self._evict(int(_LEFT_BY_EVICTION * self.limit) - size)
-            # Before the entries come, so that a kill can only make it too high.
+            # The total is written before the entries, so that a kill can only leave it too high.
             os.pwrite(account, (total + size).to_bytes(8, "little"), 0)
             yield
 
     def _evict(self, most: int) -> int:
-        """Gives the size of what is left. Entries that are kept may take half of the limit."""
+        """Removes the oldest entries until at most `most` bytes are left, and gives that size.
+
+        The entries that are kept may take half of the limit.
+        """
         entries = []
         for entry in os.scandir(self.folder / "entries"):
             with suppress(FileNotFoundError):
                 entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
         total = kept = 0
         threshold = time.time() + _KEPT_SECONDS / 2
-        for turn, size, path in sorted(entries, reverse=True):
-            kept += size if turn > threshold else 0
-            if total + size > most or (turn > threshold and kept > self.limit / 2):
+        for used_at, size, path in sorted(entries, reverse=True):
+            kept += size if used_at > threshold else 0
+            if total + size > most or (used_at > threshold and kept > self.limit / 2):
                 self._remove(Path(path))
             else:
                 total += size
@@ -196,7 +210,7 @@ class Cache:
 
 
 def bytes_in(limit: int | str | None) -> int | None:
-    """Takes a number of bytes, or a text such as "50GB" or "1.5 TiB"."""
+    """Parses a size, which is a number of bytes or a text such as "50GB" or "1.5 TiB"."""
     if limit is None:
         return None
     found = re.fullmatch(
@@ -229,7 +243,7 @@ def _with_checksums(name: str, content: bytes) -> bytes:
 
 
 def _mask_of(name: str) -> int:
-    """Is mixed into an entry's checksums, so that another entry's content cannot pass for it."""
+    """A value to mix into an entry's checksums, so that another entry cannot pass for it."""
     return zlib.crc32(name.encode())
 
 
@@ -237,15 +251,16 @@ def _total_in(account: int) -> int:
     return int.from_bytes(os.pread(account, 8, 0), "little")
 
 
-def _set_turn(path: str | Path, kept: bool) -> None:
-    turn = time.time() + (_KEPT_SECONDS if kept else 0)
-    os.utime(path, (turn, turn))
+def _mark_used(path: str | Path, kept: bool) -> None:
+    used_at = time.time() + (_KEPT_SECONDS if kept else 0)
+    os.utime(path, (used_at, used_at))
 
 
 @contextmanager
 def _locked(path: str) -> Iterator[int]:
     with _opening:
-        _open_locks.add(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        _open_locks.add(descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield descriptor
@@ -256,7 +271,7 @@ def _locked(path: str) -> Iterator[int]:
 
 
 def _close_inherited_locks() -> None:
-    """A child would hold them on, after the parent has let go or has been killed."""
+    """Closes the locks that a forked child inherits, or it would hold them after its parent."""
     while _open_locks:
         os.close(_open_locks.pop())
 

@@ -29,7 +29,9 @@ def blocks_of(span: range) -> range:
 
 @dataclass(frozen=True)
 class CachedFile:
-    """Without checksums for its blocks, it asks after each request whether the object has changed.
+    """Reads an object through the cache, and checks each block as it arrives.
+
+    Without checksums for the blocks, it asks after each request whether the object has changed.
 
     Attributes:
         file: Its version may be empty, if it has a `checksum`.
@@ -49,7 +51,7 @@ class CachedFile:
         object.__setattr__(self, "_key", hashlib.sha256(repr(facts).encode()).hexdigest()[:32])
 
     def read(self, spans: Sequence[range], *, kept: bool = False) -> list[bytes]:
-        """The bytes in each span. What it fetches with `kept` outlasts other blocks."""
+        """Gives the bytes in each span. With `kept`, the blocks fetched are evicted last."""
         wanted = [list(self._pieces_of(span)) for span in spans]
         found = {piece: self._cached(*piece) for piece in itertools.chain(*wanted)}
         if missing := [piece for piece, content in found.items() if content is None]:
@@ -61,7 +63,7 @@ class CachedFile:
         return [b"".join([found[piece] or b"" for piece in pieces]) for pieces in wanted]
 
     def read_index(self) -> bytes:
-        """All of a small file that each process needs, sooner or later."""
+        """Reads all of a small file that every process needs, and keeps it long in the cache."""
         whole = range(self.file.size)
         for _ in range(2):
             (content,) = self.read([whole], kept=True)
@@ -73,7 +75,7 @@ class CachedFile:
         raise self._mismatch(None)
 
     def stream(self) -> BinaryIO:
-        """For a library that wants a file. The end, where such files have their index, is kept."""
+        """Opens it as a file, for a library. Its end, which holds the index, is kept."""
         return io.BufferedReader(_CachedStream(self), 1)
 
     def prefetch(self, span: range, kept: Container[int]) -> None:
@@ -89,7 +91,10 @@ class CachedFile:
                     self.cache.touch(self._name_of(number), kept=True)
 
     def local_copy(self) -> Path:
-        """All of it as one entry, for a reader that needs a real file. Each call checks it all."""
+        """Gives the path of a whole copy, for a reader that needs a real file.
+
+        Each call checks all of the copy.
+        """
 
         def download(path: Path) -> int:
             for _ in range(2):  # it may have been damaged only on its way here
@@ -126,7 +131,10 @@ class CachedFile:
             start += size
 
     def _load(self, group: list[int], kept: bool) -> dict[int, bytes]:
-        """Gives the blocks themselves, since they may be gone from the cache in a moment."""
+        """Fetches those of the blocks that no other process has fetched meanwhile.
+
+        It returns all their bytes, since they may be gone from the cache in a moment.
+        """
         expected = self._expected(group)
         with self._lock_for(group):
             found = {n: self._cached(n, 0, self._size_of(n)) for n in group}
@@ -136,9 +144,10 @@ class CachedFile:
     def _expected(self, group: list[int]) -> dict[int, int]:
         """The checksums of these blocks, if they are known."""
         if self.block_checksums is None:
-            is_known = self.checksum is not None and self.file.size <= CHECKED_BYTES
-            return {0: self.checksum or 0} if is_known else {}
-        (holder, start), numbers = self.block_checksums, range(group[0], group[-1] + 1)
+            is_one_block = self.file.size <= CHECKED_BYTES
+            return {0: self.checksum} if is_one_block and self.checksum is not None else {}
+        holder, start = self.block_checksums
+        numbers = range(group[0], group[-1] + 1)
         span = range(start + 4 * numbers.start, start + 4 * numbers.stop)
         try:
             checksums = np.frombuffer(holder.read([span], kept=True)[0], "<u4")
@@ -147,8 +156,9 @@ class CachedFile:
         return dict(zip(numbers, checksums.tolist(), strict=True))
 
     def _fetch(self, numbers: list[int], expected: dict[int, int], kept: bool) -> dict[int, bytes]:
-        """Makes a request for each run of blocks."""
+        """Fetches blocks into the cache, with one request for each run of neighbours."""
         blocks: dict[int, bytes] = {}
+        # Within a run of neighbours, a number minus its index stays the same.
         for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
             run = [number for _, number in pairs]
             try:
@@ -167,9 +177,8 @@ class CachedFile:
             self.file.check_unchanged()
         for place, number in enumerate(run):
             blocks[number] = block = content[place * CHECKED_BYTES :][:CHECKED_BYTES].tobytes()
-            if len(block) != self._size_of(number) or (
-                expected and crc32c(block) != expected[number]
-            ):
+            is_whole = len(block) == self._size_of(number)
+            if not is_whole or (expected and crc32c(block) != expected[number]):
                 raise self._mismatch(number * CHECKED_BYTES)
         return blocks
 
@@ -179,7 +188,7 @@ class CachedFile:
 
 
 def _in_groups(numbers: Iterable[int]) -> list[list[int]]:
-    """Rising numbers of blocks, by the lock that they share."""
+    """Splits sorted numbers of blocks into the groups that share a lock."""
     groups = itertools.groupby(numbers, lambda number: number // _BLOCKS_PER_REQUEST)
     return [list(group) for _, group in groups]
 

@@ -16,7 +16,7 @@ _MODULUS, _ONE, _X_TO_THE_8 = 0x82F63B78, 1 << 31, 1 << 23
 
 
 def crc32c(buffer: Any, so_far: int = 0) -> int:
-    """`so_far` is the checksum of the bytes that came before."""
+    """The CRC-32C of a buffer. `so_far` is the checksum of the bytes that came before it."""
     import google_crc32c  # reading local shards does not need it
 
     if type(buffer) is not bytes:
@@ -25,7 +25,7 @@ def crc32c(buffer: Any, so_far: int = 0) -> int:
 
 
 def crc32c_of_file(path: Location) -> int:
-    """Streams the file, so its size does not matter."""
+    """The CRC-32C of a file of any size."""
     value = 0
     with storage.open_binary(path) as file:
         while block := file.read(_READ_BYTES):
@@ -34,13 +34,13 @@ def crc32c_of_file(path: Location) -> int:
 
 
 def crc32c_of_blocks(path: Location) -> list[int]:
-    """That of each block of a file."""
+    """The CRC-32C of each block of a file."""
     with storage.open_binary(path) as file:
         return [crc32c(block) for block in iter(lambda: file.read(CHECKED_BYTES), b"")]
 
 
 def crc32c_from_blocks(blocks: list[int], size: int) -> int:
-    """That of a file of `size` bytes, from those of its blocks."""
+    """The CRC-32C of a file of `size` bytes, computed from those of its blocks."""
     value = 0
     for number, block in enumerate(blocks):
         value = joined(value, block, min(CHECKED_BYTES, size - number * CHECKED_BYTES))
@@ -48,7 +48,7 @@ def crc32c_from_blocks(blocks: list[int], size: int) -> int:
 
 
 def joined(first: int, second: int, second_size: int) -> int:
-    """The checksum of two buffers, one after the other."""
+    """The checksum of two buffers one after the other, computed from their own checksums."""
     return _shifted(first, second_size) ^ second
 
 
@@ -58,6 +58,7 @@ def with_zeros(value: int, count: int) -> int:
 
 
 def _shifted(value: int, size: int) -> int:
+    """Moves a checksum past `size` bytes. A CRC is linear, so that is one multiplication."""
     return _product(value, _power(size)) if value else 0
 
 
@@ -73,6 +74,7 @@ def _power(size: int) -> int:
 
 
 def _product(left: int, right: int) -> int:
+    """Multiplies two polynomials, modulo the one that defines CRC-32C."""
     product = 0
     while left:
         if left & _ONE:

@@ -1,30 +1,38 @@
-"""A file of the input, as it was when the job was planned."""
+"""A file of the input as it was when the job was planned, and local copies of such files.
+
+Some libraries read only real files, so an object is copied for them, once on each machine.
+"""
 
 import errno
+import hashlib
 import os
+import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from trainshards import storage
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.storage.copies import kept_copy
 from trainshards.storage.locations import Location
+from trainshards.storage.private import private_folder
 
 R = TypeVar("R")
 Taps = Mapping["InputFile", Callable[[BinaryIO], BinaryIO]]
 
 _COPY_BYTES = 2**23
 _taps: ContextVar[Taps | None] = ContextVar("taps", default=None)
+# A copy may go once whoever asked for it has had the time to open it.
+_MAY_GO_SECONDS, _MUST_GO_SECONDS = 60, 86_400
 
 
 @dataclass(frozen=True)
 class InputFile:
-    """A file, with what tells whether it has changed.
+    """A file or an object, with the facts that show whether it has changed since.
 
     Attributes:
         version: The modification time, ETag or generation.
@@ -97,7 +105,10 @@ class InputFile:
 
 @contextmanager
 def tapping(taps: Taps) -> Iterator[None]:
-    """Passes each stream of these files that the block opens through the file's function."""
+    """Within the block, each stream opened from one of these files is wrapped by its function.
+
+    That lets a task digest a file from the bytes that its reader asks for anyway.
+    """
     token = _taps.set(taps)
     try:
         yield
@@ -106,21 +117,21 @@ def tapping(taps: Taps) -> Iterator[None]:
 
 
 def for_each_file(function: Callable[[InputFile], R], files: Sequence[InputFile]) -> list[R]:
-    """Keeps the order, and works on several at once if the first lies in a store."""
+    """Maps `function` over the files in order, in threads if the first lies in a store."""
     return storage.for_each(files[0].location, function, files) if files else []
 
 
 def for_each_folder(
     function: Callable[[Location], R], files: Sequence[InputFile]
 ) -> dict[Location, R]:
-    """Likewise for each folder that holds some of the files."""
+    """Calls `function` once for each folder that holds some of the files, by folder."""
     folders = list(dict.fromkeys(file.location.parent for file in files))
     results = storage.for_each(folders[0], function, folders) if folders else []
     return dict(zip(folders, results, strict=True))
 
 
 def local_paths(files: Sequence[InputFile]) -> list[Path]:
-    """The files of one folder, or else copies of them that lie together."""
+    """Local paths for the files of one folder. Objects are first copied into one folder."""
     if isinstance(files[0].location, Path):
         return [Path(file.path) for file in files]
 
@@ -130,3 +141,68 @@ def local_paths(files: Sequence[InputFile]) -> list[Path]:
 
     folder = kept_copy(repr(files), sum(file.size for file in files), download)
     return [folder / file.name for file in files]
+
+
+class Stamp(NamedTuple):
+    """What any write to a local file changes. A copy may keep the mtime, but not the ctime."""
+
+    size: int
+    modified_at: int
+    changed_at: int
+    inode: int
+
+
+def stamp_of(path: str | Path) -> Stamp | None:
+    """A local file's stamp as of now, or None if it is absent."""
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def kept_copy(identity: str, size: int, download: Callable[[Path], None]) -> Path:
+    """Gives a folder that `download` fills once per machine, however many processes ask for it.
+
+    It is filled anew if any of its files has been written to or removed since.
+    """
+    from filelock import FileLock  # reading local shards does not need it
+
+    cache = private_folder("beam-jobs-copies")
+    folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    with FileLock(folder.with_suffix(".lock")):
+        record = folder.with_suffix(".stamps")
+        if not (folder.exists() and record.exists() and record.read_bytes() == _stamps_in(folder)):
+            storage.remove(folder)
+            _make_room(cache, size)
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            download(partial)
+            for file in partial.iterdir():  # or a power cut could damage it and leave its stamp
+                storage.sync(file)
+            partial.rename(folder)
+            record.write_bytes(_stamps_in(folder))
+        os.utime(folder)
+    return folder
+
+
+def _stamps_in(folder: Path) -> bytes:
+    return repr([(file.name, stamp_of(file)) for file in sorted(folder.iterdir())]).encode()
+
+
+def _make_room(cache: Path, size: int) -> None:
+    """Removes the copies that are a day old, and more if the disk is short of room for `size`.
+
+    The least recently used go first. Whoever has a removed copy open goes on reading it.
+    """
+    used = {}
+    for folder in cache.iterdir():
+        with suppress(FileNotFoundError):
+            used[folder] = folder.stat().st_mtime
+    for folder in sorted(used, key=used.__getitem__):
+        with suppress(FileNotFoundError):
+            is_tight = shutil.disk_usage(cache).free < 2 * size
+            idle = time.time() - folder.stat().st_mtime
+            if not folder.suffix and idle > (_MAY_GO_SECONDS if is_tight else _MUST_GO_SECONDS):
+                shutil.rmtree(folder.rename(folder.with_suffix(".old")), ignore_errors=True)

@@ -1,7 +1,11 @@
-"""From what a user typed to a list of files, in natural order."""
+"""From what a user typed to a list of files in natural order, and of those left out.
+
+A disk and an object store follow the same rules.
+"""
 
 import fnmatch
 import glob
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -10,10 +14,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from trainshards.core.display import as_size, one_line
+from trainshards.core.display import UNPRINTABLE, as_size, one_line
 from trainshards.core.errors import JobError, UsageError
-from trainshards.storage.files import InputFile
-from trainshards.storage.globs import Globs, matching_objects
+from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.locations import PathLike, locate
 from trainshards.storage.objects import ObjectPath
 
@@ -45,6 +48,81 @@ _NEVER_DATA = {
     ),
 }
 _ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.\w+)?)$")
+_POINTER_START = b"version https://git-lfs.github.com/spec/"
+_POINTER_SIZES = range(120, 200)  # three lines, of which only the size varies in length
+_NAMES_SHOWN = 5
+_MEDIA = re.compile(r"\.(png|jpe?g|gif|webp|ico|psd|mp[34]|wav|flac|ogg|mov|[ot]tf|woff2?)$", re.I)
+
+
+class Globs(NamedTuple):
+    """The user's choice among the files of the input. `matches` says how a glob is read."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    def includes(self, path: str, root: str) -> list[str]:
+        """The globs of `include` that match."""
+        return [one for one in self.include if matches(one, path, root)]
+
+    def excludes(self, path: str, root: str) -> bool:
+        """Whether a glob of `exclude` matches."""
+        return any(matches(one, path, root) for one in self.exclude)
+
+
+def matches(pattern: str, path: str, root: str) -> bool:
+    """Whether the glob matches the end of the path, or of one of its folders below `root`.
+
+    So `*.txt`, `drafts`, `data/drafts/*.txt` and the whole path all match /data/drafts/a.txt, if
+    the search began in /data. `root` is the input that gave the path.
+    """
+    names = path.split("/")
+    above = min(len(os.path.commonprefix([names, root.split("/")])), len(names) - 1)
+    # Both are reversed, so that matching their starts matches their ends.
+    parts = pattern.removeprefix("./").rstrip("/").split("/")[::-1]
+    return any(_starts_like(names[:end][::-1], parts) for end in range(len(names), above, -1))
+
+
+def literal(path: str) -> str:
+    """A glob for exactly this path, which can be printed and does not look like a flag."""
+    escaped = UNPRINTABLE.sub("?", glob.escape(path)).replace("`", "[`]")
+    return re.sub("^-", "[-]", escaped)
+
+
+def matching_objects(pattern: ObjectPath) -> list[tuple[InputFile, bool]]:
+    """Finds the objects that a path or a glob names, each with whether it is hidden.
+
+    A folder that exists is taken literally, even if its name looks like a glob.
+    """
+    if info := pattern.info():
+        return [(InputFile(pattern, info.size, info.version), False)]
+    folder = pattern
+    while folder.key and not folder.is_dir():
+        if not re.search(r"[*?[]", folder.key):
+            return []
+        folder = folder.parent
+    parts = [part for part in pattern.key.removeprefix(folder.key).split("/") if part]
+    return [
+        (InputFile(folder / key, size, version, named=False), "/." in f"/{key}")
+        for key, size, version in folder.objects()
+        if _starts_like(key.split("/"), parts)
+    ]
+
+
+def would_match(pattern: str, path: str) -> bool:
+    """Whether a search for `pattern` would find `path`, if there were such a file."""
+    parts, names = pattern.split("/"), path.split("/")
+    while parts and names and parts[0] == names[0]:
+        del parts[0], names[0]
+    return _starts_like(names, parts)
+
+
+def _starts_like(names: list[str], parts: list[str]) -> bool:
+    """Whether the pattern matches the path, or a folder that holds it."""
+    if not (parts and names):
+        return not parts
+    if parts[0] == "**":
+        return any(_starts_like(names[skip:], parts[1:]) for skip in range(len(names)))
+    return fnmatch.fnmatchcase(names[0], parts[0]) and _starts_like(names[1:], parts[1:])
 
 
 class Skipped(NamedTuple):
@@ -57,7 +135,7 @@ class Skipped(NamedTuple):
 
 @dataclass
 class Listing:
-    """The files to read, and by reason those that are left out.
+    """The files to read, and the paths that are left out, grouped by the reason.
 
     Attributes:
         found_by: The folder or glob that led to each path, but for those that the user named.
@@ -81,7 +159,8 @@ class Listing:
 
     def reason_to_skip(self, path: str, pattern: str) -> str | None:
         """Why a file that `pattern` gave is left out by its name, if it is."""
-        name, including = os.path.basename(path), self.globs.includes(path, pattern)
+        name = os.path.basename(path)
+        including = self.globs.includes(path, pattern)
         if self.globs.excludes(path, pattern):
             return EXCLUDED
         # An archive that is named is searched like a folder that is named.
@@ -99,7 +178,7 @@ class Listing:
         return {*self.skipped[EXCLUDED], *self.skipped[NOT_INCLUDED]}
 
     def is_new(self, file: InputFile) -> bool:
-        """Whether it is to be read, and is not among those that are held."""
+        """Whether the file has to be read, because the output does not hold its content yet."""
         return file.path not in self.held
 
     def leave_out(self, paths: Collection[str], reason: str) -> None:
@@ -120,7 +199,7 @@ class Listing:
             names = [*map(os.path.basename, paths[:3]), *(["..."] if paths[3:] else [])]
             size = sum(self.sizes.get(path, 0) for path in paths)
             line = f"Skipped {len(paths):,} ({reason}): {', '.join(names)}"
-            if paths:
+            if paths:  # looking a reason up leaves an empty list
                 lines.append(one_line(f"{line} ({as_size(size)})" if size else line))
         return tuple(lines)
 
@@ -150,7 +229,7 @@ def list_files(
     outputs = {os.path.realpath(folder) for folder in exclude if os.path.isdir(folder)}
     seen: set[str] = set()
     for pattern in patterns:
-        if output := _holder(pattern, exclude):
+        if output := _folder_around(pattern, exclude):
             raise JobError(
                 f"The output folder {output} holds the job's own input. Choose another `output`."
             )
@@ -172,7 +251,9 @@ def _never_data(name: str) -> str | None:
 
 
 def _visit(path: str, pattern: str, outputs: set[str], seen: set[str], listing: Listing) -> None:
-    if not (named := path == pattern):
+    """Adds a local path to the listing, or notes why it is skipped. It enters folders."""
+    named = path == pattern
+    if not named:
         listing.found_by.setdefault(path, pattern)
     file = InputFile.at(Path(path), named) if os.path.isfile(path) else None
     if file:
@@ -201,11 +282,12 @@ def _visit(path: str, pattern: str, outputs: set[str], seen: set[str], listing: 
 
 
 def _list_objects(pattern: ObjectPath, exclude: Sequence[str], listing: Listing) -> None:
+    """Adds the objects that match to the listing, by the rules that `_visit` applies on a disk."""
     if not (found := matching_objects(pattern)):
         raise JobError(f"No file matches {pattern}.")
     seen = {file.path for file in listing.files}
     for file, is_hidden in sorted(found, key=lambda match: natural_key(match[0].path)):
-        if _holder(file.path, exclude):
+        if _folder_around(file.path, exclude):
             continue
         if not file.named:
             listing.found_by.setdefault(file.path, str(pattern))
@@ -221,24 +303,24 @@ def _list_objects(pattern: ObjectPath, exclude: Sequence[str], listing: Listing)
 def _matches(pattern: str, exclude: Sequence[str]) -> list[str]:
     if os.path.exists(pattern):
         return [pattern]
-    matches = [path for path in _glob(pattern) if not _holder(path, exclude)]
+    matches = [path for path in _glob(pattern) if not _folder_around(path, exclude)]
     if not matches:
         raise JobError(f"No file matches {pattern}.")
     return sorted(matches, key=natural_key)
 
 
-def _holder(path: str, folders: Sequence[str]) -> str | None:
+def _folder_around(path: str, folders: Sequence[str]) -> str | None:
     return next((folder for folder in folders if is_within(path, folder)), None)
 
 
 def natural_key(path: str) -> tuple[list[list[str | int]], str]:
-    """Sorts 2 before 10."""
+    """A key that sorts the numbers in a path by their value, so that 2 comes before 10."""
     parts = [re.split(r"([0-9]+)", name) for name in path.split("/")]
     return [[int(run) if i % 2 else run for i, run in enumerate(part)] for part in parts], path
 
 
 def is_within(path: str, folder: str) -> bool:
-    """A folder is within itself. Local links are followed."""
+    """Whether the path is the folder or lies in it. Local links are followed."""
     if "://" in path or "://" in folder:
         return f"{path}/".startswith(f"{folder}/")
     real_folder = os.path.realpath(folder)
@@ -246,9 +328,34 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def _glob(pattern: str) -> Iterator[str]:
-    """The folders that exist are taken literally, so that `d[1]/*` never reads `d1`."""
+    """Expands a glob. Folders that exist are taken literally, so `d[1]/*` never reads `d1`."""
     folder = os.path.dirname(pattern)
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     for match in glob.iglob(os.path.relpath(pattern, folder), root_dir=folder, recursive=True):
         yield os.path.join(folder, match)
+
+
+def is_pointer(file: InputFile) -> bool:
+    """Whether the file is a pointer of Git LFS. Only files of a pointer's size are opened."""
+    return file.size in _POINTER_SIZES and file.head(len(_POINTER_START)) == _POINTER_START
+
+
+def pointers_error(paths: Sequence[str]) -> JobError:
+    """The error that names pointers of Git LFS, and says how to get the real files."""
+    names = [*paths[:_NAMES_SHOWN], "..."] if len(paths) > _NAMES_SHOWN else paths
+    headline = f"Git LFS pointers stand in the place of {len(paths):,} of the input's files:"
+    remedy = "Run `git lfs pull` in their repository to download the files."
+    return JobError("\n".join([headline, *(f"  {one_line(name)}" for name in names), remedy]))
+
+
+def refuse_pointers(listing: Listing) -> None:
+    """Raises JobError if Git LFS has left pointers in the place of some of the files.
+
+    Pointers to pictures and the like are only skipped, since no job reads those.
+    """
+    small = [file for file in listing.files if file.size in _POINTER_SIZES]
+    pointers = list(itertools.compress(small, for_each_file(is_pointer, small)))
+    if needed := [file.path for file in pointers if file.named or not _MEDIA.search(file.name)]:
+        raise pointers_error(needed)
+    listing.leave_out({file.path for file in pointers}, "media that `git lfs pull` has not fetched")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def private_folder(name: str) -> Path:
-    """This user's folder of that name in TMPDIR, which it makes if need be."""
+    """Gives this user's private folder of that name in TMPDIR, and makes it if need be."""
     return make_private(Path(tempfile.gettempdir(), f"{name}-{os.getuid()}"))
 
 

@@ -1,1 +1,5 @@
-from trainshards.storage.objects import Store as Store
+"""Forwards to `trainshards.storage.objects`."""
+
+from trainshards.storage.objects import Store
+
+__all__ = ["Store"]

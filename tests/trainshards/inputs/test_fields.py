@@ -9,7 +9,7 @@ from tests.support.jobs import run
 from tests.support.outputs import ids_of, manifest_of, rejects_of
 from tests.support.tokenizers import GPT2
 from trainshards.errors import JobError
-from trainshards.inputs import plan, trial
+from trainshards.inputs import plan, read_task
 
 
 def written(path, records):
@@ -68,7 +68,7 @@ def test_a_reject_carries_the_records_id(path, field, ids):
 @pytest.fixture
 def small_trial(monkeypatch):
     monkeypatch.setattr(plan, "_SMALLEST_PORTION", 100)
-    monkeypatch.setattr(trial, "_FEWEST_RECORDS", 50)
+    monkeypatch.setattr(read_task, "_FEWEST_RECORDS", 50)
 
 
 @pytest.mark.usefixtures("small_trial")

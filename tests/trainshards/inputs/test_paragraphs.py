@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.jobs import written
 from tests.support.outputs import manifest_of, reasons_by_position, rows_of
-from trainshards.inputs.documents import TextParser
 from trainshards.inputs.records import RecordSource, lines
+from trainshards.inputs.records.parser import TextParser
 from transforms import ReadBertCorpus
 
 CLEAN = "One.\nTwo.\n\nThree, naïve.\n\nFour.\nFive.\n"

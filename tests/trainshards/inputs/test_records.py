@@ -16,10 +16,9 @@ from tests.support.outputs import ids_of, manifest_of, reasons_by_position, reje
 from tests.support.records import chunks, rejects, saved, texts
 from trainshards.errors import DamagedFileError, JobError
 from trainshards.inputs import plan
-from trainshards.inputs.documents import TextParser
 from trainshards.inputs.records import RecordSource, lines
-from trainshards.inputs.records.parser import NOT_UNICODE
-from trainshards.storage import compression
+from trainshards.inputs.records.parser import NOT_UNICODE, TextParser
+from trainshards.storage import decoding
 
 TEXTS = ["first", "中文 😀", "two\nlines\u2028", 'a "quote"', "last"]
 CLEAN = json_lines({"text": text} for text in TEXTS)
@@ -260,8 +259,8 @@ def test_blank_lines_cost_no_step_each():
 
 
 def test_zstd_with_the_largest_window(tmp_path):
-    parameter = compression.zstd.CompressionParameter
-    packer = compression.zstd.ZstdCompressor(options={parameter.window_log: 31})
+    parameter = decoding.zstd.CompressionParameter
+    packer = decoding.zstd.ZstdCompressor(options={parameter.window_log: 31})
     content = packer.compress(CLEAN.encode()) + packer.flush()
     assert content[5] >> 3 == 31 - 10  # the frame asks for the whole window
     assert texts(saved(tmp_path / "a.jsonl.zst", content)) == TEXTS

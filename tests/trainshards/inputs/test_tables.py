@@ -134,6 +134,10 @@ def test_convert_says_which_columns_stayed_text(tmp_path):
     assert notice == "The first row of a.csv gave the columns: id (int64), score (string)."
 
 
+def test_a_whole_sheet_of_empty_rows_is_passed_over(tmp_path):
+    assert texts(saved(tmp_path / "a.csv", "text,n\n" + ",\n" * (2**20 + 1) + "a,1\n")) == ["a"]
+
+
 def test_versions_stay_apart(tmp_path):
     (chunk,) = chunks(saved(tmp_path / "a.csv", "text,v\na,1.1\nb,1.10\n"), keep=("v",))
     assert chunk.table["v"].to_pylist() == ["1.1", "1.10"]
@@ -149,9 +153,8 @@ def test_a_table_is_never_taken_for_lines_of_text(tmp_path):
     [
         ("Entry not found", "only the line 'Entry not found'"),
         ("文本\n你好\n".encode("gbk"), "encoding=gbk"),
-        ("text,n\n" + ",\n" * (2**20 + 1), "empty rows"),
     ],
-    ids=["an error", "another encoding", "empty rows"],
+    ids=["an error", "another encoding"],
 )
 def test_what_is_no_usable_table_is_named(tmp_path, content, said):
     with pytest.raises(JobError, match=said):

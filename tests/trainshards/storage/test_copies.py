@@ -4,7 +4,7 @@ import tempfile
 import time
 from types import SimpleNamespace
 
-from trainshards.storage.copies import kept_copy
+from trainshards.storage.files import kept_copy
 
 
 def test_a_full_disk_loses_the_least_recently_used_copies(tmp_path, monkeypatch):

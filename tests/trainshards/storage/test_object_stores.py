@@ -52,11 +52,13 @@ def test_each_job_on_gcs(tmp_path, gcs, job):
 
 
 def test_the_command_on_s3_is_killed_mid_upload_and_resumes(tmp_path, s3, moto):
+    import boto3
+
     database = codegeex_lmdb(tmp_path / "db", token_rows(6000))
     flags = {"num_shards": 2, "format": "bin"}
     run("codegeex", **flags, input=database, output=tmp_path / "local")
     flags |= {"input": upload(database, f"{s3}/db"), "output": f"{s3}/out", "s3_endpoint_url": moto}
-    client = locate(s3).store._client
+    client = boto3.client("s3", endpoint_url=moto)
     line = command_line("codegeex", **flags)
     with subprocess.Popen(line, env=os.environ | {"TMPDIR": str(tmp_path)}) as job:
         while not any(

@@ -9,7 +9,7 @@ import tempfile
 import pytest
 
 from trainshards.storage.cache import Cache
-from trainshards.storage.copies import kept_copy
+from trainshards.storage.files import kept_copy
 from trainshards.tokenizer import cache as tokenizers
 
 CACHES = {

@@ -47,7 +47,10 @@ class Keys:
 
 
 def scan_keys(name: str, transaction: Any) -> Keys:
-    """Walks every key, since a count that looks right can hide a gap and a stray key."""
+    """Finds a database's runs of keys and its gaps.
+
+    It walks every key, since a count that looks right can hide a gap and a stray key.
+    """
     runs: list[KeyRun] = []
     strays: list[str] = []
     cursor = transaction.cursor().iternext(values=False)
@@ -74,6 +77,7 @@ def scan_keys(name: str, transaction: Any) -> Keys:
     if stated is not None and length != present:
         said = f"{length:,}" if length is not None else "no number"
         notices.append(f"{name} has {present:,} records, but its 'length' key says {said}.")
+    # Keys such as timestamps were never meant to be consecutive.
     if sum(gap.size for gap in gaps) > max(present, _ALWAYS_A_GAP):
         notices.append(f"The keys of {name} are far apart, so none is taken for missing.")
         gaps = []
@@ -83,7 +87,7 @@ def scan_keys(name: str, transaction: Any) -> Keys:
 
 
 def _runs_of(keys: pa.Array) -> Iterator[KeyRun]:
-    """Keys of one length come from the cursor in numeric order."""
+    """Finds the runs of consecutive numbers. Keys of one length are in numeric order already."""
     digits = pc.binary_length(keys).to_numpy()
     numbers = keys.cast(pa.string()).cast(pa.int64()).to_numpy()
     for width in np.unique(digits).tolist():
@@ -95,6 +99,7 @@ def _runs_of(keys: pa.Array) -> Iterator[KeyRun]:
 
 
 def _gaps(runs: list[KeyRun], length: int | None) -> Iterator[KeyRun]:
+    """Yields the runs of keys that are missing. `length` is what the database says it holds."""
     if not runs:
         return
     # Keys may start anywhere, unless the stated length shows that they started at 0.

@@ -19,9 +19,8 @@ from trainshards.formats.lmdb.pickles.loader import load_plain, load_record, pla
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import Keep, KeptValues
 from trainshards.inputs.lmdb.keys import KeyRun
-from trainshards.inputs.records.parser import Parser
+from trainshards.inputs.records.parser import Parser, as_integers, reject_bad_ids
 from trainshards.inputs.records.portion import ChunkBuilder
-from trainshards.inputs.token_ids import as_integers, reject_bad_ids
 from trainshards.storage.files import InputFile
 
 MAX_VALUE_BYTES = 32 * 2**20
@@ -55,7 +54,7 @@ class KeyRange:
 
     @property
     def records(self) -> int:
-        """Counts missing and stray keys too, since each becomes a reject."""
+        """The number of its keys. Missing and stray ones count too, since each becomes a reject."""
         return sum(run.size for run in self.runs) + len(self.strays)
 
     @property
@@ -69,7 +68,7 @@ class KeyRange:
             yield from batch.items()
 
     def batches(self) -> Iterator["KeyBatch"]:
-        """Each is of about a CPU's cache in size, and is valid only until the next is taken."""
+        """Yields batches that about fill a CPU's cache. Each is valid until the next is taken."""
         step = min(_MOST_KEYS_PER_BATCH, 1 + _BATCH_BYTES // self.record_size)
         path = local_database(self.file)
         with open_database(path) as database, database.begin(buffers=True) as reader:
@@ -150,7 +149,7 @@ class _DictsBuilder:
         try:
             if isinstance(value, str):
                 raise BadRecordError(value)
-            self._records.add(int(key), load_plain(value), len(value), "")
+            self._records.add(int(key), load_plain(value), len(value))
         except BadRecordError as error:
             self.account.reject(key, str(error))
 
@@ -168,7 +167,10 @@ class _IdsBuilder:
         self._has_unread_items = False
 
     def add_alike(self, batch: KeyBatch) -> bool:
-        """Takes a whole batch of usual records if there is room for it, and else none."""
+        """Adds a whole batch at once, if its records are pickled alike and there is room.
+
+        Otherwise it adds nothing and gives False, and the records have to come one by one.
+        """
         if self._kept:
             return False
         if len(batch.views) < _FEWEST_ALIKE or any(view is None for view in batch.views):

@@ -26,12 +26,10 @@ from trainshards.formats.lmdb.database import (
 from trainshards.inputs.lmdb.keys import KeyRun, Keys, scan_keys
 from trainshards.inputs.lmdb.portion import KeyRange, LMDBPortion, database_name
 from trainshards.inputs.options import LMDBOptions
-from trainshards.inputs.plan import Plan, Source, grouped
-from trainshards.inputs.surveys import Finding, Findings, Survey
-from trainshards.storage.compression import compression_of
+from trainshards.inputs.plan import Finding, Findings, Plan, Source, Survey, grouped
+from trainshards.storage.decoding import compression_of
 from trainshards.storage.files import InputFile, for_each_file
-from trainshards.storage.globs import Globs
-from trainshards.storage.listing import Listing, Paths, as_patterns
+from trainshards.storage.listing import Globs, Listing, Paths, as_patterns
 from trainshards.storage.locations import PathLike
 
 DEFAULT_RECORDS_PER_CHUNK = 4096
@@ -48,7 +46,7 @@ class LMDBSource(Source):
     records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK
 
     def plan_for(self, listing: Listing) -> Plan:
-        """Reads only the start of each file. The keys are scanned when the plan is cut."""
+        """Finds the databases by their first bytes. Their keys are scanned when the plan is cut."""
         others = [file for file in listing.files if not is_lock_file(file.name)]
         heads = zip(others, for_each_file(lambda file: file.head(32), others), strict=True)
         files = [file for file, head in heads if _is_database(file, head, listing)]
@@ -110,6 +108,7 @@ def holds_lmdb(paths: Paths, output: PathLike, globs: Globs) -> bool:
 
 
 def _is_database(file: InputFile, head: bytes, listing: Listing) -> bool:
+    """Whether the file is LMDB. If not, it is listed as skipped, or refused if it should be."""
     name = file.name
     if is_lmdb(head):
         return True
@@ -137,6 +136,7 @@ def _scan(file: InputFile) -> Finding:
 
 
 def _first_key(portion: LMDBPortion) -> LMDBPortion:
+    """Shrinks a portion to its first key, as a probe."""
     first = portion.ranges[0]
     runs = [run._replace(size=1) for run in first.runs[:1]]
     return replace(portion, ranges=[replace(first, runs=runs)])

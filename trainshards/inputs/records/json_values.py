@@ -13,9 +13,8 @@ from trainshards.inputs.records.parser import NOT_UNICODE
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _LONGEST_LITERAL = 16  # an error this near the end of the buffer may only mean that it ends
-_DIGITS_AS_ZEROS = bytes(
-    48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256)
-)
+# Turns each digit into 0, and all else but the point into a space.
+_DIGITS_AS_ZEROS = re.sub(rb"[1-9]", b"0", re.sub(rb"[^0-9.]", b" ", bytes(range(256))))
 _LONG_INTEGER = b" " + b"0" * 19
 
 
@@ -41,7 +40,10 @@ def parse_json(data: bytes) -> Any:
 
 
 def _may_be_rounded(value: Any, data: bytes) -> bool:
-    """orjson makes a float of an integer beyond 64 bits. Records of text are not searched."""
+    """Whether the line may have an integer beyond 64 bits, which orjson turns into a float.
+
+    To save time, a record is searched only if it has a list or a huge float.
+    """
     for field in value.values() if type(value) is dict else (value,):
         if type(field) is not str and (
             type(field) is list or (type(field) is float and abs(field) >= 2**63)
@@ -53,7 +55,7 @@ def _may_be_rounded(value: Any, data: bytes) -> bool:
 
 
 def _as_float(text: str) -> float | int:
-    """A number such as 1e999 is not to pass for infinity, so it becomes one that no type holds."""
+    """Parses a float. One such as 1e999 becomes a huge integer, so as not to pass for infinity."""
     return number if math.isfinite(number := float(text)) else 2**1024
 
 
@@ -61,7 +63,7 @@ _DECODER = json.JSONDecoder(parse_float=_as_float)
 
 
 class JsonStream:
-    """The elements of top-level arrays, and other top-level values, each with its size.
+    """Yields the elements of top-level arrays, and other top-level values, each with its size.
 
     There is no telling where a broken value ends, so one makes the whole file damaged.
     """
@@ -83,6 +85,7 @@ class JsonStream:
                     raise self._damaged("expected , or ]", self._position)
 
     def _peek(self) -> str:
+        """Skips white space and gives the next character, which is empty at the end."""
         while True:
             self._position = _SPACE.match(self._text, self._position).end()  # type: ignore[union-attr]
             if self._position < len(self._text) or not self._read_more():
@@ -94,6 +97,7 @@ class JsonStream:
         return found
 
     def _value(self) -> tuple[Any, int]:
+        """Parses the next value, and reads on for as long as it may go beyond the buffer."""
         self._peek()
         while True:
             try:
@@ -110,7 +114,7 @@ class JsonStream:
                 return value, size
 
     def _read_more(self) -> bool:
-        """Doubles what is left, so that a long value is parsed in linear time."""
+        """Doubles the unparsed text, so that a long value takes linear time. False at the end."""
         left = len(self._text) - self._position
         if left > lines.MAX_RECORD_BYTES:
             raise self._damaged(str(lines.too_large()), self._position)

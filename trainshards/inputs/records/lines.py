@@ -7,12 +7,12 @@ from typing import Any, BinaryIO
 
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.records.parser import Found
-from trainshards.storage.compression import BLOCK_BYTES
+from trainshards.storage.decoding import BLOCK_BYTES
 
-BLANK = object()
+BLANK = object()  # stands for a record where a line is blank
 MAX_RECORD_BYTES = 2**27
 _LINES_AT_ONCE = 2**12  # of a block; if it has more, they may be mostly blank
-_SPARSE = 32
+_SPARSE = 32  # a text is nearly all blank if no more than one byte in so many is not
 
 
 def too_large() -> BadRecordError:
@@ -21,7 +21,11 @@ def too_large() -> BadRecordError:
 
 
 def range_blocks(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
-    """The lines that start from byte `start` up to `stop`, whole."""
+    """Yields in blocks the lines whose first byte lies from `start` up to `stop`.
+
+    It skips the end of a line that began earlier, and reads on past `stop` to finish its last one.
+    So neighbouring ranges give each line exactly once.
+    """
     position = file.seek(max(0, start - 1))
     in_earlier_line, ends_line = start > 0, True
     while position < stop and (block := file.read(min(BLOCK_BYTES, stop - position))):
@@ -41,39 +45,33 @@ def range_blocks(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
 def numbered_lines(
     blocks: Iterable[bytes], blank: bytes = b" \t\r\n", *, at_returns: bool = True
 ) -> Iterator[tuple[int, bytes | None]]:
-    """Counts from 1, and gives None for a line above the size limit.
+    """Yields each line with its number, from 1. A line above the size limit is None.
 
     Lines that hold only `blank` characters are left out where they are many, but never the last.
     With `at_returns`, a lone carriage return ends a line too.
     """
-    parts: list[bytes] = []
-    size = number = 0
-    for block in _without_bare_returns(blocks) if at_returns else blocks:
-        first, *others = block.split(b"\n", _LINES_AT_ONCE)
-        size += len(first)
-        parts = [*parts, first] if size <= MAX_RECORD_BYTES else []
-        if not others:
+    number = 1
+    for text in whole_lines(_without_bare_returns(blocks) if at_returns else blocks):
+        if text is None:
+            yield number, None
+            number += 1
             continue
-        number += 1
-        yield number, b"".join(parts) if size <= MAX_RECORD_BYTES else None
-        whole_lines, newline, rest = others.pop().rpartition(b"\n")
-        yield from enumerate(others, number + 1)
-        number += len(others)
-        if newline:
-            yield from _filled_lines(whole_lines, number + 1, blank)
-            number += whole_lines.count(b"\n") + 1
-        parts, size = [rest], len(rest)
-    if size:
-        yield number + 1, b"".join(parts) if size <= MAX_RECORD_BYTES else None
+        *lines, rest = text.split(b"\n", _LINES_AT_ONCE)
+        yield from enumerate(lines, number)
+        number += len(lines)
+        if rest:
+            rest = rest.removesuffix(b"\n")
+            yield from _filled_lines(rest, number, blank)
+            number += rest.count(b"\n") + 1
 
 
 def whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
-    """About a block at a time, cut at a line's end. A line above the size limit is None."""
+    """Cuts the blocks anew so that each ends with a line. A line above the size limit is None."""
     parts: list[bytes | memoryview] = []
     size = 0
     for block in blocks:
         first, last = block.find(b"\n"), block.rfind(b"\n") + 1
-        size += first if last else len(block)
+        size += first if last else len(block)  # of the line that was begun in earlier blocks
         if not last:
             parts = [*parts, block] if size <= MAX_RECORD_BYTES else []
             continue
@@ -89,7 +87,7 @@ def whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
 def parsed(
     numbered: Iterable[tuple[int, bytes | None]], parse: Callable[[bytes], Any]
 ) -> Iterator[Found]:
-    """Gives BLANK for a blank line, and the BadRecordError for one that cannot be parsed."""
+    """Parses each line. A blank one gives BLANK, and a bad one gives its BadRecordError."""
     for number, line in numbered:
         if line is None:
             yield number, too_large(), 0
@@ -103,7 +101,11 @@ def parsed(
 
 
 def _filled_lines(text: bytes, number: int, blank: bytes) -> Iterator[tuple[int, bytes]]:
-    """Those that are not blank, and the last. It takes no time for each of the others."""
+    """Yields the lines of `text`, of which the first has this `number`.
+
+    If the text is nearly all blank, it jumps over the blank lines but the last, so that millions of
+    them cost no time.
+    """
     filled = len(text.translate(None, blank))
     if filled * _SPARSE > len(text):
         yield from enumerate(text.split(b"\n"), number)
@@ -117,12 +119,12 @@ def _filled_lines(text: bytes, number: int, blank: bytes) -> Iterator[tuple[int,
 
 
 def _without_bare_returns(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """A carriage return ends a line by itself too, as it does for Python's text files."""
+    """Turns each lone carriage return into a newline, as Python's text files do."""
     held = b""
     for block in blocks:
         block, held = held + block, b""
         if b"\r" in block:
-            if block.endswith(b"\r"):
+            if block.endswith(b"\r"):  # its newline may start the next block
                 block, held = block[:-1], b"\r"
             if block.count(b"\r") > block.count(b"\r\n"):
                 block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -131,10 +133,11 @@ def _without_bare_returns(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def whole(blocks: Iterable[bytes], limit: int) -> bytes | None:
-    """Returns None if there are more than `limit` bytes."""
+    """Joins the blocks, or gives None if they come to more than `limit` bytes."""
     parts, size = [], 0
     for block in blocks:
         parts.append(block)
-        if (size := size + len(block)) > limit:
+        size += len(block)
+        if size > limit:
             return None
     return b"".join(parts)

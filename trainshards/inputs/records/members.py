@@ -1,4 +1,4 @@
-"""Takes the members of an archive for the files of a folder."""
+"""Chooses and reads the members of an archive, by the same rules as the files of a folder."""
 
 import io
 import re
@@ -17,10 +17,9 @@ from trainshards.inputs.records.kinds import Guess, RecordFile, Rules, guess_kin
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.selection import select
 from trainshards.storage.archives import Member, members
-from trainshards.storage.compression import BLOCK_BYTES, HEAD_BYTES, compression_of, unpacked_head
+from trainshards.storage.decoding import BLOCK_BYTES, HEAD_BYTES, compression_of, unpacked_head
 from trainshards.storage.files import InputFile
-from trainshards.storage.lfs import is_pointer, refuse_pointers
-from trainshards.storage.listing import HIDDEN, NOT_A_FILE, Listing
+from trainshards.storage.listing import HIDDEN, NOT_A_FILE, Listing, is_pointer, refuse_pointers
 
 _OUR_MANIFEST = re.compile(rb'\{\s*"creator":\s*"%s"' % CREATOR.encode())
 _CACHE_OF_MAP = re.compile(r"(^|/)cache-\w+\.arrow$")
@@ -30,7 +29,7 @@ _PACKED_HEAD_BYTES = 2**21  # bz2 gives nothing before it has a whole block
 
 @dataclass(frozen=True)
 class _MemberFile(InputFile):
-    """Its path is the archive's and its own. `content` is a copy of it, or of its start."""
+    """A member, under the archive's path and its own. `content` is a copy of it or of its start."""
 
     content: bytes | Path = field(default=b"", compare=False, repr=False)
 
@@ -43,9 +42,10 @@ class _MemberFile(InputFile):
 def member_files(
     archive: RecordFile, file: BinaryIO, parser: Parser, rules: Rules, notices: list[Notice]
 ) -> Iterator[RecordFile]:
-    """Gives those that are data, each valid until the next, and adds what it skips to `notices`.
+    """Yields the members that are data, and adds those that it skips to `notices`.
 
-    It goes through the archive twice, since what a member is depends on the others.
+    Each is valid until the next is taken. It goes through the archive twice, since whether a member
+    is data depends on the others.
     """
     path = archive.file.path
     globs = rules.globs
@@ -53,6 +53,7 @@ def member_files(
     if globs.include and (not archive.file.named or globs.includes(path, path)):
         globs = globs._replace(include=(*globs.include, "*"))
     listing = Listing([path], globs=globs, is_archive=True)
+    # The first pass reads only the start of each member.
     guesses, outputs = list[Guess](), list[str]()
     for number, member in enumerate(members(file, path, archive.compression)):
         # The version tells apart the members that share a name.
@@ -87,6 +88,7 @@ def member_files(
     notices += (f"In {one_line(archive.file.name)}: {notice}" for notice in listing.notices())
     notices += (SkippedMember(*one) for one in listing.skipped_files())
 
+    # The second pass reads the chosen members.
     with tempfile.TemporaryDirectory() as folder:
         for number, member in enumerate(members(file, path, archive.compression)):
             if source := chosen.get(f"{archive.file.version}/{number}"):
@@ -104,13 +106,14 @@ def _reason_to_skip(member: Member) -> str | None:
 
 
 def _start_of(member: Member) -> bytes:
+    """Reads enough of a member to tell its kind, even if it is compressed itself."""
     assert member.read
     start = member.read(HEAD_BYTES)
     return start + member.read(_PACKED_HEAD_BYTES) if compression_of(start) else start
 
 
 def _copy_of(member: Member, scratch: Path) -> bytes | Path:
-    """A large one goes to the disk. Readers go back and forth, which archives do not allow."""
+    """Copies a member, since readers seek and archives cannot. A large one goes to `scratch`."""
     assert member.read
     if member.size < BLOCK_BYTES:
         return member.read(BLOCK_BYTES)

@@ -18,41 +18,37 @@ _ENDS_OF_SPACES = frozenset(b" \t\r\v\f\x1c\x1d\x1e\x1f\x9f\xa0\xa8\xa9\xaf\xbf"
 }
 
 
-class Paragraphs:
-    """Gives each document at the number of its first line.
+def paragraph_records(
+    own: Lines, later: Lines = (), *, starts_file: bool = True
+) -> Iterator[Found]:
+    """Yields each document at the number of its first line, and then BLANK at the last line.
 
     Args:
         own: The numbered lines that start in the range.
-        later: Those after it, numbered from 1 again. Only a document's worth is read.
+        later: The lines after it, numbered from 1 again. Only a document's worth is read.
         starts_file: Whether the range is the first, which needs no blank line to begin.
-
-    Attributes:
-        line_count: How many of its own lines it has read.
     """
-
-    def __init__(self, own: Lines, later: Lines = (), *, starts_file: bool = True) -> None:
-        self.line_count = 0
-        self._own, self._later, self._starts_file = own, later, starts_file
-
-    def __iter__(self) -> Iterator[Found]:
-        document = _Document() if self._starts_file else None
-        for number, line in self._own:
-            is_blank = _is_blank(line)
-            if is_blank or number > self.line_count + 1:  # runs of blank lines are left out
-                yield from document.found() if document else ()
-                document = _Document()
-            if document and not is_blank:
-                document.add(number, line)
-            self.line_count = number
-        if document:
-            for expected, (number, line) in enumerate(self._later, 1):
-                if number > expected or _is_blank(line) or document.is_too_large:
-                    break
-                document.add(self.line_count + number, line)
-            yield from document.found()
+    document, line_count = _Document() if starts_file else None, 0
+    for number, line in own:
+        is_blank = _is_blank(line)
+        if is_blank or number > line_count + 1:  # runs of blank lines are left out
+            yield from document.found() if document else ()
+            document = _Document()
+        if document and not is_blank:
+            document.add(number, line)
+        line_count = number
+    if document:
+        for expected, (number, line) in enumerate(later, 1):
+            if number > expected or _is_blank(line) or document.is_too_large:
+                break
+            document.add(line_count + number, line)
+        yield from document.found()
+    yield line_count, lines.BLANK, 0  # the sink needs each range's count to renumber the lines
 
 
 class _Document:
+    """The lines of one document, gathered up to the size limit."""
+
     def __init__(self) -> None:
         self.is_too_large = False
         self._first_line = 0
@@ -66,7 +62,7 @@ class _Document:
             self._content += line.removesuffix(b"\r") + b"\n"
 
     def found(self) -> Iterator[Found]:
-        """Itself or its fault, or nothing if it has no line."""
+        """Yields the document or the reason to reject it, or nothing if it has no line."""
         if self.is_too_large:
             reason = f"{lines.too_large()}; put a blank line between documents"
             yield self._first_line, BadRecordError(reason), 0
@@ -83,7 +79,7 @@ class _Document:
 def _is_blank(line: bytes | None) -> bool:
     if not line:
         return line is not None
-    if line[-1] not in _ENDS_OF_SPACES:
+    if line[-1] not in _ENDS_OF_SPACES:  # which spares most lines the decoding
         return False
     # Files that were joined keep their byte order marks.
     return line.decode(errors="replace").replace("\ufeff", " ").isspace()

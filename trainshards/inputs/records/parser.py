@@ -3,20 +3,19 @@
 import array
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import date
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array
+from trainshards.core.arrays import Array, Ragged
 from trainshards.core.chunk import Chunk
 from trainshards.core.errors import BadRecordError
-from trainshards.core.field_paths import dead_end, follow, holder_of
+from trainshards.core.field_paths import dead_end, follow
 from trainshards.core.field_paths import field_names as field_names
-from trainshards.core.names import respelled, spelling_of
 from trainshards.inputs.accounts import RecordAccount
-from trainshards.inputs.token_ids import as_integers
+from trainshards.inputs.options import TextOptions
 
 Fields = Mapping[str, Any]
 # A position, the record or the BadRecordError that stands for it, and about its size.
@@ -33,14 +32,18 @@ class PlainText(NamedTuple):
 
 
 class SoleText(NamedTuple):
-    """The one field that makes a record's row, `unless` it has one of some others."""
+    """Says that a record's row is just the text in `field`, unless it has a field in `unless`."""
 
     field: str
     unless: tuple[str, ...] = ()
 
 
 class Parser(ABC):
-    """Raises BadRecordError to reject a record."""
+    """Makes a job's rows of each record. Any method may raise BadRecordError to reject one.
+
+    A subclass gives `fields`, `schema` and `rows`. The other methods let it take more kinds of
+    input.
+    """
 
     # A column to add, with the position of each row's record in the whole input, from 0.
     position_column: ClassVar[str | None] = None
@@ -64,7 +67,7 @@ class Parser(ABC):
 
     @abstractmethod
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
-        """Each has a value for each column of the schema. With none, the record is filtered."""
+        """Gives a record's rows, with a value for each column. If none, the record is filtered."""
 
     def chunk(self, account: RecordAccount, rows: Sequence[tuple[Any, ...]]) -> Chunk:
         """Makes a table of the rows that the account has accepted."""
@@ -75,7 +78,7 @@ class Parser(ABC):
 
     @property
     def sole_text(self) -> SoleText | None:
-        """A parser that has one is given whole columns of it, through `table_of`."""
+        """Allows the fast path, which reads one text from many lines at once for `table_of`."""
         return None
 
     def table_of(self, texts: pa.Array, path: str) -> pa.Table:
@@ -83,7 +86,10 @@ class Parser(ABC):
         return pa.Table.from_arrays([texts], schema=self.schema)
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
-        """Those to read of a file with these columns. All, if a reject will have to list them."""
+        """Chooses which of a file's columns to read.
+
+        If it knows none of them it takes all, so that a reject can list them.
+        """
         return [name for name in names if name in self.fields] or names
 
     def beside(self, names: Sequence[str]) -> "Parser":
@@ -119,7 +125,10 @@ class Parser(ABC):
         return False
 
     def unpack(self, container: Any) -> Iterator[Any]:
-        """Raises LookupError or TypeError if the container is not of its kind after all."""
+        """Yields the records in such an object.
+
+        Raises LookupError or TypeError if the object is not of its kind after all.
+        """
         yield container
 
     def is_grouped(self, head: bytes) -> bool:
@@ -131,41 +140,6 @@ class Parser(ABC):
         return [group]
 
 
-def columns_to_read(parser: Parser, schema: pa.Schema, also: str | None) -> list[str]:
-    """Those of a file that the parser wants, and the one that holds the field `also`."""
-    names = dict(zip(respelled(schema.names, parser.fields), schema.names, strict=True))
-    for path in parser.fields:
-        # The parser is shown a path as if it were a column, and gets the one that it leads into.
-        if "." in path and (holder := holder_of(path, schema.names)):
-            names.setdefault(path, holder)
-    wanted = [names[name] for name in parser.columns_among(list(names))]
-    if also and (holder := holder_of(also, schema.names)):
-        wanted.append(holder)
-    return list(dict.fromkeys(wanted))
-
-
-def columns_to_keep(keep: Sequence[str], schema: pa.Schema) -> list[str]:
-    """Those that hold the kept fields. All, if one is missing and a reject has to list them."""
-    holders = [holder_of(name, schema.names) for name in keep]
-    return list(dict.fromkeys(filter(None, holders) if all(holders) else schema.names))
-
-
-def id_columns(schema: pa.Schema) -> list[str]:
-    """The column that holds the records' own ids, if there is one."""
-    kinds = dict(zip(schema.names, schema.types, strict=True))
-    is_usable = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
-    names = filter(None, (spelling_of(name, kinds) for name in ID_FIELDS))
-    return [name for name in names if any(test(kinds[name]) for test in is_usable)][:1]
-
-
-def field_at(record: Any, name: str) -> Any:
-    """None if there is none. A dot steps into an object or a list, as in `messages.0.content`."""
-    value, steps_left = follow(record, name)
-    if steps_left:
-        return None
-    return value.isoformat() if isinstance(value, date) else value
-
-
 def with_paths(record: dict[str, Any], paths: Iterable[str]) -> dict[str, Any]:
     """Copies a record, and gives it a field for each path that leads to something in it."""
     reached = {path: follow(record, path) for path in paths}
@@ -173,22 +147,26 @@ def with_paths(record: dict[str, Any], paths: Iterable[str]) -> dict[str, Any]:
 
 
 def required(record: Fields, name: str, option: str | None = None) -> Any:
-    """A field that is there and not null. `option` is the one that names it, for text or ids."""
+    """Gives a field's value. Raises BadRecordError if it is missing or null.
+
+    `option` is the option that names the field, for the message to suggest other fields.
+    """
     if not isinstance(record, dict):
         raise BadRecordError(f"expected an object with the field {name!r}")
     if name not in record:
         _refuse_dead_end(record, name)
         usable = [field for field, value in record.items() if _is_text(value) or _is_ids(value)]
-        hint = f"set `{option}` to one of" if option and usable else "its fields are"
-        names = field_names(usable if option and usable else record)
-        raise BadRecordError(f"the record has no field {name!r}; {hint}: {names}")
+        hint = f"its fields are: {field_names(record)}"
+        if option and usable:
+            hint = f"set `{option}` to one of: {field_names(usable)}"
+        raise BadRecordError(f"the record has no field {name!r}; {hint}")
     if record[name] is None:
         raise BadRecordError(f"field {name!r} is null")
     return record[name]
 
 
 def text_field(record: Fields, name: str, option: str | None = None) -> str:
-    """Raises BadRecordError unless it holds valid text. `option` is the one that names it."""
+    """Gives a field's text, or raises BadRecordError. `option` is the one that names the field."""
     if option and isinstance(record, dict) and name not in record:
         _refuse_dead_end(record, name)
         raise BadRecordError(f"the record has no field {name!r}; {_advice(record, option)}")
@@ -202,7 +180,7 @@ def _refuse_dead_end(record: Fields, name: str) -> None:
 
 
 def _advice(record: Fields, option: str) -> str:
-    """Offers only the fields that would work."""
+    """Says what to do about a missing text field. It offers only the fields that would work."""
     if texts := [name for name, value in record.items() if _is_text(value)]:
         return f"set `{option}` to one of: {field_names(texts)}"
     advice = f"none of its fields is text: {field_names(record)}"
@@ -222,21 +200,21 @@ def _is_ids(value: Any) -> bool:
 
 
 def as_text(value: Any, name: str) -> str:
-    """Decodes bytes as UTF-8. Raises BadRecordError for other types and for invalid Unicode."""
+    """Gives a value as text, decoding bytes. Raises BadRecordError unless it is valid Unicode."""
     try:
         if isinstance(value, bytes):  # Parquet that was written without a string type
             return value.decode()
         if not isinstance(value, str):
             raise BadRecordError(f"field {name!r} is not a string")
         if not value.isascii():
-            value.encode()
+            value.encode()  # which fails on a lone surrogate
     except UnicodeError:
         raise BadRecordError(NOT_UNICODE) from None
     return value
 
 
 def list_field(record: Fields, name: str) -> list[Any]:
-    """Raises BadRecordError unless the field is there and is a list. Its items are not checked."""
+    """Gives a field's list, or raises BadRecordError. The items are not checked."""
     value = required(record, name)
     if not isinstance(value, list):
         raise BadRecordError(f"field {name!r} is not a list")
@@ -244,7 +222,7 @@ def list_field(record: Fields, name: str) -> list[Any]:
 
 
 def ids_field(record: Fields, name: str) -> Array:
-    """Raises BadRecordError unless the field is a list of whole numbers from 0 up."""
+    """Gives a field's token ids. Raises BadRecordError unless they are whole numbers from 0 up."""
     items = list_field(record, name)
     types = set(map(type, items))
     if not types <= {int, float}:
@@ -259,8 +237,72 @@ def ids_field(record: Fields, name: str) -> Array:
 
 
 def count_field(record: Fields, name: str) -> int:
-    """Takes 3.0 for 3. Raises BadRecordError unless it is a whole number from 0 to below 2**63."""
+    """Gives a field's whole number from 0 to below 2**63, or raises BadRecordError. 3.0 is 3."""
     value = required(record, name)
     if type(value) not in (int, float) or not 0 <= value < 2**63 or value != int(value):
         raise BadRecordError(f"field {name!r} is not a whole number from 0 up")
     return int(value)
+
+
+@dataclass(frozen=True)
+class TextParser(Parser):
+    """Takes each record for a document, and gives its text as the column `text`."""
+
+    always_lists_keep = True
+
+    text_field: str = TextOptions.text_field
+
+    @property
+    def fields(self) -> Sequence[str]:
+        """Only the text field."""
+        return [self.text_field]
+
+    @property
+    def schema(self) -> pa.Schema:
+        """One column of text."""
+        return pa.schema({"text": pa.large_string()})
+
+    @property
+    def sole_text(self) -> SoleText | None:
+        """Allows the fast path, unless a subclass overrides `cells`, which that path would skip."""
+        return SoleText(self.text_field) if type(self).cells is TextParser.cells else None
+
+    def columns_among(self, names: Sequence[str]) -> Sequence[str]:
+        """Chooses the text's column, or all if it is missing, so that the reject can offer one."""
+        return super().columns_among(names) if self.text_field in names else names
+
+    def from_text(self, text: str, path: str) -> Fields:
+        """Takes all of the text as the document."""
+        return {self.text_field: text}
+
+    def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
+        """Gives one row."""
+        return [self.cells(record, path)]
+
+    def cells(self, record: Fields, path: str) -> tuple[Any, ...]:
+        """The values for the columns of the schema."""
+        if text := text_field(record, self.text_field, "text_field"):
+            return (text,)
+        raise BadRecordError("the text is empty")
+
+
+def as_integers(numbers: Array) -> Array:
+    """Gives the numbers as integers that int64 holds, or raises BadRecordError. 3.0 is 3."""
+    if numbers.dtype.kind == "i" or (numbers.dtype.kind == "u" and numbers.itemsize < 8):
+        return numbers
+    is_float = numbers.dtype.kind == "f"
+    if is_float and not (np.isfinite(numbers) & (numbers == np.rint(numbers))).all():
+        raise BadRecordError("a value is a fraction, NaN or infinite")
+    if numbers.size and max(int(numbers.max()), -int(numbers.min())) >= 2**63:
+        raise BadRecordError("an id does not fit 64 bits")
+    if numbers.dtype == np.float64 and np.abs(numbers).max(initial=0) >= 2**53:
+        raise BadRecordError("an id is among floats, and too large for them to hold exactly")
+    return numbers.astype(np.int64)
+
+
+def reject_bad_ids(chunk: Chunk, column: str) -> Chunk:
+    """Rejects the rows that are empty or hold a negative id."""
+    rows = Ragged.from_arrow(chunk.table[column])
+    if rows.values.dtype.kind == "i" and rows.values.min(initial=0) < 0:
+        chunk = chunk.rejecting(rows.rows_with(rows.values < 0), "an id is negative")
+    return chunk.rejecting(Ragged.from_arrow(chunk.table[column]).lengths == 0, "the row is empty")

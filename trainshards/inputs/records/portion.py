@@ -1,8 +1,16 @@
-"""Turns the records of some ranges into chunks."""
+"""Reads a portion of record files as chunks.
 
+A `FileRange` finds the records in one file, a `ChunkBuilder` has the job's parser make rows of
+them, and a `RecordPortion` drives the two.
+"""
+
+import functools
+import json
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from datetime import date
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -10,25 +18,227 @@ import pyarrow as pa
 from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering, Origin
 from trainshards.core.columns import Column, with_columns
 from trainshards.core.contents import hash_of
-from trainshards.core.errors import BadRecordError
+from trainshards.core.display import one_line
+from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
+from trainshards.core.field_paths import follow
 from trainshards.core.names import respelled
 from trainshards.core.notices import Notice
 from trainshards.inputs.accounts import RecordAccount
-from trainshards.inputs.kept_fields import Keep, KeptValues
-from trainshards.inputs.records.file_range import FileRange
-from trainshards.inputs.records.json_lines import TextRun
-from trainshards.inputs.records.kinds import Rules
+from trainshards.inputs.kept_fields import KeptValues
+from trainshards.inputs.plan import work_of
+from trainshards.inputs.records import lines
+from trainshards.inputs.records.columnar import arrow_records, parquet_records
+from trainshards.inputs.records.json_lines import TextRun, json_records, json_runs
+from trainshards.inputs.records.json_values import JsonStream, parse_json
+from trainshards.inputs.records.kinds import Kind, RecordFile, Rules, encoding_error, is_misencoded
 from trainshards.inputs.records.lines import BLANK
-from trainshards.inputs.records.parser import ID_FIELDS, Parser, PlainText, field_at, with_paths
+from trainshards.inputs.records.members import member_files
+from trainshards.inputs.records.paragraphs import paragraph_records
+from trainshards.inputs.records.parser import (
+    ID_FIELDS,
+    NOT_UNICODE,
+    Found,
+    Parser,
+    PlainText,
+    SoleText,
+    with_paths,
+)
+from trainshards.inputs.records.tables import table_records
+from trainshards.storage.decoding import as_utf8, read_blocks
 
+_parsing = threading.Lock()  # so that threads do not each parse the same nested JSON
+
+_MAX_CONTAINER_BYTES = 2**30
+_BY_LINE = (Kind.JSON_LINES, Kind.LINES, Kind.PARAGRAPHS, Kind.TABLE)
+_UNITS = {**dict.fromkeys(_BY_LINE, "line"), Kind.DOCUMENT: "file"}
+_DEEPEST_ARCHIVE = 3
+_LARGEST_REJECT = 2**16  # a book is too much to lose for a few bytes that do not decode
+_RECORD_BYTES = 256  # the size that a record is taken to have beside its texts
 _LONGEST_ID = 256
-_NOTHING = Keep()
+_NO_RULES = Rules()
 _SLACK = 1.5  # a chunk is full at this many times the size that the plan aims for
 
 
 @dataclass(frozen=True)
+class FileRange:
+    """A whole file, or the `span` of its bytes or of Parquet's row groups.
+
+    Nested JSON cannot be cut by bytes, so there a span stands for that share of its records.
+    """
+
+    source: RecordFile
+    size: int
+    span: range | None = None
+
+    @property
+    def path(self) -> str:
+        """The path of the whole file, as rejects name it."""
+        return self.source.file.path
+
+    @property
+    def unit(self) -> str:
+        """What a position counts: a line, a record or a file."""
+        return _UNITS.get(self.source.kind, "record")
+
+    @property
+    def first_byte(self) -> int | None:
+        """Where its lines are counted from, or None unless it is a span of a file of lines."""
+        return self.span.start if self.span and self.unit == "line" else None
+
+    def sections(
+        self, file: BinaryIO, parser: Parser, rules: Rules, notices: list[Notice], depth: int = 1
+    ) -> Iterator[tuple["FileRange", Iterator[Found]]]:
+        """Yields the range itself, or each member of an archive, with its records.
+
+        It adds the members that it skips to `notices`.
+        """
+        if self.source.kind is not Kind.ARCHIVE:
+            yield self, self.records(file, parser, rules)
+            return
+        if depth > _DEEPEST_ARCHIVE:
+            raise JobError(
+                f"{one_line(self.path)} lies {depth} archives deep. Unpack the outer ones first."
+            )
+        for member in member_files(self.source, file, parser, rules, notices):
+            with member.file.open() as content:
+                whole = FileRange(member, member.file.size)
+                yield from whole.sections(content, parser, rules, notices, depth + 1)
+
+    def records(self, file: BinaryIO, parser: Parser, rules: Rules = _NO_RULES) -> Iterator[Found]:
+        """Yields each record with its position and size. A blank line may give BLANK.
+
+        Positions count from 1, and lines from the start of the span. A record has the fields that
+        the parser and the rules want. For a parser with a `sole_text`, many records may come as
+        one TextRun.
+        """
+        match self.source.kind:
+            case Kind.JSON_LINES | Kind.LINES:
+                needs_more = rules.split_field or rules.keep.names
+                return self._lines(file, None if needs_more else parser.sole_text)
+            case Kind.PARAGRAPHS:
+                return self._paragraphs(file)
+            case Kind.DOCUMENT:
+                text = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
+                return iter([(1, _document(self.source, text), len(text or b""))])
+            case Kind.JSON_STREAM:
+                values = enumerate(JsonStream(_blocks(self.source, file), self.path), 1)
+                return ((number, value, size) for number, (value, size) in values)
+            case Kind.JSON_CONTAINER:
+                return self._contained(parser)
+            case Kind.JSON_GROUPS:
+                return self._ungrouped(file, parser)
+            case Kind.TABLE:
+                content = functools.partial(_blocks, self.source, file)
+                return table_records(content, self.path, parser, rules.keep.names)
+            case Kind.ARROW:
+                return arrow_records(self.source, file, parser, rules)
+            case Kind.ARCHIVE:
+                raise AssertionError("only its members have records")
+            case Kind.PARQUET:
+                return parquet_records(self.source, file, self.span, parser, rules)
+
+    def _lines(self, file: BinaryIO, wanted: SoleText | None = None) -> Iterator[Found]:
+        if self.span:
+            blocks = lines.range_blocks(file, self.span.start, self.span.stop)
+        else:
+            blocks = _blocks(self.source, file)
+        if self.source.kind is Kind.LINES:
+            return lines.parsed(lines.numbered_lines(blocks), _text_line)
+        if wanted and not self.source.has_bare_returns:
+            return json_runs(blocks, wanted)
+        return json_records(lines.numbered_lines(blocks, at_returns=self.source.has_bare_returns))
+
+    def _paragraphs(self, file: BinaryIO) -> Iterator[Found]:
+        if not (span := self.span):
+            return paragraph_records(lines.numbered_lines(_blocks(self.source, file)))
+        own = lines.numbered_lines(lines.range_blocks(file, span.start, span.stop))
+        later = lines.numbered_lines(lines.range_blocks(file, span.stop, self.source.file.size))
+        return paragraph_records(own, later, starts_file=not span.start)
+
+    def _ungrouped(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
+        groups = (group for _, group, _ in self._lines(file) if group is not BLANK)
+        records = (record for group in groups for record in parser.ungroup(group))
+        for number, record in enumerate(records, 1):
+            yield number, record, _RECORD_BYTES + _text_size(record)
+
+    def _contained(self, parser: Parser) -> Iterator[Found]:
+        """Yields this range's share of the records in a file of nested JSON."""
+        with _parsing:
+            records, usual_size = _unpacked(self.source, parser)
+        whole = work_of(self.source.file, self.source.compression)
+        span = self.span or range(whole)
+        for index in range(len(records) * span.start // whole, len(records) * span.stop // whole):
+            yield index + 1, records[index], usual_size + _text_size(records[index])
+
+
+def _text_size(record: Any) -> int:
+    """The length of a record's texts. Records may share a long one, which each row repeats."""
+    values = record.values() if type(record) is dict else ()
+    return sum(len(text) for text in values if type(text) is str)
+
+
+def _blocks(source: RecordFile, file: BinaryIO) -> Iterator[bytes]:
+    """The file's content from its start, decompressed and in UTF-8."""
+    path = source.file.path
+    file.seek(0)
+    return as_utf8(read_blocks(file, path, source.compression), path, source.encoding)
+
+
+@functools.lru_cache(1)
+def _unpacked(source: RecordFile, parser: Parser) -> tuple[list[Any], int]:
+    """Parses a file of nested JSON, and gives its records and their average size."""
+    path = source.file.path
+    with source.file.open() as file:
+        content = lines.whole(_blocks(source, file), _MAX_CONTAINER_BYTES)
+    if content is None:
+        raise JobError(f"{one_line(path)} is one JSON value of over 1 GiB. Split it into files.")
+    try:
+        records = list(parser.unpack(_parse_container(content)))
+    except json.JSONDecodeError as error:
+        problem = f"its JSON breaks off in line {error.lineno:,}, column {error.colno:,}"
+        raise DamagedFileError.at(path, problem) from error
+    except (BadRecordError, LookupError, TypeError, ValueError, RecursionError) as error:
+        raise DamagedFileError.at(path, f"it is not laid out as expected ({error})") from error
+    return records, len(content) // max(1, len(records))
+
+
+def _parse_container(content: bytes) -> Any:
+    try:
+        return parse_json(content)
+    except BadRecordError:
+        # Bad bytes then spoil only their own records, and bad syntax tells its place.
+        return json.loads(content.decode(errors="surrogateescape"))
+
+
+def _text_line(line: bytes) -> PlainText:
+    try:
+        return PlainText(line.decode().removesuffix("\r"))
+    except UnicodeDecodeError:
+        raise BadRecordError(NOT_UNICODE) from None
+
+
+def _document(source: RecordFile, content: bytes | None) -> PlainText | BadRecordError:
+    """Makes one record of a whole file. Raises JobError if it seems to be in another encoding."""
+    if content is None:
+        return BadRecordError(f"{lines.too_large()}; `documents=lines` reads it line by line")
+    try:
+        line_end = b"\r\n" if b"\n" in content else b"\r"
+        return PlainText(content.replace(line_end, b"\n").decode())
+    except UnicodeDecodeError:
+        # The plan saw only its start, which may have been ASCII.
+        text = content.decode(errors="surrogateescape")
+        is_large = len(content) > _LARGEST_REJECT
+        if not source.is_source_file and (is_large or is_misencoded(text, source.kind)):
+            raise encoding_error(source.file.path, source.encoding) from None
+        return BadRecordError(NOT_UNICODE.replace("UTF-8", source.encoding or "UTF-8"))
+
+
+@dataclass(frozen=True)
 class RecordPortion:
-    """Whole files, or a single span of one file. A chunk ends after the first `limit` records."""
+    """What one worker reads: some whole files, or a single span of one file.
+
+    A chunk ends after the first `limit` records, so that a reader can stop exactly there.
+    """
 
     ranges: list[FileRange]
     parser: Parser
@@ -42,19 +252,18 @@ class RecordPortion:
         return sum(file_range.size for file_range in self.ranges)
 
     def read(self) -> Iterator[Chunk]:
-        """Skips blank lines, and starts a new chunk at a size or at `records_per_chunk`."""
+        """Yields the chunks. A new one starts at a size or at `records_per_chunk`."""
         room, most = self.limit, self.records_per_chunk
-        builder = ChunkBuilder(
-            self.parser, self.rules.split_field, min(most, room), self.rules.keep
-        )
+        builder = ChunkBuilder(self.parser, self.rules, min(most, room))
         size_done = position = 0
         notices: list[Notice] = []
         for file_range in self.ranges:
-            start, whole = self._line_start(file_range) or 0, file_range.source.file
+            whole = file_range.source.file
             with whole.open() as file:
                 for section, records in file_range.sections(file, self.parser, self.rules, notices):
-                    builder.enter(section.path, section.unit, start)
+                    builder.enter(section.path, section.unit, file_range.first_byte or 0)
                     for position, record, size in records:
+                        # What a full chunk gives back goes into the next. A run may fill several.
                         while (record := builder.take(position, record, size)) is not BLANK:
                             read = 0 if file_range.span else file.tell() / max(1, whole.size)
                             done = (size_done + min(1, read) * file_range.size) / max(1, self.size)
@@ -66,43 +275,33 @@ class RecordPortion:
         yield self._finish(builder, position, 1, notices)
 
     def _finish(
-        self, builder: "ChunkBuilder", lines: int, share_read: float, notices: list[Notice]
+        self, builder: "ChunkBuilder", line_count: int, share_read: float, notices: list[Notice]
     ) -> Chunk:
-        first = self.ranges[0]
-        start = self._line_start(first)
-        line_span = None if start is None else LineSpan(first.path, start, lines)
-        chunk = replace(builder.chunk(), line_span=line_span, share_read=share_read)
-        chunk = chunk.noting(*notices)
-        notices.clear()
-        return chunk
+        """Makes the chunk, and moves the notices into it.
 
-    @staticmethod
-    def _line_start(file_range: FileRange) -> int | None:
-        return file_range.span.start if file_range.span and file_range.unit == "line" else None
+        The last chunk of a span has its `line_count`, from which the sink renumbers later spans.
+        """
+        chunk = replace(builder.chunk(), share_read=share_read).noting(*notices)
+        notices.clear()
+        first = self.ranges[0]
+        if first.first_byte is None:
+            return chunk
+        return replace(chunk, line_span=LineSpan(first.path, first.first_byte, line_count))
 
 
 class ChunkBuilder:
     """Gathers the rows of one chunk."""
 
-    def __init__(
-        self,
-        parser: Parser,
-        split_field: str | None = None,
-        most_records: int = 2**63,
-        keep: Keep = _NOTHING,
-    ) -> None:
-        self.account, self._origin, self._most_records = (
-            RecordAccount(),
-            Origin("", ""),
-            most_records,
-        )
+    def __init__(self, parser: Parser, rules: Rules = _NO_RULES, most_records: int = 2**63) -> None:
+        self.account = RecordAccount()
         self.size = self.records = 0
-        self._parser, self._split_field = parser, split_field
+        self._parser, self._rules, self._most_records = parser, rules, most_records
+        self._origin = Origin("", "")
         self._wanted = dict.fromkeys([*parser.fields, *ID_FIELDS])
         self._paths = [name for name in parser.fields if "." in name]
-        self._keep, self._kept = keep, KeptValues(keep) if keep.names else None
+        self._kept = KeptValues(rules.keep) if rules.keep.names else None
         self._spellings: dict[tuple[Any, ...], list[Any] | None] = {}
-        self._ordinals: list[int] = []
+        self._ordinals: list[int] = []  # for each row, the number of its record in this chunk
         self._rows: list[tuple[Any, ...]] = []
         self._tables: list[tuple[int, pa.Table]] = []  # each with the number of rows before it
 
@@ -112,8 +311,8 @@ class ChunkBuilder:
         self.account.enter(*self._origin)
 
     def successor(self, most_records: int) -> "ChunkBuilder":
-        """An empty one that goes on in the same file."""
-        builder = ChunkBuilder(self._parser, self._split_field, most_records, self._keep)
+        """Makes the builder of the next chunk, which goes on in the same file."""
+        builder = ChunkBuilder(self._parser, self._rules, most_records)
         builder.enter(*self._origin)
         return builder
 
@@ -123,20 +322,20 @@ class ChunkBuilder:
         if record is BLANK or self.size > _SLACK * TARGET_BYTES or room <= 0:
             return record
         if type(record) is TextRun:
-            return self.add_run(position, record, room, self._origin.path) or BLANK
-        self.add(position, record, size, self._origin.path)
+            return self.add_run(position, record, room) or BLANK
+        self.add(position, record, size)
         return BLANK
 
-    def add(self, position: int, record: Any, size: int, path: str) -> None:
+    def add(self, position: int, record: Any, size: int) -> None:
         """Parses a record of `size` bytes. A bad one becomes a reject, and does not raise."""
         self.size += size
         self.records += 1
         try:
             if type(record) is not dict:
-                record = self._as_fields(record, path)
+                record = self._as_fields(record)
             record = self._respelled(record)
             fields = with_paths(record, self._paths) if self._paths else record
-            rows = self._parser.rows(fields, path)
+            rows = self._parser.rows(fields, self._origin.path)
             if self._kept and rows:
                 self._kept.add(record, len(rows))
         except BadRecordError as error:
@@ -150,15 +349,20 @@ class ChunkBuilder:
         self._ordinals += [self.records - 1] * len(rows)
         self.account.accept_all([position] * len(rows))
         self.account.record_ids += [_id_of(record)] * len(rows)
-        if self._split_field:
-            self.account.split_hashes += [hash_of(field_at(record, self._split_field))] * len(rows)
+        if split_field := self._rules.split_field:
+            self.account.split_hashes += [hash_of(_field_at(record, split_field))] * len(rows)
 
-    def add_run(self, last_position: int, run: TextRun, most: int, path: str) -> TextRun:
-        """Takes records until it is full, just as it would one by one. Gives the rest."""
+    def add_run(self, last_position: int, run: TextRun, most: int) -> TextRun:
+        """Adds up to `most` records of a run, and gives the rest.
+
+        It stops where adding them one by one would have filled the chunk, so both ways give the
+        same chunks.
+        """
         sizes = self.size + np.cumsum(run.sizes[:most])
         count = 1 + int(np.searchsorted(sizes[:-1], _SLACK * TARGET_BYTES, side="right"))
         first = last_position - len(run) + 1
-        self._tables.append((len(self._rows), self._parser.table_of(run.texts[:count], path)))
+        table = self._parser.table_of(run.texts[:count], self._origin.path)
+        self._tables.append((len(self._rows), table))
         self._ordinals += range(self.records, self.records + count)
         self.size, self.records = int(sizes[count - 1]), self.records + count
         self.account.accept_all(range(first, first + count))
@@ -166,6 +370,7 @@ class ChunkBuilder:
         return run[count:]
 
     def _all_rows(self) -> list[tuple[Any, ...]]:
+        """The rows that came one by one and those that came in runs, in their order."""
         rows, done = [], 0
         for place, table in self._tables:
             rows += self._rows[done:place]
@@ -174,7 +379,10 @@ class ChunkBuilder:
         return rows + self._rows[done:]
 
     def _respelled(self, record: Any) -> Any:
-        """Spells its fields as the parser does. Most records share their names, so that is kept."""
+        """Gives the record's fields the letter case that the parser wants.
+
+        Most records have the same names, so the result is cached by the names.
+        """
         names = tuple(record)
         try:
             meant = self._spellings[names]
@@ -183,9 +391,10 @@ class ChunkBuilder:
             meant = self._spellings[names] = None if tuple(meant) == names else meant
         return dict(zip(meant, record.values(), strict=True)) if meant else record
 
-    def _as_fields(self, record: Any, path: str) -> Any:
+    def _as_fields(self, record: Any) -> Any:
+        """Makes a dict of a record that is not one, or raises BadRecordError."""
         if isinstance(record, PlainText):
-            return self._parser.from_text(record.text, path)
+            return self._parser.from_text(record.text, self._origin.path)
         if isinstance(record, list):
             return self._parser.from_list(record)
         if isinstance(record, BadRecordError):
@@ -193,7 +402,7 @@ class ChunkBuilder:
         raise BadRecordError("the record is not a JSON object")
 
     def chunk(self) -> Chunk:
-        """Adds the parser's position column, for the sink to renumber, and the kept fields."""
+        """Makes the chunk, with the parser's position column and the kept fields."""
         if self._tables and not self._rows:
             tables = (table for _, table in self._tables)
             chunk = self.account.chunk(pa.concat_tables(tables).combine_chunks())
@@ -211,6 +420,7 @@ class ChunkBuilder:
 
 
 def _id_of(record: Any) -> int | str | None:
+    """The record's own id, if it has one, by which a reject can be found."""
     for name in ID_FIELDS if type(record) is dict else ():
         if name in record:
             return _usable_id(record[name])
@@ -218,4 +428,14 @@ def _id_of(record: Any) -> int | str | None:
 
 
 def _usable_id(id: Any) -> int | str | None:
-    return id[:_LONGEST_ID] if type(id) is str else id if type(id) is int else None
+    if type(id) is str:
+        return id[:_LONGEST_ID]
+    return id if type(id) is int else None
+
+
+def _field_at(record: Any, name: str) -> Any:
+    """The value at a path such as `messages.0.content`, or None if there is none."""
+    value, steps_left = follow(record, name)
+    if steps_left:
+        return None
+    return value.isoformat() if isinstance(value, date) else value

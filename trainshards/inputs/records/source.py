@@ -9,22 +9,23 @@ from trainshards.catalog.foreign import is_shard
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.display import one_line
 from trainshards.core.errors import UsageError, require_at_least
-from trainshards.inputs.limit import limited
 from trainshards.inputs.plan import (
+    Finding,
+    Findings,
     Plan,
     Source,
+    Survey,
     even_ranges,
     grouped,
+    limited,
     portion_size,
     work_of,
 )
-from trainshards.inputs.records.file_range import FileRange
+from trainshards.inputs.records.columnar import open_parquet
 from trainshards.inputs.records.kinds import Kind, RecordFile, Rules
-from trainshards.inputs.records.parquet import open_parquet
 from trainshards.inputs.records.parser import Parser
-from trainshards.inputs.records.portion import RecordPortion
+from trainshards.inputs.records.portion import FileRange, RecordPortion
 from trainshards.inputs.records.selection import classify
-from trainshards.inputs.surveys import Finding, Findings, Survey
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Listing
 from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
@@ -63,18 +64,18 @@ class RecordSource(Source):
         self.kept_fields.require_other_than(own)
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """Leaves an empty `keep` in the fingerprint where the parser says so."""
+        """Yields the fields that stay out of the fingerprint. Some parsers always list `keep`."""
         for name, why in super().unused():
             if name != "keep" or not self.parser.always_lists_keep:
                 yield name, why
 
     def is_data(self, file: InputFile) -> bool:
-        """Any text may be a document."""
+        """Whether it would read this file. Unless it wants only records, any text may be one."""
         may_be_read = self.documents != "none" or suffix_of(file.path) in TABLE_SUFFIXES
         return file.size > 0 and (may_be_read or is_shard(file))
 
     def plan_for(self, listing: Listing) -> Plan:
-        """Cuts plain files by bytes or row groups. Compressed lines stay in one portion."""
+        """Sorts the files into kinds. Large ones will be cut, and small ones grouped."""
         rules = Rules(
             self.documents,
             self.source_code,
@@ -115,15 +116,12 @@ class RecordSource(Source):
 
 
 def _first_record(portion: RecordPortion) -> RecordPortion | None:
-    return (
-        replace(portion, records_per_chunk=1) if _opens_quickly(portion.ranges[0].source) else None
-    )
-
-
-def _opens_quickly(file: RecordFile) -> bool:
-    if file.kind is Kind.ARCHIVE:
-        return file.file.size < TARGET_BYTES
-    return file.kind not in (Kind.JSON_CONTAINER, Kind.DOCUMENT)
+    """Shrinks a portion's chunks to one record, as a probe, unless even that is slow to reach."""
+    first = portion.ranges[0].source
+    is_large_archive = first.kind is Kind.ARCHIVE and first.file.size >= TARGET_BYTES
+    if is_large_archive or first.kind in (Kind.JSON_CONTAINER, Kind.DOCUMENT):
+        return None
+    return replace(portion, records_per_chunk=1)
 
 
 def _size(file: RecordFile) -> int:
@@ -145,6 +143,7 @@ def _row_group_sizes(file: RecordFile) -> Finding:
 
 
 def _ranges(file: RecordFile, size: int, findings: Findings) -> Iterator[FileRange]:
+    """Cuts a file into ranges of about `size` bytes, if its kind can be read from the middle."""
     is_large = file.is_plain and file.file.size > size
     if is_large and file.kind in (Kind.JSON_LINES, Kind.LINES, Kind.PARAGRAPHS):
         yield from (FileRange(file, len(span), span) for span in even_ranges(file.file.size, size))
@@ -154,14 +153,16 @@ def _ranges(file: RecordFile, size: int, findings: Findings) -> Iterator[FileRan
         yield from (FileRange(file, len(span), span) for span in spans)
     elif _is_cut_by_row_groups(file, size):
         sizes = findings.of(_footer_survey(file))
-        for group in list(grouped(range(len(sizes)), lambda i: sizes[i] / size)) or [[]]:
-            span = range(group[0], group[-1] + 1) if group else None
-            yield FileRange(file, sum(sizes[i] for i in group), span)
+        if not sizes:
+            yield FileRange(file, 0)
+        for group in grouped(range(len(sizes)), lambda i: sizes[i] / size):
+            yield FileRange(file, sum(sizes[i] for i in group), range(group[0], group[-1] + 1))
     else:
         yield FileRange(file, _size(file))
 
 
 def _count_by_kind(files: list[RecordFile]) -> Iterator[str]:
+    """Yields a notice if the files are read as several kinds."""
     by_kind = defaultdict(list)
     for file in files:
         by_kind[file.kind].append(file.file.name)

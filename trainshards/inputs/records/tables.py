@@ -17,7 +17,6 @@ from trainshards.inputs.records.parser import Found, Parser
 from trainshards.storage.signatures import suffix_of
 
 _ROWS_SAMPLED = 100_000
-_MOST_EMPTY_ROWS = 2**20  # a whole sheet of Excel
 _EXCELS_HINT = re.compile(r"sep=(.)\n")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+([eE][-+]?[0-9]{1,3})?|[eE][-+][0-9]{1,3})?")
 
@@ -37,10 +36,10 @@ def header_of(head: bytes, suffix: str) -> list[str]:
 def table_records(
     content: Content, path: str, parser: Parser, keep: Sequence[str] = ()
 ) -> Iterator[Found]:
-    """A record's position is its first line. Cells are text, but for columns of numbers.
+    """Yields each row as a record, at the number of its first line.
 
-    Those count as numbers only in fields whose type the parser takes from their values, and in
-    the fields to `keep`, where a column of true and false gives booleans too.
+    Cells are text. A column of numbers becomes numbers only if the parser infers that field's type,
+    or if it is a field to `keep`. A kept column of true and false becomes booleans.
     """
     csv.field_size_limit(max(csv.field_size_limit(), lines.MAX_RECORD_BYTES))
     suffix, path = suffix_of(path), one_line(path)
@@ -56,15 +55,8 @@ def table_records(
         return rows
 
     rows = opened()
-    if repeated := [name for name, uses in Counter(rows.names).items() if uses > 1]:
-        raise JobError(
-            f"{path} has several columns named {repeated[0][:40]!r}.\n"
-            "Its first row must give each column a name of its own."
-        )
-    if re.search("[\udc80-\udcff]", "".join(rows.names)):
-        raise JobError(
-            f"The first row of {path} is not UTF-8.\nName its `encoding`, such as gbk or cp1252."
-        )
+    _check_header(rows.names, path)
+    # The types of columns take a pass of their own over the first rows.
     numbers, line = {}, 0
     untyped: dict[str, list[_Type]] = {n: [int, float] for n in rows.names if parser.infers_type(n)}
     for name in filter(None, (spelling_of(name, rows.names) for name in keep)):
@@ -75,13 +67,28 @@ def table_records(
         rows = opened()
     for line, record, size in rows.records(path):
         for name, kind in numbers.items() if isinstance(record, dict) else ():
-            if not record[name] or _holds(kind, record[name]):
-                record[name] = kind(record[name]) if record[name] else None
+            if not record[name]:
+                record[name] = None
+            elif _holds(kind, record[name]):
+                record[name] = kind(record[name])
         yield line, _as_record(record, parser), size
+    # A failed download is often one line, such as "Entry not found".
     if not line and parser.fields and set(rows.names).isdisjoint(parser.fields):
         raise JobError(
             f"{path} has no rows, and only the line {','.join(rows.names)[:60]!r}.\n"
             "Download it again, or leave it out."
+        )
+
+
+def _check_header(names: list[str], path: str) -> None:
+    if repeated := [name for name, uses in Counter(names).items() if uses > 1]:
+        raise JobError(
+            f"{path} has several columns named {repeated[0][:40]!r}.\n"
+            "Its first row must give each column a name of its own."
+        )
+    if re.search("[\udc80-\udcff]", "".join(names)):
+        raise JobError(
+            f"The first row of {path} is not UTF-8.\nName its `encoding`, such as gbk or cp1252."
         )
 
 
@@ -93,7 +100,7 @@ def _as_record(row: Any, parser: Parser) -> Any:
 
 
 class _Rows:
-    """A pass through a table. `names` are those of its header."""
+    """One pass through a table. `names` are the names in its header."""
 
     def __init__(self, texts: Iterator[tuple[int, str]], suffix: str, quoting: Any) -> None:
         self._line = self._first_line = self._size = 0
@@ -115,12 +122,13 @@ class _Rows:
             strict=True,
         )
         header = [name.strip() for name in next(self._reader, [])]
-        while header and not header[-1]:
+        while header and not header[-1]:  # a spreadsheet saves its empty columns too
             header.pop()
         self.names = [name or f"column_{number}" for number, name in enumerate(header, 1)]
 
     def records(self, path: str) -> Iterator[Found]:
-        width, empty_rows = len(self.names), 0
+        """Yields the rows after the header as dicts of text, or the reasons to reject them."""
+        width = len(self.names)
         while True:
             self._size = 0
             try:
@@ -136,20 +144,17 @@ class _Rows:
                 raise DamagedFileError.at(path, f"in line {self._line + 1:,}, {error}") from error
             if cells is None:
                 return
-            if not "".join(cells).strip():
-                if (empty_rows := empty_rows + 1) > _MOST_EMPTY_ROWS:
-                    raise JobError(f"{path} has over {_MOST_EMPTY_ROWS:,} empty rows. Remove them.")
+            if not "".join(cells).strip():  # a spreadsheet saves its empty rows as ",,"
                 continue
             if len(cells) < width or any(cells[width:]):
-                comparison = "fewer" if len(cells) < width else "more"
-                reason = (
-                    f"the row has {comparison} cells than the first, which must name the columns"
-                )
+                odd = "fewer" if len(cells) < width else "more"
+                reason = f"the row has {odd} cells than the first, which must name the columns"
                 yield self._first_line, BadRecordError(reason), 0
             else:
                 yield self._first_line, dict(zip(self.names, cells, strict=False)), self._size
 
     def _counted(self, texts: Iterator[tuple[int, str]]) -> Iterator[str]:
+        """Feeds the lines to `csv`, and notes the first line and the size of the current row."""
         for number, text in texts:
             if not self._size:
                 self._first_line, self._line = number, number - 1
@@ -162,7 +167,7 @@ class _Rows:
 
 
 def _text_lines(blocks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
-    """Leaves out empty lines. Bytes that are not UTF-8 spoil only their own record."""
+    """Decodes the lines that are not empty. Bytes that are not UTF-8 spoil only their record."""
     for number, line in lines.numbered_lines(blocks, blank=b"\r\n"):
         if line is None:
             raise lines.too_large()
@@ -171,9 +176,11 @@ def _text_lines(blocks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
 
 
 def _has_bare_quotes(texts: Iterator[tuple[int, str]]) -> bool:
-    """Spreadsheets quote the cells of TSV as those of CSV. Most programs write them as they are.
+    """Whether the quotes in a TSV file are ordinary text.
 
-    The first row that only one of the two could have written decides.
+    Spreadsheets quote the cells of TSV as those of CSV, but most programs write them as they are.
+    Either reading would silently change the other's text. The first row that only one of the two
+    could have written decides.
     """
     written: list[str] = []
 
@@ -197,7 +204,10 @@ def _has_bare_quotes(texts: Iterator[tuple[int, str]]) -> bool:
 
 
 def _number_types(records: Iterator[Found], kinds: dict[str, list[_Type]]) -> dict[str, _Type]:
-    """The columns whose first cells are all empty or of one of their `kinds`, with that type."""
+    """Finds the columns whose first cells are all empty or of one type, and gives that type.
+
+    `kinds` has the types to try for each column, the narrowest first.
+    """
     kinds = dict(kinds)
     filled, spellings = set(), dict[tuple[str, float], str]()
     for _, record, _ in itertools.islice(records, _ROWS_SAMPLED):

@@ -1,0 +1,139 @@
+"""Reads the rows of Parquet and Arrow files as records, and only the columns that are wanted."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from trainshards.core.arrow_types import expanded_size, size_in_a_chunk
+from trainshards.core.errors import BadRecordError
+from trainshards.core.field_paths import holder_of
+from trainshards.core.names import respelled, spelling_of
+from trainshards.formats.arrow import arrow_batches
+from trainshards.formats.parquet.decoding import Decoder, errors_explained
+from trainshards.inputs.records.kinds import RecordFile, Rules
+from trainshards.inputs.records.parser import ID_FIELDS, NOT_UNICODE, Found, Parser
+from trainshards.storage.decoding import read_blocks
+
+_BATCH_BYTES = 2**22
+_ROWS_AT_ONCE = 64  # few, since a dictionary may repeat a long text in each
+
+
+def parquet_records(
+    source: RecordFile, file: BinaryIO, span: range | None, parser: Parser, rules: Rules
+) -> Iterator[Found]:
+    """Yields the rows of the row groups in `span`, or of all of them."""
+    with open_parquet(source, file) as (parquet, stream):
+        groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+        span = span or range(len(groups))
+        schema = parquet.schema_arrow
+        wanted = _columns_to_read(parser, schema, rules.split_field)
+        beside = [*_id_columns(schema), *_columns_to_keep(rules.keep.names, schema)]
+        # These add nothing to a record's size, which decides where chunks end and so the order.
+        unsized = [name for name in dict.fromkeys(beside) if name not in wanted]
+        number = sum(group.num_rows for group in groups[: span.start])
+        decoder = Decoder(parquet, stream, [*wanted, *unsized])
+        as_record = parser.from_columns(schema)
+        decoder.check_pages(source.file.path, span)
+        for index in span:
+            row_bytes = 1 + groups[index].total_byte_size // max(1, groups[index].num_rows)
+            step = min(4096, 1 + _BATCH_BYTES // row_bytes)
+            for batch in decoder.batches(index, step):
+                read = batch.drop_columns(unsized)
+                size = size_in_a_chunk(read.nbytes, expanded_size(read)) // max(1, batch.num_rows)
+                for row in _as_dicts(batch):
+                    number += 1
+                    yield number, as_record(row) if isinstance(row, dict) else row, size
+
+
+@contextmanager
+def open_parquet(source: RecordFile, file: BinaryIO) -> Iterator[tuple[Any, Any]]:
+    """Yields the ParquetFile and the stream that it reads. Arrow's errors become JobError."""
+    import pyarrow.parquet as pq
+
+    options = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
+    with _unpacked(source, file) as stream, errors_explained(source.file.path):
+        yield pq.ParquetFile(stream, **options), stream
+
+
+@contextmanager
+def _unpacked(source: RecordFile, file: BinaryIO) -> Iterator[Any]:
+    """Yields the file, or a decompressed copy if it is compressed. Both formats need to seek."""
+    if not source.compression:
+        yield file
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        copy.writelines(read_blocks(file, source.file.path, source.compression))
+        copy.flush()
+        yield copy
+
+
+def _as_dicts(batch: pa.RecordBatch) -> list[Any]:
+    """The rows as dicts. A row whose text is not UTF-8 gives its BadRecordError instead."""
+    try:
+        return list(batch.to_pylist())
+    except UnicodeDecodeError:
+        if batch.num_rows == 1:
+            return [BadRecordError(NOT_UNICODE)]
+        return [row for i in range(batch.num_rows) for row in _as_dicts(batch.slice(i, 1))]
+
+
+def arrow_records(
+    source: RecordFile, file: BinaryIO, parser: Parser, rules: Rules
+) -> Iterator[Found]:
+    """Yields the rows of an Arrow file or stream."""
+    keep, number = rules.keep.names, 0
+    # Kept columns add nothing to a record's size, which decides where chunks end and so the order.
+    sized: list[str] = []
+
+    def columns(schema: pa.Schema) -> list[str]:
+        wanted = _columns_to_read(parser, schema, rules.split_field)
+        sized[:] = dict.fromkeys([*wanted, *_id_columns(schema)])
+        return list(dict.fromkeys([*sized, *_columns_to_keep(keep, schema)]))
+
+    with _unpacked(source, file) as stream, ExitStack() as held:
+        # A local file is mapped, which costs no memory however large its batches are.
+        name = getattr(stream, "name", None)
+        if isinstance(name, str | Path) and "://" not in str(name):
+            stream = held.enter_context(pa.memory_map(os.fsencode(name)))
+        for batch in arrow_batches(stream, source.file.path, columns):
+            as_record = parser.from_columns(batch.schema)
+            for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
+                rows = batch.slice(start, _ROWS_AT_ONCE)
+                usual = (rows.select(sized) if keep else rows).nbytes // rows.num_rows
+                for row in rows.to_pylist():
+                    number += 1
+                    cells = map(row.get, sized)
+                    texts = (len(cell) for cell in cells if isinstance(cell, str | bytes))
+                    yield number, as_record(row), max(usual, sum(texts))
+
+
+def _columns_to_read(parser: Parser, schema: pa.Schema, also: str | None) -> list[str]:
+    """The file's columns that the parser wants, and the one that holds the field `also`."""
+    names = dict(zip(respelled(schema.names, parser.fields), schema.names, strict=True))
+    for path in parser.fields:
+        # The parser is shown a path as if it were a column, and gets the one that it leads into.
+        if "." in path and (holder := holder_of(path, schema.names)):
+            names.setdefault(path, holder)
+    wanted = [names[name] for name in parser.columns_among(list(names))]
+    if also and (holder := holder_of(also, schema.names)):
+        wanted.append(holder)
+    return list(dict.fromkeys(wanted))
+
+
+def _columns_to_keep(keep: Sequence[str], schema: pa.Schema) -> list[str]:
+    """The columns that hold the kept fields, or all if a reject will have to list them."""
+    holders = [holder_of(name, schema.names) for name in keep]
+    return list(dict.fromkeys(filter(None, holders) if all(holders) else schema.names))
+
+
+def _id_columns(schema: pa.Schema) -> list[str]:
+    """A list of the one column that holds the records' own ids, or else an empty list."""
+    kinds = dict(zip(schema.names, schema.types, strict=True))
+    is_usable = (pa.types.is_integer, pa.types.is_string, pa.types.is_large_string)
+    names = filter(None, (spelling_of(name, kinds) for name in ID_FIELDS))
+    return [name for name in names if any(test(kinds[name]) for test in is_usable)][:1]
