@@ -7,13 +7,10 @@ the future, and so outlasts the others.
 An entry may be damaged at any time, so it is checked when it is read, and a damaged one counts as
 absent. A small entry ends with checksums, by which any part of it can be checked without the rest.
 A large one is read by other libraries, so its checksum lies in a file of its own.
-
-Entries are not synced, so a power cut may damage many. Their names hold the machine's boot id,
-which keeps such entries from being used.
+Entries are not synced, since the same checks catch what a power cut has damaged.
 """
 
 import fcntl
-import functools
 import os
 import re
 import shutil
@@ -74,7 +71,7 @@ class Cache:
 
     def path_of(self, name: str) -> str:
         """Where an entry is, if it is there."""
-        return f"{self.folder}/entries/{_boot_id()}-{name}"
+        return f"{self.folder}/entries/{name}"
 
     def read(self, name: str, length: int, start: int, size: int) -> bytes | None:
         """Reads `size` bytes of a small entry of `length` bytes. None if absent or damaged."""
@@ -221,13 +218,6 @@ def bytes_in(limit: int | str | None) -> int | None:
         if size := int(float(found[1]) * unit):
             return size
     raise UsageError(f'cache_limit must be a number of bytes, or like "50GB", got {limit!r}')
-
-
-@functools.cache
-def _boot_id() -> str:
-    with suppress(OSError):  # only Linux tells
-        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-    return ""
 
 
 def _with_checksums(name: str, content: bytes) -> bytes:

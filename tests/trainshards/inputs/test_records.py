@@ -238,24 +238,14 @@ def test_code_is_never_records(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_lines_end_where_pythons_text_files_end_them(monkeypatch, seed):
-    monkeypatch.setattr(lines, "_LINES_AT_ONCE", 3)
+def test_lines_end_where_pythons_text_files_end_them(seed):
     draw = random.Random(seed)
     weights = [draw.choice([1, 200]), 9, 9, 9, 3]
     content = b"".join(draw.choices([b"\n", b"\r", b"\r\n", b" ", b"a"], weights, k=2000))
     size = draw.choice([1, 7, 500])
     blocks = (content[start : start + size] for start in range(0, len(content), size))
     found = [(n, line.removesuffix(b"\r")) for n, line in lines.numbered_lines(blocks)]
-    expected = list(enumerate(content.splitlines(), 1))
-    assert [one for one in found if one[1].strip()] == [one for one in expected if one[1].strip()]
-    assert found[-1][0] == len(expected)
-
-
-def test_blank_lines_cost_no_step_each():
-    blocks = [b"\n" * 2**20] * 64 + [b"a"]
-    found = list(lines.numbered_lines(blocks))
-    assert found[-1] == (2**26 + 1, b"a")
-    assert len(found) < 2**26 // 100
+    assert found == list(enumerate(content.splitlines(), 1))
 
 
 def test_zstd_with_the_largest_window(tmp_path):

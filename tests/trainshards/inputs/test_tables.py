@@ -35,6 +35,8 @@ CLEAN = table(ROWS, lineterminator="\n")
         ("a.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("a.csv", CLEAN.replace("\n", "\r")),
         ("a.csv", CLEAN[:-1]),
+        ("a.csv", "\n\r\n" + table(ROWS, delimiter=";")),
+        ("a.csv", "\nsep=;\n\n" + table(ROWS, delimiter=";")),
         ("a.csv", CLEAN + ",\n,\n\n"),
         ("a.csv", CLEAN.replace("id,text", " id , text ", 1)),
         ("a.csv", table(ROWS, quoting=csv.QUOTE_ALL)),

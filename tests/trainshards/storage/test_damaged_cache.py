@@ -56,7 +56,7 @@ def test_damaged_entries_are_fetched_again(tmp_path, sound, format, has_checksum
 def test_a_part_of_an_entry_is_sound_or_absent(tmp_path):
     cache, content = Cache.at(tmp_path, None), np.random.default_rng(0).bytes(10_000)
     cache.add({"one": content, "other": content[::-1]}, kept=False)
-    (entry,) = tmp_path.glob("*/entries/*-one")
+    (entry,) = tmp_path.glob("*/entries/one")
     stored, parts = entry.read_bytes(), [(0, 1), (4095, 2), (4096, 4096), (9999, 1), (0, 10_000)]
 
     def sound_parts():

@@ -29,7 +29,7 @@ from trainshards.catalog.streaming import through_cache
 from trainshards.errors import DamagedFileError, JobError, UsageError
 from trainshards.formats import FORMATS, parquet, shard_files
 from trainshards.formats.parquet import recent
-from trainshards.storage import cache, cached_file, checksums, locations
+from trainshards.storage import cached_file, checksums, locations
 from trainshards.storage.cache import Cache, bytes_in
 from trainshards.storage.locations import locate
 from trainshards.storage.s3 import S3
@@ -233,16 +233,13 @@ def test_a_copy_without_its_indexes_and_checksums(tmp_path, proxy, small):
         assert (rows[[0, 1999]]["input_ids"] == small[0][[0, 1999]]).all()
 
 
-def test_the_cache_may_be_deleted_shrunk_or_left_by_a_power_cut(
-    tmp_path, proxy, small, monkeypatch
-):
+def test_the_cache_may_be_deleted_shrunk_or_left_by_a_power_cut(tmp_path, proxy, small):
     url, folder = uploaded(small[1]), tmp_path / "cache"
     rows = trainshards.open(url, format="megatron", cache_dir=folder)
     shutil.rmtree(folder)
     assert (rows[:]["input_ids"] == small[0]).all()
     for entry in folder.glob("*/entries/*"):
         entry.write_bytes(bytes(entry.stat().st_size))
-    monkeypatch.setattr(cache, "_boot_id", lambda: "restarted")
     rows = trainshards.open(url, format="megatron", cache_dir=folder, cache_limit="1MB")
     assert 0 < size_of(folder) <= 10**6
     assert (rows[:]["input_ids"] == small[0]).all()

@@ -1,8 +1,7 @@
 """From a file's bytes to lines, in linear time and bounded memory."""
 
 import codecs
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 from trainshards.core.errors import BadRecordError
@@ -11,8 +10,6 @@ from trainshards.storage.decoding import BLOCK_BYTES
 
 BLANK = object()  # stands for a record where a line is blank
 MAX_RECORD_BYTES = 2**27
-_LINES_AT_ONCE = 2**12  # of a block; if it has more, they may be mostly blank
-_SPARSE = 32  # a text is nearly all blank if no more than one byte in so many is not
 
 
 def too_large() -> BadRecordError:
@@ -43,26 +40,19 @@ def range_blocks(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
 
 
 def numbered_lines(
-    blocks: Iterable[bytes], blank: bytes = b" \t\r\n", *, at_returns: bool = True
+    blocks: Iterable[bytes], *, at_returns: bool = True
 ) -> Iterator[tuple[int, bytes | None]]:
     """Yields each line with its number, from 1. A line above the size limit is None.
 
-    Lines that hold only `blank` characters are left out where they are many, but never the last.
     With `at_returns`, a lone carriage return ends a line too.
     """
-    number = 1
+    count = 0
     for text in whole_lines(_without_bare_returns(blocks) if at_returns else blocks):
-        if text is None:
-            yield number, None
-            number += 1
-            continue
-        *lines, rest = text.split(b"\n", _LINES_AT_ONCE)
-        yield from enumerate(lines, number)
-        number += len(lines)
-        if rest:
-            rest = rest.removesuffix(b"\n")
-            yield from _filled_lines(rest, number, blank)
-            number += rest.count(b"\n") + 1
+        lines: Sequence[bytes | None] = [None] if text is None else text.split(b"\n")
+        if lines[-1] == b"":  # what follows the last newline
+            lines = lines[:-1]
+        yield from enumerate(lines, count + 1)
+        count += len(lines)
 
 
 def whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
@@ -98,24 +88,6 @@ def parsed(
                 yield number, parse(line), len(line)
             except BadRecordError as error:
                 yield number, error, 0
-
-
-def _filled_lines(text: bytes, number: int, blank: bytes) -> Iterator[tuple[int, bytes]]:
-    """Yields the lines of `text`, of which the first has this `number`.
-
-    If the text is nearly all blank, it jumps over the blank lines but the last, so that millions of
-    them cost no time.
-    """
-    filled = len(text.translate(None, blank))
-    if filled * _SPARSE > len(text):
-        yield from enumerate(text.split(b"\n"), number)
-        return
-    last, counted = text.rfind(b"\n") + 1, 0
-    for match in re.finditer(b"[^%s][^\n]*" % blank, text[:last]) if filled else ():
-        start = text.rfind(b"\n", 0, match.start()) + 1
-        number, counted = number + text.count(b"\n", counted, start), start
-        yield number, text[start : match.end()]
-    yield number + text.count(b"\n", counted), text[last:]
 
 
 def _without_bare_returns(blocks: Iterable[bytes]) -> Iterator[bytes]:

@@ -30,16 +30,15 @@ def paragraph_records(
     """
     document, line_count = _Document() if starts_file else None, 0
     for number, line in own:
-        is_blank = _is_blank(line)
-        if is_blank or number > line_count + 1:  # runs of blank lines are left out
+        if _is_blank(line):
             yield from document.found() if document else ()
             document = _Document()
-        if document and not is_blank:
+        elif document:
             document.add(number, line)
         line_count = number
     if document:
-        for expected, (number, line) in enumerate(later, 1):
-            if number > expected or _is_blank(line) or document.is_too_large:
+        for number, line in later:
+            if _is_blank(line) or document.is_too_large:
                 break
             document.add(line_count + number, line)
         yield from document.found()

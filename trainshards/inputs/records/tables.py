@@ -104,18 +104,18 @@ class _Rows:
 
     def __init__(self, texts: Iterator[tuple[int, str]], suffix: str, quoting: Any) -> None:
         self._line = self._first_line = self._size = 0
-        first = next(texts, (1, ""))
+        first = _first_filled(texts)
         if hint := _EXCELS_HINT.fullmatch(first[1]):
-            delimiter = hint[1]
+            delimiter, header_line = hint[1], _first_filled(texts)
         else:
             # Where the comma is the decimal sign, spreadsheets separate cells with semicolons.
             unquoted = re.sub(r'"[^"]*"', "", first[1])
             delimiter = "\t" if suffix == ".tsv" else max(",;\t", key=unquoted.count)
-            texts = itertools.chain([first], texts)
+            header_line = first
         # People who type a table put a space after each comma, in its header too.
         is_spaced = first[1].count(delimiter) == first[1].count(f"{delimiter} ") > 0
         self._reader = csv.reader(
-            self._counted(texts),
+            self._counted(itertools.chain([header_line], texts)),
             delimiter=delimiter,
             quoting=quoting,
             skipinitialspace=is_spaced,
@@ -157,22 +157,25 @@ class _Rows:
         """Feeds the lines to `csv`, and notes the first line and the size of the current row."""
         for number, text in texts:
             if not self._size:
-                self._first_line, self._line = number, number - 1
-            skipped = number - self._line - 1  # empty lines, which are text inside a quoted cell
-            self._size += skipped + len(text)
+                self._first_line = number
+            self._size += len(text)
             if self._size > lines.MAX_RECORD_BYTES:
                 raise lines.too_large()
             self._line = number
-            yield "\n" * skipped + text
+            yield text
+
+
+def _first_filled(texts: Iterator[tuple[int, str]]) -> tuple[int, str]:
+    """Takes lines up to the first that is not empty, and gives that one."""
+    return next((numbered for numbered in texts if numbered[1] != "\n"), (1, ""))
 
 
 def _text_lines(blocks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
-    """Decodes the lines that are not empty. Bytes that are not UTF-8 spoil only their record."""
-    for number, line in lines.numbered_lines(blocks, blank=b"\r\n"):
+    """Decodes and numbers the lines. Bytes that are not UTF-8 spoil only their own record."""
+    for number, line in lines.numbered_lines(blocks):
         if line is None:
             raise lines.too_large()
-        if line := line.removesuffix(b"\r"):
-            yield number, line.decode(errors="surrogateescape") + "\n"
+        yield number, line.removesuffix(b"\r").decode(errors="surrogateescape") + "\n"
 
 
 def _has_bare_quotes(texts: Iterator[tuple[int, str]]) -> bool:
@@ -186,8 +189,9 @@ def _has_bare_quotes(texts: Iterator[tuple[int, str]]) -> bool:
 
     def noted() -> Iterator[str]:
         for _, text in texts:
-            written.append(text)
-            yield text
+            if text != "\n":
+                written.append(text)
+                yield text
 
     try:
         tabs = None
