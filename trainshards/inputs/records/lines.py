@@ -17,15 +17,16 @@ def too_large() -> BadRecordError:
     return BadRecordError(f"the record is larger than {MAX_RECORD_BYTES // 2**20} MiB")
 
 
-def range_blocks(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
-    """Yields in blocks the lines whose first byte lies from `start` up to `stop`.
+def range_blocks(file: BinaryIO, start: int, stop: int, size: int | None = None) -> Iterator[bytes]:
+    """Yields the lines whose first byte lies from `start` up to `stop`, `size` bytes at a time.
 
     It skips the end of a line that began earlier, and reads on past `stop` to finish its last one.
     So neighbouring ranges give each line exactly once.
     """
+    size = size or BLOCK_BYTES
     position = file.seek(max(0, start - 1))
     in_earlier_line, ends_line = start > 0, True
-    while position < stop and (block := file.read(min(BLOCK_BYTES, stop - position))):
+    while position < stop and (block := file.read(min(size, stop - position))):
         is_first = position == start == 0
         position += len(block)
         ends_line = block.endswith(b"\n")
@@ -33,7 +34,7 @@ def range_blocks(file: BinaryIO, start: int, stop: int) -> Iterator[bytes]:
             _, newline, block = block.partition(b"\n")
             in_earlier_line = not newline
         yield block.removeprefix(codecs.BOM_UTF8) if is_first else block
-    while not (in_earlier_line or ends_line) and (block := file.read(BLOCK_BYTES // 16)):
+    while not (in_earlier_line or ends_line) and (block := file.read(size // 16)):
         rest, newline, _ = block.partition(b"\n")
         ends_line = bool(newline)
         yield rest

@@ -152,7 +152,10 @@ class FileRange:
         if not (span := self.span):
             return paragraph_records(lines.numbered_lines(_blocks(self.source, file)))
         own = lines.numbered_lines(lines.range_blocks(file, span.start, span.stop))
-        later = lines.numbered_lines(lines.range_blocks(file, span.stop, self.source.file.size))
+        # Only the end of one document is wanted from these, so they come in small blocks.
+        later = lines.numbered_lines(
+            lines.range_blocks(file, span.stop, self.source.file.size, 2**14)
+        )
         return paragraph_records(own, later, starts_file=not span.start)
 
     def _ungrouped(self, file: BinaryIO, parser: Parser) -> Iterator[Found]:
