@@ -1,6 +1,5 @@
 """Builds a pipeline, finds what its outputs lack, and runs only that."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -8,14 +7,14 @@ from typing import Any, NamedTuple
 
 import apache_beam as beam
 
-from beam_jobs import appending
 from beam_jobs.cli.console import notify
 from beam_jobs.cli.progress import Tracker, showing
 from beam_jobs.invocation import Invocation, naming_flags
-from beam_jobs.options import JobOptions
+from beam_jobs.planning import PlannedGraph, plan_graph
 from beam_jobs.runners.base import Runner
 from trainshards import storage
 from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
+from trainshards.core.chunk import ChunkFunction
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import with_flags
 from trainshards.inputs.copies import copy_notices
@@ -27,17 +26,15 @@ from trainshards.sink import resume
 from trainshards.sink.command import OWN_PIPELINE
 from trainshards.sink.provenance.input_list import stage_inputs
 from trainshards.sink.provenance.opened_files import note_uses
-from trainshards.sink.provenance.side_files import clear_lists
 from trainshards.sink.publishing.own_files import check_ours
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location, locate
-from transforms import SplitValidation
-from transforms.base import SourceNode, StepNode, sources_of
-from transforms.beam_internals import applications
-from transforms.graph import Graph, is_ours_or_flatten
-from transforms.keeping import require_kept_fields
-from transforms.sink_node import SinkNode
+from transforms.base import PlannedSource, PlannedStep, ReadChoices, SourceNode
+from transforms.graph import Graph
+from transforms.reading import try_sample
+from transforms.sink_node import PlannedSink, SinkNode
 from transforms.user_steps import UserTransform
+from transforms.wiring import Wiring
 
 
 class Result(NamedTuple):
@@ -51,107 +48,60 @@ class Result(NamedTuple):
 def bring_up_to_date(
     build: Callable[..., Any], invocation: Invocation, runner: Runner
 ) -> list[Result]:
-    """Gives a result for each of our sinks that `build` applies."""
+    """Runs the pipeline that `build` applies, and returns a result for each of our sinks in it.
+
+    An output that is up to date is left alone, and the others stay locked until this returns.
+    """
     with naming_flags(invocation.flags), ExitStack() as held:
         with building() if invocation.job == OWN_PIPELINE else nullcontext():
-            pipeline = _built(build, invocation, runner, held)
-        sinks = Graph.of(pipeline).all(SinkNode)
-        results = {sink: _claim(sink, held) for sink in sinks}
-        pending = [sink for sink in sinks if results[sink].manifest is None]
-        has_others = not all(is_ours_or_flatten(one.transform) for one in applications(pipeline))
-        if not (sinks or has_others):
+            planned = plan_graph(_built(build, invocation, runner), invocation, held)
+        results = {sink: _claim(sink, held) for sink in planned.sinks}
+        finished = {sink: one.manifest for sink, one in results.items() if one.manifest}
+        pending = [sink for sink in planned.sinks if sink not in finished]
+        has_foreign = bool(planned.graph.foreign_transforms())
+        if not (planned.sinks or has_foreign):
             raise UsageError(
                 "the pipeline writes nothing. End it with a sink, such as WriteToShards"
             )
         steps = (step for sink in pending for step in sink.steps)
         for notice in dict.fromkeys(one for step in steps for one in step.transform.notices):
             notify(with_flags(notice, invocation.flags))
-        for sink in pending:
-            resume.drop_stale_staging(sink.target, notify)
-            _try_input(sink)
-        if pending or has_others:
-            _run(pipeline, results, runner, held)
-        for sink in pending if runner.waits else ():
-            results[sink] = results[sink]._replace(manifest=_published(sink.target))
+        if pending or has_foreign:
+            _run(planned, pending, finished, runner, held)
+        if runner.waits:
+            for sink in pending:
+                results[sink] = results[sink]._replace(manifest=_published(sink.target))
         return list(results.values())
 
 
-def _built(
-    build: Callable[..., Any], invocation: Invocation, runner: Runner, held: ExitStack
-) -> beam.Pipeline:
-    """Calls `build`, plans the sources and gives each sink its target. Nothing is expanded yet."""
-    pipeline = runner.new_pipeline()
-    graph = Graph.of(pipeline)
-    graph.is_deferred = True
+def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:
+    """Calls `build` on a new pipeline, in which our transforms leave only placeholders."""
+    graph = Graph.of(runner.new_pipeline(), is_deferred=True)
     if invocation.options is None:
-        build(pipeline)
+        build(graph.pipeline)
     else:
-        build(pipeline, invocation.options)
+        build(graph.pipeline, invocation.options)
     sources, sinks = graph.all(SourceNode), graph.all(SinkNode)
-    outputs = [sink.transform.output for sink in sinks]
-    runner.check_reach([locate(p) for s in sources for p in s.transform.source.patterns], outputs)
-    for source in sources:
-        source.exclude = list(map(str, outputs))
-    for step in graph.all(StepNode):
-        step.ask_for_split_field()
-    require_kept_fields(graph, invocation.keep)
-    permitted = {s: replace(s.transform.permissions, **invocation.permissions) for s in sinks}
-    for sink in sinks:
-        if permitted[sink].append:
-            appending.take_earlier_output(sink, held)
-    command = invocation.command(_report_unused(invocation, graph))
-    _check_passed_on(invocation, graph)
-    for sink in sinks:
-        sink.set_target(command, permitted[sink])
-        if permitted[sink].append:
-            appending.check_can_grow(sink)
-        if sink.unknown:
-            notify(f"{sink.target.output} is made afresh and cannot resume, since {sink.unknown}.")
+    inputs = [locate(path) for source in sources for path in source.transform.source.patterns]
+    runner.check_reach(inputs, [sink.transform.output for sink in sinks])
     if len(sinks) > 1:  # Dask runs only the last of several ends
         [sink.output for sink in sinks] | "Manifests" >> beam.Flatten()
-    return pipeline
+    return graph
 
 
-def _report_unused(invocation: Invocation, graph: Graph) -> dict[str, str]:
-    """Says which flags have no effect, beside the other flags or on this input."""
-    typed = [name for name, value in invocation.given.items() if value is not False]
-    plans = [source.plan for source in graph.all(SourceNode)]
-    of_input = plans[0].unused.items() if plans else ()
-    unused = {name: why for name, why in of_input if all(name in plan.unused for plan in plans)}
-    unused |= invocation.unused()
-    for name in filter(unused.__contains__, typed):
-        notify(with_flags(f"`{name}` has no effect {unused[name]}.", invocation.flags))
-    return unused
-
-
-def _check_passed_on(invocation: Invocation, graph: Graph) -> None:
-    """Raises UsageError for a shared flag that a user's own pipeline would silently ignore."""
-    options = invocation.options
-    if not isinstance(options, JobOptions) or invocation.job != OWN_PIPELINE:
-        return
-    sinks = [sink.transform.shards for sink in graph.all(SinkNode)]
-    splitters = [n.transform.work for n in graph.nodes if isinstance(n.transform, SplitValidation)]
-    kept = {name for node in graph.all(SourceNode) for name in node.transform.source.keep}
-    is_passed_on = {
-        "shuffle": any(sink.shuffle for sink in sinks),
-        "num_shards": any(sink.num_shards for sink in sinks),
-        "limit": any(node.transform.source.limit for node in graph.all(SourceNode)),
-        "keep": kept.issuperset(invocation.keep),
-        "validation_fraction": bool(splitters),
-        "split_by": not options.validation_share
-        or any(splitter.by == options.split_by for splitter in splitters),
-    }
-    for name, value in invocation.given.items():
-        if value and not is_passed_on.get(name, True):
-            raise UsageError(f"`{name}` is given, and the pipeline does not pass it to a transform")
-
-
-def _claim(sink: SinkNode, held: ExitStack) -> Result:
-    """Gives the manifest if the output is up to date, and otherwise locks it for writing."""
+def _claim(sink: PlannedSink, held: ExitStack) -> Result:
+    """Returns the manifest if the output is up to date, and otherwise locks it for writing."""
     target, output = sink.target, sink.target.output
-    if sink.earlier:
-        return _claim_for_part(sink, held)
-    # Without a lock, so that a finished output can be read-only.
+    if target.earlier:  # the run appends, and has locked the output to plan that
+        if not sink.input_files:
+            for notice in copy_notices(sink.copies):
+                notify(notice)
+            resume.remove_leftovers(target)
+            return Result(output, target.earlier, is_new=False)
+        held.callback(storage.remove, target.scratch)
+        return Result(output, None, is_new=True)
+
+    # The first look takes no lock, so that a finished output can be read-only.
     if not (output / WORK_FOLDER).is_dir():
         manifest = resume.up_to_date(target, sink.input_files)
         if manifest and not resume.has_stale_settings(target, manifest):
@@ -170,91 +120,94 @@ def _claim(sink: SinkNode, held: ExitStack) -> Result:
     return Result(output, None, is_new=True)
 
 
-def _claim_for_part(sink: SinkNode, held: ExitStack) -> Result:
-    """The output is locked already."""
-    target = sink.target
-    if not sink.input_files:
-        for notice in copy_notices(sink.copies):
-            notify(notice)
-        resume.remove_leftovers(target)
-        return Result(target.output, sink.earlier, is_new=False)
-    held.callback(storage.remove, target.scratch)
-    return Result(target.output, None, is_new=True)
-
-
-def _try_input(sink: SinkNode) -> None:
-    """A run that resumes has been through this, and a user who allows so much expects rejects."""
-    if sink.target.permissions.max_reject_fraction <= 0.5 and not sink.target.chunks.is_dir():
-        for source in sources_of(sink):
-            source.try_input()
-
-
 def _run(
-    pipeline: beam.Pipeline, results: dict[SinkNode, Result], runner: Runner, held: ExitStack
+    planned: PlannedGraph,
+    pending: list[PlannedSink],
+    finished: dict[PlannedSink, Manifest],
+    runner: Runner,
+    held: ExitStack,
 ) -> None:
+    """Prepares the staging of the pending sinks, and runs the pipeline with a progress bar."""
+    untried: set[PlannedSource] = set()
+    for sink in pending:
+        resume.drop_stale_staging(sink.target, notify)
+        untried.update(_try_input(sink))
+
     log, events = runner.progress()
-    readers = Counter(
-        id(one) for _, *inputs in applications(pipeline) for some in inputs for one in some
-    )
-    for sink, result in results.items():
-        sink.target, sink.finished = replace(sink.target, progress=log), result.manifest
-        # A source can skip work only for a sink that has it all to itself.
-        is_alone = all(
-            readers[id(one)] == 1 for branch in sink.feeders for one in branch.collections
-        )
-        if sink.finished is None:
-            for source in sources_of(sink):
-                source.parcel_target = sink.target
-        if is_alone and not sink.unknown:
-            _skip_what_is_done(sink)
-        if sink.finished is None:
-            clear_lists(sink.target)
-            stage_inputs(sink.target, sink.input_files, sink.copies)
-            sink.stage_skipped()
-            if sink.tokenizer:
-                sink.tokenizer.save(sink.target.tokenizer, sink.target.scratch)
-                if len(results) == 1 and is_alone:  # else the copy may go while it is needed
-                    held.enter_context(sink.tokenizer.read_from(sink.target.tokenizer))
-    _watch_user_steps([sink for sink in results if sink.finished is None])
-    file_bytes = sum(sink.file_bytes for sink in results if sink.finished is None)
-    tracker = Tracker(events, file_bytes) if events else None
+    targets = {sink: replace(sink.target, progress=log) for sink in pending}
+    choices = dict.fromkeys(planned.sources, ReadChoices())
+    for sink in finished:
+        if _can_skip_work(sink):
+            choices |= dict.fromkeys(sink.sources, ReadChoices(is_wanted=False))
+    for sink, target in targets.items():
+        resumed = target if _can_skip_work(sink) and _prepare_staging(target) else None
+        for source in sink.sources:
+            choices[source] = ReadChoices(True, source in untried, target, resumed)
+        sink.stage_side_files()
+        stage_inputs(target, sink.input_files, sink.copies)
+        # The workers load the staged tokenizer, unless it may be removed while they still need it.
+        if sink.tokenizer and len(planned.sinks) == 1 and sink.graph.is_only_reader(sink.node):
+            held.enter_context(sink.tokenizer.read_from(target.tokenizer))
+    watched = _watch_user_steps(pending)
+    works = {step: step.work for step in planned.steps} | watched
+
+    tracker = Tracker(events, sum(sink.file_bytes for sink in pending)) if events else None
     try:
         with showing(tracker) as tick:
-            runner.run(pipeline, tick)
+            runner.expand(Wiring(planned.graph, choices, works, targets, finished))
+            runner.run(planned.graph.pipeline, tick)
     except OSError as error:
         if error.errno and not error.filename:  # a failed write names no file
-            error.filename = ", ".join(str(result.output) for result in results.values())
+            error.filename = ", ".join(str(sink.target.output) for sink in planned.sinks)
         raise
     if tracker:
         _report_kept(tracker)
 
 
-def _watch_user_steps(sinks: list[SinkNode]) -> None:
-    """Has each of the user's steps note the files that it reads, for the sinks that it feeds."""
+def _try_input(sink: PlannedSink) -> list[PlannedSource]:
+    """Raises JobError if hardly any record in a sample of a sink's input is usable.
+
+    Returns the sources that are cut by a worker, which then has to try them.
+    """
+    # A run that resumes has passed the trial, and a user who allows so many rejects expects them.
+    if sink.target.permissions.max_reject_fraction > 0.5 or sink.target.chunks.is_dir():
+        return []
+    for source in sink.sources:
+        if source.quick_sample:
+            try_sample(source.plan, source.quick_sample)
+    return [source for source in sink.sources if not source.quick_sample]
+
+
+def _can_skip_work(sink: PlannedSink) -> bool:
+    """Whether its sources may skip what it has already. Nothing else must need their chunks."""
+    return not sink.no_fingerprint and sink.graph.is_only_reader(sink.node)
+
+
+def _prepare_staging(target: Target) -> bool:
+    """Returns whether an earlier run has staged chunks for this target."""
+    return resume.prepare_staging(target, lambda text: notify(target.with_flags(text)))
+
+
+def _watch_user_steps(sinks: list[PlannedSink]) -> dict[PlannedStep, ChunkFunction]:
+    """Returns the work of each user's step, set to note the files that it reads for its sinks."""
     sinks = [sink for sink in sinks if sink.target.has_user_code]
+    works: dict[PlannedStep, ChunkFunction] = {}
     for step in dict.fromkeys(step for sink in sinks for step in sink.user_steps):
         assert isinstance(step.transform, UserTransform) and isinstance(step.work, UserStep)
         fed = [sink for sink in sinks if step in sink.steps]
         reach = reach_of(step.transform.work.function)
         uses = used_by_program(reach, has_version=step.transform.version is not None)
         for sink in fed:
-            found = [file for source in sources_of(sink) for file in source.found.plan.files]
+            found = [file for source in sink.sources for file in source.found.plan.files]
             note_uses(sink.target, uses, found)
         folders = tuple((sink.target.journal, sink.target.scratch) for sink in fed)
         journal = Journal(folders, sinks[0].target.run_id, reach.caches)
-        step.work = replace(step.work, journal=journal)
-
-
-def _skip_what_is_done(sink: SinkNode) -> None:
-    if sink.finished:
-        for source in sources_of(sink):
-            source.is_wanted = False
-    elif resume.prepare_staging(sink.target, lambda text: notify(sink.target.with_flags(text))):
-        for source in sources_of(sink):
-            source.resumed = sink.target
+        works[step] = replace(step.work, journal=journal)
+    return works
 
 
 def _report_kept(tracker: Tracker) -> None:
+    """Tells how much of an earlier run's work this one has used."""
     tracker.update()
     if kept := tracker.kept:
         damaged = f" {kept['damaged']:,} were damaged, and made again." if kept["damaged"] else ""
@@ -262,6 +215,7 @@ def _report_kept(tracker: Tracker) -> None:
 
 
 def _published(target: Target) -> Manifest:
+    """Returns the new manifest. Raises JobError if a runner claimed success without writing it."""
     manifest = read_manifest(target.output)
     is_ours = manifest and manifest["fingerprint"] == target.identity["fingerprint"]
     if manifest is None or not is_ours or target.staging.is_dir():

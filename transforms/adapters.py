@@ -1,4 +1,4 @@
-"""Between chunks and an ordinary PCollection of dicts, one dict to a row."""
+"""Converts between chunks and an ordinary PCollection with a dict for each row."""
 
 import logging
 import uuid
@@ -23,7 +23,7 @@ _MAX_ROWS = 4096
 
 
 def _rough_size(row: Row) -> int:
-    """In bytes. Its lower bound keeps a chunk of small rows short enough to be padded later."""
+    """Estimates a row's bytes. A floor limits the rows in a chunk, which padding may enlarge."""
     if not isinstance(row, Mapping):
         raise JobError(f"DictsToChunks takes dicts, not {type(row).__name__}.")
     size = sum(getattr(v, "nbytes", 0) or 8 * length_hint(v) for v in row.values())
@@ -50,8 +50,8 @@ class DictsToChunks(beam.PTransform):
     def expand(self, rows: beam.PCollection) -> beam.PCollection:
         """Batches by estimated size, and gives each chunk a random key."""
         batches = rows | beam.BatchElements(TARGET_BYTES, TARGET_BYTES, element_size_fn=_rough_size)
-        were_chunks = all(branch.detours for branch in Graph.of(rows.pipeline).branches_to(rows))
-        return batches | beam.Map(_to_chunk, were_chunks)
+        branches = Graph.of(rows.pipeline).branches_to(rows)
+        return batches | beam.Map(_to_chunk, all(branch.before_dicts for branch in branches))
 
 
 def _to_dicts(chunk: Chunk, on_reject: str) -> Iterable[dict[str, Any]]:
@@ -88,5 +88,5 @@ class ChunksToDicts(beam.PTransform):
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
         """Also notes the chunks in the graph, so that a later sink can count their rejects."""
         dicts = chunks | beam.FlatMap(_to_dicts, self._on_reject)
-        Graph.of(chunks.pipeline).detours.append((dicts, chunks))
+        Graph.of(chunks.pipeline).before_dicts[dicts] = chunks
         return dicts

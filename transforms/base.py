@@ -1,11 +1,16 @@
-"""What all sources share, and what all steps share."""
+"""The base classes of sources and steps, and how each is planned and expanded.
+
+A source or a step has three forms. The transform is what the user applies. Its node says where it
+stands in the graph. Its planned form adds what is decided about it there, such as the files to read
+or the function to apply, and expands into Beam's transforms.
+"""
 
 import functools
 import os
 import pickle
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import apache_beam as beam
@@ -25,13 +30,15 @@ from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Skipped
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
-from transforms import planning
 from transforms.graph import DescribedTransform, Node, settings_of
-from transforms.reading import Reading, TaskBatch, try_sample
+from transforms.reading import Reading, TaskBatch, create_batches
 
 
 class _ChunkCoder(beam.coders.Coder):
-    """Tells a chunk's size cheaply. Beam samples sizes, and by default pickles to learn them."""
+    """Pickles chunks, and estimates their size cheaply.
+
+    Beam samples the sizes of elements, and by default encodes them to learn those.
+    """
 
     def encode(self, value: Any) -> bytes:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -40,7 +47,7 @@ class _ChunkCoder(beam.coders.Coder):
         return pickle.loads(encoded)
 
     def estimate_size(self, value: Any) -> int:
-        # Where a runner fuses the steps, their elements are tasks.
+        # A collection of chunks may also hold a Kept, or a TaskBatch where steps are fused.
         return value.table.nbytes if isinstance(value, Chunk) else len(self.encode(value))
 
 
@@ -49,7 +56,7 @@ class Read(DescribedTransform):
     """A source. `split` names the split of the output that its rows go to.
 
     Attributes:
-        groups_records: Whether it tells a split by content which records belong together.
+        groups_records: Whether it marks the records that a split by content must keep together.
         kept: Declares the kept columns, where the input has columns already.
     """
 
@@ -71,11 +78,11 @@ class Read(DescribedTransform):
         return False
 
     def inherited(self, plan: Plan) -> tuple[SavedTokenizer | None, Mapping[str, Any]]:
-        """The tokenizer and the settings that come with the input itself."""
+        """Returns the tokenizer and the settings that come with the input itself."""
         return None, {}
 
     def side_files(self, plan: Plan) -> Sequence[Format]:
-        """The formats for the auxiliary columns that come with the input."""
+        """Returns the formats for the auxiliary columns that come with the input."""
         return ()
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
@@ -84,42 +91,51 @@ class Read(DescribedTransform):
 
 
 class SourceNode(Node):
-    """A source in a pipeline.
+    """A source in a pipeline."""
+
+    transform: Read
+
+    def expand_now(self, inputs: Any) -> beam.PCollection:
+        """Plans to read all of the input."""
+        source = self.graph.planned[self] = PlannedSource(self, Found(self.transform.source, ()))
+        return source.expand(inputs, ReadChoices())
+
+
+@dataclass(frozen=True)
+class ReadChoices:
+    """How a source is to be read, given the state of the outputs that it feeds.
 
     Attributes:
-        exclude: The output folders, which are never read.
-        held: The files that the output has already, if the run appends.
-        split_field: The field by which a step below splits, if one does.
-        requires_kept: Whether its kept fields are to be written, so that each record needs them.
         is_wanted: False if all that it feeds is up to date.
-        needs_trial: Whether a sample has yet to be tried, by the worker that cuts the input.
-        parcel_target: The target of a sink that it feeds. A large plan is staged there.
+        needs_trial: Whether the worker that cuts the input is to try a sample of it first.
+        target: That of a sink which it feeds. A large plan is staged there.
         resumed: The target of its only sink, if it is to skip the chunks that are staged there.
     """
 
-    transform: Read
-    exclude: Sequence[str] = ()
-    held: HeldFiles | None = None
-    split_field: str | None = None
-    requires_kept = False
-    is_wanted = True
-    needs_trial = False
-    parcel_target: Target | None = None
+    is_wanted: bool = True
+    needs_trial: bool = False
+    target: Target | None = None
     resumed: Target | None = None
 
-    @functools.cached_property
-    def found(self) -> Found:
-        """Lists the input, once."""
-        source = replace(
-            self.transform.source, split_field=self.split_field, requires_kept=self.requires_kept
-        )
-        return Found(source, self.exclude)
+
+class PlannedSource:
+    """A source, with the files that it is to read. It lists and cuts them on first use.
+
+    Attributes:
+        found: All the files that the source would read, before copies are left out.
+        requires_kept: Whether its kept fields are to be written, so that each record needs them.
+    """
+
+    def __init__(self, node: SourceNode, found: Found, held: HeldFiles | None = None) -> None:
+        """`held` has the files that are in the output already, if the run appends."""
+        self.node, self.transform, self.found, self._held = node, node.transform, found, held
+        self.requires_kept = found.source.requires_kept
 
     @functools.cached_property
     def _left_out(self) -> dict[InputFile, str]:
         """The files whose content the output has or gets anyway, each with its original's path."""
         found = self.found
-        known = self.held.among(found) if self.held else {}
+        known = self._held.among(found) if self._held else {}
         if found.source.takes_files_apart and not found.are_documents:
             known |= copies_among([file for file in found.plan.files if file not in known])
         return found.whole_shards(known)
@@ -128,15 +144,15 @@ class SourceNode(Node):
     def copies(self) -> dict[InputFile, str]:
         """The files that are left out for their content, and that the output does not list yet."""
         left_out = self._left_out.items()
-        return {f: path for f, path in left_out if not (self.held and self.held.is_listed(f))}
+        return {f: path for f, path in left_out if not (self._held and self._held.is_listed(f))}
 
     @functools.cached_property
     def plan(self) -> Plan:
-        """Reads each content once, and none that the output holds."""
+        """The plan that reads each file's content once, and none that the output holds."""
         if not self._left_out:
             return self.found.plan
         held = {file.path: (file.size, file.version) for file in self._left_out}
-        plan = self.found.source.plan(self.exclude, held)
+        plan = self.found.source.plan(self.found.exclude, held)
         copies = (
             Skipped(f.path, f.size, COPY) for f, path in self.copies.items() if f.path != path
         )
@@ -145,46 +161,38 @@ class SourceNode(Node):
 
     @functools.cached_property
     def sample(self) -> PortionSample:
-        """Cuts the input here, however long that takes."""
+        """A sample of the portions. It cuts the whole input here, however long that takes."""
         return sample_portions(self.plan)
 
     @property
     def quick_sample(self) -> PortionSample | None:
-        """None if cutting the input is left to the workers."""
+        """The sample, or None if cutting the input is slow and therefore left to the workers."""
         return self.sample if self.plan.is_quick_to_cut else None
 
     def describe(self) -> dict[str, Any]:
-        """The files themselves are compared apart, so their number is enough here."""
+        """Returns its entry for the fingerprint, which only counts the files."""
         own = {"split": self.transform.split, "files": len(self.plan.files)}
         settings = settings_of(self.transform.source).items()
         return self.transform.description(
-            {n: v for n, v in settings if n not in self.plan.unused} | own
+            {name: value for name, value in settings if name not in self.plan.unused} | own
         )
 
-    def try_input(self) -> None:
-        """Raises JobError if a sample is hopeless, or leaves that to the worker that cuts it."""
-        if self.quick_sample:
-            try_sample(self.plan, self.quick_sample)
+    def expand(
+        self, begin: beam.pvalue.PBegin, choices: ReadChoices, is_fused: bool = False
+    ) -> beam.PCollection:
+        """Spreads batches of portions over the workers, and reads them unless a fused sink will."""
+        read, source = self.transform, self.transform.source
+        if choices.is_wanted:
+            # A limit and a mixture read only a part of each file, which gives no digest of it.
+            digests = self.node.graph.is_deferred and source.takes_files_apart and not source.limit
+            route = (self.node.number,)
+            reading = Reading(self.plan, route, read.split, choices.needs_trial, digests, read.kept)
+            batches = create_batches(begin, reading, self.quick_sample, choices.target)
         else:
-            self.needs_trial = True
-
-    def create_batches(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        """Makes an element for each batch of portions. These pass a shuffle, and rows never do."""
-        if not self.is_wanted:
-            return planning.listed_batches(begin, [])
-        source = self.transform.source
-        # A limit and a mixture read only some of each file.
-        digests = self.graph.is_deferred and source.takes_files_apart and not source.limit
-        route = (self.number,)
-        reading = Reading(
-            self.plan, route, self.transform.split, self.needs_trial, digests, self.transform.kept
-        )
-        return planning.create_batches(begin, reading, self.quick_sample, self.parcel_target)
-
-    def expand(self, inputs: Any) -> beam.PCollection:
-        """Creates an element for each batch of portions, and reads it on a worker."""
-        read = beam.FlatMap(_read, self.resumed).with_output_types(Chunk)
-        return self.create_batches(inputs) | "Read" >> read
+            batches = begin | "Portions" >> beam.Create([]).with_output_types(TaskBatch)
+        if is_fused:
+            return batches
+        return batches | "Read" >> beam.FlatMap(_read, choices.resumed).with_output_types(Chunk)
 
 
 @beam.typehints.with_input_types(Chunk)
@@ -235,42 +243,69 @@ class StepNode(Node):
     transform: Step
     name = ""
 
+    def expand_now(self, inputs: Any) -> beam.PCollection:
+        """Plans the step from what is above it."""
+        step = self.graph.planned[self] = PlannedStep(self, self.graph.planned)
+        return step.expand(inputs, step.work)
+
+
+class PlannedConsumer:
+    """A step or a sink, with the planned sources and steps that feed it.
+
+    Attributes:
+        above: Those sources and steps, each once, path by path from the source down.
+        paths: The source and the steps on each of the node's `feeders`.
+    """
+
+    def __init__(self, node: Node, planned: Mapping[Node, "PlannedSource | PlannedStep"]) -> None:
+        self.node, self.transform, self.graph = node, node.transform, node.graph
+        self.above = [planned[one] for one in node.above]
+        self.paths = [[planned[one] for one in branch.nodes] for branch in node.feeders]
+
+
+class PlannedStep(PlannedConsumer):
+    """A step, with all that it may look at to settle its work. `Step.work_at` gets this."""
+
+    node: StepNode
+    transform: Step
+
+    @property
+    def name(self) -> str:
+        """What a user's step is called in messages and in the manifest."""
+        return self.node.name
+
     @functools.cached_property
     def work(self) -> ChunkFunction:
         """The function that it applies to each chunk."""
         return self.transform.work_at(self)
 
     def describe(self) -> dict[str, Any]:
-        """Its entry for the fingerprint. Raises NoDigestError if a user's function has none."""
+        """Returns its entry for the fingerprint. Raises NoDigestError if its code has no digest."""
         return self.transform.describe(self.work)
 
-    def ask_for_split_field(self) -> None:
-        """Has the sources above, which are not planned yet, hash the field that it splits by."""
-        for source in sources_of(self) if (field := self.transform.split_field) else ():
-            if source.split_field not in (None, field):
-                raise UsageError(f"one source is split by {source.split_field!r} and by {field!r}")
-            source.split_field = field
-
-    def expand(self, inputs: Any) -> beam.PCollection:
-        """Applies the work, and adds this node to the route in each chunk's key."""
-        apply = beam.FlatMap(_apply, self.work, self.number).with_output_types(Chunk)
-        return inputs | "Apply" >> apply
+    def expand(self, elements: beam.PCollection, work: ChunkFunction | None) -> beam.PCollection:
+        """Applies `work`. Where steps are fused there is none, since the sink will apply it."""
+        apply = beam.FlatMap(_pass_step, work, self.node.number).with_output_types(Chunk)
+        return elements | "Apply" >> apply
 
 
-def sources_of(node: Node) -> list[SourceNode]:
-    """Those that feed a node, each once, in the order in which they were flattened."""
-    return [above for above in node.above if isinstance(above, SourceNode)]
+def sources_of(consumer: PlannedConsumer) -> list[PlannedSource]:
+    """Returns the sources that feed a step or a sink, in the order in which they were flattened."""
+    return [above for above in consumer.above if isinstance(above, PlannedSource)]
 
 
 def _read(batch: TaskBatch, resumed: Target | None) -> Iterable[Chunk | Kept]:
     return batch.read(resumed)
 
 
-def _apply(chunk: Chunk | Kept, work: ChunkFunction, number: int) -> Iterable[Chunk | Kept]:
-    if isinstance(chunk, Kept):
-        return [chunk]
-    key = chunk.key._replace(route=(*chunk.key.route, number))
-    return apply_all(replace(chunk, key=key), [work])
+def _pass_step(element: Any, work: ChunkFunction, number: int) -> Iterable[Any]:
+    """Adds a step's number to an element's route, and applies the step if the element has rows."""
+    if isinstance(element, Kept):
+        return [element]
+    if isinstance(element, TaskBatch):
+        return [replace(element, route=(*element.route, number))]
+    key = element.key._replace(route=(*element.key.route, number))
+    return apply_all(replace(element, key=key), [work])
 
 
 beam.coders.registry.register_coder(Chunk, _ChunkCoder)

@@ -1,38 +1,57 @@
-"""Deals a plan's tasks out in batches, and reads a batch."""
+"""Turns a source's plan into batches of portions, which are spread over the workers and read.
 
+The launcher cuts a small plan itself, and puts its batches into the pipeline's graph. Any other
+plan goes to the workers as a file: many of them survey the input files, and one then cuts the input
+and hands out the batches. So the graph does not grow with the input.
+"""
+
+import functools
+import hashlib
+import io
 import itertools
+import math
 import pickle
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
+
+import apache_beam as beam
 
 from trainshards.core.chunk import Chunk
+from trainshards.core.errors import JobError
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.plan import Plan
 from trainshards.inputs.portion_sample import PortionSample, sample_portions
 from trainshards.inputs.read_task import tasks_of
-from trainshards.inputs.surveys import Finding, Findings
+from trainshards.inputs.surveys import Findings
 from trainshards.inputs.trial import hopeless_sample
 from trainshards.sink.layout.rejects import refuse_unusable
 from trainshards.sink.staging.kept import Kept, kept_or_read
 from trainshards.sink.target import Target
+from trainshards.storage.locations import Location
+from trainshards.storage.stores import Store
 
 _MOST_BATCHES = 2**14
+_MOST_BYTES_IN_GRAPH = 2**18
+# The workers begin with so many elements. Dask never makes more partitions than that.
+_SURVEYORS = 1024
 
 
 @dataclass(frozen=True)
 class TaskBatch:
-    """The tasks of neighbouring portions, packed, since a runner may hold all batches in memory.
+    """The tasks that read some neighbouring portions.
 
     Attributes:
-        route: For the keys of their chunks.
+        packed: The tasks, pickled and compressed, since a runner may hold all batches in memory.
+        route: The route for the keys of their chunks.
     """
 
     packed: bytes
     route: tuple[int, ...]
 
     def read(self, resumed: Target | None) -> Iterator[Chunk | Kept]:
-        """What `resumed` has staged already is not read."""
+        """Yields the chunks. For one that `resumed` has staged already, it yields only a `Kept`."""
         tasks = pickle.loads(zlib.decompress(self.packed))
         if resumed:
             return kept_or_read(tasks, self.route, resumed)
@@ -41,12 +60,12 @@ class TaskBatch:
 
 @dataclass(frozen=True)
 class Reading:
-    """A plan, and what a pipeline wants of it.
+    """A plan, with all else that is needed to make its batches.
 
     Attributes:
-        route: For the keys of its chunks.
+        route: The route for the keys of its chunks.
         split: The split that its rows go to. With None, the reader decides.
-        needs_trial: Whether `cut` is to try a sample first.
+        needs_trial: Whether the worker that cuts it is to try a sample first.
         digests: Whether the files are to be digested as they are read.
         kept: Declares the kept columns, where the input has columns already.
     """
@@ -55,27 +74,117 @@ class Reading:
     route: tuple[int, ...]
     split: str | None
     needs_trial: bool
-    digests: bool = False
-    kept: KeptAmongColumns | None = None
-
-    def cut(self, found: Mapping[str, Finding]) -> Iterator[TaskBatch]:
-        """Takes the findings of all the plan's surveys, in any order."""
-        in_order = Findings((file.path, found[file.path]) for file, _ in self.plan.surveys)
-        plan = replace(self.plan, findings=in_order)
-        sample = sample_portions(plan)
-        if self.needs_trial:
-            try_sample(plan, sample)
-        return replace(self, plan=plan).batches(sample)
+    digests: bool
+    kept: KeptAmongColumns | None
 
     def batches(self, sample: PortionSample) -> Iterator[TaskBatch]:
-        """Up to some thousands of portions, each is a batch of its own."""
+        """Yields a batch for each portion, or for several if there would be too many batches."""
         tasks = tasks_of(self.plan, sample, self.split, digests=self.digests, kept=self.kept)
-        while some := list(itertools.islice(tasks, -(-sample.count // _MOST_BATCHES))):
+        while some := list(itertools.islice(tasks, math.ceil(sample.count / _MOST_BATCHES))):
             packed = zlib.compress(pickle.dumps(some, pickle.HIGHEST_PROTOCOL), 1)
             yield TaskBatch(packed, self.route)
 
 
+@dataclass(frozen=True)
+class StagedPickle:
+    """A large value that reaches the workers through a file, and not through the graph.
+
+    Attributes:
+        content: The file, or the pickle itself if there is no place for a file.
+        digest: The pickle's SHA-256. It travels in the graph, and so vouches for the file.
+        stores: The object stores that the value refers to. They may hold credentials, so they
+            travel in the graph too, and the pickle has only their numbers.
+    """
+
+    content: bytes | Location
+    digest: str
+    stores: tuple[Store, ...]
+
+    @classmethod
+    def of(cls, value: Any, target: Target | None) -> "StagedPickle":
+        """Pickles a value, and writes it to the target's staging folder if there is a target."""
+        stores: dict[Store, int] = {}
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, one: Any) -> int | None:
+                return stores.setdefault(one, len(stores)) if isinstance(one, Store) else None
+
+        stream = io.BytesIO()
+        Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+        content = stream.getvalue()
+        digest = hashlib.sha256(content).hexdigest()
+        if target is None:
+            return cls(content, digest, tuple(stores))
+        path = target.staging / f"plans/{digest}"
+        target.save(path, [content])
+        return cls(path, digest, tuple(stores))
+
+
+@functools.lru_cache(1)
+def unpickled(staged: StagedPickle) -> Any:
+    """Returns the value. Raises JobError, and unpickles nothing, if the file has been changed."""
+    content = staged.content if isinstance(staged.content, bytes) else staged.content.read_bytes()
+    if hashlib.sha256(content).hexdigest() != staged.digest:
+        raise JobError(f"{staged.content!s} is not what this run wrote. Run the command again.")
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Store:
+            return staged.stores[number]
+
+    return Unpickler(io.BytesIO(content)).load()
+
+
 def try_sample(plan: Plan, sample: PortionSample) -> None:
-    """Raises JobError if hardly any record of a sample is usable."""
+    """Reads a few portions, and raises JobError if hardly any of their records is usable."""
     if rejects := hopeless_sample(plan, sample):
         refuse_unusable(rejects)
+
+
+def create_batches(
+    begin: beam.pvalue.PBegin, reading: Reading, sample: PortionSample | None, target: Target | None
+) -> beam.PCollection:
+    """Returns a collection of the batches. These pass through a shuffle, which rows never do.
+
+    `sample` is given if the launcher has cut the input, and `target` if a plan can be staged there.
+    """
+    if sample and sample.has_all:
+        batches = list(reading.batches(sample))
+        if sum(len(batch.packed) for batch in batches) <= _MOST_BYTES_IN_GRAPH:
+            return begin | "Portions" >> beam.Create(batches).with_output_types(TaskBatch)
+    staged = StagedPickle.of(reading, target)
+    return (
+        begin
+        | "Surveyors" >> beam.Create(range(_SURVEYORS))
+        | "Survey" >> beam.FlatMap(_survey, staged, len(reading.plan.surveys))
+        | "GatherFindings" >> beam.GroupByKey()
+        | "Cut" >> beam.FlatMap(_cut, staged)
+        | "SpreadPortions" >> beam.GroupByKey()
+        | "Portions" >> beam.FlatMap(_values).with_output_types(TaskBatch)
+    )
+
+
+def _survey(surveyor: int, staged: StagedPickle, surveys: int) -> Iterator[tuple[int, Any]]:
+    """Does one surveyor's share of the surveys. All findings get one key, to meet in `_cut`."""
+    for number in range(surveys * surveyor // _SURVEYORS, surveys * (surveyor + 1) // _SURVEYORS):
+        plan: Plan = unpickled(staged).plan  # loaded only if there is work, as it lists every file
+        file, look = plan.surveys[number]
+        # Beam pickles a subclass of dict, whereas it needs a plain dict's keys to be UTF-8.
+        yield 0, Findings({file.path: plan.findings.get(file.path) or look()})
+    if surveyor == 0:  # so that a plan without surveys is cut too
+        yield 0, {}
+
+
+def _cut(group: tuple[int, Iterable[Any]], staged: StagedPickle) -> Iterator[tuple[int, Any]]:
+    """Cuts the input by the findings of all surveys, and gives each batch a key of its own."""
+    reading: Reading = unpickled(staged)
+    found = {path: finding for some in group[1] for path, finding in some.items()}
+    in_order = Findings((file.path, found[file.path]) for file, _ in reading.plan.surveys)
+    plan = replace(reading.plan, findings=in_order)
+    sample = sample_portions(plan)
+    if reading.needs_trial:
+        try_sample(plan, sample)
+    return enumerate(replace(reading, plan=plan).batches(sample))
+
+
+def _values(group: tuple[int, Iterable[Any]]) -> Iterable[Any]:
+    return group[1]

@@ -1,16 +1,19 @@
-"""A sink in a pipeline: from the graph above it to what its output is made of."""
+"""A sink in a pipeline: derives its target from the sources and the steps above it."""
 
 import functools
 import logging
-from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import apache_beam as beam
 
 from trainshards.catalog.manifest import Manifest
-from trainshards.core.errors import UsageError
+from trainshards.core.chunk import TARGET_BYTES
+from trainshards.core.errors import JobError, UsageError
 from trainshards.core.rows import account_of
 from trainshards.formats.base import Format
+from trainshards.inputs.copies import copies_among
 from trainshards.inputs.skipped import SKIPPED, skipped_entries
 from trainshards.ops.user.digest import NoDigestError
 from trainshards.ops.user.step import UserStep
@@ -22,16 +25,19 @@ from trainshards.sink.publishing.lock import locked
 from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
 from trainshards.sink.target import Target
-from trainshards.storage.files import InputFile
 from trainshards.storage.listing import is_within
 from trainshards.tasks.finetune.options import virtual_ids
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms import two_pass
-from transforms.base import SourceNode, StepNode, sources_of
+from transforms.base import PlannedConsumer, PlannedSource, PlannedStep, sources_of
 from transforms.graph import Branch, DescribedTransform, Graph, Node
-from transforms.portion_numbers import with_portion_numbers
 
 _LOGGER = logging.getLogger(__name__)
+_UNCOUNTED_PORTIONS = 2**32  # the numbers that are set aside for a source which the workers cut
+_CHUNKS_PER_GROUP = 256
+_MOST_CHUNKS_FOR_ONE_WORKER = 1024
+
+_Route = tuple[int, ...]
 
 
 class SinkNode(Node):
@@ -39,74 +45,125 @@ class SinkNode(Node):
 
     Its first input is the rows. For each ChunksToDicts above it, a further input brings the counts
     and rejects that the dicts could not carry.
-
-    Attributes:
-        target: Set before it is expanded.
-        finished: The manifest, if the output is up to date and nothing is to be written.
-        earlier: The manifest of the output that it appends to.
-        unknown: Why the output has no fingerprint, if it has none.
     """
-
-    target: Target
-    finished: Manifest | None = None
-    earlier: Manifest | None = None
-    unknown: str | None = None
 
     def __init__(self, transform: DescribedTransform, chunks: beam.PCollection) -> None:
         graph = Graph.of(chunks.pipeline)
         for other in graph.all(SinkNode):
-            inner, outer = sorted(
-                (str(one.output) for one in (transform, other.transform)), key=len, reverse=True
-            )
+            outer, inner = sorted([str(other.transform.output), str(transform.output)], key=len)
             if is_within(inner, outer):
                 raise UsageError(
                     f"two sinks write to {outer}; Flatten their input, or give each its own folder"
                 )
-        detours = dict.fromkeys(d for branch in graph.branches_to(chunks) for d in branch.detours)
-        accounts = [one | f"Account{n}" >> beam.Map(account_of) for n, one in enumerate(detours)]
+        unpacked = dict.fromkeys(one for b in graph.branches_to(chunks) for one in b.before_dicts)
+        accounts = [one | f"Account{n}" >> beam.Map(account_of) for n, one in enumerate(unpacked)]
         super().__init__(transform, [chunks, *accounts])
 
-    def add(self) -> beam.PCollection:
-        """In a plain pipeline, it checks the folder and saves the tokenizer at once."""
-        if not self.graph.is_deferred:
-            if self.transform.permissions.append:
-                raise UsageError("append=True needs the pipeline to run under beam_jobs.run")
-            # Nothing in a plain pipeline runs before and after it, to hold a lock or to resume.
-            self.set_target(Command(), self.transform.permissions)
-            with locked(self.target.output):
-                finish_interrupted_publish(self.target.output)
-                check_may_write(self.target, self.input_files, _LOGGER.warning)
-            clear_lists(self.target)
-            self.stage_skipped()
-            if self.tokenizer:
-                self.tokenizer.save(self.target.tokenizer, self.target.scratch)
-        return super().add()
+    def expand_now(self, inputs: Any) -> beam.PCollection:
+        """Checks the folder at once, since no code of ours runs around a plain pipeline.
+
+        For the same reason it cannot hold the lock, resume or append.
+        """
+        if self.transform.permissions.append:
+            raise UsageError("append=True needs the pipeline to run under beam_jobs.run")
+        sink = PlannedSink(self, self.graph.planned, Command(), self.transform.permissions)
+        with locked(sink.target.output):
+            finish_interrupted_publish(sink.target.output)
+            check_may_write(sink.target, sink.input_files, _LOGGER.warning)
+        sink.stage_side_files()
+        return sink.expand(inputs, sink.target)
 
     def branches(self) -> list[Branch]:
-        """Its manifest is no chunk, so no way leads through."""
+        """Ends all paths, since a sink gives a manifest and no chunks."""
         return [Branch(foreign=type(self.transform).__name__)]
 
-    @functools.cached_property
-    def steps(self) -> list[StepNode]:
-        """Those above it, each once."""
-        return [node for node in self.above if isinstance(node, StepNode)]
+
+class PlannedSink(PlannedConsumer):
+    """A sink, with its target. Making one plans its sources and its steps.
+
+    Attributes:
+        user_steps: Those of its steps that run code of the user's.
+        input_files: The files that its sources are to read.
+        copies: The files that they leave out for their content, each with its original's path.
+        tokenizer: The tokenizer that all its ids are from.
+        no_fingerprint: Why the output has no fingerprint, if it has none.
+    """
+
+    def __init__(
+        self,
+        node: SinkNode,
+        planned: Mapping[Node, PlannedSource | PlannedStep],
+        command: Command,
+        permissions: Permissions,
+        earlier: Manifest | None = None,
+    ) -> None:
+        """`earlier` is the manifest of the output that the run appends to."""
+        super().__init__(node, planned)
+        self.sources = sources_of(self)
+        self.steps = [one for one in self.above if isinstance(one, PlannedStep)]
+        self.user_steps = [one for one in self.steps if isinstance(one.transform.work, UserStep)]
+        self.input_files = [file for source in self.sources for file in source.plan.files]
+        self.copies = {file: path for one in self.sources for file, path in one.copies.items()}
+        recorded = [step.transform.recorded_for(step.work) for step in self.steps]
+        self._inherited = [source.transform.inherited(source.plan) for source in self.sources]
+        self.tokenizer = self._shared_tokenizer()
+        settings = self._settings(recorded, command)
+
+        description, self.no_fingerprint = None, None
+        try:
+            description = self._description(command) if self.graph.is_deferred else None
+        except NoDigestError as error:
+            self.no_fingerprint = str(error)
+        identity = make_identity(
+            command.job,
+            settings | dict(self.transform.recorded),
+            self.tokenizer.facts if self.tokenizer else None,
+            self.input_files,
+            description,
+            earlier["fingerprint"] if earlier else None,
+        )
+        shards = self.transform.shards
+        settings_of_input = (settings.get("converted_from") or {}).get("settings", {})
+        target = Target(
+            self.transform.output,
+            (*self._formats(), *self._side_formats()),
+            identity,
+            shards.num_shards,
+            shards.seed if shards.shuffle else None,
+            permissions,
+            command,
+            earlier=earlier,
+            has_virtual_ids=any(virtual_ids(settings)) or any(virtual_ids(settings_of_input)),
+            has_user_code=bool(self.user_steps) and command.job == OWN_PIPELINE,
+        )
+        self.target = self._with_portion_numbers(target)
 
     @property
-    def user_steps(self) -> list[StepNode]:
-        """Those of its steps that run a function of the user's."""
-        return [step for step in self.steps if isinstance(step.transform.work, UserStep)]
+    def file_bytes(self) -> int:
+        """The size of its input. A file counts once for each path by which it comes here."""
+        return sum(file.size for one in self._by_route.values() for file in one.plan.files)
 
-    @functools.cached_property
-    def _inherited(self) -> list[tuple[SavedTokenizer | None, Any]]:
-        return [source.transform.inherited(source.plan) for source in sources_of(self)]
+    def stage_side_files(self) -> None:
+        """Stages what the launcher adds to the output: the skipped files and the tokenizer."""
+        clear_lists(self.target)
+        stage_list(self.target, SKIPPED, skipped_entries([one.plan for one in self.sources]))
+        if self.tokenizer:
+            self.tokenizer.save(self.target.tokenizer, self.target.scratch)
 
-    @functools.cached_property
-    def tokenizer(self) -> SavedTokenizer | None:
-        """The one that all the ids are from."""
-        used = [
-            (node.transform.tokenizer, type(node.transform).__name__)
-            for node in (*self.steps, self)
+    def expand(
+        self, inputs: Any, target: Target, stage: beam.PTransform | None = None
+    ) -> beam.PCollection:
+        """Stages each input, then writes and publishes. A fused sink gives its own `stage`."""
+        names = [
+            one | f"Stage{number or ''}" >> (stage or beam.Map(two_pass.stage, target))
+            for number, one in enumerate(inputs if isinstance(inputs, tuple) else [inputs])
         ]
+        return two_pass.lay_out_and_publish(names, target)
+
+    def _shared_tokenizer(self) -> SavedTokenizer | None:
+        """Returns the tokenizer of the steps, the sink or the input. They must all agree."""
+        transforms = [one.transform for one in (*self.steps, self)]
+        used = [(transform.tokenizer, type(transform).__name__) for transform in transforms]
         used += [(tokenizer, "ReadShards") for tokenizer, _ in self._inherited]
         found = [(tokenizer, user) for tokenizer, user in used if tokenizer]
         for tokenizer, user in found[1:]:
@@ -121,31 +178,11 @@ class SinkNode(Node):
                 )
         return found[0][0] if found else None
 
-    @property
-    def input_files(self) -> list[InputFile]:
-        """Those that its sources are to read."""
-        return [file for source in sources_of(self) for file in source.plan.files]
-
-    @property
-    def copies(self) -> dict[InputFile, str]:
-        """The files that its sources leave out for their content, each with its original's path."""
-        return {file: path for one in sources_of(self) for file, path in one.copies.items()}
-
-    def stage_skipped(self) -> None:
-        """Stages the list of the files that its sources found and do not read."""
-        plans = [source.plan for source in sources_of(self)]
-        stage_list(self.target, SKIPPED, skipped_entries(plans))
-
-    def set_target(self, command: Command, permissions: Permissions) -> None:
-        """Plans the sources, and sets `target`."""
-        sink = self.transform
-        settings = {
-            name: getattr(sink.shards, name) for name in ("format", "num_shards", "shuffle", "seed")
-        }
-        for recorded in (
-            *(step.transform.recorded_for(step.work) for step in self.steps),
-            *(inherited for _, inherited in self._inherited),
-        ):
+    def _settings(self, of_steps: list[Mapping[str, Any]], command: Command) -> dict[str, Any]:
+        """Returns the manifest's settings, from the sink, the steps, the input and the flags."""
+        shards = self.transform.shards
+        settings = {n: getattr(shards, n) for n in ("format", "num_shards", "shuffle", "seed")}
+        for recorded in (*of_steps, *(inherited for _, inherited in self._inherited)):
             settings |= recorded
         # A flag that was left out has the value that a step chose for it.
         settings |= {
@@ -153,45 +190,35 @@ class SinkNode(Node):
         }
         if self.tokenizer and self.tokenizer.commit:
             settings[TOKENIZER_COMMIT] = self.tokenizer.commit
-        identity = make_identity(
-            command.job,
-            settings | dict(sink.recorded),
-            self.tokenizer.facts if self.tokenizer else None,
-            self.input_files,
-            self._described(command) if self.graph.is_deferred else None,
-            self.earlier["fingerprint"] if self.earlier else None,
-        )
-        origin = settings.get("converted_from") or {}
-        target = Target(
-            sink.output,
-            (*self._formats(), *self._side_files()),
-            identity,
-            sink.shards.num_shards,
-            sink.shards.seed if sink.shards.shuffle else None,
-            permissions,
-            command,
-            earlier=self.earlier,
-            has_virtual_ids=any(
-                any(virtual_ids(one)) for one in (settings, origin.get("settings", {}))
-            ),
-            has_user_code=bool(self.user_steps) and command.job == OWN_PIPELINE,
-        )
-        self.target = with_portion_numbers(target, self.feeders)
+        return settings
 
-    def _side_files(self) -> list[Format]:
-        """The formats for the auxiliary columns that all of its rows have."""
-        by_branch = []
-        for branch in self.feeders:
-            own: list[Format] = []
-            for node in branch.nodes:
-                if isinstance(node, SourceNode):
-                    own += node.transform.side_files(node.plan)
-                else:
-                    own += node.transform.also_writes
-            by_branch.append({format.name: format for format in own})
-        return [one for n, one in by_branch[0].items() if all(n in other for other in by_branch)]
+    def _description(self, command: Command) -> list[list[dict[str, Any]]]:
+        """Describes each path for the fingerprint, or raises NoDigestError with the obstacle."""
+        feeders = self.node.feeders
+        for branch in feeders:
+            if branch.foreign:
+                raise NoDigestError(f"{branch.foreign} is not one of our steps")
+        if len({branch.route for branch in feeders}) < len(feeders):
+            raise NoDigestError("one collection is flattened with itself")
+        entries: dict[Node, dict[str, Any]] = {one.node: one.describe() for one in self.sources}
+        for step in self.steps:
+            try:
+                entries[step.node] = step.describe()
+            except NoDigestError as error:
+                raise NoDigestError(
+                    f"the step {step.name!r} holds something that cannot be compared ({error}), "
+                    "and states no version"
+                ) from error
+        own = self.transform.describe()
+        if any(entry["settings"].get("version") is not None for entry in entries.values()):
+            # Without a digest, nothing shows which options such a step reads.
+            own["options"] = {
+                n: v for n, v in command.settings.items() if command.effects[n] == "rows"
+            }
+        return [[*(entries[node] for node in branch.nodes), own] for branch in feeders]
 
     def _formats(self) -> list[Format]:
+        """Returns the formats of the shards. A step may replace one with its trainer's variant."""
         formats = {format.name: format for format in self.transform.formats}
         for needed in filter(None, (step.transform.needs_format for step in self.steps)):
             if needed.name not in formats:
@@ -202,43 +229,73 @@ class SinkNode(Node):
         size = self.tokenizer.facts["vocab_size"] if self.tokenizer else 0
         return [format.for_vocabulary(size) for format in formats.values()]
 
-    @property
-    def file_bytes(self) -> int:
-        """The size of its input. A file counts once for each way by which it comes here."""
-        sources: list[Any] = [self.graph.nodes[route[0]] for route in self.target.first_portions]
-        return sum(file.size for source in sources for file in source.plan.files)
+    def _side_formats(self) -> list[Format]:
+        """Returns the formats for the auxiliary columns that the rows of every path have."""
+        by_path = []
+        for path in self.paths:
+            own: list[Format] = []
+            for one in path:
+                if isinstance(one, PlannedSource):
+                    own += one.transform.side_files(one.plan)
+                else:
+                    own += one.transform.also_writes
+            by_path.append({format.name: format for format in own})
+        return [one for n, one in by_path[0].items() if all(n in other for other in by_path)]
 
-    def _described(self, command: Command) -> list[list[dict[str, Any]]] | None:
-        if foreign := next((branch.foreign for branch in self.feeders if branch.foreign), None):
-            self.unknown = f"{foreign} is not one of our steps"
-            return None
-        if max(Counter(branch.route for branch in self.feeders).values()) > 1:
-            self.unknown = "one collection is flattened with itself"
-            return None
-        entries: dict[Node, dict[str, Any]] = {node: node.describe() for node in sources_of(self)}
-        for step in self.steps:
-            try:
-                entries[step] = step.describe()
-            except NoDigestError as error:
-                self.unknown = (
-                    f"the step {step.name!r} holds something that cannot be compared ({error}), "
-                    "and states no version"
-                )
-                return None
-        own = self.transform.describe()
-        if any(entry["settings"].get("version") is not None for entry in entries.values()):
-            # Without a digest, nothing shows which options such a step reads.
-            own["options"] = {
-                n: v for n, v in command.settings.items() if command.effects[n] == "rows"
-            }
-        return [[*(entries[node] for node in branch.nodes), own] for branch in self.feeders]
+    @functools.cached_property
+    def _by_route(self) -> dict[_Route, PlannedSource]:
+        """The source of each path that begins with one of ours."""
+        return {
+            branch.route: path[0]
+            for branch, path in zip(self.node.feeders, self.paths, strict=True)
+            if path and isinstance(path[0], PlannedSource)
+        }
 
-    def expand(self, inputs: Any) -> beam.PCollection:
-        """Stages each input and publishes. An up-to-date output only gives its manifest."""
-        if self.finished:
-            return self.inputs[0].pipeline | beam.Create([two_pass.Pickled(self.finished)])
-        names = [
-            chunks | f"Stage{number or ''}" >> beam.Map(two_pass.stage, self.target)
-            for number, chunks in enumerate(inputs if isinstance(inputs, tuple) else [inputs])
-        ]
-        return two_pass.lay_out_and_publish(names, self.target)
+    def _with_portion_numbers(self, target: Target) -> Target:
+        """Numbers the portions through all sources, and sizes their groups for staging."""
+        _check_splits_apart(self._by_route)
+        feeders = self.node.feeders
+        is_planned = len(self._by_route) == len(feeders) and not any(b.foreign for b in feeders)
+        sources = {route: source for route, source in self._by_route.items() if source.plan.files}
+        first_portions, first, before = {}, 0, None
+        for route, source in sources.items():
+            if before:
+                # A chunk's number seeds the order of its rows, so a shuffle needs the true count.
+                sample = before.quick_sample if target.shuffle_seed is None else before.sample
+                first += sample.count if sample else _UNCOUNTED_PORTIONS
+            first_portions[route], before = first, source
+        target = replace(target, first_portions=first_portions, is_planned=is_planned)
+
+        samples = [source.quick_sample for source in sources.values() if source.quick_sample]
+        if len(samples) < len(sources) or not is_planned:  # a job of unknown size counts as large
+            return replace(target, portions_per_group=_CHUNKS_PER_GROUP, is_large=True)
+        portions = sum(sample.count for sample in samples)
+        chunks = max(1, portions, sum(sample.size for sample in samples) // TARGET_BYTES)
+        return replace(
+            target,
+            portions_per_group=max(1, _CHUNKS_PER_GROUP * portions // chunks),
+            is_large=chunks > _MOST_CHUNKS_FOR_ONE_WORKER,
+        )
+
+
+def _check_splits_apart(sources: Mapping[_Route, PlannedSource]) -> None:
+    """Raises JobError if a file, or a copy of it, takes the same steps into two splits."""
+    splits = {route: source.transform.split or "train" for route, source in sources.items()}
+    if len(set(splits.values())) < 2:
+        return
+    with_records = (source for source in sources.values() if not source.found.are_documents)
+    files = dict.fromkeys(file for source in with_records for file in source.plan.files)
+    originals = copies_among(list(files))
+    bound_for: dict[tuple[str, _Route], str] = {}
+    for route, source in sources.items():
+        copies = source.found.whole_shards(
+            {file: originals[file] for file in source.plan.files if file in originals}
+        )
+        for file in source.plan.files:
+            if source.transform.reads_a_part_of(file):
+                continue
+            path = copies.get(file, file.path)
+            other = bound_for.setdefault((path, route[1:]), splits[route])
+            if other != splits[route]:
+                what = path if path == file.path else f"{path}, of which {file.path} is a copy,"
+                raise JobError(f"{what} is in the input of both {other} and {splits[route]}.")

@@ -1,4 +1,9 @@
-"""The sink's steps, wired together with the few primitives that work on every runner."""
+"""Wires the sink's two passes: the first stages each chunk, and the second writes the shards.
+
+It uses only Create, ParDo, Flatten and GroupByKey, in a single chain, since some runners silently
+merge tagged outputs or run only the last of two branches. A GroupByKey either gathers elements on
+one worker, where they all have the key 0, or spreads them, where each has a key of its own.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -23,16 +28,16 @@ from trainshards.sink.writing.shards import WrittenShard, write_shard
 _Keyed = tuple[int, Any]
 _Grouped = tuple[int, Iterable[Any]]
 
-# Some runners merge tagged outputs, so the manifest travels among the tasks.
+# The manifest travels among the tasks, since it cannot be a tagged output.
 _MANIFEST_KEY = -1
 
 
-class Pickled(dict[str, Any]):
-    """Beam pickles this. A plain dict's texts must be UTF-8, which a file's name may not be."""
+class PickledDict(dict[str, Any]):
+    """A dict that Beam pickles. It encodes a plain one's texts as UTF-8, which fails some paths."""
 
 
 def stage(chunk: Chunk | Kept, target: Target) -> _Keyed:
-    """The first pass. Gives the staged file's name, with the group that is to add it up."""
+    """Stages a chunk, and returns its file's name, keyed by the group that is to add it up."""
     if isinstance(chunk, Kept):
         name = chunk.name
     else:
@@ -53,11 +58,11 @@ def _tally(group: _Grouped, target: Target) -> _Keyed:
 def _lay_out(group: _Grouped, target: Target) -> Iterator[_Keyed]:
     layout = lay_out(target, group[1])
     yield from enumerate([*layout.merges, *layout.tasks])
-    yield _MANIFEST_KEY, Pickled(layout.draft)
+    yield _MANIFEST_KEY, PickledDict(layout.draft)
 
 
 def _merge(group: _Grouped, target: Target, level: int) -> Iterator[_Keyed]:
-    """Does the merges of one level, and hands all else on."""
+    """Does the merges of one level, and passes all other elements on."""
     for item in group[1]:
         if isinstance(item, MergeTask) and item.level == level:
             merge(target, item)
@@ -74,12 +79,13 @@ def _publish(group: _Grouped, target: Target) -> Iterator[_Keyed]:
     items = list(group[1])
     draft: Any = next(item for item in items if isinstance(item, dict))
     shards = (item for item in items if isinstance(item, WrittenShard))
-    yield _MANIFEST_KEY, Pickled(publish(target, draft, shards))
+    yield _MANIFEST_KEY, PickledDict(publish(target, draft, shards))
     if target.is_large:
         yield from enumerate(full_folders(target.output))
 
 
 def _sweep(group: _Grouped) -> Iterator[_Keyed]:
+    """Removes folders of staged files, and passes the manifest on."""
     for item in group[1]:
         if group[0] == _MANIFEST_KEY:
             yield group[0], item
@@ -93,14 +99,15 @@ def _finish(group: _Grouped, target: Target) -> Manifest:
 
 
 def _alone(element: _Keyed) -> _Grouped:
-    """What a GroupByKey would make of the only element, without the cost of a stage."""
+    """Groups a collection of one element as a GroupByKey would, but spares the runner a stage."""
     return element[0], [element[1]]
 
 
 def lay_out_and_publish(names: Sequence[beam.PCollection], target: Target) -> beam.PCollection:
-    """The second pass, which takes what `stage` gave, and gives one element: the manifest."""
+    """Applies the second pass to the results of `stage`. It gives one element: the manifest."""
 
     def gather() -> beam.PTransform:
+        # A small job has one group of chunks and sweeps no folder, so one element comes here.
         return beam.GroupByKey() if target.is_large else beam.Map(_alone)
 
     # Always one element, so that the layout runs, and fails, on empty input too.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from trainshards.catalog.manifest import Manifest, are_conversations, origin_of
+from trainshards.catalog.manifest import are_conversations, origin_of
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.ops.earlier_fit import EarlierFit
@@ -12,15 +12,15 @@ from trainshards.ops.fit import Fit
 from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.unpack import Unpacking
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import SourceNode, StepNode, sources_of
+from transforms.base import PlannedSource, PlannedStep, sources_of
 
 _COLUMNS_OF_IDS = ("input_ids", "context", "completion")
 # The rows of these jobs share text with one another, and do not show with which.
 _JOBS_OF_RELATED_ROWS = ("bert", "dialog", "finetune", "squad")
 
 
-def unpacking_at(node: StepNode, work: Unpacking) -> Unpacking:
-    """Tells `work` the EOD, and how the rows that come to it were fitted."""
+def unpacking_at(node: PlannedStep, work: Unpacking) -> Unpacking:
+    """Returns `work` with the EOD filled in, and with how the rows above it were fitted."""
     origins = origins_above(node)
     fits = {settings.get("fit") for _, settings in origins}
     of_conversations = any(are_conversations(settings) for _, settings in origins)
@@ -33,53 +33,52 @@ def unpacking_at(node: StepNode, work: Unpacking) -> Unpacking:
     )
 
 
-def outputs_above(node: StepNode) -> list[Output]:
-    """The outputs of ours that its sources read."""
+def outputs_above(node: PlannedStep) -> list[Output]:
+    """Returns the outputs of beam-jobs that the sources above a step read."""
     plans = (source.plan for source in sources_of(node))
     return [output for plan in plans for output in getattr(plan, "outputs", ())]
 
 
-def _manifests_above(node: StepNode) -> list[Manifest]:
-    return [output.manifest for output in outputs_above(node)]
-
-
-def origins_above(node: StepNode) -> list[tuple[str, dict[str, Any]]]:
-    """The job and the settings of each output that is read, and of each step that fits rows."""
-    works = (one.transform.work for one in node.above if isinstance(one, StepNode))
+def origins_above(node: PlannedStep) -> list[tuple[str, dict[str, Any]]]:
+    """Returns the job and the settings of each output that is read, and of each FitToSeqLen."""
+    works = (one.transform.work for one in node.above if isinstance(one, PlannedStep))
     fits = (work for work in works if isinstance(work, Fit))
     own = [("pipeline", {"fit": work.fit, "seq_length": work.length}) for work in fits]
-    return [*map(origin_of, _manifests_above(node)), *own]
+    return [*(origin_of(output.manifest) for output in outputs_above(node)), *own]
 
 
-def eod_above(node: StepNode) -> int | None:
-    """The end-of-document id that a step or the input recorded, or else that of the tokenizer."""
+def eod_above(node: PlannedStep) -> int | None:
+    """Returns the EOD id that the nearest step or the input recorded, or else the tokenizer's."""
     recorded, usual = [], []
-    for above in (above for branch in node.feeders for above in reversed(branch.nodes)):
-        if isinstance(above, SourceNode):
+    for above in (above for path in node.paths for above in reversed(path)):
+        if isinstance(above, PlannedSource):
             tokenizer, settings = above.transform.inherited(above.plan)
-            recorded.append(
-                (settings.get("converted_from") or {}).get("settings", {}).get("eod_id")
-            )
+            origin = settings.get("converted_from") or {}
+            recorded.append(origin.get("settings", {}).get("eod_id"))
         else:
             tokenizer = above.transform.tokenizer
-            recorded.append(getattr(getattr(above, "work", None), "eod_id", None))
-        usual += [tokenizer.facts["ids"][role] for role in ("eos", "sep")] if tokenizer else []
+            recorded.append(getattr(above.work, "eod_id", None))
+        if tokenizer:
+            usual += [tokenizer.facts["ids"][role] for role in ("eos", "sep")]
     return next((id for id in (*recorded, *usual) if id is not None), None)
 
 
-def makers_of(column: str, node: StepNode) -> Iterator[SavedTokenizer | None]:
-    """The tokenizers above a step whose ids are in this column."""
+def makers_of(column: str, node: PlannedStep) -> Iterator[SavedTokenizer | None]:
+    """Yields the tokenizer, or None, of each source or step above that may have filled a column."""
     for above in node.above:
-        step = above.transform
-        work = getattr(step, "work", None)
-        if column in ([work.output] if isinstance(work, Tokenization) else _COLUMNS_OF_IDS):
-            yield step.inherited(above.plan)[0] if isinstance(above, SourceNode) else step.tokenizer
+        work = getattr(above.transform, "work", None)
+        if column not in ([work.output] if isinstance(work, Tokenization) else _COLUMNS_OF_IDS):
+            continue
+        if isinstance(above, PlannedSource):
+            yield above.transform.inherited(above.plan)[0]
+        else:
+            yield above.transform.tokenizer
 
 
-def require_unrelated_rows(node: StepNode) -> None:
+def require_unrelated_rows(node: PlannedStep) -> None:
     """Raises JobError if an output is read whose rows must stay together in a split."""
     has_records = all(getattr(source.plan, "has_records", False) for source in sources_of(node))
-    for job, settings in map(origin_of, _manifests_above(node)):
+    for job, settings in (origin_of(output.manifest) for output in outputs_above(node)):
         if job in _JOBS_OF_RELATED_ROWS or (are_conversations(settings) and not has_records):
             raise JobError(
                 f"The input was made by {job}, whose rows share text and do not show which belong "

@@ -1,4 +1,4 @@
-"""Beam's own options, which pass through a job."""
+"""Checks the flags that a job passes on to Beam."""
 
 import argparse
 from collections.abc import Sequence
@@ -9,11 +9,10 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from beam_jobs.cli.flags import refuse_unknown
 from trainshards.core.errors import UsageError
 from trainshards.storage.s3 import ADDRESSING_STYLES
-from transforms.beam_internals import options_parser
 
 
 class _AddressingOptions(PipelineOptions):
-    """What Beam's own options for S3 lack. Beam finds it as a subclass."""
+    """Adds a flag that Beam's options for S3 lack. Beam finds it by being its base class."""
 
     @classmethod
     def _add_argparse_args(cls, parser: argparse.ArgumentParser) -> None:
@@ -24,8 +23,17 @@ class _AddressingOptions(PipelineOptions):
         )
 
 
+class _Parser(argparse.ArgumentParser):
+    """Takes the declarations of Beam's options, and raises UsageError instead of exiting."""
+
+    add_value_provider_argument = argparse.ArgumentParser.add_argument
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
 def parse_beam_flags(arguments: Sequence[str], ours: argparse.ArgumentParser) -> dict[str, Any]:
-    """Beam only warns of a flag that it does not know, and takes abbreviations."""
+    """Returns the options' values. Raises UsageError for an unknown flag, where Beam only warns."""
     parser = beam_parser()
     given, unknown = parser.parse_known_args(arguments)
     if unknown and unknown[0].startswith("--dask_") and "address" not in given:
@@ -35,9 +43,8 @@ def parse_beam_flags(arguments: Sequence[str], ours: argparse.ArgumentParser) ->
 
 
 def beam_parser() -> argparse.ArgumentParser:
-    """Knows Beam's options, and raises UsageError."""
-
-    def fail(message: str) -> NoReturn:
-        raise UsageError(message)
-
-    return options_parser(fail)
+    """Returns a parser of all the options that Beam knows, which takes no abbreviations."""
+    parser = _Parser(allow_abbrev=False, add_help=False, conflict_handler="resolve")
+    for options in PipelineOptions.__subclasses__():
+        options._add_argparse_args(parser)  # Beam's documented way to declare options
+    return parser

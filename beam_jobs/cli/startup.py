@@ -16,6 +16,8 @@ _CLOUD_CLIENTS = (
 
 
 class _HideCloudClients:
+    """An import hook that makes those packages seem not to be installed."""
+
     @staticmethod
     def find_spec(name: str, *_: Any) -> None:
         if name in _CLOUD_CLIENTS:
@@ -23,14 +25,15 @@ class _HideCloudClients:
 
 
 def _quieten_libraries() -> None:
-    """The warnings of a user's own code are still shown."""
-    if not (root := logging.getLogger()).handlers:
-        root.addHandler(handler := logging.StreamHandler())
+    """Hides what installed packages log. What a user's own code logs is still shown."""
+    if not logging.getLogger().handlers:
+        handler = logging.StreamHandler()
         handler.addFilter(lambda record: "-packages" not in record.pathname)
+        logging.getLogger().addHandler(handler)
 
 
 def import_beam(*, local_only: bool) -> None:
-    """`local_only` leaves out what only a cloud runner needs."""
+    """Imports Beam and the transforms. `local_only` leaves out what only a cloud runner needs."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Each worker has one core, and no job multiplies matrices.
     for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
@@ -39,7 +42,7 @@ def import_beam(*, local_only: bool) -> None:
     if local_only:
         _quieten_libraries()
         sys.meta_path.insert(0, _HideCloudClients)
-    gc.disable()
+    gc.disable()  # an import makes many objects and no garbage
     try:
         importlib.import_module("transforms")
         # Arrow looks for pandas when it makes its first array, and again only when it needs it.

@@ -22,5 +22,5 @@ def needs_no_cloud_client(name: str) -> bool:
 
 
 def runner_class(name: str) -> type[Runner]:
-    """Importing it also makes its options known to Beam."""
+    """Imports only the runner of this name, which also makes its options known to Beam."""
     return importlib.import_module(f"{__name__}.{_module_for(name)}").RUNNER

@@ -1,4 +1,4 @@
-"""A Dask cluster."""
+"""Runs a job on a Dask cluster: one that the flags name, or one that it starts on this machine."""
 
 import collections
 import concurrent.futures
@@ -19,13 +19,13 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from beam_jobs.cli.console import notify
 from beam_jobs.options import RunOptions
-from beam_jobs.runners.base import Runner, Tick, in_background
-from beam_jobs.runners.cores import usable_cores
+from beam_jobs.runners.base import Runner, Tick, in_background, usable_cores
 from beam_jobs.runners.stopping import poll, submitted
 from trainshards.core.errors import JobError
 from trainshards.sink.progress import ProgressLog, ProgressReader
 from trainshards.storage.locations import Location
 from trainshards.version import __version__
+from transforms.wiring import Wiring
 
 try:
     import dask
@@ -41,6 +41,8 @@ _PARTITIONS_PER_THREAD = 4
 
 @dataclass(frozen=True)
 class _Events(ProgressLog):
+    """Sends a worker's progress as Dask events, and ends its task if that has been cancelled."""
+
     topic: str = ""
 
     def report(self, event: str, **numbers: Any) -> None:
@@ -92,7 +94,7 @@ class DaskRunner(Runner):
         self._resources.close()
 
     def check_reach(self, inputs: Sequence[Location], outputs: Sequence[Location]) -> None:
-        """Local paths are fine if the workers share the file system."""
+        """Raises JobError unless each worker has this release, and sees the local paths."""
         probes = {path: _nearest_existing(path) for path in inputs if isinstance(path, Path)}
 
         def look(paths: list[Path]) -> tuple[str, list[bool]]:  # nested, so it travels by value
@@ -119,16 +121,16 @@ class DaskRunner(Runner):
                     "\nUse a file system that all workers share, gs:// or s3://."
                 )
 
-    def wants_fusion(self, pipeline: beam.Pipeline) -> bool:
-        """Fuses every pipeline that can be fused."""
-        return True
+    def expand(self, wiring: Wiring) -> None:
+        """Fuses the steps, since Dask would keep the whole result of each in memory."""
+        wiring.fill(fuse=True)
 
     def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
         """Reports travel as Dask events, under a topic that is new for each call."""
         topic = f"beam-jobs-{uuid.uuid4().hex}"
         return _Events(topic=topic), _EventReader(self._client, topic)
 
-    def execute(self, pipeline: beam.Pipeline, tick: Tick) -> None:
+    def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:
         """Raises JobError if workers keep dying on one task, or if the scheduler goes away."""
         try:
             # Every task of the job carries the id of this span.
@@ -147,7 +149,10 @@ class DaskRunner(Runner):
             raise JobError("The Dask scheduler has gone.\nThe same command resumes.") from error
 
     def _stop(self, span: str, submission: concurrent.futures.Future[Any]) -> None:
-        """Dask cannot end a task that has started, so it waits for those. `_Events` ends them."""
+        """Cancels the job, and waits for the tasks that have started.
+
+        Dask cannot end those, so `_Events` makes each end itself after its current chunk.
+        """
 
         # They are nested, so that they travel by value.
         def is_dropped(dask_scheduler: Any) -> bool:
@@ -165,7 +170,10 @@ class DaskRunner(Runner):
         poll(lambda: not any(self._client.run(is_busy, on_error="ignore").values()))
 
     def _start_cluster(self, workers: int) -> str:
-        """Dask has no Unix sockets, so its ports take only those who have this run's key."""
+        """Starts a cluster on this machine, and returns its address.
+
+        Dask has no Unix sockets, so its ports admit only those who have a key made for this run.
+        """
         security = distributed.Security.temporary()
         settings = {
             # Beam makes a client of its own, which finds the key here.

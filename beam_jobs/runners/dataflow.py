@@ -1,4 +1,4 @@
-"""Google Cloud Dataflow."""
+"""Runs a job on Google Cloud Dataflow."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -15,12 +15,10 @@ from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeExceptio
 from beam_jobs.cli.console import notify
 from beam_jobs.options import RunOptions
 from beam_jobs.runners.base import Runner, Tick, in_background
+from beam_jobs.runners.patching import internal
 from beam_jobs.runners.stopping import cancel_job, submitted
 from beam_jobs.runners.wheel import delivery_arguments
 from trainshards.core.errors import JobError, UsageError
-from trainshards.sink.progress import ProgressLog, ProgressReader
-from trainshards.storage.locations import Location
-from transforms.beam_internals import forgo_google_credentials
 
 _CONSOLE = "https://console.cloud.google.com/dataflow/jobs/{region}/{job}?project={project}"
 
@@ -32,12 +30,12 @@ class DataflowRunner(Runner):
         super().__init__(running, beam_arguments, scratch)
         options = PipelineOptions(self.arguments)
         self._given = given = options.get_all_options(drop_default=True)
-        if missing := [
-            name for name in ("project", "region", "temp_location") if name not in given
-        ]:
+        missing = [name for name in ("project", "region", "temp_location") if name not in given]
+        if missing:
             raise UsageError(f"DataflowRunner needs --{' and --'.join(missing)}")
         if given.get("no_auth"):
-            forgo_google_credentials()
+            # Beam's file system looks for credentials regardless, unless it thinks it has done so.
+            internal("internal.gcp.auth._Credentials", "_credentials_init")._credentials_init = True
         logging.getLogger().setLevel(logging.ERROR)
         # This one warns of a bucket with soft delete, in which staging stays billed.
         logging.getLogger(PipelineOptions.__module__).setLevel(logging.WARNING)
@@ -47,27 +45,14 @@ class DataflowRunner(Runner):
         self.waits = not (given.get("template_location") or given.get("no_wait_until_finish"))
         self.arguments += delivery_arguments(options, scratch)
 
-    def check_reach(self, inputs: Sequence[Location], outputs: Sequence[Location]) -> None:
-        """Raises UsageError for any local path, which Dataflow's workers cannot see."""
-        self.refuse_local([*inputs, *outputs])
-
-    def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
-        """The workers report nothing, so there is no reader."""
-        return ProgressLog(), None
-
     def new_pipeline(self) -> beam.Pipeline:
-        """Turns the errors of Google's clients into JobError."""
+        """Returns an empty pipeline. Beam may ask Google's services while it checks the options."""
         with _reported():
             return super().new_pipeline()
 
     def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:
-        """Turns a failed request or a failed job into JobError."""
-        with _reported():
-            super().run(pipeline, tick)
-
-    def execute(self, pipeline: beam.Pipeline, tick: Tick) -> None:
         """Waits for the job unless told not to. If interrupted, it cancels the job first."""
-        with submitted(pipeline.run, _cancel, tick) as result:
+        with _reported(), submitted(pipeline.run, _cancel, tick) as result:
             if result.has_job:
                 notify(f"Submitted: {_CONSOLE.format(job=result.job_id(), **self._given)}")
             if self.waits:
@@ -81,6 +66,7 @@ def _cancel(submission: Future[Any]) -> None:
 
 @contextmanager
 def _reported() -> Iterator[None]:
+    """Turns a failed request or a failed job into JobError."""
     try:
         from google.api_core.exceptions import GoogleAPIError
         from google.auth.exceptions import GoogleAuthError

@@ -1,25 +1,30 @@
-"""This machine: Beam's FnApiRunner on worker processes of our own."""
+"""The default runner: Beam's FnApiRunner, on worker processes of our own on this machine."""
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
 from apache_beam.runners import PipelineRunner
 
 from beam_jobs.options import RunOptions
-from beam_jobs.runners import fusion
-from beam_jobs.runners.base import Runner, Tick, in_background
-from beam_jobs.runners.cores import usable_cores
-from beam_jobs.runners.sockets import socket_folder
+from beam_jobs.runners import sharing
+from beam_jobs.runners.base import Runner, Tick, in_background, usable_cores
+from beam_jobs.runners.patching import grpc_bound_by, internal, replaced, require
 from beam_jobs.runners.workers import Workers, use_threads
-from trainshards.core.errors import require_at_least
-from transforms.base import SourceNode, StepNode
-from transforms.beam_internals import engine_with_workers
-from transforms.graph import Graph
+from trainshards.core.chunk import TARGET_BYTES
+from trainshards.core.errors import JobError, require_at_least
+from transforms.wiring import Wiring
+
+_ENGINE = "runners.portability.fn_api_runner"
+_OUR_ENVIRONMENT = "beam_jobs:env:workers:v1"
 
 
 class LocalRunner(PipelineRunner):
@@ -43,60 +48,48 @@ class LocalRunner(PipelineRunner):
         return _run_on(Workers(self._count), pipeline, options, lambda: None)
 
 
-class _Delegate(PipelineRunner):
-    """A pipeline needs its runner from the start, and the progress bar exists only later."""
-
-    run_on: Callable[[beam.Pipeline, PipelineOptions], Any]
-
-    def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
-        return self.run_on(pipeline, options)
-
-
 class ThisMachine(Runner):
-    """The default runner. It forks the workers first, while the process has no threads."""
+    """The runner of a job on this machine. It forks the workers first, while it has no threads."""
+
+    works_here = True
 
     def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
         super().__init__(running, beam_arguments, scratch)
         self._workers = Workers(running.direct_num_workers or usable_cores())
-        self.engine = _Delegate()
+        self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
 
     def close(self) -> None:
         """Ends the worker processes."""
         self._workers.close()
 
-    def wants_fusion(self, pipeline: beam.Pipeline) -> bool:
-        """Fuses to share long portions, and where branches meet at one of our transforms."""
-        return self.shares_portions or fusion.flattens_chunks(pipeline)
+    def expand(self, wiring: Wiring) -> None:
+        """Fuses the steps where branches meet, or so that the workers can share a long portion.
+
+        The workers load their tokenizers meanwhile.
+        """
+        count = self._workers.count
+        # Without a sample the input is large, and is taken to have many portions and long ones.
+        samples = [one.quick_sample for one, choices in wiring.sources.items() if choices.is_wanted]
+        has_long_portion = any(not one or one.largest_size > 2 * TARGET_BYTES for one in samples)
+        shares = count > 1 and has_long_portion and wiring.can_fuse
+        portions = sum(sample.count if sample else count for sample in samples)
+        busy = count if shares else max(1, min(count, portions))
+        self._workers.prepare(functools.partial(use_threads, count // busy))  # for the idle cores
+        if busy == count:  # or else some workers would load what they never use
+            for work in wiring.works.values():
+                if hasattr(work, "prepare"):
+                    self._workers.prepare(work.prepare)
+        wiring.fill(fuse=shares or wiring.flattens_chunks, share=sharing.shared if shares else None)
 
     def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:
-        """The workers load their tokenizers while Beam expands the pipeline."""
-        count = self._workers.count
-        self.shares_portions = (
-            count > 1 and fusion.has_long_portion(pipeline) and fusion.can_fuse(pipeline)
-        )
-        busy = count if self.shares_portions else _busy_workers(pipeline, count)
-        self._workers.prepare(functools.partial(use_threads, count // busy))  # for the idle cores
-        if busy == count:  # or else some would load what they never use
-            for step in Graph.of(pipeline).all(StepNode):
-                if prepare := getattr(step.work, "prepare", None):
-                    self._workers.prepare(prepare)
-        super().run(pipeline, tick)
-
-    def execute(self, pipeline: beam.Pipeline, tick: Tick) -> None:
         """Ends at the first error of any worker. The workers are closed however it ends."""
-        self.engine.run_on = functools.partial(_run_on, self._workers, tick=tick)
+        self.engine.run_pipeline = functools.partial(_run_on, self._workers, tick=tick)
         pipeline.run()
-
-
-def _busy_workers(pipeline: beam.Pipeline, count: int) -> int:
-    """A worker needs a portion to read. An input that the workers cut is taken to have many."""
-    samples = [one.quick_sample for one in Graph.of(pipeline).all(SourceNode) if one.is_wanted]
-    return max(1, min(count, sum(sample.count if sample else count for sample in samples)))
 
 
 def _run_on(workers: Workers, pipeline: beam.Pipeline, options: PipelineOptions, tick: Tick) -> Any:
     direct = options.view_as(DirectOptions)
-    # Any mode would have Beam start workers of its own.
+    # With any running mode, Beam would start workers of its own.
     direct.direct_num_workers, direct.direct_running_mode = workers.count, None
 
     def watch() -> None:
@@ -105,15 +98,85 @@ def _run_on(workers: Workers, pipeline: beam.Pipeline, options: PipelineOptions,
 
     # No worker may go on writing once the caller lets go of the output folder.
     with (
-        socket_folder() as folder,
+        _socket_folder() as folder,
         closing(workers),
-        engine_with_workers(workers.connector(), folder) as engine,
+        _patched_engine(workers.connector(), folder) as engine,
     ):
         try:
             return in_background(lambda: engine.run_pipeline(pipeline, options), watch)
         except Exception:
             workers.check()  # Beam may have seen no more than a broken connection
             raise
+
+
+@contextmanager
+def _patched_engine(connect: Callable[[str, str], None], folder: Path) -> Iterator[Any]:
+    """Yields an FnApiRunner that calls `connect(address, id)` instead of starting a worker.
+
+    Its gRPC servers have no authentication, so they listen on Unix sockets in `folder`.
+    """
+    addresses: dict[int, str] = {}
+
+    def listen(bind: Callable[[str], int]) -> int:
+        number = len(addresses) + 1  # Beam takes it for a port
+        addresses[number] = f"unix:{quote(os.fsencode(folder))}/{number}"
+        bind(addresses[number])
+        return number
+
+    handlers = f"{_ENGINE}.worker_handlers"
+    methods = ("register_environment", "port_from_worker", "start_worker", "stop_worker")
+    handler = internal(f"{handlers}.GrpcWorkerHandler", *methods)
+    environment = internal("transforms.environments.SubprocessSDKEnvironment")
+
+    # With a kind of environment of our own, Beam has no handler that it could use instead of ours.
+    class Environment(environment):  # type: ignore[misc, valid-type]
+        def to_runner_api_parameter(self, _: Any) -> tuple[str, bytes]:
+            return _OUR_ENVIRONMENT, b""
+
+    @handler.register_environment(_OUR_ENVIRONMENT, bytes)
+    class Handler(handler):  # type: ignore[misc, valid-type]
+        def __init__(self, _payload: bytes, *others: Any) -> None:
+            super().__init__(*others)
+
+        def port_from_worker(self, port: int) -> str:
+            require(port in addresses, "its servers could not be moved to Unix sockets")
+            return addresses[port]
+
+        def start_worker(self) -> None:
+            connect(self.control_address, self.worker_id)
+
+        def stop_worker(self) -> None:
+            pass
+
+    with replaced(handlers, "grpc", grpc_bound_by(listen)):
+        yield internal(f"{_ENGINE}.FnApiRunner")(Environment.from_command_string(""))
+
+
+@contextmanager
+def _socket_folder() -> Iterator[Path]:
+    """Yields a new folder that no other user can enter, for sockets with short names.
+
+    It lies in TMPDIR if that can hold a socket. A socket's path has at most about 100 bytes, and
+    some shared file systems have no sockets at all.
+    """
+    with ExitStack() as held:
+        for parent in (tempfile.gettempdir(), "/tmp"):
+            try:
+                made = tempfile.TemporaryDirectory(
+                    prefix="beam-jobs-", dir=parent, ignore_cleanup_errors=True
+                )
+                folder = held.enter_context(made)
+                with socket.socket(socket.AF_UNIX) as trial:
+                    trial.bind(f"{folder}/trial")
+                break
+            except OSError as error:
+                reason = error
+        else:
+            raise JobError(
+                f"Neither TMPDIR nor /tmp can hold the workers' sockets: {reason}.\n"
+                "Set TMPDIR to a short path on a local disk."
+            )
+        yield Path(folder)
 
 
 RUNNER = ThisMachine

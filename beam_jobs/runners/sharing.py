@@ -16,6 +16,12 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple, NoReturn, cast
 
+import cloudpickle
+
+from trainshards.core.chunk import Chunk
+from trainshards.sink.staging.kept import Kept
+from transforms.wiring import Stager
+
 _OFFERS_AT_ONCE = 2  # so that the next chunk is there when one is done
 _IDLE_SECONDS = 0.02  # more than the pause between two portions of its own
 
@@ -33,11 +39,12 @@ class Queue(NamedTuple):
 
     @classmethod
     def inherited(cls, sending: int, receiving: int) -> "Queue":
-        """From its descriptors, in a worker that was not forked."""
+        """Opens the queue by its file descriptors, in a worker that was not forked."""
         return cls(socket.socket(fileno=sending), socket.socket(fileno=receiving))
 
 
 _queue: Queue | None = None
+_unpickled = functools.cache(pickle.loads)
 _is_idle = threading.Event()
 _working = ThreadPoolExecutor(1)  # a user's step may hold what only one thread can use
 
@@ -52,20 +59,25 @@ def start_helping(queue: Queue, fail: Callable[[BaseException], NoReturn]) -> No
         threading.Thread(target=_help, args=(queue, fail), daemon=True).start()
 
 
-def shared(function: bytes, items: Iterable[tuple[Any, bool]]) -> Iterator[Any]:
-    """All that a pickled function gives for the items, in any order.
+def shared(stager: Stager) -> Stager:
+    """Returns a function that does the same, but passes chunks to idle workers where it can."""
+    return functools.partial(_share, cloudpickle.dumps(stager))
 
-    Each item comes with whether it stays here, as the last of a portion does.
-    """
+
+def _share(stager: bytes, chunks: Iterable[Chunk | Kept]) -> Iterator[Any]:
+    """Yields what the pickled `stager` gives for the chunks, in any order."""
     pending: list[socket.socket] = []
     _is_idle.clear()
     try:
-        for item, stays in items:
-            if stays or not (helper := _offer()):
-                yield from _results_of(function, item)
-            else:
-                _send(helper, (function, item))
+        for chunk in chunks:
+            # After a portion's last chunk this worker has nothing to read, so it keeps that one.
+            stays = isinstance(chunk, Kept) or chunk.key.is_last[0]
+            helper = None if stays else _take_offer()
+            if helper:
+                _send(helper, (stager, chunk))
                 pending.append(helper)
+            else:
+                yield from _results_of(stager, chunk)
             for done in cast(list[socket.socket], wait(pending, 0)):
                 pending.remove(done)
                 yield from _answer_of(done)
@@ -75,7 +87,8 @@ def shared(function: bytes, items: Iterable[tuple[Any, bool]]) -> Iterator[Any]:
         yield from _answer_of(helper)
 
 
-def _offer() -> socket.socket | None:
+def _take_offer() -> socket.socket | None:
+    """Returns a connection to an idle worker, if there is one."""
     if _queue:
         with suppress(BlockingIOError):
             return socket.socket(fileno=socket.recv_fds(_queue.receiving, 1, 1)[1][0])
@@ -83,6 +96,7 @@ def _offer() -> socket.socket | None:
 
 
 def _help(queue: Queue, fail: Callable[[BaseException], NoReturn]) -> None:
+    """Whenever this worker is idle, makes an offer and handles the chunk that comes for it."""
     try:
         while _is_idle.wait():
             time.sleep(_IDLE_SECONDS)
@@ -97,13 +111,8 @@ def _help(queue: Queue, fail: Callable[[BaseException], NoReturn]) -> None:
         fail(error)
 
 
-def _results_of(function: bytes, item: Any) -> list[Any]:
-    return _working.submit(lambda: list(_unpickled(function)(item))).result()
-
-
-@functools.cache
-def _unpickled(function: bytes) -> Callable[[Any], Iterable[Any]]:
-    return pickle.loads(function)
+def _results_of(stager: bytes, chunk: Chunk | Kept) -> list[Any]:
+    return _working.submit(lambda: list(_unpickled(stager)([chunk]))).result()
 
 
 def _answer_of(helper: socket.socket) -> list[Any]:
@@ -128,5 +137,8 @@ def _receive(connection: socket.socket) -> Any:
 
 
 def _wait_for_the_end() -> None:
-    """The other worker has died. The launcher knows why, and an error from here would hide that."""
+    """Blocks until the launcher kills this worker, after the other end of a connection has died.
+
+    The launcher knows why that died, and an error from here would hide the cause.
+    """
     threading.Event().wait()

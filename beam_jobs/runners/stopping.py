@@ -46,7 +46,7 @@ def cancel_job(submission: Future[Any]) -> None:
 
 
 def poll(is_done: Callable[[], bool]) -> None:
-    """Asks ever more seldom, since a service may take minutes."""
+    """Waits until `is_done()`. It asks ever more seldom, since a service may take minutes."""
     pause = 0.05
     while not is_done():
         time.sleep(pause)
@@ -54,6 +54,7 @@ def poll(is_done: Callable[[], bool]) -> None:
 
 
 def _wait_for(stop: Callable[[], None]) -> None:
+    """Calls `stop`. If that takes long, it says so, and lets another Ctrl-C give up waiting."""
     stopping = in_thread(stop)
     # One Ctrl-C may arrive twice, by way of a wrapper, so a second one counts only after a while.
     if not wait([stopping], _QUIET_SECONDS).done:
@@ -70,7 +71,7 @@ def _wait_for(stop: Callable[[], None]) -> None:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """A command ignores signals once it has had one."""
+    """Lets Ctrl-C raise KeyboardInterrupt again. A command ignores signals once it has had one."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -7,6 +7,7 @@ These workers are forked from a process that has imported Beam, and they are wat
 
 import ctypes
 import functools
+import inspect
 import os
 import pickle
 import signal
@@ -17,15 +18,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import cloudpickle
 import grpc
 
 from beam_jobs.cli.exits import OUT_OF_MEMORY, STOP_SIGNALS
+from beam_jobs.runners.patching import guarded_harness, internal, require
 from beam_jobs.runners.sharing import Queue, start_helping
 from trainshards.core.errors import JobError
-from transforms.beam_internals import harness_class, original_error, pickled, sample_often
 
+_SAMPLING_MILLISECONDS = 10
+# From Linux's prctl.h and glibc's malloc.h.
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -64,12 +68,12 @@ class Workers:
     def prepare(self, function: Callable[[], None]) -> None:
         """Has each worker call a function before it connects. Any failure of that is ignored."""
         with suppress(Exception):
-            message = pickled(function)
+            message = cloudpickle.dumps(function)
             for worker in self._workers:
                 worker.pipe.send(message)
 
     def connector(self) -> Callable[[str, str], None]:
-        """Gives the function that tells the next idle worker where to connect."""
+        """Returns the function that tells the next idle worker where to connect."""
         Workers._has_used_grpc, idle = True, list(self._workers)
 
         def connect(address: str, worker_id: str) -> None:
@@ -88,7 +92,7 @@ class Workers:
                 raise failure
 
     def close(self) -> None:
-        """Ends them all at once."""
+        """Kills all the workers, and waits until they are gone."""
         for worker in self._workers:
             os.kill(worker.pid, signal.SIGKILL)
         while self._workers:
@@ -97,11 +101,11 @@ class Workers:
     def _start(self, may_fork: bool, offers: Queue) -> None:
         ours, theirs = Pipe()
         launcher = os.getpid()
+        # A signal must neither reach the child before it has its handlers, nor make us lose its id.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            if not may_fork:
-                pid = _spawn(theirs, launcher, offers)
-            elif not (pid := os.fork()):
+            pid = os.fork() if may_fork else _spawn(theirs, launcher, offers)
+            if pid == 0:
                 for pipe in (ours, *(worker.pipe for worker in self._workers)):
                     pipe.close()
                 _serve(theirs, launcher, offers)
@@ -111,9 +115,9 @@ class Workers:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _failure_of(self, worker: _Worker) -> BaseException:
+        """Returns the error that a worker has sent, or else one that says how it died."""
         with suppress(EOFError, ConnectionError):
-            error: BaseException = worker.pipe.recv()
-            return error
+            return worker.pipe.recv()
         self._workers.remove(worker)
         status = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
         if status == -signal.SIGKILL:
@@ -126,20 +130,33 @@ class Workers:
 
 
 def use_threads(count: int) -> None:
-    """Tells the tokenizer libraries, unless the user or an earlier call has done so."""
+    """Sets the tokenizer libraries' number of threads, unless that has been set already."""
     os.environ.setdefault("RAYON_NUM_THREADS", str(count))
     os.environ.setdefault("TOKENIZERS_PARALLELISM", str(count > 1).lower())
+
+
+def sample_often() -> None:
+    """Patches Beam's profiler in this process, since each bundle's end waits for its next sample.
+
+    By default that takes up to 200 ms.
+    """
+    constructor = internal("runners.worker.statesampler.StateSampler").__init__
+    constructor.__defaults__ = (_SAMPLING_MILLISECONDS,)
+    period = inspect.signature(constructor).parameters.get("sampling_period_ms")
+    has_taken_hold = period and period.default == _SAMPLING_MILLISECONDS
+    require(has_taken_hold, "the period of its profiler could not be set")
 
 
 def _ignore_broken_connections(
     usual: Callable[[threading.ExceptHookArgs], object], failure: threading.ExceptHookArgs
 ) -> None:
-    """Each of Beam's threads would print a traceback when the process at its other end goes."""
+    """Hides the traceback that each of Beam's threads prints when a worker's connection ends."""
     if not issubclass(failure.exc_type, grpc.RpcError):
         usual(failure)
 
 
 def _spawn(pipe: Connection, launcher: int, offers: Queue) -> int:
+    """Starts a worker as a fresh Python, and returns its process id."""
     own, *shared = descriptors = [end.fileno() for end in (pipe, *offers)]
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
@@ -153,17 +170,30 @@ def _spawn(pipe: Connection, launcher: int, offers: Queue) -> int:
 
 
 def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
+    """Is the whole life of a worker.
+
+    The launcher sends any number of pickled functions to call, and then the address to connect to.
+    The worker sends back only its first error.
+    """
+
     def fail(error: BaseException) -> NoReturn:
         with suppress(OSError):
             pipe.send(_picklable(error))
         os._exit(1)
 
+    def fail_at_once(task: Callable[[], Any], _request: Any) -> Any:
+        # Beam would report an error only when all the workers are through.
+        try:
+            return task()
+        except BaseException as error:
+            fail(error)
+
     def run(address: str, worker_id: str) -> None:
         use_threads(1)
-        sample_often()
         start_helping(offers, fail)
         try:
-            harness_class(fail)(address, worker_id=worker_id).run()
+            sample_often()
+            guarded_harness(fail_at_once)(address, worker_id=worker_id).run()
         except Exception as error:
             fail(error)
 
@@ -179,7 +209,7 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             _keep_freed_memory()
-        if os.getppid() == launcher:
+        if os.getppid() == launcher:  # or else it died before prctl could tie us to it
             while isinstance(message := pipe.recv(), bytes):
                 with suppress(BaseException):  # the step itself will meet the error, and report it
                     pickle.loads(message)()
@@ -190,17 +220,17 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands each large array back to the kernel, and faults it in again for the next."""
+    """Stops glibc from handing each large array back to the kernel, only to fault in the next."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
 def _picklable(error: BaseException) -> BaseException:
-    """The error as it was raised, before Beam wrapped it, in a form that crosses a pipe."""
-    error = original_error(error)
+    """Returns the error as it was raised, before Beam wrapped it, in a form that crosses a pipe."""
+    while getattr(error, "_tagged_with_step", False) and error.__context__:
+        error = error.__context__
     if isinstance(error, JobError | OSError | MemoryError):
         with suppress(Exception):
-            copy: BaseException = pickle.loads(pickle.dumps(error))
-            return copy
+            return pickle.loads(pickle.dumps(error))
     return RuntimeError("".join(traceback.format_exception(error)))

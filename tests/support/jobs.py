@@ -15,7 +15,6 @@ from beam_jobs.execution import bring_up_to_date
 from beam_jobs.invocation import job_name, parse, parser_for
 from beam_jobs.runners import runner_class
 from beam_jobs.runners.base import Runner
-from beam_jobs.runners.local import ThisMachine
 from transforms import WriteToShards
 
 
@@ -73,9 +72,12 @@ def run_pipeline(pipeline, runner=None, beam_flags=None, options=None, **flags):
 
 
 class _InProcess(Runner):
-    wants_fusion = ThisMachine.wants_fusion
+    works_here = True
 
-    def execute(self, pipeline, *_):
+    def expand(self, wiring):
+        wiring.fill(fuse=wiring.flattens_chunks)  # as the local runner does with one worker
+
+    def run(self, pipeline, *_):
         # By default, Beam first rehearses the pickling twice.
         pipeline.run(test_runner_api=False).wait_until_finish()
 

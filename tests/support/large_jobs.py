@@ -8,7 +8,7 @@ def treat_as_large(monkeypatch, way, chunks_per_group=2):
     if way == "cut by the workers":
         monkeypatch.setattr("trainshards.inputs.plan._QUICK_BYTES", -1)
     monkeypatch.setattr("trainshards.inputs.portion_sample._MOST_SAMPLED", 4)
-    monkeypatch.setattr("transforms.planning._MOST_BYTES_IN_GRAPH", 0)
+    monkeypatch.setattr("transforms.reading._MOST_BYTES_IN_GRAPH", 0)
     monkeypatch.setattr("transforms.reading._MOST_BATCHES", 5)
-    monkeypatch.setattr("transforms.portion_numbers._CHUNKS_PER_GROUP", chunks_per_group)
-    monkeypatch.setattr("transforms.portion_numbers._MOST_CHUNKS_FOR_ONE_WORKER", 0)
+    monkeypatch.setattr("transforms.sink_node._CHUNKS_PER_GROUP", chunks_per_group)
+    monkeypatch.setattr("transforms.sink_node._MOST_CHUNKS_FOR_ONE_WORKER", 0)

@@ -34,8 +34,7 @@ from transforms import (
     WriteToParquet,
     two_pass,
 )
-from transforms.parcel import Parcel, unpacked
-from transforms.reading import Reading
+from transforms.reading import Reading, StagedPickle, unpickled
 
 each_way = pytest.mark.parametrize("way", WAYS)
 
@@ -159,12 +158,12 @@ def test_finishing_a_first_publication_in_a_store_downloads_no_shard(tmp_path, m
     assert set(names) == {"publish.json", "manifest.json"}
 
 
-def test_a_parcels_file_holds_no_credentials(tmp_path):
+def test_a_staged_plan_holds_no_credentials(tmp_path):
     path = ObjectPath(S3((("aws_secret_access_key", "MADE-UP-SECRET"),)), "bucket", "key")
-    parcel = Parcel.of([path, path / "more"], Target(tmp_path, (), make_identity("test", {})))
+    staged = StagedPickle.of([path, path / "more"], Target(tmp_path, (), make_identity("test", {})))
     (content,) = contents_of(tmp_path).values()
     assert b"bucket" in content and b"MADE-UP-SECRET" not in content
-    assert unpacked(pickle.loads(pickle.dumps(parcel))) == [path, path / "more"]
+    assert unpickled(pickle.loads(pickle.dumps(staged))) == [path, path / "more"]
 
 
 def test_the_workers_tell_what_they_found_in_the_keys(tmp_path, monkeypatch):
@@ -228,13 +227,13 @@ def test_a_batch_that_is_lost_or_repeated_stops_the_job(
         run_pipeline(lambda p: p | ReadDocuments(path) | WriteToParquet(tmp_path / "out"))
 
 
-def test_a_parcel_that_was_replaced_is_not_unpickled(tmp_path, monkeypatch):
-    def replace_parcel(_):
-        (parcel,) = tmp_path.glob("out/.beam-jobs/*/parcels/*")
-        parcel.write_bytes(pickle.dumps("another value"))
+def test_a_staged_plan_that_was_replaced_is_not_unpickled(tmp_path, monkeypatch):
+    def replace_plan(_):
+        (plan,) = tmp_path.glob("out/.beam-jobs/*/plans/*")
+        plan.write_bytes(pickle.dumps("another value"))
 
     treat_as_large(monkeypatch, WAYS[0])
-    path, runner = documents(tmp_path / "in"), Watched(replace_parcel)
+    path, runner = documents(tmp_path / "in"), Watched(replace_plan)
     with pytest.raises(JobError, match="is not what this run wrote"):
         run_pipeline(lambda p: p | ReadDocuments(path) | WriteToParquet(tmp_path / "out"), runner)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from beam_jobs.runners.cores import usable_cores
+from beam_jobs.runners.base import usable_cores
 from tests.support.inputs import codegeex_lmdb
 from tests.support.jobs import command, command_line
 from tests.support.outputs import manifest_of
