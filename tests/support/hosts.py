@@ -47,7 +47,9 @@ class Host:
         for name in ("HOME", "TMPDIR", "BEAM_JOBS_CACHE", "HF_HOME"):
             (folder / name.lower()).mkdir()
             self.environment[name] = str(home / name.lower())
-        self.environment["PYTHONPATH"] = str(ROOT)
+        # The tests' own PYTHONPATH may select another release of Beam.
+        folders = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+        self.environment["PYTHONPATH"] = os.pathsep.join(folders)
 
     def start(self, *arguments, log="log"):
         """Starts Python. What it prints is added to the file `log`."""
