@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import apache_beam as beam
@@ -63,7 +64,8 @@ def run_pipeline(pipeline, runner=None, beam_flags=None, options=None, **flags):
     assert not invocation.beam_arguments
     with tempfile.TemporaryDirectory() as scratch:
         if beam_flags:
-            chosen = runner_class(runner)(invocation.running, arguments(beam_flags), Path(scratch))
+            running = replace(invocation.running, runner=runner)
+            chosen = runner_class(runner)(running, arguments(beam_flags), Path(scratch))
         else:
             chosen = _InProcess(invocation.running, [], Path(scratch))
             chosen.engine = runner or FnApiRunner()

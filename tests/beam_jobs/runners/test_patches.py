@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -71,7 +72,7 @@ def test_a_method_with_other_arguments_is_not_overridden(tmp_path, monkeypatch):
 
 def test_a_worker_pool_that_binds_in_another_way_is_refused(tmp_path, monkeypatch):
     pool = worker_pool_main.BeamFnExternalWorkerPoolServicer
-    monkeypatch.setattr(pool, "start", lambda: ("nowhere", grpc.server(None)))
+    monkeypatch.setattr(pool, "start", lambda: ("nowhere", SimpleNamespace(stop=lambda _: None)))
     with pytest.raises(JobError, match=r"could not be moved to 127\.0\.0\.1"):
         submit_to_no_server(tmp_path)
     assert worker_pool_main.grpc is grpc and worker_pool_main.sdk_worker is sdk_worker
