@@ -7,6 +7,8 @@ PINNED := $(PIP) --constraint $(VENV)/pins.txt
 # An environment that exists keeps its Python.
 CHOSEN := $(or $(wildcard $(BIN)/python),$(PYTHON))
 NEWER := 3.12 3.13
+# The oldest and the newest release of Beam that setup.py allows.
+BEAMS := 2.75.0 2.79.0
 TRAINERS := $(basename $(notdir $(wildcard tests/trainers/requirements/*.txt)))
 # These train with the frameworks of requirements.txt, and run with the other trainers' tests.
 TRAININGS := tests/test_examples.py tests/beam_jobs/chat/test_trl.py \
@@ -18,6 +20,7 @@ require = @$(CHOSEN) -c 'import sys; sys.exit(not (3, $(1)) <= sys.version_info[
 	echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.11 VENV=.venv-3.11" >&2; exit 1; }
 
 .PHONY: run test test-trainers quick quick-newer $(NEWER:%=quick-%) lint docs fuzz dev new-enough suits-pins
+.PHONY: quick-beams $(BEAMS:%=on-beam-%)
 
 run: $(VENV)/.core  ## Convert the built-in sample. ARGS="..." passes flags.
 	$(BIN)/beam-jobs codegeex $(ARGS)
@@ -39,6 +42,18 @@ $(NEWER:%=quick-%): quick-%: | build/python-%
 
 build/python-%: | $(VENV)/.quick
 	$(BIN)/python -m tests.support.pythons $* $@
+
+quick-beams: $(BEAMS:%=on-beam-%)  ## The quick tests and the local runner on other releases of Beam.
+
+$(BEAMS:%=on-beam-%): on-beam-%: $(VENV)/.core $(VENV)/.quick | $(VENV)/beams/%
+	PYTHONPATH=$(abspath $(VENV)/beams/$*) $(BIN)/pytest -q -n 2 --quick
+	PYTHONPATH=$(abspath $(VENV)/beams/$*) $(BIN)/pytest -q tests/beam_jobs/test_run.py -k several_runs
+
+# On PYTHONPATH, it hides the installed release.
+$(VENV)/beams/%: | $(VENV)/.core
+	rm -rf $@.partial
+	$(PIP) --no-deps --target $@.partial apache-beam==$*
+	mv $@.partial $@
 
 lint: dev
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ import runpy
 
 from setuptools import Extension, find_packages, setup
 
-BEAM = "apache-beam{}>=2.78.0,<2.79"
+BEAM = "apache-beam{}>=2.75.0,<2.80"
 KERNELS = "trainshards/kernels"
 
 setup(
@@ -24,9 +24,10 @@ setup(
     },
     ext_modules=[Extension(**runpy.run_path(f"{KERNELS}/build.py")["extension"](KERNELS))],
     install_requires=[
-        # The local runner leans on Beam's internals, so Beam is held to the tested minor version.
+        # Some runners patch Beam, so it is held to the releases that `make quick-beams` tests.
         BEAM.format(""),
         'backports.zstd>=1; python_version<"3.14"',
+        "cloudpickle>=3",
         "fastokens>=0.3.5",
         "filelock>=4.7",
         "gigatoken>=0.10,<0.11",  # backends.py calls its Rust module

@@ -14,7 +14,7 @@ from beam_jobs.cli.flags import Parser, bounded
 from beam_jobs.cli.tool import run_tool, tool_parser
 from beam_jobs.invocation import implied_by, is_default
 from trainshards.core.errors import UsageError
-from trainshards.sink.command import GIVEN_FLAGS
+from trainshards.sink.target import GIVEN_FLAGS
 
 
 def with_chosen_settings(described: dict[str, Any]) -> dict[str, Any]:

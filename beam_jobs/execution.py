@@ -13,21 +13,20 @@ from beam_jobs.invocation import Invocation, naming_flags
 from beam_jobs.planning import PlannedGraph, plan_graph
 from beam_jobs.runners.base import Runner
 from trainshards import storage
+from trainshards.catalog.copies import copy_notices
 from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.core.chunk import ChunkFunction
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import with_flags
-from trainshards.inputs.copies import copy_notices
 from trainshards.ops.user.digest import reach_of
 from trainshards.ops.user.journal import Journal, used_by_program
 from trainshards.ops.user.step import UserStep
 from trainshards.ops.user.watch import building
 from trainshards.sink import resume
-from trainshards.sink.command import OWN_PIPELINE
-from trainshards.sink.provenance.input_list import stage_inputs
+from trainshards.sink.provenance.file_lists import stage_inputs
 from trainshards.sink.provenance.opened_files import note_uses
 from trainshards.sink.publishing.own_files import check_ours
-from trainshards.sink.target import Target
+from trainshards.sink.target import OWN_PIPELINE, Target
 from trainshards.storage.locations import Location, locate
 from transforms.base import PlannedSource, PlannedStep, ReadChoices, SourceNode
 from transforms.graph import Graph

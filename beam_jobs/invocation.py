@@ -14,8 +14,8 @@ from beam_jobs.options import JobOptions, RunOptions
 from beam_jobs.trainer_options import TrainerOptions
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import Effect, declaration_of, with_flags
-from trainshards.sink.command import GIVEN_FLAGS, OWN_PIPELINE, Command
 from trainshards.sink.options import Permissions
+from trainshards.sink.target import GIVEN_FLAGS, OWN_PIPELINE, Command
 
 
 @dataclass(frozen=True)

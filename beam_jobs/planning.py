@@ -16,14 +16,14 @@ from trainshards.catalog.manifest import Manifest, read_manifest
 from trainshards.core.errors import UsageError
 from trainshards.core.options import with_flags
 from trainshards.formats.base import Format
-from trainshards.inputs.copies import Found
+from trainshards.inputs.found import Found
 from trainshards.ops.columns import Selection
 from trainshards.ops.user.step import UserStep
-from trainshards.sink.command import OWN_PIPELINE
-from trainshards.sink.layout.appending import check_may_append
-from trainshards.sink.provenance.held import HeldFiles
+from trainshards.sink.appending.known_inputs import KnownInputs
+from trainshards.sink.appending.parts import check_may_append
 from trainshards.sink.publishing.own_files import read_plan
 from trainshards.sink.resume import check_is_whole, lock_and_recover
+from trainshards.sink.target import OWN_PIPELINE
 from transforms import SplitValidation
 from transforms.base import PlannedSource, PlannedStep, SourceNode, StepNode
 from transforms.graph import Graph, Node
@@ -50,11 +50,11 @@ def plan_graph(graph: Graph, invocation: Invocation, locks: ExitStack) -> Planne
         for node in graph.all(SinkNode)
     }
     earlier: dict[SinkNode, Manifest] = {}
-    held: dict[SourceNode, HeldFiles] = {}
+    held: dict[SourceNode, KnownInputs] = {}
     for node, permitted in permissions.items():
         if permitted.append and (manifest := _output_to_append_to(node, locks)):
             earlier[node] = manifest
-            files = HeldFiles(node.transform.output, manifest)
+            files = KnownInputs(node.transform.output, manifest)
             held |= dict.fromkeys(node.all_above(SourceNode), files)
 
     sources = [PlannedSource(node, found[node], held.get(node)) for node in found]

@@ -16,8 +16,8 @@ from beam_jobs.cli.startup import import_beam
 from beam_jobs.invocation import Invocation, job_name, parse, parser_for
 from beam_jobs.runners import needs_no_cloud_client, runner_class
 from trainshards.core.errors import JobError
-from trainshards.sink.command import OWN_PIPELINE
-from trainshards.tokenizer.process import start_early
+from trainshards.sink.target import OWN_PIPELINE
+from trainshards.tokenizer.saved import start_early
 
 Afterwards = Callable[[Any, Any], Sequence[str] | None]
 

@@ -9,7 +9,7 @@ from trainshards.core.errors import UsageError
 from trainshards.core.options import option
 from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import ANY_TRAINER
-from trainshards.trainers import CHAT_LAYOUTS, TRAINERS, needs_for
+from trainshards.trainers import CHAT_LAYOUTS, TRAINERS, choices_for, needs_for
 from trainshards.trainers.base import Data, Needs
 
 __all__ = ["ChatLayoutOptions", "TrainerOptions", "trainer_option"]
@@ -18,7 +18,9 @@ __all__ = ["ChatLayoutOptions", "TrainerOptions", "trainer_option"]
 def trainer_option(data: Data | None) -> Any:
     """Declares `trainer`, whose choices are the trainers that take `data`, or else all."""
     meaning = "write what this trainer reads, and print its settings"
-    return option(None, meaning, choices=tuple(needs_for(data) if data else TRAINERS), alias="for")
+    return option(
+        None, meaning, choices=choices_for(data) if data else tuple(TRAINERS), alias="for"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,8 @@ class TrainerOptions(JobOptions):
 
     def check_rows(self) -> None:
         """Raises UsageError if the trainer could not read what these options make."""
+        if self.trainer and not self.needs:  # the flag offers any plug-in
+            raise UsageError(f"{self.trainer} takes no {self.data}")
         if not self.format:
             raise UsageError("give `format`, or a trainer to write for")
         if self.needs and self.needs.format not in self.format:
@@ -73,7 +77,7 @@ class ChatLayoutOptions(PaddingOptions, JobOptions):
     trainer: str | None = option(
         None,
         "write exactly what this trainer reads, and print its settings",
-        choices=tuple(CHAT_LAYOUTS),
+        choices=choices_for("conversations"),
         alias="for",
     )
     fit: str | None = option(

@@ -7,18 +7,17 @@ from beam_jobs.cli.console import plural, show, show_styled
 from beam_jobs.cli.flags import Parser, bounded
 from beam_jobs.cli.notices import warning_block
 from beam_jobs.cli.tool import run_tool, tool_parser
-from trainshards.audit.families import family_remarks
 from trainshards.core.errors import JobError
 from trainshards.trainers import TRAINERS, check_for_trainer
 from trainshards.trainers.checks.findings import TrainerCheck
 
 
 def _verify(flags: Namespace) -> int:
-    from trainshards.audit.verification import faults_of
+    from trainshards.audit.verification import family_remarks, faults_of
     from trainshards.catalog.manifest import MANIFEST, read_manifest
     from trainshards.catalog.outputs import Output
     from trainshards.storage.locations import locate
-    from trainshards.tokenizer.added import resizing_warnings
+    from trainshards.tokenizer.special_tokens import resizing_warnings
 
     folder = locate(flags.folder)
     if (manifest := read_manifest(folder)) is None:

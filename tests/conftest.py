@@ -90,8 +90,8 @@ def _resolve_tokenizers_once(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _faster_jobs(monkeypatch):
+    from beam_jobs.runners.workers import sample_often
     from tests.support.faster_beam import remember_answers
-    from transforms.beam_internals import sample_often
 
     remember_answers(monkeypatch)
     sample_often()

@@ -15,17 +15,17 @@ from typing import Any
 
 import apache_beam as beam
 
-from trainshards.catalog.selection import COPY
+from trainshards.catalog.copies import COPY, copies_among, copy_notices
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
 from trainshards.core.display import one_line
 from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
-from trainshards.inputs.copies import Found, copies_among, copy_notices
+from trainshards.inputs.found import Found
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.plan import Plan, Source
-from trainshards.inputs.portion_sample import PortionSample, sample_portions
-from trainshards.sink.provenance.held import HeldFiles
-from trainshards.sink.staging.kept import Kept
+from trainshards.inputs.read_task import PortionSample, sample_portions
+from trainshards.sink.appending.known_inputs import KnownInputs
+from trainshards.sink.staging.chunks import Staged
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Skipped
@@ -47,7 +47,7 @@ class _ChunkCoder(beam.coders.Coder):
         return pickle.loads(encoded)
 
     def estimate_size(self, value: Any) -> int:
-        # A collection of chunks may also hold a Kept, or a TaskBatch where steps are fused.
+        # A collection of chunks may also hold a Staged, or a TaskBatch where steps are fused.
         return value.table.nbytes if isinstance(value, Chunk) else len(self.encode(value))
 
 
@@ -126,7 +126,7 @@ class PlannedSource:
         requires_kept: Whether its kept fields are to be written, so that each record needs them.
     """
 
-    def __init__(self, node: SourceNode, found: Found, held: HeldFiles | None = None) -> None:
+    def __init__(self, node: SourceNode, found: Found, held: KnownInputs | None = None) -> None:
         """`held` has the files that are in the output already, if the run appends."""
         self.node, self.transform, self.found, self._held = node, node.transform, found, held
         self.requires_kept = found.source.requires_kept
@@ -216,7 +216,7 @@ class Step(DescribedTransform):
         super().__init__()
         self.work = work
 
-    def work_at(self, node: "StepNode") -> Any:
+    def work_at(self, node: "PlannedStep") -> Any:
         """The work at one place in a pipeline. A step overrides it to look at what is above."""
         return self.work
 
@@ -294,13 +294,13 @@ def sources_of(consumer: PlannedConsumer) -> list[PlannedSource]:
     return [above for above in consumer.above if isinstance(above, PlannedSource)]
 
 
-def _read(batch: TaskBatch, resumed: Target | None) -> Iterable[Chunk | Kept]:
+def _read(batch: TaskBatch, resumed: Target | None) -> Iterable[Chunk | Staged]:
     return batch.read(resumed)
 
 
 def _pass_step(element: Any, work: ChunkFunction, number: int) -> Iterable[Any]:
     """Adds a step's number to an element's route, and applies the step if the element has rows."""
-    if isinstance(element, Kept):
+    if isinstance(element, Staged):
         return [element]
     if isinstance(element, TaskBatch):
         return [replace(element, route=(*element.route, number))]

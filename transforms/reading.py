@@ -21,16 +21,13 @@ import apache_beam as beam
 from trainshards.core.chunk import Chunk
 from trainshards.core.errors import JobError
 from trainshards.inputs.kept_fields import KeptAmongColumns
-from trainshards.inputs.plan import Plan
-from trainshards.inputs.portion_sample import PortionSample, sample_portions
-from trainshards.inputs.read_task import tasks_of
-from trainshards.inputs.surveys import Findings
-from trainshards.inputs.trial import hopeless_sample
-from trainshards.sink.layout.rejects import refuse_unusable
-from trainshards.sink.staging.kept import Kept, kept_or_read
+from trainshards.inputs.plan import Findings, Plan
+from trainshards.inputs.read_task import PortionSample, hopeless_sample, sample_portions, tasks_of
+from trainshards.sink.rejects import refuse_unusable
+from trainshards.sink.staging.chunks import Staged, read_unstaged
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
-from trainshards.storage.stores import Store
+from trainshards.storage.objects import Store
 
 _MOST_BATCHES = 2**14
 _MOST_BYTES_IN_GRAPH = 2**18
@@ -50,11 +47,11 @@ class TaskBatch:
     packed: bytes
     route: tuple[int, ...]
 
-    def read(self, resumed: Target | None) -> Iterator[Chunk | Kept]:
-        """Yields the chunks. For one that `resumed` has staged already, it yields only a `Kept`."""
+    def read(self, resumed: Target | None) -> Iterator[Chunk | Staged]:
+        """Yields the chunks. For one that `resumed` has staged already, it yields only a `Staged`."""
         tasks = pickle.loads(zlib.decompress(self.packed))
         if resumed:
-            return kept_or_read(tasks, self.route, resumed)
+            return read_unstaged(tasks, self.route, resumed)
         return (chunk for task in tasks for chunk in task.chunks(self.route))
 
 

@@ -8,23 +8,22 @@ from typing import Any
 
 import apache_beam as beam
 
+from trainshards.catalog.copies import copies_among
 from trainshards.catalog.manifest import Manifest
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.rows import account_of
 from trainshards.formats.base import Format
-from trainshards.inputs.copies import copies_among
-from trainshards.inputs.skipped import SKIPPED, skipped_entries
+from trainshards.inputs.plan import SKIPPED, skipped_entries
 from trainshards.ops.user.digest import NoDigestError
 from trainshards.ops.user.step import UserStep
-from trainshards.sink.command import OWN_PIPELINE, Command
 from trainshards.sink.options import Permissions
+from trainshards.sink.provenance.file_lists import clear_lists, stage_list
 from trainshards.sink.provenance.identity import TOKENIZER_COMMIT, make_identity
-from trainshards.sink.provenance.side_files import clear_lists, stage_list
 from trainshards.sink.publishing.lock import locked
 from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
-from trainshards.sink.target import Target
+from trainshards.sink.target import OWN_PIPELINE, Command, Target
 from trainshards.storage.listing import is_within
 from trainshards.tasks.finetune.options import virtual_ids
 from trainshards.tokenizer.saved import SavedTokenizer

@@ -6,13 +6,13 @@ from typing import Any
 from trainshards.catalog.records import RecordsFile
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.formats.base import Format
-from trainshards.inputs.documents import TextParser
 from trainshards.inputs.kept_fields import KeptAmongColumns, beside
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource, holds_lmdb
 from trainshards.inputs.mixture import MixtureSource
 from trainshards.inputs.options import LMDBOptions, TextOptions, globs_of
 from trainshards.inputs.plan import Plan
 from trainshards.inputs.records import RecordSource
+from trainshards.inputs.records.parser import TextParser
 from trainshards.inputs.stored.source import StoredPlan, StoredSource
 from trainshards.inputs.tfrecord import TFRecordSource
 from trainshards.storage.listing import Paths

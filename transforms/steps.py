@@ -17,14 +17,13 @@ from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.unpack import Unpacking
 from trainshards.ops.validation import BY_CONTENT, BY_PLACE, BY_TAIL, ValidationSplit
 from trainshards.storage.locations import PathLike
-from trainshards.tasks.chat.text_layout import TextLayout
+from trainshards.tasks.chat.layout import TextLayout
 from trainshards.tokenizer import saved
-from trainshards.tokenizer.added import with_tokens_in_text
-from trainshards.tokenizer.bos import bos_ids
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
+from trainshards.tokenizer.special_tokens import bos_ids, with_tokens_in_text
 from trainshards.trainers import needs_for
 from transforms import upstream
-from transforms.base import Step, StepNode, sources_of
+from transforms.base import PlannedStep, Step, sources_of
 
 
 def load_tokenizer(
@@ -158,7 +157,7 @@ class PadToSeqLen(Step):
     ) -> None:
         super().__init__(Pad(length, pad_id, column, dict(also or {})))
 
-    def work_at(self, node: StepNode) -> Pad:
+    def work_at(self, node: PlannedStep) -> Pad:
         """Raises UsageError if the tokenizer that made the ids lacks `pad_id`."""
         for tokenizer in upstream.makers_of(self.work.column, node):
             require_known(tokenizer, pad_id=self.work.pad_id)
@@ -217,7 +216,7 @@ class FitToSeqLen(Step):
         )
         super().__init__(work)
 
-    def work_at(self, node: StepNode) -> Fit:
+    def work_at(self, node: PlannedStep) -> Fit:
         """Raises UsageError for conversations, or if the ids' tokenizer lacks `eod_id`."""
         origins = upstream.origins_above(node)
         steps = (one.transform.recorded for one in node.above)
@@ -263,7 +262,7 @@ class LayOutText(Step):
         wanted = layouts[trainer]
         super().__init__(TextLayout(trainer, wanted, length if "pack" in wanted.fits else None))
 
-    def work_at(self, node: StepNode) -> TextLayout:
+    def work_at(self, node: PlannedStep) -> TextLayout:
         """Takes the end-of-document id that an earlier step or the input recorded."""
         return replace(self.work, eod_id=upstream.eod_above(node))
 
@@ -292,7 +291,7 @@ class Unpack(Step):
             raise UsageError(f"to must be one of {choices}, got {to!r}")
         super().__init__(Unpacking(eod_id, (), to, context=context))
 
-    def work_at(self, node: StepNode) -> Unpacking:
+    def work_at(self, node: PlannedStep) -> Unpacking:
         """Asks the outputs that are read, and the steps above, how the rows were made."""
         work = upstream.unpacking_at(node, self.work)
         origins = [settings for _, settings in upstream.origins_above(node)]
@@ -347,7 +346,7 @@ class SplitValidation(Step):
         self.split_field = None if by in (BY_PLACE, BY_CONTENT, BY_TAIL) else by
         super().__init__(ValidationSplit(float(fraction), seed, splits, by))
 
-    def work_at(self, node: StepNode) -> ValidationSplit:
+    def work_at(self, node: PlannedStep) -> ValidationSplit:
         """Looks at the sources: where their files lie, and how their rows were made."""
         sources, unpacking = sources_of(node), upstream.unpacking_at(node, self.work.unpacking)
         held_out = HeldOut.of(upstream.outputs_above(node), unpacking.eod_id)

@@ -14,16 +14,14 @@ from apache_beam.metrics import Metrics
 from trainshards import storage
 from trainshards.catalog.manifest import Manifest
 from trainshards.core.chunk import Chunk
-from trainshards.sink.layout.merge_plan import LEVELS, MergeTask
+from trainshards.sink.layout.merges import LEVELS, MergeTask, merge
 from trainshards.sink.layout.plan import ShardTask, lay_out
 from trainshards.sink.layout.tally import tally_group
+from trainshards.sink.publishing.own_files import full_folders, remove_staging
 from trainshards.sink.publishing.publish import publish
-from trainshards.sink.publishing.sweep import full_folders, remove_staging
-from trainshards.sink.staging.chunks import portion_of, stage_chunk
-from trainshards.sink.staging.kept import Kept
+from trainshards.sink.staging.chunks import Staged, portion_of, stage_chunk
 from trainshards.sink.target import Target
-from trainshards.sink.writing.merges import merge
-from trainshards.sink.writing.shards import WrittenShard, write_shard
+from trainshards.sink.writing import WrittenShard, write_shard
 
 _Keyed = tuple[int, Any]
 _Grouped = tuple[int, Iterable[Any]]
@@ -36,9 +34,9 @@ class PickledDict(dict[str, Any]):
     """A dict that Beam pickles. It encodes a plain one's texts as UTF-8, which fails some paths."""
 
 
-def stage(chunk: Chunk | Kept, target: Target) -> _Keyed:
+def stage(chunk: Chunk | Staged, target: Target) -> _Keyed:
     """Stages a chunk, and returns its file's name, keyed by the group that is to add it up."""
-    if isinstance(chunk, Kept):
+    if isinstance(chunk, Staged):
         name = chunk.name
     else:
         receipt = stage_chunk(target, chunk)

@@ -15,9 +15,8 @@ from trainshards.ops.user.digest import digest_of
 from trainshards.ops.user.rows import RowFilter, RowMap
 from trainshards.ops.user.step import UserStep
 from trainshards.ops.user.tables import TableMap
-from transforms.base import Step, StepNode
-from transforms.beam_internals import label_of
-from transforms.shipping import Snapshot
+from transforms.base import PlannedStep, Step, StepNode
+from transforms.shipping import Snapshot, label_of
 
 Row = dict[str, Any]
 
@@ -52,7 +51,7 @@ class UserTransform(Step):
         name = getattr(function, "__name__", type(function).__name__)
         return type(self).__name__ if name == "<lambda>" else name
 
-    def work_at(self, node: StepNode) -> UserStep:
+    def work_at(self, node: PlannedStep) -> UserStep:
         """Names the step. Under `beam_jobs.run`, the workers get the function as it is now."""
         function = self.work.function
         sent = Snapshot(function, node.name) if node.graph.is_deferred else function

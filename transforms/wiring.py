@@ -15,14 +15,14 @@ import apache_beam as beam
 
 from trainshards.catalog.manifest import Manifest
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
-from trainshards.sink.staging.kept import Kept
+from trainshards.sink.staging.chunks import Staged
 from trainshards.sink.target import Target
 from transforms import two_pass
 from transforms.base import PlannedSource, PlannedStep, ReadChoices
 from transforms.graph import Graph
 from transforms.sink_node import PlannedSink
 
-Stager = Callable[[Iterable[Chunk | Kept]], Iterable[Any]]
+Stager = Callable[[Iterable[Chunk | Staged]], Iterable[Any]]
 """Takes chunks as they were read, applies the fused steps, and stages the results."""
 
 
@@ -91,10 +91,10 @@ def _read_and_stage(
 
 
 def _apply_and_stage(
-    works: Mapping[int, ChunkFunction], target: Target, chunks: Iterable[Chunk | Kept]
+    works: Mapping[int, ChunkFunction], target: Target, chunks: Iterable[Chunk | Staged]
 ) -> Iterator[tuple[int, Any]]:
     for chunk in chunks:
-        if isinstance(chunk, Kept):
+        if isinstance(chunk, Staged):
             yield two_pass.stage(chunk, target)
             continue
         # A route begins with the source, and then lists the steps.

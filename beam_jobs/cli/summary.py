@@ -10,9 +10,9 @@ from trainshards.catalog.manifest import Manifest, ShardEntry
 from trainshards.core.chunk import UNUSED_FIELD
 from trainshards.core.display import one_line
 from trainshards.ops.text_checks import TEXTS_WITH, describe_losses
-from trainshards.sink.layout.rejects import reason_lines
+from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
-from trainshards.tokenizer.added import resizing_warnings
+from trainshards.tokenizer.special_tokens import resizing_warnings
 
 # The shares of lost text above which the summary warns.
 _HIGH_LOSSES = {"tokens_unknown": 0.02, "answers_with_unknown": 0.02, "text_bytes_lost": 0.1}

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn, cast
 import cloudpickle
 
 from trainshards.core.chunk import Chunk
-from trainshards.sink.staging.kept import Kept
+from trainshards.sink.staging.chunks import Staged
 from transforms.wiring import Stager
 
 _OFFERS_AT_ONCE = 2  # so that the next chunk is there when one is done
@@ -64,14 +64,14 @@ def shared(stager: Stager) -> Stager:
     return functools.partial(_share, cloudpickle.dumps(stager))
 
 
-def _share(stager: bytes, chunks: Iterable[Chunk | Kept]) -> Iterator[Any]:
+def _share(stager: bytes, chunks: Iterable[Chunk | Staged]) -> Iterator[Any]:
     """Yields what the pickled `stager` gives for the chunks, in any order."""
     pending: list[socket.socket] = []
     _is_idle.clear()
     try:
         for chunk in chunks:
             # After a portion's last chunk this worker has nothing to read, so it keeps that one.
-            stays = isinstance(chunk, Kept) or chunk.key.is_last[0]
+            stays = isinstance(chunk, Staged) or chunk.key.is_last[0]
             helper = None if stays else _take_offer()
             if helper:
                 _send(helper, (stager, chunk))
@@ -111,7 +111,7 @@ def _help(queue: Queue, fail: Callable[[BaseException], NoReturn]) -> None:
         fail(error)
 
 
-def _results_of(stager: bytes, chunk: Chunk | Kept) -> list[Any]:
+def _results_of(stager: bytes, chunk: Chunk | Staged) -> list[Any]:
     return _working.submit(lambda: list(_unpickled(stager)([chunk]))).result()
 
 

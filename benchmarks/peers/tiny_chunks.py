@@ -5,11 +5,11 @@ import sys
 import time
 
 from beam_jobs import codegeex
-from transforms import base, planning, two_pass
+from transforms import base, reading, two_pass
 
 STEPS = {
     "counting the portions, in the launcher": (base, "sample_portions"),
-    "counting them again, on one worker": (planning, "sample_portions"),
+    "counting them again, on one worker": (reading, "sample_portions"),
     "adding up the groups, on all workers": (two_pass, "tally_group"),
     "laying out, on one worker": (two_pass, "lay_out"),
     "writing, on all workers": (two_pass, "write_shard"),

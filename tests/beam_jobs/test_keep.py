@@ -239,7 +239,7 @@ def test_a_record_without_the_field_costs_no_other(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
 def test_a_misspelt_name_stops_the_job_before_it_stages(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("trainshards.inputs.trial._MOST_RECORDS", 50)
+    monkeypatch.setattr("trainshards.inputs.read_task._MOST_RECORDS", 50)
     source = saved_as(tmp_path / name, list(map(document, range(60))))
     with pytest.raises(
         JobError, match=r"(?s)a sample.*'di' to keep; its fields are: tokens, id, m"

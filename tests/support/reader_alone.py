@@ -8,7 +8,7 @@ import sys
 import trainshards
 from trainshards.kernels import build, library
 
-NEED_JINJA = ("trainshards.tasks.chat.sandbox", "trainshards.tasks.chat.budget")
+NEED_JINJA = ("trainshards.tasks.chat.rendering.sandbox",)
 FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "mindspore", "tensorflow"}
 
 assert library.compiled

@@ -178,8 +178,8 @@ def test_the_workers_try_a_sample_before_anything_is_staged(
     tmp_path, monkeypatch, many_portions, capsys
 ):
     treat_as_large(monkeypatch, "cut by the workers")
-    monkeypatch.setattr("trainshards.inputs.trial._FEWEST_RECORDS", 50)
-    monkeypatch.setattr("trainshards.inputs.trial._PORTIONS_TRIED", 2)
+    monkeypatch.setattr("trainshards.inputs.read_task._FEWEST_RECORDS", 50)
+    monkeypatch.setattr("trainshards.inputs.read_task._PORTIONS_TRIED", 2)
     path = write_jsonl(tmp_path / "in", [{"content": "a"}] * 5000)
     with pytest.raises(JobError, match="Hardly any record of a sample"):
         run_pipeline(lambda p: p | ReadDocuments(path) | WriteToParquet(tmp_path / "out"))

@@ -214,7 +214,7 @@ def test_a_books_name_passes_a_users_step(tmp_path):
     assert [json.loads(line)["book"] for line in info] == ["b0", "b2"]
 
 
-def test_a_detour_through_dicts_keeps_the_account(tmp_path, pages):
+def test_a_round_trip_through_dicts_keeps_the_account(tmp_path, pages):
     def chunks(p):
         dicts = pages(p) | ChunksToDicts(on_reject="log")
         return dicts | beam.Filter(lambda row: row["n"] > 27) | DictsToChunks()

@@ -1,6 +1,6 @@
 """Reads a whole output, and lists where it differs from its manifest or cannot train."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -15,12 +15,13 @@ from trainshards.catalog.manifest import (
     ShardEntry,
     file_fault,
     files_of,
+    is_special,
+    links_out,
     origin_of,
     schema_of,
     settings_files,
 )
 from trainshards.catalog.outputs import Output
-from trainshards.catalog.paths import is_special, links_out
 from trainshards.core.arrays import Array, Ragged, value_range
 from trainshards.core.columns import (
     IGNORED_LABEL,
@@ -34,6 +35,8 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import JobError
 from trainshards.core.sequences import row_totals
+from trainshards.formats.mindrecord import LARGEST_FAMILY, MindRecord
+from trainshards.formats.mindrecord.header import header_json
 from trainshards.sink.publishing.own_files import arriving_files
 from trainshards.storage.locations import Location
 from trainshards.tasks.finetune.options import virtual_ids
@@ -67,6 +70,33 @@ def faults_of(output: Output, vocab_size: int | None) -> list[str]:
                 f"{shard['files'][0]['path']} {f}" for f in _row_faults(output, shard, rules)
             ]
     return faults
+
+
+def family_remarks(output: Output) -> Iterator[str]:
+    """Yields a note or a warning for each split with more files than MindSpore opens at once.
+
+    A family is the files that one header lists. This reads a header, so verify the files first.
+    """
+    paths: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for shard in output.manifest["shards"]:
+        if shard["format"] == MindRecord.name:
+            paths[shard["split"], shard["part"]].append(shard["files"][0]["path"])
+    for (split, _), own in paths.items():
+        if len(own) <= LARGEST_FAMILY:
+            continue
+        with storage.open_binary(output.folder / own[0]) as file:
+            size = len(header_json(file)["shard_addresses"])
+        if size > LARGEST_FAMILY:
+            yield (
+                f"Warning: {split} is one MindRecord family of {size:,} files, which MindSpore "
+                "opens slowly or not at all. `beam-jobs convert` writes it with fewer."
+            )
+        else:
+            yield (
+                f"Note: The {len(own):,} MindRecord shards of {split} are "
+                f"{-(-len(own) // size):,} families of up to {size:,}. One name gives MindDataset "
+                "only its own family, so give it a list."
+            )
 
 
 def _file_fault(folder: Location, entry: FileEntry) -> str | None:

@@ -9,8 +9,7 @@ from trainshards.catalog.shard import BlockPlace, CopiedReader, StoredShard, che
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.formats.base import Reader
 from trainshards.storage.checksums import CHECKED_BYTES, crc32c
-from trainshards.storage.files import InputFile
-from trainshards.storage.stamps import Stamp, stamp_of
+from trainshards.storage.files import InputFile, Stamp, stamp_of
 
 
 class ShardCheck:

@@ -14,7 +14,7 @@ from trainshards.catalog.outputs import output_around
 from trainshards.catalog.selection import to_leave_out
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.storage.compression import unpacked_head
+from trainshards.storage.decoding import unpacked_head
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.listing import Listing
 from trainshards.storage.signatures import COMPRESSED_SUFFIX

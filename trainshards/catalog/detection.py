@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from trainshards.formats.base import Format
 from trainshards.storage import signatures
-from trainshards.storage.compression import HEAD_BYTES, compression_of, read_blocks
+from trainshards.storage.decoding import HEAD_BYTES, compression_of, read_blocks, start_of_text
 from trainshards.storage.files import InputFile
 from trainshards.storage.signatures import JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
-from trainshards.storage.text import start_of_text
 
 # A file with such an extension is data, so it is never skipped for being unreadable.
 _DATA_SUFFIXES = (*JSON_SUFFIXES[1:], *TABLE_SUFFIXES, ".parquet", ".arrow", ".feather")

@@ -19,7 +19,7 @@ from trainshards.core.chunk import FilePiece
 from trainshards.core.errors import JobError
 from trainshards.formats.lmdb.database import is_lmdb, local_database, open_database, used_bytes
 from trainshards.storage.checksums import crc32c, joined, with_zeros
-from trainshards.storage.compression import BLOCK_BYTES, compression_of, read_blocks
+from trainshards.storage.decoding import BLOCK_BYTES, compression_of, read_blocks
 from trainshards.storage.files import InputFile
 
 START_BYTES = 2**14  # stored digests depend on it

@@ -12,10 +12,9 @@ from trainshards.catalog.shard import StoredShard
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.formats import FORMATS, format_named
-from trainshards.storage.compression import HEAD_BYTES
+from trainshards.storage.decoding import HEAD_BYTES
 from trainshards.storage.files import InputFile, for_each_file
-from trainshards.storage.lfs import is_pointer
-from trainshards.storage.listing import NOT_DATA, Listing
+from trainshards.storage.listing import NOT_DATA, Listing, is_pointer
 from trainshards.storage.locations import locate
 from trainshards.storage.signatures import suffix_of
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.storage.globs import would_match
-from trainshards.storage.listing import MISNAMED, NOT_A_FILE, Listing
+from trainshards.storage.listing import MISNAMED, NOT_A_FILE, Listing, would_match
 from trainshards.storage.signatures import COMPRESSED_SUFFIX
 
 NAME_THEM = "Fetch what is missing, or name the files one by one to read only those."

@@ -1,11 +1,12 @@
 """manifest.json, whose presence means that an output is whole. docs/output.md lists its keys."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from trainshards import storage
-from trainshards.catalog.paths import paths_in, require_inside
 from trainshards.core.columns import TOKENS, Column
 from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import DamagedFileError, JobError
@@ -26,6 +27,9 @@ CONVERSATIONS = "conversations"
 
 _LATER_KEYS = ("pipeline", "counts_by_step")  # only version 1 lacks these
 _OBJECTIVES = {"codegeex": "causal_lm", "lm_corpus": "causal_lm"}
+
+Entry = dict[str, Any]
+"""A line of one of the lists of files beside the manifest, such as inputs.jsonl."""
 
 
 class FileEntry(TypedDict):
@@ -218,3 +222,41 @@ def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
     manifest["schema"] = [asdict(column) | {"shape": list(column.shape)} for column in columns]
     manifest["counts"].setdefault("records_filtered", 0)
     return manifest | {"pipeline": None, "counts_by_step": {}}
+
+
+# An output may come from anyone, so the paths that it lists must not lead out of its folder.
+
+
+def paths_in(manifest: Mapping[str, Any]) -> list[Any]:
+    """Lists every name in a manifest that is ever joined to a folder, including the splits."""
+    shards = manifest["shards"]
+    return [
+        *(file["path"] for shard in shards for file in shard["files"]),
+        *(file["path"] for file in manifest["files"]),
+        *(part["rejects"] for part in manifest.get("parts", ())),
+        *{shard["split"] for shard in shards},
+        *manifest["splits"],
+    ]
+
+
+def require_inside(paths: Iterable[Any], record: Location) -> None:
+    """Raises DamagedFileError for `record`, which lists the paths, unless all lead downwards."""
+    for path in paths:
+        if not isinstance(path, str) or "\0" in path or {"", ".", ".."} & set(path.split("/")):
+            problem = f"it lists {path!r}, which is no path inside its output"
+            raise DamagedFileError.at(str(record), problem)
+
+
+def is_special(location: Location) -> bool:
+    """Whether it is a device, a pipe or a folder, or a link to one. Reading it may never end."""
+    return isinstance(location, Path) and not location.is_file() and location.exists()
+
+
+def links_out(folder: Location, path: str) -> bool:
+    """Whether a symbolic link on the way to one of an output's files leads out of its folder."""
+    return isinstance(folder, Path) and not _real(folder / path).is_relative_to(_real(folder))
+
+
+def _real(path: Path) -> Path:
+    """Follows links, and unlike `resolve` does not fail on a loop of them."""
+    return Path(os.path.realpath(path))

@@ -15,18 +15,17 @@ from trainshards.catalog.manifest import (
     ShardEntry,
     files_of,
     in_part,
+    is_special,
     read_manifest,
     schema_of,
     settings_files,
 )
-from trainshards.catalog.paths import is_special
 from trainshards.catalog.shard import BlockPlace, StoredShard, check_file
 from trainshards.core.columns import Column
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats import FORMATS, format_named
 from trainshards.storage.files import InputFile, for_each_folder
-from trainshards.storage.lfs import is_pointer, pointers_error
-from trainshards.storage.listing import NOT_DATA, Listing
+from trainshards.storage.listing import NOT_DATA, Listing, is_pointer, pointers_error
 from trainshards.storage.locations import Location
 from trainshards.storage.objects import ObjectPath
 

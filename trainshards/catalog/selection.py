@@ -5,19 +5,17 @@ skipped only if together they are a sliver. Otherwise the user must choose, and 
 globs to type. Files that the user named, or chose with `include`, are read whatever their kind.
 """
 
-import importlib
 import os
 import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trainshards.core.display import as_size, one_line, plural
 from trainshards.core.errors import JobError
 from trainshards.storage.files import InputFile
-from trainshards.storage.globs import literal, matches
-from trainshards.storage.listing import Listing
+from trainshards.storage.listing import Listing, literal, matches
 from trainshards.storage.signatures import COMPRESSIONS
 
 _SLIVER_SHARE, _SLIVER_BYTES = 0.01, 2**20
@@ -163,10 +161,3 @@ def _prefix(listing: Listing, files: Sequence[InputFile]) -> str:
 
 def _typed(option: str, globs: Sequence[str]) -> str:
     return f"`{option}` {shlex.join(globs)}"
-
-
-def __getattr__(name: str) -> Any:
-    """Gives the names that have moved to `catalog.copies`."""
-    if name not in ("COPY", "skip_copies"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("trainshards.catalog.copies"), name)

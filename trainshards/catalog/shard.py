@@ -18,9 +18,8 @@ from trainshards.formats import format_named
 from trainshards.formats.base import Reader
 from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.checksums import crc32c_of_file
-from trainshards.storage.files import InputFile, local_paths
+from trainshards.storage.files import InputFile, Stamp, local_paths, stamp_of
 from trainshards.storage.locations import Location
-from trainshards.storage.stamps import Stamp, stamp_of
 
 BlockPlace = tuple[Location, int]  # the file with the checksums of a file's blocks, and their start
 

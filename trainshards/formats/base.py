@@ -19,7 +19,7 @@ from trainshards.core.rows import flat_cells
 from trainshards.core.stats import TableStats
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage.cached_file import CachedFile
-from trainshards.storage.compression import HEAD_BYTES
+from trainshards.storage.decoding import HEAD_BYTES
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Listing
 from trainshards.storage.locations import Location, locate

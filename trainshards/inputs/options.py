@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainshards.core.options import Options, option
-from trainshards.storage.globs import Globs
+from trainshards.storage.listing import Globs
 
 
 @dataclass(frozen=True, kw_only=True)

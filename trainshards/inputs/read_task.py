@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from trainshards.catalog.digests import Digester, Share
 from trainshards.core.chunk import Chunk, Reject
 from trainshards.core.keys import ChunkKey, with_ends
-from trainshards.inputs.digests import Digester, Share
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.lmdb.portion import LMDBPortion
 from trainshards.inputs.plan import Plan, Portion

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.catalog.selection import skip_copies
+from trainshards.catalog.copies import skip_copies
 from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan
 from trainshards.core.columns import Column, concatenated
 from trainshards.core.conventions import with_usual_roles

@@ -31,7 +31,7 @@ from trainshards.core.kept_columns import (
     with_kept,
 )
 from trainshards.core.sequences import ids_column
-from trainshards.inputs.token_ids import reject_bad_ids
+from trainshards.inputs.records.parser import reject_bad_ids
 from trainshards.ops import placement
 from trainshards.ops.alignment import (
     aligned_columns,

@@ -30,9 +30,9 @@ from trainshards.core.errors import JobError, UsageError
 from trainshards.core.kept_columns import kept_in, require_free
 from trainshards.ops.fim import Fim
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
-from trainshards.tokenizer.added import tokens_in_text
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
+from trainshards.tokenizer.special_tokens import tokens_in_text
 
 _WAS_TEXT = auxiliary("was_text", "bool")
 

@@ -20,9 +20,9 @@ from trainshards.catalog.manifest import (
     Manifest,
     file_fault,
     files_of,
+    links_out,
     read_manifest,
 )
-from trainshards.catalog.paths import links_out
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.text_checks import check_unknown
 from trainshards.ops.validation import BY_PLACE, VALIDATION

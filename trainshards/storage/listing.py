@@ -19,6 +19,7 @@ from trainshards.core.errors import JobError, UsageError
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.locations import PathLike, locate
 from trainshards.storage.objects import ObjectPath
+from trainshards.storage.signatures import COMPRESSIONS
 
 Paths = PathLike | Sequence[PathLike]
 Held = Mapping[str, tuple[int, str]]  # the size and the version of each file, by its path
@@ -43,7 +44,7 @@ _NEVER_DATA = {
         r"|package-lock\.json|.*\.lock"
     ),
     "a backup or a scratch file": re.compile(
-        r"(?is).*(~|\.(bak\d*|backup|orig|old|te?mp|swp))(\.(gz|zst|bz2|xz))?"
+        rf"(?is).*(~|\.(bak\d*|backup|orig|old|te?mp|swp))(\.({COMPRESSIONS}))?"
         r"|#.*#|nohup\.out.*|slurm-\d.*\.out"
     ),
 }

@@ -9,7 +9,7 @@ from trainshards.catalog.outputs import Output, take_outputs
 from trainshards.catalog.tokenizers import holder_of_tokenizer
 from trainshards.core.errors import JobError
 from trainshards.inputs.stored.source import StoredSource
-from trainshards.storage.globs import Globs
+from trainshards.storage.listing import Globs
 from trainshards.storage.locations import locate
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 

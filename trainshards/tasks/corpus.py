@@ -14,9 +14,15 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.columns import find_column, with_columns
 from trainshards.formats.bin import BOOK, NUM_WORDS
 from trainshards.inputs.accounts import RecordAccount
-from trainshards.inputs.documents import TextParser
 from trainshards.inputs.options import TextOptions
-from trainshards.inputs.records.parser import Fields, SoleText, as_text, count_field, ids_field
+from trainshards.inputs.records.parser import (
+    Fields,
+    SoleText,
+    TextParser,
+    as_text,
+    count_field,
+    ids_field,
+)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from typing import Any
 
 from trainshards import storage
 from trainshards.core.errors import JobError, UsageError
-from trainshards.storage.compression import zstd
+from trainshards.storage.decoding import zstd
 from trainshards.storage.locations import Location, locate
 from trainshards.tokenizer import cache
 from trainshards.tokenizer.hub import name_and_revision

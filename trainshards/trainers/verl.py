@@ -11,9 +11,8 @@ from trainshards.core.chunk import Chunk, Numbering
 from trainshards.core.columns import METADATA, Column, columns_of, with_columns
 from trainshards.core.errors import JobError
 from trainshards.formats.parquet import Parquet
-from trainshards.tasks.chat.kinds import Kind
+from trainshards.tasks.chat.kinds import ANSWER, Kind
 from trainshards.tasks.chat.layout import TrainerLayout
-from trainshards.tasks.chat.prompts import ANSWER
 from trainshards.trainers.base import Trainer
 from trainshards.trainers.checks.findings import TrainerCheck, shell_line
 from trainshards.trainers.checks.output import CheckedOutput

@@ -22,11 +22,11 @@ from trainshards.tasks.chat.rendering.preflight import (
 )
 from trainshards.tasks.chat.rendering.template import ChatTemplate, added_tokens, with_template
 from trainshards.tasks.chat.tokenizing.features import ChatEncoding
-from trainshards.tokenizer.added import with_tokens_in_text
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
+from trainshards.tokenizer.special_tokens import with_tokens_in_text
 from trainshards.trainers import CHAT_LAYOUTS
 from transforms import upstream
-from transforms.base import Read, Step, StepNode, sources_of
+from transforms.base import PlannedStep, Read, Step, sources_of
 from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
 
@@ -173,7 +173,7 @@ class TokenizeChat(Step):
         self.also_writes = [RecordsFile()]
         super().__init__(ChatEncoding(self.tokenizer, template, masks, limits, backend))
 
-    def work_at(self, node: StepNode) -> ChatEncoding:
+    def work_at(self, node: PlannedStep) -> ChatEncoding:
         """Gives the work, after checking that the template takes any system message from above."""
         if any(getattr(source.transform, "system", None) for source in sources_of(node)):
             require_system(self.work.template, added_tokens(self.work.tokenizer))
@@ -228,7 +228,7 @@ class LayOutChat(Step):
         self.recorded |= {"max_length": max_length} if max_length else {}
         super().__init__(layout)
 
-    def work_at(self, node: StepNode) -> ChatLayout:
+    def work_at(self, node: PlannedStep) -> ChatLayout:
         """Finds from the steps above whether the rows are stored ones, and which id pads them."""
         above = (one.transform for one in node.above)
         encoding = next((step.work for step in above if isinstance(step, TokenizeChat)), None)

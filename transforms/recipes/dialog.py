@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainshards.core.errors import UsageError, require_at_least
-from trainshards.storage.compression import unpacked_head
+from trainshards.storage.decoding import unpacked_head
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike

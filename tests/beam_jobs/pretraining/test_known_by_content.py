@@ -22,8 +22,8 @@ from tests.support.jobs import run, run_pipeline
 from tests.support.outputs import contents_of, ids_of, manifest_of, rows_of
 from tests.support.tokenizers import GPT2
 from trainshards import storage
+from trainshards.catalog.digests import Digester, Share
 from trainshards.errors import JobError
-from trainshards.inputs.digests import Digester, Share
 from trainshards.sink.provenance import file_lists
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import locate

@@ -13,12 +13,12 @@ from tests.support.inputs import codegeex_lmdb, json_lines, token_rows, write_js
 from tests.support.jobs import run
 from tests.support.outputs import ids_of, manifest_of, rows_of, shard_paths
 from trainshards.errors import JobError
-from trainshards.inputs.documents import TextParser
 from trainshards.inputs.lmdb.source import LMDBSource
 from trainshards.inputs.records import RecordSource
+from trainshards.inputs.records.parser import TextParser
 from trainshards.inputs.stored.source import StoredSource
 from trainshards.inputs.tfrecord import TFRecordSource
-from trainshards.storage.globs import Globs
+from trainshards.storage.listing import Globs
 from trainshards.storage.locations import locate
 
 ROWS = [[n, n + 1, n + 2] for n in range(20)]

@@ -5,7 +5,7 @@ from tests.support.inputs import codegeex_lmdb, padded, token_rows
 from tests.support.jobs import run
 from tests.support.outputs import shard_paths
 from tests.support.tables import plain, random_rows, random_schema, read_rows, write_rows
-from trainshards.audit import families
+from trainshards.audit import verification
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Ragged
 from trainshards.errors import DamagedFileError, JobError
@@ -148,7 +148,7 @@ def test_very_many_shards_are_several_families(mindspore, tmp_path, monkeypatch)
     database = codegeex_lmdb(tmp_path / "db", rows)
     flags = {"input": database, "seq_length": 3, "num_shards": 7}
     large = Output(tmp_path / "old", run("codegeex", **flags, output=tmp_path / "old").manifest)
-    for owner, name in [(mindrecord, "LARGEST_FAMILY"), (families, "LARGEST_FAMILY")]:
+    for owner, name in [(mindrecord, "LARGEST_FAMILY"), (verification, "LARGEST_FAMILY")]:
         monkeypatch.setattr(owner, name, 3)
     monkeypatch.setattr(MindRecord, "most_shards", 3)
     manifest = run("codegeex", **flags, output=out).manifest
@@ -156,8 +156,8 @@ def test_very_many_shards_are_several_families(mindspore, tmp_path, monkeypatch)
     for files, own in [(paths, expected), (paths[4], expected[6:12]), (paths[6], expected[12:])]:
         assert [row["input_ids"].tolist() for row in mindspore.read(files)] == own
     assert any("families of up to 3" in notice for notice in manifest["notices"])
-    assert "are 3 families of up to 3" in next(families.family_remarks(Output(out, manifest)))
-    assert "one MindRecord family of 7" in next(families.family_remarks(large))
+    assert "are 3 families of up to 3" in next(verification.family_remarks(Output(out, manifest)))
+    assert "one MindRecord family of 7" in next(verification.family_remarks(large))
 
     monkeypatch.setattr(plan, "_SHARD_BYTES", 1)
     run("codegeex", input=database, output=tmp_path / "default", format="mindrecord,parquet")

@@ -19,9 +19,9 @@ from tests.support.records import notices, saved, texts
 from tests.support.tokenizers import GPT2
 from tests.trainshards.inputs.test_archives import packed
 from trainshards.errors import DamagedFileError, JobError
-from trainshards.inputs.documents import TextParser
 from trainshards.inputs.options import globs_of
 from trainshards.inputs.records import RecordSource
+from trainshards.inputs.records.parser import TextParser
 
 
 def records(*texts):

@@ -13,7 +13,7 @@ from tests.trainshards.inputs.test_archives import packed
 from tests.trainshards.inputs.test_letter_case import written
 from tests.trainshards.inputs.test_selection import RECORDS, folder_of, records
 from trainshards.errors import JobError
-from transforms import planning
+from transforms import reading
 
 ODD = os.fsdecode(b"caf\xe9")
 
@@ -36,7 +36,7 @@ def test_files_members_and_copies_are_listed(tmp_path):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet", "arrow"])
 def test_a_named_file_need_not_have_a_utf8_name(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(planning, "_MOST_BYTES_IN_GRAPH", 0)  # so that workers survey it
+    monkeypatch.setattr(reading, "_MOST_BYTES_IN_GRAPH", 0)  # so that workers survey it
     path = written(tmp_path / f"a.{suffix}", {"text": ["a"]}).rename(tmp_path / f"{ODD}.{suffix}")
     for job, flags in {"lm_corpus": {"tokenizer": GPT2}, "convert": {"format": "jsonl"}}.items():
         manifest = run(job, input=path, output=tmp_path / job, **flags).manifest

@@ -23,7 +23,7 @@ from trainshards.sink.layout.tally import tally_group
 from trainshards.sink.provenance.identity import make_identity
 from trainshards.sink.staging.chunks import stage_chunk
 from trainshards.sink.target import Target
-from trainshards.sink.writing.shards import tables_of
+from trainshards.sink.writing import tables_of
 from transforms import two_pass
 
 

@@ -18,7 +18,7 @@ from tests.support.servers import download, upload
 from tests.support.tokenizers import GPT2
 from trainshards import storage
 from trainshards.errors import JobError
-from trainshards.sink.publishing import lease
+from trainshards.sink.publishing import lock
 from trainshards.sink.publishing.lock import locked
 from trainshards.storage import locations
 from trainshards.storage.files import InputFile
@@ -222,7 +222,7 @@ def test_a_second_run_is_refused_until_the_first_is_dead(store, monkeypatch):
     marker.write_bytes(json.dumps(elsewhere).encode())
     with pytest.raises(JobError, match="process 1 on other"), locked(output):
         pass
-    monkeypatch.setattr(lease, "STALE_SECONDS", 0)
+    monkeypatch.setattr(lock, "STALE_SECONDS", 0)
     with locked(output):
         assert json.loads(marker.read_bytes())["host"] == socket.gethostname()
     assert not output.exists()

@@ -20,7 +20,7 @@ from tests.support.jobs import command_line, run
 from tests.support.servers import LOOPBACK, download, free_port, upload
 from trainshards import storage
 from trainshards.errors import JobError
-from trainshards.sink.publishing import lease
+from trainshards.sink.publishing import lock
 from trainshards.sink.publishing.lock import locked
 from trainshards.storage import gcs, locations, retries
 from trainshards.storage.gcs import GCS
@@ -293,7 +293,7 @@ def test_a_marker_that_another_run_took_over_is_left_to_it(folder, monkeypatch):
             looked.set()
         return read_json(path)
 
-    monkeypatch.setattr(lease, "_RENEW_SECONDS", 0.001)
+    monkeypatch.setattr(lock, "_RENEW_SECONDS", 0.001)
     monkeypatch.setattr(storage, "read_json", read_after_the_takeover)
     with pytest.raises(JobError, match=r"process 1 on other\) took"), locked(folder):
         marker.write_bytes(theirs.encode())

@@ -28,7 +28,7 @@ from trainshards.catalog.opening import find_shards
 from trainshards.catalog.streaming import through_cache
 from trainshards.errors import DamagedFileError, JobError, UsageError
 from trainshards.formats import FORMATS, parquet, shard_files
-from trainshards.formats.parquet import recent
+from trainshards.formats.parquet import reader as recent
 from trainshards.storage import cached_file, checksums, locations
 from trainshards.storage.cache import Cache, bytes_in
 from trainshards.storage.locations import locate

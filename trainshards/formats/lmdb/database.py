@@ -11,8 +11,7 @@ from typing import Any
 
 from trainshards.core.display import one_line, plural
 from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.storage.copies import kept_copy
-from trainshards.storage.files import InputFile
+from trainshards.storage.files import InputFile, kept_copy
 
 _MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
 _SUB_DATABASE_BYTES = 48  # the value under a sub-database's name

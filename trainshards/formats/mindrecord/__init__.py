@@ -24,8 +24,7 @@ from trainshards.formats.mindrecord.records import encode_blobs, encode_raws
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.files import InputFile, local_paths
-from trainshards.storage.globs import would_match
-from trainshards.storage.listing import Listing
+from trainshards.storage.listing import Listing, would_match
 from trainshards.storage.locations import locate
 
 # Each header lists its whole family. Older MindSpore refuses over 4,096 files, and 2.9 crawls.

@@ -1,7 +1,8 @@
 """Reads a Parquet file as a shard."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, offsets_of, take_rows
 from trainshards.core.arrow_types import plain_table, respelled
 from trainshards.core.columns import Column
+from trainshards.core.forks import lock_that_forks_wait_for
 from trainshards.core.stats import narrow_and_measure
 from trainshards.formats.base import BATCH_BYTES, Reader, Spans, take_from_sections
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.formats.parquet.nesting import flattened
-from trainshards.formats.parquet.recent import row_groups
 from trainshards.formats.token_ranges import Stored, path_of
 from trainshards.storage import mapped
 from trainshards.storage.cached_file import CachedFile
@@ -106,3 +107,30 @@ class ParquetReader(Reader):
                         table = pa.Table.from_batches([batch.slice(first, last - first)])
                         yield respelled(flattened(table, self._declared))
                     start += len(batch)
+
+
+MOST_BYTES = 2**30
+
+
+class _Recent:
+    def __init__(self) -> None:
+        self._tables: OrderedDict[Hashable, tuple[pa.Table, int]] = OrderedDict()
+        self._size, self._lock = 0, lock_that_forks_wait_for()
+
+    def get(self, key: Hashable, decode: Callable[[], pa.Table]) -> pa.Table:
+        """Gives a cached table, or decodes and caches it. The latest stays, however large."""
+        with self._lock:
+            if key in self._tables:
+                self._tables.move_to_end(key)
+                return self._tables[key][0]
+        table = decode()
+        with self._lock:
+            if key not in self._tables:
+                self._tables[key] = table, (size := table.nbytes)
+                self._size += size
+            while self._size > MOST_BYTES and len(self._tables) > 1:
+                self._size -= self._tables.popitem(last=False)[1][1]
+        return table
+
+
+row_groups = _Recent()

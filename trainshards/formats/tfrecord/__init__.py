@@ -18,7 +18,7 @@ from trainshards.formats.tfrecord.columns import FeatureCounts, decode_columns, 
 from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.formats.tfrecord.features import Features, find_features
 from trainshards.storage import mapped
-from trainshards.storage.compression import compression_of
+from trainshards.storage.decoding import compression_of
 from trainshards.storage.files import InputFile
 
 _SAMPLE_ROWS = 1000

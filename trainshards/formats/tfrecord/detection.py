@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from trainshards.core.errors import DamagedFileError
 from trainshards.formats.tfrecord.framing import HEADER, next_frame, starts_with_frame
-from trainshards.storage.compression import compression_of, read_blocks
+from trainshards.storage.decoding import compression_of, read_blocks
 from trainshards.storage.files import InputFile
 
 _PROBE_BYTES = 2**20

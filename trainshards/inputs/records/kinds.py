@@ -16,12 +16,10 @@ from trainshards.inputs.kept_fields import Keep
 from trainshards.inputs.languages import tag_for_suffix
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.tables import header_of
-from trainshards.storage.compression import HEAD_BYTES
+from trainshards.storage.decoding import HEAD_BYTES, encoding_of
 from trainshards.storage.files import InputFile
-from trainshards.storage.globs import Globs
-from trainshards.storage.listing import MISNAMED
+from trainshards.storage.listing import MISNAMED, Globs
 from trainshards.storage.signatures import suffix_of
-from trainshards.storage.text import encoding_of
 
 _STRAY_BYTES = 3  # so few that do not decode are damage, and no other encoding
 _TEXT_SUFFIXES = (".txt", ".json", ".zip")  # such a file is an error if it is binary

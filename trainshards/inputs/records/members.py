@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainshards.catalog.gaps import check_numbers
-from trainshards.catalog.huggingface import leave_out_loaders
 from trainshards.catalog.manifest import CREATOR, MANIFEST
+from trainshards.catalog.search import leave_out_loaders
 from trainshards.core.display import one_line
 from trainshards.core.notices import Notice, SkippedMember
 from trainshards.inputs.records.kinds import Guess, RecordFile, Rules, guess_kind

@@ -20,17 +20,26 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.formats.base import Reader
 from trainshards.formats.lmdb.pickles.loader import load_plain
-from trainshards.inputs.limit import limited
 from trainshards.inputs.lmdb.portion import KeyRange, LMDBPortion
 from trainshards.inputs.lmdb.source import LMDBSource
-from trainshards.inputs.plan import Cut, Plan, Source, chained, even_ranges, portion_size
+from trainshards.inputs.plan import (
+    Cut,
+    Finding,
+    Findings,
+    Plan,
+    Source,
+    Survey,
+    chained,
+    even_ranges,
+    limited,
+    portion_size,
+)
 from trainshards.inputs.records import RecordSource
-from trainshards.inputs.records.file_range import FileRange
 from trainshards.inputs.records.kinds import Rules
+from trainshards.inputs.records.portion import FileRange
 from trainshards.inputs.records.selection import classify
 from trainshards.inputs.stored.inferred import InferredParser
 from trainshards.inputs.stored.portion import ShardPortion, opened
-from trainshards.inputs.surveys import Finding, Findings, Survey
 from trainshards.inputs.tfrecord import TFRecordSource
 from trainshards.storage.listing import Listing
 from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of

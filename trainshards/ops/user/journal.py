@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 from trainshards import storage
+from trainshards.catalog.manifest import Entry
 from trainshards.ops.user.digest import Reach
 from trainshards.ops.user.watch import (
     FILE,
@@ -26,8 +26,6 @@ from trainshards.ops.user.watch import (
     stamp_of,
 )
 from trainshards.storage.locations import Location
-
-Entry = dict[str, Any]
 
 UNKNOWN = "unknown"  # the content of a file that has changed since it was opened
 _READ_BYTES = 2**20

@@ -15,14 +15,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainshards import storage
-from trainshards.catalog.manifest import Manifest
+from trainshards.catalog.copies import are_of_one_output
+from trainshards.catalog.digests import START_BYTES, crc_of, crc_of_first, start_of, unpacked_digest
+from trainshards.catalog.manifest import Entry, Manifest
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.inputs.copies import Found, are_of_one_output
-from trainshards.inputs.digests import START_BYTES, crc_of, crc_of_first, start_of, unpacked_digest
+from trainshards.inputs.found import Found
 from trainshards.sink.provenance.file_lists import (
     COPIES,
-    Entry,
     has_stamps,
     inputs_of,
     is_same,

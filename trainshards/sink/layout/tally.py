@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from trainshards import storage
+from trainshards.catalog.digests import joined_pieces
 from trainshards.core.arrays import Array
 from trainshards.core.chunk import CountKey, Numbering, OwnedCount
 from trainshards.core.keys import is_whole
 from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
 from trainshards.core.stats import merge_stats
-from trainshards.inputs.digests import joined_pieces
 from trainshards.sink.layout.pieces import Piece, Pieces
 from trainshards.sink.rejects import gather_rejects
 from trainshards.sink.staging.checks import fullest

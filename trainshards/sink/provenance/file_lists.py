@@ -13,21 +13,18 @@ from dataclasses import asdict
 from typing import Any
 
 from trainshards import storage
-from trainshards.catalog.manifest import Manifest, in_part
+from trainshards.catalog.digests import crc_of, start_of
+from trainshards.catalog.manifest import Entry, Manifest, in_part
 from trainshards.core.chunk import FilePiece
 from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError
 from trainshards.core.notices import Notice, SkippedMember
-from trainshards.inputs.digests import crc_of, start_of
-from trainshards.inputs.skipped import SKIPPED
+from trainshards.inputs.plan import SKIPPED
 from trainshards.sink.provenance.identity import FILES_LISTED, entry_of, input_change, input_of
 from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.locations import Location
-
-Entry = dict[str, Any]
-
 
 INPUTS, COPIES = "inputs", "copies"
 

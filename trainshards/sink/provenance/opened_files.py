@@ -9,11 +9,11 @@ import os
 from collections.abc import Iterable, Sequence
 
 from trainshards import storage
-from trainshards.catalog.manifest import Manifest
+from trainshards.catalog.manifest import Entry, Manifest
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.user.journal import UNKNOWN, entry_of, has_changed, is_written, save_entries
 from trainshards.ops.user.watch import FOLDER, WRITTEN, Use
-from trainshards.sink.provenance.file_lists import Entry, has_stamps, published_list, stage_list
+from trainshards.sink.provenance.file_lists import has_stamps, published_list, stage_list
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import is_within

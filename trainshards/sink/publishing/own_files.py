@@ -14,10 +14,12 @@ from trainshards.catalog.manifest import (
     MANIFEST,
     WORK_FOLDER,
     files_of,
+    links_out,
+    paths_in,
     read_manifest,
+    require_inside,
     settings_files,
 )
-from trainshards.catalog.paths import links_out, paths_in, require_inside
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.sink.publishing.lock import LOCK_FILE
 from trainshards.sink.target import CHUNKS, MERGES

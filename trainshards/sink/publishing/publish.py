@@ -44,7 +44,7 @@ from trainshards.sink.publishing.own_files import (
     remove_staging,
 )
 from trainshards.sink.target import Target
-from trainshards.sink.writing.shards import WrittenShard
+from trainshards.sink.writing import WrittenShard
 from trainshards.storage.locations import Location
 
 

@@ -13,8 +13,7 @@ from trainshards.core.arrays import Array, contiguous, offsets_of
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import find_column
 from trainshards.core.errors import JobError
-from trainshards.inputs.documents import TextParser
-from trainshards.inputs.records.parser import Fields
+from trainshards.inputs.records.parser import Fields, TextParser
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tasks.bert.options import SPECIAL_TOKENS
 from trainshards.tokenizer.encoder import Encoder

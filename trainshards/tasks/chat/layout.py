@@ -16,11 +16,7 @@ from trainshards.core.columns import (
     LABELS,
     MASK,
     RAGGED,
-    SEQ_ENDS,
     SEQ_LENGTHS_COLUMN,
-    SEQ_NUMBERS,
-    SEQ_STARTS,
-    SHIFTED_MASK,
     TOKENS,
     Column,
     columns_of,
@@ -38,7 +34,7 @@ from trainshards.formats.parquet import Parquet
 from trainshards.ops.alignment import aligned_columns, noting_left_out
 from trainshards.ops.pack import packed
 from trainshards.ops.pad import Pad, padded_column
-from trainshards.ops.unpack import Unpacking
+from trainshards.ops.unpack import Unpacking, trainers_columns
 from trainshards.tasks.chat.kinds import (
     ANSWER,
     PROMPT_LENGTH,
@@ -376,7 +372,7 @@ def is_laid_out(columns: Sequence[Column]) -> bool:
     if kind is Kind.PROMPTS:
         return ANSWER.name not in (column.name for column in columns)
     if kind is Kind.CONVERSATIONS:
-        return bool(with_role(columns, SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS, SHIFTED_MASK))
+        return bool(trainers_columns(columns))
     return bool(with_role(columns, ATTENTION))
 
 

@@ -17,9 +17,8 @@ from trainshards.core.arrays import Array, Ragged
 from trainshards.core.columns import METADATA, SEQ_ENDS
 from trainshards.core.errors import JobError
 from trainshards.storage.locations import Location
-from trainshards.tasks.chat.kinds import Kind
+from trainshards.tasks.chat.kinds import PROMPT_LENGTH, Kind
 from trainshards.tasks.chat.layout import is_laid_out
-from trainshards.tasks.chat.prompts import PROMPT_LENGTH
 
 # A rule gets some rows' columns by name. It yields each problem, with a flag for each row.
 Lists = dict[str, Ragged]

@@ -24,8 +24,8 @@ from trainshards.tasks.chat.rendering.traits import (
     placeholder_messages,
     tools_for,
 )
-from trainshards.tokenizer.added import tokens_in_text, with_tokens
 from trainshards.tokenizer.saved import SavedTokenizer
+from trainshards.tokenizer.special_tokens import tokens_in_text, with_tokens
 
 
 def report_on(

@@ -28,9 +28,9 @@ from trainshards.tasks.chat.rendering.renderer import (
     Renderer,
 )
 from trainshards.tasks.chat.rendering.template import ChatTemplate, added_tokens
-from trainshards.tokenizer.added import definition_for_text, tokens_in_text
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.spans import SpanEncoder
+from trainshards.tokenizer.special_tokens import definition_for_text, tokens_in_text
 
 _encoders: dict[Any, "ChatEncoder"] = {}
 

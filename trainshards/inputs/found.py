@@ -4,9 +4,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from trainshards.catalog.copies import are_of_one_output as are_of_one_output
-from trainshards.catalog.copies import copies_among as copies_among
-from trainshards.catalog.copies import copy_notices as copy_notices
 from trainshards.inputs.plan import Plan, Source
 from trainshards.inputs.stored.portion import ShardPortion
 from trainshards.inputs.stored.source import StoredPlan

@@ -1,5 +1,0 @@
-"""Forwards to `trainshards.inputs.records.parser`."""
-
-from trainshards.inputs.records.parser import TextParser
-
-__all__ = ["TextParser"]

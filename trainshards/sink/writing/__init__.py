@@ -1,1 +1,0 @@
-"""The second pass: writes each shard from the staged chunks."""
