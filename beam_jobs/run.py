@@ -9,9 +9,16 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.cli.console import as_duration, show, show_styled
+from beam_jobs.cli.console import (
+    as_duration,
+    note_line,
+    notes_in,
+    show,
+    show_styled,
+    warning_block,
+    warnings_in,
+)
 from beam_jobs.cli.exits import exit_at_once, status_of
-from beam_jobs.cli.notices import note_line, notes_in, warning_block, warnings_in
 from beam_jobs.cli.startup import import_beam
 from beam_jobs.invocation import Invocation, job_name, parse, parser_for
 from beam_jobs.runners import needs_no_cloud_client, runner_class

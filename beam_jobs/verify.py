@@ -3,9 +3,8 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from beam_jobs.cli.console import plural, show, show_styled
+from beam_jobs.cli.console import plural, show, show_styled, warning_block
 from beam_jobs.cli.flags import Parser, bounded
-from beam_jobs.cli.notices import warning_block
 from beam_jobs.cli.tool import run_tool, tool_parser
 from trainshards.core.errors import JobError
 from trainshards.trainers import TRAINERS, check_for_trainer

@@ -19,13 +19,27 @@ SECTIONS = {
     "Lightning": ["trainshards.loaders.lightning"],
     "MindSpore": ["trainshards.loaders.mindspore"],
     "TensorFlow": ["trainshards.loaders.tensorflow"],
-    "Options for a job of your own": ["beam_jobs.options"],
+    "Options for a job of your own": [
+        *("beam_jobs.options", "beam_jobs.trainer_options"),
+        *("beam_jobs.row_options", "beam_jobs.sample"),
+    ],
 }
 # These members have no underscore only because other modules of ours use them.
 _INTERNAL = {
     *("expand", "describe", "default_label", "work_at", "recorded_for", "inherited", "parser"),
     *("reads_a_part_of", "side_files", "unused", "joins_documents", "variables", "run_pipeline"),
-    *("validation_share", "is_seeded", "named_fields", "renames", "at"),
+    *("validation_share", "is_seeded", "named_fields", "renames"),
+}
+# Of these classes, only these members are public.
+_ONLY = {
+    "Column": ["arrow_type"],
+    "Format": ["write", "open", "recognizes", "check"],
+    "JobOptions": ["reading", "splitting", "sharding", "keywords_of"],
+    "Output": ["files"],
+    "Reader": ["sizes", "take"],
+    "Shard": ["stem"],
+    "ShardFolder": ["create"],
+    **{name: [] for name in ("Needs", "Trainer", "TrainerCheck", "TrainerLayout")},
 }
 _TABLES = {
     "parameters": "Argument",
@@ -66,7 +80,8 @@ def _entry(member: griffe.Object) -> Iterator[str]:
         yield f"```text\n{_signature(member)}\n```"
     yield from _described(member)
     for name, own in member.members.items() if member.is_class else ():
-        if own.docstring and not name.startswith("_") and name not in _INTERNAL:
+        is_public = not name.startswith("_") and name not in _INTERNAL
+        if own.docstring and is_public and name in _ONLY.get(member.name, [name]):
             yield f"**`{member.name}.{_signature(own) if own.is_function else name}`**"
             yield from _described(own)
 

@@ -10,10 +10,9 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from trainshards.core.chunk import TARGET_BYTES, Chunk
+from trainshards.core.chunk import TARGET_BYTES, Chunk, ChunkKey
 from trainshards.core.columns import without_auxiliary
 from trainshards.core.errors import JobError, UsageError
-from trainshards.core.keys import ChunkKey
 from trainshards.core.rows import DICTS_IN, Row, chunk_from_rows, rows_from_table
 from trainshards.inputs.places import place_of
 from transforms.graph import Graph

@@ -197,10 +197,12 @@ class PlannedSource:
 
 @beam.typehints.with_input_types(Chunk)
 @beam.typehints.with_output_types(Chunk)
-class Step(DescribedTransform):
-    """A step. `work` is a frozen dataclass that takes a chunk, and gives one chunk or several.
+class StepTransform(DescribedTransform):
+    """The transform that puts a step into a pipeline.
 
-    If `work` has a method `prepare`, an idle worker may call that before the first chunk.
+    `work` is the step: a frozen dataclass that extends `Step`, and whose fields go into the
+    fingerprint. It is called with a chunk, and gives one chunk or several. The local runner calls
+    its `setup` ahead of time, and elsewhere it loads what it needs on first use.
 
     Attributes:
         also_writes: Formats for the auxiliary columns that it makes.
@@ -230,7 +232,7 @@ class Step(DescribedTransform):
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
         """Adds a node for each application, so that one step can be used in several places."""
-        return StepNode(self, [chunks]).add()
+        return StepNode(self, chunks).add()
 
 
 class StepNode(Node):
@@ -240,8 +242,11 @@ class StepNode(Node):
         name: What a user's step is called in messages and in the manifest.
     """
 
-    transform: Step
-    name = ""
+    transform: StepTransform
+
+    def __init__(self, transform: StepTransform, chunks: beam.PCollection, name: str = "") -> None:
+        super().__init__(transform, [chunks])
+        self.name = name
 
     def expand_now(self, inputs: Any) -> beam.PCollection:
         """Plans the step from what is above it."""
@@ -264,10 +269,10 @@ class PlannedConsumer:
 
 
 class PlannedStep(PlannedConsumer):
-    """A step, with all that it may look at to settle its work. `Step.work_at` gets this."""
+    """A step, with all that it may look at to settle its work. `work_at` gets this."""
 
     node: StepNode
-    transform: Step
+    transform: StepTransform
 
     @property
     def name(self) -> str:

@@ -48,7 +48,7 @@ class TaskBatch:
     route: tuple[int, ...]
 
     def read(self, resumed: Target | None) -> Iterator[Chunk | Staged]:
-        """Yields the chunks. For one that `resumed` has staged already, it yields only a `Staged`."""
+        """Yields the chunks, with a `Staged` in place of each that `resumed` has already."""
         tasks = pickle.loads(zlib.decompress(self.packed))
         if resumed:
             return read_unstaged(tasks, self.route, resumed)

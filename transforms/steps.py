@@ -10,12 +10,11 @@ from trainshards.ops.columns import Redeclaration, Rounding, Selection
 from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.ops.fim import FIM_TOKENS, Fim
 from trainshards.ops.fit import Fit
-from trainshards.ops.held_out import HeldOut
 from trainshards.ops.options import BackendOption, FimOptions, FitOptions
 from trainshards.ops.pad import Pad
 from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.unpack import Unpacking
-from trainshards.ops.validation import BY_CONTENT, BY_PLACE, BY_TAIL, ValidationSplit
+from trainshards.ops.validation import BY_CONTENT, BY_PLACE, BY_TAIL, HeldOut, ValidationSplit
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.chat.layout import TextLayout
 from trainshards.tokenizer import saved
@@ -23,7 +22,7 @@ from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from trainshards.tokenizer.special_tokens import bos_ids, with_tokens_in_text
 from trainshards.trainers import needs_for
 from transforms import upstream
-from transforms.base import PlannedStep, Step, sources_of
+from transforms.base import PlannedStep, StepTransform, sources_of
 
 
 def load_tokenizer(
@@ -62,7 +61,7 @@ def resolved(tokenizer: PathLike | SavedTokenizer, **request: Any) -> SavedToken
     return saved.resolve_tokenizer(tokenizer, **request)
 
 
-class Tokenize(Step):
+class Tokenize(StepTransform):
     """Replaces a column of text with a column of token ids.
 
     Text that looks like a special token is tokenized as ordinary text, unless `load_tokenizer` was
@@ -132,7 +131,7 @@ class Tokenize(Step):
         super().__init__(work)
 
 
-class PadToSeqLen(Step):
+class PadToSeqLen(StepTransform):
     """Cuts or pads each row on the right, to exactly `length` token ids.
 
     Columns that are aligned with the ids, such as `labels` or `loss_mask`, are cut and padded too,
@@ -164,7 +163,7 @@ class PadToSeqLen(Step):
         return self.work
 
 
-class FitToSeqLen(Step):
+class FitToSeqLen(StepTransform):
     """Makes rows of `length` token ids from documents, by padding, windowing or packing.
 
     Columns that are aligned with the ids, such as `labels` or `loss_mask`, are treated in the same
@@ -246,7 +245,7 @@ class FitToSeqLen(Step):
         return {"eod_id": work.eod_id}
 
 
-class LayOutText(Step):
+class LayOutText(StepTransform):
     """Gives documents the labels and masks that a fine-tuning trainer needs beside their ids.
 
     Args:
@@ -267,7 +266,7 @@ class LayOutText(Step):
         return replace(self.work, eod_id=upstream.eod_above(node))
 
 
-class Unpack(Step):
+class Unpack(StepTransform):
     """Undoes padding and packing, so that rows can be fitted to another length.
 
     It finds the sequences of a row from the column `seq_lengths`. Without that, it goes by the
@@ -307,7 +306,7 @@ class Unpack(Step):
         return {"append_eod": True, "eod_id": work.eod_id} if has_ends else {}
 
 
-class SplitValidation(Step):
+class SplitValidation(StepTransform):
     """Sends a share of the records to the split "validation", chosen by a hash.
 
     Put it before any step that joins or windows records, so that all rows of a record fall on the
@@ -362,7 +361,7 @@ class SplitValidation(Step):
         return work
 
 
-class SelectColumns(Step):
+class SelectColumns(StepTransform):
     """Keeps only the named columns, in the order given.
 
     Args:
@@ -376,7 +375,7 @@ class SelectColumns(Step):
         super().__init__(Selection(columns))
 
 
-class DeclareColumn(Step):
+class DeclareColumn(StepTransform):
     """Declares what a column is for, so that steps and loaders treat it correctly.
 
     A column with a usual name, such as `labels` or `attention_mask`, needs no declaration. The
@@ -407,7 +406,7 @@ class DeclareColumn(Step):
         return f"DeclareColumn({self.work.column})"
 
 
-class RoundFloats(Step):
+class RoundFloats(StepTransform):
     """Rounds every column of 64-bit floats to 32 bits, which are all that TFRecord holds.
 
     A record with a value beyond the range of 32-bit floats is rejected.

@@ -1,31 +1,40 @@
 """Transforms that run the user's own code."""
 
 import itertools
+import os
+import pickle
+import sys
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import apache_beam as beam
+import cloudpickle
 import pyarrow as pa
 
 from trainshards.core.errors import UsageError
-from trainshards.ops.step import Step as OwnStep
+from trainshards.ops.step import Step
 from trainshards.ops.user.digest import digest_of
+from trainshards.ops.user.modules import is_users_own
 from trainshards.ops.user.rows import RowFilter, RowMap
 from trainshards.ops.user.step import UserStep
 from trainshards.ops.user.tables import TableMap
-from transforms.base import PlannedStep, Step, StepNode
-from transforms.shipping import Snapshot, label_of
+from transforms.base import PlannedStep, StepNode, StepTransform
+from transforms.graph import Graph
 
 Row = dict[str, Any]
 
 
-class UserTransform(Step):
+class UserTransform(StepTransform):
     """A transform whose work is a function or a `Step` of the user's."""
 
     def __init__(self, work: UserStep, version: str | int | None) -> None:
-        if not (callable(work.function) or isinstance(self, ApplyStep)):
+        if isinstance(work.function, Step) != isinstance(self, ApplyStep):
+            raise UsageError(f"{type(self).__name__} takes a function. For a Step, use ApplyStep")
+        if not callable(work.function) and not isinstance(self, ApplyStep):
             raise UsageError(f"{type(self).__name__} takes a function, got {work.function!r}")
         super().__init__(work)
         self.version = version
@@ -36,12 +45,10 @@ class UserTransform(Step):
 
     def expand(self, chunks: beam.PCollection) -> beam.PCollection:
         """Gives the step a name that no other has."""
-        node = StepNode(self, [chunks])
-        taken = {other.name for other in node.graph.all(StepNode)}
+        taken = {other.name for other in Graph.of(chunks.pipeline).all(StepNode)}
         name = self._name()
         choices = itertools.chain([name], (f"{name} {number}" for number in itertools.count(2)))
-        node.name = next(choice for choice in choices if choice not in taken)
-        return node.add()
+        return StepNode(self, chunks, next(one for one in choices if one not in taken)).add()
 
     def _name(self) -> str:
         """The label that the user gave, or else the function's name. Never a line's number."""
@@ -72,14 +79,12 @@ class ApplyStep(UserTransform):
             transform's label if you give one, and otherwise by its class.
     """
 
-    def __init__(self, step: OwnStep) -> None:
-        if not isinstance(step, OwnStep):
+    def __init__(self, step: Step) -> None:
+        if not isinstance(step, Step):
             raise UsageError(f"ApplyStep takes an instance of a subclass of Step, got {step!r}")
         name = type(step).__name__
         kinds: list[type[UserStep]] = [RowMap, TableMap]
-        defined = [
-            k for k in kinds if getattr(type(step), k.method) is not getattr(OwnStep, k.method)
-        ]
+        defined = [k for k in kinds if getattr(type(step), k.method) is not getattr(Step, k.method)]
         if len(defined) != 1:
             raise UsageError(f"{name} must define either process or process_table")
         if not isinstance(step.files, list | tuple):
@@ -147,3 +152,54 @@ class MapTables(UserTransform):
         self, function: Callable[[pa.Table], pa.Table], *, version: str | int | None = None
     ) -> None:
         super().__init__(TableMap(function), version)
+
+
+class Snapshot:
+    """Holds a function as it is now, pickled together with the user's own modules.
+
+    If those went by name, a worker would import them anew, and miss what the program has set in
+    them. A snapshot unpickles as the function itself, so a worker never sees this class.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], step: str) -> None:
+        own = [
+            module
+            for name, module in list(sys.modules.items())
+            if str(getattr(module, "__dict__", {}).get("__file__")).endswith(".py")
+            and module.__name__ == name
+            and is_users_own(name)
+        ]
+        # A module may hold what cannot be pickled, such as a lock. It then has to go by name.
+        with suppress(Exception):
+            self._content = _pickled_with(function, own)
+            pickle.loads(self._content)
+            return
+        try:
+            self._content = cloudpickle.dumps(function)
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"the step {step!r} cannot be sent to the workers: {error}. "
+                "Make such a value inside the function, or on its first call."
+            ) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._content,)
+
+
+def _pickled_with(value: Any, modules: list[ModuleType]) -> bytes:
+    """Pickles a value with the code and the data that it uses from these modules."""
+    with ExitStack() as registered:
+        for module in modules:
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(value)
+
+
+def label_of(function: Callable[..., Any]) -> str:
+    """Returns a function's name for a transform's label. A lambda goes by its file and line."""
+    name = getattr(function, "__name__", type(function).__name__)
+    if name != "<lambda>":
+        return name
+    code = function.__code__
+    return f"<lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}>"

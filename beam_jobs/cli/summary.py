@@ -4,8 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from beam_jobs.cli.console import as_size, part_summary, plural, source_summaries, step_summary
-from beam_jobs.cli.notices import warnings_in
+from beam_jobs.cli.console import (
+    as_size,
+    part_summary,
+    plural,
+    source_summaries,
+    step_summary,
+    warnings_in,
+)
 from trainshards.catalog.manifest import Manifest, ShardEntry
 from trainshards.core.chunk import UNUSED_FIELD
 from trainshards.core.display import one_line

@@ -21,6 +21,7 @@ from beam_jobs.runners.patching import grpc_bound_by, internal, replaced, requir
 from beam_jobs.runners.workers import Workers, use_threads
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, require_at_least
+from trainshards.ops.step import Step
 from transforms.wiring import Wiring
 
 _ENGINE = "runners.portability.fn_api_runner"
@@ -77,8 +78,8 @@ class ThisMachine(Runner):
         self._workers.prepare(functools.partial(use_threads, count // busy))  # for the idle cores
         if busy == count:  # or else some workers would load what they never use
             for work in wiring.works.values():
-                if hasattr(work, "prepare"):
-                    self._workers.prepare(work.prepare)
+                if isinstance(work, Step) and type(work).setup is not Step.setup:
+                    self._workers.prepare(work.setup)
         wiring.fill(fuse=shares or wiring.flattens_chunks, share=sharing.shared if shares else None)
 
     def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:

@@ -1,4 +1,4 @@
-"""Follows a path such as `messages.0.content` into a record of objects and lists."""
+"""Finds a record's fields: by a name in any letter case, or by a path like `messages.0.content`."""
 
 import itertools
 import re
@@ -6,7 +6,25 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from trainshards.core.display import one_line
-from trainshards.core.names import spelling_of
+
+
+def spelling_of(name: str, names: Collection[Any]) -> str | None:
+    """Finds a name among `names`: as it is, or else the only one that differs from it in case."""
+    if name in names:
+        return name
+    folded = name.casefold()
+    alike = [one for one in names if isinstance(one, str) and one.casefold() == folded]
+    return alike[0] if len(alike) == 1 else None
+
+
+def respelled(names: Collection[Any], wanted: Collection[str]) -> list[Any]:
+    """Returns `names`, with each that matches one in `wanted` replaced by that spelling."""
+    meant: dict[Any, str] = {}
+    for name in wanted:
+        if (found := spelling_of(name, names)) is not None and found not in wanted:
+            meant.setdefault(found, name)
+    return [meant.get(name, name) for name in names]
+
 
 _INDEX = re.compile(r"-?\d+")
 

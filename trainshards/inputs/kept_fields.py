@@ -22,9 +22,8 @@ from trainshards.core.columns import (
     with_columns,
 )
 from trainshards.core.errors import BadRecordError, JobError, UsageError
-from trainshards.core.field_paths import dead_end, field_names, follow
+from trainshards.core.field_paths import dead_end, field_names, follow, spelling_of
 from trainshards.core.kept_columns import name_taken
-from trainshards.core.names import spelling_of
 
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
 

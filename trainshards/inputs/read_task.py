@@ -10,8 +10,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from trainshards.catalog.digests import Digester, Share
-from trainshards.core.chunk import Chunk, Reject
-from trainshards.core.keys import ChunkKey, with_ends
+from trainshards.core.chunk import Chunk, ChunkKey, Reject, with_ends
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.lmdb.portion import LMDBPortion
 from trainshards.inputs.plan import Plan, Portion

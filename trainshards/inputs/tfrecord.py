@@ -18,7 +18,7 @@ from trainshards.core.columns import Column, concatenated
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.core.names import spelling_of
+from trainshards.core.field_paths import spelling_of
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import FeatureCounts, decode_columns
 from trainshards.formats.tfrecord.detection import as_tfrecord

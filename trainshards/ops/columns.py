@@ -20,10 +20,11 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.ops.alignment import require_paddable
+from trainshards.ops.step import Step
 
 
 @dataclass(frozen=True)
-class Selection:
+class Selection(Step):
     """Keeps the named columns, in that order."""
 
     columns: Sequence[str]
@@ -38,7 +39,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Redeclaration:
+class Redeclaration(Step):
     """Gives a column a role, an alignment and a pad."""
 
     column: str
@@ -73,7 +74,7 @@ class Redeclaration:
 
 
 @dataclass(frozen=True)
-class Rounding:
+class Rounding(Step):
     """Rounds 64-bit floats to 32 bits."""
 
     def __call__(self, chunk: Chunk) -> Chunk:

@@ -19,9 +19,8 @@ import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, join_rows, offsets_of, repeated_where
 from trainshards.core.columns import Column
-from trainshards.core.contents import row_hashes
 from trainshards.core.errors import UsageError
-from trainshards.core.hashing import mixed
+from trainshards.core.hashing import mixed, row_hashes
 from trainshards.core.notices import Notice
 from trainshards.ops.options import FimOptions
 from trainshards.tokenizer.encoder import Encoder, encoder_for

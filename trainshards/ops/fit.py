@@ -42,13 +42,14 @@ from trainshards.ops.alignment import (
 from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.ops.options import FitOptions
 from trainshards.ops.pad import padded_column
+from trainshards.ops.step import Step
 from trainshards.ops.unpack import counting_ended
 
 _TOKENS_PER_PIECE = 2**23
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fit(FitOptions):
+class Fit(FitOptions, Step):
     """Makes rows of `length` ids from documents. Of other columns, aligned and kept ones stay.
 
     Without a `column`, it takes the one that holds ids. `eod_id` must be set before it is called.

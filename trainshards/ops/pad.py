@@ -24,6 +24,7 @@ from trainshards.ops.alignment import (
     require_paddable,
     unaligned_columns,
 )
+from trainshards.ops.step import Step
 
 
 def padded_windows(values: Array, starts: Array, lengths: Array, width: int, pad: int) -> Array:
@@ -61,7 +62,7 @@ def padded_rows(table: pa.Table, columns: Sequence[Column], width: int) -> pa.Ta
 
 
 @dataclass(frozen=True)
-class Pad:
+class Pad(Step):
     """Cuts or pads `column` on the right, with the columns aligned with it and those in `also`."""
 
     length: int

@@ -29,6 +29,7 @@ from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.kept_columns import kept_in, require_free
 from trainshards.ops.fim import Fim
+from trainshards.ops.step import Step
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
@@ -100,7 +101,7 @@ def _repeated(chunk: Chunk, column: str, row_counts: Array) -> Chunk:
 
 
 @dataclass(frozen=True)
-class Tokenization:
+class Tokenization(Step):
     """Replaces the text in `column` with its ids. Rejects one with no token or too long a word.
 
     Attributes:
@@ -125,8 +126,8 @@ class Tokenization:
         names = ("bos_ids", "keeps_ready_ids", "fim_length")
         return ((name, "while it is off") for name in names if not getattr(self, name))
 
-    def prepare(self) -> None:
-        """Loads the tokenizer into this process."""
+    def setup(self) -> None:
+        """Loads the tokenizer into this process, so that the first chunk need not wait for it."""
         if self.tokenizer:
             encoder_for(self.tokenizer).load_backend(self.backend)
 

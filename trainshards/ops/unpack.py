@@ -33,6 +33,7 @@ from trainshards.ops.alignment import (
     with_eods,
 )
 from trainshards.ops.earlier_fit import EarlierFit
+from trainshards.ops.step import Step
 
 _PIECES_ENDED = CountNotice(
     "Pieces of cut documents that got an EOD, to part them from other text: {total}.",
@@ -41,7 +42,7 @@ _PIECES_ENDED = CountNotice(
 
 
 @dataclass(frozen=True)
-class Unpacking:
+class Unpacking(Step):
     """Takes the padding off, and gives a row for each sequence. Other rows stay as they are.
 
     Attributes:

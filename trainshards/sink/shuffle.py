@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainshards.core.arrays import Array
-from trainshards.core.keys import ChunkKey
+from trainshards.core.chunk import ChunkKey
 
 WINDOW_BYTES = 2**27  # the rows that are put in order in memory at once
 SECTION_BYTES = 2**17  # the least that is read for one row

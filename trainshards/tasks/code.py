@@ -9,11 +9,12 @@ import pyarrow.compute as pc
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import find_column, with_columns
 from trainshards.inputs.languages import tag_for_suffix
+from trainshards.ops.step import Step
 from trainshards.storage.signatures import suffix_of
 
 
 @dataclass(frozen=True)
-class LanguageTag:
+class LanguageTag(Step):
     """Puts `tag` before each text, or without one the tag for its file's extension."""
 
     tag: str | None

@@ -23,6 +23,7 @@ from trainshards.inputs.records.parser import (
     count_field,
     ids_field,
 )
+from trainshards.ops.step import Step
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class CorpusParser(TextParser):
 
 
 @dataclass(frozen=True)
-class WordCount:
+class WordCount(Step):
     """Counts the words between ASCII white space. A row without text keeps its count."""
 
     column: str

@@ -9,7 +9,7 @@ from trainshards.tasks.bert.corpus import SentenceParser, is_cased, with_bert_ru
 from trainshards.tasks.bert.features import BertFeatures
 from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Read, Step
+from transforms.base import Read, StepTransform
 from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
 
@@ -50,7 +50,7 @@ class ReadBertCorpus(Read):
         super().__init__(source, split)
 
 
-class MakeBertFeatures(Step):
+class MakeBertFeatures(StepTransform):
     """Turns documents into masked sentence pairs, as BERT's `create_pretraining_data.py` does.
 
     It takes the column `text`, in which each line is a sentence. It gives `input_ids`,

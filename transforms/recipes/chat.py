@@ -26,7 +26,7 @@ from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from trainshards.tokenizer.special_tokens import with_tokens_in_text
 from trainshards.trainers import CHAT_LAYOUTS
 from transforms import upstream
-from transforms.base import PlannedStep, Read, Step, sources_of
+from transforms.base import PlannedStep, Read, StepTransform, sources_of
 from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
 
@@ -101,7 +101,7 @@ class ReadChats(Read):
         super().__init__(source, split)
 
 
-class TokenizeChat(Step):
+class TokenizeChat(StepTransform):
     """Renders conversations with the model's chat template, and tokenizes them for training.
 
     It takes the rows of `ReadChats`. It gives `input_ids`, as transformers' `apply_chat_template`
@@ -180,7 +180,7 @@ class TokenizeChat(Step):
         return self.work
 
 
-class LayOutChat(Step):
+class LayOutChat(StepTransform):
     """Packs or pads conversations, and makes the columns that a trainer reads.
 
     It takes the rows of `TokenizeChat`, or stored ones from `ReadShards` or `ReadMixture`. A sink

@@ -11,7 +11,7 @@ from trainshards.tasks.dialog.features import MARKERS, DialogFeatures, default_e
 from trainshards.tasks.dialog.options import DialogOptions
 from trainshards.tasks.dialog.parser import DialogParser, holds_splits
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Read, Step
+from transforms.base import Read, StepTransform
 from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
 
@@ -64,7 +64,7 @@ class ReadDialogs(Read):
         return holds_splits(unpacked_head(file)[1])
 
 
-class TokenizeDialog(Step):
+class TokenizeDialog(StepTransform):
     """Tokenizes the rows of `ReadDialogs` for Fengshen's knowledge-grounded dialog model.
 
     It gives `input_ids`, `token_types`, `attention_mask` and `labels`, without padding. `input_ids`

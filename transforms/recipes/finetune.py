@@ -16,7 +16,7 @@ from trainshards.tasks.finetune.features import (
 from trainshards.tasks.finetune.options import LayoutOptions, PairOptions
 from trainshards.tasks.finetune.parser import PairParser
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Read, Step
+from transforms.base import Read, StepTransform
 from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
 
@@ -71,7 +71,7 @@ class ReadPairs(Read):
         super().__init__(source, split)
 
 
-class TokenizePairs(Step):
+class TokenizePairs(StepTransform):
     """Tokenizes the rows of `ReadPairs`, as the columns `context` and `completion`.
 
     The completion is encoded after a space, as LoRA's GPT-2 scripts do. With a tokenizer, a sink
@@ -107,7 +107,7 @@ class TokenizePairs(Step):
         super().__init__(PairEncoding(self.tokenizer, bos_id, eos_id, backend))
 
 
-class LayOutPairs(Step):
+class LayOutPairs(StepTransform):
     """Checks the rows of `TokenizePairs`, and can pad them as LoRA's `FT_Dataset` does.
 
     With `max_seq_length`, the columns become `id`, `query`, `query_len`, `input`, `target` and

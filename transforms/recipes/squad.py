@@ -8,7 +8,7 @@ from trainshards.tasks.squad.features import SquadFeatures
 from trainshards.tasks.squad.options import SquadOptions
 from trainshards.tasks.squad.parser import SquadParser
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Read, Step
+from transforms.base import Read, StepTransform
 from transforms.recipes.arguments import options_from, record_source
 from transforms.steps import resolved
 
@@ -48,7 +48,7 @@ class ReadSquad(Read):
         super().__init__(source, split)
 
 
-class ConvertSquadFeatures(Step):
+class ConvertSquadFeatures(StepTransform):
     """Turns each question into rows of one length, for extractive question answering.
 
     Each row holds the question and one window of its context, so a long context gives several rows.

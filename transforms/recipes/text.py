@@ -3,11 +3,11 @@
 from trainshards.inputs.languages import tag_for_language
 from trainshards.tasks.code import LanguageTag
 from trainshards.tasks.corpus import CorpusParser, WordCount
-from transforms.base import Step
+from transforms.base import StepTransform
 from transforms.sources import ReadDocuments
 
 
-class AddLanguageTag(Step):
+class AddLanguageTag(StepTransform):
     """Puts a line such as `# language: Python` before each document, as CodeGeeX expects.
 
     Args:
@@ -36,7 +36,7 @@ class ReadCorpus(ReadDocuments):
     parser = CorpusParser
 
 
-class CountWords(Step):
+class CountWords(StepTransform):
     """Counts the words of each document, for the `.info` file of the format "bin".
 
     Words are separated by ASCII white space. Other formats do not store the count. Put this step

@@ -1,7 +1,6 @@
 """A description as one page that needs no other file, and runs no script."""
 
-from beam_jobs.cli.console import plural
-from beam_jobs.cli.notices import WARNING, notes_in
+from beam_jobs.cli.console import WARNING, notes_in, plural
 from beam_jobs.cli.reports import tables
 from beam_jobs.cli.reports.html_rows import escaped, folded, texts_html
 from beam_jobs.cli.reports.tables import Bars, Description

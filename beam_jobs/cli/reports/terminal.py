@@ -6,8 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from beam_jobs.cli.console import printable
-from beam_jobs.cli.notices import note_line, notes_in, warning_block
+from beam_jobs.cli.console import note_line, notes_in, printable, warning_block
 from beam_jobs.cli.reports import tables
 from beam_jobs.cli.reports.tables import Bars, Description
 from beam_jobs.cli.summary import warnings_of

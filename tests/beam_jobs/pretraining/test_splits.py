@@ -21,7 +21,7 @@ from tests.support.jobs import run, written
 from tests.support.outputs import ids_of, manifest_of, reasons_by_position, rows_of, shard_files
 from tests.support.tokenizers import BERT, GPT2
 from trainshards.core.columns import Column
-from trainshards.core.contents import hash_of, row_hashes
+from trainshards.core.hashing import hash_of, row_hashes
 from trainshards.errors import JobError, UsageError
 from transforms import MapRows, ReadDocuments, SplitValidation
 

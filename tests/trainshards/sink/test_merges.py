@@ -11,9 +11,8 @@ from tests.support.jobs import run
 from tests.support.outputs import contents_of, rows_of
 from trainshards import storage
 from trainshards.core.arrays import Ragged
-from trainshards.core.chunk import Chunk, Places
+from trainshards.core.chunk import Chunk, ChunkKey, Places
 from trainshards.core.columns import make_table, token_column
-from trainshards.core.keys import ChunkKey
 from trainshards.errors import JobError
 from trainshards.formats import formats_named
 from trainshards.sink import shuffle

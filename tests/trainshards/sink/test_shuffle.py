@@ -9,7 +9,7 @@ from beam_jobs import codegeex
 from tests.support.inputs import codegeex_lmdb, write_jsonl
 from tests.support.jobs import run
 from tests.support.outputs import ids_of, rows_of
-from trainshards.core.keys import ChunkKey
+from trainshards.core.chunk import ChunkKey
 from trainshards.errors import JobError
 from trainshards.sink import shuffle
 from trainshards.sink.layout import pieces

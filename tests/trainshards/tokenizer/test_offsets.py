@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.small_tokenizers import MAKES, as_saved, post_processors, trained
 from trainshards.core.chunk import Chunk, Places
-from trainshards.tasks.squad.decoding import candidates_in
+from trainshards.tasks.squad.scoring import candidates_in
 from transforms import ConvertSquadFeatures
 
 CONTEXT = (

@@ -11,8 +11,7 @@ import pyarrow as pa
 
 from trainshards.core.arrow_types import expanded_size, size_in_a_chunk
 from trainshards.core.errors import BadRecordError
-from trainshards.core.field_paths import holder_of
-from trainshards.core.names import respelled, spelling_of
+from trainshards.core.field_paths import holder_of, respelled, spelling_of
 from trainshards.formats.arrow import arrow_batches
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records.kinds import RecordFile, Rules

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array
 from trainshards.core.errors import BadRecordError
-from trainshards.core.names import spelling_of
+from trainshards.core.field_paths import spelling_of
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.json_values import parse_json
 from trainshards.inputs.records.parser import ID_FIELDS, Found, SoleText

@@ -17,11 +17,10 @@ import pyarrow as pa
 
 from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering, Origin
 from trainshards.core.columns import Column, with_columns
-from trainshards.core.contents import hash_of
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
-from trainshards.core.field_paths import follow
-from trainshards.core.names import respelled
+from trainshards.core.field_paths import follow, respelled
+from trainshards.core.hashing import hash_of
 from trainshards.core.notices import Notice
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import KeptValues

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
-from trainshards.core.names import respelled, spelling_of
+from trainshards.core.field_paths import respelled, spelling_of
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.parser import Found, Parser
 from trainshards.storage.signatures import suffix_of

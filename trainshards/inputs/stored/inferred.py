@@ -11,8 +11,7 @@ from trainshards.core.columns import Column
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
-from trainshards.core.field_paths import dead_end
-from trainshards.core.names import respelled
+from trainshards.core.field_paths import dead_end, respelled
 from trainshards.core.rows import (
     parse_row,
     table_from_parsed,

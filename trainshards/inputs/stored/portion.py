@@ -17,8 +17,7 @@ from trainshards.core.columns import auxiliary_names, concatenated, make_table, 
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.core.field_paths import holder_of
-from trainshards.core.names import respelled, spelling_of
+from trainshards.core.field_paths import holder_of, respelled, spelling_of
 from trainshards.formats.base import Reader
 from trainshards.inputs.kept_fields import beside, option_naming
 from trainshards.inputs.records.parser import with_paths

@@ -16,8 +16,7 @@ import numpy as np
 from trainshards import storage
 from trainshards.catalog.digests import joined_pieces
 from trainshards.core.arrays import Array
-from trainshards.core.chunk import CountKey, Numbering, OwnedCount
-from trainshards.core.keys import is_whole
+from trainshards.core.chunk import CountKey, Numbering, OwnedCount, is_whole
 from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
 from trainshards.core.stats import merge_stats
 from trainshards.sink.layout.pieces import Piece, Pieces

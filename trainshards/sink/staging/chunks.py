@@ -19,14 +19,15 @@ from trainshards import storage
 from trainshards.core.arrays import take_rows
 from trainshards.core.chunk import (
     Chunk,
+    ChunkKey,
     CountKey,
     FilePiece,
     LineSpan,
     Numbering,
     OwnedCount,
     Reject,
+    is_whole,
 )
-from trainshards.core.keys import ChunkKey, is_whole
 from trainshards.core.notices import Notice, notice_from_json, notice_to_json
 from trainshards.core.stats import TableStats, narrow_and_measure
 from trainshards.formats.base import slices

@@ -14,6 +14,7 @@ from trainshards.core.errors import require_at_least
 from trainshards.core.kept_columns import kept_in, with_kept
 from trainshards.core.notices import CountNotice
 from trainshards.inputs.plan import even_ranges
+from trainshards.ops.step import Step
 from trainshards.tasks.bert.corpus import TokenizedCorpus, tokenize_documents
 from trainshards.tasks.bert.masking import Vocabulary, mask_rows, vocabulary_of
 from trainshards.tasks.bert.options import SPECIAL_TOKENS_PER_ROW, BertOptions
@@ -46,7 +47,7 @@ _ALONE = CountNotice(
 
 
 @dataclass(frozen=True, kw_only=True)
-class BertFeatures(BertOptions):
+class BertFeatures(BertOptions, Step):
     """Replaces documents, in column `text`, with masked pairs of their segments."""
 
     tokenizer: SavedTokenizer

@@ -34,6 +34,7 @@ from trainshards.formats.parquet import Parquet
 from trainshards.ops.alignment import aligned_columns, noting_left_out
 from trainshards.ops.pack import packed
 from trainshards.ops.pad import Pad, padded_column
+from trainshards.ops.step import Step
 from trainshards.ops.unpack import Unpacking, trainers_columns
 from trainshards.tasks.chat.kinds import (
     ANSWER,
@@ -157,7 +158,7 @@ ANY_TRAINER = TrainerLayout("any trainer", Parquet(), ("none", "pack", "pad"), k
 
 
 @dataclass(frozen=True)
-class ChatLayout:
+class ChatLayout(Step):
     """Lays out the rows of `chat`, fresh or stored. No sequence is cut, or gains a trained token.
 
     Attributes:
@@ -402,7 +403,7 @@ def _trained_flags(table: pa.Table, prefix: str) -> Ragged:
 
 
 @dataclass(frozen=True)
-class TextLayout:
+class TextLayout(Step):
     """Trains every token, unless the rows have labels or a loss mask that say otherwise.
 
     Attributes:

@@ -32,6 +32,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import kept_in, with_kept
+from trainshards.ops.step import Step
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tasks.dialog.options import DialogOptions
 from trainshards.tokenizer.encoder import encoder_for
@@ -43,7 +44,7 @@ _TURNS_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True, kw_only=True)
-class DialogFeatures(DialogOptions):
+class DialogFeatures(DialogOptions, Step):
     """Turns `context`, `knowledge` and `target` into the model's four columns."""
 
     tokenizer: SavedTokenizer

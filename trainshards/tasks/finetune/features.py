@@ -22,6 +22,7 @@ from trainshards.core.errors import UsageError
 from trainshards.core.kept_columns import kept_in, require_free, with_kept
 from trainshards.formats.jsonl import JsonLines
 from trainshards.ops.pad import count_fitted, padded_windows
+from trainshards.ops.step import Step
 from trainshards.ops.text_checks import reject_long_words
 from trainshards.ops.tokenize import encode_column
 from trainshards.tasks.finetune.options import LayoutOptions
@@ -38,7 +39,7 @@ REFERENCE_COLUMNS = (
 
 
 @dataclass(frozen=True)
-class PairEncoding:
+class PairEncoding(Step):
     """Tokenizes both sides of each pair, and keeps their texts in columns for `References`."""
 
     tokenizer: SavedTokenizer | None
@@ -141,7 +142,7 @@ class PairLayout(LayoutOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairPadding(PairLayout):
+class PairPadding(PairLayout, Step):
     """Lays out each pair of a chunk. For training, one that leaves nothing to learn is rejected."""
 
     for_training: bool
@@ -171,7 +172,7 @@ class PairPadding(PairLayout):
 
 
 @dataclass(frozen=True)
-class CompletionCheck:
+class CompletionCheck(Step):
     """For pairs that are not padded: counts empty completions, and rejects them for training."""
 
     for_training: bool

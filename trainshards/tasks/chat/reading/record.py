@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trainshards.core.names import spelling_of
+from trainshards.core.field_paths import spelling_of
 
 # These go before the name of a field in a message, in a part of its content, and in a tool call.
 IN_MESSAGE, IN_PART, IN_CALL = "message.", "part.", "call."

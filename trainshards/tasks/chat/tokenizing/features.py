@@ -13,12 +13,13 @@ from trainshards.catalog.records import with_records
 from trainshards.core.arrays import Array, Ragged, narrowed
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import IGNORED_LABEL, Column, columns_of, find_column, make_table
-from trainshards.core.contents import hash_of
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
+from trainshards.core.hashing import hash_of
 from trainshards.core.kept_columns import require_free
 from trainshards.core.notices import CountNotice
 from trainshards.formats.parquet.nesting import messages_as_text
+from trainshards.ops.step import Step
 from trainshards.ops.text_checks import count_unknown
 from trainshards.tasks.chat.conversation import Conversation
 from trainshards.tasks.chat.kinds import (
@@ -76,7 +77,7 @@ class _Batch:
 
 
 @dataclass(frozen=True)
-class ChatEncoding:
+class ChatEncoding(Step):
     """The work of `TokenizeChat`. Other columns are copied to each row of their conversation."""
 
     tokenizer: SavedTokenizer
