@@ -55,6 +55,13 @@ def test_the_api_reference_is_current_and_has_every_public_name():
     assert public - set(re.findall(r"^### `(.+)`", page, re.MULTILINE)) == set()
 
 
+def test_the_modules_that_the_developers_pages_name_exist():
+    modules = [path.as_posix() for path in ROOT.glob("[a-z]*/**/*.py")] + [f"{ROOT}/setup.py"]
+    for page in ("docs/architecture.md", "CONTRIBUTING.md"):
+        named = re.findall(r"`([\w/]+\.py)`", (ROOT / page).read_text())
+        assert [name for name in named if not any(m.endswith(f"/{name}") for m in modules)] == []
+
+
 def test_every_flag_with_an_underscore_that_a_page_names_exists():
     parsers = [*map(generate_flags.parser_of, COMMANDS), beam_parser()]
     known = {flag for parser in parsers for flag in parser._option_string_actions}
