@@ -5,7 +5,7 @@ Tools are configured in pyproject.toml.
 
 import runpy
 
-from setuptools import Extension, find_packages, setup
+from setuptools import find_packages, setup
 
 BEAM = "apache-beam{}>=2.78.0,<2.79"
 KERNELS = "trainshards/kernels"
@@ -17,16 +17,13 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["beam_jobs*", "transforms*", "trainshards*"]),
-    package_data={
-        "": ["py.typed"],
-        "beam_jobs": ["sample.jsonl"],
-        "trainshards.kernels": ["*.[ch]"],
-    },
-    ext_modules=[Extension(**runpy.run_path(f"{KERNELS}/build.py")["extension"](KERNELS))],
+    package_data={"": ["py.typed"], "beam_jobs": ["sample.jsonl"]},
+    ext_modules=runpy.run_path(f"{KERNELS}/build.py")["extensions"](KERNELS),
     install_requires=[
         # The local runner leans on Beam's internals, so Beam is held to the tested minor version.
         BEAM.format(""),
         'backports.zstd>=1; python_version<"3.14"',
+        "cython>=3.1",  # kernels/loops.py imports it where it could not be compiled
         "fastokens>=0.3.5",
         "filelock>=4.7",
         "gigatoken>=0.10,<0.11",  # backends.py calls its Rust module

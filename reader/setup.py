@@ -2,7 +2,7 @@
 
 import runpy
 
-from setuptools import Extension, find_packages, setup
+from setuptools import find_packages, setup
 
 KERNELS = "../trainshards/kernels"
 
@@ -14,11 +14,12 @@ setup(
     python_requires=">=3.10",
     packages=find_packages("..", include=["trainshards", "trainshards.*"]),
     package_dir={"trainshards": "../trainshards"},
-    package_data={"trainshards": ["py.typed"], "trainshards.kernels": ["*.[ch]"]},
-    ext_modules=[Extension(**runpy.run_path(f"{KERNELS}/build.py")["extension"](KERNELS))],
+    package_data={"trainshards": ["py.typed"]},
+    ext_modules=runpy.run_path(f"{KERNELS}/build.py")["extensions"](KERNELS),
     # No upper bounds, so that a trainer's own pins decide.
     install_requires=[
         'backports.zstd>=1; python_version<"3.14"',
+        "cython>=3.1",  # kernels/loops.py imports it where it could not be compiled
         "filelock>=3.12",
         "google-crc32c>=1.7",
         "lmdb>=3",

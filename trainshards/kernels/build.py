@@ -1,26 +1,29 @@
-"""What setup.py needs to compile the kernels. It imports nothing of ours, nor NumPy."""
+"""Tells setup.py how to compile loops.py. It imports nothing of ours, nor NumPy."""
 
 import zlib
 from pathlib import Path
 from typing import Any
 
-FOLDER = Path(__file__).parent
-NAME = "_compiled"
+SOURCE = Path(__file__).with_name("loops.py")
 
 
-def source_checksum() -> int:
-    """Of all the C files."""
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]"))))
+def compiled_name() -> str:
+    """The compiled module's name, which holds a checksum of its source.
+
+    So a module that was built from another version of loops.py is never imported. Python itself
+    passes over one that was built for another Python or another kind of machine.
+    """
+    return f"trainshards.kernels._loops_{zlib.crc32(SOURCE.read_bytes()):08x}"
 
 
-def extension(folder: str) -> dict[str, Any]:
-    """The arguments of setuptools' Extension. `folder` is this one, as seen from setup.py."""
-    return {
-        "name": f"trainshards.kernels.{NAME}",
-        "sources": [f"{folder}/{path.name}" for path in sorted(FOLDER.glob("*.c"))],
-        "depends": [f"{folder}/common.h"],
-        "define_macros": [("SOURCE_CHECKSUM", f"{source_checksum()}LL")],
-        "extra_compile_args": ["-O3", "-std=c11"],
-        "optional": True,  # without a compiler, the twins run
-        "py_limited_api": True,  # it uses none of Python's, so one file serves every version
-    }
+def extensions(folder: str) -> list[Any]:
+    """The `ext_modules` of setup.py. `folder` is this one, as seen from there."""
+    from Cython.Build import cythonize
+    from setuptools import Extension
+
+    # -fwrapv lets a negative number be shifted, as in Python.
+    flags = ["-O3", "-g0", "-fwrapv"]
+    source = Extension(compiled_name(), [f"{folder}/{SOURCE.name}"], extra_compile_args=flags)
+    (extension,) = cythonize([source], build_dir="build/cython", force=True, quiet=True)
+    extension.optional = True  # without a C compiler, loops.py runs as it is
+    return [extension]

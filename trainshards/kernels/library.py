@@ -1,55 +1,46 @@
-"""Loads the compiled kernels, and calls them. common.h has the rules that they follow."""
+"""Loads the compiled loops, and puts arrays into the forms that the loops take."""
 
-import ctypes
-from pathlib import Path
+import importlib
+from types import ModuleType
 
 import numpy as np
 
 from trainshards.core.arrays import Array
-from trainshards.kernels import build
+from trainshards.kernels.build import compiled_name
 
-INVALID, TOO_NARROW = -1, -2
 NOT_COMPILED = (
     "The compiled loops are missing or out of date, so slower ones ran. "
-    "Install beam-jobs again on a machine with a C compiler."
+    "Install beam-jobs again on a machine with a C compiler and Python's headers."
 )
+_LOOP_TYPES = (np.uint8, np.uint16, np.int32)
+
+compiled: ModuleType | None
+try:
+    compiled = importlib.import_module(compiled_name())
+except ImportError:
+    compiled = None
 
 
-def load(path: Path) -> ctypes.CDLL | None:
-    """None if there is no such file, or if it is for another machine or from other sources."""
-    try:
-        library = ctypes.CDLL(str(path))
-    except OSError:
-        return None
-    library.source_checksum.restype = ctypes.c_int64
-    return library if library.source_checksum() == build.source_checksum() else None
+def loops() -> ModuleType:
+    """The compiled loops.py if there is one, and else loops.py itself."""
+    return compiled or importlib.import_module("trainshards.kernels.loops")
 
 
-compiled = load(build.FOLDER / f"{build.NAME}.abi3.so")
+def integers(values: Array) -> memoryview:
+    """Integers or booleans, in the narrowest of the types for which the loops are compiled.
+
+    Loops get memoryviews, whose elements are Python's integers if the loop is not compiled. Those
+    of an array would be NumPy's, which are slower and overflow.
+    """
+    dtype = next((dtype for dtype in _LOOP_TYPES if np.can_cast(values.dtype, dtype)), np.int64)
+    return np.require(values, dtype, ["C_CONTIGUOUS", "ALIGNED"]).data
 
 
-def call(name: str, *arguments: Array | bytes | int) -> int:
-    """An array goes as its address and its size in bytes, and must be contiguous."""
-    words: list[object] = []
-    for argument in arguments:
-        if isinstance(argument, int):
-            words.append(ctypes.c_int64(argument))
-        elif isinstance(argument, bytes):
-            words += argument, ctypes.c_int64(len(argument))
-        else:
-            assert argument.flags.c_contiguous
-            words += ctypes.c_void_p(argument.ctypes.data), ctypes.c_int64(argument.nbytes)
-    function = getattr(compiled, name)
-    function.restype = ctypes.c_int64
-    return int(function(*words))
+def indices(numbers: Array) -> memoryview:
+    """Offsets or positions, as int64."""
+    return np.require(numbers, np.int64, ["C_CONTIGUOUS", "ALIGNED"]).data
 
 
-def typed(values: Array) -> tuple[Array, int]:
-    """Integers or booleans as a kernel takes them: the array, and the kind of its elements."""
-    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
-    return values, -values.itemsize if values.dtype.kind == "i" else values.itemsize
-
-
-def indices(numbers: Array) -> Array:
-    """Offsets, starts or sizes as a kernel takes them."""
-    return np.ascontiguousarray(numbers, np.int64)
+def words_of(data: Array) -> Array:
+    """A view of bytes whose element i is `data[i:i + 8]`, as a little-endian integer."""
+    return np.ndarray(max(0, len(data) - 7), "<i8", data.data, strides=(1,))

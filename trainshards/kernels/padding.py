@@ -1,22 +1,14 @@
-"""Rows of any length to a matrix."""
+"""Pads rows of any length to a matrix. Arrow does the copying, so this needs no loop of ours."""
 
 import numpy as np
 
 from trainshards.core.arrays import Array, gather_ranges
-from trainshards.kernels import library
-from trainshards.kernels.library import call, indices
 
 
 def pad_rows(values: Array, starts: Array, lengths: Array, width: int, pad: int) -> Array:
     """Row i is `lengths[i]` values from `starts[i]` on, and then `pad`, which must fit the type."""
-    if not library.compiled:
-        matrix = np.full((len(starts), width), pad, values.dtype)
-        is_filled = np.arange(width) < lengths[:, np.newaxis]
-        matrix[is_filled] = gather_ranges(values, starts, lengths).values
-        return matrix
-    matrix = np.empty((len(starts), width), values.dtype)
-    padding = np.full(width, pad, values.dtype)
-    in_bytes = (indices(numbers) * values.itemsize for numbers in (starts, lengths))
-    rows = call("pad_rows", np.ascontiguousarray(values), *in_bytes, padding, matrix)
-    assert rows == len(matrix)
-    return matrix
+    # Each row is gathered from two ranges: its own values, and a part of one row of padding.
+    source = np.concatenate([np.full(width, pad, values.dtype), values])
+    firsts = np.column_stack([width + starts, np.zeros_like(starts)]).ravel()
+    sizes = np.column_stack([lengths, width - lengths]).ravel()
+    return gather_ranges(source, firsts, sizes).values.reshape(len(starts), width)

@@ -1,27 +1,25 @@
-"""A short cut for pickled lists of integers. Its twin is the evaluator, which reads any pickle."""
+"""A short cut for the pickles that hold most rows of ids: lists of small integers."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from trainshards.core.arrays import Array, Ragged, offsets_of
+from trainshards.core.arrays import Ragged, offsets_of
 from trainshards.kernels import library
 
 
-def integers_in(data: bytes) -> Array | None:
-    """Those of a list, alone or as a tuple of one, if each fits 32 bits. None for all else."""
-    if not library.compiled:
-        return None
-    values = np.empty(len(data) // 2, np.int32)
-    count = library.call("unpickle_integers", data, values)
-    return values[:count] if count >= 0 else None
-
-
 def rows_in(pickles: Sequence[bytes | memoryview]) -> Ragged | None:
-    """A row for each, or None unless `integers_in` would take them all."""
+    """A row for each pickle, if every one is a list of 32-bit integers, or a tuple of one such list.
+
+    Otherwise it gives None, and the caller evaluates the pickles. That is also the faster way if
+    the loops are not compiled.
+    """
     if not library.compiled:
         return None
-    data, offsets = b"".join(pickles), offsets_of(list(map(len, pickles)))
-    values = np.empty(len(data) // 2, np.int32)
-    count = library.call("unpickle_rows", data, offsets[1:], values)
-    return Ragged(values[:count], offsets) if count >= 0 else None
+    data, bounds = b"".join(pickles), offsets_of(list(map(len, pickles)))
+    values, offsets = np.empty(len(data) // 2, np.int32), np.zeros_like(bounds)
+    try:
+        library.compiled.unpickle_rows(data, bounds.data, values.data, offsets.data)
+    except (ValueError, IndexError):
+        return None
+    return Ragged(values[: offsets[-1]], offsets)

@@ -1,4 +1,4 @@
-"""A tokenizer's model for plain ASCII, as the compiled loop takes it, where its steps allow one."""
+"""Extracts the part of a tokenizer that handles plain ASCII, for `kernels.words` to run."""
 
 import json
 import string
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trainshards.core.arrays import Array
-from trainshards.kernels.words import ALONE, LETTER, OTHER, SPACE, WORD_START, Model, trie_of
+from trainshards.kernels.words import WORD_START, Model, trie_of
 
 _SPACES = " \n\t\r"
 _VISIBLE = string.digits + string.ascii_letters + string.punctuation
@@ -22,53 +22,59 @@ _PLAIN_NORMALIZERS = {"BertNormalizer", "Precompiled", "Lowercase", "NFC", "NFD"
 
 
 def ascii_model(tokenizer: Any) -> Model | None:
-    """Takes a `tokenizers.Tokenizer`. None unless it is of BERT's or T5's kind."""
+    """Gives the model of a `tokenizers.Tokenizer` that works like BERT's or T5's, and else None."""
     added = tokenizer.get_added_tokens_decoder()
+    # The loop does not look for added tokens in the text.
     if not (tokenizer.encode_special_tokens and all(token.special for token in added.values())):
         return None
-    # Its own copy of the scores, which may differ in the last bit from Python's reading of a file.
+    # The tokenizer's own scores may differ in the last bit from those that Python reads in a file.
     content = json.loads(tokenizer.to_str())
     model, cutter, normalizer = content["model"], content["pre_tokenizer"], content["normalizer"]
     steps = normalizer.get("normalizers", [normalizer]) if normalizer else []
     if not {step["type"] for step in steps} <= _PLAIN_NORMALIZERS:
         return None
     if model["type"] == "WordPiece" and cutter == {"type": "BertPreTokenizer"}:
-        return _wordpiece(model, _tables(tokenizer, alone=string.punctuation))
+        return _wordpiece(model, _symbols(tokenizer))
     if model["type"] == "Unigram" and (cutter or {}).get("pretokenizers") == _MARKS_EACH_WORD:
-        return _unigram(model, _tables(tokenizer, alone=""), set(added))
+        return _unigram(model, _symbols(tokenizer), set(added))
     return None
 
 
-def _tables(tokenizer: Any, alone: str) -> Array:
-    """Asks the normalizer what it makes of each character."""
-    classes, symbols = np.full(256, OTHER, np.uint8), np.zeros(256, np.uint8)
+def _symbols(tokenizer: Any) -> Array:
+    """For each byte, the one ASCII character that the normalizer makes of it, or else 0."""
+    symbols = np.zeros(256, np.uint8)
+    normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
     for character in _SPACES + _VISIBLE:
-        normal = (
-            tokenizer.normalizer.normalize_str(character) if tokenizer.normalizer else character
-        )
+        normal = normalize(character)
         if len(normal) == 1 and normal in _SPACES + _VISIBLE:
-            kind = SPACE if normal in _SPACES else ALONE if normal in alone else LETTER
-            classes[ord(character)], symbols[ord(character)] = kind, ord(normal)
-    return np.concatenate([classes, symbols])
+            symbols[ord(character)] = ord(normal)
+    return symbols
+
+
+def _flags(characters: str) -> Array:
+    """For each byte, 1 if it is one of the characters."""
+    return np.array([chr(byte) in characters for byte in range(256)], np.uint8)
 
 
 def _is_plain(piece: str) -> bool:
     return piece.isascii() and piece.isprintable()
 
 
-def _wordpiece(model: dict[str, Any], tables: Array) -> Model | None:
+def _wordpiece(model: dict[str, Any], symbols: Array) -> Model | None:
+    """Converts a WordPiece model, for which each punctuation mark is a word by itself."""
     prefix, vocabulary = model["continuing_subword_prefix"], model["vocab"]
     if model["unk_token"] not in vocabulary:
         return None
     firsts = {piece: id for piece, id in vocabulary.items() if _is_plain(piece)}
     laters = {p.removeprefix(prefix): id for p, id in vocabulary.items() if p.startswith(prefix)}
     trie = trie_of(firsts, {piece: id for piece, id in laters.items() if _is_plain(piece)})
+    is_letter = _flags(string.digits + string.ascii_letters)
     unknown, longest = vocabulary[model["unk_token"]], model["max_input_chars_per_word"]
-    return Model(trie, tables, np.empty(0), unknown, longest)
+    return Model(symbols, _flags(_SPACES), is_letter, trie, np.empty(0), unknown, longest)
 
 
-def _unigram(model: dict[str, Any], tables: Array, special: set[int]) -> Model | None:
-    """The special tokens are among its pieces, and must not be found in text."""
+def _unigram(model: dict[str, Any], symbols: Array, special: set[int]) -> Model | None:
+    """Converts a Unigram model. Its `special` ids are left out, so that no text can spell them."""
     if model["unk_id"] is None or model["byte_fallback"]:
         return None
     pieces = {
@@ -78,4 +84,5 @@ def _unigram(model: dict[str, Any], tables: Array, special: set[int]) -> Model |
     }
     scores = np.array([score for _, score in model["vocab"]], np.float64)
     scores = np.append(scores, scores.min() - _UNKNOWN_PENALTY)
-    return Model(trie_of(pieces, {}), tables, scores, model["unk_id"], 0)
+    trie = trie_of(pieces, {})
+    return Model(symbols, _flags(_SPACES), _flags(_VISIBLE), trie, scores, model["unk_id"], 0)

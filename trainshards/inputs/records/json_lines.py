@@ -1,22 +1,21 @@
-"""JSON Lines to records. Lines of which only one text is wanted are read many at a time."""
+"""Parses JSON Lines. Where only one text is wanted of each line, a whole block is read at once."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import orjson
 import pyarrow as pa
 
 from trainshards.core.arrays import Array
-from trainshards.core.errors import BadRecordError
-from trainshards.core.names import spelling_of
+from trainshards.core.names import respelled
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.json_values import parse_json
 from trainshards.inputs.records.parser import ID_FIELDS, Found, SoleText
-from trainshards.kernels.json_lines import texts_in
 
-_LONGEST_SAMPLE = 2**22
 _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
 
 
@@ -36,7 +35,10 @@ class TextRun:
 
 
 def json_records(numbered: Iterable[tuple[int, bytes | None]]) -> Iterator[Found]:
-    """A lone carriage return is white space to JSON, so it ends a line only between two objects."""
+    """Parses numbered lines, one at a time.
+
+    A lone carriage return is white space to JSON, so it ends a line only between two objects.
+    """
 
     def parted() -> Iterator[tuple[int, bytes | None]]:
         gained = 0
@@ -51,44 +53,64 @@ def json_records(numbered: Iterable[tuple[int, bytes | None]]) -> Iterator[Found
 
 
 def json_runs(blocks: Iterable[bytes], wanted: SoleText) -> Iterator[Found]:
-    """A TextRun has the position of its last line. Lines near an unusual one come singly."""
-    before, names = 0, None
-    for text in lines.whole_lines(blocks):
+    """Gives each block of lines as one TextRun, with the number of its last line.
+
+    A block with any unusual line is given record by record instead, as by `json_records`.
+    """
+    before = 0
+    for block in lines.whole_lines(blocks):
         found: Iterable[Found]
-        if text is not None and names is None:
-            names = _as_spelled(text, wanted)
-        if text is None or names is None:
+        if block is None:
             found = [(1, lines.too_large(), 0)]
-        elif plain := texts_in(text, *names):
-            run = TextRun(plain.texts, plain.sizes, _ids_at(text, plain.id_bounds))
-            found = [(len(run), run, len(text))]
+        elif run := _block_as_run(block, wanted):
+            found = [(len(run), run, len(block))]
         else:
-            found = json_records(lines.numbered_lines([text], at_returns=False))
+            found = json_records(lines.numbered_lines([block], at_returns=False))
         number = 0
         for number, record, size in found:
             yield before + number, record, size
         before += number
 
 
-def _as_spelled(text: bytes, wanted: SoleText) -> tuple[str, list[str], list[str]]:
-    """The names of the text, of the ids and of what no line may have, as the first line has them.
-
-    The kernel compares bytes, so it leaves a line that spells them otherwise to the slow reader.
-    """
-    first: Any = None
-    if (end := text.find(b"\n", 0, _LONGEST_SAMPLE)) > 0:
-        with suppress(BadRecordError):
-            first = parse_json(text[:end])
-    present = first if isinstance(first, dict) else {}
-    field, *ids = (spelling_of(name, present) or name for name in (wanted.field, *ID_FIELDS))
-    unless = [] if field == wanted.field else [wanted.field]
-    for name in wanted.unless:
-        unless += {name, name.title(), name.upper(), spelling_of(name, present) or name}
-    return field, ids, unless
+def _block_as_run(block: bytes, wanted: SoleText) -> TextRun | None:
+    """Tries the first line alone, so that a file of another shape is not parsed twice."""
+    all_lines = io.BytesIO(block).readlines()  # several times as fast as `split`
+    if len(all_lines) > 1 and not _lines_as_run(all_lines[:1], wanted):
+        return None
+    return _lines_as_run(all_lines, wanted)
 
 
-def _ids_at(text: bytes, bounds: Array) -> list[Any]:
-    if not bounds.any():
-        return [None] * len(bounds)
-    values = b",".join([text[start:stop] or b"null" for start, stop in bounds.tolist()])
-    return list(parse_json(b"[%s]" % values))
+def _lines_as_run(all_lines: list[bytes], wanted: SoleText) -> TextRun | None:
+    """Gives None if a line is not an object with the text, or has a field of `wanted.unless`."""
+    try:
+        records = list(map(orjson.loads, all_lines))
+    except orjson.JSONDecodeError:
+        return None
+    if set(map(type, records)) != {dict}:
+        return None
+    names = set().union(*records)
+    if len({name.casefold() for name in names}) < len(names):
+        return None  # each record must then decide for itself which spelling counts
+    meant = respelled(names, [wanted.field, *wanted.unless, *ID_FIELDS])
+    spelled = dict(zip(meant, names, strict=True))
+    if wanted.field not in spelled or spelled.keys() & wanted.unless:
+        return None
+    field = spelled[wanted.field]
+    texts = [record.get(field) for record in records]
+    if set(map(type, texts)) != {str} or not all(texts):
+        return None
+    sizes = np.fromiter(map(len, all_lines), np.int64) - 1  # without the line ends
+    sizes[-1] += not all_lines[-1].endswith(b"\n")
+    ids = _ids_of(records, all_lines, [spelled[name] for name in ID_FIELDS if name in spelled])
+    return TextRun(pa.array(texts, pa.large_string()), sizes, ids)
+
+
+def _ids_of(records: list[dict[str, Any]], all_lines: list[bytes], names: list[str]) -> list[Any]:
+    """For each record, the value of the first of these fields that it has, or else None."""
+    ids: list[Any] = [None] * len(records)
+    for name in reversed(names):
+        for index, record in enumerate(records):
+            if type(record.get(name)) is float:  # orjson rounds an integer beyond 64 bits
+                record = parse_json(all_lines[index])
+            ids[index] = record.get(name, ids[index])
+    return ids

@@ -12,7 +12,7 @@ from trainshards.core.errors import BadRecordError
 from trainshards.core.field_paths import dead_end, field_names, follow
 from trainshards.formats.lmdb.pickles.machine import evaluate
 from trainshards.formats.lmdb.pickles.standins import Payload, PickledArray, PickledTensor
-from trainshards.kernels.pickles import integers_in, rows_in
+from trainshards.kernels.pickles import rows_in
 
 _MAX_TEMPLATES = 50_000
 _MAX_TEMPLATE_BYTES = 1024
@@ -52,8 +52,8 @@ class PickleLoader:
         if known and data.startswith(known.head) and data.endswith(known.tail):
             ids = np.frombuffer(data, known.dtype, known.length, len(known.head))
             return Record(ids, None, known.has_more)
-        if not self._keep_mask and (integers := integers_in(data)) is not None:
-            return Record(integers)
+        if not self._keep_mask and (rows := rows_in([data])) is not None:
+            return Record(rows.values)
         pickled_ids, pickled_mask, has_more = self._parts(evaluate(data)[0])
         ids = _vector(pickled_ids)
         if self._keep_mask:
