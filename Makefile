@@ -51,15 +51,9 @@ docs: $(VENV)/.core $(VENV)/.docs  ## The manual as a site, in build/site. A bro
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
 
 SEEDS ?= 20000
-FUZZED ?= build/fuzzed.so
-CHECKSUM = $(shell $(BIN)/python -c "from trainshards.kernels import build; print(build.source_checksum())")
 
-fuzz: dev  ## The kernels on damaged input, under AddressSanitizer and UBSan.
-	mkdir -p $(dir $(FUZZED))
-	$(CC) -std=c11 -O1 -g -Wall -Wextra -Werror -shared -fPIC -DSOURCE_CHECKSUM=$(CHECKSUM)LL \
-		-fsanitize=address,undefined -fno-sanitize-recover=all trainshards/kernels/*.c -o $(FUZZED)
-	LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-		$(BIN)/python -m tests.trainshards.kernels.fuzz $(FUZZED) $(SEEDS)
+fuzz: $(VENV)/.core  ## The kernels on damaged input, compiled and not, with every index checked.
+	$(BIN)/python -m tests.trainshards.kernels.fuzz $(SEEDS)
 
 dev: suits-pins $(VENV)/.core $(VENV)/.dev $(VENV)/transformers4
 
@@ -73,7 +67,7 @@ $(VENV)/pins.txt: requirements.txt | new-enough
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	grep -v '^numpy==' requirements.txt > $@
 
-$(VENV)/.core: setup.py requirements.txt $(wildcard trainshards/kernels/*.[ch]) | $(VENV)/pins.txt
+$(VENV)/.core: setup.py requirements.txt trainshards/kernels/loops.py | $(VENV)/pins.txt
 	$(PINNED) --editable .
 	touch $@
 

@@ -52,7 +52,7 @@ def run(bench: Bench) -> None:
         path.mkdir()
         unpack_release(path)
         compileall.compile_dir(path, quiet=1)
-        # Without its own kernels, the release would run their slow twins.
+        # The release is as fast as it can be only with its own loops compiled.
         subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "-i"], cwd=path, check=True)
 
     release = bench.data(f"release-{RELEASE}", unpack)

@@ -16,7 +16,7 @@ from tests.support.pythons import install_python
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ["beam_jobs", "transforms", "trainshards", "reader"]
-BUILT = ["build", "__pycache__"]
+BUILT = ["build", "__pycache__", "*.so"]
 FILES = ["setup.py", "pyproject.toml", "LICENSE"]
 
 pytestmark = pytest.mark.slow
@@ -64,6 +64,24 @@ def test_from_a_wheel_and_from_git(tmp_path, call, clone):
     call(command, "codegeex", "--output", "both")
     assert ids_of(tmp_path / "both") == ids_of(tmp_path / "alone")
     shutil.rmtree(tmp_path / "venv")
+
+
+def test_the_reader_installs_without_a_compiler_and_reads(tmp_path, call, clone):
+    ids = [row.tolist() for row in token_rows(9)]
+    source = write_jsonl(tmp_path / "in.jsonl", [{"input_ids": row} for row in ids])
+    run("convert", input=source, output=tmp_path / "out", format="mindrecord,tfrecord")
+    install = ["install", "--no-deps", "--no-compile", "--target", "site", clone / "reader"]
+    call("env", "CC=/no/compiler", sys.executable, "-m", "pip", *install)
+    code = """
+import trainshards
+from trainshards.kernels import library
+
+assert library.compiled is None and "/site/" in trainshards.__file__
+for format in ("mindrecord", "tfrecord"):
+    rows = trainshards.open("../out", format=format)
+    print([rows[index]["input_ids"].tolist() for index in range(len(rows))])
+"""
+    assert call(sys.executable, "-c", code, cwd=tmp_path / "site") == f"{ids}\n" * 2
 
 
 def test_the_reader_alone_on_python_3_10(tmp_path, call, clone):

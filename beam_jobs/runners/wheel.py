@@ -10,6 +10,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from wheel.wheelfile import WheelFile
 
 from trainshards.core.errors import JobError
+from trainshards.kernels import library
 from trainshards.version import __version__
 
 _PACKAGES = ("beam_jobs", "transforms", "trainshards")
@@ -17,13 +18,16 @@ _PACKAGES = ("beam_jobs", "transforms", "trainshards")
 _LAUNCHER_ONLY = ("transformers", "sentencepiece", "rich", "wheel")
 # These decide the ids, so workers get the launcher's versions.
 _PINNED = ("tokenizers", "fastokens", "gigatoken")
-# The compiled kernels suit any Python. A worker on another kind of machine runs their twins.
-_SUFFIXES = (".py", ".so", ".c", ".h")
+# The wheel installs anywhere. Beam gives the workers the launcher's Python, so the compiled loops
+# suit them too. A worker on another kind of machine runs their source, and the job says so.
 _PURE_PYTHON = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 def delivery_arguments(options: PipelineOptions, scratch: Path) -> list[str]:
-    """None are needed with an image of the user's own, which must hold the package."""
+    """Builds the wheel in `scratch`, and gives the flag with which Beam sends it to the workers.
+
+    It gives no flag if the user names an image, since that must hold the package already.
+    """
     given = options.get_all_options(drop_default=True)
     if given.keys() & {"sdk_container_image", "environment_config", "environment_options"}:
         return []
@@ -38,14 +42,18 @@ def build_wheel(folder: Path) -> Path:
     with WheelFile(path, "w") as wheel:
         for package in _PACKAGES:
             root = Path(str(resources.files(package)))
-            for file in sorted(path for path in root.rglob("*") if path.suffix in _SUFFIXES):
+            for file in sorted(root.rglob("*.py")):
                 wheel.write(str(file), file.relative_to(root.parent).as_posix())
+        if library.compiled:
+            file = Path(str(library.compiled.__file__))
+            wheel.write(str(file), f"trainshards/kernels/{file.name}")
         wheel.writestr(f"{wheel.dist_info_path}/METADATA", "\n".join([*fields, ""]))
         wheel.writestr(f"{wheel.dist_info_path}/WHEEL", _PURE_PYTHON)
     return path
 
 
 def _requirements() -> Iterator[str]:
+    """What a worker must install: the package's own requirements, less the launcher's."""
     try:
         requirements = metadata.requires("beam-jobs") or []
     except metadata.PackageNotFoundError:

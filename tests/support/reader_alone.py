@@ -6,7 +6,7 @@ import pkgutil
 import sys
 
 import trainshards
-from trainshards.kernels import build, library
+from trainshards.kernels import library
 
 NEED_JINJA = ("trainshards.tasks.chat.sandbox", "trainshards.tasks.chat.budget")
 FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "mindspore", "tensorflow"}
@@ -15,8 +15,6 @@ assert library.compiled
 
 # A regular expression that this Python cannot compile shows only on import.
 for module in pkgutil.walk_packages(trainshards.__path__, "trainshards."):
-    if module.name.endswith(build.NAME):  # ctypes loads it; it is no Python module
-        continue
     try:
         importlib.import_module(module.name)
     except ModuleNotFoundError as error:

@@ -19,11 +19,11 @@ def compiled_name() -> str:
 def extensions(folder: str) -> list[Any]:
     """The `ext_modules` of setup.py. `folder` is this one, as seen from there."""
     from Cython.Build import cythonize
-    from setuptools import Extension
+    from setuptools import Extension  # type: ignore[import-untyped]
 
     # -fwrapv lets a negative number be shifted, as in Python.
-    flags = ["-O3", "-g0", "-fwrapv"]
+    flags = ["-O3", "-g0", "-fwrapv", "-Wno-sign-compare"]
     source = Extension(compiled_name(), [f"{folder}/{SOURCE.name}"], extra_compile_args=flags)
-    (extension,) = cythonize([source], build_dir="build/cython", force=True, quiet=True)
+    (extension,) = cythonize(source, build_dir="build/cython", force=True)  # type: ignore[no-untyped-call]
     extension.optional = True  # without a C compiler, loops.py runs as it is
     return [extension]

@@ -1,6 +1,7 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, infer_types=True
 # cython: show_performance_hints=False
-# mypy: disable-error-code="valid-type, index, name-defined"
+# The annotations are C types, which Cython checks and mypy cannot read.
+# mypy: ignore-errors
 """The loops that no library runs fast enough, as plain Python that Cython compiles.
 
 Where the package was installed without a C compiler, this very file runs. So a loop must mean the
@@ -17,7 +18,6 @@ Int = cython.typedef(cython.longlong)
 Index = cython.typedef(cython.size_t)  # it has no sign, so one comparison checks it
 Byte = cython.typedef(cython.uchar)
 AnyInt = cython.fused_type(cython.uchar, cython.ushort, cython.int, cython.longlong)
-WideInt = cython.fused_type(cython.int, cython.longlong)
 
 
 # MindRecord's packed integers. packing.py describes the bytes.
@@ -66,11 +66,14 @@ def unpack_rows(
     words: cython.const[Int][:],
     starts: cython.const[Int][::1],
     sizes: cython.const[Int][::1],
-    out: WideInt[::1],
+    out: AnyInt[::1],
     is_out_wide: cython.bint,
     out_offsets: Int[::1],
 ) -> None:
-    """Unpacks each row to `out`. Raises OverflowError at a value of 8 bytes unless it is wide."""
+    """Unpacks each row to `out`. Raises ValueError or IndexError on damage.
+
+    Raises OverflowError at a value of 8 bytes, unless `out` is wide.
+    """
     index: Index = 0
     with cython.nogil:
         for row in range(len(starts)):
@@ -135,11 +138,15 @@ def encode_varints(
 def decode_varints(
     data: cython.const[Byte][::1],
     offsets: cython.const[Int][::1],
-    out: Int[::1],
+    out: AnyInt[::1],
+    is_out_wide: cython.bint,
     out_offsets: Int[::1],
     is_too_long: Byte[::1],
 ) -> None:
-    """Decodes each row's varints into `out`, and flags the rows with one of over ten bytes."""
+    """Decodes each row's varints into `out`, and flags the rows with one of over ten bytes.
+
+    Raises OverflowError at a value beyond 16 bits, unless `out` is wide.
+    """
     count: Index = 0
     at: Index
     with cython.nogil:
@@ -154,6 +161,8 @@ def decode_varints(
                     value |= -(byte & 1) << 63
                 else:
                     is_too_long[row] = 1
+                if value >> 16 and not is_out_wide:
+                    raise OverflowError
                 # Every byte stores the value so far, so that no branch depends on a varint's size.
                 out[count] = value
                 goes_on: Int = -(byte >> 7)  # all ones or all zeros

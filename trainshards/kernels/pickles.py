@@ -9,7 +9,7 @@ from trainshards.kernels import library
 
 
 def rows_in(pickles: Sequence[bytes | memoryview]) -> Ragged | None:
-    """A row for each pickle, if every one is a list of 32-bit integers, or a tuple of one such list.
+    """Gives a row for each pickle, if each is a list of 32-bit integers, or a tuple of one such.
 
     Otherwise it gives None, and the caller evaluates the pickles. That is also the faster way if
     the loops are not compiled.

@@ -7,7 +7,7 @@ from trainshards.kernels.library import loops
 
 
 def bounds_of(data: Array, extent: range, *, extra: int = 0, most: int | None = None) -> Array:
-    """Where each whole record in `extent` starts, and where the last ends, for up to `most` of them.
+    """Where each whole record in `extent` starts, and where the last ends, for up to `most`.
 
     A record is a little-endian u64 size, that many bytes, and `extra` more.
     """

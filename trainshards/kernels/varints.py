@@ -26,8 +26,12 @@ def decode(packed: Ragged) -> tuple[Ragged, Array]:
     data, is_too_long = packed.values, np.zeros(len(packed.offsets) - 1, np.uint8)
     if data.max(initial=0) < 128:
         return packed, is_too_long.view(bool)  # each byte is a whole varint
-    values, offsets = np.empty(len(data), np.int64), np.zeros(len(packed.offsets), np.int64)
-    loops().decode_varints(
-        data.data, indices(packed.offsets), values.data, offsets.data, is_too_long.data
-    )
-    return Ragged(narrowed(values[: offsets[-1]]), offsets), is_too_long.view(bool)
+    offsets = np.zeros(len(packed.offsets), np.int64)
+    rows, results = (data.data, indices(packed.offsets)), (offsets.data, is_too_long.data)
+    try:  # most token ids fit 16 bits, and a narrow array is filled much faster
+        values: Array = np.empty(len(data), np.uint16)
+        loops().decode_varints(*rows, values.data, False, *results)
+    except OverflowError:
+        values = np.empty(len(data), np.int64)
+        loops().decode_varints(*rows, values.data, True, *results)
+    return Ragged(narrowed(values[: offsets[-1]]).copy(), offsets), is_too_long.view(bool)

@@ -11,7 +11,7 @@ _BYTES_PER_ENTRY = 150
 
 
 class WordCache:
-    """`compute` gives a row of int32 for each new word."""
+    """Remembers the row of int32 that `compute` gives for each word. It empties when it is full."""
 
     def __init__(self, compute: Callable[[list[bytes]], Ragged]) -> None:
         self._compute = compute
@@ -19,7 +19,7 @@ class WordCache:
         self._size = 0
 
     def rows_for(self, characters: Array, starts: Array, ends: Array) -> Ragged:
-        """A row for each word, in order."""
+        """Gives the row of each word `characters[start:end]`, and computes only the new ones."""
         distinct = gather_ranges(characters, starts, ends - starts).to_binary().dictionary_encode()
         if self._size > _MOST_BYTES_KEPT:
             self._known, self._size = {}, 0

@@ -1,12 +1,12 @@
 """Lines that are read many at a time give the chunks that they give one by one."""
 
 import functools
+import json
 import random
 
 import pytest
 
 from tests.support.records import saved
-from tests.trainshards.kernels.cases import json_line
 from trainshards.inputs import plan
 from trainshards.inputs.documents import TextParser
 from trainshards.inputs.records import RecordSource, file_range, lines, portion
@@ -17,8 +17,29 @@ ODD = [
     *(b"", b"  ", b"[1]", b'{"text": ""}', b'{"text": 5}', b'{"id": 7}', b'{"text": "\\ud800"}'),
     *(b'{"text": "a", "text": "b"}', b'{"text": "a", "x": NaN}', b'{"text": "a", "x": "\xff"}'),
     *(b'{"text": "a"}\r{"text": "b"}', b'{"text": "a", "book": "b"}', b'{"tokens": [1, 2]}'),
+    *(b'{"text": "a", "BOOK": "b"}', b'{"Text": "a", "ID": 7}', b'{"text": "a"} {"text": "b"}'),
+    *(b'{"text":\n"a"}', b'{"text": null}', b'{"text": "a", "id": null, "uid": 1}'),
     *(b'{"text": "%s"}' % (b"a" * 2000), b'{"text": "a"', b'\xef\xbb\xbf{"text": "a"}'),
 ]
+
+
+def json_line(chance):
+    """A sound record, spelled in one of the ways that JSON allows."""
+
+    def text():
+        letters = [
+            "plain words ",
+            *'a"\\/\n\t\0\x7f\x80é\u07ff\u0800中\ud7ff\ue000\uffff😀\U0010ffff',
+        ]
+        return "".join(chance.choices(letters, k=chance.randint(1, 8)))
+
+    values = [text(), 0, -12, 2**70, 1.5e-9, True, False, None, [], {}, [1, {"text": [text()]}]]
+    names = chance.sample(["id", "uid", "texts", "tex", "é", ""], chance.randrange(4))
+    fields = [("text", text()), *((name, chance.choice(values)) for name in names)]
+    chance.shuffle(fields)
+    separators = chance.choice([(",", ":"), (", ", ": "), (" ,\t", " : ")])
+    line = json.dumps(dict(fields), ensure_ascii=chance.random() < 0.5, separators=separators)
+    return (line + chance.choice(["", "", " ", "\r"])).encode()
 
 
 def chunks_of(path, parser, records_per_chunk):
@@ -55,3 +76,11 @@ def test_runs_change_no_chunk(tmp_path, monkeypatch, parser, seed):
     assert len(runs) > 20
     monkeypatch.setattr(type(parser), "sole_text", None)
     assert found == chunks_of(path, parser, records_per_chunk)
+
+
+@pytest.mark.parametrize("line", ODD, ids=range(len(ODD)))
+def test_an_odd_line_among_plain_ones_is_read_as_it_is_alone(tmp_path, monkeypatch, line):
+    path = saved(tmp_path / "a.jsonl", b'{"text": "a"}\n' * 200 + line + b'\n{"text": "b"}')
+    found = chunks_of(path, CorpusParser(), 1000)
+    monkeypatch.setattr(CorpusParser, "sole_text", None)
+    assert found == chunks_of(path, CorpusParser(), 1000)

@@ -1,30 +1,29 @@
-"""Seeded inputs, sound and damaged, on which each kernel must do what its twin does."""
+"""Seeded inputs for the kernels: round trips, other people's readers, and damage.
 
-import json
+Each loop runs both compiled and as plain Python, and must do the same in both forms.
+"""
+
 import pickle
 import random
+from contextlib import suppress
 from unittest import mock
 
 import numpy as np
+from google.protobuf.descriptor_pb2 import UninterpretedOption
+from google.protobuf.message import DecodeError
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from trainshards.core.arrays import Ragged
-from trainshards.core.errors import BadRecordError
 from trainshards.formats.lmdb.pickles.machine import evaluate
-from trainshards.kernels import (
-    json_lines,
-    library,
-    packing,
-    padding,
-    pickles,
-    records,
-    varints,
-    words,
-)
+from trainshards.kernels import library, loops, packing, padding, pickles, records, varints, words
+from trainshards.tokenizer.ascii_models import ascii_model
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
 
 
 def plain(value):
+    if value is None:
+        return None
     if isinstance(value, tuple):
         return [plain(part) for part in value]
     return value.tolist()
@@ -38,10 +37,10 @@ def outcome(function, *arguments, **options):
 
 
 def both(function, *arguments, **options):
-    """Gives what the kernel and its twin agree on."""
+    """Gives what the compiled loop and its source agree on."""
     assert library.compiled
     found = outcome(function, *arguments, **options)
-    with mock.patch.object(library, "compiled", None):
+    with mock.patch.object(library, "compiled", loops):
         assert found == outcome(function, *arguments, **options)
     return found
 
@@ -61,7 +60,7 @@ def integers(chance):
 
 
 def damaged(chance, content):
-    """As an array of exactly that size, so that a sanitizer sees a read past its end."""
+    """Changes a few bytes, and may cut off the end."""
     content = bytearray(content)
     for _ in range(chance.choice([1, 1, 3]) if content else 0):
         content[chance.randrange(len(content))] = chance.choice([0, 255, chance.randrange(256)])
@@ -83,17 +82,35 @@ def check_packing(chance):
 def check_padding(chance):
     rows, width = integers(chance), chance.choice([1, 4, 40])
     kept = np.minimum(rows.lengths, width)
-    found = both(padding.pad_rows, rows.values, rows.offsets[:-1], kept, width, 9)
+    found = padding.pad_rows(rows.values, rows.offsets[:-1], kept, width, 9).tolist()
     assert found == [(row.tolist() + [9] * width)[:width] for row in rows.views(range(len(kept)))]
+
+
+def protobufs_reading(row):
+    """The integers that protobuf finds in packed varints, or None if it refuses them."""
+    ends = np.flatnonzero(row < 128)[:-1] + 1
+    try:
+        return [
+            # Field 5 of this message is an int64.
+            UninterpretedOption.FromString(b"\x28" + varint.tobytes()).negative_int_value
+            for varint in (np.split(row, ends) if len(row) else [])
+        ]
+    except DecodeError:
+        return None
 
 
 def check_varints(chance):
     rows = integers(chance)
     data, offsets = both(varints.encode, rows)
     packed = Ragged(np.array(data, np.uint8), np.array(offsets))
+    assert protobufs_reading(packed.values) == rows.values.tolist()
     assert both(varints.decode, packed) == [plain(rows), [False] * len(rows.lengths)]
     noise = [[*chance.choices([128, 255, 131, 5], k=chance.randrange(25)), 1] for _ in range(3)]
-    both(varints.decode, Ragged.from_rows([np.array(row, np.uint8) for row in noise]))
+    noise = [np.array(row, np.uint8) for row in noise]
+    (values, offsets), is_too_long = both(varints.decode, Ragged.from_rows(noise))
+    for index, row in enumerate(noise):
+        found = None if is_too_long[index] else values[offsets[index] : offsets[index + 1]]
+        assert found == protobufs_reading(row)
 
 
 def check_records(chance):
@@ -105,136 +122,85 @@ def check_records(chance):
     data = damaged(chance, content)
     start, stop = sorted(chance.choice([0, len(data), chance.randint(0, len(data))]) for _ in "ab")
     both(records.bounds_of, data, range(start, stop), extra=extra, most=chance.choice([None, 2]))
-    starts, stops = np.array([start, 0]), np.array([stop, len(data)])
-    crcs = np.empty(2, np.uint32)
-    assert library.call("range_crcs", data, starts, stops, crcs, 1) == 2
-    assert both(records.crcs_of, data, starts, stops) == crcs.tolist()
+    digits = np.frombuffer(content + b"123456789", np.uint8)
+    crcs = records.crcs_of(digits, np.array([len(content), 0]), np.array([len(digits), 0]))
+    assert crcs.tolist() == [0xE3069283, 0]  # the check value of CRC-32C, and that of no bytes
 
 
 def check_pickles(chance):
     length = chance.choice([0, 1, 2, 30, 30, 30, 1001, 2000] + [40_000] * (chance.random() < 0.02))
     ids = [chance.choice([5, 255, 256, 65_535, 65_536, -1, 2**31 - 1]) for _ in range(length)]
     content = pickle.dumps(chance.choice([ids, (ids,)]), chance.randint(2, 5))
-    assert pickles.integers_in(content).tolist() == ids
-    rows = pickles.rows_in([content, pickle.dumps([7]), content])
-    assert rows.to_arrow().to_pylist() == [ids, [7], ids]
+    found = both(pickles.rows_in, [content, pickle.dumps([7]), content])
+    assert found == [[*ids, 7, *ids], [0, length, length + 1, 2 * length + 1]]
     for other in ((ids, ids), [ids], {"a": ids}, [*ids, 2**31], [*ids, 1.0], [*ids, True]):
         assert pickles.rows_in([content, pickle.dumps(other)]) is None
     for _ in range(10):
-        broken = damaged(chance, content[:200])
-        found = np.empty(len(broken) // 2, np.int32)
-        if (count := library.call("unpickle_integers", broken, found)) >= 0:
-            try:
-                value = evaluate(broken.tobytes())[0]
-            except BadRecordError:
-                value = None
-            assert value in (found[:count].tolist(), (found[:count].tolist(),))
+        broken = damaged(chance, content[:200]).tobytes()
+        if found := both(pickles.rows_in, [broken, *chance.choice([[], [pickle.dumps([])]])]):
+            assert evaluate(broken)[0] in (found[0], (found[0],))
 
 
-def json_line(chance):
-    """A sound record, spelled in one of the ways that JSON allows."""
+def random_tokenizer(chance):
+    def pieces(prefix):
+        texts = ("".join(chance.choices("ab.", k=chance.randint(1, 3))) for _ in range(9))
+        return sorted({chance.choice(["", prefix]) + text for text in texts})
 
-    def text():
-        letters = [
-            "plain words ",
-            *'a"\\/\n\t\0\x7f\x80é\u07ff\u0800中\ud7ff\ue000\uffff😀\U0010ffff',
-        ]
-        return "".join(chance.choices(letters, k=chance.randint(1, 8)))
-
-    values = [text(), 0, -12, 2**70, 1.5e-9, True, False, None, [], {}, [1, {"text": [text()]}]]
-    names = chance.sample(["id", "uid", "texts", "tex", "é", ""], chance.randrange(4))
-    fields = [("text", text()), *((name, chance.choice(values)) for name in names)]
-    chance.shuffle(fields)
-    separators = chance.choice([(",", ":"), (", ", ": "), (" ,\t", " : ")])
-    line = json.dumps(dict(fields), ensure_ascii=chance.random() < 0.5, separators=separators)
-    return (line + chance.choice(["", "", " ", "\r"])).encode()
-
-
-def check_json_lines(chance):
-    def agrees(data):
-        found, out = np.empty((len(data) // 8, 4), np.int64), np.empty(len(data) + 8, np.uint8)
-        count = library.call("json_texts", data, b"\4text\2id\3uid", 2, out, found)
-        content = data.tobytes()
-        plain = json_lines.texts_in(content, "text", ["id", "uid"], [])
-        assert (plain is None) == (count <= 0)
-        if plain:
-            lines = content.removesuffix(b"\n").split(b"\n")
-            records = [json.loads(line.decode()) for line in lines]
-            assert plain.texts.to_pylist() == [record["text"] for record in records]
-            assert plain.sizes.tolist() == list(map(len, lines))
-            ids = [json.loads(content[start:stop] or "null") for start, stop in plain.id_bounds]
-            assert ids == [record.get("id", record.get("uid")) for record in records]
-        return bool(plain)
-
-    content = b"\n".join(json_line(chance) for _ in range(2)) + chance.choice([b"", b"\n"])
-    assert agrees(np.array(bytearray(content), np.uint8))
-    assert json_lines.texts_in(content, "text", [], ["text"]) is None
-    for _ in range(10):
-        agrees(damaged(chance, content))
-        place, mark = chance.randrange(len(content)), chance.choice(b'"\\{}[],:0-.eEdDu \r\n')
-        changed = content[:place] + bytes([mark]) + content[place + chance.randrange(2) :]
-        agrees(np.array(bytearray(changed), np.uint8))
-
-
-def random_model(chance):
-    def pieces():
-        return {"".join(chance.choices("ab.\0", k=chance.randint(1, 3))): n for n in range(12)}
-
-    classes = np.zeros(256, np.uint8)
-    classes[list(b"ab. \n")] = words.LETTER, words.LETTER, words.ALONE, words.SPACE, words.SPACE
-    scores = -np.array([chance.random() for _ in range(chance.choice([0, 13]))])
-    tables = np.concatenate([classes, np.arange(256, dtype=np.uint8)])
-    return words.Model(words.trie_of(pieces(), pieces()), tables, scores, 12, 8)
+    if chance.random() < 0.5:
+        vocabulary = {piece: id for id, piece in enumerate(["[UNK]", *pieces("##")])}
+        tokenizer = Tokenizer(models.WordPiece(vocabulary, max_input_chars_per_word=8))
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    else:
+        scored = [(piece, -chance.choice([0.1, 0.2, 0.3, 7.7])) for piece in pieces("▁")]
+        tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0), *scored], 0))
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.encode_special_tokens = True
+    return tokenizer
 
 
 def check_words(chance):
-    """The ids are checked against the tokenizers library, with the tokenizers."""
-    parts = [b"a", b"b", b"ab", b".", b" ", b" ", b"\n", "é".encode(), b"\0", b"a" * 600]
-    texts = [b"".join(chance.choices(parts, k=chance.randrange(20))) for _ in range(4)]
-    rows = Ragged.from_rows([np.frombuffer(text, np.uint8) for text in texts])
-    model = random_model(chance)
-    stretches = words.encode(rows, None).others[:, :3].tolist()
-    limit = b"a" * 511 if len(model.scores) else b"\0"
-    expected = [
-        [start, stop, text]
-        for start, stop, text in stretches
-        if (own := rows.values[start:stop].tobytes()).strip(b"ab. \n")
-        or limit in own.replace(b"b", b"a")
-    ]
-    assert words.encode(rows, model).others[:, :3].tolist() == expected
-    trie = damaged(chance, model.trie.tobytes())
-    if len(trie) >= 64:
-        words.encode(rows, model._replace(trie=trie))
+    parts = ["a", "b", "ab", ".", " ", " ", " ", "\n", "é", "\0", "a" * chance.choice([9, 9, 600])]
+    texts = ["".join(chance.choices(parts, k=chance.randrange(20))) for _ in range(4)]
+    rows = Ragged.from_rows([np.frombuffer(text.encode(), np.uint8) for text in texts])
+    tokenizer = random_tokenizer(chance)
+    model = ascii_model(tokenizer)
+    (ids, offsets), others = both(words.encode, rows, model)
+    for start, stop, text, place in reversed(others):
+        stretch = rows.values[start:stop].tobytes().decode()
+        assert stretch.strip("ab. \n"), "a plain stretch was left out"
+        ids[place:place] = own = tokenizer.encode(stretch).ids
+        offsets[text + 1 :] = [offset + len(own) for offset in offsets[text + 1 :]]
+    found = [ids[offsets[index] : offsets[index + 1]] for index in range(len(texts))]
+    assert found == [tokenizer.encode(text).ids for text in texts]
 
 
 def check_wrong_arguments(chance):
-    """Calls each kernel once soundly, and then with sizes and offsets that its caller got wrong."""
-    real = library.call
+    """Also calls each compiled loop with arrays that are too short, or hold wild positions."""
+    real = library.compiled
 
     def wrong(argument):
-        if chance.random() < 0.7:
+        if not isinstance(argument, memoryview | np.ndarray):
             return argument
-        if isinstance(argument, int):
-            return chance.choice([-(2**63), -8, -1, 0, 1, 3, 8, 2**31, 2**63 - 1])
-        array = np.array(bytearray(argument)) if isinstance(argument, bytes) else argument.copy()
+        array = np.array(argument)
+        if chance.random() < 0.7:
+            return array
         if array.dtype == np.int64 and array.size and chance.random() < 0.6:
             array.flat[chance.randrange(array.size)] = chance.choice([-1, -(2**63), 2**63 - 1, 99])
             return array
         return array[: chance.randint(0, len(array))].copy()
 
-    def call(name, *arguments):
-        copies = (one.copy() if isinstance(one, np.ndarray) else one for one in arguments)
-        assert real(name, *map(wrong, copies)) >= library.TOO_NARROW
-        return real(name, *arguments)
+    class Careless:
+        def __getattr__(self, name):
+            def call(*arguments):
+                with suppress(IndexError, ValueError, OverflowError):
+                    getattr(real, name)(*map(wrong, arguments))
+                return getattr(real, name)(*arguments)
 
-    modules = (library, packing, padding, varints, records, words)
-    with mock.patch.multiple(library, call=call):
-        for module in modules[1:]:
-            mock.patch.object(module, "call", call).start()
-        try:
-            chance.choice(CHECKS[:-1])(chance)
-        finally:
-            mock.patch.stopall()
+            return call
+
+    with mock.patch.object(library, "compiled", Careless()):
+        chance.choice(CHECKS[:-1])(chance)
 
 
 CHECKS = [
@@ -243,7 +209,6 @@ CHECKS = [
     check_varints,
     check_records,
     check_pickles,
-    check_json_lines,
     check_words,
     check_wrong_arguments,
 ]

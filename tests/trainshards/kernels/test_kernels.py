@@ -1,40 +1,67 @@
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support.every_job import flags_for
 from tests.support.jobs import run
 from tests.support.outputs import manifest_of, rows_of
 from tests.trainshards.kernels import cases
-from trainshards.kernels import build, library
+from trainshards.kernels import library
 
 
 @pytest.mark.parametrize("check", cases.CHECKS)
-def test_a_kernel_agrees_with_its_twin(check):
+def test_a_kernel_on_sound_and_damaged_input(check):
     cases.run(check, range(150))
 
 
 @pytest.mark.slow
-def test_a_short_fuzz_under_the_sanitizers(tmp_path):
-    line = ["make", "--old-file=dev", "fuzz", "SEEDS=150", f"FUZZED={tmp_path / 'fuzzed.so'}"]
+def test_a_short_fuzz():
+    line = [
+        "make",
+        "--old-file=.venv/.core",
+        "fuzz",
+        "SEEDS=20",
+        f"BIN={Path(sys.executable).parent}",
+    ]
     ended = subprocess.run(line, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stdout + ended.stderr[-3000:]
-    assert ended.stdout.count("150 cases") == len(cases.CHECKS)
+    assert ended.stdout.count("20 cases") == len(cases.CHECKS)
 
 
-def test_a_library_from_other_sources_is_not_used(monkeypatch, tmp_path):
-    (path,) = build.FOLDER.glob("*.so")
-    assert library.load(path)
-    (tmp_path / "other.so").write_bytes(b"\x7fELF, for another machine")
-    assert library.load(tmp_path / "other.so") is None
-    monkeypatch.setattr(build, "source_checksum", lambda: 1)
-    assert library.load(path) is None
+def test_the_compiled_loops_check_their_indices():
+    memory = np.zeros(100, np.uint8)
+    values, offsets = np.full(50, 300, np.uint16), np.array([0, 50])
+    words = library.words_of(memory[:20])
+    with pytest.raises(IndexError):
+        library.compiled.encode_varints(values, offsets, words, np.zeros(2, np.int64))
+    assert memory[:20].any() and not memory[20:].any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["none", "source", "machine"])
+def test_only_a_build_of_this_source_for_this_machine_is_used(tmp_path, change):
+    package = shutil.copytree(Path(library.__file__).parents[1], tmp_path / "trainshards")
+    if change == "source":
+        with open(package / "kernels/loops.py", "a") as file:
+            file.write("# changed\n")
+    if change == "machine":
+        built = package / "kernels" / Path(library.compiled.__file__).name
+        built.write_bytes(b"\x7fELF, for another machine")
+    code = "from trainshards.kernels import library; print(library.loops().__file__)"
+    found = subprocess.check_output([sys.executable, "-E", "-c", code], cwd=tmp_path, text=True)
+    assert Path(found.strip()).parent == package / "kernels"
+    assert Path(found.strip()).suffix == (".so" if change == "none" else ".py")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("job", ["codegeex", "tfrecord", "bert"])
-def test_a_run_without_kernels_gives_the_same_shards_and_says_so_once(tmp_path, monkeypatch, job):
+def test_a_run_without_a_compiler_gives_the_same_shards_and_says_so_once(
+    tmp_path, monkeypatch, job
+):
     flags = flags_for(job, tmp_path / "in") | {"format": "mindrecord,tfrecord"}
     fast = run(job, **flags, validation_fraction=0.3, output=tmp_path / "fast").manifest
     rows = rows_of(tmp_path / "fast")

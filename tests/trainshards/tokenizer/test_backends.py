@@ -18,7 +18,7 @@ from trainshards.tokenizer.ascii_models import ascii_model
 from trainshards.tokenizer.encoder import Encoder
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CODE = [path.read_text() for path in sorted(Path("trainshards/sink").glob("*.py"))]
+CODE = [path.read_text() for path in sorted(Path("trainshards/sink").rglob("*.py"))]
 
 
 def assert_agrees(definition, texts, name):

@@ -1,4 +1,4 @@
-"""From a pickled record to its token ids."""
+"""Finds the token ids, or the other fields, in a pickled record."""
 
 import array
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _MAX_TEMPLATE_BYTES = 1024
 
 
 class Record(NamedTuple):
-    """`has_more` says that a tuple had items which were not asked for."""
+    """A record's ids and loss mask. `has_more` says that its tuple had items beyond those."""
 
     ids: Array
     mask: Array | None = None
@@ -27,6 +27,8 @@ class Record(NamedTuple):
 
 
 class _Template(NamedTuple):
+    """The bytes before and after the elements of a pickled array, and what those bytes say."""
+
     head: bytes
     tail: bytes
     dtype: np.dtype[Any]
@@ -47,9 +49,8 @@ class PickleLoader:
         self._templates: dict[int, _Template] = {}
 
     def load(self, data: bytes) -> Record:
-        """Runs no code from the pickle. Raises BadRecordError if the ids cannot be found."""
-        known = self._templates.get(len(data))
-        if known and data.startswith(known.head) and data.endswith(known.tail):
+        """Reads one record, and runs no code from it. Raises BadRecordError if it has no ids."""
+        if known := self._template_for(data):
             ids = np.frombuffer(data, known.dtype, known.length, len(known.head))
             return Record(ids, None, known.has_more)
         if not self._keep_mask and (rows := rows_in([data])) is not None:
@@ -64,7 +65,10 @@ class PickleLoader:
         return Record(ids, None, has_more)
 
     def load_alike(self, pickles: Sequence[memoryview]) -> Ragged | None:
-        """The ids of all, if each is only a list of integers, or only an array of the same type."""
+        """Reads many records at once, if all are bare lists of integers, or arrays of one type.
+
+        For any others it gives None, and the caller must `load` them one by one.
+        """
         if self._keep_mask or not pickles:
             return None
         if not (first := self._template_for(pickles[0])):
@@ -81,13 +85,15 @@ class PickleLoader:
             lengths.append(known.length)
         return Ragged.from_lengths(np.frombuffer(b"".join(payloads), first.dtype), lengths)
 
-    def _template_for(self, data: memoryview) -> _Template | None:
+    def _template_for(self, data: bytes | memoryview) -> _Template | None:
+        """The known template whose head and tail this pickle has, if there is one."""
         known = self._templates.get(len(data))
         if not known or bytes(data[: len(known.head)]) != known.head:
             return None
         return known if bytes(data[len(data) - len(known.tail) :]) == known.tail else None
 
     def _parts(self, value: Any) -> tuple[Any, Any, bool]:
+        """Splits a record into its ids, its mask or None, and whether it has further items."""
         value = _unwrapped(value)
         if isinstance(value, dict):
             ids, steps_left = follow(value, self._field)
@@ -97,14 +103,13 @@ class PickleLoader:
                 raise BadRecordError(f"the record has no field {self._field!r}; {detail}")
             return ids, value.get("loss_mask"), False
         if isinstance(value, list | tuple) and value and _is_sequence(value[0]):
-            return (
-                value[0],
-                value[1] if len(value) > 1 else None,
-                len(value) > (2 if self._keep_mask else 1),
-            )
+            mask = value[1] if len(value) > 1 else None
+            items_used = 2 if self._keep_mask else 1
+            return value[0], mask, len(value) > items_used
         return value, None, False
 
     def _remember(self, data: bytes, pickled: Any, ids: Array, has_more: bool) -> None:
+        """Keeps a template of this pickle, if its ids stand in it as plain bytes."""
         payload = pickled.payload if isinstance(pickled, PickledArray) else None
         if not isinstance(payload, Payload) or payload.start is None:
             return
@@ -114,7 +119,7 @@ class PickleLoader:
 
 
 def load_plain(data: bytes) -> dict[Any, Any]:
-    """A pickled dict of numbers, strings, bytes, arrays, and flat lists of those."""
+    """Reads a pickled dict of numbers, strings, bytes, arrays, and flat lists of those."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, PickledArray | PickledTensor):
@@ -131,12 +136,12 @@ def load_plain(data: bytes) -> dict[Any, Any]:
 
 
 def load_record(data: bytes) -> Any:
-    """A pickled record, in which arrays and bytes are stand-ins until `plain_value` gets them."""
+    """Reads any pickled record. Its arrays and bytes stay stand-ins, for `plain_value`."""
     return _unwrapped(evaluate(data)[0])
 
 
 def plain_value(value: Any) -> Any:
-    """A field of `load_record`'s result as a number, a string, bytes or a flat list of those."""
+    """Turns a field from `load_record` into a number, a string, bytes or a flat list of those."""
 
     def plain(item: Any) -> Any:
         if isinstance(item, PickledArray | PickledTensor):
@@ -151,7 +156,7 @@ def plain_value(value: Any) -> Any:
 
 
 def _unwrapped(record: Any) -> Any:
-    """A dict may be the only item of a tuple or a list."""
+    """Takes a dict out of a tuple or a list that holds nothing else."""
     is_wrapped = isinstance(record, list | tuple) and len(record) == 1
     return record[0] if is_wrapped and isinstance(record[0], dict) else record
 
@@ -167,6 +172,7 @@ def _resolve(value: PickledArray | PickledTensor) -> Array:
 
 
 def _vector(value: Any) -> Array:
+    """Turns a list, an array or a tensor into a flat array. A batch of one row counts too."""
     if not _is_sequence(value):
         raise BadRecordError("the record is not a sequence of token ids")
     if isinstance(value, list | tuple):
@@ -178,6 +184,7 @@ def _vector(value: Any) -> Array:
 
 
 def _from_list(items: list[Any] | tuple[Any, ...]) -> Array:
+    """Turns numbers into an array of the first type that holds them: uint32, int64 or float."""
     # array.array takes numbers only, where np.array would descend into nested lists.
     try:
         return np.frombuffer(array.array("I", items), np.uint32)  # twice as fast as a signed type

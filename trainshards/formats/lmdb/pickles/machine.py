@@ -39,6 +39,8 @@ def evaluate(data: bytes, start: int = 0) -> tuple[Any, int]:
 
 
 class _Machine:
+    """Pickle's stack machine, with only the opcodes that rows of data need."""
+
     def __init__(self, data: bytes, start: int) -> None:
         self.data = data
         self.stream = io.BytesIO(data)
@@ -128,6 +130,7 @@ class _Machine:
 
 
 def _dict_of(items: list[Any]) -> dict[Any, Any]:
+    """Pairs up alternating keys and values. Only flat keys are allowed, which hash quickly."""
     keys = [key.content.decode() if type(key) is standins.Payload else key for key in items[::2]]
     if not all(isinstance(key, str | int) for key in keys):
         raise ValueError("a key is neither a string nor a number")

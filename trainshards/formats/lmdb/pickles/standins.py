@@ -59,7 +59,10 @@ class Dtype:
 
 @dataclass
 class PickledArray:
-    """Stays unchecked until `resolve`, so that a field which nobody reads can hold anything."""
+    """Stands in for a NumPy array.
+
+    It stays unchecked until `resolve`, so that a field which nobody reads can hold anything.
+    """
 
     dtype: Any = None
     shape: Any = None
@@ -84,7 +87,10 @@ class PickledArray:
 
 @dataclass(frozen=True)
 class PickledTensor:
-    """`saved` is what torch.save writes: five pickles, an element count, and the elements."""
+    """Stands in for a PyTorch tensor.
+
+    `saved` is its storage as torch.save writes it: five pickles, a count, and the elements.
+    """
 
     saved: Payload
     offset: int
@@ -121,6 +127,7 @@ def _sizes(numbers: Any) -> tuple[int, ...]:
 
 
 def _latin1(text: Any = "", encoding: Any = "latin1") -> Payload:
+    """Stands in for the calls by which the old protocols turn a string back into bytes."""
     if encoding not in ("latin1", "latin-1"):
         raise ValueError("protocols 0 to 2 write bytes as Latin-1")
     return Payload(_text(text).encode("latin-1"))
