@@ -38,7 +38,7 @@ def integers(values: Array) -> memoryview:
 
 def indices(numbers: Array) -> memoryview:
     """Offsets or positions, as int64."""
-    return np.require(numbers, np.int64, ["C_CONTIGUOUS", "ALIGNED"]).data
+    return np.ascontiguousarray(numbers, np.int64).data
 
 
 def words_of(data: Array) -> Array:

@@ -66,42 +66,41 @@ def unpack_rows(
     words: cython.const[Int][:],
     starts: cython.const[Int][::1],
     sizes: cython.const[Int][::1],
+    offsets: cython.const[Int][::1],
     out: AnyInt[::1],
     is_out_wide: cython.bint,
-    out_offsets: Int[::1],
 ) -> None:
-    """Unpacks each row to `out`. Raises ValueError or IndexError on damage.
+    """Unpacks the row at `starts[i]` to `out[offsets[i]:offsets[i + 1]]`.
 
-    Raises OverflowError at a value of 8 bytes, unless `out` is wide.
+    Raises IndexError unless a row fills its size exactly. Raises OverflowError at a value of 8
+    bytes, unless `out` is wide.
     """
-    index: Index = 0
     with cython.nogil:
         for row in range(len(starts)):
-            if sizes[row] < 4:
-                raise ValueError("an integer array has no count")
-            start: Index = starts[row]
-            end: Index = start + sizes[row]
-            count: Index = 0
-            for i in range(4):
-                count = count << 8 | data[start + i]
-            at: Index = start + 4 + (count + 3) // 4
-            if at + count > end:
-                raise ValueError("an integer array is shorter than its count")
-            stop: Index = index + count
-            for codes_at in range(start + 4, at):
-                codes: Int = data[codes_at]
+            index: Index = offsets[row]
+            count: Index = offsets[row + 1] - index
+            first_codes: Index = starts[row] + 4
+            last_codes: Index = first_codes + count // 4
+            # The word at `at` ends with the value just passed, so a shift gives that with its sign.
+            at: Index = first_codes + (count + 3) // 4 - 8
+            for codes_at in range(first_codes, last_codes):
+                codes: Index = data[codes_at]
                 if codes & codes >> 1 & 0b01010101 and not is_out_wide:
                     raise OverflowError
                 for i in range(4):
-                    if index < stop:
-                        width: Int = 1 << (codes >> 6 - 2 * i & 3)
-                        at += width
-                        # The value is the top of the word that ends with it, sign and all.
-                        out[index] = words[at - 8] >> 64 - 8 * width
-                        index += 1
-            if at != end:
+                    width: Int = 1 << (codes >> 6 - 2 * i & 3)
+                    at += width
+                    out[index] = words[at] >> 64 - 8 * width
+                    index += 1
+            # The last few values have their own loop, so that the one above needs no test for them.
+            for i in range(count % 4):
+                width = 1 << (data[last_codes] >> 6 - 2 * i & 3)
+                if width == 8 and not is_out_wide:
+                    raise OverflowError
+                at += width
+                out[index + i] = words[at] >> 64 - 8 * width
+            if at + 8 != starts[row] + sizes[row]:
                 raise IndexError
-            out_offsets[row + 1] = index
 
 
 # Protobuf's varints: seven bits to a byte, lowest first. The top bit says that more bytes follow.

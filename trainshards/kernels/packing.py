@@ -7,7 +7,7 @@ stands before it, as a u64.
 
 import numpy as np
 
-from trainshards.core.arrays import Array, Ragged
+from trainshards.core.arrays import Array, Ragged, numbers_at, offsets_of
 from trainshards.kernels.library import indices, integers, loops, words_of
 
 
@@ -29,16 +29,20 @@ def unpack(data: Array, starts: Array, sizes: Array) -> Ragged:
 
     `data` must also hold the size before each row. The values are int32 if all of them fit that.
     """
-    most = max(0, sizes.sum())  # no row has more values than bytes
-    offsets = np.zeros(len(starts) + 1, np.int64)
-    packed = (data.data, words_of(data), indices(starts), indices(sizes))
+    if sizes.min(initial=4) < 4:
+        raise ValueError("an integer array has no count")
+    counts = numbers_at(data, starts, ">u4")
+    if (counts > sizes).any():
+        raise ValueError("an integer array is shorter than its count")
+    offsets = offsets_of(counts)
+    rows = (data.data, words_of(data), indices(starts), indices(sizes), offsets.data)
     try:
         try:
-            values: Array = np.empty(most, np.int32)
-            loops().unpack_rows(*packed, values.data, False, offsets.data)
+            values: Array = np.empty(offsets[-1], np.int32)
+            loops().unpack_rows(*rows, values.data, False)
         except OverflowError:
-            values = np.empty(most, np.int64)
-            loops().unpack_rows(*packed, values.data, True, offsets.data)
+            values = np.empty(offsets[-1], np.int64)
+            loops().unpack_rows(*rows, values.data, True)
     except IndexError:
         raise ValueError("an integer array's widths disagree with its size") from None
-    return Ragged(values[: offsets[-1]], offsets)
+    return Ragged(values, offsets)
