@@ -33,3 +33,12 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make run quick  # with NumPy 2, since MindSpore is not installed
+  beams:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make quick-beams

@@ -21,7 +21,7 @@ from tests.support.jobs import command, run, run_pipeline
 from tests.support.large_jobs import WAYS, treat_as_large
 from tests.support.outputs import contents_of
 from trainshards.errors import JobError
-from transforms import FilterRows, ReadDocuments, WriteToParquet
+from transforms import ApplyStep, FilterRows, ReadDocuments, Step, WriteToParquet
 
 pytestmark = pytest.mark.slow
 
@@ -188,3 +188,24 @@ def test_the_cluster_that_a_job_starts_serves_nobody_without_its_key(tmp_path):
                 web.request("GET", "/health")
                 assert web.getresponse().status == 404
     assert job.returncode == 0, (tmp_path / "log").read_text()
+
+
+def test_a_step_is_set_up_once_in_each_worker(tmp_path, cluster, many_portions):
+    log = tmp_path / "setups.log"
+
+    class Counting(Step):
+        def setup(self):
+            with log.open("a") as file:
+                print(os.getpid(), file=file)
+
+        def process(self, row):
+            self.count("rows")
+            return row
+
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": f"Page {n}."} for n in range(2000)])
+    steps = ReadDocuments(source), ApplyStep(Counting()), WriteToParquet(tmp_path / "out")
+    flags = {"dask_client_address": cluster().scheduler.address}
+    (result,) = run_pipeline(lambda p: p | steps[0] | steps[1] | steps[2], "DaskRunner", flags)
+    assert result.manifest["counts_by_step"]["Counting"]["rows"] == 2000
+    workers = log.read_text().split()
+    assert 0 < len(workers) == len(set(workers))
