@@ -33,7 +33,7 @@ def framed(parts: list[Ragged]) -> Array:
     """Joins each row's parts into one payload, and gives all the frames as one run of bytes."""
     payloads = join_rows(*parts)
     lengths = as_bytes(payloads.lengths, "<u8")
-    of_lengths = _crcs(lengths.values, lengths.offsets[:-1], lengths.offsets[1:])
+    of_lengths = _length_crcs(payloads.lengths)
     of_payloads = _crcs(payloads.values, payloads.offsets[:-1], payloads.offsets[1:])
     crcs = [as_bytes(values, "<u4") for values in (of_lengths, of_payloads)]
     return join_rows(lengths, crcs[0], payloads, crcs[1]).values
@@ -139,7 +139,14 @@ def _skip(blocks: Iterator[bytes], count: int, path: str, offset: int) -> bytes:
 
 
 def _has_sound_header(data: Array, places: Array) -> Array:
-    return _crcs(data, places, places + 8) == numbers_at(data, places + 8, "<u4")
+    return _length_crcs(numbers_at(data, places, "<u8")) == numbers_at(data, places + 8, "<u4")
+
+
+def _length_crcs(lengths: Array) -> Array:
+    """Computes the CRC of each length's eight bytes. Lengths repeat, so each is done only once."""
+    distinct, which = np.unique(lengths, return_inverse=True)
+    data, offsets = as_bytes(distinct, "<u8")
+    return _crcs(data, offsets[:-1], offsets[1:])[which]
 
 
 def _crcs(data: Array, starts: Array, stops: Array) -> Array:
