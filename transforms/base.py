@@ -3,6 +3,9 @@
 A source or a step has three forms. The transform is what the user applies. Its node says where it
 stands in the graph. Its planned form adds what is decided about it there, such as the files to read
 or the function to apply, and expands into Beam's transforms.
+
+The nodes are numbered in the order in which they were applied. A chunk's route lists the numbers of
+the nodes that it has passed, which tells the sink by which way it came.
 """
 
 import functools

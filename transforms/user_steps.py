@@ -17,7 +17,8 @@ import pyarrow as pa
 
 from trainshards.core.errors import UsageError
 from trainshards.ops.step import Step
-from trainshards.ops.user.digest import digest_of
+from trainshards.ops.user.digest import digest_of, reach_of
+from trainshards.ops.user.journal import declared_files
 from trainshards.ops.user.modules import is_users_own
 from trainshards.ops.user.rows import RowFilter, RowMap
 from trainshards.ops.user.step import UserStep
@@ -65,8 +66,10 @@ class UserTransform(StepTransform):
         return replace(self.work, name=node.name, function=sent, key=uuid.uuid4().hex)
 
     def describe(self, work: UserStep) -> dict[str, Any]:
-        """The function counts by its version, or else by its digest."""
-        entry = self.description({"version": self.version}) | {"name": work.name}
+        """The code counts by its version or its digest, and declared files by their content."""
+        files = declared_files(reach_of(self.work.function).steps)
+        digests = {f"digest of {path}": digest for path, digest in files.items()}
+        entry = self.description({"version": self.version, **digests}) | {"name": work.name}
         code = digest_of(self.work.function) if self.version is None else None
         return entry | {"transform": type(self).__name__, "code": code}
 
@@ -77,9 +80,11 @@ class ApplyStep(UserTransform):
     Args:
         step: An instance of your subclass of `Step`. Messages and the manifest call it by the
             transform's label if you give one, and otherwise by its class.
+        version: Stands for the step in the output's fingerprint, so change it whenever the rows
+            would change. By default, a digest of the class and of the object's attributes does.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, *, version: str | int | None = None) -> None:
         if not isinstance(step, Step):
             raise UsageError(f"ApplyStep takes an instance of a subclass of Step, got {step!r}")
         name = type(step).__name__
@@ -87,9 +92,7 @@ class ApplyStep(UserTransform):
         defined = [k for k in kinds if getattr(type(step), k.method) is not getattr(Step, k.method)]
         if len(defined) != 1:
             raise UsageError(f"{name} must define either process or process_table")
-        if not isinstance(step.files, list | tuple):
-            raise UsageError(f"the files of {name} must be a list of paths, got {step.files!r}")
-        super().__init__(defined[0](step), step.version)
+        super().__init__(defined[0](step), version)
 
 
 class MapRows(UserTransform):
@@ -179,7 +182,7 @@ class Snapshot:
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             raise UsageError(
                 f"the step {step!r} cannot be sent to the workers: {error}. "
-                "Make such a value inside the function, or on its first call."
+                "Make such a value inside the function, or in the `setup` of a Step."
             ) from error
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,15 @@ from tests.support.jobs import new_pipeline, run_pipeline
 from tests.support.outputs import manifest_of, rows_of
 from trainshards import JobError
 from trainshards.errors import UsageError
-from transforms import ApplyStep, ReadDocuments, RejectRecord, Step, WriteToParquet
+from transforms import (
+    ApplyStep,
+    FitToSeqLen,
+    MapRows,
+    ReadDocuments,
+    RejectRecord,
+    Step,
+    WriteToParquet,
+)
 
 pytestmark = pytest.mark.usefixtures("many_portions")
 
@@ -58,7 +67,7 @@ class ByRow(Step):
         if row["text"] == "x":
             raise RejectRecord("an x")
         self.count(f"{row['text']} in {Path(self.source_file()).name}")
-        return None if row["text"] == self.dropped else row
+        return row["text"] != self.dropped
 
 
 class ByTable(Step):
@@ -123,27 +132,53 @@ class Blocking(Step):
     """Only compiled code opens its list, under a name that is none of its values."""
 
     files: list
+    version: str = "of the list"
 
     def setup(self):
         options = pyarrow.csv.ReadOptions(column_names=["text"])
         self.blocked = pyarrow.csv.read_csv("vsc.tsil/stsil"[::-1], options)["text"].to_pylist()
 
     def process(self, row):
-        return None if row["text"] in self.blocked else row
+        return False if row["text"] in self.blocked else row
 
 
+@dataclass
+class Around(Step):
+    inner: Step
+
+    def setup(self):
+        self.inner.setup()
+        open("lists/list.csv", "a+").close()  # which alone would make it the step's own file
+        Path("lists/lock.mdb").write_text(str(time.time()))
+
+    def process(self, row):
+        return self.inner.process(row)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, Around])
 @pytest.mark.parametrize("declared", ["lists", "lists/list.csv"])
-def test_a_change_in_a_declared_file_is_a_change_of_the_step(declared):
+def test_a_change_in_a_declared_file_is_a_change_of_the_step(declared, wrap):
+    step = wrap(Blocking([Path(declared)]))
     Path("lists/.cache").mkdir(parents=True)
     Path("lists/list.csv").write_text("a\n")
-    job(Blocking([Path(declared)]))
+    job(step)
     Path("lists/.cache/record").write_text("of a download")
-    assert not job(Blocking([Path(declared)])).is_new
+    assert not job(step).is_new
     Path("lists/list.csv").write_text("b\n")
-    with pytest.raises(JobError, match=r"list\.csv, which a step reads, has changed"):
-        job(Blocking([Path(declared)]))
-    job(Blocking([Path(declared)]), overwrite=True)
+    with pytest.raises(JobError, match=r"list\.csv"):
+        job(step)
+    job(step, overwrite=True)
     assert {row["text"] for row in rows_of(Path("out"))} == set("acx")
+
+
+def test_a_packed_row_has_no_source_file():
+    def pipeline(p):
+        ids = p | ReadDocuments("in") | MapRows(lambda row: {"input_ids": [1, 2]})
+        packed = ids | FitToSeqLen(64, eod_id=0, method="pack")
+        return packed | ApplyStep(ByRow()) | WriteToParquet("out")
+
+    with pytest.raises(JobError, match="records of several files"):
+        run_pipeline(pipeline)
 
 
 def step_with(**members):
@@ -160,7 +195,6 @@ def unchanged(self, row):
         (ByRow, "takes an instance"),
         (step_with(), "either process or process_table"),
         (step_with(process=unchanged, process_table=unchanged), "either process or"),
-        (step_with(process=unchanged, files="model.bin"), "must be a list of paths"),
     ],
 )
 def test_a_malformed_step_is_refused_at_once(step, message):
@@ -171,10 +205,13 @@ def test_a_malformed_step_is_refused_at_once(step, message):
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"files": ["absent.bin"]}, r"'Mine' depends on absent\.bin.*No such file"),
+        ({"files": ["absent.bin"]}, r"Mine depends on 'absent\.bin'"),
+        ({"files": "model.bin"}, "must be a list of paths"),
+        ({"files": [None]}, "must be a list of paths"),
+        ({"setup": lambda self: setattr(self, "files", ["in"])}, "too late"),
         ({"setup": lambda self: 1 / 0}, r"(?s)set-up of the step 'Mine' failed.*ZeroDivisionError"),
         ({"setup": lambda self: self.count("a")}, "call count within process"),
-        ({"process": lambda self, row: True}, r"one\.jsonl.*it gave bool, not a dict"),
+        ({"process": lambda self, row: None}, r"one\.jsonl.*it gave NoneType, not a dict"),
         ({"process": lambda self, row: self.count("a", 0.5)}, "cannot be interpreted as an int"),
         ({"process": lambda self, row: self.count("records_filtered")}, "a counter's name"),
         ({"process": lambda self, row: [self.count(str(n)) for n in range(1001)]}, "1,000 count"),

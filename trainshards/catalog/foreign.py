@@ -71,7 +71,7 @@ def all_shards(listing: Listing, encoding: str | None = None) -> list[StoredShar
         for shard in own:
             used.update([file.path for file in shard.files], format.side_files(shard.path))
     for file, verdict in zip(listing.files, verdicts, strict=True):
-        if file.path not in used and (verdict.error or not found):
+        if file.path not in used and (verdict.error or not verdict.format or not found):
             for broken in sorted(FORMATS.keys() - FORMATS.usable.keys()):
                 format_named(broken)  # raises its error, since it might have known the file
             if verdict.error:

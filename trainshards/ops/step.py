@@ -35,7 +35,7 @@ class Step:
             def process(self, row):
                 (label,), _ = self.model.predict(row["text"].replace("\\n", " "))
                 self.count(label)
-                return None if label == "__label__spam" else row
+                return label != "__label__spam"
 
     The workers get a pickled copy of the object, so keep only settings in it until `setup`. It must
     always give the same result for the same row. On Dask and Dataflow, several threads may call one
@@ -44,19 +44,17 @@ class Step:
     Attributes:
         files: The files or folders that decide its rows. If the content of one changes, earlier
             work is not reused. The job notices what Python opens by itself, so this is for files
-            that compiled code opens. Every worker must find them under these paths.
-        version: Stands for the step in the output's fingerprint, so change it whenever the rows
-            would change. By default, a digest of the class and of the object's attributes does.
+            that compiled code opens. Set it before `setup`. The launcher and every worker must have
+            them under these paths.
     """
 
     files: Sequence[str | PathLike[str]] = ()
-    version: str | int | None = None
 
     def setup(self) -> None:
         """Runs once in each worker process, before the first row that the worker gives the step."""
 
-    def process(self, row: dict[str, Any]) -> dict[str, Any] | None:
-        """Returns the new row, or `None` to filter the row out.
+    def process(self, row: dict[str, Any]) -> dict[str, Any] | bool:
+        """Returns the new row, or True to keep the row and False to filter it out.
 
         A row is a dict of Python numbers, strings, bytes and lists. Raise `RejectRecord` to reject
         its record. Any other exception stops the job.
@@ -87,6 +85,7 @@ class Step:
     def source_file(self) -> str:
         """Within `process`, returns the path of the input file that the row comes from."""
         call = _current("source_file")
+        _require_one_source(call.places)
         if call.row is None:
             raise RuntimeError("within process_table, call source_files(table)")
         return call.places.origins[call.places.origin_ids[call.row]].path
@@ -94,6 +93,7 @@ class Step:
     def source_files(self, table: pa.Table) -> list[str]:
         """Within `process_table`, returns the path of each row's input file."""
         places = _current("source_files").places
+        _require_one_source(places)
         paths = [origin.path for origin in places.origins]
         return [paths[number] for number in places.origin_ids[table[ROW].to_numpy()].tolist()]
 
@@ -109,6 +109,14 @@ class ChunkCall:
 
 # Not an attribute of the step, since threads share a step and each has a chunk of its own.
 CURRENT_CALL: ContextVar[ChunkCall | None] = ContextVar("call", default=None)
+
+
+def _require_one_source(places: Places) -> None:
+    if not places.are_whole:
+        raise RuntimeError(
+            "a row may now hold records of several files, so put this step before the one that "
+            "packs, joins or windows them"
+        )
 
 
 def _current(method: str) -> ChunkCall:

@@ -14,6 +14,7 @@ from trainshards.catalog import block_checksums
 from trainshards.catalog.manifest import FileEntry, describe_file, file_fault
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import TARGET_BYTES
+from trainshards.core.errors import JobError
 from trainshards.formats.base import Shard
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.inputs.plan import even_ranges
@@ -85,6 +86,8 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
             if isinstance(target.output, Path):
                 storage.sync(attempt / name)
             storage.move(attempt / name, target.waiting / path)
+    if not files:
+        raise JobError(f"The format {format.name!r} made no file in the folder that it was given.")
     shard = WrittenShard(
         task.split, format.name, task.index, rows_taken, files, target.part, blocks
     )

@@ -98,6 +98,8 @@ def _checked(
     """
     try:
         found = check(output)
+        if not isinstance(found, TrainerCheck):
+            raise JobError(f"The trainer's check gave {type(found).__name__}, not a TrainerCheck.")
         missing = found.joined.boundary_faults(most_pieces) if found.joined else []
     except JobError as error:
         return TrainerCheck(faults=[str(error)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from trainshards.catalog.outputs import Output
 from trainshards.tasks.chat.layout import TrainerLayout
@@ -10,6 +10,7 @@ from trainshards.trainers.checks.findings import TrainerCheck
 
 # What rows may be made of, other than conversations. "records" have any columns.
 Data = Literal["documents", "completions", "questions", "dialogs", "records"]
+Rows = Literal["documents", "stream", "fixed", "packed"]
 
 
 class Needs(NamedTuple):
@@ -27,7 +28,7 @@ class Needs(NamedTuple):
     """
 
     format: str
-    rows: Literal["documents", "stream", "fixed", "packed"] = "fixed"
+    rows: Rows = "fixed"
     reads_one_shard: bool = False
     trains_on_padding: bool = False
     needs_validation: bool = False
@@ -65,3 +66,10 @@ class Trainer:
     chats: TrainerLayout | None = None
     check: Callable[[Output], TrainerCheck]
     settings: Callable[[Output], TrainerCheck] | None = None
+
+    def __post_init__(self) -> None:
+        # A plug-in's mistyped word would otherwise be taken for another kind of rows.
+        for data, needs in self.takes.items():
+            for word, known in ((data, get_args(Data)), (needs.rows, get_args(Rows))):
+                if word not in known:
+                    raise ValueError(f"{word!r} is none of {', '.join(known)}")

@@ -160,6 +160,12 @@ def test_help_lists_plug_ins_without_importing_them(tmp_path, job):
     assert job != "lm_corpus" or "dense" in shown
 
 
+def test_a_trainer_with_a_mistyped_kind_of_rows_is_refused():
+    takes = {"documents": trainshards.Needs("parquet", "document")}
+    with pytest.raises(ValueError, match="'document' is none of documents, stream"):
+        trainshards.Trainer(name="mine", title="Mine", takes=takes, check=print)
+
+
 @slow
 def test_a_broken_plug_in_or_a_clash_is_named_and_stops_nothing_else(tmp_path):
     site = tmp_path / "site"
@@ -167,8 +173,8 @@ def test_a_broken_plug_in_or_a_clash_is_named_and_stops_nothing_else(tmp_path):
     install(site, "rival", ["tiny = rival:Tiny", "arrow = rival:Tiny", "records = rival:Tiny"])
     install(site, "sloppy", ["renamed = sloppy:Tiny", "wrong = sloppy:TRAINER"])
     options = install(site, "cracked", ["a = cracked:A"], ["b = cracked:B"], "import gone")
-    rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [1]}])
-    (unknown := tmp_path / "unknown").write_bytes(b"\0\1\2")
+    rows = write_jsonl(tmp_path / "in/rows.jsonl", [{"input_ids": [1]}])
+    (unknown := tmp_path / "in/unknown").write_bytes(b"\0\1\2")
     program = f"""
 from tests.support.jobs import run
 def attempt(**flags):
@@ -180,6 +186,7 @@ for format in ("tiny", "arrow", "records", "renamed", "wrong", "a", "parquet"):
     attempt(format=format)
 attempt(trainer="b")
 attempt(input={str(unknown)!r}, format="jsonl", overwrite=True)
+attempt(input={str(unknown.parent)!r}, format="jsonl", overwrite=True)
 """
     absent = "of the package cracked cannot be loaded: ModuleNotFoundError: No module named 'gone'"
     sloppy = "of the package sloppy cannot be loaded:"
@@ -191,6 +198,7 @@ attempt(input={str(unknown)!r}, format="jsonl", overwrite=True)
         f"The format 'wrong' {sloppy} TypeError: sloppy:TRAINER is no trainshards.Format",
         f"The format 'a' {absent}",
         f"The trainer 'b' {absent}",
+        f"The format 'a' {absent}",
         f"The format 'a' {absent}",
     ]
     assert ids_of(tmp_path / "out") == [[1]]

@@ -23,6 +23,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
 from trainshards.core.options import declaration_of
+from trainshards.ops.step import Step
 from trainshards.ops.user.modules import is_users_own, library_digest
 
 _ATOMS = (type(None), bool, int, float, complex, str, type(Ellipsis), type(NotImplemented))
@@ -60,11 +61,13 @@ class Reach(NamedTuple):
         callers: Its code objects, and the names of the packages that it uses.
         paths: Its values that may be paths, or parts of one.
         caches: The module and the name of each function of the user's that has an `lru_cache`.
+        steps: Each `Step` among its values, itself included.
     """
 
     callers: set[types.CodeType | str]
     paths: set[str]
     caches: tuple[tuple[str, str], ...]
+    steps: list[Step]
 
 
 def reach_of(function: Any) -> Reach:
@@ -85,7 +88,8 @@ def reach_of(function: Any) -> Reach:
             digester.paths.add(os.fsdecode(value))
         elif hasattr(type(value), "cache_clear") and is_users_own(value.__module__):
             caches.append((value.__module__, getattr(value, "__qualname__", "")))
-    return Reach(callers, digester.paths, tuple(caches))
+    steps = [value for value in digester.objects() if isinstance(value, Step)]
+    return Reach(callers, digester.paths, tuple(caches), steps)
 
 
 class _Digester:

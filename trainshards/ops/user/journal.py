@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 from trainshards import storage
 from trainshards.catalog.manifest import Entry
+from trainshards.core.errors import UsageError
+from trainshards.ops.step import Step
 from trainshards.ops.user.digest import Reach
 from trainshards.ops.user.watch import (
     FILE,
@@ -120,6 +122,30 @@ def used_by_program(reach: Reach, has_version: bool) -> list[Use]:
             if not path.endswith(".py")
         ),
     ]
+
+
+def declared_files(steps: Iterable[Step]) -> dict[str, str | None]:
+    """Hashes the `files` of these steps, by path. Raises UsageError if one does not exist."""
+    paths: list[str] = []
+    for step in steps:
+        name, files = type(step).__name__, step.files
+        if not isinstance(files, list | tuple) or not all(
+            isinstance(path, str | os.PathLike) for path in files
+        ):
+            raise UsageError(f"the files of {name} must be a list of paths, got {files!r}")
+        for path in map(os.fspath, files):
+            if not os.access(path, os.R_OK):
+                raise UsageError(f"{name} depends on {path!r}, which this machine cannot read")
+            paths += _files_within(path) if os.path.isdir(path) else [path]
+    return {path: content_of(path, FILE) for path in sorted(paths)}
+
+
+def _files_within(folder: str) -> Iterator[str]:
+    """Leaves out hidden folders and lock files, which change when a model is fetched or opened."""
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        data = (name for name in names if name != "lock.mdb" and not name.endswith(".lock"))
+        yield from (os.path.join(parent, name) for name in data)
 
 
 def _files_spelled_by(values: set[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """A user's function of one row, which is a dict of plain Python values."""
 
 import bisect
+import functools
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from trainshards.ops.step import ChunkCall, Step
 from trainshards.ops.user.step import Outcome, UserStep, with_meanings_of
 
 _BATCH_BYTES = 2**20  # as Python objects, ids take twenty times that
+_FILTERED = object()
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError, JobError)
 
 
@@ -77,10 +79,10 @@ class RowMap(_RowStep):
         reasons: dict[int, str] = {}
         tables, made_from, names = list[pa.Table](), list[int](), list[str]()
         before = {column.name: column for column in columns_of(chunk.table)}
+        is_step = isinstance(self.function, Step)
+        function = functools.partial(_row_for_verdict, function) if is_step else function
         for results in self.results(function, chunk, call, reasons):
-            # From a plain function, None is more likely a forgotten `return`, and so an error.
-            if isinstance(self.function, Step):
-                results = {row: result for row, result in results.items() if result is not None}
+            results = {row: result for row, result in results.items() if result is not _FILTERED}
             if not results:
                 continue
             for row, result in results.items():
@@ -115,6 +117,14 @@ class RowMap(_RowStep):
         )
 
 
+def _row_for_verdict(process: Callable[[Any], Any], row: dict[str, Any]) -> Any:
+    """Calls a Step's `process`, which may also say True or False. None is a forgotten `return`."""
+    result = process(row)
+    if isinstance(result, bool | np.bool_):
+        return row if result else _FILTERED
+    return result
+
+
 def _python_values(column: pa.ChunkedArray) -> list[Any]:
     """Converts a column to Python values, faster than Arrow does for lists of numbers."""
     if holds_null(column).any():
@@ -126,7 +136,7 @@ def _problem_with(result: Any, names: list[str]) -> str | None:
     if not isinstance(result, Mapping):
         return (
             f"it gave {type(result).__name__}, not a dict. To drop rows, use FilterRows, or "
-            "return None from a Step's process."
+            "return False from a Step's process."
         )
     if not names:
         is_named = result and all(isinstance(name, str) for name in result)

@@ -1,11 +1,10 @@
 """What all steps with a user's code share: the set-up, the counts, and the report of a failure."""
 
 import functools
-import os
 import threading
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -22,7 +21,6 @@ from trainshards.core.columns import (
     with_columns,
 )
 from trainshards.core.conventions import with_usual_roles
-from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import is_per_sequence
 from trainshards.inputs.places import place_of
@@ -119,16 +117,21 @@ class UserStep(Step, ABC):
         with _setting_up:
             ready = _ready_copies(self.key)
             if not ready:
-                _open_files(self.function, self.name)
+                declared = list(self.function.files)
                 try:
                     self.function.setup()
                 except MemoryError:
                     raise
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     details = _traceback(error).rstrip()
                     raise JobError(
                         f"The set-up of the step {self.name!r} failed:\n{details}"
                     ) from None
+                if list(self.function.files) != declared:
+                    raise JobError(
+                        f"The step {self.name!r} sets its `files` in its set-up, which is too late "
+                        "for the job to watch them.\nSet them in the class or in `__init__`."
+                    )
                 ready.append(self.function)
             return ready[0]
 
@@ -145,7 +148,7 @@ class UserStep(Step, ABC):
         )
 
 
-def _traceback(error: Exception) -> str:
+def _traceback(error: BaseException) -> str:
     """Formats an error of the user's code, without our own frame that called it."""
     frames = error.__traceback__ and error.__traceback__.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
@@ -155,27 +158,6 @@ def _traceback(error: Exception) -> str:
 @functools.lru_cache(32)
 def _ready_copies(key: str) -> list[Step]:
     return []
-
-
-def _open_files(step: Step, name: str) -> None:
-    """Opens the files that a step declares, so that the journal notes them like any other."""
-    try:
-        for path in step.files:
-            within = (os.path.join(folder, n) for folder, _, names in _walk(path) for n in names)
-            for file in within if os.path.isdir(path) else [path]:
-                open(file, "rb").close()
-    except OSError as error:
-        raise JobError(
-            f"The step {name!r} depends on {one_line(os.fsdecode(error.filename))}, which a worker "
-            f"cannot read: {error.strerror}.\nIts `files` must lie on every worker's own disk."
-        ) from None
-
-
-def _walk(folder: str | os.PathLike[str]) -> Iterator[tuple[str, list[str], list[str]]]:
-    """Like `os.walk`, but without hidden folders, where git and the hub keep their own records."""
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        yield parent, folders, names
 
 
 def with_meanings_of(made: pa.Table, given: pa.Table) -> pa.Table:
