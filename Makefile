@@ -10,9 +10,9 @@ NEWER := 3.12 3.13
 # The oldest and the newest release of Beam that setup.py allows.
 BEAMS := 2.75.0 2.79.0
 TRAINERS := $(basename $(notdir $(wildcard tests/trainers/requirements/*.txt)))
-# These train with the frameworks of requirements.txt, and run with the other trainers' tests.
+# These load or train with the frameworks of requirements.txt, and run with the other trainers' tests.
 TRAININGS := tests/test_examples.py tests/beam_jobs/chat/test_trl.py \
-	tests/trainshards/loaders/test_resuming.py
+	tests/trainshards/loaders
 
 # Ends with a message unless the Python is from 3.$(1) to 3.$(2).
 require = @$(CHOSEN) -c 'import sys; sys.exit(not (3, $(1)) <= sys.version_info[:2] <= (3, $(2)))' || { \

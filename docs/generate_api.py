@@ -121,9 +121,9 @@ def _described(member: griffe.Object) -> Iterator[str]:
 
 
 def _code_block(match: re.Match[str]) -> str:
-    """`py`, and not `python`, marks a fragment that the manual's tests do not run."""
+    """Marks a docstring's example as text, since the manual's tests run every Python block."""
     code = re.sub(r"^    ", "", match[1].rstrip(), flags=re.MULTILINE)
-    return f":\n\n```py\n{code}\n```\n"
+    return f":\n\n```text\n{code}\n```\n"
 
 
 def _flowed(text: str) -> str:

@@ -24,7 +24,7 @@ def names_of(path, thing):
             owner = next((base for base in thing.__mro__ if name in vars(base)), object)
             # The manual shows no member that a transform only inherits from our internals.
             is_internal = owner.__module__ in ("transforms.base", "transforms.graph")
-            is_internal |= name == "parser"  # nor the class with which a source reads its records
+            is_internal |= name in ("parser", "kind")  # which its API reference left out by name
             if is_ours(owner.__module__) and not (is_internal or name.startswith("_")):
                 yield from names_of(f"{path}.{name}", getattr(thing, name))
         thing = thing.__init__

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +55,16 @@ class JsonLines(Format):
         import orjson
 
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
-        columns = shard.stats.columns
-        names = [column.name for column in columns]
         with folder.create(f"{shard.stem}.jsonl") as file:
             for batch in batches_of(tables):
-                cells = [_cells(column, contiguous(batch[column.name])) for column in columns]
-                rows = (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
+                rows = self.objects(batch, shard.stats.columns)
                 file.write(b"".join(orjson.dumps(row, option=options) for row in rows))
+
+    def objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:
+        """Gives the JSON object of each row. A subclass may write other keys."""
+        names = [column.name for column in columns]
+        cells = [_cells(column, contiguous(table[column.name])) for column in columns]
+        return (dict(zip(names, row, strict=True)) for row in zip(*cells, strict=True))
 
     def recognizes(self, head: bytes) -> bool:
         """Looks for a line that starts an object. The first line may be a broken one."""

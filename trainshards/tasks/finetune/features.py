@@ -195,7 +195,8 @@ class References(JsonLines):
         """Takes only the auxiliary columns of references, and no ordinary column."""
         return column in REFERENCE_COLUMNS
 
-    def _objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:
+    def objects(self, table: pa.Table, columns: list[Column]) -> Iterator[dict[str, Any]]:
+        """Gives LoRA's keys, with `cate` only for the records of WebNLG."""
         cells = (table[column.name].to_pylist() for column in REFERENCE_COLUMNS)
         for context, completion, seen in zip(*cells, strict=True):
             category = {} if seen < 0 else {"cate": bool(seen)}
