@@ -368,7 +368,9 @@ class ChunkBuilder:
         self._ordinals += range(self.records, self.records + count)
         self.size, self.records = int(sizes[count - 1]), self.records + count
         self.account.accept_all(range(first, first + count))
-        self.account.record_ids += map(_usable_id, run.ids[:count])
+        ids = run.ids[:count]
+        has_ids = ids.count(None) < count  # most short records have none, and a call each is slow
+        self.account.record_ids += map(_usable_id, ids) if has_ids else ids
         return run[count:]
 
     def _all_rows(self) -> list[tuple[Any, ...]]:
