@@ -46,13 +46,13 @@ build/python-%: | $(VENV)/.quick
 quick-beams: $(BEAMS:%=on-beam-%)  ## The quick tests and the local runner on other releases of Beam.
 
 $(BEAMS:%=on-beam-%): on-beam-%: $(VENV)/.core $(VENV)/.quick | $(VENV)/beams/%
-	PYTHONPATH=$(abspath $(VENV)/beams/$*) $(BIN)/pytest -q -n 2 --quick
-	PYTHONPATH=$(abspath $(VENV)/beams/$*) $(BIN)/pytest -q tests/beam_jobs/test_run.py -k several_runs
+	PYTHONPATH=$(abspath $(VENV)/beams/$*/site-packages) $(BIN)/pytest -q -n 2 --quick
+	PYTHONPATH=$(abspath $(VENV)/beams/$*/site-packages) $(BIN)/pytest -q tests/beam_jobs/test_run.py -k several_runs
 
-# On PYTHONPATH, it hides the installed release.
+# On PYTHONPATH, it hides the installed release. Jobs quieten only what lies in site-packages.
 $(VENV)/beams/%: | $(VENV)/.core
 	rm -rf $@.partial
-	$(PIP) --no-deps --target $@.partial apache-beam==$*
+	$(PIP) --no-deps --target $@.partial/site-packages apache-beam==$*
 	mv $@.partial $@
 
 lint: dev
