@@ -113,6 +113,8 @@ class DaskRunner(Runner):
                     probes[output] = Path(marker.name)
             answers = self._client.run(look, list(probes.values()), on_error="return")
         for worker, answer in answers.items():
+            if isinstance(answer, OSError):  # it has just gone, and Dask goes on without it
+                continue
             if isinstance(answer, Exception) or answer[0] != __version__:
                 raise JobError(f"The Dask worker {worker} needs beam-jobs {__version__} installed.")
             if not all(answer[1]):

@@ -4,6 +4,7 @@ While a file `STEP.hold` is in its folder, a worker that comes to STEP makes `ST
 It makes `STEP.left` when that call has ended, in whatever way.
 """
 
+import faulthandler
 import time
 from pathlib import Path
 
@@ -15,6 +16,13 @@ def dask_setup(worker):
 
     for step in (STAGING, WRITING):
         setattr(two_pass, step, _gated(step, getattr(two_pass, step)))
+
+    def postpone_dump():
+        """A worker whose loop stands still for long writes the stacks of its threads to its log."""
+        faulthandler.dump_traceback_later(10)
+        worker.loop.call_later(1, postpone_dump)
+
+    worker.loop.add_callback(postpone_dump)
 
 
 def _gated(step, work):

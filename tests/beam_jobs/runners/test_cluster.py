@@ -1,7 +1,9 @@
 """A scheduler, three workers, a store and the driver, with no folder in common."""
 
 import shutil
+import subprocess
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -90,7 +92,10 @@ def first_held(cluster, job, step):
 
 
 def assert_succeeds(cluster, job):
-    assert job.wait(PATIENCE_SECONDS) == 0, cluster.driver.log()
+    with suppress(subprocess.TimeoutExpired):
+        job.wait(PATIENCE_SECONDS)
+    hosts = (cluster.scheduler, *cluster.workers, cluster.driver)
+    assert job.poll() == 0, "\n".join(f"{host.folder.name}:\n{host.log()}" for host in hosts)
 
 
 def test_a_folder_that_only_the_driver_has_is_refused(tmp_path, cluster):
