@@ -1,15 +1,45 @@
 """The collator for transformers, and mixtures in every loader."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 import trainshards
 from tests.support.corpora import EOD, corpus, documents
 from tests.support.mindspore_batches import batches as batches_of
+from tests.support.servers import LOOPBACK, free_port
 
 pytestmark = pytest.mark.slow
 
 DOCUMENTS = documents(12)
 ENDED = [[*ids, EOD] for ids in DOCUMENTS]
+
+# Prints the number of tokens that reach the metrics, for four rows and then for five.
+EVALUATION = """
+import sys, torch, transformers
+from trainshards.errors import UsageError
+from trainshards.loaders.pytorch import PackedCollator, ShardDataset
+
+class Model(torch.nn.Linear):
+    def forward(self, input_ids, labels, **rest):
+        return {"loss": self.weight.sum(), "logits": input_ids}
+
+arguments = transformers.TrainingArguments(
+    "run", per_device_eval_batch_size=2, remove_unused_columns=False, use_cpu=True,
+    ddp_backend="gloo", report_to="none", disable_tqdm=True,
+)
+trainer = transformers.Trainer(Model(1, 1), arguments, PackedCollator(trust_model=True))
+for count in (4, 5):
+    rows = torch.utils.data.Subset(ShardDataset(sys.argv[1]), range(count))
+    assert "eval_loss" in trainer.evaluate(rows)
+    try:
+        print("tokens:", (trainer.predict(rows).predictions != -100).sum())
+    except UsageError as error:
+        print("refused:", error)
+torch.distributed.destroy_process_group()
+"""
 
 
 def collated(folder, **options):
@@ -114,3 +144,29 @@ def test_a_mixture_in_mindspore_and_tensorflow(tmp_path, mindspore, shuffle):
     assert [ids for batch in found for ids in batch["targets"]] == [ids[1:] for ids in rows]
     batches = load(mixture, 4, shuffle=shuffle)
     assert [ids for batch in batches for ids in batch["input_ids"].numpy().tolist()] == rows
+
+
+def test_predictions_of_packed_rows_on_two_ranks_are_exact_or_refused(tmp_path):
+    output = corpus(
+        tmp_path / "out", DOCUMENTS, seq_length=32, trainer="transformers", format="arrow"
+    )
+    place = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", EVALUATION, output],
+            env=os.environ | place | {"WORLD_SIZE": "2", "RANK": rank, "LOCAL_RANK": rank},
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        printed = [rank.communicate(timeout=240)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    tokens = sum(len(row["input_ids"]) for row in trainshards.open(output).rows(range(4)))
+    for own in printed:
+        assert f"tokens: {tokens}\n" in own
+        assert "refused: Trainer repeats rows" in own

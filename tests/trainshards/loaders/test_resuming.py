@@ -359,6 +359,24 @@ def test_trainer_does_not_shuffle_a_subset_of_a_mixture(forty, tmp_path, workers
     assert seen == numbers(rows[:8])
 
 
+@pytest.mark.parametrize(("workers", "accumulation"), [(0, 1), (1, 1), (0, 2)])
+def test_trainer_resumes_a_wrapper_only_at_its_place(forty, tmp_path, workers, accumulation):
+    from torch.utils.data import ConcatDataset, Subset
+
+    settings = {
+        "wrap": lambda one: ConcatDataset([Subset(one, range(35))]),
+        "dataloader_num_workers": workers,
+        "gradient_accumulation_steps": accumulation,
+        "max_steps": 20,
+    }
+    whole = train(forty, tmp_path, 4, **settings)
+    trained = {1: 28, 2: 35 + 16}[accumulation]
+    assert train(forty, tmp_path, 4, resume=7, **settings) == whole[trained:]
+    with pytest.raises(Exception, match="repeats or skips rows"):
+        train(forty, tmp_path, 2, resume=7, **settings)
+    assert train(forty, tmp_path, 2, resume=7, ignore_data_skip=True, **settings)
+
+
 def test_a_data_set_that_is_assigned_later_is_resumed_only_as_it_was(forty, tmp_path):
     import transformers
 

@@ -1,5 +1,6 @@
 """A DataLoader's `collate_fn`: a list of rows to a dict of tensors."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +24,11 @@ class _Collator:
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         batch = self._collation({name: [row[name] for row in rows] for name in rows[0]})
+        is_regrouped = len(batch.get("input_ids", rows)) != len(rows)
+        if is_regrouped and "transformers.trainer" in sys.modules:
+            from trainshards.loaders.pytorch.trainer import check_evaluation
+
+            check_evaluation(self)
         return {
             name: torch.from_numpy(column) if isinstance(column, np.ndarray) else column
             for name, column in batch.items()

@@ -87,10 +87,10 @@ class ShardDataset(data.Dataset):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Row]:
         """Reads a batch of rows at once. A DataLoader calls this in place of `__getitem__`."""
-        if self.is_shuffled and "transformers.trainer" in sys.modules:
-            from trainshards.loaders.pytorch.trainer import refuse_shuffling_a_wrapper
+        if "transformers.trainer" in sys.modules:
+            from trainshards.loaders.pytorch.trainer import check_wrapper
 
-            refuse_shuffling_a_wrapper(self)
+            check_wrapper(self)
         every = range(self._length)
         rows = self._rows([every[operator.index(index)] for index in indices])
         names = names_in_batches(self.shards)

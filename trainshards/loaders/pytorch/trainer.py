@@ -10,6 +10,7 @@ too late for that. The place is then kept through a public hook, `TrainerCallbac
 import functools
 import inspect
 import itertools
+import math
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +29,7 @@ def take_over_order(trainer: Any) -> None:
     """Has a Trainer that is being made ask us for its sampler, unless its class chooses another."""
     if "_get_train_sampler" in vars(trainer):
         return
-    if _trainers_in("_get_train_sampler"):
+    if _calls_of("_get_train_sampler"):
         # It is too late, as the data set was assigned afterwards, or a subclass called `super()`.
         if trainer.train_dataset.is_shuffled:
             _require_sequential(trainer)
@@ -37,16 +38,53 @@ def take_over_order(trainer: Any) -> None:
         trainer._get_train_sampler = functools.partial(_train_sampler, trainer)
 
 
-def refuse_shuffling_a_wrapper(mixture: Any) -> None:
-    """Raises UsageError if a Trainer is shuffling a Subset or a ConcatDataset of this mixture.
+def check_wrapper(dataset: Any) -> None:
+    """Raises JobError if a Trainer reads a Subset or a ConcatDataset of this in a wrong order.
 
     Such a wrapper hides the data set until its rows are read. A forked worker has the stack of the
     Trainer that started it.
     """
-    for trainer in _trainers_in("_inner_training_loop"):
+    for call in _calls_of("_inner_training_loop"):
+        trainer = call["self"]
         has_own_sampler = type(trainer)._get_train_sampler is not Trainer._get_train_sampler
-        if _wraps(trainer.train_dataset, mixture) and not has_own_sampler:
+        if has_own_sampler or not _wraps(trainer.train_dataset, dataset):
+            continue
+        if dataset.is_shuffled:
             _require_sequential(trainer)
+        if call["resume_from_checkpoint"] and not trainer.args.ignore_data_skip:
+            _require_same_place(trainer)
+
+
+def _require_same_place(trainer: Any) -> None:
+    """Raises JobError unless the saved count of steps still leads to the saved part of an epoch."""
+    batches = len(trainer.callback_handler.train_dataloader)
+    accumulation = trainer.args.gradient_accumulation_steps
+    epochs, steps = divmod(trainer.state.global_step, -(-batches // accumulation))
+    reached = epochs + steps * accumulation / batches
+    if not math.isclose(reached, trainer.state.epoch):
+        raise JobError(
+            f"The checkpoint had trained for {trainer.state.epoch:g} epochs, and Trainer would go "
+            f"on after {reached:g}, which repeats or skips rows.\nAround a Subset or a "
+            "ConcatDataset, keep the global batch size and the rows as they were. "
+            f"{_START_ANEW}"
+        )
+
+
+def check_evaluation(collator: Any) -> None:
+    """Raises UsageError if a Trainer would miscount the predictions of a collator that packs.
+
+    On several ranks it fills the last batch with repeats, and drops them again by counting rows.
+    """
+    for call in _calls_of("evaluation_loop"):
+        trainer, loader = call["self"], call["dataloader"]
+        if trainer.data_collator is not collator or call["prediction_loss_only"]:
+            continue
+        if trainer.args.world_size > 1 and len(loader.dataset) % loader.total_batch_size:
+            raise UsageError(
+                "Trainer repeats rows to give every rank a full batch, and cannot find their "
+                "predictions in packed batches. Evaluate on one rank, or on a multiple of "
+                f"{loader.total_batch_size} rows, or set prediction_loss_only=True"
+            )
 
 
 def _wraps(outer: Any, inner: Any) -> bool:
@@ -63,15 +101,15 @@ def _require_sequential(trainer: Any) -> None:
 def _watch(trainer: Any, place: "_Place") -> None:
     """Makes `place` the callback that counts rows, if the sampler is being made for training."""
     # Others ask for the loader only to look at it, perhaps in the middle of a training.
-    if _trainers_in("_inner_training_loop"):
+    if _calls_of("_inner_training_loop"):
         trainer.remove_callback(_Place)
         trainer.add_callback(place)
 
 
-def _trainers_in(method: str) -> list[Any]:
-    """Gives the trainers on the call stack that are running Trainer's own method of this name."""
+def _calls_of(method: str) -> list[dict[str, Any]]:
+    """Gives the local variables of each running call of Trainer's own method of this name."""
     code, stack = getattr(Trainer, method).__code__, traceback.walk_stack(inspect.currentframe())
-    return [frame.f_locals["self"] for frame, _ in stack if frame.f_code is code]
+    return [frame.f_locals for frame, _ in stack if frame.f_code is code]
 
 
 def _strategy(trainer: Any) -> str:
