@@ -237,6 +237,7 @@ class FitToSeqLen(StepTransform):
             eod_id=eod_id,
             earlier=EarlierFit.of(origins),
             fim_id=fim_id,
+            is_foreign=any(not getattr(source.plan, "is_all_ours", True) for source in sources),
             requires_kept=any(source.requires_kept for source in sources),
         )
 

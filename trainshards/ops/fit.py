@@ -57,6 +57,7 @@ class Fit(FitOptions, Step):
     Attributes:
         earlier: How the input was fitted, if it is documents that were.
         fim_id: The id that opens an example of fill-in-the-middle, if the tokenizer has one.
+        is_foreign: Whether another tool wrote the rows, so that they may be conversations.
         requires_kept: Whether a kept field that the rows cannot hold is an error, or is left out.
     """
 
@@ -68,6 +69,7 @@ class Fit(FitOptions, Step):
     # These follow from the input.
     earlier: EarlierFit | None = field(default=None, compare=False)
     fim_id: int | None = field(default=None, compare=False)
+    is_foreign: bool = field(default=False, compare=False)
     requires_kept: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -100,6 +102,7 @@ class Fit(FitOptions, Step):
         ids = read.extended(added, self.eod_id) if added.any() else read
         rows = self._placed(ids)
         self._require_whole_examples(ids)
+        self._require_whole_conversations(chunk.table, name, ids)
         ids_as_written = replace(token_column(name), pad=self.eod_id if self._pads else None)
         streams = {ids_as_written: ids.values, **_aligned_values(chunk.table, name, added)}
         if rows.moves:
@@ -176,13 +179,34 @@ class Fit(FitOptions, Step):
         """
         if self.fim_id is None or self.fit == "none":
             return
-        may_be_cut = (ids.lengths > self.length) | (self.fit == "concat")
+        may_be_cut = self._may_be_cut(ids)
         if may_be_cut.any() and (may_be_cut & ids.rows_with(ids.values == self.fim_id)).any():
             raise JobError(
                 f"Rows of {self.length:,} ids would cut through examples of fill-in-the-middle.\n"
                 "Run lm_corpus or codegeex on the text, with `fim_rate` and this `seq_length`. In "
                 "a pipeline, pack the rows, and give Tokenize their length as fim_length."
             )
+
+    def _require_whole_conversations(self, table: pa.Table, name: str, ids: Ragged) -> None:
+        """Raises JobError if joining another tool's rows would part an answer from its prompt.
+
+        No manifest says what they are. But a document's labels leave out at most its first token.
+        """
+        if not self.is_foreign or self.fit not in ("pack", "concat"):
+            return
+        for column in with_role(aligned_columns(table, name), LABELS):
+            labels = Ragged.from_arrow(table[column.name])
+            seconds = labels.offsets[:-1][self._may_be_cut(ids) & (labels.lengths > 1)] + 1
+            if (labels.values[seconds] == IGNORED_LABEL).any():
+                raise JobError(
+                    f"Column {column.name!r} leaves prompts untrained, so these are conversations, "
+                    f"and rows of {self.length:,} ids would cut through them.\n"
+                    "Use `fit=pack` with a `seq_length` that holds each, or `fit=pad` to keep only "
+                    f"their starts. To train on all their tokens, set `columns` to {name}."
+                )
+
+    def _may_be_cut(self, ids: Ragged) -> Array:
+        return (ids.lengths > self.length) | (self.fit == "concat")
 
     def _placed(self, ids: Ragged) -> placement.Placement:
         if self.fit == "window":

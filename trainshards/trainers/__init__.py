@@ -103,6 +103,8 @@ def _checked(
         missing = found.joined.boundary_faults(most_pieces) if found.joined else []
     except JobError as error:
         return TrainerCheck(faults=[str(error)])
+    except FileNotFoundError as error:
+        return TrainerCheck(faults=[f"The trainer would not find {error.filename}."])
     (found.warnings if was_chosen else found.faults).extend(missing)
     if not isinstance(output.folder, Path):
         found.notes.append("The trainer reads local files. Copy the folder, and verify the copy.")

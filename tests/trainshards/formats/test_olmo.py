@@ -1,6 +1,7 @@
 """OLMo-core's files, judged by NumPy and gzip, with which the trainer reads them."""
 
 import gzip
+import shutil
 
 import numpy as np
 import pytest
@@ -77,6 +78,29 @@ def test_another_tools_files(tmp_path, name):
 def test_files_that_disagree_are_damaged(tmp_path, damage, words):
     with pytest.raises(DamagedFileError, match=words):
         FORMATS["olmo"].open(sorted(foreign(tmp_path, **damage).iterdir()))
+
+
+@pytest.mark.parametrize("format", ["olmo", "parquet"])
+def test_conversations_without_a_manifest_are_never_cut(tmp_path, plain, format):
+    run("convert", input=plain, format=format, columns="input_ids,labels", output=tmp_path / "own")
+    bare = shutil.copytree(tmp_path / "own" / "train", tmp_path / "bare")
+    flags = {"input": bare, "format": "parquet", "eod_id": EOD, "overwrite": True}
+    flags["output"] = tmp_path / "out"
+    for cutting in ({"seq_length": 8}, {"seq_length": 200, "fit": "concat"}):
+        with pytest.raises(JobError, match="these are conversations"):
+            run("convert", **flags, **cutting)
+    for allowed, rows in (({"seq_length": 200}, 1), ({"seq_length": 8, "fit": "pad"}, 2)):
+        run("convert", **flags, **allowed)
+        assert len(rows_of(tmp_path / "out")) == rows
+    run("convert", **flags, seq_length=8, columns="input_ids")
+    assert len(rows_of(tmp_path / "out")) > 2
+
+
+def test_a_missing_file_is_a_fault(tmp_path, plain):
+    run("convert", input=plain, trainer="olmo", output=tmp_path)
+    ((bounds, _, _),) = shard_files(tmp_path)
+    bounds.unlink()
+    assert bounds.name in checked(tmp_path).faults[0]
 
 
 def test_labels_that_no_mask_gives_are_refused(tmp_path, plain):
