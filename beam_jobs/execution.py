@@ -18,7 +18,6 @@ from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.core.chunk import ChunkFunction
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import with_flags
-from trainshards.ops.user.digest import reach_of
 from trainshards.ops.user.journal import Journal, used_by_program
 from trainshards.ops.user.step import UserStep
 from trainshards.ops.user.watch import building
@@ -194,7 +193,7 @@ def _watch_user_steps(sinks: list[PlannedSink]) -> dict[PlannedStep, ChunkFuncti
     for step in dict.fromkeys(step for sink in sinks for step in sink.user_steps):
         assert isinstance(step.transform, UserTransform) and isinstance(step.work, UserStep)
         fed = [sink for sink in sinks if step in sink.steps]
-        reach = reach_of(step.transform.work.function)
+        reach = step.work.function.reach
         uses = used_by_program(reach, has_version=step.transform.version is not None)
         for sink in fed:
             found = [file for source in sink.sources for file in source.found.plan.files]

@@ -1,5 +1,6 @@
 """Transforms that run the user's own code."""
 
+import functools
 import itertools
 import os
 import pickle
@@ -17,7 +18,7 @@ import pyarrow as pa
 
 from trainshards.core.errors import UsageError
 from trainshards.ops.step import Step
-from trainshards.ops.user.digest import digest_of, reach_of
+from trainshards.ops.user.digest import Reach
 from trainshards.ops.user.journal import declared_files
 from trainshards.ops.user.modules import is_users_own
 from trainshards.ops.user.rows import RowFilter, RowMap
@@ -67,10 +68,11 @@ class UserTransform(StepTransform):
 
     def describe(self, work: UserStep) -> dict[str, Any]:
         """The code counts by its version or its digest, and declared files by their content."""
-        files = declared_files(reach_of(self.work.function).steps)
+        reach: Reach = work.function.reach
+        files = declared_files(reach.steps)
         digests = {f"digest of {path}": digest for path, digest in files.items()}
         entry = self.description({"version": self.version, **digests}) | {"name": work.name}
-        code = digest_of(self.work.function) if self.version is None else None
+        code = reach.digest() if self.version is None else None
         return entry | {"transform": type(self).__name__, "code": code}
 
 
@@ -165,6 +167,7 @@ class Snapshot:
     """
 
     def __init__(self, function: Callable[[Any], Any], step: str) -> None:
+        self._function = function
         own = [
             module
             for name, module in list(sys.modules.items())
@@ -184,6 +187,11 @@ class Snapshot:
                 f"the step {step!r} cannot be sent to the workers: {error}. "
                 "Make such a value inside the function, or in the `setup` of a Step."
             ) from error
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        """The code and the values that the function can reach."""
+        return Reach(self._function)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._content,)

@@ -43,9 +43,9 @@ def _in_own_folder(tmp_path, monkeypatch):
         write_jsonl(tmp_path / "in" / name, [{"text": text} for text in texts])
 
 
-def job(step, **flags):
+def job(step, version=None, **flags):
     def pipeline(p):
-        return p | ReadDocuments("in") | ApplyStep(step) | WriteToParquet("out")
+        return p | ReadDocuments("in") | ApplyStep(step, version=version) | WriteToParquet("out")
 
     return run_pipeline(pipeline, max_reject_fraction=0.5, **flags)[0]
 
@@ -169,6 +169,35 @@ def test_a_change_in_a_declared_file_is_a_change_of_the_step(declared, wrap):
         job(step)
     job(step, overwrite=True)
     assert {row["text"] for row in rows_of(Path("out"))} == set("acx")
+
+
+class Evaluating(Around):
+    def process(self, row):
+        return eval("self.inner.process(row)")
+
+
+def test_an_inner_steps_files_count_although_the_outer_has_no_digest():
+    step = Evaluating(Blocking([Path("lists")]))
+    Path("lists").mkdir()
+    Path("lists/list.csv").write_text("a\n")
+    job(step, version=1)
+    assert not job(step, version=1).is_new
+    Path("lists/list.csv").write_text("b\n")
+    with pytest.raises(JobError, match=r"list\.csv"):
+        job(step, version=1)
+
+
+@pytest.mark.parametrize("kind", ["broken link", "file", "folder"])
+def test_what_cannot_be_read_in_a_declared_folder_is_an_error(kind):
+    (path := Path("lists/closed")).parent.mkdir()
+    if kind == "broken link":
+        path.symlink_to("absent")
+    elif os.geteuid() == 0:
+        pytest.skip("root can read everything")
+    else:
+        (path.touch if kind == "file" else path.mkdir)(0)
+    with pytest.raises(UsageError, match="depends on 'lists/closed', which this machine cannot"):
+        job(Blocking(["lists"]))
 
 
 def test_a_packed_row_has_no_source_file():

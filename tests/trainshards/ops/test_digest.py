@@ -8,7 +8,8 @@ import threading
 
 import pytest
 
-from trainshards.ops.user.digest import NoDigestError, digest_of
+from trainshards.ops.step import Step
+from trainshards.ops.user.digest import NoDigestError, Reach
 
 HELPERS = """
 import re, time
@@ -22,7 +23,7 @@ import dataclasses, enum, functools, importlib.util, logging, re
 import numpy as np
 import helpers
 from helpers import WORDS
-from trainshards.ops.user.digest import digest_of
+from trainshards.ops.user.digest import Reach
 
 LOG, LIMIT, PATTERN, TABLE = logging.getLogger("mine"), 10, re.compile("a+"), np.array([1, 2])
 UNUSED = 1
@@ -62,7 +63,7 @@ def make(captured):
     return functools.partial(step, default=40)
 
 rule = Rule(least=4)
-print(digest_of(make([50.5])))
+print(Reach(make([50.5])).digest())
 """
 CHANGES = [
     *(("60", "61"), ("brief", "long"), ("70", "71"), ("80", "81")),
@@ -116,7 +117,11 @@ def test_comments_lines_folders_and_hash_seeds_do_not(tmp_path):
     ("one", "other"), [(1, True), (1, 1.0), ("a", b"a"), ([1], (1,)), ([[1], 2], [1, [2]])]
 )
 def test_values_that_look_alike_differ(one, other):
-    assert digest_of(one) != digest_of(other)
+    assert Reach(one).digest() != Reach(other).digest()
+
+
+def test_an_integer_of_any_length_has_a_digest():
+    assert Reach([2**20_000]).digest() != Reach([2**20_001]).digest()
 
 
 def test_what_cannot_be_told_is_not_guessed():
@@ -127,4 +132,47 @@ def test_what_cannot_be_told_is_not_guessed():
         lambda: importlib.import_module("a"),
     ):
         with pytest.raises(NoDigestError):
-            digest_of(function)
+            Reach(function).digest()
+
+
+INNER = Step()
+
+
+class Refusing:
+    def __init__(self, step):
+        self.step = step
+
+    def __reduce__(self):
+        raise TypeError("no pickle")
+
+
+def with_an_empty_cell(step):
+    def function():
+        return unset, step
+
+    if step is None:
+        unset = 1
+    return function
+
+
+def with_a_failing_import():
+    import no_such_module
+
+    return no_such_module, INNER
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        [threading.Lock(), INNER],
+        lambda text: (eval(text), INNER),
+        Refusing(INNER),
+        with_an_empty_cell(INNER),
+        with_a_failing_import,
+    ],
+)
+def test_a_step_is_found_behind_what_has_no_digest(function):
+    reach = Reach(function)
+    assert reach.steps == [INNER]
+    with pytest.raises(NoDigestError):
+        reach.digest()

@@ -20,7 +20,7 @@ import types
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from trainshards.core.options import declaration_of
 from trainshards.ops.step import Step
@@ -29,6 +29,7 @@ from trainshards.ops.user.modules import is_users_own, library_digest
 _ATOMS = (type(None), bool, int, float, complex, str, type(Ellipsis), type(NotImplemented))
 # With these, a function reaches code that its bytecode does not show.
 _DYNAMIC = ("globals", "eval", "exec", "__import__", "import_module", "__subclasses__")
+_LOADS_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 # Names in a module or a class that tell where it is, or that repeat what the others say.
 _INCIDENTAL = {
     *("__builtins__", "__cached__", "__file__", "__loader__", "__path__", "__spec__"),
@@ -43,19 +44,11 @@ class NoDigestError(Exception):
     """The function reaches something whose content cannot be told."""
 
 
-def digest_of(value: Any) -> str:
-    """Digests a value, in the same way in every process under one version of Python.
+class Reach:
+    """All the code and the values that a function can reach, found in one walk.
 
-    Raises NoDigestError if the value reaches something whose content cannot be told.
-    """
-    try:
-        return _Digester().digest(value).hex()[:32]
-    except Exception as error:  # any object may define how it is taken apart
-        raise NoDigestError(str(error) or type(error).__name__) from error
-
-
-class Reach(NamedTuple):
-    """What a function can reach, as far as that bears on the files that it reads.
+    The walk goes on past whatever has no digest, since a step that states a version needs none,
+    and its files still count.
 
     Attributes:
         callers: Its code objects, and the names of the packages that it uses.
@@ -64,67 +57,64 @@ class Reach(NamedTuple):
         steps: Each `Step` among its values, itself included.
     """
 
-    callers: set[types.CodeType | str]
-    paths: set[str]
-    caches: tuple[tuple[str, str], ...]
-    steps: list[Step]
-
-
-def reach_of(function: Any) -> Reach:
-    """Walks a function's code and values. If it has no digest, the walk ends where that failed."""
-    digester = _Digester()
-    with suppress(Exception):
-        digester.digest(function)
-    callers: set[types.CodeType | str] = set()
-    caches = []
-    for value in digester.objects():
-        if isinstance(value, types.CodeType):
-            callers.add(value)
-        elif isinstance(value, types.ModuleType):
-            callers.add(value.__name__.partition(".")[0])
-        elif isinstance(value, type | types.FunctionType):
-            callers.add((value.__module__ or "").partition(".")[0])
-        elif isinstance(value, os.PathLike):
-            digester.paths.add(os.fsdecode(value))
-        elif hasattr(type(value), "cache_clear") and is_users_own(value.__module__):
-            caches.append((value.__module__, getattr(value, "__qualname__", "")))
-    steps = [value for value in digester.objects() if isinstance(value, Step)]
-    return Reach(callers, digester.paths, tuple(caches), steps)
-
-
-class _Digester:
-    def __init__(self) -> None:
+    def __init__(self, function: Any) -> None:
+        self.callers: set[types.CodeType | str] = set()
         self.paths: set[str] = set()
+        self.caches: list[tuple[str, str]] = []
+        self.steps: list[Step] = []
+        self._obstacle = ""
         # Holds each object too, so that its id is not used again.
         self._known: dict[int, tuple[Any, bytes]] = {}
         self._path: list[Any] = []
+        self._digest = self._walk(function)
+        self._known.clear()
 
-    def objects(self) -> list[Any]:
-        return [value for value, _ in self._known.values()]
+    def digest(self) -> str:
+        """Gives a digest that is the same in every process under one version of Python.
 
-    def digest(self, value: Any) -> bytes:
-        if type(value) is str and len(value) <= _LONGEST_PATH and self._path:
-            holder = self._path[-1]
-            if not isinstance(holder, list | tuple | set | frozenset | dict) or (
-                len(holder) <= _MOST_PATHS
-            ):
-                self.paths.add(value)
+        Raises NoDigestError if the function reaches something whose content cannot be told.
+        """
+        if self._obstacle:
+            raise NoDigestError(self._obstacle)
+        return self._digest.hex()[:32]
+
+    def _walk(self, value: Any) -> bytes:
+        """Digests a value, and notes all that it meets on the way."""
+        if type(value) is str and self._path and _may_be_path(value, holder=self._path[-1]):
+            self.paths.add(value)
         if type(value) in _ATOMS:
-            return hashlib.sha256(ascii(value).encode()).digest()
+            return hashlib.sha256(_text_of(value).encode()).digest()
         if type(value) in (bytes, bytearray):
             return hashlib.sha256(b"bytes" + value).digest()
         if id(value) not in self._known:
-            name = (
-                value.__qualname__
-                if isinstance(value, type | types.FunctionType)
-                else len(self._path)
-            )
+            is_named = isinstance(value, type | types.FunctionType)
+            name = value.__qualname__ if is_named else len(self._path)
             self._known[id(value)] = value, f"a cycle through {name}".encode()
             self._path.append(value)
-            parts = [type(value).__name__.encode(), *map(self.digest, self._parts(value))]
+            try:
+                self._note(value)
+                parts = [type(value).__name__.encode(), *map(self._walk, self._parts(value))]
+                self._known[id(value)] = value, hashlib.sha256(b"".join(parts)).digest()
+            except Exception as error:  # any object may define how it is taken apart
+                self._obstacle = self._obstacle or str(error) or type(error).__name__
+                with suppress(Exception):  # one that refuses may still hold a step
+                    self._walk(vars(value))
             self._path.pop()
-            self._known[id(value)] = value, hashlib.sha256(b"".join(parts)).digest()
         return self._known[id(value)][1]
+
+    def _note(self, value: Any) -> None:
+        if isinstance(value, types.CodeType):
+            self.callers.add(value)
+        elif isinstance(value, types.ModuleType):
+            self.callers.add(value.__name__.partition(".")[0])
+        elif isinstance(value, type | types.FunctionType):
+            self.callers.add((value.__module__ or "").partition(".")[0])
+        elif isinstance(value, Step):
+            self.steps.append(value)
+        elif isinstance(value, os.PathLike):
+            self.paths.add(os.fsdecode(value))
+        elif hasattr(type(value), "cache_clear") and is_users_own(value.__module__):
+            self.caches.append((value.__module__, getattr(value, "__qualname__", "")))
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if type(value) in (list, tuple):
@@ -132,26 +122,37 @@ class _Digester:
         elif isinstance(value, set | frozenset):
             # Their classes first, or a cycle through one would depend on which member came first.
             yield sorted(set(map(type, value)), key=repr)
-            yield from (
-                type(value),
-                getattr(value, "__dict__", None),
-                b"".join(sorted(map(self.digest, value))),
-            )
+            members = b"".join(sorted(map(self._walk, value)))
+            yield from (type(value), getattr(value, "__dict__", None), members)
         elif type(value) in (dict, types.MappingProxyType):
             yield from (part for item in value.items() for part in item)
+        elif isinstance(value, NoDigestError):  # it stands in for a part that cannot be found
+            raise value
         elif hasattr(type(value), "__beam_jobs_digest__"):
             yield value.__beam_jobs_digest__()
-        elif (
-            is_dataclass(value)
-            and any("option" in one.metadata for one in fields(value))
-            and not isinstance(value, type)
-        ):
+        elif _is_options(value):
             yield type(value)
-            yield from (
-                getattr(value, f.name) for f in fields(value) if declaration_of(f).effect == "rows"
-            )
+            deciding = (one for one in fields(value) if declaration_of(one).effect == "rows")
+            yield from (getattr(value, one.name) for one in deciding)
         else:
             yield from _code_parts(value) or _object_parts(value)
+
+
+def _text_of(atom: Any) -> str:
+    try:
+        return ascii(atom)
+    except ValueError:  # Python refuses to write a very long integer in decimal
+        return hex(atom)
+
+
+def _may_be_path(text: str, holder: Any) -> bool:
+    is_collection = isinstance(holder, list | tuple | set | frozenset | dict)
+    return len(text) <= _LONGEST_PATH and not (is_collection and len(holder) > _MOST_PATHS)
+
+
+def _is_options(value: Any) -> bool:
+    is_instance = is_dataclass(value) and not isinstance(value, type)
+    return is_instance and any("option" in one.metadata for one in fields(value))
 
 
 def _code_parts(value: Any) -> tuple[Any, ...] | None:
@@ -185,20 +186,18 @@ def _code_parts(value: Any) -> tuple[Any, ...] | None:
 
 
 def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    cells = list(map(_content_of, function.__closure__ or ()))
     held = cells, function.__defaults__, function.__kwdefaults__, vars(function)
     # By its globals, since a decorator may have given it another module's name.
     if library := library_digest(function.__globals__.get("__name__", "")):
         return library, function.__qualname__, function.__code__, held
     used: dict[str, Any] = {}
     for code in _nested(function.__code__):
-        if dynamic := [
-            name for name in _DYNAMIC if name in code.co_names and not _is_method(code, name)
-        ]:
-            raise TypeError(f"it uses {dynamic[0]}()")
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for place, step in enumerate(steps):
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            if _is_dynamic(step):
+                used[step.argval] = NoDigestError(f"it uses {step.argval}()")
+            elif step.opname in _LOADS_OF_GLOBALS:
                 used |= _global(function, steps[place:])
             elif step.opname == "IMPORT_NAME":
                 level, members = (earlier.argval for earlier in steps[place - 2 : place])
@@ -206,10 +205,17 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
     return function.__code__, held, used
 
 
-def _is_method(code: types.CodeType, name: str) -> bool:
-    """Whether the code uses the name only as an attribute: `model.eval()` is not Python's eval."""
-    loads = [step.opname for step in dis.get_instructions(code) if step.argval == name]
-    return name in ("eval", "exec") and "LOAD_GLOBAL" not in loads
+def _content_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return NoDigestError("it uses a variable that has no value")
+
+
+def _is_dynamic(step: dis.Instruction) -> bool:
+    """Whether an instruction names one of _DYNAMIC. `model.eval()` is not Python's eval."""
+    is_method = step.argval in ("eval", "exec") and step.opname not in _LOADS_OF_GLOBALS
+    return step.opcode in dis.hasname and step.argval in _DYNAMIC and not is_method
 
 
 def _global(function: types.FunctionType, steps: list[dis.Instruction]) -> dict[str, Any]:
@@ -241,13 +247,15 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def _imported(function: types.FunctionType, name: str, members: Any) -> dict[str, Any]:
     """Finds what an import statement within a function gives it."""
-    name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
-    if library := library_digest(name):
-        return {f"import {name}": library}
-    module = __import__(name, fromlist=members)
-    return {
-        f"import {name} {members}": [getattr(module, m) for m in members] if members else module
-    }
+    try:
+        name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+        if library := library_digest(name):
+            return {f"import {name}": library}
+        module = __import__(name, fromlist=members)
+        given = [getattr(module, member) for member in members] if members else module
+    except Exception as error:  # the import runs the user's code
+        given = NoDigestError(str(error) or type(error).__name__)
+    return {f"import {name} {members}": given}
 
 
 def _object_parts(value: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import uuid
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -46,7 +46,7 @@ class Journal:
 
     folders: tuple[tuple[Location, Location], ...]
     run: str
-    caches: tuple[tuple[str, str], ...] = ()
+    caches: Sequence[tuple[str, str]] = ()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -124,28 +124,36 @@ def used_by_program(reach: Reach, has_version: bool) -> list[Use]:
     ]
 
 
-def declared_files(steps: Iterable[Step]) -> dict[str, str | None]:
-    """Hashes the `files` of these steps, by path. Raises UsageError if one does not exist."""
-    paths: list[str] = []
+def declared_files(steps: Iterable[Step]) -> dict[str, str]:
+    """Hashes the `files` of these steps, by path. Raises UsageError if one cannot be read."""
+    contents = {}
     for step in steps:
         name, files = type(step).__name__, step.files
         if not isinstance(files, list | tuple) or not all(
             isinstance(path, str | os.PathLike) for path in files
         ):
             raise UsageError(f"the files of {name} must be a list of paths, got {files!r}")
-        for path in map(os.fspath, files):
-            if not os.access(path, os.R_OK):
-                raise UsageError(f"{name} depends on {path!r}, which this machine cannot read")
-            paths += _files_within(path) if os.path.isdir(path) else [path]
-    return {path: content_of(path, FILE) for path in sorted(paths)}
+        for given in files:
+            for path in _files_at(os.fspath(given)):
+                if (content := content_of(path, FILE)) is None:
+                    raise UsageError(f"{name} depends on {path!r}, which this machine cannot read")
+                contents[path] = content
+    return dict(sorted(contents.items()))
 
 
-def _files_within(folder: str) -> Iterator[str]:
-    """Leaves out hidden folders and lock files, which change when a model is fetched or opened."""
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        data = (name for name in names if name != "lock.mdb" and not name.endswith(".lock"))
-        yield from (os.path.join(parent, name) for name in data)
+def _files_at(path: str) -> Iterator[str]:
+    """Yields the files within a folder, or else the path itself.
+
+    It leaves out hidden folders and lock files, which change when a model is fetched or opened.
+    """
+    if not (os.path.isdir(path) and os.access(path, os.R_OK)):
+        yield path
+        return
+    for entry in list(os.scandir(path)):
+        is_lock = entry.name == "lock.mdb" or entry.name.endswith(".lock")
+        is_left_out = entry.name.startswith(".") if os.path.isdir(entry) else is_lock
+        if not is_left_out:
+            yield from _files_at(entry.path)
 
 
 def _files_spelled_by(values: set[str]) -> list[str]:
@@ -206,7 +214,7 @@ def content_of(path: str, kind: str) -> str | None:
                 while block := file.read(_READ_BYTES):
                     digest.update(block)
         else:
-            return "not a file" if os.path.exists(path) else None
+            return "not a file" if os.access(path, os.R_OK) else None
     except OSError:
         return None
     return digest.hexdigest()
