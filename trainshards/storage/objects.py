@@ -24,6 +24,8 @@ R = TypeVar("R")
 _ERRNOS = {404: errno.ENOENT, 416: errno.ENOENT, 412: errno.EEXIST}
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 2**16, 2**24
 
+_answered: set["Store"] = set()  # the stores that are known to be there
+
 
 class ObjectInfo(NamedTuple):
     """An entry of a listing. `version` changes when the content does."""
@@ -42,6 +44,11 @@ class Store(ABC):
 
     scheme: ClassVar[str]
     extra: ClassVar[str]  # the extra of this package that installs the client
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker gets its stores from a launcher that has reached them, so it waits for them."""
+        vars(self).update(state)
+        _answered.add(self)
 
     @abstractmethod
     def status_of(self, error: BaseException) -> int | None:
@@ -205,9 +212,20 @@ class ObjectPath:
         It raises FileNotFoundError and FileExistsError as a disk would, and else JobError.
         """
         store = self.store
+
+        def attempt() -> R:
+            try:
+                result = method(self.bucket, *arguments)
+            except Exception as error:
+                if store.status_of(error):
+                    _answered.add(store)
+                raise
+            _answered.add(store)
+            return result
+
         try:
             return with_retries(
-                lambda: method(self.bucket, *arguments), store.is_transient, self._bucket_url
+                attempt, store.is_transient, lambda: store in _answered, self._bucket_url
             )
         except ImportError as error:
             install = f'pip install "beam-jobs[{store.extra}]"'
@@ -217,18 +235,23 @@ class ObjectPath:
         except Exception as error:  # the clients' errors have no base class in common
             if isinstance(error, OSError) and error.filename:  # about a local file
                 raise
-            status, advice = store.status_of(error), ""
-            if store.is_transient(error):
-                advice = "Trying again did not help. Once the store answers, run the command again."
-            elif status == 404 and creates:
-                raise self._no_bucket() from error
-            elif status in _ERRNOS:
-                raise OSError(_ERRNOS[status], os.strerror(_ERRNOS[status]), str(self)) from error
-            elif status in (400, 401, 403) and not creates:
-                # A job reads before it writes, so this is where wrong settings show.
-                advice = f"Check the credentials. {store.endpoint_advice()}"
-            problem = f"A request for {self} failed: {cause_of(error)}"
-            raise JobError(f"{problem}\n{advice}".rstrip()) from error
+            raise self._our_error(error, creates) from error
+
+    def _our_error(self, error: Exception, creates: bool) -> Exception:
+        """Words a client's error, after the last try."""
+        store, status, advice = self.store, self.store.status_of(error), ""
+        if store.is_transient(error) and store not in _answered:
+            advice = "The store has never answered. Check its endpoint, and the network."
+        elif store.is_transient(error):
+            advice = "Trying again did not help. Once the store answers, run the command again."
+        elif status == 404 and creates:
+            return self._no_bucket()
+        elif status in _ERRNOS:
+            return OSError(_ERRNOS[status], os.strerror(_ERRNOS[status]), str(self))
+        elif status in (400, 401, 403) and not creates:
+            # A job reads before it writes, so this is where wrong settings show.
+            advice = f"Check the credentials. {store.endpoint_advice()}"
+        return JobError(f"A request for {self} failed: {cause_of(error)}\n{advice}".rstrip())
 
     def _no_bucket(self) -> JobError:
         problem = f"The bucket {self._bucket_url} does not exist."

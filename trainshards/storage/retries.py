@@ -21,6 +21,7 @@ R = TypeVar("R")
 
 CONNECT_SECONDS, READ_SECONDS = 15.0, 30.0
 PATIENCE_SECONDS = 300.0
+FIRST_ANSWER_SECONDS = 15.0  # a store that has never answered is more likely mistyped than down
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 15.0
 _FEWEST_TRIES = 3  # one try of a large upload may take longer than all the patience
 _QUIET_SECONDS, _NOTICE_SECONDS = 2.0, 60.0
@@ -41,13 +42,25 @@ def giving_up_at(event: threading.Event) -> Iterator[None]:
 
 
 def with_retries(
-    request: Callable[[], R], is_transient: Callable[[BaseException], bool], bucket: str
+    request: Callable[[], R],
+    is_transient: Callable[[BaseException], bool],
+    has_answered: Callable[[], bool],
+    bucket: str,
 ) -> R:
-    """Calls `request` until it succeeds, and else raises its last error. Logs a long wait."""
+    """Calls `request` until it succeeds, and else raises its last error. Logs a long wait.
+
+    It waits for minutes only if the store `has_answered` this request or an earlier one.
+    """
     import tenacity  # it comes with the stores' clients, and local files do not need it
 
     given_up, being_handled = _given_up.get() or threading.Event(), sys.exc_info()[1]
     backoff = tenacity.wait_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
+
+    def is_over(state: Any) -> bool:
+        if not has_answered():
+            return state.seconds_since_start + state.upcoming_sleep >= FIRST_ANSWER_SECONDS
+        is_late = state.seconds_since_start >= PATIENCE_SECONDS
+        return is_late and state.attempt_number >= _FEWEST_TRIES
 
     def before_pause(state: Any) -> None:
         # The clean-up after Ctrl-C or SIGTERM must not hold up the stop.
@@ -62,10 +75,7 @@ def with_retries(
         retry=tenacity.retry_if_exception(is_transient),
         # tenacity's own jitter would draw from the `random` module, which a trainer has seeded.
         wait=lambda state: backoff(state) * random.SystemRandom().uniform(0.5, 1),
-        stop=tenacity.stop_when_event_set(given_up)
-        | (
-            tenacity.stop_after_delay(PATIENCE_SECONDS) & tenacity.stop_after_attempt(_FEWEST_TRIES)
-        ),
+        stop=lambda state: given_up.is_set() or is_over(state),
         sleep=tenacity.sleep_using_event(given_up),
         before_sleep=before_pause,
         reraise=True,

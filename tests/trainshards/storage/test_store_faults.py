@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import signal
 import subprocess
@@ -22,7 +23,7 @@ from trainshards import storage
 from trainshards.errors import JobError
 from trainshards.sink.publishing import lock
 from trainshards.sink.publishing.lock import locked
-from trainshards.storage import gcs, locations, retries
+from trainshards.storage import gcs, locations, objects, retries
 from trainshards.storage.gcs import GCS
 from trainshards.storage.locations import locate
 from trainshards.storage.objects import ObjectPath
@@ -44,6 +45,7 @@ def _short_pauses(monkeypatch):
     monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.005)
     monkeypatch.setattr(retries, "LONGEST_PAUSE_SECONDS", 0.005)
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 20)
+    monkeypatch.setattr(objects, "_answered", set())  # a port may be used again
 
 
 @pytest.fixture(params=["gs", "s3"])
@@ -258,12 +260,37 @@ def test_missing_credentials_are_not_waited_for():
 
 
 def test_a_wrong_endpoint_is_named(scheme, monkeypatch):
-    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(retries, "FIRST_ANSWER_SECONDS", 0)
     port = free_port()
     path = ObjectPath(store_at(scheme, f"http://{LOOPBACK}:{port}"), "bucket", "a")
     with pytest.raises(JobError, match=f"{LOOPBACK}.*{port}") as raised:
         path.info()
     assert "credentials" not in str(raised.value)
+
+
+def down_until(seconds, clock, fault):
+    def decide(request):
+        clock.now += 1
+        return clock.now <= seconds and fault
+
+    return decide
+
+
+def test_a_job_soon_gives_up_on_a_store_that_has_never_answered(tmp_path, folder, proxy, clock):
+    proxy.fault = down_until(1000, clock, "reset")
+    with pytest.raises(JobError, match=r"never answered\. Check its endpoint"):
+        run("codegeex", **flags_for("codegeex", tmp_path / "in"), output=folder)
+    assert 10 <= clock.now <= 20
+
+
+def test_a_store_that_is_busy_from_the_start_is_waited_for(folder, proxy, clock):
+    proxy.fault = down_until(40, clock, 503)
+    assert not (folder / "a").is_file()
+
+
+def test_a_worker_that_starts_during_an_outage_waits(folder, proxy, clock):
+    proxy.fault = down_until(40, clock, "reset")
+    assert not pickle.loads(pickle.dumps(folder / "a")).is_file()
 
 
 def test_writing_to_a_wrong_bucket_says_so_at_once(scheme, proxy):
