@@ -13,6 +13,7 @@ from trainshards.catalog.manifest import Manifest
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.rows import account_of
+from trainshards.formats import FORMATS
 from trainshards.formats.base import Format
 from trainshards.inputs.plan import SKIPPED, skipped_entries
 from trainshards.ops.user.digest import NoDigestError
@@ -20,6 +21,7 @@ from trainshards.ops.user.step import UserStep
 from trainshards.sink.options import Permissions
 from trainshards.sink.provenance.file_lists import clear_lists, stage_list
 from trainshards.sink.provenance.identity import TOKENIZER_COMMIT, make_identity
+from trainshards.sink.provenance.plug_ins import code_of, formats_read_by
 from trainshards.sink.publishing.lock import locked
 from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
@@ -27,6 +29,7 @@ from trainshards.sink.target import OWN_PIPELINE, Command, Target
 from trainshards.storage.listing import is_within
 from trainshards.tasks.finetune.options import virtual_ids
 from trainshards.tokenizer.saved import SavedTokenizer
+from trainshards.trainers import TRAINERS
 from transforms import two_pass
 from transforms.base import PlannedConsumer, PlannedSource, PlannedStep, sources_of
 from transforms.graph import Branch, DescribedTransform, Graph, Node
@@ -209,6 +212,11 @@ class PlannedSink(PlannedConsumer):
                     "and states no version"
                 ) from error
         own = self.transform.describe()
+        trainers = [command.settings, *(entry["settings"] for entry in entries.values())]
+        own["settings"] |= code_of(TRAINERS, (one.get("trainer") for one in trainers))
+        own["settings"] |= code_of(FORMATS, self.transform.shards.format)
+        for source in self.sources:
+            entries[source.node]["settings"] |= code_of(FORMATS, formats_read_by(source.plan))
         if any(entry["settings"].get("version") is not None for entry in entries.values()):
             # Without a digest, nothing shows which options such a step reads.
             own["options"] = {

@@ -70,6 +70,10 @@ class Registry(Mapping[str, T]):
             self._loaded[name] = self._load(name)
         return self._loaded[name]
 
+    def entry_points_of(self, name: str) -> list["EntryPoint"]:
+        """The entry points that declare a name, without importing them. Ours have none."""
+        return [] if name in self.built_in else self._entry_points.get(name, [])
+
     @functools.cached_property
     def _entry_points(self) -> dict[str, list["EntryPoint"]]:
         from importlib.metadata import entry_points  # reading our own outputs does without it

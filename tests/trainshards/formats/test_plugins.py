@@ -141,6 +141,37 @@ def test_a_job_writes_for_its_trainer(installed, tmp_path, job):
 
 
 @slow
+@pytest.mark.parametrize("changed", ["tinytrain.py", "tinytrain-1.0.dist-info/METADATA"])
+def test_an_output_is_out_of_date_once_its_plug_in_changes(output, tmp_path, changed):
+    site, trainer_site = tmp_path / "site", tmp_path / "trainer"
+    options = install(site, "tinytrain", ["tiny = tinytrain:Tiny"])
+    code = MODULE.read_text().replace('Needs("tiny"', 'Needs("parquet"')
+    install(trainer_site, "tinytrain2", trainers=["tinytrain = tinytrain2:TRAINER"], code=code)
+    options["env"]["PYTHONPATH"] += os.pathsep + str(trainer_site)
+    ids = str(write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": ids} for ids in IDS]))
+    bare = str(shutil.copytree(output / "train", tmp_path / "bare"))
+    jobs = {
+        "written": ("convert", {"input": ids, "format": "tiny"}),
+        "read": ("convert", {"input": str(output), "format": "parquet"}),
+        "read bare": ("convert", {"input": bare, "format": "parquet"}),
+        "trained": ("lm_corpus", {"input": ids, "trainer": "tinytrain", "eod_id": 0}),
+        "unrelated": ("convert", {"input": ids, "format": "parquet"}),
+    }
+    program = f"""
+from tests.support.jobs import run
+for name, (job, flags) in {jobs}.items():
+    try:
+        run(job, output=f"{tmp_path}/out/{{name}}", **flags)
+    except trainshards.JobError as error:
+        print(name if "the plug-in tinytrain" in str(error) else error)
+"""
+    assert python(program, options) == python(program, options) == ""
+    for path in (site / changed, trainer_site / changed.replace("tinytrain", "tinytrain2")):
+        path.write_text(path.read_text().replace("1.0", "1.1").replace("no secret", "none"))
+    assert python(program, options).splitlines() == ["written", "read", "read bare", "trained"]
+
+
+@slow
 def test_what_it_does_not_take_is_refused(installed, tmp_path):
     flags = flags_for("finetune", tmp_path / "in") | {"output": tmp_path / "out"}
     ended = command("finetune", trainer="tinytrain", status=2, options=installed, **flags)

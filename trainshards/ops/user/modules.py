@@ -65,8 +65,13 @@ def library_digest(module: str) -> str | None:
     package = module.partition(".")[0]
     if is_users_own(package):
         return None
-    places = _places(package)
-    return _content(*places) if package not in _OURS and _is_installed(places) else package
+    is_library = package not in _OURS and _is_installed(_places(package))
+    return package_digest(package) if is_library else package
+
+
+def package_digest(module: str) -> str:
+    """Digests the files of the package that a module belongs to, wherever that lies."""
+    return _content(*_places(module.partition(".")[0]))
 
 
 def _places(package: str) -> list[Path]:
