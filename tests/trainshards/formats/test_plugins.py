@@ -148,7 +148,7 @@ def test_an_output_is_out_of_date_once_its_plug_in_changes(output, tmp_path, cha
     code = MODULE.read_text().replace('Needs("tiny"', 'Needs("parquet"')
     install(trainer_site, "tinytrain2", trainers=["tinytrain = tinytrain2:TRAINER"], code=code)
     options["env"]["PYTHONPATH"] += os.pathsep + str(trainer_site)
-    ids = str(write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": ids} for ids in IDS]))
+    ids = str(write_jsonl(tmp_path / "ids.jsonl", [{"tokens": ids} for ids in IDS]))
     bare = str(shutil.copytree(output / "train", tmp_path / "bare"))
     jobs = {
         "written": ("convert", {"input": ids, "format": "tiny"}),
