@@ -253,9 +253,9 @@ def _imported(function: types.FunctionType, name: str, members: Any) -> dict[str
             return {f"import {name}": library}
         module = __import__(name, fromlist=members)
         given = [getattr(module, member) for member in members] if members else module
+        return {f"import {name} {members}": given}
     except Exception as error:  # the import runs the user's code
-        given = NoDigestError(str(error) or type(error).__name__)
-    return {f"import {name} {members}": given}
+        return {f"import {name}": NoDigestError(str(error) or type(error).__name__)}
 
 
 def _object_parts(value: Any) -> tuple[Any, ...]:
