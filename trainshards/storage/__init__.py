@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import uuid
@@ -42,40 +43,32 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
     The first error cancels the calls that wait to start or to retry a request.
     """
-    with _threads_for(function, _REQUESTS_AT_ONCE) as submit:
-        return [future.result() for future in list(map(submit, items))]
+    return list(ahead(function, items, sys.maxsize))
 
 
 def ahead(function: Callable[[T], R], items: Iterable[T], count: int) -> Iterator[R]:
-    """Like `map`, but threads work on the next `count` items while the caller is busy."""
-    pending = deque[Future[R]]()
-    with _threads_for(function, count) as submit:
-        for item in items:
-            pending.append(submit(item))
-            if len(pending) > count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    """Like `map`, but up to ten threads work on the next `count` items while the caller is busy.
 
-
-@contextmanager
-def _threads_for(function: Callable[[T], R], count: int) -> Iterator[Callable[[T], Future[R]]]:
-    """Yields a function that submits an item to a pool of `count` threads.
-
-    Leaving the block cancels the calls that wait to start or to retry a request.
+    When the iterator ends or fails, the calls that wait to start or to retry a request are
+    cancelled.
     """
-    ended = threading.Event()
+    pending, ended = deque[Future[R]](), threading.Event()
 
     def work(item: T) -> R:
         with giving_up_at(ended):
             return function(item)
 
-    with ThreadPoolExecutor(count) as pool:
-        try:
-            yield lambda item: pool.submit(work, item)
-        finally:
-            ended.set()
-            pool.shutdown(cancel_futures=True)
+    pool = ThreadPoolExecutor(min(count, _REQUESTS_AT_ONCE))
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        ended.set()
+        pool.shutdown(cancel_futures=True)
 
 
 def write_atomically(
@@ -85,24 +78,12 @@ def write_atomically(
 
     `scratch` is a folder for the temporary file, on the same file system as `path`.
     """
-    if isinstance(path, ObjectPath):
-        with making_folder(scratch) as folder:
-            with open(folder / "object", "wb") as file:
-                file.writelines(parts)
-            path.upload(folder / "object")
-        return
-    assert isinstance(scratch, Path)
-    scratch.mkdir(parents=True, exist_ok=True)
-    temporary = scratch / f"{uuid.uuid4().hex}.tmp"
-    try:
-        with open(temporary, "wb") as file:
-            for part in parts:
-                file.write(part)
-        if durable:
-            sync(temporary)
-        move(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with making_folder(scratch) as folder:
+        with open(folder / "file", "wb") as file:
+            file.writelines(parts)
+        if durable and isinstance(path, Path):
+            sync(folder / "file")
+        move(folder / "file", path)
     if durable:
         sync(path.parent)
 

@@ -1,6 +1,5 @@
 """Goes through the members of a zip or tar file. One that is cut short is always an error."""
 
-import io
 import lzma
 import posixpath
 import stat
@@ -9,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, BinaryIO, NamedTuple
 
 from trainshards.core.display import one_line
@@ -16,6 +16,7 @@ from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.storage.decoding import BLOCK_BYTES, read_blocks
 from trainshards.storage.listing import natural_key
 
+_TAR_READ_BYTES = 2**16  # tarfile copies the rest of a block for each header
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
 
 
@@ -71,7 +72,9 @@ def _zipped(file: BinaryIO, path: str) -> Iterator[Member]:
 
 
 def _tarred(file: BinaryIO, path: str, compression: str | None) -> Iterator[Member]:
-    stream = io.BufferedReader(_Blocks(read_blocks(file, path, compression)), BLOCK_BYTES)
+    # In stream mode tarfile asks only for the next block, and buffers it itself.
+    blocks = read_blocks(file, path, compression, _TAR_READ_BYTES)
+    stream: Any = SimpleNamespace(read=lambda _: next(blocks, b""))
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as archive:
         for info in archive:
             if not info.isdir():
@@ -98,19 +101,3 @@ class _StrictHeader(tarfile.TarInfo):
             if type(error).__name__ == "EOFHeaderError":
                 raise
             raise tarfile.ReadError(error) from error
-
-
-class _Blocks(io.RawIOBase):
-    """A file that reads from an iterator of blocks."""
-
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks, self._left = blocks, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._left = self._left or memoryview(next(self._blocks, b""))
-        size = min(len(buffer), len(self._left))
-        buffer[:size], self._left = self._left[:size], self._left[size:]
-        return size

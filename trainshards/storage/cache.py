@@ -116,7 +116,8 @@ class Cache:
 
     def remove(self, name: str) -> None:
         """Removes an entry, if it is there."""
-        self._remove(Path(self.path_of(name)))
+        Path(self.path_of(name)).unlink(missing_ok=True)
+        self._checksum_file(name).unlink(missing_ok=True)
 
     def large(self, name: str, write: Callable[[Path], int]) -> Path:
         """Gives the path of a large entry, after checking all of it.
@@ -137,7 +138,7 @@ class Cache:
             try:
                 checksum = write(partial)
                 with self._room_for(partial.stat().st_size):
-                    self._checksum_file(path).write_bytes(_CHECKSUM.pack(checksum))
+                    self._checksum_file(name).write_bytes(_CHECKSUM.pack(checksum))
                     partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
@@ -145,16 +146,13 @@ class Cache:
 
     def _is_sound(self, large: Path) -> bool:
         try:
-            return self._checksum_file(large).read_bytes() == _CHECKSUM.pack(crc32c_of_file(large))
+            stored = self._checksum_file(large.name).read_bytes()
+            return stored == _CHECKSUM.pack(crc32c_of_file(large))
         except FileNotFoundError:
             return False
 
-    def _checksum_file(self, large: Path) -> Path:
-        return self.folder / "checksums" / large.name
-
-    def _remove(self, entry: Path) -> None:
-        entry.unlink(missing_ok=True)
-        self._checksum_file(entry).unlink(missing_ok=True)
+    def _checksum_file(self, name: str) -> Path:
+        return self.folder / "checksums" / name
 
     def lock(self, name: str) -> AbstractContextManager[int]:
         """A lock to hold while fetching `name`, so that no other process fetches the same.
@@ -194,13 +192,13 @@ class Cache:
         entries = []
         for entry in os.scandir(self.folder / "entries"):
             with suppress(FileNotFoundError):
-                entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+                entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.name))
         total = kept = 0
         threshold = time.time() + _KEPT_SECONDS / 2
-        for used_at, size, path in sorted(entries, reverse=True):
+        for used_at, size, name in sorted(entries, reverse=True):
             kept += size if used_at > threshold else 0
             if total + size > most or (used_at > threshold and kept > self.limit / 2):
-                self._remove(Path(path))
+                self.remove(name)
             else:
                 total += size
         return total

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from trainshards.core.errors import DamagedFileError
 from trainshards.storage.cache import Cache
 from trainshards.storage.checksums import CHECKED_BYTES, crc32c, crc32c_of_file
 from trainshards.storage.files import InputFile
-from trainshards.storage.objects import SeekableStream
+from trainshards.storage.objects import RangeStream
 
 _BLOCKS_PER_REQUEST = 64  # a store may unpack megabytes of its own to answer even a small one
 
@@ -76,7 +76,11 @@ class CachedFile:
 
     def stream(self) -> BinaryIO:
         """Opens it as a file, for a library. Its end, which holds the index, is kept."""
-        return io.BufferedReader(_CachedStream(self), 1)
+
+        def fetch(span: range) -> bytes:
+            return self.read([span], kept=span.stop == self.file.size)[0]
+
+        return io.BufferedReader(RangeStream(self.file.size, fetch), 1)
 
     def prefetch(self, span: range, kept: Container[int]) -> None:
         """Brings these bytes into the cache. The blocks in `kept` outlast others."""
@@ -191,17 +195,3 @@ def _in_groups(numbers: Iterable[int]) -> list[list[int]]:
     """Splits sorted numbers of blocks into the groups that share a lock."""
     groups = itertools.groupby(numbers, lambda number: number // _BLOCKS_PER_REQUEST)
     return [list(group) for _, group in groups]
-
-
-class _CachedStream(SeekableStream):
-    def __init__(self, file: CachedFile) -> None:
-        super().__init__(file.file.size)
-        self._file = file
-
-    def readinto(self, buffer: Any) -> int:
-        start = min(self._position, self._size)
-        stop = min(start + len(buffer), self._size)
-        (content,) = self._file.read([range(start, stop)], kept=stop == self._size)
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)

@@ -179,7 +179,7 @@ class ObjectPath:
 
     def reader(self, size: int) -> BinaryIO:
         """A seekable stream that fetches ranges on demand. `size` is the object's."""
-        return io.BufferedReader(_Reader(self, size))
+        return io.BufferedReader(RangeStream(size, _ReadAhead(self, size).read))
 
     def write_bytes(self, content: bytes, *, only_new: bool = False) -> None:
         """Stores a small object. With `only_new`, an existing one raises FileExistsError."""
@@ -258,11 +258,11 @@ class ObjectPath:
         return JobError(f"{problem}\n{self.store.endpoint_advice()}".rstrip())
 
 
-class SeekableStream(io.RawIOBase):
-    """A read-only file of a known size. A subclass only has to give `readinto`."""
+class RangeStream(io.RawIOBase):
+    """A read-only file of `size` bytes. `fetch` gives a range's bytes, or the first of them."""
 
-    def __init__(self, size: int) -> None:
-        self._size, self._position = size, 0
+    def __init__(self, size: int, fetch: Callable[[range], bytes | memoryview]) -> None:
+        self._size, self._fetch, self._position = size, fetch, 0
 
     def readable(self) -> bool:
         """Always true."""
@@ -277,28 +277,30 @@ class SeekableStream(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
+    def readinto(self, buffer: Any) -> int:
+        """Fetches the next bytes, and gives their number."""
+        span = range(self._position, min(self._position + len(buffer), self._size))
+        content = self._fetch(span) if span else b""
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
 
-class _Reader(SeekableStream):
+
+class _ReadAhead:
     """Streams an object in few requests, and still reads its first bytes in a small one.
 
     While the reading goes straight on, each request asks for twice as much as the one before.
     """
 
     def __init__(self, path: ObjectPath, size: int) -> None:
-        super().__init__(size)
-        self._path, self._start, self._held = path, 0, memoryview(b"")
+        self._path, self._size, self._start, self._held = path, size, 0, memoryview(b"")
 
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        skip = self._position - self._start
+    def read(self, span: range) -> memoryview:
+        skip = span.start - self._start
         if not 0 <= skip < len(self._held):
             goes_straight_on = skip == len(self._held)
             ahead = min(2 * skip, _LARGEST_READ_BYTES) if goes_straight_on else 0
-            stop = self._position + max(len(buffer), ahead, _FIRST_READ_BYTES)
-            content = self._path.read_bytes(range(self._position, min(stop, self._size)))
-            self._held, self._start, skip = memoryview(content), self._position, 0
-        piece = self._held[skip : skip + len(buffer)]
-        buffer[: len(piece)] = piece
-        self._position += len(piece)
-        return len(piece)
+            stop = span.start + max(len(span), ahead, _FIRST_READ_BYTES)
+            content = self._path.read_bytes(range(span.start, min(stop, self._size)))
+            self._held, self._start, skip = memoryview(content), span.start, 0
+        return self._held[skip : skip + len(span)]
