@@ -259,9 +259,10 @@ def _copy_to_waiting(target: Target, folder: Location, prefix: str = "") -> list
 
 
 def _check_complete(target: Target, total: Tally) -> None:
-    """Raises JobError unless each source arrived as one run, from its first portion to its last."""
-    arrived = [(run.portions.start, run.ends_source) for run in total.arrived]
-    if target.is_planned and arrived != [(first, True) for first in target.first_portions.values()]:
+    """Raises JobError unless each source's portions arrived whole, from its first to its last."""
+    firsts, lasts = target.first_portions.values(), total.last_portions
+    expected = sum(last + 1 - first for first, last in zip(firsts, lasts, strict=False))
+    if target.is_planned and (len(lasts) != len(firsts) or total.whole_portions != expected):
         raise JobError(
             "The runner lost or repeated part of the input, so nothing was published.\n"
             "Run the command again."

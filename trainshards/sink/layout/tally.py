@@ -7,9 +7,8 @@ worker can hold the tally of any job.
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -29,13 +28,6 @@ from trainshards.storage.locations import Location
 _BETWEEN_ADAPTERS = "between ChunksToDicts and DictsToChunks"
 
 CountsByOwner = dict[str, dict[str, int]]
-
-
-class PortionRun(NamedTuple):
-    """Neighbouring portions of one source, each of which was staged whole and once."""
-
-    portions: range
-    ends_source: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +57,15 @@ class Tally:
 
     Attributes:
         group: The number of its first group.
-        arrived: The portions that were staged, by which the layout sees that none is missing.
+        whole_portions: The number of portions of which no chunk is missing or repeated.
+        last_portions: The portions that end a source, in order.
         rejects: The files with the rejects of its groups.
     """
 
     group: int
     totals: Totals
-    arrived: list[PortionRun]
+    whole_portions: int
+    last_portions: list[int]
     rejects: list[Location]
     splits: dict[str, SplitChunks]
 
@@ -81,10 +75,12 @@ def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
     receipts = storage.for_each(target.output, lambda name: load_receipt(target, name), names)
     # The runner gives the names in any order. The keys restore that of the input.
     receipts.sort(key=lambda receipt: (receipt.key, receipt.name))
-    arrived = _joined(_whole_portions(receipts)) if target.is_planned else []
+    portions = itertools.groupby((one.key for one in receipts), lambda key: key.path[0])
+    whole = sum(is_whole(list(keys), 1) for _, keys in portions) if target.is_planned else 0
+    last = sorted({one.key.path[0] for one in receipts if one.ends_source})
     rejects = gather_rejects(target, group, receipts)
     splits = {split: _chunks_of(split, receipts) for split in {one.split for one in receipts}}
-    return Tally(group, _added(receipts), arrived, [rejects], splits)
+    return Tally(group, _added(receipts), whole, last, [rejects], splits)
 
 
 def add_tallies(unordered: Iterable[Tally], records: int = 0) -> Tally:
@@ -99,7 +95,8 @@ def add_tallies(unordered: Iterable[Tally], records: int = 0) -> Tally:
     return Tally(
         0,
         _added([tally.totals for tally in tallies]),
-        _joined(one for tally in tallies for one in tally.arrived),
+        sum(tally.whole_portions for tally in tallies),
+        [one for tally in tallies for one in tally.last_portions],
         [one for tally in tallies for one in tally.rejects],
         {split: _concatenated(splits[split]) for split in sorted(splits)},
     )
@@ -144,25 +141,6 @@ def _concatenated(parts: list[SplitChunks]) -> SplitChunks:
         [shard for part in parts for shard in part.shards],
         tuple(dict.fromkeys(one for part in parts for one in part.numbered)),
     )
-
-
-def _whole_portions(receipts: Sequence[Receipt]) -> Iterator[PortionRun]:
-    """Yields each portion of which no chunk is missing or repeated."""
-    for portion, of_portion in itertools.groupby(receipts, lambda receipt: receipt.key.path[0]):
-        own = list(of_portion)
-        if is_whole([receipt.key for receipt in own], 1):
-            yield PortionRun(range(portion, portion + 1), own[0].ends_source)
-
-
-def _joined(runs: Iterable[PortionRun]) -> list[PortionRun]:
-    """Joins the runs that go on from each other. A source that arrived whole becomes one run."""
-    joined: list[PortionRun] = []
-    for run in runs:
-        if joined and not joined[-1].ends_source and joined[-1].portions.stop == run.portions.start:
-            joined[-1] = run._replace(portions=range(joined[-1].portions.start, run.portions.stop))
-        else:
-            joined.append(run)
-    return joined
 
 
 def sort_counts(
