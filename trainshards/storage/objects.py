@@ -24,6 +24,8 @@ R = TypeVar("R")
 _ERRNOS = {404: errno.ENOENT, 416: errno.ENOENT, 412: errno.EEXIST}
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 2**16, 2**24
 
+_answered: set["Store"] = set()  # the stores that are known to be there
+
 
 class ObjectInfo(NamedTuple):
     """An entry of a listing. `version` changes when the content does."""
@@ -42,6 +44,11 @@ class Store(ABC):
 
     scheme: ClassVar[str]
     extra: ClassVar[str]  # the extra of this package that installs the client
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker gets its stores from a launcher that has reached them, so it waits for them."""
+        vars(self).update(state)
+        _answered.add(self)
 
     @abstractmethod
     def status_of(self, error: BaseException) -> int | None:
@@ -172,7 +179,7 @@ class ObjectPath:
 
     def reader(self, size: int) -> BinaryIO:
         """A seekable stream that fetches ranges on demand. `size` is the object's."""
-        return io.BufferedReader(_Reader(self, size))
+        return io.BufferedReader(RangeStream(size, _ReadAhead(self, size).read))
 
     def write_bytes(self, content: bytes, *, only_new: bool = False) -> None:
         """Stores a small object. With `only_new`, an existing one raises FileExistsError."""
@@ -205,9 +212,20 @@ class ObjectPath:
         It raises FileNotFoundError and FileExistsError as a disk would, and else JobError.
         """
         store = self.store
+
+        def attempt() -> R:
+            try:
+                result = method(self.bucket, *arguments)
+            except Exception as error:
+                if store.status_of(error):
+                    _answered.add(store)
+                raise
+            _answered.add(store)
+            return result
+
         try:
             return with_retries(
-                lambda: method(self.bucket, *arguments), store.is_transient, self._bucket_url
+                attempt, store.is_transient, lambda: store in _answered, self._bucket_url
             )
         except ImportError as error:
             install = f'pip install "beam-jobs[{store.extra}]"'
@@ -217,29 +235,34 @@ class ObjectPath:
         except Exception as error:  # the clients' errors have no base class in common
             if isinstance(error, OSError) and error.filename:  # about a local file
                 raise
-            status, advice = store.status_of(error), ""
-            if store.is_transient(error):
-                advice = "Trying again did not help. Once the store answers, run the command again."
-            elif status == 404 and creates:
-                raise self._no_bucket() from error
-            elif status in _ERRNOS:
-                raise OSError(_ERRNOS[status], os.strerror(_ERRNOS[status]), str(self)) from error
-            elif status in (400, 401, 403) and not creates:
-                # A job reads before it writes, so this is where wrong settings show.
-                advice = f"Check the credentials. {store.endpoint_advice()}"
-            problem = f"A request for {self} failed: {cause_of(error)}"
-            raise JobError(f"{problem}\n{advice}".rstrip()) from error
+            raise self._our_error(error, creates) from error
+
+    def _our_error(self, error: Exception, creates: bool) -> Exception:
+        """Words a client's error, after the last try."""
+        store, status, advice = self.store, self.store.status_of(error), ""
+        if store.is_transient(error) and store not in _answered:
+            advice = "The store has never answered. Check its endpoint, and the network."
+        elif store.is_transient(error):
+            advice = "Trying again did not help. Once the store answers, run the command again."
+        elif status == 404 and creates:
+            return self._no_bucket()
+        elif status in _ERRNOS:
+            return OSError(_ERRNOS[status], os.strerror(_ERRNOS[status]), str(self))
+        elif status in (400, 401, 403) and not creates:
+            # A job reads before it writes, so this is where wrong settings show.
+            advice = f"Check the credentials. {store.endpoint_advice()}"
+        return JobError(f"A request for {self} failed: {cause_of(error)}\n{advice}".rstrip())
 
     def _no_bucket(self) -> JobError:
         problem = f"The bucket {self._bucket_url} does not exist."
         return JobError(f"{problem}\n{self.store.endpoint_advice()}".rstrip())
 
 
-class SeekableStream(io.RawIOBase):
-    """A read-only file of a known size. A subclass only has to give `readinto`."""
+class RangeStream(io.RawIOBase):
+    """A read-only file of `size` bytes. `fetch` gives a range's bytes, or the first of them."""
 
-    def __init__(self, size: int) -> None:
-        self._size, self._position = size, 0
+    def __init__(self, size: int, fetch: Callable[[range], bytes | memoryview]) -> None:
+        self._size, self._fetch, self._position = size, fetch, 0
 
     def readable(self) -> bool:
         """Always true."""
@@ -254,28 +277,30 @@ class SeekableStream(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
+    def readinto(self, buffer: Any) -> int:
+        """Fetches the next bytes, and gives their number."""
+        span = range(self._position, min(self._position + len(buffer), self._size))
+        content = self._fetch(span) if span else b""
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
 
-class _Reader(SeekableStream):
+
+class _ReadAhead:
     """Streams an object in few requests, and still reads its first bytes in a small one.
 
     While the reading goes straight on, each request asks for twice as much as the one before.
     """
 
     def __init__(self, path: ObjectPath, size: int) -> None:
-        super().__init__(size)
-        self._path, self._start, self._held = path, 0, memoryview(b"")
+        self._path, self._size, self._start, self._held = path, size, 0, memoryview(b"")
 
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        skip = self._position - self._start
+    def read(self, span: range) -> memoryview:
+        skip = span.start - self._start
         if not 0 <= skip < len(self._held):
             goes_straight_on = skip == len(self._held)
             ahead = min(2 * skip, _LARGEST_READ_BYTES) if goes_straight_on else 0
-            stop = self._position + max(len(buffer), ahead, _FIRST_READ_BYTES)
-            content = self._path.read_bytes(range(self._position, min(stop, self._size)))
-            self._held, self._start, skip = memoryview(content), self._position, 0
-        piece = self._held[skip : skip + len(buffer)]
-        buffer[: len(piece)] = piece
-        self._position += len(piece)
-        return len(piece)
+            stop = span.start + max(len(span), ahead, _FIRST_READ_BYTES)
+            content = self._path.read_bytes(range(span.start, min(stop, self._size)))
+            self._held, self._start, skip = memoryview(content), span.start, 0
+        return self._held[skip : skip + len(span)]
