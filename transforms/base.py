@@ -204,8 +204,8 @@ class StepTransform(DescribedTransform):
     """The transform that puts a step into a pipeline.
 
     `work` is the step: a frozen dataclass that extends `Step`, and whose fields go into the
-    fingerprint. It is called with a chunk, and gives one chunk or several. The local runner calls
-    its `setup` ahead of time, and elsewhere it loads what it needs on first use.
+    fingerprint. It is called with each chunk that has rows, and gives one chunk or several. The
+    local runner calls its `setup` ahead of time, and elsewhere it loads what it needs on first use.
 
     Attributes:
         also_writes: Formats for the auxiliary columns that it makes.

@@ -308,8 +308,11 @@ ChunkFunction = Callable[[Chunk], Chunk | Iterable[Chunk]]
 
 
 def apply_all(chunk: Chunk, functions: Sequence[ChunkFunction]) -> Iterator[Chunk]:
-    """Passes a chunk through functions, each of which gives one chunk or several."""
-    if not functions:
+    """Passes a chunk through functions, each of which gives one chunk or several.
+
+    A chunk without rows may lack its columns, so it goes past them and only carries its account.
+    """
+    if not (functions and chunk.table.num_rows):
         yield chunk
         return
     result = functions[0](chunk)

@@ -31,8 +31,6 @@ class Selection(Step):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Auxiliary columns stay too. Raises JobError if a named column is missing."""
-        if not chunk.table.num_rows:
-            return chunk
         names = [find_column(chunk.table, name).name for name in self.columns]
         names += auxiliary_names(chunk.table)
         return chunk.with_table(chunk.table.select(names))
@@ -54,8 +52,6 @@ class Redeclaration(Step):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Leaves the values alone. To be aligned, both columns must be flat lists of numbers."""
-        if not chunk.table.num_rows:
-            return chunk
         column = find_column(chunk.table, self.column)
         if self.aligned_with is not None:
             require_paddable(column)

@@ -83,9 +83,8 @@ class Fit(FitOptions, Step):
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Rejects records with bad ids or masks, and yields the rows in chunks of bounded size."""
-        if chunk.table.num_rows:
-            name = self.column or ids_column(chunk.table).name
-            chunk = self._checked(chunk, name)
+        name = self.column or ids_column(chunk.table).name
+        chunk = self._checked(chunk, name)
         if not chunk.table.num_rows:
             yield chunk
             return

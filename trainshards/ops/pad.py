@@ -79,8 +79,6 @@ class Pad(Step):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Rejects records with nulls or misaligned columns, and counts the tokens that it cuts."""
-        if not chunk.table.num_rows:
-            return chunk
         pads = {self.column: self.pad_id, **self.also}
         named = [replace(find_column(chunk.table, name), pad=pad) for name, pad in pads.items()]
         aligned = [c for c in aligned_columns(chunk.table, self.column) if c.name not in pads]

@@ -133,8 +133,6 @@ class Tokenization(Step):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Tokenizes the texts, and adds any BOS and EOD that they do not have already."""
-        if not chunk.table.num_rows:
-            return chunk
         column, output, special = self.column, self.output, self.add_special_tokens
         require_free(kept_in(chunk.table, [column]), [output])
         is_text = find_column(chunk.table, column).describe() == "string"

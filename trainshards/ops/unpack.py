@@ -90,8 +90,6 @@ class Unpacking(Step):
         self, chunk: Chunk, make_rows: Callable[[Chunk, list[Column], Ragged], Chunk]
     ) -> Chunk:
         """Finds the lengths of each row's sequences, from which `make_rows` makes the new rows."""
-        if not chunk.table.num_rows:
-            return chunk
         columns = columns_of(chunk.table)
         recorded = with_role(columns, SEQ_LENGTHS)
         if own := trainers_columns(columns):
@@ -149,8 +147,8 @@ def trainers_columns(columns: Sequence[Column]) -> list[Column]:
 
 
 def has_seq_lengths(chunk: Chunk) -> bool:
-    """Whether the chunk has rows, and they record the lengths of their sequences."""
-    return bool(chunk.table.num_rows and with_role(columns_of(chunk.table), SEQ_LENGTHS))
+    """Whether the rows record the lengths of their sequences."""
+    return bool(with_role(columns_of(chunk.table), SEQ_LENGTHS))
 
 
 def counting_ended(chunk: Chunk, added: Array) -> Chunk:

@@ -65,7 +65,7 @@ class HeldOut:
 
     def check(self, chunk: Chunk) -> None:
         """Raises JobError if a training row holds a document that another input holds out."""
-        entries = records_in(chunk.table) if chunk.table.num_rows else None
+        entries = records_in(chunk.table)
         if entries is None:
             hashes, rows = _hashes_in(chunk.table, self.eod_id)
         else:  # conversations belong together if they have the same first question
@@ -175,7 +175,7 @@ class ValidationSplit(Step):
         A split by whole rows would put a document and its copy on different sides.
         """
         unpacking, has_lengths = self.unpacking, has_seq_lengths(chunk)
-        if chunk.table.num_rows and (has_lengths or unpacking.may_have_pieces):
+        if has_lengths or unpacking.may_have_pieces:
             ids, sequences = ids_column(chunk.table), unpacking.sequences(chunk)
             if unpacking.earlier:
                 rows = Ragged.from_arrow(sequences.table[ids.name])
@@ -204,8 +204,6 @@ class ValidationSplit(Step):
 
     def _by_tail(self, chunk: Chunk) -> list[Chunk]:
         """Cuts the share, rounded up, off the end of each document. Its first token stays."""
-        if not chunk.table.num_rows:
-            return [chunk]
         ids, eod_id = ids_column(chunk.table), self.unpacking.eod_id
         if ids.pad is not None or has_seq_lengths(chunk):
             raise JobError("`split_by=tail` needs documents, and these rows are padded or packed.")
@@ -261,7 +259,7 @@ def _content_hashes(chunk: Chunk) -> Array:
     numbered = {one.column for one in chunk.numbered}
     columns = [
         column
-        for column in (columns_of(chunk.table) if chunk.table.num_rows else ())
+        for column in columns_of(chunk.table)
         if not (column.is_auxiliary or column.name in numbered)
         and (column.role != METADATA or column.name in chunk.kept_content)
     ]
@@ -275,8 +273,6 @@ def _content_hashes(chunk: Chunk) -> Array:
 
 def _field_hashes(chunk: Chunk, name: str) -> Array:
     """Gives each row the hash of its record's field: from a column, or else from the source."""
-    if not chunk.table.num_rows:
-        return np.empty(0, np.uint64)
     if column := spelling_of(name, chunk.table.column_names):
         records = chunk.places.record_ordinals()
         return field_hashes(chunk.table[column])[np.searchsorted(records, records)]

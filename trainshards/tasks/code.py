@@ -22,8 +22,6 @@ class LanguageTag(Step):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Counts as `untagged` the documents whose extension gives no tag."""
-        if not chunk.table.num_rows:
-            return chunk.counting(untagged=0)
         column, origins = find_column(chunk.table, self.column), chunk.places.origins
         tags = [
             tag_for_suffix(suffix_of(o.path)) if self.tag is None else self.tag for o in origins

@@ -102,8 +102,6 @@ class WordCount(Step):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Puts the counts in the auxiliary column that the bin format writes."""
-        if not chunk.table.num_rows:
-            return chunk
         texts = chunk.table[find_column(chunk.table, self.column).name]
         text = Ragged.from_arrow(texts.fill_null(""))
         # A word starts at each byte above the space that follows a space or begins a text.

@@ -60,17 +60,15 @@ class BertFeatures(BertOptions, Step):
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields the rows in chunks of bounded size. A random B comes from this chunk too."""
         encoder = encoder_for(self.tokenizer)
-        if chunk.table.num_rows:
-            chunk, corpus = tokenize_documents(chunk, encoder)
+        chunk, corpus = tokenize_documents(chunk, encoder)
         if not chunk.table.num_rows:
             yield chunk
             return
         chunk = _noting_weak_pairs(chunk, corpus)
         chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
         random = _generator(self.seed, chunk)
-        kept = kept_in(
-            chunk.table, ["text"]
-        )  # a row gets the fields of its first segment's document
+        # A row gets the fields of its first segment's document.
+        kept = kept_in(chunk.table, ["text"])
         pieces = self._pieces(corpus, vocabulary_of(encoder), random)
         yield from chunk.divided((with_kept(table, kept, rows), rows) for table, rows in pieces)
 

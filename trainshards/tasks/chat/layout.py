@@ -217,9 +217,6 @@ class ChatLayout(Step):
 
         Padding makes a chunk larger, so the result comes in pieces.
         """
-        if not chunk.table.num_rows:
-            yield chunk
-            return
         kind = self._kind_of(chunk.table)
         if kind is Kind.PROMPTS:
             yield self._with_prompts(chunk)

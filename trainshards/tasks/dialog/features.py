@@ -53,9 +53,8 @@ class DialogFeatures(DialogOptions, Step):
     def __call__(self, chunk: Chunk) -> Chunk:
         """Cuts the context on the left and the rest on the right. Rejects an empty context."""
         encoder = encoder_for(self.tokenizer)
-        if chunk.table.num_rows:
-            chunk = _without_empty_contexts(chunk.with_table(_normalized(chunk.table)))
-            chunk = reject_long_words(chunk, encoder, ["context", "knowledge", "target"])
+        chunk = _without_empty_contexts(chunk.with_table(_normalized(chunk.table)))
+        chunk = reject_long_words(chunk, encoder, ["context", "knowledge", "target"])
         if not chunk.table.num_rows:
             return chunk
         context = contiguous(chunk.table["context"])

@@ -49,7 +49,7 @@ class PairEncoding(Step):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Puts a space before the completion, and any BOS after the context, as LoRA does."""
-        if chunk.table.num_rows and self.tokenizer:
+        if self.tokenizer:
             sides = ["context_text", "completion_text"]
             chunk = reject_long_words(chunk, encoder_for(self.tokenizer), sides)
         if not chunk.table.num_rows:
@@ -149,8 +149,6 @@ class PairPadding(PairLayout, Step):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Replaces the two sides with padded columns, and adds an `id` for the sink to number."""
-        if not chunk.table.num_rows:
-            return chunk
         sides = [Ragged.from_arrow(chunk.table[side]) for side in ("context", "completion")]
         arrays = {"id": np.arange(chunk.table.num_rows), **self.arrays(*sides)}
         columns = {}
@@ -179,8 +177,6 @@ class CompletionCheck(Step):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Counts the empty completions as `empty_masks`, and changes no row that it keeps."""
-        if not chunk.table.num_rows:
-            return chunk
         is_empty = Ragged.from_arrow(chunk.table["completion"]).lengths == 0
         return _drop_untrainable(chunk, is_empty, self.for_training)
 

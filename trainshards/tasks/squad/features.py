@@ -77,8 +77,7 @@ class SquadFeatures(SquadOptions, Step):
 
         It rejects an empty question or context, and for training an answer that is misplaced.
         """
-        if chunk.table.num_rows:
-            chunk = _without_long_texts(_with_defaults(chunk), self._encoder().cutter.most_bytes)
+        chunk = _without_long_texts(_with_defaults(chunk), self._encoder().cutter.most_bytes)
         if chunk.table.num_rows:
             chunk, questions, contexts = self._prepared(chunk)
         if chunk.table.num_rows and not self.is_training:

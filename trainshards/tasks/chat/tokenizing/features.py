@@ -88,9 +88,6 @@ class ChatEncoding(Step):
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields pieces of bounded size, since a template may repeat a conversation many times."""
-        if not chunk.table.num_rows:
-            yield chunk
-            return
         encoder = chat_encoder(self.tokenizer, self.template, self.masks, self.backend)
         keeps_input = self.limits.too_long == "drop_turns"
         waiting: deque[_Batch] = deque()  # `divided` looks one piece ahead
