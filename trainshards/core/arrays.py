@@ -1,6 +1,7 @@
 """Ragged arrays, moved between Arrow and NumPy without touching single rows."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,14 @@ class Ragged(NamedTuple):
         """Makes a row of each of the matrix's rows, without copying if it is contiguous."""
         rows, width = matrix.shape
         return cls(matrix.reshape(-1), np.arange(rows + 1, dtype=np.int64) * width)
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        """Puts the rows of the parts one after the other. A single part is not copied."""
+        if len(parts) == 1:
+            return parts[0]
+        values = np.concatenate([part.values for part in parts])
+        return cls.from_lengths(values, np.concatenate([part.lengths for part in parts]))
 
     @classmethod
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
@@ -77,6 +86,11 @@ class Ragged(NamedTuple):
     def ranges(self, rows: Array, starts: Array | int, lengths: Array) -> "Ragged":
         """Copies, for each i, `lengths[i]` elements of the row `rows[i]` from `starts[i]` on."""
         return gather_ranges(self.values, self.offsets[rows] + starts, lengths)
+
+    def take(self, rows: Array, most: int | None = None) -> "Ragged":
+        """Copies the rows at these indices, each cut to its first `most` elements."""
+        lengths = self.lengths[rows]
+        return self.ranges(rows, 0, lengths if most is None else np.minimum(lengths, most))
 
     def extended(self, counts: Array, value: int) -> "Ragged":
         """Appends `counts[i]` times `value` to row i."""
@@ -186,11 +200,6 @@ def ends_with(rows: Ragged, token: int) -> Array:
     flags = rows.lengths > 0
     flags[flags.copy()] = rows.values[rows.offsets[1:][flags] - 1].astype(np.int64) == token
     return flags
-
-
-def ending_with(rows: Ragged, token: int, always: Array) -> Ragged:
-    """Appends a token to each row that does not end with it yet, or is flagged `always`."""
-    return rows.extended((always | ~ends_with(rows, token)).astype(np.int64), token)
 
 
 def ranks_within(counts: Array) -> tuple[Array, Array]:

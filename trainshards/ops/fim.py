@@ -60,36 +60,29 @@ class Fim(FimOptions):
         texts = cells.to_pylist()
         is_chosen = self._draws(texts)[0] < self.fim_rate
         owners, encoder = np.arange(len(texts)), encoder_for(tokenizer)
-        budget = 0 if room is None else room - len(FIM_TOKENS) - _SLACK
-        budget = max(1, budget - sum(map(len, encoder.around)) * special)
+        framing = sum(map(len, encoder.around)) if special else 0
+        budget = max(1, (room or 0) - framing - len(FIM_TOKENS) - _SLACK)
         if room is not None:
             # Measured first, so that most long texts need not be encoded whole as well.
             is_long = is_chosen & (pc.binary_length(cells).to_numpy() > _USUAL_TOKEN_BYTES * room)
             texts, sources = _in_sections(texts, is_long, budget, encoder, backend, 1)
             owners = owners[sources]
-        rows, notices = self._rearranged(tokenizer, texts, is_chosen[owners], special, backend)
+        rows, notices = self._rearranged(tokenizer, texts, is_chosen[owners], backend)
         # Sections are measured by their lines, which can fall short. Those are then cut again.
-        while room is not None and (too_long := is_chosen[owners] & (rows.lengths > room)).any():
+        limit = np.inf if room is None else room - framing
+        while (too_long := is_chosen[owners] & (rows.lengths > limit)).any():
             texts, sources = _in_sections(texts, too_long, budget, encoder, backend, 2)
             is_new = too_long[sources]
             new_texts = list(itertools.compress(texts, is_new))
-            new_rows, _ = self._rearranged(tokenizer, new_texts, is_new[is_new], special, backend)
-            both = Ragged.from_lengths(
-                np.concatenate([rows.values, new_rows.values]),
-                np.concatenate([rows.lengths, new_rows.lengths]),
-            )
+            new_rows, _ = self._rearranged(tokenizer, new_texts, is_new[is_new], backend)
             order = np.where(is_new, len(too_long) + np.cumsum(is_new) - 1, sources)
-            rows, owners = both.ranges(order, 0, both.lengths[order]), owners[sources]
+            rows, owners = Ragged.stacked([rows, new_rows]).take(order), owners[sources]
+        rows = encoder.framed(rows) if special else rows
         notices += _size_notices(tokenizer)
         return FimRows(rows, np.bincount(owners), int(is_chosen.sum()), notices)
 
     def _rearranged(
-        self,
-        tokenizer: SavedTokenizer,
-        texts: list[str],
-        is_cut: Array,
-        special: bool,
-        backend: str,
+        self, tokenizer: SavedTokenizer, texts: list[str], is_cut: Array, backend: str
     ) -> tuple[Ragged, list[Notice]]:
         """Cuts at two uniformly chosen characters, and encodes each of the three parts alone."""
         _, order, *cuts = self._draws(texts)
@@ -110,9 +103,6 @@ class Fim(FimOptions):
         marks = [repeated_where(is_cut, np.array([ids[name]], np.int32)) for name in FIM_TOKENS]
         parts = [marks[0], prefix_where(~is_spm), marks[1], suffix]
         parts += [marks[2], prefix_where(is_spm), middle]
-        if special:
-            before, after = (repeated_where(np.ones(len(texts), bool), one) for one in first.around)
-            parts = [before, *parts, after]
         return join_rows(*parts), notices
 
     def _draws(self, texts: list[str]) -> list[Array]:

@@ -19,9 +19,7 @@ from trainshards.core.arrays import (
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     LABELS,
-    auxiliary,
     find_column,
-    redeclared,
     token_column,
     with_columns,
 )
@@ -34,8 +32,6 @@ from trainshards.ops.text_checks import count_lost, count_markers, count_unknown
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.special_tokens import tokens_in_text
-
-_WAS_TEXT = auxiliary("was_text", "bool")
 
 
 def encode_column(
@@ -144,9 +140,8 @@ class Tokenization(Step):
             return chunk
         # The room leaves space for an EOD, even where the step that packs the rows will add it.
         room = self.fim_length and self.fim_length - len(self.bos_ids) - 1
-        marks = {_WAS_TEXT: chunk.table[column].is_valid()}
         chunk = encode_column(
-            chunk.with_table(with_columns(chunk.table, marks)),
+            chunk,
             self.tokenizer,
             column,
             output,
@@ -156,17 +151,15 @@ class Tokenization(Step):
             room=room,
         )
         rows = Ragged.from_arrow(chunk.table[output])
-        was_text = chunk.table[_WAS_TEXT.name].to_numpy()
-        table = chunk.table.drop_columns([n for n in (_WAS_TEXT.name, column) if n != output])
-        framed = self._framed(rows, was_text)
-        table = with_columns(table, {token_column(output): framed.to_arrow()})
+        was_text = chunk.table[column].is_valid().to_numpy()
+        table = chunk.table if column == output else chunk.table.drop_columns(column)
         # Ids in a column with a name such as `labels` get that role.
         (usual,) = usual_roles([token_column(output).bare], lambda *_: False)
-        if usual.role == LABELS:
-            table = redeclared(table, [usual])
+        declared = usual if usual.role == LABELS else token_column(output)
+        table = with_columns(table, {declared: self._framed(rows, was_text).to_arrow()})
         is_empty = rows.lengths == 0
         if special and self.tokenizer:
-            around = len(encoder_for(self.tokenizer).reference.encode(""))
+            around = sum(map(len, encoder_for(self.tokenizer).around))
             is_empty |= was_text & (rows.lengths <= around)
         chunk = chunk.with_table(table).rejecting(is_empty, "the document has no token")
         return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)

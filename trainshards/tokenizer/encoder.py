@@ -6,7 +6,6 @@ text on which it fails goes to tokenizers.
 """
 
 import functools
-import itertools
 import json
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -50,7 +49,7 @@ _LIBRARIES: dict[str, Callable[[str, bool], Backend]] = {  # the faster first
 }
 
 Texts: TypeAlias = Sequence[str] | pa.Array | pa.ChunkedArray
-_Route = Callable[[pa.Array, bool], Ragged]
+_Route = Callable[[pa.Array], Ragged]
 
 _encoders: dict[tuple[str, bool, bool, bool], "Encoder"] = {}
 
@@ -109,20 +108,14 @@ class Encoder(ReferenceEncoder):
         self, texts: Texts, *, add_special_tokens: bool = False, backend: str = "auto"
     ) -> tuple[Ragged, list[Notice]]:
         """Returns the ids, and notices. "auto" checks its short cuts on a sample of the texts."""
-        texts = _as_array(texts)
-        if self.only_backend:
-            name = self.only_backend.name
-            said = [] if backend == "auto" else [_NO_CHOICE.format(name)]
-            rows = self._with_special(self.only_backend.encode(texts), add_special_tokens)
-            return rows, [*self.notices, *said, BackendUsed(name)]
-        fast, notices = self._backend_for(texts, add_special_tokens, backend)
-        used: set[str] = set()
-        if fast:
-            route = functools.partial(self._encode_fast, fast, used=used)
-            rows = self._cutting_long(texts, route, add_special_tokens, _FAST_BATCH_BYTES)
-        else:
-            rows = self._encode_plainly(texts, add_special_tokens)
-        return rows, [*self.notices, *notices, *map(BackendUsed, sorted(used or {_REFERENCE}))]
+        rows, notices = self._encode_bare(_as_array(texts), backend)
+        return self.framed(rows) if add_special_tokens else rows, [*self.notices, *notices]
+
+    def framed(self, rows: Ragged) -> Ragged:
+        """Puts the tokenizer's special tokens, such as [CLS] and [SEP], around each row."""
+        count = len(rows.lengths)
+        before, after = (Ragged.from_matrix(np.tile(ids, (count, 1))) for ids in self.around)
+        return join_rows(before, rows, after)
 
     def encode_distinct(
         self, texts: pa.Array | pa.ChunkedArray, **options: Any
@@ -135,11 +128,24 @@ class Encoder(ReferenceEncoder):
     def load_backend(self, name: str) -> None:
         """Does now what the first call of `encode` with this backend would have to do."""
         if not self.only_backend:
-            self._backend_for(_as_array(["a"]), False, name)
+            self._backend_for(_as_array(["a"]), name)
 
-    def _backend_for(
-        self, texts: pa.Array, add_special_tokens: bool, name: str
-    ) -> tuple[Backend | None, list[str]]:
+    def _encode_bare(self, texts: pa.Array, backend: str) -> tuple[Ragged, list[Notice]]:
+        """Gives the ids without special tokens around them, and the notices of this call."""
+        if self.only_backend:
+            name = self.only_backend.name
+            said = [] if backend == "auto" else [_NO_CHOICE.format(name)]
+            return self.only_backend.encode(texts), [*said, BackendUsed(name)]
+        fast, notices = self._backend_for(texts, backend)
+        used: set[str] = set()
+        if fast:
+            route = functools.partial(self._encode_fast, fast, used=used)
+            rows = self._cutting_long(texts, route, _FAST_BATCH_BYTES)
+        else:
+            rows = self._encode_plainly(texts)
+        return rows, [*notices, *map(BackendUsed, sorted(used or {_REFERENCE}))]
+
+    def _backend_for(self, texts: pa.Array, name: str) -> tuple[Backend | None, list[str]]:
         """Chooses the backend for these texts, or None for tokenizers. Also gives any notice."""
         if name == _REFERENCE:
             return None, []
@@ -155,33 +161,28 @@ class Encoder(ReferenceEncoder):
         step = 1 + len(texts) // _SAMPLE_TEXTS
         chosen = (texts[n].as_buffer() for n in range(0, len(texts), step))
         sample = [bytes(text[:_SAMPLE_BYTES]).decode(errors="ignore") for text in chosen]
-        if self._agrees(best, sample, add_special_tokens, used=set()):
+        if self._agrees(best, sample, used=set()):
             return best, []
         return None, [_DIFFERS.format(best.name, "some of the input", "those chunks")]
 
-    def _cutting_long(
-        self, texts: pa.Array, route: _Route, add_special_tokens: bool, most_bytes: int
-    ) -> Ragged:
+    def _cutting_long(self, texts: pa.Array, route: _Route, most_bytes: int) -> Ragged:
         """Encodes the texts with `route`. Those of more than `most_bytes` go to it in pieces."""
         parts, start = [], 0
         for long in np.flatnonzero(pc.binary_length(texts).to_numpy() > most_bytes).tolist():
-            parts.append(route(texts[start:long], add_special_tokens))
-            parts.append(self._encode_in_pieces(texts[long].as_py(), route, add_special_tokens))
+            parts += [route(texts[start:long]), self._encode_in_pieces(texts[long].as_py(), route)]
             start = long + 1
-        return _stacked([*parts, route(texts[start:], add_special_tokens)])
+        return Ragged.stacked([*parts, route(texts[start:])])
 
-    def _encode_in_pieces(self, text: str, route: _Route, add_special_tokens: bool) -> Ragged:
+    def _encode_in_pieces(self, text: str, route: _Route) -> Ragged:
         ids = [
-            route(_as_array([text[start:stop]]), False).values[repeated:]
+            route(_as_array([text[start:stop]])).values[repeated:]
             for start, stop, repeated in self.cutter.pieces(text)
         ]
-        if add_special_tokens:
-            ids = [self.around[0], *ids, self.around[1]]
         return Ragged.from_matrix(np.concatenate(ids)[np.newaxis])
 
-    def _encode_plainly(self, texts: pa.Array, add_special_tokens: bool) -> Ragged:
+    def _encode_plainly(self, texts: pa.Array) -> Ragged:
         """Encodes with the tokenizers library alone."""
-        return self._cutting_long(texts, self._by_reference, add_special_tokens, PIECE_CHARACTERS)
+        return self._cutting_long(texts, self._by_reference, PIECE_CHARACTERS)
 
     def _loaded(self, name: str) -> Backend | None:
         """Loads one of the libraries for BPE, once. None if it cannot run this tokenizer here."""
@@ -209,40 +210,27 @@ class Encoder(ReferenceEncoder):
         differing = []
         for backend in filter(None, candidates):
             used: set[str] = set()
-            if not all(self._agrees(backend, texts, around, used=used) for around in (False, True)):
+            if not self._agrees(backend, texts, used=used):
                 differing.append(backend.name)
             elif backend.name in used:  # or else it left every text to the reference
                 return backend, []
             self._libraries.pop(backend.name, None)
         return None, [] if by_words else differing
 
-    def _agrees(
-        self, backend: Backend, texts: list[str], add_special_tokens: bool, *, used: set[str]
-    ) -> bool:
+    def _agrees(self, backend: Backend, texts: list[str], *, used: set[str]) -> bool:
         """Whether a backend gives the same ids for these texts as tokenizers does."""
         try:
-            rows = self._encode_fast(backend, _as_array(texts), add_special_tokens, used=used)
-            expected = [encoding.ids for encoding in self._encodings(texts, add_special_tokens)]
+            found = self._encode_fast(backend, _as_array(texts), used=used)
+            expected = self._by_reference(_as_array(texts))
         except JobError:  # a tokenizer without an UNK may still know all of the input
             return False
-        bounds = itertools.pairwise(rows.offsets)
-        return [rows.values[start:stop].tolist() for start, stop in bounds] == expected
+        return all(map(np.array_equal, found, expected))
 
-    def _encode_fast(
-        self, backend: Backend, texts: pa.Array, add_special_tokens: bool, *, used: set[str]
-    ) -> Ragged:
+    def _encode_fast(self, backend: Backend, texts: pa.Array, *, used: set[str]) -> Ragged:
         """Encodes with a backend, and adds to `used` the name of each that gave some of the ids."""
         sizes = pc.binary_length(texts).to_numpy()
         batches = (texts[start:stop] for start, stop in batch_bounds(sizes, _FAST_BATCH_BYTES))
-        rows = _stacked([self._fast_or_plainly(backend, batch, used) for batch in batches])
-        return self._with_special(rows, add_special_tokens)
-
-    def _with_special(self, rows: Ragged, add_special_tokens: bool) -> Ragged:
-        if not add_special_tokens:
-            return rows
-        count = len(rows.lengths)
-        before, after = (Ragged.from_matrix(np.tile(ids, (count, 1))) for ids in self.around)
-        return join_rows(before, rows, after)
+        return Ragged.stacked([self._fast_or_plainly(backend, batch, used) for batch in batches])
 
     def _fast_or_plainly(self, backend: Backend, texts: pa.Array, used: set[str]) -> Ragged:
         """Encodes with a backend. If that fails, it narrows down the texts that need tokenizers."""
@@ -252,23 +240,16 @@ class Encoder(ReferenceEncoder):
             return rows
         if len(texts) <= 1:
             used.add(_REFERENCE)
-            return self._encode_plainly(texts, False)
+            return self._encode_plainly(texts)
         step = 1 + len(texts) // 32
         groups = (texts[first : first + step] for first in range(0, len(texts), step))
-        return _stacked([self._fast_or_plainly(backend, group, used) for group in groups])
+        return Ragged.stacked([self._fast_or_plainly(backend, group, used) for group in groups])
 
 
 def _as_array(texts: Texts) -> pa.Array:
     if isinstance(texts, pa.Array | pa.ChunkedArray):
         return contiguous(texts).cast(pa.large_string())
     return pa.array(texts, pa.large_string())
-
-
-def _stacked(parts: list[Ragged]) -> Ragged:
-    if len(parts) == 1:
-        return parts[0]
-    values = np.concatenate([part.values for part in parts])
-    return Ragged.from_lengths(values, np.concatenate([part.lengths for part in parts]))
 
 
 def _without_leading_space(definition: str) -> str | None:

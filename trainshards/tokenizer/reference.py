@@ -15,11 +15,11 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, narrowed
 from trainshards.core.errors import JobError
+from trainshards.tokenizer.special_tokens import tokens_around
 
 # tokenizers keeps some hundred bytes for each token of a batch.
 _BATCH_CHARACTERS = 2**19
 _WORD_BATCH_CHARACTERS = 2**15
-_NO_TOKEN = 2**32 - 1
 
 BYTE_LEVEL_SPACE = "\u0120"
 # Short ones too, since WordPiece gives one UNK for a word that it cannot spell.
@@ -75,11 +75,8 @@ class ReferenceEncoder:
     @functools.cached_property
     def around(self) -> tuple[Array, Array]:
         """The special tokens that the tokenizer puts before a text, and those after it."""
-        text = self.reference.encode("", add_special_tokens=False)
-        text.pad(1, pad_id=_NO_TOKEN)
-        ids = np.array(self.reference.post_process(text).ids)
-        place = np.argmax(ids == _NO_TOKEN)
-        return narrowed(ids[:place]), narrowed(ids[place + 1 :])
+        before, after = tokens_around(self._definition)
+        return narrowed(np.array(before, np.int64)), narrowed(np.array(after, np.int64))
 
     def encode_one(self, text: str) -> Any:
         """Gives an Encoding of the tokenizers library, with offsets and no special tokens added."""
@@ -116,20 +113,17 @@ class ReferenceEncoder:
             first += len(batch)
         return np.concatenate(rows, dtype=np.int32)
 
-    def _by_reference(self, texts: pa.Array, add_special_tokens: bool) -> Ragged:
+    def _by_reference(self, texts: pa.Array) -> Ragged:
+        """Gives the ids of each text, without special tokens around them."""
         values, lengths = array.array("I"), []
-        for encoding in self._encodings(texts.to_pylist(), add_special_tokens):
-            values.fromlist(encoding.ids)
-            lengths.append(len(encoding))
-        return Ragged.from_lengths(narrowed(np.array(values)), lengths)
-
-    def _encodings(self, texts: Sequence[str], add_special_tokens: bool) -> Any:
-        """Yields an Encoding of the tokenizers library for each text."""
-        for batch in _batches(texts, _BATCH_CHARACTERS):
+        for batch in _batches(texts.to_pylist(), _BATCH_CHARACTERS):
             with as_job_error():
                 tokenizer = self._tokenizer_for(batch)
-                found = tokenizer.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
-            yield from found
+                encodings = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+            for encoding in encodings:
+                values.fromlist(encoding.ids)
+                lengths.append(len(encoding))
+        return Ragged.from_lengths(narrowed(np.array(values)), lengths)
 
     def _tokenizer_for(self, texts: list[str]) -> Any:
         """Chooses the tokenizer that keeps these texts from turning into special tokens."""

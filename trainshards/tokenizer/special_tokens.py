@@ -117,14 +117,20 @@ def bos_ids(tokenizer: SavedTokenizer) -> tuple[int, ...]:
 
     BERT's `[CLS]` does not count. It is no BOS, and means nothing without its `[SEP]`.
     """
+    before, after = tokens_around(tokenizer.definition())
+    return tuple(before) if tokenizer.facts["ids"]["bos"] in before or not after else ()
+
+
+def tokens_around(definition: str) -> tuple[list[int], list[int]]:
+    """Gives the ids that a tokenizer.json puts before a text, and those that it puts after it."""
     from tokenizers import Tokenizer
 
-    # The launcher asks, so only the post-processor is loaded, and not the large vocabulary.
-    definition = tokenizer.definition()
+    # The launcher asks too, so only the post-processor is loaded, and not the large vocabulary.
     key = re.search(r'"post_processor"\s*:\s*', definition)
     processor = json.JSONDecoder().raw_decode(definition, key.end())[0] if key else None
     model = {"type": "WordLevel", "vocab": {"text": _TEXT}, "unk_token": "text"}
     framing = Tokenizer.from_str(json.dumps({"post_processor": processor, "model": model}))
     ids = framing.encode("text").ids
-    before, after = ids[: ids.index(_TEXT)], ids[ids.index(_TEXT) + 1 :]
-    return tuple(before) if tokenizer.facts["ids"]["bos"] in before or not after else ()
+    if ids.count(_TEXT) != 1:
+        raise JobError("The tokenizer's post_processor must hold the text exactly once.")
+    return ids[: ids.index(_TEXT)], ids[ids.index(_TEXT) + 1 :]

@@ -29,8 +29,6 @@ class WordCache:
             known.update(zip(new, rows.to_binary().to_pylist(), strict=True))
             self._size += rows.values.nbytes + sum(map(len, new)) + _BYTES_PER_ENTRY * len(new)
         found = [known[word] for word in words]
-        rows = Ragged.from_lengths(
-            np.frombuffer(b"".join(found), np.int32), [len(f) // 4 for f in found]
-        )
-        uses = distinct.indices.to_numpy()
-        return rows.ranges(uses, 0, rows.lengths[uses])
+        values = np.frombuffer(b"".join(found), np.int32)
+        rows = Ragged.from_lengths(values, [len(row) // values.itemsize for row in found])
+        return rows.take(distinct.indices.to_numpy())

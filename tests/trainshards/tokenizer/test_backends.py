@@ -26,7 +26,7 @@ def assert_agrees(definition, texts, name):
     encoder = Encoder(definition)
     backend, _ = encoder._best_backend
     assert backend.name == name
-    found = encoder._encode_fast(backend, pa.array(texts, pa.large_string()), False, used=set())
+    found = encoder._encode_fast(backend, pa.array(texts, pa.large_string()), used=set())
     expected = encoder.encode(texts, backend="tokenizers")[0]
     assert found.to_arrow().to_pylist() == expected.to_arrow().to_pylist()
 

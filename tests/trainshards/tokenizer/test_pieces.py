@@ -46,8 +46,8 @@ def test_cutting_changes_no_id(small_pieces, make, model):
     tokenizer.post_processor = post_processors()["trimmed"]
     encoder, texts = Encoder(tokenizer.to_str()), ["a", awkward(1), "", "b"]
     rows, _ = encoder.encode(texts, add_special_tokens=True)
-    whole = encoder._by_reference(pa.array(texts), True)
-    assert rows.to_arrow().to_pylist() == whole.to_arrow().to_pylist()
+    whole = encoder._by_reference(pa.array(texts)).to_arrow().to_pylist()
+    assert rows.to_arrow().to_pylist() == [[0, *ids, 1] for ids in whole]
     assert model == "Unigram" or len(list(encoder.cutter.pieces(texts[1]))) > 5
 
 

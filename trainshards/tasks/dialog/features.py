@@ -63,8 +63,7 @@ class DialogFeatures(DialogOptions, Step):
             """Gives the first `most` ids of each text in a column, and the count of all its ids."""
             texts, rows, noted = encoder.encode_distinct(chunk.table[name])
             notices.extend(noted)
-            lengths = texts.lengths[rows]
-            return texts.ranges(rows, 0, np.minimum(lengths, most)), lengths.sum()
+            return texts.take(rows, most), texts.lengths[rows].sum()
 
         def each(value: int) -> Ragged:
             return Ragged.from_matrix(narrowed(np.full((len(context), 1), value)))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, contiguous, ending_with, join_rows, narrowed
+from trainshards.core.arrays import Array, Ragged, contiguous, ends_with, join_rows, narrowed
 from trainshards.core.chunk import Chunk, Numbering
 from trainshards.core.columns import (
     RAGGED,
@@ -63,7 +63,8 @@ class PairEncoding(Step):
             rows = Ragged.from_arrow(chunk.table[side])
             references.append(self._texts(texts, chunk.table[side], prefix))
             if end is not None:
-                rows = ending_with(rows, end, always=texts.is_valid().to_numpy())
+                needs_end = texts.is_valid().to_numpy() | ~ends_with(rows, end)
+                rows = rows.extended(needs_end.astype(np.int64), end)
             columns[token_column(side)] = rows.to_arrow()
             chunk = chunk.counting(tokens_read=len(rows.values))
         if self.tokenizer:

@@ -107,16 +107,13 @@ class SquadFeatures(SquadOptions, Step):
         self, table: pa.Table, questions: Ragged, contexts: Contexts
     ) -> tuple[Ragged, Windows]:
         """Cuts each question to its limit, and its context into the windows that fit beside it."""
-        question_rows, context_rows = (
-            table[name].to_numpy() for name in ("question_row", "context_row")
-        )
-        lengths = np.minimum(questions.lengths, self.max_query_length)[question_rows]
-        questions = questions.ranges(question_rows, 0, lengths)
-        room = self.max_seq_length - self._template().size - lengths
+        questions = questions.take(table["question_row"].to_numpy(), self.max_query_length)
+        totals = contexts.ids.lengths[table["context_row"].to_numpy()]
+        room = self.max_seq_length - self._template().size - questions.lengths
         step = np.full_like(room, self.doc_stride)
         if not self.legacy:  # a stride above the window's length would skip text
             step = np.minimum(step, room)
-        return questions, cut_windows(contexts.ids.lengths[context_rows], room, step)
+        return questions, cut_windows(totals, room, step)
 
     def _without_too_many_copies(
         self, chunk: Chunk, questions: Ragged, contexts: Contexts

@@ -123,7 +123,7 @@ class RowTemplate:
         self, width: int, questions: Ragged, windows: Windows, first_tokens: Array
     ) -> "LaidOutRows":
         """Lays out a row for each window, with the padding that brings it to `width`."""
-        asked = questions.ranges(windows.questions, 0, questions.lengths[windows.questions])
+        asked = questions.take(windows.questions)
         spare = width - self.size - asked.lengths - windows.lengths
         by_role = (np.ones_like(spare), asked.lengths, windows.lengths, spare)
         lengths = np.column_stack([by_role[segment.role] for segment in self.segments])
