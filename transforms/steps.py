@@ -16,7 +16,7 @@ from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.unpack import Unpacking
 from trainshards.ops.validation import BY_CONTENT, BY_PLACE, BY_TAIL, HeldOut, ValidationSplit
 from trainshards.storage.locations import PathLike
-from trainshards.tasks.chat.layout import TextLayout
+from trainshards.tasks.chat.laying_out import TextLayout
 from trainshards.tokenizer import saved
 from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from trainshards.tokenizer.special_tokens import bos_ids, with_tokens_in_text

@@ -85,13 +85,15 @@ def ranges_of(
 
 def with_eods(table: pa.Table, ids: Column, eod_id: int, added: Array) -> pa.Table:
     """Appends `added` EODs to each row of ids, 0 or 1, and extends the aligned columns to match."""
+    if not added.any():
+        return table
     lists = {ids: Ragged.from_arrow(table[ids.name]).extended(added, eod_id)}
     for column in aligned_columns(table, ids.name):
-        lists[column] = beside_eod(column, Ragged.from_arrow(table[column.name]), added)
+        lists[column] = _beside_eod(column, Ragged.from_arrow(table[column.name]), added)
     return with_columns(table, {column: rows.to_arrow() for column, rows in lists.items()})
 
 
-def beside_eod(column: Column, rows: Ragged, added: Array) -> Ragged:
+def _beside_eod(column: Column, rows: Ragged, added: Array) -> Ragged:
     """Extends an aligned column for the EODs that were `added` to the ids, 0 or 1 to a row.
 
     Such an EOD is a real token in the next position, and is not trained on.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, ends_with, gather_ranges
+from trainshards.core.arrays import Array, Ragged, ends_with, gather_ranges, ranks_within
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     ATTENTION,
@@ -20,27 +20,17 @@ from trainshards.core.columns import (
     find_column,
     make_table,
     token_column,
+    with_columns,
     with_role,
 )
 from trainshards.core.errors import JobError, UsageError, require_at_least
-from trainshards.core.kept_columns import (
-    KeptArrays,
-    is_per_sequence,
-    kept_in,
-    per_sequence,
-    with_kept,
-)
+from trainshards.core.kept_columns import is_per_sequence, kept_in, with_kept
 from trainshards.core.sequences import ids_column
 from trainshards.inputs.records.parser import reject_bad_ids
-from trainshards.ops import placement
-from trainshards.ops.alignment import (
-    aligned_columns,
-    beside_eod,
-    noting_left_out,
-    reject_misaligned,
-)
+from trainshards.ops.alignment import aligned_columns, noting_left_out, reject_misaligned, with_eods
 from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.ops.options import FitOptions
+from trainshards.ops.pack import concatenated, packed
 from trainshards.ops.pad import padded_column
 from trainshards.ops.step import Step
 from trainshards.ops.unpack import counting_ended
@@ -88,61 +78,21 @@ class Fit(FitOptions, Step):
         if not chunk.table.num_rows:
             yield chunk
             return
-        assert self.eod_id is not None
-        read = Ragged.from_arrow(chunk.table[name])
-        added = self._eods_for(read, self.eod_id, chunk.places.are_pieces)
-        if self.earlier:
-            # A row of one id more than the context gives the labels too.
-            context = self.length - 1 if self.padded else self.length
-            self.earlier.require_fit_for(read, self.eod_id, context)
-            chunk = counting_ended(chunk, added * self.earlier.open_pieces(read, self.eod_id))
-        ids = read.extended(added, self.eod_id) if added.any() else read
-        rows = self._placed(ids)
-        self._require_whole_examples(ids)
-        ids_as_written = replace(token_column(name), pad=self.eod_id if self._pads else None)
-        streams = {ids_as_written: ids.values, **_aligned_values(chunk.table, name, added)}
-        if rows.moves:
-            streams = {c: gather_ranges(one, *rows.moves).values for c, one in streams.items()}
-        chunk = self._counted(chunk, rows.lengths, len(ids.values))
-        if self.fit not in ("pad", "none"):
+        chunk = self._ended(self._with_fitting_kept(chunk, name), name)
+        tokens = len(Ragged.from_arrow(chunk.table[name]).values)
+        if self.joins_documents:
+            chunk = (packed if self.fit == "pack" else concatenated)(chunk, name, self.length)
+        elif self.fit == "window":
             chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
-        seq_lengths = rows.sequence_lengths().to_arrow() if self.with_seq_lengths else None
-        chunk, kept = self._kept(chunk, name, rows)
-        kept_rows = rows.documents if rows.boundaries is None else np.arange(len(rows.starts))
-
-        def piece(span: slice) -> tuple[pa.Table, Array]:
-            starts, lengths = rows.starts[span], rows.lengths[span]
-            columns: dict[Column, pa.Array] = {}
-            for column, values in streams.items():
-                if self._pads:
-                    columns |= padded_column(column, values, starts, lengths, self.length)
-                else:
-                    columns[column] = gather_ranges(values, starts, lengths).to_arrow()
-            if self.with_labels:
-                columns = self._with_labels(columns, lengths)
-            if seq_lengths is not None:
-                columns[SEQ_LENGTHS_COLUMN] = seq_lengths[span]
-            return with_kept(make_table(columns), kept, kept_rows[span]), rows.documents[span]
-
+        rows, starts, lengths = self._windows(Ragged.from_arrow(chunk.table[name]).lengths)
+        chunk, table = self._counted(chunk, lengths, tokens), chunk.table.combine_chunks()
         # Windows and padding can make a chunk many times larger, so it goes on in pieces.
-        step = len(rows.starts) if self.fit == "none" else max(1, _TOKENS_PER_PIECE // self.length)
-        firsts = range(0, len(rows.starts), step)
-        yield from chunk.divided(piece(slice(first, first + step)) for first in firsts)
-
-    def _kept(self, chunk: Chunk, name: str, rows: placement.Placement) -> tuple[Chunk, KeptArrays]:
-        """Gathers the kept fields: a value for each document, or if rows join them a list a row."""
-        kept, joins = kept_in(chunk.table, [name]), rows.boundaries is not None
-        for column in list(kept):
-            if is_per_sequence(column):
-                raise JobError(f"Column {column.name!r} is of packed rows, so Unpack them first.")
-            if joins and column.shape and not self.requires_kept:
-                del kept[column]
-                chunk = chunk.noting(
-                    f"Column {column.name!r} is left out, since packed rows hold no kept lists."
-                )
-        if joins and kept:
-            kept = per_sequence(kept, rows.sequence_documents())
-        return chunk, kept
+        step = len(rows) if self.fit == "none" else max(1, _TOKENS_PER_PIECE // self.length)
+        spans = (slice(first, first + step) for first in range(0, len(rows), step))
+        yield from chunk.divided(
+            (self._table(table, name, rows[span], starts[span], lengths[span]), rows[span])
+            for span in spans
+        )
 
     def _checked(self, chunk: Chunk, name: str) -> Chunk:
         """Rejects records with bad ids or masks, which a user's own steps may have made."""
@@ -154,8 +104,36 @@ class Fit(FitOptions, Step):
         for column in with_role(aligned, MASK):
             mask = Ragged.from_arrow(chunk.table[column.name])
             is_bad = mask.rows_with((mask.values != 0) & (mask.values != 1))
+            flags = Ragged((mask.values != 0).view(np.uint8), mask.offsets).to_arrow()
+            declared = replace(column, dtype="int64", aligned_with=name)
+            chunk = chunk.with_table(with_columns(chunk.table, {declared: flags}))
             chunk = chunk.rejecting(is_bad, "the loss mask is not a 0 or a 1 for each id")
         return chunk
+
+    def _with_fitting_kept(self, chunk: Chunk, name: str) -> Chunk:
+        """Leaves out the kept fields that the rows cannot hold, unless those are required."""
+        for column in kept_in(chunk.table, [name]):
+            if is_per_sequence(column):
+                raise JobError(f"Column {column.name!r} is of packed rows, so Unpack them first.")
+            if self.joins_documents and column.shape and not self.requires_kept:
+                chunk = chunk.with_table(chunk.table.drop_columns(column.name)).noting(
+                    f"Column {column.name!r} is left out, since packed rows hold no kept lists."
+                )
+        return chunk
+
+    def _ended(self, chunk: Chunk, name: str) -> Chunk:
+        """Adds the EODs that are needed. Raises JobError if the documents may not be fitted."""
+        assert self.eod_id is not None
+        read = Ragged.from_arrow(chunk.table[name])
+        added = self._eods_for(read, self.eod_id, chunk.places.are_pieces)
+        if self.earlier:
+            # A row of one id more than the context gives the labels too.
+            context = self.length - 1 if self.padded else self.length
+            self.earlier.require_fit_for(read, self.eod_id, context)
+            chunk = counting_ended(chunk, added * self.earlier.open_pieces(read, self.eod_id))
+        table = with_eods(chunk.table, token_column(name), self.eod_id, added)
+        self._require_whole_examples(Ragged.from_arrow(table[name]))
+        return chunk.with_table(table)
 
     def _eods_for(self, ids: Ragged, eod_id: int, are_pieces: bool) -> Array:
         """Gives 1 for each sequence that lacks an EOD and would meet other text, and else 0."""
@@ -183,11 +161,38 @@ class Fit(FitOptions, Step):
                 "a pipeline, pack the rows, and give Tokenize their length as fim_length."
             )
 
-    def _placed(self, ids: Ragged) -> placement.Placement:
-        if self.fit == "window":
-            return placement.slide(ids, self.length, self.sliding_stride)
-        methods = {"pad": placement.cut, "concat": placement.concatenate, "pack": placement.pack}
-        return methods.get(self.fit, placement.keep)(ids, self.length)
+    def _windows(self, totals: Array) -> tuple[Array, Array, Array]:
+        """Gives each new row's old row, its start in that, and its length without padding.
+
+        Only `fit=window` goes on past an old row's first `length` ids. Its last window is moved
+        back to end with the document, so that it needs no padding.
+        """
+        lengths = totals if self.fit == "none" else np.minimum(totals, self.length)
+        last_starts = totals - lengths if self.fit == "window" else np.zeros_like(totals)
+        stride = min(self.sliding_stride, self.length)
+        rows, numbers = ranks_within(1 + -(-last_starts // stride))
+        return rows, np.minimum(numbers * stride, last_starts[rows]), lengths[rows]
+
+    def _table(
+        self, table: pa.Table, name: str, rows: Array, starts: Array, lengths: Array
+    ) -> pa.Table:
+        """Makes the final rows for some of the windows."""
+        ids = replace(token_column(name), pad=self.eod_id if self._pads else None)
+        columns: dict[Column, pa.Array] = {}
+        for column in (ids, *aligned_columns(table, name)):
+            values, offsets = Ragged.from_arrow(table[column.name])
+            firsts = offsets[rows] + starts
+            if self._pads:
+                columns |= padded_column(column, values, firsts, lengths, self.length)
+            else:
+                columns[column] = gather_ranges(values, firsts, lengths).to_arrow()
+        if self.with_labels:
+            columns = self._with_labels(columns, lengths)
+        if self.with_seq_lengths and self.joins_documents:
+            columns[SEQ_LENGTHS_COLUMN] = table[SEQ_LENGTHS_COLUMN.name].take(rows)
+        elif self.with_seq_lengths:
+            columns[SEQ_LENGTHS_COLUMN] = Ragged.from_matrix(lengths[:, np.newaxis]).to_arrow()
+        return with_kept(make_table(columns), kept_in(table, [name]), rows)
 
     def _counted(self, chunk: Chunk, lengths: Array, tokens: int) -> Chunk:
         """Counts what became of the input's `tokens`, given the rows' lengths without padding."""
@@ -225,15 +230,3 @@ class Fit(FitOptions, Step):
         rows = {c: Ragged.from_matrix(v.reshape(-1, self.length)) for c, v in made.items()}
         rest = {c: columns[c] for c in others if c.role not in (MASK, LABELS, ATTENTION)}
         return {column: one.to_arrow() for column, one in rows.items()} | rest
-
-
-def _aligned_values(table: pa.Table, name: str, added: Array) -> dict[Column, Array]:
-    """Gives the flat values of the columns aligned with `name`, extended for the `added` EODs."""
-    values = {}
-    for column in aligned_columns(table, name):
-        rows = Ragged.from_arrow(table[column.name])
-        if column.role == MASK:
-            column = replace(column, dtype="int64", aligned_with=name)
-            rows = Ragged(rows.values.astype(np.uint8), rows.offsets)
-        values[column] = (beside_eod(column, rows, added) if added.any() else rows).values
-    return values

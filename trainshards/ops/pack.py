@@ -1,45 +1,89 @@
-"""Packs whole sequences into rows without padding, and records where each ends."""
+"""Joins sequences into rows without padding, and records where each ends.
 
+The columns that are aligned with the ids are joined with them, and a kept field becomes a list with
+a value for each sequence. Other columns are left out. No sequence may be empty.
+"""
+
+import bisect
 from dataclasses import replace
 
 import numpy as np
 
-from trainshards.core.arrays import Ragged, gather_ranges, narrowed
+from trainshards.core.arrays import Array, Ragged, offsets_of, ranks_within
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import (
-    IGNORED_LABEL,
-    LABELS,
-    SEQ_LENGTHS_COLUMN,
-    find_column,
-    make_table,
-)
+from trainshards.core.columns import SEQ_LENGTHS_COLUMN, find_column, make_table
 from trainshards.core.kept_columns import kept_in, per_sequence, with_kept
-from trainshards.ops import placement
-from trainshards.ops.alignment import aligned_columns, noting_left_out
+from trainshards.ops.alignment import aligned_columns
 
 
-def packed(
-    chunk: Chunk, column: str, length: int, most: int | None = None, *, keeps_labels: bool = False
-) -> Chunk:
-    """Packs the sequences in `column` into rows of up to `length` ids and `most` sequences.
+def concatenated(chunk: Chunk, column: str, width: int) -> Chunk:
+    """Joins all the sequences in `column` end to end, and cuts them into rows of `width` ids."""
+    bounds = Ragged.from_arrow(chunk.table[column]).offsets
+    row_bounds = np.append(np.arange(0, bounds[-1], width), bounds[-1])
+    cuts = np.union1d(bounds, row_bounds)
+    owners = np.searchsorted(bounds, cuts[:-1], side="right") - 1
+    return _joined(chunk, column, Ragged(np.diff(cuts), np.searchsorted(cuts, row_bounds)), owners)
 
-    No sequence may be empty, or longer than `length`.
 
-    Unless it `keeps_labels`, the first label of each sequence is ignored, since the sequence before
-    it would learn to predict it. A kept field becomes a list with a value for each sequence.
+def packed(chunk: Chunk, column: str, width: int, most: int | None = None) -> Chunk:
+    """Packs the sequences in `column` whole, into rows of up to `width` ids and `most` sequences.
+
+    One that is longer than a row is first cut into full rows and a remainder. The rows are in the
+    order of their first pieces, which keeps as much of the input's order as packing allows.
     """
-    columns = [find_column(chunk.table, column), *aligned_columns(chunk.table, column)]
-    chunk = noting_left_out(chunk, columns)
-    rows = placement.pack(Ragged.from_arrow(chunk.table[column]), length, most)
-    assert rows.moves and rows.boundaries is not None
+    totals = Ragged.from_arrow(chunk.table[column]).lengths
+    owners, numbers = ranks_within(-(-totals // width))
+    starts = numbers * width
+    lengths = np.minimum(totals[owners] - starts, width)
+    bins = _best_fit(lengths, width, most or width)
+    # Sort the pieces by the first piece of their bin, which puts each row's pieces together.
+    first_pieces = np.unique(bins, return_index=True)[1][bins]
+    order = np.argsort(first_pieces, kind="stable")
+    by_row = Ragged.from_lengths(lengths[order], np.unique(first_pieces, return_counts=True)[1])
+    return _joined(chunk, column, by_row, owners[order], starts[order])
+
+
+def _joined(
+    chunk: Chunk, column: str, lengths: Ragged, owners: Array, starts: Array | None = None
+) -> Chunk:
+    """Makes new rows of pieces of the old ones.
+
+    Args:
+        lengths: For each new row, the length of each piece in it.
+        owners: The old row of each piece.
+        starts: Where each piece starts in that row. None says that all tokens keep their order,
+            which spares a copy.
+    """
+    table, offsets = chunk.table, offsets_of(lengths.values)[lengths.offsets]
     arrays = {}
-    for one in columns:
-        values = gather_ranges(Ragged.from_arrow(chunk.table[one.name]).values, *rows.moves).values
-        if one.role == LABELS and not keeps_labels:
-            values = np.array(narrowed(values, IGNORED_LABEL))
-            values[rows.boundaries[:-1]] = IGNORED_LABEL
-        arrays[one] = Ragged.from_lengths(values, rows.lengths).to_arrow()
-    arrays[SEQ_LENGTHS_COLUMN] = rows.sequence_lengths().to_arrow()
+    for one in (find_column(table, column), *aligned_columns(table, column)):
+        rows = Ragged.from_arrow(table[one.name])
+        if starts is not None:
+            rows = rows.ranges(owners, starts, lengths.values)
+        arrays[one] = Ragged(rows.values, offsets).to_arrow()
+    arrays[SEQ_LENGTHS_COLUMN] = lengths.to_arrow()
+    kept = per_sequence(kept_in(table, [column]), Ragged(owners, lengths.offsets))
     chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
-    kept = per_sequence(kept_in(chunk.table, [column]), rows.sequence_documents())
-    return chunk.with_table(with_kept(make_table(arrays), kept), rows.documents)
+    return chunk.with_table(with_kept(make_table(arrays), kept), owners[lengths.offsets[:-1]])
+
+
+def _best_fit(lengths: Array, capacity: int, most: int) -> Array:
+    """Gives each piece's bin, by best fit decreasing.
+
+    From the longest down, each piece goes to the fullest bin that has room for it.
+    """
+    bins = np.empty(len(lengths), np.int64)
+    with_room: list[tuple[int, int]] = []  # (room left, bin), sorted
+    members: list[int] = []  # the number of pieces in each bin
+    order = np.argsort(-lengths, kind="stable")
+    for piece, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        place = bisect.bisect_left(with_room, (length, 0))
+        if place == len(with_room):
+            with_room.append((capacity, len(members)))
+            members.append(0)
+        room, chosen = with_room.pop(place)
+        bins[piece] = chosen
+        members[chosen] += 1
+        if room > length and members[chosen] < most:
+            bisect.insort(with_room, (room - length, chosen))
+    return bins

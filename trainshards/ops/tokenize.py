@@ -17,12 +17,7 @@ from trainshards.core.arrays import (
     take_rows,
 )
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import (
-    LABELS,
-    find_column,
-    token_column,
-    with_columns,
-)
+from trainshards.core.columns import LABELS, find_column, token_column, with_columns
 from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.kept_columns import kept_in, require_free

@@ -134,8 +134,6 @@ class Unpacking(Step):
         chunk = reject_misaligned(chunk, ids.name, aligned)
         sequences = Ragged.from_arrow(chunk.table[ids.name])
         added = (~ends_with(sequences, self.eod_id)).astype(np.int64)
-        if not added.any():
-            return chunk
         if self.earlier:
             chunk = counting_ended(chunk, self.earlier.open_pieces(sequences, self.eod_id))
         return chunk.with_table(with_eods(chunk.table, ids, self.eod_id, added))

@@ -288,7 +288,7 @@ def _packed_like(original: Chunk, sequences: Chunk) -> Chunk:
         return sequences
     ids = ids_column(original.table)
     width = int(Ragged.from_arrow(original.table[ids.name]).lengths.max())
-    chunk = packed(sequences, ids.name, width, keeps_labels=True)
+    chunk = packed(sequences, ids.name, width)
     table = chunk.table if has_seq_lengths(original) else chunk.table.drop_columns("seq_lengths")
     if ids.pad is not None:
         table = padded_rows(table, [ids, *aligned_columns(table, ids.name)], width)

@@ -11,7 +11,8 @@ from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.ops.options import BackendOption
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
-from trainshards.tasks.chat.layout import ANY_TRAINER, ChatLayout
+from trainshards.tasks.chat.laying_out import ChatLayout
+from trainshards.tasks.chat.layout import ANY_TRAINER
 from trainshards.tasks.chat.options import LengthOptions, MaskOptions, TemplateOptions
 from trainshards.tasks.chat.reading.parser import ChatParser
 from trainshards.tasks.chat.rendering.preflight import (

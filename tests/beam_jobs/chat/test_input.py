@@ -369,6 +369,30 @@ def test_the_steps_compose_with_a_users_own(tmp_path):
     assert reasons_by_position(output) == {3: "the conversation has no assistant turn"}
 
 
+@pytest.mark.parametrize("fit", ["none", "pad", "pack"])
+def test_a_row_whose_ids_and_labels_a_step_has_parted_is_rejected(tmp_path, fit):
+    first, second = said("x", "a"), said("y", "b")
+
+    def spoil_the_first(row):
+        is_first = row["input_ids"] == template_ids(first)
+        return row | {"labels": row["labels"][2:]} if is_first else row
+
+    source = write(tmp_path / "in.json", [{"messages": first}, {"messages": second}])
+    output = written(
+        lambda p: (
+            p
+            | ReadChats(source)
+            | TokenizeChat(chat_tokenizer())
+            | MapRows(spoil_the_first)
+            | LayOutChat(fit=fit, max_length=256)
+        ),
+        tmp_path / "out",
+        max_reject_fraction=0.5,
+    )
+    assert [trained_texts(row) for row in rows_of(output)] == [[f"b{END}"]]
+    assert reasons_by_position(output) == {1: "'labels' and 'input_ids' differ in length"}
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

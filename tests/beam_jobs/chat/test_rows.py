@@ -132,7 +132,7 @@ def test_small_pieces_give_the_same_rows(tmp_path, monkeypatch):
     whole = chat(tmp_path, chats, **flags)
     rows, rejects = rows_of(whole), reasons_by_position(whole)
     monkeypatch.setattr("trainshards.tasks.chat.tokenizing.features._CHARACTERS_PER_PIECE", 500)
-    monkeypatch.setattr("trainshards.tasks.chat.layout._TOKENS_PER_PIECE", 100)
+    monkeypatch.setattr("trainshards.tasks.chat.laying_out._TOKENS_PER_PIECE", 100)
     pieces = chat(tmp_path, chats, output=tmp_path / "pieces", **flags)
     assert (rows_of(pieces), reasons_by_position(pieces)) == (rows, rejects)
     assert manifest_of(pieces)["counts"] == manifest_of(whole)["counts"]
