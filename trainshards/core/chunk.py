@@ -30,10 +30,6 @@ class ChunkKey(NamedTuple):
     is_last: tuple[bool, ...] = (True,)
     route: tuple[int, ...] = ()
 
-    def child(self, index: int, is_last: bool) -> "ChunkKey":
-        """The key of one of the pieces that a step cuts this chunk into."""
-        return ChunkKey((*self.path, index), (*self.is_last, is_last), self.route)
-
 
 def with_ends(items: Iterable[T]) -> Iterator[tuple[int, T, bool]]:
     """Yields each item with its index, and with whether it is the last."""
@@ -262,23 +258,28 @@ class Chunk:
         return replace(self, numbered=self.numbered + numbered)
 
     def divided(self, pieces: Iterable[tuple[pa.Table, Array]]) -> Iterator["Chunk"]:
-        """Cuts the chunk into several, one for each table, as `with_table` makes them.
+        """Cuts the chunk into several, one for each table, as `with_table` makes them."""
+        for index, (table, made_from), is_last in with_ends(pieces):
+            yield self.piece(index, is_last).with_table(table, made_from)
+
+    def piece(self, index: int, is_last: bool) -> "Chunk":
+        """Begins one of the chunks that this one is cut into. `with_table` then gives it its rows.
 
         The first gets all the counts, rejects and notices, so that nothing is counted twice.
         """
-        owner = self
-        for index, (table, made_from), is_last in with_ends(pieces):
-            yield replace(owner.with_table(table, made_from), key=self.key.child(index, is_last))
-            span = self.line_span and self.line_span._replace(lines=0)
-            owner = replace(
-                self,
-                rejects=(),
-                counts=Counter(),
-                notices=(),
-                line_span=span,
-                file_bytes=0,
-                file_pieces=(),
-            )
+        key = ChunkKey((*self.key.path, index), (*self.key.is_last, is_last), self.key.route)
+        if index == 0:
+            return replace(self, key=key)
+        return replace(
+            self,
+            key=key,
+            rejects=(),
+            counts=Counter(),
+            notices=(),
+            line_span=self.line_span and self.line_span._replace(lines=0),
+            file_bytes=0,
+            file_pieces=(),
+        )
 
     def noting(self, *notices: Notice) -> "Chunk":
         """Returns a copy with these notices after its own."""

@@ -9,7 +9,6 @@ import json
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,13 +22,6 @@ _ALIAS = "Kq4vX9w{}w9Xv4qK"
 _ALIAS_START = _ALIAS.partition("{")[0]
 _NFC = "NFC()"
 _MILD_NORMALIZERS = ("None", "Sequence(normalizers=[])", _NFC)
-
-
-class Marked(NamedTuple):
-    """Ids, and for each of them whether it touches a chosen piece."""
-
-    ids: Ragged
-    is_chosen: Array
 
 
 class SpanEncoder:
@@ -69,8 +61,10 @@ class SpanEncoder:
         """Puts an alias for each guarded token, which `encode` turns back into plain text."""
         return self._guarded.sub(lambda m: m[0] if m[0] in but else self._aliases[m[0]], text)
 
-    def encode(self, rows: Sequence[Sequence[str]], backend: str) -> tuple[Marked, list[Notice]]:
-        """Gives the ids of each row's text, and marks the tokens that touch a chosen piece.
+    def encode(
+        self, rows: Sequence[Sequence[str]], backend: str
+    ) -> tuple[Ragged, Ragged, list[Notice]]:
+        """Gives the ids of each row's text, a flag on each that touches a chosen piece, and notices.
 
         A row is a text in an odd number of pieces, of which the second, the fourth and so on are
         chosen. Where it can, this uses a fast backend and finds the tokens' places from their
@@ -84,14 +78,14 @@ class SpanEncoder:
             ids, notices = self.encoder.encode([texts[row] for row in quick], backend=backend)
             flags, adds_up = self._by_lengths(ids, [rows[row] for row in quick])
             if len(quick) == len(rows) and adds_up.all():
-                return Marked(ids, flags), notices
+                return ids, Ragged(flags, ids.offsets), notices
             sound = np.flatnonzero(adds_up).tolist()
             views = ids.views(sound), Ragged(flags, ids.offsets).views(sound)
             found = {quick[n]: (one, other) for n, one, other in zip(sound, *views, strict=True)}
         each = [found.get(row) or self._by_offsets(pieces) for row, pieces in enumerate(rows)]
         values, offsets = Ragged.from_rows([ids for ids, _ in each])
         flags = Ragged.from_rows([flags for _, flags in each]).values.astype(bool, copy=False)
-        return Marked(Ragged(narrowed(values), offsets), flags), notices
+        return Ragged(narrowed(values), offsets), Ragged(flags, offsets), notices
 
     def _token_lengths(self) -> Array | None:
         """Gives each id's length in bytes, or None unless tokens spell a text out byte for byte."""

@@ -39,29 +39,20 @@ class Sequences(NamedTuple):
     """Rows of ids. `is_trained` has a flag for each id, and `owners` each row's conversation."""
 
     ids: Ragged
-    is_trained: Array
+    is_trained: Ragged
     owners: Array
 
-    @property
-    def flags(self) -> Ragged:
-        """`is_trained`, cut into rows as the ids are."""
-        return Ragged(self.is_trained, self.ids.offsets)
-
-    def taken(self, rows: Array, lengths: Array | None = None) -> "Sequences":
-        """Gives the rows with these indices, each cut to its entry in `lengths`."""
-        lengths = self.ids.lengths[rows] if lengths is None else lengths
-        flags = self.flags.ranges(rows, 0, lengths)
-        return Sequences(self.ids.ranges(rows, 0, lengths), flags.values, self.owners[rows])
+    def taken(self, rows: Array, most: int | None = None) -> "Sequences":
+        """Gives the rows with these indices, each cut to its first `most` tokens."""
+        ids, is_trained = self.ids.take(rows, most), self.is_trained.take(rows, most)
+        return Sequences(ids, is_trained, self.owners[rows])
 
     def joined(self, other: "Sequences") -> "Sequences":
         """Gives the rows of both, in the order of their conversations."""
-        values = np.concatenate([self.ids.values, other.ids.values])
-        both = Sequences(
-            Ragged.from_lengths(values, np.concatenate([self.ids.lengths, other.ids.lengths])),
-            np.concatenate([self.is_trained, other.is_trained]),
-            np.concatenate([self.owners, other.owners]),
-        )
-        return both.taken(np.argsort(both.owners, kind="stable"))
+        ids = Ragged.stacked([self.ids, other.ids])
+        is_trained = Ragged.stacked([self.is_trained, other.is_trained])
+        owners = np.concatenate([self.owners, other.owners])
+        return Sequences(ids, is_trained, owners).taken(np.argsort(owners, kind="stable"))
 
     def without(self, owners: Collection[int]) -> "Sequences":
         """Leaves out all rows of these conversations."""
@@ -167,10 +158,10 @@ class ChatEncoder:
     def encode(self, rendered: Sequence[list[Pieces]], owners: Sequence[int]) -> Sequences:
         """Tokenizes the rows of several conversations, whose numbers are `owners`."""
         rows = [row for own in rendered for row in own]
-        marked, notices = self.spans.encode(rows, self._backend)
+        ids, is_trained, notices = self.spans.encode(rows, self._backend)
         self.notices |= dict.fromkeys(notices)
         repeated = np.repeat(np.array(owners, np.int64), list(map(len, rendered)))
-        return Sequences(*marked, repeated)
+        return Sequences(ids, is_trained, repeated)
 
 
 def chat_encoder(

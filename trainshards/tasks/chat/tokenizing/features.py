@@ -1,6 +1,6 @@
 """The step from rows of conversations to rows of ids and labels."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from trainshards.catalog.records import with_records
 from trainshards.core.arrays import Array, Ragged, narrowed
-from trainshards.core.chunk import Chunk
+from trainshards.core.chunk import Chunk, with_ends
 from trainshards.core.columns import IGNORED_LABEL, Column, columns_of, find_column, make_table
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.core.hashing import hash_of
-from trainshards.core.kept_columns import require_free
+from trainshards.core.kept_columns import with_kept
 from trainshards.core.notices import CountNotice
 from trainshards.formats.parquet.nesting import messages_as_text
 from trainshards.ops.step import Step
@@ -90,15 +90,10 @@ class ChatEncoding(Step):
         """Yields pieces of bounded size, since a template may repeat a conversation many times."""
         encoder = chat_encoder(self.tokenizer, self.template, self.masks, self.backend)
         keeps_input = self.limits.too_long == "drop_turns"
-        waiting: deque[_Batch] = deque()  # `divided` looks one piece ahead
-
-        def slices() -> Iterator[tuple[pa.Table, Array]]:
-            for batch in _batches(chunk.table, encoder, keeps_input):
-                waiting.append(batch)
-                yield chunk.table[batch.rows.start : batch.rows.stop], np.array(batch.rows)
-
-        for piece in chunk.divided(slices()):
-            yield self._encoded(piece, waiting.popleft(), encoder)
+        for index, batch, is_last in with_ends(_batches(chunk.table, encoder, keeps_input)):
+            table = chunk.table[batch.rows.start : batch.rows.stop]
+            piece = chunk.piece(index, is_last).with_table(table, np.array(batch.rows))
+            yield self._encoded(piece, batch, encoder)
 
     def _encoded(self, chunk: Chunk, batch: _Batch, encoder: ChatEncoder) -> Chunk:
         """Tokenizes a batch, applies the length limit, and counts what happened."""
@@ -119,7 +114,7 @@ class ChatEncoding(Step):
             counts[_LONG_REFERENCE] = sum("\n" in one.strip() for one in references)
         counts = +counts  # without the zeros, which need no notice
         chunk = count_unknown(chunk, encoder.spans.encoder, rows.ids.values)
-        chunk = count_tokens(chunk, rows.flags).counting(**counts)
+        chunk = count_tokens(chunk, rows.is_trained).counting(**counts)
         counted = (CountNotice(text, name) for name, text in _NOTICES.items() if name in counts)
         chunk = chunk.noting(*encoder.notices, *counted)
         return _with_rows(chunk, rows, batch)
@@ -193,10 +188,8 @@ def _batches(table: pa.Table, encoder: ChatEncoder, keeps_input: bool) -> Iterat
         if conversation is not read and conversation != read:
             rendered = rendered._replace(counts=rendered.counts | {_WITH_TOKENS})
         batch.rendered[row - first] = rendered
-        batch.hashes[row - first] = (
-            hash_of(read.first_question),
-            hash_of("".join(rendered.rows[-1])),
-        )
+        last_text = "".join(rendered.rows[-1])
+        batch.hashes[row - first] = hash_of(read.first_question), hash_of(last_text)
         if keeps_input or kind is Kind.PROMPTS:
             batch.conversations[row - first] = conversation
         size += sum(sum(map(len, pieces)) for pieces in rendered.rows)
@@ -222,7 +215,8 @@ def _with_one_prompt(rows: Sequences, rejects: dict[int, str]) -> Sequences:
 
     A token that spans the border between prompt and answer may differ between the sides.
     """
-    bounds, ids, is_trained = rows.ids.offsets.tolist(), rows.ids.values, rows.is_trained.copy()
+    bounds, ids = rows.ids.offsets.tolist(), rows.ids.values
+    is_trained = rows.is_trained.values.copy()
     for pair, owner in enumerate(rows.owners[::2].tolist()):
         chosen, rejected = (slice(*bounds[row : row + 2]) for row in (2 * pair, 2 * pair + 1))
         shared = min(len(ids[chosen]), len(ids[rejected]))
@@ -234,7 +228,7 @@ def _with_one_prompt(rows: Sequences, rejects: dict[int, str]) -> Sequences:
         start = min(*firsts, *differs[:1].tolist())
         for side, first in zip((chosen, rejected), firsts, strict=True):
             is_trained[side][start:first] = True
-    return rows._replace(is_trained=is_trained)
+    return rows._replace(is_trained=Ragged(is_trained, rows.ids.offsets))
 
 
 def _rejecting(chunk: Chunk, rows: Sequences, rejects: dict[int, str]) -> tuple[Chunk, Sequences]:
@@ -255,7 +249,7 @@ def _with_rows(chunk: Chunk, rows: Sequences, batch: _Batch) -> Chunk:
     for number, prefix in enumerate(batch.kind.prefixes):
         side = rows.taken(np.arange(number, len(rows.owners), sides)) if sides > 1 else rows
         ids = narrowed(side.ids.values, IGNORED_LABEL)
-        labels = np.where(side.is_trained, ids, ids.dtype.type(IGNORED_LABEL))
+        labels = np.where(side.is_trained.values, ids, ids.dtype.type(IGNORED_LABEL))
         id_column, label_column = id_and_label_columns(prefix)
         columns[id_column] = side.ids.to_arrow()
         columns[label_column] = Ragged(labels, side.ids.offsets).to_arrow()
@@ -266,12 +260,8 @@ def _with_rows(chunk: Chunk, rows: Sequences, batch: _Batch) -> Chunk:
         columns[PROMPT] = pa.array([messages_as_text(one.messages) for one in prompts], pa.string())
         columns[ANSWER] = pa.array([one.reference for one in prompts], pa.string())
         columns[PROMPT_LENGTH] = pa.array(rows.ids.lengths, pa.int32())
-    table = make_table(columns)
-    others = [column for column in columns_of(chunk.table) if column.name not in _READ]
-    require_free(others, table.column_names)
-    for name in (column.name for column in others):
-        table = table.append_column(chunk.table.schema.field(name), chunk.table[name].take(owners))
-    chunk = chunk.with_table(table, owners)
+    others = {c: chunk.table[c.name] for c in columns_of(chunk.table) if c.name not in _READ}
+    chunk = chunk.with_table(with_kept(make_table(columns), others, owners), owners)
     return with_records(chunk, _entries(rows, batch, sides)) if len(owners) else chunk
 
 

@@ -52,11 +52,11 @@ class Limit:
             return rows
         # A cut is inside an answer, and so takes its stop token, if both its sides are trained.
         last_kept = np.minimum(rows.ids.offsets[:-1] + self.length, rows.ids.offsets[1:]) - 1
-        first_lost = np.minimum(last_kept + 1, len(rows.is_trained) - 1)
-        is_inside = is_long & rows.is_trained[last_kept] & rows.is_trained[first_lost]
+        first_lost = np.minimum(last_kept + 1, len(rows.ids.values) - 1)
+        is_inside = is_long & rows.is_trained.values[last_kept] & rows.is_trained.values[first_lost]
         is_inside &= ~np.isin(rows.ids.values[last_kept], turn_ids)  # only a line end is lost
-        cut = rows.taken(np.arange(len(lengths)), np.minimum(lengths, self.length))
-        is_empty = trained_counts(cut.flags) == 0
+        cut = rows.taken(np.arange(len(lengths)), self.length)
+        is_empty = trained_counts(cut.is_trained) == 0
         emptied = set(rows.owners[is_empty].tolist())
         # A pair needs both of its rows, and any other conversation needs one.
         lost = emptied if are_pairs else emptied.difference(rows.owners[~is_empty].tolist())
