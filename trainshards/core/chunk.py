@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, holds_null, take_rows
 from trainshards.core.hashing import hash_of
-from trainshards.core.notices import Notice
+from trainshards.core.notices import CountNotice, Notice
 
 T = TypeVar("T")
 
@@ -284,6 +284,10 @@ class Chunk:
     def noting(self, *notices: Notice) -> "Chunk":
         """Returns a copy with these notices after its own."""
         return replace(self, notices=self.notices + notices)
+
+    def reporting(self, notice: CountNotice, amount: SupportsInt) -> "Chunk":
+        """Adds an amount to a notice's count, and gives the notice too. With 0, it does neither."""
+        return self.counting(**{notice.count: amount}).noting(notice) if amount else self
 
     def rejecting(self, bad_rows: Array, reason: str) -> "Chunk":
         """Rejects the records behind the flagged rows, and drops all rows of those records."""

@@ -219,6 +219,12 @@ def find_column(table: pa.Table, name: str) -> Column:
     return Column.from_field(table.schema.field(name))
 
 
+def require_text(table: pa.Table, name: str) -> None:
+    """Raises JobError unless the table has this column, with one string in each row."""
+    if find_column(table, name).describe() != "string":
+        raise JobError(f"Cannot tokenize column {name!r}: it does not hold strings.")
+
+
 def as_declared(table: pa.Table, columns: list[Column]) -> pa.Table:
     """Widens a table to the types that readers expect."""
     return make_table({column: table[column.name].cast(column.arrow_type) for column in columns})

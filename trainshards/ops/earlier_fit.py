@@ -11,6 +11,13 @@ from typing import Any
 from trainshards.catalog.manifest import are_conversations
 from trainshards.core.arrays import Array, Ragged, ends_with
 from trainshards.core.errors import JobError
+from trainshards.core.notices import CountNotice
+
+# Such pieces look like whole documents from then on.
+PIECES_ENDED = CountNotice(
+    "Pieces of cut documents that got an EOD, to part them from other text: {total}.",
+    "pieces_ended",
+)
 
 
 @dataclass(frozen=True)

@@ -28,12 +28,11 @@ from trainshards.core.kept_columns import is_per_sequence, kept_in, with_kept
 from trainshards.core.sequences import ids_column
 from trainshards.inputs.records.parser import reject_bad_ids
 from trainshards.ops.alignment import aligned_columns, noting_left_out, reject_misaligned, with_eods
-from trainshards.ops.earlier_fit import EarlierFit
+from trainshards.ops.earlier_fit import PIECES_ENDED, EarlierFit
 from trainshards.ops.options import FitOptions
 from trainshards.ops.pack import concatenated, packed
 from trainshards.ops.pad import padded_column
 from trainshards.ops.step import Step
-from trainshards.ops.unpack import counting_ended
 
 _TOKENS_PER_PIECE = 2**23
 
@@ -130,7 +129,8 @@ class Fit(FitOptions, Step):
             # A row of one id more than the context gives the labels too.
             context = self.length - 1 if self.padded else self.length
             self.earlier.require_fit_for(read, self.eod_id, context)
-            chunk = counting_ended(chunk, added * self.earlier.open_pieces(read, self.eod_id))
+            ended = added[self.earlier.open_pieces(read, self.eod_id)].sum()
+            chunk = chunk.reporting(PIECES_ENDED, ended)
         table = with_eods(chunk.table, token_column(name), self.eod_id, added)
         self._require_whole_examples(Ragged.from_arrow(table[name]))
         return chunk.with_table(table)

@@ -17,9 +17,9 @@ from trainshards.core.arrays import (
     take_rows,
 )
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import LABELS, find_column, token_column, with_columns
+from trainshards.core.columns import LABELS, find_column, require_text, token_column, with_columns
 from trainshards.core.conventions import usual_roles
-from trainshards.core.errors import JobError, UsageError
+from trainshards.core.errors import UsageError
 from trainshards.core.kept_columns import kept_in, require_free
 from trainshards.ops.fim import Fim
 from trainshards.ops.step import Step
@@ -45,8 +45,7 @@ def encode_column(
 
     A text that `fim` rearranges gives several rows if it has more ids than `room`.
     """
-    if find_column(chunk.table, column).describe() != "string":
-        raise JobError(f"Cannot tokenize column {column!r}: it does not hold strings.")
+    require_text(chunk.table, column)
     texts, parts = chunk.table[column], []
     cells = texts.drop_null()
     if len(cells):
@@ -126,8 +125,8 @@ class Tokenization(Step):
         """Tokenizes the texts, and adds any BOS and EOD that they do not have already."""
         column, output, special = self.column, self.output, self.add_special_tokens
         require_free(kept_in(chunk.table, [column]), [output])
-        is_text = find_column(chunk.table, column).describe() == "string"
-        if is_text and self.tokenizer and chunk.table[column].null_count < chunk.table.num_rows:
+        require_text(chunk.table, column)
+        if self.tokenizer and chunk.table[column].null_count < chunk.table.num_rows:
             chunk = reject_long_words(chunk, encoder_for(self.tokenizer), [column])
         if output == column or output not in chunk.table.column_names:
             chunk = chunk.rejecting_nulls([column])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trainshards.core.arrays import Array, Ragged, ends_with
+from trainshards.core.arrays import Ragged, ends_with
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     ATTENTION,
@@ -23,7 +23,6 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import kept_in, of_each_sequence, with_kept
-from trainshards.core.notices import CountNotice
 from trainshards.core.sequences import ids_column, row_totals, sequence_lengths, sequences_of
 from trainshards.ops.alignment import (
     aligned_columns,
@@ -32,13 +31,8 @@ from trainshards.ops.alignment import (
     reject_misaligned,
     with_eods,
 )
-from trainshards.ops.earlier_fit import EarlierFit
+from trainshards.ops.earlier_fit import PIECES_ENDED, EarlierFit
 from trainshards.ops.step import Step
-
-_PIECES_ENDED = CountNotice(
-    "Pieces of cut documents that got an EOD, to part them from other text: {total}.",
-    "pieces_ended",
-)
 
 
 @dataclass(frozen=True)
@@ -135,7 +129,8 @@ class Unpacking(Step):
         sequences = Ragged.from_arrow(chunk.table[ids.name])
         added = (~ends_with(sequences, self.eod_id)).astype(np.int64)
         if self.earlier:
-            chunk = counting_ended(chunk, self.earlier.open_pieces(sequences, self.eod_id))
+            ended = self.earlier.open_pieces(sequences, self.eod_id).sum()
+            chunk = chunk.reporting(PIECES_ENDED, ended)
         return chunk.with_table(with_eods(chunk.table, ids, self.eod_id, added))
 
 
@@ -147,11 +142,6 @@ def trainers_columns(columns: Sequence[Column]) -> list[Column]:
 def has_seq_lengths(chunk: Chunk) -> bool:
     """Whether the rows record the lengths of their sequences."""
     return bool(with_role(columns_of(chunk.table), SEQ_LENGTHS))
-
-
-def counting_ended(chunk: Chunk, added: Array) -> Chunk:
-    """Counts the pieces that got an EOD, since they now look like whole documents."""
-    return chunk.counting(pieces_ended=added.sum()).noting(_PIECES_ENDED) if added.any() else chunk
 
 
 def _without_padding(chunk: Chunk, columns: list[Column], lengths: Ragged) -> Chunk:

@@ -64,7 +64,7 @@ class SpanEncoder:
     def encode(
         self, rows: Sequence[Sequence[str]], backend: str
     ) -> tuple[Ragged, Ragged, list[Notice]]:
-        """Gives the ids of each row's text, a flag on each that touches a chosen piece, and notices.
+        """Gives each row's ids, flags for those that touch a chosen piece, and notices.
 
         A row is a text in an odd number of pieces, of which the second, the fourth and so on are
         chosen. Where it can, this uses a fast backend and finds the tokens' places from their

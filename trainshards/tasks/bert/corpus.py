@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, contiguous, offsets_of
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import find_column
+from trainshards.core.columns import require_text
 from trainshards.core.errors import JobError
 from trainshards.inputs.records.parser import Fields, TextParser
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
@@ -62,8 +62,7 @@ class TokenizedCorpus(NamedTuple):
 
 def tokenize_documents(chunk: Chunk, encoder: Encoder) -> tuple[Chunk, TokenizedCorpus]:
     """Takes each line of column `text` for a sentence. Rejects the documents without a token."""
-    if find_column(chunk.table, "text").describe() != "string":
-        raise JobError("Cannot tokenize column 'text': it does not hold strings.")
+    require_text(chunk.table, "text")
     chunk = reject_long_words(chunk.rejecting_nulls(["text"]), encoder, ["text"])
     texts = contiguous(chunk.table["text"]).cast(pa.large_string())
     documents = pc.split_pattern(pc.replace_substring(texts, "\r", "\n"), "\n")

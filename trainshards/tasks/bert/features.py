@@ -143,6 +143,4 @@ def _noting_weak_pairs(chunk: Chunk, corpus: TokenizedCorpus) -> Chunk:
     chunk = chunk.counting(documents_of_one_sentence=single)
     if 2 * single > corpus.document_count:
         chunk = chunk.noting(_ONE_SENTENCE)
-    if corpus.document_count == 1:
-        chunk = chunk.counting(documents_alone=1).noting(_ALONE)
-    return chunk
+    return chunk.reporting(_ALONE, corpus.document_count == 1)

@@ -319,9 +319,8 @@ class TextLayout(Step):
             chunk = noting_left_out(chunk, [column, *aligned], self.spec.name)
         labelled = Ragged.from_arrow(made[UNSHIFTED_LABELS.name])
         rows = np.flatnonzero(labelled.rows_with(labelled.values != IGNORED_LABEL))
-        untrained = made.num_rows - len(rows)
-        if untrained:
+        if len(rows) < made.num_rows:
+            chunk = chunk.reporting(_UNTRAINED, made.num_rows - len(rows))
             made = take_rows(made, rows)
-            chunk = chunk.counting(rows_untrained=untrained).noting(_UNTRAINED)
         padding = (labelled.lengths - ids.lengths)[rows].sum()
         return chunk.with_table(made, rows).counting(tokens_padded=padding)

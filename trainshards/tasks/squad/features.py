@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, contiguous
 from trainshards.core.chunk import Chunk, Numbering
-from trainshards.core.columns import RAGGED, Column, find_column, make_table, with_columns
+from trainshards.core.columns import RAGGED, Column, make_table, require_text, with_columns
 from trainshards.core.conventions import with_usual_roles
-from trainshards.core.errors import JobError, UsageError
+from trainshards.core.errors import UsageError
 from trainshards.core.kept_columns import kept_in, require_free, with_kept
 from trainshards.core.notices import Notice
 from trainshards.ops.step import Step
@@ -259,8 +259,7 @@ def _with_defaults(chunk: Chunk) -> Chunk:
     """Adds the columns that a user's own rows may lack: all but `id`, `question` and `context`."""
     table, count = chunk.table, chunk.table.num_rows
     for name in ("id", "question", "context"):
-        if find_column(table, name).describe() != "string":
-            raise JobError(f"Column {name!r} does not hold strings.")
+        require_text(table, name)
     optional = {"answers", "answer_text", "answer_start", "is_impossible", "example_index"}
     missing = optional.difference(table.column_names)
     if not missing:

@@ -221,8 +221,7 @@ class ChatParser(ConversationReader):
         chunk = super().chunk(account, [row[: len(COLUMNS)] for row in rows])
         chunk = count_unused(chunk, [row.unused for row in rows])
         chunk = chunk.grouped_by(row.first_question for row in rows)
-        if account.filtered:
-            chunk = chunk.counting(records_labelled_bad=account.filtered).noting(_BAD_ANSWERS)
+        chunk = chunk.reporting(_BAD_ANSWERS, account.filtered)
         added = {}
         if self.task == "kto":
             added[LABEL] = pa.array([row.label for row in rows], pa.bool_())
