@@ -10,7 +10,6 @@ from trainshards.core.hashing import mixed
 
 _ROUNDS = 8
 _RoundFunction = Callable[[Array, Array], Array]
-_Network = Callable[[list[_RoundFunction], Array, Array, Array, int], tuple[Array, Array]]
 
 
 def rows_at(positions: Array, rows: int, seed: int) -> Array:
@@ -19,43 +18,32 @@ def rows_at(positions: Array, rows: int, seed: int) -> Array:
     It needs no memory. A Feistel network, keyed by the seed and the epoch, permutes the numbers up
     to a power of four, and is applied again to any result that is too large to be a row.
     """
-    return _permuted(positions, rows, seed, _forward)
+    return _permuted(positions, rows, seed, backward=False)
 
 
 def positions_of(values: Array, rows: int, seed: int) -> Array:
     """Undoes `rows_at` within each epoch. A value is a row plus `rows` times its epoch."""
-    return _permuted(values, rows, seed, _backward)
+    return _permuted(values, rows, seed, backward=True)
 
 
-def _permuted(positions: Array, rows: int, seed: int, network: _Network) -> Array:
+def _permuted(positions: Array, rows: int, seed: int, *, backward: bool) -> Array:
     epochs, values = np.divmod(positions.astype(np.int64), rows)
     distinct, epoch_numbers = np.unique(epochs, return_inverse=True)
     half = max(2, ((rows - 1).bit_length() + 1) // 2)
     mask, rounds = (1 << half) - 1, _round_functions(seed, distinct, half, len(values))
     pending = np.arange(len(values))
     while len(pending):
-        halves = values[pending] >> half, values[pending] & mask
-        left, right = network(rounds, epoch_numbers[pending], *halves, mask)
+        own, left, right = epoch_numbers[pending], values[pending] >> half, values[pending] & mask
+        if backward:
+            for function in reversed(rounds):
+                left, right = (right - function(own, left)) & mask, left
+        else:
+            for function in rounds:
+                # A sum, since with exclusive or it would give only even permutations.
+                left, right = right, (left + function(own, right)) & mask
         values[pending] = left << half | right
         pending = pending[values[pending] >= rows]
     return values
-
-
-def _forward(
-    rounds: list[_RoundFunction], epochs: Array, left: Array, right: Array, mask: int
-) -> tuple[Array, Array]:
-    for function in rounds:
-        # A sum, since with exclusive or it would give only even permutations.
-        left, right = right, (left + function(epochs, right)) & mask
-    return left, right
-
-
-def _backward(
-    rounds: list[_RoundFunction], epochs: Array, left: Array, right: Array, mask: int
-) -> tuple[Array, Array]:
-    for function in reversed(rounds):
-        left, right = (right - function(epochs, left)) & mask, left
-    return left, right
 
 
 def _round_functions(seed: int, epochs: Array, half: int, uses: int) -> list[_RoundFunction]:

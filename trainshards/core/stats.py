@@ -5,6 +5,7 @@ Formats choose their token type and page size from this, before any shard is wri
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -89,10 +90,7 @@ class TableStats:
 
 def merge_stats(parts: Iterable[TableStats]) -> TableStats:
     """Adds up the stats of several tables, and ignores those that have no rows."""
-    total = TableStats()
-    for stats in parts:
-        total = total.merged(stats)
-    return total
+    return reduce(TableStats.merged, parts, TableStats())
 
 
 def narrow_and_measure(table: pa.Table) -> tuple[pa.Table, TableStats]:

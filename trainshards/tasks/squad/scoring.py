@@ -18,7 +18,6 @@ from trainshards.core.errors import JobError, require_at_least
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.squad.options import DecodingOptions
 
-_ROWS_AT_ONCE = 1024
 _NEEDED = (
     *("char_starts", "char_ends", "is_max_context", "context", "answers"),
     *("input_ids", "cls_index", "example_index", "qas_id"),
@@ -163,17 +162,15 @@ def _with_logits(
     given_ids = [] if unique_ids is None else np.ravel(unique_ids).tolist()
     places = {id: place for place, id in enumerate(given_ids)}
     seen = set()
-    for first in range(0, len(dataset), _ROWS_AT_ONCE):
-        indices = range(first, min(first + _ROWS_AT_ONCE, len(dataset)))
-        for index, row in zip(indices, dataset.rows(indices), strict=True):
-            id = int(np.ravel(row[id_column])[0])
-            if id in seen and unique_ids is not None:
-                raise JobError(f"Two rows have unique_id {id}. Give the logits in the rows' order.")
-            seen.add(id)
-            place = index if unique_ids is None else places.get(id)
-            if place is None:
-                raise JobError(f"There are no logits for unique_id {id}.")
-            yield row, starts[place].astype(np.float64), ends[place].astype(np.float64)
+    for index, row in enumerate(dataset):
+        id = int(np.ravel(row[id_column])[0])
+        if id in seen and unique_ids is not None:
+            raise JobError(f"Two rows have unique_id {id}. Give the logits in the rows' order.")
+        seen.add(id)
+        place = index if unique_ids is None else places.get(id)
+        if place is None:
+            raise JobError(f"There are no logits for unique_id {id}.")
+        yield row, starts[place].astype(np.float64), ends[place].astype(np.float64)
 
 
 def squad_metrics(pairs: Sequence[tuple[str, Sequence[str]]]) -> dict[str, float]:
