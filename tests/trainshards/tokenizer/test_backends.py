@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from tests.support import small_tokenizers
 from tests.support.tokenizers import BERT, GPT2, MULTILINGUAL_BERT, T5, XLM_R, resolve_once
+from trainshards.core.errors import JobError
 from trainshards.core.notices import backends_in
 from trainshards.tokenizer import backends
 from trainshards.tokenizer.ascii_models import ascii_model
@@ -179,3 +180,10 @@ def test_threads_wait_for_the_one_that_loads():
 def test_a_library_that_takes_no_text_gives_way_to_the_next(monkeypatch):
     monkeypatch.setattr(backends.Gigatoken, "encode", lambda *_: 1 / 0)
     assert_right_and_named(resolve_once(GPT2).definition(), "a b", ["fastokens"])
+
+
+def test_a_frame_that_repeats_the_text_is_refused():
+    tokenizer = wordpiece(["a"])
+    tokenizer.post_processor = processors.TemplateProcessing("$A [UNK] $A", None, [("[UNK]", 0)])
+    with pytest.raises(JobError, match="hold the text exactly once"):
+        Encoder(tokenizer.to_str()).encode(["a"], add_special_tokens=True)
