@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, holds_null, take_rows
 from trainshards.core.hashing import hash_of
-from trainshards.core.notices import Notice
+from trainshards.core.notices import CountNotice, Notice
 
 T = TypeVar("T")
 
@@ -29,10 +29,6 @@ class ChunkKey(NamedTuple):
     path: tuple[int, ...] = (0, 0)
     is_last: tuple[bool, ...] = (True,)
     route: tuple[int, ...] = ()
-
-    def child(self, index: int, is_last: bool) -> "ChunkKey":
-        """The key of one of the pieces that a step cuts this chunk into."""
-        return ChunkKey((*self.path, index), (*self.is_last, is_last), self.route)
 
 
 def with_ends(items: Iterable[T]) -> Iterator[tuple[int, T, bool]]:
@@ -262,27 +258,36 @@ class Chunk:
         return replace(self, numbered=self.numbered + numbered)
 
     def divided(self, pieces: Iterable[tuple[pa.Table, Array]]) -> Iterator["Chunk"]:
-        """Cuts the chunk into several, one for each table, as `with_table` makes them.
+        """Cuts the chunk into several, one for each table, as `with_table` makes them."""
+        for index, (table, made_from), is_last in with_ends(pieces):
+            yield self.piece(index, is_last).with_table(table, made_from)
+
+    def piece(self, index: int, is_last: bool) -> "Chunk":
+        """Begins one of the chunks that this one is cut into. `with_table` then gives it its rows.
 
         The first gets all the counts, rejects and notices, so that nothing is counted twice.
         """
-        owner = self
-        for index, (table, made_from), is_last in with_ends(pieces):
-            yield replace(owner.with_table(table, made_from), key=self.key.child(index, is_last))
-            span = self.line_span and self.line_span._replace(lines=0)
-            owner = replace(
-                self,
-                rejects=(),
-                counts=Counter(),
-                notices=(),
-                line_span=span,
-                file_bytes=0,
-                file_pieces=(),
-            )
+        key = ChunkKey((*self.key.path, index), (*self.key.is_last, is_last), self.key.route)
+        if index == 0:
+            return replace(self, key=key)
+        return replace(
+            self,
+            key=key,
+            rejects=(),
+            counts=Counter(),
+            notices=(),
+            line_span=self.line_span and self.line_span._replace(lines=0),
+            file_bytes=0,
+            file_pieces=(),
+        )
 
     def noting(self, *notices: Notice) -> "Chunk":
         """Returns a copy with these notices after its own."""
         return replace(self, notices=self.notices + notices)
+
+    def reporting(self, notice: CountNotice, amount: SupportsInt) -> "Chunk":
+        """Adds an amount to a notice's count, and gives the notice too. With 0, it does neither."""
+        return self.counting(**{notice.count: amount}).noting(notice) if amount else self
 
     def rejecting(self, bad_rows: Array, reason: str) -> "Chunk":
         """Rejects the records behind the flagged rows, and drops all rows of those records."""
@@ -308,8 +313,11 @@ ChunkFunction = Callable[[Chunk], Chunk | Iterable[Chunk]]
 
 
 def apply_all(chunk: Chunk, functions: Sequence[ChunkFunction]) -> Iterator[Chunk]:
-    """Passes a chunk through functions, each of which gives one chunk or several."""
-    if not functions:
+    """Passes a chunk through functions, each of which gives one chunk or several.
+
+    A chunk without rows may lack its columns, so it goes past them and only carries its account.
+    """
+    if not (functions and chunk.table.num_rows):
         yield chunk
         return
     result = functions[0](chunk)

@@ -60,17 +60,15 @@ class BertFeatures(BertOptions, Step):
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields the rows in chunks of bounded size. A random B comes from this chunk too."""
         encoder = encoder_for(self.tokenizer)
-        if chunk.table.num_rows:
-            chunk, corpus = tokenize_documents(chunk, encoder)
+        chunk, corpus = tokenize_documents(chunk, encoder)
         if not chunk.table.num_rows:
             yield chunk
             return
         chunk = _noting_weak_pairs(chunk, corpus)
         chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
         random = _generator(self.seed, chunk)
-        kept = kept_in(
-            chunk.table, ["text"]
-        )  # a row gets the fields of its first segment's document
+        # A row gets the fields of its first segment's document.
+        kept = kept_in(chunk.table, ["text"])
         pieces = self._pieces(corpus, vocabulary_of(encoder), random)
         yield from chunk.divided((with_kept(table, kept, rows), rows) for table, rows in pieces)
 
@@ -145,6 +143,4 @@ def _noting_weak_pairs(chunk: Chunk, corpus: TokenizedCorpus) -> Chunk:
     chunk = chunk.counting(documents_of_one_sentence=single)
     if 2 * single > corpus.document_count:
         chunk = chunk.noting(_ONE_SENTENCE)
-    if corpus.document_count == 1:
-        chunk = chunk.counting(documents_alone=1).noting(_ALONE)
-    return chunk
+    return chunk.reporting(_ALONE, corpus.document_count == 1)

@@ -53,9 +53,8 @@ class DialogFeatures(DialogOptions, Step):
     def __call__(self, chunk: Chunk) -> Chunk:
         """Cuts the context on the left and the rest on the right. Rejects an empty context."""
         encoder = encoder_for(self.tokenizer)
-        if chunk.table.num_rows:
-            chunk = _without_empty_contexts(chunk.with_table(_normalized(chunk.table)))
-            chunk = reject_long_words(chunk, encoder, ["context", "knowledge", "target"])
+        chunk = _without_empty_contexts(chunk.with_table(_normalized(chunk.table)))
+        chunk = reject_long_words(chunk, encoder, ["context", "knowledge", "target"])
         if not chunk.table.num_rows:
             return chunk
         context = contiguous(chunk.table["context"])
@@ -64,8 +63,7 @@ class DialogFeatures(DialogOptions, Step):
             """Gives the first `most` ids of each text in a column, and the count of all its ids."""
             texts, rows, noted = encoder.encode_distinct(chunk.table[name])
             notices.extend(noted)
-            lengths = texts.lengths[rows]
-            return texts.ranges(rows, 0, np.minimum(lengths, most)), lengths.sum()
+            return texts.take(rows, most), texts.lengths[rows].sum()
 
         def each(value: int) -> Ragged:
             return Ragged.from_matrix(narrowed(np.full((len(context), 1), value)))

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, contiguous
 from trainshards.core.chunk import Chunk, Numbering
-from trainshards.core.columns import RAGGED, Column, find_column, make_table, with_columns
+from trainshards.core.columns import RAGGED, Column, make_table, require_text, with_columns
 from trainshards.core.conventions import with_usual_roles
-from trainshards.core.errors import JobError, UsageError
+from trainshards.core.errors import UsageError
 from trainshards.core.kept_columns import kept_in, require_free, with_kept
 from trainshards.core.notices import Notice
 from trainshards.ops.step import Step
@@ -77,8 +77,7 @@ class SquadFeatures(SquadOptions, Step):
 
         It rejects an empty question or context, and for training an answer that is misplaced.
         """
-        if chunk.table.num_rows:
-            chunk = _without_long_texts(_with_defaults(chunk), self._encoder().cutter.most_bytes)
+        chunk = _without_long_texts(_with_defaults(chunk), self._encoder().cutter.most_bytes)
         if chunk.table.num_rows:
             chunk, questions, contexts = self._prepared(chunk)
         if chunk.table.num_rows and not self.is_training:
@@ -108,16 +107,13 @@ class SquadFeatures(SquadOptions, Step):
         self, table: pa.Table, questions: Ragged, contexts: Contexts
     ) -> tuple[Ragged, Windows]:
         """Cuts each question to its limit, and its context into the windows that fit beside it."""
-        question_rows, context_rows = (
-            table[name].to_numpy() for name in ("question_row", "context_row")
-        )
-        lengths = np.minimum(questions.lengths, self.max_query_length)[question_rows]
-        questions = questions.ranges(question_rows, 0, lengths)
-        room = self.max_seq_length - self._template().size - lengths
+        questions = questions.take(table["question_row"].to_numpy(), self.max_query_length)
+        totals = contexts.ids.lengths[table["context_row"].to_numpy()]
+        room = self.max_seq_length - self._template().size - questions.lengths
         step = np.full_like(room, self.doc_stride)
         if not self.legacy:  # a stride above the window's length would skip text
             step = np.minimum(step, room)
-        return questions, cut_windows(contexts.ids.lengths[context_rows], room, step)
+        return questions, cut_windows(totals, room, step)
 
     def _without_too_many_copies(
         self, chunk: Chunk, questions: Ragged, contexts: Contexts
@@ -263,8 +259,7 @@ def _with_defaults(chunk: Chunk) -> Chunk:
     """Adds the columns that a user's own rows may lack: all but `id`, `question` and `context`."""
     table, count = chunk.table, chunk.table.num_rows
     for name in ("id", "question", "context"):
-        if find_column(table, name).describe() != "string":
-            raise JobError(f"Column {name!r} does not hold strings.")
+        require_text(table, name)
     optional = {"answers", "answer_text", "answer_start", "is_impossible", "example_index"}
     missing = optional.difference(table.column_names)
     if not missing:
