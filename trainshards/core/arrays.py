@@ -144,6 +144,15 @@ def gather_ranges(values: Array, starts: Array, lengths: Array) -> Ragged:
     return Ragged(np.frombuffer(strings.buffers()[2], values.dtype, offsets[-1]), offsets)
 
 
+def pad_rows(values: Array, starts: Array, lengths: Array, width: int, pad: int) -> Array:
+    """Row i is `lengths[i]` values from `starts[i]` on, and then `pad`, which must fit the type."""
+    # Each row is gathered from two ranges: its own values, and a part of one row of padding.
+    source = np.concatenate([np.full(width, pad, values.dtype), values])
+    firsts = np.column_stack([width + starts, np.zeros_like(starts)]).ravel()
+    sizes = np.column_stack([lengths, width - lengths]).ravel()
+    return gather_ranges(source, firsts, sizes).values.reshape(len(starts), width)
+
+
 def take_rows(table: pa.Table, indices: Array) -> pa.Table:
     """The rows at these indices. It is faster than Arrow's `take`, which copies lists slowly."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, holds, narrowed
+from trainshards.core.arrays import Array, Ragged, holds, narrowed, pad_rows
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import (
     RAGGED,
@@ -17,7 +17,6 @@ from trainshards.core.columns import (
     with_role,
 )
 from trainshards.core.errors import JobError, UsageError, require_at_least
-from trainshards.kernels.padding import pad_rows
 from trainshards.ops.alignment import (
     aligned_columns,
     reject_misaligned,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from trainshards.errors import BadRecordError
-from trainshards.formats.lmdb.pickles import PickleLoader
+from trainshards.formats.lmdb.records import PickleLoader
 
 
 def load(data):

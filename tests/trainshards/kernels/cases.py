@@ -13,9 +13,9 @@ from google.protobuf.descriptor_pb2 import UninterpretedOption
 from google.protobuf.message import DecodeError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from trainshards.core.arrays import Ragged
-from trainshards.formats.lmdb.pickles.machine import evaluate
-from trainshards.kernels import library, loops, packing, padding, pickles, records, varints, words
+from trainshards.core.arrays import Ragged, pad_rows
+from trainshards.formats.lmdb.pickles import evaluate
+from trainshards.kernels import library, loops, packing, records, words
 from trainshards.tokenizer.ascii_models import ascii_model
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
@@ -82,7 +82,7 @@ def check_packing(chance):
 def check_padding(chance):
     rows, width = integers(chance), chance.choice([1, 4, 40])
     kept = np.minimum(rows.lengths, width)
-    found = padding.pad_rows(rows.values, rows.offsets[:-1], kept, width, 9).tolist()
+    found = pad_rows(rows.values, rows.offsets[:-1], kept, width, 9).tolist()
     assert found == [(row.tolist() + [9] * width)[:width] for row in rows.views(range(len(kept)))]
 
 
@@ -101,13 +101,13 @@ def protobufs_reading(row):
 
 def check_varints(chance):
     rows = integers(chance)
-    data, offsets = both(varints.encode, rows)
+    data, offsets = both(packing.encode_varints, rows)
     packed = Ragged(np.array(data, np.uint8), np.array(offsets))
     assert protobufs_reading(packed.values) == rows.values.tolist()
-    assert both(varints.decode, packed) == [plain(rows), [False] * len(rows.lengths)]
+    assert both(packing.decode_varints, packed) == [plain(rows), [False] * len(rows.lengths)]
     noise = [[*chance.choices([128, 255, 131, 5], k=chance.randrange(25)), 1] for _ in range(3)]
     noise = [np.array(row, np.uint8) for row in noise]
-    (values, offsets), is_too_long = both(varints.decode, Ragged.from_rows(noise))
+    (values, offsets), is_too_long = both(packing.decode_varints, Ragged.from_rows(noise))
     for index, row in enumerate(noise):
         found = None if is_too_long[index] else values[offsets[index] : offsets[index + 1]]
         assert found == protobufs_reading(row)
@@ -131,13 +131,15 @@ def check_pickles(chance):
     length = chance.choice([0, 1, 2, 30, 30, 30, 1001, 2000] + [40_000] * (chance.random() < 0.02))
     ids = [chance.choice([5, 255, 256, 65_535, 65_536, -1, 2**31 - 1]) for _ in range(length)]
     content = pickle.dumps(chance.choice([ids, (ids,)]), chance.randint(2, 5))
-    found = both(pickles.rows_in, [content, pickle.dumps([7]), content])
+    found = both(packing.unpickle_lists, [content, pickle.dumps([7]), content])
     assert found == [[*ids, 7, *ids], [0, length, length + 1, 2 * length + 1]]
     for other in ((ids, ids), [ids], {"a": ids}, [*ids, 2**31], [*ids, 1.0], [*ids, True]):
-        assert pickles.rows_in([content, pickle.dumps(other)]) is None
+        assert packing.unpickle_lists([content, pickle.dumps(other)]) is None
     for _ in range(10):
         broken = damaged(chance, content[:200]).tobytes()
-        if found := both(pickles.rows_in, [broken, *chance.choice([[], [pickle.dumps([])]])]):
+        if found := both(
+            packing.unpickle_lists, [broken, *chance.choice([[], [pickle.dumps([])]])]
+        ):
             assert evaluate(broken)[0] in (found[0], (found[0],))
 
 

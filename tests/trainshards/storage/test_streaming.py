@@ -28,7 +28,6 @@ from trainshards.catalog.opening import find_shards
 from trainshards.catalog.streaming import through_cache
 from trainshards.errors import DamagedFileError, JobError, UsageError
 from trainshards.formats import FORMATS, parquet, shard_files
-from trainshards.formats.parquet import reader as recent
 from trainshards.storage import cached_file, checksums, locations
 from trainshards.storage.cache import Cache, bytes_in
 from trainshards.storage.locations import locate
@@ -205,13 +204,13 @@ def test_an_appended_part_has_checksums_of_its_own(tmp_path, proxy):
 
 def test_parquet_holds_only_recent_row_groups(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 2**17)
-    monkeypatch.setattr(recent, "MOST_BYTES", 2**19)
+    monkeypatch.setattr(parquet, "MOST_BYTES", 2**19)
     ids, folder = converted(tmp_path, 2000, 1500, format="parquet")
     rows = trainshards.open(folder)
     rows[0]
     before = pa.total_allocated_bytes()
     assert (rows[::20]["input_ids"] == ids[::20]).all()
-    assert sum(table.nbytes for table, _ in recent.row_groups._tables.values()) <= 2**19
+    assert sum(table.nbytes for table, _ in parquet.row_groups._tables.values()) <= 2**19
     assert pa.total_allocated_bytes() - before < 2**21
 
 

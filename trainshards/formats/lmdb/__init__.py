@@ -14,7 +14,6 @@ from trainshards.core.arrays import Array
 from trainshards.core.columns import Column, as_declared, token_column
 from trainshards.core.errors import BadRecordError, DamagedFileError
 from trainshards.core.rows import rows_from_table, table_from_cells
-from trainshards.core.stats import TableStats as TableStats
 from trainshards.formats.base import (
     Format,
     Reader,
@@ -22,7 +21,6 @@ from trainshards.formats.base import (
     batches_of,
     foreign_layout,
 )
-from trainshards.formats.base import without_lengths as without_lengths
 from trainshards.formats.lmdb.database import (
     check_whole,
     is_lmdb,
@@ -30,8 +28,7 @@ from trainshards.formats.lmdb.database import (
     refuse_sub_databases,
     used_bytes,
 )
-from trainshards.formats.lmdb.pickles import PickleLoader
-from trainshards.formats.lmdb.pickles.loader import load_plain
+from trainshards.formats.lmdb.records import PickleLoader, load_plain
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.token_ranges import TokenFormat
 from trainshards.storage.files import InputFile

@@ -20,7 +20,7 @@ from trainshards.core.columns import RAGGED, UNKNOWN, Column, make_table
 from trainshards.core.errors import JobError
 from trainshards.formats.tfrecord import wire
 from trainshards.formats.tfrecord.features import BYTES, FLOATS, INTEGERS, NO_KIND, Features
-from trainshards.kernels import varints
+from trainshards.kernels.packing import decode_varints, encode_varints
 
 _DTYPES = {BYTES: "bytes", FLOATS: "float32", INTEGERS: "int64"}
 _UNREADABLE = "the record is not a tf.train.Example"
@@ -113,7 +113,7 @@ def _lists(data: Array, kind: int, starts: Array, stops: Array) -> tuple[pa.List
     packed = gather_ranges(data, starts, stops - starts)
     if kind == FLOATS:
         return Ragged(packed.values.view("<f4"), packed.offsets // 4).to_arrow(), none
-    rows, is_malformed = varints.decode(packed)
+    rows, is_malformed = decode_varints(packed)
     return rows.to_arrow(), is_malformed
 
 
@@ -164,4 +164,4 @@ def _list_values(column: Column, array: pa.Array) -> Ragged:
             )
         return Ragged(floats.view(np.uint8), offsets * 4)
     numbers = numbers.view(np.uint8) if numbers.dtype == bool else numbers
-    return varints.encode(Ragged(numbers, offsets))
+    return encode_varints(Ragged(numbers, offsets))

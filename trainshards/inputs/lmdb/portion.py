@@ -14,8 +14,7 @@ from trainshards.core.chunk import TARGET_BYTES, Chunk
 from trainshards.core.columns import MASK, RAGGED, Column, make_table, token_column
 from trainshards.core.errors import BadRecordError
 from trainshards.formats.lmdb.database import local_database, open_database
-from trainshards.formats.lmdb.pickles import PickleLoader
-from trainshards.formats.lmdb.pickles.loader import load_plain, load_record, plain_value
+from trainshards.formats.lmdb.records import PickleLoader, load_plain, load_record, plain_value
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import Keep, KeptValues
 from trainshards.inputs.lmdb.keys import KeyRun

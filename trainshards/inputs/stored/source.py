@@ -19,7 +19,7 @@ from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.formats.base import Reader
-from trainshards.formats.lmdb.pickles.loader import load_plain
+from trainshards.formats.lmdb.records import load_plain
 from trainshards.inputs.lmdb.portion import KeyRange, LMDBPortion
 from trainshards.inputs.lmdb.source import LMDBSource
 from trainshards.inputs.plan import (

@@ -10,9 +10,8 @@ import numpy as np
 from trainshards.core.arrays import Array, Ragged
 from trainshards.core.errors import BadRecordError
 from trainshards.core.field_paths import dead_end, field_names, follow
-from trainshards.formats.lmdb.pickles.machine import evaluate
-from trainshards.formats.lmdb.pickles.standins import Payload, PickledArray, PickledTensor
-from trainshards.kernels.pickles import rows_in
+from trainshards.formats.lmdb.pickles import Payload, PickledArray, PickledTensor, evaluate
+from trainshards.kernels.packing import unpickle_lists
 
 _MAX_TEMPLATES = 50_000
 _MAX_TEMPLATE_BYTES = 1024
@@ -53,7 +52,7 @@ class PickleLoader:
         if known := self._template_for(data):
             ids = np.frombuffer(data, known.dtype, known.length, len(known.head))
             return Record(ids, None, known.has_more)
-        if not self._keep_mask and (rows := rows_in([data])) is not None:
+        if not self._keep_mask and (rows := unpickle_lists([data])) is not None:
             return Record(rows.values)
         pickled_ids, pickled_mask, has_more = self._parts(evaluate(data)[0])
         ids = _vector(pickled_ids)
@@ -72,7 +71,7 @@ class PickleLoader:
         if self._keep_mask or not pickles:
             return None
         if not (first := self._template_for(pickles[0])):
-            return rows_in(pickles)
+            return unpickle_lists(pickles)
         payloads, lengths = [], []
         for data in pickles:
             if len(data) not in self._templates:  # most likely an array of a new length
@@ -123,7 +122,7 @@ def load_plain(data: bytes) -> dict[Any, Any]:
 
     def plain(value: Any) -> Any:
         if isinstance(value, PickledArray | PickledTensor):
-            return _resolve(value)
+            return value.resolve()
         return value.content if isinstance(value, Payload) else value
 
     row = evaluate(data)[0]
@@ -145,7 +144,7 @@ def plain_value(value: Any) -> Any:
 
     def plain(item: Any) -> Any:
         if isinstance(item, PickledArray | PickledTensor):
-            return _resolve(item).tolist()
+            return item.resolve().tolist()
         return bytes(item.content) if isinstance(item, Payload) else item
 
     value = list(map(plain, value)) if isinstance(value, list | tuple) else plain(value)
@@ -167,17 +166,13 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
 
-def _resolve(value: PickledArray | PickledTensor) -> Array:
-    return value.resolve(evaluate) if isinstance(value, PickledTensor) else value.resolve()
-
-
 def _vector(value: Any) -> Array:
     """Turns a list, an array or a tensor into a flat array. A batch of one row counts too."""
     if not _is_sequence(value):
         raise BadRecordError("the record is not a sequence of token ids")
     if isinstance(value, list | tuple):
         return _from_list(value[0] if len(value) == 1 and type(value[0]) is list else value)
-    numbers = _resolve(value)
+    numbers = value.resolve()
     if sum(size > 1 for size in numbers.shape) > 1:
         raise BadRecordError("the record holds several rows, not one")
     return numbers.reshape(-1)
@@ -203,7 +198,7 @@ def _from_list(items: list[Any] | tuple[Any, ...]) -> Array:
 
 def _scalar(item: Any) -> Any:
     if isinstance(item, PickledArray | PickledTensor) and item.shape == ():
-        return _resolve(item).item()
+        return item.resolve().item()
     if not isinstance(item, int | float):
         raise BadRecordError("the record holds something other than numbers")
     return item
