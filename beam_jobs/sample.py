@@ -17,7 +17,7 @@ import lmdb
 import numpy as np
 
 from beam_jobs.cli.console import notify
-from trainshards.inputs.lmdb import LMDBSource
+from trainshards.inputs.lmdb.source import LMDBSource
 from trainshards.inputs.plan import Plan
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Held

@@ -23,6 +23,7 @@ from trainshards.core.arrays import Array, contiguous
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
+from trainshards.formats import format_named
 from trainshards.formats.base import Reader, take_from_sections
 from trainshards.storage.cache import Cache, bytes_in
 from trainshards.storage.files import InputFile
@@ -74,7 +75,7 @@ def open(
     """
     limit = bytes_in(cache_limit)
     shards, output = find_shards(path, split, format)
-    if not all(isinstance(shard.files[0].location, Path) for shard in shards):
+    if not all(shard.is_local for shard in shards):
         shards = through_cache(shards, output, Cache.at(cache_dir, limit))
     dataset = Dataset(str(path), shards, output.manifest if output else None, columns)
     dataset._output = output
@@ -96,9 +97,9 @@ def local_files(dataset: "Dataset", format: str) -> list[str]:
     The list is empty unless the rows are exactly those of local files in that format, in order.
     """
     shards = [] if dataset.is_shuffled else dataset._shards
-    is_usable = all(s.format == format and isinstance(s.files[0].location, Path) for s in shards)
-    has_indexes = format != "mindrecord" or all(Path(f"{s.path}.db").exists() for s in shards)
-    return [shard.path for shard in shards] if is_usable and has_indexes else []
+    is_usable = all(shard.format == format and shard.is_local for shard in shards)
+    is_whole = is_usable and all(path.exists() for path in _side_files(dataset))
+    return [shard.path for shard in shards] if is_whole else []
 
 
 def check_for_local_files(dataset: "Dataset") -> Callable[[], None]:
@@ -108,15 +109,19 @@ def check_for_local_files(dataset: "Dataset") -> Callable[[], None]:
     that reader has given a batch, and before the batch is used.
     """
     watches = [watch for shard in dataset._shards for watch in shard.watches()]
-    for shard in dataset._shards:
-        if shard.format == "mindrecord":  # only MindSpore reads its index
-            watches.append(FileWatch(InputFile.at(Path(f"{shard.path}.db")), None))
+    watches += (FileWatch(InputFile.at(path), None) for path in _side_files(dataset))
 
     def check() -> None:
         for watch in watches:
             watch.check()
 
     return check
+
+
+def _side_files(dataset: "Dataset") -> Iterator[Path]:
+    """Yields the files that a framework's reader needs and ours does not, such as an index."""
+    for shard in dataset._shards:
+        yield from map(Path, format_named(shard.format).side_files(shard.path))
 
 
 def streamed(data: object) -> "Dataset | None":
@@ -294,7 +299,7 @@ class Dataset:
 
     def _fetching_after(self, batches: Iterable[T]) -> Iterator[T]:
         """Passes on batches of rising indices, and meanwhile fetches the rows that come next."""
-        size = sum(file.size for shard in self._shards for file in shard.files)
+        size = sum(shard.size for shard in self._shards)
         step, rows = 1 + _BYTES_AHEAD * len(self) // max(1, size), range(len(self))
         with fetching_ahead(self._fetch, lambda n: [RowRun(rows[n * step :][:step])]) as reach:
             for batch in batches:

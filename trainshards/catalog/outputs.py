@@ -240,10 +240,7 @@ def _meant(output: Output, listed: set[str], patterns: list[str]) -> list[ShardE
         n for n, own in enumerate(paths) if listed.intersection(own) or own[0].startswith(folders)
     ]
     if len(meant) == 1 and paths[meant[0]][0] in patterns:
-        named = shards[meant[0]]
-        # As for MindDataset, one name stands for its family.
-        if named["format"] == "mindrecord" and not output.manifest["settings"].get("per_file"):
-            return [
-                s for s in shards if (s["format"], s["split"]) == ("mindrecord", named["split"])
-            ]
+        format, split = shards[meant[0]]["format"], shards[meant[0]]["split"]
+        if format_named(format).has_families and not output.manifest["settings"].get("per_file"):
+            return [one for one in shards if (one["format"], one["split"]) == (format, split)]
     return [shards[number] for number in meant]

@@ -117,13 +117,23 @@ class StoredShard:
         return self.files[0].path
 
     @property
+    def size(self) -> int:
+        """The bytes of all its files."""
+        return sum(file.size for file in self.files)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it lies on this machine, and not in an object store."""
+        return isinstance(self.files[0].location, Path)
+
+    @property
     def is_ours(self) -> bool:
         """Whether a manifest lists it, and so declares its columns."""
         return self.rows is not None
 
     def watches(self) -> list[FileWatch]:
         """Makes a watch for each local file. What comes from a store is checked as it arrives."""
-        if self.cached or not isinstance(self.files[0].location, Path):
+        if self.cached or not self.is_local:
             return []
         return [FileWatch(*pair) for pair in itertools.zip_longest(self.files, self.checksums)]
 

@@ -91,9 +91,7 @@ class Reader(ABC):
     # The rest is not public. Our own readers override it, mostly for speed.
 
     reopens_files = False  # whether each read opens the files by their paths, instead of a map
-    may_hold_nulls = True  # or text that is not UTF-8, so that a job must look for both
-    has_long_documents = False  # whether some document is stored as several rows
-    notices: Sequence[str] = ()  # what is left unread, worded to follow the shard's path
+    notices: Sequence[str] = ()  # what the user should hear, worded to follow the shard's path
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
         """Reads rows as a list for each column, in which lists of numbers are read-only arrays.
@@ -258,6 +256,8 @@ class Format(ABC):
 
     is_text: ClassVar[bool] = False  # if so, `recognizes` gets decoded JSON text, as UTF-8
     may_be_compressed: ClassVar[bool] = False  # whether a job can read it from a compressed file
+    has_families: ClassVar[bool] = False  # whether one shard's name stands for all of its split
+    splits_documents: ClassVar[bool] = False  # whether a document may be stored as several rows
 
     def stream(
         self, files: Sequence[CachedFile], columns: Sequence[Column] | None

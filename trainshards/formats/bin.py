@@ -1,5 +1,6 @@
 """LoRA's corpus: int64 tokens in .bin, and a JSON line for each document in .info."""
 
+import io
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,12 +19,14 @@ from trainshards.formats.base import (
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.token_ranges import (
     MappedTokens,
+    Stored,
     TokenFile,
     TokenFormat,
+    index_in,
     only_column,
+    path_of,
     token_reader,
 )
-from trainshards.storage.cached_file import CachedFile
 
 BOOK, NUM_WORDS = auxiliary("book", "string"), auxiliary("num_words", "int64")
 
@@ -55,15 +58,14 @@ class Bin(TokenFormat):
                 )
                 info.write("".join(lines).encode())
 
-    def open(self, files: Sequence[Path], columns: Sequence[Column] | None = None) -> "BinReader":
-        """Opens the pair of files. Without a schema, the column is named `input_ids`."""
-        return BinReader(files[0].with_suffix(""), only_column(columns))
-
-    def stream(self, files: Sequence[CachedFile], columns: Sequence[Column] | None) -> Reader:
-        """Fetches the .info file whole, and the tokens as they are needed."""
+    def open(self, files: Sequence[Stored], columns: Sequence[Column] | None = None) -> Reader:
+        """Reads the .info file whole. Without a schema, the column is named `input_ids`."""
         data, info = files
-        lengths = _read_info(info.read_index().splitlines(), info.file.path)[1]
-        return token_reader({only_column(columns): TokenFile(data, "<i8", offsets_of(lengths))})
+        books, lengths, words = _read_info(io.BytesIO(index_in(info).data), path_of(info))
+        tokens = {only_column(columns): TokenFile(data, "<i8", offsets_of(lengths), "its .info")}
+        return BinReader(tokens, books, words) if isinstance(data, Path) else token_reader(tokens)
+
+    stream = open
 
 
 def _read_info(lines: Iterable[bytes], path: str) -> tuple[list[bytes], Array, Array]:
@@ -88,12 +90,9 @@ def _read_info(lines: Iterable[bytes], path: str) -> tuple[list[bytes], Array, A
 class BinReader(MappedTokens):
     """Reads a local pair of files. `words` has the number of words in each document."""
 
-    def __init__(self, stem: Path, column: Column) -> None:
-        with open(f"{stem}.info", "rb") as info:
-            books, lengths, self.words = _read_info(info, info.name)
-        self._books = pa.array(books, pa.large_string())
-        tokens = TokenFile(Path(f"{stem}.bin"), "<i8", offsets_of(lengths), "its .info")
-        super().__init__({column: tokens})
+    def __init__(self, files: dict[Column, TokenFile], books: list[bytes], words: Array) -> None:
+        super().__init__(files)
+        self._books, self.words = pa.array(books, pa.large_string()), words
 
     def take(self, indices: Array) -> pa.Table:
         """Adds the book and the word count as auxiliary columns, which `cells` leaves out."""

@@ -49,6 +49,7 @@ class Megatron(TokenFormat):
 
     name = "megatron"
     suffixes = (".bin", ".idx")
+    splits_documents = True
     ending = "_{}"  # of the name of a column's pair
 
     def columns_among(self, columns: Sequence[Column]) -> list[Column]:
@@ -166,9 +167,11 @@ class _MegatronReader(MappedTokens):
     def __init__(self, files: dict[Column, TokenFile], indexes: list[Index]) -> None:
         super().__init__(files)
         self._documents = indexes[0].documents
-        self.has_long_documents = len(self._documents) <= self.rows
+        self.notices: list[str] = []
+        if len(self._documents) <= self.rows:
+            self.notices.append("has documents of several sequences. Each sequence is a row.")
         if any(index.has_modes for index in indexes):
-            self.notices = ["is multimodal. The mode of each sequence was not read."]
+            self.notices.append("is multimodal. The mode of each sequence was not read.")
 
     def by_documents(self) -> Reader:
         firsts = np.unique(np.append(self._documents, [0, self.rows]))

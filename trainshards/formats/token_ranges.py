@@ -107,8 +107,6 @@ class TokenFile(NamedTuple):
 class _Tokens(Reader):
     """Raises DamagedFileError unless the rows fill each file, and all files have equally many."""
 
-    may_hold_nulls = False
-
     def __init__(self, files: dict[Column, TokenFile]) -> None:
         self.files = files
         self.rows = min(len(one.offsets) for one in files.values()) - 1

@@ -2,11 +2,9 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from trainshards.inputs.plan import Plan, Source
-from trainshards.inputs.stored.portion import ShardPortion
-from trainshards.inputs.stored.source import StoredPlan
 from trainshards.storage.files import InputFile
 
 
@@ -42,10 +40,4 @@ class Found:
 
     @functools.cached_property
     def _shards(self) -> dict[InputFile, Sequence[InputFile]]:
-        if not isinstance(self.plan, StoredPlan):
-            return {}
-        plan = (
-            replace(self.source, limit=None).plan(self.exclude) if self.source.limit else self.plan
-        )
-        shards = (one.shard.files for one in plan.portions() if isinstance(one, ShardPortion))
-        return {file: files for files in shards for file in files}
+        return {file: shard.files for shard in self.plan.shards for file in shard.files}

@@ -1,7 +1,7 @@
 """Makes columns of the fields that `keep` names, for every kind of source."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
@@ -115,9 +115,7 @@ class KeptAmongColumns:
         for name in self.names:
             spelled = spelling_of(name, present)
             if spelled is None:
-                raise JobError(
-                    f"There is no column {name!r}. Set `keep` to some of: {', '.join(present)}."
-                )
+                raise JobError(f"There is no column {name!r}. {offer(name, self.names, present)}")
             column = find_column(chunk.table, spelled)
             if column.role == METADATA:
                 continue
@@ -137,9 +135,9 @@ def beside(columns: Sequence[str], keep: Sequence[str]) -> list[str]:
     return [*columns, *(name for name in keep if not spelling_of(name, columns))]
 
 
-def option_naming(name: str, keep: Sequence[str]) -> str:
-    """Which option asked for a column that turned out to be missing, for a message."""
-    return "`keep`" if name in keep else "`columns`"
+def offer(name: str, keep: Sequence[str], present: Iterable[str]) -> str:
+    """Words the remedy for a column that `columns` or `keep` names, and that the input lacks."""
+    return f"Set `{'keep' if name in keep else 'columns'}` to some of: {', '.join(present)}."
 
 
 def _absence(record: Any, name: str) -> str:

@@ -91,9 +91,7 @@ class MixtureSource(Source):
         outputs = [dataset._output for dataset in datasets if dataset._output]
         weights = dict(zip(self.patterns, self.weights, strict=True))
         others = [
-            ShardPortion(
-                shard, sum(file.size for file in shard.files), None, mixture.columns, False
-            )
+            ShardPortion(shard, shard.size, mixture.columns)
             for output in outputs
             if weights.get(str(output.folder))  # one that is named whole, and is used
             for shard in output.shards(

@@ -17,7 +17,7 @@ from trainshards.catalog.foreign import is_shard
 from trainshards.catalog.gaps import check_numbers
 from trainshards.catalog.outputs import keep_shards, shards_among
 from trainshards.catalog.search import find_input
-from trainshards.catalog.shard import check_file
+from trainshards.catalog.shard import StoredShard, check_file
 from trainshards.core.chunk import TARGET_BYTES, Chunk
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.inputs.kept_fields import Keep
@@ -96,7 +96,8 @@ class Plan:
         cut: Gives the portions in reading order, and the same ones every time.
         notices: For the user. The findings have more, once the input has been cut.
         skipped: The files that were found and are not read. Workers add those in archives.
-        surveys: The surveys that `cut` will ask for, which workers can do side by side.
+        shards: The shards that the files make up, where some are read together.
+        surveys: The surveys to do before cutting, which workers can do side by side.
         reads_records: Whether cutting may read from any of the files, and not only the surveyed.
         has_archives: Whether workers choose among the members of some of the files.
         unused: The source's options that change nothing for these files, each with the reason.
@@ -110,6 +111,7 @@ class Plan:
     notices: tuple[str, ...] = ()
     _: KW_ONLY
     skipped: Sequence[Skipped] = ()
+    shards: Sequence[StoredShard] = ()
     surveys: Sequence[Survey] = ()
     reads_records: bool = False
     has_archives: bool = False
@@ -130,7 +132,9 @@ class Plan:
         return is_local and sum(file.size for file in read) <= _QUICK_BYTES
 
     def portions(self) -> Iterator[Portion]:
-        """Cuts the input here and now."""
+        """Does the surveys that are not done yet, and cuts the input here and now."""
+        for survey in self.surveys:
+            self.findings.of(survey)
         return iter(self.cut(self.findings))
 
 
@@ -210,9 +214,7 @@ class Source(ABC):
         plan = self.plan_for(listing)
         check_numbers(listing, (file.path for file in plan.files))
         # A source without `formats` reads shards as rows, and checks them as it does so.
-        if self.formats and (checks := _checks_of(plan.files, self.limit)):
-            cut = chained(functools.partial(_run_checks, checks), plan.cut)
-            plan = replace(plan, cut=cut, surveys=[*checks, *plan.surveys])
+        checks = _checks_of(plan.files, self.limit) if self.formats else []
         # The plan may read files that the search skipped, such as the index of a shard.
         read = {file.path for file in plan.files}
         for reason, paths in listing.skipped.items():
@@ -225,6 +227,7 @@ class Source(ABC):
                 unused["exclude"] = "on this input, where it matches no file"
         return replace(
             plan,
+            surveys=[*checks, *plan.surveys],
             notices=(*listing.notices(), *plan.notices),
             skipped=[one for one in listing.skipped_files() if one.path not in read],
             unused=unused,
@@ -290,13 +293,6 @@ def _checks_of(files: Sequence[InputFile], limit: int | None) -> list[Survey]:
             apart = replace(file, location=file.location / "checksum")
             surveys.append(Survey(apart, functools.partial(_check, file, checksum)))
     return surveys
-
-
-def _run_checks(checks: Sequence[Survey], findings: Findings) -> Iterable[Portion]:
-    """A cut that gives no portion, and raises if one of the checks fails."""
-    for check in checks:
-        findings.of(check)
-    return ()
 
 
 def _check(file: InputFile, checksum: int) -> Finding:

@@ -21,11 +21,9 @@ from trainshards.core.errors import JobError
 from trainshards.core.field_paths import spelling_of
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import FeatureCounts, decode_columns
-from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.formats.tfrecord.features import find_features
-from trainshards.formats.tfrecord.framing import Batch
 from trainshards.inputs.accounts import RecordAccount
-from trainshards.inputs.kept_fields import beside, option_naming
+from trainshards.inputs.kept_fields import beside, offer
 from trainshards.inputs.plan import (
     Findings,
     Plan,
@@ -175,7 +173,7 @@ class TFRecordSource(Source):
     def plan_for(self, listing: Listing) -> Plan:
         """Infers one schema for all files. A compressed file is never cut."""
         wholes = []
-        recognized = for_each_file(as_tfrecord, listing.files)
+        recognized = for_each_file(framing.as_tfrecord, listing.files)
         for file, whole in zip(listing.files, recognized, strict=True):
             if whole:
                 wholes.append(ByteRange(*whole))
@@ -216,16 +214,13 @@ class TFRecordSource(Source):
             )
         names = beside(names, [spelling_of(name, counts.kinds) or name for name in self.keep])
         if unknown := [name for name in names if name not in counts.kinds]:
-            option = option_naming(unknown[0], self.keep)
-            raise JobError(
-                f"There is no feature {unknown[0]!r}. Set {option} to some of: "
-                f"{', '.join(sorted(counts.kinds))}."
-            )
+            remedy = offer(unknown[0], self.keep, sorted(counts.kinds))
+            raise JobError(f"There is no feature {unknown[0]!r}. {remedy}")
         return [counts.column(name) for name in names]
 
 
-def _samples(wholes: list[ByteRange]) -> Iterator[Batch | None]:
-    def first_batch(whole: ByteRange) -> Batch | None:
+def _samples(wholes: list[ByteRange]) -> Iterator[framing.Batch | None]:
+    def first_batch(whole: ByteRange) -> framing.Batch | None:
         batches = whole.batches(_SAMPLE_BYTES * (16 if len(wholes) <= 16 else 1))
         return next((batch for batch in batches if batch.data is not None), None)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.records import saved
 from trainshards.inputs import plan
-from trainshards.inputs.records import RecordSource, lines, portion
+from trainshards.inputs.records import RecordSource, lines, portion, ranges
 from trainshards.inputs.records.parser import TextParser
 from trainshards.storage.decoding import read_blocks
 from trainshards.tasks.corpus import CorpusParser
@@ -65,7 +65,7 @@ def test_runs_change_no_chunk(tmp_path, monkeypatch, parser, seed):
         records.insert(chance.randint(100, len(records)), line)
     path = saved(tmp_path / "a.jsonl", b"\n".join(records) + b"\n" * (seed % 2))
     monkeypatch.setattr(lines, "BLOCK_BYTES", 700)
-    monkeypatch.setattr(portion, "read_blocks", functools.partial(read_blocks, size=700))
+    monkeypatch.setattr(ranges, "read_blocks", functools.partial(read_blocks, size=700))
     monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 1500)
     monkeypatch.setattr(portion, "TARGET_BYTES", 2000)
     monkeypatch.setattr(plan, "TARGET_BYTES", chance.choice([9000, 2**20]))

@@ -11,7 +11,8 @@ from tests.support.inputs import codegeex_lmdb, padded, token_rows, write_lmdb
 from tests.support.jobs import run
 from tests.support.outputs import ids_of, reasons_by_position, rejects_of, rows_of
 from trainshards.errors import DamagedFileError, JobError
-from trainshards.inputs.lmdb import LMDBSource, portion
+from trainshards.inputs.lmdb import portion
+from trainshards.inputs.lmdb.source import LMDBSource
 
 
 @pytest.fixture

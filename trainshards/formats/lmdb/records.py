@@ -181,17 +181,13 @@ def _vector(value: Any) -> Array:
 def _from_list(items: list[Any] | tuple[Any, ...]) -> Array:
     """Turns numbers into an array of the first type that holds them: uint32, int64 or float."""
     # array.array takes numbers only, where np.array would descend into nested lists.
+    for code in "Iq":  # the unsigned type is twice as fast
+        with suppress(TypeError, OverflowError):
+            return np.frombuffer(array.array(code, items), code)
+    numbers = [_scalar(item) for item in items]
+    code = "d" if any(isinstance(number, float) for number in numbers) else "q"
     try:
-        return np.frombuffer(array.array("I", items), np.uint32)  # twice as fast as a signed type
-    except (TypeError, OverflowError):
-        pass
-    try:
-        try:
-            return np.frombuffer(array.array("q", items), np.int64)
-        except TypeError:
-            numbers = [_scalar(item) for item in items]
-            code = "d" if any(isinstance(number, float) for number in numbers) else "q"
-            return np.array(array.array(code, numbers))
+        return np.array(array.array(code, numbers))
     except OverflowError:
         raise BadRecordError("an id does not fit 64 bits") from None
 

@@ -46,6 +46,7 @@ class MindRecord(Format):
 
     name = "mindrecord"
     most_shards = LARGEST_FAMILY
+    has_families = True
 
     def like(self, shard: BinaryIO) -> "MindRecord":
         """Takes the earlier shard's sizes, as MindDataset reads only files that agree on them."""

@@ -37,14 +37,11 @@ class RowGroup:
 class MindRecordFile(Reader):
     """Reads a local file without its index. A group's records are located when first read."""
 
-    may_hold_nulls = False
-
     def __init__(self, path: Path) -> None:
         self.path = path
-        with open(path, "rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            text = file.read(min(length, _MAX_HEADER, path.stat().st_size))
-        self._data, self._header_bytes = mapped(path), 8 + len(text)
+        self._data = mapped(path)
+        length = min(int.from_bytes(self._data[:8].data, "little"), _MAX_HEADER)
+        text, self._header_bytes = bytes(self._data[8 : 8 + length]), 8 + length
         try:
             content = json.loads(text)
             if content["version"] not in VERSIONS:
@@ -93,12 +90,8 @@ class MindRecordFile(Reader):
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
         """Reads rows without Arrow, if the only column is a list of packed integers."""
         column, *others = self.header.columns
-        if (
-            others
-            or not self.header.packs_integers
-            or column.shape != RAGGED
-            or not column.is_integer
-        ):
+        is_packed = self.header.packs_integers and column.is_integer and column.shape == RAGGED
+        if others or not is_packed:
             return super().cells(indices)
         try:
             rows = unpack(self._data, *self._payloads_of(np.array(indices))[:2])
@@ -121,18 +114,15 @@ class MindRecordFile(Reader):
                 self._find_rows(group)
         return self._payloads[:, indices]
 
-    def _find_rows(self, group: int) -> None:
-        rows = slice(self._starts[group], self._starts[group + 1])
-        self._payloads[:, rows] = np.concatenate(self._payloads_in(self.groups[group]))
-        self._is_walked[group] = True
-
-    def _payloads_in(self, group: RowGroup) -> tuple[Array, Array]:
+    def _find_rows(self, number: int) -> None:
         """Walks a group's blob and raw records. Each gives a row of starts and a row of sizes."""
+        group, rows = self.groups[number], slice(self._starts[number], self._starts[number + 1])
         blobs = self._walk(group.blob, group.rows)
         if blobs[:, -1].sum() != group.blob.stop:
             problem = "a page holds more than its rows"
             raise DamagedFileError.at(str(self.path), problem, group.blob.start)
-        return blobs, self._walk(group.raw, group.rows)
+        self._payloads[:, rows] = np.concatenate([blobs, self._walk(group.raw, group.rows)])
+        self._is_walked[number] = True
 
     def _walk(self, extent: range, rows: int) -> Array:
         bounds = bounds_of(self._data, extent, most=rows)

@@ -15,7 +15,6 @@ from trainshards.formats.base import Format, Reader, Shard, batches_of, foreign_
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import FeatureCounts, decode_columns, encode_examples
-from trainshards.formats.tfrecord.detection import as_tfrecord
 from trainshards.formats.tfrecord.features import Features, find_features
 from trainshards.storage import mapped
 from trainshards.storage.decoding import compression_of
@@ -69,7 +68,7 @@ class TFRecord(Format):
 
     def is_likely(self, file: InputFile, head: bytes) -> bool:
         """Also tries zlib. Raises DamagedFileError if the file seems to have a damaged start."""
-        return as_tfrecord(file) is not None
+        return framing.as_tfrecord(file) is not None
 
 
 class _TFRecordReader(Reader):

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from trainshards.formats.lmdb.records import PickleLoader, load_plain, load_reco
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import Keep, KeptValues
 from trainshards.inputs.lmdb.keys import KeyRun
+from trainshards.inputs.records.kinds import Rules
 from trainshards.inputs.records.parser import Parser, as_integers, reject_bad_ids
 from trainshards.inputs.records.portion import ChunkBuilder
 from trainshards.storage.files import InputFile
@@ -34,6 +35,9 @@ _UNREAD_ITEMS = (
 )
 # A loader learns templates as it goes, so a process keeps it from portion to portion.
 _loader = functools.cache(PickleLoader)
+
+# Keys, and for each a view of its value in the open database, or None if it is not a row's.
+KeyBatch = tuple[list[Any], list[Any]]
 
 
 def database_name(file: InputFile) -> str:
@@ -61,12 +65,7 @@ class KeyRange:
         """An estimate in bytes, from the database's average record."""
         return self.records * self.record_size
 
-    def values(self) -> Iterator[tuple[int | str, bytes | str]]:
-        """Yields each key with its value, or with the reason that it has none."""
-        for batch in self.batches():
-            yield from batch.items()
-
-    def batches(self) -> Iterator["KeyBatch"]:
+    def batches(self) -> Iterator[KeyBatch]:
         """Yields batches that about fill a CPU's cache. Each is valid until the next is taken."""
         step = min(_MOST_KEYS_PER_BATCH, 1 + _BATCH_BYTES // self.record_size)
         path = local_database(self.file)
@@ -76,28 +75,21 @@ class KeyRange:
             keys = (key for run in self.runs for key in range(run.first, run.stop))
             while numbers := list(itertools.islice(keys, step)):
                 views = [key and reader.get(key) for key in itertools.islice(stored, step)]
-                yield KeyBatch(numbers, views)
+                yield numbers, views
         self.file.check_unchanged()
         if self.strays:
-            yield KeyBatch(self.strays, [None] * len(self.strays))
+            yield self.strays, [None] * len(self.strays)
 
 
-class KeyBatch(NamedTuple):
-    """Keys, each with a view of its value in the open database, or None if it is not a row's."""
-
-    keys: list[int] | list[str]
-    views: list[Any]
-
-    def items(self) -> Iterator[tuple[Any, bytes | str]]:
-        """Gives each key with its value, or with the reason that it has none."""
-        for key, view in zip(self.keys, self.views, strict=True):
-            if view is None:
-                is_stray = isinstance(key, str)
-                yield key, "the key is not a row number" if is_stray else "the key is missing"
-            elif len(view) > MAX_VALUE_BYTES:
-                yield key, f"the value is larger than {MAX_VALUE_BYTES // 2**20} MiB"
-            else:
-                yield key, bytes(view)  # a view would crash once the database is closed
+def value_of(key: int | str, view: memoryview | None) -> bytes:
+    """Copies a value of a batch. Raises BadRecordError if there is none, or it is too large."""
+    if isinstance(key, str):
+        raise BadRecordError("the key is not a row number")
+    if view is None:
+        raise BadRecordError("the key is missing")
+    if len(view) > MAX_VALUE_BYTES:
+        raise BadRecordError(f"the value is larger than {MAX_VALUE_BYTES // 2**20} MiB")
+    return bytes(view)  # a view would crash once the database is closed
 
 
 @dataclass(frozen=True)
@@ -108,7 +100,7 @@ class LMDBPortion:
     ids_field: str
     keep_loss_mask: bool
     keep: Keep
-    parser: Parser | None = None  # for records that are dicts, to be kept whole
+    parser: Parser | None  # for records that are dicts, to be kept whole
 
     @property
     def size(self) -> int:
@@ -120,37 +112,30 @@ class LMDBPortion:
         builder = self._new_builder()
         for key_range in self.ranges:
             builder.account.enter(database_name(key_range.file), "key")
-            for batch in key_range.batches():
-                if isinstance(builder, _IdsBuilder) and builder.add_alike(batch):
+            for keys, views in key_range.batches():
+                if isinstance(builder, _IdsBuilder) and builder.add_alike(keys, views):
                     continue
-                for key, value in batch.items():
+                for key, view in zip(keys, views, strict=True):
                     # The plan went by the average record; these may be far larger.
                     if builder.size > _FULL_BYTES:
                         yield builder.chunk()
                         builder = self._new_builder()
                         builder.account.enter(database_name(key_range.file), "key")
-                    builder.add(key, value)
+                    try:
+                        builder.add_pickle(key, value_of(key, view))
+                    except BadRecordError as error:
+                        builder.account.reject(key, str(error))
         yield builder.chunk()
 
     def _new_builder(self) -> "_IdsBuilder | _DictsBuilder":
-        return _DictsBuilder(self.parser) if self.parser else _IdsBuilder(self)
+        return _DictsBuilder(self.parser, Rules()) if self.parser else _IdsBuilder(self)
 
 
-class _DictsBuilder:
+class _DictsBuilder(ChunkBuilder):
     """Gathers the rows of one chunk, from records that are dicts."""
 
-    def __init__(self, parser: Parser) -> None:
-        self._records = ChunkBuilder(parser)
-        self.account, self.chunk, self.size = self._records.account, self._records.chunk, 0
-
-    def add(self, key: int | str, value: bytes | str) -> None:
-        self.size += len(value)
-        try:
-            if isinstance(value, str):
-                raise BadRecordError(value)
-            self._records.add(int(key), load_plain(value), len(value))
-        except BadRecordError as error:
-            self.account.reject(key, str(error))
+    def add_pickle(self, key: int, value: bytes) -> None:
+        self.add(key, load_plain(value), len(value))
 
 
 class _IdsBuilder:
@@ -165,45 +150,37 @@ class _IdsBuilder:
         self._kept = KeptValues(portion.keep) if portion.keep.names else None
         self._has_unread_items = False
 
-    def add_alike(self, batch: KeyBatch) -> bool:
+    def add_alike(self, keys: list[int], views: list[Any]) -> bool:
         """Adds a whole batch at once, if its records are pickled alike and there is room.
 
         Otherwise it adds nothing and gives False, and the records have to come one by one.
         """
-        if self._kept:
+        if self._kept or len(views) < _FEWEST_ALIKE or any(view is None for view in views):
             return False
-        if len(batch.views) < _FEWEST_ALIKE or any(view is None for view in batch.views):
-            return False
-        size = sum(map(len, batch.views))
+        size = sum(map(len, views))
         if self.size + size > min(_FULL_BYTES, MAX_VALUE_BYTES):
             return False
-        rows = self._loader.load_alike(batch.views)
+        rows = self._loader.load_alike(views)
         if rows is None or not (
             rows.values.dtype.kind in "iu" and np.can_cast(rows.values.dtype, np.int64)
         ):
             return False
-        self.account.accept_all(cast(list[int], batch.keys))
+        self.account.accept_all(keys)
         self._ids.extend(rows)
         self.size += size
         return True
 
-    def add(self, key: int | str, value: bytes | str) -> None:
-        if isinstance(value, str):
-            self.account.reject(key, value)
-            return
-        try:
-            ids, mask, has_more = self._loader.load(value)
-            if ids.dtype.kind == "b":
-                raise BadRecordError("the ids are booleans")
-            ids = as_integers(ids)
-            if mask is not None:
-                mask = _checked_mask(mask, ids)
-            if self._kept:
-                self._kept.add(load_record(value), plain=plain_value)
-        except BadRecordError as error:
-            self.account.reject(key, str(error))
-            return
-        self.account.accept(int(key))
+    def add_pickle(self, key: int, value: bytes) -> None:
+        """Adds one record, or else raises BadRecordError and adds nothing."""
+        ids, mask, has_more = self._loader.load(value)
+        if ids.dtype.kind == "b":
+            raise BadRecordError("the ids are booleans")
+        ids = as_integers(ids)
+        if mask is not None:
+            mask = _checked_mask(mask, ids)
+        if self._kept:
+            self._kept.add(load_record(value), plain=plain_value)
+        self.account.accept(key)
         self._ids.append(ids)
         if mask is not None and self._masks is not None:
             self._masks.append(mask)

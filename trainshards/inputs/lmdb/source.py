@@ -3,8 +3,8 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from trainshards.inputs.lmdb.keys import KeyRun, Keys, scan_keys
 from trainshards.inputs.lmdb.portion import KeyRange, LMDBPortion, database_name
 from trainshards.inputs.options import LMDBOptions
 from trainshards.inputs.plan import Finding, Findings, Plan, Source, Survey, grouped
+from trainshards.inputs.records.parser import Parser
 from trainshards.storage.decoding import compression_of
 from trainshards.storage.files import InputFile, for_each_file
 from trainshards.storage.listing import Globs, Listing, Paths, as_patterns
@@ -37,13 +38,18 @@ DEFAULT_RECORDS_PER_CHUNK = 4096
 
 @dataclass(frozen=True)
 class LMDBSource(Source):
-    """Databases whose keys are row numbers, and whose values are pickled token ids."""
+    """Databases whose keys are row numbers, and whose values are pickled token ids.
+
+    Attributes:
+        parser_for: Gets the first keys. If it gives a parser, the records are read as whole dicts.
+    """
 
     formats = LMDB_FORMATS
 
     ids_field: str = LMDBOptions.ids_field
     keep_loss_mask: bool = False
     records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK
+    parser_for: Callable[[KeyRange], Parser | None] | None = field(default=None, compare=False)
 
     def plan_for(self, listing: Listing) -> Plan:
         """Finds the databases by their first bytes. Their keys are scanned when the plan is cut."""
@@ -74,8 +80,9 @@ class LMDBSource(Source):
         if (first := next(groups, None)) is None:
             problem = f"{', '.join(self.patterns)} holds no record."
             raise JobError("\n".join([problem, *notices, *findings.notices()]))
+        parser = self.parser_for(first[0]) if self.parser_for else None
         for group in itertools.chain([first], groups):
-            yield LMDBPortion(group, self.ids_field, self.keep_loss_mask, self.kept_fields)
+            yield LMDBPortion(group, self.ids_field, self.keep_loss_mask, self.kept_fields, parser)
 
     def _key_ranges(self, surveys: list[Survey], findings: Findings) -> Iterator[KeyRange]:
         room = self.limit or 2**63

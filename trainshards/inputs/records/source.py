@@ -24,7 +24,8 @@ from trainshards.inputs.plan import (
 from trainshards.inputs.records.columnar import open_parquet
 from trainshards.inputs.records.kinds import Kind, RecordFile, Rules
 from trainshards.inputs.records.parser import Parser
-from trainshards.inputs.records.portion import FileRange, RecordPortion
+from trainshards.inputs.records.portion import RecordPortion
+from trainshards.inputs.records.ranges import FileRange
 from trainshards.inputs.records.selection import classify
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Listing

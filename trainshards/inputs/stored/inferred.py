@@ -20,7 +20,7 @@ from trainshards.core.rows import (
     why_unusable,
 )
 from trainshards.inputs.accounts import RecordAccount
-from trainshards.inputs.kept_fields import beside, option_naming
+from trainshards.inputs.kept_fields import beside, offer
 from trainshards.inputs.records.parser import Fields, Parser, with_paths
 
 
@@ -63,8 +63,7 @@ class InferredParser(Parser):
             problem = f"The first records of {one_line(path)} have no field {unknown[0]!r}"
             if sample and (detail := dead_end(sample[0], unknown[0])):
                 raise JobError(f"{problem}; {detail}.")
-            option = option_naming(unknown[0], keep)
-            raise JobError(f"{problem}. Set {option} to some of: {', '.join(present)}.")
+            raise JobError(f"{problem}. {offer(unknown[0], keep, present)}")
         columns = []
         for name in wanted:
             if (column := usual_column(name, sample)) is None:

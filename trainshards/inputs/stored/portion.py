@@ -19,7 +19,7 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.field_paths import holder_of, respelled, spelling_of
 from trainshards.formats.base import Reader
-from trainshards.inputs.kept_fields import beside, option_naming
+from trainshards.inputs.kept_fields import beside, offer
 from trainshards.inputs.records.parser import with_paths
 
 _last = threading.local()
@@ -40,10 +40,10 @@ class ShardPortion:
 
     shard: StoredShard
     size: int
-    rows: range | None
     columns: Sequence[str] | None
-    keep_auxiliary: bool
     keep: Sequence[str] = ()
+    keep_auxiliary: bool = False
+    rows: range | None = None
 
     def read(self) -> Iterator[Chunk]:
         """Yields the chunks. It checks a whole shard first, as a survey has done for a range."""
@@ -94,8 +94,7 @@ class ShardPortion:
         problem = f"{one_line(self.shard.path)} has no column {name!r}"
         holder = holder_of(name, present)
         if holder is None:
-            option = option_naming(name, self.keep)
-            raise JobError(f"{problem}. Set {option} to some of: {', '.join(present)}.")
+            raise JobError(f"{problem}. {offer(name, self.keep, present)}")
         kind = table[holder].type
         for step in name.split(".")[1:]:
             if is_list(kind) and step.removeprefix("-").isdecimal():
@@ -108,13 +107,13 @@ class ShardPortion:
         return pa.array([with_paths(row, [name]).get(name) for row in rows], kind)
 
     def _chunk(self, tables: list[pa.Table], first: int, share_read: float) -> Chunk:
-        table = concatenated(tables) if tables else pa.table({})
+        table = concatenated(tables).combine_chunks() if tables else pa.table({})
         places = Places.within(self.shard.path, "record", first + 1 + np.arange(table.num_rows))
         chunk = Chunk(table, places, counts=Counter({"records_read": table.num_rows}))
         if self.shard.records and table.num_rows:
             rows = range(first, first + table.num_rows)
             chunk = with_records(chunk, read_records(self.shard, rows))
-        for name in table.column_names if opened(self.shard).may_hold_nulls else ():
+        for name in table.column_names:
             chunk = chunk.rejecting_nulls([name])
             chunk = chunk.rejecting(_is_garbled(chunk.table[name]), f"column {name!r} is not UTF-8")
         if not self.shard.is_ours:

@@ -2,11 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 
@@ -18,12 +17,12 @@ from trainshards.core.arrays import offsets_of
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
+from trainshards.formats import format_named
 from trainshards.formats.base import Reader
 from trainshards.formats.lmdb.records import load_plain
-from trainshards.inputs.lmdb.portion import KeyRange, LMDBPortion
+from trainshards.inputs.lmdb.portion import KeyRange, value_of
 from trainshards.inputs.lmdb.source import LMDBSource
 from trainshards.inputs.plan import (
-    Cut,
     Finding,
     Findings,
     Plan,
@@ -36,7 +35,7 @@ from trainshards.inputs.plan import (
 )
 from trainshards.inputs.records import RecordSource
 from trainshards.inputs.records.kinds import Rules
-from trainshards.inputs.records.portion import FileRange
+from trainshards.inputs.records.ranges import FileRange
 from trainshards.inputs.records.selection import classify
 from trainshards.inputs.stored.inferred import InferredParser
 from trainshards.inputs.stored.portion import ShardPortion, opened
@@ -96,21 +95,18 @@ class StoredSource(Source):
         if ours and foreign:
             shards.sort(key=lambda shard: places.get(shard.path, len(places)))
 
-        def planner(shard: StoredShard) -> Any:
-            planners = {"tfrecord": self._tfrecord, "lmdb": self._lmdb}
-            planners |= dict.fromkeys(["jsonl", TABLE], self._records)
-            return None if shard.is_ours else planners.get(shard.format)
-
+        is_one_format = len({shard.format for shard in shards}) == 1
         plans = [
             plan(Listing(listing.patterns, [shard.files[0] for shard in run], listing.skipped))
             if plan
-            else self._by_rows(list(run), all(shard.format == "bin" for shard in shards))
-            for plan, run in itertools.groupby(shards, planner)
+            else self._by_rows(list(run), is_one_format)
+            for plan, run in itertools.groupby(shards, self._planner)
         ]
-        formats, unused = {shard.format for shard in foreign}, {}
-        if "lmdb" not in formats:
+        formats = [format_named(shard.format) for shard in foreign if shard.format != TABLE]
+        unused = {}
+        if not any(format.name in LMDBSource.formats for format in formats):
             unused["keep_loss_mask"] = "unless the input is another tool's LMDB"
-        if "megatron" not in formats or not self.whole_documents:
+        if not (self.whole_documents and any(format.splits_documents for format in formats)):
             unused["whole_documents"] = "unless the input is another tool's Megatron files"
         whole = StoredPlan(
             chained(*(plan.cut for plan in plans)),
@@ -118,35 +114,41 @@ class StoredSource(Source):
             (*_partly_read(ours), *(notice for plan in plans for notice in plan.notices)),
             [output for output, _ in ours],
             is_all_ours=not foreign,
+            shards=shards,
             surveys=[survey for plan in plans for survey in plan.surveys],
             unused=unused,
         )
         return limited(whole, self.limit)
 
+    def _planner(self, shard: StoredShard) -> Callable[[Listing], Plan] | None:
+        """Picks the planner for a file whose records may be bad one by one, and so be rejected.
+
+        It gives None for a shard whose rows are all alike, which its format's own reader reads.
+        """
+        if shard.is_ours:
+            return None
+        if shard.format == TABLE or format_named(shard.format).is_text:
+            return self._records
+        if shard.format in TFRecordSource.formats:
+            return self._tfrecord
+        return self._lmdb if shard.format in LMDBSource.formats else None
+
     def _tfrecord(self, listing: Listing) -> Plan:
-        return TFRecordSource(listing.patterns, columns=self.columns, keep=self.keep).plan_for(
-            listing
-        )
+        return TFRecordSource(listing.patterns, self.columns, keep=self.keep).plan_for(listing)
 
     def _lmdb(self, listing: Listing) -> Plan:
-        plan = LMDBSource(listing.patterns, keep_loss_mask=self.keep_loss_mask).plan_for(listing)
-        return replace(plan, cut=functools.partial(self._cut_lmdb, plan.cut))
-
-    def _cut_lmdb(self, cut: Cut, findings: Findings) -> Iterator[LMDBPortion]:
-        portions = cast(Iterator[LMDBPortion], iter(cut(findings)))
-        first = next(portions)
-        parser = self._parser_for(first.ranges[0])
-        for portion in itertools.chain([first], portions):
-            yield replace(portion, parser=parser)
+        source = LMDBSource(listing.patterns, keep_loss_mask=self.keep_loss_mask)
+        return replace(source, parser_for=self._parser_for).plan_for(listing)
 
     def _parser_for(self, keys: KeyRange) -> InferredParser | None:
         """Infers a parser from the first values of a database. None if those are not dicts."""
-        values = list(itertools.islice(keys.values(), _SAMPLE_RECORDS))
-        dicts = []  # load_plain refuses any other record
-        for _, value in values:
-            with suppress(BadRecordError):
-                dicts.append(load_plain(value if isinstance(value, bytes) else b""))
-        if 2 * len(dicts) >= len(values):
+        values = (pair for batch in keys.batches() for pair in zip(*batch, strict=True))
+        dicts, tried = [], 0
+        for key, view in itertools.islice(values, _SAMPLE_RECORDS):
+            tried += 1
+            with suppress(BadRecordError):  # load_plain refuses any record but a dict
+                dicts.append(load_plain(value_of(key, view)))
+        if 2 * len(dicts) >= tried:
             return InferredParser.from_sample(dicts, self.columns, keys.file.path, self.keep)
         read = ["input_ids", "loss_mask"] if self.keep_loss_mask else ["input_ids"]
         if self.columns and list(self.columns) != read:
@@ -156,21 +158,8 @@ class StoredSource(Source):
         return None
 
     def _records(self, listing: Listing) -> Plan:
-        def sample() -> Iterator[Any]:
-            first = Listing(listing.patterns, listing.files[:_SAMPLE_FILES])
-            for file in classify(first, InferredParser(), Rules(encoding=self.encoding)):
-                with file.file.open() as stream:
-                    total = 0
-                    for number, record, size in FileRange(file, 0).records(
-                        stream, InferredParser()
-                    ):
-                        yield record
-                        if number >= _SAMPLE_RECORDS or (total := total + size) > _SAMPLE_BYTES:
-                            break
-
-        parser = InferredParser.from_sample(
-            sample(), self.columns, listing.files[0].path, self.keep
-        )
+        sample = _first_records(listing, self.encoding)
+        parser = InferredParser.from_sample(sample, self.columns, listing.files[0].path, self.keep)
         source = RecordSource(
             listing.patterns, parser, "lines", full_chunks=self.full_chunks, encoding=self.encoding
         )
@@ -182,22 +171,34 @@ class StoredSource(Source):
         notice = f"The first row of {one_line(listing.files[0].name)} gave the columns: {columns}."
         return replace(plan, notices=(*plan.notices, notice))
 
-    def _by_rows(self, shards: list[StoredShard], keep_auxiliary: bool) -> Plan:
+    def _by_rows(self, shards: list[StoredShard], is_one_format: bool) -> Plan:
+        # A format's auxiliary columns, such as a corpus's books, come with all rows or with none.
+        keep_auxiliary = is_one_format and bool(format_named(shards[0].format).auxiliary)
         if self.whole_documents:
             shards = [replace(shard, as_documents=not shard.is_ours) for shard in shards]
         wholes = [
-            ShardPortion(
-                shard,
-                sum(f.size for f in shard.files),
-                None,
-                self.columns,
-                keep_auxiliary,
-                self.keep,
-            )
+            ShardPortion(shard, shard.size, self.columns, self.keep, keep_auxiliary)
             for shard in shards
         ]
-        size = TARGET_BYTES if self.full_chunks else portion_size(sum(w.size for w in wholes))
-        return _plan_by_rows(wholes, size)
+        size = TARGET_BYTES if self.full_chunks else portion_size(sum(one.size for one in shards))
+        return Plan(
+            functools.partial(_cut, wholes, size),
+            [file for shard in shards for file in shard.files],
+            surveys=[_survey(whole, size) for whole in wholes if whole.shard.is_local],
+        )
+
+
+def _first_records(listing: Listing, encoding: str | None) -> Iterator[Any]:
+    """Yields the first records of the first files, to infer the columns from."""
+    first, parser = Listing(listing.patterns, listing.files[:_SAMPLE_FILES]), InferredParser()
+    for file in classify(first, parser, Rules(encoding=encoding)):
+        with file.file.open() as stream:
+            total = 0
+            for number, record, size in FileRange(file, 0).records(stream, parser, Rules()):
+                yield record
+                total += size
+                if number >= _SAMPLE_RECORDS or total > _SAMPLE_BYTES:
+                    break
 
 
 def _chosen(listing: Listing, output: Output, shards: list[StoredShard]) -> list[StoredShard]:
@@ -217,30 +218,11 @@ def _partly_read(outputs: list[tuple[Output, list[StoredShard]]]) -> Iterator[st
             yield f"Read {len(shards):,} of the {total:,} shards of {output.folder}."
 
 
-class _Contents(NamedTuple):
-    """What a survey finds in a shard: its columns, if it has rows, and ranges with their sizes."""
-
-    columns: list[str] | None
-    ranges: list[tuple[range, int]]
-
-
-def _plan_by_rows(wholes: list[ShardPortion], size: int) -> Plan:
-    """Cuts each shard into portions of about `size`. An object stays whole, to be copied once."""
-    return Plan(
-        functools.partial(_cut, wholes, size),
-        [file for whole in wholes for file in whole.shard.files],
-        surveys=[_survey(whole, size) for whole in wholes if _is_local(whole)],
-    )
-
-
-def _is_local(whole: ShardPortion) -> bool:
-    return isinstance(whole.shard.files[0].location, Path)
-
-
 def _cut(wholes: list[ShardPortion], size: int, findings: Findings) -> Iterator[ShardPortion]:
+    """Cuts each shard into portions of about `size`. An object stays whole, to be copied once."""
     first = None
     for whole in wholes:
-        columns, ranges = findings.of(_survey(whole, size)) if _is_local(whole) else (None, [])
+        columns, ranges = findings.of(_survey(whole, size)) if whole.shard.is_local else (None, [])
         if columns is not None:
             first = first or (whole.shard.path, columns)
             if columns != first[1]:
@@ -258,16 +240,12 @@ def _survey(whole: ShardPortion, size: int) -> Survey:
 
 
 def _look_into(whole: ShardPortion, size: int) -> Finding:
+    """Finds a shard's columns, which are None if it has no row, and ranges with their sizes."""
     whole.shard.check_contents()  # before any portion stages rows that a later run would keep
     reader = opened(whole.shard)
     table = next(reader.tables(range(min(1, reader.rows))), None)
     columns = sorted(whole.selected(table).column_names) if table else None
-    notices = []
-    if reader.has_long_documents:
-        notices.append(
-            f"Documents of {one_line(whole.shard.path)} have several sequences. Each is a row."
-        )
-    return Finding(_Contents(columns, _ranges(reader, size)), tuple(notices))
+    return Finding((columns, _ranges(reader, size)))
 
 
 def _ranges(reader: Reader, size: int) -> list[tuple[range, int]]:
