@@ -16,6 +16,7 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats import format_named
 from trainshards.formats.base import Reader
+from trainshards.formats.plugins import fault_of_reader, is_plug_in, mistake
 from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.checksums import crc32c_of_file
 from trainshards.storage.files import InputFile, Stamp, local_paths, stamp_of
@@ -147,15 +148,24 @@ class StoredShard:
             return self._open()
 
     def _open(self) -> Reader:
-        format = format_named(self.format)
-        reader = format.stream(self.cached, self.columns) if self.cached else None
+        reader = (
+            format_named(self.format).stream(self.cached, self.columns) if self.cached else None
+        )
         if reader is None and self.cached and len(self.files) == 1:
-            reader = CopiedReader(self.cached[0], lambda path: format.open([path], self.columns))
-        reader = reader or format.open(local_paths(self.files), self.columns)
+            reader = CopiedReader(self.cached[0], lambda path: self._open_local([path]))
+        reader = reader or self._open_local(local_paths(self.files))
         if self.rows not in (None, reader.rows):
             problem = f"it has {reader.rows:,} rows, and its manifest says {self.rows:,}"
             raise DamagedFileError.at(self.path, problem)
         return reader.by_documents() if self.as_documents else reader
+
+    def _open_local(self, paths: list[Path]) -> Reader:
+        format = format_named(self.format)
+        reader = format.open(paths, self.columns)
+        if is_plug_in(format) and (problem := fault_of_reader(reader, self.rows, self.columns)):
+            self.check_contents()  # since damage can mislead a sound reader
+            raise mistake(format, problem)
+        return reader
 
     def check_contents(self) -> None:
         """Raises DamagedFileError if a file fails its checksum. Foreign shards have none."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from trainshards.core.errors import JobError, UsageError
 from trainshards.formats.base import Format
 from trainshards.formats.megatron import Megatron
+from trainshards.formats.plugins import check_declared
 from trainshards.formats.registry import Registry
 
 FORMATS: Registry[Format] = Registry(
@@ -16,6 +17,7 @@ FORMATS: Registry[Format] = Registry(
         *("codegeex", "arrow", "parquet", "jsonl"),
     ),
     reserved=("csv", "records", "references", "tokenizer"),  # an input, and an output's folders
+    check=check_declared,
 )
 
 

@@ -4,7 +4,7 @@ import functools
 import importlib
 import pkgutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -27,12 +27,19 @@ class Registry(Mapping[str, T]):
         kind: The class of the things that it holds.
         order: Names that are listed first, in this order.
         reserved: Names that mean something else, so that no plug-in may take them.
+        check: Gets each plug-in as it is loaded, and raises an error to refuse it.
     """
 
     def __init__(
-        self, package: str, kind: type[T], order: Sequence[str] = (), reserved: Sequence[str] = ()
+        self,
+        package: str,
+        kind: type[T],
+        order: Sequence[str] = (),
+        reserved: Sequence[str] = (),
+        check: Callable[[T], None] = lambda _: None,
     ) -> None:
         self._package, self._kind, self._order, self._reserved = package, kind, order, reserved
+        self._check = check
         self._loaded: dict[str, T] = {}
 
     @functools.cached_property
@@ -98,6 +105,7 @@ class Registry(Mapping[str, T]):
                 raise ValueError(f"it is named {loaded.name!r}, unlike its entry point")
             if not name.isidentifier():  # it goes into file names
                 raise ValueError("its name is no identifier")
+            self._check(loaded)
         except Exception as error:
             raise JobError(
                 f"{what} of the package {owners[0]} cannot be loaded: "

@@ -14,8 +14,8 @@ from trainshards.catalog import block_checksums
 from trainshards.catalog.manifest import FileEntry, describe_file, file_fault
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import TARGET_BYTES
-from trainshards.core.errors import JobError
 from trainshards.formats.base import Shard
+from trainshards.formats.plugins import check_written
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.inputs.plan import even_ranges
 from trainshards.sink import shuffle
@@ -76,8 +76,9 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
     prefix, stems, index = _names(target, task)
     files, blocks = [], {}
     with storage.making_folder(target.scratch) as attempt:
-        folder = ShardFolder(attempt)
-        format.write(folder, Shard(stems, index, task.stats), tables())
+        folder, planned = ShardFolder(attempt), Shard(stems, index, task.stats)
+        format.write(folder, planned, tables())
+        check_written(format, attempt, planned, len(task.rows))
         for name in list(storage.files_under(attempt)):
             path = prefix + name
             checksums, size = folder.checksums(name), (attempt / name).stat().st_size
@@ -86,8 +87,6 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
             if isinstance(target.output, Path):
                 storage.sync(attempt / name)
             storage.move(attempt / name, target.waiting / path)
-    if not files:
-        raise JobError(f"The format {format.name!r} made no file in the folder that it was given.")
     shard = WrittenShard(
         task.split, format.name, task.index, rows_taken, files, target.part, blocks
     )

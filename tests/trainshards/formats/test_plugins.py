@@ -5,8 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 import trainshards
@@ -16,7 +19,9 @@ from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, run
 from tests.support.outputs import ids_of, manifest_of
 from tests.support.tables import plain
-from trainshards.errors import JobError
+from tests.trainshards.formats.plugin.tinytrain import Tiny, TinyReader
+from trainshards.errors import DamagedFileError, JobError
+from trainshards.formats import FORMATS
 
 MODULE = Path(__file__).with_name("plugin") / "tinytrain.py"
 ROOT = Path(__file__).parents[3]
@@ -202,3 +207,96 @@ attempt(input={str(unknown.parent)!r}, format="jsonl", overwrite=True)
         f"The format 'a' {absent}",
     ]
     assert ids_of(tmp_path / "out") == [[1]]
+
+
+def tiny_with(monkeypatch, owner, name, value):
+    """Installs the plug-in's format in this process, with one of its attributes changed."""
+    monkeypatch.setattr(owner, name, value, raising=False)
+    monkeypatch.setitem(FORMATS._entry_points, "tiny", [])
+    monkeypatch.setitem(FORMATS._loaded, "tiny", Tiny())
+
+
+def losing_a_row(format, files, columns=None):
+    reader = TinyReader(*files)
+    reader.rows -= 1
+    return reader
+
+
+def without_repeats(reader, indices, take=TinyReader.take):
+    return take(reader, np.unique(indices))
+
+
+def under_one_name(format, folder, shard, tables, write=Tiny.write):
+    write(format, folder, replace(shard, stems=("data",), index=0), tables)
+
+
+def without_the_rows(format, folder, shard, tables, write=Tiny.write):
+    write(format, folder, shard, [])
+
+
+READERS_MISTAKES = [
+    (Tiny, "open", lambda *_: None, "must give a Reader"),
+    (Tiny, "open", losing_a_row, "given 10 rows to write, and its reader finds 9"),
+    (TinyReader, "sizes", lambda _: 12, "a number for each row"),
+    (TinyReader, "take", lambda *_: {"input_ids": []}, "must give an Arrow table"),
+    (TinyReader, "take", without_repeats, "even one that repeats"),
+    (TinyReader, "take", lambda _, at: pa.table({"ids": at}), "no column 'input_ids'"),
+]
+WRITERS_MISTAKES = [
+    (Tiny, "write", lambda *_: None, "must make files"),
+    (Tiny, "write", under_one_name, r"start with `shard.stem`, and made \['data.bin'"),
+    (Tiny, "write", without_the_rows, "given 10 rows to write, and its reader finds 0"),
+    (
+        Tiny,
+        "open",
+        lambda _, files, columns: TinyReader(files[0], files[0]),
+        "raises [A-Za-z]+Error",
+    ),
+    (Tiny, "suffixes", (), "`suffixes` must list"),
+    (Tiny, "recognizes", lambda _, head: head == b"TINY", "does not know the file"),
+]
+MISTAKEN = r"The plug-in \S+tinytrain.Tiny has a mistake in its format 'tiny': .*"
+
+
+@pytest.mark.parametrize(("owner", "name", "value", "said"), READERS_MISTAKES + WRITERS_MISTAKES)
+def test_a_mistake_is_named_before_anything_is_published(
+    tmp_path, monkeypatch, owner, name, value, said
+):
+    tiny_with(monkeypatch, owner, name, value)
+    source = write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": ids} for ids in IDS])
+    with pytest.raises(JobError, match=MISTAKEN + said) as raised:
+        run("convert", input=source, output=tmp_path / "out", format="tiny", num_shards=3)
+    assert "damaged" not in str(raised.value)
+    assert not (tmp_path / "out/manifest.json").exists()
+
+
+@slow
+@pytest.mark.parametrize(("owner", "name", "value", "said"), READERS_MISTAKES)
+def test_a_readers_mistake_is_told_from_damage(
+    output, tmp_path, monkeypatch, owner, name, value, said
+):
+    tiny_with(monkeypatch, owner, name, value)
+    with pytest.raises(JobError, match=MISTAKEN + said):
+        trainshards.open(output)[0]
+    path = shutil.copytree(output, tmp_path / "copy") / "train/part-00000-of-00003.bin"
+    path.write_bytes(path.read_bytes()[:-1] + b"\7")
+    with pytest.raises(DamagedFileError, match="checksum"):
+        trainshards.open(tmp_path / "copy")[0]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('(".bin", ".db")', '".bin"', "TypeError: its `suffixes` is a string"),
+        ("head.startswith(MAGIC)", "MAGIC", "ValueError: its `recognizes` takes files"),
+        ("head.startswith(MAGIC)", "head.startswith('TINY')", "TypeError: startswith first arg"),
+    ],
+)
+def test_a_format_that_would_upset_the_search_is_not_loaded(tmp_path, old, new, said):
+    code = MODULE.read_text().replace(f" {old}\n", f" {new}\n")
+    options = install(tmp_path / "site", "sloppy", ["tiny = sloppy:Tiny"], code=code)
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [1]}])
+    assert python(f"print(len(trainshards.open({str(rows)!r})))", options) == "1\n"
+    error = error_of("trainshards.format_named('tiny')", options)
+    assert f"'tiny' of the package sloppy cannot be loaded: {said}" in error
