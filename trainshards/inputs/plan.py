@@ -122,7 +122,7 @@ class Plan:
     @classmethod
     def empty(cls) -> "Plan":
         """A plan with no file and no portion."""
-        return cls(chained(), [])
+        return cls(functools.partial(chained, []), [])
 
     @property
     def is_quick_to_cut(self) -> bool:
@@ -138,12 +138,8 @@ class Plan:
         return iter(self.cut(self.findings))
 
 
-def chained(*cuts: Cut) -> Cut:
-    """Joins cuts into one that gives their portions in turn, and that can still be pickled."""
-    return functools.partial(_chained, cuts)
-
-
-def _chained(cuts: Sequence[Cut], findings: Findings) -> Iterator[Portion]:
+def chained(cuts: Sequence[Cut], findings: Findings) -> Iterator[Portion]:
+    """Gives the portions of several cuts in turn."""
     for cut in cuts:
         yield from cut(findings)
 

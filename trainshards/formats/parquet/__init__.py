@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, offsets_of, take_rows
+from trainshards.core.arrays import Array, take_rows
 from trainshards.core.arrow_types import plain_table, respelled
 from trainshards.core.columns import Column, as_declared
 from trainshards.core.forks import lock_that_forks_wait_for
@@ -93,28 +93,23 @@ class ParquetReader(Reader):
     """Reads a file as a shard. Parquet cannot give one row, so recent row groups are cached."""
 
     def __init__(self, file: Stored, declared: Sequence[Column] = ()) -> None:
-        import pyarrow.parquet as pq
-
         def stream() -> Any:
             return pa.BufferReader(mapped(file)) if isinstance(file, Path) else file.stream()
 
         self._source, self._identity, self._declared = file, object(), declared
         self._path = path_of(file)
         with errors_explained(self._path):
-            self._file = pq.ParquetFile(stream(), pre_buffer=False, page_checksum_verification=True)
-            self._decoder = Decoder(self._file, stream())
-        groups = [self._file.metadata.row_group(i) for i in range(self._file.num_row_groups)]
-        self._starts = offsets_of([group.num_rows for group in groups])
-        self._row_bytes = [1 + group.total_byte_size // max(1, group.num_rows) for group in groups]
+            self._decoder = Decoder(self._path, stream(), stream())
+        self._starts = self._decoder.starts
         self.rows = int(self._starts[-1])
 
     def check_memory(self) -> None:
         """Raises JobError if reading in order would not stay within the usual memory."""
-        self._decoder.check_pages(self._path, range(self._file.num_row_groups))
+        self._decoder.check_pages(range(len(self._decoder.groups)), self._decoder.schema.names)
 
     def sizes(self) -> Array:
         """Gives each row the average encoded size in its row group."""
-        return np.repeat(self._row_bytes, np.diff(self._starts))
+        return np.repeat(self._decoder.row_bytes, np.diff(self._starts))
 
     def cuts(self) -> Array:
         """Gives the first row of each row group."""
@@ -145,14 +140,14 @@ class ParquetReader(Reader):
             return {}
         numbers = np.unique(np.searchsorted(self._starts, indices, side="right") - 1)
         size = self._source.stat().st_size
-        footer = range(size - _TAIL_BYTES - self._file.metadata.serialized_size, size)
+        footer = range(size - _TAIL_BYTES - self._decoder.file.metadata.serialized_size, size)
         spans = [footer, *(self._span_of([number]) for number in numbers.tolist())]
         starts, stops = np.array([(span.start, span.stop) for span in spans]).T
         return {self._path: (starts, stops)}
 
     def _span_of(self, numbers: list[int]) -> range:
         """Gives the range from the first to the last byte of these row groups."""
-        groups = map(self._file.metadata.row_group, numbers)
+        groups = (self._decoder.groups[number] for number in numbers)
         chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
         starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
         stop = max(at + one.total_compressed_size for at, one in zip(starts, chunks, strict=True))
@@ -164,9 +159,8 @@ class ParquetReader(Reader):
         for group, (start, stop) in enumerate(itertools.pairwise(self._starts.tolist())):
             if max(start, rows.start) >= min(stop, rows.stop):
                 continue
-            step = min(4096, 1 + BATCH_BYTES // self._row_bytes[group])
             with errors_explained(self._path):
-                for batch in self._decoder.batches(group, step):
+                for batch in self._decoder.batches(group, BATCH_BYTES):
                     first, last = max(rows.start - start, 0), min(rows.stop - start, len(batch))
                     if first < last:
                         table = pa.Table.from_batches([batch.slice(first, last - first)])

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 
+from trainshards.core.arrays import offsets_of
 from trainshards.core.arrow_types import expanded_size
 from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
@@ -15,6 +16,7 @@ from trainshards.formats.base import arrow_errors_as_damage
 MAX_PAGE_BYTES = 2**28
 MAX_ROW_VALUES = 2**27
 _MAX_BATCH_BYTES = 2**26
+_MOST_ROWS = 4096  # in a batch
 
 # Fields of a PageHeader, and the types of Thrift's compact protocol that it uses.
 _SIZE, _STORED_SIZE, _DATA, _DICTIONARY, _DATA_V2 = 2, 3, 5, 7, 8
@@ -23,24 +25,33 @@ _DICTIONARY_ENCODINGS = (2, 8)
 
 
 class Decoder:
-    """Reads the row groups of a file in batches, after finding out what those will take.
+    """An open Parquet file, whose row groups it reads after finding out what those will take.
 
-    It takes a pyarrow ParquetFile, a second stream of the same bytes, and the columns to read.
+    It takes two streams of the same bytes, one for Arrow and one for itself. They may be the same.
+
+    Attributes:
+        schema: The file's columns, in Arrow's types.
+        groups: The metadata of each row group.
+        starts: The first row of each group, and then the number of all rows.
+        row_bytes: The average encoded size of a row in each group.
     """
 
-    def __init__(self, file: Any, stream: BinaryIO, columns: Sequence[str] | None = None) -> None:
-        self._file, self._stream, self._columns = file, stream, columns
-        fields = [f for f in file.schema_arrow if columns is None or f.name in columns]
-        self._names = [field.name for field in fields]
-        # Arrow leaves these as indices, so they take little room until they are used.
-        self._decoded = [f.name for f in fields if not pa.types.is_dictionary(f.type)]
+    def __init__(self, path: str, source: Any, stream: BinaryIO, buffer_size: int = 0) -> None:
+        import pyarrow.parquet as pq
 
-    def check_pages(self, path: str, groups: range) -> None:
+        options = {"pre_buffer": False, "page_checksum_verification": True}
+        self.file = pq.ParquetFile(source, buffer_size=buffer_size, **options)
+        self._path, self._stream, self.schema = path, stream, self.file.schema_arrow
+        self.groups = list(map(self.file.metadata.row_group, range(self.file.num_row_groups)))
+        self.starts = offsets_of([group.num_rows for group in self.groups])
+        self.row_bytes = [1 + one.total_byte_size // max(1, one.num_rows) for one in self.groups]
+
+    def check_pages(self, groups: range, columns: Sequence[str]) -> None:
         """Raises JobError for a page or a row above the limit, since Arrow unpacks each whole."""
-        path = one_line(path)
-        leaves = ((n, chunk) for n in groups for _, chunk in self._chunks(n, self._names))
+        path = one_line(self._path)
+        leaves = ((n, chunk) for n in groups for _, chunk in self._chunks(n, columns))
         for group, chunk in leaves:
-            values = chunk.num_values // max(1, self._file.metadata.row_group(group).num_rows)
+            values = chunk.num_values // max(1, self.groups[group].num_rows)
             if values > MAX_ROW_VALUES:
                 raise JobError(
                     f"{path} has rows of {values:,} values in column {chunk.path_in_schema!r}, "
@@ -56,29 +67,33 @@ class Decoder:
                     "write_table(read_table(OLD), NEW, write_batch_size=8)"
                 )
 
-    def batches(self, group: int, rows: int) -> Iterator[pa.RecordBatch]:
-        """Decodes a row group in batches of `rows` rows, or fewer if so many are too large."""
-        widest = sum(
-            self._widest_row(group, *leaf, rows) for leaf in self._chunks(group, self._decoded)
-        )
+    def batches(
+        self, group: int, size: int, columns: Sequence[str] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """Decodes a row group in batches of about `size` encoded bytes, or less if they expand."""
+        rows = min(_MOST_ROWS, 1 + size // self.row_bytes[group])
+        fields = (field for field in self.schema if columns is None or field.name in columns)
+        # Arrow leaves a dictionary's values as indices, which take little room until they are used.
+        decoded = [field.name for field in fields if not pa.types.is_dictionary(field.type)]
+        widest = sum(self._widest_row(group, *leaf, rows) for leaf in self._chunks(group, decoded))
         few = max(1, _MAX_BATCH_BYTES // max(1, widest))
         # Batches decide where chunks end, and so the shuffle. They shrink only if they must.
-        if few < rows and self._overflows(group, rows, few):
+        if few < rows and self._overflows(group, decoded, rows, few):
             rows = max(1, few // 8)
-        for batch in self._file.iter_batches(rows, [group], self._columns, use_threads=False):
+        for batch in self.file.iter_batches(rows, [group], columns, use_threads=False):
             yield from _cut_to_size(batch)
 
     def _chunks(self, group: int, names: Sequence[str]) -> Iterator[tuple[int, Any]]:
-        metadata, prefixes = self._file.metadata.row_group(group), tuple(f"{n}." for n in names)
+        metadata, prefixes = self.groups[group], tuple(f"{n}." for n in names)
         for leaf in range(metadata.num_columns):
             if f"{(chunk := metadata.column(leaf)).path_in_schema}.".startswith(prefixes):
                 yield leaf, chunk
 
     def _widest_row(self, group: int, leaf: int, chunk: Any, rows: int) -> int:
         """The bytes to allow for a row of one column, in a batch of `rows`."""
-        values = -(-chunk.num_values // max(1, self._file.metadata.row_group(group).num_rows))
+        values = -(-chunk.num_values // max(1, self.groups[group].num_rows))
         if chunk.physical_type != "BYTE_ARRAY":
-            return int(values * max(8, self._file.schema.column(leaf).length))
+            return int(values * max(8, self.file.schema.column(leaf).length))
         return int(values * self._widest_text(chunk, rows * values))
 
     def _widest_text(self, chunk: Any, count: int) -> int:
@@ -104,9 +119,9 @@ class Decoder:
     def _largest_page(self, chunk: Any) -> int:
         return max((page.size for page in pages_of(self._stream, chunk)), default=0)
 
-    def _overflows(self, group: int, rows: int, few: int) -> bool:
+    def _overflows(self, group: int, decoded: list[str], rows: int, few: int) -> bool:
         """Whether a batch of `rows` would be too large. It finds out `few` at a time."""
-        pieces = self._file.iter_batches(few, [group], self._decoded, use_threads=False)
+        pieces = self.file.iter_batches(few, [group], decoded, use_threads=False)
         size = 0
         for number, piece in enumerate(pieces):
             size = piece.nbytes + (size if number % (rows // few) else 0)

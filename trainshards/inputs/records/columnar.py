@@ -26,22 +26,16 @@ def parquet_records(
     source: RecordFile, file: BinaryIO, span: range | None, parser: Parser, rules: Rules
 ) -> Iterator[Found]:
     """Yields the rows of the row groups in `span`, or of all of them."""
-    with open_parquet(source, file) as (parquet, stream):
-        groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-        span = span or range(len(groups))
-        schema = parquet.schema_arrow
+    with open_parquet(source, file) as parquet:
+        span, schema = span or range(len(parquet.groups)), parquet.schema
         wanted = _columns_to_read(parser, schema, rules.split_field)
         beside = [*_id_columns(schema), *_columns_to_keep(rules.keep.names, schema)]
         # These add nothing to a record's size, which decides where chunks end and so the order.
         unsized = [name for name in dict.fromkeys(beside) if name not in wanted]
-        number = sum(group.num_rows for group in groups[: span.start])
-        decoder = Decoder(parquet, stream, [*wanted, *unsized])
-        as_record = parser.from_columns(schema)
-        decoder.check_pages(source.file.path, span)
-        for index in span:
-            row_bytes = 1 + groups[index].total_byte_size // max(1, groups[index].num_rows)
-            step = min(4096, 1 + _BATCH_BYTES // row_bytes)
-            for batch in decoder.batches(index, step):
+        number, as_record = int(parquet.starts[span.start]), parser.from_columns(schema)
+        parquet.check_pages(span, [*wanted, *unsized])
+        for group in span:
+            for batch in parquet.batches(group, _BATCH_BYTES, [*wanted, *unsized]):
                 read = batch.drop_columns(unsized)
                 size = size_in_a_chunk(read.nbytes, expanded_size(read)) // max(1, batch.num_rows)
                 for row in _as_dicts(batch):
@@ -50,13 +44,10 @@ def parquet_records(
 
 
 @contextmanager
-def open_parquet(source: RecordFile, file: BinaryIO) -> Iterator[tuple[Any, Any]]:
-    """Yields the ParquetFile and the stream that it reads. Arrow's errors become JobError."""
-    import pyarrow.parquet as pq
-
-    options = {"buffer_size": 2**20, "pre_buffer": False, "page_checksum_verification": True}
+def open_parquet(source: RecordFile, file: BinaryIO) -> Iterator[Decoder]:
+    """Opens a Parquet file, even a compressed one. Arrow's errors in the block become JobError."""
     with _unpacked(source, file) as stream, errors_explained(source.file.path):
-        yield pq.ParquetFile(stream, **options), stream
+        yield Decoder(source.file.path, stream, stream, buffer_size=2**20)
 
 
 @contextmanager

@@ -138,9 +138,8 @@ def _footer_survey(file: RecordFile) -> Survey:
 
 
 def _row_group_sizes(file: RecordFile) -> Finding:
-    with file.file.open() as stream, open_parquet(file, stream) as (parquet, _):
-        metadata = parquet.metadata
-    return Finding([metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups)])
+    with file.file.open() as stream, open_parquet(file, stream) as parquet:
+        return Finding([group.total_byte_size for group in parquet.groups])
 
 
 def _ranges(file: RecordFile, size: int, findings: Findings) -> Iterator[FileRange]:

@@ -109,7 +109,7 @@ class StoredSource(Source):
         if not (self.whole_documents and any(format.splits_documents for format in formats)):
             unused["whole_documents"] = "unless the input is another tool's Megatron files"
         whole = StoredPlan(
-            chained(*(plan.cut for plan in plans)),
+            functools.partial(chained, [plan.cut for plan in plans]),
             [file for plan in plans for file in plan.files],
             (*_partly_read(ours), *(notice for plan in plans for notice in plan.notices)),
             [output for output, _ in ours],
