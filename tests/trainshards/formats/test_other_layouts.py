@@ -60,6 +60,17 @@ def test_megatrons_other_indexes_are_read(tmp_path, layout):
         trainshards.open(pair(tmp_path, INDEXES[layout][:-1]))
 
 
+def test_documents_of_several_sequences_get_one_notice(tmp_path, many_portions):
+    index = b"MMIDIDX\0\0" + longs(1) + b"\4" + longs(3, 3) + SEQUENCES + longs(0, 2, 3)
+    manifest = run(
+        "convert", input=pair(tmp_path, index), output=tmp_path / "out", format="jsonl"
+    ).manifest
+    assert ids_of(tmp_path / "out") == IDS
+    assert manifest["notices"] == [
+        f"{tmp_path}/a.bin has documents of several sequences. Each sequence is a row."
+    ]
+
+
 @pytest.mark.parametrize(
     ("index", "message"),
     [

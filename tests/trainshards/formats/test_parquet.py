@@ -135,7 +135,7 @@ def test_a_repeated_text_is_decoded_a_little_at_a_time(tmp_path, monkeypatch, fo
     cells = pa.ListArray.from_arrays(range(0, 1001, 10), texts) if form == "nested" else texts
     path = write(tmp_path / "in", {"text": cells}, store_schema=form == "typed", **options)
     with open(path, "rb") as file:
-        batches = decoding.Decoder(pq.ParquetFile(file), file).batches(0, 4096)
+        batches = decoding.Decoder(str(path), file, file).batches(0, 2**40)
         parts = [batch["text"].to_pylist() for batch in batches]
     assert [cell for part in parts for cell in part] == cells.to_pylist()
     assert max(len(str(part)) for part in parts) < 2**20
@@ -145,7 +145,7 @@ def test_batches_that_fit_keep_their_size(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_MAX_BATCH_BYTES", 2**20)
     path = write(tmp_path / "in", {"text": repeated(1, "a" * 99999, 9000)}, store_schema=False)
     with open(path, "rb") as file:
-        batches = decoding.Decoder(pq.ParquetFile(file), file).batches(0, 4096)
+        batches = decoding.Decoder(str(path), file, file).batches(0, 2**40)
         assert [len(batch) for batch in batches] == [4096, 4096, 809]
 
 

@@ -59,7 +59,7 @@ def test_bin_is_one_pair_as_lora_reads_it(tmp_path, rows):
     ]
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(DamagedFileError, match=r"its \.info describes"):
-        FORMATS["bin"].open([path])
+        FORMATS["bin"].open([path, path.with_suffix(".info")])
 
 
 @pytest.mark.slow

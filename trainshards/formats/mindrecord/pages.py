@@ -48,7 +48,6 @@ class IndexWriter:
 
     def __init__(self, data_path: Path) -> None:
         self._path = f"{data_path}.db"
-        self._waiting: Array = np.empty((0, 1 + len(_COLUMNS)), np.int64)
         with self._disk_errors():
             self._database = sqlite3.connect(self._path)
             # The sink syncs the finished file, and throws an unfinished one away.
@@ -68,16 +67,14 @@ class IndexWriter:
     def add(self, row_ids: Array, *places: Array | int) -> None:
         """Indexes a run of rows. For each of `_COLUMNS`, it takes an array or one value for all."""
         rows = np.stack(np.broadcast_arrays(row_ids, *places), axis=1)
-        rows = np.concatenate([self._waiting, rows])
         whole = len(rows) - len(rows) % _ROWS_PER_INSERT
-        self._waiting = rows[whole:]
         with self._disk_errors():
             self._insert(rows[:whole], _ROWS_PER_INSERT)
+            self._insert(rows[whole:], 1)
 
     def finish(self) -> None:
-        """Inserts the rows that are still waiting, and commits."""
+        """Commits the rows."""
         with self._disk_errors():
-            self._insert(self._waiting, 1)
             self._database.commit()
 
     def _insert(self, rows: Array, at_once: int) -> None:
