@@ -312,7 +312,7 @@ class Dataset:
             shard, place = self._place_of(start)
             end = min(stop, self._starts[shard + 1])
             own = range(place, place + end - start)
-            fetch_rows(self._reader(shard), run._replace(rows=own))
+            fetch_rows(self._shards[shard], self._reader(shard), run._replace(rows=own))
             start = end
 
     def _stored_columns(self) -> Sequence[Column]:

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from trainshards.catalog import block_checksums
 from trainshards.catalog.manifest import FileEntry
 from trainshards.catalog.outputs import Output
@@ -60,16 +62,25 @@ class RowRun(NamedTuple):
     keeps_end: bool = False
 
 
-def fetch_rows(reader: Reader, run: RowRun) -> None:
+def fetch_rows(shard: StoredShard, reader: Reader, run: RowRun) -> None:
     """Fetches rows into the cache. Blocks that they share with later rows are kept for those."""
     neighbours = (run.rows.start - 1, run.keeps_start), (run.rows.stop, run.keeps_end)
     later = (row for row, is_later in neighbours if is_later and 0 <= row < reader.rows)
-    shared = [extent for row in later for extent in reader.extents(range(row, row + 1))]
-    for file, span in reader.extents(run.rows):
-        kept = {block for own, part in shared if own is file for block in blocks_of(part)}
+    shared = [extent for row in later for extent in _extents(reader, range(row, row + 1))]
+    files = {one.file.path: one for one in shard.cached}
+    for path, span in _extents(reader, run.rows):
+        kept = {block for own, part in shared if own == path for block in blocks_of(part)}
         if len(blocks_of(span)) <= _SMALL_EXTENT_BLOCKS:  # many other runs lie there too
             kept.update(blocks_of(span))
-        file.prefetch(span, kept)
+        files[path].prefetch(span, kept)
+
+
+def _extents(reader: Reader, rows: range) -> Iterator[tuple[str, range]]:
+    """Yields each unbroken run of bytes that these rows depend on, with its file's path."""
+    for path, (starts, stops) in reader.spans(np.arange(rows.start, rows.stop)).items():
+        breaks = np.flatnonzero(starts[1:] != stops[:-1])
+        for first, last in zip([0, *(breaks + 1)], [*breaks, -1], strict=True):
+            yield path, range(starts[first], stops[last])
 
 
 @contextmanager

@@ -115,14 +115,10 @@ class Reader(ABC):
         parts = [Ragged.from_arrow(table[column]).lengths for table in self.tables()]
         return np.concatenate([np.empty(0, np.int64), *parts])
 
-    def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
-        """Gives the byte ranges to fetch ahead for these rows, if it reads from a store."""
-        return []
-
     def spans(self, indices: Array) -> Spans:
-        """Gives the byte ranges of local files that these rows depend on, so they can be checked.
+        """Gives the byte ranges that these rows depend on, to check them or to fetch them ahead.
 
-        A file that is not among them is checked whole.
+        A file that is not among them is checked whole, and is not fetched ahead.
         """
         return {}
 

@@ -48,7 +48,6 @@ from trainshards.formats.token_ranges import (
     size_of,
     token_reader,
 )
-from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import Location
 
@@ -224,9 +223,6 @@ class _Labelled(Reader):
 
     def lengths_of(self, column: str) -> Array:
         return self._stored.lengths_of(column)
-
-    def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
-        return self._stored.extents(rows)
 
     def spans(self, indices: Array) -> Spans:
         return self._stored.spans(indices)

@@ -125,6 +125,12 @@ class _Tokens(Reader):
     def lengths_of(self, column: str) -> Array:
         return next(np.diff(one.offsets) for own, one in self.files.items() if own.name == column)
 
+    def spans(self, indices: Array) -> Spans:
+        return {
+            path_of(one.file): (one.bytes_before(indices), one.bytes_before(indices + 1))
+            for one in self.files.values()
+        }
+
 
 class MappedTokens(_Tokens):
     """Reads rows from maps of local files. Tokens keep their stored type."""
@@ -148,13 +154,6 @@ class MappedTokens(_Tokens):
             arrays[column] = gather_ranges(tokens, starts, offsets[indices + 1] - starts).to_arrow()
         return make_table(arrays)
 
-    def spans(self, indices: Array) -> Spans:
-        """Gives a byte range for each row, in each column's file."""
-        return {
-            path_of(one.file): (one.bytes_before(indices), one.bytes_before(indices + 1))
-            for one in self.files.values()
-        }
-
 
 class _FetchedTokens(_Tokens):
     """Fetches rows from an object store. Tokens keep their stored type."""
@@ -170,13 +169,6 @@ class _FetchedTokens(_Tokens):
     def take(self, indices: Array) -> pa.Table:
         cells = self.cells(indices.tolist())
         return make_table({c: Ragged.from_rows(cells[c.name]).to_arrow() for c in self.files})
-
-    def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
-        return [
-            (one.file, range(*one.bytes_before([rows.start, rows.stop])))
-            for one in self.files.values()
-            if isinstance(one.file, CachedFile)
-        ]
 
 
 def token_reader(files: dict[Column, TokenFile]) -> Reader:

@@ -192,15 +192,11 @@ class StreamedMindRecord(Reader):
             raise DamagedFileError.at(self._data.file.path, str(error)) from error
         return make_table({column: columns[column] for column in header.columns})
 
-    def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
-        """Gives a byte range for each page that these rows reach into."""
+    def spans(self, indices: Array) -> Spans:
+        """Gives the range of each record that `take` would fetch."""
         kinds = (self._blobs, self._header.blob_columns), (self._raws, self._header.raw_columns)
-        spans: list[range] = []
-        for starts, stops in (bounds[:, rows.start : rows.stop] for bounds, used in kinds if used):
-            breaks = np.flatnonzero(starts[1:] != stops[:-1])
-            firsts, lasts = np.append(0, breaks + 1), np.append(breaks, -1)
-            spans += map(range, starts[firsts].tolist(), stops[lasts].tolist())
-        return [(self._data, span) for span in spans]
+        starts, stops = np.hstack([bounds[:, indices] for bounds, used in kinds if used])
+        return {self._data.file.path: (starts, stops)}
 
     def _payloads(self, bounds: Array) -> tuple[Array, Array, Array]:
         """Fetches records, and gives them joined, with each payload's start and size."""

@@ -29,7 +29,6 @@ from trainshards.formats.parquet.nesting import flattened, nested
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.token_ranges import Stored, path_of
 from trainshards.storage import mapped
-from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.files import InputFile
 
 # Before widening, so a row group takes up to eight times this in memory.
@@ -127,31 +126,24 @@ class ParquetReader(Reader):
 
         return take_rows(row_groups.get((self._identity, group), decode), indices)
 
-    def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
-        """Gives the bytes of all the row groups that these rows reach into."""
-        if isinstance(self._source, Path):
-            return []
-        ends = np.searchsorted(self._starts, [rows[0], rows[-1]], side="right") - 1
-        return [(self._source, self._span_of(ends.tolist()))]
-
     def spans(self, indices: Array) -> Spans:
-        """Gives the bytes of the footer, and of these rows' row groups."""
-        if not isinstance(self._source, Path):
-            return {}
+        """Gives the bytes of these rows' row groups, and of a local file's footer."""
         numbers = np.unique(np.searchsorted(self._starts, indices, side="right") - 1)
-        size = self._source.stat().st_size
-        footer = range(size - _TAIL_BYTES - self._decoder.file.metadata.serialized_size, size)
-        spans = [footer, *(self._span_of([number]) for number in numbers.tolist())]
-        starts, stops = np.array([(span.start, span.stop) for span in spans]).T
+        spans = [self._span_of(self._decoder.groups[number]) for number in numbers.tolist()]
+        if isinstance(self._source, Path):
+            size = self._source.stat().st_size
+            spans.append((size - _TAIL_BYTES - self._decoder.file.metadata.serialized_size, size))
+        else:  # one request for all, although some writers put metadata between the groups
+            spans = [(spans[0][0], spans[-1][1])]
+        starts, stops = np.array(spans).T
         return {self._path: (starts, stops)}
 
-    def _span_of(self, numbers: list[int]) -> range:
-        """Gives the range from the first to the last byte of these row groups."""
-        groups = (self._decoder.groups[number] for number in numbers)
-        chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
+    def _span_of(self, group: Any) -> tuple[int, int]:
+        """Gives the start and the stop of a row group's bytes."""
+        chunks = list(map(group.column, range(group.num_columns)))
         starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
         stop = max(at + one.total_compressed_size for at, one in zip(starts, chunks, strict=True))
-        return range(min(starts), stop)
+        return min(starts), stop
 
     def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
         """Reads in order. A row group is decoded from its start, wherever the rows begin."""
