@@ -91,9 +91,7 @@ class Reader(ABC):
     # The rest is not public. Our own readers override it, mostly for speed.
 
     reopens_files = False  # whether each read opens the files by their paths, instead of a map
-    may_hold_nulls = True  # or text that is not UTF-8, so that a job must look for both
-    has_long_documents = False  # whether some document is stored as several rows
-    notices: Sequence[str] = ()  # what is left unread, worded to follow the shard's path
+    notices: Sequence[str] = ()  # what the user should hear, worded to follow the shard's path
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
         """Reads rows as a list for each column, in which lists of numbers are read-only arrays.
@@ -117,14 +115,10 @@ class Reader(ABC):
         parts = [Ragged.from_arrow(table[column]).lengths for table in self.tables()]
         return np.concatenate([np.empty(0, np.int64), *parts])
 
-    def extents(self, rows: range) -> list[tuple[CachedFile, range]]:
-        """Gives the byte ranges to fetch ahead for these rows, if it reads from a store."""
-        return []
-
     def spans(self, indices: Array) -> Spans:
-        """Gives the byte ranges of local files that these rows depend on, so they can be checked.
+        """Gives the byte ranges that these rows depend on, to check them or to fetch them ahead.
 
-        A file that is not among them is checked whole.
+        A file that is not among them is checked whole, and is not fetched ahead.
         """
         return {}
 
@@ -258,6 +252,8 @@ class Format(ABC):
 
     is_text: ClassVar[bool] = False  # if so, `recognizes` gets decoded JSON text, as UTF-8
     may_be_compressed: ClassVar[bool] = False  # whether a job can read it from a compressed file
+    has_families: ClassVar[bool] = False  # whether one shard's name stands for all of its split
+    splits_documents: ClassVar[bool] = False  # whether a document may be stored as several rows
 
     def stream(
         self, files: Sequence[CachedFile], columns: Sequence[Column] | None
