@@ -10,7 +10,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar
 
 from trainshards.core.errors import UsageError
-from trainshards.core.options import declaration_of, option, values_of
+from trainshards.core.options import keyword_of, option, values_of
 from trainshards.inputs.options import (
     ColumnsOption,
     FileOptions,
@@ -155,11 +155,8 @@ class JobOptions(ShardOptions):
 
     def keywords_of(self, *groups: type) -> dict[str, Any]:
         """Gives the options of these base classes, as the keyword arguments of their transform."""
-        return {
-            declaration_of(field).keyword or field.name: getattr(self, field.name)
-            for group in groups
-            for field in fields(group)
-        }
+        declared = (field for group in groups for field in fields(group))
+        return {keyword_of(field): getattr(self, field.name) for field in declared}
 
     @property
     def reading(self) -> dict[str, Any]:

@@ -13,6 +13,18 @@ A record that cannot be used is rejected: it gives no row, and the sink lists it
 with its place and the reason.
 
 The public API is what this package exports. Its modules may change.
+
+The sources share the keyword arguments below, which their signatures show as `**reading`.
+
+Keyword Args:
+    include: Read only the files that match this glob, or one of these, whatever their kind.
+    exclude: Leave out the files that match this glob, or one of these.
+    encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8. The
+        sources of LMDB and TFRecord read no text, and do not take it.
+    limit: Read only this many records, from the start of the input.
+    keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`. If a
+        record lacks one, your own steps see `None` there.
+    split: The split that the rows go to, such as "validation". The default is "train".
 """
 
 from trainshards.core.errors import RejectRecord

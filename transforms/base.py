@@ -14,7 +14,7 @@ import pickle
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, TypedDict
 
 import apache_beam as beam
 
@@ -25,6 +25,7 @@ from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
 from trainshards.inputs.found import Found
 from trainshards.inputs.kept_fields import KeptAmongColumns
+from trainshards.inputs.options import globs_of
 from trainshards.inputs.plan import Plan, Source
 from trainshards.inputs.read_task import PortionSample, sample_portions
 from trainshards.sink.appending.known_inputs import KnownInputs
@@ -54,23 +55,47 @@ class _ChunkCoder(beam.coders.Coder):
         return value.table.nbytes if isinstance(value, Chunk) else len(self.encode(value))
 
 
+class SourceArguments(TypedDict, total=False):
+    """The keyword arguments that the sources share. The package's docstring describes them."""
+
+    include: str | Sequence[str]
+    exclude: str | Sequence[str]
+    limit: int | None
+    keep: Sequence[str]
+    split: str | None
+
+
+class TextSourceArguments(SourceArguments, total=False):
+    """The keyword arguments of a source whose files may be text."""
+
+    encoding: str | None
+
+
 @beam.typehints.with_output_types(Chunk)
 class Read(DescribedTransform):
-    """A source. `split` names the split of the output that its rows go to.
+    """A source. It completes `source` with `reading`, the arguments that the sources share.
 
     Attributes:
+        takes: Declares which of those arguments it takes.
+        split: The split of the output that its rows go to.
         groups_records: Whether it marks the records that a split by content must keep together.
         kept: Declares the kept columns, where the input has columns already.
     """
 
+    takes: ClassVar[type] = TextSourceArguments
     groups_records = False
     kept: KeptAmongColumns | None = None
 
-    def __init__(self, source: Source, split: str | None = None) -> None:
+    def __init__(self, source: Source, reading: Mapping[str, Any]) -> None:
         super().__init__()
+        for name in reading.keys() - self.takes.__annotations__.keys():
+            raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
+        settings = dict(reading)
+        self.split = split = settings.pop("split", None)
         if split is not None and (not re.fullmatch(r"[\w-]+", split) or split == TOKENIZER_FOLDER):
             raise UsageError(f"split must be a plain name such as 'validation', got {split!r}")
-        self.source, self.split = source, split
+        globs = globs_of(settings.pop("include", ()), settings.pop("exclude", ()))
+        self.source = replace(source, globs=globs, **settings)
 
     def default_label(self) -> str:
         """Names the input, so that two sources of one kind need no labels."""

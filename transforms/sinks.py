@@ -6,6 +6,7 @@ from typing import Any, TypedDict, Unpack
 import apache_beam as beam
 
 from trainshards.core.chunk import Chunk
+from trainshards.core.options import options_from
 from trainshards.formats import formats_named
 from trainshards.sink.options import Permissions, ShardOptions
 from trainshards.storage.locations import PathLike, locate
@@ -84,12 +85,7 @@ class WriteToShards(DescribedTransform):
             shuffle=shuffle_seed is not None,
             seed=shuffle_seed,
         )
-        self.permissions = Permissions(
-            max_reject_fraction=max_reject_fraction,
-            max_unknown_fraction=max_unknown_fraction,
-            overwrite=overwrite,
-            append=append,
-        )
+        self.permissions = options_from(Permissions, locals())
         self.tokenizer = None if tokenizer is None else resolved(tokenizer)
         self.recorded = dict(settings or {})
 

@@ -1,7 +1,7 @@
 """Transforms that read files as chunks."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from trainshards.catalog.records import RecordsFile
 from trainshards.core.errors import UsageError, require_at_least
@@ -19,7 +19,7 @@ from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.convert import shared_origin
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Read
+from transforms.base import Read, SourceArguments, TextSourceArguments
 
 
 class ReadFromLMDB(Read):
@@ -33,14 +33,12 @@ class ReadFromLMDB(Read):
         ids_field: The field that holds the ids, where a record is a dict.
         keep_loss_mask: Also read the second item of a tuple, or the field `loss_mask` of a dict, as
             the column `loss_mask`.
-        include: Read only the files that match this glob, or one of these, whatever their kind.
-        exclude: Leave out the files that match this glob, or one of these.
-        limit: Read only this many records, from the start of the input.
-        keep: Fields of a dict to carry beside its rows, such as `["url", "meta.score"]`.
         records_per_chunk: The most records in a chunk. Lower it to bound memory if a later step
             makes the rows much longer.
-        split: The split that the rows go to, such as "validation". The default is "train".
+        **reading: The arguments that the sources share, such as `include`, `limit` and `split`.
     """
+
+    takes = SourceArguments
 
     def __init__(
         self,
@@ -48,19 +46,11 @@ class ReadFromLMDB(Read):
         *,
         ids_field: str = LMDBOptions.ids_field,
         keep_loss_mask: bool = False,
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        limit: int | None = None,
-        keep: Sequence[str] = (),
         records_per_chunk: int = DEFAULT_RECORDS_PER_CHUNK,
-        split: str | None = None,
+        **reading: Unpack[SourceArguments],
     ) -> None:
         require_at_least(1, records_per_chunk=records_per_chunk)
-        globs = globs_of(include, exclude)
-        source = LMDBSource(
-            paths, ids_field, keep_loss_mask, records_per_chunk, globs=globs, limit=limit, keep=keep
-        )
-        super().__init__(source, split)
+        super().__init__(LMDBSource(paths, ids_field, keep_loss_mask, records_per_chunk), reading)
 
     @staticmethod
     def finds_databases(
@@ -86,17 +76,11 @@ class ReadDocuments(Read):
         documents: What a document is. With "auto", JSON, CSV, Parquet and Arrow files hold one in
             each record, and any other file is one document. With "lines", each line of a text file
             is one. With "files", JSON and CSV files are taken whole too.
-        include: Read only the files that match this glob, or one of these, whatever their kind.
-        exclude: Leave out the files that match this glob, or one of these.
-        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
-        limit: Read only this many records, from the start of the input.
-        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
-            If a record lacks one, your own steps see `None` there.
         full_chunks: Keep chunks large even if the input is then too small to occupy every worker.
             Set it before packing, which works within a chunk and so leaves fewer gaps.
         source_code: Treat the input as source code. Plain text of any extension is then one kind of
             file, and the fixtures that lie among such files are skipped.
-        split: The split that the rows go to, such as "validation". The default is "train".
+        **reading: The arguments that the sources share, such as `include`, `limit` and `split`.
     """
 
     parser = TextParser
@@ -107,27 +91,15 @@ class ReadDocuments(Read):
         *,
         text_field: str = TextOptions.text_field,
         documents: str = TextOptions.documents,
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        encoding: str | None = None,
-        limit: int | None = None,
-        keep: Sequence[str] = (),
         full_chunks: bool = False,
         source_code: bool = False,
-        split: str | None = None,
+        **reading: Unpack[TextSourceArguments],
     ) -> None:
+        parser = self.parser(text_field)
         source = RecordSource(
-            paths,
-            self.parser(text_field),
-            documents,
-            full_chunks=full_chunks,
-            source_code=source_code,
-            globs=globs_of(include, exclude),
-            encoding=encoding,
-            limit=limit,
-            keep=keep,
+            paths, parser, documents, full_chunks=full_chunks, source_code=source_code
         )
-        super().__init__(source, split)
+        super().__init__(source, reading)
 
 
 class ReadFromTFRecord(Read):
@@ -141,29 +113,22 @@ class ReadFromTFRecord(Read):
             under `s3://` or `gs://`.
         columns: The features to read. By default, those that at least half of the first records
             have.
-        include: Read only the files that match this glob, or one of these, whatever their kind.
-        exclude: Leave out the files that match this glob, or one of these.
-        limit: Read only this many records, from the start of the input.
-        keep: Columns to read even beside `columns`, and to carry through packing as metadata.
         per_file: Have the sink write one shard for each input file, named after that file.
-        split: The split that the rows go to, such as "validation". The default is "train".
+        **reading: The arguments that the sources share. `keep` names columns to read even beside
+            `columns`, and to carry through packing as metadata.
     """
+
+    takes = SourceArguments
 
     def __init__(
         self,
         paths: Paths,
         *,
         columns: Sequence[str] | None = None,
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        limit: int | None = None,
-        keep: Sequence[str] = (),
         per_file: bool = False,
-        split: str | None = None,
+        **reading: Unpack[SourceArguments],
     ) -> None:
-        names, globs = _column_names(columns), globs_of(include, exclude)
-        source = TFRecordSource(paths, names, per_file, globs=globs, limit=limit, keep=keep)
-        super().__init__(source, split)
+        super().__init__(TFRecordSource(paths, _column_names(columns), per_file), reading)
         self.kept = _kept_among(self.source.keep, columns)
 
 
@@ -179,16 +144,13 @@ class ReadShards(Read):
         columns: The columns to read. By default, all are read.
         keep_loss_mask: Where the input is another tool's LMDB of tuples, also read their second
             item as the column `loss_mask`.
-        include: Read only the files that match this glob, or one of these, whatever their kind.
-        exclude: Leave out the files that match this glob, or one of these.
-        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
-        limit: Read only this many rows, from the start of the input.
-        keep: Columns to read even beside `columns`, and to carry through packing as metadata.
         full_chunks: Keep chunks large even if the input is then too small to occupy every worker.
             Set it before packing, which works within a chunk and so leaves fewer gaps.
         whole_documents: Give a row for each document of Megatron files, and not for each of its
             sentences. Set it before packing or a validation split.
-        split: The split that all rows go to. By default, each row stays in the split that it has.
+        **reading: The arguments that the sources share. `limit` counts rows. `keep` names columns
+            to read even beside `columns`, and to carry through packing as metadata. Without
+            `split`, each row stays in the split that it has.
     """
 
     def __init__(
@@ -197,27 +159,13 @@ class ReadShards(Read):
         *,
         columns: Sequence[str] | None = None,
         keep_loss_mask: bool = False,
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        encoding: str | None = None,
-        limit: int | None = None,
-        keep: Sequence[str] = (),
         full_chunks: bool = False,
         whole_documents: bool = False,
-        split: str | None = None,
+        **reading: Unpack[TextSourceArguments],
     ) -> None:
-        source = StoredSource(
-            paths,
-            _column_names(columns),
-            keep_loss_mask,
-            full_chunks,
-            whole_documents,
-            globs=globs_of(include, exclude),
-            encoding=encoding,
-            limit=limit,
-            keep=keep,
-        )
-        super().__init__(source, split)
+        names = _column_names(columns)
+        source = StoredSource(paths, names, keep_loss_mask, full_chunks, whole_documents)
+        super().__init__(source, reading)
         self.kept = _kept_among(self.source.keep, columns)
 
     def inherited(self, plan: Plan) -> tuple[SavedTokenizer | None, Mapping[str, Any]]:
@@ -276,11 +224,9 @@ class ReadMixture(ReadShards):
         require_at_least(1, rows=rows, tokens=tokens)
         chosen = _column_names(columns)
         names = tuple(beside(chosen, keep)) if chosen else None
-        mixed = MixtureSource(
-            paths, tuple(weights), seed, rows, tokens, names, shares_of, limit=limit, keep=keep
-        )
-        Read.__init__(self, mixed)
-        self.kept = _kept_among(mixed.keep, columns)
+        mixed = MixtureSource(paths, tuple(weights), seed, rows, tokens, names, shares_of)
+        Read.__init__(self, mixed, {"limit": limit, "keep": keep})
+        self.kept = _kept_among(self.source.keep, columns)
 
 
 def _kept_among(keep: Sequence[str], columns: Sequence[str] | None) -> KeptAmongColumns | None:

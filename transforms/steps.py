@@ -6,6 +6,7 @@ from typing import Any
 
 from trainshards.catalog.manifest import are_conversations
 from trainshards.core.errors import UsageError, require_at_least
+from trainshards.core.options import options_from
 from trainshards.ops.columns import Redeclaration, Rounding, Selection
 from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.ops.fim import FIM_TOKENS, Fim
@@ -108,7 +109,7 @@ class Tokenize(StepTransform):
     ) -> None:
         require_at_least(2, fim_length=fim_length)
         require_at_least(0, eod_id=eod_id, seed=seed)
-        BackendOption(tokenizer_backend=backend)  # raises for an unknown name
+        options_from(BackendOption, locals())  # raises for an unknown name
         fim = Fim(fim_rate=fim_rate, fim_spm_rate=fim_spm_rate, seed=seed) if fim_rate else None
         request = {"fim": True} if fim else {}
         self.tokenizer = None if tokenizer is None else resolved(tokenizer, **request)
@@ -203,17 +204,7 @@ class FitToSeqLen(StepTransform):
         padded: bool = True,
         column: str | None = "input_ids",
     ) -> None:
-        work = Fit(
-            length=length,
-            eod_id=eod_id,
-            fit=method,
-            sliding_stride=stride,
-            with_labels=with_labels,
-            with_seq_lengths=with_seq_lengths,
-            padded=padded,
-            column=column,
-        )
-        super().__init__(work)
+        super().__init__(options_from(Fit, locals()))
 
     def work_at(self, node: PlannedStep) -> Fit:
         """Raises UsageError for conversations, or if the ids' tokenizer lacks `eod_id`."""

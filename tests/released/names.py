@@ -7,6 +7,7 @@ import importlib
 import inspect
 import json
 import sys
+import typing
 from pathlib import Path
 
 OURS = ("beam_jobs", "transforms", "trainshards")
@@ -32,6 +33,9 @@ def names_of(path, thing):
         for one in inspect.signature(thing).parameters.values():
             if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
                 yield f"{path}({one.name})"
+            elif typing.get_origin(one.annotation) is typing.Unpack:
+                (declared,) = typing.get_args(one.annotation)
+                yield from (f"{path}({name})" for name in declared.__annotations__)
 
 
 def public_names(root, module_names):

@@ -12,6 +12,7 @@ from tests.support.jobs import run_pipeline
 from tests.support.tokenizers import BERT, GPT2
 from trainshards.audit.verification import faults_of
 from trainshards.catalog.outputs import Output
+from trainshards.core.options import keyword_of
 from trainshards.errors import UsageError
 from trainshards.tasks.bert.options import BertOptions
 from transforms import ReadDocuments, Tokenize, TokenizeDialog, WriteToParquet, load_tokenizer
@@ -35,6 +36,7 @@ def test_a_tokenizer_without_the_dialog_markers_is_refused():
 @pytest.mark.parametrize(
     ("transform", "declared_by"),
     [
+        (transforms.Tokenize, options.BackendOption),
         (transforms.ReadChats, options.ChatInputOptions),
         (transforms.TokenizeChat, options.TemplateOptions),
         (transforms.TokenizeChat, options.MaskOptions),
@@ -51,4 +53,18 @@ def test_a_transform_takes_each_of_its_options_with_the_flags_default(transform,
     """Arguments reach their options by name, so one that is spelled otherwise would be lost."""
     arguments = inspect.signature(transform).parameters
     for field in dataclasses.fields(declared_by):
-        assert arguments[field.name].default == field.default, field.name
+        assert arguments[keyword_of(field)].default == field.default, field.name
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        (transforms.ReadDocuments, "limt"),
+        (transforms.ReadChats, "requires_kept"),
+        (transforms.ReadFromLMDB, "encoding"),
+        (transforms.ReadFromTFRecord, "encoding"),
+    ],
+)
+def test_a_source_refuses_an_argument_that_it_does_not_take(source, name):
+    with pytest.raises(TypeError, match=f"{source.__name__} got an unexpected .* '{name}'"):
+        source("in", **{name: "gbk"})

@@ -6,13 +6,14 @@ Messages write an option's name in backticks, and the command line turns it into
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from trainshards.core.errors import UsageError, require_at_least
 
 Effect = Literal["rows", "loaders", "none", "unrecorded"]
+T = TypeVar("T", bound="Options")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,22 @@ class Options:
 def values_of(options: Any, declared_by: type) -> dict[str, Any]:
     """Gives the values of the fields that one base class of `options` has, by their names."""
     return {field.name: getattr(options, field.name) for field in dataclasses.fields(declared_by)}
+
+
+def keyword_of(field: dataclasses.Field[Any]) -> str:
+    """Names the argument by which a transform takes an option."""
+    return declaration_of(field).keyword or field.name
+
+
+def options_from(kind: type[T], arguments: Mapping[str, Any], **instead: Any) -> T:
+    """Makes a `kind` from those of a transform's arguments that are its fields, and from `instead`.
+
+    A transform spells out its keyword arguments, so that editors and the manual can show them. Its
+    `__init__` then hands `locals()` to this function, instead of listing the arguments again.
+    """
+    keywords = {field.name: keyword_of(field) for field in dataclasses.fields(kind)}
+    given = {name: arguments[word] for name, word in keywords.items() if word in arguments}
+    return kind(**given | instead)
 
 
 def with_flags(text: str, flags: Collection[str]) -> str:

@@ -1,16 +1,17 @@
 """BERT's pre-training data."""
 
-from collections.abc import Sequence
+from typing import Unpack
 
+from trainshards.core.options import options_from
 from trainshards.inputs.options import TextOptions
+from trainshards.inputs.records import RecordSource
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.bert.corpus import SentenceParser, is_cased, with_bert_rules
 from trainshards.tasks.bert.features import BertFeatures
 from trainshards.tasks.bert.options import DEFAULT_SEED, BertOptions
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Read, StepTransform
-from transforms.recipes.arguments import options_from, record_source
+from transforms.base import Read, StepTransform, TextSourceArguments
 from transforms.steps import resolved
 
 
@@ -25,12 +26,7 @@ class ReadBertCorpus(Read):
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
             under `s3://` or `gs://`.
         text_field: The field that holds the text, in records that have fields.
-        include: Read only the files that match this glob, or one of these, whatever their kind.
-        exclude: Leave out the files that match this glob, or one of these.
-        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
-        limit: Read only this many documents, from the start of the input.
-        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
-        split: The split that the rows go to, such as "validation". The default is "train".
+        **reading: The arguments that the sources share, such as `include`, `limit` and `split`.
     """
 
     def __init__(
@@ -38,16 +34,11 @@ class ReadBertCorpus(Read):
         paths: Paths,
         *,
         text_field: str = TextOptions.text_field,
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        encoding: str | None = None,
-        limit: int | None = None,
-        keep: Sequence[str] = (),
-        split: str | None = None,
+        **reading: Unpack[TextSourceArguments],
     ) -> None:
         parser = SentenceParser(text_field)
-        source = record_source(parser, locals(), documents="paragraphs", full_chunks=True)
-        super().__init__(source, split)
+        source = RecordSource(paths, parser, documents="paragraphs", full_chunks=True)
+        super().__init__(source, reading)
 
 
 class MakeBertFeatures(StepTransform):

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from trainshards.catalog.manifest import CONVERSATIONS, shared_settings
 from trainshards.catalog.records import RecordsFile
 from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.core.options import options_from
+from trainshards.inputs.records import RecordSource
 from trainshards.ops.options import BackendOption
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
@@ -26,8 +28,7 @@ from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from trainshards.tokenizer.special_tokens import with_tokens_in_text
 from trainshards.trainers import CHAT_LAYOUTS
 from transforms import upstream
-from transforms.base import PlannedStep, Read, StepTransform, sources_of
-from transforms.recipes.arguments import options_from, record_source
+from transforms.base import PlannedStep, Read, StepTransform, TextSourceArguments, sources_of
 from transforms.steps import resolved
 
 
@@ -60,16 +61,11 @@ class ReadChats(Read):
         map_fields: Entries such as "passage=context" or "message.learn=loss", which have a field
             read under a name that the source knows.
         ignore_fields: The fields to leave out, even if they could change what is trained.
-        keep: Further fields to give as columns.
         data_source: For RL, the name by which the trainer chooses a reward.
         system: A system message to add to each conversation that has none.
-        include: Read only the files that match this glob, or one of these, whatever their kind.
-        exclude: Leave out the files that match this glob, or one of these.
-        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
-        limit: Read only this many records, from the start of the input.
         full_chunks: Keep chunks large even if the input is then too small to occupy every worker.
             Set it before packing, which works within a chunk and so leaves fewer gaps.
-        split: The split that the rows go to, such as "validation". The default is "train".
+        **reading: The arguments that the sources share, such as `include`, `limit` and `split`.
     """
 
     groups_records = True
@@ -85,20 +81,15 @@ class ReadChats(Read):
         rejected_field: str | None = None,
         map_fields: Sequence[str] = (),
         ignore_fields: Sequence[str] = (),
-        keep: Sequence[str] = (),
         data_source: str | None = None,
         system: str | None = None,
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        encoding: str | None = None,
-        limit: int | None = None,
         full_chunks: bool = False,
-        split: str | None = None,
+        **reading: Unpack[TextSourceArguments],
     ) -> None:
         parser = options_from(ChatParser, locals())
         self.system = system
-        source = record_source(parser, locals(), documents="none", full_chunks=full_chunks)
-        super().__init__(source, split)
+        source = RecordSource(paths, parser, documents="none", full_chunks=full_chunks)
+        super().__init__(source, reading)
 
 
 class TokenizeChat(StepTransform):
@@ -155,7 +146,7 @@ class TokenizeChat(StepTransform):
         too_long: str = LengthOptions.too_long,
         backend: str = BackendOption.tokenizer_backend,
     ) -> None:
-        BackendOption(tokenizer_backend=backend)  # raises for an unknown name
+        options_from(BackendOption, locals())  # raises for an unknown name
         if not isinstance(template_arguments, str):
             template_arguments = json.dumps(dict(template_arguments))
         options = options_from(TemplateOptions, locals())

@@ -1,8 +1,11 @@
 """Fengshen's knowledge-grounded dialog model."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from trainshards.core.errors import UsageError, require_at_least
+from trainshards.core.options import options_from
+from trainshards.inputs.records import RecordSource
 from trainshards.storage.decoding import unpacked_head
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Paths
@@ -11,8 +14,7 @@ from trainshards.tasks.dialog.features import MARKERS, DialogFeatures, default_e
 from trainshards.tasks.dialog.options import DialogOptions
 from trainshards.tasks.dialog.parser import DialogParser, holds_splits
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Read, StepTransform
-from transforms.recipes.arguments import options_from, record_source
+from transforms.base import Read, StepTransform, TextSourceArguments
 from transforms.steps import resolved
 
 
@@ -28,14 +30,9 @@ class ReadDialogs(Read):
             under `s3://` or `gs://`.
         map_fields: As for `ReadChats`, which reads the same shapes of chat logs.
         ignore_fields: As for `ReadChats`.
-        include: Read only the files that match this glob, or one of these, whatever their kind.
-        exclude: Leave out the files that match this glob, or one of these.
-        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
-        limit: Read only this many records, from the start of the input.
-        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
         max_turns: About how many earlier turns a row of a chat log keeps. This bounds the memory
             for very long chats. More turns than `TokenizeDialog` keeps tokens are of no use.
-        split: The split that the rows go to, such as "validation". The default is "train".
+        **reading: The arguments that the sources share, such as `include`, `limit` and `split`.
     """
 
     groups_records = True
@@ -46,18 +43,14 @@ class ReadDialogs(Read):
         *,
         map_fields: Sequence[str] = (),
         ignore_fields: Sequence[str] = (),
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        encoding: str | None = None,
-        limit: int | None = None,
-        keep: Sequence[str] = (),
         max_turns: int = 4096,
-        split: str | None = None,
+        **reading: Unpack[TextSourceArguments],
     ) -> None:
         require_at_least(1, max_turns=max_turns)
-        parser = options_from(DialogParser, locals(), split=split or "train", task="sft")
-        source = record_source(parser, locals(), documents="none", records_per_chunk=2**14)
-        super().__init__(source, split)
+        split = reading.get("split") or "train"
+        parser = options_from(DialogParser, locals(), split=split, task="sft")
+        source = RecordSource(paths, parser, documents="none", records_per_chunk=2**14)
+        super().__init__(source, reading)
 
     def reads_a_part_of(self, file: InputFile) -> bool:
         """Whether the file is the one of LCCC's that has a part for each split."""

@@ -1,9 +1,11 @@
 """Context and completion pairs, for LoRA's GPT-2 trainer."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from trainshards.core.errors import UsageError
+from trainshards.core.options import options_from
+from trainshards.inputs.records import RecordSource
 from trainshards.ops.options import BackendOption
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
@@ -16,8 +18,7 @@ from trainshards.tasks.finetune.features import (
 from trainshards.tasks.finetune.options import LayoutOptions, PairOptions
 from trainshards.tasks.finetune.parser import PairParser
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Read, StepTransform
-from transforms.recipes.arguments import options_from, record_source
+from transforms.base import Read, StepTransform, TextSourceArguments
 from transforms.steps import resolved
 
 
@@ -36,14 +37,9 @@ class ReadPairs(Read):
         ignore_fields: Fields such as `input` or `system` to leave out. They look like part of the
             prompt, so text in them stops the job otherwise.
         mode: "train" rejects a pair whose completion is empty, and "eval" keeps it.
-        include: Read only the files that match this glob, or one of these, whatever their kind.
-        exclude: Leave out the files that match this glob, or one of these.
-        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
-        limit: Read only this many records, from the start of the input.
-        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
         records_per_chunk: The most records in a chunk. Lower it to bound memory if a later step
             makes the rows much longer.
-        split: The split that the rows go to, such as "validation". The default is "train".
+        **reading: The arguments that the sources share, such as `include`, `limit` and `split`.
     """
 
     groups_records = True
@@ -56,19 +52,12 @@ class ReadPairs(Read):
         completion_field: str = PairOptions.completion_field,
         ignore_fields: Sequence[str] = (),
         mode: str = PairOptions.mode,
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        encoding: str | None = None,
-        limit: int | None = None,
-        keep: Sequence[str] = (),
         records_per_chunk: int = 4096,
-        split: str | None = None,
+        **reading: Unpack[TextSourceArguments],
     ) -> None:
         parser = options_from(PairParser, locals(), ignore_fields=tuple(ignore_fields))
-        source = record_source(
-            parser, locals(), documents="lines", records_per_chunk=records_per_chunk
-        )
-        super().__init__(source, split)
+        source = RecordSource(paths, parser, documents="lines", records_per_chunk=records_per_chunk)
+        super().__init__(source, reading)
 
 
 class TokenizePairs(StepTransform):
@@ -94,7 +83,7 @@ class TokenizePairs(StepTransform):
         add_eos: bool = False,
         backend: str = BackendOption.tokenizer_backend,
     ) -> None:
-        BackendOption(tokenizer_backend=backend)  # raises for an unknown name
+        options_from(BackendOption, locals())  # raises for an unknown name
         bos_id = eos_id = None
         if tokenizer is not None:
             self.tokenizer, self.also_writes = resolved(tokenizer), [References()]

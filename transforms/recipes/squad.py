@@ -1,15 +1,16 @@
 """Extractive question answering."""
 
-from collections.abc import Sequence
+from typing import Unpack
 
+from trainshards.core.options import options_from
+from trainshards.inputs.records import RecordSource
 from trainshards.storage.listing import Paths
 from trainshards.storage.locations import PathLike
 from trainshards.tasks.squad.features import SquadFeatures
 from trainshards.tasks.squad.options import SquadOptions
 from trainshards.tasks.squad.parser import SquadParser
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import Read, StepTransform
-from transforms.recipes.arguments import options_from, record_source
+from transforms.base import Read, StepTransform, TextSourceArguments
 from transforms.steps import resolved
 
 
@@ -22,30 +23,15 @@ class ReadSquad(Read):
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
             under `s3://` or `gs://`.
-        include: Read only the files that match this glob, or one of these, whatever their kind.
-        exclude: Leave out the files that match this glob, or one of these.
-        encoding: That of text without a byte order mark, such as "gbk". The default is UTF-8.
-        limit: Read only this many questions, from the start of the input.
-        keep: Fields of each record to carry beside its rows, such as `["url", "meta.score"]`.
-        split: The split that the rows go to. The default is "train", and `trainshards.score_squad`
-            looks for "dev".
+        **reading: The arguments that the sources share. `limit` counts questions, and
+            `trainshards.score_squad` looks for the `split` "dev".
     """
 
     groups_records = True
 
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        include: str | Sequence[str] = (),
-        exclude: str | Sequence[str] = (),
-        encoding: str | None = None,
-        limit: int | None = None,
-        keep: Sequence[str] = (),
-        split: str | None = None,
-    ) -> None:
-        source = record_source(SquadParser(), locals(), documents="none", records_per_chunk=8192)
-        super().__init__(source, split)
+    def __init__(self, paths: Paths, **reading: Unpack[TextSourceArguments]) -> None:
+        source = RecordSource(paths, SquadParser(), documents="none", records_per_chunk=8192)
+        super().__init__(source, reading)
 
 
 class ConvertSquadFeatures(StepTransform):
