@@ -1,10 +1,9 @@
 """The `beam-jobs` command, which hands over to the module that its first argument names."""
 
 import argparse
-import importlib
+import runpy
 import sys
 
-from beam_jobs.cli.exits import exit_at_once
 from trainshards.version import __version__
 
 JOBS = {
@@ -27,7 +26,7 @@ COMMANDS = JOBS | {
 
 
 def main() -> None:
-    """Runs the command that the first argument names. Exits with status 2 if it names none."""
+    """Runs the command's module as `python -m` would. Exits with status 2 if none is named."""
     lines = "\n".join(f"  {name:11}  {summary}" for name, summary in COMMANDS.items())
     parser = argparse.ArgumentParser(
         "beam-jobs",
@@ -37,8 +36,8 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     command = parser.parse_args(sys.argv[1:2]).command
-    importlib.import_module(f"beam_jobs.{command}").main(sys.argv[2:])
-    exit_at_once(0)
+    del sys.argv[1]
+    runpy.run_module(f"beam_jobs.{command}", run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

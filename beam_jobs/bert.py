@@ -78,10 +78,5 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the job as a command."""
-    run(pipeline, arguments, options=Options)
-
-
 if __name__ == "__main__":
-    main()
+    run(pipeline, options=Options)

@@ -182,10 +182,5 @@ def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
     return lines
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the job as a command."""
-    run(pipeline, arguments, options=Options, afterwards=_advice)
-
-
 if __name__ == "__main__":
-    main()
+    run(pipeline, options=Options, afterwards=_advice)

@@ -116,10 +116,5 @@ def _save_tokenizer(options: Options, manifest: dict[str, Any]) -> list[str]:
     ]
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the job as a command."""
-    run(pipeline, arguments, options=Options, afterwards=_save_tokenizer)
-
-
 if __name__ == "__main__":
-    main()
+    run(pipeline, options=Options, afterwards=_save_tokenizer)

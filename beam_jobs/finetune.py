@@ -78,10 +78,5 @@ def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
     return []
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the job as a command."""
-    run(pipeline, arguments, options=Options, afterwards=_advice)
-
-
 if __name__ == "__main__":
-    main()
+    run(pipeline, options=Options, afterwards=_advice)

@@ -2,7 +2,6 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,10 +84,5 @@ def make_parser() -> Parser:
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the command and ends the process. Without `arguments`, it reads `sys.argv`."""
-    run_tool(make_parser(), _score, arguments)
-
-
 if __name__ == "__main__":
-    main()
+    run_tool(make_parser(), _score)

@@ -1,7 +1,6 @@
 """Checks an output, and its fit to a trainer."""
 
 from argparse import Namespace
-from collections.abc import Sequence
 
 from beam_jobs.cli.console import plural, show, show_styled, warning_block
 from beam_jobs.cli.flags import Parser, bounded
@@ -74,10 +73,5 @@ def make_parser() -> Parser:
     return parser
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the command and ends the process, with status 1 if the output has any fault."""
-    run_tool(make_parser(), _verify, arguments)
-
-
 if __name__ == "__main__":
-    main()
+    run_tool(make_parser(), _verify)

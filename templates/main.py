@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import importlib
+import os
 import re
 import sys
 
@@ -32,7 +33,7 @@ def main() -> None:
             arguments += [name, *re.split(r",(?=\w+://)", value)] if value else []
         elif value or not equals:  # the console sends a field that was left empty
             arguments.append(argument)
-    module.main(arguments)
+    os.execv(sys.executable, [sys.executable, "-m", module.__name__, *arguments])
 
 
 if __name__ == "__main__":

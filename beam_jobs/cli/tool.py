@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NoReturn
 
 from beam_jobs.cli.exits import status_of
@@ -19,13 +19,11 @@ def tool_parser(command: str, description: str, examples: str, operand: str = ""
     return parser
 
 
-def run_tool(
-    parser: Parser, command: Callable[[Namespace], int], arguments: Sequence[str] | None
-) -> NoReturn:
+def run_tool(parser: Parser, command: Callable[[Namespace], int]) -> NoReturn:
     """Parses the flags, runs the command, and ends the process with the status that it returns."""
 
     def run() -> int:
-        flags, unknown = parser.parse_known_args(sys.argv[1:] if arguments is None else arguments)
+        flags, unknown = parser.parse_known_args()
         refuse_unknown(unknown, [parser])
         from beam_jobs.cli.stores import configure_stores
 

@@ -222,12 +222,13 @@ def test_beams_warning_of_soft_delete_is_shown(tmp_path, gcs):
     flags = cloud_flags(gcs) | {"input": database, "output": f"{gcs}/out", "no_auth": True}
     # The emulator has no such policy, and Beam checks nothing for an endpoint on this machine.
     program = (
-        "from apache_beam.io.gcp.gcsio import GcsIO; from beam_jobs.codegeex import main; "
+        "from apache_beam.io.gcp.gcsio import GcsIO; from beam_jobs.__main__ import main; "
         "from apache_beam.options.pipeline_options import GoogleCloudOptions as O; "
         "O.validate = lambda o, _: o._warn_if_soft_delete_policy_enabled('temp_location') or []; "
         "GcsIO.is_soft_delete_enabled = lambda *_: True; main()"
     )
-    line = [sys.executable, "-c", program, *arguments(flags), f"--template_location={gcs}/job"]
+    words = ["codegeex", *arguments(flags), f"--template_location={gcs}/job"]
+    line = [sys.executable, "-c", program, *words]
     ended = subprocess.run(line, capture_output=True, text=True, timeout=240, check=True)
     assert "has soft-delete policy enabled" in ended.stderr
     assert len(ended.stderr.splitlines()) == 1, ended.stderr
