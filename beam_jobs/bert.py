@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from beam_jobs import option, run
-from beam_jobs.options import BertOptions, FileOptions, format_option, input_option, output_option
-from beam_jobs.trainer_options import TrainerOptions, trainer_option
+from beam_jobs.options import BertOptions, format_option, input_option, output_option
+from beam_jobs.trainer_options import RecordOptions, trainer_option
 from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(BertOptions, FileOptions, TrainerOptions):
+class Options(BertOptions, RecordOptions):
     """Turns raw text into masked sentence pairs, with BERT's seven pre-training features."""
 
     examples = """\
@@ -23,7 +23,6 @@ class Options(BertOptions, FileOptions, TrainerOptions):
   beam-jobs bert --input_file=a.txt,b.txt --output_file=out/bert --vocab_file=cased/vocab.txt \\
       --do_lower_case=False --max_seq_length=512 --max_predictions_per_seq=80 --format=tfrecord"""
     is_seeded = True
-    splits_tails = False
     aliases: ClassVar = {
         "input": ["input_file"],
         "output": ["output_file"],

@@ -6,17 +6,12 @@ from typing import TYPE_CHECKING
 
 from beam_jobs import option, run
 from beam_jobs.options import (
-    BackendOption,
     ChatInputOptions,
+    ChatTokenOptions,
     FileOptions,
-    LengthOptions,
-    MaskOptions,
     PaddingOptions,
-    TemplateOptions,
-    TokenOptions,
     input_option,
     output_option,
-    tokenizer_option,
 )
 from beam_jobs.trainer_options import ChatLayoutOptions
 
@@ -25,16 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(
-    ChatInputOptions,
-    TemplateOptions,
-    MaskOptions,
-    TokenOptions,
-    LengthOptions,
-    BackendOption,
-    FileOptions,
-    ChatLayoutOptions,
-):
+class Options(ChatInputOptions, ChatTokenOptions, FileOptions, ChatLayoutOptions):
     """Turns conversations and preference pairs into ids and labels, by a chat template."""
 
     examples = """\
@@ -42,7 +28,6 @@ class Options(
       --max_length 4096 --fit pack --for mindspeed
   beam-jobs chat --input gsm8k.jsonl --tokenizer models/qwen3 --task rl --for trl \\
       --template_arguments '{"enable_thinking": false}'"""
-    splits_tails = False
 
     input: Sequence[str] = input_option(
         "messages, ShareGPT, Alpaca, prompts with answers, labelled answers, or preference pairs"
@@ -52,13 +37,6 @@ class Options(
         None,
         "the formats to write, separated by commas (default: the trainer's, or parquet)",
         metavar="NAME",
-    )
-    tokenizer: str = tokenizer_option()
-    chat_template: str | None = option(
-        None,
-        "a Jinja file with the chat template (default: the tokenizer's)",
-        metavar="FILE",
-        effect="none",
     )
 
     def __post_init__(self) -> None:
@@ -77,17 +55,12 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     padding = options.keywords_of(PaddingOptions)
     layout = LayOutChat(options.trainer, fit=options.fit, max_length=options.max_length, **padding)
     reading = options.reading | options.keywords_of(ChatInputOptions)
+    tokenizing = options.keywords_of(ChatTokenOptions) | {"max_length": layout.room}
     return (
         p
         | ReadChats(options.input, full_chunks=layout.packs, **reading)
         | SplitValidation(**options.splitting)
-        | TokenizeChat(
-            options.tokenizer,
-            chat_template=options.chat_template,
-            max_length=layout.room,
-            too_long=options.too_long,
-            **options.keywords_of(TemplateOptions, MaskOptions, TokenOptions, BackendOption),
-        )
+        | TokenizeChat(**tokenizing)
         | layout
         | WriteToShards(options.output, options.format or layout.format, **options.sharding)
     )

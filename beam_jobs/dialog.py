@@ -8,7 +8,6 @@ from beam_jobs import option, run
 from beam_jobs.options import (
     DialogOptions,
     FieldOptions,
-    FileOptions,
     LoadingOptions,
     NewVocabOption,
     format_option,
@@ -16,7 +15,7 @@ from beam_jobs.options import (
     output_option,
     tokenizer_option,
 )
-from beam_jobs.trainer_options import TrainerOptions, trainer_option
+from beam_jobs.trainer_options import RecordOptions, trainer_option
 from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
@@ -24,9 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(
-    DialogOptions, LoadingOptions, FieldOptions, FileOptions, NewVocabOption, TrainerOptions
-):
+class Options(DialogOptions, LoadingOptions, FieldOptions, NewVocabOption, RecordOptions):
     """Turns conversations into input_ids, token_types, attention_mask and labels."""
 
     examples = """\
@@ -34,7 +31,6 @@ class Options(
   beam-jobs dialog --train_data_path train.jsonl --valid_data_path valid.jsonl \\
       --pretrained_model_path randeng/ --tokenizer_type bert_tokenizer
   beam-jobs dialog --input chats.jsonl --tokenizer google-t5/t5-small --train_split_size 0.995"""
-    splits_tails = False
     aliases: ClassVar = {
         "input": ["train_data_path"],
         "tokenizer": ["pretrained_model_path"],

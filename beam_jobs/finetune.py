@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from beam_jobs import option, run
 from beam_jobs.options import (
     BackendOption,
-    FileOptions,
     LayoutOptions,
     PairOptions,
     format_option,
@@ -15,7 +14,7 @@ from beam_jobs.options import (
     output_option,
     tokenizer_option,
 )
-from beam_jobs.trainer_options import TrainerOptions, trainer_option
+from beam_jobs.trainer_options import RecordOptions, trainer_option
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -24,14 +23,13 @@ _TOKENS_PER_CHUNK = 2**21
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(PairOptions, LayoutOptions, BackendOption, FileOptions, TrainerOptions):
+class Options(PairOptions, LayoutOptions, BackendOption, RecordOptions):
     """Turns context and completion pairs into the rows that LoRA's trainer reads."""
 
     examples = """\
   beam-jobs finetune --input e2e/train.txt --tokenizer openai-community/gpt2 --add_bos --add_eos
   beam-jobs finetune --input pairs.jsonl --tokenizer openai-community/gpt2 \\
       --max_seq_length 512 --format mindrecord"""
-    splits_tails = False
     data = "completions"
 
     input: Sequence[str] = input_option(

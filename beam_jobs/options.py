@@ -49,6 +49,7 @@ __all__ = [
     "BackendOption",
     "BertOptions",
     "ChatInputOptions",
+    "ChatTokenOptions",
     "ColumnsOption",
     "DecodingOptions",
     "DialogOptions",
@@ -189,6 +190,19 @@ class JobOptions(ShardOptions):
             yield "split_by", "without `validation_fraction`"
         if not self.is_seeded:
             yield "seed", "without `shuffle` or `validation_fraction`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatTokenOptions(TemplateOptions, MaskOptions, TokenOptions, LengthOptions, BackendOption):
+    """All the options of TokenizeChat."""
+
+    tokenizer: str = tokenizer_option()
+    chat_template: str | None = option(
+        None,
+        "a Jinja file with the chat template (default: the tokenizer's)",
+        metavar="FILE",
+        effect="none",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from beam_jobs import option, run
 from beam_jobs.options import (
     DecodingOptions,
-    FileOptions,
     SquadOptions,
     format_option,
     input_option,
     output_option,
     tokenizer_option,
 )
-from beam_jobs.trainer_options import TrainerOptions, trainer_option
+from beam_jobs.trainer_options import RecordOptions, trainer_option
 from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(SquadOptions, DecodingOptions, FileOptions, TrainerOptions):
+class Options(SquadOptions, DecodingOptions, RecordOptions):
     """Turns SQuAD questions into windows of one length, for extractive models."""
 
     examples = """\
@@ -30,7 +29,6 @@ class Options(SquadOptions, DecodingOptions, FileOptions, TrainerOptions):
       --max_seq_length 384 --output out/squad-train
   beam-jobs squad --data_dir squad/ --mode dev --version_2_with_negative \\
       --tokenizer FacebookAI/roberta-base --max_seq_length 384 --output out/squad-dev"""
-    splits_tails = False
     aliases: ClassVar = {"direct_num_workers": ["threads"], "overwrite": ["overwrite_cache"]}
     data = "questions"
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from beam_jobs.options import JobOptions, PaddingOptions
+from beam_jobs.options import FileOptions, JobOptions, PaddingOptions
 from trainshards.core.errors import UsageError
 from trainshards.core.options import option
 from trainshards.tasks.chat.kinds import Kind
@@ -12,10 +12,10 @@ from trainshards.tasks.chat.layout import ANY_TRAINER
 from trainshards.trainers import CHAT_LAYOUTS, TRAINERS, choices_for, needs_for
 from trainshards.trainers.base import Data, Needs
 
-__all__ = ["ChatLayoutOptions", "TrainerOptions", "trainer_option"]
+__all__ = ["ChatLayoutOptions", "RecordOptions", "TrainerOptions", "trainer_option"]
 
 
-def trainer_option(data: Data | None) -> Any:
+def trainer_option(data: Data | Literal["conversations"] | None) -> Any:
     """Declares `trainer`, whose choices are the trainers that take `data`, or else all."""
     meaning = "write what this trainer reads, and print its settings"
     return option(
@@ -71,15 +71,19 @@ class TrainerOptions(JobOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecordOptions(FileOptions, TrainerOptions):
+    """TrainerOptions for a job that reads text files, and whose rows are not documents."""
+
+    splits_tails = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChatLayoutOptions(PaddingOptions, JobOptions):
     """JobOptions with the options of LayOutChat: the trainer, packing and padding."""
 
-    trainer: str | None = option(
-        None,
-        "write exactly what this trainer reads, and print its settings",
-        choices=choices_for("conversations"),
-        alias="for",
-    )
+    splits_tails = False
+
+    trainer: str | None = trainer_option("conversations")
     fit: str | None = option(
         None,
         "how conversations become rows. none: one to a row; pack: whole conversations share a "

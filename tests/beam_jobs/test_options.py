@@ -106,6 +106,11 @@ def test_a_job_imports_only_public_names(job):
     assert list(private_names_in(code)) == []
 
 
+@pytest.mark.parametrize("job", JOBS)
+def test_a_jobs_options_extend_few_classes(job):
+    assert len(importlib.import_module(f"beam_jobs.{job}").Options.__bases__) <= 5
+
+
 @pytest.mark.parametrize(
     "line",
     [
