@@ -9,20 +9,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from beam_jobs.cli.console import (
-    as_duration,
-    note_line,
-    notes_in,
-    show,
-    show_styled,
-    warning_block,
-    warnings_in,
-)
+from beam_jobs.cli.console import as_duration, show
 from beam_jobs.cli.exits import exit_at_once, status_of
 from beam_jobs.cli.startup import import_beam
 from beam_jobs.invocation import Invocation, job_name, parse, parser_for
 from beam_jobs.runners import needs_no_cloud_client, runner_class
-from trainshards.core.errors import JobError
 from trainshards.sink.target import OWN_PIPELINE
 from trainshards.tokenizer.saved import start_early
 
@@ -116,7 +107,7 @@ def _scratch() -> Iterator[Path]:
 def _report(
     results: list[Any], invocation: Invocation, afterwards: Afterwards | None, started: float
 ) -> None:
-    from beam_jobs.cli.summary import summary_lines
+    from beam_jobs.cli.summary import show_advice, summary_lines
     from trainshards.catalog.outputs import Output
 
     done = f"Done in {as_duration(time.monotonic() - started)}."
@@ -127,35 +118,6 @@ def _report(
         advice = afterwards(invocation.options, manifest) if afterwards else None
         headline = done if is_new else f"{output} is up to date."
         show("\n".join([headline, *summary_lines(manifest, output)]))
-        _show_advice(Output(output, manifest), advice or (), invocation.trainer)
+        show_advice(Output(output, manifest), advice or (), invocation.trainer)
     if not results:
         show(done)
-
-
-def _show_advice(output: Any, advice: Sequence[str], trainer: str | None) -> None:
-    """Prints the notes, the trainer's settings, and last all warnings, where the eye ends up.
-
-    Raises JobError after that if the trainer cannot read the output.
-    """
-    from beam_jobs.cli.summary import warnings_of
-
-    lines = [note_line(note) for note in notes_in([*output.manifest["notices"], *advice])]
-    warnings = [*warnings_of(output.manifest), *warnings_in(advice)]
-    faults: list[str] = []
-    if trainer:
-        from trainshards.trainers import advice_for
-        from trainshards.trainers.saving import save_settings
-
-        found = advice_for(trainer, output)
-        faults, saved = found.faults, save_settings(output, found)
-        if not faults:
-            notes = [*found.notes, *([f"These settings are saved in {saved}."] if saved else [])]
-            lines += [*map(note_line, notes), f"\nSettings for {trainer}:", found.text]
-            warnings += found.warnings
-    if lines:
-        show("\n".join(lines))
-    if warnings:
-        show_styled(warning_block(warnings))
-    if faults:
-        headline = f"{output.folder} is written, and {trainer} cannot read it:"
-        raise JobError("\n  ".join([headline, *faults]))

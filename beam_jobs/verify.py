@@ -2,9 +2,10 @@
 
 from argparse import Namespace
 
-from beam_jobs.cli.console import plural, show, show_styled, warning_block
+from beam_jobs.cli.console import show, show_warnings
 from beam_jobs.cli.flags import Parser, bounded
 from beam_jobs.cli.tool import run_tool, tool_parser
+from trainshards.core.display import plural
 from trainshards.core.errors import JobError
 from trainshards.trainers import TRAINERS, check_for_trainer
 from trainshards.trainers.checks.findings import TrainerCheck
@@ -42,8 +43,7 @@ def _verify(flags: Namespace) -> int:
     if flags.trainer:
         lines += [f"\nSettings for {flags.trainer}:", fit.text]
     show("\n".join(lines))
-    if warnings := [*resizing_warnings(manifest["tokenizer"]), *fit.warnings]:
-        show_styled(warning_block(warnings))
+    show_warnings([*resizing_warnings(manifest["tokenizer"]), *fit.warnings])
     return 0
 
 

@@ -1,28 +1,27 @@
-"""The closing summary, made from the manifest alone."""
+"""What a job prints at its end: a table of the manifest's figures, and then notes and warnings."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from beam_jobs.cli.console import (
-    as_size,
-    part_summary,
-    plural,
-    source_summaries,
-    step_summary,
-    warnings_in,
-)
+from beam_jobs.cli.console import note_line, notes_in, show, show_warnings, warnings_in
 from trainshards.catalog.manifest import Manifest, ShardEntry
+from trainshards.catalog.outputs import Output
 from trainshards.core.chunk import UNUSED_FIELD
-from trainshards.core.display import one_line
+from trainshards.core.display import as_size, one_line, plural
+from trainshards.core.errors import JobError
+from trainshards.ops.step import JOBS_COUNTS
 from trainshards.ops.text_checks import TEXTS_WITH, describe_losses
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
 from trainshards.tokenizer.special_tokens import resizing_warnings
+from trainshards.trainers import advice_for
+from trainshards.trainers.saving import save_settings
 
 # The shares of lost text above which the summary warns.
 _HIGH_LOSSES = {"tokens_unknown": 0.02, "answers_with_unknown": 0.02, "text_bytes_lost": 0.1}
 _JOBS_WITH_SPECIAL_TOKENS = ("lm_corpus", "codegeex", "chat")
+_MOST_COUNTERS = 10
 
 
 def summary_lines(manifest: Manifest, output: Location) -> list[str]:
@@ -30,6 +29,29 @@ def summary_lines(manifest: Manifest, output: Location) -> list[str]:
     rows = [*_records(manifest, output), *_tokens(manifest["counts"]), *_files(manifest, output)]
     width = max(len(label) for label, _ in rows)
     return [f"  {label:{width}}  {one_line(text)}" for label, text in rows]
+
+
+def show_advice(output: Output, advice: Sequence[str], trainer: str | None) -> None:
+    """Prints the notes, the trainer's settings, and last all warnings, where the eye ends up.
+
+    Raises JobError after that if the trainer cannot read the output.
+    """
+    lines = [note_line(note) for note in notes_in([*output.manifest["notices"], *advice])]
+    warnings = [*warnings_of(output.manifest), *warnings_in(advice)]
+    faults: list[str] = []
+    if trainer:
+        found = advice_for(trainer, output)
+        faults, saved = found.faults, save_settings(output, found)
+        if not faults:
+            notes = [*found.notes, *([f"These settings are saved in {saved}."] if saved else [])]
+            lines += [*map(note_line, notes), f"\nSettings for {trainer}:", found.text]
+            warnings += found.warnings
+    if lines:
+        show("\n".join(lines))
+    show_warnings(warnings)
+    if faults:
+        headline = f"{output.folder} is written, and {trainer} cannot read it:"
+        raise JobError("\n  ".join([headline, *faults]))
 
 
 def warnings_of(manifest: Mapping[str, Any]) -> list[str]:
@@ -49,6 +71,47 @@ def unused_fields(counts: Mapping[str, int]) -> dict[str, int]:
         for name, count in counts.items()
         if name.startswith(UNUSED_FIELD)
     }
+
+
+def source_summaries(sources: dict[str, dict[str, int]]) -> dict[str, str]:
+    """Words what a mixture took from each source, and how often it went through it."""
+    # Only a mixture of conversations counts records and trained tokens.
+    nouns = {
+        "records": "record",
+        "rows": "row",
+        "tokens": "token",
+        "tokens_trained": "trained token",
+    }
+    totals = {name: sum(own.get(name, 0) for own in sources.values()) for name in nouns}
+    summaries = {}
+    for path, own in sources.items():
+        shares = [
+            f"{plural(own[name], noun)} ({own[name] / max(1, totals[name]):.1%})"
+            for name, noun in nouns.items()
+            if name in own
+        ]
+        passes = own["rows"] / own["rows_in_source"]
+        summaries[path] = f"{', '.join(shares)}, read {passes:.2f} times"
+    return summaries
+
+
+def part_summary(part: Any) -> str:
+    """Words what one run added to an output."""
+    counts, files = part["counts"], (part["input"] or {}).get("file_count", 0)
+    read = f"{plural(counts['records_read'], 'record')} in {plural(files, 'file')}"
+    return f"{plural(counts['rows_written'], 'row')} from {read}"
+
+
+def step_summary(counts: dict[str, int]) -> str:
+    """Says what a user's step filtered and rejected, and gives the largest of its own counters."""
+    records, rows = counts["records_filtered"], counts.get("rows_filtered")
+    filtered = f"{records:,}" if rows in (None, records) else f"{plural(rows, 'row')}"
+    summary = f"{filtered} filtered, {counts.get('records_rejected', 0):,} rejected"
+    own = sorted(counts.keys() - set(JOBS_COUNTS), key=lambda name: (-counts[name], name))
+    shown = [f"{name} {counts[name]:,}" for name in own[:_MOST_COUNTERS]]
+    if len(own) > _MOST_COUNTERS:
+        shown.append(f"and {len(own) - _MOST_COUNTERS:,} more in the manifest")
+    return f"{summary}; {', '.join(shown)}" if own else summary
 
 
 def _count_warnings(counts: Mapping[str, int], job: str | None) -> Iterator[str]:

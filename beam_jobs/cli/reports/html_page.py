@@ -1,10 +1,11 @@
 """A description as one page that needs no other file, and runs no script."""
 
-from beam_jobs.cli.console import WARNING, notes_in, plural
+from beam_jobs.cli.console import WARNING, notes_in
 from beam_jobs.cli.reports import tables
 from beam_jobs.cli.reports.html_rows import escaped, folded, texts_html
 from beam_jobs.cli.reports.tables import Bars, Description
 from beam_jobs.cli.summary import warnings_of
+from trainshards.core.display import plural
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8886; --faint: #5d6470; --blue: #1a5fc4;

@@ -4,8 +4,9 @@ import html
 import re
 from typing import Any
 
-from beam_jobs.cli.console import plural, printable
+from beam_jobs.cli.console import printable
 from beam_jobs.cli.reports.tables import BOUNDARY
+from trainshards.core.display import plural
 
 Span = dict[str, Any]
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from beam_jobs.cli.console import part_summary, plural, source_summaries, step_summary
-from beam_jobs.cli.summary import unused_fields
+from beam_jobs.cli.summary import part_summary, source_summaries, step_summary, unused_fields
 from trainshards.core.chunk import UNUSED_FIELD
+from trainshards.core.display import plural
 
 Description = dict[str, Any]
 Bars = dict[str, tuple[int, float]]

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from beam_jobs.run import _show_advice
+from beam_jobs.cli.summary import show_advice
 from tests.support.corpora import EOD, documents, write_ids
 from tests.support.jobs import run
 from tests.support.outputs import manifest_of
@@ -15,7 +15,7 @@ def finished(tmp_path, trainer, out, **flags):
     (tmp_path / "in").mkdir(exist_ok=True)
     write_ids(tmp_path / "in/a.jsonl", documents(20))
     run("lm_corpus", input=tmp_path / "in", output=out, trainer=trainer, eod_id=EOD, **flags)
-    _show_advice(Output(out, manifest_of(out)), (), trainer)
+    show_advice(Output(out, manifest_of(out)), (), trainer)
     return sorted(path.name for path in out.glob("settings-*"))
 
 

@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from beam_jobs.cli.console import source_summaries
-from beam_jobs.cli.summary import summary_lines
+from beam_jobs.cli.summary import source_summaries, summary_lines
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, run
 from tests.support.tokenizers import GPT2
