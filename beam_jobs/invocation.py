@@ -12,7 +12,7 @@ from typing import Any
 from beam_jobs.cli.flags import Parser, add_flags, parse_flags
 from beam_jobs.options import JobOptions, RunOptions
 from beam_jobs.trainer_options import TrainerOptions
-from trainshards.core.errors import JobError, UsageError
+from trainshards.core.errors import JobError
 from trainshards.core.options import Effect, declaration_of, with_flags
 from trainshards.sink.options import Permissions
 from trainshards.sink.target import GIVEN_FLAGS, OWN_PIPELINE, Command
@@ -132,11 +132,6 @@ def parse(job: str, parser: Parser, options: type | None, arguments: Sequence[st
             values = _fields_in(given, options)
             own = options(**implied_by(options, values) | values)
         running = RunOptions(**_fields_in(given, RunOptions))
-        needs = own.needs if isinstance(own, TrainerOptions) else None
-        if running.append and needs and needs.reads_one_shard:
-            raise UsageError(
-                "the trainer reads one file for each split, so `append` cannot add any"
-            )
         return Invocation(job, own, running, given, others)
 
 

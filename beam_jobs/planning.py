@@ -12,6 +12,7 @@ from typing import NamedTuple
 from beam_jobs.cli.console import notify
 from beam_jobs.invocation import Invocation
 from beam_jobs.options import JobOptions
+from beam_jobs.trainer_options import TrainerOptions
 from trainshards.catalog.manifest import Manifest, read_manifest
 from trainshards.core.errors import UsageError
 from trainshards.core.options import with_flags
@@ -69,7 +70,7 @@ def plan_graph(graph: Graph, invocation: Invocation, locks: ExitStack) -> Planne
     for node, permitted in permissions.items():
         sink = PlannedSink(node, planned, command, permitted, earlier.get(node))
         if permitted.append:
-            _check_can_grow(sink)
+            _check_can_grow(sink, invocation.options)
         if reason := sink.no_fingerprint:
             notify(f"{sink.target.output} is made afresh and cannot resume, since {reason}.")
         sinks.append(sink)
@@ -149,13 +150,15 @@ def _output_to_append_to(sink: SinkNode, locks: ExitStack) -> Manifest | None:
         return manifest
 
 
-def _check_can_grow(sink: PlannedSink) -> None:
+def _check_can_grow(sink: PlannedSink, options: object) -> None:
     """Refuses to append to an output that cannot take more files, or that has other settings.
 
     The first of these is refused on the first run already, and not only once there is more input.
     """
     needed = filter(None, (step.transform.needs_format for step in sink.steps))
     wants_one_shard = any(format.prefers_one_shard for format in needed)
+    if isinstance(options, TrainerOptions) and options.needs:
+        wants_one_shard |= options.needs.reads_one_shard
     if wants_one_shard or any(format.has_one_file_per_split for format in sink.target.formats):
         raise UsageError("the trainer reads one file for each split, so `append` cannot add any")
     if sink.no_fingerprint:

@@ -220,7 +220,8 @@ class PlannedSource:
             batches = begin | "Portions" >> beam.Create([]).with_output_types(TaskBatch)
         if is_fused:
             return batches
-        return batches | "Read" >> beam.FlatMap(_read, choices.resumed).with_output_types(Chunk)
+        read_batches = beam.FlatMap(TaskBatch.read, choices.resumed).with_output_types(Chunk)
+        return batches | "Read" >> read_batches
 
 
 @beam.typehints.with_input_types(Chunk)
@@ -287,12 +288,16 @@ class PlannedConsumer:
 
     Attributes:
         above: Those sources and steps, each once, path by path from the source down.
+        sources: The sources among them, in the order in which they were flattened.
+        steps: The steps among them.
         paths: The source and the steps on each of the node's `feeders`.
     """
 
     def __init__(self, node: Node, planned: Mapping[Node, "PlannedSource | PlannedStep"]) -> None:
         self.node, self.transform, self.graph = node, node.transform, node.graph
         self.above = [planned[one] for one in node.above]
+        self.sources = [one for one in self.above if isinstance(one, PlannedSource)]
+        self.steps = [one for one in self.above if isinstance(one, PlannedStep)]
         self.paths = [[planned[one] for one in branch.nodes] for branch in node.feeders]
 
 
@@ -320,15 +325,6 @@ class PlannedStep(PlannedConsumer):
         """Applies `work`. Where steps are fused there is none, since the sink will apply it."""
         apply = beam.FlatMap(_pass_step, work, self.node.number).with_output_types(Chunk)
         return elements | "Apply" >> apply
-
-
-def sources_of(consumer: PlannedConsumer) -> list[PlannedSource]:
-    """Returns the sources that feed a step or a sink, in the order in which they were flattened."""
-    return [above for above in consumer.above if isinstance(above, PlannedSource)]
-
-
-def _read(batch: TaskBatch, resumed: Target | None) -> Iterable[Chunk | Staged]:
-    return batch.read(resumed)
 
 
 def _pass_step(element: Any, work: ChunkFunction, number: int) -> Iterable[Any]:

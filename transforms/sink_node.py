@@ -28,7 +28,7 @@ from trainshards.storage.listing import is_within
 from trainshards.tasks.finetune.options import virtual_ids
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms import two_pass
-from transforms.base import PlannedConsumer, PlannedSource, PlannedStep, sources_of
+from transforms.base import PlannedConsumer, PlannedSource, PlannedStep
 from transforms.graph import Branch, DescribedTransform, Graph, Node
 
 _LOGGER = logging.getLogger(__name__)
@@ -98,8 +98,6 @@ class PlannedSink(PlannedConsumer):
     ) -> None:
         """`earlier` is the manifest of the output that the run appends to."""
         super().__init__(node, planned)
-        self.sources = sources_of(self)
-        self.steps = [one for one in self.above if isinstance(one, PlannedStep)]
         self.user_steps = [one for one in self.steps if isinstance(one.transform.work, UserStep)]
         self.input_files = [file for source in self.sources for file in source.plan.files]
         self.copies = {file: path for one in self.sources for file, path in one.copies.items()}

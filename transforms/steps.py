@@ -23,7 +23,7 @@ from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from trainshards.tokenizer.special_tokens import bos_ids, with_tokens_in_text
 from trainshards.trainers import needs_for
 from transforms import upstream
-from transforms.base import PlannedStep, StepTransform, sources_of
+from transforms.base import PlannedStep, StepTransform
 
 
 def load_tokenizer(
@@ -221,14 +221,13 @@ class FitToSeqLen(StepTransform):
         for tokenizer in upstream.makers_of(self.work.column or "input_ids", node):
             require_known(tokenizer, eod_id=eod_id)
             fim_id = tokenizer.facts["ids"].get(FIM_TOKENS[0], fim_id) if tokenizer else fim_id
-        sources = sources_of(node)
-        self.revision = int(any(source.transform.source.keep for source in sources))
+        self.revision = int(any(source.transform.source.keep for source in node.sources))
         return replace(
             self.work,
             eod_id=eod_id,
             earlier=EarlierFit.of(origins),
             fim_id=fim_id,
-            requires_kept=any(source.requires_kept for source in sources),
+            requires_kept=any(source.requires_kept for source in node.sources),
         )
 
     def recorded_for(self, work: Fit) -> Mapping[str, Any]:
@@ -338,17 +337,17 @@ class SplitValidation(StepTransform):
 
     def work_at(self, node: PlannedStep) -> ValidationSplit:
         """Looks at the sources: where their files lie, and how their rows were made."""
-        sources, unpacking = sources_of(node), upstream.unpacking_at(node, self.work.unpacking)
+        unpacking = upstream.unpacking_at(node, self.work.unpacking)
         held_out = HeldOut.of(upstream.outputs_above(node), unpacking.eod_id)
         work = replace(self.work, held_out=held_out, unpacking=unpacking)
         if work.by == BY_CONTENT:
             upstream.require_unrelated_rows(node)
-            has_groups = any(source.transform.groups_records for source in sources)
+            has_groups = any(source.transform.groups_records for source in node.sources)
             self.revision = int(any(unpacking.fits) or has_groups)
         elif work.by == BY_TAIL:
             self.revision = 1
         elif work.by == BY_PLACE:
-            work = work.rooted_in([file.path for one in sources for file in one.plan.files])
+            work = work.rooted_in([file.path for one in node.sources for file in one.plan.files])
         return work
 
 

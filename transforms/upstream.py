@@ -12,7 +12,7 @@ from trainshards.ops.fit import Fit
 from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.unpack import Unpacking
 from trainshards.tokenizer.saved import SavedTokenizer
-from transforms.base import PlannedSource, PlannedStep, sources_of
+from transforms.base import PlannedSource, PlannedStep
 
 _COLUMNS_OF_IDS = ("input_ids", "context", "completion")
 # The rows of these jobs share text with one another, and do not show with which.
@@ -35,13 +35,12 @@ def unpacking_at(node: PlannedStep, work: Unpacking) -> Unpacking:
 
 def outputs_above(node: PlannedStep) -> list[Output]:
     """Returns the outputs of beam-jobs that the sources above a step read."""
-    plans = (source.plan for source in sources_of(node))
-    return [output for plan in plans for output in getattr(plan, "outputs", ())]
+    return [output for source in node.sources for output in getattr(source.plan, "outputs", ())]
 
 
 def origins_above(node: PlannedStep) -> list[tuple[str, dict[str, Any]]]:
     """Returns the job and the settings of each output that is read, and of each FitToSeqLen."""
-    works = (one.transform.work for one in node.above if isinstance(one, PlannedStep))
+    works = (one.transform.work for one in node.steps)
     fits = (work for work in works if isinstance(work, Fit))
     own = [("pipeline", {"fit": work.fit, "seq_length": work.length}) for work in fits]
     return [*(origin_of(output.manifest) for output in outputs_above(node)), *own]
@@ -77,7 +76,7 @@ def makers_of(column: str, node: PlannedStep) -> Iterator[SavedTokenizer | None]
 
 def require_unrelated_rows(node: PlannedStep) -> None:
     """Raises JobError if an output is read whose rows must stay together in a split."""
-    has_records = all(getattr(source.plan, "has_records", False) for source in sources_of(node))
+    has_records = all(getattr(source.plan, "has_records", False) for source in node.sources)
     for job, settings in (origin_of(output.manifest) for output in outputs_above(node)):
         if job in _JOBS_OF_RELATED_ROWS or (are_conversations(settings) and not has_records):
             raise JobError(

@@ -16,9 +16,8 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import cloudpickle
 import grpc
@@ -32,12 +31,6 @@ _SAMPLING_MILLISECONDS = 10
 # From Linux's prctl.h and glibc's malloc.h.
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-@dataclass
-class _Worker:
-    pid: int
-    pipe: Connection
 
 
 class Workers:
@@ -55,7 +48,8 @@ class Workers:
             threading.excepthook = functools.partial(
                 _ignore_broken_connections, threading.excepthook
             )
-        self.count, self._workers = count, list[_Worker]()
+        self.count = count
+        self._pids: dict[Connection, int] = {}  # by the pipe to each worker
         may_fork = threading.active_count() == 1 and not Workers._has_used_grpc
         for stream in (sys.stdout, sys.stderr):  # or each child would print it again
             with suppress(OSError):
@@ -69,34 +63,32 @@ class Workers:
         """Has each worker call a function before it connects. Any failure of that is ignored."""
         with suppress(Exception):
             message = cloudpickle.dumps(function)
-            for worker in self._workers:
-                worker.pipe.send(message)
+            for pipe in self._pids:
+                pipe.send(message)
 
     def connector(self) -> Callable[[str, str], None]:
         """Returns the function that tells the next idle worker where to connect."""
-        Workers._has_used_grpc, idle = True, list(self._workers)
+        Workers._has_used_grpc, idle = True, list(self._pids)
 
         def connect(address: str, worker_id: str) -> None:
             with suppress(OSError):  # `check` reports a dead worker
-                idle.pop().pipe.send((address, worker_id))
+                idle.pop().send((address, worker_id))
 
         return connect
 
     def check(self) -> None:
         """Raises the failure of any worker that has failed or died."""
-        ready = wait([worker.pipe for worker in self._workers], 0)
-        for worker in self._workers:
-            if worker.pipe in ready:
-                failure = self._failure_of(worker)
-                self.close()
-                raise failure
+        if ready := wait(list(self._pids), 0):
+            failure = self._failure_of(cast(Connection, ready[0]))
+            self.close()
+            raise failure
 
     def close(self) -> None:
         """Kills all the workers, and waits until they are gone."""
-        for worker in self._workers:
-            os.kill(worker.pid, signal.SIGKILL)
-        while self._workers:
-            os.waitpid(self._workers.pop().pid, 0)
+        for pid in self._pids.values():
+            os.kill(pid, signal.SIGKILL)
+        while self._pids:
+            os.waitpid(self._pids.popitem()[1], 0)
 
     def _start(self, may_fork: bool, offers: Queue) -> None:
         ours, theirs = Pipe()
@@ -106,27 +98,27 @@ class Workers:
         try:
             pid = os.fork() if may_fork else _spawn(theirs, launcher, offers)
             if pid == 0:
-                for pipe in (ours, *(worker.pipe for worker in self._workers)):
+                for pipe in (ours, *self._pids):
                     pipe.close()
                 _serve(theirs, launcher, offers)
-            self._workers.append(_Worker(pid, ours))
+            self._pids[ours] = pid
             theirs.close()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _failure_of(self, worker: _Worker) -> BaseException:
+    def _failure_of(self, pipe: Connection) -> BaseException:
         """Returns the error that a worker has sent, or else one that says how it died."""
         with suppress(EOFError, ConnectionError):
-            return worker.pipe.recv()
-        self._workers.remove(worker)
-        status = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
+            return pipe.recv()
+        pid = self._pids.pop(pipe)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         if status == -signal.SIGKILL:
             return JobError(
-                f"Worker {worker.pid} was killed (SIGKILL), most likely for want of memory.\n"
+                f"Worker {pid} was killed (SIGKILL), most likely for want of memory.\n"
                 + OUT_OF_MEMORY
             )
         how = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        return JobError(f"Worker {worker.pid} died ({how}).\nThe same command resumes.")
+        return JobError(f"Worker {pid} died ({how}).\nThe same command resumes.")
 
 
 def use_threads(count: int) -> None:

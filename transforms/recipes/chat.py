@@ -28,7 +28,7 @@ from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from trainshards.tokenizer.special_tokens import with_tokens_in_text
 from trainshards.trainers import CHAT_LAYOUTS
 from transforms import upstream
-from transforms.base import PlannedStep, Read, StepTransform, TextSourceArguments, sources_of
+from transforms.base import PlannedStep, Read, StepTransform, TextSourceArguments
 from transforms.steps import resolved
 
 
@@ -166,7 +166,7 @@ class TokenizeChat(StepTransform):
 
     def work_at(self, node: PlannedStep) -> ChatEncoding:
         """Gives the work, after checking that the template takes any system message from above."""
-        if any(getattr(source.transform, "system", None) for source in sources_of(node)):
+        if any(getattr(source.transform, "system", None) for source in node.sources):
             require_system(self.work.template, added_tokens(self.work.tokenizer))
         return self.work
 
