@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import apache_beam as beam
 from apache_beam.pipeline import AppliedPTransform, PipelineVisitor, PTransformOverride
 
+from trainshards.ops.step import Step, refuse_as_transform
 from trainshards.tokenizer.saved import SavedTokenizer
 
 N = TypeVar("N", bound="Node")
@@ -148,7 +149,10 @@ class Graph:
     @classmethod
     def of(cls, pipeline: beam.Pipeline, *, is_deferred: bool = False) -> "Graph":
         """Returns a pipeline's graph. The first call makes it, and keeps it on the pipeline."""
-        return vars(pipeline).setdefault("_beam_jobs_graph", cls(pipeline, is_deferred))
+        if not hasattr(pipeline, "_beam_jobs_graph"):
+            pipeline._beam_jobs_graph = cls(pipeline, is_deferred)
+            pipeline.apply = functools.partial(_apply_unless_step, pipeline.apply)
+        return pipeline._beam_jobs_graph
 
     def all(self, kind: type[N]) -> list[N]:
         """Returns the nodes of one kind."""
@@ -207,6 +211,13 @@ class Graph:
         visitor.visit_transform = found.append
         self.pipeline.visit(visitor)
         return [one for one in found if one.transform is not None]  # an empty pipeline's root
+
+
+def _apply_unless_step(apply: Callable[..., Any], transform: Any, *rest: Any, **named: Any) -> Any:
+    """Explains `chunks | step`. Beam hands that to the pipeline, and never asks the step itself."""
+    if isinstance(transform, Step):
+        refuse_as_transform(transform)
+    return apply(transform, *rest, **named)
 
 
 def _read_by(applied: AppliedPTransform) -> list[Any]:

@@ -181,6 +181,17 @@ def test_a_packed_row_has_no_source_file():
         run_pipeline(pipeline)
 
 
+@pytest.mark.parametrize("labelled", [lambda step: step, lambda step: "mine" >> step])
+def test_a_step_without_apply_step_is_told_to_use_it(labelled):
+    def pipeline(p):
+        return p | ReadDocuments("in") | labelled(ByRow()) | WriteToParquet("out")
+
+    with pytest.raises(UsageError, match=r"ByRow is a Step .* ApplyStep\(ByRow\("):
+        run_pipeline(pipeline)
+    with pytest.raises(UsageError, match="ApplyStep"):
+        pipeline(new_pipeline())
+
+
 def step_with(**members):
     return type("Mine", (Step,), members)()
 

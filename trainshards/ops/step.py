@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any, SupportsIndex
+from typing import Any, NoReturn, SupportsIndex
 
 import pyarrow as pa
 
 from trainshards.core.chunk import Places
+from trainshards.core.errors import UsageError
 
 ROW = "_row"
 """The column of a user's table that gives each row's number in its chunk."""
@@ -96,6 +97,16 @@ class Step:
         _require_one_source(places)
         paths = [origin.path for origin in places.origins]
         return [paths[number] for number in places.origin_ids[table[ROW].to_numpy()].tolist()]
+
+    def __rrshift__(self, label: object) -> NoReturn:
+        """Explains `"label" >> step`, which Python would refuse for the types of its operands."""
+        refuse_as_transform(self)
+
+
+def refuse_as_transform(step: Step) -> NoReturn:
+    """Raises UsageError for a step that is used where Beam needs a transform."""
+    name = type(step).__name__
+    raise UsageError(f"{name} is a Step and not a Beam transform, so write ApplyStep({name}(...))")
 
 
 @dataclass
