@@ -4,7 +4,12 @@
 that `--help` and usage errors come at once.
 """
 
+import os
 from typing import TYPE_CHECKING, Any
+
+# NumPy starts a thread for each core when it is imported, and the options below import it. No job
+# multiplies matrices, and each worker has one core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from beam_jobs.options import JobOptions
 from beam_jobs.run import run

@@ -35,9 +35,7 @@ def _quieten_libraries() -> None:
 def import_beam(*, local_only: bool) -> None:
     """Imports Beam and the transforms. `local_only` leaves out what only a cloud runner needs."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # Each worker has one core, and no job multiplies matrices.
-    for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
-        os.environ.setdefault(name, "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
     warnings.filterwarnings("ignore", module="apache_beam|google")
     if local_only:
         _quieten_libraries()

@@ -59,6 +59,18 @@ def test_help_has_examples_and_imports_no_beam():
     assert "apache_beam" not in ended.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the threads in /proc")
+def test_numpy_starts_no_threads():
+    unlimited = {name: value for name, value in os.environ.items() if "_NUM_THREADS" not in name}
+
+    def threads(**limit):
+        program = "import beam_jobs, numpy, os; print(len(os.listdir('/proc/self/task')))"
+        return subprocess.check_output([sys.executable, "-c", program], env=unlimited | limit)
+
+    assert threads() == threads(OPENBLAS_NUM_THREADS="1")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
