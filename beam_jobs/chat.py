@@ -55,7 +55,8 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     padding = options.keywords_of(PaddingOptions)
     layout = LayOutChat(options.trainer, fit=options.fit, max_length=options.max_length, **padding)
     reading = options.reading | options.keywords_of(ChatInputOptions)
-    tokenizing = options.keywords_of(ChatTokenOptions) | {"max_length": layout.room}
+    tokenizing = options.keywords_of(ChatTokenOptions)
+    tokenizing["max_length"] = layout.room  # which is less if the trainer keeps a position free
     return (
         p
         | ReadChats(options.input, full_chunks=layout.packs, **reading)
