@@ -10,7 +10,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar
 
 from trainshards.core.errors import UsageError
-from trainshards.core.options import declaration_of, option, values_of
+from trainshards.core.options import keyword_of, option, values_of
 from trainshards.inputs.options import (
     ColumnsOption,
     FileOptions,
@@ -49,6 +49,7 @@ __all__ = [
     "BackendOption",
     "BertOptions",
     "ChatInputOptions",
+    "ChatTokenOptions",
     "ColumnsOption",
     "DecodingOptions",
     "DialogOptions",
@@ -155,11 +156,8 @@ class JobOptions(ShardOptions):
 
     def keywords_of(self, *groups: type) -> dict[str, Any]:
         """Gives the options of these base classes, as the keyword arguments of their transform."""
-        return {
-            declaration_of(field).keyword or field.name: getattr(self, field.name)
-            for group in groups
-            for field in fields(group)
-        }
+        declared = (field for group in groups for field in fields(group))
+        return {keyword_of(field): getattr(self, field.name) for field in declared}
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -192,6 +190,19 @@ class JobOptions(ShardOptions):
             yield "split_by", "without `validation_fraction`"
         if not self.is_seeded:
             yield "seed", "without `shuffle` or `validation_fraction`"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatTokenOptions(TemplateOptions, MaskOptions, TokenOptions, LengthOptions, BackendOption):
+    """All the options of TokenizeChat."""
+
+    tokenizer: str = tokenizer_option()
+    chat_template: str | None = option(
+        None,
+        "a Jinja file with the chat template (default: the tokenizer's)",
+        metavar="FILE",
+        effect="none",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ import pickle
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, TypedDict
 
 import apache_beam as beam
 
@@ -25,6 +25,7 @@ from trainshards.core.errors import UsageError
 from trainshards.formats.base import Format
 from trainshards.inputs.found import Found
 from trainshards.inputs.kept_fields import KeptAmongColumns
+from trainshards.inputs.options import globs_of
 from trainshards.inputs.plan import Plan, Source
 from trainshards.inputs.read_task import PortionSample, sample_portions
 from trainshards.sink.appending.known_inputs import KnownInputs
@@ -54,23 +55,47 @@ class _ChunkCoder(beam.coders.Coder):
         return value.table.nbytes if isinstance(value, Chunk) else len(self.encode(value))
 
 
+class SourceArguments(TypedDict, total=False):
+    """The keyword arguments that the sources share. The package's docstring describes them."""
+
+    include: str | Sequence[str]
+    exclude: str | Sequence[str]
+    limit: int | None
+    keep: Sequence[str]
+    split: str | None
+
+
+class TextSourceArguments(SourceArguments, total=False):
+    """The keyword arguments of a source whose files may be text."""
+
+    encoding: str | None
+
+
 @beam.typehints.with_output_types(Chunk)
 class Read(DescribedTransform):
-    """A source. `split` names the split of the output that its rows go to.
+    """A source. It completes `source` with `reading`, the arguments that the sources share.
 
     Attributes:
+        takes: Declares which of those arguments it takes.
+        split: The split of the output that its rows go to.
         groups_records: Whether it marks the records that a split by content must keep together.
         kept: Declares the kept columns, where the input has columns already.
     """
 
+    takes: ClassVar[type] = TextSourceArguments
     groups_records = False
     kept: KeptAmongColumns | None = None
 
-    def __init__(self, source: Source, split: str | None = None) -> None:
+    def __init__(self, source: Source, reading: Mapping[str, Any]) -> None:
         super().__init__()
+        for name in reading.keys() - self.takes.__annotations__.keys():
+            raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {name!r}")
+        settings = dict(reading)
+        self.split = split = settings.pop("split", None)
         if split is not None and (not re.fullmatch(r"[\w-]+", split) or split == TOKENIZER_FOLDER):
             raise UsageError(f"split must be a plain name such as 'validation', got {split!r}")
-        self.source, self.split = source, split
+        globs = globs_of(settings.pop("include", ()), settings.pop("exclude", ()))
+        self.source = replace(source, globs=globs, **settings)
 
     def default_label(self) -> str:
         """Names the input, so that two sources of one kind need no labels."""
@@ -195,7 +220,8 @@ class PlannedSource:
             batches = begin | "Portions" >> beam.Create([]).with_output_types(TaskBatch)
         if is_fused:
             return batches
-        return batches | "Read" >> beam.FlatMap(_read, choices.resumed).with_output_types(Chunk)
+        read_batches = beam.FlatMap(TaskBatch.read, choices.resumed).with_output_types(Chunk)
+        return batches | "Read" >> read_batches
 
 
 @beam.typehints.with_input_types(Chunk)
@@ -262,12 +288,16 @@ class PlannedConsumer:
 
     Attributes:
         above: Those sources and steps, each once, path by path from the source down.
+        sources: The sources among them, in the order in which they were flattened.
+        steps: The steps among them.
         paths: The source and the steps on each of the node's `feeders`.
     """
 
     def __init__(self, node: Node, planned: Mapping[Node, "PlannedSource | PlannedStep"]) -> None:
         self.node, self.transform, self.graph = node, node.transform, node.graph
         self.above = [planned[one] for one in node.above]
+        self.sources = [one for one in self.above if isinstance(one, PlannedSource)]
+        self.steps = [one for one in self.above if isinstance(one, PlannedStep)]
         self.paths = [[planned[one] for one in branch.nodes] for branch in node.feeders]
 
 
@@ -295,15 +325,6 @@ class PlannedStep(PlannedConsumer):
         """Applies `work`. Where steps are fused there is none, since the sink will apply it."""
         apply = beam.FlatMap(_pass_step, work, self.node.number).with_output_types(Chunk)
         return elements | "Apply" >> apply
-
-
-def sources_of(consumer: PlannedConsumer) -> list[PlannedSource]:
-    """Returns the sources that feed a step or a sink, in the order in which they were flattened."""
-    return [above for above in consumer.above if isinstance(above, PlannedSource)]
-
-
-def _read(batch: TaskBatch, resumed: Target | None) -> Iterable[Chunk | Staged]:
-    return batch.read(resumed)
 
 
 def _pass_step(element: Any, work: ChunkFunction, number: int) -> Iterable[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from trainshards.catalog.manifest import are_conversations
 from trainshards.core.errors import UsageError, require_at_least
+from trainshards.core.options import options_from
 from trainshards.ops.columns import Redeclaration, Rounding, Selection
 from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.ops.fim import FIM_TOKENS, Fim
@@ -22,7 +23,7 @@ from trainshards.tokenizer.saved import SavedTokenizer, require_known
 from trainshards.tokenizer.special_tokens import bos_ids, with_tokens_in_text
 from trainshards.trainers import needs_for
 from transforms import upstream
-from transforms.base import PlannedStep, StepTransform, sources_of
+from transforms.base import PlannedStep, StepTransform
 
 
 def load_tokenizer(
@@ -108,7 +109,7 @@ class Tokenize(StepTransform):
     ) -> None:
         require_at_least(2, fim_length=fim_length)
         require_at_least(0, eod_id=eod_id, seed=seed)
-        BackendOption(tokenizer_backend=backend)  # raises for an unknown name
+        options_from(BackendOption, locals())  # raises for an unknown name
         fim = Fim(fim_rate=fim_rate, fim_spm_rate=fim_spm_rate, seed=seed) if fim_rate else None
         request = {"fim": True} if fim else {}
         self.tokenizer = None if tokenizer is None else resolved(tokenizer, **request)
@@ -203,17 +204,7 @@ class FitToSeqLen(StepTransform):
         padded: bool = True,
         column: str | None = "input_ids",
     ) -> None:
-        work = Fit(
-            length=length,
-            eod_id=eod_id,
-            fit=method,
-            sliding_stride=stride,
-            with_labels=with_labels,
-            with_seq_lengths=with_seq_lengths,
-            padded=padded,
-            column=column,
-        )
-        super().__init__(work)
+        super().__init__(options_from(Fit, locals()))
 
     def work_at(self, node: PlannedStep) -> Fit:
         """Raises UsageError for conversations, or if the ids' tokenizer lacks `eod_id`."""
@@ -230,15 +221,14 @@ class FitToSeqLen(StepTransform):
         for tokenizer in upstream.makers_of(self.work.column or "input_ids", node):
             require_known(tokenizer, eod_id=eod_id)
             fim_id = tokenizer.facts["ids"].get(FIM_TOKENS[0], fim_id) if tokenizer else fim_id
-        sources = sources_of(node)
-        self.revision = int(any(source.transform.source.keep for source in sources))
+        self.revision = int(any(source.transform.source.keep for source in node.sources))
         return replace(
             self.work,
             eod_id=eod_id,
             earlier=EarlierFit.of(origins),
             fim_id=fim_id,
-            is_foreign=any(not getattr(source.plan, "is_all_ours", True) for source in sources),
-            requires_kept=any(source.requires_kept for source in sources),
+            is_foreign=any(not getattr(one.plan, "is_all_ours", True) for one in node.sources),
+            requires_kept=any(source.requires_kept for source in node.sources),
         )
 
     def recorded_for(self, work: Fit) -> Mapping[str, Any]:
@@ -348,17 +338,17 @@ class SplitValidation(StepTransform):
 
     def work_at(self, node: PlannedStep) -> ValidationSplit:
         """Looks at the sources: where their files lie, and how their rows were made."""
-        sources, unpacking = sources_of(node), upstream.unpacking_at(node, self.work.unpacking)
+        unpacking = upstream.unpacking_at(node, self.work.unpacking)
         held_out = HeldOut.of(upstream.outputs_above(node), unpacking.eod_id)
         work = replace(self.work, held_out=held_out, unpacking=unpacking)
         if work.by == BY_CONTENT:
             upstream.require_unrelated_rows(node)
-            has_groups = any(source.transform.groups_records for source in sources)
+            has_groups = any(source.transform.groups_records for source in node.sources)
             self.revision = int(any(unpacking.fits) or has_groups)
         elif work.by == BY_TAIL:
             self.revision = 1
         elif work.by == BY_PLACE:
-            work = work.rooted_in([file.path for one in sources for file in one.plan.files])
+            work = work.rooted_in([file.path for one in node.sources for file in one.plan.files])
         return work
 
 
