@@ -2,7 +2,7 @@
 
 import sys
 
-from beam_jobs import codegeex
+from beam_jobs import codegeex, run
 from trainshards import storage
 
 read_range = storage.read_range
@@ -16,4 +16,4 @@ def counted(path, span):
 
 if __name__ == "__main__":
     storage.read_range = counted  # the workers are forked, and so inherit it
-    codegeex.main(sys.argv[2:])
+    run(codegeex.pipeline, sys.argv[2:], options=codegeex.Options)

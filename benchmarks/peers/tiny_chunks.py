@@ -4,7 +4,7 @@ import json
 import sys
 import time
 
-from beam_jobs import codegeex
+from beam_jobs import codegeex, run
 from transforms import base, reading, two_pass
 
 STEPS = {
@@ -34,4 +34,5 @@ if __name__ == "__main__":
     codegeex._records_per_chunk = lambda _: int(rows)
     for step, (module, name) in STEPS.items():  # the workers are forked, and so have these too
         setattr(module, name, logged(step, getattr(module, name), log))
-    codegeex.main(["--seq_length=7", "--format=megatron", *flags])
+    flags = ["--seq_length=7", "--format=megatron", *flags]
+    run(codegeex.pipeline, flags, options=codegeex.Options)
