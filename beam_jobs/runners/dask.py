@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import functools
 import logging
+import os
 import sys
 import tempfile
 import uuid
@@ -100,7 +101,8 @@ class DaskRunner(Runner):
         def look(paths: list[Path]) -> tuple[str, list[bool]]:  # nested, so it travels by value
             import trainshards
 
-            return trainshards.__version__, [path.exists() for path in paths]
+            # Path.exists would raise for a closed folder, which would pass for a lost worker.
+            return trainshards.__version__, [os.path.exists(path) for path in paths]
 
         with ExitStack() as stack:
             for output in (one for one in outputs if isinstance(one, Path)):

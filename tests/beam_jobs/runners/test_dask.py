@@ -209,3 +209,24 @@ def test_a_step_is_set_up_once_in_each_worker(tmp_path, cluster, many_portions):
     assert result.manifest["counts_by_step"]["Counting"]["rows"] == 2000
     workers = log.read_text().split()
     assert 0 < len(workers) == len(set(workers))
+
+
+def test_an_input_that_is_closed_to_the_workers_is_refused(tmp_path, cluster):
+    client, flags = cluster(), flags_for("codegeex", tmp_path / "in")
+
+    def close_off(folder):  # permissions would not stop a test that runs as root
+        os.unpatched_stat = stat = os.stat
+
+        def refusing(path, **options):
+            if str(path).startswith(folder):
+                raise PermissionError(13, "Permission denied", str(path))
+            return stat(path, **options)
+
+        os.stat = refusing
+
+    client.run(close_off, str(tmp_path / "in"))
+    try:
+        with pytest.raises(JobError, match="cannot reach"):
+            on_dask(client, "codegeex", **flags, output=tmp_path / "out")
+    finally:
+        client.run(lambda: setattr(os, "stat", vars(os).pop("unpatched_stat")))
