@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import apache_beam as beam
 import pyarrow.compute as pc
 import pyarrow.csv
 import pytest
@@ -21,6 +22,7 @@ from trainshards import JobError
 from trainshards.errors import UsageError
 from transforms import (
     ApplyStep,
+    FilterRows,
     FitToSeqLen,
     MapRows,
     ReadDocuments,
@@ -300,3 +302,13 @@ def test_a_program_sets_up_each_worker_once_and_gets_the_manifests(tmp_path):
         assert json.loads(ended.stdout.splitlines()[-1]) == [1, 3]
     workers = Path("setups.log").read_text().split()
     assert len(set(workers)) == len(workers) <= 2
+
+
+def test_a_step_that_no_row_reaches_is_listed_with_zeros():
+    def pipeline(p):
+        other = p | "Other" >> ReadDocuments("in")
+        none = p | ReadDocuments("in") | FilterRows(lambda row: False) | ApplyStep(ByRow())
+        return (other, none) | beam.Flatten() | WriteToParquet("out")
+
+    (result,) = run_pipeline(pipeline)
+    assert result.manifest["counts_by_step"]["ByRow"] == dict.fromkeys(JOBS_COUNTS, 0)

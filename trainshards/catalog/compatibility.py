@@ -50,7 +50,7 @@ def common_columns(datasets: Sequence[Dataset], names: Sequence[str] | None) -> 
             set(names) <= set(other.columns) if names else set(first.columns) == set(other.columns)
         ):
             wanted = f"{list(names)} are wanted" if names else f"{first.path} has {first.columns}"
-            remedy = "`columns` selects those that all share."
+            remedy = "Set `columns` to those that all share, separated by commas."
             if set(first.columns).isdisjoint(other.columns):
                 remedy = "They hold different kinds of rows, such as pairs and conversations."
             raise JobError(f"{other.path} has the columns {other.columns}, and {wanted}.\n{remedy}")

@@ -315,11 +315,13 @@ ChunkFunction = Callable[[Chunk], Chunk | Iterable[Chunk]]
 def apply_all(chunk: Chunk, functions: Sequence[ChunkFunction]) -> Iterator[Chunk]:
     """Passes a chunk through functions, each of which gives one chunk or several.
 
-    A chunk without rows may lack its columns, so it goes past them and only carries its account.
+    A chunk without rows may lack its columns, so it goes past all but those that ask for it with
+    `takes_empty_chunks`.
     """
-    if not (functions and chunk.table.num_rows):
+    if not functions:
         yield chunk
         return
-    result = functions[0](chunk)
+    is_taken = chunk.table.num_rows or getattr(functions[0], "takes_empty_chunks", False)
+    result = functions[0](chunk) if is_taken else chunk
     for piece in [result] if isinstance(result, Chunk) else result:
         yield from apply_all(piece, functions[1:])

@@ -56,6 +56,7 @@ class UserStep(Step, ABC):
     """
 
     method: ClassVar[str]  # that of a `Step` which takes the place of a function
+    takes_empty_chunks = True  # so that the manifest lists even a step that no row reaches
 
     function: Any
     name: str = ""
