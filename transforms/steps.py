@@ -227,7 +227,7 @@ class FitToSeqLen(StepTransform):
             eod_id=eod_id,
             earlier=EarlierFit.of(origins),
             fim_id=fim_id,
-            is_foreign=any(not getattr(one.plan, "is_all_ours", True) for one in node.sources),
+            is_foreign=upstream.are_another_tools(node),
             requires_kept=any(source.requires_kept for source in node.sources),
         )
 

@@ -11,6 +11,7 @@ from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.ops.fit import Fit
 from trainshards.ops.tokenize import Tokenization
 from trainshards.ops.unpack import Unpacking
+from trainshards.ops.user.step import UserStep
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.base import PlannedSource, PlannedStep
 
@@ -44,6 +45,13 @@ def origins_above(node: PlannedStep) -> list[tuple[str, dict[str, Any]]]:
     fits = (work for work in works if isinstance(work, Fit))
     own = [("pipeline", {"fit": work.fit, "seq_length": work.length}) for work in fits]
     return [*(origin_of(output.manifest) for output in outputs_above(node)), *own]
+
+
+def are_another_tools(node: PlannedStep) -> bool:
+    """Whether some rows come from shards without a manifest, and have passed no user's step."""
+    works = (one.transform.work for one in node.above if isinstance(one, PlannedStep))
+    is_foreign = any(not getattr(source.plan, "is_all_ours", True) for source in node.sources)
+    return is_foreign and not any(isinstance(work, UserStep) for work in works)
 
 
 def eod_above(node: PlannedStep) -> int | None:
