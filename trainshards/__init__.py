@@ -12,6 +12,7 @@ from trainshards.version import __version__
 if TYPE_CHECKING:
     from trainshards.catalog.dataset import Dataset, open
     from trainshards.catalog.mixture import Mixture, mix
+    from trainshards.catalog.origins import Origin
     from trainshards.catalog.outputs import Output
     from trainshards.core.columns import Column
     from trainshards.formats import format_named
@@ -31,6 +32,7 @@ __all__ = [
     "JobError",
     "Mixture",
     "Needs",
+    "Origin",
     "Output",
     "Reader",
     "Shard",
@@ -55,6 +57,7 @@ _MODULES = {
     **dict.fromkeys(("SquadScore", "score_squad"), "tasks.squad.scoring"),
     **dict.fromkeys(("Column", "Format", "Reader", "Shard", "ShardFolder"), "formats.base"),
     **dict.fromkeys(("Needs", "Output", "Trainer", "TrainerCheck"), "trainers.base"),
+    "Origin": "catalog.origins",
     "TrainerLayout": "trainers.base",
     "format_named": "formats",
 }

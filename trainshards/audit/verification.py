@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from trainshards import storage
 from trainshards.catalog.manifest import (
+    DROPPED,
     MANIFEST,
     WORK_FOLDER,
     FileEntry,
@@ -15,12 +16,14 @@ from trainshards.catalog.manifest import (
     ShardEntry,
     file_fault,
     files_of,
+    in_part,
     is_special,
     links_out,
     origin_of,
     schema_of,
     settings_files,
 )
+from trainshards.catalog.origins import OriginFile
 from trainshards.catalog.outputs import Output
 from trainshards.core.arrays import Array, Ragged, value_range
 from trainshards.core.columns import (
@@ -34,7 +37,8 @@ from trainshards.core.columns import (
     with_role,
 )
 from trainshards.core.errors import JobError
-from trainshards.core.sequences import row_totals
+from trainshards.core.origins import ROW_END
+from trainshards.core.sequences import ids_among, row_totals
 from trainshards.formats.mindrecord import LARGEST_FAMILY, MindRecord
 from trainshards.formats.mindrecord.header import header_json
 from trainshards.sink.publishing.own_files import arriving_files
@@ -63,6 +67,7 @@ def faults_of(output: Output, vocab_size: int | None) -> list[str]:
         if path not in known
     ]
     faults += _count_faults(output, unsound)
+    faults += _origin_faults(output, unsound)
     rules = _Rules(manifest, vocab_size)
     for shard in manifest["shards"]:
         if not any(file["path"] in unsound for file in shard["files"]):
@@ -136,6 +141,46 @@ def _count_faults(output: Output, unsound: Collection[str]) -> Iterator[str]:
         lines = sum(_lines_in(output.folder / path) for path in paths)
         if lines != counts["records_rejected"]:
             yield f"{' with '.join(paths)} has {lines:,} lines, not {counts['records_rejected']:,}"
+    listed_files = {file["path"] for file in manifest["files"]}.difference(unsound)
+    for number, part in enumerate(manifest["parts"]):
+        path, filtered = f"{in_part(DROPPED, number)}.jsonl", part["counts"]["records_filtered"]
+        # It may have fewer, since what an ordinary Beam transform drops is only counted.
+        if path in listed_files and (lines := _lines_in(output.folder / path)) > filtered:
+            yield f"{path} has {lines:,} lines, and {filtered:,} records were filtered"
+
+
+def _origin_faults(output: Output, unsound: Collection[str]) -> Iterator[str]:
+    """Checks that the side files of origins cover each split, and that each can be read."""
+    manifest = output.manifest
+    ids = ids_among(schema_of(manifest))
+    longest = manifest["lengths"].get(ids.name, [0])[-1] if ids else ROW_END
+    for split, entry in manifest["splits"].items() if manifest["origins"] else ():
+        try:
+            files = output.origin_files(split)
+        except JobError as error:
+            yield f"{MANIFEST} has wrong origins: {str(error).splitlines()[0]}"
+            continue
+        if (rows := sum(file.rows for file in files)) != entry["rows"]:
+            yield f"{MANIFEST} lists the origins of {rows:,} of {split}'s {entry['rows']:,} rows"
+        for own, file in zip(manifest["origins"][split], files, strict=True) if files else ():
+            if own["path"] not in unsound and (fault := _fault_in_origins(file, longest)):
+                yield f"{own['path']} {fault}"
+
+
+def _fault_in_origins(file: OriginFile, longest: int) -> str | None:
+    last = -1
+    try:
+        for table in file.groups():
+            rows = table["row"].to_numpy()
+            if rows[0] <= last or (np.diff(rows) < 0).any() or rows[-1] >= file.rows:
+                return f"does not list its {file.rows:,} rows in order"
+            starts, stops = (table[name].fill_null(0).to_numpy() for name in ("start", "stop"))
+            if ((starts < 0) | (starts > stops) | (stops > longest)).any():
+                return "has a span that does not fit in a row"
+            last = rows[-1]
+    except JobError as error:
+        return f"cannot be read: {str(error).splitlines()[0]}"
+    return None
 
 
 def _lines_in(path: Location) -> int:

@@ -16,12 +16,22 @@ from trainshards import storage
 from trainshards.catalog.checks import ShardCheck
 from trainshards.catalog.manifest import Manifest, origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
+from trainshards.catalog.origins import (
+    Origin,
+    Placed,
+    are_present,
+    as_objects,
+    origins_in,
+    rows_from,
+    sources_in,
+)
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import FileWatch, StoredShard, unchanged
 from trainshards.catalog.streaming import RowRun, fetch_rows, fetching_ahead, through_cache
 from trainshards.core.arrays import Array, contiguous
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
 from trainshards.core.conventions import with_usual_roles
+from trainshards.core.display import one_line
 from trainshards.core.errors import JobError, UsageError
 from trainshards.formats import format_named
 from trainshards.formats.base import Reader, take_from_sections
@@ -132,6 +142,38 @@ def streamed(data: object) -> "Dataset | None":
     return None
 
 
+def source_files(dataset: "Dataset") -> list[str]:
+    """Lists the input files that a data set's rows came from, as their origins name them."""
+    files = dict.fromkeys(file for shard in dataset._shards for file, _ in _origin_files(shard))
+    return list(dict.fromkeys(source for file in files for source in sources_in(file)))
+
+
+def rows_holding(dataset: "Dataset", source: str, position: int | None = None) -> Array:
+    """Finds the rows with a piece of a record, or without a position of any record of `source`.
+
+    The rows come in rising order. They are numbered as they are stored, which is not the order of
+    a `Mixture`.
+    """
+    search = functools.lru_cache(1)(lambda file: rows_from(file, source, position))
+    found = []
+    for shard, start in zip(dataset._shards, dataset._starts, strict=False):
+        rows = np.concatenate([first + search(file) for file, first in _origin_files(shard)])
+        found.append(start + rows[(rows >= 0) & (rows < (shard.rows or 0))])
+    return np.concatenate(found)
+
+
+def _origin_files(shard: StoredShard) -> Sequence[Placed]:
+    """Gives a shard's side files of origins. Raises JobError if it has none."""
+    if not shard.origins:
+        why = (
+            "an earlier release began its output, or its rows came from ordinary Beam transforms"
+            if shard.is_ours
+            else "no manifest of beam-jobs lists it"
+        )
+        raise JobError(f"{one_line(shard.path)} has no origins, since {why}.")
+    return shard.origins
+
+
 class Dataset:
     """The rows of a set of shards, read by index as NumPy values. `trainshards.open` makes one.
 
@@ -219,6 +261,28 @@ class Dataset:
         cells = self._cells(indices)
         columns = [[_converted(cell, *kind) for cell in cells[name]] for name, *kind in self._types]
         return [dict(zip(self.columns, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    @property
+    def has_origins(self) -> bool:
+        """Whether `origins` can tell where every row came from."""
+        return all(storage.in_threads(are_present, [shard.origins for shard in self._shards]))
+
+    def origins(self, index: int) -> list[Origin]:
+        """Tells which records of the input a row was made from.
+
+        After `convert` or `mix`, these are still the records of the first job's input.
+
+        Args:
+            index: The row's index. A negative one counts from the end.
+
+        Returns:
+            An `Origin` for each sequence in the row, in their order.
+
+        Raises:
+            JobError: The row's output has no origins, or the file that holds them is damaged.
+        """
+        number, place = self._place_of(*self._stored([self._checked(index)]))
+        return as_objects(origins_in(_origin_files(self._shards[number]), range(place, place + 1)))
 
     def _cells(self, indices: Iterable[int]) -> dict[str, list[Any]]:
         listed = indices.tolist() if hasattr(indices, "tolist") else list(indices)

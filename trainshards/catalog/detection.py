@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from trainshards.catalog.origins import SUFFIX as ORIGINS_SUFFIX
 from trainshards.formats.base import Format
 from trainshards.storage import signatures
 from trainshards.storage.decoding import HEAD_BYTES, compression_of, read_blocks, start_of_text
@@ -59,7 +60,8 @@ def detect(file: InputFile, formats: Iterable[Format], encoding: str | None = No
         formats: Those that the caller can read. Where several claim a file, the first gets it.
         encoding: That of text without a byte order mark. None stands for UTF-8.
     """
-    formats = list(formats)
+    # A side file of origins is Parquet, and must not be taken for rows where no manifest lists it.
+    formats = [] if file.name.endswith(ORIGINS_SUFFIX) else list(formats)
     binary = [format for format in formats if not format.is_text]
     with file.open() as stream:
         head = stream.read(HEAD_BYTES)

@@ -15,12 +15,13 @@ from trainshards.storage.locations import Location
 
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
+DROPPED = "dropped"  # the stem of the name of the list of filtered records
 WORK_FOLDER = ".beam-jobs"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CREATOR = "beam-jobs"
 
-# Version 1 lacks these, and so do early outputs of version 2.
-_OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends")
+# Version 1 lacks these, and so do early outputs of version 2. Only version 3 has "origins".
+_OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends", "origins")
 _FITTING_SETTINGS = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 _LAYOUT_SETTINGS = ("trainer", "fit", "max_length", "pad_multiple")
 CONVERSATIONS = "conversations"
@@ -49,6 +50,13 @@ class ShardEntry(TypedDict):
     rows: int
     files: list[FileEntry]
     part: int
+
+
+class OriginEntry(TypedDict):
+    """A side file with the origins of so many rows. The manifest's `files` has its checksum."""
+
+    path: str
+    rows: int
 
 
 class Part(TypedDict):
@@ -91,6 +99,7 @@ class Manifest(Identity):
     files: list[FileEntry]
     shards: list[ShardEntry]
     parts: list[Part]
+    origins: dict[str, list[OriginEntry]]
 
 
 def read_manifest(folder: Location) -> Manifest | None:
@@ -98,7 +107,7 @@ def read_manifest(folder: Location) -> Manifest | None:
     content = storage.read_json(folder / MANIFEST)
     if not isinstance(content, dict) or content.get("creator") != CREATOR:
         return None
-    if (version := content.get("format_version")) not in (1, FORMAT_VERSION):
+    if (version := content.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         raise JobError(
             f"{folder} has format version {version}, and this beam-jobs knows the versions up to "
             f"{FORMAT_VERSION}. Upgrade beam-jobs."
@@ -109,6 +118,7 @@ def read_manifest(folder: Location) -> Manifest | None:
     require_inside(paths_in(content), folder / MANIFEST)
     content = _from_version_1(content) if version == 1 else content
     content.setdefault("tokenizer_backends", [])
+    content.setdefault("origins", {})
     return cast(Manifest, content if "parts" in content else _as_one_part(content))
 
 

@@ -1,6 +1,8 @@
 """The shards of our own output folders, as their manifests list them."""
 
 import functools
+import itertools
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,6 +22,7 @@ from trainshards.catalog.manifest import (
     schema_of,
     settings_files,
 )
+from trainshards.catalog.origins import OriginFile, Placed
 from trainshards.catalog.shard import BlockPlace, StoredShard, check_file
 from trainshards.core.columns import Column
 from trainshards.core.errors import DamagedFileError, JobError
@@ -110,7 +113,42 @@ class Output:
             tuple(int(file["crc32c"], 16) for file in needed),
             tuple(self._block_places.get(file["path"]) for file in needed),
             records=self._record_places.get(entry["files"][0]["path"]),
+            origins=self._origin_places.get(entry["files"][0]["path"], ()),
         )
+
+    def origin_files(self, split: str) -> list[OriginFile]:
+        """Gives the side files with a split's origins, in the order of its rows."""
+        listed = {entry["path"]: entry for entry in self.manifest["files"]}
+        files = []
+        for own in self.manifest["origins"].get(split, ()):
+            if (entry := listed.get(own["path"])) is None:
+                problem = f"it does not list {own['path']!r} among its files"
+                raise DamagedFileError.at(str(self.folder / MANIFEST), problem)
+            checksum = int(entry["crc32c"], 16)
+            files.append(
+                OriginFile(self.folder / own["path"], entry["bytes"], checksum, own["rows"])
+            )
+        return files
+
+    @functools.cached_property
+    def _origin_places(self) -> dict[str, tuple[Placed, ...]]:
+        """Finds the side files with each shard's origins, by the shard's first file.
+
+        They are cut like the shards of the first format, and another format may be cut otherwise.
+        """
+        places, rows_before = {}, Counter[str]()
+        for split in self.manifest["origins"]:
+            files = self.origin_files(split)
+            firsts = [0, *itertools.accumulate(file.rows for file in files)]
+            rows_before.clear()
+            for shard in (one for one in self.manifest["shards"] if one["split"] == split):
+                start = rows_before[shard["format"]]
+                stop = rows_before[shard["format"]] = start + shard["rows"]
+                own = range(len(files))[bisect_right(firsts, start) - 1 : bisect_left(firsts, stop)]
+                places[shard["files"][0]["path"]] = tuple(
+                    (files[n], firsts[n] - start) for n in own
+                )
+        return places
 
     @functools.cached_property
     def _record_places(self) -> dict[str, tuple[InputFile, int]]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from trainshards.catalog.origins import Placed
 from trainshards.core.arrays import Array, contiguous
 from trainshards.core.columns import Column, auxiliary_names, make_table, with_columns
 from trainshards.core.display import one_line
@@ -99,6 +100,7 @@ class StoredShard:
         cached: Its files and any index, if it is read from a store through the cache.
         as_documents: Whether the sequences of a document, in another tool's files, are one row.
         records: The side file that tells its rows' records, and the number of its first row there.
+        origins: The side files with its rows' origins, if its output has such.
     """
 
     format: str
@@ -111,6 +113,7 @@ class StoredShard:
     cached: tuple[CachedFile, ...] = ()
     as_documents: bool = False
     records: tuple[InputFile, int] | None = None
+    origins: tuple[Placed, ...] = ()
 
     @property
     def path(self) -> str:

@@ -9,9 +9,10 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, holds_null, take_rows
+from trainshards.core.arrays import Array, Ragged, holds_null, take_rows
 from trainshards.core.hashing import hash_of
 from trainshards.core.notices import CountNotice, Notice
+from trainshards.core.origins import RowOrigins, SourceFile
 
 T = TypeVar("T")
 
@@ -78,7 +79,7 @@ class Reject(NamedTuple):
     """A record that gave no row, with its place and the reason.
 
     `unit` says what `position` counts: "key", "line", "record" or "file". `id` is the record's own,
-    if it has one.
+    if it has one. A record that was sound, and was filtered out, also has the `step` that did so.
     """
 
     source: str
@@ -86,14 +87,7 @@ class Reject(NamedTuple):
     position: int | str
     reason: str
     id: int | str | None = None
-
-
-class Origin(NamedTuple):
-    """An input file, what its records' positions count, and the byte that they count from."""
-
-    path: str
-    unit: str
-    start: int = 0
+    step: str | None = None
 
 
 class LineSpan(NamedTuple):
@@ -142,9 +136,12 @@ class Places:
     `record_ids` holds the records' own ids, where some have one, and `split_hashes` those of the
     field that they are to be split by. Records with equal `group_hashes` belong on one side of a
     split by content. Rows that `are_pieces` may end within their document.
+
+    `sequences` says where each sequence in a row first came from. It is None for as long as each
+    row is all of the record at its place.
     """
 
-    origins: Sequence[Origin]
+    origins: Sequence[SourceFile]
     origin_ids: Array
     positions: Array
     are_whole: bool = True
@@ -152,12 +149,13 @@ class Places:
     split_hashes: Array | None = None
     are_pieces: bool = False
     group_hashes: Array | None = None
+    sequences: RowOrigins | None = None
 
     @classmethod
     def within(cls, path: str, unit: str, positions: npt.ArrayLike) -> "Places":
         """Makes the places of rows that all come from one file."""
         numbers = np.asarray(positions, np.int64)
-        return cls([Origin(path, unit)], np.zeros(len(numbers), np.int32), numbers)
+        return cls([SourceFile(path, unit)], np.zeros(len(numbers), np.int32), numbers)
 
     def take(self, rows: Array) -> "Places":
         """The places of these rows."""
@@ -168,13 +166,30 @@ class Places:
             record_ids=None if self.record_ids is None else self.record_ids[rows],
             split_hashes=None if self.split_hashes is None else self.split_hashes[rows],
             group_hashes=None if self.group_hashes is None else self.group_hashes[rows],
+            sequences=self.sequences and self.sequences.take(rows),
         )
 
-    def reject(self, row: int, reason: str) -> Reject:
-        """The entry for a row's record in rejects.jsonl."""
+    def row_origins(self) -> RowOrigins:
+        """Where each sequence of each row first came from."""
+        return self.sequences or RowOrigins.of_records(
+            self.origins, self.origin_ids, self.positions, self.record_ids
+        )
+
+    def cut(self, rows: Array, starts: Array, lengths: Array) -> "Places":
+        """The places of new rows: `lengths[i]` tokens of the row `rows[i]`, from `starts[i]` on."""
+        sequences = self.row_origins().cut(rows, starts, lengths)
+        return replace(replace(self, sequences=None).take(rows), sequences=sequences)
+
+    def joined(self, lengths: Ragged) -> "Places":
+        """The places once neighbours are joined. `lengths` has theirs, for each new row."""
+        firsts = replace(self, sequences=None).take(lengths.offsets[:-1])
+        return replace(firsts, are_whole=False, sequences=self.row_origins().joined(lengths))
+
+    def reject(self, row: int, reason: str, step: str | None = None) -> Reject:
+        """The entry for a row's record in rejects.jsonl, or with a `step` in dropped.jsonl."""
         origin = self.origins[self.origin_ids[row]]
         id = None if self.record_ids is None else self.record_ids[row]
-        return Reject(origin.path, origin.unit, int(self.positions[row]), reason, id)
+        return Reject(origin.path, origin.unit, int(self.positions[row]), reason, id, step)
 
     def record_ordinals(self) -> Array:
         """Numbers the records from 0. The rows of one record lie together and share a number."""
@@ -204,6 +219,7 @@ class Chunk:
         ends_source: Whether it is from the last portion of its source.
         file_pieces: What its portion adds to the input's digests, if it is the portion's last.
         kept_content: The kept columns that a split by content hashes, as it does without `keep`.
+        dropped: The sound records that were filtered out.
     """
 
     table: pa.Table
@@ -221,6 +237,7 @@ class Chunk:
     ends_source: bool = False
     file_pieces: tuple[FilePiece, ...] = ()
     kept_content: tuple[str, ...] = ()
+    dropped: tuple[Reject, ...] = ()
 
     def __getitem__(self, _: object) -> NoReturn:
         raise TypeError(
@@ -232,6 +249,22 @@ class Chunk:
         """Swaps the rows. If their number changes, `made_from` gives each new row's old one."""
         places = self.places if made_from is None else self.places.take(made_from)
         return replace(self, table=table, places=places)
+
+    def ending_at(self, lengths: Array) -> "Chunk":
+        """Notes that no token beyond these lengths is a record's, before rows are cut or padded."""
+        rows = np.arange(len(lengths))
+        return replace(self, places=self.places.cut(rows, np.zeros_like(rows), lengths))
+
+    def rewritten(self, is_new: Array | None = None) -> "Chunk":
+        """Notes that the flagged rows, or all, are no longer a run of their records' tokens."""
+        is_new = np.ones(self.table.num_rows, bool) if is_new is None else is_new
+        sequences = self.places.row_origins().rewritten(is_new)
+        return replace(self, places=replace(self.places, sequences=sequences))
+
+    def dropping(self, dropped: Sequence[Reject]) -> "Chunk":
+        """Lists and counts records that were filtered out. Each entry has its `step`."""
+        listed = replace(self, dropped=(*self.dropped, *dropped))
+        return listed.counting(records_filtered=len(dropped))
 
     def counting(self, **amounts: SupportsInt) -> "Chunk":
         """Returns a copy with these amounts added to its counts."""
@@ -274,6 +307,7 @@ class Chunk:
             self,
             key=key,
             rejects=(),
+            dropped=(),
             counts=Counter(),
             notices=(),
             line_span=self.line_span and self.line_span._replace(lines=0),

@@ -17,6 +17,7 @@ from trainshards.core.chunk import Chunk, Places, Reject
 from trainshards.core.columns import UNKNOWN, Column, as_declared, columns_of, make_table
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import BadRecordError, JobError
+from trainshards.core.origins import RowOrigins
 
 Row = Mapping[str, Any]
 
@@ -38,7 +39,9 @@ def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
             positions.append(position)
         except BadRecordError as error:
             rejects.append(Reject(_SOURCE, "record", position, str(error)))
+    # These positions count within a batch, which nobody could find again.
     places = Places.within(_SOURCE, "record", positions)
+    places = replace(places, sequences=RowOrigins.unknown(len(positions)))
     table = with_usual_roles(table_from_parsed(parsed))
     return Chunk(table, places, tuple(rejects), Counter({"records_read": len(rows)}))
 

@@ -5,40 +5,46 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.chunk import Chunk, CountKey, Origin, Places, Reject
+from trainshards.core.chunk import Chunk, CountKey, Places, Reject
+from trainshards.core.origins import SourceFile
 
 
 class RecordAccount:
     """Gathers the places, rejects and counts for one chunk, while a reader makes its rows.
 
-    Call `enter` for each file, then `accept` or `reject` for each of its records.
+    Call `enter` for each file, then `accept`, `reject` or `drop` for each of its records.
 
     Attributes:
         record_ids: Empty, or for each accepted position the record's own id.
         split_hashes: Empty, or likewise the hash of the field that the records are split by.
-        filtered: The number of sound records that were meant to give no row.
+        dropped: The sound records that were meant to give no row.
     """
 
     def __init__(self) -> None:
-        self._origins: list[Origin] = []
+        self._origins: list[SourceFile] = []
         self._first_rows: list[int] = []
         self._positions: list[int] = []
         self._rejects: list[Reject] = []
         self.record_ids: list[int | str | None] = []
         self.split_hashes: list[int] = []
-        self.filtered = 0
+        self.dropped: list[Reject] = []
         self.accept = self._positions.append
         self.accept_all = self._positions.extend
 
     def enter(self, path: str, unit: str, start: int = 0) -> None:
         """Begins a file. Positions count `unit`s, such as lines, from the byte `start` on."""
-        self._origins.append(Origin(path, unit, start))
+        self._origins.append(SourceFile(path, unit, start))
         self._first_rows.append(len(self._positions))
 
     def reject(self, position: int | str, reason: str, id: int | str | None = None) -> None:
         """Notes a record that gave no row, in the file that was entered last."""
         path, unit, _ = self._origins[-1]
         self._rejects.append(Reject(path, unit, position, reason, id))
+
+    def drop(self, position: int, reason: str, id: int | str | None) -> None:
+        """Notes a sound record that is filtered out as it is read."""
+        path, unit, _ = self._origins[-1]
+        self.dropped.append(Reject(path, unit, position, reason, id, "read"))
 
     def chunk(self, table: pa.Table) -> Chunk:
         """Makes the chunk. `table` has a row for each accepted position, which may repeat."""
@@ -50,7 +56,6 @@ class RecordAccount:
         hashes = np.array(self.split_hashes, np.uint64) if self.split_hashes else None
         places = Places(self._origins, origin_ids, positions, record_ids=ids, split_hashes=hashes)
         accepted = int(places.record_ordinals().max(initial=-1)) + 1
-        counts = Counter[CountKey]({"records_read": accepted + len(self._rejects) + self.filtered})
-        if self.filtered:
-            counts["records_filtered"] = self.filtered
-        return Chunk(table, places, tuple(self._rejects), counts)
+        read = accepted + len(self._rejects) + len(self.dropped)
+        chunk = Chunk(table, places, tuple(self._rejects), Counter[CountKey](records_read=read))
+        return chunk.dropping(self.dropped) if self.dropped else chunk

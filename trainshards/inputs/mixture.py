@@ -19,11 +19,13 @@ from trainshards.catalog.mixture import (
     require_shares,
     rows_for,
 )
+from trainshards.catalog.origins import Placed, are_present, origins_at
 from trainshards.catalog.records import PLACE, with_records
 from trainshards.core.arrays import Array, Ragged, offsets_of
-from trainshards.core.chunk import TARGET_BYTES, Chunk, CountKey, Origin, OwnedCount, Places
+from trainshards.core.chunk import TARGET_BYTES, Chunk, CountKey, OwnedCount, Places
 from trainshards.core.columns import LABELS, SHIFTED_MASK, TARGETS, TOKENS, columns_of, with_role
 from trainshards.core.errors import JobError, UsageError
+from trainshards.core.origins import RowOrigins, SourceFile
 from trainshards.core.sequences import row_totals, sequence_lengths, token_counts
 from trainshards.inputs.plan import (
     Finding,
@@ -158,10 +160,29 @@ class MixturePortion:
             own |= {name: values[sources == number].sum() for name, values in by_row.items()}
             own["rows_in_source"] = 0 if self.positions.start else len(datasets_of(mixture)[number])
             counts.update({OwnedCount("source", path, name): int(n) for name, n in own.items()})
-        origins = [Origin(path, "record") for path in self.source.patterns]
+        origins = [SourceFile(path, "record") for path in self.source.patterns]
         places = Places(origins, sources, 1 + indices)
+        places = replace(places, sequences=_first_origins(mixture, places, indices))
         chunk = Chunk(table, places, counts=counts)
         yield chunk if entries is None else with_records(chunk, entries)
+
+
+def _first_origins(mixture: Mixture, places: Places, indices: Array) -> RowOrigins:
+    """Reads the origins of drawn rows. A source that has none is itself named as their origin."""
+    stored = mixture._firsts[places.origin_ids] + indices
+    shards = np.searchsorted(mixture._starts, stored, side="right") - 1
+    parts = []
+    for shard in np.unique(shards).tolist():
+        own, files = np.flatnonzero(shards == shard), _origin_files(mixture)[shard]
+        rows = stored[own] - mixture._starts[shard]
+        parts.append(origins_at(files, rows) if files else places.take(own).row_origins())
+    return RowOrigins.stacked(parts).take(np.argsort(np.argsort(shards, kind="stable")))
+
+
+@functools.lru_cache(1)
+def _origin_files(mixture: Mixture) -> list[Sequence[Placed]]:
+    """Gives each shard's side files of origins, if they are there."""
+    return [shard.origins if are_present(shard.origins) else () for shard in mixture._shards]
 
 
 def _conversation_counts(table: pa.Table, entries: Array | None) -> dict[str, Array]:

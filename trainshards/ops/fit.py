@@ -87,11 +87,13 @@ class Fit(FitOptions, Step):
             chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
         rows, starts, lengths = self._windows(Ragged.from_arrow(chunk.table[name]).lengths)
         chunk, table = self._counted(chunk, lengths, tokens), chunk.table.combine_chunks()
+        chunk = replace(chunk, places=chunk.places.cut(rows, starts, lengths))
         # Windows and padding can make a chunk many times larger, so it goes on in pieces.
         step = len(rows) if self.fit == "none" else max(1, _TOKENS_PER_PIECE // self.length)
         spans = (slice(first, first + step) for first in range(0, len(rows), step))
+        every = np.arange(len(rows))
         yield from chunk.divided(
-            (self._table(table, name, rows[span], starts[span], lengths[span]), rows[span])
+            (self._table(table, name, rows[span], starts[span], lengths[span]), every[span])
             for span in spans
         )
 

@@ -22,7 +22,8 @@ def concatenated(chunk: Chunk, column: str, width: int) -> Chunk:
     row_bounds = np.append(np.arange(0, bounds[-1], width), bounds[-1])
     cuts = np.union1d(bounds, row_bounds)
     owners = np.searchsorted(bounds, cuts[:-1], side="right") - 1
-    return _joined(chunk, column, Ragged(np.diff(cuts), np.searchsorted(cuts, row_bounds)), owners)
+    lengths = Ragged(np.diff(cuts), np.searchsorted(cuts, row_bounds))
+    return _joined(chunk, column, lengths, owners, cuts[:-1] - bounds[owners], keeps_order=True)
 
 
 def packed(chunk: Chunk, column: str, width: int, most: int | None = None) -> Chunk:
@@ -44,27 +45,32 @@ def packed(chunk: Chunk, column: str, width: int, most: int | None = None) -> Ch
 
 
 def _joined(
-    chunk: Chunk, column: str, lengths: Ragged, owners: Array, starts: Array | None = None
+    chunk: Chunk,
+    column: str,
+    lengths: Ragged,
+    owners: Array,
+    starts: Array,
+    keeps_order: bool = False,
 ) -> Chunk:
     """Makes new rows of pieces of the old ones.
 
     Args:
         lengths: For each new row, the length of each piece in it.
         owners: The old row of each piece.
-        starts: Where each piece starts in that row. None says that all tokens keep their order,
-            which spares a copy.
+        starts: Where each piece starts in that row.
+        keeps_order: Whether all tokens stay in their order, which spares a copy.
     """
     table, offsets = chunk.table, offsets_of(lengths.values)[lengths.offsets]
     arrays = {}
     for one in (find_column(table, column), *aligned_columns(table, column)):
         rows = Ragged.from_arrow(table[one.name])
-        if starts is not None:
+        if not keeps_order:
             rows = rows.ranges(owners, starts, lengths.values)
         arrays[one] = Ragged(rows.values, offsets).to_arrow()
     arrays[SEQ_LENGTHS_COLUMN] = lengths.to_arrow()
     kept = per_sequence(kept_in(table, [column]), Ragged(owners, lengths.offsets))
-    chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
-    return chunk.with_table(with_kept(make_table(arrays), kept), owners[lengths.offsets[:-1]])
+    places = chunk.places.cut(owners, starts, lengths.values).joined(lengths)
+    return replace(chunk, table=with_kept(make_table(arrays), kept), places=places)
 
 
 def _best_fit(lengths: Array, capacity: int, most: int) -> Array:

@@ -12,11 +12,13 @@ from trainshards.core.columns import (
     RAGGED,
     SEQ_LENGTHS,
     Column,
+    columns_of,
     find_column,
     with_columns,
     with_role,
 )
 from trainshards.core.errors import JobError, UsageError, require_at_least
+from trainshards.core.sequences import ids_among
 from trainshards.ops.alignment import (
     aligned_columns,
     reject_misaligned,
@@ -94,6 +96,10 @@ class Pad(Step):
                     f"Column {column.name!r} is not padded, since it is not aligned with "
                     f"{self.column!r}. DeclareColumn aligns it."
                 )
+        ids = ids_among(columns_of(chunk.table))
+        if ids and ids.name in (column.name for column in (*named, *aligned)):
+            tokens = Ragged.from_arrow(chunk.table[ids.name]).lengths
+            chunk = chunk.ending_at(np.minimum(tokens, self.length))
         chunk = chunk.with_table(padded_rows(chunk.table, [*named, *aligned], self.length))
         return count_fitted(chunk, lengths, self.length)
 

@@ -17,10 +17,18 @@ from trainshards.core.arrays import (
     take_rows,
 )
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import LABELS, find_column, require_text, token_column, with_columns
+from trainshards.core.columns import (
+    LABELS,
+    columns_of,
+    find_column,
+    require_text,
+    token_column,
+    with_columns,
+)
 from trainshards.core.conventions import usual_roles
 from trainshards.core.errors import UsageError
 from trainshards.core.kept_columns import kept_in, require_free
+from trainshards.core.sequences import ids_among
 from trainshards.ops.fim import Fim
 from trainshards.ops.step import Step
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
@@ -47,6 +55,8 @@ def encode_column(
     """
     require_text(chunk.table, column)
     texts, parts = chunk.table[column], []
+    if chunk.places.sequences and ids_among(columns_of(chunk.table)):  # the spans are of those ids
+        chunk = chunk.rewritten(texts.is_valid().to_numpy())
     cells = texts.drop_null()
     if len(cells):
         if tokenizer is None:
@@ -87,7 +97,8 @@ def _repeated(chunk: Chunk, column: str, row_counts: Array) -> Chunk:
     # The texts are emptied, or a long one would be copied for each of its rows.
     emptied = {find_column(chunk.table, column): contiguous(pc.if_else(has_text, "", None))}
     chunk = chunk.counting(documents_in_sections=(row_counts > 1).sum())
-    return chunk.with_table(take_rows(with_columns(chunk.table, emptied), rows), rows)
+    chunk = chunk.with_table(take_rows(with_columns(chunk.table, emptied), rows), rows)
+    return chunk.rewritten(repeats[rows] > 1)
 
 
 @dataclass(frozen=True)

@@ -148,11 +148,12 @@ def _without_padding(chunk: Chunk, columns: list[Column], lengths: Ragged) -> Ch
     rows = np.arange(chunk.table.num_rows)
     arrays = ranges_of(chunk.table, columns, rows, 0, row_totals(lengths))
     table = make_table(arrays | {SEQ_LENGTHS_COLUMN: lengths.to_arrow()})
-    return chunk.with_table(with_kept(table, kept_in(chunk.table)))
+    return chunk.ending_at(row_totals(lengths)).with_table(with_kept(table, kept_in(chunk.table)))
 
 
 def _as_sequences(chunk: Chunk, columns: list[Column], lengths: Ragged) -> Chunk:
     rows, starts, sizes = sequences_of(lengths)
     arrays = ranges_of(chunk.table, columns, rows, starts, sizes)
     kept = of_each_sequence(kept_in(chunk.table), lengths)
-    return chunk.with_table(with_kept(make_table(arrays), kept), rows)
+    table = with_kept(make_table(arrays), kept)
+    return replace(chunk, table=table, places=chunk.places.cut(rows, starts, sizes))

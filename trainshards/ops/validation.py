@@ -19,11 +19,12 @@ from trainshards.catalog.outputs import Output
 from trainshards.catalog.records import OPENING, read_records, records_in
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import Array, Ragged, ends_with, take_rows
-from trainshards.core.chunk import Chunk, Origin
+from trainshards.core.chunk import Chunk
 from trainshards.core.columns import METADATA, Column, columns_of, ordinary_names, with_columns
 from trainshards.core.errors import JobError
 from trainshards.core.field_paths import spelling_of
 from trainshards.core.hashing import ABSENT, field_hashes, mixed, row_hashes
+from trainshards.core.origins import SourceFile
 from trainshards.core.sequences import ids_among, ids_column, sequence_lengths, sequences_of
 from trainshards.formats.bin import NUM_WORDS
 from trainshards.ops.alignment import aligned_columns, ranges_of, reject_misaligned, with_eods
@@ -224,7 +225,8 @@ class ValidationSplit(Step):
         if len(cut) > 1:
             chunk = chunk.noting(_MANY_DOCUMENTS)
         train, validation = chunk.divided([(starts, every), (ends, cut)])
-        return [train, replace(validation, split=VALIDATION)]
+        places = chunk.places.cut(cut, heads[cut], lengths[cut] - heads[cut])
+        return [train.ending_at(heads), replace(validation, split=VALIDATION, places=places)]
 
     def _by_hashes(self, chunk: Chunk, hashes: Array) -> list[Chunk]:
         seed = mixed(np.array([self.seed], np.uint64))
@@ -236,7 +238,7 @@ class ValidationSplit(Step):
         train, validation = chunk.divided((take_rows(chunk.table, rows), rows) for rows in sides)
         return [train, replace(validation, split=VALIDATION)]
 
-    def _file_hash(self, origin: Origin) -> int:
+    def _file_hash(self, origin: SourceFile) -> int:
         # A lone database is named by its folder, which is the root itself.
         root, path = self.root, origin.path
         name = path.removeprefix(root) if root is not None and path.startswith(root) else ""

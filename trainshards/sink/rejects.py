@@ -1,20 +1,17 @@
-"""Writes rejects.jsonl, and fails a run that rejected too much.
+"""Writes rejects.jsonl and dropped.jsonl, and fails a run that rejected too much."""
 
-A worker that reads a range of a text file does not know at which line that range begins, so it
-counts its lines from there. The lines of the earlier ranges are added here.
-"""
-
+import functools
 import itertools
 import json
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from trainshards import storage
-from trainshards.core.chunk import LineSpan, Reject
+from trainshards.core.chunk import Reject
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.rows import REJECTS_LOGGED
+from trainshards.sink.lines import LinesBefore
 from trainshards.sink.staging.chunks import Receipt, load_rejects
 from trainshards.sink.target import Target
 from trainshards.storage.listing import natural_key
@@ -30,41 +27,55 @@ Reason = dict[str, Any]
 
 
 def gather_rejects(target: Target, group: int, receipts: Sequence[Receipt]) -> Location:
-    """Puts a group's rejects into one file, so that the layout need not open every chunk.
+    """Puts a group's rejected and filtered records into one file, for the layout to read.
 
-    The receipts come in order. The file has a line for each chunk that has rejects or counts
-    lines: its portion, that portion's span of lines, and its rejects.
+    The receipts come in order. The file has a line for each chunk with such records: the byte that
+    its lines count from, and the records.
     """
-    spans: dict[int, LineSpan] = {}
-    for receipt in receipts:
-        portion, span = receipt.key.path[0], receipt.line_span
-        if span and span.lines >= spans.get(portion, span).lines:  # one chunk has the full count
-            spans[portion] = span
 
     def line_of(receipt: Receipt) -> bytes:
-        portion = receipt.key.path[0]
-        rejects = load_rejects(target, receipt.name) if receipt.counts["records_rejected"] else []
-        entry = portion, spans.get(portion), sorted(rejects, key=_by_place)
-        return json.dumps(entry).encode() + b"\n"
+        start = receipt.line_span.start if receipt.line_span else 0
+        key = functools.partial(_by_place, functools.cache(natural_key))
+        return (
+            json.dumps([start, sorted(load_rejects(target, receipt.name), key=key)]).encode()
+            + b"\n"
+        )
 
-    wanted = (one for one in receipts if one.line_span or one.counts["records_rejected"])
+    wanted = (
+        r for r in receipts if r.counts["records_rejected"] or r.counts.get("records_filtered")
+    )
     file = target.staging / f"rejects/{group}.jsonl"
     target.save(file, storage.ahead(line_of, wanted, _AHEAD), durable=False)
     return file
 
 
-def write_rejects(target: Target, groups: Sequence[Location], path: Location) -> list[Reason]:
-    """Joins the groups' rejects into the file `path`, and returns the commonest reasons."""
+def write_rejects(
+    target: Target, groups: Sequence[Location], lines: LinesBefore, path: Location, *, dropped: bool
+) -> list[Reason]:
+    """Joins the groups' rejects into the file `path`, and returns the commonest reasons.
+
+    With `dropped`, it takes the records that were filtered out instead.
+    """
     reasons: dict[str, Reason] = {}
+    with_flags = functools.lru_cache(_REASONS_TRACKED)(target.with_flags)
+    encode = json.JSONEncoder(ensure_ascii=False).encode
 
-    def lines() -> Iterator[bytes]:
-        for reject in _in_order(groups):
-            reject = reject._replace(reason=target.with_flags(reject.reason))
-            _count(reasons, reject)
-            known = {name: value for name, value in reject._asdict().items() if value is not None}
-            yield storage.encode_json_text(json.dumps(known, ensure_ascii=False) + "\n")
+    def content() -> Iterator[bytes]:
+        for start, records in _chunks_in(groups):
+            texts = []
+            for source, unit, position, reason, id, step in records:
+                if (step is not None) != dropped:
+                    continue
+                place = position + lines.of(source, start) if start else position
+                reject = Reject(source, unit, place, with_flags(reason), id, step)
+                _count(reasons, reject)
+                known = {
+                    name: value for name, value in reject._asdict().items() if value is not None
+                }
+                texts.append(encode(known) + "\n")
+            yield storage.encode_json_text("".join(texts))
 
-    target.save(path, lines())
+    target.save(path, content())
     return _commonest(reasons)
 
 
@@ -134,28 +145,15 @@ def _commonest(reasons: dict[str, Reason]) -> list[Reason]:
     return sorted(reasons.values(), key=lambda entry: -entry["records"])[:_REASONS_KEPT]
 
 
-def _in_order(groups: Sequence[Location]) -> Iterator[Reject]:
-    """Yields all rejects in the input's order, with their lines counted from the file's start."""
-    lines_before: Counter[str] = Counter()
+def _chunks_in(groups: Sequence[Location]) -> Iterator[Any]:
+    """Yields the lines that `gather_rejects` wrote, in the input's order."""
     for group in groups:
         with storage.open_binary(group) as file:
-            for (_, span), chunks in itertools.groupby(map(json.loads, file), lambda one: one[:2]):
-                shift = 0
-                if span:
-                    path, start, lines = span
-                    # Several sources may read one file, each from its start.
-                    shift = lines_before[path] if start else 0
-                    lines_before[path] = shift + lines
-                for reject in (Reject(*fields) for *_, rejects in chunks for fields in rejects):
-                    yield _shifted(reject, shift)
+            yield from map(json.loads, file)
 
 
-def _shifted(reject: Reject, lines: int) -> Reject:
-    return reject._replace(position=int(reject.position) + lines) if lines else reject
-
-
-def _by_place(reject: Reject) -> tuple[Any, ...]:
-    return natural_key(reject.source), isinstance(reject.position, str), reject.position
+def _by_place(file_key: Callable[[str], Any], reject: Reject) -> tuple[Any, ...]:
+    return file_key(reject.source), isinstance(reject.position, str), reject.position
 
 
 def _place(reject: Reject) -> str:

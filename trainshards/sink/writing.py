@@ -12,6 +12,7 @@ import pyarrow as pa
 from trainshards import storage
 from trainshards.catalog import block_checksums
 from trainshards.catalog.manifest import FileEntry, describe_file, file_fault
+from trainshards.catalog.origins import SUFFIX
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.formats.base import Shard
@@ -22,6 +23,8 @@ from trainshards.sink import shuffle
 from trainshards.sink.layout.merges import POSITION_BYTES, MergePlan, merged_rows
 from trainshards.sink.layout.pieces import Piece, joined, load_piece, read_chunk_list, with_numbers
 from trainshards.sink.layout.plan import ShardTask
+from trainshards.sink.lines import read_lines_before
+from trainshards.sink.origins import STAGED_NAMES, writing_origins
 from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c_from_blocks
 from trainshards.storage.locations import Location
@@ -35,7 +38,8 @@ _Windows = Iterator[tuple[pa.Table, Array]]  # rows, and the order in which to t
 class WrittenShard:
     """A finished shard, whose files wait under `Target.waiting` at their paths in the output.
 
-    `blocks` has the packed checksums of each file's blocks, by its path.
+    `blocks` has the packed checksums of each file's blocks, by its path. `origins` is the side
+    file with its rows' origins, which only the shards of an output's first format have.
     """
 
     split: str
@@ -45,11 +49,14 @@ class WrittenShard:
     files: list[FileEntry]
     part: int
     blocks: dict[str, str]
+    origins: FileEntry | None = None
 
     @property
     def entry(self) -> dict[str, Any]:
         """The shard as the manifest lists it."""
-        return {name: value for name, value in asdict(self).items() if name != "blocks"}
+        return {
+            name: value for name, value in asdict(self).items() if name not in ("blocks", "origins")
+        }
 
 
 def write_shard(target: Target, task: ShardTask) -> WrittenShard:
@@ -65,9 +72,9 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
 
     rows_taken = 0
 
-    def tables() -> Iterator[pa.Table]:
+    def counted(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
         nonlocal rows_taken
-        for table in tables_of(target, task):
+        for table in tables:
             yield table
             rows_taken += table.num_rows
             target.progress.report("written", rows=table.num_rows)
@@ -75,24 +82,41 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
     format = task.format
     prefix, stems, index = _names(target, task)
     files, blocks = [], {}
-    with storage.making_folder(target.scratch) as attempt:
+    origins = None
+    with (
+        storage.making_folder(target.scratch) as attempt,
+        storage.making_folder(target.scratch) as beside,
+    ):
         folder, planned = ShardFolder(attempt), Shard(stems, index, task.stats)
-        format.write(folder, planned, tables())
+        tables = tables_of(target, task)
+        if task.line_counts:
+            lines = read_lines_before(target.staging / task.line_counts)
+            tables = writing_origins(tables, beside / "origins", lines)
+        format.write(folder, planned, counted(tables))
         check_written(format, attempt, planned, len(task.rows))
+        if task.line_counts:
+            path = f"origins/{target.in_part(task.split)}-{task.index:05d}{SUFFIX}"
+            origins = describe_file(beside / "origins", path)
+            _hand_over(target, beside / "origins", path)
         for name in list(storage.files_under(attempt)):
             path = prefix + name
             checksums, size = folder.checksums(name), (attempt / name).stat().st_size
             files.append(describe_file(attempt / name, path, crc32c_from_blocks(checksums, size)))
             blocks[path] = block_checksums.packed(checksums)
-            if isinstance(target.output, Path):
-                storage.sync(attempt / name)
-            storage.move(attempt / name, target.waiting / path)
+            _hand_over(target, attempt / name, path)
     shard = WrittenShard(
-        task.split, format.name, task.index, rows_taken, files, target.part, blocks
+        task.split, format.name, task.index, rows_taken, files, target.part, blocks, origins
     )
     # The record comes last, so that it never describes files that are not there yet.
     storage.write_json(record, asdict(shard), scratch=target.scratch)
     return shard
+
+
+def _hand_over(target: Target, file: Path, path: str) -> None:
+    """Moves a finished file to where it waits to be published under `path`."""
+    if isinstance(target.output, Path):
+        storage.sync(file)
+    storage.move(file, target.waiting / path)
 
 
 def _names(target: Target, task: ShardTask) -> tuple[str, tuple[str, ...], int]:
@@ -112,7 +136,8 @@ def _written_earlier(target: Target, record: Location) -> WrittenShard | None:
         return None
     shard, folder = WrittenShard(**content), target.waiting
     read = isinstance(folder, Path)  # an object is stored whole or not at all
-    damaged = any(file_fault(folder / file["path"], file, read=read) for file in shard.files)
+    files = [*shard.files, shard.origins] if shard.origins else shard.files
+    damaged = any(file_fault(folder / file["path"], file, read=read) for file in files)
     return None if damaged else shard
 
 
@@ -128,6 +153,7 @@ def tables_of(target: Target, task: ShardTask) -> Iterator[pa.Table]:
     The columns that number the rows or the records get their final values here.
     """
     columns = [column.name for column in task.stats.columns]
+    columns += STAGED_NAMES if task.line_counts else ()
     load = functools.partial(load_piece, target, columns, task.numbered)
     if isinstance(task.pieces, MergePlan):
         tables = _in_order(task, _merged_windows(target, task, task.pieces), columns)
@@ -147,7 +173,7 @@ def tables_of(target: Target, task: ShardTask) -> Iterator[pa.Table]:
 def _rows_in(size: int, task: ShardTask, extra_per_row: int = 0) -> int:
     """Estimates how many of the task's rows take `size` bytes. It gives at least 1."""
     rows = task.stats.rows
-    return 1 + size * rows // max(1, task.stats.size + extra_per_row * rows)
+    return 1 + size * rows // max(1, task.stats.size + (task.origin_bytes + extra_per_row) * rows)
 
 
 def _in_order(task: ShardTask, windows: _Windows, columns: list[str]) -> Iterator[pa.Table]:

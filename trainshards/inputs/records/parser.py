@@ -51,6 +51,8 @@ class Parser(ABC):
     takes_lists: ClassVar[bool] = False
     # Whether the fingerprint lists `keep` even if it is empty, as those of stored outputs do.
     always_lists_keep: ClassVar[bool] = False
+    # What dropped.jsonl says of a record for which `rows` gives none.
+    why_filtered: ClassVar[str] = "the record holds nothing to make a row of"
 
     @property
     @abstractmethod

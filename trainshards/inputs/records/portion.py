@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering, Origin
+from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering
 from trainshards.core.columns import Column, with_columns
 from trainshards.core.errors import BadRecordError
 from trainshards.core.field_paths import follow, respelled
 from trainshards.core.hashing import hash_of
 from trainshards.core.notices import Notice
+from trainshards.core.origins import SourceFile
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import KeptValues
 from trainshards.inputs.records.json_lines import TextRun
@@ -98,7 +99,7 @@ class ChunkBuilder:
         self.account = RecordAccount()
         self.size = self.records = 0
         self._parser, self._rules, self._most_records = parser, rules, most_records
-        self._origin = Origin("", "")
+        self._origin = SourceFile("", "")
         self._wanted = dict.fromkeys([*parser.fields, *ID_FIELDS])
         self._paths = [name for name in parser.fields if "." in name]
         self._kept = KeptValues(rules.keep) if rules.keep.names else None
@@ -109,7 +110,7 @@ class ChunkBuilder:
 
     def enter(self, path: str, unit: str, start: int) -> None:
         """Begins a file, whose records `take` is given next."""
-        self._origin = Origin(path, unit, start)
+        self._origin = SourceFile(path, unit, start)
         self.account.enter(*self._origin)
 
     def successor(self, most_records: int) -> "ChunkBuilder":
@@ -144,7 +145,7 @@ class ChunkBuilder:
             self.account.reject(position, str(error), _id_of(record))
             return
         if not rows:
-            self.account.filtered += 1
+            self.account.drop(position, self._parser.why_filtered, _id_of(record))
             return
         self.size += size * (len(rows) - 1) // 2  # the rows of a record repeat much of it
         self._rows += rows
@@ -224,7 +225,7 @@ class ChunkBuilder:
 
 
 def _id_of(record: Any) -> int | str | None:
-    """The record's own id, if it has one, by which a reject can be found."""
+    """The record's own id, if it has one, by which the user can find it."""
     for name in ID_FIELDS if type(record) is dict else ():
         if name in record:
             return _usable_id(record[name])

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from trainshards.catalog.origins import are_present, origins_in
 from trainshards.catalog.records import read_records, with_records
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import Array, is_list
@@ -109,9 +110,11 @@ class ShardPortion:
     def _chunk(self, tables: list[pa.Table], first: int, share_read: float) -> Chunk:
         table = concatenated(tables).combine_chunks() if tables else pa.table({})
         places = Places.within(self.shard.path, "record", first + 1 + np.arange(table.num_rows))
+        rows = range(first, first + table.num_rows)
+        if rows and are_present(self.shard.origins):
+            places = replace(places, sequences=origins_in(self.shard.origins, rows))
         chunk = Chunk(table, places, counts=Counter({"records_read": table.num_rows}))
-        if self.shard.records and table.num_rows:
-            rows = range(first, first + table.num_rows)
+        if self.shard.records and rows:
             chunk = with_records(chunk, read_records(self.shard, rows))
         for name in table.column_names:
             chunk = chunk.rejecting_nulls([name])

@@ -24,8 +24,11 @@ from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import is_per_sequence
 from trainshards.inputs.places import place_of
+from trainshards.ops.origins import compared_with
 from trainshards.ops.step import CURRENT_CALL, JOBS_COUNTS, ChunkCall, Step
 from trainshards.ops.user.journal import Journal
+
+_FILTERED = "the step filtered it out"
 
 _setting_up = threading.Lock()
 
@@ -87,14 +90,18 @@ class UserStep(Step, ABC):
         is_filtered[made_from] = False
         # A record counts as filtered once none of its rows is left.
         gone = np.setdiff1d(records[is_filtered], records[made_from])
-        filtered = len(gone) if chunk.places.are_whole else 0
+        gone_rows = np.searchsorted(records, gone).tolist() if chunk.places.are_whole else []
+        dropped = [chunk.places.reject(row, _FILTERED, self.name) for row in gone_rows]
         for column in columns_of(chunk.table):
             if column.is_auxiliary and len(made_from):
                 table = with_columns(table, {column: chunk.table[column.name].take(made_from)})
         done = replace(chunk.with_table(table, made_from), rejects=(*chunk.rejects, *rejects))
-        counts = dict(zip(JOBS_COUNTS, (len(rejects), is_filtered.sum(), filtered), strict=True))
+        if len(made_from):
+            done = compared_with(done, chunk.table, made_from)
+        amounts = len(rejects), is_filtered.sum(), len(dropped)
+        counts = dict(zip(JOBS_COUNTS, amounts, strict=True))
         done = done.counting_for(self.name, counts | call.counts)
-        return done.counting(records_filtered=filtered)
+        return done.dropping(dropped)
 
     def _outcome(self, chunk: Chunk, call: ChunkCall) -> Outcome:
         if not chunk.table.num_rows:

@@ -143,6 +143,10 @@ def with_part(target: Target, new: Manifest) -> Manifest:
             [*old["shards"], *added], key=lambda s: (old["formats"].index(s["format"]), s["split"])
         ),
         "parts": [*old["parts"], *new["parts"]],
+        "origins": {
+            split: [*old["origins"].get(split, ()), *new["origins"].get(split, ())]
+            for split in sorted({*old["origins"], *new["origins"]})
+        },
     }
     return cast(Manifest, {**new, **whole})
 

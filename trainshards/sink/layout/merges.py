@@ -30,6 +30,7 @@ from trainshards.core.stats import TableStats
 from trainshards.formats.base import slices
 from trainshards.sink import shuffle
 from trainshards.sink.layout.pieces import joined, load_piece, read_chunk_list
+from trainshards.sink.origins import STAGED_NAMES
 from trainshards.sink.staging.chunk_file import (
     ChunkFile,
     ChunkFileBuilder,
@@ -129,7 +130,7 @@ def plan_merges(
         largest = max(sum(sizes[first : first + count]) for first in range(0, len(sizes), count))
         spans.append(spans[-1] * math.ceil(growth * largest / shuffle.WINDOW_BYTES / spans[-1]))
     spans[0] = spans[1] * math.ceil(stats.rows / spans[1] / _ROWS_PER_MAP)
-    columns = tuple(column.name for column in stats.columns)
+    columns = (*(column.name for column in stats.columns), *STAGED_NAMES)
     group_sizes.insert(0, len(sizes))
     return MergePlan(chunk_list, stats.rows, columns, numbered, tuple(group_sizes), tuple(spans))
 

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 
 from trainshards import storage
-from trainshards.catalog.manifest import CREATOR, FORMAT_VERSION, Manifest, Part, describe_file
+from trainshards.catalog.manifest import (
+    CREATOR,
+    DROPPED,
+    FORMAT_VERSION,
+    Manifest,
+    Part,
+    describe_file,
+)
 from trainshards.core.chunk import Numbering
 from trainshards.core.columns import TOKENS
 from trainshards.core.errors import JobError
@@ -21,6 +28,7 @@ from trainshards.sink.appending.parts import (
 from trainshards.sink.layout.merges import MergePlan, MergeTask, plan_merges
 from trainshards.sink.layout.pieces import Pieces, write_chunk_list
 from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_counts
+from trainshards.sink.lines import LinesBefore
 from trainshards.sink.provenance.file_lists import input_with_digests, stage_skipped_members
 from trainshards.sink.provenance.opened_files import stage_opened_files
 from trainshards.sink.rejects import check_rejects, write_rejects
@@ -46,6 +54,8 @@ class ShardTask:
         pieces: Where the rows are: the ranges of staged chunks, in order. After a shuffle it is
             the name of the file that lists all chunks, or the plan of their merges.
         name: The shard's own name, if it is not numbered with the others.
+        origin_bytes: How many bytes of origins are staged beside a usual row.
+        line_counts: The name of the staged `LinesBefore`, if the task writes the origins too.
     """
 
     format: Format
@@ -57,6 +67,8 @@ class ShardTask:
     rows: range
     pieces: Pieces | str | MergePlan
     name: str | None = None
+    origin_bytes: int = 0
+    line_counts: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,12 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     counts, by_step, by_source = sort_counts(totals.counts, stats.rows)
     rejects = f"{target.in_part('rejects')}.jsonl"
     groups = tally.rejects if counts["records_rejected"] else []
-    reasons = write_rejects(target, groups, target.waiting / rejects)
+    lines = LinesBefore.adding_up(tally.line_spans)
+    reasons = write_rejects(target, groups, lines, target.waiting / rejects, dropped=False)
+    lists = [rejects]
+    if totals.counts.get("records_filtered"):
+        lists.append(f"{target.in_part(DROPPED)}.jsonl")
+        write_rejects(target, tally.rejects, lines, target.waiting / lists[-1], dropped=True)
     allowed = target.permissions.max_reject_fraction
     check_rejects(counts, reasons, allowed, target.waiting / rejects, needs_rows=not target.earlier)
     check_unknown(counts, target.permissions.max_unknown_fraction)
@@ -90,6 +107,13 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     # The few records of an appended part need not reach every split.
     splits = {split: own for split, own in tally.splits.items() if own.rows or not target.earlier}
     tasks = [task for split, own in splits.items() for task in _tasks(target, split, own, stats)]
+    # An output has origins for all of its parts, or for none.
+    if target.earlier["origins"] if target.earlier else tally.has_origins:
+        first, name = (
+            next(one.name for one in target.formats if not one.is_beside_shards),
+            lines.save(target),
+        )
+        tasks = [replace(t, line_counts=name) if t.format.name == first else t for t in tasks]
     plans = dict.fromkeys(task.pieces for task in tasks if isinstance(task.pieces, MergePlan))
     merges = [task for plan in plans for task in plan.tasks()]
     target.progress.report(
@@ -102,7 +126,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     if target.has_user_code:
         stage_opened_files(target)
     input = input_with_digests(target, totals.file_pieces)
-    others = [rejects, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
+    others = [*lists, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
     notices = [*_notices(target, totals, counts), *_shard_notices(target, splits, tasks)]
     version = target.identity["version"]
     part = Part(version=version, input=input, counts=counts, rejects=rejects, notices=notices)
@@ -128,6 +152,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "files": [describe_file(target.waiting / path, path) for path in others],
         "shards": [],
         "parts": [part],
+        "origins": {},
     }
     return Layout(draft, merges, tasks)
 
@@ -197,11 +222,14 @@ def _tasks(
     # The columns' ranges are those of all splits, so that a format picks the same types for each.
     in_split = replace(overall, rows=own.rows, size=int(own.sizes.sum()))
     numbered = numbered_after_earlier(target, split, own.numbered)
+    origin_bytes = own.origin_bytes // own.rows
     shuffled: str | MergePlan | None = None
     if target.shuffle_seed is not None:
         listed = write_chunk_list(target, own.chunks)
         most_shards = max(_shard_count(target, format, in_split) for format in target.formats)
-        merges = plan_merges(listed, own.sizes.tolist(), in_split, numbered, most_shards)
+        sizes = own.sizes + origin_bytes * own.chunks.rows
+        staged = replace(in_split, size=int(sizes.sum()))
+        merges = plan_merges(listed, sizes.tolist(), staged, numbered, most_shards)
         shuffled = merges or listed
     for format in (like_earlier(target, one, split) for one in target.formats):
         stats = format.share_of(in_split)
@@ -213,7 +241,17 @@ def _tasks(
             continue
         count = _shard_count(target, format, in_split)
         for index, (rows, pieces) in enumerate(own.chunks.even_runs(count)):
-            yield ShardTask(format, split, index, count, stats, numbered, rows, shuffled or pieces)
+            yield ShardTask(
+                format,
+                split,
+                index,
+                count,
+                stats,
+                numbered,
+                rows,
+                shuffled or pieces,
+                origin_bytes=origin_bytes,
+            )
 
 
 def _shard_count(target: Target, format: Format, stats: TableStats) -> int:

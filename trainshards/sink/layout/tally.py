@@ -15,10 +15,11 @@ import numpy as np
 from trainshards import storage
 from trainshards.catalog.digests import joined_pieces
 from trainshards.core.arrays import Array
-from trainshards.core.chunk import CountKey, Numbering, OwnedCount, is_whole
+from trainshards.core.chunk import CountKey, LineSpan, Numbering, OwnedCount, is_whole
 from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
 from trainshards.core.stats import merge_stats
 from trainshards.sink.layout.pieces import Piece, Pieces
+from trainshards.sink.lines import spans_of_portions
 from trainshards.sink.rejects import gather_rejects
 from trainshards.sink.staging.checks import fullest
 from trainshards.sink.staging.chunks import Receipt, Totals, load_receipt
@@ -38,12 +39,14 @@ class SplitChunks:
         sizes: The bytes of each chunk's rows.
         shards: For each chunk, the name of the shard that it is bound for, if it has one.
         numbered: The columns that the sink numbers through.
+        origin_bytes: The size of the origins that are staged beside the rows.
     """
 
     chunks: Pieces
     sizes: Array
     shards: list[str | None]
     numbered: tuple[Numbering, ...]
+    origin_bytes: int
 
     @property
     def rows(self) -> int:
@@ -59,7 +62,9 @@ class Tally:
         group: The number of its first group.
         whole_portions: The number of portions of which no chunk is missing or repeated.
         last_portions: The portions that end a source, in order.
-        rejects: The files with the rejects of its groups.
+        rejects: The files with the rejected and filtered records of its groups.
+        line_spans: The number of lines in each portion that is a range of a file, in order.
+        has_origins: Whether the origin of any row is known.
     """
 
     group: int
@@ -68,6 +73,8 @@ class Tally:
     last_portions: list[int]
     rejects: list[Location]
     splits: dict[str, SplitChunks]
+    line_spans: list[LineSpan]
+    has_origins: bool
 
 
 def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
@@ -80,7 +87,9 @@ def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
     last = sorted({one.key.path[0] for one in receipts if one.ends_source})
     rejects = gather_rejects(target, group, receipts)
     splits = {split: _chunks_of(split, receipts) for split in {one.split for one in receipts}}
-    return Tally(group, _added(receipts), whole, last, [rejects], splits)
+    spans = spans_of_portions([(r.key.path[0], r.line_span) for r in receipts if r.line_span])
+    has_origins = any(one.has_origins for one in receipts if one.stats.rows)
+    return Tally(group, _added(receipts), whole, last, [rejects], splits, spans, has_origins)
 
 
 def add_tallies(unordered: Iterable[Tally], records: int = 0) -> Tally:
@@ -99,6 +108,8 @@ def add_tallies(unordered: Iterable[Tally], records: int = 0) -> Tally:
         [one for tally in tallies for one in tally.last_portions],
         [one for tally in tallies for one in tally.rejects],
         {split: _concatenated(splits[split]) for split in sorted(splits)},
+        [one for tally in tallies for one in tally.line_spans],
+        any(tally.has_origins for tally in tallies),
     )
 
 
@@ -131,6 +142,7 @@ def _chunks_of(split: str, receipts: Sequence[Receipt]) -> SplitChunks:
         np.array([receipt.stats.size for receipt in own], np.int64),
         [receipt.shard and sys.intern(receipt.shard) for receipt in own],
         tuple(dict.fromkeys(one for receipt in own for one in receipt.numbered)),
+        sum(receipt.origin_bytes for receipt in own),
     )
 
 
@@ -140,6 +152,7 @@ def _concatenated(parts: list[SplitChunks]) -> SplitChunks:
         np.concatenate([part.sizes for part in parts]),
         [shard for part in parts for shard in part.shards],
         tuple(dict.fromkeys(one for part in parts for one in part.numbered)),
+        sum(part.origin_bytes for part in parts),
     )
 
 

@@ -29,6 +29,7 @@ from trainshards.catalog.manifest import (
     WORK_FOLDER,
     FileEntry,
     Manifest,
+    OriginEntry,
     describe_file,
     file_fault,
     files_of,
@@ -103,7 +104,14 @@ def _complete(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -
                 )
     beside = [file for s in ordered if s.format not in draft["formats"] for file in s.files]
     own = [shard for shard in ordered if shard.format in draft["formats"]]
+    origins: dict[str, list[OriginEntry]] = {}
+    for shard in own:
+        if shard.origins:
+            beside.append(shard.origins)
+            entry = OriginEntry(path=shard.origins["path"], rows=shard.rows)
+            origins.setdefault(shard.split, []).append(entry)
     listed = {
+        "origins": origins,
         "files": [*draft["files"], *beside, *_checksum_files(target, own)],
         "shards": [shard.entry for shard in own],
     }

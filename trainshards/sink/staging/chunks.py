@@ -28,12 +28,14 @@ from trainshards.core.chunk import (
     Reject,
     is_whole,
 )
+from trainshards.core.columns import columns_of, with_columns
 from trainshards.core.notices import Notice, notice_from_json, notice_to_json
 from trainshards.core.stats import TableStats, narrow_and_measure
 from trainshards.formats.base import slices
 from trainshards.inputs.read_task import ReadTask
 from trainshards.kernels import library
 from trainshards.sink import shuffle
+from trainshards.sink.origins import staged_origins
 from trainshards.sink.staging.checks import Width, require_boundaries, widths_in, writable_part
 from trainshards.sink.staging.chunk_file import (
     ChunkFile,
@@ -67,6 +69,8 @@ class Receipt(Totals):
     """All that the layout must know of a staged chunk, so that it need not read the rows.
 
     Attributes:
+        origin_bytes: The size of the origins that are staged beside the rows.
+        has_origins: Whether the origin of any row is known.
         name: The name of the chunk's file. The other fields are those of the `Chunk`.
     """
 
@@ -77,6 +81,8 @@ class Receipt(Totals):
     numbered: tuple[Numbering, ...]
     file_bytes: float
     ends_source: bool
+    origin_bytes: int
+    has_origins: bool
     name: str = ""
 
     def to_json(self) -> dict[str, Any]:
@@ -120,6 +126,8 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
         if stats.rows:
             format.check(format.share_of(stats))
     counts = {"records_read": 0, **chunk.counts, "records_rejected": len(chunk.rejects)}
+    origins = staged_origins(target, chunk) if stats.rows else pa.table({})
+    table = with_columns(table, {column: origins[column.name] for column in columns_of(origins)})
     receipt = Receipt(
         stats=stats,
         counts=counts,
@@ -133,13 +141,16 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
         numbered=chunk.numbered,
         file_bytes=chunk.file_bytes,
         ends_source=chunk.ends_source,
+        origin_bytes=origins.nbytes,
+        has_origins=not chunk.places.sequences or len(chunk.places.sequences.numbers) > 0,
     )
 
     sections: Iterable[pa.Table] = [table] if stats.rows else []
     if target.shuffle_seed is not None and stats.rows:
         order = shuffle.order_within_chunk(target.shuffle_seed, chunk.key, stats.rows)
         sections = slices(take_rows(table, order), shuffle.SECTION_BYTES)
-    notes = [json.dumps(note).encode() for note in (chunk.rejects, receipt.to_json())]
+    left_out = chunk.rejects + chunk.dropped
+    notes = [json.dumps(note).encode() for note in (left_out, receipt.to_json())]
     file = ChunkFileBuilder(sections, notes)
     # Two branches of a pipeline can give chunks of one key, so the name tells contents apart.
     name = "-".join([*(f"{index:06d}" for index in chunk.key.path), file.name_ending])
@@ -155,7 +166,7 @@ def load_rows(target: Target, name: str, start: int, stop: int) -> pa.Table:
 
 
 def load_rejects(target: Target, name: str) -> list[Reject]:
-    """Reads a staged chunk's rejects without reading its rows."""
+    """Reads a staged chunk's rejected and filtered records, without reading its rows."""
     note = ChunkFile(_path_of(target, name)).note(_REJECTS)
     return [Reject(*fields) for fields in json.loads(note)]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, gather_ranges
-from trainshards.core.chunk import Chunk
+from trainshards.core.chunk import Chunk, Places, with_ends
 from trainshards.core.columns import ATTENTION, PLAIN, RAGGED, TARGETS, TOKENS, Column, make_table
 from trainshards.core.errors import require_at_least
 from trainshards.core.kept_columns import kept_in, with_kept
@@ -70,12 +70,17 @@ class BertFeatures(BertOptions, Step):
         # A row gets the fields of its first segment's document.
         kept = kept_in(chunk.table, ["text"])
         pieces = self._pieces(corpus, vocabulary_of(encoder), random)
-        yield from chunk.divided((with_kept(table, kept, rows), rows) for table, rows in pieces)
+        for index, (table, pairs), is_last in with_ends(pieces):
+            yield replace(
+                chunk.piece(index, is_last),
+                table=with_kept(table, kept, pairs.documents),
+                places=_places_of(chunk.places, corpus, pairs),
+            )
 
     def _pieces(
         self, corpus: TokenizedCorpus, vocabulary: Vocabulary, random: np.random.RandomState
-    ) -> Iterator[tuple[pa.Table, Array]]:
-        """Yields tables of bounded size, each with the document that each row's A is from."""
+    ) -> Iterator[tuple[pa.Table, Pairs]]:
+        """Yields tables of bounded size, each with the pairs that its rows hold."""
         special = np.zeros(2 + self.max_seq_length, vocabulary.ids.dtype)
         special[:2] = vocabulary.cls, vocabulary.sep
         source = np.concatenate([special, corpus.ids], dtype=special.dtype, casting="unsafe")
@@ -88,7 +93,7 @@ class BertFeatures(BertOptions, Step):
                 ]
                 matrices = map(np.concatenate, zip(*batches, strict=True))
                 arrays = (Ragged.from_matrix(matrix).to_arrow() for matrix in matrices)
-                yield make_table(dict(zip(COLUMNS, arrays, strict=True))), piece.documents
+                yield make_table(dict(zip(COLUMNS, arrays, strict=True))), piece
 
     def _features(
         self, source: Array, pairs: Pairs, vocabulary: Vocabulary, random: np.random.RandomState
@@ -111,6 +116,18 @@ class BertFeatures(BertOptions, Step):
             pairs.is_random_next.view(np.uint8)[:, np.newaxis],
             is_b.view(np.uint8),
         )
+
+
+def _places_of(documents: Places, corpus: TokenizedCorpus, pairs: Pairs) -> Places:
+    """Gives each row the origins of both its segments. [CLS] and [SEP] are no record's."""
+    bounds = corpus.sentence_bounds[corpus.document_bounds]
+    nothing = np.zeros_like(pairs.a_lengths)
+    starts = np.column_stack([pairs.a_starts, pairs.a_starts, pairs.b_starts]).ravel()
+    owners = np.searchsorted(bounds, starts, side="right") - 1
+    lengths = np.column_stack([nothing, pairs.a_lengths, pairs.b_lengths])
+    # With one token more, the three pieces are [CLS], A with its [SEP], and B with its [SEP].
+    pieces = documents.cut(owners, starts - bounds[owners], lengths.ravel())
+    return pieces.joined(Ragged.from_matrix(lengths + 1))
 
 
 def _generator(seed: int, chunk: Chunk) -> np.random.RandomState:

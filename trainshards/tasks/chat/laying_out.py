@@ -29,6 +29,7 @@ from trainshards.ops.alignment import (
     reject_misaligned,
     require_paddable,
 )
+from trainshards.ops.origins import compared_with
 from trainshards.ops.pack import packed
 from trainshards.ops.pad import padded_rows
 from trainshards.ops.step import Step
@@ -130,6 +131,8 @@ class ChatLayout(Step):
         if self.is_stored:  # TokenizeChat has counted fresh rows
             for prefix in kind.prefixes:
                 chunk = count_tokens(chunk, _trained_flags(chunk.table, prefix))
+        if len(kind.ids) == 1 and chunk.table.num_rows:
+            chunk = chunk.ending_at(Ragged.from_arrow(chunk.table[IDS.name]).lengths)
         if self.fit == "pack" and chunk.table.num_rows:
             chunk = self._packed(chunk)
         if not chunk.table.num_rows:
@@ -250,7 +253,8 @@ class ChatLayout(Step):
         packs = Packs(ids, labels, seq_lengths, is_packed, self.max_length or 0, self.pad_id or 0)
         chunk = noting_left_out(chunk, [IDS, UNSHIFTED_LABELS, SEQ_LENGTHS_COLUMN], self.spec.name)
         entries = {RECORD: table[RECORD.name]} if RECORD.name in table.column_names else {}
-        return chunk.with_table(with_columns(self.spec.table_of(packs, table), entries))
+        made = with_columns(self.spec.table_of(packs, table), entries)
+        return compared_with(chunk.with_table(made), table)
 
     def _padded(self, chunk: Chunk, name: str) -> Chunk:
         """Pads a column of ids, and adds an attention mask, as the pad may be the stop token."""
@@ -323,4 +327,5 @@ class TextLayout(Step):
             chunk = chunk.reporting(_UNTRAINED, made.num_rows - len(rows))
             made = take_rows(made, rows)
         padding = (labelled.lengths - ids.lengths)[rows].sum()
-        return chunk.with_table(made, rows).counting(tokens_padded=padding)
+        chunk = compared_with(chunk.ending_at(ids.lengths).with_table(made, rows), table, rows)
+        return chunk.counting(tokens_padded=padding)

@@ -97,7 +97,7 @@ class DialogFeatures(DialogOptions, Step):
         chunk = count_lost(chunk, encoder, chunk.table["target"])
         chunk = count_markers(chunk, encoder, context.flatten(), contiguous(chunk.table["target"]))
         chunk = chunk.counting(tokens_kept=kept, tokens_cut=cut, tokens_padded=0)
-        return chunk.with_table(table).noting(*notices)
+        return chunk.with_table(table).rewritten().noting(*notices)
 
 
 def is_dialog(columns: Collection[str]) -> bool:

@@ -70,7 +70,7 @@ class PairEncoding(Step):
         if self.tokenizer:
             seen = contiguous(chunk.table["cate"].cast(pa.int8()).fill_null(-1))
             columns |= dict(zip(REFERENCE_COLUMNS, (*references, seen), strict=True))
-        return chunk.with_table(with_kept(make_table(columns), kept_in(chunk.table)))
+        return chunk.with_table(with_kept(make_table(columns), kept_in(chunk.table))).rewritten()
 
     def _texts(self, texts: pa.ChunkedArray, ids: pa.ChunkedArray, prefix: str) -> pa.Array:
         """Gives one side's texts, and decodes the ids of the rows that came without text."""

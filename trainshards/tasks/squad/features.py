@@ -101,7 +101,7 @@ class SquadFeatures(SquadOptions, Step):
         if not self.is_training:  # each row then has a copy of its context
             sizes = pc.binary_length(table["context"]).to_numpy()
             batches = (one for big in batches for one in big.by_weight(sizes, _MOST_BYTES_COPIED))
-        yield from chunk.numbering(row_ids).divided(map(piece, batches))
+        yield from chunk.rewritten().numbering(row_ids).divided(map(piece, batches))
 
     def _cut(
         self, table: pa.Table, questions: Ragged, contexts: Contexts

@@ -175,6 +175,8 @@ class _Row(NamedTuple):
 class ChatParser(ConversationReader):
     """Gives a row for each conversation, pair or prompt, with its messages in OpenAI's form."""
 
+    why_filtered = "its answer is labelled as bad"
+
     @property
     def schema(self) -> pa.Schema:
         """Three columns of text. `chunk` adds those for labels and references."""
@@ -221,7 +223,7 @@ class ChatParser(ConversationReader):
         chunk = super().chunk(account, [row[: len(COLUMNS)] for row in rows])
         chunk = count_unused(chunk, [row.unused for row in rows])
         chunk = chunk.grouped_by(row.first_question for row in rows)
-        chunk = chunk.reporting(_BAD_ANSWERS, account.filtered)
+        chunk = chunk.reporting(_BAD_ANSWERS, len(account.dropped))
         added = {}
         if self.task == "kto":
             added[LABEL] = pa.array([row.label for row in rows], pa.bool_())

@@ -1,0 +1,152 @@
+"""Takes the rows' origins through the sink, and writes their side files.
+
+They are staged as columns beside the rows, so they follow any shuffle. The worker that writes a
+shard of the output's first format takes those columns off, and writes that shard's side file. So
+nothing is read twice, and no process holds more than the rows that it is working on.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainshards.catalog.manifest import origin_of
+from trainshards.core.arrays import Array, Ragged, contiguous, narrowed
+from trainshards.core.chunk import Chunk
+from trainshards.core.columns import RAGGED, auxiliary, columns_of, concatenated, make_table
+from trainshards.core.origins import (
+    FILE,
+    NO_SPAN,
+    POSITION,
+    ROW_END,
+    STOP,
+    SourceFile,
+)
+from trainshards.core.sequences import ids_among, token_counts
+from trainshards.sink.lines import LinesBefore
+from trainshards.sink.target import Target
+
+_NUMBERS = auxiliary("origin_numbers", "int64", RAGGED)  # from POSITION to OFFSET, for each entry
+_FILES = auxiliary("origin_files", "bytes", RAGGED)  # empty where it is that of the entry before
+_IDS = auxiliary("origin_ids", "bytes", RAGGED)
+STAGED_NAMES = (_NUMBERS.name, _FILES.name, _IDS.name)
+
+_GROUP_LINES = 2**14  # about so many are unpacked to read one row's origins
+_SCHEMA = pa.schema(
+    {
+        "row": pa.int64(),
+        "source": pa.dictionary(pa.int32(), pa.binary()),
+        "unit": pa.dictionary(pa.int32(), pa.string()),
+        "position": pa.int64(),
+        "id": pa.string(),
+        "start": pa.int64(),
+        "stop": pa.int64(),
+        "offset": pa.int64(),
+    }
+)
+
+
+def staged_origins(target: Target, chunk: Chunk) -> pa.Table:
+    """Makes the columns that are staged beside a chunk's rows. The chunk must have some."""
+    origins = chunk.places.row_origins()
+    numbers, rows = origins.numbers.copy(), origins.rows
+    is_open = numbers[:, STOP] == ROW_END
+    if (ids := ids_among(columns_of(chunk.table))) is None:
+        numbers[:, STOP] = ROW_END
+    elif is_open.any():
+        tokens = token_counts(chunk.table, origin_of(target.identity)[1].get("eod_id"))
+        lengths = np.clip(tokens, 0, Ragged.from_arrow(chunk.table[ids.name]).lengths)
+        numbers[is_open, STOP] = lengths[rows[is_open]]
+    is_repeat = (np.diff(numbers[:, FILE], prepend=-1) == 0) & (np.diff(rows, prepend=-1) == 0)
+    files = pa.concat_arrays([origins.files, pa.array([b""], pa.large_binary())])
+    files = files.take(np.where(is_repeat, len(files) - 1, numbers[:, FILE]))
+    bounds = pa.array(origins.bounds, pa.int32())
+    arrays = {
+        _NUMBERS: Ragged(narrowed(numbers[:, POSITION:].ravel()), 4 * origins.bounds).to_arrow(),
+        _FILES: pa.ListArray.from_arrays(bounds, files.cast(pa.binary())),
+        _IDS: pa.ListArray.from_arrays(bounds, origins.ids.cast(pa.binary())),
+    }
+    return make_table(arrays)
+
+
+def writing_origins(
+    tables: Iterable[pa.Table], path: Path, lines_before: LinesBefore
+) -> Iterator[pa.Table]:
+    """Passes a shard's rows on without their origins, which it writes to `path`.
+
+    The row groups end where they do however the rows come, so the bytes depend on the rows alone.
+    """
+    import pyarrow.parquet as pq
+
+    with (
+        open(path, "wb") as file,
+        pq.ParquetWriter(
+            file,
+            _SCHEMA,
+            compression="zstd",
+            use_dictionary=["source", "unit"],
+            column_encoding=dict.fromkeys(("row", "position"), "DELTA_BINARY_PACKED")
+            | dict.fromkeys(("start", "stop", "offset"), "BYTE_STREAM_SPLIT"),
+            write_statistics=["row"],
+            store_schema=False,
+        ) as writer,
+    ):
+        first, waiting = 0, list[pa.Table]()
+
+        def write_group() -> None:
+            nonlocal first
+            staged = concatenated(waiting)
+            if (lines := _lines_of(staged, first, lines_before)).num_rows:
+                writer.write_table(lines, row_group_size=lines.num_rows)
+            first += staged.num_rows
+            waiting.clear()
+
+        room = _GROUP_LINES
+        for table in tables:
+            rest = table.select(STAGED_NAMES)
+            sizes = np.maximum(1, pc.list_value_length(rest[_IDS.name]).to_numpy())
+            while rest.num_rows:
+                totals = np.cumsum(sizes[:room])
+                count = min(len(totals), int(np.searchsorted(totals, room)) + 1)
+                waiting.append(rest[:count])
+                rest, sizes, room = rest[count:], sizes[count:], room - int(totals[count - 1])
+                if room <= 0:
+                    write_group()
+                    room = _GROUP_LINES
+            if waiting:  # a copy, since a slice would keep all the table's tokens in memory
+                waiting[-1] = waiting[-1].take(np.arange(waiting[-1].num_rows))
+            yield table.drop_columns(list(STAGED_NAMES))
+        if waiting:
+            write_group()
+
+
+def _lines_of(staged: pa.Table, first_row: int, lines_before: LinesBefore) -> pa.Table:
+    """Turns the staged columns of some rows into the lines of a side file."""
+    values, bounds = Ragged.from_arrow(staged[_NUMBERS.name])
+    positions, starts, stops, offsets = values.astype(np.int64).reshape(-1, 4).T
+    texts = contiguous(staged[_FILES.name]).flatten()
+    is_named = pc.binary_length(texts).to_numpy() > 0
+    distinct = (texts if is_named.all() else texts.filter(is_named)).dictionary_encode()
+    file_numbers = distinct.indices.to_numpy()[np.cumsum(is_named) - 1]
+    files = list(map(SourceFile.decoded, distinct.dictionary.to_pylist()))
+    shifts = np.array([lines_before.of(file.path, file.start) for file in files], np.int64)
+    paths = pa.array([file.path.encode(errors="surrogatepass") for file in files], pa.binary())
+    ids = contiguous(staged[_IDS.name]).flatten().cast(pa.string())
+    has_no_span = (stops == ROW_END) | (offsets == NO_SPAN)
+    columns = [
+        first_row + np.repeat(np.arange(staged.num_rows), np.diff(bounds) // 4),
+        _repeated(paths, file_numbers),
+        _repeated(pa.array([file.unit for file in files], pa.string()), file_numbers),
+        positions + shifts[file_numbers],
+        pc.if_else(pc.is_in(ids, pa.array(["", "null"])), None, ids),
+        pa.array(starts, mask=has_no_span),
+        pa.array(stops, mask=has_no_span),
+        pa.array(offsets, mask=offsets < 0),
+    ]
+    return pa.table(columns, schema=_SCHEMA)
+
+
+def _repeated(values: pa.Array, indices: Array) -> pa.DictionaryArray:
+    return values.dictionary_encode().take(indices)
