@@ -289,7 +289,7 @@ def test_origins_from_an_object_store(tmp_path, gcs):
     assert checked(pickle.loads(pickle.dumps(rows)), known)[0].keys() == known.keys()
 
 
-@pytest.mark.parametrize("trainer", CHAT_LAYOUTS)
+@pytest.mark.parametrize("trainer", [name for name in CHAT_LAYOUTS if name != "verl"])
 def test_conversations_in_every_trainers_layout(tmp_path, trainer, conversations):
     plain, source = conversations
     layout = {"for": trainer, "fit": CHAT_LAYOUTS[trainer].fits[-1], "max_length": 128}

@@ -24,6 +24,9 @@ for module in pkgutil.walk_packages(trainshards.__path__, "trainshards."):
 
 def ids_in(path, format):
     rows = trainshards.open(path, format=format)
+    if rows.has_origins:
+        assert [rows.origins(n)[0].position - 1 for n in range(len(rows))] == [*range(len(rows))]
+    assert rows.has_origins == bool(rows.manifest)
     batches = trainshards.EvalSampler(rows, batch_size=2)
     return [ids.tolist() for indices in batches for ids in rows[indices]["input_ids"]]
 

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.core.arrays import Array, Ragged, contiguous, offsets_of
+from trainshards.core.arrays import Array, Ragged, contiguous
 from trainshards.core.errors import DamagedFileError
 from trainshards.core.origins import (
     FILE,
@@ -221,7 +221,7 @@ def _unpack(file: OriginFile, folder: Path) -> None:
     with ExitStack() as stack:
         streams = {name: stack.enter_context(open(folder / name, "wb")) for name in _ARRAYS}
         for name in ("bounds", "file_ends", "id_ends"):
-            streams[name].write(offsets_of([]))
+            streams[name].write(bytes(8))  # each starts with 0
         entries = files = 0
         for first in range(0, file.rows, _ROWS_AT_ONCE):
             part = file.read(range(file.rows)[first : first + _ROWS_AT_ONCE])
@@ -234,5 +234,5 @@ def _unpack(file: OriginFile, folder: Path) -> None:
             ):
                 content, offsets = Ragged.from_arrow(array)
                 streams[ends].write(streams[name].tell() + offsets[1:])
-                streams[name].write(content)
+                streams[name].write(content.tobytes())
             entries, files = entries + len(part.numbers), files + len(part.files)

@@ -57,5 +57,7 @@ class RecordAccount:
         places = Places(self._origins, origin_ids, positions, record_ids=ids, split_hashes=hashes)
         accepted = int(places.record_ordinals().max(initial=-1)) + 1
         read = accepted + len(self._rejects) + len(self.dropped)
-        chunk = Chunk(table, places, tuple(self._rejects), Counter[CountKey](records_read=read))
+        chunk = Chunk(
+            table, places, tuple(self._rejects), Counter[CountKey]({"records_read": read})
+        )
         return chunk.dropping(self.dropped) if self.dropped else chunk

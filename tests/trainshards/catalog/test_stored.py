@@ -16,6 +16,7 @@ from trainshards.catalog.outputs import Output
 
 VERSION_1 = Path(__file__).parents[2] / "stored/version-1"
 VERSION_2 = VERSION_1.with_name("version-2")
+VERSION_3 = VERSION_1.with_name("version-3")
 IDS = [[1, 200, 40_000], [70_000], [0, 5]]
 MIXED = [
     {"ids": [1, -300], "weights": [0.5], "label": 3, "name": "é中"},
@@ -47,6 +48,7 @@ def test_rows_of_several_kinds(format):
     [
         *(VERSION_1 / name for name in ("ids", "mixed")),
         *(VERSION_2 / name for name in ("ids", "appended", "chat", "mixture", "blocks", "olmo")),
+        VERSION_3 / "origins",
     ],
     ids=lambda folder: f"{folder.parent.name}/{folder.name}",
 )
@@ -94,6 +96,32 @@ def test_an_output_of_version_2_takes_another_part(tmp_path):
     run("lm_corpus", input=source, output=output, append=True, **flags)
     added = {"input_ids": [7, 6, 5, 3, 3], "seq_lengths": [4]}
     assert listed(trainshards.open(output)) == [*PACKED, added]
+    assert not trainshards.open(output).has_origins
+    assert faults_of(Output(output, read_manifest(output)), None) == []
+
+
+@pytest.mark.parametrize("folder", [VERSION_1 / "ids", VERSION_2 / "appended"])
+def test_outputs_without_origins_say_so_and_are_the_origins_of_later_ones(tmp_path, folder):
+    rows = trainshards.open(folder)
+    assert not rows.has_origins
+    with pytest.raises(trainshards.JobError, match="has no origins, since an earlier release"):
+        trainshards.mix({rows: 1}).origins(0)
+    run("mix", input=folder, weights=1, output=tmp_path)
+    mixed = trainshards.open(tmp_path)
+    for index, row in enumerate(mixed):
+        (origin,) = mixed.origins(index)
+        assert origin.source == str(folder)
+        assert listed([rows[origin.position - 1]]) == listed([row])
+
+
+def test_origins_and_filtered_records():
+    rows, first = trainshards.open(VERSION_3 / "origins"), "/srv/first.jsonl"
+    assert [row["input_ids"] for row in listed(rows)] == [[1, 2, 0, 3], [4, 5, 0, 0], [6, 0, 0, 0]]
+    assert [rows.origins(index) for index in range(3)] == [
+        [(first, "line", 1, "a", range(3), 0), (first, "line", 3, 7, range(3, 4), 0)],
+        [(first, "line", 3, 7, range(3), 1)],
+        [("/srv/second.jsonl", "line", 1, None, range(2), 0)],
+    ]
 
 
 def test_a_trainers_layout():
