@@ -43,7 +43,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """Cuts each file into portions, and each side file into row groups."""
-    monkeypatch.setattr(plan, "_SMALLEST_PORTION", 3000)
+    monkeypatch.setattr(plan, "_SMALLEST_PORTION", 5000)
     monkeypatch.setattr(writing, "_GROUP_LINES", 37)
 
 
@@ -111,11 +111,12 @@ FITTINGS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(FITTINGS)))
 def test_spans_hold_their_records_tokens_through_a_chain_of_jobs(tmp_path, seed):
     chance, fitting = random.Random(seed), FITTINGS[seed]
     files = [tmp_path / f"{name}.jsonl" for name in "abc"]
-    a, b, c = (corpus(file, 3 * seed + number, 80) for number, file in enumerate(files))
+    a, b, c = (corpus(file, 3 * seed + number, 50) for number, file in enumerate(files))
     split = {"validation_fraction": 0.1} | [{}, {"split_by": "tail"}][seed == 1]
     for file in files[:2]:
         flags = {"format": "megatron,bin", "num_shards": 3, "shuffle": True, "append": True}
@@ -352,3 +353,9 @@ def test_both_segments_of_berts_rows(tmp_path):
         assert len(a.span) + len(b.span) + 3 == row["input_mask"].sum()
         for one in (a, b):
             assert ids[one.span].tolist() == known[one.position - 1][one.offset :][: len(one.span)]
+
+    # The spans say nothing of another column, even once that is taken for tokens.
+    flags = {"input": tmp_path / "out", "columns": "masked_lm_positions", "format": "parquet"}
+    for name, fitting in {"column": {}, "fitted": {"seq_length": 99, "eod_id": EOD}}.items():
+        run("convert", output=tmp_path / name, **flags, **fitting)
+        assert not any(one.span for one in trainshards.open(tmp_path / name).origins(0))

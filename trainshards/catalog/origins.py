@@ -67,22 +67,20 @@ class OriginFile:
     rows: int
 
     def groups(
-        self, rows: range | None = None, columns: Sequence[str] | None = None
+        self, rows: range | None = None, columns: tuple[str, ...] | None = None
     ) -> Iterator[pa.Table]:
         """Yields the row groups with the lines of these rows, or all of them."""
-        import pyarrow.parquet as pq
-
         try:
             (path,) = local_paths([self._found])
-            footer, firsts = _checked_footer(self, path, stamp_of(path))
+            checked = _checked(self, path, stamp_of(path))
         except FileNotFoundError:
             raise DamagedFileError.at(str(self.location), "it is missing") from None
         rows = range(self.rows) if rows is None else rows
-        first, stop = np.searchsorted(firsts, [rows.start + 1, rows.stop]).tolist()
-        with arrow_errors_as_damage(str(self.location)), open(path, "rb") as stream:
-            file = pq.ParquetFile(stream, metadata=footer, read_dictionary=["source", "unit"])
-            for group in range(max(0, first - 1), stop):
-                yield file.read_row_group(group, columns, use_threads=False)
+        first, stop = np.searchsorted(checked.first_rows, [rows.start + 1, rows.stop]).tolist()
+        for group in range(max(0, first - 1), stop):
+            with arrow_errors_as_damage(str(self.location)):
+                table = _row_group(checked, group, columns)
+            yield table
 
     def read(self, rows: range) -> RowOrigins:
         """Reads the origins of a range of its rows."""
@@ -139,14 +137,14 @@ def as_objects(origins: RowOrigins) -> list[Origin]:
 
 def sources_in(file: OriginFile) -> Iterator[str]:
     """Yields the input files that a side file names. Some may come several times."""
-    for table in file.groups(columns=["source"]):
+    for table in file.groups(columns=("source",)):
         yield from map(_path_of, contiguous(table["source"]).dictionary.to_pylist())
 
 
 def rows_from(file: OriginFile, source: str, position: int | None) -> Array:
     """Finds the rows of a side file that hold a record. Without a position, any of its file's."""
     found = [np.empty(0, np.int64)]
-    for table in file.groups(columns=["row", "source", "position"]):
+    for table in file.groups(columns=("row", "source", "position")):
         sources = contiguous(table["source"])
         number = sources.dictionary.index(source.encode(errors="surrogatepass")).as_py()
         is_wanted = sources.indices.to_numpy() == number
@@ -156,9 +154,18 @@ def rows_from(file: OriginFile, source: str, position: int | None) -> Array:
     return np.unique(np.concatenate(found))
 
 
-@functools.lru_cache(64)
-def _checked_footer(file: OriginFile, path: Path, stamp: Stamp | None) -> tuple[Any, Array]:
-    """Checks a file once for each `stamp`. Gives its footer, and the first row in each group."""
+@dataclass(frozen=True, eq=False)
+class _CheckedFile:
+    """A local side file that has its checksum, with the first row in each of its row groups."""
+
+    path: Path
+    footer: Any
+    first_rows: Array
+
+
+@functools.lru_cache(1024)
+def _checked(file: OriginFile, path: Path, stamp: Stamp | None) -> _CheckedFile:
+    """Checks a file and reads its footer, once for each `stamp` that it has."""
     import pyarrow.parquet as pq
 
     if stamp is None:
@@ -168,7 +175,18 @@ def _checked_footer(file: OriginFile, path: Path, stamp: Stamp | None) -> tuple[
     with arrow_errors_as_damage(str(file.location)), open(path, "rb") as stream:
         footer = pq.read_metadata(stream)
     groups = map(footer.row_group, range(footer.num_row_groups))
-    return footer, np.array([group.column(0).statistics.min for group in groups], np.int64)
+    first_rows = np.array([group.column(0).statistics.min for group in groups], np.int64)
+    return _CheckedFile(path, footer, first_rows)
+
+
+@functools.lru_cache(4)
+def _row_group(file: _CheckedFile, group: int, columns: tuple[str, ...] | None) -> pa.Table:
+    """Unpacks a row group. The last few are kept, since neighbouring rows are often read next."""
+    import pyarrow.parquet as pq
+
+    with open(file.path, "rb") as stream:
+        opened = pq.ParquetFile(stream, metadata=file.footer, read_dictionary=["source", "unit"])
+        return opened.read_row_group(group, columns, use_threads=False)
 
 
 def _within(table: pa.Table, rows: range) -> pa.Table:

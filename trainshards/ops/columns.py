@@ -12,6 +12,7 @@ from trainshards.core.columns import (
     LABELS,
     PLAIN,
     ROLES,
+    TOKENS,
     auxiliary_names,
     columns_of,
     find_column,
@@ -20,6 +21,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import UsageError, require_at_least
 from trainshards.ops.alignment import require_paddable
+from trainshards.ops.origins import taken_for_tokens
 from trainshards.ops.step import Step
 
 
@@ -56,6 +58,8 @@ class Redeclaration(Step):
         if self.aligned_with is not None:
             require_paddable(column)
             require_paddable(find_column(chunk.table, self.aligned_with))
+        if self.role == TOKENS:
+            chunk = taken_for_tokens(chunk, self.column)
         old = column.bare if self.role == PLAIN else column
         pad = old.pad if self.pad is None else self.pad
         if self.role == LABELS and old.role != LABELS and self.pad is None:

@@ -30,6 +30,7 @@ from trainshards.inputs.records.parser import reject_bad_ids
 from trainshards.ops.alignment import aligned_columns, noting_left_out, reject_misaligned, with_eods
 from trainshards.ops.earlier_fit import PIECES_ENDED, EarlierFit
 from trainshards.ops.options import FitOptions
+from trainshards.ops.origins import taken_for_tokens
 from trainshards.ops.pack import concatenated, packed
 from trainshards.ops.pad import padded_column
 from trainshards.ops.step import Step
@@ -75,7 +76,7 @@ class Fit(FitOptions, Step):
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Rejects records with bad ids or masks, and yields the rows in chunks of bounded size."""
         name = self.column or ids_column(chunk.table).name
-        chunk = self._checked(chunk, name)
+        chunk = self._checked(taken_for_tokens(chunk, name), name)
         if not chunk.table.num_rows:
             yield chunk
             return

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, holds_null
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import columns_of
+from trainshards.core.columns import TOKENS, columns_of, find_column
 from trainshards.core.origins import ROW_END
 from trainshards.core.sequences import ids_among
 
@@ -38,6 +38,15 @@ def compared_with(chunk: Chunk, before: pa.Table, made_from: Array | None = None
         every, np.zeros_like(every), np.where(is_new | is_as_long, ROW_END, shared)
     )
     return replace(chunk, places=replace(chunk.places, sequences=origins))
+
+
+def taken_for_tokens(chunk: Chunk, name: str) -> Chunk:
+    """Corrects a chunk's origins, before a step treats this column as the rows' tokens.
+
+    Unless it has that role already, any spans so far are those of another column.
+    """
+    is_other = find_column(chunk.table, name).role != TOKENS
+    return chunk.rewritten() if is_other and chunk.places.sequences else chunk
 
 
 def _tokens_in(table: pa.Table) -> Ragged | None:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from trainshards.catalog.manifest import origin_of
 from trainshards.core.arrays import Array, Ragged, contiguous, narrowed
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import RAGGED, auxiliary, columns_of, concatenated, make_table
+from trainshards.core.columns import RAGGED, TOKENS, auxiliary, columns_of, concatenated, make_table
 from trainshards.core.origins import (
     FILE,
     NO_SPAN,
@@ -53,7 +53,8 @@ def staged_origins(target: Target, chunk: Chunk) -> pa.Table:
     origins = chunk.places.row_origins()
     numbers, rows = origins.numbers.copy(), origins.rows
     is_open = numbers[:, STOP] == ROW_END
-    if (ids := ids_among(columns_of(chunk.table))) is None:
+    ids = ids_among(columns_of(chunk.table))
+    if ids is None or ids.role != TOKENS:
         numbers[:, STOP] = ROW_END
     elif is_open.any():
         tokens = token_counts(chunk.table, origin_of(target.identity)[1].get("eod_id"))
