@@ -358,4 +358,4 @@ def test_both_segments_of_berts_rows(tmp_path):
     flags = {"input": tmp_path / "out", "columns": "masked_lm_positions", "format": "parquet"}
     for name, fitting in {"column": {}, "fitted": {"seq_length": 99, "eod_id": EOD}}.items():
         run("convert", output=tmp_path / name, **flags, **fitting)
-        assert not any(one.span for one in trainshards.open(tmp_path / name).origins(0))
+        assert {one.span for one in trainshards.open(tmp_path / name).origins(0)} == {None}

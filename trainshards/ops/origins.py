@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, holds_null
 from trainshards.core.chunk import Chunk
@@ -45,8 +46,12 @@ def taken_for_tokens(chunk: Chunk, name: str) -> Chunk:
 
     Unless it has that role already, any spans so far are those of another column.
     """
-    is_other = find_column(chunk.table, name).role != TOKENS
-    return chunk.rewritten() if is_other and chunk.places.sequences else chunk
+    column, origins = find_column(chunk.table, name), chunk.places.sequences
+    if column.role == TOKENS or not column.shape or origins is None:
+        return chunk
+    lengths = pc.list_value_length(chunk.table[name]).fill_null(0).to_numpy()
+    origins = origins.rewritten(np.ones(len(lengths), bool), lengths)
+    return replace(chunk, places=replace(chunk.places, sequences=origins))
 
 
 def _tokens_in(table: pa.Table) -> Ragged | None:

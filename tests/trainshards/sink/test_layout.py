@@ -39,6 +39,7 @@ def test_the_manifest_accounts_for_every_record_token_and_file(tmp_path):
     assert_manifest_describes(out)
     assert list(contents_of(out)) == [
         "manifest.json",
+        "origins/train-00000.origins",
         "rejects.jsonl",
         "train/part-00000-of-00001.mindrecord",
         "train/part-00000-of-00001.mindrecord.db",
