@@ -1,5 +1,7 @@
 """A small input for each job, with enough ballast to be cut into several portions."""
 
+import pyarrow.parquet as pq
+
 from tests.support.chats import template_file
 from tests.support.corpora import corpus
 from tests.support.examples import write_by_hand
@@ -65,7 +67,15 @@ def flags_for(job, folder, ballast=0):
 
 
 def assert_same_shards(one, other):
-    """The manifests name different inputs."""
-    for key in ("shards", "files", "counts", "schema"):
+    """The manifests and the origins name different inputs."""
+    for key in ("shards", "origins", "counts", "schema"):
         assert manifest_of(one)[key] == manifest_of(other)[key]
-    assert contents_of(one) | {"manifest.json": b""} == contents_of(other) | {"manifest.json": b""}
+    assert _without_paths(one) == _without_paths(other)
+
+
+def _without_paths(folder):
+    origins = {
+        f"origins/{path.name}": pq.read_table(path).drop_columns("source").to_pylist()
+        for path in folder.glob("origins/*")
+    }
+    return contents_of(folder) | origins | {"manifest.json": b""}
