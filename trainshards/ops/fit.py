@@ -30,6 +30,7 @@ from trainshards.inputs.records.parser import reject_bad_ids
 from trainshards.ops.alignment import aligned_columns, noting_left_out, reject_misaligned, with_eods
 from trainshards.ops.earlier_fit import PIECES_ENDED, EarlierFit
 from trainshards.ops.options import FitOptions
+from trainshards.ops.origins import taken_for_tokens
 from trainshards.ops.pack import concatenated, packed
 from trainshards.ops.pad import padded_column
 from trainshards.ops.step import Step
@@ -75,7 +76,7 @@ class Fit(FitOptions, Step):
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Rejects records with bad ids or masks, and yields the rows in chunks of bounded size."""
         name = self.column or ids_column(chunk.table).name
-        chunk = self._checked(chunk, name)
+        chunk = self._checked(taken_for_tokens(chunk, name), name)
         if not chunk.table.num_rows:
             yield chunk
             return
@@ -87,11 +88,13 @@ class Fit(FitOptions, Step):
             chunk = replace(chunk, places=replace(chunk.places, are_whole=False))
         rows, starts, lengths = self._windows(Ragged.from_arrow(chunk.table[name]).lengths)
         chunk, table = self._counted(chunk, lengths, tokens), chunk.table.combine_chunks()
+        chunk = replace(chunk, places=chunk.places.cut(rows, starts, lengths))
         # Windows and padding can make a chunk many times larger, so it goes on in pieces.
         step = len(rows) if self.fit == "none" else max(1, _TOKENS_PER_PIECE // self.length)
         spans = (slice(first, first + step) for first in range(0, len(rows), step))
+        every = np.arange(len(rows))
         yield from chunk.divided(
-            (self._table(table, name, rows[span], starts[span], lengths[span]), rows[span])
+            (self._table(table, name, rows[span], starts[span], lengths[span]), every[span])
             for span in spans
         )
 
