@@ -27,7 +27,10 @@ setup(
         "cython>=3.1",  # kernels/loops.py imports it where it could not be compiled
         "fastokens>=0.3.5",
         "filelock>=4.7",
+        "fsspec>=2023.12",
         "gigatoken>=0.10,<0.11",  # backends.py calls its Rust module
+        "httpx2",  # the errors of huggingface_hub's connections
+        "huggingface_hub>=2.4,<3",
         "jinja2>=3.1.6",  # earlier ones have known ways out of the sandbox
         "orjson>=3.10",
         "sentencepiece<0.2.3",  # later ones need protobuf 7 to read a model, and Beam holds 6
@@ -39,12 +42,14 @@ setup(
         "numpy>=1.26",
         "protobuf>=4.22",
         "pyarrow>=20",
+        "pyyaml>=6",
         "rich>=13",
+        "tenacity>=9",
         "wheel>=0.48",
     ],
     extras_require={
-        "gcp": [BEAM.format("[gcp]"), "tenacity>=9"],
-        "aws": [BEAM.format("[aws]"), "tenacity>=9"],
+        "gcp": [BEAM.format("[gcp]")],
+        "aws": [BEAM.format("[aws]")],
         "dask": [BEAM.format("[dask]")],
         "mindspore": ["mindspore>=2.7,<2.10"],
         "tensorflow": ["tensorflow>=2.16"],

@@ -29,7 +29,7 @@ from trainshards.ops.options import (
 )
 from trainshards.sink.options import Permissions, ShardOptions, format_option
 from trainshards.storage.listing import as_patterns, is_within
-from trainshards.storage.locations import locate
+from trainshards.storage.locations import locate, require_writable
 from trainshards.tasks.bert.options import BertOptions
 from trainshards.tasks.chat.options import (
     ChatInputOptions,
@@ -84,7 +84,7 @@ __all__ = [
 
 def input_option(what: str, default: Any = MISSING) -> Any:
     """Declares `input`, whose help differs by job."""
-    meaning = f"{what}; files, folders or globs, on this machine, gs:// or s3://"
+    meaning = f"{what}; files, folders or globs, on this machine, gs://, s3:// or hf://datasets/"
     return option(default, meaning, metavar="PATH", effect="unrecorded")
 
 
@@ -137,6 +137,7 @@ class JobOptions(ShardOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_writable(self.output)
         if self.validation_fraction == 1:
             raise UsageError("`validation_fraction=1` leaves nothing to train on")
         if self.split_by == "tail" and not self.splits_tails:
@@ -218,6 +219,7 @@ class NewVocabOption(JobOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_writable(self.new_vocab_path or "")
         if self.new_vocab_path and is_within(*as_patterns([self.new_vocab_path, self.output])):
             raise UsageError("`new_vocab_path` lies in `output`, which has the tokenizer already")
 

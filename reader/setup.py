@@ -32,6 +32,7 @@ setup(
     extras_require={
         "gcp": ["google-cloud-storage>=2.18", "tenacity>=9"],
         "aws": ["boto3>=1.36", "tenacity>=9"],
+        "hub": ["fsspec>=2023.12", "httpx2", "huggingface_hub>=2.4,<3", "pyyaml>=6", "tenacity>=9"],
         "mindspore": ["mindspore>=2.7,<2.10"],
         "tensorflow": ["tensorflow>=2.16"],
         "torch": ["torch>=2.1"],

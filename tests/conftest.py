@@ -76,6 +76,25 @@ def seaweed(tmp_path_factory):
 
 
 @pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The stand-in that hf:// paths go to, with no token. Tokenizers do not go there."""
+    from tests.support.hub import stand_in
+    from trainshards.storage import locations
+    from trainshards.storage.hub import Hub
+
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no-token"))
+    monkeypatch.setattr("trainshards.storage.retries.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("trainshards.storage.hub._folders", {})  # a port may come again
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))  # where copies are kept
+    with stand_in() as server:
+        monkeypatch.setitem(locations._configured, "hf", Hub(server.endpoint))
+        yield server
+
+
+@pytest.fixture
 def many_portions(monkeypatch):
     """Has even a small file cut into several."""
     monkeypatch.setattr("trainshards.inputs.plan._SMALLEST_PORTION", 500)

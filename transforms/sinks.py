@@ -9,7 +9,7 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.options import options_from
 from trainshards.formats import formats_named
 from trainshards.sink.options import Permissions, ShardOptions
-from trainshards.storage.locations import PathLike, locate
+from trainshards.storage.locations import PathLike, locate, require_writable
 from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.graph import DescribedTransform, settings_of
 from transforms.sink_node import SinkNode
@@ -77,6 +77,7 @@ class WriteToShards(DescribedTransform):
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        require_writable(output)
         self.output, self.formats = locate(output), formats_named(formats, megatron_dtype)
         self.shards = ShardOptions(
             format=[format.name for format in self.formats],

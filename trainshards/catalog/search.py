@@ -1,6 +1,7 @@
 """Finds a job's input: the files that the user means, and never a part of them for the whole."""
 
 import functools
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -9,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainshards import storage
+from trainshards.catalog.hub_choices import leave_out_scripts, require_one_choice
 from trainshards.catalog.manifest import WORK_FOLDER, read_manifest
 from trainshards.catalog.outputs import output_around
 from trainshards.core.display import one_line
@@ -43,10 +45,12 @@ def find_input(
     """Lists the files, and raises JobError for unfinished work and for Git LFS pointers.
 
     Where a folder or a glob gives both data and outputs of ours, the outputs are left out, since
-    they were most likely made from that data.
+    they were most likely made from that data. On the hub, it must give one split of one
+    configuration, unless it gives an output of ours, which knows its own splits.
     """
     listing = list_files(patterns, exclude, globs)
     _refuse_others_work(listing)
+    leave_out_scripts(listing)
     is_output = functools.cache(_is_output)
     outputs: dict[str, dict[Location, list[str]]] = defaultdict(lambda: defaultdict(list))
     others = defaultdict(list)
@@ -58,6 +62,7 @@ def find_input(
             outputs[pattern][owner].append(file.path)
         else:
             others[pattern].append(file)
+    require_one_choice(listing, itertools.chain(*others.values()))
     for path in listing.skipped[HIDDEN]:  # an output that has no shard yet shows only there
         above, mark, _ = f"{path}/".partition(f"/{WORK_FOLDER}/")
         if mark and is_output(locate(above)):

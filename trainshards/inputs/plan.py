@@ -15,6 +15,7 @@ import numpy as np
 
 from trainshards.catalog.foreign import is_shard
 from trainshards.catalog.gaps import check_numbers
+from trainshards.catalog.hub_choices import require_one_choice
 from trainshards.catalog.outputs import keep_shards, shards_among
 from trainshards.catalog.search import find_input
 from trainshards.catalog.shard import StoredShard, check_file
@@ -233,6 +234,9 @@ class Source(ABC):
         """Lists the files that it may read. In an output of ours, those are one format's shards."""
         listing = find_input(self.patterns, exclude, self.is_data, self.globs)
         keep_shards(listing, self.formats)
+        require_one_choice(
+            listing, listing.files
+        )  # read as records, an output's splits would merge
         return listing
 
     def is_data(self, file: InputFile) -> bool:

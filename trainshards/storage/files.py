@@ -18,6 +18,7 @@ from typing import BinaryIO, NamedTuple, TypeVar
 from trainshards import storage
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.storage.hub import HubPath
 from trainshards.storage.locations import Location
 from trainshards.storage.private import private_folder
 
@@ -35,7 +36,7 @@ class InputFile:
     """A file or an object, with the facts that show whether it has changed since.
 
     Attributes:
-        version: The modification time, ETag or generation.
+        version: The modification time, ETag or generation, or on the hub the content's hash.
         named: Whether the user named it, so that it was not merely found in a folder.
         stamp: A local file's ctime and inode. Unlike the modification time, no copy keeps them.
     """
@@ -85,6 +86,8 @@ class InputFile:
 
     def check_unchanged(self) -> None:
         """Stops the job if the file is no longer the planned one."""
+        if isinstance(self.location, HubPath):  # a commit never changes
+            return
         now = InputFile.at(self.location)
         # Machines that share a file agree on its ctime, but not always on its inode.
         is_swapped = self.stamp and now.changed_at != self.changed_at

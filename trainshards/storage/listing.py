@@ -17,6 +17,7 @@ from typing import NamedTuple
 from trainshards.core.display import UNPRINTABLE, as_size, one_line
 from trainshards.core.errors import JobError, UsageError
 from trainshards.storage.files import InputFile, for_each_file
+from trainshards.storage.hub import HubPath
 from trainshards.storage.locations import PathLike, locate
 from trainshards.storage.objects import ObjectPath
 from trainshards.storage.signatures import COMPRESSIONS
@@ -52,7 +53,7 @@ _ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.\w+)?)$")
 _POINTER_START = b"version https://git-lfs.github.com/spec/"
 _POINTER_SIZES = range(120, 200)  # three lines, of which only the size varies in length
 _NAMES_SHOWN = 5
-_MEDIA = re.compile(r"\.(png|jpe?g|gif|webp|ico|psd|mp[34]|wav|flac|ogg|mov|[ot]tf|woff2?)$", re.I)
+MEDIA = re.compile(r"\.(png|jpe?g|gif|webp|ico|psd|mp[34]|wav|flac|ogg|mov|[ot]tf|woff2?)$", re.I)
 
 
 class Globs(NamedTuple):
@@ -211,9 +212,13 @@ class Listing:
 
 
 def as_patterns(paths: Paths) -> list[str]:
-    """One path or several, as a list of absolute paths and URLs that is never empty."""
+    """One path or several, as a list of absolute paths and URLs that is never empty.
+
+    A path on the hub gains the commit that its branch stands at now.
+    """
+    commits: dict[str, str] = {}
     several = [paths] if isinstance(paths, str | os.PathLike) else paths
-    patterns = [str(locate(path)) for path in several]
+    patterns = [str(locate(path, commits)) for path in several]
     if not patterns:
         raise UsageError("no input path was given")
     return patterns
@@ -285,7 +290,10 @@ def _visit(path: str, pattern: str, outputs: set[str], seen: set[str], listing: 
 def _list_objects(pattern: ObjectPath, exclude: Sequence[str], listing: Listing) -> None:
     """Adds the objects that match to the listing, by the rules that `_visit` applies on a disk."""
     if not (found := matching_objects(pattern)):
-        raise JobError(f"No file matches {pattern}.")
+        advice = ""
+        if isinstance(pattern, HubPath) and pattern.key:
+            advice = f"\nPaths name files, and not splits. To see the choices, give {pattern.root}."
+        raise JobError(f"No file matches {pattern}.{advice}")
     seen = {file.path for file in listing.files}
     for file, is_hidden in sorted(found, key=lambda match: natural_key(match[0].path)):
         if _folder_around(file.path, exclude):
@@ -357,6 +365,6 @@ def refuse_pointers(listing: Listing) -> None:
     """
     small = [file for file in listing.files if file.size in _POINTER_SIZES]
     pointers = list(itertools.compress(small, for_each_file(is_pointer, small)))
-    if needed := [file.path for file in pointers if file.named or not _MEDIA.search(file.name)]:
+    if needed := [file.path for file in pointers if file.named or not MEDIA.search(file.name)]:
         raise pointers_error(needed)
     listing.leave_out({file.path for file in pointers}, "media that `git lfs pull` has not fetched")

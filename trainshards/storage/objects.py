@@ -19,6 +19,7 @@ from trainshards.core.errors import JobError
 from trainshards.storage.retries import cause_of, with_retries
 
 R = TypeVar("R")
+P = TypeVar("P", bound="ObjectPath")
 
 # 416 answers a range beyond the end, so the object that was listed is gone.
 _ERRNOS = {404: errno.ENOENT, 416: errno.ENOENT, 412: errno.EEXIST}
@@ -57,6 +58,10 @@ class Store(ABC):
     @abstractmethod
     def is_transient(self, error: BaseException) -> bool:
         """Whether the request that raised this error is worth another try."""
+
+    def pause_asked(self, error: BaseException) -> float:
+        """The seconds that the store asked us to wait with this error, or 0."""
+        return 0
 
     def endpoint_advice(self) -> str:
         """What to check if the requests may be going to the wrong place. It can be empty."""
@@ -114,7 +119,7 @@ class ObjectPath:
     def __str__(self) -> str:
         return f"{self._bucket_url}/{self.key}".removesuffix("/")
 
-    def __truediv__(self, name: str | os.PathLike[str]) -> "ObjectPath":
+    def __truediv__(self: P, name: str | os.PathLike[str]) -> P:
         return replace(self, key=self._prefix + os.fspath(name))
 
     @property
@@ -123,7 +128,7 @@ class ObjectPath:
         return posixpath.basename(self.key)
 
     @property
-    def parent(self) -> "ObjectPath":
+    def parent(self: P) -> P:
         """The folder above. A bucket is its own parent."""
         return replace(self, key=posixpath.dirname(self.key))
 
@@ -225,7 +230,11 @@ class ObjectPath:
 
         try:
             return with_retries(
-                attempt, store.is_transient, lambda: store in _answered, self._bucket_url
+                attempt,
+                store.is_transient,
+                lambda: store in _answered,
+                self._bucket_url,
+                store.pause_asked,
             )
         except ImportError as error:
             install = f'pip install "beam-jobs[{store.extra}]"'

@@ -46,15 +46,20 @@ def with_retries(
     is_transient: Callable[[BaseException], bool],
     has_answered: Callable[[], bool],
     bucket: str,
+    pause_asked: Callable[[BaseException], float] = lambda _: 0,
 ) -> R:
     """Calls `request` until it succeeds, and else raises its last error. Logs a long wait.
 
-    It waits for minutes only if the store `has_answered` this request or an earlier one.
+    It waits for minutes only if the store `has_answered` this request or an earlier one. A pause
+    is longer by the seconds that the store has asked for with its error.
     """
     import tenacity  # it comes with the stores' clients, and local files do not need it
 
     given_up, being_handled = _given_up.get() or threading.Event(), sys.exc_info()[1]
     backoff = tenacity.wait_exponential(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
+
+    def asked(state: Any) -> float:
+        return min(pause_asked(state.outcome.exception()), PATIENCE_SECONDS)
 
     def is_over(state: Any) -> bool:
         if not has_answered():
@@ -67,14 +72,15 @@ def with_retries(
         if not isinstance(being_handled, Exception | GeneratorExit | None):
             raise being_handled
         now = time.monotonic()
-        if state.seconds_since_start >= _QUIET_SECONDS and now >= _next_notices.get(bucket, now):
+        is_long = state.seconds_since_start + asked(state) >= _QUIET_SECONDS
+        if is_long and now >= _next_notices.get(bucket, now):
             _next_notices[bucket] = now + _NOTICE_SECONDS
             _LOGGER.warning("Waiting for %s: %s", bucket, cause_of(state.outcome.exception()))
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_transient),
         # tenacity's own jitter would draw from the `random` module, which a trainer has seeded.
-        wait=lambda state: backoff(state) * random.SystemRandom().uniform(0.5, 1),
+        wait=lambda state: asked(state) + backoff(state) * random.SystemRandom().uniform(0.5, 1),
         stop=lambda state: given_up.is_set() or is_over(state),
         sleep=tenacity.sleep_using_event(given_up),
         before_sleep=before_pause,

@@ -10,12 +10,15 @@ from http.client import HTTPConnection
 
 import apache_beam as beam
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from beam_jobs.__main__ import JOBS
 from tests.support import servers
-from tests.support.every_job import flags_for
+from tests.support.every_job import assert_same_shards, flags_for
 from tests.support.held_jobs import assert_lock_outlasts_the_step, wait_until, write_held_job
+from tests.support.hub import files_in
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, run, run_pipeline
 from tests.support.large_jobs import WAYS, treat_as_large
@@ -117,6 +120,25 @@ def test_a_large_job_is_spread_over_the_workers_and_resumes(tmp_path, cluster, m
     )
     assert len(workers["kept"]) == 2 and not workers["staged"]
     assert contents_of(tmp_path / "dask") == contents_of(tmp_path / "local")
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.parquet"])
+def test_workers_read_the_hub_at_the_launchers_endpoint(tmp_path, cluster, hub, name):
+    records = [{"text": os.urandom(10_000).hex()} for _ in range(100)]
+    path = write_jsonl(tmp_path / name, records)
+    if name.endswith(".parquet"):
+        pq.write_table(pa.Table.from_pylist(records), path, row_group_size=10)
+    hub.push("me/set", files_in(path))
+    run("convert", input=path, format="parquet", output=tmp_path / "local")
+    on_dask(
+        cluster(),
+        "convert",
+        input="hf://datasets/me/set",
+        format="parquet",
+        output=tmp_path / "dask",
+    )
+    assert_same_shards(tmp_path / "dask", tmp_path / "local")
+    assert (hub.count("revision"), hub.count("tree")) == (1, 1)
 
 
 def test_the_command_has_a_summary_and_short_errors(tmp_path, cluster):

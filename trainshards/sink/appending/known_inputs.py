@@ -30,6 +30,7 @@ from trainshards.sink.provenance.file_lists import (
 )
 from trainshards.sink.provenance.identity import entry_of
 from trainshards.storage.files import InputFile, for_each_file
+from trainshards.storage.hub import without_commit
 from trainshards.storage.locations import Location, locate
 from trainshards.storage.signatures import COMPRESSED_SUFFIX
 
@@ -53,11 +54,19 @@ class KnownInputs:
             copies = published_list(output, manifest, COPIES, number)
             self._by_path |= {entry["path"]: entry for entry in entries}
             self._copies |= {entry["path"]: entry for entry in copies}
+        self._in_any_commit = {without_commit(one): one for one in (*self._copies, *self._by_path)}
+
+    def _as_listed(self, path: str) -> str:
+        """Gives the path as the output lists it, which on the hub may be in another commit."""
+        if path in self._by_path or path in self._copies:
+            return path
+        return self._in_any_commit.get(without_commit(path), path)
 
     def is_listed(self, file: InputFile) -> bool:
         """Whether the output lists the file at this path, and it has not been touched since."""
-        entry = self._copies.get(file.path) or self._by_path.get(file.path)
-        return entry is not None and entry_of(file).items() <= entry.items()
+        path = self._as_listed(file.path)
+        entry = self._copies.get(path) or self._by_path.get(path)
+        return entry is not None and (entry_of(file) | {"path": path}).items() <= entry.items()
 
     def among(self, found: Found) -> dict[InputFile, str]:
         """Gives the found files that the output holds, each with the path under which it does.
@@ -78,7 +87,8 @@ class KnownInputs:
 
     def _original_of(self, file: InputFile, present: Mapping[str, InputFile]) -> str | None:
         """Gives the path of the old file that has this one's content, if there is one."""
-        entry = self._by_path.get(file.path)
+        listed = self._as_listed(file.path)
+        entry = self._by_path.get(listed)
         if entry:
             if "crc32c" in entry and is_same(file, entry):
                 return file.path
@@ -93,8 +103,8 @@ class KnownInputs:
                 crc = int(_with_crc(old)["crc32c"], 16)
                 if unpacked_digest(file) == (old["bytes"], crc):
                     return path
-        if file.path in self._copies:
-            raise _changed(file, self._copies[file.path])
+        if listed in self._copies:
+            raise _changed(file, self._copies[listed])
         return None
 
     @functools.cached_property
@@ -114,7 +124,7 @@ class KnownInputs:
             if file.path != original and file.name == os.path.basename(original):
                 new_folder, old_folder = _differing_folders(file.path, original)
                 moves[new_folder].add(old_folder)
-        recognized = set(held.values())
+        recognized = set(map(self._as_listed, held.values()))
         for file in new:
             moved_from = [path for path in _paths_before(file, moves) if path not in recognized]
             reason = next(self._doubts(file, moved_from, found.are_documents), None)

@@ -24,6 +24,7 @@ from trainshards.sink.provenance.identity import FILES_LISTED, entry_of, input_c
 from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c
 from trainshards.storage.files import InputFile, for_each_file
+from trainshards.storage.hub import HubPath, without_commit
 from trainshards.storage.locations import Location
 
 INPUTS, COPIES = "inputs", "copies"
@@ -126,7 +127,11 @@ def is_same(file: InputFile, entry: Entry) -> bool:
         return False
     # A modification time proves nothing alone, since `cp -p`, `rsync` and `tar` set it.
     is_in_place = file.path == entry["path"] or bool(file.stamp)
-    if is_in_place and (file.version, file.stamp) == (entry["version"], entry.get("stamp")):
+    is_hash = isinstance(file.location, HubPath)  # which holds at any path, and in any commit
+    if (is_in_place or is_hash) and (file.version, file.stamp) == (
+        entry["version"],
+        entry.get("stamp"),
+    ):
         return True
     if "crc32c" not in entry or start_of(file).sha256 != entry["start_sha256"]:
         return False
@@ -135,6 +140,11 @@ def is_same(file: InputFile, entry: Entry) -> bool:
 
 def change_of_input(entries: Sequence[Entry], files: Sequence[InputFile]) -> str | None:
     """Says how the files differ from an output's input, or None if they only lie elsewhere."""
+    # A file on the hub is compared with the one at its path in the earlier commit.
+    present = {without_commit(file.path): file.path for file in files}
+    entries = [
+        one | {"path": present.get(without_commit(one["path"]), one["path"])} for one in entries
+    ]
     # Names can decide rows, as a file's extension decides its language.
     names = _within_folder([entry["path"] for entry in entries])
     if names != _within_folder([file.path for file in files]):
@@ -148,6 +158,7 @@ def change_of_input(entries: Sequence[Entry], files: Sequence[InputFile]) -> str
 
 
 def _within_folder(paths: list[str]) -> list[str]:
-    """Strips from the paths the folder that they all lie in."""
+    """Strips from the paths the folder that they all lie in, and any commit."""
+    paths = list(map(without_commit, paths))
     folder = os.path.commonprefix(paths).rpartition("/")[0]
     return [path.removeprefix(folder) for path in paths]

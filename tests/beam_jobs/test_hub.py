@@ -1,0 +1,164 @@
+"""Jobs whose input is on the hub."""
+
+import gzip
+import os
+import random
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import trainshards
+from beam_jobs.__main__ import JOBS
+from tests.support.every_job import flags_for
+from tests.support.hub import SIGNATURE, TOKEN, files_in, too_many
+from tests.support.inputs import json_lines
+from tests.support.jobs import command, run
+from tests.support.outputs import contents_of, manifest_of, rejects_of, rows_of
+from tests.support.tokenizers import GPT2
+from trainshards.errors import JobError, UsageError
+from transforms import WriteToParquet
+
+SET = "hf://datasets/me/set"
+
+
+def records(start, count=20, size=50):
+    return [{"text": random.Random(n).randbytes(size).hex()} for n in range(start, start + count)]
+
+
+def as_parquet(rows):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(rows), sink, row_group_size=10)
+    return sink.getvalue().to_pybytes()
+
+
+def as_lines(rows):
+    return json_lines(rows).encode()
+
+
+def as_gzip(rows):
+    return gzip.compress(as_lines(rows))
+
+
+def convert(output, input=SET, **flags):
+    return run("convert", input=input, format="parquet", output=output, **flags)
+
+
+def paths_in(output):
+    parts = manifest_of(output)["parts"]
+    return [file["path"] for part in parts for file in part["input"]["files"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", JOBS)
+def test_each_job_gives_the_local_rows(tmp_path, hub, job):
+    flags = flags_for(job, tmp_path / "in")
+    run(job, **flags, output=tmp_path / "local")
+    pinned = hub.push("me/set", files_in(flags["input"]))
+    run(job, **flags | {"input": f"{SET}/{flags['input'].name}"}, output=tmp_path / "hub")
+    assert manifest_of(tmp_path / "hub")["shards"] == manifest_of(tmp_path / "local")["shards"]
+    assert all(path.startswith(f"{pinned}/") for path in paths_in(tmp_path / "hub"))
+
+
+@pytest.mark.slow
+def test_forked_workers_stream_a_private_set_through_429s(tmp_path, hub):
+    rows = records(0, 300, 5000)
+    files = {
+        "data/train-0.parquet": as_parquet(rows[:200]),
+        "data/train-1.jsonl.gz": as_gzip(rows[200:]),
+    }
+    hub.push("me/set", files | {"data/test.jsonl": as_lines(records(900))}, access="private")
+    hub.spoil = lambda _, answer: too_many() if len(hub.requests) % 9 == 0 else answer
+    environment = os.environ | {"HF_ENDPOINT": hub.endpoint, "HF_TOKEN": TOKEN}
+    flags = {"format": "parquet", "output": tmp_path / "out", "direct_num_workers": 2}
+    paths = [f"{SET}/data/train*.parquet", f"{SET}/data/train*.gz"]
+    ended = command("convert", input=paths, **flags, options={"env": environment})
+    assert rows_of(tmp_path / "out") == rows
+    assert (hub.count("revision"), hub.count("tree")) == (1, 2)
+    assert not any(one.has_token for one in hub.requests if one.kind == "download")
+    written = b"".join([*contents_of(tmp_path / "out").values(), ended.stderr.encode()])
+    assert TOKEN.encode() not in written and SIGNATURE.encode() not in written
+
+
+def test_a_limit_fetches_little_of_a_large_file(tmp_path, hub):
+    content = as_parquet(rows := records(0, 800, 10_000))
+    hub.push("me/set", {"a.parquet": content})
+    convert(tmp_path / "out", limit=5)
+    assert rows_of(tmp_path / "out") == rows[:5] and hub.bytes_sent < len(content) / 2
+
+
+def test_a_branch_that_moves_during_the_run_changes_nothing(tmp_path, hub):
+    pinned = hub.push("me/set", {"a.jsonl": as_lines(records(0))})
+    hub.spoil = lambda _, answer: hub.push("me/set", {"a.jsonl": as_lines(records(50))}) and answer
+    convert(tmp_path / "out")
+    assert rows_of(tmp_path / "out") == records(0)
+    assert paths_in(tmp_path / "out") == [f"{pinned}/a.jsonl"]
+
+
+def test_it_resumes_at_the_same_commit(tmp_path, hub, capsys):
+    files = {"a.jsonl": as_lines(records(0, 60, 20_000)) + b"{broken\n" * 9}
+    pinned, out = hub.push("me/set", files), tmp_path / "out"
+    with pytest.raises(JobError, match="9 of 69 records"):
+        convert(out)
+    hub.push("me/set", {"README.md": "New words"})
+    with pytest.raises(JobError, match="9 of 69 records"):
+        convert(out)
+    assert f"{pinned}/a.jsonl is gone" in capsys.readouterr().err
+    hub.bytes_sent = 0
+    convert(out, pinned, max_reject_fraction=0.5)
+    assert "Resuming" in capsys.readouterr().err and hub.bytes_sent < len(files["a.jsonl"])
+    assert rows_of(out) == records(0, 60, 20_000)
+    assert {one["source"] for one in rejects_of(out)} == {f"{pinned}/a.jsonl"}
+
+
+def test_a_rerun_goes_by_the_files_and_not_by_the_commit(tmp_path, hub):
+    content, out = as_lines(records(0, 100, 10_000)), tmp_path / "out"
+    (local := tmp_path / "local.jsonl").write_bytes(as_lines(records(500)))
+    first = hub.push("me/set", {"a.jsonl": content})
+    convert(out, [SET, local])
+    hub.push("me/set", {"README.md": "New words"})
+    hub.bytes_sent = 0
+    assert not convert(out, [SET, local]).is_new and hub.bytes_sent < len(content)
+    assert paths_in(out)[0] == f"{first}/a.jsonl"
+    hub.push("me/set", {"b.jsonl": as_lines(records(200))})
+    with pytest.raises(JobError, match=r"has 3 \(\S+/b.jsonl is new\)"):
+        convert(out, [SET, local])
+    hub.push("me/set", {"a.jsonl": content[:-9] + b"000000" + content[-3:]})
+    with pytest.raises(JobError, match=r"a\.jsonl was modified"):
+        convert(out, [f"{SET}/a.jsonl", local])
+    assert not convert(out, [first, local]).is_new
+
+
+def test_appending_takes_the_new_files_of_a_later_commit(tmp_path, hub):
+    first, out = hub.push("me/set", {"a.jsonl.gz": as_gzip(records(0))}), tmp_path / "out"
+    convert(out, append=True)
+    second = hub.push("me/set", {"b.jsonl.gz": as_gzip(records(20))})
+    convert(out, append=True)
+    assert paths_in(out) == [f"{first}/a.jsonl.gz", f"{second}/b.jsonl.gz"]
+    assert not list(out.glob("copies*"))
+    hub.push("me/set", {"c.jsonl.gz": hub.blobs[first[-40:], "a.jsonl.gz"][1]})
+    assert not convert(out, append=True).is_new
+    hub.push("me/set", {"a.jsonl.gz": as_gzip([*records(90, 1), *records(0)])})
+    with pytest.raises(JobError, match=r"a\.jsonl\.gz is in the output already"):
+        convert(out, append=True)
+    assert rows_of(out) == records(0, 40)
+
+
+def test_an_uploaded_output_keeps_its_splits_apart(tmp_path, hub):
+    flags = flags_for("convert", tmp_path) | {"format": "parquet", "validation_fraction": 0.3}
+    run("convert", **flags, output=tmp_path / "made")
+    hub.push("me/set", files_in(tmp_path / "made"))
+    convert(tmp_path / "out", f"{SET}/made")
+    for split in ("train", "validation"):
+        rows = rows_of(tmp_path / "made", split=split)
+        assert rows_of(tmp_path / "out", split=split) == rows
+        assert len(trainshards.open(f"{SET}/made", split)) == len(rows)
+    with pytest.raises(JobError, match="several splits"):
+        run("lm_corpus", input=f"{SET}/made", tokenizer=GPT2, output=tmp_path / "text")
+
+
+def test_the_hub_is_no_output(hub):
+    for write in (lambda: convert(SET), lambda: WriteToParquet(f"{SET}/out")):
+        with pytest.raises(UsageError, match="is on the hub, which is only read"):
+            write()
+    assert not hub.requests
