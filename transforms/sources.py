@@ -71,7 +71,7 @@ class ReadDocuments(Read):
 
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
-            under `s3://` or `gs://`.
+            under `s3://`, `gs://` or `hf://datasets/`.
         text_field: The field that holds the text, in records that have fields.
         documents: What a document is. With "auto", JSON, CSV, Parquet and Arrow files hold one in
             each record, and any other file is one document. With "lines", each line of a text file
@@ -110,7 +110,7 @@ class ReadFromTFRecord(Read):
 
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
-            under `s3://` or `gs://`.
+            under `s3://`, `gs://` or `hf://datasets/`.
         columns: The features to read. By default, those that at least half of the first records
             have.
         per_file: Have the sink write one shard for each input file, named after that file.

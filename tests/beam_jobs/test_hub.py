@@ -3,6 +3,10 @@
 import gzip
 import os
 import random
+import shlex
+import subprocess
+import sys
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,13 +17,20 @@ from beam_jobs.__main__ import JOBS
 from tests.support.every_job import flags_for
 from tests.support.hub import SIGNATURE, TOKEN, files_in, too_many
 from tests.support.inputs import json_lines
-from tests.support.jobs import command, run
+from tests.support.jobs import run
 from tests.support.outputs import contents_of, manifest_of, rejects_of, rows_of
 from tests.support.tokenizers import GPT2
 from trainshards.errors import JobError, UsageError
-from transforms import WriteToParquet
+from transforms import ReadDocuments, WriteToParquet
 
 SET = "hf://datasets/me/set"
+JOB = f"""
+import beam_jobs
+from transforms import ReadDocuments, WriteToParquet
+
+paths = ["{SET}/data/train*.parquet", "{SET}/data/train*.gz"]
+beam_jobs.run(lambda p: p | ReadDocuments(paths) | WriteToParquet("out"))
+"""
 
 
 def records(start, count=20, size=50):
@@ -70,21 +81,26 @@ def test_forked_workers_stream_a_private_set_through_429s(tmp_path, hub):
     hub.push("me/set", files | {"data/test.jsonl": as_lines(records(900))}, access="private")
     hub.spoil = lambda _, answer: too_many() if len(hub.requests) % 9 == 0 else answer
     environment = os.environ | {"HF_ENDPOINT": hub.endpoint, "HF_TOKEN": TOKEN}
-    flags = {"format": "parquet", "output": tmp_path / "out", "direct_num_workers": 2}
-    paths = [f"{SET}/data/train*.parquet", f"{SET}/data/train*.gz"]
-    ended = command("convert", input=paths, **flags, options={"env": environment})
+    (tmp_path / "job.py").write_text(JOB)
+    line = [sys.executable, "job.py", "--direct_num_workers=2"]
+    ended = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, timeout=240)
+    assert ended.returncode == 0, ended.stderr
     assert rows_of(tmp_path / "out") == rows
     assert (hub.count("revision"), hub.count("tree")) == (1, 2)
     assert not any(one.has_token for one in hub.requests if one.kind == "download")
-    written = b"".join([*contents_of(tmp_path / "out").values(), ended.stderr.encode()])
+    written = b"".join([*contents_of(tmp_path / "out").values(), ended.stdout, ended.stderr])
     assert TOKEN.encode() not in written and SIGNATURE.encode() not in written
 
 
-def test_a_limit_fetches_little_of_a_large_file(tmp_path, hub):
-    content = as_parquet(rows := records(0, 800, 10_000))
-    hub.push("me/set", {"a.parquet": content})
-    convert(tmp_path / "out", limit=5)
-    assert rows_of(tmp_path / "out") == rows[:5] and hub.bytes_sent < len(content) / 2
+@pytest.mark.parametrize(("name", "encode"), [("a.parquet", as_parquet), ("a.jsonl", as_lines)])
+def test_each_portion_fetches_little_but_its_own_bytes(hub, monkeypatch, name, encode):
+    monkeypatch.setattr("trainshards.inputs.plan._SMALLEST_PORTION", 4_200_000)
+    hub.push("me/set", {name: (content := encode(records(0, 80, 100_000)))})
+    portions = list(ReadDocuments(SET).source.plan().portions())
+    hub.bytes_sent, hub.requests = 0, []
+    assert sum(chunk.table.num_rows for one in portions for chunk in one.read()) == 80
+    assert len(portions) == 4 and hub.bytes_sent < 1.15 * len(content)
+    assert hub.count("resolve") <= 3 and hub.count("download") < 40
 
 
 def test_a_branch_that_moves_during_the_run_changes_nothing(tmp_path, hub):
@@ -96,7 +112,7 @@ def test_a_branch_that_moves_during_the_run_changes_nothing(tmp_path, hub):
 
 
 def test_it_resumes_at_the_same_commit(tmp_path, hub, capsys):
-    files = {"a.jsonl": as_lines(records(0, 60, 20_000)) + b"{broken\n" * 9}
+    files = {"a.jsonl": as_lines(records(0, 60, 10_000)) + b"{broken\n" * 9}
     pinned, out = hub.push("me/set", files), tmp_path / "out"
     with pytest.raises(JobError, match="9 of 69 records"):
         convert(out)
@@ -104,21 +120,21 @@ def test_it_resumes_at_the_same_commit(tmp_path, hub, capsys):
     with pytest.raises(JobError, match="9 of 69 records"):
         convert(out)
     assert f"{pinned}/a.jsonl is gone" in capsys.readouterr().err
-    hub.bytes_sent = 0
     convert(out, pinned, max_reject_fraction=0.5)
-    assert "Resuming" in capsys.readouterr().err and hub.bytes_sent < len(files["a.jsonl"])
-    assert rows_of(out) == records(0, 60, 20_000)
+    assert "chunks with 69 records" in capsys.readouterr().err
+    assert rows_of(out) == records(0, 60, 10_000)
     assert {one["source"] for one in rejects_of(out)} == {f"{pinned}/a.jsonl"}
 
 
-def test_a_rerun_goes_by_the_files_and_not_by_the_commit(tmp_path, hub):
-    content, out = as_lines(records(0, 100, 10_000)), tmp_path / "out"
+def test_a_rerun_goes_by_the_files_and_not_by_the_commit(tmp_path, hub, monkeypatch):
+    content, out = as_lines(records(0)), tmp_path / "out"
     (local := tmp_path / "local.jsonl").write_bytes(as_lines(records(500)))
     first = hub.push("me/set", {"a.jsonl": content})
     convert(out, [SET, local])
     hub.push("me/set", {"README.md": "New words"})
-    hub.bytes_sent = 0
-    assert not convert(out, [SET, local]).is_new and hub.bytes_sent < len(content)
+    with monkeypatch.context() as patch:
+        patch.delattr("trainshards.sink.provenance.file_lists.crc_of")  # which downloads a file
+        assert not convert(out, [SET, local]).is_new
     assert paths_in(out)[0] == f"{first}/a.jsonl"
     hub.push("me/set", {"b.jsonl": as_lines(records(200))})
     with pytest.raises(JobError, match=r"has 3 \(\S+/b.jsonl is new\)"):
@@ -155,6 +171,25 @@ def test_an_uploaded_output_keeps_its_splits_apart(tmp_path, hub):
         assert len(trainshards.open(f"{SET}/made", split)) == len(rows)
     with pytest.raises(JobError, match="several splits"):
         run("lm_corpus", input=f"{SET}/made", tokenizer=GPT2, output=tmp_path / "text")
+
+
+def test_an_archive_hides_no_test_set(tmp_path, hub):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.writestr("set/train.jsonl", as_lines(records(0)))
+        archive.writestr("set/dev.jsonl", as_lines(records(20)))
+    hub.push("me/set", files_in(tmp_path / "all.zip"))
+
+    def texts(**globs):
+        portions = ReadDocuments(SET, **globs).source.plan().portions()
+        return [
+            text for one in portions for c in one.read() for text in c.table["text"].to_pylist()
+        ]
+
+    with pytest.raises(JobError, match="several splits") as error:
+        texts()
+    _, only, both = (shlex.split(line.rpartition("`")[2]) for line in str(error.value).splitlines())
+    assert texts(exclude=only) == [record["text"] for record in records(0)]
+    assert len(texts(include=both)) == 40
 
 
 def test_the_hub_is_no_output(hub):

@@ -15,10 +15,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from trainshards.catalog.selection import to_leave_out
 from trainshards.core.display import as_size, one_line, plural
 from trainshards.core.errors import JobError
 from trainshards.storage.files import InputFile
-from trainshards.storage.hub import HubPath
+from trainshards.storage.hub import PREFIX, HubPath
 from trainshards.storage.listing import MEDIA, Listing, literal, matching_objects, would_match
 from trainshards.storage.locations import locate
 
@@ -75,6 +76,24 @@ def require_one_choice(listing: Listing, files: Iterable[InputFile]) -> None:
         choices = _choices_among(list(found), _declared(pattern)) if len(found) > 1 else {}
         if len(choices) > 1 and not _is_chosen(pattern.key, choices):
             raise _undecided(listing, pattern, found, choices)
+
+
+def require_one_split_inside(archive: Listing, members: list[InputFile]) -> None:
+    """Raises JobError if an archive on the hub has members named for training and for testing.
+
+    A glob of `include` with a word such as "test" shows that the user wants both.
+    """
+    path = archive.patterns[0]
+    if not path.startswith(PREFIX) or any(map(_held_out_words, archive.globs.include)):
+        return
+    splits = {file: _by_name(file.path.removeprefix(f"{path}/")).split for file in members}
+    held_out = [file for file in members if _held_out_words(splits[file])]
+    if held_out and any(split and not _held_out_words(split) for split in splits.values()):
+        raise JobError(
+            f"{one_line(path)} holds several splits, such as {one_line(held_out[0].name)}.\n"
+            f"To read only the training data: {to_leave_out(archive, held_out, members)}\n"
+            "To read it all on purpose: `include` '*' '*test*'"
+        )
 
 
 def _by_search(listing: Listing, files: Iterable[InputFile]) -> dict[HubPath, dict[str, InputFile]]:
@@ -185,7 +204,7 @@ def _is_chosen(typed: str, choices: dict[_Choice, set[str]]) -> bool:
     It is if one of them has all the files, as where configurations overlap. A glob that spells out
     a split, such as `*/train-*`, may also take that split from many configurations.
     """
-    joined = defaultdict(set)
+    joined: dict[_Choice, set[str]] = defaultdict(set)
     for choice, keys in choices.items():
         is_spelled = choice.split and choice.split in typed.lower() and _WILDCARD.search(typed)
         joined[choice._replace(config="") if is_spelled else choice] |= keys

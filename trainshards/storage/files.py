@@ -73,9 +73,9 @@ class InputFile:
         """The ctime in nanoseconds, or 0 for an object."""
         return int(self.stamp.partition(":")[0] or 0)
 
-    def open(self) -> BinaryIO:
-        """A seekable stream of the bytes as stored, not unpacked."""
-        stream = storage.open_binary(self.location, self.size)
+    def open(self, until: int | None = None) -> BinaryIO:
+        """A seekable stream of the bytes as stored. Past `until`, little is fetched ahead."""
+        stream = storage.open_binary(self.location, self.size, until)
         tap = (_taps.get() or {}).get(self)
         return tap(stream) if tap else stream
 

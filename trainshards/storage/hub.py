@@ -140,9 +140,9 @@ class Hub(Store):
         url = hf_hub_url(
             repository, key, repo_type="dataset", revision=commit, endpoint=self.endpoint
         )
-        if not span.start:  # of most files nothing more is read, so asking where would not pay
-            return self._range(url, span)
         if (direct := _download_urls.get(url)) is None:
+            if not span.start:  # of many files nothing more is read, so asking where would not pay
+                return self._range(url, span)
             with _refusals():
                 # By default it accepts an answer that only Xet's client can use.
                 found = get_hf_file_metadata(
@@ -161,9 +161,9 @@ class Hub(Store):
         """Is never asked for, since `HubPath` looks a file up in its folder's listing."""
         raise NotImplementedError
 
-    def write(self, bucket: str, key: str, *_: Any) -> NoReturn:
+    def write(self, *place: Any, **_: Any) -> NoReturn:
         """Refuses, as do all other changes."""
-        raise read_only_error(f"{PREFIX}{bucket}/{key}")
+        raise read_only_error(f"{PREFIX}{place[0]}/{place[1]}")
 
     upload = copy = delete = write
 

@@ -24,6 +24,7 @@ P = TypeVar("P", bound="ObjectPath")
 # 416 answers a range beyond the end, so the object that was listed is gone.
 _ERRNOS = {404: errno.ENOENT, 416: errno.ENOENT, 412: errno.EEXIST}
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES = 2**16, 2**24
+_BLIND_READ_BYTES = 2**18
 
 _answered: set["Store"] = set()  # the stores that are known to be there
 
@@ -182,9 +183,13 @@ class ObjectPath:
             return b""
         return self._request(self.store.read, self.key, span)
 
-    def reader(self, size: int) -> BinaryIO:
-        """A seekable stream that fetches ranges on demand. `size` is the object's."""
-        return io.BufferedReader(RangeStream(size, _ReadAhead(self, size).read))
+    def reader(self, size: int, until: int | None = None) -> BinaryIO:
+        """A seekable stream that fetches ranges on demand. `size` is the object's.
+
+        It fetches far ahead only up to the byte `until`, or with None up to the end.
+        """
+        ahead = _ReadAhead(self, size, size if until is None else until)
+        return io.BufferedReader(RangeStream(size, ahead.read))
 
     def write_bytes(self, content: bytes, *, only_new: bool = False) -> None:
         """Stores a small object. With `only_new`, an existing one raises FileExistsError."""
@@ -301,14 +306,16 @@ class _ReadAhead:
     While the reading goes straight on, each request asks for twice as much as the one before.
     """
 
-    def __init__(self, path: ObjectPath, size: int) -> None:
-        self._path, self._size, self._start, self._held = path, size, 0, memoryview(b"")
+    def __init__(self, path: ObjectPath, size: int, until: int) -> None:
+        self._path, self._size, self._until = path, size, until
+        self._start, self._held = 0, memoryview(b"")
 
     def read(self, span: range) -> memoryview:
         skip = span.start - self._start
         if not 0 <= skip < len(self._held):
             goes_straight_on = skip == len(self._held)
-            ahead = min(2 * skip, _LARGEST_READ_BYTES) if goes_straight_on else 0
+            room = max(self._until - span.start, _BLIND_READ_BYTES)
+            ahead = min(2 * skip, room, _LARGEST_READ_BYTES) if goes_straight_on else 0
             stop = span.start + max(len(span), ahead, _FIRST_READ_BYTES)
             content = self._path.read_bytes(range(span.start, min(stop, self._size)))
             self._held, self._start, skip = memoryview(content), span.start, 0

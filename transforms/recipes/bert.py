@@ -24,7 +24,7 @@ class ReadBertCorpus(Read):
 
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
-            under `s3://` or `gs://`.
+            under `s3://`, `gs://` or `hf://datasets/`.
         text_field: The field that holds the text, in records that have fields.
         **reading: The arguments that the sources share, such as `include`, `limit` and `split`.
     """

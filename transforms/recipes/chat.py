@@ -50,7 +50,7 @@ class ReadChats(Read):
 
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
-            under `s3://` or `gs://`.
+            under `s3://`, `gs://` or `hf://datasets/`.
         task: "sft" reads only good answers, "kto" answers with their labels, and "rl" prompts with
             a reference answer. By default, a record's fields show whether it is a conversation, a
             pair or such a prompt.

@@ -27,7 +27,7 @@ class ReadDialogs(Read):
 
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
-            under `s3://` or `gs://`.
+            under `s3://`, `gs://` or `hf://datasets/`.
         map_fields: As for `ReadChats`, which reads the same shapes of chat logs.
         ignore_fields: As for `ReadChats`.
         max_turns: About how many earlier turns a row of a chat log keeps. This bounds the memory

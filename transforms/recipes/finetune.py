@@ -31,7 +31,7 @@ class ReadPairs(Read):
 
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
-            under `s3://` or `gs://`.
+            under `s3://`, `gs://` or `hf://datasets/`.
         context_field: The field that holds the context.
         completion_field: The field that holds the completion.
         ignore_fields: Fields such as `input` or `system` to leave out. They look like part of the

@@ -22,7 +22,7 @@ class ReadSquad(Read):
 
     Args:
         paths: One path or a list of them. Each is a file, a folder or a glob, on this machine or
-            under `s3://` or `gs://`.
+            under `s3://`, `gs://` or `hf://datasets/`.
         **reading: The arguments that the sources share. `limit` counts questions, and
             `trainshards.score_squad` looks for the `split` "dev".
     """

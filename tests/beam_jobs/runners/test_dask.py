@@ -129,13 +129,11 @@ def test_workers_read_the_hub_at_the_launchers_endpoint(tmp_path, cluster, hub, 
     if name.endswith(".parquet"):
         pq.write_table(pa.Table.from_pylist(records), path, row_group_size=10)
     hub.push("me/set", files_in(path))
-    run("convert", input=path, format="parquet", output=tmp_path / "local")
-    on_dask(
-        cluster(),
-        "convert",
-        input="hf://datasets/me/set",
-        format="parquet",
-        output=tmp_path / "dask",
+    run_pipeline(lambda p: p | ReadDocuments(path) | WriteToParquet(tmp_path / "local"))
+    run_pipeline(
+        lambda p: p | ReadDocuments("hf://datasets/me/set") | WriteToParquet(tmp_path / "dask"),
+        "DaskRunner",
+        {"dask_client_address": cluster().scheduler.address},
     )
     assert_same_shards(tmp_path / "dask", tmp_path / "local")
     assert (hub.count("revision"), hub.count("tree")) == (1, 1)

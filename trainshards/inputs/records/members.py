@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from trainshards.catalog.gaps import check_numbers
+from trainshards.catalog.hub_choices import require_one_split_inside
 from trainshards.catalog.manifest import CREATOR, MANIFEST
 from trainshards.catalog.search import leave_out_loaders
 from trainshards.core.display import one_line
@@ -33,7 +34,7 @@ class _MemberFile(InputFile):
 
     content: bytes | Path = field(default=b"", compare=False, repr=False)
 
-    def open(self) -> BinaryIO:
+    def open(self, until: int | None = None) -> BinaryIO:
         if isinstance(self.content, Path):
             return self.content.open("rb")
         return io.BytesIO(self.content)
@@ -83,6 +84,7 @@ def member_files(
     left = set(listing.files)
     listing.globs = rules.globs
     sources = select(listing, [guess for guess in guesses if guess.file in left], rules)
+    require_one_split_inside(listing, [source.file for source in sources])
     check_numbers(listing, (source.file.path for source in sources))
     chosen = {source.file.version: source for source in sources}
     notices += (f"In {one_line(archive.file.name)}: {notice}" for notice in listing.notices())

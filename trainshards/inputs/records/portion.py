@@ -61,7 +61,7 @@ class RecordPortion:
         notices: list[Notice] = []
         for file_range in self.ranges:
             whole = file_range.source.file
-            with whole.open() as file:
+            with whole.open(file_range.until) as file:
                 for section, records in file_range.sections(file, self.parser, self.rules, notices):
                     builder.enter(section.path, section.unit, file_range.first_byte or 0)
                     for position, record, size in records:

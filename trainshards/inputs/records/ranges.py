@@ -44,11 +44,13 @@ class FileRange:
     """A whole file, or the `span` of its bytes or of Parquet's row groups.
 
     Nested JSON cannot be cut by bytes, so there a span stands for that share of its records.
+    `until` is the byte at which the span ends, so that a store does not send the next one too.
     """
 
     source: RecordFile
     size: int
     span: range | None = None
+    until: int | None = None
 
     @property
     def path(self) -> str:

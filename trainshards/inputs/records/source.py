@@ -134,29 +134,40 @@ def _is_cut_by_row_groups(file: RecordFile, size: int) -> bool:
 
 
 def _footer_survey(file: RecordFile) -> Survey:
-    return Survey(file.file, functools.partial(_row_group_sizes, file))
+    return Survey(file.file, functools.partial(_row_groups, file))
 
 
-def _row_group_sizes(file: RecordFile) -> Finding:
+def _row_groups(file: RecordFile) -> Finding:
+    """Finds the unpacked size of each row group, and the byte at which each ends."""
     with file.file.open() as stream, open_parquet(file, stream) as parquet:
-        return Finding([group.total_byte_size for group in parquet.groups])
+        sizes = [group.total_byte_size for group in parquet.groups]
+        lasts = (
+            group.column(group.num_columns - 1) for group in parquet.groups if group.num_columns
+        )
+        ends = [
+            (one.dictionary_page_offset or one.data_page_offset) + one.total_compressed_size
+            for one in lasts
+        ]
+        return Finding((sizes, ends or [0] * len(sizes)))
 
 
 def _ranges(file: RecordFile, size: int, findings: Findings) -> Iterator[FileRange]:
     """Cuts a file into ranges of about `size` bytes, if its kind can be read from the middle."""
     is_large = file.is_plain and file.file.size > size
     if is_large and file.kind in (Kind.JSON_LINES, Kind.LINES, Kind.PARAGRAPHS):
-        yield from (FileRange(file, len(span), span) for span in even_ranges(file.file.size, size))
+        for span in even_ranges(file.file.size, size):
+            yield FileRange(file, len(span), span, span.stop)
     elif file.kind is Kind.JSON_CONTAINER and _size(file) > size:
         # Each worker parses all of it, which costs far less than making rows from it.
         spans = even_ranges(_size(file), max(size, _size(file) // _MOST_PORTIONS_OF_NESTED_JSON))
         yield from (FileRange(file, len(span), span) for span in spans)
     elif _is_cut_by_row_groups(file, size):
-        sizes = findings.of(_footer_survey(file))
+        sizes, ends = findings.of(_footer_survey(file))
         if not sizes:
             yield FileRange(file, 0)
         for group in grouped(range(len(sizes)), lambda i: sizes[i] / size):
-            yield FileRange(file, sum(sizes[i] for i in group), range(group[0], group[-1] + 1))
+            span = range(group[0], group[-1] + 1)
+            yield FileRange(file, sum(sizes[i] for i in group), span, ends[span[-1]])
     else:
         yield FileRange(file, _size(file))
 
