@@ -39,6 +39,7 @@ setup(
         "numpy>=1.26",
         "protobuf>=4.22",
         "pyarrow>=20",
+        "pyyaml>=6",
         "rich>=13",
         "wheel>=0.48",
     ],

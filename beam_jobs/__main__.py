@@ -19,10 +19,16 @@ JOBS = {
     "mix": "several outputs as one, in set shares",
 }
 COMMANDS = JOBS | {
+    "run": "a recipe: many sources, mixed for several trainers",
     "describe": "show what an output holds",
     "verify": "check an output, and its fit to a trainer",
     "squad_score": "logits to answers, exact match and F1",
 }
+
+
+def module_of(command: str) -> str:
+    """Names a command's module. That of `run` has another name, since beam_jobs.run is taken."""
+    return "beam_jobs.recipes.command" if command == "run" else f"beam_jobs.{command}"
 
 
 def main() -> None:
@@ -37,7 +43,7 @@ def main() -> None:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     command = parser.parse_args(sys.argv[1:2]).command
     del sys.argv[1]
-    runpy.run_module(f"beam_jobs.{command}", run_name="__main__", alter_sys=True)
+    runpy.run_module(module_of(command), run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

@@ -159,7 +159,7 @@ def _records_per_chunk(options: Options) -> int:
     return max(1, _TOKENS_PER_CHUNK // max(options.seq_length + 1, 256))
 
 
-def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
+def afterwards(options: Options, manifest: dict[str, Any]) -> list[str]:
     """Gives the summary's notes: on tokens lost to `--fit pad`, on tags, and on added tokens."""
     counts, lines = manifest["counts"], []
     kept, cut, padded = (counts[f"tokens_{name}"] for name in ("kept", "cut", "padded"))
@@ -183,4 +183,4 @@ def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
 
 
 if __name__ == "__main__":
-    run(pipeline, options=Options, afterwards=_advice)
+    run(pipeline, options=Options, afterwards=afterwards)

@@ -104,7 +104,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
 
 
-def _save_tokenizer(options: Options, manifest: dict[str, Any]) -> list[str]:
+def afterwards(options: Options, manifest: dict[str, Any]) -> list[str]:
     options.copy_tokenizer()
     size = manifest["tokenizer"]["vocab_size"]
     return [
@@ -113,4 +113,4 @@ def _save_tokenizer(options: Options, manifest: dict[str, Any]) -> list[str]:
 
 
 if __name__ == "__main__":
-    run(pipeline, options=Options, afterwards=_save_tokenizer)
+    run(pipeline, options=Options, afterwards=afterwards)

@@ -44,15 +44,18 @@ class Result(NamedTuple):
 
 
 def bring_up_to_date(
-    build: Callable[..., Any], invocation: Invocation, runner: Runner
+    build: Callable[..., Any],
+    invocation: Invocation,
+    runner: Runner,
+    planned: PlannedGraph | None = None,
 ) -> list[Result]:
     """Runs the pipeline that `build` applies, and returns a result for each of our sinks in it.
 
     An output that is up to date is left alone, and the others stay locked until this returns.
+    `planned` is given if `plan_job` has been called for it already.
     """
     with naming_flags(invocation.flags), ExitStack() as held:
-        with building() if invocation.job == OWN_PIPELINE else nullcontext():
-            planned = plan_graph(_built(build, invocation, runner), invocation, held)
+        planned = planned or plan_job(build, invocation, runner, held)
         results = {sink: _claim(sink, held) for sink in planned.sinks}
         finished = {sink: one.manifest for sink, one in results.items() if one.manifest}
         pending = [sink for sink in planned.sinks if sink not in finished]
@@ -70,6 +73,14 @@ def bring_up_to_date(
             for sink in pending:
                 results[sink] = results[sink]._replace(manifest=_published(sink.target))
         return list(results.values())
+
+
+def plan_job(
+    build: Callable[..., Any], invocation: Invocation, runner: Runner, held: ExitStack
+) -> PlannedGraph:
+    """Builds a pipeline and lists its input. It touches an output only if the run appends."""
+    with building() if invocation.job == OWN_PIPELINE else nullcontext():
+        return plan_graph(_built(build, invocation, runner), invocation, held)
 
 
 def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:
@@ -129,7 +140,7 @@ def _run(
     untried: set[PlannedSource] = set()
     for sink in pending:
         resume.drop_stale_staging(sink.target, notify)
-        untried.update(_try_input(sink))
+        untried.update(try_input(sink))
 
     log, events = runner.progress()
     targets = {sink: replace(sink.target, progress=log) for sink in pending}
@@ -162,7 +173,7 @@ def _run(
         _report_kept(tracker)
 
 
-def _try_input(sink: PlannedSink) -> list[PlannedSource]:
+def try_input(sink: PlannedSink) -> list[PlannedSource]:
     """Raises JobError if hardly any record in a sample of a sink's input is usable.
 
     Returns the sources that are cut by a worker, which then has to try them.

@@ -69,7 +69,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
 
 
-def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
+def afterwards(options: Options, manifest: dict[str, Any]) -> list[str]:
     count = manifest["counts"].get("empty_masks")
     if count and options.mode == "eval":
         return [f"Rows with nothing to train on: {count:,}."]
@@ -77,4 +77,4 @@ def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
 
 
 if __name__ == "__main__":
-    run(pipeline, options=Options, afterwards=_advice)
+    run(pipeline, options=Options, afterwards=afterwards)

@@ -15,7 +15,15 @@ from beam_jobs.trainer_options import TrainerOptions
 from trainshards.core.errors import JobError
 from trainshards.core.options import Effect, declaration_of, with_flags
 from trainshards.sink.options import Permissions
-from trainshards.sink.target import GIVEN_FLAGS, OWN_PIPELINE, Command
+from trainshards.sink.provenance.recipe import library_versions
+from trainshards.sink.target import GIVEN_FLAGS, OWN_PIPELINE, OWNER, Command, FromRecipe
+from trainshards.storage.locations import locate
+
+PATH_METAVARS = ("PATH", "FILE", "FOLDER")
+# These say where and how a job runs, and nothing of what it writes.
+_NOT_IN_RECIPES = (
+    *("output", "new_vocab_path", "overwrite", "append", "runner", "direct_num_workers"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class Invocation:
         options: The job's options, or None for a pipeline that takes none.
         given: The flags that were typed, by their options' names.
         beam_arguments: All that is left, for Beam.
+        from_recipe: What a recipe asks of the job beyond that.
     """
 
     job: str
@@ -33,6 +42,7 @@ class Invocation:
     running: RunOptions
     given: dict[str, Any]
     beam_arguments: list[str]
+    from_recipe: FromRecipe = dataclasses.field(default_factory=FromRecipe)
 
     @property
     def permissions(self) -> dict[str, Any]:
@@ -79,10 +89,33 @@ class Invocation:
             # A flag that is typed with its default value must not change the manifest.
             elif name in self.given and not is_default(self.given[name], field.default):
                 typed.append(name)
-        if self.job != OWN_PIPELINE:
-            settings[GIVEN_FLAGS] = sorted(typed)
-            effects[GIVEN_FLAGS] = "none"  # other flags for the same rows leave an output as it is
-        return Command(self.job, settings, effects, keep=self.keep)
+        if self.job == OWN_PIPELINE:
+            return Command(self.job, settings, effects, keep=self.keep)
+        settings[GIVEN_FLAGS] = sorted(typed)
+        effects[GIVEN_FLAGS] = "none"  # other flags for the same rows leave an output as it is
+        if self.from_recipe.owner:
+            settings[OWNER], effects[OWNER] = self.from_recipe.owner, "loaders"
+        recipe = self.from_recipe.whole or self._as_recipe(unused)
+        return Command(
+            self.job, settings, effects, self.keep, recipe, library_versions(), self.from_recipe
+        )
+
+    def _as_recipe(self, unused: Collection[str]) -> dict[str, Any]:
+        """Gives the keys of a recipe for this run: the typed flags, with absolute paths."""
+        keys: dict[str, Any] = {}
+        implied = implied_by(type(self.options), self.given)
+        for field in _fields(self.options, self.running):
+            name, declared = field.name, declaration_of(field)
+            if name not in self.given or name in _NOT_IN_RECIPES or name in unused:
+                continue
+            if is_default(value := self.given[name], implied.get(name, field.default)):
+                continue
+            is_folder = name == "tokenizer" and os.path.exists(os.path.expanduser(value))
+            if declared.metavar in PATH_METAVARS or is_folder:
+                is_one = isinstance(value, str)
+                value = str(locate(value)) if is_one else [str(locate(path)) for path in value]
+            keys[declared.alias or name] = value
+        return {"job": self.job, **dict(sorted(keys.items()))}
 
 
 def _fields(*options: Any) -> list[dataclasses.Field[Any]]:
@@ -127,12 +160,18 @@ def parse(job: str, parser: Parser, options: type | None, arguments: Sequence[st
     """Makes the options from a command line. Raises UsageError if its flags cannot work."""
     given, others = parse_flags(parser, arguments)
     with naming_flags([action.dest for action in parser._actions]):
-        own = None
-        if options:
-            values = _fields_in(given, options)
-            own = options(**implied_by(options, values) | values)
-        running = RunOptions(**_fields_in(given, RunOptions))
-        return Invocation(job, own, running, given, others)
+        return invocation_of(job, options, given, others)
+
+
+def invocation_of(
+    job: str, options: type | None, given: dict[str, Any], beam_arguments: list[str]
+) -> Invocation:
+    """Makes the options from the values of the flags that were given."""
+    own = None
+    if options:
+        values = _fields_in(given, options)
+        own = options(**implied_by(options, values) | values)
+    return Invocation(job, own, RunOptions(**_fields_in(given, RunOptions)), given, beam_arguments)
 
 
 @contextmanager

@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from beam_jobs import option, run
-from beam_jobs.options import ColumnsOption, output_option
+from beam_jobs.options import Blend, ColumnsOption, output_option
 from beam_jobs.row_options import RefitOptions
+from trainshards.errors import UsageError
 
 if TYPE_CHECKING:
     import apache_beam as beam
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ColumnsOption, RefitOptions):
+class Options(Blend, ColumnsOption, RefitOptions):
     """Writes the rows of trainshards.mix as an output, for trainers that only read files."""
 
     examples = """\
   beam-jobs mix --input out/code out/web --weights 0.3 0.7 --rows 100000
-  beam-jobs mix --input out/code out/web --weights 3 7 --tokens 2000000000 --for llmc"""
+  beam-jobs mix --input out/code out/web --weights 3 7 --tokens 2000000000 --for llmc
+  beam-jobs mix --input out/code out/web out/zh --weights 3 6 1 --max_epochs - - 2"""
     usual_format = ("parquet",)
     is_seeded = True
     splits_tails = False
@@ -30,19 +32,23 @@ class Options(ColumnsOption, RefitOptions):
         "the formats to write, separated by commas (default: the trainer's, or parquet)",
         metavar="NAME",
     )
-    weights: Sequence[float] = option(help="each input's share", metavar="W")
-    shares_of: str | None = option(
-        None,
-        "what the weights are shares of (default: tokens for documents, records for conversations, "
-        "and otherwise rows)",
-        choices=("tokens", "records", "rows"),
+    names: Sequence[str] = option(
+        (),
+        "a name for each input, for the summary and for its own split validation_NAME",
+        metavar="A,B",
     )
-    rows: int | None = option(
-        None, "the number of rows to take (default: enough to read every input whole)", at_least=1
-    )
-    tokens: int | None = option(
-        None, "write as many rows as hold N tokens without padding, instead of --rows", at_least=1
-    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.schedule and self.shuffle:
+            raise UsageError("`shuffle` would undo `schedule`, and a mixture is shuffled already")
+        if self.splits_stages and self.validation_fraction:
+            raise UsageError("with `schedule`, give `validation_fraction` to the inputs' own jobs")
+
+    @property
+    def splits_stages(self) -> bool:
+        """Whether each stage needs a split of its own, since the trainer would shuffle them."""
+        return bool(self.schedule) and not self.keeps_order
 
 
 def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
@@ -51,12 +57,12 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
     rows = p | ReadMixture(
         options.input,
-        options.weights,
-        shares_of=options.shares_of,
         seed=options.seed,
-        rows=options.rows,
-        tokens=options.tokens,
+        splits_stages=options.splits_stages,
+        names=options.names,
+        longest=options.room,
         columns=options.columns,
+        **options.keywords_of(Blend),
         **options.reading,
     )
     rows, settings = options.refitted(rows | SplitValidation(**options.splitting))

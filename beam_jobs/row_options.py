@@ -14,7 +14,7 @@ from trainshards.core.errors import UsageError
 from trainshards.core.options import option
 from trainshards.inputs.options import FileOptions, TextOptions, globs_of
 from trainshards.ops.options import BackendOption, FimOptions, FitOptions, TokenOptions, fit_option
-from trainshards.trainers import CHAT_LAYOUTS
+from trainshards.trainers import CHAT_LAYOUTS, TRAINERS
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -131,21 +131,31 @@ class TextRowOptions(TextOptions, BackendOption, FileOptions, TokenOptions, FimO
         "add all that the tokenizer puts around a text, such as [CLS] and [SEP]; =false adds none "
         "(default: only its BOS, if it puts one before a text)",
     )
+    fim_length: int | None = option(
+        None,
+        "the most ids in an example of --fim_rate, so that it fits rows that are packed later "
+        "(default: a row's, or else no limit)",
+        at_least=16,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.fim_rate and self.fit == "concat":
             raise UsageError("`fit=concat` would cut the examples of `fim_rate`. Use `fit=pack`")
+        if self.fim_length and self.fits and self.fim_length > self.fitting["length"]:
+            raise UsageError("examples of `fim_length` would not fit rows of `seq_length`")
         if self.fim_rate and self.special_tokens:
             raise UsageError("`fim_rate` would cut through `special_tokens`. Leave one of them out")
         if self.fim_rate and self.validation_share and self.split_by == "tail":
             raise UsageError("`split_by=tail` would cut the examples of `fim_rate`. Leave it out")
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds `add_tokens` if no token is named."""
+        """Adds `add_tokens` if no token is named, and `fim_length` if nothing is rearranged."""
         yield from super().unused()
         if not self.special_tokens:
             yield "add_tokens", "without `special_tokens`"
+        if not self.fim_rate:
+            yield "fim_length", "without `fim_rate`"
 
     @property
     def is_seeded(self) -> bool:
@@ -160,9 +170,10 @@ class TextRowOptions(TextOptions, BackendOption, FileOptions, TokenOptions, FimO
     @property
     def tokenizing(self) -> dict[str, Any]:
         """The keyword arguments of Tokenize that these options decide."""
+        of_a_row = max(2, self.fitting["length"]) if self.fits else None
         return self.keywords_of(BackendOption, FimOptions) | {
             "add_special_tokens": self.add_special_tokens,
-            "fim_length": max(2, self.fitting["length"]) if self.fits else None,
+            "fim_length": self.fim_length or of_a_row,
             "seed": self.seed,
         }
 
@@ -223,6 +234,16 @@ class RefitOptions(PaddingOptions, RowOptions):
         if self._chat_settings is None:
             return self._for_documents.joins_documents
         return bool(self._chat_layout().packs)
+
+    @property
+    def room(self) -> int | None:
+        """The most tokens that a conversation may have, if the input is conversations."""
+        return None if self._chat_settings is None else self._chat_layout().room
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether the trainer, if there is one, can read the rows in their stored order."""
+        return not self.trainer or bool(TRAINERS[self.trainer].in_order)
 
     def refitted(self, rows: "beam.PCollection") -> tuple["beam.PCollection", dict[str, Any]]:
         """Applies the steps that the options ask for.

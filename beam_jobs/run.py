@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,7 @@ def run(
             start_early(os.path.expanduser(name))  # which only saves a second
         import_beam(local_only=needs_no_cloud_client(invocation.running.runner))
         results = _execute(pipeline, invocation, parser)
-        _report(results, invocation, afterwards, started)
+        report(results, invocation, afterwards, started)
         manifests.extend(result.manifest for result in results if result.manifest)
         return 0
 
@@ -78,18 +78,31 @@ def run(
 
 
 def _execute(pipeline: Callable[..., Any], invocation: Invocation, parser: Any) -> list[Any]:
-    from beam_jobs.cli.beam_flags import parse_beam_flags
-    from beam_jobs.cli.stores import configure_stores
     from beam_jobs.execution import bring_up_to_date
 
-    make_runner = runner_class(invocation.running.runner)
+    with runner_starter(invocation, parser) as start:
+        return bring_up_to_date(pipeline, invocation, start())
+
+
+@contextmanager
+def runner_starter(
+    invocation: Invocation, parser: Any, *, is_dry: bool = False
+) -> Iterator[Callable[[], Any]]:
+    """Applies Beam's flags, and yields a function that starts the runner. It ends with the block.
+
+    If the run `is_dry`, that is a runner without workers, for which pipelines can only be planned.
+    """
+    from beam_jobs.cli.beam_flags import parse_beam_flags
+    from beam_jobs.cli.stores import configure_stores
+    from beam_jobs.runners.planner import Planner
+
+    chosen = runner_class(invocation.running.runner)  # which declares its flags
+    make_runner = Planner if is_dry else chosen
     if invocation.beam_arguments:
         configure_stores(parse_beam_flags(invocation.beam_arguments, parser))
-    with (
-        _scratch() as scratch,
-        closing(make_runner(invocation.running, invocation.beam_arguments, scratch)) as runner,
-    ):
-        return bring_up_to_date(pipeline, invocation, runner)
+    with _scratch() as scratch, ExitStack() as held:
+        given = invocation.running, invocation.beam_arguments, scratch
+        yield lambda: held.enter_context(closing(make_runner(*given)))
 
 
 @contextmanager
@@ -104,9 +117,10 @@ def _scratch() -> Iterator[Path]:
             tempfile.tempdir = usual
 
 
-def _report(
+def report(
     results: list[Any], invocation: Invocation, afterwards: Afterwards | None, started: float
 ) -> None:
+    """Prints the summary of each output, and its trainer's settings."""
     from beam_jobs.cli.summary import show_advice, summary_lines
     from trainshards.catalog.outputs import Output
 

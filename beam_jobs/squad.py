@@ -85,7 +85,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
 
 
-def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
+def afterwards(options: Options, manifest: dict[str, Any]) -> list[str]:
     counts, lines = manifest["counts"], []
     if count := counts["answers_in_no_window"]:
         lines.append(
@@ -101,4 +101,4 @@ def _advice(options: Options, manifest: dict[str, Any]) -> list[str]:
 
 
 if __name__ == "__main__":
-    run(pipeline, options=Options, afterwards=_advice)
+    run(pipeline, options=Options, afterwards=afterwards)

@@ -5,7 +5,7 @@ import importlib
 import re
 from pathlib import Path
 
-from beam_jobs.__main__ import COMMANDS, JOBS
+from beam_jobs.__main__ import COMMANDS, JOBS, module_of
 from beam_jobs.invocation import parser_for
 
 PAGE = Path(__file__).with_name("flags.md")
@@ -28,7 +28,7 @@ lists that flag again.
 
 def parser_of(command: str) -> argparse.ArgumentParser:
     """Gives the parser that the command itself uses."""
-    module = importlib.import_module(f"beam_jobs.{command}")
+    module = importlib.import_module(module_of(command))
     return parser_for(command, module.Options) if command in JOBS else module.make_parser()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import apache_beam as beam
 
 from trainshards.catalog.copies import copies_among
-from trainshards.catalog.manifest import Manifest
+from trainshards.catalog.manifest import Manifest, files_of
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.rows import account_of
@@ -20,8 +20,9 @@ from trainshards.ops.user.digest import NoDigestError
 from trainshards.ops.user.step import UserStep
 from trainshards.sink.options import Permissions
 from trainshards.sink.provenance.file_lists import clear_lists, stage_list
-from trainshards.sink.provenance.identity import TOKENIZER_COMMIT, make_identity
+from trainshards.sink.provenance.identity import TOKENIZER_COMMIT, entry_of, make_identity
 from trainshards.sink.provenance.plug_ins import code_of, formats_read_by
+from trainshards.sink.provenance.recipe import check_digests, with_files, with_tokenizer
 from trainshards.sink.publishing.lock import locked
 from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
@@ -131,7 +132,7 @@ class PlannedSink(PlannedConsumer):
             shards.num_shards,
             shards.seed if shards.shuffle else None,
             permissions,
-            command,
+            self._with_digests(command),
             earlier=earlier,
             has_virtual_ids=any(virtual_ids(settings)) or any(virtual_ids(settings_of_input)),
             has_user_code=bool(self.user_steps) and command.job == OWN_PIPELINE,
@@ -159,6 +160,30 @@ class PlannedSink(PlannedConsumer):
             for number, one in enumerate(inputs if isinstance(inputs, tuple) else [inputs])
         ]
         return two_pass.lay_out_and_publish(names, target)
+
+    def _with_digests(self, command: Command) -> Command:
+        """Adds to the command's recipe the digests that the workers will not compute.
+
+        Raises JobError if the tokenizer or the files' sizes are not those that a recipe asks for.
+        """
+        if command.recipe is None or "sources" in command.recipe:
+            return command
+        recipe = with_tokenizer(command.recipe, self.tokenizer)
+        # A mixture reads only some of each shard, but its manifest has the checksum.
+        listed = {
+            str(output.folder / file["path"]): {"crc32c": file["crc32c"]}
+            for source in self.sources
+            if not source.transform.source.takes_files_apart
+            for output in getattr(source.plan, "outputs", ())
+            for file in files_of(output.manifest)
+        }
+        expected = command.from_recipe.digests
+        if self.input_files and (listed or expected):
+            entries = [entry_of(file) | listed.get(file.path, {}) for file in self.input_files]
+            known = with_files(recipe, entries)
+            check_digests(expected, known["digests"])
+            recipe = known if listed else recipe
+        return replace(command, recipe=recipe)
 
     def _shared_tokenizer(self) -> SavedTokenizer | None:
         """Returns the tokenizer of the steps, the sink or the input. They must all agree."""

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from trainshards.catalog.records import RecordsFile
+from trainshards.core.blend import Blend
 from trainshards.core.errors import UsageError, require_at_least
+from trainshards.core.options import options_from
 from trainshards.formats.base import Format
 from trainshards.inputs.kept_fields import KeptAmongColumns, beside
 from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource, holds_lmdb
@@ -195,7 +197,8 @@ class ReadMixture(ReadShards):
 
     Args:
         paths: The output folders to mix.
-        weights: A weight for each folder, in proportion to its share.
+        weights: A weight for each folder, in proportion to its share. A folder whose weight is
+            `None` is taken whole, and so are all if the list is empty.
         shares_of: What the weights are shares of: "tokens", without padding, "records" or "rows".
             The default is tokens for documents, packed or not, records for conversations, and
             rows for anything else.
@@ -203,6 +206,17 @@ class ReadMixture(ReadShards):
         rows: The number of rows to read. By default, the mixture ends once every output has been
             read whole.
         tokens: Read as many rows as hold about this many tokens. Give either this or `rows`.
+        epochs: For each folder without a weight, how many times to read it. This list and the next
+            three have a number or `None` for each folder.
+        max_epochs: The most times to read each folder. The others make up for one that has a cap.
+        max_tokens: The most tokens to take from each folder.
+        max_records: The most documents or conversations to take from each folder.
+        schedule: Other weights from a given token or row on, as in `["8000000tokens=1:3"]`.
+        splits_stages: Give the later stages of the schedule the splits "train_2", "train_3" and so
+            on, for a trainer that would shuffle them together.
+        names: A word for each folder, by which the counts name it. Its validation rows then also
+            form the split "validation_NAME".
+        longest: The `room` of a later LayOutChat. Longer conversations are then counted apart.
         columns: The columns to read. By default, all are read.
         limit: Read at most this many rows of the mixture.
         keep: Columns to read even beside `columns`, and to carry through packing as metadata.
@@ -211,20 +225,28 @@ class ReadMixture(ReadShards):
     def __init__(
         self,
         paths: Paths,
-        weights: Sequence[float],
+        weights: Sequence[float | None] = (),
         *,
         shares_of: str | None = None,
         seed: int = 0,
         rows: int | None = None,
         tokens: int | None = None,
+        epochs: Sequence[float | None] = (),
+        max_epochs: Sequence[float | None] = (),
+        max_tokens: Sequence[float | None] = (),
+        max_records: Sequence[float | None] = (),
+        schedule: Sequence[str] = (),
+        splits_stages: bool = False,
+        names: Sequence[str] = (),
+        longest: int | None = None,
         columns: Sequence[str] | None = None,
         limit: int | None = None,
         keep: Sequence[str] = (),
     ) -> None:
-        require_at_least(1, rows=rows, tokens=tokens)
+        blend = options_from(Blend, locals())
         chosen = _column_names(columns)
-        names = tuple(beside(chosen, keep)) if chosen else None
-        mixed = MixtureSource(paths, tuple(weights), seed, rows, tokens, names, shares_of)
+        read = tuple(beside(chosen, keep)) if chosen else None
+        mixed = MixtureSource(paths, blend, seed, read, tuple(names), splits_stages, longest)
         Read.__init__(self, mixed, {"limit": limit, "keep": keep})
         self.kept = _kept_among(self.source.keep, columns)
 

@@ -90,9 +90,14 @@ def _flag(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
 def _list_flag(kind: Callable[[str], Any], metavar: str | None) -> dict[str, Any]:
     """Decides whether a list is typed as several words, as one with commas, or in both ways."""
 
-    def values(text: str) -> list[Any]:
-        return [kind(word.strip()) for word in text.split(",")]
+    may_be_none = kind == float | None
+    kind = float if may_be_none else kind
 
+    def values(text: str) -> list[Any]:
+        words = map(str.strip, text.split(","))
+        return [None if may_be_none and word == "-" else kind(word) for word in words]
+
+    values.gives_a_list = True  # type: ignore[attr-defined]
     if metavar in ("PATH", "GLOB"):  # which may hold commas
         return {"nargs": "+", "action": "extend"}
     if metavar == "FIELD":

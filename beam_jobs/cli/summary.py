@@ -92,6 +92,10 @@ def source_summaries(sources: dict[str, dict[str, int]]) -> dict[str, str]:
         ]
         passes = own["rows"] / own["rows_in_source"]
         summaries[path] = f"{', '.join(shares)}, read {passes:.2f} times"
+        if too_long := own.get("rows_too_long"):
+            summaries[path] += f"; {plural(too_long, 'row')} too long"
+        if held_out := own.get("validation_rows"):
+            summaries[path] += f"; {plural(held_out, 'row')} for validation"
     return summaries
 
 

@@ -56,6 +56,7 @@ class Runner:
         """Returns the log that the workers report to, and its reader if the launcher has one."""
         if not self.works_here:
             return ProgressLog(), None
+        (self.scratch / "progress").unlink(missing_ok=True)  # that of an earlier pipeline
         return ProgressLog(self.scratch / "progress"), ProgressReader(self.scratch / "progress")
 
     def new_pipeline(self) -> beam.Pipeline:

@@ -57,6 +57,7 @@ class ThisMachine(Runner):
     def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
         super().__init__(running, beam_arguments, scratch)
         self._workers = Workers(running.direct_num_workers or usable_cores())
+        self._has_run = False
         self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
 
     def close(self) -> None:
@@ -69,6 +70,9 @@ class ThisMachine(Runner):
         The workers load their tokenizers meanwhile.
         """
         count = self._workers.count
+        if self._has_run:  # workers serve one pipeline, and a recipe has several
+            self._workers = Workers(count)
+        self._has_run = True
         # Without a sample the input is large, and is taken to have many portions and long ones.
         samples = [one.quick_sample for one, choices in wiring.sources.items() if choices.is_wanted]
         has_long_portion = any(not one or one.largest_size > 2 * TARGET_BYTES for one in samples)

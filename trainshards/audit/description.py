@@ -2,18 +2,20 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from trainshards.audit.marks import MARKS, PADDING, Tokens, tokens_of
 from trainshards.catalog.dataset import Dataset
 from trainshards.catalog.dataset import open as open_shards
 from trainshards.catalog.manifest import read_manifest
 from trainshards.core.arrays import Array
+from trainshards.core.columns import columns_of
 from trainshards.storage.locations import locate
-from trainshards.tokenizer.saved import TOKENIZER_FOLDER, resolve_tokenizer
+from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer, resolve_tokenizer
 
 _BINS, _RUNS, _SHOWN_VALUES = 12, 64, 16
 _FROM_MANIFEST = (
@@ -37,6 +39,9 @@ class _Decoder(NamedTuple):
 
     decode: Callable[[list[int]], str]
     special_ids: frozenset[int] = frozenset()
+
+
+_OF_NUMBERS = _Decoder(lambda ids: " ".join(map(str, ids)))
 
 
 def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> dict[str, Any]:
@@ -202,13 +207,28 @@ def _decoded(
 def _decoder(path: str, name: str | None, *, is_saved: bool) -> _Decoder:
     """Loads the named tokenizer, or else the output's. Without either, ids stay numbers."""
     if not (name or is_saved):
-        return _Decoder(lambda ids: " ".join(map(str, ids)))
-    from tokenizers import Tokenizer
-
+        return _OF_NUMBERS
     saved = locate(path) / TOKENIZER_FOLDER / "tokenizer.json"
-    tokenizer = Tokenizer.from_str(
+    return _decoder_of(
         resolve_tokenizer(name).definition() if name else saved.read_bytes().decode()
     )
+
+
+def texts_of(table: pa.Table, tokenizer: SavedTokenizer | None) -> Iterator[dict[str, Any]]:
+    """Decodes rows that are not stored. For each, it gives the `texts` that a sample has."""
+    decoder = _decoder_of(tokenizer.definition()) if tokenizer else _OF_NUMBERS
+    for row in table.to_pylist():
+        arrays = {name: np.array(cell) for name, cell in row.items()}
+        texts = {
+            n: _spans(t, decoder) for n, t in tokens_of(arrays, columns_of(table), None).items()
+        }
+        yield texts or {n: [_span("string", 0, v)] for n, v in row.items() if isinstance(v, str)}
+
+
+def _decoder_of(definition: str) -> _Decoder:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(definition)
     size = tokenizer.get_vocab_size()
 
     def decode(ids: list[int]) -> str:

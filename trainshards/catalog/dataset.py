@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from trainshards import storage
 from trainshards.catalog.checks import ShardCheck
-from trainshards.catalog.manifest import Manifest, origin_of, read_manifest
+from trainshards.catalog.manifest import Manifest, has_schedule, origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import FileWatch, StoredShard, unchanged
@@ -79,6 +79,7 @@ def open(
         shards = through_cache(shards, output, Cache.at(cache_dir, limit))
     dataset = Dataset(str(path), shards, output.manifest if output else None, columns)
     dataset._output = output
+    dataset.is_shuffled = bool(output and split == "train" and has_schedule(output.manifest))
     return dataset
 
 
@@ -154,7 +155,7 @@ class Dataset:
         tokenizer: The manifest's facts about the tokenizer, such as `vocab_size` and the special
             `ids`, or None if there are none.
         is_shuffled: Whether `TrainSampler` keeps the rows in their own order for the first epoch.
-            This is true only of a `Mixture`.
+            This is true only of a `Mixture`, and of an output that `mix` wrote with a schedule.
     """
 
     is_shuffled = False

@@ -173,6 +173,11 @@ def are_conversations(settings: Mapping[str, Any]) -> bool:
     return settings.get("sequences") == CONVERSATIONS
 
 
+def has_schedule(manifest: Manifest) -> bool:
+    """Whether the split "train" holds several stages of a mixture, so that its order matters."""
+    return bool(manifest["settings"].get("schedule")) and "train_2" not in manifest["splits"]
+
+
 def shared_settings(settings: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Keeps the settings that have the same value in all of these."""
     return {

@@ -1,6 +1,7 @@
 """Several data sets as one, in set shares."""
 
 import bisect
+import copy
 import functools
 import math
 import numbers
@@ -21,6 +22,7 @@ from trainshards.catalog.dataset import Dataset, as_dataset
 from trainshards.catalog.manifest import are_conversations, shared_settings
 from trainshards.catalog.records import PLACE, RecordOrder, read_records
 from trainshards.core.arrays import Array, offsets_of
+from trainshards.core.blend import Supply
 from trainshards.core.columns import ATTENTION, METADATA, SEQ_LENGTHS, TOKENS, Column, with_role
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.core.hashing import derived_seeds
@@ -31,6 +33,7 @@ from trainshards.core.token_interleaving import RowLengths, TokenInterleaving
 from trainshards.storage.locations import PathLike, locate
 
 Weights = Mapping[Any, float]  # by path or by Dataset
+Phases = tuple[tuple[int, tuple[float, ...]], ...]  # rows, each with the weights from there on
 
 SHARES = ("tokens", "records", "rows")
 _MOST_ROWS = 2**56
@@ -164,18 +167,33 @@ class Mixture(Dataset):
         self._orders: list[RecordOrder | None] = [None] * len(datasets)
         if self.shares_of == "records":
             self._orders = list(map(_record_order, datasets, self._seeds))
-            sizes = list(map(_rows_per_record, datasets, self._orders))
-            phases = {row: np.multiply(own, sizes).tolist() for row, own in phases.items()}
-        self._interleaving: Interleaving | TokenInterleaving = Interleaving(phases)
-        if self.shares_of == "tokens":
-            self._require_ids()
-            if not _are_equally_full(datasets, self._row_lengths):
-                self._interleaving = TokenInterleaving(phases, self._row_lengths)
+        self._interleaving = self._interleaving_for(phases)
         self._length = rows or self._rows_to_read_all(phases)
         if self._length > _MOST_ROWS:
             raise UsageError(f"a mixture has at most 2**56 rows, not {self._length:,}")
-        self._weights = phases[0] if len(phases) == 1 else None
-        require_shares(self, len(self), is_chosen=bool(rows))
+        if len(phases) == 1:
+            require_shares(self, len(self), phases[0], is_chosen=bool(rows))
+
+    def _interleaving_for(
+        self, phases: Mapping[int, Sequence[float]]
+    ) -> Interleaving | TokenInterleaving:
+        if self.shares_of == "records":
+            sizes = list(map(_rows_per_record, self._datasets, self._orders))
+            phases = {row: np.multiply(own, sizes).tolist() for row, own in phases.items()}
+        if self.shares_of == "tokens":
+            self._require_ids()
+            if not _are_equally_full(self._datasets, self._row_lengths):
+                return TokenInterleaving(phases, self._row_lengths)
+        return Interleaving(phases)
+
+    def _dealt(self, phases: Phases) -> "Mixture":
+        """Gives a copy with other weights, which need not measure the sources again."""
+        other = copy.copy(self)
+        other._interleaving = self._interleaving_for(dict(phases))
+        return other
+
+    def _counts(self, rows: int) -> Array:
+        return self._interleaving.counts(rows)
 
     def __len__(self) -> int:
         return self._length
@@ -258,7 +276,7 @@ class Mixture(Dataset):
         last = max(phases)
         goes_on = np.array(phases[last]) > 0
         counts = self._interleaving.counts
-        return _first_length(last, lambda rows: bool((counts(rows) >= self._sizes)[goes_on].all()))
+        return first_length(last, lambda rows: bool((counts(rows) >= self._sizes)[goes_on].all()))
 
 
 def _usual_shares(datasets: Sequence[Dataset]) -> str:
@@ -312,23 +330,34 @@ def datasets_of(mixture: Mixture) -> list[Dataset]:
     return mixture._datasets
 
 
-def rows_for(mixture: Mixture, tokens: int) -> int:
-    """Finds the shortest length at which a mixture has so many tokens, as `sources` counts."""
-    mixture._require_ids()
-    counts = mixture._interleaving.counts
-    return _first_length(0, lambda rows: sum(mixture._tokens_in(counts(rows))) >= tokens)
+def supplies_of(mixture: Mixture, names: Sequence[str], with_tokens: bool) -> list[Supply]:
+    """Tells what each of a mixture's sources holds."""
+    return [
+        Supply(
+            name,
+            len(dataset),
+            len(dataset) / _rows_per_record(dataset, order)
+            if mixture.shares_of == "records"
+            else len(dataset),
+            mixture._row_lengths[number] if with_tokens else None,
+            order.rows_in if order else None,
+        )
+        for number, (name, dataset, order) in enumerate(
+            zip(names, mixture._datasets, mixture._orders, strict=True)
+        )
+    ]
 
 
-def require_shares(mixture: Mixture, rows: int, *, is_chosen: bool) -> None:
+def require_shares(mixture: Mixture, rows: int, weights: list[float], *, is_chosen: bool) -> None:
     """Raises JobError if the shares of the tokens in so many rows are off by over a point.
 
     It allows for the rounding of rows where the user chose their number, where they are packed, and
     in a toy.
     """
-    if not (mixture._weights and isinstance(mixture._interleaving, TokenInterleaving)):
+    if not isinstance(mixture._interleaving, TokenInterleaving):
         return
     tokens = np.array(mixture._tokens_in(mixture._interleaving.counts(rows)), float)
-    found, wanted = tokens / tokens.sum(), np.divide(mixture._weights, sum(mixture._weights))
+    found, wanted = tokens / tokens.sum(), np.divide(weights, sum(weights))
     is_rounded = is_chosen or tokens.sum() < _TOY_TOKENS or all(map(_is_packed, mixture._datasets))
     worst = int(np.argmax(np.abs(found - wanted)))
     if abs(found[worst] - wanted[worst]) > 0.01 + (2 / rows if is_rounded else 0):
@@ -340,7 +369,7 @@ def require_shares(mixture: Mixture, rows: int, *, is_chosen: bool) -> None:
         )
 
 
-def _first_length(after: int, is_enough: Callable[[int], bool]) -> int:
+def first_length(after: int, is_enough: Callable[[int], bool]) -> int:
     """Finds the first number of rows that is enough, or one beyond the limit."""
     step = 1
     while after + step <= _MOST_ROWS and not is_enough(after + step):

@@ -103,6 +103,13 @@ class RecordOrder:
             rows[blocks == number] = self._block(number, epochs)[within[blocks == number]]
         return rows
 
+    def rows_in(self, records: int) -> int:
+        """The number of rows that the first so many records of the order have."""
+        epochs, rest = divmod(records, self.count)
+        last = rows_at(epochs * self.count + np.arange(rest), self.count, self._seed)
+        sizes = np.diff(self._starts, append=len(self._rows))
+        return epochs * len(self._rows) + int(sizes[last].sum())
+
     def _block(self, number: int, epochs: int) -> Array:
         if (block := self._blocks.get(number)) is None:
             ranks = np.arange(number * epochs * self.count, (number + 1) * epochs * self.count)

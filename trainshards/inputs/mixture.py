@@ -2,25 +2,21 @@
 
 import functools
 import hashlib
+import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
+from trainshards.catalog.blending import deal_for
 from trainshards.catalog.manifest import are_conversations
-from trainshards.catalog.mixture import (
-    Mixture,
-    datasets_of,
-    draw,
-    mix,
-    records_of,
-    require_shares,
-    rows_for,
-)
-from trainshards.catalog.records import PLACE, with_records
+from trainshards.catalog.mixture import Mixture, Phases, datasets_of, draw, mix, records_of
+from trainshards.catalog.records import LONGEST, PLACE, with_records
 from trainshards.core.arrays import Array, Ragged, offsets_of
+from trainshards.core.blend import NAME, Blend
 from trainshards.core.chunk import TARGET_BYTES, Chunk, CountKey, Origin, OwnedCount, Places
 from trainshards.core.columns import LABELS, SHIFTED_MASK, TARGETS, TOKENS, columns_of, with_role
 from trainshards.core.errors import JobError, UsageError
@@ -41,6 +37,11 @@ from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Held, Listing
 
 _FEWEST_ROW_BYTES = 256  # keeps the index arithmetic of a chunk of tiny rows small
+_CAPPED = "{} gives all that its cap allows, spread over the mixture. The others share the rest."
+_STAGES_APART = (
+    "Warning: this trainer shuffles its rows, so each stage of the schedule is a split: train, "
+    "train_2 and so on. The settings name only the first. Go on with the next where one ends."
+)
 
 
 @dataclass(frozen=True)
@@ -48,32 +49,48 @@ class MixtureSource(Source):
     """Mixes the training rows of the outputs in `paths`, each by its weight.
 
     Their other splits are read whole.
+
+    Attributes:
+        names: What the sources are called. Each then also gets validation splits of its own.
+        splits_stages: Whether each stage of the schedule after the first is a split of its own.
+        longest: A later step rejects conversations of more tokens, so they are counted apart.
     """
 
     takes_files_apart = False
 
-    weights: tuple[float, ...] = ()
+    blend: Blend = field(default_factory=Blend)
     seed: int = 0
-    rows: int | None = None
-    tokens: int | None = None
     columns: tuple[str, ...] | None = None
-    shares_of: str | None = None
+    names: tuple[str, ...] = ()
+    splits_stages: bool = False
+    longest: int | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self.weights) != len(set(self.patterns)) or len(self.weights) != len(self.patterns):
-            raise UsageError(
-                f"there are {len(set(self.patterns))} different inputs, and {len(self.weights)} "
-                "weights. Give one weight for each"
-            )
-        if self.rows and self.tokens:
-            raise UsageError("give either `rows` or `tokens`")
+        for path in {path for path in self.patterns if self.patterns.count(path) > 1}:
+            raise UsageError(f"{path} is given twice")
+        are_words = all(re.fullmatch(NAME, name) for name in self.names)
+        if self.names and not (
+            are_words and len(set(self.names)) == len(self.names) == len(self.patterns)
+        ):
+            raise UsageError("`names` needs another word for each input, of letters, digits and _")
+        self.blend.check(self.labels)
 
-    def open(self) -> Mixture:
-        """Opens the mixture. With `tokens`, it has one row, and the plan finds the length."""
-        weights = dict(zip(self.patterns, self.weights, strict=True))
-        rows = 1 if self.tokens else self.rows
-        return mix(weights, self.seed, shares_of=self.shares_of, rows=rows, columns=self.columns)
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds the newer fields while they are off, so older outputs keep their fingerprint."""
+        yield from super().unused()
+        newer = ("names", "splits_stages")
+        yield from ((name, "while it is off") for name in newer if not getattr(self, name))
+
+    @property
+    def labels(self) -> Sequence[str]:
+        """The name of each source, or else its path."""
+        return self.names or self.patterns
+
+    def open(self, shares_of: str | None) -> Mixture:
+        """Opens the sources as a mixture, whose weights and length are not yet the blend's."""
+        weights = dict.fromkeys(self.patterns, 1)
+        return mix(weights, self.seed, shares_of=shares_of, rows=1, columns=self.columns)
 
     def plan(self, exclude: Sequence[str] = (), held: Held | None = None) -> Plan:
         """Plans from the outputs' manifests, without listing any folder."""
@@ -83,24 +100,30 @@ class MixtureSource(Source):
 
     def plan_for(self, listing: Listing) -> StoredPlan:
         """Reads only the manifests. A survey measures the rows, which are then cut into ranges."""
-        mixture = replace(self, shares_of="rows").open()  # which measures nothing
+        mixture = self.open("rows")  # which measures nothing
         files = [file for shard in mixture._shards for file in shard.files]
         stamp = _stamp_of(files)
         survey = Survey(files[0], functools.partial(self._measure, stamp))
         datasets = datasets_of(mixture)
         outputs = [dataset._output for dataset in datasets if dataset._output]
-        weights = dict(zip(self.patterns, self.weights, strict=True))
+        stages = self.blend.stages(len(datasets)).values()
         others = [
-            ShardPortion(shard, shard.size, mixture.columns)
-            for output in outputs
-            if weights.get(str(output.folder))  # one that is named whole, and is used
+            _SourcesSplit(ShardPortion(shard, shard.size, mixture.columns), label, shard.split)
+            for number, (label, dataset) in enumerate(zip(self.labels, datasets, strict=True))
+            if (output := dataset._output) and str(output.folder) == self.patterns[number]
+            if any(weights[number] != 0 for weights in stages)
             for shard in output.shards(
                 [s for s in output.manifest["shards"] if s["split"] != "train"]
             )
         ]
+        if self.names and len(self.names) > 1:
+            own = (one for one in others if one.split == "validation")
+            apart = [replace(one, split=f"validation_{one.label}") for one in own]
+        else:
+            apart = []
         return StoredPlan(
-            functools.partial(self._cut, stamp, survey, others),
-            [*files, *(file for other in others for file in other.shard.files)],
+            functools.partial(self._cut, stamp, survey, [*others, *apart]),
+            [*files, *(file for other in others for file in other.portion.shard.files)],
             ("The splits other than 'train' are joined whole, and not mixed.",) if others else (),
             outputs,
             is_all_ours=len(outputs) == len(datasets),
@@ -109,22 +132,55 @@ class MixtureSource(Source):
         )
 
     def _measure(self, stamp: str) -> Finding:
-        """Finds how many rows are to be read, and the bytes of a usual one."""
-        mixture = _opened(self, tuple(self.patterns), stamp)
-        rows = rows_for(mixture, self.tokens) if self.tokens else len(mixture)
-        require_shares(mixture, rows, is_chosen=bool(self.rows))
-        sample = draw(mixture, range(256)).table
+        """Finds how the sources take turns, and the bytes of a usual row."""
+        paths = tuple(self.patterns)
+        deal = deal_for(_opened(self, paths, stamp), self.blend, self.labels)
+        sample = draw(_dealt(self, paths, stamp, deal.phases), range(256)).table
         row_bytes = max(_FEWEST_ROW_BYTES, sample.nbytes // sample.num_rows)
-        return Finding((min(rows, self.limit or rows), row_bytes))
+        notices = [_CAPPED.format(name) for name in deal.capped]
+        notices += [_STAGES_APART] if self.splits_stages else []
+        return Finding((deal, row_bytes), tuple(notices))
 
     def _cut(
-        self, stamp: str, survey: Survey, others: list[ShardPortion], findings: Findings
+        self, stamp: str, survey: Survey, others: Sequence[Portion], findings: Findings
     ) -> Iterator[Portion]:
-        rows, row_bytes = findings.of(survey)
+        """No portion spans two stages, so that packing cannot carry a row over into another."""
+        deal, row_bytes = findings.of(survey)
+        rows = min(deal.rows, self.limit or deal.rows)
         step = max(1, min(TARGET_BYTES, portion_size(rows * row_bytes)) // row_bytes)
-        for positions in even_ranges(rows, step):
-            yield MixturePortion(self, stamp, positions, len(positions) * row_bytes)
+        bounds = [*(start for start in deal.stage_starts if start < rows), rows]
+        for stage, (start, stop) in enumerate(itertools.pairwise(bounds), 1):
+            split = stage_split(stage if self.splits_stages else 1)
+            for span in even_ranges(stop - start, step):
+                positions = range(start + span.start, start + span.stop)
+                size = len(positions) * row_bytes
+                yield MixturePortion(self, stamp, positions, size, deal.phases, split)
         yield from others
+
+
+def stage_split(stage: int) -> str:
+    """Names the split of a stage of the schedule, where each has its own. They count from 1."""
+    return "train" if stage == 1 else f"train_{stage}"
+
+
+@dataclass(frozen=True)
+class _SourcesSplit:
+    """A shard of one of a source's other splits, which goes whole to the split `split`."""
+
+    portion: ShardPortion
+    label: str
+    split: str
+
+    @property
+    def size(self) -> int:
+        return self.portion.size
+
+    def read(self) -> Iterator[Chunk]:
+        for chunk in self.portion.read():
+            if self.split == "validation":
+                rows = {OwnedCount("source", self.label, "validation_rows"): chunk.table.num_rows}
+                chunk = replace(chunk, counts=Counter({**chunk.counts, **rows}))
+            yield replace(chunk, split=self.split)
 
 
 @dataclass(frozen=True)
@@ -135,6 +191,8 @@ class MixturePortion:
     stamp: str
     positions: range
     size: int
+    phases: Phases
+    split: str
 
     def read(self) -> Iterator[Chunk]:
         """Draws the rows, and counts them by source.
@@ -142,7 +200,7 @@ class MixturePortion:
         A row's place is the one in its source, so that its repeats fall on the same side of a
         split.
         """
-        mixture = _opened(self.source, tuple(self.source.patterns), self.stamp)
+        mixture = _dealt(self.source, tuple(self.source.patterns), self.stamp, self.phases)
         table, sources, indices = draw(mixture, self.positions)
         tokens = token_counts(table, mixture.settings.get("eod_id"))
         entries = None
@@ -153,14 +211,20 @@ class MixturePortion:
         by_row = {"tokens": tokens}
         if are_conversations(mixture.settings):
             by_row |= _conversation_counts(table, entries)
-        for number, path in enumerate(self.source.patterns):
-            own = {"rows": (sources == number).sum()}
-            own |= {name: values[sources == number].sum() for name, values in by_row.items()}
+        fits = np.ones(len(sources), bool)
+        if self.source.longest and entries is not None:
+            fits = entries[:, LONGEST] <= self.source.longest
+        for number, path in enumerate(self.source.labels):
+            taken = (sources == number) & fits
+            own = {"rows": taken.sum()}
+            own |= {name: values[taken].sum() for name, values in by_row.items()}
+            if too_long := ((sources == number) & ~fits).sum():
+                own["rows_too_long"] = too_long
             own["rows_in_source"] = 0 if self.positions.start else len(datasets_of(mixture)[number])
             counts.update({OwnedCount("source", path, name): int(n) for name, n in own.items()})
         origins = [Origin(path, "record") for path in self.source.patterns]
         places = Places(origins, sources, 1 + indices)
-        chunk = Chunk(table, places, counts=counts)
+        chunk = Chunk(table, places, counts=counts, split=self.split)
         yield chunk if entries is None else with_records(chunk, entries)
 
 
@@ -199,7 +263,13 @@ def _opened(source: MixtureSource, paths: tuple[str, ...], stamp: str) -> Mixtur
 
     `paths` is there for the cache's key, since sources do not compare their paths.
     """
-    mixture = source.open()
+    mixture = source.open(source.blend.shares_of)
     if _stamp_of([file for shard in mixture._shards for file in shard.files]) != stamp:
         raise JobError(f"One of {', '.join(paths)} changed while the job was reading it.")
     return mixture
+
+
+@functools.lru_cache(1)
+def _dealt(source: MixtureSource, paths: tuple[str, ...], stamp: str, phases: Phases) -> Mixture:
+    """Gives the opened mixture the planned phases, once in a process."""
+    return _opened(source, paths, stamp)._dealt(phases)

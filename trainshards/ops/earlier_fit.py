@@ -30,6 +30,7 @@ class EarlierFit:
         has_pieces: Whether some are known to be pieces, which may have been given an EOD since.
         has_windows: Whether long documents gave rows that overlap.
         was_joined: Whether documents shared rows, so that a piece may have any length.
+        has_only_sections: Whether nothing was cut but the sections that `fim_length` asked for.
     """
 
     job: str
@@ -37,6 +38,7 @@ class EarlierFit:
     has_pieces: bool = False
     has_windows: bool = False
     was_joined: bool = False
+    has_only_sections: bool = False
 
     @classmethod
     def of(cls, origins: Iterable[tuple[str, Mapping[str, Any]]]) -> "EarlierFit | None":
@@ -55,6 +57,7 @@ class EarlierFit:
             any(settings.get("has_pieces") for _, settings in fitted),
             any(settings.get("fit") == "window" for _, settings in fitted),
             any(settings.get("fit") not in ("pad", "window") for _, settings in fitted),
+            all(one.get("fim_length") and one.get("fit") in (None, "none") for _, one in fitted),
         )
 
     def open_pieces(self, sequences: Ragged, eod_id: int) -> Array:
@@ -85,6 +88,6 @@ class EarlierFit:
         if self.has_windows:
             harm = "the tokens in which their windows overlap would be trained twice"
             self.require_whole(sequences, eod_id, harm, flag)
-        if context and context > self.context:
+        if context and context > self.context and not self.has_only_sections:
             harm = f"no sequence could grow to fill a context of {context:,}"
             self.require_whole(sequences, eod_id, harm, flag)

@@ -155,7 +155,7 @@ class ValidationSplit(Step):
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields a chunk for each side, even if empty, unless there is nothing to set aside."""
-        if self.held_out and chunk.split == "train":
+        if self.held_out and chunk.split.startswith("train"):
             self.held_out.check(chunk)
         if chunk.split == VALIDATION or not self.fraction:
             yield chunk

@@ -30,11 +30,12 @@ from trainshards.sink.appending.parts import other_settings
 from trainshards.sink.provenance.file_lists import change_of_input, has_stamps, inputs_of
 from trainshards.sink.provenance.identity import differences, input_change, settings_for_readers
 from trainshards.sink.provenance.opened_files import changes_since, changes_since_staging
+from trainshards.sink.provenance.recipe import check_digests, with_files
 from trainshards.sink.publishing.lock import locked
 from trainshards.sink.publishing.own_files import check_ours, remove_staging
 from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.rejects import check_rejects
-from trainshards.sink.target import CHUNKS, Target
+from trainshards.sink.target import CHUNKS, OWNER, Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import Location
 
@@ -72,6 +73,10 @@ def up_to_date(target: Target, files: Sequence[InputFile]) -> Manifest | None:
     manifest = read_manifest(target.output)
     if manifest is None or _changes(manifest, target, files) or _first_fault(target, manifest):
         return None
+    if digests := target.command.from_recipe.digests:
+        assert target.command.recipe
+        entries = inputs_of(target.output, manifest, 0)
+        check_digests(digests, with_files(target.command.recipe, entries)["digests"])
     # The thresholds do not change the bytes, so they are no part of the fingerprint.
     allowed = target.permissions.max_reject_fraction
     check_rejects(manifest["counts"], manifest["reject_reasons"], allowed, target.output / REJECTS)
@@ -104,7 +109,11 @@ def check_may_write(target: Target, files: Sequence[InputFile], notify: Notify) 
     manifest = read_manifest(target.output)
     if manifest is None:
         return
-    if target.permissions.overwrite:
+    owner = target.command.from_recipe.owner
+    is_own = owner is not None and manifest["settings"].get(OWNER) == owner
+    if is_own and (changes := _changes(manifest, target, files)):
+        notify(target.with_flags(f"Making {target.output} again, since {changes[0]}."))
+    if target.permissions.overwrite or is_own:
         if _moves_records(manifest, target, files):
             notify(target.with_flags(_RECORDS_MOVE.format(target.output)))
     elif changes := _changes(manifest, target, files):

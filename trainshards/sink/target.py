@@ -16,12 +16,31 @@ from trainshards.storage.locations import Location
 OWN_PIPELINE = "pipeline"
 GIVEN_FLAGS = "given_flags"
 """The setting that names those of a built-in job's settings which the user chose."""
+OWNER = "recipe"
+"""The setting that names the recipe which made an output, and so may replace it."""
 
 CHUNKS, MERGES = "chunks", "merges"  # the staging folders that grow with the input
 
 # No plan has so many portions. Higher numbers are the random keys of rows that were dicts.
 _MOST_PORTIONS = 2**48
 _RANDOM_KEYS_PER_GROUP = 2**55
+
+
+@dataclass(frozen=True)
+class FromRecipe:
+    """What a recipe asks of one of its jobs, beyond the flags.
+
+    Attributes:
+        digests: Those that the input and the tokenizer must have.
+        owner: The recipe's name. The job replaces an output that has it, without `overwrite`.
+        may_lack_validation: Whether the job is one source of several, and may be too small for it.
+        whole: For a mixture, the recipe that its output is to hold, which has its sources too.
+    """
+
+    digests: Mapping[str, Any] = field(default_factory=dict)
+    owner: str | None = None
+    may_lack_validation: bool = False
+    whole: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,12 +52,17 @@ class Command:
         settings: The values of its flags, for the manifest.
         effects: For each flag, what a change of it means. One that cannot apply has "none".
         keep: The fields that `--keep` asks to have in the output.
+        recipe: The keys of the recipe that gives this run. A user's own pipeline has none.
+        versions: The launcher's libraries, for that recipe.
     """
 
     job: str = OWN_PIPELINE
     settings: Mapping[str, Any] = field(default_factory=dict)
     effects: Mapping[str, Effect] = field(default_factory=dict)
     keep: tuple[str, ...] = ()
+    recipe: Mapping[str, Any] | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    from_recipe: FromRecipe = field(default_factory=FromRecipe)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,9 @@ def shared_origin(outputs: Sequence[Output]) -> tuple[dict[str, Any] | None, Sav
     shared = shared_settings(settings)
     if any(one.get("has_pieces") for one in settings):
         shared["has_pieces"] = True
+        lengths = [one.get("fim_length") for one in settings if one.get("has_pieces")]
+        if all(lengths):
+            shared["fim_length"] = max(filter(None, lengths))
     if {one.get("fit") for one in settings} == {"pack", "concat"}:
         shared["fit"] = "concat"  # either may have cut documents
     return {"job": jobs[0], "settings": shared}, tokenizer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from trainshards.catalog.manifest import are_conversations
+from trainshards.catalog.manifest import are_conversations, has_schedule
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.formats.registry import Registry
@@ -73,7 +73,8 @@ def _needs_of(trainer: Trainer, data: _Kind) -> Needs | TrainerLayout | None:
 
 def check_for_trainer(name: str, output: Output) -> TrainerCheck:
     """Checks all of an output. What the trainer cannot read is a fault, and raises no error."""
-    return _checked(TRAINERS[name].check, output, most_pieces=None, was_chosen=False)
+    found = _checked(TRAINERS[name].check, output, most_pieces=None, was_chosen=False)
+    return _with_order(found, TRAINERS[name], output)
 
 
 def advice_for(name: str, output: Output) -> TrainerCheck:
@@ -83,7 +84,20 @@ def advice_for(name: str, output: Output) -> TrainerCheck:
     check = trainer.settings if is_fresh or are_conversations(own) else None
     # Fresh documents lack an EOD only if the user said so, or if the input was ids already.
     was_chosen = is_fresh and "append_eod" in own
-    return _checked(check or trainer.check, output, most_pieces=1, was_chosen=was_chosen)
+    found = _checked(check or trainer.check, output, most_pieces=1, was_chosen=was_chosen)
+    return _with_order(found, trainer, output)
+
+
+def _with_order(found: TrainerCheck, trainer: Trainer, output: Output) -> TrainerCheck:
+    """Keeps the trainer from shuffling a mixture whose weights change along its rows."""
+    if has_schedule(output.manifest):
+        if trainer.in_order:
+            found.settings.append(trainer.in_order)
+        else:
+            found.warnings.append(
+                f"{trainer.title} shuffles the rows, which undoes their schedule."
+            )
+    return found
 
 
 def _checked(

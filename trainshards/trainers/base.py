@@ -58,6 +58,8 @@ class Trainer:
         check: Gives its settings for any output, and all that it would misread there. It raises
             JobError if the trainer cannot read the output at all.
         settings: A quicker `check`, for rows that were just laid out for this trainer.
+        in_order: The line of its settings that has it read the rows in their stored order, as a
+            mixture with a schedule needs. Without one, each stage is written as a split.
     """
 
     name: str
@@ -66,6 +68,7 @@ class Trainer:
     chats: TrainerLayout | None = None
     check: Callable[[Output], TrainerCheck]
     settings: Callable[[Output], TrainerCheck] | None = None
+    in_order: str | None = None
 
     def __post_init__(self) -> None:
         # A plug-in's mistyped word would otherwise be taken for another kind of rows.

@@ -62,4 +62,5 @@ TRAINER = Trainer(
     },
     chats=TrainerLayout("transformers' Trainer", Arrow(), ("none", "pack", "pad")),
     check=check,
+    in_order='args.train_sampling_strategy = "sequential"',
 )

@@ -144,5 +144,6 @@ TRAINER = Trainer(
     takes={"documents": Needs("parquet", "packed")},
     chats=LAYOUT,
     check=check,
+    in_order='args.train_sampling_strategy = "sequential"',
     settings=settings,
 )

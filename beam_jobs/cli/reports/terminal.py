@@ -54,6 +54,13 @@ def as_text(description: Description) -> Text:
     return Text("\n").join(map(_escaped, lines))
 
 
+def row_as_text(texts: Mapping[str, list[dict[str, Any]]]) -> Text:
+    """Lays out the texts of one row, each with its marks."""
+    return Text("\n").join(
+        _aligned({n: Text().join(map(_marked, own)) for n, own in texts.items()})
+    )
+
+
 def _escaped(text: str | Text) -> Text:
     return Text(printable(text)) if isinstance(text, str) else text
 

@@ -23,6 +23,7 @@ from trainshards.sink.layout.pieces import Pieces, write_chunk_list
 from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_counts
 from trainshards.sink.provenance.file_lists import input_with_digests, stage_skipped_members
 from trainshards.sink.provenance.opened_files import stage_opened_files
+from trainshards.sink.provenance.recipe import write_recipe
 from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.staging.checks import width_warnings
 from trainshards.sink.staging.chunks import Totals
@@ -89,6 +90,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
 
     # The few records of an appended part need not reach every split.
     splits = {split: own for split, own in tally.splits.items() if own.rows or not target.earlier}
+    if target.command.from_recipe.may_lack_validation:
+        splits = {split: own for split, own in splits.items() if own.rows or split == "train"}
     tasks = [task for split, own in splits.items() for task in _tasks(target, split, own, stats)]
     plans = dict.fromkeys(task.pieces for task in tasks if isinstance(task.pieces, MergePlan))
     merges = [task for plan in plans for task in plan.tasks()]
@@ -103,6 +106,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         stage_opened_files(target)
     input = input_with_digests(target, totals.file_pieces)
     others = [rejects, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
+    others += write_recipe(target, input)
     notices = [*_notices(target, totals, counts), *_shard_notices(target, splits, tasks)]
     version = target.identity["version"]
     part = Part(version=version, input=input, counts=counts, rejects=rejects, notices=notices)

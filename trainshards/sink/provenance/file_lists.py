@@ -107,6 +107,11 @@ def input_with_digests(target: Target, pieces: Iterable[FilePiece]) -> dict[str,
     return input_of(entries)
 
 
+def staged_inputs(target: Target, input: dict[str, Any]) -> list[Entry]:
+    """Gives the entries of all the files in the `input` that `input_with_digests` has made."""
+    return _staged_list(target, INPUTS) if input["file_count"] > FILES_LISTED else input["files"]
+
+
 def inputs_of(output: Location, manifest: Manifest, part: int) -> list[Entry]:
     """Gives the entries of all the files that a part was made from."""
     input = manifest["parts"][part]["input"]
@@ -136,8 +141,8 @@ def is_same(file: InputFile, entry: Entry) -> bool:
 def change_of_input(entries: Sequence[Entry], files: Sequence[InputFile]) -> str | None:
     """Says how the files differ from an output's input, or None if they only lie elsewhere."""
     # Names can decide rows, as a file's extension decides its language.
-    names = _within_folder([entry["path"] for entry in entries])
-    if names != _within_folder([file.path for file in files]):
+    names = within_folder([entry["path"] for entry in entries])
+    if names != within_folder([file.path for file in files]):
         return input_change(input_of(entries), input_of(list(map(entry_of, files))))
     by_file = dict(zip(files, entries, strict=True))
     changed = [file for file in files if file.size != by_file[file]["bytes"]]
@@ -147,7 +152,7 @@ def change_of_input(entries: Sequence[Entry], files: Sequence[InputFile]) -> str
     return f"the input {one_line(changed[0].path)} was modified" if changed else None
 
 
-def _within_folder(paths: list[str]) -> list[str]:
+def within_folder(paths: list[str]) -> list[str]:
     """Strips from the paths the folder that they all lie in."""
     folder = os.path.commonprefix(paths).rpartition("/")[0]
     return [path.removeprefix(folder) for path in paths]

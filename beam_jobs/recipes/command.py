@@ -1,0 +1,193 @@
+"""Runs a recipe: tokenizes each of its sources once, and mixes them for each of its outputs."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from beam_jobs.cli.console import notify, show
+from beam_jobs.cli.exits import exit_at_once, status_of
+from beam_jobs.cli.flags import Parser, add_flags, parse_flags
+from beam_jobs.cli.startup import import_beam
+from beam_jobs.invocation import Invocation, invocation_of, naming_flags
+from beam_jobs.options import RunOptions
+from beam_jobs.recipes.jobs import Job, Jobs
+from beam_jobs.recipes.recipe import SHARE_KEYS, Recipe, read_recipe
+from beam_jobs.run import report, runner_starter
+from beam_jobs.runners import needs_no_cloud_client
+from trainshards.catalog.manifest import read_manifest
+from trainshards.core.errors import JobError, UsageError
+from trainshards.sink.provenance.file_lists import inputs_of
+from trainshards.sink.provenance.recipe import library_versions, with_files
+from trainshards.sink.publishing.own_files import check_ours
+from trainshards.sink.target import OWNER
+from trainshards.storage.locations import locate
+
+if TYPE_CHECKING:
+    from beam_jobs.planning import PlannedGraph
+    from beam_jobs.runners.base import Runner
+
+
+def make_parser() -> Parser:
+    """Declares the command's flags."""
+    parser = Parser(
+        "beam-jobs run",
+        "Tokenizes each source of a recipe once, and mixes them for each of its outputs.",
+        "  beam-jobs run recipe.yaml --dry_run\n  beam-jobs run recipe.yaml\n"
+        "  beam-jobs run out/gpu/recipe.yaml --output again",
+        operand="RECIPE",
+    )
+    add = parser.add_argument
+    add("recipe", metavar="RECIPE", help="a YAML file, on this machine, gs:// or s3://")
+    add("--output", metavar="FOLDER", help="the folder to write to (default: the recipe's)")
+    add(
+        "--dry_run",
+        action="store_true",
+        help="write nothing, and estimate from a sample what each output would hold",
+    )
+    add_flags(parser, RunOptions)
+    return parser
+
+
+def run_recipe(arguments: Sequence[str]) -> int:
+    """Does all that the command does. Raises JobError where that would print an error."""
+    parser = make_parser()
+    given, others = parse_flags(parser, arguments)
+    path, output, is_dry = (given.pop(name) for name in ("recipe", "output", "dry_run"))
+    with naming_flags(list(given)):
+        running = invocation_of("run", None, given, others)
+    # A recipe in a store needs Beam's flags for that, and a wrong one should not wait for Beam.
+    recipe = None if "://" in path else read_recipe(path)
+    import_beam(local_only=is_dry or needs_no_cloud_client(running.running.runner))
+    with runner_starter(running, parser, is_dry=is_dry) as start:
+        recipe = recipe or read_recipe(path)
+        if not (output := output or recipe.output):
+            raise UsageError(f"{path} has no key `output`, so pass --output FOLDER")
+        jobs = Jobs(recipe, str(locate(output)), running)
+        _tell_of_other_versions(recipe)
+        for job in (*jobs.sources, *jobs.outputs):
+            _require_own_folder(job)
+        runner = start()
+        with ExitStack() as held:
+            if is_dry:
+                from beam_jobs.recipes.dry_run import show_estimates
+
+                once = [replace(job, invocation=_reading(job.invocation)) for job in jobs.sources]
+                show_estimates(
+                    {job.name: _planned(job, runner, held) for job in once}, jobs.outputs
+                )
+            else:
+                _run_jobs(recipe, jobs, runner, held)
+    return 0
+
+
+def _run_jobs(recipe: Recipe, jobs: Jobs, runner: "Runner", held: ExitStack) -> None:
+    # All sources are listed and tried first, so that a wrong path in the last costs no work.
+    plans = {job.name: _planned(job, runner, held) for job in jobs.sources if job.name}
+    manifests = {}
+    for job in jobs.sources:
+        manifests[job.name] = _run(job, job.invocation, runner, plans.get(job.name))
+        if manifests[job.name] is None:
+            return _tell_of_the_rest(jobs, job)
+    if not jobs.outputs:
+        return None
+    wants_validation = any(job.invocation.options.validation_share for job in jobs.sources)
+    if wants_validation and not any("validation" in one["splits"] for one in manifests.values()):
+        raise JobError("No source has set a record aside. Raise `validation_fraction`.")
+    sources = {
+        job.name: _as_made(job, plans[job.name], manifests[job.name]) for job in jobs.sources
+    }
+    for job in jobs.outputs:
+        own = {"job": recipe.job, "sources": sources, "outputs": {job.name: job.section.values}}
+        run = replace(job.invocation.from_recipe, whole=own)
+        if _run(job, replace(job.invocation, from_recipe=run), runner, None) is None:
+            return _tell_of_the_rest(jobs, job)
+    return None
+
+
+def _planned(job: Job, runner: "Runner", held: ExitStack) -> "PlannedGraph":
+    from beam_jobs.execution import plan_job, try_input
+
+    with _naming(job), naming_flags(job.invocation.flags):
+        planned = plan_job(job.module.pipeline, job.invocation, runner, held)
+        if not read_manifest(planned.sinks[0].target.output):
+            try_input(planned.sinks[0])
+        return planned
+
+
+def _run(job: Job, invocation: Invocation, runner: "Runner", planned: "PlannedGraph | None") -> Any:
+    """Gives the manifest, or None if the job was only handed over to a cluster."""
+    from beam_jobs.execution import bring_up_to_date
+
+    started = time.monotonic()
+    if job.name:
+        show(f"\n{_title(job).capitalize()} {job.name}")
+    with _naming(job):
+        results = bring_up_to_date(job.module.pipeline, invocation, runner, planned)
+        report(results, invocation, getattr(job.module, "afterwards", None), started)
+    return results[0].manifest
+
+
+def _title(job: Job) -> str:
+    return "output" if job.invocation.job == "mix" else "source"
+
+
+@contextmanager
+def _naming(job: Job) -> Iterator[None]:
+    """Has any JobError say which source or output it is about."""
+    try:
+        yield
+    except JobError as error:
+        if job.name:
+            line = job.section.node.start_mark.line + 1
+            error.args = (f"in the {_title(job)} {job.name} (line {line}): {error}",)
+        raise
+
+
+def _reading(invocation: Invocation) -> Invocation:
+    """Takes `append` away, since planning for that would lock the output."""
+    return replace(invocation, given=invocation.given | {"append": False})
+
+
+def _require_own_folder(job: Job) -> None:
+    """Raises JobError, before any work, if a folder holds what the recipe may not replace."""
+    invocation, owner = job.invocation, job.invocation.from_recipe.owner
+    if owner is None:
+        return
+    folder = locate(invocation.options.output)
+    manifest = read_manifest(folder)
+    if manifest is None:
+        check_ours(folder)
+    elif manifest["settings"].get(OWNER) != owner and not invocation.running.overwrite:
+        raise JobError(
+            f"{folder} holds an output that this recipe did not make.\n"
+            "Pass --overwrite to make it this recipe's, or choose another `output`."
+        )
+
+
+def _as_made(job: Job, planned: "PlannedGraph", manifest: Any) -> dict[str, Any]:
+    """Gives a source's keys for the recipe that an output holds, with the digests of its input."""
+    target = planned.sinks[0].target
+    assert target.command.recipe
+    keys = {name: value for name, value in target.command.recipe.items() if name != "job"}
+    shares = {name: value for name, value in job.section.values.items() if name in SHARE_KEYS}
+    return with_files(shares | keys, inputs_of(target.output, manifest, 0))
+
+
+def _tell_of_other_versions(recipe: Recipe) -> None:
+    now = library_versions()
+    changed = (f"{name} {was}" for name, was in recipe.versions.items() if now.get(name) != was)
+    if listed := ", ".join(changed):
+        notify(f"The recipe was written with other versions, so bytes may differ: {listed}.")
+
+
+def _tell_of_the_rest(jobs: Jobs, handed_over: Job) -> None:
+    every = [*jobs.sources, *jobs.outputs]
+    if rest := len(every) - 1 - every.index(handed_over):
+        show(f"Later jobs of the recipe that wait for it: {rest}. Launch it again once it is done.")
+
+
+if __name__ == "__main__":
+    exit_at_once(status_of(lambda: run_recipe(sys.argv[1:]), "beam-jobs run"))

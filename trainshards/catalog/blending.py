@@ -1,0 +1,79 @@
+"""Turns a `Blend` into the phases of a mixture, so that its caps hold to the row."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trainshards.catalog.mixture import Mixture, Phases, first_length, require_shares, supplies_of
+from trainshards.core.arrays import Array
+from trainshards.core.blend import Blend
+from trainshards.core.errors import JobError
+
+
+class Deal(NamedTuple):
+    """A mixture's phases and rows, the row at which each stage begins, and its capped sources."""
+
+    phases: Phases
+    rows: int
+    stage_starts: tuple[int, ...]
+    capped: tuple[str, ...]
+
+
+def deal_for(mixture: Mixture, blend: Blend, names: Sequence[str]) -> Deal:
+    """Works out how the mixture's sources take turns. Raises JobError if the blend cannot hold."""
+    count, stages = len(names), blend.stages(len(names))
+    counts_tokens = "tokens" in (blend.unit, mixture.shares_of) or any(blend.max_tokens)
+    if counts_tokens:
+        mixture._require_ids()
+    weights, most = np.array(list(stages.values()), float), np.full(count, np.inf)
+    # Without a length, the sources of the last stage are read whole.
+    least = mixture._sizes * (weights[-1] > 0) * (not blend.length)
+    is_capped = np.zeros(count, bool)
+    if blend.has_limits(count):
+        supplies = supplies_of(mixture, names, counts_tokens)
+        _, weights, least, most, is_capped = blend.portions(supplies, mixture.shares_of)
+
+    def measure(mixed: Mixture, rows: int) -> int:
+        return sum(mixed._tokens_in(mixed._counts(rows))) if blend.unit == "tokens" else rows
+
+    def pause(phases: dict[int, Array], row: int, source: int) -> None:
+        phases[row] = phases[max(start for start in phases if start <= row)].copy()
+        for start in (start for start in phases if start >= row):
+            phases[start][source] = 0
+            if not phases[start].any():
+                raise JobError(
+                    f"{names[source]} reaches its cap at row {row:,} of the mixture, and no other "
+                    f"source can follow it.\nRaise the cap a little, or lower `{blend.unit}`."
+                )
+
+    def dealt() -> Mixture:
+        return mixture._dealt(_frozen(phases))
+
+    phases, starts = {0: weights[0].copy()}, [0]
+    for point, own in zip(list(stages)[1:], weights[1:], strict=True):
+        mixed = dealt()
+        starts.append(first_length(starts[-1], lambda rows: measure(mixed, rows) >= point))  # noqa: B023
+        phases[starts[-1]] = own.copy()
+
+    def is_complete(rows: int) -> bool:
+        counts = mixed._counts(rows)
+        is_spent = (counts >= most)[weights[-1] > 0].all()
+        return (counts >= least).all() and (is_spent or measure(mixed, rows) >= (blend.length or 0))
+
+    # Rounding may give a source a few rows too many. It then pauses where it reaches its limit.
+    while True:
+        mixed = dealt()
+        rows = first_length(starts[-1], is_complete)
+        if (mixed._counts(rows) <= most).all():
+            break
+        beyond = first_length(0, lambda rows: (mixed._counts(rows) > most).any())  # noqa: B023
+        pause(phases, beyond - 1, int(np.argmax(mixed._counts(beyond) > most)))
+    if any(stages[0]) and len(stages) == 1:
+        require_shares(mixed, rows, weights[0].tolist(), is_chosen=bool(blend.rows))
+    return Deal(_frozen(phases), rows, tuple(starts), tuple(itertools.compress(names, is_capped)))
+
+
+def _frozen(phases: dict[int, Array]) -> Phases:
+    return tuple((row, tuple(phases[row].tolist())) for row in sorted(phases))
