@@ -105,6 +105,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
 
 def afterwards(options: Options, manifest: dict[str, Any]) -> list[str]:
+    """Copies the tokenizer if that is asked for, and gives the summary's note on its size."""
     options.copy_tokenizer()
     size = manifest["tokenizer"]["vocab_size"]
     return [

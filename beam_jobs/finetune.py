@@ -70,6 +70,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
 
 def afterwards(options: Options, manifest: dict[str, Any]) -> list[str]:
+    """Gives the summary's note on rows that have nothing to train."""
     count = manifest["counts"].get("empty_masks")
     if count and options.mode == "eval":
         return [f"Rows with nothing to train on: {count:,}."]

@@ -86,6 +86,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
 
 def afterwards(options: Options, manifest: dict[str, Any]) -> list[str]:
+    """Gives the summary's notes on the answers and their windows."""
     counts, lines = manifest["counts"], []
     if count := counts["answers_in_no_window"]:
         lines.append(

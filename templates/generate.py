@@ -9,8 +9,9 @@ from typing import Any
 
 from beam_jobs.__main__ import JOBS
 from beam_jobs.invocation import parser_for
+from beam_jobs.recipes.command import make_parser
 
-_OF_THE_LAUNCHER = ("help", "runner", "direct_num_workers")
+_OF_THE_LAUNCHER = ("help", "runner", "direct_num_workers", "dry_run")
 # Beam's own options that launch.sh passes, or that gcloud has no flag for.
 _OF_BEAM = {
     "sdk_container_image": "the workers' image, which is the template's own",
@@ -24,7 +25,10 @@ _OF_BEAM = {
 
 
 def metadata_for(name: str) -> dict[str, Any]:
-    parser = parser_for(name, importlib.import_module(f"beam_jobs.{name}").Options)
+    if name == "run":
+        parser = make_parser()
+    else:
+        parser = parser_for(name, importlib.import_module(f"beam_jobs.{name}").Options)
     actions = [action for action in parser._actions if action.dest not in _OF_THE_LAUNCHER]
     command = {
         "name": "command",
@@ -36,6 +40,7 @@ def metadata_for(name: str) -> dict[str, Any]:
     }
     # The built-in sample is local, so only squad, with its data_dir, can do without an input.
     required = {"output"} | ({"input"} if name != "squad" else set())
+    required = {"recipe"} if name == "run" else required
     parameters = [
         _parameter(action, action.required or action.dest in required) for action in actions
     ]
@@ -58,7 +63,7 @@ def _parameter(action: argparse.Action, is_required: bool) -> dict[str, Any]:
         kind, pattern = "BOOLEAN", "true|false"
     elif action.choices:
         pattern = "|".join(re.escape(str(choice)) for choice in action.choices)
-    elif action.metavar in ("PATH", "FOLDER"):
+    elif action.metavar in ("PATH", "FOLDER", "RECIPE"):
         pattern = "(gs|s3)://.+"
         meaning = "the output folder" if action.dest == "output" else meaning.partition(";")[0]
     return {
@@ -72,7 +77,7 @@ def _parameter(action: argparse.Action, is_required: bool) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    for job_name in JOBS:
+    for job_name in (*JOBS, "run"):
         path = Path(__file__).parent / job_name / "metadata.json"
         path.parent.mkdir(exist_ok=True)
         path.write_text(json.dumps(metadata_for(job_name), indent=2) + "\n")

@@ -40,7 +40,7 @@ def make_parser() -> Parser:
         operand="RECIPE",
     )
     add = parser.add_argument
-    add("recipe", metavar="RECIPE", help="a YAML file, on this machine, gs:// or s3://")
+    add("recipe", metavar="RECIPE", help="a YAML file; on this machine, gs:// or s3://")
     add("--output", metavar="FOLDER", help="the folder to write to (default: the recipe's)")
     add(
         "--dry_run",

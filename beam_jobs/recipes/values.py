@@ -182,7 +182,7 @@ class RecipeFile:
                 return self.path(text)
             if flag.dest != "tokenizer":
                 return text
-            # A folder beside the recipe comes first, as one in the working folder does for the flag.
+            # A folder beside the recipe comes first, as one in the working folder does for a flag.
             place = locate(self.path(text))
         is_path = text.startswith((".", "/", "~")) or text.endswith(
             ("/", ".json", ".model", ".txt")

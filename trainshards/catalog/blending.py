@@ -38,16 +38,6 @@ def deal_for(mixture: Mixture, blend: Blend, names: Sequence[str]) -> Deal:
     def measure(mixed: Mixture, rows: int) -> int:
         return sum(mixed._tokens_in(mixed._counts(rows))) if blend.unit == "tokens" else rows
 
-    def pause(phases: dict[int, Array], row: int, source: int) -> None:
-        phases[row] = phases[max(start for start in phases if start <= row)].copy()
-        for start in (start for start in phases if start >= row):
-            phases[start][source] = 0
-            if not phases[start].any():
-                raise JobError(
-                    f"{names[source]} reaches its cap at row {row:,} of the mixture, and no other "
-                    f"source can follow it.\nRaise the cap a little, or lower `{blend.unit}`."
-                )
-
     def dealt() -> Mixture:
         return mixture._dealt(_frozen(phases))
 
@@ -68,11 +58,23 @@ def deal_for(mixture: Mixture, blend: Blend, names: Sequence[str]) -> Deal:
         rows = first_length(starts[-1], is_complete)
         if (mixed._counts(rows) <= most).all():
             break
-        beyond = first_length(0, lambda rows: (mixed._counts(rows) > most).any())  # noqa: B023
-        pause(phases, beyond - 1, int(np.argmax(mixed._counts(beyond) > most)))
+        beyond = first_length(0, lambda rows: any(mixed._counts(rows) > most))  # noqa: B023
+        _pause(phases, beyond - 1, int(np.argmax(mixed._counts(beyond) > most)), names)
     if any(stages[0]) and len(stages) == 1:
         require_shares(mixed, rows, weights[0].tolist(), is_chosen=bool(blend.rows))
     return Deal(_frozen(phases), rows, tuple(starts), tuple(itertools.compress(names, is_capped)))
+
+
+def _pause(phases: dict[int, Array], row: int, source: int, names: Sequence[str]) -> None:
+    """Takes a source out of the phases from this row on."""
+    phases[row] = phases[max(start for start in phases if start <= row)].copy()
+    for start in (start for start in phases if start >= row):
+        phases[start][source] = 0
+        if not phases[start].any():
+            raise JobError(
+                f"{names[source]} reaches its cap at row {row:,} of the mixture, and no other "
+                "source can follow it.\nRaise the cap a little, or make the mixture shorter."
+            )
 
 
 def _frozen(phases: dict[int, Array]) -> Phases:

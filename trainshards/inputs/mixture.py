@@ -178,8 +178,9 @@ class _SourcesSplit:
     def read(self) -> Iterator[Chunk]:
         for chunk in self.portion.read():
             if self.split == "validation":
-                rows = {OwnedCount("source", self.label, "validation_rows"): chunk.table.num_rows}
-                chunk = replace(chunk, counts=Counter({**chunk.counts, **rows}))
+                rows = Counter[CountKey]()
+                rows[OwnedCount("source", self.label, "validation_rows")] = chunk.table.num_rows
+                chunk = replace(chunk, counts=chunk.counts + rows)
             yield replace(chunk, split=self.split)
 
 

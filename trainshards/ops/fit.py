@@ -162,7 +162,8 @@ class Fit(FitOptions, Step):
             raise JobError(
                 f"Rows of {self.length:,} ids would cut through examples of fill-in-the-middle.\n"
                 "Run lm_corpus or codegeex on the text, with `fim_rate` and this `seq_length` or "
-                "`fim_length`. In a pipeline, pack the rows, and give Tokenize their length as fim_length."
+                "`fim_length`. In a pipeline, pack the rows, and give Tokenize their length "
+                "as fim_length."
             )
 
     def _require_whole_conversations(self, table: pa.Table, name: str, ids: Ragged) -> None:

@@ -51,7 +51,7 @@ def test_codegeex_says_how_large_the_embedding_must_be(tmp_path, texts, plain):
     from beam_jobs import codegeex
 
     flags = {"input": [str(texts)], "output": str(tmp_path / "out"), "plain_spaces": plain}
-    said = codegeex._advice(codegeex.Options(**flags), run("codegeex", **flags).manifest)
+    said = codegeex.afterwards(codegeex.Options(**flags), run("codegeex", **flags).manifest)
     assert any("50,400 ids. The model's embeddings" in line for line in said) != plain
 
 

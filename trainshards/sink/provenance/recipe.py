@@ -55,7 +55,7 @@ def with_tokenizer(recipe: Mapping[str, Any], tokenizer: SavedTokenizer | None) 
 def with_files(recipe: Mapping[str, Any], entries: Sequence[Entry]) -> dict[str, Any]:
     """Adds the digests of these input files. A long list gets one digest for all of them."""
     names = within_folder([entry["path"] for entry in entries])
-    files = {
+    files: dict[str, Any] = {
         name.lstrip("/"): {key: entry[key] for key in ("bytes", "crc32c") if key in entry}
         for name, entry in zip(names, entries, strict=True)
     }
