@@ -7,6 +7,7 @@ import tempfile
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import apache_beam as beam
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
@@ -14,6 +15,7 @@ from apache_beam.testing.test_pipeline import TestPipeline
 
 from beam_jobs.execution import bring_up_to_date
 from beam_jobs.invocation import job_name, parse, parser_for
+from beam_jobs.recipes import command as recipe_command
 from beam_jobs.runners import runner_class
 from beam_jobs.runners.base import Runner
 from transforms import WriteToShards
@@ -73,7 +75,17 @@ def run_pipeline(pipeline, runner=None, beam_flags=None, options=None, **flags):
             return bring_up_to_date(pipeline, invocation, chosen)
 
 
+def run_recipe(path, **flags):
+    """Does all that `beam-jobs run` does but fork workers."""
+    with (
+        mock.patch.object(sys.modules["beam_jobs.run"], "runner_class", lambda _: _InProcess),
+        mock.patch.object(recipe_command, "import_beam"),
+    ):
+        recipe_command.run_recipe([str(path), *arguments(flags)])
+
+
 class _InProcess(Runner):
+    engine = FnApiRunner()
     works_here = True
 
     def expand(self, wiring):
