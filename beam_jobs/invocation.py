@@ -113,9 +113,13 @@ class Invocation:
             is_folder = name == "tokenizer" and os.path.exists(os.path.expanduser(value))
             if declared.metavar in PATH_METAVARS or is_folder:
                 is_one = isinstance(value, str)
-                value = str(locate(value)) if is_one else [str(locate(path)) for path in value]
+                value = _absolute(value) if is_one else list(map(_absolute, value))
             keys[declared.alias or name] = value
         return {"job": self.job, **dict(sorted(keys.items()))}
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else str(locate(path))
 
 
 def _fields(*options: Any) -> list[dataclasses.Field[Any]]:

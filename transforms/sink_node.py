@@ -169,6 +169,8 @@ class PlannedSink(PlannedConsumer):
         if command.recipe is None or "sources" in command.recipe:
             return command
         recipe = with_tokenizer(command.recipe, self.tokenizer)
+        if "input" in recipe and len(self.sources) == 1:  # a path on the hub has its commit there
+            recipe["input"] = self.sources[0].transform.source.patterns
         # A mixture reads only some of each shard, but its manifest has the checksum.
         listed = {
             str(output.folder / file["path"]): {"crc32c": file["crc32c"]}

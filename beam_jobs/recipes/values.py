@@ -141,7 +141,9 @@ class RecipeFile:
 
     def path(self, text: str) -> str:
         """Makes a path absolute. A relative one counts from the recipe's own folder."""
-        if not text or "://" in text or os.path.isabs(os.path.expanduser(text)):
+        if "://" in text:
+            return text
+        if not text or os.path.isabs(os.path.expanduser(text)):
             return str(locate(text))
         folder: Location = self.location.parent
         if isinstance(folder, Path):
@@ -180,7 +182,7 @@ class RecipeFile:
         with self.blaming(Section(node)):
             if flag.metavar in PATH_METAVARS:
                 return self.path(text)
-            if flag.dest != "tokenizer":
+            if flag.dest != "tokenizer" or "://" in text:
                 return text
             # A folder beside the recipe comes first, as one in the working folder does for a flag.
             place = locate(self.path(text))

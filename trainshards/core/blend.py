@@ -260,7 +260,7 @@ class Blend(Options):
             excess = np.maximum(amounts.sum(axis=0) / caps, 1)
             if excess.max() < 1 + _TOLERANCE:
                 return amounts + np.outer(spans / length, fixed)
-            factors = np.maximum(factors / excess, 1e-200)
+            factors = np.maximum(factors / excess / (factors / excess).max(), 1e-200)
         short = np.where(excess >= 1 + _TOLERANCE, caps, 0)
         raise JobError(
             f"The weights need {amounts[:, short > 0].sum():,.0f} {unit} from sources whose caps "
