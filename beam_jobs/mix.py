@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from beam_jobs import option, run
-from beam_jobs.options import Blend, ColumnsOption, output_option
+from beam_jobs.options import BlendOptions, ColumnsOption, output_option
 from beam_jobs.row_options import RefitOptions
 from trainshards.errors import UsageError
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Blend, ColumnsOption, RefitOptions):
+class Options(BlendOptions, ColumnsOption, RefitOptions):
     """Writes the rows of trainshards.mix as an output, for trainers that only read files."""
 
     examples = """\
@@ -62,7 +62,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         names=options.names,
         longest=options.room,
         columns=options.columns,
-        **options.keywords_of(Blend),
+        **options.keywords_of(BlendOptions),
         **options.reading,
     )
     rows, settings = options.refitted(rows | SplitValidation(**options.splitting))

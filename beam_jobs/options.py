@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar
 
-from trainshards.core.blend import Blend
+from trainshards.core.blend import BlendOptions
 from trainshards.core.errors import UsageError
 from trainshards.core.options import keyword_of, option, values_of
 from trainshards.inputs.options import (
@@ -49,7 +49,7 @@ __all__ = [
     "TOKENIZER_HELP",
     "BackendOption",
     "BertOptions",
-    "Blend",
+    "BlendOptions",
     "ChatInputOptions",
     "ChatTokenOptions",
     "ColumnsOption",

@@ -12,7 +12,7 @@ import pyarrow as pa
 from beam_jobs.cli.console import show, show_styled
 from beam_jobs.cli.reports.terminal import row_as_text
 from beam_jobs.planning import PlannedGraph
-from beam_jobs.recipes.jobs import Job
+from beam_jobs.recipes.jobs import Job, blend_of
 from trainshards.audit.description import texts_of
 from trainshards.core.arrays import take_rows
 from trainshards.core.blend import Supply
@@ -132,11 +132,11 @@ def _show_source(name: str, estimate: _Estimate) -> float:
 
 def _show_output(job: Job, estimates: Mapping[str, _Estimate]) -> float:
     """Gives the bytes that the output would have."""
-    options = job.invocation.options
+    blend = blend_of(job.invocation)
     is_chat = next(iter(estimates.values())).sink.target.command.job == "chat"
-    shares_of = options.shares_of or ("records" if is_chat else "tokens")
+    shares_of = blend.shares_of or ("records" if is_chat else "tokens")
     supplies = [estimate.supply(name, shares_of) for name, estimate in estimates.items()]
-    portions = options.portions(supplies, shares_of)
+    portions = blend.portions(supplies, shares_of)
     rows = [round(own) for own in portions.rows.sum(axis=0)]
     amounts = {
         unit: np.array([one.amount(own, unit) for one, own in zip(supplies, rows, strict=True)])

@@ -11,8 +11,9 @@ from typing import Any
 from beam_jobs.invocation import Invocation, invocation_of, parser_for
 from beam_jobs.recipes.recipe import SHARE_KEYS, SOURCES, Recipe
 from beam_jobs.recipes.values import Section
-from trainshards.core.blend import OF_EACH_SOURCE, check_source
+from trainshards.core.blend import OF_EACH_SOURCE, Blend, check_source
 from trainshards.core.errors import UsageError
+from trainshards.core.options import values_of
 from trainshards.formats import formats_named
 from trainshards.sink.target import FromRecipe
 from trainshards.storage.locations import locate
@@ -39,6 +40,11 @@ class Job:
     def module(self) -> ModuleType:
         """The module that has the job's pipeline."""
         return importlib.import_module(f"beam_jobs.{self.invocation.job}")
+
+
+def blend_of(mixing: Invocation) -> Blend:
+    """Gives the shares and the length of an output."""
+    return Blend(**values_of(mixing.options, Blend))
 
 
 class Jobs:
@@ -181,7 +187,7 @@ class Jobs:
         with self._file.blaming(output):
             if "schedule" in values:
                 values["schedule"] = list(map(self._stage, values["schedule"]))
-            self._invocation("mix", values).options.check(list(sources))
+            blend_of(self._invocation("mix", values)).check(list(sources))
         return replace(self._job(name, output, "mix", values), formats=values.get("format", usual))
 
     def _stage(self, stage: dict[str, Any]) -> str:

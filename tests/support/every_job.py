@@ -4,7 +4,7 @@ from tests.support.chats import template_file
 from tests.support.corpora import corpus
 from tests.support.examples import write_by_hand
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
-from tests.support.outputs import contents_of, manifest_of
+from tests.support.outputs import assert_manifest_describes, contents_of, manifest_of
 from tests.support.tokenizers import BERT, GPT2
 
 RECORDS = 64
@@ -65,7 +65,10 @@ def flags_for(job, folder, ballast=0):
 
 
 def assert_same_shards(one, other):
-    """The manifests name different inputs."""
-    for key in ("shards", "files", "counts", "schema"):
+    """The manifests and the recipes name different inputs."""
+    for key in ("shards", "counts", "schema"):
         assert manifest_of(one)[key] == manifest_of(other)[key]
-    assert contents_of(one) | {"manifest.json": b""} == contents_of(other) | {"manifest.json": b""}
+    for folder in (one, other):
+        assert_manifest_describes(folder)
+    named = dict.fromkeys(["manifest.json", "recipe.yaml"])
+    assert contents_of(one) | named == contents_of(other) | named

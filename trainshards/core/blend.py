@@ -67,7 +67,7 @@ class Portions(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blend(Options):
+class BlendOptions(Options):
     """The shares and the length of a mixture. A list has a value, or None, for each source."""
 
     heading = "shares and length (a list has a value for each input, or - for none)"
@@ -115,6 +115,11 @@ class Blend(Options):
         yield from super().unused()
         lists = ("epochs", *CAPS, "schedule")
         yield from ((name, "while it is empty") for name in lists if not getattr(self, name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blend(BlendOptions):
+    """Checks those options against the sources, and works out what each is to give."""
 
     def check(self, names: Sequence[str]) -> None:
         """Raises UsageError unless the options can describe a mixture of these sources."""

@@ -218,6 +218,16 @@ def test_the_recipe_of_an_output_that_was_appended_to(tmp_path):
         assert shards_of(tmp_path / "again") == shards_of(tmp_path / "out")
 
 
+def test_a_source_on_the_hub_is_pinned_to_its_commit(tmp_path, keys, hub):
+    pinned = hub.push("me/set", {"data/a.jsonl": (tmp_path / "a.jsonl").read_bytes()})
+    keys["sources"]["a"]["input"] = "hf://datasets/me/set/data"
+    run_recipe(saved(tmp_path, **keys))
+    hub.push("me/set", {"data/a.jsonl": (tmp_path / "b.jsonl").read_bytes()})
+    assert f"{pinned}/data" in (tmp_path / "out/mix/recipe.yaml").read_text()
+    run_recipe(tmp_path / "out/mix/recipe.yaml", output=tmp_path / "again")
+    assert shards_of(tmp_path / "again/mix") == shards_of(tmp_path / "out/mix")
+
+
 @pytest.mark.slow
 def test_the_command_gives_the_same_bytes_and_describe_names_the_sources(tmp_path, keys):
     run_recipe(saved(tmp_path, **keys), output=tmp_path / "one")

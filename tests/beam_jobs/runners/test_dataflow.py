@@ -15,9 +15,11 @@ import pytest
 
 from beam_jobs.__main__ import JOBS
 from beam_jobs.cli.beam_flags import beam_parser
+from tests.support.corpora import documents, write_ids
 from tests.support.every_job import assert_same_shards, flags_for
 from tests.support.held_jobs import WAITING, wait_until
 from tests.support.jobs import arguments, command, command_line, run
+from tests.support.outputs import ids_of
 from tests.support.servers import dataflow_stand_in, download, free_port, upload
 from trainshards.storage.locations import locate
 
@@ -90,6 +92,24 @@ def test_each_template_stages_a_job_that_gives_the_local_rows(tmp_path, gcs, job
     assert_same_shards(download(f"{gcs}/out", tmp_path / "remote"), tmp_path / "local")
 
 
+def test_each_launch_of_a_recipes_template_stages_its_next_job(tmp_path, gcs):
+    upload(write_ids(tmp_path / "a.jsonl", documents(9)), f"{gcs}/in/a.jsonl")
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        "job: lm_corpus\nsources: {a: {input: a.jsonl}}"
+    )
+    parameters = {"command": "run", "recipe": upload(recipe, f"{gcs}/in/recipe.yaml")}
+    parameters |= {"output": f"{gcs}/out", "template_location": f"{gcs}/job"}
+    for launch, is_last in enumerate((False, True)):
+        flags = parameters | cloud_flags(gcs) | {"staging_location": f"{gcs}/{launch}/staging"}
+        words = (f"--{name}={value}" for name, value in flags.items())
+        line = [sys.executable, TEMPLATES / "main.py", "--no_auth", *words]
+        ended = subprocess.run(line, capture_output=True, text=True, timeout=240)
+        assert "handed over" in ended.stdout, ended.stderr
+        assert ("Launch it again" not in ended.stdout) == is_last
+        replay(f"{gcs}/{launch}", tmp_path / str(launch))
+    assert sorted(ids_of(download(f"{gcs}/out/mix", tmp_path / "remote"))) == documents(9)
+
+
 @pytest.mark.parametrize("state", ["DONE", "FAILED"])
 def test_the_command_submits_and_waits(tmp_path, gcs, state):
     def on_submit(job):
@@ -147,7 +167,7 @@ def test_local_paths_are_refused_before_submission(tmp_path, gcs, runner):
     assert [entry.name for entry in locate(gcs).iterdir()] == ["db"]
 
 
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", [*JOBS, "run"])
 def test_the_metadata_is_current_and_of_googles_type(job):
     from google.cloud.dataflow_v1beta3.types import TemplateMetadata
 
