@@ -94,7 +94,8 @@ def test_an_output_hands_on_its_splits_tokenizer_and_settings(tmp_path, out):
     run("convert", input=first, output=tmp_path / "gpu", format="megatron")
     run("convert", input=tmp_path / "gpu", output=out, format="mindrecord")
     before, after = contents_of(first), contents_of(out)
-    assert before.pop("manifest.json") != after.pop("manifest.json")
+    for name in ("manifest.json", "recipe.yaml"):
+        assert before.pop(name) != after.pop(name)
     assert before == after
     assert origin_of(manifest_of(out)) == origin_of(manifest_of(first))
 

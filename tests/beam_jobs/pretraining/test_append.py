@@ -54,7 +54,7 @@ def test_parts_in_every_format(tmp_path, append):
         assert_manifest_describes(out)
         assert is_sound(out)
         now = contents_of(out)
-        assert all(now[path] == old[path] for path in old if not path.endswith(".json"))
+        assert all(now[path] == old[path] for path in old if not path.endswith((".json", ".yaml")))
         for split, before in sides.items():
             sides[split] = ids_of(out, split=split)
             assert sides[split][: len(before)] == before
