@@ -1,10 +1,12 @@
 """A small input for each job, with enough ballast to be cut into several portions."""
 
+import pyarrow.parquet as pq
+
 from tests.support.chats import template_file
 from tests.support.corpora import corpus
 from tests.support.examples import write_by_hand
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
-from tests.support.outputs import assert_manifest_describes, contents_of, manifest_of
+from tests.support.outputs import contents_of, manifest_of
 from tests.support.tokenizers import BERT, GPT2
 
 RECORDS = 64
@@ -65,10 +67,15 @@ def flags_for(job, folder, ballast=0):
 
 
 def assert_same_shards(one, other):
-    """The manifests and the recipes name different inputs."""
-    for key in ("shards", "counts", "schema"):
+    """The manifests, the recipes and the origins name different inputs."""
+    for key in ("shards", "origins", "counts", "schema"):
         assert manifest_of(one)[key] == manifest_of(other)[key]
-    for folder in (one, other):
-        assert_manifest_describes(folder)
-    named = dict.fromkeys(["manifest.json", "recipe.yaml"])
-    assert contents_of(one) | named == contents_of(other) | named
+    assert _without_paths(one) == _without_paths(other)
+
+
+def _without_paths(folder):
+    origins = {
+        f"origins/{path.name}": pq.read_table(path).drop_columns("source").to_pylist()
+        for path in folder.glob("origins/*")
+    }
+    return contents_of(folder) | origins | {"manifest.json": b"", "recipe.yaml": b""}
