@@ -104,7 +104,8 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
 
 
-def _save_tokenizer(options: Options, manifest: dict[str, Any]) -> list[str]:
+def afterwards(options: Options, manifest: dict[str, Any]) -> list[str]:
+    """Copies the tokenizer if that is asked for, and gives the summary's note on its size."""
     options.copy_tokenizer()
     size = manifest["tokenizer"]["vocab_size"]
     return [
@@ -113,4 +114,4 @@ def _save_tokenizer(options: Options, manifest: dict[str, Any]) -> list[str]:
 
 
 if __name__ == "__main__":
-    run(pipeline, options=Options, afterwards=_save_tokenizer)
+    run(pipeline, options=Options, afterwards=afterwards)
