@@ -21,6 +21,7 @@ JOBS = {
 COMMANDS = JOBS | {
     "describe": "show what an output holds",
     "verify": "check an output, and its fit to a trainer",
+    "trace": "find the records in a row or a training step, or the rows of a record",
     "squad_score": "logits to answers, exact match and F1",
 }
 

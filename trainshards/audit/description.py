@@ -32,7 +32,7 @@ _FROM_MANIFEST = (
 )
 
 
-class _Decoder(NamedTuple):
+class Decoder(NamedTuple):
     """Turns ids into text, and knows which of them are special tokens."""
 
     decode: Callable[[list[int]], str]
@@ -53,7 +53,7 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
         split: open_shards(path, split) for split in (manifest["splits"] if manifest else ["train"])
     }
     first = next(iter(splits.values()))
-    decoder = _decoder(path, tokenizer, is_saved=bool(manifest and manifest["tokenizer"]))
+    decoder = decoder_for(path, tokenizer, is_saved=bool(manifest and manifest["tokenizer"]))
     return {
         "path": str(locate(path)),
         **{key: value for key, value in (manifest or {}).items() if key in _FROM_MANIFEST},
@@ -64,7 +64,7 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
                 "shards": len(dataset._shards),
                 "lengths": _lengths(dataset, rows),
                 "samples": [
-                    _sample(dataset, i, decoder) for i in _spread(len(dataset), samples).tolist()
+                    sample_of(dataset, i, decoder) for i in _spread(len(dataset), samples).tolist()
                 ],
             }
             for name, dataset in splits.items()
@@ -72,7 +72,8 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
     }
 
 
-def _tokens(dataset: Dataset, row: dict[str, Any]) -> dict[str, Tokens]:
+def tokens_in(dataset: Dataset, row: dict[str, Any]) -> dict[str, Tokens]:
+    """Marks the tokens of each text in one of a data set's rows."""
     return tokens_of(row, dataset.schema, dataset.settings.get("eod_id"))
 
 
@@ -94,7 +95,7 @@ def _lengths(dataset: Dataset, most: int) -> dict[str, Any]:
     for start, stop in itertools.pairwise([*starts, len(dataset)]):
         stop = stop if len(dataset) <= most else min(stop, start + most // len(starts))
         for row in dataset.rows(range(start, stop)):
-            texts = _tokens(dataset, row)
+            texts = tokens_in(dataset, row)
             for name, value in row.items():
                 if not texts and isinstance(value, np.ndarray | list):  # any list will do then
                     lengths[name].append(len(value))
@@ -133,11 +134,11 @@ def _summary(lengths: Array) -> dict[str, Any]:
     }
 
 
-def _sample(dataset: Dataset, index: int, decoder: _Decoder) -> dict[str, Any]:
+def sample_of(dataset: Dataset, index: int, decoder: Decoder) -> dict[str, Any]:
     """Describes one row: texts as spans, which of them have a loss mask, and the other values."""
     row = dataset[index]
-    columns = _tokens(dataset, row)
-    texts = {name: _spans(tokens, decoder) for name, tokens in columns.items()}
+    columns = tokens_in(dataset, row)
+    texts = {name: spans_of(tokens, decoder) for name, tokens in columns.items()}
     if not texts:  # as with prompts for RL, the strings are then what there is to read
         strings = {name: value for name, value in row.items() if isinstance(value, str)}
         texts = {name: [_span("string", 0, value)] for name, value in strings.items()}
@@ -165,7 +166,7 @@ def _span(role: str, tokens: int, text: str = "") -> dict[str, Any]:
     return {"role": role, "tokens": tokens, "text": text, "special_tokens": []}
 
 
-def _spans(tokens: Tokens, decoder: _Decoder) -> list[dict[str, Any]]:
+def spans_of(tokens: Tokens, decoder: Decoder) -> list[dict[str, Any]]:
     """Cuts a row wherever the mark of its tokens changes, or another sequence begins."""
     bounds = np.flatnonzero(np.diff(tokens.marks, prepend=-1, append=-1)).tolist()
     starts = set() if tokens.starts is None else set(tokens.starts.tolist())
@@ -181,7 +182,7 @@ def _spans(tokens: Tokens, decoder: _Decoder) -> list[dict[str, Any]]:
 
 
 def _decoded(
-    ids: list[int], start: int, stop: int, decoder: _Decoder
+    ids: list[int], start: int, stop: int, decoder: Decoder
 ) -> tuple[str, list[list[int]]]:
     """Decodes a range of ids, and gives the text with the places of its special tokens.
 
@@ -199,10 +200,10 @@ def _decoded(
     return text, places
 
 
-def _decoder(path: str, name: str | None, *, is_saved: bool) -> _Decoder:
+def decoder_for(path: str, name: str | None, *, is_saved: bool) -> Decoder:
     """Loads the named tokenizer, or else the output's. Without either, ids stay numbers."""
     if not (name or is_saved):
-        return _Decoder(lambda ids: " ".join(map(str, ids)))
+        return Decoder(lambda ids: " ".join(map(str, ids)))
     from tokenizers import Tokenizer
 
     saved = locate(path) / TOKENIZER_FOLDER / "tokenizer.json"
@@ -221,4 +222,4 @@ def _decoder(path: str, name: str | None, *, is_saved: bool) -> _Decoder:
         )
 
     added = tokenizer.get_added_tokens_decoder()
-    return _Decoder(decode, frozenset(id for id, token in added.items() if token.special))
+    return Decoder(decode, frozenset(id for id, token in added.items() if token.special))

@@ -41,8 +41,8 @@ class DataIdentity:
         """Gives the description for a training that has read so many rows."""
         return {"rows": self.rows, "digest": self._digest(self.rows, consumed)}
 
-    def check(self, saved: dict[str, Any], consumed: int) -> None:
-        """Raises JobError unless the data is the saved data, with at most some rows appended.
+    def fits(self, saved: dict[str, Any], consumed: int) -> bool:
+        """Whether the data is the saved data, with at most some rows appended.
 
         A mixture may also differ in the part that the training has not reached.
         """
@@ -57,10 +57,14 @@ class DataIdentity:
             is_usable = rows == self.rows or rows < self.rows == len(self._dataset)
         if is_usable and saved["digest"] is not None:
             is_usable = self._digest(rows, consumed) in (None, saved["digest"])
-        if not is_usable:
+        return is_usable
+
+    def check(self, saved: dict[str, Any], consumed: int) -> None:
+        """Raises JobError unless the data `fits` the saved description."""
+        if not self.fits(saved, consumed):
             name = "the data" if self._dataset is None else self._dataset.path
             raise JobError(
-                f"The state was saved for other data ({rows:,} rows) than {name} "
+                f"The state was saved for other data ({saved['rows']:,} rows) than {name} "
                 f"({self.rows:,} rows), so resuming would repeat and skip rows.\n"
                 "Use the data that the training began with, or start a new order without the state."
             )

@@ -26,6 +26,8 @@ from trainshards.loaders.order import Epoch, Order
 
 State = dict[str, Any]
 
+TRAINER_STATE_KEY = "trainshards"  # of our place in the trainer_state.json of transformers
+
 _POSITIONS_AT_ONCE = 2**14
 _MOST_LOOKS = 20  # so many in a row mean that a training is stuck on one batch
 

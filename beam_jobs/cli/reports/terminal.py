@@ -41,7 +41,7 @@ def as_text(description: Description) -> Text:
     if notes := notes_in(description.get("notices", [])):
         lines += ["", *map(note_line, notes)]
     for title, sample in tables.samples_of(description):
-        texts = {name: Text().join(map(_marked, spans)) for name, spans in sample["texts"].items()}
+        texts = {name: marked_text(spans) for name, spans in sample["texts"].items()}
         lines += ["", title, *_aligned(texts | sample["values"])]
     if legend := tables.legend_of(description):
         marks = ({"role": role, "text": text, "tokens": 0} for role, text in legend.items())
@@ -51,7 +51,17 @@ def as_text(description: Description) -> Text:
         lines += ["", headline, *(f"  {reason}" for reason in reasons)]
     if warnings := warnings_of(description):
         lines.append(warning_block(warnings))
+    return as_lines(lines)
+
+
+def as_lines(lines: list[str | Text]) -> Text:
+    """Joins lines for `show_styled`. It escapes the strings, and takes a Text to be printable."""
     return Text("\n").join(map(_escaped, lines))
+
+
+def marked_text(spans: list[dict[str, Any]]) -> Text:
+    """Writes the spans of a decoded text on one printable line, with their marks."""
+    return Text().join(map(_marked, spans))
 
 
 def _escaped(text: str | Text) -> Text:

@@ -12,6 +12,7 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.tokenizers.utils.build_tokenizer import build_tokenizer
 from megatron.training.argument_utils import gpt_data_config_from_args
 from megatron.training.arguments import parse_args, validate_args
+from megatron.training.datasets.data_samplers import MegatronPretrainingSampler
 
 
 def samples_of(words, count):
@@ -39,4 +40,7 @@ def outcome_of(words, count):
 torch.distributed.get_rank = lambda *_: 0  # a blend asks, even where there is one process
 request = json.loads(Path("request.json").read_text())
 result = {name: outcome_of(words, request["samples"]) for name, words in request["lines"].items()}
+result["batches"] = [
+    list(MegatronPretrainingSampler(request["samples"], 0, 2, rank, 3)) for rank in range(3)
+]
 Path("result.json").write_text(json.dumps(result))

@@ -19,9 +19,8 @@ from transformers import Trainer, TrainerCallback
 
 from trainshards.core.errors import JobError, UsageError
 from trainshards.loaders.identity import wrapped_by
-from trainshards.loaders.samplers import TrainSampler
+from trainshards.loaders.samplers import TRAINER_STATE_KEY, TrainSampler
 
-_KEY = "trainshards"  # in trainer_state.json
 _START_ANEW = "To start a new order from this checkpoint, set ignore_data_skip=True."
 
 
@@ -151,6 +150,7 @@ class _Place(TrainerCallback):
         self._accumulation = args.gradient_accumulation_steps
         # The number of rows that all ranks together read in one forward pass.
         self._stride = trainer.get_total_train_batch_size(args) // self._accumulation
+        self._ranks = self._stride // trainer._train_batch_size
         if trainer.accelerator.split_batches:
             self._stride = trainer._train_batch_size
         self._sampler = TrainSampler(dataset, self._stride, seed=self._seed)
@@ -159,6 +159,7 @@ class _Place(TrainerCallback):
             self._batches = len(dataset) // self._stride
         self._consumed = 0  # the rows that all ranks have trained on
         self._skipped = 0  # the batches that Trainer throws away at the start of this epoch
+        self._runs: list[dict[str, Any]] = []  # the start of the training, and each resuming
 
     def __len__(self) -> int:
         return self._batches * self._stride
@@ -173,10 +174,23 @@ class _Place(TrainerCallback):
         yield from itertools.islice(rows, len(self))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        """Goes to the place that a checkpoint has saved, if the training is resuming."""
-        if not state.global_step or args.ignore_data_skip:
-            return
-        saved = state.stateful_callbacks.get(_KEY)
+        """Resumes if need be, and notes what `beam-jobs trace` needs to find this run's steps."""
+        if state.global_step and not args.ignore_data_skip:
+            self._resume(args, state)
+        run = {
+            "steps": state.global_step,
+            "sampler": self._sampler.state_dict(self._consumed),
+            "batch_size": self._stride // self._ranks,
+            "world_size": self._ranks,
+            "accumulation": self._accumulation,
+            "epoch_batches": self._batches,
+            "skipped_batches": self._skipped,
+        }
+        self._runs = [*self._runs, run]
+
+    def _resume(self, args: Any, state: Any) -> None:
+        """Goes to the place that a checkpoint has saved."""
+        saved = state.stateful_callbacks.get(TRAINER_STATE_KEY)
         if saved is None and not self.sets_order:
             return
         if saved is None or saved["sets_order"] != self.sets_order:
@@ -185,7 +199,7 @@ class _Place(TrainerCallback):
             self._sampler.load_state_dict(saved["sampler"])
         except JobError as error:
             raise JobError(f"{error}\n{_START_ANEW}") from None
-        self._consumed = saved["sampler"]["consumed"]
+        self._consumed, self._runs = saved["sampler"]["consumed"], saved.get("runs", [])
         self._check_steps(args, saved)
         steps_per_epoch = -(-self._batches // self._accumulation)
         self._skipped = state.global_step % steps_per_epoch * self._accumulation
@@ -210,10 +224,11 @@ class _Place(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._consumed += self._stride
-        state.stateful_callbacks[_KEY] = {
+        state.stateful_callbacks[TRAINER_STATE_KEY] = {
             "sampler": self._sampler.state_dict(self._consumed),
             "global_batch_size": self._stride * self._accumulation,
             "sets_order": self.sets_order,
+            "runs": self._runs,
         }
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:

@@ -184,13 +184,8 @@ class Files:
 
     @property
     def cache(self) -> str:
-        """A folder for the trainer's own files, which it would otherwise put among the shards.
-
-        A trainer knows an index by its paths and settings, so other rows get another folder.
-        """
-        folder, shards = self.output.folder, self.output.manifest["shards"]
-        digest = hashlib.sha256(json.dumps(shards).encode()).hexdigest()
-        return f"{folder.parent / f'.{folder.name}-indexes'}/{digest[:8]}"
+        """The output's `cache_folder`."""
+        return cache_folder(self.output)
 
     def listing_faults(self, taken: Sequence[str]) -> list[str]:
         """Compares the names that the trainer takes from its folder with the training shards."""
@@ -199,3 +194,13 @@ class Files:
         missed = [folder / name for name in shards if name not in taken]
         faults = [f"{path} is no shard, and {self.trainer} would take it" for path in strays]
         return faults + [f"{path} would not be found by {self.trainer}" for path in missed]
+
+
+def cache_folder(output: Output) -> str:
+    """A folder for the trainer's own files, which it would otherwise put among the shards.
+
+    A trainer knows an index by its paths and settings, so other rows get another folder.
+    """
+    folder, shards = output.folder, output.manifest["shards"]
+    digest = hashlib.sha256(json.dumps(shards).encode()).hexdigest()
+    return f"{folder.parent / f'.{folder.name}-indexes'}/{digest[:8]}"
