@@ -14,7 +14,7 @@ from trainshards.catalog.dataset import Dataset
 from trainshards.core.errors import JobError, UsageError
 from trainshards.loaders.identity import DataIdentity
 from trainshards.loaders.order import Epoch, Order
-from trainshards.loaders.samplers import TRAINER_STATE_KEY, State
+from trainshards.loaders.samplers import TRAINER_STATE_KEY, State, TrainSampler
 from trainshards.storage.locations import locate
 
 _SAMPLER_KEYS = {"consumed", "seed", "block_size", "data", "epoch"}
@@ -86,10 +86,9 @@ def batch_by_settings(
     consumed: int | None,
 ) -> Batch:
     """Gives a step of a training that has had all of today's rows from its start."""
-    rows = len(dataset)
-    positions = batching.positions(step, -(-rows // batching.stride), consumed)
-    order = Order(rows, seed, block_size, dataset.is_shuffled, Epoch(0, 0, rows))
-    return Batch(_rows_at(order, positions), batching, seed, block_size)
+    sampler = TrainSampler(dataset, batching.stride, seed=seed, block_size=block_size)
+    positions = batching.positions(step, len(sampler), consumed)
+    return Batch(_rows_at(sampler._order, positions), batching, seed, block_size)
 
 
 def read_state(path: str) -> State:
@@ -199,7 +198,9 @@ def _batch(
     """
     rows, epoch = state["data"]["rows"], Epoch(*state["epoch"])
     seed, block_size = state["seed"], state["block_size"]
-    order = Order(rows, seed, block_size, dataset.is_shuffled, epoch)
+    # A sampler that was given only a number of rows could not know that they were shuffled.
+    is_shuffled = dataset.is_shuffled and state["data"]["digest"] is not None
+    order = Order(rows, seed, block_size, is_shuffled, epoch)
     last = order.epoch_at(max(reached - 1, epoch.start))
     known_until = last.start + last.rows if reached > last.start else reached
     # Epochs never shrink, so this sum shows that all the earlier ones were as long as the state's.
@@ -209,7 +210,7 @@ def _batch(
             f"Rows were appended to {dataset.path}, and the state does not tell whether that "
             "step's epoch had them.\nGive a state that was saved in that epoch."
         )
-    earlier = Order(epoch.rows, seed, block_size, dataset.is_shuffled, Epoch(0, 0, epoch.rows))
+    earlier = Order(epoch.rows, seed, block_size, is_shuffled, Epoch(0, 0, epoch.rows))
     count = max(0, epoch.start - positions.start)
     found = _rows_at(earlier, positions[:count]) + _rows_at(order, positions[count:])
     return Batch(found, batching, seed, block_size)
