@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, holds_null
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import columns_of
+from trainshards.core.columns import TOKENS, columns_of, find_column
 from trainshards.core.origins import ROW_END
 from trainshards.core.sequences import ids_among
 
@@ -37,6 +38,19 @@ def compared_with(chunk: Chunk, before: pa.Table, made_from: Array | None = None
     origins = origins.cut(
         every, np.zeros_like(every), np.where(is_new | is_as_long, ROW_END, shared)
     )
+    return replace(chunk, places=replace(chunk.places, sequences=origins))
+
+
+def taken_for_tokens(chunk: Chunk, name: str) -> Chunk:
+    """Corrects a chunk's origins, before a step treats this column as the rows' tokens.
+
+    Unless it has that role already, any spans so far are those of another column.
+    """
+    column, origins = find_column(chunk.table, name), chunk.places.sequences
+    if column.role == TOKENS or not column.shape or origins is None:
+        return chunk
+    lengths = pc.list_value_length(chunk.table[name]).fill_null(0).to_numpy()
+    origins = origins.rewritten(np.ones(len(lengths), bool), lengths)
     return replace(chunk, places=replace(chunk.places, sequences=origins))
 
 
