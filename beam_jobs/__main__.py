@@ -22,6 +22,7 @@ COMMANDS = JOBS | {
     "run": "a recipe: many sources, mixed for several trainers",
     "describe": "show what an output holds",
     "verify": "check an output, and its fit to a trainer",
+    "trace": "find the records in a row or a training step, or the rows of a record",
     "squad_score": "logits to answers, exact match and F1",
 }
 
