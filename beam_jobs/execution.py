@@ -72,17 +72,27 @@ def bring_up_to_date(
         return list(results.values())
 
 
-def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:
-    """Calls `build` on a new pipeline, in which our transforms leave only placeholders."""
-    graph = Graph.of(runner.new_pipeline(), is_deferred=True)
+def graph_of(build: Callable[..., Any], invocation: Invocation, pipeline: beam.Pipeline) -> Graph:
+    """Calls `build` on an empty pipeline, in which our transforms leave only placeholders."""
+    graph = Graph.of(pipeline, is_deferred=True)
     if invocation.options is None:
         build(graph.pipeline)
     else:
         build(graph.pipeline, invocation.options)
-    sources, sinks = graph.all(SourceNode), graph.all(SinkNode)
-    inputs = [locate(path) for source in sources for path in source.transform.source.patterns]
-    runner.check_reach(inputs, [sink.transform.output for sink in sinks])
-    if len(sinks) > 1:  # Dask runs only the last of several ends
+    return graph
+
+
+def paths_of(graph: Graph) -> tuple[list[Location], list[Location]]:
+    """Gives the inputs of a graph's sources, and the outputs of its sinks."""
+    patterns = (path for node in graph.all(SourceNode) for path in node.transform.source.patterns)
+    return list(map(locate, patterns)), [sink.transform.output for sink in graph.all(SinkNode)]
+
+
+def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:
+    """Builds the graph for a runner, whose workers must reach all its paths."""
+    graph = graph_of(build, invocation, runner.new_pipeline())
+    runner.check_reach(*paths_of(graph))
+    if len(sinks := graph.all(SinkNode)) > 1:  # Dask runs only the last of several ends
         [sink.output for sink in sinks] | "Manifests" >> beam.Flatten()
     return graph
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from beam_jobs.cli.console import as_duration, show
-from beam_jobs.cli.exits import exit_at_once, status_of
+from beam_jobs.cli.exits import exit_at_once
 from beam_jobs.cli.startup import import_beam
 from beam_jobs.invocation import Invocation, job_name, parse, parser_for
 from beam_jobs.runners import needs_no_cloud_client, runner_class
+from beam_jobs.runners.slurm import status_of_tasks
 from trainshards.sink.target import OWN_PIPELINE
 from trainshards.tokenizer.saved import start_early
 
@@ -55,11 +56,11 @@ def run(
     """
     started, job = time.monotonic(), job_name(pipeline)
     parser = parser_for(job, options)
+    arguments = sys.argv[1:] if argv is None else [str(argument) for argument in argv]
 
     manifests: list[dict[str, Any]] = []
 
     def command() -> int:
-        arguments = sys.argv[1:] if argv is None else [str(argument) for argument in argv]
         invocation = parse(job, parser, options, arguments)
         if isinstance(name := getattr(invocation.options, "tokenizer", None), str):
             start_early(os.path.expanduser(name))  # which only saves a second
@@ -69,22 +70,46 @@ def run(
         manifests.extend(result.manifest for result in results if result.manifest)
         return 0
 
-    status = status_of(command, parser.prog, is_ours=job != OWN_PIPELINE)
-    if job != OWN_PIPELINE and pipeline.__module__ == "__main__":
+    def find_paths() -> tuple[list[Any], list[Any]]:
+        return _paths(pipeline, parse(job, parser, options, arguments), parser)
+
+    is_ours = job != OWN_PIPELINE
+    status = status_of_tasks(
+        command, parser.prog, arguments, results=manifests, own=None if is_ours else find_paths
+    )
+    if is_ours and pipeline.__module__ == "__main__":
         exit_at_once(status)
     if status:
         raise SystemExit(status)
     return manifests
 
 
-def _execute(pipeline: Callable[..., Any], invocation: Invocation, parser: Any) -> list[Any]:
+def _paths(pipeline: Callable[..., Any], invocation: Invocation, parser: Any) -> Any:
+    """Builds a pipeline for Dask, only to return its inputs and its outputs."""
+    import_beam(local_only=True)
+    from beam_jobs.execution import graph_of, paths_of
+    from beam_jobs.runners.base import empty_pipeline
+    from beam_jobs.runners.dask import Engine
+
+    _use_beam_flags(invocation, parser)
+    empty = empty_pipeline(Engine(), invocation.beam_arguments)
+    return paths_of(graph_of(pipeline, invocation, empty))
+
+
+def _use_beam_flags(invocation: Invocation, parser: Any) -> None:
+    """Checks the flags that are left for Beam, and sets up the object stores by them."""
     from beam_jobs.cli.beam_flags import parse_beam_flags
     from beam_jobs.cli.stores import configure_stores
+
+    if invocation.beam_arguments:
+        configure_stores(parse_beam_flags(invocation.beam_arguments, parser))
+
+
+def _execute(pipeline: Callable[..., Any], invocation: Invocation, parser: Any) -> list[Any]:
     from beam_jobs.execution import bring_up_to_date
 
     make_runner = runner_class(invocation.running.runner)
-    if invocation.beam_arguments:
-        configure_stores(parse_beam_flags(invocation.beam_arguments, parser))
+    _use_beam_flags(invocation, parser)
     with (
         _scratch() as scratch,
         closing(make_runner(invocation.running, invocation.beam_arguments, scratch)) as runner,

@@ -60,9 +60,7 @@ class Runner:
 
     def new_pipeline(self) -> beam.Pipeline:
         """Returns an empty pipeline for this runner."""
-        # A batch job is never updated in place, so labels that repeat can simply be numbered.
-        options = PipelineOptions([*self.arguments, "--auto_unique_labels"])
-        return beam.Pipeline(self.engine, options)
+        return empty_pipeline(self.engine, self.arguments)
 
     def expand(self, wiring: Wiring) -> None:
         """Fills the pipeline's placeholders, in the way that suits this runner."""
@@ -74,6 +72,12 @@ class Runner:
         If the runner waits, no worker writes any more once this has returned or raised.
         """
         raise NotImplementedError
+
+
+def empty_pipeline(engine: Any, beam_arguments: Sequence[str]) -> beam.Pipeline:
+    """Returns a new pipeline for one of Beam's runner objects."""
+    # A batch job is never updated in place, so labels that repeat can simply be numbered.
+    return beam.Pipeline(engine, PipelineOptions([*beam_arguments, "--auto_unique_labels"]))
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -4,13 +4,11 @@ import collections
 import concurrent.futures
 import functools
 import logging
-import sys
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from beam_jobs.cli.console import notify
 from beam_jobs.options import RunOptions
 from beam_jobs.runners.base import Runner, Tick, in_background, usable_cores
+from beam_jobs.runners.dask_base import NO_DASHBOARD, private_cluster
 from beam_jobs.runners.stopping import poll, submitted
 from trainshards.core.errors import JobError
 from trainshards.sink.progress import ProgressLog, ProgressReader
@@ -28,7 +27,6 @@ from trainshards.version import __version__
 from transforms.wiring import Wiring
 
 try:
-    import dask
     import distributed
     from apache_beam.runners.dask.dask_runner import DaskOptions
     from apache_beam.runners.dask.dask_runner import DaskRunner as Engine
@@ -73,7 +71,7 @@ class DaskRunner(Runner):
         self.engine, self._resources = Engine(), ExitStack()
         options = PipelineOptions(self.arguments).view_as(DaskOptions)
         if not (options.address or options.scheduler_file):
-            options.address = self._start_cluster(running.direct_num_workers or usable_cores())
+            options.address = self._start_cluster(running.direct_num_workers)
             self.arguments.append(f"--dask_client_address={options.address}")
         place = {"address": options.address, "scheduler_file": options.scheduler_file}
         try:
@@ -177,27 +175,14 @@ class DaskRunner(Runner):
         Dask has no Unix sockets, so its ports admit only those who have a key made for this run.
         """
         security = distributed.Security.temporary()
-        settings = {
-            # Beam makes a client of its own, which finds the key here.
-            "distributed.comm.tls.ca-file": security.tls_ca_file,
-            "distributed.comm.tls.client.cert": security.tls_client_cert,
-            "distributed.comm.tls.client.key": security.tls_client_key,
-            # The servers for HTTP cannot be switched off, and ask for no key.
-            "distributed.scheduler.http.routes": [],
-            "distributed.worker.http.routes": [],
-        }
-        self._resources.enter_context(dask.config.set(settings))
-        # Under this name the workers do not import the user's program, which would start it again.
-        main = sys.modules["__main__"]
-        self._resources.callback(setattr, main, "__spec__", getattr(main, "__spec__", None))
-        main.__spec__ = ModuleSpec("__main__", None)
+        self._resources.enter_context(private_cluster(security))
         cluster = distributed.LocalCluster(
-            n_workers=workers,
+            n_workers=workers or usable_cores(),
             threads_per_worker=1,
             host="127.0.0.1",
             security=security,
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
+            dashboard_address=NO_DASHBOARD["dashboard_address"],
+            scheduler_kwargs=NO_DASHBOARD,
             silence_logs=logging.CRITICAL,
         )
         return self._resources.enter_context(cluster).scheduler_address

@@ -6,6 +6,12 @@ import tempfile
 from pathlib import Path
 
 
+def cache_folder() -> Path:
+    """Gives the path of this user's cache that lasts, which BEAM_JOBS_CACHE may name."""
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("BEAM_JOBS_CACHE") or Path(root, "beam-jobs"))
+
+
 def private_folder(name: str) -> Path:
     """Gives this user's private folder of that name in TMPDIR, and makes it if need be."""
     return make_private(Path(tempfile.gettempdir(), f"{name}-{os.getuid()}"))

@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from trainshards.storage.private import is_own
+from trainshards.storage.private import cache_folder, is_own
 
 TOKENIZER_FILE = re.compile(
     r"(.*token.*|config|vocab|tekken)\.json|(vocab|merges)\.txt|chat_template\.jinja"
@@ -61,9 +61,7 @@ def entry_for(revision: str, request: dict[str, Any]) -> Path | None:
     versions = [metadata.version(name) for name in ("transformers", "tokenizers", "sentencepiece")]
     code = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _SOURCES]
     key = json.dumps([revision, request, versions, code], sort_keys=True)
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    chosen = os.environ.get("BEAM_JOBS_CACHE")
-    folder = Path(chosen or Path(root, "beam-jobs"))
+    folder, chosen = cache_folder(), os.environ.get("BEAM_JOBS_CACHE")
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         # A folder that the user chose may have other uses, so its mode is left alone.
