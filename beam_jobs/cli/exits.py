@@ -39,21 +39,29 @@ def status_of(command: Callable[[], int], program: str, *, is_ours: bool = True)
 
     `is_ours` is false for a user's own pipeline, whose crash is not blamed on beam-jobs.
     """
+    with on_stop_signals(_stop):
+        try:
+            with _telling_of_waits():
+                return _explained(command, program, is_ours)
+        except _Stopped as stop:
+            notify(f"Stopped by {signal.Signals(stop.number).name}. The same command resumes.")
+            return 128 + stop.number
+
+
+@contextmanager
+def on_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Sets the handler of the signals that stop a command, if this is the main thread."""
     is_main = threading.current_thread() is threading.main_thread()
     usual = {number: signal.getsignal(number) for number in STOP_SIGNALS if is_main}
-    for number, handler in usual.items():
+    for number, earlier in usual.items():
         # nohup, and a shell for its background jobs, ignore a signal on purpose.
-        if handler is not signal.SIG_IGN:
-            signal.signal(number, _stop)
-    try:
-        with _telling_of_waits():
-            return _explained(command, program, is_ours)
-    except _Stopped as stop:
-        notify(f"Stopped by {signal.Signals(stop.number).name}. The same command resumes.")
-        return 128 + stop.number
-    finally:
-        for number, handler in usual.items():
+        if earlier is not signal.SIG_IGN:
             signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        for number, earlier in usual.items():
+            signal.signal(number, earlier)
 
 
 def exit_at_once(status: int) -> NoReturn:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from beam_jobs.cli.exits import status_of
+from beam_jobs.cli.exits import on_stop_signals, status_of
 from beam_jobs.runners.slurm import tasks
 from trainshards.core.errors import JobError
 
@@ -55,6 +55,7 @@ def status_of_tasks(
         return command()
 
     status = 1
-    with ExitStack() as held:
+    # Slurm may signal all tasks as soon as one has failed, while these are still cleaning up.
+    with on_stop_signals(lambda *_: None), ExitStack() as held:
         status = status_of(take_part, program, is_ours=own is None)
     return status

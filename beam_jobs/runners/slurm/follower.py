@@ -1,9 +1,8 @@
 """Every task but the first: it runs workers for the leader, and prints only its own troubles."""
 
+import functools
 import json
 import os
-import signal
-import threading
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
@@ -12,7 +11,7 @@ from typing import Any
 import distributed
 from distributed.comm import CommClosedError, connect
 
-from beam_jobs.cli.exits import STOP_SIGNALS
+from beam_jobs.cli.exits import on_stop_signals
 from beam_jobs.runners.dask_base import private_cluster
 from beam_jobs.runners.slurm.link import ADVICE, Link, wait_until
 from beam_jobs.runners.slurm.tasks import Paths
@@ -27,19 +26,16 @@ class Follower(Link):
 
     def follow(self, results: list[Any], find_paths: Callable[[], Paths] | None) -> int:
         """Returns the leader's exit status, and adds its results to `results`."""
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                if signal.getsignal(number) is not signal.SIG_IGN:
-                    signal.signal(number, self._pass_on)  # `status_of` puts the usual one back
-        security = self._join()
         try:
-            while (order := self.call(self._comm.read()))["do"] != "end":
-                answer = None
-                if order["do"] == "work":
-                    self.start_workers(order["address"], security, order["count"])
-                elif find_paths:
-                    answer = _quietly(find_paths)
-                self.call(self._comm.write({"answer": json.dumps(answer, default=str)}))
+            with on_stop_signals(self._pass_on):
+                security = self._join()
+                chores = {
+                    "work": functools.partial(self.start_workers, security=security),
+                    "find_paths": find_paths,
+                }
+                while (order := self.call(self._comm.read()))["do"] != "end":
+                    answer = _answer_of(chores[order.pop("do")], order)
+                    self.call(self._comm.write({"answer": answer}))
         except CommClosedError as error:
             raise JobError(
                 "Task 0, which ran the job, has gone.\nThe same command resumes."
@@ -79,10 +75,10 @@ class Follower(Link):
         self.start(self._comm.write({"signal": number}))
 
 
-def _quietly(find_paths: Callable[[], Paths]) -> Paths | str:
-    """Gives the paths, or else the error as text. The leader has printed all the rest already."""
+def _answer_of(chore: Any, arguments: dict[str, Any]) -> str:
+    """Gives the result or the error as JSON. It prints nothing, since the leader does the same."""
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         try:
-            return find_paths()
+            return json.dumps({"result": chore(**arguments)}, default=str)
         except Exception as error:
-            return f"{type(error).__name__}: {error}"
+            return json.dumps({"error": f"{type(error).__name__}: {error}"})

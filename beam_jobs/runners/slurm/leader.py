@@ -24,11 +24,11 @@ _KEYS = ("ca_file", "client_cert", "client_key", "worker_cert", "worker_key")
 
 @dataclass
 class _Member:
-    """A task that has joined. Its last answer is None, when its connection has ended."""
+    """A task that has joined. Its answers are JSON, with a result or an error."""
 
     task: Task
     comm: Any
-    answers: queue.SimpleQueue[str | None] = field(default_factory=queue.SimpleQueue)
+    answers: queue.SimpleQueue[str] = field(default_factory=queue.SimpleQueue)
 
 
 class Leader(Link):
@@ -39,14 +39,14 @@ class Leader(Link):
         self._compares_paths = compares_paths
         self._security = distributed.Security.temporary()
         self._members: list[_Member] = []
-        self._has_workers = self._is_over = False
+        self._has_workers = False
 
     def gather(self) -> None:
         """Waits for all the tasks. Raises JobError if one is missing or has another command."""
         self.held.enter_context(private_cluster(self._security))
         path = self.key_file()
-        self._invite(path, self.call(self._listen()))
         try:
+            self._invite(path, self.call(self._listen()))
             count = self.task.count
             notice = f"Waiting for all {count} tasks of srun to start this command."
             if not wait_until(lambda: len(self._members) + 1 >= count, notice):
@@ -55,7 +55,7 @@ class Leader(Link):
                     + ADVICE.format(folder=path.parent)
                 )
         finally:
-            path.unlink()
+            path.unlink(missing_ok=True)
         self._members.sort(key=lambda member: member.task.number)
         for other in (member.task for member in self._members):
             if tuple(other.command) != self.task.command:
@@ -91,8 +91,6 @@ class Leader(Link):
             )
         self._tell(do="find_paths")
         for number, theirs in self._answers().items():
-            if isinstance(theirs, str):
-                raise JobError(f"Task {number} could not build the pipeline. {theirs}")
             if theirs != paths:
                 raise UsageError(
                     "the tasks of this srun have different pipelines, so they cannot share one job."
@@ -104,7 +102,6 @@ class Leader(Link):
 
         `error` is what ends this task's program, such as the SystemExit of `--help`.
         """
-        self._is_over = True
         if isinstance(error, SystemExit) and isinstance(error.code or 0, int):
             status = int(error.code or 0)
         self._tell(do="end", status=status, results=json.dumps(results), exits=bool(error))
@@ -143,10 +140,10 @@ class Leader(Link):
                 message = await comm.read()
                 if "answer" in message:
                     member.answers.put(message["answer"])
-                elif not self._is_over:
+                else:
                     os.kill(os.getpid(), message["signal"])
         finally:
-            member.answers.put(None)
+            member.answers.put(json.dumps({"error": "It ended before the job began."}))
 
     def _tell(self, **order: Any) -> None:
         for member in self._members:
@@ -154,15 +151,15 @@ class Leader(Link):
                 self.call(member.comm.write(order))
 
     def _answers(self) -> dict[int, Any]:
-        """Waits for each task's answer to the last order."""
-        answers = {}
+        """Gives each task's result of the last order. Raises JobError if one has failed."""
+        results = {}
         for member in self._members:
-            if (answer := member.answers.get()) is None:
-                raise JobError(
-                    f"Task {member.task.number} on {member.task.node} ended before the job began."
-                )
-            answers[member.task.number] = json.loads(answer)
-        return answers
+            answer = json.loads(member.answers.get())
+            if "error" in answer:
+                task = member.task
+                raise JobError(f"Task {task.number} on {task.node} failed. {answer['error']}")
+            results[member.task.number] = answer["result"]
+        return results
 
 
 def _command_of(task: Task) -> str:

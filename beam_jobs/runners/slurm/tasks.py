@@ -4,7 +4,9 @@ import argparse
 import itertools
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from beam_jobs.runners import module_for
 
@@ -41,10 +43,9 @@ class Task:
 def this_task(program: str, arguments: Sequence[str]) -> Task | None:
     """Returns None if this process has no tasks to join, or if its flags choose another runner."""
     slurm = os.environ
-    # The script of sbatch or salloc has SLURM_NTASKS too, but it runs only once. So does the shell
-    # of `srun --pty`.
+    # The script of sbatch or salloc has SLURM_NTASKS too, but it runs only once.
     count = int(slurm.get("SLURM_STEP_NUM_TASKS", 1))
-    if count == 1 or "SLURM_PTY_PORT" in slurm:
+    if count == 1 or _is_in_lone_shell():
         return None
     flags = _flags_of_runner(arguments)
     has_cluster = flags.dask_client_address or flags.dask_scheduler_file
@@ -63,6 +64,23 @@ def this_task(program: str, arguments: Sequence[str]) -> Task | None:
         command=(os.getcwd(), program, *arguments),
         names_runner=bool(flags.runner),
     )
+
+
+def _is_in_lone_shell() -> bool:
+    """Whether this runs in the shell of `srun --pty`, or in a script that sbatch runs.
+
+    Both have the variables of several tasks, the script because sbatch passes on those of the shell
+    that submitted it. A further srun passes on SLURM_PTY_PORT too, but its tasks have no terminal.
+    """
+    started = os.environ.get("SLURM_TASK_PID")
+    if started == str(os.getpid()):
+        return False
+    with suppress(OSError):
+        if b"/slurm_script\0" in Path(f"/proc/{started}/cmdline").read_bytes():
+            return True
+    with suppress(OSError), open("/dev/tty"):
+        return "SLURM_PTY_PORT" in os.environ
+    return False
 
 
 def _flags_of_runner(arguments: Sequence[str]) -> argparse.Namespace:
