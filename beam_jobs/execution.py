@@ -44,15 +44,18 @@ class Result(NamedTuple):
 
 
 def bring_up_to_date(
-    build: Callable[..., Any], invocation: Invocation, runner: Runner
+    build: Callable[..., Any],
+    invocation: Invocation,
+    runner: Runner,
+    planned: PlannedGraph | None = None,
 ) -> list[Result]:
     """Runs the pipeline that `build` applies, and returns a result for each of our sinks in it.
 
     An output that is up to date is left alone, and the others stay locked until this returns.
+    `planned` is given if `plan_job` has been called for it already.
     """
     with naming_flags(invocation.flags), ExitStack() as held:
-        with building() if invocation.job == OWN_PIPELINE else nullcontext():
-            planned = plan_graph(_built(build, invocation, runner), invocation, held)
+        planned = planned or plan_job(build, invocation, runner, held)
         results = {sink: _claim(sink, held) for sink in planned.sinks}
         finished = {sink: one.manifest for sink, one in results.items() if one.manifest}
         pending = [sink for sink in planned.sinks if sink not in finished]
@@ -72,9 +75,17 @@ def bring_up_to_date(
         return list(results.values())
 
 
-def graph_of(build: Callable[..., Any], invocation: Invocation, pipeline: beam.Pipeline) -> Graph:
-    """Calls `build` on an empty pipeline, in which our transforms leave only placeholders."""
-    graph = Graph.of(pipeline, is_deferred=True)
+def plan_job(
+    build: Callable[..., Any], invocation: Invocation, runner: Runner, held: ExitStack
+) -> PlannedGraph:
+    """Builds a pipeline and lists its input. It touches an output only if the run appends."""
+    with building() if invocation.job == OWN_PIPELINE else nullcontext():
+        return plan_graph(_built(build, invocation, runner), invocation, held)
+
+
+def graph_of(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:
+    """Calls `build` on a new pipeline, in which our transforms leave only placeholders."""
+    graph = Graph.of(runner.new_pipeline(), is_deferred=True)
     if invocation.options is None:
         build(graph.pipeline)
     else:
@@ -90,7 +101,7 @@ def paths_of(graph: Graph) -> tuple[list[Location], list[Location]]:
 
 def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:
     """Builds the graph for a runner, whose workers must reach all its paths."""
-    graph = graph_of(build, invocation, runner.new_pipeline())
+    graph = graph_of(build, invocation, runner)
     runner.check_reach(*paths_of(graph))
     if len(sinks := graph.all(SinkNode)) > 1:  # Dask runs only the last of several ends
         [sink.output for sink in sinks] | "Manifests" >> beam.Flatten()
@@ -139,7 +150,7 @@ def _run(
     untried: set[PlannedSource] = set()
     for sink in pending:
         resume.drop_stale_staging(sink.target, notify)
-        untried.update(_try_input(sink))
+        untried.update(try_input(sink))
 
     log, events = runner.progress()
     targets = {sink: replace(sink.target, progress=log) for sink in pending}
@@ -172,7 +183,7 @@ def _run(
         _report_kept(tracker)
 
 
-def _try_input(sink: PlannedSink) -> list[PlannedSource]:
+def try_input(sink: PlannedSink) -> list[PlannedSource]:
     """Raises JobError if hardly any record in a sample of a sink's input is usable.
 
     Returns the sources that are cut by a worker, which then has to try them.

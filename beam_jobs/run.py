@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def run(
             start_early(os.path.expanduser(name))  # which only saves a second
         import_beam(local_only=needs_no_cloud_client(invocation.running.runner))
         results = _execute(pipeline, invocation, parser)
-        _report(results, invocation, afterwards, started)
+        report(results, invocation, afterwards, started)
         manifests.extend(result.manifest for result in results if result.manifest)
         return 0
 
@@ -85,36 +85,40 @@ def run(
 
 
 def _paths(pipeline: Callable[..., Any], invocation: Invocation, parser: Any) -> Any:
-    """Builds a pipeline for Dask, only to return its inputs and its outputs."""
+    """Builds a pipeline, only to return its inputs and its outputs."""
     import_beam(local_only=True)
     from beam_jobs.execution import graph_of, paths_of
-    from beam_jobs.runners.base import empty_pipeline
-    from beam_jobs.runners.dask import Engine
 
-    _use_beam_flags(invocation, parser)
-    empty = empty_pipeline(Engine(), invocation.beam_arguments)
-    return paths_of(graph_of(pipeline, invocation, empty))
-
-
-def _use_beam_flags(invocation: Invocation, parser: Any) -> None:
-    """Checks the flags that are left for Beam, and sets up the object stores by them."""
-    from beam_jobs.cli.beam_flags import parse_beam_flags
-    from beam_jobs.cli.stores import configure_stores
-
-    if invocation.beam_arguments:
-        configure_stores(parse_beam_flags(invocation.beam_arguments, parser))
+    with runner_starter(invocation, parser, is_dry=True) as start:
+        return paths_of(graph_of(pipeline, invocation, start()))
 
 
 def _execute(pipeline: Callable[..., Any], invocation: Invocation, parser: Any) -> list[Any]:
     from beam_jobs.execution import bring_up_to_date
 
-    make_runner = runner_class(invocation.running.runner)
-    _use_beam_flags(invocation, parser)
-    with (
-        _scratch() as scratch,
-        closing(make_runner(invocation.running, invocation.beam_arguments, scratch)) as runner,
-    ):
-        return bring_up_to_date(pipeline, invocation, runner)
+    with runner_starter(invocation, parser) as start:
+        return bring_up_to_date(pipeline, invocation, start())
+
+
+@contextmanager
+def runner_starter(
+    invocation: Invocation, parser: Any, *, is_dry: bool = False
+) -> Iterator[Callable[[], Any]]:
+    """Applies Beam's flags, and yields a function that starts the runner. It ends with the block.
+
+    If the run `is_dry`, that is a runner without workers, for which pipelines can only be planned.
+    """
+    from beam_jobs.cli.beam_flags import parse_beam_flags
+    from beam_jobs.cli.stores import configure_stores
+    from beam_jobs.runners.planner import Planner
+
+    chosen = runner_class(invocation.running.runner)  # which declares its flags
+    make_runner = Planner if is_dry else chosen
+    if invocation.beam_arguments:
+        configure_stores(parse_beam_flags(invocation.beam_arguments, parser))
+    with _scratch() as scratch, ExitStack() as held:
+        given = invocation.running, invocation.beam_arguments, scratch
+        yield lambda: held.enter_context(closing(make_runner(*given)))
 
 
 @contextmanager
@@ -129,9 +133,10 @@ def _scratch() -> Iterator[Path]:
             tempfile.tempdir = usual
 
 
-def _report(
+def report(
     results: list[Any], invocation: Invocation, afterwards: Afterwards | None, started: float
 ) -> None:
+    """Prints the summary of each output, and its trainer's settings."""
     from beam_jobs.cli.summary import show_advice, summary_lines
     from trainshards.catalog.outputs import Output
 

@@ -56,11 +56,14 @@ class Runner:
         """Returns the log that the workers report to, and its reader if the launcher has one."""
         if not self.works_here:
             return ProgressLog(), None
+        (self.scratch / "progress").unlink(missing_ok=True)  # that of an earlier pipeline
         return ProgressLog(self.scratch / "progress"), ProgressReader(self.scratch / "progress")
 
     def new_pipeline(self) -> beam.Pipeline:
         """Returns an empty pipeline for this runner."""
-        return empty_pipeline(self.engine, self.arguments)
+        # A batch job is never updated in place, so labels that repeat can simply be numbered.
+        options = PipelineOptions([*self.arguments, "--auto_unique_labels"])
+        return beam.Pipeline(self.engine, options)
 
     def expand(self, wiring: Wiring) -> None:
         """Fills the pipeline's placeholders, in the way that suits this runner."""
@@ -72,12 +75,6 @@ class Runner:
         If the runner waits, no worker writes any more once this has returned or raised.
         """
         raise NotImplementedError
-
-
-def empty_pipeline(engine: Any, beam_arguments: Sequence[str]) -> beam.Pipeline:
-    """Returns a new pipeline for one of Beam's runner objects."""
-    # A batch job is never updated in place, so labels that repeat can simply be numbered.
-    return beam.Pipeline(engine, PipelineOptions([*beam_arguments, "--auto_unique_labels"]))
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:

@@ -16,9 +16,10 @@ from beam_jobs.runners.slurm.tasks import this_task
 from tests.support.held_jobs import assert_lock_outlasts_the_step, wait_until, write_held_job
 from tests.support.hosts import PATIENCE_SECONDS, Network, why_no_namespaces
 from tests.support.inputs import write_jsonl
-from tests.support.jobs import run_pipeline
+from tests.support.jobs import run_pipeline, run_recipe
 from tests.support.outputs import contents_of
 from tests.support.servers import LOOPBACK
+from tests.support.tokenizers import GPT2
 from transforms import ReadDocuments, WriteToParquet
 
 CONVERT = ("-m", "beam_jobs.convert", "--input", "in", "--format", "parquet")
@@ -152,7 +153,8 @@ def test_two_nodes_both_work_and_give_the_local_shards(tmp_path):
     if reason := why_no_namespaces():
         pytest.skip(reason)
     for name in "abcdefgh":
-        write_jsonl(tmp_path / f"in/{name}.jsonl", [{"text": f"{name} {n}"} for n in range(2000)])
+        records = [{"text": name * (6000 + n)} for n in range(100)]  # a portion of its own
+        write_jsonl(tmp_path / f"in/{name}.jsonl", records)
     (program := tmp_path / "program.py").write_text(PROGRAM)
     (tmp_path / "hosts").mkdir()
     with Network(tmp_path / "hosts", is_isolated=True) as network:
@@ -162,12 +164,34 @@ def test_two_nodes_both_work_and_give_the_local_shards(tmp_path):
             host.environment["BEAM_JOBS_CACHE"] = str(tmp_path)
         tasks = [host.start(program, "out") for host in hosts]
         assert [task.wait(PATIENCE_SECONDS) for task in tasks] == [0, 0], hosts[0].log()
-        assert "16,000 read" in hosts[0].log() and hosts[0].log().endswith("It has 16000\n")
-        assert hosts[1].log() == "It has 16000\n"
+        assert "800 read" in hosts[0].log() and hosts[0].log().endswith("It has 800\n")
+        assert hosts[1].log() == "It has 800\n"
     sink = WriteToParquet(tmp_path / "local", shuffle_seed=1, num_shards=4)
     run_pipeline(lambda p: p | ReadDocuments(tmp_path / "in") | sink)
     assert contents_of(tmp_path / "out/train") == contents_of(tmp_path / "local/train")
     assert not list((tmp_path / "slurm").iterdir())
+
+
+@pytest.mark.slow
+def test_the_jobs_of_a_recipe_share_the_tasks(tmp_path, start):
+    paths = [
+        write_jsonl(tmp_path / name, [{"text": f"{name} {n}"} for n in range(50)]) for name in "ab"
+    ]
+    recipe = {
+        "job": "lm_corpus",
+        "tokenizer": GPT2,
+        "sources": {path.name: {"input": str(path)} for path in paths},
+        "outputs": {"gpu": {"seq_length": 16, "format": "parquet"}},
+    }
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    words = ("-m", "beam_jobs", "run", "recipe.yaml", "--output", "out")
+    tasks = [start(number, *words) for number in range(2)]
+    (status, printed), other = ends_of(tasks, tmp_path)
+    assert (status, printed.count("Done in"), other) == (0, 3, (0, "")), printed
+    run_recipe(tmp_path / "recipe.yaml", output=tmp_path / "local")
+    assert (
+        contents_of(tmp_path / "out/gpu/train") == contents_of(tmp_path / "local/gpu/train") != {}
+    )
 
 
 @pytest.mark.slow
@@ -188,8 +212,9 @@ def test_different_commands_are_not_joined(tmp_path, start):
 @pytest.mark.slow
 def test_one_command_that_builds_different_pipelines_is_not_joined(tmp_path, start):
     write_jsonl(tmp_path / "in/a.jsonl", [{"text": "a"}])
-    (tmp_path / "program.py").write_text(PROGRAM.replace("sys.argv[1]", "'out-{}'"))
-    (status, printed), other = ends_of([start(n, "program.py") for n in range(2)], tmp_path)
+    (tmp_path / "program.py").write_text(PROGRAM)
+    tasks = [start(number, "program.py", "out-{}") for number in range(2)]
+    (status, printed), other = ends_of(tasks, tmp_path)
     assert status == 2 and other == (2, "")
     assert "different pipelines" in printed and "out-1" in printed
     assert not list(tmp_path.glob("out-*"))
