@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from beam_jobs.cli.console import notify, show
-from beam_jobs.cli.exits import exit_at_once, status_of
+from beam_jobs.cli.exits import exit_at_once
 from beam_jobs.cli.flags import Parser, add_flags, parse_flags
 from beam_jobs.cli.startup import import_beam
 from beam_jobs.invocation import Invocation, invocation_of, naming_flags
@@ -17,6 +17,7 @@ from beam_jobs.recipes.jobs import Job, Jobs
 from beam_jobs.recipes.recipe import SHARE_KEYS, Recipe, read_recipe
 from beam_jobs.run import report, runner_starter
 from beam_jobs.runners import needs_no_cloud_client
+from beam_jobs.runners.slurm import status_of_tasks
 from trainshards.catalog.manifest import read_manifest
 from trainshards.core.errors import JobError, UsageError
 from trainshards.sink.provenance.file_lists import inputs_of
@@ -190,4 +191,4 @@ def _tell_of_the_rest(jobs: Jobs, handed_over: Job) -> None:
 
 
 if __name__ == "__main__":
-    exit_at_once(status_of(lambda: run_recipe(sys.argv[1:]), "beam-jobs run"))
+    exit_at_once(status_of_tasks(lambda: run_recipe(sys.argv[1:]), "beam-jobs run", sys.argv[1:]))

@@ -221,7 +221,7 @@ def texts_of(table: pa.Table, tokenizer: SavedTokenizer | None) -> Iterator[dict
     for row in table.to_pylist():
         arrays = {name: np.array(cell) for name, cell in row.items()}
         texts = {
-            n: _spans(t, decoder) for n, t in tokens_of(arrays, columns_of(table), None).items()
+            n: spans_of(t, decoder) for n, t in tokens_of(arrays, columns_of(table), None).items()
         }
         yield texts or {n: [_span("string", 0, v)] for n, v in row.items() if isinstance(v, str)}
 
