@@ -132,7 +132,7 @@ class ChatLayout(Step):
             for prefix in kind.prefixes:
                 chunk = count_tokens(chunk, _trained_flags(chunk.table, prefix))
         if len(kind.ids) == 1 and chunk.table.num_rows:
-            chunk = chunk.ending_at(Ragged.from_arrow(chunk.table[IDS.name]).lengths)
+            chunk = chunk.ending_at(Ragged.from_arrow(chunk.table[kind.ids[0]]).lengths)
         if self.fit == "pack" and chunk.table.num_rows:
             chunk = self._packed(chunk)
         if not chunk.table.num_rows:
