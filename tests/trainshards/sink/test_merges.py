@@ -76,7 +76,8 @@ def test_the_cost_for_each_byte_is_bounded(tmp_path, monkeypatch, chunks, merges
     """Sections of 16 KiB stand for 128, and the widest fan-in is 16 instead of 256."""
     scale_down(monkeypatch, section := 2**14, window := 2**20)
     target, receipts = staged(tmp_path, [[500] * 128] * chunks, 1 + chunks // 16)
-    size, reads, read_range = sum(one.stats.size for one in receipts), [], storage.read_range
+    size = sum(one.stats.size + one.origin_bytes for one in receipts)
+    reads, read_range = [], storage.read_range
     assert size > window
 
     def counted(path, span):
