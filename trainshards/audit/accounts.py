@@ -72,6 +72,11 @@ class Account:
                 entries = (json.loads(line) for line in file if wanted in line)
                 yield from (one for one in entries if position in (None, one["position"]))
 
+    def count_unlisted(self) -> int:
+        """Counts what was filtered and is in no list, as by an ordinary Beam transform."""
+        filtered = self.output.manifest["counts"]["records_filtered"]
+        return filtered and filtered - sum("step" in entry for entry in self.lost_records())
+
     def records_around(self, source: str, position: int) -> tuple[int | None, bool]:
         """Finds a file's last record before a position, and whether it has any after that."""
         before, has_later = -1, False

@@ -141,7 +141,7 @@ def sample_of(dataset: Dataset, index: int, decoder: Decoder) -> dict[str, Any]:
     texts = {name: spans_of(tokens, decoder) for name, tokens in columns.items()}
     if not texts:  # as with prompts for RL, the strings are then what there is to read
         strings = {name: value for name, value in row.items() if isinstance(value, str)}
-        texts = {name: [_span("string", 0, value)] for name, value in strings.items()}
+        texts = {name: [span_of("string", 0, value)] for name, value in strings.items()}
     # What a long aligned column says is in the marks of its text.
     aligned = {column.name for column in dataset.schema if column.aligned_with}
     others = {
@@ -161,7 +161,7 @@ def _shown(value: Any) -> str:
     return " ".join(map(repr, values[:_SHOWN_VALUES])) + (" ..." if values[_SHOWN_VALUES:] else "")
 
 
-def _span(role: str, tokens: int, text: str = "") -> dict[str, Any]:
+def span_of(role: str, tokens: int, text: str = "") -> dict[str, Any]:
     """Makes a span. Its `special_tokens` will hold where each starts and ends in `text`."""
     return {"role": role, "tokens": tokens, "text": text, "special_tokens": []}
 
@@ -173,8 +173,8 @@ def spans_of(tokens: Tokens, decoder: Decoder) -> list[dict[str, Any]]:
     ids, spans = tokens.ids.tolist(), []
     for start, stop in itertools.pairwise(sorted(starts.union(bounds))):
         if start in starts:
-            spans.append(_span("boundary", 0))
-        span = _span(MARKS[tokens.marks[start]], stop - start)
+            spans.append(span_of("boundary", 0))
+        span = span_of(MARKS[tokens.marks[start]], stop - start)
         if span["role"] != PADDING:
             span["text"], span["special_tokens"] = _decoded(ids, start, stop, decoder)
         spans.append(span)

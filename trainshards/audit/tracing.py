@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trainshards.audit.description import decoder_for, sample_of, spans_of, tokens_in
+from trainshards.audit.description import decoder_for, sample_of, span_of, spans_of, tokens_in
 from trainshards.audit.marks import Tokens
 from trainshards.audit.megatron_order import MegatronOrder, Piece
 from trainshards.audit.steps import Batch, Batching
@@ -74,7 +74,7 @@ class Tracer:
         texts = tokens_in(dataset, dataset[index])
         for origin in dataset.origins(index):
             if origin.span is None or len(texts) != 1:
-                yield _described(origin, sample_of(dataset, index, self._decoder)["texts"])
+                yield _described(origin, self._whole(dataset, index))
             else:
                 yield _described(origin, self._decoded(texts, origin.span))
 
@@ -92,6 +92,12 @@ class Tracer:
                     origin = origin._replace(offset=origin.offset + own.start - whole.start)
                 stored = {"output": dataset.path, "row": index}
                 yield _described(origin, self._decoded(texts, own)) | stored
+
+    def _whole(self, dataset: Dataset, index: int) -> dict[str, list[Trace]]:
+        """Gives all the texts of a row, or the start of each value if it has no text."""
+        sample = sample_of(dataset, index, self._decoder)
+        values = sample["values"].items()
+        return sample["texts"] or {name: [span_of("string", 0, text)] for name, text in values}
 
     def _decoded(self, texts: dict[str, Tokens], span: range) -> dict[str, list[Trace]]:
         own = slice(span.start, span.stop)

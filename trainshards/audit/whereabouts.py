@@ -163,6 +163,9 @@ def _not_found(account: Account, record: _Record, files: list[str]) -> Trace:
         read = itertools.chain(account.sources, (one["source"] for one in account.lost_records()))
         if not any(_holder(source, later_files) for source in read):
             return _beyond_limit(account, limit)
+    if unlisted := account.count_unlisted():
+        message = f"{account.path} filtered {plural(unlisted, 'record')} without listing them."
+        return _reason("unknown", account, f"{message} It may be one of those.")
     message = f"{account.path} read the file, and no record begins there."
     if before is not None:
         message += f" The {'nearest before' if has_later else 'last'} one is at {before}."

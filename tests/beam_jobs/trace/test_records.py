@@ -159,6 +159,13 @@ def test_whole_files_and_keys_are_records_too(tmp_path):
     assert answer(tmp_path / "ids", "db:2") == [("no_record", "ids")]
 
 
+def test_a_row_without_text_shows_its_values(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"score": 1.5}])
+    run("convert", input=source, output=tmp_path / "out", format="parquet")
+    (sequence,) = traced(tmp_path / "out", row=0)["rows"][0]["sequences"]
+    assert (sequence["span"], sequence["text"]) == (None, "1.5")
+
+
 def test_conversations_have_their_marks_and_a_filtered_one_its_reason(tmp_path):
     records = [{"messages": said(f"Q{n}?", f"A{n}."), "label": n != 1} for n in range(3)]
     source, output = write_jsonl(tmp_path / "chats.jsonl", records), tmp_path / "out"
