@@ -89,7 +89,7 @@ class Account:
         """Yields arrays with the positions of all of a file's records that the job has read."""
         name = source.encode(errors="surrogatepass")
         for file in (file for split in self.splits for file in self.output.origin_files(split)):
-            for table in file.groups(columns=["source", "position"]):
+            for table in file.groups(columns=("source", "position")):
                 yield table["position"].filter(pc.equal(table["source"], name)).to_numpy()
         lost = (one["position"] for one in self.lost_records() if one["source"] == source)
         yield np.fromiter((one for one in lost if isinstance(one, int)), np.int64)
