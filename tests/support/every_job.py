@@ -67,7 +67,7 @@ def flags_for(job, folder, ballast=0):
 
 
 def assert_same_shards(one, other):
-    """The manifests and the origins name different inputs."""
+    """The manifests, the recipes and the origins name different inputs."""
     for key in ("shards", "origins", "counts", "schema"):
         assert manifest_of(one)[key] == manifest_of(other)[key]
     assert _without_paths(one) == _without_paths(other)
@@ -78,4 +78,4 @@ def _without_paths(folder):
         f"origins/{path.name}": pq.read_table(path).drop_columns("source").to_pylist()
         for path in folder.glob("origins/*")
     }
-    return contents_of(folder) | origins | {"manifest.json": b""}
+    return contents_of(folder) | origins | {"manifest.json": b"", "recipe.yaml": b""}

@@ -64,6 +64,11 @@ def marked_text(spans: list[dict[str, Any]]) -> Text:
     return Text().join(map(_marked, spans))
 
 
+def row_as_text(texts: Mapping[str, list[dict[str, Any]]]) -> Text:
+    """Lays out the texts of one row, each with its marks."""
+    return Text("\n").join(_aligned({n: marked_text(own) for n, own in texts.items()}))
+
+
 def _escaped(text: str | Text) -> Text:
     return Text(printable(text)) if isinstance(text, str) else text
 

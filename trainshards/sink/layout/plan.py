@@ -31,6 +31,7 @@ from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_
 from trainshards.sink.lines import LinesBefore
 from trainshards.sink.provenance.file_lists import input_with_digests, stage_skipped_members
 from trainshards.sink.provenance.opened_files import stage_opened_files
+from trainshards.sink.provenance.recipe import write_recipe
 from trainshards.sink.rejects import check_rejects, write_rejects
 from trainshards.sink.staging.checks import width_warnings
 from trainshards.sink.staging.chunks import Totals
@@ -106,6 +107,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
 
     # The few records of an appended part need not reach every split.
     splits = {split: own for split, own in tally.splits.items() if own.rows or not target.earlier}
+    if target.command.from_recipe.may_lack_validation:
+        splits = {split: own for split, own in splits.items() if own.rows or split == "train"}
     tasks = [task for split, own in splits.items() for task in _tasks(target, split, own, stats)]
     # An output has origins for all of its parts, or for none.
     if target.earlier["origins"] if target.earlier else tally.has_origins:
@@ -127,6 +130,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         stage_opened_files(target)
     input = input_with_digests(target, totals.file_pieces)
     others = [*lists, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
+    others += write_recipe(target, input)
     notices = [*_notices(target, totals, counts), *_shard_notices(target, splits, tasks)]
     version = target.identity["version"]
     part = Part(version=version, input=input, counts=counts, rejects=rejects, notices=notices)

@@ -24,6 +24,7 @@ from trainshards.sink.provenance.identity import FILES_LISTED, entry_of, input_c
 from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c
 from trainshards.storage.files import InputFile, for_each_file
+from trainshards.storage.hub import HubPath, without_commit
 from trainshards.storage.locations import Location
 
 INPUTS, COPIES = "inputs", "copies"
@@ -107,6 +108,11 @@ def input_with_digests(target: Target, pieces: Iterable[FilePiece]) -> dict[str,
     return input_of(entries)
 
 
+def staged_inputs(target: Target, input: dict[str, Any]) -> list[Entry]:
+    """Gives the entries of all the files in the `input` that `input_with_digests` has made."""
+    return _staged_list(target, INPUTS) if input["file_count"] > FILES_LISTED else input["files"]
+
+
 def inputs_of(output: Location, manifest: Manifest, part: int) -> list[Entry]:
     """Gives the entries of all the files that a part was made from."""
     input = manifest["parts"][part]["input"]
@@ -126,7 +132,11 @@ def is_same(file: InputFile, entry: Entry) -> bool:
         return False
     # A modification time proves nothing alone, since `cp -p`, `rsync` and `tar` set it.
     is_in_place = file.path == entry["path"] or bool(file.stamp)
-    if is_in_place and (file.version, file.stamp) == (entry["version"], entry.get("stamp")):
+    is_hash = isinstance(file.location, HubPath)  # which holds at any path, and in any commit
+    if (is_in_place or is_hash) and (file.version, file.stamp) == (
+        entry["version"],
+        entry.get("stamp"),
+    ):
         return True
     if "crc32c" not in entry or start_of(file).sha256 != entry["start_sha256"]:
         return False
@@ -135,9 +145,14 @@ def is_same(file: InputFile, entry: Entry) -> bool:
 
 def change_of_input(entries: Sequence[Entry], files: Sequence[InputFile]) -> str | None:
     """Says how the files differ from an output's input, or None if they only lie elsewhere."""
+    # A file on the hub is compared with the one at its path in the earlier commit.
+    present = {without_commit(file.path): file.path for file in files}
+    entries = [
+        one | {"path": present.get(without_commit(one["path"]), one["path"])} for one in entries
+    ]
     # Names can decide rows, as a file's extension decides its language.
-    names = _within_folder([entry["path"] for entry in entries])
-    if names != _within_folder([file.path for file in files]):
+    names = within_folder([entry["path"] for entry in entries])
+    if names != within_folder([file.path for file in files]):
         return input_change(input_of(entries), input_of(list(map(entry_of, files))))
     by_file = dict(zip(files, entries, strict=True))
     changed = [file for file in files if file.size != by_file[file]["bytes"]]
@@ -147,7 +162,8 @@ def change_of_input(entries: Sequence[Entry], files: Sequence[InputFile]) -> str
     return f"the input {one_line(changed[0].path)} was modified" if changed else None
 
 
-def _within_folder(paths: list[str]) -> list[str]:
-    """Strips from the paths the folder that they all lie in."""
+def within_folder(paths: list[str]) -> list[str]:
+    """Strips from the paths the folder that they all lie in, and any commit."""
+    paths = list(map(without_commit, paths))
     folder = os.path.commonprefix(paths).rpartition("/")[0]
     return [path.removeprefix(folder) for path in paths]
