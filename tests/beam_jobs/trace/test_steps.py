@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 import trainshards
+from tests.support.jobs import run
 from tests.support.numbered import flat, numbered
 from tests.support.tracing import traced
 from trainshards import JobError, TrainSampler
@@ -79,6 +80,16 @@ def test_a_state_tells_which_epochs_had_the_appended_rows(forty, grown, tmp_path
             traced(grown, step=step, batch_size=4, state=unknown)
     later = steps_of(second, 20)
     assert rows_in(grown, step=53, batch_size=4, state=after) == later[-1]
+
+
+def test_a_mixture_with_a_schedule_keeps_its_order_if_the_sampler_saw_it(forty, grown, tmp_path):
+    output, shares = tmp_path / "mixed", {"weights": [1, 1], "schedule": "8rows=1:3", "rows": 20}
+    run("mix", input=[forty, grown], output=output, **shares)
+    assert rows_in(output, step=2, batch_size=4) == [4, 5, 6, 7]
+    for data in (trainshards.open(output), 20):
+        sampler = TrainSampler(data, 4)
+        steps, state = steps_of(sampler, 7), saved(sampler, tmp_path / "state.json")
+        assert [rows_in(output, step=n, batch_size=4, state=state) for n in range(1, 8)] == steps
 
 
 def test_a_changed_batch_size_needs_the_count_of_rows(forty, tmp_path):
