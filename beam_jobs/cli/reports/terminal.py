@@ -59,14 +59,14 @@ def as_lines(lines: list[str | Text]) -> Text:
     return Text("\n").join(map(_escaped, lines))
 
 
-def row_as_text(texts: Mapping[str, list[dict[str, Any]]]) -> Text:
-    """Lays out the texts of one row, each with its marks."""
-    return Text("\n").join(_aligned({n: marked_text(own) for n, own in texts.items()}))
-
-
 def marked_text(spans: list[dict[str, Any]]) -> Text:
     """Writes the spans of a decoded text on one printable line, with their marks."""
     return Text().join(map(_marked, spans))
+
+
+def row_as_text(texts: Mapping[str, list[dict[str, Any]]]) -> Text:
+    """Lays out the texts of one row, each with its marks."""
+    return Text("\n").join(_aligned({n: marked_text(own) for n, own in texts.items()}))
 
 
 def _escaped(text: str | Text) -> Text:
