@@ -15,8 +15,16 @@ from beam_jobs.trainer_options import TrainerOptions
 from trainshards.core.errors import JobError
 from trainshards.core.options import Effect, declaration_of, with_flags
 from trainshards.sink.options import Permissions
+from trainshards.sink.provenance.identity import json_digest
 from trainshards.sink.provenance.recipe import library_versions
-from trainshards.sink.target import GIVEN_FLAGS, OWN_PIPELINE, OWNER, Command, FromRecipe
+from trainshards.sink.target import (
+    GIVEN_FLAGS,
+    OWN_PIPELINE,
+    OWNER,
+    SOURCES_DIGEST,
+    Command,
+    FromRecipe,
+)
 from trainshards.storage.locations import locate
 
 PATH_METAVARS = ("PATH", "FILE", "FOLDER")
@@ -35,6 +43,7 @@ class Invocation:
         given: The flags that were typed, by their options' names.
         beam_arguments: All that is left, for Beam.
         from_recipe: What a recipe asks of the job beyond that.
+        has_keys: Whether the job's options come from a recipe.
     """
 
     job: str
@@ -43,6 +52,7 @@ class Invocation:
     given: dict[str, Any]
     beam_arguments: list[str]
     from_recipe: FromRecipe = dataclasses.field(default_factory=FromRecipe)
+    has_keys: bool = False
 
     @property
     def permissions(self) -> dict[str, Any]:
@@ -51,8 +61,9 @@ class Invocation:
 
     @property
     def flags(self) -> list[str]:
-        """The names of all the options of the job and of the run."""
-        return [field.name for field in _fields(self.options, self.running)]
+        """The names of the options that are typed as flags. A recipe has the job's as keys."""
+        of_job = None if self.has_keys else self.options
+        return [field.name for field in _fields(of_job, self.running)]
 
     @property
     def trainer(self) -> str | None:
@@ -95,7 +106,10 @@ class Invocation:
         effects[GIVEN_FLAGS] = "none"  # other flags for the same rows leave an output as it is
         if self.from_recipe.owner:
             settings[OWNER], effects[OWNER] = self.from_recipe.owner, "loaders"
-        recipe = self.from_recipe.whole or self._as_recipe(unused)
+        if whole := self.from_recipe.whole:
+            digests = [source["digests"] for source in whole["sources"].values()]
+            settings[SOURCES_DIGEST], effects[SOURCES_DIGEST] = json_digest(digests), "none"
+        recipe = whole or self._as_recipe(unused)
         return Command(
             self.job, settings, effects, self.keep, recipe, library_versions(), self.from_recipe
         )

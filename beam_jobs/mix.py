@@ -8,6 +8,7 @@ from beam_jobs import option, run
 from beam_jobs.options import BlendOptions, ColumnsOption, output_option
 from beam_jobs.row_options import RefitOptions
 from trainshards.errors import UsageError
+from trainshards.trainers import TRAINERS
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -42,6 +43,11 @@ class Options(BlendOptions, ColumnsOption, RefitOptions):
         super().__post_init__()
         if self.schedule and self.shuffle:
             raise UsageError("`shuffle` would undo `schedule`, and a mixture is shuffled already")
+        if self.splits_stages and self.trainer and not TRAINERS[self.trainer].reads_any_split:
+            raise UsageError(
+                f"{self.trainer} cannot follow a `schedule`, since it reads one split in its own "
+                "order. Make an output for each stage"
+            )
         if self.splits_stages and self.validation_fraction:
             raise UsageError("with `schedule`, give `validation_fraction` to the inputs' own jobs")
 

@@ -41,7 +41,7 @@ def show_advice(output: Output, advice: Sequence[str], trainer: str | None) -> N
     faults: list[str] = []
     if trainer:
         found = advice_for(trainer, output)
-        faults, saved = found.faults, save_settings(output, found)
+        faults, saved = found.faults, " and ".join(map(str, save_settings(output, found)))
         if not faults:
             notes = [*found.notes, *([f"These settings are saved in {saved}."] if saved else [])]
             lines += [*map(note_line, notes), f"\nSettings for {trainer}:", found.text]

@@ -2,8 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -76,9 +76,7 @@ def run_recipe(arguments: Sequence[str]) -> int:
                 from beam_jobs.recipes.dry_run import show_estimates
 
                 once = [replace(job, invocation=_reading(job.invocation)) for job in jobs.sources]
-                show_estimates(
-                    {job.name: _planned(job, runner, held) for job in once}, jobs.outputs
-                )
+                show_estimates([(job, _planned(job, runner, held)) for job in once], jobs.outputs)
             else:
                 _run_jobs(recipe, jobs, runner, held)
     return 0
@@ -87,6 +85,8 @@ def run_recipe(arguments: Sequence[str]) -> int:
 def _run_jobs(recipe: Recipe, jobs: Jobs, runner: "Runner", held: ExitStack) -> None:
     # All sources are listed and tried first, so that a wrong path in the last costs no work.
     plans = {job.name: _planned(job, runner, held) for job in jobs.sources if job.name}
+    for job in (job for job in jobs.sources if job.name):
+        _require_other_input(job, plans[job.name], jobs)
     manifests = {}
     for job in jobs.sources:
         manifests[job.name] = _run(job, job.invocation, runner, plans.get(job.name))
@@ -111,7 +111,7 @@ def _run_jobs(recipe: Recipe, jobs: Jobs, runner: "Runner", held: ExitStack) -> 
 def _planned(job: Job, runner: "Runner", held: ExitStack) -> "PlannedGraph":
     from beam_jobs.execution import plan_job, try_input
 
-    with _naming(job), naming_flags(job.invocation.flags):
+    with job.blamed():
         planned = plan_job(job.module.pipeline, job.invocation, runner, held)
         if not read_manifest(planned.sinks[0].target.output):
             try_input(planned.sinks[0])
@@ -124,27 +124,11 @@ def _run(job: Job, invocation: Invocation, runner: "Runner", planned: "PlannedGr
 
     started = time.monotonic()
     if job.name:
-        show(f"\n{_title(job).capitalize()} {job.name}")
-    with _naming(job):
+        show(f"\n{job.title[0].upper()}{job.title[1:]}")
+    with job.blamed():
         results = bring_up_to_date(job.module.pipeline, invocation, runner, planned)
         report(results, invocation, getattr(job.module, "afterwards", None), started)
     return results[0].manifest
-
-
-def _title(job: Job) -> str:
-    return "output" if job.invocation.job == "mix" else "source"
-
-
-@contextmanager
-def _naming(job: Job) -> Iterator[None]:
-    """Has any JobError say which source or output it is about."""
-    try:
-        yield
-    except JobError as error:
-        if job.name:
-            line = job.section.node.start_mark.line + 1
-            error.args = (f"in the {_title(job)} {job.name} (line {line}): {error}",)
-        raise
 
 
 def _reading(invocation: Invocation) -> Invocation:
@@ -166,6 +150,19 @@ def _require_own_folder(job: Job) -> None:
             f"{folder} holds an output that this recipe did not make.\n"
             "Pass --overwrite to make it this recipe's, or choose another `output`."
         )
+
+
+def _require_other_input(job: Job, planned: "PlannedGraph", jobs: Jobs) -> None:
+    """Raises JobError if a source reads files that the recipe would replace."""
+    every = (*jobs.sources, *jobs.outputs)
+    folders = tuple(f"{one.invocation.options.output}/" for one in every)
+    with job.blamed():
+        for file in planned.sinks[0].input_files:
+            if file.path.startswith(folders):
+                raise JobError(
+                    f"{file.path} is both an input and an output of this recipe.\n"
+                    "Choose another `output`, or leave the file out with `exclude`."
+                )
 
 
 def _as_made(job: Job, planned: "PlannedGraph", manifest: Any) -> dict[str, Any]:

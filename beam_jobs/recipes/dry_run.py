@@ -14,7 +14,8 @@ from beam_jobs.cli.reports.terminal import row_as_text
 from beam_jobs.planning import PlannedGraph
 from beam_jobs.recipes.jobs import Job, blend_of
 from trainshards.audit.description import texts_of
-from trainshards.core.arrays import take_rows
+from trainshards.catalog.blending import round_numbers_above
+from trainshards.core.arrays import Array, take_rows
 from trainshards.core.blend import Supply
 from trainshards.core.chunk import Chunk, apply_all
 from trainshards.core.columns import TOKENS, columns_of, with_role, without_auxiliary
@@ -42,10 +43,11 @@ class _Estimate:
             `tokens` for training. `values` counts the integers in all its rows.
         reasons: Why records of the sample were rejected.
         table: Some of its rows.
+        longest: The most tokens in a row of the sample.
     """
 
     def __init__(self, sink: PlannedSink) -> None:
-        self.sink, self.table = sink, pa.table({})
+        self.sink, self.table, self.longest = sink, pa.table({}), 0
         self.totals: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         for source in sink.sources:
@@ -70,10 +72,11 @@ class _Estimate:
                 continue
             columns = columns_of(table)
             sides = with_role(columns, TOKENS)
-            tokens = sum(row_totals(sequence_lengths(table, ids, None)).sum() for ids in sides)
+            lengths = [row_totals(sequence_lengths(table, ids, None)) for ids in sides]
+            tokens = np.sum(lengths)
             found["values"] += per_byte * tokens * (1 + any(one.aligned_with for one in columns))
             if made.split != "validation":
-                self.table = table
+                self.table, self.longest = table, np.max(lengths, initial=self.longest)
                 found["tokens"] += per_byte * tokens
                 found["rows"] += per_record * table.num_rows
                 found["records"] += per_record * (1 + made.places.record_ordinals()[-1])
@@ -95,14 +98,19 @@ class _Estimate:
         return sum(widths) * self.totals["values"]
 
 
-def show_estimates(sources: Mapping[str, PlannedGraph], outputs: Sequence[Job]) -> None:
+def show_estimates(sources: Sequence[tuple[Job, PlannedGraph]], outputs: Sequence[Job]) -> None:
     """Prints each source's size and some of its rows, each output's shares, and the disk needed.
 
     Raises JobError if a source has no usable record, or if an output's caps cannot hold.
     """
-    estimates = {name: _Estimate(planned.sinks[0]) for name, planned in sources.items()}
-    sizes = [_show_source(name, estimate) for name, estimate in estimates.items()]
-    sizes += [_show_output(output, estimates) for output in outputs]
+    estimates, sizes = {}, []
+    for job, planned in sources:
+        with job.blamed():
+            estimates[job.name] = _Estimate(planned.sinks[0])
+            sizes.append(_show_source(job.name, estimates[job.name]))
+    for job in outputs:
+        with job.blamed():
+            sizes.append(_show_output(job, estimates))
     # A job stages its rows before it writes them.
     total, peak = (as_size(round(size)) for size in (sum(sizes), sum(sizes) + max(sizes)))
     show(f"\nDisk: about {total} more at the end, and {peak} on the way.")
@@ -153,7 +161,26 @@ def _show_output(job: Job, estimates: Mapping[str, _Estimate]) -> float:
         lines.append(f"  {name:{width}}  {', '.join(shares)}, read {epochs:.2f} times{cap}")
         size += epochs * estimate.bytes_in(job.formats)
     show("\n".join([*lines, f"  {'Disk':{width}}  {as_size(round(size))}"]))
+    if shares_of == "tokens" and any(blend.weights):
+        _tell_of_long_documents(
+            portions.weights.sum(axis=0), [one.longest for one in estimates.values()]
+        )
     return size
+
+
+def _tell_of_long_documents(tokens: Array, longest: Sequence[int]) -> None:
+    """Says so if the shares could be off by over a point, which would stop the run.
+
+    Each source gives its tokens to within half a document. Which one that is shows only in the run.
+    """
+    shares, halves = tokens / tokens.sum(), np.where(tokens, longest, 0) / 2
+    enough = 100 * max((1 - shares) * halves + shares * (halves.sum() - halves))
+    if tokens.sum() < enough:
+        show(
+            "Note: The run stops if a share is off by over a point, and documents of up to "
+            f"{2 * halves.max():,.0f} tokens could do that here. They cannot with "
+            f"`tokens: {next(round_numbers_above(enough))}`."
+        )
 
 
 def _chunks_of(source: PlannedSource) -> Iterator[tuple[Chunk, float, int]]:

@@ -2,17 +2,19 @@
 
 import importlib
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from beam_jobs.invocation import Invocation, invocation_of, parser_for
+from beam_jobs.invocation import Invocation, invocation_of, naming_flags, parser_for
 from beam_jobs.recipes.recipe import SHARE_KEYS, SOURCES, Recipe
 from beam_jobs.recipes.values import Section
 from trainshards.core.blend import OF_EACH_SOURCE, Blend, check_source
-from trainshards.core.errors import UsageError
+from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import values_of
 from trainshards.formats import formats_named
 from trainshards.sink.target import FromRecipe
@@ -40,6 +42,23 @@ class Job:
     def module(self) -> ModuleType:
         """The module that has the job's pipeline."""
         return importlib.import_module(f"beam_jobs.{self.invocation.job}")
+
+    @property
+    def title(self) -> str:
+        """Such as "source web"."""
+        return f"{'output' if self.invocation.job == 'mix' else 'source'} {self.name}"
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Has any JobError say which source or output it is about, and write keys as YAML does."""
+        try:
+            with naming_flags(self.invocation.flags):
+                yield
+        except JobError as error:
+            place = f"in the {self.title} (line {self.section.node.start_mark.line + 1}): "
+            text = re.sub(r"`(\w+)=(\w+)`", r"`\1: \2`", str(error))
+            error.args = (place + text if self.name else text,)
+            raise
 
 
 def blend_of(mixing: Invocation) -> Blend:
@@ -80,7 +99,7 @@ class Jobs:
         run = FromRecipe(section.values.get("digests", {}))
         if name:
             run = replace(run, owner=self._owner, may_lack_validation=job != "mix")
-        return Job(name, section, replace(invocation, from_recipe=run))
+        return Job(name, section, replace(invocation, from_recipe=run, has_keys=True))
 
     def _invocation(self, job: str, values: Mapping[str, Any]) -> Invocation:
         options = importlib.import_module(f"beam_jobs.{job}").Options
@@ -98,7 +117,8 @@ class Jobs:
         place = self._file.location
         if isinstance(place, Path) and isinstance(self._folder, Path):
             return os.path.relpath(os.path.realpath(place), os.path.realpath(self._folder))
-        return place.name if isinstance(place, Path) else str(place)
+        # Its name alone would not do, since most recipes have the same.
+        return os.path.realpath(place) if isinstance(place, Path) else str(place)
 
     def _check_sources(self) -> None:
         first_name, first = next(iter(self._recipe.sources.items()))

@@ -154,6 +154,10 @@ def _section(
         if name not in flags and name in (elsewhere or ()):
             other = "an output" if "source" in place else "a source"
             raise file.error(key, f"`{name}` belongs to {other} or to the top, and not {place}")
+        if name not in flags and key.end_mark.index >= value.start_mark.index:  # it has no colon
+            raise file.error(
+                key, f"`{name}` is no key. Put a space after a colon, and quote a text with a comma"
+            )
         if name not in flags:
             raise _unknown(file, key, list(flags), place)
         is_set = not value.tag.endswith(":null")

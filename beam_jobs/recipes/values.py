@@ -62,7 +62,9 @@ class RecipeFile:
             root = yaml.compose(self.location.read_bytes(), yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise UsageError(f"{path}, line {line}: this is not YAML: {error.problem}") from None
+            is_glob = "alias" in f"{error.context} {error.problem}"
+            problem = "quote a value that begins with *" if is_glob else error.problem
+            raise UsageError(f"{path}, line {line}: this is not YAML: {problem}") from None
         except yaml.YAMLError:
             raise UsageError(f"{path} is not text in UTF-8") from None
         if root is None:

@@ -1,15 +1,19 @@
 """Turns a `Blend` into the phases of a mixture, so that its caps hold to the row."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from trainshards.catalog.mixture import Mixture, Phases, first_length, require_shares, supplies_of
+from trainshards.catalog.mixture import Mixture, Phases, first_length, supplies_of, uneven
 from trainshards.core.arrays import Array
 from trainshards.core.blend import Blend
 from trainshards.core.errors import JobError
+
+_LENGTHS_TRIED = 12
 
 
 class Deal(NamedTuple):
@@ -23,6 +27,36 @@ class Deal(NamedTuple):
 
 def deal_for(mixture: Mixture, blend: Blend, names: Sequence[str]) -> Deal:
     """Works out how the mixture's sources take turns. Raises JobError if the blend cannot hold."""
+    deal, fault = _deal(mixture, blend, names)
+    if not fault:
+        return deal
+    remedy = "Cut the longest documents up, or let the weights count rows with `shares_of=rows`."
+    if longer := _longer_blend(mixture, blend, names, deal):
+        remedy = f"The shares hold in a longer one, with `{longer.unit}={longer.length}`."
+    raise JobError(f"{fault}\n{remedy}")
+
+
+def _longer_blend(mixture: Mixture, blend: Blend, names: Sequence[str], deal: Deal) -> Blend | None:
+    """Tries round lengths beyond the deal's, until the shares hold or the caps allow no more."""
+    is_in_rows = blend.unit == "rows" and (blend.rows or blend.schedule)
+    tokens = sum(mixture._tokens_in(mixture._dealt(deal.phases)._counts(deal.rows)))
+    lengths = round_numbers_above(deal.rows if is_in_rows else tokens)
+    with suppress(JobError):
+        for length in itertools.islice(lengths, _LENGTHS_TRIED):
+            longer = replace(blend, rows=length) if is_in_rows else replace(blend, tokens=length)
+            if not _deal(mixture, longer, names)[1]:
+                return longer
+    return None
+
+
+def round_numbers_above(number: float) -> Iterator[int]:
+    """Yields the rest of the series 1, 2, 5, 10, 20 and so on."""
+    every = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    return (one for one in every if one > number)
+
+
+def _deal(mixture: Mixture, blend: Blend, names: Sequence[str]) -> tuple[Deal, str | None]:
+    """Gives the deal, and what is wrong with its shares."""
     count, stages = len(names), blend.stages(len(names))
     counts_tokens = "tokens" in (blend.unit, mixture.shares_of) or any(blend.max_tokens)
     if counts_tokens:
@@ -60,9 +94,12 @@ def deal_for(mixture: Mixture, blend: Blend, names: Sequence[str]) -> Deal:
             break
         beyond = first_length(0, lambda rows: any(mixed._counts(rows) > most))  # noqa: B023
         _pause(phases, beyond - 1, int(np.argmax(mixed._counts(beyond) > most)), names)
-    if any(stages[0]) and len(stages) == 1:
-        require_shares(mixed, rows, weights[0].tolist(), is_chosen=bool(blend.rows))
-    return Deal(_frozen(phases), rows, tuple(starts), tuple(itertools.compress(names, is_capped)))
+    deal = Deal(_frozen(phases), rows, tuple(starts), tuple(itertools.compress(names, is_capped)))
+    if not any(stages[0]) or mixture.shares_of != "tokens":
+        return deal, None
+    spans = np.diff([sum(mixed._tokens_in(mixed._counts(row))) for row in (*starts, rows)])
+    wanted = spans @ (weights / weights.sum(axis=1, keepdims=True))
+    return deal, uneven(mixed, rows, wanted.tolist(), names, is_chosen=bool(blend.rows))
 
 
 def _pause(phases: dict[int, Array], row: int, source: int, names: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """manifest.json, whose presence means that an output is whole. docs/output.md lists its keys."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -147,11 +148,14 @@ def settings_files(manifest: Manifest) -> dict[str, str]:
     """The names under which a job may have saved its trainer's settings, by their syntax.
 
     The manifest does not list them, since they hold the output's path, and an output may move.
+    Where the stages of a schedule are splits, each has a file, with a key such as "stage2.py".
     """
     trainer = manifest["settings"].get("trainer")
     if not (isinstance(trainer, str) and trainer.isidentifier()):
         return {}
-    return {syntax: f"settings-for-{trainer}.{syntax}" for syntax in ("py", "sh", "yaml")}
+    stages = [f"stage{number}." for number, _ in enumerate(stage_splits(manifest), 1)]
+    endings = (stage + syntax for stage in ("", *stages) for syntax in ("py", "sh", "yaml"))
+    return {ending: f"settings-for-{trainer}.{ending}" for ending in endings}
 
 
 def schema_of(manifest: Manifest) -> list[Column]:
@@ -175,6 +179,10 @@ def origin_of(manifest: Identity) -> tuple[str, dict[str, Any]]:
     counts = cast(dict[str, int], manifest.get("counts", {}))
     if counts.get("pieces_ended") or counts.get("documents_in_sections"):
         settings["has_pieces"] = True
+    if own.get("schedule"):
+        settings["has_schedule"] = True
+    elif manifest["job"] != "convert" or own.get("shuffle"):  # the rows are in another order now
+        settings.pop("has_schedule", None)
     return origin["job"], settings
 
 
@@ -185,7 +193,18 @@ def are_conversations(settings: Mapping[str, Any]) -> bool:
 
 def has_schedule(manifest: Manifest) -> bool:
     """Whether the split "train" holds several stages of a mixture, so that its order matters."""
-    return bool(manifest["settings"].get("schedule")) and "train_2" not in manifest["splits"]
+    return "has_schedule" in origin_of(manifest)[1] and not stage_splits(manifest)
+
+
+def stage_split(stage: int) -> str:
+    """Names the split of a stage of the schedule, where each has its own. They count from 1."""
+    return "train" if stage == 1 else f"train_{stage}"
+
+
+def stage_splits(manifest: Manifest) -> list[str]:
+    """Lists the splits that are stages of a schedule, in order. Empty if there is only "train"."""
+    found = [name for name in manifest["splits"] if re.fullmatch(r"train(_\d+)?", name)]
+    return sorted(found, key=lambda name: (len(name), name)) if len(found) > 1 else []
 
 
 def shared_settings(settings: Sequence[dict[str, Any]]) -> dict[str, Any]:

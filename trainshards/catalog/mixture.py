@@ -171,8 +171,12 @@ class Mixture(Dataset):
         self._length = rows or self._rows_to_read_all(phases)
         if self._length > _MOST_ROWS:
             raise UsageError(f"a mixture has at most 2**56 rows, not {self._length:,}")
-        if len(phases) == 1:
-            require_shares(self, len(self), phases[0], is_chosen=bool(rows))
+        paths = [dataset.path for dataset in datasets]
+        if len(phases) == 1 and (fault := uneven(self, len(self), phases[0], paths, bool(rows))):
+            raise JobError(
+                f"{fault}\nMake the mixture longer, pack the sources to one length first, or set "
+                "`shares_of=rows`."
+            )
 
     def _interleaving_for(
         self, phases: Mapping[int, Sequence[float]]
@@ -348,25 +352,26 @@ def supplies_of(mixture: Mixture, names: Sequence[str], with_tokens: bool) -> li
     ]
 
 
-def require_shares(mixture: Mixture, rows: int, weights: list[float], *, is_chosen: bool) -> None:
-    """Raises JobError if the shares of the tokens in so many rows are off by over a point.
+def uneven(
+    mixture: Mixture, rows: int, weights: list[float], names: Sequence[str], is_chosen: bool
+) -> str | None:
+    """Says which share of the tokens in so many rows is off by over a point, if any is.
 
     It allows for the rounding of rows where the user chose their number, where they are packed, and
     in a toy.
     """
     if not isinstance(mixture._interleaving, TokenInterleaving):
-        return
+        return None
     tokens = np.array(mixture._tokens_in(mixture._interleaving.counts(rows)), float)
     found, wanted = tokens / tokens.sum(), np.divide(weights, sum(weights))
     is_rounded = is_chosen or tokens.sum() < _TOY_TOKENS or all(map(_is_packed, mixture._datasets))
     worst = int(np.argmax(np.abs(found - wanted)))
-    if abs(found[worst] - wanted[worst]) > 0.01 + (2 / rows if is_rounded else 0):
-        raise JobError(
-            f"{mixture._datasets[worst].path} would give {found[worst]:.1%} of the tokens, and not "
-            f"{wanted[worst]:.1%}, since some documents are long beside the whole mixture.\n"
-            "Make the mixture longer, pack the sources to one length first, or set "
-            "`shares_of=rows`."
-        )
+    if abs(found[worst] - wanted[worst]) <= 0.01 + (2 / rows if is_rounded else 0):
+        return None
+    return (
+        f"{names[worst]} would give {found[worst]:.1%} of the tokens, and not "
+        f"{wanted[worst]:.1%}, since some documents are long beside the whole mixture."
+    )
 
 
 def first_length(after: int, is_enough: Callable[[int], bool]) -> int:

@@ -184,10 +184,7 @@ class Blend(BlendOptions):
         return stages
 
     def portions(self, supplies: Sequence[Supply], shares_of: str) -> Portions:
-        """Works out what each source gives. Raises JobError if the length cannot be met.
-
-        Without a length, it goes by the weights of the schedule's last stage alone.
-        """
+        """Works out what each source gives. Raises JobError if the length cannot be met."""
         stages = self.stages(len(supplies))
         weights = np.array(list(stages.values()), float)
         is_fixed, weights = np.isnan(weights[0]), np.nan_to_num(weights)
@@ -210,11 +207,14 @@ class Blend(BlendOptions):
                 self._filled(supplies, speeds * sizes, spans, least * sizes, most * sizes) / sizes
             )
         else:  # it ends once each source has been read whole, or has reached its cap
-            speeds = speeds[-1:]
-            is_on = speeds[0] > 0
+            spans, before = np.diff([*stages]), speeds[:-1]
+            if len(before):
+                before = before * (spans / (before @ per_row(self.unit)))[:, np.newaxis]
+            is_on = speeds[-1] > 0
             least[is_on] = np.minimum(most, [one.rows for one in supplies])[is_on]
-            time = max(least[is_on] / speeds[0, is_on], default=0)
-            rows = np.where(is_fixed, least, np.minimum(time * speeds, most))
+            time = max([0, *(least - before.sum(axis=0))[is_on] / speeds[-1, is_on]])
+            last = np.where(is_fixed, least, np.minimum(time * speeds[-1], most))
+            rows = np.vstack([before, last])
         is_capped = ~is_fixed & (rows.sum(axis=0) >= most * (1 - 2 * _TOLERANCE))
         return Portions(rows, rows * per_row(shares_of), least, most, is_capped)
 

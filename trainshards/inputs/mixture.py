@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.catalog.blending import deal_for
-from trainshards.catalog.manifest import are_conversations
+from trainshards.catalog.manifest import are_conversations, stage_split
 from trainshards.catalog.mixture import Mixture, Phases, datasets_of, draw, mix, records_of
 from trainshards.catalog.origins import Placed, are_present, origins_at
 from trainshards.catalog.records import LONGEST, PLACE, with_records
@@ -40,10 +40,6 @@ from trainshards.storage.listing import Held, Listing
 
 _FEWEST_ROW_BYTES = 256  # keeps the index arithmetic of a chunk of tiny rows small
 _CAPPED = "{} gives all that its cap allows, spread over the mixture. The others share the rest."
-_STAGES_APART = (
-    "Warning: this trainer shuffles its rows, so each stage of the schedule is a split: train, "
-    "train_2 and so on. The settings name only the first. Go on with the next where one ends."
-)
 
 
 @dataclass(frozen=True)
@@ -139,9 +135,7 @@ class MixtureSource(Source):
         deal = deal_for(_opened(self, paths, stamp), self.blend, self.labels)
         sample = draw(_dealt(self, paths, stamp, deal.phases), range(256)).table
         row_bytes = max(_FEWEST_ROW_BYTES, sample.nbytes // sample.num_rows)
-        notices = [_CAPPED.format(name) for name in deal.capped]
-        notices += [_STAGES_APART] if self.splits_stages else []
-        return Finding((deal, row_bytes), tuple(notices))
+        return Finding((deal, row_bytes), tuple(map(_CAPPED.format, deal.capped)))
 
     def _cut(
         self, stamp: str, survey: Survey, others: Sequence[Portion], findings: Findings
@@ -158,11 +152,6 @@ class MixtureSource(Source):
                 size = len(positions) * row_bytes
                 yield MixturePortion(self, stamp, positions, size, deal.phases, split)
         yield from others
-
-
-def stage_split(stage: int) -> str:
-    """Names the split of a stage of the schedule, where each has its own. They count from 1."""
-    return "train" if stage == 1 else f"train_{stage}"
 
 
 @dataclass(frozen=True)

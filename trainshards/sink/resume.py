@@ -35,7 +35,7 @@ from trainshards.sink.publishing.lock import locked
 from trainshards.sink.publishing.own_files import check_ours, remove_staging
 from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.rejects import check_rejects
-from trainshards.sink.target import CHUNKS, OWNER, Target
+from trainshards.sink.target import CHUNKS, OWNER, SOURCES_DIGEST, Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import Location
 
@@ -133,6 +133,11 @@ def _changes(old: Manifest, target: Target, files: Sequence[InputFile]) -> list[
     files may only have been moved or touched, which their digests show.
     """
     new = target.identity
+    # A source's new files may give the same shards, and yet other origins and another recipe.
+    if (digest := new["settings"].get(SOURCES_DIGEST)) and digest != old["settings"].get(
+        SOURCES_DIGEST
+    ):
+        return [*differences(old, new, target.command), "its sources have changed"]
     if new["fingerprint"] and old["fingerprint"] == new["fingerprint"]:
         return changes_since(old, target)
     changes = differences(old, new, target.command)

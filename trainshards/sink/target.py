@@ -18,6 +18,8 @@ GIVEN_FLAGS = "given_flags"
 """The setting that names those of a built-in job's settings which the user chose."""
 OWNER = "recipe"
 """The setting that names the recipe which made an output, and so may replace it."""
+SOURCES_DIGEST = "sources_digest"
+"""The setting with a hash of the files that a recipe's sources were made from."""
 
 CHUNKS, MERGES = "chunks", "merges"  # the staging folders that grow with the input
 

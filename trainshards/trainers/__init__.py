@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from trainshards.catalog.manifest import are_conversations, has_schedule
+from trainshards.catalog.manifest import Manifest, are_conversations, has_schedule, stage_splits
 from trainshards.catalog.outputs import Output
 from trainshards.core.errors import JobError
 from trainshards.formats.registry import Registry
@@ -24,6 +25,8 @@ TRAINERS = Registry(
     ),
 )
 
+_STAGE = "Stage {} of {} of the schedule. Train one epoch of it in a run of its own{}."
+_FROM_THE_LAST = ", from the weights of the stage before, and from the start of this data"
 
 _Kind = Data | Literal["conversations"]
 
@@ -73,8 +76,8 @@ def _needs_of(trainer: Trainer, data: _Kind) -> Needs | TrainerLayout | None:
 
 def check_for_trainer(name: str, output: Output) -> TrainerCheck:
     """Checks all of an output. What the trainer cannot read is a fault, and raises no error."""
-    found = _checked(TRAINERS[name].check, output, most_pieces=None, was_chosen=False)
-    return _with_order(found, TRAINERS[name], output)
+    check = partial(_checked, TRAINERS[name].check, most_pieces=None, was_chosen=False)
+    return _in_order(check, TRAINERS[name], output)
 
 
 def advice_for(name: str, output: Output) -> TrainerCheck:
@@ -84,20 +87,50 @@ def advice_for(name: str, output: Output) -> TrainerCheck:
     check = trainer.settings if is_fresh or are_conversations(own) else None
     # Fresh documents lack an EOD only if the user said so, or if the input was ids already.
     was_chosen = is_fresh and "append_eod" in own
-    found = _checked(check or trainer.check, output, most_pieces=1, was_chosen=was_chosen)
-    return _with_order(found, trainer, output)
+    check = partial(_checked, check or trainer.check, most_pieces=1, was_chosen=was_chosen)
+    return _in_order(check, trainer, output)
 
 
-def _with_order(found: TrainerCheck, trainer: Trainer, output: Output) -> TrainerCheck:
-    """Keeps the trainer from shuffling a mixture whose weights change along its rows."""
+def _in_order(
+    check: Callable[[Output], TrainerCheck], trainer: Trainer, output: Output
+) -> TrainerCheck:
+    """Runs a check, and has its settings take the trainer through any schedule in order."""
+    remedy = f"Make the mixture for {trainer.name}."
+    if splits := stage_splits(output.manifest):
+        stages = [check(_as_stage(output, split)) for split in splits]
+        found = TrainerCheck(
+            faults=list(dict.fromkeys(one for stage in stages for one in stage.faults)),
+            notes=list(dict.fromkeys(one for stage in stages for one in stage.notes)),
+            warnings=list(dict.fromkeys(one for stage in stages for one in stage.warnings)),
+            stages=stages,
+        )
+        if not found.faults and (stages[0].text == stages[1].text or not trainer.reads_any_split):
+            found.faults.append(f"{trainer.title} would read only the first stage. {remedy}")
+        for number, stage in enumerate(stages, 1):
+            start = _FROM_THE_LAST if number > 1 else ""
+            stage.edits.insert(0, _STAGE.format(number, len(stages), start))
+        return found
+    found = check(output)
     if has_schedule(output.manifest):
         if trainer.in_order:
             found.settings.append(trainer.in_order)
         else:
-            found.warnings.append(
-                f"{trainer.title} shuffles the rows, which undoes their schedule."
-            )
+            found.faults.append(f"{trainer.title} would shuffle the stages together. {remedy}")
     return found
+
+
+def _as_stage(output: Output, split: str) -> Output:
+    """Shows a check the output as if this stage were its split "train", and the only stage."""
+    manifest, stages = output.manifest, stage_splits(output.manifest)
+    names = {own: own for own in manifest["splits"] if own not in stages} | {split: "train"}
+    shards = [one for one in manifest["shards"] if one["split"] in names]
+    view: Manifest = {
+        **manifest,
+        "splits": {names[own]: one for own, one in manifest["splits"].items() if own in names},
+        "shards": [{**one, "split": names[one["split"]]} for one in shards],
+        "origins": {},
+    }
+    return Output(output.folder, view)
 
 
 def _checked(

@@ -60,6 +60,8 @@ class Trainer:
         settings: A quicker `check`, for rows that were just laid out for this trainer.
         in_order: The line of its settings that has it read the rows in their stored order, as a
             mixture with a schedule needs. Without one, each stage is written as a split.
+        reads_any_split: Whether its settings can name another split than "train" to train on.
+            With neither this nor `in_order`, it cannot follow a schedule.
     """
 
     name: str
@@ -69,6 +71,7 @@ class Trainer:
     check: Callable[[Output], TrainerCheck]
     settings: Callable[[Output], TrainerCheck] | None = None
     in_order: str | None = None
+    reads_any_split: bool = True
 
     def __post_init__(self) -> None:
         # A plug-in's mistyped word would otherwise be taken for another kind of rows.

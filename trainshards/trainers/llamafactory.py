@@ -164,5 +164,6 @@ TRAINER = Trainer(
     takes={"documents": Needs("arrow", "packed", layout=LAYOUT)},
     chats=LAYOUT,
     check=check,
+    reads_any_split=False,
     settings=settings,
 )

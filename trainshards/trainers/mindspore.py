@@ -8,18 +8,18 @@ from trainshards.tasks.chat.kinds import Kind
 from trainshards.tasks.chat.layout import TrainerLayout
 from trainshards.trainers.base import Data, Needs, Trainer
 from trainshards.trainers.checks.findings import TrainerCheck
-from trainshards.trainers.checks.output import CheckedOutput
+from trainshards.trainers.checks.output import CheckedOutput, Files
 
 
 def check(output: Output) -> TrainerCheck:
     """Gives the Python lines that open each split as one list of files."""
     rows = CheckedOutput(output, "MindDataset", "mindspore")
     rows.require_format("mindrecord", f"{rows.conversion('mindrecord')} makes it.")
-    folder = output.folder if len(output.manifest["formats"]) == 1 else output.folder / "mindrecord"
+    files = Files(output, rows.trainer, "mindrecord")
     lines = ["from pathlib import Path", "from mindspore.dataset import MindDataset", "data = {}"]
     for split in output.manifest["splits"]:
         lines.append(
-            f"files = sorted(map(str, Path({str(folder / split)!r}).glob('*.mindrecord')))"
+            f"files = sorted(map(str, Path({str(files.folder(split))!r}).glob('*.mindrecord')))"
         )
         lines.append(f"data[{split!r}] = MindDataset(files, {rows.names!r})")
     found = TrainerCheck(lines)

@@ -27,4 +27,5 @@ TRAINER = Trainer(
     title="nanoGPT",
     takes={"documents": Needs("nanogpt", "stream", needs_validation=True)},
     check=check,
+    reads_any_split=False,
 )

@@ -11,19 +11,24 @@ _HEAD += "# `beam-jobs verify --for` prints these settings with its new path.\n"
 _USAGE = '# Source this file in bash, and end the command with "${DATA_ARGS[@]}".\n'
 
 
-def save_settings(output: Output, found: TrainerCheck) -> Location | None:
-    """Writes the settings to a file in the output, and gives its path.
+def save_settings(output: Output, found: TrainerCheck) -> list[Location]:
+    """Writes the settings to a file in the output, or to one for each stage, and lists those.
 
-    It gives None if the output was made for no trainer, or has faults. In that last case it also
-    removes an earlier run's file.
+    There are none if the output was made for no trainer, or has faults. In that last case it also
+    removes an earlier run's files.
     """
-    name = settings_files(output.manifest).get(found.syntax)
-    if name is None:
-        return None
-    path, scratch = output.folder / name, output.folder / WORK_FOLDER
-    if found.faults:
-        storage.remove(path)
-        return None
+    names = settings_files(output.manifest)
+    own = {f"stage{n}.{one.syntax}": one for n, one in enumerate(found.stages, 1)}
+    if found.faults or not names:
+        for name in names.values():
+            storage.remove(output.folder / name)
+        return []
+    own = own or {found.syntax: found}
+    return [_saved(output.folder / names[ending], one) for ending, one in own.items()]
+
+
+def _saved(path: Location, found: TrainerCheck) -> Location:
+    scratch = path.parent / WORK_FOLDER
     text = found.text
     if found.syntax == "sh":
         text = f"{_USAGE}DATA_ARGS=(\n{text}\n)"

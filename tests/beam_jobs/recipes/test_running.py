@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import shutil
 from collections import Counter
 
@@ -26,7 +27,9 @@ from tests.support.inputs import write_jsonl
 from tests.support.jobs import command, run, run_recipe
 from tests.support.outputs import contents_of, ids_of, manifest_of, rows_of
 from tests.support.tokenizers import GPT2, reference
+from trainshards.catalog.outputs import Output
 from trainshards.errors import JobError
+from trainshards.trainers import check_for_trainer
 
 
 def saved(folder, **keys):
@@ -171,6 +174,86 @@ def test_a_schedule_holds_for_a_trainer_that_keeps_the_order_and_one_that_shuffl
     assert "sequential" in (tmp_path / "out/gpu/settings-for-trl.py").read_text()
     sampler = trainshards.TrainSampler(trainshards.open(tmp_path / "out/gpu"), batch_size=4)
     assert list(itertools.chain(*sampler))[:20] == list(range(20))
+
+
+def test_each_stage_has_its_own_settings_and_none_stand_for_the_whole(tmp_path, keys):
+    keys |= {"tokens": 8000, "schedule": [{"tokens": 6000, "weights": {"a": 0, "b": 1}}]}
+    run_recipe(saved(tmp_path, **keys, outputs={"npu": {"for": "mindformers", "seq_length": 64}}))
+    out = tmp_path / "out/npu"
+    files = sorted(out.glob("settings-*"))
+    assert [file.suffixes[0] for file in files] == [".stage1", ".stage2"]
+    for file, split in zip(files, ("train", "train_2"), strict=True):
+        loader = yaml.safe_load(file.read_text())["train_dataset"]["data_loader"]
+        assert loader["config"]["data_path"] == ["1", f"{out}/{split}/part-00000-of-00001"]
+        assert loader["sizes"][0] == (sum(map(len, ids_of(out, split=split))) - 1) // 64
+    del keys["schedule"]
+    run_recipe(saved(tmp_path, **keys, outputs={"npu": {"for": "mindformers"}}))
+    assert [file.name for file in out.glob("settings-*")] == ["settings-for-mindformers.yaml"]
+
+
+def test_a_conversion_keeps_a_schedule_or_says_that_the_trainer_would_lose_it(tmp_path, keys):
+    keys |= {"tokens": 8000, "schedule": [{"tokens": 6000, "weights": {"a": 0, "b": 1}}]}
+    run_recipe(saved(tmp_path, **keys))
+
+    def checked(trainer, **flags):
+        out = tmp_path / f"{trainer}{len(flags)}"
+        run("convert", input=tmp_path / "out/mix", output=out, **{"for": trainer}, **flags)
+        return check_for_trainer(trainer, Output(out, manifest_of(out)))
+
+    assert "sequential" in checked("trl", seq_length=64).text
+    assert "sequential" not in checked("trl", seq_length=64, shuffle=True).text
+    assert "shuffle the stages together" in checked("megatron").faults[0]
+
+
+@pytest.mark.parametrize("schedule", [None, [{"tokens": 11_000, "weights": {"a": 1, "b": 1}}]])
+def test_the_advice_for_a_long_document_works(tmp_path, keys, schedule, capsys):
+    write_ids(tmp_path / "b.jsonl", [[1] * 9000])
+    keys |= {"tokens": 12_000, "schedule": schedule}
+    run_recipe(saved(tmp_path, **keys), dry_run=True)
+    (foreseen,) = re.findall(r"`tokens: (\d+)`", capsys.readouterr().out)
+    with pytest.raises(JobError, match=r"output mix .*: [ab] would give") as caught:
+        run_recipe(tmp_path / "recipe.yaml")
+    (advised,) = re.findall(r"`tokens: (\d+)`", str(caught.value))
+    for tokens in (advised, foreseen):
+        run_recipe(saved(tmp_path, **keys | {"tokens": tokens}))
+
+
+def test_a_dry_run_counts_every_stage_of_a_schedule_without_a_length(tmp_path, keys, capsys):
+    recipe = saved(tmp_path, **keys, schedule=[{"tokens": 9000, "weights": {"a": 0, "b": 1}}])
+    run_recipe(recipe, dry_run=True)
+    assert float(re.findall(r"a .* tokens \((.*)%", capsys.readouterr().out)[0]) == pytest.approx(
+        75, abs=1
+    )
+
+
+def test_it_does_not_read_what_it_would_replace(tmp_path, keys):
+    run_recipe(saved(tmp_path, **keys, format="jsonl"))
+    before = contents_of(tmp_path / "out")
+    keys["sources"]["a"]["input"] = "out/mix/train"
+    with pytest.raises(JobError, match="both an input and an output"):
+        run_recipe(saved(tmp_path, **keys, format="jsonl"))
+    assert contents_of(tmp_path / "out") == before
+
+
+def test_in_a_store_another_recipe_of_the_same_name_is_not_the_owner(tmp_path, keys, gcs):
+    run_recipe(saved(tmp_path, **keys), output=gcs)
+    other = shutil.copytree(tmp_path, tmp_path / "other")
+    with pytest.raises(JobError, match="this recipe did not make"):
+        run_recipe(other / "recipe.yaml", output=gcs)
+
+
+def test_an_output_is_made_again_if_a_changed_source_gives_the_same_rows(
+    tmp_path, keys, monkeypatch
+):
+    """In S3, a shard that is written again with the same bytes keeps its version."""
+    run_recipe(saved(tmp_path, **keys))
+    (tmp_path / "b.jsonl").write_text("\n" + (tmp_path / "b.jsonl").read_text())
+    monkeypatch.setattr(
+        "trainshards.sink.provenance.file_lists.is_same",
+        lambda file, entry: file.size == entry["bytes"],
+    )
+    run_recipe(tmp_path / "recipe.yaml")
+    run_recipe(tmp_path / "out/mix/recipe.yaml", output=tmp_path / "again")
 
 
 def test_it_resumes_and_its_output_holds_a_recipe_that_makes_it_again(tmp_path, keys):

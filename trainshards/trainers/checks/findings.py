@@ -39,6 +39,8 @@ class TrainerCheck:
             missing EODs, in as much of the output as it has time to read.
         syntax: What the settings are written in. "sh" is a command's arguments.
         edits: What else to do to the trainer's own example, such as which settings to remove.
+        stages: What was found for each stage of a schedule, if those are splits. Each then has
+            settings of its own, and there are none here.
     """
 
     settings: list[str] = field(default_factory=list)
@@ -48,10 +50,13 @@ class TrainerCheck:
     joined: JoinedRows | None = None
     syntax: Literal["py", "sh", "yaml"] = "py"
     edits: list[str] = field(default_factory=list)
+    stages: list["TrainerCheck"] = field(default_factory=list)
 
     @property
     def text(self) -> str:
         """The text to print or save: the edits as comments, and then the settings."""
+        if self.stages:
+            return "\n\n".join(stage.text for stage in self.stages)
         return "\n".join([*(f"# {edit}" for edit in self.edits), *self.settings])
 
 
