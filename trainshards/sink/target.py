@@ -159,7 +159,8 @@ class Target:
 
     def with_flags(self, message: str) -> str:
         """Writes the options that a message names in backticks as this run's flags."""
-        return with_flags(message, self.command.effects)
+        has_keys = self.command.from_recipe.owner  # in place of the job's own flags
+        return with_flags(message, vars(self.permissions) if has_keys else self.command.effects)
 
     def folder_of(self, format: Format) -> str:
         """Gives a format's folder within the output, with its slash. The only format has none."""

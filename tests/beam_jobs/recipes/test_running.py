@@ -127,7 +127,7 @@ def test_conversations_with_fields_and_a_system_message_of_their_own(tmp_path):
     assert (taken["b"]["records"], taken["b"]["rows_too_long"]) == (20, 1)
 
 
-def test_only_what_has_changed_is_made_again(tmp_path, keys):
+def test_only_what_has_changed_is_made_again(tmp_path, keys, capsys):
     def changed():
         before = stamps(tmp_path / "out")
         run_recipe(saved(tmp_path, **keys))
@@ -137,6 +137,7 @@ def test_only_what_has_changed_is_made_again(tmp_path, keys):
     assert changed() == set()
     keys["sources"]["a"]["weight"], keys["seq_length"] = 1, 64
     assert changed() == {"mix"}
+    assert "again, since `" in "".join(capsys.readouterr())  # a key, and no flag
     write_ids(tmp_path / "b.jsonl", documents(60, 1000))
     assert changed() == {"b", "mix"}
 
