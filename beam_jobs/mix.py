@@ -8,7 +8,6 @@ from beam_jobs import option, run
 from beam_jobs.options import BlendOptions, ColumnsOption, output_option
 from beam_jobs.row_options import RefitOptions
 from trainshards.errors import UsageError
-from trainshards.trainers import TRAINERS
 
 if TYPE_CHECKING:
     import apache_beam as beam
@@ -43,7 +42,7 @@ class Options(BlendOptions, ColumnsOption, RefitOptions):
         super().__post_init__()
         if self.schedule and self.shuffle:
             raise UsageError("`shuffle` would undo `schedule`, and a mixture is shuffled already")
-        if self.splits_stages and self.trainer and not TRAINERS[self.trainer].reads_any_split:
+        if self.splits_stages and not self.reads_any_split:
             raise UsageError(
                 f"{self.trainer} cannot follow a `schedule`, since it reads one split in its own "
                 "order. Make an output for each stage"

@@ -245,6 +245,11 @@ class RefitOptions(PaddingOptions, RowOptions):
         """Whether the trainer, if there is one, can read the rows in their stored order."""
         return not self.trainer or bool(TRAINERS[self.trainer].in_order)
 
+    @property
+    def reads_any_split(self) -> bool:
+        """Whether the trainer, if there is one, can train on another split than "train"."""
+        return not self.trainer or TRAINERS[self.trainer].reads_any_split
+
     def refitted(self, rows: "beam.PCollection") -> tuple["beam.PCollection", dict[str, Any]]:
         """Applies the steps that the options ask for.
 
