@@ -24,7 +24,8 @@ from trainshards.storage.listing import MEDIA, Listing, literal, matching_object
 from trainshards.storage.locations import locate
 
 _HELD_OUT = "validation|valid|val|dev|testing|test|evaluation|eval|holdout|heldout"
-_SPLIT_WORD = re.compile(rf"(?i)(?<![a-z])(training|train|{_HELD_OUT})(?![a-z])")
+_WORD_END = r"(?:(?<![A-Za-z])|(?![A-Za-z])|(?<=[a-z])(?=[A-Z]))"  # or its start, also in camelCase
+_SPLIT_WORD = re.compile(rf"{_WORD_END}(?i:(training|train|{_HELD_OUT})(?:set|data)?){_WORD_END}")
 _UPLOADED_SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")  # as `push_to_hub` names them
 _ABOUT_THE_DATA = re.compile(r"(?i)\.(md|py|sh|ipynb|pdf|svg|bib|ya?ml|toml)$")
 _SCRIPT = re.compile(r"[^/]+\.py|.*/dummy_data\.zip")
@@ -87,8 +88,12 @@ def require_one_split_inside(archive: Listing, members: list[InputFile]) -> None
     if not path.startswith(PREFIX) or any(map(_held_out_words, archive.globs.include)):
         return
     splits = {file: _by_name(file.path.removeprefix(f"{path}/")).split for file in members}
-    held_out = [file for file in members if _held_out_words(splits[file])]
-    if held_out and any(split and not _held_out_words(split) for split in splits.values()):
+    # The last word tells, as in train_test/train.csv.
+    trained = {file for file in members if splits[file].endswith(("train", "training"))}
+    trained |= {file for file in members if splits[file] and not _held_out_words(splits[file])}
+    marked = [file for file in members if _held_out_words(splits[file])]
+    held_out = [file for file in marked if file not in trained] or marked
+    if held_out and trained.difference(held_out):
         raise JobError(
             f"{one_line(path)} holds several splits, such as {one_line(held_out[0].name)}.\n"
             f"To read only the training data: {to_leave_out(archive, held_out, members)}\n"
@@ -165,7 +170,7 @@ def _choices_among(
 ) -> dict[_Choice, set[str]]:
     """Gives the keys of each choice. A file may be in several, and a picture or a note in none."""
     in_card = [(choice, list(filter(glob.match, keys))) for choice, glob in declared]
-    marks = {key: _held_out_words(key) for key in keys}
+    marks = {key: {_by_name(key).split} if _held_out_words(key) else set() for key in keys}
     for choice, own in in_card:
         for word, key in itertools.product(_held_out_words(choice.split), own):
             marks[key].add(word)
@@ -194,7 +199,8 @@ def _by_name(key: str) -> _Choice:
         return _Choice("data", shard[1])
     if not (first := _SPLIT_WORD.search(key)):
         return _Choice("", "")
-    words = dict.fromkeys(word.lower() for word in _SPLIT_WORD.findall(key))
+    # A word that comes again later still counts, or train_test/ would hide which file is which.
+    words = (word for word, _ in itertools.groupby(map(str.lower, _SPLIT_WORD.findall(key))))
     return _Choice(posixpath.dirname(key[: first.start()]), " and ".join(words))
 
 

@@ -46,6 +46,9 @@ def choices(*paths, **globs):
     "expected",
     [
         {"split train": ["train.jsonl"], "split test": ["Test.jsonl"], "other files": ["all.csv"]},
+        {"split train": ["trainset.csv"], "split dev": ["devset.csv"]},
+        {"split train": ["TrainData.csv"], "split test": ["testdata.csv"]},
+        {"split train": ["sumsTrain.csv"], "split test": ["sumsTestSet.csv"]},
         {"split train": ["train/a.md", "train/b/c.md"], "split dev": ["dev/a.md"]},
         {
             "en, split train": ["en/train/0000.parquet"],
@@ -73,7 +76,7 @@ def test_without_configs_the_names_tell(hub, expected):
 @pytest.mark.parametrize(
     ("keys", "readme"),
     [
-        (["a/contest.jsonl", "b/devices.jsonl", "latest.jsonl"], ""),
+        (["a/contest.jsonl", "b/devices.jsonl", "latest.jsonl", "LATEST.csv", "Tester.csv"], ""),
         (["data/test-00000-of-00001.parquet"], card(default=splits(test="data/test-*"))),
         (["data/train-0.csv", "data/more.csv", "plot.png"], card(default="./data/*.csv")),
     ],
@@ -113,6 +116,13 @@ def test_a_configuration_of_all_files_hides_no_test_set(hub, name):
     other = {"other": splits(test="data/b.csv")} if name == "b" else {}
     push(hub, ["data/a.csv", f"data/{name}.csv"], card(all="data/*", **other))
     assert choices(f"{SET}/data")["all, split train"] == ["data/a.csv"]
+
+
+@pytest.mark.parametrize("readme", ["", card(all="**/*.csv")])
+@pytest.mark.parametrize("start", ["train_test_split/", "train_test_split_"])
+def test_a_name_with_both_words_hides_no_test_set(hub, start, readme):
+    push(hub, [f"{start}train.csv", f"{start}test.csv"], readme)
+    assert sorted(choices(SET).values()) == [[f"{start}test.csv"], [f"{start}train.csv"]]
 
 
 def test_a_glob_that_spells_out_the_split_takes_it_from_all_configurations(hub):
