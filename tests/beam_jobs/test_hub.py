@@ -20,6 +20,7 @@ from tests.support.inputs import json_lines
 from tests.support.jobs import run
 from tests.support.outputs import contents_of, manifest_of, rejects_of, rows_of
 from tests.support.tokenizers import GPT2
+from tests.support.tracing import traced
 from trainshards.errors import JobError, UsageError
 from transforms import ReadDocuments, WriteToParquet
 
@@ -173,10 +174,11 @@ def test_an_uploaded_output_keeps_its_splits_apart(tmp_path, hub):
         run("lm_corpus", input=f"{SET}/made", tokenizer=GPT2, output=tmp_path / "text")
 
 
-def test_an_archive_hides_no_test_set(tmp_path, hub):
+@pytest.mark.parametrize("folder", ["set", "train_dev"])
+def test_an_archive_hides_no_test_set(tmp_path, hub, folder):
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
-        archive.writestr("set/train.jsonl", as_lines(records(0)))
-        archive.writestr("set/dev.jsonl", as_lines(records(20)))
+        archive.writestr(f"{folder}/train.jsonl", as_lines(records(0)))
+        archive.writestr(f"{folder}/dev.jsonl", as_lines(records(20)))
     hub.push("me/set", files_in(tmp_path / "all.zip"))
 
     def texts(**globs):
@@ -196,4 +198,19 @@ def test_the_hub_is_no_output(hub):
     for write in (lambda: convert(SET), lambda: WriteToParquet(f"{SET}/out")):
         with pytest.raises(UsageError, match="is on the hub, which is only read"):
             write()
+    assert not hub.requests
+
+
+def test_trace_knows_a_file_by_the_path_that_the_job_was_given(tmp_path, hub):
+    pinned = hub.push("me/set", {"a.jsonl": as_lines(records(0))})
+    convert(tmp_path / "out")
+    hub.requests.clear()
+    for typed in (SET, f"{SET}@main", f"{SET}@refs/convert/parquet", pinned):
+        found = traced(tmp_path / "out", source=f"{typed}/a.jsonl:3")
+        assert (found["source"], [row["row"] for row in found["rows"]]) == (
+            f"{pinned}/a.jsonl",
+            [2],
+        )
+    found = traced(tmp_path / "out", source=f"{SET}@{'0' * 40}/a.jsonl:3")
+    assert [one["kind"] for one in found["reasons"]] == ["no_such_input"]
     assert not hub.requests

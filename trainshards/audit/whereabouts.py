@@ -13,6 +13,7 @@ from trainshards.catalog.manifest import Entry
 from trainshards.catalog.outputs import Output
 from trainshards.core.display import plural
 from trainshards.core.errors import JobError, UsageError
+from trainshards.storage.hub import without_branch, without_commit
 
 _PATHS_SHOWN = 5
 
@@ -64,7 +65,9 @@ def _input_named(name: str, account: Account) -> str:
             one for one in (*namesakes, real) if one in known and os.path.realpath(one) == real
         ]
         return min(found, default=path)
-    found = sorted(one for one in known if one.endswith(f"/{os.path.normpath(name)}"))
+    # The job knew a file on the hub by the commit that its branch stood at.
+    end, on_hub = f"/{os.path.normpath(name)}", without_branch(name)
+    found = sorted(one for one in known if one.endswith(end) or without_commit(one) == on_hub)
     if len(found) > 1:
         headline = f"{len(found):,} inputs end with {name}. Give more of the path:"
         raise JobError("\n  ".join([headline, *found[:_PATHS_SHOWN]]))
@@ -168,7 +171,7 @@ def _not_found(account: Account, record: _Record, files: list[str]) -> Trace:
         return _reason("unknown", account, f"{message} It may be one of those.")
     message = f"{account.path} read the file, and no record begins there."
     if before is not None:
-        message += f" The {'nearest before' if has_later else 'last'} one is at {before}."
+        message += f" The {'one before' if has_later else 'last one'} is at {before}."
     return _reason("no_record", account, message, record_before=before)
 
 

@@ -29,6 +29,7 @@ FORM = "hf://datasets/OWNER/NAME[@REVISION][/PATH]"
 
 _COMMIT = r"[0-9a-f]{40}|[0-9a-f]{64}"
 _PINNED = re.compile(rf"^(hf://datasets/[^/]+/[^/@]+)@(?:{_COMMIT})(?=/|$)")
+_REVISED = re.compile(r"^(hf://datasets/[^/]+/[^/@]+)@(?:refs/\w+/)?[^/]+")
 _LOG_IN = "set HF_TOKEN or run `hf auth login`, also on the machines of any remote workers"
 
 _download_urls: dict[str, str] = {}  # where the hub sends those who ask for a file
@@ -39,6 +40,11 @@ _listing = lock_that_forks_wait_for()
 def without_commit(path: str) -> str:
     """A path on the hub without its `@COMMIT`, so that it names a file across commits."""
     return _PINNED.sub(r"\1", path)
+
+
+def without_branch(path: str) -> str:
+    """A path on the hub without its branch or tag. A commit stays."""
+    return path if _PINNED.match(path) else _REVISED.sub(r"\1", path)
 
 
 def read_only_error(path: str) -> UsageError:
