@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import shlex
 import tempfile
 from contextlib import suppress
@@ -20,6 +21,7 @@ from beam_jobs.runners.slurm.tasks import APART, Task
 from trainshards.core.errors import JobError, UsageError
 
 _KEYS = ("ca_file", "client_cert", "client_key", "worker_cert", "worker_key")
+_SECRET_FLAG = re.compile(r"'?(--(\w+_)?(key|key_id|secret|token|password))\b")
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Leader(Link):
             if tuple(other.command) != self.task.command:
                 raise UsageError(
                     "the tasks of this srun have different commands, so they cannot share one job."
-                    f"\n{_command_of(self.task)}\n{_command_of(other)}\n{APART}"
+                    f"\n{_difference(self.task, other)}\n{_difference(other, self.task)}\n{APART}"
                 )
         runners.slurm_leader = self
         self.held.callback(setattr, runners, "slurm_leader", None)
@@ -162,9 +164,17 @@ class Leader(Link):
         return results
 
 
-def _command_of(task: Task) -> str:
-    folder, program, *flags = task.command
-    return f"Task {task.number}, in {folder}: {program} {shlex.join(flags)}"
+def _difference(task: Task, other: Task) -> str:
+    """Shows the flags that the other task lacks. It hides secrets, since others may read a log."""
+    folder, program, *_ = task.command
+    own = (flag for flag in _flags_of(task) if flag not in _flags_of(other))
+    shown = (f"{name[1]} ..." if (name := _SECRET_FLAG.match(flag)) else flag for flag in own)
+    return " ".join([f"Task {task.number}, in {folder}: {program}", *shown])
+
+
+def _flags_of(task: Task) -> list[str]:
+    """Gives each flag with its values, as one text."""
+    return re.split(r" (?='?--)", shlex.join(task.command[2:]))
 
 
 def _paths_of(number: int, paths: list[list[str]]) -> str:

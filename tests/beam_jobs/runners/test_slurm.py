@@ -203,10 +203,15 @@ def test_a_bad_flag_is_reported_once_and_fails_every_task(tmp_path, start):
 
 @pytest.mark.slow
 def test_different_commands_are_not_joined(tmp_path, start):
-    tasks = [start(number, *CONVERT, "--output", f"out-{number}") for number in range(2)]
+    words = (*CONVERT, "--s3_secret_access_key", "hush")
+    tasks = [
+        start(number, *words, f"--s3_session_token=hush!{number}", "--output", f"out-{number}")
+        for number in range(2)
+    ]
     (status, printed), other = ends_of(tasks, tmp_path)
     assert status == 2 and other == (2, "")
     assert all(words in printed for words in ("out-0", "out-1", "--runner DirectRunner"))
+    assert "--s3_session_token" in printed and "hush" not in printed
 
 
 @pytest.mark.slow
