@@ -27,7 +27,7 @@ def test_the_chinese_readme_has_the_same_programs_and_pictures():
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_no_block_escapes_by_its_spelling(page):
     text = page.read_text()
-    assert set(re.findall(r"(?m)^ *```(.+)", text)) <= {"sh", "python", "text", "json"}
+    assert set(re.findall(r"(?m)^ *```(.+)", text)) <= {"sh", "python", "text", "json", "yaml"}
     assert len(re.findall(r"(?m)^It prints", text)) == sum(bool(b.printed) for b in blocks_of(page))
 
 
