@@ -116,8 +116,8 @@ def _file_fault(folder: Location, entry: FileEntry) -> str | None:
 
 
 def _is_catalog(path: str, arriving: set[str]) -> bool:
-    """Whether this is a list of shards that an unfinished append replaces after the manifest."""
-    return path in arriving and path.endswith(".json")
+    """Whether an unfinished append has yet to replace this list of shards, or this recipe."""
+    return path in arriving and path.endswith((".json", ".yaml"))
 
 
 def _count_faults(output: Output, unsound: Collection[str]) -> Iterator[str]:
