@@ -131,7 +131,7 @@ def test_the_launcher_draws_no_row_of_a_mixture_in_a_store(tmp_path, monkeypatch
     flags = {"weights": 1, "tokens": 300, "format": "parquet", "shuffle": True}
     run("mix", input=source, output=tmp_path / "local", **flags)
     events = []
-    for name in ("draw", "rows_for"):
+    for name in ("draw", "deal_for"):
         read = getattr(mixture, name)
         monkeypatch.setattr(mixture, name, lambda *a, read=read: events.append("read") or read(*a))
     runner = Watched(lambda _: events.append("submitted"))
