@@ -12,7 +12,7 @@ BEAMS := 2.75.0 2.79.0
 TRAINERS := $(basename $(notdir $(wildcard tests/trainers/requirements/*.txt)))
 # These load or train with the frameworks of requirements.txt, and run with the other trainers' tests.
 TRAININGS := tests/test_examples.py tests/beam_jobs/chat/test_trl.py \
-	tests/trainshards/loaders
+	tests/trainshards/loaders tests/docs/test_programs.py tests/released/test_docs.py
 
 # Ends with a message unless the Python is from 3.$(1) to 3.$(2).
 require = @$(CHOSEN) -c 'import sys; sys.exit(not (3, $(1)) <= sys.version_info[:2] <= (3, $(2)))' || { \

@@ -24,7 +24,7 @@ _FITTING = {
     "seq_length": [15, 24],
     "with_labels": ON,
 }
-_FIM = {"fim_rate": [0.5], "fim_spm_rate": [0.2]}
+_FIM = {"fim_rate": [0.5], "fim_spm_rate": [0.2], "fim_length": [16]}
 OF_EVERY_JOB = {
     "format": list(FORMATS),
     "megatron_dtype": ["int32", "int64"],
