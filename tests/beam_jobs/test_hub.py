@@ -174,10 +174,12 @@ def test_an_uploaded_output_keeps_its_splits_apart(tmp_path, hub):
         run("lm_corpus", input=f"{SET}/made", tokenizer=GPT2, output=tmp_path / "text")
 
 
-@pytest.mark.parametrize("folder", ["set", "train_dev"])
-def test_an_archive_hides_no_test_set(tmp_path, hub, folder):
+@pytest.mark.parametrize(
+    ("folder", "name"), [("set", "train"), ("train_dev", "train"), ("set", "corpus")]
+)
+def test_an_archive_hides_no_test_set(tmp_path, hub, folder, name):
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
-        archive.writestr(f"{folder}/train.jsonl", as_lines(records(0)))
+        archive.writestr(f"{folder}/{name}.jsonl", as_lines(records(0)))
         archive.writestr(f"{folder}/dev.jsonl", as_lines(records(20)))
     hub.push("me/set", files_in(tmp_path / "all.zip"))
 

@@ -80,7 +80,7 @@ def require_one_choice(listing: Listing, files: Iterable[InputFile]) -> None:
 
 
 def require_one_split_inside(archive: Listing, members: list[InputFile]) -> None:
-    """Raises JobError if an archive on the hub has members named for training and for testing.
+    """Raises JobError if an archive on the hub has members named for testing beside others.
 
     A glob of `include` with a word such as "test" shows that the user wants both.
     """
@@ -90,7 +90,7 @@ def require_one_split_inside(archive: Listing, members: list[InputFile]) -> None
     splits = {file: _by_name(file.path.removeprefix(f"{path}/")).split for file in members}
     # The last word tells, as in train_test/train.csv.
     trained = {file for file in members if splits[file].endswith(("train", "training"))}
-    trained |= {file for file in members if splits[file] and not _held_out_words(splits[file])}
+    trained |= {file for file in members if not _held_out_words(splits[file])}
     marked = [file for file in members if _held_out_words(splits[file])]
     held_out = [file for file in marked if file not in trained] or marked
     if held_out and trained.difference(held_out):
