@@ -7,13 +7,10 @@ counts by its package's version and source. An editable install changes only the
 from collections.abc import Iterable
 from typing import Any
 
-from trainshards.formats import FORMATS
 from trainshards.formats.registry import Registry
 from trainshards.inputs.plan import Plan
 from trainshards.inputs.stored.source import StoredPlan
 from trainshards.ops.user.modules import package_digest
-from trainshards.storage.decoding import HEAD_BYTES
-from trainshards.storage.files import InputFile, for_each_file
 
 
 def code_of(registry: Registry[Any], names: Iterable[object]) -> dict[str, str]:
@@ -28,16 +25,8 @@ def code_of(registry: Registry[Any], names: Iterable[object]) -> dict[str, str]:
 
 
 def formats_read_by(plan: Plan) -> set[str]:
-    """Names the formats of the outputs that a source reads, and the plug-ins that know a file."""
+    """Names the formats of the outputs and the shards that a source reads."""
     if not isinstance(plan, StoredPlan):
         return set()
-    names = {name for output in plan.outputs for name in output.manifest["formats"]}
-    if plan.is_all_ours or len(FORMATS) == len(FORMATS.built_in):
-        return names
-    plug_ins = [one for name, one in FORMATS.usable.items() if name not in FORMATS.built_in]
-
-    def recognizing(file: InputFile) -> list[str]:
-        head = file.head(HEAD_BYTES)
-        return [format.name for format in plug_ins if format.recognizes(head)]
-
-    return names.union(*for_each_file(recognizing, plan.files))
+    of_outputs = {name for output in plan.outputs for name in output.manifest["formats"]}
+    return of_outputs | {shard.format for shard in plan.shards}
