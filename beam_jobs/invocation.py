@@ -30,7 +30,12 @@ from trainshards.storage.locations import locate
 PATH_METAVARS = ("PATH", "FILE", "FOLDER")
 # These say where and how a job runs, and nothing of what it writes.
 _NOT_IN_RECIPES = (
-    *("output", "new_vocab_path", "overwrite", "append", "runner", "direct_num_workers"),
+    "output",
+    "new_vocab_path",
+    "overwrite",
+    "append",
+    "runner",
+    "direct_num_workers",
 )
 
 

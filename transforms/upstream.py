@@ -49,7 +49,7 @@ def origins_above(node: PlannedStep) -> list[tuple[str, dict[str, Any]]]:
 
 def are_another_tools(node: PlannedStep) -> bool:
     """Whether some rows come from shards without a manifest, and have passed no user's step."""
-    works = (one.transform.work for one in node.above if isinstance(one, PlannedStep))
+    works = (one.transform.work for one in node.steps)
     is_foreign = any(not getattr(source.plan, "is_all_ours", True) for source in node.sources)
     return is_foreign and not any(isinstance(work, UserStep) for work in works)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -143,10 +143,7 @@ def sample_of(dataset: Dataset, index: int, decoder: Decoder) -> dict[str, Any]:
     """Describes one row: texts as spans, which of them have a loss mask, and the other values."""
     row = dataset[index]
     columns = tokens_in(dataset, row)
-    texts = {name: spans_of(tokens, decoder) for name, tokens in columns.items()}
-    if not texts:  # as with prompts for RL, the strings are then what there is to read
-        strings = {name: value for name, value in row.items() if isinstance(value, str)}
-        texts = {name: [span_of("string", 0, value)] for name, value in strings.items()}
+    texts = _texts(row, columns, decoder)
     # What a long aligned column says is in the marks of its text.
     aligned = {column.name for column in dataset.schema if column.aligned_with}
     others = {
@@ -156,6 +153,14 @@ def sample_of(dataset: Dataset, index: int, decoder: Decoder) -> dict[str, Any]:
     }
     with_loss_mask = [name for name, tokens in columns.items() if tokens.has_loss_mask]
     return {"row": index, "texts": texts, "with_loss_mask": with_loss_mask, "values": others}
+
+
+def _texts(row: Mapping[str, Any], columns: dict[str, Tokens], decoder: Decoder) -> dict[str, Any]:
+    """Gives the spans of a row's token columns or, as with prompts for RL, of its strings."""
+    if columns:
+        return {name: spans_of(tokens, decoder) for name, tokens in columns.items()}
+    strings = {name: value for name, value in row.items() if isinstance(value, str)}
+    return {name: [span_of("string", 0, value)] for name, value in strings.items()}
 
 
 def _shown(value: Any) -> str:
@@ -220,10 +225,7 @@ def texts_of(table: pa.Table, tokenizer: SavedTokenizer | None) -> Iterator[dict
     decoder = _decoder_of(tokenizer.definition()) if tokenizer else _OF_NUMBERS
     for row in table.to_pylist():
         arrays = {name: np.array(cell) for name, cell in row.items()}
-        texts = {
-            n: spans_of(t, decoder) for n, t in tokens_of(arrays, columns_of(table), None).items()
-        }
-        yield texts or {n: [span_of("string", 0, v)] for n, v in row.items() if isinstance(v, str)}
+        yield _texts(row, tokens_of(arrays, columns_of(table), None), decoder)
 
 
 def _decoder_of(definition: str) -> Decoder:

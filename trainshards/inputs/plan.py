@@ -234,9 +234,8 @@ class Source(ABC):
         """Lists the files that it may read. In an output of ours, those are one format's shards."""
         listing = find_input(self.patterns, exclude, self.is_data, self.globs)
         keep_shards(listing, self.formats)
-        require_one_choice(
-            listing, listing.files
-        )  # read as records, an output's splits would merge
+        # Read as records, an output's splits would merge.
+        require_one_choice(listing, listing.files)
         return listing
 
     def is_data(self, file: InputFile) -> bool:
