@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from beam_jobs import option, run
+from beam_jobs.cleaning_options import CleaningOptions
 from beam_jobs.options import (
     ChatInputOptions,
     ChatTokenOptions,
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(ChatInputOptions, ChatTokenOptions, FileOptions, ChatLayoutOptions):
+class Options(CleaningOptions, ChatInputOptions, ChatTokenOptions, FileOptions, ChatLayoutOptions):
     """Turns conversations and preference pairs into ids and labels, by a chat template."""
 
     examples = """\
@@ -58,8 +59,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     tokenizing = options.keywords_of(ChatTokenOptions)
     tokenizing["max_length"] = layout.room  # which is less if the trainer keeps a position free
     return (
-        p
-        | ReadChats(options.input, full_chunks=layout.packs, **reading)
+        options.cleaned(p | ReadChats(options.input, full_chunks=layout.packs, **reading))
         | SplitValidation(**options.splitting)
         | TokenizeChat(**tokenizing)
         | layout

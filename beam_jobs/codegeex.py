@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from beam_jobs import option, run
+from beam_jobs.cleaning_options import CleaningOptions
 from beam_jobs.options import (
     LMDBOptions,
     SearchOptions,
@@ -26,7 +27,7 @@ _TOKENS_PER_CHUNK = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(LMDBOptions, TextRowOptions):
+class Options(CleaningOptions, LMDBOptions, TextRowOptions):
     """Turns source code, or its token ids in LMDB, into rows of seq_length + 1 ids."""
 
     examples = """\
@@ -132,10 +133,13 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
         rows = p | ReadDocuments(
             options.input, full_chunks=options.joins_documents, source_code=True, **options.reading
         )
+        rows = options.cleaned(rows)
         tokenize = Tokenize(tokenizer, eod_id=eod_id, **options.tokenizing)
         steps = [AddLanguageTag(options.language), tokenize]
     elif options.language:
         raise UsageError("`language` is for source code, and the input is token ids")
+    elif any(options.cleaning_steps()):
+        raise UsageError("cleaning needs text, and the input is token ids")
     else:
         read = functools.partial(ReadFromLMDB, options.input) if options.input else ReadSample
         rows = p | read(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from beam_jobs import option, run
+from beam_jobs.cleaning_options import CleaningOptions
 from beam_jobs.options import format_option, input_option, output_option, tokenizer_option
 from beam_jobs.row_options import TextRowOptions
 from trainshards.errors import UsageError
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(TextRowOptions):
+class Options(CleaningOptions, TextRowOptions):
     """Turns text into token ids, with a row for each document, or packed into rows."""
 
     examples = """\
@@ -97,6 +98,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     counts_words = "bin" in options.format and not options.fits  # for its .info file
 
     rows = p | ReadCorpus(options.input, full_chunks=options.joins_documents, **options.reading)
+    rows = options.cleaned(rows)
     rows = options.split_around(rows, [CountWords(), tokenize] if counts_words else [tokenize])
     if options.fits:
         rows |= FitToSeqLen(**options.fitting, eod_id=eod_id)

@@ -44,8 +44,7 @@ def build_wheel(folder: Path) -> Path:
             root = Path(str(resources.files(package)))
             for file in sorted(root.rglob("*.py")):
                 wheel.write(str(file), file.relative_to(root.parent).as_posix())
-        if library.compiled:
-            file = Path(str(library.compiled.__file__))
+        for file in map(Path, library.compiled.files if library.compiled else ()):
             wheel.write(str(file), f"trainshards/kernels/{file.name}")
         wheel.writestr(f"{wheel.dist_info_path}/METADATA", "\n".join([*fields, ""]))
         wheel.writestr(f"{wheel.dist_info_path}/WHEEL", _PURE_PYTHON)

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, holds_null, take_rows
+from trainshards.core.findings import Finding
 from trainshards.core.hashing import hash_of
 from trainshards.core.notices import CountNotice, Notice
 from trainshards.core.origins import RowOrigins, SourceFile
@@ -79,7 +80,8 @@ class Reject(NamedTuple):
     """A record that gave no row, with its place and the reason.
 
     `unit` says what `position` counts: "key", "line", "record" or "file". `id` is the record's own,
-    if it has one. A record that was sound, and was filtered out, also has the `step` that did so.
+    if it has one. A record that was sound, and was filtered out, also has the `step` that did so,
+    and the `finding` if that was a cleaning step.
     """
 
     source: str
@@ -88,6 +90,7 @@ class Reject(NamedTuple):
     reason: str
     id: int | str | None = None
     step: str | None = None
+    finding: Finding | None = None
 
 
 class LineSpan(NamedTuple):
@@ -185,11 +188,13 @@ class Places:
         firsts = replace(self, sequences=None).take(lengths.offsets[:-1])
         return replace(firsts, are_whole=False, sequences=self.row_origins().joined(lengths))
 
-    def reject(self, row: int, reason: str, step: str | None = None) -> Reject:
+    def reject(
+        self, row: int, reason: str, step: str | None = None, finding: Finding | None = None
+    ) -> Reject:
         """The entry for a row's record in rejects.jsonl, or with a `step` in dropped.jsonl."""
         origin = self.origins[self.origin_ids[row]]
         id = None if self.record_ids is None else self.record_ids[row]
-        return Reject(origin.path, origin.unit, int(self.positions[row]), reason, id, step)
+        return Reject(origin.path, origin.unit, int(self.positions[row]), reason, id, step, finding)
 
     def record_ordinals(self) -> Array:
         """Numbers the records from 0. The rows of one record lie together and share a number."""
@@ -220,6 +225,8 @@ class Chunk:
         file_pieces: What its portion adds to the input's digests, if it is the portion's last.
         kept_content: The kept columns that a split by content hashes, as it does without `keep`.
         dropped: The sound records that were filtered out.
+        flagged: The records that broke a rule of a step that only reports.
+        borderline: The records that came nearest to breaking a rule.
     """
 
     table: pa.Table
@@ -238,6 +245,8 @@ class Chunk:
     file_pieces: tuple[FilePiece, ...] = ()
     kept_content: tuple[str, ...] = ()
     dropped: tuple[Reject, ...] = ()
+    flagged: tuple[Reject, ...] = ()
+    borderline: tuple[Reject, ...] = ()
 
     def __getitem__(self, _: object) -> NoReturn:
         raise TypeError(
@@ -308,6 +317,8 @@ class Chunk:
             key=key,
             rejects=(),
             dropped=(),
+            flagged=(),
+            borderline=(),
             counts=Counter(),
             notices=(),
             line_span=self.line_span and self.line_span._replace(lines=0),

@@ -1,5 +1,5 @@
 """The inner loops, for work that NumPy and Arrow cannot do quickly.
 
-`loops.py` holds the loops, which Cython compiles, and `library.py` loads them. Each other module
-prepares the arrays for one kind of work, and is what the rest of the project calls.
+Files named `*loops.py` hold the loops, which Cython compiles, and `library.py` loads them.
+Each other module prepares the arrays for one kind of work, and is what the rest calls.
 """

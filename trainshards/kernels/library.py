@@ -1,12 +1,14 @@
 """Loads the compiled loops, and puts arrays into the forms that the loops take."""
 
+import functools
 import importlib
-from types import ModuleType
+from collections.abc import Iterable
+from types import SimpleNamespace
 
 import numpy as np
 
 from trainshards.core.arrays import Array
-from trainshards.kernels.build import compiled_name
+from trainshards.kernels.build import SOURCES, compiled_name
 
 NOT_COMPILED = (
     "The compiled loops are missing or out of date, so slower ones ran. "
@@ -14,16 +16,30 @@ NOT_COMPILED = (
 )
 _LOOP_TYPES = (np.uint8, np.uint16, np.int32)
 
-compiled: ModuleType | None
+
+def _joined(names: Iterable[str]) -> SimpleNamespace:
+    """Imports modules, and gives all their functions in one place, and their `files`."""
+    modules = list(map(importlib.import_module, names))
+    members = {name: value for module in modules for name, value in vars(module).items()}
+    return SimpleNamespace(**members, files=[module.__file__ for module in modules])
+
+
+compiled: SimpleNamespace | None
 try:
-    compiled = importlib.import_module(compiled_name())
+    compiled = _joined(map(compiled_name, SOURCES))
 except ImportError:
     compiled = None
 
 
-def loops() -> ModuleType:
-    """The compiled loops.py if there is one, and else loops.py itself."""
-    return compiled or importlib.import_module("trainshards.kernels.loops")
+@functools.cache
+def interpreted() -> SimpleNamespace:
+    """The loops as plain Python."""
+    return _joined(f"trainshards.kernels.{source.stem}" for source in SOURCES)
+
+
+def loops() -> SimpleNamespace:
+    """The compiled loops if they are all there, and else their sources."""
+    return compiled or interpreted()
 
 
 def integers(values: Array) -> memoryview:

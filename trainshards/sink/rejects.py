@@ -10,6 +10,7 @@ from trainshards import storage
 from trainshards.core.chunk import Reject
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.core.findings import Finding
 from trainshards.core.rows import REJECTS_LOGGED
 from trainshards.sink.lines import LinesBefore
 from trainshards.sink.staging.chunks import Receipt, load_rejects
@@ -63,15 +64,14 @@ def write_rejects(
     def content() -> Iterator[bytes]:
         for start, records in _chunks_in(groups):
             texts = []
-            for source, unit, position, reason, id, step in records:
+            for source, unit, position, reason, id, step, finding in records:
                 if (step is not None) != dropped:
                     continue
                 place = position + lines.of(source, start) if start else position
                 reject = Reject(source, unit, place, with_flags(reason), id, step)
                 _count(reasons, reject)
-                known = {
-                    name: value for name, value in reject._asdict().items() if value is not None
-                }
+                fields = reject._asdict() | (Finding(*finding)._asdict() if finding else {})
+                known = {name: value for name, value in fields.items() if value is not None}
                 texts.append(encode(known) + "\n")
             yield storage.encode_json_text("".join(texts))
 

@@ -16,6 +16,6 @@ def test_pip_installs_the_wheel_with_what_workers_need(tmp_path):
     assert f"tokenizers=={metadata.version('tokenizers')}" in installed.requires
     assert not [line for line in installed.requires if line.startswith(("transformers", "wheel"))]
     assert (site / "trainshards/storage/__init__.py").is_file()
-    code = "from trainshards.kernels import library; print(library.compiled)"
+    code = "from trainshards.kernels import library; print(library.compiled.files)"
     found = subprocess.check_output([sys.executable, "-c", code], cwd=site, text=True)
     assert str(site / "trainshards/kernels") in found

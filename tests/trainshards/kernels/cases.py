@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from trainshards.core.arrays import Ragged, pad_rows
 from trainshards.formats.lmdb.pickles import evaluate
-from trainshards.kernels import library, loops, packing, records, words
+from trainshards.kernels import library, packing, records, words
 from trainshards.tokenizer.ascii_models import ascii_model
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
@@ -40,7 +40,7 @@ def both(function, *arguments, **options):
     """Gives what the compiled loop and its source agree on."""
     assert library.compiled
     found = outcome(function, *arguments, **options)
-    with mock.patch.object(library, "compiled", loops):
+    with mock.patch.object(library, "compiled", library.interpreted()):
         assert found == outcome(function, *arguments, **options)
     return found
 

@@ -49,9 +49,9 @@ def test_only_a_build_of_this_source_for_this_machine_is_used(tmp_path, change):
         with open(package / "kernels/loops.py", "a") as file:
             file.write("# changed\n")
     if change == "machine":
-        built = package / "kernels" / Path(library.compiled.__file__).name
+        built = package / "kernels" / Path(library.compiled.files[0]).name
         built.write_bytes(b"\x7fELF, for another machine")
-    code = "from trainshards.kernels import library; print(library.loops().__file__)"
+    code = "from trainshards.kernels import library; print(library.loops().files[0])"
     found = subprocess.check_output([sys.executable, "-E", "-c", code], cwd=tmp_path, text=True)
     assert Path(found.strip()).parent == package / "kernels"
     assert Path(found.strip()).suffix == (".so" if change == "none" else ".py")

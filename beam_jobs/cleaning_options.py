@@ -1,0 +1,43 @@
+"""The cleaning flags that several jobs share, and the steps that they ask for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from beam_jobs.options import JobOptions
+from trainshards.cleaning.options import (
+    DecontaminationOptions,
+    DedupOptions,
+    QualityOptions,
+    WhereOptions,
+)
+
+if TYPE_CHECKING:
+    import apache_beam as beam
+
+__all__ = ["CleaningOptions"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CleaningOptions(
+    DedupOptions, DecontaminationOptions, QualityOptions, WhereOptions, JobOptions
+):
+    """The flags that filter, decontaminate and deduplicate the records of a job."""
+
+    def cleaned(self, records: "beam.PCollection") -> "beam.PCollection":
+        """Applies the cleaning steps that the flags ask for, to records that are still text."""
+        for step in self.cleaning_steps():
+            records |= step
+        return records
+
+    def cleaning_steps(self) -> Iterator["beam.PTransform"]:
+        """Yields those steps. Duplicates go last, so that none goes for a twin that is dropped."""
+
+        # WHERE
+
+        # QUALITY
+
+        # DECONTAMINATE
+
+        # DEDUP
+        yield from ()

@@ -1,0 +1,1 @@
+"""The steps that drop records and say why: filters, decontamination and deduplication."""

@@ -1,0 +1,104 @@
+"""The base class of the cleaning steps: each judges a chunk's records, and explains its verdict."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from trainshards.core.arrays import take_rows
+from trainshards.core.chunk import Chunk, Reject
+from trainshards.core.columns import METADATA, Column, with_columns
+from trainshards.core.errors import JobError
+from trainshards.core.findings import Finding
+from trainshards.ops.step import Step
+
+
+class Case(NamedTuple):
+    """A finding about one of a chunk's records, which are numbered from 0.
+
+    `reason` is a short sentence that is the same for all records that meet the rule.
+    """
+
+    record: int
+    reason: str
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a filter has decided about a chunk. JSON can hold it, so that it can be staged.
+
+    Attributes:
+        dropped: At most one case for each record.
+        flagged: Records that break a rule, and stay because the step only reports.
+        borderline: For each rule, the few kept records that came nearest to breaking it.
+        counts: Further counters of the step.
+        notices: Sentences for the user.
+        fields: New fields, each with a number or a string for every record.
+    """
+
+    dropped: Sequence[Case] = ()
+    flagged: Sequence[Case] = ()
+    borderline: Sequence[Case] = ()
+    counts: Mapping[str, int] = field(default_factory=dict)
+    notices: Sequence[str] = ()
+    fields: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+
+
+BORDERLINE = 3
+"""How many records a filter names as borderline, for each rule and chunk."""
+
+
+class Filter(Step, ABC):
+    """A step that keeps or drops whole records. A subclass is a frozen dataclass with `judge`.
+
+    Attributes:
+        name: What the summary and dropped.jsonl call the step.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def judge(self, chunk: Chunk) -> Verdict:
+        """Decides about the chunk's records. It gives the same verdict every time."""
+
+    def __call__(self, chunk: Chunk) -> Chunk:
+        """Judges the chunk, and applies the verdict."""
+        require_whole_records(chunk, self.name)
+        return self.apply(chunk, self.judge(chunk))
+
+    def apply(self, chunk: Chunk, verdict: Verdict) -> Chunk:
+        """Adds the verdict's fields, removes the rows of the dropped records, and lists those."""
+        records = chunk.places.record_ordinals()
+        for name, values in verdict.fields.items():
+            array = pa.array(values).take(records)
+            column = replace(Column.from_field(pa.field(name, array.type)), role=METADATA)
+            chunk = chunk.with_table(with_columns(chunk.table, {column: array}))
+        dropped, flagged, borderline = (
+            self._entries(chunk, records, cases)
+            for cases in (verdict.dropped, verdict.flagged, verdict.borderline)
+        )
+        if dropped:
+            rows = np.flatnonzero(~np.isin(records, [case.record for case in verdict.dropped]))
+            chunk = chunk.with_table(take_rows(chunk.table, rows), rows)
+        chunk = chunk.dropping(dropped).noting(*verdict.notices)
+        chunk = chunk.counting_for(self.name, {"records_filtered": len(dropped), **verdict.counts})
+        return replace(
+            chunk, flagged=(*chunk.flagged, *flagged), borderline=(*chunk.borderline, *borderline)
+        )
+
+    def _entries(self, chunk: Chunk, records: Any, cases: Sequence[Case]) -> list[Reject]:
+        rows = np.searchsorted(records, [case.record for case in cases]).tolist()
+        return [
+            chunk.places.reject(row, case.reason, self.name, case.finding)
+            for row, case in zip(rows, cases, strict=True)
+        ]
+
+
+def require_whole_records(chunk: Chunk, step: str) -> None:
+    """Raises JobError if the chunk's rows are no longer whole records."""
+    if not chunk.places.are_whole:
+        raise JobError(f"The step {step} must come before the one that joins or windows records.")

@@ -1,0 +1,85 @@
+"""The options of the cleaning steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from trainshards.core.errors import UsageError
+from trainshards.core.options import Options, option
+
+_HEADING = "cleaning"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhereOptions(Options):
+    """Which records to keep, by their fields."""
+
+    heading = _HEADING
+
+    where: str | None = option(
+        None,
+        "keep only the records for which this holds, such as 'score >= 3'",
+        metavar="CONDITION",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class QualityOptions(Options):
+    """Which published rules of quality to apply."""
+
+    heading = _HEADING
+
+    quality: Sequence[str] = option(
+        (), "drop what breaks these rules, separated by commas: gopher, fineweb", metavar="RULES"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecontaminationOptions(Options):
+    """Which benchmarks must stay out of the training data."""
+
+    heading = _HEADING
+
+    decontaminate: Sequence[str] = option(
+        (), "drop the records that hold an item of these benchmarks", metavar="PATH"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DedupOptions(Options):
+    """Which records count as duplicates."""
+
+    heading = _HEADING
+
+    dedup: str = option(
+        "none",
+        "drop each record that repeats an earlier one; near also drops those that are much alike",
+        choices=("none", "exact", "near"),
+        keyword="method",
+    )
+    dedup_threshold: float = option(
+        0.8,
+        "for --dedup near, the least share of word 5-grams that two records have in common",
+        metavar="F",
+        at_least=0,
+        at_most=1,
+        keyword="threshold",
+    )
+    dedup_against: Sequence[str] = option(
+        (),
+        "also drop what repeats a record of these outputs, which were made with --dedup",
+        metavar="PATH",
+        keyword="against",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dedup_threshold < 0.5:
+            raise UsageError("`dedup_threshold` must be from 0.5 to 1")
+        if self.dedup_against and self.dedup == "none":
+            raise UsageError("`dedup_against` needs `dedup=exact` or `dedup=near`")
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds the threshold unless near duplicates are dropped."""
+        yield from super().unused()
+        if self.dedup != "near":
+            yield "dedup_threshold", "without `dedup=near`"

@@ -1,0 +1,1 @@
+"""The transforms that drop records and say why."""
