@@ -42,8 +42,8 @@ def run(
         pipeline: A function that takes a `beam.Pipeline` and applies transforms to it. It is called
             once.
         argv: The flags, which by default are those of the program. They may be `--runner`,
-            `--direct_num_workers`, `--overwrite`, `--append`, `--max_reject_fraction`, Beam's own,
-            and those of `options`.
+            `--direct_num_workers`, `--overwrite`, `--append`, `--max_reject_fraction`,
+            `--max_drop_fraction`, Beam's own, and those of `options`.
         options: A dataclass whose fields become flags. `pipeline` then gets an instance of it as
             its second argument.
         afterwards: A function to call for each complete output, with that instance and the

@@ -19,6 +19,7 @@ from transforms.steps import resolved
 class _Options(TypedDict, total=False):
     num_shards: int | None
     max_reject_fraction: float
+    max_drop_fraction: float
     max_unknown_fraction: float
     overwrite: bool
     append: bool
@@ -46,6 +47,8 @@ class WriteToShards(DescribedTransform):
             the data.
         max_reject_fraction: Fail, and publish nothing, if more than this share of the records is
             rejected.
+        max_drop_fraction: Fail, and publish nothing, if a cleaning step drops more than this share
+            of the records that reach it from one source.
         max_unknown_fraction: Fail, and publish nothing, if the tokenizer turns more than this share
             of the text into its UNK token, or drops it.
         overwrite: Replace an earlier output. It stays in place until every new shard is written.
@@ -68,6 +71,7 @@ class WriteToShards(DescribedTransform):
         *,
         num_shards: int | None = None,
         max_reject_fraction: float = Permissions.max_reject_fraction,
+        max_drop_fraction: float = Permissions.max_drop_fraction,
         max_unknown_fraction: float = Permissions.max_unknown_fraction,
         overwrite: bool = False,
         append: bool = False,

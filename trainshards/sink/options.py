@@ -57,6 +57,14 @@ class Permissions(Options):
         at_most=1,
         effect="unrecorded",
     )
+    max_drop_fraction: float = option(
+        0.5,
+        "fail if one cleaning step drops more than this share of a source's records; 1 allows all",
+        metavar="F",
+        at_least=0,
+        at_most=1,
+        effect="unrecorded",
+    )
     max_unknown_fraction: float = option(
         0.02,
         "fail if the tokenizer turns more than this share of the text into [UNK], or drops it",
