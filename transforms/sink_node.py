@@ -26,6 +26,7 @@ from trainshards.sink.provenance.recipe import check_digests, with_files, with_t
 from trainshards.sink.publishing.lock import locked
 from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.resume import check_may_write
+from trainshards.sink.sources import Sources
 from trainshards.sink.target import OWN_PIPELINE, Command, Target
 from trainshards.storage.listing import is_within
 from trainshards.tasks.finetune.options import virtual_ids
@@ -136,6 +137,7 @@ class PlannedSink(PlannedConsumer):
             earlier=earlier,
             has_virtual_ids=any(virtual_ids(settings)) or any(virtual_ids(settings_of_input)),
             has_user_code=bool(self.user_steps) and command.job == OWN_PIPELINE,
+            sources=self._funnel_sources(command),
         )
         self.target = self._with_portion_numbers(target)
 
@@ -160,6 +162,14 @@ class PlannedSink(PlannedConsumer):
             for number, one in enumerate(inputs if isinstance(inputs, tuple) else [inputs])
         ]
         return two_pass.lay_out_and_publish(names, target)
+
+    def _funnel_sources(self, command: Command) -> Sources:
+        """Each path of the input is a source, but a recipe's source is one, whatever its paths."""
+        if command.from_recipe.owner:
+            return Sources(rest=self.transform.output.name)
+        patterns = (path for source in self.sources for path in source.transform.source.paths)
+        documents = {path for source in self.sources for path in source.found.plan.documents}
+        return Sources.given(patterns, documents)
 
     def _with_digests(self, command: Command) -> Command:
         """Adds to the command's recipe the digests that the workers will not compute.

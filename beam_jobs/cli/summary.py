@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_jobs.cli.console import note_line, notes_in, show, show_warnings, warnings_in
-from trainshards.catalog.manifest import Manifest, ShardEntry
+from trainshards.catalog.manifest import DROPPED, FLAGGED, Manifest, ShardEntry
 from trainshards.catalog.outputs import Output
 from trainshards.core.chunk import UNUSED_FIELD
 from trainshards.core.display import as_size, one_line, plural
 from trainshards.core.errors import JobError
 from trainshards.ops.step import JOBS_COUNTS
 from trainshards.ops.text_checks import TEXTS_WITH, describe_losses
+from trainshards.sink.funnel import Funnel, step_in_words, summed
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
 from trainshards.tokenizer.special_tokens import resizing_warnings
@@ -22,6 +23,7 @@ from trainshards.trainers.saving import save_settings
 _HIGH_LOSSES = {"tokens_unknown": 0.02, "answers_with_unknown": 0.02, "text_bytes_lost": 0.1}
 _JOBS_WITH_SPECIAL_TOKENS = ("lm_corpus", "codegeex", "chat")
 _MOST_COUNTERS = 10
+_MOST_FUNNELS = 5
 
 
 def summary_lines(manifest: Manifest, output: Location) -> list[str]:
@@ -106,16 +108,52 @@ def part_summary(part: Any) -> str:
     return f"{plural(counts['rows_written'], 'row')} from {read}"
 
 
+def funnel_lines(funnel: Funnel) -> Iterator[str]:
+    """Words each source's funnel. Of many, it gives the sum and those that kept the least."""
+    shown = list(funnel.items())
+    if len(shown) > _MOST_FUNNELS:
+        shown.sort(key=lambda named: named[1]["kept"] / max(1, named[1]["read"]))
+        total = f"all {len(funnel):,} sources", summed(*funnel.values())
+        shown = [total, *shown[: _MOST_FUNNELS - 2]]
+    for source, counts in shown:
+        yield f"{source}: {source_in_words(counts)}"
+        yield from (f"  {step_in_words(*step)}" for step in counts["steps"].items())
+    if len(funnel) > _MOST_FUNNELS:
+        yield "those sources kept the least, and the manifest has the others"
+
+
+def source_in_words(counts: Mapping[str, Any]) -> str:
+    """Words both ends of a source's funnel, and what it lost to other things than cleaning."""
+    read, kept = counts["read"], counts["kept"]
+    others = f", {counts['filtered']:,} filtered by other steps" if counts["filtered"] else ""
+    lost = f"{counts['rejected']:,} rejected{others}"
+    return f"{read:,} read, {lost}, {kept:,} kept ({kept / max(1, read):.1%})"
+
+
+def step_summaries(manifest: Mapping[str, Any]) -> dict[str, str]:
+    """Words the counts of each step, but for what the funnel says. It takes a description too."""
+    cleaning = {step for source in manifest.get("funnel", {}).values() for step in source["steps"]}
+    summaries = {
+        step: _counters(counts) if step in cleaning else step_summary(counts)
+        for step, counts in manifest.get("counts_by_step", {}).items()
+    }
+    return {step: summary for step, summary in summaries.items() if summary}
+
+
 def step_summary(counts: dict[str, int]) -> str:
     """Says what a user's step filtered and rejected, and gives the largest of its own counters."""
     records, rows = counts["records_filtered"], counts.get("rows_filtered")
     filtered = f"{records:,}" if rows in (None, records) else f"{plural(rows, 'row')}"
     summary = f"{filtered} filtered, {counts.get('records_rejected', 0):,} rejected"
+    return "; ".join(filter(None, [summary, _counters(counts)]))
+
+
+def _counters(counts: dict[str, int]) -> str:
     own = sorted(counts.keys() - set(JOBS_COUNTS), key=lambda name: (-counts[name], name))
     shown = [f"{name} {counts[name]:,}" for name in own[:_MOST_COUNTERS]]
     if len(own) > _MOST_COUNTERS:
         shown.append(f"and {len(own) - _MOST_COUNTERS:,} more in the manifest")
-    return f"{summary}; {', '.join(shown)}" if own else summary
+    return ", ".join(shown)
 
 
 def _count_warnings(counts: Mapping[str, int], job: str | None) -> Iterator[str]:
@@ -151,8 +189,14 @@ def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
         yield "", f"listed in {output / lists[-1]}" + (" and before" if lists[1:] else "")
     if unused := unused_fields(counts):
         yield "Unused", ", ".join(f"{name} ({count:,})" for name, count in unused.items())
-    for number, (step, own) in enumerate(manifest["counts_by_step"].items()):
-        yield "" if number else "Steps", f"{step}: {step_summary(own)}"
+    for number, line in enumerate(funnel_lines(manifest["funnel"])):
+        yield "" if number else "Cleaning", line
+    for stem in (DROPPED, FLAGGED) if manifest["funnel"] else ():
+        if lists := [file["path"] for file in manifest["files"] if file["path"].startswith(stem)]:
+            before = " and before" if lists[1:] else ""
+            yield "", f"the {stem} records are listed in {output / lists[-1]}{before}"
+    for number, (step, summary) in enumerate(step_summaries(manifest).items()):
+        yield "" if number else "Steps", f"{step}: {summary}"
     for number, (path, taken) in enumerate(source_summaries(manifest["counts_by_source"]).items()):
         yield "" if number else "Sources", f"{path}: {taken}"
     if (rearranged := counts.get("documents_with_fim")) is not None:

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -66,10 +67,10 @@ class Account:
     def lost_records(self, position: int | None = None) -> Iterator[Entry]:
         """Yields the lines of rejects.jsonl and dropped.jsonl, or those with this position."""
         # The lists may be huge, and looking for bytes is far faster than parsing.
-        wanted = b"" if position is None else b'"position": %d,' % position
+        wanted = re.compile(b"" if position is None else rb'"position": ?%d,' % position).search
         for name in self._lists:
             with storage.open_binary(self.output.folder / name) as file:
-                entries = (json.loads(line) for line in file if wanted in line)
+                entries = (json.loads(line) for line in file if wanted(line))
                 yield from (one for one in entries if position in (None, one["position"]))
 
     def count_unlisted(self) -> int:

@@ -27,6 +27,7 @@ _FROM_MANIFEST = (
     "counts",
     "counts_by_step",
     "counts_by_source",
+    "funnel",
     "parts",
     "reject_reasons",
     "notices",

@@ -13,6 +13,7 @@ from trainshards.catalog.manifest import Entry
 from trainshards.catalog.outputs import Output
 from trainshards.core.display import plural
 from trainshards.core.errors import JobError, UsageError
+from trainshards.core.findings import explanation
 from trainshards.storage.hub import without_branch, without_commit
 
 _PATHS_SHOWN = 5
@@ -122,7 +123,7 @@ def _listed(account: Account, records: list[_Record]) -> list[Trace]:
         if (entry["source"], entry["position"]) in wanted:
             kind = "dropped" if "step" in entry else "rejected"
             by = f", by the step {entry['step']}" if "step" in entry else ""
-            message = f"It was {kind} in {account.path}{by}: {entry['reason']}"
+            message = f"It was {kind} in {account.path}{by}: {explanation(entry)}"
             reasons.append(_reason(kind, account, message) | entry)
     return reasons
 

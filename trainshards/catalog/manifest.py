@@ -17,12 +17,14 @@ from trainshards.storage.locations import Location
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
 DROPPED = "dropped"  # the stem of the name of the list of filtered records
+FLAGGED = "flagged"  # likewise for the records that a step only reports
+BORDERLINE = "borderline"  # and for the few that came nearest to each threshold
 WORK_FOLDER = ".beam-jobs"
 FORMAT_VERSION = 3
 CREATOR = "beam-jobs"
 
 # Version 1 lacks these, and so do early outputs of version 2. Only version 3 has "origins".
-_OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends", "origins")
+_OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends", "origins", "funnel")
 _FITTING_SETTINGS = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 _LAYOUT_SETTINGS = ("trainer", "fit", "max_length", "pad_multiple")
 CONVERSATIONS = "conversations"
@@ -92,6 +94,7 @@ class Manifest(Identity):
     counts: dict[str, int]
     counts_by_step: dict[str, dict[str, int]]
     counts_by_source: dict[str, dict[str, int]]
+    funnel: dict[str, dict[str, Any]]
     reject_reasons: list[dict[str, Any]]
     notices: list[str]
     tokenizer_backends: list[str]
@@ -120,6 +123,7 @@ def read_manifest(folder: Location) -> Manifest | None:
     content = _from_version_1(content) if version == 1 else content
     content.setdefault("tokenizer_backends", [])
     content.setdefault("origins", {})
+    content.setdefault("funnel", {})
     return cast(Manifest, content if "parts" in content else _as_one_part(content))
 
 

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import take_rows
+from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import Chunk, Reject
 from trainshards.core.columns import METADATA, Column, with_columns
 from trainshards.core.errors import JobError
@@ -72,7 +73,7 @@ class Filter(Step, ABC):
 
     def apply(self, chunk: Chunk, verdict: Verdict) -> Chunk:
         """Adds the verdict's fields, removes the rows of the dropped records, and lists those."""
-        records = chunk.places.record_ordinals()
+        chunk, records = chunk.reaching(self.name), chunk.places.record_ordinals()
         for name, values in verdict.fields.items():
             array = pa.array(values).take(records)
             column = replace(Column.from_field(pa.field(name, array.type)), role=METADATA)
@@ -82,20 +83,24 @@ class Filter(Step, ABC):
             for cases in (verdict.dropped, verdict.flagged, verdict.borderline)
         )
         if dropped:
-            rows = np.flatnonzero(~np.isin(records, [case.record for case in verdict.dropped]))
+            rows = np.flatnonzero(~np.isin(records, _records_of(verdict.dropped)))
             chunk = chunk.with_table(take_rows(chunk.table, rows), rows)
         chunk = chunk.dropping(dropped).noting(*verdict.notices)
         chunk = chunk.counting_for(self.name, {"records_filtered": len(dropped), **verdict.counts})
+        if flagged:
+            chunk = chunk.counting(records_flagged=len(np.unique(_records_of(verdict.flagged))))
         return replace(
             chunk, flagged=(*chunk.flagged, *flagged), borderline=(*chunk.borderline, *borderline)
         )
 
-    def _entries(self, chunk: Chunk, records: Any, cases: Sequence[Case]) -> list[Reject]:
-        rows = np.searchsorted(records, [case.record for case in cases]).tolist()
-        return [
-            chunk.places.reject(row, case.reason, self.name, case.finding)
-            for row, case in zip(rows, cases, strict=True)
-        ]
+    def _entries(self, chunk: Chunk, records: Array, cases: Sequence[Case]) -> tuple[Reject, ...]:
+        rows = np.searchsorted(records, _records_of(cases))
+        reasons, findings = (map(attrgetter(name), cases) for name in ("reason", "finding"))
+        return chunk.places.entries(rows, reasons, self.name, findings)
+
+
+def _records_of(cases: Sequence[Case]) -> Array:
+    return np.fromiter(map(attrgetter("record"), cases), np.int64, len(cases))
 
 
 def require_whole_records(chunk: Chunk, step: str) -> None:

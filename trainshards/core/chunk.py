@@ -1,5 +1,6 @@
 """The element of every pipeline: a table of rows, and the account of the records behind them."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -61,6 +62,8 @@ def is_whole(keys: Sequence[ChunkKey], depth: int) -> bool:
 
 
 TARGET_BYTES = 16 * 2**20
+READ = "read"
+"""The name of the source where it counts as a step."""
 UNUSED_FIELD = "unused_field "
 """Before a field's name, the key of the count of times that it had a value and was not used."""
 
@@ -196,6 +199,31 @@ class Places:
         id = None if self.record_ids is None else self.record_ids[row]
         return Reject(origin.path, origin.unit, int(self.positions[row]), reason, id, step, finding)
 
+    def entries(
+        self, rows: Array, reasons: Iterable[str], step: str, findings: Iterable[Finding]
+    ) -> tuple[Reject, ...]:
+        """Gives what `reject` would for each of these rows, many times as fast."""
+        files = self.origin_ids[rows].tolist()
+        fields = zip(
+            map([origin.path for origin in self.origins].__getitem__, files),
+            map([origin.unit for origin in self.origins].__getitem__, files),
+            self.positions[rows].tolist(),
+            reasons,
+            itertools.repeat(None) if self.record_ids is None else self.record_ids[rows].tolist(),
+            itertools.repeat(step),
+            findings,
+            strict=False,
+        )
+        return tuple(map(tuple.__new__, itertools.repeat(Reject), fields))
+
+    def records_by_file(self) -> Counter[str]:
+        """Counts the records of each file that has any."""
+        is_first = np.diff(self.record_ordinals(), prepend=-1) > 0
+        counts = Counter[str]()
+        for number, count in enumerate(np.bincount(self.origin_ids[is_first]).tolist()):
+            counts[self.origins[number].path] += count
+        return +counts
+
     def record_ordinals(self) -> Array:
         """Numbers the records from 0. The rows of one record lie together and share a number."""
         starts = (np.diff(self.origin_ids, prepend=-1) != 0) | (
@@ -227,6 +255,7 @@ class Chunk:
         dropped: The sound records that were filtered out.
         flagged: The records that broke a rule of a step that only reports.
         borderline: The records that came nearest to breaking a rule.
+        reached: For READ and then each cleaning step, how many records it got from each file.
     """
 
     table: pa.Table
@@ -247,6 +276,7 @@ class Chunk:
     dropped: tuple[Reject, ...] = ()
     flagged: tuple[Reject, ...] = ()
     borderline: tuple[Reject, ...] = ()
+    reached: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     def __getitem__(self, _: object) -> NoReturn:
         raise TypeError(
@@ -274,6 +304,21 @@ class Chunk:
         """Lists and counts records that were filtered out. Each entry has its `step`."""
         listed = replace(self, dropped=(*self.dropped, *dropped))
         return listed.counting(records_filtered=len(dropped))
+
+    def as_read(self) -> "Chunk":
+        """Notes how many records each file has given, before any step has taken some."""
+        if len(self.places.origins) == 1:
+            read = Counter({self.places.origins[0].path: self.counts["records_read"]})
+        else:
+            read = self.places.records_by_file()
+            read.update(entry.source for entry in (*self.rejects, *self.dropped))
+        return replace(self, reached={READ: read})
+
+    def reaching(self, step: str) -> "Chunk":
+        """Notes the records that a cleaning step gets. Two steps of one name count as one."""
+        if step in self.reached:
+            return self
+        return replace(self, reached={**self.reached, step: self.places.records_by_file()})
 
     def counting(self, **amounts: SupportsInt) -> "Chunk":
         """Returns a copy with these amounts added to its counts."""
@@ -319,6 +364,7 @@ class Chunk:
             dropped=(),
             flagged=(),
             borderline=(),
+            reached={step: {} for step in self.reached},
             counts=Counter(),
             notices=(),
             line_span=self.line_span and self.line_span._replace(lines=0),

@@ -1,5 +1,6 @@
 """What a cleaning step has measured of a record, which explains why that was dropped or kept."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -18,3 +19,31 @@ class Finding(NamedTuple):
     value: Any = None
     threshold: float | None = None
     match: dict[str, Any] | None = None
+
+
+def place_in_words(entry: Mapping[str, Any]) -> str:
+    """Words the place of a line of rejects.jsonl or dropped.jsonl, or that of its `match`."""
+    text = str(entry["source"])
+    if entry["unit"] != "file":
+        text += f", {entry['unit']} {entry['position']}"
+    if entry.get("id") is not None:
+        text += f", id {entry['id']!r}"
+    return f"{text}, in {entry['output']}" if entry.get("output") else text
+
+
+def measure_in_words(entry: Mapping[str, Any]) -> str:
+    """Words the rule, the value and the threshold of a line of dropped.jsonl."""
+    facts = (name for name in ("value", "threshold") if entry.get(name) is not None)
+    return ", ".join([f"rule {entry['rule']}", *(f"{n} {_shown(entry[n])}" for n in facts)])
+
+
+def explanation(entry: Mapping[str, Any]) -> str:
+    """Words the reason in a line of rejects.jsonl or dropped.jsonl, with all that was measured."""
+    if "rule" not in entry:
+        return str(entry["reason"])
+    match = f"; it matches {place_in_words(entry['match'])}" if "match" in entry else ""
+    return f"{entry['reason']} ({measure_in_words(entry)}){match}"
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else repr(value)

@@ -43,7 +43,7 @@ def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
     places = Places.within(_SOURCE, "record", positions)
     places = replace(places, sequences=RowOrigins.unknown(len(positions)))
     table = with_usual_roles(table_from_parsed(parsed))
-    return Chunk(table, places, tuple(rejects), Counter({"records_read": len(rows)}))
+    return Chunk(table, places, tuple(rejects), Counter({"records_read": len(rows)})).as_read()
 
 
 def account_of(chunk: Chunk) -> Chunk:

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.chunk import Chunk, CountKey, Places, Reject
+from trainshards.core.chunk import READ, Chunk, CountKey, Places, Reject
 from trainshards.core.origins import SourceFile
 
 
@@ -44,7 +44,7 @@ class RecordAccount:
     def drop(self, position: int, reason: str, id: int | str | None) -> None:
         """Notes a sound record that is filtered out as it is read."""
         path, unit, _ = self._origins[-1]
-        self.dropped.append(Reject(path, unit, position, reason, id, "read"))
+        self.dropped.append(Reject(path, unit, position, reason, id, READ))
 
     def chunk(self, table: pa.Table) -> Chunk:
         """Makes the chunk. `table` has a row for each accepted position, which may repeat."""

@@ -101,6 +101,7 @@ class Plan:
         surveys: The surveys to do before cutting, which workers can do side by side.
         reads_records: Whether cutting may read from any of the files, and not only the surveyed.
         has_archives: Whether workers choose among the members of some of the files.
+        documents: The paths of the files that were given by name, and are one record each.
         unused: The source's options that change nothing for these files, each with the reason.
         probe: Shrinks a portion so that it quickly gives one typical record, or gives None if it
             cannot. It is set where a wrong option could make all records unusable.
@@ -116,6 +117,7 @@ class Plan:
     surveys: Sequence[Survey] = ()
     reads_records: bool = False
     has_archives: bool = False
+    documents: Sequence[str] = ()
     unused: Mapping[str, str] = field(default_factory=dict)
     probe: Callable[[Any], Portion | None] | None = None
     findings: Findings = field(default_factory=Findings)

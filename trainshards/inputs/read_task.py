@@ -164,6 +164,7 @@ class ReadTask:
                 chunk = next(chunks, None)
             if chunk is None:
                 return
+            chunk = chunk.as_read()
             yield self.kept(chunk) if self.kept else chunk
 
 

@@ -1,4 +1,4 @@
-"""Writes rejects.jsonl and dropped.jsonl, and fails a run that rejected too much."""
+"""Writes rejects.jsonl, and fails a run that rejected too much."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from trainshards import storage
 from trainshards.core.chunk import Reject
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.core.findings import Finding
+from trainshards.core.findings import place_in_words
 from trainshards.core.rows import REJECTS_LOGGED
 from trainshards.sink.lines import LinesBefore
 from trainshards.sink.staging.chunks import Receipt, load_rejects
@@ -28,7 +28,7 @@ Reason = dict[str, Any]
 
 
 def gather_rejects(target: Target, group: int, receipts: Sequence[Receipt]) -> Location:
-    """Puts a group's rejected and filtered records into one file, for the layout to read.
+    """Puts a group's rejected records into one file, for the layout to read.
 
     The receipts come in order. The file has a line for each chunk with such records: the byte that
     its lines count from, and the records.
@@ -42,21 +42,16 @@ def gather_rejects(target: Target, group: int, receipts: Sequence[Receipt]) -> L
             + b"\n"
         )
 
-    wanted = (
-        r for r in receipts if r.counts["records_rejected"] or r.counts.get("records_filtered")
-    )
+    wanted = (receipt for receipt in receipts if receipt.counts["records_rejected"])
     file = target.staging / f"rejects/{group}.jsonl"
     target.save(file, storage.ahead(line_of, wanted, _AHEAD), durable=False)
     return file
 
 
 def write_rejects(
-    target: Target, groups: Sequence[Location], lines: LinesBefore, path: Location, *, dropped: bool
+    target: Target, groups: Sequence[Location], lines: LinesBefore, path: Location
 ) -> list[Reason]:
-    """Joins the groups' rejects into the file `path`, and returns the commonest reasons.
-
-    With `dropped`, it takes the records that were filtered out instead.
-    """
+    """Joins the groups' rejects into the file `path`, and returns the commonest reasons."""
     reasons: dict[str, Reason] = {}
     with_flags = functools.lru_cache(_REASONS_TRACKED)(target.with_flags)
     encode = json.JSONEncoder(ensure_ascii=False).encode
@@ -64,13 +59,11 @@ def write_rejects(
     def content() -> Iterator[bytes]:
         for start, records in _chunks_in(groups):
             texts = []
-            for source, unit, position, reason, id, step, finding in records:
-                if (step is not None) != dropped:
-                    continue
+            for source, unit, position, reason, id, _, _ in records:
                 place = position + lines.of(source, start) if start else position
-                reject = Reject(source, unit, place, with_flags(reason), id, step)
+                reject = Reject(source, unit, place, with_flags(reason), id)
                 _count(reasons, reject)
-                fields = reject._asdict() | (Finding(*finding)._asdict() if finding else {})
+                fields = reject._asdict()
                 known = {name: value for name, value in fields.items() if value is not None}
                 texts.append(encode(known) + "\n")
             yield storage.encode_json_text("".join(texts))
@@ -138,7 +131,8 @@ def _count(reasons: dict[str, Reason], reject: Reject) -> None:
     if reject.reason in reasons:
         reasons[reject.reason]["records"] += 1
     elif len(reasons) < _REASONS_TRACKED:
-        reasons[reject.reason] = {"reason": reject.reason, "records": 1, "first": _place(reject)}
+        first = place_in_words(reject._asdict())
+        reasons[reject.reason] = {"reason": reject.reason, "records": 1, "first": first}
 
 
 def _commonest(reasons: dict[str, Reason]) -> list[Reason]:
@@ -154,8 +148,3 @@ def _chunks_in(groups: Sequence[Location]) -> Iterator[Any]:
 
 def _by_place(file_key: Callable[[str], Any], reject: Reject) -> tuple[Any, ...]:
     return file_key(reject.source), isinstance(reject.position, str), reject.position
-
-
-def _place(reject: Reject) -> str:
-    within = "" if reject.unit == "file" else f", {reject.unit} {reject.position}"
-    return reject.source + within + ("" if reject.id is None else f", id {reject.id!r}")

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 
 from trainshards import storage
 from trainshards.catalog.manifest import (
+    DROPPED,
     MANIFEST,
     REJECTS,
     WORK_FOLDER,
@@ -27,6 +28,7 @@ from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.text_checks import check_unknown
 from trainshards.ops.validation import BY_PLACE, VALIDATION
 from trainshards.sink.appending.parts import other_settings
+from trainshards.sink.funnel import check_drops
 from trainshards.sink.provenance.file_lists import change_of_input, has_stamps, inputs_of
 from trainshards.sink.provenance.identity import differences, input_change, settings_for_readers
 from trainshards.sink.provenance.opened_files import changes_since, changes_since_staging
@@ -80,6 +82,8 @@ def up_to_date(target: Target, files: Sequence[InputFile]) -> Manifest | None:
     # The thresholds do not change the bytes, so they are no part of the fingerprint.
     allowed = target.permissions.max_reject_fraction
     check_rejects(manifest["counts"], manifest["reject_reasons"], allowed, target.output / REJECTS)
+    drops = target.output / f"{DROPPED}.jsonl"
+    check_drops(manifest["funnel"], target.permissions.max_drop_fraction, drops)
     check_unknown(manifest["counts"], target.permissions.max_unknown_fraction)
     return manifest
 

@@ -11,6 +11,7 @@ from trainshards.core.options import Effect, with_flags
 from trainshards.formats.base import Format
 from trainshards.sink.options import Permissions
 from trainshards.sink.progress import ProgressLog
+from trainshards.sink.sources import Sources
 from trainshards.storage.locations import Location
 
 OWN_PIPELINE = "pipeline"
@@ -79,6 +80,7 @@ class Target:
         earlier: The manifest of the output that this run appends to.
         has_virtual_ids: Whether the rows hold ids beyond the tokenizer's on purpose.
         has_user_code: Whether a function of the user's makes the rows.
+        sources: Those that the funnel tells apart.
     """
 
     output: Location
@@ -95,6 +97,7 @@ class Target:
     is_large: bool = False
     has_virtual_ids: bool = False
     has_user_code: bool = False
+    sources: Sources = field(default_factory=Sources)
     progress: ProgressLog = field(default_factory=ProgressLog)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 

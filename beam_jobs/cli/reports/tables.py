@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from beam_jobs.cli.summary import part_summary, source_summaries, step_summary, unused_fields
+from beam_jobs.cli.summary import part_summary, source_summaries, step_summaries, unused_fields
 from trainshards.core.chunk import UNUSED_FIELD
 from trainshards.core.display import plural
 
@@ -76,7 +76,7 @@ def tables_of(description: Description) -> dict[str, dict[str, str]]:
         "Unused fields": {name: plural(n, "value") for name, n in unused_fields(counts).items()},
         "Sources": source_summaries(description.get("counts_by_source", {})),
         "Parts": {f"{n}.": part_summary(part) for n, part in enumerate(parts, 1) if parts[1:]},
-        "Steps": {n: step_summary(c) for n, c in description.get("counts_by_step", {}).items()},
+        "Steps": step_summaries(description),
     }
     return {title: table for title, table in tables.items() if table}
 

@@ -9,7 +9,8 @@ from rich.text import Text
 from beam_jobs.cli.console import note_line, notes_in, printable, warning_block
 from beam_jobs.cli.reports import tables
 from beam_jobs.cli.reports.tables import Bars, Description
-from beam_jobs.cli.summary import warnings_of
+from beam_jobs.cli.summary import funnel_lines, warnings_of
+from trainshards.core.display import one_line
 
 _MARKS = {
     "plain": "{text}",
@@ -36,6 +37,8 @@ def as_text(description: Description) -> Text:
     for title, table in (opening | tables.tables_of(description)).items():
         if table:
             lines += ["", title, *_aligned(table)]
+    if funnel := description.get("funnel"):
+        lines += ["", "Cleaning", *(one_line(f"  {line}") for line in funnel_lines(funnel))]
     for title, figures, bars in tables.histograms_of(description):
         lines += ["", title, *(f"  {line}" for line in figures), *_aligned(_drawn(bars))]
     if notes := notes_in(description.get("notices", [])):

@@ -5,7 +5,7 @@ A function that takes a `Target` without an earlier output leaves what it is giv
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from trainshards.core.chunk import Numbering
 from trainshards.core.errors import JobError
 from trainshards.core.stats import ColumnStats, TableStats
 from trainshards.formats.base import Format
+from trainshards.sink.funnel import summed
 from trainshards.sink.provenance.file_lists import has_stamps
 from trainshards.sink.provenance.identity import (
     FILES_LISTED,
@@ -132,11 +133,12 @@ def with_part(target: Target, new: Manifest) -> Manifest:
         "input": _joined_input(old["input"], new["input"]),
         "schema": old["schema"],
         "lengths": {name: [min(ends), max(ends)] for name, ends in lengths.items()},
-        "counts": _summed(old["counts"], new["counts"]),
-        "counts_by_step": _summed(old["counts_by_step"], new["counts_by_step"]),
+        "counts": summed(old["counts"], new["counts"]),
+        "counts_by_step": summed(old["counts_by_step"], new["counts_by_step"]),
+        "funnel": summed(old["funnel"], new["funnel"]),
         "reject_reasons": merged_reasons(old["reject_reasons"], new["reject_reasons"]),
         "tokenizer_backends": sorted({*old["tokenizer_backends"], *new["tokenizer_backends"]}),
-        "splits": dict(sorted(_summed(old["splits"], new["splits"]).items())),
+        "splits": dict(sorted(summed(old["splits"], new["splits"]).items())),
         "formats": old["formats"],
         "files": [*old["files"], *new["files"]],
         "shards": sorted(
@@ -169,12 +171,3 @@ def _joined_input(old: Any, new: Any) -> dict[str, Any]:
         "bytes": old["bytes"] + new["bytes"],
         "files": [*old["files"], *new["files"]][:FILES_LISTED],
     }
-
-
-def _summed(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds up two nested dicts of numbers, key by key."""
-    total = dict(old)
-    for name, value in new.items():
-        is_nested = isinstance(value, dict)
-        total[name] = _summed(old.get(name, {}), value) if is_nested else old.get(name, 0) + value
-    return total

@@ -8,6 +8,7 @@ from trainshards.catalog.manifest import (
     CREATOR,
     DROPPED,
     FORMAT_VERSION,
+    Entry,
     Manifest,
     Part,
     describe_file,
@@ -25,6 +26,8 @@ from trainshards.sink.appending.parts import (
     numbered_after_earlier,
     with_earlier_schema,
 )
+from trainshards.sink.funnel import Funnel, check_drops, refuse_empty
+from trainshards.sink.layout.lists import line_for, write_borderline, write_drops
 from trainshards.sink.layout.merges import MergePlan, MergeTask, plan_merges
 from trainshards.sink.layout.pieces import Pieces, write_chunk_list
 from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_counts
@@ -85,7 +88,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     """Judges the run as a whole, plans its shards, and writes the files that go beside them.
 
     This is the only place that sees all the counts. So it is here that a run fails for too many
-    rejects, before any shard is written. The staged chunks then stay for the next run.
+    rejects or drops, before any shard is written. The staged chunks then stay for the next run.
     """
     tally = add_tallies(tallies, target.earlier["counts"]["records_read"] if target.earlier else 0)
     _check_complete(target, tally)
@@ -95,11 +98,11 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     rejects = f"{target.in_part('rejects')}.jsonl"
     groups = tally.rejects if counts["records_rejected"] else []
     lines = LinesBefore.adding_up(tally.line_spans)
-    reasons = write_rejects(target, groups, lines, target.waiting / rejects, dropped=False)
-    lists = [rejects]
-    if totals.counts.get("records_filtered"):
-        lists.append(f"{target.in_part(DROPPED)}.jsonl")
-        write_rejects(target, tally.rejects, lines, target.waiting / lists[-1], dropped=True)
+    reasons = write_rejects(target, groups, lines, target.waiting / rejects)
+    examples = [(case.source, line_for(target, case, lines)) for case in totals.cases]
+    lists = [rejects, *write_drops(target, tally.drops, lines)]
+    lists += write_borderline(target, (line for _, line in examples))
+    funnel = _checked_funnel(target, totals, examples)
     allowed = target.permissions.max_reject_fraction
     check_rejects(counts, reasons, allowed, target.waiting / rejects, needs_rows=not target.earlier)
     check_unknown(counts, target.permissions.max_unknown_fraction)
@@ -148,6 +151,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "counts": counts,
         "counts_by_step": by_step,
         "counts_by_source": by_source,
+        "funnel": funnel,
         "reject_reasons": reasons,
         "notices": notices,
         "tokenizer_backends": backends_in(totals.notices),
@@ -170,6 +174,16 @@ def even_shard_count(size: int) -> int:
     if doubled <= _MAX_DOUBLED_SHARDS:
         return doubled
     return max(_MAX_DOUBLED_SHARDS, -(-size // _LARGE_SHARD_BYTES))
+
+
+def _checked_funnel(target: Target, totals: Totals, examples: list[tuple[str, Entry]]) -> Funnel:
+    """Gives the funnel, if the output is cleaned. Raises JobError if too much was dropped."""
+    funnel, path = totals.funnel, target.waiting / f"{target.in_part(DROPPED)}.jsonl"
+    if not (totals.stats.rows or target.earlier):
+        refuse_empty(funnel, path, examples, in_recipe=bool(target.command.from_recipe.owner))
+    check_drops(funnel, target.permissions.max_drop_fraction, path, examples)
+    is_cleaned = any(source["steps"] for source in funnel.values())
+    return funnel if is_cleaned or (target.earlier and target.earlier["funnel"]) else {}
 
 
 def _notices(target: Target, totals: Totals, counts: dict[str, int]) -> list[str]:

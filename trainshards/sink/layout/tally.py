@@ -18,6 +18,9 @@ from trainshards.core.arrays import Array
 from trainshards.core.chunk import CountKey, LineSpan, Numbering, OwnedCount, is_whole
 from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
 from trainshards.core.stats import merge_stats
+from trainshards.sink.cases import nearest_cases
+from trainshards.sink.funnel import summed
+from trainshards.sink.layout.lists import Gathered, gather_drops
 from trainshards.sink.layout.pieces import Piece, Pieces
 from trainshards.sink.lines import spans_of_portions
 from trainshards.sink.rejects import gather_rejects
@@ -62,7 +65,8 @@ class Tally:
         group: The number of its first group.
         whole_portions: The number of portions of which no chunk is missing or repeated.
         last_portions: The portions that end a source, in order.
-        rejects: The files with the rejected and filtered records of its groups.
+        rejects: The files with the rejected records of its groups.
+        drops: Those with the dropped and the flagged ones.
         line_spans: The number of lines in each portion that is a range of a file, in order.
         has_origins: Whether the origin of any row is known.
     """
@@ -72,6 +76,7 @@ class Tally:
     whole_portions: int
     last_portions: list[int]
     rejects: list[Location]
+    drops: list[Gathered]
     splits: dict[str, SplitChunks]
     line_spans: list[LineSpan]
     has_origins: bool
@@ -86,10 +91,11 @@ def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
     whole = sum(is_whole(list(keys), 1) for _, keys in portions) if target.is_planned else 0
     last = sorted({one.key.path[0] for one in receipts if one.ends_source})
     rejects = gather_rejects(target, group, receipts)
+    drops = list(gather_drops(target, group, receipts))
     splits = {split: _chunks_of(split, receipts) for split in {one.split for one in receipts}}
     spans = spans_of_portions([(r.key.path[0], r.line_span) for r in receipts if r.line_span])
     has_origins = any(one.has_origins for one in receipts if one.stats.rows)
-    return Tally(group, _added(receipts), whole, last, [rejects], splits, spans, has_origins)
+    return Tally(group, _added(receipts), whole, last, [rejects], drops, splits, spans, has_origins)
 
 
 def add_tallies(unordered: Iterable[Tally], records: int = 0) -> Tally:
@@ -107,6 +113,7 @@ def add_tallies(unordered: Iterable[Tally], records: int = 0) -> Tally:
         sum(tally.whole_portions for tally in tallies),
         [one for tally in tallies for one in tally.last_portions],
         [one for tally in tallies for one in tally.rejects],
+        [one for tally in tallies for one in tally.drops],
         {split: _concatenated(splits[split]) for split in sorted(splits)},
         [one for tally in tallies for one in tally.line_spans],
         any(tally.has_origins for tally in tallies),
@@ -123,6 +130,8 @@ def _added(parts: Sequence[Totals]) -> Totals:
         tuple(dict.fromkeys(notice for part in parts for notice in part.notices)),
         fullest(width for part in parts for width in part.widths),
         joined_pieces(piece for part in parts for piece in part.file_pieces),
+        summed(*(part.funnel for part in parts)),
+        nearest_cases(case for part in parts for case in part.cases),
     )
 
 
@@ -157,12 +166,12 @@ def _concatenated(parts: list[SplitChunks]) -> SplitChunks:
 
 
 def sort_counts(
-    summed: Mapping[CountKey, int], rows: int
+    added: Mapping[CountKey, int], rows: int
 ) -> tuple[dict[str, int], CountsByOwner, CountsByOwner]:
     """Sorts the counts into those of the whole, of each user's step, and of a mixture's sources."""
     totals = Counter(records_read=0, records_rejected=0, records_filtered=0, rows_written=rows)
     owned: dict[str, CountsByOwner] = {"step": {}, "source": {}}
-    for key, count in summed.items():
+    for key, count in added.items():
         if isinstance(key, OwnedCount):
             owned[key.kind].setdefault(key.owner, {})[key.name] = count
         else:

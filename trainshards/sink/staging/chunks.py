@@ -16,6 +16,7 @@ from typing import Any
 import pyarrow as pa
 
 from trainshards import storage
+from trainshards.catalog.manifest import DROPPED, FLAGGED
 from trainshards.core.arrays import take_rows
 from trainshards.core.chunk import (
     Chunk,
@@ -35,6 +36,9 @@ from trainshards.formats.base import slices
 from trainshards.inputs.read_task import ReadTask
 from trainshards.kernels import library
 from trainshards.sink import shuffle
+from trainshards.sink.cases import Case
+from trainshards.sink.drops import encode_drops
+from trainshards.sink.funnel import Funnel, account_for
 from trainshards.sink.origins import staged_origins
 from trainshards.sink.staging.checks import Width, require_boundaries, widths_in, writable_part
 from trainshards.sink.staging.chunk_file import (
@@ -46,7 +50,8 @@ from trainshards.sink.staging.chunk_file import (
 from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
 
-_REJECTS, _RECEIPT = 2, 1  # the notes, counted from the end
+_RECEIPT, _REJECTS = 1, 2  # the notes, counted from the end
+_LISTS = {DROPPED: 3, FLAGGED: 4}
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Totals:
 
     Attributes:
         file_pieces: The checksums of the ranges of input files that the rows were read from.
+        cases: The records that came nearest to the thresholds of the cleaning steps.
     """
 
     stats: TableStats
@@ -62,6 +68,8 @@ class Totals:
     notices: tuple[Notice, ...]
     widths: tuple[Width, ...]
     file_pieces: Sequence[FilePiece]
+    funnel: Funnel
+    cases: Sequence[Case]
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,7 @@ class Receipt(Totals):
             "stats": asdict(self.stats),
             "counts": list(self.counts.items()),
             "notices": list(map(notice_to_json, self.notices)),
+            "cases": [case.to_json() for case in self.cases],
         }
 
     @classmethod
@@ -105,6 +114,7 @@ class Receipt(Totals):
             "numbered": tuple(Numbering(*entry) for entry in data["numbered"]),
             "widths": tuple(Width(*entry) for entry in data["widths"]),
             "file_pieces": tuple(FilePiece(*entry) for entry in data["file_pieces"]),
+            "cases": tuple(map(Case.from_json, data["cases"])),
         }
         return cls(**data | parsed)
 
@@ -128,12 +138,15 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     counts = {"records_read": 0, **chunk.counts, "records_rejected": len(chunk.rejects)}
     origins = staged_origins(target, chunk) if stats.rows else pa.table({})
     table = with_columns(table, {column: origins[column.name] for column in columns_of(origins)})
+    funnel, cases = account_for(chunk, target.sources)
     receipt = Receipt(
         stats=stats,
         counts=counts,
         notices=chunk.notices,
         widths=widths_in(chunk, stats),
         file_pieces=chunk.file_pieces,
+        funnel=funnel,
+        cases=cases,
         key=chunk.key,
         split=chunk.split,
         shard=chunk.shard,
@@ -149,8 +162,9 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     if target.shuffle_seed is not None and stats.rows:
         order = shuffle.order_within_chunk(target.shuffle_seed, chunk.key, stats.rows)
         sections = slices(take_rows(table, order), shuffle.SECTION_BYTES)
-    left_out = chunk.rejects + chunk.dropped
-    notes = [json.dumps(note).encode() for note in (left_out, receipt.to_json())]
+    lists = chunk.flagged, chunk.dropped
+    notes = [encode_drops(entries, chunk.line_span, target.with_flags) for entries in lists]
+    notes += (json.dumps(note).encode() for note in (chunk.rejects, receipt.to_json()))
     file = ChunkFileBuilder(sections, notes)
     # Two branches of a pipeline can give chunks of one key, so the name tells contents apart.
     name = "-".join([*(f"{index:06d}" for index in chunk.key.path), file.name_ending])
@@ -166,9 +180,14 @@ def load_rows(target: Target, name: str, start: int, stop: int) -> pa.Table:
 
 
 def load_rejects(target: Target, name: str) -> list[Reject]:
-    """Reads a staged chunk's rejected and filtered records, without reading its rows."""
+    """Reads a staged chunk's rejected records, without reading its rows."""
     note = ChunkFile(_path_of(target, name)).note(_REJECTS)
     return [Reject(*fields) for fields in json.loads(note)]
+
+
+def load_drops(target: Target, name: str, stem: str) -> bytes:
+    """Reads what `encode_drops` made of a staged chunk's share of the list DROPPED or FLAGGED."""
+    return ChunkFile(_path_of(target, name)).note(_LISTS[stem])
 
 
 def load_receipt(target: Target, name: str, *, check_rows: bool = False) -> Receipt:

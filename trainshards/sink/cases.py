@@ -1,0 +1,91 @@
+"""Picks the few records that came nearest to each rule's threshold, for borderline.jsonl.
+
+The picks of the chunks are reduced in the input's order, and the earlier of two equals wins. So
+they are the same on any runner.
+"""
+
+import heapq
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from trainshards.catalog.manifest import Entry
+from trainshards.core.chunk import Reject
+from trainshards.core.findings import Finding
+from trainshards.sink.drops import line_of
+
+T = TypeVar("T")
+
+DROPPED, FLAGGED, KEPT = "dropped", "flagged", "kept"
+"""What a step may do with a record. One that it keeps, a later step may still drop."""
+
+_MOST_CASES = 3
+
+
+class Case(NamedTuple):
+    """A record of the funnel's `source`. Its line counts from the byte `start` of its file."""
+
+    source: str
+    verdict: str
+    start: int
+    entry: Reject
+
+    def to_json(self) -> Any:
+        """Gives it as plain lists, with the values that its line will have."""
+        return json.loads(line_of([*self[:-1], [*self.entry[:-1], list(self.entry.finding or ())]]))
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Case":
+        """Undoes `to_json`."""
+        source, verdict, start, entry = fields
+        return cls(source, verdict, start, Reject(*entry)._replace(finding=Finding(*entry[-1])))
+
+
+def nearest_among(entries: Sequence[Reject]) -> list[Reject]:
+    """Picks from the entries of one rule. If it has no threshold, those are the first."""
+    first = entries[0].finding
+    if first is None or first.threshold is None:
+        return list(entries[:_MOST_CASES])
+    return heapq.nsmallest(_MOST_CASES, entries, key=_distance_of)
+
+
+def nearest_cases(cases: Iterable[Case]) -> list[Case]:
+    """Keeps the nearest cases of each source, step, rule and verdict."""
+
+    def kind(case: Case) -> tuple[Any, ...]:
+        finding = case.entry.finding
+        return case.source, case.entry.step, finding and finding.rule, case.verdict
+
+    return _nearest(cases, kind, lambda case: _distance_of(case.entry))
+
+
+def nearest_lines(lines: Iterable[Entry]) -> list[Entry]:
+    """Keeps the nearest lines of borderline.jsonl for each step, rule and verdict."""
+    return _nearest(
+        lines,
+        lambda line: (line["step"], line["rule"], line["verdict"]),
+        lambda line: _distance(line.get("value"), line.get("threshold")),
+    )
+
+
+def _nearest(
+    items: Iterable[T], kind: Callable[[T], Any], distance: Callable[[T], float]
+) -> list[T]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[kind(item)].append(item)
+    return [one for own in groups.values() for one in heapq.nsmallest(_MOST_CASES, own, distance)]
+
+
+def _distance_of(entry: Any) -> float:
+    return _distance(entry.finding.value, entry.finding.threshold)
+
+
+def _distance(value: Any, threshold: Any) -> float:
+    """How far a value is from a threshold. One that is missing, NaN or no number is farthest."""
+    try:
+        return float(min(math.inf, abs(value - threshold)))
+    except (TypeError, OverflowError):
+        return math.inf
