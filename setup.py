@@ -46,6 +46,7 @@ setup(
         "rich>=13",
         "tenacity>=9",
         "wheel>=0.48",
+        "xxhash>=3",
     ],
     extras_require={
         "gcp": [BEAM.format("[gcp]")],

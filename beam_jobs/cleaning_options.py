@@ -33,11 +33,13 @@ class CleaningOptions(
     def cleaning_steps(self) -> Iterator["beam.PTransform"]:
         """Yields those steps. Duplicates go last, so that none goes for a twin that is dropped."""
 
+        import transforms
+
         # WHERE
 
         # QUALITY
 
         # DECONTAMINATE
 
-        # DEDUP
-        yield from ()
+        if self.dedup != "none":
+            yield transforms.Deduplicate(**self.keywords_of(DedupOptions))

@@ -27,6 +27,7 @@ from trainshards.sink.resume import check_is_whole, lock_and_recover
 from trainshards.sink.target import OWN_PIPELINE
 from transforms import SplitValidation
 from transforms.base import PlannedSource, PlannedStep, SourceNode, StepNode
+from transforms.first_pass import check_deduplication
 from transforms.graph import Graph, Node
 from transforms.sink_node import PlannedSink, SinkNode
 
@@ -74,6 +75,7 @@ def plan_graph(graph: Graph, invocation: Invocation, locks: ExitStack) -> Planne
         if reason := sink.no_fingerprint:
             notify(f"{sink.target.output} is made afresh and cannot resume, since {reason}.")
         sinks.append(sink)
+    check_deduplication(sinks, steps)
     return PlannedGraph(graph, sources, steps, sinks)
 
 

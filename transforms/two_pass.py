@@ -40,7 +40,7 @@ def stage(chunk: Chunk | Staged, target: Target) -> _Keyed:
         name = chunk.name
     else:
         receipt = stage_chunk(target, chunk)
-        for counter, amount in receipt.counts.items():
+        for counter, amount in () if target.of_keys else receipt.counts.items():
             text = counter if isinstance(counter, str) else f"{counter.name}@{counter.owner}"
             # A mixture's counters hold paths, which may not be UTF-8.
             label = text.encode(errors="backslashreplace").decode()

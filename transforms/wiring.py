@@ -8,18 +8,23 @@ transform.
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import apache_beam as beam
 
 from trainshards.catalog.manifest import Manifest
+from trainshards.cleaning.dedup.step import Deduplication, Keying
+from trainshards.cleaning.filter import Filter
+from trainshards.cleaning.staged_verdicts import Remembering
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
 from trainshards.sink.staging.chunks import Staged
 from trainshards.sink.target import Target
 from transforms import two_pass
-from transforms.base import PlannedSource, PlannedStep, ReadChoices
+from transforms.base import PlannedConsumer, PlannedSource, PlannedStep, ReadChoices
+from transforms.first_pass import FirstPass
 from transforms.graph import Graph
+from transforms.reading import TaskBatch
 from transforms.sink_node import PlannedSink
 
 Stager = Callable[[Iterable[Chunk | Staged]], Iterable[Any]]
@@ -60,32 +65,62 @@ class Wiring:
             fuse: Fuse the steps, if they can be fused.
             share: Wraps a fused sink's work, so that several workers share the chunks of a batch.
         """
-        fuse = fuse and self.can_fuse
+        passes = (FirstPass.of(sink, target) for sink, target in self.targets.items())
+        first_passes = {one.step: one for one in passes if one}
+        fuse = (fuse or bool(first_passes)) and self.can_fuse
+        works = dict(self.works)
+        for first_pass in first_passes.values():
+            works |= _in_two_passes(first_pass, works)
         for source, choices in self.sources.items():
             source.node.fill(source.expand, choices, fuse)
-        for step, work in self.works.items():
-            step.node.fill(step.expand, None if fuse else work)
+        for step, work in works.items():
+            if first := first_passes.get(step):
+                keying = works | {step: Keying(cast(Deduplication, work))}
+                step.node.fill(first.expand, self._fused(step, keying, first.target, share))
+            else:
+                step.node.fill(step.expand, None if fuse else work)
         for sink, target in self.targets.items():
-            sink.node.fill(sink.expand, target, self._fused(sink, share) if fuse else None)
+            stage = beam.FlatMap(self._fused(sink, works, target, share)) if fuse else None
+            sink.node.fill(sink.expand, target, stage)
         for sink, manifest in self.finished.items():
             sink.node.fill(self._give, manifest)
 
     def _fused(
-        self, sink: PlannedSink, share: Callable[[Stager], Stager] | None
-    ) -> beam.PTransform:
-        """Returns the one transform that takes a sink's batches from their files to staging."""
-        works = {step.node.number: self.works[step] for step in sink.steps}
-        stager: Stager = functools.partial(_apply_and_stage, works, self.targets[sink])
-        resumed = self.sources[sink.sources[0]].resumed  # a sink's sources resume together
-        return beam.FlatMap(_read_and_stage, resumed, share(stager) if share else stager)
+        self,
+        consumer: PlannedConsumer,
+        works: Mapping[PlannedStep, ChunkFunction],
+        target: Target,
+        share: Callable[[Stager], Stager] | None,
+    ) -> Callable[[TaskBatch], Iterable[tuple[int, Any]]]:
+        """Returns the one function that takes a batch from its files to the target's staging."""
+        own = {s.node.number: w for s, w in works.items() if s in (consumer, *consumer.steps)}
+        stager: Stager = functools.partial(_apply_and_stage, own, target)
+        resumes = self.sources[consumer.sources[0]].resumed  # a sink's sources resume together
+        resumed = target if resumes else None
+        return functools.partial(_read_and_stage, resumed, share(stager) if share else stager)
 
     def _give(self, _: Any, manifest: Manifest) -> beam.PCollection:
         """Stands for a sink whose output is up to date."""
         return self.graph.pipeline | beam.Create([two_pass.PickledDict(manifest)])
 
 
+def _in_two_passes(
+    first_pass: FirstPass, works: Mapping[PlannedStep, ChunkFunction]
+) -> dict[PlannedStep, ChunkFunction]:
+    """Gives the deduplication its target, and has the filters above it judge each chunk once."""
+    step, target = first_pass.step, first_pass.target
+    changed: dict[PlannedStep, ChunkFunction] = {
+        step: replace(cast(Deduplication, works[step]), target=target)
+    }
+    for above in step.steps:
+        # Another sink may still need the verdict when this one has cleared its staging.
+        if isinstance(work := works[above], Filter) and step.graph.is_only_reader(step.node):
+            changed[above] = Remembering(work, above.node.number, target)
+    return changed
+
+
 def _read_and_stage(
-    batch: Any, resumed: Target | None, stager: Stager
+    resumed: Target | None, stager: Stager, batch: Any
 ) -> Iterable[tuple[int, Any]]:
     return stager(batch.read(resumed))
 

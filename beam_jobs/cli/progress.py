@@ -13,6 +13,7 @@ from trainshards.sink.progress import ProgressReader
 
 _FIRST_LOG_SECONDS = 10
 _LOG_SECONDS = 60
+_READING_AGAIN = "Reading again"
 
 
 @dataclass
@@ -52,12 +53,15 @@ class Tracker:
 
     def __init__(self, reader: ProgressReader, file_bytes: int) -> None:
         self._reader = reader
-        self._rows = 0
+        self._rows, self._file_bytes = 0, file_bytes
         self.kept: Counter[str] = Counter()
         self.phase = self._reading = Phase("Reading", "records", file_bytes)
 
     def update(self) -> Phase:
-        """Takes in the new events. After reading come any merges, and then the writing."""
+        """Takes in the new events. After reading come any merges, and then the writing.
+
+        Deduplication first reads the input once more, and compares.
+        """
         for event in self._reader.new_events():
             if event["event"] == "staged":
                 self._reading.count += event["records"]
@@ -65,6 +69,14 @@ class Tracker:
             elif event["event"] == "kept":
                 self.kept.update({name: n for name, n in event.items() if name != "event"})
                 self._reading.total -= event["bytes"]
+            elif event["event"] == "compared":
+                if self.phase is self._reading:
+                    self.phase = Phase("Comparing", "tasks", event["stages"] * event["lanes"])
+                self.phase.done = self.phase.count = self.phase.count + 1
+            elif event["event"] == "deduplicated":
+                if self._reading.name != _READING_AGAIN:
+                    self.phase = self._reading = Phase(_READING_AGAIN, "records", self._file_bytes)
+                    self.kept.clear()
             elif event["event"] == "laid_out":
                 self._rows = event["rows"]
                 self.phase = Phase("Shuffling", "merges", event["merges"])

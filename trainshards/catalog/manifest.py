@@ -21,8 +21,8 @@ WORK_FOLDER = ".beam-jobs"
 FORMAT_VERSION = 3
 CREATOR = "beam-jobs"
 
-# Version 1 lacks these, and so do early outputs of version 2. Only version 3 has "origins".
-_OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends", "origins")
+# Version 1 lacks these, and so do early outputs of version 2. Only version 3 has the last two.
+_OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends", "origins", "dedup_keys")
 _FITTING_SETTINGS = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 _LAYOUT_SETTINGS = ("trainer", "fit", "max_length", "pad_multiple")
 CONVERSATIONS = "conversations"
@@ -58,6 +58,15 @@ class OriginEntry(TypedDict):
 
     path: str
     rows: int
+
+
+class KeysEntry(TypedDict):
+    """A file with the keys of so many records, made for `dedup` by the version `method`."""
+
+    path: str
+    rows: int
+    dedup: str
+    method: int
 
 
 class Part(TypedDict):
@@ -101,6 +110,7 @@ class Manifest(Identity):
     shards: list[ShardEntry]
     parts: list[Part]
     origins: dict[str, list[OriginEntry]]
+    dedup_keys: list[KeysEntry]
 
 
 def read_manifest(folder: Location) -> Manifest | None:
@@ -120,6 +130,7 @@ def read_manifest(folder: Location) -> Manifest | None:
     content = _from_version_1(content) if version == 1 else content
     content.setdefault("tokenizer_backends", [])
     content.setdefault("origins", {})
+    content.setdefault("dedup_keys", [])
     return cast(Manifest, content if "parts" in content else _as_one_part(content))
 
 

@@ -99,7 +99,7 @@ def writing_origins(
         def write_group() -> None:
             nonlocal first
             staged = concatenated(waiting)
-            if (lines := _lines_of(staged, first, lines_before)).num_rows:
+            if (lines := origin_lines(staged, first, lines_before)).num_rows:
                 writer.write_table(lines, row_group_size=lines.num_rows)
             first += staged.num_rows
             waiting.clear()
@@ -123,7 +123,7 @@ def writing_origins(
             write_group()
 
 
-def _lines_of(staged: pa.Table, first_row: int, lines_before: LinesBefore) -> pa.Table:
+def origin_lines(staged: pa.Table, first_row: int, lines_before: LinesBefore) -> pa.Table:
     """Turns the staged columns of some rows into the lines of a side file."""
     values, bounds = Ragged.from_arrow(staged[_NUMBERS.name])
     positions, starts, stops, offsets = values.astype(np.int64).reshape(-1, 4).T

@@ -35,7 +35,7 @@ from trainshards.sink.publishing.lock import locked
 from trainshards.sink.publishing.own_files import check_ours, remove_staging
 from trainshards.sink.publishing.publish import finish_interrupted_publish
 from trainshards.sink.rejects import check_rejects
-from trainshards.sink.target import CHUNKS, OWNER, SOURCES_DIGEST, Target
+from trainshards.sink.target import CHUNKS, KEYS, OWNER, SOURCES_DIGEST, Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import Location
 
@@ -209,15 +209,19 @@ def _must_run_again(target: Target) -> bool:
 def prepare_staging(target: Target, notify: Notify) -> bool:
     """Notes in the staging folder which run it is for, and says whether it has chunks already."""
     for other in _other_identities(target):
-        if (other.parent / CHUNKS).is_dir() and (identity := storage.read_json(other)):
+        if _has_chunks(other.parent) and (identity := storage.read_json(other)):
             cause = _why_unused(identity, target)
             notify(f"Not using unfinished work, since {cause}. It goes when this run succeeds.")
     storage.remove(target.scratch)
     storage.write_json(target.staging / _IDENTITY_FILE, target.identity, scratch=target.scratch)
-    has_chunks = target.chunks.is_dir()
+    has_chunks = _has_chunks(target.staging)
     if has_chunks:
         notify("Resuming from the chunks that an earlier run staged.")
     return has_chunks
+
+
+def _has_chunks(staging: Location) -> bool:
+    return any((staging / name).is_dir() for name in (CHUNKS, KEYS))
 
 
 def _why_unused(old: Identity, target: Target) -> str:

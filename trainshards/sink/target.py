@@ -21,7 +21,8 @@ OWNER = "recipe"
 SOURCES_DIGEST = "sources_digest"
 """The setting with a hash of the files that a recipe's sources were made from."""
 
-CHUNKS, MERGES = "chunks", "merges"  # the staging folders that grow with the input
+# The staging folders that grow with the input.
+CHUNKS, MERGES, KEYS, EXCHANGES = "chunks", "merges", "keys", "exchanges"
 
 # No plan has so many portions. Higher numbers are the random keys of rows that were dicts.
 _MOST_PORTIONS = 2**48
@@ -79,6 +80,7 @@ class Target:
         earlier: The manifest of the output that this run appends to.
         has_virtual_ids: Whether the rows hold ids beyond the tokenizer's on purpose.
         has_user_code: Whether a function of the user's makes the rows.
+        of_keys: Whether it stages the keys of deduplication's first pass, and not the rows.
     """
 
     output: Location
@@ -95,6 +97,7 @@ class Target:
     is_large: bool = False
     has_virtual_ids: bool = False
     has_user_code: bool = False
+    of_keys: bool = False
     progress: ProgressLog = field(default_factory=ProgressLog)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -120,7 +123,17 @@ class Target:
     @property
     def chunks(self) -> Location:
         """The folder of the staged chunks, with a folder in it for each group."""
-        return self.staging / CHUNKS
+        return self.staging / (KEYS if self.of_keys else CHUNKS)
+
+    @property
+    def exchanges(self) -> Location:
+        """The folder of what the stages of deduplication hand on, with a folder for each."""
+        return self.staging / EXCHANGES
+
+    @property
+    def key_entries(self) -> Location:
+        """The folder of the manifest's entries for the files of keys, which are waiting already."""
+        return self.staging / "key-entries"
 
     @property
     def lists(self) -> Location:

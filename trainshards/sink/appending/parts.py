@@ -142,6 +142,7 @@ def with_part(target: Target, new: Manifest) -> Manifest:
         "shards": sorted(
             [*old["shards"], *added], key=lambda s: (old["formats"].index(s["format"]), s["split"])
         ),
+        "dedup_keys": [*old["dedup_keys"], *new["dedup_keys"]],
         "parts": [*old["parts"], *new["parts"]],
         "origins": {
             split: [*old["origins"].get(split, ()), *new["origins"].get(split, ())]

@@ -88,7 +88,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     rejects, before any shard is written. The staged chunks then stay for the next run.
     """
     tally = add_tallies(tallies, target.earlier["counts"]["records_read"] if target.earlier else 0)
-    _check_complete(target, tally)
+    check_complete(target, tally)
     totals = tally.totals
     stats = with_earlier_schema(target, totals.stats)
     counts, by_step, by_source = sort_counts(totals.counts, stats.rows)
@@ -131,6 +131,9 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     input = input_with_digests(target, totals.file_pieces)
     others = [*lists, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
     others += write_recipe(target, input)
+    keys = storage.in_threads(
+        storage.read_json, sorted(storage.children(target.key_entries), key=str)
+    )
     notices = [*_notices(target, totals, counts), *_shard_notices(target, splits, tasks)]
     version = target.identity["version"]
     part = Part(version=version, input=input, counts=counts, rejects=rejects, notices=notices)
@@ -153,7 +156,9 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "tokenizer_backends": backends_in(totals.notices),
         "splits": {split: {"rows": own.rows} for split, own in splits.items()},
         "formats": [format.name for format in target.formats if not format.is_beside_shards],
-        "files": [describe_file(target.waiting / path, path) for path in others],
+        "files": [describe_file(target.waiting / path, path) for path in others]
+        + [file for file, _ in keys],
+        "dedup_keys": [entry for _, entry in keys],
         "shards": [],
         "parts": [part],
         "origins": {},
@@ -300,7 +305,7 @@ def _copy_to_waiting(target: Target, folder: Location, prefix: str = "") -> list
     return [prefix + name for name in names]
 
 
-def _check_complete(target: Target, total: Tally) -> None:
+def check_complete(target: Target, total: Tally) -> None:
     """Raises JobError unless each source's portions arrived whole, from its first to its last."""
     firsts, lasts = target.first_portions.values(), total.last_portions
     expected = sum(last + 1 - first for first, last in zip(firsts, lasts, strict=False))

@@ -22,7 +22,7 @@ from trainshards.catalog.manifest import (
 )
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.sink.publishing.lock import LOCK_FILE
-from trainshards.sink.target import CHUNKS, MERGES
+from trainshards.sink.target import CHUNKS, EXCHANGES, KEYS, MERGES
 from trainshards.storage.locations import Location
 
 PLAN_FILE = "publish.json"
@@ -99,7 +99,7 @@ def full_folders(output: Location) -> Iterator[Location]:
     """Yields the folders that hold nearly all staged files, for workers to remove side by side."""
     for run in _inside(output / WORK_FOLDER):
         for folder in _inside(run):
-            if folder.name == CHUNKS:
+            if folder.name in (CHUNKS, KEYS, EXCHANGES):
                 yield from _inside(folder)
             elif folder.name == MERGES:
                 yield from (files for plan in _inside(folder) for files in _inside(plan))

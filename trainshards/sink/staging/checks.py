@@ -51,7 +51,7 @@ def require_boundaries(chunk: Chunk, target: Target) -> None:
 
 def writable_part(chunk: Chunk, target: Target) -> Chunk:
     """Drops the columns that no format takes, and rejects the records that a format cannot hold."""
-    if not chunk.table.num_rows:
+    if not chunk.table.num_rows or target.of_keys:
         return chunk
     chunk = _without_unheld_fields(chunk, target)
     formats, rejected = target.formats, len(chunk.rejects)
