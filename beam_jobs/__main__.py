@@ -15,6 +15,7 @@ JOBS = {
     "squad": "SQuAD questions to windows for extractive models",
     "dialog": "conversations to rows for a T5 dialog model",
     "bert": "raw text to BERT's pre-training features",
+    "clean": "records to the same records, filtered and without duplicates",
     "convert": "rows in any format to any other",
     "mix": "several outputs as one, in set shares",
 }

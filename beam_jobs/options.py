@@ -34,6 +34,7 @@ from trainshards.storage.locations import locate, require_writable
 from trainshards.tasks.bert.options import BertOptions
 from trainshards.tasks.chat.options import (
     ChatInputOptions,
+    ChatShapeOptions,
     FieldOptions,
     LengthOptions,
     MaskOptions,
@@ -51,6 +52,7 @@ __all__ = [
     "BertOptions",
     "BlendOptions",
     "ChatInputOptions",
+    "ChatShapeOptions",
     "ChatTokenOptions",
     "ColumnsOption",
     "DecodingOptions",

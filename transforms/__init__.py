@@ -34,6 +34,7 @@ from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
 from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
+from transforms.recipes.records import ReadRecords
 from transforms.recipes.squad import ConvertSquadFeatures, ReadSquad
 from transforms.recipes.text import AddLanguageTag, CountWords, ReadCorpus
 from transforms.sinks import (
@@ -91,6 +92,7 @@ __all__ = [
     "ReadFromTFRecord",
     "ReadMixture",
     "ReadPairs",
+    "ReadRecords",
     "ReadShards",
     "ReadSquad",
     "RejectRecord",

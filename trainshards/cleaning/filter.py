@@ -13,6 +13,7 @@ from trainshards.core.chunk import Chunk, Reject
 from trainshards.core.columns import METADATA, Column, with_columns
 from trainshards.core.errors import JobError
 from trainshards.core.findings import Finding
+from trainshards.core.whole_records import with_fields
 from trainshards.ops.step import Step
 
 
@@ -73,8 +74,9 @@ class Filter(Step, ABC):
     def apply(self, chunk: Chunk, verdict: Verdict) -> Chunk:
         """Adds the verdict's fields, removes the rows of the dropped records, and lists those."""
         records = chunk.places.record_ordinals()
-        for name, values in verdict.fields.items():
-            array = pa.array(values).take(records)
+        fields = {name: pa.array(values).take(records) for name, values in verdict.fields.items()}
+        chunk = chunk.with_table(with_fields(chunk.table, fields))
+        for name, array in fields.items():
             column = replace(Column.from_field(pa.field(name, array.type)), role=METADATA)
             chunk = chunk.with_table(with_columns(chunk.table, {column: array}))
         dropped, flagged, borderline = (

@@ -27,11 +27,11 @@ MASK, ATTENTION, POSITIONS, SEQ_LENGTHS = "mask", "attention", "positions", "seq
 EXCLUDED, SPAN_START, SPAN_END, NO_SPAN = "excluded", "span_start", "span_end", "no_span"
 SHIFTED_MASK = "shifted_mask"
 SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS = "seq_starts", "seq_ends", "seq_numbers"
-MESSAGES = "messages"
+MESSAGES, WHOLE_RECORD = "messages", "record"
 ROLES = (
     *(PLAIN, METADATA, TOKENS, LABELS, TARGETS, MASK, ATTENTION, POSITIONS, SEQ_LENGTHS),
     *(EXCLUDED, SPAN_START, SPAN_END, NO_SPAN, SHIFTED_MASK, SEQ_STARTS, SEQ_ENDS, SEQ_NUMBERS),
-    MESSAGES,
+    *(MESSAGES, WHOLE_RECORD),
 )
 AUXILIARY = "auxiliary"  # a role that only our own steps give
 

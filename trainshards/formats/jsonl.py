@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, contiguous, numbers_in
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import Column, columns_of
+from trainshards.core.columns import Column, columns_of, make_table
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.rows import table_from_cells
 from trainshards.core.stats import TableStats
+from trainshards.core.whole_records import record_among
 from trainshards.formats.base import Format, Reader, Shard, batches_of, foreign_layout
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
@@ -25,7 +26,7 @@ _SAMPLE_ROWS = 500
 
 
 class JsonLines(Format):
-    """Holds any column but bytes, in one shard by default."""
+    """Holds any column but bytes, in one shard by default. Whole records are written as is."""
 
     name = "jsonl"
     prefers_one_shard = True
@@ -42,7 +43,12 @@ class JsonLines(Format):
         return chunk
 
     def check(self, stats: TableStats) -> None:
-        """Raises JobError for a column of bytes."""
+        """Raises JobError for a column of bytes, and for any column beside whole records."""
+        if (record := record_among(stats.columns)) and len(stats.columns) > 1:
+            raise JobError(
+                "Whole records are written as they came, so there is no place for other columns.\n"
+                f"Put SelectColumns({record.name!r}) before the sink."
+            )
         for column in stats.columns:
             if column.dtype == "bytes":
                 raise JobError(
@@ -57,6 +63,9 @@ class JsonLines(Format):
         options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
         with folder.create(f"{shard.stem}.jsonl") as file:
             for batch in batches_of(tables):
+                if record := record_among(shard.stats.columns):
+                    file.write(Ragged.from_arrow(batch[record.name]).values)
+                    continue
                 rows = self.objects(batch, shard.stats.columns)
                 file.write(b"".join(orjson.dumps(row, option=options) for row in rows))
 
@@ -100,6 +109,9 @@ class _JsonLinesReader(Reader):
 
     def take(self, indices: Array) -> pa.Table:
         try:
+            if record := record_among(self._columns or ()):
+                lines = Ragged(self._data, self._bounds).to_binary().take(indices)
+                return make_table({record: lines.cast(pa.string())})
             rows = self._rows(indices)
             if self._columns is None:
                 return pa.Table.from_pylist(rows).select(self._schema.names).cast(self._schema)

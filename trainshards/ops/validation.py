@@ -20,7 +20,14 @@ from trainshards.catalog.records import OPENING, read_records, records_in
 from trainshards.catalog.shard import StoredShard
 from trainshards.core.arrays import Array, Ragged, ends_with, take_rows
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import METADATA, Column, columns_of, ordinary_names, with_columns
+from trainshards.core.columns import (
+    METADATA,
+    WHOLE_RECORD,
+    Column,
+    columns_of,
+    ordinary_names,
+    with_columns,
+)
 from trainshards.core.errors import JobError
 from trainshards.core.field_paths import spelling_of
 from trainshards.core.hashing import ABSENT, field_hashes, mixed, row_hashes
@@ -262,7 +269,7 @@ def _content_hashes(chunk: Chunk) -> Array:
     columns = [
         column
         for column in columns_of(chunk.table)
-        if not (column.is_auxiliary or column.name in numbered)
+        if not (column.is_auxiliary or column.name in numbered or column.role == WHOLE_RECORD)
         and (column.role != METADATA or column.name in chunk.kept_content)
     ]
     hashes = row_hashes(chunk.table, columns)

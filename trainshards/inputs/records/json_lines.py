@@ -3,16 +3,17 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from trainshards.core.arrays import Array
+from trainshards.core.arrays import Array, Ragged
 from trainshards.core.field_paths import respelled
-from trainshards.inputs.records import lines
+from trainshards.inputs.records import lines, whole
 from trainshards.inputs.records.json_values import parse_json
 from trainshards.inputs.records.parser import ID_FIELDS, Found, SoleText
 
@@ -21,21 +22,28 @@ _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
 
 @dataclass(frozen=True)
 class TextRun:
-    """Sound records on consecutive lines: each one's text, size in bytes, and id or None."""
+    """Sound records on consecutive lines: each one's text, size in bytes, and id or None.
+
+    `lines` are the lines themselves, each with a newline, if they were asked for.
+    """
 
     texts: pa.Array
     sizes: Array
     ids: list[Any]
+    lines: pa.Array | None = None
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, records: slice) -> "TextRun":
-        return TextRun(self.texts[records], self.sizes[records], self.ids[records])
+        own = None if self.lines is None else self.lines[records]
+        return TextRun(self.texts[records], self.sizes[records], self.ids[records], own)
 
 
-def json_records(numbered: Iterable[tuple[int, bytes | None]]) -> Iterator[Found]:
-    """Parses numbered lines, one at a time.
+def json_records(
+    numbered: Iterable[tuple[int, bytes | None]], with_lines: bool = False
+) -> Iterator[Found]:
+    """Parses numbered lines, one at a time. `with_lines` gives each record as a `Verbatim`.
 
     A lone carriage return is white space to JSON, so it ends a line only between two objects.
     """
@@ -49,6 +57,8 @@ def json_records(numbered: Iterable[tuple[int, bytes | None]]) -> Iterator[Found
                 gained += len(others)
             yield number + gained, line
 
+    if with_lines:
+        return lines.parsed(parted(), lambda line: whole.of_line(parse_json(line), line))
     return lines.parsed(parted(), parse_json)
 
 
@@ -65,7 +75,7 @@ def json_runs(blocks: Iterable[bytes], wanted: SoleText) -> Iterator[Found]:
         elif run := _block_as_run(block, wanted):
             found = [(len(run), run, len(block))]
         else:
-            found = json_records(lines.numbered_lines([block], at_returns=False))
+            found = json_records(lines.numbered_lines([block], at_returns=False), wanted.with_lines)
         number = 0
         for number, record, size in found:
             yield before + number, record, size
@@ -77,7 +87,19 @@ def _block_as_run(block: bytes, wanted: SoleText) -> TextRun | None:
     all_lines = io.BytesIO(block).readlines()  # several times as fast as `split`
     if len(all_lines) > 1 and not _lines_as_run(all_lines[:1], wanted):
         return None
-    return _lines_as_run(all_lines, wanted)
+    run = _lines_as_run(all_lines, wanted)
+    return replace(run, lines=_as_lines(block, run.sizes)) if run and wanted.with_lines else run
+
+
+def _as_lines(block: bytes, sizes: Array) -> pa.Array:
+    """Cuts a block into lines that end in a bare newline. Usually that takes no copy."""
+    data = np.frombuffer(block if block.endswith(b"\n") else block + b"\n", np.uint8)
+    found = Ragged.from_lengths(data, sizes + 1)
+    array = found.to_binary().view(pa.large_string())
+    if (data[found.offsets[1:] - 2] != ord("\r")).all():
+        return array
+    ends = (pa.scalar(text, array.type) for text in ("\n", ""))
+    return pc.binary_join_element_wise(pc.ascii_rtrim(array, "\r\n"), *ends)
 
 
 def _lines_as_run(all_lines: list[bytes], wanted: SoleText) -> TextRun | None:

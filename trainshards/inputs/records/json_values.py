@@ -84,6 +84,10 @@ class JsonStream:
                 if not self._take(",") and self._peek() != "]":
                     raise self._damaged("expected , or ]", self._position)
 
+    def last_text(self, size: int) -> str:
+        """The text of the value that was just yielded with this size."""
+        return self._text[self._position - size : self._position]
+
     def _peek(self) -> str:
         """Skips white space and gives the next character, which is empty at the end."""
         while True:

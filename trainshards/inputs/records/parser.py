@@ -32,10 +32,14 @@ class PlainText(NamedTuple):
 
 
 class SoleText(NamedTuple):
-    """Says that a record's row is just the text in `field`, unless it has a field in `unless`."""
+    """Says that a record's row is just the text in `field`, unless it has a field in `unless`.
+
+    `with_lines` asks for the lines themselves too.
+    """
 
     field: str
     unless: tuple[str, ...] = ()
+    with_lines: bool = False
 
 
 class Parser(ABC):
@@ -51,6 +55,8 @@ class Parser(ABC):
     takes_lists: ClassVar[bool] = False
     # Whether the fingerprint lists `keep` even if it is empty, as those of stored outputs do.
     always_lists_keep: ClassVar[bool] = False
+    # Whether each row also gets its whole record, as a line of JSON in the column `record`.
+    keeps_records: ClassVar[bool] = False
     # What dropped.jsonl says of a record for which `rows` gives none.
     why_filtered: ClassVar[str] = "the record holds nothing to make a row of"
 

@@ -19,6 +19,7 @@ from trainshards.core.field_paths import follow, respelled
 from trainshards.core.hashing import hash_of
 from trainshards.core.notices import Notice
 from trainshards.core.origins import SourceFile
+from trainshards.core.whole_records import RECORD
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import KeptValues
 from trainshards.inputs.records.json_lines import TextRun
@@ -31,6 +32,7 @@ from trainshards.inputs.records.parser import (
     with_paths,
 )
 from trainshards.inputs.records.ranges import FileRange
+from trainshards.inputs.records.whole import Verbatim, as_line, joined
 
 _LONGEST_ID = 256
 _SLACK = 1.5  # a chunk is full at this many times the size that the plan aims for
@@ -107,6 +109,7 @@ class ChunkBuilder:
         self._ordinals: list[int] = []  # for each row, the number of its record in this chunk
         self._rows: list[tuple[Any, ...]] = []
         self._tables: list[tuple[int, pa.Table]] = []  # each with the number of rows before it
+        self._whole: list[bytes | pa.Array] = []  # lines and runs of them, if they are wanted
 
     def enter(self, path: str, unit: str, start: int) -> None:
         """Begins a file, whose records `take` is given next."""
@@ -133,12 +136,15 @@ class ChunkBuilder:
         """Parses a record of `size` bytes. A bad one becomes a reject, and does not raise."""
         self.size += size
         self.records += 1
+        found = record
         try:
             if type(record) is not dict:
                 record = self._as_fields(record)
-            record = self._respelled(record)
+            as_spelled, record = record, self._respelled(record)
             fields = with_paths(record, self._paths) if self._paths else record
             rows = self._parser.rows(fields, self._origin.path)
+            if self._parser.keeps_records:
+                line = as_line(as_spelled, found, self._origin.path)
             if self._kept and rows:
                 self._kept.add(record, len(rows))
         except BadRecordError as error:
@@ -149,6 +155,8 @@ class ChunkBuilder:
             return
         self.size += size * (len(rows) - 1) // 2  # the rows of a record repeat much of it
         self._rows += rows
+        if self._parser.keeps_records:
+            self._whole += [line] * len(rows)
         self._ordinals += [self.records - 1] * len(rows)
         self.account.accept_all([position] * len(rows))
         self.account.record_ids += [_id_of(record)] * len(rows)
@@ -166,6 +174,8 @@ class ChunkBuilder:
         first = last_position - len(run) + 1
         table = self._parser.table_of(run.texts[:count], self._origin.path)
         self._tables.append((len(self._rows), table))
+        if run.lines is not None:
+            self._whole.append(run.lines[:count])
         self._ordinals += range(self.records, self.records + count)
         self.size, self.records = int(sizes[count - 1]), self.records + count
         self.account.accept_all(range(first, first + count))
@@ -198,6 +208,10 @@ class ChunkBuilder:
 
     def _as_fields(self, record: Any) -> Any:
         """Makes a dict of a record that is not one, or raises BadRecordError."""
+        if isinstance(record, Verbatim):
+            record = record.record
+        if type(record) is dict:
+            return record
         if isinstance(record, PlainText):
             return self._parser.from_text(record.text, self._origin.path)
         if isinstance(record, list):
@@ -214,6 +228,8 @@ class ChunkBuilder:
         else:
             chunk = self._parser.chunk(self.account, self._all_rows())
         chunk = self._numbered(chunk)
+        if self._parser.keeps_records:
+            chunk = chunk.with_table(with_columns(chunk.table, {RECORD: joined(self._whole)}))
         return self._kept.added_to(chunk) if self._kept else chunk
 
     def _numbered(self, chunk: Chunk) -> Chunk:

@@ -27,6 +27,7 @@ from trainshards.inputs.records.parser import (
     SoleText,
 )
 from trainshards.inputs.records.tables import table_records
+from trainshards.inputs.records.whole import of_value
 from trainshards.storage.decoding import as_utf8, read_blocks
 
 _parsing = threading.Lock()  # so that threads do not each parse the same nested JSON
@@ -93,18 +94,18 @@ class FileRange:
         the parser and the rules want. For a parser with a `sole_text`, many records may come as
         one TextRun.
         """
+        is_whole = parser.keeps_records
         match self.source.kind:
             case Kind.JSON_LINES | Kind.LINES:
                 needs_more = rules.split_field or rules.keep.names
-                return self._lines(file, None if needs_more else parser.sole_text)
+                return self._lines(file, None if needs_more else parser.sole_text, is_whole)
             case Kind.PARAGRAPHS:
                 return self._paragraphs(file)
             case Kind.DOCUMENT:
                 text = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
                 return iter([(1, _document(self.source, text), len(text or b""))])
             case Kind.JSON_STREAM:
-                values = enumerate(JsonStream(_blocks(self.source, file), self.path), 1)
-                return ((number, value, size) for number, (value, size) in values)
+                return self._streamed(file, is_whole)
             case Kind.JSON_CONTAINER:
                 return self._contained(parser)
             case Kind.JSON_GROUPS:
@@ -119,7 +120,14 @@ class FileRange:
             case Kind.PARQUET:
                 return parquet_records(self.source, file, self.span, parser, rules)
 
-    def _lines(self, file: BinaryIO, wanted: SoleText | None = None) -> Iterator[Found]:
+    def _streamed(self, file: BinaryIO, is_whole: bool) -> Iterator[Found]:
+        stream = JsonStream(_blocks(self.source, file), self.path)
+        for number, (value, size) in enumerate(stream, 1):
+            yield number, of_value(value, stream.last_text(size)) if is_whole else value, size
+
+    def _lines(
+        self, file: BinaryIO, wanted: SoleText | None = None, is_whole: bool = False
+    ) -> Iterator[Found]:
         if self.span:
             blocks = lines.range_blocks(file, self.span.start, self.span.stop)
         else:
@@ -128,7 +136,8 @@ class FileRange:
             return lines.parsed(lines.numbered_lines(blocks), _text_line)
         if wanted and not self.source.has_bare_returns:
             return json_runs(blocks, wanted)
-        return json_records(lines.numbered_lines(blocks, at_returns=self.source.has_bare_returns))
+        numbered = lines.numbered_lines(blocks, at_returns=self.source.has_bare_returns)
+        return json_records(numbered, is_whole)
 
     def _paragraphs(self, file: BinaryIO) -> Iterator[Found]:
         if not (span := self.span):

@@ -39,7 +39,8 @@ def table_records(
     """Yields each row as a record, at the number of its first line.
 
     Cells are text. A column of numbers becomes numbers only if the parser infers that field's type,
-    or if it is a field to `keep`. A kept column of true and false becomes booleans.
+    or if it is a field to `keep`. A kept column of true and false becomes booleans. A parser that
+    keeps whole records keeps every column, under the name that it has in the file.
     """
     csv.field_size_limit(max(csv.field_size_limit(), lines.MAX_RECORD_BYTES))
     suffix, path = suffix_of(path), one_line(path)
@@ -51,7 +52,8 @@ def table_records(
             rows = _Rows(_text_lines(content()), suffix, quoting)
         except (csv.Error, BadRecordError) as error:
             raise DamagedFileError.at(path, f"its first row cannot be read ({error})") from error
-        rows.names = respelled(rows.names, parser.fields)
+        if not parser.keeps_records:
+            rows.names = respelled(rows.names, parser.fields)
         return rows
 
     rows = opened()
@@ -59,8 +61,10 @@ def table_records(
     # The types of columns take a pass of their own over the first rows.
     numbers, line = {}, 0
     untyped: dict[str, list[_Type]] = {n: [int, float] for n in rows.names if parser.infers_type(n)}
-    for name in filter(None, (spelling_of(name, rows.names) for name in keep)):
-        if name not in parser.fields:  # which the parser must get as it does without `keep`
+    meant = dict(zip(rows.names, respelled(rows.names, parser.fields), strict=True))
+    kept = rows.names if parser.keeps_records else (spelling_of(one, rows.names) for one in keep)
+    for name in filter(None, kept):
+        if meant[name] not in parser.fields:  # which the parser must get as it does without `keep`
             untyped[name] = [int, float, _boolean]
     if untyped:
         numbers = _number_types(rows.records(path), untyped)
@@ -73,7 +77,7 @@ def table_records(
                 record[name] = kind(record[name])
         yield line, _as_record(record, parser), size
     # A failed download is often one line, such as "Entry not found".
-    if not line and parser.fields and set(rows.names).isdisjoint(parser.fields):
+    if not line and parser.fields and set(meant.values()).isdisjoint(parser.fields):
         raise JobError(
             f"{path} has no rows, and only the line {','.join(rows.names)[:60]!r}.\n"
             "Download it again, or leave it out."

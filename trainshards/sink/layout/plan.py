@@ -17,6 +17,7 @@ from trainshards.core.columns import TOKENS
 from trainshards.core.errors import JobError
 from trainshards.core.notices import backends_in, sentences
 from trainshards.core.stats import TableStats
+from trainshards.core.whole_records import record_among
 from trainshards.formats.base import Format
 from trainshards.ops.text_checks import check_unknown
 from trainshards.sink.appending.parts import (
@@ -261,7 +262,9 @@ def _tasks(
 def _shard_count(target: Target, format: Format, stats: TableStats) -> int:
     if format.is_one_file:
         return 1
-    usual = 1 if format.prefers_one_shard else min(even_shard_count(stats.size), format.most_shards)
+    # No trainer reads whole records, so nothing speaks against letting all workers write them.
+    is_one = format.prefers_one_shard and not record_among(stats.columns)
+    usual = 1 if is_one else min(even_shard_count(stats.size), format.most_shards)
     return min(target.num_shards or usual, stats.rows)
 
 

@@ -37,7 +37,7 @@ class FieldOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatInputOptions(FieldOptions):
+class ChatShapeOptions(FieldOptions):
     """Where a record has its conversation, and what it is for."""
 
     task: str | None = option(
@@ -54,26 +54,12 @@ class ChatInputOptions(FieldOptions):
     completion_field: str | None = option(None, "the field that holds the answer", metavar="NAME")
     chosen_field: str | None = option(None, "the field of a pair's better answer", metavar="NAME")
     rejected_field: str | None = option(None, "the field of a pair's worse answer", metavar="NAME")
-    system: str | None = option(
-        None, "the system message for conversations that have none", metavar="TEXT"
-    )
-    data_source: str | None = option(
-        None,
-        "for RL, the name by which the trainer chooses a reward (default: the record's)",
-        metavar="NAME",
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.completion_field and (self.chosen_field or self.rejected_field):
             raise UsageError("`completion_field` excludes `chosen_field` and `rejected_field`")
         self.renames  # noqa: B018 - computing them checks `map_fields`
-
-    def unused(self) -> Iterator[tuple[str, str]]:
-        """Adds `data_source` for the tasks that read no prompts for RL."""
-        yield from super().unused()
-        if self.task in ("sft", "kto"):
-            yield "data_source", "without `task=rl`"
 
     @functools.cached_property
     def named_fields(self) -> dict[str, tuple[str, str]]:
@@ -99,6 +85,26 @@ class ChatInputOptions(FieldOptions):
         if len(renames) < len(pairs):
             raise UsageError("two flags, or two entries of `map_fields`, name the same field")
         return renames
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatInputOptions(ChatShapeOptions):
+    """Where a record has its conversation, what it is for, and what is added to it."""
+
+    system: str | None = option(
+        None, "the system message for conversations that have none", metavar="TEXT"
+    )
+    data_source: str | None = option(
+        None,
+        "for RL, the name by which the trainer chooses a reward (default: the record's)",
+        metavar="NAME",
+    )
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds `data_source` for the tasks that read no prompts for RL."""
+        yield from super().unused()
+        if self.task in ("sft", "kto"):
+            yield "data_source", "without `task=rl`"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -194,7 +194,7 @@ class ChatParser(ConversationReader):
         unused = self.unused_in(unread, read)
         source = self.data_source or source
         # A record's unused fields are counted once, with its first row.
-        return [_row(one, source, () if n else unused) for n, one in enumerate(conversations)]
+        return [row_of(one, source, () if n else unused) for n, one in enumerate(conversations)]
 
     def _for_task(self, read: Conversation, record: Record) -> Iterator[Conversation]:
         """Yields what the task trains on, such as only the chosen side of a pair for SFT."""
@@ -239,7 +239,8 @@ class ChatParser(ConversationReader):
         return chunk.with_table(with_columns(chunk.table, added))
 
 
-def _row(conversation: Conversation, data_source: str, unused: Sequence[Unused]) -> _Row:
+def row_of(conversation: Conversation, data_source: str, unused: Sequence[Unused]) -> _Row:
+    """Encodes a conversation. Raises BadRecordError if it is too large or not valid Unicode."""
     import orjson  # reading shards does not need it
 
     messages, tools, rejected, label, reference = conversation
