@@ -80,17 +80,29 @@ def plan_graph(graph: Graph, invocation: Invocation, locks: ExitStack) -> Planne
 def _input_of(node: SourceNode, flagged_fields: Sequence[str]) -> Found:
     """Returns a source's input, to be read as the steps and the sinks below it need."""
     graph = node.graph
-    below = (step for step in graph.all(StepNode) if node in step.above)
+    below = [step for step in graph.all(StepNode) if node in step.above]
     fields = list(dict.fromkeys(filter(None, (step.transform.split_field for step in below))))
     if len(fields) > 1:
         raise UsageError(f"one source is split by {fields[0]!r} and by {fields[1]!r}")
+    read = (
+        name
+        for step in below
+        for name in step.transform.read_fields
+        if not _is_added(name, step.all_above(StepNode))
+    )
     source = replace(
         node.transform.source,
+        keep=[name for name in node.transform.source.keep if not _is_added(name, below)],
+        read_fields=tuple(dict.fromkeys(read)),
         split_field=fields[0] if fields else None,
         requires_kept=_requires_kept_fields(node, flagged_fields),
     )
     # An output may lie in a folder of the input, and is never read.
     return Found(source, exclude=[str(sink.transform.output) for sink in graph.all(SinkNode)])
+
+
+def _is_added(field: str, steps: Sequence[StepNode]) -> bool:
+    return any(step.transform.adds_field(field) for step in steps)
 
 
 def _requires_kept_fields(node: SourceNode, flagged: Sequence[str]) -> bool:

@@ -237,15 +237,21 @@ class StepTransform(DescribedTransform):
         also_writes: Formats for the auxiliary columns that it makes.
         needs_format: A format that the sink must write. It replaces the sink's own of that name.
         split_field: The field of the records by which it splits them.
+        read_fields: The fields of the records that it reads, from `Places.fields`.
     """
 
     also_writes: Sequence[Format] = ()
     needs_format: Format | None = None
     split_field: str | None = None
+    read_fields: Sequence[str] = ()
 
     def __init__(self, work: Any) -> None:
         super().__init__()
         self.work = work
+
+    def adds_field(self, name: str) -> bool:
+        """Whether it gives each record this field, so that the source need not."""
+        return False
 
     def work_at(self, node: "PlannedStep") -> Any:
         """The work at one place in a pipeline. A step overrides it to look at what is above."""

@@ -142,6 +142,9 @@ class Places:
 
     `sequences` says where each sequence in a row first came from. It is None for as long as each
     row is all of the record at its place.
+
+    `fields` has the values of the fields that a step reads, as arrays of Python objects. They lie
+    outside the table so that they cannot change what is written, and go once rows are cut.
     """
 
     origins: Sequence[SourceFile]
@@ -153,6 +156,7 @@ class Places:
     are_pieces: bool = False
     group_hashes: Array | None = None
     sequences: RowOrigins | None = None
+    fields: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def within(cls, path: str, unit: str, positions: npt.ArrayLike) -> "Places":
@@ -170,6 +174,7 @@ class Places:
             split_hashes=None if self.split_hashes is None else self.split_hashes[rows],
             group_hashes=None if self.group_hashes is None else self.group_hashes[rows],
             sequences=self.sequences and self.sequences.take(rows),
+            fields={name: values[rows] for name, values in self.fields.items()},
         )
 
     def row_origins(self) -> RowOrigins:
@@ -181,11 +186,11 @@ class Places:
     def cut(self, rows: Array, starts: Array, lengths: Array) -> "Places":
         """The places of new rows: `lengths[i]` tokens of the row `rows[i]`, from `starts[i]` on."""
         sequences = self.row_origins().cut(rows, starts, lengths)
-        return replace(replace(self, sequences=None).take(rows), sequences=sequences)
+        return replace(replace(self, sequences=None, fields={}).take(rows), sequences=sequences)
 
     def joined(self, lengths: Ragged) -> "Places":
         """The places once neighbours are joined. `lengths` has theirs, for each new row."""
-        firsts = replace(self, sequences=None).take(lengths.offsets[:-1])
+        firsts = replace(self, sequences=None, fields={}).take(lengths.offsets[:-1])
         return replace(firsts, are_whole=False, sequences=self.row_origins().joined(lengths))
 
     def reject(
@@ -258,6 +263,11 @@ class Chunk:
         """Swaps the rows. If their number changes, `made_from` gives each new row's old one."""
         places = self.places if made_from is None else self.places.take(made_from)
         return replace(self, table=table, places=places)
+
+    def with_fields(self, fields: Mapping[str, Sequence[Any]]) -> "Chunk":
+        """Gives later steps these fields to read, each with a value for every row."""
+        arrays = {name: np.fromiter(values, object, len(values)) for name, values in fields.items()}
+        return replace(self, places=replace(self.places, fields={**self.places.fields, **arrays}))
 
     def ending_at(self, lengths: Array) -> "Chunk":
         """Notes that no token beyond these lengths is a record's, before rows are cut or padded."""

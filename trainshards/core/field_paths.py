@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from trainshards.core.display import one_line
@@ -48,6 +49,21 @@ def follow(record: Any, name: str) -> tuple[Any, list[str]]:
             return value, steps[done:]
         value = value[key]
     return value, []
+
+
+@dataclass(frozen=True)
+class Absent:
+    """Stands for a field that a record lacks. `detail` says what the record has instead."""
+
+    detail: str
+
+
+def value_at(record: Any, name: str) -> Any:
+    """The value of a record's field or path, or else an `Absent`."""
+    value, steps_left = follow(record, name)
+    if not steps_left:
+        return value
+    return Absent(dead_end(record, name) or f"its fields are: {field_names(record)}")
 
 
 def holder_of(name: str, fields: Collection[str]) -> str | None:

@@ -1,7 +1,7 @@
 """Makes columns of the fields that `keep` names, for every kind of source."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
@@ -22,7 +22,7 @@ from trainshards.core.columns import (
     with_columns,
 )
 from trainshards.core.errors import BadRecordError, JobError, UsageError
-from trainshards.core.field_paths import dead_end, field_names, follow, spelling_of
+from trainshards.core.field_paths import Absent, follow, spelling_of, value_at
 from trainshards.core.kept_columns import name_taken
 
 _UNFIT = (pa.ArrowException, OverflowError, UnicodeError)
@@ -47,7 +47,7 @@ class KeptValues:
 
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
-        self._rows: list[list[Any]] = []
+        self._rows: list[Sequence[Any]] = []
         self._absences: dict[str, str] = {}  # by field, why its first missing value is missing
 
     def add(self, record: Any, rows: int = 1, plain: Callable[[Any], Any] | None = None) -> None:
@@ -71,6 +71,10 @@ class KeptValues:
                     self._absences[name] = _absence(record, name)
             values.append(value)
         self._rows += [values] * rows
+
+    def add_all(self, fields: Mapping[str, Sequence[Any]]) -> None:
+        """Notes the values of many records, by field. Each is a number, a string or a boolean."""
+        self._rows += zip(*(fields[name] for name in self._keep.names), strict=True)
 
     def added_to(self, chunk: Chunk) -> Chunk:
         """Adds a column for each field, and rejects records in which one has an unusual type."""
@@ -144,10 +148,9 @@ def _absence(record: Any, name: str) -> str:
     """Says why a record has no value for a kept field."""
     if not isinstance(record, dict):
         return f"the record is not a dict, so it has no field {name!r} to keep"
-    if not follow(record, name)[1]:
+    if not isinstance(value := value_at(record, name), Absent):
         return f"the kept field {name!r} holds a null"
-    detail = dead_end(record, name) or f"its fields are: {field_names(record)}"
-    return f"the record has no field {name!r} to keep; {detail}"
+    return f"the record has no field {name!r} to keep; {value.detail}"
 
 
 def _typed(values: list[Any]) -> tuple[pa.Array, Array, Array]:

@@ -154,6 +154,7 @@ class Source(ABC):
         limit: Only this many records are read.
         split_field: A field by which a later step splits. Where it is no column, a source of
             records gives its hashes.
+        read_fields: The fields that later steps read. A source of records gives their values.
         globs: Choose among the files. They are a setting only where they may choose among the
             members of archives, which the list of files does not show.
         encoding: The encoding of text without a byte order mark. None stands for UTF-8.
@@ -169,6 +170,7 @@ class Source(ABC):
     paths: Paths = field(compare=False)
     limit: int | None = field(default=None, kw_only=True)
     split_field: str | None = field(default=None, kw_only=True, compare=False)
+    read_fields: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
     globs: Globs = field(default=Globs(), kw_only=True)
     encoding: str | None = field(default=None, kw_only=True)
     keep: Sequence[str] = field(default=(), kw_only=True)

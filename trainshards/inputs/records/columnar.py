@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -29,7 +29,7 @@ def parquet_records(
     with open_parquet(source, file) as parquet:
         span, schema = span or range(len(parquet.groups)), parquet.schema
         wanted = _columns_to_read(parser, schema, rules.split_field)
-        beside = [*_id_columns(schema), *_columns_to_keep(rules.keep.names, schema)]
+        beside = [*_id_columns(schema), *_columns_to_keep(rules, schema)]
         # These add nothing to a record's size, which decides where chunks end and so the order.
         unsized = [name for name in dict.fromkeys(beside) if name not in wanted]
         number, as_record = int(parquet.starts[span.start]), parser.from_columns(schema)
@@ -76,14 +76,14 @@ def arrow_records(
     source: RecordFile, file: BinaryIO, parser: Parser, rules: Rules
 ) -> Iterator[Found]:
     """Yields the rows of an Arrow file or stream."""
-    keep, number = rules.keep.names, 0
+    keep, number = rules.keep.names or rules.read_fields, 0
     # Kept columns add nothing to a record's size, which decides where chunks end and so the order.
     sized: list[str] = []
 
     def columns(schema: pa.Schema) -> list[str]:
         wanted = _columns_to_read(parser, schema, rules.split_field)
         sized[:] = dict.fromkeys([*wanted, *_id_columns(schema)])
-        return list(dict.fromkeys([*sized, *_columns_to_keep(keep, schema)]))
+        return list(dict.fromkeys([*sized, *_columns_to_keep(rules, schema)]))
 
     with _unpacked(source, file) as stream, ExitStack() as held:
         # A local file is mapped, which costs no memory however large its batches are.
@@ -115,9 +115,9 @@ def _columns_to_read(parser: Parser, schema: pa.Schema, also: str | None) -> lis
     return list(dict.fromkeys(wanted))
 
 
-def _columns_to_keep(keep: Sequence[str], schema: pa.Schema) -> list[str]:
-    """The columns that hold the kept fields, or all if a reject will have to list them."""
-    holders = [holder_of(name, schema.names) for name in keep]
+def _columns_to_keep(rules: Rules, schema: pa.Schema) -> list[str]:
+    """The columns that hold what is kept or a step reads, or all if a reject has to list them."""
+    holders = [holder_of(name, schema.names) for name in (*rules.keep.names, *rules.read_fields)]
     return list(dict.fromkeys(filter(None, holders) if all(holders) else schema.names))
 
 

@@ -1,6 +1,7 @@
 """Parses JSON Lines. Where only one text is wanted of each line, a whole block is read at once."""
 
 import io
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import orjson
 import pyarrow as pa
 
 from trainshards.core.arrays import Array
-from trainshards.core.field_paths import respelled
+from trainshards.core.field_paths import respelled, spelling_of, value_at
 from trainshards.inputs.records import lines
 from trainshards.inputs.records.json_values import parse_json
 from trainshards.inputs.records.parser import ID_FIELDS, Found, SoleText
@@ -21,17 +22,22 @@ _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
 
 @dataclass(frozen=True)
 class TextRun:
-    """Sound records on consecutive lines: each one's text, size in bytes, and id or None."""
+    """Sound records on consecutive lines: each one's text, size in bytes, and id or None.
+
+    `fields` has their values for each field that is read beside the text.
+    """
 
     texts: pa.Array
     sizes: Array
     ids: list[Any]
+    fields: dict[str, list[Any]]
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, records: slice) -> "TextRun":
-        return TextRun(self.texts[records], self.sizes[records], self.ids[records])
+        fields = {name: values[records] for name, values in self.fields.items()}
+        return TextRun(self.texts[records], self.sizes[records], self.ids[records], fields)
 
 
 def json_records(numbered: Iterable[tuple[int, bytes | None]]) -> Iterator[Found]:
@@ -99,10 +105,34 @@ def _lines_as_run(all_lines: list[bytes], wanted: SoleText) -> TextRun | None:
     texts = [record.get(field) for record in records]
     if set(map(type, texts)) != {str} or not all(texts):
         return None
+    fields = {name: _values_of(records, names, name) for name in wanted.beside}
+    if not all(_are_plain(values, name in wanted.kept) for name, values in fields.items()):
+        return None
     sizes = np.fromiter(map(len, all_lines), np.int64) - 1  # without the line ends
     sizes[-1] += not all_lines[-1].endswith(b"\n")
     ids = _ids_of(records, all_lines, [spelled[name] for name in ID_FIELDS if name in spelled])
-    return TextRun(pa.array(texts, pa.large_string()), sizes, ids)
+    return TextRun(pa.array(texts, pa.large_string()), sizes, ids, fields)
+
+
+def _values_of(records: list[dict[str, Any]], names: set[str], name: str) -> list[Any]:
+    """What `value_at` gives for each record. `names` has all their fields, each in one spelling."""
+    first, *others = [name] if spelling_of(name, names) else name.split(".")
+    values: Iterable[Any] = records
+    for step in (spelling_of(first, names), *others):
+        values = map(operator.itemgetter(step), values)
+    try:
+        return list(values)
+    except (KeyError, TypeError):
+        return [value_at(record, name) for record in records]
+
+
+def _are_plain(values: list[Any], are_kept: bool) -> bool:
+    """Whether orjson has rounded none of the values, and `keep` needs to check none."""
+    types = set(map(type, values))
+    if are_kept and not types <= {str, int, float, bool}:
+        return False
+    floats = filter(float.__instancecheck__, values) if float in types else ()
+    return max(map(abs, floats), default=0) < 2**63
 
 
 def _ids_of(records: list[dict[str, Any]], all_lines: list[bytes], names: list[str]) -> list[Any]:

@@ -60,6 +60,7 @@ class Rules(NamedTuple):
         encoding: That of text without a byte order mark. None stands for UTF-8.
         globs: For the members of archives.
         keep: The fields to give as columns beside the parser's.
+        read_fields: Those whose values later steps read, and that become no columns.
     """
 
     documents: str = "lines"
@@ -68,6 +69,13 @@ class Rules(NamedTuple):
     encoding: str | None = None
     globs: Globs = Globs()
     keep: Keep = Keep()
+    read_fields: tuple[str, ...] = ()
+
+    @property
+    def beside(self) -> tuple[str, ...]:
+        """All the fields that are read beside the parser's."""
+        names = (*self.keep.names, *self.read_fields, self.split_field)
+        return tuple(dict.fromkeys(filter(None, names)))
 
     @property
     def text_kind(self) -> Kind:

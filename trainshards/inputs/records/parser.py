@@ -32,10 +32,15 @@ class PlainText(NamedTuple):
 
 
 class SoleText(NamedTuple):
-    """Says that a record's row is just the text in `field`, unless it has a field in `unless`."""
+    """Says that a record's row is just the text in `field`, unless it has a field in `unless`.
+
+    The source adds the fields that it reads `beside` the text, and which of those are `kept`.
+    """
 
     field: str
     unless: tuple[str, ...] = ()
+    beside: Sequence[str] = ()
+    kept: Sequence[str] = ()
 
 
 class Parser(ABC):
@@ -95,7 +100,7 @@ class Parser(ABC):
         return [name for name in names if name in self.fields] or names
 
     def beside(self, names: Sequence[str]) -> "Parser":
-        """The parser to use where the source itself keeps these fields, or splits by them."""
+        """The parser to use where the source itself reads these fields, to keep them or for a step."""
         return self
 
     def infers_type(self, field: str) -> bool:

@@ -15,7 +15,7 @@ import pyarrow as pa
 from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering
 from trainshards.core.columns import Column, with_columns
 from trainshards.core.errors import BadRecordError
-from trainshards.core.field_paths import follow, respelled
+from trainshards.core.field_paths import Absent, respelled, value_at
 from trainshards.core.hashing import hash_of
 from trainshards.core.notices import Notice
 from trainshards.core.origins import SourceFile
@@ -103,6 +103,7 @@ class ChunkBuilder:
         self._wanted = dict.fromkeys([*parser.fields, *ID_FIELDS])
         self._paths = [name for name in parser.fields if "." in name]
         self._kept = KeptValues(rules.keep) if rules.keep.names else None
+        self._read: dict[str, list[Any]] = {name: [] for name in rules.read_fields}
         self._spellings: dict[tuple[Any, ...], list[Any] | None] = {}
         self._ordinals: list[int] = []  # for each row, the number of its record in this chunk
         self._rows: list[tuple[Any, ...]] = []
@@ -153,7 +154,9 @@ class ChunkBuilder:
         self.account.accept_all([position] * len(rows))
         self.account.record_ids += [_id_of(record)] * len(rows)
         if split_field := self._rules.split_field:
-            self.account.split_hashes += [hash_of(_field_at(record, split_field))] * len(rows)
+            self.account.split_hashes += [_split_hash(value_at(record, split_field))] * len(rows)
+        for name, values in self._read.items():
+            values += [value_at(record, name)] * len(rows)
 
     def add_run(self, last_position: int, run: TextRun, most: int) -> TextRun:
         """Adds up to `most` records of a run, and gives the rest.
@@ -172,6 +175,13 @@ class ChunkBuilder:
         ids = run.ids[:count]
         has_ids = ids.count(None) < count  # most short records have none, and a call each is slow
         self.account.record_ids += map(_usable_id, ids) if has_ids else ids
+        fields = run[:count].fields
+        if self._kept:
+            self._kept.add_all(fields)
+        if split_field := self._rules.split_field:
+            self.account.split_hashes += map(_split_hash, fields[split_field])
+        for name, values in self._read.items():
+            values += fields[name]
         return run[count:]
 
     def _all_rows(self) -> list[tuple[Any, ...]]:
@@ -213,7 +223,7 @@ class ChunkBuilder:
             chunk = self.account.chunk(pa.concat_tables(tables).combine_chunks())
         else:
             chunk = self._parser.chunk(self.account, self._all_rows())
-        chunk = self._numbered(chunk)
+        chunk = self._numbered(chunk).with_fields(self._read)
         return self._kept.added_to(chunk) if self._kept else chunk
 
     def _numbered(self, chunk: Chunk) -> Chunk:
@@ -238,9 +248,8 @@ def _usable_id(id: Any) -> int | str | None:
     return id if type(id) is int else None
 
 
-def _field_at(record: Any, name: str) -> Any:
-    """The value at a path such as `messages.0.content`, or None if there is none."""
-    value, steps_left = follow(record, name)
-    if steps_left:
-        return None
-    return value.isoformat() if isinstance(value, date) else value
+def _split_hash(value: Any) -> int:
+    """Hashes the value of the field to split by. A missing one counts as a null."""
+    if isinstance(value, Absent):
+        return hash_of(None)
+    return hash_of(value.isoformat() if isinstance(value, date) else value)

@@ -95,8 +95,9 @@ class FileRange:
         """
         match self.source.kind:
             case Kind.JSON_LINES | Kind.LINES:
-                needs_more = rules.split_field or rules.keep.names
-                return self._lines(file, None if needs_more else parser.sole_text)
+                wanted = parser.sole_text
+                wanted = wanted and wanted._replace(beside=rules.beside, kept=rules.keep.names)
+                return self._lines(file, wanted)
             case Kind.PARAGRAPHS:
                 return self._paragraphs(file)
             case Kind.DOCUMENT:

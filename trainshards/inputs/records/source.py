@@ -84,6 +84,7 @@ class RecordSource(Source):
             self.encoding,
             self.globs,
             self.kept_fields,
+            self.read_fields,
         )
         files, text_kind = classify(listing, self.parser, rules), rules.text_kind
         if not files:
@@ -110,7 +111,7 @@ class RecordSource(Source):
     def _cut(
         self, files: list[RecordFile], size: int, rules: Rules, findings: Findings
     ) -> Iterator[RecordPortion]:
-        parser = self.parser.beside([*self.keep, *filter(None, [self.split_field])])
+        parser = self.parser.beside(rules.beside)
         ranges = (one for file in files for one in _ranges(file, size, findings))
         for group in grouped(ranges, lambda one: 1 if one.span else one.size / size):
             yield RecordPortion(group, parser, self.records_per_chunk, rules)

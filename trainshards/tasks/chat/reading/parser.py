@@ -73,7 +73,7 @@ class ConversationReader(ChatInputOptions, Parser):
 
     Attributes:
         needs_calls: False for a job that leaves tool calls out, so that a broken one does no harm.
-        kept_fields: The fields that the source keeps or splits by, which therefore count as used.
+        kept_fields: The fields that are kept, or that a step reads, which therefore count as used.
     """
 
     takes_lists = True
