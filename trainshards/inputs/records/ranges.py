@@ -97,8 +97,9 @@ class FileRange:
         is_whole = parser.keeps_records
         match self.source.kind:
             case Kind.JSON_LINES | Kind.LINES:
-                needs_more = rules.split_field or rules.keep.names
-                return self._lines(file, None if needs_more else parser.sole_text, is_whole)
+                wanted = parser.sole_text
+                wanted = wanted and wanted._replace(beside=rules.beside, kept=rules.keep.names)
+                return self._lines(file, wanted, is_whole)
             case Kind.PARAGRAPHS:
                 return self._paragraphs(file)
             case Kind.DOCUMENT:
