@@ -32,10 +32,17 @@ class PlainText(NamedTuple):
 
 
 class SoleText(NamedTuple):
-    """Says that a record's row is just the text in `field`, unless it has a field in `unless`."""
+    """Says that a record's row is just the text in `field`, unless it has a field in `unless`.
+
+    `with_lines` asks for the lines themselves too.
+    The source adds the fields that it reads `beside` the text, and which of those are `kept`.
+    """
 
     field: str
     unless: tuple[str, ...] = ()
+    with_lines: bool = False
+    beside: Sequence[str] = ()
+    kept: Sequence[str] = ()
 
 
 class Parser(ABC):
@@ -51,6 +58,8 @@ class Parser(ABC):
     takes_lists: ClassVar[bool] = False
     # Whether the fingerprint lists `keep` even if it is empty, as those of stored outputs do.
     always_lists_keep: ClassVar[bool] = False
+    # Whether each row also gets its whole record, as a line of JSON in the column `record`.
+    keeps_records: ClassVar[bool] = False
     # What dropped.jsonl says of a record for which `rows` gives none.
     why_filtered: ClassVar[str] = "the record holds nothing to make a row of"
 
@@ -95,7 +104,7 @@ class Parser(ABC):
         return [name for name in names if name in self.fields] or names
 
     def beside(self, names: Sequence[str]) -> "Parser":
-        """The parser to use where the source itself keeps these fields, or splits by them."""
+        """The parser to use where the source itself reads these fields, to keep them or for a step."""
         return self
 
     def infers_type(self, field: str) -> bool:
