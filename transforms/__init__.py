@@ -30,10 +30,12 @@ Keyword Args:
 from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.cleaning.dedup import Deduplicate
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
 from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
+from transforms.recipes.records import ReadRecords
 from transforms.recipes.squad import ConvertSquadFeatures, ReadSquad
 from transforms.recipes.text import AddLanguageTag, CountWords, ReadCorpus
 from transforms.sinks import (
@@ -72,6 +74,7 @@ __all__ = [
     "ConvertSquadFeatures",
     "CountWords",
     "DeclareColumn",
+    "Deduplicate",
     "DictsToChunks",
     "FilterRows",
     "FitToSeqLen",
@@ -91,6 +94,7 @@ __all__ = [
     "ReadFromTFRecord",
     "ReadMixture",
     "ReadPairs",
+    "ReadRecords",
     "ReadShards",
     "ReadSquad",
     "RejectRecord",

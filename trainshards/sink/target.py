@@ -22,7 +22,8 @@ OWNER = "recipe"
 SOURCES_DIGEST = "sources_digest"
 """The setting with a hash of the files that a recipe's sources were made from."""
 
-CHUNKS, MERGES = "chunks", "merges"  # the staging folders that grow with the input
+# The staging folders that grow with the input.
+CHUNKS, MERGES, KEYS, EXCHANGES = "chunks", "merges", "keys", "exchanges"
 
 # No plan has so many portions. Higher numbers are the random keys of rows that were dicts.
 _MOST_PORTIONS = 2**48
@@ -81,6 +82,7 @@ class Target:
         has_virtual_ids: Whether the rows hold ids beyond the tokenizer's on purpose.
         has_user_code: Whether a function of the user's makes the rows.
         sources: Those that the funnel tells apart.
+        of_keys: Whether it stages the keys of deduplication's first pass, and not the rows.
     """
 
     output: Location
@@ -98,6 +100,7 @@ class Target:
     has_virtual_ids: bool = False
     has_user_code: bool = False
     sources: Sources = field(default_factory=Sources)
+    of_keys: bool = False
     progress: ProgressLog = field(default_factory=ProgressLog)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -123,7 +126,17 @@ class Target:
     @property
     def chunks(self) -> Location:
         """The folder of the staged chunks, with a folder in it for each group."""
-        return self.staging / CHUNKS
+        return self.staging / (KEYS if self.of_keys else CHUNKS)
+
+    @property
+    def exchanges(self) -> Location:
+        """The folder of what the stages of deduplication hand on, with a folder for each."""
+        return self.staging / EXCHANGES
+
+    @property
+    def key_entries(self) -> Location:
+        """The folder of the manifest's entries for the files of keys, which are waiting already."""
+        return self.staging / "key-entries"
 
     @property
     def lists(self) -> Location:

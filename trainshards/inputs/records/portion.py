@@ -15,10 +15,11 @@ import pyarrow as pa
 from trainshards.core.chunk import TARGET_BYTES, Chunk, LineSpan, Numbering
 from trainshards.core.columns import Column, with_columns
 from trainshards.core.errors import BadRecordError
-from trainshards.core.field_paths import follow, respelled
+from trainshards.core.field_paths import Absent, respelled, value_at
 from trainshards.core.hashing import hash_of
 from trainshards.core.notices import Notice
 from trainshards.core.origins import SourceFile
+from trainshards.core.whole_records import RECORD
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import KeptValues
 from trainshards.inputs.records.json_lines import TextRun
@@ -31,6 +32,7 @@ from trainshards.inputs.records.parser import (
     with_paths,
 )
 from trainshards.inputs.records.ranges import FileRange
+from trainshards.inputs.records.whole import Verbatim, as_line, joined
 
 _LONGEST_ID = 256
 _SLACK = 1.5  # a chunk is full at this many times the size that the plan aims for
@@ -103,10 +105,12 @@ class ChunkBuilder:
         self._wanted = dict.fromkeys([*parser.fields, *ID_FIELDS])
         self._paths = [name for name in parser.fields if "." in name]
         self._kept = KeptValues(rules.keep) if rules.keep.names else None
+        self._read: dict[str, list[Any]] = {name: [] for name in rules.read_fields}
         self._spellings: dict[tuple[Any, ...], list[Any] | None] = {}
         self._ordinals: list[int] = []  # for each row, the number of its record in this chunk
         self._rows: list[tuple[Any, ...]] = []
         self._tables: list[tuple[int, pa.Table]] = []  # each with the number of rows before it
+        self._whole: list[bytes | pa.Array] = []  # lines and runs of them, if they are wanted
 
     def enter(self, path: str, unit: str, start: int) -> None:
         """Begins a file, whose records `take` is given next."""
@@ -133,12 +137,15 @@ class ChunkBuilder:
         """Parses a record of `size` bytes. A bad one becomes a reject, and does not raise."""
         self.size += size
         self.records += 1
+        found = record
         try:
             if type(record) is not dict:
                 record = self._as_fields(record)
-            record = self._respelled(record)
+            as_spelled, record = record, self._respelled(record)
             fields = with_paths(record, self._paths) if self._paths else record
             rows = self._parser.rows(fields, self._origin.path)
+            if self._parser.keeps_records:
+                line = as_line(as_spelled, found, self._origin.path)
             if self._kept and rows:
                 self._kept.add(record, len(rows))
         except BadRecordError as error:
@@ -149,11 +156,15 @@ class ChunkBuilder:
             return
         self.size += size * (len(rows) - 1) // 2  # the rows of a record repeat much of it
         self._rows += rows
+        if self._parser.keeps_records:
+            self._whole += [line] * len(rows)
         self._ordinals += [self.records - 1] * len(rows)
         self.account.accept_all([position] * len(rows))
         self.account.record_ids += [_id_of(record)] * len(rows)
         if split_field := self._rules.split_field:
-            self.account.split_hashes += [hash_of(_field_at(record, split_field))] * len(rows)
+            self.account.split_hashes += [_split_hash(value_at(record, split_field))] * len(rows)
+        for name, values in self._read.items():
+            values += [value_at(record, name)] * len(rows)
 
     def add_run(self, last_position: int, run: TextRun, most: int) -> TextRun:
         """Adds up to `most` records of a run, and gives the rest.
@@ -166,12 +177,21 @@ class ChunkBuilder:
         first = last_position - len(run) + 1
         table = self._parser.table_of(run.texts[:count], self._origin.path)
         self._tables.append((len(self._rows), table))
+        if run.lines is not None:
+            self._whole.append(run.lines[:count])
         self._ordinals += range(self.records, self.records + count)
         self.size, self.records = int(sizes[count - 1]), self.records + count
         self.account.accept_all(range(first, first + count))
         ids = run.ids[:count]
         has_ids = ids.count(None) < count  # most short records have none, and a call each is slow
         self.account.record_ids += map(_usable_id, ids) if has_ids else ids
+        fields = run[:count].fields
+        if self._kept:
+            self._kept.add_all(fields)
+        if split_field := self._rules.split_field:
+            self.account.split_hashes += map(_split_hash, fields[split_field])
+        for name, values in self._read.items():
+            values += fields[name]
         return run[count:]
 
     def _all_rows(self) -> list[tuple[Any, ...]]:
@@ -198,6 +218,10 @@ class ChunkBuilder:
 
     def _as_fields(self, record: Any) -> Any:
         """Makes a dict of a record that is not one, or raises BadRecordError."""
+        if isinstance(record, Verbatim):
+            record = record.record
+        if type(record) is dict:
+            return record
         if isinstance(record, PlainText):
             return self._parser.from_text(record.text, self._origin.path)
         if isinstance(record, list):
@@ -213,7 +237,9 @@ class ChunkBuilder:
             chunk = self.account.chunk(pa.concat_tables(tables).combine_chunks())
         else:
             chunk = self._parser.chunk(self.account, self._all_rows())
-        chunk = self._numbered(chunk)
+        chunk = self._numbered(chunk).with_fields(self._read)
+        if self._parser.keeps_records:
+            chunk = chunk.with_table(with_columns(chunk.table, {RECORD: joined(self._whole)}))
         return self._kept.added_to(chunk) if self._kept else chunk
 
     def _numbered(self, chunk: Chunk) -> Chunk:
@@ -238,9 +264,8 @@ def _usable_id(id: Any) -> int | str | None:
     return id if type(id) is int else None
 
 
-def _field_at(record: Any, name: str) -> Any:
-    """The value at a path such as `messages.0.content`, or None if there is none."""
-    value, steps_left = follow(record, name)
-    if steps_left:
-        return None
-    return value.isoformat() if isinstance(value, date) else value
+def _split_hash(value: Any) -> int:
+    """Hashes the value of the field to split by. A missing one counts as a null."""
+    if isinstance(value, Absent):
+        return hash_of(None)
+    return hash_of(value.isoformat() if isinstance(value, date) else value)
