@@ -59,7 +59,10 @@ def _describe(flags: Namespace) -> int:
         flags.folder, samples=flags.samples, rows=flags.rows, tokenizer=flags.tokenizer
     )
     if flags.html:
-        flags.html.write_text(as_html(with_chosen_settings(description)), encoding="utf-8")
+        from trainshards.audit.cases import cases_of
+
+        shown = with_chosen_settings(description) | {"cases": cases_of(flags.folder)}
+        flags.html.write_text(as_html(shown), encoding="utf-8")
         notify(f"Wrote {flags.html}.")
     if flags.json:
         show(json.dumps(description, indent=1))

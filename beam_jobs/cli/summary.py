@@ -117,7 +117,7 @@ def funnel_lines(funnel: Funnel) -> Iterator[str]:
         shown = [total, *shown[: _MOST_FUNNELS - 2]]
     for source, counts in shown:
         yield f"{source}: {source_in_words(counts)}"
-        yield from (f"  {step_in_words(*step)}" for step in counts["steps"].items())
+        yield from (f"  {step} {step_in_words(own)}" for step, own in counts["steps"].items())
     if len(funnel) > _MOST_FUNNELS:
         yield "those sources kept the least, and the manifest has the others"
 

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 import pyarrow.compute as pc
@@ -19,6 +19,12 @@ from trainshards.inputs.plan import SKIPPED
 from trainshards.sink.provenance.file_lists import COPIES, inputs_of, published_list
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import Location, locate
+
+
+def holder_of(source: str, paths: Container[str]) -> str | None:
+    """Finds among `paths` a file itself, or else the archive or the folder that it lies in."""
+    upwards = (source.rsplit("/", depth)[0] for depth in range(source.count("/")))
+    return next((path for path in upwards if path in paths), None)
 
 
 class Account:

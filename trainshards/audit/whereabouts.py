@@ -3,10 +3,10 @@
 import itertools
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from trainshards.audit.accounts import Account
+from trainshards.audit.accounts import Account, holder_of
 from trainshards.audit.tracing import Trace, origin_as_json
 from trainshards.catalog.dataset import rows_holding
 from trainshards.catalog.manifest import Entry
@@ -133,7 +133,7 @@ def _by_file(account: Account, record: _Record) -> Iterator[Trace]:
     files = list(map(_as_source, account.inputs))
     # A file that one part left out, another may have read.
     if record.source in files or (
-        record.source in account.sources and _holder(record.source, files)
+        record.source in account.sources and holder_of(record.source, files)
     ):
         yield _not_found(account, record, files)
     elif entry := _left_out(account, record.source):
@@ -150,22 +150,16 @@ def _by_file(account: Account, record: _Record) -> Iterator[Trace]:
 
 def _left_out(account: Account, source: str) -> Entry | None:
     entries = {_as_source(entry["path"]): entry for entry in account.left_out}
-    return entries.get(_holder(source, entries) or "")
-
-
-def _holder(source: str, paths: Container[str]) -> str | None:
-    """Finds among `paths` a file itself, or else the archive or the folder that it lies in."""
-    upwards = (source.rsplit("/", depth)[0] for depth in range(source.count("/")))
-    return next((path for path in upwards if path in paths), None)
+    return entries.get(holder_of(source, entries) or "")
 
 
 def _not_found(account: Account, record: _Record, files: list[str]) -> Trace:
     """Explains a position of an input file at which the job has seen no record."""
     before, has_later = account.records_around(*record)
     if (limit := account.reached_limit) and not has_later:
-        later_files = set(files[files.index(_holder(record.source, files) or "") + 1 :])
+        later_files = set(files[files.index(holder_of(record.source, files) or "") + 1 :])
         read = itertools.chain(account.sources, (one["source"] for one in account.lost_records()))
-        if not any(_holder(source, later_files) for source in read):
+        if not any(holder_of(source, later_files) for source in read):
             return _beyond_limit(account, limit)
     if unlisted := account.count_unlisted():
         message = f"{account.path} filtered {plural(unlisted, 'record')} without listing them."

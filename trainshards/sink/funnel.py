@@ -86,10 +86,10 @@ def summed(*parts: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def step_in_words(step: str, counts: Mapping[str, Any], most_rules: int = _RULES_SHOWN) -> str:
+def step_in_words(counts: Mapping[str, Any], most_rules: int | None = _RULES_SHOWN) -> str:
     """Says what a cleaning step did to one source, with the rules that dropped most."""
     dropped, reached = counts[DROPPED], counts["reached"]
-    text = f"{step} dropped {dropped:,} of {reached:,} ({dropped / max(1, reached):.1%})"
+    text = f"dropped {dropped:,} of {reached:,} ({dropped / max(1, reached):.1%})"
     rules = [f"{rule} {n:,}" for rule, n in Counter(counts["rules"]).most_common(most_rules)]
     if more := len(counts["rules"]) - len(rules):
         rules.append(f"and {more:,} more")
@@ -141,7 +141,7 @@ def _details(
 ) -> Iterator[str]:
     for source, step in losses[:_LOSSES_SHOWN]:
         counts = funnel[source]["steps"][step]
-        yield one_line(f"  {source}: {step_in_words(step, counts)}")
+        yield one_line(f"  {source}: {step} {step_in_words(counts)}")
         wanted = source, step, max(counts["rules"], key=counts["rules"].get), DROPPED
         found = (e for of, e in examples if (of, e["step"], e["rule"], e["verdict"]) == wanted)
         if entry := next(found, None):

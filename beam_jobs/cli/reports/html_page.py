@@ -2,7 +2,8 @@
 
 from beam_jobs.cli.console import WARNING, notes_in
 from beam_jobs.cli.reports import tables
-from beam_jobs.cli.reports.html_rows import escaped, folded, texts_html
+from beam_jobs.cli.reports.html_cleaning import cases_html, funnels_html
+from beam_jobs.cli.reports.html_rows import escaped, folded, section, texts_html
 from beam_jobs.cli.reports.tables import Bars, Description
 from beam_jobs.cli.summary import warnings_of
 from trainshards.core.display import plural
@@ -37,15 +38,23 @@ kbd { font: inherit; border: 1px solid; border-radius: 4px; padding: 0 .2em; mar
 .boundary { display: block; color: var(--blue); border-top: 2px solid; margin-top: .4em }
 summary { font: 13px/1.7 system-ui, sans-serif; color: var(--blue); cursor: pointer }
 .bar { display: inline-block; height: .8em; margin-right: .4em; background: #48d }
+.funnel td:nth-child(2) { width: 30%; white-space: nowrap } .funnel .bar { margin: 0 }
+.bar.gone { background: var(--problem) } .goes { color: var(--problem) }
+.stays { color: var(--underline) } mark { background: #fc4; color: #000 }
+.verdict { border-top: 1px solid var(--line); margin: .6rem 0 0; padding-top: .4rem }
+.record { border-left: 3px solid var(--line); padding-left: .6rem; line-height: 1.45 }
+.gap { font-family: system-ui, sans-serif; color: var(--blue); margin: 0 .4em }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _OPEN_REASONS = 3
 
 
 def as_html(description: Description) -> str:
-    """Makes the page: first the problems and the rows, then the figures, notes and settings."""
+    """Makes the page: first the problems and the rows, then cleaning, figures, notes and settings."""
+    funnel = description.get("funnel", {})
     chapters = {
         "Rows": _rows(description),
+        "Cleaning": funnels_html(funnel) + cases_html(description.get("cases", []), funnel),
         "Figures": _figures(description),
         "Notes": "".join(
             f'<p class="note">{escaped(note)}</p>'
@@ -89,7 +98,7 @@ def _rows(description: Description) -> str:
         meanings = {"trained": "trained"} | meanings
     marks = [f'<span class="{role}">{meaning}</span>' for role, meaning in meanings.items()]
     rows = "".join(
-        _section(title, texts_html(sample) + _text_table(sample["values"]))
+        section(title, texts_html(sample) + _text_table(sample["values"]))
         for title, sample in samples
     )
     if "<kbd>" in rows:
@@ -101,13 +110,9 @@ def _rows(description: Description) -> str:
 def _figures(description: Description) -> str:
     cards = [_plot(*histogram) for histogram in tables.histograms_of(description)]
     cards += [
-        _section(title, _text_table(one)) for title, one in tables.tables_of(description).items()
+        section(title, _text_table(one)) for title, one in tables.tables_of(description).items()
     ]
     return f'<div class="cards">{"".join(cards)}</div>'
-
-
-def _section(title: str, body: str) -> str:
-    return f"<section><h3>{escaped(title)}</h3>{body}</section>\n"
 
 
 def _list(lines: list[str]) -> str:
@@ -128,4 +133,4 @@ def _plot(title: str, figures: list[str], bars: Bars) -> str:
         label: f'<span class="bar" style="width: {75 * share:.1f}%"></span>{rows:,}'
         for label, (rows, share) in bars.items()
     }
-    return _section(title, "".join(f"<p>{line}</p>" for line in figures) + _table(cells))
+    return section(title, "".join(f"<p>{line}</p>" for line in figures) + _table(cells))

@@ -29,6 +29,11 @@ def folded(label: str, body: str) -> str:
     return f"<details><summary>{escaped(label)}</summary>{body}</details>"
 
 
+def section(title: str, body: str) -> str:
+    """Puts HTML into a box, under a title."""
+    return f"<section><h3>{escaped(title)}</h3>{body}</section>\n"
+
+
 def texts_html(sample: dict[str, Any]) -> str:
     """A row's texts under their columns' names. Two columns of tokens stand side by side."""
     blocks, decoded = [], 0
