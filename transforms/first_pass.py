@@ -93,7 +93,7 @@ class FirstPass:
         stored = list(transform.stored_keys)
         if earlier := self.output.earlier:
             stored += stored_keys(self.output.output, earlier, transform.method)
-        last = Stage("Conclude", functools.partial(conclude, self.output), "segment", None)
+        last = Stage("Conclude", functools.partial(conclude, self.output), "segment")
         stages = [*stages_for(threshold), last]
         samples = [source.quick_sample for source in self.step.sources]
         size = sum(sample.size for sample in samples if sample) + sum(one.size for one in stored)

@@ -14,7 +14,7 @@ from beam_jobs.cli.startup import import_beam
 from beam_jobs.invocation import Invocation, invocation_of, naming_flags
 from beam_jobs.options import RunOptions
 from beam_jobs.recipes.jobs import Job, Jobs
-from beam_jobs.recipes.recipe import SHARE_KEYS, Recipe, read_recipe
+from beam_jobs.recipes.recipe import AGAINST_SOURCES, SHARE_KEYS, Recipe, read_recipe
 from beam_jobs.run import report, runner_starter
 from beam_jobs.runners import needs_no_cloud_client
 from beam_jobs.runners.slurm import status_of_tasks
@@ -75,7 +75,7 @@ def run_recipe(arguments: Sequence[str]) -> int:
             if is_dry:
                 from beam_jobs.recipes.dry_run import show_estimates
 
-                once = [replace(job, invocation=_reading(job.invocation)) for job in jobs.sources]
+                once = [replace(job, invocation=_reading(job)) for job in jobs.sources]
                 show_estimates([(job, _planned(job, runner, held)) for job in once], jobs.outputs)
             else:
                 _run_jobs(recipe, jobs, runner, held)
@@ -89,7 +89,8 @@ def _run_jobs(recipe: Recipe, jobs: Jobs, runner: "Runner", held: ExitStack) -> 
         _require_other_input(job, plans[job.name], jobs)
     manifests = {}
     for job in jobs.sources:
-        manifests[job.name] = _run(job, job.invocation, runner, plans.get(job.name))
+        planned = None if job.against else plans.get(job.name)
+        manifests[job.name] = _run(job, job.whole_invocation, runner, planned)
         if manifests[job.name] is None:
             return _tell_of_the_rest(jobs, job)
     if not jobs.outputs:
@@ -131,8 +132,12 @@ def _run(job: Job, invocation: Invocation, runner: "Runner", planned: "PlannedGr
     return results[0].manifest
 
 
-def _reading(invocation: Invocation) -> Invocation:
-    """Takes `append` away, since planning for that would lock the output."""
+def _reading(job: Job) -> Invocation:
+    """Gives a dry run's invocation. It lacks `append`, since planning for that takes a lock."""
+    made = (read_manifest(locate(folder)) for folder in job.against)
+    method = getattr(job.invocation.options, "dedup", None)
+    has_keys = all(one and one["settings"].get("dedup") in (method, "near") for one in made)
+    invocation = job.whole_invocation if has_keys else job.invocation
     return replace(invocation, given=invocation.given | {"append": False})
 
 
@@ -170,7 +175,8 @@ def _as_made(job: Job, planned: "PlannedGraph", manifest: Any) -> dict[str, Any]
     target = planned.sinks[0].target
     assert target.command.recipe
     keys = {name: value for name, value in target.command.recipe.items() if name != "job"}
-    shares = {name: value for name, value in job.section.values.items() if name in SHARE_KEYS}
+    own = (*SHARE_KEYS, AGAINST_SOURCES)
+    shares = {name: value for name, value in job.section.values.items() if name in own}
     return with_files(shares | keys, inputs_of(target.output, manifest, 0))
 
 

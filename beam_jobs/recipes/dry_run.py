@@ -15,6 +15,7 @@ from beam_jobs.planning import PlannedGraph
 from beam_jobs.recipes.jobs import Job, blend_of
 from trainshards.audit.description import texts_of
 from trainshards.catalog.blending import round_numbers_above
+from trainshards.cleaning.dedup.step import Deduplication
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.blend import Supply
 from trainshards.core.chunk import Chunk, apply_all
@@ -39,8 +40,8 @@ class _Estimate:
     """What a source would give, from the job's own steps on a sample of its records.
 
     Attributes:
-        totals: Of the whole source: `read` and `rejected` records, and the `records`, `rows` and
-            `tokens` for training. `values` counts the integers in all its rows.
+        totals: Of the whole source: `read`, `rejected` and `filtered` records, and the `records`,
+            `rows` and `tokens` for training. `values` counts the integers in all its rows.
         reasons: Why records of the sample were rejected.
         table: Some of its rows.
         longest: The most tokens in a row of the sample.
@@ -51,22 +52,26 @@ class _Estimate:
         self.totals: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         for source in sink.sources:
-            steps = [step.work for step in sink.steps if source in step.sources]
+            works = (step.work for step in sink.steps if source in step.sources)
+            steps = [work for work in works if not isinstance(work, Deduplication)]
             for chunk, factor, budget in _chunks_of(source):
                 self._add(chunk, factor, budget, steps)
 
     def _add(self, chunk: Chunk, factor: float, budget: int, steps: Sequence[Any]) -> None:
         """Adds a chunk that stands for `factor` times its records, and tokenizes only some."""
         found: dict[str, Any] = Counter(
-            read=chunk.counts["records_read"], rejected=len(chunk.rejects)
+            read=chunk.counts["records_read"],
+            rejected=len(chunk.rejects),
+            filtered=len(chunk.dropped),
         )
         self.reasons.update(reject.reason for reject in chunk.rejects)
         size, count = chunk.table.nbytes, chunk.table.num_rows
         rows = np.arange(0, count, 1 + size // budget)
-        some = replace(chunk, rejects=()).with_table(take_rows(chunk.table, rows), rows)
+        some = replace(chunk, rejects=(), dropped=()).with_table(take_rows(chunk.table, rows), rows)
         per_record, per_byte = count / max(1, len(rows)), size / max(1, some.table.nbytes)
         for made in apply_all(some, steps):
             found["rejected"] += per_record * len(made.rejects)
+            found["filtered"] += per_record * len(made.dropped)
             self.reasons.update(reject.reason for reject in made.rejects)
             if not (table := without_auxiliary(made.table)).num_rows:
                 continue
@@ -122,10 +127,13 @@ def _show_source(name: str, estimate: _Estimate) -> float:
     sink, totals = estimate.sink, estimate.totals
     is_done = resume.up_to_date(sink.target, sink.input_files)
     size = estimate.bytes_in([one.name for one in sink.target.formats if not one.is_beside_shards])
+    filtered = f", {totals['filtered']:,} filtered" if totals["filtered"] else ""
+    if any(isinstance(step.work, Deduplication) for step in sink.steps):
+        filtered += ". Duplicates will go too, which a sample cannot show"
     lines = [
         f"\n{f'Source {name}' if name else sink.target.output}{' (up to date)' if is_done else ''}",
         f"  Input    {plural(len(sink.input_files), 'file')}, {as_size(sink.file_bytes)}",
-        f"  Records  {totals['read']:,} read, {totals['rejected']:,} rejected",
+        f"  Records  {totals['read']:,} read, {totals['rejected']:,} rejected{filtered}",
         *(f"           {one_line(reason)}" for reason, _ in estimate.reasons.most_common(3)),
         f"  Train    {plural(totals['rows'], 'row')}, {plural(totals['tokens'], 'token')}",
         f"  Disk     {as_size(round(size))}",

@@ -1,6 +1,7 @@
 """The jobs that a recipe stands for: one for each source, and then a `mix` for each output."""
 
 import importlib
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from beam_jobs.invocation import Invocation, invocation_of, naming_flags, parser_for
-from beam_jobs.recipes.recipe import SHARE_KEYS, SOURCES, Recipe
+from beam_jobs.recipes.recipe import AGAINST_SOURCES, SHARE_KEYS, SOURCES, Recipe
 from beam_jobs.recipes.values import Section
 from trainshards.core.blend import OF_EACH_SOURCE, Blend, check_source
 from trainshards.core.errors import JobError, UsageError
@@ -30,13 +31,24 @@ _OF_THE_MIXTURE = ("shares_of", "rows", "tokens", "schedule")
 class Job:
     """One run of a job. `section` is what the recipe says of it, and `name` what it calls it.
 
-    An output also has the `formats` that it will be written in.
+    An output also has the `formats` that it will be written in. A source is deduplicated `against`
+    the folders of some earlier ones, which its invocation lacks since they may not be made yet.
     """
 
     name: str
     section: Section
     invocation: Invocation
     formats: Sequence[str] = ()
+    against: Sequence[str] = ()
+
+    @property
+    def whole_invocation(self) -> Invocation:
+        """The invocation to run once the earlier sources are made."""
+        if not self.against:
+            return self.invocation
+        own = self.invocation
+        against = {"dedup_against": [*own.options.dedup_against, *self.against]}
+        return replace(own, options=replace(own.options, **against), given=own.given | against)
 
     @property
     def module(self) -> ModuleType:
@@ -127,9 +139,20 @@ class Jobs:
                 if not source.values.get("input"):
                     raise UsageError(f"the source {name} needs the key `input`")
                 check_source(name, *map(source.values.get, SHARE_KEYS))
+                self._check_against(name, source)
                 for key in _SHARED_BY_SOURCES:
                     if source.values.get(key) != first.values.get(key):
                         raise UsageError(f"`{key}` must be the same for {name} as for {first_name}")
+
+    def _check_against(self, name: str, source: Section) -> None:
+        sources, method = self._recipe.sources, source.values.get("dedup", "none")
+        for other in source.values.get(AGAINST_SOURCES, ()):
+            if other not in itertools.takewhile(lambda one: one != name, sources):
+                raise UsageError(f"`{AGAINST_SOURCES}` names {other}, which is no earlier source")
+            if method == "none":
+                raise UsageError(f"`{AGAINST_SOURCES}` needs `dedup`")
+            if sources[other].values.get("dedup") not in (method, "near"):
+                raise UsageError(f"`{AGAINST_SOURCES}` needs {other} to have `dedup: {method}` too")
 
     def _source(self, name: str, source: Section) -> Job:
         """A source's rows are for no trainer, in a format that is fast to read in any order."""
@@ -154,7 +177,8 @@ class Jobs:
         if not (values.get("validation_fraction") or values.get("fim_rate")):
             values.pop("seed", None)  # the outputs have a use for it, and this source has none
         values = usual | values | {"output": str(self._folder / SOURCES / name)}
-        return self._job(name, source, self._recipe.job, values)
+        against = [str(self._folder / SOURCES / one) for one in values.get(AGAINST_SOURCES, ())]
+        return replace(self._job(name, source, self._recipe.job, values), against=against)
 
     def _as_one_job(self, output: Section) -> Any:
         """Gives the options of a job that would write this output straight from the text.

@@ -16,6 +16,7 @@ from trainshards.core.errors import UsageError
 
 SOURCES = "sources"  # also the name of the folder that holds their outputs
 SHARE_KEYS = ("weight", *OF_EACH_SOURCE[1:])
+AGAINST_SOURCES = "dedup_against_sources"  # a source's key, which names earlier sources
 
 _JOBS_WITH_SOURCES = ("lm_corpus", "chat")
 _OF_THE_COMMAND = ("help", "runner", "direct_num_workers", "overwrite", "append")
@@ -108,9 +109,15 @@ def _read_mixture(recipe: Recipe, top: dict[str, Any], flags: Actions) -> None:
     for_outputs = {name: pair for name, pair in top.items() if name in of_outputs}
     for_sources = {n: pair for n, pair in top.items() if n not in for_outputs or n in _OF_BOTH}
     shared = _section(file, file.root, for_sources, of_sources, "")
+    of_sources[AGAINST_SOURCES] = argparse.Action([], AGAINST_SOURCES, nargs="+")
+    deduplicated_together: list[str] = []
     for name, (key, node) in sources.items():
         own = _section(file, key, file.pairs(node), of_sources, "in a source", of_outputs)
         source = recipe.sources[name] = own.over(shared)
+        if "dedup" not in own.values and source.values.get("dedup", "none") != "none":
+            if deduplicated_together and AGAINST_SOURCES not in own.values:
+                source.values[AGAINST_SOURCES] = list(deduplicated_together)
+            deduplicated_together.append(name)
         # A cap for all sources does not concern one that is read only once.
         is_once = not source.values.keys() & {"weight", "epochs"}
         if is_once and "max_epochs" not in own.values and source.values.get("max_epochs", 0) > 1:

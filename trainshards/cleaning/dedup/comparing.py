@@ -10,7 +10,7 @@ order, and drops a record if its twin is kept. So no record is ever dropped thro
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -197,35 +197,35 @@ class Stage(NamedTuple):
 
     Attributes:
         unit: What there is a task for: each "segment", each "partition", or the "whole".
-        result: The exchange that a task writes last, which shows that it is done.
+        results: The exchanges that each task writes. Without any, tasks are always done again.
     """
 
     name: str
     work: Callable[[Comparison, int], None]
     unit: str
-    result: str | None
+    results: Sequence[str] = ()
 
     def run(self, plan: Comparison, lane: int, lanes: int) -> None:
         """Does every `lanes`-th task from `lane` on, unless an earlier run has."""
         count = {"segment": len(plan.segments), "partition": plan.partitions, "whole": 1}[self.unit]
-        done = Exchange(plan.target, self.result) if self.result else None
+        results = [Exchange(plan.target, name) for name in self.results]
         for task in range(lane, count, lanes):
-            if not (done and done.has(task)):
+            if not (results and all(one.has(task) for one in results)):
                 self.work(plan, task)
 
 
 def stages_for(threshold: float | None) -> Iterator[Stage]:
     """Yields the stages, in order."""
-    yield Stage("Bands", hash_bands, "segment", "bands")
+    yield Stage("Bands", hash_bands, "segment", ["bands"])
     for round in rounds_for(threshold):
-        for name, work, unit, result in (
-            ("Pair", pair_up, "partition", "buckets"),
+        for name, work, unit, *results in (
+            ("Pair", pair_up, "partition", "pairs", "wanted", "buckets"),
             ("SendHeads", send_heads, "segment", "heads"),
             ("Check", check_pairs, "segment", "checked"),
             ("Resolve", resolve, "whole", "dropped"),
         ):
             of_round = functools.partial(work, round=round)
-            yield Stage(f"{name}{round}", of_round, unit, f"{result}{round}")
+            yield Stage(f"{name}{round}", of_round, unit, [f"{one}{round}" for one in results])
 
 
 def _of_round(plan: Comparison, name: str, round: int) -> Exchange:
