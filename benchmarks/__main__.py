@@ -14,6 +14,7 @@ NAMES = [
     "lm_corpus",
     "pretraining",
     "chat",
+    "dedup",
     "tfrecord",
     "squad",
     "dialog",

@@ -1,5 +1,6 @@
 """Texts with near copies, and exact Jaccard to judge what is dropped of them."""
 
+import itertools
 import json
 import re
 import unicodedata
@@ -68,25 +69,30 @@ def twins_in(output, paths, name="dropped.jsonl"):
     return {number(entry): number(entry["match"]) for entry in entries}
 
 
+def nearest_kept(texts, kept):
+    """For each text, how like it the nearest kept text is that comes before it, and after it."""
+    sets, holders, found = list(map(shingles, texts)), defaultdict(list), []
+    for number in kept:
+        for one in sets[number]:
+            holders[one].append(number)
+    for number, own in enumerate(sets):
+        shared = Counter(itertools.chain.from_iterable(holders.get(one, ()) for one in own))
+        alike = {n: count / (len(own) + len(sets[n]) - count) for n, count in shared.items()}
+        before = max((value for n, value in alike.items() if n < number), default=0)
+        found.append((before, max((value for n, value in alike.items() if n > number), default=0)))
+    return found
+
+
 def judge(texts, twins):
     """Gives each dropped text's similarity to its twin, and each kept one's to the nearest before.
 
     It fails unless each twin is earlier, and kept.
     """
-    holders, sizes, of_dropped, of_kept = defaultdict(list), {}, [], []
-    for number, text in enumerate(texts):
-        own = shingles(text)
-        if (twin := twins.get(number)) is not None:
-            assert twin < number and twin not in twins
-            of_dropped.append(1 if text == texts[twin] else jaccard(own, shingles(texts[twin])))
-            continue
-        shared = Counter(other for one in own for other in holders[one])
-        alike = (count / (len(own) + sizes[other] - count) for other, count in shared.items())
-        of_kept.append(max(alike, default=0))
-        sizes[number] = len(own)
-        for one in own:
-            holders[one].append(number)
-    return of_dropped, of_kept
+    assert all(twin < number and twin not in twins for number, twin in twins.items())
+    kept = [number for number in range(len(texts)) if number not in twins]
+    nearest = nearest_kept(texts, kept)
+    of_dropped = [jaccard(shingles(texts[n]), shingles(texts[twin])) for n, twin in twins.items()]
+    return of_dropped, [nearest[number][0] for number in kept]
 
 
 def compare_in_many_tasks(monkeypatch, in_stages=True):

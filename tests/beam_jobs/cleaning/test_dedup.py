@@ -1,4 +1,4 @@
-"""What `--dedup` drops, judged by exact Jaccard, and that its bytes are the same however it runs."""
+"""What `--dedup` drops, judged by exact Jaccard, and that it is the same however it runs."""
 
 import json
 import random
