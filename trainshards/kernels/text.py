@@ -24,7 +24,7 @@ _BLOCK = 128  # code points that are looked up together
 _BATCH_BYTES = 2**19
 
 # Thai and Lao, Myanmar, Khmer, kana, and the Chinese characters.
-_UNSPACED = re.compile(
+UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
 )
 # Accents, the optional vowels of Hebrew and Arabic, and what is invisible within a word.
@@ -84,4 +84,4 @@ def _symbol(character: str) -> int:
         return _IGNORED
     number = int.from_bytes(hashlib.sha256(plain.encode()).digest()[:8], "little") | 1 << 63
     # A word by itself must take three bytes or more, or else its hash would have no room.
-    return number & ~1 if _UNSPACED.match(plain) else number | 1
+    return number & ~1 if UNSPACED.match(plain) else number | 1
