@@ -37,7 +37,10 @@ class CleaningOptions(
 
         # QUALITY
 
-        # DECONTAMINATE
+        if self.decontaminate:
+            from transforms import Decontaminate
+
+            yield Decontaminate(**self.keywords_of(DecontaminationOptions))
 
         # DEDUP
         yield from ()

@@ -168,7 +168,7 @@ def _run(
         if sink.tokenizer and len(planned.sinks) == 1 and sink.graph.is_only_reader(sink.node):
             held.enter_context(sink.tokenizer.read_from(target.tokenizer))
     watched = _watch_user_steps(pending)
-    works = {step: step.work for step in planned.steps} | watched
+    works = {step: _staged_work(step, targets) for step in planned.steps} | watched
 
     tracker = Tracker(events, sum(sink.file_bytes for sink in pending)) if events else None
     try:
@@ -181,6 +181,12 @@ def _run(
         raise
     if tracker:
         _report_kept(tracker)
+
+
+def _staged_work(step: PlannedStep, targets: dict[PlannedSink, Target]) -> ChunkFunction:
+    """Lets a step put its large data into the work folders of the sinks that it feeds."""
+    fed = [target for sink, target in targets.items() if step in sink.steps]
+    return step.transform.staged_for(step.work, fed) if fed else step.work
 
 
 def try_input(sink: PlannedSink) -> list[PlannedSource]:

@@ -30,6 +30,7 @@ Keyword Args:
 from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.cleaning.decontamination import Decontaminate
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
@@ -72,6 +73,7 @@ __all__ = [
     "ConvertSquadFeatures",
     "CountWords",
     "DeclareColumn",
+    "Decontaminate",
     "DictsToChunks",
     "FilterRows",
     "FitToSeqLen",

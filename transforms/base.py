@@ -251,6 +251,10 @@ class StepTransform(DescribedTransform):
         """The work at one place in a pipeline. A step overrides it to look at what is above."""
         return self.work
 
+    def staged_for(self, work: Any, targets: Sequence[Target]) -> Any:
+        """The work as the workers get it. A step overrides it to stage what is large in it."""
+        return work
+
     def recorded_for(self, work: Any) -> Mapping[str, Any]:
         """The settings for the manifest, given what `work_at` returned."""
         return self.recorded

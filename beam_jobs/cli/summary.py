@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from beam_jobs.cli.console import note_line, notes_in, show, show_warnings, warnings_in
+from beam_jobs.cli.contamination import contamination_rows
 from trainshards.catalog.manifest import Manifest, ShardEntry
 from trainshards.catalog.outputs import Output
 from trainshards.core.chunk import UNUSED_FIELD
@@ -155,6 +156,7 @@ def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
         yield "" if number else "Steps", f"{step}: {step_summary(own)}"
     for number, (path, taken) in enumerate(source_summaries(manifest["counts_by_source"]).items()):
         yield "" if number else "Sources", f"{path}: {taken}"
+    yield from contamination_rows(manifest)
     if (rearranged := counts.get("documents_with_fim")) is not None:
         yield "FIM", f"{plural(rearranged, 'document')} rearranged"
     if backends := manifest["tokenizer_backends"]:

@@ -82,7 +82,13 @@ class Identity(TypedDict):
     fingerprint: str | None
 
 
-class Manifest(Identity):
+class _Contamination(TypedDict, total=False):
+    """What only the manifest of an output that was searched for benchmarks has."""
+
+    contamination: list[dict[str, Any]]
+
+
+class Manifest(Identity, _Contamination):
     """The content of manifest.json."""
 
     creator: str

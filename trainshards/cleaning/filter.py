@@ -38,6 +38,7 @@ class Verdict:
         counts: Further counters of the step.
         notices: Sentences for the user.
         fields: New fields, each with a number or a string for every record.
+        items: The numbers of all the benchmarks' items that the records hold.
     """
 
     dropped: Sequence[Case] = ()
@@ -46,6 +47,7 @@ class Verdict:
     counts: Mapping[str, int] = field(default_factory=dict)
     notices: Sequence[str] = ()
     fields: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    items: Sequence[int] = ()
 
 
 BORDERLINE = 3

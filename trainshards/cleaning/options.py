@@ -40,8 +40,43 @@ class DecontaminationOptions(Options):
     heading = _HEADING
 
     decontaminate: Sequence[str] = option(
-        (), "drop the records that hold an item of these benchmarks", metavar="PATH"
+        (),
+        "drop the records that hold an item of these benchmarks",
+        metavar="PATH",
+        keyword="benchmarks",
     )
+    decontaminate_fields: Sequence[str] = option(
+        (),
+        "the fields that hold an item's text, in the benchmarks that have them "
+        "(default: the questions and passages)",
+        metavar="FIELD",
+        keyword="fields",
+    )
+    decontaminate_mode: str = option(
+        "drop",
+        "report keeps all records, and lists those that hold an item in flagged.jsonl",
+        choices=("drop", "report"),
+        keyword="mode",
+    )
+    decontaminate_threshold: float = option(
+        0.7,
+        "the share of an item's words that a record must hold",
+        metavar="F",
+        at_least=0,
+        at_most=1,
+        keyword="threshold",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.decontaminate_threshold < 0.3:
+            raise UsageError("`decontaminate_threshold` must be from 0.3 to 1")
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """Adds the other options unless there are benchmarks."""
+        yield from super().unused()
+        for name in () if self.decontaminate else ("fields", "mode", "threshold"):
+            yield f"decontaminate_{name}", "without `decontaminate`"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
-from typing import Any
+from typing import Any, get_args
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,33 @@ class SkippedMember:
     reason: str
 
 
-Notice = str | CountNotice | BackendUsed | SkippedMember
+@dataclass(frozen=True)
+class BenchmarkSearched:
+    """A benchmark that the chunk was searched for. `digest` stands for its items' texts."""
+
+    source: str
+    digest: str
+    fields: str
+    items: int
+    too_short: int
+
+
+@dataclass(frozen=True)
+class ItemFound:
+    """An item that the chunk holds: its benchmark's digest, its number in that, and its place."""
+
+    benchmark: str
+    item: int
+    source: str
+    unit: str
+    position: int
+    id: int | str | None = None
+
+
+Notice = str | CountNotice | BackendUsed | SkippedMember | BenchmarkSearched | ItemFound
 """A plain string is a sentence for the user."""
 
-_KINDS = {kind.__name__: kind for kind in (CountNotice, BackendUsed, SkippedMember)}
+_KINDS = {kind.__name__: kind for kind in get_args(Notice)}
 
 
 def sentences(notices: Iterable[Notice], totals: Mapping[str, int]) -> list[str]:

@@ -61,6 +61,11 @@ def word_hashes(texts: Ragged) -> Ragged:
         _learn(symbols, point)
 
 
+def single_characters() -> Array:
+    """The hashes of the words of one character, for all texts that this process has hashed."""
+    return _symbols()[_symbols() > _NOT_YET_KNOWN]
+
+
 @functools.cache
 def _symbols() -> Array:
     """The symbol of each code point. Looking all of them up would take seconds, so few are yet."""

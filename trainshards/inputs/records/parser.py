@@ -122,6 +122,10 @@ class Parser(ABC):
         """Makes a record of a row of CSV. By default, it stays as it is."""
         return row
 
+    def names_without_header(self, cells: Sequence[str]) -> list[str] | None:
+        """Names the columns of a table whose first row is a record. By default, it never is."""
+        return None
+
     def is_container(self, head: bytes) -> bool:
         """Whether a file that starts so is one JSON object with the records inside it."""
         return False

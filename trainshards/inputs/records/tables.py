@@ -51,6 +51,8 @@ def table_records(
             rows = _Rows(_text_lines(content()), suffix, quoting)
         except (csv.Error, BadRecordError) as error:
             raise DamagedFileError.at(path, f"its first row cannot be read ({error})") from error
+        if names := parser.names_without_header(rows.names):
+            rows.take_header_for_a_row(names)
         rows.names = respelled(rows.names, parser.fields)
         return rows
 
@@ -109,22 +111,27 @@ class _Rows:
             delimiter, header_line = hint[1], _first_filled(texts)
         else:
             # Where the comma is the decimal sign, spreadsheets separate cells with semicolons.
-            unquoted = re.sub(r'"[^"]*"', "", first[1])
+            unquoted = re.sub(r'"[^"]*"?', "", first[1])
             delimiter = "\t" if suffix == ".tsv" else max(",;\t", key=unquoted.count)
             header_line = first
         # People who type a table put a space after each comma, in its header too.
         is_spaced = first[1].count(delimiter) == first[1].count(f"{delimiter} ") > 0
-        self._reader = csv.reader(
+        self._reader: Iterator[list[str]] = csv.reader(
             self._counted(itertools.chain([header_line], texts)),
             delimiter=delimiter,
             quoting=quoting,
             skipinitialspace=is_spaced,
             strict=True,
         )
-        header = [name.strip() for name in next(self._reader, [])]
+        self._header = next(self._reader, [])
+        header = [name.strip() for name in self._header]
         while header and not header[-1]:  # a spreadsheet saves its empty columns too
             header.pop()
         self.names = [name or f"column_{number}" for number, name in enumerate(header, 1)]
+
+    def take_header_for_a_row(self, names: list[str]) -> None:
+        """Gives the columns these names, so that the first row becomes a record."""
+        self.names, self._reader = names, itertools.chain([self._header], self._reader)
 
     def records(self, path: str) -> Iterator[Found]:
         """Yields the rows after the header as dicts of text, or the reasons to reject them."""

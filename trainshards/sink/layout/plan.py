@@ -25,6 +25,7 @@ from trainshards.sink.appending.parts import (
     numbered_after_earlier,
     with_earlier_schema,
 )
+from trainshards.sink.contamination import write_contaminated
 from trainshards.sink.layout.merges import MergePlan, MergeTask, plan_merges
 from trainshards.sink.layout.pieces import Pieces, write_chunk_list
 from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_counts
@@ -130,7 +131,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         stage_opened_files(target)
     input = input_with_digests(target, totals.file_pieces)
     others = [*lists, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
-    others += write_recipe(target, input)
+    contaminated, contamination = write_contaminated(target, totals.notices)
+    others += [*contaminated, *write_recipe(target, input)]
     notices = [*_notices(target, totals, counts), *_shard_notices(target, splits, tasks)]
     version = target.identity["version"]
     part = Part(version=version, input=input, counts=counts, rejects=rejects, notices=notices)
@@ -158,6 +160,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "parts": [part],
         "origins": {},
     }
+    if contamination:
+        draft["contamination"] = contamination
     return Layout(draft, merges, tasks)
 
 
