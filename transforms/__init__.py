@@ -31,10 +31,12 @@ from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
 from transforms.cleaning.decontamination import Decontaminate
+from transforms.cleaning.dedup import Deduplicate
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
 from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
+from transforms.recipes.records import ReadRecords
 from transforms.recipes.squad import ConvertSquadFeatures, ReadSquad
 from transforms.recipes.text import AddLanguageTag, CountWords, ReadCorpus
 from transforms.sinks import (
@@ -74,6 +76,7 @@ __all__ = [
     "CountWords",
     "DeclareColumn",
     "Decontaminate",
+    "Deduplicate",
     "DictsToChunks",
     "FilterRows",
     "FitToSeqLen",
@@ -93,6 +96,7 @@ __all__ = [
     "ReadFromTFRecord",
     "ReadMixture",
     "ReadPairs",
+    "ReadRecords",
     "ReadShards",
     "ReadSquad",
     "RejectRecord",
