@@ -39,7 +39,10 @@ class CleaningOptions(
 
         # QUALITY
 
-        # DECONTAMINATE
+        if self.decontaminate:
+            from transforms import Decontaminate
+
+            yield Decontaminate(**self.keywords_of(DecontaminationOptions))
 
         if self.dedup != "none":
             yield transforms.Deduplicate(**self.keywords_of(DedupOptions))

@@ -27,6 +27,7 @@ from trainshards.sink.appending.parts import (
     numbered_after_earlier,
     with_earlier_schema,
 )
+from trainshards.sink.contamination import write_contaminated
 from trainshards.sink.funnel import Funnel, check_drops, refuse_empty
 from trainshards.sink.layout.lists import line_for, write_borderline, write_drops
 from trainshards.sink.layout.merges import MergePlan, MergeTask, plan_merges
@@ -134,7 +135,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         stage_opened_files(target)
     input = input_with_digests(target, totals.file_pieces)
     others = [*lists, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
-    others += write_recipe(target, input)
+    contaminated, contamination = write_contaminated(target, totals.notices)
+    others += [*contaminated, *write_recipe(target, input)]
     keys = storage.in_threads(
         storage.read_json, sorted(storage.children(target.key_entries), key=str)
     )
@@ -168,6 +170,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "parts": [part],
         "origins": {},
     }
+    if contamination:
+        draft["contamination"] = contamination
     return Layout(draft, merges, tasks)
 
 
