@@ -96,7 +96,7 @@ def _pair(case: Entry) -> str:
     if "text" in case and "text" in match:
         is_item = match["is_item"]
         texts = [side["text"][:_LONGEST_COMPARED] for side in (case, match)]
-        sides = (compare_words if is_item else compare_copies)(*texts)
+        sides = (compare_words if is_item else compare_copies)(texts)
         bodies = ["".join(_excerpts(runs, marks_shared=is_item)) for runs in sides]
         note = "What they share is marked." if is_item else "What differs is marked."
         if case["text"] == match["text"]:
@@ -134,9 +134,9 @@ def _excerpts(runs: list[Run], *, marks_shared: bool) -> Iterator[str]:
     for number in [*sorted(chosen), len(runs)]:
         yield _without_middle("".join(run.text for run in runs[done:number]), _CONTEXT)
         if number < len(runs):
-            text = runs[number].text
-            marked = text.rstrip()
-            yield f"<mark>{_without_middle(marked, _MARKED_END)}</mark>{escaped(text[len(marked) :])}"
+            marked = runs[number].text.rstrip()
+            space = runs[number].text.removeprefix(marked)
+            yield f"<mark>{_without_middle(marked, _MARKED_END)}</mark>{escaped(space)}"
         done = number + 1
 
 

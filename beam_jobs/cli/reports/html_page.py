@@ -50,7 +50,7 @@ _OPEN_REASONS = 3
 
 
 def as_html(description: Description) -> str:
-    """Makes the page: first the problems and the rows, then cleaning, figures, notes and settings."""
+    """Makes the page: the problems and the rows, then cleaning, figures, notes and settings."""
     funnel = description.get("funnel", {})
     chapters = {
         "Rows": _rows(description),
