@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from pathlib import Path
 
-_CHINESE = "\u3400-\u9fff"
+_CHINESE = "\u3400-\u9fff\U00020000-\U0003ffff"
 _WORD = re.compile(rf"[{_CHINESE}]|[^\W_{_CHINESE}]+")
 
 

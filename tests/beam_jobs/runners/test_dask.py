@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import os
+import random
 import signal
 import sys
 from contextlib import closing, contextmanager, suppress
@@ -16,6 +17,7 @@ import pytest
 
 from beam_jobs.__main__ import JOBS
 from tests.support import servers
+from tests.support.duplicates import dropped_in, families
 from tests.support.every_job import assert_same_shards, flags_for
 from tests.support.held_jobs import assert_lock_outlasts_the_step, wait_until, write_held_job
 from tests.support.hub import files_in
@@ -86,6 +88,16 @@ def test_each_job_gives_the_local_bytes(tmp_path, cluster, job):
     workers = on_dask(cluster(), job, **run_locally(job, tmp_path), output=tmp_path / "dask")
     assert contents_of(tmp_path / "dask") == contents_of(tmp_path / "local")
     assert len(workers["staged"]) == len(workers["written"]) == 2
+
+
+def test_cleaning_gives_the_local_bytes(tmp_path, cluster, monkeypatch):
+    monkeypatch.setattr("transforms.first_pass._MOST_BYTES_FOR_ONE_WORKER", 0)
+    records = [{"text": text, "n": n % 9} for n, text in enumerate(families(random.Random(0), 900))]
+    flags = {"input": write_jsonl(tmp_path / "in.jsonl", records), "dedup": "near"}
+    run("clean", **flags, output=tmp_path / "local")
+    workers = on_dask(cluster(), "clean", **flags, output=tmp_path / "dask")
+    assert contents_of(tmp_path / "dask") == contents_of(tmp_path / "local")
+    assert workers["compared"] and len(dropped_in(tmp_path / "dask")) > 200
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import random
 import re
 import runpy
 import signal
@@ -16,10 +17,12 @@ import pytest
 from beam_jobs.__main__ import JOBS
 from beam_jobs.cli.beam_flags import beam_parser
 from tests.support.corpora import documents, write_ids
+from tests.support.duplicates import dropped_in, families
 from tests.support.every_job import assert_same_shards, flags_for
 from tests.support.held_jobs import WAITING, wait_until
+from tests.support.inputs import write_jsonl
 from tests.support.jobs import arguments, command, command_line, run
-from tests.support.outputs import ids_of
+from tests.support.outputs import contents_of, ids_of
 from tests.support.servers import dataflow_stand_in, download, free_port, upload
 from trainshards.storage.locations import locate
 
@@ -90,6 +93,21 @@ def test_each_template_stages_a_job_that_gives_the_local_rows(tmp_path, gcs, job
     assert json.loads(locate(f"{gcs}/job").read_bytes())["name"]
     replay(gcs, tmp_path)
     assert_same_shards(download(f"{gcs}/out", tmp_path / "remote"), tmp_path / "local")
+
+
+def test_one_job_deduplicates_in_a_store_and_against_an_output_there(tmp_path, gcs):
+    records = [{"text": text} for text in families(random.Random(0), 200)]
+    old, new = (write_jsonl(tmp_path / f"{n}.jsonl", records[n::2]) for n in (0, 1))
+    run("clean", input=old, output=f"{gcs}/old", dedup="near")
+    flags = {"dedup": "near", "dedup_against": f"{gcs}/old", "max_drop_fraction": 1}
+    flags["input"] = upload(new, f"{gcs}/in/new.jsonl")
+    run("clean", **flags, output=tmp_path / "local")
+    flags |= cloud_flags(gcs) | {"template_location": f"{gcs}/job", "output": f"{gcs}/out"}
+    assert "handed over" in command("clean", **flags, no_auth=True).stdout
+    replay(gcs, tmp_path)
+    remote = download(f"{gcs}/out", tmp_path / "remote")
+    assert contents_of(remote) == contents_of(tmp_path / "local")
+    assert any("output" in entry["match"] for entry in dropped_in(remote))
 
 
 def test_each_launch_of_a_recipes_template_stages_its_next_job(tmp_path, gcs):

@@ -9,13 +9,16 @@ from contextlib import suppress
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 from google.protobuf.descriptor_pb2 import UninterpretedOption
 from google.protobuf.message import DecodeError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.support.duplicates import jaccard, shingles
 from trainshards.core.arrays import Ragged, pad_rows
 from trainshards.formats.lmdb.pickles import evaluate
-from trainshards.kernels import library, packing, records, words
+from trainshards.kernels import library, packing, records, sketches, words
+from trainshards.kernels.text import word_hashes
 from trainshards.tokenizer.ascii_models import ascii_model
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
@@ -205,6 +208,25 @@ def check_wrong_arguments(chance):
         chance.choice(CHECKS[:-1])(chance)
 
 
+def check_sketches(chance):
+    """Words and similarities against sets, on texts that repeat themselves too."""
+    pieces = ["a", "B", "é", "E\u0301", "7", "中", "文", "\U00020000", "Ж", "ж", "💡", "_", "\n"]
+    pieces = chance.sample(pieces, chance.randint(1, len(pieces))) + [" "] * chance.randint(0, 5)
+    whole = chance.choices(pieces, k=chance.choice([0, 3, 30, 300, 3000]))
+    texts = ["".join(whole[chance.randint(0, len(whole) // 4) :]) for _ in range(3)]
+    rows = Ragged.from_arrow(pa.array(texts))
+    both(word_hashes, rows)
+    hashed = word_hashes(rows)
+    both(sketches.sketches_of, hashed)
+    own, sets = sketches.sketches_of(hashed), list(map(shingles, texts))
+    assert own.lengths.tolist() == [min(len(one), sketches.SKETCH_SIZE) for one in sets]
+    bands = both(sketches.band_hashes, own, 2, 3)
+    assert bands[0] == bands[1] or sets[0] != sets[1]
+    found = both(sketches.similarities, own, np.array([0, 0]), own, np.array([1, 2]))
+    error = 0.1 * (own.lengths.max() == sketches.SKETCH_SIZE)
+    assert all(abs(found[n] - jaccard(sets[0], sets[n + 1])) <= error for n in (0, 1))
+
+
 CHECKS = [
     check_packing,
     check_padding,
@@ -212,6 +234,7 @@ CHECKS = [
     check_records,
     check_pickles,
     check_words,
+    check_sketches,
     check_wrong_arguments,
 ]
 
