@@ -66,13 +66,15 @@ def _reading_of(manifest: Manifest) -> tuple[Parser, Rules]:
 
 
 def _way_of(settings: dict[str, Any]) -> tuple[Parser, Rules]:
+    """The settings are those of a source. They lack the options that had no effect."""
+    are_chats = "prompt_field" in settings
     rules = Rules(
-        settings.get("documents", "auto"),
+        "none" if are_chats else settings.get("documents", "auto"),
         settings.get("source_code", False),
         encoding=settings.get("encoding"),
         globs=Globs(*map(tuple, settings.get("globs", ()))),
     )
-    if rules.documents != "none":
+    if not are_chats:
         return TextParser(settings.get("text_field", TextParser.text_field)), rules
     names = settings.keys() & {field.name for field in dataclasses.fields(ChatInputOptions)}
     return WholeChats(**{name: _frozen(settings[name]) for name in names}), rules
