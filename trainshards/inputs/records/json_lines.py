@@ -1,10 +1,10 @@
 """Parses JSON Lines. Where only one text is wanted of each line, a whole block is read at once."""
 
-import io
+import itertools
 import operator
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged
-from trainshards.core.field_paths import respelled, spelling_of, value_at
+from trainshards.core.field_paths import holder_of, respelled, spelling_of, value_at
 from trainshards.inputs.records import lines, whole
 from trainshards.inputs.records.json_values import parse_json
 from trainshards.inputs.records.parser import ID_FIELDS, Found, SoleText
+from trainshards.kernels.json_texts import cut_texts
 
 _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
 
@@ -87,51 +88,62 @@ def json_runs(blocks: Iterable[bytes], wanted: SoleText) -> Iterator[Found]:
 
 
 def _block_as_run(block: bytes, wanted: SoleText) -> TextRun | None:
-    """Tries the first line alone, so that a file of another shape is not parsed twice."""
-    all_lines = io.BytesIO(block).readlines()  # several times as fast as `split`
-    if len(all_lines) > 1 and not _lines_as_run(all_lines[:1], wanted):
+    """Gives None if a line is not an object with the text, or has a field of `wanted.unless`."""
+    ended = block if block.endswith(b"\n") else block + b"\n"
+    # The first line tells how the field is spelled, and spares a file of another shape the rest.
+    first = _objects_in(b"[%s]" % ended[: ended.index(b"\n")], 1)
+    field = first and _spellings(set(first[0]), wanted).get(wanted.field)
+    cut = cut_texts(ended, field) if field else None
+    if not (field and cut and (records := _objects_in(cut.rest, len(cut.texts)))):
         return None
-    run = _lines_as_run(all_lines, wanted)
-    return replace(run, lines=_as_lines(block, run.sizes)) if run and wanted.with_lines else run
+    names = set().union(*records)
+    if not (spelled := _spellings(names, wanted)):
+        return None
+    if field in map(spelled.get, ID_FIELDS) or field in (
+        holder_of(n, names) for n in wanted.beside
+    ):
+        for record, text in zip(records, cut.texts.to_pylist(), strict=True):
+            record[field] = text
+    fields = {name: _values_of(records, names, name) for name in wanted.beside}
+    ids: list[Any] = [None] * len(records)
+    for name in filter(None, map(spelled.get, reversed(ID_FIELDS))):
+        ids = list(map(dict.get, records, itertools.repeat(name), ids))
+    checked = ((values, name in wanted.kept) for name, values in fields.items())
+    if not all(itertools.starmap(_are_plain, [*checked, (ids, False)])):
+        return None
+    own = (
+        _as_lines(Ragged(np.frombuffer(ended, np.uint8), cut.offsets))
+        if wanted.with_lines
+        else None
+    )
+    return TextRun(cut.texts, np.diff(cut.offsets) - 1, ids, fields, own)
 
 
-def _as_lines(block: bytes, sizes: Array) -> pa.Array:
-    """Cuts a block into lines that end in a bare newline. Usually that takes no copy."""
-    data = np.frombuffer(block if block.endswith(b"\n") else block + b"\n", np.uint8)
-    found = Ragged.from_lengths(data, sizes + 1)
+def _objects_in(array: bytes, count: int) -> list[dict[str, Any]] | None:
+    """Parses a JSON array, or gives None unless it holds just so many objects."""
+    try:
+        values = orjson.loads(array)
+    except orjson.JSONDecodeError:
+        return None
+    return values if len(values) == count and set(map(type, values)) == {dict} else None
+
+
+def _spellings(names: set[str], wanted: SoleText) -> dict[str, str]:
+    """Maps the wanted fields to their spellings. It is empty if these records can form no run."""
+    if len({name.casefold() for name in names}) < len(names):
+        return {}  # each record must then decide for itself which spelling counts
+    meant = respelled(names, [wanted.field, *wanted.unless, *ID_FIELDS])
+    spelled = dict(zip(meant, names, strict=True))
+    return {} if spelled.keys() & wanted.unless else spelled
+
+
+def _as_lines(found: Ragged) -> pa.Array:
+    """Makes strings of lines, with a bare newline at each end. Usually that takes no copy."""
     array = found.to_binary().view(pa.large_string())
-    if (data[found.offsets[1:] - 2] != ord("\r")).all():
+    if (found.values[found.offsets[1:] - 2] != ord("\r")).all():
         return array
     ends = (pa.scalar(text, array.type) for text in ("\n", ""))
     return pc.binary_join_element_wise(pc.ascii_rtrim(array, "\r\n"), *ends)
-
-
-def _lines_as_run(all_lines: list[bytes], wanted: SoleText) -> TextRun | None:
-    """Gives None if a line is not an object with the text, or has a field of `wanted.unless`."""
-    try:
-        records = list(map(orjson.loads, all_lines))
-    except orjson.JSONDecodeError:
-        return None
-    if set(map(type, records)) != {dict}:
-        return None
-    names = set().union(*records)
-    if len({name.casefold() for name in names}) < len(names):
-        return None  # each record must then decide for itself which spelling counts
-    meant = respelled(names, [wanted.field, *wanted.unless, *ID_FIELDS])
-    spelled = dict(zip(meant, names, strict=True))
-    if wanted.field not in spelled or spelled.keys() & wanted.unless:
-        return None
-    field = spelled[wanted.field]
-    texts = [record.get(field) for record in records]
-    if set(map(type, texts)) != {str} or not all(texts):
-        return None
-    fields = {name: _values_of(records, names, name) for name in wanted.beside}
-    if not all(_are_plain(values, name in wanted.kept) for name, values in fields.items()):
-        return None
-    sizes = np.fromiter(map(len, all_lines), np.int64) - 1  # without the line ends
-    sizes[-1] += not all_lines[-1].endswith(b"\n")
-    ids = _ids_of(records, all_lines, [spelled[name] for name in ID_FIELDS if name in spelled])
-    return TextRun(pa.array(texts, pa.large_string()), sizes, ids, fields)
 
 
 def _values_of(records: list[dict[str, Any]], names: set[str], name: str) -> list[Any]:
@@ -153,14 +165,3 @@ def _are_plain(values: list[Any], are_kept: bool) -> bool:
         return False
     floats = filter(float.__instancecheck__, values) if float in types else ()
     return max(map(abs, floats), default=0) < 2**63
-
-
-def _ids_of(records: list[dict[str, Any]], all_lines: list[bytes], names: list[str]) -> list[Any]:
-    """For each record, the value of the first of these fields that it has, or else None."""
-    ids: list[Any] = [None] * len(records)
-    for name in reversed(names):
-        for index, record in enumerate(records):
-            if type(record.get(name)) is float:  # orjson rounds an integer beyond 64 bits
-                record = parse_json(all_lines[index])
-            ids[index] = record.get(name, ids[index])
-    return ids

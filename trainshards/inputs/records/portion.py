@@ -4,7 +4,7 @@ A `ChunkBuilder` has the job's parser make rows of them, and a `RecordPortion` f
 `FileRange`s of ranges.py.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
@@ -182,9 +182,7 @@ class ChunkBuilder:
         self._ordinals += range(self.records, self.records + count)
         self.size, self.records = int(sizes[count - 1]), self.records + count
         self.account.accept_all(range(first, first + count))
-        ids = run.ids[:count]
-        has_ids = ids.count(None) < count  # most short records have none, and a call each is slow
-        self.account.record_ids += map(_usable_id, ids) if has_ids else ids
+        self.account.record_ids += _usable_ids(run.ids[:count])
         fields = run[:count].fields
         if self._kept:
             self._kept.add_all(fields)
@@ -262,6 +260,13 @@ def _usable_id(id: Any) -> int | str | None:
     if type(id) is str:
         return id[:_LONGEST_ID]
     return id if type(id) is int else None
+
+
+def _usable_ids(ids: list[Any]) -> Iterable[int | str | None]:
+    """`_usable_id` of each. Most ids are usable as they are, and a call for each is slow."""
+    types = set(map(type, ids))
+    are_short_texts = types == {str} and max(map(len, ids)) <= _LONGEST_ID
+    return ids if are_short_texts or types <= {int, type(None)} else map(_usable_id, ids)
 
 
 def _split_hash(value: Any) -> int:
