@@ -30,15 +30,19 @@ class Options(CleaningOptions, ChatShapeOptions, TextOptions, FileOptions):
 
     input: Sequence[str] = input_option("text, JSON, CSV, Parquet or Arrow, plain or compressed")
     output: str = output_option("out/clean")
-    format: Sequence[str] = option(("jsonl",), "the format to write: jsonl", metavar="NAME")
+    format: Sequence[str] = option(
+        ("jsonl",),
+        "jsonl, which holds any record, or parquet, which keeps the types of Parquet or Arrow",
+        metavar="NAME",
+    )
     conversations: bool = option(
         False, "the records are conversations, in any shape that chat reads, and not documents"
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if list(self.format) != ["jsonl"]:
-            raise UsageError("`format` must be jsonl, which can hold any record")
+        if list(self.format) not in (["jsonl"], ["parquet"]):
+            raise UsageError("`format` must be either jsonl or parquet")
         for name, value in self.keywords_of(ChatShapeOptions).items():
             if value and not self.conversations:
                 raise UsageError(f"`{name}` needs `conversations`")
@@ -56,6 +60,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     from transforms import ReadRecords, SelectColumns, SplitValidation, WriteToShards
 
     reading = options.reading | options.keywords_of(ChatShapeOptions) | {"keep": ()}
+    reading["keep_types"] = "parquet" in options.format
     records = p | ReadRecords(options.input, conversations=options.conversations, **reading)
     return (
         options.cleaned(records)

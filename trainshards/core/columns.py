@@ -35,6 +35,7 @@ ROLES = (
 )
 AUXILIARY = "auxiliary"  # a role that only our own steps give
 
+_STRUCT = "struct:"
 _ARROW_TYPES = {"string": pa.string(), "bytes": pa.binary(), UNKNOWN: pa.null()}
 
 
@@ -43,7 +44,7 @@ class Column:
     """A column's type, and its meaning.
 
     Attributes:
-        dtype: A NumPy name, "string" or "bytes".
+        dtype: A NumPy name, "string" or "bytes". Whole records may also have a `struct_dtype`.
         shape: Empty for a scalar. An array is held as a flat list, and one dimension may be -1.
         role: One of ROLES.
         aligned_with: The column for each of whose elements this one has an element.
@@ -100,11 +101,18 @@ class Column:
     @property
     def is_number(self) -> bool:
         """Whether its elements are integers, floats or booleans."""
-        return self.dtype not in _ARROW_TYPES
+        return self.dtype not in _ARROW_TYPES and not self.dtype.startswith(_STRUCT)
+
+    @property
+    def struct_schema(self) -> pa.Schema | None:
+        """The fields of each value, if the column holds rows of Parquet or Arrow."""
+        return _schema_in(self.dtype) if self.dtype.startswith(_STRUCT) else None
 
     @property
     def arrow_type(self) -> pa.DataType:
         """The declared type, not the narrowed one. An array of any shape is a flat list."""
+        if self.struct_schema:
+            return pa.struct(self.struct_schema)
         element = pa.from_numpy_dtype(self.dtype) if self.is_number else _ARROW_TYPES[self.dtype]
         return pa.list_(element) if self.shape else element
 
@@ -123,7 +131,9 @@ class Column:
         if self == other:
             return self
         dtypes = {self.dtype, other.dtype} - {UNKNOWN}
-        if len(dtypes) == 2 and not dtypes & set(_ARROW_TYPES):
+        if self.struct_schema and self.arrow_type == other.arrow_type:
+            dtypes = {min(dtypes)}  # they differ only in their notes
+        if len(dtypes) == 2 and self.is_number and other.is_number:
             common = np.result_type(*dtypes)
             # NumPy joins int64 and uint64 as float64, which would round ids.
             exact = common.kind != "f" or not (self.is_integer and other.is_integer)
@@ -145,10 +155,22 @@ class Column:
 
     def describe(self) -> str:
         """The type as messages show it, such as `string` or `int64[-1]`."""
+        if self.struct_schema:
+            return str(self.arrow_type)
         return f"{self.dtype}{list(self.shape) or ''}"
 
 
 SEQ_LENGTHS_COLUMN = Column("seq_lengths", "int32", RAGGED, SEQ_LENGTHS)
+
+
+def struct_dtype(schema: pa.Schema) -> str:
+    """Spells any Arrow schema as a dtype, in hexadecimal, so that a manifest can hold it."""
+    return f"{_STRUCT}{schema.serialize().to_pybytes().hex()}"
+
+
+@lru_cache(16)
+def _schema_in(dtype: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(dtype.removeprefix(_STRUCT))))
 
 
 def auxiliary(name: str, dtype: str, shape: tuple[int, ...] = ()) -> Column:

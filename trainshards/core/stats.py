@@ -103,6 +103,8 @@ def narrow_and_measure(table: pa.Table) -> tuple[pa.Table, TableStats]:
 
 
 def _narrow(column: Column, array: pa.Array) -> tuple[pa.Array, ColumnStats]:
+    if column.struct_schema:
+        return array, ColumnStats(column)
     rows = numbers_in(array) if column.is_number else Ragged.from_arrow(array)
     low = high = 0
     if column.is_integer:

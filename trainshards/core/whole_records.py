@@ -1,17 +1,30 @@
-"""The column that carries each record with all its fields, as a line of JSON with its newline."""
+"""The column that carries each record with all its fields.
+
+It holds a line of JSON with its newline, or else a row of Parquet or Arrow as a struct.
+"""
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainshards.core.arrays import contiguous
-from trainshards.core.columns import WHOLE_RECORD, Column, columns_of, with_columns, with_role
+from trainshards.core.columns import (
+    WHOLE_RECORD,
+    Column,
+    columns_of,
+    struct_dtype,
+    with_columns,
+    with_role,
+)
 from trainshards.core.errors import JobError
 
 RECORD = Column("record", "string", role=WHOLE_RECORD)
+
+_FEATURES = b"huggingface"  # where `datasets` notes which columns are images or class labels
 
 
 def record_among(columns: Iterable[Column]) -> Column | None:
@@ -19,31 +32,49 @@ def record_among(columns: Iterable[Column]) -> Column | None:
     return next(iter(with_role(columns, WHOLE_RECORD)), None)
 
 
+def record_of_rows(schema: pa.Schema) -> Column:
+    """Declares the column for rows of this schema. It drops notes that are about just one file."""
+    features = (schema.metadata or {}).get(_FEATURES)
+    own = pa.schema(list(schema), features and {_FEATURES: features})
+    return replace(RECORD, dtype=struct_dtype(own))
+
+
 def with_fields(table: pa.Table, fields: Mapping[str, pa.Array]) -> pa.Table:
     """Adds fields of numbers or strings to the table's whole records, if it has any.
 
-    The bytes that a record had stay as they are. Raises JobError if it has such a field already.
+    All that a record had stays as it is. Raises JobError if it has such a field already.
     """
     if not (fields and (column := record_among(columns_of(table)))):
         return table
-    lines = contiguous(table[column.name])
-    # Only white space can follow the closing brace, which is the last one.
-    parts: list[Any] = [pc.utf8_slice_codeunits(pc.ascii_rtrim_whitespace(lines), 0, -1)]
+    records, schema = contiguous(table[column.name]), column.struct_schema
+    for name in fields:
+        if name in schema.names if schema else _is_in_a_line(name, records):
+            raise JobError(
+                f"A step adds the field {name!r}, which some records have already.\n"
+                "Give the new field another name, so that both can be written."
+            )
+    if not schema:
+        return with_columns(table, {column: _extended_lines(records, fields)})
     for name, values in fields.items():
-        _require_new(lines, name)
+        schema = schema.append(pa.field(name, values.type))
+    rows = pa.StructArray.from_arrays([*records.flatten(), *fields.values()], fields=list(schema))
+    return with_columns(table, {replace(column, dtype=struct_dtype(schema)): rows})
+
+
+def _is_in_a_line(name: str, lines: pa.Array) -> bool:
+    """Parses only the lines that hold the name in quotes somewhere."""
+    spellings = {json.dumps(name), json.dumps(name, ensure_ascii=False)}
+    likely = (lines.filter(pc.match_substring(lines, one)).to_pylist() for one in spellings)
+    return any(name in json.loads(line) for some in likely for line in some)
+
+
+def _extended_lines(lines: pa.Array, fields: Mapping[str, pa.Array]) -> pa.Array:
+    # Only white space can follow the closing brace.
+    unclosed = pc.binary_slice(pc.ascii_rtrim_whitespace(lines).cast(pa.large_binary()), 0, -1)
+    parts: list[Any] = [unclosed]
+    for name, values in fields.items():
         # One call encodes all the values. JSON escapes a line break, so that can part them.
         texts = json.dumps(values.to_pylist(), separators=("\n", ":"))[1:-1].split("\n")
-        parts += [f",{json.dumps(name)}:", pa.array(texts, lines.type)]
-    typed = [pa.scalar(one, lines.type) if type(one) is str else one for one in (*parts, "}\n", "")]
-    return with_columns(table, {column: pc.binary_join_element_wise(*typed)})
-
-
-def _require_new(lines: pa.Array, name: str) -> None:
-    spellings = {json.dumps(name), json.dumps(name, ensure_ascii=False)}
-    for spelling in spellings:
-        for line in lines.filter(pc.match_substring(lines, spelling)).to_pylist():
-            if name in json.loads(line):
-                raise JobError(
-                    f"A step adds the field {name!r}, which some records have already.\n"
-                    "Give the new field another name, so that both can be written."
-                )
+        parts += [f",{json.dumps(name)}:", pa.array(texts, unclosed.type)]
+    parts = [pa.scalar(p, unclosed.type) if type(p) is str else p for p in (*parts, "}\n", "")]
+    return pc.binary_join_element_wise(*parts).view(pa.large_string())

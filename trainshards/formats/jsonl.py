@@ -43,12 +43,7 @@ class JsonLines(Format):
         return chunk
 
     def check(self, stats: TableStats) -> None:
-        """Raises JobError for a column of bytes, and for any column beside whole records."""
-        if (record := record_among(stats.columns)) and len(stats.columns) > 1:
-            raise JobError(
-                "Whole records are written as they came, so there is no place for other columns.\n"
-                f"Put SelectColumns({record.name!r}) before the sink."
-            )
+        """Raises JobError for a column of bytes."""
         for column in stats.columns:
             if column.dtype == "bytes":
                 raise JobError(

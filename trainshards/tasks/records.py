@@ -24,11 +24,12 @@ class WholeDocuments(TextParser):
     """Gives each document's text."""
 
     keeps_records = True
+    keeps_types: bool = False
 
     @property
-    def sole_text(self) -> SoleText:
-        """Lets the reader take texts and lines in bulk."""
-        return SoleText(self.text_field, with_lines=True)
+    def sole_text(self) -> SoleText | None:
+        """Lets the reader take texts and lines in bulk, unless lines are of no use."""
+        return None if self.keeps_types else SoleText(self.text_field, with_lines=True)
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
         """Reads every column, since all are written."""
@@ -56,6 +57,7 @@ class WholeChats(ChatParser):
     """Gives one row for each conversation, pair or prompt, whatever its label and other fields."""
 
     keeps_records = True
+    keeps_types: bool = False
 
     def rows(self, record: Fields, path: str) -> Sequence[tuple[Any, ...]]:
         """Gives the row. What to train on is left to the job that reads the output."""

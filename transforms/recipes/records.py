@@ -23,6 +23,8 @@ class ReadRecords(Read):
             under `s3://`, `gs://` or `hf://datasets/`.
         text_field: The field that holds a document's text.
         documents: What a document is, as for `ReadDocuments`.
+        keep_types: Have `record` hold each row of Parquet or Arrow as it is, for the format
+            "parquet" to write. The job then stops at any other kind of file.
         conversations: Read conversations, preference pairs and prompts instead of documents. None
             is left out for its label or for a field that `ReadChats` does not know.
         task: "rl" takes the records for prompts, which need no answer.
@@ -41,6 +43,7 @@ class ReadRecords(Read):
         *,
         text_field: str = TextOptions.text_field,
         documents: str = TextOptions.documents,
+        keep_types: bool = False,
         conversations: bool = False,
         task: str | None = None,
         prompt_field: str | None = None,
@@ -53,7 +56,8 @@ class ReadRecords(Read):
     ) -> None:
         self.groups_records = conversations
         if conversations:
-            source = RecordSource(paths, options_from(WholeChats, locals()), documents="none")
+            parser = options_from(WholeChats, locals(), keeps_types=keep_types)
+            source = RecordSource(paths, parser, documents="none")
         else:
-            source = RecordSource(paths, WholeDocuments(text_field), documents)
+            source = RecordSource(paths, WholeDocuments(text_field, keep_types), documents)
         super().__init__(source, reading)

@@ -88,7 +88,7 @@ def _count_label(name: str) -> str:
 
 
 def _column(column: dict[str, Any], lengths: list[int] | None) -> str:
-    parts = [column["dtype"] + _shape(column["shape"], lengths)]
+    parts = [column["dtype"].partition(":")[0] + _shape(column["shape"], lengths)]
     if column["role"] != "plain":
         parts.append(column["role"])
     if column["aligned_with"]:

@@ -12,9 +12,11 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.arrow_types import plain_table, respelled
-from trainshards.core.columns import Column, as_declared
+from trainshards.core.columns import Column, as_declared, make_table
+from trainshards.core.errors import JobError
 from trainshards.core.forks import lock_that_forks_wait_for
 from trainshards.core.stats import narrow_and_measure
+from trainshards.core.whole_records import record_among
 from trainshards.formats.base import (
     BATCH_BYTES,
     Format,
@@ -55,6 +57,8 @@ class Parquet(Format):
         """Writes one file, with integers in their declared type. It does not store roles."""
         import pyarrow.parquet as pq
 
+        if record := record_among(shard.stats.columns):
+            return _write_records(folder, shard, record, tables)
         columns = [column.bare for column in shard.stats.columns]
         empty = pa.schema([column.field() for column in columns]).empty_table()
         schema = nested(empty, shard.stats.columns, self.with_structs).schema
@@ -88,6 +92,24 @@ class Parquet(Format):
         return file.name.endswith(".parquet") or (head.startswith(b"PAR1") and b"\0" in head)
 
 
+def _write_records(
+    folder: ShardFolder, shard: Shard, record: Column, tables: Iterable[pa.Table]
+) -> None:
+    """Writes whole records as the rows that they were."""
+    import pyarrow.parquet as pq
+
+    schema, options = record.struct_schema, {"compression": "zstd", "write_page_checksum": True}
+    try:
+        with (
+            folder.create(f"{shard.stem}.parquet") as file,
+            pq.ParquetWriter(pa.PythonFile(file, mode="w"), schema, **options) as writer,
+        ):
+            for group in batches_of(tables, _ROW_GROUP_BYTES):
+                writer.write_table(pa.table(group[record.name].flatten(), schema=schema))
+    except pa.ArrowNotImplementedError as error:
+        raise JobError(f"Parquet cannot hold these records: {error}") from None
+
+
 class ParquetReader(Reader):
     """Reads a file as a shard. Parquet cannot give one row, so recent row groups are cached."""
 
@@ -96,7 +118,7 @@ class ParquetReader(Reader):
             return pa.BufferReader(mapped(file)) if isinstance(file, Path) else file.stream()
 
         self._source, self._identity, self._declared = file, object(), declared
-        self._path = path_of(file)
+        self._path, self._record = path_of(file), record_among(declared)
         with errors_explained(self._path):
             self._decoder = Decoder(self._path, stream(), stream())
         self._starts = self._decoder.starts
@@ -122,7 +144,7 @@ class ParquetReader(Reader):
         def decode() -> pa.Table:
             rows = range(self._starts[group], self._starts[group + 1])
             table = pa.concat_tables(self.tables(rows))
-            return narrow_and_measure(plain_table(table, self._path))[0]
+            return narrow_and_measure(table if self._record else plain_table(table, self._path))[0]
 
         return take_rows(row_groups.get((self._identity, group), decode), indices)
 
@@ -156,8 +178,13 @@ class ParquetReader(Reader):
                     first, last = max(rows.start - start, 0), min(rows.stop - start, len(batch))
                     if first < last:
                         table = pa.Table.from_batches([batch.slice(first, last - first)])
-                        yield respelled(flattened(table, self._declared))
+                        yield self._as_columns(table)
                     start += len(batch)
+
+    def _as_columns(self, table: pa.Table) -> pa.Table:
+        if self._record:
+            return make_table({self._record: table.to_struct_array()})
+        return respelled(flattened(table, self._declared))
 
 
 class _Recent:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,12 +10,14 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from trainshards.core.arrow_types import expanded_size, size_in_a_chunk
-from trainshards.core.errors import BadRecordError
+from trainshards.core.display import one_line
+from trainshards.core.errors import BadRecordError, JobError
 from trainshards.core.field_paths import holder_of, respelled, spelling_of
 from trainshards.formats.arrow import arrow_batches
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
+from trainshards.inputs.records import whole
 from trainshards.inputs.records.kinds import RecordFile, Rules
-from trainshards.inputs.records.parser import ID_FIELDS, NOT_UNICODE, Found, Parser
+from trainshards.inputs.records.parser import ID_FIELDS, NOT_UNICODE, Fields, Found, Parser
 from trainshards.storage.decoding import read_blocks
 
 _BATCH_BYTES = 2**22
@@ -38,9 +40,9 @@ def parquet_records(
             for batch in parquet.batches(group, _BATCH_BYTES, [*wanted, *unsized]):
                 read = batch.drop_columns(unsized)
                 size = size_in_a_chunk(read.nbytes, expanded_size(read)) // max(1, batch.num_rows)
-                for row in _as_dicts(batch):
+                for _, record in _records(batch, as_record, parser, source.file.path):
                     number += 1
-                    yield number, as_record(row) if isinstance(row, dict) else row, size
+                    yield number, record, size
 
 
 @contextmanager
@@ -62,14 +64,35 @@ def _unpacked(source: RecordFile, file: BinaryIO) -> Iterator[Any]:
         yield copy
 
 
-def _as_dicts(batch: pa.RecordBatch) -> list[Any]:
+def _records(
+    batch: pa.RecordBatch, as_record: Callable[[Fields], Fields], parser: Parser, path: str
+) -> Iterator[tuple[Any, Any]]:
+    """Yields what `_as_dicts` gives for each row, and the record for the parser."""
+    rows, maps = batch, None
+    if parser.keeps_records:
+        rows = whole.for_python(batch, path, is_written=not parser.keeps_types)
+        maps = None if parser.keeps_types else "strict"
+    try:
+        dicts = _as_dicts(rows, maps)
+    except KeyError:
+        raise JobError(f"{one_line(path)} has a map with a key twice, which JSON loses.") from None
+    for number, row in enumerate(dicts):
+        if not isinstance(row, dict):
+            yield {}, row
+        elif parser.keeps_types:
+            yield row, whole.Verbatim(as_record(row), whole.Row(batch, number))
+        else:
+            yield row, as_record(row)
+
+
+def _as_dicts(batch: pa.RecordBatch, maps: str | None) -> list[Any]:
     """The rows as dicts. A row whose text is not UTF-8 gives its BadRecordError instead."""
     try:
-        return list(batch.to_pylist())
+        return list(batch.to_pylist(maps_as_pydicts=maps))
     except UnicodeDecodeError:
         if batch.num_rows == 1:
             return [BadRecordError(NOT_UNICODE)]
-        return [row for i in range(batch.num_rows) for row in _as_dicts(batch.slice(i, 1))]
+        return [row for i in range(batch.num_rows) for row in _as_dicts(batch.slice(i, 1), maps)]
 
 
 def arrow_records(
@@ -95,11 +118,11 @@ def arrow_records(
             for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
                 rows = batch.slice(start, _ROWS_AT_ONCE)
                 usual = (rows.select(sized) if keep else rows).nbytes // rows.num_rows
-                for row in rows.to_pylist():
+                for row, record in _records(rows, as_record, parser, source.file.path):
                     number += 1
                     cells = map(row.get, sized)
                     texts = (len(cell) for cell in cells if isinstance(cell, str | bytes))
-                    yield number, as_record(row), max(usual, sum(texts))
+                    yield number, record, max(usual, sum(texts))
 
 
 def _columns_to_read(parser: Parser, schema: pa.Schema, also: str | None) -> list[str]:

@@ -60,6 +60,8 @@ class Parser(ABC):
     always_lists_keep: ClassVar[bool] = False
     # Whether each row also gets its whole record, as a line of JSON in the column `record`.
     keeps_records: ClassVar[bool] = False
+    # Whether that column holds rows of Parquet or Arrow instead, with their types.
+    keeps_types: bool = False
     # What dropped.jsonl says of a record for which `rows` gives none.
     why_filtered: ClassVar[str] = "the record holds nothing to make a row of"
 

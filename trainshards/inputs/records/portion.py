@@ -19,9 +19,9 @@ from trainshards.core.field_paths import Absent, respelled, value_at
 from trainshards.core.hashing import hash_of
 from trainshards.core.notices import Notice
 from trainshards.core.origins import SourceFile
-from trainshards.core.whole_records import RECORD
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import KeptValues
+from trainshards.inputs.records import whole
 from trainshards.inputs.records.json_lines import TextRun
 from trainshards.inputs.records.kinds import Rules
 from trainshards.inputs.records.lines import BLANK
@@ -32,7 +32,6 @@ from trainshards.inputs.records.parser import (
     with_paths,
 )
 from trainshards.inputs.records.ranges import FileRange
-from trainshards.inputs.records.whole import Verbatim, as_line, joined
 
 _LONGEST_ID = 256
 _SLACK = 1.5  # a chunk is full at this many times the size that the plan aims for
@@ -63,19 +62,19 @@ class RecordPortion:
         size_done = position = 0
         notices: list[Notice] = []
         for file_range in self.ranges:
-            whole = file_range.source.file
-            with whole.open(file_range.until) as file:
+            opened = file_range.source.file
+            with opened.open(file_range.until) as file:
                 for section, records in file_range.sections(file, self.parser, self.rules, notices):
                     builder.enter(section.path, section.unit, file_range.first_byte or 0)
                     for position, record, size in records:
                         # What a full chunk gives back goes into the next. A run may fill several.
                         while (record := builder.take(position, record, size)) is not BLANK:
-                            read = 0 if file_range.span else file.tell() / max(1, whole.size)
+                            read = 0 if file_range.span else file.tell() / max(1, opened.size)
                             done = (size_done + min(1, read) * file_range.size) / max(1, self.size)
                             yield self._finish(builder, 0, done, notices)
                             room -= builder.records
                             builder = builder.successor(min(most, room))
-            whole.check_unchanged()
+            opened.check_unchanged()
             size_done += file_range.size
         yield self._finish(builder, position, 1, notices)
 
@@ -110,7 +109,7 @@ class ChunkBuilder:
         self._ordinals: list[int] = []  # for each row, the number of its record in this chunk
         self._rows: list[tuple[Any, ...]] = []
         self._tables: list[tuple[int, pa.Table]] = []  # each with the number of rows before it
-        self._whole: list[bytes | pa.Array] = []  # lines and runs of them, if they are wanted
+        self._whole: list[bytes | pa.Array | whole.Row] = []  # if the parser keeps records
 
     def enter(self, path: str, unit: str, start: int) -> None:
         """Begins a file, whose records `take` is given next."""
@@ -144,8 +143,7 @@ class ChunkBuilder:
             as_spelled, record = record, self._respelled(record)
             fields = with_paths(record, self._paths) if self._paths else record
             rows = self._parser.rows(fields, self._origin.path)
-            if self._parser.keeps_records:
-                line = as_line(as_spelled, found, self._origin.path)
+            kept_whole = self._kept_whole(found, as_spelled)
             if self._kept and rows:
                 self._kept.add(record, len(rows))
         except BadRecordError as error:
@@ -156,8 +154,7 @@ class ChunkBuilder:
             return
         self.size += size * (len(rows) - 1) // 2  # the rows of a record repeat much of it
         self._rows += rows
-        if self._parser.keeps_records:
-            self._whole += [line] * len(rows)
+        self._whole += kept_whole * len(rows)
         self._ordinals += [self.records - 1] * len(rows)
         self.account.accept_all([position] * len(rows))
         self.account.record_ids += [_id_of(record)] * len(rows)
@@ -165,6 +162,14 @@ class ChunkBuilder:
             self.account.split_hashes += [_split_hash(value_at(record, split_field))] * len(rows)
         for name, values in self._read.items():
             values += [value_at(record, name)] * len(rows)
+
+    def _kept_whole(self, found: Any, fields: Any) -> list[bytes | whole.Row]:
+        """The record's line or row, or nothing unless the parser keeps records."""
+        if not self._parser.keeps_records:
+            return []
+        if self._parser.keeps_types:
+            return [whole.as_row(found, self._origin.path)]
+        return [whole.as_line(found, fields, self._origin.path)]
 
     def add_run(self, last_position: int, run: TextRun, most: int) -> TextRun:
         """Adds up to `most` records of a run, and gives the rest.
@@ -216,7 +221,7 @@ class ChunkBuilder:
 
     def _as_fields(self, record: Any) -> Any:
         """Makes a dict of a record that is not one, or raises BadRecordError."""
-        if isinstance(record, Verbatim):
+        if isinstance(record, whole.Verbatim):
             record = record.record
         if type(record) is dict:
             return record
@@ -236,8 +241,9 @@ class ChunkBuilder:
         else:
             chunk = self._parser.chunk(self.account, self._all_rows())
         chunk = self._numbered(chunk).with_fields(self._read)
-        if self._parser.keeps_records:
-            chunk = chunk.with_table(with_columns(chunk.table, {RECORD: joined(self._whole)}))
+        if self._whole:
+            records = whole.table_of(self._whole)
+            chunk = chunk.with_table(chunk.table.append_column(records.field(0), records[0]))
         return self._kept.added_to(chunk) if self._kept else chunk
 
     def _numbered(self, chunk: Chunk) -> Chunk:

@@ -10,11 +10,19 @@ from trainshards.catalog.manifest import origin_of
 from trainshards.catalog.records import RECORD
 from trainshards.core.arrays import Ragged, contiguous, numbers_in
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import MESSAGES, METADATA, TOKENS, columns_of, with_role
+from trainshards.core.columns import (
+    MESSAGES,
+    METADATA,
+    TOKENS,
+    columns_of,
+    ordinary_names,
+    with_role,
+)
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import is_per_sequence
 from trainshards.core.sequences import ids_among, sequence_lengths, sequences_of
 from trainshards.core.stats import TableStats
+from trainshards.core.whole_records import record_among
 from trainshards.ops.earlier_fit import EarlierFit
 from trainshards.sink.target import Target
 
@@ -53,6 +61,7 @@ def writable_part(chunk: Chunk, target: Target) -> Chunk:
     """Drops the columns that no format takes, and rejects the records that a format cannot hold."""
     if not chunk.table.num_rows:
         return chunk
+    _require_records_alone(chunk, target)
     chunk = _without_unheld_fields(chunk, target)
     formats, rejected = target.formats, len(chunk.rejects)
     columns = [c for c in columns_of(chunk.table) if any(one.takes(c) for one in formats)]
@@ -80,6 +89,23 @@ def writable_part(chunk: Chunk, target: Target) -> Chunk:
             "Do not keep that field, or mend or filter such records before they are packed."
         )
     return chunk
+
+
+def _require_records_alone(chunk: Chunk, target: Target) -> None:
+    """Raises JobError unless whole records, if there are any, can be written as they came."""
+    if not (record := record_among(columns_of(chunk.table))):
+        return
+    needed = "parquet" if record.struct_schema else "jsonl"
+    if [format.name for format in target.formats] != [needed]:
+        raise JobError(
+            f"These are whole records, which only the format {needed} holds.\n"
+            "To make rows of them, give them to `beam-jobs lm_corpus` or `beam-jobs chat`."
+        )
+    if len(ordinary_names(chunk.table)) > 1:
+        raise JobError(
+            "Whole records are written as they came, so there is no place for other columns.\n"
+            f"Put SelectColumns({record.name!r}) before the sink."
+        )
 
 
 def _without_unheld_fields(chunk: Chunk, target: Target) -> Chunk:

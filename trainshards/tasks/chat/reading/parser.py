@@ -307,7 +307,7 @@ def _decoder_for(kind: pa.DataType) -> Callable[[Any], Any]:
         return lambda one: one and {n: fields[n](v) for n, v in one.items() if v is not None}
     if pa.types.is_map(kind):
         item = _decoder_for(kind.item_type)
-        return lambda pairs: {key: item(value) for key, value in pairs or ()}
+        return lambda pairs: {key: item(value) for key, value in dict(pairs or ()).items()}
     if is_list(kind):
         item = _decoder_for(kind.value_type)
         return lambda values: values and list(map(item, values))
