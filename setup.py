@@ -51,6 +51,7 @@ setup(
         "gcp": [BEAM.format("[gcp]")],
         "aws": [BEAM.format("[aws]")],
         "dask": [BEAM.format("[dask]")],
+        "fasttext": ["fasttext-predict>=0.9.2.4"],
         "mindspore": ["mindspore>=2.7,<2.10"],
         "tensorflow": ["tensorflow>=2.16"],
         "torch": ["torch>=2.1"],

@@ -1,8 +1,9 @@
 """The cleaning flags that several jobs share, and the steps that they ask for."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from beam_jobs.options import JobOptions
 from trainshards.cleaning.options import (
@@ -24,6 +25,8 @@ class CleaningOptions(
 ):
     """The flags that filter, decontaminate and deduplicate the records of a job."""
 
+    writes_added_fields: ClassVar[bool] = False  # true for a job that writes whole records
+
     def cleaned(self, records: "beam.PCollection") -> "beam.PCollection":
         """Applies the cleaning steps that the flags ask for, to records that are still text."""
         for step in self.cleaning_steps():
@@ -32,8 +35,12 @@ class CleaningOptions(
 
     def cleaning_steps(self) -> Iterator["beam.PTransform"]:
         """Yields those steps. Duplicates go last, so that none goes for a twin that is dropped."""
+        from transforms import ClassifyWithFastText, FilterWhere
 
-        # WHERE
+        for model, name in itertools.zip_longest(self.fasttext, self.fasttext_names):
+            yield ClassifyWithFastText(model, name, write=self.writes_added_fields)
+        if self.where is not None:
+            yield FilterWhere(self.where)
 
         # QUALITY
 

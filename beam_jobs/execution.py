@@ -27,7 +27,7 @@ from trainshards.sink.provenance.opened_files import note_uses
 from trainshards.sink.publishing.own_files import check_ours
 from trainshards.sink.target import OWN_PIPELINE, Target
 from trainshards.storage.locations import Location, locate
-from transforms.base import PlannedSource, PlannedStep, ReadChoices, SourceNode
+from transforms.base import PlannedSource, PlannedStep, ReadChoices, SourceNode, StepNode
 from transforms.graph import Graph
 from transforms.reading import try_sample
 from transforms.sink_node import PlannedSink, SinkNode
@@ -102,7 +102,9 @@ def paths_of(graph: Graph) -> tuple[list[Location], list[Location]]:
 def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:
     """Builds the graph for a runner, whose workers must reach all its paths."""
     graph = graph_of(build, invocation, runner)
-    runner.check_reach(*paths_of(graph))
+    inputs, outputs = paths_of(graph)
+    inputs += [file for step in graph.all(StepNode) for file in step.transform.worker_files]
+    runner.check_reach(inputs, outputs)
     if len(sinks := graph.all(SinkNode)) > 1:  # Dask runs only the last of several ends
         [sink.output for sink in sinks] | "Manifests" >> beam.Flatten()
     return graph

@@ -30,6 +30,7 @@ Keyword Args:
 from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.cleaning.where import ClassifyWithFastText, FilterWhere
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
@@ -69,11 +70,13 @@ __all__ = [
     "AddLanguageTag",
     "ApplyStep",
     "ChunksToDicts",
+    "ClassifyWithFastText",
     "ConvertSquadFeatures",
     "CountWords",
     "DeclareColumn",
     "DictsToChunks",
     "FilterRows",
+    "FilterWhere",
     "FitToSeqLen",
     "LayOutChat",
     "LayOutPairs",

@@ -33,6 +33,7 @@ from trainshards.sink.staging.chunks import Staged
 from trainshards.sink.target import Target
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Skipped
+from trainshards.storage.locations import Location
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer
 from transforms.graph import DescribedTransform, Node, settings_of
 from transforms.reading import Reading, TaskBatch, create_batches
@@ -238,12 +239,14 @@ class StepTransform(DescribedTransform):
         needs_format: A format that the sink must write. It replaces the sink's own of that name.
         split_field: The field of the records by which it splits them.
         read_fields: The fields of the records that it reads, from `Places.fields`.
+        worker_files: The files that its workers open, and so must be able to reach.
     """
 
     also_writes: Sequence[Format] = ()
     needs_format: Format | None = None
     split_field: str | None = None
     read_fields: Sequence[str] = ()
+    worker_files: Sequence[Location] = ()
 
     def __init__(self, work: Any) -> None:
         super().__init__()

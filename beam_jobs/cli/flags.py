@@ -79,12 +79,22 @@ def _flag(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
     if declared.choices:
         return flag | {"type": kind, "choices": declared.choices}
     flag["metavar"] = declared.metavar or ("N" if kind in (int, float) else None)
+    if declared.metavar == "CONDITION":
+        return flag | {"action": _Both}
     if (typing.get_origin(kind) or kind) in (Sequence, list, tuple):
         return flag | _list_flag((*typing.get_args(kind), str)[0], declared.metavar)
     if kind is int or (kind is float and (declared.at_least, declared.at_most) == (0, 1)):
         least = -(2**63) if declared.at_least is None else declared.at_least
         kind = bounded(kind, least, declared.at_most)
     return flag | {"type": kind}
+
+
+class _Both(argparse.Action):
+    """Joins the conditions of a repeated flag, of which argparse would keep only the last."""
+
+    def __call__(self, _: Any, given: argparse.Namespace, value: Any, __: Any = None) -> None:
+        earlier = getattr(given, self.dest, None)
+        setattr(given, self.dest, value if earlier is None else f"({earlier}) and ({value})")
 
 
 def _list_flag(kind: Callable[[str], Any], metavar: str | None) -> dict[str, Any]:

@@ -63,3 +63,5 @@ def _requirements() -> Iterator[str]:
             yield f"{name}=={metadata.version(name)}" if name in _PINNED else requirement
     with suppress(metadata.PackageNotFoundError):
         yield f"boto3>={metadata.version('boto3').partition('.')[0]}"  # for s3://
+    with suppress(metadata.PackageNotFoundError):
+        yield f"fasttext-predict=={metadata.version('fasttext-predict')}"

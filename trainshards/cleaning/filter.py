@@ -33,6 +33,7 @@ class Verdict:
 
     Attributes:
         dropped: At most one case for each record.
+        rejected: Records that it cannot judge. They go to rejects.jsonl, and none is also dropped.
         flagged: Records that break a rule, and stay because the step only reports.
         borderline: For each rule, the few kept records that came nearest to breaking it.
         counts: Further counters of the step.
@@ -41,6 +42,7 @@ class Verdict:
     """
 
     dropped: Sequence[Case] = ()
+    rejected: Sequence[Case] = ()
     flagged: Sequence[Case] = ()
     borderline: Sequence[Case] = ()
     counts: Mapping[str, int] = field(default_factory=dict)
@@ -81,8 +83,11 @@ class Filter(Step, ABC):
             self._entries(chunk, records, cases)
             for cases in (verdict.dropped, verdict.flagged, verdict.borderline)
         )
-        if dropped:
-            rows = np.flatnonzero(~np.isin(records, [case.record for case in verdict.dropped]))
+        undecided = self._entries(chunk, records, verdict.rejected)
+        rejects = (entry._replace(step=None, finding=None) for entry in undecided)
+        chunk = replace(chunk, rejects=(*chunk.rejects, *rejects))
+        if gone := [case.record for case in (*verdict.dropped, *verdict.rejected)]:
+            rows = np.flatnonzero(~np.isin(records, gone))
             chunk = chunk.with_table(take_rows(chunk.table, rows), rows)
         chunk = chunk.dropping(dropped).noting(*verdict.notices)
         chunk = chunk.counting_for(self.name, {"records_filtered": len(dropped), **verdict.counts})

@@ -20,6 +20,23 @@ class WhereOptions(Options):
         "keep only the records for which this holds, such as 'score >= 3'",
         metavar="CONDITION",
     )
+    fasttext: Sequence[str] = option(
+        (),
+        "fastText classifiers, each of which adds fields for --where: NAME is the top label, "
+        "NAME_score its probability, and NAME.LABEL that of any label",
+        metavar="PATH",
+        effect="none",  # their content is part of the fingerprint
+    )
+    fasttext_names: Sequence[str] = option(
+        (),
+        "the NAME of each model (default: its file's name up to the first dot)",
+        metavar="A,B",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fasttext_names and len(self.fasttext_names) != len(self.fasttext):
+            raise UsageError("`fasttext_names` needs one name for each model in `fasttext`")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -264,7 +264,7 @@ class Chunk:
         places = self.places if made_from is None else self.places.take(made_from)
         return replace(self, table=table, places=places)
 
-    def with_fields(self, fields: Mapping[str, Sequence[Any]]) -> "Chunk":
+    def with_fields(self, fields: Mapping[str, Sequence[Any] | Array]) -> "Chunk":
         """Gives later steps these fields to read, each with a value for every row."""
         arrays = {name: np.fromiter(values, object, len(values)) for name, values in fields.items()}
         return replace(self, places=replace(self.places, fields={**self.places.fields, **arrays}))

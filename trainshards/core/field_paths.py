@@ -53,9 +53,17 @@ def follow(record: Any, name: str) -> tuple[Any, list[str]]:
 
 @dataclass(frozen=True)
 class Absent:
-    """Stands for a field that a record lacks. `detail` says what the record has instead."""
+    """Stands for a field that a record lacks.
+
+    Attributes:
+        detail: Says what the record has instead.
+        name: The step of the path that could not be taken.
+        others: The names that it could have had there.
+    """
 
     detail: str
+    name: str
+    others: tuple[str, ...]
 
 
 def value_at(record: Any, name: str) -> Any:
@@ -63,7 +71,8 @@ def value_at(record: Any, name: str) -> Any:
     value, steps_left = follow(record, name)
     if not steps_left:
         return value
-    return Absent(dead_end(record, name) or f"its fields are: {field_names(record)}")
+    detail = dead_end(record, name) or f"its fields are: {field_names(record)}"
+    return Absent(detail, steps_left[0], tuple(value) if isinstance(value, dict) else ())
 
 
 def holder_of(name: str, fields: Collection[str]) -> str | None:

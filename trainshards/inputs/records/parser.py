@@ -100,7 +100,7 @@ class Parser(ABC):
         return [name for name in names if name in self.fields] or names
 
     def beside(self, names: Sequence[str]) -> "Parser":
-        """The parser to use where the source itself reads these fields, to keep them or for a step."""
+        """The parser to use where the source keeps these fields, or reads them for a step."""
         return self
 
     def infers_type(self, field: str) -> bool:

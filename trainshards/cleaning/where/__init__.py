@@ -1,0 +1,1 @@
+"""Keeps the records that meet a condition: its syntax, its comparisons, and the step."""
