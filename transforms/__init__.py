@@ -35,6 +35,7 @@ from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
 from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
+from transforms.recipes.records import ReadRecords
 from transforms.recipes.squad import ConvertSquadFeatures, ReadSquad
 from transforms.recipes.text import AddLanguageTag, CountWords, ReadCorpus
 from transforms.sinks import (
@@ -94,6 +95,7 @@ __all__ = [
     "ReadFromTFRecord",
     "ReadMixture",
     "ReadPairs",
+    "ReadRecords",
     "ReadShards",
     "ReadSquad",
     "RejectRecord",
