@@ -1,5 +1,6 @@
 """Draws a job, its flags and an input of known size from a seed. New jobs and flags join here."""
 
+import dataclasses
 import gzip
 import importlib
 import json
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from beam_jobs.options import ChatShapeOptions
 from beam_jobs.trainer_options import TrainerOptions
 from tests.support.chats import chat_tokenizer, template_file
 from tests.support.examples import write_by_hand
@@ -122,6 +124,7 @@ FLAGS = {
         "masked_lm_prob": [0.5],
         "short_seq_prob": [0.6],
     },
+    "clean": {"text_field": ["body"], "documents": ["lines"], "conversations": ON},
 }
 EXCUSED = {
     ("codegeex", "documents"): "lm_corpus has the same reader",
@@ -133,6 +136,10 @@ EXCUSED = {
         + [(job, n) for job in ("lm_corpus", "codegeex") for n in ("special_tokens", "add_tokens")],
         "they need other input, which the tests under chat/ have",
     ),
+    **{
+        ("clean", field.name): "chat has the same reader"
+        for field in dataclasses.fields(ChatShapeOptions)
+    },
     **{(job, "keep"): "test_keep.py has each job" for job in FLAGS},
     **{
         (job, "encoding"): "test_encodings.py has each kind of file"
@@ -219,7 +226,7 @@ def _kind_of_input(job, flags, chance):
         return "tfrecord"
     if job == "codegeex" and {"ids_field", "keep_loss_mask"} & set(flags) and chance.random() < 0.6:
         return "lmdb"
-    if "documents" in flags:
+    if "documents" in flags and "conversations" not in flags:
         return "txt"
     return chance.choice(["jsonl", "jsonl", "jsonl.gz", "parquet"])
 
@@ -250,7 +257,8 @@ def _reconcile(job, flags, kind, chance):
             formats = formats - _ONLY_IDS or {"mindrecord"}
         if job == "codegeex" or {"fit", "seq_length"} & set(flags):  # which may cut documents
             formats = formats - {"nanogpt", "llmc"} or {"mindrecord"}
-        flags["format"] = ",".join(sorted(formats))
+        whole = "parquet" if kind == "parquet" else "jsonl"
+        flags["format"] = whole if job == "clean" else ",".join(sorted(formats))
     if job == "chat":
         _reconcile_chat(flags, chance)
 
@@ -286,7 +294,7 @@ def _record(job, flags, kind, number, chance):
             flags.get("context_field", "context"): f"{number} {words}",
             flags.get("completion_field", "completion"): f"{number + 1}",
         }
-    if job == "chat":
+    if job == "chat" or "conversations" in flags:
         return {
             flags.get("prompt_field", "prompt"): words,
             flags.get("completion_field", "completion"): f"{number}",

@@ -32,6 +32,7 @@ def flags_for(job, folder, ballast=0):
             {"seq_length": 15, "tokenizer": GPT2, "fit": "pad"},
         ),
         "lm_corpus": (lambda n: {"text": f"Page {n}."}, {"tokenizer": GPT2}),
+        "clean": (lambda n: {"text": f"Page {n}."}, {}),
         "finetune": (
             lambda n: {"context": f"{n} + 1", "completion": f"{n + 1}"},
             {"tokenizer": GPT2},

@@ -51,7 +51,7 @@ def with_fields(table: pa.Table, fields: Mapping[str, pa.Array]) -> pa.Table:
         if name in schema.names if schema else _is_in_a_line(name, records):
             raise JobError(
                 f"A step adds the field {name!r}, which some records have already.\n"
-                "Give the new field another name, so that both can be written."
+                "Give the new field another name, as with `fasttext_names`, to keep both."
             )
     if not schema:
         return with_columns(table, {column: _extended_lines(records, fields)})

@@ -52,7 +52,7 @@ def cut_texts(  # noqa: C901 - a call for each string would cost more than the s
                 to = done
                 while True:
                     while at < len(words):
-                        word: Word = words[at]
+                        word: Word = int(words[at])  # NumPy's own integers would overflow
                         out_words[to] = word
                         # The lowest mark is that of the first quote, backslash or control byte.
                         marks: Word = ((word ^ 0x22 * ones) - ones) | ((word ^ 0x5C * ones) - ones)

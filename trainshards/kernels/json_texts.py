@@ -42,7 +42,7 @@ def cut_texts(lines: bytes, field: str) -> CutLines | None:
     out = np.empty(len(data) + 8, np.uint8)
     found = np.empty((len(data) // (len(key) + 7) + 2, 4), np.int64)
     found[0] = 0
-    words, out_words = (words_of(one).view("<u8").data for one in (data, out))
+    words, out_words = (words_of(one).view("<u8") for one in (data, out))
     try:
         count = loops().cut_texts(
             data.data, words, key, _ESCAPES, _DIGITS, out.data, out_words, found[1:].data

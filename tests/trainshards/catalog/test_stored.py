@@ -17,6 +17,7 @@ from trainshards.catalog.outputs import Output
 VERSION_1 = Path(__file__).parents[2] / "stored/version-1"
 VERSION_2 = VERSION_1.with_name("version-2")
 VERSION_3 = VERSION_1.with_name("version-3")
+RECORDS = VERSION_1.with_name("version-3-records")
 IDS = [[1, 200, 40_000], [70_000], [0, 5]]
 MIXED = [
     {"ids": [1, -300], "weights": [0.5], "label": 3, "name": "é中"},
@@ -49,6 +50,7 @@ def test_rows_of_several_kinds(format):
         *(VERSION_1 / name for name in ("ids", "mixed")),
         *(VERSION_2 / name for name in ("ids", "appended", "chat", "mixture", "blocks", "olmo")),
         VERSION_3 / "origins",
+        *(RECORDS / name for name in ("jsonl", "parquet")),
     ],
     ids=lambda folder: f"{folder.parent.name}/{folder.name}",
 )
@@ -121,6 +123,15 @@ def test_origins_and_filtered_records():
         [(first, "line", 1, "a", range(3), 0), (first, "line", 3, 7, range(3, 4), 0)],
         [(first, "line", 3, 7, range(3), 1)],
         [("/srv/second.jsonl", "line", 1, None, range(2), 0)],
+    ]
+
+
+def test_whole_records():
+    lines = ['{"text": "é中", "n": 1.10}\n', '{"meta":{"tags":[1,null]},"text":"b"}\n']
+    assert [row["record"] for row in trainshards.open(RECORDS / "jsonl")] == lines
+    assert [row["record"] for row in trainshards.open(RECORDS / "parquet")] == [
+        {"text": "é中", "image": b"\xff", "meta": {"tags": [1, None]}},
+        {"text": "b", "image": None, "meta": None},
     ]
 
 

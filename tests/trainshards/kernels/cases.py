@@ -3,6 +3,7 @@
 Each loop runs both compiled and as plain Python, and must do the same in both forms.
 """
 
+import json
 import pickle
 import random
 from contextlib import suppress
@@ -16,6 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from trainshards.core.arrays import Ragged, pad_rows
 from trainshards.formats.lmdb.pickles import evaluate
 from trainshards.kernels import library, packing, records, words
+from trainshards.kernels.json_texts import cut_texts
 from trainshards.tokenizer.ascii_models import ascii_model
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
@@ -177,6 +179,39 @@ def check_words(chance):
     assert found == [tokenizer.encode(text).ids for text in texts]
 
 
+def _cut_records(lines):
+    """The records as the kernel and a parser of the rest give them together, or None."""
+    cut = cut_texts(lines, "text")
+    with suppress(ValueError):
+        if cut and len(rest := json.loads(cut.rest.decode())) == len(cut.texts):
+            assert np.diff(cut.offsets).tolist() == [len(n) + 1 for n in lines.split(b"\n")[:-1]]
+            pairs = zip(rest, cut.texts.to_pylist(), strict=True)
+            return np.array([json.dumps(record | {"text": text}) for record, text in pairs])
+    return None
+
+
+def check_json_texts(chance):
+    """Python's json is the judge. A damaged line may be refused, and must never be misread."""
+
+    def record():
+        letters = ["plain words ", *'a"\\/\n\0\x7f\x80é\u07ff\u0800中\ud7ff\ue000😀\U0010ffff{]:,']
+        text, other = ("".join(chance.choices(letters, k=chance.randint(1, 9))) for _ in "ab")
+        fields = [("text", text), (other, "text"), ("texts", [{"text": other}, 1]), ("id", None)]
+        chosen = [fields[0], *chance.sample(fields[1:], chance.randrange(4))]
+        return dict(chance.sample(chosen, len(chosen)))
+
+    sound = [record() for _ in range(chance.randint(1, 4))]
+    lines = "\n".join(json.dumps(one, ensure_ascii=chance.random() < 0.5) for one in sound).encode()
+    assert both(_cut_records, lines + b"\n") == list(map(json.dumps, sound))
+    pieces = [b"", b"\\ud83d", b"\\udE00", b"\\u00", b'"text":', b',"te\\u0078t":1', b"},{"]
+    pieces += [bytes([byte]) for byte in b'"\\\n\t\r{}[]:,u \xff\xc3\x80']
+    for _ in range(8):
+        at = chance.randrange(len(lines) + 1)
+        damaged = lines[:at] + chance.choice(pieces) + lines[at + chance.randrange(3) :]
+        if found := both(_cut_records, damaged + b"\n"):
+            assert found == [json.dumps(json.loads(n)) for n in damaged.decode().split("\n")]
+
+
 def check_wrong_arguments(chance):
     """Also calls each compiled loop with arrays that are too short, or hold wild positions."""
     real = library.compiled
@@ -212,6 +247,7 @@ CHECKS = [
     check_records,
     check_pickles,
     check_words,
+    check_json_texts,
     check_wrong_arguments,
 ]
 

@@ -76,6 +76,8 @@ def _records(
         dicts = _as_dicts(rows, maps)
     except KeyError:
         raise JobError(f"{one_line(path)} has a map with a key twice, which JSON loses.") from None
+    except OverflowError:
+        raise JobError(f"{one_line(path)} has a date beyond the years 1 to 9999.") from None
     for number, row in enumerate(dicts):
         if not isinstance(row, dict):
             yield {}, row
