@@ -35,7 +35,7 @@ class CleaningOptions(
 
     def cleaning_steps(self) -> Iterator["beam.PTransform"]:
         """Yields those steps. Duplicates go last, so that none goes for a twin that is dropped."""
-        from transforms import ClassifyWithFastText, FilterWhere
+        from transforms import ClassifyWithFastText, Deduplicate, FilterWhere
 
         for model, name in itertools.zip_longest(self.fasttext, self.fasttext_names):
             yield ClassifyWithFastText(model, name, write=self.writes_added_fields)
@@ -46,5 +46,5 @@ class CleaningOptions(
 
         # DECONTAMINATE
 
-        # DEDUP
-        yield from ()
+        if self.dedup != "none":
+            yield Deduplicate(**self.keywords_of(DedupOptions))

@@ -59,7 +59,7 @@ def require_boundaries(chunk: Chunk, target: Target) -> None:
 
 def writable_part(chunk: Chunk, target: Target) -> Chunk:
     """Drops the columns that no format takes, and rejects the records that a format cannot hold."""
-    if not chunk.table.num_rows:
+    if not chunk.table.num_rows or target.of_keys:
         return chunk
     _require_records_alone(chunk, target)
     chunk = _without_unheld_fields(chunk, target)
