@@ -87,7 +87,7 @@ $(VENV)/.core: setup.py requirements.txt $(wildcard trainshards/kernels/*loops.p
 	touch $@
 
 $(VENV)/.quick: requirements.txt | $(VENV)/.core
-	$(PINNED) pytest pytest-xdist psutil py-rattler griffelib
+	$(PINNED) pytest pytest-xdist psutil py-rattler griffelib fasttext-predict
 	touch $@
 
 $(VENV)/.docs: requirements.txt | $(VENV)/.core

@@ -27,6 +27,7 @@ class Options(CleaningOptions, ChatShapeOptions, TextOptions, FileOptions):
   beam-jobs clean --input web/ --quality gopher --dedup near
   beam-jobs clean --input sharegpt.json --conversations --decontaminate gsm8k_test.jsonl"""
     splits_tails = False
+    writes_added_fields = True
 
     input: Sequence[str] = input_option("text, JSON, CSV, Parquet or Arrow, plain or compressed")
     output: str = output_option("out/clean")

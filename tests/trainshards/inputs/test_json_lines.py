@@ -42,14 +42,16 @@ def json_line(chance):
     return (line + chance.choice(["", "", " ", "\r"])).encode()
 
 
-def chunks_of(path, parser, records_per_chunk):
-    source = RecordSource([str(path)], parser=parser, records_per_chunk=records_per_chunk)
+def chunks_of(path, parser, records_per_chunk, **beside):
+    source = RecordSource([str(path)], parser=parser, records_per_chunk=records_per_chunk, **beside)
     return [
         (
             chunk.table,
             chunk.places.positions.tolist(),
             None if (ids := chunk.places.record_ids) is None else ids.tolist(),
             (chunk.rejects, chunk.counts, chunk.notices, chunk.line_span),
+            {name: repr(values.tolist()) for name, values in chunk.places.fields.items()},
+            None if (hashes := chunk.places.split_hashes) is None else hashes.tolist(),
         )
         for part in source.plan().portions()
         for chunk in part.read()
@@ -76,6 +78,37 @@ def test_runs_change_no_chunk(tmp_path, monkeypatch, parser, seed):
     assert len(runs) > 20
     monkeypatch.setattr(type(parser), "sole_text", None)
     assert found == chunks_of(path, parser, records_per_chunk)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_runs_carry_the_fields_that_are_read_beside_the_text(tmp_path, monkeypatch, seed):
+    chance = random.Random(seed)
+    odd = [
+        {"n": None},
+        {"n": 2**70 + 1},
+        {"N": 5},
+        {"meta": [3]},
+        {"meta.x": 9},
+        {"tag": [1, None]},
+    ]
+    odd += [{"meta": {"X": 4}}, {"meta": "x"}, {"tag": None}, {"tag": 7}, {"rare": {"x": 1}}]
+    records = [
+        {"text": "a", "n": chance.choice([n, n / 4]), "Tag": "t", "meta": {"x": n}}
+        for n in range(900)
+    ]
+    for fields in odd:
+        chance.choice(records).update({"Tag" if k == "tag" else k: v for k, v in fields.items()})
+    path = saved(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)))
+    monkeypatch.setattr(ranges, "read_blocks", functools.partial(read_blocks, size=700))
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 700)
+    runs, add_run = [], portion.ChunkBuilder.add_run
+    monkeypatch.setattr(portion.ChunkBuilder, "add_run", lambda *a: runs.append(1) or add_run(*a))
+    beside = {"read_fields": ("n", "META.x", "meta.0", "rare.x"), "split_field": "meta.x"}
+    beside |= {"keep": ["tag"], "requires_kept": seed % 2}
+    found = chunks_of(path, TextParser(), 45, **beside)
+    assert len(runs) > 20
+    monkeypatch.setattr(TextParser, "sole_text", None)
+    assert found == chunks_of(path, TextParser(), 45, **beside)
 
 
 @pytest.mark.parametrize("line", ODD, ids=range(len(ODD)))

@@ -60,9 +60,9 @@ class Where(Filter):
         """Raises JobError if a field seems misspelt, or a comparison suits none of many records."""
         condition, records = _parsed(self.condition), _Records(self, chunk)
         outcome = records.outcome(condition)
-        rejected = [records.undecided(condition, one) for one in _which(outcome == UNKNOWN)]
-        if rejected:
-            records.require_some_decided(condition, rejected[0].record)
+        undecided = np.flatnonzero(outcome == UNKNOWN).tolist()
+        if len(undecided) >= _HOPELESS:
+            records.require_some_decided(condition, undecided[0])
         dropped, borderline, is_left = [], [], outcome == NO
         for rule in condition.rules():
             fails = is_left & (records.outcome(rule) == NO)
@@ -71,7 +71,7 @@ class Where(Filter):
             borderline += records.cases(rule, records.nearest(rule, outcome == YES), "just meets")
         return Verdict(
             dropped=sorted(dropped, key=lambda case: case.record),
-            rejected=rejected,
+            rejected=[records.undecided(condition, record) for record in undecided],
             borderline=borderline,
             notices=list(dict.fromkeys(records.absences(condition))),
         )
@@ -169,7 +169,7 @@ class _Records:
         return condition
 
     def _described(self, term: Term, record: int) -> str:
-        """Words the kind of a record's value. Rejects are grouped by this, so it omits the value."""
+        """Words the kind of a record's value, and not the value, since rejects are grouped."""
         while isinstance(term.value, Term) and self._values_of(term).objects[record] is None:
             term = term.value
         values = self._values_of(term)
@@ -185,7 +185,7 @@ class _Records:
     def require_some_decided(self, condition: Condition, record: int) -> None:
         """Stops at once if what left this record open leaves all open, and not hours later."""
         outcome = self.outcome(self._undecided_part(condition, record))
-        if len(outcome) >= _HOPELESS and (outcome == UNKNOWN).all():
+        if (outcome == UNKNOWN).all():
             source = self._chunk.places.reject(self._first_rows[record], "").source
             headline = f"For {len(outcome):,} records in a row of {one_line(source)}, the job"
             raise JobError(f"{headline} {self.undecided(condition, record).reason}.\n{_REMEDY}")
@@ -210,10 +210,6 @@ class _Records:
                 f"In part of the input or all, no record has the field {term.value!r} that the "
                 f"condition names. For one, {absent.detail}."
             )
-
-
-def _which(flags: Array) -> list[int]:
-    return list(np.flatnonzero(flags).tolist())
 
 
 def _threshold_of(rule: Condition) -> float | None:

@@ -64,7 +64,7 @@ class Condition:
 
     def variables(self) -> Iterator[Term]:
         """Yields the terms in it that depend on the record."""
-        yield from (term for term in self.terms if term.kind != "constant")
+        yield from (term for term in self.terms if term.innermost.kind != "constant")
         for part in self.parts:
             yield from part.variables()
 
@@ -137,6 +137,10 @@ class _Parser:
         if self._take("is"):
             is_negated, right = self._take("not"), self._constant()
             positive = self._compared("==", start, left, right)
+            if type(right.value) is bool:  # in both languages, a null "is not true"
+                is_null = self._compared("==", start, left, Term("constant", "null"))
+                parts = (self._negated(is_null, start), positive)
+                positive = Condition("and", positive.source, parts)
         else:
             is_negated = self._take("not") or ("!~" if self.next.text == "!~" else "")
             if self._take("in"):
