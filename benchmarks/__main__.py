@@ -13,6 +13,7 @@ NAMES = [
     "codegeex",
     "lm_corpus",
     "pretraining",
+    "where",
     "chat",
     "tfrecord",
     "squad",

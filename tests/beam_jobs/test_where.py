@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from unittest import mock
 
 import fasttext
 import pytest
@@ -11,6 +12,7 @@ from tests.support.chats import chat_tokenizer, template_file
 from tests.support.fasttext_models import write_model
 from tests.support.jobs import new_pipeline, run, written
 from tests.support.outputs import manifest_of, rejects_of, rows_of, shard_paths
+from tests.support.servers import upload
 from tests.support.tokenizers import GPT2
 from tests.trainshards.cleaning.test_where import written as records_file
 from trainshards.cleaning import classifier
@@ -70,6 +72,7 @@ def test_a_record_without_the_field_is_rejected_and_counts_towards_the_limit(tmp
         run("clean", **flags)
     run("clean", **flags, max_reject_fraction=0.1)
     assert [one["position"] for one in rejects_of(tmp_path / "out")] == [21]
+    assert '"records_rejected": 1' in json.dumps(manifest_of(tmp_path / "out")["steps"])
     assert lines_of(tmp_path / "out") == [one for one in corpus(20) if one["score"]]
 
 
@@ -184,6 +187,29 @@ def test_a_model_counts_by_its_content_and_is_loaded_once(tmp_path, flags, monke
     write_model(tmp_path / "lang.bin", LANGUAGES | {"en": ["the", "dog"]})
     with pytest.raises(JobError, match="overwrite"):
         run("clean", **flags)
+
+
+def test_the_top_label_is_the_librarys_even_in_a_tie(tmp_path, flags):
+    texts = ["the die", "die 猫", "猫 the", "the die 猫"]
+    run("clean", **flags | {"input": records_file(tmp_path, [{"text": text} for text in texts])})
+    predict = fasttext.load_model(str(flags["fasttext"])).predict
+    tops = [f"__label__{record['lang']}" for record in lines_of(flags["output"])]
+    assert tops == [predict(text)[0][0] for text in texts]
+
+
+def test_a_model_may_lie_in_a_store(flags, gcs):
+    flags["fasttext"] = upload(flags["fasttext"], f"{gcs}/lang.bin")
+    run("clean", **flags, where="lang == 'de'")
+    assert [record["text"] for record in lines_of(flags["output"])] == [TEXTS[1]]
+
+
+def test_workers_elsewhere_need_the_model_in_a_store(flags, gcs):
+    with (
+        mock.patch("tests.support.jobs._InProcess.works_here", False),
+        mock.patch("tests.support.jobs._InProcess.name", "Far", create=True),
+        pytest.raises(UsageError, match=r"cannot reach .*lang\.176\.bin"),
+    ):
+        run("clean", **flags | {"input": f"{gcs}/in.jsonl", "output": f"{gcs}/out"})
 
 
 def test_mistakes_about_a_model_are_named(tmp_path, flags, monkeypatch):

@@ -135,6 +135,11 @@ EXCUSED = {
     ),
     **{(job, "keep"): "test_keep.py has each job" for job in FLAGS},
     **{
+        (job, name): "test_where.py has them, on records with fields"
+        for job in {"lm_corpus", "codegeex", "chat", "clean"}.intersection(FLAGS)
+        for name in ("where", "fasttext_names")
+    },
+    **{
         (job, "encoding"): "test_encodings.py has each kind of file"
         for job in FLAGS
         if job != "tfrecord"

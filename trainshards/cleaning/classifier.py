@@ -118,12 +118,16 @@ class Classifier(Filter):
         is_top_label = {name: self._spelled(name) == self.prefix for name in self.added}
         # The library takes one text at a time, and takes far longer over it than this loop does.
         for text in record_texts(chunk, self.column).to_pylist():
-            labels, scores = predict(text.replace("\n", " "), count, 0.0, "replace")
+            line = text.replace("\n", " ")
+            labels, scores = predict(line, count, 0.0, "replace")
             if not labels:  # the model knows none of its words
                 labels, scores = ("",), (0.0,)
             for name, label in wanted.items():
                 if is_top_label[name]:
-                    fields[name].append(_bare(labels[0]))
+                    # Which of two equal labels comes first depends on how many were asked for.
+                    is_tie = scores[0] in scores[1:2]
+                    top = predict(line, 1, 0.0, "replace")[0] if is_tie else labels
+                    fields[name].append(_bare(top[0]))
                 elif label is None:
                     fields[name].append(float(scores[0]))
                 else:  # a hierarchical model leaves out the labels that are next to impossible

@@ -88,6 +88,7 @@ class Filter(Step, ABC):
         undecided = self._entries(chunk, records, verdict.rejected)
         rejects = (entry._replace(step=None, finding=None) for entry in undecided)
         chunk = replace(chunk, rejects=(*chunk.rejects, *rejects))
+        chunk = chunk.counting_for(self.name, {"records_rejected": len(undecided)})
         if gone := [case.record for case in (*verdict.dropped, *verdict.rejected)]:
             rows = np.flatnonzero(~np.isin(records, gone))
             chunk = chunk.with_table(take_rows(chunk.table, rows), rows)

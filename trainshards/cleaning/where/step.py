@@ -70,7 +70,7 @@ class Where(Filter):
             dropped += records.cases(rule, np.flatnonzero(fails), "does not meet")
             borderline += records.cases(rule, records.nearest(rule, outcome == YES), "just meets")
         return Verdict(
-            dropped=sorted(dropped, key=lambda case: case.record),
+            dropped=sorted(dropped),
             rejected=[records.undecided(condition, record) for record in undecided],
             borderline=borderline,
             notices=list(dict.fromkeys(records.absences(condition))),
