@@ -31,6 +31,7 @@ from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
 from transforms.cleaning.dedup import Deduplicate
+from transforms.cleaning.where import ClassifyWithFastText, FilterWhere
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
@@ -71,12 +72,14 @@ __all__ = [
     "AddLanguageTag",
     "ApplyStep",
     "ChunksToDicts",
+    "ClassifyWithFastText",
     "ConvertSquadFeatures",
     "CountWords",
     "DeclareColumn",
     "Deduplicate",
     "DictsToChunks",
     "FilterRows",
+    "FilterWhere",
     "FitToSeqLen",
     "LayOutChat",
     "LayOutPairs",
