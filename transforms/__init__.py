@@ -32,6 +32,7 @@ from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
 from transforms.cleaning.decontamination import Decontaminate
 from transforms.cleaning.dedup import Deduplicate
+from transforms.cleaning.where import ClassifyWithFastText, FilterWhere
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
@@ -72,6 +73,7 @@ __all__ = [
     "AddLanguageTag",
     "ApplyStep",
     "ChunksToDicts",
+    "ClassifyWithFastText",
     "ConvertSquadFeatures",
     "CountWords",
     "DeclareColumn",
@@ -79,6 +81,7 @@ __all__ = [
     "Deduplicate",
     "DictsToChunks",
     "FilterRows",
+    "FilterWhere",
     "FitToSeqLen",
     "LayOutChat",
     "LayOutPairs",
