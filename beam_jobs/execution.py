@@ -28,7 +28,6 @@ from trainshards.sink.publishing.own_files import check_ours
 from trainshards.sink.target import OWN_PIPELINE, Target
 from trainshards.storage.locations import Location, locate
 from transforms.base import PlannedSource, PlannedStep, ReadChoices, SourceNode, StepNode
-from transforms.cleaning.dedup import Deduplicate
 from transforms.graph import Graph
 from transforms.reading import try_sample
 from transforms.sink_node import PlannedSink, SinkNode
@@ -95,11 +94,9 @@ def graph_of(build: Callable[..., Any], invocation: Invocation, runner: Runner) 
 
 
 def paths_of(graph: Graph) -> tuple[list[Location], list[Location]]:
-    """Gives the paths that a graph's workers read, and the outputs of its sinks."""
+    """Gives the inputs of a graph's sources, and the outputs of its sinks."""
     patterns = (path for node in graph.all(SourceNode) for path in node.transform.source.patterns)
-    steps = (node.transform for node in graph.nodes if isinstance(node.transform, Deduplicate))
-    inputs = [*map(locate, patterns), *(folder for step in steps for folder in step.against)]
-    return inputs, [sink.transform.output for sink in graph.all(SinkNode)]
+    return list(map(locate, patterns)), [sink.transform.output for sink in graph.all(SinkNode)]
 
 
 def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:

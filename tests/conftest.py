@@ -109,12 +109,13 @@ def _resolve_tokenizers_once(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _faster_jobs(monkeypatch):
+    from beam_jobs.runners.shortcuts import taking_shortcuts
     from beam_jobs.runners.workers import sample_often
-    from tests.support.faster_beam import remember_answers
 
-    remember_answers(monkeypatch)
     sample_often()
     monkeypatch.setattr(os, "fsync", os.fstat)  # for speed; test_syncs.py checks the calls
+    with taking_shortcuts():
+        yield
 
 
 @pytest.fixture(autouse=True)

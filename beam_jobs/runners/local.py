@@ -18,6 +18,7 @@ from beam_jobs.options import RunOptions
 from beam_jobs.runners import sharing
 from beam_jobs.runners.base import Runner, Tick, in_background, usable_cores
 from beam_jobs.runners.patching import grpc_bound_by, internal, replaced, require
+from beam_jobs.runners.shortcuts import taking_shortcuts
 from beam_jobs.runners.workers import Workers, use_threads
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, require_at_least
@@ -56,6 +57,8 @@ class ThisMachine(Runner):
 
     def __init__(self, running: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
         super().__init__(running, beam_arguments, scratch)
+        self._held = ExitStack()
+        self._held.enter_context(taking_shortcuts())
         self._workers = Workers(running.direct_num_workers or usable_cores())
         self._has_run = False
         self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
@@ -63,6 +66,7 @@ class ThisMachine(Runner):
     def close(self) -> None:
         """Ends the worker processes."""
         self._workers.close()
+        self._held.close()
 
     def expand(self, wiring: Wiring) -> None:
         """Fuses the steps where branches meet, or so that the workers can share a long portion.

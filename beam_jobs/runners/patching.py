@@ -43,7 +43,7 @@ def internal(path: str, *members: str) -> Any:
 
 @contextmanager
 def replaced(path: str, member: str, value: Any) -> Iterator[None]:
-    """Replaces a member of one of Beam's modules for a while."""
+    """Replaces a member of one of Beam's modules or classes for a while."""
     module = internal(path, member)
     usual = getattr(module, member)
     setattr(module, member, value)

@@ -97,13 +97,13 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
         if task.line_counts:
             path = f"origins/{target.in_part(task.split)}-{task.index:05d}{SUFFIX}"
             origins = describe_file(beside / "origins", path)
-            _hand_over(target, beside / "origins", path)
+            hand_over(target, beside / "origins", path)
         for name in list(storage.files_under(attempt)):
             path = prefix + name
             checksums, size = folder.checksums(name), (attempt / name).stat().st_size
             files.append(describe_file(attempt / name, path, crc32c_from_blocks(checksums, size)))
             blocks[path] = block_checksums.packed(checksums)
-            _hand_over(target, attempt / name, path)
+            hand_over(target, attempt / name, path)
     shard = WrittenShard(
         task.split, format.name, task.index, rows_taken, files, target.part, blocks, origins
     )
@@ -112,7 +112,7 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
     return shard
 
 
-def _hand_over(target: Target, file: Path, path: str) -> None:
+def hand_over(target: Target, file: Path, path: str) -> None:
     """Moves a finished file to where it waits to be published under `path`."""
     if isinstance(target.output, Path):
         storage.sync(file)

@@ -50,7 +50,7 @@ class Deduplicate(StepTransform):
         super().__init__(Deduplication(threshold if method == "near" else None, column))
         self.method = method
         folders = [against] if isinstance(against, str | os.PathLike) else against
-        self.against = list(dict.fromkeys(map(locate, folders)))
+        self.against = self.worker_files = list(dict.fromkeys(map(locate, folders)))
         self.stored_keys: list[StoredKeys] = []
         for folder in self.against:
             if (manifest := read_manifest(folder)) is None:

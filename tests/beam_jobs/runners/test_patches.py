@@ -4,10 +4,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import apache_beam as beam
 import grpc
 import pytest
 from apache_beam.runners.worker import sdk_worker, worker_pool_main
+from apache_beam.transforms import userstate
 
+from beam_jobs.runners.shortcuts import taking_shortcuts
 from tests.beam_jobs.runners.test_dataflow import cloud_flags
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import arguments, run
@@ -124,3 +127,14 @@ def test_dataflow_stops_if_it_cannot_go_without_credentials(tmp_path, gcs, monke
     monkeypatch.delattr("apache_beam.internal.gcp.auth._Credentials._credentials_init")
     with pytest.raises(JobError, match=r"it has no .*_credentials_init"):
         run("codegeex", "DataflowRunner", cloud_flags(gcs) | {"no_auth": True}, output=tmp_path)
+
+
+def test_the_shortcuts_still_find_the_state_that_a_function_asks_for():
+    spec = userstate.BagStateSpec("seen", beam.coders.VarIntCoder())
+
+    def stateful(element, seen=beam.DoFn.StateParam(spec)):  # noqa: B008
+        yield element
+
+    with taking_shortcuts():
+        assert userstate.get_dofn_specs(beam.FlatMap(stateful).fn) == ({spec}, set())
+        assert not userstate.is_stateful_dofn(beam.Map(str).fn)

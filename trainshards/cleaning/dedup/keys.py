@@ -1,23 +1,26 @@
 """A record's key, which stands for its text, and the files in which an output keeps its keys."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.catalog.manifest import FileEntry, KeysEntry, Manifest
+from trainshards.catalog.manifest import KeysEntry, Manifest, describe_file
 from trainshards.core.arrays import Array, Ragged, contiguous
 from trainshards.core.chunk import Chunk, CountKey, Places
 from trainshards.core.columns import Column, make_table
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.core.hashing import mixed
+from trainshards.formats.shard_files import ShardFolder
 from trainshards.kernels.sketches import sketches_of
 from trainshards.kernels.text import batches, word_hashes
 from trainshards.sink.target import Target
-from trainshards.storage.checksums import crc32c
+from trainshards.sink.writing import hand_over
+from trainshards.storage.checksums import crc32c, crc32c_from_blocks
 from trainshards.storage.locations import Location
 from trainshards.tasks.chat.reading.parser import LABEL
 
@@ -95,23 +98,26 @@ def sketches_in(keys: pa.Table) -> Ragged:
     return Ragged(np.require(data.view("<u4"), np.uint32, ["ALIGNED"]), offsets // 4)
 
 
-def save_keys(target: Target, number: int, tables: Iterable[pa.Table], method: str) -> None:
+def save_keys(target: Target, number: int, tables: Iterator[pa.Table], method: str) -> None:
     """Writes the keys of some kept records to a file that is published with the output."""
-    stream, rows = pa.BufferOutputStream(), 0
-    writer = None
-    for table in tables:
-        writer = writer or pa.ipc.new_stream(stream, table.schema)
-        writer.write_table(table)
-        rows += table.num_rows
-    if writer and rows:
-        writer.close()
-        content, path = stream.getvalue(), f"dedup/{target.in_part('keys')}-{number:05d}.keys"
-        target.save(target.waiting / path, [content])
-        file = FileEntry(path=path, bytes=content.size, crc32c=f"{crc32c(content):08x}")
-        entry = KeysEntry(path=path, rows=rows, dedup=method, method=METHOD)
-        storage.write_json(
-            target.key_entries / f"{number:09d}.json", [file, entry], scratch=target.scratch
-        )
+    path, first = f"dedup/{target.in_part('keys')}-{number:05d}.keys", next(tables)
+    with storage.making_folder(target.scratch) as attempt:
+        folder, rows = ShardFolder(attempt), 0
+        with (
+            folder.create("keys") as file,
+            pa.ipc.new_stream(pa.PythonFile(file, mode="w"), first.schema) as writer,
+        ):
+            for table in itertools.chain([first], tables):
+                writer.write_table(table)
+                rows += table.num_rows
+        if rows:
+            size = (attempt / "keys").stat().st_size
+            checksum = crc32c_from_blocks(folder.checksums("keys"), size)
+            entry = KeysEntry(path=path, rows=rows, dedup=method, method=METHOD)
+            entries = describe_file(attempt / "keys", path, checksum), entry
+            hand_over(target, attempt / "keys", path)
+            listed = target.key_entries / f"{number:09d}.json"
+            storage.write_json(listed, entries, scratch=target.scratch)
 
 
 class StoredKeys(NamedTuple):
