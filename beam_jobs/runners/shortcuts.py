@@ -1,5 +1,6 @@
 """Spares Beam two answers that it works out again and again, for each transform of a pipeline."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,9 +15,7 @@ def taking_shortcuts() -> Iterator[None]:
     """Patches Beam for a while. Workers that are forked meanwhile keep the patches."""
     usual_view = internal(_OPTIONS, "view_as").view_as
     usual_specs = internal(_STATE, "get_dofn_specs").get_dofn_specs
-    core = internal(
-        "transforms.core", "CallableWrapperDoFn", "_DoFnParam", "get_function_arguments"
-    )
+    wrapper = internal("transforms.core.CallableWrapperDoFn")
     views: dict[tuple[int, type], Any] = {}
 
     def view_as(options: Any, cls: type) -> Any:
@@ -27,11 +26,9 @@ def taking_shortcuts() -> Iterator[None]:
         return views[key]
 
     def get_dofn_specs(dofn: Any) -> Any:
-        # Beam looks for state and timers in some thirty methods, and a wrapper has only one.
-        if type(dofn) is core.CallableWrapperDoFn:
-            defaults = core.get_function_arguments(dofn, "process")[1]
-            if not any(isinstance(default, core._DoFnParam) for default in defaults):
-                return set(), set()
+        # Beam looks for state and timers in each of some thirty methods, and in no plain function.
+        if type(dofn) is wrapper and not inspect.ismethod(dofn.process):
+            return set(), set()
         return usual_specs(dofn)
 
     with replaced(_OPTIONS, "view_as", view_as), replaced(_STATE, "get_dofn_specs", get_dofn_specs):

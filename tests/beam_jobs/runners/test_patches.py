@@ -9,6 +9,7 @@ import grpc
 import pytest
 from apache_beam.runners.worker import sdk_worker, worker_pool_main
 from apache_beam.transforms import userstate
+from apache_beam.transforms.userstate import get_dofn_specs  # from before any test patches it
 
 from beam_jobs.runners.shortcuts import taking_shortcuts
 from tests.beam_jobs.runners.test_dataflow import cloud_flags
@@ -129,12 +130,14 @@ def test_dataflow_stops_if_it_cannot_go_without_credentials(tmp_path, gcs, monke
         run("codegeex", "DataflowRunner", cloud_flags(gcs) | {"no_auth": True}, output=tmp_path)
 
 
-def test_the_shortcuts_still_find_the_state_that_a_function_asks_for():
+def test_the_shortcuts_find_the_state_that_beam_finds():
     spec = userstate.BagStateSpec("seen", beam.coders.VarIntCoder())
 
-    def stateful(element, seen=beam.DoFn.StateParam(spec)):  # noqa: B008
-        yield element
+    class Stateful(beam.DoFn):
+        def process(self, element, seen=beam.DoFn.StateParam(spec)):  # noqa: B008
+            yield element
 
+    dofns = [Stateful(), *(beam.FlatMap(one).fn for one in (Stateful().process, Stateful.process))]
     with taking_shortcuts():
-        assert userstate.get_dofn_specs(beam.FlatMap(stateful).fn) == ({spec}, set())
-        assert not userstate.is_stateful_dofn(beam.Map(str).fn)
+        found = list(map(userstate.get_dofn_specs, dofns))
+    assert found == list(map(get_dofn_specs, dofns)) and found[0] == ({spec}, set())
