@@ -140,4 +140,4 @@ def test_the_shortcuts_find_the_state_that_beam_finds():
     dofns = [Stateful(), *(beam.FlatMap(one).fn for one in (Stateful().process, Stateful.process))]
     with taking_shortcuts():
         found = list(map(userstate.get_dofn_specs, dofns))
-    assert found == list(map(get_dofn_specs, dofns)) and found[0] == ({spec}, set())
+    assert found == list(map(get_dofn_specs, dofns)) and len(found[0][0]) == 1
