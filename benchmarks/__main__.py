@@ -18,6 +18,7 @@ NAMES = [
     "squad",
     "dialog",
     "bert",
+    "decontamination",
     "loaders",
     "scale",
     "workers",

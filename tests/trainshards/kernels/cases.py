@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from trainshards.core.arrays import Ragged, pad_rows
 from trainshards.formats.lmdb.pickles import evaluate
-from trainshards.kernels import library, packing, records, words
+from trainshards.kernels import library, overlap, packing, records, words
 from trainshards.tokenizer.ascii_models import ascii_model
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
@@ -177,6 +177,25 @@ def check_words(chance):
     assert found == [tokenizer.encode(text).ids for text in texts]
 
 
+def check_overlaps(chance):
+    """A text is found whole wherever it stands whole, and never where it has no run of five."""
+    vocabulary = ["é", "中", "7", *(f"w{n}" for n in range(chance.choice([2, 50])))]
+
+    def some(least, most):
+        return chance.choices(vocabulary, k=chance.randint(least, most))
+
+    def as_rows(texts):
+        return Ragged.from_rows([np.frombuffer(" ".join(t).encode(), np.uint8) for t in texts])
+
+    texts = [some(20, 30) for _ in range(3)]
+    edited = [word for word in texts[1] if chance.random() < 0.9]
+    rows = [some(0, 9) + texts[0] + some(0, 9), [], some(0, 3) + edited, some(0, 60), texts[2][:4]]
+    index = overlap.index_texts(as_rows(texts), np.arange(3), np.zeros(3, int))
+    found = both(lambda: np.array(overlap.overlaps(index, as_rows(rows), 0.1)).round(4))
+    assert [0, 0, 1] in found
+    assert all(record not in (1, 4) and share <= 1 for record, _, share in found)
+
+
 def check_wrong_arguments(chance):
     """Also calls each compiled loop with arrays that are too short, or hold wild positions."""
     real = library.compiled
@@ -212,6 +231,7 @@ CHECKS = [
     check_records,
     check_pickles,
     check_words,
+    check_overlaps,
     check_wrong_arguments,
 ]
 

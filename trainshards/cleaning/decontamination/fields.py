@@ -16,10 +16,20 @@ QUESTIONS = (
     *("question", "questions", "question_content", "question_stem", "question_text", "stem"),
     *("prompt", "instruct_prompt", "complete_prompt", "instruction", "input", "inputs"),
     *("input_text", "problem", "problem_statement", "query", "goal", "ctx", "text", "content"),
-    *("turns", "sentence", "sentence1", "sentence2", "premise", "hypothesis"),
+    *(
+        "turns",
+        "sentence",
+        "sentence1",
+        "sentence2",
+        "premise",
+        "hypothesis",
+        "query_text",
+        "问题",
+        "题目",
+    ),
 )
-PASSAGES = ("context", "passage", "paragraph", "article", "story")
-CHOICES = (
+PASSAGES = ("context", "context_text", "passage", "paragraph", "article", "story")
+_CHOICES = (
     *("choices", "options", "endings", "option1", "option2", "sol1", "sol2"),
     *"abcdefghij",
 )
@@ -117,10 +127,10 @@ def _strings(value: Any, path: str) -> Iterator[Part]:
 def _role(path: str) -> int | None:
     """Gives the index of the list in `Parts` that a field belongs to, if any."""
     *above, name = path.casefold().split(".")
-    if above and name == "text" and above[-1] in CHOICES + _ANSWERS:  # as in ARC and SQuAD
+    if above and name == "text" and above[-1] in _CHOICES + _ANSWERS:  # as in ARC and SQuAD
         name = above.pop()
     # Anything deeper, such as the input of a test case, is about the item and not the item itself.
     if not set(above).issubset((*QUESTIONS, *PASSAGES, "messages")):
         return None
-    roles = enumerate((QUESTIONS, PASSAGES, CHOICES, _ANSWERS))
+    roles = enumerate((QUESTIONS, PASSAGES, _CHOICES, _ANSWERS))
     return next((role for role, names in roles if name in names), None)

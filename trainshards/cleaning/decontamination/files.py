@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from trainshards.catalog.search import find_input
-from trainshards.cleaning.decontamination.fields import CHOICES, PASSAGES, QUESTIONS
+from trainshards.cleaning.decontamination.fields import PASSAGES, QUESTIONS
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.inputs.records.kinds import Kind, RecordFile, Rules, guess_kind
@@ -54,11 +54,15 @@ class _AllFields(Parser):
         return names
 
     def names_without_header(self, cells: Sequence[str]) -> list[str] | None:
-        is_known = not {cell.casefold() for cell in cells}.isdisjoint(QUESTIONS + PASSAGES)
+        is_known = not {cell.casefold() for cell in cells}.isdisjoint(
+            map(str.casefold, self.fields)
+        )
+        # In MMLU's layout, the last cell is the letter of a choice, and a choice may be any word.
+        letters = list("ABCDEFGHIJ"[: len(cells) - 2])
+        if 3 < len(cells) <= 12 and cells[-1] in letters and cells[-len(letters) :] != letters:
+            return ["question", *letters, "answer"]
         if is_known or all(map(_COLUMN_NAME.fullmatch, cells)):
             return None
-        if len(cells) > 3 and re.fullmatch("[A-J]", cells[-1]):  # MMLU's layout
-            return ["question", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"[: len(cells) - 2], "answer"]
         return [f"column_{number}" for number in range(1, len(cells) + 1)]
 
 
@@ -73,6 +77,10 @@ def list_benchmarks(patterns: list[str], named: Sequence[str]) -> tuple[Listing,
         file, source = guess.file, guess.source
         if guess.error or (file.named and not source):
             raise JobError(f"The benchmark {one_line(file.path)} {guess.error or 'has no text.'}")
+        if guess.is_misencoded:
+            raise JobError(
+                f"The benchmark {one_line(file.path)} is not UTF-8. Convert it with iconv."
+            )
         is_other_text = source and source.kind is Kind.LINES and suffix_of(file.path) != ".txt"
         if source and (file.named or not (is_other_text or guess.is_metadata)):
             sources.append(source)
@@ -112,7 +120,7 @@ def _unnested(value: Any, *, is_file: bool = False) -> Iterator[Fields]:
         yield {"text": value.text if isinstance(value, PlainText) else value}
         return
     lists = [value[name] for name in _CONTAINERS if name in value]
-    if is_file and set(map(str.casefold, value)).isdisjoint(QUESTIONS + PASSAGES + CHOICES):
+    if is_file and set(map(str.casefold, value)).isdisjoint((*QUESTIONS, *PASSAGES, "messages")):
         # The file's only object holds the items under any name, or each under its id.
         lists = [list(value.values()), *value.values()]
     inner = [one for own in lists if _are_objects(own) for one in own]

@@ -71,8 +71,8 @@ class Suite:
 
     def staged_for(self, targets: Sequence[Target]) -> "Suite":
         """Saves the tables in each work folder, and gives a copy that is small to pickle."""
-        name = f"benchmarks-{hashlib.sha256(repr(self.benchmarks).encode()).hexdigest()[:32]}"
-        paths = tuple(target.staging / f"{name}-{target.run_id}" for target in targets)
+        name = f"benchmarks-{hashlib.sha256(self.content or b'').hexdigest()[:32]}"
+        paths = tuple(target.staging / name for target in targets)
         for target, path in zip(targets, paths, strict=True):
             target.save(path, [self.content], durable=False)
         return replace(self, content=None, staged=paths)

@@ -52,8 +52,7 @@ def table_records(
             rows = _Rows(_text_lines(content()), suffix, quoting)
         except (csv.Error, BadRecordError) as error:
             raise DamagedFileError.at(path, f"its first row cannot be read ({error})") from error
-        if names := parser.names_without_header(rows.names):
-            rows.take_header_for_a_row(names)
+        rows.rename(parser.names_without_header(rows.names))
         if not parser.keeps_records:
             rows.names = respelled(rows.names, parser.fields)
         return rows
@@ -133,9 +132,10 @@ class _Rows:
             header.pop()
         self.names = [name or f"column_{number}" for number, name in enumerate(header, 1)]
 
-    def take_header_for_a_row(self, names: list[str]) -> None:
-        """Gives the columns these names, so that the first row becomes a record."""
-        self.names, self._reader = names, itertools.chain([self._header], self._reader)
+    def rename(self, names: list[str] | None) -> None:
+        """If there are names, the columns get them, and the first row becomes a record."""
+        if names:
+            self.names, self._reader = names, itertools.chain([self._header], self._reader)
 
     def records(self, path: str) -> Iterator[Found]:
         """Yields the rows after the header as dicts of text, or the reasons to reject them."""
