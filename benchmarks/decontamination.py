@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarks.bert import write_text
 from benchmarks.corpus import real_data, source_files
-from benchmarks.harness import OUT, Bench, Contestant, ours, peer
-from benchmarks.lm_corpus import write_even_files
+from benchmarks.harness import OUT, Bench, Contestant, ours, peer, run_once, scaled
+from benchmarks.lm_corpus import as_lines, write_even_files
 
 SIZE = 1e9
 FILES = {"chat/gsm8k_test.jsonl": ("question", "answer")}
@@ -53,7 +53,11 @@ def make_input(folder: Path, size: float) -> None:
         text, middle = texts[at], len(texts[at]) // 2
         kinds[at], texts[at] = kind, f"{text[:middle]}\n{plant}\n{text[middle:]}"
     records = ({"id": f"{kinds[at]}:{at}", "text": text} for at, text in enumerate(texts))
-    write_even_files(folder / "training", [json.dumps(one) + "\n" for one in records], count=8)
+    write_even_files(folder / "training", [json.dumps(one) + "\n" for one in records], count=16)
+    write_even_files(folder / "least", as_lines("ab"))
+    (folder / "part").mkdir()
+    for name in ("0.jsonl", "1.jsonl"):
+        os.link(folder / "training" / name, folder / "part" / name)
     (folder / "evals").mkdir()
     # decon takes only a layout of its own. Given the answers too, it finds no question alone.
     with open(folder / "evals/evals.jsonl", "w") as file:
@@ -75,17 +79,20 @@ def run(bench: Bench) -> None:
     folder = bench.data(f"planted-{bench.scale}", lambda path: make_input(path, size))
     training, python = folder / "training", os.environ.get("DECON_PYTHON") or bench.peers_python()
     flags = ("--input", training, "--decontaminate", *map(real_data, FILES))
-    we = Contestant("beam-jobs", ours("clean", *flags))
-    decon = Contestant(
-        "decon", peer("decon_script", training, folder / "evals", OUT, python=python)
-    )
-    bench.race(f"Decontaminating {size / 1e6:,.0f} MB, and writing what is kept", we, decon)
+    we = Contestant("beam-jobs, writing what is kept", ours("clean", *flags))
+
+    def decon(records: Path, *purify: str) -> list[object]:
+        return peer("decon_script", records, folder / "evals", OUT, *purify, python=python)
+
+    reporting = scaled("decon, only reporting", decon, 2 / 16, folder / "part", folder / "least")
+    bench.race(f"Decontaminating {size / 1e6:,.0f} MB", we, reporting)
+    purified = run_once(decon(training, "purify"), bench.output_of(3))
 
     given = kinds_in(training)
     planted = sorted(given.keys() - {"clean"})
     print(f"\n| | Precision | {' | '.join(f'Recall: {kind}' for kind in planted)} |")
     print("|---" * (len(planted) + 2) + "|")
-    for one, kept in ((we, "train"), (decon, "cleaned")):
-        dropped = given - kinds_in(one.output / kept)
+    for name, kept in (("beam-jobs", we.output / "train"), ("decon", purified / "cleaned")):
+        dropped = given - kinds_in(kept)
         shares = [1 - dropped["clean"] / dropped.total(), *(dropped[k] / given[k] for k in planted)]
-        print(f"| {one.name} | {' | '.join(f'{share:.2%}' for share in shares)} |")
+        print(f"| {name} | {' | '.join(f'{share:.2%}' for share in shares)} |")

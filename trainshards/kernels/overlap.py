@@ -60,22 +60,20 @@ def index_texts(texts: Ragged, items: Array, groups: Array) -> TextIndex:
     words, offsets = word_hashes(texts)
     text_of = np.repeat(np.arange(len(items), dtype=np.uint32), np.diff(offsets))
     hashes, ends = _sorted_runs(words, text_of)
-    owners = text_of[ends]
-    uses = _uses(hashes, items[owners], groups[owners])
+    uses = np.zeros(len(words), np.int32)  # of the run that ends at each word
+    uses[ends] = _uses(hashes, items[text_of[ends]], groups[text_of[ends]])
 
     # The rarest runs of a text are seeds in any case, or a template would hide its items.
-    by_end = np.full(len(words), np.iinfo(np.int32).max, np.int32)
-    by_end[ends] = uses
-    allowed = np.maximum(np.minimum.reduceat(by_end, offsets[:-1]), _COMMON)
-    is_seed = (uses <= allowed[owners]) & _starts(hashes, owners)
-    table = _table(hashes[is_seed], ends[is_seed], owners[is_seed])
+    rarest = np.minimum.reduceat(np.where(uses, uses, len(items)), offsets[:-1])
+    is_seed = (uses <= np.maximum(rarest, _COMMON)[text_of])[ends] & _starts(hashes, text_of[ends])
+    hashes, ends = hashes[is_seed], ends[is_seed]
+    table = _table(hashes, ends, text_of[ends])
+    del hashes, ends  # each array takes tens of megabytes for a large suite
 
-    by_end[:] = 0
-    by_end[ends] = uses
     for _ in range(_SEED - 1):  # a run's count spreads from its last word to the others
-        by_end[:-1] = np.maximum(by_end[:-1], by_end[1:])
+        uses[:-1] = np.maximum(uses[:-1], uses[1:])
     halves = _halves(words)
-    weights = halves / by_end.astype(np.float32) ** 2
+    weights = halves / uses.astype(np.float32) ** 2
     weights /= np.add.reduceat(weights, offsets[:-1])[text_of]
     return TextIndex(words, offsets, halves, weights, *table)
 
@@ -113,9 +111,8 @@ def _sorted_runs(words: Array, text_of: Array) -> tuple[Array, Array]:
 
 def _uses(hashes: Array, items: Array, groups: Array) -> Array:
     """Counts for each of the sorted runs how many items of its group have it."""
-    firsts = np.flatnonzero(_starts(hashes, groups))
-    counts = np.add.reduceat(_starts(hashes, items), firsts, dtype=np.int32)
-    return np.repeat(counts, np.diff(firsts, append=len(hashes)))
+    runs = np.cumsum(_starts(hashes, groups), dtype=np.int32)
+    return np.bincount(runs[_starts(hashes, items)]).astype(np.int32)[runs]
 
 
 def _starts(*columns: Array) -> Array:

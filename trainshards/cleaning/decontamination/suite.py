@@ -19,16 +19,18 @@ from trainshards.core.display import one_line, plural
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.field_paths import field_names
 from trainshards.core.notices import BenchmarkSearched
+from trainshards.inputs.records.kinds import RecordFile
 from trainshards.inputs.records.parser import ID_FIELDS
 from trainshards.kernels.overlap import TextIndex, index_texts
 from trainshards.sink.target import Target
-from trainshards.storage.listing import Paths, as_patterns
+from trainshards.storage.listing import Listing, Paths, as_patterns
 from trainshards.storage.locations import Location
 
 _IDS = (*ID_FIELDS, "task_id", "question_id", "query_id", "unique_id")
 _LONGEST_ID = 256
-_MOST_BYTES = 2**29  # of text, for which the launcher needs some gigabytes of memory
+_MOST_BYTES = 2**28  # of text. The launcher needs about 20 times as much memory.
 _BENCHMARKS_TOLD = 10
+_ROOM_FOR_SCHEMA = 2**14
 
 
 class _Item(NamedTuple):
@@ -98,6 +100,29 @@ def _staged_content(paths: tuple[Location, ...]) -> Any:
 def read_suite(paths: Paths, named: Sequence[str] = ()) -> Suite:
     """Reads and indexes benchmarks. `named` are the fields to take, where a benchmark has them."""
     listing, sources = list_benchmarks(as_patterns(paths), named)
+    benchmarks, short, places = [], [], list[str]()
+    owners: dict[tuple[int, str], list[int]] = defaultdict(list)
+    for number, (name, own) in enumerate(_read_items(listing, sources, named).items()):
+        texts, fields = texts_of([item.parts for item in own])
+        for ordinal, (item, of_item) in enumerate(zip(own, texts, strict=True), 1):
+            for text in of_item:
+                owners[number, text].append(len(places))
+            places.append(json.dumps([number, ordinal, item.place]))
+        short.append([item.place for item, found in zip(own, texts, strict=True) if not found])
+        # A benchmark is the same wherever its files lie.
+        content = json.dumps([texts, [(i.place["position"], i.place.get("id")) for i in own]])
+        digest = hashlib.sha256(content.encode()).hexdigest()[:32]
+        searched = BenchmarkSearched(name, digest, ", ".join(fields), len(own), len(short[-1]))
+        benchmarks.append(searched)
+    del own, texts  # the index needs their memory
+    notices = (*listing.notices(), *_notices(benchmarks, short))
+    return Suite(tuple(benchmarks), notices, _packed(owners, places))
+
+
+def _read_items(
+    listing: Listing, sources: list[RecordFile], named: Sequence[str]
+) -> dict[str, list[_Item]]:
+    """Gives each benchmark's items, by its path."""
     items: dict[str, list[_Item]] = defaultdict(list)
     size = 0
     for source in sources:
@@ -111,28 +136,12 @@ def read_suite(paths: Paths, named: Sequence[str] = ()) -> Suite:
             size += sum(map(len, {t for _, p in own for _, t in p.questions + p.passages}))
             if size > _MOST_BYTES:
                 raise JobError(
-                    "The benchmarks hold over 512 MiB of text. Name only their test sets."
+                    "The benchmarks hold over 256 MiB of text. Name only their test sets."
                 )
-
-    benchmarks, short, places = [], [], list[str]()
-    owners: dict[tuple[int, str], list[int]] = defaultdict(list)
-    for number, (name, own) in enumerate(items.items()):
-        texts, fields = texts_of([item.parts for item in own])
-        for ordinal, (item, of_item) in enumerate(zip(own, texts, strict=True), 1):
-            for text in of_item:
-                owners[number, text].append(len(places))
-            places.append(json.dumps([number, ordinal, item.place]))
-        short.append([item.place for item, found in zip(own, texts, strict=True) if not found])
-        # A benchmark is the same wherever its files lie.
-        content = json.dumps([texts, [(i.place["position"], i.place.get("id")) for i in own]])
-        digest = hashlib.sha256(content.encode()).hexdigest()[:32]
-        searched = BenchmarkSearched(name, digest, ", ".join(fields), len(own), len(short[-1]))
-        benchmarks.append(searched)
     taken = {path for own in items.values() for item in own for path, _ in item.parts.questions}
     for name in set(named) - taken:
         raise UsageError(f"`decontaminate_fields` names {name!r}, where no benchmark has text")
-    notices = (*listing.notices(), *_notices(benchmarks, short))
-    return Suite(tuple(benchmarks), notices, _packed(owners, places))
+    return items
 
 
 def _packed(owners: dict[tuple[int, str], list[int]], places: list[str]) -> pa.Buffer:
@@ -144,10 +153,11 @@ def _packed(owners: dict[tuple[int, str], list[int]], places: list[str]) -> pa.B
     arrays += as_bytes(places)
     columns = [pa.LargeListArray.from_arrays([0, len(array)], array) for array in arrays]
     batch = pa.record_batch(columns, list(map(str, range(len(columns)))))
-    packed = pa.BufferOutputStream()
-    with pa.ipc.new_stream(packed, batch.schema) as writer:
+    # A buffer that grows would take twice the memory.
+    packed = pa.allocate_buffer(pa.ipc.get_record_batch_size(batch) + _ROOM_FOR_SCHEMA)
+    with pa.ipc.new_stream(file := pa.FixedSizeBufferWriter(packed), batch.schema) as writer:
         writer.write_batch(batch)
-    return packed.getvalue()
+    return packed[: file.tell()]
 
 
 def _place_of(record: Record) -> dict[str, Any]:
