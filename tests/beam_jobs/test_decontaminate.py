@@ -66,6 +66,10 @@ def test_each_item_counts_once_over_chunks_and_parts(tmp_path, flags, mode, dedu
             "position": 1,
         }
         assert not any(QUESTIONS[0].encode() in file for file in contents_of(out).values())
+    else:
+        flagged = lines_of(out / "flagged.jsonl")
+        pairs = [(line["position"], line["match"]["position"]) for line in flagged]
+        assert pairs == [(1, 1), (5, 1), (5, 2), (5, 1), (9, 2)]
 
     run(
         "clean", **flags | {"input": write_pages(tmp_path / "more.jsonl", [[1, 2]]), "append": True}
