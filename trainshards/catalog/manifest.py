@@ -26,7 +26,7 @@ CREATOR = "beam-jobs"
 # Version 1 lacks these, and so do early outputs of version 2. Only version 3 has the second line.
 _OPTIONAL_KEYS = (
     *("parts", "counts_by_source", "tokenizer_backends"),
-    *("origins", "dedup_keys", "funnel"),
+    *("origins", "dedup_keys", "funnel", "contamination"),
 )
 _FITTING_SETTINGS = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 _LAYOUT_SETTINGS = ("trainer", "fit", "max_length", "pad_multiple")
@@ -96,13 +96,7 @@ class Identity(TypedDict):
     fingerprint: str | None
 
 
-class _Contamination(TypedDict, total=False):
-    """What only the manifest of an output that was searched for benchmarks has."""
-
-    contamination: list[dict[str, Any]]
-
-
-class Manifest(Identity, _Contamination):
+class Manifest(Identity):
     """The content of manifest.json."""
 
     creator: str
@@ -123,6 +117,7 @@ class Manifest(Identity, _Contamination):
     parts: list[Part]
     origins: dict[str, list[OriginEntry]]
     dedup_keys: list[KeysEntry]
+    contamination: list[Entry]
 
 
 def read_manifest(folder: Location) -> Manifest | None:
@@ -144,6 +139,7 @@ def read_manifest(folder: Location) -> Manifest | None:
     content.setdefault("origins", {})
     content.setdefault("funnel", {})
     content.setdefault("dedup_keys", [])
+    content.setdefault("contamination", [])
     return cast(Manifest, content if "parts" in content else _as_one_part(content))
 
 

@@ -19,7 +19,7 @@ def write_contaminated(target: Target, notices: Sequence[Notice]) -> tuple[list[
     Gives that file's path, and the manifest's `contamination` for all parts. Both are empty unless
     a step has searched for benchmarks.
     """
-    earlier = target.earlier.get("contamination", []) if target.earlier else []
+    earlier = target.earlier["contamination"] if target.earlier else []
     entries = {entry["digest"]: entry for entry in earlier}
     for searched in notices:
         if isinstance(searched, BenchmarkSearched):

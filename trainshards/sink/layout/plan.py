@@ -166,12 +166,11 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "files": [describe_file(target.waiting / path, path) for path in others]
         + [file for file, _ in keys],
         "dedup_keys": [entry for _, entry in keys],
+        "contamination": contamination,
         "shards": [],
         "parts": [part],
         "origins": {},
     }
-    if contamination:
-        draft["contamination"] = contamination
     return Layout(draft, merges, tasks)
 
 
