@@ -44,7 +44,10 @@ class CleaningOptions(
 
         # QUALITY
 
-        # DECONTAMINATE
+        if self.decontaminate:
+            from transforms import Decontaminate
+
+            yield Decontaminate(**self.keywords_of(DecontaminationOptions))
 
         if self.dedup != "none":
             yield Deduplicate(**self.keywords_of(DedupOptions))

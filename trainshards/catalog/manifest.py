@@ -17,12 +17,17 @@ from trainshards.storage.locations import Location
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
 DROPPED = "dropped"  # the stem of the name of the list of filtered records
+FLAGGED = "flagged"  # likewise for the records that a step only reports
+BORDERLINE = "borderline"  # and for the few that came nearest to each threshold
 WORK_FOLDER = ".beam-jobs"
 FORMAT_VERSION = 3
 CREATOR = "beam-jobs"
 
-# Version 1 lacks these, and so do early outputs of version 2. Only version 3 has the last two.
-_OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends", "origins", "dedup_keys")
+# Version 1 lacks these, and so do early outputs of version 2. Only version 3 has the second line.
+_OPTIONAL_KEYS = (
+    *("parts", "counts_by_source", "tokenizer_backends"),
+    *("origins", "dedup_keys", "funnel", "contamination"),
+)
 _FITTING_SETTINGS = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 _LAYOUT_SETTINGS = ("trainer", "fit", "max_length", "pad_multiple")
 CONVERSATIONS = "conversations"
@@ -101,6 +106,7 @@ class Manifest(Identity):
     counts: dict[str, int]
     counts_by_step: dict[str, dict[str, int]]
     counts_by_source: dict[str, dict[str, int]]
+    funnel: dict[str, dict[str, Any]]
     reject_reasons: list[dict[str, Any]]
     notices: list[str]
     tokenizer_backends: list[str]
@@ -111,6 +117,7 @@ class Manifest(Identity):
     parts: list[Part]
     origins: dict[str, list[OriginEntry]]
     dedup_keys: list[KeysEntry]
+    contamination: list[Entry]
 
 
 def read_manifest(folder: Location) -> Manifest | None:
@@ -130,7 +137,9 @@ def read_manifest(folder: Location) -> Manifest | None:
     content = _from_version_1(content) if version == 1 else content
     content.setdefault("tokenizer_backends", [])
     content.setdefault("origins", {})
+    content.setdefault("funnel", {})
     content.setdefault("dedup_keys", [])
+    content.setdefault("contamination", [])
     return cast(Manifest, content if "parts" in content else _as_one_part(content))
 
 
