@@ -20,6 +20,7 @@ NAMES = [
     "squad",
     "dialog",
     "bert",
+    "decontamination",
     "loaders",
     "scale",
     "workers",
