@@ -167,7 +167,7 @@ class PlannedSink(PlannedConsumer):
         """Each path of the input is a source, but a recipe's source is one, whatever its paths."""
         if command.from_recipe.owner:
             return Sources(rest=self.transform.output.name)
-        patterns = (path for source in self.sources for path in source.transform.source.paths)
+        patterns = (path for source in self.sources for path in source.transform.source.patterns)
         documents = {path for source in self.sources for path in source.found.plan.documents}
         return Sources.given(patterns, documents)
 

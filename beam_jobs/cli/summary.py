@@ -13,7 +13,7 @@ from trainshards.core.display import as_size, one_line, plural
 from trainshards.core.errors import JobError
 from trainshards.ops.step import JOBS_COUNTS
 from trainshards.ops.text_checks import TEXTS_WITH, describe_losses
-from trainshards.sink.funnel import Funnel, step_in_words, summed
+from trainshards.sink.funnel import Funnel, in_order_to_show, step_in_words
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
 from trainshards.tokenizer.special_tokens import resizing_warnings
@@ -111,15 +111,11 @@ def part_summary(part: Any) -> str:
 
 def funnel_lines(funnel: Funnel) -> Iterator[str]:
     """Words each source's funnel. Of many, it gives the sum and those that kept the least."""
-    shown = list(funnel.items())
-    if len(shown) > _MOST_FUNNELS:
-        shown.sort(key=lambda named: named[1]["kept"] / max(1, named[1]["read"]))
-        total = f"all {len(funnel):,} sources", summed(*funnel.values())
-        shown = [total, *shown[: _MOST_FUNNELS - 2]]
-    for source, counts in shown:
+    are_many = len(funnel) > _MOST_FUNNELS
+    for source, counts in in_order_to_show(funnel, _MOST_FUNNELS)[: _MOST_FUNNELS - are_many]:
         yield f"{source}: {source_in_words(counts)}"
         yield from (f"  {step} {step_in_words(own)}" for step, own in counts["steps"].items())
-    if len(funnel) > _MOST_FUNNELS:
+    if are_many:
         yield "those sources kept the least, and the manifest has the others"
 
 

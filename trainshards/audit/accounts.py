@@ -18,13 +18,13 @@ from trainshards.core.arrays import Array
 from trainshards.inputs.plan import SKIPPED
 from trainshards.sink.provenance.file_lists import COPIES, inputs_of, published_list
 from trainshards.storage.files import InputFile
+from trainshards.storage.listing import upwards
 from trainshards.storage.locations import Location, locate
 
 
 def holder_of(source: str, paths: Container[str]) -> str | None:
     """Finds among `paths` a file itself, or else the archive or the folder that it lies in."""
-    upwards = (source.rsplit("/", depth)[0] for depth in range(source.count("/")))
-    return next((path for path in upwards if path in paths), None)
+    return next((path for path in upwards(source) if path in paths), None)
 
 
 class Account:

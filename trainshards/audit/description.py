@@ -28,6 +28,7 @@ _FROM_MANIFEST = (
     "counts_by_step",
     "counts_by_source",
     "funnel",
+    "contamination",
     "parts",
     "reject_reasons",
     "notices",

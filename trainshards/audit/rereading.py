@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, BinaryIO
 
-from trainshards.audit.accounts import Account, holder_of
-from trainshards.catalog.manifest import Entry, Manifest
+from trainshards.audit.accounts import Account
+from trainshards.catalog.manifest import Manifest
 from trainshards.cleaning.decontamination.fields import parts_of
 from trainshards.cleaning.decontamination.files import list_benchmarks, read_records
 from trainshards.cleaning.decontamination.suite import read_suite
@@ -21,22 +21,26 @@ from trainshards.inputs.records.portion import ChunkBuilder
 from trainshards.inputs.records.ranges import FileRange
 from trainshards.sink.provenance.file_lists import is_same
 from trainshards.storage.files import InputFile
-from trainshards.storage.listing import Globs, would_match
+from trainshards.storage.listing import Globs, upwards, would_match
 from trainshards.storage.locations import locate
 from trainshards.tasks.chat.options import ChatInputOptions
 from trainshards.tasks.records import WholeChats
 
+Wanted = Mapping[str, Collection[int]]
+"""The positions of some records, by their `source`."""
+Texts = dict[tuple[str, int], str]
+"""The texts of some records, by their `source` and `position`."""
+
 _CHANGED = "{} has changed since the job read it."
 
 
-def read_input(account: Account, source: str, positions: Collection[int]) -> dict[int, str]:
-    """Gives the texts at these positions of one of an output's input files, or of a member of one.
+def read_input(account: Account, path: str, wanted: Wanted) -> Texts:
+    """Reads records from one of an output's input files, or from the members of that archive.
 
     Raises JobError or OSError unless the file is still the one that the job read.
     """
-    path = holder_of(source, account.inputs)
-    if path is None:
-        raise JobError(f"{account.path} does not record what {source} held.")
+    if path not in account.inputs:
+        raise JobError(f"{account.path} does not record what {path} held.")
     file, entry = InputFile.at(locate(path)), account.inputs[path]
     if not is_same(file, entry):
         is_known = "crc32c" in entry or file.size != entry["bytes"]
@@ -48,12 +52,12 @@ def read_input(account: Account, source: str, positions: Collection[int]) -> dic
         raise JobError(f"{path} holds no records of text.")
     texts = {}
     with file.open() as content:
-        for file_range in _ranges_with(kind, content, positions):
-            for section, found in file_range.sections(content, parser, rules, []):
-                if section.path == source:
-                    for position, record in _picked(found, positions):
-                        texts[position] = _text_of(record, source, parser, rules)
-                    break
+        for file_range in _ranges_with(kind, content, wanted.get(path, ())):
+            sections = file_range.sections(content, parser, rules, [])
+            own = ((section, found) for section, found in sections if section.path in wanted)
+            for section, found in itertools.islice(own, len(wanted)):
+                for position, record in _picked(found, wanted[section.path]):
+                    texts[section.path, position] = _text_of(record, section.path, parser, rules)
     return texts
 
 
@@ -119,24 +123,18 @@ def _text_of(record: Any, source: str, parser: Parser, rules: Rules) -> str:
     return str(record_texts(chunk, with_system=True)[0].as_py())
 
 
-def benchmark_with(manifest: Manifest, source: str) -> Entry | None:
-    """Finds the entry of the manifest's `contamination` for a file of a benchmark."""
-    entries = manifest.get("contamination", [])
-    exact = (entry for entry in entries if entry["source"] == source)
-    around = (entry for entry in entries if would_match(entry["source"], source))
-    return next(itertools.chain(exact, around), None)
-
-
-def read_items(manifest: Manifest, source: str, positions: Collection[int]) -> dict[int, str]:
-    """Gives the texts of the items at these positions of a benchmark's file.
+def read_items(manifest: Manifest, source: str, positions: Collection[int]) -> Texts:
+    """Reads the items at these positions of a benchmark's file.
 
     Raises JobError or OSError unless the benchmark is still the one that the job searched for.
     """
-    entry = benchmark_with(manifest, source)
-    assert entry
-    # A member of an archive is found through the archive.
-    upwards = (source.rsplit("/", depth)[0] for depth in range(source.count("/")))
-    path = next((one for one in upwards if locate(one).is_file()), None)
+    # Where each item has a file of its own, the benchmark is a folder or a glob.
+    entries = manifest["contamination"]
+    exact = (entry for entry in entries if entry["source"] == source)
+    around = (entry for entry in entries if would_match(entry["source"], source))
+    if not (entry := next(itertools.chain(exact, around), None)):
+        raise JobError(f"The manifest does not record what {source} held.")
+    path = next((one for one in upwards(source) if locate(one).is_file()), None)  # or its archive
     if path is None:
         raise FileNotFoundError(source)
     asked = manifest["settings"].get("decontaminate_fields") or ()
@@ -151,4 +149,4 @@ def read_items(manifest: Manifest, source: str, positions: Collection[int]) -> d
             parts = parts_of(record.fields, named)
             own = (*parts.passages, *parts.questions, *(parts.choices or parts.answers[:1]))
             texts.setdefault(record.position, []).extend(text for _, text in own)
-    return {position: "\n\n".join(dict.fromkeys(own)) for position, own in texts.items()}
+    return {(source, position): "\n\n".join(dict.fromkeys(own)) for position, own in texts.items()}

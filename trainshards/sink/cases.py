@@ -18,13 +18,13 @@ from trainshards.sink.drops import line_of
 
 T = TypeVar("T")
 
-DROPPED, FLAGGED, KEPT = "dropped", "flagged", "kept"
-"""What a step may do with a record. One that it keeps, a later step may still drop."""
+KEPT = "kept"
+"""The verdict beside DROPPED and FLAGGED. A later step may still drop such a record."""
 
 _MOST_CASES = 3
 
 
-class Case(NamedTuple):
+class NearCase(NamedTuple):
     """A record of the funnel's `source`. Its line counts from the byte `start` of its file."""
 
     source: str
@@ -37,7 +37,7 @@ class Case(NamedTuple):
         return json.loads(line_of([*self[:-1], [*self.entry[:-1], list(self.entry.finding or ())]]))
 
     @classmethod
-    def from_json(cls, fields: list[Any]) -> "Case":
+    def from_json(cls, fields: list[Any]) -> "NearCase":
         """Undoes `to_json`."""
         source, verdict, start, entry = fields
         return cls(source, verdict, start, Reject(*entry)._replace(finding=Finding(*entry[-1])))
@@ -51,10 +51,10 @@ def nearest_among(entries: Sequence[Reject]) -> list[Reject]:
     return heapq.nsmallest(_MOST_CASES, entries, key=_distance_of)
 
 
-def nearest_cases(cases: Iterable[Case]) -> list[Case]:
+def nearest_cases(cases: Iterable[NearCase]) -> list[NearCase]:
     """Keeps the nearest cases of each source, step, rule and verdict."""
 
-    def kind(case: Case) -> tuple[Any, ...]:
+    def kind(case: NearCase) -> tuple[Any, ...]:
         finding = case.entry.finding
         return case.source, case.entry.step, finding and finding.rule, case.verdict
 

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from trainshards.catalog.manifest import Entry
+from trainshards.catalog.manifest import DROPPED, FLAGGED, Entry
 from trainshards.core.chunk import READ, Chunk, Reject
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.findings import explanation, place_in_words
-from trainshards.sink.cases import DROPPED, FLAGGED, KEPT, Case, nearest_among
+from trainshards.sink.cases import KEPT, NearCase, nearest_among
 from trainshards.sink.sources import DOCUMENTS, Sources
 from trainshards.storage.locations import Location
 
@@ -23,7 +23,7 @@ Funnel = dict[str, dict[str, Any]]
 _RULES_SHOWN = _LOSSES_SHOWN = 3
 
 
-def account_for(chunk: Chunk, sources: Sources) -> tuple[Funnel, list[Case]]:
+def account_for(chunk: Chunk, sources: Sources) -> tuple[Funnel, list[NearCase]]:
     """Gives a chunk's funnel, and its cases that came nearest to each threshold."""
     listed = (*chunk.rejects, *chunk.dropped, *chunk.flagged, *chunk.borderline)
     files = set(map(attrgetter("source"), listed)).union(*chunk.reached.values())
@@ -40,14 +40,14 @@ def account_for(chunk: Chunk, sources: Sources) -> tuple[Funnel, list[Case]]:
     for file, count in Counter(reject.source for reject in chunk.rejects).items():
         funnel[source_of[file]]["rejected"] += count
 
-    cases, start = [], chunk.line_span.start if chunk.line_span else 0
+    cases, start = list[NearCase](), chunk.line_span.start if chunk.line_span else 0
     by_verdict = {DROPPED: chunk.dropped, FLAGGED: chunk.flagged, KEPT: chunk.borderline}
     for verdict, entries in by_verdict.items():
         for (source, step, rule), own in _by_rule(entries, source_of).items():
             if rule is None:  # no cleaning step dropped them
                 funnel[source]["filtered"] += len(own)
                 continue
-            cases += (Case(source, verdict, start, entry) for entry in nearest_among(own))
+            cases += (NearCase(source, verdict, start, entry) for entry in nearest_among(own))
             if verdict == DROPPED:
                 funnel[source]["steps"][step][DROPPED] += len(own)
                 funnel[source]["steps"][step]["rules"][rule] = len(own)
@@ -84,6 +84,14 @@ def summed(*parts: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: summed(*own) if isinstance(own[0], dict) else sum(own) for name, own in values.items()
     }
+
+
+def in_order_to_show(funnel: Funnel, most: int) -> list[tuple[str, dict[str, Any]]]:
+    """Lists the sources. Of more than `most`, it gives their sum and then the least kept first."""
+    if len(funnel) <= most:
+        return list(funnel.items())
+    ranked = sorted(funnel.items(), key=lambda named: named[1]["kept"] / max(1, named[1]["read"]))
+    return [(f"all {len(funnel):,} sources", summed(*funnel.values())), *ranked]
 
 
 def step_in_words(counts: Mapping[str, Any], most_rules: int | None = _RULES_SHOWN) -> str:
@@ -130,7 +138,8 @@ def refuse_empty(
 
 
 def _steps_in(funnel: Funnel) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    return ((source, *step) for source, own in funnel.items() for step in own["steps"].items())
+    for source, own in funnel.items():
+        yield from ((source, step, counts) for step, counts in own["steps"].items())
 
 
 def _details(

@@ -1,5 +1,6 @@
 """Tells which source of the funnel an input file belongs to. A source is a path that was given."""
 
+import functools
 import glob
 import itertools
 import os
@@ -9,13 +10,13 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from trainshards.storage.hub import without_commit
-from trainshards.storage.listing import would_match
+from trainshards.storage.listing import upwards, would_match
 
 DOCUMENTS = "single documents"
 """The source of all the files that were given by name, and are one record each."""
 
 _MOST_SOURCES = 100
-_NUMBER = re.compile(r"[0-9]+")
+_NUMBER = re.compile(r"([0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,10 @@ class Sources:
         """
         paths = list(dict.fromkeys(without_commit(p) for p in patterns if p not in documents))
         if len(paths) > _MOST_SOURCES:
-            paths = _joined(paths, _starred, lambda alike: _starred(alike[0]))
+            paths = _joined(paths, functools.partial(_NUMBER.sub, "0"), _glob_for)
         depth = max((path.count("/") for path in paths), default=0)
         while len(paths) > _MOST_SOURCES:
-            paths = _joined(paths, lambda path: _first_names(path, depth), _shared_folder)  # noqa: B023
+            paths = _joined(paths, functools.partial(_first_names, depth), _shared_folder)
             depth -= 1
         return cls(tuple(paths), DOCUMENTS if documents else cls.rest)
 
@@ -51,9 +52,9 @@ class Sources:
         known, globs = set(self.paths), list(filter(glob.has_magic, self.paths))
 
         def source_of(path: str) -> str:
-            upwards = (path.rsplit("/", depth)[0] for depth in range(path.count("/") + 1))
+            above = (folder for folder in upwards(path) if folder in known)
             matching = (pattern for pattern in globs if would_match(pattern, path))
-            return next(itertools.chain(filter(known.__contains__, upwards), matching), self.rest)
+            return next(itertools.chain(above, matching), self.rest)
 
         return {file: source_of(without_commit(file)) for file in files}
 
@@ -68,11 +69,13 @@ def _joined(
     return [name(group) if group[1:] else group[0] for group in groups.values()]
 
 
-def _starred(path: str) -> str:
-    return _NUMBER.sub("*", path)
+def _glob_for(paths: list[str]) -> str:
+    """Puts a star for each number in which the paths differ."""
+    pieces = zip(*map(_NUMBER.split, paths), strict=True)
+    return "".join(own[0] if len(set(own)) == 1 else "*" for own in pieces)
 
 
-def _first_names(path: str, count: int) -> str:
+def _first_names(count: int, path: str) -> str:
     return "/".join(path.split("/")[:count])
 
 

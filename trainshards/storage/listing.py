@@ -328,6 +328,11 @@ def natural_key(path: str) -> tuple[list[list[str | int]], str]:
     return [[int(run) if i % 2 else run for i, run in enumerate(part)] for part in parts], path
 
 
+def upwards(path: str) -> Iterator[str]:
+    """Yields a path, and then each folder or archive that it lies in, from the nearest on."""
+    return (path.rsplit("/", depth)[0] for depth in range(max(1, path.count("/"))))
+
+
 def is_within(path: str, folder: str) -> bool:
     """Whether the path is the folder or lies in it. Local links are followed."""
     if "://" in path or "://" in folder:

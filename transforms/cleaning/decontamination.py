@@ -45,6 +45,7 @@ class Decontaminate(StepTransform):
         digests = tuple(one.digest for one in suite.benchmarks)
         super().__init__(Decontamination(suite, digests, threshold, mode, column))
         self.notices = suite.notices
+        self.recorded = {"decontaminate_fields": list(fields)} if fields else {}  # for the report
 
     def staged_for(self, work: Decontamination, targets: Sequence[Target]) -> Decontamination:
         """Puts the index into the work folder, since it may be too large for the graph."""

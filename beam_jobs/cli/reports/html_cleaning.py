@@ -12,7 +12,7 @@ from trainshards.catalog.manifest import Entry
 from trainshards.core.display import one_line, plural
 from trainshards.core.findings import measure_in_words, place_in_words
 from trainshards.sink.cases import KEPT
-from trainshards.sink.funnel import Funnel, step_in_words, summed
+from trainshards.sink.funnel import Funnel, in_order_to_show, step_in_words, summed
 
 _OPEN_SOURCES = 6
 _LONGEST_COMPARED = 2**21  # in characters, like the next four
@@ -23,10 +23,7 @@ _MOST_MARKS = 30
 
 def funnels_html(funnel: Funnel) -> str:
     """Draws each source's funnel. Of many, the sum and those that kept the least come first."""
-    sources = list(funnel.items())
-    if len(sources) > _OPEN_SOURCES:
-        sources.sort(key=lambda named: named[1]["kept"] / max(1, named[1]["read"]))
-        sources.insert(0, (f"All {len(funnel):,} sources", summed(*funnel.values())))
+    sources = in_order_to_show(funnel, _OPEN_SOURCES)
     cards = [section(one_line(name), _funnel(counts)) for name, counts in sources]
     shown = "".join(cards[:_OPEN_SOURCES])
     if others := cards[_OPEN_SOURCES:]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from beam_jobs.cli.contamination import contamination_rows
 from beam_jobs.cli.summary import part_summary, source_summaries, step_summaries, unused_fields
 from trainshards.core.chunk import UNUSED_FIELD
 from trainshards.core.display import plural
@@ -75,6 +76,7 @@ def tables_of(description: Description) -> dict[str, dict[str, str]]:
         },
         "Unused fields": {name: plural(n, "value") for name, n in unused_fields(counts).items()},
         "Sources": source_summaries(description.get("counts_by_source", {})),
+        "Benchmarks": {f"{n}.": row[1] for n, row in enumerate(contamination_rows(description), 1)},
         "Parts": {f"{n}.": part_summary(part) for n, part in enumerate(parts, 1) if parts[1:]},
         "Steps": step_summaries(description),
     }

@@ -114,7 +114,7 @@ def test_the_lists_and_the_funnel_account_for_each_record(
 
     for path in map(str, paths):
         count = [one for place, one in fates.items() if place[0] == path].count
-        steps = funnel_of(out)[path].pop("steps")
+        steps = funnel_of(out)[path]["steps"]
         ends = {"rejected": count("rejected"), "filtered": count("FilterRows")}
         assert funnel_of(out)[path] == {"read": 120, **ends, "kept": count("kept"), "steps": steps}
         assert list(steps) == ["least", "second"]
@@ -235,7 +235,7 @@ def test_a_store_holds_the_input_and_the_output(tmp_path, gcs):
 @pytest.mark.parametrize(
     ("form", "name"),
     [
-        ("/d/web/part-{n:05d}.jsonl", "/d/web/part-*.jsonl"),
+        ("s3://b/v2/part-{n:05d}-of-3000.jsonl", "s3://b/v2/part-*-of-3000.jsonl"),
         ("/d/web/{word}.jsonl", "/d/web"),
         ("/d/web/{word}/train.jsonl", "/d/web"),
         ("s3://b/{word}", "s3://b"),

@@ -19,7 +19,7 @@ from tests.support.jobs import run, written
 from tests.support.outputs import contents_of
 from trainshards.audit.cases import cases_of
 from trainshards.audit.comparison import compare_copies, compare_words
-from transforms import ReadDocuments
+from transforms import Decontaminate, ReadDocuments
 
 
 def prose(seed, count=150):
@@ -113,6 +113,7 @@ def test_an_item_is_marked_within_a_long_page(tmp_path, mode):
     out = tmp_path / "out"
     run("clean", input=path, output=out, decontaminate=benchmark, decontaminate_mode=mode)
     page = page_of(out)
+    assert "1 of 5 items found" in page
     assert marks_in(page) == [planted, items[3]["question"]] and len(page) < 20_000
     assert not any(items[3]["question"].encode() in one for one in contents_of(out).values())
 
@@ -121,6 +122,21 @@ def test_an_item_is_marked_within_a_long_page(tmp_path, mode):
     assert f"{benchmark} has changed since" in page and items[1]["question"] not in page
     benchmark.unlink()
     assert f"{benchmark} is no longer there." in page_of(out)
+
+
+@pytest.mark.parametrize("layout", ["archive", "a file for each item"])
+def test_items_are_found_again_in_archives_and_folders_by_named_fields(tmp_path, layout):
+    items = [{"question": prose(n, 30), "task": prose(10 + n, 30)} for n in range(3)]
+    benchmark = tmp_path / "items"
+    if layout == "archive":
+        with zipfile.ZipFile(benchmark := tmp_path / "b.zip", "w") as archive:
+            archive.writestr("in/test.jsonl", json_lines(items))
+    for number, item in enumerate(items):
+        write_jsonl(tmp_path / f"items/{number}.json", [item])
+    path = write_jsonl(tmp_path / "a.jsonl", [{"text": prose(7)}, {"text": items[1]["task"]}])
+    step = Decontaminate(benchmark, fields=["task"])
+    out = written(lambda p: p | ReadDocuments(path) | step, tmp_path / "out")
+    assert [case["match"].get("text") for case in cases_of(str(out))] == [items[1]["task"]]
 
 
 def test_borderline_records_are_shown_only_while_their_file_is_the_same(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from trainshards import storage
 from trainshards.catalog.manifest import BORDERLINE, DROPPED, FLAGGED, Entry
-from trainshards.sink.cases import Case, nearest_lines
+from trainshards.sink.cases import NearCase, nearest_lines
 from trainshards.sink.drops import fields_after_place, line_of, lines_in
 from trainshards.sink.lines import LinesBefore
 from trainshards.sink.staging.chunks import Receipt, load_drops
@@ -52,7 +52,7 @@ def write_drops(target: Target, gathered: Sequence[Gathered], lines: LinesBefore
     return names
 
 
-def line_for(target: Target, case: Case, lines: LinesBefore) -> Entry:
+def line_for(target: Target, case: NearCase, lines: LinesBefore) -> Entry:
     """Gives a case's line of borderline.jsonl."""
     entry = case.entry
     position = int(entry.position) + lines.of(entry.source, case.start)

@@ -36,7 +36,7 @@ from trainshards.formats.base import slices
 from trainshards.inputs.read_task import ReadTask
 from trainshards.kernels import library
 from trainshards.sink import shuffle
-from trainshards.sink.cases import Case
+from trainshards.sink.cases import NearCase
 from trainshards.sink.drops import encode_drops
 from trainshards.sink.funnel import Funnel, account_for
 from trainshards.sink.origins import staged_origins
@@ -69,7 +69,7 @@ class Totals:
     widths: tuple[Width, ...]
     file_pieces: Sequence[FilePiece]
     funnel: Funnel
-    cases: Sequence[Case]
+    cases: Sequence[NearCase]
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Receipt(Totals):
             "numbered": tuple(Numbering(*entry) for entry in data["numbered"]),
             "widths": tuple(Width(*entry) for entry in data["widths"]),
             "file_pieces": tuple(FilePiece(*entry) for entry in data["file_pieces"]),
-            "cases": tuple(map(Case.from_json, data["cases"])),
+            "cases": tuple(map(NearCase.from_json, data["cases"])),
         }
         return cls(**data | parsed)
 
