@@ -16,6 +16,7 @@ NAMES = [
     "where",
     "chat",
     "dedup",
+    "dedup_scale",
     "tfrecord",
     "squad",
     "dialog",
