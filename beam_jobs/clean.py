@@ -39,6 +39,14 @@ class Options(CleaningOptions, ChatShapeOptions, TextOptions, FileOptions):
     conversations: bool = option(
         False, "the records are conversations, in any shape that chat reads, and not documents"
     )
+    task: str | None = option(
+        None,
+        "how to read conversations, as for chat: with rl they are prompts, which need no answer",
+        choices=("sft", "kto", "rl"),
+    )
+    ignore_fields: Sequence[str] = option(
+        (), "fields that are no part of the conversation; they are still written", metavar="A,B"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,8 +68,8 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     """The steps judge each record's text, and the sink gets the record itself."""
     from transforms import ReadRecords, SelectColumns, SplitValidation, WriteToShards
 
-    reading = options.reading | options.keywords_of(ChatShapeOptions) | {"keep": ()}
-    reading["keep_types"] = "parquet" in options.format
+    reading = options.reading | options.keywords_of(ChatShapeOptions)
+    reading |= {"keep": (), "keep_types": "parquet" in options.format}
     records = p | ReadRecords(options.input, conversations=options.conversations, **reading)
     return (
         options.cleaned(records)

@@ -311,6 +311,16 @@ def test_equal_texts_share_a_split_and_a_large_split_has_several_shards(tmp_path
     assert len(files_of(output)) > 1
 
 
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
+def test_a_filter_and_deduplication_keep_the_first_whole_record(tmp_path, format):
+    records = [{"text": f"Page {n % 6}", "meta": {"score": n or None}} for n in range(8)]
+    source = parquet(tmp_path / "a.parquet", pa.Table.from_pylist(records))
+    flags = {"where": "meta.score > 0", "dedup": "near", "max_reject_fraction": 0.2}
+    output = clean(source, format=format, **flags)
+    found = records_of(output) if format == "jsonl" else pq.read_table(output / "train").to_pylist()
+    assert found == records[1:7]
+
+
 def test_its_recipe_makes_it_again(tmp_path):
     output = clean(write_jsonl(tmp_path / "a.jsonl", CHATS), conversations=True)
     run_recipe(output / "recipe.yaml", output=tmp_path / "again")

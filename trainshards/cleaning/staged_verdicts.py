@@ -13,7 +13,7 @@ from trainshards.ops.step import Step
 from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c
 
-_CASES = ("dropped", "flagged", "borderline")
+_CASES = ("dropped", "rejected", "flagged", "borderline")
 
 
 def verdict_name(chunk: Chunk, node: int, checksum: int = 0) -> str:
