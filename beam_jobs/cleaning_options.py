@@ -35,16 +35,19 @@ class CleaningOptions(
 
     def cleaning_steps(self) -> Iterator["beam.PTransform"]:
         """Yields those steps. Duplicates go last, so that none goes for a twin that is dropped."""
-        from transforms import ClassifyWithFastText, FilterWhere
+        import transforms
 
         for model, name in itertools.zip_longest(self.fasttext, self.fasttext_names):
-            yield ClassifyWithFastText(model, name, write=self.writes_added_fields)
+            yield transforms.ClassifyWithFastText(model, name, write=self.writes_added_fields)
         if self.where is not None:
-            yield FilterWhere(self.where)
+            yield transforms.FilterWhere(self.where)
 
         # QUALITY
 
-        # DECONTAMINATE
+        if self.decontaminate:
+            from transforms import Decontaminate
 
-        # DEDUP
-        yield from ()
+            yield Decontaminate(**self.keywords_of(DecontaminationOptions))
+
+        if self.dedup != "none":
+            yield transforms.Deduplicate(**self.keywords_of(DedupOptions))

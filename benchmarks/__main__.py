@@ -15,6 +15,7 @@ NAMES = [
     "pretraining",
     "where",
     "chat",
+    "dedup",
     "tfrecord",
     "squad",
     "dialog",

@@ -30,6 +30,8 @@ Keyword Args:
 from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.cleaning.decontamination import Decontaminate
+from transforms.cleaning.dedup import Deduplicate
 from transforms.cleaning.where import ClassifyWithFastText, FilterWhere
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
@@ -75,6 +77,8 @@ __all__ = [
     "ConvertSquadFeatures",
     "CountWords",
     "DeclareColumn",
+    "Decontaminate",
+    "Deduplicate",
     "DictsToChunks",
     "FilterRows",
     "FilterWhere",

@@ -3,7 +3,8 @@
 import functools
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
 
 import numpy as np
 import pyarrow.compute as pc
@@ -18,6 +19,12 @@ from trainshards.inputs.plan import SKIPPED
 from trainshards.sink.provenance.file_lists import COPIES, inputs_of, published_list
 from trainshards.storage.files import InputFile
 from trainshards.storage.locations import Location, locate
+
+
+def holder_of(source: str, paths: Container[str]) -> str | None:
+    """Finds among `paths` a file itself, or else the archive or the folder that it lies in."""
+    upwards = (source.rsplit("/", depth)[0] for depth in range(source.count("/")))
+    return next((path for path in upwards if path in paths), None)
 
 
 class Account:
@@ -66,10 +73,10 @@ class Account:
     def lost_records(self, position: int | None = None) -> Iterator[Entry]:
         """Yields the lines of rejects.jsonl and dropped.jsonl, or those with this position."""
         # The lists may be huge, and looking for bytes is far faster than parsing.
-        wanted = b"" if position is None else b'"position": %d,' % position
+        wanted = re.compile(b"" if position is None else rb'"position": ?%d,' % position).search
         for name in self._lists:
             with storage.open_binary(self.output.folder / name) as file:
-                entries = (json.loads(line) for line in file if wanted in line)
+                entries = (json.loads(line) for line in file if wanted(line))
                 yield from (one for one in entries if position in (None, one["position"]))
 
     def count_unlisted(self) -> int:

@@ -17,12 +17,17 @@ from trainshards.storage.locations import Location
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
 DROPPED = "dropped"  # the stem of the name of the list of filtered records
+FLAGGED = "flagged"  # likewise for the records that a step only reports
+BORDERLINE = "borderline"  # and for the few that came nearest to each threshold
 WORK_FOLDER = ".beam-jobs"
 FORMAT_VERSION = 3
 CREATOR = "beam-jobs"
 
-# Version 1 lacks these, and so do early outputs of version 2. Only version 3 has "origins".
-_OPTIONAL_KEYS = ("parts", "counts_by_source", "tokenizer_backends", "origins")
+# Version 1 lacks these, and so do early outputs of version 2. Only version 3 has the second line.
+_OPTIONAL_KEYS = (
+    *("parts", "counts_by_source", "tokenizer_backends"),
+    *("origins", "dedup_keys", "funnel"),
+)
 _FITTING_SETTINGS = ("objective", "fit", "seq_length", "eod_id", "append_eod")
 _LAYOUT_SETTINGS = ("trainer", "fit", "max_length", "pad_multiple")
 CONVERSATIONS = "conversations"
@@ -60,6 +65,15 @@ class OriginEntry(TypedDict):
     rows: int
 
 
+class KeysEntry(TypedDict):
+    """A file with the keys of so many records, made for `dedup` by the version `method`."""
+
+    path: str
+    rows: int
+    dedup: str
+    method: int
+
+
 class Part(TypedDict):
     """What one run added. `rejects` is the path of its file of them."""
 
@@ -82,7 +96,13 @@ class Identity(TypedDict):
     fingerprint: str | None
 
 
-class Manifest(Identity):
+class _Contamination(TypedDict, total=False):
+    """What only the manifest of an output that was searched for benchmarks has."""
+
+    contamination: list[dict[str, Any]]
+
+
+class Manifest(Identity, _Contamination):
     """The content of manifest.json."""
 
     creator: str
@@ -92,6 +112,7 @@ class Manifest(Identity):
     counts: dict[str, int]
     counts_by_step: dict[str, dict[str, int]]
     counts_by_source: dict[str, dict[str, int]]
+    funnel: dict[str, dict[str, Any]]
     reject_reasons: list[dict[str, Any]]
     notices: list[str]
     tokenizer_backends: list[str]
@@ -101,6 +122,7 @@ class Manifest(Identity):
     shards: list[ShardEntry]
     parts: list[Part]
     origins: dict[str, list[OriginEntry]]
+    dedup_keys: list[KeysEntry]
 
 
 def read_manifest(folder: Location) -> Manifest | None:
@@ -120,6 +142,8 @@ def read_manifest(folder: Location) -> Manifest | None:
     content = _from_version_1(content) if version == 1 else content
     content.setdefault("tokenizer_backends", [])
     content.setdefault("origins", {})
+    content.setdefault("funnel", {})
+    content.setdefault("dedup_keys", [])
     return cast(Manifest, content if "parts" in content else _as_one_part(content))
 
 
