@@ -72,8 +72,20 @@ def test_a_record_without_the_field_is_rejected_and_counts_towards_the_limit(tmp
         run("clean", **flags)
     run("clean", **flags, max_reject_fraction=0.1)
     assert [one["position"] for one in rejects_of(tmp_path / "out")] == [21]
-    assert '"records_rejected": 1' in json.dumps(manifest_of(tmp_path / "out")["steps"])
+    assert manifest_of(tmp_path / "out")["counts_by_step"]["where"]["records_rejected"] == 1
     assert lines_of(tmp_path / "out") == [one for one in corpus(20) if one["score"]]
+
+
+def test_verdicts_hold_in_both_passes_of_deduplication(tmp_path, flags):
+    texts = [("the cat", None), ("the cat", 1), ("the cat", 4), ("the cat", 5), ("die Katze", 4)]
+    path = records_file(tmp_path, [{"text": text, "n": n} for text, n in [*texts, ("the", 4)]])
+    flags |= {"input": path, "dedup": "exact", "max_reject_fraction": 0.2}
+    run("clean", **flags, where="n > 3 and lang.en > 0.5")
+    output = flags["output"]
+    assert [(one["n"], one["lang"]) for one in lines_of(output)] == [(4, "en")] * 2
+    assert [one["position"] for one in rejects_of(output)] == [1]
+    steps = [(one["position"], one["step"]) for one in dropped_of(output)]
+    assert steps == [(2, "where"), (4, "dedup"), (5, "where")]
 
 
 def test_a_repeated_flag_asks_for_both_and_keep_writes_the_field(tmp_path):
@@ -199,7 +211,7 @@ def test_the_top_label_is_the_librarys_even_in_a_tie(tmp_path, flags):
 
 def test_a_model_may_lie_in_a_store(flags, gcs):
     flags["fasttext"] = upload(flags["fasttext"], f"{gcs}/lang.bin")
-    run("clean", **flags, where="lang == 'de'")
+    run("clean", **flags, where="lang == 'de'", max_drop_fraction=1)
     assert [record["text"] for record in lines_of(flags["output"])] == [TEXTS[1]]
 
 

@@ -92,7 +92,8 @@ class Filter(Step, ABC):
         rejects = (entry._replace(step=None, finding=None) for entry in undecided)
         chunk = replace(chunk, rejects=(*chunk.rejects, *rejects))
         chunk = chunk.counting_for(self.name, {"records_rejected": len(undecided)})
-        if gone := [case.record for case in (*verdict.dropped, *verdict.rejected)]:
+        if dropped or undecided:
+            gone = _records_of([*verdict.dropped, *verdict.rejected])
             rows = np.flatnonzero(~np.isin(records, gone))
             chunk = chunk.with_table(take_rows(chunk.table, rows), rows)
         chunk = chunk.dropping(dropped).noting(*verdict.notices)
