@@ -179,7 +179,9 @@ def test_each_drop_names_the_first_rule_that_failed_and_the_value(tmp_path):
 def test_the_kept_records_nearest_to_a_threshold_are_borderline(tmp_path):
     path = written(tmp_path, [{"text": "x" * 300, "n": n} for n in (9, 2, 5, 3, 8, 4)])
     assert [case.finding.value for case in judged(path, "n >= 3")[0].borderline] == [3, 4, 5]
-    assert {case.finding.value for case in judged(path, "text ~ 'y'")[0].dropped} == {"x" * 200}
+    assert {case.finding.value for case in judged(path, "text ~ 'y'")[0].dropped} == {None}
+    path = written(tmp_path, [{"text": "x", "url": "x" * 300}])
+    assert judged(path, "url ~ 'y'")[0].dropped[0].finding.value == "x" * 200
 
 
 @pytest.mark.parametrize("kind", KINDS)

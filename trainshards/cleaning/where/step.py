@@ -138,7 +138,10 @@ class _Records:
         if not len(records):
             return []
         terms = {term.source: term for term in rule.variables()}
-        columns = [_shown(self._values_of(term), records) for term in terms.values()]
+        columns = [
+            [None] * len(records) if _is_text(term) else _shown(self._values_of(term), records)
+            for term in terms.values()
+        ]
         values = columns[0]
         if len(terms) > 1:
             values = [dict(zip(terms, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -217,6 +220,11 @@ def _threshold_of(rule: Condition) -> float | None:
     constants = (term.value for term in rule.terms if term.kind == "constant")
     numbers = [one for one in constants if type(one) in (int, float) and math.isfinite(one)]
     return numbers[0] if numbers and rule.operator in ("<", "<=", ">", ">=") else None
+
+
+def _is_text(term: Term) -> bool:
+    """Whether its value is the record's text, of which an output must hold nothing once dropped."""
+    return term.innermost.kind == "text" and term.kind != "len"
 
 
 def _shown(values: Values, records: Array) -> list[Any]:
