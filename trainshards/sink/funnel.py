@@ -11,7 +11,7 @@ from typing import Any
 
 from trainshards.catalog.manifest import DROPPED, FLAGGED, Entry
 from trainshards.core.chunk import READ, Chunk, Reject
-from trainshards.core.display import one_line
+from trainshards.core.display import one_line, plural
 from trainshards.core.errors import JobError
 from trainshards.core.findings import explanation, place_in_words
 from trainshards.sink.cases import KEPT, NearCase, nearest_among
@@ -98,9 +98,9 @@ def step_in_words(counts: Mapping[str, Any], most_rules: int | None = _RULES_SHO
     """Says what a cleaning step did to one source, with the rules that dropped most."""
     dropped, reached = counts[DROPPED], counts["reached"]
     text = f"dropped {dropped:,} of {reached:,} ({dropped / max(1, reached):.1%})"
-    rules = [f"{rule} {n:,}" for rule, n in Counter(counts["rules"]).most_common(most_rules)]
+    rules = [f"{n:,} by {rule}" for rule, n in Counter(counts["rules"]).most_common(most_rules)]
     if more := len(counts["rules"]) - len(rules):
-        rules.append(f"and {more:,} more")
+        rules.append(f"and {plural(more, 'more rule')}")
     if counts[FLAGGED]:
         text += f", and flagged {counts[FLAGGED]:,}"
     return f"{text}: {', '.join(rules)}" if rules else text

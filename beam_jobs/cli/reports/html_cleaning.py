@@ -69,7 +69,7 @@ def cases_html(cases: Sequence[Entry], funnel: Funnel) -> str:
             sides = "".join(f"<div>{''.join(map(_single, side))}</div>" for side in (caught, kept))
             singles.append(folded(title, f'{reason}<div class="pair">{sides}</div>'))
     if singles:
-        pairs.append(section("The other rules", "".join(singles)))
+        pairs.append(section("Rules about single records", "".join(singles)))
     intro = "<p>For each rule, these records came nearest to its threshold, from both sides.</p>"
     return intro + "".join(pairs) if pairs else ""
 
