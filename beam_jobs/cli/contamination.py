@@ -10,7 +10,7 @@ _MOST_BENCHMARKS = 10
 
 def contamination_rows(manifest: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields a label and a text for each benchmark. Of many, it takes the worst and adds a sum."""
-    entries = manifest["contamination"]
+    entries = manifest.get("contamination", [])  # a description of foreign shards has none
     if len(entries) > _MOST_BENCHMARKS:
         sums = {n: sum(one[n] for one in entries) for n in ("items", "too_short", "contaminated")}
         worst = sorted(entries, key=lambda entry: -entry["share"])[:_MOST_BENCHMARKS]
