@@ -35,7 +35,10 @@ class CleaningOptions(
 
         # WHERE
 
-        # QUALITY
+        if self.quality:
+            from transforms import FilterByQuality
+
+            yield FilterByQuality(self.quality)
 
         # DECONTAMINATE
 

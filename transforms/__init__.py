@@ -30,6 +30,7 @@ Keyword Args:
 from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.cleaning.quality import FilterByQuality
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
@@ -73,6 +74,7 @@ __all__ = [
     "CountWords",
     "DeclareColumn",
     "DictsToChunks",
+    "FilterByQuality",
     "FilterRows",
     "FitToSeqLen",
     "LayOutChat",

@@ -22,6 +22,9 @@ class WhereOptions(Options):
     )
 
 
+QUALITY_RULES = ("gopher", "fineweb")
+
+
 @dataclass(frozen=True, kw_only=True)
 class QualityOptions(Options):
     """Which published rules of quality to apply."""
@@ -29,8 +32,16 @@ class QualityOptions(Options):
     heading = _HEADING
 
     quality: Sequence[str] = option(
-        (), "drop what breaks these rules, separated by commas: gopher, fineweb", metavar="RULES"
+        (),
+        "drop the English documents that break these rules: gopher, fineweb, or both with a comma",
+        metavar="RULES",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.quality:
+            if name not in QUALITY_RULES:
+                raise UsageError(f"`quality` takes {' and '.join(QUALITY_RULES)}, not {name!r}")
 
 
 @dataclass(frozen=True, kw_only=True)

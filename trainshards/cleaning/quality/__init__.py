@@ -1,0 +1,1 @@
+"""The published rules of quality, and the step that applies them where they hold."""
