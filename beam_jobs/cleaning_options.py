@@ -33,6 +33,8 @@ class CleaningOptions(
     def cleaning_steps(self) -> Iterator["beam.PTransform"]:
         """Yields those steps. Duplicates go last, so that none goes for a twin that is dropped."""
 
+        import transforms
+
         # WHERE
 
         if self.quality:
@@ -42,5 +44,5 @@ class CleaningOptions(
 
         # DECONTAMINATE
 
-        # DEDUP
-        yield from ()
+        if self.dedup != "none":
+            yield transforms.Deduplicate(**self.keywords_of(DedupOptions))

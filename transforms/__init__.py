@@ -30,11 +30,13 @@ Keyword Args:
 from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.cleaning.dedup import Deduplicate
 from transforms.cleaning.quality import FilterByQuality
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
 from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
 from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
+from transforms.recipes.records import ReadRecords
 from transforms.recipes.squad import ConvertSquadFeatures, ReadSquad
 from transforms.recipes.text import AddLanguageTag, CountWords, ReadCorpus
 from transforms.sinks import (
@@ -73,6 +75,7 @@ __all__ = [
     "ConvertSquadFeatures",
     "CountWords",
     "DeclareColumn",
+    "Deduplicate",
     "DictsToChunks",
     "FilterByQuality",
     "FilterRows",
@@ -93,6 +96,7 @@ __all__ = [
     "ReadFromTFRecord",
     "ReadMixture",
     "ReadPairs",
+    "ReadRecords",
     "ReadShards",
     "ReadSquad",
     "RejectRecord",

@@ -17,6 +17,7 @@ from trainshards.core.columns import TOKENS
 from trainshards.core.errors import JobError
 from trainshards.core.notices import backends_in, sentences
 from trainshards.core.stats import TableStats
+from trainshards.core.whole_records import record_among
 from trainshards.formats.base import Format
 from trainshards.ops.text_checks import check_unknown
 from trainshards.sink.appending.parts import (
@@ -88,7 +89,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     rejects, before any shard is written. The staged chunks then stay for the next run.
     """
     tally = add_tallies(tallies, target.earlier["counts"]["records_read"] if target.earlier else 0)
-    _check_complete(target, tally)
+    check_complete(target, tally)
     totals = tally.totals
     stats = with_earlier_schema(target, totals.stats)
     counts, by_step, by_source = sort_counts(totals.counts, stats.rows)
@@ -131,6 +132,9 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     input = input_with_digests(target, totals.file_pieces)
     others = [*lists, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
     others += write_recipe(target, input)
+    keys = storage.in_threads(
+        storage.read_json, sorted(storage.children(target.key_entries), key=str)
+    )
     notices = [*_notices(target, totals, counts), *_shard_notices(target, splits, tasks)]
     version = target.identity["version"]
     part = Part(version=version, input=input, counts=counts, rejects=rejects, notices=notices)
@@ -153,7 +157,9 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "tokenizer_backends": backends_in(totals.notices),
         "splits": {split: {"rows": own.rows} for split, own in splits.items()},
         "formats": [format.name for format in target.formats if not format.is_beside_shards],
-        "files": [describe_file(target.waiting / path, path) for path in others],
+        "files": [describe_file(target.waiting / path, path) for path in others]
+        + [file for file, _ in keys],
+        "dedup_keys": [entry for _, entry in keys],
         "shards": [],
         "parts": [part],
         "origins": {},
@@ -261,7 +267,9 @@ def _tasks(
 def _shard_count(target: Target, format: Format, stats: TableStats) -> int:
     if format.is_one_file:
         return 1
-    usual = 1 if format.prefers_one_shard else min(even_shard_count(stats.size), format.most_shards)
+    # No trainer reads whole records, so nothing speaks against letting all workers write them.
+    is_one = format.prefers_one_shard and not record_among(stats.columns)
+    usual = 1 if is_one else min(even_shard_count(stats.size), format.most_shards)
     return min(target.num_shards or usual, stats.rows)
 
 
@@ -300,7 +308,7 @@ def _copy_to_waiting(target: Target, folder: Location, prefix: str = "") -> list
     return [prefix + name for name in names]
 
 
-def _check_complete(target: Target, total: Tally) -> None:
+def check_complete(target: Target, total: Tally) -> None:
     """Raises JobError unless each source's portions arrived whole, from its first to its last."""
     firsts, lasts = target.first_portions.values(), total.last_portions
     expected = sum(last + 1 - first for first, last in zip(firsts, lasts, strict=False))
