@@ -38,9 +38,7 @@ class CleaningOptions(
         # WHERE
 
         if self.quality:
-            from transforms import FilterByQuality
-
-            yield FilterByQuality(self.quality)
+            yield transforms.FilterByQuality(self.quality)
 
         # DECONTAMINATE
 

@@ -133,6 +133,7 @@ def _lexicon() -> Array:
         (prose_words.KEYWORDS, bits.KEYWORD),
         (prose_words.ABBREVIATIONS, bits.ABBREVIATION),
         (f"{prose_words.CONTRACTING} {prose_words.CONTRACTING.title()}", bits.CONTRACTS),
+        (prose_words.WHOLE, bits.WHOLE),
         (prose_words.UNITS, bits.UNIT),
     ):
         listed += [(word, entry) for word in words.split()]

@@ -5,7 +5,7 @@
 
 The rules' thresholds were set for words as spaCy finds them in English, where a mark of punctuation
 is a word too. So a text is cut into runs at white space, and a run that is not all letters is cut
-further in spaCy's way. Emoticons and contractions without an apostrophe get no special treatment.
+further in spaCy's way. Of spaCy's many exceptions, only the commonest are made.
 """
 
 import cython
@@ -46,6 +46,7 @@ ABBREVIATION = cython.declare(Index, 1 << 11)  # it keeps its full stop
 CONTRACTS = cython.declare(Index, 1 << 12)  # an ending such as 'll or n't is cut off it
 UNIT = cython.declare(Index, 1 << 13)  # it is cut off a number
 SHARED = cython.declare(Index, 1 << 14)  # it is common in English and in other languages
+WHOLE = cython.declare(Index, 1 << 15)  # as a run, it is not cut
 
 
 def measure_texts(
@@ -231,6 +232,8 @@ def _cut_run(
     cuts: Byte[::1],
 ) -> Int:
     """Flags where the words of a run start. Returns 1 if the run looks like code, and else 0."""
+    if stop - start < 7 and lexicon[_slot(lexicon, _hash(points, start, stop))] & WHOLE:
+        return 0
     is_key: Int = points[stop - 1] == ord(":") and points[start] == ord('"')  # as in JSON
     seen: Index = OF_CODE * is_key
     while start < stop:
@@ -252,6 +255,21 @@ def _cut_run(
         cuts[rest], stop = 1, rest
     if _is_address(points, start, stop, kinds):
         return 0
+    return (seen | _cut_infixes(points, start, stop, kinds, cuts)) & OF_CODE != 0
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+def _cut_infixes(
+    points: Small[::1],
+    start: Index,
+    stop: Index,
+    kinds: cython.const[cython.ushort][::1],
+    cuts: Byte[::1],
+) -> Index:
+    """Cuts out the marks that join two words, and returns the kinds of the characters."""
+    seen: Index = 0
     for at in range(start + 1, stop):
         point, last = points[at], points[at - 1]
         seen |= kinds[point]
@@ -274,7 +292,7 @@ def _cut_run(
             or (point == ord(".") and before & (LOWER | QUOTE) and after & (UPPER | QUOTE))
         ):
             cuts[at] = cuts[at + 1] = 1
-    return seen & OF_CODE != 0
+    return seen
 
 
 @cython.cfunc
@@ -287,7 +305,7 @@ def _without_suffix(
     kinds: cython.const[cython.ushort][::1],
     lexicon: cython.const[Hash][::1],
 ) -> Index:
-    """Gives where the last suffix of two or more characters starts, or `stop` if they have none."""
+    """Gives where the suffix of a run starts, or `stop` if it has none."""
     at: Index = stop - 1
     kind, before = kinds[points[at]], kinds[points[at - 1]]
     if kind & SUFFIX or (kind & AFTER_NUMBER and before & DIGIT):

@@ -4,7 +4,7 @@ STOP_WORDS = "the be to of and that have with"
 
 # How words are cut.
 ABBREVIATIONS = """
-a b c d e f g h i j k l m n o p q r s t u v w x y z a.m p.m e.g E.g i.e I.e vs Ph.D
+a b c d e f g h i j k l m n o p q r s t u v w x y z a.m p.m e.g E.g i.e I.e vs
 Mr Mrs Ms Dr Prof Jr St Mt Gen Gov Sen Rep Rev Adm Messrs Bros co Co Corp Inc Ltd
 Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec
 Ala Ariz Ark Calif Colo Conn Del Fla Ga Ill Ind Kan Ky La Mass Md Mich Minn Miss Mo Mont Neb Nev
@@ -14,8 +14,10 @@ CONTRACTING = """
 i you he she it we they who what when where why how there that this these those
 ca could do does did had may might must need ought sha should wo would ai are is was were have has
 """
+WHOLE = ":) :-) ;) ;-) :( :-( :D :-D :P :-P :p :/ =) (: <3 's ’s 'em ’em 'cause and/or w/o Ph.D."
 UNITS = "km m dm cm mm nm ha yd in ft kg g mg t lb oz mph kb mb gb tb KB MB GB TB K M G T am pm"
 
+# Lines of code start with these.
 KEYWORDS = """
 def elif import return class struct typedef namespace using const var void int assert function
 """

@@ -1,4 +1,4 @@
-"""The step that drops records by the rules of quality, and keeps those that the rules do not fit."""
+"""The step that applies the rules of quality to the records for which they hold."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -112,7 +112,7 @@ def _judge_answers(chunk: Chunk) -> Verdict:
 
 
 def _long_answers(table: pa.Table) -> Iterator[tuple[int, str]]:
-    """Yields answers and their reasoning, each with its row, unless they are examples of bad ones."""
+    """Yields answers and their reasoning, each with its row, unless they are labelled as bad."""
     import orjson  # reading shards does not need it
 
     has_labels = LABEL.name in table.column_names
