@@ -19,6 +19,7 @@ NAMES = [
     "squad",
     "dialog",
     "bert",
+    "quality",
     "loaders",
     "scale",
     "workers",

@@ -13,6 +13,7 @@ from tests.docs.pages import shows
 from tests.support.chats import chat_tokenizer, said
 from tests.support.examples import write_tfrecord
 from tests.support.inputs import codegeex_lmdb, token_rows, write_jsonl
+from tests.support.prose import page
 from tests.support.questions import paragraphs, write_squad
 from tests.support.servers import free_port
 
@@ -27,6 +28,7 @@ INPUTS = {
         "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\none\ntwo\nthree\nfour\n.\n"
     ),
     "web.jsonl": lambda path: write_jsonl(path, [{"text": f"Page {n}."} for n in range(50)]),
+    "pages.jsonl": lambda path: write_jsonl(path, [{"text": page(n)} for n in (12, 20, 2)]),
     "this-week.jsonl": lambda path: write_jsonl(path, [{"text": "News."}]),
     "shakespeare.txt": lambda path: path.write_text("To be, or not to be.\n" * 9),
     "pairs.jsonl": lambda path: write_jsonl(path, [{"context": "a", "completion": "b"}]),

@@ -159,7 +159,10 @@ def _split(
     out: Int[:, ::1],
     row: Index,
 ) -> Index:
-    """Finds the words and the lines, counts the signs of code, and returns the number of lines."""
+    """Fills `words` and `lines`, and returns the number of lines.
+
+    On the way it counts the `code_runs`, `hashes` and `ellipses` of `prose.Measures`.
+    """
     at: Index = 0
     count: Index = 0
     line_count: Index = 0
@@ -366,7 +369,10 @@ def _count_words(
     out: Int[:, ::1],
     row: Index,
 ) -> Int:
-    """Counts the words of each sort. A branch would be mispredicted, so conditions are added up."""
+    """Counts the words of each sort, from `words` to `not_ascii_length` in `prose.Measures`.
+
+    A branch would be mispredicted, so conditions are added up.
+    """
     proper: Index = 0
     characters: Index = 0
     with_letter: Index = 0
@@ -411,7 +417,7 @@ def _count_lines(
     out: Int[:, ::1],
     row: Index,
 ) -> Int:
-    """Counts the lines of each sort, by how they start and end."""
+    """Counts the lines of each sort, from `lines` to `line_breaks` in `prose.Measures`."""
     start: Index = 0
     first: Index = 0
     for line in range(line_count):
@@ -431,8 +437,9 @@ def _count_lines(
                 lexicon[_slot(lexicon, words[first, 0])] & KEYWORD != 0
                 or (opening == ord("#") and points[head + 1] in (ord(" "), ord("!"), 10))
                 or (opening == ord("/") and points[head + 1] in (ord("/"), ord("*")))
-                or (opening in (ord('"'), ord(">")) and _is_tripled(points, head))
+                or (opening in (ord('"'), ord("'"), ord(">")) and _is_tripled(points, head))
                 or closing in (ord("{"), ord("}"), ord("("), ord("["))
+                or (closing == ord(",") and opening in (ord('"'), ord("'")) and after < first + 5)
                 or (closing == ord(";") and tail > head and not kinds[points[tail - 1]] & LETTER)
             )
         start, first = stop + 1, after
@@ -460,7 +467,10 @@ def _count_repeated_lines(
     out: Int[:, ::1],
     row: Index,
 ) -> Int:
-    """Counts the lines or paragraphs that have words, those that are repeats, and their length."""
+    """Counts the lines or paragraphs that have words, those that are repeats, and their length.
+
+    Two are taken for equal if they have the same words and the same length.
+    """
     start: Index = 0
     first: Index = 0
     count: Index = 0

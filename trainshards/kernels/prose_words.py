@@ -19,7 +19,7 @@ UNITS = "km m dm cm mm nm ha yd in ft kg g mg t lb oz mph kb mb gb tb KB MB GB T
 
 # Lines of code start with these.
 KEYWORDS = """
-def elif import return class struct typedef namespace using const var void int assert function
+def elif from import return class struct typedef namespace using const var void int assert function
 """
 
 # The commonest words, and those of menus, shops and forms, which have few of the former.

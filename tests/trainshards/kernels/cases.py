@@ -9,13 +9,14 @@ from contextlib import suppress
 from unittest import mock
 
 import numpy as np
+import pyarrow as pa
 from google.protobuf.descriptor_pb2 import UninterpretedOption
 from google.protobuf.message import DecodeError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from trainshards.core.arrays import Ragged, pad_rows
 from trainshards.formats.lmdb.pickles import evaluate
-from trainshards.kernels import library, packing, records, words
+from trainshards.kernels import library, packing, prose, records, words
 from trainshards.tokenizer.ascii_models import ascii_model
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
@@ -177,6 +178,27 @@ def check_words(chance):
     assert found == [tokenizer.encode(text).ids for text in texts]
 
 
+def check_prose(chance):
+    """Whatever the marks, each character but white space is in a word, and CRLF counts as LF."""
+    pieces = [
+        *"  \n\n.,'’-/:#(_…+%é中😀\U000e0041\0",
+        "...",
+        "--",
+        "://",
+        "a",
+        "n't",
+        "The",
+        "5",
+        "km",
+    ]
+    texts = ["".join(chance.choices(pieces, k=chance.choice([0, 1, 3, 40]))) for _ in range(3)]
+    found = both(prose.measure, Ragged.from_arrow(pa.array(texts)))
+    for text, count in zip(texts, prose.Measures(*found).words, strict=True):
+        assert len(text.split()) <= count <= len("".join(text.split()))
+    backwards = pa.array([text.replace("\n", "\r\n") for text in reversed(texts)])
+    assert found == [one[..., ::-1].tolist() for one in prose.measure(Ragged.from_arrow(backwards))]
+
+
 def check_wrong_arguments(chance):
     """Also calls each compiled loop with arrays that are too short, or hold wild positions."""
     real = library.compiled
@@ -212,6 +234,7 @@ CHECKS = [
     check_records,
     check_pickles,
     check_words,
+    check_prose,
     check_wrong_arguments,
 ]
 

@@ -22,6 +22,6 @@ def is_another_language(m: Measures) -> Array:
         m.not_ascii_length > 10 * m.english_words
     )
     by_words = (share(m.foreign_signs, m.words_with_letter) > 0.15) & (
-        m.foreign_signs > 2 * m.english_words
+        m.foreign_signs >= 2 * m.english_words + 2
     )
     return by_letters | by_words
