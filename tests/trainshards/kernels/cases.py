@@ -3,6 +3,7 @@
 Each loop runs both compiled and as plain Python, and must do the same in both forms.
 """
 
+import json
 import pickle
 import random
 from contextlib import suppress
@@ -14,9 +15,12 @@ from google.protobuf.descriptor_pb2 import UninterpretedOption
 from google.protobuf.message import DecodeError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from tests.support.duplicates import jaccard, shingles
 from trainshards.core.arrays import Ragged, pad_rows
 from trainshards.formats.lmdb.pickles import evaluate
-from trainshards.kernels import library, packing, prose, records, words
+from trainshards.kernels import library, packing, prose, records, sketches, words
+from trainshards.kernels.json_texts import cut_texts
+from trainshards.kernels.text import word_hashes
 from trainshards.tokenizer.ascii_models import ascii_model
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
@@ -178,19 +182,42 @@ def check_words(chance):
     assert found == [tokenizer.encode(text).ids for text in texts]
 
 
+def _cut_records(lines):
+    """The records as the kernel and a parser of the rest give them together, or None."""
+    cut = cut_texts(lines, "text")
+    with suppress(ValueError):
+        if cut and len(rest := json.loads(cut.rest.decode())) == len(cut.texts):
+            assert np.diff(cut.offsets).tolist() == [len(n) + 1 for n in lines.split(b"\n")[:-1]]
+            pairs = zip(rest, cut.texts.to_pylist(), strict=True)
+            return np.array([json.dumps(record | {"text": text}) for record, text in pairs])
+    return None
+
+
+def check_json_texts(chance):
+    """Python's json is the judge. A damaged line may be refused, and must never be misread."""
+
+    def record():
+        letters = ["plain words ", *'a"\\/\n\0\x7f\x80é\u07ff\u0800中\ud7ff\ue000😀\U0010ffff{]:,']
+        text, other = ("".join(chance.choices(letters, k=chance.randint(1, 9))) for _ in "ab")
+        fields = [("text", text), (other, "text"), ("texts", [{"text": other}, 1]), ("id", None)]
+        chosen = [fields[0], *chance.sample(fields[1:], chance.randrange(4))]
+        return dict(chance.sample(chosen, len(chosen)))
+
+    sound = [record() for _ in range(chance.randint(1, 4))]
+    lines = "\n".join(json.dumps(one, ensure_ascii=chance.random() < 0.5) for one in sound).encode()
+    assert both(_cut_records, lines + b"\n") == list(map(json.dumps, sound))
+    pieces = [b"", b"\\ud83d", b"\\udE00", b"\\u00", b'"text":', b',"te\\u0078t":1', b"},{"]
+    pieces += [bytes([byte]) for byte in b'"\\\n\t\r{}[]:,u \xff\xc3\x80']
+    for _ in range(8):
+        at = chance.randrange(len(lines) + 1)
+        damaged = lines[:at] + chance.choice(pieces) + lines[at + chance.randrange(3) :]
+        if found := both(_cut_records, damaged + b"\n"):
+            assert found == [json.dumps(json.loads(n)) for n in damaged.decode().split("\n")]
+
+
 def check_prose(chance):
     """Whatever the marks, each character but white space is in a word, and CRLF counts as LF."""
-    pieces = [
-        *"  \n\n.,'’-/:#(_…+%é中😀\U000e0041\0",
-        "...",
-        "--",
-        "://",
-        "a",
-        "n't",
-        "The",
-        "5",
-        "km",
-    ]
+    pieces = [*"  \n\n.,'’-/:#(_…+%é中😀\U000e0041\0a5", "...", "--", "://", "n't", "The", "km"]
     texts = ["".join(chance.choices(pieces, k=chance.choice([0, 1, 3, 40]))) for _ in range(3)]
     found = both(prose.measure, Ragged.from_arrow(pa.array(texts)))
     for text, count in zip(texts, prose.Measures(*found).words, strict=True):
@@ -227,6 +254,25 @@ def check_wrong_arguments(chance):
         chance.choice(CHECKS[:-1])(chance)
 
 
+def check_sketches(chance):
+    """Words and similarities against sets, on texts that repeat themselves too."""
+    pieces = ["a", "B", "é", "E\u0301", "7", "中", "文", "\U00020000", "Ж", "ж", "💡", "_", "\n"]
+    pieces = chance.sample(pieces, chance.randint(1, len(pieces))) + [" "] * chance.randint(0, 5)
+    whole = chance.choices(pieces, k=chance.choice([0, 3, 30, 300, 3000]))
+    texts = ["".join(whole[chance.randint(0, len(whole) // 4) :]) for _ in range(3)]
+    rows = Ragged.from_arrow(pa.array(texts))
+    both(word_hashes, rows)
+    hashed = word_hashes(rows)
+    both(sketches.sketches_of, hashed)
+    own, sets = sketches.sketches_of(hashed), list(map(shingles, texts))
+    assert own.lengths.tolist() == [min(len(one), sketches.SKETCH_SIZE) for one in sets]
+    bands = both(sketches.band_hashes, own, 2, 3)
+    assert bands[0] == bands[1] or sets[0] != sets[1]
+    found = both(sketches.similarities, own, np.array([0, 0]), own, np.array([1, 2]))
+    error = 0.1 * (own.lengths.max() == sketches.SKETCH_SIZE)
+    assert all(abs(found[n] - jaccard(sets[0], sets[n + 1])) <= error for n in (0, 1))
+
+
 CHECKS = [
     check_packing,
     check_padding,
@@ -235,6 +281,8 @@ CHECKS = [
     check_pickles,
     check_words,
     check_prose,
+    check_sketches,
+    check_json_texts,
     check_wrong_arguments,
 ]
 

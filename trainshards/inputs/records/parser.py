@@ -60,6 +60,8 @@ class Parser(ABC):
     always_lists_keep: ClassVar[bool] = False
     # Whether each row also gets its whole record, as a line of JSON in the column `record`.
     keeps_records: ClassVar[bool] = False
+    # Whether that column holds rows of Parquet or Arrow instead, with their types.
+    keeps_types: bool = False
     # What dropped.jsonl says of a record for which `rows` gives none.
     why_filtered: ClassVar[str] = "the record holds nothing to make a row of"
 
@@ -104,7 +106,7 @@ class Parser(ABC):
         return [name for name in names if name in self.fields] or names
 
     def beside(self, names: Sequence[str]) -> "Parser":
-        """The parser to use where the source itself reads these fields, to keep them or for a step."""
+        """The parser to use where the source keeps these fields, or reads them for a step."""
         return self
 
     def infers_type(self, field: str) -> bool:
