@@ -30,7 +30,8 @@ class Measures(NamedTuple):
         stop_words: How many of the eight occur.
         english_words: Common words that few other languages have.
         foreign_signs: Two for each word that is common in another language or has a letter beyond
-            ASCII, and one for each other word that ends as few English words do.
+            ASCII, and one for each other word that ends as few English words do. Endings are not
+            looked at if more than a fifth of the words are `english_words`.
         not_ascii_length: That of the words with a letter beyond ASCII.
         lines: These include blank ones, which `filled_lines` leaves out.
         code_lines: Those that start or end as code does, such as with `import`, `//` or `{`.

@@ -379,7 +379,6 @@ def _count_words(
     entries: Index = 0
     english: Index = 0
     foreign: Index = 0
-    odd: Index = 0
     not_ascii: Index = 0
     for index in range(count):
         stop: Index = words[index, 2]
@@ -394,10 +393,16 @@ def _count_words(
         english += entry & ENGLISH != 0
         not_ascii += length * (seen & NOT_ASCII != 0)
         foreign += (entry & FOREIGN | seen & NOT_ASCII) != 0
+    odd: Index = 0
+    for index in range(0 if 5 * english > count else count):  # spares what is plainly English
         # Names are spelled in every way, so words with a capital or in a list do not count.
-        is_plain: Index = (seen & (LOWER | UPPER | DIGIT | NOT_ASCII) == LOWER) & (length > 1)
-        ending: Index = (points[stop - 1 - is_plain] & 31) << 5 | points[stop - 1] & 31
-        odd += is_plain & odd_endings[ending] & (entry == 0) & (points[stop] != ord(","))
+        stop = words[index, 2]
+        if (
+            words[index, 3] & (LOWER | UPPER | DIGIT | NOT_ASCII) == LOWER
+            and stop > words[index, 1] + 1
+            and odd_endings[(points[stop - 2] & 31) << 5 | points[stop - 1] & 31]
+        ):
+            odd += points[stop] != ord(",") and lexicon[_slot(lexicon, words[index, 0])] == 0
     out[row, 4], out[row, 5], out[row, 6], out[row, 7] = count, proper, characters, with_letter
     for bit in range(8):
         out[row, 8] += entries >> bit & 1
