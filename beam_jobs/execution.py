@@ -28,7 +28,6 @@ from trainshards.sink.publishing.own_files import check_ours
 from trainshards.sink.target import OWN_PIPELINE, Target
 from trainshards.storage.locations import Location, locate
 from transforms.base import PlannedSource, PlannedStep, ReadChoices, SourceNode, StepNode
-from transforms.cleaning.dedup import Deduplicate
 from transforms.graph import Graph
 from transforms.reading import try_sample
 from transforms.sink_node import PlannedSink, SinkNode
@@ -95,11 +94,9 @@ def graph_of(build: Callable[..., Any], invocation: Invocation, runner: Runner) 
 
 
 def paths_of(graph: Graph) -> tuple[list[Location], list[Location]]:
-    """Gives the paths that a graph's workers read, and the outputs of its sinks."""
+    """Gives the inputs of a graph's sources, and the outputs of its sinks."""
     patterns = (path for node in graph.all(SourceNode) for path in node.transform.source.patterns)
-    steps = (node.transform for node in graph.nodes if isinstance(node.transform, Deduplicate))
-    inputs = [*map(locate, patterns), *(folder for step in steps for folder in step.against)]
-    return inputs, [sink.transform.output for sink in graph.all(SinkNode)]
+    return list(map(locate, patterns)), [sink.transform.output for sink in graph.all(SinkNode)]
 
 
 def _built(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:
@@ -173,7 +170,7 @@ def _run(
         if sink.tokenizer and len(planned.sinks) == 1 and sink.graph.is_only_reader(sink.node):
             held.enter_context(sink.tokenizer.read_from(target.tokenizer))
     watched = _watch_user_steps(pending)
-    works = {step: step.work for step in planned.steps} | watched
+    works = {step: _staged_work(step, targets) for step in planned.steps} | watched
 
     tracker = Tracker(events, sum(sink.file_bytes for sink in pending)) if events else None
     try:
@@ -186,6 +183,12 @@ def _run(
         raise
     if tracker:
         _report_kept(tracker)
+
+
+def _staged_work(step: PlannedStep, targets: dict[PlannedSink, Target]) -> ChunkFunction:
+    """Lets a step put its large data into the work folders of the sinks that it feeds."""
+    fed = [target for sink, target in targets.items() if step in sink.steps]
+    return step.transform.staged_for(step.work, fed) if fed else step.work
 
 
 def try_input(sink: PlannedSink) -> list[PlannedSource]:

@@ -30,6 +30,7 @@ Keyword Args:
 from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
+from transforms.cleaning.decontamination import Decontaminate
 from transforms.cleaning.dedup import Deduplicate
 from transforms.cleaning.quality import FilterByQuality
 from transforms.cleaning.where import ClassifyWithFastText, FilterWhere
@@ -77,6 +78,7 @@ __all__ = [
     "ConvertSquadFeatures",
     "CountWords",
     "DeclareColumn",
+    "Decontaminate",
     "Deduplicate",
     "DictsToChunks",
     "FilterByQuality",

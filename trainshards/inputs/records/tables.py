@@ -52,6 +52,7 @@ def table_records(
             rows = _Rows(_text_lines(content()), suffix, quoting)
         except (csv.Error, BadRecordError) as error:
             raise DamagedFileError.at(path, f"its first row cannot be read ({error})") from error
+        rows.rename(parser.names_without_header(rows.names))
         if not parser.keeps_records:
             rows.names = respelled(rows.names, parser.fields)
         return rows
@@ -113,22 +114,28 @@ class _Rows:
             delimiter, header_line = hint[1], _first_filled(texts)
         else:
             # Where the comma is the decimal sign, spreadsheets separate cells with semicolons.
-            unquoted = re.sub(r'"[^"]*"', "", first[1])
+            unquoted = re.sub(r'"[^"]*"?', "", first[1])
             delimiter = "\t" if suffix == ".tsv" else max(",;\t", key=unquoted.count)
             header_line = first
         # People who type a table put a space after each comma, in its header too.
         is_spaced = first[1].count(delimiter) == first[1].count(f"{delimiter} ") > 0
-        self._reader = csv.reader(
+        self._reader: Iterator[list[str]] = csv.reader(
             self._counted(itertools.chain([header_line], texts)),
             delimiter=delimiter,
             quoting=quoting,
             skipinitialspace=is_spaced,
             strict=True,
         )
-        header = [name.strip() for name in next(self._reader, [])]
+        self._header = next(self._reader, [])
+        header = [name.strip() for name in self._header]
         while header and not header[-1]:  # a spreadsheet saves its empty columns too
             header.pop()
         self.names = [name or f"column_{number}" for number, name in enumerate(header, 1)]
+
+    def rename(self, names: list[str] | None) -> None:
+        """If there are names, the columns get them, and the first row becomes a record."""
+        if names:
+            self.names, self._reader = names, itertools.chain([self._header], self._reader)
 
     def records(self, path: str) -> Iterator[Found]:
         """Yields the rows after the header as dicts of text, or the reasons to reject them."""
