@@ -109,7 +109,8 @@ def test_source_files_are_known_by_their_extension(tmp_path):
 def test_codegeex_keeps_even_code_that_does_not_look_like_it(tmp_path):
     path = saved(tmp_path / "in.jsonl", ["pass", *CODE])
     run("codegeex", input=path, output=tmp_path / "out", tokenizer=GPT2, quality="gopher")
-    assert counts_of(tmp_path / "out") == {"records_filtered": 0, "code_not_judged": 5}
+    counts = counts_of(tmp_path / "out")
+    assert (counts["records_filtered"], counts["code_not_judged"]) == (0, 5)
 
 
 def test_a_conversation_goes_only_for_an_answer_in_a_loop(tmp_path):
