@@ -41,8 +41,8 @@ class CleaningOptions(
             yield transforms.ClassifyWithFastText(model, name, write=self.writes_added_fields)
         if self.where is not None:
             yield transforms.FilterWhere(self.where)
-
-        # QUALITY
+        if self.quality:
+            yield transforms.FilterByQuality(self.quality)
 
         if self.decontaminate:
             from transforms import Decontaminate

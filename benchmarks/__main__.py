@@ -21,6 +21,7 @@ NAMES = [
     "squad",
     "dialog",
     "bert",
+    "quality",
     "decontamination",
     "loaders",
     "scale",

@@ -32,6 +32,7 @@ from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks
 from transforms.cleaning.decontamination import Decontaminate
 from transforms.cleaning.dedup import Deduplicate
+from transforms.cleaning.quality import FilterByQuality
 from transforms.cleaning.where import ClassifyWithFastText, FilterWhere
 from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
 from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
@@ -80,6 +81,7 @@ __all__ = [
     "Decontaminate",
     "Deduplicate",
     "DictsToChunks",
+    "FilterByQuality",
     "FilterRows",
     "FilterWhere",
     "FitToSeqLen",

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tests.support.duplicates import jaccard, shingles
 from trainshards.core.arrays import Ragged, pad_rows
 from trainshards.formats.lmdb.pickles import evaluate
-from trainshards.kernels import library, overlap, packing, records, sketches, words
+from trainshards.kernels import library, overlap, packing, prose, records, sketches, words
 from trainshards.kernels.json_texts import cut_texts
 from trainshards.kernels.text import word_hashes
 from trainshards.tokenizer.ascii_models import ascii_model
@@ -234,6 +234,17 @@ def check_json_texts(chance):
             assert found == [json.dumps(json.loads(n)) for n in damaged.decode().split("\n")]
 
 
+def check_prose(chance):
+    """Whatever the marks, each character but white space is in a word, and CRLF counts as LF."""
+    pieces = [*"  \n\n.,'’-/:#(_…+%é中😀\U000e0041\0a5", "...", "--", "://", "n't", "The", "km"]
+    texts = ["".join(chance.choices(pieces, k=chance.choice([0, 1, 3, 40]))) for _ in range(3)]
+    found = both(prose.measure, Ragged.from_arrow(pa.array(texts)))
+    for text, count in zip(texts, prose.Measures(*found).words, strict=True):
+        assert len(text.split()) <= count <= len("".join(text.split()))
+    backwards = pa.array([text.replace("\n", "\r\n") for text in reversed(texts)])
+    assert found == [one[..., ::-1].tolist() for one in prose.measure(Ragged.from_arrow(backwards))]
+
+
 def check_wrong_arguments(chance):
     """Also calls each compiled loop with arrays that are too short, or hold wild positions."""
     real = library.compiled
@@ -288,6 +299,7 @@ CHECKS = [
     check_records,
     check_pickles,
     check_words,
+    check_prose,
     check_overlaps,
     check_sketches,
     check_json_texts,
