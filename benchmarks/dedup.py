@@ -76,8 +76,9 @@ def run(bench: Bench) -> None:
         "rensa": lambda source: peer("near_dedup", "rensa", source, OUT, python=python),
         "datatrove": lambda source: peer("near_dedup", "datatrove", source, OUT, python=python),
     }
-    for kind, texts in {"source code": source_files, "prose": prose}.items():
-        size = SIZE * bench.scale
+    # No more source code than that is installed.
+    for kind, texts, share in (("prose", prose, 1), ("source code", source_files, 0.7)):
+        size = SIZE * share * bench.scale
         name = f"dedup-{kind.split()[-1]}-{size:.0f}"
         data = bench.data(name, lambda path: make_input(path, texts, size))  # noqa: B023
         sizes = [sum(f.stat().st_size for f in (data / one).iterdir()) for one in ("part", "all")]
