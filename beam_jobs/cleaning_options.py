@@ -43,11 +43,7 @@ class CleaningOptions(
             yield transforms.FilterWhere(self.where)
         if self.quality:
             yield transforms.FilterByQuality(self.quality)
-
         if self.decontaminate:
-            from transforms import Decontaminate
-
-            yield Decontaminate(**self.keywords_of(DecontaminationOptions))
-
+            yield transforms.Decontaminate(**self.keywords_of(DecontaminationOptions))
         if self.dedup != "none":
             yield transforms.Deduplicate(**self.keywords_of(DedupOptions))

@@ -21,17 +21,18 @@ SECTIONS = {
     "TensorFlow": ["trainshards.loaders.tensorflow"],
     "Options for a job of your own": [
         *("beam_jobs.options", "beam_jobs.trainer_options"),
-        *("beam_jobs.row_options", "beam_jobs.sample"),
+        *("beam_jobs.cleaning_options", "beam_jobs.row_options", "beam_jobs.sample"),
     ],
 }
 # These members have no underscore only because other modules of ours use them.
 _INTERNAL = {
     *("expand", "describe", "default_label", "work_at", "recorded_for", "inherited", "parser"),
     *("reads_a_part_of", "side_files", "unused", "joins_documents", "variables", "run_pipeline"),
-    *("validation_share", "is_seeded", "named_fields", "renames"),
+    *("validation_share", "is_seeded", "named_fields", "renames", "staged_for", "adds_field"),
 }
 # Of these classes, only these members are public.
 _ONLY = {
+    "CleaningOptions": ["cleaned"],
     "Column": ["arrow_type"],
     "Format": ["write", "open", "recognizes", "check"],
     "JobOptions": ["reading", "splitting", "sharding", "keywords_of"],

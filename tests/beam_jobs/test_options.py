@@ -17,6 +17,7 @@ NEEDS_A_TOKENIZER = pytest.mark.slow
 # docs/api.md lists the names in each one's `__all__`.
 PUBLIC_MODULES = {
     "beam_jobs",
+    "beam_jobs.cleaning_options",
     "beam_jobs.options",
     "beam_jobs.row_options",
     "beam_jobs.sample",

@@ -46,7 +46,7 @@ INPUTS = {
 }
 
 
-GUIDES_WITH_OWN_DATA = {"pretrain", "chat", "ascend", "own-step", "cluster"}
+GUIDES_WITH_OWN_DATA = {"pretrain", "chat", "ascend", "own-step", "cluster", "clean"}
 
 
 def write_chat_model(folder):

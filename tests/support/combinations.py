@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_jobs.options import ChatShapeOptions
+from beam_jobs.cleaning_options import CleaningOptions
+from beam_jobs.options import ChatShapeOptions, JobOptions
 from beam_jobs.trainer_options import TrainerOptions
 from tests.support.chats import chat_tokenizer, template_file
 from tests.support.examples import write_by_hand
@@ -142,9 +143,10 @@ EXCUSED = {
     },
     **{(job, "keep"): "test_keep.py has each job" for job in FLAGS},
     **{
-        (job, name): "test_where.py has them, on records with fields"
-        for job in {"lm_corpus", "codegeex", "chat", "clean"}.intersection(FLAGS)
-        for name in ("where", "fasttext_names")
+        (job, field.name): "cleaning/test_together.py stops jobs that drop records"
+        for job in ("lm_corpus", "codegeex", "chat", "clean")
+        for field in dataclasses.fields(CleaningOptions)
+        if not hasattr(JobOptions, field.name) and field.name not in ("input", "output", "format")
     },
     **{
         (job, "encoding"): "test_encodings.py has each kind of file"

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import trainshards
+from tests.support.duplicates import dropped_in
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import run
 from tests.support.outputs import ids_of
@@ -17,6 +18,7 @@ from trainshards.catalog.outputs import Output
 VERSION_1 = Path(__file__).parents[2] / "stored/version-1"
 VERSION_2 = VERSION_1.with_name("version-2")
 VERSION_3 = VERSION_1.with_name("version-3")
+KEYS = VERSION_1.with_name("version-3-keys") / "near"
 RECORDS = VERSION_1.with_name("version-3-records")
 IDS = [[1, 200, 40_000], [70_000], [0, 5]]
 MIXED = [
@@ -50,6 +52,7 @@ def test_rows_of_several_kinds(format):
         *(VERSION_1 / name for name in ("ids", "mixed")),
         *(VERSION_2 / name for name in ("ids", "appended", "chat", "mixture", "blocks", "olmo")),
         VERSION_3 / "origins",
+        KEYS,
         *(RECORDS / name for name in ("jsonl", "parquet")),
     ],
     ids=lambda folder: f"{folder.parent.name}/{folder.name}",
@@ -132,6 +135,19 @@ def test_whole_records():
     assert [row["record"] for row in trainshards.open(RECORDS / "parquet")] == [
         {"text": "é中", "image": b"\xff", "meta": {"tags": [1, None]}},
         {"text": "b", "image": None, "meta": None},
+    ]
+
+
+def test_keys_find_the_duplicates_of_texts_that_have_gone(tmp_path):
+    long = " ".join(f"word{n}" for n in range(900))
+    texts = ["Un café, s'il vous plaît.", "北京是中国的首都", f"{long} and more", "New."]
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts])
+    flags = {"dedup": "near", "dedup_against": KEYS, "max_drop_fraction": 1}
+    run("clean", input=path, output=tmp_path / "out", **flags)
+    assert [(one["rule"], one["match"]["position"]) for one in dropped_in(tmp_path / "out")] == [
+        ("exact_duplicate", 1),
+        ("near_duplicate", 2),
+        ("near_duplicate", 3),
     ]
 
 
