@@ -18,8 +18,8 @@ import apache_beam as beam
 
 from trainshards.cleaning.dedup.comparing import Stage, stages_for
 from trainshards.cleaning.dedup.concluding import conclude
-from trainshards.cleaning.dedup.keys import StoredKeys, stored_keys
 from trainshards.cleaning.dedup.plan import Comparison, plan_comparison
+from trainshards.cleaning.dedup.stored import StoredKeys, stored_keys
 from trainshards.core.errors import UsageError
 from trainshards.sink.layout.tally import tally_group
 from trainshards.sink.target import Target

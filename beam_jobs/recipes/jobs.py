@@ -144,11 +144,20 @@ class Jobs:
                     if source.values.get(key) != first.values.get(key):
                         raise UsageError(f"`{key}` must be the same for {name} as for {first_name}")
 
+    @property
+    def _has_schedule(self) -> bool:
+        return any("schedule" in output.values for output in self._recipe.outputs.values())
+
     def _check_against(self, name: str, source: Section) -> None:
         sources, method = self._recipe.sources, source.values.get("dedup", "none")
         for other in source.values.get(AGAINST_SOURCES, ()):
             if other not in itertools.takewhile(lambda one: one != name, sources):
                 raise UsageError(f"`{AGAINST_SOURCES}` names {other}, which is no earlier source")
+            if sources[other].values.get("weight") == 0 and not self._has_schedule:
+                raise UsageError(
+                    f"{name} would lose records for their twins in {other}, whose `weight` is 0. "
+                    f"Put {other} last, or take it out"
+                )
             if method == "none":
                 raise UsageError(f"`{AGAINST_SOURCES}` needs `dedup`")
             if sources[other].values.get("dedup") not in (method, "near"):

@@ -26,6 +26,7 @@ _OF_ROWS = (
     *("megatron_dtype", "num_shards", "shuffle"),
 )
 _OF_OUTPUTS_AT_THE_TOP = (*_OF_ROWS, "format", "shares_of", "rows", "tokens", "schedule")
+_ADDING_UP = ("where", "decontaminate", "decontaminate_fields", "dedup_against")
 _OF_BOTH = ("seed", "max_reject_fraction")
 
 
@@ -114,7 +115,8 @@ def _read_mixture(recipe: Recipe, top: dict[str, Any], flags: Actions) -> None:
     for name, (key, node) in sources.items():
         own = _section(file, key, file.pairs(node), of_sources, "in a source", of_outputs)
         source = recipe.sources[name] = own.over(shared)
-        if "dedup" not in own.values and source.values.get("dedup", "none") != "none":
+        source.values |= _added_up(shared.values, own.values)
+        if source.values.get("dedup", "none") == shared.values.get("dedup") != "none":
             if deduplicated_together and AGAINST_SOURCES not in own.values:
                 source.values[AGAINST_SOURCES] = list(deduplicated_together)
             deduplicated_together.append(name)
@@ -131,6 +133,15 @@ def _read_mixture(recipe: Recipe, top: dict[str, Any], flags: Actions) -> None:
         recipe.outputs[name] = own.over(shared)
     if not outputs:
         recipe.outputs[shared.values.get("trainer") or "mix"] = Section(file.root).over(shared)
+
+
+def _added_up(top: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Joins the keys by which a source keeps more out. Overriding them would let records in."""
+    both = {name: (top[name], own[name]) for name in _ADDING_UP if top.get(name) and own.get(name)}
+    return {
+        name: f"({first}) and ({second})" if name == "where" else [*dict.fromkeys(first + second)]
+        for name, (first, second) in both.items()
+    }
 
 
 def _named(file: RecipeFile, node: yaml.Node, pattern: str, allowed: str) -> dict[str, Any]:

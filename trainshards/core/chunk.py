@@ -229,6 +229,10 @@ class Places:
             counts[self.origins[number].path] += count
         return +counts
 
+    def first_rows(self) -> Array:
+        """The number of each record's first row."""
+        return np.flatnonzero(np.diff(self.record_ordinals(), prepend=-1))
+
     def record_ordinals(self) -> Array:
         """Numbers the records from 0. The rows of one record lie together and share a number."""
         starts = (np.diff(self.origin_ids, prepend=-1) != 0) | (

@@ -18,13 +18,13 @@ SHINGLE_WORDS = 5
 SKETCH_SIZE = 512
 
 
-def sketches_of(words: Ragged) -> Ragged:
+def sketches_of(words: Ragged, size: int = SKETCH_SIZE) -> Ragged:
     """Takes the hashes of each text's words, and gives each text's sketch as sorted uint32."""
     lengths = words.lengths
     scratch = np.empty((3, lengths.max(initial=0) + 1), np.uint32)
-    values = np.empty(np.minimum(lengths, SKETCH_SIZE).sum(), np.uint32)
+    values = np.empty(np.minimum(lengths, size).sum(), np.uint32)
     ends = np.zeros(len(words.offsets), np.int64)
-    sizes = SHINGLE_WORDS, SKETCH_SIZE
+    sizes = SHINGLE_WORDS, size
     loops().sketch_rows(
         words.values.data, indices(words.offsets), *sizes, scratch.data, values.data, ends.data
     )
@@ -39,13 +39,15 @@ def band_hashes(sketches: Ragged, bands: int, per_band: int) -> Array:
     return hashes
 
 
-def similarities(sketches: Ragged, rows: Array, others: Ragged, other_rows: Array) -> Array:
+def similarities(
+    sketches: Ragged, rows: Array, others: Ragged, other_rows: Array, size: int = SKETCH_SIZE
+) -> Array:
     """Compares, for each i, the sketch `rows[i]` with the other sketch `other_rows[i]`."""
     found = np.empty(len(rows))
     loops().compare_sketches(
         *(sketches.values.data, indices(sketches.offsets), indices(rows)),
         *(others.values.data, indices(others.offsets), indices(other_rows)),
-        *(SKETCH_SIZE, found.data),
+        *(size, found.data),
     )
     return found
 

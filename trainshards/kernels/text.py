@@ -20,6 +20,9 @@ from trainshards.kernels.library import indices, loops
 # A code point's symbol is one of these, or else the hash of its plain form. That hash is odd for a
 # letter, and even for a character that is a word by itself.
 _PARTS_WORDS, _IGNORED, _NOT_YET_KNOWN = 0, 2, 4
+# A character such as ß or 한 stands for several letters. Its symbol is then the hash of those as a
+# word, and its factor moves the word so far past them, so both spellings give the same hash.
+_FACTORS = np.zeros(0x110000, np.uint32)
 _BLOCK = 128  # code points that are looked up together
 _BATCH_BYTES = 2**19
 
@@ -51,14 +54,15 @@ def word_hashes(texts: Ragged) -> Ragged:
     data, offsets = texts
     # Only the pages that are written take memory.
     hashes = np.empty(len(data) // 2 + len(offsets) + 1, np.uint64)
-    ends, symbols, row = np.zeros(len(offsets), np.int64), _symbols(), 0
+    ends, row = np.zeros(len(offsets), np.int64), 0
+    tables = _symbols().data, _FACTORS.data
     while True:
         row, point = loops().hash_words(
-            data.data, indices(offsets), row, symbols.data, hashes.data, ends.data
+            data.data, indices(offsets), row, *tables, hashes.data, ends.data
         )
         if point < 0:
             return Ragged(hashes[: ends[-1]], ends)
-        _learn(symbols, point)
+        _learn(_symbols(), point)
 
 
 def single_characters() -> Array:
@@ -75,18 +79,26 @@ def _symbols() -> Array:
 
 
 def _learn(symbols: Array, point: int) -> None:
-    block = range(point - point % _BLOCK, point - point % _BLOCK + _BLOCK)
-    symbols[block.start : block.stop] = np.array([_symbol(chr(one)) for one in block], np.uint64)
+    for one in range(point - point % _BLOCK, point - point % _BLOCK + _BLOCK):
+        # Another thread may be hashing. It takes a factor for a sign that the symbol is there.
+        symbols[one], _FACTORS[one] = _symbol(chr(one))
 
 
-def _symbol(character: str) -> int:
+def _symbol(character: str) -> tuple[int, int]:
+    """Gives a character's symbol and its factor."""
     if _LEFT_OUT.match(character):
-        return _IGNORED
+        return _IGNORED, 0
     if unicodedata.category(character)[0] not in "LNM":
-        return _PARTS_WORDS
+        return _PARTS_WORDS, 0
     plain = _LEFT_OUT.sub("", unicodedata.normalize("NFKD", character).casefold())
     if not plain:
-        return _IGNORED
-    number = int.from_bytes(hashlib.sha256(plain.encode()).digest()[:8], "little") | 1 << 63
+        return _IGNORED, 0
     # A word by itself must take three bytes or more, or else its hash would have no room.
-    return number & ~1 if UNSPACED.match(plain) else number | 1
+    if UNSPACED.match(plain):
+        return _hash(plain) & ~1, 0
+    word = functools.reduce(lambda word, letter: word * 5 + (_hash(letter) | 1), plain[:9], 0)
+    return word % 2**64, 5 ** len(plain[:9]) if plain[1:] else 0
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little") | 1 << 63

@@ -18,13 +18,14 @@ def hash_words(
     offsets: cython.const[Int][::1],
     first: Index,
     symbols: cython.const[Hash][::1],
+    factors: cython.const[cython.uint][::1],
     out: Hash[::1],
     out_offsets: Int[::1],
 ) -> tuple[int, int]:
     """Hashes the words of each row of UTF-8, from the row `first` on.
 
-    `symbols` has a number for each code point, as `text.py` describes. The loop stops at the first
-    one that has none yet, and returns its row and the code point. At the end that point is -1.
+    `symbols` and `factors` have a number for each code point, as `text.py` says. It stops at the
+    first that has none yet, and returns its row and the code point. At the end that point is -1.
     """
     unknown: Int = -1
     row: Index = first
@@ -44,6 +45,9 @@ def hash_words(
                         point = point << 6 | data[at] & 0x3F
                         at += 1
                     symbol: Hash = symbols[point]
+                    if factors[point]:  # it stands for several letters
+                        word = word * factors[point] + symbol & ALL_BITS
+                        continue
                     if symbol == 2:  # it is ignored
                         continue
                     if symbol == 4:

@@ -7,8 +7,8 @@ from dataclasses import replace
 import apache_beam as beam
 
 from trainshards.catalog.manifest import read_manifest
-from trainshards.cleaning.dedup.keys import StoredKeys, stored_keys
 from trainshards.cleaning.dedup.step import Deduplication
+from trainshards.cleaning.dedup.stored import StoredKeys, stored_keys
 from trainshards.cleaning.options import DedupOptions
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import options_from
@@ -33,7 +33,8 @@ class Deduplicate(StepTransform):
         threshold: For "near", the least Jaccard similarity of two records' word 5-grams.
         against: Finished outputs that were made with this step. Their records count as earlier
             ones, and their text is not needed.
-        column: The column that holds a document's text.
+        column: The column that holds a document's text. With another name than "text",
+            conversations are compared by that column too.
     """
 
     def __init__(

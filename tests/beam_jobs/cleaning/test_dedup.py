@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import unicodedata
 from pathlib import Path
 
 import apache_beam as beam
@@ -31,7 +32,7 @@ from tests.support.large_jobs import WAYS, treat_as_large
 from tests.support.outputs import assert_manifest_describes, contents_of, manifest_of, rows_of
 from tests.support.tokenizers import GPT2
 from trainshards.errors import JobError, UsageError
-from transforms import Deduplicate, FilterRows, MapRows, ReadDocuments, WriteToParquet
+from transforms import Deduplicate, FilterRows, MapRows, ReadChats, ReadDocuments, WriteToParquet
 
 
 def saved(path, texts):
@@ -85,7 +86,8 @@ def test_case_spaces_accents_and_punctuation_make_no_difference(tmp_path):
         "Ｌe café",
     ]
     texts += ["le cafe", "!!!", "???", "!!!", "ภาษาไทยไม่มีช่องว่าง", "ภาษาไทย ไม่มี ช่องว่าง"]
-    assert twins_of(tmp_path, texts) == {1: 0, 3: 2, 6: 4, 8: 7}
+    texts += ["한국어 Straße ﬁn", unicodedata.normalize("NFD", "한국어 STRASSE fin")]
+    assert twins_of(tmp_path, texts) == {1: 0, 3: 2, 6: 4, 8: 7, 10: 9}
 
 
 def test_nothing_goes_through_a_chain(tmp_path):
@@ -167,7 +169,7 @@ def test_a_resumed_run_reads_no_text_for_keys_that_it_has(tmp_path, monkeypatch)
     path = saved(tmp_path / "in.jsonl", ["same"] * 9)
     with pytest.raises(JobError, match="max_drop_fraction"):
         clean(path, tmp_path / "out", max_drop_fraction=0.5)
-    monkeypatch.setattr("trainshards.cleaning.dedup.step.record_texts", None)
+    monkeypatch.setattr("trainshards.cleaning.dedup.step.key_chunk", None)
     assert len(rows_of(clean(path, tmp_path / "out"))) == 1
 
 
@@ -256,9 +258,19 @@ def test_near_copies_never_straddle_the_splits(tmp_path):
     assert 0.6 < max(jaccard(one, other) for one in train for other in validation) < 0.85
 
 
-def test_conversations_are_compared_by_their_turns(tmp_path):
-    chance = random.Random(0)
-    system, question = (as_text(words(chance, 300)) for _ in range(2))
+def twins_of_chats(folder, records, **flags):
+    flags = {"dedup": "near", "max_drop_fraction": 1} | flags
+    return twins_in(chat(folder, records, "full", **flags), [folder / "chats.jsonl"])
+
+
+def passages(count, length=300):
+    chance = random.Random(length)
+    return [as_text(words(chance, length)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("method", ["exact", "near"])
+def test_a_system_message_counts_only_where_it_may_be_what_is_answered(tmp_path, method):
+    (system, other), (answer,) = passages(2), passages(1, 30)
     tool = {"name": "add", "description": system, "parameters": {"type": "object"}}
 
     def calling(number):
@@ -266,23 +278,71 @@ def test_conversations_are_compared_by_their_turns(tmp_path):
         turns = [*said("Add it."), {"role": "assistant", "content": "", "tool_calls": [call]}]
         return {"messages": turns, "tools": [{"type": "function", "function": tool}]}
 
-    records = [said(f"What is {n} + 1?", f"{n + 1}", system=system) for n in range(3)]
-    records += [said("What is 1 + 1?", "2"), said(question, "Yes."), said(question, "Yes, it is.")]
+    records = [said(f"What is {n} + 1?", f"{n + 1}", system=system) for n in range(2)]
+    records += [said("Is it true?", "Yes.", system=page) for page in (system, other, system)]
+    records += [said("Why?", answer, system=page) for page in (system, other, None)]
+    records += [said("Hi", "Hello", system=one) for one in ("Be kind.", None)]
     records += [calling(1), calling(2), calling(1)]
-    out = chat(tmp_path, records, "full", dedup="near")
-    assert twins_in(out, [tmp_path / "chats.jsonl"]) == {3: 1, 5: 4, 8: 6}
+    assert twins_of_chats(tmp_path, records, dedup=method) == {4: 2, 6: 5, 7: 5, 9: 8, 12: 10}
 
 
-def test_both_sides_of_a_pair_count_and_labels_tell_records_apart(tmp_path):
-    question = as_text(words(random.Random(0), 100))
-    pairs = [{"prompt": "Why?", "chosen": "So.", "rejected": no} for no in ("No.", "Eh.", "No.")]
-    out = chat(tmp_path, pairs, "full", dedup="near")
-    assert twins_in(out, [tmp_path / "chats.jsonl"]) == {2: 0}
-    answers = [("Yes.", True), ("No.", False), ("Yes.", False), ("Yes!", True)]
-    records = [{"prompt": question, "completion": text, "label": good} for text, good in answers]
-    out = chat(tmp_path, [*records, *pairs], "full", dedup="near", task="kto")
-    assert twins_in(out, [tmp_path / "chats.jsonl"]) == {2: 1, 3: 0, 6: 4}
-    assert manifest_of(out)["counts"]["rows_written"] == 2 + 2 * 2
+def test_conversations_must_end_alike(tmp_path):
+    (passage,), (one, other) = passages(1), passages(2, 20)
+    records = [said(f"{passage} Is {n} odd?", "Yes.") for n in (1, 3)]
+    records += [said(passage, one), said(passage, other), said(passage, one, "And?", "No more.")]
+    records += [said("What is 2 + 2?", "4"), said("What is 2 * 2?", "4"), said("What is 22?", "4")]
+    records += [said(f"{passage.upper()}\nIs 1 odd", "yes"), said(f"Well, {passage}", f"{one} too")]
+    records += [said(f"Hi {passage}", one, "And?", "No more.")]
+    assert twins_of_chats(tmp_path, records) == {8: 0, 9: 2, 10: 4}
+
+
+def test_a_copy_is_found_among_many_on_one_instruction(tmp_path):
+    (instruction,) = passages(1, 400)
+    records = [{"messages": said(f"{instruction} Case {n}", "Spam")} for n in range(300)]
+    records.append({"messages": said(f"{instruction} CASE 299", "spam.")})
+    path = write_jsonl(tmp_path / "in.jsonl", records)
+    assert twins_in(clean(path, tmp_path / "out", conversations=True), [path]) == {300: 299}
+
+
+def test_which_turns_are_trained_tells_exact_copies_apart(tmp_path):
+    turns = said("a", "b", "c", "d")
+    untrained = [turns[0], turns[1] | {"weight": 0}, *turns[2:]]
+    assert twins_of_chats(tmp_path, [turns, untrained, turns], dedup="exact") == {2: 0}
+
+
+def test_each_side_of_a_pair_must_be_like_its_own_and_labels_count(tmp_path):
+    (question,), (good, bad, worse) = passages(1), passages(3, 20)
+    sides = [(good, bad), (good, worse), (bad, good), (good, f"{bad} indeed")]
+    pairs = [{"prompt": question, "chosen": one, "rejected": other} for one, other in sides]
+    assert twins_of_chats(tmp_path, pairs) == {3: 0}
+    answers = [("Yes.", True), ("No.", False), ("Yes.", False), ("yes", True)]
+    records = [{"prompt": question, "completion": text, "label": it} for text, it in answers]
+    assert twins_of_chats(tmp_path, [*records, *pairs], task="kto") == {3: 0, 7: 4}
+    assert manifest_of(tmp_path / "out")["counts"]["rows_written"] == 3 + 2 * 3
+    path = tmp_path / "chats.jsonl"
+    assert twins_in(clean(path, tmp_path / "whole", conversations=True), [path]) == {3: 0, 7: 4}
+
+
+def test_conversations_that_a_step_has_changed_or_by_another_column(tmp_path):
+    records = [{"messages": said(text, "b"), "topic": n // 3} for n, text in enumerate("abacd")]
+    path = write_jsonl(tmp_path / "in.jsonl", records)
+
+    def in_parts(row):
+        turns = json.loads(row["messages"])
+        turns = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in turns]
+        return row | {"messages": json.dumps(turns), "topic": str(row["topic"])}
+
+    def twins_by(column):
+        step, sink = (
+            Deduplicate(column=column),
+            WriteToParquet(tmp_path / column, max_drop_fraction=1),
+        )
+        run_pipeline(
+            lambda p: p | ReadChats(path, keep=["topic"]) | MapRows(in_parts) | step | sink
+        )
+        return twins_in(tmp_path / column, [path])
+
+    assert (twins_by("text"), twins_by("topic")) == ({2: 0}, {1: 0, 2: 0, 4: 3})
 
 
 def test_source_code_with_another_comment(tmp_path):
@@ -355,7 +415,8 @@ def test_a_recipe_deduplicates_across_its_sources_in_their_order(tmp_path, capsy
     sources = {name: {"input": f"{name}.jsonl"} for name in "abcd"}
     for name in sources:
         saved(tmp_path / f"{name}.jsonl", ["in all", name, name.upper(), name * 2, name * 3])
-    sources["c"]["dedup"] = "near"  # and so within itself only
+    sources["c"]["dedup"] = "exact"  # and so within itself only
+    sources["d"]["dedup"] = "near"
 
     def matches(out):
         entries = {name: dropped_in(out / "sources" / name) for name in "abcd"}
@@ -364,7 +425,7 @@ def test_a_recipe_deduplicates_across_its_sources_in_their_order(tmp_path, capsy
     run_recipe(recipe(tmp_path, dedup="near", sources=sources), dry_run=True)
     assert "Duplicates will go too" in capsys.readouterr().out
     run_recipe(tmp_path / "recipe.yaml")
-    expected = {"a": ["a"], "b": ["a", "b"], "c": ["c"], "d": ["a", "d"]}
+    expected = {"a": ["a"], "b": ["a", "b"], "c": [], "d": ["a", "d"]}
     assert matches(tmp_path / "out") == expected
     capsys.readouterr()
     run_recipe(tmp_path / "recipe.yaml")
@@ -376,7 +437,7 @@ def test_a_recipe_deduplicates_across_its_sources_in_their_order(tmp_path, capsy
         rows_of(tmp_path / "out/mix"),
     )
     run_recipe(recipe(tmp_path, dedup="near", sources=dict(reversed(sources.items()))))
-    assert matches(tmp_path / "out") == {"d": ["d"], "c": ["c"], "b": ["d", "b"], "a": ["d", "a"]}
+    assert matches(tmp_path / "out") == {"d": ["d"], "c": [], "b": ["d", "b"], "a": ["d", "a"]}
     run_recipe(kept, output=tmp_path / "again")
     assert matches(tmp_path / "again") == expected and rows_of(tmp_path / "again/mix") == rows
 
@@ -386,6 +447,7 @@ def test_a_recipe_deduplicates_across_its_sources_in_their_order(tmp_path, capsy
     [
         ({"dedup": "near", "dedup_against_sources": "b"}, {}, "no earlier source"),
         ({"dedup": "near"}, {"dedup_against_sources": "a"}, "needs `dedup`"),
+        ({"weight": 0}, {"dedup": "near", "dedup_against_sources": "a"}, "`weight` is 0"),
         (
             {"dedup": "exact"},
             {"dedup": "near", "dedup_against_sources": ["a"]},
@@ -397,3 +459,19 @@ def test_a_recipe_that_names_a_source_without_keys(tmp_path, first, second, prob
     sources = {"a": {"input": "a.jsonl", **first}, "b": {"input": "b.jsonl", **second}}
     with pytest.raises(UsageError, match=rf"line \d+: .*{problem}"):
         run_recipe(recipe(tmp_path, sources=sources))
+
+
+def test_a_sources_conditions_and_benchmarks_add_to_those_at_the_top(tmp_path):
+    items = dict(zip(("top", "own"), passages(2, 20), strict=True))
+    for name, item in items.items():
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"question": item}])
+    texts = [*items.values(), "x", "y", *"abcdefgh"]
+    saved(tmp_path / "in.jsonl", texts)
+    top = {"where": "text != 'x' or text == 'z'", "decontaminate": "top.jsonl"}
+    sources = {
+        "more": {"input": "in.jsonl", "where": "text != 'y'", "decontaminate": "own.jsonl"},
+        "none": {"input": "in.jsonl", "where": None, "decontaminate": None},
+    }
+    run_recipe(recipe(tmp_path, **top, sources=sources))
+    assert [one["position"] for one in dropped_in(tmp_path / "out/sources/more")] == [1, 2, 3, 4]
+    assert not dropped_in(tmp_path / "out/sources/none")

@@ -151,6 +151,16 @@ def test_keys_find_the_duplicates_of_texts_that_have_gone(tmp_path):
     ]
 
 
+def test_keys_of_conversations(tmp_path):
+    answer = " ".join(f"word{n}" for n in range(60))
+    turns = [("What is 2 + 2?", "4"), ("what is 2+2", "4."), ("Count!", answer), ("2 * 2?", "4")]
+    path = write_jsonl(tmp_path / "in.jsonl", [{"prompt": q, "completion": a} for q, a in turns])
+    flags = {"dedup": "near", "dedup_against": KEYS.with_name("chats"), "max_drop_fraction": 1}
+    run("clean", input=path, output=tmp_path / "out", conversations=True, **flags)
+    rules = [one["rule"] for one in dropped_in(tmp_path / "out")]
+    assert rules == ["exact_duplicate", "near_duplicate", "near_duplicate"]
+
+
 def test_a_trainers_layout():
     assert listed(trainshards.open(VERSION_2 / "chat")) == [
         {"input_ids": [2, 5, 3, 2, 6, 3], "labels": [-100] * 4 + [6, 3], "attention_mask": [1] * 6}

@@ -17,12 +17,14 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.cleaning.dedup.exchange import Exchange
-from trainshards.cleaning.dedup.keys import COPY_OF, digests_in, sketches_in
+from trainshards.cleaning.dedup.keys import COPY_OF, ENDING_SIZE, ENDINGS, digests_in, sketches_in
 from trainshards.cleaning.dedup.plan import BANDS, ROW_BITS, Comparison
-from trainshards.core.arrays import Array, ranks_within
+from trainshards.core.arrays import Array, Ragged, ranks_within
 from trainshards.kernels import sketches
 
 _HEADS = (1, 4, 4)  # how many a bucket gets in each round
+# One changed word changes five shingles, which is much of an answer. Unlike ones share hardly any.
+_LIKE_ENDINGS = 0.5
 _NEAR_MISSES = 64  # the pairs under the threshold that a task keeps, for the report
 _ROW = np.uint64(2**ROW_BITS - 1)
 _HALF, _LOWER_HALF = 32, 2**32 - 1  # a pair of numbers travels as one, which sorts quickly
@@ -39,19 +41,27 @@ def hash_bands(plan: Comparison, segment: int) -> None:
     for first, file in plan.files_of(segment):
         keys = plan.load(file)
         rows = np.arange(file.rows, dtype=np.uint64) + np.uint64(first - plan.starts[segment])
-        is_own = keys[COPY_OF.name].to_numpy() == 0 if segment >= plan.stored else slice(None)
+        is_own = keys[COPY_OF].to_numpy() == 0 if segment >= plan.stored else slice(None)
         entries.append((digests_in(keys)[:, 0] & ~_ROW | rows)[is_own])
         if plan.threshold:
-            own = sketches_in(keys)
-            bands = sketches.band_hashes(own, BANDS, plan.shingles_per_band)
-            bands &= ~_ROW
-            bands |= rows[:, np.newaxis]
-            entries.append(bands[own.lengths > 0].ravel())
+            entries.append(_bands(sketches_in(keys), BANDS, plan.shingles_per_band, rows))
+            # Conversations on one long prompt share all those bands, and differ only here.
+            entries += (_bands(sketches_in(keys, name), 2, 3, rows) for name in ENDINGS)
     hashes = np.concatenate(entries)
     hashes.sort()
     firsts = [2**64 * number // plan.partitions >> ROW_BITS for number in range(plan.partitions)]
     bounds = np.searchsorted(hashes, np.array(firsts, np.uint64) << np.uint64(ROW_BITS))
     Exchange(plan.target, "bands").send(segment, pa.table({"hash": hashes}), [*bounds, len(hashes)])
+
+
+def _bands(own: Ragged, count: int, shingles: int, rows: Array) -> Array:
+    """Gives the hashes of some sketches' bands, each with the number of its row."""
+    has_words = own.lengths > 0
+    filled = Ragged(own.values, np.append(own.offsets[:-1][has_words], len(own.values)))
+    bands = sketches.band_hashes(filled, count, shingles)
+    bands &= ~_ROW
+    bands |= rows[has_words, np.newaxis]
+    return bands.ravel()
 
 
 class _Buckets(NamedTuple):
@@ -144,7 +154,7 @@ def check_pairs(plan: Comparison, segment: int, round: int) -> None:
     if len(pairs):
         distinct, rows = np.unique(later, return_inverse=True)
         own = plan.take(segment, distinct)
-        own_digests, own_sketches = digests_in(own), sketches_in(own)
+        own_digests = digests_in(own)
         for sender, heads in received_heads(plan, segment, round):
             at = np.flatnonzero(
                 (earlier >= plan.starts[sender]) & (earlier < plan.starts[sender + 1])
@@ -152,8 +162,7 @@ def check_pairs(plan: Comparison, segment: int, round: int) -> None:
             theirs = np.searchsorted(heads["record"].to_numpy(), earlier[at])
             is_exact[at] = (own_digests[rows[at]] == digests_in(heads)[theirs]).all(axis=1)
             if plan.threshold:
-                others = sketches_in(heads)
-                values[at] = sketches.similarities(own_sketches, rows[at], others, theirs)
+                values[at] = _similarities(own, rows[at], heads, theirs)
     values[is_exact] = 1
     is_wanted = values >= (plan.threshold or 1)
     misses = np.flatnonzero(~is_wanted & (values > 0))
@@ -161,6 +170,19 @@ def check_pairs(plan: Comparison, segment: int, round: int) -> None:
     columns = {"record": later, "twin": earlier, "value": values, "is_exact": is_exact}
     table = pa.table({name: column[is_wanted] for name, column in columns.items()})
     _of_round(plan, "checked", round).send(segment, table, [0, table.num_rows])
+
+
+def _similarities(keys: pa.Table, rows: Array, others: pa.Table, other_rows: Array) -> Array:
+    """Compares pairs of keys. Conversations that do not end alike get 0."""
+    values = sketches.similarities(sketches_in(keys), rows, sketches_in(others), other_rows)
+    endings = [[sketches_in(side, name) for name in ENDINGS] for side in (keys, others)]
+    own_size, other_size = (np.add(*(one.lengths for one in side)) for side in endings)
+    at = np.flatnonzero(own_size[rows] * other_size[other_rows])  # a document has no ending
+    for own, other in zip(*endings, strict=True):
+        alike = sketches.similarities(own, rows[at], other, other_rows[at], ENDING_SIZE)
+        is_absent = own.lengths[rows[at]] + other.lengths[other_rows[at]] == 0
+        values[at] *= is_absent | (alike >= _LIKE_ENDINGS)
+    return values
 
 
 def resolve(plan: Comparison, _: int, round: int) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.cleaning.dedup import comparing
-from trainshards.cleaning.dedup.keys import COPY_OF, PLACE, save_keys
+from trainshards.cleaning.dedup.keys import COPY_OF, PLACE
 from trainshards.cleaning.dedup.plan import Comparison, StagedKeys
+from trainshards.cleaning.dedup.stored import save_keys
 from trainshards.cleaning.filter import BORDERLINE, Case, Verdict
 from trainshards.cleaning.staged_verdicts import save_verdict
 from trainshards.core.arrays import Array
@@ -44,7 +45,7 @@ def _judged_files(plan: Comparison, segment: int) -> Iterator[pa.Table]:
         nearest = sorted(own.keys() - dropped, key=lambda row: (-own[row].value, row))[:BORDERLINE]
 
         # A copy goes for its original, or else for the record that the original went for.
-        distances = keys[COPY_OF.name].to_numpy().astype(np.int64)
+        distances = keys[COPY_OF].to_numpy().astype(np.int64)
         copies = np.flatnonzero(distances)
         originals, which = np.unique(copies - distances[copies], return_inverse=True)
         of_originals = [

@@ -1,59 +1,56 @@
-"""A record's key, which stands for its text, and the files in which an output keeps its keys."""
+"""A record's key, which stands for its text."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards import storage
-from trainshards.catalog.manifest import KeysEntry, Manifest, describe_file
-from trainshards.core.arrays import Array, Ragged, contiguous
+from trainshards.cleaning.dedup.conversations import compared
+from trainshards.cleaning.texts import (
+    by_record,
+    conversations_in,
+    holds_conversations,
+    record_texts,
+)
+from trainshards.core.arrays import Array, Ragged
 from trainshards.core.chunk import Chunk, CountKey, Places
 from trainshards.core.columns import Column, make_table
-from trainshards.core.errors import DamagedFileError, JobError
-from trainshards.core.hashing import mixed
-from trainshards.formats.shard_files import ShardFolder
-from trainshards.kernels.sketches import sketches_of
+from trainshards.kernels.sketches import SKETCH_SIZE, sketches_of
 from trainshards.kernels.text import batches, word_hashes
-from trainshards.sink.target import Target
-from trainshards.sink.writing import hand_over
-from trainshards.storage.checksums import crc32c, crc32c_from_blocks
-from trainshards.storage.locations import Location
-from trainshards.tasks.chat.reading.parser import LABEL
 
 METHOD = 1
 """The version of the hashes. Keys of two versions cannot be compared."""
 
-DIGEST, SKETCH = Column("digest", "bytes"), Column("sketch", "bytes")
-# If the record repeats an earlier one of its chunk, how many records lie between the two, plus 1.
-COPY_OF = Column("copy_of", "int32")
+DIGEST, SKETCH = "digest", "sketch"
+ENDINGS = ("good_answer", "bad_answer")  # sketches that only conversations have
+ENDING_SIZE = 64  # which is enough to tell like answers from unlike ones
 PLACE = ("source", "unit", "position", "id")
+# If the record repeats an earlier one of its chunk, how many records lie between the two, plus 1.
+COPY_OF = "copy_of"
 
 
-def key_chunk(chunk: Chunk, texts: pa.Array, *, with_sketches: bool) -> Chunk:
-    """Makes a chunk with a key for each record of `chunk`, given their texts."""
-    records = chunk.places.record_ordinals()
-    first_rows = np.searchsorted(records, np.arange(len(texts)))
-    rows = Ragged.from_arrow(texts)
-    digests, salts = _digests(rows), None
-    if LABEL.name in chunk.table.column_names:
-        # A good answer is no duplicate of a bad one, however little they differ.
-        salts = mixed(chunk.table[LABEL.name].to_numpy()[first_rows].astype(np.uint64))
-        digests = digests ^ salts[:, np.newaxis]
-    digest_column = Ragged.from_matrix(digests).to_binary()
-    codes = digest_column.dictionary_encode().indices.to_numpy()
+def key_chunk(chunk: Chunk, column: str, *, with_sketches: bool) -> Chunk:
+    """Makes a chunk with a key for each record of `chunk`."""
+    if holds_conversations(chunk, column):
+        records = map(compared, by_record(chunk, conversations_in(chunk.table)))
+        columns = (pa.array(texts, pa.large_string()) for texts in zip(*records, strict=True))
+        exact, *near = map(Ragged.from_arrow, columns)
+    else:
+        near = [exact := Ragged.from_arrow(record_texts(chunk, column))]
+    digests = _digests(exact)
+    codes = digests.dictionary_encode().indices.to_numpy()
     copy_of = np.arange(len(codes)) - np.unique(codes, return_index=True)[1][codes]
 
-    sketches = Ragged.from_lengths(np.empty(0, np.uint32), np.zeros(len(texts), np.int64))
-    if with_sketches:
+    keys = dict.fromkeys((SKETCH, *ENDINGS), pa.repeat(pa.scalar(b"", digests.type), len(codes)))
+    for name, texts in zip(keys, near if with_sketches else (), strict=False):
         if copy_of.any():  # a copy shares the fate of its original, so it needs no sketch
-            rows = rows.ranges(np.arange(len(texts)), 0, rows.lengths * (copy_of == 0))
-        sketches = Ragged.stacked(list(_sketches(rows, salts)))
-    columns = {DIGEST: digest_column, SKETCH: sketches.to_binary(), COPY_OF: pa.array(copy_of)}
-    return without_rows(chunk, make_table(columns), first_rows)
+            texts = texts.ranges(np.arange(len(codes)), 0, texts.lengths * (copy_of == 0))
+        size = SKETCH_SIZE if name == SKETCH else ENDING_SIZE
+        parts = [sketches_of(word_hashes(batch), size) for _, batch in batches(texts)]
+        keys[name] = Ragged.stacked(parts).to_binary()
+    declared = {Column(name, "bytes"): one for name, one in ({DIGEST: digests} | keys).items()}
+    table = make_table(declared | {Column(COPY_OF, "int32"): pa.array(copy_of)})
+    return without_rows(chunk, table, chunk.places.first_rows())
 
 
 def without_rows(chunk: Chunk, table: pa.Table, made_from: Array) -> Chunk:
@@ -70,92 +67,21 @@ def without_rows(chunk: Chunk, table: pa.Table, made_from: Array) -> Chunk:
     )
 
 
-def _digests(texts: Ragged) -> Array:
-    """Gives each text's XXH3 of 128 bits, as a row of two uint64."""
+def _digests(texts: Ragged) -> pa.Array:
+    """Gives each text's XXH3 of 128 bits."""
     import xxhash  # reading shards does not need it
 
     cuts = texts.offsets.tolist()
     views = map(texts.values.data.__getitem__, map(slice, cuts, cuts[1:]))
-    return np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, views)), "<u8").reshape(-1, 2)
-
-
-def _sketches(texts: Ragged, salts: Array | None) -> Iterator[Ragged]:
-    for first, batch in batches(texts):
-        words = word_hashes(batch)
-        if salts is not None:
-            words.values[:] ^= np.repeat(salts[first : first + len(batch.lengths)], words.lengths)
-        yield sketches_of(words)
+    return pa.array(list(map(xxhash.xxh3_128_digest, views)), pa.large_binary())
 
 
 def digests_in(keys: pa.Table) -> Array:
     """Gives a row of two uint64 for each key."""
-    return Ragged.from_arrow(keys[DIGEST.name]).values.view("<u8").reshape(-1, 2)
+    return Ragged.from_arrow(keys[DIGEST]).values.view("<u8").reshape(-1, 2)
 
 
-def sketches_in(keys: pa.Table) -> Ragged:
-    """Gives each key's sketch, which is empty if the record has no word."""
-    data, offsets = Ragged.from_arrow(contiguous(keys[SKETCH.name]))
+def sketches_in(keys: pa.Table, name: str = SKETCH) -> Ragged:
+    """Gives one of each key's sketches, which is empty if its text has no word."""
+    data, offsets = Ragged.from_arrow(keys[name])
     return Ragged(np.require(data.view("<u4"), np.uint32, ["ALIGNED"]), offsets // 4)
-
-
-def save_keys(target: Target, number: int, tables: Iterator[pa.Table], method: str) -> None:
-    """Writes the keys of some kept records to a file that is published with the output."""
-    path, first = f"dedup/{target.in_part('keys')}-{number:05d}.keys", next(tables)
-    with storage.making_folder(target.scratch) as attempt:
-        folder, rows = ShardFolder(attempt), 0
-        with (
-            folder.create("keys") as file,
-            pa.ipc.new_stream(pa.PythonFile(file, mode="w"), first.schema) as writer,
-        ):
-            for table in itertools.chain([first], tables):
-                writer.write_table(table)
-                rows += table.num_rows
-        if rows:
-            size = (attempt / "keys").stat().st_size
-            checksum = crc32c_from_blocks(folder.checksums("keys"), size)
-            entry = KeysEntry(path=path, rows=rows, dedup=method, method=METHOD)
-            entries = describe_file(attempt / "keys", path, checksum), entry
-            hand_over(target, attempt / "keys", path)
-            listed = target.key_entries / f"{number:09d}.json"
-            storage.write_json(listed, entries, scratch=target.scratch)
-
-
-class StoredKeys(NamedTuple):
-    """A file of keys in a finished output, which is named if it is another than the job's own."""
-
-    location: Location
-    rows: int
-    size: int
-    crc32c: str
-    output: str | None
-
-    def load(self) -> pa.Table:
-        """Reads the file. Raises DamagedFileError unless it is as its manifest says."""
-        content = np.empty(0, np.uint8)
-        if storage.size_of(self.location) == self.size:
-            content = storage.read_range(self.location, range(self.size))
-        if f"{crc32c(content):08x}" != self.crc32c:
-            raise DamagedFileError.at(str(self.location), "it is missing, or has a wrong checksum")
-        return pa.ipc.open_stream(pa.py_buffer(content)).read_all()
-
-
-def stored_keys(
-    folder: Location, manifest: Manifest, method: str, name: str | None = None
-) -> Iterator[StoredKeys]:
-    """Lists an output's keys. Raises JobError unless they serve `method`, "exact" or "near"."""
-    if not manifest["dedup_keys"]:
-        raise JobError(
-            f"{folder} has no keys to compare with, since it was not made with `dedup`.\n"
-            "Name the output of the job that read the text, such as a recipe's sources/NAME."
-        )
-    files = {file["path"]: file for file in manifest["files"]}
-    for entry in manifest["dedup_keys"]:
-        if entry["method"] != METHOD:
-            raise JobError(f"A later release made the keys of {folder}. Upgrade beam-jobs.")
-        if method == "near" and entry["dedup"] != "near":
-            raise JobError(
-                f"{folder} was made with `dedup=exact`, so its keys do not show what is near.\n"
-                "Make it again with `dedup=near`, or use `dedup=exact` here too."
-            )
-        file = files[entry["path"]]
-        yield StoredKeys(folder / file["path"], entry["rows"], file["bytes"], file["crc32c"], name)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from trainshards.cleaning.dedup.keys import COPY_OF, DIGEST, PLACE, SKETCH, StoredKeys
+from trainshards.cleaning.dedup.keys import COPY_OF, DIGEST, ENDINGS, PLACE, SKETCH
+from trainshards.cleaning.dedup.stored import StoredKeys
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.errors import JobError
 from trainshards.inputs.plan import grouped
@@ -89,10 +90,10 @@ class Comparison:
 
     def with_places(self, keys: pa.Table) -> pa.Table:
         """Gives some loaded keys the columns that an output stores."""
-        if COPY_OF.name not in keys.column_names:
+        if COPY_OF not in keys.column_names:
             return keys
         places = origin_lines(keys, 0, self.lines)
-        own = {name: keys[name] for name in (DIGEST.name, SKETCH.name)}
+        own = {name: keys[name] for name in (DIGEST, SKETCH, *ENDINGS)}
         return pa.table(own | {name: places[name] for name in PLACE})
 
     def take(self, segment: int, records: Array) -> pa.Table:

@@ -10,13 +10,15 @@ import pyarrow as pa
 from trainshards.cleaning.dedup.keys import METHOD, key_chunk, without_rows
 from trainshards.cleaning.filter import Filter, Verdict, require_whole_records
 from trainshards.cleaning.staged_verdicts import load_verdict, verdict_name
-from trainshards.cleaning.texts import record_texts
+from trainshards.cleaning.texts import holds_conversations
 from trainshards.core.arrays import Ragged
 from trainshards.core.chunk import Chunk
+from trainshards.core.columns import find_column
 from trainshards.core.errors import JobError
 from trainshards.ops.step import Step
 from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c
+from trainshards.tasks.chat.reading.parser import COLUMNS
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Deduplication(Filter):
     def judge(self, chunk: Chunk) -> Verdict:
         """Looks the verdict up. Raises JobError if the first pass saw other records."""
         assert self.target
-        verdict = load_verdict(self.target, self.name_for(chunk, record_texts(chunk, self.column)))
+        verdict = load_verdict(self.target, self.name_for(chunk))
         if verdict is None:
             raise JobError(
                 f"{chunk.places.reject(0, '').source} gave other records the second time that it "
@@ -51,10 +53,13 @@ class Deduplication(Filter):
             )
         return verdict
 
-    def name_for(self, chunk: Chunk, texts: pa.Array) -> str:
-        """Names the verdict about a chunk with these texts."""
-        data, offsets = Ragged.from_arrow(texts)
-        return verdict_name(chunk, self.node, crc32c(data, crc32c(offsets)))
+    def name_for(self, chunk: Chunk) -> str:
+        """Names the verdict about a chunk, by a checksum of its texts."""
+        checksum, is_chat = 0, holds_conversations(chunk, self.column)
+        for name in COLUMNS if is_chat else [find_column(chunk.table, self.column).name]:
+            data, offsets = Ragged.from_arrow(chunk.table[name])
+            checksum = crc32c(data, crc32c(offsets, checksum))
+        return verdict_name(chunk, self.node, checksum)
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,5 @@ class Keying(Step):
             yield without_rows(chunk, pa.table({}), np.empty(0, np.int64))
             return
         require_whole_records(chunk, self.step.name)
-        texts = record_texts(chunk, self.step.column)
-        keys = key_chunk(chunk, texts, with_sketches=bool(self.step.threshold))
-        yield replace(keys, shard=self.step.name_for(chunk, texts))
+        keys = key_chunk(chunk, self.step.column, with_sketches=bool(self.step.threshold))
+        yield replace(keys, shard=self.step.name_for(chunk))

@@ -151,8 +151,12 @@ def _step_changes(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> li
         if any(one.get(key) != other.get(key) for key in ("code", "transform")):
             changes.append(f"the code of {other['name']}, or a value that it uses, has changed")
         old, new = one["settings"], other["settings"]
-        for change in _changes(old, new, {*old, *new} - {"tokenizer"}, "{}"):
+        for change in _changes(old, new, {*old, *new} - {"tokenizer", "against"}, "{}"):
             changes.append(f"in {other['name']}, {change}")
+        if old.get("against") != new.get("against"):  # a digest, which would tell nobody anything
+            changes.append(
+                "the outputs or the earlier sources that it is compared with have changed"
+            )
         if one.get("options") != other.get("options"):
             changes.append("a step that states a version may read the options, which have changed")
     return list(dict.fromkeys(changes))
