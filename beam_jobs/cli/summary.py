@@ -13,7 +13,8 @@ from trainshards.core.display import as_size, one_line, plural
 from trainshards.core.errors import JobError
 from trainshards.ops.step import JOBS_COUNTS
 from trainshards.ops.text_checks import TEXTS_WITH, describe_losses
-from trainshards.sink.funnel import Funnel, in_order_to_show, step_in_words
+from trainshards.sink.funnel import Funnel
+from trainshards.sink.funnel_words import in_order_to_show, step_in_words
 from trainshards.sink.rejects import reason_lines
 from trainshards.storage.locations import Location
 from trainshards.tokenizer.special_tokens import resizing_warnings

@@ -22,6 +22,9 @@ from transforms import (
     FilterWhere,
     MapRows,
     ReadDocuments,
+    ReadRecords,
+    ReadShards,
+    SelectColumns,
     Tokenize,
     WriteToShards,
 )
@@ -142,6 +145,51 @@ def test_a_plain_pipeline_needs_the_field_to_be_kept(tmp_path):
     assert len(rows_of(tmp_path / "out")) == 8
 
 
+@pytest.mark.parametrize(
+    "secret", ["SECRET", " SECRET page 3 ", "SECRET, a page. " * 30, "密SECRET"]
+)
+def test_dropped_text_is_not_published_under_any_name(tmp_path, secret):
+    url = "https://example.org/a/path/that/is/longer/than/most"
+    plain = {"lang": "en", "url": url, "source": "Common Crawl", "tags": ["a", "b"]}
+    answer = {"role": "assistant", "content": f"Then see {url} for more. " * 9}
+    turns = [{"role": "user", "content": secret}, answer]
+    system = [{"role": "system", "content": secret}, {"role": "user", "content": "Hi"}, answer]
+    transcript = f"\n\nHuman: {secret}\n\nAssistant: Yes"
+    for record, field, terms in [
+        ({"body": secret, "m": {"all": [secret]}}, "body", ["body", "upper(body)", "m"]),
+        ({"text": secret}, "text", ["field('text')"]),
+        ({"messages": turns}, None, ["messages[0].content", "messages[0]", "messages"]),
+        ({"messages": system}, None, ["messages.0.content.lower()"]),
+        ({"chosen": transcript, "rejected": f"{transcript}?"}, None, ["chosen"]),
+    ]:
+        path = records_file(tmp_path, [record | plain, record | plain | {"lang": None}])
+        where = " or ".join(f"{term} is null" for term in [*terms, *plain])
+        flags = {"text_field": field} if field else {"conversations": True}
+        run("clean", input=path, output=tmp_path / "out", where=where, overwrite=True, **flags)
+        (line,) = dropped_of(tmp_path / "out")
+        assert line["value"] == dict.fromkeys(terms) | plain | {"tags": "['a', 'b']"}
+        assert "secret" not in (tmp_path / "out/borderline.jsonl").read_text().lower()
+
+
+def test_dropped_text_is_not_published_once_the_rows_are_ids(tmp_path):
+    path = records_file(tmp_path, [{"text": f"my page {n}", "lang": "en"} for n in range(2)])
+    step = FilterWhere("field('text') ~ '0' or lang == 'de'")
+    out = written(lambda p: p | ReadDocuments(path) | Tokenize(GPT2) | step, tmp_path / "out")
+    assert dropped_of(out)[0]["value"] == {"field('text')": None, "lang": "en"}
+
+
+def test_an_output_of_clean_is_filtered_again_through_read_records(tmp_path):
+    run("clean", input=records_file(tmp_path, corpus(10)), output=tmp_path / "all")
+
+    def filtered(read):
+        where = FilterWhere("score >= 2")
+        return lambda p: p | read(tmp_path / "all") | where | SelectColumns("record")
+
+    with pytest.raises(Exception, match="Read them with ReadRecords"):
+        written(filtered(ReadShards), tmp_path / "out")
+    assert len(rows_of(written(filtered(ReadRecords), tmp_path / "again", "jsonl"))) == 6
+
+
 @pytest.fixture
 def flags(tmp_path):
     path = records_file(tmp_path, [{"text": text} for text in TEXTS])
@@ -156,6 +204,9 @@ def test_clean_writes_what_the_library_predicts(tmp_path, flags):
     run("clean", **flags, where="LANG['zh-cn'] < 0.5 and topic.l3 == 0")
     records = lines_of(flags["output"])
     assert [record["lang"] for record in records] == ["en", "de", "en", ""]
+    manifest = manifest_of(flags["output"])
+    (funnel,) = manifest["funnel"].values()
+    assert list(funnel["steps"]) == list(manifest["counts_by_step"]) == ["where"]
     for record in records[:3]:
         labels, scores = model.predict(record["text"].replace("\n", " "), k=-1)
         each = {f"lang.{label[9:]}": score for label, score in zip(labels, scores, strict=True)}

@@ -3,9 +3,9 @@
 import heapq
 from dataclasses import dataclass
 
-from trainshards.cleaning.filter import BORDERLINE, Case, Filter, Verdict
+from trainshards.cleaning.filter import Case, Filter, Verdict
 from trainshards.cleaning.texts import record_texts
-from trainshards.core.findings import Finding
+from trainshards.core.findings import MOST_CASES, Finding
 from transforms.base import StepTransform
 
 
@@ -27,7 +27,7 @@ class Least(Filter):
         return Verdict(
             dropped=[case for case in cases if not case.finding.value >= self.least],
             flagged=high * 2,
-            borderline=heapq.nsmallest(BORDERLINE, kept, key=lambda case: case.finding.value),
+            borderline=heapq.nsmallest(MOST_CASES, kept, key=lambda case: case.finding.value),
         )
 
 

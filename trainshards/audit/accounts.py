@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from trainshards import storage
 from trainshards.catalog.dataset import Dataset, source_files
 from trainshards.catalog.dataset import open as open_shards
-from trainshards.catalog.manifest import DROPPED, Entry, files_of, read_manifest
+from trainshards.catalog.manifest import DROPPED, FLAGGED, Entry, files_of, read_manifest
 from trainshards.catalog.outputs import Output, output_around
 from trainshards.core.arrays import Array
 from trainshards.inputs.plan import SKIPPED
@@ -72,9 +72,16 @@ class Account:
 
     def lost_records(self, position: int | None = None) -> Iterator[Entry]:
         """Yields the lines of rejects.jsonl and dropped.jsonl, or those with this position."""
+        return self._lines_of(self._lists, position)
+
+    def flags_at(self, position: int) -> Iterator[Entry]:
+        """Yields the lines of flagged.jsonl that have this position."""
+        return self._lines_of(self.output.check_files(FLAGGED), position)
+
+    def _lines_of(self, names: list[str], position: int | None) -> Iterator[Entry]:
         # The lists may be huge, and looking for bytes is far faster than parsing.
         wanted = re.compile(b"" if position is None else rb'"position": ?%d,' % position).search
-        for name in self._lists:
+        for name in names:
             with storage.open_binary(self.output.folder / name) as file:
                 entries = (json.loads(line) for line in file if wanted(line))
                 yield from (one for one in entries if position in (None, one["position"]))

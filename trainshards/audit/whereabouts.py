@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from trainshards.audit.accounts import Account, holder_of
 from trainshards.audit.tracing import Trace, origin_as_json
 from trainshards.catalog.dataset import rows_holding
-from trainshards.catalog.manifest import Entry
+from trainshards.catalog.manifest import Entry, read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.core.display import plural
 from trainshards.core.errors import JobError, UsageError
-from trainshards.core.findings import explanation
+from trainshards.core.findings import explanation, place_in_words
 from trainshards.storage.hub import without_branch, without_commit
+from trainshards.storage.locations import locate
 
 _PATHS_SHOWN = 5
 
@@ -27,7 +28,7 @@ class _Record(NamedTuple):
 
 
 def whereabouts(output: Output, place: str) -> Trace:
-    """Gives the `rows` that hold a record and the `reasons` why it was left out, as plain data.
+    """Gives the `rows` that hold a record and the `reasons` why it was left out or flagged.
 
     Args:
         output: The output to look in. The reasons may come from the outputs that it was made from.
@@ -42,6 +43,8 @@ def whereabouts(output: Output, place: str) -> Trace:
     if not rows and (copy := next((one for one in reasons if one["kind"] == "copy"), None)):
         rows, more = _search(account, record._replace(source=copy["copy_of"]))
         reasons += [one for one in more if one not in reasons]
+        reasons += _flags(account, record._replace(source=copy["copy_of"]))
+    reasons += _flags(account, record)
     if not (rows or reasons):
         message = f"No file {record.source} is among the inputs of {account.path}."
         reasons = [_reason("no_such_input", account, message)]
@@ -125,7 +128,33 @@ def _listed(account: Account, records: list[_Record]) -> list[Trace]:
             by = f", by the step {entry['step']}" if "step" in entry else ""
             message = f"It was {kind} in {account.path}{by}: {explanation(entry)}"
             reasons.append(_reason(kind, account, message) | entry)
+            if entry.get("step") == "dedup" and "match" in entry:
+                reasons += _loss_of_twin(account, entry["match"])
     return reasons
+
+
+def _loss_of_twin(account: Account, twin: Entry) -> Iterator[Trace]:
+    """Says so if the record that a duplicate gave way to was lost after deduplication."""
+    if "output" in twin:
+        if not (manifest := read_manifest(folder := locate(twin["output"]))):
+            return
+        account = Account(Output(folder, manifest))
+    for entry in account.lost_records(twin["position"]):
+        if entry["source"] == twin["source"]:
+            fate = f"dropped by the step {entry['step']}" if "step" in entry else "rejected"
+            message = f"Its twin, {place_in_words(twin)}, was then {fate}: {explanation(entry)}"
+            yield _reason("twin_lost", account, message, twin=entry)
+
+
+def _flags(account: Account, record: _Record) -> Iterator[Trace]:
+    """Gives the findings of steps that only report, in an output and in the earlier ones."""
+    for entry in account.flags_at(record.position):
+        if entry["source"] == record.source:
+            message = f"It was flagged in {account.path}, by the step {entry['step']}"
+            yield _reason("flagged", account, f"{message}: {explanation(entry)}") | entry
+    for earlier in account.earlier.values():
+        if isinstance(earlier, Account):
+            yield from _flags(earlier, record)
 
 
 def _by_file(account: Account, record: _Record) -> Iterator[Trace]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainshards import storage
 from trainshards.cleaning.fasttext_file import labels_in
-from trainshards.cleaning.filter import Filter, Verdict
+from trainshards.cleaning.filter import Filter, Verdict, with_new_fields
 from trainshards.cleaning.texts import record_texts
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import METADATA, columns_of
@@ -136,7 +136,10 @@ class Classifier(Filter):
         return Verdict(fields=fields)
 
     def apply(self, chunk: Chunk, verdict: Verdict) -> Chunk:
-        """Gives all the fields to later steps, and makes columns of the written ones."""
+        """Gives all the fields to later steps, and makes columns of the written ones.
+
+        It can lose no record, so it has no place in the funnel.
+        """
         for column in columns_of(chunk.table):
             if column.name in self.written and column.role != METADATA:
                 raise JobError(
@@ -148,7 +151,7 @@ class Classifier(Filter):
             name: np.array(values, object)[records] for name, values in verdict.fields.items()
         }
         written = {name: verdict.fields[name] for name in self.written}
-        return super().apply(chunk.with_fields(fields), replace(verdict, fields=written))
+        return with_new_fields(chunk.with_fields(fields), written)
 
 
 def _bare(label: str) -> str:

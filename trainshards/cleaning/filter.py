@@ -13,7 +13,7 @@ from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import Chunk, Reject
 from trainshards.core.columns import METADATA, Column, with_columns
 from trainshards.core.errors import JobError
-from trainshards.core.findings import Finding
+from trainshards.core.findings import MOST_CASES, Finding
 from trainshards.core.whole_records import with_fields
 from trainshards.ops.step import Step
 
@@ -54,8 +54,7 @@ class Verdict:
     items: Sequence[int] = ()
 
 
-BORDERLINE = 3
-"""How many records a filter names as borderline, for each rule and chunk."""
+BORDERLINE = MOST_CASES
 
 
 class Filter(Step, ABC):
@@ -78,12 +77,8 @@ class Filter(Step, ABC):
 
     def apply(self, chunk: Chunk, verdict: Verdict) -> Chunk:
         """Adds the verdict's fields, removes the rows of the dropped records, and lists those."""
-        chunk, records = chunk.reaching(self.name), chunk.places.record_ordinals()
-        fields = {name: pa.array(values).take(records) for name, values in verdict.fields.items()}
-        chunk = chunk.with_table(with_fields(chunk.table, fields))
-        for name, array in fields.items():
-            column = replace(Column.from_field(pa.field(name, array.type)), role=METADATA)
-            chunk = chunk.with_table(with_columns(chunk.table, {column: array}))
+        chunk = with_new_fields(chunk.reaching(self.name), verdict.fields)
+        records = chunk.places.record_ordinals()
         dropped, flagged, borderline = (
             self._entries(chunk, records, cases)
             for cases in (verdict.dropped, verdict.flagged, verdict.borderline)
@@ -107,6 +102,17 @@ class Filter(Step, ABC):
         rows = np.searchsorted(records, _records_of(cases))
         reasons, findings = (map(attrgetter(name), cases) for name in ("reason", "finding"))
         return chunk.places.entries(rows, reasons, self.name, findings)
+
+
+def with_new_fields(chunk: Chunk, by_record: Mapping[str, Sequence[Any]]) -> Chunk:
+    """Adds fields as columns of metadata, and to the whole records if the chunk has those."""
+    records = chunk.places.record_ordinals()
+    fields = {name: pa.array(values).take(records) for name, values in by_record.items()}
+    chunk = chunk.with_table(with_fields(chunk.table, fields))
+    for name, array in fields.items():
+        column = replace(Column.from_field(pa.field(name, array.type)), role=METADATA)
+        chunk = chunk.with_table(with_columns(chunk.table, {column: array}))
+    return chunk
 
 
 def _records_of(cases: Sequence[Case]) -> Array:

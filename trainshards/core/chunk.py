@@ -223,11 +223,14 @@ class Places:
 
     def records_by_file(self) -> Counter[str]:
         """Counts the records of each file that has any."""
-        is_first = np.diff(self.record_ordinals(), prepend=-1) > 0
         counts = Counter[str]()
-        for number, count in enumerate(np.bincount(self.origin_ids[is_first]).tolist()):
+        for number, count in enumerate(np.bincount(self.origin_ids[self.first_rows()]).tolist()):
             counts[self.origins[number].path] += count
         return +counts
+
+    def first_rows(self) -> Array:
+        """Gives the first row of each record."""
+        return np.flatnonzero(np.diff(self.record_ordinals(), prepend=-1))
 
     def record_ordinals(self) -> Array:
         """Numbers the records from 0. The rows of one record lie together and share a number."""

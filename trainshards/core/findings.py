@@ -3,6 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
+from trainshards.core.arrays import Array
+
+MOST_CASES = 3
+"""How many records are named as borderline, on each side of a rule's threshold."""
+
 
 class Finding(NamedTuple):
     """One rule, applied to one record.
@@ -19,6 +27,11 @@ class Finding(NamedTuple):
     value: Any = None
     threshold: float | None = None
     match: dict[str, Any] | None = None
+
+
+def nearest(distances: npt.ArrayLike) -> Array:
+    """Picks the borderline cases: the places of the smallest distances, the earlier of equals."""
+    return np.argsort(distances, kind="stable")[:MOST_CASES]
 
 
 def place_in_words(entry: Mapping[str, Any]) -> str:

@@ -117,6 +117,9 @@ def cut_texts(  # noqa: C901 - a call for each string would cost more than the s
                 line += 1
                 keys = texts = 0
             elif byte == 0x3A and depth == 1:  # a colon
+                # In sound JSON the last string is this colon's key, and lies in out[done:to]. The
+                # lengths must agree first, so no byte is read that that string did not write. If a
+                # broken line matches an older string, the parser of the rest refuses the line.
                 is_next = to == done + len(key)
                 for i in range(len(key) if is_next else 0):
                     is_next = is_next and out[done + i] == key[i]

@@ -4,7 +4,6 @@ The picks of the chunks are reduced in the input's order, and the earlier of two
 they are the same on any runner.
 """
 
-import heapq
 import json
 import math
 from collections import defaultdict
@@ -13,15 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from trainshards.catalog.manifest import Entry
 from trainshards.core.chunk import Reject
-from trainshards.core.findings import Finding
+from trainshards.core.findings import MOST_CASES, Finding, nearest
 from trainshards.sink.drops import line_of
 
 T = TypeVar("T")
 
 KEPT = "kept"
 """The verdict beside DROPPED and FLAGGED. A later step may still drop such a record."""
-
-_MOST_CASES = 3
 
 
 class NearCase(NamedTuple):
@@ -47,8 +44,8 @@ def nearest_among(entries: Sequence[Reject]) -> list[Reject]:
     """Picks from the entries of one rule. If it has no threshold, those are the first."""
     first = entries[0].finding
     if first is None or first.threshold is None:
-        return list(entries[:_MOST_CASES])
-    return heapq.nsmallest(_MOST_CASES, entries, key=_distance_of)
+        return list(entries[:MOST_CASES])
+    return _picked(entries, _distance_of)
 
 
 def nearest_cases(cases: Iterable[NearCase]) -> list[NearCase]:
@@ -76,7 +73,11 @@ def _nearest(
     groups = defaultdict(list)
     for item in items:
         groups[kind(item)].append(item)
-    return [one for own in groups.values() for one in heapq.nsmallest(_MOST_CASES, own, distance)]
+    return [one for own in groups.values() for one in _picked(own, distance)]
+
+
+def _picked(items: Sequence[T], distance: Callable[[T], float]) -> list[T]:
+    return [items[place] for place in nearest(list(map(distance, items)))]
 
 
 def _distance_of(entry: Any) -> float:

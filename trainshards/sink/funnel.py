@@ -1,26 +1,20 @@
-"""Counts what became of each source's records, and fails a run that cleaned most of one away.
+"""Counts what became of each source's records.
 
 The funnel is the manifest's entry of that name, which docs/drops.md describes. It holds only sums,
 so that of a run is made by adding up those of its chunks.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
-from trainshards.catalog.manifest import DROPPED, FLAGGED, Entry
+from trainshards.catalog.manifest import DROPPED, FLAGGED
 from trainshards.core.chunk import READ, Chunk, Reject
-from trainshards.core.display import one_line, plural
-from trainshards.core.errors import JobError
-from trainshards.core.findings import explanation, place_in_words
 from trainshards.sink.cases import KEPT, NearCase, nearest_among
-from trainshards.sink.sources import DOCUMENTS, Sources
-from trainshards.storage.locations import Location
+from trainshards.sink.sources import Sources
 
 Funnel = dict[str, dict[str, Any]]
-
-_RULES_SHOWN = _LOSSES_SHOWN = 3
 
 
 def account_for(chunk: Chunk, sources: Sources) -> tuple[Funnel, list[NearCase]]:
@@ -84,77 +78,3 @@ def summed(*parts: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: summed(*own) if isinstance(own[0], dict) else sum(own) for name, own in values.items()
     }
-
-
-def in_order_to_show(funnel: Funnel, most: int) -> list[tuple[str, dict[str, Any]]]:
-    """Lists the sources. Of more than `most`, it gives their sum and then the least kept first."""
-    if len(funnel) <= most:
-        return list(funnel.items())
-    ranked = sorted(funnel.items(), key=lambda named: named[1]["kept"] / max(1, named[1]["read"]))
-    return [(f"all {len(funnel):,} sources", summed(*funnel.values())), *ranked]
-
-
-def step_in_words(counts: Mapping[str, Any], most_rules: int | None = _RULES_SHOWN) -> str:
-    """Says what a cleaning step did to one source, with the rules that dropped most."""
-    dropped, reached = counts[DROPPED], counts["reached"]
-    text = f"dropped {dropped:,} of {reached:,} ({dropped / max(1, reached):.1%})"
-    rules = [f"{n:,} by {rule}" for rule, n in Counter(counts["rules"]).most_common(most_rules)]
-    if more := len(counts["rules"]) - len(rules):
-        rules.append(f"and {plural(more, 'more rule')}")
-    if counts[FLAGGED]:
-        text += f", and flagged {counts[FLAGGED]:,}"
-    return f"{text}: {', '.join(rules)}" if rules else text
-
-
-def check_drops(
-    funnel: Funnel, allowed: float, path: Location, examples: Sequence[tuple[str, Entry]] = ()
-) -> None:
-    """Raises JobError if a step dropped more than the share `allowed` of what it got of a source.
-
-    `path` is the list of the drops, and `examples` has some of its lines, each with its source.
-    """
-    losses = [
-        (source, step)
-        for source, step, counts in _steps_in(funnel)
-        # A lone document is no source of its own.
-        if counts["reached"] > (source == DOCUMENTS)
-        and counts[DROPPED] / counts["reached"] > allowed
-    ]
-    if losses:
-        headline = f"Cleaning dropped more of a source than `max_drop_fraction` {allowed:g} allows:"
-        remedy = "If that is meant, raise `max_drop_fraction`; 1 allows any loss."
-        raise JobError("\n".join([headline, *_details(funnel, losses, path, examples), remedy]))
-
-
-def refuse_empty(
-    funnel: Funnel, path: Location, examples: Sequence[tuple[str, Entry]], *, in_recipe: bool
-) -> None:
-    """For a run that has no row left, raises JobError if cleaning had a part in that."""
-    if losses := [(source, step) for source, step, counts in _steps_in(funnel) if counts[DROPPED]]:
-        headline = "No record is left after cleaning, so nothing was written:"
-        instead = "take this source out of the recipe" if in_recipe else "give other input"
-        remedy = f"No `max_drop_fraction` allows an empty output. Loosen the rules, or {instead}."
-        raise JobError("\n".join([headline, *_details(funnel, losses, path, examples), remedy]))
-
-
-def _steps_in(funnel: Funnel) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    for source, own in funnel.items():
-        yield from ((source, step, counts) for step, counts in own["steps"].items())
-
-
-def _details(
-    funnel: Funnel,
-    losses: list[tuple[str, str]],
-    path: Location,
-    examples: Sequence[tuple[str, Entry]],
-) -> Iterator[str]:
-    for source, step in losses[:_LOSSES_SHOWN]:
-        counts = funnel[source]["steps"][step]
-        yield one_line(f"  {source}: {step} {step_in_words(counts)}")
-        wanted = source, step, max(counts["rules"], key=counts["rules"].get), DROPPED
-        found = (e for of, e in examples if (of, e["step"], e["rule"], e["verdict"]) == wanted)
-        if entry := next(found, None):
-            yield one_line(f"    for example {place_in_words(entry)}: {explanation(entry)}")
-    if more := len(losses[_LOSSES_SHOWN:]):
-        yield f"  and {more:,} more"
-    yield f"All the drops are in {path}."

@@ -28,7 +28,7 @@ from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.ops.text_checks import check_unknown
 from trainshards.ops.validation import BY_PLACE, VALIDATION
 from trainshards.sink.appending.parts import other_settings
-from trainshards.sink.funnel import check_drops
+from trainshards.sink.drop_limit import check_drops
 from trainshards.sink.provenance.file_lists import change_of_input, has_stamps, inputs_of
 from trainshards.sink.provenance.identity import differences, input_change, settings_for_readers
 from trainshards.sink.provenance.opened_files import changes_since, changes_since_staging

@@ -12,7 +12,8 @@ from trainshards.catalog.manifest import Entry
 from trainshards.core.display import one_line, plural
 from trainshards.core.findings import measure_in_words, place_in_words
 from trainshards.sink.cases import KEPT
-from trainshards.sink.funnel import Funnel, in_order_to_show, step_in_words, summed
+from trainshards.sink.funnel import Funnel, summed
+from trainshards.sink.funnel_words import in_order_to_show, step_in_words
 
 _OPEN_SOURCES = 6
 _LONGEST_COMPARED = 2**21  # in characters, like the next four

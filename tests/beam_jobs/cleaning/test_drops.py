@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from beam_jobs.cli.summary import summary_lines
+from tests.support.chats import chat_tokenizer, template_file
 from tests.support.filters import AtLeast, Least
 from tests.support.inputs import json_lines, write_jsonl
 from tests.support.jobs import run, run_recipe, written
@@ -305,3 +306,36 @@ def test_trace_gives_the_rule_the_value_and_the_match(tmp_path):
     assert reason["match"] == {"source": str(path), "unit": "line", "position": 1, "id": 0}
     said = f"(rule exact_duplicate, value 1); it matches {path}, line 1, id 0"
     assert reason["message"].endswith(said)
+
+
+def test_the_error_says_that_its_record_is_the_nearest_to_the_threshold(tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "x", "n": n} for n in (0, 2, 1, 5)])
+    with pytest.raises(JobError, match=r"(?s)nearest to the threshold is .*line 2:.*Check those"):
+        run("clean", input=path, output=tmp_path / "out", where="n >= 3")
+
+
+def test_trace_says_that_a_record_was_flagged(tmp_path):
+    question = "A baker packs forty rolls into bags of eight and sells three. How many are left?"
+    items = write_jsonl(tmp_path / "items.jsonl", [{"question": question}])
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "Nothing of it."}, {"text": question}])
+    flags = {"decontaminate": items, "decontaminate_mode": "report", "tokenizer": GPT2}
+    run("lm_corpus", input=path, output=tmp_path / "out", **flags)
+    run("convert", input=tmp_path / "out", output=tmp_path / "converted", format="parquet")
+    for output in (tmp_path / "out", tmp_path / "converted"):
+        found = traced(output, source=f"{path}:2")
+        assert found["rows"] and [one["kind"] for one in found["reasons"]] == ["flagged"]
+        assert not traced(output, source=f"{path}:1")["reasons"]
+
+
+def test_trace_says_that_the_twin_of_a_duplicate_was_lost_too(tmp_path):
+    def chat(answer):
+        turns = {"user": "Well?", "assistant": answer}
+        return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+    path = write_jsonl(tmp_path / "in.jsonl", [chat("Very long. " * 200), chat("Short.")] * 2)
+    flags = {"tokenizer": chat_tokenizer(), "chat_template": template_file("full")}
+    flags |= {"dedup": "exact", "max_length": 128, "max_reject_fraction": 1}
+    run("chat", input=path, output=tmp_path / "out", **flags)
+    lost, kept = (traced(tmp_path / "out", source=f"{path}:{n}")["reasons"] for n in (3, 4))
+    assert [one["kind"] for one in lost + kept] == ["dropped", "twin_lost", "dropped"]
+    assert "line 1, was then rejected" in lost[1]["message"]

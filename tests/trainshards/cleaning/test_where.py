@@ -59,7 +59,7 @@ MEANINGS = {
     "dkkd": ["2 < score <= 3", "score between 2 and 3", "score in (2.5, 3,)", "len(text) == 9"],
     "kddk": ["score NOT BETWEEN 2 AND 3", "score not in [2.5, 3]", "up = 9", "url ~ '/'"],
     "kddd": ["lang == 'en'", 'lang = "en"', "`lang` is 'en'", "field('Lang') in ('en')"],
-    "dkkk": ["lang != 'en'", "lang <> 'en'", "!(lang == 'en')", "score > -1 && score > 1"],
+    "dkkk": ["lang != 'en'", "lang <> 'en'", "not(lang == 'en')", "score > -1 and score > 1"],
     "kdkd": [
         *(
             "lower(lang) = lower('En')",
@@ -67,12 +67,12 @@ MEANINGS = {
             "lang ILIKE 'e_'",
             "lang ~ '(?i)^en$'",
         ),
-        *("url like '%.org%'", "'.org' in url", "url contains '.org'", r"url =~ '\.org\b'"),
-        *("ok", "ok = TRUE", "ok is not False", "ok == 1", "up > score", "(up > 9) | (score < 2)"),
+        *("url like '%.org%'", "'.org' in url", "url contains '.org'", r"url REGEXP '\.org\b'"),
+        *("ok", "ok = TRUE", "ok is not False", "ok == 1", "up > score", "(up > 9) or (score < 2)"),
     ],
     "dkdk": ["not ok", "url not like '%.org%'", "url !~ r'\\.org'", "'org' not in url"],
     "ddkd": ["text like 'it''s%'", r"text.startswith('it\'s')", "text.endswith('%')"],
-    "dddk": ["LENGTH(text) < 3", r"text matches '\p{Han}'", r"text == '\u4e2d文'"],
+    "dddk": ["LENGTH(text) < 3", r"text ~ '\p{Han}'", r"text == '\u4e2d文'"],
     "dkdd": [r"'\n' in text", "text like 'été%three'", "lang = 'fr' or ok and score > 5"],
     "kkkk": ["file() like '%/web.%'", "score is not null", "score != None"],
 }
@@ -180,7 +180,7 @@ def test_the_kept_records_nearest_to_a_threshold_are_borderline(tmp_path):
     path = written(tmp_path, [{"text": "x" * 300, "n": n} for n in (9, 2, 5, 3, 8, 4)])
     assert [case.finding.value for case in judged(path, "n >= 3")[0].borderline] == [3, 4, 5]
     assert {case.finding.value for case in judged(path, "text ~ 'y'")[0].dropped} == {None}
-    path = written(tmp_path, [{"text": "x", "url": "x" * 300}])
+    path = written(tmp_path, [{"text": "a", "url": "x" * 300}])
     assert judged(path, "url ~ 'y'")[0].dropped[0].finding.value == "x" * 200
 
 
@@ -207,6 +207,25 @@ def test_a_field_that_may_be_missing_and_always_is_gets_a_notice(tmp_path):
         assert "no record has the field" in verdict.notices[0]
 
 
+def test_a_text_is_not_looked_for_among_objects(tmp_path):
+    lists = [[{"content": "crepes"}], [["crepes"]], ["crepes", {}], ["waffles"], []]
+    path = written(tmp_path, [{"text": "x", "turns": one} for one in lists])
+    assert fates(path, "'crepes' not in turns") == "rrdkk"
+    assert judged(path, "'crepes' in turns")[0].rejected[0].reason.endswith("test text)")
+
+
+@pytest.mark.parametrize("between", ["", "\n"], ids=["by_blocks", "line_by_line"])
+@pytest.mark.parametrize("number", [2**64 + 1, -(2**63) - 1])
+def test_huge_integers_are_exact_at_any_depth(tmp_path, between, number):
+    for condition, wrapped in {
+        f"h contains {number}": lambda n: [n],
+        f"h.k == {number}": lambda n: {"k": n},
+        f"h.k.l contains {number}": lambda n: {"k": {"l": [n]}},
+    }.items():
+        lines = (json.dumps({"text": "x", "h": wrapped(n)}) + "\n" for n in (number, number - 1))
+        assert fates(saved(tmp_path / "web.jsonl", between.join(lines)), condition) == "kd"
+
+
 def test_a_pattern_takes_linear_time(tmp_path):
     path = written(tmp_path, [{"text": "a" * 100_000 + "!"}])
     assert fates(path, "text ~ '^(a+)+$' or text like '%a%a%a%a%a%a%a%b'") == "d"
@@ -223,6 +242,8 @@ def test_a_pattern_takes_linear_time(tmp_path):
         ("(score > 3", r"needs \) at its end"),
         ('"score" >= 3', "names no field"),
         ("lang == 'en' or 'de'", "needs a comparison"),
+        ("~ok", "needs a field"),
+        ("ok || up > 1", "the word and or or"),
         ("lang in en", "a list such as"),
         ("score > null", "needs a number or a text"),
         ("text ~ '(?=a)'", "RE2"),

@@ -1,14 +1,13 @@
 """The step that drops or flags the records which hold an item of a benchmark."""
 
-import heapq
 from dataclasses import dataclass, field
 
 from trainshards.cleaning.decontamination.suite import Suite
-from trainshards.cleaning.filter import BORDERLINE, Case, Filter, Verdict
+from trainshards.cleaning.filter import Case, Filter, Verdict
 from trainshards.cleaning.texts import record_texts
 from trainshards.core.arrays import Ragged
 from trainshards.core.chunk import Chunk
-from trainshards.core.findings import Finding
+from trainshards.core.findings import Finding, nearest
 from trainshards.core.notices import ItemFound
 from trainshards.kernels.overlap import overlaps
 
@@ -56,8 +55,8 @@ class Decontamination(Filter):
             return Case(record, _REASON, Finding(RULE, share, self.threshold, match))
 
         records = {record for record, _ in held}
-        kept = (record for record in best if record not in records)
-        near = heapq.nlargest(BORDERLINE, kept, key=lambda record: best[record][1])
+        kept = [record for record in best if record not in records]
+        near = [kept[n] for n in nearest([-best[record][1] for record in kept])]
         reports = self.mode == "report"
         return Verdict(
             dropped=[] if reports else [case(record, *best[record]) for record in sorted(records)],

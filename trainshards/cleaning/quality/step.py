@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from trainshards.cleaning.filter import BORDERLINE, Case, Filter, Verdict
+from trainshards.cleaning.filter import Case, Filter, Verdict
 from trainshards.cleaning.quality.language import is_another_language, is_code
 from trainshards.cleaning.quality.rules import LOOPING_ANSWER, RULES, Rule
 from trainshards.cleaning.texts import holds_conversations, record_texts
 from trainshards.core.arrays import Array, Ragged
 from trainshards.core.chunk import Chunk
-from trainshards.core.findings import Finding
+from trainshards.core.findings import Finding, nearest
 from trainshards.inputs.languages import tag_for_suffix
 from trainshards.kernels.prose import measure
 from trainshards.storage.signatures import suffix_of
@@ -76,8 +76,7 @@ def _verdict(tests: Iterable[tuple[Rule, Array, Array]], count: int) -> Verdict:
         is_kept[records] = False
     for rule, values, applies in tests:
         records = np.flatnonzero(is_kept & applies)
-        nearest = np.argsort(rule.margins(values[records]), kind="stable")[:BORDERLINE]
-        borderline += _cases(rule, values, records[nearest])
+        borderline += _cases(rule, values, records[nearest(rule.margins(values[records]))])
     return Verdict(dropped=sorted(dropped, key=lambda case: case.record), borderline=borderline)
 
 
@@ -90,8 +89,7 @@ def _are_source_files(chunk: Chunk) -> Array:
     """Flags the records that are whole files, and have a programming language's extension."""
     suffixes = [suffix_of(one.path) if one.unit == "file" else "" for one in chunk.places.origins]
     flags = [bool(tag_for_suffix(one)) and one not in _SUFFIXES_OF_PROSE for one in suffixes]
-    first_rows = np.unique(chunk.places.record_ordinals(), return_index=True)[1]
-    return np.array(flags)[chunk.places.origin_ids[first_rows]]
+    return np.array(flags)[chunk.places.origin_ids[chunk.places.first_rows()]]
 
 
 def _judge_answers(chunk: Chunk) -> Verdict:

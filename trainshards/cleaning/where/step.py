@@ -10,20 +10,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.cleaning.filter import BORDERLINE, Case, Filter, Verdict
+from trainshards.cleaning.filter import Case, Filter, Verdict
 from trainshards.cleaning.texts import holds_conversations, record_texts
+from trainshards.cleaning.where.shown import give_text_away, shown
 from trainshards.cleaning.where.syntax import Condition, Term, parse
-from trainshards.cleaning.where.values import NO, UNKNOWN, YES, Null, Values, is_unicode, outcomes
+from trainshards.cleaning.where.values import (
+    NO,
+    UNKNOWN,
+    YES,
+    Null,
+    Values,
+    is_nested,
+    is_unicode,
+    outcomes,
+)
 from trainshards.core.arrays import Array
 from trainshards.core.chunk import Chunk
-from trainshards.core.columns import ordinary_names
+from trainshards.core.columns import columns_of, ordinary_names
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.field_paths import Absent, spelling_of
-from trainshards.core.findings import Finding
+from trainshards.core.findings import Finding, nearest
+from trainshards.core.whole_records import record_among
 from trainshards.tasks.chat.reading.parser import COLUMNS
 
-_LONGEST_VALUE = 200
 _HOPELESS = 100  # a comparison that suits none of so many records is a mistake
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", list: "a list", dict: "an object"}
 _REMEDY = (
@@ -68,7 +78,9 @@ class Where(Filter):
             fails = is_left & (records.outcome(rule) == NO)
             is_left &= ~fails
             dropped += records.cases(rule, np.flatnonzero(fails), "does not meet")
-            borderline += records.cases(rule, records.nearest(rule, outcome == YES), "just meets")
+            borderline += records.cases(
+                rule, records.borderline(rule, outcome == YES), "just meets"
+            )
         return Verdict(
             dropped=sorted(dropped),
             rejected=[records.undecided(condition, record) for record in undecided],
@@ -82,7 +94,7 @@ class _Records:
 
     def __init__(self, step: Where, chunk: Chunk) -> None:
         self._step, self._chunk = step, chunk
-        self._first_rows = np.flatnonzero(np.diff(chunk.places.record_ordinals(), prepend=-1))
+        self._first_rows = chunk.places.first_rows()
         self._values: dict[str, Values] = {}
         self._outcomes: dict[Condition, Array] = {}
 
@@ -128,6 +140,11 @@ class _Records:
             return np.fromiter(chunk.table[column].to_pylist(), object, chunk.table.num_rows)
         if read:
             return chunk.places.fields[read]
+        if record_among(columns_of(chunk.table)) and len(columns) == 1:
+            raise JobError(
+                f"The condition needs the field {name!r}, and the rows are whole records that are "
+                "not parsed.\nRead them with ReadRecords, and put SelectColumns after the filter."
+            )
         raise JobError(
             f"The condition needs the field {name!r}, and the rows have only: "
             f"{', '.join(columns)}.\nName it in the source's `keep`."
@@ -138,10 +155,7 @@ class _Records:
         if not len(records):
             return []
         terms = {term.source: term for term in rule.variables()}
-        columns = [
-            [None] * len(records) if _is_text(term) else _shown(self._values_of(term), records)
-            for term in terms.values()
-        ]
+        columns = [self._shown(term, records) for term in terms.values()]
         values = columns[0]
         if len(terms) > 1:
             values = [dict(zip(terms, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -151,13 +165,32 @@ class _Records:
             for record, value in zip(records.tolist(), values, strict=True)
         ]
 
-    def nearest(self, rule: Condition, is_kept: Array) -> Array:
+    def _shown(self, term: Term, records: Array) -> list[Any]:
+        """Gives None for a record's text, of which an output must hold nothing once dropped."""
+        inner = term.innermost
+        if inner.kind == "text" and term.kind != "len":
+            return [None] * len(records)
+        values = shown(self._values_of(term), records)
+        if inner.kind == "field" and self._values_of(term).are(str, list, dict)[records].any():
+            # It tests the field itself, since lower() and upper() would hide a match.
+            field, chats = self._values_of(inner), holds_conversations(self._chunk)
+            values[give_text_away(field, records, self._all_text, are_conversations=chats)] = None
+        return list(values.tolist())
+
+    @functools.cached_property
+    def _all_text(self) -> pa.Array:
+        try:
+            return record_texts(self._chunk, self._step.column, with_system=True)
+        except JobError:  # a condition on fields also works on rows of token ids
+            return pa.nulls(len(self._first_rows), pa.large_string())
+
+    def borderline(self, rule: Condition, is_kept: Array) -> Array:
         """The kept records that are nearest to the rule's threshold, if it has one."""
         kept, threshold = np.flatnonzero(is_kept), _threshold_of(rule)
         if threshold is None:
             return kept[:0]
-        distances = np.abs(self._values_of(next(rule.variables())).numbers[kept] - threshold)
-        return kept[np.argsort(distances, kind="stable")[:BORDERLINE]]
+        numbers = self._values_of(next(rule.variables())).numbers[kept]
+        return kept[nearest(np.abs(numbers - threshold))]
 
     def undecided(self, condition: Condition, record: int) -> Case:
         """Says why the condition is neither true nor false for a record."""
@@ -181,6 +214,8 @@ class _Records:
             return f"the record has no field {term.value!r} ({value.detail})"
         if values.nulls[record]:
             return f"{term.source} is {'empty' if value == '' else 'null'}"
+        if is_nested(value):
+            return f"{term.source} is a list of objects or lists (to search the words, test text)"
         if not isinstance(value, str):
             return f"{term.source} is {_KINDS[type(value)]}"
         return f"{term.source} is {'text' if is_unicode(value) else 'not valid UTF-8'}"
@@ -220,23 +255,3 @@ def _threshold_of(rule: Condition) -> float | None:
     constants = (term.value for term in rule.terms if term.kind == "constant")
     numbers = [one for one in constants if type(one) in (int, float) and math.isfinite(one)]
     return numbers[0] if numbers and rule.operator in ("<", "<=", ">", ">=") else None
-
-
-def _is_text(term: Term) -> bool:
-    """Whether its value is the record's text, of which an output must hold nothing once dropped."""
-    return term.innermost.kind == "text" and term.kind != "len"
-
-
-def _shown(values: Values, records: Array) -> list[Any]:
-    """The values as dropped.jsonl holds them. A text that spells a number stays a text."""
-    shown = values.objects[records]
-    is_plain = values.are(int, float)[records]
-    is_plain[is_plain] = np.isfinite(values.numbers[records[is_plain]])
-    shown[~is_plain] = list(map(_short, shown[~is_plain]))
-    return list(shown.tolist())
-
-
-def _short(value: Any) -> Any:
-    if value is None or isinstance(value, Absent):
-        return None
-    return value if isinstance(value, bool) else str(value)[:_LONGEST_VALUE]

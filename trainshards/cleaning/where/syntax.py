@@ -18,16 +18,14 @@ _TOKEN = re.compile(
     | (?P<string>[rR]?(?:'(?:[^'\\]|\\.|'')*'|"(?:[^"\\]|\\.|"")*"))
     | (?P<quoted>`[^`]+`)
     | (?P<name>\w+)
-    | (?P<sign>[<>=!]=|<>|[=!]~|&&|\|\||\S)""",
+    | (?P<sign>[<>=!]=|<>|!~|\S)""",
     re.VERBOSE | re.DOTALL,
 )
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\", "'": "'", '"': '"'}
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 _FUNCTIONS = {"len": "len", "length": "len", "lower": "lower", "upper": "upper"}
 _METHODS = {"startswith": "starts", "endswith": "ends"}
-_PATTERNS = {"like": "like", "ilike": "ilike"} | dict.fromkeys(
-    ("~", "=~", "!~", "matches", "regexp", "rlike"), "~"
-)
+_PATTERNS = {"like": "like", "ilike": "ilike", "~": "~", "!~": "~", "regexp": "~"}
 _SIGNS = ("==", "=", "!=", "<>", "<", "<=", ">", ">=")
 _BRACKETS = {"(": ")", "[": "]", "{": "}"}
 
@@ -103,20 +101,20 @@ class _Parser:
         return self._tokens[self._place]
 
     def either(self) -> Condition:
-        return self._series(self._both, "or", "||", "|")
+        return self._series(self._both, "or")
 
     def _both(self) -> Condition:
-        return self._series(self._negation, "and", "&&", "&")
+        return self._series(self._negation, "and")
 
-    def _series(self, part: Callable[[], Condition], *words: str) -> Condition:
+    def _series(self, part: Callable[[], Condition], word: str) -> Condition:
         start, parts = self.next.start, [part()]
-        while self._take(*words):
+        while self._take(word):
             parts.append(part())
-        return Condition(words[0], self._since(start), tuple(parts)) if parts[1:] else parts[0]
+        return Condition(word, self._since(start), tuple(parts)) if parts[1:] else parts[0]
 
     def _negation(self) -> Condition:
         start = self.next.start
-        if self._take("not", "!", "~"):
+        if self._take("not"):
             return self._negated(self._nested(self._negation), start)
         if self._take("("):
             inner: Condition = self._nested(self.either)

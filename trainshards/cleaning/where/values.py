@@ -85,7 +85,7 @@ class Values:
     @functools.cached_property
     def numbers(self) -> Array:
         """The numbers, and the texts that spell one, as floats. All else is NaN."""
-        is_number = self.are(int, float) | _flags(pc.match_substring_regex(self.texts, _NUMBER))
+        is_number = self.are(int, float) | flags_of(pc.match_substring_regex(self.texts, _NUMBER))
         numbers = np.full(len(is_number), np.nan)
         try:
             numbers[is_number] = self.objects[is_number]
@@ -99,15 +99,17 @@ class Values:
         booleans = np.where(np.isin(self.numbers, (0, 1)), self.numbers, np.nan)
         booleans[self.are(bool)] = self.objects[self.are(bool)]
         words = pc.utf8_lower(self.texts)
-        booleans[_flags(pc.equal(words, "true"))] = 1
-        booleans[_flags(pc.equal(words, "false"))] = 0
+        booleans[flags_of(pc.equal(words, "true"))] = 1
+        booleans[flags_of(pc.equal(words, "false"))] = 0
         return booleans
 
     @functools.cached_property
     def nulls(self) -> Array:
         """Which are missing, null, NaN or empty. Those are the ways in which files say "none"."""
         is_nan = self.are(float) & (self.objects != self.objects)
-        return np.asarray(self.are(Absent, type(None)) | is_nan | _flags(pc.equal(self.texts, "")))
+        return np.asarray(
+            self.are(Absent, type(None)) | is_nan | flags_of(pc.equal(self.texts, ""))
+        )
 
     def applying(self, function: str) -> "Values":
         """Applies len, lower or upper. A value that the function does not take gives a null."""
@@ -115,7 +117,7 @@ class Values:
             return Values(pc.call_function(f"utf8_{function}", [self.texts]))
         lengths = pc.utf8_length(self.texts).fill_null(0).to_numpy().astype(object)
         if self.texts.null_count:
-            lengths[_flags(self.texts.is_null())] = None
+            lengths[flags_of(self.texts.is_null())] = None
             lengths[self.are(list, dict)] = list(map(len, self.objects[self.are(list, dict)]))
         return Values(lengths)
 
@@ -132,14 +134,24 @@ def outcomes(name: str, left: Values, *others: Values) -> Array:
     found = _outcomes_of(pc.match_substring(left.texts, str(constants[0])))
     if left.texts.null_count:
         lists = left.are(list, dict)
-        found[lists] = [YES if constants[0] in items else NO for items in left.objects[lists]]
+        found[lists] = [_holds(items, constants[0]) for items in left.objects[lists]]
     return found
+
+
+def _holds(items: Any, constant: Any) -> int:
+    """An item that is an object or a list may have the constant inside, so that stays open."""
+    return YES if constant in items else UNKNOWN if is_nested(items) else NO
+
+
+def is_nested(value: Any) -> bool:
+    """Whether it is a list with an object or a list among its items."""
+    return type(value) is list and not {dict, list, tuple}.isdisjoint(map(type, value))
 
 
 def _among(left: Values, others: Sequence[Values], constants: list[Any]) -> Array:
     if set(map(type, constants)) == {str} and not left.are(int, float, bool).any():
         found = _outcomes_of(pc.is_in(left.texts, pa.array(constants, left.texts.type)))
-        return np.where(_flags(left.texts.is_null()), UNKNOWN, found)
+        return np.where(flags_of(left.texts.is_null()), UNKNOWN, found)
     return functools.reduce(np.maximum, (_compared("==", left, other) for other in others))
 
 
@@ -209,10 +221,11 @@ def _as_booleans(_: str, left: Values, right: Values) -> Array:
 
 
 def _outcomes_of(found: pa.Array) -> Array:
-    return np.where(_flags(found.is_null()), UNKNOWN, _flags(found) * YES)
+    return np.where(flags_of(found.is_null()), UNKNOWN, flags_of(found) * YES)
 
 
-def _flags(found: pa.Array) -> Array:
+def flags_of(found: pa.Array) -> Array:
+    """Arrow's booleans as NumPy's, with false for a null."""
     return np.asarray(found.fill_null(False).to_numpy(zero_copy_only=False))
 
 

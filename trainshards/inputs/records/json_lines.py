@@ -15,11 +15,12 @@ import pyarrow.compute as pc
 from trainshards.core.arrays import Array, Ragged
 from trainshards.core.field_paths import holder_of, respelled, spelling_of, value_at
 from trainshards.inputs.records import lines, whole
-from trainshards.inputs.records.json_values import parse_json
+from trainshards.inputs.records.json_values import may_be_rounded, parse_json
 from trainshards.inputs.records.parser import ID_FIELDS, Found, SoleText
 from trainshards.kernels.json_texts import cut_texts
 
 _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
+_PLAIN = {str, int, float, bool}  # the types that `keep` takes without a check
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,10 @@ def _block_as_run(block: bytes, wanted: SoleText) -> TextRun | None:
     ids: list[Any] = [None] * len(records)
     for name in filter(None, map(spelled.get, reversed(ID_FIELDS))):
         ids = list(map(dict.get, records, itertools.repeat(name), ids))
-    checked = ((values, name in wanted.kept) for name, values in fields.items())
-    if not all(itertools.starmap(_are_plain, [*checked, (ids, False)])):
+    kept = itertools.chain.from_iterable(fields[name] for name in fields if name in wanted.kept)
+    if not _PLAIN.issuperset(map(type, kept)):
+        return None
+    if may_be_rounded(itertools.chain(filter(None, ids), *fields.values()), cut.rest):
         return None
     own = (
         _as_lines(Ragged(np.frombuffer(ended, np.uint8), cut.offsets))
@@ -156,12 +159,3 @@ def _values_of(records: list[dict[str, Any]], names: set[str], name: str) -> lis
         return list(values)
     except (KeyError, TypeError):
         return [value_at(record, name) for record in records]
-
-
-def _are_plain(values: list[Any], are_kept: bool) -> bool:
-    """Whether orjson has rounded none of the values, and `keep` needs to check none."""
-    types = set(map(type, values))
-    if are_kept and not types <= {str, int, float, bool}:
-        return False
-    floats = filter(float.__instancecheck__, values) if float in types else ()
-    return max(map(abs, floats), default=0) < 2**63

@@ -4,7 +4,7 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainshards.core.errors import BadRecordError, DamagedFileError
@@ -24,7 +24,7 @@ def parse_json(data: bytes) -> Any:
 
     try:
         value = orjson.loads(data)
-        if not _may_be_rounded(value, data):
+        if not may_be_rounded([value], data):
             return value
     except orjson.JSONDecodeError:
         pass
@@ -39,15 +39,18 @@ def parse_json(data: bytes) -> Any:
         raise BadRecordError("the line is not valid JSON") from error
 
 
-def _may_be_rounded(value: Any, data: bytes) -> bool:
-    """Whether the line may have an integer beyond 64 bits, which orjson turns into a float.
+def may_be_rounded(values: Iterable[Any], data: bytes) -> bool:
+    """Whether values parsed from `data` may hold an integer beyond 64 bits, which orjson rounds.
 
-    To save time, a record is searched only if it has a list or a huge float.
+    To save time, `data` is searched only if they hold a list or a huge float, at any depth.
     """
-    for field in value.values() if type(value) is dict else (value,):
-        if type(field) is not str and (
-            type(field) is list or (type(field) is float and abs(field) >= 2**63)
-        ):
+    left = list(values)
+    for value in left:
+        if (kind := type(value)) is str:
+            continue
+        if kind is dict:
+            left += value.values()
+        elif kind is list or (kind is float and abs(value) >= 2**63):
             digits = data.translate(_DIGITS_AS_ZEROS)
             # Without the space, the search skips through text many times faster.
             return _LONG_INTEGER[1:] in digits and _LONG_INTEGER in digits

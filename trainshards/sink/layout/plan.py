@@ -28,7 +28,8 @@ from trainshards.sink.appending.parts import (
     with_earlier_schema,
 )
 from trainshards.sink.contamination import write_contaminated
-from trainshards.sink.funnel import Funnel, check_drops, refuse_empty
+from trainshards.sink.drop_limit import check_drops, refuse_empty
+from trainshards.sink.funnel import Funnel
 from trainshards.sink.layout.lists import line_for, write_borderline, write_drops
 from trainshards.sink.layout.merges import MergePlan, MergeTask, plan_merges
 from trainshards.sink.layout.pieces import Pieces, write_chunk_list
