@@ -13,7 +13,7 @@ from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.records.parser import Fields, Parser, SoleText, TextParser
 from trainshards.tasks.chat import synonyms
 from trainshards.tasks.chat.conversation import check_conversation
-from trainshards.tasks.chat.reading.parser import COLUMNS, REFERENCE, ChatParser, row_of
+from trainshards.tasks.chat.reading.parser import COLUMNS, LABEL, REFERENCE, ChatParser, row_of
 from trainshards.tasks.chat.reading.shapes import conversation_in
 
 _OR_CONVERSATIONS = "if the records are conversations, set `conversations`"
@@ -66,8 +66,9 @@ class WholeChats(ChatParser):
         return [row_of(conversation, "", ())]
 
     def chunk(self, account: RecordAccount, rows: Sequence[Any]) -> Chunk:
-        """Makes the table. A record that has no reference answer gets an empty one."""
+        """Makes the table. Without a reference answer or a label, those are empty and good."""
         chunk = Parser.chunk(self, account, [row[: len(COLUMNS)] for row in rows])
         references = pa.array([row.reference or "" for row in rows], pa.large_string())
-        chunk = chunk.with_table(with_columns(chunk.table, {REFERENCE: references}))
+        labels = pa.array([row.label is not False for row in rows], pa.bool_())
+        chunk = chunk.with_table(with_columns(chunk.table, {REFERENCE: references, LABEL: labels}))
         return chunk.grouped_by(row.first_question for row in rows)

@@ -12,10 +12,10 @@ from trainshards.cleaning.dedup import comparing
 from trainshards.cleaning.dedup.keys import COPY_OF, PLACE
 from trainshards.cleaning.dedup.plan import Comparison, StagedKeys
 from trainshards.cleaning.dedup.stored import save_keys
-from trainshards.cleaning.filter import BORDERLINE, Case, Verdict
+from trainshards.cleaning.filter import Case, Verdict
 from trainshards.cleaning.staged_verdicts import save_verdict
 from trainshards.core.arrays import Array
-from trainshards.core.findings import Finding
+from trainshards.core.findings import MOST_CASES, Finding
 from trainshards.sink.target import Target
 
 EXACT, NEAR = "exact_duplicate", "near_duplicate"
@@ -42,7 +42,7 @@ def _judged_files(plan: Comparison, segment: int) -> Iterator[pa.Table]:
         start, stop = np.searchsorted(records, [first, first + file.rows])
         own = dict(zip((records[start:stop] - first).tolist(), findings[start:stop], strict=True))
         dropped = {row: one for row, one in own.items() if one.value >= (plan.threshold or 1)}
-        nearest = sorted(own.keys() - dropped, key=lambda row: (-own[row].value, row))[:BORDERLINE]
+        nearest = sorted(own.keys() - dropped, key=lambda row: (-own[row].value, row))[:MOST_CASES]
 
         # A copy goes for its original, or else for the record that the original went for.
         distances = keys[COPY_OF].to_numpy().astype(np.int64)

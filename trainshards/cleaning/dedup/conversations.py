@@ -51,7 +51,7 @@ def compared(rows: Sequence[Conversation]) -> Compared:
         bad += (_ending(text, []) for text in others[-1:])
         near += [*(text for _, text in turns), *others]
         roles = [(one["role"], "weight" in one, text) for one, text in turns]
-        exact.append([roles, others, row.label, context if _is_short(answer) else []])
+        exact.append([roles, others, row.label is False, context if _is_short(answer) else []])
     return Compared(json.dumps(exact), *map("\n\n".join, (near, good, bad)))
 
 
