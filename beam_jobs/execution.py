@@ -16,6 +16,7 @@ from trainshards import storage
 from trainshards.catalog.copies import copy_notices
 from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.core.chunk import ChunkFunction
+from trainshards.core.display import plural
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.options import with_flags
 from trainshards.ops.user.journal import Journal, used_by_program
@@ -237,8 +238,10 @@ def _report_kept(tracker: Tracker) -> None:
     """Tells how much of an earlier run's work this one has used."""
     tracker.update()
     if kept := tracker.kept:
-        damaged = f" {kept['damaged']:,} were damaged, and made again." if kept["damaged"] else ""
-        notify(f"Kept {kept['chunks']:,} chunks with {kept['records']:,} records.{damaged}")
+        chunks, records = plural(kept["chunks"], "chunk"), plural(kept["records"], "record")
+        verb = "was" if kept["damaged"] == 1 else "were"
+        damaged = f" {kept['damaged']:,} {verb} damaged, and made again." if kept["damaged"] else ""
+        notify(f"Kept {chunks} with {records}.{damaged}")
 
 
 def _published(target: Target) -> Manifest:

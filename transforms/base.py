@@ -9,6 +9,8 @@ the nodes that it has passed, which tells the sink by which way it came.
 """
 
 import functools
+import hashlib
+import json
 import os
 import pickle
 import re
@@ -18,7 +20,7 @@ from typing import Any, ClassVar, TypedDict
 
 import apache_beam as beam
 
-from trainshards.catalog.copies import COPY, copies_among, copy_notices
+from trainshards.catalog.copies import COPY, copies_among, copy_notices, refuse_copies
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
 from trainshards.core.display import one_line
 from trainshards.core.errors import UsageError
@@ -165,9 +167,13 @@ class PlannedSource:
         """The files whose content the output has or gets anyway, each with its original's path."""
         found = self.found
         known = self._held.among(found) if self._held else {}
-        if found.source.takes_files_apart and not found.are_documents:
-            known |= copies_among([file for file in found.plan.files if file not in known])
-        return found.whole_shards(known)
+        if not found.source.takes_files_apart:
+            return found.whole_shards(known)
+        files = [f for f in found.plan.files if f not in known and f not in found.documents]
+        left_out = found.whole_shards(known | copies_among(files))
+        if found.source.reads_paths:
+            refuse_copies({file.path: left_out[file] for file in files if file in left_out})
+        return left_out
 
     @property
     def copies(self) -> dict[InputFile, str]:
@@ -201,6 +207,9 @@ class PlannedSource:
     def describe(self) -> dict[str, Any]:
         """Returns its entry for the fingerprint, which only counts the files."""
         own = {"split": self.transform.split, "files": len(self.plan.files)}
+        if self.found.source.reads_paths:  # moving a file may then change the rows
+            paths = json.dumps([file.path for file in self.plan.files]).encode()
+            own["paths_digest"] = hashlib.sha256(paths).hexdigest()[:32]
         settings = settings_of(self.transform.source).items()
         return self.transform.description(
             {name: value for name, value in settings if name not in self.plan.unused} | own
@@ -239,6 +248,8 @@ class StepTransform(DescribedTransform):
         needs_format: A format that the sink must write. It replaces the sink's own of that name.
         split_field: The field of the records by which it splits them.
         read_fields: The fields of the records that it reads, from `Places.fields`.
+        reads_paths: Whether it judges records by their file's path, so that no copy of a file can
+            stand for another.
         worker_files: The files that its workers open, and so must be able to reach.
     """
 
@@ -246,6 +257,7 @@ class StepTransform(DescribedTransform):
     needs_format: Format | None = None
     split_field: str | None = None
     read_fields: Sequence[str] = ()
+    reads_paths = False
     worker_files: Sequence[Location] = ()
 
     def __init__(self, work: Any) -> None:

@@ -168,7 +168,7 @@ class PlannedSink(PlannedConsumer):
         if command.from_recipe.owner:
             return Sources(rest=self.transform.output.name)
         patterns = (path for source in self.sources for path in source.transform.source.patterns)
-        documents = {path for source in self.sources for path in source.found.plan.documents}
+        documents = {f.path for source in self.sources for f in source.found.documents if f.named}
         return Sources.given(patterns, documents)
 
     def _with_digests(self, command: Command) -> Command:
@@ -325,8 +325,12 @@ def _check_splits_apart(sources: Mapping[_Route, PlannedSource]) -> None:
     splits = {route: source.transform.split or "train" for route, source in sources.items()}
     if len(set(splits.values())) < 2:
         return
-    with_records = (source for source in sources.values() if not source.found.are_documents)
-    files = dict.fromkeys(file for source in with_records for file in source.plan.files)
+    files = dict.fromkeys(
+        file
+        for one in sources.values()
+        for file in one.plan.files
+        if file not in one.found.documents
+    )
     originals = copies_among(list(files))
     bound_for: dict[tuple[str, _Route], str] = {}
     for route, source in sources.items():

@@ -11,10 +11,11 @@ import yaml
 from beam_jobs.__main__ import JOBS
 from beam_jobs.invocation import parser_for
 from beam_jobs.recipes.values import Actions, RecipeFile, Section
+from trainshards.catalog.manifest import RECIPE_SOURCES
 from trainshards.core.blend import NAME, OF_EACH_SOURCE
 from trainshards.core.errors import UsageError
 
-SOURCES = "sources"  # also the name of the folder that holds their outputs
+SOURCES = RECIPE_SOURCES  # the key is named like the folder that holds their outputs
 SHARE_KEYS = ("weight", *OF_EACH_SOURCE[1:])
 AGAINST_SOURCES = "dedup_against_sources"  # a source's key, which names earlier sources
 

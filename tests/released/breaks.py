@@ -33,6 +33,7 @@ BREAKS: list[Break] = [
     ),
     Break("next(iter(loader)) for each step", "call `iter(loader)` once and `next` on that"),
     Break("Trainer, on a checkpoint of its own shuffle", "or set `ignore_data_skip=True`"),
+    Break("an output with several splits, as a job's input", "Give one split's folder"),
 ]
 
 

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,13 @@ import pyarrow as pa
 from trainshards.audit.marks import MARKS, PADDING, Tokens, tokens_of
 from trainshards.catalog.dataset import Dataset
 from trainshards.catalog.dataset import open as open_shards
-from trainshards.catalog.manifest import read_manifest
+from trainshards.catalog.manifest import MANIFEST, RECIPE_SOURCES, Manifest, read_manifest
 from trainshards.core.arrays import Array
 from trainshards.core.columns import columns_of
-from trainshards.storage.locations import locate
+from trainshards.core.display import one_line
+from trainshards.core.errors import JobError
+from trainshards.storage.listing import list_files
+from trainshards.storage.locations import Location, locate
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer, resolve_tokenizer
 
 _BINS, _RUNS, _SHOWN_VALUES = 12, 64, 16
@@ -56,6 +60,8 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
         tokenizer: The tokenizer that decodes the samples. The default is the one in the output.
     """
     manifest = read_manifest(locate(path))
+    if not manifest:
+        _refuse_folder_of_recipe(locate(path))
     splits = {
         split: open_shards(path, split) for split in (manifest["splits"] if manifest else ["train"])
     }
@@ -64,6 +70,7 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
     return {
         "path": str(locate(path)),
         **{key: value for key, value in (manifest or {}).items() if key in _FROM_MANIFEST},
+        **({"cleaned_in": folders} if (folders := _cleaned_in(locate(path), manifest)) else {}),
         "schema": [vars(column) for column in first.schema],
         "splits": {
             name: {
@@ -77,6 +84,29 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
             for name, dataset in splits.items()
         },
     }
+
+
+def _cleaned_in(folder: Location, manifest: Manifest | None) -> list[str]:
+    """Gives the outputs that hold the cleaning of the sources which a recipe has mixed."""
+    settings = manifest["settings"] if manifest else {}
+    names = (settings.get("names") or ()) if settings.get("recipe") else ()
+    sources = (folder.parent / RECIPE_SOURCES / name for name in names)
+    return [str(one) for one in sources if (own := read_manifest(one)) and own.get("funnel")]
+
+
+def _refuse_folder_of_recipe(folder: Location) -> None:
+    """Raises JobError with the outputs to choose from, if a recipe has made this folder."""
+
+    def outputs_in(parent: Location) -> list[str]:
+        with suppress(JobError):  # which says that there is none
+            found = (file.location.parent for file in list_files([f"{parent}/*/{MANIFEST}"]).files)
+            return [f"  {one_line(str(one))}" for one in found if read_manifest(one)]
+        return []
+
+    if (folder / RECIPE_SOURCES).is_dir() and (sources := outputs_in(folder / RECIPE_SOURCES)):
+        headline = f"{one_line(str(folder))} holds the outputs of a recipe. Describe one of them."
+        mixed = ["What is trained on:", *own] if (own := outputs_in(folder)) else []
+        raise JobError("\n".join([headline, *mixed, "Each source, with its cleaning:", *sources]))
 
 
 def tokens_in(dataset: Dataset, row: dict[str, Any]) -> dict[str, Tokens]:

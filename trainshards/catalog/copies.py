@@ -4,7 +4,9 @@
 edited. `copies_among` then goes by content alone, across all of a job's sources.
 """
 
+import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
@@ -16,10 +18,11 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.storage.decoding import unpacked_head
 from trainshards.storage.files import InputFile, for_each_file
-from trainshards.storage.listing import Listing
+from trainshards.storage.listing import Listing, literal
 from trainshards.storage.signatures import COMPRESSED_SUFFIX
 
 COPY = "a copy, so read once"
+_PATHS_SHOWN = 10
 
 # What browsers, file managers and people add to the name of a copy.
 _MARK_OF_COPY = re.compile(r"(?i)( ?\(\d+\)|[ ._-]+(copy|bak|backup|old|orig)( \d+)?|~)(?=[./]|$)")
@@ -40,6 +43,7 @@ def skip_copies(listing: Listing, files: Sequence[InputFile]) -> set[str]:
             # Only the start of an archive's member is at hand.
             if not listing.is_archive and unpacked_digest(first) == unpacked_digest(other):
                 equal.append(other.path)
+                listing.originals[other.path] = first.path
             else:
                 doubtful.append((first, other))
     if doubtful:
@@ -82,6 +86,31 @@ def copy_notices(copies: Mapping[InputFile, str]) -> list[str]:
         return []
     more = ", ..." if pairs[1:] else ""
     return [f"Skipped {len(pairs):,} ({COPY}): {' is '.join(map(one_line, pairs[0]))}{more}"]
+
+
+def refuse_copies(originals: Mapping[str, str]) -> None:
+    """Raises JobError if there are copies, for a job whose condition reads a file's path.
+
+    `originals` maps the path of each copy to that of the file which would be read for it.
+    """
+    if originals:
+        (copy, original), *others = originals.items()
+        count = f", and {len(others):,} more paths are such copies" if others else ""
+        # A link to a folder is passed over even if that folder's files are excluded.
+        is_folder = os.path.isdir(original)
+        first = "give it as the input" if is_folder else excluding(originals.values())
+        raise JobError(
+            f"{one_line(copy)} is a copy of {one_line(original)}{count}. Only one would "
+            "be read, and the condition may judge the two paths differently.\n"
+            f"To read only the copy: {first}\n"
+            f"To read only the other: {excluding(originals)}"
+        )
+
+
+def excluding(paths: Iterable[str]) -> str:
+    """Words the option that leaves out these very paths, or the first of many."""
+    globs = list(dict.fromkeys(map(literal, paths)))
+    return f"`exclude` {shlex.join(globs[:_PATHS_SHOWN])}{' ...' if globs[_PATHS_SHOWN:] else ''}"
 
 
 def are_of_one_output(files: Iterable[InputFile]) -> bool:

@@ -15,6 +15,7 @@ from trainshards.storage.checksums import crc32c_of_file
 from trainshards.storage.locations import Location
 
 MANIFEST = "manifest.json"
+RECIPE_SOURCES = "sources"  # the folder in which a recipe keeps the output of each source
 REJECTS = "rejects.jsonl"
 DROPPED = "dropped"  # the stem of the name of the list of filtered records
 FLAGGED = "flagged"  # likewise for the records that a step only reports

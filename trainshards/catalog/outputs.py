@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import os
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,10 +26,11 @@ from trainshards.catalog.manifest import (
 from trainshards.catalog.origins import OriginFile, Placed
 from trainshards.catalog.shard import BlockPlace, StoredShard, check_file
 from trainshards.core.columns import Column
+from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats import FORMATS, format_named
 from trainshards.storage.files import InputFile, for_each_folder
-from trainshards.storage.listing import NOT_DATA, Listing, is_pointer, pointers_error
+from trainshards.storage.listing import NOT_DATA, Listing, is_pointer, pointers_error, upwards
 from trainshards.storage.locations import Location
 from trainshards.storage.objects import ObjectPath
 
@@ -217,7 +219,7 @@ def take_outputs(listing: Listing) -> list[tuple[Output, list[StoredShard]]]:
 def keep_shards(listing: Listing, formats: Sequence[str]) -> None:
     """Of each output that a search found, keeps the shards in the first of `formats` that it has.
 
-    Raises JobError if one of them is missing.
+    Raises JobError if one of them is missing, or if one search gave those of several splits.
     """
     listed = {file.path for file in listing.files}
     for output, files in _by_output([file for file in listing.files if not file.named]):
@@ -227,12 +229,31 @@ def keep_shards(listing: Listing, formats: Sequence[str]) -> None:
         entries = _meant(output, listed, listing.patterns)
         format = next((one for one in formats if one in {e["format"] for e in entries}), None)
         shards = output.shards([entry for entry in entries if entry["format"] == format])
+        _require_one_split(listing, output, [s for s in shards if s.files[0].path in found])
         unread = (own & found).difference(file.path for shard in shards for file in shard.files)
         listing.files = [file for file in listing.files if file.path not in unread]
         listing.leave_out(found - own, _NOT_LISTED)
         if not shards:
             reason = f"an output of beam-jobs with no {' or '.join(formats)} shards"
             listing.skipped[reason].append(str(output.folder))
+
+
+def _require_one_split(listing: Listing, output: Output, shards: Sequence[StoredShard]) -> None:
+    """A source sends all that it reads to one split, which would leak the validation set."""
+    by_search: dict[str, dict[str | None, str]] = defaultdict(dict)
+    for shard in shards:
+        path = shard.files[0].path
+        inner = (one for one in upwards(path) if one.startswith(f"{output.folder}/"))
+        folder = next((one for one in inner if os.path.basename(one) == shard.split), path)
+        by_search[listing.root_of(path)][shard.split] = folder
+    for search, folders in by_search.items():
+        if len(folders) > 1:
+            lines = [
+                f"{search} holds several splits, which this job would merge. Give it one of:",
+                *(f"  {folder}" for folder in folders.values()),
+                "To merge them on purpose, give the path of each.",
+            ]
+            raise JobError("\n".join(map(one_line, lines)))
 
 
 def shards_among(files: Sequence[InputFile]) -> list[StoredShard]:

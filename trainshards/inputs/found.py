@@ -20,11 +20,10 @@ class Found:
         """The plan that reads them all."""
         return self.source.plan(self.exclude)
 
-    @property
-    def are_documents(self) -> bool:
-        """Whether each file is one record. Two such files may be alike, just as two lines may."""
-        is_whole = getattr(self.source, "documents", None) in ("auto", "files")
-        return is_whole and "text_field" in self.plan.unused
+    @functools.cached_property
+    def documents(self) -> frozenset[InputFile]:
+        """The files that are one record each. Two of them may be alike, just as two lines may."""
+        return frozenset(self.plan.documents)
 
     def shard_of(self, file: InputFile) -> Sequence[InputFile]:
         """The files that are read together with it, such as a .bin and its .idx."""

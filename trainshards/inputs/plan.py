@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
+from trainshards.catalog.copies import refuse_copies
 from trainshards.catalog.foreign import is_shard
 from trainshards.catalog.gaps import check_numbers
 from trainshards.catalog.hub_choices import require_one_choice
@@ -101,7 +102,7 @@ class Plan:
         surveys: The surveys to do before cutting, which workers can do side by side.
         reads_records: Whether cutting may read from any of the files, and not only the surveyed.
         has_archives: Whether workers choose among the members of some of the files.
-        documents: The paths of the files that were given by name, and are one record each.
+        documents: The files that are one record each.
         unused: The source's options that change nothing for these files, each with the reason.
         probe: Shrinks a portion so that it quickly gives one typical record, or gives None if it
             cannot. It is set where a wrong option could make all records unusable.
@@ -117,7 +118,7 @@ class Plan:
     surveys: Sequence[Survey] = ()
     reads_records: bool = False
     has_archives: bool = False
-    documents: Sequence[str] = ()
+    documents: Sequence[InputFile] = ()
     unused: Mapping[str, str] = field(default_factory=dict)
     probe: Callable[[Any], Portion | None] | None = None
     findings: Findings = field(default_factory=Findings)
@@ -157,6 +158,7 @@ class Source(ABC):
         split_field: A field by which a later step splits. Where it is no column, a source of
             records gives its hashes.
         read_fields: The fields that later steps read. A source of records gives their values.
+        reads_paths: Whether a later step judges records by their file's path.
         globs: Choose among the files. They are a setting only where they may choose among the
             members of archives, which the list of files does not show.
         encoding: The encoding of text without a byte order mark. None stands for UTF-8.
@@ -173,6 +175,7 @@ class Source(ABC):
     limit: int | None = field(default=None, kw_only=True)
     split_field: str | None = field(default=None, kw_only=True, compare=False)
     read_fields: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
+    reads_paths: bool = field(default=False, kw_only=True, compare=False)
     globs: Globs = field(default=Globs(), kw_only=True)
     encoding: str | None = field(default=None, kw_only=True)
     keep: Sequence[str] = field(default=(), kw_only=True)
@@ -214,6 +217,8 @@ class Source(ABC):
         listing = replace(self.listing(exclude), held=held or {})
         plan = self.plan_for(listing)
         check_numbers(listing, (file.path for file in plan.files))
+        if self.reads_paths:
+            refuse_copies(listing.originals)
         # A source without `formats` reads shards as rows, and checks them as it does so.
         checks = _checks_of(plan.files, self.limit) if self.formats else []
         # The plan may read files that the search skipped, such as the index of a shard.

@@ -16,6 +16,8 @@ MOST_BYTES = 2**22
 """How much of a text is measured. Each byte takes up to 100 of memory."""
 
 _POINTS = 0x20001  # nearly all later code points are Chinese characters, like the last of these
+_FIRST_LEAD_OF_MARKS = 0xCC  # in UTF-8
+_HANGUL_LETTERS = range(0x1100, 0x1200)
 _QUOTES = "'\"”“`‘´’‚,„»«「」『』（）〔〕【】《》〈〉⟦⟧"
 _MARKS = "…,:;!?¿؟¡()[]{}<>_#*&。？！，、；：～·।،۔؛٪"
 _CURRENCIES = "$£¥฿" + "".join(map(chr, range(0x20A0, 0x20C0)))
@@ -69,8 +71,11 @@ class Measures(NamedTuple):
 
 
 def measure(texts: Ragged, with_ngrams: bool = True) -> Measures:
-    """Takes rows of valid UTF-8. Without the n-grams it is faster, and their lengths are 0."""
-    data, offsets = texts
+    """Takes rows of valid UTF-8. Without the n-grams it is faster, and their lengths are 0.
+
+    A letter and its accents count as one character, however they are encoded.
+    """
+    data, offsets = texts = _composed(texts)
     single = len(Measures._fields) - 1
     out = np.zeros((len(offsets) - 1, single + 9), np.int64)
     # Only the pages that are written take memory.
@@ -89,10 +94,44 @@ def measure(texts: Ragged, with_ngrams: bool = True) -> Measures:
     return Measures._make([*out.T[:single], out.T[single:]])
 
 
+def _composed(texts: Ragged) -> Ragged:
+    """Puts the texts into Unicode's form NFC. Only those that may have a mark are decoded."""
+    data, offsets = texts
+    leads = np.flatnonzero(data[offsets[0] : offsets[-1]] >= _FIRST_LEAD_OF_MARKS) + offsets[0]
+    marks = leads[_starts_of_marks()[data[leads], data[leads + 1]]]
+    rows = np.unique(np.searchsorted(offsets, marks, "right") - 1)
+    changed = {}
+    for row, view in zip(rows.tolist(), texts.views(rows), strict=True):
+        text = str(view.data, "utf-8")
+        if (normal := unicodedata.normalize("NFC", text)) != text:
+            changed[row] = np.frombuffer(normal.encode(), np.uint8)
+    if not changed:
+        return texts
+    pieces, start, lengths = [], offsets[0], texts.lengths.copy()
+    for row, content in changed.items():
+        pieces += [data[start : offsets[row]], content]
+        start, lengths[row] = offsets[row + 1], len(content)
+    return Ragged(np.concatenate([*pieces, data[start : offsets[-1]]]), offsets_of(lengths))
+
+
+@functools.cache
+def _starts_of_marks() -> Array:
+    """Flags the first two bytes of each character that may combine with the one before it."""
+    flags = np.zeros((256, 256), bool)
+    for point in (*np.flatnonzero(np.isin(_categories(), ["Mn", "Mc"])), *_HANGUL_LETTERS):
+        flags[tuple(chr(point).encode()[:2])] = True
+    return flags
+
+
+@functools.cache
+def _categories() -> Array:
+    return np.array(list(map(unicodedata.category, map(chr, range(_POINTS)))), "U2")
+
+
 @functools.cache
 def _kinds() -> Array:
     """The kind of each code point, in the bits that the loops name."""
-    categories = np.array(list(map(unicodedata.category, map(chr, range(_POINTS)))), "U2")
+    categories = _categories()
     kinds = np.full(_POINTS, bits.NOT_PUNCTUATION, np.uint16)
     icon = bits.ICON | bits.PREFIX | bits.SUFFIX
     for names, kind in (

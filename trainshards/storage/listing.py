@@ -142,6 +142,7 @@ class Listing:
     Attributes:
         found_by: The folder or glob that led to each path, but for those that the user named.
         sizes: The size of each file that was found, by its path.
+        originals: For each link or named copy that is skipped, the path that is read instead.
         is_archive: Whether the files are the members of an archive, which is the only pattern.
         held: The files whose content the output has or gets anyway. They count for the kinds.
     """
@@ -154,6 +155,7 @@ class Listing:
     globs: Globs = field(default_factory=Globs)
     is_archive: bool = False
     held: Held = field(default_factory=dict)
+    originals: dict[str, str] = field(default_factory=dict)
 
     def root_of(self, path: str) -> str:
         """The input that gave a path. For a file that was named, that is the path itself."""
@@ -233,7 +235,7 @@ def list_files(
     """
     listing = Listing(patterns, globs=globs or Globs())
     outputs = {os.path.realpath(folder) for folder in exclude if os.path.isdir(folder)}
-    seen: set[str] = set()
+    seen: dict[str, str] = {}  # the first path to each real one
     for pattern in patterns:
         if output := _folder_around(pattern, exclude):
             raise JobError(
@@ -256,7 +258,9 @@ def _never_data(name: str) -> str | None:
     return next((why for why, names in _NEVER_DATA.items() if names.fullmatch(name)), None)
 
 
-def _visit(path: str, pattern: str, outputs: set[str], seen: set[str], listing: Listing) -> None:
+def _visit(
+    path: str, pattern: str, outputs: set[str], seen: dict[str, str], listing: Listing
+) -> None:
     """Adds a local path to the listing, or notes why it is skipped. It enters folders."""
     named = path == pattern
     if not named:
@@ -278,11 +282,13 @@ def _visit(path: str, pattern: str, outputs: set[str], seen: set[str], listing: 
         return
     elif identity in seen:
         listing.skipped[REPEATED].append(path)
+        if seen[identity] != path and not listing.globs.excludes(path, pattern):
+            listing.originals[path] = seen[identity]
     elif file:
-        seen.add(identity)
+        seen[identity] = path
         listing.files.append(file)
     else:
-        seen.add(identity)
+        seen[identity] = path
         for child in sorted(os.listdir(path), key=natural_key):
             _visit(os.path.join(path, child), pattern, outputs, seen, listing)
 

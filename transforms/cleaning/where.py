@@ -24,7 +24,7 @@ class FilterWhere(StepTransform):
 
     def __init__(self, condition: str, *, column: str = "text") -> None:
         super().__init__(Where(condition, column))
-        self.read_fields = self.work.fields
+        self.read_fields, self.reads_paths = self.work.fields, self.work.reads_paths
 
     def work_at(self, node: PlannedStep) -> Where:
         """Notes whether a step of the user's comes before it."""

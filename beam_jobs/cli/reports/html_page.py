@@ -51,10 +51,12 @@ _OPEN_REASONS = 3
 
 def as_html(description: Description) -> str:
     """Makes the page: the problems and the rows, then cleaning, figures, notes and settings."""
-    funnel = description.get("funnel", {})
+    funnel, folders = description.get("funnel", {}), description.get("cleaned_in")
     chapters = {
         "Rows": _rows(description),
-        "Cleaning": funnels_html(funnel) + cases_html(description.get("cases", []), funnel),
+        "Cleaning": funnels_html(funnel)
+        + cases_html(description.get("cases", []), funnel)
+        + (f"<p>{tables.CLEANED_IN}</p>{_list(folders)}" if folders else ""),
         "Figures": _figures(description),
         "Notes": "".join(
             f'<p class="note">{escaped(note)}</p>'

@@ -14,6 +14,7 @@ Bars = dict[str, tuple[int, float]]
 """For each bin's label, its number of rows and its length as a share of the longest bar."""
 
 BOUNDARY = "next sequence"
+CLEANED_IN = "Each source was cleaned before it was mixed. To see how, describe its output:"
 
 
 def samples_of(description: Description) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -39,6 +39,8 @@ def as_text(description: Description) -> Text:
             lines += ["", title, *_aligned(table)]
     if funnel := description.get("funnel"):
         lines += ["", "Cleaning", *(one_line(f"  {line}") for line in funnel_lines(funnel))]
+    if folders := description.get("cleaned_in"):
+        lines += ["", tables.CLEANED_IN, *(f"  {one_line(folder)}" for folder in folders)]
     for title, figures, bars in tables.histograms_of(description):
         lines += ["", title, *(f"  {line}" for line in figures), *_aligned(_drawn(bars))]
     if notes := notes_in(description.get("notices", [])):

@@ -120,7 +120,8 @@ def test_a_benchmark_may_be_on_the_hub(hub):
 def test_the_fields_are_told_and_can_be_named(quiz):
     path = quiz([{"task_id": f"Q/{n}", "more": {"why": prose(n)}} | i for n, i in enumerate(ITEMS)])
     texts = [QUESTIONS[0], ITEMS[1]["answer"], prose(2)]
-    assert Decontaminate(path).notices == (f"The benchmark {path} has 12 items, in: question.",)
+    told = f"The benchmark {path} has 12 items, in: question. Long fields that are not used: "
+    assert Decontaminate(path).notices == (f"{told}more.why, answer.",)
     assert positions(path, texts) == [1, None, None]
     assert positions(path, texts, fields=["Answer", "more.why"]) == [None, 2, 3]
     assert judged(path, texts).dropped[0].finding.match["id"] == "Q/0"
@@ -223,7 +224,40 @@ def test_a_short_or_stock_question_needs_its_choices_and_a_stub_is_reported(quiz
     texts = [short, stock, asked(short, choices[0]), asked(stock, choices[2]), "What is 2 + 2? 4"]
     assert positions(path, texts) == [None, None, 1, 3, None]
     assert "Too short to search for: 1 (first: line 5)" in Decontaminate(path).notices[0]
-    assert positions(quiz([{"question": short}]), texts) == [None] * 5
+
+
+def test_a_body_is_found_and_the_stock_question_after_it_is_not(quiz):
+    bodies = [*QUESTIONS[:3], QUESTIONS[0], prose("short", 7)]
+    items = [{"Body": body, "Question": prose(n, 11)} for n, body in enumerate(bodies)]
+    whole = [page(f"{item['Body']} {item['Question']}") for item in items]
+    found = positions(quiz(items), [*whole, *(page(item["Question"]) for item in items)])
+    assert found == [1, 2, 3, 1, 5, *[None] * 5]
+
+
+@pytest.mark.parametrize("field", ["task", "code", "data.task"])
+@pytest.mark.parametrize("known", [prose("shared", 60), "Solve it."])
+def test_items_in_an_unknown_field_stop_the_job_until_it_is_named(quiz, known, field):
+    own = [{"data": {"task": one}} if "." in field else {field: one} for one in QUESTIONS]
+    path = quiz([{"instruction": known, **one} for one in own])
+    with pytest.raises(JobError, match=f"items in {field}, and not in instruction"):
+        Decontaminate(path)
+    assert positions(path, [known, QUESTIONS[1]], fields=[field]) == [None, 2]
+
+
+def test_a_long_unknown_field_is_asked_about_and_a_solution_is_not(quiz):
+    def items(field):
+        return [{field: prose(n, 90), "question": one} for n, one in enumerate(QUESTIONS)] * 4
+
+    with pytest.raises(JobError, match="some of: question, scenario"):
+        Decontaminate(quiz(items("scenario")))
+    assert positions(quiz(items("scenario")), QUESTIONS[:1], fields=["question"]) == [1]
+    assert positions(quiz(items("worked_solution")), QUESTIONS[:1]) == [1]
+
+
+@pytest.mark.parametrize(("question", "why"), [("Why?", "too short"), (prose(0), "the same")])
+def test_a_benchmark_with_nothing_to_search_for_stops_the_job(quiz, question, why):
+    with pytest.raises(JobError, match=f"nothing to search for, since its items are all {why}"):
+        Decontaminate(quiz([{"question": question, "sum": f"{n} + 1"} for n in range(5)]))
 
 
 def test_a_passage_counts_for_all_its_questions(tmp_path):

@@ -1,6 +1,7 @@
 """Finds the fields that hold a benchmark's text, and the texts by which each item is known."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -28,16 +29,30 @@ QUESTIONS = (
         "题目",
     ),
 )
-PASSAGES = ("context", "context_text", "passage", "paragraph", "article", "story")
+_BODY = "body"  # states the problem, as in SVAMP, so that the question may be a stock phrase
+PASSAGES = ("context", "context_text", "passage", "paragraph", "article", "story", _BODY)
 _CHOICES = (
     *("choices", "options", "endings", "option1", "option2", "sol1", "sol2"),
     *"abcdefghij",
 )
 _ANSWERS = ("answer", "answers", "best_answer", "target")
 _LEAST_UNNAMED_BYTES = 40  # of a text in a field whose name says nothing
+_ABOUT_THE_ITEM = re.compile(
+    r"(?i)\.|solution|answer|response|output|completion|explanation|rationale|reasoning|reference"
+    r"|test|code|patch|declaration|hint|meta|canary|source|url|(\b|_)id$"
+)
+_DOUBTFUL_SHARE = 0.1  # of the items
 
 Part = tuple[str, str]
 """A field's path, without the numbers of lists, and one text in it."""
+
+
+class Other(NamedTuple):
+    """A long text that is neither a question nor a passage. It may be too large to keep."""
+
+    path: str
+    length: int
+    hash: int
 
 
 class Parts(NamedTuple):
@@ -47,6 +62,7 @@ class Parts(NamedTuple):
     passages: list[Part]
     choices: list[Part]
     answers: list[Part]
+    others: list[Other]
 
 
 def parts_of(record: Fields, named: Sequence[str]) -> Parts:
@@ -54,22 +70,19 @@ def parts_of(record: Fields, named: Sequence[str]) -> Parts:
 
     Without those too, it takes each field with a sentence in it.
     """
-    parts = Parts([], [], [], [])
+    parts = Parts([], [], [], [], [])
     for name in named:
         value, steps_left = follow(record, name)
         parts.questions.extend((name, text) for _, text in _strings(value, "") if not steps_left)
-    if parts.questions:
-        return parts
     strings = list(_strings(record, ""))
-    for part in strings:
+    for part in () if parts.questions else strings:
         if (role := _role(part[0])) is not None:
-            parts[role].append(part)
+            parts[:-1][role].append(part)
+    long = [(path, text) for path, text in strings if len(_utf8(text)) >= _LEAST_UNNAMED_BYTES]
     if not (parts.questions or parts.passages):
-        parts.questions.extend(
-            (path, text)
-            for path, text in strings
-            if _role(path) is None and len(_utf8(text)) >= _LEAST_UNNAMED_BYTES
-        )
+        parts.questions.extend(part for part in long if _role(part[0]) is None)
+    taken = {text for _, text in parts.questions + parts.passages}
+    parts.others.extend(Other(path, len(t), hash(t)) for path, t in long if t not in taken)
     return parts
 
 
@@ -77,7 +90,8 @@ def texts_of(items: Sequence[Parts]) -> tuple[list[list[str]], list[str]]:
     """Gives the texts to search for, of each of a benchmark's items, and the fields they are from.
 
     Each passage and each question stands alone if it can. Where no question can, the questions are
-    joined with the choices, or else with the answer. An item that is too short gets no text.
+    joined with the choices, or else with the answer. A question never stands without its body. An
+    item that is too short gets no text.
     """
     uses = Counter(text for item in items for text in {text for _, text in item.questions})
     long = _long_ones([*uses, *{text for item in items for _, text in item.passages}])
@@ -89,12 +103,48 @@ def texts_of(items: Sequence[Parts]) -> tuple[list[list[str]], list[str]]:
         own = [[part] for part in item.questions if part[1] in long and uses[part[1]] <= most]
         whole = [*item.questions, *(item.choices or item.answers[:1])]
         groups = own or [whole] * bool(item.questions)
+        for body in (part for part in item.passages if part[0].casefold() == _BODY):
+            asked = sum(len(text) for _, text in item.questions)
+            is_main = body[1] in long and 2 * len(body[1]) >= asked
+            groups = [] if is_main else [[body, *item.questions, *item.choices]]
         groups += [[part] for part in item.passages]
         candidates.append({"\n".join(text for _, text in group): group for group in groups})
     long |= _long_ones(list({text for own in candidates for text in own} - long))
     texts = [[text for text in own if text in long] for own in candidates]
     paths = (path for own in candidates for group in own.values() for path, _ in group)
     return texts, list(dict.fromkeys(paths))
+
+
+def long_fields(items: Sequence[Parts]) -> list[str]:
+    """Gives the fields that hold a sentence in some item."""
+    questions = (part for item in items for part in item.questions)
+    paths = [path for path, text in questions if len(_utf8(text)) >= _LEAST_UNNAMED_BYTES]
+    return list(dict.fromkeys([*paths, *(other.path for item in items for other in item.others)]))
+
+
+def rivals_of(items: Sequence[Parts], texts: Sequence[list[str]]) -> list[str]:
+    """Gives the fields of unknown meaning that may hold the items, rather than their `texts` do.
+
+    Such a field often has more text than the item has of its own. One that seems to be about the
+    item, such as a solution, counts only where most items have no text of their own at all.
+    """
+    uses = Counter(text for own in texts for text in own)
+    other_uses = Counter(other for item in items for other in set(item.others))
+    longer, alone = Counter[str](), Counter[str]()
+    for item, own in zip(items, texts, strict=True):
+        passages, lengths = {text for _, text in item.passages}, {}
+        for other in (one for one in item.others if _role(one.path) is None):
+            # What far more items share than share this field's text is an instruction.
+            length = sum(len(t) for t in own if t in passages or uses[t] <= 2 * other_uses[other])
+            if other.length > length:
+                lengths[other.path] = length
+        longer.update(path for path in lengths if not _ABOUT_THE_ITEM.search(path))
+        alone.update(path for path, length in lengths.items() if not length)
+    return [
+        path
+        for path in longer + alone
+        if longer[path] > _DOUBTFUL_SHARE * len(items) or 2 * alone[path] > len(items)
+    ]
 
 
 def as_bytes(texts: Sequence[str]) -> Ragged:

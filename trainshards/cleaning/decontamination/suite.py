@@ -12,7 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.cleaning.decontamination.fields import Parts, as_bytes, parts_of, texts_of
+from trainshards.cleaning.decontamination.fields import (
+    Parts,
+    as_bytes,
+    long_fields,
+    parts_of,
+    rivals_of,
+    texts_of,
+)
 from trainshards.cleaning.decontamination.files import Record, list_benchmarks, read_records
 from trainshards.core.arrays import Ragged
 from trainshards.core.display import one_line, plural
@@ -30,6 +37,7 @@ _IDS = (*ID_FIELDS, "task_id", "question_id", "query_id", "unique_id")
 _LONGEST_ID = 256
 _MOST_BYTES = 2**28  # of text. The launcher needs about 20 times as much memory.
 _BENCHMARKS_TOLD = 10
+_FIELDS_TOLD = 20
 _ROOM_FOR_SCHEMA = 2**14
 
 
@@ -100,22 +108,25 @@ def _staged_content(paths: tuple[Location, ...]) -> Any:
 def read_suite(paths: Paths, named: Sequence[str] = ()) -> Suite:
     """Reads and indexes benchmarks. `named` are the fields to take, where a benchmark has them."""
     listing, sources = list_benchmarks(as_patterns(paths), named)
-    benchmarks, short, places = [], [], list[str]()
+    benchmarks, remarks, places = [], [], list[str]()
     owners: dict[tuple[int, str], list[int]] = defaultdict(list)
     for number, (name, own) in enumerate(_read_items(listing, sources, named).items()):
-        texts, fields = texts_of([item.parts for item in own])
+        parts = [item.parts for item in own]
+        texts, fields = texts_of(parts)
+        _check_texts(name, parts, texts, fields, named)
         for ordinal, (item, of_item) in enumerate(zip(own, texts, strict=True), 1):
             for text in of_item:
                 owners[number, text].append(len(places))
             places.append(json.dumps([number, ordinal, item.place]))
-        short.append([item.place for item, found in zip(own, texts, strict=True) if not found])
+        short = [item.place for item, found in zip(own, texts, strict=True) if not found]
+        remarks.append(_remarks([path for path in long_fields(parts) if path not in fields], short))
         # A benchmark is the same wherever its files lie.
         content = json.dumps([texts, [(i.place["position"], i.place.get("id")) for i in own]])
         digest = hashlib.sha256(content.encode()).hexdigest()[:32]
-        searched = BenchmarkSearched(name, digest, ", ".join(fields), len(own), len(short[-1]))
+        searched = BenchmarkSearched(name, digest, ", ".join(fields), len(own), len(short))
         benchmarks.append(searched)
-    del own, texts  # the index needs their memory
-    notices = (*listing.notices(), *_notices(benchmarks, short))
+    del own, parts, texts  # the index needs their memory
+    notices = (*listing.notices(), *_notices(benchmarks, remarks))
     return Suite(tuple(benchmarks), notices, _packed(owners, places))
 
 
@@ -142,6 +153,29 @@ def _read_items(
     for name in set(named) - taken:
         raise UsageError(f"`decontaminate_fields` names {name!r}, where no benchmark has text")
     return items
+
+
+def _check_texts(
+    name: str, items: list[Parts], texts: list[list[str]], fields: list[str], named: Sequence[str]
+) -> None:
+    """Raises JobError if a search for these texts would not find a benchmark's items."""
+    is_guessed, taken = set(named).isdisjoint(fields), ", ".join(fields)
+    distinct = {text for own in texts for text in own}
+    is_one_question = len(distinct) == 1 and all(texts) and not any(i.passages for i in items)
+    if is_guessed and (rivals := rivals_of(items, texts)):
+        problem = f"may have its items in {', '.join(rivals[:_FIELDS_TOLD])}, and not in {taken}"
+    elif not distinct:
+        problem = f"has nothing to search for, since its items are all too short in {taken}"
+    elif is_guessed and is_one_question and len(items) > 2:
+        problem = f"has nothing to search for, since its items are all the same in {taken}"
+    else:
+        return
+    choices = list(dict.fromkeys([*fields, *long_fields(items)]))
+    raise JobError(
+        f"The benchmark {one_line(f'{name} {problem}')}.\nLeave it out, or set "
+        f"`decontaminate_fields` to the fields that hold its items, such as some of: "
+        f"{one_line(', '.join(choices[:_FIELDS_TOLD]))}"
+    )
 
 
 def _packed(owners: dict[tuple[int, str], list[int]], places: list[str]) -> pa.Buffer:
@@ -177,12 +211,18 @@ def _no_text(path: str, records: list[Record]) -> JobError:
     )
 
 
-def _notices(benchmarks: list[BenchmarkSearched], short: list[list[Any]]) -> Iterator[str]:
-    for one, places in list(zip(benchmarks, short, strict=True))[:_BENCHMARKS_TOLD]:
+def _remarks(unused: list[str], short: list[dict[str, Any]]) -> str:
+    """Words what is not searched for: the long fields, and the places of the short items."""
+    line = f" Long fields that are not used: {', '.join(unused[:_FIELDS_TOLD])}." if unused else ""
+    if short:
+        first = f"{short[0]['unit']} {short[0]['position']}"
+        line += f" Too short to search for: {len(short):,} (first: {first})."
+    return line
+
+
+def _notices(benchmarks: list[BenchmarkSearched], remarks: list[str]) -> Iterator[str]:
+    for one, remark in list(zip(benchmarks, remarks, strict=True))[:_BENCHMARKS_TOLD]:
         line = f"The benchmark {one.source} has {plural(one.items, 'item')}, in: {one.fields}."
-        if places:
-            first = f"{places[0]['unit']} {places[0]['position']}"
-            line += f" Too short to search for: {len(places):,} (first: {first})."
-        yield one_line(line)
+        yield one_line(line + remark)
     if others := benchmarks[_BENCHMARKS_TOLD:]:
         yield f"The manifest will list {plural(len(others), 'more benchmark')}."

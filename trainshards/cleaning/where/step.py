@@ -56,6 +56,11 @@ class Where(Filter):
         terms = (term.innermost for term in _parsed(self.condition).variables())
         return list(dict.fromkeys(term.value for term in terms if term.kind == "field"))
 
+    @property
+    def reads_paths(self) -> bool:
+        """Whether the condition calls `file()`."""
+        return any(term.innermost.kind == "file" for term in _parsed(self.condition).variables())
+
     def judge(self, chunk: Chunk) -> Verdict:
         """Raises JobError if a field seems misspelt, or a comparison suits none of many records."""
         condition, records = _parsed(self.condition), _Records(self, chunk)

@@ -103,7 +103,7 @@ class RecordSource(Source):
             tuple(_count_by_kind(files)),
             surveys=[_footer_survey(file) for file in files if _is_cut_by_row_groups(file, size)],
             has_archives=any(file.kind is Kind.ARCHIVE for file in files),
-            documents=[f.file.path for f in files if f.kind is Kind.DOCUMENT and f.file.named],
+            documents=[file.file for file in files if file.kind is Kind.DOCUMENT],
             unused=unused,
             probe=_first_record,
         )

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainshards import storage
-from trainshards.catalog.copies import are_of_one_output
+from trainshards.catalog.copies import are_of_one_output, excluding
 from trainshards.catalog.digests import START_BYTES, crc_of, crc_of_first, start_of, unpacked_digest
 from trainshards.catalog.manifest import Entry, Manifest
 from trainshards.core.display import one_line
@@ -82,6 +82,15 @@ class KnownInputs:
         originals = for_each_file(lambda file: self._original_of(file, present), others)
         held |= {file: path for file, path in zip(others, originals, strict=True) if path}
         held = found.whole_shards(held)
+        copies = [file for file in others if held.get(file, file.path) != file.path]
+        if copies and found.source.reads_paths:
+            raise JobError(
+                f"Nothing was appended, since {one_line(copies[0].path)} is a copy of "
+                f"{one_line(held[copies[0]])}, which the output has read, and the condition may "
+                f"judge the two paths differently.\nLeave it out with "
+                f"{excluding(file.path for file in copies)}, or make the output again with "
+                "`overwrite=True`."
+            )
         self._check_new([file for file in others if file not in held], held, found)
         return held
 
@@ -127,7 +136,7 @@ class KnownInputs:
         recognized = set(map(self._as_listed, held.values()))
         for file in new:
             moved_from = [path for path in _paths_before(file, moves) if path not in recognized]
-            reason = next(self._doubts(file, moved_from, found.are_documents), None)
+            reason = next(self._doubts(file, moved_from, file in found.documents), None)
             if reason and found.shard_of(file)[0] == file:
                 raise JobError(f"Nothing was appended, since {one_line(file.path)} {reason}")
 
