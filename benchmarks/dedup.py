@@ -1,5 +1,6 @@
 """`clean --dedup near` beside a script on rensa, and beside datatrove."""
 
+import functools
 import json
 import random
 import re
@@ -51,6 +52,14 @@ def make_input(folder: Path, texts: Callable[[float], Iterable[str]], size: floa
     write_even_files(folder / "judged", as_lines(with_copies(texts(JUDGED_SIZE), 0.5)))
 
 
+def inputs(bench: Bench) -> Iterator[tuple[str, Path]]:
+    # No more source code than that is installed.
+    for kind, texts, share in (("prose", prose, 1), ("code", source_files, 0.7)):
+        size = SIZE * share * bench.scale
+        make = functools.partial(make_input, texts=texts, size=size)
+        yield f"{size / 1e6:,.0f} MB of {kind}", bench.data(f"dedup-{kind}-{size:.0f}", make)
+
+
 def records_in(folder: Path) -> Iterator[dict[str, str]]:
     for path in sorted(folder.glob("*.jsonl")):
         yield from map(json.loads, path.read_bytes().splitlines())
@@ -76,15 +85,11 @@ def run(bench: Bench) -> None:
         "rensa": lambda source: peer("near_dedup", "rensa", source, OUT, python=python),
         "datatrove": lambda source: peer("near_dedup", "datatrove", source, OUT, python=python),
     }
-    # No more source code than that is installed.
-    for kind, texts, share in (("prose", prose, 1), ("source code", source_files, 0.7)):
-        size = SIZE * share * bench.scale
-        name = f"dedup-{kind.split()[-1]}-{size:.0f}"
-        data = bench.data(name, lambda path: make_input(path, texts, size))  # noqa: B023
+    for title, data in inputs(bench):
         sizes = [sum(f.stat().st_size for f in (data / one).iterdir()) for one in ("part", "all")]
         slow = commands["datatrove"], sizes[0] / sizes[1], data / "part", data / "least"
         bench.race(
-            f"Near duplicates in {size / 1e6:,.0f} MB of {kind}",
+            f"Near duplicates in {title}",
             *(Contestant(name, commands[name](data / "all")) for name in ("beam-jobs", "rensa")),
             scaled("datatrove", *slow),
         )

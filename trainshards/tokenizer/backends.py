@@ -125,6 +125,8 @@ class Fastokens:
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Encodes the texts, which the library takes only as Python's strings."""
+        if pc.any(pc.match_substring_regex(texts, "<0x[0-9A-F]{2}>")).as_py():
+            raise ValueError("it may take the spelling of a byte's token for that token")
         ids, offsets = self._tokenizer.encode_batch_flat(
             texts.to_pylist(),
             add_special_tokens=False,

@@ -87,6 +87,7 @@ def test_every_job_writes_it_and_it_reads_back_as_parquet_does(tmp_path, install
     calls = [
         (job, {name: str(value) if value is not True else True for name, value in flags.items()})
         for job in JOBS
+        if job != "clean"  # which writes whole records, and no columns
         for flags in [flags_for(job, tmp_path / job) | {"format": "tiny,parquet"}]
     ]
     program = f"""

@@ -103,6 +103,14 @@ def test_trained_bpe(make):
     assert_agrees(definition, [*texts, *CODE], name)
 
 
+def test_a_text_that_spells_the_token_of_a_byte():
+    content = json.loads(small_tokenizers.trained("llama 2", "BPE", ["a b <0x1>"], 12).to_str())
+    vocabulary = content["model"]["vocab"]
+    vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+    content["model"] |= {"byte_fallback": True, "fuse_unk": True}
+    assert_agrees(json.dumps(content), ["a", "<0x41>", "b<0x0A>"], "fastokens")
+
+
 def test_other_tokenizers_get_no_compiled_model():
     with_word, finding, replacing = (wordpiece(["a"]) for _ in range(3))
     with_word.add_tokens(["covid"])
