@@ -108,7 +108,9 @@ def test_a_text_that_spells_the_token_of_a_byte():
     vocabulary = content["model"]["vocab"]
     vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
     content["model"] |= {"byte_fallback": True, "fuse_unk": True}
-    assert_agrees(json.dumps(content), ["a", "<0x41>", "b<0x0A>"], "fastokens")
+    encoder, texts = Encoder(json.dumps(content)), ["a", "<0x41>", "b<0x0A>"]
+    fast, exact = (encoder.encode(texts, backend=one)[0] for one in ("fastokens", "tokenizers"))
+    assert fast.to_arrow() == exact.to_arrow()
 
 
 def test_other_tokenizers_get_no_compiled_model():

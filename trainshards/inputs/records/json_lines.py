@@ -17,6 +17,7 @@ from trainshards.core.field_paths import holder_of, respelled, spelling_of, valu
 from trainshards.inputs.records import lines, whole
 from trainshards.inputs.records.json_values import may_be_rounded, parse_json
 from trainshards.inputs.records.parser import ID_FIELDS, Found, SoleText
+from trainshards.kernels import library
 from trainshards.kernels.json_texts import cut_texts
 
 _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
@@ -78,7 +79,7 @@ def json_runs(blocks: Iterable[bytes], wanted: SoleText) -> Iterator[Found]:
         found: Iterable[Found]
         if block is None:
             found = [(1, lines.too_large(), 0)]
-        elif run := _block_as_run(block, wanted):
+        elif library.compiled and (run := _block_as_run(block, wanted)):  # or else orjson is faster
             found = [(len(run), run, len(block))]
         else:
             found = json_records(lines.numbered_lines([block], at_returns=False), wanted.with_lines)
