@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, offsets_of
+from trainshards.core.arrays import Array, holds_null, is_list, offsets_of
 from trainshards.core.arrow_types import expanded_size, plain_table, respelled
 from trainshards.core.columns import Column, as_declared
 from trainshards.core.display import as_size, one_line
@@ -27,6 +27,7 @@ from trainshards.formats.base import (
     batches_of,
     take_from_sections,
 )
+from trainshards.formats.sections import Section, cells_from_sections
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
@@ -35,6 +36,11 @@ MAX_UNPACKED_BYTES = 2**30
 _FILE_START = b"ARROW1"
 # A file, a stream, and a stream from before Arrow 0.15.
 _START = re.compile(rb"(?s)ARROW1\0\0|\xff{4}...\0\x10\0\0\0|...\0\x10\0{5}\x0a\0")
+_PLAIN_TYPES = (
+    *(pa.type_for_alias(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *(pa.float16(), pa.float32(), pa.float64(), pa.bool_()),
+    *(pa.string(), pa.large_string(), pa.binary(), pa.large_binary()),
+)
 
 # PyArrow unpacks a batch whole, and does not tell its size first, so `_unpacked_sizes` reads the
 # metadata itself. These numbers are those of Message.fbs and File.fbs in Arrow's specification.
@@ -106,6 +112,7 @@ class ArrowReader(Reader):
     def __init__(self, path: Path) -> None:
         self._path, self._checked = str(path), set[int]()
         self._get_batch: Callable[[int], pa.RecordBatch]
+        self._sections: dict[int, Section] = {}
         file = pa.BufferReader(mapped(path))
         is_compressed = _check_sizes(file, self._path)
         with arrow_errors_as_damage(self._path):
@@ -113,17 +120,35 @@ class ArrowReader(Reader):
                 file = _unpacked_copy(file, self._path) if is_compressed else file
                 batches = list(_batches(file, self._path))
                 self._get_batch, count = batches.__getitem__, len(batches)
+                types, is_mapped = batches[0].schema.types if batches else [], True
             else:
                 reader = pa.ipc.open_file(file)
                 self._get_batch = functools.lru_cache(4)(reader.get_batch)
                 count = reader.num_record_batches
+                types, is_mapped = reader.schema.types, not is_compressed
             self._starts = offsets_of([self._get_batch(n).num_rows for n in range(count)])
+        self._is_viewable = is_mapped and all(map(_is_plain, types))
         self._row_bytes = 1 + file.size() // max(1, int(self._starts[-1]))
         self.rows = int(self._starts[-1])
 
     def sizes(self) -> Array:
         """Gives each row the average size in the file."""
         return np.full(self.rows, self._row_bytes)
+
+    def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        """Gives the rows as views of the file, unless they must be unpacked or converted."""
+        if self._is_viewable:
+            with suppress(_NullError):
+                return cells_from_sections(self._starts.data, indices, self._section)
+        return super().cells(indices)  # which also refuses a row with a null among integers
+
+    def _section(self, number: int) -> Section:
+        if number not in self._sections:
+            batch = self._batch(number)
+            if any(holds_null(column).any() for column in batch.columns):
+                raise _NullError
+            self._sections[number] = Section(pa.Table.from_batches([batch]), copies=False)
+        return self._sections[number]
 
     def take(self, indices: Array) -> pa.Table:
         """Reads rows by index. Raises JobError for a column that shards cannot hold."""
@@ -152,6 +177,15 @@ class ArrowReader(Reader):
                 batch.validate(full=True)
                 self._checked.add(number)
         return batch
+
+
+class _NullError(Exception):
+    """A batch holds a null, so its rows cannot simply be viewed."""
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    """Whether a column of this type gives its cells without being converted."""
+    return (kind.value_type if is_list(kind) else kind) in _PLAIN_TYPES
 
 
 def _check_sizes(file: Any, path: str) -> bool:

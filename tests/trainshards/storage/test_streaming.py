@@ -210,7 +210,7 @@ def test_parquet_holds_only_recent_row_groups(tmp_path, monkeypatch):
     rows[0]
     before = pa.total_allocated_bytes()
     assert (rows[::20]["input_ids"] == ids[::20]).all()
-    assert sum(table.nbytes for table, _ in parquet.row_groups._tables.values()) <= 2**19
+    assert sum(one.table.nbytes for one, _ in parquet.row_groups._tables.values()) <= 2**19
     assert pa.total_allocated_bytes() - before < 2**21
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.arrow_types import plain_table, respelled
-from trainshards.core.columns import Column, as_declared, make_table
+from trainshards.core.columns import Column, as_declared, concatenated, make_table
 from trainshards.core.errors import JobError
 from trainshards.core.forks import lock_that_forks_wait_for
 from trainshards.core.stats import narrow_and_measure
@@ -28,6 +28,7 @@ from trainshards.formats.base import (
 )
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.formats.parquet.nesting import flattened, nested
+from trainshards.formats.sections import Section, cells_from_sections
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.formats.token_ranges import Stored, path_of
 from trainshards.storage import mapped
@@ -62,11 +63,15 @@ class Parquet(Format):
         columns = [column.bare for column in shard.stats.columns]
         empty = pa.schema([column.field() for column in columns]).empty_table()
         schema = nested(empty, shard.stats.columns, self.with_structs).schema
-        # On lists of tokens, a dictionary and statistics take twice the time and save no room.
+        # On lists, statistics take time and help nobody.
         scalars = [
             column.name for column in columns if not column.shape and column.name in schema.names
         ]
-        options = {"use_dictionary": scalars, "write_statistics": scalars, "compression": "zstd"}
+        # A dictionary leaves Zstandard a quarter of the bytes of the ids, and so it is faster to
+        # write and to read. Small row groups repeat too few ids for that.
+        ids = [f"{c.name}.list.element" for c in columns if c.shape and c.is_integer]
+        indexed = scalars if self.most_rows_per_group else scalars + ids
+        options = {"use_dictionary": indexed, "write_statistics": scalars, "compression": "zstd"}
         with (
             folder.create(f"{shard.stem}.parquet") as file,
             pq.ParquetWriter(
@@ -129,7 +134,7 @@ class ParquetReader(Reader):
         self._decoder.check_pages(range(len(self._decoder.groups)), self._decoder.schema.names)
 
     def sizes(self) -> Array:
-        """Gives each row the average encoded size in its row group."""
+        """Gives each row the average size in its row group."""
         return np.repeat(self._decoder.row_bytes, np.diff(self._starts))
 
     def cuts(self) -> Array:
@@ -138,15 +143,24 @@ class ParquetReader(Reader):
 
     def take(self, indices: Array) -> pa.Table:
         """Reads rows by index. Raises JobError for a column that shards cannot hold."""
-        return take_from_sections(self._starts, indices, self._take_from_group)
+        return take_from_sections(
+            self._starts, indices, lambda group, rows: take_rows(self._section(group).table, rows)
+        )
 
-    def _take_from_group(self, group: int, indices: Array) -> pa.Table:
-        def decode() -> pa.Table:
-            rows = range(self._starts[group], self._starts[group + 1])
-            table = pa.concat_tables(self.tables(rows))
-            return narrow_and_measure(table if self._record else plain_table(table, self._path))[0]
+    def cells(self, indices: list[int]) -> dict[str, list[Any]]:
+        """Copies the rows out of their decoded row groups."""
+        return cells_from_sections(self._starts.data, indices, self._section)
 
-        return take_rows(row_groups.get((self._identity, group), decode), indices)
+    def _section(self, group: int) -> Section:
+        return row_groups.get((self._identity, group), lambda: self._decoded(group))
+
+    def _decoded(self, group: int) -> Section:
+        # Each batch is narrowed while it is in the CPU's cache, so the group is never held wide.
+        tables = [
+            narrow_and_measure(table if self._record else plain_table(table, self._path))[0]
+            for table in self.tables(range(self._starts[group], self._starts[group + 1]))
+        ]
+        return Section(narrow_and_measure(concatenated(tables))[0], copies=True)
 
     def spans(self, indices: Array) -> Spans:
         """Gives the bytes of these rows' row groups, and of a local file's footer."""
@@ -189,23 +203,23 @@ class ParquetReader(Reader):
 
 class _Recent:
     def __init__(self) -> None:
-        self._tables: OrderedDict[Hashable, tuple[pa.Table, int]] = OrderedDict()
+        self._tables: OrderedDict[Hashable, tuple[Section, int]] = OrderedDict()
         self._size, self._lock = 0, lock_that_forks_wait_for()
 
-    def get(self, key: Hashable, decode: Callable[[], pa.Table]) -> pa.Table:
+    def get(self, key: Hashable, decode: Callable[[], Section]) -> Section:
         """Gives a cached table, or decodes and caches it. The latest stays, however large."""
         with self._lock:
             if key in self._tables:
                 self._tables.move_to_end(key)
                 return self._tables[key][0]
-        table = decode()
+        section = decode()
         with self._lock:
             if key not in self._tables:
-                self._tables[key] = table, (size := table.nbytes)
+                self._tables[key] = section, (size := section.table.nbytes)
                 self._size += size
             while self._size > MOST_BYTES and len(self._tables) > 1:
                 self._size -= self._tables.popitem(last=False)[1][1]
-        return table
+        return section
 
 
 row_groups = _Recent()

@@ -17,6 +17,7 @@ MAX_PAGE_BYTES = 2**28
 MAX_ROW_VALUES = 2**27
 _MAX_BATCH_BYTES = 2**26
 _MOST_ROWS = 4096  # in a batch
+_WIDTHS = {"INT32": 4, "INT64": 8}
 
 # Fields of a PageHeader, and the types of Thrift's compact protocol that it uses.
 _SIZE, _STORED_SIZE, _DATA, _DICTIONARY, _DATA_V2 = 2, 3, 5, 7, 8
@@ -33,7 +34,8 @@ class Decoder:
         schema: The file's columns, in Arrow's types.
         groups: The metadata of each row group.
         starts: The first row of each group, and then the number of all rows.
-        row_bytes: The average encoded size of a row in each group.
+        row_bytes: The average encoded size of a row in each group. Our own lists of integers count
+            as they are decoded, since a dictionary leaves next to nothing of padding or a mask.
     """
 
     def __init__(self, path: str, source: Any, stream: BinaryIO, buffer_size: int = 0) -> None:
@@ -44,7 +46,16 @@ class Decoder:
         self._path, self._stream, self.schema = path, stream, self.file.schema_arrow
         self.groups = list(map(self.file.metadata.row_group, range(self.file.num_row_groups)))
         self.starts = offsets_of([group.num_rows for group in self.groups])
-        self.row_bytes = [1 + one.total_byte_size // max(1, one.num_rows) for one in self.groups]
+        ours = [field.name for field in self.schema if b"dtype" in (field.metadata or {})]
+        self.row_bytes = [self._row_bytes(group, ours) for group in range(len(self.groups))]
+
+    def _row_bytes(self, group: int, ours: Sequence[str]) -> int:
+        size = self.groups[group].total_byte_size
+        for _, chunk in self._chunks(group, ours) if ours else ():
+            if chunk.has_dictionary_page and chunk.path_in_schema.endswith(".list.element"):
+                plain = chunk.num_values * _WIDTHS.get(chunk.physical_type, 0)
+                size += max(0, plain - chunk.total_uncompressed_size)
+        return int(1 + size // max(1, self.groups[group].num_rows))
 
     def check_pages(self, groups: range, columns: Sequence[str]) -> None:
         """Raises JobError for a page or a row above the limit, since Arrow unpacks each whole."""

@@ -1,0 +1,106 @@
+"""Shuffled rows from the batches of Arrow and the row groups of Parquet."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import trainshards
+from tests.support.jobs import run
+from tests.support.outputs import shard_paths
+from trainshards.errors import JobError
+from trainshards.formats import parquet
+from trainshards.formats.parquet import ParquetReader
+
+
+def write(path, table, rows=7):
+    if path.suffix == ".parquet":
+        pq.write_table(table, path, rows)
+        return path
+    writer = pa.ipc.new_file if path.suffix == ".feather" else pa.ipc.new_stream
+    with writer(path, table.schema) as file:
+        for batch in table.to_batches(rows):
+            file.write_batch(batch)
+            file.write_batch(batch.slice(0, 0))
+    return path
+
+
+def random_table(random, count):
+    def lists(make):
+        return [make(length).tolist() for length in random.integers(0, 5, count)]
+
+    def integers(length):  # of another width in nearly each row
+        return random.integers(-3, 2 ** random.integers(1, 62), length)
+
+    return pa.table(
+        {
+            "ids": pa.array(lists(integers), pa.list_(pa.int64())),
+            "large": pa.array(lists(integers), pa.large_list(pa.int64())),
+            "fixed": pa.array(random.integers(0, 9, (count, 2)).tolist(), pa.list_(pa.int8(), 2)),
+            "weights": pa.array(lists(random.random), pa.list_(pa.float64())),
+            "mask": pa.array(lists(lambda n: random.random(n) < 0.5), pa.list_(pa.bool_())),
+            "words": pa.array(lists(lambda n: integers(n).astype(str)), pa.list_(pa.string())),
+            "number": integers(count),
+            "flag": random.random(count) < 0.5,
+            "text": [f"é{n}" for n in range(count)],
+        }
+    )
+
+
+@pytest.mark.parametrize("suffix", ["arrow", "feather", "parquet"])
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_in_any_order_are_those_that_pyarrow_wrote(tmp_path, monkeypatch, suffix, seed):
+    monkeypatch.setattr(parquet, "BATCH_BYTES", 500)
+    random = np.random.default_rng(seed)
+    table = random_table(random, 40)
+    dataset = trainshards.open(write(tmp_path / f"a.{suffix}", table))
+    for indices in random.integers(0, 40, (3, 25)):
+        rows = dataset.rows(indices)
+        found = [{name: np.asarray(cell).tolist() for name, cell in row.items()} for row in rows]
+        assert found == table.take(indices).to_pylist()
+        assert (rows[0]["ids"].dtype, rows[0]["fixed"].dtype) == (np.int64, np.int8)
+        for row in rows:
+            row["ids"][:] = 0  # which must not reach the next read
+
+
+@pytest.mark.parametrize("cells", [[[1], [2, None], [3]], [1, None, 3]])
+def test_only_the_row_of_arrow_with_a_null_is_refused(tmp_path, cells):
+    dataset = trainshards.open(write(tmp_path / "a.arrow", pa.table({"x": cells})))
+    assert dataset[[2, 0]]["x"].tolist() == [cells[2], cells[0]]
+    with pytest.raises(JobError, match="holds a null"):
+        dataset[1]
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    groups, decode = [], ParquetReader._decoded
+
+    def counting(reader, group):
+        groups.append(group)
+        return decode(reader, group)
+
+    monkeypatch.setattr(ParquetReader, "_decoded", counting)
+    return groups
+
+
+def test_a_batch_decodes_a_row_group_once_and_does_not_hold_it(tmp_path, monkeypatch, decoded):
+    monkeypatch.setattr(parquet, "MOST_BYTES", 0)
+    reader = ParquetReader(write(tmp_path / "a.parquet", pa.table({"x": [[1, 2]] * 21})))
+    cells = reader.cells([20, 0, 8, 1, 19, 9])["x"]
+    assert decoded == [0, 1, 2]
+    assert all(cell.base is None for cell in cells)
+
+
+def test_padded_parquet_is_sized_as_it_is_decoded_and_mix_decodes_it_once(tmp_path, decoded):
+    ids = pa.array([[n] + [0] * 999 for n in range(1, 51)])
+    source = write(tmp_path / "in.parquet", pa.table({"input_ids": ids, "seq_lengths": [[1]] * 50}))
+    inputs = [tmp_path / "a", tmp_path / "b"]
+    for output in inputs:
+        run("convert", input=source, output=output, format="parquet")
+    (path,) = shard_paths(inputs[0])
+    footer = pq.read_metadata(path)
+    assert footer.row_group(0).column(0).has_dictionary_page
+    assert pq.read_table(path)["input_ids"].combine_chunks().equals(ids)
+    assert ParquetReader(path).sizes().min() >= 8000
+    run("mix", input=inputs, weights=[1, 1], shares_of="tokens", output=tmp_path / "mixed")
+    assert len(decoded) == 2 * footer.num_row_groups
