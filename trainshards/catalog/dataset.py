@@ -320,12 +320,16 @@ class Dataset:
         shard = bisect_right(self._starts, stored) - 1
         return shard, stored - self._starts[shard]
 
-    def _table_of(self, stored: Array) -> pa.Table:
-        """Reads rows as a table, for a job, after checking their bytes against the manifest."""
+    def _table_of(self, stored: Array, schema: Sequence[Column] = ()) -> pa.Table:
+        """Reads rows as a table, for a job, after checking their bytes against the manifest.
+
+        It has the columns of `schema`, or else the data set's.
+        """
+        columns = schema or self.schema
 
         def take(shard: int, places: Array) -> pa.Table:
             table = self._shards[shard].as_declared(self._checked_take(shard, places))
-            return make_table({column: contiguous(table[column.name]) for column in self.schema})
+            return make_table({column: contiguous(table[column.name]) for column in columns})
 
         return take_from_sections(np.array(self._starts), stored, take)
 

@@ -193,6 +193,7 @@ class Mixture(Dataset):
     def _dealt(self, phases: Phases) -> "Mixture":
         """Gives a copy with other weights, which need not measure the sources again."""
         other = copy.copy(self)
+        other._readers, other._checks = self._readers, self._checks
         other._interleaving = self._interleaving_for(dict(phases))
         return other
 
@@ -222,7 +223,7 @@ class Mixture(Dataset):
 
     @functools.cached_property
     def _row_lengths(self) -> list[RowLengths]:
-        return list(map(_measure_rows, self._datasets, self._seeds))
+        return [_measure_rows(self, source) for source in range(len(self._datasets))]
 
     def _tokens_in(self, counts: Array) -> list[int]:
         """Counts the tokens that each source has given, once it has given so many rows."""
@@ -404,14 +405,15 @@ def _is_packed(dataset: Dataset) -> bool:
     return bool(with_role(dataset.schema, SEQ_LENGTHS)) or (is_padded and was_joined)
 
 
-def _measure_rows(dataset: Dataset, seed: int) -> RowLengths:
-    """Measures the first rows that the source gives with this seed, and finds the mean of all."""
+def _measure_rows(mixture: Mixture, source: int) -> RowLengths:
+    """Measures the first rows that a source gives, and finds the mean of all."""
+    dataset, seed = mixture._datasets[source], mixture._seeds[source]
     ids = ids_among(dataset.schema)
     assert ids
     if _is_packed(dataset):
-        return _by_sample(dataset, seed, _PACKED_ROWS_MEASURED)
+        return _by_sample(mixture, source, _PACKED_ROWS_MEASURED)
     if ids.pad is not None or with_role(dataset.schema, ATTENTION):
-        return _by_sample(dataset, seed, _PADDED_ROWS_MEASURED)
+        return _by_sample(mixture, source, _PADDED_ROWS_MEASURED)
     count = min(_DOCUMENTS_MEASURED, max(_PADDED_ROWS_MEASURED, 4 * len(dataset)))
     rows = rows_at(np.arange(count), len(dataset), seed)
     order = np.argsort(rows)
@@ -425,11 +427,14 @@ def _measure_rows(dataset: Dataset, seed: int) -> RowLengths:
     return RowLengths(measured, total / len(dataset))
 
 
-def _by_sample(dataset: Dataset, seed: int, count: int) -> RowLengths:
+def _by_sample(mixture: Mixture, source: int, count: int) -> RowLengths:
     """Measures a sample of rows by reading them, since padding does not show in an index."""
+    dataset, seed = mixture._datasets[source], mixture._seeds[source]
     # In their stored order, each is read once and neighbours are read together.
     rows, places = np.unique(rows_at(np.arange(count), len(dataset), seed), return_inverse=True)
-    tables = map(dataset._table_of, np.array_split(rows, -(-len(rows) // _ROWS_AT_ONCE)))
+    # The mixture's own readers do it, so that what they check and decode serves its rows too.
+    parts = np.array_split(mixture._firsts[source] + rows, -(-len(rows) // _ROWS_AT_ONCE))
+    tables = (mixture._table_of(part, dataset.schema) for part in parts)
     eod_id = dataset.settings.get("eod_id")
     lengths = np.maximum(1, np.concatenate([token_counts(table, eod_id) for table in tables]))
     return RowLengths(lengths[places], float(lengths.mean()))
