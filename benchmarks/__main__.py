@@ -25,6 +25,7 @@ NAMES = [
     "dedup_scale",
     "all_cleaning",
     "loaders",
+    "formats",
     "scale",
     "workers",
     "compressed",
