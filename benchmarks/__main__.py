@@ -26,6 +26,7 @@ NAMES = [
     "dedup_scale",
     "all_cleaning",
     "loaders",
+    "formats",
     "scale",
     "workers",
     "compressed",
