@@ -22,6 +22,7 @@ setup(
     install_requires=[
         # Some runners patch Beam, so it is held to the releases that `make quick-beams` tests.
         BEAM.format(""),
+        "awkward>=2.6.3",  # gigatoken's batches
         'backports.zstd>=1; python_version<"3.14"',
         "cloudpickle>=3",
         "cython>=3.1",  # kernels/loops.py imports it where it could not be compiled

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.core.arrays import Array, contiguous, is_list, offsets_of
+from trainshards.core.arrays import Array, Ragged, contiguous, is_list, offsets_of
 from trainshards.core.chunk import Chunk
 from trainshards.core.errors import JobError
 from trainshards.tokenizer.encoder import Encoder
@@ -19,6 +19,7 @@ TEXTS_WITH = "texts_with "
 """The start of a count's name. The rest is the first marker in each text that it counts."""
 
 _SAMPLES, _SAMPLE_BYTES = 32, 200
+_STRETCH_BYTES = 2**13
 # Each count of lost text, with the count that it is a part of and the words for its share.
 _LOSSES = {
     "tokens_unknown": ("tokens_encoded", "tokens are [UNK]"),
@@ -113,14 +114,24 @@ def count_markers(chunk: Chunk, encoder: Encoder, *columns: pa.Array | pa.Chunke
     """Counts the texts with a chat marker or a special token that stays text."""
     found: Counter[str] = Counter()
     for texts, _ in map(_distinct, columns):
-        is_marked = np.zeros(len(texts), bool)
-        for pattern in _patterns(encoder):
-            is_marked |= np.asarray(pc.match_substring_regex(texts, pattern).fill_null(False))
+        # Starting a search costs more than a short text does, so neighbours are searched as one.
+        data, offsets = Ragged.from_arrow(texts)
+        step = 1 + _STRETCH_BYTES * len(texts) // max(_STRETCH_BYTES, len(data))
+        joined = Ragged(data, np.append(offsets[:-1:step], len(data))).to_binary()
+        is_marked = _has_marker(joined.view(pa.large_string()), encoder)
         if is_marked.any():
+            suspects = texts.filter(np.repeat(is_marked, step)[: len(texts)])
             pattern = f"(?P<marker>{'|'.join(_patterns(encoder))})"
-            firsts = pc.extract_regex(texts.filter(pa.array(is_marked)), pattern)
+            firsts = pc.extract_regex(suspects.filter(_has_marker(suspects, encoder)), pattern)
             found.update(pc.struct_field(firsts, "marker").to_pylist())
     return chunk.counting(**{TEXTS_WITH + marker: count for marker, count in found.items()})
+
+
+def _has_marker(texts: pa.Array | pa.ChunkedArray, encoder: Encoder) -> Array:
+    flags = np.zeros(len(texts), bool)
+    for pattern in _patterns(encoder):
+        flags |= np.asarray(pc.match_substring_regex(texts, pattern).fill_null(False))
+    return flags
 
 
 def _distinct(texts: pa.Array | pa.ChunkedArray) -> tuple[pa.Array | pa.ChunkedArray, Array]:

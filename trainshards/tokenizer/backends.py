@@ -25,7 +25,9 @@ _MOST_GROWTH_BYTES = 160 * 2**20
 _BYTE_VALUES = 256
 _WITHIN_WORDS = (" {2,}", "``", "''")
 _UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
-_ASCII = bytes(range(128))
+_MANY_TEXTS = 2**10
+
+_BLOCK = 2**10  # characters. The surrogates fill two such blocks, and no text holds one.
 
 _is_known_character = np.zeros(sys.maxunicode + 1, bool)
 
@@ -48,6 +50,7 @@ class Gigatoken:
         content = orjson.loads(definition)
         vocabulary, added = content["model"]["vocab"], content["added_tokens"]
         self._size = 1 + max([*vocabulary.values(), *(token["id"] for token in added)])
+        self._type = np.min_scalar_type(self._size + _BYTE_VALUES)
         if not finds_special:  # it has no switch for that
             content["added_tokens"] = [token for token in added if not token["special"]]
         is_byte_level = b"ByteLevel" in orjson.dumps(content["pre_tokenizer"])
@@ -59,7 +62,7 @@ class Gigatoken:
             # It needs every byte. Those that are made up here give themselves away by their ids.
             lacking = sorted(set(ByteLevel.alphabet()) - vocabulary.keys())
             vocabulary |= {byte: self._size + number for number, byte in enumerate(lacking)}
-        self._definition, self._reloading = orjson.dumps(content), threading.Lock()
+        self._definition, self._in_use = orjson.dumps(content), threading.Lock()
         self._start()
 
     def _start(self) -> None:
@@ -70,20 +73,38 @@ class Gigatoken:
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Encodes the texts. The library is reloaded at times, since its cache is unbounded."""
-        contents = texts.cast(pa.large_binary()).to_pylist()
-        if _has_new_characters(contents):
+        if _has_new_characters(Ragged.from_arrow(texts).values):
             raise ValueError("its Unicode tables are newer than those of tokenizers")
-        with self._reloading:
+        with self._in_use:
             if _resident_bytes() > self._most_bytes:
                 del self._tokenizer
                 self._start()
-            tokenizer = self._tokenizer
-        rows = list(map(tokenizer.encode, contents))
-        dtype = np.min_scalar_type(self._size + _BYTE_VALUES)
-        ids = np.concatenate([np.empty(0, dtype), *rows], dtype=dtype, casting="unsafe")
-        if ids.max(initial=0) >= self._size:
+            # A batch needs awkward, whose import takes as long as 100,000 calls for single texts.
+            rows = self._as_batch(texts) if len(texts) >= _MANY_TEXTS else self._singly(texts)
+        if rows.values.max(initial=0) >= self._size:
             raise ValueError("the vocabulary lacks a byte of the text")
+        return rows
+
+    def _singly(self, texts: pa.Array) -> Ragged:
+        rows = list(map(self._tokenizer.encode, texts.cast(pa.large_binary()).to_pylist()))
+        ids = np.concatenate([np.empty(0, self._type), *rows], dtype=self._type, casting="unsafe")
         return Ragged.from_lengths(ids, list(map(len, rows)))
+
+    def _as_batch(self, texts: pa.Array) -> Ragged:
+        import awkward as ak
+
+        data, offsets = Ragged.from_arrow(texts)
+        content = ak.contents.NumpyArray(data, parameters={"__array__": "byte"})
+        batch = ak.contents.ListOffsetArray(
+            ak.index.Index64(offsets), content, parameters={"__array__": "bytestring"}
+        )
+        found = self._tokenizer.encode_batch(ak.Array(batch), parallel=False).layout
+        rows = Ragged(found.content.data.astype(self._type), found.offsets.data)
+        # The encoder compares only a few texts at a time with tokenizers, and those go singly.
+        sample = np.linspace(0, len(texts) - 1, 8, dtype=np.int64)
+        if not all(map(np.array_equal, rows.take(sample), self._singly(texts.take(sample)))):
+            raise ValueError("a batch gives other ids than its texts do")
+        return rows
 
 
 def _has_ignored_settings(content: dict[str, Any], is_byte_level: bool) -> bool:
@@ -97,19 +118,20 @@ def _has_ignored_settings(content: dict[str, Any], is_byte_level: bool) -> bool:
     )
 
 
-def _has_new_characters(texts: list[bytes]) -> bool:
-    """Whether the texts hold a character from a recent version of Unicode.
+def _has_new_characters(data: Array) -> bool:
+    """Whether these bytes of UTF-8 hold a character from a recent version of Unicode.
 
     Libraries disagree on whether such a one is a letter. RE2 is asked, whose tables are the oldest.
     """
-    beyond_ascii = b"".join([text.translate(None, _ASCII) for text in texts if not text.isascii()])
-    codes = np.frombuffer(beyond_ascii.decode().encode("utf-32-le"), "<u4")
-    if not len(unseen := np.unique(codes[~_is_known_character[codes]])):
+    beyond_ascii = str(data[data >= 0x80].data, "utf-8")
+    codes = np.frombuffer(beyond_ascii.encode("utf-32-le"), "<u4")
+    if not len(unseen := codes[~_is_known_character.take(codes)]):
         return False
-    characters = pa.array(list(map(chr, unseen.tolist())))
-    is_new = np.asarray(pc.match_substring_regex(characters, _UNASSIGNED))
-    _is_known_character[unseen[~is_new]] = True
-    return bool(is_new.any())
+    # Asking is slow to start, so it covers the neighbours too, which later texts will bring.
+    asked = (np.unique(unseen // _BLOCK)[:, np.newaxis] * _BLOCK + np.arange(_BLOCK)).ravel()
+    characters = pa.array(list(map(chr, asked.tolist())))
+    _is_known_character[asked] = ~np.asarray(pc.match_substring_regex(characters, _UNASSIGNED))
+    return not _is_known_character[unseen].all()
 
 
 class Fastokens:

@@ -6,6 +6,7 @@ import string
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
@@ -197,3 +198,25 @@ def test_a_frame_that_repeats_the_text_is_refused():
     tokenizer.post_processor = processors.TemplateProcessing("$A [UNK] $A", None, [("[UNK]", 0)])
     with pytest.raises(JobError, match="hold the text exactly once"):
         Encoder(tokenizer.to_str()).encode(["a"], add_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_gigatoken_takes_many_short_texts_as_one_batch(name, monkeypatch):
+    chance = random.Random(0)
+    letters = [*"ab  \n\t'1é中😀", "<|endoftext|>", "'s"]
+    texts = [text_of(chance, letters, 9) for _ in range(3000)]
+    batches, as_batch = [], backends.Gigatoken._as_batch
+    monkeypatch.setattr(
+        backends.Gigatoken, "_as_batch", lambda *a: batches.append(as_batch(*a)) or batches[-1]
+    )
+    assert_agrees(resolve_once(name).definition(), texts, "gigatoken")
+    assert [len(rows.lengths) for rows in batches] == [3000]
+
+
+def test_a_new_character_is_found_beside_known_neighbours():
+    def has_new(text):
+        return backends._has_new_characters(np.frombuffer(text.encode(), np.uint8))
+
+    assert not has_new("a\u0377 中\ud7a3\ue000")
+    assert has_new("a\u0377\u0378") and has_new("\U0010ffff")
+    assert not has_new("\u0377") and not has_new("")
