@@ -5,15 +5,17 @@ import pickle
 import random
 import shutil
 from collections import defaultdict
+from pathlib import Path
 
 import apache_beam as beam
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
 import trainshards
 from tests.support.inputs import write_jsonl
-from tests.support.jobs import run, written
+from tests.support.jobs import run, run_pipeline, written
 from tests.support.outputs import manifest_of, rejects_of
 from tests.support.tokenizers import BERT, reference, reference_ids
 from trainshards import JobError, Origin
@@ -33,7 +35,9 @@ from transforms import (
     MapRows,
     MapTables,
     ReadCorpus,
+    ReadDocuments,
     Tokenize,
+    WriteToParquet,
 )
 
 EOD = 0
@@ -359,3 +363,21 @@ def test_both_segments_of_berts_rows(tmp_path):
     for name, fitting in {"column": {}, "fitted": {"seq_length": 99, "eod_id": EOD}}.items():
         run("convert", output=tmp_path / name, **flags, **fitting)
         assert {one.span for one in trainshards.open(tmp_path / name).origins(0)} == {None}
+
+
+@pytest.mark.parametrize("num_shards", [1, 7])
+def test_shards_and_row_groups_that_begin_within_a_file(tmp_path, monkeypatch, num_shards):
+    monkeypatch.setattr(writing, "_GROUP_LINES", 4)
+    places = [(str(tmp_path / f"in/{n}.jsonl"), range(1, 2 + 9 * n)) for n in range(4)]
+    for path, lines in places:
+        write_jsonl(Path(path), [{"text": f"{path} {line}"} for line in lines])
+    run_pipeline(
+        lambda p: (
+            p
+            | ReadDocuments(tmp_path / "in")
+            | WriteToParquet(tmp_path / "out", num_shards=num_shards)
+        )
+    )
+    found = pa.concat_tables(map(pq.read_table, sorted(tmp_path.glob("out/origins/*"))))
+    pairs = zip(found["source"].to_pylist(), found["position"].to_pylist(), strict=True)
+    assert list(pairs) == [(path.encode(), line) for path, lines in places for line in lines]

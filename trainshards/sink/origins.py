@@ -2,7 +2,10 @@
 
 They are staged as columns beside the rows, so they follow any shuffle. The worker that writes a
 shard of the output's first format takes those columns off, and writes that shard's side file. So
-nothing is read twice, and no process holds more than the rows that it is working on.
+no process holds more than the rows that it is working on.
+
+A path is longer than a short document's ids. So an entry leaves out its file if that is the file of
+the entry before it: within its row, or within its chunk if the rows keep their order.
 """
 
 from collections.abc import Iterable, Iterator
@@ -60,7 +63,9 @@ def staged_origins(target: Target, chunk: Chunk) -> pa.Table:
         tokens = token_counts(chunk.table, origin_of(target.identity)[1].get("eod_id"))
         lengths = np.clip(tokens, 0, Ragged.from_arrow(chunk.table[ids.name]).lengths)
         numbers[is_open, STOP] = lengths[rows[is_open]]
-    is_repeat = (np.diff(numbers[:, FILE], prepend=-1) == 0) & (np.diff(rows, prepend=-1) == 0)
+    is_repeat = np.diff(numbers[:, FILE], prepend=-1) == 0
+    if target.shuffle_seed is not None or target.of_keys:
+        is_repeat &= np.diff(rows, prepend=-1) == 0
     files = pa.concat_arrays([origins.files, pa.array([b""], pa.large_binary())])
     files = files.take(np.where(is_repeat, len(files) - 1, numbers[:, FILE]))
     bounds = pa.array(origins.bounds, pa.int32())
@@ -72,11 +77,19 @@ def staged_origins(target: Target, chunk: Chunk) -> pa.Table:
     return make_table(arrays)
 
 
+def last_file(staged: pa.Table) -> bytes:
+    """The encoded file of the last entry that names one, or nothing."""
+    files = contiguous(staged[_FILES.name]).flatten()
+    named = np.flatnonzero(pc.binary_length(files).to_numpy())
+    return bytes(files[named[-1]].as_py()) if len(named) else b""
+
+
 def writing_origins(
-    tables: Iterable[pa.Table], path: Path, lines_before: LinesBefore
+    tables: Iterable[pa.Table], path: Path, lines_before: LinesBefore, file_before: bytes
 ) -> Iterator[pa.Table]:
     """Passes a shard's rows on without their origins, which it writes to `path`.
 
+    `file_before` is the `last_file` of the rows that come before the shard's first in its chunk.
     The row groups end where they do however the rows come, so the bytes depend on the rows alone.
     """
     import pyarrow.parquet as pq
@@ -97,11 +110,12 @@ def writing_origins(
         first, waiting = 0, list[pa.Table]()
 
         def write_group() -> None:
-            nonlocal first
+            nonlocal first, file_before
             staged = concatenated(waiting)
-            if (lines := origin_lines(staged, first, lines_before)).num_rows:
+            if (lines := origin_lines(staged, first, lines_before, file_before)).num_rows:
                 writer.write_table(lines, row_group_size=lines.num_rows)
             first += staged.num_rows
+            file_before = last_file(staged) or file_before
             waiting.clear()
 
         room = _GROUP_LINES
@@ -123,13 +137,18 @@ def writing_origins(
             write_group()
 
 
-def origin_lines(staged: pa.Table, first_row: int, lines_before: LinesBefore) -> pa.Table:
+def origin_lines(
+    staged: pa.Table, first_row: int, lines_before: LinesBefore, file_before: bytes = b""
+) -> pa.Table:
     """Turns the staged columns of some rows into the lines of a side file."""
     values, bounds = Ragged.from_arrow(staged[_NUMBERS.name])
     positions, starts, stops, offsets = values.astype(np.int64).reshape(-1, 4).T
     texts = contiguous(staged[_FILES.name]).flatten()
     is_named = pc.binary_length(texts).to_numpy() > 0
-    distinct = (texts if is_named.all() else texts.filter(is_named)).dictionary_encode()
+    named = texts if is_named.all() else texts.filter(is_named)
+    if len(texts) and not is_named[0]:
+        named, is_named[0] = pa.concat_arrays([pa.array([file_before], named.type), named]), True
+    distinct = named.dictionary_encode()
     file_numbers = distinct.indices.to_numpy()[np.cumsum(is_named) - 1]
     files = list(map(SourceFile.decoded, distinct.dictionary.to_pylist()))
     shifts = np.array([lines_before.of(file.path, file.start) for file in files], np.int64)

@@ -21,10 +21,18 @@ from trainshards.formats.shard_files import ShardFolder
 from trainshards.inputs.plan import even_ranges
 from trainshards.sink import shuffle
 from trainshards.sink.layout.merges import POSITION_BYTES, MergePlan, merged_rows
-from trainshards.sink.layout.pieces import Piece, joined, load_piece, read_chunk_list, with_numbers
+from trainshards.sink.layout.pieces import (
+    Piece,
+    Pieces,
+    joined,
+    load_piece,
+    read_chunk_list,
+    with_numbers,
+)
 from trainshards.sink.layout.plan import ShardTask
 from trainshards.sink.lines import read_lines_before
-from trainshards.sink.origins import STAGED_NAMES, writing_origins
+from trainshards.sink.origins import STAGED_NAMES, last_file, writing_origins
+from trainshards.sink.staging.chunks import load_rows
 from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c_from_blocks
 from trainshards.storage.locations import Location
@@ -91,7 +99,7 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
         tables = tables_of(target, task)
         if task.line_counts:
             lines = read_lines_before(target.staging / task.line_counts)
-            tables = writing_origins(tables, beside / "origins", lines)
+            tables = writing_origins(tables, beside / "origins", lines, _file_before(target, task))
         format.write(folder, planned, counted(tables))
         check_written(format, attempt, planned, len(task.rows))
         if task.line_counts:
@@ -110,6 +118,13 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
     # The record comes last, so that it never describes files that are not there yet.
     storage.write_json(record, asdict(shard), scratch=target.scratch)
     return shard
+
+
+def _file_before(target: Target, task: ShardTask) -> bytes:
+    """The input file of the row before a shard's first, if the shard begins within a chunk."""
+    if not isinstance(task.pieces, Pieces) or not task.pieces[0].start:
+        return b""
+    return last_file(load_rows(target, task.pieces[0].chunk, 0, task.pieces[0].start))
 
 
 def hand_over(target: Target, file: Path, path: str) -> None:
