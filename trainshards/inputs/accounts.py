@@ -1,5 +1,6 @@
 """Notes what became of each record of a chunk: accepted, rejected or filtered."""
 
+import array
 from collections import Counter
 
 import numpy as np
@@ -23,7 +24,7 @@ class RecordAccount:
     def __init__(self) -> None:
         self._origins: list[SourceFile] = []
         self._first_rows: list[int] = []
-        self._positions: list[int] = []
+        self._positions = array.array("q")
         self._rejects: list[Reject] = []
         self.record_ids: list[int | str | None] = []
         self.split_hashes: list[int] = []
@@ -35,6 +36,10 @@ class RecordAccount:
         """Begins a file. Positions count `unit`s, such as lines, from the byte `start` on."""
         self._origins.append(SourceFile(path, unit, start))
         self._first_rows.append(len(self._positions))
+
+    def accept_run(self, first: int, count: int) -> None:
+        """Accepts `count` consecutive positions, from `first` on."""
+        self._positions.frombytes(np.arange(first, first + count, dtype=np.int64).tobytes())
 
     def reject(self, position: int | str, reason: str, id: int | str | None = None) -> None:
         """Notes a record that gave no row, in the file that was entered last."""

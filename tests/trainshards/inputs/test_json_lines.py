@@ -4,6 +4,8 @@ import functools
 import json
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.records import saved
@@ -117,3 +119,43 @@ def test_an_odd_line_among_plain_ones_is_read_as_it_is_alone(tmp_path, monkeypat
     found = chunks_of(path, CorpusParser(), 1000)
     monkeypatch.setattr(CorpusParser, "sole_text", None)
     assert found == chunks_of(path, CorpusParser(), 1000)
+
+
+@pytest.mark.parametrize("name", ["text", "id"])
+@pytest.mark.parametrize("rest", ["", ', "uid": 4', ', "uid": 4e400', "}, {", ', "book": "b"'])
+def test_lines_that_differ_only_in_their_texts(tmp_path, monkeypatch, name, rest):
+    path = saved(tmp_path / "a.jsonl", "".join(f'{{"{name}": "t{n}"{rest}}}\n' for n in range(30)))
+    found = chunks_of(path, CorpusParser(name), 7)
+    monkeypatch.setattr(CorpusParser, "sole_text", None)
+    assert found == chunks_of(path, CorpusParser(name), 7)
+
+
+@pytest.mark.parametrize("parser", [TextParser(), CorpusParser()], ids=["text", "corpus"])
+@pytest.mark.parametrize("seed", range(8))
+def test_runs_of_parquet_change_no_chunk(tmp_path, monkeypatch, parser, seed):
+    chance = random.Random(seed)
+
+    def column(usual, *odd):
+        values = list(map(usual, range(400)))
+        for value in odd:
+            values[chance.randrange(400)] = value
+        return values
+
+    texts = column(lambda n: "é".encode() * (1 + n % 50), None, b"", b"\xff")
+    ids = column(lambda n: b"%d" % n, None, b"x" * 300, b"\xff")
+    columns = {
+        chance.choice(["text", "Text"]): pa.array(texts).view(pa.string()),
+        chance.choice(["id", "UID", "other"]): pa.array(ids).view(pa.string()),
+        "Tag": column(str, None),
+        "n": column(float, None),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet", row_group_size=20)
+    monkeypatch.setattr(portion, "TARGET_BYTES", 2000)
+    runs, add_run = [], portion.ChunkBuilder.add_run
+    monkeypatch.setattr(portion.ChunkBuilder, "add_run", lambda *a: runs.append(1) or add_run(*a))
+    beside = {"read_fields": ("n", "text"), "split_field": "n", "keep": ["tag"]} if seed % 2 else {}
+    records_per_chunk = chance.choice([7, 1000])
+    found = chunks_of(tmp_path / "a.parquet", parser, records_per_chunk, **beside)
+    assert len(runs) > 10
+    monkeypatch.setattr(type(parser), "sole_text", None)
+    assert found == chunks_of(tmp_path / "a.parquet", parser, records_per_chunk, **beside)

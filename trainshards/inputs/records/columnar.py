@@ -7,7 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrow_types import expanded_size, size_in_a_chunk
 from trainshards.core.display import one_line
@@ -16,6 +18,7 @@ from trainshards.core.field_paths import holder_of, respelled, spelling_of
 from trainshards.formats.arrow import arrow_batches
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records import whole
+from trainshards.inputs.records.json_lines import PLAIN, TextRun, spellings
 from trainshards.inputs.records.kinds import RecordFile, Rules
 from trainshards.inputs.records.parser import ID_FIELDS, NOT_UNICODE, Fields, Found, Parser
 from trainshards.storage.decoding import read_blocks
@@ -27,7 +30,7 @@ _ROWS_AT_ONCE = 64  # few, since a dictionary may repeat a long text in each
 def parquet_records(
     source: RecordFile, file: BinaryIO, span: range | None, parser: Parser, rules: Rules
 ) -> Iterator[Found]:
-    """Yields the rows of the row groups in `span`, or of all of them."""
+    """Yields the rows of the row groups in `span`, or of all. Many may come as a TextRun."""
     with open_parquet(source, file) as parquet:
         span, schema = span or range(len(parquet.groups)), parquet.schema
         wanted = _columns_to_read(parser, schema, rules.split_field)
@@ -40,9 +43,38 @@ def parquet_records(
             for batch in parquet.batches(group, _BATCH_BYTES, [*wanted, *unsized]):
                 read = batch.drop_columns(unsized)
                 size = size_in_a_chunk(read.nbytes, expanded_size(read)) // max(1, batch.num_rows)
+                if run := _as_run(batch, size, parser, rules):
+                    number += len(run)
+                    yield number, run, size * len(run)
+                    continue
                 for _, record in _records(batch, as_record, parser, source.file.path):
                     number += 1
                     yield number, record, size
+
+
+def _as_run(batch: pa.RecordBatch, size: int, parser: Parser, rules: Rules) -> TextRun | None:
+    """Takes the texts of rows of `size` bytes as they are. None if any row needs a closer look."""
+    wanted, names = parser.sole_text, batch.schema.names
+    if not wanted or parser.keeps_records or len(set(names)) < len(names):
+        return None
+    spelled = spellings(set(names), wanted)
+    beside = {name: spelling_of(name, names) for name in rules.beside}
+    if wanted.field not in spelled or not all(beside.values()):
+        return None
+    texts = batch[spelled[wanted.field]]
+    is_text = pa.types.is_string(texts.type) or pa.types.is_large_string(texts.type)
+    if not is_text or texts.null_count or not pc.min(pc.binary_length(texts)).as_py():
+        return None
+    try:
+        batch.validate(full=True)  # which checks the UTF-8
+        fields = {name: batch[column].to_pylist() for name, column in beside.items()}
+        id_name = next((spelled[name] for name in ID_FIELDS if name in spelled), None)
+        ids = batch[id_name].to_pylist() if id_name else [None] * len(texts)
+    except (ValueError, OverflowError):
+        return None
+    if not all(PLAIN.issuperset(map(type, fields[name])) for name in rules.keep.names):
+        return None
+    return TextRun(texts.cast(pa.large_string()), np.full(len(texts), size), ids, fields)
 
 
 @contextmanager

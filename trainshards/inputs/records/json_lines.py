@@ -21,12 +21,12 @@ from trainshards.kernels import library
 from trainshards.kernels.json_texts import cut_texts
 
 _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
-_PLAIN = {str, int, float, bool}  # the types that `keep` takes without a check
+PLAIN = {str, int, float, bool}  # the types that `keep` takes without a check
 
 
 @dataclass(frozen=True)
 class TextRun:
-    """Sound records on consecutive lines: each one's text, size in bytes, and id or None.
+    """Sound records that follow each other: each one's text, size in bytes, and id or None.
 
     `fields` has their values for each field that is read beside the text. `lines` are the lines
     themselves, each with a newline, if they were asked for.
@@ -94,12 +94,20 @@ def _block_as_run(block: bytes, wanted: SoleText) -> TextRun | None:
     ended = block if block.endswith(b"\n") else block + b"\n"
     # The first line tells how the field is spelled, and spares a file of another shape the rest.
     first = _objects_in(b"[%s]" % ended[: ended.index(b"\n")], 1)
-    field = first and _spellings(set(first[0]), wanted).get(wanted.field)
+    field = first and spellings(set(first[0]), wanted).get(wanted.field)
     cut = cut_texts(ended, field) if field else None
-    if not (field and cut and (records := _objects_in(cut.rest, len(cut.texts)))):
+    if not (field and cut):
+        return None
+    # Where the lines differ only in their texts, one record stands for them all.
+    count = len(cut.texts)
+    one = cut.rest[1 : (len(cut.rest) - 1) // count]
+    needs_text = wanted.beside or field.casefold() in ID_FIELDS
+    are_alike = not needs_text and cut.rest == b"[%s%s]" % ((one + b",") * (count - 1), one)
+    records = _objects_in(b"[%s]" % one, 1) if are_alike else _objects_in(cut.rest, count)
+    if not records:
         return None
     names = set().union(*records)
-    if not (spelled := _spellings(names, wanted)):
+    if not (spelled := spellings(names, wanted)):
         return None
     if field in map(spelled.get, ID_FIELDS) or field in (
         holder_of(n, names) for n in wanted.beside
@@ -111,10 +119,11 @@ def _block_as_run(block: bytes, wanted: SoleText) -> TextRun | None:
     for name in filter(None, map(spelled.get, reversed(ID_FIELDS))):
         ids = list(map(dict.get, records, itertools.repeat(name), ids))
     kept = itertools.chain.from_iterable(fields[name] for name in fields if name in wanted.kept)
-    if not _PLAIN.issuperset(map(type, kept)):
+    if not PLAIN.issuperset(map(type, kept)):
         return None
     if may_be_rounded(itertools.chain(filter(None, ids), *fields.values()), cut.rest):
         return None
+    ids *= count // len(records)
     own = (
         _as_lines(Ragged(np.frombuffer(ended, np.uint8), cut.offsets))
         if wanted.with_lines
@@ -132,7 +141,7 @@ def _objects_in(array: bytes, count: int) -> list[dict[str, Any]] | None:
     return values if len(values) == count and set(map(type, values)) == {dict} else None
 
 
-def _spellings(names: set[str], wanted: SoleText) -> dict[str, str]:
+def spellings(names: set[str], wanted: SoleText) -> dict[str, str]:
     """Maps the wanted fields to their spellings. It is empty if these records can form no run."""
     if len({name.casefold() for name in names}) < len(names):
         return {}  # each record must then decide for itself which spelling counts

@@ -4,6 +4,8 @@ A `ChunkBuilder` has the job's parser make rows of them, and a `RecordPortion` f
 `FileRange`s of ranges.py.
 """
 
+import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
@@ -108,7 +110,8 @@ class ChunkBuilder:
         self._spellings: dict[tuple[Any, ...], list[Any] | None] = {}
         self._ordinals: list[int] = []  # for each row, the number of its record in this chunk
         self._rows: list[tuple[Any, ...]] = []
-        self._tables: list[tuple[int, pa.Table]] = []  # each with the number of rows before it
+        # The texts of each run, with the number of single rows before it, and its file.
+        self._runs: list[tuple[int, str, pa.Array]] = []
         self._whole: list[bytes | pa.Array | whole.Row] = []  # if the parser keeps records
 
     def enter(self, path: str, unit: str, start: int) -> None:
@@ -180,15 +183,16 @@ class ChunkBuilder:
         sizes = self.size + np.cumsum(run.sizes[:most])
         count = 1 + int(np.searchsorted(sizes[:-1], _SLACK * TARGET_BYTES, side="right"))
         first = last_position - len(run) + 1
-        table = self._parser.table_of(run.texts[:count], self._origin.path)
-        self._tables.append((len(self._rows), table))
+        self._runs.append((len(self._rows), self._origin.path, run.texts[:count]))
         if run.lines is not None:
             self._whole.append(run.lines[:count])
-        self._ordinals += range(self.records, self.records + count)
+        if self._parser.position_column:
+            self._ordinals += range(self.records, self.records + count)
         self.size, self.records = int(sizes[count - 1]), self.records + count
-        self.account.accept_all(range(first, first + count))
-        self.account.record_ids += _usable_ids(run.ids[:count])
-        fields = run[:count].fields
+        self.account.accept_run(first, count)
+        taken = run if count == len(run) else run[:count]
+        self.account.record_ids += _usable_ids(taken.ids)
+        fields = taken.fields
         if self._kept:
             self._kept.add_all(fields)
         if split_field := self._rules.split_field:
@@ -197,10 +201,15 @@ class ChunkBuilder:
             values += fields[name]
         return run[count:]
 
+    def _tables(self) -> Iterator[tuple[int, pa.Table]]:
+        """Makes one table of neighbouring runs, and gives the number of single rows before it."""
+        for (place, path), runs in itertools.groupby(self._runs, operator.itemgetter(0, 1)):
+            yield place, self._parser.table_of(pa.concat_arrays([run[2] for run in runs]), path)
+
     def _all_rows(self) -> list[tuple[Any, ...]]:
         """The rows that came one by one and those that came in runs, in their order."""
         rows, done = [], 0
-        for place, table in self._tables:
+        for place, table in self._tables():
             rows += self._rows[done:place]
             rows += zip(*table.to_pydict().values(), strict=True)
             done = place
@@ -235,8 +244,8 @@ class ChunkBuilder:
 
     def chunk(self) -> Chunk:
         """Makes the chunk, with the parser's position column and the kept fields."""
-        if self._tables and not self._rows:
-            tables = (table for _, table in self._tables)
+        if self._runs and not self._rows:
+            tables = (table for _, table in self._tables())
             chunk = self.account.chunk(pa.concat_tables(tables).combine_chunks())
         else:
             chunk = self._parser.chunk(self.account, self._all_rows())
@@ -270,6 +279,8 @@ def _usable_id(id: Any) -> int | str | None:
 
 def _usable_ids(ids: list[Any]) -> Iterable[int | str | None]:
     """`_usable_id` of each. Most ids are usable as they are, and a call for each is slow."""
+    if ids[0] is None and ids.count(None) == len(ids):
+        return ids
     types = set(map(type, ids))
     are_short_texts = types == {str} and max(map(len, ids)) <= _LONGEST_ID
     return ids if are_short_texts or types <= {int, type(None)} else map(_usable_id, ids)
