@@ -1,8 +1,9 @@
 """Turns a source's plan into batches of portions, which are spread over the workers and read.
 
-The launcher cuts a small plan itself, and puts its batches into the pipeline's graph. Any other
-plan goes to the workers as a file: many of them survey the input files, and one then cuts the input
-and hands out the batches. So the graph does not grow with the input.
+The launcher cuts a small plan itself, and puts its batches into the pipeline's graph, or only their
+names if they list many files. Any other plan goes to the workers as a file: many of them survey the
+input files, and one then cuts the input and hands out the batches. So the graph does not grow with
+the input.
 """
 
 import functools
@@ -14,6 +15,7 @@ import pickle
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import apache_beam as beam
@@ -30,7 +32,7 @@ from trainshards.storage.locations import Location
 from trainshards.storage.objects import Store
 
 _MOST_BATCHES = 2**14
-_MOST_BYTES_IN_GRAPH = 2**18
+_MOST_BYTES_IN_GRAPH, _MOST_FILES_IN_GRAPH = 2**18, 2**11
 # The workers begin with so many elements. Dask never makes more partitions than that.
 _SURVEYORS = 1024
 
@@ -41,6 +43,7 @@ class TaskBatch:
 
     Attributes:
         packed: The tasks, pickled and compressed, since a runner may hold all batches in memory.
+            A `StagedPickle` of them may stand in their place.
         route: The route for the keys of their chunks.
     """
 
@@ -50,6 +53,8 @@ class TaskBatch:
     def read(self, resumed: Target | None) -> Iterator[Chunk | Staged]:
         """Yields the chunks, with a `Staged` in place of each that `resumed` has already."""
         tasks = pickle.loads(zlib.decompress(self.packed))
+        if isinstance(tasks, StagedPickle):
+            tasks = unpickled(tasks)
         if resumed:
             return read_unstaged(tasks, self.route, resumed)
         return (chunk for task in tasks for chunk in task.chunks(self.route))
@@ -74,11 +79,15 @@ class Reading:
     digests: bool
     kept: KeptAmongColumns | None
 
-    def batches(self, sample: PortionSample) -> Iterator[TaskBatch]:
-        """Yields a batch for each portion, or for several if there would be too many batches."""
+    def batches(self, sample: PortionSample, target: Target | None = None) -> Iterator[TaskBatch]:
+        """Yields a batch for each portion, or for several if there would be too many batches.
+
+        With a `target`, the tasks are staged there.
+        """
         tasks = tasks_of(self.plan, sample, self.split, digests=self.digests, kept=self.kept)
         while some := list(itertools.islice(tasks, math.ceil(sample.count / _MOST_BATCHES))):
-            packed = zlib.compress(pickle.dumps(some, pickle.HIGHEST_PROTOCOL), 1)
+            content = StagedPickle.of(some, target) if target else some
+            packed = zlib.compress(pickle.dumps(content, pickle.HIGHEST_PROTOCOL), 1)
             yield TaskBatch(packed, self.route)
 
 
@@ -103,8 +112,12 @@ class StagedPickle:
         stores: dict[Store, int] = {}
 
         class Pickler(pickle.Pickler):
-            def persistent_id(self, one: Any) -> int | None:
-                return stores.setdefault(one, len(stores)) if isinstance(one, Store) else None
+            # A store becomes the call Store(number), which `unpickled` redirects. `persistent_id`
+            # would do the same, with a call of Python for each string and number.
+            def reducer_override(self, one: Any) -> Any:
+                if Store not in type(one).__mro__:
+                    return NotImplemented
+                return Store, (stores.setdefault(one, len(stores)),)
 
         stream = io.BytesIO()
         Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
@@ -113,7 +126,7 @@ class StagedPickle:
         if target is None:
             return cls(content, digest, tuple(stores))
         path = target.staging / f"plans/{digest}"
-        target.save(path, [content])
+        target.save(path, [content], durable=False)  # each run writes it anew
         return cls(path, digest, tuple(stores))
 
 
@@ -125,8 +138,9 @@ def unpickled(staged: StagedPickle) -> Any:
         raise JobError(f"{staged.content!s} is not what this run wrote. Run the command again.")
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Store:
-            return staged.stores[number]
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return staged.stores.__getitem__ if found is Store else found
 
     return Unpickler(io.BytesIO(content)).load()
 
@@ -145,7 +159,10 @@ def create_batches(
     `sample` is given if the launcher has cut the input, and `target` if a plan can be staged there.
     """
     if sample and sample.has_all:
-        batches = list(reading.batches(sample))
+        # Staging the batches one after the other would be slow in a store.
+        is_local = target is not None and isinstance(target.staging, Path)
+        is_long = len(reading.plan.files) > _MOST_FILES_IN_GRAPH
+        batches = list(reading.batches(sample, target if is_local and is_long else None))
         if sum(len(batch.packed) for batch in batches) <= _MOST_BYTES_IN_GRAPH:
             return begin | "Portions" >> beam.Create(batches).with_output_types(TaskBatch)
     staged = StagedPickle.of(reading, target)

@@ -216,8 +216,8 @@ def test_the_graph_does_not_grow_with_the_input(tmp_path, monkeypatch):
 def test_a_batch_that_is_lost_or_repeated_stops_the_job(
     tmp_path, monkeypatch, many_portions, way, place, copies
 ):
-    def faulty(reading, sample):
-        sound = list(batches(reading, sample))
+    def faulty(*arguments):
+        sound = list(batches(*arguments))
         return [one for one in sound for _ in range(copies if one is sound[place] else 1)]
 
     batches, path = Reading.batches, documents(tmp_path / "in")
@@ -225,6 +225,25 @@ def test_a_batch_that_is_lost_or_repeated_stops_the_job(
     monkeypatch.setattr(Reading, "batches", faulty)
     with pytest.raises(JobError, match="lost or repeated part of the input"):
         run_pipeline(lambda p: p | ReadDocuments(path) | WriteToParquet(tmp_path / "out"))
+
+
+def test_the_batches_of_many_files_are_staged_and_give_the_same_output(
+    tmp_path, monkeypatch, many_portions
+):
+    for number in range(40):
+        documents(tmp_path / f"in/{number}.jsonl", 5 + number)
+
+    def write(output):
+        staged = []
+        runner = Watched(lambda _: staged.extend(output.glob(".beam-jobs/*/plans/*")))
+        run_pipeline(lambda p: p | ReadDocuments(tmp_path / "in") | WriteToParquet(output), runner)
+        return contents_of(output), len(staged)
+
+    expected, staged_before = write(tmp_path / "few")
+    monkeypatch.setattr("transforms.reading._MOST_FILES_IN_GRAPH", 10)
+    found, staged = write(tmp_path / "many")
+    assert found == expected
+    assert staged_before == 0 and staged > 1
 
 
 def test_a_staged_plan_that_was_replaced_is_not_unpickled(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from trainshards.storage.signatures import JSON_SUFFIXES, TABLE_SUFFIXES, suffix
 # A file with such an extension is data, so it is never skipped for being unreadable.
 _DATA_SUFFIXES = (*JSON_SUFFIXES[1:], *TABLE_SUFFIXES, ".parquet", ".arrow", ".feather")
 _STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
-_OBJECT_LINE = re.compile(rb'(?m)^\{\s*"')
+_OBJECT_LINE = re.compile(rb'\n\{\s*"')  # a search for a newline is far faster than one for ^
 _LINE_OF_TEXT = re.compile(rb"\s*[^\0\s][^\0\r\n]*(\r|\n|\Z)")
 
 
@@ -118,14 +118,14 @@ def _kind_of_text(start: bytes, suffix: str) -> Content:
         return Content.EMPTY
     is_table = suffix in TABLE_SUFFIXES
     # Among records, a stray NUL spoils only its own.
-    has_records = _OBJECT_LINE.match(start.lstrip()) or (is_table and _LINE_OF_TEXT.match(start))
-    if b"\0" in start and not has_records:
+    has_records = _OBJECT_LINE.match(b"\n" + start.lstrip())
+    if b"\0" in start and not (has_records or (is_table and _LINE_OF_TEXT.match(start))):
         return Content.BINARY
     if suffix in JSON_SUFFIXES or _STARTS_LIKE_JSON.match(start):
         return Content.JSON
     if is_table:
         return Content.TABLE
-    objects = len(_OBJECT_LINE.findall(start))  # the first line may be the broken one
+    objects = len(_OBJECT_LINE.findall(b"\n" + start))  # the first line may be the broken one
     if objects and 2 * objects >= len(start.strip().splitlines()):
         return Content.JSON
     return Content.TEXT

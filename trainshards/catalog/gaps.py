@@ -46,13 +46,14 @@ def check_numbers(listing: Listing, read: Iterable[str]) -> None:
     Only the families of the files that are `read` count.
     """
     absent = {*listing.skipped[NOT_A_FILE], *listing.skipped[MISNAMED]}
-    present = defaultdict(set)
+    present, numbered = defaultdict(set), {}
     for path in {*listing.found_by, *listing.sizes} - absent:
         if one := _numbered(path):
             present[one.family].add(int(one.number))
+            numbered[path] = one
     firsts: dict[tuple[tuple[str, str], str], _Numbered] = {}
     for path in read:
-        if path in listing.found_by and (one := _numbered(path)):
+        if path in listing.found_by and (one := numbered.get(path)):
             firsts.setdefault((one.family, listing.found_by[path]), one)
     for (family, pattern), first in firsts.items():
         numbers = present[family]

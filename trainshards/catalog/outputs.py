@@ -283,7 +283,7 @@ def _by_output(files: Sequence[InputFile]) -> list[tuple[Output, list[InputFile]
     owners = for_each_folder(lambda folder: output_around(folder, manifest_in), files)
     found: dict[Location, tuple[Output, list[InputFile]]] = {}
     for file in files:
-        if (folder := owners[file.location.parent]) and (manifest := manifest_in(folder)):
+        if (folder := owners[file.folder]) and (manifest := manifest_in(folder)):
             found.setdefault(folder, (Output(folder, manifest), []))[1].append(file)
     return list(found.values())
 

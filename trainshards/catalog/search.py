@@ -58,7 +58,7 @@ def find_input(
     owners = for_each_folder(lambda folder: output_around(folder, is_output), searched)
     for file in searched:
         pattern = listing.found_by[file.path]
-        if owner := owners[file.location.parent]:
+        if owner := owners[file.folder]:
             outputs[pattern][owner].append(file.path)
         else:
             others[pattern].append(file)

@@ -37,11 +37,13 @@ _MAGIC = {
     "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
     "xz": rb"\xfd7zXZ\x00",
 }
+_ANY_MAGIC = re.compile(b"|".join(b"(?P<%s>%s)" % (n.encode(), m) for n, m in _MAGIC.items()))
 
 
 def compression_of(head: bytes) -> str | None:
     """Names the compression whose mark starts `head`, or gives None."""
-    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+    match = _ANY_MAGIC.match(head)
+    return match.lastgroup if match else None
 
 
 def unpacked_head(file: InputFile) -> tuple[str | None, bytes]:

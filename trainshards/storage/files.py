@@ -4,6 +4,7 @@ Some libraries read only real files, so an object is copied for them, once on ea
 """
 
 import errno
+import functools
 import hashlib
 import os
 import shutil
@@ -58,7 +59,10 @@ class InputFile:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(location))
         return cls(location, info.size, info.version, named)
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.path)  # far faster than that of a Path
+
+    @functools.cached_property
     def path(self) -> str:
         """The absolute path or the URL, as messages and manifests show it."""
         return str(self.location)
@@ -67,6 +71,13 @@ class InputFile:
     def name(self) -> str:
         """The last part of the path."""
         return self.location.name
+
+    @property
+    def folder(self) -> Location:
+        """The folder that holds it."""
+        if isinstance(self.location, Path):
+            return _local_folder(self.path.rpartition("/")[0] or self.location.parent)
+        return self.location.parent
 
     @property
     def changed_at(self) -> int:
@@ -106,6 +117,10 @@ class InputFile:
         self.check_unchanged()
 
 
+# Neighbouring files share one object, since making and hashing a Path takes microseconds.
+_local_folder = functools.lru_cache(64)(Path)
+
+
 @contextmanager
 def tapping(taps: Taps) -> Iterator[None]:
     """Within the block, each stream opened from one of these files is wrapped by its function.
@@ -128,7 +143,7 @@ def for_each_folder(
     function: Callable[[Location], R], files: Sequence[InputFile]
 ) -> dict[Location, R]:
     """Calls `function` once for each folder that holds some of the files, by folder."""
-    folders = list(dict.fromkeys(file.location.parent for file in files))
+    folders = list(dict.fromkeys(file.folder for file in files))
     results = storage.for_each(folders[0], function, folders) if folders else []
     return dict(zip(folders, results, strict=True))
 

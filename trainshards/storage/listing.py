@@ -4,6 +4,7 @@ A disk and an object store follow the same rules.
 """
 
 import fnmatch
+import functools
 import glob
 import itertools
 import os
@@ -53,6 +54,7 @@ _ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.\w+)?)$")
 _POINTER_START = b"version https://git-lfs.github.com/spec/"
 _POINTER_SIZES = range(120, 200)  # three lines, of which only the size varies in length
 _NAMES_SHOWN = 5
+_NUMBER = re.compile(r"([0-9]+)")
 MEDIA = re.compile(r"\.(png|jpe?g|gif|webp|ico|psd|mp[34]|wav|flac|ogg|mov|[ot]tf|woff2?)$", re.I)
 
 
@@ -164,8 +166,8 @@ class Listing:
     def reason_to_skip(self, path: str, pattern: str) -> str | None:
         """Why a file that `pattern` gave is left out by its name, if it is."""
         name = os.path.basename(path)
-        including = self.globs.includes(path, pattern)
-        if self.globs.excludes(path, pattern):
+        including = self.globs.includes(path, pattern) if self.globs.include else []
+        if self.globs.exclude and self.globs.excludes(path, pattern):
             return EXCLUDED
         # An archive that is named is searched like a folder that is named.
         if self.globs.include and not including and not (path == pattern and _ARCHIVE.search(name)):
@@ -259,9 +261,18 @@ def _never_data(name: str) -> str | None:
 
 
 def _visit(
-    path: str, pattern: str, outputs: set[str], seen: dict[str, str], listing: Listing
+    path: str,
+    pattern: str,
+    outputs: set[str],
+    seen: dict[str, str],
+    listing: Listing,
+    real_path: str | None = None,
 ) -> None:
-    """Adds a local path to the listing, or notes why it is skipped. It enters folders."""
+    """Adds a local path to the listing, or notes why it is skipped. It enters folders.
+
+    `real_path` is the path without links, where that is known. Finding it takes a call to the
+    system for each folder above.
+    """
     named = path == pattern
     if not named:
         listing.found_by.setdefault(path, pattern)
@@ -278,7 +289,7 @@ def _visit(
         listing.skipped[NOT_A_FILE].append(path)
     elif file and (reason := listing.reason_to_skip(path, pattern)):
         listing.skipped[reason].append(path)
-    elif (identity := os.path.realpath(path)) in outputs:
+    elif (identity := real_path or os.path.realpath(path)) in outputs:
         return
     elif identity in seen:
         listing.skipped[REPEATED].append(path)
@@ -289,8 +300,10 @@ def _visit(
         listing.files.append(file)
     else:
         seen[identity] = path
-        for child in sorted(os.listdir(path), key=natural_key):
-            _visit(os.path.join(path, child), pattern, outputs, seen, listing)
+        above = os.path.join(identity, "")
+        for child in sorted(os.scandir(path), key=lambda entry: natural_key(entry.name)):
+            real_path = None if child.is_symlink() else above + child.name
+            _visit(child.path, pattern, outputs, seen, listing, real_path)
 
 
 def _list_objects(pattern: ObjectPath, exclude: Sequence[str], listing: Listing) -> None:
@@ -330,8 +343,14 @@ def _folder_around(path: str, folders: Sequence[str]) -> str | None:
 
 def natural_key(path: str) -> tuple[list[list[str | int]], str]:
     """A key that sorts the numbers in a path by their value, so that 2 comes before 10."""
-    parts = [re.split(r"([0-9]+)", name) for name in path.split("/")]
-    return [[int(run) if i % 2 else run for i, run in enumerate(part)] for part in parts], path
+    return list(map(_with_numbers, path.split("/"))), path
+
+
+@functools.lru_cache(2**10)  # the folders come again for each of their files
+def _with_numbers(name: str) -> list[str | int]:
+    runs: list[str | int] = list(_NUMBER.split(name))
+    runs[1::2] = map(int, runs[1::2])
+    return runs
 
 
 def upwards(path: str) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What a file's name says about it, and the first bytes of well-known files that no job reads."""
 
+import functools
 import os
 import re
 import tarfile
@@ -36,6 +37,7 @@ _BY_START = {
     rb"FEA1.*\0": ("a Feather file of version 1", _AS_RECORDS),
     rb"\x80[\x02-\x05].*\0": ("a Python pickle", _AS_RECORDS),
 }
+_ANY_START = re.compile(b"|".join([_CONTAINER, *_BY_START]), re.DOTALL)
 _NEVER_TEXT = {
     *_BY_SUFFIX,
     *(".parquet", ".arrow", ".feather", ".tfrecord", ".tfrecords", ".mindrecord", ".mdb", ".lmdb"),
@@ -47,6 +49,7 @@ _NEVER_EMPTY = re.compile(rf"(?i)\.(parquet|arrow|feather|zip|tar|tgz|{COMPRESSI
 _WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html|head|\?xml)")
 
 
+@functools.lru_cache(16)  # several checks of one file ask in a row
 def suffix_of(path: str) -> str:
     """Gives the extension in lower case, past a compression's: `.jsonl` for `a.JSONL.gz`."""
     return os.path.splitext(COMPRESSED_SUFFIX.sub("", path))[1].lower()
@@ -54,6 +57,8 @@ def suffix_of(path: str) -> str:
 
 def other_kind(path: str, head: bytes) -> str | None:
     """Says what a file is and what to do with it, if it is of a known kind that no job reads."""
+    if not _ANY_START.match(head):
+        return None
     known = _BY_SUFFIX.get(suffix_of(path)) if re.match(_CONTAINER, head) else None
     matches = (kind for start, kind in _BY_START.items() if re.match(start, head, re.DOTALL))
     return "; ".join(known or next(matches, ())) or None

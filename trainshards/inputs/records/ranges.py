@@ -217,6 +217,8 @@ def _document(source: RecordFile, content: bytes | None) -> PlainText | BadRecor
     if content is None:
         return BadRecordError(f"{lines.too_large()}; `documents=lines` reads it line by line")
     try:
+        if b"\r" not in content:  # a search for one byte is many times faster than one for two
+            return PlainText(content.decode())
         line_end = b"\r\n" if b"\n" in content else b"\r"
         return PlainText(content.replace(line_end, b"\n").decode())
     except UnicodeDecodeError:

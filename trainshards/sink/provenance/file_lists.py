@@ -39,7 +39,11 @@ def stage_list(target: Target, stem: str, entries: Iterable[Entry]) -> None:
 
 def _staged_list(target: Target, stem: str) -> list[Entry]:
     path = target.lists / _name(stem, target.part)
-    return list(map(json.loads, path.read_bytes().splitlines()))
+    return _entries_in(path.read_bytes())
+
+
+def _entries_in(content: bytes) -> list[Entry]:
+    return list(json.loads(b"[%s]" % b",".join(content.splitlines())))
 
 
 def stage_skipped_members(target: Target, notices: Iterable[Notice]) -> None:
@@ -65,7 +69,7 @@ def published_list(output: Location, manifest: Manifest, stem: str, part: int) -
     content = (output / name).read_bytes() if (output / name).is_file() else b""
     if crc32c(content) != int(listed["crc32c"], 16):
         raise DamagedFileError.at(str(output / name), "it is not the list that the manifest names")
-    return list(map(json.loads, content.splitlines()))
+    return _entries_in(content)
 
 
 def _name(stem: str, part: int) -> str:
