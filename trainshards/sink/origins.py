@@ -9,6 +9,7 @@ the entry before it: within its row, or within its chunk if the rows keep their 
 """
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -106,21 +107,21 @@ def writing_origins(
             write_statistics=["row"],
             store_schema=False,
         ) as writer,
+        ThreadPoolExecutor(1) as thread,  # it writes the groups while the caller writes the rows
     ):
         first, waiting = 0, list[pa.Table]()
 
-        def write_group() -> None:
+        def write_group(parts: list[pa.Table]) -> None:
             nonlocal first, file_before
-            staged = concatenated(waiting)
+            staged = concatenated(parts)
             if (lines := origin_lines(staged, first, lines_before, file_before)).num_rows:
                 writer.write_table(lines, row_group_size=lines.num_rows)
             first += staged.num_rows
             file_before = last_file(staged) or file_before
-            waiting.clear()
 
         room = _GROUP_LINES
         for table in tables:
-            rest = table.select(STAGED_NAMES)
+            rest, groups = table.select(STAGED_NAMES), []
             sizes = np.maximum(1, pc.list_value_length(rest[_IDS.name]).to_numpy())
             while rest.num_rows:
                 totals = np.cumsum(sizes[:room])
@@ -128,13 +129,15 @@ def writing_origins(
                 waiting.append(rest[:count])
                 rest, sizes, room = rest[count:], sizes[count:], room - int(totals[count - 1])
                 if room <= 0:
-                    write_group()
-                    room = _GROUP_LINES
+                    groups.append(thread.submit(write_group, waiting))
+                    waiting, room = [], _GROUP_LINES
             if waiting:  # a copy, since a slice would keep all the table's tokens in memory
                 waiting[-1] = waiting[-1].take(np.arange(waiting[-1].num_rows))
             yield table.drop_columns(list(STAGED_NAMES))
+            for group in groups:
+                group.result()
         if waiting:
-            write_group()
+            write_group(waiting)
 
 
 def origin_lines(
