@@ -13,6 +13,7 @@ NAMES = [
     "codegeex",
     "lm_corpus",
     "small_job",
+    "small_inputs",
     "pretraining",
     "chat",
     "tfrecord",

@@ -2,10 +2,14 @@
 
 They are staged as columns beside the rows, so they follow any shuffle. The worker that writes a
 shard of the output's first format takes those columns off, and writes that shard's side file. So
-nothing is read twice, and no process holds more than the rows that it is working on.
+no process holds more than the rows that it is working on.
+
+A path is longer than a short document's ids. So an entry leaves out its file if that is the file of
+the entry before it: within its row, or within its chunk if the rows keep their order.
 """
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +64,9 @@ def staged_origins(target: Target, chunk: Chunk) -> pa.Table:
         tokens = token_counts(chunk.table, origin_of(target.identity)[1].get("eod_id"))
         lengths = np.clip(tokens, 0, Ragged.from_arrow(chunk.table[ids.name]).lengths)
         numbers[is_open, STOP] = lengths[rows[is_open]]
-    is_repeat = (np.diff(numbers[:, FILE], prepend=-1) == 0) & (np.diff(rows, prepend=-1) == 0)
+    is_repeat = np.diff(numbers[:, FILE], prepend=-1) == 0
+    if target.shuffle_seed is not None or target.of_keys:
+        is_repeat &= np.diff(rows, prepend=-1) == 0
     files = pa.concat_arrays([origins.files, pa.array([b""], pa.large_binary())])
     files = files.take(np.where(is_repeat, len(files) - 1, numbers[:, FILE]))
     bounds = pa.array(origins.bounds, pa.int32())
@@ -72,11 +78,19 @@ def staged_origins(target: Target, chunk: Chunk) -> pa.Table:
     return make_table(arrays)
 
 
+def last_file(staged: pa.Table) -> bytes:
+    """The encoded file of the last entry that names one, or nothing."""
+    files = contiguous(staged[_FILES.name]).flatten()
+    named = np.flatnonzero(pc.binary_length(files).to_numpy())
+    return bytes(files[named[-1]].as_py()) if len(named) else b""
+
+
 def writing_origins(
-    tables: Iterable[pa.Table], path: Path, lines_before: LinesBefore
+    tables: Iterable[pa.Table], path: Path, lines_before: LinesBefore, file_before: bytes
 ) -> Iterator[pa.Table]:
     """Passes a shard's rows on without their origins, which it writes to `path`.
 
+    `file_before` is the `last_file` of the rows that come before the shard's first in its chunk.
     The row groups end where they do however the rows come, so the bytes depend on the rows alone.
     """
     import pyarrow.parquet as pq
@@ -93,20 +107,21 @@ def writing_origins(
             write_statistics=["row"],
             store_schema=False,
         ) as writer,
+        ThreadPoolExecutor(1) as thread,  # it writes the groups while the caller writes the rows
     ):
         first, waiting = 0, list[pa.Table]()
 
-        def write_group() -> None:
-            nonlocal first
-            staged = concatenated(waiting)
-            if (lines := origin_lines(staged, first, lines_before)).num_rows:
+        def write_group(parts: list[pa.Table]) -> None:
+            nonlocal first, file_before
+            staged = concatenated(parts)
+            if (lines := origin_lines(staged, first, lines_before, file_before)).num_rows:
                 writer.write_table(lines, row_group_size=lines.num_rows)
             first += staged.num_rows
-            waiting.clear()
+            file_before = last_file(staged) or file_before
 
         room = _GROUP_LINES
         for table in tables:
-            rest = table.select(STAGED_NAMES)
+            rest, groups = table.select(STAGED_NAMES), []
             sizes = np.maximum(1, pc.list_value_length(rest[_IDS.name]).to_numpy())
             while rest.num_rows:
                 totals = np.cumsum(sizes[:room])
@@ -114,22 +129,29 @@ def writing_origins(
                 waiting.append(rest[:count])
                 rest, sizes, room = rest[count:], sizes[count:], room - int(totals[count - 1])
                 if room <= 0:
-                    write_group()
-                    room = _GROUP_LINES
+                    groups.append(thread.submit(write_group, waiting))
+                    waiting, room = [], _GROUP_LINES
             if waiting:  # a copy, since a slice would keep all the table's tokens in memory
                 waiting[-1] = waiting[-1].take(np.arange(waiting[-1].num_rows))
             yield table.drop_columns(list(STAGED_NAMES))
+            for group in groups:
+                group.result()
         if waiting:
-            write_group()
+            write_group(waiting)
 
 
-def origin_lines(staged: pa.Table, first_row: int, lines_before: LinesBefore) -> pa.Table:
+def origin_lines(
+    staged: pa.Table, first_row: int, lines_before: LinesBefore, file_before: bytes = b""
+) -> pa.Table:
     """Turns the staged columns of some rows into the lines of a side file."""
     values, bounds = Ragged.from_arrow(staged[_NUMBERS.name])
     positions, starts, stops, offsets = values.astype(np.int64).reshape(-1, 4).T
     texts = contiguous(staged[_FILES.name]).flatten()
     is_named = pc.binary_length(texts).to_numpy() > 0
-    distinct = (texts if is_named.all() else texts.filter(is_named)).dictionary_encode()
+    named = texts if is_named.all() else texts.filter(is_named)
+    if len(texts) and not is_named[0]:
+        named, is_named[0] = pa.concat_arrays([pa.array([file_before], named.type), named]), True
+    distinct = named.dictionary_encode()
     file_numbers = distinct.indices.to_numpy()[np.cumsum(is_named) - 1]
     files = list(map(SourceFile.decoded, distinct.dictionary.to_pylist()))
     shifts = np.array([lines_before.of(file.path, file.start) for file in files], np.int64)
