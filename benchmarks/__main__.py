@@ -12,6 +12,7 @@ from benchmarks.harness import Bench
 NAMES = [
     "codegeex",
     "lm_corpus",
+    "languages",
     "pretraining",
     "chat",
     "tfrecord",

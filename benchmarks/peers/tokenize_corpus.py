@@ -51,10 +51,11 @@ def _encode_file(path: Path, name: str, end: str, output: str) -> None:
 
     tokenizer = Tokenizer.from_file(name)
     end_id = tokenizer.token_to_id(end)
+    dtype = np.uint16 if tokenizer.get_vocab_size() < 65_500 else np.int32  # as Megatron chooses
     with path.open("rb") as lines, open(f"{output}/{path.stem}.bin", "wb") as file:
         while texts := [orjson.loads(line)["text"] for line in itertools.islice(lines, 16)]:
             for one in tokenizer.encode_batch_fast(texts, add_special_tokens=False):
-                file.write(np.array([*one.ids, end_id], np.uint16))
+                file.write(np.array([*one.ids, end_id], dtype))
 
 
 if __name__ == "__main__":

@@ -1,132 +1,136 @@
-"""WordPiece and Unigram for plain ASCII, which is most of English and of code.
+"""WordPiece and Unigram, on text of any script.
 
-A text is cut into stretches, each a word with the white space after it. A stretch is plain if the
-model knows all of its bytes. The others are left to the caller, who has the tokenizers library.
+A text first becomes symbols. A symbol is a code point of the normalized text, shifted left by two
+bits that hold its kind. Most characters give the same one symbol wherever they stand, so a table
+serves. The stretches around the others go to the tokenizer's own normalizer.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from trainshards.core.arrays import Array, Ragged, offsets_of
+from trainshards.core.arrays import Array, Ragged, gather_ranges, narrowed, offsets_of
 from trainshards.kernels.library import indices, loops
+from trainshards.kernels.text import batches
 
-WORD_START = "\0"  # stands for the mark that a Unigram model puts before each word
+# The kinds of symbol. Unigram's mark starts a word, and letters go on with one. A symbol that is
+# alone is a word by itself, and a space parts words and is dropped.
+MARK, LETTER, ALONE, SPACE = range(4)
+IN_STRETCH = -1
 
-_CACHED_WORDS = 2**14
+_CACHE_PLACES, _CACHE_SIZE = 2**17, 2**21
+
+
+class Alphabet(Protocol):
+    """What a tokenizer's normalizer and pre-tokenizer make of characters.
+
+    Attributes:
+        forms: For each code point, its symbol, or `IN_STRETCH`, or 0 if it is not yet known.
+    """
+
+    forms: Array
+
+    def learn(self, points: Array) -> None:
+        """Fills in the forms of these code points."""
+
+    def symbols_of(self, texts: Sequence[str]) -> Ragged:
+        """Normalizes each text as a whole, and gives its symbols."""
 
 
 class Model(NamedTuple):
-    """A tokenizer's model, for ASCII alone. It is Unigram if it has scores, and else WordPiece.
+    """A tokenizer's model. It is Unigram if it has scores, and else WordPiece.
 
     Attributes:
-        symbols: For each byte, what it is normalized to, or 0 if it is not plain.
-        is_space: For each symbol, 1 if it parts words and is dropped.
-        is_letter: For each symbol, 1 if it joins others in a word. The rest stand alone.
         trie: The pieces, from `trie_of`.
-        scores: The score of each id, and last that of an unknown character.
+        scores: Minus infinity, the score of each id, and last that of an unknown character.
         unknown: The id of the unknown token.
         longest: The most characters that WordPiece takes as a word.
+        local: Holds each thread's cache of words, which the loop writes without the GIL.
     """
 
-    symbols: Array
-    is_space: Array
-    is_letter: Array
+    alphabet: Alphabet
     trie: Array
     scores: Array
     unknown: int
     longest: int
+    local: threading.local
 
 
-class PlainIds(NamedTuple):
-    """The result of `encode`.
-
-    Attributes:
-        rows: For each text, the ids of its plain stretches.
-        others: For each other stretch: its start and stop among all the bytes, the number of its
-            text, and how many of all the plain ids come before it.
-    """
-
-    rows: Ragged
-    others: Array
+def code_points(texts: Collection[str]) -> Ragged:
+    """Gives a row of int32 for each text."""
+    points = np.frombuffer("".join(texts).encode("utf-32-le"), "<i4")
+    return Ragged.from_lengths(points, list(map(len, texts)))
 
 
 def trie_of(firsts: Mapping[str, int], laters: Mapping[str, int]) -> Array:
-    """Makes a trie of the pieces that start a word, under node 0, and of the others, under node 1.
+    """Makes a trie of the pieces that start a word, under node 1, and of the others, under node 2.
 
-    A node is a row of four numbers: `low`, `high`, `base` and the id of the piece that ends there,
-    or -1. For each symbol in `range(low, high)`, its child is node `base + symbol`. Where no piece
-    goes on with such a symbol, the child is an empty node.
+    It is a hash table, since a node may have children all over Unicode. A node is a row of four
+    numbers: its parent, or 0 in a free row; the code point that leads to it; bits that rule out
+    most children that it lacks; and the id of the piece that ends there, or -1.
     """
-    pieces = [*firsts, *laters]
-    data = np.frombuffer("".join(pieces).encode("ascii"), np.uint8)
-    texts = Ragged.from_lengths(data, list(map(len, pieces)))
-    lengths = texts.lengths
-    # All pieces descend together, one level at a time.
-    nodes = np.repeat([0, 1], [len(firsts), len(laters)])
-    levels, count = [], 2
-    for depth in range(lengths.max(initial=0)):
-        rows = np.flatnonzero(lengths > depth)
-        symbols = data[texts.offsets[rows] + depth].astype(np.int64)
-        parents, which = np.unique(nodes[rows], return_inverse=True)
-        low, high = np.full(len(parents), 128), np.zeros(len(parents), np.int64)
-        np.minimum.at(low, which, symbols)
-        np.maximum.at(high, which, symbols + 1)
-        places = count + offsets_of(high - low)
-        bases, count = places[:-1] - low, places[-1]
-        nodes[rows] = bases[which] + symbols
-        levels.append((parents, np.column_stack([low, high, bases])))
-    trie = np.tile(np.array([0, 0, 0, -1], np.int32), (count, 1))
-    for parents, links in levels:
-        trie[parents, :3] = links
-    trie[nodes, 3] = [*firsts.values(), *laters.values()]
-    trie[:2, 3] = -1  # an empty piece matches nothing
+    rows = code_points(firsts), code_points(laters)
+    most_nodes = 3 + sum(len(points) for points, _ in rows)
+    # Unlike `zeros`, `full` asks for huge pages, which suit a table that is read at random.
+    trie = np.full((1 << (most_nodes * 9 // 8).bit_length(), 4), 0, np.int32)
+    trie[:3] = -1, 0, 0, -1
+    for root, pieces, (points, offsets) in zip((1, 2), (firsts, laters), rows, strict=True):
+        ids = np.fromiter(pieces.values(), np.int64, len(pieces))
+        loops().add_pieces(points.data, indices(offsets), ids.data, root, trie.data)
     return trie
 
 
-def encode(texts: Ragged, model: Model | None) -> PlainIds:
-    """Encodes the plain stretches of rows of UTF-8. Without a model, no stretch is plain."""
-    data, bounds = texts
-    cuts = _stretch_bounds(texts)
-    if model is None:
-        starts, stops = cuts[:-1], cuts[1:]
-        rows = Ragged(np.empty(0, np.int32), np.zeros_like(bounds))
-        places = np.zeros_like(starts)
-    else:
-        symbols = np.frombuffer(data.tobytes().translate(model.symbols.tobytes()), np.uint8)
-        others = np.unique(np.searchsorted(cuts, np.flatnonzero(symbols == 0), "right") - 1)
-        starts, stops = cuts[others], cuts[others + 1]
-        # A plain range goes from a text's start or another stretch's end to the next of either.
-        firsts = np.sort(np.concatenate([bounds[:-1], stops]))
-        lasts = np.sort(np.concatenate([starts, bounds[1:]]))
-        ids, offsets = _encode_ranges(symbols, firsts, lasts, model)
-        rows = Ragged(ids, offsets[np.searchsorted(firsts, bounds)])
-        places = offsets[np.searchsorted(lasts, starts, "right")]
-    owners = np.searchsorted(bounds, starts, "right") - 1
-    return PlainIds(rows, np.column_stack([starts, stops, owners, places]))
+def encode(texts: Ragged, model: Model) -> Ragged:
+    """Takes rows of valid UTF-8, and gives their ids in a narrow type."""
+    if not hasattr(model.local, "cache"):
+        model.local.cache = np.zeros(_CACHE_PLACES, np.int32), np.zeros(_CACHE_SIZE, np.int32)
+    parts = [_encode_batch(batch, model) for _, batch in batches(texts)]
+    return Ragged.stacked(parts or [_encode_batch(texts, model)])
 
 
-def _stretch_bounds(texts: Ragged) -> Array:
-    """Where each stretch starts, and where the last one ends."""
-    data, bounds = texts
-    is_space = (data == ord(" ")) | (data == ord("\n"))
-    is_start = np.zeros(len(data) + 1, bool)
-    # A word that starts beyond ASCII may combine with the space before it.
-    is_start[1:-1] = is_space[:-1] & ~is_space[1:] & (data[1:] < 128)
-    is_start[bounds] = True
-    return np.flatnonzero(is_start)
-
-
-def _encode_ranges(symbols: Array, starts: Array, stops: Array, model: Model) -> Ragged:
-    """Gives a row of ids for each range of normalized text."""
+def _encode_batch(texts: Ragged, model: Model) -> Ragged:
+    symbols, bounds = _symbols(texts, model.alphabet)
     # With Unigram, each word's mark may take an id of its own.
-    ids, offsets = np.empty(2 * len(symbols), np.int32), np.zeros(len(starts) + 1, np.int64)
-    cache = np.zeros((_CACHED_WORDS, 4), np.int64)
-    most = 2 + (stops - starts).max(initial=0)
-    paths = np.empty(most), np.empty((most, 2), np.int32)
-    scratch = (array.data for array in (cache, *paths))
-    loops().encode_words(
-        symbols.data, indices(starts), indices(stops), model, *scratch, ids.data, offsets.data
-    )
-    return Ragged(ids[: offsets[-1]], offsets)
+    ids, offsets = np.empty(2 * len(symbols), np.int32), np.zeros(len(bounds), np.int64)
+    most = 2 + np.diff(bounds).max(initial=0)
+    paths = np.empty(most), np.empty(most, np.int64)
+    scratch = (array.data for array in (*model.local.cache, *paths))
+    loops().encode_words(symbols.data, indices(bounds), model, *scratch, ids.data, offsets.data)
+    return Ragged(np.array(narrowed(ids[: offsets[-1]])), offsets)
+
+
+def _symbols(texts: Ragged, alphabet: Alphabet) -> Ragged:
+    """Normalizes rows of UTF-8, and gives their symbols."""
+    data, bounds = texts
+    # Only the pages that are written take memory.
+    symbols, offsets = np.empty(len(data), np.int32), np.zeros(len(bounds), np.int64)
+    stretches = np.empty((len(data) // 2 + len(bounds), 4), np.int64)
+    while True:
+        is_new = np.zeros(len(alphabet.forms), np.uint8)
+        arrays = (array.data for array in (alphabet.forms, is_new, symbols, offsets, stretches))
+        count = loops().look_up_characters(data.data, indices(bounds), *arrays)
+        if count >= 0:
+            break
+        alphabet.learn(np.flatnonzero(is_new.view(bool)))
+    looked_up = Ragged(symbols[: offsets[-1]], offsets)
+    if not count:
+        return looked_up
+    starts, stops, firsts, lasts = stretches[:count].T
+    distinct = gather_ranges(data, starts, stops - starts).to_binary().dictionary_encode()
+    normal = alphabet.symbols_of([text.decode() for text in distinct.dictionary.to_pylist()])
+    return _replaced(looked_up, firsts, lasts, normal.take(distinct.indices.to_numpy()))
+
+
+def _replaced(rows: Ragged, starts: Array, stops: Array, new: Ragged) -> Ragged:
+    """Puts a row of `new` in the place of each range of the values. No range is empty."""
+    values, offsets = rows
+    # The ranges take turns: old values up to the next start, and then a new row.
+    firsts, lengths = np.empty((2, 2 * len(starts) + 1), np.int64)
+    firsts[::2] = np.append(0, stops)
+    lengths[::2] = np.append(starts, len(values)) - firsts[::2]
+    firsts[1::2], lengths[1::2] = len(values) + new.offsets[:-1], new.lengths
+    joined = gather_ranges(np.concatenate([values, new.values]), firsts, lengths).values
+    growth = offsets_of(new.lengths - (stops - starts))
+    return Ragged(joined, offsets + growth[np.searchsorted(starts, offsets)])

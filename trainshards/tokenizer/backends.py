@@ -15,10 +15,10 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.core.arrays import Array, Ragged, gather_ranges, narrowed, offsets_of
+from trainshards.core.arrays import Array, Ragged, narrowed
 from trainshards.kernels import library, words
-from trainshards.tokenizer.ascii_models import ascii_model
 from trainshards.tokenizer.sentencepiece_model import CONTROL, USER_DEFINED, parsed, processor_of
+from trainshards.tokenizer.word_models import word_model
 from trainshards.tokenizer.words import WordCache
 
 _MOST_GROWTH_BYTES = 160 * 2**20
@@ -139,13 +139,13 @@ class Fastokens:
 class ByWords:
     """For a tokenizer that first cuts at white space and drops it, as BERT's and T5's do.
 
-    Plain ASCII goes through a compiled model where there is one. Each other word goes through
-    `encode_words` once.
+    The texts go through a compiled model where there is one. Otherwise each distinct word goes
+    through `encode` once.
     """
 
-    def __init__(self, reference: Any, encode_words: Callable[[list[str]], Array]) -> None:
-        self._model = ascii_model(reference) if library.compiled else None
-        self._cache = WordCache(functools.partial(_ids_of_words, encode_words))
+    def __init__(self, reference: Any, encode: Callable[[pa.Array], Ragged]) -> None:
+        self._model = word_model(reference) if library.compiled else None
+        self._cache = WordCache(functools.partial(_ids_of_words, encode))
         self.name = "compiled words" if self._model else "cached words"
 
     @staticmethod
@@ -161,28 +161,29 @@ class ByWords:
         return cuts_words and not (has_phrases or spans_words) and "ByteLevel" not in steps
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """Encodes the ASCII words in one loop, and puts the other words' ids in among them."""
+        """Encodes the texts in one loop, or else joins the cached ids of their words."""
         data = Ragged.from_arrow(texts)
-        (plain, bounds), others = words.encode(data, self._model)
-        if not len(others):
-            return Ragged(np.array(narrowed(plain)), bounds)
-        starts, stops, owners, places = others.T
-        found = self._cache.rows_for(data.values, starts, stops)
-        before = offsets_of(found.lengths)[np.searchsorted(owners, np.arange(len(bounds)))]
-        ids = found.values
-        if len(plain):
-            # The ranges take turns: plain ids up to the next other word, and then that word's ids.
-            cuts = np.concatenate([[0], places, [len(plain)]])
-            firsts, lengths = np.empty((2, 2 * len(places) + 1), np.int64)
-            firsts[::2], lengths[::2] = cuts[:-1], np.diff(cuts)
-            firsts[1::2], lengths[1::2] = len(plain) + found.offsets[:-1], found.lengths
-            ids = gather_ranges(np.concatenate([plain, ids]), firsts, lengths).values
-        return Ragged(narrowed(ids), bounds + before)
+        if self._model:
+            return words.encode(data, self._model)
+        cuts = _word_bounds(data)
+        ids, ends = self._cache.rows_for(data.values, cuts[:-1], cuts[1:])
+        return Ragged(narrowed(ids), ends[np.searchsorted(cuts, data.offsets)])
 
 
-def _ids_of_words(encode_words: Callable[[list[str]], Array], new: list[bytes]) -> Ragged:
-    owners, ids = encode_words([word.decode() for word in new]).T[:2]
-    return Ragged.from_lengths(ids, np.bincount(owners, minlength=len(new)))
+def _word_bounds(texts: Ragged) -> Array:
+    """Where each word starts, with the white space after it, and where the last one ends."""
+    data, bounds = texts
+    is_space = (data == ord(" ")) | (data == ord("\n"))
+    is_start = np.zeros(len(data) + 1, bool)
+    # A word that starts beyond ASCII may combine with the space before it.
+    is_start[1:-1] = is_space[:-1] & ~is_space[1:] & (data[1:] < 128)
+    is_start[bounds] = True
+    return np.flatnonzero(is_start)
+
+
+def _ids_of_words(encode: Callable[[pa.Array], Ragged], new: list[bytes]) -> Ragged:
+    ids, offsets = encode(pa.array(new, pa.large_string()))
+    return Ragged(ids.astype(np.int32), offsets)
 
 
 def _resident_bytes() -> int:

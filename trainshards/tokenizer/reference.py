@@ -4,13 +4,14 @@ import array
 import functools
 import itertools
 import json
+import re
 import string
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, narrowed
@@ -20,6 +21,8 @@ from trainshards.tokenizer.special_tokens import tokens_around
 # tokenizers keeps some hundred bytes for each token of a batch.
 _BATCH_CHARACTERS = 2**19
 _WORD_BATCH_CHARACTERS = 2**15
+# Only a Unigram model has a list for its vocabulary. Within a string, the quotes would be escaped.
+_UNIGRAM = re.compile(r'"vocab"\s*:\s*\[')
 
 BYTE_LEVEL_SPACE = "\u0120"
 # Short ones too, since WordPiece gives one UNK for a word that it cannot spell.
@@ -49,7 +52,10 @@ class ReferenceEncoder:
         from tokenizers import Tokenizer, normalizers
 
         self._definition = definition
-        self.reference = Tokenizer.from_str(definition)
+        if not finds_special and _UNIGRAM.search(definition):
+            self.reference, self.unknown_id = _load_guarded(definition)
+        else:
+            self.reference = Tokenizer.from_str(definition)
         self.reference.encode_special_tokens = not finds_special
         own = self.reference.normalizer
         if as_slow and isinstance(own, normalizers.BertNormalizer):
@@ -81,7 +87,7 @@ class ReferenceEncoder:
     def encode_one(self, text: str) -> Any:
         """Gives an Encoding of the tokenizers library, with offsets and no special tokens added."""
         with as_job_error():
-            return self._tokenizer_for([text]).encode(text, add_special_tokens=False)
+            return self.reference.encode(text, add_special_tokens=False)
 
     def share_lost(self, texts: Sequence[str]) -> float:
         """Gives the share of the texts' letters and digits that no token covers, or only UNK."""
@@ -105,8 +111,7 @@ class ReferenceEncoder:
         rows, first = [np.empty((0, 4), np.int32)], 0
         for batch in _batches(words, _WORD_BATCH_CHARACTERS):
             with as_job_error():
-                tokenizer = self._tokenizer_for(batch)
-                found = tokenizer.encode(batch, is_pretokenized=True, add_special_tokens=False)
+                found = self.reference.encode(batch, is_pretokenized=True, add_special_tokens=False)
             offsets = np.fromiter(itertools.chain.from_iterable(found.offsets), np.int32)
             owners, ids = (np.array(numbers, np.int32) for numbers in (found.word_ids, found.ids))
             rows.append(np.column_stack([first + owners, ids, offsets.reshape(-1, 2)]))
@@ -118,40 +123,34 @@ class ReferenceEncoder:
         values, lengths = array.array("I"), []
         for batch in _batches(texts.to_pylist(), _BATCH_CHARACTERS):
             with as_job_error():
-                tokenizer = self._tokenizer_for(batch)
-                encodings = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+                encodings = self.reference.encode_batch_fast(batch, add_special_tokens=False)
             for encoding in encodings:
                 values.fromlist(encoding.ids)
                 lengths.append(len(encoding))
         return Ragged.from_lengths(narrowed(np.array(values)), lengths)
 
-    def _tokenizer_for(self, texts: list[str]) -> Any:
-        """Chooses the tokenizer that keeps these texts from turning into special tokens."""
-        if self.model != "Unigram" or not self.reference.encode_special_tokens:
-            return self.reference
-        joined = unicodedata.normalize("NFKC", "\n".join(texts))
-        needs_guard = any(token in joined for token in self._special.values())
-        return self._guarded if needs_guard else self.reference
 
-    @functools.cached_property
-    def _guarded(self) -> Any:
-        """A copy of a Unigram tokenizer in which no text can spell a special token.
+def _load_guarded(definition: str) -> tuple[Any, int | None]:
+    """Loads a Unigram tokenizer in which no text can spell a special token. Also gives its UNK.
 
-        Such a model has its special tokens among its pieces, and would find them in text.
-        """
-        from tokenizers import Tokenizer, models
+    Such a model has its special tokens among its pieces, and would find them in text. They are
+    renamed before it is loaded, since a second model would take hundreds of megabytes.
+    """
+    from tokenizers import Tokenizer
 
-        # Its own copy of the scores: Python reads a file's a bit differently, which breaks ties.
-        model = json.loads(self.reference.to_str())["model"]
-        pieces = [
-            (f"\0 {piece}" if id in self._special else piece, score)
-            for id, (piece, score) in enumerate(model["vocab"])
-        ]
-        tokenizer = Tokenizer.from_str(self._definition)
-        tokenizer.model = models.Unigram(pieces, model["unk_id"], model.get("byte_fallback", False))
-        tokenizer.encode_special_tokens = True
-        tokenizer.post_processor = self.reference.post_processor
-        return tokenizer
+    content = orjson.loads(definition)
+    model, added = content.pop("model"), content.get("added_tokens", [])
+    for token in added:
+        if token["special"] and token["id"] < len(model["vocab"]):
+            model["vocab"][token["id"]][0] = f"\0 {token['content']}"
+    unknown, renamed = model["unk_id"], orjson.dumps({"model": model})
+    del model
+    # Added tokens take their ids from the model that they are loaded with, and then keep them.
+    ids = {token["content"]: token["id"] for token in added}
+    content["model"] = {"type": "WordLevel", "vocab": ids, "unk_token": ""}
+    tokenizer = Tokenizer.from_buffer(orjson.dumps(content))
+    tokenizer.model = Tokenizer.from_buffer(renamed).model
+    return tokenizer, unknown
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from google.protobuf.descriptor_pb2 import UninterpretedOption
 from google.protobuf.message import DecodeError
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from tests.support.duplicates import jaccard, shingles
 from trainshards.core.arrays import Ragged, pad_rows
@@ -21,7 +21,7 @@ from trainshards.formats.lmdb.pickles import evaluate
 from trainshards.kernels import library, overlap, packing, prose, records, sketches, words
 from trainshards.kernels.json_texts import cut_texts
 from trainshards.kernels.text import word_hashes
-from trainshards.tokenizer.ascii_models import ascii_model
+from trainshards.tokenizer.word_models import word_model
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8", ">i4"]
 
@@ -150,7 +150,7 @@ def check_pickles(chance):
 
 def random_tokenizer(chance):
     def pieces(prefix):
-        texts = ("".join(chance.choices("ab.", k=chance.randint(1, 3))) for _ in range(9))
+        texts = ("".join(chance.choices("aab.á中", k=chance.randint(1, 3))) for _ in range(9))
         return sorted({chance.choice(["", prefix]) + text for text in texts})
 
     if chance.random() < 0.5:
@@ -162,22 +162,17 @@ def random_tokenizer(chance):
         tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0), *scored], 0))
         steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.normalizer = chance.choice([normalizers.NFKC, normalizers.BertNormalizer])()
     tokenizer.encode_special_tokens = True
     return tokenizer
 
 
 def check_words(chance):
-    parts = ["a", "b", "ab", ".", " ", " ", " ", "\n", "é", "\0", "a" * chance.choice([9, 9, 600])]
+    parts = [*"ab.   \né\0中😀▁\u0301ﬁ", "ab", "a" * chance.choice([9, 9, 600])]
     texts = ["".join(chance.choices(parts, k=chance.randrange(20))) for _ in range(4)]
     rows = Ragged.from_rows([np.frombuffer(text.encode(), np.uint8) for text in texts])
     tokenizer = random_tokenizer(chance)
-    model = ascii_model(tokenizer)
-    (ids, offsets), others = both(words.encode, rows, model)
-    for start, stop, text, place in reversed(others):
-        stretch = rows.values[start:stop].tobytes().decode()
-        assert stretch.strip("ab. \n"), "a plain stretch was left out"
-        ids[place:place] = own = tokenizer.encode(stretch).ids
-        offsets[text + 1 :] = [offset + len(own) for offset in offsets[text + 1 :]]
+    ids, offsets = both(lambda: words.encode(rows, word_model(tokenizer)))
     found = [ids[offsets[index] : offsets[index + 1]] for index in range(len(texts))]
     assert found == [tokenizer.encode(text).ids for text in texts]
 

@@ -8,18 +8,26 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+import regex
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from tests.support import small_tokenizers
 from tests.support.tokenizers import BERT, GPT2, MULTILINGUAL_BERT, T5, XLM_R, resolve_once
 from trainshards.core.errors import JobError
 from trainshards.core.notices import backends_in
+from trainshards.kernels import words
 from trainshards.tokenizer import backends
-from trainshards.tokenizer.ascii_models import ascii_model
 from trainshards.tokenizer.encoder import Encoder
+from trainshards.tokenizer.word_models import joins_neighbours, word_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CODE = [path.read_text() for path in sorted(Path("trainshards/sink").rglob("*.py"))]
+# Marks that combine or swap places, jamo, what vanishes, and what becomes several characters.
+ODD = [
+    *"ae  \n\0\xa0▁中，ｶﾞか\u3099ﬁ´İΣ가ㄱㅏㄳ\u1100\u1161\u11a8😀\u200d\ufe0f\U0001f3fb",
+    *"\u0301\u0323\U0001d165\U0001d16d\u0b47\u0b3eا\u0653\u0600\u0e33",
+    "\r\n",
+]
 
 
 def assert_agrees(definition, texts, name):
@@ -48,24 +56,23 @@ def text_of(chance, letters, longest):
 @pytest.mark.parametrize("seed", range(20))
 def test_wordpiece_with_gaps_in_its_vocabulary(seed):
     chance = random.Random(seed)
-    pieces = {chance.choice(["", "##"]) + text_of(chance, "aabbA1.#é", 3) for _ in range(3 * seed)}
-    texts = [
-        text_of(chance, "aaaabbbbAB1.#  \n\t\r" + "é\0" * (n % 9 == 0), 12) for n in range(500)
-    ]
+    pieces = {chance.choice(["", "##"]) + text_of(chance, "aabA1.#é中", 3) for _ in range(3 * seed)}
+    letters = "aaaabbbbAB1.#  \n\t\r"
+    texts = [text_of(chance, letters + "é\0中，\u0301İ" * (n % 3 == 0), 12) for n in range(500)]
     assert_agrees(wordpiece(sorted(pieces), bool(seed % 2)).to_str(), texts, "compiled words")
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_unigram_with_ties_and_unknown_characters(seed):
     chance = random.Random(seed)
-    pieces = {chance.choice(["", "▁"]) + text_of(chance, "aab.é", 3) for _ in range(3 * seed + 1)}
+    pieces = {chance.choice(["", "▁"]) + text_of(chance, "aab.é😀", 3) for _ in range(3 * seed + 1)}
     scored = [(piece, -chance.choice([0.1, 0.2, 0.3, 7.7])) for piece in sorted(pieces) if piece]
     tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0), ("<s>", 0.0), *scored], 0))
     tokenizer.add_special_tokens(["<unk>", "<s>"])
     steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     letters = [*"aaaabb.xy \n\t", "<s>"]
-    texts = [text_of(chance, letters + ["é", "▁"] * (n % 9 == 0), 30) for n in range(500)]
+    texts = [text_of(chance, letters + [*"é▁中😀文\u3000"] * (n % 3 == 0), 30) for n in range(500)]
     assert_agrees(tokenizer.to_str(), [*texts, "a" * 510, "a" * 511], "compiled words")
 
 
@@ -83,7 +90,46 @@ def test_real_vocabularies(name, backend):
     texts = ["".join(chance.choices(pieces, k=4)).replace("##", "", 2) for _ in range(10_000)]
     runs = [character * length for character in "-=.a0 " for length in range(1, 130)]
     special = ["[MASK] [SEP]x", "a</s>b <unk>", "<|endoftext|><|im_end|>", "\x04 \x7f", ""]
-    assert_agrees(definition, [*texts, *runs, *special, *CODE], backend)
+    mixed = ["".join(chance.choices(ODD, k=6)) for _ in range(2000)]
+    assert_agrees(definition, [*texts, *runs, *special, *mixed, *CODE], backend)
+
+
+@pytest.mark.parametrize("name", ["NFC", "NFD", "NFKC", "NFKD", "Lowercase", "BertNormalizer"])
+def test_characters_that_depend_on_their_neighbours(name):
+    """Each normalized character is a piece, so that a wrong one or a wrong order shows."""
+    chance = random.Random(name)
+    texts = ["".join(chance.choices(ODD, k=chance.randrange(6))) for _ in range(2000)]
+    normalizer = normalizers.Sequence([getattr(normalizers, name)(), normalizers.NFC()])
+    known = sorted(set("".join(map(normalizer.normalize_str, texts))))
+    tokenizer = wordpiece([prefix + one for one in known for prefix in ("", "##")])
+    tokenizer.normalizer = normalizer
+    assert_agrees(tokenizer.to_str(), texts, "compiled words")
+
+
+def test_all_that_joins_a_grapheme_is_left_to_the_normalizer():
+    everything = "".join(map(chr, range(0x20000)))
+    kinds = ("Extend", "ZWJ", "SpacingMark", "Prepend", "Regional_Indicator", "L", "V", "T")
+    joining = regex.findall("|".join(rf"\p{{GCB={kind}}}" for kind in kinds), everything)
+    assert len(joining) > 2000 and all(map(joins_neighbours, joining))
+    assert not any(map(joins_neighbours, "aé 中，がカ한عก😀"))
+
+
+def test_a_full_cache_of_words_starts_again(monkeypatch):
+    monkeypatch.setattr(words, "_CACHE_SIZE", 400)
+    chance = random.Random(0)
+    texts = [text_of(chance, "ab中 ", 30) for _ in range(300)]
+    assert_agrees(wordpiece(["a", "b", "ab", "##a", "##b", "中"]).to_str(), texts, "compiled words")
+
+
+def test_one_unigram_model_keeps_special_tokens_from_text():
+    pieces = [("<unk>", 0.0), ("<s>", 0.0), *((one, -1.0) for one in "<s>")]
+    tokenizer = Tokenizer(models.Unigram(pieces, 0))
+    tokenizer.add_special_tokens(["<unk>", "<s>", "<new>"])
+    encoder = Encoder(tokenizer.to_str())
+    assert encoder.encode_one("<s>x").ids == [2, 3, 4, encoder.unknown_id] == [2, 3, 4, 0]
+    assert list(map(encoder.reference.token_to_id, ["<s>", "<new>"])) == [1, 5]
+    assert encoder.reference.decode([1, 3, 5], skip_special_tokens=False) == "<s> s <new>"
+    assert Encoder(tokenizer.to_str(), finds_special=True).encode_one("<s>").ids == [1]
 
 
 @pytest.mark.parametrize("make", ["llama 2", "metaspace first", "bytes after a regex"])
@@ -118,8 +164,8 @@ def test_other_tokenizers_get_no_compiled_model():
     with_word.add_tokens(["covid"])
     finding.encode_special_tokens = False
     replacing.normalizer = normalizers.Replace("ab", "c")
-    assert not any(map(ascii_model, (with_word, finding, replacing)))
-    assert ascii_model(wordpiece(["a"]))
+    assert not any(map(word_model, (with_word, finding, replacing)))
+    assert word_model(wordpiece(["a"]))
 
 
 @pytest.mark.slow
@@ -128,8 +174,8 @@ def test_gigatokens_cache_is_dropped_when_it_has_grown(monkeypatch):
     backend, chance = backends.Gigatoken(resolve_once(GPT2).definition(), False), random.Random(0)
     expected, first = backend.encode(pa.array(CODE)).values.tolist(), backend._tokenizer
     for _ in range(100):
-        words = ("".join(chance.choices(string.ascii_lowercase, k=20)) for _ in range(20_000))
-        backend.encode(pa.array([" ".join(words)]))
+        new = ("".join(chance.choices(string.ascii_lowercase, k=20)) for _ in range(20_000))
+        backend.encode(pa.array([" ".join(new)]))
         if backend._tokenizer is not first:
             break
     assert backend._tokenizer is not first

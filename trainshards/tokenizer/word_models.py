@@ -1,0 +1,126 @@
+"""Turns a tokenizer that works like BERT's or T5's into a model for `kernels.words` to run."""
+
+import re
+import sys
+import threading
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from trainshards.core.arrays import Array, Ragged
+from trainshards.kernels import words
+
+_MARK = "▁"
+_UNKNOWN_PENALTY = 10.0  # below the lowest score, as in SentencePiece
+_MARKS_EACH_WORD = [
+    {"type": "WhitespaceSplit"},
+    {"type": "Metaspace", "replacement": _MARK, "prepend_scheme": "always", "split": True},
+]
+# Each changes a character by itself, unless `joins_neighbours` holds for it or for a neighbour.
+_PLAIN_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD"}
+# What joins a grapheme and is neither a mark nor a format character: Korean jamo, letters that go
+# before or after another, halfwidth voicing marks, the halves of flags, and skin tones.
+_JOINING = re.compile(
+    "[\u1100-\u11ff\ua960-\ua97f\ud7b0-\ud7ff\u0d4e\u0e33\u0eb3\uff9e\uff9f\U000111c2\U000111c3"
+    "\U000113d1\U0001193f\U00011941\U00011a3a\U00011a84-\U00011a89\U00011d46\U00011f02"
+    "\U00016d63-\U00016d6a\U0001f1e6-\U0001f1ff\U0001f3fb-\U0001f3ff]"
+)
+
+
+def word_model(tokenizer: Any) -> words.Model | None:
+    """Gives the model of a `tokenizers.Tokenizer` that works like BERT's or T5's, and else None."""
+    added = tokenizer.get_added_tokens_decoder()
+    # The loop does not look for added tokens in the text.
+    if not (tokenizer.encode_special_tokens and all(token.special for token in added.values())):
+        return None
+    normalizer, cutter = _settings(tokenizer.normalizer), _settings(tokenizer.pre_tokenizer)
+    steps = [step["type"] for step in normalizer.get("normalizers", [normalizer]) if step]
+    # SentencePiece's normalizer goes by graphemes, which are known only for the text as it came.
+    if not set(steps[steps[:1] == ["Precompiled"] :]) <= _PLAIN_NORMALIZERS:
+        return None
+    # The tokenizer's own scores may differ in the last bit from those that Python reads in a file.
+    model = _settings(tokenizer.model)
+    if model["type"] == "WordPiece" and cutter == {"type": "BertPreTokenizer"}:
+        return _wordpiece(model, _Alphabet(tokenizer, has_mark=False))
+    if model["type"] == "Unigram" and cutter.get("pretokenizers") == _MARKS_EACH_WORD:
+        return _unigram(model, _Alphabet(tokenizer, has_mark=True))
+    return None
+
+
+def joins_neighbours(character: str) -> bool:
+    """Whether a character may share a grapheme with a neighbour, combine with it, or swap places.
+
+    One that Python does not know may do so too.
+    """
+    category = unicodedata.category(character)
+    if category[0] == "M" or category in ("Cf", "Cn") or _JOINING.match(character):
+        return True
+    first = unicodedata.normalize("NFKD", character)[0]
+    # The consonant that starts a Korean syllable combines with nothing before it.
+    return first != character and not "\u1100" <= first <= "\u115f" and joins_neighbours(first)
+
+
+class _Alphabet:
+    """A `words.Alphabet` that asks the tokenizer about each character when it first meets it."""
+
+    def __init__(self, tokenizer: Any, has_mark: bool) -> None:
+        self.forms = np.zeros(sys.maxunicode + 1, np.int32)
+        self._normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
+        self._cut, self._has_mark = tokenizer.pre_tokenizer.pre_tokenize_str, has_mark
+        self._symbols = np.zeros_like(self.forms)  # of the characters of normalized text
+
+    def learn(self, points: Array) -> None:
+        self.forms[points] = [self._form(chr(point)) for point in points.tolist()]
+
+    def symbols_of(self, texts: Sequence[str]) -> Ragged:
+        points, offsets = words.code_points(list(map(self._normalize, texts)))
+        new = np.unique(points[self._symbols[points] == 0])
+        self._symbols[new] = [self._symbol(chr(point)) for point in new.tolist()]
+        return Ragged(self._symbols[points], offsets)
+
+    def _form(self, character: str) -> int:
+        normal = self._normalize(character)
+        if joins_neighbours(character) or any(map(joins_neighbours, normal)):
+            return words.IN_STRETCH
+        if len(normal) == 1:
+            return self._symbol(normal)
+        # BERT's normalizer puts spaces around each Chinese character.
+        if len(normal) == 3 and normal[::2] == "  " and self._kind(normal[1]) == words.LETTER:
+            return ord(normal[1]) << 2 | words.ALONE
+        return words.IN_STRETCH
+
+    def _symbol(self, character: str) -> int:
+        return ord(character) << 2 | self._kind(character)
+
+    def _kind(self, character: str) -> int:
+        """Tells a normalized character's kind from the words that it makes between two letters."""
+        if self._has_mark and character == _MARK:
+            return words.MARK
+        return (words.LETTER, words.SPACE, words.ALONE)[len(self._cut(f"a{character}a")) - 1]
+
+
+def _settings(part: Any) -> dict[str, Any]:
+    """Gives what tokenizer.json would hold for a part of a tokenizer, which may be None."""
+    return {} if part is None else orjson.loads(part.__getstate__())
+
+
+def _wordpiece(model: dict[str, Any], alphabet: words.Alphabet) -> words.Model | None:
+    prefix, vocabulary = model["continuing_subword_prefix"], model["vocab"]
+    if model["unk_token"] not in vocabulary:
+        return None
+    laters = {p.removeprefix(prefix): id for p, id in vocabulary.items() if p.startswith(prefix)}
+    unknown, longest = vocabulary[model["unk_token"]], model["max_input_chars_per_word"]
+    trie = words.trie_of(vocabulary, laters)
+    return words.Model(alphabet, trie, np.empty(0), unknown, longest, threading.local())
+
+
+def _unigram(model: dict[str, Any], alphabet: words.Alphabet) -> words.Model | None:
+    if model["unk_id"] is None or model["byte_fallback"]:
+        return None
+    trie = words.trie_of({piece: id for id, (piece, _) in enumerate(model["vocab"])}, {})
+    scores = np.array([score for _, score in model["vocab"]], np.float64)
+    scores = np.concatenate([[-np.inf], scores, [scores.min() - _UNKNOWN_PENALTY]])
+    return words.Model(alphabet, trie, scores, model["unk_id"], 0, threading.local())
