@@ -23,6 +23,7 @@ from trainshards.tokenizer.words import WordCache
 
 _MOST_GROWTH_BYTES = 160 * 2**20
 _BYTE_VALUES = 256
+_LONGEST_MEAN_WORD = 32
 _WITHIN_WORDS = (" {2,}", "``", "''")
 _UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
 _ASCII = bytes(range(128))
@@ -140,12 +141,19 @@ class ByWords:
     """For a tokenizer that first cuts at white space and drops it, as BERT's and T5's do.
 
     The texts go through a compiled model where there is one. Otherwise each distinct word goes
-    through `encode` once.
+    through `encode_words` once, unless the words are too long to repeat, as in Chinese. Then the
+    whole texts go through `encode`.
     """
 
-    def __init__(self, reference: Any, encode: Callable[[pa.Array], Ragged]) -> None:
+    def __init__(
+        self,
+        reference: Any,
+        encode_words: Callable[[list[str]], Array],
+        encode: Callable[[pa.Array], Ragged],
+    ) -> None:
+        self._encode_whole = encode
         self._model = word_model(reference) if library.compiled else None
-        self._cache = WordCache(functools.partial(_ids_of_words, encode))
+        self._cache = WordCache(functools.partial(_ids_of_words, encode_words))
         self.name = "compiled words" if self._model else "cached words"
 
     @staticmethod
@@ -166,6 +174,8 @@ class ByWords:
         if self._model:
             return words.encode(data, self._model)
         cuts = _word_bounds(data)
+        if len(data.values) > _LONGEST_MEAN_WORD * len(cuts):
+            return self._encode_whole(texts)
         ids, ends = self._cache.rows_for(data.values, cuts[:-1], cuts[1:])
         return Ragged(narrowed(ids), ends[np.searchsorted(cuts, data.offsets)])
 
@@ -181,9 +191,9 @@ def _word_bounds(texts: Ragged) -> Array:
     return np.flatnonzero(is_start)
 
 
-def _ids_of_words(encode: Callable[[pa.Array], Ragged], new: list[bytes]) -> Ragged:
-    ids, offsets = encode(pa.array(new, pa.large_string()))
-    return Ragged(ids.astype(np.int32), offsets)
+def _ids_of_words(encode_words: Callable[[list[str]], Array], new: list[bytes]) -> Ragged:
+    owners, ids = encode_words([word.decode() for word in new]).T[:2]
+    return Ragged.from_lengths(ids, np.bincount(owners, minlength=len(new)))
 
 
 def _resident_bytes() -> int:

@@ -206,7 +206,7 @@ class Encoder(ReferenceEncoder):
         by_words = ByWords.suits(self.reference)
         candidates: Iterable[Backend | None] = map(self._loaded, _LIBRARIES)  # loaded as needed
         if by_words:
-            candidates = [ByWords(self.reference, self._by_reference)]
+            candidates = [ByWords(self.reference, self.encode_words, self._by_reference)]
         differing = []
         for backend in filter(None, candidates):
             used: set[str] = set()
