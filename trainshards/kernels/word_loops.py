@@ -309,7 +309,7 @@ def _find_paths(
             # A branch on the better path would often be mispredicted.
             is_better: Int = before + own > path_scores[i + 1]
             last: Int = cython.cast(Int, at) << 32 | piece
-            path_pieces[i + 1] ^= (path_pieces[i + 1] ^ last) & -is_better
+            path_pieces[i + 1] ^= (path_pieces[i + 1] ^ last) * is_better
             path_scores[i + 1] = max(before + own, path_scores[i + 1])
     return 0  # a void function would have to take the GIL to report an error
 
