@@ -14,6 +14,7 @@ NAMES = [
     "lm_corpus",
     "small_job",
     "small_inputs",
+    "languages",
     "pretraining",
     "chat",
     "tfrecord",

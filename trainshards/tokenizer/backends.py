@@ -15,14 +15,15 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.core.arrays import Array, Ragged, gather_ranges, narrowed, offsets_of
+from trainshards.core.arrays import Array, Ragged, narrowed
 from trainshards.kernels import library, words
-from trainshards.tokenizer.ascii_models import ascii_model
 from trainshards.tokenizer.sentencepiece_model import CONTROL, USER_DEFINED, parsed, processor_of
+from trainshards.tokenizer.word_models import word_model
 from trainshards.tokenizer.words import WordCache
 
 _MOST_GROWTH_BYTES = 160 * 2**20
 _BYTE_VALUES = 256
+_LONGEST_MEAN_WORD = 32
 _WITHIN_WORDS = (" {2,}", "``", "''")
 _UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
 _MANY_TEXTS = 2**10
@@ -161,12 +162,19 @@ class Fastokens:
 class ByWords:
     """For a tokenizer that first cuts at white space and drops it, as BERT's and T5's do.
 
-    Plain ASCII goes through a compiled model where there is one. Each other word goes through
-    `encode_words` once.
+    The texts go through a compiled model where there is one. Otherwise each distinct word goes
+    through `encode_words` once, unless the words are too long to repeat, as in Chinese. Then the
+    whole texts go through `encode`.
     """
 
-    def __init__(self, reference: Any, encode_words: Callable[[list[str]], Array]) -> None:
-        self._model = ascii_model(reference) if library.compiled else None
+    def __init__(
+        self,
+        reference: Any,
+        encode_words: Callable[[list[str]], Array],
+        encode: Callable[[pa.Array], Ragged],
+    ) -> None:
+        self._encode_whole = encode
+        self._model = word_model(reference) if library.compiled else None
         self._cache = WordCache(functools.partial(_ids_of_words, encode_words))
         self.name = "compiled words" if self._model else "cached words"
 
@@ -183,23 +191,26 @@ class ByWords:
         return cuts_words and not (has_phrases or spans_words) and "ByteLevel" not in steps
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """Encodes the ASCII words in one loop, and puts the other words' ids in among them."""
+        """Encodes the texts in one loop, or else joins the cached ids of their words."""
         data = Ragged.from_arrow(texts)
-        (plain, bounds), others = words.encode(data, self._model)
-        if not len(others):
-            return Ragged(np.array(narrowed(plain)), bounds)
-        starts, stops, owners, places = others.T
-        found = self._cache.rows_for(data.values, starts, stops)
-        before = offsets_of(found.lengths)[np.searchsorted(owners, np.arange(len(bounds)))]
-        ids = found.values
-        if len(plain):
-            # The ranges take turns: plain ids up to the next other word, and then that word's ids.
-            cuts = np.concatenate([[0], places, [len(plain)]])
-            firsts, lengths = np.empty((2, 2 * len(places) + 1), np.int64)
-            firsts[::2], lengths[::2] = cuts[:-1], np.diff(cuts)
-            firsts[1::2], lengths[1::2] = len(plain) + found.offsets[:-1], found.lengths
-            ids = gather_ranges(np.concatenate([plain, ids]), firsts, lengths).values
-        return Ragged(narrowed(ids), bounds + before)
+        if self._model:
+            return words.encode(data, self._model)
+        cuts = _word_bounds(data)
+        if len(data.values) > _LONGEST_MEAN_WORD * len(cuts):
+            return self._encode_whole(texts)
+        ids, ends = self._cache.rows_for(data.values, cuts[:-1], cuts[1:])
+        return Ragged(narrowed(ids), ends[np.searchsorted(cuts, data.offsets)])
+
+
+def _word_bounds(texts: Ragged) -> Array:
+    """Where each word starts, with the white space after it, and where the last one ends."""
+    data, bounds = texts
+    is_space = (data == ord(" ")) | (data == ord("\n"))
+    is_start = np.zeros(len(data) + 1, bool)
+    # A word that starts beyond ASCII may combine with the space before it.
+    is_start[1:-1] = is_space[:-1] & ~is_space[1:] & (data[1:] < 128)
+    is_start[bounds] = True
+    return np.flatnonzero(is_start)
 
 
 def _ids_of_words(encode_words: Callable[[list[str]], Array], new: list[bytes]) -> Ragged:
