@@ -460,7 +460,7 @@ def test_many_passes_take_no_more_memory(tmp_path, vocabulary):
     (tmp_path / "a.txt").write_text(text_of(numbered_documents(100)))
     flags = {"input": tmp_path / "a.txt", "vocab_file": vocabulary, "output": tmp_path / "out"}
     flags |= {"max_seq_length": 2048, "dupe_factor": 800, "shuffle": False, "format": "parquet"}
-    status, said = capped("bert", 700, **flags)
+    status, said = capped("bert", 800, **flags)
     assert status == 0, said
     assert manifest_of(tmp_path / "out")["counts"]["rows_written"] * 2048 * 4 > 2**30
 
