@@ -14,7 +14,6 @@ NAMES = [
     "lm_corpus",
     "small_job",
     "small_inputs",
-    "languages",
     "pretraining",
     "chat",
     "tfrecord",
@@ -35,6 +34,7 @@ NAMES = [
     "large_shuffle",
     "streaming",
     "release",
+    "languages",
 ]
 
 

@@ -106,7 +106,7 @@ def each_kind_of_text() -> None:
         slower += [f"{name} on {kind}" for kind, r in zip(kinds, ratios, strict=True) if r < 1]
         print(f"| {name} | {', '.join(sorted(used))} | {' | '.join(f'{r:.2f}' for r in ratios)} |")
     agree("each backend gives the ids of tokenizers", all(are_same))
-    print(f"Slower than tokenizers: {', '.join(slower) or 'none'}.")
+    agree(f"none is slower than tokenizers (slower: {', '.join(slower) or 'none'})", not slower)
 
 
 def run(bench: Bench) -> None:
