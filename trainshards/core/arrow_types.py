@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.core.arrays import Array, contiguous, is_list, offsets_of
+from trainshards.core.arrays import Array, contiguous, holds_null, is_list, offsets_of
 from trainshards.core.columns import Column, make_table
 from trainshards.core.errors import JobError
 
@@ -39,10 +39,11 @@ def plain_column(field: pa.Field, cells: pa.Array | pa.ChunkedArray) -> tuple[Co
 
 
 def plain_table(table: pa.Table, path: str) -> pa.Table:
-    """Converts every column for a loader. Raises JobError for a null among integers."""
+    """Converts every column for a loader. Raises JobError for a null that NumPy cannot give."""
     plain = dict(map(plain_column, table.schema, table.columns))
     for column, array in plain.items():
-        if column.is_integer and (array.flatten() if column.shape else array).null_count:
+        lacks_list = column.is_number and column.shape and array.null_count  # it would look empty
+        if lacks_list or (column.is_integer and holds_null(array).any()):
             raise JobError(
                 f"Column {column.name!r} of {path} holds a null, which NumPy cannot give.\n"
                 "beam-jobs convert rejects such rows, and keeps the others."

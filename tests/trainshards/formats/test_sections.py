@@ -71,6 +71,14 @@ def test_only_the_row_of_arrow_with_a_null_is_refused(tmp_path, cells):
         dataset[1]
 
 
+@pytest.mark.parametrize("suffix", ["arrow", "parquet"])
+@pytest.mark.parametrize("value", [1, 0.5, True])
+def test_a_missing_list_is_not_taken_for_an_empty_one(tmp_path, suffix, value):
+    path = write(tmp_path / f"a.{suffix}", pa.table({"x": [[value], None, []]}))
+    with pytest.raises(JobError, match="holds a null"):
+        trainshards.open(path)[1]
+
+
 @pytest.fixture
 def decoded(monkeypatch):
     groups, decode = [], ParquetReader._decoded
