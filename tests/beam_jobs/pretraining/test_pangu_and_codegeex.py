@@ -11,6 +11,7 @@ from tests.support.inputs import codegeex_lmdb, padded, token_rows
 from tests.support.jobs import run
 from tests.support.outputs import ids_of, manifest_of
 from trainshards.catalog.outputs import Output
+from trainshards.core.errors import JobError
 from trainshards.trainers import check_for_trainer
 
 EOD = 50256
@@ -72,7 +73,10 @@ def test_codegeex_finds_the_training_rows_and_no_others(tmp_path, format):
     assert rows == [row for row in padded(DOCUMENTS, 64) if row not in held_out]
     assert flags.items() >= {"--seq_length": "63", "--eod_id": str(EOD)}.items()
 
-    run("codegeex", input=out, output=tmp_path / "again", seq_length=63)
+    again = {"output": tmp_path / "again", "seq_length": 63}
+    with pytest.raises(JobError, match="holds several splits"):
+        run("codegeex", input=out, **again)
+    run("codegeex", input=[out / "train", out / "validation"], **again)
     assert sorted(ids_of(tmp_path / "again")) == sorted(rows + held_out)
 
 
