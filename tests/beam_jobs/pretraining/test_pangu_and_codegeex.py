@@ -74,9 +74,10 @@ def test_codegeex_finds_the_training_rows_and_no_others(tmp_path, format):
     assert flags.items() >= {"--seq_length": "63", "--eod_id": str(EOD)}.items()
 
     again = {"output": tmp_path / "again", "seq_length": 63}
-    with pytest.raises(JobError, match="holds several splits"):
+    with pytest.raises(JobError, match="holds several splits") as refusal:
         run("codegeex", input=out, **again)
-    run("codegeex", input=[out / "train", out / "validation"], **again)
+    offered = [line.strip() for line in str(refusal.value).splitlines() if line.startswith("  ")]
+    run("codegeex", input=offered, **again)
     assert sorted(ids_of(tmp_path / "again")) == sorted(rows + held_out)
 
 
