@@ -141,12 +141,14 @@ class ReadChoices:
         needs_trial: Whether the worker that cuts the input is to try a sample of it first.
         target: That of a sink which it feeds. A large plan is staged there.
         resumed: The target of its only sink, if it is to skip the chunks that are staged there.
+        writers: If that sink is to write its shards once, the number of workers.
     """
 
     is_wanted: bool = True
     needs_trial: bool = False
     target: Target | None = None
     resumed: Target | None = None
+    writers: int | None = None
 
 
 class PlannedSource:
@@ -224,7 +226,15 @@ class PlannedSource:
             # A limit and a mixture read only a part of each file, which gives no digest of it.
             digests = self.node.graph.is_deferred and source.takes_files_apart and not source.limit
             route = (self.node.number,)
-            reading = Reading(self.plan, route, read.split, choices.needs_trial, digests, read.kept)
+            reading = Reading(
+                self.plan,
+                route,
+                read.split,
+                choices.needs_trial,
+                digests,
+                read.kept,
+                choices.writers,
+            )
             batches = create_batches(begin, reading, self.quick_sample, choices.target)
         else:
             batches = begin | "Portions" >> beam.Create([]).with_output_types(TaskBatch)

@@ -22,6 +22,7 @@ import apache_beam as beam
 
 from trainshards.core.chunk import Chunk
 from trainshards.core.errors import JobError
+from trainshards.core.stretches import Stretch, keep_busy
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.plan import Findings, Plan
 from trainshards.inputs.read_task import PortionSample, hopeless_sample, sample_portions, tasks_of
@@ -45,10 +46,12 @@ class TaskBatch:
         packed: The tasks, pickled and compressed, since a runner may hold all batches in memory.
             A `StagedPickle` of them may stand in their place.
         route: The route for the keys of their chunks.
+        stretch: Is set if the portions are just those of a stretch, whose shard is to be written.
     """
 
     packed: bytes
     route: tuple[int, ...]
+    stretch: Stretch | None = None
 
     def read(self, resumed: Target | None) -> Iterator[Chunk | Staged]:
         """Yields the chunks, with a `Staged` in place of each that `resumed` has already."""
@@ -70,6 +73,7 @@ class Reading:
         needs_trial: Whether the worker that cuts it is to try a sample first.
         digests: Whether the files are to be digested as they are read.
         kept: Declares the kept columns, where the input has columns already.
+        writers: If the sink can write once, the number of workers that would do so.
     """
 
     plan: Plan
@@ -78,17 +82,25 @@ class Reading:
     needs_trial: bool
     digests: bool
     kept: KeptAmongColumns | None
+    writers: int | None = None
 
     def batches(self, sample: PortionSample, target: Target | None = None) -> Iterator[TaskBatch]:
         """Yields a batch for each portion, or for several if there would be too many batches.
 
-        With a `target`, the tasks are staged there.
+        A batch is a whole stretch instead, if that keeps the `writers` busy. With a `target`, the
+        tasks are staged there.
         """
         tasks = tasks_of(self.plan, sample, self.split, digests=self.digests, kept=self.kept)
-        while some := list(itertools.islice(tasks, math.ceil(sample.count / _MOST_BATCHES))):
+        stretches = (
+            sample.stretches if self.writers and keep_busy(sample.stretches, self.writers) else []
+        )
+        for stretch in stretches or itertools.repeat(None):
+            count = stretch.portions if stretch else math.ceil(sample.count / _MOST_BATCHES)
+            if not (some := list(itertools.islice(tasks, count))):
+                return
             content = StagedPickle.of(some, target) if target else some
             packed = zlib.compress(pickle.dumps(content, pickle.HIGHEST_PROTOCOL), 1)
-            yield TaskBatch(packed, self.route)
+            yield TaskBatch(packed, self.route, stretch)
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,11 @@ from trainshards.catalog.manifest import Manifest, files_of
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.rows import account_of
+from trainshards.core.stretches import are_enough, even_shard_count, keep_busy
 from trainshards.formats import FORMATS
 from trainshards.formats.base import Format
-from trainshards.inputs.plan import SKIPPED, skipped_entries
+from trainshards.formats.plugins import is_plug_in
+from trainshards.inputs.plan import SKIPPED, USUAL_COMPRESSION, skipped_entries
 from trainshards.ops.user.digest import NoDigestError
 from trainshards.ops.user.step import UserStep
 from trainshards.sink.options import Permissions
@@ -293,6 +295,30 @@ class PlannedSink(PlannedConsumer):
             if path and isinstance(path[0], PlannedSource)
         }
 
+    @property
+    def _train_sources(self) -> list[PlannedSource]:
+        """The source of each path that may bring rows for train."""
+        return [one for one in self._by_route.values() if one.transform.split in (None, "train")]
+
+    def _may_go_by_stretches(self, target: Target) -> bool:
+        """Whether nothing is asked of the shards that only a second pass could give them."""
+        format, *others = target.main_formats
+        is_laid_out = target.num_shards or target.shuffle_seed is not None or target.earlier
+        # A plug-in is promised the stats of the whole split.
+        can_write = format.writes_early and not is_plug_in(format) and not others
+        return can_write and not is_laid_out and target.is_planned and len(self._train_sources) == 1
+
+    def source_to_write_once(self, workers: int) -> PlannedSource | None:
+        """Gives the source whose stretches so many workers should write straight into shards."""
+        if not (self.target.by_stretches and self.graph.is_only_reader(self.node)):
+            return None
+        (source,) = self._train_sources
+        if source.quick_sample:
+            return source if keep_busy(source.quick_sample.stretches, workers) else None
+        # The worker that cuts the input has the last word.
+        size = USUAL_COMPRESSION * sum(file.size for file in source.plan.files)
+        return source if are_enough(even_shard_count(size), workers) else None
+
     def _with_portion_numbers(self, target: Target) -> Target:
         """Numbers the portions through all sources, and sizes their groups for staging."""
         _check_splits_apart(self._by_route)
@@ -307,6 +333,7 @@ class PlannedSink(PlannedConsumer):
                 first += sample.count if sample else _UNCOUNTED_PORTIONS
             first_portions[route], before = first, source
         target = replace(target, first_portions=first_portions, is_planned=is_planned)
+        target = replace(target, by_stretches=self._may_go_by_stretches(target))
 
         samples = [source.quick_sample for source in sources.values() if source.quick_sample]
         if len(samples) < len(sources) or not is_planned:  # a job of unknown size counts as large

@@ -5,7 +5,7 @@ merge tagged outputs or run only the last of two branches. A GroupByKey either g
 one worker, where they all have the key 0, or spreads them, where each has a key of its own.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -13,9 +13,10 @@ from apache_beam.metrics import Metrics
 
 from trainshards import storage
 from trainshards.catalog.manifest import Manifest
-from trainshards.core.chunk import Chunk
+from trainshards.core.chunk import Chunk, CountKey
 from trainshards.sink.layout.merges import LEVELS, MergeTask, merge
-from trainshards.sink.layout.plan import ShardTask, lay_out
+from trainshards.sink.layout.plan import lay_out
+from trainshards.sink.layout.shards import ShardTask
 from trainshards.sink.layout.tally import tally_group
 from trainshards.sink.publishing.own_files import full_folders, remove_staging
 from trainshards.sink.publishing.publish import publish
@@ -40,13 +41,19 @@ def stage(chunk: Chunk | Staged, target: Target) -> _Keyed:
         name = chunk.name
     else:
         receipt = stage_chunk(target, chunk)
-        for counter, amount in () if target.of_keys else receipt.counts.items():
-            text = counter if isinstance(counter, str) else f"{counter.name}@{counter.owner}"
-            # A mixture's counters hold paths, which may not be UTF-8.
-            label = text.encode(errors="backslashreplace").decode()
-            Metrics.counter("beam_jobs", label).inc(amount)
+        if not target.of_keys:
+            count(receipt.counts)
         name = receipt.name
     return target.group_of(portion_of(name)) if target.is_large else 0, name
+
+
+def count(counts: Mapping[CountKey, int]) -> None:
+    """Adds to Beam's counters, which a cluster's console shows."""
+    for counter, amount in counts.items():
+        text = counter if isinstance(counter, str) else f"{counter.name}@{counter.owner}"
+        # A mixture's counters hold paths, which may not be UTF-8.
+        label = text.encode(errors="backslashreplace").decode()
+        Metrics.counter("beam_jobs", label).inc(amount)
 
 
 def _tally(group: _Grouped, target: Target) -> _Keyed:
@@ -101,23 +108,28 @@ def _alone(element: _Keyed) -> _Grouped:
     return element[0], [element[1]]
 
 
+def _gather(target: Target) -> beam.PTransform:
+    # A small job has one group of chunks and sweeps no folder, so one element comes here.
+    return beam.GroupByKey() if target.is_large else beam.Map(_alone)
+
+
 def lay_out_and_publish(names: Sequence[beam.PCollection], target: Target) -> beam.PCollection:
     """Applies the second pass to the results of `stage`. It gives one element: the manifest."""
-
-    def gather() -> beam.PTransform:
-        # A small job has one group of chunks and sweeps no folder, so one element comes here.
-        return beam.GroupByKey() if target.is_large else beam.Map(_alone)
-
     # Always one element, so that the layout runs, and fails, on empty input too.
     seed = beam.Create([(0, None)], reshuffle=False).with_output_types(_Keyed)
-    tasks = (
+    tallies = (
         (*names, names[0].pipeline | "Seed" >> seed)
         | beam.Flatten()
         | "GroupChunks" >> beam.GroupByKey()
         | "Tally" >> beam.Map(_tally, target)
-        | "GatherTallies" >> gather()
-        | "LayOut" >> beam.FlatMap(_lay_out, target)
+        | "GatherTallies" >> _gather(target)
     )
+    return publish_from_tallies(tallies, target)
+
+
+def publish_from_tallies(tallies: beam.PCollection, target: Target) -> beam.PCollection:
+    """Takes one element with all tallies, and gives one element: the manifest."""
+    tasks = tallies | "LayOut" >> beam.FlatMap(_lay_out, target)
     if target.shuffle_seed is not None:
         for level in range(LEVELS):
             tasks |= f"SpreadMerges{level}" >> beam.GroupByKey()
@@ -132,4 +144,4 @@ def lay_out_and_publish(names: Sequence[beam.PCollection], target: Target) -> be
     if target.is_large:
         published |= "SpreadFolders" >> beam.GroupByKey()
         published |= "Sweep" >> beam.FlatMap(_sweep)
-    return published | "AwaitSweep" >> gather() | "Finish" >> beam.Map(_finish, target)
+    return published | "AwaitSweep" >> _gather(target) | "Finish" >> beam.Map(_finish, target)

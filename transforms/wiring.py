@@ -20,12 +20,14 @@ from trainshards.cleaning.staged_verdicts import Remembering
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
 from trainshards.sink.staging.chunks import Staged
 from trainshards.sink.target import Target
-from transforms import two_pass
+from transforms import one_pass, two_pass
 from transforms.base import PlannedConsumer, PlannedSource, PlannedStep, ReadChoices
 from transforms.first_pass import FirstPass
 from transforms.graph import Graph
 from transforms.reading import TaskBatch
 from transforms.sink_node import PlannedSink
+
+_WORKERS_OF_A_CLUSTER = 256  # where the runner cannot tell
 
 Stager = Callable[[Iterable[Chunk | Staged]], Iterable[Any]]
 """Takes chunks as they were read, applies the fused steps, and stages the results."""
@@ -58,20 +60,35 @@ class Wiring:
         """Whether several paths lead to one of our transforms."""
         return any(len(node.feeders) > 1 for node in self.graph.nodes)
 
-    def fill(self, *, fuse: bool, share: Callable[[Stager], Stager] | None = None) -> None:
+    def fill(
+        self,
+        *,
+        fuse: bool,
+        share: Callable[[Stager], Stager] | None = None,
+        workers: int = _WORKERS_OF_A_CLUSTER,
+    ) -> None:
         """Replaces every placeholder with the transforms that do its work.
 
         Args:
             fuse: Fuse the steps, if they can be fused.
             share: Wraps a fused sink's work, so that several workers share the chunks of a batch.
+            workers: How many work at once. It decides how the shards are written, but not their
+                content.
         """
         passes = (FirstPass.of(sink, target) for sink, target in self.targets.items())
         first_passes = {one.step: one for one in passes if one}
-        fuse = (fuse or bool(first_passes)) and self.can_fuse
+        sources, once = dict(self.sources), set[PlannedSink]()
+        for sink, target in self.targets.items() if self.can_fuse else ():
+            # Only this way can keep the early shards of a stopped run.
+            writers = 1 if target.by_stretches and target.early_shards.is_dir() else workers
+            if source := sink.source_to_write_once(writers):
+                sources[source] = replace(sources[source], writers=writers)
+                once.add(sink)
+        fuse = (fuse or bool(first_passes or once)) and self.can_fuse
         works = dict(self.works)
         for first_pass in first_passes.values():
             works |= _in_two_passes(first_pass, works)
-        for source, choices in self.sources.items():
+        for source, choices in sources.items():
             source.node.fill(source.expand, choices, fuse)
         for step, work in works.items():
             if first := first_passes.get(step):
@@ -80,6 +97,9 @@ class Wiring:
             else:
                 step.node.fill(step.expand, None if fuse else work)
         for sink, target in self.targets.items():
+            if sink in once:
+                sink.node.fill(self._write_once, sink, works, target)
+                continue
             stage = beam.FlatMap(self._fused(sink, works, target, share)) if fuse else None
             sink.node.fill(sink.expand, target, stage)
         for sink, manifest in self.finished.items():
@@ -93,11 +113,24 @@ class Wiring:
         share: Callable[[Stager], Stager] | None,
     ) -> Callable[[TaskBatch], Iterable[tuple[int, Any]]]:
         """Returns the one function that takes a batch from its files to the target's staging."""
-        own = {s.node.number: w for s, w in works.items() if s in (consumer, *consumer.steps)}
-        stager: Stager = functools.partial(_apply_and_stage, own, target)
-        resumes = self.sources[consumer.sources[0]].resumed  # a sink's sources resume together
-        resumed = target if resumes else None
+        stager: Stager = functools.partial(_apply_and_stage, _works_of(consumer, works), target)
+        resumed = self._resumed(consumer, target)
         return functools.partial(_read_and_stage, resumed, share(stager) if share else stager)
+
+    def _write_once(
+        self,
+        inputs: Any,
+        sink: PlannedSink,
+        works: Mapping[PlannedStep, ChunkFunction],
+        target: Target,
+    ) -> beam.PCollection:
+        resumed = self._resumed(sink, target)
+        make = functools.partial(_read_and_apply, resumed, _works_of(sink, works))
+        return one_pass.write_and_publish(inputs, make, target, resumed is not None)
+
+    def _resumed(self, consumer: PlannedConsumer, target: Target) -> Target | None:
+        # A sink's sources resume together.
+        return target if self.sources[consumer.sources[0]].resumed else None
 
     def _give(self, _: Any, manifest: Manifest) -> beam.PCollection:
         """Stands for a sink whose output is up to date."""
@@ -125,13 +158,30 @@ def _read_and_stage(
     return stager(batch.read(resumed))
 
 
+def _read_and_apply(
+    resumed: Target | None, works: Mapping[int, ChunkFunction], batch: TaskBatch
+) -> Iterator[Chunk | Staged]:
+    return _applied(works, batch.read(resumed))
+
+
 def _apply_and_stage(
     works: Mapping[int, ChunkFunction], target: Target, chunks: Iterable[Chunk | Staged]
 ) -> Iterator[tuple[int, Any]]:
+    return (two_pass.stage(chunk, target) for chunk in _applied(works, chunks))
+
+
+def _works_of(
+    consumer: PlannedConsumer, works: Mapping[PlannedStep, ChunkFunction]
+) -> dict[int, ChunkFunction]:
+    """Gives the works of a step or a sink and of the steps above it, by their nodes' numbers."""
+    return {s.node.number: w for s, w in works.items() if s in (consumer, *consumer.steps)}
+
+
+def _applied(
+    works: Mapping[int, ChunkFunction], chunks: Iterable[Chunk | Staged]
+) -> Iterator[Chunk | Staged]:
     for chunk in chunks:
         if isinstance(chunk, Staged):
-            yield two_pass.stage(chunk, target)
-            continue
-        # A route begins with the source, and then lists the steps.
-        for result in apply_all(chunk, [works[number] for number in chunk.key.route[1:]]):
-            yield two_pass.stage(result, target)
+            yield chunk
+        else:  # a route begins with the source, and then lists the steps
+            yield from apply_all(chunk, [works[number] for number in chunk.key.route[1:]])

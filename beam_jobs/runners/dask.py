@@ -125,7 +125,9 @@ class DaskRunner(Runner):
 
     def expand(self, wiring: Wiring) -> None:
         """Fuses the steps, since Dask would keep the whole result of each in memory."""
-        wiring.fill(fuse=True)
+        # Dask deals elements out by their hashes, so a worker may get several times its share.
+        threads = max(1, sum(self._client.nthreads().values()))
+        wiring.fill(fuse=True, workers=_PARTITIONS_PER_THREAD * threads)
 
     def progress(self) -> tuple[ProgressLog, ProgressReader | None]:
         """Reports travel as Dask events, under a topic that is new for each call."""

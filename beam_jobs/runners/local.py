@@ -88,7 +88,8 @@ class ThisMachine(Runner):
             for work in wiring.works.values():
                 if isinstance(work, Step) and type(work).setup is not Step.setup:
                     self._workers.prepare(work.setup)
-        wiring.fill(fuse=shares or wiring.flattens_chunks, share=sharing.shared if shares else None)
+        share = sharing.shared if shares else None
+        wiring.fill(fuse=shares or wiring.flattens_chunks, share=share, workers=count)
 
     def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:
         """Ends at the first error of any worker. The workers are closed however it ends."""

@@ -301,7 +301,7 @@ def test_flags_that_cannot_apply_are_refused(tmp_path, flags):
 
 
 def test_equal_texts_share_a_split_and_a_large_split_has_several_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainshards.sink.layout.plan._SHARD_BYTES", 2000)
+    monkeypatch.setattr("trainshards.core.stretches._SHARD_BYTES", 2000)
     records = [{"id": n, "text": f"Page {n % 50}"} for n in range(300)]
     source = write_jsonl(tmp_path / "a.jsonl", records)
     output = clean(source, validation_fraction=0.2, shuffle=True, limit=250)

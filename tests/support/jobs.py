@@ -89,7 +89,7 @@ class _InProcess(Runner):
     works_here = True
 
     def expand(self, wiring):
-        wiring.fill(fuse=wiring.flattens_chunks)  # as the local runner does with one worker
+        wiring.fill(fuse=wiring.flattens_chunks, workers=1)  # as the local runner would
 
     def run(self, pipeline, *_):
         # By default, Beam first rehearses the pickling twice.

@@ -15,6 +15,7 @@ from trainshards.core.findings import Finding
 from trainshards.core.hashing import hash_of
 from trainshards.core.notices import CountNotice, Notice
 from trainshards.core.origins import RowOrigins, SourceFile
+from trainshards.core.stretches import Stretch
 
 T = TypeVar("T")
 
@@ -253,6 +254,7 @@ class Chunk:
         key: Its place in the input's order.
         split: The split of the output that the rows belong to.
         shard: The name of the shard that they go to, where the input decides that.
+        stretch: The stretch of the input that it is from, if the input is large.
         line_span: Is set if the positions count lines from the portion's start, not the file's.
         numbered: The columns that the sink is to renumber through the whole output.
         share_read: How much of its portion of the input has been read.
@@ -274,6 +276,7 @@ class Chunk:
     key: ChunkKey = ChunkKey()  # noqa: RUF009 - a tuple
     split: str = "train"
     shard: str | None = None
+    stretch: Stretch | None = None
     line_span: LineSpan | None = None
     numbered: tuple[Numbering, ...] = ()
     share_read: float = 1.0

@@ -57,6 +57,7 @@ class Arrow(Format):
     """Holds any column. With its catalog files, `datasets.load_from_disk` opens the folder."""
 
     name = "arrow"
+    writes_early = True
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
         """Writes an uncompressed stream, which can be mapped. Integers get their declared type."""

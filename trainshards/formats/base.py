@@ -193,6 +193,7 @@ class Format(ABC):
 
     has_one_file_per_split: ClassVar[bool] = False  # and all those files lie in one folder
     most_shards: ClassVar[int] = 2**63  # in a split, by default; beyond that, they grow larger
+    writes_early: ClassVar[bool] = False  # whether `settled` is all that it needs of the stats
     holds_messages: ClassVar[bool] = False  # whether it writes a column of messages as lists
     is_running_text: ClassVar[bool] = False  # whether trainers see one run of ids, and no rows
     is_beside_shards: ClassVar[bool] = False  # whether it is a side file, which no loader reads
@@ -221,6 +222,14 @@ class Format(ABC):
 
     def for_vocabulary(self, size: int) -> "Format":
         """Gives the variant of this format for the ids of a tokenizer of this size."""
+        return self
+
+    def settled(self, stats: TableStats, usual_size: int) -> "Format":
+        """Gives the variant that has made all its choices for a shard with these stats.
+
+        Its bytes depend on no stats but the columns. So a shard can be begun with the variant for
+        its first rows, and is right if all rows give the same. Shards have about `usual_size`.
+        """
         return self
 
     def like(self, shard: BinaryIO) -> "Format":
@@ -344,7 +353,9 @@ def arrow_errors_as_damage(path: str) -> Iterator[None]:
 
 def slices(table: pa.Table, size: int) -> Iterator[pa.Table]:
     """Cuts a table into pieces of about `size` bytes."""
-    step = max(1, table.num_rows * size // max(1, table.nbytes))
+    # Unlike `nbytes`, this is the same for a table and for its staged copy.
+    total = sum(map(pa.ipc.get_record_batch_size, table.to_batches()))
+    step = max(1, table.num_rows * size // max(1, total))
     for start in range(0, table.num_rows, step):
         yield table.slice(start, step)
 

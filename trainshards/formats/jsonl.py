@@ -29,6 +29,7 @@ class JsonLines(Format):
     """Holds any column but bytes, in one shard by default. Whole records are written as is."""
 
     name = "jsonl"
+    writes_early = True
     prefers_one_shard = True
     is_text = True
     may_be_compressed = True

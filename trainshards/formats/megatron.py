@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +48,7 @@ class Megatron(TokenFormat):
     dtype: str = "auto"
 
     name = "megatron"
+    writes_early = True
     suffixes = (".bin", ".idx")
     splits_documents = True
     ending = "_{}"  # of the name of a column's pair
@@ -69,6 +70,10 @@ class Megatron(TokenFormat):
                     f"Column {entry.column.name!r} has values from {entry.low} to {entry.high}, "
                     f"which `megatron_dtype` {self.dtype} cannot hold."
                 )
+
+    def settled(self, stats: TableStats, usual_size: int) -> "Megatron":
+        """Fixes the type of the ids."""
+        return replace(self, dtype=self._token_type(stats))
 
     def _token_type(self, stats: TableStats) -> str:
         if self.dtype != "auto":

@@ -63,6 +63,7 @@ class Olmo(TokenFormat):
     dtype: str = "uint32"
 
     name = "olmo"
+    writes_early = True
 
     def for_vocabulary(self, size: int) -> "Olmo":
         """Chooses the type by the vocabulary, since the trainer takes one type for all files."""

@@ -31,7 +31,7 @@ def check_declared(format: Format) -> None:
         raise ValueError("its `recognizes` takes files that are not its own")
 
 
-def check_written(format: Format, folder: Path, shard: Shard, rows: int) -> None:
+def check_written(format: Format, folder: Path, shard: Shard, rows: int | None) -> None:
     """Raises JobError unless a plug-in reads back the rows that it has just written to `folder`."""
     if not is_plug_in(format):
         return

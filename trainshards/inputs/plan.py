@@ -43,7 +43,7 @@ SKIPPED = "skipped"  # the stem of the name of the output's list of skipped file
 
 _SMALLEST_PORTION = 2**19
 _PORTIONS_WANTED = 48
-_USUAL_COMPRESSION = 4
+USUAL_COMPRESSION = 4
 _COST_OF_OPENING = 2**11  # in bytes read
 _QUICK_BYTES = 2**33
 
@@ -258,7 +258,7 @@ class Source(ABC):
 
 def work_of(file: InputFile, compression: str | None) -> int:
     """About what reading a file costs, in bytes."""
-    return _COST_OF_OPENING + file.size * (_USUAL_COMPRESSION if compression else 1)
+    return _COST_OF_OPENING + file.size * (USUAL_COMPRESSION if compression else 1)
 
 
 def portion_size(input_bytes: int) -> int:

@@ -9,8 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from trainshards.catalog.digests import Digester, Share
 from trainshards.core.chunk import Chunk, ChunkKey, Reject, with_ends
+from trainshards.core.stretches import Stretch, cut_into_stretches
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.lmdb.portion import LMDBPortion
 from trainshards.inputs.plan import Plan, Portion
@@ -30,12 +33,13 @@ class PortionSample:
     """Stands for a plan's portions, which may be too many to hold.
 
     `count` and `size` are the totals of them all. `portions` has evenly spaced ones, the largest
-    and the last, in order. If they are few, it has them all.
+    and the last, in order. If they are few, it has them all. A large input has `stretches`.
     """
 
     count: int
     size: int
     portions: list[Portion]
+    stretches: list[Stretch]
 
     @property
     def has_all(self) -> bool:
@@ -54,10 +58,10 @@ def sample_portions(plan: Plan) -> PortionSample:
     spaced: dict[int, Portion] = {}
     largest: dict[int, Portion] = {}
     last: dict[int, Portion] = {}
-    count, size, largest_size, step = 0, 0, -1, 1
+    sizes, largest_size, step = list[int](), -1, 1
     for index, portion in enumerate(plan.portions()):
-        count, last = index + 1, {index: portion}
-        size += _weight_of(portion)
+        last = {index: portion}
+        sizes.append(_weight_of(portion))
         if portion.size > largest_size:
             largest, largest_size = last, portion.size
         if index % step == 0:
@@ -66,7 +70,8 @@ def sample_portions(plan: Plan) -> PortionSample:
             step *= 2
             spaced = {number: one for number, one in spaced.items() if number % step == 0}
     sampled = spaced | largest | last
-    return PortionSample(count, size, [sampled[number] for number in sorted(sampled)])
+    stretches = cut_into_stretches(np.array(sizes, np.int64), sum(one.size for one in plan.files))
+    return PortionSample(len(sizes), sum(sizes), [sampled[n] for n in sorted(sampled)], stretches)
 
 
 def _weight_of(portion: Portion) -> int:
@@ -124,6 +129,7 @@ class ReadTask:
         split: The split that its rows go to. With None, the reader decides.
         shares: What it is to digest of the files that it reads.
         kept: Declares the kept columns, if the portion does not.
+        stretch: The stretch that it belongs to, if the input has any.
     """
 
     index: int
@@ -134,6 +140,7 @@ class ReadTask:
     split: str | None
     shares: tuple[Share, ...] = ()
     kept: KeptAmongColumns | None = None
+    stretch: Stretch | None = None
 
     def chunks(self, route: tuple[int, ...] = (), skip: Container[int] = ()) -> Iterator[Chunk]:
         """Reads the portion. `route` is for the keys, and `skip` numbers chunks to leave out."""
@@ -146,6 +153,7 @@ class ReadTask:
                     chunk.noting(*self.notices) if number == 0 else chunk,
                     key=ChunkKey((self.index, number), (is_last,), route),
                     split=self.split or chunk.split,
+                    stretch=self.stretch,
                     file_bytes=(share - share_before) * self.file_bytes,
                     ends_source=self.is_last,
                     file_pieces=tuple(one.piece() for one in digesters) if is_last else (),
@@ -187,6 +195,7 @@ def tasks_of(
     notices = (*plan.notices, *plan.findings.notices())
     file_bytes = sum(file.size for file in plan.files)
     shares = _shares_of(portions) if digests else itertools.repeat(())
+    stretches = (one for one in sample.stretches for _ in range(one.portions))
     for index, portion in enumerate(portions()):
         yield ReadTask(
             index,
@@ -197,6 +206,7 @@ def tasks_of(
             split,
             next(shares),
             kept,
+            next(stretches, None),
         )
 
 

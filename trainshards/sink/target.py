@@ -24,6 +24,7 @@ SOURCES_DIGEST = "sources_digest"
 
 # The staging folders that grow with the input.
 CHUNKS, MERGES, KEYS, EXCHANGES = "chunks", "merges", "keys", "exchanges"
+EARLY = "early"
 
 # No plan has so many portions. Higher numbers are the random keys of rows that were dicts.
 _MOST_PORTIONS = 2**48
@@ -76,6 +77,7 @@ class Target:
     Attributes:
         first_portions: By the route of a chunk's key, the number of its source's first portion.
         is_planned: Whether all portions of those sources must arrive, each once, and nothing else.
+        by_stretches: Whether the shards of train may follow the stretches of a large input.
         portions_per_group: The chunks of so many portions are staged in one folder.
         is_large: Whether workers add up and remove those folders side by side.
         earlier: The manifest of the output that this run appends to.
@@ -95,6 +97,7 @@ class Target:
     first_portions: Mapping[tuple[int, ...], int] = field(default_factory=dict)
     is_planned: bool = False
     earlier: Manifest | None = None
+    by_stretches: bool = False
     portions_per_group: int = 1
     is_large: bool = False
     has_virtual_ids: bool = False
@@ -103,6 +106,11 @@ class Target:
     of_keys: bool = False
     progress: ProgressLog = field(default_factory=ProgressLog)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def main_formats(self) -> list[Format]:
+        """The formats of the shards, without those of the side files."""
+        return [format for format in self.formats if not format.is_beside_shards]
 
     @property
     def staging(self) -> Location:
@@ -127,6 +135,11 @@ class Target:
     def chunks(self) -> Location:
         """The folder of the staged chunks, with a folder in it for each group."""
         return self.staging / (KEYS if self.of_keys else CHUNKS)
+
+    @property
+    def early_shards(self) -> Location:
+        """The folder of the records of early shards, with a folder in it for each stretch."""
+        return self.staging / EARLY
 
     @property
     def exchanges(self) -> Location:
@@ -180,5 +193,5 @@ class Target:
 
     def folder_of(self, format: Format) -> str:
         """Gives a format's folder within the output, with its slash. The only format has none."""
-        is_alone = sum(not format.is_beside_shards for format in self.formats) == 1
-        return "" if is_alone and not format.is_beside_shards else f"{format.name}/"
+        is_alone = len(self.main_formats) == 1 and not format.is_beside_shards
+        return "" if is_alone else f"{format.name}/"

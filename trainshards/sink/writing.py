@@ -1,8 +1,8 @@
 """The second pass: reads a shard's rows from the staged chunks, and has a format write them."""
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from trainshards.catalog.manifest import FileEntry, describe_file, file_fault
 from trainshards.catalog.origins import SUFFIX
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import TARGET_BYTES
-from trainshards.formats.base import Shard
+from trainshards.core.errors import JobError
+from trainshards.formats.base import Format, Shard
 from trainshards.formats.plugins import check_written
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.inputs.plan import even_ranges
@@ -29,11 +30,11 @@ from trainshards.sink.layout.pieces import (
     read_chunk_list,
     with_numbers,
 )
-from trainshards.sink.layout.plan import ShardTask
+from trainshards.sink.layout.shards import ShardTask
 from trainshards.sink.lines import read_lines_before
 from trainshards.sink.origins import STAGED_NAMES, last_file, writing_origins
 from trainshards.sink.staging.chunks import load_rows
-from trainshards.sink.target import Target
+from trainshards.sink.target import EARLY, Target
 from trainshards.storage.checksums import crc32c_from_blocks
 from trainshards.storage.locations import Location
 
@@ -47,7 +48,8 @@ class WrittenShard:
     """A finished shard, whose files wait under `Target.waiting` at their paths in the output.
 
     `blocks` has the packed checksums of each file's blocks, by its path. `origins` is the side
-    file with its rows' origins, which only the shards of an output's first format have.
+    file with its rows' origins, which only the shards of an output's first format have. The files
+    of an early shard wait elsewhere in that folder, and `early` says where, by their paths.
     """
 
     split: str
@@ -58,22 +60,49 @@ class WrittenShard:
     part: int
     blocks: dict[str, str]
     origins: FileEntry | None = None
+    early: dict[str, str] = field(default_factory=dict)
 
     @property
     def entry(self) -> dict[str, Any]:
         """The shard as the manifest lists it."""
-        return {
-            name: value for name, value in asdict(self).items() if name not in ("blocks", "origins")
-        }
+        unlisted = ("blocks", "origins", "early")
+        return {name: value for name, value in asdict(self).items() if name not in unlisted}
+
+
+@dataclass(frozen=True)
+class EarlyShard:
+    """The record of a shard that was written while its stretch was read.
+
+    Attributes:
+        folder: Where its files are, under `Target.waiting`. Their paths are relative to it.
+        stem: How their names begin. The layout may give the shard another number.
+        chunks: The names of the stretch's staged chunks.
+    """
+
+    folder: str
+    stem: str
+    files: list[FileEntry]
+    blocks: dict[str, str]
+    chunks: list[str]
+
+    @staticmethod
+    def folder_of(name: str) -> str:
+        """Gives the `folder` of the early shard of this name."""
+        return f"{EARLY}-{name.replace('/', '-')}/"
+
+    @staticmethod
+    def record_of(target: Target, name: str) -> Location:
+        """Gives the file with the record of the early shard of this name."""
+        return target.early_shards / f"{name}.json"
 
 
 def write_shard(target: Target, task: ShardTask) -> WrittenShard:
     """Writes one shard's files, unless an earlier attempt has left them intact.
 
-    Each attempt works in a folder of its own, since a runner may run a task twice at once.
+    Of an early shard, only the side file of origins is left to write.
     """
     record = target.staging / "shards" / f"{task.format.name}-{task.split}-{task.index}.json"
-    earlier = _written_earlier(target, record)
+    earlier = None if task.early else _written_earlier(target, record)
     if earlier:
         target.progress.report("written", rows=earlier.rows)
         return earlier
@@ -89,35 +118,82 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
 
     format = task.format
     prefix, stems, index = _names(target, task)
-    files, blocks = [], {}
     origins = None
-    with (
-        storage.making_folder(target.scratch) as attempt,
-        storage.making_folder(target.scratch) as beside,
-    ):
-        folder, planned = ShardFolder(attempt), Shard(stems, index, task.stats)
-        tables = tables_of(target, task)
+    with storage.making_folder(target.scratch) as beside:
+        planned, tables = Shard(stems, index, task.stats), tables_of(target, task)
         if task.line_counts:
             lines = read_lines_before(target.staging / task.line_counts)
             tables = writing_origins(tables, beside / "origins", lines, _file_before(target, task))
-        format.write(folder, planned, counted(tables))
-        check_written(format, attempt, planned, len(task.rows))
+        if task.early:
+            for _ in counted(tables):
+                pass
+            files, blocks, places = _early_files(target, task.early, planned.stem)
+        else:
+            files, blocks = write_files(
+                target, format, planned, counted(tables), prefix, len(task.rows)
+            )
+            places = {}
         if task.line_counts:
             path = f"origins/{target.in_part(task.split)}-{task.index:05d}{SUFFIX}"
             origins = describe_file(beside / "origins", path)
             hand_over(target, beside / "origins", path)
-        for name in list(storage.files_under(attempt)):
-            path = prefix + name
-            checksums, size = folder.checksums(name), (attempt / name).stat().st_size
-            files.append(describe_file(attempt / name, path, crc32c_from_blocks(checksums, size)))
-            blocks[path] = block_checksums.packed(checksums)
-            hand_over(target, attempt / name, path)
     shard = WrittenShard(
-        task.split, format.name, task.index, rows_taken, files, target.part, blocks, origins
+        task.split,
+        format.name,
+        task.index,
+        rows_taken,
+        [{**file, "path": prefix + file["path"]} for file in files],
+        target.part,
+        {prefix + name: packed for name, packed in blocks.items()},
+        origins,
+        {prefix + name: place for name, place in places.items()},
     )
-    # The record comes last, so that it never describes files that are not there yet.
-    storage.write_json(record, asdict(shard), scratch=target.scratch)
+    if not task.early:
+        # The record comes last, so that it never describes files that are not there yet.
+        storage.write_json(record, asdict(shard), scratch=target.scratch)
     return shard
+
+
+def write_files(
+    target: Target,
+    format: Format,
+    shard: Shard,
+    tables: Iterable[pa.Table],
+    prefix: str,
+    rows: int | None = None,
+) -> tuple[list[FileEntry], dict[str, str]]:
+    """Has a format write a shard, and moves its files to the folder `prefix` of those that wait.
+
+    Gives their entries and the packed checksums of their blocks, both by their names alone. Each
+    attempt works in a folder of its own, since a runner may run a task twice at once.
+    """
+    files, blocks = [], {}
+    with storage.making_folder(target.scratch) as attempt:
+        folder = ShardFolder(attempt)
+        format.write(folder, shard, tables)
+        check_written(format, attempt, shard, rows)
+        for name in list(storage.files_under(attempt)):
+            checksums, size = folder.checksums(name), (attempt / name).stat().st_size
+            files.append(describe_file(attempt / name, name, crc32c_from_blocks(checksums, size)))
+            blocks[name] = block_checksums.packed(checksums)
+            hand_over(target, attempt / name, prefix + name)
+    return files, blocks
+
+
+def _early_files(
+    target: Target, name: str, stem: str
+) -> tuple[list[FileEntry], dict[str, str], dict[str, str]]:
+    """Gives what `write_files` did for an early shard, and where each file is, by its new name."""
+    record = EarlyShard.record_of(target, name)
+    if (content := storage.read_json(record)) is None:
+        raise JobError(f"{record} has gone. Run the command again.")
+    shard = EarlyShard(**content)
+    names = {old: stem + old.removeprefix(shard.stem) for old in shard.blocks}
+    return (
+        [{**file, "path": names[file["path"]]} for file in shard.files],
+        {names[old]: packed for old, packed in shard.blocks.items()},
+        {new: shard.folder + old for old, new in names.items()},
+    )
 
 
 def _file_before(target: Target, task: ShardTask) -> bytes:
@@ -141,7 +217,7 @@ def _names(target: Target, task: ShardTask) -> tuple[str, tuple[str, ...], int]:
         return folder, (target.in_part(task.format.stem_of(task.split)),), 0
     if task.name is not None:
         return f"{folder}{task.split}/", (target.in_part(task.name),), 0
-    return f"{folder}{task.split}/", _numbered(target.in_part("part"), task.count), task.index
+    return f"{folder}{task.split}/", numbered_stems(target, task.count), task.index
 
 
 def _written_earlier(target: Target, record: Location) -> WrittenShard | None:
@@ -149,11 +225,21 @@ def _written_earlier(target: Target, record: Location) -> WrittenShard | None:
     content = storage.read_json(record)
     if content is None:
         return None
-    shard, folder = WrittenShard(**content), target.waiting
-    read = isinstance(folder, Path)  # an object is stored whole or not at all
+    shard = WrittenShard(**content)
     files = [*shard.files, shard.origins] if shard.origins else shard.files
-    damaged = any(file_fault(folder / file["path"], file, read=read) for file in files)
-    return None if damaged else shard
+    return shard if are_intact(target, "", files) else None
+
+
+def are_intact(target: Target, prefix: str, files: Iterable[FileEntry]) -> bool:
+    """Whether these files wait in the folder `prefix`, as they were written."""
+    folder = target.waiting
+    read = isinstance(folder, Path)  # an object is stored whole or not at all
+    return not any(file_fault(folder / (prefix + one["path"]), one, read=read) for one in files)
+
+
+def numbered_stems(target: Target, count: int) -> tuple[str, ...]:
+    """Names, without extension, the shards of a split that has so many."""
+    return _numbered(target.in_part("part"), count)
 
 
 @functools.cache
@@ -165,9 +251,10 @@ def _numbered(stem: str, count: int) -> tuple[str, ...]:
 def tables_of(target: Target, task: ShardTask) -> Iterator[pa.Table]:
     """Yields a shard's rows in their final order, a table of bounded size at a time.
 
-    The columns that number the rows or the records get their final values here.
+    The columns that number the rows or the records get their final values here. For an early
+    shard, the tables have only the rows' origins.
     """
-    columns = [column.name for column in task.stats.columns]
+    columns = [] if task.early else [column.name for column in task.stats.columns]
     columns += STAGED_NAMES if task.line_counts else ()
     load = functools.partial(load_piece, target, columns, task.numbered)
     if isinstance(task.pieces, MergePlan):

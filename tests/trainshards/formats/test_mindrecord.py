@@ -13,7 +13,6 @@ from trainshards.formats import mindrecord
 from trainshards.formats.mindrecord import MindRecord
 from trainshards.formats.mindrecord.reader import MindRecordFile
 from trainshards.kernels.packing import pack
-from trainshards.sink.layout import plan
 
 IDS = {"input_ids": {"type": "int64", "shape": [-1]}}
 
@@ -159,7 +158,7 @@ def test_very_many_shards_are_several_families(mindspore, tmp_path, monkeypatch)
     assert "are 3 families of up to 3" in next(verification.family_remarks(Output(out, manifest)))
     assert "one MindRecord family of 7" in next(verification.family_remarks(large))
 
-    monkeypatch.setattr(plan, "_SHARD_BYTES", 1)
+    monkeypatch.setattr("trainshards.core.stretches._SHARD_BYTES", 1)
     run("codegeex", input=database, output=tmp_path / "default", format="mindrecord,parquet")
     counts = [len(shard_paths(tmp_path / "default", one)) for one in ("mindrecord", "parquet")]
     assert counts == [3, 14]

@@ -4,8 +4,8 @@ import pytest
 from tests.support.inputs import codegeex_lmdb, padded, token_rows
 from tests.support.jobs import run
 from tests.support.outputs import assert_manifest_describes, contents_of, ids_of, shard_paths
+from trainshards.core.stretches import even_shard_count
 from trainshards.errors import JobError
-from trainshards.sink.layout.plan import even_shard_count
 
 MIB = 2**20
 

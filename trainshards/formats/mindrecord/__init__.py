@@ -17,7 +17,12 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.core.stats import TableStats
 from trainshards.formats.base import FileGroup, Format, Reader, Shard, batches_of
-from trainshards.formats.mindrecord.header import choose_header, header_json, stored_column
+from trainshards.formats.mindrecord.header import (
+    choose_header,
+    header_json,
+    roomy_sizes,
+    stored_column,
+)
 from trainshards.formats.mindrecord.pages import IndexWriter, PageWriter
 from trainshards.formats.mindrecord.reader import MindRecordFile, StreamedMindRecord
 from trainshards.formats.mindrecord.records import encode_blobs, encode_raws
@@ -45,6 +50,7 @@ class MindRecord(Format):
     sizes: tuple[int, int] | None = None
 
     name = "mindrecord"
+    writes_early = True
     most_shards = LARGEST_FAMILY
     has_families = True
 
@@ -52,6 +58,10 @@ class MindRecord(Format):
         """Takes the earlier shard's sizes, as MindDataset reads only files that agree on them."""
         header = header_json(shard)
         return MindRecord((header["header_size"], header["page_size"]))
+
+    def settled(self, stats: TableStats, usual_size: int) -> "MindRecord":
+        """Fixes the sizes, with room to spare, so that more rows seldom change them."""
+        return MindRecord(roomy_sizes(stats, usual_size))
 
     def adapt(self, chunk: Chunk) -> Chunk:
         """Renames columns to ASCII letters, digits and _, with a notice for each."""

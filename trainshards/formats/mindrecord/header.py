@@ -22,6 +22,8 @@ _MIN_HEADER, _MIN_PAGE, _USUAL_PAGE, _MAX_PAGE = 2**14, 2**15, 2**25, 2**28
 # A file wastes up to one page, and MindSpore slows down with thousands of them.
 _PAGES_PER_SHARD = 64
 _HEADER_BYTES_PER_GROUP = 512
+_ROOMY_HEADER = 2**21
+_MOST_NAME_BYTES = 2**16  # of a full family of numbered shards
 
 
 @dataclass(frozen=True)
@@ -124,34 +126,61 @@ def choose_header(
 
     `sizes` are those of the header and of a page in the shards that the split has already.
     """
-    # An upper bound on the lengths, counts and names around a row's values.
-    framing = 32 + sum(32 + len(column.name) for column in stats.columns)
-    largest_row = framing + sum(
-        entry.longest * _quarter_bytes(entry.column, entry.low, entry.high) // 4
-        for entry in stats.by_column
-    )
-    if largest_row > _MAX_PAGE:
-        raise JobError(f"A row may take {largest_row:,} bytes; MindRecord holds {_MAX_PAGE:,}.")
-    shard_rows = -(-stats.rows // shards)
-    even_page = min(_USUAL_PAGE, stats.size // shards // _PAGES_PER_SHARD)
-    page_size = min(_MAX_PAGE, _power_of_two(max(_MIN_PAGE, even_page, 2 * largest_row)))
-    # Rows may differ in size, so one shard can hold most of the split. Packing at most doubles
-    # a narrowed integer, and two neighbouring groups always fill more than a page.
-    shard_bytes = min(shard_rows * largest_row, 3 * stats.size + shard_rows * framing)
+    page_size = _page_size(stats, stats.size // shards)
     names = sum(len(name.encode()) + 8 for name in family)
 
     def header_bytes(page_bytes: int) -> int:
-        groups = min(shard_rows, 4 * shard_bytes // page_bytes + 2)
-        return 1024 + names + 4 * framing + groups * _HEADER_BYTES_PER_GROUP
+        return _header_bytes(stats, shards, names, page_bytes)
 
     columns = sorted(map(stored_column, stats.columns), key=lambda column: column.name)
     own_sizes = _power_of_two(max(_MIN_HEADER, header_bytes(page_size))), page_size
     header = Header(columns, *(sizes or own_sizes), family, 0)
-    if largest_row <= header.page_size and header_bytes(header.page_size) <= header.header_size:
+    is_row_held = _largest_row(stats) <= header.page_size
+    if is_row_held and header_bytes(header.page_size) <= header.header_size:
         return header
     span = max(1, page_size // header.page_size)
     overflow = max(0, header_bytes(span * header.page_size) - header.header_size)
     return replace(header, first_page=-(-overflow // header.page_size), page_span=span)
+
+
+def roomy_sizes(stats: TableStats, usual_size: int) -> tuple[int, int]:
+    """Gives sizes of the header and of a page that hold one shard with these stats.
+
+    They stay the same until the shard is several times `usual_size`, or has a very long row.
+    """
+    page_size = _page_size(stats, usual_size)
+    needed = _header_bytes(stats, 1, _MOST_NAME_BYTES, page_size)
+    return _power_of_two(max(_ROOMY_HEADER, needed)), page_size
+
+
+def _framing(stats: TableStats) -> int:
+    """An upper bound on the lengths, counts and names around a row's values."""
+    return 32 + sum(32 + len(column.name) for column in stats.columns)
+
+
+def _largest_row(stats: TableStats) -> int:
+    return _framing(stats) + sum(
+        entry.longest * _quarter_bytes(entry.column, entry.low, entry.high) // 4
+        for entry in stats.by_column
+    )
+
+
+def _page_size(stats: TableStats, shard_bytes: int) -> int:
+    largest_row = _largest_row(stats)
+    if largest_row > _MAX_PAGE:
+        raise JobError(f"A row may take {largest_row:,} bytes; MindRecord holds {_MAX_PAGE:,}.")
+    even_page = min(_USUAL_PAGE, shard_bytes // _PAGES_PER_SHARD)
+    return min(_MAX_PAGE, _power_of_two(max(_MIN_PAGE, even_page, 2 * largest_row)))
+
+
+def _header_bytes(stats: TableStats, shards: int, names: int, page_size: int) -> int:
+    """An upper bound on a header's size, if the names of its family take `names` bytes."""
+    shard_rows, framing = -(-stats.rows // shards), _framing(stats)
+    # Rows may differ in size, so one shard can hold most of the split. Packing at most doubles
+    # a narrowed integer, and two neighbouring groups always fill more than a page.
+    shard_bytes = min(shard_rows * _largest_row(stats), 3 * stats.size + shard_rows * framing)
+    groups = min(shard_rows, 4 * shard_bytes // page_size + 2)
+    return 1024 + names + 4 * framing + groups * _HEADER_BYTES_PER_GROUP
 
 
 def _quarter_bytes(column: Column, low: int, high: int) -> int:

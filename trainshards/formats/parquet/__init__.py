@@ -52,6 +52,7 @@ class Parquet(Format):
     with_structs: bool = False
 
     name = "parquet"
+    writes_early = True
     holds_messages = True
 
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:

@@ -27,6 +27,7 @@ class TFRecord(Format):
     """Holds numbers as int64 or float32, and strings as bytes."""
 
     name = "tfrecord"
+    writes_early = True
     may_be_compressed = True
 
     def screen(self, chunk: Chunk) -> Chunk:

@@ -1,4 +1,4 @@
-"""Between the passes: drafts the manifest, and decides which rows go to which shard."""
+"""Between the passes: judges the run, drafts the manifest, and plans the second pass."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -13,26 +13,21 @@ from trainshards.catalog.manifest import (
     Part,
     describe_file,
 )
-from trainshards.core.chunk import Numbering
 from trainshards.core.columns import TOKENS
 from trainshards.core.errors import JobError
 from trainshards.core.notices import backends_in, sentences
 from trainshards.core.stats import TableStats
-from trainshards.core.whole_records import record_among
-from trainshards.formats.base import Format
 from trainshards.ops.text_checks import check_unknown
 from trainshards.sink.appending.parts import (
     earlier_widths,
-    like_earlier,
-    numbered_after_earlier,
     with_earlier_schema,
 )
 from trainshards.sink.contamination import write_contaminated
 from trainshards.sink.drop_limit import check_drops, refuse_empty
 from trainshards.sink.funnel import Funnel
 from trainshards.sink.layout.lists import line_for, write_borderline, write_drops
-from trainshards.sink.layout.merges import MergePlan, MergeTask, plan_merges
-from trainshards.sink.layout.pieces import Pieces, write_chunk_list
+from trainshards.sink.layout.merges import MergePlan, MergeTask
+from trainshards.sink.layout.shards import ShardTask, shard_tasks
 from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_counts
 from trainshards.sink.lines import LinesBefore
 from trainshards.sink.provenance.file_lists import input_with_digests, stage_skipped_members
@@ -45,37 +40,7 @@ from trainshards.sink.target import Target
 from trainshards.storage.locations import Location
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER
 
-_SHARD_BYTES = 2**28
-_MAX_DOUBLED_SHARDS = 64
-_LARGE_SHARD_BYTES = 2**30
 _MAX_NOTICES = 50
-
-
-@dataclass(frozen=True)
-class ShardTask:
-    """All that a worker needs to write one shard.
-
-    Attributes:
-        index: The shard's number, among the `count` of its split and format.
-        rows: The positions of its rows within the split.
-        pieces: Where the rows are: the ranges of staged chunks, in order. After a shuffle it is
-            the name of the file that lists all chunks, or the plan of their merges.
-        name: The shard's own name, if it is not numbered with the others.
-        origin_bytes: How many bytes of origins are staged beside a usual row.
-        line_counts: The name of the staged `LinesBefore`, if the task writes the origins too.
-    """
-
-    format: Format
-    split: str
-    index: int
-    count: int
-    stats: TableStats
-    numbered: tuple[Numbering, ...]
-    rows: range
-    pieces: Pieces | str | MergePlan
-    name: str | None = None
-    origin_bytes: int = 0
-    line_counts: str | None = None
 
 
 @dataclass(frozen=True)
@@ -115,13 +80,15 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     splits = {split: own for split, own in tally.splits.items() if own.rows or not target.earlier}
     if target.command.from_recipe.may_lack_validation:
         splits = {split: own for split, own in splits.items() if own.rows or split == "train"}
-    tasks = [task for split, own in splits.items() for task in _tasks(target, split, own, stats)]
+    tasks = [task for name, own in splits.items() for task in shard_tasks(target, name, own, stats)]
+    if tally.early_shards - {task.early for task in tasks}:
+        raise JobError(
+            "A step gave other rows when it ran again on the same records, so nothing was "
+            "published.\nMake it repeatable, or set `num_shards`, with which it runs only once."
+        )
     # An output has origins for all of its parts, or for none.
     if target.earlier["origins"] if target.earlier else tally.has_origins:
-        first, name = (
-            next(one.name for one in target.formats if not one.is_beside_shards),
-            lines.save(target),
-        )
+        first, name = target.main_formats[0].name, lines.save(target)
         tasks = [replace(t, line_counts=name) if t.format.name == first else t for t in tasks]
     plans = dict.fromkeys(task.pieces for task in tasks if isinstance(task.pieces, MergePlan))
     merges = [task for plan in plans for task in plan.tasks()]
@@ -163,7 +130,7 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "notices": notices,
         "tokenizer_backends": backends_in(totals.notices),
         "splits": {split: {"rows": own.rows} for split, own in splits.items()},
-        "formats": [format.name for format in target.formats if not format.is_beside_shards],
+        "formats": [format.name for format in target.main_formats],
         "files": [describe_file(target.waiting / path, path) for path in others]
         + [file for file, _ in keys],
         "dedup_keys": [entry for _, entry in keys],
@@ -173,17 +140,6 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
         "origins": {},
     }
     return Layout(draft, merges, tasks)
-
-
-def even_shard_count(size: int) -> int:
-    """Chooses the number of shards for so many bytes.
-
-    Up to 64 it is a power of two, which divides evenly among the usual numbers of trainer ranks.
-    """
-    doubled = 1 << (max(1, -(-size // _SHARD_BYTES)) - 1).bit_length()
-    if doubled <= _MAX_DOUBLED_SHARDS:
-        return doubled
-    return max(_MAX_DOUBLED_SHARDS, -(-size // _LARGE_SHARD_BYTES))
 
 
 def _checked_funnel(target: Target, totals: Totals, examples: list[tuple[str, Entry]]) -> Funnel:
@@ -233,79 +189,6 @@ def _check_vocabulary(target: Target, stats: TableStats) -> None:
                 f"has only {tokenizer['vocab_size']:,}, so it did not make them.\n"
                 "Give the `tokenizer` that did, with any tokens that were added to it."
             )
-
-
-def _tasks(
-    target: Target, split: str, own: SplitChunks, overall: TableStats
-) -> Iterator[ShardTask]:
-    """Yields a task for each shard of one split, in each format."""
-    if not own.rows:
-        raise JobError(
-            f"No row is left for the split {split!r}, so nothing was written.\n"
-            "Check its input, or choose another `validation_fraction`. Records with the same "
-            "text, question or opening stay together, unless `split_by` says otherwise."
-        )
-    if len({shard is None for shard in own.shards}) > 1:
-        raise JobError("`per_file` must be set on all the sources of a sink, or on none.")
-    # The columns' ranges are those of all splits, so that a format picks the same types for each.
-    in_split = replace(overall, rows=own.rows, size=int(own.sizes.sum()))
-    numbered = numbered_after_earlier(target, split, own.numbered)
-    origin_bytes = own.origin_bytes // own.rows
-    shuffled: str | MergePlan | None = None
-    if target.shuffle_seed is not None:
-        listed = write_chunk_list(target, own.chunks)
-        most_shards = max(_shard_count(target, format, in_split) for format in target.formats)
-        sizes = own.sizes + origin_bytes * own.chunks.rows
-        staged = replace(in_split, size=int(sizes.sum()))
-        merges = plan_merges(listed, sizes.tolist(), staged, numbered, most_shards)
-        shuffled = merges or listed
-    for format in (like_earlier(target, one, split) for one in target.formats):
-        stats = format.share_of(in_split)
-        if format.is_beside_shards and not stats.by_column:  # a later step has dropped them
-            continue
-        format.check(stats)
-        if own.shards[0] is not None and not format.is_one_file:
-            yield from _named_tasks(format, split, stats, replace(own, numbered=numbered))
-            continue
-        count = _shard_count(target, format, in_split)
-        for index, (rows, pieces) in enumerate(own.chunks.even_runs(count)):
-            yield ShardTask(
-                format,
-                split,
-                index,
-                count,
-                stats,
-                numbered,
-                rows,
-                shuffled or pieces,
-                origin_bytes=origin_bytes,
-            )
-
-
-def _shard_count(target: Target, format: Format, stats: TableStats) -> int:
-    if format.is_one_file:
-        return 1
-    # No trainer reads whole records, so nothing speaks against letting all workers write them.
-    is_one = format.prefers_one_shard and not record_among(stats.columns)
-    usual = 1 if is_one else min(even_shard_count(stats.size), format.most_shards)
-    return min(target.num_shards or usual, stats.rows)
-
-
-def _named_tasks(
-    format: Format, split: str, stats: TableStats, own: SplitChunks
-) -> Iterator[ShardTask]:
-    """Yields a task for each shard that the chunks name, as they do with `per_file`."""
-    shards: dict[str | None, list[int]] = {}
-    for chunk, name in enumerate(own.shards):
-        shards.setdefault(name, []).append(chunk)
-    lengths = [int(own.chunks.rows[chunks].sum()) for chunks in shards.values()]
-    sizes = [int(own.sizes[chunks].sum()) for chunks in shards.values()]
-    largest = replace(stats, rows=max(lengths), size=max(sizes))
-    rows, count = range(0), len(shards)
-    for index, (name, chunks) in enumerate(shards.items()):
-        rows = range(rows.stop, rows.stop + lengths[index])
-        pieces = Pieces(own.chunks.fields[chunks])
-        yield ShardTask(format, split, index, count, largest, own.numbered, rows, pieces, name)
 
 
 def _tokenizer_files(target: Target) -> list[str]:

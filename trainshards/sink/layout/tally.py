@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from trainshards.core.arrays import Array
 from trainshards.core.chunk import CountKey, LineSpan, Numbering, OwnedCount, is_whole
 from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
 from trainshards.core.stats import merge_stats
+from trainshards.core.stretches import Stretch
 from trainshards.sink.cases import nearest_cases
 from trainshards.sink.funnel import summed
 from trainshards.sink.layout.lists import Gathered, gather_drops
@@ -34,6 +36,14 @@ _BETWEEN_ADAPTERS = "between ChunksToDicts and DictsToChunks"
 CountsByOwner = dict[str, dict[str, int]]
 
 
+class StretchChunks(NamedTuple):
+    """Says that so many neighbouring chunks are of this stretch, and of this early shard."""
+
+    stretch: Stretch | None
+    early: str | None
+    chunks: int
+
+
 @dataclass(frozen=True, eq=False)
 class SplitChunks:
     """The staged chunks that have rows for one split, in the input's order.
@@ -43,6 +53,7 @@ class SplitChunks:
         shards: For each chunk, the name of the shard that it is bound for, if it has one.
         numbered: The columns that the sink numbers through.
         origin_bytes: The size of the origins that are staged beside the rows.
+        stretches: The stretches of the input that the chunks are from, in order.
     """
 
     chunks: Pieces
@@ -50,6 +61,7 @@ class SplitChunks:
     shards: list[str | None]
     numbered: tuple[Numbering, ...]
     origin_bytes: int
+    stretches: list[StretchChunks]
 
     @property
     def rows(self) -> int:
@@ -80,6 +92,12 @@ class Tally:
     splits: dict[str, SplitChunks]
     line_spans: list[LineSpan]
     has_origins: bool
+
+    @property
+    def early_shards(self) -> set[str]:
+        """The names of the early shards that hold its rows."""
+        stretches = self.splits["train"].stretches if "train" in self.splits else []
+        return {one.early for one in stretches if one.early}
 
 
 def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
@@ -146,12 +164,14 @@ def _chunks_of(split: str, receipts: Sequence[Receipt]) -> SplitChunks:
             if receipt.split == split and receipt.stats.rows:
                 own.append(receipt)
                 pieces.append(Piece(receipt.name, 0, receipt.stats.rows, first_record))
+    stretches = Counter((receipt.stretch, receipt.early) for receipt in own)
     return SplitChunks(
         Pieces.of(pieces),
         np.array([receipt.stats.size for receipt in own], np.int64),
         [receipt.shard and sys.intern(receipt.shard) for receipt in own],
         tuple(dict.fromkeys(one for receipt in own for one in receipt.numbered)),
         sum(receipt.origin_bytes for receipt in own),
+        [StretchChunks(*which, chunks) for which, chunks in stretches.items()],
     )
 
 
@@ -162,6 +182,7 @@ def _concatenated(parts: list[SplitChunks]) -> SplitChunks:
         [shard for part in parts for shard in part.shards],
         tuple(dict.fromkeys(one for part in parts for one in part.numbered)),
         sum(part.origin_bytes for part in parts),
+        [one for part in parts for one in part.stretches],
     )
 
 

@@ -22,7 +22,7 @@ from trainshards.catalog.manifest import (
 )
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.sink.publishing.lock import LOCK_FILE
-from trainshards.sink.target import CHUNKS, EXCHANGES, KEYS, MERGES
+from trainshards.sink.target import CHUNKS, EARLY, EXCHANGES, KEYS, MERGES
 from trainshards.storage.locations import Location
 
 PLAN_FILE = "publish.json"
@@ -40,6 +40,7 @@ def _check_paths(output: Location, plan: dict[str, Any]) -> None:
     """Raises DamagedFileError if a plan, which moves and removes files, leads out of the output."""
     record = output / WORK_FOLDER / PLAN_FILE
     paths = [*paths_in(plan["manifest"]), *plan["old_files"], *plan.get("replaced", ())]
+    paths += (f"{plan['waiting']}/{path}" for path in plan.get("early", {}).values())
     require_inside([*paths, plan["waiting"]], record)
     for folder in {plan["waiting"], *map(posixpath.dirname, paths)} - {""}:
         if links_out(output, folder):
@@ -99,7 +100,7 @@ def full_folders(output: Location) -> Iterator[Location]:
     """Yields the folders that hold nearly all staged files, for workers to remove side by side."""
     for run in _inside(output / WORK_FOLDER):
         for folder in _inside(run):
-            if folder.name in (CHUNKS, KEYS, EXCHANGES):
+            if folder.name in (CHUNKS, KEYS, EXCHANGES, EARLY):
                 yield from _inside(folder)
             elif folder.name == MERGES:
                 yield from (files for plan in _inside(folder) for files in _inside(plan))

@@ -12,6 +12,7 @@ Whoever finds a plan carries it out, so a stop at any point is finished by the n
 
     manifest    the new manifest
     waiting     the folder in which the new files wait
+    early       where in that folder the files of early shards wait, by their paths in the output
     old_files   our files before the run, which may be removed
     kept        only when appending: the files that stay as they are
     replaced    only when appending: the catalog files that get new content
@@ -52,10 +53,12 @@ from trainshards.storage.locations import Location
 def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> Manifest:
     """Completes the manifest and moves the output into place. It is safe to call again."""
     output = target.output
+    shards = list(shards)
     manifest = _complete(target, draft, shards)
     plan = read_plan(output)
     if plan is None or plan["manifest"] != manifest or not _can_finish(output, plan):
         plan = {"manifest": manifest, "waiting": str(target.waiting).removeprefix(f"{output}/")}
+        plan["early"] = {path: place for shard in shards for path, place in shard.early.items()}
         if target.earlier:
             plan |= _plan_for_part(target, manifest)
         else:
@@ -64,7 +67,8 @@ def publish(target: Target, draft: Manifest, shards: Iterable[WrittenShard]) -> 
             raise JobError(f"Shards in {target.waiting} have gone. Run the command again.")
         work = output / WORK_FOLDER
         # The old files go once there is a plan, so the names of the new ones must be on the disk.
-        for folder in _folders(f"{plan['waiting']}/{file['path']}" for file in _new_files(plan)):
+        places = (_place_of(plan, file["path"]) for file in _new_files(plan))
+        for folder in _folders(f"{plan['waiting']}/{place}" for place in places):
             if isinstance(output, Path) and (output / folder).is_dir():
                 storage.sync(output / folder)
         # From here on, any run will finish this publication.
@@ -172,13 +176,18 @@ def _can_finish(output: Location, plan: dict[str, Any]) -> bool:
     waiting, old_files = output / plan["waiting"], set(plan["old_files"])
 
     def is_there(file: FileEntry) -> bool:
-        if (waiting / file["path"]).is_file():
-            return not file_fault(waiting / file["path"], file, read=False)
+        if (place := waiting / _place_of(plan, file["path"])).is_file():
+            return not file_fault(place, file, read=False)
         # An object is stored whole or not at all.
         is_in_doubt = isinstance(output, Path) or file["path"] in old_files
         return not file_fault(output / file["path"], file, read=is_in_doubt)
 
     return all(storage.for_each(output, is_there, _new_files(plan)))
+
+
+def _place_of(plan: dict[str, Any], path: str) -> str:
+    """Says where a file waits. An early shard was written before its name was certain."""
+    return str(plan.get("early", {}).get(path, path))
 
 
 def _new_files(plan: dict[str, Any]) -> list[FileEntry]:
@@ -189,16 +198,19 @@ def _new_files(plan: dict[str, Any]) -> list[FileEntry]:
 def _carry_out(output: Location, plan: dict[str, Any]) -> None:
     """Does what is left of a plan. Each step is skipped or harmless if it was done before."""
     waiting, new_files = output / plan["waiting"], [file["path"] for file in _new_files(plan)]
-    is_waiting, replaced = set(storage.files_under(waiting)), plan.get("replaced", [])
+    present, replaced = set(storage.files_under(waiting)), plan.get("replaced", [])
+    is_waiting = {path for path in new_files if _place_of(plan, path) in present}
+
+    def move(path: str) -> None:
+        storage.move(waiting / _place_of(plan, path), output / path)
 
     def move_in(paths: list[str]) -> None:
-        left = [path for path in paths if path in is_waiting]
-        storage.for_each(output, lambda path: storage.move(waiting / path, output / path), left)
+        storage.for_each(output, move, [path for path in paths if path in is_waiting])
         if paths:
             for folder in [*_folders(paths), PurePosixPath()]:
                 storage.sync(output / folder)
 
-    if is_waiting & set(new_files) or storage.read_json(output / MANIFEST) != plan["manifest"]:
+    if is_waiting or storage.read_json(output / MANIFEST) != plan["manifest"]:
         if "kept" not in plan:
             # The old manifest must be gone for good before any file that it lists changes.
             storage.remove(output / MANIFEST)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -32,6 +32,7 @@ from trainshards.core.chunk import (
 from trainshards.core.columns import columns_of, with_columns
 from trainshards.core.notices import Notice, notice_from_json, notice_to_json
 from trainshards.core.stats import TableStats, narrow_and_measure
+from trainshards.core.stretches import Stretch
 from trainshards.formats.base import slices
 from trainshards.inputs.read_task import ReadTask
 from trainshards.kernels import library
@@ -79,6 +80,8 @@ class Receipt(Totals):
     Attributes:
         origin_bytes: The size of the origins that are staged beside the rows.
         has_origins: Whether the origin of any row is known.
+        early: The name of the early shard that was being written. It holds the rows of train, so
+            the file has only what goes beside them.
         name: The name of the chunk's file. The other fields are those of the `Chunk`.
     """
 
@@ -91,6 +94,8 @@ class Receipt(Totals):
     ends_source: bool
     origin_bytes: int
     has_origins: bool
+    stretch: Stretch | None
+    early: str | None = None
     name: str = ""
 
     def to_json(self) -> dict[str, Any]:
@@ -111,6 +116,7 @@ class Receipt(Totals):
             "counts": {k if isinstance(k, str) else OwnedCount(*k): n for k, n in data["counts"]},
             "notices": tuple(map(notice_from_json, data["notices"])),
             "line_span": data["line_span"] and LineSpan(*data["line_span"]),
+            "stretch": data["stretch"] and Stretch(*data["stretch"]),
             "numbered": tuple(Numbering(*entry) for entry in data["numbered"]),
             "widths": tuple(Width(*entry) for entry in data["widths"]),
             "file_pieces": tuple(FilePiece(*entry) for entry in data["file_pieces"]),
@@ -119,11 +125,24 @@ class Receipt(Totals):
         return cls(**data | parsed)
 
 
+class Ready(NamedTuple):
+    """A chunk that has been checked: its rows with their origins, and the notes for its file."""
+
+    table: pa.Table
+    receipt: Receipt
+    notes: list[bytes]
+
+
 def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
     """Saves what the formats can hold of a chunk, and rejects the other records.
 
     Staging a chunk twice is harmless, since it gives the same file under the same name.
     """
+    return save_chunk(target, make_ready(target, chunk))
+
+
+def make_ready(target: Target, chunk: Chunk) -> Ready:
+    """Checks a chunk against the formats, narrows its integers and makes its receipt."""
     # Each source numbers its portions from 0. The sink numbers them through, which orders them.
     (portion, *within), is_last, route = chunk.key
     key = ChunkKey((target.first_portions.get(route, 0) + portion, *within), is_last)
@@ -156,21 +175,29 @@ def stage_chunk(target: Target, chunk: Chunk) -> Receipt:
         ends_source=chunk.ends_source,
         origin_bytes=origins.nbytes,
         has_origins=not chunk.places.sequences or len(chunk.places.sequences.numbers) > 0,
+        stretch=chunk.stretch,
     )
-
-    sections: Iterable[pa.Table] = [table] if stats.rows else []
-    if target.shuffle_seed is not None and stats.rows:
-        order = shuffle.order_within_chunk(target.shuffle_seed, chunk.key, stats.rows)
-        sections = slices(take_rows(table, order), shuffle.SECTION_BYTES)
     lists = chunk.flagged, chunk.dropped
     notes = [encode_drops(entries, chunk.line_span, target.with_flags) for entries in lists]
-    notes += (json.dumps(note).encode() for note in (chunk.rejects, receipt.to_json()))
+    return Ready(table, receipt, [*notes, json.dumps(chunk.rejects).encode()])
+
+
+def save_chunk(target: Target, chunk: Ready) -> Receipt:
+    """Writes a chunk's file, and gives its receipt with the file's name."""
+    table, receipt, rows = chunk.table, chunk.receipt, chunk.receipt.stats.rows
+    sections: Iterable[pa.Table] = [table] if rows else []
+    if target.shuffle_seed is not None and rows:
+        order = shuffle.order_within_chunk(target.shuffle_seed, receipt.key, rows)
+        sections = slices(take_rows(table, order), shuffle.SECTION_BYTES)
+    notes = [*chunk.notes, json.dumps(receipt.to_json()).encode()]
     file = ChunkFileBuilder(sections, notes)
     # Two branches of a pipeline can give chunks of one key, so the name tells contents apart.
-    name = "-".join([*(f"{index:06d}" for index in chunk.key.path), file.name_ending])
+    name = "-".join([*(f"{index:06d}" for index in receipt.key.path), file.name_ending])
     # It is not synced, which would be slow. Its CRCs show if a power cut has damaged it.
     target.save(_path_of(target, name), file.buffers, durable=False)
-    target.progress.report("staged", bytes=chunk.file_bytes, records=counts["records_read"])
+    target.progress.report(
+        "staged", bytes=receipt.file_bytes, records=receipt.counts["records_read"]
+    )
     return replace(receipt, name=name)
 
 
@@ -238,17 +265,33 @@ def read_unstaged(
 
 def _usable_receipts(target: Target, names: list[str]) -> list[Receipt]:
     """Checks one portion's staged files, and gives the receipts of those that can be kept."""
-    found = storage.for_each(target.output, lambda name: _sound_receipt(target, name), names)
-    kept = _of_whole_chunks(filter(None, found))
-    if names:
-        target.progress.report(
-            "kept",
-            chunks=len(kept),
-            records=sum(receipt.counts["records_read"] for receipt in kept),
-            bytes=sum(receipt.file_bytes for receipt in kept),
-            damaged=found.count(None),
-        )
+    found = _sound_receipts(target, names)
+    kept = _of_whole_chunks(one for one in found if one and not one.early)
+    if kept or None in found:
+        _report_kept(target, kept, found.count(None))
     return kept
+
+
+def keep_all(target: Target, names: list[str]) -> bool:
+    """Whether all these staged chunks are intact. If so, it reports that they are kept."""
+    kept = list(filter(None, _sound_receipts(target, names)))
+    if len(kept) == len(names):
+        _report_kept(target, kept, 0)
+    return len(kept) == len(names)
+
+
+def _report_kept(target: Target, kept: list[Receipt], damaged: int) -> None:
+    target.progress.report(
+        "kept",
+        chunks=len(kept),
+        records=sum(receipt.counts["records_read"] for receipt in kept),
+        bytes=sum(receipt.file_bytes for receipt in kept),
+        damaged=damaged,
+    )
+
+
+def _sound_receipts(target: Target, names: list[str]) -> list[Receipt | None]:
+    return storage.for_each(target.output, lambda name: _sound_receipt(target, name), names)
 
 
 def _sound_receipt(target: Target, name: str) -> Receipt | None:
