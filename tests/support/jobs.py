@@ -84,12 +84,18 @@ def run_recipe(path, **flags):
         recipe_command.run_recipe([str(path), *arguments(flags)])
 
 
+def as_if_workers(count):
+    """Has the jobs within choose their way of writing as they would for so many workers."""
+    return mock.patch.object(_InProcess, "workers", count)
+
+
 class _InProcess(Runner):
     engine = FnApiRunner()
     works_here = True
+    workers = 1
 
     def expand(self, wiring):
-        wiring.fill(fuse=wiring.flattens_chunks, workers=1)  # as the local runner would
+        wiring.fill(fuse=wiring.flattens_chunks, workers=self.workers)  # as the local runner does
 
     def run(self, pipeline, *_):
         # By default, Beam first rehearses the pickling twice.

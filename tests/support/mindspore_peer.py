@@ -27,6 +27,12 @@ def _read(files):
     return list(dataset.create_dict_iterator(num_epochs=1, output_numpy=True))
 
 
+def read_with_file_reader(path):
+    from mindspore.mindrecord import FileReader
+
+    return list(FileReader(str(path), num_consumer=1).get_next())
+
+
 def _write(path, schema, rows, shards=1, page_size=None, batch=1000):
     from mindspore.mindrecord import FileWriter
 

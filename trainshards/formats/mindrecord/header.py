@@ -32,7 +32,7 @@ class Header:
 
     A file that must state another's sizes may need more room than those give. MindSpore finds a
     page by its id alone, so the header then runs on to `first_page`, and each page takes the room
-    of `page_span` ids.
+    of at least `page_span` ids.
     """
 
     columns: list[Column]  # sorted by name
@@ -135,8 +135,7 @@ def choose_header(
     columns = sorted(map(stored_column, stats.columns), key=lambda column: column.name)
     own_sizes = _power_of_two(max(_MIN_HEADER, header_bytes(page_size))), page_size
     header = Header(columns, *(sizes or own_sizes), family, 0)
-    is_row_held = _largest_row(stats) <= header.page_size
-    if is_row_held and header_bytes(header.page_size) <= header.header_size:
+    if header_bytes(header.page_size) <= header.header_size:
         return header
     span = max(1, page_size // header.page_size)
     overflow = max(0, header_bytes(span * header.page_size) - header.header_size)
@@ -146,9 +145,11 @@ def choose_header(
 def roomy_sizes(stats: TableStats, usual_size: int) -> tuple[int, int]:
     """Gives sizes of the header and of a page that hold one shard with these stats.
 
-    They stay the same until the shard is several times `usual_size`, or has a very long row.
+    They stay the same until the shard is several times `usual_size`. So they do not go by the
+    longest row, which may come at any time, and then takes several pages' room.
     """
-    page_size = _page_size(stats, usual_size)
+    shortest = tuple(replace(entry, longest=entry.shortest) for entry in stats.by_column)
+    page_size = _page_size(replace(stats, by_column=shortest), usual_size)
     needed = _header_bytes(stats, 1, _MOST_NAME_BYTES, page_size)
     return _power_of_two(max(_ROOMY_HEADER, needed)), page_size
 

@@ -108,16 +108,16 @@ class PageWriter:
     """Writes one data file and its index.
 
     A row group is one blob page, and a stretch of one raw page. A group ends when either page is
-    full, so memory use does not grow with the file and batch sizes do not show in the bytes.
+    full, so memory use does not grow with the file and batch sizes do not show in the bytes. A page
+    that begins with a record larger than itself takes the room of as many page ids as that needs.
     """
 
     def __init__(self, file: ShardFile, index: IndexWriter, header: Header) -> None:
         self._file, self._index, self._header = file, index, header
         self._pages: list[_Page] = []
         self._rows = self._groups = self._bytes_saved = 0
-        # The raw page comes first, so that the file ends with a blob page and no hole.
-        self._raw = self._add_page("RAW_DATA", 0)
-        self._blob = self._start_group()
+        self._next_id = header.first_page
+        self._room: dict[int, int] = {}  # in bytes, by a page's id
 
     def finish(self) -> None:
         """Writes the header, which lists the pages, and commits the index."""
@@ -130,6 +130,10 @@ class PageWriter:
         """Takes a blob record and a raw record for each row, and starts pages as they fill."""
         self._bytes_saved += bytes_saved
         start, rows = 0, len(blobs.offsets) - 1
+        if rows and not self._pages:
+            # The raw page comes first, so that the file ends with a blob page and no hole.
+            self._raw = self._add_page("RAW_DATA", 0, raws, 0)
+            self._blob = self._start_group(blobs, 0)
         while start < rows:
             raw_stop = self._rows_that_fit(self._raw, raws, start)
             stop = min(raw_stop, self._rows_that_fit(self._blob, blobs, start))
@@ -137,15 +141,12 @@ class PageWriter:
                 self._write_rows(blobs, raws, start, stop)
                 start = stop
                 continue
-            if not self._blob.page_size:
-                raise AssertionError("choose_header gave pages too small for one row")
             if raw_stop == start:
-                self._raw = self._add_page("RAW_DATA", self._raw.page_id + 1)
-            self._blob = self._start_group()
+                self._raw = self._add_page("RAW_DATA", self._raw.page_id + 1, raws, start)
+            self._blob = self._start_group(blobs, start)
 
     def _rows_that_fit(self, page: _Page, records: Ragged, start: int) -> int:
-        room = self._header.page_size * self._header.page_span - page.page_size
-        limit = records.offsets[start] + room
+        limit = records.offsets[start] + self._room[page.page_id] - page.page_size
         return int(np.searchsorted(records.offsets, limit, side="right")) - 1
 
     def _write_rows(self, blobs: Ragged, raws: Ragged, start: int, stop: int) -> None:
@@ -166,15 +167,19 @@ class PageWriter:
         page.page_size = int(offsets[-1])
         return offsets
 
-    def _start_group(self) -> _Page:
+    def _start_group(self, blobs: Ragged, first: int) -> _Page:
         self._raw.row_group_ids.append({"id": self._groups, "offset": self._raw.page_size})
-        page = self._add_page("BLOB_DATA", self._groups)
+        page = self._add_page("BLOB_DATA", self._groups, blobs, first)
         page.start_row_id = page.end_row_id = self._rows
         page.row_group_ids.append({"id": 0, "offset": 0})
         self._groups += 1
         return page
 
-    def _add_page(self, page_type: str, page_type_id: int) -> _Page:
-        page_id = self._header.first_page + len(self._pages) * self._header.page_span
-        self._pages.append(_Page(page_id, page_type, page_type_id, self._header.shard_id))
+    def _add_page(self, page_type: str, page_type_id: int, records: Ragged, first: int) -> _Page:
+        """Begins a page that has room for the record `first`."""
+        size = int(records.offsets[first + 1] - records.offsets[first])
+        span = max(self._header.page_span, -(-size // self._header.page_size))
+        self._pages.append(_Page(self._next_id, page_type, page_type_id, self._header.shard_id))
+        self._room[self._next_id] = span * self._header.page_size
+        self._next_id += span
         return self._pages[-1]

@@ -1,6 +1,8 @@
 """Reads MindRecord shards: a local data file by itself, or one in a store by its index."""
 
+import itertools
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -133,10 +135,11 @@ class MindRecordFile(Reader):
 
 def _row_groups(header: Header, pages: list[dict[str, Any]]) -> list[RowGroup]:
     ids = sorted(page["page_id"] for page in pages)
-    span = ids[1] - ids[0] if len(ids) > 1 else 1  # see Header
+    # A page may run on to the next that is listed: see Header. The file's end bounds the last.
+    spans = {one: after - one for one, after in itertools.pairwise(ids)}
 
     def extent(page: dict[str, Any], skip: int = 0) -> range:
-        start = header.page_start(page["page_id"])
+        start, span = header.page_start(page["page_id"]), spans.get(page["page_id"], math.inf)
         if start < 0 or not 0 <= skip <= page["page_size"] <= span * header.page_size:
             raise ValueError("a page is out of bounds")
         return range(start + skip, start + page["page_size"])
