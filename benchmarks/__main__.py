@@ -26,6 +26,7 @@ NAMES = [
     "dedup",
     "dedup_scale",
     "all_cleaning",
+    "wide",
     "loaders",
     "formats",
     "scale",

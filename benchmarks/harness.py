@@ -77,14 +77,18 @@ class Bench:
     def output_of(self, contestant_number: int) -> Path:
         return self.folder / "outputs" / str(contestant_number)
 
-    def race(self, title: str, *contestants: Contestant) -> None:
-        """Ratios are to the first contestant. The last run's outputs stay, to be compared."""
+    def time_in_turn(self, *contestants: Contestant) -> None:
+        """The last run's outputs stay, to be compared."""
         shutil.rmtree(self.folder / "outputs", ignore_errors=True)
         everyone = [*contestants, *(one.startup for one in contestants if one.startup)]
         for _ in range(self.runs):
             for number, contestant in enumerate(everyone):
                 contestant.output = self.output_of(number)
                 _time(contestant)
+
+    def race(self, title: str, *contestants: Contestant) -> None:
+        """Times the contestants, and prints their ratios to the first."""
+        self.time_in_turn(*contestants)
         print(
             f"\n### {title}\n\n| | Median | Range | Ratio | Peak RssAnon |\n|---|---|---|---|---|"
         )

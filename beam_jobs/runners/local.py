@@ -27,6 +27,7 @@ from transforms.wiring import Wiring
 
 _ENGINE = "runners.portability.fn_api_runner"
 _OUR_ENVIRONMENT = "beam_jobs:env:workers:v1"
+_TINY_BYTES = 2**20
 
 
 class LocalRunner(PipelineRunner):
@@ -47,7 +48,8 @@ class LocalRunner(PipelineRunner):
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
         """Returns when the pipeline has ended."""
-        return _run_on(Workers(self._count), pipeline, options, lambda: None)
+        with closing(Workers(self._count)) as workers:
+            return _run_on(workers, pipeline, options, lambda: None)
 
 
 class ThisMachine(Runner):
@@ -60,7 +62,7 @@ class ThisMachine(Runner):
         self._held = ExitStack()
         self._held.enter_context(taking_shortcuts())
         self._workers = Workers(running.direct_num_workers or usable_cores())
-        self._has_run = False
+        self._threads: int | None = None  # of each worker, once they have run a pipeline
         self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
 
     def close(self) -> None:
@@ -74,16 +76,20 @@ class ThisMachine(Runner):
         The workers load their tokenizers meanwhile.
         """
         count = self._workers.count
-        if self._has_run:  # workers serve one pipeline, and a recipe has several
-            self._workers = Workers(count)
-        self._has_run = True
         # Without a sample the input is large, and is taken to have many portions and long ones.
         samples = [one.quick_sample for one, choices in wiring.sources.items() if choices.is_wanted]
         has_long_portion = any(not one or one.largest_size > 2 * TARGET_BYTES for one in samples)
         shares = count > 1 and has_long_portion and wiring.can_fuse
         portions = sum(sample.count if sample else count for sample in samples)
         busy = count if shares else max(1, min(count, portions))
-        self._workers.prepare(functools.partial(use_threads, count // busy))  # for the idle cores
+        is_tiny = all(samples) and sum(one.size for one in samples if one) <= _TINY_BYTES
+        threads = 1 if is_tiny else count // busy  # for the idle cores
+        # A recipe has several pipelines, and a library sets its number of threads only once.
+        if self._threads and not (self._threads <= threads and self._workers.are_alive):
+            self._workers.close()
+            self._workers, self._threads = Workers(count), None
+        self._threads = self._threads or threads
+        self._workers.prepare(functools.partial(use_threads, threads))
         if busy == count:  # or else some workers would load what they never use
             for work in wiring.works.values():
                 if isinstance(work, Step) and type(work).setup is not Step.setup:
@@ -92,7 +98,7 @@ class ThisMachine(Runner):
         wiring.fill(fuse=shares or wiring.flattens_chunks, share=share, workers=count)
 
     def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:
-        """Ends at the first error of any worker. The workers are closed however it ends."""
+        """Ends at the first error of any worker, and then closes them all."""
         self.engine.run_pipeline = functools.partial(_run_on, self._workers, tick=tick)
         pipeline.run()
 
@@ -106,17 +112,17 @@ def _run_on(workers: Workers, pipeline: beam.Pipeline, options: PipelineOptions,
         workers.check()
         tick()
 
-    # No worker may go on writing once the caller lets go of the output folder.
-    with (
-        _socket_folder() as folder,
-        closing(workers),
-        _patched_engine(workers.connector(), folder) as engine,
-    ):
-        try:
-            return in_background(lambda: engine.run_pipeline(pipeline, options), watch)
-        except Exception:
-            workers.check()  # Beam may have seen no more than a broken connection
-            raise
+    with _socket_folder() as folder, ExitStack() as on_failure:
+        # No worker may go on writing once the caller lets go of the output folder.
+        on_failure.callback(workers.close)
+        with _patched_engine(workers.connector(), folder) as engine:
+            try:
+                result = in_background(lambda: engine.run_pipeline(pipeline, options), watch)
+            except Exception:
+                workers.check()  # Beam may have seen no more than a broken connection
+                raise
+        on_failure.pop_all()
+        return result
 
 
 @contextmanager

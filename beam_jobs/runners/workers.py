@@ -34,7 +34,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Workers:
-    """The worker processes for one pipeline.
+    """The worker processes for one pipeline, or for several in a row.
 
     A fork would lose the threads of gRPC and of other libraries. So once there may be any, each
     worker is a fresh Python instead, which takes a second longer.
@@ -82,6 +82,11 @@ class Workers:
             failure = self._failure_of(cast(Connection, ready[0]))
             self.close()
             raise failure
+
+    @property
+    def are_alive(self) -> bool:
+        """Whether none has been closed, has failed or has died."""
+        return len(self._pids) == self.count and not wait(list(self._pids), 0)
 
     def close(self) -> None:
         """Kills all the workers, and waits until they are gone."""
@@ -165,7 +170,7 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
     """Is the whole life of a worker.
 
     The launcher sends any number of pickled functions to call, and then the address to connect to.
-    The worker sends back only its first error.
+    It may do so again for another pipeline. The worker sends back only its first error.
     """
 
     def fail(error: BaseException) -> NoReturn:
@@ -182,7 +187,6 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
 
     def run(address: str, worker_id: str) -> None:
         use_threads(1)
-        start_helping(offers, fail)
         try:
             sample_often()
             guarded_harness(fail_at_once)(address, worker_id=worker_id).run()
@@ -202,11 +206,14 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             _keep_freed_memory()
         if os.getppid() == launcher:  # or else it died before prctl could tie us to it
-            while isinstance(message := pipe.recv(), bytes):
-                with suppress(BaseException):  # the step itself will meet the error, and report it
-                    pickle.loads(message)()
-            threading.Thread(target=run, args=message, daemon=True).start()
-            pipe.recv()  # ends when the launcher does
+            help_once = functools.cache(lambda: start_helping(offers, fail))
+            while True:  # `recv` fails when the launcher ends
+                if isinstance(message := pipe.recv(), bytes):
+                    with suppress(BaseException):  # the step itself will meet it, and report it
+                        pickle.loads(message)()
+                else:
+                    help_once()
+                    threading.Thread(target=run, args=message, daemon=True).start()
     finally:
         os._exit(0)
 

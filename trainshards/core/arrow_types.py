@@ -98,6 +98,10 @@ def _expanded_size(array: pa.Array) -> int:
     if pa.types.is_dictionary(kind) and not pa.types.is_primitive(kind.value_type):
         lengths = pc.binary_length(array.dictionary).take(array.indices)
         return int(pc.sum(lengths).as_py() or 0)
+    if len(array) and (pa.types.is_string_view(kind) or pa.types.is_binary_view(kind)):
+        # A slice's `nbytes` counts the texts of the whole array. Each view begins with its length.
+        views = np.frombuffer(array.buffers()[1], "<i4", 4 * len(array), 16 * array.offset)
+        return 16 * len(array) + int(views[::4].clip(0).sum(dtype=np.int64))
     if pa.types.is_struct(kind):
         return sum(map(_expanded_size, array.flatten()))
     if is_list(kind) and not pa.types.is_primitive(kind.value_type):

@@ -7,17 +7,19 @@ import struct
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, holds_null, is_list, offsets_of
+from trainshards.core.arrays import Array, holds, holds_null, is_list, offsets_of
 from trainshards.core.arrow_types import expanded_size, plain_table, respelled
-from trainshards.core.columns import Column, as_declared
+from trainshards.core.columns import METADATA, PLAIN, Column
 from trainshards.core.display import as_size, one_line
 from trainshards.core.errors import JobError
+from trainshards.core.stats import TableStats
 from trainshards.formats.base import (
     BATCH_BYTES,
     Format,
@@ -53,22 +55,59 @@ _END_OF_FILE = len(b"sizeARROW1")
 _MOST_METADATA = 2**27
 
 
+@dataclass(frozen=True)
 class Arrow(Format):
-    """Holds any column. With its catalog files, `datasets.load_from_disk` opens the folder."""
+    """Holds any column. With its catalog files, `datasets.load_from_disk` opens the folder.
+
+    Attributes:
+        narrowed: The columns of int64 that it holds as int32. By default, those are the lists that
+            a model takes, such as ids and labels, if their values fit.
+    """
+
+    narrowed: tuple[str, ...] | None = None
 
     name = "arrow"
     writes_early = True
 
+    def settled(self, stats: TableStats, usual_size: int) -> "Arrow":
+        """Fixes which columns are narrowed."""
+        return Arrow(self._narrowed_among(stats))
+
+    def like(self, shard: BinaryIO) -> "Arrow":
+        """Takes the earlier shard's types, since `datasets` joins only files that agree."""
+        schema = pa.ipc.open_stream(shard).schema
+        return Arrow(tuple(f.name for f in schema if f.type != Column.from_field(f).arrow_type))
+
+    def check(self, stats: TableStats) -> None:
+        """Raises JobError if an appended part has values that the earlier shards' types lack."""
+        for entry in map(stats.of, self.narrowed or ()):
+            if not holds("int32", entry.low, entry.high):
+                raise JobError(
+                    f"Column {entry.column.name!r} has values from {entry.low} to {entry.high}, "
+                    "and the output holds it as int32.\nMake it again from all the input."
+                )
+
+    def _narrowed_among(self, stats: TableStats) -> tuple[str, ...]:
+        if self.narrowed is not None:
+            return self.narrowed
+        lists = (one for one in stats.by_column if one.column.arrow_type == pa.list_(pa.int64()))
+        return tuple(
+            one.column.name
+            for one in lists
+            if one.column.role not in (PLAIN, METADATA) and holds("int32", one.low, one.high)
+        )
+
     def write(self, folder: ShardFolder, shard: Shard, tables: Iterable[pa.Table]) -> None:
-        """Writes an uncompressed stream, which can be mapped. Integers get their declared type."""
-        columns = [column.bare for column in shard.stats.columns]
-        schema = pa.schema([column.field() for column in columns])
+        """Writes an uncompressed stream, which can be mapped."""
+        held = dict.fromkeys(self._narrowed_among(shard.stats), pa.list_(pa.int32()))
+        schema = pa.schema([one.bare.field(held.get(one.name)) for one in shard.stats.columns])
         with (
             folder.create(f"{shard.stem}.arrow") as file,
             pa.ipc.new_stream(pa.PythonFile(file, mode="w"), schema) as writer,
         ):
             for batch in batches_of(tables):
-                writer.write_table(as_declared(batch, columns))
+                arrays = [batch[field.name].cast(field.type) for field in schema]
+                writer.write_table(pa.table(arrays, schema=schema))
 
     def catalog_files(self, shards: Mapping[str, Sequence[str]], digest: str) -> dict[str, Any]:
         """Gives the files that `datasets` needs. It names its caches by the digest."""

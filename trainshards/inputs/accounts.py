@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
+from trainshards.core.arrays import Array
 from trainshards.core.chunk import READ, Chunk, CountKey, Places, Reject
 from trainshards.core.origins import SourceFile
 
@@ -37,9 +38,9 @@ class RecordAccount:
         self._origins.append(SourceFile(path, unit, start))
         self._first_rows.append(len(self._positions))
 
-    def accept_run(self, first: int, count: int) -> None:
-        """Accepts `count` consecutive positions, from `first` on."""
-        self._positions.frombytes(np.arange(first, first + count, dtype=np.int64).tobytes())
+    def accept_run(self, positions: Array) -> None:
+        """Accepts all these positions."""
+        self._positions.frombytes(positions.astype(np.int64).tobytes())
 
     def reject(self, position: int | str, reason: str, id: int | str | None = None) -> None:
         """Notes a record that gave no row, in the file that was entered last."""

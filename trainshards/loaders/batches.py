@@ -5,6 +5,7 @@ shifts them. Ids that are shifted already are `targets`. No batch has both, so a
 the one cannot train on the other.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ from trainshards.loaders.sequences import (
     Columns,
     Reading,
     RoleReading,
+    Row,
     boundary_column,
     names_in_batches,
     require_one_per_row,
@@ -93,10 +95,23 @@ def causal_lm(
         "loss_mask": trains.astype(np.float32),
     }
     if with_attention_mask:
-        places = np.arange(positions.shape[1])
-        is_in_sequence = places >= (places - positions)[:, :, np.newaxis]
-        batch["attention_mask"] = is_in_sequence & np.tri(len(places), dtype=bool)
+        batch["attention_mask"] = _attention_mask(rows, positions.shape[1])
     return batch
+
+
+def _attention_mask(rows: Sequence[Row], width: int) -> Array:
+    """Lets each token see itself and those before it in its sequence.
+
+    The mask is a thousand times the size of the ids, so only each sequence's square is written.
+    """
+    # Unlike `zeros`, this gets huge pages, and so takes a fraction of the page faults.
+    mask, causal = np.full((len(rows), width, width), False), np.tri(width, dtype=bool)
+    mask.reshape(len(rows), -1)[:, :: width + 1] = True
+    for own, row in zip(mask, rows, strict=True):
+        bounds = np.minimum(offsets_of(row.lengths), width).tolist()
+        for start, stop in itertools.pairwise(bounds):
+            own[start:stop, start:stop] = causal[: stop - start, : stop - start]
+    return mask
 
 
 def packed(columns: Columns, read: Reading) -> dict[str, Any]:

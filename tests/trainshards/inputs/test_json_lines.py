@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.records import saved
 from trainshards.inputs import plan
-from trainshards.inputs.records import RecordSource, lines, portion, ranges
+from trainshards.inputs.records import RecordSource, columnar, lines, portion, ranges, text_lines
 from trainshards.inputs.records.parser import TextParser
 from trainshards.storage.decoding import read_blocks
 from trainshards.tasks.corpus import CorpusParser
@@ -159,3 +159,46 @@ def test_runs_of_parquet_change_no_chunk(tmp_path, monkeypatch, parser, seed):
     assert len(runs) > 10
     monkeypatch.setattr(type(parser), "sole_text", None)
     assert found == chunks_of(tmp_path / "a.parquet", parser, records_per_chunk, **beside)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_lines_of_plain_text(tmp_path, monkeypatch, seed):
+    chance = random.Random(seed)
+    usual = [
+        b"word",
+        b"two words ",
+        " \u00a0".encode(),
+        "\u2028中".encode(),
+        b"",
+        b" \t\x0b",
+        b"\x1c",
+    ]
+    odd = [b"\xff", b"\xed\xa0\x80", b"a\rb", b"\r"][: seed % 5]
+    texts = chance.choices(usual + odd, [50] * len(usual) + [1] * len(odd), k=400)
+    end = chance.choice([b"\n", b"\r\n"])
+    path = saved(tmp_path / "a.txt", b"word" + end + end.join(texts) + end * (seed % 3))
+    monkeypatch.setattr(plan, "_SMALLEST_PORTION", chance.choice([300, 10**6]))
+    read = functools.partial(chunks_of, path, CorpusParser("text"), 70, documents="lines")
+    one_by_one, runs, real = read(), [], text_lines._as_run
+    monkeypatch.setattr(text_lines, "_SMALLEST_RUN", 0)
+    monkeypatch.setattr(text_lines, "_as_run", lambda block: runs.append(real(block)) or runs[-1])
+    assert read() == one_by_one
+    assert any(runs) or odd
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.string(), pa.string_view(), pa.dictionary(pa.int32(), pa.string())]
+)
+def test_one_large_batch_of_arrow_makes_full_chunks(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(columnar, "_BATCH_BYTES", 5000)
+    monkeypatch.setattr(portion, "TARGET_BYTES", 50_000)
+    texts = [f"{n:04} " * (1 + n // 50) for n in range(2000)]
+    table = pa.table({"id": range(2000), "text": pa.array(texts).cast(kind)})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    chunks = chunks_of(tmp_path / "a.arrow", TextParser("text"), 10**6)
+    assert 3 <= len(chunks) <= 4
+    assert [text for chunk in chunks for text in chunk[0]["text"].to_pylist()] == texts
+    assert [id for chunk in chunks for id in chunk[2]] == list(range(2000))
+    monkeypatch.setattr(columnar, "_as_run", lambda *_: None)
+    assert chunks_of(tmp_path / "a.arrow", TextParser("text"), 10**6) == chunks

@@ -24,7 +24,7 @@ from trainshards.inputs.records.parser import ID_FIELDS, NOT_UNICODE, Fields, Fo
 from trainshards.storage.decoding import read_blocks
 
 _BATCH_BYTES = 2**22
-_ROWS_AT_ONCE = 64  # few, since a dictionary may repeat a long text in each
+_ROWS_AT_ONCE = 256  # few, since a kept column may hold much in each
 
 
 def parquet_records(
@@ -33,23 +33,50 @@ def parquet_records(
     """Yields the rows of the row groups in `span`, or of all. Many may come as a TextRun."""
     with open_parquet(source, file) as parquet:
         span, schema = span or range(len(parquet.groups)), parquet.schema
-        wanted = _columns_to_read(parser, schema, rules.split_field)
-        beside = [*_id_columns(schema), *_columns_to_keep(rules, schema)]
-        # These add nothing to a record's size, which decides where chunks end and so the order.
-        unsized = [name for name in dict.fromkeys(beside) if name not in wanted]
+        sized, columns = _columns_of(parser, schema, rules)
         number, as_record = int(parquet.starts[span.start]), parser.from_columns(schema)
-        parquet.check_pages(span, [*wanted, *unsized])
+        parquet.check_pages(span, columns)
         for group in span:
-            for batch in parquet.batches(group, _BATCH_BYTES, [*wanted, *unsized]):
-                read = batch.drop_columns(unsized)
-                size = size_in_a_chunk(read.nbytes, expanded_size(read)) // max(1, batch.num_rows)
-                if run := _as_run(batch, size, parser, rules):
-                    number += len(run)
-                    yield number, run, size * len(run)
-                    continue
-                for _, record in _records(batch, as_record, parser, source.file.path):
-                    number += 1
-                    yield number, record, size
+            for batch in parquet.batches(group, _BATCH_BYTES, columns):
+                read = _only(batch, sized)
+                size = size_in_a_chunk(read.nbytes, expanded_size(read))
+                yield from _found_in(batch, size, number, as_record, source, parser, rules)
+                number += batch.num_rows
+
+
+def _columns_of(parser: Parser, schema: pa.Schema, rules: Rules) -> tuple[list[str], list[str]]:
+    """Gives the columns that count towards a record's size, and all that are to be read.
+
+    The size decides where chunks end, and so the order. Ids and kept fields must not change that.
+    """
+    sized = _columns_to_read(parser, schema, rules.split_field)
+    return sized, list(
+        dict.fromkeys([*sized, *_id_columns(schema), *_columns_to_keep(rules, schema)])
+    )
+
+
+def _only(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
+    return batch.drop_columns([name for name in batch.schema.names if name not in names])
+
+
+def _found_in(
+    batch: pa.RecordBatch,
+    size: int,
+    before: int,
+    as_record: Callable[[Fields], Fields],
+    source: RecordFile,
+    parser: Parser,
+    rules: Rules,
+) -> Iterator[Found]:
+    """Yields a batch of `size` bytes, after `before` other rows, as one TextRun if it can."""
+    size //= max(1, batch.num_rows)
+    if run := _as_run(batch, size, parser, rules):
+        yield before + len(run), run, size * len(run)
+        return
+    for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
+        rows = _records(batch.slice(start, _ROWS_AT_ONCE), as_record, parser, source.file.path)
+        for number, record in enumerate(rows, before + start + 1):
+            yield number, record, size
 
 
 def _as_run(batch: pa.RecordBatch, size: int, parser: Parser, rules: Rules) -> TextRun | None:
@@ -62,6 +89,8 @@ def _as_run(batch: pa.RecordBatch, size: int, parser: Parser, rules: Rules) -> T
     if wanted.field not in spelled or not all(beside.values()):
         return None
     texts = batch[spelled[wanted.field]]
+    if pa.types.is_string_view(texts.type):  # as Polars writes it
+        texts = texts.cast(pa.large_string())
     is_text = pa.types.is_string(texts.type) or pa.types.is_large_string(texts.type)
     if not is_text or texts.null_count or not pc.min(pc.binary_length(texts)).as_py():
         return None
@@ -98,8 +127,8 @@ def _unpacked(source: RecordFile, file: BinaryIO) -> Iterator[Any]:
 
 def _records(
     batch: pa.RecordBatch, as_record: Callable[[Fields], Fields], parser: Parser, path: str
-) -> Iterator[tuple[Any, Any]]:
-    """Yields what `_as_dicts` gives for each row, and the record for the parser."""
+) -> Iterator[Any]:
+    """Yields the parser's record for each row, or the BadRecordError that stands for it."""
     rows, maps = batch, None
     if parser.keeps_records:
         rows = whole.for_python(batch, path, is_written=not parser.keeps_types)
@@ -112,11 +141,11 @@ def _records(
         raise JobError(f"{one_line(path)} has a date beyond the years 1 to 9999.") from None
     for number, row in enumerate(dicts):
         if not isinstance(row, dict):
-            yield {}, row
+            yield row
         elif parser.keeps_types:
-            yield row, whole.Verbatim(as_record(row), whole.Row(batch, number))
+            yield whole.Verbatim(as_record(row), whole.Row(batch, number))
         else:
-            yield row, as_record(row)
+            yield as_record(row)
 
 
 def _as_dicts(batch: pa.RecordBatch, maps: str | None) -> list[Any]:
@@ -132,15 +161,12 @@ def _as_dicts(batch: pa.RecordBatch, maps: str | None) -> list[Any]:
 def arrow_records(
     source: RecordFile, file: BinaryIO, parser: Parser, rules: Rules
 ) -> Iterator[Found]:
-    """Yields the rows of an Arrow file or stream."""
-    keep, number = rules.keep.names or rules.read_fields, 0
-    # Kept columns add nothing to a record's size, which decides where chunks end and so the order.
-    sized: list[str] = []
+    """Yields the rows of an Arrow file or stream. Many may come as a TextRun."""
+    sized, number = list[str](), 0
 
     def columns(schema: pa.Schema) -> list[str]:
-        wanted = _columns_to_read(parser, schema, rules.split_field)
-        sized[:] = dict.fromkeys([*wanted, *_id_columns(schema)])
-        return list(dict.fromkeys([*sized, *_columns_to_keep(rules, schema)]))
+        sized[:], read = _columns_of(parser, schema, rules)
+        return read
 
     with _unpacked(source, file) as stream, ExitStack() as held:
         # A local file is mapped, which costs no memory however large its batches are.
@@ -149,14 +175,19 @@ def arrow_records(
             stream = held.enter_context(pa.memory_map(os.fsencode(name)))
         for batch in arrow_batches(stream, source.file.path, columns):
             as_record = parser.from_columns(batch.schema)
-            for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
-                rows = batch.slice(start, _ROWS_AT_ONCE)
-                usual = (rows.select(sized) if keep else rows).nbytes // rows.num_rows
-                for row, record in _records(rows, as_record, parser, source.file.path):
-                    number += 1
-                    cells = map(row.get, sized)
-                    texts = (len(cell) for cell in cells if isinstance(cell, str | bytes))
-                    yield number, record, max(usual, sum(texts))
+            for rows, size in _in_parts(batch, sized):
+                yield from _found_in(rows, size, number, as_record, source, parser, rules)
+                number += rows.num_rows
+
+
+def _in_parts(batch: pa.RecordBatch, sized: list[str]) -> Iterator[tuple[pa.RecordBatch, int]]:
+    """Halves a batch until each part is small or a single row, and yields each with its size."""
+    size = expanded_size(_only(batch, sized))
+    if batch.num_rows > 1 and size > _BATCH_BYTES:
+        yield from _in_parts(batch.slice(0, batch.num_rows // 2), sized)
+        yield from _in_parts(batch.slice(batch.num_rows // 2), sized)
+    else:
+        yield batch, size
 
 
 def _columns_to_read(parser: Parser, schema: pa.Schema, also: str | None) -> list[str]:

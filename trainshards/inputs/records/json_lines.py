@@ -29,7 +29,8 @@ class TextRun:
     """Sound records that follow each other: each one's text, size in bytes, and id or None.
 
     `fields` has their values for each field that is read beside the text. `lines` are the lines
-    themselves, each with a newline, if they were asked for.
+    themselves, each with a newline, if they were asked for. If blank lines lie among them,
+    `back` says how far each lies before the position that the run is given with.
     """
 
     texts: pa.Array
@@ -37,6 +38,7 @@ class TextRun:
     ids: list[Any]
     fields: dict[str, list[Any]]
     lines: pa.Array | None = None
+    back: Array | None = None
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -44,7 +46,14 @@ class TextRun:
     def __getitem__(self, records: slice) -> "TextRun":
         fields = {name: values[records] for name, values in self.fields.items()}
         own = None if self.lines is None else self.lines[records]
-        return TextRun(self.texts[records], self.sizes[records], self.ids[records], fields, own)
+        back = None if self.back is None else self.back[records]
+        return TextRun(
+            self.texts[records], self.sizes[records], self.ids[records], fields, own, back
+        )
+
+    def positions(self, last: int) -> Array:
+        """Gives each record's position, if the run is given with the position `last`."""
+        return last - (np.arange(len(self))[::-1] if self.back is None else self.back)
 
 
 def json_records(
@@ -74,19 +83,13 @@ def json_runs(blocks: Iterable[bytes], wanted: SoleText) -> Iterator[Found]:
 
     A block with any unusual line is given record by record instead, as by `json_records`.
     """
-    before = 0
-    for block in lines.whole_lines(blocks):
-        found: Iterable[Found]
-        if block is None:
-            found = [(1, lines.too_large(), 0)]
-        elif library.compiled and (run := _block_as_run(block, wanted)):  # or else orjson is faster
-            found = [(len(run), run, len(block))]
-        else:
-            found = json_records(lines.numbered_lines([block], at_returns=False), wanted.with_lines)
-        number = 0
-        for number, record, size in found:
-            yield before + number, record, size
-        before += number
+
+    def read(block: bytes) -> Iterable[Found]:
+        if library.compiled and (run := _block_as_run(block, wanted)):  # or else orjson is faster
+            return [(len(run), run, len(block))]
+        return json_records(lines.numbered_lines([block], at_returns=False), wanted.with_lines)
+
+    return lines.by_blocks(blocks, read)
 
 
 def _block_as_run(block: bytes, wanted: SoleText) -> TextRun | None:

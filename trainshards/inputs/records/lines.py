@@ -48,7 +48,7 @@ def numbered_lines(
     With `at_returns`, a lone carriage return ends a line too.
     """
     count = 0
-    for text in whole_lines(_without_bare_returns(blocks) if at_returns else blocks):
+    for text in whole_lines(without_bare_returns(blocks) if at_returns else blocks):
         lines: Sequence[bytes | None] = [None] if text is None else text.split(b"\n")
         if lines[-1] == b"":  # what follows the last newline
             lines = lines[:-1]
@@ -75,6 +75,19 @@ def whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes | None]:
         yield b"".join(parts) if size <= MAX_RECORD_BYTES else None
 
 
+def by_blocks(blocks: Iterable[bytes], read: Callable[[bytes], Iterable[Found]]) -> Iterator[Found]:
+    """Has `read` take whole lines a block at a time, and numbers what it finds through the file.
+
+    `read` numbers from 1, and must end with the number of the block's last line.
+    """
+    before = 0
+    for block in whole_lines(blocks):
+        number = 0
+        for number, record, size in [(1, too_large(), 0)] if block is None else read(block):
+            yield before + number, record, size
+        before += number
+
+
 def parsed(
     numbered: Iterable[tuple[int, bytes | None]], parse: Callable[[bytes], Any]
 ) -> Iterator[Found]:
@@ -91,7 +104,7 @@ def parsed(
                 yield number, error, 0
 
 
-def _without_bare_returns(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def without_bare_returns(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """Turns each lone carriage return into a newline, as Python's text files do."""
     held = b""
     for block in blocks:

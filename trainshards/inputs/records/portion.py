@@ -182,14 +182,13 @@ class ChunkBuilder:
         """
         sizes = self.size + np.cumsum(run.sizes[:most])
         count = 1 + int(np.searchsorted(sizes[:-1], _SLACK * TARGET_BYTES, side="right"))
-        first = last_position - len(run) + 1
         self._runs.append((len(self._rows), self._origin.path, run.texts[:count]))
         if run.lines is not None:
             self._whole.append(run.lines[:count])
         if self._parser.position_column:
             self._ordinals += range(self.records, self.records + count)
         self.size, self.records = int(sizes[count - 1]), self.records + count
-        self.account.accept_run(first, count)
+        self.account.accept_run(run.positions(last_position)[:count])
         taken = run if count == len(run) else run[:count]
         self.account.record_ids += _usable_ids(taken.ids)
         fields = taken.fields

@@ -27,6 +27,7 @@ from trainshards.inputs.records.parser import (
     SoleText,
 )
 from trainshards.inputs.records.tables import table_records
+from trainshards.inputs.records.text_lines import line_records
 from trainshards.inputs.records.whole import of_value
 from trainshards.storage.decoding import as_utf8, read_blocks
 
@@ -134,7 +135,7 @@ class FileRange:
         else:
             blocks = _blocks(self.source, file)
         if self.source.kind is Kind.LINES:
-            return lines.parsed(lines.numbered_lines(blocks), _text_line)
+            return line_records(blocks, wanted)
         if wanted and not self.source.has_bare_returns:
             return json_runs(blocks, wanted)
         numbered = lines.numbered_lines(blocks, at_returns=self.source.has_bare_returns)
@@ -203,13 +204,6 @@ def _parse_container(content: bytes) -> Any:
     except BadRecordError:
         # Bad bytes then spoil only their own records, and bad syntax tells its place.
         return json.loads(content.decode(errors="surrogateescape"))
-
-
-def _text_line(line: bytes) -> PlainText:
-    try:
-        return PlainText(line.decode().removesuffix("\r"))
-    except UnicodeDecodeError:
-        raise BadRecordError(NOT_UNICODE) from None
 
 
 def _document(source: RecordFile, content: bytes | None) -> PlainText | BadRecordError:

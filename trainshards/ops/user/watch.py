@@ -151,6 +151,9 @@ def _replace_stat(old: Any, new: Any) -> None:
 
 def _note(given: Any, kind: str, frame: FrameType | None) -> None:
     """Adds a use of a file to the watches that it concerns, judged by the calling frames."""
+    steps = [one for one in list(_active) if one is not PROGRAM]
+    if not any(threading.get_ident() in one.threads for one in steps) and _is_ours(frame):
+        return  # as for each input file, so it must be quick
     inner = list(itertools.takewhile(lambda one: not _is_users(one), _frames(frame)))
     modules = [one.f_globals.get("__name__") or "" for one in inner]
     if any(module.startswith(_HOUSEKEEPERS) for module in modules):
@@ -159,7 +162,6 @@ def _note(given: Any, kind: str, frame: FrameType | None) -> None:
     owners = [owner_of(one.f_code.co_filename) for one in inner]
     is_users = bool(outer) and Owner.OURS not in owners
     # A step's function may be a library's, so all that happens in its thread counts.
-    steps = (one for one in list(_active) if one is not PROGRAM)
     watches = [one for one in steps if is_users or threading.get_ident() in one.threads]
     if not watches and is_users and (PROGRAM.threads or _is_in_users_module(frame)):
         watches = [PROGRAM]
@@ -199,6 +201,12 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def _is_ours(frame: FrameType | None) -> bool:
+    """Whether code of ours is nearer to the call than any of the user's."""
+    owners = (owner_of(one.f_code.co_filename) for one in _frames(frame))
+    return next((one for one in owners if one in (Owner.OURS, Owner.USER)), None) is Owner.OURS
 
 
 def _is_users(frame: FrameType) -> bool:
