@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 import trainshards
+from tests.support.corpora import write_ids
 from tests.support.jobs import run
 from tests.support.outputs import rejects_of, rows_of
 from tests.support.records import saved, texts
@@ -92,3 +93,25 @@ def test_what_datasets_saved(real_data, tmp_path):
     expected = pa.ipc.open_stream(folder / "data-00000-of-00001.arrow").read_all()
     assert converted(folder, tmp_path / "out") == expected.to_pylist()
     assert texts(folder) == expected["text"].to_pylist()
+
+
+def test_ids_are_int32_where_they_fit_and_parts_agree(tmp_path):
+    import datasets
+
+    def part(name, ids, **flags):
+        write_ids(tmp_path / f"in/{name}.jsonl", [ids])
+        return run("convert", input=tmp_path / "in", format="arrow", **flags).output
+
+    def held(output):
+        rows = datasets.load_from_disk(output / "train")
+        assert rows.with_format("numpy")[0]["input_ids"].dtype == "int64"
+        assert trainshards.open(output)[0]["input_ids"].dtype == "int64"
+        return rows.features["input_ids"].feature.dtype, list(rows["input_ids"])
+
+    narrow = part("a", [1, 2**31 - 1], output=tmp_path / "narrow")
+    assert held(narrow) == ("int32", [[1, 2**31 - 1]])
+    with pytest.raises(JobError, match="the output holds it as int32"):
+        part("b", [2**31], output=narrow, append=True)
+    wide = part("b", [2**31], output=tmp_path / "wide")
+    part("c", [3], output=wide, append=True)
+    assert held(wide) == ("int64", [[1, 2**31 - 1], [2**31], [3]])
