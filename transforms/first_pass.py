@@ -12,7 +12,7 @@ import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import apache_beam as beam
 
@@ -63,16 +63,25 @@ def _deduplicates(step: PlannedStep) -> bool:
 
 @dataclass(frozen=True)
 class FirstPass:
-    """The first pass of a sink's deduplication. `output` is that sink's target."""
+    """The first pass of a sink's deduplication.
+
+    Attributes:
+        output: That sink's target.
+        later: The steps on each path from `step` to the sink.
+    """
 
     step: PlannedStep
     output: Target
+    later: Sequence[Sequence[PlannedStep]]
 
     @classmethod
     def of(cls, sink: PlannedSink, output: Target) -> "FirstPass | None":
         """Gives None if the sink has no Deduplicate above it."""
         step = next(filter(_deduplicates, sink.steps), None)
-        return cls(step, output) if step else None
+        if step is None:
+            return None
+        ends = (tuple(path[path.index(step) + 1 :]) for path in sink.paths if step in path)
+        return cls(step, output, cast(list[Sequence[PlannedStep]], list(dict.fromkeys(ends))))
 
     @functools.cached_property
     def target(self) -> Target:

@@ -15,6 +15,7 @@ import apache_beam as beam
 
 from trainshards.catalog.manifest import Manifest
 from trainshards.cleaning.dedup.step import Deduplication, Keying
+from trainshards.cleaning.dedup.trial import Trial
 from trainshards.cleaning.filter import Filter
 from trainshards.cleaning.staged_verdicts import Remembering
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
@@ -75,7 +76,8 @@ class Wiring:
             source.node.fill(source.expand, choices, fuse)
         for step, work in works.items():
             if first := first_passes.get(step):
-                keying = works | {step: Keying(cast(Deduplication, work))}
+                trial = Trial([[works[one] for one in path] for path in first.later], first.output)
+                keying = works | {step: Keying(cast(Deduplication, work), trial)}
                 step.node.fill(first.expand, self._fused(step, keying, first.target, share))
             else:
                 step.node.fill(step.expand, None if fuse else work)

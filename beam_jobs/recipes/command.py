@@ -83,25 +83,31 @@ def run_recipe(arguments: Sequence[str]) -> int:
 
 
 def _run_jobs(recipe: Recipe, jobs: Jobs, runner: "Runner", held: ExitStack) -> None:
+    from beam_jobs.recipes.ranks import require_drawn_twins
+
     # All sources are listed and tried first, so that a wrong path in the last costs no work.
-    plans = {job.name: _planned(job, runner, held) for job in jobs.sources if job.name}
+    plans = {job.folder: _planned(job, runner, held) for job in jobs.sources if job.name}
     for job in (job for job in jobs.sources if job.name):
-        _require_other_input(job, plans[job.name], jobs)
+        _require_other_input(job, plans[job.folder], jobs)
     manifests = {}
     for job in jobs.sources:
-        planned = None if job.against else plans.get(job.name)
-        manifests[job.name] = _run(job, job.whole_invocation, runner, planned)
-        if manifests[job.name] is None:
+        planned = None if job.against else plans.get(job.folder)
+        manifests[job.folder] = _run(job, job.whole_invocation, runner, planned)
+        if manifests[job.folder] is None:
             return _tell_of_the_rest(jobs, job)
     if not jobs.outputs:
         return None
     wants_validation = any(job.invocation.options.validation_share for job in jobs.sources)
     if wants_validation and not any("validation" in one["splits"] for one in manifests.values()):
         raise JobError("No source has set a record aside. Raise `validation_fraction`.")
-    sources = {
-        job.name: _as_made(job, plans[job.name], manifests[job.name]) for job in jobs.sources
+    for job in jobs.outputs:
+        with job.blamed():
+            require_drawn_twins(job, job.inputs_among(jobs.sources), manifests)
+    made = {
+        one.folder: _as_made(one, plans[one.folder], manifests[one.folder]) for one in jobs.sources
     }
     for job in jobs.outputs:
+        sources = {one.name: made[one.folder] for one in job.inputs_among(jobs.sources)}
         own = {"job": recipe.job, "sources": sources, "outputs": {job.name: job.section.values}}
         run = replace(job.invocation.from_recipe, whole=own)
         if _run(job, replace(job.invocation, from_recipe=run), runner, None) is None:
@@ -160,7 +166,7 @@ def _require_own_folder(job: Job) -> None:
 def _require_other_input(job: Job, planned: "PlannedGraph", jobs: Jobs) -> None:
     """Raises JobError if a source reads files that the recipe would replace."""
     every = (*jobs.sources, *jobs.outputs)
-    folders = tuple(f"{one.invocation.options.output}/" for one in every)
+    folders = tuple(f"{one.folder}/" for one in every)
     with job.blamed():
         for file in planned.sinks[0].input_files:
             if file.path.startswith(folders):

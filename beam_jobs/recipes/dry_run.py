@@ -111,11 +111,13 @@ def show_estimates(sources: Sequence[tuple[Job, PlannedGraph]], outputs: Sequenc
     estimates, sizes = {}, []
     for job, planned in sources:
         with job.blamed():
-            estimates[job.name] = _Estimate(planned.sinks[0])
-            sizes.append(_show_source(job.name, estimates[job.name]))
+            estimates[job.folder] = _Estimate(planned.sinks[0])
+            name = job.name and planned.sinks[0].target.output.name
+            sizes.append(_show_source(name, estimates[job.folder]))
     for job in outputs:
+        inputs = job.inputs_among([source for source, _ in sources])
         with job.blamed():
-            sizes.append(_show_output(job, estimates))
+            sizes.append(_show_output(job, {one.name: estimates[one.folder] for one in inputs}))
     # A job stages its rows before it writes them.
     total, peak = (as_size(round(size)) for size in (sum(sizes), sum(sizes) + max(sizes)))
     show(f"\nDisk: about {total} more at the end, and {peak} on the way.")

@@ -51,6 +51,16 @@ class Job:
         return replace(own, options=replace(own.options, **against), given=own.given | against)
 
     @property
+    def folder(self) -> str:
+        """Where it writes."""
+        return str(self.invocation.options.output)
+
+    def inputs_among(self, sources: Sequence["Job"]) -> list["Job"]:
+        """Gives the sources that this output mixes, in their order."""
+        by_folder = {source.folder: source for source in sources}
+        return [by_folder[folder] for folder in self.invocation.options.input]
+
+    @property
     def module(self) -> ModuleType:
         """The module that has the job's pipeline."""
         return importlib.import_module(f"beam_jobs.{self.invocation.job}")
@@ -58,7 +68,8 @@ class Job:
     @property
     def title(self) -> str:
         """Such as "source web"."""
-        return f"{'output' if self.invocation.job == 'mix' else 'source'} {self.name}"
+        kind = "output" if self.invocation.job == "mix" else "source"
+        return f"{kind} {locate(self.folder).name}"
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -82,7 +93,8 @@ class Jobs:
     """The jobs of a recipe, whose values have been checked together.
 
     Attributes:
-        sources: The jobs that read the user's files. A recipe of a single job has only these.
+        sources: The jobs that read the user's files. A recipe of a single job has only these. A
+            deduplicated source of conversations has one for each length of the outputs.
         outputs: The jobs that mix what those have written.
     """
 
@@ -102,8 +114,10 @@ class Jobs:
             if running.running.append:
                 raise UsageError("a mixture is of all its input at once, so it excludes --append")
             self._check_sources()
-            self.sources = [self._source(*named) for named in recipe.sources.items()]
-            self.outputs = [self._output(*named) for named in recipe.outputs.items()]
+            inputs = self._sources_of_outputs()
+            self.sources = list({job.folder: job for own in inputs for job in own}.values())
+            outputs = zip(recipe.outputs.items(), inputs, strict=True)
+            self.outputs = [self._output(*named, own) for named, own in outputs]
 
     def _job(self, name: str, section: Section, job: str, values: Mapping[str, Any]) -> Job:
         with self._file.blaming(section):
@@ -163,8 +177,28 @@ class Jobs:
             if sources[other].values.get("dedup") not in (method, "near"):
                 raise UsageError(f"`{AGAINST_SOURCES}` needs {other} to have `dedup: {method}` too")
 
-    def _source(self, name: str, source: Section) -> Job:
-        """A source's rows are for no trainer, in a format that is fast to read in any order."""
+    def _sources_of_outputs(self) -> list[list[Job]]:
+        """Gives the sources' jobs for each output.
+
+        A conversation may only go for a twin that the output takes. So a source that is
+        deduplicated has the output's limit on the length, and a folder for each such limit.
+        """
+        sources, outputs = self._recipe.sources.items(), self._recipe.outputs.values()
+        is_chat = self._recipe.job == "chat"
+        rooms = [self._chat_layout(output)[1].room if is_chat else None for output in outputs]
+        jobs = {room: [self._source(*named, room, "") for named in sources] for room in rooms}
+        limits = {
+            tuple(job.invocation.given.get("max_length") for job in own) for own in jobs.values()
+        }
+        for room in filter(None, jobs) if len(limits) > 1 else ():
+            jobs[room] = [self._source(*named, room, f"-{room}") for named in sources]
+        return [jobs[room] for room in rooms]
+
+    def _source(self, name: str, source: Section, room: int | None, suffix: str) -> Job:
+        """A source's rows are for no trainer, in a format that is fast to read in any order.
+
+        If it is deduplicated, they have at most `room` tokens, and its folder's name the `suffix`.
+        """
         values = dict(source.values)
         if self._recipe.job == "chat":
             layouts = list(map(self._chat_layout, self._recipe.outputs.values()))
@@ -185,8 +219,13 @@ class Jobs:
                 usual["fim_length"] = min([_USUAL_FIM_LENGTH, *lengths])
         if not (values.get("validation_fraction") or values.get("fim_rate")):
             values.pop("seed", None)  # the outputs have a use for it, and this source has none
-        values = usual | values | {"output": str(self._folder / SOURCES / name)}
-        against = [str(self._folder / SOURCES / one) for one in values.get(AGAINST_SOURCES, ())]
+        values = usual | values
+        if values.get("dedup", "none") == "none":
+            suffix = ""
+        elif room:
+            values["max_length"] = min(room, values.get("max_length", room))
+        names = [name, *values.get(AGAINST_SOURCES, ())]
+        values["output"], *against = (str(self._folder / SOURCES / (one + suffix)) for one in names)
         return replace(self._job(name, source, self._recipe.job, values), against=against)
 
     def _as_one_job(self, output: Section) -> Any:
@@ -218,7 +257,7 @@ class Jobs:
                 raise UsageError(f"the trainer reads {layout.format}, so `format` must include it")
         return options, layout
 
-    def _output(self, name: str, output: Section) -> Job:
+    def _output(self, name: str, output: Section, inputs: Sequence[Job]) -> Job:
         sources, values = self._recipe.sources, dict(output.values)
         if self._recipe.job == "chat":
             layout = self._chat_layout(output)[1]
@@ -234,7 +273,7 @@ class Jobs:
             if any(key in source.values for source in sources.values()):
                 values[flag] = [source.values.get(key) for source in sources.values()]
         values |= {"names": list(sources), "output": str(self._folder / name)}
-        values["input"] = [job.invocation.options.output for job in self.sources]
+        values["input"] = [job.folder for job in inputs]
         if keep := next(iter(sources.values())).values.get("keep"):
             values["keep"] = keep
         with self._file.blaming(output):

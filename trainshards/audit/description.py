@@ -17,6 +17,7 @@ from trainshards.core.arrays import Array
 from trainshards.core.columns import columns_of
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.sink.provenance.file_lists import inputs_of
 from trainshards.storage.listing import list_files
 from trainshards.storage.locations import Location, locate
 from trainshards.tokenizer.saved import TOKENIZER_FOLDER, SavedTokenizer, resolve_tokenizer
@@ -88,8 +89,13 @@ def describe(path: str, *, samples: int, rows: int, tokenizer: str | None) -> di
 
 def _cleaned_in(folder: Location, manifest: Manifest | None) -> list[str]:
     """Gives the outputs that hold the cleaning of the sources which a recipe has mixed."""
-    settings = manifest["settings"] if manifest else {}
-    names = (settings.get("names") or ()) if settings.get("recipe") else ()
+    if not (manifest and manifest["settings"].get("recipe") and manifest["settings"].get("names")):
+        return []
+    # By the ends of the paths, since the recipe's folder may have moved.
+    ends = (
+        one["path"].rpartition(f"/{RECIPE_SOURCES}/")[2] for one in inputs_of(folder, manifest, 0)
+    )
+    names = dict.fromkeys(end.partition("/")[0] for end in ends)
     sources = (folder.parent / RECIPE_SOURCES / name for name in names)
     return [str(one) for one in sources if (own := read_manifest(one)) and own.get("funnel")]
 

@@ -17,12 +17,16 @@ _LENGTHS_TRIED = 12
 
 
 class Deal(NamedTuple):
-    """A mixture's phases and rows, the row at which each stage begins, and its capped sources."""
+    """A mixture's phases and rows, and the row at which each stage begins.
+
+    It names the sources that are `capped`, and those that are read only `in_part`.
+    """
 
     phases: Phases
     rows: int
     stage_starts: tuple[int, ...]
     capped: tuple[str, ...]
+    in_part: tuple[str, ...]
 
 
 def deal_for(mixture: Mixture, blend: Blend, names: Sequence[str]) -> Deal:
@@ -94,7 +98,9 @@ def _deal(mixture: Mixture, blend: Blend, names: Sequence[str]) -> tuple[Deal, s
             break
         beyond = first_length(0, lambda rows: any(mixed._counts(rows) > most))  # noqa: B023
         _pause(phases, beyond - 1, int(np.argmax(mixed._counts(beyond) > most)), names)
-    deal = Deal(_frozen(phases), rows, tuple(starts), tuple(itertools.compress(names, is_capped)))
+    flags = is_capped, mixed._counts(rows) < mixture._sizes
+    capped, in_part = (tuple(itertools.compress(names, one)) for one in flags)
+    deal = Deal(_frozen(phases), rows, tuple(starts), capped, in_part)
     if not any(stages[0]) or mixture.shares_of != "tokens":
         return deal, None
     spans = np.diff([sum(mixed._tokens_in(mixed._counts(row))) for row in (*starts, rows)])

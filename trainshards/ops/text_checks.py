@@ -44,15 +44,22 @@ def reject_long_words(chunk: Chunk, encoder: Encoder, columns: Sequence[str]) ->
         if is_list(texts.type):
             texts, owners = texts.flatten(), pc.list_parent_indices(texts).to_numpy()
         is_bad = np.zeros(chunk.table.num_rows, bool)
-        texts, uses = _distinct(texts)
-        sizes = pc.binary_length(texts).fill_null(0).to_numpy()
-        for index in np.flatnonzero(sizes > encoder.cutter.most_bytes):
-            try:
-                list(encoder.cutter.pieces(texts[index].as_py()))
-            except LongWordError:
-                is_bad[owners[uses == index]] = True
+        is_bad[owners[has_long_word(texts, encoder)]] = True
         chunk = chunk.rejecting(is_bad, encoder.cutter.refusal)
     return chunk
+
+
+def has_long_word(texts: pa.Array | pa.ChunkedArray, encoder: Encoder) -> Array:
+    """Flags the texts with a word that is too long for the tokenizer."""
+    texts, uses = _distinct(texts)
+    sizes = pc.binary_length(texts).fill_null(0).to_numpy()
+    flags = np.zeros(len(uses), bool)
+    for index in np.flatnonzero(sizes > encoder.cutter.most_bytes):
+        try:
+            list(encoder.cutter.pieces(texts[index].as_py()))
+        except LongWordError:
+            flags[uses == index] = True
+    return flags
 
 
 def count_unknown(chunk: Chunk, encoder: Encoder, *ids: Array) -> Chunk:

@@ -31,7 +31,13 @@ from trainshards.core.kept_columns import kept_in, require_free
 from trainshards.core.sequences import ids_among
 from trainshards.ops.fim import Fim
 from trainshards.ops.step import Step
-from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
+from trainshards.ops.text_checks import (
+    count_lost,
+    count_markers,
+    count_unknown,
+    has_long_word,
+    reject_long_words,
+)
 from trainshards.tokenizer.encoder import encoder_for
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.special_tokens import tokens_in_text
@@ -168,6 +174,16 @@ class Tokenization(Step):
             is_empty |= was_text & (rows.lengths <= around)
         chunk = chunk.with_table(table).rejecting(is_empty, "the document has no token")
         return chunk.counting(tokens_read=Ragged.from_arrow(chunk.table[output]).values.size)
+
+    def may_reject(self, chunk: Chunk) -> Array:
+        """Flags every row that the step would reject, and few others, without tokenizing any."""
+        require_text(chunk.table, self.column)
+        texts, encoder = chunk.table[self.column], self.tokenizer and encoder_for(self.tokenizer)
+        if not (encoder and (encoder.is_byte_level or encoder.unknown_id is not None)):
+            return np.ones(len(texts), bool)
+        # Such a tokenizer gives a token for any letter or digit.
+        has_token = pc.match_substring_regex(texts, r"[\pL\pN]").fill_null(False).to_numpy()
+        return ~has_token | has_long_word(texts, encoder)
 
     def _framed(self, rows: Ragged, was_text: Array) -> Ragged:
         """Adds the BOS and the EOD where they are needed, and copies the ids only once."""

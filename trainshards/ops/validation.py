@@ -177,6 +177,12 @@ class ValidationSplit(Step):
             ways = {BY_CONTENT: self._by_content, BY_PLACE: self._by_place, BY_TAIL: self._by_tail}
             yield from ways.get(self.by, self._by_field)(chunk)
 
+    def may_reject(self, chunk: Chunk) -> Array:
+        """Flags the rows that lack the field to split by, if there is such a field."""
+        if self.by in (BY_CONTENT, BY_PLACE, BY_TAIL):
+            return np.zeros(chunk.table.num_rows, bool)
+        return _field_hashes(chunk, self.by) == ABSENT
+
     def _by_content(self, chunk: Chunk) -> list[Chunk]:
         """Packed rows are taken apart and each side is packed again.
 
@@ -207,7 +213,7 @@ class ValidationSplit(Step):
         meant = difflib.get_close_matches(self.by, (BY_PLACE, BY_CONTENT, BY_TAIL), 1, 0.8)
         hint = f"; did you mean {meant[0]}?" if meant else ""
         reason = f"the record has no field {self.by!r} to split by{hint}"
-        chunk = chunk.rejecting(_field_hashes(chunk, self.by) == ABSENT, reason)
+        chunk = chunk.rejecting(self.may_reject(chunk), reason)
         return self._by_hashes(chunk, _field_hashes(chunk, self.by))
 
     def _by_tail(self, chunk: Chunk) -> list[Chunk]:

@@ -26,7 +26,9 @@ class Deduplicate(StepTransform):
     `SplitValidation`. It needs `beam_jobs.run`, and must feed exactly one sink, which stores the
     keys of the kept records.
 
-    The steps before it run twice, so they must give the same rows every time.
+    No record goes for a twin that a later step rejects or drops, since those steps are first tried
+    on the records. So the steps before it and after it may run twice, and must make the same of a
+    record every time.
 
     Args:
         method: With "exact", texts must be equal. With "near", they may also be much alike.
@@ -36,6 +38,8 @@ class Deduplicate(StepTransform):
         column: The column that holds a document's text. With another name than "text",
             conversations are compared by that column too.
     """
+
+    revision = 1
 
     def __init__(
         self,

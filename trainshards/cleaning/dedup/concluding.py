@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.cleaning.dedup import comparing
-from trainshards.cleaning.dedup.keys import COPY_OF, PLACE
+from trainshards.cleaning.dedup.keys import COPY_OF, LOST, PLACE
 from trainshards.cleaning.dedup.plan import Comparison, StagedKeys
 from trainshards.cleaning.dedup.stored import save_keys
 from trainshards.cleaning.filter import Case, Verdict
@@ -46,7 +46,7 @@ def _judged_files(plan: Comparison, segment: int) -> Iterator[pa.Table]:
 
         # A copy goes for its original, or else for the record that the original went for.
         distances = keys[COPY_OF].to_numpy().astype(np.int64)
-        copies = np.flatnonzero(distances)
+        copies = np.flatnonzero(distances > 0)
         originals, which = np.unique(copies - distances[copies], return_inverse=True)
         of_originals = [
             dropped.get(row) or Finding(EXACT, 1.0, None, match)
@@ -59,9 +59,9 @@ def _judged_files(plan: Comparison, segment: int) -> Iterator[pa.Table]:
             borderline=[Case(row, _UNDER_THRESHOLD, own[row]) for row in nearest],
         )
         save_verdict(plan.target, file.verdict, verdict)
-        is_kept = np.ones(file.rows, bool)
+        is_kept = distances != LOST
         is_kept[list(dropped)] = False
-        yield placed.filter(is_kept) if dropped else placed
+        yield placed if is_kept.all() else placed.filter(is_kept)
 
 
 def _best_pairs(plan: Comparison, segment: int) -> tuple[Array, list[Finding]]:

@@ -27,10 +27,11 @@ ENDING_SIZE = 64  # which is enough to tell like answers from unlike ones
 PLACE = ("source", "unit", "position", "id")
 # If the record repeats an earlier one of its chunk, how many records lie between the two, plus 1.
 COPY_OF = "copy_of"
+LOST = -1  # in that column, marks a record that the job will not write, and so does not compare
 
 
-def key_chunk(chunk: Chunk, column: str, *, with_sketches: bool) -> Chunk:
-    """Makes a chunk with a key for each record of `chunk`."""
+def key_chunk(chunk: Chunk, column: str, is_lost: Array, *, with_sketches: bool) -> Chunk:
+    """Makes a chunk with a key for each record of `chunk`. `is_lost` has a flag for each too."""
     if holds_conversations(chunk, column):
         records = map(compared, by_record(chunk, conversations_in(chunk.table)))
         columns = (pa.array(texts, pa.large_string()) for texts in zip(*records, strict=True))
@@ -39,11 +40,14 @@ def key_chunk(chunk: Chunk, column: str, *, with_sketches: bool) -> Chunk:
         near = [exact := Ragged.from_arrow(record_texts(chunk, column))]
     digests = _digests(exact)
     codes = digests.dictionary_encode().indices.to_numpy()
-    copy_of = np.arange(len(codes)) - np.unique(codes, return_index=True)[1][codes]
+    sound = np.flatnonzero(~is_lost)
+    _, firsts, which = np.unique(codes[sound], return_index=True, return_inverse=True)
+    copy_of = np.full(len(codes), LOST)
+    copy_of[sound] = sound - sound[firsts[which]]
 
     keys = dict.fromkeys((SKETCH, *ENDINGS), pa.repeat(pa.scalar(b"", digests.type), len(codes)))
     for name, texts in zip(keys, near if with_sketches else (), strict=False):
-        if copy_of.any():  # a copy shares the fate of its original, so it needs no sketch
+        if copy_of.any():  # only an original is compared, and its copies share its fate
             texts = texts.ranges(np.arange(len(codes)), 0, texts.lengths * (copy_of == 0))
         size = SKETCH_SIZE if name == SKETCH else ENDING_SIZE
         parts = [sketches_of(word_hashes(batch), size) for _, batch in batches(texts)]

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.cleaning.dedup.keys import METHOD, key_chunk, without_rows
+from trainshards.cleaning.dedup.trial import Trial
 from trainshards.cleaning.filter import Filter, Verdict, require_whole_records
 from trainshards.cleaning.staged_verdicts import load_verdict, verdict_name
 from trainshards.cleaning.texts import holds_conversations
@@ -69,6 +70,7 @@ class Keying(Step):
     takes_empty_chunks: ClassVar[bool] = True
 
     step: Deduplication
+    trial: Trial
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields the keys, bound for the verdict that the second pass will look for."""
@@ -76,5 +78,6 @@ class Keying(Step):
             yield without_rows(chunk, pa.table({}), np.empty(0, np.int64))
             return
         require_whole_records(chunk, self.step.name)
-        keys = key_chunk(chunk, self.step.column, with_sketches=bool(self.step.threshold))
+        is_lost = self.trial.lost_records(chunk)
+        keys = key_chunk(chunk, self.step.column, is_lost, with_sketches=bool(self.step.threshold))
         yield replace(keys, shard=self.step.name_for(chunk))
