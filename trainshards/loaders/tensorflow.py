@@ -6,7 +6,7 @@ values and the number of those in each row. The columns then get their types and
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from trainshards.catalog.dataset import Dataset, as_dataset, check_for_local_fil
 from trainshards.core.arrays import Ragged
 from trainshards.core.columns import Column
 from trainshards.loaders.callers import is_keras_peeking
-from trainshards.loaders.samplers import EvalSampler, TrainSampler, rows_in_loops, sampler_for
+from trainshards.loaders.samplers import TrainSampler, rows_in_loops, sampler_for
 from trainshards.loaders.sequences import names_in_batches
+from trainshards.loaders.tf_passes import Passes
 from trainshards.storage.locations import PathLike
 
 __all__ = ["load"]
@@ -73,11 +74,13 @@ def load(
         block_size=block_size,
         **ranks,
     )
-    if not shuffle and (files := local_files(dataset, "tfrecord")):
+    if isinstance(sampler, TrainSampler):
+        flat = _epochs(dataset, sampler)
+    elif files := local_files(dataset, "tfrecord"):
         records = tf.data.TFRecordDataset(files).shard(world_size, rank).batch(batch_size)
         flat = _parsed(dataset, records)
     else:
-        flat = _sampled(dataset, sampler)
+        flat = _sampled(dataset, lambda: sampler)
     options = tf.data.Options()
     if world_size > 1:  # a distribution strategy would divide this rank's rows again
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
@@ -113,31 +116,50 @@ def _parsed(dataset: Dataset, batches: tf.data.Dataset) -> tf.data.Dataset:
     return batches.map(checked).map(parse)
 
 
-def _sampled(dataset: Dataset, sampler: TrainSampler | EvalSampler) -> tf.data.Dataset:
-    """Makes flat batches of the rows that a sampler chooses, with this package's readers."""
-    is_training, is_ending = isinstance(sampler, TrainSampler), False
+def _sampled(dataset: Dataset, batches: Callable[[], Iterable[list[int]]]) -> tf.data.Dataset:
+    """Makes flat batches with this package's readers. `batches` gives the indices of a pass."""
 
     def flat_batches() -> Iterator[dict[str, Any]]:
-        nonlocal is_ending
-        if is_ending:  # a short epoch has just ended, and `repeat` stops when it gets nothing
-            is_ending = False
-            return
-        is_short = is_training and rows_in_loops(sampler, 1) < len(sampler) * sampler.batch_size
-        # A look at the first batch must not use up the epoch.
-        batches = copy.copy(sampler) if is_keras_peeking() else sampler
-        for indices in batches:
+        for indices in batches():
             batch = dataset[indices]
             yield {column.name: _flattened(column, batch[column.name]) for column in dataset.schema}
-        is_ending = is_short
 
     signature = {
         c.name: (tf.TensorSpec([None], _declared_type(c)), tf.TensorSpec([None], tf.int64))
         for c in dataset.schema
     }
-    flat = tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
-    # This states an epoch's length, or Keras would cut every epoch to that of the first. Unlike
-    # `assert_cardinality`, it lets the first be short after resuming.
-    return flat.repeat().take(len(sampler)) if is_training else flat
+    return tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
+
+
+def _epochs(dataset: Dataset, sampler: TrainSampler) -> Passes:
+    """Makes flat batches for training, of which each pass is the sampler's next loop."""
+    reader, is_ending = sampler, False
+
+    def ticks() -> Iterator[int]:
+        nonlocal reader, is_ending
+        if is_ending:  # a short epoch has just ended, and `repeat` stops when it gets nothing
+            is_ending = False
+            return
+        is_short = rows_in_loops(sampler, 1) < len(sampler) * sampler.batch_size
+        reader = copy.copy(sampler)
+        reader._streamed = None  # the sampler itself fetches the blocks that come next
+        # A look at the first batch must not use up the epoch.
+        yield from (0 for _ in (copy.copy(sampler) if is_keras_peeking() else sampler))
+        is_ending = is_short
+
+    def paced(batches: tf.data.Dataset) -> tf.data.Dataset:
+        clock = tf.data.Dataset.from_generator(ticks, output_signature=tf.TensorSpec([], tf.int32))
+        # The tick comes first, since a pass's first one makes the reader.
+        pairs = tf.data.Dataset.zip((clock.repeat(), batches.repeat()))
+        # This states an epoch's length, or Keras would cut every epoch to that of the first. Unlike
+        # `assert_cardinality`, it lets the first be short after resuming.
+        return pairs.take(len(sampler)).map(_batch_of)
+
+    return Passes(_sampled(dataset, lambda: copy.copy(reader)), paced)
+
+
+def _batch_of(_: Any, batch: Any) -> Any:
+    return batch
 
 
 def _declared_type(column: Column) -> Any:

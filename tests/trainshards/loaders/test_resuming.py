@@ -3,6 +3,8 @@
 import copy
 import itertools
 import json
+import threading
+import time
 
 import pytest
 
@@ -451,6 +453,55 @@ def test_keras_loses_no_epoch_by_looking_at_a_batch(forty):
     assert model.optimizer.iterations.numpy() == 7
     assert numbers(next(iter(dataset))) == order(40, 44)[40:]
     assert flat(map(numbers, dataset)) == order(40, 80)[40:]
+
+
+def _first_ids(batch):
+    return batch["input_ids"][:, 0]
+
+
+READING_AHEAD = {
+    "prefetch": lambda data: data.prefetch(8).map(_first_ids),
+    "parallel map": lambda data: data.map(_first_ids, 4).prefetch(-1),
+    "repeat": lambda data: data.repeat().map(_first_ids, num_parallel_calls=-1).prefetch(20),
+    "take": lambda data: (
+        data.take(6)
+        .map(lambda batch: (batch, 0))
+        .prefetch(8)
+        .map(lambda batch, _: _first_ids(batch))
+    ),
+    "other batches": lambda data: data.map(_first_ids).unbatch().batch(4, True, 4).prefetch(8),
+}
+
+
+@pytest.mark.parametrize("way", READING_AHEAD)
+def test_tensorflow_goes_on_with_the_batches_that_it_had_read_ahead(forty, way):
+    from trainshards.loaders.tensorflow import load
+
+    dataset, seen = READING_AHEAD[way](load(forty, 4, consumed=4)), []
+    for steps in (3, 1, 4, 2, 5):
+        batches = iter(dataset)
+        taken = [next(batches).numpy().tolist() for _ in range(steps)]
+        seen += taken if steps > 1 else []  # a look moves nothing
+        time.sleep(0.02)  # for its threads to read ahead
+    assert flat(seen) == order(40, 60)[4:]
+
+
+def test_tensorflow_still_reads_ahead_and_takes_no_shuffle_buffer(forty):
+    import tensorflow as tf
+
+    from trainshards.loaders.tensorflow import load
+
+    read = threading.Semaphore(0)
+
+    def noted(batch):
+        tf.numpy_function(read.release, [], [])
+        return batch
+
+    batches = iter(load(forty, 4).repeat().map(noted).prefetch(2))
+    next(batches)
+    assert all(read.acquire(timeout=10) for _ in range(3))
+    with pytest.raises(JobError, match="shuffled already"):
+        load(forty, 4).shuffle(3)
 
 
 def test_mindspore(mindspore, forty, grown):
