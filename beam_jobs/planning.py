@@ -96,7 +96,7 @@ def _input_of(node: SourceNode, flagged_fields: Sequence[str]) -> Found:
         node.transform.source,
         keep=[name for name in node.transform.source.keep if not _is_added(name, below)],
         read_fields=tuple(dict.fromkeys(read)),
-        reads_paths=any(step.transform.reads_paths for step in below),
+        reads_paths=any(step.reads_paths for step in below),
         split_field=fields[0] if fields else None,
         requires_kept=_requires_kept_fields(node, flagged_fields),
     )

@@ -302,9 +302,18 @@ class StepNode(Node):
         super().__init__(transform, [chunks])
         self.name = name
 
+    @property
+    def reads_paths(self) -> bool:
+        """Whether the step judges records by their file's path."""
+        return self.transform.reads_paths
+
     def expand_now(self, inputs: Any) -> beam.PCollection:
         """Plans the step from what is above it."""
         step = self.graph.planned[self] = PlannedStep(self, self.graph.planned)
+        for source in step.sources if self.reads_paths else ():
+            # It was planned without knowing of this step. Planning it anew raises for any copy.
+            found = Found(replace(source.found.source, reads_paths=True), ())
+            _ = PlannedSource(source.node, found).plan
         return step.expand(inputs, step.work)
 
 

@@ -17,7 +17,7 @@ import cloudpickle
 import pyarrow as pa
 
 from trainshards.core.errors import UsageError
-from trainshards.ops.step import Step
+from trainshards.ops.step import PATH_METHODS, Step
 from trainshards.ops.user.digest import Reach
 from trainshards.ops.user.journal import declared_files
 from trainshards.ops.user.modules import is_users_own
@@ -28,6 +28,19 @@ from transforms.base import PlannedStep, StepNode, StepTransform
 from transforms.graph import Graph
 
 Row = dict[str, Any]
+
+
+class _UserNode(StepNode):
+    """A user's step in a pipeline."""
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        """The code and the values that the step can reach, as they are when it is planned."""
+        return Reach(self.transform.work.function)
+
+    @property
+    def reads_paths(self) -> bool:
+        return self.reach.names_any(PATH_METHODS)
 
 
 class UserTransform(StepTransform):
@@ -50,7 +63,7 @@ class UserTransform(StepTransform):
         taken = {other.name for other in Graph.of(chunks.pipeline).all(StepNode)}
         name = self._name()
         choices = itertools.chain([name], (f"{name} {number}" for number in itertools.count(2)))
-        return StepNode(self, chunks, next(one for one in choices if one not in taken)).add()
+        return _UserNode(self, chunks, next(one for one in choices if one not in taken)).add()
 
     def _name(self) -> str:
         """The label that the user gave, or else the function's name. Never a line's number."""
@@ -62,9 +75,13 @@ class UserTransform(StepTransform):
 
     def work_at(self, node: PlannedStep) -> UserStep:
         """Names the step. Under `beam_jobs.run`, the workers get the function as it is now."""
-        function = self.work.function
-        sent = Snapshot(function, node.name) if node.graph.is_deferred else function
-        return replace(self.work, name=node.name, function=sent, key=uuid.uuid4().hex)
+        function, own = self.work.function, node.node
+        assert isinstance(own, _UserNode)
+        sent = Snapshot(function, node.name, own.reach) if node.graph.is_deferred else function
+        key = uuid.uuid4().hex
+        return replace(
+            self.work, name=node.name, function=sent, key=key, reads_paths=own.reads_paths
+        )
 
     def describe(self, work: UserStep) -> dict[str, Any]:
         """The code counts by its version or its digest, and declared files by their content."""
@@ -164,10 +181,13 @@ class Snapshot:
 
     If those went by name, a worker would import them anew, and miss what the program has set in
     them. A snapshot unpickles as the function itself, so a worker never sees this class.
+
+    Attributes:
+        reach: The code and the values that the function can reach.
     """
 
-    def __init__(self, function: Callable[[Any], Any], step: str) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Any], Any], step: str, reach: Reach) -> None:
+        self.reach = reach
         own = [
             module
             for name, module in list(sys.modules.items())
@@ -187,11 +207,6 @@ class Snapshot:
                 f"the step {step!r} cannot be sent to the workers: {error}. "
                 "Make such a value inside the function, or in the `setup` of a Step."
             ) from error
-
-    @functools.cached_property
-    def reach(self) -> Reach:
-        """The code and the values that the function can reach."""
-        return Reach(self._function)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._content,)

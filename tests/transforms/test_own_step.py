@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -23,6 +24,7 @@ from trainshards.errors import UsageError
 from transforms import (
     ApplyStep,
     FilterRows,
+    FilterWhere,
     FitToSeqLen,
     MapRows,
     ReadDocuments,
@@ -312,3 +314,55 @@ def test_a_step_that_no_row_reaches_is_listed_with_zeros():
 
     (result,) = run_pipeline(pipeline)
     assert result.manifest["counts_by_step"]["ByRow"] == dict.fromkeys(JOBS_COUNTS, 0)
+
+
+def name_of_file(step):
+    return Path(step.source_file()).name
+
+
+class ThroughHelper(Step):
+    def process(self, row):
+        return name_of_file(self) == "three.jsonl"
+
+
+@pytest.mark.parametrize("step", [ByRow, ByTable, ThroughHelper])
+def test_a_step_that_asks_for_the_file_stops_at_a_copy(step):
+    shutil.copy("in/one.jsonl", "in/three.jsonl")
+    with pytest.raises(JobError, match=r"three.jsonl is a copy of \S+one.jsonl"):
+        job(step())
+
+
+def test_a_step_from_an_installed_package_stops_at_a_copy_too(monkeypatch):
+    monkeypatch.setattr("trainshards.ops.user.digest.library_digest", lambda _: "installed")
+    shutil.copy("in/one.jsonl", "in/three.jsonl")
+    with pytest.raises(JobError, match="is a copy of"):
+        job(ByTable())
+
+
+@pytest.mark.parametrize("step", [ApplyStep(ByRow()), FilterWhere("file() like '%three%'")])
+def test_a_plain_pipeline_stops_at_a_copy_too(step):
+    shutil.copy("in/one.jsonl", "in/three.jsonl")
+    with pytest.raises(JobError, match="is a copy of"):
+        new_pipeline() | ReadDocuments("in") | step
+
+
+def test_a_file_that_has_moved_outdates_the_rows_of_a_step_that_asks_for_it():
+    job(ByTable())
+    os.rename("in", "2024")
+    os.renames("2024", "in/2024")
+    with pytest.raises(JobError, match="overwrite"):
+        job(ByTable())
+
+
+def test_a_call_for_the_file_that_cannot_be_foreseen_stops_the_job():
+    class Hidden(Step):
+        method = "source_file"
+
+        def process(self, row):
+            return self.method is None or bool(getattr(self, self.method)())
+
+    shutil.copy("in/one.jsonl", "in/three.jsonl")
+    with pytest.raises(JobError, match="could not see"):
+        job(Hidden())
+    Hidden.method = None
+    assert job(Hidden()).manifest["counts"]["records_read"] == 300

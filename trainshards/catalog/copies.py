@@ -89,7 +89,7 @@ def copy_notices(copies: Mapping[InputFile, str]) -> list[str]:
 
 
 def refuse_copies(originals: Mapping[str, str]) -> None:
-    """Raises JobError if there are copies, for a job whose condition reads a file's path.
+    """Raises JobError if there are copies, for a job with a step that reads a file's path.
 
     `originals` maps the path of each copy to that of the file which would be read for it.
     """
@@ -101,7 +101,7 @@ def refuse_copies(originals: Mapping[str, str]) -> None:
         first = "give it as the input" if is_folder else excluding(originals.values())
         raise JobError(
             f"{one_line(copy)} is a copy of {one_line(original)}{count}. Only one would "
-            "be read, and the condition may judge the two paths differently.\n"
+            "be read, and a condition or a step may judge the two paths differently.\n"
             f"To read only the copy: {first}\n"
             f"To read only the other: {excluding(originals)}"
         )

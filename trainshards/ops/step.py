@@ -19,6 +19,9 @@ ROW = "_row"
 JOBS_COUNTS = ("records_rejected", "rows_filtered", "records_filtered")
 """The counts that the job keeps for every step of a user's."""
 
+PATH_METHODS = ("source_file", "source_files")
+"""The methods by which a step learns the path of a row's file."""
+
 _MOST_COUNTERS = 1000
 
 
@@ -86,15 +89,16 @@ class Step:
     def source_file(self) -> str:
         """Within `process`, returns the path of the input file that the row comes from."""
         call = _current("source_file")
-        _require_one_source(call.places)
+        _require_sources(call)
         if call.row is None:
             raise RuntimeError("within process_table, call source_files(table)")
         return call.places.origins[call.places.origin_ids[call.row]].path
 
     def source_files(self, table: pa.Table) -> list[str]:
         """Within `process_table`, returns the path of each row's input file."""
-        places = _current("source_files").places
-        _require_one_source(places)
+        call = _current("source_files")
+        _require_sources(call)
+        places = call.places
         paths = [origin.path for origin in places.origins]
         return [paths[number] for number in places.origin_ids[table[ROW].to_numpy()].tolist()]
 
@@ -114,6 +118,7 @@ class ChunkCall:
     """What a step can ask about the chunk that it is working on, and what it has counted in it."""
 
     places: Places
+    may_read_paths: bool
     row: int | None = None
     counts: Counter[str] = field(default_factory=Counter)
 
@@ -122,8 +127,13 @@ class ChunkCall:
 CURRENT_CALL: ContextVar[ChunkCall | None] = ContextVar("call", default=None)
 
 
-def _require_one_source(places: Places) -> None:
-    if not places.are_whole:
+def _require_sources(call: ChunkCall) -> None:
+    if not call.may_read_paths:
+        raise RuntimeError(
+            "the job could not see that this step asks for a row's file, and so may have skipped "
+            "copies of files. Write `self.source_file` or `self.source_files` in the step's class"
+        )
+    if not call.places.are_whole:
         raise RuntimeError(
             "a row may now hold records of several files, so put this step before the one that "
             "packs, joins or windows them"

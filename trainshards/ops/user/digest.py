@@ -13,11 +13,12 @@ import dis
 import functools
 import hashlib
 import importlib.util
+import inspect
 import itertools
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -77,6 +78,19 @@ class Reach:
         if self._obstacle:
             raise NoDigestError(self._obstacle)
         return self._digest.hex()[:32]
+
+    def names_any(self, names: Collection[str]) -> bool:
+        """Whether its code uses an attribute or a global of one of these names."""
+        codes = [one for one in self.callers if isinstance(one, types.CodeType)]
+        # The walk does not enter the classes of an installed package.
+        for kind in {kind for step in self.steps for kind in type(step).__mro__}:
+            members = (
+                inspect.unwrap(one) for one in vars(kind).values() if inspect.isfunction(one)
+            )
+            codes += (
+                code for one in members if inspect.isfunction(one) for code in _nested(one.__code__)
+            )
+        return any(name in code.co_names for code in codes for name in names)
 
     def _walk(self, value: Any) -> bytes:
         """Digests a value, and notes all that it meets on the way."""

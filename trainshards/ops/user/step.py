@@ -56,6 +56,7 @@ class UserStep(Step, ABC):
         name: What messages and the manifest call the step.
         journal: Where the files that the code reads are noted, if they are.
         key: Is the same in all copies of this object, so that a worker sets up only one of them.
+        reads_paths: Whether the job has seen that the code asks for the paths of its rows' files.
     """
 
     method: ClassVar[str]  # that of a `Step` which takes the place of a function
@@ -65,6 +66,7 @@ class UserStep(Step, ABC):
     name: str = ""
     journal: Journal | None = None
     key: str = ""
+    reads_paths: bool = False
 
     @abstractmethod
     def apply(self, function: Callable[[Any], Any], chunk: Chunk, call: ChunkCall) -> Outcome:
@@ -72,7 +74,7 @@ class UserStep(Step, ABC):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Applies the code, drops all rows of rejected records, and counts what is gone."""
-        call = ChunkCall(chunk.places)
+        call = ChunkCall(chunk.places, self.reads_paths)
         table, made_from, reasons = self._outcome(chunk, call)
         if reasons and not chunk.places.are_whole:
             raise JobError(

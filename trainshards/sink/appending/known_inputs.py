@@ -86,8 +86,8 @@ class KnownInputs:
         if copies and found.source.reads_paths:
             raise JobError(
                 f"Nothing was appended, since {one_line(copies[0].path)} is a copy of "
-                f"{one_line(held[copies[0]])}, which the output has read, and the condition may "
-                f"judge the two paths differently.\nLeave it out with "
+                f"{one_line(held[copies[0]])}, which the output has read, and a condition or a "
+                f"step may judge the two paths differently.\nLeave it out with "
                 f"{excluding(file.path for file in copies)}, or make the output again with "
                 "`overwrite=True`."
             )
