@@ -82,7 +82,7 @@ $(VENV)/pins.txt: requirements.txt | new-enough
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	grep -v '^numpy==' requirements.txt > $@
 
-$(VENV)/.core: setup.py requirements.txt $(wildcard trainshards/kernels/*loops.py) | $(VENV)/pins.txt
+$(VENV)/.core: setup.py requirements.txt $(wildcard trainshards/kernels/*.py) | $(VENV)/pins.txt
 	$(PINNED) --editable .
 	touch $@
 

@@ -10,6 +10,9 @@ same in both forms: no integer may outgrow 64 bits, and no `Index` may be negati
 A loop fills arrays that its caller allocated. Every index is checked, in the compiled form too, so
 damaged input raises IndexError at worst. An argument called `words` is `library.words_of` an array
 of bytes, which loads or stores eight of them in one step.
+
+A file of loops may import a part, such as utf8.py, which is then compiled into it. So it must not
+define a name that the part does, and each part may reach it only once.
 """
 
 import cython

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainshards.core.arrays import Array, Ragged, offsets_of
-from trainshards.kernels import prose_loops as bits
+from trainshards.kernels import prose_cutting as bits
 from trainshards.kernels import prose_words
 from trainshards.kernels.library import indices, loops
 

@@ -5,9 +5,9 @@
 
 import cython
 
+from trainshards.kernels.utf8 import Byte, Index, decoded
+
 Int = cython.typedef(cython.longlong)
-Index = cython.typedef(cython.size_t)
-Byte = cython.typedef(cython.uchar)
 Hash = cython.typedef(cython.ulonglong)
 
 ALL_BITS = cython.declare(Hash, 0xFFFFFFFFFFFFFFFF)  # makes Python wrap around as C does
@@ -39,11 +39,8 @@ def hash_words(
                 point: Index = data[at]
                 at += 1
                 if point >= 0x80:
-                    more: Index = 1 + (point >= 0xE0) + (point >= 0xF0)
-                    point &= 0x3F >> more
-                    for _ in range(more):
-                        point = point << 6 | data[at] & 0x3F
-                        at += 1
+                    both: Index = decoded(point, data, at)
+                    point, at = both >> 2, at + (both & 3)
                     symbol: Hash = symbols[point]
                     if factors[point]:  # it stands for several letters
                         word = word * factors[point] + symbol & ALL_BITS

@@ -6,9 +6,9 @@
 
 import cython
 
+from trainshards.kernels.utf8 import Byte, Index, decoded
+
 Int = cython.typedef(cython.longlong)
-Index = cython.typedef(cython.size_t)
-Byte = cython.typedef(cython.uchar)
 
 # The kinds of symbol, as in words.py.
 MARK = cython.declare(Int, 0)
@@ -51,11 +51,8 @@ def look_up_characters(
                 point: Index = data[at]
                 at += 1
                 if point >= 0x80:
-                    more: Index = 1 + (point >= 0xE0) + (point >= 0xF0)
-                    point &= 0x3F >> more
-                    for _ in range(more):
-                        point = point << 6 | data[at] & 0x3F
-                        at += 1
+                    both: Index = decoded(point, data, at)
+                    point, at = both >> 2, at + (both & 3)
                 form: Int = forms[point]
                 if form == 0:
                     is_new[point], has_new = 1, True

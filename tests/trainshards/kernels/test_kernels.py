@@ -42,11 +42,11 @@ def test_the_compiled_loops_check_their_indices():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", ["none", "source", "machine"])
+@pytest.mark.parametrize("change", ["none", "loops.py", "utf8.py", "machine"])
 def test_only_a_build_of_this_source_for_this_machine_is_used(tmp_path, change):
     package = shutil.copytree(Path(library.__file__).parents[1], tmp_path / "trainshards")
-    if change == "source":
-        with open(package / "kernels/loops.py", "a") as file:
+    if change.endswith(".py"):
+        with open(package / "kernels" / change, "a") as file:
             file.write("# changed\n")
     if change == "machine":
         built = package / "kernels" / Path(library.compiled.files[0]).name
