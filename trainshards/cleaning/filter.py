@@ -14,6 +14,7 @@ from trainshards.core.chunk import Chunk, Reject
 from trainshards.core.columns import METADATA, Column, with_columns
 from trainshards.core.errors import JobError
 from trainshards.core.findings import Finding
+from trainshards.core.reached import reaching
 from trainshards.core.whole_records import with_fields
 from trainshards.ops.step import Step
 
@@ -74,7 +75,7 @@ class Filter(Step, ABC):
 
     def apply(self, chunk: Chunk, verdict: Verdict) -> Chunk:
         """Adds the verdict's fields, removes the rows of the dropped records, and lists those."""
-        chunk = with_new_fields(chunk.reaching(self.name), verdict.fields)
+        chunk = with_new_fields(reaching(chunk, self.name), verdict.fields)
         records = chunk.places.record_ordinals()
         dropped, flagged, borderline = (
             self._entries(chunk, records, cases)

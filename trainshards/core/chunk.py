@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, NoReturn, SupportsInt, TypeVar
 
 import numpy as np
@@ -62,8 +63,6 @@ def is_whole(keys: Sequence[ChunkKey], depth: int) -> bool:
 
 
 TARGET_BYTES = 16 * 2**20
-READ = "read"
-"""The name of the source where it counts as a step."""
 UNUSED_FIELD = "unused_field "
 """Before a field's name, the key of the count of times that it had a value and was not used."""
 
@@ -196,37 +195,34 @@ class Places:
         firsts = replace(self, sequences=None, fields={}).take(lengths.offsets[:-1])
         return replace(firsts, are_whole=False, sequences=self.row_origins().joined(lengths))
 
-    def reject(
-        self, row: int, reason: str, step: str | None = None, finding: Finding | None = None
-    ) -> Reject:
-        """The entry for a row's record in rejects.jsonl, or with a `step` in dropped.jsonl."""
-        origin = self.origins[self.origin_ids[row]]
-        id = None if self.record_ids is None else self.record_ids[row]
-        return Reject(origin.path, origin.unit, int(self.positions[row]), reason, id, step, finding)
-
     def entries(
-        self, rows: Array, reasons: Iterable[str], step: str, findings: Iterable[Finding]
+        self,
+        rows: Array | Sequence[int],
+        reasons: str | Iterable[str],
+        step: str | None = None,
+        findings: Iterable[Finding | None] = itertools.repeat(None),
     ) -> tuple[Reject, ...]:
-        """Gives what `reject` would for each of these rows, many times as fast."""
-        files = self.origin_ids[rows].tolist()
+        """The entries for these rows' records in rejects.jsonl, or with a `step` in dropped.jsonl.
+
+        There is one reason for all, or one for each. It makes no call of Python for each row.
+        """
+        at = np.asarray(rows, np.int64)
+        files = list(map(self.origins.__getitem__, self.origin_ids[at].tolist()))
         fields = zip(
-            map([origin.path for origin in self.origins].__getitem__, files),
-            map([origin.unit for origin in self.origins].__getitem__, files),
-            self.positions[rows].tolist(),
-            reasons,
-            itertools.repeat(None) if self.record_ids is None else self.record_ids[rows].tolist(),
+            map(attrgetter("path"), files),
+            map(attrgetter("unit"), files),
+            self.positions[at].tolist(),
+            itertools.repeat(reasons) if isinstance(reasons, str) else reasons,
+            itertools.repeat(None) if self.record_ids is None else self.record_ids[at].tolist(),
             itertools.repeat(step),
             findings,
             strict=False,
         )
         return tuple(map(tuple.__new__, itertools.repeat(Reject), fields))
 
-    def records_by_file(self) -> Counter[str]:
-        """Counts the records of each file that has any."""
-        counts = Counter[str]()
-        for number, count in enumerate(np.bincount(self.origin_ids[self.first_rows()]).tolist()):
-            counts[self.origins[number].path] += count
-        return +counts
+    def reject(self, row: int, reason: str) -> Reject:
+        """The entry for a single row's record."""
+        return self.entries([row], reason)[0]
 
     def first_rows(self) -> Array:
         """Gives the first row of each record."""
@@ -263,7 +259,7 @@ class Chunk:
         dropped: The sound records that were filtered out.
         flagged: The records that broke a rule of a step that only reports.
         borderline: The records that came nearest to breaking a rule.
-        reached: For READ and then each cleaning step, how many records it got from each file.
+        reached: For the source and then each cleaning step, how many records it got from each file.
     """
 
     table: pa.Table
@@ -317,21 +313,6 @@ class Chunk:
         """Lists and counts records that were filtered out. Each entry has its `step`."""
         listed = replace(self, dropped=(*self.dropped, *dropped))
         return listed.counting(records_filtered=len(dropped))
-
-    def as_read(self) -> "Chunk":
-        """Notes how many records each file has given, before any step has taken some."""
-        if len(self.places.origins) == 1:
-            read = Counter({self.places.origins[0].path: self.counts["records_read"]})
-        else:
-            read = self.places.records_by_file()
-            read.update(entry.source for entry in (*self.rejects, *self.dropped))
-        return replace(self, reached={READ: read})
-
-    def reaching(self, step: str) -> "Chunk":
-        """Notes the records that a cleaning step gets. Two steps of one name count as one."""
-        if step in self.reached:
-            return self
-        return replace(self, reached={**self.reached, step: self.places.records_by_file()})
 
     def counting(self, **amounts: SupportsInt) -> "Chunk":
         """Returns a copy with these amounts added to its counts."""
@@ -399,7 +380,7 @@ class Chunk:
             return self
         ordinals = self.places.record_ordinals()
         bad_records, first = np.unique(ordinals[bad_rows], return_index=True)
-        rejects = tuple(self.places.reject(row, reason) for row in np.flatnonzero(bad_rows)[first])
+        rejects = self.places.entries(np.flatnonzero(bad_rows)[first], reason)
         kept = np.flatnonzero(~np.isin(ordinals, bad_records))
         return replace(
             self.with_table(take_rows(self.table, kept), kept), rejects=self.rejects + rejects

@@ -18,6 +18,7 @@ from trainshards.core.columns import UNKNOWN, Column, as_declared, columns_of, m
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import BadRecordError, JobError
 from trainshards.core.origins import RowOrigins
+from trainshards.core.reached import as_read
 
 Row = Mapping[str, Any]
 
@@ -43,7 +44,7 @@ def chunk_from_rows(rows: Sequence[Row]) -> Chunk:
     places = Places.within(_SOURCE, "record", positions)
     places = replace(places, sequences=RowOrigins.unknown(len(positions)))
     table = with_usual_roles(table_from_parsed(parsed))
-    return Chunk(table, places, tuple(rejects), Counter({"records_read": len(rows)})).as_read()
+    return as_read(Chunk(table, places, tuple(rejects), Counter({"records_read": len(rows)})))
 
 
 def account_of(chunk: Chunk) -> Chunk:

@@ -6,8 +6,9 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.chunk import READ, Chunk, CountKey, Places, Reject
+from trainshards.core.chunk import Chunk, CountKey, Places, Reject
 from trainshards.core.origins import SourceFile
+from trainshards.core.reached import READ
 
 
 class RecordAccount:

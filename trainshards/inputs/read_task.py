@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from trainshards.catalog.digests import Digester, Share
 from trainshards.core.chunk import Chunk, ChunkKey, Reject, with_ends
+from trainshards.core.reached import as_read
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.lmdb.portion import LMDBPortion
 from trainshards.inputs.plan import Plan, Portion
@@ -164,7 +165,7 @@ class ReadTask:
                 chunk = next(chunks, None)
             if chunk is None:
                 return
-            chunk = chunk.as_read()
+            chunk = as_read(chunk)
             yield self.kept(chunk) if self.kept else chunk
 
 

@@ -10,7 +10,8 @@ from operator import attrgetter
 from typing import Any
 
 from trainshards.catalog.manifest import DROPPED, FLAGGED
-from trainshards.core.chunk import READ, Chunk, Reject
+from trainshards.core.chunk import Chunk, Reject
+from trainshards.core.reached import READ
 from trainshards.sink.cases import KEPT, NearCase, nearest_among
 from trainshards.sink.sources import Sources
 

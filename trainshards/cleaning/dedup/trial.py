@@ -43,9 +43,8 @@ class Trial:
         lost = set.intersection(*(set(self._losses(fresh, steps)) for steps in self.paths))
         places, rows = chunk.places, chunk.places.first_rows()
         is_lost = np.isin(places.positions[rows], [position for _, position in lost])
-        for record in np.flatnonzero(is_lost).tolist():  # another file may have that position too
-            entry = places.reject(rows[record], "")
-            is_lost[record] = (entry.source, entry.position) in lost
+        entries = places.entries(rows[is_lost], "")  # another file may have that position too
+        is_lost[is_lost.copy()] = [(one.source, one.position) in lost for one in entries]
         return is_lost
 
     def _losses(

@@ -84,7 +84,8 @@ class UserStep(Step, ABC):
         # A record may have several rows. Its first rejected one gives the reason, and all go.
         records = chunk.places.record_ordinals()
         first_rows = {records[row]: row for row in sorted(reasons, reverse=True)}
-        rejects = [chunk.places.reject(row, reasons[row]) for row in first_rows.values()]
+        bad_rows = list(first_rows.values())
+        rejects = chunk.places.entries(bad_rows, [reasons[row] for row in bad_rows])
         is_rejected = np.isin(records, list(first_rows))
         if is_rejected[made_from].any():
             kept = np.flatnonzero(~is_rejected[made_from])
@@ -94,7 +95,7 @@ class UserStep(Step, ABC):
         # A record counts as filtered once none of its rows is left.
         gone = np.setdiff1d(records[is_filtered], records[made_from])
         gone_rows = np.searchsorted(records, gone).tolist() if chunk.places.are_whole else []
-        dropped = [chunk.places.reject(row, _FILTERED, self.name) for row in gone_rows]
+        dropped = chunk.places.entries(gone_rows, _FILTERED, self.name)
         for column in columns_of(chunk.table):
             if column.is_auxiliary and len(made_from):
                 table = with_columns(table, {column: chunk.table[column.name].take(made_from)})

@@ -189,7 +189,7 @@ class ChatLayout(Step):
         long, kept = np.flatnonzero(lengths > self.room), np.flatnonzero(lengths <= self.room)
         if not len(long):
             return chunk
-        rejects = tuple(chunk.places.reject(row, reason) for row in long.tolist())
+        rejects = chunk.places.entries(long, reason)
         chunk = replace(chunk, rejects=chunk.rejects + rejects)
         return chunk.with_table(take_rows(chunk.table, kept), kept)
 

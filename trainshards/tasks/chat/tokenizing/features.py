@@ -237,7 +237,8 @@ def _rejecting(chunk: Chunk, rows: Sequences, rejects: dict[int, str]) -> tuple[
         return chunk, rows
     ordinals = chunk.places.record_ordinals()
     firsts = {ordinals[row]: row for row in sorted(rejects, reverse=True)}
-    listed = tuple(chunk.places.reject(row, rejects[row]) for row in sorted(firsts.values()))
+    bad_rows = sorted(firsts.values())
+    listed = chunk.places.entries(bad_rows, [rejects[row] for row in bad_rows])
     is_kept = ~np.isin(ordinals[rows.owners], list(firsts))
     return replace(chunk, rejects=chunk.rejects + listed), rows.taken(np.flatnonzero(is_kept))
 
