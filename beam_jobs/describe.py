@@ -48,13 +48,15 @@ def _chosen(job: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _describe(flags: Namespace) -> int:
-    from beam_jobs.cli.reports.html_page import as_html
+    from beam_jobs.cli.reports.html_page import as_html, holds_other_content
     from beam_jobs.cli.reports.terminal import as_text
     from trainshards.audit.description import describe
     from trainshards.storage.listing import is_within
 
     if flags.html and is_within(str(flags.html), flags.folder):
         raise UsageError(f"{flags.html} would be a stray file in {flags.folder}")
+    if flags.html and holds_other_content(flags.html):
+        raise UsageError(f"{flags.html} exists, and is no report. Give --html another file")
     description = describe(
         flags.folder, samples=flags.samples, rows=flags.rows, tokenizer=flags.tokenizer
     )

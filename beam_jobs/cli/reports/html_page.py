@@ -1,5 +1,7 @@
 """A description as one page that needs no other file, and runs no script."""
 
+from pathlib import Path
+
 from beam_jobs.cli.console import WARNING, notes_in
 from beam_jobs.cli.reports import tables
 from beam_jobs.cli.reports.html_cleaning import cases_html, funnels_html
@@ -46,6 +48,12 @@ summary { font: 13px/1.7 system-ui, sans-serif; color: var(--blue); cursor: poin
 .gap { font-family: system-ui, sans-serif; color: var(--blue); margin: 0 .4em }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+# Every release has begun its reports like this, which tells them from other files.
+_START = f"""<!doctype html>
+<html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+"""
 _OPEN_REASONS = 3
 
 
@@ -69,15 +77,19 @@ def as_html(description: Description) -> str:
     bodies = "".join(f'<h2 id="{name}">{name}</h2>{body}\n' for name, body in chapters.items())
     overview = " · ".join(map(": ".join, tables.overview_of(description).items()))
     title = escaped(description["path"])
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>{title}</title><style>{_STYLE}</style>
+    return f"""{_START}<title>{title}</title><style>{_STYLE}</style>
 <h1>{title}</h1>
 <p>{escaped(overview)}</p><nav>{links}</nav>
 {_problems(description)}{bodies}</html>
 """
+
+
+def holds_other_content(path: Path) -> bool:
+    """Whether a file lies there that is neither empty nor one of these reports."""
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(len(_START)) not in ("", _START)
 
 
 def _problems(description: Description) -> str:

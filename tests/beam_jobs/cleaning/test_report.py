@@ -19,6 +19,7 @@ from tests.support.jobs import run, written
 from tests.support.outputs import contents_of
 from trainshards.audit.cases import cases_of
 from trainshards.audit.comparison import compare_copies, compare_words
+from trainshards.errors import UsageError
 from transforms import Decontaminate, ReadDocuments
 
 
@@ -175,3 +176,13 @@ def test_the_runs_make_up_the_text_and_show_what_differs(compare, texts, differe
     sides = compare(texts)
     assert ["".join(run.text for run in runs) for runs in sides] == texts
     assert [run.text for runs in sides for run in runs if not run.is_shared] == different
+
+
+def test_a_report_replaces_only_a_report(tmp_path):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": "One."}])
+    run("clean", input=path, output=tmp_path / "out")
+    assert page_of(tmp_path / "out") == page_of(tmp_path / "out")
+    (tmp_path / "report.html").write_text(mine := "<!doctype html>\n<h1>Mine</h1>")
+    with pytest.raises(UsageError, match="is no report"):
+        page_of(tmp_path / "out")
+    assert (tmp_path / "report.html").read_text() == mine
