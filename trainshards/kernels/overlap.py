@@ -47,8 +47,12 @@ class TextIndex(NamedTuple):
 
 def are_long_enough(texts: Ragged) -> Array:
     """Takes rows of UTF-8, and flags those that have enough words to be searched for."""
-    words = word_hashes(texts)
-    return np.diff(offsets_of(_halves(words.values))[words.offsets]) >= 2 * LEAST_WORDS
+    flags = np.zeros(len(texts.lengths), bool)
+    for first, batch in batches(texts):
+        words = word_hashes(batch)
+        halves = np.diff(offsets_of(_halves(words.values))[words.offsets])
+        flags[first : first + len(halves)] = halves >= 2 * LEAST_WORDS
+    return flags
 
 
 def index_texts(texts: Ragged, items: Array, groups: Array) -> TextIndex:

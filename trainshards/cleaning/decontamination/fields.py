@@ -149,7 +149,7 @@ def rivals_of(items: Sequence[Parts], texts: Sequence[list[str]]) -> list[str]:
 
 def as_bytes(texts: Sequence[str]) -> Ragged:
     """Gives texts as rows of UTF-8."""
-    return Ragged.from_arrow(pa.array(list(map(_utf8, texts)), pa.large_binary()))
+    return Ragged.from_arrow(pa.array(map(_utf8, texts), pa.large_binary(), size=len(texts)))
 
 
 def _utf8(text: str) -> bytes:

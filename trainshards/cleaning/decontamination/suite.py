@@ -21,7 +21,7 @@ from trainshards.cleaning.decontamination.fields import (
     texts_of,
 )
 from trainshards.cleaning.decontamination.files import Record, list_benchmarks, read_records
-from trainshards.core.arrays import Ragged
+from trainshards.core.arrays import Array, Ragged
 from trainshards.core.display import one_line, plural
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.field_paths import field_names
@@ -44,6 +44,15 @@ _ROOM_FOR_SCHEMA = 2**14
 class _Item(NamedTuple):
     place: dict[str, Any]
     parts: Parts
+
+
+class _Texts(NamedTuple):
+    """The texts to search for, each with its benchmark's index. The rest is as in `Tables`."""
+
+    texts: Ragged
+    groups: Array
+    items: Ragged
+    places: Ragged
 
 
 class Tables(NamedTuple):
@@ -107,6 +116,15 @@ def _staged_content(paths: tuple[Location, ...]) -> Any:
 
 def read_suite(paths: Paths, named: Sequence[str] = ()) -> Suite:
     """Reads and indexes benchmarks. `named` are the fields to take, where a benchmark has them."""
+    # Indexing needs much memory, so it starts only once the items' objects are gone.
+    benchmarks, notices, arrays = _gathered(paths, named)
+    return Suite(benchmarks, notices, _packed(arrays))
+
+
+def _gathered(
+    paths: Paths, named: Sequence[str]
+) -> tuple[tuple[BenchmarkSearched, ...], tuple[str, ...], _Texts]:
+    """Reads benchmarks, and gives the notices about them, and their texts."""
     listing, sources = list_benchmarks(as_patterns(paths), named)
     benchmarks, remarks, places = [], [], list[str]()
     owners: dict[tuple[int, str], list[int]] = defaultdict(list)
@@ -125,9 +143,12 @@ def read_suite(paths: Paths, named: Sequence[str] = ()) -> Suite:
         digest = hashlib.sha256(content.encode()).hexdigest()[:32]
         searched = BenchmarkSearched(name, digest, ", ".join(fields), len(own), len(short))
         benchmarks.append(searched)
-    del own, parts, texts  # the index needs their memory
+    del own, parts, texts, content  # the arrays need their memory
     notices = (*listing.notices(), *_notices(benchmarks, remarks))
-    return Suite(tuple(benchmarks), notices, _packed(owners, places))
+    items = Ragged.from_arrow(pa.array(list(owners.values()), pa.list_(pa.int32())))
+    groups = np.array([number for number, _ in owners], np.int32)
+    arrays = _Texts(as_bytes([text for _, text in owners]), groups, items, as_bytes(places))
+    return tuple(benchmarks), notices, arrays
 
 
 def _read_items(
@@ -178,13 +199,10 @@ def _check_texts(
     )
 
 
-def _packed(owners: dict[tuple[int, str], list[int]], places: list[str]) -> pa.Buffer:
-    """Makes the `Tables`, from the items that have each text of each benchmark."""
-    items = Ragged.from_arrow(pa.array(list(owners.values()), pa.list_(pa.int32())))
-    groups = np.array([number for number, _ in owners], np.int32)
-    texts = as_bytes([text for _, text in owners])
-    arrays = [*index_texts(texts, items.values[items.offsets[:-1]], groups), *items]
-    arrays += as_bytes(places)
+def _packed(gathered: _Texts) -> pa.Buffer:
+    """Indexes the texts, and makes the `Tables`."""
+    texts, groups, items, places = gathered
+    arrays = [*index_texts(texts, items.values[items.offsets[:-1]], groups), *items, *places]
     columns = [pa.LargeListArray.from_arrays([0, len(array)], array) for array in arrays]
     batch = pa.record_batch(columns, list(map(str, range(len(columns)))))
     # A buffer that grows would take twice the memory.
