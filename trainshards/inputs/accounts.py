@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array
-from trainshards.core.chunk import READ, Chunk, CountKey, Places, Reject
+from trainshards.core.chunk import Chunk, CountKey, Places, Reject
 from trainshards.core.origins import SourceFile
+from trainshards.core.reached import READ
 
 
 class RecordAccount:

@@ -13,6 +13,7 @@ import numpy as np
 
 from trainshards.catalog.digests import Digester, Share
 from trainshards.core.chunk import Chunk, ChunkKey, Reject, with_ends
+from trainshards.core.reached import as_read
 from trainshards.core.stretches import Stretch, cut_into_stretches
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.lmdb.portion import LMDBPortion
@@ -172,7 +173,7 @@ class ReadTask:
                 chunk = next(chunks, None)
             if chunk is None:
                 return
-            chunk = chunk.as_read()
+            chunk = as_read(chunk)
             yield self.kept(chunk) if self.kept else chunk
 
 

@@ -5,6 +5,8 @@ import json
 import random
 import re
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -321,3 +323,15 @@ def test_the_command_gives_the_same_bytes_and_describe_names_the_sources(tmp_pat
     assert contents_of(tmp_path / "out/sources") == contents_of(tmp_path / "one/sources")
     described = json.loads(command("describe", tmp_path / "out/mix", "--json").stdout)
     assert list(described["counts_by_source"]) == ["a", "b"]
+
+
+@pytest.mark.slow
+def test_all_jobs_of_a_recipe_share_their_workers(tmp_path, keys):
+    program = (
+        "import sys; from beam_jobs.runners import workers; from beam_jobs.__main__ import main\n"
+        "workers._spawn = lambda *_: sys.exit('a worker was started anew'); main()"
+    )
+    line = [sys.executable, "-c", program, "run", saved(tmp_path, **keys), "--direct_num_workers=2"]
+    ended = subprocess.run(line, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0, ended.stderr
+    assert len(manifest_of(tmp_path / "out/mix")["counts_by_source"]) == 2

@@ -100,7 +100,8 @@ def test_ids_are_int32_where_they_fit_and_parts_agree(tmp_path):
 
     def part(name, ids, **flags):
         write_ids(tmp_path / f"in/{name}.jsonl", [ids])
-        return run("convert", input=tmp_path / "in", format="arrow", **flags).output
+        flags |= {"input": tmp_path / "in", "format": "arrow", "append_eod": "false"}
+        return run("lm_corpus", **flags).output
 
     def held(output):
         rows = datasets.load_from_disk(output / "train")

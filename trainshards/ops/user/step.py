@@ -56,6 +56,7 @@ class UserStep(Step, ABC):
         name: What messages and the manifest call the step.
         journal: Where the files that the code reads are noted, if they are.
         key: Is the same in all copies of this object, so that a worker sets up only one of them.
+        reads_paths: Whether the job has seen that the code asks for the paths of its rows' files.
     """
 
     method: ClassVar[str]  # that of a `Step` which takes the place of a function
@@ -65,6 +66,7 @@ class UserStep(Step, ABC):
     name: str = ""
     journal: Journal | None = None
     key: str = ""
+    reads_paths: bool = False
 
     @abstractmethod
     def apply(self, function: Callable[[Any], Any], chunk: Chunk, call: ChunkCall) -> Outcome:
@@ -72,7 +74,7 @@ class UserStep(Step, ABC):
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Applies the code, drops all rows of rejected records, and counts what is gone."""
-        call = ChunkCall(chunk.places)
+        call = ChunkCall(chunk.places, self.reads_paths)
         table, made_from, reasons = self._outcome(chunk, call)
         if reasons and not chunk.places.are_whole:
             raise JobError(
@@ -82,7 +84,8 @@ class UserStep(Step, ABC):
         # A record may have several rows. Its first rejected one gives the reason, and all go.
         records = chunk.places.record_ordinals()
         first_rows = {records[row]: row for row in sorted(reasons, reverse=True)}
-        rejects = [chunk.places.reject(row, reasons[row]) for row in first_rows.values()]
+        bad_rows = list(first_rows.values())
+        rejects = chunk.places.entries(bad_rows, [reasons[row] for row in bad_rows])
         is_rejected = np.isin(records, list(first_rows))
         if is_rejected[made_from].any():
             kept = np.flatnonzero(~is_rejected[made_from])
@@ -92,7 +95,7 @@ class UserStep(Step, ABC):
         # A record counts as filtered once none of its rows is left.
         gone = np.setdiff1d(records[is_filtered], records[made_from])
         gone_rows = np.searchsorted(records, gone).tolist() if chunk.places.are_whole else []
-        dropped = [chunk.places.reject(row, _FILTERED, self.name) for row in gone_rows]
+        dropped = chunk.places.entries(gone_rows, _FILTERED, self.name)
         for column in columns_of(chunk.table):
             if column.is_auxiliary and len(made_from):
                 table = with_columns(table, {column: chunk.table[column.name].take(made_from)})
