@@ -140,7 +140,8 @@ def against_slow_peers(
 def against_gigatoken(bench: Bench, title: str, corpus: Path) -> None:
     job = Contestant("beam-jobs", job_on(corpus, GPT2))
     script = Contestant("gigatoken", peer("gigatoken_script", corpus, GPT2, GPT2_END_ID, OUT))
-    bench.race(title, job, script, plain_copy(corpus, bench))
+    equal = Contestant("beam-jobs, equal shards", job_on(corpus, GPT2, "--num_shards", 8))
+    bench.race(title, job, script, equal, plain_copy(corpus, bench))
     agree("it gives the same ids", digest_of_ids(script.output) == digest_of_ids(job.output))
 
 
