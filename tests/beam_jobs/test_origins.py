@@ -20,7 +20,7 @@ from tests.support.outputs import manifest_of, rejects_of
 from tests.support.tokenizers import BERT, reference, reference_ids
 from trainshards import JobError, Origin
 from trainshards.audit.verification import faults_of
-from trainshards.catalog.dataset import rows_holding, source_files
+from trainshards.catalog.holdings import rows_holding, source_files
 from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.inputs import plan

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from trainshards import storage
-from trainshards.catalog.dataset import Dataset, source_files
+from trainshards.catalog.dataset import Dataset
 from trainshards.catalog.dataset import open as open_shards
+from trainshards.catalog.holdings import source_files
 from trainshards.catalog.manifest import DROPPED, FLAGGED, Entry, files_of, read_manifest
 from trainshards.catalog.outputs import Output, output_around
 from trainshards.core.arrays import Array

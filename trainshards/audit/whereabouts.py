@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trainshards.audit.accounts import Account, holder_of
 from trainshards.audit.tracing import Trace, origin_as_json
-from trainshards.catalog.dataset import rows_holding
+from trainshards.catalog.holdings import rows_holding
 from trainshards.catalog.manifest import Entry, read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.core.display import plural

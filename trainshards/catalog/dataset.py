@@ -5,6 +5,7 @@ import itertools
 import operator
 import time
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,22 +17,13 @@ from trainshards import storage
 from trainshards.catalog.checks import ShardCheck
 from trainshards.catalog.manifest import Manifest, has_schedule, origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
-from trainshards.catalog.origins import (
-    Origin,
-    Placed,
-    are_present,
-    as_objects,
-    origins_in,
-    rows_from,
-    sources_in,
-)
+from trainshards.catalog.origins import Origin, are_present, as_objects, origins_in
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import FileWatch, StoredShard, unchanged
 from trainshards.catalog.streaming import RowRun, fetch_rows, fetching_ahead, through_cache
 from trainshards.core.arrays import Array, contiguous
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
 from trainshards.core.conventions import with_usual_roles
-from trainshards.core.display import one_line
 from trainshards.core.errors import JobError, UsageError
 from trainshards.formats import format_named
 from trainshards.formats.base import Reader, take_from_sections
@@ -143,38 +135,6 @@ def streamed(data: object) -> "Dataset | None":
     return None
 
 
-def source_files(dataset: "Dataset") -> list[str]:
-    """Lists the input files that a data set's rows came from, as their origins name them."""
-    files = dict.fromkeys(file for shard in dataset._shards for file, _ in _origin_files(shard))
-    return list(dict.fromkeys(source for file in files for source in sources_in(file)))
-
-
-def rows_holding(dataset: "Dataset", source: str, position: int | None = None) -> Array:
-    """Finds the rows with a piece of a record, or without a position of any record of `source`.
-
-    The rows come in rising order. They are numbered as they are stored, which is not the order of
-    a `Mixture`.
-    """
-    search = functools.lru_cache(1)(lambda file: rows_from(file, source, position))
-    found = []
-    for shard, start in zip(dataset._shards, dataset._starts, strict=False):
-        rows = np.concatenate([first + search(file) for file, first in _origin_files(shard)])
-        found.append(start + rows[(rows >= 0) & (rows < (shard.rows or 0))])
-    return np.concatenate(found)
-
-
-def _origin_files(shard: StoredShard) -> Sequence[Placed]:
-    """Gives a shard's side files of origins. Raises JobError if it has none."""
-    if not shard.origins:
-        why = (
-            "an earlier release began its output, or its rows came from ordinary Beam transforms"
-            if shard.is_ours
-            else "no manifest of beam-jobs lists it"
-        )
-        raise JobError(f"{one_line(shard.path)} has no origins, since {why}.")
-    return shard.origins
-
-
 class Dataset:
     """The rows of a set of shards, read by index as NumPy values. `trainshards.open` makes one.
 
@@ -244,7 +204,7 @@ class Dataset:
 
     def __getitem__(self, index: Any) -> Row:
         if type(index) is int or isinstance(index, np.integer) or getattr(index, "ndim", 1) == 0:
-            shard, place = self._place_of(*self._stored([self._checked(index)]))
+            shard, place = self._place_of(*self._stored(self._checked([index])))
             cells = self._opened(shard).cells([place])
             return {name: _converted(cells[name][0], *kind) for name, *kind in self._types}
         cells = self._cells(range(len(self))[index] if isinstance(index, slice) else index)
@@ -282,17 +242,18 @@ class Dataset:
         Raises:
             JobError: The row's output has no origins, or the file that holds them is damaged.
         """
-        number, place = self._place_of(*self._stored([self._checked(index)]))
-        return as_objects(origins_in(_origin_files(self._shards[number]), range(place, place + 1)))
+        number, place = self._place_of(*self._stored(self._checked([index])))
+        return as_objects(origins_in(self._shards[number].origin_files(), range(place, place + 1)))
 
     def _cells(self, indices: Iterable[int]) -> dict[str, list[Any]]:
         listed = indices.tolist() if hasattr(indices, "tolist") else list(indices)
         if listed and type(listed[0]) in (bool, np.bool_):
             raise TypeError("rows are taken by index; np.flatnonzero turns a mask into indices")
-        wanted: dict[int, dict[int, int]] = {}
-        for slot, index in enumerate(self._stored(list(map(self._checked, listed)))):
-            shard, place = self._place_of(index)
-            wanted.setdefault(shard, {})[slot] = place
+        starts = self._starts
+        wanted: dict[int, dict[int, int]] = defaultdict(dict)  # each shard's places, by slot
+        for slot, index in enumerate(self._stored(self._checked(listed))):
+            shard = bisect_right(starts, index) - 1
+            wanted[shard][slot] = index - starts[shard]
         cells: dict[str, list[Any]] = {name: [None] * len(listed) for name in self.columns}
 
         def read(shard: int) -> dict[str, list[Any]]:
@@ -306,11 +267,13 @@ class Dataset:
                     column[slot] = cell
         return cells
 
-    def _checked(self, index: int) -> int:
-        index, count = operator.index(index), len(self)
-        if not -count <= index < count:
-            raise IndexError(f"there is no row {index:,} among {count:,}")
-        return index % count
+    def _checked(self, indices: list[Any]) -> list[int]:
+        """Gives indices as plain integers that count from the start, or raises IndexError."""
+        checked, count = list(map(operator.index, indices)), len(self)
+        for index in checked:
+            if not -count <= index < count:
+                raise IndexError(f"there is no row {index:,} among {count:,}")
+        return [index % count for index in checked]
 
     def _stored(self, indices: list[int]) -> list[int]:
         """Maps indices to the places of their rows among those of all shards."""

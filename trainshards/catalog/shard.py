@@ -135,6 +135,18 @@ class StoredShard:
         """Whether a manifest lists it, and so declares its columns."""
         return self.rows is not None
 
+    def origin_files(self) -> tuple[Placed, ...]:
+        """Gives its side files of origins. Raises JobError if it has none."""
+        if not self.origins:
+            why = (
+                "an earlier release began its output, or its rows came from ordinary Beam "
+                "transforms"
+                if self.is_ours
+                else "no manifest of beam-jobs lists it"
+            )
+            raise JobError(f"{one_line(self.path)} has no origins, since {why}.")
+        return self.origins
+
     def watches(self) -> list[FileWatch]:
         """Makes a watch for each local file. What comes from a store is checked as it arrives."""
         if self.cached or not self.is_local:
