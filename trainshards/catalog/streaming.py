@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from trainshards.storage.files import InputFile
 from trainshards.storage.retries import giving_up_at
 
 _THREADS = 4
+_MOST_WAIT_SECONDS = 10
 _SMALL_EXTENT_BLOCKS = 2
 
 
@@ -89,24 +91,32 @@ def fetching_ahead(
 ) -> Iterator[Callable[[int], None]]:
     """Yields a function to call with the window that is being read. It fetches that and the next.
 
-    A failure is left for the reader of those rows to meet.
+    The function waits a while for the window itself, since its readers would else ask the store for
+    the same rows in many small requests. A failure is left for those readers to meet.
     """
-    waiting: queue.SimpleQueue[tuple[int, RowRun] | None] = queue.SimpleQueue()
-    ended, current, asked_for = threading.Event(), -1, -1
+    waiting: queue.SimpleQueue[tuple[int, RowRun, Future[None]] | None] = queue.SimpleQueue()
+    ended, current = threading.Event(), -1
+    asked_for: dict[int, list[Future[None]]] = {}
 
     def work() -> None:
-        for window, run in iter(waiting.get, None):
+        for window, run, outcome in iter(waiting.get, None):
             if window >= current and not ended.is_set():
                 with giving_up_at(ended), suppress(Exception):
                     fetch(run)
+            outcome.set_result(None)
+
+    def ask_for(window: int) -> Iterator[Future[None]]:
+        for run in runs_in(window):
+            outcome = Future[None]()
+            waiting.put((window, run, outcome))
+            yield outcome
 
     def reach(window: int) -> None:
         nonlocal current, asked_for
-        current = window
-        for number in range(max(window, asked_for + 1), window + 2):
-            for run in runs_in(number):
-                waiting.put((number, run))
-        asked_for = window + 1
+        if window != current:
+            current = window
+            asked_for = {n: asked_for.get(n) or list(ask_for(n)) for n in (window, window + 1)}
+            wait(asked_for[window], _MOST_WAIT_SECONDS)
 
     # Not a pool, whose threads would keep the interpreter alive while a store is down.
     for _ in range(_THREADS):

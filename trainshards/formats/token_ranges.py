@@ -158,12 +158,19 @@ class MappedTokens(_Tokens):
 class _FetchedTokens(_Tokens):
     """Fetches rows from an object store. Tokens keep their stored type."""
 
+    def __init__(self, files: dict[Column, TokenFile]) -> None:
+        super().__init__(files)
+        # A batch has few rows of each shard, and for those plain integers are faster than arrays.
+        self._bounds = [
+            (c.name, one, one.bytes_before(slice(None)).data) for c, one in files.items()
+        ]
+
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
-        cells, bounds = {}, np.add(indices, [[0], [1]])
-        for column, one in self.files.items():
+        cells = {}
+        for name, one, bounds in self._bounds:
             assert isinstance(one.file, CachedFile)
-            spans = list(map(range, *one.bytes_before(bounds).tolist()))
-            cells[column.name] = [np.frombuffer(row, one.dtype) for row in one.file.read(spans)]
+            spans = [range(bounds[index], bounds[index + 1]) for index in indices]
+            cells[name] = [np.frombuffer(row, one.dtype) for row in one.file.read(spans)]
         return cells
 
     def take(self, indices: Array) -> pa.Table:

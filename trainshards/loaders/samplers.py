@@ -404,7 +404,7 @@ class TrainSampler(_Sampler):
         ) as reach:
             for number, batch in enumerate(batches):
                 yield batch  # which should not wait behind what is fetched ahead
-                reach(order.window_of(start + number // len(self._ranks) * self._stride))
+                reach(order.window_of(start + (number // len(self._ranks) + 2) * self._stride - 1))
 
 
 class EvalSampler(_Sampler):

@@ -11,21 +11,25 @@ Entries are not synced, since the same checks catch what a power cut has damaged
 """
 
 import fcntl
+import itertools
 import os
 import re
 import shutil
 import struct
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from trainshards.core.arrays import Array
 from trainshards.core.errors import UsageError
 from trainshards.core.forks import lock_that_forks_wait_for
-from trainshards.storage.checksums import crc32c, crc32c_of_file
+from trainshards.storage.checksums import crc32c_extender, crc32c_of_file
 from trainshards.storage.locations import PathLike, locate
 from trainshards.storage.private import make_private, private_folder
 
@@ -73,28 +77,41 @@ class Cache:
         """Where an entry is, if it is there."""
         return f"{self.folder}/entries/{name}"
 
-    def read(self, name: str, length: int, start: int, size: int) -> bytes | None:
-        """Reads `size` bytes of a small entry of `length` bytes. None if absent or damaged."""
-        # Whole pages are read, with the running checksums from before them and after them.
-        first, end = start // _PAGE_BYTES, -(-(start + size) // _PAGE_BYTES)
-        offset, table_bytes = first * _PAGE_BYTES, _CHECKSUM.size * (end - first + 1)
+    def length_of(self, name: str) -> int | None:
+        """Gives the length of a small entry's content, by the size of its file. None if absent."""
+        try:
+            size = os.stat(self.path_of(name)).st_size - _CHECKSUM.size
+        except FileNotFoundError:
+            return None
+        return size - _CHECKSUM.size * -(-size // (_PAGE_BYTES + _CHECKSUM.size))
+
+    def read(self, name: str, length: int, parts: Iterable[tuple[int, int]]) -> list[bytes] | None:
+        """Reads parts of a small entry of `length` bytes, each given by its start and its stop.
+
+        Gives None if the entry is absent, or one of the parts is damaged.
+        """
         try:
             descriptor = os.open(self.path_of(name), os.O_RDONLY)
         except FileNotFoundError:
             return None
         try:
-            pages = os.pread(descriptor, min(length, end * _PAGE_BYTES) - offset, offset)
-            table = os.pread(descriptor, table_bytes, length + _CHECKSUM.size * first)
+            table_bytes = _CHECKSUM.size * (1 - -length // _PAGE_BYTES)
+            table = os.pread(descriptor, table_bytes, length)
+            if len(table) < table_bytes:
+                return None
+            running, mask, found = memoryview(table).cast("I"), _mask_of(name), []
+            extend = crc32c_extender()
+            for start, stop in parts:
+                # Whole pages are read, which lead from one running checksum to another.
+                first, end = start // _PAGE_BYTES, -(-stop // _PAGE_BYTES)
+                offset = first * _PAGE_BYTES
+                pages = os.pread(descriptor, min(length, end * _PAGE_BYTES) - offset, offset)
+                if extend(running[first] ^ mask, pages) != running[end] ^ mask:
+                    return None
+                found.append(pages[start - offset : stop - offset])
+            return found
         finally:
             os.close(descriptor)
-        if len(table) < table_bytes:
-            return None
-        mask = _mask_of(name)
-        (before,) = _CHECKSUM.unpack_from(table)
-        (after,) = _CHECKSUM.unpack_from(table, table_bytes - _CHECKSUM.size)
-        if crc32c(pages, before ^ mask) != after ^ mask:
-            return None
-        return pages[start - offset : start - offset + size]
 
     def touch(self, name: str, *, kept: bool) -> bool:
         """Marks an entry as just used, so that it is evicted last. Gives False if it is absent."""
@@ -104,15 +121,15 @@ class Cache:
             return False
         return True
 
-    def add(self, contents: Mapping[str, bytes], *, kept: bool) -> None:
-        """Stores small entries under their names, and first makes room for them."""
-        entries = {name: _with_checksums(name, content) for name, content in contents.items()}
+    def add(self, name: str, content: Array, *, kept: bool) -> None:
+        """Stores bytes as a small entry, and first makes room for it."""
+        table = _running_checksums(content) ^ np.uint32(_mask_of(name))
         partial = self.folder / "partial"
-        with self._room_for(sum(map(len, entries.values()))):
-            for name, entry in entries.items():
-                partial.write_bytes(entry)
-                _mark_used(partial, kept)
-                partial.replace(self.path_of(name))
+        with self._room_for(content.nbytes + table.nbytes):
+            with open(partial, "wb") as file:
+                file.writelines([content.data, table.data])
+            _mark_used(partial, kept)
+            partial.replace(self.path_of(name))
 
     def remove(self, name: str) -> None:
         """Removes an entry, if it is there."""
@@ -218,16 +235,11 @@ def bytes_in(limit: int | str | None) -> int | None:
     raise UsageError(f'cache_limit must be a number of bytes, or like "50GB", got {limit!r}')
 
 
-def _with_checksums(name: str, content: bytes) -> bytes:
-    """Appends the CRC-32C of all that comes before each page, and that of the whole.
-
-    A run of pages is sound if it leads from the checksum before it to the one after it.
-    """
-    running = [0]
-    for start in range(0, len(content), _PAGE_BYTES):
-        running.append(crc32c(content[start : start + _PAGE_BYTES], running[-1]))
-    mask = _mask_of(name)
-    return content + b"".join([_CHECKSUM.pack(checksum ^ mask) for checksum in running])
+def _running_checksums(content: Array) -> Array:
+    """Gives the CRC-32C of all that comes before each page, and that of the whole."""
+    whole, rest = np.split(content, [len(content) - len(content) % _PAGE_BYTES])
+    pages = itertools.chain(whole.reshape(-1, _PAGE_BYTES), [rest] if len(rest) else [])
+    return np.fromiter(itertools.accumulate(pages, crc32c_extender(), initial=0), np.uint32)
 
 
 def _mask_of(name: str) -> int:

@@ -1,18 +1,25 @@
-"""An object that is read in blocks, which are checked and then lie in a cache."""
+"""An object that is read in blocks, which are checked and then lie in a cache.
+
+Neighbouring blocks that came with one request are one entry of the cache, named after the first.
+Files are costly to make, to open and to evict, so there should be few. An entry never reaches
+beyond its **group** of blocks, and entries are added only under the group's lock, so none overlap.
+"""
 
 import functools
 import hashlib
 import io
 import itertools
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
 from trainshards import storage
+from trainshards.core.arrays import Array
 from trainshards.core.errors import DamagedFileError
 from trainshards.storage.cache import Cache
 from trainshards.storage.checksums import CHECKED_BYTES, crc32c, crc32c_of_file
@@ -20,6 +27,23 @@ from trainshards.storage.files import InputFile
 from trainshards.storage.objects import RangeStream
 
 _BLOCKS_PER_REQUEST = 64  # a store may unpack megabytes of its own to answer even a small one
+_MOST_REMEMBERED = 2**16
+
+
+class _Entry(NamedTuple):
+    """An entry of the cache, which holds a file's bytes from `start` to `stop`."""
+
+    start: int
+    stop: int
+    name: str
+
+    @property
+    def blocks(self) -> range:
+        return blocks_of(range(self.start, self.stop))
+
+
+# Where each block was last seen, by its file's key and its number. Reading the entry confirms it.
+_remembered: dict[tuple[str, int], _Entry] = {}
 
 
 def blocks_of(span: range) -> range:
@@ -52,15 +76,18 @@ class CachedFile:
 
     def read(self, spans: Sequence[range], *, kept: bool = False) -> list[bytes]:
         """Gives the bytes in each span. With `kept`, the blocks fetched are evicted last."""
-        wanted = [list(self._pieces_of(span)) for span in spans]
-        found = {piece: self._cached(*piece) for piece in itertools.chain(*wanted)}
-        if missing := [piece for piece, content in found.items() if content is None]:
-            groups = _in_groups(sorted({block for block, _, _ in missing}))
+        found = self._cached(spans)
+        if None in found:
+            missing = {slot: spans[slot] for slot, content in enumerate(found) if content is None}
+            groups = _in_groups(sorted({n for span in missing.values() for n in blocks_of(span)}))
             load = functools.partial(self._load, kept=kept)
             fetched = storage.in_threads(load, groups) if len(groups) > 1 else map(load, groups)
             blocks = {number: block for some in fetched for number, block in some.items()}
-            found |= {(n, at, size): blocks[n][at : at + size] for n, at, size in missing}
-        return [b"".join([found[piece] or b"" for piece in pieces]) for pieces in wanted]
+            for slot, span in missing.items():
+                starts = ((blocks[n], n * CHECKED_BYTES) for n in blocks_of(span))
+                parts = (block[max(0, span.start - at) : span.stop - at] for block, at in starts)
+                found[slot] = b"".join(parts)
+        return cast(list[bytes], found)
 
     def read_index(self) -> bytes:
         """Reads all of a small file that every process needs, and keeps it long in the cache."""
@@ -85,14 +112,12 @@ class CachedFile:
     def prefetch(self, span: range, kept: Container[int]) -> None:
         """Brings these bytes into the cache. The blocks in `kept` outlast others."""
         for group in _in_groups(blocks_of(span)):
-            expected = self._expected(group)
+            expected, absent = self._expected(group), set(group)
             with self._lock_for(group):
-                absent = [
-                    n for n in group if not self.cache.touch(self._name_of(n), kept=n in kept)
-                ]
-                self._fetch(absent, expected, kept=False)
-                for number in filter(kept.__contains__, absent):
-                    self.cache.touch(self._name_of(number), kept=True)
+                for entry in self._look_up(group[0], group[-1]):
+                    if self.cache.touch(entry.name, kept=any(n in kept for n in entry.blocks)):
+                        absent.difference_update(entry.blocks)
+                self._fetch(sorted(absent), expected, kept)
 
     def local_copy(self) -> Path:
         """Gives the path of a whole copy, for a reader that needs a real file.
@@ -110,40 +135,83 @@ class CachedFile:
 
         return self.cache.large(self._key, download)
 
-    def _cached(self, block: int, start: int, size: int) -> bytes | None:
-        """Some bytes of a block, unless its entry is absent or they are damaged."""
-        return self.cache.read(self._name_of(block), self._size_of(block), start, size)
+    def _cached(self, spans: Sequence[range]) -> list[bytes | None]:
+        """Gives the bytes in each span, or None if some are not in the cache or are damaged."""
+        found: list[Any] = [b""] * len(spans)
+        wanted: dict[_Entry, dict[int, tuple[int, int]]] = defaultdict(dict)  # parts, by slot
+        key, size = self._key, self.file.size
+        for slot, span in enumerate(spans):
+            start, stop = span.start, span.stop
+            if not 0 <= start <= stop <= size:
+                raise DamagedFileError.at(self.file.path, "its index points beyond its end")
+            while start < stop:
+                block = start // CHECKED_BYTES
+                entry = _remembered.get((key, block)) or self._entry_with(block)
+                if entry is None:
+                    found[slot] = None
+                    break
+                first, end, _ = entry
+                wanted[entry][slot] = start - first, (stop if stop < end else end) - first
+                start = end
+        for (first, end, name), parts in sorted(wanted.items()):  # a span may lie in several
+            contents = self.cache.read(name, end - first, parts.values())
+            for place, slot in enumerate(parts):
+                if contents is None:
+                    found[slot] = None
+                elif found[slot] is not None:
+                    found[slot] += contents[place]
+        return found
+
+    def _entry_with(self, block: int) -> _Entry | None:
+        return next(iter(self._look_up(block, block)), None)
+
+    def _look_up(self, first: int, last: int) -> list[_Entry]:
+        """Finds and remembers the entries with any of these blocks, which are in one group."""
+        if len(_remembered) > _MOST_REMEMBERED:
+            _remembered.clear()
+        entries = []
+        for number in reversed(range(last - last % _BLOCKS_PER_REQUEST, last + 1)):
+            length = self.cache.length_of(self._name_of(number))
+            if length is None:
+                continue
+            # Rounded up to whole blocks, since the entry may have been cut short.
+            blocks = range(number, number + max(1, -(-length // CHECKED_BYTES)))
+            if blocks.stop > first:
+                span = self._bytes_of(blocks)
+                entries.append(_Entry(span.start, span.stop, self._name_of(number)))
+                _remembered.update({(self._key, block): entries[-1] for block in blocks})
+            if number <= first:
+                break
+        return entries
 
     def _name_of(self, block: int) -> str:
         return f"{self._key}-{block}"
 
-    def _size_of(self, block: int) -> int:
-        return min(CHECKED_BYTES, self.file.size - block * CHECKED_BYTES)
+    def _bytes_of(self, blocks: range) -> range:
+        return range(blocks.start * CHECKED_BYTES, min(self.file.size, blocks.stop * CHECKED_BYTES))
 
     def _lock_for(self, group: list[int]) -> AbstractContextManager[int]:
         return self.cache.lock(self._name_of(group[0] // _BLOCKS_PER_REQUEST))
 
-    def _pieces_of(self, span: range) -> Iterator[tuple[int, int, int]]:
-        """Each block's number, and the start and the size of the span's share of it."""
-        start, stop = span.start, span.stop
-        if not 0 <= start <= stop <= self.file.size:
-            raise DamagedFileError.at(self.file.path, "its index points beyond its end")
-        while start < stop:
-            block, within = divmod(start, CHECKED_BYTES)
-            size = min(stop - start, CHECKED_BYTES - within)
-            yield block, within, size
-            start += size
-
-    def _load(self, group: list[int], kept: bool) -> dict[int, bytes]:
+    def _load(self, group: list[int], kept: bool) -> dict[int, Any]:
         """Fetches those of the blocks that no other process has fetched meanwhile.
 
         It returns all their bytes, since they may be gone from the cache in a moment.
         """
-        expected = self._expected(group)
+        expected, present = self._expected(group), dict[int, Any]()
         with self._lock_for(group):
-            found = {n: self._cached(n, 0, self._size_of(n)) for n in group}
-            present = {number: block for number, block in found.items() if block}
-            return present | self._fetch([n for n in group if n not in present], expected, kept)
+            for entry in self._look_up(group[0], group[-1]):
+                numbers = [number for number in group if number in entry.blocks]
+                length = entry.stop - entry.start
+                starts = (number * CHECKED_BYTES - entry.start for number in numbers)
+                parts = [(start, min(length, start + CHECKED_BYTES)) for start in starts]
+                contents = self.cache.read(entry.name, length, parts)
+                if contents is None:
+                    self.cache.remove(entry.name)
+                else:
+                    present.update(zip(numbers, contents, strict=True))
+            absent = [number for number in group if number not in present]
+            return present | self._fetch(absent, expected, group if kept else ())
 
     def _expected(self, group: list[int]) -> dict[int, int]:
         """The checksums of these blocks, if they are known."""
@@ -159,32 +227,35 @@ class CachedFile:
             return {}
         return dict(zip(numbers, checksums.tolist(), strict=True))
 
-    def _fetch(self, numbers: list[int], expected: dict[int, int], kept: bool) -> dict[int, bytes]:
+    def _fetch(
+        self, numbers: list[int], expected: dict[int, int], kept: Container[int]
+    ) -> dict[int, Array]:
         """Fetches blocks into the cache, with one request for each run of neighbours."""
-        blocks: dict[int, bytes] = {}
-        # Within a run of neighbours, a number minus its index stays the same.
-        for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-            run = [number for _, number in pairs]
+        blocks: dict[int, Array] = {}
+        for run in _runs_in(numbers):
             try:
-                blocks |= self._request(run, expected)
+                content = self._request(run, expected)
             except DamagedFileError:  # perhaps only on its way here
-                blocks |= self._request(run, expected)
-        if blocks:
-            self.cache.add({self._name_of(n): block for n, block in blocks.items()}, kept=kept)
+                content = self._request(run, expected)
+            # The blocks that are kept must not hold the others in the cache.
+            for is_kept, alike in itertools.groupby(run, kept.__contains__):
+                own = list(alike)
+                part = content[(own[0] - run.start) * CHECKED_BYTES :][: len(own) * CHECKED_BYTES]
+                self.cache.add(self._name_of(own[0]), part, kept=is_kept)
+            for number in run:  # they may have been in another entry before
+                _remembered.pop((self._key, number), None)
+            blocks |= _in_blocks(run, content)
         return blocks
 
-    def _request(self, run: list[int], expected: dict[int, int]) -> dict[int, bytes]:
-        start, blocks = run[0] * CHECKED_BYTES, {}
-        stop = min(self.file.size, start + len(run) * CHECKED_BYTES)
-        content = storage.read_range(self.file.location, range(start, stop))
+    def _request(self, run: range, expected: dict[int, int]) -> Array:
+        content = storage.read_range(self.file.location, self._bytes_of(run))
         if not expected and self.file.version:
             self.file.check_unchanged()
-        for place, number in enumerate(run):
-            blocks[number] = block = content[place * CHECKED_BYTES :][:CHECKED_BYTES].tobytes()
-            is_whole = len(block) == self._size_of(number)
+        for number, block in _in_blocks(run, content).items():
+            is_whole = len(block) == len(self._bytes_of(range(number, number + 1)))
             if not is_whole or (expected and crc32c(block) != expected[number]):
                 raise self._mismatch(number * CHECKED_BYTES)
-        return blocks
+        return content
 
     def _mismatch(self, place: int | None) -> DamagedFileError:
         problem = "it fails its checksum, or has been replaced since it was opened"
@@ -195,3 +266,15 @@ def _in_groups(numbers: Iterable[int]) -> list[list[int]]:
     """Splits sorted numbers of blocks into the groups that share a lock."""
     groups = itertools.groupby(numbers, lambda number: number // _BLOCKS_PER_REQUEST)
     return [list(group) for _, group in groups]
+
+
+def _runs_in(numbers: list[int]) -> Iterator[range]:
+    """Splits sorted numbers into runs of neighbours."""
+    # Within such a run, a number minus its index stays the same.
+    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        yield range(run[0], run[-1] + 1)
+
+
+def _in_blocks(run: range, content: Array) -> dict[int, Array]:
+    return {n: content[place * CHECKED_BYTES :][:CHECKED_BYTES] for place, n in enumerate(run)}

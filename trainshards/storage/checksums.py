@@ -1,6 +1,7 @@
 """CRC-32C, of buffers, of files, and of a whole from the checksums of its parts."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,18 @@ _MODULUS, _ONE, _X_TO_THE_8 = 0x82F63B78, 1 << 31, 1 << 23
 
 def crc32c(buffer: Any, so_far: int = 0) -> int:
     """The CRC-32C of a buffer. `so_far` is the checksum of the bytes that came before it."""
-    import google_crc32c  # reading local shards does not need it
-
     if type(buffer) is not bytes:
         buffer = np.frombuffer(buffer, np.uint8)
-    return int(google_crc32c.extend(so_far, buffer))
+    return crc32c_extender()(so_far, buffer)
+
+
+@functools.cache
+def crc32c_extender() -> Callable[[int, Any], int]:
+    """Gives the library's own `extend(so_far, buffer)`, for a loop over bytes or arrays of them."""
+    import google_crc32c  # reading local shards does not need it
+
+    extend: Callable[[int, Any], int] = google_crc32c.extend
+    return extend
 
 
 def crc32c_of_file(path: Location) -> int:

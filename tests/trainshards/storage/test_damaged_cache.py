@@ -55,14 +55,17 @@ def test_damaged_entries_are_fetched_again(tmp_path, sound, format, has_checksum
 
 def test_a_part_of_an_entry_is_sound_or_absent(tmp_path):
     cache, content = Cache.at(tmp_path, None), np.random.default_rng(0).bytes(10_000)
-    cache.add({"one": content, "other": content[::-1]}, kept=False)
+    for name, own in {"one": content, "other": content[::-1]}.items():
+        cache.add(name, np.frombuffer(own, np.uint8), kept=False)
+    assert cache.length_of("one") == len(content)
     (entry,) = tmp_path.glob("*/entries/one")
-    stored, parts = entry.read_bytes(), [(0, 1), (4095, 2), (4096, 4096), (9999, 1), (0, 10_000)]
+    stored, parts = entry.read_bytes(), [(0, 1), (4095, 4097), (4096, 8192), (9999, 10_000)]
+    parts.append((0, 10_000))
 
     def sound_parts():
-        found = [cache.read("one", len(content), *part) for part in parts]
-        for one, (start, size) in zip(found, parts, strict=True):
-            assert one in (None, content[start : start + size])
+        found = [cache.read("one", len(content), [part]) for part in parts]
+        for one, (start, stop) in zip(found, parts, strict=True):
+            assert one in (None, [content[start:stop]])
         return len(parts) - found.count(None)
 
     assert sound_parts() == len(parts)

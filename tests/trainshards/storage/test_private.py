@@ -6,6 +6,7 @@ import shutil
 import stat
 import tempfile
 
+import numpy as np
 import pytest
 
 from trainshards.storage.cache import Cache
@@ -60,7 +61,7 @@ def test_a_folder_of_another_user_is_refused(tmp_path, monkeypatch, kind):
 def test_a_cache_is_private_after_its_deletion_and_on_another_host(tmp_path):
     cache = Cache.at(None, 100)
     shutil.rmtree(cache.folder.parent)
-    cache.add({"a": b"1"}, kept=False)
+    cache.add("a", np.ones(1, np.uint8), kept=False)
     assert mode_of(cache.folder) == mode_of(cache.folder.parent) == 0o700
     cache.folder.chmod(0o777)
     with pytest.raises(PermissionError):
