@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trainshards.catalog.outputs import Output
 
 _BATCHING = ("batch_size", "world_size", "global_batch_size", "consumed")
-_OF_STEPS = (*_BATCHING, "order", "seed", "block_size", "state", "indexes")
+_OF_STEPS = (*_BATCHING, "order", "seed", "block_size", "hosts", "state", "indexes")
 _TRAINERS_WITH_OUR_ORDER = (None, "transformers")
 _TRAINERS_WITH_GPT_DATASET = ("megatron", "mindspeed")
 
@@ -71,12 +71,12 @@ def _sampler_step(flags: Namespace, output: "Output") -> dict[str, Any]:
     split = flags.split or "train"
     dataset = trainshards.open(flags.folder, split)
     if flags.state is None:
-        order = {"seed": flags.seed or 0, "block_size": flags.block_size}
+        order = {"seed": flags.seed or 0, "block_size": flags.block_size, "hosts": flags.hosts or 1}
         batch = steps.batch_by_settings(
             dataset, flags.step, _batching(flags), consumed=flags.consumed, **order
         )
     else:
-        _refuse(flags, ("seed", "block_size"), "with --state, which holds it")
+        _refuse(flags, ("seed", "block_size", "hosts"), "with --state, which holds it")
         state = steps.read_state(flags.state)
         formats = [
             trainshards.open(flags.folder, split, format=name)
@@ -97,7 +97,7 @@ def _megatron_step(flags: Namespace, output: "Output") -> dict[str, Any]:
     from trainshards.audit.tracing import Tracer
     from trainshards.trainers.checks.output import cache_folder
 
-    _refuse(flags, ("seed", "block_size", "state", "split"), "in Megatron's order")
+    _refuse(flags, ("seed", "block_size", "hosts", "state", "split"), "in Megatron's order")
     if not flags.global_batch_size:
         raise UsageError("Megatron's order needs the training's --global_batch_size")
     batching = _batching(flags) if flags.batch_size or flags.world_size else None
@@ -187,6 +187,7 @@ def make_parser() -> Parser:
     )
     add("--seed", **index, help="the sampler's seed (default: 0)")
     add("--block_size", **count, help="the sampler's block size, if it had one")
+    add("--hosts", **count, help="the sampler's number of hosts (default: 1)")
     add(
         "--state",
         metavar="PATH",

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainshards.catalog.dataset import Dataset
+from trainshards.core.arrays import Array
 from trainshards.core.errors import JobError, UsageError
 from trainshards.loaders.identity import DataIdentity
 from trainshards.loaders.order import Epoch, Order
@@ -74,6 +75,7 @@ class Batch(NamedTuple):
     batching: Batching
     seed: int
     block_size: int | None
+    hosts: int
 
 
 def batch_by_settings(
@@ -83,12 +85,14 @@ def batch_by_settings(
     *,
     seed: int,
     block_size: int | None,
+    hosts: int,
     consumed: int | None,
 ) -> Batch:
     """Gives a step of a training that has had all of today's rows from its start."""
-    sampler = TrainSampler(dataset, batching.stride, seed=seed, block_size=block_size)
+    sampler = TrainSampler(dataset, batching.stride, seed=seed, block_size=block_size, hosts=hosts)
     positions = batching.positions(step, len(sampler), consumed)
-    return Batch(_rows_at(sampler._order, positions), batching, seed, block_size)
+    rows = sampler._order.rows_at(_dealt(sampler._order, positions, batching))
+    return Batch(rows.tolist(), batching, seed, block_size, hosts)
 
 
 def read_state(path: str) -> State:
@@ -197,10 +201,10 @@ def _batch(
     Appended rows join a training with a new epoch, so a state may not tell the other epochs' sizes.
     """
     rows, epoch = state["data"]["rows"], Epoch(*state["epoch"])
-    seed, block_size = state["seed"], state["block_size"]
+    seed, block_size, hosts = state["seed"], state["block_size"], state.get("hosts", 1)
     # A sampler that was given only a number of rows could not know that they were shuffled.
     is_shuffled = dataset.is_shuffled and state["data"]["digest"] is not None
-    order = Order(rows, seed, block_size, is_shuffled, epoch)
+    order = Order(rows, seed, block_size, is_shuffled, epoch, hosts)
     last = order.epoch_at(max(reached - 1, epoch.start))
     known_until = last.start + last.rows if reached > last.start else reached
     # Epochs never shrink, so this sum shows that all the earlier ones were as long as the state's.
@@ -210,11 +214,15 @@ def _batch(
             f"Rows were appended to {dataset.path}, and the state does not tell whether that "
             "step's epoch had them.\nGive a state that was saved in that epoch."
         )
-    earlier = Order(epoch.rows, seed, block_size, is_shuffled, Epoch(0, 0, epoch.rows))
-    count = max(0, epoch.start - positions.start)
-    found = _rows_at(earlier, positions[:count]) + _rows_at(order, positions[count:])
-    return Batch(found, batching, seed, block_size)
+    earlier = Order(epoch.rows, seed, block_size, is_shuffled, Epoch(0, 0, epoch.rows), hosts)
+    found = _dealt(order, positions, batching)
+    is_earlier = found < epoch.start
+    found[is_earlier] = earlier.rows_at(found[is_earlier])
+    found[~is_earlier] = order.rows_at(found[~is_earlier])
+    return Batch(found.tolist(), batching, seed, block_size, hosts)
 
 
-def _rows_at(order: Order, positions: range) -> list[int]:
-    return order.rows_at(np.arange(positions.start, positions.stop)).tolist()
+def _dealt(order: Order, positions: range, batching: Batching) -> Array:
+    """Gives the positions of a step in the order in which the ranks get them."""
+    stride = batching.stride
+    return order.dealt(np.array(positions[::stride]), stride, range(stride)).ravel()

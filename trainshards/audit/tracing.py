@@ -45,6 +45,8 @@ class Tracer:
             for n, row in enumerate(batch.rows)
         ]
         settings = batch.batching._asdict() | {"seed": batch.seed, "block_size": batch.block_size}
+        if batch.hosts > 1:
+            settings["hosts"] = batch.hosts
         head = {"path": self._path, "step": step, "order": "sampler", "settings": settings}
         return head | {"rows": rows}
 

@@ -6,7 +6,7 @@ import operator
 import time
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,8 +20,9 @@ from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.origins import Origin, are_present, as_objects, origins_in
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import FileWatch, StoredShard, unchanged
-from trainshards.catalog.streaming import RowRun, fetch_rows, fetching_ahead, through_cache
+from trainshards.catalog.streaming import fetch_rows, fetching_ahead, through_cache
 from trainshards.core.arrays import Array, contiguous
+from trainshards.core.block_order import RowRun
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
 from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import JobError, UsageError
@@ -130,9 +131,7 @@ def _side_files(dataset: "Dataset") -> Iterator[Path]:
 def streamed(data: object) -> "Dataset | None":
     """Gives the data set behind `data`, if it is in a store and its rows can be fetched ahead."""
     dataset = getattr(data, "shards", data)
-    if isinstance(dataset, Dataset) and not dataset.is_shuffled and dataset._shards[0].cached:
-        return dataset
-    return None
+    return dataset if isinstance(dataset, Dataset) and dataset._is_fetched_ahead else None
 
 
 class Dataset:
@@ -329,17 +328,27 @@ class Dataset:
             if rows > _MOST_STREAMED_ROWS and count >= _FEWEST_READERS:
                 self._readers.pop(shard, None)
 
+    @property
+    def _is_fetched_ahead(self) -> bool:
+        return any(shard.cached for shard in self._shards)
+
+    def _runs_among(self, indices: range, lanes: Collection[int] | None = None) -> list[RowRun]:
+        """Gives the stored rows to fetch for a range of indices. Only a mixture has lanes."""
+        return [RowRun(indices)]
+
     def _fetching_after(self, batches: Iterable[T]) -> Iterator[T]:
         """Passes on batches of rising indices, and meanwhile fetches the rows that come next."""
         size = sum(shard.size for shard in self._shards)
-        step, rows = 1 + _BYTES_AHEAD * len(self) // max(1, size), range(len(self))
-        with fetching_ahead(self._fetch, lambda n: [RowRun(rows[n * step :][:step])]) as reach:
+        step, rows = 1 + _BYTES_AHEAD * self._starts[-1] // max(1, size), range(len(self))
+        with fetching_ahead(
+            self._fetch, lambda window: self._runs_among(rows[window * step :][:step])
+        ) as reach:
             for batch in batches:
                 yield batch
                 reach(batch[-1] // step)
 
     def _fetch(self, run: RowRun) -> None:
-        start, stop = run.rows.start, min(run.rows.stop, len(self))
+        start, stop = run.rows.start, min(run.rows.stop, self._starts[-1])
         while start < stop:
             shard, place = self._place_of(start)
             end = min(stop, self._starts[shard + 1])

@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,15 +20,17 @@ from trainshards.catalog.compatibility import (
 )
 from trainshards.catalog.dataset import Dataset, as_dataset
 from trainshards.catalog.manifest import are_conversations, shared_settings
+from trainshards.catalog.measuring import is_packed, measure_rows
 from trainshards.catalog.records import PLACE, RecordOrder, read_records
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.blend import Supply
-from trainshards.core.columns import ATTENTION, METADATA, SEQ_LENGTHS, TOKENS, Column, with_role
+from trainshards.core.block_order import BlockOrder, RowRun, check_blocks
+from trainshards.core.columns import ATTENTION, METADATA, SEQ_LENGTHS, Column, with_role
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.core.hashing import derived_seeds
 from trainshards.core.interleaving import Interleaving
 from trainshards.core.permutation import rows_at
-from trainshards.core.sequences import ids_among, token_counts
+from trainshards.core.sequences import ids_among
 from trainshards.core.token_interleaving import RowLengths, TokenInterleaving
 from trainshards.storage.locations import PathLike, locate
 
@@ -39,11 +41,6 @@ SHARES = ("tokens", "records", "rows")
 _MOST_ROWS = 2**56
 _TOY_TOKENS = 10_000
 _BLOCK_ROWS, _MOST_ROWS_KEPT = 2**14, 2**20
-
-# Padded and packed rows are alike in length, so a sample tells much. A few very long documents
-# can hold much of a corpus, and their lengths are cheap to find.
-_PACKED_ROWS_MEASURED, _PADDED_ROWS_MEASURED, _DOCUMENTS_MEASURED = 2**10, 2**14, 2**20
-_ROWS_AT_ONCE = 2**8
 
 
 class MixedSource(NamedTuple):
@@ -72,6 +69,8 @@ def mix(
     schedule: Mapping[int, Weights] | None = None,
     split: str = "train",
     columns: Sequence[str] | None = None,
+    block_size: int | None = None,
+    hosts: int = 1,
 ) -> "Mixture":
     """Mixes several data sets in set shares, without copying them.
 
@@ -91,6 +90,12 @@ def mix(
             batch size. Later weights may name new sources, and a source that they leave out pauses.
         split: The split to read from each source that is given as a path.
         columns: The names of the columns to read. The default is all of them.
+        block_size: Shuffles each source by blocks of this many neighbouring rows, as `TrainSampler`
+            does with a data set. With it, sources in an object store are fetched ahead of their use
+            and need only a small cache.
+        hosts: The number of machines that train, each of which then fetches only its ranks' share.
+            It needs `block_size`. The sources take turns by that many rows at a time, so keep the
+            number when you resume on other machines.
 
     Returns:
         A `Mixture`, which can be used wherever a `Dataset` can.
@@ -102,12 +107,13 @@ def mix(
     if shares_of not in (None, *SHARES):
         raise UsageError(f"shares_of must be one of {SHARES}, got {shares_of!r}")
     require_at_least(0, seed=seed)
+    check_blocks(block_size, hosts)
     require_at_least(1, rows=rows, **{f"the schedule's row {row!r}": row for row in schedule or ()})
     phases = {row: _by_source(own) for row, own in sorted({0: weights, **(schedule or {})}.items())}
     keys = list(dict.fromkeys(key for phase in phases.values() for key in phase))
     shares = {row: [phase.get(key, 0) for key in keys] for row, phase in phases.items()}
     datasets = [as_dataset(key, split) for key in keys]
-    return Mixture(datasets, shares, seed, rows, columns, shares_of)
+    return Mixture(datasets, shares, seed, rows, columns, shares_of, block_size, hosts)
 
 
 def _by_source(weights: Weights) -> dict[Dataset | PathLike, float]:
@@ -133,8 +139,8 @@ class Mixture(Dataset):
 
     The sources take turns, so the first n rows have the right shares for any n. Each source gives
     its rows in a seeded random order, and starts on a new order when it runs out. A mixture is
-    therefore shuffled already. Which row lies at an index depends only on the sources, the weights
-    and the seed.
+    therefore shuffled already. Which row lies at an index depends only on the sources, the weights,
+    the seed, and any `block_size` and `hosts`.
 
     Attributes:
         shares_of: What the weights are shares of, which is "tokens", "records" or "rows".
@@ -150,11 +156,18 @@ class Mixture(Dataset):
         rows: int | None,
         columns: Sequence[str] | None,
         shares_of: str | None = None,
+        block_size: int | None = None,
+        lanes: int = 1,
     ) -> None:
-        self._datasets = datasets
+        self._datasets, self._block_size, self._lanes = datasets, block_size, lanes
         self._sizes = np.array([len(dataset) for dataset in datasets])
         self._firsts = offsets_of(self._sizes)
         self._seeds = derived_seeds(seed, len(datasets))
+        self._block_orders = [
+            BlockOrder(len(dataset), block_size, own, lanes)
+            for dataset, own in zip(datasets, self._seeds, strict=True)
+            if block_size
+        ]
         self._blocks: dict[int, Array] = {}
         self._last_block = 0
         tokenizer, self._schema = common_tokenizer(datasets), common_columns(datasets, columns)
@@ -167,6 +180,11 @@ class Mixture(Dataset):
         self._orders: list[RecordOrder | None] = [None] * len(datasets)
         if self.shares_of == "records":
             self._orders = list(map(_record_order, datasets, self._seeds))
+        if block_size and any(self._orders):
+            raise UsageError(
+                "a source has several rows to a record, which block_size would part. Set "
+                "`shares_of=rows`, or write the mixture out with `beam-jobs mix` and stream that"
+            )
         self._interleaving = self._interleaving_for(phases)
         self._length = rows or self._rows_to_read_all(phases)
         if self._length > _MOST_ROWS:
@@ -181,13 +199,16 @@ class Mixture(Dataset):
     def _interleaving_for(
         self, phases: Mapping[int, Sequence[float]]
     ) -> Interleaving | TokenInterleaving:
+        """Deals out turns. A turn is one row for each lane, so that the lanes keep in step."""
+        phases = {-(-row // self._lanes): own for row, own in sorted(phases.items())}
         if self.shares_of == "records":
             sizes = list(map(_rows_per_record, self._datasets, self._orders))
             phases = {row: np.multiply(own, sizes).tolist() for row, own in phases.items()}
         if self.shares_of == "tokens":
             self._require_ids()
             if not _are_equally_full(self._datasets, self._row_lengths):
-                return TokenInterleaving(phases, self._row_lengths)
+                turns = [lengths.in_groups(self._lanes) for lengths in self._row_lengths]
+                return TokenInterleaving(phases, turns)
         return Interleaving(phases)
 
     def _dealt(self, phases: Phases) -> "Mixture":
@@ -198,7 +219,11 @@ class Mixture(Dataset):
         return other
 
     def _counts(self, rows: int) -> Array:
-        return self._interleaving.counts(rows)
+        """Counts the rows that each source gives among the mixture's first so many."""
+        turns, rest = divmod(rows, self._lanes)
+        whole = self._interleaving.counts(turns)
+        begun = self._interleaving.counts(turns + 1) - whole if rest else 0
+        return whole * self._lanes + begun * rest
 
     def __len__(self) -> int:
         return self._length
@@ -217,13 +242,27 @@ class Mixture(Dataset):
         those rows without padding, and `epochs`, which is how many times the source is read. Far
         into a long mixture, rows are counted with the source's mean length.
         """
-        counts = self._interleaving.counts(len(self))
+        counts = self._counts(len(self))
         taken = zip(self._datasets, counts.tolist(), self._tokens_in(counts), strict=True)
         return [MixedSource(one.path, rows, tokens, rows / len(one)) for one, rows, tokens in taken]
 
     @functools.cached_property
     def _row_lengths(self) -> list[RowLengths]:
-        return [_measure_rows(self, source) for source in range(len(self._datasets))]
+        return list(map(self._measured, range(len(self._datasets))))
+
+    def _measured(self, source: int) -> RowLengths:
+        dataset = self._datasets[source]
+
+        def read(indices: Array) -> pa.Table:
+            # The mixture's own readers do it, so that what they check and decode serves its rows.
+            return self._table_of(self._firsts[source] + indices, dataset.schema)
+
+        def first_rows(count: int) -> Array:
+            if self._block_size:
+                return self._rows_of(source, np.arange(count))
+            return rows_at(np.arange(count), len(dataset), self._seeds[source])
+
+        return measure_rows(dataset, first_rows, read, in_blocks=bool(self._block_size))
 
     def _tokens_in(self, counts: Array) -> list[int]:
         """Counts the tokens that each source has given, once it has given so many rows."""
@@ -242,15 +281,47 @@ class Mixture(Dataset):
 
     def _stored_rows(self, positions: Array) -> Array:
         """Where the rows at these positions lie among those of all sources, one after another."""
-        sources, ranks = self._interleaving.places(positions)
+        turns, lanes = np.divmod(positions, self._lanes)
+        sources, ranks = self._interleaving.places(turns)
+        ranks = ranks * self._lanes + lanes
         for number in np.unique(sources).tolist():
-            ranks[sources == number] = self._rows_of(number, ranks[sources == number])
+            own = sources == number
+            ranks[own] = self._firsts[number] + self._rows_of(number, ranks[own])
         return ranks
 
     def _rows_of(self, source: int, ranks: Array) -> Array:
+        """Gives the indices in a source of the rows at these places of its order."""
+        if self._block_orders:
+            return self._block_orders[source].rows_at(ranks)
         if order := self._orders[source]:
-            return self._firsts[source] + order.rows_at(ranks)
-        return self._firsts[source] + rows_at(ranks, int(self._sizes[source]), self._seeds[source])
+            return order.rows_at(ranks)
+        return rows_at(ranks, int(self._sizes[source]), self._seeds[source])
+
+    @property
+    def _is_fetched_ahead(self) -> bool:
+        return bool(self._block_size) and super()._is_fetched_ahead
+
+    def _runs_among(self, indices: range, lanes: Collection[int] | None = None) -> list[RowRun]:
+        """Gives every window of a source that has any of these rows.
+
+        A small source stays long in one window. Naming that again keeps it in the cache.
+        """
+        lanes = range(self._lanes) if lanes is None else lanes
+        runs: list[RowRun] = []
+        taken = map(
+            range, self._counts(indices.start).tolist(), self._counts(indices.stop).tolist()
+        )
+        for source, ranks in enumerate(taken):
+            order, dataset = self._block_orders[source], self._datasets[source]
+            if not (ranks and dataset._is_fetched_ahead):
+                continue
+            own = [RowRun(range(len(dataset)))]
+            if len(ranks) <= len(dataset):  # or else it is so small that it repeats here
+                windows = range(order.window_of(ranks[0]), order.window_of(ranks[-1]) + 1)
+                own = [run for window in windows for run in order.runs_in(window, lanes)]
+            first = int(self._firsts[source])
+            runs += (r._replace(rows=range(first + r.rows.start, first + r.rows.stop)) for r in own)
+        return runs
 
     def _stored(self, indices: list[int]) -> list[int]:
         """Maps indices to stored rows. It keeps blocks, since one row costs as much as many."""
@@ -280,7 +351,7 @@ class Mixture(Dataset):
         """
         last = max(phases)
         goes_on = np.array(phases[last]) > 0
-        counts = self._interleaving.counts
+        counts = self._counts
         return first_length(last, lambda rows: bool((counts(rows) >= self._sizes)[goes_on].all()))
 
 
@@ -363,11 +434,11 @@ def uneven(
     """
     if not isinstance(mixture._interleaving, TokenInterleaving):
         return None
-    tokens = np.array(mixture._tokens_in(mixture._interleaving.counts(rows)), float)
+    tokens = np.array(mixture._tokens_in(mixture._counts(rows)), float)
     found, wanted = tokens / tokens.sum(), np.divide(weights, sum(weights))
-    is_rounded = is_chosen or tokens.sum() < _TOY_TOKENS or all(map(_is_packed, mixture._datasets))
+    is_rounded = is_chosen or tokens.sum() < _TOY_TOKENS or all(map(is_packed, mixture._datasets))
     worst = int(np.argmax(np.abs(found - wanted)))
-    if abs(found[worst] - wanted[worst]) <= 0.01 + (2 / rows if is_rounded else 0):
+    if abs(found[worst] - wanted[worst]) <= 0.01 + (2 * mixture._lanes / rows if is_rounded else 0):
         return None
     return (
         f"{names[worst]} would give {found[worst]:.1%} of the tokens, and not "
@@ -395,46 +466,4 @@ def _holds_documents(dataset: Dataset) -> bool:
 def _are_equally_full(datasets: Sequence[Dataset], lengths: Sequence[RowLengths]) -> bool:
     """Whether all are packed so alike that shares of their rows are shares of their tokens."""
     means = [one.mean for one in lengths]
-    return all(map(_is_packed, datasets)) and max(means) <= 1.01 * min(means)
-
-
-def _is_packed(dataset: Dataset) -> bool:
-    """Whether several documents may share one of its rows."""
-    is_padded = any(column.pad is not None for column in with_role(dataset.schema, TOKENS))
-    was_joined = dataset.settings.get("fit") in ("pack", "concat")
-    return bool(with_role(dataset.schema, SEQ_LENGTHS)) or (is_padded and was_joined)
-
-
-def _measure_rows(mixture: Mixture, source: int) -> RowLengths:
-    """Measures the first rows that a source gives, and finds the mean of all."""
-    dataset, seed = mixture._datasets[source], mixture._seeds[source]
-    ids = ids_among(dataset.schema)
-    assert ids
-    if _is_packed(dataset):
-        return _by_sample(mixture, source, _PACKED_ROWS_MEASURED)
-    if ids.pad is not None or with_role(dataset.schema, ATTENTION):
-        return _by_sample(mixture, source, _PADDED_ROWS_MEASURED)
-    count = min(_DOCUMENTS_MEASURED, max(_PADDED_ROWS_MEASURED, 4 * len(dataset)))
-    rows = rows_at(np.arange(count), len(dataset), seed)
-    order = np.argsort(rows)
-    bounds = np.searchsorted(rows[order], dataset._starts)
-    measured, total = np.empty(count, np.int64), 0
-    for shard, start in enumerate(dataset._starts[:-1]):
-        lengths = np.maximum(1, dataset._reader(shard).lengths_of(ids.name))
-        own = order[bounds[shard] : bounds[shard + 1]]
-        measured[own] = lengths[rows[own] - start]
-        total += int(lengths.sum())
-    return RowLengths(measured, total / len(dataset))
-
-
-def _by_sample(mixture: Mixture, source: int, count: int) -> RowLengths:
-    """Measures a sample of rows by reading them, since padding does not show in an index."""
-    dataset, seed = mixture._datasets[source], mixture._seeds[source]
-    # In their stored order, each is read once and neighbours are read together.
-    rows, places = np.unique(rows_at(np.arange(count), len(dataset), seed), return_inverse=True)
-    # The mixture's own readers do it, so that what they check and decode serves its rows too.
-    parts = np.array_split(mixture._firsts[source] + rows, -(-len(rows) // _ROWS_AT_ONCE))
-    tables = (mixture._table_of(part, dataset.schema) for part in parts)
-    eod_id = dataset.settings.get("eod_id")
-    lengths = np.maximum(1, np.concatenate([token_counts(table, eod_id) for table in tables]))
-    return RowLengths(lengths[places], float(lengths.mean()))
+    return all(map(is_packed, datasets)) and max(means) <= 1.01 * min(means)

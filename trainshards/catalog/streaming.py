@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from trainshards.catalog import block_checksums
 from trainshards.catalog.manifest import FileEntry
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import StoredShard
+from trainshards.core.block_order import RowRun
 from trainshards.formats.base import Reader
 from trainshards.storage.cache import Cache
 from trainshards.storage.cached_file import CachedFile, blocks_of
@@ -54,14 +54,6 @@ def through_cache(
         )
 
     return [replace(shard, cached=tuple(map(cached, entries[shard.path]))) for shard in shards]
-
-
-class RowRun(NamedTuple):
-    """Rows to fetch. The flags tell whether the rows before and after them are to be read later."""
-
-    rows: range
-    keeps_start: bool = False
-    keeps_end: bool = False
 
 
 def fetch_rows(shard: StoredShard, reader: Reader, run: RowRun) -> None:

@@ -29,6 +29,10 @@ class RowLengths:
         self._before, self.mean = offsets_of(measured), mean
         self._middles = self._before[:-1] + measured / 2
 
+    def in_groups(self, size: int) -> "RowLengths":
+        """The lengths with each `size` rows taken as one."""
+        return RowLengths(np.diff(self._before[::size]), size * self.mean)
+
     def tokens_in(self, rows: Array) -> Array:
         """The number of tokens in the first so many rows."""
         measured = np.minimum(rows, len(self._middles))

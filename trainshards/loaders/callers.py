@@ -27,7 +27,7 @@ from typing import Any
 
 from trainshards.core.errors import UsageError
 
-# Our own modules, through which a framework's call comes here.
+# Our own modules and packages, through which a framework's call comes here.
 _ASKING = (__name__, "trainshards.loaders.samplers", "trainshards.loaders.pytorch.datasets")
 _FRAMEWORKS = (
     "torch",
@@ -50,9 +50,9 @@ def callers() -> dict[str, Any]:
     frame = inspect.currentframe()
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if module not in _ASKING and module.partition(".")[0] not in _FRAMEWORKS:
+        if not module.startswith(_ASKING) and module.partition(".")[0] not in _FRAMEWORKS:
             break
-        if module not in _ASKING and "self" in frame.f_code.co_varnames:
+        if not module.startswith(_ASKING) and "self" in frame.f_code.co_varnames:
             owner = frame.f_locals.get("self")
             for base in type(owner).__mro__:
                 found.setdefault(base.__name__, owner)
@@ -91,6 +91,12 @@ def accelerate_ranks(world_size: int) -> int | None:
             "accelerator.register_for_checkpointing(sampler)"
         )
     return ranks
+
+
+def accelerate_process() -> tuple[int, int]:
+    """Gives this process's rank and the world size, where `accelerate_ranks` has found ranks."""
+    shard = callers()["BatchSamplerShard"]
+    return shard.process_index, shard.num_processes
 
 
 def sharded_twice() -> UsageError:

@@ -77,7 +77,7 @@ class DataIdentity:
         if not isinstance(dataset, Mixture):
             return self._digest_of_start(dataset, rows)
         # Each source gives its rows in a seeded order, so these counts tell which rows were read.
-        counts = dataset._interleaving.counts(min(consumed, rows)).tolist()
+        counts = dataset._counts(min(consumed, rows)).tolist()
         read = [
             (self._digest_of_start(source, len(source)), int(seed), count)
             for source, seed, count in zip(
@@ -85,7 +85,8 @@ class DataIdentity:
             )
             if count
         ]
-        return _hashed([dataset.shares_of, read])
+        blocks = [dataset._block_size, dataset._lanes] if dataset._block_size else []
+        return _hashed([dataset.shares_of, read, *blocks])
 
     def _digest_of_start(self, dataset: Dataset, rows: int) -> str:
         """Digests the shards that hold the first `rows` rows, which appending does not touch."""

@@ -36,6 +36,7 @@ def load(
     eod_id: int | None = None,
     eod_reset: bool | None = None,
     block_size: int | None = None,
+    hosts: int = 1,
 ) -> ds.Dataset:
     """Makes a MindSpore data set of one rank's batches.
 
@@ -67,6 +68,7 @@ def load(
             language model's.
         block_size: Shuffles by blocks of this many neighbouring rows, as `TrainSampler` does, which
             suits an object store. It needs `shuffle`.
+        hosts: The number of machines that share those blocks out, as in `TrainSampler`.
     """
     require_at_least(1, epochs=epochs)
     if epochs > 1 and not shuffle:
@@ -81,6 +83,7 @@ def load(
         consumed=consumed,
         state=state,
         block_size=block_size,
+        hosts=hosts,
         **ranks,
     )
     chosen = _Chosen(dataset, sampler, epochs)

@@ -35,6 +35,7 @@ def load(
     consumed: int = 0,
     state: dict[str, Any] | None = None,
     block_size: int | None = None,
+    hosts: int = 1,
 ) -> tf.data.Dataset:
     """Makes a `tf.data.Dataset` of one rank's batches.
 
@@ -60,6 +61,7 @@ def load(
             It checks that the data is the same, and allows for appended rows. It needs `shuffle`.
         block_size: Shuffles by blocks of this many neighbouring rows, as `TrainSampler` does, which
             suits an object store. It needs `shuffle`.
+        hosts: The number of machines that share those blocks out, as in `TrainSampler`.
     """
     dataset = as_dataset(shards, split, prefer=None if shuffle else "tfrecord")
     ranks = {"rank": rank, "world_size": world_size}
@@ -71,6 +73,7 @@ def load(
         consumed=consumed,
         state=state,
         block_size=block_size,
+        hosts=hosts,
         **ranks,
     )
     if not shuffle and (files := local_files(dataset, "tfrecord")):

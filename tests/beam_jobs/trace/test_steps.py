@@ -52,7 +52,7 @@ def saved(sampler, path):
 def test_a_step_has_the_batches_of_every_rank(forty, tmp_path, seed):
     choose = random.Random(seed).choice
     size, ranks, accumulation = choose([1, 3, 4]), choose([1, 2, 3]), choose([1, 2, 3])
-    order = {"seed": seed} | choose([{}, {"block_size": 2}])
+    order = {"seed": seed} | [{}, {"block_size": 2}, {"block_size": 2, "hosts": 2}][seed % 3]
     batching = {"batch_size": size, "world_size": ranks}
     rows = trainshards.open(forty, format=choose(["parquet", "arrow"]))
     for rank in range(ranks):

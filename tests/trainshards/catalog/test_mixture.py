@@ -80,7 +80,7 @@ def test_every_prefix_has_each_share_of_the_tokens(seed):
 
 @pytest.mark.parametrize("format", ["megatron", "parquet", "mindrecord"])
 def test_shares_of_the_tokens_hold_beyond_the_rows_that_are_measured(tmp_path, monkeypatch, format):
-    monkeypatch.setattr("trainshards.catalog.mixture._DOCUMENTS_MEASURED", 50)
+    monkeypatch.setattr("trainshards.catalog.measuring._DOCUMENTS_MEASURED", 50)
     # A sample would miss the few long documents.
     skewed = corpus(tmp_path / "a", [[0]] * 997 + [[0] * 1000] * 3, format=format, num_shards=2)
     even = corpus(tmp_path / "b", [[1] * 5] * 100, format=format)
@@ -88,6 +88,37 @@ def test_shares_of_the_tokens_hold_beyond_the_rows_that_are_measured(tmp_path, m
     tokens = np.bincount(np.concatenate(mixture[:]["input_ids"]))
     assert tokens / tokens.sum() == pytest.approx([0.4, 0.6], abs=0.01)
     assert [source.tokens for source in mixture.sources] == pytest.approx(tokens, rel=0.03)
+
+
+@pytest.mark.parametrize("hosts", [1, 3])
+@pytest.mark.parametrize("shares_of", ["rows", "tokens"])
+def test_by_blocks_the_shares_the_schedule_and_the_epochs_hold(code, web, shares_of, hosts):
+    options = {"shares_of": shares_of, "block_size": 2, "hosts": hosts, "rows": 1001}
+    mixture = mix({code: 0.25, web: 0.75}, schedule={899: {code: 1}}, **options)
+    rows = mixture[:]["input_ids"]
+    numbers = np.array([row[0] for row in rows])
+    amounts = np.array([len(row) if shares_of == "tokens" else 1 for row in rows[:899]])
+    assert amounts[numbers[:899] < 1000].sum() / amounts.sum() == pytest.approx(0.25, abs=0.01)
+    assert (numbers[900:] < 1000).all()
+    assert sorted(numbers[numbers >= 1000][:100]) == [document[0] for document in WEB]
+    assert mixture.sources[0].rows == np.count_nonzero(numbers < 1000)
+    sampler = TrainSampler(mixture, 7)
+    first, second = (list(itertools.chain(*sampler)) for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(1001)) and first != second
+    other = mix({code: 0.25, web: 0.75}, **options | {"block_size": 3})
+    with pytest.raises(JobError, match="other data"):
+        TrainSampler(other, 7).load_state_dict(sampler.state_dict(7))
+
+
+def test_by_blocks_a_source_that_is_sorted_by_length_keeps_its_share(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainshards.catalog.measuring._PADDED_ROWS_MEASURED", 64)
+    padded = {"seq_length": 40, "fit": "pad", "format": "megatron"}
+    rising = corpus(tmp_path / "a", [[1] * (1 + n // 16) for n in range(512)], **padded)
+    even = corpus(tmp_path / "b", [[2] * 5] * 100, **padded)
+    mixture = mix({rising: 1, even: 1}, rows=40_000, block_size=256)
+    counts = np.bincount(mixture[:]["input_ids"].ravel())
+    tokens = counts[1:3] + np.array([source.rows for source in mixture.sources])  # with the EODs
+    assert tokens / tokens.sum() == pytest.approx([0.5, 0.5], abs=0.02)
 
 
 def test_shares_hold_after_trillions_of_rows():

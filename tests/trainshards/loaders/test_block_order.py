@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from trainshards import TrainSampler
+from trainshards.core.block_order import BlockOrder
 from trainshards.core.permutation import positions_of, rows_at
-from trainshards.errors import UsageError
-from trainshards.loaders.order import BlockOrder
+from trainshards.errors import JobError, UsageError
+from trainshards.loaders.order import Epoch, Order
 
 
 def flat(batches):
@@ -60,3 +61,51 @@ def test_the_order_of_a_seed_never_changes():
 def test_a_block_has_rows():
     with pytest.raises(UsageError, match="block_size"):
         TrainSampler(10, 2, block_size=0)
+
+
+def test_hosts_need_blocks_and_belong_to_the_state():
+    with pytest.raises(UsageError, match="needs block_size"):
+        TrainSampler(10, 2, hosts=2)
+    alone, shared = (TrainSampler(10, 2, block_size=2, hosts=hosts) for hosts in (1, 2))
+    assert "hosts" not in alone.state_dict()  # as in the states of earlier releases
+    for sampler, other in ((alone, shared), (shared, alone)):
+        with pytest.raises(JobError, match=f"saved with hosts={other.hosts}"):
+            sampler.load_state_dict(other.state_dict())
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_lane_fetches_just_its_own_rows(seed):
+    chance = random.Random(seed)
+    rows, size, lanes = chance.choice([1, 5, 131, 300]), chance.randint(1, 7), chance.randint(2, 5)
+    first = chance.choice([Epoch(0, 0, rows), Epoch(2, 77, max(1, rows - 9))])
+    order = Order(rows, seed, size, seed % 3 == 0, first, lanes)
+    positions = range(first.start, first.start + first.rows + 2 * rows)
+    found = dict(zip(positions, order.rows_at(np.array(positions)).tolist(), strict=True))
+    for epoch, own in itertools.groupby(positions, order.epoch_at):
+        assert sorted(map(found.get, own)) == list(range(epoch.rows))
+    for window, own in itertools.groupby(positions, order.window_of):
+        lane = chance.randrange(lanes)
+        fetched = flat(run.rows for run in order.runs_in(window, [lane]))
+        assert sorted(fetched) == sorted(found[at] for at in own if at % lanes == lane)
+
+
+@pytest.mark.parametrize(("batch_size", "world_size"), [(12, 1), (3, 4), (2, 3), (1, 2)])
+def test_with_hosts_the_steps_have_the_same_rows_on_any_ranks(batch_size, world_size):
+    options = {"seed": 1, "block_size": 5, "hosts": 4}
+    whole = TrainSampler(600, 12, **options)
+    expected, state = list(whole)[10:], whole.state_dict(120)
+    ranks = [
+        TrainSampler(600, batch_size, rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+    for sampler in ranks:
+        sampler.load_state_dict(state)
+    resumed = flat(flat(step) for step in zip(*ranks, strict=True))
+    assert np.array_equal(np.sort(np.reshape(resumed, (-1, 12))), np.sort(expected))
+
+
+def test_each_host_mixes_eight_blocks_of_its_own():
+    options = {"block_size": 1000, "hosts": 2, "world_size": 2}
+    batches = [next(iter(TrainSampler(10**9, 256, rank=rank, **options))) for rank in range(2)]
+    gaps = [np.count_nonzero(np.diff(np.sort(one)) > 1000) for one in (*batches, flat(batches))]
+    assert gaps == [7, 7, 15]

@@ -154,6 +154,10 @@ class _Place(TrainerCallback):
         if trainer.accelerator.split_batches:
             self._stride = trainer._train_batch_size
         self._sampler = TrainSampler(dataset, self._stride, seed=self._seed)
+        self._sampler._dealt_to = (
+            trainer.accelerator.process_index,
+            trainer.accelerator.num_processes,
+        )
         self._batches = len(self._sampler)
         if args.dataloader_drop_last:
             self._batches = len(dataset) // self._stride

@@ -1,123 +1,22 @@
-"""The samplers, which tell each rank what rows to read. Both serve as a `batch_sampler`.
+"""The sampler for training, whose shuffled order can be resumed on any number of ranks."""
 
-These words are used throughout:
-
-- A **position** counts the rows that all ranks together have read. `order.py` gives the row there.
-- A **step** is one batch on every rank. It moves the position on by the **stride**.
-- A **loop** is one `for batch in sampler`. It has an epoch's rows, rounded up to whole steps.
-- A **look** is a loop that is left after its first batch, as in `next(iter(loader))`.
-
-A loader may ask for batches that are never trained on. So a sampler does not go by what it has
-given out, but by what `callers.Progress` finds was delivered.
-"""
-
-import copy
 from collections.abc import Iterator, Sized
-from typing import Any
 
 import numpy as np
 
-from trainshards.catalog.dataset import streamed
+from trainshards.catalog.mixture import Mixture
 from trainshards.catalog.streaming import fetching_ahead
-from trainshards.core.errors import JobError, UsageError, require_at_least, require_rank
+from trainshards.core.block_order import check_blocks
+from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.loaders import callers
-from trainshards.loaders.identity import DataIdentity
 from trainshards.loaders.order import Epoch, Order
-
-State = dict[str, Any]
-
-TRAINER_STATE_KEY = "trainshards"  # of our place in the trainer_state.json of transformers
+from trainshards.loaders.samplers.base import Sampler, State
 
 _POSITIONS_AT_ONCE = 2**14
 _MOST_LOOKS = 20  # so many in a row mean that a training is stuck on one batch
 
 
-class _Sampler:
-    """What both samplers share: the data, the ranks, and the position that has been reached."""
-
-    def __init__(self, rows: int | Sized, batch_size: int, rank: int, world_size: int) -> None:
-        self._data = DataIdentity(rows)
-        self.rows = self._data.rows
-        require_at_least(1, rows=self.rows, batch_size=batch_size)
-        require_rank(rank, world_size)
-        self._streamed = streamed(rows)
-        self.batch_size, self.rank, self.world_size = batch_size, rank, world_size
-        self._position = 0  # at which the next loop starts
-        self._progress: callers.Progress | None = None  # of the latest loop
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy cannot follow the running loop, so it goes on as if that had been left now.
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._leave_loop()
-        return vars(twin)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        self._leave_loop()
-        return _Loop(self)
-
-    @property
-    def _stride(self) -> int:
-        """The number of rows that all ranks together read in a step."""
-        return self.batch_size * self.world_size
-
-    def _loop(self) -> Iterator[list[int]]:
-        """Yields the batches of the next loop."""
-        raise NotImplementedError
-
-    def _leave_loop(self) -> None:
-        """Closes the latest loop. Nothing tells a sampler of a `break`, so the next calls this."""
-        self._progress = None
-
-    def _consumed(self) -> int:
-        """Gives the position of the training, which a loader's reading ahead does not move."""
-        if self._progress is None:
-            return self._position
-        steps = self._progress.given
-        if not callers.is_torchdata_calling():
-            steps = self._progress.delivered()
-        return self._progress.start + steps * self._stride
-
-    def _check_state(self, state: State, *settings: str) -> None:
-        """Raises JobError unless the state is for this data and these attributes of the sampler."""
-        if not {"data", "consumed", *settings} <= state.keys():
-            raise UsageError(f"this is not the state of a {type(self).__name__}")
-        for name in settings:
-            if state[name] != getattr(self, name):
-                raise JobError(
-                    f"The state was saved with {name}={state[name]}, and the sampler has "
-                    f"{name}={getattr(self, name)}, so resuming would repeat and skip rows."
-                )
-        self._data.check(state["data"], state["consumed"])
-
-
-class _Loop:
-    """One loop over a sampler. It begins at its first batch, as loaders make iterators to spare.
-
-    StatefulDataLoader saves its state beside the sampler's. A loop that was over must stay over
-    when it is restored, or that loader's workers would begin the next epoch and throw it away.
-    """
-
-    def __init__(self, sampler: _Sampler) -> None:
-        self._sampler, self._batches = sampler, sampler._loop()
-
-    def __iter__(self) -> "_Loop":
-        return self
-
-    def __next__(self) -> list[int]:
-        return next(self._batches)
-
-    def state_dict(self) -> State:
-        progress = self._sampler._progress
-        return {"is_over": progress is not None and progress.given == progress.steps}
-
-    def load_state_dict(self, state: State) -> None:
-        # Lightning goes on to its next epoch by itself, and would lose that to an empty loop.
-        if state["is_over"] and callers.lightning_place(self._sampler) is None:
-            self._batches = iter(())
-
-
-class TrainSampler(_Sampler):
+class TrainSampler(Sampler):
     """Yields one rank's batches of row indices, from a shuffled order that all ranks share.
 
     Use it as a DataLoader's `batch_sampler`, or index a data set with each batch. The order is one
@@ -143,7 +42,11 @@ class TrainSampler(_Sampler):
             `load_state_dict`, this cannot tell whether the data has changed.
         block_size: Shuffles blocks of this many neighbouring rows, and then the rows within each
             eight blocks, instead of all rows at once. With it, a data set in an object store is
-            fetched ahead of its use and needs only a small cache. A mixture does not take it.
+            fetched ahead of its use and needs only a small cache. For a mixture, give this and
+            `hosts` to `trainshards.mix` instead.
+        hosts: The number of machines that train. Each gets blocks of its own, and so fetches only
+            its ranks' share. It needs `block_size`. The order depends on it, so keep the number
+            when you resume on other machines.
     """
 
     def __init__(
@@ -156,18 +59,22 @@ class TrainSampler(_Sampler):
         world_size: int = 1,
         consumed: int = 0,
         block_size: int | None = None,
+        hosts: int = 1,
     ) -> None:
         super().__init__(rows, batch_size, rank, world_size)
         require_at_least(0, seed=seed, consumed=consumed)
-        require_at_least(1, block_size=block_size)
-        self.seed, self.block_size = seed, block_size
+        check_blocks(block_size, hosts)
+        self.seed, self.block_size, self.hosts = seed, block_size, hosts
         self._is_shuffled = getattr(rows, "is_shuffled", False)
-        if block_size and self._is_shuffled:
+        dataset = getattr(rows, "shards", rows)
+        self._mixture = dataset if isinstance(dataset, Mixture) else None
+        if block_size and self._mixture is not None:
             raise UsageError(
-                "a mixture has its own order, so it takes no block_size. "
-                "`beam-jobs mix` writes it as shards, which do"
+                "a mixture has its own order, so give block_size and hosts to `trainshards.mix`"
             )
         self._ranks = range(rank, rank + 1)  # whose batches it gives
+        # This process's rank and the world size, where a framework deals the batches out.
+        self._dealt_to: tuple[int, int] | None = None
         self._resume(consumed, Epoch(0, 0, self.rows), loop_end=self.rows)
         self._looks = 0  # since the last loop that counted
         # These two serve `_follow_lightning`.
@@ -213,6 +120,7 @@ class TrainSampler(_Sampler):
             "consumed": consumed,
             "seed": self.seed,
             "block_size": self.block_size,
+            **({"hosts": self.hosts} if self.hosts > 1 else {}),
             "data": self._data.describe(consumed),
             "epoch": list(self._order.epoch_at(consumed)),
             # For a loop that has just ended, this is still its own end.
@@ -230,9 +138,10 @@ class TrainSampler(_Sampler):
             state_dict: What `state_dict()` gave.
 
         Raises:
-            JobError: The seed or the block size differs, or the data has changed in another way.
+            JobError: The seed, `block_size` or `hosts` differs, or the data has changed in another
+                way.
         """
-        self._check_state(state_dict, "seed", "block_size")
+        self._check_state({"hosts": 1, **state_dict}, "seed", "block_size", "hosts")
         self._go_to(state_dict["consumed"], Epoch(*state_dict["epoch"]), state_dict["loop_end"])
         self._mark, self._looks = state_dict.get("lightning"), 0
         self._was_given_position = bool(self._position or self._mark)
@@ -258,7 +167,15 @@ class TrainSampler(_Sampler):
 
     def _resume(self, consumed: int, epoch: Epoch, loop_end: int) -> None:
         """Starts the next loop at `consumed`, within `epoch`, and ends it at `loop_end`."""
-        self._order = Order(self.rows, self.seed, self.block_size, self._is_shuffled, epoch)
+        self._order = Order(
+            self.rows,
+            self.seed,
+            self.block_size,
+            self._is_shuffled,
+            epoch,
+            self.hosts,
+            self._mixture,
+        )
         self._position = self._resumed_at = consumed
         self._loop_end, self._least_epoch, self._progress = loop_end, 0, None
 
@@ -267,6 +184,7 @@ class TrainSampler(_Sampler):
         ranks = callers.accelerate_ranks(self.world_size)
         if ranks:
             self.world_size, self._ranks = ranks, range(ranks)
+            self._dealt_to = callers.accelerate_process()
 
     def _follow_lightning(self, place: callers.LightningPlace) -> None:
         """Starts the next loop after the batches that Lightning has counted.
@@ -283,7 +201,7 @@ class TrainSampler(_Sampler):
             self._resume_without_state(place)
         # Lightning's tuner trains for some steps, and then takes its count back.
         marks = [mark for mark in record.marks if mark["steps"] <= place.steps]
-        order = self.seed, self.block_size, self._data.describe(0)
+        order = self.seed, self.block_size, self.hosts, self._data.describe(0)
         are_marks_usable = bool(marks) and record.order == order and place.is_batch_count
         if self._was_given_position and self._mark and place.is_restored:
             marks = [self._mark]  # the checkpoint's own
@@ -372,7 +290,7 @@ class TrainSampler(_Sampler):
         if progress.skipped and self._resumed_at == start > 0:
             raise UsageError("the sampler is resumed already, so leave skip_first_batches out")
         batches = self._batches(start, steps)
-        if self.block_size and self._streamed is not None:
+        if self._order.has_windows and self._streamed is not None:
             batches = self._fetching_ahead(batches, start)
         for number, batch in enumerate(batches, 1):
             progress.given = number // len(self._ranks)
@@ -386,118 +304,26 @@ class TrainSampler(_Sampler):
     def _batches(self, start: int, steps: int) -> Iterator[list[int]]:
         """Yields this sampler's batches of so many steps, computing many positions at once."""
         size = self.batch_size
-        own = start + np.arange(self._ranks.start * size, self._ranks.stop * size)
-        at_once = 1 + _POSITIONS_AT_ONCE // len(own)
+        slots = range(self._ranks.start * size, self._ranks.stop * size)
+        at_once = 1 + _POSITIONS_AT_ONCE // len(slots)
         for first in range(0, steps, at_once):
-            numbers = np.arange(first, min(first + at_once, steps))
-            positions = self._stride * numbers[:, np.newaxis] + own
+            starts = start + self._stride * np.arange(first, min(first + at_once, steps))
+            positions = self._order.dealt(starts, self._stride, slots)
             yield from self._order.rows_at(positions).reshape(-1, size).tolist()
 
     def _fetching_ahead(self, batches: Iterator[list[int]], start: int) -> Iterator[list[int]]:
-        """Passes the batches on, and meanwhile fetches the blocks that come next."""
+        """Passes the batches on, and meanwhile fetches the blocks that this rank reads next."""
         assert self._streamed is not None
-        order = self._order
+        order, stride = self._order, self._stride
+        rank, ranks = self._dealt_to or (self.rank, self.world_size)
+        slots = range(stride * rank // ranks, -(-stride * (rank + 1) // ranks))
+        lanes = order.lanes_of(start, stride, slots)
         # Nothing of the next loop is fetched, since the training may end before it.
         last = order.window_of(self._loop_end_after(start) - 1)
         with fetching_ahead(
-            self._streamed._fetch, lambda n: order.runs_in(n) if n <= last else []
+            self._streamed._fetch, lambda n: order.runs_in(n, lanes) if n <= last else []
         ) as reach:
-            for number, batch in enumerate(batches):
-                yield batch  # which should not wait behind what is fetched ahead
-                reach(order.window_of(start + (number // len(self._ranks) + 2) * self._stride - 1))
-
-
-class EvalSampler(_Sampler):
-    """Yields one rank's batches of row indices, in order, so that each row is read exactly once.
-
-    Rank r gets the rows r, r + `world_size`, and so on. Nothing is padded or dropped, so the last
-    batch may be short, and one rank may have one batch more than another.
-
-    Args:
-        rows: The data set, or its number of rows.
-        batch_size: The number of rows in one rank's batch.
-        rank: This process's number among the data-parallel processes, from 0.
-        world_size: The number of data-parallel processes.
-    """
-
-    def __init__(
-        self, rows: int | Sized, batch_size: int, *, rank: int = 0, world_size: int = 1
-    ) -> None:
-        super().__init__(rows, batch_size, rank, world_size)
-        self._own = range(rank, self.rows, world_size)
-
-    def state_dict(self) -> State:
-        """Gives the evaluation's place, and a digest of the data, as `TrainSampler` does."""
-        consumed = self._consumed()
-        data = self._data.describe(consumed)
-        return {"consumed": consumed, "world_size": self.world_size, "data": data}
-
-    def load_state_dict(self, state_dict: State) -> None:
-        """Makes the next loop go on from a saved place. The loops after it give all rows again.
-
-        So does the next loop, if the saved one had ended.
-
-        Args:
-            state_dict: What `state_dict()` gave.
-
-        Raises:
-            JobError: The world size differs, or the data has changed other than by appending.
-        """
-        self._check_state(state_dict, "world_size")
-        self._position, self._progress = state_dict["consumed"], None
-        if self._position >= state_dict["data"]["rows"]:
-            self._position = 0
-
-    def __len__(self) -> int:
-        return -(-len(self._own) // self.batch_size)
-
-    def _loop(self) -> Iterator[list[int]]:
-        # accelerate deals out whole batches, so each rank's sampler must give all the rows.
-        ranks = callers.accelerate_ranks(self.world_size)
-        if ranks and self.world_size > 1:
-            raise callers.sharded_twice()
-        start, self._position = self._position, 0
-        own = self._own[start // self.world_size :]
-        firsts = range(0, len(own), self.batch_size)
-        progress = self._progress = callers.Progress(start, len(firsts), ranks or 1)
-        batches: Iterator[list[int]] = (list(own[n : n + self.batch_size]) for n in firsts)
-        if self._streamed is not None:
-            batches = self._streamed._fetching_after(batches)
-        for batch in batches:
-            progress.given += 1
-            yield batch
-
-
-def sampler_for(
-    rows: Sized,
-    batch_size: int,
-    *,
-    shuffle: bool,
-    seed: int,
-    consumed: int,
-    state: State | None,
-    block_size: int | None,
-    **ranks: int,
-) -> TrainSampler | EvalSampler:
-    """Gives a TrainSampler to shuffle, and else an EvalSampler, which refuses its options."""
-    if not shuffle:
-        for name, value in {"consumed": consumed, "state": state, "block_size": block_size}.items():
-            if value:
-                raise UsageError(f"{name} needs shuffle=True")
-        return EvalSampler(rows, batch_size, **ranks)
-    sampler = TrainSampler(
-        rows, batch_size, seed=seed, consumed=consumed, block_size=block_size, **ranks
-    )
-    if state is not None:
-        if consumed:
-            raise UsageError("give either state or consumed, since a state holds the place")
-        sampler.load_state_dict(state)
-    return sampler
-
-
-def rows_in_loops(sampler: TrainSampler | EvalSampler, loops: int) -> int:
-    """Counts the indices that a sampler's next loops will give, without moving it."""
-    if isinstance(sampler, EvalSampler):
-        return loops * len(sampler._own)
-    trial = copy.copy(sampler)
-    return sum(trial._begin_loop()[1] for _ in range(loops)) * sampler.batch_size
+            for number, batch in enumerate(batches, 1):
+                yield batch  # the first should not wait for a whole window
+                next_end = start + (number // len(self._ranks) + 1) * stride
+                reach(order.window_of(next_end - 1))
