@@ -11,13 +11,14 @@ from pathlib import Path
 from benchmarks.corpus import GPT2
 from benchmarks.harness import OUT, Bench, agree, ours, peer, run_once
 from benchmarks.lm_corpus import large_corpus
-from tests.support.faulty_proxy import proxy_to
+from tests.support.folder_store import folder_store
 from tests.support.seaweedfs import seaweedfs
 from tests.support.servers import upload
 from trainshards.storage.locations import use_stores
 from trainshards.storage.s3 import S3
 
 TOOLS = ["trainshards", "litdata"]
+SHARES = ["one_of_4_hosts", "mixture", "mixture_on_one_of_4_hosts"]
 ENVIRONMENT = {
     **dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "any"),
     "AWS_DEFAULT_REGION": "us-east-1",
@@ -34,19 +35,26 @@ def install_litdata(path: Path) -> None:
     subprocess.run([*pip, *wanted], check=True)
 
 
-def epoch(tool: str, endpoint: str, limit: int, folder: Path) -> dict[str, float]:
-    line = peer("stream_rows", tool, f"s3://bucket/{tool}", limit, OUT)
+def epoch(reader: str, endpoint: str, limit: int, folder: Path) -> dict[str, float]:
+    data = "litdata" if reader == "litdata" else "trainshards"
+    line = peer("stream_rows", reader, f"s3://bucket/{data}", limit, OUT)
     run_once(["env", f"AWS_ENDPOINT_URL={endpoint}", *line], folder)
     return json.loads((folder / "result").read_text())
 
 
-def bytes_fetched(tool: str, endpoint: str, limit: int, folder: Path) -> int:
-    """In a run of its own, since the proxy that counts is slow."""
-    sizes = []
-    with proxy_to(endpoint) as proxy:
-        proxy.edit = lambda _, *answer: sizes.append(len(answer[2])) or answer
-        epoch(tool, proxy.url, limit, folder)
-    return sum(sizes)
+def report(title: str, runs: list[list[dict[str, float]]]) -> None:
+    print(
+        f"\n### {title}\n\n| | First batch | Rows a second | Range | Ratio |\n" + "|---" * 5 + "|"
+    )
+    of_litdata = statistics.median(both[1]["rate"] for both in runs)
+    for tool, own in zip(TOOLS, zip(*runs, strict=True), strict=True):
+        first, rates = statistics.median(r["first"] for r in own), [r["rate"] for r in own]
+        rate = statistics.median(rates)
+        print(
+            f"| {tool} | {first:.2f} s | {rate:,.0f} | {min(rates):,.0f} to {max(rates):,.0f} "
+            f"| {rate / of_litdata:.2f} |"
+        )
+    agree("both give the same rows", len({one["digest"] for both in runs for one in both}) == 1)
 
 
 def run(bench: Bench) -> None:
@@ -60,22 +68,29 @@ def run(bench: Bench) -> None:
     size = sum(path.stat().st_size for path in shards.rglob("*.bin"))
     store, output = bench.folder / "store", bench.output_of(0)
     shutil.rmtree(store, ignore_errors=True)
-    with seaweedfs(store) as endpoint:
+    (store / "plain").mkdir(parents=True)
+    limit, folders = size // 10, dict(zip(TOOLS, (shards, chunks), strict=True))
+    print(f"\n{size / 1e6:,.0f} MB in rows of 2,048 ids, and a cache of {limit / 1e6:,.0f} MB")
+    for tool, folder in folders.items():
+        (store / "plain" / tool).symlink_to(folder)
+    with folder_store(store / "plain") as plain:
+
+        def counted(reader: str) -> dict[str, float]:
+            plain.sent.clear()
+            return epoch(reader, plain.url, limit, output) | {"fetched": sum(plain.sent)}
+
+        runs = [list(map(counted, TOOLS)) for _ in range(bench.runs)]
+        report("From a server that only sends files", runs)
+        print("\n| | Rows a second | Read | Fetched | Largest cache |\n" + "|---" * 5 + "|")
+        for reader, one in zip(TOOLS + SHARES, [*runs[0], *map(counted, SHARES)], strict=True):
+            sizes = " | ".join(
+                f"{one[name] / 1e6:,.0f} MB" for name in ("read", "fetched", "cache")
+            )
+            print(f"| {reader} | {one['rate']:,.0f} | {sizes} |")
+    with seaweedfs(store / "seaweedfs") as endpoint:
         use_stores(S3((("endpoint_url", endpoint),)))
-        for tool, folder in zip(TOOLS, (shards, chunks), strict=True):
+        for tool, folder in folders.items():
             upload(folder, f"s3://bucket/{tool}")
-        runs = [[epoch(t, endpoint, size // 10, output) for t in TOOLS] for _ in range(bench.runs)]
-        fetched = [bytes_fetched(tool, endpoint, size // 10, output) for tool in TOOLS]
+        runs = [[epoch(tool, endpoint, limit, output) for tool in TOOLS] for _ in range(bench.runs)]
     shutil.rmtree(store)
-    print(f"\n### {size / 1e6:,.0f} MB in rows of 2,048 ids\n")
-    print(
-        "| | First batch | Rows a second | Range | Fetched | Largest cache |\n" + "|---" * 6 + "|"
-    )
-    for tool, own, count in zip(TOOLS, zip(*runs, strict=True), fetched, strict=True):
-        first, rates = statistics.median(r["first"] for r in own), [r["rate"] for r in own]
-        cache = max(r["cache"] for r in own)
-        print(
-            f"| {tool} | {first:.2f} s | {statistics.median(rates):,.0f} | {min(rates):,.0f} to "
-            f"{max(rates):,.0f} | {count / 1e6:,.1f} MB | {cache / 1e6:.0f} MB |"
-        )
-    agree("both give the same rows", len({one["digest"] for both in runs for one in both}) == 1)
+    report("From SeaweedFS, which unzips its chunks on the same cores", runs)

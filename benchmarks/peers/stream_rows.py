@@ -1,5 +1,6 @@
 """Reads one shuffled epoch from a store: TOOL URL CACHE_LIMIT OUTPUT. Imports are not timed."""
 
+import functools
 import itertools
 import json
 import sys
@@ -22,6 +23,23 @@ def with_trainshards(url, cache, limit):
     for indices in trainshards.TrainSampler(rows, BATCH, block_size=BLOCK_ROWS):
         yield rows[indices[:left]]["input_ids"]  # without the next epoch's, which fill the last
         left -= BATCH
+
+
+def on_one_host(url, cache, limit):
+    rows = trainshards.open(url, cache_dir=cache, cache_limit=limit)
+    options = {"block_size": BLOCK_ROWS, "hosts": 4, "rank": 1, "world_size": 4}
+    for indices in trainshards.TrainSampler(rows, BATCH, **options):
+        yield rows[indices]["input_ids"]
+
+
+def mixed(url, cache, limit, hosts=1):
+    """Mixes the even shards with the odd ones, until half of all the rows are read."""
+    halves = [f"{url}/train/part-*[{digits}]-of-*" for digits in ("02468", "13579")]
+    even, odd = (trainshards.open(half, cache_dir=cache, cache_limit=limit) for half in halves)
+    options = {"rows": (len(even) + len(odd)) // 2, "block_size": BLOCK_ROWS // 2, "hosts": hosts}
+    rows = trainshards.mix({even: 0.8, odd: 0.2}, **options)
+    for indices in trainshards.TrainSampler(rows, BATCH, world_size=hosts):
+        yield rows[indices]["input_ids"]
 
 
 def with_litdata(url, cache, limit):
@@ -59,7 +77,17 @@ def measure(batches, cache):
         if step % 1000 == 999:
             largest = max(largest, size_of(cache))
     rate = rows / (time.perf_counter() - started)
-    return {"first": first, "rate": rate, "digest": f"{rows} {digest}", "cache": largest}
+    sizes = {"cache": largest, "read": 2 * WIDTH * rows}
+    return {"first": first, "rate": rate, "digest": f"{rows} {digest}", **sizes}
+
+
+READERS = {
+    "trainshards": with_trainshards,
+    "litdata": with_litdata,
+    "one_of_4_hosts": on_one_host,
+    "mixture": mixed,
+    "mixture_on_one_of_4_hosts": functools.partial(mixed, hosts=4),
+}
 
 
 if __name__ == "__main__":
@@ -72,6 +100,5 @@ if __name__ == "__main__":
     if tool == "write_litdata":
         write_litdata(source, output)
     else:
-        read = with_litdata if tool == "litdata" else with_trainshards
-        result = measure(read(source, output / "cache", limit), output / "cache")
+        result = measure(READERS[tool](source, output / "cache", limit), output / "cache")
         (output / "result").write_text(json.dumps(result))
