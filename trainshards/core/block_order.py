@@ -133,10 +133,9 @@ class BlockOrder(WindowOrder):
         blocks = self._moved(rows_at, turns, epochs)
         # A block may share cached bytes with its neighbours in the ring. Those are worth keeping
         # if one of these lanes is still to read the neighbour.
-        before, after = (
-            self._are_later(self._moved(positions_of, others % self._blocks, epochs), window, lanes)
-            for others in (blocks - 1, blocks + 1)
-        )
+        others = np.append(blocks - 1, blocks + 1) % self._blocks
+        their_turns = self._moved(positions_of, others, np.tile(epochs, 2))
+        before, after = self._are_later(their_turns, window, lanes).reshape(2, -1).tolist()
         shifts = (self._first_rows(epochs) + (blocks - turns) * size).tolist()
         for (_, places), shift, *keeps in zip(pieces, shifts, before, after, strict=True):
             start = (places.start + shift) % self._rows
@@ -148,11 +147,11 @@ class BlockOrder(WindowOrder):
                 runs.append(RowRun(range(end - self._rows), keeps_end=keeps[1]))
         return runs
 
-    def _are_later(self, turns: Array, window: int, lanes: Collection[int]) -> list[bool]:
+    def _are_later(self, turns: Array, window: int, lanes: Collection[int]) -> Array:
         """Tells which turns these lanes have after a window, taking all windows to be full."""
         windows, own = np.divmod(turns // BLOCKS_PER_LANE, self._lanes)
         is_own = np.isin(own, self._lanes_of_places(window, lanes))
-        return list(map(bool, is_own & (windows > window % self.windows)))
+        return is_own & (windows > window % self.windows)
 
     def _first_rows(self, epochs: Array) -> Array:
         """Gives the row at which each epoch's first block starts."""

@@ -153,7 +153,9 @@ class CachedFile:
                 first, end, _ = entry
                 wanted[entry][slot] = start - first, (stop if stop < end else end) - first
                 start = end
-        for (first, end, name), parts in sorted(wanted.items()):  # a span may lie in several
+        # A span may lie in several entries. Those that were remembered can overlap, but their ends
+        # rise along the span.
+        for (first, end, name), parts in sorted(wanted.items(), key=lambda pair: pair[0].stop):
             contents = self.cache.read(name, end - first, parts.values())
             for place, slot in enumerate(parts):
                 if contents is None:

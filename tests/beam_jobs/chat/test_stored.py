@@ -189,6 +189,8 @@ def test_appended_parts_keep_their_records(tmp_path):
     assert names[::2] == names[1::2] and len(set(names)) == 20
     later = names_in(trainshards.mix({output: 1}, rows=10**6).rows(range(8000, 8400)))
     assert later[::2] == later[1::2] and set(Counter(later).values()) == {20}
+    with pytest.raises(JobError, match="several rows to a record"):
+        trainshards.mix({output: 1}, block_size=4)
 
 
 def test_a_damaged_file_of_records_stops_the_job(tmp_path):

@@ -1,5 +1,6 @@
 """What is damaged in the streaming cache is fetched again. A local folder stands for the store."""
 
+import random
 import shutil
 
 import numpy as np
@@ -13,6 +14,7 @@ from trainshards.errors import JobError
 from trainshards.formats import FORMATS, shard_files
 from trainshards.storage import cached_file, checksums
 from trainshards.storage.cache import Cache
+from trainshards.storage.files import InputFile
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +76,26 @@ def test_a_part_of_an_entry_is_sound_or_absent(tmp_path):
         assert sound_parts() < len(parts)
     shutil.copyfile(cache.path_of("other"), entry)
     assert sound_parts() == 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_span_is_right_while_entries_come_and_go(tmp_path, monkeypatch, seed):
+    """Entries that are put back overlap newer ones, as those of an earlier release can."""
+    monkeypatch.setattr(cached_file, "CHECKED_BYTES", 16)
+    chance, cache, removed = random.Random(seed), Cache.at(tmp_path, None), {}
+    (tmp_path / "data").write_bytes(content := chance.randbytes(1200))
+    file = cached_file.CachedFile(InputFile.at(tmp_path / "data"), cache)
+    for _ in range(150):
+        starts = [chance.randrange(900, 1200) for _ in range(3)]
+        ahead, *spans = (range(1200)[start : start + chance.randrange(150)] for start in starts)
+        file.prefetch(ahead, chance.sample(range(75), 9))
+        assert file.read(spans) == [content[span.start : span.stop] for span in spans]
+        for entry in sorted(tmp_path.glob("*/entries/*")):
+            if chance.random() < 0.3:
+                removed[entry] = entry.read_bytes()
+                entry.unlink()
+        for entry in chance.sample(sorted(removed), len(removed) // 3):
+            entry.write_bytes(removed.pop(entry))
 
 
 def test_an_overwritten_output_cannot_vouch_for_its_new_blocks(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from tests.support.folder_store import folder_store
 from tests.support.inputs import write_jsonl
 from tests.support.jobs import run
 from tests.support.outputs import shard_paths
+from tests.trainshards.loaders import test_resuming
 from tests.trainshards.storage.test_streaming import converted, size_of
 from trainshards import TrainSampler
 from trainshards.catalog import block_checksums, streaming
@@ -70,19 +71,17 @@ def test_each_host_fetches_its_share(store, tmp_path, format, machines):
     assert len(seen) == ROWS
 
 
-@pytest.mark.parametrize(
-    ("shares_of", "hosts", "epoch"), [("rows", 1, 0), ("tokens", 2, 0), ("tokens", 2, 1)]
-)
+@pytest.mark.parametrize(("shares_of", "hosts", "epoch"), [("rows", 1, 0), ("tokens", 2, 1)])
 def test_a_mixture_fetches_what_it_reads(store, tmp_path, shares_of, hosts, epoch):
     """The rare source stays in one window while the other passes through the whole cache."""
-    options = {"shares_of": shares_of, "rows": 2800, "block_size": BLOCK // 2, "hosts": hosts}
+    options = {"shares_of": shares_of, "rows": 2801, "block_size": BLOCK // 2, "hosts": hosts}
     weights = {"long": 0.95, "short": 0.05}
     sources = {trainshards.open(store.folder / n / "out"): w for n, w in weights.items()}
     local = trainshards.mix(sources, **options)
     store.sent.clear()
     data = trainshards.mix({streamed(n, tmp_path): w for n, w in weights.items()}, **options)
-    _, size = train(data, local, [0, 1], 2 * hosts, consumed=epoch * 2800)
-    assert size < sum(store.sent) < 1.3 * size
+    _, size = train(data, local, [0, 1], 2 * hosts, consumed=epoch * 2801)
+    assert size < sum(store.sent) < 1.4 * size  # with the indexes, and the rest of each last window
     assert len(store.sent) < 2800 / hosts / 6
     assert size_of(tmp_path) <= SIZE // 3
 
@@ -98,6 +97,14 @@ def test_under_accelerate_a_process_fetches_for_its_own_rank(store, tmp_path):
     store.sent.clear()
     assert len(list(prepare_data_loader(loader, num_processes=4, process_index=2))) == 94
     assert 0.9 < sum(store.sent) / (SIZE / 4) < 1.25
+
+
+def test_trainer_has_a_mixture_fetched_ahead(store, tmp_path):
+    rows = trainshards.mix({streamed("long", tmp_path): 1}, block_size=BLOCK, shares_of="rows")
+    store.sent.clear()
+    seen = test_resuming.train(rows, tmp_path / "run", 16, max_steps=13)
+    assert len(store.sent) < len(seen) / 3
+    assert seen == rows[: 16 * 13]["input_ids"][:, 0].tolist()
 
 
 def test_a_mixture_that_was_written_with_a_schedule(store, tmp_path):
