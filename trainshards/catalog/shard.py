@@ -17,6 +17,8 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats import format_named
 from trainshards.formats.base import Reader
+from trainshards.formats.parquet import ParquetReader
+from trainshards.formats.parquet.unpacked import UnpackedParquet
 from trainshards.formats.plugins import fault_of_reader, is_plug_in, mistake
 from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.checksums import crc32c_of_file
@@ -101,6 +103,7 @@ class StoredShard:
         as_documents: Whether the sequences of a document, in another tool's files, are one row.
         records: The side file that tells its rows' records, and the number of its first row there.
         origins: The side files with its rows' origins, if its output has such.
+        is_unpacked: Whether to read Parquet from a decoded copy, as suits reading it all at random.
     """
 
     format: str
@@ -114,6 +117,7 @@ class StoredShard:
     as_documents: bool = False
     records: tuple[InputFile, int] | None = None
     origins: tuple[Placed, ...] = ()
+    is_unpacked: bool = False
 
     @property
     def path(self) -> str:
@@ -172,6 +176,9 @@ class StoredShard:
         if self.rows not in (None, reader.rows):
             problem = f"it has {reader.rows:,} rows, and its manifest says {self.rows:,}"
             raise DamagedFileError.at(self.path, problem)
+        if self.is_unpacked and isinstance(reader, ParquetReader):
+            stamps = [file.stamp for file in self.files]
+            reader = UnpackedParquet(reader, repr((self.files, stamps, self.columns)))
         return reader.by_documents() if self.as_documents else reader
 
     def _open_local(self, paths: list[Path]) -> Reader:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.catalog.blending import deal_for
+from trainshards.catalog.dataset import as_dataset
 from trainshards.catalog.manifest import are_conversations, stage_split
 from trainshards.catalog.mixture import Mixture, Phases, datasets_of, draw, mix, records_of
 from trainshards.catalog.origins import Placed, are_present, origins_at
@@ -87,7 +88,10 @@ class MixtureSource(Source):
 
     def open(self, shares_of: str | None) -> Mixture:
         """Opens the sources as a mixture, whose weights and length are not yet the blend's."""
-        weights = dict.fromkeys(self.patterns, 1)
+        datasets = [as_dataset(path, "train") for path in self.patterns]
+        for dataset in datasets:
+            dataset._shards = [replace(shard, is_unpacked=True) for shard in dataset._shards]
+        weights = dict.fromkeys(datasets, 1)
         return mix(weights, self.seed, shares_of=shares_of, rows=1, columns=self.columns)
 
     def plan(self, exclude: Sequence[str] = (), held: Held | None = None) -> Plan:

@@ -1,7 +1,9 @@
 import json
 import random
+import tempfile
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import trainshards
@@ -11,6 +13,7 @@ from tests.support.jobs import command, run
 from tests.support.outputs import contents_of, ids_of, manifest_of, rows_of
 from tests.support.tokenizers import GPT2
 from trainshards.errors import JobError, UsageError
+from trainshards.formats import parquet
 
 
 @pytest.fixture
@@ -144,3 +147,23 @@ def test_the_summary_and_describe_tell_tokens_and_repeats(flags):
         assert f"read {code.epochs:.2f} times" in text
     described = json.loads(command("describe", flags["output"], "--json").stdout)
     assert described["counts_by_source"] == manifest_of(flags["output"])["counts_by_source"]
+
+
+def test_each_row_group_of_parquet_is_decoded_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 1000)
+    monkeypatch.setattr(parquet, "MOST_BYTES", 0)
+    monkeypatch.setattr("trainshards.inputs.plan._SMALLEST_PORTION", 10_000)
+    rows = [[n, n + 70_000 * (n % 97 == 0), *[7] * (n % 9)] for n in range(1, 1200)]
+    decoded, real = [], parquet.ParquetReader._decoded
+    monkeypatch.setattr(
+        parquet.ParquetReader, "_decoded", lambda one, n: decoded.append(n) or real(one, n)
+    )
+    mixed = {}
+    for format in ("parquet", "mindrecord"):
+        sources = [corpus(tmp_path / f"{format}{n}", rows[n::2], format=format) for n in range(2)]
+        flags = {"input": sources, "weights": [1, 2], "format": "megatron"}
+        mixed[format] = ids_of(run("mix", **flags, output=tmp_path / format).output)
+    assert mixed["parquet"] == mixed["mindrecord"]
+    groups = (pq.ParquetFile(path).num_row_groups for path in tmp_path.glob("*/train/*.parquet"))
+    assert 20 < len(decoded) == sum(groups)
