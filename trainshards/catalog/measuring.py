@@ -1,6 +1,7 @@
 """Finds how many tokens the rows of a mixture's source have, reading as few of them as it can."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ from trainshards.core.errors import JobError
 from trainshards.core.sequences import ids_among, token_counts
 from trainshards.core.token_interleaving import RowLengths
 from trainshards.formats import format_named
+from trainshards.storage.files import kept_copy
+from trainshards.version import __version__
 
 # Padded and packed rows are alike in length, so a sample tells much. A few very long documents
 # can hold much of a corpus, and their lengths are cheap to find.
@@ -72,6 +75,19 @@ def measure_rows(
     # Packed rows differ too little for every host to fetch the first blocks of all the others.
     first = np.empty(0, np.int64) if is_packed(dataset) else lengths_at(first_rows(count))[0]
     return RowLengths(first, mean)
+
+
+def measured_once(dataset: Dataset, order: object, measure: Callable[[], RowLengths]) -> RowLengths:
+    """Gives what `measure` does for this order of the rows, and calls it once on each machine."""
+
+    def save(folder: Path) -> None:
+        lengths = measure()
+        np.savez(folder / "lengths.npz", measured=lengths.measured, mean=lengths.mean)
+
+    shards, eod_id = [shard.identity for shard in dataset._shards], dataset.settings.get("eod_id")
+    identity = repr((__version__, shards, dataset.schema, is_packed(dataset), eod_id, order))
+    with np.load(kept_copy(identity, 8 * _DOCUMENTS_MEASURED, save) / "lengths.npz") as saved:
+        return RowLengths(saved["measured"], float(saved["mean"]))
 
 
 def _of_documents(dataset: Dataset, column: str, rows: Array, in_blocks: bool) -> RowLengths:

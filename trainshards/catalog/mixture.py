@@ -20,7 +20,7 @@ from trainshards.catalog.compatibility import (
 )
 from trainshards.catalog.dataset import Dataset, as_dataset
 from trainshards.catalog.manifest import are_conversations, shared_settings
-from trainshards.catalog.measuring import is_packed, measure_rows
+from trainshards.catalog.measuring import is_packed, measure_rows, measured_once
 from trainshards.catalog.records import PLACE, RecordOrder, read_records
 from trainshards.core.arrays import Array, offsets_of
 from trainshards.core.blend import Supply
@@ -262,7 +262,12 @@ class Mixture(Dataset):
                 return self._rows_of(source, np.arange(count))
             return rows_at(np.arange(count), len(dataset), self._seeds[source])
 
-        return measure_rows(dataset, first_rows, read, in_blocks=bool(self._block_size))
+        measure = functools.partial(
+            measure_rows, dataset, first_rows, read, in_blocks=bool(self._block_size)
+        )
+        if not dataset._shards[0].keeps_copies:
+            return measure()
+        return measured_once(dataset, (self._seeds[source], self._block_size, self._lanes), measure)
 
     def _tokens_in(self, counts: Array) -> list[int]:
         """Counts the tokens that each source has given, once it has given so many rows."""

@@ -103,7 +103,8 @@ class StoredShard:
         as_documents: Whether the sequences of a document, in another tool's files, are one row.
         records: The side file that tells its rows' records, and the number of its first row there.
         origins: The side files with its rows' origins, if its output has such.
-        is_unpacked: Whether to read Parquet from a decoded copy, as suits reading it all at random.
+        keeps_copies: Whether many processes read all of it at random, as the job `mix` does. They
+            then share what is slow to work out, such as decoded Parquet, through local files.
     """
 
     format: str
@@ -117,7 +118,7 @@ class StoredShard:
     as_documents: bool = False
     records: tuple[InputFile, int] | None = None
     origins: tuple[Placed, ...] = ()
-    is_unpacked: bool = False
+    keeps_copies: bool = False
 
     @property
     def path(self) -> str:
@@ -128,6 +129,11 @@ class StoredShard:
     def size(self) -> int:
         """The bytes of all its files."""
         return sum(file.size for file in self.files)
+
+    @property
+    def identity(self) -> str:
+        """Tells the shard, as it was when it was found, from any other."""
+        return repr((self.files, [file.stamp for file in self.files], self.columns))
 
     @property
     def is_local(self) -> bool:
@@ -176,9 +182,8 @@ class StoredShard:
         if self.rows not in (None, reader.rows):
             problem = f"it has {reader.rows:,} rows, and its manifest says {self.rows:,}"
             raise DamagedFileError.at(self.path, problem)
-        if self.is_unpacked and isinstance(reader, ParquetReader):
-            stamps = [file.stamp for file in self.files]
-            reader = UnpackedParquet(reader, repr((self.files, stamps, self.columns)))
+        if self.keeps_copies and isinstance(reader, ParquetReader):
+            reader = UnpackedParquet(reader, self.identity)
         return reader.by_documents() if self.as_documents else reader
 
     def _open_local(self, paths: list[Path]) -> Reader:

@@ -29,6 +29,11 @@ class RowLengths:
         self._before, self.mean = offsets_of(measured), mean
         self._middles = self._before[:-1] + measured / 2
 
+    @property
+    def measured(self) -> Array:
+        """The lengths of the first rows."""
+        return np.diff(self._before)
+
     def in_groups(self, size: int) -> "RowLengths":
         """The lengths with each `size` rows taken as one."""
         return RowLengths(np.diff(self._before[::size]), size * self.mean)

@@ -90,7 +90,7 @@ class MixtureSource(Source):
         """Opens the sources as a mixture, whose weights and length are not yet the blend's."""
         datasets = [as_dataset(path, "train") for path in self.patterns]
         for dataset in datasets:
-            dataset._shards = [replace(shard, is_unpacked=True) for shard in dataset._shards]
+            dataset._shards = [replace(shard, keeps_copies=True) for shard in dataset._shards]
         weights = dict.fromkeys(datasets, 1)
         return mix(weights, self.seed, shares_of=shares_of, rows=1, columns=self.columns)
 
