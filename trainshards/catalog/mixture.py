@@ -157,14 +157,14 @@ class Mixture(Dataset):
         columns: Sequence[str] | None,
         shares_of: str | None = None,
         block_size: int | None = None,
-        lanes: int = 1,
+        hosts: int = 1,
     ) -> None:
-        self._datasets, self._block_size, self._lanes = datasets, block_size, lanes
+        self._datasets, self._block_size, self._lanes = datasets, block_size, hosts
         self._sizes = np.array([len(dataset) for dataset in datasets])
         self._firsts = offsets_of(self._sizes)
         self._seeds = derived_seeds(seed, len(datasets))
         self._block_orders = [
-            BlockOrder(len(dataset), block_size, own, lanes)
+            BlockOrder(len(dataset), block_size, own, hosts)
             for dataset, own in zip(datasets, self._seeds, strict=True)
             if block_size
         ]
