@@ -189,7 +189,7 @@ def _records(manifest: Manifest, output: Location) -> Iterator[tuple[str, str]]:
         yield "Unused", ", ".join(f"{name} ({count:,})" for name, count in unused.items())
     for number, line in enumerate(funnel_lines(manifest["funnel"])):
         yield "" if number else "Cleaning", line
-    for stem in (DROPPED, FLAGGED) if manifest["funnel"] else ():
+    for stem in (DROPPED, FLAGGED):
         if lists := [file["path"] for file in manifest["files"] if file["path"].startswith(stem)]:
             before = " and before" if lists[1:] else ""
             yield "", f"the {stem} records are listed in {output / lists[-1]}{before}"
