@@ -9,6 +9,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +17,20 @@ import pyarrow as pa
 from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of, ranks_within
 from trainshards.core.notices import Notice
 from trainshards.tokenizer.encoder import Encoder
+from trainshards.tokenizer.word_models import settings_of
 
 # Letters and digits pass any escaping unchanged.
 _ALIAS = "Kq4vX9w{}w9Xv4qK"
 _ALIAS_START = _ALIAS.partition("{")[0]
 _NFC = "NFC()"
 _MILD_NORMALIZERS = ("None", "Sequence(normalizers=[])", _NFC)
+
+# SentencePiece writes each space as this mark, and may put one before a text that has none.
+_MARK = "▁"
+_REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": _MARK}
+_PREPEND = {"type": "Prepend", "prepend": _MARK}
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+_NEVER_ADDS_UP = 2**30
 
 
 class SpanEncoder:
@@ -50,12 +59,18 @@ class SpanEncoder:
         self._swaps = self._aliases | {alias: token for token, alias in self._aliases.items()}
         self._guarded, self._swapped = _any_of(self._aliases), _any_of(self._swaps)
         self._normalizer = repr(self.encoder.reference.normalizer)
+        self._adds_marks = _marks_added(self.encoder.reference)
         self._byte_lengths = self._token_lengths()
 
     @property
     def pattern(self) -> str:
         """A regular expression, for Python and for RE2, that matches what `hide` changes."""
         return self._guarded.pattern
+
+    def load_backend(self, name: str) -> None:
+        """Loads the backend now, if `encode` can use one."""
+        if self._byte_lengths is not None:
+            self.encoder.load_backend(name)
 
     def hide(self, text: str, but: Collection[str] = ()) -> str:
         """Puts an alias for each guarded token, which `encode` turns back into plain text."""
@@ -89,25 +104,38 @@ class SpanEncoder:
 
     def _token_lengths(self) -> Array | None:
         """Gives each id's length in bytes, or None unless tokens spell a text out byte for byte."""
-        strips = any(token.lstrip or token.rstrip for token in self._added.values())
-        if not self.encoder.is_byte_level or strips or self._normalizer not in _MILD_NORMALIZERS:
+        if any(token.lstrip or token.rstrip for token in self._added.values()):
             return None
-        sizes = {id: len(token) for token, id in self.encoder.reference.get_vocab().items()}
-        sizes |= {id: len(token.content.encode()) for id, token in self._added.items()}
-        lengths = np.zeros(max(sizes) + 1, np.int32)
-        lengths[list(sizes)] = list(sizes.values())
+        is_plain = self.encoder.is_byte_level and self._normalizer in _MILD_NORMALIZERS
+        if not (is_plain or self._adds_marks):
+            return None
+        vocabulary = self.encoder.reference.get_vocab(with_added_tokens=False)
+        lengths = np.zeros(max([*vocabulary.values(), *self._added]) + 1, np.int32)
+        lengths[list(vocabulary.values())] = list(map(len if is_plain else _spelled, vocabulary))
+        for id, token in self._added.items():
+            lengths[id] = len(token.content.encode()) if is_plain else _spelled(token.content)
+        if self._adds_marks and self.encoder.unknown_id is not None:
+            lengths[self.encoder.unknown_id] = _NEVER_ADDS_UP
         return lengths
 
     def _is_spelled_out(self, text: str) -> bool:
         """Whether this text's tokens should add up to its very bytes, with nothing normalized."""
         if self._byte_lengths is None or _ALIAS_START in text:
             return False
+        if self._adds_marks:
+            return _MARK not in text
         return self._normalizer != _NFC or unicodedata.is_normalized("NFC", text)
 
     def _by_lengths(self, ids: Ragged, rows: Sequence[Sequence[str]]) -> tuple[Array, Array]:
         """Marks the tokens by their lengths. Also tells in which rows those lengths add up."""
         assert self._byte_lengths is not None
-        token_bounds = offsets_of(self._byte_lengths[ids.values])
+        lengths = self._byte_lengths.take(ids.values)
+        marked = self._with_added_mark(ids)
+        lengths[marked] -= 1
+        token_bounds = offsets_of(lengths)
+        token_stops = token_bounds[1:]
+        if len(marked):  # such a mark counts as a part of the character after it
+            token_stops = np.maximum(token_stops, token_bounds[:-1] + 1)
         pieces = pa.array(itertools.chain.from_iterable(rows), pa.large_string())
         piece_bounds = Ragged.from_arrow(pieces).offsets
         counts = np.array(list(map(len, rows)))
@@ -117,7 +145,21 @@ class SpanEncoder:
         owners, ranks = ranks_within(counts)
         chosen = np.flatnonzero((ranks % 2 == 1) & adds_up[owners])
         starts, stops = (piece_bounds[n] + shifts[owners[chosen]] for n in (chosen, chosen + 1))
-        return _touching(token_bounds[:-1], token_bounds[1:], starts, stops), adds_up
+        return _touching(token_bounds[:-1], token_stops, starts, stops), adds_up
+
+    def _with_added_mark(self, ids: Ragged) -> Array:
+        """Gives the indices of the tokens that start with a mark for which the text has no space.
+
+        It may name too many, and those rows then do not add up.
+        """
+        if self._adds_marks in (None, "never"):
+            return np.empty(0, np.int64)
+        is_added = np.isin(ids.values, list(self._added))
+        is_first = np.zeros(len(ids.values) + 1, bool)
+        if self._adds_marks == "always":  # after each added token too
+            is_first[1:] = is_added
+        is_first[ids.offsets] = True
+        return np.flatnonzero(is_first[:-1] & ~is_added)
 
     def _by_offsets(self, pieces: Sequence[str]) -> tuple[Array, Array]:
         """Gives one row's ids and marks, by the offsets of the tokenizers library."""
@@ -148,6 +190,39 @@ class SpanEncoder:
         encoder = Encoder(json.dumps(content))
         alias_ids = (encoder.reference.token_to_id(self._aliases[t["content"]]) for t in guarded)
         return encoder, dict(zip(alias_ids, (token["id"] for token in guarded), strict=True))
+
+
+def _marks_added(tokenizer: Any) -> str | None:
+    """For a BPE like Llama 2's or Gemma's, tells where it adds a mark: never, first or always.
+
+    It gives None unless writing spaces as marks is all else that the tokenizer does to a text.
+    """
+    model = tokenizer.model
+    if not getattr(model, "byte_fallback", False) or model.token_to_id(_MARK) is None:
+        return None
+    if model.continuing_subword_prefix or model.end_of_word_suffix:
+        return None
+    normalizer, cutter = settings_of(tokenizer.normalizer), settings_of(tokenizer.pre_tokenizer)
+    steps = [step for step in normalizer.get("normalizers", [normalizer]) if step]
+    added = tokenizer.get_added_tokens_decoder().values()
+    if not steps and cutter.get("type") == "Metaspace" and cutter["replacement"] == _MARK:
+        scheme = str(cutter["prepend_scheme"])
+    elif cutter and (cutter["type"] != "Split" or cutter["behavior"] == "Removed"):
+        return None
+    elif steps == [_REPLACE]:
+        scheme = "never"
+    elif steps == [_PREPEND, _REPLACE] and not any(token.normalized for token in added):
+        scheme = "always"
+    else:
+        return None
+    # Such a token may also come from spaces, and the start of a text could then not be told.
+    is_unclear = scheme != "never" and any(_MARK in token.content for token in added)
+    return None if is_unclear else scheme
+
+
+def _spelled(token: str) -> int:
+    """The number of bytes of text that a token of such a BPE stands for."""
+    return 1 if _BYTE_TOKEN.fullmatch(token) else len(token.replace(_MARK, " ").encode())
 
 
 def _touching(token_starts: Array, token_stops: Array, starts: Array, stops: Array) -> Array:

@@ -36,13 +36,13 @@ def word_model(tokenizer: Any) -> words.Model | None:
     # The loop does not look for added tokens in the text.
     if not (tokenizer.encode_special_tokens and all(token.special for token in added.values())):
         return None
-    normalizer, cutter = _settings(tokenizer.normalizer), _settings(tokenizer.pre_tokenizer)
+    normalizer, cutter = settings_of(tokenizer.normalizer), settings_of(tokenizer.pre_tokenizer)
     steps = [step["type"] for step in normalizer.get("normalizers", [normalizer]) if step]
     # SentencePiece's normalizer goes by graphemes, which are known only for the text as it came.
     if not set(steps[steps[:1] == ["Precompiled"] :]) <= _PLAIN_NORMALIZERS:
         return None
     # The tokenizer's own scores may differ in the last bit from those that Python reads in a file.
-    model = _settings(tokenizer.model)
+    model = settings_of(tokenizer.model)
     if model["type"] == "WordPiece" and cutter == {"type": "BertPreTokenizer"}:
         return _wordpiece(model, _Alphabet(tokenizer, has_mark=False))
     if model["type"] == "Unigram" and cutter.get("pretokenizers") == _MARKS_EACH_WORD:
@@ -102,7 +102,7 @@ class _Alphabet:
         return (words.LETTER, words.SPACE, words.ALONE)[len(self._cut(f"a{character}a")) - 1]
 
 
-def _settings(part: Any) -> dict[str, Any]:
+def settings_of(part: Any) -> dict[str, Any]:
     """Gives what tokenizer.json would hold for a part of a tokenizer, which may be None."""
     return {} if part is None else orjson.loads(part.__getstate__())
 
