@@ -16,6 +16,7 @@ NAMES = [
     "small_inputs",
     "pretraining",
     "chat",
+    "short_chats",
     "tfrecord",
     "squad",
     "dialog",

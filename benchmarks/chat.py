@@ -17,6 +17,7 @@ from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERSATIONS, MAX_LENGTH = 100_000, 4096
 EXCHANGES = (2, 3, 4)
+THE_SAME = "the same ids and, but for a header's line end, labels"
 
 
 def make_file(path: Path, count: int, exchanges: Iterable[int] = EXCHANGES) -> None:
@@ -63,15 +64,27 @@ def sequences_in(batches: Iterable[pa.RecordBatch], trains_header: bool = False)
     """A digest of each conversation's ids and labels, whichever row it was packed into."""
     found: Counter[bytes] = Counter()
     for batch in batches:
-        ids, labels, lengths = (
-            batch[name].flatten().to_numpy().astype(np.int32)
-            for name in ("input_ids", "labels", "seq_lengths")
+        ids, labels = (
+            batch[name].flatten().to_numpy().astype(np.int32) for name in ("input_ids", "labels")
         )
+        is_packed = "seq_lengths" in batch.schema.names
+        lengths = batch["seq_lengths"].flatten() if is_packed else batch["labels"].value_lengths()
         if trains_header:  # TRL's marks for this template take in the line end before an answer
             labels[1:][labels[:-1] == -100] = -100
         for part in np.split(np.column_stack([ids, labels]), np.cumsum(lengths)[:-1]):
             found[hashlib.md5(part.tobytes()).digest()] += 1
     return found
+
+
+def are_same(job: Contestant, other: Contestant, count: int) -> bool:
+    """Compares our Parquet with the Arrow files of `datasets`, which the other has listed."""
+    their_files = (other.output / "files").read_text().splitlines()
+    theirs = sequences_in(
+        (b for path in their_files for b in pa.ipc.open_stream(path)), trains_header=True
+    )
+    our_files = map(pq.ParquetFile, job.output.glob("train/*"))
+    own = sequences_in(batch for file in our_files for batch in file.iter_batches(256))
+    return own == theirs and own.total() == count
 
 
 def run(bench: Bench) -> None:
@@ -89,16 +102,7 @@ def run(bench: Bench) -> None:
         "TRL, 2 processes", peer("trl_prepare", data(count), TOKENIZER, marked, MAX_LENGTH, OUT)
     )
     bench.race(f"{count:,} conversations, {data(count).stat().st_size / 1e6:.0f} MB", job, trl)
-    their_files = (trl.output / "files").read_text().splitlines()
-    theirs = sequences_in(
-        (b for path in their_files for b in pa.ipc.open_stream(path)), trains_header=True
-    )
-    our_files = map(pq.ParquetFile, job.output.glob("train/*"))
-    own = sequences_in(batch for file in our_files for batch in file.iter_batches(256))
-    agree(
-        "TRL gives the same ids and, but for a header's line end, labels",
-        own == theirs and own.total() == count,
-    )
+    agree(f"TRL gives {THE_SAME}", are_same(job, trl, count))
 
     bench.race(
         "Memory at five times the input",
