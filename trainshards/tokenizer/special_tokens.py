@@ -121,13 +121,18 @@ def bos_ids(tokenizer: SavedTokenizer) -> tuple[int, ...]:
     return tuple(before) if tokenizer.facts["ids"]["bos"] in before or not after else ()
 
 
+def part_of(definition: str, name: str) -> Any:
+    """Gives a part of a tokenizer.json that lies before the model, without parsing the rest."""
+    key = re.search(rf'"{name}"\s*:\s*', definition)
+    return json.JSONDecoder().raw_decode(definition, key.end())[0] if key else None
+
+
 def tokens_around(definition: str) -> tuple[list[int], list[int]]:
     """Gives the ids that a tokenizer.json puts before a text, and those that it puts after it."""
     from tokenizers import Tokenizer
 
     # The launcher asks too, so only the post-processor is loaded, and not the large vocabulary.
-    key = re.search(r'"post_processor"\s*:\s*', definition)
-    processor = json.JSONDecoder().raw_decode(definition, key.end())[0] if key else None
+    processor = part_of(definition, "post_processor")
     model = {"type": "WordLevel", "vocab": {"text": _TEXT}, "unk_token": "text"}
     framing = Tokenizer.from_str(json.dumps({"post_processor": processor, "model": model}))
     ids = framing.encode("text").ids

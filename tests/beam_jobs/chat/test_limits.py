@@ -9,6 +9,7 @@ from tests.support.chats import TEMPLATES, chat, said
 from tests.support.outputs import reasons_by_position
 from trainshards.errors import JobError
 from trainshards.tasks.chat.rendering import sandbox
+from trainshards.tasks.chat.rendering.many import Many
 from trainshards.tasks.chat.rendering.sandbox import STEP_CHARACTERS, TooMuchWorkError
 
 ENDLESS = "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}"
@@ -69,6 +70,28 @@ def test_each_way_to_run_away_ends_in_bounded_memory(monkeypatch, source):
     try:
         with pytest.raises(TooMuchWorkError):
             rendered(source)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * 10_000 * STEP_CHARACTERS
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ 'x' * 100000 + text }}",
+        "{{ 'x' * 100000 }}{{ text }}",
+        "{{ text.replace('x', 'y' * 100000) }}",
+        *(grown("text", step) for step in DOUBLING),
+    ],
+)
+def test_many_conversations_may_do_only_the_work_of_one(monkeypatch, source):
+    monkeypatch.setattr(sandbox, "MOST_STEPS", 10_000)
+    render = sandbox.compiled(source, {}, datetime.datetime(2026, 1, 1), for_many=True)
+    tracemalloc.start()
+    try:
+        with pytest.raises((TooMuchWorkError, NotImplementedError, TypeError)):
+            render({"text": Many([f"xx{n}" for n in range(200)])}, 200)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -10,7 +10,7 @@ Such an answer's row is put together from the generation prompt and the answer.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -49,19 +49,25 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class AnswerFinder:
-    """Finds the answers in one conversation. Raises TemplateError where the template fails."""
+    """Finds the answers in one conversation. Raises TemplateError where the template fails.
+
+    Attributes:
+        known: The renderings of its first so many messages, where they are made already.
+    """
 
     template: ChatTemplate
     traits: TemplateTraits
     messages: Sequence[Message]
     tools: list[Tool]
+    known: Mapping[int, str]
 
     def rows(self, turns: Sequence[int]) -> list[Row]:
         """Gives the rows that train the answers with the indices `turns`.
 
         A span ends before any text that the template writes only at the end of a conversation.
         """
-        whole = Row(len(self.messages), self._render(self.messages), [])
+        count = len(self.messages)
+        whole = Row(count, self.known.get(count) or self._render(self.messages), [])
         if len(turns) > 2:
             with suppress(TemplateError):
                 if spans := self._spans_by_windows(whole.text):
@@ -74,7 +80,8 @@ class AnswerFinder:
             raise BadRecordError(_TOO_MANY_ROWS)
         rows: list[Row] = []
         for turn in turns:
-            text, span = self._answer(self.messages[: turn + 1])
+            known = whole.text if turn + 1 == whole.messages else self.known.get(turn + 1)
+            text, span = self._answer(self.messages[: turn + 1], known)
             earlier = rows.pop().spans if rows and self._continues(text, rows[-1]) else []
             rows.append(Row(turn + 1, text, [*earlier, span]))
             require_small_enough([row.text for row in rows])
@@ -130,9 +137,12 @@ class AnswerFinder:
             spans.append((start, min(ends)))
         return last._replace(spans=[*spans, *last.spans])
 
-    def _answer(self, messages: Sequence[Message]) -> tuple[str, Span]:
-        """Gives the row for messages that end with an answer, and that answer's span in it."""
-        text, before = self._render(messages), messages[:-1]
+    def _answer(self, messages: Sequence[Message], known: str | None = None) -> tuple[str, Span]:
+        """Gives the row for messages that end with an answer, and that answer's span in it.
+
+        `known` is their rendering, if that is made already.
+        """
+        text, before = known or self._render(messages), messages[:-1]
         prompt = self._render(before, prompts=True) if before else ""
         if before and text.startswith(prompt):  # the usual case
             start = len(prompt)

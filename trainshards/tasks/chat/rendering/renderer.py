@@ -5,10 +5,14 @@ sequence of roles, on placeholders, and the result is cached as format strings. 
 then rendered once. If its texts, put into the format strings, give exactly that rendering, the
 cached spans are its own. If not, the template has looked into the texts, and the spans are found
 anew. A placeholder that is missing from the output also shows what the template drops.
+
+Conversations with the same roles get their one rendering together, as `many.py` describes.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from trainshards.core.chunk import UNUSED_FIELD
@@ -43,6 +47,7 @@ from trainshards.tasks.chat.rendering.traits import (
 NO_STOP = "records_without_stop_token"
 _NAME_UNUSED = f"{UNUSED_FIELD}message.name"
 _MOST_CHARACTERS_KEPT = 2**24
+_MOST_MESSAGES_TOGETHER = 64
 
 # A row's text, cut so that every second piece is trained. The first is not.
 Pieces = list[str]
@@ -109,13 +114,63 @@ class Renderer:
 
     def render(self, messages: Sequence[Message], tools: list[Tool]) -> Rendered:
         """Gives a conversation's rows. Raises BadRecordError if the template spoils it."""
+        return unless_bad(next(self.render_all([(messages, tools)])))
+
+    def render_all(
+        self, conversations: Sequence[tuple[Sequence[Message], list[Tool]]]
+    ) -> Iterator[Rendered | BadRecordError]:
+        """Yields what `render` gives or raises for each conversation's messages and tools."""
         if self._options.inline_reasoning or self.traits.wants_reasoning_field:
-            messages = list(map(self._with_thought_placed, messages))
-        cached = self._cached(messages, bool(tools))
+            conversations = [(list(map(self._with_thought_placed, m)), t) for m, t in conversations]
+        known = self._rendered_together(conversations)
+        for index, (messages, tools) in enumerate(conversations):
+            try:
+                yield self._render(messages, tools, *known.pop(index, (None, {})))
+            except BadRecordError as error:
+                yield error
+
+    def _rendered_together(
+        self, conversations: Sequence[tuple[Sequence[Message], list[Tool]]]
+    ) -> dict[int, tuple[_CachedRendering, dict[int, str]]]:
+        """For some conversations, gives the cached rendering, and real ones by number of messages.
+
+        It leaves out long conversations, whose rows would fill the memory if all were kept at once.
+        """
+        alike = defaultdict(list)
+        for index, (messages, tools) in enumerate(conversations):
+            if not tools and len(messages) <= _MOST_MESSAGES_TOGETHER:
+                # The template can see the order of a message's fields too.
+                alike[(_shape_of(messages), *map(tuple, messages))].append(index)
+        known: dict[int, tuple[_CachedRendering, dict[int, str]]] = {}
+        size = 0
+        for group in alike.values():
+            if len(group) == 1:
+                continue
+            with suppress(BadRecordError):
+                cached = self._cached(conversations[group[0]][0], False)
+                given = [self.traits.form.given(conversations[index][0]) for index in group]
+                known |= {index: (cached, {}) for index in group}
+                for count, _, _ in cached.rows:
+                    if size > _MOST_CHARACTERS_KEPT:
+                        return known
+                    texts = self.template.render_together([one[:count] for one in given])
+                    size += sum(map(len, texts.values()))
+                    for number, text in texts.items():
+                        known[group[number]][1][count] = text
+        return known
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: list[Tool],
+        cached: _CachedRendering | None,
+        known: Mapping[int, str],
+    ) -> Rendered:
+        cached = cached or self._cached(messages, bool(tools))
         given, counts = self.traits.form.given(messages), cached.counts
-        rows = self._filled(cached, given)
+        rows = self._filled(cached, given, known)
         if not rows:
-            found = self._rows(given, tools)
+            found = self._rows(given, tools, known)
             rows = [self._pieces(row, messages)[0] for row in found]
             if self._loses_a_thought(messages, found):
                 counts |= {REASONING_DROPPED}
@@ -137,8 +192,7 @@ class Renderer:
 
     def _cached(self, messages: Sequence[Message], has_tools: bool) -> _CachedRendering:
         """Gives the rendering of placeholders for messages of this shape, which is made once."""
-        # A message of only a role and a content is the usual one, and its role is a quicker key.
-        key = has_tools, *(m["role"] if len(m) == 2 else Turn.of(m) for m in messages)
+        key = has_tools, _shape_of(messages)
         cached = self._cache.get(key)
         if cached is None:
             if self._characters_kept > _MOST_CHARACTERS_KEPT:
@@ -155,7 +209,7 @@ class Renderer:
 
     def _render_placeholders(self, turns: list[Turn], has_tools: bool) -> _CachedRendering:
         messages = self.traits.form.given(placeholder_messages(turns))
-        rows = self._rows(messages, PLACEHOLDER_TOOLS if has_tools else [])
+        rows = self._rows(messages, PLACEHOLDER_TOOLS if has_tools else [], {})
         if self._options.train_on != "all":
             _require_only_answers(rows, turns)
         counts = _dropped_in(rows, turns, self._trained(messages), has_tools)
@@ -179,13 +233,18 @@ class Renderer:
         is_plain = not (has_tools or any(turn.calls for turn in turns))
         return _CachedRendering(formats if is_plain else [], frozenset(counts))
 
-    def _filled(self, cached: _CachedRendering, messages: list[Message]) -> list[Pieces] | None:
-        """Puts the real texts into the cached rows. Gives None if the template writes otherwise."""
+    def _filled(
+        self, cached: _CachedRendering, messages: list[Message], known: Mapping[int, str]
+    ) -> list[Pieces] | None:
+        """Puts the real texts into the cached rows. Gives None if the template writes otherwise.
+
+        `known` has the real renderings of the first so many messages, where they are made already.
+        """
         texts = [message["content"] for message in messages]
         texts += [message.get("reasoning_content", "") for message in messages]
         rows, rendered = [], []
         for count, formats, appended in cached.rows:
-            text = self.template.render(messages[:count], []) + appended
+            text = (known.get(count) or self.template.render(messages[:count], [])) + appended
             pieces = [one.format(*texts) for one in formats]
             if "".join(pieces) != text:
                 texts = [one.strip() for one in texts]  # as many templates do
@@ -202,9 +261,11 @@ class Renderer:
         turns = [index for index, message in enumerate(messages) if is_trained(message)]
         return turns[-1:] if self._options.train_on == "last" else turns
 
-    def _rows(self, messages: list[Message], tools: list[Tool]) -> list[Row]:
+    def _rows(
+        self, messages: list[Message], tools: list[Tool], known: Mapping[int, str]
+    ) -> list[Row]:
         if self._options.train_on != "all":
-            finder = AnswerFinder(self.template, self.traits, messages, tools)
+            finder = AnswerFinder(self.template, self.traits, messages, tools, known)
             turns = self._trained(messages)
             return [finder.in_one_row(turns)] if self._in_one_row else finder.rows(turns)
         if any("weight" in message for message in messages):
@@ -250,6 +311,18 @@ class Renderer:
         if any(part.strip() not in trained for parts in divided for part in parts[1:-1]):
             raise BadRecordError(f"the chat template cuts an answer at a second {closing}")
         return any(parts[0].replace(opening, "").strip() not in trained for parts in divided)
+
+
+def unless_bad(found: Rendered | BadRecordError) -> Rendered:
+    """Gives a result of `render_all`, or raises it if it is an error."""
+    if isinstance(found, BadRecordError):
+        raise found
+    return found
+
+
+def _shape_of(messages: Sequence[Message]) -> tuple[str | Turn, ...]:
+    # A message of only a role and a content is the usual one, and its role is a quicker key.
+    return tuple([m["role"] if len(m) == 2 else Turn.of(m) for m in messages])
 
 
 def require_drops_allowed(

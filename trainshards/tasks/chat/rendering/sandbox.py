@@ -11,12 +11,13 @@ import functools
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from types import GeneratorType
+from types import GeneratorType, MethodType
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.exceptions
 import jinja2.ext
+import jinja2.nativetypes
 import jinja2.runtime
 import jinja2.sandbox
 import jinja2.utils
@@ -25,8 +26,9 @@ from jinja2.filters import do_trim
 from jinja2.visitor import NodeTransformer
 
 from trainshards.core.errors import JobError
+from trainshards.tasks.chat.rendering.many import Many, each, joined, lifted
 
-Render = Callable[[dict[str, Any]], str]
+Render = Callable[..., Any]
 
 _OF_A_DICT = frozenset(dir(dict))
 _OF_JINJA = ("_loop_vars", "_block_vars")  # what it adds to each call in a loop or a block
@@ -58,20 +60,26 @@ _WIDEN_ALL_OVER = frozenset(("expandtabs", "indent", "tojson", "translate", "url
 _GROWING = _FORMATS | _WIDEN_ONCE | _WIDEN_ALL_OVER | {"*", "**", "join", "replace", "round", "sum"}
 
 
-def compiled(source: str, variables: Mapping[str, Any], today: datetime.datetime) -> Render:
+def compiled(
+    source: str, variables: Mapping[str, Any], today: datetime.datetime, for_many: bool = False
+) -> Render:
     """Compiles a template into a function that renders it with further variables.
+
+    With `for_many`, those may hold a `Many` for any text, and the result may be one. The function
+    then also takes the number of conversations, which together may do only the work of one.
 
     The function may serve only one thread. Raises JobError if the source is not Jinja.
     """
-    environment = _Sandbox(
+    environment = (_SandboxForMany if for_many else _Sandbox)(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
-    budget = environment.budget = _Budget()
+    budget = environment.budget = _BudgetForMany() if for_many else _Budget()
     environment.filters["tojson"] = _to_json
     budget.meter(environment.filters, but=_QUICK_FILTERS)
     budget.meter(environment.tests, but=_QUICK_TESTS)
     # Most templates trim each message, so this one skips the general way.
-    environment.filters["trim"] = lambda text, chars=None: do_trim(budget.spend(text), chars)
+    trim = lifted(do_trim) if for_many else do_trim
+    environment.filters["trim"] = lambda text, chars=None: trim(budget.spend(text), chars)
     environment.filters |= budget.filters
     del environment.globals["lipsum"]  # its text is random, and of any length
     functions = {
@@ -83,6 +91,8 @@ def compiled(source: str, variables: Mapping[str, Any], today: datetime.datetime
     }
     try:
         tree = _Metering().visit(environment.parse(source))
+        if for_many:
+            tree = _Joining().visit(tree)
         template = environment.from_string(tree.set_environment(environment))
     except jinja2.TemplateSyntaxError as error:
         raise JobError(
@@ -90,10 +100,11 @@ def compiled(source: str, variables: Mapping[str, Any], today: datetime.datetime
         ) from None
     known, template.globals = {**environment.globals, **functions, **variables}, {}
 
-    def render(own: dict[str, Any]) -> str:
-        budget.renew()
+    def render(own: dict[str, Any], conversations: int = 1) -> Any:
+        budget.renew(conversations)
         # `Template.render` merges the globals in anew, which takes as long as a short template.
-        return "".join(template.root_render_func(template.new_context(known | own, shared=True)))
+        context = template.new_context(known | own, shared=True)
+        return environment.concat(template.root_render_func(context))
 
     return render
 
@@ -135,6 +146,43 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
             except AttributeError:
                 pass
         return super().getattr(obj, attribute)
+
+
+class _SandboxForMany(_Sandbox):
+    """The sandbox for variables that may hold a `Many`."""
+
+    # Jinja's usual code makes a string of whatever is written.
+    code_generator_class = jinja2.nativetypes.NativeCodeGenerator
+    concat = staticmethod(joined)
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        # The other filters and tests go through the budget, which lifts them.
+        tables: list[tuple[dict[str, Any], set[str]]]
+        tables = [(self.filters, _QUICK_FILTERS), (self.tests, _QUICK_TESTS)]
+        for table, names in tables:
+            table |= {name: lifted(table[name]) for name in names}
+        self.filters["(join)"] = lambda parts: joined(each(str, part) for part in parts)
+
+    def call(self, context: Any, function: Any, /, *given: Any, **named: Any) -> Any:
+        """Calls a method of a `Many` as that of `str`, with each text as the first argument."""
+        if type(function) is MethodType and type(function.__self__) is Many:
+            plain = {key: value for key, value in named.items() if key not in _OF_JINJA}
+            values = [function.__self__, *given]
+            return self.budget.run(function.__name__, function.__func__, values, plain)
+        return super().call(context, function, *given, **named)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Gives a `Many` of texts the usual methods of a text, and no other attribute."""
+        if type(obj) is not Many:
+            return super().getattr(obj, attribute)
+        if type(obj.values[0]) is not str or attribute not in _KNOWN_SAFE[str]:
+            raise NotImplementedError
+        return MethodType(getattr(str, attribute), obj)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """Looks up an item for each conversation."""
+        return each(super().getitem, obj, argument)
 
 
 class _Generation(jinja2.ext.Extension):
@@ -191,11 +239,11 @@ class _Budget:
 
     def __init__(self) -> None:
         # With nothing to spend, Jinja cannot fold a charge into a constant while it compiles.
-        self._left = -1
+        self._left, self._shares = -1, 1
 
-    def renew(self) -> None:
-        """Refills the budget at the start of a rendering."""
-        self._left = MOST_STEPS * STEP_CHARACTERS
+    def renew(self, shares: int) -> None:
+        """Refills the budget at the start of a rendering, with one of so many equal shares."""
+        self._left, self._shares = MOST_STEPS * STEP_CHARACTERS // shares, shares
 
     @property
     def filters(self) -> dict[str, Callable[[Any], Any]]:
@@ -260,6 +308,26 @@ class _Budget:
         return call
 
 
+class _BudgetForMany(_Budget):
+    """The work that the conversations of a `Many` may still do, on average."""
+
+    def _scan(self, value: Any) -> Any:
+        return self.spend(value) if type(value) is Many else super()._scan(value)
+
+    def run(
+        self, name: str, function: Callable[..., Any], given: Sequence[Any], named: dict[str, Any]
+    ) -> Any:
+        """Calls the function for each conversation. One that may grow is checked for each."""
+        run = super().run
+        if name not in _GROWING or Many not in map(type, [*given, *named.values()]):
+            return run(name, lifted(function), given, named)
+        self._left *= self._shares  # since each conversation is charged for itself here
+        try:
+            return lifted(lambda *own, **more: run(name, function, own, more))(*given, **named)
+        finally:
+            self._left //= self._shares
+
+
 def _size_of(value: Any) -> int:
     """Estimates the characters that it takes to print a value. Each item of a list is a step."""
     if isinstance(value, _TEXTS):
@@ -270,6 +338,9 @@ def _size_of(value: Any) -> int:
         return _size_of(value.keys()) + sum(map(_size_of, value.values()))
     if isinstance(value, Collection):
         return STEP_CHARACTERS * len(value) + sum(map(_size_of, value))
+    if type(value) is Many:
+        sizes = map(len if type(value.values[0]) is str else _size_of, value.values)
+        return 1 + sum(sizes) // len(value.values)
     return 0
 
 
@@ -343,6 +414,22 @@ class _Metering(NodeTransformer):
                 for operand in node.ops:
                     is_search = operand.op in ("in", "notin")
                     operand.expr = _charged(operand.expr, "(scan)" if is_search else "(spend)")
+        return node
+
+
+class _Joining(NodeTransformer):
+    """Makes a template's syntax tree write and join its values in a way that keeps a `Many`."""
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+        """Changes a node and those below it. Raises NotImplementedError for `autoescape`."""
+        self.generic_visit(node)
+        match node:
+            case nodes.Output():
+                node.nodes = [_applied("(join)", nodes.List(node.nodes))]
+            case nodes.Concat():
+                return _applied("(join)", nodes.List(node.nodes))
+            case nodes.EvalContextModifier():
+                raise NotImplementedError
         return node
 
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +14,16 @@ from trainshards.core.errors import BadRecordError, JobError
 from trainshards.storage.locations import PathLike, locate
 from trainshards.tasks.chat.conversation import Message, Tool
 from trainshards.tasks.chat.options import TemplateOptions
+from trainshards.tasks.chat.rendering.many import DivergedError, Many, stacked
 from trainshards.tokenizer.saved import SavedTokenizer
+from trainshards.tokenizer.special_tokens import part_of
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _LONGEST_MESSAGE = 200
 # Beyond this, the conversation is more likely at fault than the template.
 _MANY_MESSAGES, _MANY_CHARACTERS = 200, 1_000_000
+_FEWEST_TOGETHER = 8  # fewer are rendered faster one by one
 
 _added_tokens: dict[str, list[dict[str, Any]]] = {}  # by the tokenizer's fingerprint
 
@@ -77,6 +81,34 @@ class ChatTemplate(TemplateOptions):
         except Exception as error:
             raise _failure(error, own) from None
 
+    def render_together(self, conversations: Sequence[Sequence[Message]]) -> dict[int, str]:
+        """Renders conversations without tools, whose messages differ only in their texts.
+
+        It maps an index to what `render` would give. It leaves out the conversations that are too
+        few or that the template cannot take together, and so raises nothing.
+        """
+        found: dict[int, str] = {}
+        groups = [list(range(len(conversations)))]
+        while groups:
+            if len(group := groups.pop()) < _FEWEST_TOGETHER:
+                continue
+            turns = zip(*(conversations[index] for index in group), strict=True)
+            own = {"messages": list(map(stacked, turns)), "tools": None}
+            try:
+                render = _compiled(self, False, threading.get_ident(), for_many=True)
+                text = render(own | {"add_generation_prompt": False}, len(group))
+            except DivergedError as error:
+                by_key = defaultdict(list)
+                for index, key in zip(group, error.keys, strict=True):
+                    by_key[key].append(index)
+                groups += by_key.values()
+            except Exception:  # `render` tells for each of them whether it is a real failure
+                continue
+            else:
+                texts = text.values if type(text) is Many else [text] * len(group)
+                found.update(zip(group, texts, strict=True))
+        return found
+
 
 def _failure(error: Exception, variables: dict[str, Any]) -> Exception:
     """Decides whether an error in rendering rejects the record, or stops the job."""
@@ -110,8 +142,8 @@ def with_template(tokenizer: SavedTokenizer, path: PathLike) -> SavedTokenizer:
 
 @functools.lru_cache(256)
 def _compiled(
-    template: ChatTemplate, for_tools: bool, thread: int
-) -> Callable[[dict[str, Any]], str]:
+    template: ChatTemplate, for_tools: bool, thread: int, for_many: bool = False
+) -> Callable[..., Any]:
     """Compiles a template once for each thread, since it counts the steps of its rendering."""
     from trainshards.tasks.chat.rendering import sandbox  # reading shards does not need Jinja
 
@@ -119,12 +151,13 @@ def _compiled(
         (for_tools and template.tool_source) or template.source,
         {"documents": None, **template.special_tokens, **template.variables},
         datetime.datetime.fromisoformat(template.date),
+        for_many,
     )
 
 
 def added_tokens(tokenizer: SavedTokenizer, *, only_special: bool = False) -> dict[str, int]:
     """Maps each of the tokenizer's added tokens to its id."""
     if tokenizer.fingerprint not in _added_tokens:
-        _added_tokens[tokenizer.fingerprint] = json.loads(tokenizer.definition())["added_tokens"]
+        _added_tokens[tokenizer.fingerprint] = part_of(tokenizer.definition(), "added_tokens")
     tokens = _added_tokens[tokenizer.fingerprint]
     return {one["content"]: one["id"] for one in tokens if one["special"] or not only_special}

@@ -1,7 +1,7 @@
 """Renders and tokenizes conversations, and flags their trained tokens, whatever their length."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from trainshards.tasks.chat.conversation import (
     THOUGHT_TAGS,
     Conversation,
     Message,
-    Tool,
 )
 from trainshards.tasks.chat.options import MaskOptions
 from trainshards.tasks.chat.rendering.renderer import (
@@ -26,6 +25,7 @@ from trainshards.tasks.chat.rendering.renderer import (
     Pieces,
     Rendered,
     Renderer,
+    unless_bad,
 )
 from trainshards.tasks.chat.rendering.template import ChatTemplate, added_tokens
 from trainshards.tokenizer.saved import SavedTokenizer
@@ -81,6 +81,10 @@ class ChatEncoder:
         self.turn_ids = [added[token] for token in turn_tokens]
         self.notices: dict[Notice, None] = {}
 
+    def load_backend(self) -> None:
+        """Does now what the first call of `encode` would have to do."""
+        self.spans.load_backend(self._backend)
+
     def hidden(self, conversation: Conversation) -> Conversation:
         """Replaces the special tokens in a conversation's texts with aliases.
 
@@ -113,25 +117,35 @@ class ChatEncoder:
 
     def render(self, conversation: Conversation) -> Rendered:
         """Renders a conversation of any kind but RL. A pair gives two rows, the chosen first."""
-        messages, tools, rejected = conversation[:3]
-        if rejected is None and conversation.label is None:
-            return self._renderer.render(messages, tools)
-        if rejected is None:
-            return self._render_side(messages, tools, len(messages) - 1)
-        sides = [self._render_side(one, tools, conversation.fork) for one in (messages, rejected)]
-        shorter, longer = sorted((side.rows[0][0] for side in sides), key=len)
-        if not longer.startswith(shorter):
-            raise BadRecordError(
-                "the chat template writes the prompt differently for the two sides"
-            )
-        return Rendered([side.rows[0] for side in sides], sides[0].counts | sides[1].counts)
+        return unless_bad(next(self.render_all([conversation])))
 
-    def _render_side(self, messages: list[Message], tools: list[Tool], fork: int) -> Rendered:
-        """Renders one row, in which the answers from the index `fork` on are trained."""
-        shared = (m | {"weight": 0} if m["role"] == ASSISTANT else m for m in messages[:fork])
-        return self._side_renderer.render([*shared, *messages[fork:]], tools)
+    def render_all(
+        self, conversations: Sequence[Conversation]
+    ) -> Iterator[Rendered | BadRecordError]:
+        """Yields what `render` gives or raises for each conversation."""
+        are_whole = [one.rejected is None and one.label is None for one in conversations]
+        kinds = list(zip(conversations, are_whole, strict=True))
+        wholes = self._renderer.render_all([one[:2] for one, is_whole in kinds if is_whole])
+        sides = self._side_renderer.render_all(
+            [(side, one.tools) for one, is_whole in kinds if not is_whole for side in _sides(one)]
+        )
+        for one, is_whole in kinds:
+            if one.rejected is None:
+                yield next(wholes if is_whole else sides)
+            else:
+                yield _as_pair(next(sides), next(sides))
 
-    def render_prompt(self, conversation: Conversation, hidden: Conversation) -> Rendered:
+    def render_prompts(
+        self, prompts: Sequence[tuple[Conversation, Conversation]]
+    ) -> Iterator[Rendered | BadRecordError]:
+        """Like `render_all`, for prompts for RL. Each comes as read, and as `hidden` makes it."""
+        for prompt, hidden in prompts:
+            try:
+                yield self._render_prompt(prompt, hidden)
+            except BadRecordError as error:
+                yield error
+
+    def _render_prompt(self, conversation: Conversation, hidden: Conversation) -> Rendered:
         """Renders a prompt for RL as the model will see it, so that it can be measured.
 
         The trainer will apply the template itself, so this raises BadRecordError for whatever it
@@ -162,6 +176,27 @@ class ChatEncoder:
         self.notices |= dict.fromkeys(notices)
         repeated = np.repeat(np.array(owners, np.int64), list(map(len, rendered)))
         return Sequences(ids, is_trained, repeated)
+
+
+def _sides(conversation: Conversation) -> Iterator[list[Message]]:
+    """Yields a labelled conversation, or both sides of a pair, with earlier answers untrained."""
+    messages, _, rejected = conversation[:3]
+    fork = len(messages) - 1 if rejected is None else conversation.fork
+    for side in [messages] if rejected is None else [messages, rejected]:
+        shared = (m | {"weight": 0} if m["role"] == ASSISTANT else m for m in side[:fork])
+        yield [*shared, *side[fork:]]
+
+
+def _as_pair(*found: Rendered | BadRecordError) -> Rendered | BadRecordError:
+    """Joins the rows of a pair's two sides, which must start with the same prompt."""
+    try:
+        chosen, rejected = map(unless_bad, found)
+    except BadRecordError as error:
+        return error
+    shorter, longer = sorted((chosen.rows[0][0], rejected.rows[0][0]), key=len)
+    if not longer.startswith(shorter):
+        return BadRecordError("the chat template writes the prompt differently for the two sides")
+    return Rendered([chosen.rows[0], rejected.rows[0]], chosen.counts | rejected.counts)
 
 
 def chat_encoder(

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +44,7 @@ from trainshards.tokenizer.saved import SavedTokenizer
 
 _READ = (*COLUMNS, LABEL.name, REFERENCE.name)
 _CHARACTERS_PER_PIECE = 2**22
+_ROWS_TOGETHER = 512
 _WITH_TOKENS, _NO_REFERENCE = "records_with_special_tokens", "prompts_without_answer"
 _LONG_REFERENCE = "answers_of_several_lines"
 _NOTICES = {
@@ -85,6 +85,10 @@ class ChatEncoding(Step):
     masks: MaskOptions
     limits: LengthOptions
     backend: str = field(compare=False)
+
+    def setup(self) -> None:
+        """Loads the tokenizer into this process, so that the first chunk need not wait for it."""
+        chat_encoder(self.tokenizer, self.template, self.masks, self.backend).load_backend()
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields pieces of bounded size, since a template may repeat a conversation many times."""
@@ -169,45 +173,67 @@ def _batches(table: pa.Table, encoder: ChatEncoder, keeps_input: bool) -> Iterat
         raise JobError("Column 'messages' must hold each conversation as JSON text.")
     absent, kind = pa.nulls(table.num_rows, pa.string()), _kind_of(table)
     columns = [table[name] if name in table.column_names else absent for name in _READ]
-    may_hide = _may_hold_tokens(columns[: len(COLUMNS)], encoder)
     first, size, batch = 0, 0, _Batch(range(0), kind)
-    for row, cells in enumerate(_cells(columns)):
+    for row, found in enumerate(_rendered(columns, kind, encoder)):
         if size > _CHARACTERS_PER_PIECE:
             yield replace(batch, rows=range(first, row))
             first, size, batch = row, 0, _Batch(range(0), kind)
-        try:
-            read = conversation_of(*cells)
-            conversation = encoder.hidden(read) if may_hide[row] else read
-            if kind is Kind.PROMPTS:
-                rendered = encoder.render_prompt(read, conversation)
-            else:
-                rendered = encoder.render(conversation)
-        except BadRecordError as error:
-            batch.rejects[row - first] = str(error)
+        if isinstance(found, BadRecordError):
+            batch.rejects[row - first] = str(found)
             continue
+        read, conversation, rendered = found
         if conversation is not read and conversation != read:
             rendered = rendered._replace(counts=rendered.counts | {_WITH_TOKENS})
         batch.rendered[row - first] = rendered
-        last_text = "".join(rendered.rows[-1])
-        batch.hashes[row - first] = hash_of(read.first_question), hash_of(last_text)
+        texts = list(map("".join, rendered.rows))
+        batch.hashes[row - first] = hash_of(read.first_question), hash_of(texts[-1])
         if keeps_input or kind is Kind.PROMPTS:
             batch.conversations[row - first] = conversation
-        size += sum(sum(map(len, pieces)) for pieces in rendered.rows)
+        size += sum(map(len, texts))
     yield replace(batch, rows=range(first, table.num_rows))
+
+
+def _rendered(
+    columns: list[pa.Array], kind: Kind, encoder: ChatEncoder
+) -> Iterator[tuple[Conversation, Conversation, Rendered] | BadRecordError]:
+    """Yields each row's conversation as it is read, as `hidden` makes it, and as it is rendered.
+
+    A row that is to be rejected gives the error instead.
+    """
+    for first in range(0, len(columns[0]), _ROWS_TOGETHER):
+        block = [one[first : first + _ROWS_TOGETHER] for one in columns]
+        may_hide = _may_hold_tokens(block[: len(COLUMNS)], encoder)
+        found: list[tuple[Conversation, Conversation] | BadRecordError] = []
+        for hides, *cells in zip(may_hide, *(one.to_pylist() for one in block), strict=True):
+            try:
+                read = conversation_of(*cells)
+                found.append((read, encoder.hidden(read) if hides else read))
+            except BadRecordError as error:
+                found.append(error)
+        sound = [one for one in found if isinstance(one, tuple)]
+        if kind is Kind.PROMPTS:
+            results = encoder.render_prompts(sound)
+        else:
+            results = encoder.render_all([hidden for _, hidden in sound])
+        for one in found:
+            if isinstance(one, BadRecordError):
+                yield one
+            else:
+                result = next(results)
+                yield result if isinstance(result, BadRecordError) else (*one, result)
 
 
 def _may_hold_tokens(columns: list[pa.Array], encoder: ChatEncoder) -> list[bool]:
     """Flags the rows whose JSON may hold a special token, so that the others need no search."""
-    # JSON's escapes may spell a token too.
-    pattern = rf"{encoder.spans.pattern}|\\u[0-9a-fA-F]{{2}}[1-9a-fA-F]|\\u00[2-7]|\\/"
-    matches = (pc.match_substring_regex(one, pattern).fill_null(False) for one in columns)
+    # JSON's escapes may spell a token too. Each pattern by itself starts with one character, as a
+    # rule, and RE2 then searches many times faster.
+    patterns = encoder.spans.pattern, r"\\(?:u[0-9a-fA-F]{2}[1-9a-fA-F]|u00[2-7]|/)"
+    matches = (
+        pc.match_substring_regex(column, pattern).fill_null(False)
+        for column in columns
+        for pattern in patterns
+    )
     return np.logical_or.reduce([np.asarray(one) for one in matches]).tolist()
-
-
-def _cells(columns: list[pa.Array]) -> Iterator[tuple[Any, ...]]:
-    """Yields each row's cells, and turns only a few rows at a time into Python strings."""
-    for first in range(0, len(columns[0]), 256):
-        yield from zip(*(one[first : first + 256].to_pylist() for one in columns), strict=True)
 
 
 def _with_one_prompt(rows: Sequences, rejects: dict[int, str]) -> Sequences:
