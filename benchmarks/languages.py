@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from benchmarks.corpus import BERT, GPT2, T5, real_data, source_files
 from benchmarks.harness import OUT, Bench, Contestant, agree, peer, run_once, scaled
@@ -79,7 +79,7 @@ def each_kind_of_text() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     kinds = {
         "English": paragraphs("xquad.en.json", "squad2-dev-half.json")[:500],
-        "Code": list(source_files(3e6)),  # in much less, too few words repeat for "cached words"
+        "Code": list(source_files(3e6)),
         "Chinese": chinese(),
         "Japanese": japanese(),
         "Arabic": paragraphs("xquad.ar.json"),
@@ -87,8 +87,8 @@ def each_kind_of_text() -> None:
     names = (CHINESE_BERT, BERT, T5, XLM_R, GPT2)
     definitions = {name: resolve_tokenizer(name).definition() for name in names}
     with_word = Tokenizer.from_str(definitions[BERT])
-    with_word.add_tokens(["covid"])
-    definitions["BERT with an added word"] = with_word.to_str()
+    with_word.add_tokens(["covid", "function", "中国", AddedToken("<think>", normalized=False)])
+    definitions["BERT with added words"] = with_word.to_str()
     print("\n### Speed in one process, as a multiple of that of tokenizers\n")
     print(f"| | Backend | {' | '.join(kinds)} |\n{'|---' * (2 + len(kinds))}|")
     are_same, slower = [], []

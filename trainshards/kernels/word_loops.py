@@ -9,6 +9,7 @@ import cython
 from trainshards.kernels.utf8 import Byte, Index, decoded
 
 Int = cython.typedef(cython.longlong)
+ByteOrSymbol = cython.fused_type(cython.uchar, cython.int)
 
 # The kinds of symbol, as in words.py.
 MARK = cython.declare(Int, 0)
@@ -92,6 +93,38 @@ def add_pieces(
                 node = child
             if node != root:
                 trie[node, 3] = ids[row]
+
+
+def find_pieces(
+    text: cython.const[ByteOrSymbol][::1],
+    offsets: cython.const[Int][::1],
+    trie: cython.const[cython.int][:, ::1],
+    found: Int[:, ::1],
+) -> int:
+    """Finds the trie's pieces in each row, the longest first from left to right, and counts them.
+
+    Each gets a row of `found`, with its start, its stop and its id.
+    """
+    count: Index = 0
+    with cython.nogil:
+        for row in range(len(offsets) - 1):
+            at: Index = offsets[row]
+            stop: Index = offsets[row + 1]
+            while at < stop:
+                start: Index = at
+                node: Index = FIRSTS
+                piece: Int = -1
+                at += 1
+                for i in range(start, stop):
+                    node = _child(trie, node, text[i])
+                    if not node:
+                        break
+                    if trie[node, 3] >= 0:
+                        piece, at = trie[node, 3], i + 1
+                if piece >= 0:
+                    found[count, 0], found[count, 1], found[count, 2] = start, at, piece
+                    count += 1
+    return count
 
 
 def encode_words(

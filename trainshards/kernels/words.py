@@ -5,13 +5,14 @@ bits that hold its kind. Most characters give the same one symbol wherever they 
 serves. The stretches around the others go to the tokenizer's own normalizer.
 """
 
+import functools
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from trainshards.core.arrays import Array, Ragged, gather_ranges, narrowed, offsets_of
+from trainshards.core.arrays import Array, Ragged, gather_ranges, join_rows, narrowed, offsets_of
 from trainshards.kernels.library import indices, loops
 from trainshards.kernels.text import batches
 
@@ -39,6 +40,18 @@ class Alphabet(Protocol):
         """Normalizes each text as a whole, and gives its symbols."""
 
 
+class Added(NamedTuple):
+    """Added tokens, which are found before the text between them is cut into words.
+
+    Attributes:
+        trie: Their bytes or their symbols, from `trie_of`.
+        skipped: The ids of those that stay text. They still hide any token that they overlap.
+    """
+
+    trie: Array
+    skipped: list[int]
+
+
 class Model(NamedTuple):
     """A tokenizer's model. It is Unigram if it has scores, and else WordPiece.
 
@@ -48,6 +61,7 @@ class Model(NamedTuple):
         unknown: The id of the unknown token.
         longest: The most characters that WordPiece takes as a word.
         local: Holds each thread's cache of words, which the loop writes without the GIL.
+        added: The tokens to find in the text's bytes, and those to find in its symbols, or None.
     """
 
     alphabet: Alphabet
@@ -56,6 +70,7 @@ class Model(NamedTuple):
     unknown: int
     longest: int
     local: threading.local
+    added: tuple[Added | None, Added | None] = (None, None)
 
 
 def code_points(texts: Collection[str]) -> Ragged:
@@ -64,21 +79,21 @@ def code_points(texts: Collection[str]) -> Ragged:
     return Ragged.from_lengths(points, list(map(len, texts)))
 
 
-def trie_of(firsts: Mapping[str, int], laters: Mapping[str, int]) -> Array:
-    """Makes a trie of the pieces that start a word, under node 1, and of the others, under node 2.
+def trie_of(*roots: tuple[Ragged, Array]) -> Array:
+    """Makes a trie of pieces, which are rows of int32 with an id each.
+
+    The first of `roots` goes under node 1. WordPiece has the pieces that go on with a word under 2.
 
     It is a hash table, since a node may have children all over Unicode. A node is a row of four
     numbers: its parent, or 0 in a free row; the code point that leads to it; bits that rule out
     most children that it lacks; and the id of the piece that ends there, or -1.
     """
-    rows = code_points(firsts), code_points(laters)
-    most_nodes = 3 + sum(len(points) for points, _ in rows)
+    most_nodes = 3 + sum(len(pieces.values) for pieces, _ in roots)
     # Unlike `zeros`, `full` asks for huge pages, which suit a table that is read at random.
     trie = np.full((1 << (most_nodes * 9 // 8).bit_length(), 4), 0, np.int32)
     trie[:3] = -1, 0, 0, -1
-    for root, pieces, (points, offsets) in zip((1, 2), (firsts, laters), rows, strict=True):
-        ids = np.fromiter(pieces.values(), np.int64, len(pieces))
-        loops().add_pieces(points.data, indices(offsets), ids.data, root, trie.data)
+    for root, ((points, offsets), ids) in enumerate(roots, 1):
+        loops().add_pieces(points.data, indices(offsets), indices(ids), root, trie.data)
     return trie
 
 
@@ -91,7 +106,36 @@ def encode(texts: Ragged, model: Model) -> Ragged:
 
 
 def _encode_batch(texts: Ragged, model: Model) -> Ragged:
-    symbols, bounds = _symbols(texts, model.alphabet)
+    def encode_sections(sections: Ragged) -> Ragged:
+        symbols = _symbols(sections, model.alphabet)
+        return _around(model.added[1], symbols, functools.partial(_encode_symbols, model=model))
+
+    return _around(model.added[0], texts, encode_sections)
+
+
+def _around(added: Added | None, rows: Ragged, encode: Callable[[Ragged], Ragged]) -> Ragged:
+    """Gives the added tokens in the rows their ids, and has `encode` do the sections between."""
+    if added is None:
+        return encode(rows)
+    values, offsets = rows
+    found = np.empty((len(values), 3), np.int64)  # only the pages that are written take memory
+    count = loops().find_pieces(values.data, indices(offsets), added.trie.data, found.data)
+    starts, stops, ids = found[:count][~np.isin(found[:count, 2], added.skipped)].T
+    if not len(ids):
+        return encode(rows)
+    # A section ends at a token or at its row's end.
+    before = np.searchsorted(starts, offsets)  # the number of tokens before each row
+    firsts, lasts = (
+        np.insert(stops, before[:-1], offsets[:-1]),
+        np.insert(starts, before[1:], offsets[1:]),
+    )
+    tokens = Ragged.from_lengths(narrowed(ids), np.insert(np.ones_like(ids), before[1:], 0))
+    joined = join_rows(encode(gather_ranges(values, firsts, lasts - firsts)), tokens)
+    return Ragged(joined.values, joined.offsets[before + np.arange(len(offsets))])
+
+
+def _encode_symbols(rows: Ragged, model: Model) -> Ragged:
+    symbols, bounds = rows
     # With Unigram, each word's mark may take an id of its own.
     ids, offsets = np.empty(2 * len(symbols), np.int32), np.zeros(len(bounds), np.int64)
     most = 2 + np.diff(bounds).max(initial=0)

@@ -1,11 +1,8 @@
 """Other ways to a tokenizer's ids than the tokenizers library. None adds special tokens."""
 
-import functools
 import mmap
-import re
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,17 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, narrowed
-from trainshards.kernels import library, words
+from trainshards.kernels import words
 from trainshards.tokenizer.sentencepiece_model import CONTROL, USER_DEFINED, parsed, processor_of
-from trainshards.tokenizer.word_models import word_model
-from trainshards.tokenizer.words import WordCache
 
 _MOST_GROWTH_BYTES = 160 * 2**20
 _BYTE_VALUES = 256
-_LONGEST_MEAN_WORD = 32
-_WITHIN_WORDS = (" {2,}", "``", "''")
 _UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
-_MANY_TEXTS = 2**10
 
 _BLOCK = 2**10  # characters. The surrogates fill two such blocks, and no text holds one.
 
@@ -74,37 +66,23 @@ class Gigatoken:
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Encodes the texts. The library is reloaded at times, since its cache is unbounded."""
-        if _has_new_characters(Ragged.from_arrow(texts).values):
-            raise ValueError("its Unicode tables are newer than those of tokenizers")
-        with self._in_use:
-            if _resident_bytes() > self._most_bytes:
-                del self._tokenizer
-                self._start()
-            # A batch needs awkward, whose import takes as long as 100,000 calls for single texts.
-            rows = self._as_batch(texts) if len(texts) >= _MANY_TEXTS else self._singly(texts)
-        if rows.values.max(initial=0) >= self._size:
-            raise ValueError("the vocabulary lacks a byte of the text")
-        return rows
-
-    def _singly(self, texts: pa.Array) -> Ragged:
-        rows = list(map(self._tokenizer.encode, texts.cast(pa.large_binary()).to_pylist()))
-        ids = np.concatenate([np.empty(0, self._type), *rows], dtype=self._type, casting="unsafe")
-        return Ragged.from_lengths(ids, list(map(len, rows)))
-
-    def _as_batch(self, texts: pa.Array) -> Ragged:
         import awkward as ak
 
         data, offsets = Ragged.from_arrow(texts)
+        if _has_new_characters(data):
+            raise ValueError("its Unicode tables are newer than those of tokenizers")
         content = ak.contents.NumpyArray(data, parameters={"__array__": "byte"})
         batch = ak.contents.ListOffsetArray(
             ak.index.Index64(offsets), content, parameters={"__array__": "bytestring"}
         )
-        found = self._tokenizer.encode_batch(ak.Array(batch), parallel=False).layout
+        with self._in_use:
+            if _resident_bytes() > self._most_bytes:
+                del self._tokenizer
+                self._start()
+            found = self._tokenizer.encode_batch(ak.Array(batch), parallel=False).layout
         rows = Ragged(found.content.data.astype(self._type), found.offsets.data)
-        # The encoder compares only a few texts at a time with tokenizers, and those go singly.
-        sample = np.linspace(0, len(texts) - 1, 8, dtype=np.int64)
-        if not all(map(np.array_equal, rows.take(sample), self._singly(texts.take(sample)))):
-            raise ValueError("a batch gives other ids than its texts do")
+        if rows.values.max(initial=0) >= self._size:
+            raise ValueError("the vocabulary lacks a byte of the text")
         return rows
 
 
@@ -159,63 +137,17 @@ class Fastokens:
         return Ragged(narrowed(values), np.frombuffer(offsets, np.int64))
 
 
-class ByWords:
-    """For a tokenizer that first cuts at white space and drops it, as BERT's and T5's do.
+class CompiledWords:
+    """Our own loop, for a tokenizer that works like BERT's or T5's."""
 
-    The texts go through a compiled model where there is one. Otherwise each distinct word goes
-    through `encode_words` once, unless the words are too long to repeat, as in Chinese. Then the
-    whole texts go through `encode`.
-    """
+    name = "compiled words"
 
-    def __init__(
-        self,
-        reference: Any,
-        encode_words: Callable[[list[str]], Array],
-        encode: Callable[[pa.Array], Ragged],
-    ) -> None:
-        self._encode_whole = encode
-        self._model = word_model(reference) if library.compiled else None
-        self._cache = WordCache(functools.partial(_ids_of_words, encode_words))
-        self.name = "compiled words" if self._model else "cached words"
-
-    @staticmethod
-    def suits(reference: Any) -> bool:
-        """Whether a `tokenizers.Tokenizer` encodes each word regardless of its neighbours."""
-        steps = repr(reference.pre_tokenizer).removeprefix("Sequence(pretokenizers=[")
-        added = reference.get_added_tokens_decoder().values()
-        has_phrases = any(token.content.split() != [token.content] for token in added)
-        cuts_words = steps.startswith(("BertPreTokenizer", "WhitespaceSplit"))
-        # A replacement may span two words. Those of SentencePiece's converters do not.
-        replaced = re.findall(r'Replace\(pattern=\w+\("(.*?)"\)', repr(reference.normalizer))
-        spans_words = any(one not in _WITHIN_WORDS for one in replaced)
-        return cuts_words and not (has_phrases or spans_words) and "ByteLevel" not in steps
+    def __init__(self, model: words.Model) -> None:
+        self._model = model
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """Encodes the texts in one loop, or else joins the cached ids of their words."""
-        data = Ragged.from_arrow(texts)
-        if self._model:
-            return words.encode(data, self._model)
-        cuts = _word_bounds(data)
-        if len(data.values) > _LONGEST_MEAN_WORD * len(cuts):
-            return self._encode_whole(texts)
-        ids, ends = self._cache.rows_for(data.values, cuts[:-1], cuts[1:])
-        return Ragged(narrowed(ids), ends[np.searchsorted(cuts, data.offsets)])
-
-
-def _word_bounds(texts: Ragged) -> Array:
-    """Where each word starts, with the white space after it, and where the last one ends."""
-    data, bounds = texts
-    is_space = (data == ord(" ")) | (data == ord("\n"))
-    is_start = np.zeros(len(data) + 1, bool)
-    # A word that starts beyond ASCII may combine with the space before it.
-    is_start[1:-1] = is_space[:-1] & ~is_space[1:] & (data[1:] < 128)
-    is_start[bounds] = True
-    return np.flatnonzero(is_start)
-
-
-def _ids_of_words(encode_words: Callable[[list[str]], Array], new: list[bytes]) -> Ragged:
-    owners, ids = encode_words([word.decode() for word in new]).T[:2]
-    return Ragged.from_lengths(ids, np.bincount(owners, minlength=len(new)))
+        """Encodes the texts straight from their bytes."""
+        return words.encode(Ragged.from_arrow(texts), self._model)
 
 
 def _resident_bytes() -> int:

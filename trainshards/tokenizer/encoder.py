@@ -19,7 +19,14 @@ import pyarrow.compute as pc
 from trainshards.core.arrays import Array, Ragged, contiguous, join_rows
 from trainshards.core.errors import JobError
 from trainshards.core.notices import BackendUsed, Notice
-from trainshards.tokenizer.backends import Backend, ByWords, Fastokens, Gigatoken, SentencePiece
+from trainshards.kernels import library
+from trainshards.tokenizer.backends import (
+    Backend,
+    CompiledWords,
+    Fastokens,
+    Gigatoken,
+    SentencePiece,
+)
 from trainshards.tokenizer.pieces import PIECE_CHARACTERS, Cutter
 from trainshards.tokenizer.reference import (
     AWKWARD_TEXTS,
@@ -30,6 +37,7 @@ from trainshards.tokenizer.reference import (
 from trainshards.tokenizer.saved import SavedTokenizer
 from trainshards.tokenizer.sentencepiece_model import EXACT_FILE
 from trainshards.tokenizer.special_tokens import definition_for_text
+from trainshards.tokenizer.word_models import word_model
 
 _DIFFERS = (
     "{} and tokenizers disagree on {}, so the slower tokenizers encoded {}. "
@@ -203,10 +211,10 @@ class Encoder(ReferenceEncoder):
         added = self.reference.get_added_tokens_decoder().values()
         kinds = {(t.special, t.single_word, t.lstrip, t.rstrip, t.normalized): t for t in added}
         texts += [f"x{t.content}1 {t.content}\n\n{t.content} y" for t in kinds.values()]
-        by_words = ByWords.suits(self.reference)
+        by_words = word_model(self.reference) if library.compiled else None
         candidates: Iterable[Backend | None] = map(self._loaded, _LIBRARIES)  # loaded as needed
         if by_words:
-            candidates = [ByWords(self.reference, self.encode_words, self._by_reference)]
+            candidates = [CompiledWords(by_words)]
         differing = []
         for backend in filter(None, candidates):
             used: set[str] = set()

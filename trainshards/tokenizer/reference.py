@@ -2,6 +2,7 @@
 
 import array
 import functools
+import gc
 import itertools
 import json
 import re
@@ -53,7 +54,8 @@ class ReferenceEncoder:
 
         self._definition = definition
         if not finds_special and _UNIGRAM.search(definition):
-            self.reference, self.unknown_id = _load_guarded(definition)
+            with without_collections():
+                self.reference, self.unknown_id = _load_guarded(definition)
         else:
             self.reference = Tokenizer.from_str(definition)
         self.reference.encode_special_tokens = not finds_special
@@ -151,6 +153,18 @@ def _load_guarded(definition: str) -> tuple[Any, int | None]:
     tokenizer = Tokenizer.from_buffer(orjson.dumps(content))
     tokenizer.model = Tokenizer.from_buffer(renamed).model
     return tokenizer, unknown
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Pauses the garbage collector, which would go through a large vocabulary again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

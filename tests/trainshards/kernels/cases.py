@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from google.protobuf.descriptor_pb2 import UninterpretedOption
 from google.protobuf.message import DecodeError
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from tests.support.duplicates import jaccard, shingles
 from trainshards.core.arrays import Ragged, pad_rows
@@ -172,6 +172,8 @@ def check_words(chance):
     texts = ["".join(chance.choices(parts, k=chance.randrange(20))) for _ in range(4)]
     rows = Ragged.from_rows([np.frombuffer(text.encode(), np.uint8) for text in texts])
     tokenizer = random_tokenizer(chance)
+    added = ["ba", "中b", AddedToken("é ", normalized=False)]
+    tokenizer.add_tokens(chance.sample(added, chance.randrange(4)))
     ids, offsets = both(lambda: words.encode(rows, word_model(tokenizer)))
     found = [ids[offsets[index] : offsets[index + 1]] for index in range(len(texts))]
     assert found == [tokenizer.encode(text).ids for text in texts]

@@ -14,6 +14,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from tests.support import small_tokenizers
 from tests.support.tokenizers import BERT, GPT2, MULTILINGUAL_BERT, T5, XLM_R, resolve_once
+from tests.trainshards.kernels.cases import random_tokenizer
+from trainshards.core.arrays import Ragged
 from trainshards.core.errors import JobError
 from trainshards.core.notices import backends_in
 from trainshards.kernels import words
@@ -161,12 +163,47 @@ def test_a_text_that_spells_the_token_of_a_byte():
 
 
 def test_other_tokenizers_get_no_compiled_model():
-    with_word, finding, replacing = (wordpiece(["a"]) for _ in range(3))
-    with_word.add_tokens(["covid"])
-    finding.encode_special_tokens = False
-    replacing.normalizer = normalizers.Replace("ab", "c")
-    assert not any(map(word_model, (with_word, finding, replacing)))
+    added = [[AddedToken("covid", single_word=True)], ["a b"], ["Ab", "aB"], ["\0"], []]
+    others = [wordpiece(["a"]) for _ in added]
+    for tokenizer, tokens in zip(others, added, strict=True):
+        tokenizer.add_tokens(tokens)
+    others[-1].normalizer = normalizers.Replace("ab", "c")
+    assert not any(map(word_model, others))
     assert word_model(wordpiece(["a"]))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_added_tokens_are_found_in_the_text_and_in_its_normal_form(seed):
+    chance, letters = random.Random(seed), "aabA.é中中文豈ﬁ▁"
+    tokenizer = random_tokenizer(chance)
+    normal = {
+        tokenizer.normalizer.normalize_str(one): one
+        for one in (text_of(chance, letters, 3) for _ in range(5))
+        if one
+    }
+    tokenizer.add_tokens(
+        [AddedToken(one, special=chance.random() < 0.2, normalized=True) for one in normal.values()]
+    )
+    bare = {text_of(chance, letters + " ", 3) for _ in range(seed % 4)} - {"", *normal.values()}
+    tokenizer.add_tokens(
+        [AddedToken(one, special=chance.random() < 0.3, normalized=False) for one in sorted(bare)]
+    )
+    tokenizer.encode_special_tokens = bool(seed % 3)
+    parts = [*letters, *"  \n\0\u0301", *normal.values(), *sorted(bare)]
+    texts = [text_of(chance, parts, 9) for _ in range(400)]
+    found = words.encode(Ragged.from_arrow(pa.array(texts)), word_model(tokenizer))
+    assert found.to_arrow().to_pylist() == [one.ids for one in tokenizer.encode_batch(texts)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [BERT, T5])
+def test_real_vocabularies_with_added_tokens(name):
+    tokenizer, chance = Tokenizer.from_str(resolve_once(name).definition()), random.Random(0)
+    added = ["covid", "新冠", "Café", "SEP", AddedToken("<think>", normalized=False)]
+    tokenizer.add_tokens(added)
+    parts = [*ODD, *map(str, added), "COVID", "cafe\u0301", "新", "冠", "[SEP]", "</s>", "think"]
+    texts = [text_of(chance, parts, 8) for _ in range(3000)]
+    assert_agrees(tokenizer.to_str(), texts, "compiled words")
 
 
 @pytest.mark.slow
@@ -247,16 +284,11 @@ def test_a_frame_that_repeats_the_text_is_refused():
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOL])
-def test_gigatoken_takes_many_short_texts_as_one_batch(name, monkeypatch):
+def test_gigatoken_takes_many_short_texts(name):
     chance = random.Random(0)
     letters = [*"ab  \n\t'1é中😀", "<|endoftext|>", "'s"]
     texts = [text_of(chance, letters, 9) for _ in range(3000)]
-    batches, as_batch = [], backends.Gigatoken._as_batch
-    monkeypatch.setattr(
-        backends.Gigatoken, "_as_batch", lambda *a: batches.append(as_batch(*a)) or batches[-1]
-    )
     assert_agrees(resolve_once(name).definition(), texts, "gigatoken")
-    assert [len(rows.lengths) for rows in batches] == [3000]
 
 
 def test_a_new_character_is_found_beside_known_neighbours():

@@ -19,7 +19,6 @@ from trainshards import sink
 from trainshards.core.arrays import Ragged
 from trainshards.core.notices import backends_in, sentences
 from trainshards.errors import JobError
-from trainshards.tokenizer import words
 from trainshards.tokenizer.backends import Fastokens, Gigatoken
 from trainshards.tokenizer.encoder import Encoder, encoder_for
 from transforms import ChunksToDicts, ReadDocuments, Tokenize, WriteToBin, WriteToMegatron
@@ -152,8 +151,7 @@ def test_the_transforms_compose(tmp_path):
 
 @pytest.mark.parametrize("name", [BERT, T5, XLM_R])
 @pytest.mark.parametrize("special", [False, True])
-def test_going_word_by_word_changes_no_id(monkeypatch, name, special):
-    monkeypatch.setattr(words, "_MOST_BYTES_KEPT", 10_000)
+def test_going_word_by_word_changes_no_id(name, special):
     pieces = [
         *"  \n\n\t\r\xa0\u0301\u200b\u0600\ufeff\0.,'é中▁Σ1",
         "the",
@@ -170,7 +168,7 @@ def test_going_word_by_word_changes_no_id(monkeypatch, name, special):
         ]
         fast, notices = encoder.encode(texts, add_special_tokens=special)
         plain, _ = encoder.encode(texts, add_special_tokens=special, backend="tokenizers")
-        assert backends_in(notices) in (["compiled words"], ["cached words"])
+        assert backends_in(notices) == ["compiled words"]
         assert fast.to_arrow().to_pylist() == plain.to_arrow().to_pylist()
 
 

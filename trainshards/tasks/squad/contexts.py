@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, contiguous, narrowed, offsets_of
+from trainshards.tasks.squad.word_cache import WordCache
 from trainshards.tokenizer.encoder import Encoder
 from trainshards.tokenizer.reference import BYTE_LEVEL_SPACE
-from trainshards.tokenizer.words import WordCache
 
 _SPACES = [ord(space) for space in " \t\r\n\u202f"]
 
