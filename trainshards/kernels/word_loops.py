@@ -95,6 +95,15 @@ def add_pieces(
                 trie[node, 3] = ids[row]
 
 
+def mark_nodes(trie: cython.const[cython.int][:, ::1], marks: Byte[::1]) -> None:
+    """Sets the bit at each node's hash in `marks`, whose length is a power of two."""
+    with cython.nogil:
+        for node in range(len(trie)):
+            if trie[node, 0] > 0:
+                bit: Index = _hash(trie[node, 0], trie[node, 1])
+                marks[bit >> 3 & len(marks) - 1] |= 1 << (bit & 7)
+
+
 def find_pieces(
     text: cython.const[ByteOrSymbol][::1],
     offsets: cython.const[Int][::1],
@@ -146,6 +155,7 @@ def encode_words(
     `places`, whose length is a power of two, has the start of the last entry with each hash.
     """
     trie: cython.const[cython.int][:, ::1] = model.trie
+    marks: cython.const[Byte][::1] = model.marks
     scores: cython.const[cython.double][::1] = model.scores
     unknown: Int = model.unknown
     longest: Index = model.longest
@@ -175,7 +185,9 @@ def encode_words(
                     continue
                 first: Index = count
                 if len(scores):
-                    _find_paths(text, start, size, trie, scores, unknown, path_scores, path_pieces)
+                    _find_paths(
+                        text, start, size, trie, marks, scores, unknown, path_scores, path_pieces
+                    )
                     count = _follow_path(path_pieces, size + 1, unknown, out, count)
                 else:
                     count = _wordpiece(text, start, end, trie, unknown, longest, out, count)
@@ -235,6 +247,14 @@ def _is_cached(
 @cython.inline
 @cython.nogil
 @cython.exceptval(check=False)
+def _hash(node: Int, point: Int) -> Int:
+    return (node * 0x4F1BBCDD + point * 0x61C88647) >> 7
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
 def _hint(point: Int) -> Int:
     """The bit by which a node tells that it may have a child for this code point."""
     return 1 << min(point & 31, 30)
@@ -245,7 +265,7 @@ def _hint(point: Int) -> Int:
 @cython.nogil
 def _slot(trie: cython.const[cython.int][:, ::1], node: Int, point: Int) -> Int:
     """The row that holds the child of `node` for a code point, or else the free row that would."""
-    slot: Index = (node * 0x4F1BBCDD + point * 0x61C88647) >> 9
+    slot: Index = _hash(node, point) >> 2
     for _ in range(len(trie)):
         slot = (slot + 1) & (len(trie) - 1)
         if (trie[slot, 0] == node and trie[slot, 1] == point) or not trie[slot, 0]:
@@ -311,6 +331,7 @@ def _find_paths(
     start: Index,
     size: Index,
     trie: cython.const[cython.int][:, ::1],
+    marks: cython.const[Byte][::1],
     scores: cython.const[cython.double][::1],
     unknown: Int,
     path_scores: cython.double[::1],
@@ -322,25 +343,36 @@ def _find_paths(
     best path over the first n symbols, `path_scores[n]` gets its score, and `path_pieces[n]`
     gets its last piece: the start in the upper 32 bits, and the id in the lower.
     """
-    for end in range(size + 2):
-        path_scores[end] = scores[0]
+    for i in range(size + 2):
+        path_scores[i] = scores[0]
     path_scores[0] = 0.0
     for at in range(size + 1):
         before: cython.double = path_scores[at]
-        node: Index = FIRSTS
-        for i in range(at, size + 1):
-            node = _child(trie, node, text[start + i - 1] >> 2 if i else MARK_POINT)
-            piece: Int = trie[node, 3]
-            own: cython.double = scores[piece + 1]
-            if i == at and piece < 0:  # a symbol that is no piece by itself is the unknown token
-                piece, own = unknown, scores[len(scores) - 1]
-            elif not node:
-                break
+        node: Index = _slot(trie, FIRSTS, text[start + at - 1] >> 2 if at else MARK_POINT)
+        piece: Int = trie[node, 3] if trie[node, 0] else -1
+        # A symbol that is no piece by itself is the unknown token.
+        own: cython.double = scores[piece + 1 if piece >= 0 else len(scores) - 1]
+        piece = piece if piece >= 0 else unknown
+        end: Index = at + 1
+        while True:
             # A branch on the better path would often be mispredicted.
-            is_better: Int = before + own > path_scores[i + 1]
+            is_better: Int = before + own > path_scores[end]
             last: Int = cython.cast(Int, at) << 32 | piece
-            path_pieces[i + 1] ^= (path_pieces[i + 1] ^ last) * is_better
-            path_scores[i + 1] = max(before + own, path_scores[i + 1])
+            path_pieces[end] ^= (path_pieces[end] ^ last) * is_better
+            path_scores[end] = max(before + own, path_scores[end])
+            if end > size:
+                break
+            point: Int = text[start + end - 1] >> 2
+            bit: Index = _hash(node, point)
+            has_hint: Int = (trie[node, 2] & _hint(point)) != 0
+            if not (marks[bit >> 3 & len(marks) - 1] >> (bit & 7)) & has_hint:
+                break
+            node = _slot(trie, node, point)
+            if not trie[node, 0]:
+                break
+            piece = trie[node, 3]
+            own = scores[piece + 1]
+            end += 1
     return 0  # a void function would have to take the GIL to report an error
 
 

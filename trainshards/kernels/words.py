@@ -57,6 +57,7 @@ class Model(NamedTuple):
 
     Attributes:
         trie: The pieces, from `trie_of`.
+        marks: For Unigram, the bits of `marks_of`.
         scores: Minus infinity, the score of each id, and last that of an unknown character.
         unknown: The id of the unknown token.
         longest: The most characters that WordPiece takes as a word.
@@ -66,6 +67,7 @@ class Model(NamedTuple):
 
     alphabet: Alphabet
     trie: Array
+    marks: Array
     scores: Array
     unknown: int
     longest: int
@@ -95,6 +97,16 @@ def trie_of(*roots: tuple[Ragged, Array]) -> Array:
     for root, ((points, offsets), ids) in enumerate(roots, 1):
         loops().add_pieces(points.data, indices(offsets), indices(ids), root, trie.data)
     return trie
+
+
+def marks_of(trie: Array) -> Array:
+    """Makes a Bloom filter of a trie's nodes. It fits the processor's cache, where a trie may not.
+
+    A common Chinese character has so many children that its own bits rule out none.
+    """
+    marks = np.zeros(max(1, len(trie) // 4), np.uint8)
+    loops().mark_nodes(trie.data, marks.data)
+    return marks
 
 
 def encode(texts: Ragged, model: Model) -> Ragged:

@@ -43,11 +43,10 @@ def word_model(tokenizer: Any) -> words.Model | None:
         return None
     kind = type(tokenizer.model).__name__
     is_wordpiece = kind == "WordPiece" and cutter == {"type": "BertPreTokenizer"}
-    if not (
-        is_wordpiece or (kind == "Unigram" and cutter.get("pretokenizers") == _MARKS_EACH_WORD)
-    ):
+    is_unigram = kind == "Unigram" and cutter.get("pretokenizers") == _MARKS_EACH_WORD
+    if not (is_wordpiece or is_unigram):
         return None
-    alphabet = _Alphabet(tokenizer, not is_wordpiece, steps[-1:] == [_BERTS])
+    alphabet = _Alphabet(tokenizer, has_mark=is_unigram, ends_with_berts=steps[-1:] == [_BERTS])
     has_words = any(one.normalized for one in tokenizer.get_added_tokens_decoder().values())
     # A later step could make Chinese characters that lack the spaces of the others.
     if (has_words and _BERTS in steps[:-1]) or (added := _added(tokenizer, alphabet)) is None:
@@ -159,7 +158,8 @@ def _wordpiece(model: dict[str, Any], alphabet: words.Alphabet) -> words.Model |
     unknown, longest = vocabulary[model["unk_token"]], model["max_input_chars_per_word"]
     roots = ((words.code_points(one), np.array([*one.values()])) for one in (vocabulary, laters))
     trie = words.trie_of(*roots)
-    return words.Model(alphabet, trie, np.empty(0), unknown, longest, threading.local())
+    marks, scores = np.empty(0, np.uint8), np.empty(0)
+    return words.Model(alphabet, trie, marks, scores, unknown, longest, threading.local())
 
 
 def _unigram(model: dict[str, Any], alphabet: words.Alphabet) -> words.Model | None:
@@ -168,4 +168,5 @@ def _unigram(model: dict[str, Any], alphabet: words.Alphabet) -> words.Model | N
     pieces, scores = (list(map(operator.itemgetter(n), model["vocab"])) for n in (0, 1))
     trie = words.trie_of((words.code_points(pieces), np.arange(len(pieces))))
     all_scores = np.array([-np.inf, *scores, min(scores) - _UNKNOWN_PENALTY], np.float64)
-    return words.Model(alphabet, trie, all_scores, model["unk_id"], 0, threading.local())
+    marks = words.marks_of(trie)
+    return words.Model(alphabet, trie, marks, all_scores, model["unk_id"], 0, threading.local())
