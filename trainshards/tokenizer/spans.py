@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, narrowed, offsets_of, ranks_within
 from trainshards.core.notices import Notice
@@ -85,13 +86,15 @@ class SpanEncoder:
         chosen. Where it can, this uses a fast backend and finds the tokens' places from their
         lengths. Other rows go through tokenizers, which gives offsets.
         """
-        texts = list(map("".join, rows))
-        quick = [row for row, text in enumerate(texts) if self._is_spelled_out(text)]
+        texts, sizes = _joined(rows)
+        quick = np.flatnonzero(self._are_spelled_out(texts)).tolist()
         found: dict[int, tuple[Array, Array]] = {}
         notices: list[Notice] = []
         if quick:
-            ids, notices = self.encoder.encode([texts[row] for row in quick], backend=backend)
-            flags, adds_up = self._by_lengths(ids, [rows[row] for row in quick])
+            if len(quick) < len(rows):
+                texts, sizes = texts.take(quick), sizes.take(np.array(quick))
+            ids, notices = self.encoder.encode(texts, backend=backend)
+            flags, adds_up = self._by_lengths(ids, sizes)
             if len(quick) == len(rows) and adds_up.all():
                 return ids, Ragged(flags, ids.offsets), notices
             sound = np.flatnonzero(adds_up).tolist()
@@ -118,16 +121,24 @@ class SpanEncoder:
             lengths[self.encoder.unknown_id] = _NEVER_ADDS_UP
         return lengths
 
-    def _is_spelled_out(self, text: str) -> bool:
-        """Whether this text's tokens should add up to its very bytes, with nothing normalized."""
-        if self._byte_lengths is None or _ALIAS_START in text:
-            return False
-        if self._adds_marks:
-            return _MARK not in text
-        return self._normalizer != _NFC or unicodedata.is_normalized("NFC", text)
+    def _are_spelled_out(self, texts: pa.Array) -> Array:
+        """Flags the texts whose tokens should add up to their bytes, with nothing normalized."""
+        if self._byte_lengths is None:
+            return np.zeros(len(texts), bool)
+        flags = np.ones(len(texts), bool)
+        for spoiler in [_ALIAS_START, _MARK] if self._adds_marks else [_ALIAS_START]:
+            flags &= ~np.asarray(pc.match_substring_regex(texts, spoiler))
+        if self._normalizer == _NFC:
+            rows = np.flatnonzero(~np.asarray(pc.string_is_ascii(texts)))
+            others = texts.take(rows).to_pylist()
+            flags[rows] &= np.array([unicodedata.is_normalized("NFC", one) for one in others], bool)
+        return flags
 
-    def _by_lengths(self, ids: Ragged, rows: Sequence[Sequence[str]]) -> tuple[Array, Array]:
-        """Marks the tokens by their lengths. Also tells in which rows those lengths add up."""
+    def _by_lengths(self, ids: Ragged, sizes: Ragged) -> tuple[Array, Array]:
+        """Marks the tokens by their lengths. Also tells in which rows those lengths add up.
+
+        `sizes` has the number of bytes in each piece of each row.
+        """
         assert self._byte_lengths is not None
         lengths = self._byte_lengths.take(ids.values)
         marked = self._with_added_mark(ids)
@@ -136,11 +147,9 @@ class SpanEncoder:
         token_stops = token_bounds[1:]
         if len(marked):  # such a mark counts as a part of the character after it
             token_stops = np.maximum(token_stops, token_bounds[:-1] + 1)
-        pieces = pa.array(itertools.chain.from_iterable(rows), pa.large_string())
-        piece_bounds = Ragged.from_arrow(pieces).offsets
-        counts = np.array(list(map(len, rows)))
+        piece_bounds, counts = offsets_of(sizes.values), sizes.lengths
         # A row that does not add up must not move those after it.
-        shifts = token_bounds[ids.offsets] - piece_bounds[offsets_of(counts)]
+        shifts = token_bounds[ids.offsets] - piece_bounds[sizes.offsets]
         adds_up = np.diff(shifts) == 0
         owners, ranks = ranks_within(counts)
         chosen = np.flatnonzero((ranks % 2 == 1) & adds_up[owners])
@@ -190,6 +199,14 @@ class SpanEncoder:
         encoder = Encoder(json.dumps(content))
         alias_ids = (encoder.reference.token_to_id(self._aliases[t["content"]]) for t in guarded)
         return encoder, dict(zip(alias_ids, (token["id"] for token in guarded), strict=True))
+
+
+def _joined(rows: Sequence[Sequence[str]]) -> tuple[pa.Array, Ragged]:
+    """Gives each row's text, and the sizes of its pieces in bytes."""
+    pieces = Ragged.from_arrow(pa.array(itertools.chain.from_iterable(rows), pa.large_string()))
+    sizes = Ragged.from_lengths(pieces.lengths, list(map(len, rows)))
+    texts = Ragged(pieces.values, pieces.offsets[sizes.offsets])
+    return texts.to_binary().view(pa.large_string()), sizes
 
 
 def _marks_added(tokenizer: Any) -> str | None:

@@ -32,8 +32,10 @@ class Conversation(NamedTuple):
     @property
     def first_question(self) -> str:
         """The text of the user's first message. Records that share it go to the same split."""
-        asked = (message for message in self.messages if message["role"] == USER)
-        return str(next(asked, self.messages[0])["content"].strip())
+        for message in self.messages:
+            if message["role"] == USER:
+                return str(message["content"].strip())
+        return str(self.messages[0]["content"].strip())
 
     @property
     def fork(self) -> int:

@@ -151,6 +151,8 @@ class ConversationReader(ChatInputOptions, Parser):
 
     def unused_in(self, record: Record, conversation: Conversation) -> list[Unused]:
         """Lists the fields that remain after reading the conversation, and whether each matters."""
+        if record.is_used_up:
+            return []
         for name in self.kept_fields:
             record.take(record.reach(name))
         if self.completion_field:  # the user has chosen among the answers
@@ -186,7 +188,8 @@ class ChatParser(ConversationReader):
         """Gives a record's `_Row`. For KTO a pair gives two, and otherwise a bad answer none."""
         unread = self.record_of(record)
         read = conversation_in(unread, self)
-        check_conversation(read if self.task == "kto" else read._replace(label=None))
+        drops_label = read.label is not None and self.task != "kto"
+        check_conversation(read._replace(label=None) if drops_label else read)
         source = ""
         if read.reference is not None or self.task == "rl":
             source = as_text(unread.take(unread.find(["data_source"])) or "", "data_source")
@@ -283,6 +286,8 @@ def conversation_of(
     tool_list = [*tools_from(tools), *record.tools] if tools else record.tools
     conversation = Conversation(chosen, tool_list, side, label, reference)
     check_conversation(conversation)
+    if record.is_used_up:
+        return conversation
     for name, sample in classify_unused(record.unused(), conversation, ()):
         if sample is not None:
             raise BadRecordError(f"the field {name!r} is unknown, and may change what is trained")

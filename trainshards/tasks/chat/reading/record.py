@@ -113,7 +113,7 @@ class Record:
     def find(self, names: Sequence[str]) -> str | None:
         """Gives the name of the first of these fields that has a value, or None."""
         fields = self.fields
-        if not fields.keys().isdisjoint(names):  # the usual miss costs one call
+        if fields and not fields.keys().isdisjoint(names):  # the usual miss costs one call
             for name in names:
                 if name in fields and not is_empty(fields[name]):
                     return name
@@ -153,6 +153,11 @@ class Record:
     def leave_all(self, fields: Mapping[str, Any], level: str) -> None:
         """Notes the remaining fields of a message or a part as unused, with `level` before them."""
         self._left += [(f"{level}{name}", value) for name, value in fields.items()]
+
+    @property
+    def is_used_up(self) -> bool:
+        """Whether every field has been taken, as is usual."""
+        return not (self.fields or self._left)
 
     def unused(self) -> Iterator[tuple[str, Any]]:
         """Yields the name and the value of each field that is not empty and was not used."""
