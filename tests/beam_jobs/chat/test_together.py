@@ -2,6 +2,7 @@
 
 import random
 import re
+from unittest import mock
 
 import pytest
 from jinja2.defaults import DEFAULT_FILTERS, DEFAULT_TESTS
@@ -101,9 +102,19 @@ def awkward_chats(count):
     ]
 
 
-def test_the_published_templates_take_conversations_together(real_data):
+def test_the_published_templates_take_conversations_together(real_data, monkeypatch):
     paths = sorted((real_data / "chat/templates").glob("*.jinja"))
-    assert min(share_together(path.read_text(), awkward_chats(100)) for path in paths) > 0.5
+    chats = [*awkward_chats(20), *(said(f"Q{n}", "A", "R", f" B{n}") for n in range(40))]
+    monkeypatch.setattr(templates, "_MOST_TRIES", 99)
+    assert min(share_together(path.read_text(), chats) for path in paths) > 0.6
+
+
+def test_conversations_that_all_go_their_own_ways_are_given_up_early():
+    source = "{% for n in range(200) if messages[0].content == n | string %}!{% endfor %}"
+    chats = [said(str(n)) for n in range(200)]
+    with mock.patch.object(templates, "stacked", wraps=templates.stacked) as runs:
+        assert not template_of(source).render_together(chats)
+    assert runs.call_count < 10
 
 
 @pytest.mark.slow
@@ -116,6 +127,7 @@ def test_a_job_gives_the_rows_and_rejects_that_it_gives_one_by_one(tmp_path, mon
     records = pairs if in_pairs else chats
     picky = "{% if '12' in messages[0].content %}{{ raise_exception('A number') }}{% endif %}"
     (path := tmp_path / "own.jinja").write_text(picky + TEMPLATES["rewrites"])
+    monkeypatch.setattr(templates, "_FEWEST_TOGETHER", 2)
     counts, together = [], ChatTemplate.render_together
 
     def counted(*given):

@@ -23,7 +23,8 @@ TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _LONGEST_MESSAGE = 200
 # Beyond this, the conversation is more likely at fault than the template.
 _MANY_MESSAGES, _MANY_CHARACTERS = 200, 1_000_000
-_FEWEST_TOGETHER = 8  # fewer are rendered faster one by one
+_FEWEST_TOGETHER = 16  # fewer are rendered faster one by one
+_MOST_TRIES = 5  # for a conversation on average, as each parting starts its group again
 
 _added_tokens: dict[str, list[dict[str, Any]]] = {}  # by the tokenizer's fingerprint
 
@@ -88,10 +89,11 @@ class ChatTemplate(TemplateOptions):
         few or that the template cannot take together, and so raises nothing.
         """
         found: dict[int, str] = {}
-        groups = [list(range(len(conversations)))]
-        while groups:
+        groups, tries = [list(range(len(conversations)))], _MOST_TRIES * len(conversations)
+        while groups and tries > 0:
             if len(group := groups.pop()) < _FEWEST_TOGETHER:
                 continue
+            tries -= len(group)
             turns = zip(*(conversations[index] for index in group), strict=True)
             own = {"messages": list(map(stacked, turns)), "tools": None}
             try:
