@@ -6,23 +6,20 @@ finds most shards written.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import apache_beam as beam
 
-from trainshards.core.chunk import Chunk
 from trainshards.sink import early
 from trainshards.sink.layout.shards import unfit_early_shards
 from trainshards.sink.layout.tally import Tally, add_tallies, tally_group
-from trainshards.sink.progress import ProgressLog
-from trainshards.sink.staging.chunks import Staged, portion_of, stage_chunk
+from trainshards.sink.staging.chunks import Ready, Staged, portion_of, save_all
 from trainshards.sink.target import Target
 from transforms import two_pass
 from transforms.reading import TaskBatch
 
-Make = Callable[[TaskBatch], Iterable[Chunk | Staged]]
-"""Reads a batch, and applies the fused steps to its chunks."""
+Make = Callable[[TaskBatch], Iterable[Ready | Staged]]
+"""Reads a batch, applies the fused steps to its chunks, and checks the results."""
 
 
 class _Done(NamedTuple):
@@ -54,13 +51,9 @@ def _write(batch: Any, make: Make, target: Target, resumes: bool) -> tuple[int, 
     if batch.stretch:
         names = early.kept_from_earlier(target, batch.stretch) if resumes else None
         names = names or early.write_stretch(target, batch.stretch, make(batch))
-    tally = _tally(target, names or _staged(target, make(batch)))
+    tally = _tally(target, names or save_all(target, make(batch)))
     two_pass.count(tally.totals.counts)
     return 0, _Done(batch, tally)
-
-
-def _staged(target: Target, chunks: Iterable[Chunk | Staged]) -> list[str]:
-    return [(one if isinstance(one, Staged) else stage_chunk(target, one)).name for one in chunks]
 
 
 def _tally(target: Target, names: list[str]) -> Tally:
@@ -72,6 +65,10 @@ def _judge(group: tuple[int, Iterable[Any]], target: Target) -> Iterator[tuple[i
     done: list[_Done] = list(group[1])
     unfit = unfit_early_shards(target, add_tallies(one.tally for one in done))
     done = [one._replace(unfit=min(unfit & one.tally.early_shards, default=None)) for one in done]
+    for batch, tally, name in done:
+        if name and batch.stretch:  # the progress bar goes back
+            records = tally.totals.counts["records_read"]
+            target.progress.report("staged", bytes=-batch.stretch.file_bytes, records=-records)
     # Some runners deal the keys out in turn, so those with work to do come one after the other.
     return enumerate(sorted(done, key=lambda one: (one.unfit is None, one.tally.group)))
 
@@ -82,6 +79,5 @@ def _stage_unfit(
     for batch, tally, unfit in group[1]:
         if unfit:
             early.discard(target, unfit)
-            counted = replace(target, progress=ProgressLog())  # the bar has these records already
-            tally = _tally(target, _staged(counted, make(batch)))
+            tally = _tally(target, save_all(target, make(batch)))
         yield 0, tally

@@ -19,7 +19,7 @@ from trainshards.cleaning.dedup.trial import Trial
 from trainshards.cleaning.filter import Filter
 from trainshards.cleaning.staged_verdicts import Remembering
 from trainshards.core.chunk import Chunk, ChunkFunction, apply_all
-from trainshards.sink.staging.chunks import Staged
+from trainshards.sink.staging.chunks import Ready, Staged, make_ready
 from trainshards.sink.target import Target
 from transforms import one_pass, two_pass
 from transforms.base import PlannedConsumer, PlannedSource, PlannedStep, ReadChoices
@@ -31,7 +31,7 @@ from transforms.sink_node import PlannedSink
 _WORKERS_OF_A_CLUSTER = 256  # where the runner cannot tell
 
 Stager = Callable[[Iterable[Chunk | Staged]], Iterable[Any]]
-"""Takes chunks as they were read, applies the fused steps, and stages the results."""
+"""Takes chunks as they were read, applies the fused steps, and stages or checks the results."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Wiring:
         *,
         fuse: bool,
         share: Callable[[Stager], Stager] | None = None,
+        share_stretches: Callable[[Stager], Stager] | None = None,
         workers: int = _WORKERS_OF_A_CLUSTER,
     ) -> None:
         """Replaces every placeholder with the transforms that do its work.
@@ -73,6 +74,7 @@ class Wiring:
         Args:
             fuse: Fuse the steps, if they can be fused.
             share: Wraps a fused sink's work, so that several workers share the chunks of a batch.
+            share_stretches: Does the same for a sink that writes once, and keeps the order.
             workers: How many work at once. It decides how the shards are written, but not their
                 content.
         """
@@ -100,7 +102,7 @@ class Wiring:
                 step.node.fill(step.expand, None if fuse else work)
         for sink, target in self.targets.items():
             if sink in once:
-                sink.node.fill(self._write_once, sink, works, target)
+                sink.node.fill(self._write_once, sink, works, target, share_stretches)
                 continue
             stage = beam.FlatMap(self._fused(sink, works, target, share)) if fuse else None
             sink.node.fill(sink.expand, target, stage)
@@ -125,9 +127,11 @@ class Wiring:
         sink: PlannedSink,
         works: Mapping[PlannedStep, ChunkFunction],
         target: Target,
+        share: Callable[[Stager], Stager] | None,
     ) -> beam.PCollection:
+        stager: Stager = functools.partial(_apply_and_check, _works_of(sink, works), target)
         resumed = self._resumed(sink, target)
-        make = functools.partial(_read_and_apply, resumed, _works_of(sink, works))
+        make = functools.partial(_read_and_stage, resumed, share(stager) if share else stager)
         return one_pass.write_and_publish(inputs, make, target, resumed is not None)
 
     def _resumed(self, consumer: PlannedConsumer, target: Target) -> Target | None:
@@ -154,16 +158,15 @@ def _in_two_passes(
     return changed
 
 
-def _read_and_stage(
-    resumed: Target | None, stager: Stager, batch: Any
-) -> Iterable[tuple[int, Any]]:
+def _read_and_stage(resumed: Target | None, stager: Stager, batch: Any) -> Iterable[Any]:
     return stager(batch.read(resumed))
 
 
-def _read_and_apply(
-    resumed: Target | None, works: Mapping[int, ChunkFunction], batch: TaskBatch
-) -> Iterator[Chunk | Staged]:
-    return _applied(works, batch.read(resumed))
+def _apply_and_check(
+    works: Mapping[int, ChunkFunction], target: Target, chunks: Iterable[Chunk | Staged]
+) -> Iterator[Ready | Staged]:
+    made = _applied(works, chunks)
+    return (one if isinstance(one, Staged) else make_ready(target, one) for one in made)
 
 
 def _apply_and_stage(

@@ -94,8 +94,12 @@ class ThisMachine(Runner):
             for work in wiring.works.values():
                 if isinstance(work, Step) and type(work).setup is not Step.setup:
                     self._workers.prepare(work.setup)
-        share = sharing.shared if shares else None
-        wiring.fill(fuse=shares or wiring.flattens_chunks, share=share, workers=count)
+        wiring.fill(
+            fuse=shares or wiring.flattens_chunks,
+            share=sharing.shared if shares else None,
+            share_stretches=sharing.shared if count > 1 else None,
+            workers=count,
+        )
 
     def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:
         """Ends at the first error of any worker, and then closes them all."""

@@ -1,20 +1,22 @@
-"""Lets idle workers on this machine take chunks from one that reads a long portion.
+"""Lets idle workers on this machine take chunks from one that has many to read.
 
-Beam gives a whole portion to one worker, and a compressed file is one portion. An idle worker makes
-an offer: it puts one end of a new connection into a queue that all workers share. A reader that
-finds an offer sends a chunk through it, and later gets the results back the same way.
+Beam gives a whole batch to one worker, and that may be a compressed file or a stretch. An idle
+worker makes an offer: it puts one end of a new connection into a queue that all workers share. A
+reader that finds an offer sends a chunk through it, and later gets the results back the same way.
 """
 
 import functools
+import itertools
 import pickle
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
@@ -23,7 +25,10 @@ from trainshards.sink.staging.chunks import Staged
 from transforms.wiring import Stager
 
 _OFFERS_AT_ONCE = 2  # so that the next chunk is there when one is done
-_IDLE_SECONDS = 0.02  # more than the pause between two portions of its own
+_IDLE_SECONDS = 0.02  # more than the pause between two bundles of its own
+# Results go on in order. While a helper's are due, a reader works ahead on so many chunks of its
+# own, and makes so many results of each. A step may give far more than fit into memory.
+_OWN_AHEAD, _RESULTS_AHEAD = 3, 4
 
 
 class Queue(NamedTuple):
@@ -64,27 +69,43 @@ def shared(stager: Stager) -> Stager:
     return functools.partial(_share, cloudpickle.dumps(stager))
 
 
+def become_idle() -> None:
+    """Has this worker help others again, now that it is through with its own elements."""
+    _is_idle.set()
+
+
 def _share(stager: bytes, chunks: Iterable[Chunk | Staged]) -> Iterator[Any]:
-    """Yields what the pickled `stager` gives for the chunks, in any order."""
-    pending: list[socket.socket] = []
+    """Yields what the pickled `stager` gives for the chunks, in order."""
+    due = deque[tuple[socket.socket | None, Iterator[Any]]]()
     _is_idle.clear()
+
+    def can_go_on() -> bool:
+        helper, own = due[0][0], sum(helper is None for helper, _ in due)
+        return helper is None or own >= _OWN_AHEAD or bool(wait([helper], 0))
+
     try:
         for chunk in chunks:
-            # After a portion's last chunk this worker has nothing to read, so it keeps that one.
-            stays = isinstance(chunk, Staged) or chunk.key.is_last[0]
-            helper = None if stays else _take_offer()
-            if helper:
+            # After a lone portion's last chunk this worker has nothing to read, so it keeps that.
+            stays = isinstance(chunk, Staged) or (chunk.key.is_last[0] and not chunk.stretch)
+            if helper := None if stays else _take_offer():
                 _send(helper, (stager, chunk))
-                pending.append(helper)
+                due.append((helper, _answers_of(helper)))
             else:
-                yield from _results_of(stager, chunk)
-            for done in cast(list[socket.socket], wait(pending, 0)):
-                pending.remove(done)
-                yield from _answer_of(done)
-    finally:
-        _is_idle.set()
-    for helper in pending:
-        yield from _answer_of(helper)
+                due.append((None, _results_of(stager, chunk, _RESULTS_AHEAD if due else 0)))
+            del chunk
+            while due and can_go_on():
+                yield from _first_of(due)
+        while due:
+            yield from _first_of(due)
+    except GeneratorExit:  # a helper would wait for ever to hand its results over
+        deque(itertools.chain(*(answers for helper, answers in due if helper)), maxlen=0)
+        raise
+
+
+def _first_of(due: deque[tuple[socket.socket | None, Iterator[Any]]]) -> Iterator[Any]:
+    for result in due[0][1]:  # noqa: UP028 - `yield from` would close them if the caller stops
+        yield result
+    due.popleft()
 
 
 def _take_offer() -> socket.socket | None:
@@ -106,34 +127,53 @@ def _help(queue: Queue, fail: Callable[[BaseException], NoReturn]) -> None:
             with ours:
                 with theirs:
                     socket.send_fds(queue.sending, [b"."], [theirs.fileno()])
-                _send(ours, _results_of(*_receive(ours)))
+                _answer(ours, *_receive(ours))
     except BaseException as error:
         fail(error)
 
 
-def _results_of(stager: bytes, chunk: Chunk | Staged) -> list[Any]:
-    return _working.submit(lambda: list(_unpickled(stager)([chunk]))).result()
+def _answer(reader: socket.socket, stager: bytes, chunk: Chunk) -> None:
+    for result in _results_of(stager, chunk, _RESULTS_AHEAD):
+        _send(reader, result)
+    _send(reader, None)
 
 
-def _answer_of(helper: socket.socket) -> list[Any]:
+def _results_of(stager: bytes, chunk: Chunk | Staged, at_once: int) -> Iterator[Any]:
+    """Makes so many of the stager's results now, and the others when they are asked for."""
+    results = _working.submit(lambda: iter(_unpickled(stager)([chunk]))).result()
+    later = iter(lambda: _working.submit(next, results, None).result(), None)
+    return itertools.chain(list(itertools.islice(later, at_once)), later)
+
+
+def _answers_of(helper: socket.socket) -> Iterator[Any]:
     with helper:
-        return _receive(helper)
+        yield from iter(lambda: _receive(helper), None)
 
 
 def _send(connection: socket.socket, message: Any) -> None:
+    content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     try:
-        with connection.makefile("wb") as stream:
-            pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+        connection.sendall(len(content).to_bytes(8, "little"))
+        connection.sendall(content)
     except ConnectionError:
         _wait_for_the_end()
 
 
 def _receive(connection: socket.socket) -> Any:
-    try:
-        with connection.makefile("rb") as stream:
-            return pickle.load(stream)
-    except (ConnectionError, EOFError, pickle.UnpicklingError):
+    size = int.from_bytes(_bytes_from(connection, 8), "little")
+    return pickle.loads(_bytes_from(connection, size))
+
+
+def _bytes_from(connection: socket.socket, size: int) -> bytearray:
+    """Takes just so many, since a buffer would hide the next message from `wait`."""
+    content = bytearray(size)
+    rest = memoryview(content)
+    with suppress(ConnectionError):
+        while rest and (count := connection.recv_into(rest)):
+            rest = rest[count:]
+    if rest:
         _wait_for_the_end()
+    return content
 
 
 def _wait_for_the_end() -> None:

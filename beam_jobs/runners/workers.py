@@ -24,7 +24,7 @@ import grpc
 
 from beam_jobs.cli.exits import OUT_OF_MEMORY, STOP_SIGNALS
 from beam_jobs.runners.patching import guarded_harness, internal, require
-from beam_jobs.runners.sharing import Queue, start_helping
+from beam_jobs.runners.sharing import Queue, become_idle, start_helping
 from trainshards.core.errors import JobError
 
 _SAMPLING_MILLISECONDS = 10
@@ -178,12 +178,15 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
             pipe.send(_picklable(error))
         os._exit(1)
 
-    def fail_at_once(task: Callable[[], Any], _request: Any) -> Any:
+    def fail_at_once(task: Callable[[], Any], request: Any) -> Any:
         # Beam would report an error only when all the workers are through.
         try:
             return task()
         except BaseException as error:
             fail(error)
+        finally:
+            if request.HasField("process_bundle"):
+                become_idle()
 
     def run(address: str, worker_id: str) -> None:
         use_threads(1)

@@ -96,8 +96,13 @@ def size_in_a_chunk(stored: int, expanded: int) -> int:
 def _expanded_size(array: pa.Array) -> int:
     kind = array.type
     if pa.types.is_dictionary(kind) and not pa.types.is_primitive(kind.value_type):
-        lengths = pc.binary_length(array.dictionary).take(array.indices)
-        return int(pc.sum(lengths).as_py() or 0)
+        values = array.dictionary
+        try:
+            is_view = values.type in (pa.string_view(), pa.binary_view())
+            lengths = pc.binary_length(values.cast(pa.large_binary()) if is_view else values)
+        except pa.ArrowNotImplementedError:  # they are no texts
+            return _expanded_size(values) * len(array) // max(1, len(values))
+        return int(pc.sum(lengths.take(array.indices)).as_py() or 0)
     if len(array) and (pa.types.is_string_view(kind) or pa.types.is_binary_view(kind)):
         # A slice's `nbytes` counts the texts of the whole array. Each view begins with its length.
         views = np.frombuffer(array.buffers()[1], "<i4", 4 * len(array), 16 * array.offset)

@@ -14,17 +14,16 @@ from dataclasses import asdict, replace
 import pyarrow as pa
 
 from trainshards import storage
-from trainshards.core.chunk import Chunk
 from trainshards.core.stats import TableStats
 from trainshards.core.stretches import Stretch
 from trainshards.formats.base import Shard
 from trainshards.sink.layout.shards import LEAST_SIZE, MOST_SIZE, goes_by_stretch, kind_of_shard
-from trainshards.sink.staging.chunks import Ready, Staged, keep_all, make_ready, save_chunk
+from trainshards.sink.staging.chunks import Ready, Staged, keep_all, save_all, save_chunk
 from trainshards.sink.target import Target
 from trainshards.sink.writing import EarlyShard, are_intact, numbered_stems, write_files
 
-# A shard that ends up too small costs its neighbour a second reading, so none begins near that.
-_LEAST_TO_BEGIN = 4 * LEAST_SIZE
+# A shard that ends up too small or too large costs a second reading, so none begins near that.
+_LEAST_TO_BEGIN, _MOST_TO_BEGIN = 2 * LEAST_SIZE, 0.75 * MOST_SIZE
 
 
 class _WrongGuessError(Exception):
@@ -35,28 +34,28 @@ def kept_from_earlier(target: Target, stretch: Stretch) -> list[str] | None:
     """Names the staged chunks of a stretch whose early shard a stopped run has left intact."""
     for record in sorted(storage.children(target.early_shards / str(stretch.number)), key=str):
         if (content := storage.read_json(record)) is not None:
-            shard = EarlyShard(**content)
-            if are_intact(target, shard.folder, shard.files) and keep_all(target, shard.chunks):
+            shard, name = (
+                EarlyShard(**content),
+                f"{stretch.number}/{record.name.removesuffix('.json')}",
+            )
+            is_intact = are_intact(target, EarlyShard.folder_of(name), shard.files)
+            if is_intact and keep_all(target, shard.chunks):
                 return shard.chunks
     return None
 
 
 def write_stretch(
-    target: Target, stretch: Stretch, chunks: Iterable[Chunk | Staged]
+    target: Target, stretch: Stretch, chunks: Iterable[Ready | Staged]
 ) -> list[str] | None:
     """Writes a stretch's shard, or stages its rows if its first chunk speaks against that.
 
     Gives the names of the staged chunks. None means that a later chunk did not fit, and that the
     stretch must be read again and staged.
     """
-    rest = (one if isinstance(one, Staged) else make_ready(target, one) for one in chunks)
-    writer = _Writer(target, stretch)
-    first = writer.look_at(rest)
-    all_chunks = itertools.chain(_emptying(first), rest)
+    rest, writer = iter(chunks), _Writer(target, stretch)
+    all_chunks = itertools.chain(_emptying(writer.look_at(rest)), rest)
     if not writer.is_promising:
-        return [
-            (one if isinstance(one, Staged) else save_chunk(target, one)).name for one in all_chunks
-        ]
+        return save_all(target, all_chunks)
     try:
         return writer.write(all_chunks)
     except _WrongGuessError:
@@ -102,7 +101,7 @@ class _Writer:
             self._first = self._first.merged(_train_stats(chunk))
             file_bytes += chunk.receipt.file_bytes
             growth = self._first.size * stretch.file_bytes / max(1, file_bytes) / stretch.size
-            if growth > MOST_SIZE:
+            if growth > _MOST_TO_BEGIN:
                 break
             if all(chunk.receipt.key.is_last[1:]):
                 is_large = growth * stretch.size >= _LEAST_TO_BEGIN * stretch.usual_size
@@ -112,9 +111,8 @@ class _Writer:
         return seen
 
     def _kind_for(self, stats: TableStats) -> str:
-        stats, stretch = self._format.share_of(stats), self._stretch
-        settled = self._format.settled(stats, stretch.usual_size)
-        return kind_of_shard(settled, stats, stretch.number, stretch.count)
+        stats = self._format.share_of(stats)
+        return kind_of_shard(self._format.settled(stats, self._stretch.usual_size), stats)
 
     def write(self, chunks: Iterable[Ready | Staged]) -> list[str]:
         """Gives the names of the staged chunks. Raises _WrongGuessError if one does not fit."""
@@ -142,12 +140,9 @@ class _Writer:
                 names.append(save_chunk(target, chunk._replace(table=table, receipt=receipt)).name)
 
         planned = Shard(numbered_stems(target, stretch.count), stretch.number, stats)
-        settled, folder = (
-            self._format.settled(stats, stretch.usual_size),
-            EarlyShard.folder_of(name),
-        )
-        files, blocks = write_files(target, settled, planned, tables(), folder)
-        shard = EarlyShard(folder, planned.stem, files, blocks, names)
+        settled = self._format.settled(stats, stretch.usual_size)
+        folder = EarlyShard.folder_of(name)
+        shard = EarlyShard(*write_files(target, settled, planned, tables(), folder), names)
         # The record comes last, so that it never describes files that are not there yet.
         storage.write_json(
             EarlyShard.record_of(target, name), asdict(shard), scratch=target.scratch

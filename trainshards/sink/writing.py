@@ -73,21 +73,16 @@ class WrittenShard:
 class EarlyShard:
     """The record of a shard that was written while its stretch was read.
 
-    Attributes:
-        folder: Where its files are, under `Target.waiting`. Their paths are relative to it.
-        stem: How their names begin. The layout may give the shard another number.
-        chunks: The names of the stretch's staged chunks.
+    `files` and `blocks` go by the files' names alone. `chunks` names the stretch's staged chunks.
     """
 
-    folder: str
-    stem: str
     files: list[FileEntry]
     blocks: dict[str, str]
     chunks: list[str]
 
     @staticmethod
     def folder_of(name: str) -> str:
-        """Gives the `folder` of the early shard of this name."""
+        """Gives the folder, under `Target.waiting`, with the files of the early shard `name`."""
         return f"{EARLY}-{name.replace('/', '-')}/"
 
     @staticmethod
@@ -127,7 +122,8 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
         if task.early:
             for _ in counted(tables):
                 pass
-            files, blocks, places = _early_files(target, task.early, planned.stem)
+            files, blocks = _early_files(target, task.early)
+            places = {name: EarlyShard.folder_of(task.early) + name for name in blocks}
         else:
             files, blocks = write_files(
                 target, format, planned, counted(tables), prefix, len(task.rows)
@@ -180,20 +176,12 @@ def write_files(
     return files, blocks
 
 
-def _early_files(
-    target: Target, name: str, stem: str
-) -> tuple[list[FileEntry], dict[str, str], dict[str, str]]:
-    """Gives what `write_files` did for an early shard, and where each file is, by its new name."""
+def _early_files(target: Target, name: str) -> tuple[list[FileEntry], dict[str, str]]:
+    """Gives what `write_files` did for an early shard."""
     record = EarlyShard.record_of(target, name)
     if (content := storage.read_json(record)) is None:
         raise JobError(f"{record} has gone. Run the command again.")
-    shard = EarlyShard(**content)
-    names = {old: stem + old.removeprefix(shard.stem) for old in shard.blocks}
-    return (
-        [{**file, "path": names[file["path"]]} for file in shard.files],
-        {names[old]: packed for old, packed in shard.blocks.items()},
-        {new: shard.folder + old for old, new in names.items()},
-    )
+    return content["files"], content["blocks"]
 
 
 def _file_before(target: Target, task: ShardTask) -> bytes:

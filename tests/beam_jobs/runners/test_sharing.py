@@ -1,4 +1,4 @@
-"""Idle workers take chunks from the one that reads a compressed file."""
+"""Idle workers take chunks from the one that reads a compressed file or a stretch."""
 
 import gzip
 import json
@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.support.outputs import contents_of, manifest_of
+from tests.support.inputs import write_jsonl
+from tests.support.outputs import contents_of, manifest_of, rows_of
 
 pytestmark = pytest.mark.slow
 
@@ -79,3 +80,40 @@ def test_a_helpers_failure_is_the_jobs_and_it_resumes(tmp_path, source, alone, t
     assert ended.returncode == 1 and message in ended.stderr
     assert job(source, tmp_path / "out", "none", 2).returncode == 0
     assert contents_of(tmp_path / "out") == alone
+
+
+WRITING_ONCE = """
+import os, sys, time
+import beam_jobs
+from trainshards.core import stretches
+from trainshards.inputs import plan
+from transforms import MapRows, ReadShards, WriteToMegatron
+
+stretches._SHARD_BYTES, plan._SMALLEST_PORTION, plan._PORTIONS_WANTED = 30_000, 1000, 200
+source, output, *flags = sys.argv[1:]
+
+def note(row):
+    if row["ids"][0] < 500:  # all the work lies in the first stretch
+        time.sleep(0.004)
+        with open(f"{output}.workers", "a") as log:
+            print(os.getpid(), file=log)
+    return row
+
+beam_jobs.run(
+    lambda p: p | ReadShards(source) | MapRows(note, version=1) | WriteToMegatron(output), flags
+)
+"""
+
+
+@pytest.mark.parametrize("late_id", [1, 70_000])  # with the second, the shard is broken off
+def test_idle_workers_help_with_a_slow_stretch(tmp_path, late_id):
+    rows = [{"ids": [n, late_id if n == 400 else 1, *[20_000] * 3]} for n in range(5000)]
+    source = write_jsonl(tmp_path / "in.jsonl", rows)
+    (program := tmp_path / "program.py").write_text(WRITING_ONCE)
+    for name, workers in {"one": 1, "four": 4}.items():
+        line = [sys.executable, program, source, tmp_path / name, f"--direct_num_workers={workers}"]
+        ended = subprocess.run(line, capture_output=True, text=True, timeout=240)
+        assert ended.returncode == 0, ended.stderr
+    assert contents_of(tmp_path / "four") == contents_of(tmp_path / "one")
+    assert rows_of(tmp_path / "four") == rows and len(manifest_of(tmp_path / "four")["shards"]) == 8
+    assert len(set((tmp_path / "four.workers").read_text().split())) > 1

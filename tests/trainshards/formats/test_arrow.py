@@ -116,3 +116,19 @@ def test_ids_are_int32_where_they_fit_and_parts_agree(tmp_path):
     wide = part("b", [2**31], output=tmp_path / "wide")
     part("c", [3], output=wide, append=True)
     assert held(wide) == ("int64", [[1, 2**31 - 1], [2**31], [3]])
+
+
+@pytest.mark.parametrize(
+    "values", [pa.array(["en", "de"], pa.string_view()), pa.nulls(2), pa.array([[1], [2, 3]])]
+)
+def test_a_dictionary_of_any_type_beside_the_text(tmp_path, values):
+    kinds = pa.DictionaryArray.from_arrays(pa.array([0, 1], pa.uint32()), values)
+    table = pa.table({"text": pa.array(["one", "two"], pa.string_view()), "kind": kinds})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    made = run("clean", input=tmp_path / "a.arrow", format="jsonl", output=tmp_path / "out")
+    assert [row["kind"] for row in rows_of_lines(made.output)] == values.to_pylist()
+
+
+def rows_of_lines(output):
+    return list(map(json.loads, next(output.glob("train/*")).read_text().splitlines()))

@@ -29,6 +29,7 @@ from trainshards.core import stretches
 from trainshards.core.stretches import cut_into_stretches, keep_busy
 from trainshards.errors import JobError
 from trainshards.sink import early
+from trainshards.sink.layout.shards import _groups
 from transforms import MapRows, ReadShards, WriteToShards, one_pass, two_pass
 
 MANY = 1000  # workers, for whom no input here has enough stretches
@@ -128,18 +129,22 @@ def test_cleaned_records(tmp_path, seen, kind):
 
 
 @pytest.mark.parametrize("format", ["megatron", "mindrecord"])
-def test_a_stretch_without_rows_has_no_shard(tmp_path, seen, format):
-    flags = {"tokenizer": GPT2, "format": format, "where": "id < 85 or id > 215"}
-    out = both_ways(tmp_path, "lm_corpus", pages(), **flags)
-    assert [path.stem for path in shard_paths(out)] == [f"part-0000{n}-of-00003" for n in range(3)]
-    # MindRecord's files name each other, so they cannot simply be renamed.
-    assert len(seen["discarded"]) == (len(seen["begun"]) if format == "mindrecord" else 0)
+@pytest.mark.parametrize(
+    "where", ["id < 85 or id > 215", "id < 85 or id > 215 or id == 150", "id < 280"]
+)
+def test_a_stretch_with_few_rows_gets_some_of_one_neighbour(tmp_path, seen, format, where):
+    out = both_ways(tmp_path, "lm_corpus", pages(), tokenizer=GPT2, format=format, where=where)
+    rows = [shard["rows"] for shard in manifest_of(out)["shards"]]
+    assert len(rows) == 4 and min(rows) > 30
+    assert len(seen["discarded"]) <= 1 < len(seen["begun"])
 
 
-def test_a_stretch_with_few_rows_joins_the_next(tmp_path, seen):
-    flags = {"tokenizer": GPT2, "format": "megatron", "where": "id < 85 or id > 215 or id == 150"}
-    out = both_ways(tmp_path, "lm_corpus", pages(), **flags)
-    assert min(shard["rows"] for shard in manifest_of(out)["shards"]) > 50
+@pytest.mark.parametrize("seed", range(30))
+def test_groups_cover_all_stretches_if_there_is_enough(seed):
+    sizes = random.Random(seed).choices([0, 0, 0.5, 1, 3], k=9)
+    groups = _groups(9, lambda group: sum(sizes[n] for n in group) >= len(group))
+    assert [n for group in groups for n in group] == (list(range(9)) if sum(sizes) >= 9 else [])
+    assert all(sum(sizes[n] for n in group) >= len(group) for group in groups)
 
 
 @pytest.mark.parametrize("place", [0, 60, 399])
@@ -270,7 +275,7 @@ def test_a_runner_that_repeats_every_bundle(tmp_path):
 
 @pytest.mark.slow
 def test_a_kill_at_every_operation(tmp_path, monkeypatch):
-    """The last stretch is staged, and one of the two early shards is renamed."""
+    """One stretch is empty, so that another is read again, and the last is staged."""
     monkeypatch.setattr("trainshards.inputs.plan._SMALLEST_PORTION", 10_000)
     flags = {"input": write_jsonl(tmp_path / "in.jsonl", pages()), "max_drop_fraction": 1}
     flags["where"] = "id < 85 or (id > 215 and id < 290) or id > 380"

@@ -1,9 +1,11 @@
 """Decides which rows of a split go to which shard."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from trainshards.core.arrays import offsets_of
 from trainshards.core.chunk import Numbering
 from trainshards.core.errors import JobError
 from trainshards.core.stats import TableStats
@@ -18,7 +20,7 @@ from trainshards.sink.provenance.identity import json_digest
 from trainshards.sink.target import Target
 
 # The sizes that a stretch's shard may have, as multiples of a usual stretch's input. A smaller one
-# is joined to the next. If they are larger on the whole, the rows are cut into equal shards.
+# gets rows from its neighbours. If they are outside these on the whole, all shards are made equal.
 LEAST_SIZE, MOST_SIZE = 1 / 32, 4
 
 
@@ -115,28 +117,19 @@ def _is_one(format: Format, stats: TableStats) -> bool:
 
 def _named_tasks(
     format: Format, split: str, stats: TableStats, own: SplitChunks
-) -> list[ShardTask]:
-    """Gives a task for each shard that the chunks name, as they do with `per_file`."""
+) -> Iterator[ShardTask]:
+    """Yields a task for each shard that the chunks name, as they do with `per_file`."""
     shards: dict[str | None, list[int]] = {}
     for chunk, name in enumerate(own.shards):
         shards.setdefault(name, []).append(chunk)
-    tasks = _tasks_for(format, split, stats, own, list(shards.values()))
-    return [replace(task, name=name) for task, name in zip(tasks, shards, strict=True)]
-
-
-def _tasks_for(
-    format: Format, split: str, stats: TableStats, own: SplitChunks, shards: list[list[int]]
-) -> list[ShardTask]:
-    """Gives a task for each list of whole chunks. The stats are those of the largest shard."""
-    lengths = [int(own.chunks.rows[chunks].sum()) for chunks in shards]
-    sizes = [int(own.sizes[chunks].sum()) for chunks in shards]
-    stats = replace(stats, rows=max(lengths), size=max(sizes))
-    tasks, rows, count = [], range(0), len(shards)
-    for index, chunks in enumerate(shards):
+    lengths = [int(own.chunks.rows[chunks].sum()) for chunks in shards.values()]
+    sizes = [int(own.sizes[chunks].sum()) for chunks in shards.values()]
+    largest = replace(stats, rows=max(lengths), size=max(sizes))
+    rows, count = range(0), len(shards)
+    for index, (name, chunks) in enumerate(shards.items()):
         rows = range(rows.stop, rows.stop + lengths[index])
         pieces = Pieces(own.chunks.fields[chunks])
-        tasks.append(ShardTask(format, split, index, count, stats, own.numbered, rows, pieces))
-    return tasks
+        yield ShardTask(format, split, index, count, largest, own.numbered, rows, pieces, name)
 
 
 def goes_by_stretch(target: Target, format: Format, stats: TableStats, stretch: Stretch) -> bool:
@@ -146,10 +139,9 @@ def goes_by_stretch(target: Target, format: Format, stats: TableStats, stretch: 
     )
 
 
-def kind_of_shard(settled: Format, stats: TableStats, index: int, count: int) -> str:
-    """Digests all that a shard's bytes depend on besides its rows, given its settled format."""
-    place = (index, count) if settled.has_families else None  # its files name the other shards
-    return json_digest([vars(settled), list(map(vars, stats.columns)), place])
+def kind_of_shard(settled: Format, stats: TableStats) -> str:
+    """Digests what a shard's bytes depend on besides its rows and name, by its settled format."""
+    return json_digest([vars(settled), list(map(vars, stats.columns))])
 
 
 def _stretch_tasks(
@@ -157,36 +149,60 @@ def _stretch_tasks(
 ) -> list[ShardTask]:
     """Gives a task for each stretch of the input, or none if the split is to have equal shards.
 
-    The result depends on the rows alone, and not on which stretches were written early.
+    The result depends on the rows alone, and not on which stretches were written early. Their
+    number is kept even if some are empty, since it is in every early shard's name.
     """
     stretch = own.stretches[0].stretch
     if split != "train" or own.numbered or stretch is None:
         return []
-    is_too_large = even_shard_count(stats.size) > MOST_SIZE * stretch.count
+    is_too_large = stats.size > MOST_SIZE * stretch.usual_size * stretch.count
     if is_too_large or not goes_by_stretch(target, format, stats, stretch):
         return []
 
-    shards: list[list[int]] = [[]]
-    early: dict[tuple[int, int], str | None] = {}  # by the first chunk and their number
-    first, least = 0, LEAST_SIZE * stretch.usual_size
-    for _, same in itertools.groupby(own.stretches, lambda one: one.stretch):
-        parts = list(same)
-        count = sum(part.chunks for part in parts)
-        early[first, count] = parts[0].early
-        if own.sizes[shards[-1]].sum() >= least:
-            shards.append([])
-        shards[-1] += range(first, first + count)
-        first += count
-    if len(shards) > 1 and own.sizes[shards[-1]].sum() < least:
-        shards[-2:] = [shards[-2] + shards[-1]]
+    chunks, early = np.zeros(stretch.count, np.int64), dict[int, str | None]()
+    for part in own.stretches:
+        assert part.stretch
+        chunks[part.stretch.number] += part.chunks
+        early[part.stretch.number] = part.early
+    firsts = offsets_of(chunks)  # each stretch's first chunk, and then the rows and bytes before it
+    rows, sizes = offsets_of(own.chunks.rows)[firsts], offsets_of(own.sizes)[firsts]
 
-    tasks = _tasks_for(format, split, stats, own, shards)
-    settled = format.settled(tasks[0].stats, stretch.usual_size)
-    for index, chunks in enumerate(shards):
-        name = early.get((chunks[0], len(chunks)))
-        is_fit = name and kind_of_shard(settled, stats, index, len(shards)) in name
-        tasks[index] = replace(tasks[index], format=settled, early=name if is_fit else None)
+    def has_enough(group: range) -> bool:
+        size, least = sizes[group.stop] - sizes[group.start], LEAST_SIZE * stretch.usual_size
+        return bool(min(size / least, rows[group.stop] - rows[group.start]) >= len(group))
+
+    if not (groups := _groups(stretch.count, has_enough)):
+        return []
+    largest = replace(
+        stats,
+        rows=max(int(rows[group.stop] - rows[group.start]) for group in groups),
+        size=max(int(sizes[group.stop] - sizes[group.start]) for group in groups),
+    )
+    settled, tasks = format.settled(largest, stretch.usual_size), []
+    for group in groups:
+        name = early.get(group.start) if len(group) == 1 else None
+        name = name if name and kind_of_shard(settled, stats) in name else None
+        whole = Pieces(own.chunks.fields[firsts[group.start] : firsts[group.stop]])
+        before = int(rows[group.start])
+        for index, (span, pieces) in enumerate(whole.even_runs(len(group)), group.start):
+            placed = range(before + span.start, before + span.stop)
+            task = ShardTask(settled, split, index, stretch.count, largest, (), placed, pieces)
+            tasks.append(replace(task, early=name))
     return tasks
+
+
+def _groups(count: int, has_enough: Callable[[range], bool]) -> list[range]:
+    """Cuts `range(count)` into the shortest runs that have enough. Gives none if it cannot."""
+    groups, start = list[range](), 0
+    for stop in range(1, count + 1):
+        if has_enough(range(start, stop)):
+            groups.append(range(start, stop))
+            start = stop
+    while start < count and groups:  # the rest takes in those before it
+        start = groups.pop().start
+        if has_enough(range(start, count)):
+            return [*groups, range(start, count)]
+    return groups
 
 
 def unfit_early_shards(target: Target, total: Tally) -> set[str]:

@@ -186,7 +186,7 @@ def _can_finish(output: Location, plan: dict[str, Any]) -> bool:
 
 
 def _place_of(plan: dict[str, Any], path: str) -> str:
-    """Says where a file waits. An early shard was written before its name was certain."""
+    """Says where a file waits. Each attempt at an early shard has a folder of its own."""
     return str(plan.get("early", {}).get(path, path))
 
 

@@ -241,6 +241,11 @@ class Staged:
     name: str
 
 
+def save_all(target: Target, chunks: Iterable[Ready | Staged]) -> list[str]:
+    """Stages those chunks that are not staged yet, and gives the names of all."""
+    return [(one if isinstance(one, Staged) else save_chunk(target, one)).name for one in chunks]
+
+
 def read_unstaged(
     tasks: list[ReadTask], route: tuple[int, ...], target: Target
 ) -> Iterator[Chunk | Staged]:
