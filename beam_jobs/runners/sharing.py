@@ -110,9 +110,13 @@ def _first_of(due: deque[tuple[socket.socket | None, Iterator[Any]]]) -> Iterato
 
 def _take_offer() -> socket.socket | None:
     """Returns a connection to an idle worker, if there is one."""
-    if _queue:
-        with suppress(BlockingIOError):
-            return socket.socket(fileno=socket.recv_fds(_queue.receiving, 1, 1)[1][0])
+    with suppress(BlockingIOError):
+        while _queue:
+            helper = socket.socket(fileno=socket.recv_fds(_queue.receiving, 1, 1)[1][0])
+            _send(helper, None)  # it may have got work of its own since it made the offer
+            if _receive(helper):
+                return helper
+            helper.close()
     return None
 
 
@@ -127,7 +131,10 @@ def _help(queue: Queue, fail: Callable[[BaseException], NoReturn]) -> None:
             with ours:
                 with theirs:
                     socket.send_fds(queue.sending, [b"."], [theirs.fileno()])
-                _answer(ours, *_receive(ours))
+                _receive(ours)
+                _send(ours, is_idle := _is_idle.is_set())
+                if is_idle:
+                    _answer(ours, *_receive(ours))
     except BaseException as error:
         fail(error)
 

@@ -30,7 +30,7 @@ from trainshards.core.errors import JobError
 _SAMPLING_MILLISECONDS = 10
 # From Linux's prctl.h and glibc's malloc.h.
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 class Workers:
@@ -130,6 +130,8 @@ def use_threads(count: int) -> None:
     """Sets the tokenizer libraries' number of threads, unless that has been set already."""
     os.environ.setdefault("RAYON_NUM_THREADS", str(count))
     os.environ.setdefault("TOKENIZERS_PARALLELISM", str(count > 1).lower())
+    if os.environ["RAYON_NUM_THREADS"] == "1":
+        _tune_malloc(_M_ARENA_MAX, 1)  # or each of our threads would keep freed memory of its own
 
 
 def sample_often() -> None:
@@ -223,9 +225,13 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
 
 def _keep_freed_memory() -> None:
     """Stops glibc from handing each large array back to the kernel, only to fault in the next."""
+    _tune_malloc(_M_MMAP_THRESHOLD, 2**25)
+    _tune_malloc(_M_TRIM_THRESHOLD, 2**27)
+
+
+def _tune_malloc(option: int, value: int) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**27)
+        mallopt(option, value)
 
 
 def _picklable(error: BaseException) -> BaseException:
