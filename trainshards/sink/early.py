@@ -14,6 +14,7 @@ from dataclasses import asdict, replace
 import pyarrow as pa
 
 from trainshards import storage
+from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.stats import TableStats
 from trainshards.core.stretches import Stretch
 from trainshards.formats.base import Shard
@@ -91,19 +92,22 @@ class _Writer:
         self.is_promising = False
 
     def look_at(self, chunks: Iterator[Ready | Staged]) -> list[Ready | Staged]:
-        """Takes and gives the pieces that the steps have made of the first chunk that was read."""
+        """Takes and gives the first chunks, until they show how many bytes the input gives."""
         seen: list[Ready | Staged] = []
         file_bytes, stretch = 0.0, self._stretch
+        most_bytes = _MOST_TO_BEGIN * TARGET_BYTES
         for chunk in chunks:
             seen.append(chunk)
             if isinstance(chunk, Staged) or chunk.receipt.numbered or chunk.receipt.shard:
                 break
             self._first = self._first.merged(_train_stats(chunk))
             file_bytes += chunk.receipt.file_bytes
-            growth = self._first.size * stretch.file_bytes / max(1, file_bytes) / stretch.size
-            if growth > _MOST_TO_BEGIN:
+            # A range of a file tells its bytes only with its last chunk.
+            share = file_bytes / stretch.file_bytes if file_bytes else 1 / stretch.portions
+            growth = self._first.size / share / stretch.size
+            if growth > _MOST_TO_BEGIN or (not file_bytes and self._first.size > most_bytes):
                 break
-            if all(chunk.receipt.key.is_last[1:]):
+            if file_bytes and all(chunk.receipt.key.is_last[1:]):
                 is_large = growth * stretch.size >= _LEAST_TO_BEGIN * stretch.usual_size
                 is_allowed = goes_by_stretch(self._target, self._format, self._first, stretch)
                 self.is_promising = is_large and is_allowed

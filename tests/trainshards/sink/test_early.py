@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,7 @@ from tests.support.tokenizers import GPT2
 from trainshards.core import stretches
 from trainshards.core.stretches import cut_into_stretches, keep_busy
 from trainshards.errors import JobError
+from trainshards.inputs.records import RecordSource
 from trainshards.sink import early
 from trainshards.sink.layout.shards import _groups
 from transforms import MapRows, ReadShards, WriteToShards, one_pass, two_pass
@@ -96,6 +98,22 @@ def test_each_format_is_written_once(tmp_path, seen, format):
     out = both_ways(tmp_path, "lm_corpus", records, **flags)
     assert len(seen["begun"]) == len(shard_paths(out)) == 4 and not seen["discarded"]
     assert len(shard_paths(out, split="validation")) == 1
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_portions_of_several_chunks_are_written_once(tmp_path, seen, monkeypatch, kind):
+    real = RecordSource._cut
+    monkeypatch.setattr(
+        RecordSource,
+        "_cut",
+        lambda source, *rest: real(replace(source, records_per_chunk=7), *rest),
+    )
+    records = pages(500)
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(records), tmp_path / "in.parquet", row_group_size=20)
+        records = tmp_path / "in.parquet"
+    out = both_ways(tmp_path, "lm_corpus", records, tokenizer=GPT2, format="megatron")
+    assert len(seen["begun"]) == len(shard_paths(out)) > 1 and not seen["discarded"]
 
 
 def test_the_rows_are_not_staged_too(tmp_path, monkeypatch):
