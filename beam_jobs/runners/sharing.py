@@ -74,6 +74,11 @@ def become_idle() -> None:
     _is_idle.set()
 
 
+def forget_stagers() -> None:
+    """Lets go of an earlier pipeline's steps, and of any models that they have loaded."""
+    _unpickled.cache_clear()
+
+
 def _share(stager: bytes, chunks: Iterable[Chunk | Staged]) -> Iterator[Any]:
     """Yields what the pickled `stager` gives for the chunks, in order."""
     due = deque[tuple[socket.socket | None, Iterator[Any]]]()

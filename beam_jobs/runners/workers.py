@@ -24,7 +24,7 @@ import grpc
 
 from beam_jobs.cli.exits import OUT_OF_MEMORY, STOP_SIGNALS
 from beam_jobs.runners.patching import guarded_harness, internal, require
-from beam_jobs.runners.sharing import Queue, become_idle, start_helping
+from beam_jobs.runners.sharing import Queue, become_idle, forget_stagers, start_helping
 from trainshards.core.errors import JobError
 
 _SAMPLING_MILLISECONDS = 10
@@ -218,6 +218,7 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
                         pickle.loads(message)()
                 else:
                     help_once()
+                    forget_stagers()
                     threading.Thread(target=run, args=message, daemon=True).start()
     finally:
         os._exit(0)

@@ -140,7 +140,8 @@ class Renderer:
         for index, (messages, tools) in enumerate(conversations):
             if not tools and len(messages) <= _MOST_MESSAGES_TOGETHER:
                 # The template can see the order of a message's fields too.
-                alike[(_shape_of(messages), *map(tuple, messages))].append(index)
+                key = (_shape_of(messages), *map(tuple, messages))
+                alike[key].append(index)
         known: dict[int, tuple[_CachedRendering, dict[int, str]]] = {}
         size = 0
         for group in alike.values():
