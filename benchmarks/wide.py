@@ -3,7 +3,6 @@
 import csv
 import gzip
 import io
-import itertools
 import json
 import sys
 import tarfile
@@ -163,18 +162,17 @@ def output_works(bench: Bench, data: Path) -> Works:
 
 
 def loader_works(bench: Bench, data: Path) -> Works:
-    """Each reads an epoch of packed rows."""
-    loaders = {"numpy": "NumPy", "pytorch": "PyTorch", "mindspore": "MindSpore"}
-    loaders["tensorflow"] = "TensorFlow"
-    pairs = [
-        *itertools.product(loaders, ["mindrecord"]),
-        *itertools.product(["pytorch"], READ_BACK),
-    ]
+    """Each reads 200 batches of packed rows."""
+    loaders = {
+        "NumPy batches": ("numpy", "mindrecord"),
+        "PyTorch, with square masks": ("pytorch", "mindrecord"),
+        "MindSpore, with square masks": ("mindspore", "mindrecord"),
+        "TensorFlow": ("tensorflow", "mindrecord"),
+        **{f"`PackedCollator`, from `{format}`": ("packed", format) for format in READ_BACK},
+    }
     return {
-        f"{loaders[loader]}'s loader, from `{format}`": peer(
-            "load_epoch", loader, packed(bench, data, format), OUT
-        )
-        for loader, format in pairs
+        name: peer("load_batches", loader, packed(bench, data, format), OUT)
+        for name, (loader, format) in loaders.items()
     }
 
 

@@ -1,5 +1,6 @@
-"""One shuffled epoch in batches of 32, without the imports' time: LOADER FOLDER OUTPUT."""
+"""Up to 200 shuffled batches of 32, without the imports' time: LOADER FOLDER OUTPUT."""
 
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 import trainshards
 
-BATCH = 32
+BATCH, BATCHES = 32, 200
 Loader = Callable[[str], Iterable[Any]]
 
 
@@ -22,17 +23,22 @@ def numpy() -> Loader:
     return batches
 
 
-def pytorch() -> Loader:
+def pytorch(is_packed: bool = False) -> Loader:
     from torch.utils.data import DataLoader
 
-    from trainshards.loaders.pytorch import ShardDataset, collator_for
+    from trainshards.loaders.pytorch import PackedCollator, ShardDataset, collator_for
 
     def batches(folder: str) -> Iterable[Any]:
         rows = ShardDataset(folder)
         sampler = trainshards.TrainSampler(rows, BATCH, rank=0, world_size=1)
-        return DataLoader(rows, batch_sampler=sampler, collate_fn=collator_for(rows))
+        collate = PackedCollator(trust_model=True) if is_packed else collator_for(rows)
+        return DataLoader(rows, batch_sampler=sampler, collate_fn=collate)
 
     return batches
+
+
+def packed() -> Loader:
+    return pytorch(is_packed=True)
 
 
 def mindspore() -> Loader:
@@ -52,6 +58,6 @@ if __name__ == "__main__":
     batches = globals()[name]()
     pa.array([0])  # Arrow imports pandas now, if that is installed
     started = time.perf_counter()
-    count = sum(1 for _ in batches(folder))
+    count = sum(1 for _ in itertools.islice(batches(folder), BATCHES))
     (Path(output) / "seconds").write_text(str(time.perf_counter() - started))
     (Path(output) / "batches").write_text(str(count))
