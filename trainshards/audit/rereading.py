@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from trainshards.audit.accounts import Account
 from trainshards.catalog.manifest import Manifest
 from trainshards.cleaning.decontamination.fields import parts_of
@@ -104,9 +106,9 @@ def _picked(found: Iterator[Any], wanted: Collection[int]) -> Iterator[tuple[int
     last = max(wanted)
     for position, record, _ in found:
         if type(record) is TextRun:
-            first = position - len(record) + 1
-            within = (one for one in wanted if first <= one <= position)
-            yield from ((one, record[one - first : one - first + 1]) for one in within)
+            positions = record.positions(position)
+            for index in np.flatnonzero(np.isin(positions, list(wanted))).tolist():
+                yield int(positions[index]), record[index : index + 1]
         elif position in wanted and record is not BLANK:
             yield position, record
         if position >= last:

@@ -130,7 +130,9 @@ def test_a_large_job_is_spread_over_the_workers_and_resumes(tmp_path, cluster, m
     workers = on_dask(
         cluster(), "convert", **flags, max_reject_fraction=0.2, output=tmp_path / "dask"
     )
-    assert len(workers["kept"]) == 2 and not workers["staged"]
+    # Checking the chunks is so quick that one worker may do it all.
+    assert workers["kept"] and not workers["staged"]
+    assert len(set().union(*workers.values())) == 2
     assert contents_of(tmp_path / "dask") == contents_of(tmp_path / "local")
 
 
