@@ -23,7 +23,7 @@ from trainshards.formats import FORMATS
 
 SIZE, SMALL_SIZE = 100e6, 1e6
 FORMS = ("jsonl.gz", "jsonl.zst", "json", "csv", "parquet", "arrow", "tar", "txt")
-READ_BACK = ("megatron", "mindrecord", "parquet", "arrow", "tfrecord")
+READ_BACK = ("mindrecord", "parquet", "arrow", "tfrecord")
 Works = dict[str, list[object]]
 
 
@@ -151,7 +151,7 @@ def output_works(bench: Bench, data: Path) -> Works:
         "A recipe of two sources": [*command, "run", recipe, "--output", OUT],
         "`convert --fit pack`": ours("convert", "--input", documents, *pack),
     }
-    for format in READ_BACK[1:]:
+    for format in READ_BACK:
         source = stored(bench, data, format)
         works[f"`convert` from `{format}`"] = ours("convert", "--input", source, *pack[:2])
     other = stored(bench, data, "mindrecord")
