@@ -13,7 +13,7 @@ RACES = {
 def run(bench: Bench) -> None:
     flags = ("--format", "mindrecord,megatron,bin", "--limit", round(50_000 * bench.scale))
     command = ours("codegeex", "--input", database_for(bench, "arrays"), *flags)
-    rows = bench.data(f"rows-{bench.scale}", lambda path: run_once(command, path))
+    rows = bench.data(f"padded-rows-{bench.scale}", lambda path: run_once(command, path))
     for title, (format, *methods) in RACES.items():
         folder = rows / format / "train"
         pair = [

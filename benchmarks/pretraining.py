@@ -7,7 +7,7 @@ from pathlib import Path
 import trainshards
 from benchmarks.corpus import GPT2, real_data
 from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer, run_once
-from benchmarks.lm_corpus import make_corpus
+from benchmarks.lm_corpus import as_lines, make_corpus
 
 SIZE = 200e6
 FLAGS = ("--tokenizer", GPT2, "--format", "megatron")
@@ -28,19 +28,25 @@ def pack(bench: Bench, title: str, source: Path) -> None:
 
 
 def in_files(folder: Path, source: Path, copies: int) -> None:
-    """A hundredth of all lines is new, and one line shows the start-up."""
+    """A hundredth of all lines is new, and one line shows the start-up.
+
+    Each file begins with a line of its own, or the job would skip it as a copy.
+    """
     lines = [line for path in sorted(source.iterdir()) for line in path.open()]
     (folder / "old").mkdir(parents=True)
     for number in range(copies * 10):
-        (folder / f"old/{number}.jsonl").write_text("".join(lines[number % 10 :: 10]))
+        own = as_lines([f"File {number}"]) + lines[number % 10 :: 10]
+        (folder / f"old/{number}.jsonl").write_text("".join(own))
     (folder / "new.jsonl").write_text("".join(lines[:: 100 // copies]))
     (folder / "least.jsonl").write_text(lines[0])
 
 
 def append(bench: Bench, source: Path) -> None:
-    data = bench.data(f"weeks-{bench.scale}", lambda path: in_files(path, source, copies=10))
+    data = bench.data(
+        f"distinct-weeks-{bench.scale}", lambda path: in_files(path, source, copies=10)
+    )
     command = ours("lm_corpus", *FLAGS, "--input", data / "old")
-    old = bench.data(f"old-{bench.scale}", lambda path: run_once(command, path))
+    old = bench.data(f"old-weeks-{bench.scale}", lambda path: run_once(command, path))
     whole = Contestant("the whole run", [*command, data / "new.jsonl"])
     # Links stand in for a copy of the earlier output, whose files are never written to.
     script = f'cp -al {shlex.quote(str(old))}/. "$0" && exec "$@"'
@@ -48,8 +54,10 @@ def append(bench: Bench, source: Path) -> None:
     least = Contestant("start-up", ours("lm_corpus", *FLAGS, "--input", data / "least.jsonl"))
     bench.race("1% more than 100 files", whole, more, least)
     share = (more.median - least.median) / (whole.median - least.median)
-    rows = [len(trainshards.open(one.output)) for one in (whole, more)]
-    agree(f"both have all rows, and beyond start-up it takes {share:.1%}", rows[0] == rows[1])
+    rows = {len(trainshards.open(one.output)) for one in (whole, more)}
+    files = [*(data / "old").iterdir(), data / "new.jsonl"]
+    lines = sum(path.read_bytes().count(b"\n") for path in files)
+    agree(f"both have all rows, and beyond start-up it takes {share:.1%}", rows == {lines})
 
 
 def mix(bench: Bench, source: Path) -> None:
