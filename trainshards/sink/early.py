@@ -10,6 +10,7 @@ import itertools
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
+from typing import TypeGuard
 
 import pyarrow as pa
 
@@ -35,10 +36,8 @@ def kept_from_earlier(target: Target, stretch: Stretch) -> list[str] | None:
     """Names the staged chunks of a stretch whose early shard a stopped run has left intact."""
     for record in sorted(storage.children(target.early_shards / str(stretch.number)), key=str):
         if (content := storage.read_json(record)) is not None:
-            shard, name = (
-                EarlyShard(**content),
-                f"{stretch.number}/{record.name.removesuffix('.json')}",
-            )
+            shard = EarlyShard(**content)
+            name = f"{stretch.number}/{record.name.removesuffix('.json')}"
             is_intact = are_intact(target, EarlyShard.folder_of(name), shard.files)
             if is_intact and keep_all(target, shard.chunks):
                 return shard.chunks
@@ -75,6 +74,11 @@ def _emptying(items: list[Ready | Staged]) -> Iterator[Ready | Staged]:
         yield items.pop(0)
 
 
+def _can_be_written(chunk: Ready | Staged) -> TypeGuard[Ready]:
+    """Whether its rows are at hand, and need neither numbers nor a shard of their own name."""
+    return isinstance(chunk, Ready) and not (chunk.receipt.numbered or chunk.receipt.shard)
+
+
 def _train_stats(chunk: Ready) -> TableStats:
     return chunk.receipt.stats if chunk.receipt.split == "train" else TableStats()
 
@@ -98,7 +102,7 @@ class _Writer:
         most_bytes = _MOST_TO_BEGIN * TARGET_BYTES
         for chunk in chunks:
             seen.append(chunk)
-            if isinstance(chunk, Staged) or chunk.receipt.numbered or chunk.receipt.shard:
+            if not _can_be_written(chunk):
                 break
             self._first = self._first.merged(_train_stats(chunk))
             file_bytes += chunk.receipt.file_bytes
@@ -129,14 +133,14 @@ class _Writer:
         written = [c.name for c in stats.columns if not any(one.takes(c) for one in others)]
 
         def tables() -> Iterator[pa.Table]:
-            so_far = TableStats()
+            so_far = self._first
             for chunk in chunks:
-                if isinstance(chunk, Staged) or chunk.receipt.numbered or chunk.receipt.shard:
+                if not _can_be_written(chunk):
                     raise _WrongGuessError
                 table = chunk.table
                 if _train_stats(chunk).rows:
                     so_far = so_far.merged(chunk.receipt.stats)
-                    if self._kind_for(self._first.merged(so_far)) != kind:
+                    if self._kind_for(so_far) != kind:
                         raise _WrongGuessError
                     yield table.select(held)
                     table = table.drop_columns(written)

@@ -41,8 +41,10 @@ class UnpackedParquet(ParquetReader):
         copy = kept_copy(self._copy_identity, size, self._unpack) / _NAME
         # Each group is a stream of its own, since each has its own narrowest types.
         file = pa.BufferReader(storage.mapped(copy))
-        tables = (pa.ipc.open_stream(file).read_all() for _ in self._filled_groups)
-        return {n: Section(next(tables), copies=False) for n in self._filled_groups}
+        return {
+            group: Section(pa.ipc.open_stream(file).read_all(), copies=False)
+            for group in self._filled_groups
+        }
 
     @property
     def _filled_groups(self) -> list[int]:

@@ -16,8 +16,9 @@ _SMALLEST_RUN = 2**12  # in bytes; fewer take longer in Arrow than line by line
 
 def line_records(blocks: Iterable[bytes], wanted: SoleText | None) -> Iterator[Found]:
     """Yields each line, or BLANK for a blank one. If only texts are `wanted`, it yields runs."""
-    is_bare = wanted and not (wanted.with_lines or wanted.beside)
-    is_bare = wanted and is_bare and wanted.field.casefold() not in ID_FIELDS
+    is_bare = wanted and not (
+        wanted.with_lines or wanted.beside or wanted.field.casefold() in ID_FIELDS
+    )
 
     def read(block: bytes) -> Iterable[Found]:
         found = _as_run(block) if is_bare and len(block) >= _SMALLEST_RUN else None
