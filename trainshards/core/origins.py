@@ -57,7 +57,7 @@ class RowOrigins:
         cls, files: Sequence[SourceFile], file_numbers: Array, positions: Array, ids: Array | None
     ) -> "RowOrigins":
         """Describes rows that are each one whole record."""
-        numbers = np.zeros((len(positions), 5), np.int64)
+        numbers = np.zeros((len(positions), 5), np.int64, order="F")  # it is used by columns
         numbers[:, FILE], numbers[:, POSITION], numbers[:, STOP] = file_numbers, positions, ROW_END
         encoded = pa.array([file.encoded() for file in files], pa.large_binary())
         return cls(np.arange(len(positions) + 1), numbers, encoded, _as_json(ids, len(positions)))

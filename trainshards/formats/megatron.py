@@ -101,7 +101,7 @@ class Megatron(TokenFormat):
                     lengths[name].append(rows.lengths.astype("<i4"))
         for name in names:
             with folder.create(f"{stems[name]}.idx") as file:
-                write_index(file, np.concatenate(lengths[name]), dtype)
+                write_index(file, lengths[name], dtype)
 
     def open(self, files: Sequence[Stored], columns: Sequence[Column] | None = None) -> Reader:
         """Opens a pair for each column. Several pairs need a schema to name their columns."""

@@ -1,6 +1,8 @@
 """Megatron's .idx file: today's layout, and the earlier ones that share its extension."""
 
+import itertools
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,13 +34,23 @@ class Index(NamedTuple):
     has_modes: bool = False
 
 
-def write_index(file: ShardFile, lengths: Array, dtype: np.dtype[Any]) -> None:
-    """Writes an index in which each document is one sequence. The lengths must be int32."""
-    count = len(lengths)
-    file.write(_HEADER.pack(_MAGIC, 1, _CODES[dtype.name], count, count + 1))
-    file.write(lengths)
-    file.write(offsets_of(lengths)[:-1] * dtype.itemsize)
-    file.write(np.arange(count + 1, dtype="<i8"))
+def write_index(file: ShardFile, lengths: Sequence[Array], dtype: np.dtype[Any]) -> None:
+    """Writes an index in which each document is one sequence.
+
+    The lengths are int32, and come in parts. For short documents the index is half as large as
+    the ids, so it is never made whole.
+    """
+    firsts = offsets_of(list(map(len, lengths))).tolist()
+    file.write(_HEADER.pack(_MAGIC, 1, _CODES[dtype.name], firsts[-1], firsts[-1] + 1))
+    for part in lengths:
+        file.write(part)
+    before = 0
+    for part in lengths:
+        offsets = before + offsets_of(part)
+        file.write(offsets[:-1] * dtype.itemsize)
+        before = offsets[-1]
+    for first, stop in itertools.pairwise([*firsts, firsts[-1] + 1]):
+        file.write(np.arange(first, stop, dtype="<i8"))
 
 
 def token_bytes(head: bytes) -> int:

@@ -17,17 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainshards.catalog.manifest import origin_of
-from trainshards.core.arrays import Array, Ragged, contiguous, narrowed
+from trainshards.core.arrays import Array, Ragged, contiguous, narrowed, offsets_of
 from trainshards.core.chunk import Chunk
 from trainshards.core.columns import RAGGED, TOKENS, auxiliary, columns_of, concatenated, make_table
-from trainshards.core.origins import (
-    FILE,
-    NO_SPAN,
-    POSITION,
-    ROW_END,
-    STOP,
-    SourceFile,
-)
+from trainshards.core.origins import NO_SPAN, ROW_END, SourceFile
 from trainshards.core.sequences import ids_among, token_counts
 from trainshards.sink.lines import LinesBefore
 from trainshards.sink.target import Target
@@ -39,39 +32,39 @@ STAGED_NAMES = (_NUMBERS.name, _FILES.name, _IDS.name)
 
 _GROUP_LINES = 2**14  # about so many are unpacked to read one row's origins
 _SCHEMA = pa.schema(
-    {
-        "row": pa.int64(),
-        "source": pa.dictionary(pa.int32(), pa.binary()),
-        "unit": pa.dictionary(pa.int32(), pa.string()),
-        "position": pa.int64(),
-        "id": pa.string(),
-        "start": pa.int64(),
-        "stop": pa.int64(),
-        "offset": pa.int64(),
-    }
+    [
+        pa.field("row", pa.int64(), nullable=False),
+        pa.field("source", pa.dictionary(pa.int32(), pa.binary()), nullable=False),
+        pa.field("unit", pa.dictionary(pa.int32(), pa.string()), nullable=False),
+        pa.field("position", pa.int64(), nullable=False),
+        pa.field("id", pa.string()),
+        pa.field("start", pa.int64()),
+        pa.field("stop", pa.int64()),
+        pa.field("offset", pa.int64()),
+    ]
 )
 
 
 def staged_origins(target: Target, chunk: Chunk) -> pa.Table:
     """Makes the columns that are staged beside a chunk's rows. The chunk must have some."""
     origins = chunk.places.row_origins()
-    numbers, rows = origins.numbers.copy(), origins.rows
-    is_open = numbers[:, STOP] == ROW_END
+    file_numbers, positions, starts, stops, offsets = origins.numbers.T
     ids = ids_among(columns_of(chunk.table))
     if ids is None or ids.role != TOKENS:
-        numbers[:, STOP] = ROW_END
-    elif is_open.any():
+        stops = np.full(len(stops), ROW_END)
+    elif (is_open := stops == ROW_END).any():
         tokens = token_counts(chunk.table, origin_of(target.identity)[1].get("eod_id"))
-        lengths = np.clip(tokens, 0, Ragged.from_arrow(chunk.table[ids.name]).lengths)
-        numbers[is_open, STOP] = lengths[rows[is_open]]
-    is_repeat = np.diff(numbers[:, FILE], prepend=-1) == 0
+        lengths = np.clip(tokens, 0, pc.list_value_length(chunk.table[ids.name]).to_numpy())
+        stops = np.where(is_open, lengths[origins.rows], stops)
+    numbers = np.column_stack(list(map(narrowed, (positions, starts, stops, offsets))))
+    is_named = np.diff(file_numbers, prepend=-1) != 0
     if target.shuffle_seed is not None or target.of_keys:
-        is_repeat &= np.diff(rows, prepend=-1) == 0
-    files = pa.concat_arrays([origins.files, pa.array([b""], pa.large_binary())])
-    files = files.take(np.where(is_repeat, len(files) - 1, numbers[:, FILE]))
+        is_named |= np.diff(origins.rows, prepend=-1) != 0
+    named = Ragged.from_arrow(origins.files.take(file_numbers[is_named]))
+    files = Ragged(named.values, named.offsets[offsets_of(is_named)]).to_binary()
     bounds = pa.array(origins.bounds, pa.int32())
     arrays = {
-        _NUMBERS: Ragged(narrowed(numbers[:, POSITION:].ravel()), 4 * origins.bounds).to_arrow(),
+        _NUMBERS: Ragged(numbers.ravel(), 4 * origins.bounds).to_arrow(),
         _FILES: pa.ListArray.from_arrays(bounds, files.cast(pa.binary())),
         _IDS: pa.ListArray.from_arrays(bounds, origins.ids.cast(pa.binary())),
     }
@@ -105,6 +98,7 @@ def writing_origins(
             column_encoding=dict.fromkeys(("row", "position"), "DELTA_BINARY_PACKED")
             | dict.fromkeys(("start", "stop", "offset"), "BYTE_STREAM_SPLIT"),
             write_statistics=["row"],
+            write_batch_size=_GROUP_LINES,
             store_schema=False,
         ) as writer,
         ThreadPoolExecutor(1) as thread,  # it writes the groups while the caller writes the rows
@@ -145,14 +139,14 @@ def origin_lines(
 ) -> pa.Table:
     """Turns the staged columns of some rows into the lines of a side file."""
     values, bounds = Ragged.from_arrow(staged[_NUMBERS.name])
-    positions, starts, stops, offsets = values.astype(np.int64).reshape(-1, 4).T
+    positions, starts, stops, offsets = values.reshape(-1, 4).T.astype(np.int64, order="C")
     texts = contiguous(staged[_FILES.name]).flatten()
     is_named = pc.binary_length(texts).to_numpy() > 0
     named = texts if is_named.all() else texts.filter(is_named)
     if len(texts) and not is_named[0]:
         named, is_named[0] = pa.concat_arrays([pa.array([file_before], named.type), named]), True
     distinct = named.dictionary_encode()
-    file_numbers = distinct.indices.to_numpy()[np.cumsum(is_named) - 1]
+    runs = distinct.indices.to_numpy(), np.diff(np.flatnonzero(is_named), append=len(texts))
     files = list(map(SourceFile.decoded, distinct.dictionary.to_pylist()))
     shifts = np.array([lines_before.of(file.path, file.start) for file in files], np.int64)
     paths = pa.array([file.path.encode(errors="surrogatepass") for file in files], pa.binary())
@@ -160,16 +154,25 @@ def origin_lines(
     has_no_span = (stops == ROW_END) | (offsets == NO_SPAN)
     columns = [
         first_row + np.repeat(np.arange(staged.num_rows), np.diff(bounds) // 4),
-        _repeated(paths, file_numbers),
-        _repeated(pa.array([file.unit for file in files], pa.string()), file_numbers),
-        positions + shifts[file_numbers],
-        pc.if_else(pc.is_in(ids, pa.array(["", "null"])), None, ids),
-        pa.array(starts, mask=has_no_span),
-        pa.array(stops, mask=has_no_span),
-        pa.array(offsets, mask=offsets < 0),
+        _repeated(paths, *runs),
+        _repeated(pa.array([file.unit for file in files], pa.string()), *runs),
+        positions + np.repeat(shifts[runs[0]], runs[1]),
+        _with_nulls(ids, (pc.binary_length(ids).to_numpy() == 0) | np.asarray(pc.equal(ids, "null"))),
+        _with_nulls(pa.array(starts), has_no_span),
+        _with_nulls(pa.array(stops), has_no_span),
+        _with_nulls(pa.array(offsets), offsets < 0),
     ]
     return pa.table(columns, schema=_SCHEMA)
 
 
-def _repeated(values: pa.Array, indices: Array) -> pa.DictionaryArray:
-    return values.dictionary_encode().take(indices)
+def _repeated(values: pa.Array, indices: Array, counts: Array) -> pa.DictionaryArray:
+    """Gives `counts[i]` times the value at `indices[i]`, for each i."""
+    coded = values.dictionary_encode()
+    codes = np.repeat(coded.indices.to_numpy()[indices], counts)
+    return pa.DictionaryArray.from_arrays(codes, coded.dictionary, safe=False)
+
+
+def _with_nulls(values: pa.Array, is_null: Array) -> pa.Array:
+    if is_null.all():
+        return pa.nulls(len(values), values.type)
+    return pc.if_else(is_null, None, values) if is_null.any() else values
