@@ -283,10 +283,10 @@ class Format(ABC):
 
     def claims(self, file: InputFile, head: bytes) -> bool:
         """Whether a file with this start is surely a part of a shard in this format."""
-        first, *_ = self.files_beside(file.location) or [file.location]
-        if first == file.location:
+        own = self.files_beside(file.location)
+        if not own or own[0] == file.location:
             return self.recognizes(head)
-        return first.is_file() and self.recognizes(InputFile.at(first).head(HEAD_BYTES))
+        return own[0].is_file() and self.recognizes(InputFile.at(own[0]).head(HEAD_BYTES))
 
     def is_likely(self, file: InputFile, head: bytes) -> bool:
         """Whether a file that no format claims is taken for this one, mostly by its name.

@@ -68,6 +68,8 @@ def is_archive(path: str, head: bytes) -> bool:
     """Whether it is a tar file, or a zip file that is named so. Many other formats are zips too."""
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return suffix_of(path) in (".zip", "")
+    if b"\0" not in head[: tarfile.BLOCKSIZE]:  # which spares any text the slow check
+        return False
     try:
         tarfile.TarInfo.frombuf(head[: tarfile.BLOCKSIZE], "utf-8", "replace")
     except tarfile.HeaderError:
