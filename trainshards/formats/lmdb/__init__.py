@@ -1,6 +1,7 @@
 """LMDB as CodeGeeX reads it: the keys "0" to "n-1" and "length", and a pickle for each row."""
 
 import errno
+import functools
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array
+from trainshards.core.arrays import Array, Ragged
 from trainshards.core.columns import Column, as_declared, token_column
 from trainshards.core.errors import BadRecordError, DamagedFileError
 from trainshards.core.rows import rows_from_table, table_from_cells
@@ -70,10 +71,11 @@ class LMDB(Format):
             options = {"lock": False, "sync": False, "mode": 0o777, "lib_version": 0}
             with lmdb.open(str(path), room, **options) as database:
                 for batch in batches_of(tables, 2**21):
+                    keys = map(b"%d".__mod__, range(count, count + batch.num_rows))
                     with database.begin(write=True) as writer:
-                        for value in _pickles(batch, stats.columns):
-                            writer.put(b"%d" % count, value)
-                            count += 1
+                        values = _pickles(batch, stats.columns)
+                        writer.cursor().putmulti(zip(keys, values, strict=True))
+                    count += batch.num_rows
                 with database.begin(write=True) as writer:
                     writer.put(b"length", b"%d" % count)
         except lmdb.Error as error:
@@ -112,12 +114,32 @@ def _pickles(table: pa.Table, columns: list[Column]) -> Iterator[bytes]:
     is_tuple = _is_tuple(columns)
     # Arrays first, so that the first mention of NumPy is never inside somebody's text.
     ordered = sorted(columns, key=lambda column: not (column.shape and column.is_number))
-    has_arrays = ordered[0].shape and ordered[0].is_number
-    for row in rows_from_table(as_declared(table, ordered)):
-        value = pickle.dumps(tuple(row.values()) if is_tuple else row, protocol=3)
-        if has_arrays and np.__version__ >= "2":
-            value = value.replace(b"cnumpy._core.", b"cnumpy.core.", 1)  # a name that both know
-        yield value
+    table = as_declared(table, ordered)
+    if is_tuple and len(columns) == 1:
+        # NumPy takes microseconds to pickle an array, and rows of one size differ only in their ids.
+        ids = Ragged.from_arrow(table[0])
+        for content in ids.to_binary().to_pylist():
+            yield content.join(_around_ids(ids.values.dtype, len(content)))
+    else:
+        has_arrays = bool(ordered[0].shape and ordered[0].is_number)
+        for row in rows_from_table(table):
+            yield _pickled(tuple(row.values()) if is_tuple else row, has_arrays)
+
+
+def _pickled(row: Any, has_arrays: bool) -> bytes:
+    value = pickle.dumps(row, protocol=3)
+    if has_arrays and np.__version__ >= "2":
+        value = value.replace(b"cnumpy._core.", b"cnumpy.core.", 1)  # a name that both know
+    return value
+
+
+@functools.lru_cache(2**12)
+def _around_ids(dtype: np.dtype[Any], size: int) -> tuple[bytes, bytes]:
+    """Gives what comes before and after the ids in the pickle of `(ids,)`, for `size` bytes."""
+    content = b"\xff" * size  # a byte that the end of the pickle lacks
+    value = _pickled((np.frombuffer(content, dtype),), has_arrays=True)
+    start = value.rindex(content)
+    return value[:start], value[start + size :]
 
 
 class _LMDBReader(Reader):
