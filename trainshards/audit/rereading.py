@@ -15,12 +15,12 @@ from trainshards.cleaning.decontamination.suite import read_suite
 from trainshards.cleaning.texts import record_texts
 from trainshards.core.errors import JobError
 from trainshards.inputs.records.columnar import open_parquet
-from trainshards.inputs.records.json_lines import TextRun
 from trainshards.inputs.records.kinds import Kind, RecordFile, Rules, guess_kind
 from trainshards.inputs.records.lines import BLANK
 from trainshards.inputs.records.parser import Parser, TextParser
 from trainshards.inputs.records.portion import ChunkBuilder
 from trainshards.inputs.records.ranges import FileRange
+from trainshards.inputs.records.runs import TextRun
 from trainshards.sink.provenance.file_lists import is_same
 from trainshards.storage.files import InputFile
 from trainshards.storage.listing import Globs, upwards, would_match

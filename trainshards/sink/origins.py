@@ -157,7 +157,9 @@ def origin_lines(
         _repeated(paths, *runs),
         _repeated(pa.array([file.unit for file in files], pa.string()), *runs),
         positions + np.repeat(shifts[runs[0]], runs[1]),
-        _with_nulls(ids, (pc.binary_length(ids).to_numpy() == 0) | np.asarray(pc.equal(ids, "null"))),
+        _with_nulls(
+            ids, (pc.binary_length(ids).to_numpy() == 0) | np.asarray(pc.equal(ids, "null"))
+        ),
         _with_nulls(pa.array(starts), has_no_span),
         _with_nulls(pa.array(stops), has_no_span),
         _with_nulls(pa.array(offsets), offsets < 0),

@@ -1,6 +1,9 @@
 """Lines that are read many at a time give the chunks that they give one by one."""
 
+import csv
 import functools
+import io
+import itertools
 import json
 import random
 
@@ -9,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.records import saved
+from trainshards.core.errors import DamagedFileError
 from trainshards.inputs import plan
 from trainshards.inputs.records import RecordSource, columnar, lines, portion, ranges, text_lines
 from trainshards.inputs.records.parser import TextParser
@@ -111,6 +115,52 @@ def test_runs_carry_the_fields_that_are_read_beside_the_text(tmp_path, monkeypat
     assert len(runs) > 20
     monkeypatch.setattr(TextParser, "sole_text", None)
     assert found == chunks_of(path, TextParser(), 45, **beside)
+
+
+def as_csv(records):
+    names, stream = list(dict.fromkeys(itertools.chain(*records))), io.StringIO()
+    writer = csv.DictWriter(stream, names)
+    writer.writeheader()
+    writer.writerows(records)
+    return stream.getvalue().encode(errors="surrogatepass")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json"])
+@pytest.mark.parametrize("seed", range(8))
+def test_runs_of_csv_and_of_arrays_change_no_chunk(tmp_path, monkeypatch, suffix, seed):
+    chance = random.Random(seed)
+    records = [
+        {"ID": n, "text": json.loads(json_line(chance))["text"].replace("\0", ""), "n": n % 7}
+        for n in range(400)
+    ]
+    odd = [{"text": ""}, {"text": "\ud800"}, {"text": None}, {"text": 5}, {"n": None}, {"n": [1]}]
+    for fields in [*odd, {"ID": None}, {"ID": "x" * 300}, *[{"book": "b"}] * (suffix == "json")]:
+        chance.choice(records).update(fields)
+    content = as_csv(records) if suffix == "csv" else json.dumps(records, indent=seed % 2 or None)
+    path = saved(tmp_path / f"a.{suffix}", content)
+    monkeypatch.setattr(ranges, "read_blocks", functools.partial(read_blocks, size=700))
+    monkeypatch.setattr("trainshards.inputs.records.runs._MOST_GATHERED", 10)
+    monkeypatch.setattr(portion, "TARGET_BYTES", 2000)
+    runs, add_run = [], portion.ChunkBuilder.add_run
+    monkeypatch.setattr(portion.ChunkBuilder, "add_run", lambda *a: runs.append(1) or add_run(*a))
+    beside = {"read_fields": ("n",), "split_field": "n", "keep": ["n"]} if seed % 4 > 1 else {}
+    records_per_chunk = chance.choice([7, 45, 1000])
+    found = chunks_of(path, CorpusParser(), records_per_chunk, **beside)
+    assert len(runs) > 20
+    assert sum(chunk[3][1]["records_read"] for chunk in found) == 400
+    monkeypatch.setattr(CorpusParser, "sole_text", None)
+    assert found == chunks_of(path, CorpusParser(), records_per_chunk, **beside)
+
+
+@pytest.mark.parametrize(
+    "name, content", [("a.csv", 'text\na\nb\nc\n"d'), ("a.json", "[" + '{"text": "a"},' * 3 + "{")]
+)
+def test_a_limit_ends_a_run_before_the_damage_behind_it(tmp_path, name, content):
+    path = str(saved(tmp_path / name, content))
+    (part,) = RecordSource([path], parser=TextParser(), limit=2).plan().portions()
+    assert [chunk.table.num_rows for chunk in part.read()] == [2]
+    with pytest.raises(DamagedFileError):
+        chunks_of(path, TextParser(), 1000)
 
 
 @pytest.mark.parametrize("line", ODD, ids=range(len(ODD)))

@@ -116,7 +116,7 @@ def _pickles(table: pa.Table, columns: list[Column]) -> Iterator[bytes]:
     ordered = sorted(columns, key=lambda column: not (column.shape and column.is_number))
     table = as_declared(table, ordered)
     if is_tuple and len(columns) == 1:
-        # NumPy takes microseconds to pickle an array, and rows of one size differ only in their ids.
+        # NumPy is slow to pickle an array, and rows of one size differ only in their ids.
         ids = Ragged.from_arrow(table[0])
         for content in ids.to_binary().to_pylist():
             yield content.join(_around_ids(ids.values.dtype, len(content)))

@@ -18,9 +18,9 @@ from trainshards.core.field_paths import holder_of, respelled, spelling_of
 from trainshards.formats.arrow import arrow_batches
 from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records import whole
-from trainshards.inputs.records.json_lines import PLAIN, TextRun, spellings
 from trainshards.inputs.records.kinds import RecordFile, Rules
 from trainshards.inputs.records.parser import ID_FIELDS, NOT_UNICODE, Fields, Found, Parser
+from trainshards.inputs.records.runs import PLAIN, TextRun, spellings
 from trainshards.storage.decoding import read_blocks
 
 _BATCH_BYTES = 2**22

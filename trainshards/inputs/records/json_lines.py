@@ -1,10 +1,8 @@
 """Parses JSON Lines. Where only one text is wanted of each line, a whole block is read at once."""
 
 import itertools
-import operator
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,48 +10,16 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.core.arrays import Array, Ragged
-from trainshards.core.field_paths import holder_of, respelled, spelling_of, value_at
+from trainshards.core.arrays import Ragged
+from trainshards.core.field_paths import holder_of
 from trainshards.inputs.records import lines, whole
 from trainshards.inputs.records.json_values import may_be_rounded, parse_json
 from trainshards.inputs.records.parser import ID_FIELDS, Found, SoleText
+from trainshards.inputs.records.runs import TextRun, ids_and_fields, spellings
 from trainshards.kernels import library
 from trainshards.kernels.json_texts import cut_texts
 
 _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
-PLAIN = {str, int, float, bool}  # the types that `keep` takes without a check
-
-
-@dataclass(frozen=True)
-class TextRun:
-    """Sound records that follow each other: each one's text, size in bytes, and id or None.
-
-    `fields` has their values for each field that is read beside the text. `lines` are the lines
-    themselves, each with a newline, if they were asked for. If blank lines lie among them,
-    `back` says how far each lies before the position that the run is given with.
-    """
-
-    texts: pa.Array
-    sizes: Array
-    ids: list[Any]
-    fields: dict[str, list[Any]]
-    lines: pa.Array | None = None
-    back: Array | None = None
-
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-    def __getitem__(self, records: slice) -> "TextRun":
-        fields = {name: values[records] for name, values in self.fields.items()}
-        own = None if self.lines is None else self.lines[records]
-        back = None if self.back is None else self.back[records]
-        return TextRun(
-            self.texts[records], self.sizes[records], self.ids[records], fields, own, back
-        )
-
-    def positions(self, last: int) -> Array:
-        """Gives each record's position, if the run is given with the position `last`."""
-        return last - (np.arange(len(self))[::-1] if self.back is None else self.back)
 
 
 def json_records(
@@ -117,13 +83,9 @@ def _block_as_run(block: bytes, wanted: SoleText) -> TextRun | None:
     ):
         for record, text in zip(records, cut.texts.to_pylist(), strict=True):
             record[field] = text
-    fields = {name: _values_of(records, names, name) for name in wanted.beside}
-    ids: list[Any] = [None] * len(records)
-    for name in filter(None, map(spelled.get, reversed(ID_FIELDS))):
-        ids = list(map(dict.get, records, itertools.repeat(name), ids))
-    kept = itertools.chain.from_iterable(fields[name] for name in fields if name in wanted.kept)
-    if not PLAIN.issuperset(map(type, kept)):
+    if not (beside := ids_and_fields(records, spelled, wanted)):
         return None
+    ids, fields = beside
     if may_be_rounded(itertools.chain(filter(None, ids), *fields.values()), cut.rest):
         return None
     ids *= count // len(records)
@@ -144,15 +106,6 @@ def _objects_in(array: bytes, count: int) -> list[dict[str, Any]] | None:
     return values if len(values) == count and set(map(type, values)) == {dict} else None
 
 
-def spellings(names: set[str], wanted: SoleText) -> dict[str, str]:
-    """Maps the wanted fields to their spellings. It is empty if these records can form no run."""
-    if len({name.casefold() for name in names}) < len(names):
-        return {}  # each record must then decide for itself which spelling counts
-    meant = respelled(names, [wanted.field, *wanted.unless, *ID_FIELDS])
-    spelled = dict(zip(meant, names, strict=True))
-    return {} if spelled.keys() & wanted.unless else spelled
-
-
 def _as_lines(found: Ragged) -> pa.Array:
     """Makes strings of lines, with a bare newline at each end. Usually that takes no copy."""
     array = found.to_binary().view(pa.large_string())
@@ -160,15 +113,3 @@ def _as_lines(found: Ragged) -> pa.Array:
         return array
     ends = (pa.scalar(text, array.type) for text in ("\n", ""))
     return pc.binary_join_element_wise(pc.ascii_rtrim(array, "\r\n"), *ends)
-
-
-def _values_of(records: list[dict[str, Any]], names: set[str], name: str) -> list[Any]:
-    """What `value_at` gives for each record. `names` has all their fields, each in one spelling."""
-    first, *others = [name] if spelling_of(name, names) else name.split(".")
-    values: Iterable[Any] = records
-    for step in (spelling_of(first, names), *others):
-        values = map(operator.itemgetter(step), values)
-    try:
-        return list(values)
-    except (KeyError, TypeError):
-        return [value_at(record, name) for record in records]

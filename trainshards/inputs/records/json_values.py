@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from trainshards.core.errors import BadRecordError, DamagedFileError
@@ -12,6 +13,7 @@ from trainshards.inputs.records import lines
 from trainshards.inputs.records.parser import NOT_UNICODE
 
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_COMMA = re.compile(r"[ \t\r\n]*,[ \t\r\n]*")
 _LONGEST_LITERAL = 16  # an error this near the end of the buffer may only mean that it ends
 # Turns each digit into 0, and all else but the point into a space.
 _DIGITS_AS_ZEROS = re.sub(rb"[1-9]", b"0", re.sub(rb"[^0-9.]", b" ", bytes(range(256))))
@@ -84,8 +86,20 @@ class JsonStream:
                 continue
             while not self._take("]"):
                 yield self._value()
+                yield from self._plain_elements()
                 if not self._take(",") and self._peek() != "]":
                     raise self._damaged("expected , or ]", self._position)
+
+    def _plain_elements(self) -> Iterator[tuple[Any, int]]:
+        """Yields an array's next elements, until one is broken or comes near the buffer's end."""
+        text, end = self._text, len(self._text) - _LONGEST_LITERAL
+        with suppress(RecursionError, ValueError):  # `_value` will meet it too, and explain it
+            while comma := _COMMA.match(text, self._position):
+                value, stop = self._decode(text, comma.end())
+                if stop >= end:
+                    return
+                self._position = stop
+                yield value, stop - comma.end()
 
     def last_text(self, size: int) -> str:
         """The text of the value that was just yielded with this size."""

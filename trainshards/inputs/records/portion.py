@@ -24,7 +24,6 @@ from trainshards.core.origins import SourceFile
 from trainshards.inputs.accounts import RecordAccount
 from trainshards.inputs.kept_fields import KeptValues
 from trainshards.inputs.records import whole
-from trainshards.inputs.records.json_lines import TextRun
 from trainshards.inputs.records.kinds import Rules
 from trainshards.inputs.records.lines import BLANK
 from trainshards.inputs.records.parser import (
@@ -34,6 +33,7 @@ from trainshards.inputs.records.parser import (
     with_paths,
 )
 from trainshards.inputs.records.ranges import FileRange
+from trainshards.inputs.records.runs import TextRun
 
 _LONGEST_ID = 256
 _SLACK = 1.5  # a chunk is full at this many times the size that the plan aims for

@@ -26,6 +26,7 @@ from trainshards.inputs.records.parser import (
     PlainText,
     SoleText,
 )
+from trainshards.inputs.records.runs import in_runs
 from trainshards.inputs.records.tables import table_records
 from trainshards.inputs.records.text_lines import line_records
 from trainshards.inputs.records.whole import of_value
@@ -95,11 +96,10 @@ class FileRange:
         the parser and the rules want. For a parser with a `sole_text`, many records may come as
         one TextRun.
         """
-        is_whole = parser.keeps_records
+        is_whole, wanted = parser.keeps_records, parser.sole_text
+        wanted = wanted and wanted._replace(beside=rules.beside, kept=rules.keep.names)
         match self.source.kind:
             case Kind.JSON_LINES | Kind.LINES:
-                wanted = parser.sole_text
-                wanted = wanted and wanted._replace(beside=rules.beside, kept=rules.keep.names)
                 return self._lines(file, wanted, is_whole)
             case Kind.PARAGRAPHS:
                 return self._paragraphs(file)
@@ -107,14 +107,14 @@ class FileRange:
                 text = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
                 return iter([(1, _document(self.source, text), len(text or b""))])
             case Kind.JSON_STREAM:
-                return self._streamed(file, is_whole)
+                return in_runs(self._streamed(file, is_whole), wanted)
             case Kind.JSON_CONTAINER:
                 return self._contained(parser)
             case Kind.JSON_GROUPS:
                 return self._ungrouped(file, parser)
             case Kind.TABLE:
                 content = functools.partial(_blocks, self.source, file)
-                return table_records(content, self.path, parser, rules.keep.names)
+                return in_runs(table_records(content, self.path, parser, rules.keep.names), wanted)
             case Kind.ARROW:
                 return arrow_records(self.source, file, parser, rules)
             case Kind.ARCHIVE:

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.records import lines
-from trainshards.inputs.records.json_lines import TextRun
 from trainshards.inputs.records.parser import ID_FIELDS, NOT_UNICODE, Found, PlainText, SoleText
+from trainshards.inputs.records.runs import TextRun
 
 _SMALLEST_RUN = 2**12  # in bytes; fewer take longer in Arrow than line by line
 
