@@ -31,8 +31,8 @@ def cut_texts(  # noqa: C901 - a call for each string would cost more than the s
     the line, and the end of the text in `out`. `data` must end with a newline, and `out` needs
     eight bytes to spare. `escapes` and `digits` are the tables that `json_texts.py` describes.
 
-    Raises ValueError if a string is broken, if a line's brackets do not close, or if a line has no
-    such string, an empty one or two. The rest of the syntax and the UTF-8 are not checked.
+    Raises ValueError, with the line's index, if a string is broken, if its brackets do not close,
+    or if it has no such string, an empty one or two. Other syntax and the UTF-8 are not checked.
     """
     at: Index = 0
     done: Index = 0  # the bytes of text so far
@@ -69,12 +69,12 @@ def cut_texts(  # noqa: C901 - a call for each string would cost more than the s
                     if byte == 0x22:
                         break
                     if byte < 0x20:
-                        raise ValueError
+                        raise ValueError(line)
                     if byte == 0x5C and data[at] != 0x75:  # a backslash without u
                         byte = escapes[data[at]]
                         at += 1
                         if not byte:
-                            raise ValueError
+                            raise ValueError(line)
                     elif byte == 0x5C:
                         point: Index = 0
                         at -= 1
@@ -84,12 +84,12 @@ def cut_texts(  # noqa: C901 - a call for each string would cost more than the s
                             for i in range(2, 6):
                                 digit: Index = digits[data[at + i]]
                                 if digit > 15:
-                                    raise ValueError
+                                    raise ValueError(line)
                                 unit = unit << 4 | digit
                             at += 6
                             if point or unit >> 11 == 0x1B:  # half of a surrogate pair
                                 if unit >> 10 != (0x37 if point else 0x36):
-                                    raise ValueError
+                                    raise ValueError(line)
                                 if not point:
                                     point = 0x10000 + ((unit & 0x3FF) << 10)
                                     continue
@@ -101,7 +101,7 @@ def cut_texts(  # noqa: C901 - a call for each string would cost more than the s
                                 out[to + more - i] = 0x80 | unit >> 6 * i & 0x3F
                             to += 1 + more
                         if point:
-                            raise ValueError
+                            raise ValueError(line)
                         continue
                     out[to] = byte
                     to += 1
@@ -112,7 +112,7 @@ def cut_texts(  # noqa: C901 - a call for each string would cost more than the s
                 is_next = False
             elif byte == 0x0A:
                 if depth or keys != 1 or texts != 1:
-                    raise ValueError
+                    raise ValueError(line)
                 found[line, 2], found[line, 3] = at, done
                 line += 1
                 keys = texts = 0

@@ -4,6 +4,7 @@ Most of a corpus's bytes are in those texts. What is left of the lines is short,
 can check and read it in one call.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -37,20 +38,39 @@ class CutLines(NamedTuple):
 
 def cut_texts(lines: bytes, field: str) -> CutLines | None:
     """Takes lines that each end with a newline. Gives None unless each has text in `field`."""
-    data, key = np.frombuffer(lines, np.uint8), field.encode(errors="surrogateescape")
-    # Only the pages that are written take memory. Each line holds its key and seven more bytes.
-    out = np.empty(len(data) + 8, np.uint8)
-    found = np.empty((len(data) // (len(key) + 7) + 2, 4), np.int64)
-    found[0] = 0
-    words, out_words = (words_of(one).view("<u8") for one in (data, out))
+    data = np.frombuffer(lines, np.uint8)
     try:
-        count = loops().cut_texts(
-            data.data, words, key, _ESCAPES, _DIGITS, out.data, out_words, found[1:].data
-        )
-        starts, stops, offsets, text_offsets = found[: count + 1].T.copy()
+        out, found = _scan(data, field)
+        starts, stops, offsets, text_offsets = found.T.copy()
         texts = Ragged(out, text_offsets).to_binary().view(pa.large_string())
         texts.validate(full=True)  # which checks the UTF-8
     except ValueError:
         return None
     between = gather_ranges(data, stops, np.append(starts[1:], len(data) - 1) - stops)
     return CutLines(texts, b"[%s]" % between.values.tobytes().replace(b"\n", b","), offsets)
+
+
+def lines_without_text(lines: Ragged, field: str) -> Iterator[int]:
+    """Yields the index of each line that lacks text in `field`, or has a broken string."""
+    first = 0
+    while True:
+        try:
+            _scan(lines.values[lines.offsets[first] :], field)
+            return
+        except ValueError as error:
+            first += error.args[0] + 1
+        yield first - 1
+
+
+def _scan(data: Array, field: str) -> tuple[Array, Array]:
+    """Runs the loop, and gives its `out` and its `found`, after a row of zeros."""
+    key = field.encode(errors="surrogateescape")
+    # Only the pages that are written take memory. Each line holds its key and seven more bytes.
+    out = np.empty(len(data) + 8, np.uint8)
+    found = np.empty((len(data) // (len(key) + 7) + 2, 4), np.int64)
+    found[0] = 0
+    words, out_words = (words_of(one).view("<u8") for one in (data, out))
+    count = loops().cut_texts(
+        data.data, words, key, _ESCAPES, _DIGITS, out.data, out_words, found[1:].data
+    )
+    return out, found[: count + 1]

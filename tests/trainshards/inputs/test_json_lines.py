@@ -18,6 +18,7 @@ from trainshards.inputs.records import RecordSource, columnar, lines, portion, r
 from trainshards.inputs.records.parser import TextParser
 from trainshards.storage.decoding import read_blocks
 from trainshards.tasks.corpus import CorpusParser
+from trainshards.tasks.records import WholeDocuments
 
 ODD = [
     *(b"", b"  ", b"[1]", b'{"text": ""}', b'{"text": 5}', b'{"id": 7}', b'{"text": "\\ud800"}'),
@@ -150,6 +151,48 @@ def test_runs_of_csv_and_of_arrays_change_no_chunk(tmp_path, monkeypatch, suffix
     assert sum(chunk[3][1]["records_read"] for chunk in found) == 400
     monkeypatch.setattr(CorpusParser, "sole_text", None)
     assert found == chunks_of(path, CorpusParser(), records_per_chunk, **beside)
+
+
+WITHOUT_TEXT = [
+    *(b"", b" \r", b"[1]", b'{"text": ""}', b'{"text": null}', b'{"id": 7}', b'{"tokens": [1, 2]}'),
+    *(b'{"text": "cut', b'{"text": "\\ud800"}', b'{"text": "a"}\r{"text": "b"}'),
+    b'{"text": "a", "text": "b"}',
+]
+
+
+@pytest.mark.parametrize(
+    "suffix, parser",
+    [
+        *((one, CorpusParser()) for one in ("jsonl", "json", "csv", "parquet")),
+        ("jsonl", WholeDocuments()),
+    ],
+)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_records_without_text_leave_the_rest_in_runs(
+    tmp_path, monkeypatch, suffix, parser, seed
+):
+    chance, path = random.Random(seed), tmp_path / f"a.{suffix}"
+    records = [{"id": n, "text": f"é {n}", "n": n % 5} for n in range(2000)]
+    places = [*chance.sample(range(1, 1998), 20), *range(2000 - seed % 3, 2000)]
+    texts = [json.dumps(record).encode() for record in records]
+    for place in places:
+        records[place]["text"], texts[place] = (
+            chance.choice(["", None]),
+            chance.choice(WITHOUT_TEXT),
+        )
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist(records), path)
+    else:
+        forms = {"jsonl": b"\n".join(texts), "json": json.dumps(records), "csv": as_csv(records)}
+        saved(path, forms[suffix])
+    alone, add = [], portion.ChunkBuilder.add
+    monkeypatch.setattr(portion.ChunkBuilder, "add", lambda *a: alone.append(1) or add(*a))
+    beside = {"read_fields": ("n",), "split_field": "n"} if seed % 2 else {}
+    records_per_chunk = chance.choice([70, 5000])
+    found = chunks_of(path, parser, records_per_chunk, **beside)
+    assert 10 < len(alone) < 100
+    monkeypatch.setattr(type(parser), "sole_text", None)
+    assert found == chunks_of(path, parser, records_per_chunk, **beside)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Reads the rows of Parquet and Arrow files as records, and only the columns that are wanted."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from trainshards.formats.parquet.decoding import Decoder, errors_explained
 from trainshards.inputs.records import whole
 from trainshards.inputs.records.kinds import RecordFile, Rules
 from trainshards.inputs.records.parser import ID_FIELDS, NOT_UNICODE, Fields, Found, Parser
-from trainshards.inputs.records.runs import PLAIN, TextRun, spellings
+from trainshards.inputs.records.runs import PLAIN, TextRun, around_odd, spellings
 from trainshards.storage.decoding import read_blocks
 
 _BATCH_BYTES = 2**22
@@ -68,42 +69,57 @@ def _found_in(
     parser: Parser,
     rules: Rules,
 ) -> Iterator[Found]:
-    """Yields a batch of `size` bytes, after `before` other rows, as one TextRun if it can."""
+    """Yields a batch of `size` bytes, after `before` other rows, in runs where it can."""
     size //= max(1, batch.num_rows)
-    if run := _as_run(batch, size, parser, rules):
-        yield before + len(run), run, size * len(run)
-        return
-    for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
-        rows = _records(batch.slice(start, _ROWS_AT_ONCE), as_record, parser, source.file.path)
-        for number, record in enumerate(rows, before + start + 1):
-            yield number, record, size
+    odd, run = _as_run(batch, size, parser, rules) or ([], None)
+    for first, stop, own in around_odd(odd, batch.num_rows, run):
+        if own:
+            yield before + stop, own, size * len(own)
+            continue
+        for start in range(first, stop, _ROWS_AT_ONCE):
+            some = batch.slice(start, min(_ROWS_AT_ONCE, stop - start))
+            rows = _records(some, as_record, parser, source.file.path)
+            for number, record in enumerate(rows, before + start + 1):
+                yield number, record, size
 
 
-def _as_run(batch: pa.RecordBatch, size: int, parser: Parser, rules: Rules) -> TextRun | None:
-    """Takes the texts of rows of `size` bytes as they are. None if any row needs a closer look."""
+def _as_run(
+    batch: pa.RecordBatch, size: int, parser: Parser, rules: Rules
+) -> tuple[list[int], TextRun] | None:
+    """Gives the indices of the rows without text, and the others, of `size` bytes each, as a run.
+
+    Gives None if any of those needs a closer look.
+    """
     wanted, names = parser.sole_text, batch.schema.names
     if not wanted or parser.keeps_records or len(set(names)) < len(names):
         return None
     spelled = spellings(set(names), wanted)
-    beside = {name: spelling_of(name, names) for name in rules.beside}
+    beside = {name: spelling_of(name, names) or "" for name in rules.beside}
     if wanted.field not in spelled or not all(beside.values()):
         return None
     texts = batch[spelled[wanted.field]]
     if pa.types.is_string_view(texts.type):  # as Polars writes it
         texts = texts.cast(pa.large_string())
-    is_text = pa.types.is_string(texts.type) or pa.types.is_large_string(texts.type)
-    if not is_text or texts.null_count or not pc.min(pc.binary_length(texts)).as_py():
+    if not (pa.types.is_string(texts.type) or pa.types.is_large_string(texts.type)):
         return None
+    has_text = pc.binary_length(texts).fill_null(0).to_numpy() > 0
+
+    def sound(column: str) -> list[Any]:
+        values = batch[column].to_pylist()
+        return values if has_text.all() else list(itertools.compress(values, has_text.tolist()))
+
+    texts = texts if has_text.all() else texts.filter(has_text)
     try:
         batch.validate(full=True)  # which checks the UTF-8
-        fields = {name: batch[column].to_pylist() for name, column in beside.items()}
+        fields = {name: sound(column) for name, column in beside.items()}
         id_name = next((spelled[name] for name in ID_FIELDS if name in spelled), None)
-        ids = batch[id_name].to_pylist() if id_name else [None] * len(texts)
+        ids = sound(id_name) if id_name else [None] * len(texts)
     except (ValueError, OverflowError):
         return None
     if not all(PLAIN.issuperset(map(type, fields[name])) for name in rules.keep.names):
         return None
-    return TextRun(texts.cast(pa.large_string()), np.full(len(texts), size), ids, fields)
+    run = TextRun(texts.cast(pa.large_string()), np.full(len(texts), size), ids, fields)
+    return np.flatnonzero(~has_text).tolist(), run
 
 
 @contextmanager

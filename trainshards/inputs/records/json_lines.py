@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,15 @@ from trainshards.core.field_paths import holder_of
 from trainshards.inputs.records import lines, whole
 from trainshards.inputs.records.json_values import may_be_rounded, parse_json
 from trainshards.inputs.records.parser import ID_FIELDS, Found, SoleText
-from trainshards.inputs.records.runs import TextRun, ids_and_fields, spellings
+from trainshards.inputs.records.runs import (
+    SHORTEST_RUN,
+    TextRun,
+    around_odd,
+    ids_and_fields,
+    spellings,
+)
 from trainshards.kernels import library
-from trainshards.kernels.json_texts import cut_texts
+from trainshards.kernels.json_texts import cut_texts, lines_without_text
 
 _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
 
@@ -45,27 +51,46 @@ def json_records(
 
 
 def json_runs(blocks: Iterable[bytes], wanted: SoleText) -> Iterator[Found]:
-    """Gives each block of lines as one TextRun, with the number of its last line.
+    """Gives many lines at a time as one TextRun, with the number of the last.
 
-    A block with any unusual line is given record by record instead, as by `json_records`.
+    Unusual lines are given record by record instead, as by `json_records`.
     """
 
-    def read(block: bytes) -> Iterable[Found]:
-        if library.compiled and (run := _block_as_run(block, wanted)):  # or else orjson is faster
-            return [(len(run), run, len(block))]
-        return json_records(lines.numbered_lines([block], at_returns=False), wanted.with_lines)
+    def read(block: bytes) -> Iterator[Iterable[Found]]:
+        for piece in _pieces(block, wanted) if library.compiled else [block]:  # orjson is faster
+            if isinstance(piece, TextRun):
+                yield [(len(piece), piece, int(piece.sizes.sum()))]
+            else:
+                numbered = lines.numbered_lines([piece], at_returns=False)
+                yield json_records(numbered, wanted.with_lines)
 
-    return lines.by_blocks(blocks, read)
+    return lines.by_blocks(blocks, lambda block: lines.numbered_through(read(block)))
 
 
-def _block_as_run(block: bytes, wanted: SoleText) -> TextRun | None:
-    """Gives None if a line is not an object with the text, or has a field of `wanted.unless`."""
+def _pieces(block: bytes, wanted: SoleText) -> Sequence[TextRun | bytes]:
+    """Cuts a block into runs, and the lines between them."""
     ended = block if block.endswith(b"\n") else block + b"\n"
     # The first line tells how the field is spelled, and spares a file of another shape the rest.
     first = _objects_in(b"[%s]" % ended[: ended.index(b"\n")], 1)
-    field = first and spellings(set(first[0]), wanted).get(wanted.field)
-    cut = cut_texts(ended, field) if field else None
-    if not (field and cut):
+    if not (field := first and spellings(set(first[0]), wanted).get(wanted.field)):
+        return [block]
+    if run := _as_run(ended, field, wanted):
+        return [run]
+    data = np.frombuffer(ended, np.uint8)
+    each = Ragged(data, np.append(0, np.flatnonzero(data == ord("\n")) + 1))
+    count = len(each.lengths)
+    most = count // SHORTEST_RUN
+    odd = list(itertools.islice(lines_without_text(each, field), most + 1))
+    if not 0 < len(odd) <= most:
+        return [block]
+    run = _as_run(each.take(np.delete(np.arange(count), odd)).values.tobytes(), field, wanted)
+    pieces = around_odd(odd, count, run)
+    return [own or block[each.offsets[start] : each.offsets[stop]] for start, stop, own in pieces]
+
+
+def _as_run(ended: bytes, field: str, wanted: SoleText) -> TextRun | None:
+    """Gives None if a line is not an object with the text, or has a field of `wanted.unless`."""
+    if not (cut := cut_texts(ended, field)):
         return None
     # Where the lines differ only in their texts, one record stands for them all.
     count = len(cut.texts)

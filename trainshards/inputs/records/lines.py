@@ -80,10 +80,17 @@ def by_blocks(blocks: Iterable[bytes], read: Callable[[bytes], Iterable[Found]])
 
     `read` numbers from 1, and must end with the number of the block's last line.
     """
+    return numbered_through(
+        [(1, too_large(), 0)] if block is None else read(block) for block in whole_lines(blocks)
+    )
+
+
+def numbered_through(parts: Iterable[Iterable[Found]]) -> Iterator[Found]:
+    """Joins parts that are each numbered from 1, and end with the number of their last line."""
     before = 0
-    for block in whole_lines(blocks):
+    for part in parts:
         number = 0
-        for number, record, size in [(1, too_large(), 0)] if block is None else read(block):
+        for number, record, size in part:
             yield before + number, record, size
         before += number
 

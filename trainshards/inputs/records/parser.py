@@ -91,7 +91,10 @@ class Parser(ABC):
 
     @property
     def sole_text(self) -> SoleText | None:
-        """Allows the fast path, which reads one text from many lines at once for `table_of`."""
+        """Allows the fast path, which reads one text from many lines at once for `table_of`.
+
+        `chunk` then gets only the other rows, and must keep them all.
+        """
         return None
 
     def table_of(self, texts: pa.Array, path: str) -> pa.Table:

@@ -200,19 +200,17 @@ class ChunkBuilder:
             values += fields[name]
         return run[count:]
 
-    def _tables(self) -> Iterator[tuple[int, pa.Table]]:
-        """Makes one table of neighbouring runs, and gives the number of single rows before it."""
-        for (place, path), runs in itertools.groupby(self._runs, operator.itemgetter(0, 1)):
-            yield place, self._parser.table_of(pa.concat_arrays([run[2] for run in runs]), path)
-
-    def _all_rows(self) -> list[tuple[Any, ...]]:
-        """The rows that came one by one and those that came in runs, in their order."""
-        rows, done = [], 0
-        for place, table in self._tables():
-            rows += self._rows[done:place]
-            rows += zip(*table.to_pydict().values(), strict=True)
-            done = place
-        return rows + self._rows[done:]
+    def _with_runs(self, singles: pa.Table) -> pa.Table:
+        """Puts the rows that came in runs among those that came one by one, in their order."""
+        tables = [
+            self._parser.table_of(pa.concat_arrays([texts for _, _, texts in runs]), path)
+            for path, runs in itertools.groupby(self._runs, operator.itemgetter(1))
+        ]
+        if not singles.num_rows:
+            return pa.concat_tables(tables).combine_chunks()
+        before = np.repeat([run[0] for run in self._runs], [len(run[2]) for run in self._runs])
+        order = np.argsort(np.append(before, np.arange(singles.num_rows)), kind="stable")
+        return pa.concat_tables([*tables, singles]).take(order)
 
     def _respelled(self, record: Any) -> Any:
         """Gives the record's fields the letter case that the parser wants.
@@ -243,11 +241,9 @@ class ChunkBuilder:
 
     def chunk(self) -> Chunk:
         """Makes the chunk, with the parser's position column and the kept fields."""
-        if self._runs and not self._rows:
-            tables = (table for _, table in self._tables())
-            chunk = self.account.chunk(pa.concat_tables(tables).combine_chunks())
-        else:
-            chunk = self._parser.chunk(self.account, self._all_rows())
+        chunk = self._parser.chunk(self.account, self._rows)
+        if self._runs:
+            chunk = chunk.with_table(self._with_runs(chunk.table))
         chunk = self._numbered(chunk).with_fields(self._read)
         if self._whole:
             records = whole.table_of(self._whole)

@@ -3,7 +3,8 @@
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from trainshards.storage.decoding import BLOCK_BYTES
 
 PLAIN = {str, int, float, bool}  # the types that `keep` takes without a check
 
-_MOST_GATHERED = 1024  # a single odd record has so many go one by one
+SHORTEST_RUN = 16  # fewer records between two odd ones take less time one by one
+
+_MOST_GATHERED = 4096
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,38 @@ class TextRun:
         return last - (np.arange(len(self))[::-1] if self.back is None else self.back)
 
 
+def around_odd(
+    odd: Sequence[int], count: int, run: TextRun | None
+) -> Iterator[tuple[int, int, TextRun | None]]:
+    """Cuts `count` records around the `odd` ones, which need a closer look, and yields the pieces.
+
+    Args:
+        odd: Their indices, in order.
+        count: The number of all the records.
+        run: The other records, or None if they have to go one by one too.
+
+    Yields:
+        Each piece's start and stop, and its run. A piece without one has to go one by one.
+    """
+    done = 0
+    for skipped, (before, stop) in enumerate(itertools.pairwise([-1, *odd, count])):
+        start = before + 1
+        if run and (stop - start >= SHORTEST_RUN or not len(odd)):
+            if done < start:
+                yield done, start, None
+            yield start, stop, run[start - skipped : stop - skipped] if len(odd) else run
+            done = stop
+    if done < count:
+        yield done, count, None
+
+
 def in_runs(found: Iterable[Found], wanted: SoleText | None) -> Iterator[Found]:
     """Gathers records that were parsed one by one into runs, where they allow that."""
     if not wanted or wanted.with_lines:
         yield from found
         return
     for batch in _batches(found):
-        yield from _as_run(batch, wanted) or batch
+        yield from _runs_in(batch, wanted)
 
 
 def _batches(found: Iterable[Found]) -> Iterator[list[Found]]:
@@ -76,24 +104,25 @@ def _batches(found: Iterable[Found]) -> Iterator[list[Found]]:
     yield batch
 
 
-def _as_run(batch: list[Found], wanted: SoleText) -> list[Found] | None:
-    """Gives None if there is no record, or if any needs a closer look."""
-    records = [record for _, record, _ in batch]
-    if set(map(type, records)) != {dict}:
-        return None
+def _runs_in(batch: list[Found], wanted: SoleText) -> Iterator[Found]:
+    records = [record if type(record) is dict else {} for _, record, _ in batch]
     spelled = spellings(set().union(*records), wanted)
-    if wanted.field not in spelled or not (beside := ids_and_fields(records, spelled, wanted)):
-        return None
-    texts = list(map(dict.get, records, itertools.repeat(spelled[wanted.field])))
-    if set(map(type, texts)) != {str} or not all(texts):
-        return None
-    try:
-        array = pa.array(texts, pa.large_string())
-    except UnicodeError:
-        return None
-    positions, _, sizes = zip(*batch, strict=True)
-    run = TextRun(array, np.array(sizes), *beside, back=positions[-1] - np.array(positions))
-    return [(positions[-1], run, sum(sizes))]
+    texts = list(map(dict.get, records, itertools.repeat(spelled.get(wanted.field, ""))))
+    has_text = [type(text) is str and text != "" for text in texts]
+    sound, run = list(itertools.compress(records, has_text)), None
+    if sound and wanted.field in spelled and (beside := ids_and_fields(sound, spelled, wanted)):
+        sizes = np.array([size for _, _, size in batch])[has_text]
+        with suppress(UnicodeError):
+            array = pa.array(list(itertools.compress(texts, has_text)), pa.large_string())
+            run = TextRun(array, sizes, *beside)
+    positions = np.array([position for position, _, _ in batch])
+    odd = np.flatnonzero(np.logical_not(has_text)).tolist()
+    for start, stop, own in around_odd(odd, len(batch), run):
+        if own:
+            last = batch[stop - 1][0]
+            yield last, replace(own, back=last - positions[start:stop]), int(own.sizes.sum())
+        else:
+            yield from batch[start:stop]
 
 
 def spellings(names: set[str], wanted: SoleText) -> dict[str, str]:
