@@ -23,6 +23,7 @@ from trainshards.formats import FORMATS
 
 SIZE, SMALL_SIZE = 100e6, 1e6
 FORMS = ("jsonl.gz", "jsonl.zst", "json", "csv", "parquet", "arrow", "tar", "txt")
+DIRTY = "dirty.jsonl"
 READ_BACK = ("mindrecord", "parquet", "arrow", "tfrecord")
 Works = dict[str, list[object]]
 
@@ -52,16 +53,18 @@ def make_input(folder: Path, kind: str, size: float) -> None:
         if (total := total + len(text.encode())) >= size:
             break
     for half, own in enumerate((records[: len(records) // 2], records[len(records) // 2 :])):
-        for form in ("jsonl", *FORMS):
+        for form in ("jsonl", DIRTY, *FORMS):
             (folder / form).mkdir(parents=True, exist_ok=True)
             write_as(form, own, folder / form / f"{half}.{form}")
 
 
 def write_as(form: str, records: list[dict[str, Any]], path: Path) -> None:
+    if form == DIRTY:
+        records = [one | {"text": None} if one["id"] % 1000 == 999 else one for one in records]
     lines = "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in records).encode()
     table = pa.Table.from_pylist(records)
     match form:
-        case "jsonl":
+        case "jsonl" | "dirty.jsonl":
             path.write_bytes(lines)
         case "jsonl.gz":
             path.write_bytes(gzip.compress(lines, 6))
@@ -108,6 +111,7 @@ def text_works(data: Path) -> Works:
     works = {"The plain job": lm_corpus(lines)}
     works |= {name: lm_corpus(lines, *flags) for name, flags in options.items()}
     works["`--keep`, to Parquet"] = lm_corpus(lines, "--keep", "id", "score", format="parquet")
+    works["One text in 1,000 is null"] = lm_corpus(data / DIRTY)
     for form in FORMS:
         flags = ("--documents", "lines") if form == "txt" else ()
         works[f"From `.{form}`"] = lm_corpus(data / form, *flags)
