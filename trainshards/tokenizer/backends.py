@@ -23,6 +23,7 @@ _UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
 _BLOCK = 2**10  # characters. The surrogates fill two such blocks, and no text holds one.
 
 _is_known_character = np.zeros(sys.maxunicode + 1, bool)
+_blocks_asked: set[int] = set()
 
 
 class Backend(Protocol):
@@ -33,8 +34,12 @@ class Backend(Protocol):
     def encode(self, texts: pa.Array) -> Ragged:
         """Gives the ids of each text, in a narrow type."""
 
+    def declines(self, texts: pa.Array) -> Array:
+        """Flags the texts for which `encode` may give wrong ids."""
+        return np.zeros(len(texts), bool)
 
-class Gigatoken:
+
+class Gigatoken(Backend):
     """The gigatoken library, which runs byte-level BPE and SentencePiece's BPE."""
 
     name = "gigatoken"
@@ -69,8 +74,6 @@ class Gigatoken:
         import awkward as ak
 
         data, offsets = Ragged.from_arrow(texts)
-        if _has_new_characters(data):
-            raise ValueError("its Unicode tables are newer than those of tokenizers")
         content = ak.contents.NumpyArray(data, parameters={"__array__": "byte"})
         batch = ak.contents.ListOffsetArray(
             ak.index.Index64(offsets), content, parameters={"__array__": "bytestring"}
@@ -85,6 +88,17 @@ class Gigatoken:
             raise ValueError("the vocabulary lacks a byte of the text")
         return rows
 
+    def declines(self, texts: pa.Array) -> Array:
+        """Flags the texts with a recent character, since its tables are newer than tokenizers'."""
+        rows = Ragged.from_arrow(texts)
+        beyond_ascii = str(rows.values[rows.values >= 0x80].data, "utf-8")
+        is_new = _are_new(np.frombuffer(beyond_ascii.encode("utf-32-le"), "<u4"))
+        if not is_new.any():
+            return super().declines(texts)
+        starts_new: Array = rows.values >= 0xC0  # the first byte of each of those characters
+        starts_new[starts_new.copy()] = is_new
+        return rows.rows_with(starts_new)
+
 
 def _has_ignored_settings(content: dict[str, Any], is_byte_level: bool) -> bool:
     """Whether the tokenizer has a setting that gigatoken would silently ignore."""
@@ -97,23 +111,23 @@ def _has_ignored_settings(content: dict[str, Any], is_byte_level: bool) -> bool:
     )
 
 
-def _has_new_characters(data: Array) -> bool:
-    """Whether these bytes of UTF-8 hold a character from a recent version of Unicode.
+def _are_new(codes: Array) -> Array:
+    """Flags the characters that are from a recent version of Unicode, or from none.
 
     Libraries disagree on whether such a one is a letter. RE2 is asked, whose tables are the oldest.
     """
-    beyond_ascii = str(data[data >= 0x80].data, "utf-8")
-    codes = np.frombuffer(beyond_ascii.encode("utf-32-le"), "<u4")
-    if not len(unseen := codes[~_is_known_character.take(codes)]):
-        return False
+    flags: Array = ~_is_known_character.take(codes)
     # Asking is slow to start, so it covers the neighbours too, which later texts will bring.
-    asked = (np.unique(unseen // _BLOCK)[:, np.newaxis] * _BLOCK + np.arange(_BLOCK)).ravel()
-    characters = pa.array(list(map(chr, asked.tolist())))
-    _is_known_character[asked] = ~np.asarray(pc.match_substring_regex(characters, _UNASSIGNED))
-    return not _is_known_character[unseen].all()
+    if blocks := sorted(set(np.unique(codes[flags] // _BLOCK).tolist()) - _blocks_asked):
+        asked = (np.array(blocks)[:, np.newaxis] * _BLOCK + np.arange(_BLOCK)).ravel()
+        characters = pa.array(list(map(chr, asked.tolist())))
+        _is_known_character[asked] = ~np.asarray(pc.match_substring_regex(characters, _UNASSIGNED))
+        _blocks_asked.update(blocks)
+        return _are_new(codes)
+    return flags
 
 
-class Fastokens:
+class Fastokens(Backend):
     """The fastokens library, which runs BPE with more kinds of pre-tokenizer than gigatoken."""
 
     name = "fastokens"
@@ -126,8 +140,6 @@ class Fastokens:
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Encodes the texts, which the library takes only as Python's strings."""
-        if pc.any(pc.match_substring_regex(texts, "<0x[0-9A-F]{2}>")).as_py():
-            raise ValueError("it may take the spelling of a byte's token for that token")
         ids, offsets = self._tokenizer.encode_batch_flat(
             texts.to_pylist(),
             add_special_tokens=False,
@@ -136,8 +148,12 @@ class Fastokens:
         values: Array = np.frombuffer(ids, np.uint32)
         return Ragged(narrowed(values), np.frombuffer(offsets, np.int64))
 
+    def declines(self, texts: pa.Array) -> Array:
+        """Flags the texts that spell a byte's token, which it may take for that token."""
+        return np.asarray(pc.match_substring_regex(texts, "<0x[0-9A-F]{2}>"))
 
-class CompiledWords:
+
+class CompiledWords(Backend):
     """Our own loop, for a tokenizer that works like BERT's or T5's."""
 
     name = "compiled words"
@@ -156,7 +172,7 @@ def _resident_bytes() -> int:
     return 0
 
 
-class SentencePiece:
+class SentencePiece(Backend):
     """The sentencepiece library, for a model that tokenizer.json only approximates.
 
     It defines the right ids, so it is compared with nothing, and nothing takes over from it.

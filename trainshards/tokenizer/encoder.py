@@ -242,6 +242,12 @@ class Encoder(ReferenceEncoder):
 
     def _fast_or_plainly(self, backend: Backend, texts: pa.Array, used: set[str]) -> Ragged:
         """Encodes with a backend. If that fails, it narrows down the texts that need tokenizers."""
+        if (is_declined := backend.declines(texts)).any():
+            used.add(_REFERENCE)
+            parts = [self._encode_plainly(texts.filter(is_declined))]
+            if not is_declined.all():
+                parts.append(self._fast_or_plainly(backend, texts.filter(~is_declined), used))
+            return Ragged.stacked(parts).take(np.argsort(np.argsort(~is_declined, kind="stable")))
         with suppress(JobError), as_job_error():
             rows = backend.encode(texts)
             used.add(backend.name)

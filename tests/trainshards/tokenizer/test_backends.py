@@ -292,9 +292,19 @@ def test_gigatoken_takes_many_short_texts(name):
 
 
 def test_a_new_character_is_found_beside_known_neighbours():
-    def has_new(text):
-        return backends._has_new_characters(np.frombuffer(text.encode(), np.uint8))
+    backend = backends.Gigatoken(resolve_once(GPT2).definition(), False)
+    texts = ["a\u0377 中\ud7a3\ue000", "a\u0377\u0378", "", "\U0010ffff", "\u0377", "b"]
+    assert np.flatnonzero(backend.declines(pa.array(texts))).tolist() == [1, 3]
+    assert not backend.declines(pa.array(texts[4:])).any()
 
-    assert not has_new("a\u0377 中\ud7a3\ue000")
-    assert has_new("a\u0377\u0378") and has_new("\U0010ffff")
-    assert not has_new("\u0377") and not has_new("")
+
+def test_texts_with_new_characters_leave_the_others_in_one_batch(monkeypatch):
+    definition, chance = resolve_once(GPT2).definition(), random.Random(0)
+    texts = [text_of(chance, [*"ab 1é中" * 20, "\U0001fae9", "\uffff"], 9) for _ in range(500)]
+    encoder, calls, encode = Encoder(definition), [], backends.Gigatoken.encode
+    encoder.load_backend("gigatoken")
+    monkeypatch.setattr(backends.Gigatoken, "encode", lambda *a: calls.append(1) or encode(*a))
+    rows, notices = encoder.encode(texts, backend="gigatoken")
+    expected = Tokenizer.from_str(definition).encode_batch(texts)
+    assert rows.to_arrow().to_pylist() == [one.ids for one in expected]
+    assert len(calls) == 1 and sorted(backends_in(notices)) == ["gigatoken", "tokenizers"]
