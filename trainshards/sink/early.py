@@ -19,10 +19,11 @@ from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.stats import TableStats
 from trainshards.core.stretches import Stretch
 from trainshards.formats.base import Shard
+from trainshards.sink.early_record import EarlyShard
 from trainshards.sink.layout.shards import LEAST_SIZE, MOST_SIZE, goes_by_stretch, kind_of_shard
 from trainshards.sink.staging.chunks import Ready, Staged, keep_all, save_all, save_chunk
 from trainshards.sink.target import Target
-from trainshards.sink.writing import EarlyShard, are_intact, numbered_stems, write_files
+from trainshards.sink.writing import are_intact, numbered_stems, write_files
 
 # A shard that ends up too small or too large costs a second reading, so none begins near that.
 _LEAST_TO_BEGIN, _MOST_TO_BEGIN = 2 * LEAST_SIZE, 0.75 * MOST_SIZE

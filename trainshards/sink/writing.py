@@ -15,12 +15,12 @@ from trainshards.catalog.manifest import FileEntry, describe_file, file_fault
 from trainshards.catalog.origins import SUFFIX
 from trainshards.core.arrays import Array, take_rows
 from trainshards.core.chunk import TARGET_BYTES
-from trainshards.core.errors import JobError
 from trainshards.formats.base import Format, Shard
 from trainshards.formats.plugins import check_written
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.inputs.plan import even_ranges
 from trainshards.sink import shuffle
+from trainshards.sink.early_record import EarlyShard
 from trainshards.sink.layout.merges import POSITION_BYTES, MergePlan, merged_rows
 from trainshards.sink.layout.pieces import (
     Piece,
@@ -34,7 +34,7 @@ from trainshards.sink.layout.shards import ShardTask
 from trainshards.sink.lines import read_lines_before
 from trainshards.sink.origins import STAGED_NAMES, last_file, writing_origins
 from trainshards.sink.staging.chunks import load_rows
-from trainshards.sink.target import EARLY, Target
+from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c_from_blocks
 from trainshards.storage.locations import Location
 
@@ -69,28 +69,6 @@ class WrittenShard:
         return {name: value for name, value in asdict(self).items() if name not in unlisted}
 
 
-@dataclass(frozen=True)
-class EarlyShard:
-    """The record of a shard that was written while its stretch was read.
-
-    `files` and `blocks` go by the files' names alone. `chunks` names the stretch's staged chunks.
-    """
-
-    files: list[FileEntry]
-    blocks: dict[str, str]
-    chunks: list[str]
-
-    @staticmethod
-    def folder_of(name: str) -> str:
-        """Gives the folder, under `Target.waiting`, with the files of the early shard `name`."""
-        return f"{EARLY}-{name.replace('/', '-')}/"
-
-    @staticmethod
-    def record_of(target: Target, name: str) -> Location:
-        """Gives the file with the record of the early shard of this name."""
-        return target.early_shards / f"{name}.json"
-
-
 def write_shard(target: Target, task: ShardTask) -> WrittenShard:
     """Writes one shard's files, unless an earlier attempt has left them intact.
 
@@ -122,7 +100,8 @@ def write_shard(target: Target, task: ShardTask) -> WrittenShard:
         if task.early:
             for _ in counted(tables):
                 pass
-            files, blocks = _early_files(target, task.early)
+            early = EarlyShard.read(target, task.early)
+            files, blocks = early.files, early.blocks
             places = {name: EarlyShard.folder_of(task.early) + name for name in blocks}
         else:
             files, blocks = write_files(
@@ -174,14 +153,6 @@ def write_files(
             blocks[name] = block_checksums.packed(checksums)
             hand_over(target, attempt / name, prefix + name)
     return files, blocks
-
-
-def _early_files(target: Target, name: str) -> tuple[list[FileEntry], dict[str, str]]:
-    """Gives what `write_files` did for an early shard."""
-    record = EarlyShard.record_of(target, name)
-    if (content := storage.read_json(record)) is None:
-        raise JobError(f"{record} has gone. Run the command again.")
-    return content["files"], content["blocks"]
 
 
 def _file_before(target: Target, task: ShardTask) -> bytes:
