@@ -14,7 +14,7 @@ from typing import Any, cast
 import apache_beam as beam
 
 from trainshards.catalog.manifest import Manifest
-from trainshards.cleaning.dedup.step import Deduplication, Keying
+from trainshards.cleaning.dedup.step import Deduplication, Dropping, Keying
 from trainshards.cleaning.dedup.trial import Trial
 from trainshards.cleaning.filter import Filter
 from trainshards.cleaning.staged_verdicts import Remembering
@@ -95,8 +95,8 @@ class Wiring:
             source.node.fill(source.expand, choices, fuse)
         for step, work in works.items():
             if first := first_passes.get(step):
-                trial = Trial([[works[one] for one in path] for path in first.later], first.output)
-                keying = works | {step: Keying(cast(Deduplication, work), trial)}
+                assert isinstance(work, Dropping)
+                keying = works | {step: Keying(work.step, work.trial)}
                 step.node.fill(first.expand, self._fused(step, keying, first.target, share))
             else:
                 step.node.fill(step.expand, None if fuse else work)
@@ -146,15 +146,20 @@ class Wiring:
 def _in_two_passes(
     first_pass: FirstPass, works: Mapping[PlannedStep, ChunkFunction]
 ) -> dict[PlannedStep, ChunkFunction]:
-    """Gives the deduplication its target, and has the filters above it judge each chunk once."""
+    """Gives the deduplication its second pass, and has the filters above judge each chunk once."""
     step, target = first_pass.step, first_pass.target
+    work = replace(cast(Deduplication, works[step]), target=target)
+    paths = {
+        tuple(one.node.number for one in path): [works[one] for one in path]
+        for path in first_pass.later
+    }
     changed: dict[PlannedStep, ChunkFunction] = {
-        step: replace(cast(Deduplication, works[step]), target=target)
+        step: Dropping(work, Trial(paths, first_pass.output, work.name_for))
     }
     for above in step.steps:
         # Another sink may still need the verdict when this one has cleared its staging.
-        if isinstance(work := works[above], Filter) and step.graph.is_only_reader(step.node):
-            changed[above] = Remembering(work, above.node.number, target)
+        if isinstance(own := works[above], Filter) and step.graph.is_only_reader(step.node):
+            changed[above] = Remembering(own, above.node.number, target)
     return changed
 
 
@@ -188,5 +193,14 @@ def _applied(
     for chunk in chunks:
         if isinstance(chunk, Staged):
             yield chunk
-        else:  # a route begins with the source, and then lists the steps
-            yield from apply_all(chunk, [works[number] for number in chunk.key.route[1:]])
+        else:
+            yield from apply_all(chunk, list(_steps_on(chunk.key.route, works)))
+
+
+def _steps_on(
+    route: tuple[int, ...], works: Mapping[int, ChunkFunction]
+) -> Iterator[ChunkFunction]:
+    for number in route[1:]:  # a route begins with the source
+        yield works[number]
+        if isinstance(works[number], Dropping):  # which applies the rest
+            return

@@ -1,5 +1,6 @@
 """Runs a recipe: tokenizes each of its sources once, and mixes them for each of its outputs."""
 
+import functools
 import sys
 import time
 from collections.abc import Sequence
@@ -84,6 +85,7 @@ def run_recipe(arguments: Sequence[str]) -> int:
 
 def _run_jobs(recipe: Recipe, jobs: Jobs, runner: "Runner", held: ExitStack) -> None:
     from beam_jobs.recipes.ranks import require_drawn_twins
+    from trainshards.audit.twins import require_no_twin_among
 
     # All sources are listed and tried first, so that a wrong path in the last costs no work.
     plans = {job.folder: _planned(job, runner, held) for job in jobs.sources if job.name}
@@ -107,9 +109,12 @@ def _run_jobs(recipe: Recipe, jobs: Jobs, runner: "Runner", held: ExitStack) -> 
         one.folder: _as_made(one, plans[one.folder], manifests[one.folder]) for one in jobs.sources
     }
     for job in jobs.outputs:
-        sources = {one.name: made[one.folder] for one in job.inputs_among(jobs.sources)}
+        inputs = job.inputs_among(jobs.sources)
+        sources = {one.name: made[one.folder] for one in inputs}
         own = {"job": recipe.job, "sources": sources, "outputs": {job.name: job.section.values}}
-        run = replace(job.invocation.from_recipe, whole=own)
+        deduplicated = [one.folder for one in inputs if manifests[one.folder]["dedup_keys"]]
+        check = functools.partial(require_no_twin_among, deduplicated)
+        run = replace(job.invocation.from_recipe, whole=own, check_rejects=check)
         if _run(job, replace(job.invocation, from_recipe=run), runner, None) is None:
             return _tell_of_the_rest(jobs, job)
     return None

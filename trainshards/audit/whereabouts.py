@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 from trainshards.audit.accounts import Account, holder_of
 from trainshards.audit.tracing import Trace, origin_as_json
 from trainshards.catalog.holdings import rows_holding
-from trainshards.catalog.manifest import Entry, read_manifest
+from trainshards.catalog.manifest import Entry
 from trainshards.catalog.outputs import Output
 from trainshards.core.display import plural
 from trainshards.core.errors import JobError, UsageError
-from trainshards.core.findings import explanation, place_in_words
+from trainshards.core.findings import explanation
 from trainshards.storage.hub import without_branch, without_commit
-from trainshards.storage.locations import locate
 
 _PATHS_SHOWN = 5
 
@@ -128,22 +127,7 @@ def _listed(account: Account, records: list[_Record]) -> list[Trace]:
             by = f", by the step {entry['step']}" if "step" in entry else ""
             message = f"It was {kind} in {account.path}{by}: {explanation(entry)}"
             reasons.append(_reason(kind, account, message) | entry)
-            if entry.get("step") == "dedup" and "match" in entry:
-                reasons += _loss_of_twin(account, entry["match"])
     return reasons
-
-
-def _loss_of_twin(account: Account, twin: Entry) -> Iterator[Trace]:
-    """Says so if the record that a duplicate gave way to was lost after deduplication."""
-    if "output" in twin:
-        if not (manifest := read_manifest(folder := locate(twin["output"]))):
-            return
-        account = Account(Output(folder, manifest))
-    for entry in account.lost_records(twin["position"]):
-        if entry["source"] == twin["source"]:
-            fate = f"dropped by the step {entry['step']}" if "step" in entry else "rejected"
-            message = f"Its twin, {place_in_words(twin)}, was then {fate}: {explanation(entry)}"
-            yield _reason("twin_lost", account, message, twin=entry)
 
 
 def _flags(account: Account, record: _Record) -> Iterator[Trace]:

@@ -1,7 +1,7 @@
 """Where a run writes, and how. Every stage of the sink is given the run's `Target`."""
 
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,12 +40,15 @@ class FromRecipe:
         owner: The recipe's name. The job replaces an output that has it, without `overwrite`.
         may_lack_validation: Whether the job is one source of several, and may be too small for it.
         whole: For a mixture, the recipe that its output is to hold, which has its sources too.
+        check_rejects: Takes the list of the rejected records before anything is published, and
+            raises JobError if the output may not lose them.
     """
 
     digests: Mapping[str, Any] = field(default_factory=dict)
     owner: str | None = None
     may_lack_validation: bool = False
     whole: Mapping[str, Any] | None = None
+    check_rejects: Callable[[Location], None] | None = None
 
 
 @dataclass(frozen=True)

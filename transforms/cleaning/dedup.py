@@ -28,7 +28,7 @@ class Deduplicate(StepTransform):
 
     No record goes for a twin that a later step rejects or drops, since those steps are first tried
     on the records. So the steps before it and after it may run twice, and must make the same of a
-    record every time.
+    record every time. The job stops if a later step does not, or if it filters packed rows.
 
     Args:
         method: With "exact", texts must be equal. With "near", they may also be much alike.

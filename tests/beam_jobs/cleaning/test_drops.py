@@ -15,7 +15,7 @@ import yaml
 from beam_jobs.cli.summary import summary_lines
 from tests.support.filters import AtLeast, Least
 from tests.support.inputs import json_lines, write_jsonl
-from tests.support.jobs import run, run_pipeline, run_recipe, written
+from tests.support.jobs import run, run_recipe, written
 from tests.support.large_jobs import WAYS, treat_as_large
 from tests.support.outputs import assert_manifest_describes, contents_of, manifest_of, rows_of
 from tests.support.tokenizers import GPT2
@@ -25,12 +25,9 @@ from trainshards.ops.step import Step
 from trainshards.sink.sources import Sources
 from transforms import (
     ChunksToDicts,
-    Deduplicate,
     DictsToChunks,
     FilterRows,
-    MapTables,
     ReadDocuments,
-    WriteToParquet,
 )
 from transforms.base import StepTransform
 
@@ -332,17 +329,3 @@ def test_trace_says_that_a_record_was_flagged(tmp_path):
         found = traced(output, source=f"{path}:2")
         assert found["rows"] and [one["kind"] for one in found["reasons"]] == ["flagged"]
         assert not traced(output, source=f"{path}:1")["reasons"]
-
-
-def test_trace_says_that_the_twin_of_a_duplicate_was_lost_too(tmp_path):
-    path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in "abab"])
-    # It keeps each record when it is tried, and the first no longer once the duplicates are gone.
-    fickle = MapTables(lambda table: table[1:] if table.num_rows == 2 else table)
-
-    def pipeline(p):
-        p | ReadDocuments(path) | Deduplicate("exact") | fickle | WriteToParquet(tmp_path / "out")
-
-    run_pipeline(pipeline, max_drop_fraction=1)
-    lost, kept = (traced(tmp_path / "out", source=f"{path}:{n}")["reasons"] for n in (3, 4))
-    assert [one["kind"] for one in lost + kept] == ["dropped", "twin_lost", "dropped"]
-    assert "line 1, was then dropped" in lost[1]["message"]

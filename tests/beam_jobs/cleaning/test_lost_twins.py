@@ -1,6 +1,7 @@
 """No record goes for a twin that the job then fails to write."""
 
 import math
+import os
 import random
 from pathlib import Path
 
@@ -17,11 +18,21 @@ from tests.support.inputs import write_jsonl
 from tests.support.jobs import run, run_pipeline, run_recipe
 from tests.support.outputs import manifest_of, rows_of
 from tests.support.tokenizers import BERT, GPT2
+from tests.support.tracing import traced
 from trainshards.audit.description import describe
 from trainshards.errors import JobError
 from trainshards.ops.tokenize import Tokenization
 from trainshards.tokenizer.pieces import Cutter
-from transforms import Deduplicate, FilterRows, ReadDocuments, Tokenize, WriteToShards
+from transforms import (
+    Deduplicate,
+    FilterRows,
+    FitToSeqLen,
+    MapRows,
+    MapTables,
+    ReadDocuments,
+    Tokenize,
+    WriteToShards,
+)
 
 LENIENT = {"max_drop_fraction": 1, "max_reject_fraction": 1}
 PASSAGE = as_text(words(random.Random(0), 30))
@@ -126,6 +137,87 @@ def test_a_twin_must_pass_a_users_later_steps_on_some_branch(tmp_path):
     assert [row["n"] for row in rows_of(tmp_path / "out")] == [1]
 
 
+def _packed(documents):
+    return documents | Tokenize(GPT2) | FitToSeqLen(8, method="pack", padded=False, eod_id=50256)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda: FilterRows(lambda row: len(row["input_ids"]) == 8),
+        lambda: MapRows(lambda row: {"input_ids": row["input_ids"][:2]}),
+    ],
+    ids=["filter", "cut"],
+)
+def test_packed_rows_are_filtered_only_in_a_second_job(tmp_path, step):
+    texts = ["one", "a b c d e f g", "one", "x y z"]
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts])
+
+    def job(documents):
+        return lambda p: _packed(documents(p)) | step() | WriteToShards(tmp_path / "out", "parquet")
+
+    with pytest.raises(JobError, match=r"(?s)removes packed.*`beam-jobs clean`"):
+        run_pipeline(job(lambda p: p | ReadDocuments(path) | Deduplicate("exact")), **LENIENT)
+    run("clean", input=path, output=tmp_path / "clean", dedup="exact", **LENIENT)
+    run_pipeline(job(lambda p: p | ReadDocuments(tmp_path / "clean")), **LENIENT)
+    assert len(written(tmp_path / "out")) < 3
+
+
+@pytest.mark.parametrize("length", [2, 4], ids=["lost in the end", "lost in the trial"])
+def test_a_step_that_goes_by_its_whole_table_belongs_before(tmp_path, length):
+    path = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in "abab"])
+
+    def job(order):
+        def pipeline(p):
+            fickle = MapTables(lambda table: table[1:] if table.num_rows == length else table)
+            first, second = [Deduplicate("exact"), "Fickle" >> fickle][::order]
+            p | ReadDocuments(path) | first | second | WriteToShards(tmp_path / "out", "parquet")
+
+        return pipeline
+
+    for _ in range(2):  # resuming does not get past it
+        with pytest.raises(JobError, match=r"(?s)line 1 in only one.*before Deduplicate.*'Fickle'"):
+            run_pipeline(job(1), **LENIENT)
+    run_pipeline(job(-1), **LENIENT)
+    assert sorted(row["text"] for row in rows_of(tmp_path / "out")) == ["a", "b"]
+
+
+LATER_STEPS = {
+    "by record": lambda: FilterRows(lambda row: row["n"] % 3),
+    "by table": lambda: MapTables(lambda table: table.sort_by("n")[table.num_rows // 9 :]),
+    "no loss": lambda: MapTables(lambda table: table.sort_by("n")),
+}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BEAM_JOBS_TEST_SEEDS", 3))))
+def test_each_text_that_a_job_would_keep_stays_once_or_the_job_stops(tmp_path, many_portions, seed):
+    chance = random.Random(seed)
+    kind, packs = list(LATER_STEPS)[seed % 3], chance.random() < 0.5
+    texts = [chance.choice(["\u200b", *map(str, range(40))]) for _ in range(150)]
+    records = [{"text": text, "n": chance.randrange(99)} for text in texts]
+
+    def kept(name, dedup):
+        def pipeline(p):
+            rows = p | ReadDocuments(tmp_path / f"{name}-*.jsonl", keep=["n"])
+            rows = (rows | Deduplicate("exact") if dedup else rows) | LATER_STEPS[kind]()
+            rows = _packed(rows) | MapRows(dict) if packs else rows | Tokenize(BERT)
+            rows | WriteToShards(tmp_path / name, "parquet")
+
+        for part, own in enumerate([records[:60], records[60:]]):
+            write_jsonl(tmp_path / f"{name}-{part}.jsonl", own)
+            run_pipeline(pipeline, append=True, **LENIENT)
+        rows = trainshards.open(tmp_path / name)
+        origins = (one for n in range(len(rows)) for one in rows.origins(n))
+        return [texts[60 * int(Path(one.source).stem[-1]) + one.position - 1] for one in origins]
+
+    try:
+        once = kept("once", dedup=True)
+    except JobError as error:
+        assert kind == "by table" and "only one of the two passes" in str(error)
+    else:
+        assert sorted(once) == sorted(set(kept("all", dedup=False)))
+
+
 def recipe(folder, **keys):
     (path := folder / "recipe.yaml").write_text(yaml.safe_dump(keys, sort_keys=False))
     return path
@@ -169,3 +261,33 @@ def test_a_source_that_is_read_whole_loses_nothing_to_one_that_is_read_in_part(t
     assert not (tmp_path / "out/mix").exists()
     run_recipe(recipe(tmp_path, **keys, sources=dict(reversed(sources.items()))))
     assert manifest_of(tmp_path / "out/mix")["counts_by_source"]["books"]["rows"] == 10
+
+
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_an_output_of_a_recipe_rejects_no_twin(tmp_path, split):
+    call = {"type": "function", "function": {"name": "look", "arguments": {}}}
+    steps = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "1"}]
+    long = as_text(words(random.Random(0), 150))
+    sides = [(steps, "Alone."), (steps, long), ([], long), *(([], str(n)) for n in range(4))]
+    pairs = [
+        {
+            "prompt": said(f"{answer[:3]}?"),
+            "chosen": [*before, {"role": "assistant", "content": answer}],
+            "rejected": "No.",
+        }
+        for before, answer in sides
+    ]
+    write_jsonl(tmp_path / "a.jsonl", pairs)
+    keys = {"job": "chat", "tokenizer": str(chat_tokenizer()), "dedup": "near", "output": "out"}
+    keys |= {"outputs": {"npu": {"for": "mindspeed", "max_length": 2048}}, **LENIENT}
+    keys |= {"validation_fraction": 0.5, "seed": 1} if split == "validation" else {}
+    source = {"input": "a.jsonl"}
+    with pytest.raises(JobError, match=r"(?s)rejects 1 record.*line 3 went for .*line 2, but a si"):
+        run_recipe(recipe(tmp_path, **keys, sources={"a": source}))
+    assert not (tmp_path / "out/npu/manifest.json").exists()
+    twin = traced(tmp_path / "out/sources/a", source=f"{tmp_path}/a.jsonl:2")
+    assert twin["rows"][0]["split"] == split
+    source["where"] = "len(chosen) == 1 or len(text) < 99"
+    run_recipe(recipe(tmp_path, **keys, sources={"a": source}))
+    assert written(tmp_path / "out/npu") == [3, 4, 5, 6, 7]
+    assert manifest_of(tmp_path / "out/npu")["counts"]["records_rejected"] == 1

@@ -13,7 +13,7 @@ from trainshards.cleaning.filter import Filter, Verdict, require_whole_records
 from trainshards.cleaning.staged_verdicts import load_verdict, verdict_name
 from trainshards.cleaning.texts import holds_conversations
 from trainshards.core.arrays import Ragged
-from trainshards.core.chunk import Chunk
+from trainshards.core.chunk import Chunk, apply_all
 from trainshards.core.columns import find_column
 from trainshards.core.errors import JobError
 from trainshards.ops.step import Step
@@ -81,3 +81,19 @@ class Keying(Step):
         is_lost = self.trial.lost_records(chunk)
         keys = key_chunk(chunk, self.step.column, is_lost, with_sketches=bool(self.step.threshold))
         yield replace(keys, shard=self.step.name_for(chunk))
+
+
+@dataclass(frozen=True)
+class Dropping(Step):
+    """Takes the place of `step` and of all steps after it in the second pass."""
+
+    takes_empty_chunks: ClassVar[bool] = True
+
+    step: Deduplication
+    trial: Trial
+
+    def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Drops the duplicates, and applies the rest of the chunk's route as it was tried."""
+        route = chunk.key.route
+        (kept,) = apply_all(chunk, [self.step])
+        return self.trial.followed(route[route.index(self.step.node) + 1 :], chunk, kept)

@@ -73,6 +73,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     funnel = _checked_funnel(target, totals, examples)
     allowed = target.permissions.max_reject_fraction
     check_rejects(counts, reasons, allowed, target.waiting / rejects, needs_rows=not target.earlier)
+    if reasons and (check := target.command.from_recipe.check_rejects):
+        check(target.waiting / rejects)
     check_unknown(counts, target.permissions.max_unknown_fraction)
     _check_vocabulary(target, totals.stats)
 
