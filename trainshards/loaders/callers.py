@@ -8,7 +8,8 @@ telling it, and each of the following would repeat or skip rows in silence:
 - accelerate deals a sampler's batches out to the ranks, even if the sampler has done so already.
 - Lightning throws batches away when it tunes, estimates or cuts an epoch short. It resumes a plain
   DataLoader from its start, and sometimes leaves a saved state unloaded.
-- Keras reads from a data set to build its model, and then starts again.
+- Keras reads from a data set to build its model, and then starts again. A distribution strategy
+  reads ahead of it.
 
 Their public hooks, such as callbacks, run only if the user registers them. Someone who forgets to
 would get wrong rows and no error, and to notice that we would need the stack all the same. The
@@ -19,11 +20,12 @@ whether a new release has changed one of these names.
 """
 
 import inspect
+import re
 import sys
 import traceback
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainshards.core.errors import UsageError
 
@@ -107,16 +109,37 @@ def sharded_twice() -> UsageError:
     )
 
 
-def is_keras_peeking() -> bool:
-    """Whether Keras is reading a batch only to build its model, and will then start a new loop.
+class KerasCall(NamedTuple):
+    """A method of a Keras model that is reading a data set, and its `EpochIterator` if it has one.
 
-    tf.data reads in threads of its own, while the thread of Keras waits for that batch.
+    The method is "fit", "evaluate", "predict", or "build" while it looks at a batch to build.
     """
-    return any(
-        frame.f_code.co_name in ("_symbolic_build", "_maybe_symbolic_build")
-        for innermost in sys._current_frames().values()
-        for frame, _ in traceback.walk_stack(innermost)
-    )
+
+    method: str
+    epochs: Any
+
+    @property
+    def dataset(self) -> Any:
+        """The `tf.data.Dataset` that Keras was given."""
+        return getattr(self.epochs.data_adapter, "_dataset", None)
+
+    def is_between_passes(self) -> bool:
+        """Whether Keras has used all of its latest pass over a data set of a known length."""
+        return bool(self.epochs._steps_seen == 0 or self.epochs._current_iterator is None)
+
+
+def keras_call() -> KerasCall | None:
+    """Finds the innermost call of Keras that reads a data set.
+
+    tf.data reads in threads of its own, while the thread of Keras waits for a batch.
+    """
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            method = frame.f_code.co_name.rpartition("symbolic_")[2]
+            is_trainer = re.fullmatch(r"keras\..*\.trainer", frame.f_globals.get("__name__", ""))
+            if is_trainer and method in ("fit", "evaluate", "predict", "build"):
+                return KerasCall(method, frame.f_locals.get("epoch_iterator"))
+    return None
 
 
 @dataclass

@@ -4,7 +4,6 @@ Either TensorFlow's reader or ours first gives flat batches, which have each col
 values and the number of those in each row. The columns then get their types and shapes.
 """
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,10 +14,9 @@ import tensorflow as tf
 from trainshards.catalog.dataset import Dataset, as_dataset, check_for_local_files, local_files
 from trainshards.core.arrays import Ragged
 from trainshards.core.columns import Column
-from trainshards.loaders.callers import is_keras_peeking
-from trainshards.loaders.samplers import TrainSampler, rows_in_loops, sampler_for
+from trainshards.loaders.samplers import TrainSampler, sampler_for
 from trainshards.loaders.sequences import names_in_batches
-from trainshards.loaders.tf_passes import Passes
+from trainshards.loaders.tf_passes import Clock, Passes
 from trainshards.storage.locations import PathLike
 
 __all__ = ["load"]
@@ -45,6 +43,10 @@ def load(
     set gives the next epoch. Without it, TensorFlow itself reads and parses local TFRecord files.
     This package's readers read everything else. A column `labels` that was stored shifted is named
     `targets`.
+
+    `Dataset.zip`, `sample_from_datasets` and distribution strategies may read ahead unseen. So
+    with `shuffle`, give them `dataset.repeat()`, and take all steps from one iterator. Keras's
+    `fit` needs neither if it gets the data set itself.
 
     Args:
         shards: A path as `trainshards.open` takes it, or a data set from `trainshards.open` or
@@ -78,7 +80,8 @@ def load(
         **ranks,
     )
     if isinstance(sampler, TrainSampler):
-        flat = _epochs(dataset, sampler)
+        clock = Clock(sampler)
+        flat = Passes(_sampled(dataset, clock.indices), clock)
     elif files := local_files(dataset, "tfrecord"):
         records = tf.data.TFRecordDataset(files).shard(world_size, rank).batch(batch_size)
         flat = _parsed(dataset, records)
@@ -132,37 +135,6 @@ def _sampled(dataset: Dataset, batches: Callable[[], Iterable[list[int]]]) -> tf
         for c in dataset.schema
     }
     return tf.data.Dataset.from_generator(flat_batches, output_signature=signature)
-
-
-def _epochs(dataset: Dataset, sampler: TrainSampler) -> Passes:
-    """Makes flat batches for training, of which each pass is the sampler's next loop."""
-    reader, is_ending = sampler, False
-
-    def ticks() -> Iterator[int]:
-        nonlocal reader, is_ending
-        if is_ending:  # a short epoch has just ended, and `repeat` stops when it gets nothing
-            is_ending = False
-            return
-        is_short = rows_in_loops(sampler, 1) < len(sampler) * sampler.batch_size
-        reader = copy.copy(sampler)
-        reader._streamed = None  # the sampler itself fetches the blocks that come next
-        # A look at the first batch must not use up the epoch.
-        yield from (0 for _ in (copy.copy(sampler) if is_keras_peeking() else sampler))
-        is_ending = is_short
-
-    def paced(batches: tf.data.Dataset) -> tf.data.Dataset:
-        clock = tf.data.Dataset.from_generator(ticks, output_signature=tf.TensorSpec([], tf.int32))
-        # The tick comes first, since a pass's first one makes the reader.
-        pairs = tf.data.Dataset.zip((clock.repeat(), batches.repeat()))
-        # This states an epoch's length, or Keras would cut every epoch to that of the first. Unlike
-        # `assert_cardinality`, it lets the first be short after resuming.
-        return pairs.take(len(sampler)).map(_batch_of)
-
-    return Passes(_sampled(dataset, lambda: copy.copy(reader)), paced)
-
-
-def _batch_of(_: Any, batch: Any) -> Any:
-    return batch
 
 
 def _declared_type(column: Column) -> Any:

@@ -3,16 +3,23 @@
 TensorFlow throws away what it has read ahead when a pass is broken off, and tells nobody. So the
 batches are read by a copy of the sampler, and each is paired with a tick of the real one only after
 all that reads ahead. A `prefetch` or a `map` that the user adds is put before that pairing.
+
+Other code may wrap the data set, as `Dataset.zip` and a distribution strategy do, and read ahead
+behind the pairing. Nothing shows how far, not even whether a pass was used to its end. So no pass
+may follow such a one, unless Keras has read it and tells that it used all.
 """
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import tensorflow as tf
 
 from trainshards.core.errors import UsageError
+from trainshards.loaders.callers import KerasCall, keras_call
+from trainshards.loaders.samplers import TrainSampler, rows_in_loops
 
 # These give the batches as they are, so a `map` after them can as well come before them.
 _PASSING_ON = ("repeat", "take", "with_options")
@@ -22,6 +29,81 @@ _OTHERS = (
     *("ragged_batch", "rebatch", "rejection_resample", "scan", "shard", "skip", "snapshot"),
     *("sparse_batch", "take_while", "unbatch", "unique", "window"),
 )
+
+_UNSEEN = (
+    "`Dataset.zip`, `sample_from_datasets`, a distribution strategy or the like has wrapped the "
+    "shuffled data set, and may read ahead unseen, so a second pass could skip batches. "
+)
+
+
+class Clock:
+    """Keeps the place in the order, for a data set and for all that are made from it."""
+
+    def __init__(self, sampler: TrainSampler) -> None:
+        self._sampler = self._reader = sampler
+        self._is_ending = False
+        self._is_look = False  # whether the latest pass is to leave the place as it is
+        self._was_wrapped = False
+        self._fit: KerasCall | None = None  # that which read the latest wrapped pass, if it tells
+
+    def indices(self) -> TrainSampler:
+        """Gives the indices of the epoch that has begun, which may be read ahead freely."""
+        return copy.copy(self._reader)
+
+    def paced(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        """Has each pass give the sampler's next loop, and each batch move the sampler on."""
+        tick = tf.TensorSpec([], tf.int32)
+        ticks = tf.data.Dataset.from_generator(self._ticks, output_signature=tick)
+        # This states an epoch's length, or Keras would cut every epoch to that of the first. Unlike
+        # `assert_cardinality`, it lets the first be short after resuming.
+        return _after(ticks.repeat(), batches.repeat()).take(len(self._sampler))
+
+    def _ticks(self) -> Iterator[int]:
+        if self._is_ending:  # a short epoch has just ended, and `repeat` stops when it gets nothing
+            self._is_ending = False
+            return
+        sampler = self._sampler
+        is_short = rows_in_loops(sampler, 1) < len(sampler) * sampler.batch_size
+        self._reader = copy.copy(sampler)
+        self._reader._streamed = None  # the sampler itself fetches the blocks that come next
+        yield from (0 for _ in (copy.copy(sampler) if self._is_look else sampler))
+        self._is_ending = is_short
+
+    def begin_pass(self, wrapped: tf.data.Dataset | None = None) -> None:
+        """Raises UsageError if a pass may not begin. Give its data set if that is `wrapped`."""
+        keras = keras_call()
+        # Within one `fit`, Keras begins a pass only when it has used up the one before.
+        goes_on = wrapped is not None and keras == self._fit
+        if self._was_wrapped and not (self._fit and (goes_on or self._fit.is_between_passes())):
+            raise UsageError(
+                f"{_UNSEEN}Take all steps from one iterator, or call `load` again with `consumed`. "
+                "To evaluate, load with `shuffle=False`"
+            )
+        looks = ("build",) if wrapped is None else ("build", "evaluate", "predict")
+        self._is_look = keras is not None and keras.method in looks
+        self._is_ending = False  # a pass may have been cancelled just as its epoch ended
+        if wrapped is None or self._is_look:
+            return
+        length = wrapped.cardinality()
+        if length == tf.data.INFINITE_CARDINALITY:
+            self._was_wrapped, self._fit = True, None
+        elif length > 0 and keras and getattr(keras.dataset, "_clock", None) is self:
+            self._was_wrapped, self._fit = True, keras
+        else:  # the second epoch would fail, so it fails now
+            self._is_look = True  # `zip` goes on reading after an error
+            raise UsageError(
+                f"{_UNSEEN}Call `repeat()` on the data set before it is wrapped, and take all "
+                "steps from one iterator, as Keras does with `steps_per_epoch`"
+            )
+
+
+def _after(ticks: tf.data.Dataset, batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Gives the batches, and reads a tick before each."""
+    return tf.data.Dataset.zip((ticks, batches)).map(_batch_of)
+
+
+def _batch_of(_: Any, batch: Any) -> Any:
+    return batch
 
 
 class _Call(NamedTuple):
@@ -39,21 +121,21 @@ class Passes(tf.data.Dataset):
 
     Args:
         ahead: Gives the batches, and may read ahead.
-        paced: Pairs those with the ticks of the sampler.
+        clock: Pairs those with the ticks of the sampler.
         later: The transformations after that, none of which reads ahead.
     """
 
-    def __init__(
-        self,
-        ahead: tf.data.Dataset,
-        paced: Callable[[tf.data.Dataset], tf.data.Dataset],
-        later: Sequence[_Call] = (),
-    ) -> None:
-        self._ahead, self._paced, self._later = ahead, paced, later
-        self._whole = paced(ahead)
+    def __init__(self, ahead: tf.data.Dataset, clock: Clock, later: Sequence[_Call] = ()) -> None:
+        self._ahead, self._clock, self._later = ahead, clock, later
+        self._whole = clock.paced(ahead)
         for call in later:
             self._whole = call.on(self._whole)
-        super().__init__(self._whole._variant_tensor)
+        # Whatever wraps a data set takes its tensor, so only that has the check in its graph.
+        begin = functools.partial(clock.begin_pass, self._whole)
+        zero = tf.data.Dataset.from_tensors(0)
+        first = zero.map(lambda tick: (tf.numpy_function(begin, [], []), tick)[1])
+        self._wrapped = _after(first.concatenate(zero.repeat()), self._whole)
+        super().__init__(self._wrapped._variant_tensor)
 
     @property
     def element_spec(self) -> Any:
@@ -61,7 +143,7 @@ class Passes(tf.data.Dataset):
         return self._whole.element_spec
 
     def _inputs(self) -> list[tf.data.Dataset]:
-        return [self._whole]
+        return [self._wrapped]
 
     def shuffle(self, *_: Any, **__: Any) -> NoReturn:
         """Raises UsageError, since the buffer of a shuffle cannot come before the pairing."""
@@ -70,16 +152,23 @@ class Passes(tf.data.Dataset):
             "pass is broken off. Leave it out"
         )
 
+    def _read(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method that makes a pass, and reads nothing ahead."""
+        self._clock.begin_pass()
+        return getattr(self._whole, method)(*args, **kwargs)
+
     def _transformed(self, method: str, /, *args: Any, **kwargs: Any) -> "Passes":
         signature = inspect.signature(getattr(self._whole, method))
         call = _Call(method, dict(signature.bind(*args, **kwargs).arguments))
         is_unchanged = all(one.method in _PASSING_ON for one in self._later)
         if method == "prefetch" or (method == "map" and is_unchanged):
-            return Passes(call.on(self._ahead), self._paced, self._later)
+            return Passes(call.on(self._ahead), self._clock, self._later)
         for name in ("num_parallel_calls", "deterministic"):  # parallel calls would read ahead
             call.arguments.pop(name, None)
-        return Passes(self._ahead, self._paced, (*self._later, call))
+        return Passes(self._ahead, self._clock, (*self._later, call))
 
 
 for _name in ("map", "prefetch", *_PASSING_ON, *_OTHERS):
     setattr(Passes, _name, functools.partialmethod(Passes._transformed, _name))
+for _name in ("__iter__", "get_single_element", "reduce", "save"):
+    setattr(Passes, _name, functools.partialmethod(Passes._read, _name))

@@ -504,6 +504,64 @@ def test_tensorflow_still_reads_ahead_and_takes_no_shuffle_buffer(forty):
         load(forty, 4).shuffle(3)
 
 
+def test_tensorflow_gives_what_reads_ahead_unseen_one_endless_pass(forty):
+    import tensorflow as tf
+
+    from trainshards.loaders.tensorflow import load
+
+    def zipped(dataset):
+        return tf.data.Dataset.zip(dataset, tf.data.Dataset.range(99)).prefetch(20)
+
+    rows = load(forty, 4, consumed=32).map(_first_ids)
+    with pytest.raises(tf.errors.OpError, match=r"Call `repeat\(\)`"):
+        next(iter(zipped(rows)))
+    endless = zipped(rows.repeat())
+    assert flat(one.numpy().tolist() for one, _ in endless.take(5)) == order(40, 52)[32:]
+    with pytest.raises(tf.errors.OpError, match="again with `consumed`"):
+        next(iter(endless))
+    with pytest.raises(JobError, match="again with `consumed`"):
+        iter(rows)
+
+
+def test_keras_under_a_strategy_skips_no_batch_or_stops(forty):
+    import keras
+    import tensorflow as tf
+
+    from trainshards.loaders.tensorflow import load
+
+    halves = [], []
+
+    class Recorder(keras.Model):
+        def call(self, rows):
+            return rows
+
+        def train_step(self, rows):
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            tf.numpy_function(lambda n, own: halves[n].append(own.tolist()), [replica, rows], [])
+            return {}
+
+        def test_step(self, rows):
+            return {}
+
+    def fit(dataset, **options):
+        for half in halves:
+            half.clear()
+        model.fit(dataset, shuffle=False, verbose=0, **options)
+        return flat(first + second for first, second in zip(*halves, strict=True))
+
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = Recorder()
+        model.compile(jit_compile=False)
+    # Keras's look to build the model reads ahead beyond the one batch that this epoch has left.
+    endless = load(forty, 4, consumed=36).map(_first_ids).repeat()
+    assert fit(endless, epochs=2, steps_per_epoch=3) == order(40, 60)[36:]
+    rows = load(forty, 4, consumed=28).map(_first_ids)
+    assert fit(rows, epochs=2, validation_data=rows, validation_steps=2) == order(40, 80)[28:]
+    assert fit(rows, steps_per_epoch=9) == order(40, 116)[80:]
+    with pytest.raises(tf.errors.OpError, match="again with `consumed`"):
+        fit(rows)
+
+
 def test_mindspore(mindspore, forty, grown):
     found = mindspore.call(batches, grown, 4, state=state_after(forty, 92), epochs=2)
     assert flat(map(numbers, found)) == order(40, 120)[92:] + order(50, 202)[150:]
