@@ -18,7 +18,7 @@ import shutil
 import struct
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +43,32 @@ _USUAL_SHARE = 0.75  # of the room that the disk has for it
 
 _open_locks: set[int] = set()
 _opening = lock_that_forks_wait_for()
+
+
+class OpenEntry:
+    """A small entry that can be read until this object is dropped, even if it is evicted."""
+
+    def __init__(self, descriptor: int, length: int, mask: int) -> None:
+        self._descriptor, self._length, self._mask = descriptor, length, mask
+        table_bytes = _CHECKSUM.size * (1 - -length // _PAGE_BYTES)
+        table = os.pread(descriptor, table_bytes, length)
+        self.is_whole = len(table) == table_bytes
+        self._running = memoryview(table if self.is_whole else b"").cast("I")
+        self._extend = crc32c_extender()
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit
+        close(self._descriptor)
+
+    def read(self, start: int, stop: int) -> bytes | None:
+        """Reads a part of the content. Gives None if that part is damaged."""
+        # Whole pages are read, which lead from one running checksum to another.
+        first, end = start // _PAGE_BYTES, -(-stop // _PAGE_BYTES)
+        offset, limit, mask = first * _PAGE_BYTES, end * _PAGE_BYTES, self._mask
+        size = (limit if limit < self._length else self._length) - offset
+        pages = os.pread(self._descriptor, size, offset)
+        if self._extend(self._running[first] ^ mask, pages) != self._running[end] ^ mask:
+            return None
+        return pages[start - offset : stop - offset]
 
 
 @dataclass(frozen=True)
@@ -85,33 +111,14 @@ class Cache:
             return None
         return size - _CHECKSUM.size * -(-size // (_PAGE_BYTES + _CHECKSUM.size))
 
-    def read(self, name: str, length: int, parts: Iterable[tuple[int, int]]) -> list[bytes] | None:
-        """Reads parts of a small entry of `length` bytes, each given by its start and its stop.
-
-        Gives None if the entry is absent, or one of the parts is damaged.
-        """
+    def open(self, name: str, length: int) -> "OpenEntry | None":
+        """Opens a small entry of `length` bytes. Gives None if it is absent or cut short."""
         try:
             descriptor = os.open(self.path_of(name), os.O_RDONLY)
         except FileNotFoundError:
             return None
-        try:
-            table_bytes = _CHECKSUM.size * (1 - -length // _PAGE_BYTES)
-            table = os.pread(descriptor, table_bytes, length)
-            if len(table) < table_bytes:
-                return None
-            running, mask, found = memoryview(table).cast("I"), _mask_of(name), []
-            extend = crc32c_extender()
-            for start, stop in parts:
-                # Whole pages are read, which lead from one running checksum to another.
-                first, end = start // _PAGE_BYTES, -(-stop // _PAGE_BYTES)
-                offset = first * _PAGE_BYTES
-                pages = os.pread(descriptor, min(length, end * _PAGE_BYTES) - offset, offset)
-                if extend(running[first] ^ mask, pages) != running[end] ^ mask:
-                    return None
-                found.append(pages[start - offset : stop - offset])
-            return found
-        finally:
-            os.close(descriptor)
+        entry = OpenEntry(descriptor, length, _mask_of(name))
+        return entry if entry.is_whole else None
 
     def touch(self, name: str, *, kept: bool) -> bool:
         """Marks an entry as just used, so that it is evicted last. Gives False if it is absent."""

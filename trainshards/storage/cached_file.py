@@ -9,7 +9,7 @@ import functools
 import hashlib
 import io
 import itertools
-from collections import defaultdict
+import time
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -21,13 +21,14 @@ import numpy as np
 from trainshards import storage
 from trainshards.core.arrays import Array
 from trainshards.core.errors import DamagedFileError
-from trainshards.storage.cache import Cache
+from trainshards.storage.cache import Cache, OpenEntry
 from trainshards.storage.checksums import CHECKED_BYTES, crc32c, crc32c_of_file
 from trainshards.storage.files import InputFile
 from trainshards.storage.objects import RangeStream
 
 _BLOCKS_PER_REQUEST = 64  # a store may unpack megabytes of its own to answer even a small one
 _MOST_REMEMBERED = 2**16
+_MOST_OPEN, _SECONDS_OPEN = 64, 0.5
 
 
 class _Entry(NamedTuple):
@@ -44,6 +45,19 @@ class _Entry(NamedTuple):
 
 # Where each block was last seen, by its file's key and its number. Reading the entry confirms it.
 _remembered: dict[tuple[str, int], _Entry] = {}
+
+
+def _lately_opened(cache: Cache) -> dict[_Entry, OpenEntry | None]:
+    """Gives the entries that are open, since opening one costs more than reading a few rows.
+
+    An open file keeps its room on the disk after it is evicted, so they are soon closed again.
+    """
+    return _opened_in(cache.folder, time.monotonic() // _SECONDS_OPEN)
+
+
+@functools.lru_cache(1)
+def _opened_in(_folder: Path, _period: float) -> dict[_Entry, OpenEntry | None]:
+    return {}
 
 
 def blocks_of(span: range) -> range:
@@ -137,31 +151,29 @@ class CachedFile:
 
     def _cached(self, spans: Sequence[range]) -> list[bytes | None]:
         """Gives the bytes in each span, or None if some are not in the cache or are damaged."""
-        found: list[Any] = [b""] * len(spans)
-        wanted: dict[_Entry, dict[int, tuple[int, int]]] = defaultdict(dict)  # parts, by slot
-        key, size = self._key, self.file.size
-        for slot, span in enumerate(spans):
-            start, stop = span.start, span.stop
+        found: list[bytes | None] = []
+        key, size, opened = self._key, self.file.size, _lately_opened(self.cache)
+        for span in spans:
+            start, stop, content = span.start, span.stop, b""
             if not 0 <= start <= stop <= size:
                 raise DamagedFileError.at(self.file.path, "its index points beyond its end")
-            while start < stop:
+            while start < stop:  # a span may lie in several entries
                 block = start // CHECKED_BYTES
                 entry = _remembered.get((key, block)) or self._entry_with(block)
                 if entry is None:
-                    found[slot] = None
                     break
-                first, end, _ = entry
-                wanted[entry][slot] = start - first, (stop if stop < end else end) - first
-                start = end
-        # A span may lie in several entries. Those that were remembered can overlap, but their ends
-        # rise along the span.
-        for (first, end, name), parts in sorted(wanted.items(), key=lambda pair: pair[0].stop):
-            contents = self.cache.read(name, end - first, parts.values())
-            for place, slot in enumerate(parts):
-                if contents is None:
-                    found[slot] = None
-                elif found[slot] is not None:
-                    found[slot] += contents[place]
+                first, end, name = entry
+                file = opened.get(entry)
+                if file is None:
+                    if len(opened) >= _MOST_OPEN:
+                        opened.clear()
+                    file = opened[entry] = self.cache.open(name, end - first)
+                part = file and file.read(start - first, (stop if stop < end else end) - first)
+                if not part:
+                    opened.pop(entry, None)
+                    break
+                start, content = end, content + part
+            found.append(content if start >= stop else None)
         return found
 
     def _entry_with(self, block: int) -> _Entry | None:
@@ -169,8 +181,6 @@ class CachedFile:
 
     def _look_up(self, first: int, last: int) -> list[_Entry]:
         """Finds and remembers the entries with any of these blocks, which are in one group."""
-        if len(_remembered) > _MOST_REMEMBERED:
-            _remembered.clear()
         entries = []
         for number in reversed(range(last - last % _BLOCKS_PER_REQUEST, last + 1)):
             length = self.cache.length_of(self._name_of(number))
@@ -179,12 +189,19 @@ class CachedFile:
             # Rounded up to whole blocks, since the entry may have been cut short.
             blocks = range(number, number + max(1, -(-length // CHECKED_BYTES)))
             if blocks.stop > first:
-                span = self._bytes_of(blocks)
-                entries.append(_Entry(span.start, span.stop, self._name_of(number)))
-                _remembered.update({(self._key, block): entries[-1] for block in blocks})
+                entries.append(self._remember(blocks))
             if number <= first:
                 break
         return entries
+
+    def _remember(self, blocks: range) -> _Entry:
+        """Notes that these blocks are one entry, and gives that."""
+        if len(_remembered) > _MOST_REMEMBERED:
+            _remembered.clear()
+        span = self._bytes_of(blocks)
+        entry = _Entry(span.start, span.stop, self._name_of(blocks.start))
+        _remembered.update({(self._key, block): entry for block in blocks})
+        return entry
 
     def _name_of(self, block: int) -> str:
         return f"{self._key}-{block}"
@@ -207,8 +224,9 @@ class CachedFile:
                 length = entry.stop - entry.start
                 starts = (number * CHECKED_BYTES - entry.start for number in numbers)
                 parts = [(start, min(length, start + CHECKED_BYTES)) for start in starts]
-                contents = self.cache.read(entry.name, length, parts)
-                if contents is None:
+                file = self.cache.open(entry.name, length)
+                contents = [file.read(*part) for part in parts] if file else [None]
+                if None in contents:
                     self.cache.remove(entry.name)
                 else:
                     present.update(zip(numbers, contents, strict=True))
@@ -243,9 +261,8 @@ class CachedFile:
             for is_kept, alike in itertools.groupby(run, kept.__contains__):
                 own = list(alike)
                 part = content[(own[0] - run.start) * CHECKED_BYTES :][: len(own) * CHECKED_BYTES]
-                self.cache.add(self._name_of(own[0]), part, kept=is_kept)
-            for number in run:  # they may have been in another entry before
-                _remembered.pop((self._key, number), None)
+                entry = self._remember(range(own[0], own[-1] + 1))
+                self.cache.add(entry.name, part, kept=is_kept)
             blocks |= _in_blocks(run, content)
         return blocks
 

@@ -48,6 +48,10 @@ def test_damaged_entries_are_fetched_again(tmp_path, sound, format, has_checksum
     entries = {entry: entry.read_bytes() for entry in tmp_path.glob("*/entries/*")}
     assert entries
     for damage in DAMAGES:
+        # An entry that is damaged in one block comes back in pieces.
+        for piece in set(tmp_path.glob("*/entries/*")) - entries.keys():
+            piece.unlink()
+        cached_file._opened_in.cache_clear()
         for reader in (rows, streamed(folder, format, tmp_path, has_checksums=has_checksums)):
             for entry, content in entries.items():
                 entry.write_bytes(damage(content))
@@ -65,9 +69,10 @@ def test_a_part_of_an_entry_is_sound_or_absent(tmp_path):
     parts.append((0, 10_000))
 
     def sound_parts():
-        found = [cache.read("one", len(content), [part]) for part in parts]
+        opened = cache.open("one", len(content))
+        found = [opened.read(*part) for part in parts]
         for one, (start, stop) in zip(found, parts, strict=True):
-            assert one in (None, [content[start:stop]])
+            assert one in (None, content[start:stop])
         return len(parts) - found.count(None)
 
     assert sound_parts() == len(parts)
