@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainshards.catalog.mixture import Mixture, Phases, first_length, supplies_of, uneven
+from trainshards.catalog.mixture import Mixture, Phases, first_length, uneven
+from trainshards.catalog.shares import rows_per_record
 from trainshards.core.arrays import Array
-from trainshards.core.blend import Blend
+from trainshards.core.blend import Blend, Supply
 from trainshards.core.errors import JobError
 
 _LENGTHS_TRIED = 12
@@ -70,7 +71,7 @@ def _deal(mixture: Mixture, blend: Blend, names: Sequence[str]) -> tuple[Deal, s
     least = mixture._sizes * (weights[-1] > 0) * (not blend.length)
     is_capped = np.zeros(count, bool)
     if blend.has_limits(count):
-        supplies = supplies_of(mixture, names, counts_tokens)
+        supplies = _supplies_of(mixture, names, counts_tokens)
         _, weights, least, most, is_capped = blend.portions(supplies, mixture.shares_of)
 
     def measure(mixed: Mixture, rows: int) -> int:
@@ -106,6 +107,24 @@ def _deal(mixture: Mixture, blend: Blend, names: Sequence[str]) -> tuple[Deal, s
     spans = np.diff([sum(mixed._tokens_in(mixed._counts(row))) for row in (*starts, rows)])
     wanted = spans @ (weights / weights.sum(axis=1, keepdims=True))
     return deal, uneven(mixed, rows, wanted.tolist(), names, is_chosen=bool(blend.rows))
+
+
+def _supplies_of(mixture: Mixture, names: Sequence[str], with_tokens: bool) -> list[Supply]:
+    """Tells what each of a mixture's sources holds."""
+    return [
+        Supply(
+            name,
+            len(dataset),
+            len(dataset) / rows_per_record(dataset, order)
+            if mixture.shares_of == "records"
+            else len(dataset),
+            mixture._row_lengths[number] if with_tokens else None,
+            order.rows_in if order else None,
+        )
+        for number, (name, dataset, order) in enumerate(
+            zip(names, mixture._datasets, mixture._orders, strict=True)
+        )
+    ]
 
 
 def _pause(phases: dict[int, Array], row: int, source: int, names: Sequence[str]) -> None:

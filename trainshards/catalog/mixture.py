@@ -19,13 +19,13 @@ from trainshards.catalog.compatibility import (
     common_tokenizer,
 )
 from trainshards.catalog.dataset import Dataset, as_dataset
-from trainshards.catalog.manifest import are_conversations, shared_settings
+from trainshards.catalog.manifest import shared_settings
 from trainshards.catalog.measuring import is_packed, measure_rows, measured_once
-from trainshards.catalog.records import PLACE, RecordOrder, read_records
+from trainshards.catalog.records import RecordOrder
+from trainshards.catalog.shares import are_equally_full, record_order, rows_per_record, usual_shares
 from trainshards.core.arrays import Array, offsets_of
-from trainshards.core.blend import Supply
 from trainshards.core.block_order import BlockOrder, RowRun, check_blocks
-from trainshards.core.columns import ATTENTION, METADATA, SEQ_LENGTHS, Column, with_role
+from trainshards.core.columns import Column
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.core.hashing import derived_seeds
 from trainshards.core.interleaving import Interleaving
@@ -176,10 +176,10 @@ class Mixture(Dataset):
         self.settings = shared_settings([dataset.settings for dataset in datasets])
         self.tokenizer, self._lengths = tokenizer, common_lengths(datasets, self.schema)
         check_settings(datasets)
-        self.shares_of = shares_of or _usual_shares(datasets)
+        self.shares_of = shares_of or usual_shares(datasets)
         self._orders: list[RecordOrder | None] = [None] * len(datasets)
         if self.shares_of == "records":
-            self._orders = list(map(_record_order, datasets, self._seeds))
+            self._orders = list(map(record_order, datasets, self._seeds))
         if block_size and any(self._orders):
             raise UsageError(
                 "a source has several rows to a record, which block_size would part. Set "
@@ -202,11 +202,11 @@ class Mixture(Dataset):
         """Deals out turns. A turn is one row for each lane, so that the lanes keep in step."""
         phases = {-(-row // self._lanes): own for row, own in sorted(phases.items())}
         if self.shares_of == "records":
-            sizes = list(map(_rows_per_record, self._datasets, self._orders))
+            sizes = list(map(rows_per_record, self._datasets, self._orders))
             phases = {row: np.multiply(own, sizes).tolist() for row, own in phases.items()}
         if self.shares_of == "tokens":
             self._require_ids()
-            if not _are_equally_full(self._datasets, self._row_lengths):
+            if not are_equally_full(self._datasets, self._row_lengths):
                 turns = [lengths.in_groups(self._lanes) for lengths in self._row_lengths]
                 return TokenInterleaving(phases, turns)
         return Interleaving(phases)
@@ -360,73 +360,9 @@ class Mixture(Dataset):
         return first_length(last, lambda rows: bool((counts(rows) >= self._sizes)[goes_on].all()))
 
 
-def _usual_shares(datasets: Sequence[Dataset]) -> str:
-    if all(are_conversations(dataset.settings) for dataset in datasets):
-        return "records"
-    return "tokens" if all(map(_holds_documents, datasets)) else "rows"
-
-
-def _record_order(dataset: Dataset, seed: int) -> RecordOrder | None:
-    """Gives an order that keeps the rows of a record together, if any record has several."""
-    entries = records_of(dataset)
-    return RecordOrder(entries, seed) if entries is not None and entries[:, PLACE].any() else None
-
-
-def _rows_per_record(dataset: Dataset, order: RecordOrder | None) -> float:
-    """Gives the mean number of rows for a record. Without a side file, all splits count."""
-    if order:
-        return len(dataset) / order.count
-    if not dataset.manifest or dataset._shards[0].records:
-        return 1
-    counts = dataset.manifest["counts"]
-    kept = counts["records_read"] - counts["records_rejected"] - counts["records_filtered"]
-    return counts["rows_written"] / counts.get("records_packed", kept)
-
-
-def records_of(dataset: Dataset) -> Array | None:
-    """Reads the side file of records, with an entry for each row. None if there is none."""
-    if not (dataset._output and dataset._output.has_records):
-        return None
-    dataset._output.check_files("records/")
-    return np.concatenate([read_records(one, range(one.rows or 0)) for one in dataset._shards])
-
-
-class Drawn(NamedTuple):
-    """Rows of a mixture, each with its source's number and its index in that source."""
-
-    table: pa.Table
-    sources: Array
-    indices: Array
-
-
-def draw(mixture: Mixture, positions: range) -> Drawn:
-    """Reads the rows at these positions as a table, for a job. They may lie past the end."""
-    stored = mixture._stored_rows(np.array(positions))
-    sources = np.searchsorted(mixture._firsts, stored, side="right") - 1
-    return Drawn(mixture._table_of(stored), sources, stored - mixture._firsts[sources])
-
-
 def datasets_of(mixture: Mixture) -> list[Dataset]:
     """Gives a mixture's sources, in order."""
     return mixture._datasets
-
-
-def supplies_of(mixture: Mixture, names: Sequence[str], with_tokens: bool) -> list[Supply]:
-    """Tells what each of a mixture's sources holds."""
-    return [
-        Supply(
-            name,
-            len(dataset),
-            len(dataset) / _rows_per_record(dataset, order)
-            if mixture.shares_of == "records"
-            else len(dataset),
-            mixture._row_lengths[number] if with_tokens else None,
-            order.rows_in if order else None,
-        )
-        for number, (name, dataset, order) in enumerate(
-            zip(names, mixture._datasets, mixture._orders, strict=True)
-        )
-    ]
 
 
 def uneven(
@@ -458,17 +394,3 @@ def first_length(after: int, is_enough: Callable[[int], bool]) -> int:
         after, step = after + step, 16 * step
     lengths = range(after + 1, min(after + step, _MOST_ROWS + 1))
     return lengths.start + bisect.bisect_left(lengths, True, key=is_enough)
-
-
-def _holds_documents(dataset: Dataset) -> bool:
-    """Whether its rows are a language model's text, and not conversations or a task's examples."""
-    if dataset.settings.get("objective") == "causal_lm":
-        return True
-    others = len(dataset.schema) - len(with_role(dataset.schema, SEQ_LENGTHS, ATTENTION, METADATA))
-    return others == 1 and ids_among(dataset.schema) is not None
-
-
-def _are_equally_full(datasets: Sequence[Dataset], lengths: Sequence[RowLengths]) -> bool:
-    """Whether all are packed so alike that shares of their rows are shares of their tokens."""
-    means = [one.mean for one in lengths]
-    return all(map(is_packed, datasets)) and max(means) <= 1.01 * min(means)

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +15,10 @@ import pyarrow as pa
 from trainshards.catalog.blending import deal_for
 from trainshards.catalog.dataset import as_dataset
 from trainshards.catalog.manifest import are_conversations, stage_split
-from trainshards.catalog.mixture import Mixture, Phases, datasets_of, draw, mix, records_of
+from trainshards.catalog.mixture import Mixture, Phases, datasets_of, mix
 from trainshards.catalog.origins import Placed, are_present, origins_at
 from trainshards.catalog.records import LONGEST, PLACE, with_records
+from trainshards.catalog.shares import records_of
 from trainshards.core.arrays import Array, Ragged, offsets_of
 from trainshards.core.blend import NAME, Blend
 from trainshards.core.chunk import TARGET_BYTES, Chunk, CountKey, OwnedCount, Places
@@ -223,6 +225,21 @@ class MixturePortion:
         places = replace(places, sequences=_first_origins(mixture, places, indices))
         chunk = Chunk(table, places, counts=counts, split=self.split)
         yield chunk if entries is None else with_records(chunk, entries)
+
+
+class Drawn(NamedTuple):
+    """Rows of a mixture, each with its source's number and its index in that source."""
+
+    table: pa.Table
+    sources: Array
+    indices: Array
+
+
+def draw(mixture: Mixture, positions: range) -> Drawn:
+    """Reads the rows at these positions as a table. They may lie past the end."""
+    stored = mixture._stored_rows(np.array(positions))
+    sources = np.searchsorted(mixture._firsts, stored, side="right") - 1
+    return Drawn(mixture._table_of(stored), sources, stored - mixture._firsts[sources])
 
 
 def _first_origins(mixture: Mixture, places: Places, indices: Array) -> RowOrigins:

@@ -8,9 +8,9 @@ import pytest
 import trainshards
 from tests.support.corpora import corpus, documents
 from trainshards.catalog.blending import deal_for
-from trainshards.catalog.mixture import draw
 from trainshards.core.blend import Blend
 from trainshards.errors import JobError
+from trainshards.inputs.mixture import draw
 
 SIZES, NAMES = np.array([300, 40, 100]), "abc"
 
