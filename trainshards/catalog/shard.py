@@ -17,8 +17,6 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError, JobError
 from trainshards.formats import format_named
 from trainshards.formats.base import Reader
-from trainshards.formats.parquet import ParquetReader
-from trainshards.formats.parquet.unpacked import UnpackedParquet
 from trainshards.formats.plugins import fault_of_reader, is_plug_in, mistake
 from trainshards.storage.cached_file import CachedFile
 from trainshards.storage.checksums import crc32c_of_file
@@ -104,7 +102,7 @@ class StoredShard:
         records: The side file that tells its rows' records, and the number of its first row there.
         origins: The side files with its rows' origins, if its output has such.
         keeps_copies: Whether many processes read all of it at random, as the job `mix` does. They
-            then share what is slow to work out, such as decoded Parquet, through local files.
+            then share what is slow to work out, such as decoded Parquet, from the start.
     """
 
     format: str
@@ -173,17 +171,19 @@ class StoredShard:
             return self._open()
 
     def _open(self) -> Reader:
-        reader = (
-            format_named(self.format).stream(self.cached, self.columns) if self.cached else None
-        )
+        format, reader = format_named(self.format), None
+        # A copy of a streamed shard would lie outside the cache and its limit.
+        if self.keeps_copies or (self.is_local and not self.cached):
+            files = self.cached or local_paths(self.files)
+            reader = format.open_unpacked(files, self.columns, self.identity, self.keeps_copies)
+        if reader is None and self.cached:
+            reader = format.stream(self.cached, self.columns)
         if reader is None and self.cached and len(self.files) == 1:
             reader = CopiedReader(self.cached[0], lambda path: self._open_local([path]))
         reader = reader or self._open_local(local_paths(self.files))
         if self.rows not in (None, reader.rows):
             problem = f"it has {reader.rows:,} rows, and its manifest says {self.rows:,}"
             raise DamagedFileError.at(self.path, problem)
-        if self.keeps_copies and isinstance(reader, ParquetReader):
-            reader = UnpackedParquet(reader, self.identity)
         return reader.by_documents() if self.as_documents else reader
 
     def _open_local(self, paths: list[Path]) -> Reader:

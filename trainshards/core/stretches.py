@@ -13,6 +13,7 @@ import numpy as np
 from trainshards.core.arrays import Array
 
 _SHARD_BYTES = 2**28
+_SLOW_SHARDS, _SLOW_SHARD_BYTES = 8, 2**26
 _MAX_DOUBLED_SHARDS = 64
 _LARGE_SHARD_BYTES = 2**30
 
@@ -38,12 +39,14 @@ class Stretch(NamedTuple):
     file_bytes: float
 
 
-def even_shard_count(size: int) -> int:
+def even_shard_count(size: int, *, is_slow: bool = False) -> int:
     """Chooses the number of shards for so many bytes.
 
     Up to 64 it is a power of two, which divides evenly among the usual numbers of trainer ranks.
+    One worker writes each shard, so a format that `is_slow` to write gets its first few sooner.
     """
-    doubled = 1 << (max(1, -(-size // _SHARD_BYTES)) - 1).bit_length()
+    least = min(_SLOW_SHARDS, -(-size // _SLOW_SHARD_BYTES)) if is_slow else 0
+    doubled = 1 << (max(1, least, -(-size // _SHARD_BYTES)) - 1).bit_length()
     if doubled <= _MAX_DOUBLED_SHARDS:
         return doubled
     return max(_MAX_DOUBLED_SHARDS, -(-size // _LARGE_SHARD_BYTES))

@@ -194,6 +194,7 @@ class Format(ABC):
     has_one_file_per_split: ClassVar[bool] = False  # and all those files lie in one folder
     most_shards: ClassVar[int] = 2**63  # in a split, by default; beyond that, they grow larger
     writes_early: ClassVar[bool] = False  # whether `settled` is all that it needs of the stats
+    is_slow_to_write: ClassVar[bool] = False  # if so, a small split gets more shards
     holds_messages: ClassVar[bool] = False  # whether it writes a column of messages as lists
     is_running_text: ClassVar[bool] = False  # whether trainers see one run of ids, and no rows
     is_beside_shards: ClassVar[bool] = False  # whether it is a side file, which no loader reads
@@ -268,6 +269,25 @@ class Format(ABC):
         self, files: Sequence[CachedFile], columns: Sequence[Column] | None
     ) -> Reader | None:
         """Opens a shard in a store, to fetch single rows. None means that it must be copied."""
+        return None
+
+    def open_unpacked(
+        self,
+        files: Sequence[Path | CachedFile],
+        columns: Sequence[Column] | None,
+        identity: str,
+        now: bool,
+    ) -> Reader | None:
+        """Opens a shard whose single rows are slow to read, to give them from a local copy.
+
+        None means that the format needs no such copy.
+
+        Args:
+            files: As `open` or `stream` takes them.
+            columns: As `open` takes them.
+            identity: Names the copy, and so must tell these files, as they are now, from any other.
+            now: Whether to make the copy for the first row, and not only once that pays.
+        """
         return None
 
     def side_files(self, path: str) -> list[str]:

@@ -26,6 +26,7 @@ from trainshards.storage.private import private_folder
 R = TypeVar("R")
 Taps = Mapping["InputFile", Callable[[BinaryIO], BinaryIO]]
 
+_COPIES = "beam-jobs-copies"
 _COPY_BYTES = 2**23
 _taps: ContextVar[Taps | None] = ContextVar("taps", default=None)
 # A copy may go once whoever asked for it has had the time to open it.
@@ -186,13 +187,12 @@ def kept_copy(identity: str, size: int, download: Callable[[Path], None]) -> Pat
     """
     from filelock import FileLock  # reading local shards does not need it
 
-    cache = private_folder("beam-jobs-copies")
-    folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    folder = _copy_folder(identity)
     with FileLock(folder.with_suffix(".lock")):
         record = folder.with_suffix(".stamps")
         if not (folder.exists() and record.exists() and record.read_bytes() == _stamps_in(folder)):
             storage.remove(folder)
-            _make_room(cache, size)
+            _make_room(folder.parent, size)
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
@@ -203,6 +203,21 @@ def kept_copy(identity: str, size: int, download: Callable[[Path], None]) -> Pat
             record.write_bytes(_stamps_in(folder))
         os.utime(folder)
     return folder
+
+
+def is_kept(identity: str) -> bool:
+    """Whether `kept_copy` has filled a folder for this identity."""
+    return _copy_folder(identity).exists()
+
+
+def has_room_for(size: int) -> bool:
+    """Whether a copy of this size, which one could do without, leaves a tenth of the disk free."""
+    disk = shutil.disk_usage(private_folder(_COPIES))
+    return disk.free - size > (disk.used + disk.free) / 10
+
+
+def _copy_folder(identity: str) -> Path:
+    return private_folder(_COPIES) / hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 def _stamps_in(folder: Path) -> bytes:

@@ -152,7 +152,7 @@ def test_the_summary_and_describe_tell_tokens_and_repeats(flags):
 def test_each_row_group_of_parquet_is_decoded_once(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 1000)
-    monkeypatch.setattr(parquet, "MOST_BYTES", 0)
+    monkeypatch.setattr(parquet.reader, "MOST_BYTES", 0)
     monkeypatch.setattr("trainshards.inputs.plan._SMALLEST_PORTION", 10_000)
     rows = [[n, n + 70_000 * (n % 97 == 0), *[7] * (n % 9)] for n in range(1, 1200)]
     decoded, real = [], parquet.ParquetReader._decoded

@@ -1,5 +1,8 @@
 """Shuffled rows from the batches of Arrow and the row groups of Parquet."""
 
+import tempfile
+from types import SimpleNamespace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +13,7 @@ from tests.support.jobs import run
 from tests.support.outputs import shard_paths
 from trainshards.errors import JobError
 from trainshards.formats import parquet
-from trainshards.formats.parquet import ParquetReader
+from trainshards.formats.parquet.reader import ParquetReader
 
 
 def write(path, table, rows=7):
@@ -50,7 +53,7 @@ def random_table(random, count):
 @pytest.mark.parametrize("suffix", ["arrow", "feather", "parquet"])
 @pytest.mark.parametrize("seed", range(3))
 def test_rows_in_any_order_are_those_that_pyarrow_wrote(tmp_path, monkeypatch, suffix, seed):
-    monkeypatch.setattr(parquet, "BATCH_BYTES", 500)
+    monkeypatch.setattr(parquet.reader, "_DECODED_AT_ONCE", 500)
     random = np.random.default_rng(seed)
     table = random_table(random, 40)
     dataset = trainshards.open(write(tmp_path / f"a.{suffix}", table))
@@ -92,11 +95,65 @@ def decoded(monkeypatch):
 
 
 def test_a_batch_decodes_a_row_group_once_and_does_not_hold_it(tmp_path, monkeypatch, decoded):
-    monkeypatch.setattr(parquet, "MOST_BYTES", 0)
+    monkeypatch.setattr(parquet.reader, "MOST_BYTES", 0)
     reader = ParquetReader(write(tmp_path / "a.parquet", pa.table({"x": [[1, 2]] * 21})))
     cells = reader.cells([20, 0, 8, 1, 19, 9])["x"]
     assert decoded == [0, 1, 2]
     assert all(cell.base is None for cell in cells)
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """A file of 20 row groups, of which a fresh cache holds three. Row n is four times n."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(parquet.reader, "MOST_BYTES", 13_000)
+    for name, value in vars(parquet.reader._Recent()).items():
+        monkeypatch.setattr(parquet.reader.row_groups, name, value)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(used=0, free=10**9))
+    return write(tmp_path / "a.parquet", pa.table({"x": [[n] * 4 for n in range(6000)]}), 300)
+
+
+def read_all(rows, order):
+    for batch in np.split(order, 300):
+        assert (rows[batch]["x"] == batch[:, np.newaxis]).all()
+
+
+def copies_in(folder):
+    return list(folder.glob("beam-jobs-copies-*/*/*"))
+
+
+def test_more_parquet_than_the_cache_holds_is_shuffled_from_one_copy(tmp_path, large, decoded):
+    order = np.random.default_rng(0).permutation(6000)
+    rows = trainshards.open(large)
+    read_all(rows, order)
+    assert len(decoded) < 45 and len(copies_in(tmp_path)) == 1
+    decoded.clear()
+    read_all(trainshards.open(large), order)
+    assert not decoded
+    write(large, pa.table({"x": [[7]] * 6000}), 300)
+    assert trainshards.open(large)[5]["x"].tolist() == [7]
+
+
+def test_the_copy_has_the_rows_that_were_opened(tmp_path, large):
+    rows = trainshards.open(large)
+    rows[0]
+    write(tmp_path / "b.parquet", pa.table({"x": [[7]] * 6000}), 300).replace(large)
+    read_all(rows, np.random.default_rng(0).permutation(6000))
+    assert copies_in(tmp_path)
+
+
+def test_no_copy_is_made_for_rows_in_order_a_look_or_a_full_disk(tmp_path, large, monkeypatch):
+    looked_at = trainshards.open(large)
+    for index in (900, 1900, 2900, 3900, 4900):
+        looked_at[index]
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(used=10**9, free=10**8))
+    for index in range(0, 6000, 500):
+        looked_at[index]
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(used=0, free=10**9))
+    rows = trainshards.open(large)
+    for _ in range(2):
+        read_all(rows, np.arange(6000))
+    assert not copies_in(tmp_path)
 
 
 def test_padded_parquet_is_sized_as_it_is_decoded_and_mix_decodes_it_once(tmp_path, decoded):

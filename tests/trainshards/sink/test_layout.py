@@ -86,6 +86,11 @@ def test_the_default_number_of_shards(size, count):
     assert even_shard_count(size) == count
 
 
+def test_a_format_that_is_slow_to_write_gets_its_first_shards_sooner():
+    counts = [even_shard_count(mebibytes << 20, is_slow=True) for mebibytes in (64, 65, 2048, 2049)]
+    assert counts == [1, 2, 8, 16]
+
+
 def test_too_many_rejects_fail_the_run_until_the_limit_is_raised(tmp_path):
     flags = {
         "input": codegeex_lmdb(tmp_path / "db", [[1]] * 98 + [[]] * 2),

@@ -204,13 +204,13 @@ def test_an_appended_part_has_checksums_of_its_own(tmp_path, proxy):
 
 def test_parquet_holds_only_recent_row_groups(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 2**17)
-    monkeypatch.setattr(parquet, "MOST_BYTES", 2**19)
+    monkeypatch.setattr(parquet.reader, "MOST_BYTES", 2**19)
     ids, folder = converted(tmp_path, 2000, 1500, format="parquet")
     rows = trainshards.open(folder)
     rows[0]
     before = pa.total_allocated_bytes()
     assert (rows[::20]["input_ids"] == ids[::20]).all()
-    assert sum(one.table.nbytes for one, _ in parquet.row_groups._tables.values()) <= 2**19
+    assert sum(one.table.nbytes for one, _ in parquet.reader.row_groups._tables.values()) <= 2**19
     assert pa.total_allocated_bytes() - before < 2**21
 
 

@@ -1,5 +1,6 @@
 """Decodes Parquet in bounded memory. A few bytes of it can stand for gigabytes of rows."""
 
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -39,15 +40,18 @@ class Decoder:
     """
 
     def __init__(self, path: str, source: Any, stream: BinaryIO, buffer_size: int = 0) -> None:
-        import pyarrow.parquet as pq
-
-        options = {"pre_buffer": False, "page_checksum_verification": True}
-        self.file = pq.ParquetFile(source, buffer_size=buffer_size, **options)
+        self.file = _opened(source, buffer_size=buffer_size)
         self._path, self._stream, self.schema = path, stream, self.file.schema_arrow
         self.groups = list(map(self.file.metadata.row_group, range(self.file.num_row_groups)))
         self.starts = offsets_of([group.num_rows for group in self.groups])
         ours = [field.name for field in self.schema if b"dtype" in (field.metadata or {})]
         self.row_bytes = [self._row_bytes(group, ours) for group in range(len(self.groups))]
+
+    def on(self, source: Any, stream: BinaryIO) -> "Decoder":
+        """Gives a decoder on other streams of the same file, since threads cannot share one."""
+        other = copy.copy(self)
+        other.file, other._stream = _opened(source, metadata=self.file.metadata), stream
+        return other
 
     def _row_bytes(self, group: int, ours: Sequence[str]) -> int:
         size = self.groups[group].total_byte_size
@@ -139,6 +143,12 @@ class Decoder:
             if size > _MAX_BATCH_BYTES:
                 return True
         return False
+
+
+def _opened(source: Any, **options: Any) -> Any:
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True, **options)
 
 
 def _cut_to_size(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

@@ -106,7 +106,8 @@ def shard_tasks(
 def _shard_count(target: Target, format: Format, stats: TableStats) -> int:
     if format.is_one_file:
         return 1
-    usual = 1 if _is_one(format, stats) else min(even_shard_count(stats.size), format.most_shards)
+    wanted = even_shard_count(stats.size, is_slow=format.is_slow_to_write)
+    usual = 1 if _is_one(format, stats) else min(wanted, format.most_shards)
     return min(target.num_shards or usual, stats.rows)
 
 
