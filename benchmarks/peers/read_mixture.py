@@ -5,6 +5,8 @@ import sys
 import time
 from pathlib import Path
 
+import pyarrow as pa
+
 from trainshards import TrainSampler, mix
 from trainshards import open as open_shards
 
@@ -12,6 +14,7 @@ ROWS, BATCH = 100_000, 32
 
 
 def main(kind: str, format: str, folder: Path, output: Path) -> None:
+    pa.array([0])  # Arrow imports pandas now, if that is installed, and imports are not timed
     started, options = time.perf_counter(), {"format": format, "columns": ["input_ids"]}
     if kind == "plain":
         rows = open_shards(folder / "both", **options)
