@@ -142,7 +142,7 @@ class Dataset:
     is one array if its rows have the same shape, and otherwise a list. `len(dataset)` is the number
     of rows, and iterating gives the rows in order.
 
-    A data set keeps no file open and can be pickled, so it works in a loader's worker processes.
+    A data set keeps no shard open and can be pickled, so it works in a loader's worker processes.
     Its rows are those that were there when it was opened. If its files are overwritten later,
     reading gives the old rows or raises `DamagedFileError`.
 
@@ -198,7 +198,7 @@ class Dataset:
     def __iter__(self) -> Iterator[Row]:
         every = range(len(self))
         batches = (every[start : start + _ROWS_AT_ONCE] for start in every[::_ROWS_AT_ONCE])
-        for batch in self._fetching_after(batches) if streamed(self) else batches:
+        for batch in self._fetching_after(batches, every) if streamed(self) else batches:
             yield from self.rows(batch)
 
     def __getitem__(self, index: Any) -> Row:
@@ -336,16 +336,16 @@ class Dataset:
         """Gives the stored rows to fetch for a range of indices. Only a mixture has lanes."""
         return [RowRun(indices)]
 
-    def _fetching_after(self, batches: Iterable[T]) -> Iterator[T]:
-        """Passes on batches of rising indices, and meanwhile fetches the rows that come next."""
+    def _fetching_after(self, batches: Iterable[T], rows: range) -> Iterator[T]:
+        """Passes on batches of rising indices among `rows`, and meanwhile fetches the next ones."""
         size = sum(shard.size for shard in self._shards)
-        step, rows = 1 + _BYTES_AHEAD * self._starts[-1] // max(1, size), range(len(self))
+        step = 1 + _BYTES_AHEAD * self._starts[-1] // max(1, size)
         with fetching_ahead(
             self._fetch, lambda window: self._runs_among(rows[window * step :][:step])
         ) as reach:
             for batch in batches:
                 yield batch
-                reach(batch[-1] // step)
+                reach((batch[-1] - rows.start) // step)
 
     def _fetch(self, run: RowRun) -> None:
         start, stop = run.rows.start, min(run.rows.stop, self._starts[-1])

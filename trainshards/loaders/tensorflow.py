@@ -62,7 +62,7 @@ def load(
             It checks that the data is the same, and allows for appended rows. It needs `shuffle`.
         block_size: Shuffles by blocks of this many neighbouring rows, as `TrainSampler` does, which
             suits an object store. It needs `shuffle`.
-        hosts: The number of machines that share those blocks out, as in `TrainSampler`.
+        hosts: The number of machines that share the rows out, as in either sampler.
     """
     dataset = as_dataset(shards, split, prefer=None if shuffle else "tfrecord")
     ranks = {"rank": rank, "world_size": world_size}
@@ -79,7 +79,7 @@ def load(
     )
     if isinstance(sampler, TrainSampler):
         flat = _epochs(dataset, sampler)
-    elif files := local_files(dataset, "tfrecord"):
+    elif hosts == 1 and (files := local_files(dataset, "tfrecord")):
         records = tf.data.TFRecordDataset(files).shard(world_size, rank).batch(batch_size)
         flat = _parsed(dataset, records)
     else:

@@ -130,3 +130,20 @@ def test_an_evaluation_resumes_on_every_rank_from_one_state():
     assert [list(sampler), list(sampler)] == [[[5, 7, 9]], [[1, 3, 5], [7, 9]]]
     with pytest.raises(JobError, match="world_size=2"):
         EvalSampler(11, 2).load_state_dict(state)
+
+
+@pytest.mark.parametrize("hosts", [1, 3])
+@pytest.mark.parametrize("rows", [2, 7, 13, 18])
+def test_an_evaluation_has_each_row_once_wherever_its_ranks_saved(rows, hosts):
+    def ranks():
+        return [EvalSampler(rows, 2, rank=rank, world_size=3, hosts=hosts) for rank in range(3)]
+
+    done = ranks()
+    whole = list(map(list, done))
+    assert sorted(row for own in whole for batch in own for row in batch) == list(range(rows))
+    _, midway = stopped(ranks()[0], 1)
+    for old, new, batches in zip(done, ranks(), whole, strict=True):
+        new.load_state_dict(old.state_dict())  # its own, though it had fewer batches than others
+        assert list(new) == batches
+        new.load_state_dict(midway)
+        assert list(new) == (batches[1:] if rows > 6 else batches)

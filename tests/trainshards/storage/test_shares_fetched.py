@@ -12,7 +12,7 @@ from tests.support.jobs import run
 from tests.support.outputs import shard_paths
 from tests.trainshards.loaders import test_resuming
 from tests.trainshards.storage.test_streaming import converted, size_of
-from trainshards import TrainSampler
+from trainshards import EvalSampler, TrainSampler
 from trainshards.catalog import block_checksums, streaming
 from trainshards.errors import JobError
 from trainshards.formats import shard_files
@@ -69,6 +69,16 @@ def test_each_host_fetches_its_share(store, tmp_path, format, machines):
         assert sum(store.sent) < 1.25 * share
         assert len(store.sent) < ROWS / machines / 6  # so most were fetched ahead, in runs
     assert len(seen) == ROWS
+
+
+def test_in_an_evaluation_each_host_fetches_its_share(store, tmp_path):
+    local = trainshards.open(store.folder / "long/out")
+    store.sent.clear()
+    data = streamed("long", tmp_path, SIZE)
+    for rank in (2, 3):
+        for batch in EvalSampler(data, 8, rank=rank, world_size=8, hosts=4):
+            assert np.array_equal(data[batch]["input_ids"], local[batch]["input_ids"])
+    assert SIZE / 4 <= sum(store.sent) < 1.1 * SIZE / 4
 
 
 @pytest.mark.parametrize(("shares_of", "hosts", "epoch"), [("rows", 1, 0), ("tokens", 2, 1)])

@@ -14,7 +14,6 @@ given out, but by what `callers.Progress` finds was delivered.
 import copy
 from collections.abc import Sized
 
-from trainshards.core.block_order import check_blocks
 from trainshards.core.errors import UsageError
 from trainshards.loaders.samplers.base import State
 from trainshards.loaders.samplers.evaluation import EvalSampler
@@ -44,13 +43,12 @@ def sampler_for(
     hosts: int,
     **ranks: int,
 ) -> TrainSampler | EvalSampler:
-    """Gives a TrainSampler to shuffle, and else an EvalSampler, which refuses its options."""
-    check_blocks(block_size, hosts)
+    """Gives a TrainSampler to shuffle, and else an EvalSampler, which refuses what it lacks."""
     if not shuffle:
         for name, value in {"consumed": consumed, "state": state, "block_size": block_size}.items():
             if value:
                 raise UsageError(f"{name} needs shuffle=True")
-        return EvalSampler(rows, batch_size, **ranks)
+        return EvalSampler(rows, batch_size, hosts=hosts, **ranks)
     sampler = TrainSampler(
         rows, batch_size, seed=seed, consumed=consumed, block_size=block_size, hosts=hosts, **ranks
     )

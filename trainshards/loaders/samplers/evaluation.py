@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sized
 
+from trainshards.core.errors import JobError, require_at_least
 from trainshards.loaders import callers
 from trainshards.loaders.samplers.base import Sampler, State
 
@@ -17,19 +18,39 @@ class EvalSampler(Sampler):
         batch_size: The number of rows in one rank's batch.
         rank: This process's number among the data-parallel processes, from 0.
         world_size: The number of data-parallel processes.
+        hosts: The number of machines. With several, each rank gets one run of neighbouring rows
+            instead, so that a machine fetches only its ranks' share from an object store.
     """
 
     def __init__(
-        self, rows: int | Sized, batch_size: int, *, rank: int = 0, world_size: int = 1
+        self,
+        rows: int | Sized,
+        batch_size: int,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        hosts: int = 1,
     ) -> None:
         super().__init__(rows, batch_size, rank, world_size)
-        self._own = range(rank, self.rows, world_size)
+        require_at_least(1, hosts=hosts)
+        self.hosts, self._own = hosts, range(rank, self.rows, world_size)
+        if hosts > 1:
+            least, rest = divmod(self.rows, world_size)
+            first = rank * least + min(rank, rest)
+            self._own = range(first, first + len(self._own))
 
     def state_dict(self) -> State:
         """Gives the evaluation's place, and a digest of the data, as `TrainSampler` does."""
-        consumed = self._consumed()
-        data = self._data.describe(consumed)
-        return {"consumed": consumed, "world_size": self.world_size, "data": data}
+        consumed, progress = self._consumed(), self._progress
+        is_at_end = progress and consumed == progress.start + progress.steps * self._stride
+        if progress and progress.is_exhausted and is_at_end:
+            consumed = max(consumed, self.rows)  # though other ranks may have one batch more
+        return {
+            "consumed": consumed,
+            "world_size": self.world_size,
+            **({"hosts": self.hosts} if self.hosts > 1 else {}),
+            "data": self._data.describe(consumed),
+        }
 
     def load_state_dict(self, state_dict: State) -> None:
         """Makes the next loop go on from a saved place. The loops after it give all rows again.
@@ -40,12 +61,18 @@ class EvalSampler(Sampler):
             state_dict: What `state_dict()` gave.
 
         Raises:
-            JobError: The world size differs, or the data has changed other than by appending.
+            JobError: The world size or `hosts` differs, or the data has changed other than by
+                appending. With several hosts, a loop cannot go on after appending either.
         """
-        self._check_state(state_dict, "world_size")
-        self._position, self._progress = state_dict["consumed"], None
-        if self._position >= state_dict["data"]["rows"]:
-            self._position = 0
+        self._check_state({"hosts": 1, **state_dict}, "world_size", "hosts")
+        consumed, rows = state_dict["consumed"], state_dict["data"]["rows"]
+        position = consumed if consumed < rows else 0
+        if position and self.hosts > 1 and rows != self.rows:
+            raise JobError(
+                "The number of rows has changed during the evaluation, which moves each rank's "
+                "run, so resuming would repeat and skip rows.\nBegin it anew without the state."
+            )
+        self._position, self._progress = position, None
 
     def __len__(self) -> int:
         return -(-len(self._own) // self.batch_size)
@@ -61,7 +88,8 @@ class EvalSampler(Sampler):
         progress = self._progress = callers.Progress(start, len(firsts), ranks or 1)
         batches: Iterator[list[int]] = (list(own[n : n + self.batch_size]) for n in firsts)
         if self._streamed is not None:
-            batches = self._streamed._fetching_after(batches)
+            batches = self._streamed._fetching_after(batches, range(own.start, own.stop))
         for batch in batches:
             progress.given += 1
             yield batch
+        progress.is_exhausted = True
