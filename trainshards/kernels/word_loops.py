@@ -16,7 +16,7 @@ MARK = cython.declare(Int, 0)
 LETTER = cython.declare(Int, 1)
 SPACE = cython.declare(Int, 3)
 MARK_POINT = cython.declare(Int, 0x2581)
-LONGEST_CACHED = cython.declare(Index, 100)
+LONGEST_CACHED = cython.declare(Index, 32)  # longer words seldom come again
 # The trie's roots.
 FIRSTS = cython.declare(Index, 1)
 LATERS = cython.declare(Index, 2)
@@ -178,7 +178,7 @@ def encode_words(
                 slot &= len(places) - 1
                 size: Index = end - start
                 entry: Index = places[slot]
-                if size and _is_cached(cache, entry, text, start, size):
+                if 0 < size <= LONGEST_CACHED and _is_cached(cache, entry, text, start, size):
                     for i in range(cache[entry + 1]):
                         out[count] = cache[entry + 2 + size + i]
                         count += 1
