@@ -8,7 +8,9 @@ import sys
 import trainshards
 from trainshards.kernels import library
 
-NEED_JINJA = ("trainshards.tasks.chat.rendering.sandbox",)
+NEED_JINJA = {
+    f"trainshards.tasks.chat.rendering.{name}" for name in ("budget", "sandbox", "many_sandbox")
+}
 FRAMEWORKS = {"torch", "lightning", "pytorch_lightning", "mindspore", "tensorflow"}
 
 assert library.compiled

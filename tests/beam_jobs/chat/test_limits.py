@@ -8,9 +8,11 @@ import pytest
 from tests.support.chats import TEMPLATES, chat, said
 from tests.support.outputs import reasons_by_position
 from trainshards.errors import JobError
-from trainshards.tasks.chat.rendering import sandbox
+from trainshards.tasks.chat.rendering import budget
+from trainshards.tasks.chat.rendering.budget import STEP_CHARACTERS, TooMuchWorkError
 from trainshards.tasks.chat.rendering.many import Many
-from trainshards.tasks.chat.rendering.sandbox import STEP_CHARACTERS, TooMuchWorkError
+from trainshards.tasks.chat.rendering.many_sandbox import SandboxForMany
+from trainshards.tasks.chat.rendering.sandbox import Sandbox, compiled
 
 ENDLESS = "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}"
 HUGE = 10**11
@@ -60,12 +62,12 @@ RUNAWAYS = [
 
 
 def rendered(source, **variables):
-    return sandbox.compiled(source, {}, datetime.datetime(2026, 1, 1))(variables)
+    return compiled(source, {}, datetime.datetime(2026, 1, 1), Sandbox)(variables)
 
 
 @pytest.mark.parametrize("source", RUNAWAYS, ids=lambda source: source[-90:])
 def test_each_way_to_run_away_ends_in_bounded_memory(monkeypatch, source):
-    monkeypatch.setattr(sandbox, "MOST_STEPS", 10_000)
+    monkeypatch.setattr(budget, "MOST_STEPS", 10_000)
     tracemalloc.start()
     try:
         with pytest.raises(TooMuchWorkError):
@@ -86,8 +88,8 @@ def test_each_way_to_run_away_ends_in_bounded_memory(monkeypatch, source):
     ],
 )
 def test_many_conversations_may_do_only_the_work_of_one(monkeypatch, source):
-    monkeypatch.setattr(sandbox, "MOST_STEPS", 10_000)
-    render = sandbox.compiled(source, {}, datetime.datetime(2026, 1, 1), for_many=True)
+    monkeypatch.setattr(budget, "MOST_STEPS", 10_000)
+    render = compiled(source, {}, datetime.datetime(2026, 1, 1), SandboxForMany)
     tracemalloc.start()
     try:
         with pytest.raises((TooMuchWorkError, NotImplementedError, TypeError)):

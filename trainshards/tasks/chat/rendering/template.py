@@ -114,7 +114,7 @@ class ChatTemplate(TemplateOptions):
 
 def _failure(error: Exception, variables: dict[str, Any]) -> Exception:
     """Decides whether an error in rendering rejects the record, or stops the job."""
-    from trainshards.tasks.chat.rendering.sandbox import LIMIT, TooMuchWorkError
+    from trainshards.tasks.chat.rendering.budget import LIMIT, TooMuchWorkError
 
     if not isinstance(error, TooMuchWorkError):
         reason = str(error).partition("\n")[0][:_LONGEST_MESSAGE] or type(error).__name__
@@ -147,13 +147,15 @@ def _compiled(
     template: ChatTemplate, for_tools: bool, thread: int, for_many: bool = False
 ) -> Callable[..., Any]:
     """Compiles a template once for each thread, since it counts the steps of its rendering."""
-    from trainshards.tasks.chat.rendering import sandbox  # reading shards does not need Jinja
+    # Reading shards does not need Jinja.
+    from trainshards.tasks.chat.rendering.many_sandbox import SandboxForMany
+    from trainshards.tasks.chat.rendering.sandbox import Sandbox, compiled
 
-    return sandbox.compiled(
+    return compiled(
         (for_tools and template.tool_source) or template.source,
         {"documents": None, **template.special_tokens, **template.variables},
         datetime.datetime.fromisoformat(template.date),
-        for_many,
+        SandboxForMany if for_many else Sandbox,
     )
 
 
