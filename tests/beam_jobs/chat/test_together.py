@@ -20,6 +20,7 @@ TEXTS = [
     " A b\n",
     "b,a",
     "12",
+    "B",
     "<think>x</think>\ny",
     "a</think>",
     "{0} %s <&>",
@@ -44,6 +45,8 @@ OTHERS = [
     *("'a' | replace('a', new=x)", "x | length - 1", "-(x | length)", "range(x | length) | list"),
     *("x.split() + [y]", "(x.split() + [y])[-1]", "nothing + x", "nothing == x", "none == x"),
     *("raise_exception(x) if 'b' in x else x", "strftime_now(x)", "x is sameas(x)"),
+    *("([x, y] | sort)[0]", "({'k': x, 'l': y} | dictsort(by='value'))[0][0]"),
+    *("(messages | groupby('content'))[0].list[0].role", "([[x, y]] | map('max') | list)[0]"),
     *(
         f"{value} | {name}"
         for name in DEFAULT_FILTERS.keys() - {"random"}

@@ -25,14 +25,14 @@ def each(function: Callable[..., Any], *given: Any) -> Any:
     if Many not in map(type, given):
         return function(*given)
     if any(isinstance(one, Iterator) for one in given):  # the first call would use it up
-        _refuse()
+        refuse()
     results = list(map(function, *map(_values_of, given)))
     kinds = set(map(type, results))
     if len(kinds) > 1:
         raise DivergedError(list(map(type, results)))
     if kinds == {bool}:
         return _shared(results)
-    return Many(results) if kinds < {str, int, list} else _refuse()
+    return Many(results) if kinds < {str, int, list} else refuse()
 
 
 def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,7 +41,7 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*given: Any, **named: Any) -> Any:
         if Many in map(type, named.values()):
-            _refuse()
+            refuse()
         return each(functools.partial(function, **named) if named else function, *given)
 
     return call
@@ -74,7 +74,8 @@ def _shared(flags: list[bool]) -> bool:
     return flags[0]
 
 
-def _refuse(*_: Any) -> NoReturn:
+def refuse(*_: Any, **__: Any) -> NoReturn:
+    """Ends the run, so that the conversations are rendered one by one."""
     # Jinja would take a TypeError or a LookupError for a value that is undefined, and go on.
     raise NotImplementedError
 
@@ -101,4 +102,4 @@ class Many:
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __getitem__ = _operator(operator.getitem)
     # Each of these would give one answer for all the conversations.
-    __repr__ = __hash__ = __iter__ = __index__ = _refuse
+    __repr__ = __hash__ = __iter__ = __index__ = refuse

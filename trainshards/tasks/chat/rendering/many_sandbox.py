@@ -13,7 +13,7 @@ from jinja2.filters import do_trim
 from jinja2.visitor import NodeTransformer
 
 from trainshards.tasks.chat.rendering.budget import GROWING, Budget, applied
-from trainshards.tasks.chat.rendering.many import Many, each, joined, lifted
+from trainshards.tasks.chat.rendering.many import Many, each, joined, lifted, refuse
 from trainshards.tasks.chat.rendering.sandbox import (
     KNOWN_SAFE,
     OF_JINJA,
@@ -21,6 +21,9 @@ from trainshards.tasks.chat.rendering.sandbox import (
     QUICK_TESTS,
     Sandbox,
 )
+
+# These ignore the case of each item that is a `str`, which they would not know a `Many` for.
+_ORDERING_FILTERS = ("dictsort", "groupby", "max", "min", "sort")
 
 
 class _BudgetForMany(Budget):
@@ -59,6 +62,7 @@ class SandboxForMany(Sandbox):
         tables = [(self.filters, QUICK_FILTERS), (self.tests, QUICK_TESTS)]
         for table, names in tables:
             table |= {name: lifted(table[name]) for name in names}
+        self.filters |= dict.fromkeys(_ORDERING_FILTERS, refuse)
         join = lambda parts: joined(each(str, part) for part in parts)  # noqa: E731
         self.filters["(join)"] = self.budget.metered("(join)", join)
 
