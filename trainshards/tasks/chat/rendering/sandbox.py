@@ -4,8 +4,10 @@ A template is code from elsewhere, so its work is limited too, by `budget.py`.
 """
 
 import datetime
+import functools
 import json
 from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any, NoReturn
 
 import jinja2
@@ -59,15 +61,8 @@ def compiled(
         "dict": lambda *pairs, **items: dict(*pairs, **items),
         "namespace": _namespace,
     }
-    try:
-        tree = environment.rewritten(environment.parse(source))
-        tree.set_environment(environment)
-        template = environment.from_string(tree)
-    except jinja2.TemplateSyntaxError as error:
-        raise JobError(
-            f"The chat template is not valid Jinja. In line {error.lineno}: {error.message}"
-        ) from None
-    known, template.globals = {**environment.globals, **functions, **variables}, {}
+    template = jinja2.Template.from_code(environment, _code_of(source, sandbox), {})
+    known = {**environment.globals, **functions, **variables}
 
     def render(own: dict[str, Any], conversations: int = 1) -> Any:
         budget.renew(conversations)
@@ -76,6 +71,20 @@ def compiled(
         return environment.concat(template.root_render_func(context))
 
     return render
+
+
+@functools.lru_cache(64)
+def _code_of(source: str, sandbox: type["Sandbox"]) -> CodeType:
+    """Does the slow part of compiling, whose result serves every thread and all variables."""
+    environment = sandbox()
+    try:
+        tree = environment.rewritten(environment.parse(source))
+        tree.set_environment(environment)
+        return environment.compile(tree)
+    except jinja2.TemplateSyntaxError as error:
+        raise JobError(
+            f"The chat template is not valid Jinja. In line {error.lineno}: {error.message}"
+        ) from None
 
 
 class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
