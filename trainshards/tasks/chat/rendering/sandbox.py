@@ -45,7 +45,7 @@ def compiled(
     source: str,
     variables: Mapping[str, Any],
     today: datetime.datetime,
-    sandbox: type["Sandbox"],
+    sandbox: Callable[[], "Sandbox"],
 ) -> Render:
     """Compiles a template into a function that renders it with further variables.
 
@@ -74,7 +74,7 @@ def compiled(
 
 
 @functools.lru_cache(64)
-def _code_of(source: str, sandbox: type["Sandbox"]) -> CodeType:
+def _code_of(source: str, sandbox: Callable[[], "Sandbox"]) -> CodeType:
     """Does the slow part of compiling, whose result serves every thread and all variables."""
     environment = sandbox()
     try:
