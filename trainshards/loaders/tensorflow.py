@@ -44,9 +44,9 @@ def load(
     This package's readers read everything else. A column `labels` that was stored shifted is named
     `targets`.
 
-    `Dataset.zip`, `sample_from_datasets` and distribution strategies may read ahead unseen. So
-    with `shuffle`, give them `dataset.repeat()`, and take all steps from one iterator. Keras's
-    `fit` needs neither if it gets the data set itself.
+    `Dataset.zip`, `sample_from_datasets`, `apply`, distribution strategies and `tf.function` may
+    read ahead unseen. So with `shuffle`, give them `dataset.repeat()`, and take all steps from one
+    iterator. Keras's `fit` needs neither if it gets the data set itself.
 
     Args:
         shards: A path as `trainshards.open` takes it, or a data set from `trainshards.open` or

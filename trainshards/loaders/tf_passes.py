@@ -31,18 +31,24 @@ _OTHERS = (
 )
 
 _UNSEEN = (
-    "`Dataset.zip`, `sample_from_datasets`, a distribution strategy or the like has wrapped the "
-    "shuffled data set, and may read ahead unseen, so a second pass could skip batches. "
+    "`Dataset.zip`, `sample_from_datasets`, `apply`, a distribution strategy, a `tf.function` or "
+    "the like has wrapped the shuffled data set. It may read ahead unseen, so a second pass could "
+    "skip batches. "
 )
 
 
 class Clock:
-    """Keeps the place in the order, for a data set and for all that are made from it."""
+    """Keeps the place in the order, for a data set and for all that are made from it.
+
+    A pass is `wrapped` if another data set, a strategy or a graph reads it, and not Python. Keras
+    may only look at the data, which is to leave the place as it is.
+    """
 
     def __init__(self, sampler: TrainSampler) -> None:
         self._sampler = self._reader = sampler
-        self._is_ending = False
-        self._is_look = False  # whether the latest pass is to leave the place as it is
+        # A direct pass may stay open during a wrapped look, so the two kinds share no state.
+        self._is_ending = {False: False, True: False}
+        self._is_wrapped_look = False
         self._was_wrapped = False
         self._fit: KerasCall | None = None  # that which read the latest wrapped pass, if it tells
 
@@ -50,27 +56,30 @@ class Clock:
         """Gives the indices of the epoch that has begun, which may be read ahead freely."""
         return copy.copy(self._reader)
 
-    def paced(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+    def paced(self, batches: tf.data.Dataset, *, wrapped: bool) -> tf.data.Dataset:
         """Has each pass give the sampler's next loop, and each batch move the sampler on."""
-        tick = tf.TensorSpec([], tf.int32)
-        ticks = tf.data.Dataset.from_generator(self._ticks, output_signature=tick)
+        ticks = tf.data.Dataset.from_generator(
+            functools.partial(self._ticks, wrapped), output_signature=tf.TensorSpec([], tf.int32)
+        )
         # This states an epoch's length, or Keras would cut every epoch to that of the first. Unlike
         # `assert_cardinality`, it lets the first be short after resuming.
         return _after(ticks.repeat(), batches.repeat()).take(len(self._sampler))
 
-    def _ticks(self) -> Iterator[int]:
-        if self._is_ending:  # a short epoch has just ended, and `repeat` stops when it gets nothing
-            self._is_ending = False
+    def _ticks(self, wrapped: bool) -> Iterator[int]:
+        if self._is_ending[wrapped]:  # after a short epoch; `repeat` stops when it gets nothing
+            self._is_ending[wrapped] = False
             return
         sampler = self._sampler
         is_short = rows_in_loops(sampler, 1) < len(sampler) * sampler.batch_size
         self._reader = copy.copy(sampler)
         self._reader._streamed = None  # the sampler itself fetches the blocks that come next
-        yield from (0 for _ in (copy.copy(sampler) if self._is_look else sampler))
-        self._is_ending = is_short
+        # A wrapped look may read on after Keras has returned, so it was noted when it began.
+        is_look = self._is_wrapped_look if wrapped else _is_building(keras_call())
+        yield from (0 for _ in (copy.copy(sampler) if is_look else sampler))
+        self._is_ending[wrapped] = is_short
 
     def begin_pass(self, wrapped: tf.data.Dataset | None = None) -> None:
-        """Raises UsageError if a pass may not begin. Give its data set if that is `wrapped`."""
+        """Raises UsageError if a pass may not begin. Give its data set if that is wrapped."""
         keras = keras_call()
         # Within one `fit`, Keras begins a pass only when it has used up the one before.
         goes_on = wrapped is not None and keras == self._fit
@@ -79,10 +88,14 @@ class Clock:
                 f"{_UNSEEN}Take all steps from one iterator, or call `load` again with `consumed`. "
                 "To evaluate, load with `shuffle=False`"
             )
-        looks = ("build",) if wrapped is None else ("build", "evaluate", "predict")
-        self._is_look = keras is not None and keras.method in looks
-        self._is_ending = False  # a pass may have been cancelled just as its epoch ended
-        if wrapped is None or self._is_look:
+        self._is_ending[wrapped is not None] = False  # a pass may have been cancelled at its end
+        if wrapped is None:
+            return
+        is_testing = (
+            keras and keras.method in ("evaluate", "predict") and self._is_in(keras.dataset)
+        )
+        self._is_wrapped_look = bool(is_testing) or _is_building(keras)
+        if self._is_wrapped_look:
             return
         length = wrapped.cardinality()
         if length == tf.data.INFINITE_CARDINALITY:
@@ -90,11 +103,21 @@ class Clock:
         elif length > 0 and keras and getattr(keras.dataset, "_clock", None) is self:
             self._was_wrapped, self._fit = True, keras
         else:  # the second epoch would fail, so it fails now
-            self._is_look = True  # `zip` goes on reading after an error
+            self._is_wrapped_look = True  # `zip` goes on reading after an error
             raise UsageError(
-                f"{_UNSEEN}Call `repeat()` on the data set before it is wrapped, and take all "
-                "steps from one iterator, as Keras does with `steps_per_epoch`"
+                f"{_UNSEEN}Call `repeat()`, without a count, on the data set before it is wrapped, "
+                "and take all steps from one iterator, as Keras does with `steps_per_epoch`. Give "
+                "a `tf.function` the iterator, and not the data set"
             )
+
+    def _is_in(self, dataset: Any) -> bool:
+        """Whether a data set is made from this clock's. Another thread may be evaluating others."""
+        inputs = dataset._inputs() if isinstance(dataset, tf.data.Dataset) else ()
+        return getattr(dataset, "_clock", None) is self or any(map(self._is_in, inputs))
+
+
+def _is_building(keras: KerasCall | None) -> bool:
+    return keras is not None and keras.method == "build"
 
 
 def _after(ticks: tf.data.Dataset, batches: tf.data.Dataset) -> tf.data.Dataset:
@@ -127,14 +150,14 @@ class Passes(tf.data.Dataset):
 
     def __init__(self, ahead: tf.data.Dataset, clock: Clock, later: Sequence[_Call] = ()) -> None:
         self._ahead, self._clock, self._later = ahead, clock, later
-        self._whole = clock.paced(ahead)
+        self._whole, for_others = (clock.paced(ahead, wrapped=one) for one in (False, True))
         for call in later:
-            self._whole = call.on(self._whole)
+            self._whole, for_others = call.on(self._whole), call.on(for_others)
         # Whatever wraps a data set takes its tensor, so only that has the check in its graph.
         begin = functools.partial(clock.begin_pass, self._whole)
         zero = tf.data.Dataset.from_tensors(0)
         first = zero.map(lambda tick: (tf.numpy_function(begin, [], []), tick)[1])
-        self._wrapped = _after(first.concatenate(zero.repeat()), self._whole)
+        self._wrapped = _after(first.concatenate(zero.repeat()), for_others)
         super().__init__(self._wrapped._variant_tensor)
 
     @property

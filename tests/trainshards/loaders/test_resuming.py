@@ -9,6 +9,8 @@ import time
 import pytest
 
 import trainshards
+from tests.support.inputs import write_jsonl
+from tests.support.jobs import run
 from tests.support.mindspore_batches import batches
 from tests.support.numbered import flat, order
 from trainshards import EvalSampler, JobError, TrainSampler, mix
@@ -521,6 +523,44 @@ def test_tensorflow_gives_what_reads_ahead_unseen_one_endless_pass(forty):
         next(iter(endless))
     with pytest.raises(JobError, match="again with `consumed`"):
         iter(rows)
+
+
+def test_a_look_of_keras_leaves_an_open_pass_and_the_passes_of_other_data_alone(forty):
+    import keras
+    import tensorflow as tf
+
+    from trainshards.loaders.tensorflow import load
+
+    def taken(iterator, steps):
+        return flat(next(iterator).numpy().tolist() for _ in range(steps))
+
+    def zipped(dataset):
+        return tf.data.Dataset.zip(dataset, dataset.map(tf.zeros_like)).map(lambda rows, _: rows)
+
+    model, rows = keras.Sequential([keras.layers.Identity()]), load(forty, 4).map(_first_ids)
+    training = iter(rows.repeat())
+    seen = taken(training, 10)
+    model.predict(zipped(rows).take(2), verbose=0)
+    assert seen + taken(training, 30) == order(40, 160)
+
+    class Meanwhile(keras.callbacks.Callback):
+        def on_predict_end(self, logs=None):
+            other = load(forty, 4).map(_first_ids).repeat()
+            seen[:] = taken(iter(other.apply(lambda one: tf.data.Dataset.zip(one))), 30)
+
+    model.predict(tf.data.Dataset.range(4).batch(4), verbose=0, callbacks=[Meanwhile()])
+    assert seen == order(40, 120)
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "parquet"])
+def test_tensorflow_gives_each_host_a_run_of_rows_to_evaluate(tmp_path, format):
+    from trainshards.loaders.tensorflow import load
+
+    path = write_jsonl(tmp_path / "in.jsonl", [{"input_ids": [n, n]} for n in range(7)])
+    run("convert", input=path, output=tmp_path / "out", format=format)
+    options = {"shuffle": False, "world_size": 2, "hosts": 2}
+    ranks = (load(tmp_path / "out", 3, rank=rank, **options).map(_first_ids) for rank in range(2))
+    assert [flat(one.numpy().tolist() for one in own) for own in ranks] == [[0, 1, 2, 3], [4, 5, 6]]
 
 
 def test_keras_under_a_strategy_skips_no_batch_or_stops(forty):
