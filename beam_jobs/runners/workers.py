@@ -21,6 +21,7 @@ from typing import Any, NoReturn, cast
 
 import cloudpickle
 import grpc
+import pyarrow as pa
 
 from beam_jobs.cli.exits import OUT_OF_MEMORY, STOP_SIGNALS
 from beam_jobs.runners.patching import guarded_harness, internal, require
@@ -228,6 +229,7 @@ def _keep_freed_memory() -> None:
     """Stops glibc from handing each large array back to the kernel, only to fault in the next."""
     _tune_malloc(_M_MMAP_THRESHOLD, 2**25)
     _tune_malloc(_M_TRIM_THRESHOLD, 2**27)
+    pa.set_memory_pool(pa.system_memory_pool())  # or Arrow would keep as much again for itself
 
 
 def _tune_malloc(option: int, value: int) -> None:
