@@ -29,13 +29,14 @@ def require_no_twin_among(sources: Sequence[str], rejects: Location) -> None:
             twin = entry["match"] if entry.get("step") == "dedup" else None
             if twin and (place := (twin["source"], twin["position"])) in reasons:
                 lost[place] = entry
-    for place, entry in lost.items():
+    if lost:
+        place, entry = next(iter(lost.items()))
         example = f"{place_in_words(entry)} went for {place_in_words(entry['match'])}"
         raise JobError(
             f"It rejects {plural(len(lost), 'record')} whose copies `dedup` has dropped, so such "
-            f"a text would be lost altogether:\n  {one_line(f'{example}, but {reasons[place]}')}\n"
-            "Leave such records out of their source with `where`, so that a copy stays in their "
-            f"place. All rejected records are in {rejects}."
+            f"a text could be lost altogether:\n  {one_line(f'{example}, but {reasons[place]}')}\n"
+            "Leave such records out of their source with `where`, so that any sound copy stays in "
+            f"their place. All rejected records are in {rejects}."
         )
 
 

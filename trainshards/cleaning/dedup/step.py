@@ -50,7 +50,8 @@ class Deduplication(Filter):
             raise JobError(
                 f"{chunk.places.reject(0, '').source} gave other records the second time that it "
                 "was read, or staged work was damaged.\nRun the command again. Steps before "
-                "Deduplicate must give the same rows every time."
+                "Deduplicate must give the same rows every time, so in place of chance, use a hash "
+                "of the record."
             )
         return verdict
 

@@ -82,8 +82,9 @@ class Trial:
                 raise JobError(
                     f"A step after Deduplicate kept {place_of(record, chunk.places)} in only one "
                     "of the two passes, so a text could be lost with all its copies.\n"
-                    "Put a step that goes by other rows or by chance before Deduplicate. Those "
-                    f"after it are {', '.join(self._users_steps(path))}. {_TWO_JOBS}"
+                    "In place of chance, use a hash of the record. Put a step that goes by other "
+                    "rows before Deduplicate. Those after it are "
+                    f"{', '.join(self._users_steps(path))}. {_TWO_JOBS}"
                 )
             yield piece
 

@@ -57,7 +57,8 @@ def json_runs(blocks: Iterable[bytes], wanted: SoleText) -> Iterator[Found]:
     """
 
     def read(block: bytes) -> Iterator[Iterable[Found]]:
-        for piece in _pieces(block, wanted) if library.compiled else [block]:  # orjson is faster
+        # Where the loops are not compiled, orjson is faster than they are.
+        for piece in _pieces(block, wanted) if library.compiled else [block]:
             if isinstance(piece, TextRun):
                 yield [(len(piece), piece, int(piece.sizes.sum()))]
             else:
