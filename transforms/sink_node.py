@@ -10,10 +10,11 @@ import apache_beam as beam
 
 from trainshards.catalog.copies import copies_among
 from trainshards.catalog.manifest import Manifest, files_of
+from trainshards.cleaning.filter import Filter
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.rows import account_of
-from trainshards.core.stretches import are_enough, even_shard_count, keep_busy
+from trainshards.core.stretches import even_shard_count, keep_busy
 from trainshards.formats import FORMATS
 from trainshards.formats.base import Format
 from trainshards.formats.plugins import is_plug_in
@@ -313,11 +314,15 @@ class PlannedSink(PlannedConsumer):
         if not (self.target.by_stretches and self.graph.is_only_reader(self.node)):
             return None
         (source,) = self._train_sources
+        # A stretch that a filter empties has its neighbour read again, so there must be many.
+        may_filter = any(isinstance(step.work, Filter | UserStep) for step in self.steps)
+        least = 2 * workers if may_filter else workers
         if source.quick_sample:
-            return source if keep_busy(source.quick_sample.stretches, workers) else None
+            stretches = source.quick_sample.stretches
+            return source if len(stretches) >= least and keep_busy(stretches, workers) else None
         # The worker that cuts the input has the last word.
         size = USUAL_COMPRESSION * sum(file.size for file in source.plan.files)
-        return source if are_enough(even_shard_count(size), workers) else None
+        return source if even_shard_count(size) >= least else None
 
     def _with_portion_numbers(self, target: Target) -> Target:
         """Numbers the portions through all sources, and sizes their groups for staging."""

@@ -73,13 +73,8 @@ def cut_into_stretches(sizes: Array, file_bytes: int) -> list[Stretch]:
 
 def keep_busy(stretches: Sequence[Stretch], workers: int) -> bool:
     """Whether so many workers all have work until near the end, if each takes whole stretches."""
-    if not stretches or not are_enough(len(stretches), workers):
+    if len(stretches) < workers:
         return False
     usual, largest = stretches[0].usual_size, max(one.size for one in stretches)
     busiest = (math.ceil(len(stretches) / workers) - 1) * usual + largest
     return workers == 1 or busiest <= (1 + _MOST_IDLE) * usual * len(stretches) / workers
-
-
-def are_enough(stretches: int, workers: int) -> bool:
-    """Whether each worker gets two stretches, since equal sizes can take unequal times."""
-    return stretches >= 2 * workers

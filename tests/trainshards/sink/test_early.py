@@ -360,7 +360,20 @@ def test_one_large_portion_or_a_small_input_has_no_stretches():
     assert not cut_into_stretches(np.array([], np.int64), 0)
 
 
+@pytest.mark.parametrize(
+    "workers, where, begun", [(4, [], 4), (4, ["id > 0"], 0), (2, ["id > 0"], 4)]
+)
+def test_a_job_that_filters_needs_two_stretches_for_each_worker(
+    tmp_path, seen, workers, where, begun
+):
+    path = write_jsonl(tmp_path / "in.jsonl", pages())
+    flags = {"tokenizer": GPT2, "format": "megatron", **({"where": where} if where else {})}
+    with as_if_workers(workers):
+        run("lm_corpus", input=path, output=tmp_path / "out", **flags)
+    assert len(seen["begun"]) == begun
+
+
 def test_workers_write_once_only_if_none_would_idle():
     even = cut_into_stretches(np.full(80, 1000), 1)
-    assert [workers for workers in range(1, 10) if keep_busy(even, workers)] == [1, 2, 3, 4]
+    assert [workers for workers in range(1, 10) if keep_busy(even, workers)] == [1, 2, 3, 4, 8]
     assert not keep_busy(cut_into_stretches(np.array([*[1000] * 50, 30_000]), 1), 2)
