@@ -68,7 +68,8 @@ def load(
             language model's.
         block_size: Shuffles by blocks of this many neighbouring rows, as `TrainSampler` does, which
             suits an object store. It needs `shuffle`.
-        hosts: The number of machines that share the rows out, as in either sampler.
+        hosts: The number of machines, each of which then fetches only its ranks' share from an
+            object store. With `shuffle`, it needs `block_size`.
     """
     require_at_least(1, epochs=epochs)
     if epochs > 1 and not shuffle:

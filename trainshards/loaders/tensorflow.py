@@ -64,7 +64,8 @@ def load(
             It checks that the data is the same, and allows for appended rows. It needs `shuffle`.
         block_size: Shuffles by blocks of this many neighbouring rows, as `TrainSampler` does, which
             suits an object store. It needs `shuffle`.
-        hosts: The number of machines that share the rows out, as in either sampler.
+        hosts: The number of machines, each of which then fetches only its ranks' share from an
+            object store. With `shuffle`, it needs `block_size`.
     """
     dataset = as_dataset(shards, split, prefer=None if shuffle else "tfrecord")
     ranks = {"rank": rank, "world_size": world_size}

@@ -48,6 +48,7 @@ class Clock:
         self._sampler = self._reader = sampler
         # A direct pass may stay open during a wrapped look, so the two kinds share no state.
         self._is_ending = {False: False, True: False}
+        self._copies = {False: sampler, True: sampler}  # each for a look that is the latest pass
         self._is_wrapped_look = False
         self._was_wrapped = False
         self._fit: KerasCall | None = None  # that which read the latest wrapped pass, if it tells
@@ -69,13 +70,13 @@ class Clock:
         if self._is_ending[wrapped]:  # after a short epoch; `repeat` stops when it gets nothing
             self._is_ending[wrapped] = False
             return
-        sampler = self._sampler
+        # A wrapped look may read on after Keras has returned, so it was noted when it began.
+        is_look = self._is_wrapped_look if wrapped else self._is_look(keras_call())
+        sampler = self._copies[wrapped] if is_look else self._sampler
         is_short = rows_in_loops(sampler, 1) < len(sampler) * sampler.batch_size
         self._reader = copy.copy(sampler)
         self._reader._streamed = None  # the sampler itself fetches the blocks that come next
-        # A wrapped look may read on after Keras has returned, so it was noted when it began.
-        is_look = self._is_wrapped_look if wrapped else _is_building(keras_call())
-        yield from (0 for _ in (copy.copy(sampler) if is_look else sampler))
+        yield from (0 for _ in sampler)
         self._is_ending[wrapped] = is_short
 
     def begin_pass(self, wrapped: tf.data.Dataset | None = None) -> None:
@@ -89,12 +90,10 @@ class Clock:
                 "To evaluate, load with `shuffle=False`"
             )
         self._is_ending[wrapped is not None] = False  # a pass may have been cancelled at its end
+        self._copies[wrapped is not None] = copy.copy(self._sampler)
         if wrapped is None:
             return
-        is_testing = (
-            keras and keras.method in ("evaluate", "predict") and self._is_in(keras.dataset)
-        )
-        self._is_wrapped_look = bool(is_testing) or _is_building(keras)
+        self._is_wrapped_look = self._is_look(keras)
         if self._is_wrapped_look:
             return
         length = wrapped.cardinality()
@@ -110,14 +109,15 @@ class Clock:
                 "a `tf.function` the iterator, and not the data set"
             )
 
+    def _is_look(self, keras: KerasCall | None) -> bool:
+        if keras is None or keras.method == "fit":
+            return False
+        return keras.method == "build" or self._is_in(keras.dataset)
+
     def _is_in(self, dataset: Any) -> bool:
         """Whether a data set is made from this clock's. Another thread may be evaluating others."""
         inputs = dataset._inputs() if isinstance(dataset, tf.data.Dataset) else ()
         return getattr(dataset, "_clock", None) is self or any(map(self._is_in, inputs))
-
-
-def _is_building(keras: KerasCall | None) -> bool:
-    return keras is not None and keras.method == "build"
 
 
 def _after(ticks: tf.data.Dataset, batches: tf.data.Dataset) -> tf.data.Dataset:
