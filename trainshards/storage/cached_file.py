@@ -50,7 +50,7 @@ _remembered: dict[tuple[str, int], _Entry] = {}
 def _lately_opened(cache: Cache) -> dict[_Entry, OpenEntry | None]:
     """Gives the entries that are open, since opening one costs more than reading a few rows.
 
-    An open file keeps its room on the disk after it is evicted, so they are soon closed again.
+    An open file keeps its room on the disk after it is evicted, so a later read closes them.
     """
     return _opened_in(cache.folder, time.monotonic() // _SECONDS_OPEN)
 

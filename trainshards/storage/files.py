@@ -196,10 +196,13 @@ def kept_copy(identity: str, size: int, download: Callable[[Path], None]) -> Pat
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
-            download(partial)
-            for file in partial.iterdir():  # or a power cut could damage it and leave its stamp
-                storage.sync(file)
-            partial.rename(folder)
+            try:
+                download(partial)
+                for file in partial.iterdir():  # or a power cut could damage it and leave its stamp
+                    storage.sync(file)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
             record.write_bytes(_stamps_in(folder))
         os.utime(folder)
     return folder

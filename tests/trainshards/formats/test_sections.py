@@ -1,5 +1,6 @@
 """Shuffled rows from the batches of Arrow and the row groups of Parquet."""
 
+import errno
 import tempfile
 from types import SimpleNamespace
 
@@ -132,6 +133,21 @@ def test_more_parquet_than_the_cache_holds_is_shuffled_from_one_copy(tmp_path, l
     assert not decoded
     write(large, pa.table({"x": [[7]] * 6000}), 300)
     assert trainshards.open(large)[5]["x"].tolist() == [7]
+
+
+def test_long_rows_are_shuffled_from_a_copy_too(tmp_path, large, decoded):
+    write(large, pa.table({"x": [[n] * 40 for n in range(600)]}), 30)
+    read_all(trainshards.open(large), np.random.default_rng(0).permutation(600))
+    assert len(decoded) < 60 and len(copies_in(tmp_path)) == 1
+
+
+def test_a_copy_that_cannot_be_written_costs_no_row_and_no_room(tmp_path, large, monkeypatch):
+    def beyond_quota(file):
+        raise OSError(errno.EDQUOT, "no room")
+
+    monkeypatch.setattr("trainshards.storage.sync", beyond_quota)
+    read_all(trainshards.open(large), np.random.default_rng(0).permutation(6000)[:300])
+    assert list(tmp_path.glob("beam-jobs-copies-*/*.lock")) and not copies_in(tmp_path)
 
 
 def test_the_copy_has_the_rows_that_were_opened(tmp_path, large):

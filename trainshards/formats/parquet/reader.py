@@ -28,7 +28,6 @@ MOST_BYTES = 2**30  # of the decoded row groups that a process keeps
 THREADS = min(8, os.cpu_count() or 1)  # that decode row groups side by side
 _TAIL_BYTES = 8  # the footer's size and the magic
 _DECODED_AT_ONCE = 2**21  # bytes, before the integers are narrowed
-_FEWEST_ROWS_USED = 1 / 64  # of those decoded, or else the cache is of no help
 
 
 class ParquetReader(Reader):
@@ -154,13 +153,13 @@ class _Recent:
     def __init__(self) -> None:
         self._tables: OrderedDict[Hashable, tuple[Section, int]] = OrderedDict()
         self._size, self._lock = 0, lock_that_forks_wait_for()
-        self.rows_used = self._rows_decoded = 0
+        self.rows_used, self._rows_expected = 0, 0.0
         self._has_overflowed = False
 
     @property
     def is_too_small(self) -> bool:
         """Whether groups are dropped with nearly all their rows unused, as in a large shuffle."""
-        return self._has_overflowed and self.rows_used < _FEWEST_ROWS_USED * self._rows_decoded
+        return self._has_overflowed and self.rows_used < self._rows_expected
 
     def find(self, key: Hashable) -> Section | None:
         """Gives a table if it is cached."""
@@ -176,7 +175,9 @@ class _Recent:
             return found
         section = decode()
         with self._lock:
-            self._rows_decoded += section.table.num_rows
+            # A rank that reads in order uses its share of a group, and a shuffle a row or two.
+            rows = section.table.num_rows
+            self._rows_expected += max(rows / 64, min(4, rows / 4))
             if key not in self._tables:
                 self._tables[key] = section, (size := section.table.nbytes)
                 self._size += size

@@ -6,6 +6,7 @@ The copy is made once for all processes, and they map it.
 
 import functools
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,14 @@ class UnpackedParquet(ParquetReader):
     def __init__(self, file: Stored, declared: Sequence[Column], identity: str, now: bool) -> None:
         super().__init__(file, declared)
         self._copy_identity, self._uses_copy = f"decoded {identity}", now
-        self._groups_decoded = 0
+        self._groups_decoded, self._has_tried = 0, now
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
         """Gives views of the copy, if that is in use."""
-        self._uses_copy = self._uses_copy or (row_groups.is_too_small and self._does_copy_pay())
+        if not self._has_tried and row_groups.is_too_small and self._does_copy_pay():
+            self._has_tried = True
+            with suppress(OSError):  # such as a quota; the cache gives the same rows, slowly
+                self._uses_copy = bool(self._sections)
         if self._uses_copy:
             return cells_from_sections(self._starts.data, indices, self._sections.__getitem__)
         return super().cells(indices)
