@@ -283,6 +283,13 @@ class Progress:
         # A restored StatefulDataLoader goes on with its earlier count.
         self._yielded_before = self._workers.get("_num_yielded", 0)
 
+    def is_over(self) -> bool | None:
+        """Whether a loop that has had all its batches has ended. None if that is hidden."""
+        if not self._workers or self._is_stateful:
+            return self.is_exhausted
+        # Workers ask ahead. They end at a `break` too, and persistent ones show no end at all.
+        return None if self._workers["_shutdown"] or self._workers["_persistent_workers"] else False
+
     def delivered(self) -> int:
         """Gives the number of steps whose batches have reached the training loop."""
         if self._workers and self._is_stateful:

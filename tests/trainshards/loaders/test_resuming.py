@@ -552,6 +552,37 @@ def test_a_look_of_keras_leaves_an_open_pass_and_the_passes_of_other_data_alone(
     assert seen == order(40, 120)
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_keras_predicts_on_the_next_batches_and_leaves_them_to_the_training(forty, is_wrapped):
+    import keras
+    import tensorflow as tf
+
+    from trainshards.loaders.tensorflow import load
+
+    model = keras.Sequential([keras.layers.Identity()])
+    rows = load(forty, 4, consumed=32).map(_first_ids).repeat()
+    training = iter(rows)
+    assert flat(next(training).numpy().tolist() for _ in range(4)) == order(40, 48)[32:]
+    given = tf.data.Dataset.zip(rows) if is_wrapped else rows
+    assert model.predict(given, steps=25, verbose=0).tolist() == order(40, 148)[48:]
+    assert flat(next(training).numpy().tolist() for _ in range(20)) == order(40, 128)[48:]
+
+
+def test_a_rank_with_fewer_batches_repeats_no_row_behind_workers():
+    from torch.utils.data import DataLoader
+
+    def sampler():
+        return EvalSampler(13, 2, rank=1, world_size=3)
+
+    old, new = sampler(), sampler()
+    for _ in DataLoader(range(13), batch_sampler=old, num_workers=1):
+        state = old.state_dict()
+    new.load_state_dict(state)  # rank 0 has a batch to go
+    assert list(new) == []
+    with pytest.raises(JobError, match="state of rank 0"):
+        new.load_state_dict(old.state_dict())
+
+
 @pytest.mark.parametrize("format", ["tfrecord", "parquet"])
 def test_tensorflow_gives_each_host_a_run_of_rows_to_evaluate(tmp_path, format):
     from trainshards.loaders.tensorflow import load

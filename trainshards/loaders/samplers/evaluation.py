@@ -42,11 +42,13 @@ class EvalSampler(Sampler):
     def state_dict(self) -> State:
         """Gives the evaluation's place, and a digest of the data, as `TrainSampler` does."""
         consumed, progress = self._consumed(), self._progress
-        is_at_end = progress and consumed == progress.start + progress.steps * self._stride
-        if progress and progress.is_exhausted and is_at_end:
-            consumed = max(consumed, self.rows)  # though other ranks may have one batch more
+        is_over: bool | None = False
+        # This rank has had its last batch, and others have one more.
+        if progress and consumed == progress.start + progress.steps * self._stride < self.rows:
+            is_over = progress.is_over()
         return {
-            "consumed": consumed,
+            "consumed": self.rows if is_over else consumed,
+            **({"may_be_over": True} if is_over is None else {}),
             "world_size": self.world_size,
             **({"hosts": self.hosts} if self.hosts > 1 else {}),
             "data": self._data.describe(consumed),
@@ -62,9 +64,15 @@ class EvalSampler(Sampler):
 
         Raises:
             JobError: The world size or `hosts` differs, or the data has changed other than by
-                appending. With several hosts, a loop cannot go on after appending either.
+                appending. With several hosts, a loop cannot go on after appending either. The
+                state of a rank other than 0 may also leave open whether the loop had ended.
         """
         self._check_state({"hosts": 1, **state_dict}, "world_size", "hosts")
+        if state_dict.get("may_be_over"):
+            raise JobError(
+                "The state is from a rank with a batch fewer than others, whose loader's workers "
+                "hide whether the evaluation had ended.\nLoad the state of rank 0 on every rank."
+            )
         consumed, rows = state_dict["consumed"], state_dict["data"]["rows"]
         position = consumed if consumed < rows else 0
         if position and self.hosts > 1 and rows != self.rows:
