@@ -227,7 +227,7 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
 
 def _keep_freed_memory() -> None:
     """Stops glibc from handing each large array back to the kernel, only to fault in the next."""
-    _tune_malloc(_M_MMAP_THRESHOLD, 2**25)
+    _tune_malloc(_M_MMAP_THRESHOLD, 2**24)  # larger arrays would leave holes that none fills
     _tune_malloc(_M_TRIM_THRESHOLD, 2**27)
     pa.set_memory_pool(pa.system_memory_pool())  # or Arrow would keep as much again for itself
 
