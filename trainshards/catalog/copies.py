@@ -23,7 +23,6 @@ from trainshards.storage.signatures import COMPRESSED_SUFFIX
 
 COPY = "a copy, so read once"
 _PATHS_SHOWN = 10
-_TGZ = re.compile(r"\.tgz$")
 
 # What browsers, file managers and people add to the name of a copy.
 _MARK_OF_COPY = re.compile(r"(?i)( ?\(\d+\)|[ ._-]+(copy|bak|backup|old|orig)( \d+)?|~)(?=[./]|$)")
@@ -38,7 +37,7 @@ def skip_copies(listing: Listing, files: Sequence[InputFile]) -> set[str]:
     for file in files:
         by_name[_MARK_OF_COPY.sub("", _unpacked_path(file))][file.path] = file
     equal, doubtful = [], []
-    for alike in (alike for alike in by_name.values() if len(alike) > 1):
+    for alike in by_name.values():
         first, *others = sorted(alike.values(), key=lambda file: len(file.path))
         for other in (other for other in others if _is_copy(first, other)):
             # Only the start of an archive's member is at hand.
@@ -141,7 +140,7 @@ def _middle(file: InputFile) -> int:
 
 
 def _unpacked_path(file: InputFile) -> str:
-    return COMPRESSED_SUFFIX.sub("", _TGZ.sub(".tar", file.path))
+    return COMPRESSED_SUFFIX.sub("", re.sub(r"\.tgz$", ".tar", file.path))
 
 
 def _is_copy(original: InputFile, other: InputFile) -> bool:
