@@ -238,16 +238,21 @@ class Encoder(ReferenceEncoder):
         """Encodes with a backend, and adds to `used` the name of each that gave some of the ids."""
         sizes = pc.binary_length(texts).to_numpy()
         batches = (texts[start:stop] for start, stop in batch_bounds(sizes, _FAST_BATCH_BYTES))
-        return Ragged.stacked([self._fast_or_plainly(backend, batch, used) for batch in batches])
+        return Ragged.stacked([self._encode_batch(backend, batch, used) for batch in batches])
+
+    def _encode_batch(self, backend: Backend, texts: pa.Array, used: set[str]) -> Ragged:
+        """Encodes the texts that a backend declines with tokenizers, and offers it the others."""
+        is_declined = backend.declines(texts)
+        if not is_declined.any():
+            return self._fast_or_plainly(backend, texts, used)
+        used.add(_REFERENCE)
+        parts = [self._encode_plainly(texts.filter(is_declined))]
+        if not is_declined.all():
+            parts.append(self._fast_or_plainly(backend, texts.filter(~is_declined), used))
+        return Ragged.stacked(parts).take(np.argsort(np.argsort(~is_declined, kind="stable")))
 
     def _fast_or_plainly(self, backend: Backend, texts: pa.Array, used: set[str]) -> Ragged:
         """Encodes with a backend. If that fails, it narrows down the texts that need tokenizers."""
-        if (is_declined := backend.declines(texts)).any():
-            used.add(_REFERENCE)
-            parts = [self._encode_plainly(texts.filter(is_declined))]
-            if not is_declined.all():
-                parts.append(self._fast_or_plainly(backend, texts.filter(~is_declined), used))
-            return Ragged.stacked(parts).take(np.argsort(np.argsort(~is_declined, kind="stable")))
         with suppress(JobError), as_job_error():
             rows = backend.encode(texts)
             used.add(backend.name)
