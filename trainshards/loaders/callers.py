@@ -24,6 +24,7 @@ import re
 import sys
 import traceback
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -113,33 +114,38 @@ class KerasCall(NamedTuple):
     """A method of a Keras model that is reading a data set, and its `EpochIterator` if it has one.
 
     The method is "fit", "evaluate", "predict", or "build" while it looks at a batch to build.
+    While it is in a callback, the user's code runs, and may read the same data set.
     """
 
     method: str
     epochs: Any
+    is_in_callback: bool
 
     @property
     def dataset(self) -> Any:
         """The `tf.data.Dataset` that Keras was given."""
-        return getattr(self.epochs.data_adapter, "_dataset", None)
+        return getattr(getattr(self.epochs, "data_adapter", None), "_dataset", None)
 
     def is_between_passes(self) -> bool:
         """Whether Keras has used all of its latest pass over a data set of a known length."""
         return bool(self.epochs._steps_seen == 0 or self.epochs._current_iterator is None)
 
 
-def keras_call() -> KerasCall | None:
-    """Finds the innermost call of Keras that reads a data set.
+def keras_calls() -> Iterator[KerasCall]:
+    """Yields each thread's innermost call of Keras that reads a data set.
 
     tf.data reads in threads of its own, while the thread of Keras waits for a batch.
     """
     for innermost in sys._current_frames().values():
+        is_in_callback = False
         for frame, _ in traceback.walk_stack(innermost):
+            module = frame.f_globals.get("__name__", "")
             method = frame.f_code.co_name.rpartition("symbolic_")[2]
-            is_trainer = re.fullmatch(r"keras\..*\.trainer", frame.f_globals.get("__name__", ""))
+            is_in_callback |= module.startswith("keras.src.callbacks.")
+            is_trainer = re.fullmatch(r"keras\..*\.trainer", module)
             if is_trainer and method in ("fit", "evaluate", "predict", "build"):
-                return KerasCall(method, frame.f_locals.get("epoch_iterator"))
-    return None
+                yield KerasCall(method, frame.f_locals.get("epoch_iterator"), is_in_callback)
+                break
 
 
 @dataclass
@@ -261,6 +267,7 @@ class Progress:
         ranks: The number of ranks to which accelerate deals those steps, if each is one batch.
         given: The number of steps whose batches the sampler has given out.
         is_exhausted: Whether the sampler has been asked for a batch after its last.
+        may_be_look: Whether the loop is taken back if it is left after one step.
         skipped: The number of steps that accelerate's `skip_first_batches` throws away.
     """
 
@@ -269,6 +276,7 @@ class Progress:
     ranks: int = 1
     given: int = 0
     is_exhausted: bool = False
+    may_be_look: bool = True
 
     def __post_init__(self) -> None:
         found = callers()

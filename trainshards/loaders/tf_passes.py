@@ -13,12 +13,13 @@ import copy
 import functools
 import inspect
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import tensorflow as tf
 
 from trainshards.core.errors import UsageError
-from trainshards.loaders.callers import KerasCall, keras_call
+from trainshards.loaders.callers import KerasCall, keras_calls
 from trainshards.loaders.samplers import TrainSampler, rows_in_loops
 
 # These give the batches as they are, so a `map` after them can as well come before them.
@@ -37,19 +38,26 @@ _UNSEEN = (
 )
 
 
+@dataclass
+class _Kind:
+    """How the latest pass of one kind stands."""
+
+    spare: TrainSampler  # a copy from when the pass began, which a look moves instead
+    is_look: bool = False
+    is_ending: bool = False
+
+
 class Clock:
     """Keeps the place in the order, for a data set and for all that are made from it.
 
-    A pass is `wrapped` if another data set, a strategy or a graph reads it, and not Python. Keras
-    may only look at the data, which is to leave the place as it is.
+    A pass is `direct` if Python reads it, and `wrapped` if another data set, a strategy or a graph
+    does. Keras may only look at the data, which is to leave the place as it is.
     """
 
     def __init__(self, sampler: TrainSampler) -> None:
         self._sampler = self._reader = sampler
         # A direct pass may stay open during a wrapped look, so the two kinds share no state.
-        self._is_ending = {False: False, True: False}
-        self._copies = {False: sampler, True: sampler}  # each for a look that is the latest pass
-        self._is_wrapped_look = False
+        self.direct, self.wrapped = _Kind(sampler), _Kind(sampler)
         self._was_wrapped = False
         self._fit: KerasCall | None = None  # that which read the latest wrapped pass, if it tells
 
@@ -57,31 +65,36 @@ class Clock:
         """Gives the indices of the epoch that has begun, which may be read ahead freely."""
         return copy.copy(self._reader)
 
-    def paced(self, batches: tf.data.Dataset, *, wrapped: bool) -> tf.data.Dataset:
+    def paced(self, batches: tf.data.Dataset, kind: _Kind) -> tf.data.Dataset:
         """Has each pass give the sampler's next loop, and each batch move the sampler on."""
         ticks = tf.data.Dataset.from_generator(
-            functools.partial(self._ticks, wrapped), output_signature=tf.TensorSpec([], tf.int32)
+            functools.partial(self._ticks, kind), output_signature=tf.TensorSpec([], tf.int32)
         )
         # This states an epoch's length, or Keras would cut every epoch to that of the first. Unlike
         # `assert_cardinality`, it lets the first be short after resuming.
         return _after(ticks.repeat(), batches.repeat()).take(len(self._sampler))
 
-    def _ticks(self, wrapped: bool) -> Iterator[int]:
-        if self._is_ending[wrapped]:  # after a short epoch; `repeat` stops when it gets nothing
-            self._is_ending[wrapped] = False
+    def _ticks(self, kind: _Kind) -> Iterator[int]:
+        if kind.is_ending:  # after a short epoch; `repeat` stops when it gets nothing
+            kind.is_ending = False
             return
-        # A wrapped look may read on after Keras has returned, so it was noted when it began.
-        is_look = self._is_wrapped_look if wrapped else self._is_look(keras_call())
-        sampler = self._copies[wrapped] if is_look else self._sampler
+        may_be_look = False
+        if kind is self.direct:  # a wrapped look may outlast Keras, so it was noted when it began
+            keras = self._keras_call()
+            kind.is_look = self._is_look(keras)
+            # Keras uses a batch that it takes itself, even if that is the only one of the loop.
+            may_be_look = not keras or keras.is_in_callback or not self._is_in(keras.dataset)
+        sampler = kind.spare if kind.is_look else self._sampler
+        sampler._leave_loop()
         is_short = rows_in_loops(sampler, 1) < len(sampler) * sampler.batch_size
         self._reader = copy.copy(sampler)
         self._reader._streamed = None  # the sampler itself fetches the blocks that come next
-        yield from (0 for _ in sampler)
-        self._is_ending[wrapped] = is_short
+        yield from (0 for _ in sampler._loop(may_be_look=may_be_look))
+        kind.is_ending = is_short
 
     def begin_pass(self, wrapped: tf.data.Dataset | None = None) -> None:
         """Raises UsageError if a pass may not begin. Give its data set if that is wrapped."""
-        keras = keras_call()
+        keras, kind = self._keras_call(), self.direct if wrapped is None else self.wrapped
         # Within one `fit`, Keras begins a pass only when it has used up the one before.
         goes_on = wrapped is not None and keras == self._fit
         if self._was_wrapped and not (self._fit and (goes_on or self._fit.is_between_passes())):
@@ -89,25 +102,27 @@ class Clock:
                 f"{_UNSEEN}Take all steps from one iterator, or call `load` again with `consumed`. "
                 "To evaluate, load with `shuffle=False`"
             )
-        self._is_ending[wrapped is not None] = False  # a pass may have been cancelled at its end
-        self._copies[wrapped is not None] = copy.copy(self._sampler)
-        if wrapped is None:
-            return
-        self._is_wrapped_look = self._is_look(keras)
-        if self._is_wrapped_look:
+        kind.is_ending = False  # a pass may have been cancelled at its end
+        kind.spare, kind.is_look = copy.copy(self._sampler), self._is_look(keras)
+        if wrapped is None or kind.is_look:
             return
         length = wrapped.cardinality()
+        given = keras.dataset if keras and not keras.is_in_callback else None
         if length == tf.data.INFINITE_CARDINALITY:
             self._was_wrapped, self._fit = True, None
-        elif length > 0 and keras and getattr(keras.dataset, "_clock", None) is self:
+        elif length > 0 and getattr(given, "_clock", None) is self:
             self._was_wrapped, self._fit = True, keras
         else:  # the second epoch would fail, so it fails now
-            self._is_wrapped_look = True  # `zip` goes on reading after an error
+            kind.is_look = True  # `zip` goes on reading after an error
             raise UsageError(
                 f"{_UNSEEN}Call `repeat()`, without a count, on the data set before it is wrapped, "
                 "and take all steps from one iterator, as Keras does with `steps_per_epoch`. Give "
                 "a `tf.function` the iterator, and not the data set"
             )
+
+    def _keras_call(self) -> KerasCall | None:
+        """Gives the call of Keras that has this clock's data, or else any that is running."""
+        return max(keras_calls(), key=lambda call: self._is_in(call.dataset), default=None)
 
     def _is_look(self, keras: KerasCall | None) -> bool:
         if keras is None or keras.method == "fit":
@@ -150,7 +165,7 @@ class Passes(tf.data.Dataset):
 
     def __init__(self, ahead: tf.data.Dataset, clock: Clock, later: Sequence[_Call] = ()) -> None:
         self._ahead, self._clock, self._later = ahead, clock, later
-        self._whole, for_others = (clock.paced(ahead, wrapped=one) for one in (False, True))
+        self._whole, for_others = (clock.paced(ahead, one) for one in (clock.direct, clock.wrapped))
         for call in later:
             self._whole, for_others = call.on(self._whole), call.on(for_others)
         # Whatever wraps a data set takes its tensor, so only that has the check in its graph.

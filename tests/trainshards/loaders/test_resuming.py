@@ -568,6 +568,84 @@ def test_keras_predicts_on_the_next_batches_and_leaves_them_to_the_training(fort
     assert flat(next(training).numpy().tolist() for _ in range(20)) == order(40, 128)[48:]
 
 
+@pytest.fixture
+def recorder():
+    """A Keras model whose `train(dataset, ...)` calls `fit`, and gives the rows of its steps."""
+    import keras
+
+    seen = []
+
+    class Recorder(keras.Model):
+        def train_step(self, rows):
+            seen.extend(rows.numpy().tolist())
+            return {}
+
+        def test_step(self, rows):
+            return {}
+
+        def train(self, dataset, **options):
+            seen.clear()
+            self.fit(dataset, shuffle=False, verbose=0, **options)
+            return list(seen)
+
+    model = Recorder()
+    model.compile(run_eagerly=True, jit_compile=False)
+    return model
+
+
+def test_keras_trains_on_the_next_batch_in_each_pass_of_one(forty, recorder):
+    import tensorflow as tf
+
+    from trainshards.loaders.tensorflow import load
+
+    rows = load(forty, 4, consumed=32).map(_first_ids).prefetch(3)
+    one = rows.take(1)
+    seen = recorder.train(one, epochs=22)  # more than the looks that a sampler allows
+    seen += flat(recorder.train(rows, steps_per_epoch=1) for _ in range(2))
+    seen += recorder.train(one, epochs=2, validation_data=one)
+    endless = one.repeat()
+    seen += recorder.train(endless, steps_per_epoch=3)
+    seen += recorder.train(tf.data.Dataset.zip(endless), steps_per_epoch=3)
+    assert seen == order(40, 160)[32:]
+
+
+def test_a_callback_of_keras_still_only_looks(forty, recorder):
+    import tensorflow as tf
+    from keras.callbacks import LambdaCallback
+
+    from trainshards.loaders.tensorflow import load
+
+    def looking_at(dataset):
+        return [LambdaCallback(on_epoch_end=lambda *_: looks.extend(next(iter(dataset)).numpy()))]
+
+    rows, looks = load(forty, 4).map(_first_ids), []
+    one = rows.take(1)
+    seen = recorder.train(one, epochs=2, callbacks=looking_at(rows))
+    seen += recorder.train(one.repeat(), epochs=2, steps_per_epoch=1, callbacks=looking_at(rows))
+    assert (seen, looks) == (order(40, 16), order(40, 20)[4:])
+    with pytest.raises(tf.errors.OpError, match=r"Call `repeat\(\)`"):
+        recorder.train(one, callbacks=looking_at(tf.data.Dataset.zip(rows)))
+
+
+def test_keras_trains_on_passes_of_one_batch_while_another_thread_predicts(forty, recorder):
+    import keras
+    import tensorflow as tf
+
+    from trainshards.loaders.tensorflow import load
+
+    both = threading.Barrier(2, timeout=30)
+    pause = keras.callbacks.LambdaCallback()
+    pause.on_predict_end = lambda _: (both.wait(), both.wait())
+    other, data = keras.Sequential([keras.layers.Identity()]), tf.data.Dataset.range(4).batch(4)
+    thread = threading.Thread(target=lambda: other.predict(data, verbose=0, callbacks=[pause]))
+    thread.start()
+    both.wait()
+    seen = recorder.train(load(forty, 4).map(_first_ids).take(1), epochs=3)
+    both.wait()
+    thread.join()
+    assert seen == order(40, 12)
+
+
 def test_a_rank_with_fewer_batches_repeats_no_row_behind_workers():
     from torch.utils.data import DataLoader
 
@@ -628,7 +706,8 @@ def test_keras_under_a_strategy_skips_no_batch_or_stops(forty):
     assert fit(endless, epochs=2, steps_per_epoch=3) == order(40, 60)[36:]
     rows = load(forty, 4, consumed=28).map(_first_ids)
     assert fit(rows, epochs=2, validation_data=rows, validation_steps=2) == order(40, 80)[28:]
-    assert fit(rows, steps_per_epoch=9) == order(40, 116)[80:]
+    assert fit(rows.take(1), epochs=3) == order(40, 92)[80:]
+    assert fit(rows, steps_per_epoch=9) == order(40, 128)[92:]
     with pytest.raises(tf.errors.OpError, match="again with `consumed`"):
         fit(rows)
 

@@ -5,7 +5,8 @@ These words are used throughout:
 - A **position** counts the rows that all ranks together have read. `order.py` gives the row there.
 - A **step** is one batch on every rank. It moves the position on by the **stride**.
 - A **loop** is one `for batch in sampler`. It has an epoch's rows, rounded up to whole steps.
-- A **look** is a loop that is left after its first batch, as in `next(iter(loader))`.
+- A **look** is a loop that is left after its first batch, as in `next(iter(loader))`. It moves
+  nothing. A loader that knows that the batch is used, as in Keras's `fit`, has such a loop count.
 
 A loader may ask for batches that are never trained on. So a sampler does not go by what it has
 given out, but by what `callers.Progress` finds was delivered.

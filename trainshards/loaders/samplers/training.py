@@ -244,7 +244,7 @@ class TrainSampler(Sampler):
         if progress is None:
             return
         steps, self._progress = progress.delivered_in_all(), None
-        if steps <= 1 and steps < progress.steps:
+        if progress.may_be_look and steps <= 1 and steps < progress.steps:
             self._position, self._looks = progress.start, self._looks + 1
             return
         self._position, self._looks = progress.start + steps * self._stride, 0
@@ -265,7 +265,8 @@ class TrainSampler(Sampler):
         self._position = start + steps * self._stride
         return start, steps
 
-    def _loop(self) -> Iterator[list[int]]:
+    def _loop(self, *, may_be_look: bool = True) -> Iterator[list[int]]:
+        """Yields the next loop's batches. Unless it `may_be_look`, even a single one counts."""
         self._follow_accelerate()
         self._position = max(self._position, self._least_epoch * self._steps * self._stride)
         place = callers.lightning_place(self)
@@ -286,7 +287,7 @@ class TrainSampler(Sampler):
             )
         start, steps = self._begin_loop()
         loop_end = self._loop_end
-        progress = self._progress = callers.Progress(start, steps)
+        progress = self._progress = callers.Progress(start, steps, may_be_look=may_be_look)
         if progress.skipped and self._resumed_at == start > 0:
             raise UsageError("the sampler is resumed already, so leave skip_first_batches out")
         batches = self._batches(start, steps)
