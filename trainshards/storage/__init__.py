@@ -11,7 +11,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -78,12 +78,18 @@ def write_atomically(
 
     `scratch` is a folder for the temporary file, on the same file system as `path`.
     """
-    with making_folder(scratch) as folder:
-        with open(folder / "file", "wb") as file:
+    with ExitStack() as held:
+        # A folder for each file would take longer to make and remove than a small file to write.
+        if not isinstance(scratch, Path):
+            scratch = held.enter_context(making_folder(scratch))
+        scratch.mkdir(parents=True, exist_ok=True)
+        partial = scratch / f"beam-jobs-{uuid.uuid4().hex}"
+        held.callback(partial.unlink, missing_ok=True)
+        with open(partial, "wb") as file:
             file.writelines(parts)
         if durable and isinstance(path, Path):
-            sync(folder / "file")
-        move(folder / "file", path)
+            sync(partial)
+        move(partial, path)
     if durable:
         sync(path.parent)
 
