@@ -4,13 +4,12 @@ Most of a corpus's bytes are in those texts. What is left of the lines is short,
 can check and read it in one call.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, Ragged, gather_ranges
+from trainshards.core.arrays import Array, Ragged
 from trainshards.kernels.library import loops, words_of
 
 # By the byte after a backslash: the byte that the two stand for, or 0 if they stand for none.
@@ -25,52 +24,49 @@ class CutLines(NamedTuple):
     """Lines of JSON, taken apart.
 
     Attributes:
-        texts: Each line's text.
-        rest: A JSON array of the lines, with empty strings for those texts. The lines are sound
-            only if it can be parsed, and has as many items as there are lines.
         offsets: Where each line starts, and where the last one ends.
+        is_odd: Flags each line that has no text to take, or has a broken string.
+        texts: The text of each of the other lines.
+        rest: A JSON array of those lines, with empty strings for their texts. They are sound only
+            if it can be parsed, and has as many items as there are texts.
     """
 
+    offsets: Array
+    is_odd: Array
     texts: pa.Array
     rest: bytes
-    offsets: Array
 
 
 def cut_texts(lines: bytes, field: str) -> CutLines | None:
-    """Takes lines that each end with a newline. Gives None unless each has text in `field`."""
-    data = np.frombuffer(lines, np.uint8)
-    try:
-        out, found = _scan(data, field)
-        starts, stops, offsets, text_offsets = found.T.copy()
-        texts = Ragged(out, text_offsets).to_binary().view(pa.large_string())
-        texts.validate(full=True)  # which checks the UTF-8
-    except ValueError:
-        return None
-    between = gather_ranges(data, stops, np.append(starts[1:], len(data) - 1) - stops)
-    return CutLines(texts, b"[%s]" % between.values.tobytes().replace(b"\n", b","), offsets)
+    """Takes the text in `field` out of lines that each end with a newline.
 
-
-def lines_without_text(lines: Ragged, field: str) -> Iterator[int]:
-    """Yields the index of each line that lacks text in `field`, or has a broken string."""
-    first = 0
-    while True:
-        try:
-            _scan(lines.values[lines.offsets[first] :], field)
-            return
-        except ValueError as error:
-            first += error.args[0] + 1
-        yield first - 1
-
-
-def _scan(data: Array, field: str) -> tuple[Array, Array]:
-    """Runs the loop, and gives its `out` and its `found`, after a row of zeros."""
-    key = field.encode(errors="surrogateescape")
-    # Only the pages that are written take memory. Each line holds its key and seven more bytes.
-    out = np.empty(len(data) + 8, np.uint8)
-    found = np.empty((len(data) // (len(key) + 7) + 2, 4), np.int64)
-    found[0] = 0
+    Gives None if a text is not UTF-8, or if most lines are too short to have one.
+    """
+    data, key = np.frombuffer(lines, np.uint8), field.encode(errors="surrogateescape")
+    # Only the pages that are written take memory. A line with a text has its key and 8 more bytes.
+    out, rest = np.empty(len(data) + 8, np.uint8), np.empty(len(data), np.uint8)
+    offsets, text_offsets = np.empty((2, len(data) // (len(key) + 7) + 2), np.int64)
+    offsets[0] = text_offsets[0] = 0
     words, out_words = (words_of(one).view("<u8") for one in (data, out))
-    count = loops().cut_texts(
-        data.data, words, key, _ESCAPES, _DIGITS, out.data, out_words, found[1:].data
-    )
-    return out, found[: count + 1]
+    results = out.data, out_words, rest.data, offsets[1:].data, text_offsets[1:].data
+    try:
+        count, size = loops().cut_texts(data.data, words, key, _ESCAPES, _DIGITS, *results)
+    except IndexError:
+        return None
+    text_offsets = text_offsets[: count + 1]
+    is_odd = text_offsets[1:] == text_offsets[:-1]
+    texts = Ragged(out, text_offsets[np.append(True, ~is_odd)])
+    if not _are_utf8(texts):
+        return None
+    array = b"[%s]" % rest[:size][:-1].data
+    return CutLines(offsets[: count + 1], is_odd, texts.to_binary().view(pa.large_string()), array)
+
+
+def _are_utf8(texts: Ragged) -> bool:
+    """Checks texts that are not empty. As one string, many short ones take a tenth of the time."""
+    joined = Ragged(texts.values, texts.offsets[[0, -1]]).to_binary().view(pa.large_string())
+    try:
+        joined.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return not (texts.values[texts.offsets[:-1]] & 0xC0 == 0x80).any()  # no character is divided

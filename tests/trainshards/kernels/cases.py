@@ -205,7 +205,8 @@ def _cut_records(lines):
         if cut and len(rest := json.loads(cut.rest.decode())) == len(cut.texts):
             assert np.diff(cut.offsets).tolist() == [len(n) + 1 for n in lines.split(b"\n")[:-1]]
             pairs = zip(rest, cut.texts.to_pylist(), strict=True)
-            return np.array([json.dumps(record | {"text": text}) for record, text in pairs])
+            sound = (json.dumps(record | {"text": text}) for record, text in pairs)
+            return np.array(["odd" if is_odd else next(sound) for is_odd in cut.is_odd])
     return None
 
 
@@ -228,7 +229,9 @@ def check_json_texts(chance):
         at = chance.randrange(len(lines) + 1)
         damaged = lines[:at] + chance.choice(pieces) + lines[at + chance.randrange(3) :]
         if found := both(_cut_records, damaged + b"\n"):
-            assert found == [json.dumps(json.loads(n)) for n in damaged.decode().split("\n")]
+            for record, line in zip(found, damaged.split(b"\n"), strict=True):
+                if record != "odd" or line in lines.split(b"\n"):  # its neighbours are still taken
+                    assert record == json.dumps(json.loads(line.decode()))
 
 
 def check_prose(chance):

@@ -23,7 +23,7 @@ from trainshards.inputs.records.runs import (
     spellings,
 )
 from trainshards.kernels import library
-from trainshards.kernels.json_texts import cut_texts, lines_without_text
+from trainshards.kernels.json_texts import CutLines, cut_texts
 
 _RETURN_BETWEEN_OBJECTS = re.compile(rb"(?<=\})[ \t]*\r[ \t\r]*(?=\{)")
 
@@ -56,9 +56,17 @@ def json_runs(blocks: Iterable[bytes], wanted: SoleText) -> Iterator[Found]:
     Unusual lines are given record by record instead, as by `json_records`.
     """
 
+    field = None  # as the block before spelled it, if that gave a run
+
     def read(block: bytes) -> Iterator[Iterable[Found]]:
+        nonlocal field
         # Where the loops are not compiled, orjson is faster than they are.
-        for piece in _pieces(block, wanted) if library.compiled else [block]:
+        if library.compiled:
+            field = field or _field_in_first_line(block, wanted)
+        pieces = _pieces(block, field, wanted) if field else [block]
+        if not any(isinstance(piece, TextRun) for piece in pieces):
+            field = None
+        for piece in pieces:
             if isinstance(piece, TextRun):
                 yield [(len(piece), piece, int(piece.sizes.sum()))]
             else:
@@ -68,31 +76,24 @@ def json_runs(blocks: Iterable[bytes], wanted: SoleText) -> Iterator[Found]:
     return lines.by_blocks(blocks, lambda block: lines.numbered_through(read(block)))
 
 
-def _pieces(block: bytes, wanted: SoleText) -> Sequence[TextRun | bytes]:
-    """Cuts a block into runs, and the lines between them."""
+def _field_in_first_line(block: bytes, wanted: SoleText) -> str | None:
+    """Tells how the field is spelled. None spares a file of another shape any further look."""
+    first = _objects_in(b"[%s]" % block.partition(b"\n")[0], 1)
+    return spellings(set(first[0]), wanted).get(wanted.field) if first else None
+
+
+def _pieces(block: bytes, field: str, wanted: SoleText) -> Sequence[TextRun | bytes]:
+    """Cuts a block into runs of the lines with text in `field`, and the lines between them."""
     ended = block if block.endswith(b"\n") else block + b"\n"
-    # The first line tells how the field is spelled, and spares a file of another shape the rest.
-    first = _objects_in(b"[%s]" % ended[: ended.index(b"\n")], 1)
-    if not (field := first and spellings(set(first[0]), wanted).get(wanted.field)):
+    cut = cut_texts(ended, field)
+    if not cut or len(odd := np.flatnonzero(cut.is_odd)) > len(cut.is_odd) // SHORTEST_RUN:
         return [block]
-    if run := _as_run(ended, field, wanted):
-        return [run]
-    data = np.frombuffer(ended, np.uint8)
-    each = Ragged(data, np.append(0, np.flatnonzero(data == ord("\n")) + 1))
-    count = len(each.lengths)
-    most = count // SHORTEST_RUN
-    odd = list(itertools.islice(lines_without_text(each, field), most + 1))
-    if not 0 < len(odd) <= most:
-        return [block]
-    run = _as_run(each.take(np.delete(np.arange(count), odd)).values.tobytes(), field, wanted)
-    pieces = around_odd(odd, count, run)
-    return [own or block[each.offsets[start] : each.offsets[stop]] for start, stop, own in pieces]
+    pieces = around_odd(odd.tolist(), len(cut.is_odd), _as_run(ended, cut, field, wanted))
+    return [own or block[cut.offsets[start] : cut.offsets[stop]] for start, stop, own in pieces]
 
 
-def _as_run(ended: bytes, field: str, wanted: SoleText) -> TextRun | None:
-    """Gives None if a line is not an object with the text, or has a field of `wanted.unless`."""
-    if not (cut := cut_texts(ended, field)):
-        return None
+def _as_run(ended: bytes, cut: CutLines, field: str, wanted: SoleText) -> TextRun | None:
+    """Makes a run of the lines with a text. None if one is no object, or has `wanted.unless`."""
     # Where the lines differ only in their texts, one record stands for them all.
     count = len(cut.texts)
     one = cut.rest[1 : (len(cut.rest) - 1) // count]
@@ -115,12 +116,10 @@ def _as_run(ended: bytes, field: str, wanted: SoleText) -> TextRun | None:
     if may_be_rounded(itertools.chain(filter(None, ids), *fields.values()), cut.rest):
         return None
     ids *= count // len(records)
-    own = (
-        _as_lines(Ragged(np.frombuffer(ended, np.uint8), cut.offsets))
-        if wanted.with_lines
-        else None
-    )
-    return TextRun(cut.texts, np.diff(cut.offsets) - 1, ids, fields, own)
+    each, own = Ragged(np.frombuffer(ended, np.uint8), cut.offsets), None
+    if wanted.with_lines:
+        own = _as_lines(each.take(np.flatnonzero(~cut.is_odd)) if cut.is_odd.any() else each)
+    return TextRun(cut.texts, each.lengths[~cut.is_odd] - 1, ids, fields, own)
 
 
 def _objects_in(array: bytes, count: int) -> list[dict[str, Any]] | None:
