@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, Any
 # multiplies matrices, and each worker has one core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from beam_jobs.options import JobOptions
-from beam_jobs.run import run
-from trainshards.core.options import option
-from trainshards.ops.user.watch import watch_program
+from trainshards.core.garbage import without_collections
+
+with without_collections():
+    from beam_jobs.options import JobOptions
+    from beam_jobs.run import run
+    from trainshards.core.options import option
+    from trainshards.ops.user.watch import watch_program
 
 if TYPE_CHECKING:
     from beam_jobs.runners.local import LocalRunner

@@ -81,7 +81,9 @@ def plan_job(
 ) -> PlannedGraph:
     """Builds a pipeline and lists its input. It touches an output only if the run appends."""
     with building() if invocation.job == OWN_PIPELINE else nullcontext():
-        return plan_graph(_built(build, invocation, runner), invocation, held)
+        graph = _built(build, invocation, runner)
+        runner.warm_up([step.transform.work for step in graph.all(StepNode)])
+        return plan_graph(graph, invocation, held)
 
 
 def graph_of(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:

@@ -65,6 +65,9 @@ class Runner:
         options = PipelineOptions([*self.arguments, "--auto_unique_labels"])
         return beam.Pipeline(self.engine, options)
 
+    def warm_up(self, works: Sequence[Any]) -> None:
+        """Is told of a pipeline's steps before its input is listed, and may get ready for them."""
+
     def expand(self, wiring: Wiring) -> None:
         """Fills the pipeline's placeholders, in the way that suits this runner."""
         wiring.fill(fuse=False)

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 from urllib.parse import quote
 
 import apache_beam as beam
@@ -23,11 +23,13 @@ from beam_jobs.runners.workers import Workers, use_threads
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, require_at_least
 from trainshards.ops.step import Step
+from trainshards.tokenizer.saved import SavedTokenizer
 from transforms.wiring import Wiring
 
 _ENGINE = "runners.portability.fn_api_runner"
 _OUR_ENVIRONMENT = "beam_jobs:env:workers:v1"
 _TINY_BYTES = 2**20
+_WARM_WORKERS = 2
 
 
 class LocalRunner(PipelineRunner):
@@ -63,12 +65,24 @@ class ThisMachine(Runner):
         self._held.enter_context(taking_shortcuts())
         self._workers = Workers(running.direct_num_workers or usable_cores())
         self._threads: int | None = None  # of each worker, once they have run a pipeline
+        self._is_warm = False  # whether some have loaded a tokenizer for one thread, and no more
         self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
 
     def close(self) -> None:
         """Ends the worker processes."""
         self._workers.close()
         self._held.close()
+
+    def warm_up(self, works: Sequence[Any]) -> None:
+        """Has a few workers load the first tokenizer, while the launcher plans on one core.
+
+        The others wait for the plan, since a small input may never need them.
+        """
+        tokenizing = (one for one in works if _sets_up(one) and _has_tokenizer(one))
+        if not (self._threads or self._is_warm) and (work := next(tokenizing, None)):
+            self._workers.prepare(functools.partial(use_threads, 1), _WARM_WORKERS)
+            self._workers.prepare(work.setup, _WARM_WORKERS)
+            self._is_warm = True
 
     def expand(self, wiring: Wiring) -> None:
         """Fuses the steps where branches meet, or so that the workers can share a long portion.
@@ -85,15 +99,15 @@ class ThisMachine(Runner):
         is_tiny = all(samples) and sum(one.size for one in samples if one) <= _TINY_BYTES
         threads = 1 if is_tiny else count // busy  # for the idle cores
         # A recipe has several pipelines, and a library sets its number of threads only once.
-        if self._threads and not (self._threads <= threads and self._workers.are_alive):
+        is_spent = self._threads and not (self._threads <= threads and self._workers.are_alive)
+        if is_spent or (self._is_warm and threads > 1):
             self._workers.close()
             self._workers, self._threads = Workers(count), None
-        self._threads = self._threads or threads
+        self._threads, self._is_warm = self._threads or threads, False
         self._workers.prepare(functools.partial(use_threads, threads))
         if busy == count:  # or else some workers would load what they never use
-            for work in wiring.works.values():
-                if isinstance(work, Step) and type(work).setup is not Step.setup:
-                    self._workers.prepare(work.setup)
+            for work in filter(_sets_up, wiring.works.values()):
+                self._workers.prepare(work.setup)
         wiring.fill(
             fuse=shares or wiring.flattens_chunks,
             share=sharing.shared if shares else None,
@@ -105,6 +119,15 @@ class ThisMachine(Runner):
         """Ends at the first error of any worker, and then closes them all."""
         self.engine.run_pipeline = functools.partial(_run_on, self._workers, tick=tick)
         pipeline.run()
+
+
+def _sets_up(work: Any) -> TypeGuard[Step]:
+    return isinstance(work, Step) and type(work).setup is not Step.setup
+
+
+def _has_tokenizer(work: Step) -> bool:
+    """Whether it is a step of ours that tokenizes. A user's set-up runs only if there is work."""
+    return isinstance(getattr(work, "tokenizer", None), SavedTokenizer)
 
 
 def _run_on(workers: Workers, pipeline: beam.Pipeline, options: PipelineOptions, tick: Tick) -> Any:

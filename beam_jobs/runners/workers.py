@@ -28,7 +28,7 @@ from beam_jobs.runners.patching import guarded_harness, internal, require
 from beam_jobs.runners.sharing import Queue, become_idle, forget_stagers, start_helping
 from trainshards.core.errors import JobError
 
-_SAMPLING_MILLISECONDS = 10
+_SAMPLING_MILLISECONDS = 2
 # From Linux's prctl.h and glibc's malloc.h.
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -60,11 +60,11 @@ class Workers:
             for _ in range(count):
                 self._start(may_fork, offers)
 
-    def prepare(self, function: Callable[[], None]) -> None:
-        """Has each worker call a function before it connects. Any failure of that is ignored."""
+    def prepare(self, function: Callable[[], None], most: int | None = None) -> None:
+        """Has each worker, or so many, call a function before it connects. A failure is ignored."""
         with suppress(Exception):
             message = cloudpickle.dumps(function)
-            for pipe in self._pids:
+            for pipe in list(self._pids)[:most]:
                 pipe.send(message)
 
     def connector(self) -> Callable[[str, str], None]:

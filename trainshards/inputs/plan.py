@@ -42,7 +42,7 @@ P = TypeVar("P", bound="Plan")
 SKIPPED = "skipped"  # the stem of the name of the output's list of skipped files
 
 _SMALLEST_PORTION = 2**19
-_PORTIONS_WANTED = 48
+_PORTIONS_WANTED, _MANY_PORTIONS = 48, 2**13
 USUAL_COMPRESSION = 4
 _COST_OF_OPENING = 2**11  # in bytes read
 _QUICK_BYTES = 2**33
@@ -262,8 +262,13 @@ def work_of(file: InputFile, compression: str | None) -> int:
 
 
 def portion_size(input_bytes: int) -> int:
-    """The bytes to aim for in a portion. A small input is cut finer, to keep all workers busy."""
-    return min(TARGET_BYTES, max(_SMALLEST_PORTION, input_bytes // _PORTIONS_WANTED))
+    """The bytes to aim for in a portion.
+
+    A worker needs about ten times as much memory. So only a huge input, whose chunks take long to
+    keep track of, gets the full size. A small one is cut finer still, to keep all workers busy.
+    """
+    usual = min(TARGET_BYTES // 2, max(_SMALLEST_PORTION, input_bytes // _PORTIONS_WANTED))
+    return min(TARGET_BYTES, max(usual, input_bytes // _MANY_PORTIONS))
 
 
 def even_ranges(total: int, size: int) -> list[range]:

@@ -1,5 +1,6 @@
 """Other ways to a tokenizer's ids than the tokenizers library. None adds special tokens."""
 
+import importlib
 import mmap
 import sys
 import threading
@@ -61,6 +62,8 @@ class Gigatoken(Backend):
             lacking = sorted(set(ByteLevel.alphabet()) - vocabulary.keys())
             vocabulary |= {byte: self._size + number for number, byte in enumerate(lacking)}
         self._definition, self._in_use = orjson.dumps(content), threading.Lock()
+        del content, vocabulary  # so that the library can use their memory
+        importlib.import_module("awkward")  # now, or its memory would count as growth
         self._start()
 
     def _start(self) -> None:

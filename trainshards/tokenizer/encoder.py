@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, contiguous, join_rows
 from trainshards.core.errors import JobError
+from trainshards.core.garbage import without_collections
 from trainshards.core.notices import BackendUsed, Notice
 from trainshards.kernels import library
 from trainshards.tokenizer.backends import (
@@ -48,8 +49,8 @@ _NO_DROPOUT = (
     "The tokenizer's BPE dropout of {} is turned off, also in the saved copy, so that a text "
     "always gives the same ids."
 )
-_SAMPLE_TEXTS, _SAMPLE_BYTES = 8, 1000
-_FAST_BATCH_BYTES = 2**21
+_SAMPLE_TEXTS, _SAMPLE_BYTES = 8, 500
+_FAST_BATCH_BYTES, _LONGEST_FAST_TEXT = 2**21, 2**23
 _REFERENCE = "tokenizers"
 _LIBRARIES: dict[str, Callable[[str, bool], Backend]] = {  # the faster first
     Gigatoken.name: Gigatoken,
@@ -148,7 +149,7 @@ class Encoder(ReferenceEncoder):
         used: set[str] = set()
         if fast:
             route = functools.partial(self._encode_fast, fast, used=used)
-            rows = self._cutting_long(texts, route, _FAST_BATCH_BYTES)
+            rows = self._cutting_long(texts, route, _LONGEST_FAST_TEXT)
         else:
             rows = self._encode_plainly(texts)
         return rows, [*notices, *map(BackendUsed, sorted(used or {_REFERENCE}))]
@@ -198,7 +199,7 @@ class Encoder(ReferenceEncoder):
             if name not in self._libraries and self.model == "BPE":
                 finds_special = not self.reference.encode_special_tokens
                 self._libraries[name] = None
-                with suppress(JobError), as_job_error():
+                with suppress(JobError), as_job_error(), without_collections():
                     self._libraries[name] = _LIBRARIES[name](self._definition, finds_special)
             return self._libraries.get(name)
 

@@ -2,7 +2,6 @@
 
 import array
 import functools
-import gc
 import itertools
 import json
 import re
@@ -17,6 +16,7 @@ import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, narrowed
 from trainshards.core.errors import JobError
+from trainshards.core.garbage import without_collections
 from trainshards.tokenizer.special_tokens import tokens_around
 
 # tokenizers keeps some hundred bytes for each token of a batch.
@@ -153,18 +153,6 @@ def _load_guarded(definition: str) -> tuple[Any, int | None]:
     tokenizer = Tokenizer.from_buffer(orjson.dumps(content))
     tokenizer.model = Tokenizer.from_buffer(renamed).model
     return tokenizer, unknown
-
-
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """Pauses the garbage collector, which would go through a large vocabulary again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 @contextmanager

@@ -13,8 +13,8 @@ import orjson
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged, offsets_of
+from trainshards.core.garbage import without_collections
 from trainshards.kernels import words
-from trainshards.tokenizer.reference import without_collections
 
 _MARK = "▁"
 _UNKNOWN_PENALTY = 10.0  # below the lowest score, as in SentencePiece
