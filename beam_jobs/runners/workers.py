@@ -28,7 +28,7 @@ from beam_jobs.runners.patching import guarded_harness, internal, require
 from beam_jobs.runners.sharing import Queue, become_idle, forget_stagers, start_helping
 from trainshards.core.errors import JobError
 
-_SAMPLING_MILLISECONDS = 2
+_SAMPLING_MILLISECONDS = 10
 # From Linux's prctl.h and glibc's malloc.h.
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8

@@ -17,7 +17,8 @@ from trainshards.core.arrays import Array, Ragged, narrowed
 from trainshards.kernels import words
 from trainshards.tokenizer.sentencepiece_model import CONTROL, USER_DEFINED, parsed, processor_of
 
-_MOST_GROWTH_BYTES = 160 * 2**20
+# A process may grow by so much before gigatoken starts afresh, and then always by the second.
+_MOST_GROWTH_BYTES, _LEAST_GROWTH_BYTES = 208 * 2**20, 64 * 2**20
 _BYTE_VALUES = 256
 _UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
 
@@ -65,12 +66,12 @@ class Gigatoken(Backend):
         del content, vocabulary  # so that the library can use their memory
         importlib.import_module("awkward")  # now, or its memory would count as growth
         self._start()
+        self._most_bytes = _resident_bytes() + _MOST_GROWTH_BYTES
 
     def _start(self) -> None:
         from gigatoken.gigatoken_rs import load_hf_json
 
         self._tokenizer = load_hf_json(self._definition)
-        self._most_bytes = _resident_bytes() + _MOST_GROWTH_BYTES
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Encodes the texts. The library is reloaded at times, since its cache is unbounded."""
@@ -85,6 +86,7 @@ class Gigatoken(Backend):
             if _resident_bytes() > self._most_bytes:
                 del self._tokenizer
                 self._start()
+                self._most_bytes = max(self._most_bytes, _resident_bytes() + _LEAST_GROWTH_BYTES)
             found = self._tokenizer.encode_batch(ak.Array(batch), parallel=False).layout
         rows = Ragged(found.content.data.astype(self._type), found.offsets.data)
         if rows.values.max(initial=0) >= self._size:

@@ -50,7 +50,7 @@ _NO_DROPOUT = (
     "always gives the same ids."
 )
 _SAMPLE_TEXTS, _SAMPLE_BYTES = 8, 500
-_FAST_BATCH_BYTES, _LONGEST_FAST_TEXT = 2**21, 2**23
+_FAST_BATCH_BYTES = 10 * 2**20  # a usual portion, since each call of gigatoken takes 0.5 ms
 _REFERENCE = "tokenizers"
 _LIBRARIES: dict[str, Callable[[str, bool], Backend]] = {  # the faster first
     Gigatoken.name: Gigatoken,
@@ -149,7 +149,7 @@ class Encoder(ReferenceEncoder):
         used: set[str] = set()
         if fast:
             route = functools.partial(self._encode_fast, fast, used=used)
-            rows = self._cutting_long(texts, route, _LONGEST_FAST_TEXT)
+            rows = self._cutting_long(texts, route, _FAST_BATCH_BYTES)
         else:
             rows = self._encode_plainly(texts)
         return rows, [*notices, *map(BackendUsed, sorted(used or {_REFERENCE}))]
