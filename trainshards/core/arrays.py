@@ -51,6 +51,9 @@ class Ragged(NamedTuple):
         array = contiguous(column)
         if is_list(array.type):
             if pa.types.is_fixed_size_list(array.type):
+                if not array.null_count:
+                    values = array.flatten().to_numpy(zero_copy_only=False)
+                    return cls.from_matrix(values.reshape(len(array), array.type.list_size))
                 array = array.cast(pa.list_(array.type.value_type))
             offsets = array.offsets.to_numpy().astype(np.int64) if len(array) else offsets_of([])
             return cls(array.flatten().to_numpy(zero_copy_only=False), offsets - offsets[0])

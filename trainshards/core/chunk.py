@@ -227,14 +227,18 @@ class Places:
 
     def first_rows(self) -> Array:
         """Gives the first row of each record."""
-        return np.flatnonzero(np.diff(self.record_ordinals(), prepend=-1))
+        return np.flatnonzero(self.starts_record())
 
     def record_ordinals(self) -> Array:
         """Numbers the records from 0. The rows of one record lie together and share a number."""
-        starts = (np.diff(self.origin_ids, prepend=-1) != 0) | (
-            np.diff(self.positions, prepend=-1) != 0
-        )
-        return np.cumsum(starts) - 1
+        return np.cumsum(self.starts_record()) - 1
+
+    def starts_record(self) -> Array:
+        """Flags the first row of each record."""
+        files, positions = self.origin_ids, self.positions
+        flags = np.ones(len(positions), bool)
+        flags[1:] = (files[1:] != files[:-1]) | (positions[1:] != positions[:-1])
+        return flags
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,7 +62,7 @@ class RecordAccount:
         positions = np.array(self._positions, np.int64)
         hashes = np.array(self.split_hashes, np.uint64) if self.split_hashes else None
         places = Places(self._origins, origin_ids, positions, record_ids=ids, split_hashes=hashes)
-        accepted = int(places.record_ordinals().max(initial=-1)) + 1
+        accepted = int(np.count_nonzero(places.starts_record()))
         read = accepted + len(self._rejects) + len(self.dropped)
         chunk = Chunk(
             table, places, tuple(self._rejects), Counter[CountKey]({"records_read": read})

@@ -82,9 +82,11 @@ def encode_column(
             )
         chunk = count_lost(count_unknown(chunk, encoder, rows.values), encoder, texts)
         chunk = chunk.noting(*notices)
-        lengths = np.zeros(chunk.table.num_rows, np.int64)
-        lengths[chunk.table[column].is_valid().to_numpy()] = rows.lengths
-        parts.append(Ragged.from_lengths(rows.values, lengths))
+        if texts.null_count:
+            lengths = np.zeros(chunk.table.num_rows, np.int64)
+            lengths[chunk.table[column].is_valid().to_numpy()] = rows.lengths
+            rows = Ragged.from_lengths(rows.values, lengths)
+        parts.append(rows)
     if texts.null_count:
         values, offsets = Ragged.from_arrow(chunk.table[output].fill_null([]))
         parts.append(Ragged(narrowed(values), offsets))
@@ -197,9 +199,9 @@ class Tokenization(Step):
                 needs_bos = was_text & (firsts != self.bos_ids[0])
             parts.insert(0, repeated_where(needs_bos, narrowed(np.array(self.bos_ids))))
         if self.eod_id is not None:
-            needs_eod = ~ends_with(rows, self.eod_id)
-            if not (self.add_special_tokens or spells_tokens):
-                needs_eod |= was_text
+            needs_eod = was_text & (not (self.add_special_tokens or spells_tokens))
+            if not needs_eod.all():
+                needs_eod |= ~ends_with(rows, self.eod_id)
             if self.keeps_ready_ids:
                 needs_eod &= was_text
             parts.append(repeated_where(needs_eod, narrowed(np.array([self.eod_id]))))

@@ -49,24 +49,32 @@ def staged_origins(target: Target, chunk: Chunk) -> pa.Table:
     """Makes the columns that are staged beside a chunk's rows. The chunk must have some."""
     origins = chunk.places.row_origins()
     file_numbers, positions, starts, stops, offsets = origins.numbers.T
+    has_one_each = bool((np.diff(origins.bounds) == 1).all())
+    rows = origins.bounds[:-1] if has_one_each else origins.rows
     ids = ids_among(columns_of(chunk.table))
     if ids is None or ids.role != TOKENS:
         stops = np.full(len(stops), ROW_END)
     elif (is_open := stops == ROW_END).any():
         tokens = token_counts(chunk.table, origin_of(target.identity)[1].get("eod_id"))
         lengths = np.clip(tokens, 0, pc.list_value_length(chunk.table[ids.name]).to_numpy())
-        stops = np.where(is_open, lengths[origins.rows], stops)
+        stops = np.where(is_open, lengths[rows], stops)
     numbers = np.column_stack(list(map(narrowed, (positions, starts, stops, offsets))))
     is_named = np.diff(file_numbers, prepend=-1) != 0
     if target.shuffle_seed is not None or target.of_keys:
-        is_named |= np.diff(origins.rows, prepend=-1) != 0
+        is_named |= np.diff(rows, prepend=-1) != 0
     named = Ragged.from_arrow(origins.files.take(file_numbers[is_named]))
     files = Ragged(named.values, named.offsets[offsets_of(is_named)]).to_binary()
-    bounds = pa.array(origins.bounds, pa.int32())
+    has_ids = origins.ids.total_values_length > 0
+
+    def by_row(values: pa.Array, per_entry: int = 1) -> pa.Array:
+        if has_one_each:  # offsets would take as much room as a short document's ids
+            return pa.FixedSizeListArray.from_arrays(values, per_entry)
+        return pa.ListArray.from_arrays(pa.array(per_entry * origins.bounds, pa.int32()), values)
+
     arrays = {
-        _NUMBERS: Ragged(numbers.ravel(), 4 * origins.bounds).to_arrow(),
-        _FILES: pa.ListArray.from_arrays(bounds, files.cast(pa.binary())),
-        _IDS: pa.ListArray.from_arrays(bounds, origins.ids.cast(pa.binary())),
+        _NUMBERS: by_row(pa.array(numbers.ravel()), 4),
+        _FILES: by_row(files.cast(pa.binary())),
+        _IDS: by_row(origins.ids.cast(pa.binary()) if has_ids else pa.nulls(len(files))),
     }
     return make_table(arrays)
 
@@ -125,7 +133,8 @@ def writing_origins(
                 if room <= 0:
                     groups.append(thread.submit(write_group, waiting))
                     waiting, room = [], _GROUP_LINES
-            if waiting:  # a copy, since a slice would keep all the table's tokens in memory
+            # A copy, since a slice would keep all the table's tokens in memory.
+            if waiting and table.num_columns > len(STAGED_NAMES):
                 waiting[-1] = waiting[-1].take(np.arange(waiting[-1].num_rows))
             yield table.drop_columns(list(STAGED_NAMES))
             for group in groups:
@@ -150,21 +159,25 @@ def origin_lines(
     files = list(map(SourceFile.decoded, distinct.dictionary.to_pylist()))
     shifts = np.array([lines_before.of(file.path, file.start) for file in files], np.int64)
     paths = pa.array([file.path.encode(errors="surrogatepass") for file in files], pa.binary())
-    ids = contiguous(staged[_IDS.name]).flatten().cast(pa.string())
     has_no_span = (stops == ROW_END) | (offsets == NO_SPAN)
     columns = [
         first_row + np.repeat(np.arange(staged.num_rows), np.diff(bounds) // 4),
         _repeated(paths, *runs),
         _repeated(pa.array([file.unit for file in files], pa.string()), *runs),
         positions + np.repeat(shifts[runs[0]], runs[1]),
-        _with_nulls(
-            ids, (pc.binary_length(ids).to_numpy() == 0) | np.asarray(pc.equal(ids, "null"))
-        ),
+        _record_ids(contiguous(staged[_IDS.name]).flatten().cast(pa.string())),
         _with_nulls(pa.array(starts), has_no_span),
         _with_nulls(pa.array(stops), has_no_span),
         _with_nulls(pa.array(offsets), offsets < 0),
     ]
     return pa.table(columns, schema=_SCHEMA)
+
+
+def _record_ids(ids: pa.Array) -> pa.Array:
+    """Makes a null of each staged id that stands for none."""
+    if ids.null_count == len(ids):
+        return ids
+    return pc.if_else(pc.is_in(ids, pa.array(["", "null"])), None, ids)
 
 
 def _repeated(values: pa.Array, indices: Array, counts: Array) -> pa.DictionaryArray:
