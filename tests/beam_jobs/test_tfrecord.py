@@ -159,14 +159,14 @@ def test_a_large_file_is_split_and_rejects_keep_their_numbers(
 
 
 def test_bad_records_are_rejected(tmp_path, out, convert, monkeypatch):
-    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 2**21)
+    monkeypatch.setattr(framing, "MAX_RECORD_BYTES", 2**23)  # no less than a batch
     bad = {
         "no feature 'weight'": {"input_ids": [1]},
         "most lack, 'extra'": records(1)[0] | {"extra": [1]},
         "'weight' is not float32": {"input_ids": [1], "weight": [1]},
         "empty list, which MindRecord": {"input_ids": [], "weight": [0.5]},
         "not a tf.train.Example": b"\xff\xff",
-        "larger than 2 MiB": bytes(5 * 2**20),
+        "larger than 8 MiB": bytes(20 * 2**20),
     }
     write_tfrecord(tmp_path / "in/data", [*records(10), *bad.values(), *records(1, 10)], "GZIP")
     assert convert(max_reject_fraction=0.5) == records(11)

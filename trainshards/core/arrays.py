@@ -297,5 +297,6 @@ def as_bytes(numbers: Array, dtype: str) -> Ragged:
 
 def numbers_at(data: Array, starts: Array, dtype: str) -> Array:
     """Reads one `dtype` at each byte offset, aligned or not, and gives them as int64."""
-    width = np.dtype(dtype).itemsize
-    return data[starts[:, np.newaxis] + np.arange(width)].view(dtype)[:, 0].astype(np.int64)
+    count = max(0, len(data) - np.dtype(dtype).itemsize + 1)
+    at_each_byte: Array = np.ndarray(count, dtype, data.data, strides=(1,))
+    return at_each_byte[starts].astype(np.int64)

@@ -40,7 +40,7 @@ from trainshards.storage.listing import Listing
 
 _SAMPLE_BYTES = 2**16
 _SAMPLES_AT_ONCE = 64
-_BATCH_BYTES = 2**21
+_BATCH_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class TFRecordPortion:
         for record, reason in reasons.items():
             account.reject(first + record, reason)
         sound = np.delete(np.arange(len(batch.starts)), list(reasons))
-        account.accept_all((first + sound).tolist())
+        account.accept_run(first + sound)
         return [table] if table.num_rows else []
 
     def _chunk(

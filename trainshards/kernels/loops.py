@@ -44,6 +44,16 @@ def pack_rows(
             at: Index = start + 4 + (count + 3) // 4
             for codes_at in range(start + 4, at):
                 codes: Int = 0
+                if index + 4 <= stop:  # masks and padding take one byte for each value
+                    a: Int = values[index]
+                    b: Int = values[index + 1]
+                    c: Int = values[index + 2]
+                    d: Int = values[index + 3]
+                    if not (a | b | c | d) >> 7:
+                        words[at], out[codes_at] = a | b << 8 | c << 16 | d << 24, 0
+                        at += 4
+                        index += 4
+                        continue
                 for _ in range(4):
                     codes <<= 2
                     if index < stop:
@@ -172,6 +182,69 @@ def decode_varints(
                 value &= goes_on
                 shift = (shift + 7) & goes_on
             out_offsets[row + 1] = count
+
+
+# Protobuf's length-delimited fields: a tag of one byte, a varint for the size, and the payload.
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
+def _payload(data: cython.const[Byte][::1], at: Int, stop: Int) -> Int:
+    """Gives 8 times the payload's size, plus the bytes before it, or 0 if it ends past `stop`."""
+    size: Int = 0
+    i: Int
+    for i in range(min(4, stop - at - 1)):
+        byte: Int = data[at + 1 + i]
+        size |= (byte & 0x7F) << 7 * i
+        if byte < 0x80:
+            return size << 3 | i + 2 if at + i + 2 + size <= stop else 0
+    return 0
+
+
+def delimited_fields(
+    data: cython.const[Byte][::1],
+    places: cython.const[Int][::1],
+    stops: cython.const[Int][::1],
+    out: Int[:, ::1],
+) -> None:
+    """Fills the rows of `out` with the tag, start and stop of the field at each place."""
+    with cython.nogil:
+        for n in range(len(places)):
+            found: Int = _payload(data, places[n], stops[n])
+            out[0, n] = data[places[n]] if found else 0
+            out[1, n] = places[n] + (found & 7)
+            out[2, n] = out[1, n] + (found >> 3)
+
+
+def repeated_fields(
+    data: cython.const[Byte][::1],
+    starts: cython.const[Int][::1],
+    stops: cython.const[Int][::1],
+    out: Int[:, ::1],
+    is_other: Byte[::1],
+) -> int:
+    """Fills the rows of `out` with the message, start and stop of each field 1, and counts them.
+
+    It flags and leaves out each message that holds anything else. If `out` is too short, what it
+    holds is of no use, but the count still is.
+    """
+    count: Index = 0
+    with cython.nogil:
+        for n in range(len(starts)):
+            at: Int = starts[n]
+            count_before: Index = count
+            while at < stops[n]:
+                found: Int = _payload(data, at, stops[n])
+                if not found or data[at] != 0x0A:
+                    is_other[n], count = 1, count_before
+                    break
+                start: Int = at + (found & 7)
+                at = start + (found >> 3)
+                if count < out.shape[1]:
+                    out[0, count], out[1, count], out[2, count] = n, start, at
+                count += 1
+    return count
 
 
 # Records that follow their size.

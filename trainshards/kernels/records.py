@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainshards.core.arrays import Array, gather_ranges
+from trainshards.core.arrays import Array
 from trainshards.kernels.library import loops
 
 
@@ -21,5 +21,5 @@ def crcs_of(data: Array, starts: Array, stops: Array) -> Array:
     """The CRC-32C of each range of bytes."""
     from google_crc32c import value
 
-    ranges = gather_ranges(data, starts, stops - starts).to_binary()
-    return np.fromiter(map(value, ranges.to_numpy(zero_copy_only=False)), np.uint32, len(starts))
+    ranges = map(data.__getitem__, map(slice, starts.tolist(), stops.tolist()))
+    return np.fromiter(map(value, ranges), np.uint32, len(starts))

@@ -18,6 +18,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from tests.support.duplicates import jaccard, shingles
 from trainshards.core.arrays import Ragged, pad_rows
 from trainshards.formats.lmdb.pickles import evaluate
+from trainshards.formats.tfrecord import wire
 from trainshards.kernels import library, overlap, packing, prose, records, sketches, words
 from trainshards.kernels.json_texts import cut_texts
 from trainshards.kernels.text import word_hashes
@@ -116,6 +117,21 @@ def check_varints(chance):
     for index, row in enumerate(noise):
         found = None if is_too_long[index] else values[offsets[index] : offsets[index + 1]]
         assert found == protobufs_reading(row)
+
+
+def check_fields(chance):
+    """Up to 20 payloads to a message, which is more than the first walk has room for."""
+    sizes = [0, 1, 127, 128, 2**14]
+    payloads = [chance.randbytes(chance.choice(sizes)) for _ in range(chance.choice([0, 1, 3, 20]))]
+    content = b"".join(wire.header(1, len(payload)) + payload for payload in payloads)
+    whole = np.frombuffer(content, np.uint8), np.array([0]), np.array([len(content)])
+    (_, starts, stops), is_other = both(wire.repeated, *whole)
+    assert [content[start:stop] for start, stop in zip(starts, stops, strict=True)] == payloads
+    assert is_other == [False]
+    data = damaged(chance, content[:300])
+    places, stops = np.arange(len(data) + 1), np.full(len(data) + 1, len(data))
+    (_, _, ends), _ = both(wire.repeated, data, places, stops)
+    assert max([0, *ends, *both(wire.delimited, data, places, stops)[2]]) <= len(data)
 
 
 def check_records(chance):
@@ -296,6 +312,7 @@ CHECKS = [
     check_packing,
     check_padding,
     check_varints,
+    check_fields,
     check_records,
     check_pickles,
     check_words,

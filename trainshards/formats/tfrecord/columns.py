@@ -44,7 +44,8 @@ class FeatureCounts:
     def add(self, features: Features) -> None:
         """Counts the kinds of each feature in these records."""
         self.records += int((~features.is_unreadable).sum())
-        for name_id, kind in np.unique([features.name_ids, features.kinds], axis=1).T.tolist():
+        for pair in np.unique(features.name_ids * np.int64(4) + features.kinds).tolist():
+            name_id, kind = divmod(pair, 4)
             name = features.names[name_id]
             chosen = (features.name_ids == name_id) & (features.kinds == kind)
             lists = _lists(features.data, kind, features.starts[chosen], features.stops[chosen])[0]
@@ -80,9 +81,10 @@ def decode_columns(
     name_ids, lists = {name: number for number, name in enumerate(features.names)}, {}
     for column in columns:
         name, kind = column.name, kind_of(column)
-        is_named = features.name_ids == name_ids.pop(name, -1)
-        fits = is_named & ((features.kinds == kind) | (features.kinds == NO_KIND))
-        reject(features.records[is_named & ~fits], f"feature {name!r} is not {_DTYPES[kind]}")
+        named = np.flatnonzero(features.name_ids == name_ids.pop(name, -1))
+        is_right = (features.kinds[named] == kind) | (features.kinds[named] == NO_KIND)
+        fits = named[is_right]
+        reject(features.records[named[~is_right]], f"feature {name!r} is not {_DTYPES[kind]}")
         starts, stops = np.zeros((2, count), np.int64)
         records = features.records[fits]
         starts[records], stops[records] = features.starts[fits], features.stops[fits]

@@ -111,10 +111,10 @@ def _walk(data: Array, starts: Array, stops: Array) -> Features:
     names = [spelling.decode(errors="replace") for spelling in spellings]
     is_garbled = np.array([n.encode() != s for n, s in zip(names, spellings, strict=True)], bool)
     is_unusual[entries.owners[is_garbled[name_ids]]] = True
-    pairs = np.sort(entries.owners * len(names) + name_ids)
+    pairs = np.sort(entries.owners * len(names) + name_ids, kind="stable")  # nearly sorted
     is_unusual[pairs[1:][pairs[1:] == pairs[:-1]] // max(1, len(names))] = True
 
-    kept = ~is_unusual[entries.owners]
+    kept = ~is_unusual[entries.owners] if is_unusual.any() else slice(None)
     arrays = (name_ids, entries.owners, kinds, list_starts, entries.stops)
     return Features(data, is_unusual, names, *(array[kept] for array in arrays))
 
@@ -122,14 +122,14 @@ def _walk(data: Array, starts: Array, stops: Array) -> Features:
 def _lists(data: Array, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
     """For each Feature message: its kind, where its values start, and whether it is usual."""
     tags, list_starts, list_stops = delimited(data, starts, stops)
-    has_list = np.isin(tags, [tag_of(kind) for kind in (BYTES, FLOATS, INTEGERS)])
+    has_list = (tags == tag_of(BYTES)) | (tags == tag_of(FLOATS)) | (tags == tag_of(INTEGERS))
     has_list &= list_stops == stops
     kinds, list_starts = (tags >> 3) * has_list, np.where(has_list, list_starts, stops)
     tags, packed_starts, packed_stops = delimited(data, list_starts, stops)
     is_packed = (kinds > BYTES) & (tags == tag_of(1)) & (packed_stops == stops)
     sizes = stops - packed_starts
     ends_well = (data.take(stops - 1, mode="clip") < 128) | (sizes == 0)
-    is_whole = is_packed & np.where(kinds == FLOATS, sizes % 4 == 0, ends_well)
+    is_whole = is_packed & np.where(kinds == FLOATS, sizes & 3 == 0, ends_well)
     is_usual = (starts == stops) | (has_list & ((list_starts == stops) | is_whole))
     of_bytes = np.flatnonzero(kinds == BYTES)
     is_usual[of_bytes] = ~repeated(data, list_starts[of_bytes], stops[of_bytes])[1]

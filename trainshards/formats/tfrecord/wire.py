@@ -8,6 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from trainshards.core.arrays import Array, Ragged
+from trainshards.kernels.library import indices, loops
+
+_USUAL_FIELDS = 12  # of a message. With more, the messages are walked twice.
 
 
 def tag_of(field: int) -> int:
@@ -25,33 +28,20 @@ class Spans(NamedTuple):
 
 def delimited(data: Array, at: Array, stops: Array) -> tuple[Array, Array, Array]:
     """The tag, start and stop of the field at each place. The tag is 0 if it does not fit."""
-    sizes, starts, goes_on = np.zeros(len(at), np.int64), at + 1, np.ones(len(at), bool)
-    for shift in (0, 7, 14, 21):
-        byte = data.take(starts, mode="clip")
-        sizes |= ((byte & 127) * goes_on).astype(np.int64) << shift
-        starts += goes_on
-        goes_on &= byte >= 128
-        if not goes_on.any():
-            break
-    ends = starts + sizes
-    return data.take(at, mode="clip") * (~goes_on & (ends <= stops)), starts, ends
+    found = np.empty((3, len(at)), np.int64)
+    loops().delimited_fields(data.data, indices(at), indices(stops), found.data)
+    return found[0], found[1], found[2]
 
 
 def repeated(data: Array, starts: Array, stops: Array) -> tuple[Spans, Array]:
     """The payloads of field 1, in order, and a flag on each message that holds anything else."""
-    is_other = np.zeros(len(starts), bool)
-    owners = np.flatnonzero(starts < stops)
-    at, found = starts[owners], [np.empty((3, 0), np.int64)]
-    while len(owners):
-        tags, first, at = delimited(data, at, stops[owners])
-        fits = tags == tag_of(1)
-        is_other[owners[~fits]] = True
-        found.append(np.stack([owners, first, at]))
-        goes_on = fits & (at < stops[owners])
-        owners, at = owners[goes_on], at[goes_on]
-    spans = np.concatenate(found, axis=1)
-    order = np.argsort(spans[0], kind="stable")
-    return Spans(*spans.take(order[~is_other[spans[0, order]]], axis=1)), is_other
+    is_other = np.zeros(len(starts), np.uint8)
+    messages = data.data, indices(starts), indices(stops)
+    count, found = _USUAL_FIELDS * len(starts) + 1, np.empty((3, 0), np.int64)
+    while count > found.shape[1]:
+        found = np.empty((3, count), np.int64)
+        count = loops().repeated_fields(*messages, found.data, is_other.data)
+    return Spans(*found[:, :count]), is_other.view(bool)
 
 
 def header(field: int, size: int) -> bytes:
