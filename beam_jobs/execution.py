@@ -18,6 +18,7 @@ from trainshards.catalog.manifest import WORK_FOLDER, Manifest, read_manifest
 from trainshards.core.chunk import ChunkFunction
 from trainshards.core.display import plural
 from trainshards.core.errors import JobError, UsageError
+from trainshards.core.garbage import without_collections
 from trainshards.core.options import with_flags
 from trainshards.ops.user.journal import Journal, used_by_program
 from trainshards.ops.user.step import UserStep
@@ -83,7 +84,8 @@ def plan_job(
     with building() if invocation.job == OWN_PIPELINE else nullcontext():
         graph = _built(build, invocation, runner)
         runner.warm_up([step.transform.work for step in graph.all(StepNode)])
-        return plan_graph(graph, invocation, held)
+        with without_collections():
+            return plan_graph(graph, invocation, held)
 
 
 def graph_of(build: Callable[..., Any], invocation: Invocation, runner: Runner) -> Graph:

@@ -22,6 +22,7 @@ import apache_beam as beam
 
 from trainshards.core.chunk import Chunk
 from trainshards.core.errors import JobError
+from trainshards.core.garbage import without_collections
 from trainshards.core.stretches import Stretch, keep_busy
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.plan import Findings, Plan
@@ -154,7 +155,8 @@ def unpickled(staged: StagedPickle) -> Any:
             found = super().find_class(module, name)
             return staged.stores.__getitem__ if found is Store else found
 
-    return Unpickler(io.BytesIO(content)).load()
+    with without_collections():
+        return Unpickler(io.BytesIO(content)).load()
 
 
 def try_sample(plan: Plan, sample: PortionSample) -> None:
@@ -174,7 +176,8 @@ def create_batches(
         # Staging the batches one after the other would be slow in a store.
         is_local = target is not None and isinstance(target.staging, Path)
         is_long = len(reading.plan.files) > _MOST_FILES_IN_GRAPH
-        batches = list(reading.batches(sample, target if is_local and is_long else None))
+        with without_collections():
+            batches = list(reading.batches(sample, target if is_local and is_long else None))
         if sum(len(batch.packed) for batch in batches) <= _MOST_BYTES_IN_GRAPH:
             return begin | "Portions" >> beam.Create(batches).with_output_types(TaskBatch)
     staged = StagedPickle.of(reading, target)

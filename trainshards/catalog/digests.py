@@ -11,7 +11,6 @@ import hashlib
 import io
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
@@ -32,8 +31,7 @@ class Start(NamedTuple):
     compression: str | None
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     """The part of a file that one task digests: from `start` to `stop`, out of `total`."""
 
     file: InputFile

@@ -106,7 +106,7 @@ def _by_search(listing: Listing, files: Iterable[InputFile]) -> dict[HubPath, di
 
     A file counts for each that matches it, although the listing has it only once.
     """
-    on_hub = [(file, file.location) for file in files if isinstance(file.location, HubPath)]
+    on_hub = [(file, file.where) for file in files if isinstance(file.where, HubPath)]
     found: dict[HubPath, dict[str, InputFile]] = defaultdict(dict)
     for pattern in listing.patterns if on_hub else ():
         search = locate(pattern)

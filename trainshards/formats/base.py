@@ -303,7 +303,7 @@ class Format(ABC):
 
     def claims(self, file: InputFile, head: bytes) -> bool:
         """Whether a file with this start is surely a part of a shard in this format."""
-        own = self.files_beside(file.location)
+        own = file.name.endswith(tuple(self.suffixes)) and self.files_beside(file.location)
         if not own or own[0] == file.location:
             return self.recognizes(head)
         return own[0].is_file() and self.recognizes(InputFile.at(own[0]).head(HEAD_BYTES))

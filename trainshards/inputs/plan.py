@@ -8,7 +8,6 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -132,7 +131,7 @@ class Plan:
     def is_quick_to_cut(self) -> bool:
         """Whether cutting reads nothing from a store, and little from this machine."""
         read = self.files if self.reads_records else [survey.file for survey in self.surveys]
-        is_local = all(isinstance(file.location, Path) for file in read)
+        is_local = all(isinstance(file.where, str) for file in read)
         return is_local and sum(file.size for file in read) <= _QUICK_BYTES
 
     def portions(self) -> Iterator[Portion]:
@@ -303,7 +302,7 @@ def _checks_of(files: Sequence[InputFile], limit: int | None) -> list[Survey]:
         rows += shard.rows or 0
         for file, checksum in zip(shard.files, shard.checksums, strict=True):
             # Findings go by path, and the source may have a survey of its own for this file.
-            apart = replace(file, location=file.location / "checksum")
+            apart = replace(file, where=file.location / "checksum")
             surveys.append(Survey(apart, functools.partial(_check, file, checksum)))
     return surveys
 

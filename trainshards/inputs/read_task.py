@@ -5,7 +5,7 @@ becomes a task, which gives its chunks their keys and digests its share of the i
 """
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -216,20 +216,20 @@ def _shares_of(portions: Callable[[], Iterable[Portion]]) -> Iterator[tuple[Shar
 
     Where a file is cut by bytes, a share is therefore just the range that the portion reads.
     """
-    totals, done = Counter[str](), Counter[str]()
+    totals, done = defaultdict[str, int](int), defaultdict[str, int](int)
     for portion in portions():
-        totals.update({file.path: weight for file, weight in _weights(portion).items()})
+        for file, weight in _weights(portion):
+            totals[file.path] += weight
     for portion in portions():
-        shares = []
-        for file, weight in _weights(portion).items():
+        shares, is_database = [], isinstance(portion, LMDBPortion)
+        for file, weight in _weights(portion):
             path = file.path
             start, done[path] = done[path], done[path] + weight
-            is_database = isinstance(portion, LMDBPortion)
             shares.append(Share(file, start, done[path], totals[path], is_database))
         yield tuple(shares)
 
 
-def _weights(portion: Portion) -> Counter[InputFile]:
+def _weights(portion: Portion) -> Iterable[tuple[InputFile, int]]:
     """How much of each file the portion reads."""
     if isinstance(portion, RecordPortion):
         read = [(one.source.file, one.size) for one in portion.ranges]
@@ -238,7 +238,7 @@ def _weights(portion: Portion) -> Counter[InputFile]:
     else:
         assert isinstance(portion, ShardPortion)
         read = [(file, portion.size) for file in portion.shard.files]
-    weights = Counter[InputFile]()
+    weights = defaultdict[InputFile, int](int)
     for file, size in read:
         weights[file] += max(1, size)
-    return weights
+    return weights.items()

@@ -184,12 +184,14 @@ def size_of(path: Location) -> int | None:
         return None
 
 
-def open_binary(path: Location, size: int | None = None, until: int | None = None) -> BinaryIO:
+def open_binary(
+    path: Location | str, size: int | None = None, until: int | None = None
+) -> BinaryIO:
     """Opens a file or an object for reading. Giving an object's `size` saves a request.
 
     Little of an object is fetched ahead of its use past the byte `until`.
     """
-    if isinstance(path, Path):
+    if not isinstance(path, ObjectPath):
         return open(path, "rb")
     if size is None:
         size = size_of(path) or 0

@@ -38,47 +38,60 @@ class InputFile:
     """A file or an object, with the facts that show whether it has changed since.
 
     Attributes:
+        where: Its location. A local one is held as text, since an input may have millions of
+            files, and making or unpickling a Path takes longer than asking the disk.
         version: The modification time, ETag or generation, or on the hub the content's hash.
         named: Whether the user named it, so that it was not merely found in a folder.
         stamp: A local file's ctime and inode. Unlike the modification time, no copy keeps them.
+        path: The absolute path or the URL, as messages and manifests show it.
     """
 
-    location: Location
+    where: Location | str
     size: int
     version: str
     named: bool = field(default=True, compare=False, repr=False)
     stamp: str = field(default="", repr=False)
+    path: str = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", str(self.where))
+        if isinstance(self.where, Path):
+            object.__setattr__(self, "where", self.path)
 
     @classmethod
-    def at(cls, location: Location, named: bool = True) -> "InputFile":
-        """Looks the file up now."""
-        if isinstance(location, Path):
-            status = location.stat()
-            stamp = f"{status.st_ctime_ns}:{status.st_ino}"
-            return cls(location, status.st_size, str(status.st_mtime_ns), named, stamp)
-        if (info := location.info()) is None:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(location))
-        return cls(location, info.size, info.version, named)
+    def at(cls, where: Location | str, named: bool = True) -> "InputFile":
+        """Looks the file up now. Text stands for a local path."""
+        if isinstance(where, str | Path):
+            return cls.of_status(where, os.stat(where), named)
+        if (info := where.info()) is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(where))
+        return cls(where, info.size, info.version, named)
+
+    @classmethod
+    def of_status(cls, path: Path | str, status: os.stat_result, named: bool) -> "InputFile":
+        """Describes a local file that has just been looked up."""
+        stamp = f"{status.st_ctime_ns}:{status.st_ino}"
+        return cls(path, status.st_size, str(status.st_mtime_ns), named, stamp)
 
     def __hash__(self) -> int:
-        return hash(self.path)  # far faster than that of a Path
+        return hash(self.path)
 
-    @functools.cached_property
-    def path(self) -> str:
-        """The absolute path or the URL, as messages and manifests show it."""
-        return str(self.location)
+    @property
+    def location(self) -> Location:
+        """The Path or the ObjectPath."""
+        return Path(self.where) if isinstance(self.where, str) else self.where
 
     @property
     def name(self) -> str:
         """The last part of the path."""
-        return self.location.name
+        return self.where.rpartition("/")[2] if isinstance(self.where, str) else self.where.name
 
     @property
     def folder(self) -> Location:
         """The folder that holds it."""
-        if isinstance(self.location, Path):
-            return _local_folder(self.path.rpartition("/")[0] or self.location.parent)
-        return self.location.parent
+        if isinstance(self.where, str):
+            return _local_folder(self.where.rpartition("/")[0] or self.location.parent)
+        return self.where.parent
 
     @property
     def changed_at(self) -> int:
@@ -87,7 +100,7 @@ class InputFile:
 
     def open(self, until: int | None = None) -> BinaryIO:
         """A seekable stream of the bytes as stored. Past `until`, little is fetched ahead."""
-        stream = storage.open_binary(self.location, self.size, until)
+        stream = storage.open_binary(self.where, self.size, until)
         tap = (_taps.get() or {}).get(self)
         return tap(stream) if tap else stream
 
@@ -98,11 +111,11 @@ class InputFile:
 
     def check_unchanged(self) -> None:
         """Stops the job if the file is no longer the planned one."""
-        if isinstance(self.location, HubPath):  # a commit never changes
+        if isinstance(self.where, HubPath):  # a commit never changes
             return
-        now = InputFile.at(self.location)
+        now = InputFile.at(self.where)
         # Machines that share a file agree on its ctime, but not always on its inode.
-        is_swapped = self.stamp and now.changed_at != self.changed_at
+        is_swapped = self.stamp not in ("", now.stamp) and now.changed_at != self.changed_at
         if is_swapped or (now.size, now.version) != (self.size, self.version):
             raise JobError(
                 f"{one_line(self.path)} changed while the job was reading it.\n"

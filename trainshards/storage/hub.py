@@ -39,7 +39,7 @@ _listing = lock_that_forks_wait_for()
 
 def without_commit(path: str) -> str:
     """A path on the hub without its `@COMMIT`, so that it names a file across commits."""
-    return _PINNED.sub(r"\1", path)
+    return _PINNED.sub(r"\1", path) if "@" in path else path
 
 
 def without_branch(path: str) -> str:

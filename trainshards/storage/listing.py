@@ -9,10 +9,10 @@ import glob
 import itertools
 import os
 import re
+import stat
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from trainshards.core.display import UNPRINTABLE, as_size, one_line
@@ -257,7 +257,10 @@ def list_files(
 
 
 def _never_data(name: str) -> str | None:
-    return next((why for why, names in _NEVER_DATA.items() if names.fullmatch(name)), None)
+    for why, names in _NEVER_DATA.items():
+        if names.fullmatch(name):
+            return why
+    return None
 
 
 def _visit(
@@ -276,10 +279,9 @@ def _visit(
     named = path == pattern
     if not named:
         listing.found_by.setdefault(path, pattern)
-    file = InputFile.at(Path(path), named) if os.path.isfile(path) else None
-    if file:
+    if file := _regular_file(path, named):
         listing.sizes[path] = file.size
-    if not named and os.path.basename(path).startswith("."):
+    if not named and path.rpartition("/")[2].startswith("."):
         listing.skipped[HIDDEN].append(path)
     elif not (file or os.path.isdir(path)):
         if named:
@@ -304,6 +306,14 @@ def _visit(
         for child in sorted(os.scandir(path), key=lambda entry: natural_key(entry.name)):
             real_path = None if child.is_symlink() else above + child.name
             _visit(child.path, pattern, outputs, seen, listing, real_path)
+
+
+def _regular_file(path: str, named: bool) -> InputFile | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return InputFile.of_status(path, status, named) if stat.S_ISREG(status.st_mode) else None
 
 
 def _list_objects(pattern: ObjectPath, exclude: Sequence[str], listing: Listing) -> None:

@@ -4,7 +4,6 @@ import enum
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from trainshards.catalog.detection import Content, detect, is_meant
@@ -84,8 +83,7 @@ class Rules(NamedTuple):
         return kinds.get(self.documents, Kind.DOCUMENT)
 
 
-@dataclass(frozen=True)
-class RecordFile:
+class RecordFile(NamedTuple):
     """A file to read, and how.
 
     `is_plain` means uncompressed UTF-8 with newlines, which can be read from the middle. With
@@ -102,8 +100,7 @@ class RecordFile:
     is_source_file: bool = False
 
 
-@dataclass(frozen=True)
-class Guess:
+class Guess(NamedTuple):
     """What the start of one file shows.
 
     Attributes:

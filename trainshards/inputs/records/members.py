@@ -74,8 +74,8 @@ def member_files(
             guess = guess_kind(started, parser, rules)
             # Only names that look like copies are opened again, and a little tells those apart.
             found = replace(found, content=unpacked_head(started)[1][:_KEPT_BYTES])
-            source = guess.source and replace(guess.source, file=found)
-            guesses.append(replace(guess, file=found, source=source))
+            source = guess.source and guess.source._replace(file=found)
+            guesses.append(guess._replace(file=found, source=source))
     refuse_pointers(listing)
     listing.files = [guess.file for guess in guesses]
     of_outputs = {file.path for file in listing.files if file.path.startswith(tuple(outputs))}
@@ -96,7 +96,7 @@ def member_files(
             if source := chosen.get(f"{archive.file.version}/{number}"):
                 content = _copy_of(member, Path(folder, "member"))
                 assert isinstance(source.file, _MemberFile)
-                yield replace(source, file=replace(source.file, content=content))
+                yield source._replace(file=replace(source.file, content=content))
 
 
 def _reason_to_skip(member: Member) -> str | None:

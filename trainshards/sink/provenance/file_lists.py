@@ -136,7 +136,7 @@ def is_same(file: InputFile, entry: Entry) -> bool:
         return False
     # A modification time proves nothing alone, since `cp -p`, `rsync` and `tar` set it.
     is_in_place = file.path == entry["path"] or bool(file.stamp)
-    is_hash = isinstance(file.location, HubPath)  # which holds at any path, and in any commit
+    is_hash = isinstance(file.where, HubPath)  # which holds at any path, and in any commit
     if (is_in_place or is_hash) and (file.version, file.stamp) == (
         entry["version"],
         entry.get("stamp"),
