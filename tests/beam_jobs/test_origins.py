@@ -381,3 +381,26 @@ def test_shards_and_row_groups_that_begin_within_a_file(tmp_path, monkeypatch, n
     found = pa.concat_tables(map(pq.read_table, sorted(tmp_path.glob("out/origins/*"))))
     pairs = zip(found["source"].to_pylist(), found["position"].to_pylist(), strict=True)
     assert list(pairs) == [(path.encode(), line) for path, lines in places for line in lines]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_chunks_with_and_without_ids_share_a_side_file(tmp_path, shuffled):
+    """Each is staged in its own form, as is one whose rows each hold a single sequence."""
+    expected = set()
+    for n, (words, has_ids) in enumerate([(31, False), (3, True), (31, True), (3, False)]):
+        path, lines = tmp_path / f"in/{n}.jsonl", range(1, 101 if words == 31 else 301)
+        records = [{"tokens": [line] * words} | ({"id": line} if has_ids else {}) for line in lines]
+        write_jsonl(path, records)
+        expected |= {(str(path).encode(), line, str(line) if has_ids else None) for line in lines}
+    run_pipeline(
+        lambda p: (
+            p
+            | ReadCorpus(tmp_path / "in")
+            | Tokenize(None)
+            | FitToSeqLen(32, method="pack", eod_id=EOD)
+            | WriteToParquet(tmp_path / "out", shuffle=shuffled, num_shards=2)
+        )
+    )
+    found = pa.concat_tables(map(pq.read_table, sorted(tmp_path.glob("out/origins/*"))))
+    entries = list(zip(*(found[n].to_pylist() for n in ("source", "position", "id")), strict=True))
+    assert (len(entries), set(entries)) == (len(expected), expected)

@@ -23,7 +23,7 @@ from trainshards.inputs.stored.portion import ShardPortion
 from trainshards.inputs.tfrecord import TFRecordPortion
 from trainshards.storage.files import InputFile, tapping
 
-_MOST_SAMPLED = 256
+_MOST_SAMPLED = 512
 _PORTIONS_TRIED = 16
 _REJECTS_TO_A_RECORD = 99
 _FEWEST_RECORDS, _MOST_RECORDS = 1000, 100_000

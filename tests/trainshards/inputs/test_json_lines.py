@@ -15,7 +15,9 @@ from tests.support.records import saved
 from trainshards.core.errors import DamagedFileError
 from trainshards.inputs import plan
 from trainshards.inputs.records import RecordSource, columnar, lines, portion, ranges, text_lines
-from trainshards.inputs.records.parser import TextParser
+from trainshards.inputs.records.json_lines import json_runs
+from trainshards.inputs.records.parser import SoleText, TextParser
+from trainshards.inputs.records.runs import TextRun
 from trainshards.storage.decoding import read_blocks
 from trainshards.tasks.corpus import CorpusParser
 from trainshards.tasks.records import WholeDocuments
@@ -295,3 +297,27 @@ def test_one_large_batch_of_arrow_makes_full_chunks(tmp_path, monkeypatch, kind)
     assert [id for chunk in chunks for id in chunk[2]] == list(range(2000))
     monkeypatch.setattr(columnar, "_as_run", lambda *_: None)
     assert chunks_of(tmp_path / "a.arrow", TextParser("text"), 10**6) == chunks
+
+
+def test_a_character_that_is_divided_between_two_texts_spoils_both(tmp_path):
+    path = tmp_path / "in.jsonl"
+    path.write_bytes(b'{"text": "a"}\n{"text": "b\xc3"}\n{"text": "\xa9c"}\n')
+    ((table, _, _, (rejects, *_), *_),) = chunks_of(path, TextParser(), 100)
+    assert table["text"].to_pylist() == ["a"]
+    assert [reject.position for reject in rejects] == [2, 3]
+
+
+def test_a_file_that_changes_the_spelling_of_its_field_goes_on_in_runs():
+    blocks = [
+        b'{"%s": "a"}\n' % name * 50 for name in (b"text", b"TEXT", b"TEXT", b"Text", b"Text")
+    ]
+    found = list(json_runs(blocks, SoleText("text")))
+    assert [number for number, one, _ in found if isinstance(one, TextRun)] == [50, 150, 250]
+    assert len(found) == 3 + 2 * 50
+
+
+@pytest.mark.parametrize(
+    ("input_bytes", "mebibytes"), [(1, 0.5), (96 * 2**20, 2), (2**36, 8), (2**37, 16), (2**44, 16)]
+)
+def test_only_a_huge_input_has_portions_of_the_full_size(input_bytes, mebibytes):
+    assert plan.portion_size(input_bytes) == mebibytes * 2**20

@@ -144,7 +144,7 @@ def test_a_child_reads_after_its_parent_has(store, start_method):
         assert pool.apply_async(path.read_bytes).get(60) == path.read_bytes() == b"content"
 
 
-def test_a_failed_write_publishes_nothing(store):
+def test_a_failed_write_publishes_nothing(store, tmp_path):
     def parts():
         yield b"half"
         raise JobError("stopped")
@@ -153,6 +153,9 @@ def test_a_failed_write_publishes_nothing(store):
     with pytest.raises(JobError, match="stopped"):
         storage.write_atomically(folder / "a", parts(), scratch=folder, durable=True)
     assert not folder.exists()
+    with pytest.raises(JobError, match="stopped"):
+        storage.write_atomically(tmp_path / "a/b", parts(), scratch=tmp_path / "a", durable=True)
+    assert not list((tmp_path / "a").iterdir())
 
 
 def test_an_object_of_the_same_size_gets_a_new_version(store):

@@ -1,0 +1,73 @@
+"""Workers load a tokenizer while the launcher lists the input."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tokenizers import GPT2
+
+# The listing waits until a worker has begun to load the tokenizer.
+PROGRAM = """
+import os, sys, time
+from pathlib import Path
+
+import beam_jobs
+from trainshards.inputs.plan import Source
+from trainshards.ops.tokenize import Tokenization
+from transforms import ApplyStep, ReadDocuments, Step, Tokenize, WriteToMegatron
+
+
+def note(name):
+    os.write(2, f"<{name} {os.environ.get('RAYON_NUM_THREADS')}>".encode())
+
+
+def setup(self):
+    Path("begun").touch()
+
+
+def listing(self, *given, usual=Source.listing):
+    deadline = time.monotonic() + 60
+    while not Path("begun").exists():
+        assert time.monotonic() < deadline, "no worker has begun to load the tokenizer"
+        time.sleep(0.01)
+    return usual(self, *given)
+
+
+class Own(Step):
+    def setup(self):
+        note("own")
+
+    def process(self, row):
+        return True
+
+
+Tokenization.setup, Source.listing = setup, listing
+steps = ApplyStep(Own(), version="1"), Tokenize(sys.argv[1])
+beam_jobs.run(
+    lambda p: p | ReadDocuments("in.jsonl.gz") | steps[0] | steps[1] | WriteToMegatron("out"),
+    ["--direct_num_workers", "2"],
+)
+"""
+
+
+@pytest.mark.slow
+def test_it_costs_a_lone_worker_no_thread_and_runs_no_set_up_of_a_users(tmp_path):
+    def run():
+        unset = {"RAYON_NUM_THREADS", "TOKENIZERS_PARALLELISM"}
+        environment = {name: value for name, value in os.environ.items() if name not in unset}
+        line = [sys.executable, "program.py", GPT2]
+        ended = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
+        return ended.stdout + ended.stderr
+
+    (tmp_path / "program.py").write_text(PROGRAM)
+    # One portion that is not tiny, which leaves the second core to the tokenizer's threads.
+    lines = (json.dumps({"text": os.urandom(500).hex()}) + "\n" for _ in range(700))
+    (tmp_path / "in.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode()))
+    assert "<own 2>" in run()
+    again = run()
+    assert "is up to date" in again and "<own" not in again
