@@ -23,13 +23,14 @@ from beam_jobs.runners.workers import Workers, use_threads
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, require_at_least
 from trainshards.ops.step import Step
-from trainshards.tokenizer.saved import SavedTokenizer
+from trainshards.tokenizer.backends import import_libraries
+from trainshards.tokenizer.saved import SavedTokenizer, is_started_early
 from transforms.wiring import Wiring
 
 _ENGINE = "runners.portability.fn_api_runner"
 _OUR_ENVIRONMENT = "beam_jobs:env:workers:v1"
-_TINY_BYTES = 2**20
-_WARM_WORKERS = 2
+_TINY_BYTES = 2**21
+_FIRST = slice(1)
 
 
 class LocalRunner(PipelineRunner):
@@ -64,8 +65,11 @@ class ThisMachine(Runner):
         self._held = ExitStack()
         self._held.enter_context(taking_shortcuts())
         self._workers = Workers(running.direct_num_workers or usable_cores())
+        if is_started_early():  # the launcher is about to wait for the tokenizer's files
+            self._workers.prepare(import_libraries, _FIRST)
         self._threads: int | None = None  # of each worker, once they have run a pipeline
-        self._is_warm = False  # whether some have loaded a tokenizer for one thread, and no more
+        self._is_warm = False  # whether the first has loaded a tokenizer before any pipeline ran
+        self._chosen, self._may_choose = slice(None), not running.direct_num_workers
         self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
 
     def close(self) -> None:
@@ -74,20 +78,20 @@ class ThisMachine(Runner):
         self._held.close()
 
     def warm_up(self, works: Sequence[Any]) -> None:
-        """Has a few workers load the first tokenizer, while the launcher plans on one core.
+        """Has one worker load the first tokenizer, while the launcher plans on another core.
 
         The others wait for the plan, since a small input may never need them.
         """
         tokenizing = (one for one in works if _sets_up(one) and _has_tokenizer(one))
         if not (self._threads or self._is_warm) and (work := next(tokenizing, None)):
-            self._workers.prepare(functools.partial(use_threads, 1), _WARM_WORKERS)
-            self._workers.prepare(work.setup, _WARM_WORKERS)
+            self._workers.prepare(functools.partial(use_threads, 1), _FIRST)
+            self._workers.prepare(work.setup, _FIRST)
             self._is_warm = True
 
     def expand(self, wiring: Wiring) -> None:
         """Fuses the steps where branches meet, or so that the workers can share a long portion.
 
-        The workers load their tokenizers meanwhile.
+        It chooses the workers, which load their tokenizers meanwhile.
         """
         count = self._workers.count
         # Without a sample the input is large, and is taken to have many portions and long ones.
@@ -99,15 +103,20 @@ class ThisMachine(Runner):
         is_tiny = all(samples) and sum(one.size for one in samples if one) <= _TINY_BYTES
         threads = 1 if is_tiny else count // busy  # for the idle cores
         # A recipe has several pipelines, and a library sets its number of threads only once.
-        is_spent = self._threads and not (self._threads <= threads and self._workers.are_alive)
-        if is_spent or (self._is_warm and threads > 1):
+        if self._threads and not (self._threads <= threads and self._workers.are_alive):
             self._workers.close()
             self._workers, self._threads = Workers(count), None
-        self._threads, self._is_warm = self._threads or threads, False
+        self._threads = self._threads or threads
         self._workers.prepare(functools.partial(use_threads, threads))
+        self._chosen = slice(None)
+        if is_tiny and self._may_choose and not _has_users_code(wiring):
+            self._chosen = _FIRST  # more would take longer to start than the work does
+        elif self._is_warm and threads > 1:
+            self._chosen = slice(1, None)  # half are idle anyway, and the first has one thread
+        self._is_warm = False
         if busy == count:  # or else some workers would load what they never use
             for work in filter(_sets_up, wiring.works.values()):
-                self._workers.prepare(work.setup)
+                self._workers.prepare(work.setup, self._chosen)
         wiring.fill(
             fuse=shares or wiring.flattens_chunks,
             share=sharing.shared if shares else None,
@@ -117,7 +126,9 @@ class ThisMachine(Runner):
 
     def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:
         """Ends at the first error of any worker, and then closes them all."""
-        self.engine.run_pipeline = functools.partial(_run_on, self._workers, tick=tick)
+        self.engine.run_pipeline = functools.partial(
+            _run_on, self._workers, tick=tick, chosen=self._chosen
+        )
         pipeline.run()
 
 
@@ -130,10 +141,22 @@ def _has_tokenizer(work: Step) -> bool:
     return isinstance(getattr(work, "tokenizer", None), SavedTokenizer)
 
 
-def _run_on(workers: Workers, pipeline: beam.Pipeline, options: PipelineOptions, tick: Tick) -> Any:
+def _has_users_code(wiring: Wiring) -> bool:
+    """Whether a step may take any time for a record, as one does that asks a server."""
+    has_step = any(sink.target.has_user_code for sink in wiring.targets)
+    return has_step or bool(wiring.graph.foreign_transforms())
+
+
+def _run_on(
+    workers: Workers,
+    pipeline: beam.Pipeline,
+    options: PipelineOptions,
+    tick: Tick,
+    chosen: slice = slice(None),
+) -> Any:
     direct = options.view_as(DirectOptions)
     # With any running mode, Beam would start workers of its own.
-    direct.direct_num_workers, direct.direct_running_mode = workers.count, None
+    direct.direct_num_workers, direct.direct_running_mode = len(range(workers.count)[chosen]), None
 
     def watch() -> None:
         workers.check()
@@ -142,7 +165,7 @@ def _run_on(workers: Workers, pipeline: beam.Pipeline, options: PipelineOptions,
     with _socket_folder() as folder, ExitStack() as on_failure:
         # No worker may go on writing once the caller lets go of the output folder.
         on_failure.callback(workers.close)
-        with _patched_engine(workers.connector(), folder) as engine:
+        with _patched_engine(workers.connector(chosen), folder) as engine:
             try:
                 result = in_background(lambda: engine.run_pipeline(pipeline, options), watch)
             except Exception:

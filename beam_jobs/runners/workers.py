@@ -7,6 +7,7 @@ These workers are forked from a process that has imported Beam, and they are wat
 
 import ctypes
 import functools
+import gc
 import inspect
 import os
 import pickle
@@ -29,6 +30,9 @@ from beam_jobs.runners.sharing import Queue, become_idle, forget_stagers, start_
 from trainshards.core.errors import JobError
 
 _SAMPLING_MILLISECONDS = 10
+_OBJECTS_PER_COLLECTION = (
+    20_000  # after the usual 700, it would find a batch of records still alive
+)
 # From Linux's prctl.h and glibc's malloc.h.
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -60,16 +64,16 @@ class Workers:
             for _ in range(count):
                 self._start(may_fork, offers)
 
-    def prepare(self, function: Callable[[], None], most: int | None = None) -> None:
-        """Has each worker, or so many, call a function before it connects. A failure is ignored."""
+    def prepare(self, function: Callable[[], None], chosen: slice = slice(None)) -> None:
+        """Has each chosen worker call a function before it connects. A failure is ignored."""
         with suppress(Exception):
             message = cloudpickle.dumps(function)
-            for pipe in list(self._pids)[:most]:
+            for pipe in list(self._pids)[chosen]:
                 pipe.send(message)
 
-    def connector(self) -> Callable[[str, str], None]:
-        """Returns the function that tells the next idle worker where to connect."""
-        Workers._has_used_grpc, idle = True, list(self._pids)
+    def connector(self, chosen: slice) -> Callable[[str, str], None]:
+        """Returns the function that tells the next of the chosen workers where to connect."""
+        Workers._has_used_grpc, idle = True, list(self._pids)[chosen]
 
         def connect(address: str, worker_id: str) -> None:
             with suppress(OSError):  # `check` reports a dead worker
@@ -211,6 +215,7 @@ def _serve(pipe: Connection, launcher: int, offers: Queue) -> NoReturn:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             _keep_freed_memory()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         if os.getppid() == launcher:  # or else it died before prctl could tie us to it
             help_once = functools.cache(lambda: start_helping(offers, fail))
             while True:  # `recv` fails when the launcher ends

@@ -383,8 +383,8 @@ def test_shards_and_row_groups_that_begin_within_a_file(tmp_path, monkeypatch, n
     assert list(pairs) == [(path.encode(), line) for path, lines in places for line in lines]
 
 
-@pytest.mark.parametrize("shuffled", [False, True])
-def test_chunks_with_and_without_ids_share_a_side_file(tmp_path, shuffled):
+@pytest.mark.parametrize("seed", [None, 0])
+def test_chunks_with_and_without_ids_share_a_side_file(tmp_path, seed):
     """Each is staged in its own form, as is one whose rows each hold a single sequence."""
     expected = set()
     for n, (words, has_ids) in enumerate([(31, False), (3, True), (31, True), (3, False)]):
@@ -398,7 +398,7 @@ def test_chunks_with_and_without_ids_share_a_side_file(tmp_path, shuffled):
             | ReadCorpus(tmp_path / "in")
             | Tokenize(None)
             | FitToSeqLen(32, method="pack", eod_id=EOD)
-            | WriteToParquet(tmp_path / "out", shuffle=shuffled, num_shards=2)
+            | WriteToParquet(tmp_path / "out", shuffle_seed=seed, num_shards=2)
         )
     )
     found = pa.concat_tables(map(pq.read_table, sorted(tmp_path.glob("out/origins/*"))))

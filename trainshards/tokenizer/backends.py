@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, narrowed
+from trainshards.core.garbage import without_collections
 from trainshards.kernels import words
 from trainshards.tokenizer.sentencepiece_model import CONTROL, USER_DEFINED, parsed, processor_of
 
@@ -41,6 +42,13 @@ class Backend(Protocol):
         return np.zeros(len(texts), bool)
 
 
+def import_libraries() -> None:
+    """Imports what most tokenizers need, which takes a quarter of the time of loading one."""
+    with without_collections():
+        for name in ("tokenizers", "awkward", "gigatoken"):
+            importlib.import_module(name)
+
+
 class Gigatoken(Backend):
     """The gigatoken library, which runs byte-level BPE and SentencePiece's BPE."""
 
@@ -64,7 +72,7 @@ class Gigatoken(Backend):
             vocabulary |= {byte: self._size + number for number, byte in enumerate(lacking)}
         self._definition, self._in_use = orjson.dumps(content), threading.Lock()
         del content, vocabulary  # so that the library can use their memory
-        importlib.import_module("awkward")  # now, or its memory would count as growth
+        import_libraries()  # now, or their memory would count as growth
         self._start()
         self._most_bytes = _resident_bytes() + _MOST_GROWTH_BYTES
 

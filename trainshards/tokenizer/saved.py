@@ -203,6 +203,11 @@ def start_early(name: str) -> None:
     _waiting.append((name, _start(name)))
 
 
+def is_started_early() -> bool:
+    """Whether `start_early` has been called for a tokenizer that is yet to be loaded."""
+    return bool(_waiting)
+
+
 def _resolve(name: str, options: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Saves a tokenizer's files in `folder`, from the cache or else by way of the resolver.
 
