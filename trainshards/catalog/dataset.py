@@ -15,12 +15,13 @@ import pyarrow as pa
 
 from trainshards import storage
 from trainshards.catalog.checks import ShardCheck
+from trainshards.catalog.held_rows import HeldRows, HeldRun
 from trainshards.catalog.manifest import Manifest, has_schedule, origin_of, read_manifest
 from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.origins import Origin, are_present, as_objects, origins_in
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import FileWatch, StoredShard, unchanged
-from trainshards.catalog.streaming import fetch_rows, fetching_ahead, through_cache
+from trainshards.catalog.streaming import Errand, FetchingAhead, fetch_rows, through_cache
 from trainshards.core.arrays import Array, contiguous
 from trainshards.core.block_order import RowRun
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
@@ -175,6 +176,7 @@ class Dataset:
         self._lengths = manifest["lengths"] if manifest else {}
         self._readers: dict[int, _OpenShard] = {}
         self._checks: dict[int, ShardCheck] = {}
+        self._held = HeldRows()
         counts = [self._reader(n).rows if s.rows is None else s.rows for n, s in enumerate(shards)]
         self._starts = [0, *itertools.accumulate(counts)]
         present = {column.name: column for column in self._stored_columns()}
@@ -193,7 +195,7 @@ class Dataset:
         return f"<Dataset of {len(self):,} rows, {self.columns}, at {self.path}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_readers": {}, "_checks": {}}
+        return vars(self) | {"_readers": {}, "_checks": {}, "_held": HeldRows()}
 
     def __iter__(self) -> Iterator[Row]:
         every = range(len(self))
@@ -203,8 +205,11 @@ class Dataset:
 
     def __getitem__(self, index: Any) -> Row:
         if type(index) is int or isinstance(index, np.integer) or getattr(index, "ndim", 1) == 0:
-            shard, place = self._place_of(*self._stored(self._checked([index])))
-            cells = self._opened(shard).cells([place])
+            stored = self._stored(self._checked([index]))
+            cells, missing = self._held.find(stored, self.columns)
+            if missing:
+                shard, place = self._place_of(*stored)
+                cells = self._opened(shard).cells([place])
             return {name: _converted(cells[name][0], *kind) for name, *kind in self._types}
         cells = self._cells(range(len(self))[index] if isinstance(index, slice) else index)
         return {name: _batch(cells[name], dtype, shape) for name, dtype, shape in self._types}
@@ -248,12 +253,15 @@ class Dataset:
         listed = indices.tolist() if hasattr(indices, "tolist") else list(indices)
         if listed and type(listed[0]) in (bool, np.bool_):
             raise TypeError("rows are taken by index; np.flatnonzero turns a mask into indices")
-        starts = self._starts
+        starts, stored = self._starts, self._stored(self._checked(listed))
+        cells, missing = self._held.find(stored, self.columns)
+        if not missing:
+            return cells
         wanted: dict[int, dict[int, int]] = defaultdict(dict)  # each shard's places, by slot
-        for slot, index in enumerate(self._stored(self._checked(listed))):
+        for slot in missing:
+            index = stored[slot]
             shard = bisect_right(starts, index) - 1
             wanted[shard][slot] = index - starts[shard]
-        cells: dict[str, list[Any]] = {name: [None] * len(listed) for name in self.columns}
 
         def read(shard: int) -> dict[str, list[Any]]:
             return self._opened(shard).cells(list(wanted[shard].values()))
@@ -269,6 +277,8 @@ class Dataset:
     def _checked(self, indices: list[Any]) -> list[int]:
         """Gives indices as plain integers that count from the start, or raises IndexError."""
         checked, count = list(map(operator.index, indices)), len(self)
+        if checked and min(checked) >= 0 and max(checked) < count:
+            return checked
         for index in checked:
             if not -count <= index < count:
                 raise IndexError(f"there is no row {index:,} among {count:,}")
@@ -337,24 +347,31 @@ class Dataset:
         return [RowRun(indices)]
 
     def _fetching_after(self, batches: Iterable[T], rows: range) -> Iterator[T]:
-        """Passes on batches of rising indices among `rows`, and meanwhile fetches the next ones."""
+        """Passes on batches of the indices `rows`, in order, and meanwhile fetches the next."""
         size = sum(shard.size for shard in self._shards)
-        step = 1 + _BYTES_AHEAD * self._starts[-1] // max(1, size)
-        with fetching_ahead(
-            self._fetch, lambda window: self._runs_among(rows[window * step :][:step])
-        ) as reach:
+        step, given = 1 + _BYTES_AHEAD * self._starts[-1] // max(1, size), 0
+
+        def runs_in(window: int) -> list[RowRun]:
+            return self._runs_among(range(rows.start, rows.stop)[window * step :][:step])
+
+        with FetchingAhead(self._fetch, runs_in, self._held, is_shared=rows.step > 1) as ahead:
             for batch in batches:
                 yield batch
-                reach((batch[-1] - rows.start) // step)
+                given += len(batch)
+                if coming := rows[given : given + len(batch)]:
+                    ahead.reach((coming[-1] - rows.start) // step, given)
 
-    def _fetch(self, run: RowRun) -> None:
+    def _fetch(self, errand: Errand) -> list[HeldRun]:
+        run, held = errand.run, []
         start, stop = run.rows.start, min(run.rows.stop, self._starts[-1])
         while start < stop:
             shard, place = self._place_of(start)
             end = min(stop, self._starts[shard + 1])
-            own = range(place, place + end - start)
-            fetch_rows(self._shards[shard], self._reader(shard), run._replace(rows=own))
+            own = errand._replace(run=run._replace(rows=range(place, place + end - start)))
+            if cells := fetch_rows(self._shards[shard], self._reader(shard), own):
+                held.append(HeldRun(range(start, end), cells))
             start = end
+        return held
 
     def _stored_columns(self) -> Sequence[Column]:
         if self._shards[0].is_ours and self._shards[0].columns:
@@ -415,7 +432,14 @@ def _converted(cell: Any, dtype: Any, shape: Any) -> Any:
 def _batch(cells: list[Any], dtype: Any, shape: Any) -> Any:
     if dtype is None:
         return cells
-    if cells and type(cells[0]) is np.ndarray and len(set(map(len, cells))) > 1:
+    are_arrays = cells and type(cells[0]) is np.ndarray
+    if are_arrays and len(set(map(len, cells))) > 1:
         return [_converted(cell, dtype, shape) for cell in cells]
-    batch = np.array(cells, dtype)
+    stored = [cell.dtype for cell in cells] if are_arrays else []
+    if stored and stored[0].kind in "iu" and stored.count(stored[0]) == len(cells):
+        # NumPy would let go of the GIL for each row, and each time wake a thread that fetches.
+        joined = np.frombuffer(b"".join(cells), stored[0])
+        batch = joined.reshape(len(cells), *cells[0].shape).astype(dtype)
+    else:
+        batch = np.array(cells, dtype)
     return batch.reshape(len(cells), *shape) if shape and batch.size else batch

@@ -1,6 +1,8 @@
 """What the formats share whose data files hold nothing but token ids, one row after another."""
 
-from collections.abc import Sequence
+import itertools
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -158,6 +160,8 @@ class MappedTokens(_Tokens):
 class _FetchedTokens(_Tokens):
     """Fetches rows from an object store. Tokens keep their stored type."""
 
+    cuts_runs = True
+
     def __init__(self, files: dict[Column, TokenFile]) -> None:
         super().__init__(files)
         # A batch has few rows of each shard, and for those plain integers are faster than arrays.
@@ -173,9 +177,32 @@ class _FetchedTokens(_Tokens):
             cells[name] = [np.frombuffer(row, one.dtype) for row in one.file.read(spans)]
         return cells
 
+    def cells_of_run(self, rows: range, parts: Mapping[str, list[Array]]) -> dict[str, list[Any]]:
+        cells = {}
+        for column, one in self.files.items():
+            ends = one.offsets[rows.start + 1 : rows.stop + 1] - one.offsets[rows.start]
+            tokens = [part.view(one.dtype) for part in parts[path_of(one.file)]]
+            cells[column.name] = _cut_at(ends.tolist(), tokens or [np.empty(0, one.dtype)])
+        return cells
+
     def take(self, indices: Array) -> pa.Table:
         cells = self.cells(indices.tolist())
         return make_table({c: Ragged.from_rows(cells[c.name]).to_arrow() for c in self.files})
+
+
+def _cut_at(ends: list[int], parts: list[Array]) -> list[Array]:
+    """Cuts the parts, as if joined, at these ends. It copies only a row that lies in several."""
+    rows: list[Array] = []
+    start, begun = 0, list[Array]()
+    for part in parts:
+        cuts = [end - start for end in ends[len(rows) : bisect_right(ends, start + len(part))]]
+        *ended, rest = [part[a:b] for a, b in itertools.pairwise([0, *cuts, len(part)])]
+        if ended and begun:
+            ended[0], begun = np.concatenate([*begun, ended[0]]), []
+        rows += ended
+        begun += [rest] if len(rest) else []
+        start += len(part)
+    return rows
 
 
 def token_reader(files: dict[Column, TokenFile]) -> Reader:

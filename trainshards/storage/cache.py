@@ -19,7 +19,7 @@ import struct
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ _KEPT_SECONDS = 10 * 365 * 86_400
 _LOCKS = 1024
 _PAGE_BYTES = 4096  # the least that is read of a small entry, in order to check it
 _CHECKSUM = struct.Struct("<I")
+_STREAK = struct.Struct("<16sQ")
 _FRESH_SECONDS = 60
 _LEFT_BY_EVICTION = 0.9  # of the limit, so that the folder is listed only now and then
 _USUAL_SHARE = 0.75  # of the room that the disk has for it
@@ -178,28 +179,47 @@ class Cache:
     def _checksum_file(self, name: str) -> Path:
         return self.folder / "checksums" / name
 
-    def lock(self, name: str) -> AbstractContextManager[int]:
-        """A lock to hold while fetching `name`, so that no other process fetches the same.
+    @contextmanager
+    def lock(self, *names: str) -> Iterator[None]:
+        """A lock to hold while fetching these entries, so that no other process fetches the same.
 
         Names share locks, so holding two at once can deadlock.
         """
-        return self._locked(str(zlib.crc32(name.encode()) % _LOCKS))
+        with ExitStack() as stack:
+            for number in sorted({zlib.crc32(name.encode()) % _LOCKS for name in names}):
+                stack.enter_context(self._locked(str(number)))
+            yield
+
+    def streak_of(self, user: bytes, size: int) -> int:
+        """Notes that a user wants `size` bytes, and adds up all since another user wanted any.
+
+        `user` is 16 bytes that no other has, in any process.
+        """
+        with self._locked("streak") as record:
+            last, total = _STREAK.unpack(os.pread(record, _STREAK.size, 0).ljust(_STREAK.size))
+            size += total if last == user else 0
+            os.pwrite(record, _STREAK.pack(user, size), 0)
+        return size
 
     def _account(self) -> AbstractContextManager[int]:
         """Locks the file that holds the total size of the entries, and yields its descriptor."""
         return self._locked("size")
 
     def _locked(self, name: str) -> AbstractContextManager[int]:
-        # The user may have deleted the folders, or the cache may have come from another host.
-        for folder in ("entries", "checksums", "locks"):
+        self._make("locks")
+        return _locked(f"{self.folder}/locks/{name}")
+
+    def _make(self, *folders: str) -> None:
+        """The user may have deleted the folders, or the cache may have come from another host."""
+        for folder in folders:
             if not os.path.isdir(path := f"{self.folder}/{folder}"):
                 make_private(self.folder)
                 os.makedirs(path, 0o700, exist_ok=True)
-        return _locked(f"{self.folder}/locks/{name}")
 
     @contextmanager
     def _room_for(self, size: int) -> Iterator[None]:
         """Evicts entries until `size` more bytes fit, and stays locked while they are added."""
+        self._make("entries", "checksums")
         with self._account() as account:
             total = _total_in(account)
             if total + size > self.limit:

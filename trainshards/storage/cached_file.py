@@ -98,9 +98,7 @@ class CachedFile:
             fetched = storage.in_threads(load, groups) if len(groups) > 1 else map(load, groups)
             blocks = {number: block for some in fetched for number, block in some.items()}
             for slot, span in missing.items():
-                starts = ((blocks[n], n * CHECKED_BYTES) for n in blocks_of(span))
-                parts = (block[max(0, span.start - at) : span.stop - at] for block, at in starts)
-                found[slot] = b"".join(parts)
+                found[slot] = b"".join(_parts_in(span, blocks))
         return cast(list[bytes], found)
 
     def read_index(self) -> bytes:
@@ -125,13 +123,34 @@ class CachedFile:
 
     def prefetch(self, span: range, kept: Container[int]) -> None:
         """Brings these bytes into the cache. The blocks in `kept` outlast others."""
-        for group in _in_groups(blocks_of(span)):
-            expected, absent = self._expected(group), set(group)
-            with self._lock_for(group):
+        for numbers in _in_requests(blocks_of(span)):
+            self._fetch_absent(numbers, kept, ())
+
+    def fetch_parts(self, span: range, kept: Container[int], *, stores: bool) -> list[Array]:
+        """Does what `prefetch` does, and gives the bytes, in a part for each block.
+
+        Unless it `stores`, the cache gets only the first and the last block, which hold other
+        bytes too.
+        """
+        every, blocks = blocks_of(span), dict[int, Array]()
+        for numbers in _in_requests(every):
+            blocks |= self._fetch_absent(numbers, kept, () if stores else every[1:-1])
+        cached = [number for number in every if number not in blocks]
+        contents = self.read([self._bytes_of(range(number, number + 1)) for number in cached])
+        blocks |= {n: np.frombuffer(one, np.uint8) for n, one in zip(cached, contents, strict=True)}
+        return _parts_in(span, blocks)
+
+    def _fetch_absent(
+        self, numbers: list[int], kept: Container[int], unstored: Container[int]
+    ) -> dict[int, Array]:
+        """Fetches those of the blocks that the cache lacks, and marks the others as used."""
+        expected, absent = self._expected(numbers), set(numbers)
+        with self._lock_for(numbers):
+            for group in _in_groups(numbers):
                 for entry in self._look_up(group[0], group[-1]):
                     if self.cache.touch(entry.name, kept=any(n in kept for n in entry.blocks)):
                         absent.difference_update(entry.blocks)
-                self._fetch(sorted(absent), expected, kept)
+            return self._fetch(sorted(absent), expected, kept, unstored)
 
     def local_copy(self) -> Path:
         """Gives the path of a whole copy, for a reader that needs a real file.
@@ -209,8 +228,8 @@ class CachedFile:
     def _bytes_of(self, blocks: range) -> range:
         return range(blocks.start * CHECKED_BYTES, min(self.file.size, blocks.stop * CHECKED_BYTES))
 
-    def _lock_for(self, group: list[int]) -> AbstractContextManager[int]:
-        return self.cache.lock(self._name_of(group[0] // _BLOCKS_PER_REQUEST))
+    def _lock_for(self, blocks: list[int]) -> AbstractContextManager[None]:
+        return self.cache.lock(*map(self._name_of, {n // _BLOCKS_PER_REQUEST for n in blocks}))
 
     def _load(self, group: list[int], kept: bool) -> dict[int, Any]:
         """Fetches those of the blocks that no other process has fetched meanwhile.
@@ -231,7 +250,7 @@ class CachedFile:
                 else:
                     present.update(zip(numbers, contents, strict=True))
             absent = [number for number in group if number not in present]
-            return present | self._fetch(absent, expected, group if kept else ())
+            return present | self._fetch(absent, expected, group if kept else (), ())
 
     def _expected(self, group: list[int]) -> dict[int, int]:
         """The checksums of these blocks, if they are known."""
@@ -248,7 +267,11 @@ class CachedFile:
         return dict(zip(numbers, checksums.tolist(), strict=True))
 
     def _fetch(
-        self, numbers: list[int], expected: dict[int, int], kept: Container[int]
+        self,
+        numbers: list[int],
+        expected: dict[int, int],
+        kept: Container[int],
+        unstored: Container[int],
     ) -> dict[int, Array]:
         """Fetches blocks into the cache, with one request for each run of neighbours."""
         blocks: dict[int, Array] = {}
@@ -258,7 +281,12 @@ class CachedFile:
             except DamagedFileError:  # perhaps only on its way here
                 content = self._request(run, expected)
             # The blocks that are kept must not hold the others in the cache.
-            for is_kept, alike in itertools.groupby(run, kept.__contains__):
+            kinds = itertools.groupby(
+                run, lambda n: (n in unstored, n in kept, n // _BLOCKS_PER_REQUEST)
+            )
+            for (is_unstored, is_kept, _), alike in kinds:
+                if is_unstored:
+                    continue
                 own = list(alike)
                 part = content[(own[0] - run.start) * CHECKED_BYTES :][: len(own) * CHECKED_BYTES]
                 entry = self._remember(range(own[0], own[-1] + 1))
@@ -285,6 +313,19 @@ def _in_groups(numbers: Iterable[int]) -> list[list[int]]:
     """Splits sorted numbers of blocks into the groups that share a lock."""
     groups = itertools.groupby(numbers, lambda number: number // _BLOCKS_PER_REQUEST)
     return [list(group) for _, group in groups]
+
+
+def _in_requests(numbers: range) -> Iterator[list[int]]:
+    """Splits neighbouring blocks into as few requests as can be."""
+    return (
+        list(range(n, numbers.stop)[:_BLOCKS_PER_REQUEST]) for n in numbers[::_BLOCKS_PER_REQUEST]
+    )
+
+
+def _parts_in(span: range, blocks: dict[int, Any]) -> list[Any]:
+    """Cuts a span's bytes out of each of its blocks."""
+    starts = ((blocks[n], n * CHECKED_BYTES) for n in blocks_of(span))
+    return [block[max(0, span.start - at) : span.stop - at] for block, at in starts]
 
 
 def _runs_in(numbers: list[int]) -> Iterator[range]:

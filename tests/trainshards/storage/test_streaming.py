@@ -265,7 +265,7 @@ def test_a_child_does_not_inherit_a_lock(tmp_path):
         child.start()
     with ThreadPoolExecutor(1) as pool:
         try:
-            assert pool.submit(lambda: shared.lock("block").__enter__()).result(60)
+            pool.submit(lambda: shared.lock("block").__enter__()).result(60)
         finally:
             child.kill()
             child.join()

@@ -96,7 +96,7 @@ class EvalSampler(Sampler):
         progress = self._progress = callers.Progress(start, len(firsts), ranks or 1)
         batches: Iterator[list[int]] = (list(own[n : n + self.batch_size]) for n in firsts)
         if self._streamed is not None:
-            batches = self._streamed._fetching_after(batches, range(own.start, own.stop))
+            batches = self._streamed._fetching_after(batches, own)
         for batch in batches:
             progress.given += 1
             yield batch

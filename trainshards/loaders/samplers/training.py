@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sized
 import numpy as np
 
 from trainshards.catalog.mixture import Mixture
-from trainshards.catalog.streaming import fetching_ahead
+from trainshards.catalog.streaming import FetchingAhead
 from trainshards.core.block_order import check_blocks
 from trainshards.core.errors import JobError, UsageError, require_at_least
 from trainshards.loaders import callers
@@ -320,10 +320,14 @@ class TrainSampler(Sampler):
         lanes = order.lanes_of(start, stride, slots)
         # Nothing of the next loop is fetched, since the training may end before it.
         last = order.window_of(self._loop_end_after(start) - 1)
-        with fetching_ahead(
-            self._streamed._fetch, lambda n: order.runs_in(n, lanes) if n <= last else []
-        ) as reach:
+        with FetchingAhead(
+            self._streamed._fetch,
+            lambda n: order.runs_in(n, lanes) if n <= last else [],
+            self._streamed._held,
+            is_shared=len(lanes) * ranks > order.lanes,
+        ) as ahead:
             for number, batch in enumerate(batches, 1):
                 yield batch  # the first should not wait for a whole window
-                next_end = start + (number // len(self._ranks) + 1) * stride
-                reach(order.window_of(next_end - 1))
+                steps = number // len(self._ranks)
+                next_end = start + (steps + 1) * stride
+                ahead.reach(order.window_of(next_end - 1), steps * self.batch_size)
