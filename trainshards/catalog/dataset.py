@@ -69,7 +69,8 @@ def open(
         cache_dir: The local folder that caches what is fetched from an object store. The default is
             a folder in `TMPDIR`.
         cache_limit: The largest size of that cache, as a number of bytes or as a text such as
-            "50GB". The default is three quarters of the disk's free space.
+            "50GB". The default is three quarters of the disk's free space, and at most 2 GiB on a
+            tmpfs.
 
     Returns:
         A `Dataset` of the rows of all the split's shards, in their stored order.

@@ -31,7 +31,7 @@ from trainshards.core.errors import UsageError
 from trainshards.core.forks import lock_that_forks_wait_for
 from trainshards.storage.checksums import crc32c_extender, crc32c_of_file
 from trainshards.storage.locations import PathLike, locate
-from trainshards.storage.private import make_private, private_folder
+from trainshards.storage.private import is_in_memory, make_private, private_folder
 
 _KEPT_SECONDS = 10 * 365 * 86_400
 _LOCKS = 1024
@@ -41,6 +41,7 @@ _STREAK = struct.Struct("<16sQ")
 _FRESH_SECONDS = 60
 _LEFT_BY_EVICTION = 0.9  # of the limit, so that the folder is listed only now and then
 _USUAL_SHARE = 0.75  # of the room that the disk has for it
+_USUAL_BYTES_IN_MEMORY = 2**31  # at most, since a trainer needs that memory too
 
 _open_locks: set[int] = set()
 _opening = lock_that_forks_wait_for()
@@ -91,7 +92,10 @@ class Cache:
         folder = make_private(place / "trainshards-1")
         with cls(folder, 0)._account() as account:
             room = shutil.disk_usage(folder).free + _total_in(account)
-        cache = cls(folder, limit or int(_USUAL_SHARE * room))
+        usual = int(_USUAL_SHARE * room)
+        if is_in_memory(folder):
+            usual = min(usual, _USUAL_BYTES_IN_MEMORY)
+        cache = cls(folder, limit or usual)
         with cache._room_for(0):  # the limit may be lower than last time
             return cache
 

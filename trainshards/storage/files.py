@@ -21,7 +21,7 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
 from trainshards.storage.hub import HubPath
 from trainshards.storage.locations import Location
-from trainshards.storage.private import private_folder
+from trainshards.storage.private import is_in_memory, private_folder
 
 R = TypeVar("R")
 Taps = Mapping["InputFile", Callable[[BinaryIO], BinaryIO]]
@@ -214,9 +214,17 @@ def is_kept(identity: str) -> bool:
 
 
 def has_room_for(size: int) -> bool:
-    """Whether a copy of this size, which one could do without, leaves a tenth of the disk free."""
-    disk = shutil.disk_usage(private_folder(_COPIES))
-    return disk.free - size > (disk.used + disk.free) / 10
+    """Whether to make a copy of this size, which one could do without.
+
+    It must lie on a disk, and leave free a tenth of that, and as much as all the copies take.
+    """
+    folder = private_folder(_COPIES)
+    disk, copies = shutil.disk_usage(folder), size
+    with suppress(FileNotFoundError):  # another process is moving a copy
+        copies += sum(file.stat().st_size for file in folder.glob("*/*"))
+        kept_free = max(copies, (disk.used + disk.free) / 10)
+        return disk.free - size > kept_free and not is_in_memory(folder)
+    return False
 
 
 def _copy_folder(identity: str) -> Path:

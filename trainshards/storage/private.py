@@ -1,6 +1,7 @@
 """Folders that only this user can enter, for caches on machines that people share."""
 
 import os
+import re
 import stat
 import tempfile
 from pathlib import Path
@@ -33,6 +34,13 @@ def make_private(folder: Path) -> Path:
     if stat.S_IMODE(status.st_mode) & 0o077:
         folder.chmod(0o700)
     return folder
+
+
+def is_in_memory(folder: Path) -> bool:
+    """Whether a folder's files take up the machine's memory, as those of Linux's tmpfs do."""
+    mounts, device = Path("/proc/self/mountinfo"), folder.stat().st_dev
+    own = rb"^\S+ \S+ %d:%d .* - (tmpfs|ramfs) " % (os.major(device), os.minor(device))
+    return mounts.exists() and bool(re.search(own, mounts.read_bytes(), re.MULTILINE))
 
 
 def is_own(status: os.stat_result) -> bool:

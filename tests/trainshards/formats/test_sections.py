@@ -15,6 +15,7 @@ from tests.support.outputs import shard_paths
 from trainshards.errors import JobError
 from trainshards.formats import parquet
 from trainshards.formats.parquet.reader import ParquetReader
+from trainshards.storage import files
 
 
 def write(path, table, rows=7):
@@ -108,6 +109,7 @@ def large(tmp_path, monkeypatch):
     """A file of 20 row groups, of which a fresh cache holds three. Row n is four times n."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(parquet.reader, "MOST_BYTES", 13_000)
+    monkeypatch.setattr(files, "is_in_memory", lambda _: False)
     for name, value in vars(parquet.reader._Recent()).items():
         monkeypatch.setattr(parquet.reader.row_groups, name, value)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(used=0, free=10**9))
@@ -170,6 +172,20 @@ def test_no_copy_is_made_for_rows_in_order_a_look_or_a_full_disk(tmp_path, large
     for _ in range(2):
         read_all(rows, np.arange(6000))
     assert not copies_in(tmp_path)
+
+
+def test_no_copy_is_made_in_memory(tmp_path, large, monkeypatch, caplog):
+    monkeypatch.setattr(files, "is_in_memory", lambda _: True)
+    parquet.unpacked._warn_of_no_room.cache_clear()
+    read_all(trainshards.open(large), np.random.default_rng(0).permutation(6000)[:300])
+    assert not copies_in(tmp_path) and caplog.text.count("Set TMPDIR") == 1
+
+
+def test_copies_leave_as_much_room_as_they_take(large, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(used=0, free=1000))
+    assert files.has_room_for(499) and not files.has_room_for(500)
+    files.kept_copy("other", 0, lambda folder: (folder / "a").write_bytes(bytes(200)))
+    assert files.has_room_for(399) and not files.has_room_for(400)
 
 
 def test_padded_parquet_is_sized_as_it_is_decoded_and_mix_decodes_it_once(tmp_path, decoded):

@@ -5,12 +5,14 @@ import pickle
 import shutil
 import stat
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from trainshards.storage.cache import Cache
 from trainshards.storage.files import kept_copy
+from trainshards.storage.private import is_in_memory
 from trainshards.tokenizer import cache as tokenizers
 
 CACHES = {
@@ -82,3 +84,12 @@ def test_tokenizers_are_kept_privately_and_never_taken_from_others(tmp_path, mon
     (tmp_path / "chosen").chmod(0o777)
     assert tokenizers.entry_for("revision", {}) is None
     assert mode_of(tmp_path / "chosen") == 0o777
+
+
+@pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="needs Linux's tmpfs")
+def test_a_cache_in_memory_is_small_unless_it_is_given_a_limit():
+    assert not is_in_memory(Path("/proc"))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        assert is_in_memory(Path(folder))
+        assert Cache.at(folder, None).limit <= 2**31
+        assert Cache.at(folder, 2**40).limit == 2**40

@@ -5,6 +5,7 @@ The copy is made once for all processes, and they map it.
 """
 
 import functools
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -48,7 +49,11 @@ class UnpackedParquet(ParquetReader):
     def _does_copy_pay(self) -> bool:
         """A look at a few rows of each shard must not cost the decoding of them all."""
         is_read_much = self._groups_decoded > max(1, len(self._decoder.groups) // 4)
-        return is_kept(self._copy_identity) or (is_read_much and has_room_for(self._wide_size))
+        if is_kept(self._copy_identity) or (is_read_much and has_room_for(self._wide_size)):
+            return True
+        if is_read_much:
+            _warn_of_no_room()
+        return False
 
     def _decoded(self, group: int) -> Section:
         self._groups_decoded += 1
@@ -87,3 +92,11 @@ class UnpackedParquet(ParquetReader):
             for section in storage.ahead(self._decoded, self._filled_groups, THREADS):
                 with pa.ipc.new_stream(file, section.table.schema) as writer:
                     writer.write_table(section.table)
+
+
+@functools.cache
+def _warn_of_no_room() -> None:
+    logging.getLogger(__name__).warning(
+        "Shuffling this much Parquet is very slow, since TMPDIR lies in memory or lacks the room "
+        "for a decoded copy. Set TMPDIR to a folder on a large disk, or give the sampler block_size"
+    )
