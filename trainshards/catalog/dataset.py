@@ -21,7 +21,7 @@ from trainshards.catalog.opening import check_choice, find_shards
 from trainshards.catalog.origins import Origin, are_present, as_objects, origins_in
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import FileWatch, StoredShard, unchanged
-from trainshards.catalog.streaming import Errand, FetchingAhead, fetch_rows, through_cache
+from trainshards.catalog.streaming import FetchingAhead, FetchTask, fetch_rows, through_cache
 from trainshards.core.arrays import Array, contiguous
 from trainshards.core.block_order import RowRun
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
@@ -362,13 +362,13 @@ class Dataset:
                 if coming := rows[given : given + len(batch)]:
                     ahead.reach((coming[-1] - rows.start) // step, given)
 
-    def _fetch(self, errand: Errand) -> list[HeldRun]:
-        run, held = errand.run, []
+    def _fetch(self, task: FetchTask) -> list[HeldRun]:
+        run, held = task.run, []
         start, stop = run.rows.start, min(run.rows.stop, self._starts[-1])
         while start < stop:
             shard, place = self._place_of(start)
             end = min(stop, self._starts[shard + 1])
-            own = errand._replace(run=run._replace(rows=range(place, place + end - start)))
+            own = task._replace(run=run._replace(rows=range(place, place + end - start)))
             if cells := fetch_rows(self._shards[shard], self._reader(shard), own):
                 held.append(HeldRun(range(start, end), cells))
             start = end

@@ -67,7 +67,7 @@ def through_cache(
     return [replace(shard, cached=tuple(map(cached, entries[shard.path]))) for shard in shards]
 
 
-class Errand(NamedTuple):
+class FetchTask(NamedTuple):
     """A run of rows to fetch.
 
     Attributes:
@@ -80,26 +80,26 @@ class Errand(NamedTuple):
     row_bytes: int
 
 
-def fetch_rows(shard: StoredShard, reader: Reader, errand: Errand) -> Cells | None:
+def fetch_rows(shard: StoredShard, reader: Reader, task: FetchTask) -> Cells | None:
     """Fetches rows into the cache, and gives their cells if those are to be held in memory.
 
     Blocks that they share with later rows are kept for those. Rows that are held bypass the cache
     once their loop has filled it all alone, since they would only push out their like.
     """
-    run = errand.run
+    run = task.run
     neighbours = (run.rows.start - 1, run.keeps_start), (run.rows.stop, run.keeps_end)
     later = (row for row, is_later in neighbours if is_later and 0 <= row < reader.rows)
     shared = [extent for row in later for extent in _extents(reader, range(row, row + 1))]
     extents = list(_extents(reader, run.rows))
     size = sum(len(span) + _CELL_BYTES * len(run.rows) for _, span in extents)
-    is_held = reader.cuts_runs and size <= errand.row_bytes * len(run.rows)
+    is_held = reader.cuts_runs and size <= task.row_bytes * len(run.rows)
     files, parts = {one.file.path: one for one in shard.cached}, defaultdict[str, list[Array]](list)
     for path, span in extents:
         kept = {block for own, part in shared if own == path for block in blocks_of(part)}
         if len(blocks_of(span)) <= _SMALL_EXTENT_BLOCKS:  # many other runs lie there too
             kept.update(blocks_of(span))
         cache = files[path].cache
-        is_flooded = cache.streak_of(errand.loop, len(span)) > cache.limit
+        is_flooded = cache.streak_of(task.loop, len(span)) > cache.limit
         if is_held:
             parts[path] += files[path].fetch_parts(span, kept, stores=not is_flooded)
         else:
@@ -121,7 +121,7 @@ class FetchingAhead:
     A failure is left for the readers of those rows to meet.
 
     Args:
-        fetch: Does an errand, and gives the rows that are to be held.
+        fetch: Does a task, and gives the rows that are to be held.
         runs_in: Gives the runs of a window.
         held: Gets the rows that this process is going to read itself.
         is_shared: Whether other ranks read some of each run's rows. None are held then.
@@ -129,7 +129,7 @@ class FetchingAhead:
 
     def __init__(
         self,
-        fetch: Callable[[Errand], list[HeldRun]],
+        fetch: Callable[[FetchTask], list[HeldRun]],
         runs_in: Callable[[int], Sequence[RowRun]],
         held: HeldRows,
         *,
@@ -196,17 +196,17 @@ class FetchingAhead:
         row_bytes = room // max(1, sum(len(run.rows) for run in outcomes))
         before = self._windows.get(window - 1, {}) if room else {}
         for run, own in outcomes.items():
-            errand = Errand(run, self._loop, row_bytes)
-            self._waiting.put(partial(self._do, errand, window, before.get(run), own))
+            task = FetchTask(run, self._loop, row_bytes)
+            self._waiting.put(partial(self._do, task, window, before.get(run), own))
 
     def _work(self) -> None:
-        for task in iter(self._waiting.get, None):
-            task()
+        for call in iter(self._waiting.get, None):
+            call()
 
-    def _do(self, errand: Errand, window: int, earlier: _Outcome | None, own: _Outcome) -> None:
+    def _do(self, task: FetchTask, window: int, earlier: _Outcome | None, own: _Outcome) -> None:
         # A mixture names a run in several windows, which then hold the same rows.
         runs = earlier.result() if earlier else []
-        if not runs and window >= self._current and not self._ended.is_set():
+        if not runs and window in self._windows:
             with giving_up_at(self._ended), suppress(Exception):
-                runs = self._fetch(errand)
+                runs = self._fetch(task)
         own.set_result(runs)
