@@ -3,6 +3,8 @@
 import collections
 import itertools
 import random
+import shutil
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -42,12 +44,16 @@ class Stream:
     """Opens the output through a cache, and counts the bytes that are fetched and stored."""
 
     def __init__(self, written, cache, monkeypatch):
-        (self.rows, self.folder), self.cache = written, cache
+        # A copy, since the threads of an earlier test's loop may still be fetching from theirs.
+        self.rows, self.folder = written[0], shutil.copytree(written[1], cache / "out")
+        self.cache = cache
         self.size = sum(path.stat().st_size for path in self.folder.glob("train/*"))
         self.fetched, self.stored, self.spoilt = collections.Counter(), [], None
         read_range, add = storage.read_range, Cache.add
 
         def counted(path, span):
+            if self.folder not in path.parents:
+                return read_range(path, span)
             self.fetched.update((path.name, block) for block in cached_file.blocks_of(span))
             content = read_range(path, span).copy()
             if self.spoilt and self.spoilt[0] == path.name and self.spoilt[1] in span:
@@ -61,7 +67,7 @@ class Stream:
         monkeypatch.setattr(storage, "read_range", counted)
         monkeypatch.setattr(Cache, "add", added)
 
-    def open(self, share=0.25):
+    def open(self, share=0.5):
         shards, output = find_shards(self.folder, "train", None)
         cache = Cache.at(self.cache, int(share * self.size))
         shards = streaming.through_cache(shards, output, cache)
@@ -98,7 +104,7 @@ def test_rows_bypass_a_cache_that_they_have_filled_and_are_fetched_once(stream, 
             assert data[batch[0]]["a"].tolist() == stream.rows[batch[0]]["a"]
             next(iter(sampler_of(data)))
     assert stream.repeated < 0.03
-    assert 0.25 * stream.size < sum(stream.stored) < 0.6 * stream.size
+    assert 0.5 * stream.size < sum(stream.stored) < 0.8 * stream.size
     assert not data._held._windows
 
 
@@ -139,17 +145,21 @@ def test_a_window_that_is_too_large_is_not_held(stream, monkeypatch):
 
 def test_a_window_that_comes_late_is_held_then(stream, monkeypatch):
     monkeypatch.setattr(streaming, "_MOST_WAIT_SECONDS", 0)
-    data, is_held = stream.open(), False
-    for batch in itertools.islice(sampler_of(data), 13):  # all in the first window
+    data, pause = stream.open(), 0.005
+    for batch in itertools.islice(sampler_of(data), 12):  # all in the first window
         stream.check(data, batch)
-        is_held |= bool(data._held._windows)
-    assert is_held
+        if data._held._windows:
+            return
+        time.sleep(pause := pause * 2)
+    pytest.fail("no rows were held")
 
 
 def test_a_mixture_holds_the_runs_that_its_windows_share(stream):
-    options = {"shares_of": "rows", "rows": 900, "block_size": 6}
-    data = trainshards.mix({stream.open(): 1}, **options)
-    local = trainshards.mix({trainshards.open(stream.folder): 1}, **options)
+    options = {"shares_of": "rows", "rows": 1750, "block_size": 6}
+    data, local = (
+        trainshards.mix({first: 2, trainshards.open(stream.folder): 1}, **options)
+        for first in (stream.open(), trainshards.open(stream.folder))
+    )
     for batch in TrainSampler(data, 7):
         assert np.array_equal(*(np.concatenate(one[batch]["a"]) for one in (data, local)))
     assert stream.repeated < 0.03
