@@ -19,7 +19,7 @@ import struct
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,15 +31,17 @@ from trainshards.core.errors import UsageError
 from trainshards.core.forks import lock_that_forks_wait_for
 from trainshards.storage.checksums import crc32c_extender, crc32c_of_file
 from trainshards.storage.locations import PathLike, locate
-from trainshards.storage.private import make_private, private_folder
+from trainshards.storage.private import is_in_memory, make_private, private_folder
 
 _KEPT_SECONDS = 10 * 365 * 86_400
 _LOCKS = 1024
 _PAGE_BYTES = 4096  # the least that is read of a small entry, in order to check it
 _CHECKSUM = struct.Struct("<I")
+_STREAK = struct.Struct("<16sQ")
 _FRESH_SECONDS = 60
 _LEFT_BY_EVICTION = 0.9  # of the limit, so that the folder is listed only now and then
 _USUAL_SHARE = 0.75  # of the room that the disk has for it
+_USUAL_BYTES_IN_MEMORY = 2**31  # at most, since a trainer needs that memory too
 
 _open_locks: set[int] = set()
 _opening = lock_that_forks_wait_for()
@@ -90,7 +92,10 @@ class Cache:
         folder = make_private(place / "trainshards-1")
         with cls(folder, 0)._account() as account:
             room = shutil.disk_usage(folder).free + _total_in(account)
-        cache = cls(folder, limit or int(_USUAL_SHARE * room))
+        usual = int(_USUAL_SHARE * room)
+        if is_in_memory(folder):
+            usual = min(usual, _USUAL_BYTES_IN_MEMORY)
+        cache = cls(folder, limit or usual)
         with cache._room_for(0):  # the limit may be lower than last time
             return cache
 
@@ -178,28 +183,47 @@ class Cache:
     def _checksum_file(self, name: str) -> Path:
         return self.folder / "checksums" / name
 
-    def lock(self, name: str) -> AbstractContextManager[int]:
-        """A lock to hold while fetching `name`, so that no other process fetches the same.
+    @contextmanager
+    def lock(self, *names: str) -> Iterator[None]:
+        """A lock to hold while fetching these entries, so that no other process fetches the same.
 
         Names share locks, so holding two at once can deadlock.
         """
-        return self._locked(str(zlib.crc32(name.encode()) % _LOCKS))
+        with ExitStack() as stack:
+            for number in sorted({zlib.crc32(name.encode()) % _LOCKS for name in names}):
+                stack.enter_context(self._locked(str(number)))
+            yield
+
+    def streak_of(self, user: bytes, size: int) -> int:
+        """Notes that a user wants `size` bytes, and adds up all since another user wanted any.
+
+        `user` is 16 bytes that no other has, in any process.
+        """
+        with self._locked("streak") as record:
+            last, total = _STREAK.unpack(os.pread(record, _STREAK.size, 0).ljust(_STREAK.size))
+            size += total if last == user else 0
+            os.pwrite(record, _STREAK.pack(user, size), 0)
+        return size
 
     def _account(self) -> AbstractContextManager[int]:
         """Locks the file that holds the total size of the entries, and yields its descriptor."""
         return self._locked("size")
 
     def _locked(self, name: str) -> AbstractContextManager[int]:
-        # The user may have deleted the folders, or the cache may have come from another host.
-        for folder in ("entries", "checksums", "locks"):
+        self._make("locks")
+        return _locked(f"{self.folder}/locks/{name}")
+
+    def _make(self, *folders: str) -> None:
+        """The user may have deleted the folders, or the cache may have come from another host."""
+        for folder in folders:
             if not os.path.isdir(path := f"{self.folder}/{folder}"):
                 make_private(self.folder)
                 os.makedirs(path, 0o700, exist_ok=True)
-        return _locked(f"{self.folder}/locks/{name}")
 
     @contextmanager
     def _room_for(self, size: int) -> Iterator[None]:
         """Evicts entries until `size` more bytes fit, and stays locked while they are added."""
+        self._make("entries", "checksums")
         with self._account() as account:
             total = _total_in(account)
             if total + size > self.limit:
