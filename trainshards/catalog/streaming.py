@@ -98,12 +98,10 @@ def fetch_rows(shard: StoredShard, reader: Reader, task: FetchTask) -> Cells | N
         kept = {block for own, part in shared if own == path for block in blocks_of(part)}
         if len(blocks_of(span)) <= _SMALL_EXTENT_BLOCKS:  # many other runs lie there too
             kept.update(blocks_of(span))
-        cache = files[path].cache
-        is_flooded = cache.streak_of(task.loop, len(span)) > cache.limit
         if is_held:
-            parts[path] += files[path].fetch_parts(span, kept, stores=not is_flooded)
+            parts[path] += files[path].fetch_parts(span, kept, task.loop)
         else:
-            files[path].prefetch(span, kept)
+            files[path].prefetch(span, kept, task.loop)
     return reader.cells_of_run(run.rows, parts) if is_held else None
 
 

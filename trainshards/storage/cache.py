@@ -195,7 +195,7 @@ class Cache:
             yield
 
     def streak_of(self, user: bytes, size: int) -> int:
-        """Notes that a user wants `size` bytes, and adds up all since another user wanted any.
+        """Notes that a user fetches `size` bytes, and adds up all since another user last asked.
 
         `user` is 16 bytes that no other has, in any process.
         """

@@ -121,27 +121,30 @@ class CachedFile:
 
         return io.BufferedReader(RangeStream(self.file.size, fetch), 1)
 
-    def prefetch(self, span: range, kept: Container[int]) -> None:
-        """Brings these bytes into the cache. The blocks in `kept` outlast others."""
-        for numbers in _in_requests(blocks_of(span)):
-            self._fetch_absent(numbers, kept, ())
+    def prefetch(self, span: range, kept: Container[int], user: bytes) -> None:
+        """Brings these bytes into the cache. The blocks in `kept` outlast others.
 
-    def fetch_parts(self, span: range, kept: Container[int], *, stores: bool) -> list[Array]:
+        `user` is as for `Cache.streak_of`.
+        """
+        for numbers in _in_requests(blocks_of(span)):
+            self._fetch_absent(numbers, kept, user, ())
+
+    def fetch_parts(self, span: range, kept: Container[int], user: bytes) -> list[Array]:
         """Does what `prefetch` does, and gives the bytes, in a part for each block.
 
-        Unless it `stores`, the cache gets only the first and the last block, which hold other
-        bytes too.
+        Once this user alone has fetched as much as the cache holds, that gets only the first and
+        the last block, which hold other bytes too.
         """
         every, blocks = blocks_of(span), dict[int, Array]()
         for numbers in _in_requests(every):
-            blocks |= self._fetch_absent(numbers, kept, () if stores else every[1:-1])
+            blocks |= self._fetch_absent(numbers, kept, user, every[1:-1])
         cached = [number for number in every if number not in blocks]
         contents = self.read([self._bytes_of(range(number, number + 1)) for number in cached])
         blocks |= {n: np.frombuffer(one, np.uint8) for n, one in zip(cached, contents, strict=True)}
         return _parts_in(span, blocks)
 
     def _fetch_absent(
-        self, numbers: list[int], kept: Container[int], unstored: Container[int]
+        self, numbers: list[int], kept: Container[int], user: bytes, optional: Container[int]
     ) -> dict[int, Array]:
         """Fetches those of the blocks that the cache lacks, and marks the others as used."""
         expected, absent = self._expected(numbers), set(numbers)
@@ -150,7 +153,8 @@ class CachedFile:
                 for entry in self._look_up(group[0], group[-1]):
                     if self.cache.touch(entry.name, kept=any(n in kept for n in entry.blocks)):
                         absent.difference_update(entry.blocks)
-            return self._fetch(sorted(absent), expected, kept, unstored)
+            is_flooded = self.cache.streak_of(user, len(absent) * CHECKED_BYTES) > self.cache.limit
+            return self._fetch(sorted(absent), expected, kept, optional if is_flooded else ())
 
     def local_copy(self) -> Path:
         """Gives the path of a whole copy, for a reader that needs a real file.

@@ -93,7 +93,7 @@ def test_any_span_is_right_while_entries_come_and_go(tmp_path, monkeypatch, seed
     for _ in range(150):
         starts = [chance.randrange(900, 1200) for _ in range(3)]
         ahead, *spans = (range(1200)[start : start + chance.randrange(150)] for start in starts)
-        file.prefetch(ahead, chance.sample(range(75), 9))
+        file.prefetch(ahead, chance.sample(range(75), 9), bytes(16))
         assert file.read(spans) == [content[span.start : span.stop] for span in spans]
         for entry in sorted(tmp_path.glob("*/entries/*")):
             if chance.random() < 0.3:

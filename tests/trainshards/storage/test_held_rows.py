@@ -93,6 +93,14 @@ def sampler_of(data):
     return TrainSampler(data, 7, block_size=12)
 
 
+def test_a_source_that_a_mixture_repeats_does_not_flood_a_cache_with_room_for_it(stream):
+    small, large = stream.open(share=1.5), stream.open(share=1.5)
+    mixture = trainshards.mix({small: 9, large: 1}, rows=4 * ROWS, block_size=12, shares_of="rows")
+    for batch in TrainSampler(mixture, 7):
+        mixture.rows(batch)
+    assert stream.repeated == 0
+
+
 @pytest.mark.parametrize("lag", [0, 3])
 def test_rows_bypass_a_cache_that_they_have_filled_and_are_fetched_once(stream, lag):
     data, waiting = stream.open(), collections.deque()
