@@ -16,6 +16,7 @@ from beam_jobs.invocation import Invocation, job_name, parse, parser_for
 from beam_jobs.runners import needs_no_cloud_client, runner_class
 from beam_jobs.runners.slurm import status_of_tasks
 from trainshards.sink.target import OWN_PIPELINE
+from trainshards.storage.private import temporary_folder
 from trainshards.tokenizer.saved import start_early
 
 Afterwards = Callable[[Any, Any], Sequence[str] | None]
@@ -124,8 +125,10 @@ def runner_starter(
 @contextmanager
 def _scratch() -> Iterator[Path]:
     """All temporary files go here, so that what a killed worker leaves goes too."""
-    usual = tempfile.tempdir
-    with tempfile.TemporaryDirectory(prefix="beam-jobs-", ignore_cleanup_errors=True) as folder:
+    usual, parent = tempfile.tempdir, temporary_folder()
+    with tempfile.TemporaryDirectory(
+        prefix="beam-jobs-", dir=parent, ignore_cleanup_errors=True
+    ) as folder:
         tempfile.tempdir = folder
         try:
             yield Path(folder)

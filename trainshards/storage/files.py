@@ -231,13 +231,13 @@ def has_room_for(size: int) -> bool:
 
     It must lie on a disk, and leave free a tenth of that, and as much as all the copies take.
     """
-    folder = private_folder(_COPIES)
-    disk, copies = shutil.disk_usage(folder), size
-    with suppress(FileNotFoundError):  # another process is moving a copy
-        copies += sum(file.stat().st_size for file in folder.glob("*/*"))
-        kept_free = max(copies, (disk.used + disk.free) / 10)
-        return disk.free - size > kept_free and not is_in_memory(folder)
-    return False
+    folder, copies = private_folder(_COPIES), size
+    _make_room(folder, 0)  # or old copies would keep out the new one that removes them
+    for parent, _, names in os.walk(folder):  # both pass over what another process is moving
+        copies += sum(storage.size_of(Path(parent, name)) or 0 for name in names)
+    disk = shutil.disk_usage(folder)
+    kept_free = max(copies, (disk.used + disk.free) / 10)
+    return disk.free - size > kept_free and not is_in_memory(folder)
 
 
 def _copy_folder(identity: str) -> Path:

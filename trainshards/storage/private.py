@@ -6,6 +6,8 @@ import stat
 import tempfile
 from pathlib import Path
 
+_TMP, _LARGE_TMP = Path("/tmp"), Path("/var/tmp")
+
 
 def cache_folder() -> Path:
     """Gives the path of this user's cache that lasts, which BEAM_JOBS_CACHE may name."""
@@ -13,9 +15,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("BEAM_JOBS_CACHE") or Path(root, "beam-jobs"))
 
 
+def temporary_folder() -> Path:
+    """Gives TMPDIR. If that is not set and /tmp lies in memory, it gives /var/tmp, for its disk."""
+    usual = Path(tempfile.gettempdir())
+    is_default = usual == _TMP and "TMPDIR" not in os.environ
+    if is_default and is_in_memory(usual) and os.access(_LARGE_TMP, os.W_OK):
+        return _LARGE_TMP
+    return usual
+
+
 def private_folder(name: str) -> Path:
-    """Gives this user's private folder of that name in TMPDIR, and makes it if need be."""
-    return make_private(Path(tempfile.gettempdir(), f"{name}-{os.getuid()}"))
+    """Gives this user's private temporary folder of that name, and makes it if need be."""
+    return make_private(temporary_folder() / f"{name}-{os.getuid()}")
 
 
 def make_private(folder: Path) -> Path:

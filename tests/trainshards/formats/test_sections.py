@@ -1,6 +1,7 @@
 """Shuffled rows from the batches of Arrow and the row groups of Parquet."""
 
 import errno
+import os
 import tempfile
 from types import SimpleNamespace
 
@@ -184,8 +185,10 @@ def test_no_copy_is_made_in_memory(tmp_path, large, monkeypatch, caplog):
 def test_copies_leave_as_much_room_as_they_take(large, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(used=0, free=1000))
     assert files.has_room_for(499) and not files.has_room_for(500)
-    files.kept_copy("other", 0, lambda folder: (folder / "a").write_bytes(bytes(200)))
-    assert files.has_room_for(399) and not files.has_room_for(400)
+    other = files.kept_copy("other", 0, lambda folder: (folder / "a").write_bytes(bytes(600)))
+    assert files.has_room_for(100) and not files.has_room_for(200)
+    os.utime(other, (0, 0))  # one that nobody has opened for long makes way
+    assert files.has_room_for(400) and not other.exists()
 
 
 def test_padded_parquet_is_sized_as_it_is_decoded_and_mix_decodes_it_once(tmp_path, decoded):

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from trainshards.storage import private
 from trainshards.storage.cache import Cache
 from trainshards.storage.files import kept_copy
 from trainshards.storage.private import is_in_memory
@@ -93,3 +94,21 @@ def test_a_cache_in_memory_is_small_unless_it_is_given_a_limit():
         assert is_in_memory(Path(folder))
         assert Cache.at(folder, None).limit <= 2**31
         assert Cache.at(folder, 2**40).limit == 2**40
+
+
+@pytest.mark.parametrize(
+    ("is_set", "in_memory", "expected"),
+    [(False, True, "disk"), (True, True, "tmp"), (False, False, "tmp")],
+)
+def test_temporary_files_go_to_a_disk_unless_tmpdir_is_set(
+    tmp_path, monkeypatch, is_set, in_memory, expected
+):
+    for name, folder in (("_TMP", "tmp"), ("_LARGE_TMP", "disk")):
+        (tmp_path / folder).mkdir()
+        monkeypatch.setattr(private, name, tmp_path / folder)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "tmp"))
+    monkeypatch.setattr(private, "is_in_memory", lambda _: in_memory)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    if not is_set:
+        monkeypatch.delenv("TMPDIR")
+    assert private.private_folder("cache").parent == tmp_path / expected
