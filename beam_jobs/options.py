@@ -250,8 +250,7 @@ class RunOptions(Permissions):
     )
     direct_num_workers: int = option(
         0,
-        "the number of worker processes on this machine (default: one for each usable core, or "
-        "just one for a job on up to 2 MiB)",
+        "the number of worker processes on this machine (default: one for each usable core)",
         at_least=0,
         at_most=4096,
         effect="unrecorded",

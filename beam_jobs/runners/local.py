@@ -20,9 +20,11 @@ from beam_jobs.runners.base import Runner, Tick, in_background, usable_cores
 from beam_jobs.runners.patching import grpc_bound_by, internal, replaced, require
 from beam_jobs.runners.shortcuts import taking_shortcuts
 from beam_jobs.runners.workers import Workers, use_threads
+from trainshards.cleaning.dedup.step import Deduplication
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, require_at_least
 from trainshards.ops.step import Step
+from trainshards.ops.user.step import UserStep
 from trainshards.tokenizer.backends import import_libraries
 from trainshards.tokenizer.saved import SavedTokenizer, is_started_early
 from transforms.wiring import Wiring
@@ -30,7 +32,6 @@ from transforms.wiring import Wiring
 _ENGINE = "runners.portability.fn_api_runner"
 _OUR_ENVIRONMENT = "beam_jobs:env:workers:v1"
 _TINY_BYTES = 2**21
-_FIRST = slice(1)
 
 
 class LocalRunner(PipelineRunner):
@@ -52,7 +53,7 @@ class LocalRunner(PipelineRunner):
     def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
         """Returns when the pipeline has ended."""
         with closing(Workers(self._count)) as workers:
-            return _run_on(workers, pipeline, options, lambda: None)
+            return _run_on(workers, self._count, pipeline, options, lambda: None)
 
 
 class ThisMachine(Runner):
@@ -66,10 +67,10 @@ class ThisMachine(Runner):
         self._held.enter_context(taking_shortcuts())
         self._workers = Workers(running.direct_num_workers or usable_cores())
         if is_started_early():  # the launcher is about to wait for the tokenizer's files
-            self._workers.prepare(import_libraries, _FIRST)
+            self._workers.prepare(import_libraries, 1)
         self._threads: int | None = None  # of each worker, once they have run a pipeline
         self._is_warm = False  # whether the first has loaded a tokenizer before any pipeline ran
-        self._chosen, self._may_choose = slice(None), not running.direct_num_workers
+        self._used, self._is_count_given = self._workers.count, bool(running.direct_num_workers)
         self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
 
     def close(self) -> None:
@@ -84,14 +85,14 @@ class ThisMachine(Runner):
         """
         tokenizing = (one for one in works if _sets_up(one) and _has_tokenizer(one))
         if not (self._threads or self._is_warm) and (work := next(tokenizing, None)):
-            self._workers.prepare(functools.partial(use_threads, 1), _FIRST)
-            self._workers.prepare(work.setup, _FIRST)
+            self._workers.prepare(functools.partial(use_threads, 1), 1)
+            self._workers.prepare(work.setup, 1)
             self._is_warm = True
 
     def expand(self, wiring: Wiring) -> None:
         """Fuses the steps where branches meet, or so that the workers can share a long portion.
 
-        It chooses the workers, which load their tokenizers meanwhile.
+        It decides how many workers run, and they load their tokenizers meanwhile.
         """
         count = self._workers.count
         # Without a sample the input is large, and is taken to have many portions and long ones.
@@ -106,29 +107,26 @@ class ThisMachine(Runner):
         if self._threads and not (self._threads <= threads and self._workers.are_alive):
             self._workers.close()
             self._workers, self._threads = Workers(count), None
-        self._threads = self._threads or threads
-        self._workers.prepare(functools.partial(use_threads, threads))
-        self._chosen = slice(None)
-        if is_tiny and self._may_choose and not _has_users_code(wiring):
-            self._chosen = _FIRST  # more would take longer to start than the work does
         elif self._is_warm and threads > 1:
-            self._chosen = slice(1, None)  # half are idle anyway, and the first has one thread
-        self._is_warm = False
-        if busy == count:  # or else some workers would load what they never use
+            self._workers.replace_first()
+        self._threads, self._is_warm = self._threads or threads, False
+        self._workers.prepare(functools.partial(use_threads, threads), count)
+        # More workers would take longer to start than the work does.
+        is_brief = is_tiny and not _may_be_slow(wiring)
+        self._used = 1 if is_brief and not self._is_count_given else count
+        if busy >= self._used:  # or else some workers would load what they never use
             for work in filter(_sets_up, wiring.works.values()):
-                self._workers.prepare(work.setup, self._chosen)
+                self._workers.prepare(work.setup, self._used)
         wiring.fill(
             fuse=shares or wiring.flattens_chunks,
             share=sharing.shared if shares else None,
-            share_stretches=sharing.shared if count > 1 else None,
-            workers=count,
+            share_stretches=sharing.shared if self._used > 1 else None,
+            workers=self._used,
         )
 
     def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:
         """Ends at the first error of any worker, and then closes them all."""
-        self.engine.run_pipeline = functools.partial(
-            _run_on, self._workers, tick=tick, chosen=self._chosen
-        )
+        self.engine.run_pipeline = functools.partial(_run_on, self._workers, self._used, tick=tick)
         pipeline.run()
 
 
@@ -141,22 +139,22 @@ def _has_tokenizer(work: Step) -> bool:
     return isinstance(getattr(work, "tokenizer", None), SavedTokenizer)
 
 
-def _has_users_code(wiring: Wiring) -> bool:
-    """Whether a step may take any time for a record, as one does that asks a server."""
-    has_step = any(sink.target.has_user_code for sink in wiring.targets)
+def _may_be_slow(wiring: Wiring) -> bool:
+    """Whether the size of the input says little of the work.
+
+    A user's code may ask a server for each record, and deduplication may read other outputs.
+    """
+    has_step = any(isinstance(work, UserStep | Deduplication) for work in wiring.works.values())
     return has_step or bool(wiring.graph.foreign_transforms())
 
 
 def _run_on(
-    workers: Workers,
-    pipeline: beam.Pipeline,
-    options: PipelineOptions,
-    tick: Tick,
-    chosen: slice = slice(None),
+    workers: Workers, count: int, pipeline: beam.Pipeline, options: PipelineOptions, tick: Tick
 ) -> Any:
+    """Runs a pipeline on the first `count` workers."""
     direct = options.view_as(DirectOptions)
     # With any running mode, Beam would start workers of its own.
-    direct.direct_num_workers, direct.direct_running_mode = len(range(workers.count)[chosen]), None
+    direct.direct_num_workers, direct.direct_running_mode = count, None
 
     def watch() -> None:
         workers.check()
@@ -165,7 +163,7 @@ def _run_on(
     with _socket_folder() as folder, ExitStack() as on_failure:
         # No worker may go on writing once the caller lets go of the output folder.
         on_failure.callback(workers.close)
-        with _patched_engine(workers.connector(chosen), folder) as engine:
+        with _patched_engine(workers.connector(count), folder) as engine:
             try:
                 result = in_background(lambda: engine.run_pipeline(pipeline, options), watch)
             except Exception:

@@ -30,9 +30,8 @@ from beam_jobs.runners.sharing import Queue, become_idle, forget_stagers, start_
 from trainshards.core.errors import JobError
 
 _SAMPLING_MILLISECONDS = 10
-_OBJECTS_PER_COLLECTION = (
-    20_000  # after the usual 700, it would find a batch of records still alive
-)
+# After the usual 700, a collection would find a batch of records still alive.
+_OBJECTS_PER_COLLECTION = 20_000
 # From Linux's prctl.h and glibc's malloc.h.
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -55,25 +54,27 @@ class Workers:
             )
         self.count = count
         self._pids: dict[Connection, int] = {}  # by the pipe to each worker
-        may_fork = threading.active_count() == 1 and not Workers._has_used_grpc
-        for stream in (sys.stdout, sys.stderr):  # or each child would print it again
-            with suppress(OSError):
-                stream.flush()
-        offers = Queue.new()
-        with offers.sending, offers.receiving:
-            for _ in range(count):
-                self._start(may_fork, offers)
+        self._offers = Queue.new()
+        for _ in range(count):
+            self._start()
 
-    def prepare(self, function: Callable[[], None], chosen: slice = slice(None)) -> None:
-        """Has each chosen worker call a function before it connects. A failure is ignored."""
+    def replace_first(self) -> None:
+        """Ends the first worker, and starts another."""
+        with next(iter(self._pids)) as pipe:
+            os.kill(self._pids[pipe], signal.SIGKILL)
+            os.waitpid(self._pids.pop(pipe), 0)
+        self._start()
+
+    def prepare(self, function: Callable[[], None], count: int) -> None:
+        """Has the first workers call a function before they connect. A failure is ignored."""
         with suppress(Exception):
             message = cloudpickle.dumps(function)
-            for pipe in list(self._pids)[chosen]:
+            for pipe in list(self._pids)[:count]:
                 pipe.send(message)
 
-    def connector(self, chosen: slice) -> Callable[[str, str], None]:
-        """Returns the function that tells the next of the chosen workers where to connect."""
-        Workers._has_used_grpc, idle = True, list(self._pids)[chosen]
+    def connector(self, count: int) -> Callable[[str, str], None]:
+        """Returns the function that tells the next of the first workers where to connect."""
+        Workers._has_used_grpc, idle = True, list(self._pids)[:count]
 
         def connect(address: str, worker_id: str) -> None:
             with suppress(OSError):  # `check` reports a dead worker
@@ -99,9 +100,15 @@ class Workers:
             os.kill(pid, signal.SIGKILL)
         while self._pids:
             os.waitpid(self._pids.popitem()[1], 0)
+        for end in self._offers:
+            end.close()
 
-    def _start(self, may_fork: bool, offers: Queue) -> None:
-        ours, theirs = Pipe()
+    def _start(self) -> None:
+        may_fork = threading.active_count() == 1 and not Workers._has_used_grpc
+        for stream in (sys.stdout, sys.stderr):  # or the child would print it again
+            with suppress(OSError):
+                stream.flush()
+        (ours, theirs), offers = Pipe(), self._offers
         launcher = os.getpid()
         # A signal must neither reach the child before it has its handlers, nor make us lose its id.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -149,7 +149,8 @@ class MixtureSource(Source):
         """No portion spans two stages, so that packing cannot carry a row over into another."""
         deal, row_bytes = findings.of(survey)
         rows = min(deal.rows, self.limit or deal.rows)
-        step = max(1, min(TARGET_BYTES, portion_size(rows * row_bytes)) // row_bytes)
+        # They have the full size, since packing pads the end of each.
+        step = max(1, portion_size(rows * row_bytes, TARGET_BYTES) // row_bytes)
         bounds = [*(start for start in deal.stage_starts if start < rows), rows]
         for stage, (start, stop) in enumerate(itertools.pairwise(bounds), 1):
             split = stage_split(stage if self.splits_stages else 1)

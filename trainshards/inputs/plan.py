@@ -260,13 +260,13 @@ def work_of(file: InputFile, compression: str | None) -> int:
     return _COST_OF_OPENING + file.size * (USUAL_COMPRESSION if compression else 1)
 
 
-def portion_size(input_bytes: int) -> int:
+def portion_size(input_bytes: int, usual_most: int = TARGET_BYTES // 2) -> int:
     """The bytes to aim for in a portion.
 
     A worker needs about ten times as much memory. So only a huge input, whose chunks take long to
     keep track of, gets the full size. A small one is cut finer still, to keep all workers busy.
     """
-    usual = min(TARGET_BYTES // 2, max(_SMALLEST_PORTION, input_bytes // _PORTIONS_WANTED))
+    usual = min(usual_most, max(_SMALLEST_PORTION, input_bytes // _PORTIONS_WANTED))
     return min(TARGET_BYTES, max(usual, input_bytes // _MANY_PORTIONS))
 
 

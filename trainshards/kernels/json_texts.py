@@ -43,7 +43,7 @@ def cut_texts(lines: bytes, field: str) -> CutLines | None:
     Gives None if a text is not UTF-8, or if most lines are too short to have one.
     """
     data, key = np.frombuffer(lines, np.uint8), field.encode(errors="surrogateescape")
-    # Only the pages that are written take memory. A line with a text has its key and 8 more bytes.
+    # Only the pages that are written take memory. A line with a text has its key and over 7 bytes.
     out, rest = np.empty(len(data) + 8, np.uint8), np.empty(len(data), np.uint8)
     offsets, text_offsets = np.empty((2, len(data) // (len(key) + 7) + 2), np.int64)
     offsets[0] = text_offsets[0] = 0

@@ -1,14 +1,18 @@
-"""Workers load a tokenizer while the launcher lists the input."""
+"""How the local runner starts: a worker loads the tokenizer early, and may be the only one."""
 
 import gzip
 import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from beam_jobs.runners import local
+from tests.support.jobs import run_pipeline
 from tests.support.tokenizers import GPT2
+from transforms import Deduplicate, FilterRows, ReadDocuments, WriteToParquet
 
 # The listing waits until a worker has begun to load the tokenizer.
 PROGRAM = """
@@ -66,8 +70,33 @@ def test_it_costs_a_lone_worker_no_thread_and_runs_no_set_up_of_a_users(tmp_path
 
     (tmp_path / "program.py").write_text(PROGRAM)
     # One portion that is not tiny, which leaves the second core to the tokenizer's threads.
-    lines = (json.dumps({"text": os.urandom(500).hex()}) + "\n" for _ in range(700))
+    lines = (json.dumps({"text": os.urandom(500).hex()}) + "\n" for _ in range(1400))
     (tmp_path / "in.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode()))
     assert "<own 2>" in run()
     again = run()
     assert "is up to date" in again and "<own" not in again
+
+
+@pytest.mark.parametrize(
+    ("step", "given", "used"),
+    [
+        (None, 0, 1),
+        (None, 3, 3),
+        (lambda: Deduplicate("exact"), 0, 4),
+        (lambda: FilterRows(lambda _: True), 0, 4),
+    ],
+)
+def test_a_tiny_job_has_one_worker_unless_it_may_be_slow(tmp_path, monkeypatch, step, given, used):
+    def stop(_workers, count, *_, **__):
+        raise InterruptedError(count)
+
+    def pipeline(p):
+        rows = p | ReadDocuments(tmp_path / "in.jsonl")
+        return (rows | step() if step else rows) | WriteToParquet(tmp_path / "out")
+
+    (tmp_path / "in.jsonl").write_text('{"text": "a"}\n')
+    monkeypatch.setattr(local, "usable_cores", lambda: 4)
+    monkeypatch.setattr(local, "Workers", lambda count: mock.Mock(count=count))
+    monkeypatch.setattr(local, "_run_on", stop)
+    with pytest.raises(InterruptedError, match=f"^{used}$"):
+        run_pipeline(pipeline, "DirectRunner", {"job_name": "tiny"}, direct_num_workers=given)
