@@ -17,6 +17,7 @@ from tests.support.outputs import shard_paths
 from trainshards import EvalSampler, TrainSampler, storage
 from trainshards.catalog import block_checksums, streaming
 from trainshards.catalog.opening import find_shards
+from trainshards.core.block_order import RowRun
 from trainshards.errors import DamagedFileError
 from trainshards.formats import shard_files
 from trainshards.storage import cached_file, checksums
@@ -93,11 +94,12 @@ def sampler_of(data):
     return TrainSampler(data, 7, block_size=12)
 
 
-def test_a_source_that_a_mixture_repeats_does_not_flood_a_cache_with_room_for_it(stream):
-    small, large = stream.open(share=1.5), stream.open(share=1.5)
-    mixture = trainshards.mix({small: 9, large: 1}, rows=4 * ROWS, block_size=12, shares_of="rows")
-    for batch in TrainSampler(mixture, 7):
-        mixture.rows(batch)
+def test_rows_that_come_again_do_not_flood_a_cache_with_room_for_all(stream):
+    """A mixture repeats a small source many times in one loop."""
+    data = stream.open(share=1.5)
+    for rows in [range(100)] * 30 + [range(ROWS)] * 2:
+        (*_, last) = data._fetch(streaming.FetchTask(RowRun(rows), bytes(16), 10**6))
+        assert last.rows.stop == rows.stop
     assert stream.repeated == 0
 
 
