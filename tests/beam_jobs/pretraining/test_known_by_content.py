@@ -149,7 +149,7 @@ def test_text_is_not_read_again_for_its_digest(tmp_path, job, monkeypatch):
 
     usual = storage.open_binary
     monkeypatch.setattr(
-        storage, "open_binary", lambda p, *_: Counted(p) if p.suffix == ".gz" else usual(p)
+        storage, "open_binary", lambda p, *_: Counted(p) if str(p).endswith(".gz") else usual(p)
     )
     assert "crc32c" in job().manifest["input"]["files"][0]
     assert size <= sum(read) < 1.5 * size
