@@ -16,8 +16,7 @@ from transforms import Deduplicate, FilterRows, ReadDocuments, WriteToParquet
 
 # The listing waits until a worker has begun to load the tokenizer.
 PROGRAM = """
-import os, sys, time
-from pathlib import Path
+import os, select, sys
 
 import beam_jobs
 from trainshards.inputs.plan import Source
@@ -29,15 +28,15 @@ def note(name):
     os.write(2, f"<{name} {os.environ.get('RAYON_NUM_THREADS')}>".encode())
 
 
+begun, begin = os.pipe()  # a file would count as one that the steps read
+
+
 def setup(self):
-    Path("begun").touch()
+    os.write(begin, b".")
 
 
 def listing(self, *given, usual=Source.listing):
-    deadline = time.monotonic() + 60
-    while not Path("begun").exists():
-        assert time.monotonic() < deadline, "no worker has begun to load the tokenizer"
-        time.sleep(0.01)
+    assert select.select([begun], [], [], 60)[0], "no worker has begun to load the tokenizer"
     return usual(self, *given)
 
 
