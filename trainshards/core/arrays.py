@@ -297,6 +297,10 @@ def as_bytes(numbers: Array, dtype: str) -> Ragged:
 
 def numbers_at(data: Array, starts: Array, dtype: str) -> Array:
     """Reads one `dtype` at each byte offset, aligned or not, and gives them as int64."""
+    return at_each_byte(data, dtype)[starts].astype(np.int64)
+
+
+def at_each_byte(data: Array, dtype: str) -> Array:
+    """A view of bytes whose element i is the `dtype` that starts at `data[i]`."""
     count = max(0, len(data) - np.dtype(dtype).itemsize + 1)
-    at_each_byte: Array = np.ndarray(count, dtype, data.data, strides=(1,))
-    return at_each_byte[starts].astype(np.int64)
+    return np.ndarray(count, dtype, data.data, strides=(1,))

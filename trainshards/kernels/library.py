@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from trainshards.core.arrays import Array
+from trainshards.core.arrays import Array, at_each_byte
 from trainshards.kernels.build import SOURCES, compiled_name
 
 NOT_COMPILED = (
@@ -59,4 +59,4 @@ def indices(numbers: Array) -> memoryview:
 
 def words_of(data: Array) -> Array:
     """A view of bytes whose element i is `data[i:i + 8]`, as a little-endian integer."""
-    return np.ndarray(max(0, len(data) - 7), "<i8", data.data, strides=(1,))
+    return at_each_byte(data, "<i8")
