@@ -49,7 +49,7 @@ _NO_DROPOUT = (
     "The tokenizer's BPE dropout of {} is turned off, also in the saved copy, so that a text "
     "always gives the same ids."
 )
-_SAMPLE_TEXTS, _SAMPLE_BYTES = 8, 500
+_SAMPLE_TEXTS, _SAMPLE_BYTES = 8, 1000
 _FAST_BATCH_BYTES = 10 * 2**20  # a usual portion, since each call of gigatoken takes 0.5 ms
 _REFERENCE = "tokenizers"
 _LIBRARIES: dict[str, Callable[[str, bool], Backend]] = {  # the faster first
