@@ -10,7 +10,7 @@ from benchmarks.corpus import GPT2
 from benchmarks.harness import OUT, Bench, Contestant, agree, ours, peer, run_once
 from benchmarks.lm_corpus import make_corpus
 
-SIZE = 100e6
+SIZE = 250e6
 FORMATS = ("megatron", "arrow", "parquet")
 RACES = {
     "Indexing, the first epoch": ("indexing", 0),

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from trainshards import open as open_shards
+from trainshards.formats import format_named
 
 BATCH = 32
 Epoch = Callable[[list[list[int]]], Iterable[Any]]
@@ -60,6 +61,7 @@ if __name__ == "__main__":
     method, format, folder, timed, output = sys.argv[1:]
     opened = globals()[method]()
     pa.array([0])  # Arrow imports pandas now, if that is installed
+    format_named(format)  # and trainshards its formats
     started = time.perf_counter()
     count, epoch = opened(Path(folder), format)
     for number in range(int(timed) + 1):

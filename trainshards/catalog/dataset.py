@@ -22,7 +22,7 @@ from trainshards.catalog.origins import Origin, are_present, as_objects, origins
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import FileWatch, StoredShard, unchanged
 from trainshards.catalog.streaming import FetchingAhead, FetchTask, fetch_rows, through_cache
-from trainshards.core.arrays import Array, contiguous
+from trainshards.core.arrays import Array
 from trainshards.core.block_order import RowRun
 from trainshards.core.columns import Column, columns_of, make_table, without_auxiliary
 from trainshards.core.conventions import with_usual_roles
@@ -302,9 +302,9 @@ class Dataset:
 
         def take(shard: int, places: Array) -> pa.Table:
             table = self._shards[shard].as_declared(self._checked_take(shard, places))
-            return make_table({column: contiguous(table[column.name]) for column in columns})
+            return make_table({column: table[column.name] for column in columns})
 
-        return take_from_sections(np.array(self._starts), stored, take)
+        return take_from_sections(np.array(self._starts), stored, take).combine_chunks()
 
     def _checked_take(self, shard: int, places: Array) -> pa.Table:
         check = self._checks.get(shard)
@@ -435,7 +435,8 @@ def _batch(cells: list[Any], dtype: Any, shape: Any) -> Any:
         return cells
     are_arrays = cells and type(cells[0]) is np.ndarray
     if are_arrays and len(set(map(len, cells))) > 1:
-        return [_converted(cell, dtype, shape) for cell in cells]
+        lists = [cell.astype(dtype) for cell in cells]
+        return [one.reshape(shape) for one in lists] if shape else lists
     stored = [cell.dtype for cell in cells] if are_arrays else []
     if stored and stored[0].kind in "iu" and stored.count(stored[0]) == len(cells):
         # NumPy would let go of the GIL for each row, and each time wake a thread that fetches.

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, holds, holds_null, is_list, offsets_of
+from trainshards.core.arrays import Array, holds, holds_null, is_list, offsets_of, take_rows
 from trainshards.core.arrow_types import expanded_size, plain_table, respelled
 from trainshards.core.columns import METADATA, PLAIN, Column
 from trainshards.core.display import as_size, one_line
@@ -196,8 +196,11 @@ class ArrowReader(Reader):
 
     def _take_from_batch(self, number: int, indices: Array) -> pa.Table:
         batch = self._batch(number)
-        rows = [batch.slice(index, 1) for index in indices.tolist()]  # views have no `take`
-        return plain_table(respelled(pa.Table.from_batches(rows)), self._path)
+        if self._is_viewable:
+            table = take_rows(pa.Table.from_batches([batch]), indices)
+        else:  # Arrow's types of views have no `take`
+            table = pa.Table.from_batches([batch.slice(index, 1) for index in indices.tolist()])
+        return plain_table(respelled(table), self._path)
 
     def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
         """Reads in order, as slices of the file's batches."""

@@ -385,7 +385,19 @@ def slices(table: pa.Table, size: int) -> Iterator[pa.Table]:
     total = sum(map(pa.ipc.get_record_batch_size, table.to_batches()))
     step = max(1, table.num_rows * size // max(1, total))
     for start in range(0, table.num_rows, step):
-        yield table.slice(start, step)
+        piece = table.slice(start, step)
+        yield piece if start else pa.table(list(map(_trimmed, piece.columns)), schema=piece.schema)
+
+
+def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Drops the elements behind a list's first slice, all of which Arrow would cast with it."""
+    if not pa.types.is_list(column.type) or column.null_count:
+        return column
+    chunks = (
+        one if one.offset else pa.ListArray.from_arrays(one.offsets, one.flatten(), one.type)
+        for one in column.chunks
+    )
+    return pa.chunked_array(chunks, column.type)
 
 
 def batches_of(tables: Iterable[pa.Table], size: int = BATCH_BYTES) -> Iterator[pa.Table]:
@@ -399,10 +411,15 @@ def take_from_sections(
 ) -> pa.Table:
     """Reads rows by index from sections, such as row groups or shards, and restores their order.
 
-    Section i starts at row `starts[i]`, and `take(i, indices)` reads rows within it.
+    Section i has the rows from `starts[i]` to `starts[i + 1]`, and `take(i, indices)` reads
+    rows within it.
     """
-    sections = np.searchsorted(starts, indices, side="right") - 1
-    tables = [take(n, indices[sections == n] - starts[n]) for n in np.unique(sections).tolist()]
-    if len(tables) == 1:
-        return tables[0]
-    return take_rows(concatenated(tables), np.argsort(np.argsort(sections, kind="stable")))
+    order = np.argsort(indices, kind="stable")
+    ascending = indices[order]
+    bounds = np.searchsorted(ascending, starts)
+    used = np.flatnonzero(np.diff(bounds)).tolist()
+    if len(used) == 1:
+        return take(used[0], indices - starts[used[0]])
+    # A section gets its rows in order, so one that has sections itself need not copy them again.
+    table = concatenated([take(n, ascending[bounds[n] : bounds[n + 1]] - starts[n]) for n in used])
+    return table if np.array_equal(indices, ascending) else take_rows(table, np.argsort(order))

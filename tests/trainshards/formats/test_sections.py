@@ -15,6 +15,7 @@ from tests.support.jobs import run
 from tests.support.outputs import shard_paths
 from trainshards.errors import JobError
 from trainshards.formats import parquet
+from trainshards.formats.base import slices, take_from_sections
 from trainshards.formats.parquet.reader import ParquetReader
 from trainshards.storage import files
 
@@ -204,3 +205,25 @@ def test_padded_parquet_is_sized_as_it_is_decoded_and_mix_decodes_it_once(tmp_pa
     assert ParquetReader(path).sizes().min() >= 8000
     run("mix", input=inputs, weights=[1, 1], shares_of="tokens", output=tmp_path / "mixed")
     assert len(decoded) == 2 * footer.num_row_groups
+
+
+def test_widening_a_slice_widens_only_its_own_elements():
+    rows = [[row] * (row % 7) for row in range(200)]
+    table = pa.table({"ids": pa.array(rows, pa.list_(pa.uint8())), "n": range(200)})
+    wide = [one["ids"].chunk(0).cast(pa.list_(pa.int64())) for one in slices(table, 500)]
+    assert len(wide) > 3 and [row for one in wide for row in one.to_pylist()] == rows
+    assert sum(len(one.values) for one in wide) == sum(map(len, rows))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_from_sections_come_in_the_order_asked(seed):
+    random = np.random.default_rng(seed)
+    starts = np.cumsum([0, *random.integers(0, 4, 5), 1])  # some sections are empty
+    indices = random.integers(0, starts[-1], random.integers(1, 12))
+    indices = np.sort(indices) if seed % 3 == 0 else indices
+
+    def take(section, rows):
+        assert len(rows) and rows.min() >= 0 and starts[section] + rows.max() < starts[section + 1]
+        return pa.table({"row": starts[section] + rows})
+
+    assert take_from_sections(starts, indices, take)["row"].to_pylist() == indices.tolist()

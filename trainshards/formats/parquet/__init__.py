@@ -8,7 +8,7 @@ import pyarrow as pa
 from trainshards.core.columns import Column, as_declared
 from trainshards.core.errors import JobError
 from trainshards.core.whole_records import record_among
-from trainshards.formats.base import Format, Reader, Shard, batches_of
+from trainshards.formats.base import BATCH_BYTES, Format, Reader, Shard, batches_of, slices
 from trainshards.formats.parquet.nesting import nested
 from trainshards.formats.parquet.reader import ParquetReader
 from trainshards.formats.parquet.unpacked import UnpackedParquet
@@ -61,7 +61,9 @@ class Parquet(Format):
             ) as writer,
         ):
             for group in batches_of(tables, _ROW_GROUP_BYTES):
-                rows = nested(as_declared(group, columns), shard.stats.columns, self.with_structs)
+                # Small arrays reuse the last group's memory, and a large one would be mapped anew.
+                pieces = pa.concat_tables(slices(group, BATCH_BYTES))
+                rows = nested(as_declared(pieces, columns), shard.stats.columns, self.with_structs)
                 writer.write_table(rows, self.most_rows_per_group)
 
     def open(self, files: Sequence[Stored], columns: Sequence[Column] | None = None) -> Reader:
