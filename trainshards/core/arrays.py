@@ -127,6 +127,18 @@ def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
+def converted(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    """Casts a column. With a slice of lists, Arrow alone would cast the rows behind it too."""
+    if column.type != kind and pa.types.is_list(column.type):
+        own = (
+            pa.concat_arrays([one]) if one.offsets[-1].as_py() < len(one.values) else one
+            for one in column.chunks
+            if len(one)
+        )
+        column = pa.chunked_array(own, column.type)
+    return column.cast(kind)
+
+
 def is_list(kind: pa.DataType) -> bool:
     """Whether an Arrow type is a list, a large list or a list of a fixed size."""
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)

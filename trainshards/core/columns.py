@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import is_list
+from trainshards.core.arrays import converted, is_list
 from trainshards.core.errors import JobError
 
 RAGGED = (-1,)
@@ -249,7 +249,7 @@ def require_text(table: pa.Table, name: str) -> None:
 
 def as_declared(table: pa.Table, columns: list[Column]) -> pa.Table:
     """Widens a table to the types that readers expect."""
-    return make_table({column: table[column.name].cast(column.arrow_type) for column in columns})
+    return make_table({one: converted(table[one.name], one.arrow_type) for one in columns})
 
 
 def concatenated(tables: list[pa.Table]) -> pa.Table:

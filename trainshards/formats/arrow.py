@@ -14,7 +14,15 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from trainshards.core.arrays import Array, holds, holds_null, is_list, offsets_of, take_rows
+from trainshards.core.arrays import (
+    Array,
+    converted,
+    holds,
+    holds_null,
+    is_list,
+    offsets_of,
+    take_rows,
+)
 from trainshards.core.arrow_types import expanded_size, plain_table, respelled
 from trainshards.core.columns import METADATA, PLAIN, Column
 from trainshards.core.display import as_size, one_line
@@ -106,7 +114,7 @@ class Arrow(Format):
             pa.ipc.new_stream(pa.PythonFile(file, mode="w"), schema) as writer,
         ):
             for batch in batches_of(tables):
-                arrays = [batch[field.name].cast(field.type) for field in schema]
+                arrays = [converted(batch[field.name], field.type) for field in schema]
                 writer.write_table(pa.table(arrays, schema=schema))
 
     def catalog_files(self, shards: Mapping[str, Sequence[str]], digest: str) -> dict[str, Any]:

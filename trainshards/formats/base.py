@@ -385,19 +385,7 @@ def slices(table: pa.Table, size: int) -> Iterator[pa.Table]:
     total = sum(map(pa.ipc.get_record_batch_size, table.to_batches()))
     step = max(1, table.num_rows * size // max(1, total))
     for start in range(0, table.num_rows, step):
-        piece = table.slice(start, step)
-        yield piece if start else pa.table(list(map(_trimmed, piece.columns)), schema=piece.schema)
-
-
-def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Drops the elements behind a list's first slice, all of which Arrow would cast with it."""
-    if not pa.types.is_list(column.type) or column.null_count:
-        return column
-    chunks = (
-        one if one.offset else pa.ListArray.from_arrays(one.offsets, one.flatten(), one.type)
-        for one in column.chunks
-    )
-    return pa.chunked_array(chunks, column.type)
+        yield table.slice(start, step)
 
 
 def batches_of(tables: Iterable[pa.Table], size: int = BATCH_BYTES) -> Iterator[pa.Table]:

@@ -13,6 +13,7 @@ import pytest
 import trainshards
 from tests.support.jobs import run
 from tests.support.outputs import shard_paths
+from trainshards.core.columns import RAGGED, Column, as_declared
 from trainshards.errors import JobError
 from trainshards.formats import parquet
 from trainshards.formats.base import slices, take_from_sections
@@ -210,7 +211,9 @@ def test_padded_parquet_is_sized_as_it_is_decoded_and_mix_decodes_it_once(tmp_pa
 def test_widening_a_slice_widens_only_its_own_elements():
     rows = [[row] * (row % 7) for row in range(200)]
     table = pa.table({"ids": pa.array(rows, pa.list_(pa.uint8())), "n": range(200)})
-    wide = [one["ids"].chunk(0).cast(pa.list_(pa.int64())) for one in slices(table, 500)]
+    wide = [
+        as_declared(one, [Column("ids", "int64", RAGGED)])[0].chunk(0) for one in slices(table, 500)
+    ]
     assert len(wide) > 3 and [row for one in wide for row in one.to_pylist()] == rows
     assert sum(len(one.values) for one in wide) == sum(map(len, rows))
 
