@@ -94,7 +94,7 @@ def each_kind_of_text() -> None:
     are_same, slower = [], []
     for name, definition in definitions.items():
         encoder, ratios, used = Encoder(definition), [], set()
-        encoder.load_backend("auto")
+        encoder.encode(["a"])  # which loads the backend
         for texts in map(pa.array, kinds.values()):
             started = time.process_time()
             fast, notices = encoder.encode(texts)

@@ -110,7 +110,7 @@ def _resolve_tokenizers_once(monkeypatch):
 @pytest.fixture(autouse=True)
 def _faster_jobs(monkeypatch):
     from beam_jobs.runners.shortcuts import taking_shortcuts
-    from beam_jobs.runners.workers import sample_often
+    from beam_jobs.runners.worker import sample_often
 
     sample_often()
     monkeypatch.setattr(os, "fsync", os.fstat)  # for speed; test_syncs.py checks the calls

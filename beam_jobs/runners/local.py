@@ -19,14 +19,15 @@ from beam_jobs.runners import sharing
 from beam_jobs.runners.base import Runner, Tick, in_background, usable_cores
 from beam_jobs.runners.patching import grpc_bound_by, internal, replaced, require
 from beam_jobs.runners.shortcuts import taking_shortcuts
-from beam_jobs.runners.workers import Workers, use_threads
+from beam_jobs.runners.worker import use_threads
+from beam_jobs.runners.workers import Workers
 from trainshards.cleaning.dedup.step import Deduplication
 from trainshards.core.chunk import TARGET_BYTES
 from trainshards.core.errors import JobError, require_at_least
-from trainshards.ops.step import Step
+from trainshards.ops.step import Preloading, Step
 from trainshards.ops.user.step import UserStep
 from trainshards.tokenizer.backends import import_libraries
-from trainshards.tokenizer.saved import SavedTokenizer, is_started_early
+from trainshards.tokenizer.saved import is_started_early
 from transforms.wiring import Wiring
 
 _ENGINE = "runners.portability.fn_api_runner"
@@ -52,12 +53,13 @@ class LocalRunner(PipelineRunner):
 
     def run_pipeline(self, pipeline: beam.Pipeline, options: PipelineOptions) -> Any:
         """Returns when the pipeline has ended."""
-        with closing(Workers(self._count)) as workers:
+        with closing(Workers()) as workers:
+            workers.start(self._count)
             return _run_on(workers, self._count, pipeline, options, lambda: None)
 
 
 class ThisMachine(Runner):
-    """The runner of a job on this machine. It forks the workers first, while it has no threads."""
+    """The runner of a job on this machine. It starts the fork server while it has no threads."""
 
     works_here = True
 
@@ -65,12 +67,12 @@ class ThisMachine(Runner):
         super().__init__(running, beam_arguments, scratch)
         self._held = ExitStack()
         self._held.enter_context(taking_shortcuts())
-        self._workers = Workers(running.direct_num_workers or usable_cores())
+        self._workers = Workers()
         if is_started_early():  # the launcher is about to wait for the tokenizer's files
-            self._workers.prepare(import_libraries, 1)
-        self._threads: int | None = None  # of each worker, once they have run a pipeline
-        self._is_warm = False  # whether the first has loaded a tokenizer before any pipeline ran
-        self._used, self._is_count_given = self._workers.count, bool(running.direct_num_workers)
+            self._workers.preload([import_libraries])
+        self._has_preloaded = False
+        self._given_count = running.direct_num_workers
+        self._used = self._threads = 0  # the last pipeline's workers, and the threads of each
         self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
 
     def close(self) -> None:
@@ -79,22 +81,18 @@ class ThisMachine(Runner):
         self._held.close()
 
     def warm_up(self, works: Sequence[Any]) -> None:
-        """Has one worker load the first tokenizer, while the launcher plans on another core.
-
-        The others wait for the plan, since a small input may never need them.
-        """
-        tokenizing = (one for one in works if _sets_up(one) and _has_tokenizer(one))
-        if not (self._threads or self._is_warm) and (work := next(tokenizing, None)):
-            self._workers.prepare(functools.partial(use_threads, 1), 1)
-            self._workers.prepare(work.setup, 1)
-            self._is_warm = True
+        """Has the fork server load the first pipeline's models, while the launcher plans."""
+        loads = [work.preload for work in works if isinstance(work, Preloading)]
+        if loads and not (self._has_preloaded or self._used):
+            self._workers.preload(loads)
+            self._has_preloaded = True
 
     def expand(self, wiring: Wiring) -> None:
         """Fuses the steps where branches meet, or so that the workers can share a long portion.
 
-        It decides how many workers run, and they load their tokenizers meanwhile.
+        It decides how many workers run, and they set their steps up meanwhile.
         """
-        count = self._workers.count
+        count = self._given_count or usable_cores()
         # Without a sample the input is large, and is taken to have many portions and long ones.
         samples = [one.quick_sample for one, choices in wiring.sources.items() if choices.is_wanted]
         has_long_portion = any(not one or one.largest_size > 2 * TARGET_BYTES for one in samples)
@@ -103,26 +101,29 @@ class ThisMachine(Runner):
         busy = count if shares else max(1, min(count, portions))
         is_tiny = all(samples) and sum(one.size for one in samples if one) <= _TINY_BYTES
         threads = 1 if is_tiny else count // busy  # for the idle cores
-        # A recipe has several pipelines, and a library sets its number of threads only once.
-        if self._threads and not (self._threads <= threads and self._workers.are_alive):
-            self._workers.close()
-            self._workers, self._threads = Workers(count), None
-        elif self._is_warm and threads > 1:
-            self._workers.replace_first()
-        self._threads, self._is_warm = self._threads or threads, False
-        self._workers.prepare(functools.partial(use_threads, threads), count)
         # More workers would take longer to start than the work does.
         is_brief = is_tiny and not _may_be_slow(wiring)
-        self._used = 1 if is_brief and not self._is_count_given else count
+        self._start(1 if is_brief and not self._given_count else count, threads)
         if busy >= self._used:  # or else some workers would load what they never use
-            for work in filter(_sets_up, wiring.works.values()):
-                self._workers.prepare(work.setup, self._used)
+            self._workers.prepare(work.setup for work in filter(_sets_up, wiring.works.values()))
         wiring.fill(
             fuse=shares or wiring.flattens_chunks,
             share=sharing.shared if shares else None,
             share_stretches=sharing.shared if self._used > 1 else None,
             workers=self._used,
         )
+
+    def _start(self, count: int, threads: int) -> None:
+        """Starts the workers. Those of a recipe's last pipeline stay, with their caches."""
+        if self._used and not self._workers.are_alive:
+            self._workers.close()
+            self._workers, self._threads = Workers(), 0
+        elif self._threads > threads:  # a library sets its number of threads only once
+            self._workers.dismiss()
+            self._threads = 0
+        self._used, self._threads = count, self._threads or threads
+        self._workers.start(count)
+        self._workers.prepare([functools.partial(use_threads, self._threads)])
 
     def run(self, pipeline: beam.Pipeline, tick: Tick) -> None:
         """Ends at the first error of any worker, and then closes them all."""
@@ -132,11 +133,6 @@ class ThisMachine(Runner):
 
 def _sets_up(work: Any) -> TypeGuard[Step]:
     return isinstance(work, Step) and type(work).setup is not Step.setup
-
-
-def _has_tokenizer(work: Step) -> bool:
-    """Whether it is a step of ours that tokenizes. A user's set-up runs only if there is work."""
-    return isinstance(getattr(work, "tokenizer", None), SavedTokenizer)
 
 
 def _may_be_slow(wiring: Wiring) -> bool:
@@ -163,7 +159,7 @@ def _run_on(
     with _socket_folder() as folder, ExitStack() as on_failure:
         # No worker may go on writing once the caller lets go of the output folder.
         on_failure.callback(workers.close)
-        with _patched_engine(workers.connector(count), folder) as engine:
+        with _patched_engine(workers.connector(), folder) as engine:
             try:
                 result = in_background(lambda: engine.run_pipeline(pipeline, options), watch)
             except Exception:

@@ -32,7 +32,7 @@ _OWN_AHEAD, _RESULTS_AHEAD = 3, 4
 
 
 class Queue(NamedTuple):
-    """The two ends of the queue of offers, which every worker inherits."""
+    """The two ends of the queue of offers, which every worker holds."""
 
     sending: socket.socket
     receiving: socket.socket
@@ -44,7 +44,7 @@ class Queue(NamedTuple):
 
     @classmethod
     def inherited(cls, sending: int, receiving: int) -> "Queue":
-        """Opens the queue by its file descriptors, in a worker that was not forked."""
+        """Opens the queue by the file descriptors that were sent to the fork server."""
         return cls(socket.socket(fileno=sending), socket.socket(fileno=receiving))
 
 

@@ -18,6 +18,7 @@ from trainshards.core.chunk import Chunk
 from trainshards.core.columns import METADATA, columns_of
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.field_paths import field_names, spelling_of
+from trainshards.ops.step import Preloading
 from trainshards.storage.files import InputFile, local_paths
 from trainshards.storage.locations import PathLike, locate
 
@@ -26,7 +27,7 @@ _loading = threading.Lock()  # so that a worker's threads share one copy
 
 
 @dataclass(frozen=True)
-class Classifier(Filter):
+class Classifier(Filter, Preloading):
     """Adds fields, and drops nothing.
 
     The field `prefix` is the top label, PREFIX_score is its probability, and PREFIX.LABEL is the
@@ -101,6 +102,11 @@ class Classifier(Filter):
             f"the model {self.file.name} gives no field {name!r}. It gives {self.prefix}, "
             f"{self.prefix}_score and these: {field_names(self._labels_by_field)}"
         )
+
+    def preload(self) -> None:
+        """Loads the model, unless that would take a store's client."""
+        if isinstance(self.file.where, str):
+            self._model()
 
     def setup(self) -> None:
         """Loads the model."""

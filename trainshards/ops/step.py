@@ -25,6 +25,14 @@ PATH_METHODS = ("source_file", "source_files")
 _MOST_COUNTERS = 1000
 
 
+class Preloading:
+    """A step of ours whose model can be loaded once, for all the workers that are forked later."""
+
+    def preload(self) -> None:
+        """Loads the model. It must start no thread, since a fork would lose that."""
+        raise NotImplementedError
+
+
 class Step:
     """A step of your own, with a set-up, files and counters. `ApplyStep` puts it in a pipeline.
 

@@ -30,7 +30,7 @@ from trainshards.core.errors import UsageError
 from trainshards.core.kept_columns import kept_in, require_free
 from trainshards.core.sequences import ids_among
 from trainshards.ops.fim import Fim
-from trainshards.ops.step import Step
+from trainshards.ops.step import Preloading, Step
 from trainshards.ops.text_checks import (
     count_lost,
     count_markers,
@@ -110,7 +110,7 @@ def _repeated(chunk: Chunk, column: str, row_counts: Array) -> Chunk:
 
 
 @dataclass(frozen=True)
-class Tokenization(Step):
+class Tokenization(Step, Preloading):
     """Replaces the text in `column` with its ids. Rejects one with no token or too long a word.
 
     Attributes:
@@ -135,10 +135,10 @@ class Tokenization(Step):
         names = ("bos_ids", "keeps_ready_ids", "fim_length")
         return ((name, "while it is off") for name in names if not getattr(self, name))
 
-    def setup(self) -> None:
-        """Loads the tokenizer into this process, so that the first chunk need not wait for it."""
+    def preload(self) -> None:
+        """Loads the tokenizer."""
         if self.tokenizer:
-            encoder_for(self.tokenizer).load_backend(self.backend)
+            encoder_for(self.tokenizer).preload(self.backend)
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Tokenizes the texts, and adds any BOS and EOD that they do not have already."""

@@ -134,10 +134,10 @@ class Encoder(ReferenceEncoder):
         rows, notices = self.encode(distinct.dictionary, **options)
         return rows, distinct.indices.to_numpy(), notices
 
-    def load_backend(self, name: str) -> None:
-        """Does now what the first call of `encode` with this backend would have to do."""
-        if not self.only_backend:
-            self._backend_for(_as_array(["a"]), name)
+    def preload(self, backend: str = "auto") -> None:
+        """Loads the likely backend, but runs none, since fastokens would start a thread."""
+        if not (self.only_backend or self._by_words) and backend in ("auto", Gigatoken.name):
+            self._loaded(Gigatoken.name)
 
     def _encode_bare(self, texts: pa.Array, backend: str) -> tuple[Ragged, list[Notice]]:
         """Gives the ids without special tokens around them, and the notices of this call."""
@@ -204,6 +204,11 @@ class Encoder(ReferenceEncoder):
             return self._libraries.get(name)
 
     @functools.cached_property
+    def _by_words(self) -> Backend | None:
+        model = word_model(self.reference) if library.compiled else None
+        return CompiledWords(model) if model else None
+
+    @functools.cached_property
     def _best_backend(self) -> tuple[Backend | None, list[str]]:
         """The fastest backend that passes on awkward strings, or the names of those that fail."""
         special = list(self._special.values())[:20]
@@ -212,10 +217,9 @@ class Encoder(ReferenceEncoder):
         added = self.reference.get_added_tokens_decoder().values()
         kinds = {(t.special, t.single_word, t.lstrip, t.rstrip, t.normalized): t for t in added}
         texts += [f"x{t.content}1 {t.content}\n\n{t.content} y" for t in kinds.values()]
-        by_words = word_model(self.reference) if library.compiled else None
         candidates: Iterable[Backend | None] = map(self._loaded, _LIBRARIES)  # loaded as needed
-        if by_words:
-            candidates = [CompiledWords(by_words)]
+        if self._by_words:
+            candidates = [self._by_words]
         differing = []
         for backend in filter(None, candidates):
             used: set[str] = set()
@@ -224,7 +228,7 @@ class Encoder(ReferenceEncoder):
             elif backend.name in used:  # or else it left every text to the reference
                 return backend, []
             self._libraries.pop(backend.name, None)
-        return None, [] if by_words else differing
+        return None, [] if self._by_words else differing
 
     def _agrees(self, backend: Backend, texts: list[str], *, used: set[str]) -> bool:
         """Whether a backend gives the same ids for these texts as tokenizers does."""

@@ -68,10 +68,10 @@ class SpanEncoder:
         """A regular expression, for Python and for RE2, that matches what `hide` changes."""
         return self._guarded.pattern
 
-    def load_backend(self, name: str) -> None:
-        """Loads the backend now, if `encode` can use one."""
+    def preload(self, backend: str) -> None:
+        """Loads the likely backend now, if `encode` can use one."""
         if self._byte_lengths is not None:
-            self.encoder.load_backend(name)
+            self.encoder.preload(backend)
 
     def hide(self, text: str, but: Collection[str] = ()) -> str:
         """Puts an alias for each guarded token, which `encode` turns back into plain text."""

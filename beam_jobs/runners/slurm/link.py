@@ -128,6 +128,6 @@ def dask_setup(_worker: Any) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     import_beam(local_only=True)
-    from beam_jobs.runners.workers import use_threads
+    from beam_jobs.runners.worker import use_threads
 
     use_threads(1)

@@ -58,7 +58,7 @@ def started(flags, tmp_path, **variables):
         assert job.poll() is None, job.stderr.read()
         time.sleep(0.005)
     try:
-        yield job, job.children(recursive=True)
+        yield job, [worker for server in job.children() for worker in server.children()]
     finally:
         if job.poll() is None:
             job.kill()
@@ -80,14 +80,25 @@ def is_gone(process):
         (lambda job, _: os.killpg(job.pid, signal.SIGTERM), 143, "Stopped by SIGTERM"),
         (lambda job, _: os.killpg(job.pid, signal.SIGINT), 130, "Stopped by SIGINT"),
         (lambda _, workers: workers[1].kill(), 1, "Lower --direct_num_workers"),
+        (lambda _, workers: workers[1].parent().kill(), 1, "Lower --direct_num_workers"),
+        (lambda _, workers: workers[0].terminate(), 1, "died (SIGTERM)"),
     ],
-    ids=["driver killed", "SIGTERM", "SIGTERM to the group", "Ctrl-C", "worker killed"],
+    ids=[
+        "driver killed",
+        "SIGTERM",
+        "SIGTERM to the group",
+        "Ctrl-C",
+        "worker killed",
+        "server killed",
+        "worker ended",
+    ],
 )
 def test_a_signal_ends_all_and_a_rerun_resumes(
     running, flags, undisturbed, tmp_path, stop, status, message
 ):
     job, workers = running
     assert len(workers) == 2
+    workers.append(workers[0].parent())
     stop(job, workers)
     error = job.communicate(timeout=10)[1]  # the workers hold this pipe open, too
     assert job.returncode == status

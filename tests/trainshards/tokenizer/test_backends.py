@@ -302,7 +302,7 @@ def test_texts_with_new_characters_leave_the_others_in_one_batch(monkeypatch):
     definition, chance = resolve_once(GPT2).definition(), random.Random(0)
     texts = [text_of(chance, [*"ab 1é中" * 20, "\U0001fae9", "\uffff"], 9) for _ in range(500)]
     encoder, calls, encode = Encoder(definition), [], backends.Gigatoken.encode
-    encoder.load_backend("gigatoken")
+    encoder.preload("gigatoken")
     monkeypatch.setattr(backends.Gigatoken, "encode", lambda *a: calls.append(1) or encode(*a))
     rows, notices = encoder.encode(texts, backend="gigatoken")
     expected = Tokenizer.from_str(definition).encode_batch(texts)

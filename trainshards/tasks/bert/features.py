@@ -14,7 +14,7 @@ from trainshards.core.errors import require_at_least
 from trainshards.core.kept_columns import kept_in, with_kept
 from trainshards.core.notices import CountNotice
 from trainshards.inputs.plan import even_ranges
-from trainshards.ops.step import Step
+from trainshards.ops.step import Preloading, Step
 from trainshards.tasks.bert.corpus import TokenizedCorpus, tokenize_documents
 from trainshards.tasks.bert.masking import Vocabulary, mask_rows, vocabulary_of
 from trainshards.tasks.bert.options import SPECIAL_TOKENS_PER_ROW, BertOptions
@@ -47,7 +47,7 @@ _ALONE = CountNotice(
 
 
 @dataclass(frozen=True, kw_only=True)
-class BertFeatures(BertOptions, Step):
+class BertFeatures(BertOptions, Step, Preloading):
     """Replaces documents, in column `text`, with masked pairs of their segments."""
 
     tokenizer: SavedTokenizer
@@ -56,6 +56,10 @@ class BertFeatures(BertOptions, Step):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(0, seed=self.seed)
+
+    def preload(self) -> None:
+        """Loads the tokenizer."""
+        encoder_for(self.tokenizer).preload()
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields the rows in chunks of bounded size. A random B comes from this chunk too."""

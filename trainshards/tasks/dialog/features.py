@@ -32,7 +32,7 @@ from trainshards.core.columns import (
 )
 from trainshards.core.errors import JobError
 from trainshards.core.kept_columns import kept_in, with_kept
-from trainshards.ops.step import Step
+from trainshards.ops.step import Preloading, Step
 from trainshards.ops.text_checks import count_lost, count_markers, count_unknown, reject_long_words
 from trainshards.tasks.dialog.options import DialogOptions
 from trainshards.tokenizer.encoder import encoder_for
@@ -44,11 +44,15 @@ _TURNS_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True, kw_only=True)
-class DialogFeatures(DialogOptions, Step):
+class DialogFeatures(DialogOptions, Step, Preloading):
     """Turns `context`, `knowledge` and `target` into the model's four columns."""
 
     tokenizer: SavedTokenizer
     eos_token_id: int
+
+    def preload(self) -> None:
+        """Loads the tokenizer."""
+        encoder_for(self.tokenizer).preload()
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Cuts the context on the left and the rest on the right. Rejects an empty context."""

@@ -22,7 +22,7 @@ from trainshards.core.errors import UsageError
 from trainshards.core.kept_columns import kept_in, require_free, with_kept
 from trainshards.formats.jsonl import JsonLines
 from trainshards.ops.pad import count_fitted, padded_windows
-from trainshards.ops.step import Step
+from trainshards.ops.step import Preloading, Step
 from trainshards.ops.text_checks import reject_long_words
 from trainshards.ops.tokenize import encode_column
 from trainshards.tasks.finetune.options import LayoutOptions
@@ -39,13 +39,18 @@ REFERENCE_COLUMNS = (
 
 
 @dataclass(frozen=True)
-class PairEncoding(Step):
+class PairEncoding(Step, Preloading):
     """Tokenizes both sides of each pair, and keeps their texts in columns for `References`."""
 
     tokenizer: SavedTokenizer | None
     bos_id: int | None = None
     eos_id: int | None = None
     backend: str = field(default="auto", compare=False)
+
+    def preload(self) -> None:
+        """Loads the tokenizer."""
+        if self.tokenizer:
+            encoder_for(self.tokenizer).preload(self.backend)
 
     def __call__(self, chunk: Chunk) -> Chunk:
         """Puts a space before the completion, and any BOS after the context, as LoRA does."""

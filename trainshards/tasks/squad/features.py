@@ -15,7 +15,7 @@ from trainshards.core.conventions import with_usual_roles
 from trainshards.core.errors import UsageError
 from trainshards.core.kept_columns import kept_in, require_free, with_kept
 from trainshards.core.notices import Notice
-from trainshards.ops.step import Step
+from trainshards.ops.step import Preloading, Step
 from trainshards.ops.text_checks import count_markers, count_unknown
 from trainshards.tasks.squad.contexts import (
     MISPLACED,
@@ -48,7 +48,7 @@ _PER_CONTEXT_TOKEN = {"char_starts": -1, "char_ends": -1, "is_max_context": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
-class SquadFeatures(SquadOptions, Step):
+class SquadFeatures(SquadOptions, Step, Preloading):
     """Turns each question into windows over its context."""
 
     tokenizer: SavedTokenizer
@@ -71,6 +71,10 @@ class SquadFeatures(SquadOptions, Step):
             raise UsageError(
                 "legacy features are reproduced only for BERT's and RoBERTa's tokenizers"
             )
+
+    def preload(self) -> None:
+        """Loads the tokenizer."""
+        self._encoder().preload()
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields the windows in chunks of bounded size.

@@ -81,10 +81,6 @@ class ChatEncoder:
         self.turn_ids = [added[token] for token in turn_tokens]
         self.notices: dict[Notice, None] = {}
 
-    def load_backend(self) -> None:
-        """Does now what the first call of `encode` would have to do."""
-        self.spans.load_backend(self._backend)
-
     def hidden(self, conversation: Conversation) -> Conversation:
         """Replaces the special tokens in a conversation's texts with aliases.
 

@@ -18,7 +18,7 @@ from trainshards.core.hashing import hash_of
 from trainshards.core.kept_columns import with_kept
 from trainshards.core.notices import CountNotice
 from trainshards.formats.parquet.nesting import messages_as_text
-from trainshards.ops.step import Step
+from trainshards.ops.step import Preloading, Step
 from trainshards.ops.text_checks import count_unknown
 from trainshards.tasks.chat.conversation import Conversation
 from trainshards.tasks.chat.kinds import (
@@ -77,7 +77,7 @@ class _Batch:
 
 
 @dataclass(frozen=True)
-class ChatEncoding(Step):
+class ChatEncoding(Step, Preloading):
     """The work of `TokenizeChat`. Other columns are copied to each row of their conversation."""
 
     tokenizer: SavedTokenizer
@@ -86,9 +86,10 @@ class ChatEncoding(Step):
     limits: LengthOptions
     backend: str = field(compare=False)
 
-    def setup(self) -> None:
-        """Loads the tokenizer into this process, so that the first chunk need not wait for it."""
-        chat_encoder(self.tokenizer, self.template, self.masks, self.backend).load_backend()
+    def preload(self) -> None:
+        """Loads the tokenizer, and compiles the template."""
+        encoder = chat_encoder(self.tokenizer, self.template, self.masks, self.backend)
+        encoder.spans.preload(self.backend)
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields pieces of bounded size, since a template may repeat a conversation many times."""
