@@ -1,12 +1,13 @@
 """Imports Beam, quietly and as fast as it will go."""
 
-import gc
 import importlib
 import logging
 import os
 import sys
 import warnings
 from typing import Any
+
+from trainshards.core.garbage import importing
 
 # Beam imports these if they are installed, which takes half of its start-up.
 _CLOUD_CLIENTS = (
@@ -40,14 +41,11 @@ def import_beam(*, local_only: bool) -> None:
     if local_only:
         _quieten_libraries()
         sys.meta_path.insert(0, _HideCloudClients)
-    gc.disable()  # an import makes many objects and no garbage
     try:
-        importlib.import_module("transforms")
-        # Arrow looks for pandas when it makes its first array, and again only when it needs it.
-        importlib.import_module("pyarrow").array([0])
+        with importing():
+            importlib.import_module("transforms")
+            # Arrow looks for pandas when it makes its first array, and then only if it needs it.
+            importlib.import_module("pyarrow").array([0])
     finally:
         if local_only:
             sys.meta_path.remove(_HideCloudClients)
-        # Collections then skip Beam's objects, and forked workers go on sharing their pages.
-        gc.freeze()
-        gc.enable()

@@ -4,7 +4,6 @@ It loads the tokenizer once, while the launcher lists the input, and its workers
 It has no threads, so it can also fork for a later pipeline, when the launcher no longer can.
 """
 
-import gc
 import os
 import signal
 import socket
@@ -16,6 +15,7 @@ from beam_jobs.cli.exits import OUT_OF_MEMORY, STOP_SIGNALS
 from beam_jobs.runners import worker
 from beam_jobs.runners.sharing import Queue
 from trainshards.core.errors import JobError
+from trainshards.core.garbage import importing
 
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM)
 
@@ -56,7 +56,7 @@ def serve(requests: Connection, launcher: int) -> NoReturn:
             if (calls := requests.recv()) is None:
                 children.add(requests)
             else:
-                with worker.one_thread():
+                with importing(), worker.one_thread():
                     worker.call_all(calls)
     finally:
         children.end_all()
@@ -72,7 +72,6 @@ class _Children:
         """Forks a worker, on the file descriptors that come next among the requests."""
         with _as_socket(requests) as receiver:
             pipe, *offers = socket.recv_fds(receiver, 1, 3)[1]
-        gc.freeze()  # or a worker's collections would copy the pages that it shares
         server = os.getpid()
         signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
         if (pid := os.fork()) == 0:

@@ -15,3 +15,14 @@ def without_collections() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keeps what a large import or load makes out of all collections, since none of it becomes garbage.
+
+    Forked workers then also go on sharing its pages.
+    """
+    with without_collections():
+        yield
+        gc.freeze()
