@@ -20,6 +20,7 @@ from trainshards.core.display import plural
 from trainshards.core.errors import JobError, UsageError
 from trainshards.core.garbage import without_collections
 from trainshards.core.options import with_flags
+from trainshards.core.parallel import using_processes
 from trainshards.ops.user.journal import Journal, used_by_program
 from trainshards.ops.user.step import UserStep
 from trainshards.ops.user.watch import building
@@ -84,7 +85,7 @@ def plan_job(
     with building() if invocation.job == OWN_PIPELINE else nullcontext():
         graph = _built(build, invocation, runner)
         runner.warm_up([step.transform.work for step in graph.all(StepNode)])
-        with without_collections():
+        with without_collections(), using_processes(runner.planners):
             return plan_graph(graph, invocation, held)
 
 

@@ -71,7 +71,8 @@ class ThisMachine(Runner):
         if is_started_early():  # the launcher is about to wait for the tokenizer's files
             self._workers.preload([import_libraries])
         self._has_preloaded = False
-        self._given_count = running.direct_num_workers
+        self._is_count_given = bool(running.direct_num_workers)
+        self.planners = running.direct_num_workers or usable_cores()
         self._used = self._threads = 0  # the last pipeline's workers, and the threads of each
         self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
 
@@ -92,7 +93,7 @@ class ThisMachine(Runner):
 
         It decides how many workers run, and they set their steps up meanwhile.
         """
-        count = self._given_count or usable_cores()
+        count = self.planners
         # Without a sample the input is large, and is taken to have many portions and long ones.
         samples = [one.quick_sample for one, choices in wiring.sources.items() if choices.is_wanted]
         has_long_portion = any(not one or one.largest_size > 2 * TARGET_BYTES for one in samples)
@@ -103,7 +104,7 @@ class ThisMachine(Runner):
         threads = 1 if is_tiny else count // busy  # for the idle cores
         # More workers would take longer to start than the work does.
         is_brief = is_tiny and not _may_be_slow(wiring)
-        self._start(1 if is_brief and not self._given_count else count, threads)
+        self._start(1 if is_brief and not self._is_count_given else count, threads)
         if busy >= self._used:  # or else some workers would load what they never use
             self._workers.prepare(work.setup for work in filter(_sets_up, wiring.works.values()))
         wiring.fill(

@@ -19,7 +19,7 @@ def without_collections() -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Keeps what a large import or load makes out of all collections, since none of it becomes garbage.
+    """Keeps what a large import or load makes out of all collections, since it is no garbage.
 
     Forked workers then also go on sharing its pages.
     """

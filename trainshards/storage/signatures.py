@@ -49,10 +49,14 @@ _NEVER_EMPTY = re.compile(rf"(?i)\.(parquet|arrow|feather|zip|tar|tgz|{COMPRESSI
 _WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html|head|\?xml)")
 
 
-@functools.lru_cache(16)  # several checks of one file ask in a row
 def suffix_of(path: str) -> str:
     """Gives the extension in lower case, past a compression's: `.jsonl` for `a.JSONL.gz`."""
-    return os.path.splitext(COMPRESSED_SUFFIX.sub("", path))[1].lower()
+    return _last_of(path.rpartition("/")[2].lstrip(".").partition(".")[1:])
+
+
+@functools.lru_cache(256)  # the files of an input have few endings
+def _last_of(ending: tuple[str, ...]) -> str:
+    return os.path.splitext(COMPRESSED_SUFFIX.sub("", "".join(["name", *ending])))[1].lower()
 
 
 def other_kind(path: str, head: bytes) -> str | None:

@@ -1,13 +1,16 @@
 """Sorts the files that a text job found into kinds, and applies the rule for folders to them."""
 
+import functools
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from trainshards.catalog import selection
 from trainshards.catalog.copies import skip_copies
 from trainshards.catalog.selection import bytes_of
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
+from trainshards.core.parallel import in_processes
 from trainshards.inputs.languages import is_program
 from trainshards.inputs.records.kinds import (
     Guess,
@@ -33,7 +36,19 @@ _WORDS = {Kind.PARQUET: "Parquet", Kind.ARROW: "Arrow", Kind.TABLE: "tables"}
 
 def classify(listing: Listing, parser: Parser, rules: Rules) -> list[RecordFile]:
     """Gives the files to read, and lists the others as skipped."""
-    guesses = for_each_file(lambda file: guess_kind(file, parser, rules), listing.files)
+
+    def facts_of(file: InputFile) -> tuple[Any, ...]:
+        """Gives the guess without the file, which takes longer to pickle than all the rest."""
+        guess = guess_kind(file, parser, rules)
+        return guess.source and guess.source[1:], guess[2:]
+
+    files = listing.files
+    are_local = all(isinstance(file.where, str) for file in files)
+    found = (in_processes if are_local else for_each_file)(facts_of, files)
+    guesses = [
+        Guess(file, source and RecordFile(file, *source), *others)
+        for file, (source, others) in zip(files, found, strict=True)
+    ]
     return select(listing, guesses, rules)
 
 
@@ -81,17 +96,22 @@ def _kind_of(guess: Guess, rules: Rules) -> selection.Kind:
         return selection.Kind(guess.reason, readable=bool(guess.error))
     if guess.is_metadata:
         return _METADATA
-    suffix = suffix_of(guess.file.path).rstrip("0123456789")
-    named = f"named {suffix}" if suffix[1:].isalpha() else "without an extension"
     if guess.source.kind is Kind.ARCHIVE:
         return selection.Kind("archives")
     if guess.source.kind is not rules.text_kind:
-        return selection.Kind(f"{_WORDS.get(guess.source.kind, 'JSON')} {named}")
+        return _named(_WORDS.get(guess.source.kind, "JSON"), suffix_of(guess.file.path))
     if _LOG.search(guess.file.name):
         return _LOGS
     if rules.source_code or rules.documents == "files":
         return _SOURCE_FILES
-    return selection.Kind(f"{_TEXT} {named}")
+    return _named(_TEXT, suffix_of(guess.file.path))
+
+
+@functools.lru_cache(256)
+def _named(words: str, suffix: str) -> selection.Kind:
+    suffix = suffix.rstrip("0123456789")
+    named = f"named {suffix}" if suffix[1:].isalpha() else "without an extension"
+    return selection.Kind(f"{words} {named}")
 
 
 def _is_source_tree(texts: list[InputFile], among: list[InputFile]) -> bool:

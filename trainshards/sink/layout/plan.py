@@ -30,7 +30,8 @@ from trainshards.sink.layout.merges import MergePlan, MergeTask
 from trainshards.sink.layout.shards import ShardTask, shard_tasks
 from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_counts
 from trainshards.sink.lines import LinesBefore
-from trainshards.sink.provenance.file_lists import input_with_digests, stage_skipped_members
+from trainshards.sink.provenance.file_lists import inputs_with_digests, stage_skipped_members
+from trainshards.sink.provenance.identity import input_of
 from trainshards.sink.provenance.opened_files import stage_opened_files
 from trainshards.sink.provenance.recipe import write_recipe
 from trainshards.sink.rejects import check_rejects, write_rejects
@@ -103,10 +104,11 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     stage_skipped_members(target, totals.notices)
     if target.has_user_code:
         stage_opened_files(target)
-    input = input_with_digests(target, totals.file_pieces)
+    entries = inputs_with_digests(target, totals.file_pieces)
+    input = None if entries is None else input_of(entries)
     others = [*lists, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
     contaminated, contamination = write_contaminated(target, totals.notices)
-    others += [*contaminated, *write_recipe(target, input)]
+    others += [*contaminated, *write_recipe(target, entries)]
     keys = storage.in_threads(
         storage.read_json, sorted(storage.children(target.key_entries), key=str)
     )

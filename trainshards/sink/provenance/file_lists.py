@@ -10,7 +10,6 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from trainshards import storage
 from trainshards.catalog.digests import crc_of, start_of
@@ -89,8 +88,8 @@ def stage_inputs(
     stage_list(target, COPIES, entries)
 
 
-def input_with_digests(target: Target, pieces: Iterable[FilePiece]) -> dict[str, Any] | None:
-    """Gives the manifest's `input`, with the digests that the workers have computed.
+def inputs_with_digests(target: Target, pieces: Iterable[FilePiece]) -> list[Entry] | None:
+    """Gives the entry of each input file, with the digest that the workers have computed.
 
     `pieces` are joined already. A file that was not read to its end, as with `limit`, gets no
     digest. The staged list gets the digests too.
@@ -109,12 +108,7 @@ def input_with_digests(target: Target, pieces: Iterable[FilePiece]) -> dict[str,
         entries.append(entry)
     if is_long:
         stage_list(target, INPUTS, entries)
-    return input_of(entries)
-
-
-def staged_inputs(target: Target, input: dict[str, Any]) -> list[Entry]:
-    """Gives the entries of all the files in the `input` that `input_with_digests` has made."""
-    return _staged_list(target, INPUTS) if input["file_count"] > FILES_LISTED else input["files"]
+    return entries
 
 
 def inputs_of(output: Location, manifest: Manifest, part: int) -> list[Entry]:

@@ -13,7 +13,7 @@ from typing import Any
 from trainshards.catalog.manifest import Entry
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
-from trainshards.sink.provenance.file_lists import inputs_of, staged_inputs, within_folder
+from trainshards.sink.provenance.file_lists import inputs_of, within_folder
 from trainshards.sink.provenance.identity import FILES_LISTED, json_digest
 from trainshards.sink.target import Target
 from trainshards.tokenizer.hub import name_and_revision
@@ -84,7 +84,7 @@ def check_digests(expected: Digests, found: Digests) -> None:
         )
 
 
-def write_recipe(target: Target, input: dict[str, Any] | None) -> list[str]:
+def write_recipe(target: Target, entries: Sequence[Entry] | None) -> list[str]:
     """Has the recipe wait with the shards, and lists its path. A user's own pipeline has none.
 
     Raises JobError if the input, as it was read, differs from the digests that were asked for.
@@ -92,9 +92,8 @@ def write_recipe(target: Target, input: dict[str, Any] | None) -> list[str]:
     import yaml
 
     recipe = target.command.recipe
-    if recipe is None or input is None:
+    if recipe is None or entries is None:
         return []
-    entries = staged_inputs(target, input)
     if "sources" not in recipe:
         recipe = recipe if "files" in recipe["digests"] else with_files(recipe, entries)
         check_digests(target.command.from_recipe.digests, recipe["digests"])
