@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 # multiplies matrices, and each worker has one core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from trainshards.core.garbage import importing
+from trainshards.core.garbage import without_collections
 
-with importing():
+with without_collections():
     from beam_jobs.options import JobOptions
     from beam_jobs.run import run
     from trainshards.core.options import option

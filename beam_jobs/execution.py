@@ -85,7 +85,7 @@ def plan_job(
     with building() if invocation.job == OWN_PIPELINE else nullcontext():
         graph = _built(build, invocation, runner)
         runner.warm_up([step.transform.work for step in graph.all(StepNode)])
-        with without_collections(), using_processes(runner.planners):
+        with without_collections(), using_processes(runner.local_cores):
             return plan_graph(graph, invocation, held)
 
 

@@ -1,5 +1,6 @@
 """Runs a pipeline as a command: flags, runner, summary and exit status."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -80,6 +81,7 @@ def run(
     )
     if is_ours and pipeline.__module__ == "__main__":
         exit_at_once(status)
+    gc.unfreeze()  # `import_beam` froze the caller's objects too, and it may want to free a model
     if status:
         raise SystemExit(status)
     return manifests

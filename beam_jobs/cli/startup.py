@@ -7,7 +7,7 @@ import sys
 import warnings
 from typing import Any
 
-from trainshards.core.garbage import importing
+from trainshards.core.garbage import long_lived
 
 # Beam imports these if they are installed, which takes half of its start-up.
 _CLOUD_CLIENTS = (
@@ -42,7 +42,7 @@ def import_beam(*, local_only: bool) -> None:
         _quieten_libraries()
         sys.meta_path.insert(0, _HideCloudClients)
     try:
-        with importing():
+        with long_lived():
             importlib.import_module("transforms")
             # Arrow looks for pandas when it makes its first array, and then only if it needs it.
             importlib.import_module("pyarrow").array([0])

@@ -31,13 +31,13 @@ class Runner:
         engine: Beam's own runner object.
         waits: Whether `run` returns only when the pipeline has ended.
         works_here: Whether the workers run on this machine, and so see its files.
-        planners: How many processes may look into the input's files while it is planned.
+        local_cores: How many cores of this machine the job may use, for planning too.
     """
 
     engine: Any
     waits = True
     works_here = False
-    planners = 1
+    local_cores = 1
 
     def __init__(self, options: RunOptions, beam_arguments: Sequence[str], scratch: Path) -> None:
         self.name, self.arguments, self.scratch = options.runner, list(beam_arguments), scratch

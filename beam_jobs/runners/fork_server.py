@@ -13,9 +13,9 @@ from typing import NoReturn
 
 from beam_jobs.cli.exits import OUT_OF_MEMORY, STOP_SIGNALS
 from beam_jobs.runners import worker
-from beam_jobs.runners.sharing import Queue
+from beam_jobs.runners.sharing import Queue, blocking
 from trainshards.core.errors import JobError
-from trainshards.core.garbage import importing
+from trainshards.core.garbage import long_lived
 
 _HANDLED = (signal.SIGCHLD, signal.SIGTERM)
 
@@ -41,7 +41,7 @@ def death_of(pid: int, wait_status: int) -> JobError:
 def serve(requests: Connection, launcher: int) -> NoReturn:
     """Is the whole life of the server. A request is a list of calls, or None for a worker.
 
-    SIGTERM ends it, once it has killed its workers.
+    It sends back only an error of its own. SIGTERM ends it, once it has killed its workers.
     """
     children = _Children()
     try:
@@ -56,8 +56,11 @@ def serve(requests: Connection, launcher: int) -> NoReturn:
             if (calls := requests.recv()) is None:
                 children.add(requests)
             else:
-                with importing(), worker.one_thread():
+                with long_lived(), worker.one_thread():
                     worker.call_all(calls)
+    except Exception as error:
+        problem = f"A worker could not be started: {error!r}.\n{OUT_OF_MEMORY}"
+        worker.send_error(requests, JobError(problem))
     finally:
         children.end_all()
 
@@ -104,7 +107,7 @@ class _Children:
 
     def _report_deaths(self, *_: object) -> None:
         for pid in list(self._pipes):
-            with suppress(OSError):  # a nested call has been first, or nobody listens
+            with suppress(OSError):  # a later signal's call has reaped it, or its pipe is closed
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
                     with self._pipes.pop(pid) as pipe:
@@ -112,4 +115,4 @@ class _Children:
 
 
 def _as_socket(pipe: Connection) -> socket.socket:
-    return socket.fromfd(pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    return blocking(socket.fromfd(pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM))

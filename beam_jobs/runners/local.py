@@ -72,7 +72,7 @@ class ThisMachine(Runner):
             self._workers.preload([import_libraries])
         self._has_preloaded = False
         self._is_count_given = bool(running.direct_num_workers)
-        self.planners = running.direct_num_workers or usable_cores()
+        self.local_cores = running.direct_num_workers or usable_cores()
         self._used = self._threads = 0  # the last pipeline's workers, and the threads of each
         self.engine = PipelineRunner()  # `run` completes it, once there is a progress bar
 
@@ -93,7 +93,7 @@ class ThisMachine(Runner):
 
         It decides how many workers run, and they set their steps up meanwhile.
         """
-        count = self.planners
+        count = self.local_cores
         # Without a sample the input is large, and is taken to have many portions and long ones.
         samples = [one.quick_sample for one, choices in wiring.sources.items() if choices.is_wanted]
         has_long_portion = any(not one or one.largest_size > 2 * TARGET_BYTES for one in samples)

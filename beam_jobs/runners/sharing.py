@@ -45,7 +45,13 @@ class Queue(NamedTuple):
     @classmethod
     def inherited(cls, sending: int, receiving: int) -> "Queue":
         """Opens the queue by the file descriptors that were sent to the fork server."""
-        return cls(socket.socket(fileno=sending), socket.socket(fileno=receiving))
+        return cls(blocking(socket.socket(fileno=sending)), socket.socket(fileno=receiving))
+
+
+def blocking(connection: socket.socket) -> socket.socket:
+    """Frees a new socket of the timeout that a user's program may have set for all sockets."""
+    connection.setblocking(True)
+    return connection
 
 
 _queue: Queue | None = None
@@ -117,7 +123,8 @@ def _take_offer() -> socket.socket | None:
     """Returns a connection to an idle worker, if there is one."""
     with suppress(BlockingIOError):
         while _queue:
-            helper = socket.socket(fileno=socket.recv_fds(_queue.receiving, 1, 1)[1][0])
+            (offer,) = socket.recv_fds(_queue.receiving, 1, 1)[1]
+            helper = blocking(socket.socket(fileno=offer))
             _send(helper, None)  # it may have got work of its own since it made the offer
             if _receive(helper):
                 return helper
@@ -132,7 +139,7 @@ def _help(queue: Queue, fail: Callable[[BaseException], NoReturn]) -> None:
             time.sleep(_IDLE_SECONDS)
             if not _is_idle.is_set():
                 continue
-            ours, theirs = socket.socketpair()
+            ours, theirs = map(blocking, socket.socketpair())
             with ours:
                 with theirs:
                     socket.send_fds(queue.sending, [b"."], [theirs.fileno()])

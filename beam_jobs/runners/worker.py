@@ -38,8 +38,7 @@ def live(pipe: Connection, server: int, offers: Queue) -> NoReturn:
     """
 
     def fail(error: BaseException) -> NoReturn:
-        with suppress(OSError):
-            pipe.send(_picklable(error))
+        send_error(pipe, error)
         os._exit(1)
 
     def fail_at_once(task: Callable[[], Any], request: Any) -> Any:
@@ -83,6 +82,12 @@ def call_all(calls: list[bytes]) -> None:
             pickle.loads(call)()
 
 
+def send_error(pipe: Connection, error: BaseException) -> None:
+    """Tells the launcher of an error, if it still listens."""
+    with suppress(OSError):
+        pipe.send(_picklable(error))
+
+
 def end_with(parent: int) -> None:
     """Has Linux kill this process when its parent dies."""
     if sys.platform == "linux":
@@ -104,10 +109,12 @@ def one_thread() -> Iterator[None]:
     """Keeps `tokenizers` from starting its threads within the block, since a fork loses them."""
     usual = os.environ.get(_PARALLELISM)
     os.environ[_PARALLELISM] = "false"
-    yield
-    del os.environ[_PARALLELISM]
-    if usual is not None:
-        os.environ[_PARALLELISM] = usual
+    try:
+        yield
+    finally:
+        del os.environ[_PARALLELISM]
+        if usual is not None:
+            os.environ[_PARALLELISM] = usual
 
 
 def sample_often() -> None:

@@ -91,12 +91,10 @@ class Workers:
     def check(self) -> None:
         """Raises the failure of any worker that has failed or died."""
         if ready := wait(self._pipes, 0):
-            failure = None
-            with suppress(EOFError, ConnectionError):
-                failure = cast(Connection, ready[0]).recv()
+            failure = _error_in(cast(Connection, ready[0])) or _error_in(self._server)
             status = self._end_server()
             self.close()
-            # The server tells how a worker has died, so silence means that it has died itself.
+            # The server tells how a worker has died, so silence means that it was killed itself.
             raise failure or fork_server.death_of(self._pid, status)
 
     @property
@@ -117,9 +115,17 @@ class Workers:
             end.close()
 
     def _end_server(self) -> int:
-        os.kill(self._pid, signal.SIGTERM)
-        with self._server:
+        """Gives the server's wait status, which is unknown to a program that ignores SIGCHLD."""
+        with self._server, suppress(ProcessLookupError, ChildProcessError):
+            os.kill(self._pid, signal.SIGTERM)
             return os.waitpid(self._pid, 0)[1]
+        return 0
+
+
+def _error_in(pipe: Connection) -> BaseException | None:
+    with suppress(EOFError, ConnectionError):
+        return pipe.recv() if pipe.poll() else None
+    return None
 
 
 def _send_calls(functions: Iterable[Callable[[], None]], pipes: list[Connection]) -> None:

@@ -105,7 +105,7 @@ class Classifier(Filter, Preloading):
 
     def preload(self) -> None:
         """Loads the model, unless that would take a store's client."""
-        if isinstance(self.file.where, str):
+        if self.file.is_local:
             self._model()
 
     def setup(self) -> None:

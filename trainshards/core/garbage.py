@@ -18,10 +18,11 @@ def without_collections() -> Iterator[None]:
 
 
 @contextmanager
-def importing() -> Iterator[None]:
+def long_lived() -> Iterator[None]:
     """Keeps what a large import or load makes out of all collections, since it is no garbage.
 
-    Forked workers then also go on sharing its pages.
+    Forked workers then also go on sharing its pages. It freezes all older objects too, so call
+    `gc.unfreeze` before you return to a user's program.
     """
     with without_collections():
         yield

@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_FEWEST_ITEMS = 1000  # for a process, whose fork takes as long as some hundred do
+_FEWEST_ITEMS = 1000  # in a share, since a fork takes as long as a few hundred items
 
 _processes: ContextVar[int] = ContextVar("processes", default=1)
 
@@ -39,7 +39,10 @@ def in_processes(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     bounds = [len(items) * number // count for number in range(count + 1)]
     own, *shares = (items[bounds[number] : bounds[number + 1]] for number in range(count))
     with ExitStack() as forks:
-        pipes = [forks.enter_context(_mapping(function, share)) for share in shares]
+        try:
+            pipes = [forks.enter_context(_mapping(function, share)) for share in shares]
+        except OSError:  # no memory or no process is left for a fork
+            return list(map(function, items))
         results = list(map(function, own))
         for share, pipe in zip(shares, pipes, strict=True):
             try:

@@ -131,7 +131,7 @@ class Plan:
     def is_quick_to_cut(self) -> bool:
         """Whether cutting reads nothing from a store, and little from this machine."""
         read = self.files if self.reads_records else [survey.file for survey in self.surveys]
-        is_local = all(isinstance(file.where, str) for file in read)
+        is_local = all(file.is_local for file in read)
         return is_local and sum(file.size for file in read) <= _QUICK_BYTES
 
     def portions(self) -> Iterator[Portion]:

@@ -77,6 +77,11 @@ class InputFile:
         return hash(self.path)
 
     @property
+    def is_local(self) -> bool:
+        """Whether it is a file on this machine, and not an object in a store."""
+        return isinstance(self.where, str)
+
+    @property
     def location(self) -> Location:
         """The Path or the ObjectPath."""
         return Path(self.where) if isinstance(self.where, str) else self.where

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
@@ -52,6 +53,11 @@ def test_the_share_of_a_killed_fork_is_not_lost(three):
         return n
 
     assert in_processes(look, range(20)) == list(range(20))
+
+
+def test_a_fork_that_is_refused_costs_only_time(three, monkeypatch):
+    monkeypatch.setattr(parallel.os, "fork", mock.Mock(side_effect=BlockingIOError))
+    assert in_processes(str, range(20)) == list(map(str, range(20)))
 
 
 @pytest.mark.slow

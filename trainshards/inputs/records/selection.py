@@ -43,7 +43,7 @@ def classify(listing: Listing, parser: Parser, rules: Rules) -> list[RecordFile]
         return guess.source and guess.source[1:], guess[2:]
 
     files = listing.files
-    are_local = all(isinstance(file.where, str) for file in files)
+    are_local = all(file.is_local for file in files)
     found = (in_processes if are_local else for_each_file)(facts_of, files)
     guesses = [
         Guess(file, source and RecordFile(file, *source), *others)
