@@ -27,6 +27,7 @@ Keyword Args:
     split: The split that the rows go to, such as "validation". The default is "train".
 """
 
+import transforms.quiet_import  # noqa: F401
 from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
 from transforms.adapters import ChunksToDicts, DictsToChunks

@@ -26,11 +26,27 @@ class _HideCloudClients:
 
 
 def _quieten_libraries() -> None:
-    """Hides what installed packages log. What a user's own code logs is still shown."""
-    if not logging.getLogger().handlers:
-        handler = logging.StreamHandler()
-        handler.addFilter(lambda record: "-packages" not in record.pathname)
-        logging.getLogger().addHandler(handler)
+    """Hides what installed packages log, unless the program has chosen how to log.
+
+    What a user's own code logs is still shown.
+    """
+    root = logging.getLogger()
+    if not root.handlers:
+        root.addHandler(logging.StreamHandler())
+        root.handlers[0].addFilter(_is_own)
+    elif root.level == logging.WARNING:
+        for handler in filter(_is_implicit, root.handlers):
+            handler.addFilter(_is_own)
+
+
+def _is_own(record: logging.LogRecord) -> bool:
+    return "-packages" not in record.pathname
+
+
+def _is_implicit(handler: logging.Handler) -> bool:
+    """Whether `logging.warning` may have made it, as it does when a program imports Beam."""
+    form = getattr(handler.formatter, "_fmt", None)
+    return type(handler) is logging.StreamHandler and form == logging.BASIC_FORMAT
 
 
 def import_beam(*, local_only: bool) -> None:

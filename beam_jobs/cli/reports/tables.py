@@ -43,7 +43,7 @@ def overview_of(description: Description) -> dict[str, str]:
         overview["made by"] = f"{description['job']}, beam-jobs {description['version']}"
         overview["formats"] = ", ".join(description["formats"])
     if tokenizer := description.get("tokenizer"):
-        overview["tokenizer"] = f"{tokenizer['kind']}, {tokenizer['vocab_size']:,} ids"
+        overview["tokenizer"] = f"{tokenizer['vocab_size']:,} ids, of the type {tokenizer['kind']}"
     for name, split in description["splits"].items():
         overview[name] = f"{plural(split['rows'], 'row')} in {plural(split['shards'], 'shard')}"
     return overview
@@ -120,7 +120,8 @@ def settings_of(description: Description) -> dict[str, str]:
             shown[name] = value["job"]
             shown |= {f"{value['job']} {n}": v for n, v in settings_of(value).items()}
         elif value not in (None, []):
-            shown[name] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            items = value if isinstance(value, list) else [value]
+            shown[name] = ",".join("-" if item is None else str(item) for item in items)
     return shown
 
 

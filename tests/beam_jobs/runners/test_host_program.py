@@ -13,13 +13,14 @@ pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import errno, gc, os, signal, socket, time, weakref
+SECONDS = 0.3
 {before}
 import beam_jobs
 from transforms import MapTables, ReadDocuments, WriteToParquet
 
 
 def slowly(table):
-    time.sleep(0.3)
+    time.sleep(SECONDS)
     return table
 
 
@@ -60,6 +61,15 @@ def test_it_can_still_free_what_it_made_before(tmp_path):
     before = "class Model: ...\nmodel = Model(); model.itself = model; seen = weakref.ref(model)"
     ended = run(tmp_path, before, "del model; gc.collect(); print(seen())")
     assert ended.stdout.endswith("\nNone\n"), ended.stderr
+
+
+@pytest.mark.parametrize("first", ["", "import apache_beam"])
+def test_a_failure_shows_none_of_beams_logging_without_googles_clients(tmp_path, first):
+    before = f"import sys; sys.modules['apitools'] = None\n{first}\nSECONDS = None"
+    ended = run(tmp_path, before)
+    assert ended.returncode == 1
+    assert "grpc" not in ended.stderr and "ERROR:" not in ended.stderr
+    assert ("apitools" in ended.stderr) == bool(first)
 
 
 def test_the_fork_servers_own_error_is_shown(tmp_path):
