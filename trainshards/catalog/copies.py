@@ -4,6 +4,7 @@
 edited. `copies_among` then goes by content alone, across all of a job's sources.
 """
 
+import functools
 import os
 import re
 import shlex
@@ -34,10 +35,12 @@ def skip_copies(listing: Listing, files: Sequence[InputFile]) -> set[str]:
     Raises JobError if the two differ, since only the user knows which one is wanted.
     """
     by_name: dict[str, dict[str, InputFile]] = defaultdict(dict)
+    unmarked = functools.cache(functools.partial(_MARK_OF_COPY.sub, ""))
     for file in files:
-        by_name[_MARK_OF_COPY.sub("", _unpacked_path(file))][file.path] = file
+        folder, _, name = _unpacked_path(file).rpartition("/")
+        by_name[f"{unmarked(folder)}/{_MARK_OF_COPY.sub('', name)}"][file.path] = file
     equal, doubtful = [], []
-    for alike in by_name.values():
+    for alike in (alike for alike in by_name.values() if len(alike) > 1):
         first, *others = sorted(alike.values(), key=lambda file: len(file.path))
         for other in (other for other in others if _is_copy(first, other)):
             # Only the start of an archive's member is at hand.
@@ -140,7 +143,9 @@ def _middle(file: InputFile) -> int:
 
 
 def _unpacked_path(file: InputFile) -> str:
-    return COMPRESSED_SUFFIX.sub("", re.sub(r"\.tgz$", ".tar", file.path))
+    if file.path.endswith(".tgz"):
+        return f"{file.path.removesuffix('.tgz')}.tar"
+    return COMPRESSED_SUFFIX.sub("", file.path)
 
 
 def _is_copy(original: InputFile, other: InputFile) -> bool:

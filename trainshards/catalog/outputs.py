@@ -282,8 +282,8 @@ def _by_output(files: Sequence[InputFile]) -> list[tuple[Output, list[InputFile]
     manifest_in = functools.cache(read_manifest)
     owners = for_each_folder(lambda folder: output_around(folder, manifest_in), files)
     found: dict[Location, tuple[Output, list[InputFile]]] = {}
-    for file in files:
-        if (folder := owners[file.folder]) and (manifest := manifest_in(folder)):
+    for file, folder in zip(files, owners, strict=True):
+        if folder and (manifest := manifest_in(folder)):
             found.setdefault(folder, (Output(folder, manifest), []))[1].append(file)
     return list(found.values())
 

@@ -56,9 +56,9 @@ def find_input(
     others = defaultdict(list)
     searched = [file for file in listing.files if not file.named]
     owners = for_each_folder(lambda folder: output_around(folder, is_output), searched)
-    for file in searched:
+    for file, owner in zip(searched, owners, strict=True):
         pattern = listing.found_by[file.path]
-        if owner := owners[file.folder]:
+        if owner:
             outputs[pattern][owner].append(file.path)
         else:
             others[pattern].append(file)

@@ -21,5 +21,5 @@ def crcs_of(data: Array, starts: Array, stops: Array) -> Array:
     """The CRC-32C of each range of bytes."""
     from google_crc32c import value
 
-    ranges = map(data.__getitem__, map(slice, starts.tolist(), stops.tolist()))
-    return np.fromiter(map(value, ranges), np.uint32, len(starts))
+    ranges = zip(starts.tolist(), stops.tolist(), strict=True)
+    return np.array([value(data[start:stop]) for start, stop in ranges], np.uint32)

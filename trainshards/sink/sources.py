@@ -2,7 +2,6 @@
 
 import functools
 import glob
-import itertools
 import os
 import re
 from collections import defaultdict
@@ -51,10 +50,14 @@ class Sources:
         """Names each file's source: the nearest path above it, or else a glob that finds it."""
         known, globs = set(self.paths), list(filter(glob.has_magic, self.paths))
 
+        @functools.cache
+        def around(folder: str) -> str | None:
+            return next((one for one in upwards(folder) if one in known), None)
+
         def source_of(path: str) -> str:
-            above = (folder for folder in upwards(path) if folder in known)
-            matching = (pattern for pattern in globs if would_match(pattern, path))
-            return next(itertools.chain(above, matching), self.rest)
+            if nearest := path if path in known else around(path.rpartition("/")[0]):
+                return nearest
+            return next((pattern for pattern in globs if would_match(pattern, path)), self.rest)
 
         return {file: source_of(without_commit(file)) for file in files}
 

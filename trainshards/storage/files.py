@@ -4,7 +4,6 @@ Some libraries read only real files, so an object is copied for them, once on ea
 """
 
 import errno
-import functools
 import hashlib
 import os
 import shutil
@@ -92,13 +91,6 @@ class InputFile:
         return self.where.rpartition("/")[2] if isinstance(self.where, str) else self.where.name
 
     @property
-    def folder(self) -> Location:
-        """The folder that holds it."""
-        if isinstance(self.where, str):
-            return _local_folder(self.where.rpartition("/")[0] or self.location.parent)
-        return self.where.parent
-
-    @property
     def changed_at(self) -> int:
         """The ctime in nanoseconds, or 0 for an object."""
         return int(self.stamp.partition(":")[0] or 0)
@@ -136,10 +128,6 @@ class InputFile:
         self.check_unchanged()
 
 
-# Neighbouring files share one object, since making and hashing a Path takes microseconds.
-_local_folder = functools.lru_cache(64)(Path)
-
-
 @contextmanager
 def tapping(taps: Taps) -> Iterator[None]:
     """Within the block, each stream opened from one of these files is wrapped by its function.
@@ -158,13 +146,13 @@ def for_each_file(function: Callable[[InputFile], R], files: Sequence[InputFile]
     return storage.for_each(files[0].location, function, files) if files else []
 
 
-def for_each_folder(
-    function: Callable[[Location], R], files: Sequence[InputFile]
-) -> dict[Location, R]:
-    """Calls `function` once for each folder that holds some of the files, by folder."""
-    folders = list(dict.fromkeys(file.folder for file in files))
+def for_each_folder(function: Callable[[Location], R], files: Sequence[InputFile]) -> list[R]:
+    """Calls `function` once for each folder of the files, and gives each file's result."""
+    names = [file.path.rpartition("/")[0] for file in files]  # which hash faster than a Path
+    examples = dict(zip(names, files, strict=True))
+    folders = [file.location.parent for file in examples.values()]
     results = storage.for_each(folders[0], function, folders) if folders else []
-    return dict(zip(folders, results, strict=True))
+    return list(map(dict(zip(examples, results, strict=True)).__getitem__, names))
 
 
 def local_paths(files: Sequence[InputFile]) -> list[Path]:

@@ -180,7 +180,9 @@ def _is_metadata(text: str, file: InputFile, parser: Parser) -> bool:
 
 def is_misencoded(text: str, kind: Kind) -> bool:
     """Whether most of what is not ASCII fails to decode, in a document or a tenth of the lines."""
-    undecoded = 0 if text.isascii() else len(_UNDECODED.findall(text))
+    if text.isascii():
+        return False
+    undecoded = len(_UNDECODED.findall(text))
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
     if undecoded <= _STRAY_BYTES or 2 * undecoded <= beyond_ascii:
         return False
