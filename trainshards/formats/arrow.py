@@ -37,7 +37,7 @@ from trainshards.formats.base import (
     batches_of,
     take_from_sections,
 )
-from trainshards.formats.sections import Section, cells_from_sections
+from trainshards.formats.sections import Section, cells_from_mapped
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
@@ -175,6 +175,7 @@ class ArrowReader(Reader):
                 count = reader.num_record_batches
                 types, is_mapped = reader.schema.types, not is_compressed
             self._starts = offsets_of([self._get_batch(n).num_rows for n in range(count)])
+        self._first_rows: list[int] = self._starts.tolist()  # which `bisect` searches faster
         self._is_viewable = is_mapped and all(map(_is_plain, types))
         self._row_bytes = 1 + file.size() // max(1, int(self._starts[-1]))
         self.rows = int(self._starts[-1])
@@ -187,7 +188,7 @@ class ArrowReader(Reader):
         """Gives the rows as views of the file, unless they must be unpacked or converted."""
         if self._is_viewable:
             with suppress(_NullError):
-                return cells_from_sections(self._starts.data, indices, self._section)
+                return cells_from_mapped(self._first_rows, indices, self._section)
         return super().cells(indices)  # which also refuses a row with a null among integers
 
     def _section(self, number: int) -> Section:
@@ -213,7 +214,7 @@ class ArrowReader(Reader):
     def tables(self, rows: range | None = None) -> Iterator[pa.Table]:
         """Reads in order, as slices of the file's batches."""
         rows = range(self.rows) if rows is None else rows
-        for number, (start, stop) in enumerate(itertools.pairwise(self._starts.tolist())):
+        for number, (start, stop) in enumerate(itertools.pairwise(self._first_rows)):
             first, last = max(start, rows.start) - start, min(stop, rows.stop) - start
             if first < last:
                 batch = self._batch(number).slice(first, last - first)
