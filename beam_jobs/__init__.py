@@ -4,6 +4,7 @@
 that `--help` and usage errors come at once.
 """
 
+import gc
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 # multiplies matrices, and each worker has one core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from trainshards.core.garbage import without_collections
+from trainshards.core.garbage import long_lived
 
-with without_collections():
+with long_lived():
     from beam_jobs.options import JobOptions
     from beam_jobs.run import run
     from trainshards.core.options import option
     from trainshards.ops.user.watch import watch_program
+gc.unfreeze()  # which leaves it all in the oldest generation, so that no collection is due
 
 if TYPE_CHECKING:
     from beam_jobs.runners.local import LocalRunner
