@@ -26,7 +26,7 @@ class _HideCloudClients:
 
 
 def _quieten_libraries() -> None:
-    """Hides what installed packages log, unless the program has chosen how to log.
+    """Hides what installed packages log, unless the program has set a level, format or file.
 
     What a user's own code logs is still shown.
     """

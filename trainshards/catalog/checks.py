@@ -1,7 +1,5 @@
 """Compares what a job takes from a shard with its output's checksums, before the rows are used."""
 
-from pathlib import Path
-
 import numpy as np
 
 from trainshards import storage
@@ -86,5 +84,4 @@ class _FileCheck:
 
 
 def _stamps(shard: StoredShard) -> list[Stamp | None]:
-    local = (file.location for file in shard.files if isinstance(file.location, Path))
-    return list(map(stamp_of, local))
+    return [stamp_of(file.path) for file in shard.files if file.is_local]

@@ -40,7 +40,9 @@ def skip_copies(listing: Listing, files: Sequence[InputFile]) -> set[str]:
         folder, _, name = _unpacked_path(file).rpartition("/")
         by_name[f"{unmarked(folder)}/{_MARK_OF_COPY.sub('', name)}"][file.path] = file
     equal, doubtful = [], []
-    for alike in (alike for alike in by_name.values() if len(alike) > 1):
+    for alike in by_name.values():
+        if len(alike) == 1:
+            continue
         first, *others = sorted(alike.values(), key=lambda file: len(file.path))
         for other in (other for other in others if _is_copy(first, other)):
             # Only the start of an archive's member is at hand.

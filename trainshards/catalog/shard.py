@@ -136,7 +136,7 @@ class StoredShard:
     @property
     def is_local(self) -> bool:
         """Whether it lies on this machine, and not in an object store."""
-        return isinstance(self.files[0].location, Path)
+        return self.files[0].is_local
 
     @property
     def is_ours(self) -> bool:

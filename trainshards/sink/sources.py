@@ -55,7 +55,9 @@ class Sources:
             return next((one for one in upwards(folder) if one in known), None)
 
         def source_of(path: str) -> str:
-            if nearest := path if path in known else around(path.rpartition("/")[0]):
+            if path in known:
+                return path
+            if nearest := around(path.rpartition("/")[0]):
                 return nearest
             return next((pattern for pattern in globs if would_match(pattern, path)), self.rest)
 

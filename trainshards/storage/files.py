@@ -152,12 +152,13 @@ def for_each_folder(function: Callable[[Location], R], files: Sequence[InputFile
     examples = dict(zip(names, files, strict=True))
     folders = [file.location.parent for file in examples.values()]
     results = storage.for_each(folders[0], function, folders) if folders else []
-    return list(map(dict(zip(examples, results, strict=True)).__getitem__, names))
+    by_name = dict(zip(examples, results, strict=True))
+    return [by_name[name] for name in names]
 
 
 def local_paths(files: Sequence[InputFile]) -> list[Path]:
     """Local paths for the files of one folder. Objects are first copied into one folder."""
-    if isinstance(files[0].location, Path):
+    if files[0].is_local:
         return [Path(file.path) for file in files]
 
     def download(folder: Path) -> None:

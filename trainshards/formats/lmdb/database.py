@@ -58,7 +58,7 @@ def local_database(file: InputFile) -> str:
 
     Only the part in use is copied, since a sparse file may be a terabyte long.
     """
-    if isinstance(file.location, Path):
+    if file.is_local:
         return file.path
 
     def download(folder: Path) -> None:
