@@ -1,6 +1,7 @@
 """Other ways to a tokenizer's ids than the tokenizers library. None adds special tokens."""
 
 import importlib
+import itertools
 import mmap
 import sys
 import threading
@@ -21,6 +22,8 @@ from trainshards.tokenizer.sentencepiece_model import CONTROL, USER_DEFINED, par
 # A process may grow by so much before gigatoken starts afresh, and then always by the second.
 _MOST_GROWTH_BYTES, _LEAST_GROWTH_BYTES = 208 * 2**20, 64 * 2**20
 _BYTE_VALUES = 256
+# So many calls of gigatoken cost what one batch does, and they need no import of awkward.
+_MOST_ONE_BY_ONE = 2048
 _UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
 
 _BLOCK = 2**10  # characters. The surrogates fill two such blocks, and no text holds one.
@@ -43,9 +46,9 @@ class Backend(Protocol):
 
 
 def import_libraries() -> None:
-    """Imports what most tokenizers need, which takes a quarter of the time of loading one."""
+    """Imports what most tokenizers need."""
     with without_collections():
-        for name in ("tokenizers", "awkward", "gigatoken"):
+        for name in ("tokenizers", "gigatoken"):
             importlib.import_module(name)
 
 
@@ -64,12 +67,14 @@ class Gigatoken(Backend):
         is_byte_level = b"ByteLevel" in orjson.dumps(content["pre_tokenizer"])
         if _has_ignored_settings(content, is_byte_level):
             raise ValueError("gigatoken would ignore a setting")
+        lacking = []
         if is_byte_level:
             from tokenizers.pre_tokenizers import ByteLevel
 
             # It needs every byte. Those that are made up here give themselves away by their ids.
             lacking = sorted(set(ByteLevel.alphabet()) - vocabulary.keys())
             vocabulary |= {byte: self._size + number for number, byte in enumerate(lacking)}
+        self._lacks_bytes = bool(lacking)
         self._definition, self._in_use = orjson.dumps(content), threading.Lock()
         del content, vocabulary  # so that the library can use their memory
         import_libraries()  # now, or their memory would count as growth
@@ -83,23 +88,33 @@ class Gigatoken(Backend):
 
     def encode(self, texts: pa.Array) -> Ragged:
         """Encodes the texts. The library is reloaded at times, since its cache is unbounded."""
-        import awkward as ak
-
-        data, offsets = Ragged.from_arrow(texts)
-        content = ak.contents.NumpyArray(data, parameters={"__array__": "byte"})
-        batch = ak.contents.ListOffsetArray(
-            ak.index.Index64(offsets), content, parameters={"__array__": "bytestring"}
-        )
         with self._in_use:
             if _resident_bytes() > self._most_bytes:
                 del self._tokenizer
                 self._start()
                 self._most_bytes = max(self._most_bytes, _resident_bytes() + _LEAST_GROWTH_BYTES)
-            found = self._tokenizer.encode_batch(ak.Array(batch), parallel=False).layout
-        rows = Ragged(found.content.data.astype(self._type), found.offsets.data)
-        if rows.values.max(initial=0) >= self._size:
+            encode = self._one_by_one if len(texts) <= _MOST_ONE_BY_ONE else self._as_batch
+            rows = encode(Ragged.from_arrow(texts))
+        if self._lacks_bytes and rows.values.max(initial=0) >= self._size:
             raise ValueError("the vocabulary lacks a byte of the text")
         return rows
+
+    def _one_by_one(self, texts: Ragged) -> Ragged:
+        content, encode = texts.values.data, self._tokenizer.encode
+        bounds = itertools.pairwise(texts.offsets.tolist())
+        rows = [encode(bytes(content[start:stop])).astype(self._type) for start, stop in bounds]
+        return Ragged.from_lengths(np.frombuffer(b"".join(rows), self._type), list(map(len, rows)))
+
+    def _as_batch(self, texts: Ragged) -> Ragged:
+        with without_collections():
+            import awkward as ak
+
+        content = ak.contents.NumpyArray(texts.values, parameters={"__array__": "byte"})
+        batch = ak.contents.ListOffsetArray(
+            ak.index.Index64(texts.offsets), content, parameters={"__array__": "bytestring"}
+        )
+        found = self._tokenizer.encode_batch(ak.Array(batch), parallel=False).layout
+        return Ragged(found.content.data.astype(self._type), found.offsets.data)
 
     def declines(self, texts: pa.Array) -> Array:
         """Flags the texts with a recent character, since its tables are newer than tokenizers'."""
