@@ -6,10 +6,11 @@ from typing import Any, BinaryIO
 
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.records.parser import Found
-from trainshards.storage.decoding import BLOCK_BYTES
 
 BLANK = object()  # stands for a record where a line is blank
 MAX_RECORD_BYTES = 2**27
+BLOCK_BYTES = 2**22  # large, since cutting a block into texts takes dozens of NumPy's calls
+_TAIL_BYTES = 2**16  # read at a time past a range's end
 
 
 def too_large() -> BadRecordError:
@@ -34,7 +35,7 @@ def range_blocks(file: BinaryIO, start: int, stop: int, size: int | None = None)
             _, newline, block = block.partition(b"\n")
             in_earlier_line = not newline
         yield block.removeprefix(codecs.BOM_UTF8) if is_first else block
-    while not (in_earlier_line or ends_line) and (block := file.read(size // 16)):
+    while not (in_earlier_line or ends_line) and (block := file.read(min(size, _TAIL_BYTES))):
         rest, newline, _ = block.partition(b"\n")
         ends_line = bool(newline)
         yield rest
