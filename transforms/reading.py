@@ -6,6 +6,7 @@ input files, and one then cuts the input and hands out the batches. So the graph
 the input.
 """
 
+import copyreg
 import functools
 import hashlib
 import io
@@ -124,16 +125,15 @@ class StagedPickle:
         """Pickles a value, and writes it to the target's staging folder if there is a target."""
         stores: dict[Store, int] = {}
 
-        class Pickler(pickle.Pickler):
-            # A store becomes the call Store(number), which `unpickled` redirects. `persistent_id`
-            # would do the same, with a call of Python for each string and number.
-            def reducer_override(self, one: Any) -> Any:
-                if Store not in type(one).__mro__:
-                    return NotImplemented
-                return Store, (stores.setdefault(one, len(stores)),)
+        def by_number(store: Store) -> Any:
+            """Makes a store the call Store(number), which `unpickled` redirects."""
+            return Store, (stores.setdefault(store, len(stores)),)
 
         stream = io.BytesIO()
-        Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+        pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)
+        # `persistent_id` would do the same, with a call of Python for each object.
+        pickler.dispatch_table = copyreg.dispatch_table | dict.fromkeys(_kinds_of(Store), by_number)
+        pickler.dump(value)
         content = stream.getvalue()
         digest = hashlib.sha256(content).hexdigest()
         if target is None:
@@ -141,6 +141,11 @@ class StagedPickle:
         path = target.staging / f"plans/{digest}"
         target.save(path, [content], durable=False)  # each run writes it anew
         return cls(path, digest, tuple(stores))
+
+
+def _kinds_of(base: type) -> list[type]:
+    """Lists a class and all its subclasses."""
+    return [base, *(kind for child in base.__subclasses__() for kind in _kinds_of(child))]
 
 
 @functools.lru_cache(1)

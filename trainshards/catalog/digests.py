@@ -63,6 +63,8 @@ class Digester:
 
     def saw(self, position: int, content: bytes) -> None:
         """Takes bytes that were read, in any order and any number of times."""
+        if not content:
+            return
         if position == len(self._head) < START_BYTES:
             self._head += content[: START_BYTES - position]
         at, stop = max(position, self._start), min(position + len(content), self._stop)

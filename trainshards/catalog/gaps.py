@@ -68,10 +68,13 @@ def check_numbers(listing: Listing, read: Iterable[str]) -> None:
 
 
 def _numbered(path: str) -> _Numbered | None:
-    if (match := _WITH_TOTAL.fullmatch(path)) and int(match[2]) <= int(match[4]):
+    # The patterns try each place in a path, so they get as few as can match.
+    match = _WITH_TOTAL.fullmatch(path) if "of" in path else None
+    if match and int(match[2]) <= int(match[4]):
         return _Numbered(match[1], match[2], match[3], int(match[4]))
-    match = _NAMED_AS_SHARD.fullmatch(path) or _PADDED.fullmatch(path)
-    return _Numbered(match[1], match[2], match[3]) if match else None
+    _, slash, name = path.rpartition("/")
+    match = _NAMED_AS_SHARD.fullmatch(name) or _PADDED.fullmatch(slash + name)
+    return _Numbered(path[: -len(match[2] + match[3])], match[2], match[3]) if match else None
 
 
 def _expected(first: _Numbered, numbers: set[int]) -> range:

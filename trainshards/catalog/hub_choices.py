@@ -106,9 +106,11 @@ def _by_search(listing: Listing, files: Iterable[InputFile]) -> dict[HubPath, di
 
     A file counts for each that matches it, although the listing has it only once.
     """
+    if not any(pattern.startswith(PREFIX) for pattern in listing.patterns):
+        return {}
     on_hub = [(file, file.where) for file in files if isinstance(file.where, HubPath)]
     found: dict[HubPath, dict[str, InputFile]] = defaultdict(dict)
-    for pattern in listing.patterns if on_hub else ():
+    for pattern in listing.patterns:
         search = locate(pattern)
         if isinstance(search, HubPath) and not search.is_file():
             for file, location in on_hub:

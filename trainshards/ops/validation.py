@@ -7,7 +7,7 @@ every worker and every run chooses the same records. A split by tail cuts each d
 import difflib
 import functools
 import hashlib
-import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -157,9 +157,8 @@ class ValidationSplit(Step):
         """Gives a copy whose `root` is the deepest folder that all these files share."""
         if not any("/" in path for path in paths):
             return self
-        folders = zip(*(path.split("/")[:-1] for path in paths), strict=False)
-        shared = itertools.takewhile(lambda names: len(set(names)) == 1, folders)
-        return replace(self, root="".join(f"{names[0]}/" for names in shared))
+        shared = os.path.commonprefix(paths)
+        return replace(self, root=shared[: shared.rfind("/") + 1])
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yields a chunk for each side, even if empty, unless there is nothing to set aside."""

@@ -165,7 +165,7 @@ class Listing:
 
     def reason_to_skip(self, path: str, pattern: str) -> str | None:
         """Why a file that `pattern` gave is left out by its name, if it is."""
-        name = os.path.basename(path)
+        name = path.rpartition("/")[2]
         including = self.globs.includes(path, pattern) if self.globs.include else []
         if self.globs.exclude and self.globs.excludes(path, pattern):
             return EXCLUDED
@@ -189,6 +189,8 @@ class Listing:
 
     def leave_out(self, paths: Collection[str], reason: str) -> None:
         """Moves these files from those to read to those that are skipped."""
+        if not paths:
+            return
         self.skipped[reason] += [file.path for file in self.files if file.path in paths]
         self.files = [file for file in self.files if file.path not in paths]
 
@@ -303,7 +305,7 @@ def _visit(
     else:
         seen[identity] = path
         above = os.path.join(identity, "")
-        for child in sorted(os.scandir(path), key=lambda entry: natural_key(entry.name)):
+        for child in sorted(os.scandir(path), key=_name_key):
             real_path = None if child.is_symlink() else above + child.name
             _visit(child.path, pattern, outputs, seen, listing, real_path)
 
@@ -354,6 +356,10 @@ def _folder_around(path: str, folders: Sequence[str]) -> str | None:
 def natural_key(path: str) -> tuple[list[list[str | int]], str]:
     """A key that sorts the numbers in a path by their value, so that 2 comes before 10."""
     return list(map(_with_numbers, path.split("/"))), path
+
+
+def _name_key(entry: os.DirEntry[str]) -> tuple[list[str | int], str]:
+    return _with_numbers(entry.name), entry.name
 
 
 @functools.lru_cache(2**10)  # the folders come again for each of their files

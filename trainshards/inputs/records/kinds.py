@@ -49,6 +49,9 @@ class Kind(enum.Enum):
     DOCUMENT = "whole documents"
 
 
+_TEXT_KINDS = {"lines": Kind.LINES, "paragraphs": Kind.PARAGRAPHS}
+
+
 class Rules(NamedTuple):
     """What a job makes of text that may or may not be records.
 
@@ -79,8 +82,7 @@ class Rules(NamedTuple):
     @property
     def text_kind(self) -> Kind:
         """The kind of a file of plain text."""
-        kinds = {"lines": Kind.LINES, "paragraphs": Kind.PARAGRAPHS}
-        return kinds.get(self.documents, Kind.DOCUMENT)
+        return _TEXT_KINDS.get(self.documents, Kind.DOCUMENT)
 
 
 class RecordFile(NamedTuple):
@@ -154,7 +156,7 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
     if is_text and rules.documents == "none":
         return Guess(file, reason="holds no such records", error=_NO_RECORDS if file.named else "")
     encoding = encoding_of(found.head, rules.encoding)
-    has_bare_returns = b"\r" in head[:-1] and b"\n" not in head
+    has_bare_returns = b"\n" not in head and b"\r" in head[:-1]
     is_plain = not (compression or encoding or has_bare_returns)
     is_source_file = rules.source_code and is_text and not file.named
     return Guess(

@@ -96,6 +96,9 @@ class FileRange:
         the parser and the rules want. For a parser with a `sole_text`, many records may come as
         one TextRun.
         """
+        if self.source.kind is Kind.DOCUMENT:  # first, since such files come by the million
+            text = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
+            return iter([(1, _document(self.source, text), len(text or b""))])
         is_whole, wanted = parser.keeps_records, parser.sole_text
         wanted = wanted and wanted._replace(beside=rules.beside, kept=rules.keep.names)
         match self.source.kind:
@@ -103,9 +106,6 @@ class FileRange:
                 return self._lines(file, wanted, is_whole)
             case Kind.PARAGRAPHS:
                 return self._paragraphs(file)
-            case Kind.DOCUMENT:
-                text = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
-                return iter([(1, _document(self.source, text), len(text or b""))])
             case Kind.JSON_STREAM:
                 return in_runs(self._streamed(file, is_whole), wanted)
             case Kind.JSON_CONTAINER:
