@@ -37,7 +37,8 @@ from trainshards.formats.base import (
     batches_of,
     take_from_sections,
 )
-from trainshards.formats.sections import Section, cells_from_mapped
+from trainshards.formats.mapped_lists import MappedLists, NotInPlaceError, are_lists_of_numbers
+from trainshards.formats.sections import Section, cells_from_sections
 from trainshards.formats.shard_files import ShardFolder
 from trainshards.storage import mapped
 
@@ -161,23 +162,27 @@ class ArrowReader(Reader):
         self._path, self._checked = str(path), set[int]()
         self._get_batch: Callable[[int], pa.RecordBatch]
         self._sections: dict[int, Section] = {}
-        file = pa.BufferReader(mapped(path))
+        content = mapped(path)
+        file = pa.BufferReader(content)
         is_compressed = _check_sizes(file, self._path)
         with arrow_errors_as_damage(self._path):
             if _is_stream(file):
-                file = _unpacked_copy(file, self._path) if is_compressed else file
-                batches = list(_batches(file, self._path))
+                content = _unpacked_copy(file, self._path) if is_compressed else content
+                batches = list(_batches(pa.BufferReader(content), self._path))
                 self._get_batch, count = batches.__getitem__, len(batches)
-                types, is_mapped = batches[0].schema.types if batches else [], True
+                schema, is_mapped = batches[0].schema if batches else pa.schema([]), True
             else:
                 reader = pa.ipc.open_file(file)
                 self._get_batch = functools.lru_cache(4)(reader.get_batch)
                 count = reader.num_record_batches
-                types, is_mapped = reader.schema.types, not is_compressed
+                schema, is_mapped = reader.schema, not is_compressed
             self._starts = offsets_of([self._get_batch(n).num_rows for n in range(count)])
         self._first_rows: list[int] = self._starts.tolist()  # which `bisect` searches faster
-        self._is_viewable = is_mapped and all(map(_is_plain, types))
-        self._row_bytes = 1 + file.size() // max(1, int(self._starts[-1]))
+        self._is_viewable = is_mapped and all(map(_is_plain, schema.types))
+        self._lists = None
+        if is_mapped and are_lists_of_numbers(schema):
+            self._lists = MappedLists(content, schema, self._first_rows)
+        self._row_bytes = 1 + len(content) // max(1, int(self._starts[-1]))
         self.rows = int(self._starts[-1])
 
     def sizes(self) -> Array:
@@ -187,15 +192,17 @@ class ArrowReader(Reader):
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
         """Gives the rows as views of the file, unless they must be unpacked or converted."""
         if self._is_viewable:
-            with suppress(_NullError):
-                return cells_from_mapped(self._first_rows, indices, self._section)
+            with suppress(NotInPlaceError):
+                if self._lists:
+                    return self._lists.cells(indices, self._batch)
+                return cells_from_sections(self._first_rows, indices, self._section)
         return super().cells(indices)  # which also refuses a row with a null among integers
 
     def _section(self, number: int) -> Section:
         if number not in self._sections:
             batch = self._batch(number)
             if any(holds_null(column).any() for column in batch.columns):
-                raise _NullError
+                raise NotInPlaceError
             self._sections[number] = Section(pa.Table.from_batches([batch]), copies=False)
         return self._sections[number]
 
@@ -231,10 +238,6 @@ class ArrowReader(Reader):
         return batch
 
 
-class _NullError(Exception):
-    """A batch holds a null, so its rows cannot simply be viewed."""
-
-
 def _is_plain(kind: pa.DataType) -> bool:
     """Whether a column of this type gives its cells without being converted."""
     return (kind.value_type if is_list(kind) else kind) in _PLAIN_TYPES
@@ -256,7 +259,7 @@ def _check_sizes(file: Any, path: str) -> bool:
     return is_compressed
 
 
-def _unpacked_copy(file: Any, path: str) -> pa.BufferReader:
+def _unpacked_copy(file: Any, path: str) -> Array:
     """Unpacks a compressed stream into a temporary file, and maps that.
 
     A stream has no index, so all its batches must stay at hand, and they may not fit in memory.
@@ -267,7 +270,7 @@ def _unpacked_copy(file: Any, path: str) -> pa.BufferReader:
             for batch in _batches(file, path):
                 batch.validate(full=True)
                 writer.write_batch(batch)
-        return pa.BufferReader(pa.memory_map(copy.name).read_buffer())
+        return mapped(Path(copy.name))
 
 
 def _is_stream(file: Any) -> bool:

@@ -47,22 +47,13 @@ def _getter(array: pa.Array, copies: bool) -> Callable[[int], Any]:
     return lambda row: values[bounds[row] : bounds[row + 1]]
 
 
-def cells_from_mapped(
-    starts: Sequence[int], indices: list[int], section: Callable[[int], Section]
-) -> dict[str, list[Any]]:
-    """Does the work of `Reader.cells`, for sections that cost nothing to find or to hold.
-
-    `section(i)` holds the rows from `starts[i]` on.
-    """
-    numbers = [bisect_right(starts, index) - 1 for index in indices]
-    rows = [(section(n).getters, i - starts[n]) for n, i in zip(numbers, indices, strict=True)]
-    return {name: [own[name](row) for own, row in rows] for name in rows[0][0]} if rows else {}
-
-
 def cells_from_sections(
     starts: Sequence[int], indices: list[int], section: Callable[[int], Section]
 ) -> dict[str, list[Any]]:
-    """Does the same for sections that must be decoded: it asks for each once, and holds one."""
+    """Does the work of `Reader.cells`. It asks for each section once, and holds one at a time.
+
+    `section(i)` holds the rows from `starts[i]` on.
+    """
     cells: dict[str, list[Any]] = defaultdict(lambda: [None] * len(indices))
     start = stop = 0
     for slot in sorted(range(len(indices)), key=indices.__getitem__):

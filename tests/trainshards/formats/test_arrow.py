@@ -1,7 +1,9 @@
 """Arrow's files and streams, and the folders of `save_to_disk`, as documents and as shards."""
 
 import gzip
+import itertools
 import json
+import random
 
 import pyarrow as pa
 import pytest
@@ -12,6 +14,7 @@ from tests.support.jobs import run
 from tests.support.outputs import rejects_of, rows_of
 from tests.support.records import saved, texts
 from trainshards.errors import JobError
+from trainshards.formats.arrow import ArrowReader
 
 ROWS = [{"text": f"text {n}", "input_ids": list(range(n + 1))} for n in range(7)]
 TEXTS = [row["text"] for row in ROWS]
@@ -37,6 +40,27 @@ def test_every_layout_is_read_everywhere(tmp_path, new, compression):
     batch = trainshards.open(path)[[6, 0, 3, 6]]
     assert [ids.tolist() for ids in batch["input_ids"]] == [[*range(n + 1)] for n in (6, 0, 3, 6)]
     assert texts(saved(tmp_path / "a.arrow.gz", gzip.compress(path.read_bytes()))) == TEXTS
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_lists_of_numbers_are_the_same_in_any_batches_and_order(tmp_path, seed):
+    chance = random.Random(seed)
+    kinds = {"a": pa.list_(pa.int8()), "b": pa.large_list(pa.int64()), "c": pa.list_(pa.float32())}
+    rows = [
+        {name: chance.choices(range(100), k=chance.choice([0, 0, 1, 5])) for name in kinds}
+        for _ in range(40)
+    ]
+    whole = pa.RecordBatch.from_pylist(rows, pa.schema(kinds))
+    new = [pa.ipc.new_stream, pa.ipc.new_file][seed % 2]
+    layout = [{}, {"compression": "zstd"}, {"use_legacy_format": True}][seed % 3]
+    with new(tmp_path / "a.arrow", whole.schema, options=pa.ipc.IpcWriteOptions(**layout)) as file:
+        for start, stop in itertools.pairwise([0, *sorted(chance.choices(range(41), k=20)), 40]):
+            file.write_batch(whole[start:stop])
+    reader = ArrowReader(tmp_path / "a.arrow")
+    for _ in range(20):
+        indices = chance.choices(range(40), k=chance.randint(1, 9))
+        for name, cells in reader.cells(indices).items():
+            assert [cell.tolist() for cell in cells] == [rows[index][name] for index in indices]
 
 
 @pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])

@@ -18,7 +18,7 @@ from trainshards import storage
 from trainshards.core.arrays import Array, Ragged
 from trainshards.core.columns import Column
 from trainshards.formats.parquet.reader import THREADS, ParquetReader, row_groups
-from trainshards.formats.sections import Section, cells_from_mapped
+from trainshards.formats.sections import Section, cells_from_sections
 from trainshards.formats.token_ranges import Stored
 from trainshards.storage.files import has_room_for, is_kept, kept_copy
 
@@ -43,7 +43,7 @@ class UnpackedParquet(ParquetReader):
             with suppress(OSError):  # such as a quota; the cache gives the same rows, slowly
                 self._uses_copy = bool(self._sections)
         if self._uses_copy:
-            return cells_from_mapped(self._starts.data, indices, self._sections.__getitem__)
+            return cells_from_sections(self._starts.data, indices, self._sections.__getitem__)
         return super().cells(indices)
 
     def _does_copy_pay(self) -> bool:
