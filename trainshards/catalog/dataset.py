@@ -369,8 +369,8 @@ class Dataset:
             shard, place = self._place_of(start)
             end = min(stop, self._starts[shard + 1])
             own = task._replace(run=run._replace(rows=range(place, place + end - start)))
-            if cells := fetch_rows(self._shards[shard], self._reader(shard), own):
-                held.append(HeldRun(range(start, end), cells))
+            if columns := fetch_rows(self._shards[shard], self._reader(shard), own):
+                held.append(HeldRun(range(start, end), columns))
             start = end
         return held
 

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from trainshards.catalog import block_checksums
-from trainshards.catalog.held_rows import Cells, HeldRows, HeldRun
+from trainshards.catalog.held_rows import HeldRows, HeldRun
 from trainshards.catalog.manifest import FileEntry
 from trainshards.catalog.outputs import Output
 from trainshards.catalog.shard import StoredShard
-from trainshards.core.arrays import Array
+from trainshards.core.arrays import Array, Ragged
 from trainshards.core.block_order import RowRun
 from trainshards.formats.base import Reader
 from trainshards.storage.cache import Cache
@@ -32,7 +32,7 @@ _THREADS = 4
 _MOST_WAIT_SECONDS = 10
 _SMALL_EXTENT_BLOCKS = 2
 _MOST_HELD_BYTES = 2**28  # of one window
-_CELL_BYTES = 200  # what Python takes to hold a row, beside its content
+_OFFSET_BYTES = 8  # what it takes to hold a row, beside its content
 
 _Outcome = Future[list[HeldRun]]
 
@@ -80,8 +80,8 @@ class FetchTask(NamedTuple):
     row_bytes: int
 
 
-def fetch_rows(shard: StoredShard, reader: Reader, task: FetchTask) -> Cells | None:
-    """Fetches rows into the cache, and gives their cells if those are to be held in memory.
+def fetch_rows(shard: StoredShard, reader: Reader, task: FetchTask) -> dict[str, list[Ragged]]:
+    """Fetches rows into the cache, and gives their columns if those are to be held in memory.
 
     Blocks that they share with later rows are kept for those. Rows that are held bypass the cache
     once their loop has filled it all alone, since they would only push out their like.
@@ -91,7 +91,7 @@ def fetch_rows(shard: StoredShard, reader: Reader, task: FetchTask) -> Cells | N
     later = (row for row, is_later in neighbours if is_later and 0 <= row < reader.rows)
     shared = [extent for row in later for extent in _extents(reader, range(row, row + 1))]
     extents = list(_extents(reader, run.rows))
-    size = sum(len(span) + _CELL_BYTES * len(run.rows) for _, span in extents)
+    size = sum(len(span) + _OFFSET_BYTES * len(run.rows) for _, span in extents)
     is_held = reader.cuts_runs and size <= task.row_bytes * len(run.rows)
     files, parts = {one.file.path: one for one in shard.cached}, defaultdict[str, list[Array]](list)
     for path, span in extents:
@@ -102,7 +102,7 @@ def fetch_rows(shard: StoredShard, reader: Reader, task: FetchTask) -> Cells | N
             parts[path] += files[path].fetch_parts(span, kept, task.loop)
         else:
             files[path].prefetch(span, kept, task.loop)
-    return reader.cells_of_run(run.rows, parts) if is_held else None
+    return reader.pieces_of(run.rows, parts) if is_held else {}
 
 
 def _extents(reader: Reader, rows: range) -> Iterator[tuple[str, range]]:

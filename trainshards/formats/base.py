@@ -91,7 +91,7 @@ class Reader(ABC):
     # The rest is not public. Our own readers override it, mostly for speed.
 
     reopens_files = False  # whether each read opens the files by their paths, instead of a map
-    cuts_runs = False  # whether it has `cells_of_run`
+    cuts_runs = False  # whether it has `pieces_of`
     notices: Sequence[str] = ()  # what the user should hear, worded to follow the shard's path
 
     def cells(self, indices: list[int]) -> dict[str, list[Any]]:
@@ -102,8 +102,8 @@ class Reader(ABC):
         table = self.take(np.array(indices))
         return {name: flat_cells(table[name]) for name in table.column_names}
 
-    def cells_of_run(self, rows: range, parts: Mapping[str, list[Array]]) -> dict[str, list[Any]]:
-        """Gives the cells of neighbouring rows, as views of the bytes of their `spans`.
+    def pieces_of(self, rows: range, parts: Mapping[str, list[Array]]) -> dict[str, list[Ragged]]:
+        """Gives each column of neighbouring rows in pieces, as views of the bytes of their `spans`.
 
         `parts` has those bytes for each file, in order, and cut where its blocks end.
         """

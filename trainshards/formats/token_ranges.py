@@ -1,8 +1,7 @@
 """What the formats share whose data files hold nothing but token ids, one row after another."""
 
-import itertools
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -177,32 +176,33 @@ class _FetchedTokens(_Tokens):
             cells[name] = [np.frombuffer(row, one.dtype) for row in one.file.read(spans)]
         return cells
 
-    def cells_of_run(self, rows: range, parts: Mapping[str, list[Array]]) -> dict[str, list[Any]]:
-        cells = {}
+    def pieces_of(self, rows: range, parts: Mapping[str, list[Array]]) -> dict[str, list[Ragged]]:
+        pieces = {}
         for column, one in self.files.items():
-            ends = one.offsets[rows.start + 1 : rows.stop + 1] - one.offsets[rows.start]
+            offsets = one.offsets[rows.start : rows.stop + 1] - one.offsets[rows.start]
             tokens = [part.view(one.dtype) for part in parts[path_of(one.file)]]
-            cells[column.name] = _cut_at(ends.tolist(), tokens or [np.empty(0, one.dtype)])
-        return cells
+            pieces[column.name] = list(_as_rows(offsets, tokens or [np.empty(0, one.dtype)]))
+        return pieces
 
     def take(self, indices: Array) -> pa.Table:
         cells = self.cells(indices.tolist())
         return make_table({c: Ragged.from_rows(cells[c.name]).to_arrow() for c in self.files})
 
 
-def _cut_at(ends: list[int], parts: list[Array]) -> list[Array]:
-    """Cuts the parts, as if joined, at these ends. It copies only a row that lies in several."""
-    rows: list[Array] = []
-    start, begun = 0, list[Array]()
+def _as_rows(offsets: Array, parts: list[Array]) -> Iterator[Ragged]:
+    """Yields the rows of the parts, as if joined, in pieces. It copies only a row in several."""
+    row, start, begun = 0, 0, list[Array]()
     for part in parts:
-        cuts = [end - start for end in ends[len(rows) : bisect_right(ends, start + len(part))]]
-        *ended, rest = [part[a:b] for a, b in itertools.pairwise([0, *cuts, len(part)])]
-        if ended and begun:
-            ended[0], begun = np.concatenate([*begun, ended[0]]), []
-        rows += ended
-        begun += [rest] if len(rest) else []
-        start += len(part)
-    return rows
+        stop = bisect_right(offsets.data, start + len(part)) - 1  # the rows before it end here
+        bounds = offsets[row : stop + 1] - start
+        if begun and row < stop:
+            yield Ragged.from_matrix(np.concatenate([*begun, part[: bounds[1]]])[np.newaxis])
+            bounds, begun = bounds[1:], []
+        if len(bounds) > 1:
+            yield Ragged(part[bounds[0] : bounds[-1]], bounds - bounds[0])
+        if len(rest := part[max(0, bounds[-1]) :]):
+            begun.append(rest)
+        row, start = stop, start + len(part)
 
 
 def token_reader(files: dict[Column, TokenFile]) -> Reader:
