@@ -14,6 +14,7 @@ from trainshards.core.arrays import (
     join_rows,
     narrowed,
     repeated_where,
+    surrounded,
     take_rows,
 )
 from trainshards.core.chunk import Chunk
@@ -189,20 +190,20 @@ class Tokenization(Step, Preloading):
 
     def _framed(self, rows: Ragged, was_text: Array) -> Ragged:
         """Adds the BOS and the EOD where they are needed, and copies the ids only once."""
-        parts = [rows]
+        bos = narrowed(np.array(self.bos_ids, np.int64))
+        eod = narrowed(np.array([] if self.eod_id is None else [self.eod_id], np.int64))
+        needs_bos = needs_eod = was_text
         # A text that may spell special tokens may have its own BOS or EOD.
         spells_tokens = self.tokenizer and tokens_in_text(self.tokenizer)
-        if self.bos_ids:
-            needs_bos = was_text
-            if spells_tokens:
-                firsts = np.append(rows.values, 0)[rows.offsets[:-1]]
-                needs_bos = was_text & (firsts != self.bos_ids[0])
-            parts.insert(0, repeated_where(needs_bos, narrowed(np.array(self.bos_ids))))
+        if self.bos_ids and spells_tokens:
+            firsts = np.append(rows.values, 0)[rows.offsets[:-1]]
+            needs_bos = was_text & (firsts != self.bos_ids[0])
         if self.eod_id is not None:
             needs_eod = was_text & (not (self.add_special_tokens or spells_tokens))
             if not needs_eod.all():
                 needs_eod |= ~ends_with(rows, self.eod_id)
             if self.keeps_ready_ids:
                 needs_eod &= was_text
-            parts.append(repeated_where(needs_eod, narrowed(np.array([self.eod_id]))))
-        return join_rows(*parts)
+        if needs_bos.all() and needs_eod.all():
+            return surrounded(rows, bos, eod)
+        return join_rows(repeated_where(needs_bos, bos), rows, repeated_where(needs_eod, eod))

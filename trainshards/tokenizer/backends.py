@@ -22,6 +22,7 @@ from trainshards.tokenizer.sentencepiece_model import CONTROL, USER_DEFINED, par
 # A process may grow by so much before gigatoken starts afresh, and then always by the second.
 _MOST_GROWTH_BYTES, _LEAST_GROWTH_BYTES = 208 * 2**20, 64 * 2**20
 _BYTE_VALUES = 256
+_PAGE_BYTES, _TOP_BITS = 4096, np.uint64(0x8080808080808080)
 # So many calls of gigatoken cost what one batch does, and they need no import of awkward.
 _MOST_ONE_BY_ONE = 2048
 _UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
@@ -119,7 +120,7 @@ class Gigatoken(Backend):
     def declines(self, texts: pa.Array) -> Array:
         """Flags the texts with a recent character, since its tables are newer than tokenizers'."""
         rows = Ragged.from_arrow(texts)
-        beyond_ascii = str(rows.values[rows.values >= 0x80].data, "utf-8")
+        beyond_ascii = str(_beyond_ascii(rows.values).data, "utf-8")
         is_new = _are_new(np.frombuffer(beyond_ascii.encode("utf-32-le"), "<u4"))
         if not is_new.any():
             return super().declines(texts)
@@ -137,6 +138,17 @@ def _has_ignored_settings(content: dict[str, Any], is_byte_level: bool) -> bool:
         or (strips and any(token["content"] != token["content"].strip() for token in added))
         or (content["model"].get("ignore_merges") and not is_byte_level)
     )
+
+
+def _beyond_ascii(content: Array) -> Array:
+    """Gives the bytes from 0x80 on. It passes over pages of ASCII eight bytes at a time."""
+    pages, rest = np.split(content, [len(content) - len(content) % _PAGE_BYTES])
+    pages = pages.reshape(-1, _PAGE_BYTES)
+    has_any = np.bitwise_or.reduce(pages.view(np.uint64), axis=1) & _TOP_BITS != 0
+    if 2 * has_any.sum() < len(has_any):
+        content = np.concatenate([pages[has_any].ravel(), rest])
+    found: Array = content[content >= 0x80]
+    return found
 
 
 def _are_new(codes: Array) -> Array:

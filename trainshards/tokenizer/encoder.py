@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainshards.core.arrays import Array, Ragged, contiguous, join_rows
+from trainshards.core.arrays import Array, Ragged, contiguous, surrounded
 from trainshards.core.errors import JobError
 from trainshards.core.garbage import without_collections
 from trainshards.core.notices import BackendUsed, Notice
@@ -122,9 +122,7 @@ class Encoder(ReferenceEncoder):
 
     def framed(self, rows: Ragged) -> Ragged:
         """Puts the tokenizer's special tokens, such as [CLS] and [SEP], around each row."""
-        count = len(rows.lengths)
-        before, after = (Ragged.from_matrix(np.tile(ids, (count, 1))) for ids in self.around)
-        return join_rows(before, rows, after)
+        return surrounded(rows, *self.around)
 
     def encode_distinct(
         self, texts: pa.Array | pa.ChunkedArray, **options: Any
