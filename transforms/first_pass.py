@@ -5,7 +5,8 @@ each batch, applies the steps above it, and stages the records' keys. The batche
 wait out the comparison as elements of the same chain, and go on for the sink to read again.
 
 A GroupByKey gives nothing until all before it is done, so one parts each stage from the next. The
-tasks of a stage are dealt to lanes, each of which is an element with a key of its own.
+tasks of a stage are dealt to lanes, each of which is an element with a key of its own. The batches
+wait in lane 0, since keys without work would leave some workers idle and others overloaded.
 """
 
 import functools
@@ -118,11 +119,10 @@ class FirstPass:
             elements |= "GatherTallies" >> beam.GroupByKey()
         else:  # there is only one group
             elements |= "GatherTallies" >> beam.MapTuple(lambda key, one: (key, [one]))
-        alone = stages if is_small else []
-        elements |= "Plan" >> beam.FlatMap(_plan, self.target, stored, threshold, alone)
-        for stage in [] if is_small else stages:
+        elements |= "Plan" >> beam.FlatMap(_plan, self.target, stored, threshold, stages, is_small)
+        for number, stage in enumerate([] if is_small else stages):
             elements |= f"Before{stage.name}" >> beam.GroupByKey()
-            elements |= stage.name >> beam.FlatMap(_run, stage, len(stages))
+            elements |= stage.name >> beam.FlatMap(_run, stages, number)
         return (
             elements
             | "AwaitVerdicts" >> beam.GroupByKey()
@@ -136,7 +136,11 @@ def _read(
     """Yields the names of the staged keys, and the batch under a key that nothing else has."""
     batch = replace(batch, route=(*batch.route, node))
     yield from stage_keys(batch)
-    yield -1 - zlib.crc32(batch.packed), batch
+    yield _keyed(batch)
+
+
+def _keyed(batch: TaskBatch) -> _Keyed:
+    return -1 - zlib.crc32(batch.packed), batch
 
 
 def _tally(group: _Grouped, target: Target) -> Iterator[_Keyed]:
@@ -153,32 +157,42 @@ def _plan(
     stored: Sequence[StoredKeys],
     threshold: float | None,
     stages: Sequence[Stage],
+    is_small: bool,
 ) -> Iterator[_Keyed]:
-    """Starts the lanes, or does all the work itself if it is given the stages."""
+    """Starts the first stage's lanes, or does all the stages itself if the input is small."""
     key, items = group
     if key < 0:
-        yield from ((key, batch) for batch in items)
+        yield from ((key if is_small else 0, batch) for batch in items)
         return
     plan = plan_comparison(target, items, stored, threshold)
-    for stage in stages:
-        stage.run(plan, 0, 1)
-    if not stages:
-        lanes = min(_MOST_LANES, max(len(plan.segments), plan.partitions))
+    if is_small:
+        for stage in stages:
+            stage.run(plan, 0, 1)
+    else:
         staged = StagedPickle.of(plan, target)
-        yield from ((lane, (staged, lanes)) for lane in range(lanes))
+        yield from ((lane, staged) for lane in range(_lanes_of(stages[0], plan)))
 
 
-def _run(group: _Grouped, stage: Stage, stages: int) -> Iterator[_Keyed]:
-    """Does a lane's share of a stage, and passes all elements on."""
+def _lanes_of(stage: Stage, plan: Comparison) -> int:
+    return max(1, min(_MOST_LANES, stage.tasks_in(plan)))
+
+
+def _run(group: _Grouped, stages: Sequence[Stage], number: int) -> Iterator[_Keyed]:
+    """Does a lane's share of a stage. Lane 0 starts the next, or after the last the batches."""
     lane, items = group
+    is_last = number == len(stages) - 1
     for item in items:
-        if lane >= 0:
-            plan: Comparison = unpickled(item[0])
-            stage.run(plan, lane, item[1])
-            plan.target.progress.report("compared", stages=stages, lanes=item[1])
-        yield lane, item
+        if isinstance(item, TaskBatch):
+            yield _keyed(item) if is_last else (0, item)
+            continue
+        plan: Comparison = unpickled(item)
+        lanes = [_lanes_of(stage, plan) for stage in stages]
+        stages[number].run(plan, lane, lanes[number])
+        plan.target.progress.report("compared", tasks=sum(lanes))
+        if lane == 0 and not is_last:
+            yield from ((later, item) for later in range(lanes[number + 1]))
 
 
 def _batches(group: _Grouped, target: Target) -> Iterable[TaskBatch]:
     target.progress.report("deduplicated")
-    return group[1] if group[0] < 0 else ()
+    return group[1]

@@ -143,7 +143,7 @@ class StagedPickle:
         return cls(path, digest, tuple(stores))
 
 
-def _kinds_of(base: type) -> list[type]:
+def _kinds_of(base: Any) -> list[type]:
     """Lists a class and all its subclasses."""
     return [base, *(kind for child in base.__subclasses__() for kind in _kinds_of(child))]
 

@@ -3,6 +3,7 @@
 It uses only Create, ParDo, Flatten and GroupByKey, in a single chain, since some runners silently
 merge tagged outputs or run only the last of two branches. A GroupByKey either gathers elements on
 one worker, where they all have the key 0, or spreads them, where each has a key of its own.
+Some runners deal the keys out in turn, so whatever only passes through a stage shares the key 0.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -62,17 +63,32 @@ def _tally(group: _Grouped, target: Target) -> _Keyed:
 
 def _lay_out(group: _Grouped, target: Target) -> Iterator[_Keyed]:
     layout = lay_out(target, group[1])
-    yield from enumerate([*layout.merges, *layout.tasks])
-    yield _MANIFEST_KEY, PickledDict(layout.draft)
+    items = [*layout.merges, *layout.tasks, PickledDict(layout.draft)]
+    return _spread(items, LEVELS if target.shuffle_seed is None else 0)
+
+
+def _is_due(item: Any, level: int) -> bool:
+    """Whether it is a task of this level. The shards' level comes after those of the merges."""
+    if isinstance(item, MergeTask):
+        return item.level == level
+    return isinstance(item, ShardTask) and level == LEVELS
+
+
+def _spread(items: Sequence[Any], level: int) -> Iterator[_Keyed]:
+    """Gives each task of this level a key of its own, and all else the key 0."""
+    yield from enumerate(item for item in items if _is_due(item, level))
+    yield from ((0, item) for item in items if not _is_due(item, level))
 
 
 def _merge(group: _Grouped, target: Target, level: int) -> Iterator[_Keyed]:
     """Does the merges of one level, and passes all other elements on."""
+    others = []
     for item in group[1]:
-        if isinstance(item, MergeTask) and item.level == level:
+        if _is_due(item, level):
             merge(target, item)
         else:
-            yield group[0], item
+            others.append(item)
+    return _spread(others, level + 1)
 
 
 def _write(group: _Grouped, target: Target) -> Iterator[_Keyed]:

@@ -71,7 +71,7 @@ class Tracker:
                 self._reading.total -= event["bytes"]
             elif event["event"] == "compared":
                 if self.phase is self._reading:
-                    self.phase = Phase("Comparing", "tasks", event["stages"] * event["lanes"])
+                    self.phase = Phase("Comparing", "tasks", event["tasks"])
                 self.phase.done = self.phase.count = self.phase.count + 1
             elif event["event"] == "deduplicated":
                 if self._reading.name != _READING_AGAIN:

@@ -59,7 +59,7 @@ class HeldRows:
 
     def put(self, window: Hashable, runs: Iterable[HeldRun]) -> None:
         """Replaces the runs of a window. With none, it is forgotten."""
-        columns = defaultdict(list)
+        columns = defaultdict[str, list[tuple[int, Ragged]]](list)
         for run in runs:
             for name, pieces in run.columns.items():
                 counts = (len(piece.offsets) - 1 for piece in pieces)

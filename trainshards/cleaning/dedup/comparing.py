@@ -227,11 +227,14 @@ class Stage(NamedTuple):
     unit: str
     results: Sequence[str] = ()
 
+    def tasks_in(self, plan: Comparison) -> int:
+        """Counts its tasks."""
+        return {"segment": len(plan.segments), "partition": plan.partitions, "whole": 1}[self.unit]
+
     def run(self, plan: Comparison, lane: int, lanes: int) -> None:
         """Does every `lanes`-th task from `lane` on, unless an earlier run has."""
-        count = {"segment": len(plan.segments), "partition": plan.partitions, "whole": 1}[self.unit]
         results = [Exchange(plan.target, name) for name in self.results]
-        for task in range(lane, count, lanes):
+        for task in range(lane, self.tasks_in(plan), lanes):
             if not (results and all(one.has(task) for one in results)):
                 self.work(plan, task)
 
