@@ -75,6 +75,12 @@ def live(pipe: Connection, server: int, offers: Queue) -> NoReturn:
             threading.Thread(target=run, args=message, daemon=True).start()
 
 
+def import_harness() -> None:
+    """Imports the parts of Beam that only a worker needs."""
+    for name in ("sdk_worker", "bundle_processor"):
+        internal(f"runners.worker.{name}")
+
+
 def call_all(calls: list[bytes]) -> None:
     """Calls pickled functions. A failure is ignored, since its step will meet and report it."""
     for call in calls:

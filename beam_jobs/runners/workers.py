@@ -21,6 +21,7 @@ import grpc
 from beam_jobs.cli.exits import STOP_SIGNALS
 from beam_jobs.runners import fork_server
 from beam_jobs.runners.sharing import Queue
+from beam_jobs.runners.worker import import_harness
 
 
 class Workers:
@@ -56,6 +57,7 @@ class Workers:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._offers = Queue.new()
+        self.preload([import_harness])
 
     def preload(self, functions: Iterable[Callable[[], None]]) -> None:
         """Has the server call functions that start no thread. Its workers share what they load."""
