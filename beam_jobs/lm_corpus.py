@@ -13,6 +13,9 @@ from trainshards.errors import UsageError
 if TYPE_CHECKING:
     import apache_beam as beam
 
+# More than is usual, since each chunk costs milliseconds, and no step here pads one whole.
+_RECORDS_PER_CHUNK = 2**18
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(CleaningOptions, TextRowOptions):
@@ -97,7 +100,12 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
     counts_words = "bin" in options.format and not options.fits  # for its .info file
 
-    rows = p | ReadCorpus(options.input, full_chunks=options.joins_documents, **options.reading)
+    rows = p | ReadCorpus(
+        options.input,
+        full_chunks=options.joins_documents,
+        records_per_chunk=_RECORDS_PER_CHUNK,
+        **options.reading,
+    )
     rows = options.cleaned(rows)
     rows = options.split_around(rows, [CountWords(), tokenize] if counts_words else [tokenize])
     if options.fits:

@@ -13,8 +13,8 @@ from trainshards.inputs.lmdb.source import DEFAULT_RECORDS_PER_CHUNK, LMDBSource
 from trainshards.inputs.mixture import MixtureSource
 from trainshards.inputs.options import LMDBOptions, TextOptions, globs_of
 from trainshards.inputs.plan import Plan
-from trainshards.inputs.records import RecordSource
 from trainshards.inputs.records.parser import TextParser
+from trainshards.inputs.records.source import MAX_RECORDS_PER_CHUNK, RecordSource
 from trainshards.inputs.stored.source import StoredPlan, StoredSource
 from trainshards.inputs.tfrecord import TFRecordSource
 from trainshards.storage.listing import Paths
@@ -82,6 +82,8 @@ class ReadDocuments(Read):
             Set it before packing, which works within a chunk and so leaves fewer gaps.
         source_code: Treat the input as source code. Plain text of any extension is then one kind of
             file, and the fixtures that lie among such files are skipped.
+        records_per_chunk: The most records in a chunk. Lower it to bound memory if a later step
+            makes the rows much longer.
         **reading: The arguments that the sources share, such as `include`, `limit` and `split`.
     """
 
@@ -95,12 +97,11 @@ class ReadDocuments(Read):
         documents: str = TextOptions.documents,
         full_chunks: bool = False,
         source_code: bool = False,
+        records_per_chunk: int = MAX_RECORDS_PER_CHUNK,
         **reading: Unpack[TextSourceArguments],
     ) -> None:
         parser = self.parser(text_field)
-        source = RecordSource(
-            paths, parser, documents, full_chunks=full_chunks, source_code=source_code
-        )
+        source = RecordSource(paths, parser, documents, records_per_chunk, full_chunks, source_code)
         super().__init__(source, reading)
 
 

@@ -30,7 +30,7 @@ _FILES = auxiliary("origin_files", "bytes", RAGGED)  # empty where it is that of
 _IDS = auxiliary("origin_ids", "bytes", RAGGED)
 STAGED_NAMES = (_NUMBERS.name, _FILES.name, _IDS.name)
 
-_GROUP_LINES = 2**14  # about so many are unpacked to read one row's origins
+_GROUP_LINES = 2**15  # about so many are unpacked to read one row's origins
 _SCHEMA = pa.schema(
     [
         pa.field("row", pa.int64(), nullable=False),
@@ -57,9 +57,10 @@ def staged_origins(target: Target, chunk: Chunk) -> pa.Table:
     elif (is_open := stops == ROW_END).any():
         tokens = token_counts(chunk.table, origin_of(target.identity)[1].get("eod_id"))
         lengths = np.clip(tokens, 0, pc.list_value_length(chunk.table[ids.name]).to_numpy())
-        stops = np.where(is_open, lengths[rows], stops)
+        stops = np.where(is_open, lengths if has_one_each else lengths[rows], stops)
     numbers = np.column_stack(list(map(narrowed, (positions, starts, stops, offsets))))
-    is_named = np.diff(file_numbers, prepend=-1) != 0
+    is_named = np.ones(len(file_numbers), bool)
+    is_named[1:] = file_numbers[1:] != file_numbers[:-1]
     if target.shuffle_seed is not None or target.of_keys:
         is_named |= np.diff(rows, prepend=-1) != 0
     named = Ragged.from_arrow(origins.files.take(file_numbers[is_named]))
@@ -160,8 +161,9 @@ def origin_lines(
     shifts = np.array([lines_before.of(file.path, file.start) for file in files], np.int64)
     paths = pa.array([file.path.encode(errors="surrogatepass") for file in files], pa.binary())
     has_no_span = (stops == ROW_END) | (offsets == NO_SPAN)
+    rows, numbers_per_row = np.arange(first_row, first_row + staged.num_rows), np.diff(bounds)
     columns = [
-        first_row + np.repeat(np.arange(staged.num_rows), np.diff(bounds) // 4),
+        rows if (numbers_per_row == 4).all() else np.repeat(rows, numbers_per_row // 4),
         _repeated(paths, *runs),
         _repeated(pa.array([file.unit for file in files], pa.string()), *runs),
         positions + np.repeat(shifts[runs[0]], runs[1]),

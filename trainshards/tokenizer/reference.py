@@ -22,6 +22,7 @@ from trainshards.tokenizer.special_tokens import tokens_around
 # tokenizers keeps some hundred bytes for each token of a batch.
 _BATCH_CHARACTERS = 2**19
 _WORD_BATCH_CHARACTERS = 2**15
+_TEXT_CHARACTERS = 64  # what each text costs it beside its content
 # Only a Unigram model has a list for its vocabulary. Within a string, the quotes would be escaped.
 _UNIGRAM = re.compile(r'"vocab"\s*:\s*\[')
 
@@ -173,13 +174,13 @@ def as_job_error() -> Iterator[None]:
 
 
 def _batches(texts: Sequence[str], characters: int) -> Iterator[list[str]]:
-    sizes = np.array([len(text) for text in texts], np.int64)
+    sizes = np.array([_TEXT_CHARACTERS + len(text) for text in texts], np.int64)
     return (list(texts[start:stop]) for start, stop in batch_bounds(sizes, characters))
 
 
 def batch_bounds(sizes: Array, most: int) -> Iterator[tuple[int, int]]:
     """Gives the start and stop of each batch of about `most` in size. There is at least one."""
-    weights = np.cumsum(sizes + 64) // most
+    weights = np.cumsum(sizes) // most
     return itertools.pairwise([0, *(np.flatnonzero(np.diff(weights)) + 1).tolist(), len(sizes)])
 
 

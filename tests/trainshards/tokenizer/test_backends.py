@@ -5,6 +5,7 @@ import random
 import string
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -38,9 +39,11 @@ def assert_agrees(definition, texts, name):
     encoder = Encoder(definition)
     backend, _ = encoder._best_backend
     assert backend.name == name
-    found = encoder._encode_fast(backend, pa.array(texts, pa.large_string()), used=set())
     expected = encoder.encode(texts, backend="tokenizers")[0]
-    assert found.to_arrow().to_pylist() == expected.to_arrow().to_pylist()
+    for most in (0, len(texts)):  # gigatoken gets a batch, and then single texts
+        with mock.patch.object(backends, "_MOST_ONE_BY_ONE", most):
+            found = encoder._encode_fast(backend, pa.array(texts, pa.large_string()), used=set())
+        assert found.to_arrow().to_pylist() == expected.to_arrow().to_pylist()
 
 
 def wordpiece(pieces, lowercase=True):
@@ -296,6 +299,24 @@ def test_a_new_character_is_found_beside_known_neighbours():
     texts = ["a\u0377 中\ud7a3\ue000", "a\u0377\u0378", "", "\U0010ffff", "\u0377", "b"]
     assert np.flatnonzero(backend.declines(pa.array(texts))).tolist() == [1, 3]
     assert not backend.declines(pa.array(texts[4:])).any()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_new_character_is_found_anywhere_among_pages_of_ascii(seed):
+    backend, chance = (
+        backends.Gigatoken(resolve_once(GPT2).definition(), False),
+        random.Random(seed),
+    )
+    # The first character lies across two pages, and the last one after the last whole page.
+    texts = [
+        "a" * 4095,
+        "\U0010ffff",
+        *(chance.choice("a" * 15 + "é") * 999 for _ in range(60)),
+        "\u0378",
+    ]
+    texts.insert(place := chance.randrange(2, 60), "\u0378")
+    found = np.flatnonzero(backend.declines(pa.array(["b" * seed, *texts])[1:]))
+    assert found.tolist() == [1, place, len(texts) - 1]
 
 
 def test_texts_with_new_characters_leave_the_others_in_one_batch(monkeypatch):
