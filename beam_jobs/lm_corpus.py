@@ -13,8 +13,7 @@ from trainshards.errors import UsageError
 if TYPE_CHECKING:
     import apache_beam as beam
 
-# More than is usual, since each chunk costs milliseconds, and no step here pads one whole.
-_RECORDS_PER_CHUNK = 2**18
+_RECORDS_PER_LARGE_CHUNK = 2**18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +80,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
     The validation split comes before the packing, so that a document falls wholly on one side.
     """
+    from trainshards.inputs.records.source import USUAL_RECORDS_PER_CHUNK
     from transforms import (
         CountWords,
         FitToSeqLen,
@@ -100,10 +100,13 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     )
     counts_words = "bin" in options.format and not options.fits  # for its .info file
 
+    # Each chunk costs milliseconds, so short records come in large ones where that changes no row.
+    # Cleaning would also take far more memory for them.
+    is_plain = not (options.fits or options.shuffle or options.cleans)
     rows = p | ReadCorpus(
         options.input,
         full_chunks=options.joins_documents,
-        records_per_chunk=_RECORDS_PER_CHUNK,
+        records_per_chunk=_RECORDS_PER_LARGE_CHUNK if is_plain else USUAL_RECORDS_PER_CHUNK,
         **options.reading,
     )
     rows = options.cleaned(rows)

@@ -178,7 +178,11 @@ def _lanes_of(stage: Stage, plan: Comparison) -> int:
 
 
 def _run(group: _Grouped, stages: Sequence[Stage], number: int) -> Iterator[_Keyed]:
-    """Does a lane's share of a stage. Lane 0 starts the next, or after the last the batches."""
+    """Does a lane's share of a stage.
+
+    Lane 0 also makes the next stage's lanes. It holds the batches, which get keys of their own
+    again after the last stage.
+    """
     lane, items = group
     is_last = number == len(stages) - 1
     for item in items:

@@ -14,7 +14,7 @@ from trainshards.inputs.mixture import MixtureSource
 from trainshards.inputs.options import LMDBOptions, TextOptions, globs_of
 from trainshards.inputs.plan import Plan
 from trainshards.inputs.records.parser import TextParser
-from trainshards.inputs.records.source import MAX_RECORDS_PER_CHUNK, RecordSource
+from trainshards.inputs.records.source import USUAL_RECORDS_PER_CHUNK, RecordSource
 from trainshards.inputs.stored.source import StoredPlan, StoredSource
 from trainshards.inputs.tfrecord import TFRecordSource
 from trainshards.storage.listing import Paths
@@ -97,11 +97,18 @@ class ReadDocuments(Read):
         documents: str = TextOptions.documents,
         full_chunks: bool = False,
         source_code: bool = False,
-        records_per_chunk: int = MAX_RECORDS_PER_CHUNK,
+        records_per_chunk: int = USUAL_RECORDS_PER_CHUNK,
         **reading: Unpack[TextSourceArguments],
     ) -> None:
         parser = self.parser(text_field)
-        source = RecordSource(paths, parser, documents, records_per_chunk, full_chunks, source_code)
+        source = RecordSource(
+            paths,
+            parser,
+            documents,
+            records_per_chunk=records_per_chunk,
+            full_chunks=full_chunks,
+            source_code=source_code,
+        )
         super().__init__(source, reading)
 
 

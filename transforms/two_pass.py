@@ -75,7 +75,10 @@ def _is_due(item: Any, level: int) -> bool:
 
 
 def _spread(items: Sequence[Any], level: int) -> Iterator[_Keyed]:
-    """Gives each task of this level a key of its own, and all else the key 0."""
+    """Gives each task of this level a key of its own, and all else the key 0.
+
+    All that waits for a level has the key 0 until then, so one call numbers all of its tasks.
+    """
     yield from enumerate(item for item in items if _is_due(item, level))
     yield from ((0, item) for item in items if not _is_due(item, level))
 

@@ -66,7 +66,7 @@ UNUSUAL = [
 
 @pytest.mark.parametrize("seed", range(3))
 def test_lines_come_out_byte_for_byte(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 700)
+    monkeypatch.setattr(lines, "READ_BYTES", 700)
     monkeypatch.setattr("trainshards.inputs.plan._SMALLEST_PORTION", 9000)
     chance = random.Random(seed)
     sound = [json_line(chance).rstrip(b"\r") for _ in range(400)] + UNUSUAL

@@ -29,6 +29,7 @@ class _HeldColumn:
     def __init__(self, pieces: list[tuple[int, Ragged]]) -> None:
         """Takes each piece with its first row. They may overlap, as those of two epochs do."""
         self._firsts: list[int] = []
+        # Each is a first row, a stop, values and offsets. The empty one is for rows before all.
         self._pieces: list[tuple[int, int, Array, Any]] = [(0, 0, *Ragged.from_rows([]))]
         for first, (values, offsets) in sorted(pieces, key=operator.itemgetter(0)):
             stop = first + len(offsets) - 1

@@ -177,6 +177,7 @@ class ArrowReader(Reader):
                 count = reader.num_record_batches
                 schema, is_mapped = reader.schema, not is_compressed
             self._starts = offsets_of([self._get_batch(n).num_rows for n in range(count)])
+            _ = schema.names  # Arrow decodes them only now, which fails if they are damaged
         self._first_rows: list[int] = self._starts.tolist()  # which `bisect` searches faster
         self._is_viewable = is_mapped and all(map(_is_plain, schema.types))
         self._lists = None

@@ -25,6 +25,7 @@ _BYTE_VALUES = 256
 _PAGE_BYTES, _TOP_BITS = 4096, np.uint64(0x8080808080808080)
 # So many calls of gigatoken cost what one batch does, and they need no import of awkward.
 _MOST_ONE_BY_ONE = 2048
+_SAMPLE_TEXTS = 8
 _UNASSIGNED = r"[^\p{L}\p{M}\p{N}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}\p{Co}]"
 
 _BLOCK = 2**10  # characters. The surrogates fill two such blocks, and no text holds one.
@@ -115,7 +116,12 @@ class Gigatoken(Backend):
             ak.index.Index64(texts.offsets), content, parameters={"__array__": "bytestring"}
         )
         found = self._tokenizer.encode_batch(ak.Array(batch), parallel=False).layout
-        return Ragged(found.content.data.astype(self._type), found.offsets.data)
+        rows = Ragged(found.content.data.astype(self._type), found.offsets.data)
+        # The few texts that the encoder compares with tokenizers never come this way.
+        sample = np.arange(0, len(texts.offsets) - 1, 1 + len(texts.offsets) // _SAMPLE_TEXTS)
+        if not all(map(np.array_equal, rows.take(sample), self._one_by_one(texts.take(sample)))):
+            raise ValueError("a batch gives other ids than its single texts")
+        return rows
 
     def declines(self, texts: pa.Array) -> Array:
         """Flags the texts with a recent character, since its tables are newer than tokenizers'."""

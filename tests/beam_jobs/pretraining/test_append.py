@@ -26,7 +26,7 @@ from trainshards.catalog.manifest import read_manifest
 from trainshards.catalog.outputs import Output
 from trainshards.errors import JobError, UsageError
 from trainshards.sink.provenance import file_lists
-from transforms import FilterRows, ReadShards, WriteToParquet
+from transforms import FilterRows, ReadDocuments, ReadShards, WriteToParquet
 
 
 @pytest.fixture
@@ -83,6 +83,20 @@ def test_old_files_are_not_read_and_need_not_be_given(tmp_path, append, monkeypa
     append(documents(5, 500))
     append(input=write_ids(tmp_path / "elsewhere.jsonl", documents(5, 505)))
     assert [ids[0] for ids in ids_of(tmp_path / "out")] == list(range(510))
+
+
+def test_another_size_of_chunks_is_named_as_a_change_and_yet_may_append(tmp_path):
+    def write(records, **flags):
+        read = ReadDocuments(tmp_path / "in", records_per_chunk=records)
+        return run_pipeline(lambda p: p | read | WriteToParquet(tmp_path / "out"), **flags)
+
+    write_texts(tmp_path / "in/a.jsonl", texts(20))
+    write(5)
+    with pytest.raises(JobError, match="records_per_chunk was 5, and is now 7"):
+        write(7)
+    write_texts(tmp_path / "in/b.jsonl", texts(30)[20:])
+    write(7, append=True)
+    assert manifest_of(tmp_path / "out")["counts"]["rows_written"] == 30
 
 
 def test_a_script_beside_old_data_does_not_become_a_document(tmp_path, append):

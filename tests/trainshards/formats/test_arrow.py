@@ -73,6 +73,15 @@ def test_a_file_that_is_cut_anywhere_is_an_error(tmp_path, new):
                 read(path)
 
 
+@pytest.mark.parametrize("rows", [ROWS, [{"input_ids": [1, 2]}]])
+def test_a_damaged_name_of_a_column_is_an_error(tmp_path, rows):
+    path = saved(tmp_path / "a.arrow", as_arrow(rows).replace(b"input_ids", b"\xffnput_ids"))
+    with pytest.raises(JobError, match="damaged"):
+        trainshards.open(path)
+    with pytest.raises(JobError, match="damaged"):
+        converted(path, tmp_path / "out")
+
+
 def test_a_stream_in_the_layout_before_arrow_0_15(tmp_path):
     def new(file, schema, options):
         options.use_legacy_format = True

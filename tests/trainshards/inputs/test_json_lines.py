@@ -75,7 +75,7 @@ def test_runs_change_no_chunk(tmp_path, monkeypatch, parser, seed):
     for line in chance.sample(ODD, seed):
         records.insert(chance.randint(100, len(records)), line)
     path = saved(tmp_path / "a.jsonl", b"\n".join(records) + b"\n" * (seed % 2))
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 700)
+    monkeypatch.setattr(lines, "READ_BYTES", 700)
     monkeypatch.setattr(ranges, "read_blocks", functools.partial(read_blocks, size=700))
     monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 1500)
     monkeypatch.setattr(portion, "TARGET_BYTES", 2000)
@@ -109,7 +109,7 @@ def test_runs_carry_the_fields_that_are_read_beside_the_text(tmp_path, monkeypat
         chance.choice(records).update({"Tag" if k == "tag" else k: v for k, v in fields.items()})
     path = saved(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)))
     monkeypatch.setattr(ranges, "read_blocks", functools.partial(read_blocks, size=700))
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 700)
+    monkeypatch.setattr(lines, "READ_BYTES", 700)
     runs, add_run = [], portion.ChunkBuilder.add_run
     monkeypatch.setattr(portion.ChunkBuilder, "add_run", lambda *a: runs.append(1) or add_run(*a))
     beside = {"read_fields": ("n", "META.x", "meta.0", "rare.x"), "split_field": "meta.x"}

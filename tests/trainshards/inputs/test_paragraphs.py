@@ -59,7 +59,7 @@ def test_each_form_gives_the_same_documents(tmp_path, cut_at, content, size):
 def test_no_cut_splits_or_loses_a_document(tmp_path, monkeypatch, cut_at, seed):
     chance = random.Random(seed)
     cut_at(chance.choice([5, 40, 300, 5000]))
-    monkeypatch.setattr(lines, "BLOCK_BYTES", chance.choice([64, 2**20]))
+    monkeypatch.setattr(lines, "READ_BYTES", chance.choice([64, 2**20]))
     documents = [
         [f"{n} à" + "x" * chance.choice([0, 0, 90]) for _ in range(chance.randint(1, 5))]
         for n in range(12)

@@ -294,6 +294,15 @@ def test_gigatoken_takes_many_short_texts(name):
     assert_agrees(resolve_once(name).definition(), texts, "gigatoken")
 
 
+def test_a_batch_that_differs_from_its_single_texts_is_not_used():
+    encoder = Encoder(resolve_once(GPT2).definition())
+    backend = encoder._loaded("gigatoken")
+    real = backend._tokenizer
+    backend._tokenizer = mock.Mock(encode=real.encode)
+    backend._tokenizer.encode_batch = lambda *given, **named: real.encode_batch(*given, **named) + 1
+    assert encoder.encode(["hello"] * 3000)[0].values.tolist() == [31373] * 3000
+
+
 def test_a_new_character_is_found_beside_known_neighbours():
     backend = backends.Gigatoken(resolve_once(GPT2).definition(), False)
     texts = ["a\u0377 中\ud7a3\ue000", "a\u0377\u0378", "", "\U0010ffff", "\u0377", "b"]
@@ -311,7 +320,7 @@ def test_a_new_character_is_found_anywhere_among_pages_of_ascii(seed):
     texts = [
         "a" * 4095,
         "\U0010ffff",
-        *(chance.choice("a" * 15 + "é") * 999 for _ in range(60)),
+        *(letter * 999 for letter in "é" + "a" * 59),
         "\u0378",
     ]
     texts.insert(place := chance.randrange(2, 60), "\u0378")

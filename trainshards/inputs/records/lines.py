@@ -9,7 +9,7 @@ from trainshards.inputs.records.parser import Found
 
 BLANK = object()  # stands for a record where a line is blank
 MAX_RECORD_BYTES = 2**27
-BLOCK_BYTES = 2**22  # large, since cutting a block into texts takes dozens of NumPy's calls
+READ_BYTES = 2**22  # large, since cutting a block into texts takes dozens of NumPy's calls
 _TAIL_BYTES = 2**16  # read at a time past a range's end
 
 
@@ -24,7 +24,7 @@ def range_blocks(file: BinaryIO, start: int, stop: int, size: int | None = None)
     It skips the end of a line that began earlier, and reads on past `stop` to finish its last one.
     So neighbouring ranges give each line exactly once.
     """
-    size = size or BLOCK_BYTES
+    size = size or READ_BYTES
     position = file.seek(max(0, start - 1))
     in_earlier_line, ends_line = start > 0, True
     while position < stop and (block := file.read(min(size, stop - position))):

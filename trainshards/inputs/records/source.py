@@ -32,7 +32,7 @@ from trainshards.storage.listing import Listing
 from trainshards.storage.signatures import TABLE_SUFFIXES, suffix_of
 
 DOCUMENTS = ("auto", "files", "lines", "paragraphs", "none")
-MAX_RECORDS_PER_CHUNK = 2**16
+USUAL_RECORDS_PER_CHUNK = 2**16
 _MOST_PORTIONS_OF_NESTED_JSON = 32
 
 
@@ -52,7 +52,7 @@ class RecordSource(Source):
 
     parser: Parser
     documents: str = "auto"
-    records_per_chunk: int = MAX_RECORDS_PER_CHUNK
+    records_per_chunk: int = USUAL_RECORDS_PER_CHUNK
     full_chunks: bool = False
     source_code: bool = False
 

@@ -110,7 +110,7 @@ def _with_shared_options(old: Identity, new: Identity) -> tuple[Identity, Identi
     before, now = copy.deepcopy(old), copy.deepcopy(new)
     for one, other in zip(before["pipeline"] or (), now["pipeline"] or (), strict=False):
         shared = one[0]["settings"].keys() & other[0]["settings"].keys()
-        shared -= {"files", "paths_digest"}
+        shared -= {"files", "paths_digest", "records_per_chunk"}  # parts may differ in these
         # An option that applies only now is compared by its flag.
         flags = (other[0]["settings"].keys() - shared) & old["settings"].keys()
         for source, side in ((one[0], old), (other[0], new)):

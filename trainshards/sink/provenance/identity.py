@@ -18,8 +18,6 @@ from trainshards.version import __version__
 
 FILES_LISTED = 100
 TOKENIZER_COMMIT = "tokenizer_commit"  # a setting that only tells where the tokenizer came from
-# The first two have phrases of their own, and parts with other chunks still go together.
-_NOT_LISTED = {"tokenizer", "against", "records_per_chunk"}
 
 
 def make_identity(
@@ -153,7 +151,7 @@ def _step_changes(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> li
         if any(one.get(key) != other.get(key) for key in ("code", "transform")):
             changes.append(f"the code of {other['name']}, or a value that it uses, has changed")
         old, new = one["settings"], other["settings"]
-        for change in _changes(old, new, {*old, *new} - _NOT_LISTED, "{}"):
+        for change in _changes(old, new, {*old, *new} - {"tokenizer", "against"}, "{}"):
             changes.append(f"in {other['name']}, {change}")
         if old.get("against") != new.get("against"):  # a digest, which would tell nobody anything
             changes.append(
