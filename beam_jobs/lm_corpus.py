@@ -13,7 +13,7 @@ from trainshards.errors import UsageError
 if TYPE_CHECKING:
     import apache_beam as beam
 
-_RECORDS_PER_LARGE_CHUNK = 2**18
+_RECORDS_PER_CHUNK, _RECORDS_PER_LARGE_CHUNK = 2**16, 2**18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,6 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
     The validation split comes before the packing, so that a document falls wholly on one side.
     """
-    from trainshards.inputs.records.source import USUAL_RECORDS_PER_CHUNK
     from transforms import (
         CountWords,
         FitToSeqLen,
@@ -106,7 +105,7 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
     rows = p | ReadCorpus(
         options.input,
         full_chunks=options.joins_documents,
-        records_per_chunk=_RECORDS_PER_LARGE_CHUNK if is_plain else USUAL_RECORDS_PER_CHUNK,
+        records_per_chunk=_RECORDS_PER_LARGE_CHUNK if is_plain else _RECORDS_PER_CHUNK,
         **options.reading,
     )
     rows = options.cleaned(rows)

@@ -40,7 +40,7 @@ class MappedLists:
         self._unread = set(np.flatnonzero(np.diff(starts)).tolist())
         self._columns = {}
         for field in schema:
-            dtype = np.dtype(field.type.value_type.to_pandas_dtype())
+            dtype = pa.array([], field.type.value_type).to_numpy().dtype
             values = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
             firsts, stops = np.zeros((2, starts[-1]), np.min_scalar_type(len(values)))
             self._columns[field.name] = values, firsts.data, stops.data  # they give plain integers
