@@ -192,7 +192,8 @@ class Tokenization(Step, Preloading):
         """Adds the BOS and the EOD where they are needed, and copies the ids only once."""
         bos = narrowed(np.array(self.bos_ids, np.int64))
         eod = narrowed(np.array([] if self.eod_id is None else [self.eod_id], np.int64))
-        needs_bos = needs_eod = was_text
+        # Adding nothing suits every row, and spares ready ids a copy.
+        needs_bos, needs_eod = was_text | (not self.bos_ids), np.ones(len(was_text), bool)
         # A text that may spell special tokens may have its own BOS or EOD.
         spells_tokens = self.tokenizer and tokens_in_text(self.tokenizer)
         if self.bos_ids and spells_tokens:

@@ -70,13 +70,13 @@ def select(listing: Listing, guesses: Sequence[Guess], rules: Rules) -> list[Rec
             kinds |= dict.fromkeys(texts, selection.Kind("source code"))
         for file in _fixtures_among(files, kinds, usable):
             listing.skipped["no source file, among source files"].append(file.path)
-            fixtures.add(file.path)
-    guesses = [guess for guess in guesses if guess.file.path not in fixtures]
+            fixtures.add(file)
+    guesses = [guess for guess in guesses if guess.file not in fixtures]
     found = [guess.file for guess in guesses]
     if broken := next((guess for guess in guesses if guess.error), None):
         remedy = _or_leave_out(listing, [broken.file], found)
         raise JobError(f"{one_line(broken.file.path)} {broken.error}{remedy}")
-    kinds = {file: kind for file, kind in kinds.items() if file.path not in fixtures}
+    kinds = {file: kind for file, kind in kinds.items() if file not in fixtures}
     slivers = set() if has_one_kind else selection.keep_one_kind(listing, kinds)
     guesses = [guess for guess in guesses if guess.file.path not in slivers]
     if misread := [guess.file for guess in guesses if guess.is_misencoded]:
