@@ -27,6 +27,9 @@ Keyword Args:
     split: The split that the rows go to, such as "validation". The default is "train".
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 import transforms.quiet_import  # noqa: F401
 from trainshards.core.errors import RejectRecord
 from trainshards.ops.step import Step
@@ -35,12 +38,6 @@ from transforms.cleaning.decontamination import Decontaminate
 from transforms.cleaning.dedup import Deduplicate
 from transforms.cleaning.quality import FilterByQuality
 from transforms.cleaning.where import ClassifyWithFastText, FilterWhere
-from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
-from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
-from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
-from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
-from transforms.recipes.records import ReadRecords
-from transforms.recipes.squad import ConvertSquadFeatures, ReadSquad
 from transforms.recipes.text import AddLanguageTag, CountWords, ReadCorpus
 from transforms.sinks import (
     WriteToBin,
@@ -70,6 +67,16 @@ from transforms.steps import (
     load_tokenizer,
 )
 from transforms.user_steps import ApplyStep, FilterRows, MapRows, MapTables
+
+if TYPE_CHECKING:
+    from transforms.recipes.bert import MakeBertFeatures, ReadBertCorpus
+    from transforms.recipes.chat import LayOutChat, ReadChats, TokenizeChat
+    from transforms.recipes.dialog import ReadDialogs, TokenizeDialog
+    from transforms.recipes.finetune import LayOutPairs, ReadPairs, TokenizePairs
+    from transforms.recipes.records import ReadRecords
+    from transforms.recipes.squad import ConvertSquadFeatures, ReadSquad
+
+_RECIPES = ("bert", "chat", "dialog", "finetune", "records", "squad")
 
 __all__ = [
     "AddLanguageTag",
@@ -123,3 +130,15 @@ __all__ = [
     "WriteToTFRecord",
     "load_tokenizer",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the recipes only when one is asked for, so that other jobs start sooner."""
+    for recipe in _RECIPES if name in __all__ else ():
+        if found := vars(importlib.import_module(f"transforms.recipes.{recipe}")).get(name):
+            return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

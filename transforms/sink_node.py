@@ -171,7 +171,9 @@ class PlannedSink(PlannedConsumer):
         if command.from_recipe.owner:
             return Sources(rest=self.transform.output.name)
         patterns = (path for source in self.sources for path in source.transform.source.patterns)
-        documents = {f.path for source in self.sources for f in source.found.documents if f.named}
+        documents = {
+            f.path for source in self.sources for f in source.found.plan.documents if f.named
+        }
         return Sources.given(patterns, documents)
 
     def _with_digests(self, command: Command) -> Command:
@@ -361,7 +363,7 @@ def _check_splits_apart(sources: Mapping[_Route, PlannedSource]) -> None:
         file
         for one in sources.values()
         for file in one.plan.files
-        if file not in one.found.documents
+        if file.path not in one.found.documents
     )
     originals = copies_among(list(files))
     bound_for: dict[tuple[str, _Route], str] = {}

@@ -122,45 +122,55 @@ def _finish(group: _Grouped, target: Target) -> Manifest:
     return next(iter(group[1]))
 
 
-def _alone(element: _Keyed) -> _Grouped:
-    """Groups a collection of one element as a GroupByKey would, but spares the runner a stage."""
-    return element[0], [element[1]]
+def _tally_and_lay_out(group: _Grouped, target: Target) -> Iterator[_Keyed]:
+    return _lay_out((0, [_tally(group, target)[1]]), target)
 
 
-def _gather(target: Target) -> beam.PTransform:
-    # A small job has one group of chunks and sweeps no folder, so one element comes here.
-    return beam.GroupByKey() if target.is_large else beam.Map(_alone)
+def _publish_and_finish(group: _Grouped, target: Target) -> Manifest:
+    return _finish((0, [manifest for _, manifest in _publish(group, target)]), target)
 
 
 def lay_out_and_publish(names: Sequence[beam.PCollection], target: Target) -> beam.PCollection:
     """Applies the second pass to the results of `stage`. It gives one element: the manifest."""
     # Always one element, so that the layout runs, and fails, on empty input too.
     seed = beam.Create([(0, None)], reshuffle=False).with_output_types(_Keyed)
-    tallies = (
+    groups = (
         (*names, names[0].pipeline | "Seed" >> seed)
         | beam.Flatten()
         | "GroupChunks" >> beam.GroupByKey()
-        | "Tally" >> beam.Map(_tally, target)
-        | "GatherTallies" >> _gather(target)
     )
+    # A small job has one group. Between two steps, Beam would pickle its tally just to measure it.
+    if not target.is_large:
+        return _write_and_publish(
+            groups | "LayOut" >> beam.FlatMap(_tally_and_lay_out, target), target
+        )
+    tallies = groups | "Tally" >> beam.Map(_tally, target) | "GatherTallies" >> beam.GroupByKey()
     return publish_from_tallies(tallies, target)
 
 
 def publish_from_tallies(tallies: beam.PCollection, target: Target) -> beam.PCollection:
     """Takes one element with all tallies, and gives one element: the manifest."""
-    tasks = tallies | "LayOut" >> beam.FlatMap(_lay_out, target)
+    return _write_and_publish(tallies | "LayOut" >> beam.FlatMap(_lay_out, target), target)
+
+
+def _write_and_publish(tasks: beam.PCollection, target: Target) -> beam.PCollection:
     if target.shuffle_seed is not None:
         for level in range(LEVELS):
             tasks |= f"SpreadMerges{level}" >> beam.GroupByKey()
             tasks |= f"Merge{level}" >> beam.FlatMap(_merge, target, level)
-    published = (
+    shards = (
         tasks
         | "SpreadShards" >> beam.GroupByKey()
         | "WriteShard" >> beam.FlatMap(_write, target)
         | "GatherShards" >> beam.GroupByKey()
-        | "Publish" >> beam.FlatMap(_publish, target)
     )
-    if target.is_large:
-        published |= "SpreadFolders" >> beam.GroupByKey()
-        published |= "Sweep" >> beam.FlatMap(_sweep)
-    return published | "AwaitSweep" >> _gather(target) | "Finish" >> beam.Map(_finish, target)
+    if not target.is_large:  # it sweeps no folder
+        return shards | "Publish" >> beam.Map(_publish_and_finish, target)
+    return (
+        shards
+        | "Publish" >> beam.FlatMap(_publish, target)
+        | "SpreadFolders" >> beam.GroupByKey()
+        | "Sweep" >> beam.FlatMap(_sweep)
+        | "AwaitSweep" >> beam.GroupByKey()
+        | "Finish" >> beam.Map(_finish, target)
+    )

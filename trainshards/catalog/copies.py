@@ -4,11 +4,10 @@
 edited. `copies_among` then goes by content alone, across all of a job's sources.
 """
 
-import functools
 import os
 import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from trainshards.catalog.digests import START_BYTES, start_of, unpacked_digest
@@ -34,15 +33,14 @@ def skip_copies(listing: Listing, files: Sequence[InputFile]) -> set[str]:
 
     Raises JobError if the two differ, since only the user knows which one is wanted.
     """
+    keys = _unmarked(list(map(_unpacked_path, files)))
+    counts = Counter(keys)
     by_name: dict[str, dict[str, InputFile]] = defaultdict(dict)
-    unmarked = functools.cache(functools.partial(_MARK_OF_COPY.sub, ""))
-    for file in files:
-        folder, _, name = _unpacked_path(file).rpartition("/")
-        by_name[f"{unmarked(folder)}/{_MARK_OF_COPY.sub('', name)}"][file.path] = file
+    for key, file in zip(keys, files, strict=True):
+        if counts[key] > 1:
+            by_name[key][file.path] = file
     equal, doubtful = [], []
     for alike in by_name.values():
-        if len(alike) == 1:
-            continue
         first, *others = sorted(alike.values(), key=lambda file: len(file.path))
         for other in (other for other in others if _is_copy(first, other)):
             # Only the start of an archive's member is at hand.
@@ -142,6 +140,14 @@ def _middle(file: InputFile) -> int:
     with file.open() as stream:
         stream.seek(file.size // 2)
         return hash(stream.read(START_BYTES))
+
+
+def _unmarked(paths: list[str]) -> list[str]:
+    """Takes the marks of a copy out of the paths. It searches each folder only once."""
+    parts = [path.rpartition("/") for path in paths]
+    folders = {folder: _MARK_OF_COPY.sub("", folder) for folder in {part[0] for part in parts}}
+    names = _MARK_OF_COPY.sub("", "/".join([part[2] for part in parts])).split("/")
+    return [f"{folders[part[0]]}/{name}" for part, name in zip(parts, names, strict=False)]
 
 
 def _unpacked_path(file: InputFile) -> str:

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from trainshards.catalog.origins import SUFFIX as ORIGINS_SUFFIX
@@ -15,7 +15,8 @@ from trainshards.storage.signatures import JSON_SUFFIXES, TABLE_SUFFIXES, suffix
 # A file with such an extension is data, so it is never skipped for being unreadable.
 _DATA_SUFFIXES = (*JSON_SUFFIXES[1:], *TABLE_SUFFIXES, ".parquet", ".arrow", ".feather")
 _STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
-_OBJECT_LINE = re.compile(rb'\n\{\s*"')  # a search for a newline is far faster than one for ^
+_OBJECT = re.compile(rb'\s*\{\s*"')
+_OBJECT_LINE = re.compile(rb'\{(?<=\n\{)\s*"')  # a search is fast if it starts with a rare byte
 _LINE_OF_TEXT = re.compile(rb"\s*[^\0\s][^\0\r\n]*(\r|\n|\Z)")
 
 
@@ -39,6 +40,7 @@ class Detected(NamedTuple):
         format: The format that can read it, among those that were asked.
         head: The start of its unpacked content.
         text: The same, decoded. Each byte that does not fit is a lone surrogate.
+        start: The text in UTF-8, with a question mark for each such byte.
         other: What it is and what to do with it, if its content is OTHER.
         mismatch: What follows its path in an error, if its extension says something else.
     """
@@ -48,11 +50,12 @@ class Detected(NamedTuple):
     format: Format | None = None
     head: bytes = b""
     text: str = ""
+    start: bytes = b""
     other: str = ""
     mismatch: str = ""
 
 
-def detect(file: InputFile, formats: Iterable[Format], encoding: str | None = None) -> Detected:
+def detect(file: InputFile, formats: Collection[Format], encoding: str | None = None) -> Detected:
     """Reads the start of a file, and goes by its bytes, or by its name where they leave doubt.
 
     Args:
@@ -61,7 +64,7 @@ def detect(file: InputFile, formats: Iterable[Format], encoding: str | None = No
         encoding: That of text without a byte order mark. None stands for UTF-8.
     """
     # A side file of origins is Parquet, and must not be taken for rows where no manifest lists it.
-    formats = [] if file.name.endswith(ORIGINS_SUFFIX) else list(formats)
+    formats = () if file.path.endswith(ORIGINS_SUFFIX) else formats
     binary = [format for format in formats if not format.is_text]
     with file.open() as stream:
         head = stream.read(HEAD_BYTES)
@@ -72,8 +75,8 @@ def detect(file: InputFile, formats: Iterable[Format], encoding: str | None = No
         if compression := compression_of(head):
             stream.seek(0)
             head = next(read_blocks(stream, file.path, compression, HEAD_BYTES), b"")
-    for format in binary:
-        if compression and format.recognizes(head):
+    for format in binary if compression else ():
+        if format.recognizes(head):
             return Detected(Content.SHARD, compression, format)
     if signatures.is_archive(file.path, head):
         return Detected(Content.ARCHIVE, compression)
@@ -85,7 +88,7 @@ def detect(file: InputFile, formats: Iterable[Format], encoding: str | None = No
         if format.is_likely(file, head):
             return Detected(Content.SHARD, compression, format)
     for format in formats if found.content is Content.JSON else ():
-        if format.is_text and format.recognizes(found.text.encode(errors="replace")):
+        if format.is_text and format.recognizes(found.start):
             return found._replace(format=format)
     return found
 
@@ -110,7 +113,7 @@ def _by_content(
         # Browsers unpack a download and keep its name. Records show that nothing else happened.
         may_be_unpacked = bool(compression) or content is not Content.TEXT
         mismatch = signatures.name_mismatch(file.path, start, may_be_unpacked)
-    return Detected(content, compression, None, head, text, mismatch=mismatch)
+    return Detected(content, compression, None, head, text, start, "", mismatch)
 
 
 def _kind_of_text(start: bytes, suffix: str) -> Content:
@@ -118,14 +121,13 @@ def _kind_of_text(start: bytes, suffix: str) -> Content:
         return Content.EMPTY
     is_table = suffix in TABLE_SUFFIXES
     # Among records, a stray NUL spoils only its own.
-    has_records = _OBJECT_LINE.match(b"\n" + start.lstrip())
-    if b"\0" in start and not (has_records or (is_table and _LINE_OF_TEXT.match(start))):
+    if b"\0" in start and not (_OBJECT.match(start) or (is_table and _LINE_OF_TEXT.match(start))):
         return Content.BINARY
     if suffix in JSON_SUFFIXES or _STARTS_LIKE_JSON.match(start):
         return Content.JSON
     if is_table:
         return Content.TABLE
-    objects = len(_OBJECT_LINE.findall(b"\n" + start))  # the first line may be the broken one
+    objects = len(_OBJECT_LINE.findall(start))  # the first line may be the broken one
     if objects and 2 * objects >= len(start.strip().splitlines()):
         return Content.JSON
     return Content.TEXT

@@ -139,6 +139,11 @@ class _Tapped(io.BufferedIOBase):
         super().close()
 
 
+def whole_piece(path: str, content: bytes) -> FilePiece:
+    """Gives the digest of a file that is not compressed, from all its bytes."""
+    return FilePiece(path, 0, len(content), crc32c(content), _hashed(content[:START_BYTES]))
+
+
 def joined_pieces(pieces: Iterable[FilePiece]) -> list[FilePiece]:
     """Joins each piece to the last one of its file, if it goes on from there.
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainshards.core.arrays import Array, Ragged, offsets_of, ranks_within
 
@@ -33,6 +34,13 @@ class SourceFile(NamedTuple):
         """Undoes `encoded`."""
         start, unit, path = content.decode(errors="surrogatepass").split(" ", 2)
         return cls(path, unit, int(start))
+
+    @staticmethod
+    def decoded_all(contents: pa.Array) -> tuple[pa.Array, pa.Array, Array]:
+        """Undoes `encoded` for an array. Gives the paths as bytes, the units and the starts."""
+        parts = pc.split_pattern(contents.cast(pa.binary()), " ", max_splits=2)
+        starts, units, paths = (pc.list_element(parts, place) for place in range(3))
+        return paths, units.cast(pa.string()), starts.cast(pa.int64()).to_numpy()
 
 
 @dataclass(frozen=True)

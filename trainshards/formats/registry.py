@@ -83,10 +83,8 @@ class Registry(Mapping[str, T]):
 
     @functools.cached_property
     def _entry_points(self) -> dict[str, list["EntryPoint"]]:
-        from importlib.metadata import entry_points  # reading our own outputs does without it
-
         found = defaultdict(list)
-        for point in entry_points(group=self._package):
+        for point in _all_entry_points().select(group=self._package):
             found[point.name].append(point)
         return dict(found)
 
@@ -120,6 +118,14 @@ class Registry(Mapping[str, T]):
     def _is_of_kind(self, value: Any) -> bool:
         # Python 3.10's `issubclass` fails on an alias such as `list[int]`.
         return self._kind in (value if isinstance(value, type) else type(value)).__mro__
+
+
+@functools.cache
+def _all_entry_points() -> Any:
+    """Reads them once for all registries, since that opens a file of every installed package."""
+    from importlib.metadata import entry_points  # reading our own outputs does without it
+
+    return entry_points()
 
 
 def _instance(value: Any) -> Any:

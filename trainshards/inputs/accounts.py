@@ -2,6 +2,7 @@
 
 import array
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -42,6 +43,13 @@ class RecordAccount:
     def accept_run(self, positions: Array) -> None:
         """Accepts all these positions."""
         self._positions.frombytes(positions.astype(np.int64).tobytes())
+
+    def accept_files(self, paths: Sequence[str], unit: str) -> None:
+        """Enters each of these files, and accepts its only record, which has no id."""
+        self._origins += [SourceFile(path, unit) for path in paths]
+        self._first_rows += range(len(self._positions), len(self._positions) + len(paths))
+        self.accept_all([1] * len(paths))
+        self.record_ids += [None] * len(paths)
 
     def reject(self, position: int | str, reason: str, id: int | str | None = None) -> None:
         """Notes a record that gave no row, in the file that was entered last."""

@@ -21,9 +21,9 @@ class Found:
         return self.source.plan(self.exclude)
 
     @functools.cached_property
-    def documents(self) -> frozenset[InputFile]:
-        """The files that are one record each. Two of them may be alike, just as two lines may."""
-        return frozenset(self.plan.documents)
+    def documents(self) -> set[str]:
+        """The paths of the files that are one record each. Two may be alike, as two lines may."""
+        return {file.path for file in self.plan.documents}
 
     def shard_of(self, file: InputFile) -> Sequence[InputFile]:
         """The files that are read together with it, such as a .bin and its .idx."""

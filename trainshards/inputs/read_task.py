@@ -18,6 +18,7 @@ from trainshards.core.stretches import Stretch, cut_into_stretches
 from trainshards.inputs.kept_fields import KeptAmongColumns
 from trainshards.inputs.lmdb.portion import LMDBPortion
 from trainshards.inputs.plan import Plan, Portion
+from trainshards.inputs.records.documents import DocumentPortion
 from trainshards.inputs.records.portion import RecordPortion
 from trainshards.inputs.stored.portion import ShardPortion
 from trainshards.inputs.tfrecord import TFRecordPortion
@@ -150,6 +151,7 @@ class ReadTask:
         for number, chunk, is_last in with_ends(self._read(digesters)):
             share = 1.0 if is_last else chunk.share_read
             if number not in skip:
+                pieces = [one.piece() for one in digesters] if is_last else []
                 yield replace(
                     chunk.noting(*self.notices) if number == 0 else chunk,
                     key=ChunkKey((self.index, number), (is_last,), route),
@@ -157,7 +159,7 @@ class ReadTask:
                     stretch=self.stretch,
                     file_bytes=(share - share_before) * self.file_bytes,
                     ends_source=self.is_last,
-                    file_pieces=tuple(one.piece() for one in digesters) if is_last else (),
+                    file_pieces=(*chunk.file_pieces, *pieces),
                 )
             share_before = share
 
@@ -198,6 +200,8 @@ def tasks_of(
     shares = _shares_of(portions) if digests else itertools.repeat(())
     stretches = (one for one in sample.stretches for _ in range(one.portions))
     for index, portion in enumerate(portions()):
+        if isinstance(portion, DocumentPortion):
+            portion = replace(portion, digests=digests)
         yield ReadTask(
             index,
             portion,
@@ -230,7 +234,9 @@ def _shares_of(portions: Callable[[], Iterable[Portion]]) -> Iterator[tuple[Shar
 
 
 def _weights(portion: Portion) -> Iterable[tuple[InputFile, int]]:
-    """How much of each file the portion reads."""
+    """How much of each file the portion reads, unless it digests its files itself."""
+    if isinstance(portion, DocumentPortion):
+        return ()
     if isinstance(portion, RecordPortion):
         read = [(one.source.file, one.size) for one in portion.ranges]
     elif isinstance(portion, TFRecordPortion | LMDBPortion):

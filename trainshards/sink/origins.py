@@ -157,15 +157,17 @@ def origin_lines(
         named, is_named[0] = pa.concat_arrays([pa.array([file_before], named.type), named]), True
     distinct = named.dictionary_encode()
     runs = distinct.indices.to_numpy(), np.diff(np.flatnonzero(is_named), append=len(texts))
-    files = list(map(SourceFile.decoded, distinct.dictionary.to_pylist()))
-    shifts = np.array([lines_before.of(file.path, file.start) for file in files], np.int64)
-    paths = pa.array([file.path.encode(errors="surrogatepass") for file in files], pa.binary())
+    paths, units, first_bytes = SourceFile.decoded_all(distinct.dictionary)
+    shifts = np.zeros(len(paths), np.int64)
+    for cut in np.flatnonzero(first_bytes).tolist():
+        path, _, start = SourceFile.decoded(distinct.dictionary[cut].as_py())
+        shifts[cut] = lines_before.of(path, start)
     has_no_span = (stops == ROW_END) | (offsets == NO_SPAN)
     rows, numbers_per_row = np.arange(first_row, first_row + staged.num_rows), np.diff(bounds)
     columns = [
         rows if (numbers_per_row == 4).all() else np.repeat(rows, numbers_per_row // 4),
         _repeated(paths, *runs),
-        _repeated(pa.array([file.unit for file in files], pa.string()), *runs),
+        _repeated(units, *runs),
         positions + np.repeat(shifts[runs[0]], runs[1]),
         _record_ids(contiguous(staged[_IDS.name]).flatten().cast(pa.string())),
         _with_nulls(pa.array(starts), has_no_span),

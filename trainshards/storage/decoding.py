@@ -31,6 +31,7 @@ BLOCK_BYTES = 2**20
 HEAD_BYTES = 2**14
 
 _DAMAGE = (OSError, EOFError, zstd.ZstdError, zlib.error, lzma.LZMAError, pa.ArrowInvalid)
+_MARKED = {"utf-16": "utf-16", "utf-32": "utf-32", "utf-8-sig": None}
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
@@ -129,9 +130,8 @@ def codec_named(encoding: str | None) -> str | None:
 
 def encoding_of(head: bytes, named: str | None) -> str | None:
     """The codec that a byte order mark calls for, or else the named one. None stands for UTF-8."""
-    marked = json.detect_encoding(head)
     # Its other answers are UTF-8 for no mark, or guesses from NULs.
-    return {"utf-16": marked, "utf-32": marked, "utf-8-sig": None}.get(marked, named)
+    return _MARKED.get(json.detect_encoding(head), named)
 
 
 def start_of_text(head: bytes, named: str | None) -> str:

@@ -5,6 +5,7 @@ Some libraries read only real files, so an object is copied for them, once on ea
 
 import errno
 import hashlib
+import io
 import os
 import shutil
 import time
@@ -98,7 +99,8 @@ class InputFile:
     def open(self, until: int | None = None) -> BinaryIO:
         """A seekable stream of the bytes as stored. Past `until`, little is fetched ahead."""
         stream = storage.open_binary(self.where, self.size, until)
-        tap = (_taps.get() or {}).get(self)
+        taps = _taps.get()
+        tap = taps.get(self) if taps else None
         return tap(stream) if tap else stream
 
     def head(self, size: int) -> bytes:
@@ -106,11 +108,24 @@ class InputFile:
         with self.open() as file:
             return file.read(size)
 
+    def whole(self) -> bytes:
+        """All the bytes of a local file. Stops the job if it is no longer the planned one."""
+        descriptor = os.open(self.path, os.O_RDONLY)  # in half the time of a stream
+        try:
+            parts = []
+            while part := os.read(descriptor, self.size + io.DEFAULT_BUFFER_SIZE):
+                parts.append(part)
+            self._require_same(InputFile.of_status(self.path, os.fstat(descriptor), self.named))
+        finally:
+            os.close(descriptor)
+        return b"".join(parts)
+
     def check_unchanged(self) -> None:
         """Stops the job if the file is no longer the planned one."""
-        if isinstance(self.where, HubPath):  # a commit never changes
-            return
-        now = InputFile.at(self.where)
+        if not isinstance(self.where, HubPath):  # a commit never changes
+            self._require_same(InputFile.at(self.where))
+
+    def _require_same(self, now: "InputFile") -> None:
         # Machines that share a file agree on its ctime, but not always on its inode.
         is_swapped = self.stamp not in ("", now.stamp) and now.changed_at != self.changed_at
         if is_swapped or (now.size, now.version) != (self.size, self.version):

@@ -49,6 +49,7 @@ _NEVER_EMPTY = re.compile(rf"(?i)\.(parquet|arrow|feather|zip|tar|tgz|{COMPRESSI
 _WEB_PAGE = re.compile(rb"(?i)\s*<(!doctype html|html|head|\?xml)")
 
 
+@functools.lru_cache(1)  # each check of a file asks again
 def suffix_of(path: str) -> str:
     """Gives the extension in lower case, past a compression's: `.jsonl` for `a.JSONL.gz`."""
     return _last_of(path.rpartition("/")[2].lstrip(".").partition(".")[1:])

@@ -1,6 +1,5 @@
 """LoRA's corpus: documents as text or as ids, with the `book` and `num_words` of its .info file."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,14 +56,16 @@ class CorpusParser(TextParser):
         """Lets the reader take the texts in bulk, except from records that name their book."""
         return SoleText(self.text_field, unless=("book",))
 
-    def table_of(self, texts: pa.Array, path: str) -> pa.Table:
+    def table_of(self, texts: pa.Array, paths: Sequence[str], counts: Sequence[int]) -> pa.Table:
         """Makes rows of texts that were read in bulk. Their book is the file's name."""
-        _, *others = self.cells({self.text_field: " "}, path)
-        repeated = [
-            pa.repeat(pa.scalar(cell, kind), len(texts))
-            for cell, kind in zip(others, self.schema.types[1:], strict=True)
-        ]
-        return pa.Table.from_arrays([texts, *repeated], schema=self.schema)
+        _, of_ids, of_books, of_words = self.schema.types
+        names = pa.array(map(_printable_name, paths), of_books)
+        if len(names) == 1:
+            books = pa.repeat(names[0], len(texts))
+        else:
+            books = names.take(np.repeat(np.arange(len(names)), counts))
+        ids, words = pa.nulls(len(texts), of_ids), pa.repeat(pa.scalar(0, of_words), len(texts))
+        return pa.Table.from_arrays([texts, ids, books, words], schema=self.schema)
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:
         """Picks the columns to read. With `tokens`, no text is needed unless a field is named."""
@@ -117,4 +118,4 @@ class WordCount(Step):
 
 
 def _printable_name(path: str) -> str:
-    return os.path.basename(path).encode(errors="replace").decode()
+    return path.rpartition("/")[2].encode(errors="replace").decode()

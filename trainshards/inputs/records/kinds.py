@@ -147,24 +147,26 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
     if found.content is Content.BINARY or (all_text and "\0" in found.text):
         error = _NOT_TEXT if is_meant(file) or suffix in _TEXT_SUFFIXES else ""
         return Guess(file, reason="binary", error=error)
-    head, kind = found.text.encode(errors="replace"), rules.text_kind
+    head, text_kind = found.start, rules.text_kind
+    kind = text_kind
     if found.content is Content.TABLE and not all_text:
         kind = _table_kind(head, suffix, parser, rules)
     elif found.content is Content.JSON and not all_text:
         kind = _json_kind(head, suffix, parser, rules)
-    is_text = kind is rules.text_kind
+    is_text = kind is text_kind
     if is_text and rules.documents == "none":
         return Guess(file, reason="holds no such records", error=_NO_RECORDS if file.named else "")
     encoding = encoding_of(found.head, rules.encoding)
     has_bare_returns = b"\n" not in head and b"\r" in head[:-1]
     is_plain = not (compression or encoding or has_bare_returns)
     is_source_file = rules.source_code and is_text and not file.named
+    may_be_misread = not is_source_file and head != found.head  # or else all of it is UTF-8
     return Guess(
         file,
         RecordFile(file, kind, compression, is_plain, has_bare_returns, encoding, is_source_file),
         is_metadata=suffix == ".json" and not all_text and _is_metadata(found.text, file, parser),
         has_field=not is_text and _has_field(_names_in(head, kind, suffix), parser),
-        is_misencoded=not is_source_file and is_misencoded(found.text, kind),
+        is_misencoded=may_be_misread and is_misencoded(found.text, kind),
     )
 
 

@@ -44,6 +44,12 @@ class SoleText(NamedTuple):
     beside: Sequence[str] = ()
     kept: Sequence[str] = ()
 
+    @property
+    def takes_bare_text(self) -> bool:
+        """Whether a text that is not JSON gives a row of just that text, too."""
+        has_second_meaning = self.field.casefold() in (*ID_FIELDS, *self.unless)
+        return not (self.with_lines or self.beside or has_second_meaning)
+
 
 class Parser(ABC):
     """Makes a job's rows of each record. Any method may raise BadRecordError to reject one.
@@ -97,8 +103,11 @@ class Parser(ABC):
         """
         return None
 
-    def table_of(self, texts: pa.Array, path: str) -> pa.Table:
-        """What `rows` would make of records with these texts, none of which is empty."""
+    def table_of(self, texts: pa.Array, paths: Sequence[str], counts: Sequence[int]) -> pa.Table:
+        """What `rows` would make of records with these texts, none of which is empty.
+
+        They come from the files at `paths` in turn, `counts` from each.
+        """
         return pa.Table.from_arrays([texts], schema=self.schema)
 
     def columns_among(self, names: Sequence[str]) -> Sequence[str]:

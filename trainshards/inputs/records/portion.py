@@ -4,9 +4,7 @@ A `ChunkBuilder` has the job's parser make rows of them, and a `RecordPortion` f
 `FileRange`s of ranges.py.
 """
 
-import itertools
-import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
@@ -110,8 +108,9 @@ class ChunkBuilder:
         self._spellings: dict[tuple[Any, ...], list[Any] | None] = {}
         self._ordinals: list[int] = []  # for each row, the number of its record in this chunk
         self._rows: list[tuple[Any, ...]] = []
-        # The texts of each run, with the number of single rows before it, and its file.
-        self._runs: list[tuple[int, str, pa.Array]] = []
+        self._runs: list[tuple[int, pa.Array]] = []  # the single rows before each, and its texts
+        self._run_paths: list[str] = []  # the files of those texts, and how many each has given
+        self._run_counts: list[int] = []
         self._whole: list[bytes | pa.Array | whole.Row] = []  # if the parser keeps records
 
     def enter(self, path: str, unit: str, start: int) -> None:
@@ -182,7 +181,12 @@ class ChunkBuilder:
         """
         sizes = self.size + np.cumsum(run.sizes[:most])
         count = 1 + int(np.searchsorted(sizes[:-1], _SLACK * TARGET_BYTES, side="right"))
-        self._runs.append((len(self._rows), self._origin.path, run.texts[:count]))
+        self._runs.append((len(self._rows), run.texts[:count]))
+        if self._run_paths[-1:] == [self._origin.path]:
+            self._run_counts[-1] += count
+        else:
+            self._run_paths.append(self._origin.path)
+            self._run_counts.append(count)
         if run.lines is not None:
             self._whole.append(run.lines[:count])
         if self._parser.position_column:
@@ -200,17 +204,25 @@ class ChunkBuilder:
             values += fields[name]
         return run[count:]
 
+    def add_files(self, paths: Sequence[str], unit: str, texts: Sequence[str]) -> None:
+        """Adds files that are one text each. The parser's `sole_text` must take bare text."""
+        self._runs.append((len(self._rows), pa.array(texts, pa.large_string())))
+        self._run_paths += paths
+        self._run_counts += [1] * len(paths)
+        self._ordinals += range(self.records, self.records + len(paths))
+        self.records += len(paths)
+        self.account.accept_files(paths, unit)
+
     def _with_runs(self, singles: pa.Table) -> pa.Table:
         """Puts the rows that came in runs among those that came one by one, in their order."""
-        tables = [
-            self._parser.table_of(pa.concat_arrays([texts for _, _, texts in runs]), path)
-            for path, runs in itertools.groupby(self._runs, operator.itemgetter(1))
-        ]
+        singles_before, texts = zip(*self._runs, strict=True)
+        joined = pa.concat_arrays(texts) if len(texts) > 1 else texts[0]
+        table = self._parser.table_of(joined, self._run_paths, self._run_counts)
         if not singles.num_rows:
-            return pa.concat_tables(tables).combine_chunks()
-        before = np.repeat([run[0] for run in self._runs], [len(run[2]) for run in self._runs])
+            return table
+        before = np.repeat(singles_before, list(map(len, texts)))
         order = np.argsort(np.append(before, np.arange(singles.num_rows)), kind="stable")
-        return pa.concat_tables([*tables, singles]).take(order)
+        return pa.concat_tables([table, singles]).take(order)
 
     def _respelled(self, record: Any) -> Any:
         """Gives the record's fields the letter case that the parser wants.

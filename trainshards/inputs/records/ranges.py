@@ -4,8 +4,7 @@ import functools
 import json
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from trainshards.core.display import one_line
 from trainshards.core.errors import BadRecordError, DamagedFileError, JobError
@@ -32,18 +31,19 @@ from trainshards.inputs.records.text_lines import line_records
 from trainshards.inputs.records.whole import of_value
 from trainshards.storage.decoding import as_utf8, read_blocks
 
+DOCUMENT_UNIT = "file"
+
 _parsing = threading.Lock()  # so that threads do not each parse the same nested JSON
 
 _MAX_CONTAINER_BYTES = 2**30
 _BY_LINE = (Kind.JSON_LINES, Kind.LINES, Kind.PARAGRAPHS, Kind.TABLE)
-_UNITS = {**dict.fromkeys(_BY_LINE, "line"), Kind.DOCUMENT: "file"}
+_UNITS = {**dict.fromkeys(_BY_LINE, "line"), Kind.DOCUMENT: DOCUMENT_UNIT}
 _DEEPEST_ARCHIVE = 3
 _LARGEST_REJECT = 2**16  # a book is too much to lose for a few bytes that do not decode
 _RECORD_BYTES = 256  # the size that a record is taken to have beside its texts
 
 
-@dataclass(frozen=True)
-class FileRange:
+class FileRange(NamedTuple):
     """A whole file, or the `span` of its bytes or of Parquet's row groups.
 
     Nested JSON cannot be cut by bytes, so there a span stands for that share of its records.
@@ -98,7 +98,7 @@ class FileRange:
         """
         if self.source.kind is Kind.DOCUMENT:  # first, since such files come by the million
             text = lines.whole(_blocks(self.source, file), lines.MAX_RECORD_BYTES)
-            return iter([(1, _document(self.source, text), len(text or b""))])
+            return iter([(1, document_in(self.source, text), len(text or b""))])
         is_whole, wanted = parser.keeps_records, parser.sole_text
         wanted = wanted and wanted._replace(beside=rules.beside, kept=rules.keep.names)
         match self.source.kind:
@@ -206,7 +206,7 @@ def _parse_container(content: bytes) -> Any:
         return json.loads(content.decode(errors="surrogateescape"))
 
 
-def _document(source: RecordFile, content: bytes | None) -> PlainText | BadRecordError:
+def document_in(source: RecordFile, content: bytes | None) -> PlainText | BadRecordError:
     """Makes one record of a whole file. Raises JobError if it seems to be in another encoding."""
     if content is None:
         return BadRecordError(f"{lines.too_large()}; `documents=lines` reads it line by line")

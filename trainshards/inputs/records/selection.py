@@ -36,11 +36,13 @@ _WORDS = {Kind.PARQUET: "Parquet", Kind.ARROW: "Arrow", Kind.TABLE: "tables"}
 
 def classify(listing: Listing, parser: Parser, rules: Rules) -> list[RecordFile]:
     """Gives the files to read, and lists the others as skipped."""
+    known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def facts_of(file: InputFile) -> tuple[Any, ...]:
         """Gives the guess without the file, which takes longer to pickle than all the rest."""
         guess = guess_kind(file, parser, rules)
-        return guess.source and guess.source[1:], guess[2:]
+        facts = guess.source and guess.source[1:], guess[2:]
+        return known.setdefault(facts, facts)  # and equal facts are pickled once
 
     files = listing.files
     are_local = all(file.is_local for file in files)
@@ -62,23 +64,16 @@ def select(listing: Listing, guesses: Sequence[Guess], rules: Rules) -> list[Rec
         for guess in guesses
         if guess.source or guess.error or guess.is_other_data
     }
-    usable, fixtures = {guess.file for guess in guesses if guess.has_field}, set()
-    has_one_kind = len(set(kinds.values())) == 1  # which leaves nothing to choose
-    for files in () if has_one_kind else selection.searches(listing, kinds).values():
-        texts = [file for file in files if kinds[file].words.startswith(_TEXT)]
-        if _is_source_tree(texts, files):
-            kinds |= dict.fromkeys(texts, selection.Kind("source code"))
-        for file in _fixtures_among(files, kinds, usable):
-            listing.skipped["no source file, among source files"].append(file.path)
-            fixtures.add(file)
-    guesses = [guess for guess in guesses if guess.file not in fixtures]
+    is_mixed = len(set(kinds.values())) > 1
+    if is_mixed and (fixtures := _skip_fixtures(listing, guesses, kinds)):
+        guesses = [guess for guess in guesses if guess.file not in fixtures]
+        kinds = {file: kind for file, kind in kinds.items() if file not in fixtures}
     found = [guess.file for guess in guesses]
     if broken := next((guess for guess in guesses if guess.error), None):
         remedy = _or_leave_out(listing, [broken.file], found)
         raise JobError(f"{one_line(broken.file.path)} {broken.error}{remedy}")
-    kinds = {file: kind for file, kind in kinds.items() if file not in fixtures}
-    slivers = set() if has_one_kind else selection.keep_one_kind(listing, kinds)
-    guesses = [guess for guess in guesses if guess.file.path not in slivers]
+    if is_mixed and (slivers := selection.keep_one_kind(listing, kinds)):
+        guesses = [guess for guess in guesses if guess.file.path not in slivers]
     if misread := [guess.file for guess in guesses if guess.is_misencoded]:
         count = f", like {len(misread) - 1:,} more of the files" if misread[1:] else ""
         remedy = _or_leave_out(listing, misread, found)
@@ -101,7 +96,7 @@ def _kind_of(guess: Guess, rules: Rules) -> selection.Kind:
         return selection.Kind("archives")
     if guess.source.kind is not rules.text_kind:
         return _named(_WORDS.get(guess.source.kind, "JSON"), suffix_of(guess.file.path))
-    if _LOG.search(guess.file.name):
+    if _LOG.search(guess.file.path):
         return _LOGS
     if rules.source_code or rules.documents == "files":
         return _SOURCE_FILES
@@ -113,6 +108,24 @@ def _named(words: str, suffix: str) -> selection.Kind:
     suffix = suffix.rstrip("0123456789")
     named = f"named {suffix}" if suffix[1:].isalpha() else "without an extension"
     return selection.Kind(f"{words} {named}")
+
+
+def _skip_fixtures(
+    listing: Listing, guesses: Sequence[Guess], kinds: dict[InputFile, selection.Kind]
+) -> set[InputFile]:
+    """Skips what lies among source files and is none, and gives those files.
+
+    In `kinds`, it makes one kind of all the text in a tree of source code.
+    """
+    usable, fixtures = {guess.file for guess in guesses if guess.has_field}, set()
+    for files in selection.searches(listing, kinds).values():
+        texts = [file for file in files if kinds[file].words.startswith(_TEXT)]
+        if _is_source_tree(texts, files):
+            kinds |= dict.fromkeys(texts, selection.Kind("source code"))
+        for file in _fixtures_among(files, kinds, usable):
+            listing.skipped["no source file, among source files"].append(file.path)
+            fixtures.add(file)
+    return fixtures
 
 
 def _is_source_tree(texts: list[InputFile], among: list[InputFile]) -> bool:

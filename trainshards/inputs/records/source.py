@@ -13,6 +13,7 @@ from trainshards.inputs.plan import (
     Finding,
     Findings,
     Plan,
+    Portion,
     Source,
     Survey,
     even_ranges,
@@ -22,6 +23,7 @@ from trainshards.inputs.plan import (
     work_of,
 )
 from trainshards.inputs.records.columnar import open_parquet
+from trainshards.inputs.records.documents import in_one_batch
 from trainshards.inputs.records.kinds import Kind, RecordFile, Rules
 from trainshards.inputs.records.parser import Parser
 from trainshards.inputs.records.portion import RecordPortion
@@ -111,15 +113,19 @@ class RecordSource(Source):
 
     def _cut(
         self, files: list[RecordFile], size: int, rules: Rules, findings: Findings
-    ) -> Iterator[RecordPortion]:
+    ) -> Iterator[Portion]:
         parser = self.parser.beside(rules.beside)
         ranges = (one for file in files for one in _ranges(file, size, findings))
         for group in grouped(ranges, lambda one: 1 if one.span else one.size / size):
-            yield RecordPortion(group, parser, self.records_per_chunk, rules)
+            portion = RecordPortion(group, parser, self.records_per_chunk, rules)
+            # With a limit, the files after it must not be opened.
+            yield portion if self.limit else in_one_batch(portion) or portion
 
 
-def _first_record(portion: RecordPortion) -> RecordPortion | None:
+def _first_record(portion: Portion) -> RecordPortion | None:
     """Shrinks a portion's chunks to one record, as a probe, unless even that is slow to reach."""
+    if not isinstance(portion, RecordPortion):  # whole documents have no field to misname
+        return None
     first = portion.ranges[0].source
     is_large_archive = first.kind is Kind.ARCHIVE and first.file.size >= TARGET_BYTES
     if is_large_archive or first.kind in (Kind.JSON_CONTAINER, Kind.DOCUMENT):
@@ -176,10 +182,10 @@ def _ranges(file: RecordFile, size: int, findings: Findings) -> Iterator[FileRan
 
 def _count_by_kind(files: list[RecordFile]) -> Iterator[str]:
     """Yields a notice if the files are read as several kinds."""
-    by_kind = defaultdict(list)
-    for file in files:
-        by_kind[file.kind].append(file.file.name)
-    if len(by_kind) > 1:
+    if any(file.kind is not files[0].kind for file in files):
+        by_kind = defaultdict(list)
+        for file in files:
+            by_kind[file.kind].append(file.file.name)
         phrases = (
             f"{len(names):,} read as {kind.value} (first: {one_line(names[0])})"
             for kind, names in by_kind.items()

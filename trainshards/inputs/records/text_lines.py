@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from trainshards.core.errors import BadRecordError
 from trainshards.inputs.records import lines
-from trainshards.inputs.records.parser import ID_FIELDS, NOT_UNICODE, Found, PlainText, SoleText
+from trainshards.inputs.records.parser import NOT_UNICODE, Found, PlainText, SoleText
 from trainshards.inputs.records.runs import TextRun
 
 _SMALLEST_RUN = 2**12  # in bytes; fewer take longer in Arrow than line by line
@@ -16,9 +16,7 @@ _SMALLEST_RUN = 2**12  # in bytes; fewer take longer in Arrow than line by line
 
 def line_records(blocks: Iterable[bytes], wanted: SoleText | None) -> Iterator[Found]:
     """Yields each line, or BLANK for a blank one. If only texts are `wanted`, it yields runs."""
-    is_bare = wanted and not (
-        wanted.with_lines or wanted.beside or wanted.field.casefold() in ID_FIELDS
-    )
+    is_bare = wanted and wanted.takes_bare_text
 
     def read(block: bytes) -> Iterable[Found]:
         found = _as_run(block) if is_bare and len(block) >= _SMALLEST_RUN else None

@@ -31,7 +31,7 @@ from trainshards.sink.layout.shards import ShardTask, shard_tasks
 from trainshards.sink.layout.tally import SplitChunks, Tally, add_tallies, sort_counts
 from trainshards.sink.lines import LinesBefore
 from trainshards.sink.provenance.file_lists import inputs_with_digests, stage_skipped_members
-from trainshards.sink.provenance.identity import input_of
+from trainshards.sink.provenance.identity import FILES_LISTED
 from trainshards.sink.provenance.opened_files import stage_opened_files
 from trainshards.sink.provenance.recipe import write_recipe
 from trainshards.sink.rejects import check_rejects, write_rejects
@@ -105,7 +105,8 @@ def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     if target.has_user_code:
         stage_opened_files(target)
     entries = inputs_with_digests(target, totals.file_pieces)
-    input = None if entries is None else input_of(entries)
+    planned = target.identity["input"]
+    input = planned | {"files": entries[:FILES_LISTED]} if planned and entries else planned
     others = [*lists, *_copy_to_waiting(target, target.lists), *_tokenizer_files(target)]
     contaminated, contamination = write_contaminated(target, totals.notices)
     others += [*contaminated, *write_recipe(target, entries)]

@@ -19,6 +19,7 @@ from trainshards.core.display import one_line
 from trainshards.core.errors import DamagedFileError
 from trainshards.core.notices import Notice, SkippedMember
 from trainshards.inputs.plan import SKIPPED
+from trainshards.sink.drops import line_of
 from trainshards.sink.provenance.identity import FILES_LISTED, entry_of, input_change, input_of
 from trainshards.sink.target import Target
 from trainshards.storage.checksums import crc32c
@@ -31,9 +32,11 @@ INPUTS, COPIES = "inputs", "copies"
 
 def stage_list(target: Target, stem: str, entries: Iterable[Entry]) -> None:
     """Stages `stem`.jsonl, with a line for each entry. An empty list makes no file."""
-    lines = [f"{json.dumps(entry)}\n".encode() for entry in entries]
+    lines = bytearray()
+    for entry in entries:  # each of orjson's results holds kilobytes, so none is kept
+        lines += line_of(entry)
     if lines:
-        target.save(target.lists / _name(stem, target.part), lines)
+        target.save(target.lists / _name(stem, target.part), [lines])
 
 
 def _staged_list(target: Target, stem: str) -> list[Entry]:
@@ -103,8 +106,11 @@ def inputs_with_digests(target: Target, pieces: Iterable[FilePiece]) -> list[Ent
     for entry in _staged_list(target, INPUTS) if is_long else planned["files"]:
         whole = wholes.get((entry["path"], 0, entry["bytes"]))
         if whole:
-            entry = entry | {"crc32c": f"{whole.crc:08x}", "start_sha256": whole.sha256}
-            entry["compression"] = whole.compression
+            entry = entry | {
+                "crc32c": f"{whole.crc:08x}",
+                "start_sha256": whole.sha256,
+                "compression": whole.compression,
+            }
         entries.append(entry)
     if is_long:
         stage_list(target, INPUTS, entries)
