@@ -1,5 +1,6 @@
 """Tells what an input file holds. Every job, and `trainshards.open`, goes by this one answer."""
 
+import codecs
 import enum
 import re
 from collections.abc import Collection
@@ -14,6 +15,9 @@ from trainshards.storage.signatures import JSON_SUFFIXES, TABLE_SUFFIXES, suffix
 
 # A file with such an extension is data, so it is never skipped for being unreadable.
 _DATA_SUFFIXES = (*JSON_SUFFIXES[1:], *TABLE_SUFFIXES, ".parquet", ".arrow", ".feather")
+_HAS_FIELDS = {*JSON_SUFFIXES, *TABLE_SUFFIXES}
+# Neither JSON nor a byte order mark, nor a binary format's mark, which has a control character.
+_ORDINARY_START = re.compile(rb"(?!\s*[\[{]|\xef\xbb\xbf)[^\0-\x08\x0e-\x1f]{6}")
 _STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
 _OBJECT = re.compile(rb'\s*\{\s*"')
 _OBJECT_LINE = re.compile(rb'\{(?<=\n\{)\s*"')  # a search is fast if it starts with a rare byte
@@ -91,6 +95,24 @@ def detect(file: InputFile, formats: Collection[Format], encoding: str | None = 
         if format.is_text and format.recognizes(found.start):
             return found._replace(format=format)
     return found
+
+
+def is_ordinary_text(file: InputFile) -> bool:
+    """Whether a file starts with lines of UTF-8 in which nothing bears on what it is.
+
+    Two such files with the same extension are detected alike. This quick look errs towards False.
+    """
+    if suffix_of(file.path) in _HAS_FIELDS:
+        return False
+    head = file.head(HEAD_BYTES)
+    if b"\0" in head or b"\n" not in head or not _ORDINARY_START.match(head):
+        return False
+    if compression_of(head) or signatures.other_kind(file.path, head) or _OBJECT_LINE.search(head):
+        return False
+    try:
+        return head.isascii() or bool(codecs.utf_8_decode(head))  # which leaves a cut character
+    except UnicodeDecodeError:
+        return False
 
 
 def is_meant(file: InputFile) -> bool:

@@ -5,9 +5,9 @@ Some libraries read only real files, so an object is copied for them, once on ea
 
 import errno
 import hashlib
-import io
 import os
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -27,7 +27,7 @@ R = TypeVar("R")
 Taps = Mapping["InputFile", Callable[[BinaryIO], BinaryIO]]
 
 _COPIES = "beam-jobs-copies"
-_COPY_BYTES = 2**23
+_COPY_BYTES, _PAGE_BYTES = 2**23, 2**12
 _taps: ContextVar[Taps | None] = ContextVar("taps", default=None)
 # A copy may go once whoever asked for it has had the time to open it.
 _MAY_GO_SECONDS, _MUST_GO_SECONDS = 60, 86_400
@@ -105,17 +105,24 @@ class InputFile:
 
     def head(self, size: int) -> bytes:
         """The first `size` bytes as stored, or all of a shorter file."""
+        if self.stamp:
+            return self._read_local(size, check=False)
         with self.open() as file:
             return file.read(size)
 
     def whole(self) -> bytes:
         """All the bytes of a local file. Stops the job if it is no longer the planned one."""
-        descriptor = os.open(self.path, os.O_RDONLY)  # in half the time of a stream
+        return self._read_local(sys.maxsize, check=True)
+
+    def _read_local(self, most: int, *, check: bool) -> bytes:
+        """Reads up to `most` bytes without a stream, which would take longer than a small file."""
+        descriptor, parts = os.open(self.path, os.O_RDONLY), []
         try:
-            parts = []
-            while part := os.read(descriptor, self.size + io.DEFAULT_BUFFER_SIZE):
+            while most and (part := os.read(descriptor, min(most, self.size + _PAGE_BYTES))):
                 parts.append(part)
-            self._require_same(InputFile.of_status(self.path, os.fstat(descriptor), self.named))
+                most -= len(part)
+            if check:
+                self._require_same(InputFile.of_status(self.path, os.fstat(descriptor), self.named))
         finally:
             os.close(descriptor)
         return b"".join(parts)

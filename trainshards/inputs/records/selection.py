@@ -7,6 +7,7 @@ from typing import Any
 
 from trainshards.catalog import selection
 from trainshards.catalog.copies import skip_copies
+from trainshards.catalog.detection import is_ordinary_text
 from trainshards.catalog.selection import bytes_of
 from trainshards.core.display import one_line
 from trainshards.core.errors import JobError
@@ -33,19 +34,29 @@ _TEXT = "text"
 _FEWEST_PROGRAMS = 3
 _WORDS = {Kind.PARQUET: "Parquet", Kind.ARROW: "Arrow", Kind.TABLE: "tables"}
 
+# A Guess and its RecordFile without the file, which takes longer to pickle than all the rest.
+_Facts = tuple[Any, ...]
+
 
 def classify(listing: Listing, parser: Parser, rules: Rules) -> list[RecordFile]:
     """Gives the files to read, and lists the others as skipped."""
-    known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-
-    def facts_of(file: InputFile) -> tuple[Any, ...]:
-        """Gives the guess without the file, which takes longer to pickle than all the rest."""
-        guess = guess_kind(file, parser, rules)
-        facts = guess.source and guess.source[1:], guess[2:]
-        return known.setdefault(facts, facts)  # and equal facts are pickled once
-
     files = listing.files
     are_local = all(file.is_local for file in files)
+    of_ordinary: dict[tuple[str, str, bool], _Facts] = {}
+
+    def facts_of(file: InputFile) -> _Facts:
+        """Guesses, unless an earlier file of ordinary text with this extension has told."""
+        is_ordinary = are_local and not rules.encoding and is_ordinary_text(file)
+        _, dot, last = file.name.rpartition(".")
+        key = suffix_of(file.path), dot and last, file.named
+        if is_ordinary and key in of_ordinary:
+            return of_ordinary[key]
+        guess = guess_kind(file, parser, rules)
+        facts = guess.source and guess.source[1:], guess[2:]
+        if is_ordinary and guess.source:  # an error may quote the file
+            of_ordinary[key] = facts
+        return facts
+
     found = (in_processes if are_local else for_each_file)(facts_of, files)
     guesses = [
         Guess(file, source and RecordFile(file, *source), *others)
@@ -96,7 +107,7 @@ def _kind_of(guess: Guess, rules: Rules) -> selection.Kind:
         return selection.Kind("archives")
     if guess.source.kind is not rules.text_kind:
         return _named(_WORDS.get(guess.source.kind, "JSON"), suffix_of(guess.file.path))
-    if _LOG.search(guess.file.path):
+    if _LOG.search(guess.file.name):
         return _LOGS
     if rules.source_code or rules.documents == "files":
         return _SOURCE_FILES
