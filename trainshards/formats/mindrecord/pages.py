@@ -59,28 +59,32 @@ class IndexWriter:
                     {", ".join(f"{name} INT NOT NULL" for name in _COLUMNS)});
             """)
             self._database.execute("INSERT INTO SHARD_NAME VALUES(?)", [data_path.name])
+            # SQLite numbers a row one past the last, so this placeholder makes it start at 0.
+            self._database.execute(f"INSERT INTO INDEXES VALUES(-1{',0' * len(_COLUMNS)})")
 
     def close(self) -> None:
         """Closes the database, finished or not."""
         self._database.close()
 
-    def add(self, row_ids: Array, *places: Array | int) -> None:
-        """Indexes a run of rows. For each of `_COLUMNS`, it takes an array or one value for all."""
-        rows = np.stack(np.broadcast_arrays(row_ids, *places), axis=1)
+    def add(self, *places: Array | int) -> None:
+        """Indexes the next rows. For each of `_COLUMNS`, it takes an array or one value for all."""
+        # Parameters are the slow part, so SQLite numbers the rows, and constants are spelled out.
+        cells = (str(one) if isinstance(one, int) else "?" for one in places)
+        one_row = f"(NULL,{','.join(cells)})"
+        rows = np.stack([one for one in places if not isinstance(one, int)], axis=1)
         whole = len(rows) - len(rows) % _ROWS_PER_INSERT
-        with self._disk_errors():
-            self._insert(rows[:whole], _ROWS_PER_INSERT)
-            self._insert(rows[whole:], 1)
+        for some, at_once in ((rows[:whole], _ROWS_PER_INSERT), (rows[whole:], 1)):
+            if len(some):
+                statement = f"INSERT INTO INDEXES VALUES {','.join([one_row] * at_once)}"
+                parameters = some.reshape(-1, at_once * rows.shape[1]).tolist()
+                with self._disk_errors():
+                    self._database.executemany(statement, parameters)
 
     def finish(self) -> None:
         """Commits the rows."""
         with self._disk_errors():
+            self._database.execute("DELETE FROM INDEXES WHERE ROW_ID = -1")
             self._database.commit()
-
-    def _insert(self, rows: Array, at_once: int) -> None:
-        one_row = f"({','.join('?' * rows.shape[1])})"
-        statement = f"INSERT INTO INDEXES VALUES {','.join([one_row] * at_once)}"
-        self._database.executemany(statement, rows.reshape(-1, at_once * rows.shape[1]).tolist())
 
     @contextmanager
     def _disk_errors(self) -> Iterator[None]:
@@ -154,7 +158,7 @@ class PageWriter:
         at_blob = self._write_records(self._blob, blobs, start, stop)
         raw = self._raw.page_id, at_raw[:-1], at_raw[1:]
         blob = self._blob.page_id, at_blob[:-1], at_blob[1:]
-        self._index.add(self._rows + np.arange(stop - start), *raw, self._blob.page_type_id, *blob)
+        self._index.add(*raw, self._blob.page_type_id, *blob)
         self._rows += stop - start
         self._blob.end_row_id = self._rows
 

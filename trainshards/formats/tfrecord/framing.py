@@ -7,15 +7,20 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from trainshards.core.arrays import Array, Ragged, as_bytes, join_rows, numbers_at
+from trainshards.core.arrays import Array, Ragged, as_bytes, at_each_byte, join_rows, numbers_at
 from trainshards.core.errors import DamagedFileError
 from trainshards.kernels.records import bounds_of, crcs_of
+from trainshards.storage.checksums import crc32c
 from trainshards.storage.decoding import compression_of, read_blocks
 from trainshards.storage.files import InputFile
 
 MAX_RECORD_BYTES = 2**27
 HEADER, FOOTER = 12, 4
 _LENGTH = struct.Struct("<Q")
+_MASK = np.uint32(0xA282EAD8)
+# Facts of CRC-32C: the four bytes that take its register from all zeros to all ones, and the
+# checksum that a register of zeros stands for.
+_CLEAR_TO_START, _OF_CLEAR_REGISTER = 0x641F6454, 0xFFFFFFFF
 _SEARCH_BYTES = 2**16
 _PROOF_BYTES = 2**18
 _PROBE_BYTES = 2**20
@@ -100,7 +105,8 @@ def read_batches(blocks: Iterator[bytes], path: str, offset: int = 0) -> Iterato
             size = _LENGTH.unpack_from(held)[0] if len(held) >= HEADER else 0
             if len(bounds) > 1:
                 starts, stops = bounds[:-1] + HEADER, bounds[1:] - FOOTER
-                check_payloads(data, starts, stops, path, offset)
+                if not _are_all_sound(data, starts, stops):
+                    check_payloads(data, starts, stops, path, offset)
                 held, offset = held[bounds[-1] :], offset + int(bounds[-1])
                 yield Batch(data, starts, stops, offset)
             elif size > MAX_RECORD_BYTES:
@@ -133,6 +139,20 @@ def check_payloads(data: Array, starts: Array, stops: Array, path: str, offset: 
     if not (is_sound := _crcs(data, starts, stops) == numbers_at(data, stops, "<u4")).all():
         place = offset + int(starts[is_sound.argmin()]) - HEADER
         raise DamagedFileError.at(path, "this record fails its checksum", place)
+
+
+def _are_all_sound(data: Array, starts: Array, stops: Array) -> bool:
+    """Checks the payloads of neighbouring frames with one CRC, in a fifth of the time of one each.
+
+    In a copy, the bytes between the payloads are rewritten. Each stored CRC then clears the CRC's
+    register if it is right, and each header takes a clear register to where a CRC starts.
+    """
+    masked = at_each_byte(data, "<u4")[stops] - _MASK
+    copy = data[: stops[-1] + FOOTER].copy()
+    at_each_byte(copy, "<u4")[stops] = ~(masked << 15 | masked >> 17)
+    at_each_byte(copy, "<u8")[starts - HEADER] = 0
+    at_each_byte(copy, "<u4")[starts - 4] = _CLEAR_TO_START
+    return crc32c(copy[starts[0] :]) == _OF_CLEAR_REGISTER
 
 
 def next_frame(file: BinaryIO, position: int, size: int, within: int = 2**63) -> int:
@@ -195,4 +215,4 @@ def _length_crcs(lengths: Array) -> Array:
 def _crcs(data: Array, starts: Array, stops: Array) -> Array:
     """Computes the CRC-32C of each range, masked as TFRecord stores it."""
     crcs = crcs_of(data, starts, stops)
-    return (crcs >> 15 | crcs << 17) + np.uint32(0xA282EAD8)
+    return (crcs >> 15 | crcs << 17) + _MASK
