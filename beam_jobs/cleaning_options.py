@@ -27,12 +27,6 @@ class CleaningOptions(
 
     writes_added_fields: ClassVar[bool] = False  # true for a job that writes whole records
 
-    @property
-    def cleans(self) -> bool:
-        """Whether the flags ask for any cleaning step."""
-        filters = self.fasttext or self.where is not None or self.quality or self.decontaminate
-        return bool(filters) or self.dedup != "none"
-
     def cleaned(self, records: "beam.PCollection") -> "beam.PCollection":
         """Applies the cleaning steps that the flags ask for, to records that are still text."""
         for step in self.cleaning_steps():

@@ -13,7 +13,7 @@ from trainshards.errors import UsageError
 if TYPE_CHECKING:
     import apache_beam as beam
 
-_RECORDS_PER_CHUNK, _RECORDS_PER_LARGE_CHUNK = 2**16, 2**18
+_LARGE_CHUNKS: dict[str, Any] = {"records_per_chunk": 2**18}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,14 +101,13 @@ def pipeline(p: "beam.Pipeline", options: Options) -> "beam.PCollection":
 
     # Each chunk costs milliseconds, so short records come in large ones where that changes no row.
     # Cleaning would also take far more memory for them.
-    is_plain = not (options.fits or options.shuffle or options.cleans)
+    cleaning = list(options.cleaning_steps())
+    chunking = {} if options.fits or options.shuffle or cleaning else _LARGE_CHUNKS
     rows = p | ReadCorpus(
-        options.input,
-        full_chunks=options.joins_documents,
-        records_per_chunk=_RECORDS_PER_LARGE_CHUNK if is_plain else _RECORDS_PER_CHUNK,
-        **options.reading,
+        options.input, full_chunks=options.joins_documents, **chunking, **options.reading
     )
-    rows = options.cleaned(rows)
+    for step in cleaning:
+        rows |= step
     rows = options.split_around(rows, [CountWords(), tokenize] if counts_words else [tokenize])
     if options.fits:
         rows |= FitToSeqLen(**options.fitting, eod_id=eod_id)

@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from google.protobuf.message import DecodeError
 
@@ -10,9 +11,11 @@ from tests.support.examples import entry, field, parsed, read_tfrecord, varint
 from tests.support.jobs import run
 from tests.support.outputs import rows_of
 from tests.support.tables import plain, random_rows, random_schema, write_rows
-from trainshards.core.arrays import offsets_of
+from trainshards.core.arrays import Ragged, offsets_of
 from trainshards.core.columns import Column
+from trainshards.core.errors import DamagedFileError
 from trainshards.formats import FORMATS
+from trainshards.formats.tfrecord import framing
 from trainshards.formats.tfrecord.columns import decode_columns
 from trainshards.formats.tfrecord.features import find_features
 
@@ -152,3 +155,32 @@ def test_tensorflows_sequence_examples_are_read(tmp_path):
         }
         for label, own in enumerate(steps)
     ]
+
+
+def frames_of(payloads):
+    return framing.framed([Ragged.from_arrow(pa.array(payloads, pa.large_binary()))]).tobytes()
+
+
+def test_sound_frames_pass_the_check_of_their_whole_block(monkeypatch):
+    random = np.random.default_rng(0)
+    payloads = [random.bytes(size) for size in random.choice([0, 1, 3, 4, 700], 300)]
+    content = frames_of(payloads)
+    monkeypatch.setattr(framing, "check_payloads", None)  # which only has to find a damaged one
+    batches = framing.read_batches(iter([content[:5000], content[5000:]]), "file")
+    read = [
+        batch.data[start:stop].tobytes()
+        for batch in batches
+        for start, stop in zip(batch.starts, batch.stops, strict=True)
+    ]
+    assert read == payloads
+
+
+def test_any_changed_bit_is_found_in_its_own_frame():
+    payloads = [b"abcde", b"", bytes(9), b"x"]
+    content, bounds = frames_of(payloads), offsets_of([16 + len(one) for one in payloads])
+    for bit in range(8 * len(content)):
+        damaged = bytearray(content)
+        damaged[bit // 8] ^= 1 << bit % 8
+        start = bounds[np.searchsorted(bounds, bit // 8, "right") - 1]
+        with pytest.raises(DamagedFileError, match=rf"byte {start}\b"):
+            list(framing.read_batches(iter([bytes(damaged)]), "file"))
