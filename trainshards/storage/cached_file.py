@@ -22,7 +22,7 @@ from trainshards import storage
 from trainshards.core.arrays import Array
 from trainshards.core.errors import DamagedFileError
 from trainshards.storage.cache import Cache, OpenEntry
-from trainshards.storage.checksums import CHECKED_BYTES, crc32c, crc32c_of_file
+from trainshards.storage.checksums import CHECKED_BYTES, crc32c, crc32c_from_blocks, crc32c_of_file
 from trainshards.storage.files import InputFile
 from trainshards.storage.objects import RangeStream
 
@@ -98,7 +98,7 @@ class CachedFile:
             fetched = storage.in_threads(load, groups) if len(groups) > 1 else map(load, groups)
             blocks = {number: block for some in fetched for number, block in some.items()}
             for slot, span in missing.items():
-                found[slot] = b"".join(_parts_in(span, blocks))
+                found[slot] = b"".join([_part_in(span, blocks[n], n) for n in blocks_of(span)])
         return cast(list[bytes], found)
 
     def read_index(self) -> bytes:
@@ -130,22 +130,23 @@ class CachedFile:
             self._fetch_absent(numbers, kept, user, ())
 
     def fetch_parts(self, span: range, kept: Container[int], user: bytes) -> list[Array]:
-        """Does what `prefetch` does, and gives the bytes, in a part for each block.
+        """Does what `prefetch` does, and gives the bytes, in parts that end where blocks do.
 
         Once this user alone has fetched as much as the cache holds, that gets only the first and
         the last block, which hold other bytes too.
         """
-        every, blocks = blocks_of(span), dict[int, Array]()
+        every, runs = blocks_of(span), dict[range, Array]()
         for numbers in _in_requests(every):
-            blocks |= self._fetch_absent(numbers, kept, user, every[1:-1])
-        cached = [number for number in every if number not in blocks]
-        contents = self.read([self._bytes_of(range(number, number + 1)) for number in cached])
-        blocks |= {n: np.frombuffer(one, np.uint8) for n, one in zip(cached, contents, strict=True)}
-        return _parts_in(span, blocks)
+            runs |= self._fetch_absent(numbers, kept, user, every[1:-1])
+        cached = [range(number, number + 1) for number in sorted(set(every).difference(*runs))]
+        contents = self.read(list(map(self._bytes_of, cached)))
+        runs |= {n: np.frombuffer(one, np.uint8) for n, one in zip(cached, contents, strict=True)}
+        in_order = sorted(runs, key=lambda run: run.start)
+        return [_part_in(span, runs[run], run.start) for run in in_order]
 
     def _fetch_absent(
         self, numbers: list[int], kept: Container[int], user: bytes, optional: Container[int]
-    ) -> dict[int, Array]:
+    ) -> dict[range, Array]:
         """Fetches those of the blocks that the cache lacks, and marks the others as used."""
         expected, absent = self._expected(numbers), set(numbers)
         with self._lock_for(numbers):
@@ -254,7 +255,9 @@ class CachedFile:
                 else:
                     present.update(zip(numbers, contents, strict=True))
             absent = [number for number in group if number not in present]
-            return present | self._fetch(absent, expected, group if kept else (), ())
+            for run, content in self._fetch(absent, expected, group if kept else (), ()).items():
+                present |= _in_blocks(run, content)
+            return present
 
     def _expected(self, group: list[int]) -> dict[int, int]:
         """The checksums of these blocks, if they are known."""
@@ -276,9 +279,9 @@ class CachedFile:
         expected: dict[int, int],
         kept: Container[int],
         unstored: Container[int],
-    ) -> dict[int, Array]:
-        """Fetches blocks into the cache, with one request for each run of neighbours."""
-        blocks: dict[int, Array] = {}
+    ) -> dict[range, Array]:
+        """Fetches blocks into the cache, and gives each run of neighbours, which is one request."""
+        runs: dict[range, Array] = {}
         for run in _runs_in(numbers):
             try:
                 content = self._request(run, expected)
@@ -295,17 +298,26 @@ class CachedFile:
                 part = content[(own[0] - run.start) * CHECKED_BYTES :][: len(own) * CHECKED_BYTES]
                 entry = self._remember(range(own[0], own[-1] + 1))
                 self.cache.add(entry.name, part, kept=is_kept)
-            blocks |= _in_blocks(run, content)
-        return blocks
+            runs[run] = content
+        return runs
 
     def _request(self, run: range, expected: dict[int, int]) -> Array:
         content = storage.read_range(self.file.location, self._bytes_of(run))
         if not expected and self.file.version:
             self.file.check_unchanged()
-        for number, block in _in_blocks(run, content).items():
-            is_whole = len(block) == len(self._bytes_of(range(number, number + 1)))
-            if not is_whole or (expected and crc32c(block) != expected[number]):
-                raise self._mismatch(number * CHECKED_BYTES)
+
+        def is_sound(blocks: range, found: Any) -> bool:
+            size = len(self._bytes_of(blocks))
+            if len(found) != size or not expected:
+                return len(found) == size
+            return crc32c(found) == crc32c_from_blocks([expected[n] for n in blocks], size)
+
+        # The library lets other threads run only while it checks one large `bytes`.
+        whole: object = content.base
+        if not is_sound(run, whole if isinstance(whole, bytes) else content):
+            blocks = _in_blocks(run, content).items()
+            damaged = (n for n, block in blocks if not is_sound(range(n, n + 1), block))
+            raise self._mismatch(next(damaged, run.start) * CHECKED_BYTES)
         return content
 
     def _mismatch(self, place: int | None) -> DamagedFileError:
@@ -326,10 +338,10 @@ def _in_requests(numbers: range) -> Iterator[list[int]]:
     )
 
 
-def _parts_in(span: range, blocks: dict[int, Any]) -> list[Any]:
-    """Cuts a span's bytes out of each of its blocks."""
-    starts = ((blocks[n], n * CHECKED_BYTES) for n in blocks_of(span))
-    return [block[max(0, span.start - at) : span.stop - at] for block, at in starts]
+def _part_in(span: range, content: Any, first_block: int) -> Any:
+    """Cuts a span's bytes out of content that starts at this block."""
+    start = first_block * CHECKED_BYTES
+    return content[max(0, span.start - start) : span.stop - start]
 
 
 def _runs_in(numbers: list[int]) -> Iterator[range]:

@@ -184,5 +184,5 @@ def _shown(value: Any) -> str:
 
 def json_digest(content: Any) -> str:
     """Hashes anything that JSON can hold. The order of a dict's keys does not count."""
-    text = json.dumps(content, sort_keys=True, default=str)
+    text = json.dumps(content, sort_keys=True, default=str, check_circular=False)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
