@@ -149,15 +149,17 @@ def joined_pieces(pieces: Iterable[FilePiece]) -> list[FilePiece]:
 
     The pieces come in reading order. A file that two sources read is in the result twice.
     """
-    runs: dict[str, list[FilePiece]] = {}
+    runs: list[FilePiece] = []
+    lasts: dict[str, int] = {}  # the place of each file's last run
     for piece in pieces:
-        own = runs.setdefault(piece.path, [])
-        if own and own[-1].stop == piece.start:
-            crc = joined(own[-1].crc, piece.crc, piece.stop - piece.start)
-            own[-1] = own[-1]._replace(stop=piece.stop, crc=crc)
+        place = lasts.get(piece.path)
+        if place is not None and runs[place].stop == piece.start:
+            crc = joined(runs[place].crc, piece.crc, piece.stop - piece.start)
+            runs[place] = runs[place]._replace(stop=piece.stop, crc=crc)
         else:
-            own.append(piece)
-    return [run for own in runs.values() for run in own]
+            lasts[piece.path] = len(runs)
+            runs.append(piece)
+    return runs
 
 
 # The launcher's functions follow. It asks for a file's digest only where nothing cheaper tells.

@@ -15,6 +15,7 @@ from trainshards.catalog.manifest import (
 )
 from trainshards.core.columns import TOKENS
 from trainshards.core.errors import JobError
+from trainshards.core.garbage import without_collections
 from trainshards.core.notices import backends_in, sentences
 from trainshards.core.stats import TableStats
 from trainshards.ops.text_checks import check_unknown
@@ -53,6 +54,7 @@ class Layout:
     tasks: list[ShardTask]
 
 
+@without_collections()
 def lay_out(target: Target, tallies: Iterable[Tally]) -> Layout:
     """Judges the run as a whole, plans its shards, and writes the files that go beside them.
 

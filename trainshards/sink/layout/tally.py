@@ -17,6 +17,7 @@ from trainshards import storage
 from trainshards.catalog.digests import joined_pieces
 from trainshards.core.arrays import Array
 from trainshards.core.chunk import CountKey, LineSpan, Numbering, OwnedCount, is_whole
+from trainshards.core.garbage import without_collections
 from trainshards.core.rows import DICTS_IN, DICTS_OUT, READ_BEFORE_DICTS
 from trainshards.core.stats import merge_stats
 from trainshards.core.stretches import Stretch
@@ -100,6 +101,7 @@ class Tally:
         return {one.early for one in stretches if one.early}
 
 
+@without_collections()
 def tally_group(target: Target, group: int, names: Iterable[str]) -> Tally:
     """Adds up the receipts of these staged chunks, and gathers their rejects into one file."""
     receipts = storage.for_each(target.output, lambda name: load_receipt(target, name), names)

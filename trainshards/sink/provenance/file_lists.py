@@ -101,17 +101,12 @@ def inputs_with_digests(target: Target, pieces: Iterable[FilePiece]) -> list[Ent
     if planned is None:
         return None
     is_long = planned["file_count"] > FILES_LISTED
-    wholes = {(one.path, one.start, one.stop): one for one in pieces}
-    entries = []
-    for entry in _staged_list(target, INPUTS) if is_long else planned["files"]:
-        whole = wholes.get((entry["path"], 0, entry["bytes"]))
-        if whole:
-            entry = entry | {
-                "crc32c": f"{whole.crc:08x}",
-                "start_sha256": whole.sha256,
-                "compression": whole.compression,
-            }
-        entries.append(entry)
+    wholes = {(one.path, one.stop): one for one in pieces if not one.start}
+    entries = _staged_list(target, INPUTS) if is_long else list(map(dict, planned["files"]))
+    for entry in entries:
+        if whole := wholes.get((entry["path"], entry["bytes"])):
+            entry["crc32c"], entry["start_sha256"] = f"{whole.crc:08x}", whole.sha256
+            entry["compression"] = whole.compression
     if is_long:
         stage_list(target, INPUTS, entries)
     return entries

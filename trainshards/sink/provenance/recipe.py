@@ -55,10 +55,11 @@ def with_tokenizer(recipe: Mapping[str, Any], tokenizer: SavedTokenizer | None) 
 def with_files(recipe: Mapping[str, Any], entries: Sequence[Entry]) -> dict[str, Any]:
     """Adds the digests of these input files. A long list gets one digest for all of them."""
     names = within_folder([entry["path"] for entry in entries])
-    files: dict[str, Any] = {
-        name.lstrip("/"): {key: entry[key] for key in ("bytes", "crc32c") if key in entry}
-        for name, entry in zip(names, entries, strict=True)
-    }
+    files: dict[str, Any] = {}
+    for name, entry in zip(names, entries, strict=True):
+        own = files[name.lstrip("/")] = {"bytes": entry["bytes"]}
+        if "crc32c" in entry:
+            own["crc32c"] = entry["crc32c"]
     if len(files) > FILES_LISTED:
         whole = {"bytes": sum(entry["bytes"] for entry in entries)}
         if all("crc32c" in entry for entry in entries):
