@@ -133,10 +133,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Imports the recipes only when one is asked for, so that other jobs start sooner."""
-    for recipe in _RECIPES if name in __all__ else ():
-        if found := vars(importlib.import_module(f"transforms.recipes.{recipe}")).get(name):
-            return found
+    """Imports recipes in turn until one has the name. Jobs that need none start sooner."""
+    if name in __all__:
+        for recipe in _RECIPES:
+            module = importlib.import_module(f"transforms.recipes.{recipe}")
+            if hasattr(module, name):
+                return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -171,7 +171,9 @@ class PlannedSource:
         known = self._held.among(found) if self._held else {}
         if not found.source.takes_files_apart:
             return found.whole_shards(known)
-        files = [f for f in found.plan.files if f.path not in found.documents and f not in known]
+        files = [
+            f for f in found.plan.files if f.path not in found.document_paths and f not in known
+        ]
         left_out = found.whole_shards(known | copies_among(files))
         if found.source.reads_paths:
             refuse_copies({file.path: left_out[file] for file in files if file in left_out})

@@ -363,7 +363,7 @@ def _check_splits_apart(sources: Mapping[_Route, PlannedSource]) -> None:
         file
         for one in sources.values()
         for file in one.plan.files
-        if file.path not in one.found.documents
+        if file.path not in one.found.document_paths
     )
     originals = copies_among(list(files))
     bound_for: dict[tuple[str, _Route], str] = {}

@@ -164,7 +164,7 @@ def _write_and_publish(tasks: beam.PCollection, target: Target) -> beam.PCollect
         | "WriteShard" >> beam.FlatMap(_write, target)
         | "GatherShards" >> beam.GroupByKey()
     )
-    if not target.is_large:  # it sweeps no folder
+    if not target.is_large:  # its few staged files are removed by the worker that publishes
         return shards | "Publish" >> beam.Map(_publish_and_finish, target)
     return (
         shards

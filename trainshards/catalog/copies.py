@@ -25,7 +25,7 @@ COPY = "a copy, so read once"
 _PATHS_SHOWN = 10
 
 # What browsers, file managers and people add to the name of a copy.
-_MARK_OF_COPY = re.compile(r"(?i)( ?\(\d+\)|[ ._-]+(copy|bak|backup|old|orig)( \d+)?|~)(?=[./]|$)")
+_MARK_OF_COPY = re.compile(r"(?i)( ?\(\d+\)|[ ._-]+(copy|bak|backup|old|orig)( \d+)?|~)(?=[./]|\Z)")
 
 
 def skip_copies(listing: Listing, files: Sequence[InputFile]) -> set[str]:
@@ -146,8 +146,9 @@ def _unmarked(paths: list[str]) -> list[str]:
     """Takes the marks of a copy out of the paths. It searches each folder only once."""
     parts = [path.rpartition("/") for path in paths]
     folders = {folder: _MARK_OF_COPY.sub("", folder) for folder in {part[0] for part in parts}}
-    names = _MARK_OF_COPY.sub("", "/".join([part[2] for part in parts])).split("/")
-    return [f"{folders[part[0]]}/{name}" for part, name in zip(parts, names, strict=False)]
+    # One search serves all names, since a slash ends a name as the end of the text does.
+    names = _MARK_OF_COPY.sub("", "".join([f"{part[2]}/" for part in parts])).split("/")[:-1]
+    return [f"{folders[part[0]]}/{name}" for part, name in zip(parts, names, strict=True)]
 
 
 def _unpacked_path(file: InputFile) -> str:

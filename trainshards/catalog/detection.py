@@ -15,7 +15,7 @@ from trainshards.storage.signatures import JSON_SUFFIXES, TABLE_SUFFIXES, suffix
 
 # A file with such an extension is data, so it is never skipped for being unreadable.
 _DATA_SUFFIXES = (*JSON_SUFFIXES[1:], *TABLE_SUFFIXES, ".parquet", ".arrow", ".feather")
-_HAS_FIELDS = {*JSON_SUFFIXES, *TABLE_SUFFIXES}
+_SUFFIXES_OF_RECORDS = {*JSON_SUFFIXES, *TABLE_SUFFIXES}
 # Neither JSON nor a byte order mark, nor a binary format's mark, which has a control character.
 _ORDINARY_START = re.compile(rb"(?!\s*[\[{]|\xef\xbb\xbf)[^\0-\x08\x0e-\x1f]{6}")
 _STARTS_LIKE_JSON = re.compile(rb'\s*(\[\s*)?\{\s*"')
@@ -44,7 +44,7 @@ class Detected(NamedTuple):
         format: The format that can read it, among those that were asked.
         head: The start of its unpacked content.
         text: The same, decoded. Each byte that does not fit is a lone surrogate.
-        start: The text in UTF-8, with a question mark for each such byte.
+        utf8: The text in UTF-8, with a question mark for each such byte.
         other: What it is and what to do with it, if its content is OTHER.
         mismatch: What follows its path in an error, if its extension says something else.
     """
@@ -54,7 +54,7 @@ class Detected(NamedTuple):
     format: Format | None = None
     head: bytes = b""
     text: str = ""
-    start: bytes = b""
+    utf8: bytes = b""
     other: str = ""
     mismatch: str = ""
 
@@ -92,7 +92,7 @@ def detect(file: InputFile, formats: Collection[Format], encoding: str | None = 
         if format.is_likely(file, head):
             return Detected(Content.SHARD, compression, format)
     for format in formats if found.content is Content.JSON else ():
-        if format.is_text and format.recognizes(found.start):
+        if format.is_text and format.recognizes(found.utf8):
             return found._replace(format=format)
     return found
 
@@ -100,9 +100,10 @@ def detect(file: InputFile, formats: Collection[Format], encoding: str | None = 
 def is_ordinary_text(file: InputFile) -> bool:
     """Whether a file starts with lines of UTF-8 in which nothing bears on what it is.
 
-    Two such files with the same extension are detected alike. This quick look errs towards False.
+    Only their names tell two such files apart, so a caller may detect one for many. This quick
+    look errs towards False. A new rule about the content of a text must make it say False too.
     """
-    if suffix_of(file.path) in _HAS_FIELDS:
+    if suffix_of(file.path) in _SUFFIXES_OF_RECORDS:
         return False
     head = file.head(HEAD_BYTES)
     if b"\0" in head or b"\n" not in head or not _ORDINARY_START.match(head):
@@ -135,7 +136,7 @@ def _by_content(
         # Browsers unpack a download and keep its name. Records show that nothing else happened.
         may_be_unpacked = bool(compression) or content is not Content.TEXT
         mismatch = signatures.name_mismatch(file.path, start, may_be_unpacked)
-    return Detected(content, compression, None, head, text, start, "", mismatch)
+    return Detected(content, compression, None, head, text, start, mismatch=mismatch)
 
 
 def _kind_of_text(start: bytes, suffix: str) -> Content:

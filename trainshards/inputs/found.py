@@ -21,7 +21,7 @@ class Found:
         return self.source.plan(self.exclude)
 
     @functools.cached_property
-    def documents(self) -> set[str]:
+    def document_paths(self) -> set[str]:
         """The paths of the files that are one record each. Two may be alike, as two lines may."""
         return {file.path for file in self.plan.documents}
 

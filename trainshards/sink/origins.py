@@ -160,8 +160,8 @@ def origin_lines(
     paths, units, first_bytes = SourceFile.decoded_all(distinct.dictionary)
     shifts = np.zeros(len(paths), np.int64)
     for cut in np.flatnonzero(first_bytes).tolist():
-        path, _, start = SourceFile.decoded(distinct.dictionary[cut].as_py())
-        shifts[cut] = lines_before.of(path, start)
+        path = paths[cut].as_py().decode(errors="surrogatepass")
+        shifts[cut] = lines_before.of(path, int(first_bytes[cut]))
     has_no_span = (stops == ROW_END) | (offsets == NO_SPAN)
     rows, numbers_per_row = np.arange(first_row, first_row + staged.num_rows), np.diff(bounds)
     columns = [

@@ -31,6 +31,7 @@ BLOCK_BYTES = 2**20
 HEAD_BYTES = 2**14
 
 _DAMAGE = (OSError, EOFError, zstd.ZstdError, zlib.error, lzma.LZMAError, pa.ArrowInvalid)
+# The other answers of `json.detect_encoding` are UTF-8 for no mark, or guesses from NULs.
 _MARKED = {"utf-16": "utf-16", "utf-32": "utf-32", "utf-8-sig": None}
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
@@ -130,7 +131,6 @@ def codec_named(encoding: str | None) -> str | None:
 
 def encoding_of(head: bytes, named: str | None) -> str | None:
     """The codec that a byte order mark calls for, or else the named one. None stands for UTF-8."""
-    # Its other answers are UTF-8 for no mark, or guesses from NULs.
     return _MARKED.get(json.detect_encoding(head), named)
 
 

@@ -69,9 +69,9 @@ class IndexWriter:
     def add(self, *places: Array | int) -> None:
         """Indexes the next rows. For each of `_COLUMNS`, it takes an array or one value for all."""
         # Parameters are the slow part, so SQLite numbers the rows, and constants are spelled out.
-        cells = (str(one) if isinstance(one, int) else "?" for one in places)
+        cells = ("?" if np.ndim(one) else str(one) for one in places)
         one_row = f"(NULL,{','.join(cells)})"
-        rows = np.stack([one for one in places if not isinstance(one, int)], axis=1)
+        rows = np.stack([one for one in places if np.ndim(one)], axis=1)
         whole = len(rows) - len(rows) % _ROWS_PER_INSERT
         for some, at_once in ((rows[:whole], _ROWS_PER_INSERT), (rows[whole:], 1)):
             if len(some):

@@ -145,7 +145,8 @@ def _are_all_sound(data: Array, starts: Array, stops: Array) -> bool:
     """Checks the payloads of neighbouring frames with one CRC, in a fifth of the time of one each.
 
     In a copy, the bytes between the payloads are rewritten. Each stored CRC then clears the CRC's
-    register if it is right, and each header takes a clear register to where a CRC starts.
+    register if it is right, and each header takes a clear register to where a CRC starts. The
+    headers themselves are left to `frame_bounds`.
     """
     masked = at_each_byte(data, "<u4")[stops] - _MASK
     copy = data[: stops[-1] + FOOTER].copy()

@@ -41,7 +41,9 @@ class DocumentPortion:
             stored = file.whole()
             if self.digests:
                 pieces.append(whole_piece(path, stored))
-            source = RecordFile(file, Kind.DOCUMENT, None, True, is_source_file=is_source_file)
+            source = RecordFile(
+                file, Kind.DOCUMENT, compression=None, is_plain=True, is_source_file=is_source_file
+            )
             found.append((path, document_in(source, b"".join(as_utf8(iter([stored]), path)))))
         for is_sound, neighbours in itertools.groupby(found, lambda one: _has_text(one[1])):
             paths, records = zip(*neighbours, strict=True)
@@ -60,10 +62,11 @@ def in_one_batch(portion: RecordPortion) -> DocumentPortion | None:
     if not (wanted and wanted.takes_bare_text and not portion.rules.beside):
         return None
     files = [
-        (file.path, file.size, file.version, file.stamp, is_source_file)
-        for file, kind, _, is_plain, _, _, is_source_file in sources
-        if kind is Kind.DOCUMENT and is_plain and file.is_local
+        (one.file.path, one.file.size, one.file.version, one.file.stamp, one.is_source_file)
+        for one in sources
+        if one.kind is Kind.DOCUMENT and one.is_plain and one.file.is_local
     ]
+    # The plan groups only what fits one chunk, so several files are never above a limit of size.
     if not 1 < len(files) == len(sources) <= portion.records_per_chunk:
         return None
     return DocumentPortion(files, portion.size, portion.parser, portion.rules)

@@ -129,7 +129,10 @@ _COLUMNAR = {Parquet(): Kind.PARQUET, Arrow(): Kind.ARROW}
 
 
 def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
-    """Detects what a file holds, and decides how this job would cut that into records."""
+    """Detects what a file holds, and decides how this job would cut that into records.
+
+    For files that `is_ordinary_text` passes, the result must depend on their extensions alone.
+    """
     all_text = rules.documents == "files"
     found = detect(file, () if all_text else _COLUMNAR, rules.encoding)
     compression, suffix = found.compression, suffix_of(file.path)
@@ -147,7 +150,7 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
     if found.content is Content.BINARY or (all_text and "\0" in found.text):
         error = _NOT_TEXT if is_meant(file) or suffix in _TEXT_SUFFIXES else ""
         return Guess(file, reason="binary", error=error)
-    head, text_kind = found.start, rules.text_kind
+    head, text_kind = found.utf8, rules.text_kind
     kind = text_kind
     if found.content is Content.TABLE and not all_text:
         kind = _table_kind(head, suffix, parser, rules)
@@ -160,13 +163,13 @@ def guess_kind(file: InputFile, parser: Parser, rules: Rules) -> Guess:
     has_bare_returns = b"\n" not in head and b"\r" in head[:-1]
     is_plain = not (compression or encoding or has_bare_returns)
     is_source_file = rules.source_code and is_text and not file.named
-    may_be_misread = not is_source_file and head != found.head  # or else all of it is UTF-8
+    is_sound_utf8 = found.utf8 == found.head
     return Guess(
         file,
         RecordFile(file, kind, compression, is_plain, has_bare_returns, encoding, is_source_file),
         is_metadata=suffix == ".json" and not all_text and _is_metadata(found.text, file, parser),
         has_field=not is_text and _has_field(_names_in(head, kind, suffix), parser),
-        is_misencoded=may_be_misread and is_misencoded(found.text, kind),
+        is_misencoded=not (is_source_file or is_sound_utf8) and is_misencoded(found.text, kind),
     )
 
 

@@ -47,8 +47,8 @@ class SoleText(NamedTuple):
     @property
     def takes_bare_text(self) -> bool:
         """Whether a text that is not JSON gives a row of just that text, too."""
-        has_second_meaning = self.field.casefold() in (*ID_FIELDS, *self.unless)
-        return not (self.with_lines or self.beside or has_second_meaning)
+        is_id_or_unless = self.field.casefold() in (*ID_FIELDS, *self.unless)
+        return not (self.with_lines or self.beside or is_id_or_unless)
 
 
 class Parser(ABC):

@@ -42,19 +42,20 @@ def classify(listing: Listing, parser: Parser, rules: Rules) -> list[RecordFile]
     """Gives the files to read, and lists the others as skipped."""
     files = listing.files
     are_local = all(file.is_local for file in files)
-    of_ordinary: dict[tuple[str, str, bool], _Facts] = {}
+    by_extension: dict[tuple[str, str, bool], _Facts] = {}
 
     def facts_of(file: InputFile) -> _Facts:
-        """Guesses, unless an earlier file of ordinary text with this extension has told."""
+        """Makes a file's guess, or for ordinary text reuses that of an earlier file."""
         is_ordinary = are_local and not rules.encoding and is_ordinary_text(file)
+        # The last extension as it is spelled tells a.txt from a.txt.gz.
         _, dot, last = file.name.rpartition(".")
         key = suffix_of(file.path), dot and last, file.named
-        if is_ordinary and key in of_ordinary:
-            return of_ordinary[key]
+        if is_ordinary and key in by_extension:
+            return by_extension[key]
         guess = guess_kind(file, parser, rules)
         facts = guess.source and guess.source[1:], guess[2:]
         if is_ordinary and guess.source:  # an error may quote the file
-            of_ordinary[key] = facts
+            by_extension[key] = facts
         return facts
 
     found = (in_processes if are_local else for_each_file)(facts_of, files)

@@ -136,7 +136,7 @@ class KnownInputs:
         recognized = set(map(self._as_listed, held.values()))
         for file in new:
             moved_from = [path for path in _paths_before(file, moves) if path not in recognized]
-            reason = next(self._doubts(file, moved_from, file.path in found.documents), None)
+            reason = next(self._doubts(file, moved_from, file.path in found.document_paths), None)
             if reason and found.shard_of(file)[0] == file:
                 raise JobError(f"Nothing was appended, since {one_line(file.path)} {reason}")
 

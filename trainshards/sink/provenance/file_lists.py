@@ -33,7 +33,8 @@ INPUTS, COPIES = "inputs", "copies"
 def stage_list(target: Target, stem: str, entries: Iterable[Entry]) -> None:
     """Stages `stem`.jsonl, with a line for each entry. An empty list makes no file."""
     lines = bytearray()
-    for entry in entries:  # each of orjson's results holds kilobytes, so none is kept
+    # A list of the lines would take kilobytes for each, which is what orjson sets aside.
+    for entry in entries:
         lines += line_of(entry)
     if lines:
         target.save(target.lists / _name(stem, target.part), [lines])
