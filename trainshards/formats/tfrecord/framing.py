@@ -142,7 +142,7 @@ def check_payloads(data: Array, starts: Array, stops: Array, path: str, offset: 
 
 
 def _are_all_sound(data: Array, starts: Array, stops: Array) -> bool:
-    """Checks the payloads of neighbouring frames with one CRC, in a fifth of the time of one each.
+    """Checks the payloads of neighbouring frames with one CRC, which spares a call for each.
 
     In a copy, the bytes between the payloads are rewritten. Each stored CRC then clears the CRC's
     register if it is right, and each header takes a clear register to where a CRC starts. The
